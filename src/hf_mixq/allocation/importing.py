@@ -1,0 +1,110 @@
+"""Fits a map from a file to a model and a runtime."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from hf_mixq.allocation.maps import BitMap
+from hf_mixq.allocation.plans import Plan, Problem
+from hf_mixq.allocation.runtimes import GROUP_SIZES
+from hf_mixq.allocation.units import Rules, Unit
+from hf_mixq.errors import MixqError, listing
+from hf_mixq.layers import Layer, portable_name
+from hf_mixq.schemes import FLOAT, Scheme
+
+
+def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
+    """The map as it is where the runtime allows; elsewhere the nearest scheme that is no narrower."""
+    asked = _match_names(bit_map, problem, other_modules)
+    units, choices = [], []
+    changes: list[dict[str, Any]] = []
+    for unit in problem.units:
+        wishes = [asked[layer.name] for layer in unit.layers]
+        scheme, reason = _settle(unit, wishes, problem.rules)
+        for layer, wish in zip(unit.layers, wishes, strict=True):
+            wish = wish if wish.group_size else replace(wish, group_size=scheme.group_size)
+            if wish != scheme:
+                before = wish if wish.is_float or wish.group_size > 0 else replace(wish, group_size=layer.columns)
+                cost = layer.stored_bytes(scheme) - layer.stored_bytes(before)
+                changes.append(
+                    {"name": layer.name, "from": str(wish), "to": str(scheme), "reason": reason, "added_bytes": cost}
+                )
+        float_reason = (unit.float_reason or "float in the plan") if scheme.is_float else None
+        units.append(replace(unit, options=(scheme,), float_reason=float_reason))
+        choices.append(scheme)
+    plan = Plan(units, choices, problem.other_bytes, {"label": bit_map.label}, changes=changes)
+    if not plan.packed:
+        raise MixqError(f"Under {problem.rules.runtime.name}, the plan leaves every layer float. Check the plan.")
+    return plan
+
+
+def _spellings(layer: Layer) -> Iterator[str]:
+    """Names that can stand for this layer in a map, the most exact first."""
+    name = portable_name(layer.name)
+    yield name
+    if layer.bank:
+        bank, projection = portable_name(layer.bank), name.rpartition(".")[2]
+        yield f"{bank}.{projection}"
+        if projection != "down_proj":
+            yield f"{bank}.gate_up_proj"
+        yield bank
+
+
+def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:
+    entries = {portable_name(name): scheme for name, scheme in bit_map.schemes.items()}
+    known = {portable_name(name) for name in other_modules}
+    patterns = _regex_entries(bit_map)
+    asked, absent = {}, []
+    for unit in problem.units:
+        for layer in unit.layers:
+            spellings = list(_spellings(layer))
+            known.update(spellings)
+            found = [entries[name] for name in spellings if name in entries]
+            found += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]
+            if found:
+                asked[layer.name] = found[0]
+            elif layer.block is None or unit.float_reason:
+                asked[layer.name] = FLOAT
+            elif bit_map.default:
+                asked[layer.name] = bit_map.default
+            else:
+                absent.append(layer.name)
+    regexes = {pattern.pattern for pattern in patterns}
+    foreign = [name for name in bit_map.schemes if portable_name(name) not in known and name not in regexes]
+    if absent or foreign:
+        sides = [f"Only in the map: {listing(foreign)}."] * bool(foreign)
+        sides += [f"Only in the model: {listing(absent)}."] * bool(absent)
+        raise MixqError(f"This {bit_map.tool} map is for another model. {' '.join(sides)} Make a plan for this one.")
+    return asked
+
+
+def _regex_entries(bit_map: BitMap) -> dict[re.Pattern[str], Scheme]:
+    """auto-round lets a key of `extra_config` be a regular expression."""
+    keys = [name for name in bit_map.schemes if bit_map.default and re.search(r"[\\^$(|+*\[]", name)]
+    try:
+        return {re.compile(name): bit_map.schemes[name] for name in keys}
+    except re.error as error:
+        raise MixqError(f"The map's pattern {error.pattern!r} is no regular expression: {error.msg}.") from None
+
+
+def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str]:
+    widest = max(wishes, key=lambda scheme: (scheme.bits, -scheme.group_size))
+    reason = "fused with a wider layer"
+    if unit.pinned:
+        return min(unit.options, key=lambda scheme: abs(scheme.group_size - widest.group_size)), "pinned on request"
+    if widest.is_float:
+        return FLOAT, reason
+    if widest.bits < unit.hard_floor:
+        widest, reason = Scheme(unit.hard_floor, widest.group_size), "hard floor"
+    size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
+    groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
+    if widest.group_size > 0:
+        groups.insert(0, size)
+    reason = unit.objection(replace(widest, group_size=groups[0]), rules) or reason
+    for bits in range(widest.bits, 9):
+        for group in groups:
+            for sym in (widest.sym, True):
+                if not unit.objection(scheme := Scheme(bits, group, sym), rules):
+                    return scheme, reason
+    return FLOAT, reason

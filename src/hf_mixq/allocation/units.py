@@ -1,0 +1,137 @@
+"""Groups layers into units that share a scheme, and lists the schemes that each may take."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hf_mixq.allocation.floors import HARD_FLOORS
+from hf_mixq.allocation.patterns import matching
+from hf_mixq.allocation.runtimes import GROUP_SIZES, Runtime
+from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.layers import Layer
+from hf_mixq.schemes import FLOAT, TERNARY, Scheme
+
+_WIDEST_ASYMMETRIC = 6
+
+
+@dataclass(frozen=True)
+class Rules:
+    runtime: Runtime
+    bits: tuple[int, ...] | None = None
+    group_sizes: tuple[int, ...] = GROUP_SIZES
+    overrides: Mapping[str, Scheme] = field(default_factory=dict)
+    skip: tuple[str, ...] = ()
+    floors: Mapping[str, int] = field(default_factory=dict)
+    tensor_parallel: int = 1
+    counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    layers: tuple[Layer, ...]
+    options: tuple[Scheme, ...]
+    float_reason: str | None = None  # set when float is the only option, which takes the unit out of the budget
+    pinned: bool = False
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weights for layer in self.layers)
+
+    @property
+    def hard_floor(self) -> int:
+        return max(HARD_FLOORS.get(layer.role, 0) for layer in self.layers)
+
+    def stored_bytes(self, scheme: Scheme) -> int:
+        return sum(layer.stored_bytes(scheme) for layer in self.layers)
+
+    def objection(self, scheme: Scheme, rules: Rules) -> str | None:
+        kinds = {(layer.role, layer.rows, layer.columns): layer for layer in self.layers}
+        found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
+        return next(filter(None, found), None)
+
+
+def build_units(
+    layers: Sequence[Layer], rules: Rules, other_modules: Collection[str] = (), tied_head: str | None = None
+) -> list[Unit]:
+    """`other_modules` stay float anyway, so asking for that is no error."""
+    names = [layer.name for layer in layers]
+    pins: dict[str, Scheme] = {}
+    for pattern, scheme in rules.overrides.items():
+        pins |= dict.fromkeys(matching(pattern, names, "overrides"), scheme)
+    for pattern in rules.skip:
+        pins |= dict.fromkeys(matching(pattern, [*names, *other_modules], "modules_to_not_convert"), FLOAT)
+    if tied_head in pins:
+        pins |= {layer.name: FLOAT for layer in layers if layer.role == "embedding"}
+
+    members = defaultdict(list)
+    for layer in layers:
+        members[rules.runtime.unit_name(layer.name)].append(layer)
+    units = [_with_options(Unit(name, tuple(group), ()), pins, rules) for name, group in members.items()]
+    if all(unit.float_reason for unit in units):
+        reasons = listing(dict.fromkeys(unit.float_reason for unit in units if unit.layers[0].block is not None), 2)
+        raise MixqError(f"No layer can be quantized ({reasons}). Skip fewer layers, or allow other group sizes.")
+    return units
+
+
+def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
+    def left_float(reason: str) -> Unit:
+        return Unit(unit.name, unit.layers, (FLOAT,), reason, pinned=pin is not None)
+
+    first, runtime = unit.layers[0], rules.runtime
+    pin = _shared_pin(unit, pins, runtime)
+    if pin == FLOAT:
+        return left_float("kept float on request")
+    if pin and pin.bits < unit.hard_floor:
+        raise MixqError(
+            f"overrides: {first.name} is pinned to {pin}, under the hard floor of {unit.hard_floor} bits for "
+            f"{first.role} layers. Narrow the pattern, or pin it higher."
+        )
+    wanted = _wanted(unit, pin, rules)
+    options = [scheme for scheme in wanted if not unit.objection(scheme, rules)]
+    if not options:
+        reason = unit.objection(wanted[0], rules) or ""
+        if pin:
+            raise MixqError(f"overrides: {first.name} can't be {pin}: {reason}. Change the pattern or the runtime.")
+        if first.bank:
+            raise MixqError(
+                f"The experts in {first.bank} can't be packed: {reason}. Change the runtime or the group sizes, "
+                'or keep them float with modules_to_not_convert=["experts"].'
+            )
+        return left_float(reason)
+    is_end = first.block is None
+    if not pin and is_end and not rules.counts_whole_file and not runtime.is_native:
+        return left_float("a bits-per-weight budget covers the blocks only")
+    if not pin and ((is_end and rules.counts_whole_file) or (runtime.mixes_float and not rules.bits)):
+        options.append(FLOAT)
+    return Unit(unit.name, unit.layers, tuple(options), pinned=pin is not None)
+
+
+def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Scheme | None:
+    pinned = {layer.name: pins[layer.name] for layer in unit.layers if layer.name in pins}
+    if not pinned:
+        return None
+    schemes = sorted(set(pinned.values()))
+    if len(schemes) > 1:
+        raise MixqError(
+            f"{runtime.name} fuses {listing(pinned, 3)}, but they are pinned to {listing(schemes)}. "
+            'Give them one scheme, or use runtime="transformers".'
+        )
+    if len(pinned) < len(unit.layers):
+        parts = listing(dict.fromkeys(layer.name.rpartition(".")[2] for layer in unit.layers))
+        warn(f"{runtime.name} fuses {parts}, so pinning one to {schemes[0]} pins them all.")
+    return schemes[0]
+
+
+def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
+    if pin:
+        groups = (pin.group_size,) if pin.group_size else rules.group_sizes
+        return [Scheme(pin.bits, group, pin.sym) for group in groups]
+    widths = [bits for bits in rules.bits or rules.runtime.widths if bits >= unit.hard_floor] or [unit.hard_floor]
+    return [
+        Scheme(bits, group, sym)
+        for bits in widths
+        for group in rules.group_sizes
+        for sym in (True, False)
+        if sym or (rules.runtime.asymmetric and TERNARY < bits <= _WIDEST_ASYMMETRIC)
+    ]

@@ -1,0 +1,1 @@
+"""Statistics of the float model: measured, cached, or read from other tools."""

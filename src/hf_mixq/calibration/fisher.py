@@ -1,0 +1,215 @@
+"""The backward pass: how much the model's own predictions depend on each layer's outputs.
+
+Labels are sampled from the model, so squared gradients estimate the Fisher matrix, the curvature of the KL.
+The pass runs a block at a time from stored inputs, so each block's weights are read once.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from hf_mixq.calibration.discounts import Discounts
+from hf_mixq.calibration.imatrix import Sums
+from hf_mixq.calibration.sampling import LABELS, draw, uniforms
+from hf_mixq.layers import Layer
+from hf_mixq.model.activations import Held
+from hf_mixq.model.placement import read_tensor
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.stages import StageTracer, require_finite
+from hf_mixq.model.streams import Stream
+from hf_mixq.progress import track
+from hf_mixq.rounding.feedback import unabsorbed_row_share
+from hf_mixq.rounding.hessians import add_gram, mirror, unabsorbed_share
+from hf_mixq.team import Team
+
+_MOST_COUPLED_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor
+    samples: Sequence[int]
+    positions: Tensor  # of its tokens among all calibration tokens
+    feeds_discounts: bool
+
+
+class _Tally:
+    """One module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
+
+    def __init__(self, sizes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+        self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
+        self.positions = torch.empty(0)
+
+    def hook(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(self._add, args[0].detach()))
+
+    def _add(self, inputs: Tensor, gradient: Tensor) -> None:
+        sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
+        squares = gradient.square()
+        energy = squares.sum(1)
+        if "output_energy" in sums:
+            sums["gradient_tokens"] += len(energy)
+            sums["output_energy"] += squares.sum(0)
+            sums["weighted_inputs"] += energy @ inputs.square()
+        if "token_energy" in sums:
+            sums["token_energy"][self.positions] = energy
+        if "hessian" in sums:
+            add_gram(sums["hessian"], inputs * energy.sqrt()[:, None])
+        if "row_covariance" in sums:
+            # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
+            tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
+            for total, rows in zip(sums["row_covariance"], tempered.chunk(len(sums["row_covariance"]), 1), strict=True):
+                add_gram(total, rows)
+
+
+def _price_fields(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+    return {"gradient_tokens": (), "output_energy": (rows,), "weighted_inputs": (columns,)}
+
+
+def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
+    # Each inner channel of an MLP has its own gate, which leaves their gradients all but uncorrelated.
+    if layer.role in ("mlp.gate", "mlp.up", "router") or layer.bank:
+        return None
+    size = max(size for size in range(1, _MOST_COUPLED_ROWS + 1) if layer.rows % size == 0)
+    return (layer.rows // size, size, size) if size >= 32 else None
+
+
+class BackwardPass:
+    def __init__(self, runner: Runner, batches: Sequence[Batch], tokens: int, for_feedback: bool, team: Team) -> None:
+        self.runner, self.batches, self.tokens, self.for_feedback, self.team = (
+            runner,
+            batches,
+            tokens,
+            for_feedback,
+            team,
+        )
+        self._gradients: list[Held] = []
+        self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
+        self._tracer = StageTracer()
+
+    def run(self, entering: list[Stream], seed: int) -> Iterator[tuple[int | None, Sums]]:
+        """Each block's sums, last block first, then those of the embedding and the head. Empties `entering`."""
+        survey = self.runner.survey
+        after = entering.pop()
+        ends = {survey.head: self._head(after, seed)}
+        for index in track(range(survey.depth - 1, -1, -1), "Measuring gradients"):
+            before = entering.pop()
+            yield index, self._block(index, before, after)
+            after = before
+        if any(layer.name == survey.embedding for layer in survey.by_block[None]):
+            ends[survey.embedding] = self._embedding(after)
+        yield None, ends
+
+    def _head(self, final: Stream, seed: int) -> dict[str, Tensor]:
+        with self.runner.trunk() as trunk:
+            rows, columns = trunk.head.weight.shape
+            tally = _Tally({**_price_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
+            trunk.head.register_forward_hook(tally.hook)
+            for batch, held in zip(track(self.batches, "Sampling labels"), final.hidden, strict=True):
+                hidden, length = held.get(), batch.ids.shape[1]
+                points = torch.cat([uniforms(seed, LABELS, sample, length) for sample in batch.samples])
+                gradient = torch.empty_like(hidden).flatten(0, 1)
+                for run in trunk.slices(len(points)):
+                    with torch.enable_grad():
+                        leaf = hidden.flatten(0, 1)[run].detach().requires_grad_()
+                        logits = trunk.logits(leaf)
+                    residual = logits.detach().softmax(-1)
+                    residual[torch.arange(len(residual)), draw(residual, points[run])] -= 1
+                    gradient[run] = torch.autograd.grad(logits, leaf, residual)[0]
+                require_finite(gradient, self.runner.survey.head)
+                self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
+        return self._with_hessian(tally.sums)
+
+    def _embedding(self, first: Stream) -> dict[str, Tensor]:
+        """An embedding's rows are its tokens, and its errors reach the loss through the first block's input."""
+        table = read_tensor(self.runner.model.get_submodule(self.runner.survey.embedding), "weight")
+        counts, hessian = torch.zeros(len(table)), torch.zeros(table.shape[1], table.shape[1])
+        fit = torch.zeros(2)
+        for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
+            counts += batch.ids.flatten().bincount(minlength=len(table))
+            rows, hidden = table[batch.ids.to(table.device)].float().cpu(), held.get().float().cpu()
+            if hidden.shape == rows.shape:
+                fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
+                add_gram(hessian, gradient.get().flatten(0, 1).float().cpu())
+        self.team.sum(counts, fit)
+        if not fit[1]:
+            return {}
+        sums = self._with_hessian({"hessian": hessian * (fit[0] / fit[1]) ** 2})
+        # Other text has other tokens, so half of the weight is spread over the whole vocabulary.
+        rows = counts + counts.mean()
+        return sums | {
+            "gradient_tokens": counts.sum(),
+            "output_energy": rows,
+            "weighted_inputs": sums["hessian"].diag(),
+        }
+
+    def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        self.team.sum(*sums.values())
+        return sums | {"column_discount": unabsorbed_share(mirror(sums["hessian"]))}
+
+    def _block(self, index: int, before: Stream, after: Stream) -> Sums:
+        survey, device, block = self.runner.survey, self.runner.devices[index], self.runner.open(index)
+        stages = self._tracer(block, index, before) if self.for_feedback else []
+        staged = {name for stage in stages for name in stage.names}
+        tallies: dict[str, _Tally] = {}
+        for layer in survey.by_block[index]:
+            name, fields = survey.local_name(layer.name), _price_fields(layer.rows, layer.columns)
+            if name in staged:
+                fields["token_energy"] = (self.tokens,)
+                if shape := _covariance_shape(layer):
+                    fields["row_covariance"] = shape
+            if isinstance(block.get_submodule(name), nn.Linear):
+                tallies[name] = _Tally(fields, device)
+        for name in sorted(staged - tallies.keys()):
+            tallies[name] = _Tally({"token_energy": (self.tokens,)}, device)
+        for name, tally in tallies.items():
+            block.get_submodule(name).register_forward_hook(tally.hook)
+
+        discounts = Discounts(block, stages)
+        for number, batch in enumerate(self.batches):
+            discounts.active = batch.feeds_discounts
+            for tally in tallies.values():
+                tally.positions = batch.positions
+            self._backward(block, index, number, before, after)
+
+        sums = {name: tally.sums for name, tally in tallies.items()}
+        for name, fields in sums.items():
+            self.team.sum(*fields.values())
+            for field, total in list(fields.items()):
+                require_finite(total, f"{survey.block_name(index)}.{name}", "gradients")
+                if field == "row_covariance":
+                    fields["row_discount"] = torch.cat([unabsorbed_row_share(part) for part in mirror(total)])
+        for name, discount in discounts.finish(self.team):
+            if name in sums:
+                sums[name]["column_discount"] = discount
+        return {f"{survey.block_name(index)}.{name}": fields for name, fields in sums.items()}
+
+    def _backward(self, block: nn.Module, index: int, batch: int, before: Stream, after: Stream) -> None:
+        device = self.runner.devices[index]
+        hidden = before.hidden[batch].get().detach().to(device).requires_grad_()
+        shared, left = copy.copy(before.shared[batch]), after.shared[batch] or {}
+        inherited = dict(shared or {})
+        originals, layout = tree_flatten(inherited)
+        leaves = [tensor.detach().to(device).requires_grad_() for tensor in originals]
+        if shared is not None:
+            shared.update(tree_unflatten(leaves, layout))
+        with torch.enable_grad():
+            outputs = [before.calls[batch][index].run(block, hidden, shared)]
+        gradients = [self._gradients[batch].get().to(device)]
+        for key, value in (shared or {}).items():
+            for fresh, stored in zip(tree_flatten(value)[0], tree_flatten(left[key])[0], strict=True):
+                if left[key] is not inherited.get(key) and id(stored) in self._shared_gradients:
+                    outputs.append(fresh)
+                    gradients.append(self._shared_gradients.pop(id(stored)).to(device))
+        torch.autograd.backward(outputs, gradients)
+        assert hidden.grad is not None
+        self._gradients[batch] = self.runner.store.put(hidden.grad)
+        for original, leaf in zip(originals, leaves, strict=True):
+            if leaf.grad is not None:
+                self._shared_gradients[id(original)] = self._shared_gradients.get(id(original), 0) + leaf.grad.cpu()

@@ -1,0 +1,166 @@
+"""Measures a model, in rounds until its experts are covered, or finds the measurement in the cache."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.calibration.cache import Entry, new_entry, open_entry
+from hf_mixq.calibration.fisher import BackwardPass, Batch
+from hf_mixq.calibration.imatrix import Sums, collect_imatrix
+from hf_mixq.calibration.statistics import Measurement, coverage, flatten, is_covered, part_name
+from hf_mixq.data.tokens import batch_indices, stacked
+from hf_mixq.errors import MixqError, warn
+from hf_mixq.files import fingerprint, remove
+from hf_mixq.model.memory import BatchPlan, plan_batches
+from hf_mixq.model.placement import is_out_of_memory
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.streams import Stream
+from hf_mixq.team import Team
+
+METHOD_VERSION = 1  # raise it when the same settings would give other statistics
+_PRICING_TOKENS = 4096  # the least that gradients for prices alone, and discounts, are taken from
+_PRICING_SHARE = 4
+
+
+@dataclass(frozen=True)
+class Sampling:
+    num_samples: int
+    max_samples: int
+    seq_len: int
+    seed: int
+    batch_size: int | None
+    for_feedback: bool
+
+
+class Supply:
+    """Calibration rows, read or written only when they are first asked for."""
+
+    def __init__(self, rows: Iterator[Tensor]) -> None:
+        self._source = rows
+        self._rows: list[Tensor] = []
+
+    def first(self, count: int) -> list[Tensor]:
+        self._rows += itertools.islice(self._source, max(count - len(self._rows), 0))
+        return self._rows[:count]
+
+
+def digest(rows: Sequence[Tensor]) -> str:
+    lengths = torch.tensor([len(row) for row in rows])
+    return hashlib.sha256(torch.cat([lengths, *rows]).numpy().tobytes()).hexdigest()
+
+
+def measure(runner: Runner, supply: Supply, sampling: Sampling, identity: str, cache: Path, team: Team) -> Measurement:
+    key = fingerprint(METHOD_VERSION, identity, digest(supply.first(sampling.num_samples)), asdict(sampling))
+    folder = cache / "measurements" / key
+    entry = open_entry(folder)
+    if entry and entry.facts["rows"] != digest(supply.first(entry.facts["asked_rows"])):
+        remove(folder)  # the data has changed beyond its first round
+        entry = None
+    if all(team.gather(entry is not None)) and entry:
+        return Measurement(entry, reused=True)
+
+    plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
+    plan = replace(plan, micro_batch_size=min(team.gather(plan.micro_batch_size)))
+    while True:
+        try:
+            with new_entry(folder) as draft:
+                _measure_into(draft, runner, supply, sampling, plan, team)
+            break
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # Several processes would fall out of step if one started over.
+            if plan.micro_batch_size == 1 or team.size > 1:
+                raise MixqError(
+                    f"Out of memory at {plan.micro_batch_size} × {sampling.seq_len} tokens. Lower batch_size or "
+                    "seq_len, or offload more of the model with max_memory."
+                ) from error
+        plan = replace(plan, micro_batch_size=plan.micro_batch_size // 2)
+        warn(f"Out of memory; measuring again with {plan.micro_batch_size} samples a batch.")
+    if (entry := open_entry(folder)) is None:
+        raise MixqError(f"The cache entry {folder} was removed while in use. Run again.")
+    return Measurement(entry, reused=False)
+
+
+def _measure_into(
+    draft: Entry, runner: Runner, supply: Supply, sampling: Sampling, plan: BatchPlan, team: Team
+) -> None:
+    survey = runner.survey
+    sums: Sums = {}
+    entering = [Stream(runner.store, [], [], []) for _ in range(survey.depth + 1)]
+    batches: list[Batch] = []
+    rounds: list[dict[str, Any]] = []
+    rows: list[Tensor] = []
+    micro_batches = 0
+    while True:
+        done, asked = len(rows), min(len(rows) + sampling.num_samples, sampling.max_samples)
+        rows = supply.first(asked)
+        if len(rows) == done:
+            break
+        fresh, kept = _batches(rows, done, sampling, plan.micro_batch_size, team)
+        with runner.trunk() as trunk:
+            stream = trunk.enter([batch.ids for batch in fresh])
+        passed = collect_imatrix(runner, stream, range(kept), sums, team)
+        entering = [old + new for old, new in zip(entering, passed, strict=True)]
+        del passed, stream
+        batches += fresh[:kept]
+        micro_batches += len(fresh)
+        counts = {name: int(fields["tokens"]) for name, fields in sums.items()}
+        found = coverage(survey.layers, counts)
+        rounds.append({"processed_samples": len(rows), "collection_sufficient": is_covered(found), "coverage": found})
+        if is_covered(found):
+            break
+
+    tokens = sum(map(len, rows))
+    for index, found in BackwardPass(runner, batches, tokens, sampling.for_feedback, team).run(entering, sampling.seed):
+        draft.write(part_name(index), flatten({name: sums.pop(name, {}) | fields for name, fields in found.items()}))
+    draft.write("tokens", {"ids": torch.cat(rows), "lengths": torch.tensor([len(row) for row in rows])})
+    collection = {
+        "requested_samples": sampling.num_samples,
+        "seq_length": sampling.seq_len,
+        "adaptive": plan.num_experts > 0,
+        "adaptive_step_samples": sampling.num_samples,
+        "adaptive_max_samples": sampling.max_samples,
+        "available_samples": len(rows) if len(rows) < asked else None,
+        "micro_batch_size": plan.micro_batch_size,
+        "micro_batches": sum(team.gather(micro_batches)),
+        "batch_plan": asdict(plan),
+        "processed_samples": len(rows),
+        "processed_tokens": tokens,
+        "installed_modules": len(counts),
+        "requires_expert_counts": plan.num_experts > 0,
+        "rounds": rounds,
+    }
+    draft.facts.update(
+        collection=collection,
+        counts=counts | dict.fromkeys((survey.embedding, survey.head), tokens),
+        gradient_tokens=sum(team.gather(sum(batch.ids.numel() for batch in batches))),
+        rows=digest(rows),
+        asked_rows=asked,
+    )
+
+
+def _batches(rows: Sequence[Tensor], first: int, sampling: Sampling, size: int, team: Team) -> tuple[list[Batch], int]:
+    """This process's batches of the rows from `first` on, and how many of them go through the backward pass."""
+    enough = max(-(-_PRICING_TOKENS // sampling.seq_len), (len(rows) - first) // _PRICING_SHARE, team.size)
+    mine = team.share(range(first, len(rows)))
+    pricing = batch_indices(rows, (row for row in mine if row < first + enough), size)
+    rest = batch_indices(rows, (row for row in mine if row >= first + enough), size)
+    starts = [0, *itertools.accumulate(map(len, rows))]
+    batches = [
+        Batch(
+            ids,
+            samples,
+            torch.cat([torch.arange(starts[row], starts[row + 1]) for row in samples]),
+            place < len(pricing),
+        )
+        for place, (samples, ids) in enumerate(zip(pricing + rest, stacked(rows, pricing + rest), strict=True))
+    ]
+    # Feedback rounding weights every token by its gradient. Prices alone need only a sample.
+    return batches, len(batches) if sampling.for_feedback else len(pricing)

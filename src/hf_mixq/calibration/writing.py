@@ -1,0 +1,87 @@
+"""Calibration text that the model writes itself, from the package's prompts."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hf_mixq.calibration.cache import new_entry, open_entry
+from hf_mixq.calibration.sampling import WRITING, draw, uniforms
+from hf_mixq.data.tokens import Encoder, packaged
+from hf_mixq.files import fingerprint
+from hf_mixq.model.placement import free_bytes, is_out_of_memory
+from hf_mixq.model.runner import Runner
+from hf_mixq.progress import bar
+from hf_mixq.team import Team
+
+PIECE_TOKENS = 256
+OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
+_WIDTH = 64
+_FREE_SHARE = 4
+
+
+def written_rows(
+    runner: Runner, encoder: Encoder, *, count: int, length: int, seed: int, identity: str, cache: Path, team: Team
+) -> Iterator[Tensor]:
+    """Rows without end. They are written, and cached, `count` at a time."""
+    prompts = packaged("prompts.jsonl", encoder, as_prompt=True)
+    piece = min(PIECE_TOKENS, length, runner.context or PIECE_TOKENS)
+    prompts = [
+        prompt if len(prompt) <= piece // 2 else encoder.with_bos(prompt[-max(piece // 2 - 1, 1) :])
+        for prompt in prompts
+    ]
+    new_tokens = piece - min(map(len, prompts))
+    if runner.offloaded:
+        new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
+    new_tokens = max(1, min(new_tokens, (runner.context or 2 * piece) - max(map(len, prompts))))
+    samples = itertools.count()
+    for round_ in itertools.count():
+        chosen, tokens = [], 0
+        while tokens < count * length:
+            chosen.append(next(samples))
+            tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
+        folder = cache / "texts" / fingerprint(identity, prompts, count, length, new_tokens, seed, round_)
+        entry = open_entry(folder)
+        if all(team.gather(entry is not None)) and entry:
+            rows = entry.read("tokens")["rows"]
+        else:
+            pieces = team.unshare(_write(runner, prompts, team.share(chosen), new_tokens, seed))
+            rows = torch.stack(list(encoder.pack((ids[:piece] for ids in pieces), length))[:count])
+            with new_entry(folder) as draft:
+                draft.write("tokens", {"rows": rows})
+        yield from rows
+
+
+def _write(runner: Runner, prompts: list[list[int]], samples: Sequence[int], length: int, seed: int) -> list[list[int]]:
+    width = _width(runner, len(samples), length + max(map(len, prompts)))
+    pieces: list[list[int]] = []
+    with runner.trunk() as trunk, bar("Writing text", len(samples) * length) as progress:
+        while batch := samples[len(pieces) : len(pieces) + width]:
+            starts = [prompts[sample % len(prompts)] for sample in batch]
+            points = torch.stack([uniforms(seed, WRITING, sample, length) for sample in batch])
+
+            def choose(step: int, logits: Tensor, points: Tensor = points) -> Tensor:
+                progress.update(len(points))
+                return draw(logits.float().softmax(-1), points[:, step])
+
+            try:
+                written = trunk.generate(starts, length, choose).tolist()
+            except (MemoryError, RuntimeError) as error:
+                if width == 1 or not is_out_of_memory(error):
+                    raise
+                width //= 2
+            else:
+                pieces += [start + rest for start, rest in zip(starts, written, strict=True)]
+    return pieces
+
+
+def _width(runner: Runner, samples: int, length: int) -> int:
+    """How many pieces to write at once: all that fit if the weights are offloaded, since each batch rereads them."""
+    blocks = [runner.survey.by_block[index] for index in range(runner.survey.depth)]
+    cached = sum(2 * min(layer.rows for layer in layers if layer.role != "router") for layers in blocks if layers)
+    widest = max(layer.rows for layers in blocks for layer in layers)
+    a_piece = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)
+    fitting = max(1, free_bytes(runner.device) // _FREE_SHARE // a_piece)
+    return min(fitting, max(samples, 1) if runner.offloaded else _WIDTH)

@@ -1,0 +1,35 @@
+"""Two streams through one block: the float model's, and the one through everything quantized so far."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hf_mixq.model.stages import Stage, StagedBlock
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One batch at a stage's input, as fp32 rows of tokens."""
+
+    exact: Tensor
+    actual: Tensor
+    routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
+    owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
+    emphasis: Tensor  # how much each token counts
+
+
+@dataclass(frozen=True)
+class Twins:
+    exact: StagedBlock
+    actual: StagedBlock
+    positions: Sequence[Tensor]  # of each batch's tokens among all calibration tokens
+
+    def pairs(self, stage: Stage, emphasis: Tensor) -> Iterator[Pair]:
+        for batch, positions in enumerate(self.positions):
+            (exact, *_), exact_residual = self.exact.inputs(stage, batch)
+            (actual, *routing), residual = self.actual.inputs(stage, batch)
+            owed = None
+            if exact_residual is not None and residual is not None:
+                owed = (exact_residual.float() - residual.float()) / stage.multiplier
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, emphasis[positions].to(actual.device))

@@ -1,0 +1,1 @@
+"""Text as users bring it, turned into rows of tokens."""

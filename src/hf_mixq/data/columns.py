@@ -1,0 +1,149 @@
+"""Turns a record of any common shape into text, a conversation or token ids."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_mixq.errors import MixqError, listing
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+
+Document = str | Conversation | list[int]
+
+_IDS = ("input_ids", "token_ids")
+_CHATS = ("messages", "conversations", "conversation")
+_TEXTS = ("text", "content")
+_PAIRS = (
+    *(("prompt", "completion"), ("prompt", "response"), ("question", "answer")),
+    *(("instruction", "output"), ("instruction", "response")),
+)
+_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "chatgpt": "assistant"}
+_PICK = "Pick one with text_column= (--text-column), or eval_text_column= (--eval-text-column) for held-out text."
+
+
+def normal(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().strip('"').lower())
+
+
+def is_header(cells: Iterable[object], column: str | None) -> bool:
+    names = set(map(normal, cells))
+    if column:
+        return normal(column) in names
+    return bool(names & {*_IDS, *_CHATS, *_TEXTS}) or any(names >= set(pair) for pair in _PAIRS)
+
+
+def _is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value)) or (isinstance(value, list) and not value)
+
+
+def to_document(record: Any, where: str, column: str | None) -> Document | None:
+    """None for a record with nothing in it."""
+    if hasattr(record, "tolist"):
+        record = record.tolist()
+    if _is_empty(record):
+        return None
+    if isinstance(record, str):
+        return record
+    if isinstance(record, Mapping):
+        return _from_columns(record, where, column)
+    if isinstance(record, list | tuple):
+        if all(isinstance(item, int) and not isinstance(item, bool) for item in record):
+            return list(record)
+        if all(isinstance(item, Mapping) for item in record):
+            return Conversation([_message(item, where) for item in record])
+        if len(record) == 1 and isinstance(record[0], list):  # a tokenizer's batch of one
+            return to_document(record[0], where, column)
+    raise MixqError(f"{where}: {record!r:.60} is not text, a conversation or a list of token ids.")
+
+
+def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> Document | None:
+    cells = {normal(key): value.tolist() if hasattr(value, "tolist") else value for key, value in record.items()}
+    filled = {key: value for key, value in cells.items() if not _is_empty(value)}
+    columns = listing((repr(key) for key in record), 12)
+    if not filled:
+        return None
+    if column:
+        if normal(column) not in cells:
+            raise MixqError(f"{where} has no column {column!r}; it has {columns}. {_PICK}")
+        return _cell(normal(column), filled, where)
+    if "role" in cells and "content" in cells:
+        raise MixqError(
+            f'{where} is a single chat message. Put each conversation in a list of its own, or in "messages".'
+        )
+    for names in (_IDS, _CHATS, _TEXTS):
+        found = [name for name in names if name in filled]
+        # Token ids were made from the text beside them, but text beside a conversation may be anything.
+        rivals = [name for name in _TEXTS if name in filled and names is _CHATS]
+        if found and len(found + rivals) > 1:
+            raise MixqError(
+                f"{where}: both {' and '.join((found + rivals)[:2])} could be the text, among {columns}. {_PICK}"
+            )
+        if found:
+            return _cell(found[0], filled, where)
+    for asked, answered in _PAIRS:
+        if asked in cells and answered in cells:
+            return _exchange(filled, asked, answered, where)
+    if is_header(cells, None):
+        return None
+    if len(cells) == 1 and isinstance(only := next(iter(filled.values())), str):
+        return only
+    raise MixqError(f"{where}: can't tell which column holds the text; it has {columns}. {_PICK}")
+
+
+def _cell(name: str, filled: Mapping[str, Any], where: str) -> Document | None:
+    value = filled.get(name)
+    if isinstance(value, str) and name in (*_IDS, *_CHATS):  # a table can only hold a list as JSON
+        value = _json_list(value, name, where)
+    if isinstance(value, int | float):
+        value = str(value)
+    document = to_document(value, where, None)
+    if isinstance(document, Conversation) and "tools" in filled:
+        tools = filled["tools"]
+        return Conversation(document.messages, _json_list(tools, "tools", where) if isinstance(tools, str) else tools)
+    return document
+
+
+def _json_list(text: str, name: str, where: str) -> list[Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, list):
+        raise MixqError(f"{where}: {name} must be a JSON list, not {text!r:.60}.")
+    return value
+
+
+def _exchange(filled: Mapping[str, Any], asked: str, answered: str, where: str) -> Conversation | None:
+    turns = {"system": filled.get("system"), "user": filled.get(asked), "assistant": filled.get(answered)}
+    if asked == "instruction":
+        parts = [filled[key] for key in (asked, "input", "context") if key in filled]
+        turns["user"] = "\n\n".join(map(str, parts)) or None
+    messages = []
+    for role, value in turns.items():
+        if isinstance(value, list):
+            messages += [_message(item, where) for item in value]
+        elif value is not None:
+            messages.append({"role": role, "content": str(value)})
+    return Conversation(messages) if messages else None
+
+
+def _message(item: object, where: str) -> dict[str, Any]:
+    fields = {normal(key): value for key, value in item.items()} if isinstance(item, Mapping) else {}
+    role = fields.pop("role", None) or fields.pop("from", None)
+    if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls"}:
+        raise MixqError(f'{where}: a message needs "role" and "content" (or "from" and "value"), unlike {item!r:.60}.')
+    content = fields.pop("content", None) or fields.pop("value", None) or ""
+    if isinstance(content, list):
+        content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+    extras = {key: value for key, value in fields.items() if value is not None}
+    return {**extras, "role": _SPEAKERS.get(normal(role), normal(role)), "content": str(content)}

@@ -1,0 +1,1 @@
+"""Quality against the float model."""

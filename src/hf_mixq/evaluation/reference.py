@@ -1,0 +1,77 @@
+"""What is kept of the float model to judge a quantized one: its last hidden states, its head and its answers."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.data.tokens import batch_indices, stacked
+from hf_mixq.errors import MixqError
+from hf_mixq.evaluation.metrics import Comparison
+from hf_mixq.evaluation.texts import GREEDY_TOKENS, HeldOut
+from hf_mixq.model.runner import Runner
+
+_BATCH_TOKENS = 1024
+
+
+class Reference:
+    def __init__(self, runner: Runner, text: HeldOut) -> None:
+        """The runner's blocks may change afterwards, but not its embedding or head."""
+        self.runner, self.text = runner, text
+        size = max(_BATCH_TOKENS // len(text.rows[0]), 1)
+        self._batches = stacked(text.rows, batch_indices(text.rows, range(len(text.rows)), size))
+        with runner.trunk() as trunk:
+            self._answers = torch.empty(0, GREEDY_TOKENS, dtype=torch.long)
+            if text.prompts:
+                self._answers = trunk.generate(text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))
+            stream = trunk.enter(self._batches)
+        runner.run_blocks(stream, "Running float model")
+        self._hidden = stream.hidden
+
+    def judge(
+        self,
+        candidate: Runner,
+        ends: Mapping[str, nn.Module] | None = None,
+        opener: Callable[[int], nn.Module] | None = None,
+    ) -> dict[str, Any]:
+        """The quality of `candidate`, with other `ends` and other blocks in its place if they are given."""
+        # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
+        answered = [
+            torch.cat([torch.tensor(prompt), answer[:-1]])[None]
+            for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
+        ]
+        with candidate.trunk(ends) as trunk:
+            stream = trunk.enter(self._batches + answered)
+        candidate.run_blocks(stream, "Evaluating", opener)
+
+        comparison = Comparison()
+        with ExitStack() as trunks:
+            theirs = trunks.enter_context(candidate.trunk(ends))
+            ours = trunks.enter_context(self.runner.trunk()) if ends or candidate is not self.runner else theirs
+            for ids, exact, actual in zip(self._batches, self._hidden, stream.hidden, strict=False):
+                next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
+                first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
+                for run in ours.slices(len(next_ids)):
+                    comparison.add(ours.logits(first[run]), theirs.logits(second[run]), next_ids[run])
+            prefixes = [
+                _common_prefix(theirs.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
+                for held, answer in zip(stream.hidden[len(self._batches) :], self._answers, strict=True)
+            ]
+        summary = comparison.summary()
+        if not torch.tensor(summary["mean_kl_divergence"]).isfinite():
+            raise MixqError("The logits on the held-out text are not finite. Run `hf-mixq check`, or use bfloat16.")
+        return {
+            "dataset": self.text.name,
+            "model_written": self.text.model_written,
+            "calibration_overlap": self.text.overlap,
+            **summary,
+            "greedy_tokens": GREEDY_TOKENS,
+            "greedy_identical_prefix": prefixes,
+            "greedy_identical_answers": f"{prefixes.count(GREEDY_TOKENS)}/{len(prefixes)}",
+        }
+
+
+def _common_prefix(first: Tensor, second: Tensor) -> int:
+    return int((first == second).long().cumprod(0).sum())

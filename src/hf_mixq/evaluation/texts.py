@@ -1,0 +1,64 @@
+"""The held-out text that quality is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.data.records import describe
+from hf_mixq.data.tokens import Encoder, dataset_rows, packaged
+from hf_mixq.errors import MixqError, warn
+
+DEFAULT_NAME = "hf-mixq held-out text v1"
+DEFAULT_SAMPLES = 8
+GREEDY_TOKENS = 24
+_RUN = 64  # tokens in a row that two texts share only if one quotes the other
+_WORRYING_OVERLAP = 0.05
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    model_written: bool
+    rows: Sequence[Tensor]
+    prompts: Sequence[list[int]]  # for greedy answers
+    overlap: float = 0.0  # the share of it that is also in the calibration text
+
+    def halves(self) -> tuple["HeldOut", "HeldOut"]:
+        """One part to search with, and one of the same kind to report on."""
+        if len(self.rows) < 2:
+            raise MixqError("max_kl needs two rows of held-out text: one to search with, one to report on. Give more.")
+        return replace(self, rows=self.rows[::2], prompts=()), replace(self, rows=self.rows[1::2])
+
+    def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
+        if torch.equal(self.rows[0], calibration[0]) and not self.model_written:
+            raise MixqError(
+                "eval_dataset starts with the same text as dataset. Give text that calibration doesn't see."
+            )
+        seen = {hash(run) for row in calibration for run in _runs(row, 1)}
+        runs = [hash(run) in seen for row in self.rows for run in _runs(row, _RUN)]
+        overlap = sum(runs) / max(len(runs), 1)
+        if overlap > _WORRYING_OVERLAP:
+            warn(f"{overlap:.0%} of the held-out text is also calibration text, so its KL will look too good.")
+        return replace(self, overlap=overlap)
+
+
+def _runs(row: Tensor, step: int) -> list[tuple[int, ...]]:
+    ids = tuple(row.tolist())
+    return [ids[start : start + _RUN] for start in range(0, len(ids) - _RUN + 1, step)]
+
+
+def held_out(
+    dataset: Any, encoder: Encoder, column: str | None, length: int, samples: int, context: int | None
+) -> HeldOut:
+    room = (context or 1 << 20) - GREEDY_TOKENS
+    prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
+    if dataset is None:
+        rows = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
+        return HeldOut(DEFAULT_NAME, True, rows, prompts)
+    rows = list(dataset_rows(dataset, encoder, column=column, length=length, most=samples, held_out=True))
+    if not rows:
+        raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
+    return HeldOut(describe(dataset), False, rows, prompts)

@@ -1,0 +1,99 @@
+"""A packed checkpoint as its files show it, and the folder that one is written to."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hf_mixq.errors import MixqError
+from hf_mixq.files import read_json, remove, require_writable, scratch_path
+from hf_mixq.formats.configs import StoredConfig
+from hf_mixq.formats.packing import INTEGER_PARTS, TERNARY_PARTS, unpack
+from hf_mixq.formats.tensors import WEIGHT_FILES, StoredTensor, read_headers, weight_files
+from hf_mixq.quantized import Quantized
+from hf_mixq.schemes import WORD, Scheme
+
+CONFIG = "config.json"
+REPORTS = ("allocation.json", "imatrix_report.json", "quantization_report.json")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Mapping[str, Any]
+    quantization: StoredConfig
+    tensors: Mapping[str, StoredTensor]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        if not (folder / CONFIG).is_file():
+            raise MixqError(f"{folder} is not a checkpoint folder: it has no config.json. Check the path.")
+        config = read_json(folder / CONFIG)
+        quantization = StoredConfig.of(config, folder)
+        if not (files := weight_files(folder)):
+            raise MixqError(f"{folder} has no safetensors weights. Check the path.")
+        return cls(config, quantization, read_headers(files))
+
+    @cached_property
+    def packed(self) -> list[str]:
+        return [key.rpartition(".")[0] for key in self.tensors if key.endswith((".qweight", ".trits"))]
+
+    def scheme(self, name: str) -> Scheme:
+        """The config's scheme, with a group size of −1 spelt out."""
+        scheme = self.quantization.scheme(name)
+        if scheme.is_float or scheme.group_size > 0 or f"{name}.qweight" not in self.tensors:
+            return scheme
+        return replace(scheme, group_size=self.tensors[f"{name}.qweight"].shape[0] * WORD // scheme.bits)
+
+    def matrix(self, name: str) -> Quantized:
+        scheme = self.scheme(name)
+        parts = {
+            part: self.tensors[f"{name}.{part}"].read()
+            for part in (TERNARY_PARTS if scheme.is_ternary else INTEGER_PARTS)
+        }
+        return unpack(parts, scheme, self.quantization.zero_offset)
+
+
+def holds_model(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin"))
+
+
+def require_output(folder: Path, source: Path | None, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise MixqError(f"{folder} is a file. Give a folder.")
+    if source is not None and source.exists() and folder.exists() and folder.samefile(source):
+        raise MixqError(f"{folder} is the source model, which is never overwritten. Choose another folder.")
+    if holds_model(folder) and not overwrite:
+        raise MixqError(f"{folder} already holds a model. Choose another folder, or pass overwrite=True (--overwrite).")
+    require_writable(folder)
+
+
+@contextmanager
+def new_checkpoint(folder: Path) -> Iterator[Path]:
+    """A folder to fill. Its files reach `folder` only if all goes well; others that are there already stay."""
+    existed = folder.exists()
+    with scratch_path(folder if existed else folder.absolute().parent, folder) as draft:
+        draft.mkdir()
+        yield draft
+        if not existed:
+            draft.rename(folder)
+            return
+        # Nothing loads without config.json, so it goes first and comes back last.
+        for old in (folder / CONFIG, *folder.glob(WEIGHT_FILES), *(folder / name for name in REPORTS)):
+            remove(old)
+        for path in sorted((path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == CONFIG):
+            target = folder / path.relative_to(draft)
+            target.parent.mkdir(exist_ok=True)
+            os.replace(path, target)
+
+
+def visible_files(folder: Path) -> dict[str, Path]:
+    """A checkpoint's files by their relative path, without hidden ones or Python's byte code."""
+    found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {
+        name: path
+        for name, path in found.items()
+        if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))
+    }

@@ -1,0 +1,140 @@
+"""The `quantization_config` of auto-round, GPTQ and native checkpoints: writing it, and reading it as loaders do."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from hf_mixq.errors import MixqError
+from hf_mixq.layers import EXPERT
+from hf_mixq.schemes import FLOAT, Scheme, parse_scheme
+
+AUTO_ROUND, GPTQ, NATIVE = "auto-round", "gptq", "hf-mixq"
+FORMAT_VERSION = 1
+_PACKING = {1: "auto_round:auto_gptq", 0: "auto_round"}
+_REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
+
+
+def zero_offset_for(schemes: Iterable[Scheme], native: bool) -> int:
+    """The GPTQ layout stores each zero point minus one, which can't express an asymmetric layer's zero of 0."""
+    return int(not native and all(scheme.sym for scheme in schemes))
+
+
+def most_common(schemes: Iterable[Scheme]) -> Scheme:
+    return Counter(scheme for scheme in schemes if not scheme.is_float).most_common(1)[0][0]
+
+
+def build_config(
+    schemes: Mapping[str, Scheme],
+    stacks: Sequence[str],
+    *,
+    native: bool,
+    ties_experts: bool,
+    provenance: Mapping[str, Any],
+) -> dict[str, Any]:
+    """`schemes` has every matrix of the blocks, float ones too, under each name that a loader may know it by."""
+    default = most_common(schemes.values())
+    extra: dict[str, Any] = {}
+    for name, scheme in schemes.items():
+        expert = EXPERT.match(name)
+        if expert and ties_experts:
+            extra[expert["bank"]] = scheme.to_json()  # vLLM ignores the keys of single experts
+        if not expert or scheme != default:  # there can be a hundred thousand experts
+            extra[name] = scheme.to_json()
+    return {
+        "quant_method": NATIVE if native else AUTO_ROUND,
+        "packing_format": _PACKING[zero_offset_for(schemes.values(), native)],
+        **default.to_json(),
+        "data_type": "int",
+        "block_name_to_quantize": ",".join(dict.fromkeys(stacks)),
+        "extra_config": extra,
+        "hf_mixq": {"format_version": FORMAT_VERSION, **provenance},
+    }
+
+
+@dataclass(frozen=True)
+class StoredConfig:
+    """A checkpoint's `quantization_config`."""
+
+    fields: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], where: object) -> "StoredConfig":
+        fields = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+        if not isinstance(fields, dict):
+            raise MixqError(f"{where} is not quantized: its config.json has no quantization_config.")
+        for key in ("extra_config", "dynamic", "hf_mixq"):
+            section = fields.get(key) or {}
+            if not isinstance(section, dict) or not (
+                key == "hf_mixq" or all(isinstance(v, dict) for v in section.values())
+            ):
+                raise MixqError(f'{where}: "{key}" in quantization_config is not an object of objects.')
+        stored = cls(fields)
+        if stored.provenance.get("format_version", FORMAT_VERSION) != FORMAT_VERSION and stored.method == NATIVE:
+            raise MixqError(f"{where} has format version {stored.provenance['format_version']!r}. Upgrade hf-mixq.")
+        return stored
+
+    @property
+    def method(self) -> str:
+        return str(self.fields.get("quant_method"))
+
+    @property
+    def provenance(self) -> Mapping[str, Any]:
+        return self.fields.get("hf_mixq") or {}
+
+    @property
+    def extra(self) -> Mapping[str, Mapping[str, Any]]:
+        return self.fields.get("extra_config") or {}
+
+    @property
+    def packing(self) -> str:
+        return str(self.fields.get("packing_format", _PACKING[1]))
+
+    @property
+    def zero_offset(self) -> int:
+        if self.method == GPTQ:
+            return int(self.fields.get("checkpoint_format", "gptq") != "gptq_v2")
+        return int("gptq" in self.packing and "gptqmodel" not in self.packing)
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why hf-mixq can't unpack this checkpoint, if it can't."""
+        if self.method not in (AUTO_ROUND, GPTQ, NATIVE):
+            return f"its quant_method is {self.method!r}, not auto-round, gptq or hf-mixq"
+        if "awq" in self.packing or self.fields.get("data_type", "int") != "int":
+            return f"its layout is {self.packing}, {self.fields.get('data_type', 'int')}, not packed GPTQ integers"
+        if self.fields.get("desc_act") and not self.fields.get("static_groups"):
+            return "it has desc_act, which reorders groups"
+        return None
+
+    @cached_property
+    def stacks(self) -> tuple[str, ...]:
+        names = self.fields.get("block_name_to_quantize") or ()
+        return tuple(names.split(",") if isinstance(names, str) else map(str, names))
+
+    @cached_property
+    def _patterns(self) -> list[str]:
+        return [key for key in self.extra if _REGEX_MARKS.search(key)]
+
+    def entry(self, name: str) -> Mapping[str, Any] | None:
+        """What the config says of this very name, beyond its defaults."""
+        try:
+            if self.method != GPTQ:
+                keys = [name] if name in self.extra else [key for key in self._patterns if re.search(key, name)]
+                return self.extra[keys[0]] if keys else None
+            for pattern, entry in (self.fields.get("dynamic") or {}).items():
+                if re.match(pattern.removeprefix("-:").removeprefix("+:"), name):
+                    return FLOAT.to_json() if pattern.startswith("-:") else entry
+        except re.error as error:
+            raise MixqError(f"The config's pattern {error.pattern!r} is no regular expression: {error.msg}.") from None
+        return None
+
+    def scheme(self, name: str) -> Scheme:
+        entry = self.entry(name)
+        if entry is None and (expert := EXPERT.match(name)):
+            entry = self.entry(expert["bank"])
+        if entry is None and self.stacks and not name.startswith(self.stacks):
+            return FLOAT
+        return parse_scheme({**self.fields, **(entry or {})}, f"the config's entry for {name}")

@@ -1,0 +1,174 @@
+"""Everything that is settled, and can be refused, before the long work: then measuring and pricing."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from hf_mixq.allocation.plans import Prices, Problem
+from hf_mixq.allocation.runtimes import head_split_objection
+from hf_mixq.allocation.units import Rules, build_units
+from hf_mixq.calibration.cache import cache_root
+from hf_mixq.calibration.measuring import Sampling, Supply, measure
+from hf_mixq.calibration.statistics import Measurement
+from hf_mixq.calibration.training import TrainedLayer, read_training_statistics
+from hf_mixq.calibration.writing import written_rows
+from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
+from hf_mixq.data.records import describe
+from hf_mixq.data.tokens import Encoder, dataset_rows
+from hf_mixq.errors import MixqError, warn
+from hf_mixq.files import fingerprint, require_writable
+from hf_mixq.model.activations import ActivationStore
+from hf_mixq.model.naming import Names, as_stored, match_names, other_bytes
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.source import TOKENIZER_FILES, Source, is_one_of, load_tokenizer, read_files
+from hf_mixq.model.survey import Survey, survey_model
+from hf_mixq.pricing.fisher import fisher_prices
+from hf_mixq.pricing.measured import measured_prices
+from hf_mixq.pricing.training import match_layers, training_prices
+from hf_mixq.team import join_team
+
+SELF_WRITTEN = "written by the model itself"
+_MOST_ROUNDS = 8
+_PROBE_TOKENS = 16
+
+
+def pose_problem(model: PreTrainedModel, survey: Survey, names: Names, rules: Rules) -> Problem:
+    text = model.config.get_text_config()
+    heads = (getattr(text, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    if objection := head_split_objection(*heads, ways=rules.tensor_parallel):
+        raise MixqError(f"tensor_parallel={rules.tensor_parallel} doesn't fit this model: {objection}.")
+    if survey.tied and any(pattern == survey.head for pattern in rules.overrides):
+        raise MixqError(f'{survey.head} is tied to {survey.embedding}. Pin that instead, with runtime="hf-mixq".')
+    units = build_units(survey.layers, rules, survey.modules, survey.head if survey.tied else None)
+    return Problem(units, rules, other_bytes(model, survey, names, not rules.runtime.is_native))
+
+
+def fitted_length(seq_len: int, context: int | None) -> int:
+    if context and seq_len > context:
+        warn(f"seq_len={seq_len} is past the model's context; using {context}.")
+    return min(seq_len, context or seq_len)
+
+
+@dataclass(frozen=True)
+class Pricing:
+    predicted: Prices  # as KL
+    deciding: Prices  # what the allocator goes by; the same unless they come from training
+
+
+class Job:
+    """One loaded float model with one config."""
+
+    def __init__(self, model: PreTrainedModel, config: MixedQuantConfig, source: Source) -> None:
+        self.model, self.config, self.source = model, config, source
+        self.team = join_team()
+        self.names = match_names(model, source.tensors)
+        self.survey = as_stored(survey_model(model), self.names)
+        self.problem = pose_problem(model, self.survey, self.names, rules_of(config))
+        self.cache = cache_root(config.cache_dir)
+        require_writable(self.cache)
+        self.cache.mkdir(parents=True, exist_ok=True)
+        self.runner = Runner(model, self.survey, ActivationStore(self.cache))
+        self.seq_len = fitted_length(config.seq_len, self.runner.context)
+        self.trained: dict[str, TrainedLayer] | None = None
+        if config.sensitivity not in SENSITIVITIES:
+            found = read_training_statistics(Path(config.sensitivity))
+            self.trained = match_layers(found, self.survey.layers, self.survey.modules)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        given, trust = self.config.tokenizer, self.config.trust_remote_code
+        if given is None:
+            return self.source.tokenizer(trust)
+        return (
+            load_tokenizer(given, trust) if isinstance(given, str | os.PathLike) else getattr(given, "tokenizer", given)
+        )
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, len(self.model.get_input_embeddings().get_parameter("weight")))
+
+    @cached_property
+    def companions(self) -> dict[str, bytes]:
+        """The source's other files, with those of the given tokenizer in place of its own."""
+        if self.config.tokenizer is None:
+            return self.source.companions
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            kept = {name: data for name, data in self.source.companions.items() if not is_one_of(name, TOKENIZER_FILES)}
+            return kept | read_files(Path(folder), TOKENIZER_FILES)
+
+    @cached_property
+    def identity(self) -> str:
+        """Stands for the weights and for everything else that decides what the model computes."""
+        settings = {**self.model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
+        arithmetic = (self.model.dtype, self.runner.device.type, torch.__version__, transformers.__version__)
+        return fingerprint(self.source.identity(), type(self.model).__name__, settings, arithmetic)
+
+    @property
+    def dataset_name(self) -> str:
+        return SELF_WRITTEN if self.config.dataset is None else describe(self.config.dataset)
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        config = self.config
+        most = config.max_samples or _MOST_ROUNDS * config.num_samples
+        return Sampling(
+            config.num_samples, most, self.seq_len, config.seed, config.batch_size, config.rounding == "feedback"
+        )
+
+    @cached_property
+    def supply(self) -> Supply:
+        config, length = self.config, self.seq_len
+        if config.dataset is None:
+            where = {"identity": self.identity, "cache": self.cache, "team": self.team}
+            return Supply(
+                written_rows(
+                    self.runner, self.encoder, count=config.num_samples, length=length, seed=config.seed, **where
+                )
+            )
+        most = self.sampling.max_samples if any(layer.bank for layer in self.survey.layers) else config.num_samples
+        return Supply(
+            dataset_rows(
+                config.dataset, self.encoder, column=config.text_column, length=length, most=most, seed=config.seed
+            )
+        )
+
+    def verify(self) -> None:
+        """Fails early for an architecture that can't be replayed."""
+        count = min(_PROBE_TOKENS, self.seq_len)
+        self.runner.verify((torch.arange(count)[None] * 7 + 11) % self.encoder.vocabulary)
+
+    def first_rows(self) -> list[Tensor]:
+        wanted = self.config.num_samples
+        rows = self.supply.first(wanted)
+        tokens = sum(map(len, rows))
+        if not rows:
+            raise MixqError(
+                f"dataset ({self.dataset_name}) holds no text. Give some, or leave it out and the model writes its own."
+            )
+        if min(len(rows), wanted) < self.team.size:
+            raise MixqError(f"{len(rows)} samples can't be shared by {self.team.size} processes. Give more samples.")
+        if tokens < wanted * self.seq_len:
+            warn(
+                f"The dataset gives {tokens} tokens in {len(rows)} samples, where {wanted} × {self.seq_len} = "
+                f"{wanted * self.seq_len} were asked for. Quality may suffer."
+            )
+        return rows
+
+    def measure(self) -> Measurement:
+        return measure(self.runner, self.supply, self.sampling, self.identity, self.cache, self.team)
+
+    def price(self, problem: Problem, measurement: Measurement) -> Pricing:
+        predicted = fisher_prices(self.runner, problem.units, measurement, self.config.rounding)
+        if self.config.sensitivity == "kl":
+            predicted = measured_prices(self.runner, problem.units, measurement, predicted, self.cache)
+        deciding = predicted if self.trained is None else training_prices(self.runner, problem.units, self.trained)
+        # Machines may round differently, and every process must arrive at the same plan.
+        return self.team.lead(lambda: Pricing(predicted, deciding))

@@ -1,0 +1,76 @@
+"""Matches a loaded model's tensors with those of its checkpoint, whose names Transformers may have changed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from hf_mixq.formats.tensors import StoredTensor, header_bytes
+from hf_mixq.layers import EXPERT, Layer
+from hf_mixq.model.survey import Survey
+
+
+@dataclass(frozen=True)
+class Names:
+    direct: dict[str, list[StoredTensor]]  # by loaded name: the source's tensor
+    merged: dict[str, list[StoredTensor]]  # by loaded name: the source's tensors that were converted into it
+    unloaded: list[StoredTensor]
+
+    def origins(self, layer: Layer) -> list[StoredTensor]:
+        key = f"{layer.name}.weight"
+        if key not in self.direct and layer.bank:
+            key = f"{layer.bank}.down_proj"
+        return self.direct.get(key) or self.merged.get(key) or []
+
+    def stored_name(self, layer: Layer) -> str:
+        """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
+        if sources := self.direct.get(f"{layer.name}.weight"):
+            return sources[0].key.removesuffix(".weight")
+        if expert := EXPERT.match(layer.name):
+            prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
+            return f"{prefix}.experts.{expert['index']}.{expert['projection']}" if found else layer.name
+        return layer.name
+
+
+def match_names(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> Names:
+    state = model.state_dict()
+    conversions = getattr(model, "_weight_conversions", None) or []
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter)]
+    prefix = getattr(model, "base_model_prefix", None)
+    direct, merged, unloaded = defaultdict(list), defaultdict(list), []
+    for key, tensor in tensors.items():
+        name, converter = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, converter = key, None
+        if name not in state:
+            unloaded.append(tensor)
+        else:
+            (merged if converter else direct)[name].append(tensor)
+    return Names(dict(direct), dict(merged), unloaded)
+
+
+def as_stored(survey: Survey, names: Names) -> Survey:
+    """The survey with each layer's float size as in the source, whatever type the model was loaded in."""
+    return survey.with_float_sizes(
+        {
+            layer.name: next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
+            for layer in survey.layers
+        }
+    )
+
+
+def other_bytes(model: nn.Module, survey: Survey, names: Names, keeps_tied_copies: bool) -> int:
+    """An upper bound on the weight files' bytes besides the surveyed layers' weights."""
+    own = {f"{layer.name}.weight" for layer in survey.layers}
+    own |= {f"{layer.bank}.{fused}" for layer in survey.layers if layer.bank for fused in ("gate_up_proj", "down_proj")}
+    tied = getattr(model, "all_tied_weights_keys", {})
+    total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
+    for key, tensor in model.state_dict().items():
+        if key in own or (key in tied and not (keeps_tied_copies and key in names.direct)):
+            continue
+        source = next(iter(names.direct.get(key, ())), None)
+        total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+    return total + sum(3 * header_bytes(f"{names.stored_name(layer)}.negative_scales") for layer in survey.layers)

@@ -1,0 +1,62 @@
+"""Where weights live under accelerate, where they are computed, and how much room there is."""
+
+import psutil
+import torch
+from accelerate.hooks import add_hook_to_module
+from accelerate.utils import PrefixedDataset
+from torch import Tensor, nn
+
+
+def read_tensor(module: nn.Module, name: str) -> Tensor:
+    """A parameter or buffer of the module itself, from wherever accelerate keeps it."""
+    tensor: Tensor = getattr(module, name)
+    weights = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+    return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in module.parameters())
+
+
+def home_device(module: nn.Module) -> torch.device:
+    """Where a module's packed weights belong: with its float ones, or on the CPU if those are offloaded."""
+    tensor = next(module.parameters(), next(module.buffers(), None))
+    return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
+
+
+def compute_device(module: nn.Module) -> torch.device:
+    home = home_device(module)
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if home.type == "cpu" and torch.cuda.is_available() else home
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = str(error).lower()
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in said or "allocate memory" in said
+    )
+
+
+def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
+    """Put `new` in a module's place and let go of the old weights, also those that accelerate holds on the CPU."""
+    old = model.get_submodule(name)
+    hook = getattr(old, "_hf_hook", None)
+    if hook is not None and not getattr(hook, "offload", False):
+        add_hook_to_module(new, hook)
+    model.set_submodule(name, new.train(old.training))
+    weights = getattr(hook, "weights_map", None)
+    if isinstance(weights, PrefixedDataset):
+        for key, _ in old.named_parameters():
+            getattr(weights.dataset, "state_dict", {}).pop(weights.prefix + key, None)
+    if hook is not None:
+        # accelerate's wrapper is a reference cycle, which would keep the weights until the collector runs.
+        vars(old).pop("forward", None)
+        vars(old).pop("_old_forward", None)

@@ -1,0 +1,213 @@
+"""Runs any decoder one block at a time, through its own forward pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.layers import Layer
+from hf_mixq.model.activations import ActivationStore
+from hf_mixq.model.copies import Copier, hollow_copy, with_forward
+from hf_mixq.model.placement import compute_device, is_offloaded, is_out_of_memory, read_tensor
+from hf_mixq.model.streams import Call, Stream, first_output, split_hidden
+from hf_mixq.model.survey import Survey, is_other_sense
+from hf_mixq.progress import track
+
+BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
+_LOGITS_A_SLICE = 1 << 22
+_LEAST_SLICE = 64
+
+
+class Stop(Exception):
+    """Ends a forward pass early, once a hook has what it came for."""
+
+
+class Runner:
+    def __init__(self, model: PreTrainedModel, survey: Survey, store: ActivationStore) -> None:
+        self.model, self.survey, self.store = model, survey, store
+        self.blocks = list(model.get_submodule(survey.stack).children())
+        self.devices = [compute_device(block) for block in self.blocks]
+        self.device = self.devices[0]
+        self.dtype = torch.float32 if self.device.type == "cpu" else model.dtype
+        self.offloaded = any(map(is_offloaded, self.blocks))
+        self.text_config = model.config.get_text_config()
+        self.context: int | None = getattr(self.text_config, "max_position_embeddings", None)
+        self.output_length: int | None = None  # of the tuple that a block returns; 0 for a bare tensor
+
+    def open(self, index: int) -> nn.Module:
+        return Copier(self.devices[index], self.dtype)(self.blocks[index])
+
+    def weights(self, index: int | None, layers: Sequence[Layer]) -> dict[str, Tensor]:
+        """[rows, columns] weights of one block's layers. The embedding's and the head's stay as they are stored."""
+        if index is None:
+            return {layer.name: read_tensor(self.model.get_submodule(layer.name), "weight") for layer in layers}
+        block = self.open(index) if layers else self.blocks[index]
+        return {layer.name: block.get_parameter(f"{self.survey.local_name(layer.name)}.weight") for layer in layers}
+
+    @contextmanager
+    def trunk(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["Trunk"]:
+        """A working copy of everything around the blocks. It is large, so it lives only as long as it is needed."""
+        trunk = Trunk(self, replacements or {})
+        try:
+            yield trunk
+        finally:
+            trunk.close()
+
+    def run_blocks(self, stream: Stream, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
+        for index in track(range(self.survey.depth), stage):
+            stream.advance((opener or self.open)(index), index)
+
+    def verify(self, ids: Tensor) -> None:
+        """Refuse a model whose blocks, replayed one by one, don't give what its own forward pass gives."""
+        problem = "their outputs differ"
+        try:
+            with self.trunk() as trunk:
+                stream = trunk.enter([ids])
+                expected = []
+
+                def both(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                    block = self.open(index)
+                    stream.advance(block, index)
+                    expected.append(trunk.run_block(block, index, args, kwargs))
+                    return expected[-1]
+
+                logits = trunk.forward(ids, both)[0]
+                replayed = trunk.logits(stream.hidden[0].get()[0])
+            if not (replayed - logits).norm() > 0.01 * logits.norm():  # NaN passes: measuring names its layer
+                return
+        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            problem = first_line(error)
+        raise MixqError(
+            f"The blocks of {type(self.model).__name__} can't be run one at a time ({problem}). hf-mixq needs blocks "
+            "that pass along one [batch, tokens, hidden] tensor, and nothing else but a shared mapping."
+        )
+
+
+class Trunk:
+    """The model with stand-ins for its blocks: it captures their arguments, and turns their output into logits."""
+
+    def __init__(self, runner: Runner, replacements: Mapping[str, nn.Module]) -> None:
+        self.runner = runner
+        self._handler: BlockHandler = self._live
+        model, survey = runner.model, runner.survey
+        copier = Copier(runner.device, runner.dtype)
+        special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
+        for name, module in model.named_modules():
+            if name in replacements:
+                special[module] = copier(replacements[name])
+            elif is_other_sense(name):
+                special[module] = module  # never called on text
+            elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
+                if not (survey.tied and name == survey.embedding):
+                    special[module] = copier.lookup_only(module)
+        self.model: Any = copier(model, special)
+        self.head = self.model.get_submodule(survey.head)
+        self._opened: dict[int, nn.Module] = {}
+
+    def _stand_in(self, block: nn.Module, index: int) -> nn.Module:
+        twin = hollow_copy(block)
+        twin._modules.update(block._modules)  # some forward passes read settings from a block's children
+        return with_forward(twin, lambda *args, **kwargs: self._handler(index, args, kwargs))
+
+    def close(self) -> None:
+        # The stand-ins refer back to this object, and a cycle would hold the copies until the collector runs.
+        for module in list(self.model.modules()):
+            if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+                del vars(module)["forward"]
+        vars(self).clear()
+
+    def run_block(self, block: nn.Module, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device = self.runner.devices[index]
+        if device == self.runner.device:
+            return block(*args, **kwargs)
+        stay = ["cache", "past_key_values"]
+        output = block(*send_to_device(args, device), **send_to_device(kwargs, device, skip_keys=stay))
+        return send_to_device(output, self.runner.device)
+
+    def _live(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        block = self._opened.get(index) or self.runner.open(index)
+        original = next(self.runner.blocks[index].parameters())
+        if (original.device, original.dtype) == (self.runner.devices[index], self.runner.dtype):
+            self._opened[index] = block  # it shares the model's weights, so keeping it costs nothing
+        return self.run_block(block, index, args, kwargs)
+
+    def forward(self, ids: Tensor, handler: BlockHandler) -> Tensor:
+        self._handler = handler
+        return self.model(input_ids=ids.to(self.runner.device), use_cache=False).logits
+
+    def _as_block_output(self, hidden: Tensor) -> Any:
+        if self.runner.output_length is None:
+
+            def probe(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                output = self.run_block(self.runner.open(index), index, args, kwargs)
+                self.runner.output_length = 0 if first_output(output) is output else len(output)
+                raise Stop
+
+            handler = self._handler
+            with suppress(Stop):
+                self.forward(torch.zeros(1, 2, dtype=torch.long), probe)
+            self._handler = handler
+        length = self.runner.output_length
+        return (hidden, *[None] * (length - 1)) if length else hidden
+
+    def enter(self, batches: Sequence[Tensor]) -> Stream:
+        """Embed batches of token ids, and capture what each block would be called with."""
+        stream = Stream(self.runner.store, [], [], [])
+        for ids in batches:
+            stream += self._enter(ids)
+        return stream.fork()
+
+    def _enter(self, ids: Tensor) -> Stream:
+        calls: list[Call] = []
+        held = []
+
+        def capture(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            hidden, call = split_hidden(args, kwargs)
+            calls.append(call)
+            if index == 0:
+                held.append(self.runner.store.put(hidden))
+            if index == self.runner.survey.depth - 1:
+                raise Stop
+            return self._as_block_output(hidden)
+
+        with suppress(Stop):
+            self.forward(ids, capture)
+        return Stream(self.runner.store, [calls], held, [calls[0].shared_state()])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them."""
+        output = self._as_block_output(hidden.to(self.runner.device)[None])
+        return self.forward(torch.zeros(1, len(hidden), dtype=torch.long), lambda *_: output)[0].float()
+
+    def slices(self, tokens: int) -> list[slice]:
+        """Runs of tokens whose logits take little memory, however large the vocabulary."""
+        step = max(_LOGITS_A_SLICE // self.runner.text_config.vocab_size, _LEAST_SLICE)
+        step = min(step if self.runner.device.type == "cpu" else 16 * step, self.runner.context or 1024, 1024)
+        return [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], length: int, choose: Callable[[int, Tensor], Tensor]
+    ) -> Tensor:
+        """[prompts, length] new tokens, each picked by `choose(step, logits)`. End-of-text doesn't stop it."""
+        width = max(map(len, prompts))
+        ids = torch.tensor([[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+
+        def force(so_far: Tensor, logits: Tensor) -> Tensor:
+            chosen = choose(so_far.shape[1] - width, logits)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+        self._handler = self._live
+        self.model.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0, use_cache=True)
+        device = self.runner.device
+        written = self.model.generate(
+            input_ids=ids.to(device), attention_mask=mask.to(device), logits_processor=[force]
+        )
+        return written[:, width:].cpu()

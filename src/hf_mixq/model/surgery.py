@@ -1,0 +1,90 @@
+"""Puts packed modules in the place of float ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from hf_mixq.layers import EXPERT
+from hf_mixq.model.copies import linear, unfuse
+from hf_mixq.model.placement import home_device, read_tensor, replace_module
+from hf_mixq.model.survey import Survey, is_fused_experts
+from hf_mixq.modules.experts import Experts
+from hf_mixq.modules.packed import PackedEmbedding, PackedLinear
+from hf_mixq.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Packed:
+    parts: Mapping[str, Tensor]
+    scheme: Scheme
+    zero_offset: int
+
+
+def embedding_multiplier(embedding: nn.Module) -> float:
+    """Gemma and some others scale each row as they look it up."""
+    return float(getattr(embedding, "scalar_embed_scale", None) or getattr(embedding, "embed_scale", 1.0))
+
+
+def packed_modules(model: nn.Module, survey: Survey, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
+    """Modules for the packed layers, by name. The experts of a layer must be unfused first."""
+
+    def parts_at(name: str, layer: Packed) -> dict[str, Tensor]:
+        device = home_device(model.get_submodule(name))
+        return {key: part if part.is_meta else part.to(device) for key, part in layer.parts.items()}
+
+    def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
+        old = model.get_submodule(name)
+        bias = None if getattr(old, "bias", None) is None else read_tensor(old, "bias")
+        return PackedLinear(parts_at(name, layer), layer.scheme, layer.zero_offset, bias, shared)
+
+    modules: dict[str, nn.Module] = {}
+    for name, layer in packed.items():
+        if name != survey.embedding:
+            modules[name] = packed_linear(name, layer)
+            continue
+        old = model.get_submodule(name)
+        dtype, parts = old.get_parameter("weight").dtype, parts_at(name, layer)
+        modules[name] = PackedEmbedding(parts, layer.scheme, layer.zero_offset, embedding_multiplier(old), dtype)
+        if survey.tied:
+            modules[survey.head] = packed_linear(survey.head, Packed(parts, layer.scheme, layer.zero_offset), True)
+    return modules
+
+
+def unfuse_experts(model: nn.Module, within: str = "") -> None:
+    for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
+        if is_fused_experts(module):
+            tensors = (read_tensor(module, key) for key in ("gate_up_proj", "down_proj"))
+            replace_module(model, name, unfuse(module, *tensors))
+
+
+def install(model: nn.Module, survey: Survey, packed: Mapping[str, Packed]) -> None:
+    for name, module in packed_modules(model, survey, packed).items():
+        replace_module(model, name, module)
+    for name in {expert["bank"] for expert in map(EXPERT.match, packed) if expert}:
+        _detach_float_experts(model.get_submodule(name))
+    if survey.embedding in packed and survey.tied:
+        _forget_ties(model, survey)
+
+
+def _detach_float_experts(experts: nn.Module) -> None:
+    """Layers left float beside packed ones are views that would keep the whole fused tensor alive."""
+    if isinstance(experts, Experts):
+        for name, layer in list(experts.named_modules()):
+            if isinstance(layer, nn.Linear):
+                experts.set_submodule(name, linear(layer.weight.clone()))
+
+
+def _forget_ties(model: nn.Module, survey: Survey) -> None:
+    """The packed head shares the embedding's buffers by itself; Transformers would look for a `weight` to tie."""
+    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
+        ties = getattr(model, attribute, None) or {}
+        setattr(model, attribute, {key: value for key, value in ties.items() if key != f"{survey.head}.weight"})
+
+
+def share_table(model: nn.Module, survey: Survey) -> None:
+    """Point a tied head at the packed embedding's buffers, once those are loaded."""
+    embedding, head = model.get_submodule(survey.embedding), model.get_submodule(survey.head)
+    if survey.tied and isinstance(embedding, PackedEmbedding):
+        for name, part in embedding.parts().items():
+            setattr(head, name, part)

@@ -1,0 +1,1 @@
+"""What each scheme would cost each layer in quality."""

@@ -1,0 +1,55 @@
+"""A layer's weighted rounding error under each scheme, estimated from a sample of its rows."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_mixq.allocation.units import Unit
+from hf_mixq.layers import Layer
+from hf_mixq.model.runner import Runner
+from hf_mixq.progress import track
+from hf_mixq.rounding.grids import round_to_nearest
+from hf_mixq.schemes import Scheme
+
+_SAMPLED_WEIGHTS = 1 << 15
+_LEAST_ROWS = 4
+
+
+def weighted_errors(
+    weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int = 1
+) -> dict[Scheme, float]:
+    """Σ rows_i × columns_j × (W − Q)²_ij. `search` weights the scale search; `siblings` share one sample's size."""
+    rows, columns = rows.to(weight.device), columns.to(weight.device)
+    sizes = torch.cat([piece.float().square() @ columns for piece in weight.split(4096)])
+    masses = (rows * sizes).double()
+    total = masses.sum()
+    if not total > 0:
+        return dict.fromkeys(schemes, 0.0)
+    # Rows are drawn at even steps of their mass, so each one's relative error counts the same.
+    count = max(_SAMPLED_WEIGHTS // weight.shape[1] // siblings, _LEAST_ROWS)
+    if count >= len(weight):
+        chosen, shares = torch.arange(len(weight), device=weight.device), rows.double()
+    else:
+        points = (torch.arange(count, device=weight.device) + 0.5) / count * total
+        chosen, times = torch.searchsorted(masses.cumsum(0), points).unique(return_counts=True)
+        shares = times / count * total / sizes[chosen]
+    sample = weight[chosen].float()
+    search = None if search is None else search.to(weight.device)
+    errors = ((round_to_nearest(sample, scheme, search).dequantize() - sample).square() @ columns for scheme in schemes)
+    return {scheme: float(shares @ error.double()) for scheme, error in zip(schemes, errors, strict=True)}
+
+
+def layers_to_price(
+    runner: Runner, units: Sequence[Unit]
+) -> Iterator[tuple[int | None, list[tuple[Layer, Unit, Tensor]]]]:
+    """Each block's budgeted layers with their units and weights, then those of the embedding and the head."""
+    owners = {layer.name: unit for unit in units if not unit.float_reason for layer in unit.layers}
+    for index in track(list(runner.survey.by_block), "Pricing"):
+        layers = [layer for layer in runner.survey.by_block[index] if layer.name in owners]
+        weights = runner.weights(index, layers)
+        yield index, [(layer, owners[layer.name], weights[layer.name]) for layer in layers]
+
+
+def packed_options(unit: Unit) -> list[Scheme]:
+    return [scheme for scheme in unit.options if not scheme.is_float]

@@ -1,0 +1,45 @@
+"""Predicted KL, from the Fisher statistics."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_mixq.allocation.plans import Prices
+from hf_mixq.allocation.units import Unit
+from hf_mixq.calibration.statistics import Measurement, Statistics
+from hf_mixq.model.runner import Runner
+from hf_mixq.pricing.distortion import layers_to_price, packed_options, weighted_errors
+from hf_mixq.pricing.proxies import Costs, with_proxies
+from hf_mixq.schemes import Scheme
+
+
+def fisher_prices(runner: Runner, units: Sequence[Unit], measurement: Measurement, rounding: str) -> Prices:
+    survey = runner.survey
+    costs: Costs = {}
+    for index, layers in layers_to_price(runner, units):
+        statistics = measurement.of_block(index, survey.by_block[index])
+        for layer, unit, weight in layers:
+            uses = [layer.name, survey.head] if survey.tied and layer.name == survey.embedding else [layer.name]
+            siblings = len(unit.layers) if layer.bank else 1
+            found = [_price(weight, packed_options(unit), statistics.get(use), rounding, siblings) for use in uses]
+            if known := [price for price in found if price is not None]:
+                costs[layer.name] = {s: sum(p[s] for p in known) / (2 * measurement.gradient_tokens) for s in known[0]}
+    return with_proxies("fisher", units, costs)
+
+
+def _price(
+    weight: Tensor, schemes: Sequence[Scheme], statistics: Statistics | None, rounding: str, siblings: int
+) -> dict[Scheme, float] | None:
+    if statistics is None or statistics.output_energy is None or statistics.weighted_inputs is None:
+        return None
+    if not (statistics.output_energy.any() or statistics.gradient_tokens):
+        return None
+    rows = statistics.output_energy / statistics.output_energy.sum().clamp_min(1e-30)
+    columns = statistics.weighted_inputs
+    search = columns if statistics.input_squares is None else statistics.input_squares
+    if rounding == "feedback":
+        discount = torch.ones_like(columns) if statistics.column_discount is None else statistics.column_discount
+        columns, search = columns * discount, search * discount
+        rows = rows if statistics.row_discount is None else rows * statistics.row_discount
+    return weighted_errors(weight, schemes, rows, columns, None if rounding == "rtn" else search, siblings)

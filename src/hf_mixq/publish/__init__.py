@@ -1,0 +1,1 @@
+"""Reports, pictures, the model card and the Hub."""

@@ -1,0 +1,133 @@
+"""Uploads a checkpoint's folder as one commit."""
+
+import fnmatch
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.files import write_text
+from hf_mixq.formats.checkpoints import visible_files
+from hf_mixq.formats.tensors import WEIGHT_FILES
+from hf_mixq.publish.card import CARD, for_repository, merge_cards, with_tags
+
+PAUSES = (2.0, 8.0)  # seconds before each further attempt
+_ADVICE = {
+    401: "Log in with `hf auth login`, or pass a token that may write.",
+    403: "Use a token that may write to this repository, or open a pull request with create_pr.",
+    429: "The Hub is limiting requests; wait a little and push again.",
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    repo_id: str
+    private: bool | None = None
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    create_pr: bool = False
+    commit_message: str | None = None
+    commit_description: str | None = None
+    tags: Sequence[str] | None = None
+
+    def validate(self) -> None:
+        try:
+            validate_repo_id(self.repo_id)
+        except HFValidationError as error:
+            raise MixqError(f"{self.repo_id!r} is not a repository name. Write it as owner/name.") from error
+
+
+def upload(folder: Path, destination: Destination) -> str:
+    destination.validate()
+    pauses = iter(PAUSES)
+    while True:
+        try:
+            return _upload(folder, destination)
+        except MixqError:
+            raise
+        except Exception as error:  # the client wraps some errors, and lets its HTTP library's through
+            status = _status(error)
+            is_passing = status in (429, 500, 502, 503, 504) or (status is None and not isinstance(error, ValueError))
+            if is_passing and (pause := next(pauses, None)) is not None:
+                time.sleep(pause)
+                continue
+            cause = f"HTTP {status}: {first_line(error):.160}" if status else f"{first_line(error):.160}"
+            advice = _ADVICE.get(status or 0, "Check the connection and the name, and push again.")
+            raise MixqError(
+                f"Could not upload to {destination.repo_id} ({cause}). {advice} The local files are whole."
+            ) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    while error is not None:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return int(status)
+        error = error.__cause__
+    return None
+
+
+def _upload(folder: Path, destination: Destination) -> str:
+    api, revision = HfApi(token=destination.token), destination.revision
+    try:
+        repo_id = api.create_repo(destination.repo_id, private=destination.private, exist_ok=True).repo_id
+    except HfHubHTTPError as error:
+        if not (destination.create_pr and _status(error) == 403):  # a pull request may go to someone else's repository
+            raise
+        repo_id = destination.repo_id
+    if revision not in (None, "main") and not str(revision).startswith("refs/") and not destination.create_pr:
+        api.create_branch(repo_id, branch=str(revision), exist_ok=True)
+
+    contents: dict[str, Path | bytes] = dict(visible_files(folder))
+    card = None
+    if CARD in contents:
+        card = with_tags((folder / CARD).read_text("utf-8-sig"), destination.tags or ())
+        card = for_repository(card, repo_id, None if revision == "main" else revision)
+        if published := _published_card(api, repo_id, revision):
+            card = merge_cards(card, published)
+        contents[CARD] = card.encode()
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        CommitOperationAdd(*item) for item in contents.items()
+    ]
+    operations += [
+        CommitOperationDelete(name) for name in _published_weights(api, repo_id, revision) if name not in contents
+    ]
+    commit = api.create_commit(
+        repo_id,
+        operations,
+        commit_message=destination.commit_message or "Upload a checkpoint quantized with hf-mixq",
+        commit_description=destination.commit_description,
+        revision=revision,
+        create_pr=destination.create_pr,
+    )
+    if card is not None:
+        write_text(folder / CARD, card)  # so that the folder is what was published
+    return str(commit.pr_url or commit.commit_url)
+
+
+def _published_card(api: HfApi, repo_id: str, revision: str | None) -> str | None:
+    with tempfile.TemporaryDirectory() as cache:  # a cached copy could hide what the user has added since
+        try:
+            path = api.hf_hub_download(repo_id, CARD, revision=revision, cache_dir=cache)
+        except (RemoteEntryNotFoundError, RevisionNotFoundError):
+            return None
+        except Exception as error:
+            if _status(error) == 404:
+                return None
+            raise
+        return Path(path).read_text("utf-8-sig", errors="replace")
+
+
+def _published_weights(api: HfApi, repo_id: str, revision: str | None) -> list[str]:
+    """An older model.safetensors left beside new shards would be loaded in their place."""
+    try:
+        return fnmatch.filter(api.list_repo_files(repo_id, revision=revision), WEIGHT_FILES)
+    except HfHubHTTPError as error:
+        if _status(error) == 404:
+            return []
+        raise

@@ -1,0 +1,66 @@
+"""The door from `from_pretrained` to the pipeline."""
+
+from typing import Any
+
+from accelerate.utils import convert_file_size_to_int
+from transformers import AutoRoundConfig, PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from hf_mixq.allocation.maps import load_map
+from hf_mixq.config import QUANT_METHOD, MixedQuantConfig, rules_of
+from hf_mixq.job import pose_problem
+from hf_mixq.loading import PackedConfig
+from hf_mixq.model.memory import working_bytes
+from hf_mixq.model.naming import Names
+from hf_mixq.model.source import Source, refuse_quantized
+from hf_mixq.model.survey import survey_model
+from hf_mixq.pipeline import Outcome, quantize
+from hf_mixq.saving import attach
+
+
+@register_quantizer(QUANT_METHOD)
+class MixedQuantizer(HfQuantizer):
+    quantization_config: MixedQuantConfig
+    is_trainable = False
+    outcome: Outcome
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        config = self.quantization_config
+        self.source = Source.of(kwargs.get("checkpoint_files"))
+        refuse_quantized(self.source.config, self.source.name)
+        survey = survey_model(model)
+        # Loading can take many minutes, so what the architecture alone can refuse is refused first.
+        problem = pose_problem(model, survey, Names({}, {}, []), rules_of(config))
+        if config.target_bpw:
+            problem.budget_for_bpw(config.target_bpw)
+        if config.plan:
+            load_map(config.plan)
+        text = model.config.get_text_config()
+        self._reserves = {size: working_bytes(survey, text, config.seq_len, size) for size in (2, 4)}
+        self._itemsize = max(model.dtype.itemsize, 2)
+        return model
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        """Keep room for the work on each GPU, or on the CPU if it does the computing."""
+        computing = [device for device in max_memory if isinstance(device, int)] or ["cpu"]
+        adjusted = dict(max_memory)
+        for device in set(computing) & set(max_memory):
+            reserve = self._reserves[4 if device == "cpu" else min(self._itemsize, 4)]
+            adjusted[device] = max(convert_file_size_to_int(max_memory[device]) - reserve, 1)
+        return adjusted
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        config = self.quantization_config
+        if getattr(config, "_measures_only", False):
+            return model
+        self.outcome = quantize(model, config, self.source)
+        recipe = self.outcome.recipe
+        kind = PackedConfig if recipe.is_native else AutoRoundConfig
+        model.config.quantization_config = kind(**recipe.config["quantization_config"])
+        attach(model, recipe)
+        if not getattr(config, "_keeps_resume_state", False):
+            self.outcome.clear_resume_state()
+        return model

@@ -1,0 +1,114 @@
+"""Rounding that hands each error on to the weights not yet rounded: across columns (GPTQ), and across rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quantized import Quantized, join_rows
+from hf_mixq.rounding.grids import Grid, choose_grid, reciprocal
+from hf_mixq.rounding.hessians import Feedback, upper_factor
+from hf_mixq.schemes import Scheme
+
+ROW_DAMPING = 0.1
+ROW_PASSES = 8
+_COLUMN_BLOCK = 128
+
+
+def round_columns(weight: Tensor, scheme: Scheme, feedback: Feedback) -> Quantized:
+    """Round [rows, columns], or a batch of matrices with a Hessian each."""
+    # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
+    grid = choose_grid(weight, scheme, feedback.importance, feedback.steadiness)
+    columns = weight.mT.take_along_dim(feedback.order[..., None], -2)
+    errors = torch.empty_like(columns)
+    codes = torch.empty_like(columns, dtype=torch.uint8)
+    for start in range(0, weight.shape[-1], _COLUMN_BLOCK):
+        block = slice(start, start + _COLUMN_BLOCK)
+        # Within a block, the error of column j is (original − rounded); only the rounded part is still unknown.
+        shares = feedback.shares[..., block, block]
+        targets = columns[..., block, :] + shares @ columns[..., block, :]
+        targets += feedback.shares[..., block, :start] @ errors[..., :start, :]
+        codes[..., block, :], rounded = _round_block(targets, shares, grid, feedback.order[..., block])
+        errors[..., block, :] = columns[..., block, :] - rounded
+    return grid.with_codes(codes.take_along_dim(feedback.order.argsort(-1)[..., None], -2).mT)
+
+
+def _round_block(targets: Tensor, shares: Tensor, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
+    """The sequential heart. All tensors are [..., columns of the block, rows]; `targets` becomes the levels."""
+    groups = (order // grid.scheme.group_size)[..., None]
+    scales, zeros = (values[..., 0].mT.take_along_dim(groups, -2) for values in (grid.scales, grid.zeros))
+    rounded = torch.zeros_like(targets)
+    subtract: Callable[..., Tensor] = Tensor.addmm_ if targets.ndim == 2 else Tensor.baddbmm_
+    steps = zip(*(tensor.split(1, -2) for tensor in (targets, shares, rounded, scales)), strict=True)
+    if grid.scheme.is_ternary:
+        for (target, share, result, scale), negative in zip(steps, zeros.split(1, -2), strict=True):
+            subtract(target, share, rounded, alpha=-1)
+            target.copy_((target > scale / 2).float() - (target < -negative / 2).float())
+            torch.mul(target, torch.where(target > 0, scale, negative), out=result)
+        return targets + 1, rounded
+    bounds = (reciprocal(scales), -zeros, 2**grid.scheme.bits - 1 - zeros)
+    for (target, share, result, scale), inverse, low, high in zip(
+        steps, *(b.split(1, -2) for b in bounds), strict=True
+    ):
+        subtract(target, share, rounded, alpha=-1).mul_(inverse).round_().clamp_(low, high)
+        torch.mul(target, scale, out=result)
+    return targets + zeros, rounded
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of a matrix whose errors interact only with each other."""
+
+    weight: Tensor
+    covariance: Tensor | None = None  # of the loss gradients at these rows' outputs
+
+
+class _RowWalk:
+    """Hands out one `Rows` in passes, the most sensitive first, each corrected for the errors of those before."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.factor = None
+        self.order = torch.arange(len(rows.weight), device=rows.weight.device)
+        self.weight = rows.weight
+        if rows.covariance is not None:
+            self.order, self.factor = upper_factor(rows.covariance, ROW_DAMPING)
+            self.weight = rows.weight[self.order]
+        self.step = len(self.weight) if self.factor is None else -(-len(self.weight) // ROW_PASSES)
+        self.done = 0
+        self.parts: list[Quantized] = []
+
+    def targets(self) -> Tensor:
+        now = slice(self.done, self.done + self.step)
+        if self.factor is None or not self.done:
+            return self.weight[now]
+        pushed = self.factor[: self.done, now].T @ self.weight[: self.done]
+        return self.weight[now] + torch.linalg.solve_triangular(self.factor[now, now].T, pushed, upper=False)
+
+    def accept(self, part: Quantized) -> None:
+        if self.factor is not None:
+            # Finished rows of the private, reordered copy hold their errors from here on.
+            self.weight[self.done : self.done + self.step] -= part.dequantize()
+        self.parts.append(part)
+        self.done += self.step
+
+
+def round_rows(pieces: Sequence[Rows], scheme: Scheme, feedback: Feedback) -> list[Quantized]:
+    """Round pieces that read the same input, side by side."""
+    walks = [_RowWalk(rows) for rows in pieces]
+    while active := [walk for walk in walks if walk.done < len(walk.weight)]:
+        targets = [walk.targets() for walk in active]
+        rounded = round_columns(torch.cat(targets), scheme, feedback)
+        start = 0
+        for walk, target in zip(active, targets, strict=True):
+            walk.accept(rounded[start : start + len(target)])
+            start += len(target)
+    return [join_rows(walk.parts)[walk.order.argsort()] for walk in walks]
+
+
+def unabsorbed_row_share(covariance: Tensor) -> Tensor:
+    """For each row, the share of its error's cost that later passes can't absorb."""
+    order, factor = upper_factor(covariance, ROW_DAMPING)
+    passes = torch.arange(len(order), device=order.device) // -(-len(order) // ROW_PASSES)
+    left = (factor.square() * (passes[:, None] == passes)).sum(1)[order.argsort()]
+    return (left / covariance.diagonal().clamp_min(1e-30)).clamp_max(1.0)

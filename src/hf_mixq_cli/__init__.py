@@ -1,0 +1,46 @@
+"""The `hf-mixq` command.
+
+It stands outside `hf_mixq` because importing that registers the quantizers with Transformers, which takes seconds
+that `--help` and a mistyped option shouldn't wait for.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+
+from hf_mixq_cli.arguments import build_parser
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"hf-mixq: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        return _run(args)
+    except KeyboardInterrupt:
+        _say("interrupted", "run the same command again to resume.")
+        return 130
+
+
+def _run(args: Namespace) -> int:
+    from hf_mixq.cli import COMMANDS
+    from hf_mixq.errors import MixqError
+
+    try:
+        # Libraries print too, and stdout is for the result alone.
+        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            result = COMMANDS[args.command](args)
+    except (MixqError, OSError) as error:
+        _say("error", error)
+        return 1
+    if os.environ.get("RANK", "0") == "0":
+        text = json.dumps(result.data, indent=2) if args.json else result.text
+        print(text.encode(encoding := sys.stdout.encoding or "utf-8", "replace").decode(encoding))
+    return result.status
