@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from accelerate.utils import convert_file_size_to_int
 from transformers import AutoRoundConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
@@ -49,7 +48,7 @@ class MixedQuantizer(HfQuantizer):
         adjusted = dict(max_memory)
         for device in set(computing) & set(max_memory):
             reserve = self._reserves[4 if device == "cpu" else min(self._itemsize, 4)]
-            adjusted[device] = max(convert_file_size_to_int(max_memory[device]) - reserve, 1)
+            adjusted[device] = max(int(max_memory[device]) - reserve, 1)
         return adjusted
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:

@@ -33,7 +33,7 @@ def weighted_errors(
     else:
         points = (torch.arange(count, device=weight.device) + 0.5) / count * total
         chosen, times = torch.searchsorted(masses.cumsum(0), points).unique(return_counts=True)
-        shares = times / count * total / sizes[chosen]
+        shares = times.double() / count * total / sizes[chosen]
     sample = weight[chosen].float()
     search = None if search is None else search.to(weight.device)
     errors = ((round_to_nearest(sample, scheme, search).dequantize() - sample).square() @ columns for scheme in schemes)

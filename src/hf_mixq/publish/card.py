@@ -67,8 +67,15 @@ def render_card(
     card = ModelCard.from_template(
         data,
         template_str=(files("hf_mixq.publish") / "card.md.jinja").read_text("utf-8"),
-        begin=BEGIN, end=END, picture=PICTURE, text=as_text, size=format_size,
-        summary=summary, quality=summary["quality"], needs=needs, coverage=coverage,
+        begin=BEGIN,
+        end=END,
+        picture=PICTURE,
+        text=as_text,
+        size=format_size,
+        summary=summary,
+        quality=summary["quality"],
+        needs=needs,
+        coverage=coverage,
         base_is_on_hub=base_is_on_hub,
         licences=[name for name in companions if is_one_of(name, LICENCE_FILES)],
         command=command.replace("<!--", "<!''--"),  # the same to a shell, but no longer able to pose as a mark

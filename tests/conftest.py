@@ -1,0 +1,53 @@
+import functools
+import os
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import settings
+
+from hf_mixq import MixedQuantConfig
+from hf_mixq_cli import main
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """source(family): the folder of a tiny float model, shared between tests, so not to be changed."""
+    return functools.cache(lambda family: tiny.build(family, tmp_path_factory.mktemp("sources") / family))
+
+
+@pytest.fixture(scope="session")
+def quantize(source, tmp_path_factory):
+    """quantize(family or folder, load={from_pretrained options}, **config options): a packed model."""
+    cache = tmp_path_factory.mktemp("cache")
+
+    def run(model, load=None, **options):
+        is_family = isinstance(model, str)
+        small = {"dataset": tiny.texts(), "num_samples": 8, "seq_len": 64, "evaluate": False, "cache_dir": cache}
+        config = MixedQuantConfig(**small | options)
+        loader = tiny.auto_class(model if is_family else model.name)
+        return loader.from_pretrained(source(model) if is_family else model, quantization_config=config, **load or {})
+
+    return run
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """cli(*arguments): the exit status, stdout and stderr of `hf-mixq`, run in this process with its own cache."""
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf-home"))
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
