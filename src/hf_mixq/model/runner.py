@@ -19,7 +19,7 @@ from hf_mixq.model.survey import Survey, is_other_sense
 from hf_mixq.progress import track
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
-_LOGITS_A_SLICE = 1 << 22
+_LOGITS_A_SLICE = 8_000_000  # just under the 32 MB from which the C library maps fresh pages for every tensor
 _LEAST_SLICE = 64
 
 

@@ -11,7 +11,7 @@ from hf_mixq.rounding.grids import Grid, choose_grid, reciprocal
 from hf_mixq.rounding.hessians import Feedback, upper_factor
 from hf_mixq.schemes import Scheme
 
-ROW_DAMPING = 0.1
+ROW_DAMPING = 0.2
 ROW_PASSES = 8
 _COLUMN_BLOCK = 128
 
@@ -19,7 +19,7 @@ _COLUMN_BLOCK = 128
 def round_columns(weight: Tensor, scheme: Scheme, feedback: Feedback) -> Quantized:
     """Round [rows, columns], or a batch of matrices with a Hessian each."""
     # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
-    grid = choose_grid(weight, scheme, feedback.importance, feedback.steadiness)
+    grid = choose_grid(weight, scheme, feedback.importance)
     columns = weight.mT.take_along_dim(feedback.order[..., None], -2)
     errors = torch.empty_like(columns)
     codes = torch.empty_like(columns, dtype=torch.uint8)

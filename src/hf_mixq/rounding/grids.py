@@ -42,28 +42,20 @@ def reciprocal(scales: Tensor) -> Tensor:
     return scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
-def choose_grid(
-    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, steadiness: Tensor | None = None
-) -> Grid:
+def choose_grid(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Grid:
     """The grid with the least importance-weighted error; without `importance`, the one that spans each group.
 
-    `weight` is [..., rows, columns] and the others are [..., columns]. `steadiness` is for columns that will move
-    before they are rounded: at 1 a weight's distance to the grid counts as it is, at 0 only its average does.
+    `weight` is [..., rows, columns] and `importance` is [..., columns].
     """
-
-    def by_group(columns: Tensor) -> Tensor:
-        return columns.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
-
     emphasis = None
     if importance is not None:
-        emphasis = by_group(importance)
+        emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
         # A dead channel still gets a little weight: other text may wake it.
         emphasis = emphasis / emphasis.mean(-1, keepdim=True).clamp_min(1e-30) + 1e-4
-    steady = None if steadiness is None else by_group(steadiness)
     rows = max(1, _PIECE.get(weight.device.type, _LARGE_PIECE) * weight.shape[-2] // weight.numel())
     scales, zeros = [], []
     for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3):
-        found = _ternary(piece, emphasis) if scheme.is_ternary else _integer(piece, scheme, emphasis, steady)
+        found = _ternary(piece, emphasis) if scheme.is_ternary else _integer(piece, scheme, emphasis)
         scales.append(found[0])
         zeros.append(found[1])
     return Grid(scheme, _storable(torch.cat(scales, -3)), _storable(torch.cat(zeros, -3)))
@@ -77,7 +69,7 @@ def _storable(values: Tensor) -> Tensor:
     return values.clamp(-FP16_MAX, FP16_MAX).half().float()
 
 
-def _integer(groups: Tensor, scheme: Scheme, emphasis: Tensor | None, steady: Tensor | None) -> tuple[Tensor, Tensor]:
+def _integer(groups: Tensor, scheme: Scheme, emphasis: Tensor | None) -> tuple[Tensor, Tensor]:
     top = 2**scheme.bits - 1
     low, high = groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
     limits: tuple[Tensor, Tensor] | tuple[int, int]
@@ -99,9 +91,6 @@ def _integer(groups: Tensor, scheme: Scheme, emphasis: Tensor | None, steady: Te
     for factor in factors.tolist():
         scaled = steps / factor
         loss = scaled.round().clamp_(*limits).sub_(scaled).square_()
-        if steady is not None:
-            # An error past half a step is clipping, which no small move undoes.
-            loss = torch.where(loss > 0.25, loss, (loss - 1 / 12).mul_(steady).add_(1 / 12))
         losses.append(loss.mul_(emphasis).sum(-1, keepdim=True) * factor**2)
     return span * factors.to(span.device)[torch.cat(losses, -1).argmin(-1, keepdim=True)], zeros
 

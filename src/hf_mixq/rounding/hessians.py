@@ -63,7 +63,6 @@ class Feedback:
     order: Tensor  # columns in the order of rounding
     shares: Tensor  # [j, i], in that order: how much of column i's error column j takes on
     importance: Tensor  # by original column: the variance that later columns can't absorb
-    steadiness: Tensor  # by original column: see `choose_grid`
 
 
 def plan_feedback(hessian: Tensor) -> Feedback:
@@ -71,10 +70,7 @@ def plan_feedback(hessian: Tensor) -> Feedback:
     order, factor = upper_factor(hessian, ROUNDING_DAMPING)
     pivots = diagonal(factor).clone()
     shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
-    # Errors uniform within a step, handed on with these shares, blur a weight's place on the grid by this much.
-    steadiness = torch.exp(-(math.pi**2 / 6) * torch.linalg.vector_norm(shares, dim=-1).square())
-    original = order.argsort(-1)
-    return Feedback(order, shares, pivots.square().gather(-1, original), steadiness.gather(-1, original))
+    return Feedback(order, shares, pivots.square().gather(-1, order.argsort(-1)))
 
 
 def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tensor:

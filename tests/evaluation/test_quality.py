@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_mixq import MixqError
+from hf_mixq.data.tokens import Encoder
+from hf_mixq.evaluation.texts import held_out
+from tests import tiny
+
+HELD_OUT = {"evaluate": True, "eval_dataset": tiny.texts(seed=1), "eval_samples": 4}
+
+
+@pytest.fixture(scope="module")
+def judged(quantize, tmp_path_factory):
+    model = quantize("llama", load={"dtype": torch.float32}, target_bpw=5, overrides={"lm_head": 4}, **HELD_OUT)
+    folder = tmp_path_factory.mktemp("judged") / "out"
+    model.save_pretrained(folder)
+    return model, folder, json.loads((folder / "quantization_report.json").read_text())
+
+
+@torch.no_grad()
+def test_figures_equal_a_direct_computation(judged, source):
+    model, _, report = judged
+    quality, base = report["summary"]["quality"], AutoModelForCausalLM.from_pretrained(source("llama"), dtype="float32")
+    text = held_out(HELD_OUT["eval_dataset"], Encoder(tiny.tokenizer(), tiny.VOCABULARY), None, 64, 4, 256)
+    ids = torch.stack(text.rows)
+    exact, actual = base(ids, labels=ids), model(ids, labels=ids)
+    p, q = exact.logits.log_softmax(-1), actual.logits.log_softmax(-1)
+    divergence = (p.exp() * (p - q)).sum(-1)
+    expected = {
+        "tokens_compared": 256,
+        "mean_kl_divergence": divergence.mean(),
+        "p99_kl_divergence": divergence.quantile(0.99),
+        "top1_agreement": (p.argmax(-1) == q.argmax(-1)).float().mean(),
+        "top5_agreement": (p.topk(5).indices == q.argmax(-1, keepdim=True)).any(-1).float().mean(),
+        "reference_perplexity": exact.loss.exp(),
+        "candidate_perplexity": actual.loss.exp(),
+    }
+    assert {key: quality[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-3)
+    assert quality["mean_kl_ci95"][0] < quality["mean_kl_divergence"] < quality["mean_kl_ci95"][1]
+
+    prompt = torch.tensor(text.prompts[:1])
+    answer = base.generate(prompt, max_new_tokens=24, do_sample=False, eos_token_id=None)
+    agree = model(answer[:, :-1]).logits[0, -24:].argmax(-1) == answer[0, -24:]
+    assert quality["greedy_identical_prefix"][0] == agree.long().cumprod(0).sum()
+
+
+def test_the_report_lists_every_tensor_with_its_true_error(judged, source):
+    model, _, report = judged
+    base = AutoModelForCausalLM.from_pretrained(source("llama"), dtype="float32").state_dict()
+    tensors = {tensor["name"]: tensor for tensor in report["tensors"]}
+    assert {name: tuple(tensor["shape"]) for name, tensor in tensors.items()} == {k: v.shape for k, v in base.items()}
+    name = "model.layers.1.mlp.down_proj"
+    exact, actual = base[f"{name}.weight"], model.get_submodule(name).matrix().dequantize()
+    assert tensors[f"{name}.weight"]["relative_error"] == pytest.approx(float((exact - actual).norm() / exact.norm()), abs=1e-5)
+    assert tensors[f"{name}.weight"]["zero_fraction"] == pytest.approx(float((actual == 0).float().mean()), abs=1e-5)
+    assert tensors["model.norm.weight"]["reason"] == "not a matrix"
+
+
+def test_the_eval_command_agrees_with_the_run(judged, source, cli, tmp_path):
+    _, folder, report = judged
+    (tmp_path / "text.json").write_text(json.dumps(HELD_OUT["eval_dataset"]))
+    options = ["--eval-dataset", tmp_path / "text.json", "--eval-samples", 4, "--seq-len", 64, "--json"]
+    found = json.loads(cli("eval", folder, "--base", source("llama"), *options)[1])
+    assert found["mean_kl_divergence"] == pytest.approx(report["summary"]["quality"]["mean_kl_divergence"], rel=1e-4)
+    same = json.loads(cli("eval", source("llama"), "--base", source("llama"), *options)[1])
+    assert (same["mean_kl_divergence"], same["greedy_identical_answers"]) == (0, "8/8")
+
+
+def test_held_out_text_must_not_be_the_calibration_text(quantize):
+    with pytest.raises(MixqError, match="same text"):
+        quantize("llama", evaluate=True, eval_dataset=tiny.texts())
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_each_rounding_method_beats_the_simpler_one(quantize, family):
+    uniform = {"bits": [3], "group_sizes": [64], "num_samples": 24, **HELD_OUT}
+    runs = (quantize(family, rounding=rounding, **uniform) for rounding in ("rtn", "imatrix", "feedback"))
+    plain, searched, fed_back = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
+    assert fed_back < 0.5 * min(searched, plain)
+    assert searched < 1.1 * plain
+
+
+def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize):
+    summary = quantize("llama", max_kl=0.004, **HELD_OUT | {"eval_samples": 16}).hf_quantizer.outcome.summary
+    assert 1 <= len(summary["max_kl_search"]) <= 3
+    assert summary["quality"]["tokens_compared"] == 8 * 64
+    assert summary["quality"]["mean_kl_divergence"] not in [run["measured_kl"] for run in summary["max_kl_search"]]
+    assert 0.002 < summary["quality"]["mean_kl_divergence"] < 0.0046
+    with pytest.raises(MixqError, match="best reachable"):
+        quantize("llama", max_kl=1e-9, **HELD_OUT)

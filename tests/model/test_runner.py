@@ -1,0 +1,91 @@
+import pytest
+import torch
+import transformers as tf
+
+from hf_mixq import MixqError
+from hf_mixq.model import activations
+from hf_mixq.model.activations import ActivationStore
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.stages import StagedBlock, trace_stages
+from hf_mixq.model.survey import survey_model
+from tests import tiny
+
+IDS = torch.arange(5, 53).view(2, 24)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def runner_for(source, family):
+    model = tiny.auto_class(family).from_pretrained(source(family), dtype=torch.float32)
+    return Runner(model, survey_model(model), ActivationStore())
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_replay_in_stages_equals_the_plain_forward_pass(source, family):
+    runner = runner_for(source, family)
+    with runner.trunk() as trunk:
+        plain = trunk.enter([IDS])
+        staged = plain.fork()
+        for index in range(runner.survey.depth):
+            block = runner.open(index)
+            walk, seen = StagedBlock(block, index, staged), set()
+            for stage in trace_stages(block, index, staged):
+                walk.inputs(stage, 0)
+                seen.update(stage.names)
+            walk.finish()
+            plain.advance(block, index)
+            wanted = {layer.bank or layer.name for layer in runner.survey.by_block[index] if layer.role != "router"}
+            assert {runner.survey.local_name(name) for name in wanted} <= seen
+        assert staged.hidden[0].get().equal(plain.hidden[0].get())
+        logits = trunk.logits(plain.hidden[0].get().flatten(0, 1))
+    torch.testing.assert_close(logits, runner.model(input_ids=IDS).logits.flatten(0, 1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "multipliers"),
+    [("llama", [1, 1]), ("gpt2", [1, 1]), ("granitemoe", [0.22, 0.22]), ("gemma3", []), ("gpt_neox", [])],
+)
+def test_tracing_finds_the_layers_that_add_straight_into_the_residual_stream(source, family, multipliers):
+    runner = runner_for(source, family)
+    with runner.trunk() as trunk:
+        stages = trace_stages(runner.open(0), 0, trunk.enter([IDS]))
+    assert [stage.multiplier for stage in stages if stage.residual is not None] == pytest.approx(multipliers, rel=1e-3)
+
+
+def test_a_model_that_works_between_its_blocks_is_refused(source):
+    class Meddling(tf.LlamaModel):
+        def forward(self, input_ids, **_):
+            hidden = self.embed_tokens(input_ids)
+            angles = self.rotary_emb(hidden, torch.arange(hidden.shape[1])[None])
+            for block in self.layers:
+                hidden = block(hidden.flip(-1), position_embeddings=angles)
+            return tf.modeling_outputs.BaseModelOutputWithPast(last_hidden_state=self.norm(hidden))
+
+    runner = runner_for(source, "llama")
+    runner.model.model.__class__ = Meddling
+    with pytest.raises(MixqError, match="can't be run one at a time"):
+        runner.verify(IDS[:1])
+
+
+def test_missing_blocks_head_or_unusual_experts_are_named():
+    with pytest.raises(MixqError, match="no decoder blocks"):
+        survey_model(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.TEXT | {"num_hidden_layers": 0})))
+    with pytest.raises(MixqError, match="language-model head"):
+        survey_model(tf.LlamaModel(tf.LlamaConfig(**tiny.TEXT)))
+    with pytest.raises(MixqError, match="holds experts in a layout"):
+        survey_model(tf.GptOssForCausalLM(tf.GptOssConfig(**tiny.TEXT, num_local_experts=4)))
+
+
+def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_path):
+    monkeypatch.setattr(activations, "HOST_BYTES", 100)
+    store, tensors = ActivationStore(tmp_path), [torch.full((4, 10), n, dtype=torch.bfloat16) for n in range(3)]
+    for _ in range(3):
+        held = None
+        held = [store.put(tensor) for tensor in tensors]
+        assert all(one.get().equal(tensor) for one, tensor in zip(held, tensors, strict=True))
+    assert store._end == 160
+    assert list(tmp_path.iterdir()) == []
