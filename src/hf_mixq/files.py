@@ -33,18 +33,25 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 def require_file(path: Path, limit: int | None = None) -> None:
-    if not path.is_file():
-        raise MixqError(f"{path} is {'a folder, not a file' if path.is_dir() else 'not there'}. Check the path.")
+    if not os.path.isfile(path):
+        raise MixqError(f"{path} is {'a folder, not a file' if os.path.isdir(path) else 'not there'}. Check the path.")
     if limit is not None and (size := path.stat().st_size) > limit:
         raise MixqError(f"{path} is {format_size(size)}, over the limit of {format_size(limit)}. Check the path.")
 
 
-def open_text(path: Path) -> TextIO:
+@contextmanager
+def reading_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8, or the Unicode encoding that a byte-order mark names. Pass what you read to `require_text`."""
-    raw = path.open("rb")
-    start = raw.peek(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    return io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape")
+    try:
+        with path.open("rb") as raw:
+            start = raw.peek(4)
+            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+            with io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape") as file:
+                yield file
+    except UnicodeError:
+        raise MixqError(f"{path} is cut off or not text. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise MixqError(f"Could not read {path}: {error.strerror}. Check the path.") from error
 
 
 def require_text(text: str, path: Path, line: int = 1) -> str:
@@ -55,17 +62,33 @@ def require_text(text: str, path: Path, line: int = 1) -> str:
     return text
 
 
-def parse_json(text: str, where: object) -> dict[str, Any]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if found.setdefault(key, value) != value and found[key] is not value:
-                raise MixqError(f"{where}: {key!r} stands twice, with different values. Remove one.")
-        return found
+def text_lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
+    """A line of over `longest` characters comes in parts."""
+    number = 1
+    while line := file.readline(longest):
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield require_text(line.removeprefix("\ufeff"), path, number)
+        number += line.endswith("\n")
 
+
+def read_text(path: Path) -> str:
+    with reading_text(path) as file:
+        return require_text(file.read(), path)
+
+
+def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
+    """JSON parsers keep the last of two equal keys without a word."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value and found[key] is not value:
+            raise MixqError(f"{where}: {key!r:.200} stands twice, with different values. Remove one.")
+    return found
+
+
+def parse_json(text: str, where: object) -> dict[str, Any]:
     too_deep = MixqError(f"{where} is nested over the limit of {MAX_DEPTH} levels. Check the path.")
     try:
-        document = json.loads(text, object_pairs_hook=unique)
+        document = json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, where))
     except RecursionError:
         raise too_deep from None
     except json.JSONDecodeError as error:
@@ -85,12 +108,7 @@ def parse_json(text: str, where: object) -> dict[str, Any]:
 
 def read_json(path: Path) -> dict[str, Any]:
     require_file(path, MAX_JSON_BYTES)
-    try:
-        with open_text(path) as file:
-            text = file.read()
-    except UnicodeError:
-        raise MixqError(f"{path} is cut off or not text. Save the file as UTF-8.") from None
-    return parse_json(require_text(text, path), path)
+    return parse_json(read_text(path), path)
 
 
 def require_schema(document: dict[str, Any], schema: str, where: object) -> None:

@@ -1,8 +1,10 @@
 """Turns a record of any common shape into text, a conversation or token ids."""
 
+import itertools
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,8 @@ class Conversation:
 
 
 Document = str | Conversation | list[int]
+Record = tuple[Any, str]  # as it was read, and where
+MOST_RECORD_CHARS = 64_000_000
 
 _IDS = ("input_ids", "token_ids")
 _CHATS = ("messages", "conversations", "conversation")
@@ -26,7 +30,9 @@ _PAIRS = (
     *(("instruction", "output"), ("instruction", "response")),
 )
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "chatgpt": "assistant"}
-_PICK = "Pick one with text_column= (--text-column), or eval_text_column= (--eval-text-column) for held-out text."
+PICK_A_COLUMN = (
+    "Pick one with text_column= (--text-column), or eval_text_column= (--eval-text-column) for held-out text."
+)
 
 
 def normal(name: object) -> str:
@@ -70,13 +76,17 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
     cells = {normal(key): value.tolist() if hasattr(value, "tolist") else value for key, value in record.items()}
     filled = {key: value for key, value in cells.items() if not _is_empty(value)}
     columns = listing((repr(key) for key in record), 12)
-    if not filled:
+    if all(map(_is_empty, record.values())):
         return None
+    if len(cells) < len(record) and (twins := _twins(record)):
+        if column not in twins:
+            raise MixqError(f"{where}: the columns {listing(map(repr, twins))} have the same name. Rename one.")
+        return _from_columns({column: record[column]}, where, column)
     if column:
         if normal(column) not in cells:
-            raise MixqError(f"{where} has no column {column!r}; it has {columns}. {_PICK}")
+            raise MixqError(f"{where} has no column {column!r}; it has {columns}. {PICK_A_COLUMN}")
         return _cell(normal(column), filled, where)
-    if "role" in cells and "content" in cells:
+    if "role" in filled and "content" in cells:
         raise MixqError(
             f'{where} is a single chat message. Put each conversation in a list of its own, or in "messages".'
         )
@@ -85,9 +95,8 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
         # Token ids were made from the text beside them, but text beside a conversation may be anything.
         rivals = [name for name in _TEXTS if name in filled and names is _CHATS]
         if found and len(found + rivals) > 1:
-            raise MixqError(
-                f"{where}: both {' and '.join((found + rivals)[:2])} could be the text, among {columns}. {_PICK}"
-            )
+            both = " and ".join((found + rivals)[:2])
+            raise MixqError(f"{where}: both {both} could be the text, among {columns}. {PICK_A_COLUMN}")
         if found:
             return _cell(found[0], filled, where)
     for asked, answered in _PAIRS:
@@ -95,22 +104,40 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
             return _exchange(filled, asked, answered, where)
     if is_header(cells, None):
         return None
-    if len(cells) == 1 and isinstance(only := next(iter(filled.values())), str):
+    if len(cells) == 1 and isinstance(only := next(iter(filled.values()), None), str):
         return only
-    raise MixqError(f"{where}: can't tell which column holds the text; it has {columns}. {_PICK}")
+    if not filled:
+        return None
+    raise MixqError(f"{where}: can't tell which column holds the text; it has {columns}. {PICK_A_COLUMN}")
+
+
+def _twins(record: Mapping[Any, Any]) -> list[Any]:
+    names = Counter(map(normal, record))
+    return [key for key in record if normal(key) and names[normal(key)] > 1]
 
 
 def _cell(name: str, filled: Mapping[str, Any], where: str) -> Document | None:
     value = filled.get(name)
     if isinstance(value, str) and name in (*_IDS, *_CHATS):  # a table can only hold a list as JSON
         value = _json_list(value, name, where)
-    if isinstance(value, int | float):
+    if isinstance(value, int | float) and name not in (*_IDS, *_CHATS):
         value = str(value)
     document = to_document(value, where, None)
+    if isinstance(document, list) and "attention_mask" in filled:
+        return _without_padding(document, filled["attention_mask"], where)
     if isinstance(document, Conversation) and "tools" in filled:
         tools = filled["tools"]
         return Conversation(document.messages, _json_list(tools, "tools", where) if isinstance(tools, str) else tools)
     return document
+
+
+def _without_padding(ids: list[int], mask: Any, where: str) -> list[int]:
+    mask = _json_list(mask, "attention_mask", where) if isinstance(mask, str) else mask
+    if isinstance(mask, list) and len(mask) == 1 and isinstance(mask[0], list):
+        mask = mask[0]
+    if not isinstance(mask, list | tuple) or len(mask) != len(ids):
+        raise MixqError(f"{where}: attention_mask must be as long as the {len(ids)} token ids.")
+    return list(itertools.compress(ids, mask))
 
 
 def _json_list(text: str, name: str, where: str) -> list[Any]:
@@ -126,15 +153,21 @@ def _json_list(text: str, name: str, where: str) -> list[Any]:
 def _exchange(filled: Mapping[str, Any], asked: str, answered: str, where: str) -> Conversation | None:
     turns = {"system": filled.get("system"), "user": filled.get(asked), "assistant": filled.get(answered)}
     if asked == "instruction":
-        parts = [filled[key] for key in (asked, "input", "context") if key in filled]
-        turns["user"] = "\n\n".join(map(str, parts)) or None
+        parts = [_words(filled[key], where) for key in (asked, "input", "context") if key in filled]
+        turns["user"] = "\n\n".join(parts) or None
     messages = []
     for role, value in turns.items():
         if isinstance(value, list):
             messages += [_message(item, where) for item in value]
         elif value is not None:
-            messages.append({"role": role, "content": str(value)})
+            messages.append({"role": role, "content": _words(value, where)})
     return Conversation(messages) if messages else None
+
+
+def _words(value: object, where: str) -> str:
+    if not isinstance(value, str | int | float):
+        raise MixqError(f"{where}: {value!r:.60} is not text. {PICK_A_COLUMN}")
+    return str(value)
 
 
 def _message(item: object, where: str) -> dict[str, Any]:
@@ -142,8 +175,10 @@ def _message(item: object, where: str) -> dict[str, Any]:
     role = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls"}:
         raise MixqError(f'{where}: a message needs "role" and "content" (or "from" and "value"), unlike {item!r:.60}.')
-    content = fields.pop("content", None) or fields.pop("value", None) or ""
-    if isinstance(content, list):
+    content = next((text for key in ("content", "value") if (text := fields.pop(key, None)) is not None), "")
+    if isinstance(content, Mapping):  # a tool's result
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
         content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
     extras = {key: value for key, value in fields.items() if value is not None}
     return {**extras, "role": _SPEAKERS.get(normal(role), normal(role)), "content": str(content)}

@@ -55,7 +55,7 @@ class Encoder:
                     chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=as_prompt
                 )
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
             raise MixqError(
                 f"{where}: the model's chat template refuses this conversation: {first_line(error)}"
             ) from error
@@ -65,6 +65,8 @@ class Encoder:
             text.encode()
         except UnicodeEncodeError:
             raise MixqError(f"{where}: the text holds half of a Unicode character. Mend or remove it.") from None
+        if self.bos and text.lstrip().startswith(self.tokenizer.bos_token):  # a template may indent its BOS
+            text = text.lstrip()
         ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return self.with_bos(ids)
 
@@ -114,7 +116,8 @@ def _preset_rows(name: str, encoder: Encoder, length: int, count: int, seed: int
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
-    return [torch.tensor(encoder.with_bos(sample["input_ids"].flatten().tolist())[:length]) for sample in samples]
+    rows = (encoder.with_bos(sample["input_ids"].flatten().tolist())[:length] for sample in samples)
+    return [torch.tensor(encoder.encode(row, name)) for row in rows]
 
 
 def packaged(name: str, encoder: Encoder, as_prompt: bool = False) -> list[list[int]]:

@@ -1,0 +1,26 @@
+import pytest
+
+from hf_mixq.data.records import require_dataset
+from hf_mixq.data.tokens import Encoder, dataset_rows
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def encoder():
+    return Encoder(tiny.tokenizer(), tiny.VOCABULARY)
+
+
+@pytest.fixture(scope="session")
+def rows(encoder):
+    def read(dataset, column=None, length=10_000, most=99, **options):
+        require_dataset(dataset, "dataset")
+        found = dataset_rows(dataset, encoder, column=column, length=length, most=most, **options)
+        return [row.tolist() for row in found]
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def seen(rows, encoder):
+    """seen(dataset): what the model is given, as text."""
+    return lambda *arguments, **options: "¶".join(map(encoder.tokenizer.decode, rows(*arguments, **options)))
