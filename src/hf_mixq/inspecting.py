@@ -1,5 +1,6 @@
 """Summaries of the files that hf-mixq and its peers write."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,14 +26,15 @@ _MAP_FACTS = (
 
 
 def summarize(path: Path) -> dict[str, Any]:
-    if path.is_dir():
+    if os.path.isdir(path):
         path = next((path / name for name in ("allocation.json", "config.json") if (path / name).exists()), path)
     require_file(path)
     with path.open("rb") as file:
         is_imatrix = file.read(4) in (b"GGUF", b"PK\x03\x04")
     if is_imatrix:
         counts = [count for _, found in read_entries(path).values() for count in found.tolist()]
-        return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": int(max(counts))}
+        most = int(max(counts, default=0))
+        return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": most}
     document = {} if is_safetensors(path) else read_json(path)
     if is_safetensors(path) or str(document.get("schema")).startswith("dynquant_stats"):
         layers = read_training_statistics(path).values()

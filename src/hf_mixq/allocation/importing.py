@@ -52,7 +52,7 @@ def _spellings(layer: Layer) -> Iterator[str]:
 
 
 def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:
-    entries = {portable_name(name): scheme for name, scheme in bit_map.schemes.items()}
+    entries = _portable_entries(bit_map)
     known = {portable_name(name) for name in other_modules}
     patterns = _regex_entries(bit_map)
     asked, absent = {}, []
@@ -79,18 +79,28 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
     return asked
 
 
+def _portable_entries(bit_map: BitMap) -> dict[str, Scheme]:
+    names: dict[str, str] = {}
+    for name, scheme in bit_map.schemes.items():
+        if bit_map.schemes[twin := names.setdefault(portable_name(name), name)] != scheme:
+            raise MixqError(f"The map's {twin} and {name} are one layer, with different schemes. Remove one.")
+    return {portable: bit_map.schemes[name] for portable, name in names.items()}
+
+
 def _regex_entries(bit_map: BitMap) -> dict[re.Pattern[str], Scheme]:
     """auto-round lets a key of `extra_config` be a regular expression."""
     keys = [name for name in bit_map.schemes if bit_map.default and re.search(r"[\\^$(|+*\[]", name)]
     try:
         return {re.compile(name): bit_map.schemes[name] for name in keys}
+    except (RecursionError, OverflowError):
+        raise MixqError("A pattern in the map is too intricate to read. Name its layers instead.") from None
     except re.error as error:
         raise MixqError(f"The map's pattern {error.pattern!r} is no regular expression: {error.msg}.") from None
 
 
 def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str]:
     widest = max(wishes, key=lambda scheme: (scheme.bits, -scheme.group_size))
-    reason = "fused with a wider layer"
+    reason = "fused with a wider layer" if len(set(wishes)) > 1 else "hf-mixq scales by group, not by row"
     if unit.pinned:
         return min(unit.options, key=lambda scheme: abs(scheme.group_size - widest.group_size)), "pinned on request"
     if widest.is_float:

@@ -1,5 +1,6 @@
 """Bit maps in files: ours, DynQuant's, OptiQ's and auto-round's."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from hf_mixq.errors import MixqError, listing, suggest
 from hf_mixq.files import read_json, require_schema
 from hf_mixq.schemes import Scheme, parse_scheme
+from hf_mixq.sizes import parse_size
 
 SCHEMA = "hf_mixq_allocation_v1"
 _SCHEME_KEYS = ("bits", "group_size", "sym")
@@ -34,7 +36,7 @@ def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:
     if "per_layer" in document:
         return [BitMap("OptiQ", "map", _schemes(document, "per_layer", where, {}), facts=document)]
     config = document.get("quantization_config", document)
-    if isinstance(config, dict) and config.get("quant_method") == "auto-round":
+    if isinstance(config, dict) and config.get("quant_method") in ("auto-round", "auto_round"):
         schemes = _schemes(config, "extra_config", where, config) if config.get("extra_config") else {}
         return [BitMap("auto-round", "map", schemes, parse_scheme(config, str(where)))]
     return None
@@ -61,23 +63,26 @@ def _schemes(
     parent: Mapping[str, Any], key: str, where: object, defaults: Mapping[str, Any], strict: bool = False
 ) -> dict[str, Scheme]:
     inherited = {name: defaults[name] for name in _SCHEME_KEYS if name in defaults}
-    schemes = {}
+    schemes: dict[str, Scheme] = {}
     for name, entry in _section(parent, key, where).items():
-        fields = entry if isinstance(entry, dict) else {"bits": entry}
+        fields = entry if isinstance(entry, dict) else {}
         # People edit our own maps, and a misspelt key must not be passed over.
         if strict and (unknown := [field for field in fields if field not in _SCHEME_KEYS]):
             raise MixqError(f"{where}: {name} has the unknown key {unknown[0]!r}.{suggest(unknown[0], _SCHEME_KEYS)}")
-        schemes[name.strip()] = parse_scheme(inherited | fields, f"{where}: {name}")
+        value = inherited | entry if isinstance(entry, dict) else entry
+        scheme = parse_scheme(value, f"{where}: {name}", inherited.get("group_size"), inherited.get("sym", True))
+        if schemes.setdefault(name.strip(), scheme) != scheme:
+            raise MixqError(f"{where}: {name.strip()} stands twice, with different schemes. Remove one.")
     return schemes
 
 
 def load_map(spec: str) -> BitMap:
     """The map that FILE or FILE:LABEL names. A checkpoint's folder stands for its map."""
     path, label = Path(spec), None
-    if not path.exists() and ":" in spec:
+    if not os.path.exists(path) and ":" in spec:
         name, label = spec.rsplit(":", 1)
         path = Path(name)
-    if path.is_dir():
+    if os.path.isdir(path):
         path = path / "allocation.json" if (path / "allocation.json").exists() else path / "config.json"
     maps = read_maps(read_json(path), path)
     if maps is None:
@@ -92,7 +97,12 @@ def load_map(spec: str) -> BitMap:
 
 
 def _same_label(first: str, second: str) -> bool:
+    """3 is 3.00, and 4GB is 4.00GB."""
     try:
-        return float(first) == float(second)
+        return float(first) == float(second) or first == second
     except ValueError:
+        pass
+    try:
+        return parse_size(first, "label") == parse_size(second, "label")
+    except MixqError:
         return first == second
