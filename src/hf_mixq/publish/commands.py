@@ -20,6 +20,8 @@ def quantize_command(model: str, revision: str | None, options: Mapping[str, Any
         flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
         if name == "cache_dir" or (name == "tokenizer" and not isinstance(value, str | os.PathLike)):
             continue
+        if isinstance(value, Mapping | list) and not value and name not in _PATHS:
+            continue
         if name == "plan":
             lines.append([flag, "allocation.json"])  # saved beside the weights, as it was applied
         elif name in _PATHS:
@@ -34,7 +36,12 @@ def quantize_command(model: str, revision: str | None, options: Mapping[str, Any
             lines.append([flag, ",".join(f"{role}={bits}" for role, bits in value.items())])
         else:
             lines.append([flag, ",".join(map(str, value)) if isinstance(value, list) else str(value)])
-    return " \\\n  ".join(map(shlex.join, lines))
+    return " \\\n  ".join(map(_shell_line, lines))
+
+
+def _shell_line(words: list[str]) -> str:
+    # Standing alone, a value that starts with a dash would be taken for the next option.
+    return shlex.join(["=".join(words)] if len(words) == 2 and words[1].startswith("-") else words)
 
 
 def _scheme_text(value: object) -> str:
