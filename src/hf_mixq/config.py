@@ -2,10 +2,9 @@
 
 import copy
 import inspect
-import math
 import os
+import sys
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from transformers.quantizers import register_quantization_config
@@ -24,6 +23,7 @@ DEFAULT_BPW = 4.5
 ROUNDINGS = ("feedback", "imatrix", "rtn", "autoround")
 SENSITIVITIES = ("fisher", "kl")
 BUDGETS = ("target_bpw", "target_size", "max_kl", "plan")
+_MOST_SEED = 2**32 - 1  # NumPy takes no more
 StrPath = str | os.PathLike[str]
 
 
@@ -83,6 +83,8 @@ class MixedQuantConfig(QuantizationConfigMixin):
         self.evaluate, self.eval_dataset = evaluate, eval_dataset
         self.eval_text_column, self.eval_samples = eval_text_column, eval_samples
         self.tokenizer, self.trust_remote_code = tokenizer, trust_remote_code
+        if isinstance(tokenizer, str | os.PathLike):
+            self.tokenizer = _path(tokenizer, "tokenizer")
         self.sensitivity, self.rounding = _path(sensitivity, "sensitivity") or "fisher", rounding
         self.imatrix, self.cache_dir = _path(imatrix, "imatrix"), _path(cache_dir, "cache_dir")
         validate(self)
@@ -108,6 +110,12 @@ class MixedQuantConfig(QuantizationConfigMixin):
 
         return {name: plain(getattr(self, name)) for name in ("quant_method", *defaults())}
 
+    def __repr__(self) -> str:
+        """Transformers logs this, so it holds none of a dataset's text."""
+        given = {name: value for name, value in self.to_dict().items() if value != defaults().get(name, value)}
+        given |= {name: describe(getattr(self, name)) for name in ("dataset", "eval_dataset") if name in given}
+        return f"MixedQuantConfig({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
 
 def defaults() -> dict[str, Any]:
     parameters = list(inspect.signature(MixedQuantConfig.__init__).parameters.values())[1:-1]
@@ -116,7 +124,7 @@ def defaults() -> dict[str, Any]:
 
 def _positive(value: Any, option: str) -> float | None:
     if value is not None and (
-        isinstance(value, bool | str) or not hasattr(value, "__float__") or not 0 < value < math.inf
+        isinstance(value, bool | str) or not hasattr(value, "__float__") or not 0 < value < sys.float_info.max
     ):
         raise MixqError(f"{option}={value!r} must be a positive number.")
     return None if value is None else float(value)
@@ -125,6 +133,8 @@ def _positive(value: Any, option: str) -> float | None:
 def _path(value: object, option: str) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise MixqError(f"{option} must be a path, not a {type(value).__name__}.")
+    if value == "":  # as an unset shell variable gives
+        raise MixqError(f"{option} is empty. Give a path, or leave it out.")
     return None if value is None else os.path.expanduser(os.fspath(value))
 
 
@@ -142,29 +152,27 @@ def validate(config: MixedQuantConfig) -> None:
         value = getattr(config, name)
         if (value is not None or defaults()[name] is not None) and (type(value) is not int or value < floor):
             raise MixqError(f"{name}={value!r} must be a whole number, at least {floor}.")
-    for name, kind in {
-        "evaluate": bool,
-        "trust_remote_code": bool,
-        "text_column": str,
-        "eval_text_column": str,
-    }.items():
+    if config.seed > _MOST_SEED:
+        raise MixqError(f"seed={config.seed} must be at most {_MOST_SEED}.")
+    kinds = {"evaluate": bool, "trust_remote_code": bool, "text_column": str, "eval_text_column": str}
+    for name, kind in kinds.items():
         if not isinstance(value := getattr(config, name), kind) and value is not defaults()[name]:
             raise MixqError(f"{name}={value!r} must be a {kind.__name__}.")
     if config.rounding not in ROUNDINGS:
-        raise MixqError(
-            f"rounding={config.rounding!r} is not one of {', '.join(ROUNDINGS)}.{suggest(str(config.rounding), ROUNDINGS)}"
-        )
-    if config.sensitivity not in SENSITIVITIES and not Path(config.sensitivity).is_file():
-        raise MixqError(
-            f'sensitivity={config.sensitivity!r} is not "fisher", "kl" or a file.{suggest(config.sensitivity, SENSITIVITIES)}'
-        )
+        near = suggest(str(config.rounding), ROUNDINGS)
+        raise MixqError(f"rounding={config.rounding!r} is not one of {', '.join(ROUNDINGS)}.{near}")
+    if config.sensitivity not in SENSITIVITIES and not os.path.isfile(config.sensitivity):
+        near = suggest(config.sensitivity, SENSITIVITIES)
+        raise MixqError(f'sensitivity={config.sensitivity!r} is not "fisher", "kl" or a file.{near}')
     if config.imatrix and config.rounding != "imatrix":
         raise MixqError('An imatrix file is only used by rounding="imatrix". Set that, or leave imatrix out.')
     if not config.evaluate and (config.max_kl or config.eval_dataset is not None):
         raise MixqError("evaluate=False rules out max_kl and eval_dataset. Leave one of them out.")
-    for name in ("dataset", "eval_dataset"):
+    for name, column in (("dataset", "text_column"), ("eval_dataset", "eval_text_column")):
         if getattr(config, name) is not None:
             require_dataset(getattr(config, name), name)
+        elif getattr(config, column) is not None:
+            raise MixqError(f"{column} names a column of {name}, which is not set. Give both, or neither.")
     if not isinstance(config.tokenizer, str | os.PathLike | None) and not hasattr(config.tokenizer, "save_pretrained"):
         raise MixqError(f"tokenizer must be a name, a folder or a tokenizer, not a {type(config.tokenizer).__name__}.")
     rules_of(config)
@@ -181,7 +189,7 @@ def rules_of(config: MixedQuantConfig) -> Rules:
     )
     if not groups or not set(groups) <= set(GROUP_SIZES):
         raise MixqError(f"group_sizes={config.group_sizes} must be chosen from {listing(GROUP_SIZES)}.")
-    overrides = config.overrides or {}
+    overrides = {} if config.overrides is None else config.overrides
     if not isinstance(overrides, Mapping):
         raise MixqError('overrides must map name patterns to schemes, as in {"down_proj": 8}.')
     skip = tuple(config.modules_to_not_convert or ())

@@ -16,7 +16,7 @@ def parse_size(value: object, option: str) -> int:
         match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\d)?)\s*(?:([kmgt])(i?))?b?", value.strip().lower())
     ):
         number = float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""]
-    if not 1 <= number < math.inf:
+    if not 1 <= number < 2**63:
         raise MixqError(f'{option}={value!r} is not a size. Give bytes, or a string such as "4GB" or "3.5GiB".')
     return int(number + 1e-6)
 

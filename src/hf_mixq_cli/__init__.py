@@ -6,11 +6,13 @@ that `--help` and a mistyped option shouldn't wait for.
 
 import contextlib
 import json
+import math
 import os
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 from hf_mixq_cli.arguments import build_parser
 
@@ -26,6 +28,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("interrupted", "run the same command again to resume.")
         return 130
+    except BrokenPipeError:  # as under `| head`; Python would try to flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _run(args: Namespace) -> int:
@@ -41,6 +55,6 @@ def _run(args: Namespace) -> int:
         _say("error", error)
         return 1
     if os.environ.get("RANK", "0") == "0":
-        text = json.dumps(result.data, indent=2) if args.json else result.text
-        print(text.encode(encoding := sys.stdout.encoding or "utf-8", "replace").decode(encoding))
+        text = json.dumps(_finite(result.data), indent=2) if args.json else result.text
+        print(text.encode(encoding := sys.stdout.encoding or "utf-8", "replace").decode(encoding), flush=True)
     return result.status

@@ -1,6 +1,7 @@
 """The commands and their options. An option's `dest` is its name in `MixedQuantConfig`, which checks the value."""
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -15,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(**options, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"hf-mixq: error: {message}. See `{self.prog} --help`.\n")
+        self.exit(2, f"hf-mixq: error: {' '.join(message.split())}. See `{self.prog} --help`.\n")
 
 
 class _Pairs(argparse.Action):
@@ -29,6 +30,13 @@ class _Pairs(argparse.Action):
         option_string: str | None = None,
     ) -> None:
         setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **values})
+
+
+def _name(text: str) -> str:
+    """An unset shell variable gives an empty word, which as a path would mean the current folder."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return os.path.expanduser(text)
 
 
 def _words(text: str) -> list[str]:
@@ -64,7 +72,7 @@ def _device_map(text: str) -> str:
 
 
 def _add_output(parser: argparse.ArgumentParser, what: str, required: bool = True) -> None:
-    parser.add_argument("-o", "--output", required=required, help=what)
+    parser.add_argument("-o", "--output", type=_name, required=required, help=what)
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
 
 
@@ -134,7 +142,11 @@ def _add_loading(parser: argparse.ArgumentParser, has_revision: bool = True) -> 
         metavar="DEVICE=SIZE",
         help="as in 0=20GiB,cpu=60GiB; the rest stays on disk",
     )
-    add("--offload-folder", help="for weights that must be converted before offloading (default: in the cache)")
+    add(
+        "--offload-folder",
+        type=_name,
+        help="for weights that must be converted before offloading (default: in the cache)",
+    )
     add("--trust-remote-code", action="store_true", default=None, help="run the model's own code")
 
 
@@ -146,7 +158,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str, **positionals: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         for positional, meaning in positionals.items():
-            sub.add_argument(positional, help=meaning)
+            sub.add_argument(positional, type=_name, help=meaning)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         return sub
 
@@ -184,7 +196,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_loading(imatrix)
 
     evaluate = command("eval", "Measure a checkpoint's quality against its float base.", checkpoint=model)
-    evaluate.add_argument("--base", required=True, help="the float model")
+    evaluate.add_argument("--base", type=_name, required=True, help="the float model")
     evaluate.add_argument("--seq-len", type=int, help="tokens a row (default 512)")
     _add_held_out(evaluate, aliases=True)
     _add_loading(evaluate, has_revision=False)

@@ -1,5 +1,6 @@
 """Opens a model by name for the command line and the planner, with one clear error for each way to fail."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,29 +18,37 @@ from transformers import (
     PreTrainedModel,
 )
 
-from hf_mixq.errors import MixqError, first_line
+from hf_mixq.errors import MixqError
+from hf_mixq.files import read_json
 
 _HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
 
 
 @contextmanager
-def explained(name: object) -> Iterator[None]:
+def explained(name: object, *other_errors: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, SafetensorError, *other_errors)
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except caught as error:
         if "trust_remote_code" in str(error):
             raise MixqError(f"{name} needs its own code. If you trust it, pass --trust-remote-code.") from error
-        raise MixqError(f"Could not load {name}: {first_line(error):.300}") from error
+        if "no file named" in str(error) or "does not appear to have a file named model" in str(error):
+            raise MixqError(f"{name} has no safetensors weights, and hf-mixq reads no other kind.") from error
+        raise MixqError(f"Could not load {name}: {' '.join(str(error).split()) or repr(error):.400}") from error
 
 
 def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
-    path = Path(name)
-    if path.is_file() or (path.is_dir() and not options.get("subfolder") and not (path / "config.json").exists()):
-        raise MixqError(f"{name} is not a model folder: it has no config.json. Check the path.")
-    if not path.exists() and (str(name).startswith((".", "/", "~")) or str(name).count("/") > 1):
+    config_file = os.path.join(name, options.get("subfolder") or "", "config.json")
+    if not os.fspath(name):
+        raise MixqError("The model's name is empty. Give a model's folder or its Hub id.")
+    if os.path.exists(name):
+        if not os.path.isfile(config_file):
+            raise MixqError(f"{name} is not a model folder: it has no config.json. Check the path.")
+        read_json(Path(config_file))  # names the line of a fault, which Transformers doesn't
+    elif str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
         raise MixqError(f"{name} is not there. Give a model's folder or its Hub id.")
-    with explained(name):
-        hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
+    hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
+    with explained(name, Exception):  # a config class raises whatever its own checks run into
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
 
 
@@ -54,7 +63,12 @@ def auto_class(config: PreTrainedConfig) -> Any:
 
 def open_model(name: str | Path, **options: Any) -> PreTrainedModel:
     loader = auto_class(options.get("config") or read_config(name, **options))
-    return loader.from_pretrained(name, **{"trust_remote_code": False, "use_safetensors": True, **options})
+    try:
+        return loader.from_pretrained(name, **{"trust_remote_code": False, "use_safetensors": True, **options})
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise MixqError(f"The weights of {name} don't have the shapes that its config.json gives.") from error
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:

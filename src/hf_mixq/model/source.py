@@ -115,7 +115,7 @@ def read_files(folder: Path, patterns: Sequence[str]) -> dict[str, bytes]:
 def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool) -> PreTrainedTokenizerBase:
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # `tokenizers` raises a plain Exception for a damaged file
         raise MixqError(
             f"Could not load the tokenizer {name}: {first_line(error)} Check tokenizer= (--tokenizer)."
         ) from error
