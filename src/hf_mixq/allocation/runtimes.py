@@ -9,6 +9,7 @@ from hf_mixq.schemes import TERNARY, WORD, Scheme
 
 GROUP_SIZES = (32, 64, 128)
 HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, which a packed head must not need
+MARLIN_EXPERT_TILE = 128  # Marlin runs experts only if the hidden size is a multiple of this
 
 # vLLM multiplies each of these sets as one matrix, under the name on the left.
 FUSED = {
@@ -100,6 +101,11 @@ def fused_name(layer_name: str) -> str:
         return expert["bank"]
     parent, dot, last = layer_name.rpartition(".")
     return parent + dot + _FUSED_NAME.get(last, last)
+
+
+def marlin_runs_experts(hidden: int, inner: int, group_size: int, ways: int) -> bool:
+    """If it doesn't, vLLM falls back on a kernel whose GPTQ loader ignores `dynamic`. So it always does on ROCm."""
+    return hidden % MARLIN_EXPERT_TILE == 0 and (group_size < 1 or inner % (ways * group_size) == 0)
 
 
 def head_split_objection(heads: int | None, key_value_heads: int | None, *, ways: int) -> str | None:

@@ -54,6 +54,33 @@ def build_config(
     }
 
 
+def text_section(config: Mapping[str, Any], where: object) -> Mapping[str, Any]:
+    """The part of a config.json that describes the language model."""
+    if not isinstance(section := config.get("text_config") or config, Mapping):
+        raise MixqError(f'{where}: "text_config" is not an object.')
+    return section
+
+
+def _stack_names(fields: Mapping[str, Any]) -> Any:
+    return fields.get("block_name_to_quantize") or fields.get("to_quant_block_names") or []
+
+
+def _rule_pattern(rule: str) -> str:
+    return rule.removeprefix("-:").removeprefix("+:")
+
+
+def _require_names(fields: Mapping[str, Any], where: object) -> None:
+    names = _stack_names(fields)
+    if not isinstance(names, str | list | tuple) or not all(isinstance(name, str) for name in names):
+        raise MixqError(f"{where}: block_name_to_quantize is {names!r:.60}. It must be a name or a list of names.")
+    rules = map(_rule_pattern, fields.get("dynamic") or ())
+    for pattern in (*filter(_REGEX_MARKS.search, fields.get("extra_config") or ()), *rules):
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise MixqError(f"{where}: the config's {pattern!r:.100} is no regular expression: {error}.") from None
+
+
 @dataclass(frozen=True)
 class StoredConfig:
     """A checkpoint's `quantization_config`."""
@@ -62,15 +89,15 @@ class StoredConfig:
 
     @classmethod
     def of(cls, config: Mapping[str, Any], where: object) -> "StoredConfig":
-        fields = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+        fields = config.get("quantization_config") or text_section(config, where).get("quantization_config")
         if not isinstance(fields, dict):
             raise MixqError(f"{where} is not quantized: its config.json has no quantization_config.")
         for key in ("extra_config", "dynamic", "hf_mixq"):
-            section = fields.get(key) or {}
-            if not isinstance(section, dict) or not (
-                key == "hf_mixq" or all(isinstance(v, dict) for v in section.values())
-            ):
-                raise MixqError(f'{where}: "{key}" in quantization_config is not an object of objects.')
+            if not isinstance(section := fields.get(key) or {}, dict):
+                raise MixqError(f'{where}: "{key}" in quantization_config is not an object.')
+            if key != "hf_mixq" and (odd := [name for name, entry in section.items() if not isinstance(entry, dict)]):
+                raise MixqError(f'{where}: the entry for {odd[0]!r} in "{key}" is not an object.')
+        _require_names(fields, where)
         stored = cls(fields)
         if stored.provenance.get("format_version", FORMAT_VERSION) != FORMAT_VERSION and stored.method == NATIVE:
             raise MixqError(f"{where} has format version {stored.provenance['format_version']!r}. Upgrade hf-mixq.")
@@ -111,24 +138,25 @@ class StoredConfig:
 
     @cached_property
     def stacks(self) -> tuple[str, ...]:
-        names = self.fields.get("block_name_to_quantize") or ()
-        return tuple(names.split(",") if isinstance(names, str) else map(str, names))
+        names = _stack_names(self.fields)
+        return tuple(names.split(",") if isinstance(names, str) else names)
 
     @cached_property
-    def _patterns(self) -> list[str]:
+    def default(self) -> Scheme:
+        return parse_scheme(dict(self.fields), "quantization_config")
+
+    @cached_property
+    def patterns(self) -> list[str]:
         return [key for key in self.extra if _REGEX_MARKS.search(key)]
 
     def entry(self, name: str) -> Mapping[str, Any] | None:
         """What the config says of this very name, beyond its defaults."""
-        try:
-            if self.method != GPTQ:
-                keys = [name] if name in self.extra else [key for key in self._patterns if re.search(key, name)]
-                return self.extra[keys[0]] if keys else None
-            for pattern, entry in (self.fields.get("dynamic") or {}).items():
-                if re.match(pattern.removeprefix("-:").removeprefix("+:"), name):
-                    return FLOAT.to_json() if pattern.startswith("-:") else entry
-        except re.error as error:
-            raise MixqError(f"The config's pattern {error.pattern!r} is no regular expression: {error.msg}.") from None
+        if self.method != GPTQ:
+            keys = [name] if name in self.extra else [key for key in self.patterns if re.search(key, name)]
+            return self.extra[keys[0]] if keys else None
+        for rule, entry in (self.fields.get("dynamic") or {}).items():
+            if re.match(_rule_pattern(rule), name):
+                return FLOAT.to_json() if rule.startswith("-:") else entry
         return None
 
     def scheme(self, name: str) -> Scheme:

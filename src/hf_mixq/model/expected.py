@@ -1,18 +1,26 @@
 """What Transformers will expect of a packed checkpoint, worked out from its config alone."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
-from hf_mixq.errors import MixqError
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.configs import text_section
 from hf_mixq.layers import EXPERT, portable_name
 from hf_mixq.model.opening import empty_model, read_config
 from hf_mixq.model.survey import survey_model
 
-_PACKED_PARTS = ("qweight", "qzeros", "scales", "g_idx", "trits", "negative_scales")
+_CODES = ("qweight", "trits")
+_SIDE_PARTS = ("qzeros", "scales", "g_idx", "negative_scales")
 
 
 @dataclass(frozen=True)
@@ -21,15 +29,36 @@ class Expected:
     tied: bool
     missing: list[str]  # tensors that the model has and the files lack
     unused: set[str]  # the reverse, for float matrices
+    misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
 
 
-def expect(folder: Path, keys: Collection[str]) -> Expected | None:
-    """None for an architecture that Transformers doesn't have."""
+def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | None:
+    fields, where = checkpoint.config, folder / CONFIG
+    if not isinstance(kind := fields.get("model_type"), str):
+        raise MixqError(f'{where} has no "model_type". Copy or download it again.')
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return None
+    depth = text_section(fields, where).get("num_hidden_layers")
+    if isinstance(depth, int) and depth > len(checkpoint.tensors):  # building that many blocks could take hours
+        raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
     try:
         config = read_config(folder)
         config.quantization_config = None
-        model = empty_model(config)
+        return empty_model(config)
+    except Exception as error:  # each architecture fails in its own way on a value that makes no sense
+        if isinstance(error, ImportError) or fields.get("auto_map"):
+            return None  # it needs code that isn't here, which is no fault of the files
+        cause = first_line(error.__cause__ or error)
+        raise MixqError(f"{where} describes no model that Transformers can build: {cause:.200}") from error
+
+
+def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
+    """None for an architecture that Transformers doesn't have, or that hf-mixq can't survey."""
+    keys = checkpoint.tensors
+    if (model := _architecture(folder, checkpoint)) is None:
+        return None
+    try:
         survey = survey_model(model)
     except MixqError:
         return None
@@ -39,13 +68,13 @@ def expect(folder: Path, keys: Collection[str]) -> Expected | None:
 
     def loaded(key: str) -> str:
         owner, _, part = key.rpartition(".")
-        key = f"{owner}.weight" if part in _PACKED_PARTS else key
+        key = f"{owner}.weight" if part in (*_CODES, *_SIDE_PARTS) else key
         name = rename_source_key(
             key, renamings, [] if EXPERT.match(owner) else converters, model.base_model_prefix, state
         )[0]
         return key if name not in state and key in state else name
 
-    present = {portable_name(loaded(key)): key for key in keys}
+    present = {portable_name(loaded(key)): key for key in keys if key.rpartition(".")[2] not in _SIDE_PARTS}
     banks = {layer.bank for layer in survey.layers if layer.bank}
     wanted = [key for key in state if key.rpartition(".")[0] not in banks]
     wanted += [
@@ -60,4 +89,10 @@ def expect(folder: Path, keys: Collection[str]) -> Expected | None:
     known = {portable_name(key) for key in (*state, *wanted)}
     unused = {key for key in keys if portable_name(loaded(key)) not in known}
     shapes = {portable_name(layer.name): (layer.rows, layer.columns) for layer in survey.layers}
-    return Expected(shapes, survey.tied, missing, unused, loaded)
+    renamed = {key: rename_source_key(key, renamings, converters, model.base_model_prefix, state) for key in keys}
+    misshapen = {
+        key: tuple(state[name].shape)
+        for key, (name, converter) in renamed.items()
+        if not converter and name in state and state[name].shape != keys[key].shape
+    }
+    return Expected(shapes, survey.tied, missing, unused, misshapen, loaded)
