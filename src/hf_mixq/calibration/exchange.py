@@ -1,7 +1,7 @@
 """Importance matrices in the files of llama.cpp (GGUF) and oMLX (.npz)."""
 
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,7 +50,7 @@ def read_entries(path: Path) -> Entries:
     require_file(path, MAX_TENSOR_FILE_BYTES)
     with path.open("rb") as file:
         magic = file.read(4)
-    if magic not in (b"GGUF", b"PK\x03\x04"):
+    if magic not in (b"GGUF", b"PK\x03\x04", b"PK\x05\x06"):  # the last is an empty archive
         raise MixqError(f"{path} is neither GGUF nor .npz. Convert an older llama.cpp imatrix with llama-imatrix.")
     try:
         arrays = _read_npz(path) if magic != b"GGUF" else {t.name: t.data for t in _BoundedReader(path).tensors}
@@ -60,7 +60,7 @@ def read_entries(path: Path) -> Entries:
                 name = key.removesuffix(".in_sum2")
                 squares = np.array(arrays[key], np.float32, ndmin=2)
                 counts = np.array(arrays[f"{name}.counts"], np.float64).ravel()
-                if not (np.isfinite(squares).all() and np.isfinite(counts).all()) or (squares < 0).any():
+                if not all((np.isfinite(values) & (values >= 0)).all() for values in (squares, counts)):
                     raise ValueError(f"{name} has negative or non-finite values")
                 entries[name] = (squares.reshape(len(counts), -1), counts)
     except MixqError:
@@ -106,15 +106,16 @@ def import_imatrix(path: Path, survey: Survey, model_type: str) -> ImportedImatr
     entries = read_entries(path)
     portable = {portable_name(name): entry for name, entry in entries.items()}
     theirs = gguf_names(survey, model_type)
+    rows = Counter(_shared_name(layer)[0] for layer in survey.layers)
     importance, counts, mismatched = {}, {}, []
     for layer in survey.layers:
         name, row = _shared_name(layer)
         entry = entries.get(theirs.get(name, "")) or portable.get(portable_name(name))
         if entry is None:
             continue
-        if entry[0].shape[1] != layer.columns or row >= len(entry[0]):
+        if entry[0].shape != (rows[name], layer.columns):
             mismatched.append(layer.name)
-        elif entry[1][row] > 0:
+        elif entry[1][row] >= 1:
             importance[layer.name], counts[layer.name] = torch.from_numpy(entry[0][row]), int(entry[1][row])
     if not importance:
         raise MixqError(f"{path} is for another model: none of its entries ({listing(entries, 3)}) fits a layer.")
