@@ -44,8 +44,9 @@ def describe_run(job: Job, found: Findings) -> tuple[Recipe, dict[str, Any]]:
         {},
     )
     sizes = {key: tensor.nbytes for key, tensor in recipe.tensors(job.model).items()}
-    prices = found.pricing and (found.pricing.deciding, found.pricing.predicted)
-    allocation = allocation_report(job.source.name, rules, prices and prices[0], [map_report(plan, rules, prices)])
+    prices = (found.pricing.deciding, found.pricing.predicted) if found.pricing else None
+    deciding = prices[0] if prices else None
+    allocation = allocation_report(job.source.name, rules, deciding, [map_report(plan, rules, prices)])
     coverage = imatrix_report(plan, found.measurement, found.imported, job.dataset_name)
     report = quantization_report(
         plan,
@@ -66,9 +67,8 @@ def describe_run(job: Job, found: Findings) -> tuple[Recipe, dict[str, Any]]:
         },
     )
     if found.measurement and not coverage["collection"]["collection_sufficient"]:
-        warn(
-            f"{len(coverage['pooled_experts'])} experts saw too few tokens; imatrix_report.json names them. More varied text helps."
-        )
+        count = len(coverage["pooled_experts"])
+        warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
 
     options = {name: value for name, default in defaults().items() if (value := getattr(config, name)) is not default}
     options = {
