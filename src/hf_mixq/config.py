@@ -164,6 +164,8 @@ def validate(config: MixedQuantConfig) -> None:
     if config.sensitivity not in SENSITIVITIES and not os.path.isfile(config.sensitivity):
         near = suggest(config.sensitivity, SENSITIVITIES)
         raise MixqError(f'sensitivity={config.sensitivity!r} is not "fisher", "kl" or a file.{near}')
+    if config.plan and (config.bits or config.group_sizes):
+        raise MixqError("A plan fixes every scheme, so bits and group_sizes have no effect. Edit it, or use overrides.")
     if config.imatrix and config.rounding != "imatrix":
         raise MixqError('An imatrix file is only used by rounding="imatrix". Set that, or leave imatrix out.')
     if not config.evaluate and (config.max_kl or config.eval_dataset is not None):

@@ -22,7 +22,7 @@ from hf_mixq.calibration.writing import written_rows
 from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
 from hf_mixq.data.records import describe
 from hf_mixq.data.tokens import Encoder, dataset_rows
-from hf_mixq.errors import MixqError, warn
+from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.files import fingerprint, require_writable
 from hf_mixq.model.activations import ActivationStore
 from hf_mixq.model.naming import Names, as_stored, match_names, other_bytes
@@ -69,6 +69,8 @@ class Job:
         self.model, self.config, self.source = model, config, source
         self.team = join_team()
         self.names = match_names(model, source.tensors)
+        if missing := self.names.absent(model):
+            raise MixqError(f"{source.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
         self.survey = as_stored(survey_model(model), self.names)
         self.problem = pose_problem(model, self.survey, self.names, rules_of(config))
         self.cache = cache_root(config.cache_dir)

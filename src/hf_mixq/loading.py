@@ -94,8 +94,7 @@ class PackedLoader(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         names = match_names(model, self.source.tensors)
-        present = {*names.direct, *names.merged, *model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        if missing := [key for key in model.state_dict() if key not in present and key.startswith(self.survey.stack)]:
+        if missing := names.absent(model):
             raise MixqError(f"{self.source.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.survey)
         attach(model, Recipe(self.source.folder, names, {}, self.source.config, self.source.companions))

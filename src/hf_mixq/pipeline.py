@@ -14,9 +14,10 @@ from hf_mixq.allocation.maps import load_map
 from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem
 from hf_mixq.allocation.search import search_for_kl
 from hf_mixq.calibration.exchange import import_imatrix
+from hf_mixq.compression.method import Method
 from hf_mixq.compression.results import Journal, Rounded
 from hf_mixq.compression.tuner import require_tunable
-from hf_mixq.compression.walk import Method, Walk
+from hf_mixq.compression.walk import Walk
 from hf_mixq.config import MixedQuantConfig, validate
 from hf_mixq.describing import Findings, describe_run
 from hf_mixq.errors import listing, warn
@@ -167,7 +168,7 @@ class _Rounder:
 
         def measured_kl(plan: Plan) -> float:
             walk = self._walk(plan)
-            ends = [rounded for index, rounded in walk if index is None][0]
+            (ends,) = (rounded for index, rounded in walk if index is None)  # the blocks wait in the journal
 
             def opener(index: int) -> nn.Module:
                 rounded = walk.journal.read(index)

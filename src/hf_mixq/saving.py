@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.checking import require_loadable
 from hf_mixq.errors import MixqError, suggest
-from hf_mixq.files import to_json
+from hf_mixq.files import read_text, to_json
 from hf_mixq.formats.checkpoints import CONFIG, new_checkpoint, require_output
 from hf_mixq.formats.configs import NATIVE
 from hf_mixq.formats.tensors import NATIVE_STEM, SHARD_BYTES, STEM, LazyTensor, StoredTensor, write_shards
@@ -56,10 +56,7 @@ class Recipe:
                 continue
             read = partial(read_tensor, model.get_submodule(owner), part) if tensor.is_meta else tensor.detach
             if source is None and owner in self.stored_names and part == "weight":  # a float expert, unfused
-                origins = self.names.direct.get(f"{owner.rsplit('.', 2)[0]}.down_proj") or self.names.merged.get(
-                    f"{owner.rsplit('.', 2)[0]}.down_proj"
-                )
-                dtype = origins[0].dtype if origins else tensor.dtype
+                dtype = self.names.float_dtype(owner) or tensor.dtype
                 found[f"{self.stored_names[owner]}.weight"] = LazyTensor(
                     tensor.numel() * dtype.itemsize, partial(tensor.to, dtype)
                 )
@@ -152,7 +149,7 @@ def _write(model: PreTrainedModel, recipe: Recipe, folder: Path, shard_bytes: in
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(data)
         if CARD in recipe.files and (folder / CARD).is_file():
-            existing = (folder / CARD).read_text("utf-8-sig", errors="replace")
+            existing = read_text(folder / CARD)
             (draft / CARD).write_text(merge_cards(recipe.files[CARD].decode(), existing), "utf-8")
         first = write_shards(draft, recipe.tensors(model), NATIVE_STEM if recipe.is_native else STEM, shard_bytes)
         config = dict(recipe.config)

@@ -38,7 +38,9 @@ def test_figures_equal_a_direct_computation(judged, source):
         "reference_perplexity": exact.loss.exp(),
         "candidate_perplexity": actual.loss.exp(),
     }
-    assert {key: quality[key] for key in expected} == pytest.approx({k: float(v) for k, v in expected.items()}, rel=1e-3)
+    assert {key: quality[key] for key in expected} == pytest.approx(
+        {k: float(v) for k, v in expected.items()}, rel=1e-3
+    )
     assert quality["mean_kl_ci95"][0] < quality["mean_kl_divergence"] < quality["mean_kl_ci95"][1]
 
     prompt = torch.tensor(text.prompts[:1])
@@ -54,7 +56,9 @@ def test_the_report_lists_every_tensor_with_its_true_error(judged, source):
     assert {name: tuple(tensor["shape"]) for name, tensor in tensors.items()} == {k: v.shape for k, v in base.items()}
     name = "model.layers.1.mlp.down_proj"
     exact, actual = base[f"{name}.weight"], model.get_submodule(name).matrix().dequantize()
-    assert tensors[f"{name}.weight"]["relative_error"] == pytest.approx(float((exact - actual).norm() / exact.norm()), abs=1e-5)
+    assert tensors[f"{name}.weight"]["relative_error"] == pytest.approx(
+        float((exact - actual).norm() / exact.norm()), abs=1e-5
+    )
     assert tensors[f"{name}.weight"]["zero_fraction"] == pytest.approx(float((actual == 0).float().mean()), abs=1e-5)
     assert tensors["model.norm.weight"]["reason"] == "not a matrix"
 

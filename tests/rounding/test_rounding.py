@@ -44,7 +44,9 @@ def test_feedback_gives_the_codes_of_textbook_gptq():
     for step, column in enumerate(order):
         level = (rest[:, step] / scales[:, column]).round().clamp(-8, 7)
         codes[:, column] = level + 8
-        rest[:, step:] -= ((rest[:, step] - level * scales[:, column]) / upper[step, step])[:, None] * upper[step, step:]
+        rest[:, step:] -= ((rest[:, step] - level * scales[:, column]) / upper[step, step])[:, None] * upper[
+            step, step:
+        ]
     assert round_columns(weight, scheme, feedback).codes.equal(codes.to(torch.uint8))
 
 
@@ -58,8 +60,12 @@ def test_a_batch_rounds_as_its_members_do():
 def test_row_feedback_lowers_the_two_sided_error():
     weight, hessian, covariance = torch.randn(96, 64), correlated(64), correlated(96)
     kept = weight.clone()
-    alone, coupled = round_rows([Rows(weight), Rows(weight, covariance)], Scheme(4, 32), hessians.plan_feedback(hessian))
-    assert loss(coupled.dequantize() - weight, hessian, covariance) < 0.5 * loss(alone.dequantize() - weight, hessian, covariance)
+    alone, coupled = round_rows(
+        [Rows(weight), Rows(weight, covariance)], Scheme(4, 32), hessians.plan_feedback(hessian)
+    )
+    assert loss(coupled.dequantize() - weight, hessian, covariance) < 0.5 * loss(
+        alone.dequantize() - weight, hessian, covariance
+    )
     assert weight.equal(kept)
 
 
@@ -71,7 +77,10 @@ def test_dead_channels_and_zero_groups_stay_finite(scheme, dead):
     hessian[dead], hessian[:, dead] = 0, 0
     moved = hessians.move_toward_float(weight, hessian, torch.zeros_like(weight))
     assert moved.equal(weight)
-    for matrix in (round_to_nearest(weight, scheme, hessian.diag()), round_columns(moved, scheme, hessians.plan_feedback(hessian))):
+    for matrix in (
+        round_to_nearest(weight, scheme, hessian.diag()),
+        round_columns(moved, scheme, hessians.plan_feedback(hessian)),
+    ):
         assert matrix.dequantize().isfinite().all()
         assert not matrix.dequantize()[2:, 64:].any()
 

@@ -16,7 +16,6 @@ _SAMPLED_EXPERTS = 2  # whose down projections stand for all
 
 class Discounts:
     def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
-        self.active = False
         self._groups: list[tuple[list[str], list[Tensor]]] = []  # layers, and the Hessians that stand for them
         for stage in stages:
             name = stage.names[0]
@@ -37,8 +36,7 @@ class Discounts:
         total = torch.zeros(weight.shape[1], weight.shape[1], device=weight.device)
 
         def add(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-            if self.active:
-                add_gram(total, args[0].detach().flatten(0, -2).float())
+            add_gram(total, args[0].detach().flatten(0, -2).float())
 
         module.register_forward_pre_hook(add)
         return total

@@ -24,8 +24,9 @@ from hf_mixq.model.streams import Stream
 from hf_mixq.team import Team
 
 METHOD_VERSION = 1  # raise it when the same settings would give other statistics
-_PRICING_TOKENS = 4096  # the least that gradients for prices alone, and discounts, are taken from
-_PRICING_SHARE = 4
+# The backward pass costs three forward ones, and its statistics settle sooner, so it takes only part of the rows.
+_LEAST_GRADIENT_TOKENS = 4096
+_GRADIENT_SHARE = 4
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _measure_into(
             break
 
     tokens = sum(map(len, rows))
-    for index, found in BackwardPass(runner, batches, tokens, sampling.for_feedback, team).run(entering, sampling.seed):
+    for index, found in BackwardPass(runner, batches, sampling.for_feedback, team).run(entering, sampling.seed):
         draft.write(part_name(index), flatten({name: sums.pop(name, {}) | fields for name, fields in found.items()}))
     draft.write("tokens", {"ids": torch.cat(rows), "lengths": torch.tensor([len(row) for row in rows])})
     collection = {
@@ -148,19 +149,8 @@ def _measure_into(
 
 def _batches(rows: Sequence[Tensor], first: int, sampling: Sampling, size: int, team: Team) -> tuple[list[Batch], int]:
     """This process's batches of the rows from `first` on, and how many of them go through the backward pass."""
-    enough = max(-(-_PRICING_TOKENS // sampling.seq_len), (len(rows) - first) // _PRICING_SHARE, team.size)
+    enough = max(-(-_LEAST_GRADIENT_TOKENS // sampling.seq_len), (len(rows) - first) // _GRADIENT_SHARE, team.size)
     mine = team.share(range(first, len(rows)))
-    pricing = batch_indices(rows, (row for row in mine if row < first + enough), size)
-    rest = batch_indices(rows, (row for row in mine if row >= first + enough), size)
-    starts = [0, *itertools.accumulate(map(len, rows))]
-    batches = [
-        Batch(
-            ids,
-            samples,
-            torch.cat([torch.arange(starts[row], starts[row + 1]) for row in samples]),
-            place < len(pricing),
-        )
-        for place, (samples, ids) in enumerate(zip(pricing + rest, stacked(rows, pricing + rest), strict=True))
-    ]
-    # Feedback rounding weights every token by its gradient. Prices alone need only a sample.
-    return batches, len(batches) if sampling.for_feedback else len(pricing)
+    kept = batch_indices(rows, (row for row in mine if row < first + enough), size)
+    every = kept + batch_indices(rows, (row for row in mine if row >= first + enough), size)
+    return [Batch(ids, samples) for ids, samples in zip(stacked(rows, every), every, strict=True)], len(kept)

@@ -30,7 +30,7 @@ class _Routed:
     exact: Tensor
     actual: Tensor
     owed: Tensor | None
-    emphasis: Tensor
+    emphasis: Tensor  # how much each token counts: its gate for this expert
 
 
 class ExpertRounder:
@@ -47,15 +47,15 @@ class ExpertRounder:
         pooled = torch.zeros(self.hidden, self.hidden, device=self.device)
         held = []
         for pair in pairs:
-            add_gram(pooled, pair.actual * pair.emphasis.sqrt()[:, None])
+            add_gram(pooled, pair.actual)
             large = [None if part is None else store.put(part) for part in (pair.exact, pair.actual, pair.owed)]
-            held.append((large, pair.routing, pair.emphasis))
+            held.append((large, pair.routing))
         self.team.sum(pooled)
         require_finite(pooled.diagonal(), self.name, "input activations")
         pooled = mirror(pooled)
 
         def routed(chunk: range) -> Iterator[_Routed]:
-            for large, (choices, gates), emphasis in held:
+            for large, (choices, gates) in held:
                 exact, actual, owed = (None if part is None else part.get().to(self.device) for part in large)
                 assert exact is not None and actual is not None
                 gates = gates.float()
@@ -64,9 +64,7 @@ class ExpertRounder:
                 for expert, tokens, slots in routes(choices, self.actual.num_experts):
                     if expert in chunk:
                         mine = None if owed is None else owed[tokens] * shares[tokens, slots, None]
-                        yield _Routed(
-                            expert, exact[tokens], actual[tokens], mine, emphasis[tokens] * gates[tokens, slots].abs()
-                        )
+                        yield _Routed(expert, exact[tokens], actual[tokens], mine, gates[tokens, slots].abs())
 
         size = max(1, EXPERT_CHUNK_BYTES // (4 * _COPIES * self.hidden * max(self.hidden, 2 * self.inner)))
         for start in range(0, self.actual.num_experts, size):

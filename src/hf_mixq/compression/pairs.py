@@ -1,6 +1,6 @@
 """Two streams through one block: the float model's, and the one through everything quantized so far."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -16,20 +16,19 @@ class Pair:
     actual: Tensor
     routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
     owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
-    emphasis: Tensor  # how much each token counts
 
 
 @dataclass(frozen=True)
 class Twins:
     exact: StagedBlock
     actual: StagedBlock
-    positions: Sequence[Tensor]  # of each batch's tokens among all calibration tokens
+    batches: int
 
-    def pairs(self, stage: Stage, emphasis: Tensor) -> Iterator[Pair]:
-        for batch, positions in enumerate(self.positions):
+    def pairs(self, stage: Stage) -> Iterator[Pair]:
+        for batch in range(self.batches):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
             owed = None
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed, emphasis[positions].to(actual.device))
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed)

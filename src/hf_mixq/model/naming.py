@@ -1,9 +1,11 @@
 """Matches a loaded model's tensors with those of its checkpoint, whose names Transformers may have changed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -18,11 +20,31 @@ class Names:
     merged: dict[str, list[StoredTensor]]  # by loaded name: the source's tensors that were converted into it
     unloaded: list[StoredTensor]
 
+    def absent(self, model: nn.Module) -> list[str]:
+        """Weights that the model has and the checkpoint lacks, and that Transformers would fill at random."""
+        present = {*self.direct, *self.merged}
+        for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
+            present |= {copy, original} if present & {copy, original} else set()
+        optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+        # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
+        split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
+        return [
+            key
+            for key, tensor in model.state_dict().items()
+            if key not in present and tensor.ndim >= 2 and key.rsplit(".", 2)[0] not in split
+            if not any(re.search(pattern, key) for pattern in optional)
+        ]
+
     def origins(self, layer: Layer) -> list[StoredTensor]:
         key = f"{layer.name}.weight"
         if key not in self.direct and layer.bank:
             key = f"{layer.bank}.down_proj"
         return self.direct.get(key) or self.merged.get(key) or []
+
+    def float_dtype(self, layer_name: str) -> torch.dtype | None:
+        """The type in which the source holds a fused expert's layer."""
+        fused = f"{layer_name.rsplit('.', 2)[0]}.down_proj"
+        return next((source.dtype for source in self.direct.get(fused) or self.merged.get(fused, ())), None)
 
     def stored_name(self, layer: Layer) -> str:
         """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""

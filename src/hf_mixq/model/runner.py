@@ -107,7 +107,10 @@ class Trunk:
             elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
                 if not (survey.tied and name == survey.embedding):
                     special[module] = copier.lookup_only(module)
+        self._patched = [twin for module, twin in special.items() if twin is not module and "forward" in vars(twin)]
         self.model: Any = copier(model, special)
+        # Transformers takes a model's device and type from its first parameter, which may be one that was not copied.
+        self.model.anchor = nn.Parameter(torch.empty(0, device=runner.device, dtype=runner.dtype), requires_grad=False)
         self.head = self.model.get_submodule(survey.head)
         self._opened: dict[int, nn.Module] = {}
 
@@ -118,9 +121,8 @@ class Trunk:
 
     def close(self) -> None:
         # The stand-ins refer back to this object, and a cycle would hold the copies until the collector runs.
-        for module in list(self.model.modules()):
-            if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
-                del vars(module)["forward"]
+        for module in self._patched:
+            del vars(module)["forward"]
         vars(self).clear()
 
     def run_block(self, block: nn.Module, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,5 @@
 """Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -25,16 +24,6 @@ def mirror(total: Tensor) -> Tensor:
 
 def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
-
-
-def token_emphasis(gradient_energy: Tensor) -> Tensor:
-    """How much each token counts in a Hessian, from the squared norm of its output gradient."""
-    emphasis = gradient_energy.sqrt()
-    if not emphasis.any():
-        return torch.ones_like(emphasis)
-    emphasis = emphasis / emphasis.mean()
-    ceiling = emphasis.kthvalue(math.ceil(0.999 * len(emphasis))).values
-    return emphasis.clamp_max(ceiling.clamp_min(1.0))
 
 
 def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
@@ -83,7 +72,7 @@ def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tens
 def move_toward_float(weight: Tensor, hessian: Tensor, drift: Tensor) -> Tensor:
     """Shift weights so that, on the quantized model's inputs, they come nearer to the float model's outputs.
 
-    `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs, with tokens weighted as in `hessian`.
+    `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
     factor = _damped_cholesky(hessian.clone(), MOVE_DAMPING)
     return weight + MOVE_SHARE * torch.cholesky_solve(drift.mT, factor).mT

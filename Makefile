@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: run test lint test-vllm test-llama-cpp test-install bench
+
+$(VENV)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-vllm/.ready: tests/vllm/install.sh
+	bash tests/vllm/install.sh .venv-vllm
+	touch $@
+
+run: $(VENV)/.ready
+	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 256 --overwrite
+	$(BIN)/python examples/chat.py out/quickstart
+
+test: $(VENV)/.ready
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-vllm: $(VENV)/.ready .venv-vllm/.ready
+	$(BIN)/pytest -m vllm
+
+test-llama-cpp: $(VENV)/.ready
+	$(BIN)/pytest -m llama_cpp
+
+test-install: $(VENV)/.ready
+	$(BIN)/pytest -m install
+
+# docs/benchmarks.md describes the text files that ARGS must name.
+bench: $(VENV)/.ready
+	$(BIN)/python benchmarks/compare.py --model $(MODEL) $(ARGS)

@@ -1,0 +1,26 @@
+"""Runs a command, and measures its time and memory from outside."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+
+def run(command: list[object], log: Path, **environment: str) -> dict[str, float]:
+    """Anonymous memory leaves out mapped files, which the system can drop at any time. Linux only."""
+    start, anonymous = time.perf_counter(), 0
+    with log.open("w") as output:
+        process = subprocess.Popen(map(str, command), stdout=output, stderr=output, env=os.environ | environment)
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        status = Path(f"/proc/{process.pid}/status").read_text().partition("RssAnon:")[2].split()
+        anonymous = max(anonymous, 1024 * int(status[0]) if status else 0)
+        time.sleep(0.02)
+    _, code, usage = ended
+    if code:
+        raise SystemExit(f"{command[:3]} failed; see {log}")
+    return {
+        "seconds": time.perf_counter() - start,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_bytes": 1024 * usage.ru_maxrss,
+        "anonymous_bytes": anonymous,
+    }

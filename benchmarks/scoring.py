@@ -1,0 +1,53 @@
+"""Scores any checkpoint against its base on several held-out texts, the same way for every tool."""
+
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hf_mixq
+from hf_mixq.data.tokens import Encoder, dataset_rows
+from hf_mixq.evaluation.reference import Reference
+from hf_mixq.evaluation.texts import HeldOut
+from hf_mixq.model.activations import ActivationStore
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.survey import outline
+
+LENGTH = 512
+
+
+class Scorer:
+    def __init__(self, base: str, texts: dict[str, Path], rows: int) -> None:
+        self.model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        self.encoder = Encoder(AutoTokenizer.from_pretrained(base), self.model.config.vocab_size)
+        self.texts = {name: HeldOut(name, False, self.rows(path, rows), ()) for name, path in texts.items()}
+        self.references: dict[str, Reference] = {}
+
+    def rows(self, path: Path, count: int) -> list[torch.Tensor]:
+        """JSON Lines are packed from the top. One long text is sampled at even steps, so that no part dominates."""
+        if path.suffix == ".jsonl":
+            return list(dataset_rows(path, self.encoder, column=None, length=LENGTH, most=count))
+        text = path.read_text(encoding="utf-8")
+        pieces = (text[start : start + 10 * LENGTH] for start in range(0, len(text), len(text) // count)[:count])
+        return [torch.tensor(self.encoder.tokenizer(piece)["input_ids"][:LENGTH]) for piece in pieces]
+
+    @torch.no_grad()
+    def forward_seconds(self, rows: list[torch.Tensor]) -> float:
+        """One float forward pass over the rows: the unit for how far a run is from the limit."""
+        start = time.perf_counter()
+        for row in rows:
+            self.model(row[None], use_cache=False)
+        return time.perf_counter() - start
+
+    @torch.no_grad()
+    def score(self, folder: Path) -> dict:
+        runners = [Runner(model, outline(model), ActivationStore()) for model in (self.model, hf_mixq.load(folder))]
+        self.references = self.references or {name: Reference(runners[0], text) for name, text in self.texts.items()}
+        found = {name: reference.judge(runners[1]) for name, reference in self.references.items()}
+        return {
+            "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors")),
+            "kl": {name: round(quality["mean_kl_divergence"], 5) for name, quality in found.items()},
+            "perplexity": round(found["encyclopedia"]["candidate_perplexity"], 3),
+            "float_perplexity": round(found["encyclopedia"]["reference_perplexity"], 3),
+        }

@@ -1,0 +1,33 @@
+"""How to round, and the rounding that needs no activations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from hf_mixq.calibration.statistics import Measurement, Statistics
+from hf_mixq.model.stages import require_finite
+from hf_mixq.model.survey import Survey
+from hf_mixq.quantized import Quantized
+from hf_mixq.rounding.grids import round_to_nearest
+from hf_mixq.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Method:
+    rounding: str
+    measurement: Measurement | None
+    seed: int = 0
+    importance: Mapping[str, Tensor] = field(default_factory=dict)  # from another tool; it goes before our own
+
+    def statistics(self, survey: Survey, block: int | None) -> dict[str, Statistics]:
+        return self.measurement.of_block(block, survey.by_block[block]) if self.measurement else {}
+
+    def nearest(self, name: str, weight: Tensor, scheme: Scheme, importance: Tensor | None) -> Quantized:
+        require_finite(weight.sum(), name, "weights")
+        if self.rounding == "rtn":
+            return round_to_nearest(weight, scheme).to("cpu")
+        importance = self.importance.get(name, importance)
+        importance = torch.ones(weight.shape[1]) if importance is None else importance
+        return round_to_nearest(weight, scheme, importance.to(weight.device)).to("cpu")
