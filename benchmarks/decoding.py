@@ -73,8 +73,8 @@ def main() -> None:
         model = uniform(args.base, int(name)) if name.isdecimal() else hf_mixq.load(name)
         decoding, prefill = ratios(model, plain, ids)
         print(
-            f"{name}: decoding {decoding:.2f} ×, prefill {prefill:.2f} × fp32's speed; {memory_share(model):.2f} × bf16's "
-            f"memory; the kernel's KL from plain dequantization is {kernel_kl(model, ids[:, :128]):.5f}",
+            f"{name}: decoding {decoding:.2f} ×, prefill {prefill:.2f} × fp32's speed; "
+            f"{memory_share(model):.2f} × bf16's memory; the kernel's KL is {kernel_kl(model, ids[:, :128]):.5f}",
             flush=True,
         )
 

@@ -50,7 +50,7 @@ def test_target_size_is_a_ceiling_on_the_files(quantize, tmp_path, family, size,
 @pytest.mark.parametrize("options", [{"target_bpw": 1.5}, {"target_size": "10kB"}, {"overrides": {"nowhere": 8}}])
 def test_impossible_requests_fail_before_calibration(quantize, monkeypatch, options):
     monkeypatch.setattr(job.Job, "first_rows", lambda _: pytest.fail("calibration started"))
-    with pytest.raises(MixqError, match="range is|matches no layer"):
+    with pytest.raises(MixqError, match=r"range is|matches no layer"):
         quantize("llama", **options)
 
 

@@ -43,7 +43,10 @@ ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 LINEAR_ATTENTION = {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 QWEN_MOE = {**TEXT, **LINEAR_ATTENTION, **ROUTED, "num_experts": 4, "shared_expert_intermediate_size": 64}
 QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}

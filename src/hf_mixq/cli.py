@@ -87,7 +87,7 @@ def _peak_memory() -> dict[str, int]:
 def _quantize(args: Namespace) -> Result:
     start, config, output, team = time.perf_counter(), _config(args), Path(args.output).expanduser(), join_team()
     team.lead(lambda: require_output(output, Path(args.model), args.overwrite))
-    vars(config)["_keeps_resume_state"] = True  # until the checkpoint is safely on disk
+    config._keeps_resume_state = True  # until the checkpoint is safely on disk
     with _load_options(args) as options:
         refuse_quantized(read_config(args.model, **options).to_dict(), args.model)
         with explained(args.model):

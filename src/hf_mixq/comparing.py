@@ -60,7 +60,7 @@ def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> P
             pass
     try:
         with explained(name):
-            model, info = open_model(name, output_loading_info=True, **options)  # type: ignore[misc]
+            model, info = open_model(name, output_loading_info=True, **options)
     except ImportError as error:
         raise MixqError(f"Could not load {name}: {first_line(error)}") from error
     if info["missing_keys"]:

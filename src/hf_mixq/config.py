@@ -31,6 +31,10 @@ StrPath = str | os.PathLike[str]
 class MixedQuantConfig(QuantizationConfigMixin):
     """Pass it to `from_pretrained` as `quantization_config`. docs/reference.md describes each option."""
 
+    # How the planner and the command line tell the quantizer, which they reach only through `from_pretrained`.
+    _measures_only = False
+    _keeps_resume_state = False
+
     def __init__(
         self,
         target_bpw: float | None = None,

@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -129,7 +130,7 @@ class Job:
     def supply(self) -> Supply:
         config, length = self.config, self.seq_len
         if config.dataset is None:
-            where = {"identity": self.identity, "cache": self.cache, "team": self.team}
+            where: dict[str, Any] = {"identity": self.identity, "cache": self.cache, "team": self.team}
             return Supply(
                 written_rows(
                     self.runner, self.encoder, count=config.num_samples, length=length, seed=config.seed, **where

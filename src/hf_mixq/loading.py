@@ -33,7 +33,7 @@ class PackedConfig(QuantizationConfigMixin):
     """A saved `quantization_config` as it is, which routes `from_pretrained` to `PackedLoader`."""
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields, quant_method=NATIVE)
+        self.__dict__.update(fields, quant_method=NATIVE)
 
 
 @register_quantizer(NATIVE)
@@ -104,7 +104,7 @@ class PackedLoader(HfQuantizer):
 def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """Open an auto-round, GPTQ or native checkpoint with hf-mixq's fast modules.
 
-    `options` go to `from_pretrained`. Without a `device_map` or a `dtype`, the float parts are fp32, which CPUs run best.
+    `options` go to `from_pretrained`. On a CPU the float parts default to fp32, which it runs best.
     """
     name = os.fspath(checkpoint)
     config = read_config(name, **options)

@@ -83,7 +83,7 @@ def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -
         with watch("rounding"):
             ends, errors = rounder.install_blocks(plan)
         with watch("evaluating"):
-            quality = reference and reference.judge(job.runner, packed_modules(model, job.survey, ends.layers))
+            quality = reference.judge(job.runner, packed_modules(model, job.survey, ends.layers)) if reference else None
         install(model, job.survey, ends.layers)
         recipe, summary = describe_run(job, Findings(plan, pricing, measurement, imported, errors, quality, search))
     finally:

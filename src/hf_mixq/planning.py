@@ -28,7 +28,7 @@ def open_job(model: str, config: MixedQuantConfig, **load_options: Any) -> Job:
     """Loads the float model through the quantizer, which reserves working memory and finds the source."""
     refuse_quantized(read_config(model, **load_options).to_dict(), model)
     config = copy.copy(config)
-    vars(config)["_measures_only"] = True
+    config._measures_only = True
     with explained(model):
         loaded = open_model(model, quantization_config=config, **load_options)
     return Job(loaded, config, loaded.hf_quantizer.source)

@@ -44,7 +44,7 @@ class MixedQuantizer(HfQuantizer):
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
         """Keep room for the work on each GPU, or on the CPU if it does the computing."""
-        computing = [device for device in max_memory if isinstance(device, int)] or ["cpu"]
+        computing: list[Any] = [device for device in max_memory if isinstance(device, int)] or ["cpu"]
         adjusted = dict(max_memory)
         for device in set(computing) & set(max_memory):
             reserve = self._reserves[4 if device == "cpu" else min(self._itemsize, 4)]
@@ -53,13 +53,13 @@ class MixedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         config = self.quantization_config
-        if getattr(config, "_measures_only", False):
+        if config._measures_only:
             return model
         self.outcome = quantize(model, config, self.source)
         recipe = self.outcome.recipe
         kind = PackedConfig if recipe.is_native else AutoRoundConfig
         model.config.quantization_config = kind(**recipe.config["quantization_config"])
         attach(model, recipe)
-        if not getattr(config, "_keeps_resume_state", False):
+        if not config._keeps_resume_state:
             self.outcome.clear_resume_state()
         return model

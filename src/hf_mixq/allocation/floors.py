@@ -24,7 +24,7 @@ def soft_floors(floors: object) -> dict[str, int]:
         return dict(_DYNQUANT)
     if not isinstance(floors, Mapping):
         raise MixqError(f'floors={floors!r} is neither "dynquant" nor a mapping such as {{"attention": 4}}.')
-    found = {}
+    found: dict[str, int] = {}
     for key in sorted(floors, key=lambda key: len(str(key))):
         roles = [role for role in ROLES if role == key or role.startswith(f"{key}.")]
         if not roles:

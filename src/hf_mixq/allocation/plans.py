@@ -123,7 +123,8 @@ class Problem:
         if budget < self.byte_range[0]:
             least, most = (math.ceil(8000 * size / self.weights) / 1000 for size in self.byte_range)
             raise MixqError(
-                f"target_bpw={bpw:g} is below the smallest possible: the range is {least:g} to {most:g}. {self._way_out}"
+                f"target_bpw={bpw:g} is below the smallest possible: the range is {least:g} to {most:g}. "
+                + self._way_out
             )
         return budget
 

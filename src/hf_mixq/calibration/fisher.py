@@ -96,7 +96,7 @@ class BackwardPass:
 
     def _head(self, final: Stream, seed: int) -> dict[str, Tensor]:
         with self.runner.trunk() as trunk:
-            rows, columns = trunk.head.weight.shape
+            rows, columns = trunk.head.get_parameter("weight").shape
             tally = _Tally({**_price_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
             trunk.head.register_forward_hook(tally.hook)
             for batch, held in zip(track(self.batches, "Sampling labels"), final.hidden, strict=True):
@@ -147,11 +147,11 @@ class BackwardPass:
         staged = {name for stage in stages for name in stage.names}
         tallies: dict[str, _Tally] = {}
         for layer in survey.by_block[index]:
-            name, fields = survey.local_name(layer.name), _price_fields(layer.rows, layer.columns)
+            name, sizes = survey.local_name(layer.name), _price_fields(layer.rows, layer.columns)
             if name in staged and (shape := _covariance_shape(layer)):
-                fields["row_covariance"] = shape
+                sizes["row_covariance"] = shape
             if isinstance(block.get_submodule(name), nn.Linear):
-                tallies[name] = _Tally(fields, device)
+                tallies[name] = _Tally(sizes, device)
         for name, tally in tallies.items():
             block.get_submodule(name).register_forward_hook(tally.hook)
 

@@ -44,7 +44,7 @@ class Names:
     def float_dtype(self, layer_name: str) -> torch.dtype | None:
         """The type in which the source holds a fused expert's layer."""
         fused = f"{layer_name.rsplit('.', 2)[0]}.down_proj"
-        return next((source.dtype for source in self.direct.get(fused) or self.merged.get(fused, ())), None)
+        return next((source.dtype for source in self.direct.get(fused) or self.merged.get(fused) or ()), None)
 
     def stored_name(self, layer: Layer) -> str:
         """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
@@ -62,7 +62,9 @@ def match_names(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> Names:
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter)]
     prefix = getattr(model, "base_model_prefix", None)
-    direct, merged, unloaded = defaultdict(list), defaultdict(list), []
+    direct: dict[str, list[StoredTensor]] = defaultdict(list)
+    merged: dict[str, list[StoredTensor]] = defaultdict(list)
+    unloaded = []
     for key, tensor in tensors.items():
         name, converter = rename_source_key(key, renamings, converters, prefix, state)
         if name not in state and key in state:

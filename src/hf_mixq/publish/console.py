@@ -24,12 +24,12 @@ def outline_text(document: Mapping[str, Any], indent: str = "") -> str:
 
 
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
-    low, high = quality["mean_kl_ci95"]
+    mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
     return [
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
         (
             "KL",
-            f"{quality['mean_kl_divergence']:.4f} ({low:.4f} to {high:.4f}); 99th percentile {quality['p99_kl_divergence']:.3f}",
+            f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}",
         ),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
         (
@@ -55,11 +55,12 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     rows += [("Predicted KL", f"{summary['predicted_kl']:.4f}")] if summary["predicted_kl"] is not None else []
     rows.append(("Loads in", ", ".join(needs["runtimes"])))
     if needs["vllm_version"]:
+        kernels = " and ".join(needs["vllm_kernels"])
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
         rows.append(
             (
                 "vLLM",
-                f"{needs['vllm_version']} or later; kernels: {'; '.join(needs['vllm_kernels'])}; tensor-parallel sizes: {splits}",
+                f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}",
             )
         )
         rows += [("", "For ROCm or an older vLLM, use --runtime vllm-marlin.")] * (
