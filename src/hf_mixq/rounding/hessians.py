@@ -7,7 +7,7 @@ from torch import Tensor
 
 ROUNDING_DAMPING = 0.1
 MOVE_DAMPING = 0.3
-MOVE_SHARE = 0.5
+MOVE_SHARE = 0.75
 _BAND = 384
 _MOST_DISCOUNT = 1.2
 
