@@ -86,6 +86,12 @@ def test_a_source_that_lacks_weights_is_refused(quantize, tmp_path):
         quantize(folder)
 
 
+def test_float_experts_load_after_auto_round_has_changed_the_name_mapping(quantize, tmp_path):
+    first = weights_of(quantize("mixtral"), tmp_path / "first")
+    AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    assert weights_of(quantize("mixtral"), tmp_path / "second") == first
+
+
 def test_auto_rounds_tuner_rounds_our_allocation(quantize, monkeypatch):
     monkeypatch.setattr("hf_mixq.compression.tuner.ITERATIONS", 30)
     judged = {"target_bpw": 3.5, "evaluate": True, "eval_dataset": tiny.texts(seed=1)}

@@ -10,7 +10,7 @@ from hf_mixq.config import QUANT_METHOD, MixedQuantConfig, rules_of
 from hf_mixq.job import pose_problem
 from hf_mixq.loading import PackedConfig
 from hf_mixq.model.memory import working_bytes
-from hf_mixq.model.naming import Names
+from hf_mixq.model.naming import Names, restore_expert_conversions
 from hf_mixq.model.source import Source, refuse_quantized
 from hf_mixq.model.survey import survey_model
 from hf_mixq.pipeline import Outcome, quantize
@@ -30,6 +30,7 @@ class MixedQuantizer(HfQuantizer):
         config = self.quantization_config
         self.source = Source.of(kwargs.get("checkpoint_files"))
         refuse_quantized(self.source.config, self.source.name)
+        restore_expert_conversions(model.config.model_type)
         survey = survey_model(model)
         # Loading can take many minutes, so what the architecture alone can refuse is refused first.
         problem = pose_problem(model, survey, Names({}, {}, []), rules_of(config))

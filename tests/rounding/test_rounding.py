@@ -103,6 +103,13 @@ def test_ternary_has_separate_scales_for_each_sign():
     assert round_to_nearest(weight, Scheme(TERNARY, 32)).dequantize().equal(weight)
 
 
+def test_only_massive_tokens_are_scaled_down():
+    inputs, residual = torch.ones(9, 4), torch.ones(9, 4)
+    inputs[0], residual[1], inputs[2] = 300, 30, 2
+    assert hessians.token_scales(inputs, residual)[:, 0].tolist() == pytest.approx([0.01, 0.1] + [1] * 7)
+    assert hessians.token_scales(torch.zeros(3, 4)).equal(torch.ones(3, 1))
+
+
 def test_gram_of_bands_is_the_whole_gram():
     rows, total = torch.randn(50, 900), torch.zeros(900, 900)
     hessians.add_gram(total, rows)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hf_mixq.model.stages import Stage
 from hf_mixq.modules.experts import Experts
-from hf_mixq.rounding.hessians import add_gram, mirror, unabsorbed_share
+from hf_mixq.rounding.hessians import add_gram, mirror, token_scales, unabsorbed_share
 from hf_mixq.team import Team
 
 _SAMPLED_EXPERTS = 2  # whose down projections stand for all
@@ -36,7 +36,8 @@ class Discounts:
         total = torch.zeros(weight.shape[1], weight.shape[1], device=weight.device)
 
         def add(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-            add_gram(total, args[0].detach().flatten(0, -2).float())
+            inputs = args[0].detach().flatten(0, -2).float()
+            add_gram(total, inputs * token_scales(inputs))
 
         module.register_forward_pre_hook(add)
         return total

@@ -53,13 +53,13 @@ def _moments(weight: Tensor, pairs: Iterable[Pair], team: Team) -> tuple[Tensor,
     # Multiplying by the weight once at the end is cheaper unless the layer is much wider than it is tall.
     late = weight.new_zeros(columns, columns) if 2 * rows > columns else None
     for pair in pairs:
-        inputs, gap = pair.actual, pair.exact - pair.actual
+        inputs, gap = pair.actual * pair.scales, (pair.exact - pair.actual).mul_(pair.scales)
         add_gram(hessian, inputs)
         if late is not None and pair.owed is None:
             late.addmm_(gap.T, inputs)
         else:
             missed = gap @ weight.T
-            drift.addmm_((missed if pair.owed is None else missed.add_(pair.owed)).T, inputs)
+            drift.addmm_((missed if pair.owed is None else missed.addcmul_(pair.owed, pair.scales)).T, inputs)
     if late is not None:
         drift.addmm_(weight, late)
     team.sum(hessian, drift)

@@ -14,7 +14,7 @@ from hf_mixq.model.stages import require_finite
 from hf_mixq.modules.experts import Experts, routes
 from hf_mixq.quantized import Quantized
 from hf_mixq.rounding.feedback import round_columns
-from hf_mixq.rounding.hessians import add_gram, diagonal, mirror, move_toward_float, plan_feedback
+from hf_mixq.rounding.hessians import add_gram, diagonal, mirror, move_toward_float, plan_feedback, token_scales
 from hf_mixq.schemes import Scheme
 from hf_mixq.team import Team
 
@@ -30,7 +30,7 @@ class _Routed:
     exact: Tensor
     actual: Tensor
     owed: Tensor | None
-    emphasis: Tensor  # how much each token counts: its gate for this expert
+    emphasis: Tensor  # how much each token counts
 
 
 class ExpertRounder:
@@ -47,15 +47,15 @@ class ExpertRounder:
         pooled = torch.zeros(self.hidden, self.hidden, device=self.device)
         held = []
         for pair in pairs:
-            add_gram(pooled, pair.actual)
+            add_gram(pooled, pair.actual * pair.scales)
             large = [None if part is None else store.put(part) for part in (pair.exact, pair.actual, pair.owed)]
-            held.append((large, pair.routing))
+            held.append((large, pair.routing, pair.scales[:, 0]))
         self.team.sum(pooled)
         require_finite(pooled.diagonal(), self.name, "input activations")
         pooled = mirror(pooled)
 
         def routed(chunk: range) -> Iterator[_Routed]:
-            for large, (choices, gates) in held:
+            for large, (choices, gates), scales in held:
                 exact, actual, owed = (None if part is None else part.get().to(self.device) for part in large)
                 assert exact is not None and actual is not None
                 gates = gates.float()
@@ -64,7 +64,7 @@ class ExpertRounder:
                 for expert, tokens, slots in routes(choices, self.actual.num_experts):
                     if expert in chunk:
                         mine = None if owed is None else owed[tokens] * shares[tokens, slots, None]
-                        yield _Routed(expert, exact[tokens], actual[tokens], mine, gates[tokens, slots].abs())
+                        yield _Routed(expert, exact[tokens], actual[tokens], mine, gates[tokens, slots].abs() * scales[tokens] ** 2)
 
         size = max(1, EXPERT_CHUNK_BYTES // (4 * _COPIES * self.hidden * max(self.hidden, 2 * self.inner)))
         for start in range(0, self.actual.num_experts, size):
@@ -99,8 +99,10 @@ class ExpertRounder:
         for tokens in routed:
             inputs, gap = observe(tokens)
             place = tokens.expert - chunk.start
-            add_gram(hessians[place], inputs * tokens.emphasis.sqrt()[:, None])
-            drifts[place].addmm_((gap * tokens.emphasis[:, None]).T, inputs)
+            scales = tokens.emphasis.sqrt()[:, None] * token_scales(inputs)
+            inputs = inputs * scales
+            add_gram(hessians[place], inputs)
+            drifts[place].addmm_((gap * scales).T, inputs)
             counts[place] += len(inputs)
         self.team.sum(hessians, drifts, counts)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from hf_mixq.model.stages import Stage, StagedBlock
+from hf_mixq.rounding.hessians import token_scales
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Pair:
     actual: Tensor
     routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
     owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
+    scales: Tensor  # what each token's rows are multiplied by before they are summed
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Twins:
         for batch in range(self.batches):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
-            owed = None
+            owed, states = None, [exact]
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed)
+                states.append(exact_residual)
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hf_mixq.formats.tensors import StoredTensor, header_bytes
@@ -74,6 +75,16 @@ def match_names(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> Names:
         else:
             (merged if converter else direct)[name].append(tensor)
     return Names(dict(direct), dict(merged), unloaded)
+
+
+def restore_expert_conversions(model_type: str) -> None:
+    """Loading a quantized MoE through auto-round deletes these for the whole process, and float experts then load as
+    random ones."""
+    current = conversion_mapping.get_checkpoint_conversion_mapping(model_type)
+    if current is not None and not any(isinstance(step, WeightConverter) for step in current):
+        original = conversion_mapping._build_checkpoint_conversion_mapping().get(model_type, ())
+        if any(isinstance(step, WeightConverter) for step in original):
+            conversion_mapping.register_checkpoint_conversion_mapping(model_type, original, overwrite=True)
 
 
 def as_stored(survey: Survey, names: Names) -> Survey:

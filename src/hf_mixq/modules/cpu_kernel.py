@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_mixq.quantized import Quantized
 from hf_mixq.schemes import Scheme
 
-MOST_KERNEL_TOKENS = 8  # past this, unpacking once and multiplying in fp32 is faster
+MOST_KERNEL_TOKENS = 16  # past this, unpacking once and multiplying in fp32 is faster
 _KERNEL_GROUPS = (32, 64, 128, 256)
 _MIDDLE = 8  # the kernel computes (nibble − 8) × scale + offset
 

@@ -8,6 +8,7 @@ from torch import Tensor
 ROUNDING_DAMPING = 0.1
 MOVE_DAMPING = 0.3
 MOVE_SHARE = 0.75
+_LARGEST_TOKEN = 3.0  # times the median
 _BAND = 384
 _MOST_DISCOUNT = 1.2
 
@@ -24,6 +25,17 @@ def mirror(total: Tensor) -> Tensor:
 
 def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def token_scales(*states: Tensor) -> Tensor:
+    """For each token, [tokens, 1], the factor that brings its rows of `states` down to a few times the typical size.
+
+    Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
+    weight, their errors would draw the fit away from every other token.
+    """
+    sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
+    ceilings = _LARGEST_TOKEN * sizes.median(-1, keepdim=True).values
+    return torch.where((sizes > ceilings) & (ceilings > 0), ceilings / sizes, 1.0).amin(0)[:, None]
 
 
 def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
