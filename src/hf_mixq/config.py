@@ -53,6 +53,7 @@ class MixedQuantConfig(QuantizationConfigMixin):
         text_column: str | None = None,
         num_samples: int = 128,
         max_samples: int | None = None,
+        gradient_samples: int | None = None,
         seq_len: int = 512,
         batch_size: int | None = None,
         seed: int = 0,
@@ -83,7 +84,7 @@ class MixedQuantConfig(QuantizationConfigMixin):
         self.modules_to_not_convert = _list(modules_to_not_convert)
         self.dataset, self.text_column = dataset, text_column
         self.num_samples, self.max_samples, self.seq_len = num_samples, max_samples, seq_len
-        self.batch_size, self.seed = batch_size, seed
+        self.gradient_samples, self.batch_size, self.seed = gradient_samples, batch_size, seed
         self.evaluate, self.eval_dataset = evaluate, eval_dataset
         self.eval_text_column, self.eval_samples = eval_text_column, eval_samples
         self.tokenizer, self.trust_remote_code = tokenizer, trust_remote_code
@@ -151,7 +152,15 @@ def _list(value: Any) -> list[Any] | None:
 def validate(config: MixedQuantConfig) -> None:
     if len(given := [name for name in BUDGETS if getattr(config, name) is not None]) > 1:
         raise MixqError(f"{' and '.join(given)} are both set. Give only one of {', '.join(BUDGETS)}.")
-    least = {"num_samples": 1, "seq_len": 2, "seed": 0, "tensor_parallel": 1, "batch_size": 1, "eval_samples": 1}
+    least = {
+        "num_samples": 1,
+        "seq_len": 2,
+        "seed": 0,
+        "tensor_parallel": 1,
+        "batch_size": 1,
+        "gradient_samples": 1,
+        "eval_samples": 1,
+    }
     for name, floor in (least | {"max_samples": config.num_samples}).items():
         value = getattr(config, name)
         if (value is not None or defaults()[name] is not None) and (type(value) is not int or value < floor):

@@ -111,6 +111,7 @@ def _add_calibration(parser: argparse.ArgumentParser) -> None:
     add("--text-column", help="the column that holds the text")
     add("--num-samples", type=int, help="rows of calibration text (default 128)")
     add("--max-samples", type=int, help="most rows while experts lack coverage (default 8 × --num-samples)")
+    add("--gradient-samples", type=int, help="rows that gradients are taken on; fewer are faster and less exact")
     add("--seq-len", type=int, help="tokens a row (default 512)")
     add("--batch-size", type=int, help="rows at a time (default: planned from free memory)")
     add("--seed", type=int, help="default 0")

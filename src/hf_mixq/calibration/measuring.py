@@ -24,15 +24,13 @@ from hf_mixq.model.streams import Stream
 from hf_mixq.team import Team
 
 METHOD_VERSION = 1  # raise it when the same settings would give other statistics
-# The backward pass costs three forward ones, and its statistics settle sooner, so it takes only part of the rows.
-_LEAST_GRADIENT_TOKENS = 4096
-_GRADIENT_SHARE = 4
 
 
 @dataclass(frozen=True)
 class Sampling:
     num_samples: int
     max_samples: int
+    gradient_samples: int  # of each round
     seq_len: int
     seed: int
     batch_size: int | None
@@ -149,7 +147,7 @@ def _measure_into(
 
 def _batches(rows: Sequence[Tensor], first: int, sampling: Sampling, size: int, team: Team) -> tuple[list[Batch], int]:
     """This process's batches of the rows from `first` on, and how many of them go through the backward pass."""
-    enough = max(-(-_LEAST_GRADIENT_TOKENS // sampling.seq_len), (len(rows) - first) // _GRADIENT_SHARE, team.size)
+    enough = max(sampling.gradient_samples, team.size)
     mine = team.share(range(first, len(rows)))
     kept = batch_indices(rows, (row for row in mine if row < first + enough), size)
     every = kept + batch_indices(rows, (row for row in mine if row >= first + enough), size)
