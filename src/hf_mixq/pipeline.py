@@ -62,6 +62,8 @@ def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -
             text = text and text.apart_from(job.supply.first(config.num_samples))
     with watch("measuring"):
         measurement = job.measure() if measures else None
+        if text and measurement and len(rows := measurement.rows()) > config.num_samples:
+            text = text.apart_from(rows)
     with watch("allocating"):
         pricing = job.price(problem, measurement) if measurement else None
         if budget and pricing:
@@ -156,7 +158,7 @@ class _Rounder:
         for index, rounded in blocks:
             assert index is not None
             unfuse_experts(model, survey.block_name(index))
-            install(model, survey, rounded.layers)
+            install(model, survey, rounded.layers, survey.block_name(index))
             errors |= rounded.errors
         return ends, errors
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from transformers import AutoRoundConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
@@ -11,6 +12,7 @@ from hf_mixq.job import pose_problem
 from hf_mixq.loading import PackedConfig
 from hf_mixq.model.memory import working_bytes
 from hf_mixq.model.naming import Names, restore_expert_conversions
+from hf_mixq.model.placement import free_bytes
 from hf_mixq.model.source import Source, refuse_quantized
 from hf_mixq.model.survey import survey_model
 from hf_mixq.pipeline import Outcome, quantize
@@ -45,11 +47,14 @@ class MixedQuantizer(HfQuantizer):
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
         """Keep room for the work on each GPU, or on the CPU if it does the computing."""
-        computing: list[Any] = [device for device in max_memory if isinstance(device, int)] or ["cpu"]
+        gpus = sorted(device for device in max_memory if isinstance(device, int))
+        if not gpus:
+            return max_memory | {"cpu": max(int(max_memory.get("cpu", 0)) - self._reserves[4], 1)}
         adjusted = dict(max_memory)
-        for device in set(computing) & set(max_memory):
-            reserve = self._reserves[4 if device == "cpu" else min(self._itemsize, 4)]
-            adjusted[device] = max(int(max_memory[device]) - reserve, 1)
+        for gpu in gpus:
+            # A balanced map has already cut all but the last GPU to their share, which may leave room enough.
+            room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(torch.device("cuda", gpu))
+            adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - self._reserves[min(self._itemsize, 4)]), 0)
         return adjusted
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from hf_mixq.errors import MixqError, first_line
 
 T = TypeVar("T")
+_PATIENCE = timedelta(hours=6)  # the others wait while one process loads or saves; a dead one is noticed at once
 
 
 @dataclass(frozen=True)
@@ -81,5 +83,5 @@ def join_team() -> Team:
             return Team()
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
     return Team(dist.get_rank(), dist.get_world_size())

@@ -55,14 +55,16 @@ def digest(rows: Sequence[Tensor]) -> str:
 
 
 def measure(runner: Runner, supply: Supply, sampling: Sampling, identity: str, cache: Path, team: Team) -> Measurement:
-    key = fingerprint(METHOD_VERSION, identity, digest(supply.first(sampling.num_samples)), asdict(sampling))
-    folder = cache / "measurements" / key
+    request = (digest(supply.first(sampling.num_samples)), asdict(sampling))
+    if any(other != request for other in team.gather(request)):
+        raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
+    folder = cache / "measurements" / fingerprint(METHOD_VERSION, identity, *request)
     entry = open_entry(folder)
-    if entry and entry.facts["rows"] != digest(supply.first(entry.facts["asked_rows"])):
-        remove(folder)  # the data has changed beyond its first round
-        entry = None
+    # Reading further rows may have the model write them, which all processes must do together.
     if all(team.gather(entry is not None)) and entry:
-        return Measurement(entry, reused=True)
+        if entry.facts["rows"] == digest(supply.first(entry.facts["asked_rows"])):
+            return Measurement(entry, reused=True)
+        remove(folder)  # the data has changed beyond its first round
 
     plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
     plan = replace(plan, micro_batch_size=min(team.gather(plan.micro_batch_size)))

@@ -33,7 +33,7 @@ def written_rows(
         for prompt in prompts
     ]
     new_tokens = piece - min(map(len, prompts))
-    if runner.offloaded:
+    if any(team.gather(runner.fetches_weights)):
         new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
     new_tokens = max(1, min(new_tokens, (runner.context or 2 * piece) - max(map(len, prompts))))
     samples = itertools.count()
@@ -84,4 +84,4 @@ def _width(runner: Runner, samples: int, length: int) -> int:
     widest = max(layer.rows for layers in blocks for layer in layers)
     a_piece = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)
     fitting = max(1, free_bytes(runner.device) // _FREE_SHARE // a_piece)
-    return min(fitting, max(samples, 1) if runner.offloaded else _WIDTH)
+    return min(fitting, max(samples, 1) if runner.fetches_weights else _WIDTH)

@@ -73,6 +73,7 @@ class ExpertRounder:
                         )
 
         size = max(1, EXPERT_CHUNK_BYTES // (4 * _COPIES * self.hidden * max(self.hidden, 2 * self.inner)))
+        size = max(size, self.team.size)  # so that every process has an expert to round
         for start in range(0, self.actual.num_experts, size):
             chunk = range(start, min(start + size, self.actual.num_experts))
             yield from self._round(chunk, ("gate_proj", "up_proj"), routed(chunk), self._at_input, pooled)

@@ -25,10 +25,13 @@ def home_device(module: nn.Module) -> torch.device:
 
 
 def compute_device(module: nn.Module) -> torch.device:
+    """Its own accelerator, or else the GPU that accelerate runs it on, or else any GPU."""
     home = home_device(module)
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if home.type == "cpu" and torch.cuda.is_available() else home
-    )
+    if home.type != "cpu" or not torch.cuda.is_available():
+        return home
+    hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+    chosen = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device("cuda", next((gpu for gpu in chosen if isinstance(gpu, int)), torch.cuda.current_device()))
 
 
 def free_bytes(device: torch.device) -> int:

@@ -13,7 +13,7 @@ from hf_mixq.errors import MixqError, first_line
 from hf_mixq.layers import Layer
 from hf_mixq.model.activations import ActivationStore
 from hf_mixq.model.copies import Copier, hollow_copy, with_forward
-from hf_mixq.model.placement import compute_device, is_offloaded, is_out_of_memory, read_tensor
+from hf_mixq.model.placement import compute_device, home_device, is_offloaded, is_out_of_memory, read_tensor
 from hf_mixq.model.streams import Call, Stream, first_output, split_hidden
 from hf_mixq.model.survey import Survey, is_other_sense
 from hf_mixq.progress import track
@@ -35,6 +35,8 @@ class Runner:
         self.device = self.devices[0]
         self.dtype = torch.float32 if self.device.type == "cpu" else model.dtype
         self.offloaded = any(map(is_offloaded, self.blocks))
+        # Then each call of a block brings its weights over from the disk or from the host.
+        self.fetches_weights = self.offloaded or list(map(home_device, self.blocks)) != self.devices
         self.text_config = model.config.get_text_config()
         self.context: int | None = getattr(self.text_config, "max_position_embeddings", None)
         self.output_length: int | None = None  # of the tuple that a block returns; 0 for a bare tensor

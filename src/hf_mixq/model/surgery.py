@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from hf_mixq.layers import EXPERT
-from hf_mixq.model.copies import linear, unfuse
+from hf_mixq.layers import PROJECTIONS
+from hf_mixq.model.copies import unfuse
 from hf_mixq.model.placement import home_device, read_tensor, replace_module
 from hf_mixq.model.survey import Survey, is_fused_experts
 from hf_mixq.modules.experts import Experts
@@ -58,21 +58,29 @@ def unfuse_experts(model: nn.Module, within: str = "") -> None:
             replace_module(model, name, unfuse(module, *tensors))
 
 
-def install(model: nn.Module, survey: Survey, packed: Mapping[str, Packed]) -> None:
+def install(model: nn.Module, survey: Survey, packed: Mapping[str, Packed], within: str = "") -> None:
     for name, module in packed_modules(model, survey, packed).items():
         replace_module(model, name, module)
-    for name in {expert["bank"] for expert in map(EXPERT.match, packed) if expert}:
-        _detach_float_experts(model.get_submodule(name))
+    for module in model.get_submodule(within).modules():
+        if isinstance(module, Experts):
+            _settle_float_experts(module)
     if survey.embedding in packed and survey.tied:
         _forget_ties(model, survey)
 
 
-def _detach_float_experts(experts: nn.Module) -> None:
-    """Layers left float beside packed ones are views that would keep the whole fused tensor alive."""
-    if isinstance(experts, Experts):
-        for name, layer in list(experts.named_modules()):
-            if isinstance(layer, nn.Linear):
-                experts.set_submodule(name, linear(layer.weight.clone()))
+class _FloatExpertLayer(nn.Linear):
+    """An expert's layer that stays float. It has no accelerate hook, so it follows its input's device by itself."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight.to(inputs.device))
+
+
+def _settle_float_experts(experts: Experts) -> None:
+    layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
+    for layer in layers:
+        layer.__class__ = _FloatExpertLayer
+        if len(layers) < len(PROJECTIONS) * experts.num_experts:  # a view would keep the whole fused tensor alive
+            layer.weight.data = layer.weight.data.clone()
 
 
 def _forget_ties(model: nn.Module, survey: Survey) -> None:
