@@ -13,7 +13,7 @@ import pytest
 from accelerate.utils import OffloadedWeightsLoader
 from safetensors.torch import load_file
 
-from hf_mixq.compression.results import Journal
+from hf_mixq.compression.results import Journal, clear_journal
 from hf_mixq.compression.walk import Walk
 from hf_mixq.model import activations
 from tests import tiny
@@ -102,7 +102,10 @@ def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path
 
 def test_two_equal_runs_keep_separate_journals(tmp_path):
     first, second = (Journal(tmp_path / "run", {}, 1) for _ in range(2))
-    first.clear()
+    clear_journal(first.folder)
+    assert first.folder.exists()
+    first.release()
+    clear_journal(first.folder)
     assert second.folder.exists() and not first.folder.exists()
 
 

@@ -1,6 +1,5 @@
 """The stages in order: survey, measure, price, allocate, round, pack, evaluate, describe."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem
 from hf_mixq.allocation.search import search_for_kl
 from hf_mixq.calibration.exchange import import_imatrix
 from hf_mixq.compression.method import Method
-from hf_mixq.compression.results import Journal, Rounded
+from hf_mixq.compression.results import Journal, Rounded, clear_journal
 from hf_mixq.compression.tuner import require_tunable
 from hf_mixq.compression.walk import Walk
 from hf_mixq.config import MixedQuantConfig, validate
@@ -38,7 +37,11 @@ class Outcome:
     recipe: Recipe
     summary: dict[str, Any]
     seconds: dict[str, float]
-    clear_resume_state: Callable[[], None]
+    journals: list[Path]
+
+    def clear_resume_state(self) -> None:
+        for folder in self.journals:
+            clear_journal(folder)
 
 
 @torch.no_grad()
@@ -90,7 +93,7 @@ def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -
         recipe, summary = describe_run(job, Findings(plan, pricing, measurement, imported, errors, quality, search))
     finally:
         rounder.release()
-    return Outcome(recipe, summary, dict(watch.seconds), rounder.journals.clear_all)
+    return Outcome(recipe, summary, dict(watch.seconds), [journal.folder for journal in rounder.journals.values()])
 
 
 def _settled_plan(job: Job) -> tuple[Problem, Plan | None]:
@@ -119,17 +122,12 @@ def _held_out(job: Job) -> HeldOut | None:
     return text
 
 
-class _Journals(dict[str, Journal]):
-    def clear_all(self) -> None:
-        for journal in self.values():
-            journal.clear()
-
-
 class _Rounder:
     """Rounds by one plan, or by several in turn while the model stays float."""
 
     def __init__(self, job: Job, method: Method) -> None:
-        self.job, self.method, self.journals = job, method, _Journals()
+        self.job, self.method = job, method
+        self.journals: dict[str, Journal] = {}
 
     def _walk(self, plan: Plan) -> Walk:
         job, measurement, config = self.job, self.method.measurement, self.job.config

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -89,6 +90,8 @@ class Journal:
     def release(self) -> None:
         self._lock.release(force=True)
 
-    def clear(self) -> None:
-        remove(self.folder)
-        self.release()
+
+def clear_journal(folder: Path) -> None:
+    """Removes a released journal, unless another run has taken it up since."""
+    with suppress(Timeout), FileLock(folder / "lock", timeout=0):
+        remove(folder)
