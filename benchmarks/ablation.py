@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.compression import dense, experts
+from hf_mixq.compression import dense, experts, pairs
 from hf_mixq.model import stages
 from hf_mixq.rounding import feedback, hessians
 
@@ -25,6 +25,7 @@ def without_token_weights(routed):
 PATCHES = {
     "full": list,
     "no-row-feedback": lambda: [patch.object(dense, "Rows", without_row_covariance)],
+    "no-token-weights": lambda: [patch.object(pairs, "gradient_scales", torch.ones_like)],
     "no-residual": lambda: [patch.object(stages, "_with_residual", lambda stage, *_: stage)],
     "no-move": lambda: [patch.object(hessians, "MOVE_SHARE", 0.0)],
     "no-expert-pool": lambda: [patch.object(experts, "POOL_TOKENS_A_COLUMN", 1e-3)],

@@ -38,9 +38,7 @@ from hf_mixq.team import join_team
 SELF_WRITTEN = "written by the model itself"
 _MOST_ROUNDS = 8
 _PROBE_TOKENS = 16
-# The backward pass costs three forward ones, so it takes a quarter of the rows, but no fewer tokens than these.
-_FEEDBACK_GRADIENT_TOKENS = 16384
-_PRICING_GRADIENT_TOKENS = 4096
+_PRICING_GRADIENT_TOKENS = 4096  # prices alone need gradients on a quarter of the rows, but no fewer tokens than this
 
 
 def pose_problem(model: PreTrainedModel, survey: Survey, names: Names, rules: Rules) -> Problem:
@@ -126,7 +124,7 @@ class Job:
         config = self.config
         most = config.max_samples or _MOST_ROUNDS * config.num_samples
         for_feedback = config.rounding == "feedback"
-        least = -(-(_FEEDBACK_GRADIENT_TOKENS if for_feedback else _PRICING_GRADIENT_TOKENS) // self.seq_len)
+        least = config.num_samples if for_feedback else -(-_PRICING_GRADIENT_TOKENS // self.seq_len)
         gradients = min(config.gradient_samples or max(least, config.num_samples // 4), config.num_samples)
         return Sampling(config.num_samples, most, gradients, self.seq_len, config.seed, config.batch_size, for_feedback)
 

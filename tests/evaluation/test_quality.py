@@ -87,6 +87,13 @@ def test_each_rounding_method_beats_the_simpler_one(quantize, family):
     assert searched < 1.1 * plain
 
 
+def test_gradients_on_some_rows_still_give_feedback_rounding(quantize):
+    uniform = {"bits": [3], "group_sizes": [64], "num_samples": 24, **HELD_OUT}
+    runs = quantize("granitemoe", gradient_samples=4, **uniform), quantize("granitemoe", rounding="rtn", **uniform)
+    fed_back, plain = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
+    assert fed_back < 0.5 * plain
+
+
 def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize):
     summary = quantize("llama", max_kl=0.004, **HELD_OUT | {"eval_samples": 16}).hf_quantizer.outcome.summary
     assert 1 <= len(summary["max_kl_search"]) <= 3

@@ -24,6 +24,7 @@ class Statistics:
     gradient_tokens: Tensor | None = None
     output_energy: Tensor | None = None  # Σ δ² a row
     weighted_inputs: Tensor | None = None  # Σ t·x² a column
+    token_energy: Tensor | None = None  # t for each token, row after row; only if all rows had a backward pass
     column_discount: Tensor | None = None  # the share of each column's error that feedback can't absorb
     row_discount: Tensor | None = None
     row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal

@@ -1,12 +1,13 @@
 """Two streams through one block: the float model's, and the one through everything quantized so far."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from hf_mixq.model.stages import Stage, StagedBlock
-from hf_mixq.rounding.hessians import token_scales
+from hf_mixq.rounding.hessians import gradient_scales, token_scales
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,17 @@ class Pair:
 class Twins:
     exact: StagedBlock
     actual: StagedBlock
-    batches: int
+    positions: Sequence[Tensor]  # of each batch's tokens among all calibration tokens
 
-    def pairs(self, stage: Stage) -> Iterator[Pair]:
-        for batch in range(self.batches):
+    def pairs(self, stage: Stage, energies: Sequence[Tensor]) -> Iterator[Pair]:
+        """`energies` are the stage's layers' squared gradient norms by token, if those were measured."""
+        measured = gradient_scales(torch.stack(list(energies)).sum(0)) if energies else None
+        for batch, positions in enumerate(self.positions):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
             owed, states = None, [exact]
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 states.append(exact_residual)
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))
+            scales = token_scales(*states) if measured is None else measured[positions, None].to(actual.device)
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales)

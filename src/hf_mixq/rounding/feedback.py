@@ -11,7 +11,7 @@ from hf_mixq.rounding.grids import Grid, choose_grid, reciprocal
 from hf_mixq.rounding.hessians import Feedback, upper_factor
 from hf_mixq.schemes import Scheme
 
-ROW_DAMPING = 0.4  # heavy, because the covariance comes from few tokens
+ROW_DAMPING = 0.2
 ROW_PASSES = 8
 _COLUMN_BLOCK = 128
 
