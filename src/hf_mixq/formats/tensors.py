@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -48,8 +50,14 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> Tensor:
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)
+        status = self.file.stat()
+        return _opened(self.file, status.st_ino, status.st_ctime_ns, status.st_size).get_tensor(self.key)
+
+
+@lru_cache(maxsize=1)
+def _opened(path: Path, *identity: int) -> Any:
+    """Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor."""
+    return safe_open(path, "pt")
 
 
 def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
