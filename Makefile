@@ -16,7 +16,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	touch $@
 
 run: $(VENV)/.ready
-	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 256 --overwrite
+	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 128 --overwrite
 	$(BIN)/python examples/chat.py out/quickstart
 
 test: $(VENV)/.ready
