@@ -41,7 +41,10 @@ class Walk:
         if not all(self.team.gather(all(map(self.journal.has, range(self.survey.depth))))):
             self._prepare(ends)
         yield None, ends
+        last = max((layer.block or 0 for layer in self.survey.layers if layer.name in self.schemes), default=0)
         for index in track(range(self.survey.depth), "Rounding"):
+            if index > last:
+                self._streams = None
             if rounded := self._recalled(index):
                 self._replay(index, rounded)
             yield index, rounded or self._keep(index, self._block(index))

@@ -17,13 +17,14 @@ TERNARY_PARTS = ("trits", "scales", "negative_scales")
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """[count, n] codes to int32 [⌈count/32⌉·bits, n]: one little-endian bitstream down each column."""
     runs = F.pad(codes, (0, 0, 0, -len(codes) % WORD)).unflatten(0, (-1, WORD))
-    words = torch.zeros(len(runs), bits, codes.shape[1], dtype=torch.int32, device=codes.device)
-    for position in range(WORD):
-        word, shift = divmod(position * bits, WORD)
-        code = runs[:, position].int()
-        words[:, word] |= code << shift
-        if shift + bits > WORD:
-            words[:, word + 1] |= code >> (WORD - shift)
+    words = torch.empty(len(runs), bits, codes.shape[1], dtype=torch.int32, device=codes.device)
+    starts = torch.arange(WORD, dtype=torch.int32, device=codes.device)[:, None] * bits
+    for word in range(bits):
+        first, last = (-(-edge * WORD // bits) for edge in (word, word + 1))  # the codes that start in this word
+        # Their bits don't overlap, so a sum joins them.
+        words[:, word] = (runs[:, first:last].int() << (starts[first:last] % WORD)).sum(1, dtype=torch.int32)
+        if spilled := first * bits - word * WORD:
+            words[:, word] |= runs[:, first - 1] >> (bits - spilled)
     return words.flatten(0, 1)
 
 

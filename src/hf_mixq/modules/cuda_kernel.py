@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.errors import first_line, warn
-from hf_mixq.schemes import Scheme
+from hf_mixq.schemes import WORD, Scheme
 
 _WIDTHS = (2, 4, 8)
 _trusted: dict[tuple[Scheme, torch.dtype, torch.device], bool] = {}
@@ -21,7 +21,8 @@ def _triton(inputs: Tensor, parts: Mapping[str, Tensor], scheme: Scheme) -> Tens
 
 def multiply(inputs: Tensor, parts: Mapping[str, Tensor], scheme: Scheme, plain: Callable[[Tensor], Tensor]) -> Tensor:
     """`parts` are in the GPTQ layout, and `plain` is the reference and the fallback."""
-    if scheme.bits not in _WIDTHS or inputs.requires_grad:
+    # The kernel reads whole words of zero points, and whole blocks of weights, without checking for the end.
+    if scheme.bits not in _WIDTHS or parts["scales"].shape[1] % WORD or inputs.requires_grad:
         return plain(inputs)
     key = (scheme, inputs.dtype, inputs.device)
     if key not in _trusted:

@@ -1,11 +1,13 @@
 """Rounding that hands each error on to the weights not yet rounded: across columns (GPTQ), and across rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hf_mixq.errors import first_line, warn
 from hf_mixq.quantized import Quantized, join_rows
 from hf_mixq.rounding.grids import Grid, choose_grid, reciprocal
 from hf_mixq.rounding.hessians import Feedback, upper_factor
@@ -35,19 +37,41 @@ def round_columns(weight: Tensor, scheme: Scheme, feedback: Feedback) -> Quantiz
 
 
 def _round_block(targets: Tensor, shares: Tensor, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
-    """The sequential heart. All tensors are [..., columns of the block, rows]; `targets` becomes the levels."""
+    """Codes and rounded values. All tensors are [..., columns of the block, rows]."""
     groups = (order // grid.scheme.group_size)[..., None]
     scales, zeros = (values[..., 0].mT.take_along_dim(groups, -2) for values in (grid.scales, grid.zeros))
+    return _fastest_steps(targets.device)(targets, shares, scales, zeros, grid.scheme)
+
+
+@functools.cache
+def _fastest_steps(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
+    if device.type != "cuda":
+        return _plain_steps
+    try:
+        from hf_mixq.rounding.triton_steps import round_block
+
+        steps = functools.partial(round_block, most=_COLUMN_BLOCK)
+        steps(*torch.ones(4, 2, 2, device=device), Scheme(4, 32))
+    except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
+        warn(f"Triton is unusable ({first_line(error)}), so rounding is slower. It needs Linux and a C compiler.")
+        return _plain_steps
+    return steps
+
+
+def _plain_steps(
+    targets: Tensor, shares: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme
+) -> tuple[Tensor, Tensor]:
+    """The sequential heart. `targets` is overwritten."""
     rounded = torch.zeros_like(targets)
     subtract: Callable[..., Tensor] = Tensor.addmm_ if targets.ndim == 2 else Tensor.baddbmm_
     steps = zip(*(tensor.split(1, -2) for tensor in (targets, shares, rounded, scales)), strict=True)
-    if grid.scheme.is_ternary:
+    if scheme.is_ternary:
         for (target, share, result, scale), negative in zip(steps, zeros.split(1, -2), strict=True):
             subtract(target, share, rounded, alpha=-1)
             target.copy_((target > scale / 2).float() - (target < -negative / 2).float())
             torch.mul(target, torch.where(target > 0, scale, negative), out=result)
         return targets + 1, rounded
-    bounds = (reciprocal(scales), -zeros, 2**grid.scheme.bits - 1 - zeros)
+    bounds = (reciprocal(scales), -zeros, 2**scheme.bits - 1 - zeros)
     for (target, share, result, scale), inverse, low, high in zip(
         steps, *(b.split(1, -2) for b in bounds), strict=True
     ):

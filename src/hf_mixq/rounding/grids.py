@@ -52,7 +52,7 @@ def choose_grid(weight: Tensor, scheme: Scheme, importance: Tensor | None = None
         emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
         # A dead channel still gets a little weight: other text may wake it.
         emphasis = emphasis / emphasis.mean(-1, keepdim=True).clamp_min(1e-30) + 1e-4
-    rows = max(1, _PIECE.get(weight.device.type, _LARGE_PIECE) * weight.shape[-2] // weight.numel())
+    rows = max(1, _piece(weight) * weight.shape[-2] // weight.numel())
     scales, zeros = [], []
     for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3):
         found = _ternary(piece, emphasis) if scheme.is_ternary else _integer(piece, scheme, emphasis)
@@ -63,6 +63,10 @@ def choose_grid(weight: Tensor, scheme: Scheme, importance: Tensor | None = None
 
 def round_to_nearest(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Quantized:
     return choose_grid(weight, scheme, importance).nearest(weight)
+
+
+def _piece(weight: Tensor) -> int:
+    return _PIECE.get(weight.device.type, _LARGE_PIECE)
 
 
 def _storable(values: Tensor) -> Tensor:
@@ -86,13 +90,14 @@ def _integer(groups: Tensor, scheme: Scheme, emphasis: Tensor | None) -> tuple[T
         return span, zeros
 
     steps = groups * reciprocal(span)
-    factors = torch.linspace(_SMALLEST_FACTOR[scheme.bits], _LARGEST_FACTOR, _TRIES)
+    factors = torch.linspace(_SMALLEST_FACTOR[scheme.bits], _LARGEST_FACTOR, _TRIES, device=span.device)
     losses = []
-    for factor in factors.tolist():
-        scaled = steps / factor
+    # A small piece tries several factors at once, since each call costs more than its arithmetic.
+    for some in factors.view(-1, *[1] * steps.ndim).split(max(1, _piece(steps) // steps.numel())):
+        scaled = steps / some
         loss = scaled.round().clamp_(*limits).sub_(scaled).square_()
-        losses.append(loss.mul_(emphasis).sum(-1, keepdim=True) * factor**2)
-    return span * factors.to(span.device)[torch.cat(losses, -1).argmin(-1, keepdim=True)], zeros
+        losses.append(loss.mul_(emphasis).sum(-1, keepdim=True) * some**2)
+    return span * factors[torch.cat(losses).min(0).indices], zeros
 
 
 def _ternary(groups: Tensor, emphasis: Tensor | None) -> tuple[Tensor, Tensor]:
