@@ -1,15 +1,20 @@
-"""What each part of the method buys: quantize with one part switched off, and measure the KL on development text."""
+"""What each part of the method buys: quantize with a part switched off or an option changed, and measure the KL."""
 
 import argparse
 import json
+import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from scoring import Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
 from hf_mixq.compression import dense, experts, pairs
+from hf_mixq.config import BUDGETS
 from hf_mixq.model import stages
 from hf_mixq.rounding import feedback, hessians
 
@@ -33,25 +38,42 @@ PATCHES = {
 }
 
 
+def measure(scorer: Scorer, model: str, variant: str, options: dict, folder: Path) -> dict:
+    options, loading = dict(options), {}
+    with ExitStack() as changes:
+        for part in variant.split("+"):
+            name, _, value = part.partition("=")
+            if part == "offloaded":
+                scratch = changes.enter_context(tempfile.TemporaryDirectory())
+                loading = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": scratch}
+            elif value and "." not in name:
+                options[name] = json.loads(value)
+            else:
+                for change in [patch(f"hf_mixq.{name}", json.loads(value))] if value else PATCHES[name]():
+                    changes.enter_context(change)
+        if options.keys().isdisjoint(BUDGETS):
+            options["target_bpw"] = 4.3125
+        config = MixedQuantConfig(**{"num_samples": 32, "evaluate": "max_kl" in options} | options)
+        packed = AutoModelForCausalLM.from_pretrained(model, quantization_config=config, **loading)
+        packed.save_pretrained(folder, overwrite=True)
+    outcome = packed.hf_quantizer.outcome
+    found = {key: outcome.summary[key] for key in ("bpw", "predicted_kl", "histogram")}
+    return {"variant": variant, **scorer.score(folder), **found, "seconds": round(sum(outcome.seconds.values()))}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("variants", nargs="+", help=f"{', '.join(PATCHES)}, or MODULE.CONSTANT=VALUE; join with +")
-    parser.add_argument("--dataset", required=True)
-    parser.add_argument("--development", required=True, help="text that is neither calibration nor the held-out test")
-    parser.add_argument("--options", type=json.loads, default={}, help="more MixedQuantConfig arguments, as JSON")
+    parts = f"{', '.join(PATCHES)}, offloaded, OPTION=JSON or MODULE.CONSTANT=JSON"
+    parser.add_argument("variants", nargs="+", help=f"{parts}; join several with +")
+    parser.add_argument("--texts", type=Path, nargs="+", required=True, help="to tune, never give the held-out test")
+    parser.add_argument("--rows", type=int, default=4, help="rows of 512 tokens from each text")
+    parser.add_argument("--options", type=json.loads, default={}, help="MixedQuantConfig arguments for all, as JSON")
     args = parser.parse_args()
-    options = {"target_bpw": 4.3125, "num_samples": 32, "dataset": args.dataset, "eval_dataset": args.development}
+    scorer = Scorer(args.model, {path.stem: path for path in args.texts}, args.rows)
     for variant in args.variants:
-        for part in variant.split("+"):
-            name, _, value = part.partition("=")
-            for change in [patch(f"hf_mixq.{name}", json.loads(value))] if value else PATCHES[name]():
-                change.start()
-        config = MixedQuantConfig(**options | args.options)
-        outcome = AutoModelForCausalLM.from_pretrained(args.model, quantization_config=config).hf_quantizer.outcome
-        patch.stopall()
-        found = {"variant": variant, "kl": outcome.summary["quality"]["mean_kl_divergence"], **args.options}
-        print(json.dumps(found | {"rounding_seconds": round(outcome.seconds["rounding"])}), flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            print(json.dumps(measure(scorer, args.model, variant, args.options, Path(folder, "out"))), flush=True)
 
 
 if __name__ == "__main__":

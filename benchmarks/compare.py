@@ -10,7 +10,7 @@ from pathlib import Path
 
 import processes
 from matplotlib.figure import Figure
-from scoring import Scorer
+from scoring import DEVICE, Scorer
 
 from hf_mixq.files import file_digest, fingerprint
 from hf_mixq.publish.console import table
@@ -96,8 +96,9 @@ def main() -> None:
     texts = {name: getattr(args, name) for name in DOMAINS}
     scorer = Scorer(args.model, texts, args.rows)
     rows = scorer.rows(args.calibration, args.samples)
-    setup = fingerprint(args.model, args.samples, args.rows, *map(file_digest, (args.calibration, *texts.values())))
-    args.work /= setup[:8]
+    digests = map(file_digest, (args.calibration, *texts.values()))
+    setup = f"{fingerprint(args.model, args.samples, args.rows, *digests)[:8]}-{DEVICE}"
+    args.work /= setup
     args.work.mkdir(parents=True, exist_ok=True)
     (args.work / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row.tolist()}) + "\n" for row in rows))
     kept = json.loads(KEPT.read_text()) if KEPT.exists() else {}
@@ -118,7 +119,7 @@ def main() -> None:
                 kept.setdefault(setup, {})[name] = quality
                 KEPT.write_text(json.dumps(kept, indent=2) + "\n")
         results[name] = result
-    sample = rows[:: max(len(rows) // 8, 1)]
+    sample = rows[:: max(len(rows) // 8, 1)] if DEVICE == "cpu" else rows
     report(results, scorer.forward_seconds(sample) * len(rows) / len(sample))
     plot(results, args.work / "kl.png")
     print(f"The plot is in {args.work / 'kl.png'}")

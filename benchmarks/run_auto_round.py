@@ -24,8 +24,9 @@ def main() -> None:
     args = parser.parse_args()
 
     rows = [json.loads(line)["input_ids"] for line in args.rows.read_text().splitlines()]
+    on_gpu = torch.cuda.is_available()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto" if on_gpu else torch.float32)
     suffix = "" if args.group_size == 128 else f"G{args.group_size}"
     with tempfile.TemporaryDirectory() as folder:
         # AutoScheme reads only text files and drops short rows, so each row gets a tail that it cuts off again.
@@ -46,10 +47,10 @@ def main() -> None:
             iters=args.iters,
             nsamples=len(rows),
             seqlen=len(rows[0]),
-            batch_size=1,
-            amp=False,
+            batch_size=8 if on_gpu else 1,  # its default, which a CPU would take hours for
+            amp=on_gpu,
             enable_torch_compile=False,
-            device_map="cpu",
+            device_map=0 if on_gpu else "cpu",
         ).quantize_and_save(args.output, format="auto_round")
 
 

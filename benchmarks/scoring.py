@@ -15,11 +15,12 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.model.survey import outline
 
 LENGTH = 512
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Scorer:
     def __init__(self, base: str, texts: dict[str, Path], rows: int) -> None:
-        self.model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        self.model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32).to(DEVICE)
         self.encoder = Encoder(AutoTokenizer.from_pretrained(base), self.model.config.vocab_size)
         self.texts = {name: HeldOut(name, False, self.rows(path, rows), ()) for name, path in texts.items()}
         self.references: dict[str, Reference] = {}
@@ -36,8 +37,8 @@ class Scorer:
     def forward_seconds(self, rows: list[torch.Tensor]) -> float:
         """One float forward pass over the rows: the unit for how far a run is from the limit."""
         start = time.perf_counter()
-        for row in rows:
-            self.model(row[None], use_cache=False)
+        for batch in torch.stack(rows).split(2 if DEVICE == "cpu" else 16):
+            self.model(batch.to(DEVICE), use_cache=False).logits[0, 0, 0].item()  # waits for a GPU to finish
         return time.perf_counter() - start
 
     @torch.no_grad()
@@ -45,9 +46,10 @@ class Scorer:
         runners = [Runner(model, outline(model), ActivationStore()) for model in (self.model, hf_mixq.load(folder))]
         self.references = self.references or {name: Reference(runners[0], text) for name, text in self.texts.items()}
         found = {name: reference.judge(runners[1]) for name, reference in self.references.items()}
+        first = next(iter(found.values()))
         return {
             "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors")),
             "kl": {name: round(quality["mean_kl_divergence"], 5) for name, quality in found.items()},
-            "perplexity": round(found["encyclopedia"]["candidate_perplexity"], 3),
-            "float_perplexity": round(found["encyclopedia"]["reference_perplexity"], 3),
+            "perplexity": round(first["candidate_perplexity"], 3),
+            "float_perplexity": round(first["reference_perplexity"], 3),
         }

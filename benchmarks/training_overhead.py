@@ -1,15 +1,18 @@
 """What SensitivityCallback adds to a LoRA training step. It also leaves the statistics, for allocation."""
 
 import argparse
+import json
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback, TrainingArguments
 
 from hf_mixq import SensitivityCallback
+from hf_mixq.calibration.training import read_training_statistics
 from hf_mixq.data.tokens import Encoder, dataset_rows
 
 STEPS, LENGTH, EVERY = 25, 256, 2
@@ -20,7 +23,9 @@ class Clock(TrainerCallback):
         self.ends = []
 
     def on_step_end(self, *_, **__):
-        self.ends.append(time.process_time())
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -40,3 +45,10 @@ with tempfile.TemporaryDirectory() as scratch:
 steps = [later - earlier for earlier, later in zip(clock.ends, clock.ends[1:], strict=False)]
 extra = statistics.median(steps[1::2]) / statistics.median(steps[::2]) - 1
 print(f"A watched step takes {extra:.1%} longer; at the default of one step in four, that is {extra / 4:.1%}.")
+
+# Without the moments, as DynQuant writes them, allocation goes by rank product.
+layers = {
+    name: {"activation_rms_ema": layer.activation_rms, "grad_norm_var": layer.grad_norm_var}
+    for name, layer in read_training_statistics(Path(args.output)).items()
+}
+Path(args.output).with_suffix(".ranks.json").write_text(json.dumps({"schema": "dynquant_stats_v2", "layers": layers}))

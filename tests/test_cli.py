@@ -3,12 +3,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from hf_mixq import MixqError
+from hf_mixq import cli as commands
+from hf_mixq.team import Team
 from tests import tiny
 from tests.publish import loopback
 
@@ -174,3 +177,13 @@ print(sorted({"torch", "transformers", "numpy", "hf_mixq"} & sys.modules.keys())
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--bpw" in output and output.endswith("\n[]\n")
+
+
+@pytest.mark.parametrize(("given", "own"), [({"0": "2GB"}, 2e9), ({"0": "2GB", "1": "3GB"}, 3e9)])
+def test_each_process_keeps_to_its_own_gpu_under_max_memory(monkeypatch, tmp_path, given, own):
+    monkeypatch.setattr(commands, "join_team", lambda: Team(1, 2))
+    for name, value in {"is_available": True, "device_count": 2, "current_device": 1}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    fixed = {"trust_remote_code": False, "dtype": "auto", "device_map": "auto", "offload_folder": tmp_path}
+    with commands._load_options(Namespace(max_memory=given | {"cpu": "1GB"}, **fixed)) as options:
+        assert options["max_memory"] == {1: own, "cpu": 1e9}

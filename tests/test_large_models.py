@@ -117,7 +117,8 @@ def pair(arguments, **second):
     return [start(arguments, RANK=rank, LOCAL_RANK=rank, **meeting, **more) for rank, more in enumerate(({}, second))]
 
 
-def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments, cli, tmp_path):
+def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # as for the pair
     processes = pair(arguments(source("deepseek_v3"), "two"))
     alone = json.loads(cli(*arguments(source("deepseek_v3"), "one"))[1])
     (first, errors), (second, _) = (process.communicate(timeout=300) for process in processes)

@@ -58,6 +58,10 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
             key for key in limits if key != "cpu" and not (isinstance(key, int) and key < torch.cuda.device_count())
         ]:
             raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor the number of a GPU of this machine.")
+        if own_gpu and (sizes := [size for key, size in limits.items() if key != "cpu"]):
+            # Every process is given the same words, but must keep to its own GPU.
+            device = torch.cuda.current_device()
+            limits = {device: limits.get(device, min(sizes))} | ({"cpu": limits["cpu"]} if "cpu" in limits else {})
         options["max_memory"] = limits
     elif own_gpu:
         device = torch.cuda.current_device()

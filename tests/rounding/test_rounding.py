@@ -1,7 +1,9 @@
+import sys
+
 import pytest
 import torch
 
-from hf_mixq.rounding import hessians
+from hf_mixq.rounding import feedback, hessians
 from hf_mixq.rounding.feedback import Rows, round_columns, round_rows
 from hf_mixq.rounding.grids import choose_grid, round_to_nearest
 from hf_mixq.schemes import TERNARY, Scheme
@@ -35,9 +37,9 @@ def test_each_method_beats_the_simpler_one(scheme):
 
 def test_feedback_gives_the_codes_of_textbook_gptq():
     weight, hessian, scheme = torch.randn(8, 192), correlated(192), Scheme(4, 32)
-    feedback = hessians.plan_feedback(hessian)
-    scales = choose_grid(weight, scheme, feedback.importance).scales[..., 0].repeat_interleave(32, 1).double()
-    order, variances = feedback.order, hessian.diag()
+    plan = hessians.plan_feedback(hessian)
+    scales = choose_grid(weight, scheme, plan.importance).scales[..., 0].repeat_interleave(32, 1).double()
+    order, variances = plan.order, hessian.diag()
     damped = (hessian + (hessians.ROUNDING_DAMPING * variances + 0.01 * variances.median()).diag()).double()
     upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
     rest, codes = weight[:, order].double(), torch.zeros(8, 192)
@@ -47,7 +49,7 @@ def test_feedback_gives_the_codes_of_textbook_gptq():
         rest[:, step:] -= ((rest[:, step] - level * scales[:, column]) / upper[step, step])[:, None] * upper[
             step, step:
         ]
-    assert round_columns(weight, scheme, feedback).codes.equal(codes.to(torch.uint8))
+    assert round_columns(weight, scheme, plan).codes.equal(codes.to(torch.uint8))
 
 
 def test_a_batch_rounds_as_its_members_do():
@@ -55,6 +57,26 @@ def test_a_batch_rounds_as_its_members_do():
     together = round_columns(weights, Scheme(3, 32), hessians.plan_feedback(batch))
     for weight, hessian, codes in zip(weights, batch, together.codes, strict=True):
         assert round_columns(weight, Scheme(3, 32), hessians.plan_feedback(hessian)).codes.equal(codes)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.filterwarnings("error:Triton is unusable")
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_the_gpu_kernel_gives_the_codes_of_the_plain_steps(monkeypatch, scheme, batch):
+    weight = torch.randn(*batch, 75, 192, device="cuda")
+    weight[..., 0, :] = 0
+    plan = hessians.plan_feedback(correlated(192).cuda().expand(*batch, -1, -1))
+    fast = round_columns(weight, scheme, plan)
+    monkeypatch.setattr(feedback, "_fastest_steps", lambda _: feedback._plain_steps)
+    # A near tie may fall the other way, and the rest of its row then differs.
+    assert (fast.codes == round_columns(weight, scheme, plan).codes).all(-1).float().mean() > 0.95
+
+
+def test_without_triton_rounding_warns_and_takes_the_plain_steps(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hf_mixq.rounding.triton_steps", None)
+    with pytest.warns(UserWarning, match="Triton is unusable"):
+        assert feedback._fastest_steps.__wrapped__(torch.device("cuda")) is feedback._plain_steps
 
 
 def test_row_feedback_lowers_the_two_sided_error():
