@@ -79,6 +79,14 @@ def test_without_triton_rounding_warns_and_takes_the_plain_steps(monkeypatch):
         assert feedback._fastest_steps.__wrapped__(torch.device("cuda")) is feedback._plain_steps
 
 
+def test_a_kernel_that_skips_the_feedback_is_not_trusted():
+    def without_feedback(targets, shares, *rest):
+        return feedback._plain_steps(targets, 0 * shares, *rest)
+
+    assert feedback._matches_plain_steps(feedback._plain_steps, torch.device("cpu"))
+    assert not feedback._matches_plain_steps(without_feedback, torch.device("cpu"))
+
+
 def test_row_feedback_lowers_the_two_sided_error():
     weight, hessian, covariance = torch.randn(96, 64), correlated(64), correlated(96)
     kept = weight.clone()

@@ -11,7 +11,7 @@ from hf_mixq.errors import first_line, warn
 from hf_mixq.quantized import Quantized, join_rows
 from hf_mixq.rounding.grids import Grid, choose_grid, reciprocal
 from hf_mixq.rounding.hessians import Feedback, upper_factor
-from hf_mixq.schemes import Scheme
+from hf_mixq.schemes import TERNARY, Scheme
 
 ROW_DAMPING = 0.2
 ROW_PASSES = 8
@@ -51,11 +51,24 @@ def _fastest_steps(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]
         from hf_mixq.rounding.triton_steps import round_block
 
         steps = functools.partial(round_block, most=_COLUMN_BLOCK)
-        steps(*torch.ones(4, 2, 2, device=device), Scheme(4, 32))
+        if _matches_plain_steps(steps, device):
+            return steps
+        cause = "its results differ"
     except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
-        warn(f"Triton is unusable ({first_line(error)}), so rounding is slower. It needs Linux and a C compiler.")
-        return _plain_steps
-    return steps
+        cause = first_line(error)
+    warn(f"Triton is unusable ({cause}), so rounding is slower. It needs Linux and a C compiler.")
+    return _plain_steps
+
+
+def _matches_plain_steps(steps: Callable[..., tuple[Tensor, Tensor]], device: torch.device) -> bool:
+    # Quarters add up exactly in any order, and the added eighth keeps every target away from a tie.
+    quarters = (torch.arange(2 * 40 * 40, device=device).view(2, 40, 40) ** 2 % 23 - 11) / 4
+    targets, shares, scales = quarters + 1 / 8, quarters.tril(-1), torch.ones_like(quarters)
+    for scheme, zeros in ((Scheme(4, 32), 8 * scales), (Scheme(TERNARY, 32), 2 * scales)):
+        ours, plain = (way(targets.clone(), shares, scales, zeros, scheme) for way in (steps, _plain_steps))
+        if not all(map(torch.equal, ours, plain)):
+            return False
+    return True
 
 
 def _plain_steps(
