@@ -35,6 +35,14 @@ def test_each_method_beats_the_simpler_one(scheme):
     assert loss(fed_back, hessian) < 0.6 * loss(searched, hessian)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6])
+def test_a_large_weight_whose_channel_outweighs_its_group_comes_out_exact(bits):
+    weight, importance = torch.randn(16, 64), torch.ones(64)
+    weight[:, 5], importance[5] = 10 + torch.rand(16), 1e6
+    rounded = round_to_nearest(weight, Scheme(bits, 64), importance).dequantize()
+    torch.testing.assert_close(rounded[:, 5], weight[:, 5], rtol=1e-3, atol=0)
+
+
 def test_feedback_gives_the_codes_of_textbook_gptq():
     weight, hessian, scheme = torch.randn(8, 192), correlated(192), Scheme(4, 32)
     plan = hessians.plan_feedback(hessian)

@@ -12,7 +12,7 @@ from hf_mixq.progress import track
 from hf_mixq.rounding.grids import round_to_nearest
 from hf_mixq.schemes import Scheme
 
-_SAMPLED_WEIGHTS = 1 << 15
+_SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
 
 
@@ -21,19 +21,20 @@ def weighted_errors(
 ) -> dict[Scheme, float]:
     """Σ rows_i × columns_j × (W − Q)²_ij. `search` weights the scale search; `siblings` share one sample's size."""
     rows, columns = rows.to(weight.device), columns.to(weight.device)
-    sizes = torch.cat([piece.float().square() @ columns for piece in weight.split(4096)])
-    masses = (rows * sizes).double()
-    total = masses.sum()
-    if not total > 0:
+    # A row's error goes with its size, taken by the columns' importance or plainly. By importance alone, the few rows
+    # with an attention sink's huge weights would fill the sample, though they are the ones that round exactly.
+    measures = torch.stack([columns, torch.ones_like(columns)], 1)
+    masses = (rows[:, None] * torch.cat([piece.float().square() @ measures for piece in weight.split(4096)])).double()
+    if not (masses.sum(0) > 0).all():
         return dict.fromkeys(schemes, 0.0)
-    # Rows are drawn at even steps of their mass, so each one's relative error counts the same.
+    chances = (masses / masses.sum(0)).mean(1)
     count = max(_SAMPLED_WEIGHTS // weight.shape[1] // siblings, _LEAST_ROWS)
     if count >= len(weight):
         chosen, shares = torch.arange(len(weight), device=weight.device), rows.double()
     else:
-        points = (torch.arange(count, device=weight.device) + 0.5) / count * total
-        chosen, times = torch.searchsorted(masses.cumsum(0), points).unique(return_counts=True)
-        shares = times.double() / count * total / sizes[chosen]
+        points = (torch.arange(count, device=weight.device) + 0.5) / count
+        chosen, times = torch.searchsorted(chances.cumsum(0), points.double()).unique(return_counts=True)
+        shares = times / count * rows[chosen] / chances[chosen]
     sample = weight[chosen].float()
     search = None if search is None else search.to(weight.device)
     errors = ((round_to_nearest(sample, scheme, search).dequantize() - sample).square() @ columns for scheme in schemes)

@@ -25,6 +25,7 @@ from hf_mixq.pricing.proxies import Costs, with_proxies
 from hf_mixq.progress import track
 from hf_mixq.rounding.grids import round_to_nearest
 from hf_mixq.schemes import Scheme
+from hf_mixq.version import __version__
 
 _ROWS, _LENGTH = 4, 256
 _PROBE_BITS = 4
@@ -49,7 +50,8 @@ def measured_prices(
         for layer in runner.survey.by_block[None]
         if layer.name in predicted.costs
     }
-    folder = cache / "kl" / fingerprint(measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
+    key = fingerprint(__version__, measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
+    folder = cache / "kl" / key
     if (entry := open_entry(folder)) is None:
         with new_entry(folder) as entry:
             entry.facts.update(_divergences(runner, probes, measurement))

@@ -91,13 +91,17 @@ def _integer(groups: Tensor, scheme: Scheme, emphasis: Tensor | None) -> tuple[T
 
     steps = groups * reciprocal(span)
     factors = torch.linspace(_SMALLEST_FACTOR[scheme.bits], _LARGEST_FACTOR, _TRIES, device=span.device)
-    losses = []
+    weighted = steps * emphasis
+    gains, fits = [], []
     # A small piece tries several factors at once, since each call costs more than its arithmetic.
     for some in factors.view(-1, *[1] * steps.ndim).split(max(1, _piece(steps) // steps.numel())):
-        scaled = steps / some
-        loss = scaled.round().clamp_(*limits).sub_(scaled).square_()
-        losses.append(loss.mul_(emphasis).sum(-1, keepdim=True) * some**2)
-    return span * factors[torch.cat(losses).min(0).indices], zeros
+        levels = (steps / some).round_().clamp_(*limits)
+        # Each try gets the least-squares scale for its levels. Where one channel outweighs its group, as in a layer
+        # that feeds an attention sink, that makes its weight exact; no fixed list of factors would.
+        overlap = (levels * weighted).sum(-1, keepdim=True)
+        fits.append(overlap / levels.square_().mul_(emphasis).sum(-1, keepdim=True).clamp_min_(1e-30))
+        gains.append(overlap * fits[-1])
+    return span * torch.cat(fits).gather(0, torch.cat(gains).max(0, keepdim=True).indices)[0], zeros
 
 
 def _ternary(groups: Tensor, emphasis: Tensor | None) -> tuple[Tensor, Tensor]:
