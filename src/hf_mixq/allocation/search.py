@@ -12,7 +12,7 @@ MOST_RUNS = 3
 _AIM = 0.9  # of the limit, which leaves room for the difference between one text and another
 _NEAR_ENOUGH = 0.8
 _LAST_AIM = 0.75  # when no run has passed yet, the last must not miss
-_FIRST_RATIO = 1.3  # of measured to predicted KL, until one has been measured
+_FIRST_RATIO = 1.1  # of measured to predicted KL, until one has been measured
 _PRECISION = 1e-4
 
 

@@ -13,6 +13,10 @@ from hf_mixq.pricing.distortion import layers_to_price, packed_options, weighted
 from hf_mixq.pricing.proxies import Costs, with_proxies
 from hf_mixq.schemes import Scheme
 
+# The sums treat each token's error as independent, and as small as on the calibration text. On development text a
+# dense model lost about this much more than they say, and experts lost less.
+_DENSE_SHORTFALL = 1.35
+
 
 def fisher_prices(runner: Runner, units: Sequence[Unit], measurement: Measurement, rounding: str) -> Prices:
     survey = runner.survey
@@ -24,7 +28,8 @@ def fisher_prices(runner: Runner, units: Sequence[Unit], measurement: Measuremen
             siblings = len(unit.layers) if layer.bank else 1
             found = [_price(weight, packed_options(unit), statistics.get(use), rounding, siblings) for use in uses]
             if known := [price for price in found if price is not None]:
-                costs[layer.name] = {s: sum(p[s] for p in known) / (2 * measurement.gradient_tokens) for s in known[0]}
+                factor = (1.0 if layer.bank else _DENSE_SHORTFALL) / (2 * measurement.gradient_tokens)
+                costs[layer.name] = {scheme: factor * sum(price[scheme] for price in known) for scheme in known[0]}
     return with_proxies("fisher", units, costs)
 
 
