@@ -21,7 +21,7 @@ from hf_mixq.config import MixedQuantConfig, validate
 from hf_mixq.describing import Findings, describe_run
 from hf_mixq.errors import listing, warn
 from hf_mixq.evaluation.reference import Reference
-from hf_mixq.evaluation.texts import DEFAULT_SAMPLES, HeldOut, held_out
+from hf_mixq.evaluation.texts import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
 from hf_mixq.files import file_digest, fingerprint
 from hf_mixq.formats.configs import zero_offset_for
 from hf_mixq.job import Job, Pricing
@@ -115,7 +115,7 @@ def _held_out(job: Job) -> HeldOut | None:
     config = job.config
     if not config.evaluate:
         return None
-    samples = config.eval_samples or DEFAULT_SAMPLES * (2 if config.max_kl else 1)
+    samples = config.eval_samples or (SEARCH_SAMPLES if config.max_kl else DEFAULT_SAMPLES)
     text = held_out(config.eval_dataset, job.encoder, config.eval_text_column, job.seq_len, samples, job.runner.context)
     if config.max_kl:
         text.halves()

@@ -126,7 +126,7 @@ def _add_held_out(parser: argparse.ArgumentParser, aliases: bool = False) -> Non
 
     add(*flags("--eval-dataset", "--dataset"), help="as for calibration; by default the package's own text")
     add(*flags("--eval-text-column", "--text-column"), help="the column that holds the text")
-    add(*flags("--eval-samples", "--num-samples"), type=int, help="rows of it (default 8; 16 with --max-kl)")
+    add(*flags("--eval-samples", "--num-samples"), type=int, help="rows of it (default 8; 32 with --max-kl)")
 
 
 def _add_loading(parser: argparse.ArgumentParser, has_revision: bool = True) -> None:

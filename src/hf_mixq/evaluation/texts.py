@@ -13,6 +13,7 @@ from hf_mixq.errors import MixqError, warn
 
 DEFAULT_NAME = "hf-mixq held-out text v1"
 DEFAULT_SAMPLES = 8
+SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight rows can differ by 30% in KL
 GREEDY_TOKENS = 24
 _RUN = 64  # tokens in a row that two texts share only if one quotes the other
 _WORRYING_OVERLAP = 0.05
