@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 
 import torch
@@ -28,30 +27,29 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto" if on_gpu else torch.float32)
     suffix = "" if args.group_size == 128 else f"G{args.group_size}"
-    with tempfile.TemporaryDirectory() as folder:
-        # AutoScheme reads only text files and drops short rows, so each row gets a tail that it cuts off again.
-        texts = Path(folder, "rows.jsonl")
-        texts.write_text("".join(json.dumps({"text": tokenizer.decode(row + row[:32])}) + "\n" for row in rows))
-        scheme = AutoScheme(
-            avg_bits=args.bpw,
-            options=[f"W{bits}A16{suffix}" for bits in WIDTHS],
-            shared_layers=FUSED,
-            low_gpu_mem_usage=False,
-            low_cpu_mem_usage=False,
-        )
-        AutoRound(
-            model,
-            tokenizer=tokenizer,
-            scheme=scheme,
-            dataset=str(texts),
-            iters=args.iters,
-            nsamples=len(rows),
-            seqlen=len(rows[0]),
-            batch_size=8 if on_gpu else 1,  # its default, which a CPU would take hours for
-            amp=on_gpu,
-            enable_torch_compile=False,
-            device_map=0 if on_gpu else "cpu",
-        ).quantize_and_save(args.output, format="auto_round")
+    # AutoScheme reads only text files and drops short rows, so each row gets a tail that it cuts off again.
+    texts = args.rows.with_name("texts.jsonl")
+    texts.write_text("".join(json.dumps({"text": tokenizer.decode(row + row[:32])}) + "\n" for row in rows))
+    scheme = AutoScheme(
+        avg_bits=args.bpw,
+        options=[f"W{bits}A16{suffix}" for bits in WIDTHS],
+        shared_layers=FUSED,
+        low_gpu_mem_usage=False,
+        low_cpu_mem_usage=False,
+    )
+    AutoRound(
+        model,
+        tokenizer=tokenizer,
+        scheme=scheme,
+        dataset=str(texts),
+        iters=args.iters,
+        nsamples=len(rows),
+        seqlen=len(rows[0]),
+        batch_size=8 if on_gpu else 1,  # its default, which a CPU would take hours for
+        amp=on_gpu,
+        enable_torch_compile=False,
+        device_map=0 if on_gpu else "cpu",
+    ).quantize_and_save(args.output, format="auto_round")
 
 
 if __name__ == "__main__":
