@@ -1,5 +1,6 @@
 """Scores any checkpoint against its base on several held-out texts, the same way for every tool."""
 
+import copy
 import time
 from pathlib import Path
 
@@ -41,9 +42,16 @@ class Scorer:
             self.model(batch.to(DEVICE), use_cache=False).logits[0, 0, 0].item()  # waits for a GPU to finish
         return time.perf_counter() - start
 
+    def _open(self, folder: Path) -> torch.nn.Module:
+        if not (rounded := folder / "rounded.pt").exists():
+            return hf_mixq.load(folder)
+        model = copy.deepcopy(self.model)
+        model.load_state_dict(torch.load(rounded, map_location=DEVICE))
+        return model
+
     @torch.no_grad()
     def score(self, folder: Path) -> dict:
-        runners = [Runner(model, outline(model), ActivationStore()) for model in (self.model, hf_mixq.load(folder))]
+        runners = [Runner(model, outline(model), ActivationStore()) for model in (self.model, self._open(folder))]
         self.references = self.references or {name: Reference(runners[0], text) for name, text in self.texts.items()}
         found = {name: reference.judge(runners[1]) for name, reference in self.references.items()}
         first = next(iter(found.values()))
