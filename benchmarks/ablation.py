@@ -13,6 +13,7 @@ from scoring import Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
+from hf_mixq.calibration import swapping
 from hf_mixq.compression import dense, experts, pairs
 from hf_mixq.config import BUDGETS
 from hf_mixq.model import stages
@@ -31,6 +32,7 @@ PATCHES = {
     "full": list,
     "no-row-feedback": lambda: [patch.object(dense, "Rows", without_row_covariance)],
     "no-token-weights": lambda: [patch.object(pairs, "gradient_scales", torch.ones_like)],
+    "no-swap": lambda: [patch.object(swapping, "SWAPPED_SHARE", 0.0)],
     "no-residual": lambda: [patch.object(stages, "_with_residual", lambda stage, *_: stage)],
     "no-move": lambda: [patch.object(hessians, "MOVE_SHARE", 0.0)],
     "no-expert-pool": lambda: [patch.object(experts, "POOL_TOKENS_A_COLUMN", 1e-3)],

@@ -3,23 +3,22 @@
 import argparse
 import json
 import shutil
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import processes
-from matplotlib.figure import Figure
+from reporting import DOMAINS, RIVALS, plot, print_ratios, print_table
 from scoring import DEVICE, Scorer
 
 from hf_mixq.files import file_digest, fingerprint
-from hf_mixq.publish.console import table
 
 HERE = Path(__file__).parent
 KEPT = HERE / "auto_round_quality.json"  # a tuned run takes about half an hour, and its quality doesn't change
-DOMAINS = ("encyclopedia", "chat", "code", "multilingual")
-METHODS = ("feedback", "imatrix", "auto-round-tuned", "auto-round-untuned")
-RIVALS = {"feedback": "auto-round-tuned", "imatrix": "auto-round-untuned"}
+METHODS = (*RIVALS, "auto-round-tuned", "auto-round-untuned", "gptq")
+RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in METHODS[:-1] if not method.endswith("-mkl")]
+# Our command line held to torch's default matrix products, which are auto-round's.
+ON_MKL = "import hf_mixq.products as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
 
 
 def parse() -> argparse.Namespace:
@@ -30,65 +29,38 @@ def parse() -> argparse.Namespace:
     parser.set_defaults(code=Path(argparse.__file__))
     parser.add_argument("--samples", type=int, default=32, help="calibration rows of 512 tokens")
     parser.add_argument("--rows", type=int, default=4, help="held-out rows of 512 tokens a domain")
-    parser.add_argument("--runs", nargs="+", default=[f"{m}:{b}" for b in (3.5, 4.3125, 5.0) for m in METHODS])
+    parser.add_argument("--runs", nargs="+", metavar="METHOD:BPW", help=f"methods: {', '.join(METHODS)}")
+    parser.add_argument("--gptq-python", help="a Python with llmcompressor, for the run gptq:4.3125")
     parser.add_argument("--time-peer", action="store_true", help="run auto-round even where its quality is kept")
     parser.add_argument("--work", type=Path, default=Path("out/bench"), help="finished runs in it are not repeated")
-    return parser.parse_args()
+    args = parser.parse_args()
+    args.runs = args.runs or RUNS + ["gptq:4.3125"] * bool(args.gptq_python)
+    for method, _, bpw in (name.partition(":") for name in args.runs):
+        if method not in METHODS or not bpw:
+            parser.error(f"--runs takes METHOD:BPW, with a method from {', '.join(METHODS)}")
+        if method == "gptq" and not args.gptq_python:
+            parser.error("a gptq run needs --gptq-python")
+    return args
+
+
+def command_for(args: argparse.Namespace, method: str, cache: str) -> list[object]:
+    rows = args.work / "rows.jsonl"
+    if method == "gptq":
+        return [args.gptq_python, HERE / "run_gptq.py", args.model, "--rows", rows]
+    if method not in RIVALS:
+        steps = 0 if method.endswith("untuned") else 200
+        return [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows, "--iters", steps]
+    start = ["-c", ON_MKL] if method.endswith("-mkl") else ["-m", "hf_mixq"]
+    options = {"best": ["--written-samples", 3 * args.samples], "imatrix": ["--rounding", "imatrix"]}
+    common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache]
+    return [sys.executable, *start, "quantize", args.model, *common, *options.get(method.removesuffix("-mkl"), [])]
 
 
 def quantize(args: argparse.Namespace, method: str, bpw: str, folder: Path) -> dict:
-    rows = args.work / "rows.jsonl"
+    shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:
-        if method in RIVALS:
-            command = [sys.executable, "-m", "hf_mixq", "quantize", args.model, "--rounding", method, "--dataset", rows]
-            command += ["--num-samples", args.samples, "--cache-dir", cache]
-        else:
-            command = [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows]
-            command += ["--iters", 0 if method.endswith("untuned") else 200]
-        shutil.rmtree(folder, ignore_errors=True)
-        return processes.run([*command, "--bpw", bpw, "-o", folder], Path(f"{folder}.log"), AR_AUTO_SCHEME_CACHE=cache)
-
-
-def mean_kl(result: dict) -> float:
-    return statistics.fmean(result["kl"].values())
-
-
-def report(results: dict[str, dict], forward: float) -> None:
-    rows = [("Run", "MB", *DOMAINS, "Mean KL", "Perplexity", "Seconds", "Forward passes", "Peak MB")]
-    for name, result in results.items():
-        cost = ("",) * 3
-        if "seconds" in result:
-            cost = (
-                f"{result['seconds']:.0f}",
-                f"{result['seconds'] / forward:.1f}",
-                f"{result['peak_bytes'] / 1e6:.0f}",
-            )
-        divergences = (f"{value:.4f}" for value in (*result["kl"].values(), mean_kl(result)))
-        rows.append((name, f"{result['bytes'] / 1e6:.1f}", *divergences, result["perplexity"], *cost))
-    print(table(rows))
-    for name, ours in results.items():
-        method, bpw = name.split(":")
-        if theirs := results.get(f"{RIVALS.get(method)}:{bpw}"):
-            line = f"{name} against {RIVALS[method]}: {mean_kl(ours) / mean_kl(theirs):.2f} × the KL"
-            if "seconds" in ours and "seconds" in theirs:
-                line += f", {theirs['seconds'] / ours['seconds']:.1f} × as fast"
-                line += f", {ours['peak_bytes'] / theirs['peak_bytes']:.2f} × the peak memory"
-            print(line)
-
-
-def plot(results: dict[str, dict], path: Path) -> None:
-    figure = Figure(figsize=(6.4, 4), dpi=110, layout="constrained")
-    axes = figure.add_subplot(xlabel="bits a weight", ylabel="held-out KL, mean of four domains", yscale="log")
-    for method in METHODS:
-        points = sorted(
-            (float(name.split(":")[1]), mean_kl(r)) for name, r in results.items() if name.startswith(method)
-        )
-        if points:
-            label = f"hf-mixq, {method}" if method in RIVALS else method
-            axes.plot(*zip(*points, strict=True), "o-" if method in RIVALS else "s--", label=label)
-    axes.grid(alpha=0.3, which="both")
-    axes.legend()
-    figure.savefig(path)
+        command = [*command_for(args, method, cache), "--bpw", bpw, "-o", folder]
+        return processes.run(command, Path(f"{folder}.log"), AR_AUTO_SCHEME_CACHE=cache)
 
 
 def main() -> None:
@@ -120,7 +92,8 @@ def main() -> None:
                 KEPT.write_text(json.dumps(kept, indent=2) + "\n")
         results[name] = result
     sample = rows[:: max(len(rows) // 8, 1)] if DEVICE == "cpu" else rows
-    report(results, scorer.forward_seconds(sample) * len(rows) / len(sample))
+    print_table(results, scorer.forward_seconds(sample) * len(rows) / len(sample))
+    print_ratios(results)
     plot(results, args.work / "kl.png")
     print(f"The plot is in {args.work / 'kl.png'}")
 

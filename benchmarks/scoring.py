@@ -14,6 +14,7 @@ from hf_mixq.evaluation.texts import HeldOut
 from hf_mixq.model.activations import ActivationStore
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.survey import outline
+from hf_mixq.products import fast_products
 
 LENGTH = 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,6 +36,7 @@ class Scorer:
         return [torch.tensor(self.encoder.tokenizer(piece)["input_ids"][:LENGTH]) for piece in pieces]
 
     @torch.no_grad()
+    @fast_products()
     def forward_seconds(self, rows: list[torch.Tensor]) -> float:
         """One float forward pass over the rows: the unit for how far a run is from the limit."""
         start = time.perf_counter()
@@ -50,6 +52,7 @@ class Scorer:
         return model
 
     @torch.no_grad()
+    @fast_products()
     def score(self, folder: Path) -> dict:
         runners = [Runner(model, outline(model), ActivationStore()) for model in (self.model, self._open(folder))]
         self.references = self.references or {name: Reference(runners[0], text) for name, text in self.texts.items()}

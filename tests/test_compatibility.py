@@ -19,7 +19,7 @@ from hf_mixq_cli.arguments import build_parser
 FIXTURES = Path(__file__).with_name("fixtures") / "0.1.0"
 ARGUMENTS = {
     "MixedQuantConfig": "target_bpw target_size max_kl plan runtime tensor_parallel bits group_sizes overrides "
-    "modules_to_not_convert floors dataset text_column num_samples max_samples gradient_samples "
+    "modules_to_not_convert floors dataset text_column num_samples written_samples max_samples gradient_samples "
     "seq_len batch_size seed evaluate "
     "eval_dataset eval_text_column eval_samples tokenizer trust_remote_code sensitivity rounding imatrix cache_dir",
     "SensitivityCallback": "path every",
@@ -29,7 +29,8 @@ ARGUMENTS = {
 }
 OUTPUT = "output overwrite"
 CANDIDATES = "runtime tensor-parallel bits group-sizes override skip floors sensitivity rounding"
-CALIBRATION = "dataset text-column num-samples max-samples gradient-samples seq-len batch-size seed cache-dir revision"
+SAMPLES = "num-samples written-samples max-samples gradient-samples"
+CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir revision"
 HELD_OUT = "eval-dataset eval-text-column eval-samples"
 LOADING = "tokenizer dtype device-map max-memory offload-folder trust-remote-code"
 FLAGS = {

@@ -34,6 +34,8 @@ def test_the_budget_is_four_and_a_half_bits_unless_another_is_given():
         ({"seq_len": 1}, "at least 2"),
         ({"seed": 2**32}, "at most 4294967295"),
         ({"max_samples": 4}, "at least 128"),
+        ({"written_samples": 4}, "raise num_samples"),
+        ({"written_samples": -1, "dataset": ["a"]}, "at least 0"),
         ({"trust_remote_code": "false"}, "must be a bool"),
         ({"dataset": "wikitext"}, "Did you mean 'wikitext2'"),
         ({"dataset": "data/missing.jsonl"}, "is not a file"),

@@ -25,6 +25,7 @@ from hf_mixq.formats.checkpoints import require_output
 from hf_mixq.inspecting import summarize
 from hf_mixq.model.opening import explained, open_model, read_config
 from hf_mixq.model.source import refuse_quantized
+from hf_mixq.products import fast_products
 from hf_mixq.publish import console
 from hf_mixq.saving import push_to_hub
 from hf_mixq.sizes import parse_size
@@ -114,6 +115,7 @@ def _plan(args: Namespace) -> Result:
 
 
 @torch.no_grad()
+@fast_products()
 def _imatrix(args: Namespace) -> Result:
     output = Path(args.output).expanduser()
     require_new_file(output, args.overwrite)

@@ -17,9 +17,11 @@ from hf_mixq.model.opening import explained, open_model, read_config
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.source import load_tokenizer, refuse_quantized
 from hf_mixq.model.survey import outline
+from hf_mixq.products import fast_products
 
 
 @torch.no_grad()
+@fast_products()
 def compare(
     checkpoint: str,
     base: str,

@@ -52,6 +52,7 @@ class MixedQuantConfig(QuantizationConfigMixin):
         dataset: Any = None,
         text_column: str | None = None,
         num_samples: int = 128,
+        written_samples: int = 0,
         max_samples: int | None = None,
         gradient_samples: int | None = None,
         seq_len: int = 512,
@@ -84,6 +85,7 @@ class MixedQuantConfig(QuantizationConfigMixin):
         self.modules_to_not_convert = _list(modules_to_not_convert)
         self.dataset, self.text_column = dataset, text_column
         self.num_samples, self.max_samples, self.seq_len = num_samples, max_samples, seq_len
+        self.written_samples = written_samples
         self.gradient_samples, self.batch_size, self.seed = gradient_samples, batch_size, seed
         self.evaluate, self.eval_dataset = evaluate, eval_dataset
         self.eval_text_column, self.eval_samples = eval_text_column, eval_samples
@@ -154,6 +156,7 @@ def validate(config: MixedQuantConfig) -> None:
         raise MixqError(f"{' and '.join(given)} are both set. Give only one of {', '.join(BUDGETS)}.")
     least = {
         "num_samples": 1,
+        "written_samples": 0,
         "seq_len": 2,
         "seed": 0,
         "tensor_parallel": 1,
@@ -188,6 +191,8 @@ def validate(config: MixedQuantConfig) -> None:
             require_dataset(getattr(config, name), name)
         elif getattr(config, column) is not None:
             raise MixqError(f"{column} names a column of {name}, which is not set. Give both, or neither.")
+    if config.written_samples and config.dataset is None:
+        raise MixqError("written_samples adds to a dataset. Without one, all text is written: raise num_samples.")
     if not isinstance(config.tokenizer, str | os.PathLike | None) and not hasattr(config.tokenizer, "save_pretrained"):
         raise MixqError(f"tokenizer must be a name, a folder or a tokenizer, not a {type(config.tokenizer).__name__}.")
     rules_of(config)

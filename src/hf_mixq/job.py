@@ -1,7 +1,9 @@
 """Everything that is settled, and can be refused, before the long work: then measuring and pricing."""
 
+import itertools
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +18,9 @@ from hf_mixq.allocation.plans import Prices, Problem
 from hf_mixq.allocation.runtimes import head_split_objection
 from hf_mixq.allocation.units import Rules, build_units
 from hf_mixq.calibration.cache import cache_root
-from hf_mixq.calibration.measuring import Sampling, Supply, measure
+from hf_mixq.calibration.measuring import Sampling, measure
 from hf_mixq.calibration.statistics import Measurement
+from hf_mixq.calibration.supply import Supply, blended
 from hf_mixq.calibration.training import TrainedLayer, read_training_statistics
 from hf_mixq.calibration.writing import written_rows
 from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
@@ -38,7 +41,7 @@ from hf_mixq.team import join_team
 SELF_WRITTEN = "written by the model itself"
 _MOST_ROUNDS = 8
 _PROBE_TOKENS = 16
-_PRICING_GRADIENT_TOKENS = 4096  # prices alone need gradients on a quarter of the rows, but no fewer tokens than this
+_LEAST_GRADIENT_TOKENS = 4096  # a quarter of the rows go through the backward pass, but no fewer tokens than this
 
 
 def pose_problem(model: PreTrainedModel, survey: Survey, names: Names, rules: Rules) -> Problem:
@@ -117,33 +120,47 @@ class Job:
 
     @property
     def dataset_name(self) -> str:
-        return SELF_WRITTEN if self.config.dataset is None else describe(self.config.dataset)
+        if self.config.dataset is None:
+            return SELF_WRITTEN
+        added = f" and {self.config.written_samples} rows {SELF_WRITTEN}" if self.config.written_samples else ""
+        return describe(self.config.dataset) + added
 
     @cached_property
     def sampling(self) -> Sampling:
         config = self.config
-        most = config.max_samples or _MOST_ROUNDS * config.num_samples
+        count = config.num_samples + config.written_samples
+        most = self._most_given + config.written_samples
         for_feedback = config.rounding == "feedback"
-        least = config.num_samples if for_feedback else -(-_PRICING_GRADIENT_TOKENS // self.seq_len)
-        gradients = min(config.gradient_samples or max(least, config.num_samples // 4), config.num_samples)
-        return Sampling(config.num_samples, most, gradients, self.seq_len, config.seed, config.batch_size, for_feedback)
+        least = -(-_LEAST_GRADIENT_TOKENS // self.seq_len)
+        gradients = min(config.gradient_samples or max(least, count // 4), count)
+        return Sampling(count, most, gradients, self.seq_len, config.seed, config.batch_size, for_feedback)
+
+    @property
+    def _most_given(self) -> int:
+        return self.config.max_samples or _MOST_ROUNDS * self.config.num_samples
+
+    def _written(self, count: int) -> Iterator[Tensor]:
+        where: dict[str, Any] = {"identity": self.identity, "cache": self.cache, "team": self.team}
+        return written_rows(self.runner, self.encoder, count=count, length=self.seq_len, seed=self.config.seed, **where)
 
     @cached_property
-    def supply(self) -> Supply:
+    def _given(self) -> Supply:
+        """The rows that `num_samples` counts."""
         config, length = self.config, self.seq_len
         if config.dataset is None:
-            where: dict[str, Any] = {"identity": self.identity, "cache": self.cache, "team": self.team}
-            return Supply(
-                written_rows(
-                    self.runner, self.encoder, count=config.num_samples, length=length, seed=config.seed, **where
-                )
-            )
-        most = self.sampling.max_samples if any(layer.bank for layer in self.survey.layers) else config.num_samples
+            return Supply(self._written(config.num_samples))
+        most = self._most_given if any(layer.bank for layer in self.survey.layers) else config.num_samples
         return Supply(
             dataset_rows(
                 config.dataset, self.encoder, column=config.text_column, length=length, most=most, seed=config.seed
             )
         )
+
+    @cached_property
+    def supply(self) -> Supply:
+        if not (added := self.config.written_samples):
+            return self._given
+        return Supply(blended(self._given, self.config.num_samples, itertools.islice(self._written(added), added)))
 
     def verify(self) -> None:
         """Fails early for an architecture that can't be replayed."""
@@ -152,20 +169,21 @@ class Job:
 
     def first_rows(self) -> list[Tensor]:
         wanted = self.config.num_samples
-        rows = self.supply.first(wanted)
+        rows = self._given.first(wanted)
         tokens = sum(map(len, rows))
         if not rows:
             raise MixqError(
-                f"dataset ({self.dataset_name}) holds no text. Give some, or leave it out and the model writes its own."
+                f"dataset ({describe(self.config.dataset)}) holds no text. Give some, or leave it out and the model "
+                "writes its own."
             )
-        if min(len(rows), wanted) < self.team.size:
-            raise MixqError(f"{len(rows)} samples can't be shared by {self.team.size} processes. Give more samples.")
+        if (count := len(rows) + self.config.written_samples) < self.team.size:
+            raise MixqError(f"{count} samples can't be shared by {self.team.size} processes. Give more samples.")
         if tokens < wanted * self.seq_len:
             warn(
                 f"The dataset gives {tokens} tokens in {len(rows)} samples, where {wanted} × {self.seq_len} = "
                 f"{wanted * self.seq_len} were asked for. Quality may suffer."
             )
-        return rows
+        return self.supply.first(self.sampling.num_samples)
 
     def measure(self) -> Measurement:
         return measure(self.runner, self.supply, self.sampling, self.identity, self.cache, self.team)

@@ -27,6 +27,7 @@ from hf_mixq.formats.configs import zero_offset_for
 from hf_mixq.job import Job, Pricing
 from hf_mixq.model.source import Source
 from hf_mixq.model.surgery import install, packed_modules, unfuse_experts
+from hf_mixq.products import fast_products
 from hf_mixq.progress import Stopwatch
 from hf_mixq.saving import Recipe
 from hf_mixq.version import __version__
@@ -45,6 +46,7 @@ class Outcome:
 
 
 @torch.no_grad()
+@fast_products()
 def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -> Outcome:
     """Packs `model` in place."""
     watch = Stopwatch()
@@ -62,10 +64,10 @@ def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -
     with watch("reading or writing text"):
         if measures:
             job.first_rows()
-            text = text and text.apart_from(job.supply.first(config.num_samples))
+            text = text and text.apart_from(job.supply.first(job.sampling.num_samples))
     with watch("measuring"):
         measurement = job.measure() if measures else None
-        if text and measurement and len(rows := measurement.rows()) > config.num_samples:
+        if text and measurement and len(rows := measurement.rows()) > job.sampling.num_samples:
             text = text.apart_from(rows)
     with watch("allocating"):
         pricing = job.price(problem, measurement) if measurement else None
@@ -74,7 +76,8 @@ def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -
         elif budget:
             plan = problem.plan([unit.options[0] for unit in problem.units], target=budget.target)
 
-    rounder = _Rounder(job, Method(config.rounding, measurement, config.seed, imported.importance if imported else {}))
+    importance = imported.importance if imported else {}
+    rounder = _Rounder(job, Method(config.rounding, measurement, config.seed, job.encoder.ordinary, importance))
     try:
         search: list[dict[str, Any]] = []
         if config.max_kl:

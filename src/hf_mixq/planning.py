@@ -19,6 +19,7 @@ from hf_mixq.model.naming import Names
 from hf_mixq.model.opening import empty_model, explained, open_model, read_config
 from hf_mixq.model.source import refuse_quantized
 from hf_mixq.model.survey import survey_model
+from hf_mixq.products import fast_products
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
 from hf_mixq.schemes import Scheme
@@ -35,6 +36,7 @@ def open_job(model: str, config: MixedQuantConfig, **load_options: Any) -> Job:
 
 
 @torch.no_grad()
+@fast_products()
 def plan(
     model: str | os.PathLike[str],
     bpw: Iterable[float] | float | None = None,
@@ -128,7 +130,7 @@ def _dry_run(
     problem = pose_problem(model, survey, Names({}, {}, []), rules_of(config))
     least, most = problem.byte_range
     budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
-    hidden = config.num_samples * config.seq_len * text.hidden_size
+    hidden = (config.num_samples + config.written_samples) * config.seq_len * text.hidden_size
     return {
         "schema": "hf_mixq_dry_run_v1",
         "model": Path(name).resolve().name if Path(name).exists() else name,

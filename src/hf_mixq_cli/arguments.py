@@ -110,6 +110,7 @@ def _add_calibration(parser: argparse.ArgumentParser) -> None:
     )
     add("--text-column", help="the column that holds the text")
     add("--num-samples", type=int, help="rows of calibration text (default 128)")
+    add("--written-samples", type=int, help="rows that the model writes and adds to --dataset's, for a lower KL")
     add("--max-samples", type=int, help="most rows while experts lack coverage (default 8 × --num-samples)")
     add("--gradient-samples", type=int, help="rows that gradients are taken on; fewer are faster and less exact")
     add("--seq-len", type=int, help="tokens a row (default 512)")

@@ -35,6 +35,14 @@ def test_a_template_that_refuses_a_chat_is_quoted():
         encoder_with("{{ raise_exception('Roles must alternate') }}").encode(CHAT, "line 3")
 
 
+def test_ordinary_tokens_are_those_of_the_model_that_are_not_markers():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<image>"])
+    markers = {*tokenizer.all_special_ids, len(tokenizer) - 1}
+    assert set(Encoder(tokenizer, 10_000).ordinary.tolist()) == set(range(len(tokenizer))) - markers
+    assert Encoder(tokenizer, 50).ordinary.max() == 49
+
+
 def test_the_package_has_64_different_prompts(encoder):
     assert len(set(map(tuple, packaged("prompts.jsonl", encoder, as_prompt=True)))) == 64
 

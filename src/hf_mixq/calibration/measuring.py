@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from hf_mixq.calibration.cache import Entry, new_entry, open_entry
 from hf_mixq.calibration.fisher import BackwardPass, Batch
 from hf_mixq.calibration.imatrix import Sums, collect_imatrix
 from hf_mixq.calibration.statistics import Measurement, coverage, flatten, is_covered, part_name
+from hf_mixq.calibration.supply import Supply
 from hf_mixq.data.tokens import batch_indices, stacked, token_positions
 from hf_mixq.errors import MixqError, warn
 from hf_mixq.files import fingerprint, remove
@@ -36,18 +37,6 @@ class Sampling:
     seed: int
     batch_size: int | None
     for_feedback: bool
-
-
-class Supply:
-    """Calibration rows, read or written only when they are first asked for."""
-
-    def __init__(self, rows: Iterator[Tensor]) -> None:
-        self._source = rows
-        self._rows: list[Tensor] = []
-
-    def first(self, count: int) -> list[Tensor]:
-        self._rows += itertools.islice(self._source, max(count - len(self._rows), 0))
-        return self._rows[:count]
 
 
 def digest(rows: Sequence[Tensor]) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-LABELS, WRITING = 0, 1
+LABELS, WRITING, SWAPPING = 0, 1, 2
 
 
 def uniforms(seed: int, purpose: int, sample: int, count: int) -> Tensor:

@@ -1,7 +1,7 @@
 """How to round, and the rounding that needs no activations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ from hf_mixq.schemes import Scheme
 class Method:
     rounding: str
     measurement: Measurement | None
-    seed: int = 0
-    importance: Mapping[str, Tensor] = field(default_factory=dict)  # from another tool; it goes before our own
+    seed: int
+    ordinary_tokens: Tensor
+    importance: Mapping[str, Tensor]  # from another tool; it goes before our own
 
     def statistics(self, survey: Survey, block: int | None) -> dict[str, Statistics]:
         return self.measurement.of_block(block, survey.by_block[block]) if self.measurement else {}

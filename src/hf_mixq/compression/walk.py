@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from torch import Tensor, nn
 
 from hf_mixq.calibration.statistics import Statistics
+from hf_mixq.calibration.swapping import with_unseen_tokens
 from hf_mixq.compression.dense import round_dense
 from hf_mixq.compression.experts import ExpertRounder
 from hf_mixq.compression.method import Method
@@ -65,6 +66,7 @@ class Walk:
         if self.method.rounding == "autoround":
             self._tuned = tune(self.runner, self.schemes, rows, self.method.seed)
         elif self.method.rounding == "feedback":
+            rows = with_unseen_tokens(rows, self.method.ordinary_tokens, self.method.seed)
             groups = batch_indices(rows, self.team.share(range(len(rows))), measurement.batch_size)
             batches, self._positions = stacked(rows, groups), token_positions(rows, groups)
             with self.runner.trunk() as trunk:

@@ -32,6 +32,13 @@ class Encoder:
         """The token that this tokenizer starts every text with, if it does."""
         return [token for token in self.tokenizer("a")["input_ids"][:1] if token == self.tokenizer.bos_token_id]
 
+    @cached_property
+    def ordinary(self) -> Tensor:
+        """The ids of all tokens that are text, and not markers such as a chat's roles or an image's place."""
+        markers = {*self.tokenizer.all_special_ids, *getattr(self.tokenizer, "added_tokens_decoder", ())}
+        known = range(min(len(self.tokenizer), self.vocabulary))
+        return torch.tensor([token for token in known if token not in markers], dtype=torch.long)
+
     def encode(self, document: Document, where: str, as_prompt: bool = False) -> list[int]:
         if isinstance(document, list):
             ids = document

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.errors import first_line, warn
+from hf_mixq.products import small_products
 from hf_mixq.quantized import Quantized, join_rows
 from hf_mixq.rounding.grids import Grid, choose_grid, reciprocal
 from hf_mixq.rounding.hessians import Feedback, upper_factor
@@ -40,7 +41,8 @@ def _round_block(targets: Tensor, shares: Tensor, grid: Grid, order: Tensor) -> 
     """Codes and rounded values. All tensors are [..., columns of the block, rows]."""
     groups = (order // grid.scheme.group_size)[..., None]
     scales, zeros = (values[..., 0].mT.take_along_dim(groups, -2) for values in (grid.scales, grid.zeros))
-    return _fastest_steps(targets.device)(targets, shares, scales, zeros, grid.scheme)
+    with small_products():
+        return _fastest_steps(targets.device)(targets, shares, scales, zeros, grid.scheme)
 
 
 @functools.cache

@@ -1,0 +1,68 @@
+"""Prints and plots what `compare.py` measured. Results are keyed by METHOD:BPW."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from hf_mixq.publish.console import table
+
+DOMAINS = ("encyclopedia", "chat", "code", "multilingual")
+RIVALS = {
+    "default": "auto-round-tuned",
+    "default-mkl": "auto-round-tuned",
+    "best": "auto-round-tuned",
+    "imatrix": "auto-round-untuned",
+    "imatrix-mkl": "auto-round-untuned",
+}
+_LINES = {
+    "auto-round-untuned": ("auto-round, untuned", "s--"),
+    "auto-round-tuned": ("auto-round, tuned", "s--"),
+    "gptq": ("GPTQ", "D"),
+    "imatrix": ('hf-mixq, rounding="imatrix"', "o-"),
+    "default": ("hf-mixq", "o-"),
+    "best": ("hf-mixq, written_samples", "o-"),
+}
+
+
+def mean_kl(result: dict, domains: tuple[str, ...] = DOMAINS[:3]) -> float:
+    """Multilingual text loses several times as much as the others, and would decide a mean of all four."""
+    return statistics.fmean(result["kl"][domain] for domain in domains)
+
+
+def print_table(results: Mapping[str, dict], forward_seconds: float) -> None:
+    rows = [("Run", "MB", *DOMAINS, "KL", "Perplexity", "Seconds", "Forward passes", "Peak MB")]
+    for name, result in results.items():
+        cost = ("",) * 3
+        if seconds := result.get("seconds"):
+            cost = (f"{seconds:.0f}", f"{seconds / forward_seconds:.1f}", f"{result['peak_bytes'] / 1e6:.0f}")
+        divergences = (f"{value:.4f}" for value in (*result["kl"].values(), mean_kl(result)))
+        rows.append((name, f"{result['bytes'] / 1e6:.1f}", *divergences, result["perplexity"], *cost))
+    print(table(rows))
+
+
+def print_ratios(results: Mapping[str, dict]) -> None:
+    for name, ours in results.items():
+        method, bpw = name.split(":")
+        if theirs := results.get(f"{RIVALS.get(method)}:{bpw}"):
+            line = f"{name} against {RIVALS[method]}: {mean_kl(ours) / mean_kl(theirs):.2f} × the KL"
+            line += f" ({mean_kl(ours, DOMAINS) / mean_kl(theirs, DOMAINS):.2f} × with multilingual text)"
+            if "seconds" in ours and "seconds" in theirs:
+                line += f", {theirs['seconds'] / ours['seconds']:.1f} × as fast"
+                line += f", {ours['peak_bytes'] / theirs['peak_bytes']:.2f} × the peak memory"
+            print(line)
+
+
+def plot(results: Mapping[str, dict], path: Path) -> None:
+    figure = Figure(figsize=(6.4, 4), dpi=110, layout="constrained")
+    axes = figure.add_subplot(xlabel="checkpoint size, MB", ylabel="held-out KL", yscale="log")
+    for method, (label, style) in _LINES.items():
+        runs = [result for name, result in results.items() if name.split(":")[0] == method]
+        if points := sorted((result["bytes"] / 1e6, mean_kl(result)) for result in runs):
+            axes.plot(*zip(*points, strict=True), style, label=label)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_yticks([tick for tick in (0.02, 0.05, 0.1, 0.2, 0.5, 1) if axes.viewLim.containsy(tick)])
+    axes.grid(alpha=0.3, which="both")
+    axes.legend()
+    figure.savefig(path)
