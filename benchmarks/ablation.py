@@ -31,7 +31,7 @@ def without_token_weights(routed):
 PATCHES = {
     "full": list,
     "no-row-feedback": lambda: [patch.object(dense, "Rows", without_row_covariance)],
-    "no-token-weights": lambda: [patch.object(pairs, "gradient_scales", torch.ones_like)],
+    "no-token-weights": lambda: [patch.object(pairs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
     "no-swap": lambda: [patch.object(swapping, "SWAPPED_SHARE", 0.0)],
     "no-residual": lambda: [patch.object(stages, "_with_residual", lambda stage, *_: stage)],
     "no-move": lambda: [patch.object(hessians, "MOVE_SHARE", 0.0)],

@@ -35,6 +35,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, default=Path("out/bench"), help="finished runs in it are not repeated")
     args = parser.parse_args()
     args.runs = args.runs or RUNS + ["gptq:4.3125"] * bool(args.gptq_python)
+    args.runs = [name.replace("feedback:", "default:") for name in args.runs]
     for method, _, bpw in (name.partition(":") for name in args.runs):
         if method not in METHODS or not bpw:
             parser.error(f"--runs takes METHOD:BPW, with a method from {', '.join(METHODS)}")

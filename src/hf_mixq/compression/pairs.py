@@ -9,8 +9,6 @@ from torch import Tensor
 from hf_mixq.model.stages import Stage, StagedBlock
 from hf_mixq.rounding.hessians import gradient_scales, token_scales
 
-MODE = 0
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -40,8 +38,4 @@ class Twins:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 states.append(exact_residual)
             scales = token_scales(*states) if measured is None else measured[positions, None].to(actual.device)
-            if MODE:
-                if owed is not None and MODE == 2:
-                    owed = owed * token_scales(exact_residual)
-                scales = torch.ones_like(scales)
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales)
