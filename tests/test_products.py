@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -39,3 +41,10 @@ def test_the_users_setting_is_back_after_a_run_and_after_an_error(on_amd, quanti
     with pytest.raises(MixqError):
         quantize("llama", target_bpw=0.5)
     assert (precision(), torch.get_float32_matmul_precision()) == before
+
+
+def test_the_probe_leaves_the_environment_as_it_was(on_amd, monkeypatch):
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "500")
+    before = dict(os.environ)
+    with products.fast_products():
+        assert dict(os.environ) == before

@@ -1,6 +1,7 @@
 """Picks the library that multiplies fp32 matrices on a CPU."""
 
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 # Allowing bf16 is torch's only switch that sends fp32 products to oneDNN. Unless the CPU has Intel's AMX, oneDNN makes
 # no use of the permission, and computes in fp32.
 _ONEDNN, _DEFAULT = "bf16", "ieee"
+# oneDNN and torch each keep a kernel for the last 1,024 shapes, at 0.7 MB a shape. Experts meet new shapes all the time.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 @contextmanager
@@ -22,6 +25,18 @@ def _precision(name: str) -> Iterator[None]:
         yield
     finally:
         settings.matmul.fp32_precision = before
+
+
+@contextmanager
+def _small_kernel_caches() -> Iterator[None]:
+    """The sizes are read once, at the first product."""
+    unset = {name: size for name, size in _KERNEL_CACHES.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def _is_wide_amd() -> bool:
@@ -38,7 +53,7 @@ def _cpu_description() -> str:
 
 def _onednn_keeps_precision() -> bool:
     matrix = torch.arange(512 * 512, dtype=torch.float64, device="cpu").sin().view(512, 512)
-    with _precision(_ONEDNN):
+    with _precision(_ONEDNN), _small_kernel_caches():
         product = matrix.float() @ matrix.float().T
     exact = matrix @ matrix.T
     return bool((product - exact).norm() < 1e-5 * exact.norm())

@@ -89,3 +89,15 @@ def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_
         assert all(one.get().equal(tensor) for one, tensor in zip(held, tensors, strict=True))
     assert store._end == 160
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_generating_never_multiplies_the_head_as_a_batch(source, family):
+    # A batched product may copy the head for each prompt.
+    runner = runner_for(source, family)
+    with runner.trunk() as trunk, torch.profiler.profile(record_shapes=True) as profile:
+        shape = list(trunk.head.weight.T.shape)
+        trunk.generate(IDS.tolist(), 2, lambda _, logits: logits.argmax(-1))
+    shapes = [event.input_shapes[1] for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
+    assert shape in shapes
+    assert [len(IDS), *shape] not in shapes

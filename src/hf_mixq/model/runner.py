@@ -211,7 +211,9 @@ class Trunk:
         self._handler = self._live
         self.model.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0, use_cache=True)
         device = self.runner.device
-        written = self.model.generate(
-            input_ids=ids.to(device), attention_mask=mask.to(device), logits_processor=[force]
-        )
+        # The prompts' last tokens reach the head as a strided view, for which torch may copy the head once a prompt.
+        with self.head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:])):
+            written = self.model.generate(
+                input_ids=ids.to(device), attention_mask=mask.to(device), logits_processor=[force]
+            )
         return written[:, width:].cpu()
