@@ -12,7 +12,7 @@ import torch
 # Allowing bf16 is torch's only switch that sends fp32 products to oneDNN. Unless the CPU has Intel's AMX, oneDNN makes
 # no use of the permission, and computes in fp32.
 _ONEDNN, _DEFAULT = "bf16", "ieee"
-# oneDNN and torch each keep a kernel for the last 1,024 shapes, at 0.7 MB a shape. Experts meet new shapes all the time.
+# oneDNN and torch each keep a kernel for the last 1,024 shapes, at 0.7 MB a shape. Experts bring ever new shapes.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
