@@ -49,7 +49,7 @@ def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family
         ours = measurement.as_measured(layer.block)[layer.name]
         inputs, gradients = (t.flatten(0, 1).square() for t in (seen[layer.name][0], seen[layer.name][1].grad))
         pairs = [(ours.input_squares, inputs.sum(0)), (ours.output_energy, gradients.sum(0))]
-        pairs += [(ours.token_energy, gradients.sum(1)), (ours.weighted_inputs, gradients.sum(1) @ inputs)]
+        pairs += [(ours.weighted_inputs, gradients.sum(1) @ inputs)]
         assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), layer.name
 
 

@@ -15,8 +15,8 @@ _SAMPLED_EXPERTS = 2  # whose down projections stand for all
 
 
 class Discounts:
-    def __init__(self, block: nn.Module, stages: Sequence[Stage], scales_tokens: bool) -> None:
-        self.active, self._scales_tokens = False, scales_tokens
+    def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
+        self.active = False
         self._groups: list[tuple[list[str], list[Tensor]]] = []  # layers, and the Hessians that stand for them
         for stage in stages:
             name = stage.names[0]
@@ -39,7 +39,7 @@ class Discounts:
         def add(_: nn.Module, args: tuple[Tensor, ...]) -> None:
             if self.active:
                 inputs = args[0].detach().flatten(0, -2).float()
-                add_gram(total, inputs * token_scales(inputs) if self._scales_tokens else inputs)
+                add_gram(total, inputs * token_scales(inputs))
 
         module.register_forward_pre_hook(add)
         return total

@@ -34,7 +34,6 @@ _MOST_COUPLED_ROWS = 1024
 class Batch:
     ids: Tensor
     samples: Sequence[int]
-    positions: Tensor  # of its tokens among all calibration tokens
     feeds_discounts: bool
 
 
@@ -43,7 +42,6 @@ class _Tally:
 
     def __init__(self, sizes: dict[str, tuple[int, ...]], device: torch.device) -> None:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
-        self.positions = torch.empty(0)
 
     def hook(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         if output.requires_grad:
@@ -53,12 +51,9 @@ class _Tally:
         sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
         squares = gradient.square()
         energy = squares.sum(1)
-        if "output_energy" in sums:
-            sums["gradient_tokens"] += len(energy)
-            sums["output_energy"] += squares.sum(0)
-            sums["weighted_inputs"] += energy @ inputs.square()
-        if "token_energy" in sums:
-            sums["token_energy"][self.positions] = energy
+        sums["gradient_tokens"] += len(energy)
+        sums["output_energy"] += squares.sum(0)
+        sums["weighted_inputs"] += energy @ inputs.square()
         if "hessian" in sums:
             add_gram(sums["hessian"], inputs * energy.sqrt()[:, None])
         if "row_covariance" in sums:
@@ -81,11 +76,7 @@ def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
 
 
 class BackwardPass:
-    def __init__(
-        self, runner: Runner, batches: Sequence[Batch], for_feedback: bool, tokens: int | None, team: Team
-    ) -> None:
-        """`tokens` is the number of all calibration tokens, if the processes' batches hold them all."""
-        self.tokens = tokens
+    def __init__(self, runner: Runner, batches: Sequence[Batch], for_feedback: bool, team: Team) -> None:
         self.runner, self.batches, self.for_feedback, self.team = runner, batches, for_feedback, team
         self._gradients: list[Held] = []
         self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
@@ -162,18 +153,12 @@ class BackwardPass:
                 sizes["row_covariance"] = shape
             if isinstance(block.get_submodule(name), nn.Linear):
                 tallies[name] = _Tally(sizes, device)
-        for name in sorted(staged) if self.tokens else ():
-            tallies.setdefault(name, _Tally({}, device)).sums["token_energy"] = torch.zeros(
-                self.tokens or 0, device=device
-            )
         for name, tally in tallies.items():
             block.get_submodule(name).register_forward_hook(tally.hook)
 
-        discounts = Discounts(block, stages, scales_tokens=not self.tokens)
+        discounts = Discounts(block, stages)
         for number, batch in enumerate(self.batches):
             discounts.active = batch.feeds_discounts
-            for tally in tallies.values():
-                tally.positions = batch.positions
             self._backward(block, index, number, before, after)
 
         sums = {name: tally.sums for name, tally in tallies.items()}

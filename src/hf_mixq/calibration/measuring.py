@@ -15,7 +15,7 @@ from hf_mixq.calibration.fisher import BackwardPass, Batch
 from hf_mixq.calibration.imatrix import Sums, collect_imatrix
 from hf_mixq.calibration.statistics import Measurement, coverage, flatten, is_covered, part_name
 from hf_mixq.calibration.supply import Supply
-from hf_mixq.data.tokens import batch_indices, stacked, token_positions
+from hf_mixq.data.tokens import batch_indices, stacked
 from hf_mixq.errors import MixqError, warn
 from hf_mixq.files import fingerprint, remove
 from hf_mixq.model.memory import BatchPlan, plan_batches
@@ -24,7 +24,7 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.model.streams import Stream
 from hf_mixq.team import Team
 
-METHOD_VERSION = 2  # raise it when the same settings would give other statistics
+METHOD_VERSION = 3  # raise it when the same settings would give other statistics
 _DISCOUNT_TOKENS = 4096  # or a quarter of the rows, if that is more
 
 
@@ -109,8 +109,7 @@ def _measure_into(
             break
 
     tokens = sum(map(len, rows))
-    complete = sampling.gradient_samples >= sampling.num_samples
-    backward = BackwardPass(runner, batches, sampling.for_feedback, tokens if complete else None, team)
+    backward = BackwardPass(runner, batches, sampling.for_feedback, team)
     for index, found in backward.run(entering, sampling.seed):
         draft.write(part_name(index), flatten({name: sums.pop(name, {}) | fields for name, fields in found.items()}))
     draft.write("tokens", {"ids": torch.cat(rows), "lengths": torch.tensor([len(row) for row in rows])})
@@ -146,7 +145,7 @@ def _batches(rows: Sequence[Tensor], first: int, sampling: Sampling, size: int, 
     mine, batches, kept = team.share(range(first, len(rows))), [], 0
     for low, high in itertools.pairwise((0, discounts, gradients, len(rows))):
         groups = batch_indices(rows, (row for row in mine if low <= row - first < high), size)
-        for samples, ids, positions in zip(groups, stacked(rows, groups), token_positions(rows, groups), strict=True):
-            batches.append(Batch(ids, samples, positions, feeds_discounts=low == 0))
+        for samples, ids in zip(groups, stacked(rows, groups), strict=True):
+            batches.append(Batch(ids, samples, feeds_discounts=low == 0))
         kept += len(groups) * (low < gradients)
     return batches, kept

@@ -24,7 +24,6 @@ class Statistics:
     gradient_tokens: Tensor | None = None
     output_energy: Tensor | None = None  # Σ δ² a row
     weighted_inputs: Tensor | None = None  # Σ t·x² a column
-    token_energy: Tensor | None = None  # t for each token, row after row; only if all rows had a backward pass
     column_discount: Tensor | None = None  # the share of each column's error that feedback can't absorb
     row_discount: Tensor | None = None
     row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
@@ -39,7 +38,8 @@ def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Statistics]:
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         name, _, field = key.rpartition(":")
-        fields[name][field] = value
+        if field != "token_energy":  # entries of 0.1 hold it, and nothing reads it
+            fields[name][field] = value
     return {name: Statistics(**values) for name, values in fields.items()}
 
 

@@ -1,13 +1,12 @@
 """Two streams through one block: the float model's, and the one through everything quantized so far."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from hf_mixq.model.stages import Stage, StagedBlock
-from hf_mixq.rounding.hessians import gradient_scales, token_scales
+from hf_mixq.rounding.hessians import token_scales
 
 
 @dataclass(frozen=True)
@@ -25,17 +24,14 @@ class Pair:
 class Twins:
     exact: StagedBlock
     actual: StagedBlock
-    positions: Sequence[Tensor]  # of each batch's tokens among all calibration tokens
+    batches: int
 
-    def pairs(self, stage: Stage, energies: Sequence[Tensor]) -> Iterator[Pair]:
-        """`energies` are the stage's layers' squared gradient norms by token, if those were measured."""
-        measured = gradient_scales(torch.stack(list(energies)).sum(0)) if energies else None
-        for batch, positions in enumerate(self.positions):
+    def pairs(self, stage: Stage) -> Iterator[Pair]:
+        for batch in range(self.batches):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
             owed, states = None, [exact]
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 states.append(exact_residual)
-            scales = token_scales(*states) if measured is None else measured[positions, None].to(actual.device)
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales)
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))

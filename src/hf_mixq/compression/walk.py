@@ -13,7 +13,7 @@ from hf_mixq.compression.pairs import Twins
 from hf_mixq.compression.results import Journal, Rounded
 from hf_mixq.compression.tables import round_tables
 from hf_mixq.compression.tuner import tune
-from hf_mixq.data.tokens import batch_indices, stacked, token_positions
+from hf_mixq.data.tokens import batch_indices, stacked
 from hf_mixq.model.copies import Copier, set_weight
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.stages import StagedBlock, StageTracer
@@ -31,7 +31,6 @@ class Walk:
         self.schemes = journal.schemes
         self._tracer = StageTracer()
         self._streams: tuple[Stream, Stream] | None = None  # through the float model, and through the quantized one
-        self._positions: list[Tensor] = []
         self._tuned: dict[str, Quantized] = {}
 
     def __iter__(self) -> Iterator[tuple[int | None, Rounded]]:
@@ -68,7 +67,7 @@ class Walk:
         elif self.method.rounding == "feedback":
             rows = with_unseen_tokens(rows, self.method.ordinary_tokens, self.method.seed)
             groups = batch_indices(rows, self.team.share(range(len(rows))), measurement.batch_size)
-            batches, self._positions = stacked(rows, groups), token_positions(rows, groups)
+            batches = stacked(rows, groups)
             with self.runner.trunk() as trunk:
                 exact = trunk.enter(batches)
             actual = exact.fork()
@@ -117,7 +116,7 @@ class Walk:
         assert self._streams is not None
         actual, prefix = Copier(self.runner.devices[index], self.runner.dtype)(exact), self.survey.block_name(index)
         first, second = self._streams
-        twins = Twins(StagedBlock(exact, index, first), StagedBlock(actual, index, second), self._positions)
+        twins = Twins(StagedBlock(exact, index, first), StagedBlock(actual, index, second), len(first))
         stages = {stage: [f"{prefix}.{name}" for name in stage.names] for stage in self._tracer(exact, index, first)}
         staged = {name for names in stages.values() for name in names}
         owners = {
@@ -127,17 +126,12 @@ class Walk:
         def in_order() -> Iterator[tuple[str, Quantized]]:
             yield from fallback([name for name, owner in owners.items() if owner not in staged])
             for stage, names in stages.items():
-                energies = [
-                    found for name in names if (found := statistics.get(name, Statistics()).token_energy) is not None
-                ]
                 floats, packed = (block.get_submodule(stage.names[0]) for block in (exact, actual))
                 if isinstance(floats, Experts) and isinstance(packed, Experts) and names[0] in owners.values():
                     rounder = ExpertRounder(names[0], floats, packed, self.schemes, self.team)
-                    yield from rounder.run(twins.pairs(stage, energies), self.runner.store)
+                    yield from rounder.run(twins.pairs(stage), self.runner.store)
                 elif dense := {name: weights[name] for name in names if name in weights}:
-                    yield from round_dense(
-                        dense, self.schemes, statistics, twins.pairs(stage, energies), self.team
-                    ).items()
+                    yield from round_dense(dense, self.schemes, statistics, twins.pairs(stage), self.team).items()
 
         for name, matrix in in_order():
             set_weight(actual.get_submodule(self.survey.local_name(name)), matrix.dequantize())

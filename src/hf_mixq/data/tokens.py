@@ -142,9 +142,3 @@ def batch_indices(rows: Sequence[Tensor], indices: Iterable[int], size: int) -> 
 
 def stacked(rows: Sequence[Tensor], batches: Iterable[Sequence[int]]) -> list[Tensor]:
     return [torch.stack([rows[index] for index in batch]) for batch in batches]
-
-
-def token_positions(rows: Sequence[Tensor], batches: Iterable[Sequence[int]]) -> list[Tensor]:
-    """Where each batch's tokens stand when all rows are laid end to end."""
-    starts = [0, *itertools.accumulate(map(len, rows))]
-    return [torch.cat([torch.arange(starts[row], starts[row + 1]) for row in batch]) for batch in batches]

@@ -1,6 +1,5 @@
 """Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -28,21 +27,11 @@ def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
-def gradient_scales(gradient_energy: Tensor) -> Tensor:
-    """For each token, the factor on its rows, from the squared norm of the loss gradient at its outputs."""
-    emphasis = gradient_energy.sqrt()
-    if not emphasis.any():
-        return torch.ones_like(emphasis)
-    emphasis = emphasis / emphasis.mean()
-    ceiling = emphasis.kthvalue(math.ceil(0.999 * len(emphasis))).values
-    return emphasis.clamp_max(ceiling.clamp_min(1.0)).sqrt()
-
-
 def token_scales(*states: Tensor) -> Tensor:
     """For each token, [tokens, 1], the factor that brings its rows of `states` down to a few times the typical size.
 
     Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
-    weight, their errors can draw the fit away from every other token. Gradients tell that better, where there are any.
+    weight, their errors can draw the fit away from every other token.
     """
     sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
     ceilings = _LARGEST_TOKEN * sizes.median(-1, keepdim=True).values
