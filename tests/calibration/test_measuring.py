@@ -5,7 +5,7 @@ import torch
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.calibration import measuring, writing
-from hf_mixq.calibration.sampling import LABELS, draw, uniforms
+from hf_mixq.calibration.sampling import PROBES, logit_probes, uniforms
 from hf_mixq.planning import open_job
 from tests import tiny
 
@@ -43,8 +43,8 @@ def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family
         watch(layer.name)
     with torch.enable_grad():
         logits = found.model(torch.stack(measurement.rows())).logits.flatten(0, 1)
-        labels = draw(logits.detach().softmax(-1), torch.cat([uniforms(0, LABELS, row, 32) for row in range(4)]))
-        torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+        points = torch.cat([uniforms(0, PROBES, row, 32) for row in range(4)])
+        logits.backward(logit_probes(logits.detach().softmax(-1), points))
     for layer in layers:
         ours = measurement.as_measured(layer.block)[layer.name]
         inputs, gradients = (t.flatten(0, 1).square() for t in (seen[layer.name][0], seen[layer.name][1].grad))

@@ -1,6 +1,6 @@
 """The backward pass: how much the model's own predictions depend on each layer's outputs.
 
-Labels are sampled from the model, so squared gradients estimate the Fisher matrix, the curvature of the KL.
+It starts from random probes at the logits, so squared gradients estimate the Fisher matrix, the curvature of the KL.
 The pass runs a block at a time from stored inputs, so each block's weights are read once.
 """
 
@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_mixq.calibration.discounts import Discounts
 from hf_mixq.calibration.imatrix import Sums
-from hf_mixq.calibration.sampling import LABELS, draw, uniforms
+from hf_mixq.calibration.sampling import PROBES, logit_probes, uniforms
 from hf_mixq.layers import Layer
 from hf_mixq.model.activations import Held
 from hf_mixq.model.placement import read_tensor
@@ -100,17 +100,16 @@ class BackwardPass:
             rows, columns = trunk.head.get_parameter("weight").shape
             tally = _Tally({**_price_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
             trunk.head.register_forward_hook(tally.hook)
-            for batch, held in zip(track(self.batches, "Sampling labels"), final.hidden, strict=True):
+            for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
                 hidden, length = held.get(), batch.ids.shape[1]
-                points = torch.cat([uniforms(seed, LABELS, sample, length) for sample in batch.samples])
+                points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples])
                 gradient = torch.empty_like(hidden).flatten(0, 1)
                 for run in trunk.slices(len(points)):
                     with torch.enable_grad():
                         leaf = hidden.flatten(0, 1)[run].detach().requires_grad_()
                         logits = trunk.logits(leaf)
-                    residual = logits.detach().softmax(-1)
-                    residual[torch.arange(len(residual)), draw(residual, points[run])] -= 1
-                    gradient[run] = torch.autograd.grad(logits, leaf, residual)[0]
+                    probes = logit_probes(logits.detach().softmax(-1), points[run])
+                    gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
                 require_finite(gradient, self.runner.survey.head)
                 self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
         return self._with_hessian(tally.sums)
