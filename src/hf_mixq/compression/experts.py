@@ -79,24 +79,24 @@ class ExpertRounder:
             yield from self._round(chunk, ("gate_proj", "up_proj"), routed(chunk), self._at_input, pooled)
             yield from self._round(chunk, ("down_proj",), routed(chunk), self._at_down, None)
 
-    def _at_input(self, tokens: _Routed) -> tuple[Tensor, Tensor]:
-        """A layer's inputs, and a gap that is still to be multiplied by its weight."""
-        return tokens.actual, tokens.exact - tokens.actual
+    def _at_input(self, tokens: _Routed) -> tuple[Tensor, Tensor, Tensor]:
+        """A layer's inputs in both streams, and a gap that is still to be multiplied by its weight."""
+        return tokens.exact, tokens.actual, tokens.exact - tokens.actual
 
-    def _at_down(self, tokens: _Routed) -> tuple[Tensor, Tensor]:
-        """A layer's inputs, and the gap in its outputs."""
+    def _at_down(self, tokens: _Routed) -> tuple[Tensor, Tensor, Tensor]:
+        """A layer's inputs in both streams, and the gap in its outputs."""
         weight = self._weight(tokens.expert, "down_proj")
         exact = self.exact.activate(tokens.expert, tokens.exact.to(weight.dtype)).float()
         actual = self.actual.activate(tokens.expert, tokens.actual.to(weight.dtype)).float()
         missed = (exact - actual) @ weight.float().T
-        return actual, missed if tokens.owed is None else missed + tokens.owed
+        return exact, actual, missed if tokens.owed is None else missed + tokens.owed
 
     def _round(
         self,
         chunk: range,
         projections: tuple[str, ...],
         routed: Iterable[_Routed],
-        observe: Callable[[_Routed], tuple[Tensor, Tensor]],
+        observe: Callable[[_Routed], tuple[Tensor, Tensor, Tensor]],
         pooled: Tensor | None,
     ) -> Iterator[tuple[str, Quantized]]:
         columns = self.inner if pooled is None else self.hidden
@@ -104,9 +104,9 @@ class ExpertRounder:
         drifts = torch.zeros(len(chunk), self.hidden, columns, device=self.device)
         counts = torch.zeros(len(chunk), 1, 1, device=self.device)
         for tokens in routed:
-            inputs, gap = observe(tokens)
+            exact, inputs, gap = observe(tokens)
             place = tokens.expert - chunk.start
-            scales = tokens.emphasis.sqrt()[:, None] * token_scales(inputs)
+            scales = tokens.emphasis.sqrt()[:, None] * token_scales(exact, inputs)
             inputs = inputs * scales
             add_gram(hessians[place], inputs)
             drifts[place].addmm_((gap * scales).T, inputs)

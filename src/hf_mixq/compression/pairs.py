@@ -30,8 +30,9 @@ class Twins:
         for batch in range(self.batches):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
-            owed, states = None, [exact]
+            # A token can become an attention sink in one stream alone, so its size counts in both.
+            owed, states = None, [exact, actual]
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
-                states.append(exact_residual)
+                states += [exact_residual, residual]
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))
