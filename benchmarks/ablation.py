@@ -13,7 +13,7 @@ from scoring import Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.calibration import swapping
+from hf_mixq.calibration import fisher, measuring, sampling, swapping
 from hf_mixq.compression import dense, experts, pairs
 from hf_mixq.config import BUDGETS
 from hf_mixq.model import stages
@@ -28,10 +28,20 @@ def without_token_weights(routed):
     return lambda *fields: replace(routed(*fields), emphasis=torch.ones(len(fields[1])))
 
 
+def sampled_labels(probabilities, uniform):
+    return probabilities - torch.nn.functional.one_hot(sampling.draw(probabilities, uniform), probabilities.shape[1])
+
+
+def with_sampled_labels():
+    # Another method version keeps these statistics apart in the cache.
+    return [patch.object(fisher, "logit_probes", sampled_labels), patch.object(measuring, "METHOD_VERSION", 0)]
+
+
 PATCHES = {
     "full": list,
     "no-row-feedback": lambda: [patch.object(dense, "Rows", without_row_covariance)],
     "no-token-weights": lambda: [patch.object(pairs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
+    "sampled-labels": with_sampled_labels,
     "no-swap": lambda: [patch.object(swapping, "SWAPPED_SHARE", 0.0)],
     "no-residual": lambda: [patch.object(stages, "_with_residual", lambda stage, *_: stage)],
     "no-move": lambda: [patch.object(hessians, "MOVE_SHARE", 0.0)],
