@@ -32,17 +32,18 @@ def sampled_labels(probabilities, uniform):
     return probabilities - torch.nn.functional.one_hot(sampling.draw(probabilities, uniform), probabilities.shape[1])
 
 
-def with_sampled_labels():
+def measuring_with(module, name, value):
     # Another method version keeps these statistics apart in the cache.
-    return [patch.object(fisher, "logit_probes", sampled_labels), patch.object(measuring, "METHOD_VERSION", 0)]
+    version = f"{measuring.METHOD_VERSION}-{name}"
+    return [patch.object(module, name, value), patch.object(measuring, "METHOD_VERSION", version)]
 
 
 PATCHES = {
     "full": list,
     "no-row-feedback": lambda: [patch.object(dense, "Rows", without_row_covariance)],
     "no-token-weights": lambda: [patch.object(pairs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
-    "sampled-labels": with_sampled_labels,
-    "no-swap": lambda: [patch.object(swapping, "SWAPPED_SHARE", 0.0)],
+    "sampled-labels": lambda: measuring_with(fisher, "logit_probes", sampled_labels),
+    "no-swap": lambda: measuring_with(swapping, "SWAPPED_SHARE", 0.0),
     "no-residual": lambda: [patch.object(stages, "_with_residual", lambda stage, *_: stage)],
     "no-move": lambda: [patch.object(hessians, "MOVE_SHARE", 0.0)],
     "no-expert-pool": lambda: [patch.object(experts, "POOL_TOKENS_A_COLUMN", 1e-3)],

@@ -186,7 +186,9 @@ class Job:
         return self.supply.first(self.sampling.num_samples)
 
     def measure(self) -> Measurement:
-        return measure(self.runner, self.supply, self.sampling, self.identity, self.cache, self.team)
+        # An imatrix may go to other tools, so it is of the text as given.
+        swappable = self.encoder.ordinary if self.sampling.for_feedback else self.encoder.ordinary[:0]
+        return measure(self.runner, self.supply, self.sampling, swappable, self.identity, self.cache, self.team)
 
     def price(self, problem: Problem, measurement: Measurement) -> Pricing:
         predicted = fisher_prices(self.runner, problem.units, measurement, self.config.rounding)

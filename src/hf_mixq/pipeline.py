@@ -77,7 +77,7 @@ def quantize(model: PreTrainedModel, config: MixedQuantConfig, source: Source) -
             plan = problem.plan([unit.options[0] for unit in problem.units], target=budget.target)
 
     importance = imported.importance if imported else {}
-    rounder = _Rounder(job, Method(config.rounding, measurement, config.seed, job.encoder.ordinary, importance))
+    rounder = _Rounder(job, Method(config.rounding, measurement, config.seed, importance))
     try:
         search: list[dict[str, Any]] = []
         if config.max_kl:

@@ -42,7 +42,7 @@ def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family
     for layer in layers:
         watch(layer.name)
     with torch.enable_grad():
-        logits = found.model(torch.stack(measurement.rows())).logits.flatten(0, 1)
+        logits = found.model(torch.stack(measurement.rows(swapped=True))).logits.flatten(0, 1)
         points = torch.cat([uniforms(0, PROBES, row, 32) for row in range(4)])
         logits.backward(logit_probes(logits.detach().softmax(-1), points))
     for layer in layers:
@@ -51,6 +51,15 @@ def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family
         pairs = [(ours.input_squares, inputs.sum(0)), (ours.output_energy, gradients.sum(0))]
         pairs += [(ours.weighted_inputs, gradients.sum(1) @ inputs)]
         assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), layer.name
+
+
+@pytest.mark.parametrize(("rounding", "swaps"), [("feedback", True), ("imatrix", False), ("autoround", False)])
+def test_only_feedback_rounding_swaps_tokens_and_the_given_text_is_kept(job, rounding, swaps):
+    found = job("llama", rounding=rounding)
+    measurement = found.measure()
+    given = torch.stack(found.first_rows())
+    assert torch.stack(measurement.rows()).equal(given)
+    assert torch.stack(measurement.rows(swapped=True)).equal(given) != swaps
 
 
 def test_a_second_budget_measures_nothing_but_other_tokens_and_weights_do(job, tmp_path):

@@ -15,6 +15,7 @@ from hf_mixq.calibration.fisher import BackwardPass, Batch
 from hf_mixq.calibration.imatrix import Sums, collect_imatrix
 from hf_mixq.calibration.statistics import Measurement, coverage, flatten, is_covered, part_name
 from hf_mixq.calibration.supply import Supply
+from hf_mixq.calibration.swapping import with_unseen_tokens
 from hf_mixq.data.tokens import batch_indices, stacked
 from hf_mixq.errors import MixqError, warn
 from hf_mixq.files import fingerprint, remove
@@ -24,7 +25,7 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.model.streams import Stream
 from hf_mixq.team import Team
 
-METHOD_VERSION = 3  # raise it when the same settings would give other statistics
+METHOD_VERSION = 4  # raise it when the same settings would give other statistics
 _DISCOUNT_TOKENS = 4096  # or a quarter of the rows, if that is more
 
 
@@ -44,8 +45,11 @@ def digest(rows: Sequence[Tensor]) -> str:
     return hashlib.sha256(torch.cat([lengths, *rows]).numpy().tobytes()).hexdigest()
 
 
-def measure(runner: Runner, supply: Supply, sampling: Sampling, identity: str, cache: Path, team: Team) -> Measurement:
-    request = (digest(supply.first(sampling.num_samples)), asdict(sampling))
+def measure(
+    runner: Runner, supply: Supply, sampling: Sampling, swappable: Tensor, identity: str, cache: Path, team: Team
+) -> Measurement:
+    """`swappable` are the token ids that may be swapped in and out of the rows before the model sees them."""
+    request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]))
     if any(other != request for other in team.gather(request)):
         raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
     folder = cache / "measurements" / fingerprint(METHOD_VERSION, identity, *request)
@@ -61,7 +65,7 @@ def measure(runner: Runner, supply: Supply, sampling: Sampling, identity: str, c
     while True:
         try:
             with new_entry(folder) as draft:
-                _measure_into(draft, runner, supply, sampling, plan, team)
+                _measure_into(draft, runner, supply, sampling, swappable, plan, team)
             break
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
@@ -80,7 +84,7 @@ def measure(runner: Runner, supply: Supply, sampling: Sampling, identity: str, c
 
 
 def _measure_into(
-    draft: Entry, runner: Runner, supply: Supply, sampling: Sampling, plan: BatchPlan, team: Team
+    draft: Entry, runner: Runner, supply: Supply, sampling: Sampling, swappable: Tensor, plan: BatchPlan, team: Team
 ) -> None:
     survey = runner.survey
     sums: Sums = {}
@@ -88,13 +92,15 @@ def _measure_into(
     batches: list[Batch] = []
     rounds: list[dict[str, Any]] = []
     rows: list[Tensor] = []
+    swapped: list[Tensor] = []
     micro_batches = 0
     while True:
         done, asked = len(rows), min(len(rows) + sampling.num_samples, sampling.max_samples)
         rows = supply.first(asked)
         if len(rows) == done:
             break
-        fresh, kept = _batches(rows, done, sampling, plan.micro_batch_size, team)
+        swapped += with_unseen_tokens(rows, swappable, sampling.seed)[done:]
+        fresh, kept = _batches(swapped, done, sampling, plan.micro_batch_size, team)
         with runner.trunk() as trunk:
             stream = trunk.enter([batch.ids for batch in fresh])
         passed = collect_imatrix(runner, stream, range(kept), sums, team)
@@ -112,7 +118,8 @@ def _measure_into(
     backward = BackwardPass(runner, batches, sampling.for_feedback, team)
     for index, found in backward.run(entering, sampling.seed):
         draft.write(part_name(index), flatten({name: sums.pop(name, {}) | fields for name, fields in found.items()}))
-    draft.write("tokens", {"ids": torch.cat(rows), "lengths": torch.tensor([len(row) for row in rows])})
+    lengths = torch.tensor([len(row) for row in rows])
+    draft.write("tokens", {"ids": torch.cat(rows), "swapped_ids": torch.cat(swapped), "lengths": lengths})
     collection = {
         "requested_samples": sampling.num_samples,
         "seq_length": sampling.seq_len,

@@ -71,9 +71,10 @@ class Measurement:
     def batch_size(self) -> int:
         return self.collection["micro_batch_size"]
 
-    def rows(self) -> list[Tensor]:
+    def rows(self, swapped: bool = False) -> list[Tensor]:
+        """The calibration text as given, or as the model saw it."""
         stored = self.entry.read("tokens")
-        return list(stored["ids"].split(stored["lengths"].tolist()))
+        return list(stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist()))
 
     def as_measured(self, block: int | None) -> dict[str, Statistics]:
         return unflatten(self.entry.read(part_name(block)))

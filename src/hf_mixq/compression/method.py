@@ -19,7 +19,6 @@ class Method:
     rounding: str
     measurement: Measurement | None
     seed: int
-    ordinary_tokens: Tensor
     importance: Mapping[str, Tensor]  # from another tool; it goes before our own
 
     def statistics(self, survey: Survey, block: int | None) -> dict[str, Statistics]:

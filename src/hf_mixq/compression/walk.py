@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from torch import Tensor, nn
 
 from hf_mixq.calibration.statistics import Statistics
-from hf_mixq.calibration.swapping import with_unseen_tokens
 from hf_mixq.compression.dense import round_dense
 from hf_mixq.compression.experts import ExpertRounder
 from hf_mixq.compression.method import Method
@@ -61,11 +60,10 @@ class Walk:
     def _prepare(self, ends: Rounded) -> None:
         if (measurement := self.method.measurement) is None:
             return
-        rows = measurement.rows()
+        rows = measurement.rows(swapped=True)
         if self.method.rounding == "autoround":
             self._tuned = tune(self.runner, self.schemes, rows, self.method.seed)
         elif self.method.rounding == "feedback":
-            rows = with_unseen_tokens(rows, self.method.ordinary_tokens, self.method.seed)
             groups = batch_indices(rows, self.team.share(range(len(rows))), measurement.batch_size)
             batches = stacked(rows, groups)
             with self.runner.trunk() as trunk:
