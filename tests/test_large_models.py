@@ -127,8 +127,10 @@ def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments,
     one, two = (load_file(*(tmp_path / f"{name}-cache").glob("measurements/*/block-0001.*")) for name in ("one", "two"))
     assert one.keys() == two.keys()
     assert all((one[key] - two[key]).double().norm() <= 1e-3 * one[key].double().norm() for key in one)
-    divergences = [summary["quality"]["mean_kl_divergence"] for summary in (alone, json.loads(first))]
-    assert divergences[1] == pytest.approx(divergences[0], rel=0.1)
+    shared = json.loads(first)
+    assert shared["predicted_kl"] == pytest.approx(alone["predicted_kl"], rel=1e-3)
+    # Another order of summing flips a code, and feedback spreads that. On so small a model, it acts like another seed.
+    assert shared["quality"]["mean_kl_divergence"] == pytest.approx(alone["quality"]["mean_kl_divergence"], rel=0.3)
 
 
 def test_when_one_process_dies_the_other_exits_with_an_error(source, arguments, tmp_path):
