@@ -55,13 +55,15 @@ def print_ratios(results: Mapping[str, dict]) -> None:
 
 
 def plot(results: Mapping[str, dict], path: Path) -> None:
+    """Size is in bits a weight: the files' bytes would hold it against a tool that saves its embedding in fp32."""
     figure = Figure(figsize=(6.4, 4), dpi=110, layout="constrained")
-    axes = figure.add_subplot(xlabel="checkpoint size, MB", ylabel="held-out KL", yscale="log")
+    axes = figure.add_subplot(xlabel="size, bits a weight", ylabel="held-out KL", yscale="log")
     for method, (label, style) in _LINES.items():
-        runs = [result for name, result in results.items() if name.split(":")[0] == method]
-        if points := sorted((result["bytes"] / 1e6, mean_kl(result)) for result in runs):
+        runs = [name for name in results if name.split(":")[0] == method]
+        if points := sorted((float(name.split(":")[1]), mean_kl(results[name])) for name in runs):
             axes.plot(*zip(*points, strict=True), style, label=label)
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
     axes.set_yticks([tick for tick in (0.02, 0.05, 0.1, 0.2, 0.5, 1) if axes.viewLim.containsy(tick)])
     axes.grid(alpha=0.3, which="both")
     axes.legend()
