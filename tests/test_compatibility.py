@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 import hf_mixq
@@ -16,7 +17,9 @@ from hf_mixq.checking import check
 from hf_mixq.inspecting import summarize
 from hf_mixq_cli.arguments import build_parser
 
-FIXTURES = Path(__file__).with_name("fixtures") / "0.1.0"
+FIXTURES = Path(__file__).with_name("fixtures")
+RELEASES = ("0.1.0", "0.2.0")
+CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
     "MixedQuantConfig": "target_bpw target_size max_kl plan runtime tensor_parallel bits group_sizes overrides "
     "modules_to_not_convert floors dataset text_column num_samples written_samples max_samples gradient_samples "
@@ -58,37 +61,70 @@ def test_commands_and_flags():
     assert found == {name: {"help", "json", *flags.split()} for name, flags in FLAGS.items()}
 
 
-@pytest.mark.parametrize("name", ["auto-round", "gptq", "native"])
+@pytest.mark.parametrize("name", CHECKPOINTS)
 @torch.no_grad()
 def test_released_checkpoints_give_the_same_logits(name):
-    assert check(FIXTURES / name).faults == []
-    logits = hf_mixq.load(FIXTURES / name)(torch.arange(5, 25)[None]).logits[0, -1]
-    torch.testing.assert_close(logits, load_file(FIXTURES / "logits.safetensors")[name], atol=1e-4, rtol=1e-4)
+    folder = FIXTURES / name
+    assert check(folder).faults == []
+    logits = hf_mixq.load(folder)(torch.arange(5, 25)[None]).logits[0, -1]
+    expected = load_file(folder.with_name("logits.safetensors"))[folder.name]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("auto-round/allocation.json", "kind", "hf-mixq bit map"),
-        ("auto-round/imatrix_report.json", "applied", 14),
-        ("auto-round/quantization_report.json", "tensors_quantized", 14),
-        ("imatrix.gguf", "matrices", 14),
-        ("statistics.safetensors", "with_moments", 15),
+        ("0.1.0/auto-round/allocation.json", "kind", "hf-mixq bit map"),
+        ("0.1.0/auto-round/imatrix_report.json", "applied", 14),
+        ("0.1.0/auto-round/quantization_report.json", "tensors_quantized", 14),
+        ("0.1.0/imatrix.gguf", "matrices", 14),
+        ("0.1.0/statistics.safetensors", "with_moments", 15),
+        ("0.2.0/moe/allocation.json", "kind", "hf-mixq bit map"),
+        ("0.2.0/moe/imatrix_report.json", "applied", 32),
+        ("0.2.0/moe/quantization_report.json", "tensors_quantized", 32),
+        ("0.2.0/moe/quantization_report.json", "method", "feedback"),
+        ("0.2.0/imatrix.gguf", "most_tokens", 256),
+        ("0.2.0/statistics.safetensors", "with_moments", 15),
     ],
 )
 def test_released_reports_and_statistics_open(name, key, value):
     assert summarize(FIXTURES / name)[key] == value
 
 
-def test_a_released_plan_applies_unchanged(quantize, tmp_path):
-    quantize("llama_tied", plan=f"{FIXTURES}/plan.json:5", rounding="rtn").save_pretrained(tmp_path)
-    asked, applied = (
-        json.loads(path.read_text())["maps"]["5"] for path in (FIXTURES / "plan.json", tmp_path / "allocation.json")
-    )
-    assert applied["per_layer"] == asked["per_layer"]
+def saved_report(model, folder, name):
+    model.save_pretrained(folder)
+    return json.loads((folder / name).read_text())
 
 
-def test_a_released_cache_entry_opens(tmp_path):
-    (folder,) = shutil.copytree(FIXTURES / "measurements", tmp_path / "measurements").iterdir()
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_plan_applies_unchanged(quantize, tmp_path, release):
+    plan = FIXTURES / release / "plan.json"
+    applied = saved_report(quantize("llama_tied", plan=f"{plan}:5", rounding="rtn"), tmp_path, "allocation.json")
+    assert applied["maps"]["5"]["per_layer"] == json.loads(plan.read_text())["maps"]["5"]["per_layer"]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_imatrix_and_training_statistics_steer_a_run(quantize, tmp_path, release):
+    files = {
+        "imatrix": FIXTURES / release / "imatrix.gguf",
+        "sensitivity": FIXTURES / release / "statistics.safetensors",
+    }
+    report = saved_report(quantize("llama_tied", rounding="imatrix", **files), tmp_path, "imatrix_report.json")
+    assert (report["imported_from"], len(report["applied"])) == ("imatrix.gguf", 14)
+    assert json.loads((tmp_path / "allocation.json").read_text())["allocator"] == "training_moments"
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_cache_entry_opens(tmp_path, release):
+    (folder,) = shutil.copytree(FIXTURES / release / "measurements", tmp_path / "measurements").iterdir()
     measurement = Measurement(open_entry(folder), reused=True)
     assert measurement.as_measured(1)["model.layers.1.mlp.down_proj"].tokens == 4 * 64
+
+
+def test_saving_over_a_released_card_keeps_the_users_text_and_none_of_the_old_facts(quantize, tmp_path):
+    card = (FIXTURES / "0.2.0/moe/README.md").read_text("utf-8").replace("- quantized\n", "- quantized\n- mine\n")
+    (tmp_path / "README.md").write_text(f"{card}\nThanks.\n", "utf-8")
+    quantize("llama", rounding="rtn", runtime="hf-mixq").save_pretrained(tmp_path)
+    saved = ModelCard.load(tmp_path / "README.md")
+    assert saved.data.tags == ["hf-mixq", "mixed-precision", "quantized", "mine"]
+    assert saved.text.endswith("Thanks.\n") and "mixtral" not in saved.text
