@@ -13,15 +13,15 @@ from scoring import Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.calibration import fisher, measuring, sampling, swapping
-from hf_mixq.compression import dense, experts, pairs
+from hf_mixq.algorithms import gptq, hessian
+from hf_mixq.calibration import augmentation, collect, fisher, rng
 from hf_mixq.config import BUDGETS
-from hf_mixq.model import stages
-from hf_mixq.rounding import feedback, hessians
+from hf_mixq.model import tracing
+from hf_mixq.sequential import inputs, linear, moe
 
 
 def without_row_covariance(weight, covariance=None):
-    return feedback.Rows(weight)
+    return gptq.Rows(weight)
 
 
 def without_token_weights(routed):
@@ -29,25 +29,25 @@ def without_token_weights(routed):
 
 
 def sampled_labels(probabilities, uniform):
-    return probabilities - torch.nn.functional.one_hot(sampling.draw(probabilities, uniform), probabilities.shape[1])
+    return probabilities - torch.nn.functional.one_hot(rng.draw(probabilities, uniform), probabilities.shape[1])
 
 
 def measuring_with(module, name, value):
     # Another method version keeps these statistics apart in the cache.
-    version = f"{measuring.METHOD_VERSION}-{name}"
-    return [patch.object(module, name, value), patch.object(measuring, "METHOD_VERSION", version)]
+    version = f"{collect.METHOD_VERSION}-{name}"
+    return [patch.object(module, name, value), patch.object(collect, "METHOD_VERSION", version)]
 
 
 PATCHES = {
     "full": list,
-    "no-row-feedback": lambda: [patch.object(dense, "Rows", without_row_covariance)],
-    "no-token-weights": lambda: [patch.object(pairs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
+    "no-output-compensation": lambda: [patch.object(linear, "Rows", without_row_covariance)],
+    "no-token-weights": lambda: [patch.object(inputs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
     "sampled-labels": lambda: measuring_with(fisher, "logit_probes", sampled_labels),
-    "no-swap": lambda: measuring_with(swapping, "SWAPPED_SHARE", 0.0),
-    "no-residual": lambda: [patch.object(stages, "_with_residual", lambda stage, *_: stage)],
-    "no-move": lambda: [patch.object(hessians, "MOVE_SHARE", 0.0)],
-    "no-expert-pool": lambda: [patch.object(experts, "POOL_TOKENS_A_COLUMN", 1e-3)],
-    "no-gate-weights": lambda: [patch.object(experts, "_Routed", without_token_weights(experts._Routed))],
+    "no-swap": lambda: measuring_with(augmentation, "SWAPPED_SHARE", 0.0),
+    "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],
+    "no-asymmetric": lambda: [patch.object(hessian, "ASYMMETRIC_SHARE", 0.0)],
+    "no-expert-pool": lambda: [patch.object(moe, "POOL_TOKENS_A_COLUMN", 1e-3)],
+    "no-gate-weights": lambda: [patch.object(moe, "_Routed", without_token_weights(moe._Routed))],
 }
 
 

@@ -11,14 +11,16 @@ import processes
 from reporting import DOMAINS, RIVALS, plot, print_ratios, print_table
 from scoring import DEVICE, Scorer
 
-from hf_mixq.files import file_digest, fingerprint
+from hf_mixq.utils.io import file_digest, fingerprint
 
 HERE = Path(__file__).parent
 KEPT = HERE / "auto_round_quality.json"  # a tuned run takes about half an hour, and its quality doesn't change
 METHODS = (*RIVALS, "auto-round-tuned", "auto-round-untuned", "gptq")
 RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in METHODS[:-1] if not method.endswith("-mkl")]
 # Our command line held to torch's default matrix products, which are auto-round's.
-ON_MKL = "import hf_mixq.products as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
+ON_MKL = (
+    "import hf_mixq.utils.cpu_matmul as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
+)
 
 
 def parse() -> argparse.Namespace:

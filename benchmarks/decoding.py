@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
+from hf_mixq.algorithms.qparams import round_to_nearest
+from hf_mixq.core.scheme import Scheme
 from hf_mixq.formats.packing import pack
-from hf_mixq.modules import cpu_kernel
-from hf_mixq.modules.packed import PackedLinear
-from hf_mixq.rounding.grids import round_to_nearest
-from hf_mixq.schemes import Scheme
+from hf_mixq.nn import cpu_kernel
+from hf_mixq.nn.qlinear import PackedLinear
 
 NEW_TOKENS, PROMPT_TOKENS, REPEATS = 24, 512, 3
 

@@ -11,7 +11,7 @@ import processes
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from hf_mixq.formats.tensors import STEM, LazyTensor, write_shards
+from hf_mixq.utils.shards import STEM, LazyTensor, write_shards
 
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "tie_word_embeddings": True}
 

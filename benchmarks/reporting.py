@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hf_mixq.publish.console import table
+from hf_mixq.cli.console import table
 
 DOMAINS = ("encyclopedia", "chat", "code", "multilingual")
 RIVALS = {
@@ -55,9 +55,9 @@ def print_ratios(results: Mapping[str, dict]) -> None:
 
 
 def plot(results: Mapping[str, dict], path: Path) -> None:
-    """Size is in bits a weight: the files' bytes would hold it against a tool that saves its embedding in fp32."""
+    """Size is in bits per weight: the files' bytes would hold it against a tool that saves its embedding in fp32."""
     figure = Figure(figsize=(6.4, 4), dpi=110, layout="constrained")
-    axes = figure.add_subplot(xlabel="size, bits a weight", ylabel="held-out KL", yscale="log")
+    axes = figure.add_subplot(xlabel="size, bits per weight", ylabel="held-out KL", yscale="log")
     for method, (label, style) in _LINES.items():
         runs = [name for name in results if name.split(":")[0] == method]
         if points := sorted((float(name.split(":")[1]), mean_kl(results[name])) for name in runs):

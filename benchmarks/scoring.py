@@ -8,13 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.data.tokens import Encoder, dataset_rows
+from hf_mixq.data.tokenize import Encoder, dataset_samples
+from hf_mixq.evaluation.data import HeldOut
 from hf_mixq.evaluation.reference import Reference
-from hf_mixq.evaluation.texts import HeldOut
-from hf_mixq.model.activations import ActivationStore
+from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.survey import outline
-from hf_mixq.products import fast_products
+from hf_mixq.model.structure import outline
+from hf_mixq.utils.cpu_matmul import fast_matmuls
 
 LENGTH = 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,13 +30,13 @@ class Scorer:
     def rows(self, path: Path, count: int) -> list[torch.Tensor]:
         """JSON Lines are packed from the top. One long text is sampled at even steps, so that no part dominates."""
         if path.suffix == ".jsonl":
-            return list(dataset_rows(path, self.encoder, column=None, length=LENGTH, most=count))
+            return list(dataset_samples(path, self.encoder, column=None, length=LENGTH, most=count))
         text = path.read_text(encoding="utf-8")
         pieces = (text[start : start + 10 * LENGTH] for start in range(0, len(text), len(text) // count)[:count])
         return [torch.tensor(self.encoder.tokenizer(piece)["input_ids"][:LENGTH]) for piece in pieces]
 
     @torch.no_grad()
-    @fast_products()
+    @fast_matmuls()
     def forward_seconds(self, rows: list[torch.Tensor]) -> float:
         """One float forward pass over the rows: the unit for how far a run is from the limit."""
         start = time.perf_counter()
@@ -52,9 +52,9 @@ class Scorer:
         return model
 
     @torch.no_grad()
-    @fast_products()
+    @fast_matmuls()
     def score(self, folder: Path) -> dict:
-        runners = [Runner(model, outline(model), ActivationStore()) for model in (self.model, self._open(folder))]
+        runners = [Runner(model, outline(model), ActivationCache()) for model in (self.model, self._open(folder))]
         self.references = self.references or {name: Reference(runners[0], text) for name, text in self.texts.items()}
         found = {name: reference.judge(runners[1]) for name, reference in self.references.items()}
         first = next(iter(found.values()))

@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from hf_mixq import SensitivityCallback
-from hf_mixq.calibration.training import read_training_statistics
-from hf_mixq.data.tokens import Encoder, dataset_rows
+from hf_mixq.calibration.training_io import read_training_statistics
+from hf_mixq.data.tokenize import Encoder, dataset_samples
 
 LENGTH = 256
 
@@ -45,7 +45,7 @@ def main() -> None:
     args = parser.parse_args()
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     encoder = Encoder(AutoTokenizer.from_pretrained(args.model), base.config.vocab_size)
-    rows = dataset_rows(args.dataset, encoder, column=None, length=LENGTH, most=args.steps)
+    rows = dataset_samples(args.dataset, encoder, column=None, length=LENGTH, most=args.steps)
     # Steps vary by more than the callback costs, so its own calls are timed, not steps with and without it.
     callback, seconds = SensitivityCallback(args.output, args.every), []
     for name in ("on_step_begin", "_watch", "_add", "on_step_end"):

@@ -5,7 +5,7 @@ import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.config import defaults
-from hf_mixq.sizes import format_size, parse_size
+from hf_mixq.utils.sizes import format_size, parse_size
 
 
 def test_the_budget_is_four_and_a_half_bits_unless_another_is_given():

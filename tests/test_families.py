@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import hf_mixq
-from hf_mixq.checking import check
+from hf_mixq.checkpoint.validate import check
 from tests import tiny
 
 pytestmark = pytest.mark.xdist_group("families")

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_mixq.calibration.training import write_training_statistics
+from hf_mixq.calibration.training_io import write_training_statistics
+from hf_mixq.core.layer import portable_name
 from hf_mixq.errors import MixqError, warn
-from hf_mixq.files import require_new_file
-from hf_mixq.layers import portable_name
-from hf_mixq.model.survey import is_dense
-from hf_mixq.team import join_team
+from hf_mixq.model.structure import is_dense
+from hf_mixq.utils.distributed import join_process_group
+from hf_mixq.utils.io import require_new_file
 
 
 class SensitivityCallback(TrainerCallback):
@@ -86,9 +86,9 @@ class SensitivityCallback(TrainerCallback):
             sums[field] = sums.get(field, 0) + torch.where(energy.isfinite(), value, 0)
 
     def _write(self) -> None:
-        team = join_team()
+        group = join_process_group()
         merged: dict[str, dict[str, Tensor]] = {}
-        for sums in team.gather(
+        for sums in group.gather(
             {name: {f: v.cpu().double() for f, v in fields.items()} for name, fields in self._sums.items()}
         ):
             for name, fields in sums.items():
@@ -107,5 +107,5 @@ class SensitivityCallback(TrainerCallback):
                 }
         if not summaries:
             warn(f"No gradients were seen, so {self._path} was not written.")
-        elif team.leads:
+        elif group.is_main:
             write_training_statistics(self._path, summaries, moments)

@@ -11,12 +11,12 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.allocation.floors import soft_floors
-from hf_mixq.allocation.runtimes import GROUP_SIZES, get_runtime
 from hf_mixq.allocation.units import Rules
-from hf_mixq.data.records import describe, require_dataset
+from hf_mixq.core.scheme import Scheme, parse_bits, parse_scheme, whole_number
+from hf_mixq.data.load import describe, require_dataset
 from hf_mixq.errors import MixqError, listing, suggest
-from hf_mixq.schemes import Scheme, parse_bits, parse_scheme, whole_number
-from hf_mixq.sizes import parse_size
+from hf_mixq.formats.runtimes import GROUP_SIZES, get_runtime
+from hf_mixq.utils.sizes import parse_size
 
 QUANT_METHOD = "mixq"
 DEFAULT_BPW = 4.5

@@ -1,4 +1,4 @@
-"""The door from `from_pretrained` to the pipeline."""
+"""The entry point from `from_pretrained` to the pipeline."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ import torch
 from transformers import AutoRoundConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from hf_mixq.allocation.maps import load_map
+from hf_mixq.allocation.plan_io import load_map
+from hf_mixq.checkpoint.load import PackedConfig
+from hf_mixq.checkpoint.save import attach
 from hf_mixq.config import QUANT_METHOD, MixedQuantConfig, rules_of
-from hf_mixq.job import pose_problem
-from hf_mixq.loading import PackedConfig
+from hf_mixq.model.key_mapping import KeyMapping, restore_expert_conversions
 from hf_mixq.model.memory import working_bytes
-from hf_mixq.model.naming import Names, restore_expert_conversions
-from hf_mixq.model.placement import free_bytes
+from hf_mixq.model.offload import free_bytes
 from hf_mixq.model.source import Source, refuse_quantized
-from hf_mixq.model.survey import survey_model
-from hf_mixq.pipeline import Outcome, quantize
-from hf_mixq.saving import attach
+from hf_mixq.model.structure import find_structure
+from hf_mixq.pipeline.context import pose_problem
+from hf_mixq.pipeline.quantize import Outcome, quantize
 
 
 @register_quantizer(QUANT_METHOD)
@@ -33,15 +33,15 @@ class MixedQuantizer(HfQuantizer):
         self.source = Source.of(kwargs.get("checkpoint_files"))
         refuse_quantized(self.source.config, self.source.name)
         restore_expert_conversions(model.config.model_type)
-        survey = survey_model(model)
+        structure = find_structure(model)
         # Loading can take many minutes, so what the architecture alone can refuse is refused first.
-        problem = pose_problem(model, survey, Names({}, {}, []), rules_of(config))
+        problem = pose_problem(model, structure, KeyMapping({}, {}, []), rules_of(config))
         if config.target_bpw:
             problem.budget_for_bpw(config.target_bpw)
         if config.plan:
             load_map(config.plan)
         text = model.config.get_text_config()
-        self._reserves = {size: working_bytes(survey, text, config.seq_len, size) for size in (2, 4)}
+        self._reserves = {size: working_bytes(structure, text, config.seq_len, size) for size in (2, 4)}
         self._itemsize = max(model.dtype.itemsize, 2)
         return model
 
@@ -62,10 +62,10 @@ class MixedQuantizer(HfQuantizer):
         if config._measures_only:
             return model
         self.outcome = quantize(model, config, self.source)
-        recipe = self.outcome.recipe
-        kind = PackedConfig if recipe.is_native else AutoRoundConfig
-        model.config.quantization_config = kind(**recipe.config["quantization_config"])
-        attach(model, recipe)
+        state = self.outcome.state
+        kind = PackedConfig if state.is_native else AutoRoundConfig
+        model.config.quantization_config = kind(**state.config["quantization_config"])
+        attach(model, state)
         if not config._keeps_resume_state:
             self.outcome.clear_resume_state()
         return model

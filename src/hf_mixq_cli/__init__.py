@@ -43,7 +43,7 @@ def _finite(value: Any) -> Any:
 
 
 def _run(args: Namespace) -> int:
-    from hf_mixq.cli import COMMANDS
+    from hf_mixq.cli.commands import COMMANDS
     from hf_mixq.errors import MixqError
 
     try:

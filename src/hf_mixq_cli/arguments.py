@@ -172,7 +172,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--bpw",
         dest="target_bpw",
         type=float,
-        help="most stored bits a weight, over the quantized layers (default 4.5)",
+        help="most stored bits per weight, over the quantized layers (default 4.5)",
     )
     add("--size", dest="target_size", help="most bytes of the weight files, as in 4GB or 3.5GiB")
     add("--max-kl", type=float, help="the smallest checkpoint whose measured KL stays under this")

@@ -1,12 +1,12 @@
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.allocation.plans import Allocator, Prices, Problem
-from hf_mixq.allocation.search import search_for_kl
+from hf_mixq.allocation.kl_search import search_for_kl
+from hf_mixq.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.allocation.units import build_units
 from hf_mixq.config import rules_of
-from hf_mixq.layers import Layer, role_of
-from hf_mixq.schemes import Scheme
+from hf_mixq.core.layer import Layer, role_of
+from hf_mixq.core.scheme import Scheme
 
 PARTS = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.kv_a_proj_with_mqa", "mlp.up_proj", "mlp.down_proj"]
 NAMES = {f"model.layers.{block}.{part}": block for block in range(12) for part in PARTS}
@@ -22,8 +22,8 @@ def allocator(**options):
         for place, unit in enumerate(problem.units)
         for layer in unit.layers
     }
-    prices = Prices("test", costs)
-    return Allocator(problem, prices), prices
+    sensitivities = Sensitivities("test", costs)
+    return Allocator(problem, sensitivities), sensitivities
 
 
 def planned(bpw, **options):
@@ -106,13 +106,13 @@ def test_the_head_is_packed_when_the_whole_file_counts():
 
 @pytest.mark.parametrize("truth", [0.4, 1.3, 4.0])
 def test_kl_search_lands_just_under_the_limit(truth):
-    found, prices = allocator(max_kl=0.1)
-    plan, trials = search_for_kl(found, prices, 0.1, lambda plan: truth * plan.cost(prices) ** 1.1)
+    found, sensitivities = allocator(max_kl=0.1)
+    plan, trials = search_for_kl(found, sensitivities, 0.1, lambda plan: truth * plan.cost(sensitivities) ** 1.1)
     assert len(trials) <= 3
-    assert 0.08 <= truth * plan.cost(prices) ** 1.1 <= 0.1
+    assert 0.08 <= truth * plan.cost(sensitivities) ** 1.1 <= 0.1
 
 
 def test_an_unreachable_kl_names_the_best_one():
-    found, prices = allocator(max_kl=0.1, bits=[4])
+    found, sensitivities = allocator(max_kl=0.1, bits=[4])
     with pytest.raises(MixqError, match=r"best reachable KL found is 0\.25"):
-        search_for_kl(found, prices, 1e-6, lambda plan: 0.25 if Scheme(4, 128) not in plan.choices else 1.0)
+        search_for_kl(found, sensitivities, 1e-6, lambda plan: 0.25 if Scheme(4, 128) not in plan.choices else 1.0)

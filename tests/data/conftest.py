@@ -1,7 +1,7 @@
 import pytest
 
-from hf_mixq.data.records import require_dataset
-from hf_mixq.data.tokens import Encoder, dataset_rows
+from hf_mixq.data.load import require_dataset
+from hf_mixq.data.tokenize import Encoder, dataset_samples
 from tests import tiny
 
 
@@ -14,7 +14,7 @@ def encoder():
 def rows(encoder):
     def read(dataset, column=None, length=10_000, most=99, **options):
         require_dataset(dataset, "dataset")
-        found = dataset_rows(dataset, encoder, column=column, length=length, most=most, **options)
+        found = dataset_samples(dataset, encoder, column=column, length=length, most=most, **options)
         return [row.tolist() for row in found]
 
     return read

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
-from hf_mixq.data.tokens import Encoder
-from hf_mixq.evaluation.texts import held_out
+from hf_mixq.data.tokenize import Encoder
+from hf_mixq.evaluation.data import held_out
 from tests import tiny
 
 HELD_OUT = {"evaluate": True, "eval_dataset": tiny.texts(seed=1), "eval_samples": 4}
@@ -25,7 +25,7 @@ def test_figures_equal_a_direct_computation(judged, source):
     model, _, report = judged
     quality, base = report["summary"]["quality"], AutoModelForCausalLM.from_pretrained(source("llama"), dtype="float32")
     text = held_out(HELD_OUT["eval_dataset"], Encoder(tiny.tokenizer(), tiny.VOCABULARY), None, 64, 4, 256)
-    ids = torch.stack(text.rows)
+    ids = torch.stack(text.samples)
     exact, actual = base(ids, labels=ids), model(ids, labels=ids)
     p, q = exact.logits.log_softmax(-1), actual.logits.log_softmax(-1)
     divergence = (p.exp() * (p - q)).sum(-1)
@@ -82,16 +82,16 @@ def test_held_out_text_must_not_be_the_calibration_text(quantize):
 def test_each_rounding_method_beats_the_simpler_one(quantize, family):
     uniform = {"bits": [3], "group_sizes": [64], "num_samples": 24, **HELD_OUT}
     runs = (quantize(family, rounding=rounding, **uniform) for rounding in ("rtn", "imatrix", "feedback"))
-    plain, searched, fed_back = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
-    assert fed_back < 0.5 * min(searched, plain)
+    plain, searched, gptq = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
+    assert gptq < 0.5 * min(searched, plain)
     assert searched < 1.1 * plain
 
 
-def test_gradients_on_some_rows_still_give_feedback_rounding(quantize):
+def test_gradients_on_some_rows_still_give_gptq(quantize):
     uniform = {"bits": [3], "group_sizes": [64], "num_samples": 24, **HELD_OUT}
     runs = quantize("granitemoe", gradient_samples=4, **uniform), quantize("granitemoe", rounding="rtn", **uniform)
-    fed_back, plain = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
-    assert fed_back < 0.5 * plain
+    gptq, plain = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
+    assert gptq < 0.5 * plain
 
 
 def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize):

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from hf_mixq.algorithms.qparams import round_to_nearest
+from hf_mixq.core.scheme import TERNARY, Scheme
 from hf_mixq.formats.packing import pack, pack_bits, part_shapes, unpack, unpack_bits, widen
-from hf_mixq.rounding.grids import round_to_nearest
-from hf_mixq.schemes import TERNARY, Scheme
 
 SCHEMES = [Scheme(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Scheme(TERNARY, 64)]
 

@@ -3,11 +3,11 @@ import torch
 import transformers as tf
 
 from hf_mixq import MixqError
-from hf_mixq.model import activations
-from hf_mixq.model.activations import ActivationStore
+from hf_mixq.model import activation_cache
+from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.stages import StagedBlock, trace_stages
-from hf_mixq.model.survey import survey_model
+from hf_mixq.model.structure import find_structure
+from hf_mixq.model.tracing import StagedBlock, trace_stages
 from tests import tiny
 
 IDS = torch.arange(5, 53).view(2, 24)
@@ -21,27 +21,29 @@ def no_gradients():
 
 def runner_for(source, family):
     model = tiny.auto_class(family).from_pretrained(source(family), dtype=torch.float32)
-    return Runner(model, survey_model(model), ActivationStore())
+    return Runner(model, find_structure(model), ActivationCache())
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_replay_in_stages_equals_the_plain_forward_pass(source, family):
     runner = runner_for(source, family)
-    with runner.trunk() as trunk:
-        plain = trunk.enter([IDS])
+    with runner.shell() as shell:
+        plain = shell.enter([IDS])
         staged = plain.fork()
-        for index in range(runner.survey.depth):
+        for index in range(runner.structure.depth):
             block = runner.open(index)
-            walk, seen = StagedBlock(block, index, staged), set()
+            stepped, seen = StagedBlock(block, index, staged), set()
             for stage in trace_stages(block, index, staged):
-                walk.inputs(stage, 0)
+                stepped.inputs(stage, 0)
                 seen.update(stage.names)
-            walk.finish()
+            stepped.finish()
             plain.advance(block, index)
-            wanted = {layer.bank or layer.name for layer in runner.survey.by_block[index] if layer.role != "router"}
-            assert {runner.survey.local_name(name) for name in wanted} <= seen
+            wanted = {
+                layer.expert_group or layer.name for layer in runner.structure.by_block[index] if layer.role != "router"
+            }
+            assert {runner.structure.local_name(name) for name in wanted} <= seen
         assert staged.hidden[0].get().equal(plain.hidden[0].get())
-        logits = trunk.logits(plain.hidden[0].get().flatten(0, 1))
+        logits = shell.logits(plain.hidden[0].get().flatten(0, 1))
     torch.testing.assert_close(logits, runner.model(input_ids=IDS).logits.flatten(0, 1), atol=1e-4, rtol=1e-4)
 
 
@@ -51,8 +53,8 @@ def test_replay_in_stages_equals_the_plain_forward_pass(source, family):
 )
 def test_tracing_finds_the_layers_that_add_straight_into_the_residual_stream(source, family, multipliers):
     runner = runner_for(source, family)
-    with runner.trunk() as trunk:
-        stages = trace_stages(runner.open(0), 0, trunk.enter([IDS]))
+    with runner.shell() as shell:
+        stages = trace_stages(runner.open(0), 0, shell.enter([IDS]))
     assert [stage.multiplier for stage in stages if stage.residual is not None] == pytest.approx(multipliers, rel=1e-3)
 
 
@@ -73,16 +75,16 @@ def test_a_model_that_works_between_its_blocks_is_refused(source):
 
 def test_missing_blocks_head_or_unusual_experts_are_named():
     with pytest.raises(MixqError, match="no decoder blocks"):
-        survey_model(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.TEXT | {"num_hidden_layers": 0})))
+        find_structure(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.TEXT | {"num_hidden_layers": 0})))
     with pytest.raises(MixqError, match="language-model head"):
-        survey_model(tf.LlamaModel(tf.LlamaConfig(**tiny.TEXT)))
+        find_structure(tf.LlamaModel(tf.LlamaConfig(**tiny.TEXT)))
     with pytest.raises(MixqError, match="holds experts in a layout"):
-        survey_model(tf.GptOssForCausalLM(tf.GptOssConfig(**tiny.TEXT, num_local_experts=4)))
+        find_structure(tf.GptOssForCausalLM(tf.GptOssConfig(**tiny.TEXT, num_local_experts=4)))
 
 
 def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_path):
-    monkeypatch.setattr(activations, "HOST_BYTES", 100)
-    store, tensors = ActivationStore(tmp_path), [torch.full((4, 10), n, dtype=torch.bfloat16) for n in range(3)]
+    monkeypatch.setattr(activation_cache, "HOST_BYTES", 100)
+    store, tensors = ActivationCache(tmp_path), [torch.full((4, 10), n, dtype=torch.bfloat16) for n in range(3)]
     for _ in range(3):
         held = None
         held = [store.put(tensor) for tensor in tensors]
@@ -95,9 +97,9 @@ def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_
 def test_generating_never_multiplies_the_head_as_a_batch(source, family):
     # A batched product may copy the head for each prompt.
     runner = runner_for(source, family)
-    with runner.trunk() as trunk, torch.profiler.profile(record_shapes=True) as profile:
-        shape = list(trunk.head.weight.T.shape)
-        trunk.generate(IDS.tolist(), 2, lambda _, logits: logits.argmax(-1))
+    with runner.shell() as shell, torch.profiler.profile(record_shapes=True) as profile:
+        shape = list(shell.head.weight.T.shape)
+        shell.generate(IDS.tolist(), 2, lambda _, logits: logits.argmax(-1))
     shapes = [event.input_shapes[1] for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
     assert shape in shapes
     assert [len(IDS), *shape] not in shapes

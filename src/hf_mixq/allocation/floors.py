@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from hf_mixq.core.layer import ROLES
+from hf_mixq.core.scheme import parse_bits
 from hf_mixq.errors import MixqError, suggest
-from hf_mixq.layers import ROLES
-from hf_mixq.schemes import parse_bits
 
 HARD_FLOORS = {"mla.a": 8, "lin_attn.ab": 8, "ssm.x_dt": 8}
 

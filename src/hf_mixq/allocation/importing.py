@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from hf_mixq.allocation.maps import BitMap
+from hf_mixq.allocation.plan_io import BitMap
 from hf_mixq.allocation.plans import Plan, Problem
-from hf_mixq.allocation.runtimes import GROUP_SIZES
 from hf_mixq.allocation.units import Rules, Unit
+from hf_mixq.core.layer import Layer, portable_name
+from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.layers import Layer, portable_name
-from hf_mixq.schemes import FLOAT, Scheme
+from hf_mixq.formats.runtimes import GROUP_SIZES
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
@@ -43,12 +43,12 @@ def _spellings(layer: Layer) -> Iterator[str]:
     """Names that can stand for this layer in a map, the most exact first."""
     name = portable_name(layer.name)
     yield name
-    if layer.bank:
-        bank, projection = portable_name(layer.bank), name.rpartition(".")[2]
-        yield f"{bank}.{projection}"
+    if layer.expert_group:
+        expert_group, projection = portable_name(layer.expert_group), name.rpartition(".")[2]
+        yield f"{expert_group}.{projection}"
         if projection != "down_proj":
-            yield f"{bank}.gate_up_proj"
-        yield bank
+            yield f"{expert_group}.gate_up_proj"
+        yield expert_group
 
 
 def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:

@@ -1,4 +1,4 @@
-"""Budgets, prices, and the plan that the allocator makes of them."""
+"""Budgets, sensitivities, and the plan that the allocator makes of them."""
 
 import math
 from collections import Counter
@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 
 from hf_mixq.allocation.floors import HARD_FLOORS
-from hf_mixq.allocation.solver import solve
+from hf_mixq.allocation.knapsack import solve
 from hf_mixq.allocation.units import Rules, Unit
+from hf_mixq.core.layer import Layer
+from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.layers import Layer
-from hf_mixq.schemes import FLOAT, Scheme
-from hf_mixq.sizes import format_size
+from hf_mixq.utils.sizes import format_size
 
 
 @dataclass(frozen=True)
-class Prices:
+class Sensitivities:
     """What each scheme costs each layer. Float costs nothing."""
 
     source: str
     costs: Mapping[str, Mapping[Scheme, float]]
-    proxied: frozenset[str] = frozenset()  # layers priced without a measurement of their own
-    scale: float = 1.0  # what put the proxied prices on the scale of the measured ones
+    proxied: frozenset[str] = frozenset()  # layers without a measurement of their own
+    scale: float = 1.0  # what put the proxied sensitivities on the scale of the measured ones
 
     def of(self, unit: Unit, scheme: Scheme) -> float:
         return 0.0 if scheme.is_float else sum(self.costs[layer.name][scheme] for layer in unit.layers)
@@ -71,8 +71,8 @@ class Plan:
         counts = Counter(str(scheme.width) for scheme in sorted(self.packed.values()))
         return dict(counts)
 
-    def cost(self, prices: Prices) -> float:
-        return sum(prices.of(unit, scheme) for unit, scheme in zip(self.units, self.choices, strict=True))
+    def cost(self, sensitivities: Sensitivities) -> float:
+        return sum(sensitivities.of(unit, scheme) for unit, scheme in zip(self.units, self.choices, strict=True))
 
     def violations(self, floors: Mapping[str, int]) -> list[dict[str, Any]]:
         return [
@@ -175,9 +175,9 @@ class Budget:
 
 
 class Allocator:
-    """Picks one scheme for each unit so that the total price is least within a budget."""
+    """Picks one scheme for each unit so that the total cost is least within a budget."""
 
-    def __init__(self, problem: Problem, prices: Prices) -> None:
+    def __init__(self, problem: Problem, sensitivities: Sensitivities) -> None:
         self.problem = problem
         units, floors = problem.budgeted, problem.rules.floors
         shape = (len(units), max(len(unit.options) for unit in units))
@@ -185,7 +185,7 @@ class Allocator:
         self.shortfalls = np.zeros(shape)
         for row, unit in enumerate(units):
             columns = slice(len(unit.options))
-            self.costs[row, columns] = [prices.of(unit, scheme) for scheme in unit.options]
+            self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
             self.sizes[row, columns] = [unit.stored_bytes(scheme) for scheme in unit.options]
             if floors:
                 missing = [

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from hf_mixq.allocation.floors import HARD_FLOORS
 from hf_mixq.allocation.patterns import matching
-from hf_mixq.allocation.runtimes import GROUP_SIZES, Runtime
+from hf_mixq.core.layer import Layer
+from hf_mixq.core.scheme import FLOAT, TERNARY, Scheme
 from hf_mixq.errors import MixqError, listing, warn
-from hf_mixq.layers import Layer
-from hf_mixq.schemes import FLOAT, TERNARY, Scheme
+from hf_mixq.formats.runtimes import GROUP_SIZES, Runtime
 
 _WIDEST_ASYMMETRIC = 6
 
@@ -93,10 +93,10 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
         reason = unit.objection(wanted[0], rules) or ""
         if pin:
             raise MixqError(f"overrides: {first.name} can't be {pin}: {reason}. Change the pattern or the runtime.")
-        if first.bank:
+        if first.expert_group:
             raise MixqError(
-                f"The experts in {first.bank} can't be packed: {reason}. Change the runtime or the group sizes, "
-                'or keep them float with modules_to_not_convert=["experts"].'
+                f"The experts in {first.expert_group} can't be packed: {reason}. Change the runtime or the group "
+                'sizes, or keep them float with modules_to_not_convert=["experts"].'
             )
         return left_float(reason)
     is_end = first.block is None

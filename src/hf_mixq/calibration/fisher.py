@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from hf_mixq.calibration.discounts import Discounts
+from hf_mixq.algorithms.gptq import unabsorbed_row_share
+from hf_mixq.algorithms.hessian import add_gram, mirror, unabsorbed_share
+from hf_mixq.calibration.compensation import Discounts
 from hf_mixq.calibration.imatrix import Sums
-from hf_mixq.calibration.sampling import PROBES, logit_probes, uniforms
-from hf_mixq.layers import Layer
-from hf_mixq.model.activations import Held
-from hf_mixq.model.placement import read_tensor
+from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.core.layer import Layer
+from hf_mixq.model.activation_cache import CachedTensor
+from hf_mixq.model.hidden_states import HiddenStates
+from hf_mixq.model.offload import read_tensor
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.stages import StageTracer, require_finite
-from hf_mixq.model.streams import Stream
-from hf_mixq.progress import track
-from hf_mixq.rounding.feedback import unabsorbed_row_share
-from hf_mixq.rounding.hessians import add_gram, mirror, unabsorbed_share
-from hf_mixq.team import Team
+from hf_mixq.model.tracing import StageTracer, require_finite
+from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.progress import track
 
 _MOST_COUPLED_ROWS = 1024
 
@@ -63,60 +63,60 @@ class _Tally:
                 add_gram(total, rows)
 
 
-def _price_fields(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+def _fisher_fields(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
     return {"gradient_tokens": (), "output_energy": (rows,), "weighted_inputs": (columns,)}
 
 
 def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
     # Each inner channel of an MLP has its own gate, which leaves their gradients all but uncorrelated.
-    if layer.role in ("mlp.gate", "mlp.up", "router") or layer.bank:
+    if layer.role in ("mlp.gate", "mlp.up", "router") or layer.expert_group:
         return None
     size = max(size for size in range(1, _MOST_COUPLED_ROWS + 1) if layer.rows % size == 0)
     return (layer.rows // size, size, size) if size >= 32 else None
 
 
 class BackwardPass:
-    def __init__(self, runner: Runner, batches: Sequence[Batch], for_feedback: bool, team: Team) -> None:
-        self.runner, self.batches, self.for_feedback, self.team = runner, batches, for_feedback, team
-        self._gradients: list[Held] = []
+    def __init__(self, runner: Runner, batches: Sequence[Batch], for_gptq: bool, group: ProcessGroup) -> None:
+        self.runner, self.batches, self.for_gptq, self.group = runner, batches, for_gptq, group
+        self._gradients: list[CachedTensor] = []
         self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
         self._tracer = StageTracer()
 
-    def run(self, entering: list[Stream], seed: int) -> Iterator[tuple[int | None, Sums]]:
+    def run(self, entering: list[HiddenStates], seed: int) -> Iterator[tuple[int | None, Sums]]:
         """Each block's sums, last block first, then those of the embedding and the head. Empties `entering`."""
-        survey = self.runner.survey
+        structure = self.runner.structure
         after = entering.pop()
-        ends = {survey.head: self._head(after, seed)}
-        for index in track(range(survey.depth - 1, -1, -1), "Measuring gradients"):
+        embeddings = {structure.head: self._head(after, seed)}
+        for index in track(range(structure.depth - 1, -1, -1), "Measuring gradients"):
             before = entering.pop()
             yield index, self._block(index, before, after)
             after = before
-        if any(layer.name == survey.embedding for layer in survey.by_block[None]):
-            ends[survey.embedding] = self._embedding(after)
-        yield None, ends
+        if any(layer.name == structure.embedding for layer in structure.by_block[None]):
+            embeddings[structure.embedding] = self._embedding(after)
+        yield None, embeddings
 
-    def _head(self, final: Stream, seed: int) -> dict[str, Tensor]:
-        with self.runner.trunk() as trunk:
-            rows, columns = trunk.head.get_parameter("weight").shape
-            tally = _Tally({**_price_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
-            trunk.head.register_forward_hook(tally.hook)
+    def _head(self, final: HiddenStates, seed: int) -> dict[str, Tensor]:
+        with self.runner.shell() as shell:
+            rows, columns = shell.head.get_parameter("weight").shape
+            tally = _Tally({**_fisher_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
+            shell.head.register_forward_hook(tally.hook)
             for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
                 hidden, length = held.get(), batch.ids.shape[1]
                 points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples])
                 gradient = torch.empty_like(hidden).flatten(0, 1)
-                for run in trunk.slices(len(points)):
+                for run in shell.slices(len(points)):
                     with torch.enable_grad():
                         leaf = hidden.flatten(0, 1)[run].detach().requires_grad_()
-                        logits = trunk.logits(leaf)
+                        logits = shell.logits(leaf)
                     probes = logit_probes(logits.detach().softmax(-1), points[run])
                     gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
-                require_finite(gradient, self.runner.survey.head)
+                require_finite(gradient, self.runner.structure.head)
                 self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
         return self._with_hessian(tally.sums)
 
-    def _embedding(self, first: Stream) -> dict[str, Tensor]:
+    def _embedding(self, first: HiddenStates) -> dict[str, Tensor]:
         """An embedding's rows are its tokens, and its errors reach the loss through the first block's input."""
-        table = read_tensor(self.runner.model.get_submodule(self.runner.survey.embedding), "weight")
+        table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
         counts, hessian = torch.zeros(len(table)), torch.zeros(table.shape[1], table.shape[1])
         fit = torch.zeros(2)
         for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
@@ -125,7 +125,7 @@ class BackwardPass:
             if hidden.shape == rows.shape:
                 fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
                 add_gram(hessian, gradient.get().flatten(0, 1).float().cpu())
-        self.team.sum(counts, fit)
+        self.group.sum(counts, fit)
         if not fit[1]:
             return {}
         sums = self._with_hessian({"hessian": hessian * (fit[0] / fit[1]) ** 2})
@@ -138,16 +138,16 @@ class BackwardPass:
         }
 
     def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        self.team.sum(*sums.values())
+        self.group.sum(*sums.values())
         return sums | {"column_discount": unabsorbed_share(mirror(sums["hessian"]))}
 
-    def _block(self, index: int, before: Stream, after: Stream) -> Sums:
-        survey, device, block = self.runner.survey, self.runner.devices[index], self.runner.open(index)
-        stages = self._tracer(block, index, before) if self.for_feedback else []
+    def _block(self, index: int, before: HiddenStates, after: HiddenStates) -> Sums:
+        structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)
+        stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
         tallies: dict[str, _Tally] = {}
-        for layer in survey.by_block[index]:
-            name, sizes = survey.local_name(layer.name), _price_fields(layer.rows, layer.columns)
+        for layer in structure.by_block[index]:
+            name, sizes = structure.local_name(layer.name), _fisher_fields(layer.rows, layer.columns)
             if name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
             if isinstance(block.get_submodule(name), nn.Linear):
@@ -162,17 +162,17 @@ class BackwardPass:
 
         sums = {name: tally.sums for name, tally in tallies.items()}
         for name, fields in sums.items():
-            self.team.sum(*fields.values())
+            self.group.sum(*fields.values())
             for field, total in list(fields.items()):
-                require_finite(total, f"{survey.block_name(index)}.{name}", "gradients")
+                require_finite(total, f"{structure.block_name(index)}.{name}", "gradients")
                 if field == "row_covariance":
                     fields["row_discount"] = torch.cat([unabsorbed_row_share(part) for part in mirror(total)])
-        for name, discount in discounts.finish(self.team):
+        for name, discount in discounts.finish(self.group):
             if name in sums:
                 sums[name]["column_discount"] = discount
-        return {f"{survey.block_name(index)}.{name}": fields for name, fields in sums.items()}
+        return {f"{structure.block_name(index)}.{name}": fields for name, fields in sums.items()}
 
-    def _backward(self, block: nn.Module, index: int, batch: int, before: Stream, after: Stream) -> None:
+    def _backward(self, block: nn.Module, index: int, batch: int, before: HiddenStates, after: HiddenStates) -> None:
         device = self.runner.devices[index]
         hidden = before.hidden[batch].get().detach().to(device).requires_grad_()
         shared, left = copy.copy(before.shared[batch]), after.shared[batch] or {}

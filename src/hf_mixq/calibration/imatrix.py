@@ -6,30 +6,32 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from hf_mixq.model.hidden_states import HiddenStates
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.stages import require_finite
-from hf_mixq.model.streams import Stream
-from hf_mixq.progress import track
-from hf_mixq.team import Team
+from hf_mixq.model.tracing import require_finite
+from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.progress import track
 
 Sums = dict[str, dict[str, Tensor]]
 
 
-def collect_imatrix(runner: Runner, stream: Stream, kept: Sequence[int], sums: Sums, team: Team) -> list[Stream]:
+def collect_imatrix(
+    runner: Runner, stream: HiddenStates, kept: Sequence[int], sums: Sums, group: ProcessGroup
+) -> list[HiddenStates]:
     """Adds to `sums`. Returns the `kept` batches as they enter each block, and as they leave the last."""
-    survey, entering = runner.survey, []
-    for index in track(range(survey.depth), "Measuring inputs"):
+    structure, entering = runner.structure, []
+    for index in track(range(structure.depth), "Measuring inputs"):
         entering.append(stream.only(kept))
         block, found = runner.open(index), {}
-        for layer in survey.by_block[index]:
-            module = block.get_submodule(survey.local_name(layer.name))
+        for layer in structure.by_block[index]:
+            module = block.get_submodule(structure.local_name(layer.name))
             if isinstance(module, nn.Linear):
                 # One tensor holds the squares and, last, the count, so that processes can add both at once.
                 found[layer.name] = torch.zeros(layer.columns + 1, dtype=torch.float64, device=runner.devices[index])
                 module.register_forward_pre_hook(partial(_add_squares, found[layer.name]))
         stream.advance(block, index)
-        team.sum(*found.values())
-        _require_finite_block(found, stream, survey.block_name(index), block)
+        group.sum(*found.values())
+        _require_finite_block(found, stream, structure.block_name(index), block)
         for name, total in found.items():
             fields = sums.setdefault(name, {})
             fields["input_squares"] = fields.get("input_squares", 0) + total[:-1].float().cpu()
@@ -43,7 +45,7 @@ def _add_squares(total: Tensor, _: nn.Module, args: tuple[Tensor, ...]) -> None:
     total[-1] += len(inputs)
 
 
-def _require_finite_block(found: dict[str, Tensor], stream: Stream, name: str, block: nn.Module) -> None:
+def _require_finite_block(found: dict[str, Tensor], stream: HiddenStates, name: str, block: nn.Module) -> None:
     """Blames the earliest thing that can be blamed: a weight, then a layer's input, then the block's output."""
     for key, parameter in block.named_parameters():
         require_finite(parameter.sum(dtype=torch.float32), f"{name}.{key.removesuffix('.weight')}", "weights")

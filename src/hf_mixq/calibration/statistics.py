@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hf_mixq.calibration.cache import Entry
-from hf_mixq.layers import Layer
+from hf_mixq.core.layer import Layer
+from hf_mixq.utils.cache import Entry
 
 ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
 PERCENTILE = 5
@@ -24,7 +24,7 @@ class Statistics:
     gradient_tokens: Tensor | None = None
     output_energy: Tensor | None = None  # Σ δ² a row
     weighted_inputs: Tensor | None = None  # Σ t·x² a column
-    column_discount: Tensor | None = None  # the share of each column's error that feedback can't absorb
+    column_discount: Tensor | None = None  # the share of each column's error that GPTQ can't absorb
     row_discount: Tensor | None = None
     row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
     hessian: Tensor | None = None  # kept for the embedding and the head only
@@ -71,7 +71,7 @@ class Measurement:
     def batch_size(self) -> int:
         return self.collection["micro_batch_size"]
 
-    def rows(self, swapped: bool = False) -> list[Tensor]:
+    def samples(self, swapped: bool = False) -> list[Tensor]:
         """The calibration text as given, or as the model saw it."""
         stored = self.entry.read("tokens")
         return list(stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist()))
@@ -84,8 +84,8 @@ class Measurement:
         statistics = self.as_measured(block)
         peers = defaultdict(list)
         for layer in layers:
-            if layer.bank:
-                peers[layer.bank, layer.role].append(layer.name)
+            if layer.expert_group:
+                peers[layer.expert_group, layer.role].append(layer.name)
         for (_, role), names in peers.items():
             own = [statistics.get(name, Statistics()) for name in names]
             statistics.update(zip(names, _lean_on_pool(own, reads_hidden=role != "expert.down"), strict=True))
@@ -119,7 +119,7 @@ def coverage(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, An
     spread = seen if len(seen) else np.zeros(1)
     return {
         "has_expert_counts": bool(len(seen)),
-        "expert_modules": len({layer.bank for layer in layers if layer.bank}),
+        "expert_modules": len({layer.expert_group for layer in layers if layer.expert_group}),
         "total_experts": len(seen),
         "active_experts": int((seen > 0).sum()),
         "zero_count_experts": int((seen == 0).sum()),

@@ -9,7 +9,7 @@ from hf_mixq.data.columns import MOST_RECORD_CHARS, Record, is_header
 from hf_mixq.data.in_memory import mapping_rows, numbered
 from hf_mixq.data.splits import choose_split
 from hf_mixq.errors import MixqError
-from hf_mixq.files import require_text, unique_keys
+from hf_mixq.utils.io import require_text, unique_keys
 
 _CHUNK = 1 << 16
 

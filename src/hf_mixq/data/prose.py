@@ -8,7 +8,7 @@ from typing import TextIO
 
 from hf_mixq.data.columns import Record, is_header
 from hf_mixq.errors import MixqError
-from hf_mixq.files import text_lines
+from hf_mixq.utils.io import text_lines
 
 _LONGEST = 1 << 16  # characters; a longer paragraph is handed on in parts, so that it is never held whole
 

@@ -8,7 +8,7 @@ from typing import TextIO
 
 from hf_mixq.data.columns import MOST_RECORD_CHARS, PICK_A_COLUMN, Record, is_header, normal
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.files import text_lines
+from hf_mixq.utils.io import text_lines
 
 _HEADER_ROWS = 20
 _LONGEST_HEADER = 1 << 16

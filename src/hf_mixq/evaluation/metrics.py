@@ -15,7 +15,7 @@ class Comparison:
         self._columns: list[Tensor] = []
 
     def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor) -> None:
-        """Logits [tokens, vocabulary]; `next_ids` is −1 where a row ends."""
+        """Logits [tokens, vocabulary]; `next_ids` is −1 where a sample ends."""
         reference, candidate = reference.log_softmax(-1), candidate.to(reference.device).log_softmax(-1)
         next_ids = next_ids.to(reference.device)[:, None]
         choice = candidate.argmax(-1, keepdim=True)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.data.tokens import batch_indices, stacked
+from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.errors import MixqError
+from hf_mixq.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.evaluation.metrics import Comparison
-from hf_mixq.evaluation.texts import GREEDY_TOKENS, HeldOut
 from hf_mixq.model.runner import Runner
 
 _BATCH_TOKENS = 1024
@@ -20,36 +20,36 @@ class Reference:
     def __init__(self, runner: Runner, text: HeldOut) -> None:
         """The runner's blocks may change afterwards, but not its embedding or head."""
         self.runner, self.text = runner, text
-        size = max(_BATCH_TOKENS // len(text.rows[0]), 1)
-        self._batches = stacked(text.rows, batch_indices(text.rows, range(len(text.rows)), size))
-        with runner.trunk() as trunk:
+        size = max(_BATCH_TOKENS // len(text.samples[0]), 1)
+        self._batches = stacked(text.samples, batch_indices(text.samples, range(len(text.samples)), size))
+        with runner.shell() as shell:
             self._answers = torch.empty(0, GREEDY_TOKENS, dtype=torch.long)
             if text.prompts:
-                self._answers = trunk.generate(text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))
-            stream = trunk.enter(self._batches)
+                self._answers = shell.generate(text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))
+            stream = shell.enter(self._batches)
         runner.run_blocks(stream, "Running float model")
         self._hidden = stream.hidden
 
     def judge(
         self,
         candidate: Runner,
-        ends: Mapping[str, nn.Module] | None = None,
+        embeddings: Mapping[str, nn.Module] | None = None,
         opener: Callable[[int], nn.Module] | None = None,
     ) -> dict[str, Any]:
-        """The quality of `candidate`, with other `ends` and other blocks in its place if they are given."""
+        """The quality of `candidate`, with other `embeddings` and other blocks in its place if they are given."""
         # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
             for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
         ]
-        with candidate.trunk(ends) as trunk:
-            stream = trunk.enter(self._batches + answered)
+        with candidate.shell(embeddings) as shell:
+            stream = shell.enter(self._batches + answered)
         candidate.run_blocks(stream, "Evaluating", opener)
 
         comparison = Comparison()
-        with ExitStack() as trunks:
-            theirs = trunks.enter_context(candidate.trunk(ends))
-            ours = trunks.enter_context(self.runner.trunk()) if ends or candidate is not self.runner else theirs
+        with ExitStack() as shells:
+            theirs = shells.enter_context(candidate.shell(embeddings))
+            ours = shells.enter_context(self.runner.shell()) if embeddings or candidate is not self.runner else theirs
             for ids, exact, actual in zip(self._batches, self._hidden, stream.hidden, strict=False):
                 next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
                 first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)

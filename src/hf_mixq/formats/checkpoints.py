@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.files import read_json, remove, require_writable, scratch_path
 from hf_mixq.formats.configs import StoredConfig
 from hf_mixq.formats.packing import INTEGER_PARTS, TERNARY_PARTS, unpack
-from hf_mixq.formats.tensors import WEIGHT_FILES, StoredTensor, read_headers, weight_files
-from hf_mixq.quantized import Quantized
-from hf_mixq.schemes import WORD, Scheme
+from hf_mixq.utils.io import read_json, remove, require_writable, scratch_path
+from hf_mixq.utils.shards import WEIGHT_FILES, StoredTensor, read_headers, weight_files
 
 CONFIG = "config.json"
 REPORTS = ("allocation.json", "imatrix_report.json", "quantization_report.json")
@@ -47,7 +47,7 @@ class Checkpoint:
             return scheme
         return replace(scheme, group_size=self.tensors[f"{name}.qweight"].shape[0] * WORD // scheme.bits)
 
-    def matrix(self, name: str) -> Quantized:
+    def matrix(self, name: str) -> QTensor:
         scheme = self.scheme(name)
         parts = {
             part: self.tensors[f"{name}.{part}"].read()

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from hf_mixq.core.layer import EXPERT
+from hf_mixq.core.scheme import FLOAT, Scheme, parse_scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.layers import EXPERT
-from hf_mixq.schemes import FLOAT, Scheme, parse_scheme
 
 AUTO_ROUND, GPTQ, NATIVE = "auto-round", "gptq", "hf-mixq"
 FORMAT_VERSION = 1
@@ -40,7 +40,7 @@ def build_config(
     for name, scheme in schemes.items():
         expert = EXPERT.match(name)
         if expert and ties_experts:
-            extra[expert["bank"]] = scheme.to_json()  # vLLM ignores the keys of single experts
+            extra[expert["group"]] = scheme.to_json()  # vLLM ignores the keys of single experts
         if not expert or scheme != default:  # there can be a hundred thousand experts
             extra[name] = scheme.to_json()
     return {
@@ -162,7 +162,7 @@ class StoredConfig:
     def scheme(self, name: str) -> Scheme:
         entry = self.entry(name)
         if entry is None and (expert := EXPERT.match(name)):
-            entry = self.entry(expert["bank"])
+            entry = self.entry(expert["group"])
         if entry is None and self.stacks and not name.startswith(self.stacks):
             return FLOAT
         return parse_scheme({**self.fields, **(entry or {})}, f"the config's entry for {name}")

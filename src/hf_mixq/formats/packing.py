@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_mixq.quantized import Quantized
-from hf_mixq.schemes import TRITS_A_BYTE, WORD, Scheme
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import TRITS_A_BYTE, WORD, Scheme
 
 INTEGER_PARTS = ("qweight", "scales", "qzeros")
 TERNARY_PARTS = ("trits", "scales", "negative_scales")
@@ -56,7 +56,7 @@ def part_shapes(scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tupl
     }
 
 
-def pack(matrix: Quantized, zero_offset: int) -> dict[str, Tensor]:
+def pack(matrix: QTensor, zero_offset: int) -> dict[str, Tensor]:
     """`zero_offset` is 1 in the GPTQ layout, which stores each zero point minus one, and otherwise 0."""
     codes, scales, zeros = (tensor.T.contiguous() for tensor in (matrix.codes, matrix.scales, matrix.zeros))
     if matrix.scheme.is_ternary:
@@ -67,14 +67,14 @@ def pack(matrix: Quantized, zero_offset: int) -> dict[str, Tensor]:
     return {"qweight": pack_bits(codes, matrix.scheme.bits), "scales": scales, "qzeros": qzeros}
 
 
-def unpack(parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, rows: Tensor | None = None) -> Quantized:
+def unpack(parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, rows: Tensor | None = None) -> QTensor:
     """The whole matrix, or only the given rows of it."""
     chosen = slice(None) if rows is None else rows
     scales = parts["scales"][:, chosen].T
     if scheme.is_ternary:
         trits = parts["trits"][:, None, chosen] // _trit_places(scales.device) % 3
         codes = trits.flatten(0, 1)[: scales.shape[1] * scheme.group_size]
-        return Quantized(scheme, codes.T, scales, parts["negative_scales"][:, chosen].T)
+        return QTensor(scheme, codes.T, scales, parts["negative_scales"][:, chosen].T)
     words = parts["qzeros"].T
     if rows is None:
         zeros = unpack_bits(words, scheme.bits)[: len(scales)]
@@ -82,11 +82,11 @@ def unpack(parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, rows: 
         runs = unpack_bits(words.unflatten(0, (-1, scheme.bits))[rows // WORD].flatten(0, 1), scheme.bits)
         zeros = runs[torch.arange(len(rows), device=rows.device) * WORD + rows % WORD]
     codes = unpack_bits(parts["qweight"][:, chosen], scheme.bits)
-    return Quantized(scheme, codes.T, scales, zeros.half() + zero_offset)
+    return QTensor(scheme, codes.T, scales, zeros.half() + zero_offset)
 
 
-def widen(matrix: Quantized, bits: int) -> Quantized:
+def widen(matrix: QTensor, bits: int) -> QTensor:
     """The same weights as wider integer codes."""
     shift = 2 ** (bits - 1) - 2 ** (matrix.scheme.bits - 1)
     scheme = Scheme(bits, matrix.scheme.group_size, matrix.scheme.sym)
-    return Quantized(scheme, matrix.codes + shift, matrix.scales, matrix.zeros + shift)
+    return QTensor(scheme, matrix.codes + shift, matrix.scales, matrix.zeros + shift)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from hf_mixq.model.placement import free_bytes
+from hf_mixq.model.offload import free_bytes
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.survey import Survey
+from hf_mixq.model.structure import ModelStructure
 
 # Larger batches are no faster. Staying at these where they fit also keeps the output independent of free memory.
 _BATCH_TOKENS = {"cpu": 1024}
@@ -31,44 +31,46 @@ def top_k(config: object) -> int:
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
 
 
-def token_bytes(survey: Survey, config: object) -> int:
+def token_bytes(structure: ModelStructure, config: object) -> int:
     """What one token holds in the widest block during a backward pass: each layer's input, output and gradients."""
     widest = 0
-    for index in range(survey.depth):
-        layers = survey.by_block[index]
-        first_expert = [layer for layer in layers if layer.bank and layer.name.startswith(f"{layer.bank}.0.")]
-        active = [layer for layer in layers if not layer.bank] + first_expert * top_k(config)
+    for index in range(structure.depth):
+        layers = structure.by_block[index]
+        first_expert = [
+            layer for layer in layers if layer.expert_group and layer.name.startswith(f"{layer.expert_group}.0.")
+        ]
+        active = [layer for layer in layers if not layer.expert_group] + first_expert * top_k(config)
         widest = max(widest, sum(layer.rows + layer.columns for layer in active))
     return 3 * _FP32 * widest
 
 
 def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
-    survey, config = runner.survey, runner.text_config
+    structure, config = runner.structure, runner.text_config
     available = min(map(free_bytes, set(runner.devices)))
-    sample, budget = seq_len * token_bytes(survey, config), available // _FREE_SHARE
+    sample, budget = seq_len * token_bytes(structure, config), available // _FREE_SHARE
     enough = _BATCH_TOKENS.get(runner.device.type, _ACCELERATOR_BATCH_TOKENS) // seq_len
     return BatchPlan(
         micro_batch_size=requested or max(1, min(enough, budget // sample)),
         estimated_sample_bytes=sample,
         capture_budget_bytes=budget,
         live_available_bytes=available,
-        model_bytes=sum(layer.weights * layer.float_size for layer in survey.layers),
+        model_bytes=sum(layer.weights * layer.float_size for layer in structure.layers),
         fits_one_sample=sample <= budget,
         hidden_size=config.hidden_size,
-        num_experts=max(sum(layer.role == "expert.down" for layer in layers) for layers in survey.by_block.values()),
+        num_experts=max(sum(layer.role == "expert.down" for layer in layers) for layers in structure.by_block.values()),
         top_k=top_k(config),
     )
 
 
-def working_bytes(survey: Survey, config: object, seq_len: int, compute_size: int) -> int:
+def working_bytes(structure: ModelStructure, config: object, seq_len: int, compute_size: int) -> int:
     """The compute device's memory needed beside the stored weights: the larger of a block's work and the head's."""
-    blocks = [survey.by_block[index] for index in range(survey.depth)]
+    blocks = [structure.by_block[index] for index in range(structure.depth)]
     block = max(sum(layer.weights for layer in layers) for layers in blocks)
-    dense = [layer for layers in blocks for layer in layers if not layer.bank]
+    dense = [layer for layers in blocks for layer in layers if not layer.expert_group]
     hessians = 4 * _FP32 * max(layer.columns for layer in dense) ** 2
     matrices = 8 * _FP32 * max(layer.weights for layer in dense)
-    experts = 2 * EXPERT_CHUNK_BYTES * any(layer.bank for layer in survey.layers)
-    head = max((layer.weights for layer in survey.by_block[None]), default=0) * compute_size
+    experts = 2 * EXPERT_CHUNK_BYTES * any(layer.expert_group for layer in structure.layers)
+    head = max((layer.weights for layer in structure.by_block[None]), default=0) * compute_size
     return max(2 * block * compute_size + max(hessians + matrices, experts), 2 * head) + seq_len * token_bytes(
-        survey, config
+        structure, config
     )

@@ -9,14 +9,14 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, first_line
-from hf_mixq.layers import Layer
-from hf_mixq.model.activations import ActivationStore
-from hf_mixq.model.copies import Copier, hollow_copy, with_forward
-from hf_mixq.model.placement import compute_device, home_device, is_offloaded, is_out_of_memory, read_tensor
-from hf_mixq.model.streams import Call, Stream, first_output, split_hidden
-from hf_mixq.model.survey import Survey, is_other_sense
-from hf_mixq.progress import track
+from hf_mixq.model.activation_cache import ActivationCache
+from hf_mixq.model.hidden_states import Call, HiddenStates, first_output, split_hidden
+from hf_mixq.model.materialize import Materializer, hollow_copy, with_forward
+from hf_mixq.model.offload import compute_device, home_device, is_offloaded, is_out_of_memory, read_tensor
+from hf_mixq.model.structure import ModelStructure, is_other_sense
+from hf_mixq.utils.progress import track
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 _LOGITS_A_SLICE = 8_000_000  # just under the 32 MB from which the C library maps fresh pages for every tensor
@@ -28,9 +28,9 @@ class Stop(Exception):
 
 
 class Runner:
-    def __init__(self, model: PreTrainedModel, survey: Survey, store: ActivationStore) -> None:
-        self.model, self.survey, self.store = model, survey, store
-        self.blocks = list(model.get_submodule(survey.stack).children())
+    def __init__(self, model: PreTrainedModel, structure: ModelStructure, store: ActivationCache) -> None:
+        self.model, self.structure, self.store = model, structure, store
+        self.blocks = list(model.get_submodule(structure.stack).children())
         self.devices = [compute_device(block) for block in self.blocks]
         self.device = self.devices[0]
         self.dtype = torch.float32 if self.device.type == "cpu" else model.dtype
@@ -42,44 +42,44 @@ class Runner:
         self.output_length: int | None = None  # of the tuple that a block returns; 0 for a bare tensor
 
     def open(self, index: int) -> nn.Module:
-        return Copier(self.devices[index], self.dtype)(self.blocks[index])
+        return Materializer(self.devices[index], self.dtype)(self.blocks[index])
 
     def weights(self, index: int | None, layers: Sequence[Layer]) -> dict[str, Tensor]:
         """[rows, columns] weights of one block's layers. The embedding's and the head's stay as they are stored."""
         if index is None:
             return {layer.name: read_tensor(self.model.get_submodule(layer.name), "weight") for layer in layers}
         block = self.open(index) if layers else self.blocks[index]
-        return {layer.name: block.get_parameter(f"{self.survey.local_name(layer.name)}.weight") for layer in layers}
+        return {layer.name: block.get_parameter(f"{self.structure.local_name(layer.name)}.weight") for layer in layers}
 
     @contextmanager
-    def trunk(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["Trunk"]:
+    def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["ModelShell"]:
         """A working copy of everything around the blocks. It is large, so it lives only as long as it is needed."""
-        trunk = Trunk(self, replacements or {})
+        shell = ModelShell(self, replacements or {})
         try:
-            yield trunk
+            yield shell
         finally:
-            trunk.close()
+            shell.close()
 
-    def run_blocks(self, stream: Stream, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
-        for index in track(range(self.survey.depth), stage):
+    def run_blocks(self, stream: HiddenStates, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
+        for index in track(range(self.structure.depth), stage):
             stream.advance((opener or self.open)(index), index)
 
     def verify(self, ids: Tensor) -> None:
         """Refuse a model whose blocks, replayed one by one, don't give what its own forward pass gives."""
         problem = "their outputs differ"
         try:
-            with self.trunk() as trunk:
-                stream = trunk.enter([ids])
+            with self.shell() as shell:
+                stream = shell.enter([ids])
                 expected = []
 
                 def both(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                     block = self.open(index)
                     stream.advance(block, index)
-                    expected.append(trunk.run_block(block, index, args, kwargs))
+                    expected.append(shell.run_block(block, index, args, kwargs))
                     return expected[-1]
 
-                logits = trunk.forward(ids, both)[0]
-                replayed = trunk.logits(stream.hidden[0].get()[0])
+                logits = shell.forward(ids, both)[0]
+                replayed = shell.logits(stream.hidden[0].get()[0])
             if not (replayed - logits).norm() > 0.01 * logits.norm():  # NaN passes: measuring names its layer
                 return
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -92,28 +92,28 @@ class Runner:
         )
 
 
-class Trunk:
+class ModelShell:
     """The model with stand-ins for its blocks: it captures their arguments, and turns their output into logits."""
 
     def __init__(self, runner: Runner, replacements: Mapping[str, nn.Module]) -> None:
         self.runner = runner
         self._handler: BlockHandler = self._live
-        model, survey = runner.model, runner.survey
-        copier = Copier(runner.device, runner.dtype)
+        model, structure = runner.model, runner.structure
+        materializer = Materializer(runner.device, runner.dtype)
         special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
         for name, module in model.named_modules():
             if name in replacements:
-                special[module] = copier(replacements[name])
+                special[module] = materializer(replacements[name])
             elif is_other_sense(name):
                 special[module] = module  # never called on text
             elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
-                if not (survey.tied and name == survey.embedding):
-                    special[module] = copier.lookup_only(module)
+                if not (structure.tied and name == structure.embedding):
+                    special[module] = materializer.lookup_only(module)
         self._patched = [twin for module, twin in special.items() if twin is not module and "forward" in vars(twin)]
-        self.model: Any = copier(model, special)
+        self.model: Any = materializer(model, special)
         # Transformers takes a model's device and type from its first parameter, which may be one that was not copied.
         self.model.anchor = nn.Parameter(torch.empty(0, device=runner.device, dtype=runner.dtype), requires_grad=False)
-        self.head = self.model.get_submodule(survey.head)
+        self.head = self.model.get_submodule(structure.head)
         self._opened: dict[int, nn.Module] = {}
 
     def _stand_in(self, block: nn.Module, index: int) -> nn.Module:
@@ -161,14 +161,14 @@ class Trunk:
         length = self.runner.output_length
         return (hidden, *[None] * (length - 1)) if length else hidden
 
-    def enter(self, batches: Sequence[Tensor]) -> Stream:
+    def enter(self, batches: Sequence[Tensor]) -> HiddenStates:
         """Embed batches of token ids, and capture what each block would be called with."""
-        stream = Stream(self.runner.store, [], [], [])
+        stream = HiddenStates(self.runner.store, [], [], [])
         for ids in batches:
             stream += self._enter(ids)
         return stream.fork()
 
-    def _enter(self, ids: Tensor) -> Stream:
+    def _enter(self, ids: Tensor) -> HiddenStates:
         calls: list[Call] = []
         held = []
 
@@ -177,13 +177,13 @@ class Trunk:
             calls.append(call)
             if index == 0:
                 held.append(self.runner.store.put(hidden))
-            if index == self.runner.survey.depth - 1:
+            if index == self.runner.structure.depth - 1:
                 raise Stop
             return self._as_block_output(hidden)
 
         with suppress(Stop):
             self.forward(ids, capture)
-        return Stream(self.runner.store, [calls], held, [calls[0].shared_state()])
+        return HiddenStates(self.runner.store, [calls], held, [calls[0].shared_state()])
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them."""

@@ -13,8 +13,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from hf_mixq.errors import MixqError, first_line, warn
-from hf_mixq.files import read_json
-from hf_mixq.formats.tensors import StoredTensor, read_headers
+from hf_mixq.utils.io import read_json
+from hf_mixq.utils.shards import StoredTensor, read_headers
 
 TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json"),

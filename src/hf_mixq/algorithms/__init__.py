@@ -1,0 +1,1 @@
+"""Tensors to codes. Nothing here knows of models."""

@@ -1,0 +1,90 @@
+"""Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ROUNDING_DAMPING = 0.1
+ASYMMETRIC_DAMPING = 0.3
+ASYMMETRIC_SHARE = 0.75
+_LARGEST_TOKEN = 3.0  # times the median
+_BAND = 384
+_MOST_DISCOUNT = 1.2
+
+
+def add_gram(total: Tensor, rows: Tensor) -> None:
+    """total += rowsᵀ·rows on and above the diagonal, which is about half of the work. Finish with `mirror`."""
+    for start in range(0, len(total), _BAND):
+        total[start : start + _BAND, start:].addmm_(rows[:, start : start + _BAND].T, rows[:, start:])
+
+
+def mirror(total: Tensor) -> Tensor:
+    return total.triu_().add_(total.triu(1).mT)
+
+
+def diagonal(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def token_scales(*states: Tensor) -> Tensor:
+    """For each token, [tokens, 1], the factor that brings its rows of `states` down to a few times the typical size.
+
+    Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
+    weight, their errors can draw the fit away from every other token.
+    """
+    sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
+    ceilings = _LARGEST_TOKEN * sizes.median(-1, keepdim=True).values
+    return torch.where((sizes > ceilings) & (ceilings > 0), ceilings / sizes, 1.0).amin(0)[:, None]
+
+
+def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
+    """The lower factor of a damped Hessian. Overwrites its argument, which may take gigabytes."""
+    variances = diagonal(hessian).clone()
+    mean = variances.mean(-1, keepdim=True)
+    floor = torch.maximum(0.01 * variances.median(-1, keepdim=True).values, 1e-6 * mean) + (mean == 0)
+    diagonal(hessian).add_(damping * variances + floor)
+    return torch.linalg.cholesky(hessian)
+
+
+def upper_factor(hessian: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    """Act-order (by falling variance), and the upper triangular R with R·Rᵀ = the damped Hessian in that order."""
+    rising = diagonal(hessian).argsort(dim=-1, stable=True)
+    if hessian.ndim == 2:
+        ordered = hessian[rising][:, rising]
+    else:
+        ordered = hessian.take_along_dim(rising[..., None], -2).take_along_dim(rising[..., None, :], -1)
+    return rising.flip(-1), _damped_cholesky(ordered, damping).flip(-2, -1)
+
+
+@dataclass(frozen=True)
+class Compensation:
+    """How the error of each column is handed to the columns rounded after it."""
+
+    order: Tensor  # columns in the order of rounding
+    shares: Tensor  # [j, i], in that order: how much of column i's error column j takes on
+    importance: Tensor  # by original column: the variance that later columns can't absorb
+
+
+def plan_compensation(hessian: Tensor) -> Compensation:
+    # R is the inverse of GPTQ's factor U. Working with R gives the same codes without inverting anything.
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING)
+    pivots = diagonal(factor).clone()
+    shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
+    return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))
+
+
+def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tensor:
+    """For each channel, the share of its rounding error's cost that is left after error compensation."""
+    order, factor = upper_factor(hessian, damping)
+    left = diagonal(factor).square().gather(-1, order.argsort(-1))
+    return (left / diagonal(hessian).clamp_min(1e-30)).clamp_max(_MOST_DISCOUNT)
+
+
+def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> Tensor:
+    """Shift weights so that, on the quantized model's inputs, they come nearer to the float model's outputs.
+
+    `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
+    """
+    factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)
+    return weight + ASYMMETRIC_SHARE * torch.cholesky_solve(drift.mT, factor).mT

@@ -1,0 +1,106 @@
+"""The multiple-choice knapsack: one column for each row, least total cost, total size within a budget."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Costs = NDArray[np.float64]
+Integers = NDArray[np.int64]
+
+# Past these, the exact search gives way to the Lagrangian answer and its gap.
+_MOST_EXACT_ROWS = 3000
+_MOST_STATES = 20_000_000
+_TOP_UPS = 16
+
+
+@dataclass(frozen=True)
+class Solution:
+    choices: Integers
+    gap: float  # the cost is at most this share above the optimum; 0 when it is proven optimal
+
+
+def solve(costs: Costs, sizes: Integers, budget: int) -> Solution:
+    """An infinite cost marks a column that its row may not take. The smallest choices must fit the budget."""
+    rows = np.arange(len(costs))
+    allowed = np.isfinite(costs)
+    cheapest = _least(sizes, costs == costs.min(1, keepdims=True))
+    if sizes[rows, cheapest].sum() <= budget:
+        return Solution(cheapest, 0.0)
+
+    # A Lagrange multiplier on the bytes makes the rows independent. Find the lowest at which their choices fit.
+    least_size = np.where(allowed, sizes, np.iinfo(np.int64).max).min(1, keepdims=True)
+    extra = np.where(allowed, sizes - least_size, 0)
+    spare = budget - int(least_size.sum())
+    fitting, overflowing = _least(costs, allowed & (extra == 0)), cheapest
+    high = 2 * float(np.ptp(costs[allowed])) + 1e-300
+    low = high * 1e-40
+    for _ in range(40):
+        multiplier = float(np.sqrt(low) * np.sqrt(high))
+        choices = (costs + multiplier * extra).argmin(1)
+        if extra[rows, choices].sum() <= spare:
+            high, fitting = multiplier, choices
+        else:
+            low, overflowing = multiplier, choices
+
+    choices = _top_up(costs, extra, spare, fitting, overflowing)
+    penalized = costs + high * extra
+    bound = penalized.min(1).sum() - high * spare
+    total = costs[rows, choices].sum()
+    margin = max(total - bound, 0.0) + 1e-9 * penalized.min(1).sum()
+    exact = _search(costs, extra, spare, penalized - penalized.min(1, keepdims=True), margin)
+    return Solution(choices, max(total - bound, 0.0) / total) if exact is None else Solution(exact, 0.0)
+
+
+def _least(values: Costs | Integers, among: NDArray[np.bool_]) -> Integers:
+    return np.where(among, values, np.inf).argmin(1)
+
+
+def _top_up(costs: Costs, sizes: Integers, budget: int, fitting: Integers, overflowing: Integers) -> Integers:
+    """Spend what is left: first on the rows that are torn at the final multiplier, then on the best single changes."""
+    rows, choices = np.arange(len(costs)), fitting.copy()
+    left = budget - sizes[rows, choices].sum()
+    for row in np.flatnonzero(fitting != overflowing):
+        if (step := sizes[row, overflowing[row]] - sizes[row, choices[row]]) <= left:
+            choices[row], left = overflowing[row], left - step
+    for _ in range(_TOP_UPS):
+        steps = sizes - sizes[rows, choices][:, None]
+        gains = np.where(steps <= left, costs[rows, choices][:, None] - costs, 0.0)
+        best = np.unravel_index(gains.argmax(), gains.shape)
+        if gains[best] <= 0:
+            break
+        choices[best[0]], left = best[1], left - steps[best]
+    return choices
+
+
+def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: float) -> Integers | None:
+    """Dynamic programming over undominated (size, cost) pairs, in whole bytes so that no tolerance can overspend.
+
+    Any answer costs at least the Lagrangian bound plus its regrets, so those of a better one sum to under `margin`.
+    """
+    open_columns = regrets <= margin
+    choices = regrets.argmin(1)
+    free = np.flatnonzero(open_columns.sum(1) > 1)
+    if len(free) > _MOST_EXACT_ROWS:
+        return None
+    least = np.where(open_columns, sizes, np.iinfo(np.int64).max).min(1)
+    budget -= int(least.sum())
+    size, cost, regret = np.zeros(1, np.int64), np.zeros(1), np.zeros(1)
+    trail, states = [], 0
+    for row in free:
+        columns = np.flatnonzero(open_columns[row])
+        size = (size[:, None] + sizes[row, columns] - least[row]).ravel()
+        cost = (cost[:, None] + costs[row, columns]).ravel()
+        regret = (regret[:, None] + regrets[row, columns]).ravel()
+        if (states := states + len(size)) > _MOST_STATES:
+            return None
+        kept = np.flatnonzero((size <= budget) & (regret <= margin))
+        kept = kept[np.lexsort((cost[kept], size[kept]))]
+        kept = kept[cost[kept] < np.minimum.accumulate(np.r_[np.inf, cost[kept]])[:-1]]
+        size, cost, regret = size[kept], cost[kept], regret[kept]
+        trail.append((row, columns, kept))
+    state = int(cost.argmin())
+    for row, columns, kept in reversed(trail):
+        state, column = divmod(int(kept[state]), len(columns))
+        choices[row] = columns[column]
+    return choices

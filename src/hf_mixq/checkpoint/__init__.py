@@ -1,0 +1,1 @@
+"""Loading, saving, validating, exporting and uploading checkpoints."""

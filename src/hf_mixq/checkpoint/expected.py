@@ -1,0 +1,100 @@
+"""What Transformers will expect of a packed checkpoint, worked out from its config alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from hf_mixq.core.layer import EXPERT, portable_name
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.configs import text_section
+from hf_mixq.model.auto import empty_model, read_config
+from hf_mixq.model.structure import find_structure
+
+_CODES = ("qweight", "trits")
+_SIDE_PARTS = ("qzeros", "scales", "g_idx", "negative_scales")
+
+
+@dataclass(frozen=True)
+class Expected:
+    shapes: dict[str, tuple[int, int]]  # of the matrices that can be packed, by portable name
+    tied: bool
+    missing: list[str]  # tensors that the model has and the files lack
+    unused: set[str]  # the reverse, for float matrices
+    misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
+    loaded: Callable[[str], str]  # the loaded name of a stored tensor
+
+
+def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | None:
+    fields, where = checkpoint.config, folder / CONFIG
+    if not isinstance(kind := fields.get("model_type"), str):
+        raise MixqError(f'{where} has no "model_type". Copy or download it again.')
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return None
+    depth = text_section(fields, where).get("num_hidden_layers")
+    if isinstance(depth, int) and depth > len(checkpoint.tensors):  # building that many blocks could take hours
+        raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
+    try:
+        config = read_config(folder)
+        config.quantization_config = None
+        return empty_model(config)
+    except Exception as error:  # each architecture fails in its own way on a value that makes no sense
+        if isinstance(error, ImportError) or fields.get("auto_map"):
+            return None  # it needs code that isn't here, which is no fault of the files
+        cause = first_line(error.__cause__ or error)
+        raise MixqError(f"{where} describes no model that Transformers can build: {cause:.200}") from error
+
+
+def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
+    """None for an architecture that Transformers doesn't have, or that hf-mixq can't take apart."""
+    keys = checkpoint.tensors
+    if (model := _architecture(folder, checkpoint)) is None:
+        return None
+    try:
+        structure = find_structure(model)
+    except MixqError:
+        return None
+    state, steps = model.state_dict(), get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+
+    def loaded(key: str) -> str:
+        owner, _, part = key.rpartition(".")
+        key = f"{owner}.weight" if part in (*_CODES, *_SIDE_PARTS) else key
+        name = rename_source_key(
+            key, renamings, [] if EXPERT.match(owner) else converters, model.base_model_prefix, state
+        )[0]
+        return key if name not in state and key in state else name
+
+    present = {portable_name(loaded(key)): key for key in keys if key.rpartition(".")[2] not in _SIDE_PARTS}
+    expert_groups = {layer.expert_group for layer in structure.layers if layer.expert_group}
+    wanted = [key for key in state if key.rpartition(".")[0] not in expert_groups]
+    wanted += [
+        layer.name
+        for layer in structure.layers
+        if layer.expert_group and portable_name(f"{layer.expert_group}.down_proj") not in present
+    ]
+    spare = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
+        spare |= {key for key in model.all_tied_weights_keys.values() if f"{structure.head}.qweight" not in keys}
+    # One stored tensor may be split into several at loading; then only the first of them shows up by name.
+    splits = any(len(step.target_patterns) > 1 for step in converters)
+    missing = [] if splits else [key for key in wanted if portable_name(key) not in present and key not in spare]
+    known = {portable_name(key) for key in (*state, *wanted)}
+    unused = {key for key in keys if portable_name(loaded(key)) not in known}
+    shapes = {portable_name(layer.name): (layer.rows, layer.columns) for layer in structure.layers}
+    renamed = {key: rename_source_key(key, renamings, converters, model.base_model_prefix, state) for key in keys}
+    misshapen = {
+        key: tuple(state[name].shape)
+        for key, (name, converter) in renamed.items()
+        if not converter and name in state and state[name].shape != keys[key].shape
+    }
+    return Expected(shapes, structure.tied, missing, unused, misshapen, loaded)

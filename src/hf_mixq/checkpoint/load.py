@@ -1,0 +1,114 @@
+"""Opens saved checkpoints with hf-mixq's own packed modules."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_mixq.checkpoint.save import SaveState, attach
+from hf_mixq.core.layer import EXPERT, MIXTRAL_PROJECTIONS, portable_name
+from hf_mixq.errors import MixqError, listing
+from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
+from hf_mixq.formats.configs import NATIVE, StoredConfig
+from hf_mixq.formats.packing import part_shapes
+from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.key_mapping import map_keys
+from hf_mixq.model.replace import Packed, install, share_table, unfuse_experts
+from hf_mixq.model.source import Source
+from hf_mixq.model.structure import find_structure
+from hf_mixq.report.model_card import PICTURE
+
+
+class ForeignFormat(MixqError):
+    """The checkpoint may be sound, but our modules can't hold it."""
+
+
+@register_quantization_config(NATIVE)
+class PackedConfig(QuantizationConfigMixin):
+    """A saved `quantization_config` as it is, which routes `from_pretrained` to `PackedLoader`."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__.update(fields, quant_method=NATIVE)
+
+
+@register_quantizer(NATIVE)
+class PackedLoader(HfQuantizer):
+    requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        # This is the only hook that sees the config before the weight files are looked for.
+        StoredConfig.of({"quantization_config": self.quantization_config.to_dict()}, "This checkpoint")
+        if name := getattr(self.quantization_config, "weights_file", None):
+            config.transformers_weights = Path(name).name
+        return config
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        self.source = source = Source.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
+        checkpoint = Checkpoint(source.config, StoredConfig.of(source.config, source.name), source.tensors)
+        if cause := checkpoint.quantization.unreadable:
+            raise ForeignFormat(f"hf-mixq can't open {source.name}: {cause}. Load it with from_pretrained.")
+        self.structure = find_structure(model)
+        layers = {portable_name(layer.name): layer for layer in self.structure.layers}
+        if foreign := [name for name in checkpoint.packed if portable_name(name) not in layers]:
+            raise ForeignFormat(
+                f"hf-mixq can't open {source.name}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
+            )
+        self.unfused = any(EXPERT.match(key.rpartition(".")[0]) for key in source.tensors)
+        if self.unfused:
+            unfuse_experts(model)
+        packed = {}
+        for name in checkpoint.packed:
+            layer, scheme = layers[portable_name(name)], checkpoint.scheme(name)
+            shapes = {} if scheme.is_float else part_shapes(scheme, layer.rows, layer.columns)
+            stored = {part: getattr(source.tensors.get(f"{name}.{part}"), "shape", None) for part in shapes}
+            if not shapes or any(stored[part] != shape for part, (shape, _) in shapes.items()):
+                raise MixqError(
+                    f"{source.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
+                )
+            parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
+            packed[layer.name] = Packed(parts, scheme, checkpoint.quantization.zero_offset)
+        install(model, self.structure, packed)
+        for name in packed:  # or Transformers would look for their `weight`, to initialize it
+            for module in (name, name.rpartition(".")[0]):
+                vars(model.get_submodule(module))["_is_hf_initialized"] = True
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.g_idx$"}
+        return model
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
+        if not self.unfused:
+            return weight_conversions
+        fusing = [s for s in weight_conversions if isinstance(s, WeightConverter) and "experts" in s.source_patterns[0]]
+        renamed = [
+            WeightRenaming(rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}.") for new, old in MIXTRAL_PROJECTIONS.items()
+        ]
+        return [step for step in weight_conversions if step not in fusing] + renamed
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        names = map_keys(model, self.source.tensors)
+        if missing := names.absent(model):
+            raise MixqError(f"{self.source.name} lacks {listing(missing, 3)}. Copy or download it again.")
+        share_table(model, self.structure)
+        attach(model, SaveState(self.source.folder, names, {}, self.source.config, self.source.companions))
+        return model
+
+
+def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    """Open an auto-round, GPTQ or native checkpoint with hf-mixq's fast modules.
+
+    `options` go to `from_pretrained`. On a CPU the float parts default to fp32, which it runs best.
+    """
+    name = os.fspath(checkpoint)
+    config = read_config(name, **options)
+    config.quantization_config = {**StoredConfig.of(config.to_dict(), name).fields, "quant_method": NATIVE}
+    on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.cuda.is_available()
+    with explained(name):
+        return open_model(name, config=config, **{"dtype": torch.float32 if on_cpu else "auto", **options})

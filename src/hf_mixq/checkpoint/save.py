@@ -1,0 +1,192 @@
+"""Saving and pushing a packed model. Transformers' own methods would drop the side files and rewrite the card."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_mixq.checkpoint.hub import Destination, upload
+from hf_mixq.checkpoint.validate import require_loadable
+from hf_mixq.errors import MixqError, suggest
+from hf_mixq.formats.checkpoints import CONFIG, new_checkpoint, require_output
+from hf_mixq.formats.configs import NATIVE
+from hf_mixq.model.key_mapping import KeyMapping
+from hf_mixq.model.offload import read_tensor
+from hf_mixq.report.model_card import CARD, merge_cards
+from hf_mixq.utils.distributed import join_process_group
+from hf_mixq.utils.io import read_text, to_json
+from hf_mixq.utils.shards import NATIVE_STEM, SHARD_BYTES, STEM, LazyTensor, StoredTensor, write_shards
+from hf_mixq.utils.sizes import parse_size
+
+_SAME_RUN_FILE = "quantization_report.json"
+_IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' own; moot here
+
+
+@dataclass(frozen=True)
+class SaveState:
+    """What saving needs besides the model's tensors."""
+
+    source: Path
+    names: KeyMapping
+    stored_names: Mapping[str, str]  # of the layers, by their loaded names
+    config: Mapping[str, Any]
+    files: dict[str, bytes] = field(repr=False)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
+        return self
+
+    @property
+    def is_native(self) -> bool:
+        return self.config["quantization_config"]["quant_method"] == NATIVE
+
+    def tensors(self, model: nn.Module) -> dict[str, LazyTensor]:
+        """Every tensor of the source under its own name, packed or unchanged."""
+        found = {tensor.key: LazyTensor(tensor.nbytes, partial(_unloaded, tensor)) for tensor in self.names.unloaded}
+        tied = getattr(model, "all_tied_weights_keys", {})
+        for key, tensor in model.state_dict().items():
+            owner, _, part = key.rpartition(".")
+            source = next(iter(self.names.direct.get(key, ())), None)
+            if key in tied and (source is None or self.is_native):
+                continue
+            read = partial(read_tensor, model.get_submodule(owner), part) if tensor.is_meta else tensor.detach
+            if source is None and owner in self.stored_names and part == "weight":  # a float expert, unfused
+                dtype = self.names.float_dtype(owner) or tensor.dtype
+                found[f"{self.stored_names[owner]}.weight"] = LazyTensor(
+                    tensor.numel() * dtype.itemsize, partial(tensor.to, dtype)
+                )
+            elif source is None:
+                found[f"{self.stored_names.get(owner, owner)}.{part}".lstrip(".")] = LazyTensor(tensor.nbytes, read)
+            else:
+                found[source.key] = LazyTensor(
+                    tensor.numel() * source.dtype.itemsize, partial(_as_in_source, read, source)
+                )
+        return found
+
+
+def _unloaded(tensor: StoredTensor) -> Tensor:
+    if not tensor.file.exists():
+        raise MixqError(f"{tensor.key} is only in {tensor.file}, which is gone. Put the source back, and save again.")
+    return tensor.read()
+
+
+def _as_in_source(read: Any, source: StoredTensor) -> Tensor:
+    """Loading may have narrowed a tensor. Unless the user has changed it since, the source's values are kept."""
+    tensor: Tensor = read().cpu()
+    if tensor.dtype != source.dtype and source.file.exists():
+        original = source.read()
+        if original.to(tensor.dtype).equal(tensor):
+            return original
+    return tensor.to(source.dtype)
+
+
+def final_config(
+    model: PreTrainedModel, original: Mapping[str, Any], quantization: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The source's config.json, which every loader is known to read, with what the user set at loading."""
+    current = model.config.to_dict()
+    config = dict(original) or current
+    if original.get("model_type") == model.config.model_type:
+        untouched = type(model.config).from_dict(dict(original)).to_dict()
+        for key, value in current.items():
+            if value != untouched.get(key) and key != "dtype" and key not in model.config.sub_configs:
+                config[key] = value
+    config.pop("_name_or_path", None)
+    config.pop("transformers_weights", None)
+    return config | {"quantization_config": dict(quantization)}
+
+
+def attach(model: PreTrainedModel, state: SaveState) -> None:
+    vars(model)["save_pretrained"] = partial(save_pretrained, model, state)
+    vars(model)["push_to_hub"] = partial(push_model, model, state)
+
+
+def save_pretrained(
+    model: PreTrainedModel,
+    state: SaveState,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *,
+    push_to_hub: bool = False,
+    max_shard_size: int | str | None = SHARD_BYTES,
+    overwrite: bool = False,
+    repo_id: str | None = None,
+    **hub_options: Any,
+) -> None:
+    if getattr(model, "_hf_peft_config_loaded", False):  # then it is the adapter that is being saved
+        type(model).save_pretrained(model, save_directory, is_main_process, push_to_hub=push_to_hub, **hub_options)
+        return
+    folder = Path(save_directory).expanduser()
+    options = {name: value for name, value in hub_options.items() if name not in _IGNORED}
+    destination = _destination(repo_id or folder.resolve().name, options)
+    if is_main_process and join_process_group().is_main:
+        _write(model, state, folder, parse_size(max_shard_size or SHARD_BYTES, "max_shard_size"), overwrite)
+        if push_to_hub:
+            upload(folder, destination)
+
+
+def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
+    known = [name for name in Destination.__dataclass_fields__ if name != "repo_id"]
+    if stray := [name for name in options if name not in known]:
+        raise MixqError(
+            f"A packed model can't be saved or pushed with {stray[0]}=.{suggest(stray[0], [*known, 'overwrite'])}"
+        )
+    return Destination(repo_id, **options)
+
+
+def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int, overwrite: bool) -> None:
+    # Saving the same run to the same place again, as after a failed upload, loses nothing.
+    report = folder / _SAME_RUN_FILE
+    is_repeat = report.is_file() and report.read_bytes() == state.files.get(_SAME_RUN_FILE)
+    require_output(folder, state.source, overwrite or is_repeat)
+    with new_checkpoint(folder) as draft:
+        for name, data in state.files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(data)
+        if CARD in state.files and (folder / CARD).is_file():
+            existing = read_text(folder / CARD)
+            (draft / CARD).write_text(merge_cards(state.files[CARD].decode(), existing), "utf-8")
+        first = write_shards(draft, state.tensors(model), NATIVE_STEM if state.is_native else STEM, shard_bytes)
+        config = dict(state.config)
+        if state.is_native:
+            config["quantization_config"] = {**config["quantization_config"], "weights_file": first}
+        (draft / CONFIG).write_text(to_json(config), "utf-8")
+        require_loadable(draft)
+
+
+def push_model(
+    model: PreTrainedModel,
+    state: SaveState,
+    repo_id: str,
+    *,
+    max_shard_size: int | str | None = SHARD_BYTES,
+    **options: Any,
+) -> str | None:
+    destination = _destination(repo_id, {name: value for name, value in options.items() if name not in _IGNORED})
+    destination.validate()
+    if not join_process_group().is_main:
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        save_pretrained(model, state, Path(scratch, "checkpoint"), max_shard_size=max_shard_size)
+        return upload(Path(scratch, "checkpoint"), destination)
+
+
+def push_to_hub(
+    folder: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    create_pr: bool = False,
+    commit_message: str | None = None,
+) -> str:
+    """Check a saved checkpoint and upload it in one commit. Returns the commit's or the pull request's URL."""
+    path = Path(folder).expanduser()
+    require_loadable(path)
+    return upload(path, Destination(repo_id, private, revision, token, create_pr, commit_message))

@@ -1,0 +1,195 @@
+"""What each command does. `hf_mixq_cli` parses the arguments, without the seconds that importing this takes."""
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from hf_mixq.calibration.imatrix_io import write_gguf
+from hf_mixq.checkpoint.export import export_gptq
+from hf_mixq.checkpoint.save import push_to_hub
+from hf_mixq.checkpoint.validate import check
+from hf_mixq.cli import console
+from hf_mixq.cli.inspect import summarize
+from hf_mixq.config import MixedQuantConfig, defaults
+from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.formats.checkpoints import require_output
+from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.source import refuse_quantized
+from hf_mixq.pipeline import plan as planning
+from hf_mixq.pipeline.evaluate import compare
+from hf_mixq.utils.cache import cache_root
+from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.utils.distributed import join_process_group
+from hf_mixq.utils.io import require_new_file, scratch_path
+from hf_mixq.utils.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class Result:
+    data: dict[str, Any]
+    text: str
+    status: int = 0
+
+
+def _config(args: Namespace, **fixed: Any) -> MixedQuantConfig:
+    given = {name: value for name, value in vars(args).items() if name in defaults() and value is not None}
+    return MixedQuantConfig(**given | fixed)
+
+
+@contextmanager
+def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
+    """Arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
+    options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
+    options |= {"revision": args.revision} if getattr(args, "revision", None) else {}
+    own_gpu = join_process_group().size > 1 and torch.cuda.is_available()
+    if args.max_memory:
+        limits = {
+            int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
+            for key, size in args.max_memory.items()
+        }
+        if stray := [
+            key for key in limits if key != "cpu" and not (isinstance(key, int) and key < torch.cuda.device_count())
+        ]:
+            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor the number of a GPU of this machine.")
+        if own_gpu and (sizes := [size for key, size in limits.items() if key != "cpu"]):
+            # Every process is given the same words, but must keep to its own GPU.
+            device = torch.cuda.current_device()
+            limits = {device: limits.get(device, min(sizes))} | ({"cpu": limits["cpu"]} if "cpu" in limits else {})
+        options["max_memory"] = limits
+    elif own_gpu:
+        device = torch.cuda.current_device()
+        options["max_memory"] = {
+            device: torch.cuda.mem_get_info()[0],
+            "cpu": psutil.virtual_memory().available // torch.cuda.device_count(),
+        }
+    if args.device_map.startswith("cuda") and not torch.cuda.is_available():
+        raise MixqError(f"--device-map {args.device_map}: this machine has no usable GPU. Leave the option out.")
+    root = Path(args.offload_folder) if args.offload_folder else cache_root(getattr(args, "cache_dir", None))
+    with scratch_path(root, root) as folder:
+        yield options | {"device_map": args.device_map, "offload_folder": str(folder)}
+
+
+def _peak_memory() -> dict[str, int]:
+    if sys.platform == "win32":
+        host = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"host": host} | {
+        f"cuda:{gpu}": torch.cuda.max_memory_allocated(gpu) for gpu in range(torch.cuda.device_count())
+    }
+
+
+def _quantize(args: Namespace) -> Result:
+    start, config, output, group = (
+        time.perf_counter(),
+        _config(args),
+        Path(args.output).expanduser(),
+        join_process_group(),
+    )
+    group.on_main(lambda: require_output(output, Path(args.model), args.overwrite))
+    config._keeps_resume_state = True  # until the checkpoint is safely on disk
+    with _load_options(args) as options:
+        refuse_quantized(read_config(args.model, **options).to_dict(), args.model)
+        with explained(args.model):
+            model = open_model(args.model, quantization_config=config, **options)
+        group.on_main(lambda: model.save_pretrained(output, overwrite=args.overwrite))
+    outcome = model.hf_quantizer.outcome
+    outcome.clear_resume_state()
+    seconds = {**outcome.seconds, "total": time.perf_counter() - start}
+    summary = {**outcome.summary, "output": str(output), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
+    return Result(summary, console.summary_text(summary))
+
+
+def _plan(args: Namespace) -> Result:
+    with _load_options(args) as options:
+        switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
+        document = planning.plan(
+            args.model, args.bpw, args.output, sizes=args.sizes, config=_config(args), **switches, **options
+        )
+    return Result(document, console.dry_run_text(document) if args.dry_run else console.plan_text(document))
+
+
+@torch.no_grad()
+@fast_matmuls()
+def _imatrix(args: Namespace) -> Result:
+    output = Path(args.output).expanduser()
+    require_new_file(output, args.overwrite)
+    with _load_options(args) as options:
+        job = planning.open_job(
+            args.model, _config(args, rounding="imatrix", runtime="hf-mixq", target_bpw=16), **options
+        )
+        job.verify()
+        job.first_samples()
+        measurement = job.measure()
+    left_out = job.group.on_main(
+        lambda: write_gguf(output, measurement, job.structure, job.model.config.model_type, job.dataset_name)
+    )
+    if left_out:
+        warn(f"llama.cpp has no name for {listing(left_out, 3)}, so they are left out.")
+    summary = summarize(output) if job.group.is_main else {}
+    return Result(summary, console.outline_text(summary))
+
+
+def _eval(args: Namespace) -> Result:
+    config = _config(args)
+    with _load_options(args) as options:
+        quality = compare(
+            args.checkpoint,
+            args.base,
+            dataset=config.eval_dataset,
+            column=config.eval_text_column,
+            samples=config.eval_samples,
+            seq_len=config.seq_len,
+            tokenizer=config.tokenizer,
+            **options,
+        )
+    return Result(quality, console.table(console.quality_rows(quality)))
+
+
+def _check(args: Namespace) -> Result:
+    verdict = check(Path(args.checkpoint), args.runtime, args.tensor_parallel)
+    place = f"{verdict.runtime} with tensor parallelism {verdict.tensor_parallel}"
+    lines = [
+        f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.",
+        *verdict.faults,
+        *verdict.notes,
+    ]
+    return Result({"loads": not verdict.faults, **asdict(verdict)}, "\n  ".join(lines), int(bool(verdict.faults)))
+
+
+def _export(args: Namespace) -> Result:
+    summary = {"output": args.output, **export_gptq(Path(args.checkpoint), Path(args.output), args.overwrite)}
+    return Result(summary, console.outline_text(summary))
+
+
+def _inspect(args: Namespace) -> Result:
+    summary = summarize(Path(args.file))
+    return Result(summary, console.outline_text(summary))
+
+
+def _push(args: Namespace) -> Result:
+    options = {name: getattr(args, name) for name in ("private", "revision", "token", "create_pr", "commit_message")}
+    url = push_to_hub(args.checkpoint, args.repo, **options)
+    return Result({"url": url}, url)
+
+
+COMMANDS: dict[str, Callable[[Namespace], Result]] = {
+    "quantize": _quantize,
+    "plan": _plan,
+    "imatrix": _imatrix,
+    "eval": _eval,
+    "check": _check,
+    "export": _export,
+    "inspect": _inspect,
+    "push": _push,
+}

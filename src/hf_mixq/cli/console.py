@@ -1,0 +1,103 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hf_mixq.utils.sizes import format_size
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(str(c).ljust(width) for c, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    )
+
+
+def outline_text(document: Mapping[str, Any], indent: str = "") -> str:
+    lines = []
+    for key, value in document.items():
+        if isinstance(value, Mapping):
+            lines += [f"{indent}{key}:", outline_text(value, f"{indent}  ")] if value else []
+        elif value is not None and value != []:
+            lines.append(f"{indent}{key}: {f'{value:.6g}' if isinstance(value, float) else value}")
+    return "\n".join(lines)
+
+
+def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
+    return [
+        ("CachedTensor-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
+        (
+            "KL",
+            f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}",
+        ),
+        ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
+        (
+            "Perplexity",
+            "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality),
+        ),
+        ("Greedy answers", f"{quality['greedy_identical_answers']} identical"),
+    ]
+
+
+def summary_text(summary: Mapping[str, Any]) -> str:
+    needs, seconds = summary["requirements"], summary["seconds"]
+    rows = [
+        ("Saved to", summary["output"]),
+        ("Size", f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"),
+        (
+            "Bits per weight",
+            f"{summary['bpw']:.4f} in the quantized layers, {summary['whole_file_bpw']:.2f} over the whole file",
+        ),
+        ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
+    ]
+    rows += quality_rows(summary["quality"]) if summary["quality"] else []
+    rows += [("Predicted KL", f"{summary['predicted_kl']:.4f}")] if summary["predicted_kl"] is not None else []
+    rows.append(("Loads in", ", ".join(needs["runtimes"])))
+    if needs["vllm_version"]:
+        kernels = " and ".join(needs["vllm_kernels"])
+        splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
+        rows.append(
+            (
+                "vLLM",
+                f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}",
+            )
+        )
+        rows += [("", "For ROCm or an older vLLM, use --runtime vllm-marlin.")] * (
+            "vllm-marlin" not in needs["runtimes"]
+        )
+    stages = ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items() if stage != "total" and spent >= 0.5)
+    rows.append(("Time", f"{seconds['total']:.0f} s ({stages})"))
+    rows.append(
+        (
+            "Peak memory",
+            ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items()),
+        )
+    )
+    return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
+
+
+def plan_text(document: Mapping[str, Any]) -> str:
+    entries = [(f"mixed {label}", found) for label, found in document["maps"].items()]
+    entries += [(f"uniform {found['scheme']}", found) for found in document["uniform"]]
+    rows = [
+        (label, f"{found['achieved_bpw']:.3f}", format_size(found["file_bytes"]), f"{found['predicted_kl']:.4g}")
+        for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"])
+    ]
+    return table([("Plan", "Bits per weight", "Size", "Predicted KL"), *rows])
+
+
+def dry_run_text(document: Mapping[str, Any]) -> str:
+    def by_device(key: str) -> str:
+        return f"{format_size(document[key]['gpu'])} on a GPU, {format_size(document[key]['cpu'])} on a CPU"
+
+    return table(
+        [
+            ("Float weights", format_size(document["source_bytes"])),
+            ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
+            ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
+            *((f"Size at {label}", format_size(size)) for label, size in document["file_bytes"].items()),
+            ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
+            ("Stored activations", f"{by_device('activation_bytes')}; they spill to the cache folder"),
+        ]
+    )

@@ -1,0 +1,97 @@
+"""Summaries of the files that hf-mixq and its peers write."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_mixq.allocation.plan_io import BitMap, read_maps
+from hf_mixq.calibration.imatrix_io import read_entries
+from hf_mixq.calibration.training_io import is_safetensors, read_training_statistics
+from hf_mixq.errors import MixqError
+from hf_mixq.report.reports import IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
+from hf_mixq.utils.io import read_json, require_file, require_schema
+
+_MAP_FACTS = (
+    "target_bpw",
+    "target_size",
+    "max_kl",
+    "achieved_bpw",
+    "average_bits",
+    "nbytes",
+    "file_bytes",
+    "predicted_kl",
+)
+
+
+def summarize(path: Path) -> dict[str, Any]:
+    if os.path.isdir(path):
+        path = next((path / name for name in ("allocation.json", "config.json") if (path / name).exists()), path)
+    require_file(path)
+    with path.open("rb") as file:
+        is_imatrix = file.read(4) in (b"GGUF", b"PK\x03\x04")
+    if is_imatrix:
+        counts = [count for _, found in read_entries(path).values() for count in found.tolist()]
+        most = int(max(counts, default=0))
+        return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": most}
+    document = {} if is_safetensors(path) else read_json(path)
+    if is_safetensors(path) or str(document.get("schema")).startswith("dynquant_stats"):
+        layers = read_training_statistics(path).values()
+        return {
+            "kind": "training statistics",
+            "modules": len(layers),
+            "with_moments": sum(x.input_moments is not None for x in layers),
+        }
+    if maps := read_maps(document, path):
+        return {"kind": f"{maps[0].tool} bit map", "maps": {found.label: _map(found) for found in maps}}
+    try:
+        return _report(document, path)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise MixqError(
+            f"{path} looks like a report, but a field is missing or of the wrong type ({error})."
+        ) from error
+
+
+def _map(bit_map: BitMap) -> dict[str, Any]:
+    facts: Mapping[str, Any] = bit_map.facts or {}
+    packed = sorted(scheme for scheme in bit_map.schemes.values() if not scheme.is_float)
+    return {
+        **({"default": str(bit_map.default)} if bit_map.default else {}),
+        "modules": len(bit_map.schemes),
+        "modules_by_bits": dict(Counter(str(scheme.width) for scheme in packed)),
+        "float_overrides" if bit_map.default else "float_modules": len(bit_map.schemes) - len(packed),
+        **{key: facts[key] for key in (*_MAP_FACTS, "pricing") if facts.get(key) is not None},
+        **{key: len(facts[key]) for key in ("violations", "changes") if isinstance(facts.get(key), list)},
+    }
+
+
+def _report(document: dict[str, Any], path: Path) -> dict[str, Any]:
+    if "collection" in document:
+        if "schema" in document:
+            require_schema(document, IMATRIX_SCHEMA, path)
+        collection = document["collection"]
+        counts = {key: len(document[key]) for key in ("applied", "missing", "mismatched")}
+        claimed = bool(collection.get("coverage_sufficient"))
+        sufficient = claimed and not counts["missing"] and not counts["mismatched"]
+        return {
+            "kind": "imatrix report",
+            **{key: document.get(key) for key in ("calib_dataset", "cache_reused", "zero_count_experts")},
+            **{key: collection.get(key) for key in ("processed_samples", "seq_length", "micro_batch_size")},
+            "rounds": len(collection["rounds"]),
+            **counts,
+            "coverage_sufficient": sufficient,
+            **(
+                {"note": "the file claims sufficient coverage, but layers lack statistics"}
+                if claimed != sufficient
+                else {}
+            ),
+        }
+    if "summary" in document:
+        if "schema" in document:
+            require_schema(document, QUANTIZATION_SCHEMA, path)
+        reasons = Counter(tensor["reason"] for tensor in document["tensors"])
+        return {"kind": "quantization report", **document["summary"], "tensors": dict(reasons)}
+    if document.get("schema") == "hf_mixq_dry_run_v1":
+        return {"kind": "dry run", **document}
+    raise MixqError(f"{path} is no bit map, report, imatrix or statistics file that hf-mixq knows. Check the path.")

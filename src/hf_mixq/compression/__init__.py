@@ -1,1 +1,0 @@
-"""Applies a plan to a model, block by block."""

@@ -1,0 +1,68 @@
+"""A weight matrix of a model, and what its name says about its job."""
+
+import re
+from dataclasses import dataclass
+
+from hf_mixq.core.scheme import Scheme
+
+EXPERT = re.compile(r"(?P<group>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)$")
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+# The first match wins.
+_ROLES = {
+    "lm_head": r"(^|\.)(lm_head|embed_out)$",
+    "embedding": r"(^|\.)(embed_tokens\w*|wte|embed_in|word_embeddings)$",
+    "router": r"\.(gate|router(\.\w+)?|shared_expert_gate)$",
+    "expert.gate": r"\.experts\.\d+\.(gate_proj|w1)$",
+    "expert.up": r"\.experts\.\d+\.(up_proj|w3)$",
+    "expert.down": r"\.experts\.\d+\.\w+$",
+    "mla.a": r"\.(q_a_proj|kv_a_proj\w*)$",
+    "lin_attn.ab": r"\.in_proj_(a|b|ba)$",
+    "ssm.x_dt": r"\.(x_proj|dt_proj)$",
+    "lin_attn": r"\.(linear_attn|mamba|mixer|conv)\.",
+    "attention": r"\.\w*(attn|attention)\w*\.",
+    "mlp.gate": r"\.(gate_proj|gate_up_proj|w1)$",
+    "mlp.up": r"\.(up_proj|c_fc|fc1|fc_in|w3|dense_h_to_4h)$",
+    "mlp.down": r"\.(down_proj|c_proj|fc2|fc_out|w2|dense_4h_to_h)$",
+    "other": r"",
+}
+ROLES = tuple(_ROLES)
+
+
+def role_of(name: str) -> str:
+    return next(role for role, pattern in _ROLES.items() if re.search(pattern, name))
+
+
+def portable_name(name: str) -> str:
+    """A name without the parts that differ between tools, and between a checkpoint and the loaded model."""
+    name = re.sub(r"^((base_model|model|language_model|transformer|module|_orig_mod)\.)+", "", name)
+    name = name.replace(".block_sparse_moe.", ".mlp.").replace(".switch_mlp.", ".experts.")
+    name = name.removesuffix(".weight").replace(".router.layer", ".router")
+    for ours, theirs in MIXTRAL_PROJECTIONS.items():
+        if ".experts." in name and name.endswith(f".{theirs}"):
+            return name.removesuffix(theirs) + ours
+    return name
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    rows: int
+    columns: int
+    role: str
+    block: int | None  # None for the embedding and the head
+    float_size: int = 2  # bytes per weight in the source
+
+    @property
+    def weights(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def expert_group(self) -> str | None:
+        """The name of the experts module that this layer belongs to."""
+        match = EXPERT.match(self.name) if self.role.startswith("expert.") else None
+        return match["group"] if match else None
+
+    def stored_bytes(self, scheme: Scheme) -> int:
+        return self.weights * self.float_size if scheme.is_float else scheme.packed_bytes(self.rows, self.columns)

@@ -1,0 +1,67 @@
+"""The held-out text that quality is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.data.load import describe
+from hf_mixq.data.tokenize import Encoder, dataset_samples, packaged
+from hf_mixq.errors import MixqError, warn
+
+DEFAULT_NAME = "hf-mixq held-out text v1"
+DEFAULT_SAMPLES = 8
+SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
+GREEDY_TOKENS = 24
+_RUN = 64  # tokens in a row that two texts share only if one quotes the other
+_WORRYING_OVERLAP = 0.05
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    model_written: bool
+    samples: Sequence[Tensor]
+    prompts: Sequence[list[int]]  # for greedy answers
+    overlap: float = 0.0  # the share of it that is also in the calibration text
+
+    def halves(self) -> tuple["HeldOut", "HeldOut"]:
+        """One part to search with, and one of the same kind to report on."""
+        if len(self.samples) < 2:
+            raise MixqError(
+                "max_kl needs two samples of held-out text: one to search with, one to report on. Give more."
+            )
+        return replace(self, samples=self.samples[::2], prompts=()), replace(self, samples=self.samples[1::2])
+
+    def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
+        if torch.equal(self.samples[0], calibration[0]) and not self.model_written:
+            raise MixqError(
+                "eval_dataset starts with the same text as dataset. Give text that calibration doesn't see."
+            )
+        seen = {hash(run) for sample in calibration for run in _runs(sample, 1)}
+        runs = [hash(run) in seen for sample in self.samples for run in _runs(sample, _RUN)]
+        overlap = sum(runs) / max(len(runs), 1)
+        if overlap > _WORRYING_OVERLAP:
+            warn(f"{overlap:.0%} of the held-out text is also calibration text, so its KL will look too good.")
+        return replace(self, overlap=overlap)
+
+
+def _runs(sample: Tensor, step: int) -> list[tuple[int, ...]]:
+    ids = tuple(sample.tolist())
+    return [ids[start : start + _RUN] for start in range(0, len(ids) - _RUN + 1, step)]
+
+
+def held_out(
+    dataset: Any, encoder: Encoder, column: str | None, length: int, count: int, context: int | None
+) -> HeldOut:
+    room = (context or 1 << 20) - GREEDY_TOKENS
+    prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
+    if dataset is None:
+        samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
+        return HeldOut(DEFAULT_NAME, True, samples, prompts)
+    samples = list(dataset_samples(dataset, encoder, column=column, length=length, most=count, held_out=True))
+    if not samples:
+        raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
+    return HeldOut(describe(dataset), False, samples, prompts)

@@ -1,0 +1,78 @@
+"""Opens a model by name for the command line and the planner, with one clear error for each way to fail."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from hf_mixq.errors import MixqError
+from hf_mixq.utils.io import read_json
+
+_HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
+
+
+@contextmanager
+def explained(name: object, *other_errors: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, SafetensorError, *other_errors)
+    try:
+        yield
+    except caught as error:
+        if "trust_remote_code" in str(error):
+            raise MixqError(f"{name} needs its own code. If you trust it, pass --trust-remote-code.") from error
+        if "no file named" in str(error) or "does not appear to have a file named model" in str(error):
+            raise MixqError(f"{name} has no safetensors weights, and hf-mixq reads no other kind.") from error
+        raise MixqError(f"Could not load {name}: {' '.join(str(error).split()) or repr(error):.400}") from error
+
+
+def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
+    config_file = os.path.join(name, options.get("subfolder") or "", "config.json")
+    if not os.fspath(name):
+        raise MixqError("The model's name is empty. Give a model's folder or its Hub id.")
+    if os.path.exists(name):
+        if not os.path.isfile(config_file):
+            raise MixqError(f"{name} is not a model folder: it has no config.json. Check the path.")
+        read_json(Path(config_file))  # names the line of a fault, which Transformers doesn't
+    elif str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
+        raise MixqError(f"{name} is not there. Give a model's folder or its Hub id.")
+    hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
+    with explained(name, Exception):  # a config class raises whatever its own checks run into
+        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """The class that keeps a multimodal model whole."""
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config"):
+        return AutoModelForImageTextToText
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+        raise MixqError(f"A {config.model_type} model is no causal language model, which is what hf-mixq quantizes.")
+    return AutoModelForCausalLM
+
+
+def open_model(name: str | Path, **options: Any) -> PreTrainedModel:
+    loader = auto_class(options.get("config") or read_config(name, **options))
+    try:
+        return loader.from_pretrained(name, **{"trust_remote_code": False, "use_safetensors": True, **options})
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise MixqError(f"The weights of {name} don't have the shapes that its config.json gives.") from error
+
+
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The architecture without any weights."""
+    with torch.device("meta"):
+        dtype = config.dtype or torch.float32
+        return auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)

@@ -1,0 +1,87 @@
+"""Batches of hidden states on their way through the blocks, with each block's own arguments."""
+
+import copy
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from hf_mixq.model.activation_cache import ActivationCache, CachedTensor
+
+SharedState = MutableMapping[Any, Any]
+
+
+def split_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "Call"]:
+    if args:
+        return args[0], Call(args[1:], kwargs)
+    return kwargs["hidden_states"], Call((), {key: value for key, value in kwargs.items() if key != "hidden_states"})
+
+
+def first_output(output: Any) -> Tensor:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+@dataclass(frozen=True)
+class Call:
+    """A block's arguments after the hidden state."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def shared_state(self) -> SharedState | None:
+        """The empty mapping that some models pass to all blocks, for one to leave keys and values for another."""
+        values = (*self.args, *self.kwargs.values())
+        return next((value for value in values if isinstance(value, MutableMapping) and not value), None)
+
+    def run(self, block: nn.Module, hidden: Tensor, shared: SharedState | None) -> Tensor:
+        captured = self.shared_state()
+
+        def place(value: Any) -> Any:
+            if captured is not None and value is captured and shared is not None:
+                shared.update({key: send_to_device(item, hidden.device) for key, item in shared.items()})
+                return shared
+            return send_to_device(value, hidden.device)
+
+        kwargs = {key: place(value) for key, value in self.kwargs.items()}
+        # Some blocks add to their input in place.
+        return first_output(block(hidden.clone(), *map(place, self.args), **kwargs))
+
+
+@dataclass
+class HiddenStates:
+    store: ActivationCache
+    calls: Sequence[Sequence[Call]]  # by batch, then by block
+    hidden: list[CachedTensor]
+    shared: list[SharedState | None]
+
+    def __len__(self) -> int:
+        return len(self.hidden)
+
+    def __add__(self, other: "HiddenStates") -> "HiddenStates":
+        return HiddenStates(
+            self.store, [*self.calls, *other.calls], self.hidden + other.hidden, self.shared + other.shared
+        )
+
+    def fork(self) -> "HiddenStates":
+        """A stream that goes its own way from here. Nothing large is copied."""
+        return self.only(range(len(self)))
+
+    def only(self, batches: Sequence[int]) -> "HiddenStates":
+        """A fork with some of the batches."""
+        calls, hidden = [self.calls[batch] for batch in batches], [self.hidden[batch] for batch in batches]
+        return HiddenStates(self.store, calls, hidden, [copy.copy(self.shared[batch]) for batch in batches])
+
+    def run(self, block: nn.Module, index: int, batch: int) -> Tensor:
+        hidden = self.hidden[batch].get().to(device_of(block))
+        return self.calls[batch][index].run(block, hidden, self.shared[batch])
+
+    def advance(self, block: nn.Module, index: int) -> None:
+        for batch in range(len(self)):
+            self.hidden[batch] = self.store.put(self.run(block, index, batch))
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters()).device

@@ -1,0 +1,116 @@
+"""Matches a loaded model's tensors with those of its checkpoint, whose names Transformers may have changed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from transformers import conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from hf_mixq.core.layer import EXPERT, Layer
+from hf_mixq.model.structure import ModelStructure
+from hf_mixq.utils.shards import StoredTensor, header_bytes
+
+
+@dataclass(frozen=True)
+class KeyMapping:
+    direct: dict[str, list[StoredTensor]]  # by loaded name: the source's tensor
+    merged: dict[str, list[StoredTensor]]  # by loaded name: the source's tensors that were converted into it
+    unloaded: list[StoredTensor]
+
+    def absent(self, model: nn.Module) -> list[str]:
+        """Weights that the model has and the checkpoint lacks, and that Transformers would fill at random."""
+        present = {*self.direct, *self.merged}
+        for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
+            present |= {copy, original} if present & {copy, original} else set()
+        optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+        # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
+        split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
+        return [
+            key
+            for key, tensor in model.state_dict().items()
+            if key not in present and tensor.ndim >= 2 and key.rsplit(".", 2)[0] not in split
+            if not any(re.search(pattern, key) for pattern in optional)
+        ]
+
+    def origins(self, layer: Layer) -> list[StoredTensor]:
+        key = f"{layer.name}.weight"
+        if key not in self.direct and layer.expert_group:
+            key = f"{layer.expert_group}.down_proj"
+        return self.direct.get(key) or self.merged.get(key) or []
+
+    def float_dtype(self, layer_name: str) -> torch.dtype | None:
+        """The type in which the source holds a fused expert's layer."""
+        fused = f"{layer_name.rsplit('.', 2)[0]}.down_proj"
+        return next((source.dtype for source in self.direct.get(fused) or self.merged.get(fused) or ()), None)
+
+    def stored_name(self, layer: Layer) -> str:
+        """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
+        if sources := self.direct.get(f"{layer.name}.weight"):
+            return sources[0].key.removesuffix(".weight")
+        if expert := EXPERT.match(layer.name):
+            prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
+            return f"{prefix}.experts.{expert['index']}.{expert['projection']}" if found else layer.name
+        return layer.name
+
+
+def map_keys(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> KeyMapping:
+    state = model.state_dict()
+    conversions = getattr(model, "_weight_conversions", None) or []
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter)]
+    prefix = getattr(model, "base_model_prefix", None)
+    direct: dict[str, list[StoredTensor]] = defaultdict(list)
+    merged: dict[str, list[StoredTensor]] = defaultdict(list)
+    unloaded = []
+    for key, tensor in tensors.items():
+        name, converter = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, converter = key, None
+        if name not in state:
+            unloaded.append(tensor)
+        else:
+            (merged if converter else direct)[name].append(tensor)
+    return KeyMapping(dict(direct), dict(merged), unloaded)
+
+
+def restore_expert_conversions(model_type: str) -> None:
+    """Loading a quantized MoE through auto-round deletes these for the whole process, and float experts then load as
+    random ones."""
+    current = conversion_mapping.get_checkpoint_conversion_mapping(model_type)
+    if current is not None and not any(isinstance(step, WeightConverter) for step in current):
+        original = conversion_mapping._build_checkpoint_conversion_mapping().get(model_type, ())
+        if any(isinstance(step, WeightConverter) for step in original):
+            conversion_mapping.register_checkpoint_conversion_mapping(model_type, original, overwrite=True)
+
+
+def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
+    """The structure with each layer's float size as in the source, whatever type the model was loaded in."""
+    return structure.with_float_sizes(
+        {
+            layer.name: next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
+            for layer in structure.layers
+        }
+    )
+
+
+def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, keeps_tied_copies: bool) -> int:
+    """An upper bound on the weight files' bytes besides the layers' weights."""
+    own = {f"{layer.name}.weight" for layer in structure.layers}
+    own |= {
+        f"{layer.expert_group}.{fused}"
+        for layer in structure.layers
+        if layer.expert_group
+        for fused in ("gate_up_proj", "down_proj")
+    }
+    tied = getattr(model, "all_tied_weights_keys", {})
+    total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
+    for key, tensor in model.state_dict().items():
+        if key in own or (key in tied and not (keeps_tied_copies and key in names.direct)):
+            continue
+        source = next(iter(names.direct.get(key, ())), None)
+        total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+    return total + sum(3 * header_bytes(f"{names.stored_name(layer)}.negative_scales") for layer in structure.layers)

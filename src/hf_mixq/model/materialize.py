@@ -1,0 +1,114 @@
+"""Working copies of modules: on the compute device, in the compute type, and free of accelerate's hooks.
+
+All measuring and rounding happens on these. The user's model is only read until packed modules go into it,
+and the arithmetic is the same wherever its weights are stored.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_mixq.model.offload import read_tensor
+from hf_mixq.model.structure import is_fused_experts
+from hf_mixq.nn.moe import Expert, Experts
+from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
+
+_ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
+_BLANK = nn.Module()
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """The module's class and settings, without its tensors, children or hooks."""
+    twin = object.__new__(type(module))
+    wrappers = ("forward", "_old_forward", "_hf_hook", "to", "cuda", "_compiled_call_impl")
+    vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
+    vars(twin).update({key: copy.copy(value) for key, value in vars(_BLANK).items()})
+    twin.training = False
+    return twin
+
+
+def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    layer = object.__new__(nn.Linear)
+    nn.Module.__init__(layer)  # skips allocating and initializing a weight that would be thrown away
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+    return layer
+
+
+def unfuse(fused: nn.Module, gate_up: Tensor, down: Tensor) -> Experts:
+    """One linear layer for each projection of each expert, sharing the given tensors' memory."""
+    twin: Any = hollow_copy(fused)
+    twin._modules.update({name: hollow_copy(child) for name, child in fused.named_children()})
+    experts = [Expert(*map(linear, (*both.chunk(2), last))) for both, last in zip(gate_up, down, strict=True)]
+    return Experts(experts, twin._apply_gate)
+
+
+class Materializer:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._tied: dict[int, nn.Parameter] = {}
+
+    def tensor(self, module: nn.Module, name: str) -> Tensor:
+        tensor = read_tensor(module, name)
+        # What a half-precision model keeps in fp32, it keeps there for a reason.
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        tensor = tensor.to(self.device, self.dtype if is_half or tensor.dtype == torch.float64 else None)
+        return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+    def __call__(self, module: nn.Module, special: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
+        """`special` gives ready-made copies for some of the modules within."""
+        if special and module in special:
+            return special[module]
+        if isinstance(module, PackedLinear):
+            weight = module.matrix(self.device).dequantize().contiguous()
+            bias = None if module.bias is None else self.tensor(module, "bias")
+            return linear(weight.to(self.dtype), bias)
+        if isinstance(module, PackedEmbedding):
+            return module.copy(self.device, self.dtype)
+        if is_fused_experts(module) and hasattr(module, "_apply_gate"):
+            return unfuse(module, self.tensor(module, "gate_up_proj"), self.tensor(module, "down_proj"))
+        if type(module) is Conv1D:
+            return linear(self.tensor(module, "weight").T.contiguous(), self.tensor(module, "bias"))
+        twin = hollow_copy(module)
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in self._tied:
+                self._tied[id(parameter)] = nn.Parameter(self.tensor(module, name), requires_grad=False)
+            twin._parameters[name] = None if parameter is None else self._tied[id(parameter)]
+        for name, buffer in module._buffers.items():
+            twin._buffers[name] = None if buffer is None else self.tensor(module, name)
+        twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else self(child, special)
+        return twin
+
+    def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
+        """A copy of a large table that brings over only the rows that each call asks for."""
+        twin: Any = hollow_copy(embedding)
+        twin._buffers.update({name: self.tensor(embedding, name) for name, _ in embedding.named_buffers()})
+        table, twin.padding_idx = read_tensor(embedding, "weight"), None
+        twin._parameters["weight"] = table
+
+        def forward(ids: Tensor) -> Tensor:
+            used, places = ids.unique(return_inverse=True)
+            twin._parameters["weight"] = table[used.to(table.device)].to(self.device, self.dtype)
+            try:
+                return type(embedding).forward(twin, places)
+            finally:
+                twin._parameters["weight"] = table
+
+        return with_forward(twin, forward)
+
+
+def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    vars(module)["forward"] = forward
+    return module
+
+
+def set_weight(layer: nn.Module, weight: Tensor) -> None:
+    """Give a layer of a working copy a new weight. Its old one may be shared with the model, so it is left alone."""
+    layer.weight = nn.Parameter(weight.to(layer.get_parameter("weight")).contiguous(), requires_grad=False)

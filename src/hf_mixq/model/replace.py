@@ -1,0 +1,100 @@
+"""Puts packed modules in the place of float ones."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from hf_mixq.core.layer import PROJECTIONS
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.model.materialize import unfuse
+from hf_mixq.model.offload import home_device, read_tensor, replace_module
+from hf_mixq.model.structure import ModelStructure, is_fused_experts
+from hf_mixq.nn.moe import Experts
+from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
+
+
+@dataclass(frozen=True)
+class Packed:
+    parts: Mapping[str, Tensor]
+    scheme: Scheme
+    zero_offset: int
+
+
+def embedding_multiplier(embedding: nn.Module) -> float:
+    """Gemma and some others scale each row as they look it up."""
+    return float(getattr(embedding, "scalar_embed_scale", None) or getattr(embedding, "embed_scale", 1.0))
+
+
+def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
+    """Modules for the packed layers, by name. The experts of a layer must be unfused first."""
+
+    def parts_at(name: str, layer: Packed) -> dict[str, Tensor]:
+        device = home_device(model.get_submodule(name))
+        return {key: part if part.is_meta else part.to(device) for key, part in layer.parts.items()}
+
+    def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
+        old = model.get_submodule(name)
+        bias = None if getattr(old, "bias", None) is None else read_tensor(old, "bias")
+        return PackedLinear(parts_at(name, layer), layer.scheme, layer.zero_offset, bias, shared)
+
+    modules: dict[str, nn.Module] = {}
+    for name, layer in packed.items():
+        if name != structure.embedding:
+            modules[name] = packed_linear(name, layer)
+            continue
+        old = model.get_submodule(name)
+        dtype, parts = old.get_parameter("weight").dtype, parts_at(name, layer)
+        modules[name] = PackedEmbedding(parts, layer.scheme, layer.zero_offset, embedding_multiplier(old), dtype)
+        if structure.tied:
+            modules[structure.head] = packed_linear(
+                structure.head, Packed(parts, layer.scheme, layer.zero_offset), True
+            )
+    return modules
+
+
+def unfuse_experts(model: nn.Module, within: str = "") -> None:
+    for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
+        if is_fused_experts(module):
+            tensors = (read_tensor(module, key) for key in ("gate_up_proj", "down_proj"))
+            replace_module(model, name, unfuse(module, *tensors))
+
+
+def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
+    for name, module in packed_modules(model, structure, packed).items():
+        replace_module(model, name, module)
+    for module in model.get_submodule(within).modules():
+        if isinstance(module, Experts):
+            _settle_float_experts(module)
+    if structure.embedding in packed and structure.tied:
+        _forget_ties(model, structure)
+
+
+class _FloatExpertLayer(nn.Linear):
+    """An expert's layer that stays float. It has no accelerate hook, so it follows its input's device by itself."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight.to(inputs.device))
+
+
+def _settle_float_experts(experts: Experts) -> None:
+    layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
+    for layer in layers:
+        layer.__class__ = _FloatExpertLayer
+        if len(layers) < len(PROJECTIONS) * experts.num_experts:  # a view would keep the whole fused tensor alive
+            layer.weight.data = layer.weight.data.clone()
+
+
+def _forget_ties(model: nn.Module, structure: ModelStructure) -> None:
+    """The packed head shares the embedding's buffers by itself; Transformers would look for a `weight` to tie."""
+    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
+        ties = getattr(model, attribute, None) or {}
+        setattr(model, attribute, {key: value for key, value in ties.items() if key != f"{structure.head}.weight"})
+
+
+def share_table(model: nn.Module, structure: ModelStructure) -> None:
+    """Point a tied head at the packed embedding's buffers, once those are loaded."""
+    embedding, head = model.get_submodule(structure.embedding), model.get_submodule(structure.head)
+    if structure.tied and isinstance(embedding, PackedEmbedding):
+        for name, part in embedding.parts().items():
+            setattr(head, name, part)

@@ -1,1 +1,0 @@
-"""Modules that hold packed weights, and their kernels."""

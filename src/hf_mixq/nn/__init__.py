@@ -1,0 +1,1 @@
+"""Packed layers and their kernels."""

@@ -1,0 +1,132 @@
+"""Linear layers and embeddings whose weights stay packed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.formats.packing import INTEGER_PARTS, TERNARY_PARTS, pack, unpack
+from hf_mixq.nn import cpu_kernel, cuda_kernel
+
+
+class PackedMatrix(nn.Module):
+    """Holds a checkpoint's tensors for one matrix as buffers. `shared` ones belong to another module."""
+
+    def __init__(self, parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, shared: bool = False) -> None:
+        super().__init__()
+        self.scheme, self.zero_offset = scheme, zero_offset
+        groups, self.rows = parts["scales"].shape
+        self.columns = groups * scheme.group_size
+        self.part_names = TERNARY_PARTS if scheme.is_ternary else INTEGER_PARTS
+        for name in self.part_names:
+            self.register_buffer(name, parts[name], persistent=not shared)
+
+    def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
+        return {name: getattr(self, name).to(device) for name in self.part_names}
+
+    def matrix(self, device: torch.device | None = None) -> QTensor:
+        return unpack(self.parts(device), self.scheme, self.zero_offset)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `model.to(dtype)` would round the fp16 scales. Seen as integers, they only move between devices.
+        scales = [name for name in self.part_names if name.endswith("scales")]
+        for name in scales:
+            setattr(self, name, getattr(self, name).view(torch.int16))
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            for name in scales:
+                setattr(self, name, getattr(self, name).view(torch.float16))
+
+    def extra_repr(self) -> str:
+        return f"{self.rows}×{self.columns}, {self.scheme}"
+
+
+class PackedLinear(PackedMatrix):
+    """On its first call on a CPU, it swaps its codes for the kernel's layout; they are rebuilt for saving or moving."""
+
+    def __init__(
+        self, parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, bias: Tensor | None, shared: bool = False
+    ) -> None:
+        super().__init__(parts, scheme, zero_offset, shared)
+        self.in_features, self.out_features = self.columns, self.rows
+        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+        self._cpu: cpu_kernel.CpuWeight | None = None
+
+    def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
+        return pack(self.matrix(device), self.zero_offset) if self._cpu else super().parts(device)
+
+    def matrix(self, device: torch.device | None = None) -> QTensor:
+        return self._cpu.matrix().to(device or "cpu") if self._cpu else super().matrix(device)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, self.columns)
+        if self._cpu is None and flat.is_cpu and cpu_kernel.supports(self.scheme, self.rows):
+            self._enter_cpu_layout()
+        if self._cpu and flat.is_cpu:
+            outputs = self._cpu.multiply(flat)
+        elif flat.is_cuda and self.zero_offset == 1:
+            outputs = cuda_kernel.multiply(flat, self.parts(flat.device), self.scheme, self._plain)
+        else:
+            outputs = self._plain(flat)
+        outputs = outputs.to(inputs.dtype).view(*inputs.shape[:-1], self.rows)
+        return outputs if self.bias is None else outputs + self.bias.to(outputs)
+
+    def _plain(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.float() if inputs.is_cpu else inputs  # half-precision matmuls crawl on most CPUs
+        return F.linear(inputs, self.matrix(inputs.device).dequantize().to(inputs.dtype))
+
+    @torch.inference_mode(False)
+    def _enter_cpu_layout(self) -> None:
+        self._cpu = cpu_kernel.CpuWeight.of(self.matrix())
+        # The codes' buffer now shows the kernel's bytes, so that memory counts stay true.
+        setattr(self, self.part_names[0], self._cpu.nibbles)
+        self.scales = self._cpu.scales
+
+    def _leave_cpu_layout(self) -> None:
+        if self._cpu:
+            setattr(self, self.part_names[0], self.parts()[self.part_names[0]])
+            self._cpu = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._leave_cpu_layout()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._leave_cpu_layout()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._cpu and prefix + (codes := self.part_names[0]) in destination:
+            destination[prefix + codes] = self.parts()[codes]
+
+
+class PackedEmbedding(PackedMatrix):
+    """Looks rows up without unpacking the table."""
+
+    def __init__(
+        self, parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, multiplier: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(parts, scheme, zero_offset)
+        self.num_embeddings, self.embedding_dim, self.multiplier = self.rows, self.columns, multiplier
+        # Being a float buffer, this follows `model.to(dtype)`, and so tells the type that outputs should have.
+        self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
+
+    def copy(self, device: torch.device, dtype: torch.dtype) -> "PackedEmbedding":
+        return PackedEmbedding(self.parts(device), self.scheme, self.zero_offset, self.multiplier, dtype)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        parts = self.parts()
+        rows = unpack(parts, self.scheme, self.zero_offset, ids.flatten().to(parts["scales"].device)).dequantize()
+        rows = rows.to(ids.device, self.get_buffer("dtype_marker").dtype).reshape(*ids.shape, self.columns)
+        return rows if self.multiplier == 1 else rows * torch.tensor(self.multiplier, dtype=rows.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """The unpacked table, for model code that reads it directly."""
+        return self.matrix().dequantize().to(self.get_buffer("dtype_marker").dtype)

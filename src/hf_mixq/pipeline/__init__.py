@@ -1,0 +1,1 @@
+"""The stages in order, and the entry points that run them."""

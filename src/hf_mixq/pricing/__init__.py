@@ -1,1 +1,0 @@
-"""What each scheme would cost each layer in quality."""

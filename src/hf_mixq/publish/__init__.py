@@ -1,1 +1,0 @@
-"""Reports, pictures, the model card and the Hub."""

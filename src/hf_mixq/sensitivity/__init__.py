@@ -1,0 +1,1 @@
+"""The KL that each scheme is predicted to cost each layer."""

@@ -1,0 +1,1 @@
+"""Applies a plan to a model, one block at a time."""

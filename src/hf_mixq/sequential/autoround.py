@@ -1,0 +1,87 @@
+"""Our allocation, rounded by auto-round's tuner."""
+
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.algorithms.qparams import Grid
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.model.materialize import Materializer
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.structure import is_dense
+
+ITERATIONS = 200
+_GPU_BATCH = 8
+_UNSUPPORTED = ("gemma4", "gemma4_text", "qwen3_5_moe_text")
+
+
+def require_tunable(runner: Runner, processes: int) -> None:
+    cause = None
+    if runner.offloaded:
+        cause = "needs the whole model in memory"
+    elif processes > 1:
+        cause = "runs in one process"
+    elif runner.model.config.model_type in _UNSUPPORTED:
+        cause = f"fails on {runner.model.config.model_type} models"
+    if cause:
+        raise MixqError(f'auto-round\'s tuner {cause}. Use rounding="feedback".')
+
+
+class _NoTokenizer:
+    """auto-round insists on a tokenizer, but asks nothing of it when it is given token ids."""
+
+    pad_token_id = eos_token_id = None
+
+
+def tune(runner: Runner, schemes: Mapping[str, Scheme], rows: Sequence[Tensor], seed: int) -> dict[str, QTensor]:
+    """The blocks' integer layers. The tuner has no ternary grid, and leaves the embedding and the head to us."""
+    from auto_round import AutoRound
+
+    model: Any = Materializer(torch.device("cpu"), runner.dtype)(runner.model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # the tuner writes to the weights
+    model.config = type(model.config).from_dict({**model.config.to_dict(), "quantization_config": None})
+    model.config._attn_implementation = runner.model.config._attn_implementation
+    del model.config.quantization_config
+    vars(model).pop("hf_quantizer", None)
+    stack = f"{runner.structure.stack}."
+    tuned = {name: scheme for name, scheme in schemes.items() if name.startswith(stack) and not scheme.is_ternary}
+    layers = {name: {"bits": 16} for name, module in model.named_modules() if is_dense(module)}
+    layers |= {name: scheme.to_json() for name, scheme in tuned.items()}
+    samples = [row[None] for row in rows if len(row) == len(rows[0])]
+    try:
+        with torch.enable_grad(), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng():
+            AutoRound(
+                model,
+                tokenizer=_NoTokenizer(),
+                layer_config=layers,
+                dataset=samples,
+                iters=ITERATIONS,
+                nsamples=len(samples),
+                seqlen=len(rows[0]),
+                batch_size=1 if runner.device.type == "cpu" else min(_GPU_BATCH, len(samples)),
+                amp=runner.device.type != "cpu",
+                enable_torch_compile=False,
+                device_map=str(runner.device),
+                low_cpu_mem_usage=False,
+                seed=seed,
+            ).quantize()
+    except (Exception, SystemExit) as error:  # it raises anything, and calls sys.exit
+        raise MixqError(f'auto-round\'s tuner failed ({first_line(error):.200}). Use rounding="feedback".') from error
+
+    found = {}
+    for name, scheme in tuned.items():
+        layer = model.get_submodule(name)
+        weight = layer.weight.detach().float().cpu()
+        scales = layer.scale.detach().cpu().half().float().reshape(len(weight), -1, 1)
+        zeros = (
+            torch.full_like(scales, 2 ** (scheme.bits - 1)) if scheme.sym else layer.zp.cpu().float().view_as(scales)
+        )
+        found[name] = Grid(scheme, scales, zeros).nearest(weight)
+    return found

@@ -1,0 +1,97 @@
+"""Packed layers with their errors, and the journal that lets a killed run pick up where it stopped."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from hf_mixq.calibration.statistics import part_name
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.formats.packing import pack, unpack
+from hf_mixq.model.materialize import set_weight
+from hf_mixq.model.replace import Packed
+from hf_mixq.model.structure import ModelStructure
+from hf_mixq.utils.cache import new_entry, open_entry
+from hf_mixq.utils.io import remove
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """The packed layers of one block, or of the embedding and the head."""
+
+    zero_offset: int
+    layers: dict[str, Packed] = field(default_factory=dict)
+    errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
+
+    def add(self, name: str, matrix: QTensor, original: Tensor) -> None:
+        error = size = zeros = 0.0
+        for start in range(0, len(original), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            values = matrix[rows].dequantize()
+            exact = original[rows].to(values)
+            zeros += int((values == 0).sum())
+            error, size = error + float(values.sub_(exact).square_().sum()), size + float(exact.square().sum())
+        parts = {key: part.cpu() for key, part in pack(matrix, self.zero_offset).items()}
+        self.layers[name] = Packed(parts, matrix.scheme, self.zero_offset)
+        self.errors[name] = ((error / size) ** 0.5 if size else 0.0, zeros / original.numel())
+
+    def apply(self, block: nn.Module, structure: ModelStructure) -> nn.Module:
+        """Give a working copy of the block these weights."""
+        for name, layer in self.layers.items():
+            module = block.get_submodule(structure.local_name(name))
+            device = module.get_parameter("weight").device
+            parts = {key: part.to(device) for key, part in layer.parts.items()}
+            set_weight(module, unpack(parts, layer.scheme, layer.zero_offset).dequantize())
+        return block
+
+
+class Journal:
+    """Finished blocks of one run of one plan."""
+
+    def __init__(self, folder: Path, schemes: Mapping[str, Scheme], zero_offset: int) -> None:
+        self.schemes, self.zero_offset = schemes, zero_offset
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(folder / "lock")
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:  # the same run is under way in another process, which may clear its journal at any time
+            folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
+        self.folder = folder
+
+    def has(self, block: int | None) -> bool:
+        return open_entry(self.folder / part_name(block)) is not None
+
+    def write(self, block: int | None, rounded: Rounded) -> None:
+        with new_entry(self.folder / part_name(block)) as draft:
+            draft.facts["errors"] = rounded.errors
+            parts = {
+                f"{name}:{key}": part for name, layer in rounded.layers.items() for key, part in layer.parts.items()
+            }
+            draft.write("packed", parts)
+
+    def read(self, block: int | None) -> Rounded | None:
+        """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
+        if (entry := open_entry(self.folder / part_name(block))) is None:
+            return None
+        parts: dict[str, dict[str, Tensor]] = {name: {} for name in entry.facts["errors"]}
+        for key, tensor in entry.read("packed").items():
+            name, _, part = key.rpartition(":")
+            parts[name][part] = tensor
+        layers = {name: Packed(found, self.schemes[name], self.zero_offset) for name, found in parts.items()}
+        return Rounded(self.zero_offset, layers, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+
+def clear_journal(folder: Path) -> None:
+    """Removes a released journal, unless another run has taken it up since."""
+    with suppress(Timeout), FileLock(folder / "lock", timeout=0):
+        remove(folder)

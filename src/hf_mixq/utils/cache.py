@@ -1,0 +1,67 @@
+"""Folders of safetensors files that appear whole, and are checked before they are trusted."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.constants import HF_HOME
+from safetensors.torch import load_file
+from torch import Tensor
+
+from hf_mixq.errors import MixqError
+from hf_mixq.utils.io import file_digest, fingerprint, read_json, remove, scratch_path, to_json
+from hf_mixq.utils.shards import save_tensors
+
+SCHEMA = "hf_mixq_cache_v1"
+_MANIFEST = "manifest.json"
+
+
+def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
+    return Path(cache_dir or Path(os.environ.get("HF_HOME", HF_HOME), "hf-mixq")).expanduser()
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, name: str) -> dict[str, Tensor]:
+        return load_file(self.folder / f"{name}.safetensors")
+
+    def write(self, name: str, tensors: dict[str, Tensor]) -> None:
+        save_tensors(self.folder / f"{name}.safetensors", tensors)
+
+
+def open_entry(folder: Path) -> Entry | None:
+    """None if the entry is absent, damaged, or from a release with another cache format."""
+    try:
+        manifest = read_json(folder / _MANIFEST)
+        whole = manifest.get("facts") is not None and manifest == _manifest(folder, folder.name, manifest["facts"])
+    except (MixqError, OSError):
+        return None
+    return Entry(folder, manifest["facts"]) if whole else None
+
+
+@contextmanager
+def new_entry(folder: Path) -> Iterator[Entry]:
+    """Write files and facts to the entry that this gives; it moves to `folder` at the end."""
+    with scratch_path(folder.parent, folder) as scratch:
+        scratch.mkdir()
+        draft = Entry(scratch)
+        yield draft
+        (scratch / _MANIFEST).write_text(to_json(_manifest(scratch, folder.name, draft.facts)), "utf-8")
+        if folder.exists() and not open_entry(folder):
+            remove(folder)
+        try:
+            scratch.rename(folder)
+        except OSError:
+            if not open_entry(folder):  # otherwise another run has just stored the same thing
+                raise
+
+
+def _manifest(folder: Path, key: str, facts: dict[str, Any]) -> dict[str, Any]:
+    digests = {path.name: file_digest(path) for path in sorted(folder.glob("*.safetensors"))}
+    return {"schema": SCHEMA, "facts": facts, "files": digests, "seal": fingerprint(key, facts, digests)}

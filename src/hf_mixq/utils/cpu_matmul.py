@@ -1,0 +1,76 @@
+"""Picks the library that multiplies fp32 matrices on a CPU."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# Allowing bf16 is torch's only switch that sends fp32 matmuls to oneDNN. Unless the CPU has Intel's AMX, oneDNN makes
+# no use of the permission, and computes in fp32.
+_ONEDNN, _DEFAULT = "bf16", "ieee"
+# oneDNN and torch each keep a kernel for the last 1,024 shapes, at 0.7 MB a shape. Experts bring ever new shapes.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
+
+
+@contextmanager
+def _precision(name: str) -> Iterator[None]:
+    settings: Any = torch.backends.mkldnn
+    before = settings.matmul.fp32_precision
+    settings.matmul.fp32_precision = name
+    try:
+        yield
+    finally:
+        settings.matmul.fp32_precision = before
+
+
+@contextmanager
+def _small_kernel_caches() -> Iterator[None]:
+    """The sizes are read once, at the first matmul."""
+    unset = {name: size for name, size in _KERNEL_CACHES.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+def _is_wide_amd() -> bool:
+    """MKL, torch's default, leaves AVX-512 unused on AMD's CPUs, where oneDNN is over twice as fast."""
+    try:
+        return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in _cpu_description()
+    except OSError:
+        return False
+
+
+def _cpu_description() -> str:
+    return Path("/proc/cpuinfo").read_text()
+
+
+def _onednn_keeps_precision() -> bool:
+    matrix = torch.arange(512 * 512, dtype=torch.float64, device="cpu").sin().view(512, 512)
+    with _precision(_ONEDNN), _small_kernel_caches():
+        product = matrix.float() @ matrix.float().T
+    exact = matrix @ matrix.T
+    return bool((product - exact).norm() < 1e-5 * exact.norm())
+
+
+@functools.cache
+def _prefers_onednn() -> bool:
+    # With a GPU there is nothing to gain, and the switch makes torch.get_float32_matmul_precision raise.
+    return not torch.cuda.is_available() and _is_wide_amd() and _onednn_keeps_precision()
+
+
+@contextmanager
+def fast_matmuls() -> Iterator[None]:
+    with _precision(_ONEDNN) if _prefers_onednn() else nullcontext():
+        yield
+
+
+def small_matmuls() -> AbstractContextManager[None]:
+    """For loops over many small matmuls, where oneDNN's cost for each call outweighs its speed."""
+    return _precision(_DEFAULT) if _prefers_onednn() else nullcontext()

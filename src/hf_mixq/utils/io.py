@@ -1,0 +1,181 @@
+"""Reading files that users hand us, and writing files that appear whole or not at all."""
+
+import codecs
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from safetensors import SafetensorError
+
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.utils.sizes import format_size
+
+MAX_JSON_BYTES = 256_000_000
+MAX_TENSOR_FILE_BYTES = 8_000_000_000
+MAX_DEPTH = 32
+
+# UTF-32 comes first: its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+def require_file(path: Path, limit: int | None = None) -> None:
+    if not os.path.isfile(path):
+        raise MixqError(f"{path} is {'a folder, not a file' if os.path.isdir(path) else 'not there'}. Check the path.")
+    if limit is not None and (size := path.stat().st_size) > limit:
+        raise MixqError(f"{path} is {format_size(size)}, over the limit of {format_size(limit)}. Check the path.")
+
+
+@contextmanager
+def reading_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, or the Unicode encoding that a byte-order mark names. Pass what you read to `require_text`."""
+    try:
+        with path.open("rb") as raw:
+            start = raw.peek(4)
+            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+            with io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape") as file:
+                yield file
+    except UnicodeError:
+        raise MixqError(f"{path} is cut off or not text. Save the file as UTF-8.") from None
+    except OSError as error:
+        raise MixqError(f"Could not read {path}: {error.strerror}. Check the path.") from error
+
+
+def require_text(text: str, path: Path, line: int = 1) -> str:
+    """Return `text`, which starts at `line` of the file, unless it holds bytes that were not text."""
+    if found := _UNDECODED.search(text):
+        line += text.count("\n", 0, found.start())
+        raise MixqError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+    return text
+
+
+def text_lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
+    """A line of over `longest` characters comes in parts."""
+    number = 1
+    while line := file.readline(longest):
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield require_text(line.removeprefix("\ufeff"), path, number)
+        number += line.endswith("\n")
+
+
+def read_text(path: Path) -> str:
+    with reading_text(path) as file:
+        return require_text(file.read(), path)
+
+
+def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
+    """JSON parsers keep the last of two equal keys without a word."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value and found[key] is not value:
+            raise MixqError(f"{where}: {key!r:.200} stands twice, with different values. Remove one.")
+    return found
+
+
+def parse_json(text: str, where: object) -> dict[str, Any]:
+    too_deep = MixqError(f"{where} is nested over the limit of {MAX_DEPTH} levels. Check the path.")
+    try:
+        document = json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, where))
+    except RecursionError:
+        raise too_deep from None
+    except json.JSONDecodeError as error:
+        raise MixqError(f"{where}, line {error.lineno}: not valid JSON ({error.msg}). Mend that line.") from None
+    except ValueError as error:
+        raise MixqError(f"{where} is not valid JSON ({first_line(error):.80}).") from None
+    if not isinstance(document, dict):
+        raise MixqError(f"{where} holds a JSON {type(document).__name__}, where an object {{...}} is needed.")
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return document
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    require_file(path, MAX_JSON_BYTES)
+    return parse_json(read_text(path), path)
+
+
+def require_schema(document: dict[str, Any], schema: str, where: object) -> None:
+    if document.get("schema") != schema:
+        raise MixqError(
+            f"{where} has schema {document.get('schema')!r:.60}, but this release reads {schema!r}. "
+            "Check the path, or upgrade hf-mixq."
+        )
+
+
+def to_json(document: object) -> str:
+    return json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+@contextmanager
+def scratch_path(folder: Path, purpose: Path) -> Iterator[Path]:
+    """An unused hidden name in `folder` for work on `purpose`. Whatever is left there is removed."""
+    path = folder / f".partial-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield path
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise MixqError(f"Could not write {purpose}: {cause}. Make room, or choose another place.") from error
+    finally:
+        remove(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once it is complete."""
+    with scratch_path(path.parent, path) as scratch:
+        yield scratch
+        scratch.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def require_writable(path: Path) -> None:
+    """Fail now, rather than after the work, if nothing can be created at `path`."""
+    parent = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+    with scratch_path(parent.parent if parent == path.absolute() and parent.is_file() else parent, path) as probe:
+        probe.touch()
+
+
+def require_new_file(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise MixqError(f"{path} is a folder. Give a file name.")
+    if path.exists() and not overwrite:
+        raise MixqError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
+    require_writable(path)

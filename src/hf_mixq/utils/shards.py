@@ -1,0 +1,130 @@
+"""Safetensors files: reading their headers, and writing shards without holding them all in memory."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.utils.io import read_json, to_json
+
+STEM = "model"
+# Transformers only warns about a quant_method that it doesn't know, and runs on random weights. It can't find this.
+NATIVE_STEM = "model.hf-mixq"
+WEIGHT_FILES = "model*.safetensors*"
+SHARD_BYTES = 5_000_000_000
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U32": torch.uint32,
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        status = self.file.stat()
+        return _opened(self.file, status.st_ino, status.st_ctime_ns, status.st_size).get_tensor(self.key)
+
+
+@lru_cache(maxsize=1)
+def _opened(path: Path, *identity: int) -> Any:
+    """Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor."""
+    return safe_open(path, "pt")
+
+
+def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
+    found = {}
+    for path in files:
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a mapping)
+                    view = file.get_slice(key)
+                    found[key] = StoredTensor(path, key, tuple(view.get_shape()), _DTYPES[view.get_dtype()])
+        except (OSError, SafetensorError, KeyError) as error:
+            raise MixqError(
+                f"{path} is missing or damaged ({first_line(error)}). Copy or download it again."
+            ) from error
+    return found
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for index in folder.glob("model*.safetensors.index.json"):
+        names = read_json(index).get("weight_map")
+        if not isinstance(names, dict):
+            raise MixqError(f'{index} has no "weight_map". Copy or download it again.')
+        return [folder / Path(str(name)).name for name in sorted(set(map(str, names.values())))]
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def header_bytes(key: str, dimensions: int = 2) -> int:
+    """An upper bound on what one tensor adds to a header, with its share of the header's own frame."""
+    return len(key.encode()) + 84 + 8 * dimensions
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    nbytes: int
+    read: Callable[[], Tensor]
+
+
+def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], stem: str, shard_bytes: int) -> str:
+    """Returns the name of the file that a loader starts from."""
+    shards: list[list[str]] = []
+    filled = math.inf
+    for key in sorted(tensors):
+        if (filled := filled + tensors[key].nbytes) > shard_bytes:
+            shards.append([])
+            filled = tensors[key].nbytes
+        shards[-1].append(key)
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(shards, 1):
+        name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+        save_tensors(folder / name, {key: tensors[key].read() for key in keys}, {"format": "pt"})
+        weight_map |= dict.fromkeys(keys, name)
+    if len(shards) > 1:
+        name = f"{stem}.safetensors.index.json"
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        (folder / name).write_text(to_json({"metadata": {"total_size": total}, "weight_map": weight_map}), "utf-8")
+    return name
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    storages: set[int] = set()
+    separate = {}
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that overlap, as tied weights do.
+        separate[key] = tensor.clone() if tensor.data_ptr() in storages else tensor
+        storages.add(tensor.data_ptr())
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(separate, path, metadata)
+    path.chmod(mode)  # safetensors makes its files private; a server running as another user must read them

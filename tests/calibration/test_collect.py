@@ -1,0 +1,143 @@
+import json
+
+import pytest
+import torch
+
+from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.calibration import collect, self_generation
+from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.pipeline.plan import open_job
+from tests import tiny
+
+
+@pytest.fixture
+def job(source, tmp_path):
+    def make(model, load=None, **options):
+        small = {"dataset": tiny.texts(), "num_samples": 4, "seq_len": 32, "cache_dir": tmp_path / "cache"}
+        folder = source(model) if isinstance(model, str) else model
+        return open_job(str(folder), MixedQuantConfig(**small | options), dtype=torch.float32, **load or {})
+
+    with torch.no_grad():
+        yield make
+
+
+def report_of(model):
+    return json.loads(model.hf_quantizer.outcome.state.files["imatrix_report.json"])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family):
+    found = job(family, batch_size=3)
+    measurement = found.measure()
+    seen = {}
+
+    def watch(name):
+        def hook(module, args, output):
+            output.retain_grad()
+            seen[name] = args[0], output
+
+        found.model.get_submodule(name).register_forward_hook(hook)
+
+    layers = [layer for layer in found.structure.layers if layer.block is not None]
+    for layer in layers:
+        watch(layer.name)
+    with torch.enable_grad():
+        logits = found.model(torch.stack(measurement.samples(swapped=True))).logits.flatten(0, 1)
+        points = torch.cat([uniforms(0, PROBES, row, 32) for row in range(4)])
+        logits.backward(logit_probes(logits.detach().softmax(-1), points))
+    for layer in layers:
+        ours = measurement.as_measured(layer.block)[layer.name]
+        inputs, gradients = (t.flatten(0, 1).square() for t in (seen[layer.name][0], seen[layer.name][1].grad))
+        pairs = [(ours.input_squares, inputs.sum(0)), (ours.output_energy, gradients.sum(0))]
+        pairs += [(ours.weighted_inputs, gradients.sum(1) @ inputs)]
+        assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), layer.name
+
+
+@pytest.mark.parametrize(("rounding", "swaps"), [("feedback", True), ("imatrix", False), ("autoround", False)])
+def test_only_gptq_swaps_tokens_and_the_given_text_is_kept(job, rounding, swaps):
+    found = job("llama", rounding=rounding)
+    measurement = found.measure()
+    given = torch.stack(found.first_samples())
+    assert torch.stack(measurement.samples()).equal(given)
+    assert torch.stack(measurement.samples(swapped=True)).equal(given) != swaps
+
+
+def test_a_second_budget_measures_nothing_but_other_tokens_and_weights_do(job, tmp_path):
+    folder = tiny.build("llama", tmp_path / "llama")
+    assert not job(folder, target_bpw=4).measure().reused
+    assert job(folder, target_bpw=6, runtime="transformers").measure().reused
+    assert not job(folder, dataset=tiny.texts(seed=1)).measure().reused
+    assert not job(folder, seed=1).measure().reused
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
+    assert not job(folder).measure().reused
+
+
+@pytest.mark.parametrize("name", ["block-0001.safetensors", "tokens.safetensors", "manifest.json"])
+@pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
+def test_a_damaged_entry_is_recomputed(job, name, damage):
+    found = job("llama")
+    first = found.measure()
+    path = first.entry.folder / name
+    whole = path.read_bytes()
+    if damage == "remove":
+        path.unlink()
+    else:
+        path.write_bytes(whole[:-40] if damage == "cut" else whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+    assert not found.measure().reused
+    assert found.measure().reused
+    assert name == "manifest.json" or path.read_bytes() == whole
+
+
+def test_rounds_go_on_until_the_experts_are_covered(quantize):
+    collection = report_of(quantize("mixtral", num_samples=1, seq_len=12, max_samples=50))["collection"]
+    assert [one["coverage_sufficient"] for one in collection["rounds"]][-2:] == [False, True]
+    assert collection["processed_samples"] == len(collection["rounds"])
+    assert collection["coverage"]["p05_count"] >= 16
+
+
+def test_unseen_experts_are_packed_and_named_and_coverage_is_not_sufficient(quantize, tmp_path):
+    folder = tiny.build("qwen3_moe", tmp_path / "qwen3_moe", num_experts=16)
+    with pytest.warns(UserWarning, match="experts saw too few tokens"):
+        model = quantize(folder, dataset=[[7, 7, 7, 7] * 9], num_samples=2, seq_len=4, max_samples=4)
+    report = report_of(model)
+    assert len(report["collection"]["rounds"]) == 2
+    assert report["missing"] and not report["collection"]["coverage_sufficient"]
+    unseen = report["missing"][0]
+    assert report["pooled_experts"][unseen.rpartition(".")[0]] == 0
+    assert model.get_submodule(unseen).matrix().dequantize().std() == pytest.approx(0.08, rel=0.15)
+
+
+def test_the_batch_halves_when_memory_runs_out(job, monkeypatch):
+    original = collect.collect_imatrix
+
+    def picky(runner, stream, *rest):
+        if len(stream.hidden[0].get()) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(runner, stream, *rest)
+
+    monkeypatch.setattr(collect, "collect_imatrix", picky)
+    with pytest.warns(UserWarning, match="Out of memory"):
+        assert job("llama", batch_size=4).measure().batch_size == 1
+
+
+@pytest.mark.parametrize(
+    ("tensor", "value", "blamed"),
+    [("1.mlp.up_proj", torch.nan, "layers.1.mlp.up_proj"), ("1.post_attention_layernorm", 1e19, "layers.1.mlp.")],
+)
+def test_values_that_are_not_finite_name_their_layer(job, tensor, value, blamed):
+    found = job("llama")
+    found.model.get_submodule(f"model.layers.{tensor}").weight.fill_(value)
+    with pytest.raises(MixqError, match=f"{blamed}.* not finite"):
+        found.measure()
+
+
+def test_written_text_follows_the_seed_and_not_the_batch(job, monkeypatch, tmp_path):
+    def text(name, **options):
+        return torch.stack(job("llama", dataset=None, cache_dir=tmp_path / name, **options).first_samples())
+
+    first = text("first")
+    assert first.shape == (4, 32) and (first[:, 0] == 1).all()
+    assert not text("reseeded", seed=1).equal(first)
+    monkeypatch.setattr(self_generation, "_WIDTH", 1)
+    assert text("narrow").equal(first)

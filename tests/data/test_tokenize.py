@@ -1,0 +1,68 @@
+import pytest
+
+from hf_mixq import MixqError
+from hf_mixq.data.columns import Conversation
+from hf_mixq.data.tokenize import Encoder, packaged
+from tests import tiny
+
+CHAT = Conversation([{"role": "user", "content": "Hi"}])
+QUICK = {"rounding": "imatrix", "bits": 4, "group_sizes": 64}
+
+
+def encoder_with(template):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = template
+    return Encoder(tokenizer, tiny.VOCABULARY)
+
+
+def test_rows_are_filled_in_order_and_each_starts_with_the_bos(seen):
+    assert seen(["abcdefg", "h", "i"], length=5) == "<s>abcd¶<s>efg\n¶<s>\n<s>h\n¶<s>\n<s>i\n¶<s>\n"
+
+
+@pytest.mark.parametrize("start", ["{{ bos_token }}", "", "  {{ bos_token }}"])
+def test_a_chat_has_exactly_one_bos(start):
+    encoder = encoder_with(start + "{{ messages[0].content }}")
+    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi"
+
+
+def test_a_chat_without_a_template_is_plain_text():
+    encoder = encoder_with(None)
+    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi\n\n"
+
+
+def test_a_template_that_refuses_a_chat_is_quoted():
+    with pytest.raises(MixqError, match=r"line 3: .* Roles must alternate"):
+        encoder_with("{{ raise_exception('Roles must alternate') }}").encode(CHAT, "line 3")
+
+
+def test_ordinary_tokens_are_those_of_the_model_that_are_not_markers():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<image>"])
+    markers = {*tokenizer.all_special_ids, len(tokenizer) - 1}
+    assert set(Encoder(tokenizer, 10_000).ordinary.tolist()) == set(range(len(tokenizer))) - markers
+    assert Encoder(tokenizer, 50).ordinary.max() == 49
+
+
+def test_the_package_has_64_different_prompts(encoder):
+    assert len(set(map(tuple, packaged("prompts.jsonl", encoder, as_prompt=True)))) == 64
+
+
+def test_little_text_and_a_length_past_the_context_are_warned_of(quantize):
+    with pytest.warns(UserWarning) as caught:
+        quantize("llama", dataset=["a" * 97], seq_len=999, **QUICK)
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "seq_len=999 is past the model's context; using 256" in messages
+    assert "100 tokens in 1 samples, where 8 × 256 = 2048 were asked for" in messages
+
+
+@pytest.mark.parametrize("option", ["dataset", "eval_dataset"])
+def test_no_text_is_an_error(quantize, option):
+    with pytest.raises(MixqError, match=f"^{option} .* holds no text"):
+        quantize("llama", evaluate=True, **{option: ["", None, " "]}, **QUICK)
+
+
+def test_generators_survive_from_pretrained(quantize):
+    texts = {"dataset": iter(tiny.texts()), "eval_dataset": ({"a": "no", "b": text} for text in tiny.texts(seed=1))}
+    model = quantize("llama", evaluate=True, eval_text_column="b", eval_samples=2, **texts, **QUICK)
+    quality = model.hf_quantizer.outcome.summary["quality"]
+    assert (quality["dataset"], quality["tokens_compared"]) == ("in-memory generator", 2 * 64)

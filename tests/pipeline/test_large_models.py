@@ -1,0 +1,144 @@
+"""Offloading, resuming and several processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from accelerate.utils import OffloadedWeightsLoader
+from safetensors.torch import load_file
+
+from hf_mixq.model import activation_cache
+from hf_mixq.sequential.driver import SequentialQuantizer
+from hf_mixq.sequential.resume import Journal, clear_journal
+from tests import tiny
+
+
+def weights_of(folder):
+    (path,) = folder.glob("*.safetensors")
+    return path.read_bytes()
+
+
+def offloaded(tmp_path):
+    return {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"target_size": 110_000}),
+        ("qwen3_moe", {}),
+        ("granitemoe", {}),
+        ("gemma3_vision", {"runtime": "hf-mixq", "evaluate": True}),
+    ],
+)
+def test_a_run_from_disk_gives_the_same_checkpoint(quantize, tmp_path, monkeypatch, family, options):
+    quantize(family, **options).save_pretrained(tmp_path / "memory")
+    monkeypatch.setattr(activation_cache, "HOST_BYTES", 0)
+    model = quantize(family, load=offloaded(tmp_path), cache_dir=tmp_path / "cache", **options)
+    assert set(model.hf_device_map.values()) == {"disk"}
+    model.generate(**tiny.tokenizer()("the cat", return_tensors="pt"), max_new_tokens=2)
+    model.save_pretrained(tmp_path / "disk")
+    assert weights_of(tmp_path / "disk") == weights_of(tmp_path / "memory")
+
+
+@pytest.mark.parametrize(("options", "most"), [({"num_samples": 16, "batch_size": 1}, 7), ({"dataset": None}, 40)])
+def test_offloaded_weights_are_read_a_fixed_few_times(quantize, tmp_path, monkeypatch, options, most):
+    reads, read = Counter(), OffloadedWeightsLoader.__getitem__
+    monkeypatch.setattr(
+        OffloadedWeightsLoader, "__getitem__", lambda self, key: (reads.update([key]), read(self, key))[1]
+    )
+    quantize("llama", load=offloaded(tmp_path), cache_dir=tmp_path / "cache", **options | {"seq_len": 96})
+    assert 0 < reads["model.layers.1.mlp.up_proj.weight"] <= most
+
+
+def test_working_memory_is_reserved(quantize, tmp_path):
+    enough_for_the_weights = offloaded(tmp_path) | {"max_memory": {"cpu": 400_000}}
+    assert "disk" in quantize("llama", load=enough_for_the_weights).hf_device_map.values()
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    (tmp_path / "text.json").write_text(json.dumps(tiny.texts(80)))
+    small = ["--dataset", tmp_path / "text.json", "--num-samples", 12, "--seq-len", 64, "--json"]
+    return lambda model, name: [
+        "quantize",
+        model,
+        "-o",
+        tmp_path / name,
+        "--cache-dir",
+        tmp_path / f"{name}-cache",
+        *small,
+    ]
+
+
+def start(arguments, **environment):
+    command = [sys.executable, Path(__file__).with_name("worker.py"), *map(str, arguments)]
+    environment = os.environ | {key: str(value) for key, value in environment.items()}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path, monkeypatch):
+    killed = start(arguments(source("gemma4"), "resumed"), DIE_AT_BLOCK=3)
+    assert cli(*arguments(source("gemma4"), "straight"))[0] == 0
+    killed.communicate(timeout=300)
+    assert killed.returncode == -signal.SIGKILL
+    assert not (tmp_path / "resumed").exists()
+    (damaged,) = (tmp_path / "resumed-cache").glob("resume/*/block-0001/packed.safetensors")
+    damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
+
+    rounded, round_block = [], SequentialQuantizer._block
+    monkeypatch.setattr(
+        SequentialQuantizer, "_block", lambda self, index: (rounded.append(index), round_block(self, index))[1]
+    )
+    assert cli(*arguments(source("gemma4"), "resumed"))[0] == 0
+    assert rounded == [1, 3]
+    assert weights_of(tmp_path / "resumed") == weights_of(tmp_path / "straight")
+    assert list((tmp_path / "resumed-cache" / "resume").iterdir()) == []
+
+
+def test_two_equal_runs_keep_separate_journals(tmp_path):
+    first, second = (Journal(tmp_path / "run", {}, 1) for _ in range(2))
+    clear_journal(first.folder)
+    assert first.folder.exists()
+    first.release()
+    clear_journal(first.folder)
+    assert second.folder.exists() and not first.folder.exists()
+
+
+def pair(arguments, **second):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
+    meeting |= {"WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": ""}
+    return [start(arguments, RANK=rank, LOCAL_RANK=rank, **meeting, **more) for rank, more in enumerate(({}, second))]
+
+
+def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # as for the pair
+    processes = pair(arguments(source("deepseek_v3"), "two"))
+    alone = json.loads(cli(*arguments(source("deepseek_v3"), "one"))[1])
+    (first, errors), (second, _) = (process.communicate(timeout=300) for process in processes)
+    assert [process.returncode for process in processes] == [0, 0], errors
+    assert second == ""
+    one, two = (load_file(*(tmp_path / f"{name}-cache").glob("measurements/*/block-0001.*")) for name in ("one", "two"))
+    assert one.keys() == two.keys()
+    assert all((one[key] - two[key]).double().norm() <= 1e-3 * one[key].double().norm() for key in one)
+    shared = json.loads(first)
+    assert shared["predicted_kl"] == pytest.approx(alone["predicted_kl"], rel=1e-3)
+    # Another order of summing flips a code, and feedback spreads that. On so small a model, it acts like another seed.
+    assert shared["quality"]["mean_kl_divergence"] == pytest.approx(alone["quality"]["mean_kl_divergence"], rel=0.3)
+
+
+def test_when_one_process_dies_the_other_exits_with_an_error(source, arguments, tmp_path):
+    survivor, victim = pair([*arguments(source("llama"), "out"), "--no-eval"], DIE_AT_BLOCK=1)
+    errors = survivor.communicate(timeout=300)[1]
+    victim.communicate(timeout=10)
+    assert survivor.returncode == 1
+    assert "Lost contact with another process" in errors and "Traceback" not in errors
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,126 @@
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+import hf_mixq
+from hf_mixq import MixedQuantConfig, MixqError, SensitivityCallback
+from hf_mixq.algorithms.qparams import round_to_nearest
+from hf_mixq.calibration.training_io import read_training_statistics
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.model.materialize import set_weight
+from hf_mixq.pipeline.plan import open_job
+from tests import tiny
+
+
+@pytest.fixture
+def config(tmp_path):
+    return lambda **more: MixedQuantConfig(
+        dataset=tiny.texts(), num_samples=8, seq_len=64, cache_dir=tmp_path / "c", **more
+    )
+
+
+def map_of(model):
+    document = json.loads(model.hf_quantizer.outcome.state.files["allocation.json"])
+    return document["allocator"], next(iter(document["maps"].values()))
+
+
+def test_one_measurement_gives_each_target_the_map_that_quantizing_would(source, config, quantize, tmp_path):
+    document = hf_mixq.plan(source("llama"), [3, 4.3125, 5], tmp_path / "plan.json", config=config())
+    assert json.loads((tmp_path / "plan.json").read_text()) == document
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert len(list((tmp_path / "c" / "measurements").iterdir())) == 1
+    small, middle, large = (found["predicted_kl"] for found in document["maps"].values())
+    (uniform,) = (found for found in document["uniform"] if found["achieved_bpw"] == 4.3125)
+    assert small > middle > large and middle <= uniform["predicted_kl"]
+    for options in ({"target_bpw": 5}, {"plan": f"{tmp_path}/plan.json:5"}):
+        assert map_of(quantize("llama", **options))[1]["per_layer"] == document["maps"]["5"]["per_layer"]
+    with pytest.raises(MixqError, match="exists"):
+        hf_mixq.plan(source("llama"), 3, tmp_path / "plan.json", config=config())
+
+
+def test_a_dry_run_needs_only_the_config(source, quantize, cli, tmp_path):
+    shutil.copy(source("qwen3_moe") / "config.json", tmp_path)
+    document = json.loads(cli("plan", tmp_path, "--dry-run", "--bpw", "4.5", "--json")[1])
+    assert document["bpw_range"] == [2.28125, 8.75]
+    assert document["file_bytes"]["4.5"] == pytest.approx(map_of(quantize("qwen3_moe"))[1]["file_bytes"], rel=0.01)
+
+
+@torch.no_grad()
+def test_measured_sensitivity_is_the_kl_of_one_unit_alone(source, config):
+    options = config(sensitivity="kl", rounding="imatrix", bits=[4], group_sizes=[64])
+    job = open_job(str(source("llama")), options, dtype=torch.float32)
+    measurement, name = job.measure(), "model.layers.0.mlp.down_proj"
+    price = job.price(job.problem, measurement).deciding.costs[name][Scheme(4, 64)]
+    ids, layer = torch.stack(measurement.samples()[::2]), job.model.get_submodule(name)
+    exact = job.model(ids).logits.log_softmax(-1)
+    importance = measurement.as_measured(0)[name].input_squares
+    set_weight(layer, round_to_nearest(layer.weight, Scheme(4, 64), importance).dequantize())
+    divergence = (exact.exp() * (exact - job.model(ids).logits.log_softmax(-1))).sum(-1).mean()
+    assert price == pytest.approx(float(divergence), rel=0.01)
+
+
+def test_units_that_no_token_reached_are_proxied_and_counted(quantize, tmp_path):
+    folder = tiny.build("qwen3_moe", tmp_path / "qwen3_moe", num_experts=16)
+    with pytest.warns(UserWarning, match="too few tokens"):
+        model = quantize(folder, dataset=[[7] * 8], num_samples=2, seq_len=4, max_samples=2, sensitivity="kl")
+    allocator, found = map_of(model)
+    assert allocator == "kl"
+    assert 0 < found["pricing"]["proxied_share"] < 1 and found["pricing"]["scale"] != 1
+
+
+def train(folder, path, lora=False, **arguments):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
+    rows = [{"input_ids": row, "labels": row} for row in torch.arange(3, 259).view(8, 32)]
+    fixed = {"max_steps": 1, "per_device_train_batch_size": 8, "save_strategy": "no", "report_to": [], "use_cpu": True}
+    arguments = TrainingArguments(str(path.parent / "trainer"), disable_tqdm=True, **fixed | arguments)
+    Trainer(model, arguments, train_dataset=rows, callbacks=[SensitivityCallback(path)]).train()
+    return read_training_statistics(path)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"lora": True},
+        {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
+        {
+            "lora": True,
+            "gradient_checkpointing": True,
+            "gradient_accumulation_steps": 4,
+            "per_device_train_batch_size": 2,
+        },
+    ],
+)
+def test_training_statistics_do_not_depend_on_how_the_step_is_run(source, tmp_path, arguments):
+    plain, other = train(source("llama"), tmp_path / "plain"), train(source("llama"), tmp_path / "other", **arguments)
+    assert (
+        {"layers.0.self_attn.q_proj", "layers.0.mlp.up_proj", "layers.1.self_attn.k_proj"}
+        <= other.keys()
+        <= plain.keys()
+    )
+    for name, layer in other.items():
+        torch.testing.assert_close(layer.input_moments, plain[name].input_moments)
+        torch.testing.assert_close(layer.output_moments, plain[name].output_moments, rtol=1e-3, atol=1e-12)
+
+
+def test_allocation_from_our_statistics_and_from_dynquants(source, quantize, tmp_path):
+    trained = train(source("llama"), tmp_path / "stats.safetensors")
+    allocator, found = map_of(quantize("llama", sensitivity=tmp_path / "stats.safetensors"))
+    assert (allocator, found["pricing"]["proxied_share"]) == ("training_moments", 0)
+
+    def summary(name):
+        return {"activation_rms_ema": 1 + ("layers.1" in name), "grad_norm_var": 1 + ("layers.1" in name)}
+
+    theirs = {"schema": "dynquant_stats_v2", "layers": {f"model.{name}": summary(name) for name in trained}}
+    (tmp_path / "theirs.json").write_text(json.dumps(theirs))
+    allocator, found = map_of(quantize("llama", sensitivity=tmp_path / "theirs.json", target_bpw=4.8125))
+    assert (allocator, found["pricing"]["proxied_share"]) == ("rank_product", 1)
+    early, late = (found["per_layer"][f"model.layers.{block}.mlp.down_proj"]["bits"] for block in (0, 1))
+    assert late > early
+    with pytest.raises(MixqError, match="another model"):
+        quantize("gpt2", sensitivity=tmp_path / "stats.safetensors")
