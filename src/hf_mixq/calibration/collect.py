@@ -154,7 +154,7 @@ def _measure_into(
         collection=collection,
         counts=counts | dict.fromkeys((structure.embedding, structure.head), tokens),
         gradient_tokens=sum(group.gather(sum(batch.ids.numel() for batch in batches))),
-        samples=digest(samples),
+        rows=digest(samples),
         asked_rows=asked,
     )
 

@@ -25,7 +25,7 @@ _LEAST_TOKENS = 2  # one token to read, and one to predict
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: PreTrainedTokenizerBase
-    vocabulary: int  # samples of the model's embedding
+    vocabulary: int  # rows of the model's embedding
 
     @cached_property
     def bos(self) -> list[int]:
