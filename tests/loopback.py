@@ -19,6 +19,7 @@ from hf_mixq.checkpoint import hub as uploading
 
 TOKEN = "hf_loopbackOnlyNotASecret"
 DROP = "drop the connection"
+LOSE = "do it, and drop the connection"
 _COMMIT = "0" * 40
 _REPO = r"(?P<name>[^/]+/[^/]+)"
 
@@ -42,10 +43,14 @@ class Hub(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    is_lost = False
+
     def log_message(self, *arguments):
         pass
 
     def answer(self, body=b"", status=200, **headers):
+        if self.is_lost:
+            return
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for key, value in {"Content_Length": len(body), **headers}.items():
@@ -59,7 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if faults := next((left for part, left in hub.faults.items() if part in path and left), None):
             fault = faults.pop(0)
-            return None if fault == DROP else self.answer({"error": "Not now"}, fault)
+            self.is_lost = fault in (DROP, LOSE)
+            if fault != LOSE:
+                return self.answer({"error": "Not now"}, fault)
         if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.answer({"error": "Invalid credentials"}, 401)
         for pattern, route in _ROUTES.items():
@@ -111,8 +118,9 @@ class _Handler(BaseHTTPRequestHandler):
                 del files[value["path"]]
             else:
                 files[value["path"]] = base64.b64decode(value["content"]) if kind == "file" else hub.blobs[value["oid"]]
-        repo.refs["refs/pr/1" if is_pull else ref] = files
-        pull = f"{hub.url}/{name}/discussions/1" if is_pull else None
+        number = 1 + sum(known.startswith("refs/pr/") for known in repo.refs)
+        repo.refs[f"refs/pr/{number}" if is_pull else ref] = files
+        pull = f"{hub.url}/{name}/discussions/{number}" if is_pull else None
         self.answer({"commitUrl": f"{hub.url}/{name}/commit/{_COMMIT}", "commitOid": _COMMIT, "pullRequestUrl": pull})
 
     def resolve(self, hub, name, ref, file):

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import HfApi, ModelCard, constants
 
 import hf_mixq
 from hf_mixq import MixqError
@@ -124,11 +124,33 @@ def test_offline_mode_is_named(hub, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", [429, loopback.DROP])
-@pytest.mark.parametrize("step", ["/repos/create", "/resolve/", "/blobs/", "/commit/"])
+@pytest.mark.parametrize("step", ["/repos/create", "/tree/", "/resolve/", "/blobs/", "/commit/"])
 def test_a_passing_fault_is_retried(hub, folder, step, fault):
+    hub.repos[REPO] = loopback.Repository(refs={"main": {"README.md": b"Mine."}})
     hub.faults[step] = [fault, fault]
     hf_mixq.push_to_hub(folder, REPO)
     assert (hub.faults[step], hub.files(REPO)) == ([], contents(folder))
+
+
+def test_a_lost_answer_never_opens_a_second_pull_request(hub, folder):
+    hub.faults = {"/repos/create": [loopback.LOSE], "/commit/": [429, loopback.LOSE]}
+    with pytest.raises(MixqError, match=f"may be open all the same: look at {hub.url}/{REPO}/discussions"):
+        hf_mixq.push_to_hub(folder, REPO, create_pr=True)
+    assert list(hub.repos[REPO].refs) == ["main", "refs/pr/1"]
+
+
+def test_a_commit_whose_answer_is_lost_is_made_again(hub, folder):
+    hub.faults["/commit/"] = [loopback.LOSE]
+    hf_mixq.push_to_hub(folder, REPO)
+    assert hub.files(REPO) == contents(folder)
+
+
+def test_a_pull_request_goes_to_a_branch_which_upload_folder_refuses(hub, folder):
+    hub.repos[REPO] = loopback.Repository(refs={"main": {}, "q4": {"notes.txt": b"Mine."}})
+    hf_mixq.push_to_hub(folder, REPO, revision="q4", create_pr=True)
+    assert hub.files(REPO, "refs/pr/1") == contents(folder) | {"notes.txt": b"Mine."}
+    with pytest.raises(ValueError, match="default branch"):
+        HfApi().upload_folder(repo_id=REPO, folder_path=folder, revision="q4", create_pr=True)
 
 
 @pytest.mark.parametrize(("fault", "cause"), [(401, "HTTP 401"), (429, "limiting"), (loopback.DROP, "connection")])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_mixq import MixqError
-from hf_mixq.data import json_values
+from hf_mixq.data import load
 from hf_mixq.data.columns import to_document
 from hf_mixq.data.load import read_records
 
@@ -37,7 +37,7 @@ def documents(path):
 
 @pytest.mark.parametrize("name", CLEAN)
 def test_encodings_and_line_ends_change_nothing(seen, tmp_path, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"):
         for end in ("\n", "\r\n", "\r"):
             content = f"\n{CLEAN[name]}\n \n".replace("\n", end).encode(encoding)
             assert seen(write(tmp_path, name, content)) == EXPECTED
@@ -54,6 +54,9 @@ SAVED_OTHERWISE = {
     "joined.jsonl": JSONL.replace("\n", '\n\ufeff{"id": 9, "text": null}\nnull\n'),
     "array.jsonl": CLEAN["a.json"],
     "lines.json": JSONL,
+    "indented.jsonl": "".join(json.dumps(row, indent=1) for row in ROWS),
+    "joined.json": json.dumps(ROWS[:2]) + "\n" + json.dumps(ROWS[2:]),
+    "numbers.json": json.dumps([row | {"score": float("nan"), "hash": 2**70} for row in ROWS]),
     "strings.json": json.dumps(TEXTS),
     "columns.json": json.dumps({"Text": [None, *TEXTS], "id": [0, 1, 2, 3, 4]}),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -73,7 +76,7 @@ def test_files_as_people_save_them_give_the_same_tokens(seen, tmp_path, name):
     ("name", "content", "message"),
     [
         ("a.txt", "a\n\ncafé".encode("cp1252"), "line 3: this is not UTF-8"),
-        ("a.txt", "a".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.txt", b"PK\x03\x04\0\0", "line 1: this is not UTF-8"),
         ("a.txt", "ab".encode("utf-16")[:-1], "cut off"),
         ("a.txt", JSONL, "Give it a .jsonl name"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "line 3: 3 cells under 2 columns"),
@@ -108,8 +111,19 @@ def test_a_long_file_is_read_only_as_far_as_needed(seen, tmp_path, name, start, 
     assert seen(path, length=5, most=1) == "<s>word"
 
 
+def test_a_bad_byte_just_past_what_is_needed_does_no_harm(seen, tmp_path):
+    assert seen(write(tmp_path, "a.txt", b"word\n\n\xff"), length=5, most=1) == "<s>word"
+
+
+def test_the_header_gives_the_delimiter_where_the_sniffer_cannot(tmp_path):
+    content = "Title\n\nid;text\n1;a\n"
+    assert documents(write(tmp_path, "a.csv", content)) == ["a"]
+    with pytest.raises(csv.Error, match="Could not determine"):
+        csv.Sniffer().sniff(content, ",;")
+
+
 def test_one_json_value_has_a_limit(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(json_values, "MOST_RECORD_CHARS", 100_000)
+    monkeypatch.setattr(load, "_MOST_RECORD_CHARS", 100_000)
     with pytest.raises(MixqError, match="over the limit of 100,000 characters"):
         rows(write(tmp_path, "a.json", json.dumps({"data": ["word"] * 99_000})))
 
@@ -129,7 +143,7 @@ def test_any_text_survives_a_table_and_json_read_in_any_chunks(scratch, texts, d
         csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     assert documents(scratch / "a.csv") == texts
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_values, "_CHUNK", chunk)
+        patch.setattr(load, "_CHUNK", chunk)
         records = [{"text": text, "kept": True, "score": -1.5e-3} for text in texts]
         assert documents(write(scratch, "a.json", json.dumps(records, indent=1))) == texts
 

@@ -83,6 +83,15 @@ def test_a_folder_with_splits_keeps_them_apart(seen, tmp_path):
         seen(fill(tmp_path, {"extra.txt": "no"}))
 
 
+@pytest.mark.parametrize("name", ["test.txt", "Validation-00001.txt", "wiki.valid.raw", "dev/a.txt"])
+def test_held_out_files_beside_unmarked_ones_never_enter_calibration(seen, tmp_path, name):
+    assert seen(fill(tmp_path, {name: "held"})) == "<s>held\n\n"  # with nothing else, they are what was asked for
+    with pytest.warns(UserWarning, match=f"Only the calibration files .* not {name.split('/')[-1]}"):
+        assert seen(fill(tmp_path, {"corpus.txt": "ab\n\nc"})) == EXPECTED
+    with pytest.warns(UserWarning, match="not corpus.txt"):
+        assert seen(tmp_path, held_out=True) == "<s>held\n\n"
+
+
 @pytest.mark.parametrize(
     ("spec", "held_out", "asked", "expected"),
     [

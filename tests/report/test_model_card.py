@@ -6,11 +6,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, RepoCard
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.config import defaults, rules_of
-from hf_mixq.report.model_card import BEGIN, END, as_text, merge_cards
+from hf_mixq.report.card_merge import BEGIN, END, merge_cards
+from hf_mixq.report.model_card import as_text
 from hf_mixq.report.reproduce import quantize_command
 from hf_mixq_cli.arguments import build_parser
 from tests import tiny
@@ -103,6 +104,14 @@ def test_merging_keeps_the_users_text_as_it_is_and_once(text):
     merged = merge_cards(ours, text)
     assert merged.endswith(f"{END}\n\n{text}\n")
     assert merge_cards(merged, merged) == merge_cards(ours, merged) == merge_cards(merged, text) == merged
+
+
+def test_merging_keeps_what_the_hubs_own_parser_would_lose():
+    card = "---\nthumbnail: null\n---\n\nMine.\n"
+    assert merge_cards("", card) == card
+    assert RepoCard(card).data.to_dict() == {}
+    with pytest.raises(ValueError, match="should be a dict"):
+        RepoCard("---\nBetween two rules.\n---\n")
 
 
 @pytest.mark.parametrize(

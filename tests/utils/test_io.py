@@ -1,9 +1,13 @@
+import itertools
 import json
+from pathlib import Path
 
 import pytest
 
 from hf_mixq import MixqError
 from hf_mixq.utils import io
+
+RELEASED = Path(__file__).parents[1] / "fixtures" / "0.2.0"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -39,9 +43,28 @@ def test_nesting_up_to_the_limit_is_read():
 
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "a").open("wb") as file:
-        file.truncate(300_000_000)
-    with pytest.raises(MixqError, match=r"300\.00 MB, over the limit of 256\.00 MB"):
+        file.truncate(120_000_000)
+    with pytest.raises(MixqError, match=r"120\.00 MB, over the limit of 100\.00 MB"):
         io.read_json(tmp_path / "a")
+
+
+def test_a_small_file_of_too_many_values_is_refused_unparsed(tmp_path):
+    (tmp_path / "a").write_text('{"a": [' + "[]," * 2_000_000)
+    with pytest.raises(MixqError, match="over the limit of 4,000,000 values"):
+        io.read_json(tmp_path / "a")
+
+
+def test_the_plan_and_the_report_of_a_model_with_92_160_layers_are_read(tmp_path):
+    parts = itertools.product(range(60), range(512), ("gate", "up", "down"))
+    names = ["model.language_model.layers.{}.mlp.experts.{}.{}_proj".format(*part) for part in parts]
+    plan, report = (io.read_json(RELEASED / name) for name in ("plan.json", "moe/quantization_report.json"))
+    layers = {name: {"bits": 4, "group_size": 128, "sym": False} for name in names}
+    plan["maps"] = {str(bits): plan["maps"]["5"] | {"per_layer": layers} for bits in range(2, 8)}
+    longest = max(report["tensors"], key=lambda tensor: len(str(tensor)))
+    report["tensors"] = [longest | {"name": f"{name}.weight"} for name in names]
+    for document in (plan, report):
+        io.write_text(tmp_path / "a", io.to_json(document))
+        assert io.read_json(tmp_path / "a") == document
 
 
 def test_a_wrong_path_is_named(tmp_path):

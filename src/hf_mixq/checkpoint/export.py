@@ -17,7 +17,8 @@ from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, new_checkpoint, requ
 from hf_mixq.formats.configs import GPTQ, NATIVE, most_common
 from hf_mixq.formats.packing import pack, widen
 from hf_mixq.formats.runtimes import FUSED, fused_name
-from hf_mixq.report.model_card import CARD, as_gptq_card
+from hf_mixq.report.card_merge import CARD
+from hf_mixq.report.model_card import as_gptq_card
 from hf_mixq.utils.io import to_json
 from hf_mixq.utils.shards import SHARD_BYTES, STEM, WEIGHT_FILES, LazyTensor, write_shards
 

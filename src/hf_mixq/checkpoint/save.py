@@ -18,7 +18,7 @@ from hf_mixq.formats.checkpoints import CONFIG, new_checkpoint, require_output
 from hf_mixq.formats.configs import NATIVE
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.offload import read_tensor
-from hf_mixq.report.model_card import CARD, merge_cards
+from hf_mixq.report.card_merge import CARD, merge_cards
 from hf_mixq.utils.distributed import join_process_group
 from hf_mixq.utils.io import read_text, to_json
 from hf_mixq.utils.shards import NATIVE_STEM, SHARD_BYTES, STEM, LazyTensor, StoredTensor, write_shards

@@ -20,7 +20,6 @@ class Conversation:
 
 Document = str | Conversation | list[int]
 Record = tuple[Any, str]  # as it was read, and where
-MOST_RECORD_CHARS = 64_000_000
 
 _IDS = ("input_ids", "token_ids")
 _CHATS = ("messages", "conversations", "conversation")

@@ -14,7 +14,8 @@ from hf_mixq.errors import warn
 from hf_mixq.formats.configs import build_config
 from hf_mixq.model.structure import is_other_sense
 from hf_mixq.pipeline.context import Job, Pricing
-from hf_mixq.report.model_card import CARD, PICTURE, render_card
+from hf_mixq.report.card_merge import CARD
+from hf_mixq.report.model_card import PICTURE, render_card
 from hf_mixq.report.plots import bits_picture, width_mark, width_table
 from hf_mixq.report.reports import allocation_report, imatrix_report, map_report, quantization_report, requirements
 from hf_mixq.report.reproduce import quantize_command

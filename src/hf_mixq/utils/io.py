@@ -1,6 +1,5 @@
 """Reading files that users hand us, and writing files that appear whole or not at all."""
 
-import codecs
 import hashlib
 import io
 import json
@@ -18,17 +17,11 @@ from safetensors import SafetensorError
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.sizes import format_size
 
-MAX_JSON_BYTES = 256_000_000
+# For a model of 92,160 layers, a report is about 35 MB and 1.3 million values, and a plan's map 13 MB and 370,000.
+MAX_JSON_BYTES = 100_000_000
+MAX_JSON_VALUES = 4_000_000
 MAX_TENSOR_FILE_BYTES = 8_000_000_000
 MAX_DEPTH = 32
-
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -41,13 +34,10 @@ def require_file(path: Path, limit: int | None = None) -> None:
 
 @contextmanager
 def reading_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, or the Unicode encoding that a byte-order mark names. Pass what you read to `require_text`."""
+    """Open UTF-8, -16 or -32. Pass what you read to `require_text`: a bad byte counts only once it is reached."""
     try:
-        with path.open("rb") as raw:
-            start = raw.peek(4)
-            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
-            with io.TextIOWrapper(raw, encoding=encoding, errors="surrogateescape") as file:
-                yield file
+        with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), "surrogateescape") as file:
+            yield file
     except UnicodeError:
         raise MixqError(f"{path} is cut off or not text. Save the file as UTF-8.") from None
     except OSError as error:
@@ -60,15 +50,6 @@ def require_text(text: str, path: Path, line: int = 1) -> str:
         line += text.count("\n", 0, found.start())
         raise MixqError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     return text
-
-
-def text_lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
-    """A line of over `longest` characters comes in parts."""
-    number = 1
-    while line := file.readline(longest):
-        # Files that were joined end to end have a byte-order mark at each seam.
-        yield require_text(line.removeprefix("\ufeff"), path, number)
-        number += line.endswith("\n")
 
 
 def read_text(path: Path) -> str:
@@ -86,6 +67,9 @@ def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
 
 
 def parse_json(text: str, where: object) -> dict[str, Any]:
+    # Bytes alone don't bound the memory: three of them make an empty list, which takes seventy.
+    if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
+        raise MixqError(f"{where} is over the limit of {MAX_JSON_VALUES:,} values. Check the path, or split the file.")
     too_deep = MixqError(f"{where} is nested over the limit of {MAX_DEPTH} levels. Check the path.")
     try:
         document = json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, where))

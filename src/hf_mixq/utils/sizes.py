@@ -9,6 +9,7 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(value: object, option: str) -> int:
+    """accelerate's parser reads "4gb" as gigabits and "8.2GB" a byte short, and refuses "500M" and "1TB"."""
     number = math.nan
     if isinstance(value, int | float) and not isinstance(value, bool):
         number = value
