@@ -28,6 +28,7 @@ ARGUMENTS = {
     "SensitivityCallback": "path every",
     "load": "checkpoint",
     "plan": "model bpw output sizes config dry_run overwrite",
+    "quantize": "model config source",
     "push_to_hub": "folder repo_id private revision token create_pr commit_message",
 }
 OUTPUT = "output overwrite"

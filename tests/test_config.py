@@ -4,8 +4,8 @@ import json
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.config import defaults
 from hf_mixq.utils.sizes import format_size, parse_size
+from hf_mixq_cli.options import OPTIONS
 
 
 def test_the_budget_is_four_and_a_half_bits_unless_another_is_given():
@@ -25,7 +25,7 @@ def test_the_budget_is_four_and_a_half_bits_unless_another_is_given():
         ({"target_size": "4 gigs"}, "is not a size"),
         ({"plan": ""}, "plan is empty"),
         ({"runtime": "vlm"}, "Did you mean 'vllm'"),
-        ({"rounding": "RTN"}, "not one of feedback"),
+        ({"rounding": "RTN"}, "not one of gptq"),
         ({"sensitivity": "fischer"}, "Did you mean 'fisher'"),
         ({"bits": 3, "runtime": "vllm-marlin"}, "vllm-marlin runs 4, 8"),
         ({"group_sizes": 48}, "32, 64, 128"),
@@ -51,7 +51,7 @@ def test_a_wrong_option_is_refused_with_the_way_out(options, message):
         MixedQuantConfig(**options)
 
 
-@pytest.mark.parametrize("name", defaults())
+@pytest.mark.parametrize("name", OPTIONS)
 def test_no_option_fails_with_another_kind_of_error(name):
     refused = 0
     for value in (object(), None, True, -1, 0, 2.5, 10**400, 1j, "", "~no/\0", "a" * 999, b"a", [], [[]], {1: [2]}):

@@ -14,14 +14,24 @@ from hf_mixq.calibration.training_io import write_training_statistics
 from hf_mixq.core.layer import portable_name
 from hf_mixq.errors import MixqError, warn
 from hf_mixq.model.structure import is_dense
-from hf_mixq.utils.distributed import join_process_group
+from hf_mixq.utils.distributed import current_group
 from hf_mixq.utils.io import require_new_file
 
 
 class SensitivityCallback(TrainerCallback):
     """Writes activation and gradient statistics to `path`, for `MixedQuantConfig(sensitivity=path)`.
 
-    It watches one optimizer step in `every`, and writes the file at each checkpoint and at the end of training.
+    The file is written at each checkpoint and at the end of training.
+
+    Args:
+        path: A .safetensors file.
+        every: Watch one optimizer step in this many.
+
+    Raises:
+        MixqError: `every` is not a positive whole number, or, when training begins, `path` can't be written.
+
+    Example:
+        >>> Trainer(model, arguments, train_dataset=data, callbacks=[SensitivityCallback("stats.safetensors")]).train()
     """
 
     def __init__(self, path: str | os.PathLike[str], every: int = 4) -> None:
@@ -86,7 +96,7 @@ class SensitivityCallback(TrainerCallback):
             sums[field] = sums.get(field, 0) + torch.where(energy.isfinite(), value, 0)
 
     def _write(self) -> None:
-        group = join_process_group()
+        group = current_group()
         merged: dict[str, dict[str, Tensor]] = {}
         for sums in group.gather(
             {name: {f: v.cpu().double() for f, v in fields.items()} for name, fields in self._sums.items()}

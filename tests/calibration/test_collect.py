@@ -6,8 +6,8 @@ import torch
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.calibration import collect, self_generation
 from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
-from hf_mixq.pipeline.plan import open_job
 from tests import tiny
+from tests.stages import Stages
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def job(source, tmp_path):
     def make(model, load=None, **options):
         small = {"dataset": tiny.texts(), "num_samples": 4, "seq_len": 32, "cache_dir": tmp_path / "cache"}
         folder = source(model) if isinstance(model, str) else model
-        return open_job(str(folder), MixedQuantConfig(**small | options), dtype=torch.float32, **load or {})
+        return Stages(folder, MixedQuantConfig(**small | options), **load or {})
 
     with torch.no_grad():
         yield make

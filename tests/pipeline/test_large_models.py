@@ -14,8 +14,8 @@ from accelerate.utils import OffloadedWeightsLoader
 from safetensors.torch import load_file
 
 from hf_mixq.model import activation_cache
-from hf_mixq.sequential.driver import SequentialQuantizer
-from hf_mixq.sequential.resume import Journal, clear_journal
+from hf_mixq.sequential import driver
+from hf_mixq.sequential.resume import Journal, clear_journals
 from tests import tiny
 
 
@@ -92,10 +92,8 @@ def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path
     (damaged,) = (tmp_path / "resumed-cache").glob("resume/*/block-0001/packed.safetensors")
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
 
-    rounded, round_block = [], SequentialQuantizer._block
-    monkeypatch.setattr(
-        SequentialQuantizer, "_block", lambda self, index: (rounded.append(index), round_block(self, index))[1]
-    )
+    rounded, round_block = [], driver.round_block
+    monkeypatch.setattr(driver, "round_block", lambda self, index: (rounded.append(index), round_block(self, index))[1])
     assert cli(*arguments(source("gemma4"), "resumed"))[0] == 0
     assert rounded == [1, 3]
     assert weights_of(tmp_path / "resumed") == weights_of(tmp_path / "straight")
@@ -103,11 +101,11 @@ def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path
 
 
 def test_two_equal_runs_keep_separate_journals(tmp_path):
-    first, second = (Journal(tmp_path / "run", {}, 1) for _ in range(2))
-    clear_journal(first.folder)
+    first, second = (Journal(tmp_path / "run", {}) for _ in range(2))
+    clear_journals([first.folder])
     assert first.folder.exists()
     first.release()
-    clear_journal(first.folder)
+    clear_journals([first.folder])
     assert second.folder.exists() and not first.folder.exists()
 
 

@@ -12,8 +12,8 @@ from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.calibration.training_io import read_training_statistics
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.model.materialize import set_weight
-from hf_mixq.pipeline.plan import open_job
 from tests import tiny
+from tests.stages import Stages
 
 
 @pytest.fixture
@@ -52,15 +52,15 @@ def test_a_dry_run_needs_only_the_config(source, quantize, cli, tmp_path):
 @torch.no_grad()
 def test_measured_sensitivity_is_the_kl_of_one_unit_alone(source, config):
     options = config(sensitivity="kl", rounding="imatrix", bits=[4], group_sizes=[64])
-    job = open_job(str(source("llama")), options, dtype=torch.float32)
+    job = Stages(source("llama"), options)
     measurement, name = job.measure(), "model.layers.0.mlp.down_proj"
-    price = job.price(job.problem, measurement).deciding.costs[name][Scheme(4, 64)]
+    sensitivity = job.estimate(measurement).deciding.costs[name][Scheme(4, 64)]
     ids, layer = torch.stack(measurement.samples()[::2]), job.model.get_submodule(name)
     exact = job.model(ids).logits.log_softmax(-1)
     importance = measurement.as_measured(0)[name].input_squares
     set_weight(layer, round_to_nearest(layer.weight, Scheme(4, 64), importance).dequantize())
     divergence = (exact.exp() * (exact - job.model(ids).logits.log_softmax(-1))).sum(-1).mean()
-    assert price == pytest.approx(float(divergence), rel=0.01)
+    assert sensitivity == pytest.approx(float(divergence), rel=0.01)
 
 
 def test_units_that_no_token_reached_are_proxied_and_counted(quantize, tmp_path):

@@ -1,20 +1,20 @@
-"""Run as a script: `hf-mixq` in a process that can kill itself as it starts on a given block."""
+"""Run as a script: `hf-mixq` in a process that can kill itrounder as it starts on a given block."""
 
 import os
 import signal
 import sys
 
-from hf_mixq.sequential.driver import SequentialQuantizer
+from hf_mixq.sequential import driver
 from hf_mixq_cli import main
 
-round_block = SequentialQuantizer._block
+round_block = driver.round_block
 
 
-def fatal(self, index):
+def fatal(rounder, index):
     if os.environ.get("DIE_AT_BLOCK") == str(index):
         os.kill(os.getpid(), signal.SIGKILL)
-    return round_block(self, index)
+    return round_block(rounder, index)
 
 
-SequentialQuantizer._block = fatal
+driver.round_block = fatal
 sys.exit(main())

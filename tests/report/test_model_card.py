@@ -9,11 +9,12 @@ import pytest
 from huggingface_hub import ModelCard, RepoCard
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.config import defaults, rules_of
+from hf_mixq.config import rules_of
 from hf_mixq.report.card_merge import BEGIN, END, merge_cards
 from hf_mixq.report.model_card import as_text
 from hf_mixq.report.reproduce import quantize_command
 from hf_mixq_cli.arguments import build_parser
+from hf_mixq_cli.options import OPTIONS
 from tests import tiny
 
 QUICK = {"rounding": "rtn", "bits": 4, "group_sizes": 64}
@@ -35,7 +36,7 @@ def saved_card(model, folder, **options):
 
 def parsed(command):
     arguments = build_parser().parse_args(shlex.split(command.replace("\\\n", ""))[1:])
-    return arguments, {name: value for name in defaults() if (value := getattr(arguments, name)) is not None}
+    return arguments, {name: value for name in OPTIONS if (value := getattr(arguments, name)) is not None}
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def from_hub(source, quantize, tmp_path_factory):
     (snapshot / "llama" / "README.md").write_text(BASE_CARD)
     (snapshot / "llama" / "LICENSE.txt").write_text("Be kind.")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hf_mixq.model.source.snapshot_download", lambda *_, **__: None)
+        patch.setattr("hf_mixq.sources.origin.snapshot_download", lambda *_, **__: None)
         return quantize(snapshot / "llama", **QUICK)
 
 

@@ -16,7 +16,7 @@ from hf_mixq.allocation.units import Rules, Unit
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.utils.sizes import format_size
+from hf_mixq.utils.sizes import format_size, parse_size
 
 
 @dataclass(frozen=True)
@@ -165,8 +165,9 @@ class Budget:
     target: Mapping[str, Any]  # as the user gave it, for reports
 
     @classmethod
-    def of(cls, problem: Problem, bpw: float | None, size: int | None) -> "Budget":
+    def of(cls, problem: Problem, bpw: float | None, size: int | str | None) -> "Budget":
         if size is not None:
+            size = parse_size(size, "target_size")
             return cls(
                 problem.budget_for_size(size), {"label": format_size(size).replace(" ", ""), "target_size": size}
             )

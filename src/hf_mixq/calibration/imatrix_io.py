@@ -17,7 +17,7 @@ from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.core.layer import EXPERT, Layer, portable_name
 from hf_mixq.errors import MixqError, first_line, listing
 from hf_mixq.model.structure import ModelStructure
-from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, replacing, require_file
+from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, file_digest, replacing, require_file
 from hf_mixq.utils.sizes import format_size
 
 MOST_ENTRIES = 1_000_000
@@ -31,6 +31,7 @@ class ImportedImatrix:
     importance: dict[str, Tensor]
     counts: dict[str, int]
     mismatched: list[str]
+    digest: str
 
 
 class _BoundedReader(gguf.GGUFReader):
@@ -119,7 +120,7 @@ def import_imatrix(path: Path, structure: ModelStructure, model_type: str) -> Im
             importance[layer.name], counts[layer.name] = torch.from_numpy(entry[0][row]), int(entry[1][row])
     if not importance:
         raise MixqError(f"{path} is for another model: none of its entries ({listing(entries, 3)}) fits a layer.")
-    return ImportedImatrix(path.name, importance, counts, mismatched)
+    return ImportedImatrix(path.name, importance, counts, mismatched, file_digest(path))
 
 
 def write_gguf(

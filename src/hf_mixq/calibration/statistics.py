@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,14 @@ from hf_mixq.utils.cache import Entry
 
 ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
 PERCENTILE = 5
+
+
+class Needs(Enum):
+    """What a rounder takes from calibration, which also decides how its errors are predicted."""
+
+    NOTHING = auto()
+    IMATRIX = auto()
+    HESSIANS = auto()
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Opens saved checkpoints with hf-mixq's own packed modules."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoRoundConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -19,9 +21,9 @@ from hf_mixq.formats.packing import part_shapes
 from hf_mixq.model.auto import explained, open_model, read_config
 from hf_mixq.model.key_mapping import map_keys
 from hf_mixq.model.replace import Packed, install, share_table, unfuse_experts
-from hf_mixq.model.source import Source
 from hf_mixq.model.structure import find_structure
 from hf_mixq.report.model_card import PICTURE
+from hf_mixq.sources.safetensors import SafetensorsSource
 
 
 class ForeignFormat(MixqError):
@@ -36,10 +38,18 @@ class PackedConfig(QuantizationConfigMixin):
         self.__dict__.update(fields, quant_method=NATIVE)
 
 
+@dataclass(frozen=True)
+class Outcome:
+    state: SaveState
+    summary: dict[str, Any]
+    seconds: Mapping[str, float]
+
+
 @register_quantizer(NATIVE)
 class PackedLoader(HfQuantizer):
     requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
     is_trainable = False
+    outcome: Outcome  # of a model that was quantized in this process
 
     def is_serializable(self) -> bool:
         return True
@@ -52,15 +62,16 @@ class PackedLoader(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        self.source = source = Source.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
-        checkpoint = Checkpoint(source.config, StoredConfig.of(source.config, source.name), source.tensors)
+        self.source = source = SafetensorsSource.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
+        origin = source.origin
+        checkpoint = Checkpoint(origin.config, StoredConfig.of(origin.config, origin.name), source.tensors)
         if cause := checkpoint.quantization.unreadable:
-            raise ForeignFormat(f"hf-mixq can't open {source.name}: {cause}. Load it with from_pretrained.")
+            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with from_pretrained.")
         self.structure = find_structure(model)
         layers = {portable_name(layer.name): layer for layer in self.structure.layers}
         if foreign := [name for name in checkpoint.packed if portable_name(name) not in layers]:
             raise ForeignFormat(
-                f"hf-mixq can't open {source.name}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
+                f"hf-mixq can't open {origin.name}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
             )
         self.unfused = any(EXPERT.match(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
@@ -72,7 +83,7 @@ class PackedLoader(HfQuantizer):
             stored = {part: getattr(source.tensors.get(f"{name}.{part}"), "shape", None) for part in shapes}
             if not shapes or any(stored[part] != shape for part, (shape, _) in shapes.items()):
                 raise MixqError(
-                    f"{source.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
+                    f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
                 )
             parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
             packed[layer.name] = Packed(parts, scheme, checkpoint.quantization.zero_offset)
@@ -95,16 +106,40 @@ class PackedLoader(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         names = map_keys(model, self.source.tensors)
         if missing := names.absent(model):
-            raise MixqError(f"{self.source.name} lacks {listing(missing, 3)}. Copy or download it again.")
+            raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.structure)
-        attach(model, SaveState(self.source.folder, names, {}, self.source.config, self.source.companions))
+        origin = self.source.origin
+        attach(
+            model, SaveState(origin, names, {}, StoredConfig.of(origin.config, origin.name).fields, origin.companions)
+        )
         return model
+
+
+def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
+    """Leaves a model that was just packed as loading its checkpoint would."""
+    fields = outcome.state.quantization
+    model.hf_quantizer = PackedLoader(PackedConfig(**fields))
+    model.hf_quantizer.outcome = outcome
+    model.config.quantization_config = (PackedConfig if outcome.state.is_native else AutoRoundConfig)(**fields)
+    model.is_quantized, model.quantization_method = True, NATIVE
+    attach(model.eval(), outcome.state)
 
 
 def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """Open an auto-round, GPTQ or native checkpoint with hf-mixq's fast modules.
 
-    `options` go to `from_pretrained`. On a CPU the float parts default to fp32, which it runs best.
+    Args:
+        checkpoint: A folder or a Hub id.
+        **options: For `from_pretrained`. On a CPU the float parts default to fp32, which it runs best.
+
+    Returns:
+        The model, with its layers packed.
+
+    Raises:
+        MixqError: The checkpoint is damaged, not quantized, or in a format that only its own tool reads.
+
+    Example:
+        >>> model = hf_mixq.load("quantized", device_map="auto")
     """
     name = os.fspath(checkpoint)
     config = read_config(name, **options)

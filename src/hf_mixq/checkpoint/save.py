@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_mixq.checkpoint.hub import Destination, upload
+from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
 from hf_mixq.checkpoint.validate import require_loadable
 from hf_mixq.errors import MixqError, suggest
 from hf_mixq.formats.checkpoints import CONFIG, new_checkpoint, require_output
@@ -19,9 +20,11 @@ from hf_mixq.formats.configs import NATIVE
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.report.card_merge import CARD, merge_cards
-from hf_mixq.utils.distributed import join_process_group
+from hf_mixq.sequential.resume import ResumeState
+from hf_mixq.sources.origin import Origin
+from hf_mixq.utils import distributed
 from hf_mixq.utils.io import read_text, to_json
-from hf_mixq.utils.shards import NATIVE_STEM, SHARD_BYTES, STEM, LazyTensor, StoredTensor, write_shards
+from hf_mixq.utils.shards import NATIVE_STEM, SHARD_BYTES, STEM, LazyTensor, StoredTensor, TensorInfo, write_shards
 from hf_mixq.utils.sizes import parse_size
 
 _SAME_RUN_FILE = "quantization_report.json"
@@ -32,18 +35,19 @@ _IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  #
 class SaveState:
     """What saving needs besides the model's tensors."""
 
-    source: Path
+    origin: Origin
     names: KeyMapping
     stored_names: Mapping[str, str]  # of the layers, by their loaded names
-    config: Mapping[str, Any]
+    quantization: Mapping[str, Any]
     files: dict[str, bytes] = field(repr=False)
+    resume: ResumeState = field(default_factory=ResumeState)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
         return self
 
     @property
     def is_native(self) -> bool:
-        return self.config["quantization_config"]["quant_method"] == NATIVE
+        return self.quantization["quant_method"] == NATIVE
 
     def tensors(self, model: nn.Module) -> dict[str, LazyTensor]:
         """Every tensor of the source under its own name, packed or unchanged."""
@@ -69,36 +73,21 @@ class SaveState:
         return found
 
 
-def _unloaded(tensor: StoredTensor) -> Tensor:
+def _unloaded(tensor: TensorInfo) -> Tensor:
+    assert isinstance(tensor, StoredTensor)
     if not tensor.file.exists():
         raise MixqError(f"{tensor.key} is only in {tensor.file}, which is gone. Put the source back, and save again.")
     return tensor.read()
 
 
-def _as_in_source(read: Any, source: StoredTensor) -> Tensor:
+def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
     """Loading may have narrowed a tensor. Unless the user has changed it since, the source's values are kept."""
     tensor: Tensor = read().cpu()
-    if tensor.dtype != source.dtype and source.file.exists():
+    if tensor.dtype != source.dtype and isinstance(source, StoredTensor) and source.file.exists():
         original = source.read()
         if original.to(tensor.dtype).equal(tensor):
             return original
     return tensor.to(source.dtype)
-
-
-def final_config(
-    model: PreTrainedModel, original: Mapping[str, Any], quantization: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The source's config.json, which every loader is known to read, with what the user set at loading."""
-    current = model.config.to_dict()
-    config = dict(original) or current
-    if original.get("model_type") == model.config.model_type:
-        untouched = type(model.config).from_dict(dict(original)).to_dict()
-        for key, value in current.items():
-            if value != untouched.get(key) and key != "dtype" and key not in model.config.sub_configs:
-                config[key] = value
-    config.pop("_name_or_path", None)
-    config.pop("transformers_weights", None)
-    return config | {"quantization_config": dict(quantization)}
 
 
 def attach(model: PreTrainedModel, state: SaveState) -> None:
@@ -124,8 +113,9 @@ def save_pretrained(
     folder = Path(save_directory).expanduser()
     options = {name: value for name, value in hub_options.items() if name not in _IGNORED}
     destination = _destination(repo_id or folder.resolve().name, options)
-    if is_main_process and join_process_group().is_main:
-        _write(model, state, folder, parse_size(max_shard_size or SHARD_BYTES, "max_shard_size"), overwrite)
+    if is_main_process and distributed.is_main_process():
+        with state.resume.saving():
+            _write(model, state, folder, parse_size(max_shard_size or SHARD_BYTES, "max_shard_size"), overwrite)
         if push_to_hub:
             upload(folder, destination)
 
@@ -143,18 +133,17 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
     # Saving the same run to the same place again, as after a failed upload, loses nothing.
     report = folder / _SAME_RUN_FILE
     is_repeat = report.is_file() and report.read_bytes() == state.files.get(_SAME_RUN_FILE)
-    require_output(folder, state.source, overwrite or is_repeat)
+    require_output(folder, state.origin.folder, overwrite or is_repeat)
     with new_checkpoint(folder) as draft:
-        for name, data in state.files.items():
+        for name, data in (state.files | edited_generation_config(model, state.files)).items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(data)
         if CARD in state.files and (folder / CARD).is_file():
             existing = read_text(folder / CARD)
             (draft / CARD).write_text(merge_cards(state.files[CARD].decode(), existing), "utf-8")
         first = write_shards(draft, state.tensors(model), NATIVE_STEM if state.is_native else STEM, shard_bytes)
-        config = dict(state.config)
-        if state.is_native:
-            config["quantization_config"] = {**config["quantization_config"], "weights_file": first}
+        quantization = {**state.quantization, **({"weights_file": first} if state.is_native else {})}
+        config = edited_config(model, state.origin.config) | {"quantization_config": quantization}
         (draft / CONFIG).write_text(to_json(config), "utf-8")
         require_loadable(draft)
 
@@ -169,7 +158,7 @@ def push_model(
 ) -> str | None:
     destination = _destination(repo_id, {name: value for name, value in options.items() if name not in _IGNORED})
     destination.validate()
-    if not join_process_group().is_main:
+    if not distributed.is_main_process():
         return None
     with tempfile.TemporaryDirectory() as scratch:
         save_pretrained(model, state, Path(scratch, "checkpoint"), max_shard_size=max_shard_size)
@@ -186,7 +175,26 @@ def push_to_hub(
     create_pr: bool = False,
     commit_message: str | None = None,
 ) -> str:
-    """Check a saved checkpoint and upload it in one commit. Returns the commit's or the pull request's URL."""
+    """Check a saved checkpoint, and upload it in one commit.
+
+    Args:
+        folder: The checkpoint.
+        repo_id: Such as "owner/name". It is made if it is not there.
+        private: For a repository that is made now.
+        revision: The branch.
+        token: By default, the one that `hf auth login` stored.
+        create_pr: Open a pull request in place of committing.
+        commit_message: In place of ours.
+
+    Returns:
+        The URL of the commit or the pull request.
+
+    Raises:
+        MixqError: The checkpoint would not load, or the Hub refuses it.
+
+    Example:
+        >>> hf_mixq.push_to_hub("quantized", "me/Qwen3-8B-4.5bpw", private=True)
+    """
     path = Path(folder).expanduser()
     require_loadable(path)
     return upload(path, Destination(repo_id, private, revision, token, create_pr, commit_message))

@@ -18,18 +18,21 @@ from hf_mixq.checkpoint.save import push_to_hub
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.cli import console
 from hf_mixq.cli.inspect import summarize
-from hf_mixq.config import MixedQuantConfig, defaults
+from hf_mixq.config import MixedQuantConfig
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats.checkpoints import require_output
-from hf_mixq.model.auto import explained, open_model, read_config
-from hf_mixq.model.source import refuse_quantized
-from hf_mixq.pipeline import plan as planning
-from hf_mixq.pipeline.evaluate import compare
+from hf_mixq.pipeline.calibrate import calibrate, dataset_name, gather_samples
+from hf_mixq.pipeline.compare import compare
+from hf_mixq.pipeline.context import open_context
+from hf_mixq.pipeline.opening import open_float
+from hf_mixq.pipeline.plan import plan
+from hf_mixq.pipeline.quantize import quantize
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.cpu_matmul import fast_matmuls
-from hf_mixq.utils.distributed import join_process_group
+from hf_mixq.utils.distributed import current_group, process_group
 from hf_mixq.utils.io import require_new_file, scratch_path
 from hf_mixq.utils.sizes import parse_size
+from hf_mixq_cli.options import OPTIONS
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Result:
 
 
 def _config(args: Namespace, **fixed: Any) -> MixedQuantConfig:
-    given = {name: value for name, value in vars(args).items() if name in defaults() and value is not None}
+    given = {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
     return MixedQuantConfig(**given | fixed)
 
 
@@ -49,7 +52,7 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
     """Arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
     options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
     options |= {"revision": args.revision} if getattr(args, "revision", None) else {}
-    own_gpu = join_process_group().size > 1 and torch.cuda.is_available()
+    own_gpu = current_group().size > 1 and torch.cuda.is_available()
     if args.max_memory:
         limits = {
             int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
@@ -90,30 +93,22 @@ def _peak_memory() -> dict[str, int]:
 
 
 def _quantize(args: Namespace) -> Result:
-    start, config, output, group = (
-        time.perf_counter(),
-        _config(args),
-        Path(args.output).expanduser(),
-        join_process_group(),
-    )
-    group.on_main(lambda: require_output(output, Path(args.model), args.overwrite))
-    config._keeps_resume_state = True  # until the checkpoint is safely on disk
-    with _load_options(args) as options:
-        refuse_quantized(read_config(args.model, **options).to_dict(), args.model)
-        with explained(args.model):
-            model = open_model(args.model, quantization_config=config, **options)
-        group.on_main(lambda: model.save_pretrained(output, overwrite=args.overwrite))
-    outcome = model.hf_quantizer.outcome
-    outcome.clear_resume_state()
+    start, config, output = time.perf_counter(), _config(args), Path(args.output).expanduser()
+    with process_group() as group, _load_options(args) as options:
+        group.on_main(lambda: require_output(output, Path(args.model), args.overwrite))
+        model, source = open_float(args.model, config, **options)
+        outcome = quantize(model, config, source=source).hf_quantizer.outcome
+        with outcome.state.resume.saving():  # each process has journals of its own
+            group.on_main(lambda: model.save_pretrained(output, overwrite=args.overwrite))
     seconds = {**outcome.seconds, "total": time.perf_counter() - start}
     summary = {**outcome.summary, "output": str(output), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
     return Result(summary, console.summary_text(summary))
 
 
 def _plan(args: Namespace) -> Result:
-    with _load_options(args) as options:
+    with process_group(), _load_options(args) as options:
         switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
-        document = planning.plan(
+        document = plan(
             args.model, args.bpw, args.output, sizes=args.sizes, config=_config(args), **switches, **options
         )
     return Result(document, console.dry_run_text(document) if args.dry_run else console.plan_text(document))
@@ -124,19 +119,17 @@ def _plan(args: Namespace) -> Result:
 def _imatrix(args: Namespace) -> Result:
     output = Path(args.output).expanduser()
     require_new_file(output, args.overwrite)
-    with _load_options(args) as options:
-        job = planning.open_job(
-            args.model, _config(args, rounding="imatrix", runtime="hf-mixq", target_bpw=16), **options
+    config = _config(args, rounding="imatrix", runtime="hf-mixq", target_bpw=16)
+    with process_group() as group, _load_options(args) as options:
+        model, source = open_float(args.model, config, **options)
+        context = open_context(model, config, source, group)
+        measurement, kind = calibrate(context, gather_samples(context, config)), model.config.model_type
+        left_out = group.on_main(
+            lambda: write_gguf(output, measurement, context.runner.structure, kind, dataset_name(config))
         )
-        job.verify()
-        job.first_samples()
-        measurement = job.measure()
-    left_out = job.group.on_main(
-        lambda: write_gguf(output, measurement, job.structure, job.model.config.model_type, job.dataset_name)
-    )
     if left_out:
         warn(f"llama.cpp has no name for {listing(left_out, 3)}, so they are left out.")
-    summary = summarize(output) if job.group.is_main else {}
+    summary = summarize(output) if group.is_main else {}
     return Result(summary, console.outline_text(summary))
 
 

@@ -26,7 +26,7 @@ def outline_text(document: Mapping[str, Any], indent: str = "") -> str:
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
     return [
-        ("CachedTensor-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
+        ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
         (
             "KL",
             f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}",

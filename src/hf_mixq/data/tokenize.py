@@ -2,14 +2,12 @@
 
 import itertools
 import json
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
 from typing import Any
 
-import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
@@ -18,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_mixq.data.columns import Conversation, Document, to_document
 from hf_mixq.data.load import PRESETS, read_records
 from hf_mixq.errors import MixqError, first_line
+from hf_mixq.utils.process_state import preserved_randomness
 
 _LEAST_TOKENS = 2  # one token to read, and one to predict
 
@@ -109,8 +108,8 @@ def dataset_samples(
     return itertools.islice(encoder.pack(encoded, length), most)
 
 
+@preserved_randomness()
 def _preset_samples(name: str, encoder: Encoder, length: int, count: int, seed: int, split: str) -> list[Tensor]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()  # optimum reseeds all three
     try:
         from optimum.gptq.data import get_dataset
 
@@ -119,10 +118,6 @@ def _preset_samples(name: str, encoder: Encoder, length: int, count: int, seed: 
         raise MixqError(
             f"Could not fetch the {name} dataset ({first_line(error):.200}). Give a local file instead."
         ) from error
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
     samples = (encoder.with_bos(sample["input_ids"].flatten().tolist())[:length] for sample in samples)
     return [torch.tensor(encoder.encode(sample, name)) for sample in samples]
 

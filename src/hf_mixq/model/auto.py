@@ -19,9 +19,10 @@ from transformers import (
 )
 
 from hf_mixq.errors import MixqError
+from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq.utils.io import read_json
 
-_HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
+HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
         read_json(Path(config_file))  # names the line of a fault, which Transformers doesn't
     elif str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
         raise MixqError(f"{name} is not there. Give a model's folder or its Hub id.")
-    hub = {key: value for key, value in options.items() if key in _HUB_OPTIONS}
+    hub = {key: value for key, value in options.items() if key in HUB_OPTIONS}
     with explained(name, Exception):  # a config class raises whatever its own checks run into
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
 
@@ -64,7 +65,8 @@ def auto_class(config: PreTrainedConfig) -> Any:
 def open_model(name: str | Path, **options: Any) -> PreTrainedModel:
     loader = auto_class(options.get("config") or read_config(name, **options))
     try:
-        return loader.from_pretrained(name, **{"trust_remote_code": False, "use_safetensors": True, **options})
+        with original_conversions():
+            return loader.from_pretrained(name, **{"trust_remote_code": False, "use_safetensors": True, **options})
     except RuntimeError as error:
         if "ignore_mismatched_sizes" not in str(error):
             raise

@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -12,14 +13,14 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from hf_mixq.core.layer import EXPERT, Layer
 from hf_mixq.model.structure import ModelStructure
-from hf_mixq.utils.shards import StoredTensor, header_bytes
+from hf_mixq.utils.shards import TensorInfo, header_bytes
 
 
 @dataclass(frozen=True)
 class KeyMapping:
-    direct: dict[str, list[StoredTensor]]  # by loaded name: the source's tensor
-    merged: dict[str, list[StoredTensor]]  # by loaded name: the source's tensors that were converted into it
-    unloaded: list[StoredTensor]
+    direct: dict[str, list[TensorInfo]]  # by loaded name: the source's tensor
+    merged: dict[str, list[TensorInfo]]  # by loaded name: the source's tensors that were converted into it
+    unloaded: list[TensorInfo]
 
     def absent(self, model: nn.Module) -> list[str]:
         """Weights that the model has and the checkpoint lacks, and that Transformers would fill at random."""
@@ -36,7 +37,7 @@ class KeyMapping:
             if not any(re.search(pattern, key) for pattern in optional)
         ]
 
-    def origins(self, layer: Layer) -> list[StoredTensor]:
+    def origins(self, layer: Layer) -> list[TensorInfo]:
         key = f"{layer.name}.weight"
         if key not in self.direct and layer.expert_group:
             key = f"{layer.expert_group}.down_proj"
@@ -57,14 +58,16 @@ class KeyMapping:
         return layer.name
 
 
-def map_keys(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> KeyMapping:
+def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
     state = model.state_dict()
-    conversions = getattr(model, "_weight_conversions", None) or []
+    if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
+        with original_conversions():
+            conversions = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter)]
     prefix = getattr(model, "base_model_prefix", None)
-    direct: dict[str, list[StoredTensor]] = defaultdict(list)
-    merged: dict[str, list[StoredTensor]] = defaultdict(list)
+    direct: dict[str, list[TensorInfo]] = defaultdict(list)
+    merged: dict[str, list[TensorInfo]] = defaultdict(list)
     unloaded = []
     for key, tensor in tensors.items():
         name, converter = rename_source_key(key, renamings, converters, prefix, state)
@@ -77,14 +80,32 @@ def map_keys(model: nn.Module, tensors: Mapping[str, StoredTensor]) -> KeyMappin
     return KeyMapping(dict(direct), dict(merged), unloaded)
 
 
-def restore_expert_conversions(model_type: str) -> None:
-    """Loading a quantized MoE through auto-round deletes these for the whole process, and float experts then load as
-    random ones."""
-    current = conversion_mapping.get_checkpoint_conversion_mapping(model_type)
-    if current is not None and not any(isinstance(step, WeightConverter) for step in current):
-        original = conversion_mapping._build_checkpoint_conversion_mapping().get(model_type, ())
-        if any(isinstance(step, WeightConverter) for step in original):
-            conversion_mapping.register_checkpoint_conversion_mapping(model_type, original, overwrite=True)
+@contextmanager
+def original_conversions() -> Iterator[bool]:
+    """Transformers' own way to fuse experts as it loads them, for this long. Gives whether it had been lost.
+
+    Loading a quantized MoE through auto-round deletes it for the whole process, and float experts then load as random.
+    """
+
+    def fuses(steps: Sequence[object]) -> bool:
+        return any(isinstance(step, WeightConverter) for step in steps)
+
+    conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
+    table, registered = (
+        conversion_mapping._checkpoint_conversion_mapping_cache,
+        conversion_mapping.USER_REGISTERED_MAPPINGS,
+    )
+    before, were_registered = dict(table), set(registered)
+    original = conversion_mapping._build_checkpoint_conversion_mapping() if registered else {}
+    table |= (
+        lost := {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
+    )
+    try:
+        yield bool(lost)
+    finally:
+        table.clear()
+        table |= before
+        registered &= were_registered
 
 
 def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:

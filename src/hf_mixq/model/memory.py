@@ -1,6 +1,10 @@
 """How much working memory the stages need, and the micro-batch that fits."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from hf_mixq.model.offload import free_bytes
 from hf_mixq.model.runner import Runner
@@ -74,3 +78,15 @@ def working_bytes(structure: ModelStructure, config: object, seq_len: int, compu
     return max(2 * block * compute_size + max(hessians + matrices, experts), 2 * head) + seq_len * token_bytes(
         structure, config
     )
+
+
+def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[int], int], itemsize: int) -> dict[Any, Any]:
+    """`max_memory`, less room for the work on each GPU, or on the CPU if it does the computing."""
+    adjusted, gpus = dict(max_memory), sorted(device for device in max_memory if isinstance(device, int))
+    if not gpus:
+        adjusted["cpu"] = max(int(max_memory.get("cpu", 0)) - reserve(_FP32), 1)
+    for gpu in gpus:
+        # A balanced map has already cut all but the last GPU to their share, which may leave room enough.
+        room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(torch.device("cuda", gpu))
+        adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - reserve(min(max(itemsize, 2), _FP32))), 0)
+    return adjusted

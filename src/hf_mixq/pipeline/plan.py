@@ -1,6 +1,5 @@
 """Plans for several budgets from one measurement, before anything is rounded."""
 
-import copy
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,34 +8,24 @@ from typing import Any
 import torch
 
 from hf_mixq.allocation.plans import Allocator, Budget, Problem
-from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of
+from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of, validated
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.runtimes import GROUP_SIZES
-from hf_mixq.model.auto import empty_model, explained, open_model, read_config
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.memory import working_bytes
-from hf_mixq.model.source import refuse_quantized
 from hf_mixq.model.structure import find_structure
-from hf_mixq.pipeline.context import Job, pose_problem
+from hf_mixq.pipeline.allocate import estimate_sensitivity, pose_problem, set_goal
+from hf_mixq.pipeline.calibrate import calibrate, gather_samples
+from hf_mixq.pipeline.context import open_context
+from hf_mixq.pipeline.opening import open_empty, open_float
 from hf_mixq.report.plots import trade_off_picture
 from hf_mixq.report.reports import allocation_report, map_report
 from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import replacing, require_new_file, to_json, write_text
 
 
-def open_job(model: str, config: MixedQuantConfig, **load_options: Any) -> Job:
-    """Loads the float model through the quantizer, which reserves working memory and finds the source."""
-    refuse_quantized(read_config(model, **load_options).to_dict(), model)
-    config = copy.copy(config)
-    config._measures_only = True
-    with explained(model):
-        loaded = open_model(model, quantization_config=config, **load_options)
-    return Job(loaded, config, loaded.hf_quantizer.source)
-
-
-@torch.no_grad()
-@fast_matmuls()
 def plan(
     model: str | os.PathLike[str],
     bpw: Iterable[float] | float | None = None,
@@ -48,13 +37,28 @@ def plan(
     overwrite: bool = False,
     **load_options: Any,
 ) -> dict[str, Any]:
-    """Measure `model` once, and make a bit map for each target in `bpw`, or in `sizes`.
+    """Measure a model once, and make a bit map for each of several targets, without rounding anything.
 
-    Returns the allocation document. With `output`, writes it there and a plot beside it. `config` gives the other
-    options, and `load_options` go to `from_pretrained`. A dry run reads only the model's config, and returns the
-    possible sizes and the memory needed.
+    Args:
+        model: A float model's folder or Hub id.
+        bpw: The targets, in bits per weight.
+        output: A .json file for the result. A plot goes beside it.
+        sizes: The targets as file sizes, in place of `bpw`.
+        config: The other options.
+        dry_run: Read only the model's config, and give the possible sizes and the memory needed.
+        overwrite: Replace `output` if it exists.
+        **load_options: For `from_pretrained`.
+
+    Returns:
+        The allocation document of docs/formats.md, whose maps `MixedQuantConfig(plan=...)` applies.
+
+    Raises:
+        MixqError: A target is out of reach, or the model or an option can't be used.
+
+    Example:
+        >>> hf_mixq.plan("Qwen/Qwen3-8B", [3.5, 4.5], "plan.json")["maps"]["4.5"]["predicted_kl"]
     """
-    name, config = os.fspath(model), copy.copy(config or MixedQuantConfig())
+    name, config = os.fspath(model), validated(MixedQuantConfig() if config is None else config)
     load_options = {"trust_remote_code": config.trust_remote_code, **load_options}
     targets = _targets(bpw, sizes, config)
     config.target_bpw, config.target_size = targets[0].target_bpw, targets[0].target_size
@@ -70,28 +74,28 @@ def plan(
             write_text(path, to_json(document))
         return document
 
-    job = open_job(name, config, **load_options)
-    problem = job.problem
-    budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
-    job.verify()
-    job.first_samples()
-    pricing = job.price(problem, job.measure())
-    allocator = Allocator(problem, pricing.deciding)
-    sensitivities = (pricing.deciding, pricing.predicted)
+    with torch.no_grad(), fast_matmuls(), process_group() as group:
+        loaded, source = open_float(name, config, **load_options)
+        context = open_context(loaded, config, source, group)
+        problem = (goal := set_goal(context, config)).problem
+        budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
+        estimates = estimate_sensitivity(context, config, goal, calibrate(context, gather_samples(context, config)))
+    allocator = Allocator(problem, estimates.deciding)
+    sensitivities = (estimates.deciding, estimates.predicted)
     maps = [
         map_report(allocator.allocate(budget.nbytes, budget.target), problem.rules, sensitivities) for budget in budgets
     ]
-    document = allocation_report(job.source.name, problem.rules, pricing.deciding, maps)
+    document = allocation_report(context.source.origin.name, problem.rules, estimates.deciding, maps)
     document["uniform"] = [
         {
             "scheme": label,
             "achieved_bpw": plan.bpw,
             "file_bytes": plan.file_bytes,
-            "predicted_kl": plan.cost(pricing.predicted),
+            "predicted_kl": plan.cost(estimates.predicted),
         }
         for label, plan in _uniform_plans(problem).items()
     ]
-    if path and job.group.is_main:
+    if path and group.is_main:
         write_text(path, to_json(document))
         with replacing(path.with_suffix(".png")) as scratch:
             scratch.write_bytes(trade_off_picture(document))
@@ -124,11 +128,8 @@ def _uniform_plans(problem: Problem) -> dict[str, Any]:
 def _dry_run(
     name: str, config: MixedQuantConfig, targets: list[MixedQuantConfig], options: dict[str, Any]
 ) -> dict[str, Any]:
-    model_config = read_config(name, **options)
-    refuse_quantized(model_config.to_dict(), name)
-    with explained(name):
-        model = empty_model(model_config, options["trust_remote_code"])
-    structure, text = find_structure(model), model_config.get_text_config()
+    model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
+    structure, text = find_structure(model), model.config.get_text_config()
     problem = pose_problem(model, structure, KeyMapping({}, {}, []), rules_of(config))
     least, most = problem.byte_range
     budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]

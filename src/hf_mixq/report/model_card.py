@@ -9,8 +9,8 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_mixq.errors import MixqError
-from hf_mixq.model.source import LICENCE_FILES, is_one_of
 from hf_mixq.report.card_merge import BEGIN, END, edit_ours, facts, join_card, mark, split_card
+from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.sizes import format_size
 
 PICTURE = "bits.png"

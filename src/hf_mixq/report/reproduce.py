@@ -7,9 +7,7 @@ from typing import Any
 
 from hf_mixq.core.scheme import parse_scheme
 from hf_mixq.data.load import describe
-
-_FLAGS = {"target_bpw": "--bpw", "target_size": "--size", "modules_to_not_convert": "--skip", "overrides": "--override"}
-_PATHS = ("dataset", "eval_dataset", "tokenizer", "sensitivity", "imatrix")
+from hf_mixq_cli.options import OPTIONS
 
 
 def quantize_command(model: str, revision: str | None, options: Mapping[str, Any]) -> str:
@@ -17,26 +15,27 @@ def quantize_command(model: str, revision: str | None, options: Mapping[str, Any
     lines = [["hf-mixq", "quantize", f"./{model}" if model.startswith("-") else model, "-o", "quantized"]]
     lines += [["--revision", revision]] if revision else []
     for name, value in options.items():
-        flag = _FLAGS.get(name, f"--{name.replace('_', '-')}")
-        if name == "cache_dir" or (name == "tokenizer" and not isinstance(value, str | os.PathLike)):
-            continue
-        if isinstance(value, Mapping | list) and not value and name not in _PATHS:
-            continue
-        if name == "plan":
-            lines.append([flag, "allocation.json"])  # saved beside the weights, as it was applied
-        elif name in _PATHS:
-            lines.append([flag, describe(value) if isinstance(value, str | os.PathLike) else f"your-{name}.jsonl"])
-        elif isinstance(value, bool):
-            lines.append(["--no-eval" if name == "evaluate" else flag])
-        elif name == "overrides":
-            lines += [[flag, f"{pattern}={_scheme_text(scheme)}"] for pattern, scheme in value.items()]
-        elif name == "modules_to_not_convert":
-            lines += [[flag, pattern] for pattern in value]
-        elif isinstance(value, Mapping):
-            lines.append([flag, ",".join(f"{role}={bits}" for role, bits in value.items())])
-        else:
-            lines.append([flag, ",".join(map(str, value)) if isinstance(value, list) else str(value)])
+        if name != "cache_dir" and (name != "tokenizer" or isinstance(value, str | os.PathLike)):
+            lines += [[OPTIONS[name].flag, *words] for words in _uses(name, value)]
     return " \\\n  ".join(map(_shell_line, lines))
+
+
+def _uses(name: str, value: Any) -> list[list[str]]:
+    """The words after the option's flag, for each time that it is given."""
+    match OPTIONS[name].kind:
+        case "path" if name == "plan":
+            return [["allocation.json"]]  # saved beside the weights, as it was applied
+        case "path" | "source":
+            return [[describe(value) if isinstance(value, str | os.PathLike) else f"your-{name}.jsonl"]]
+        case "switch":
+            return [[]]
+        case "pins":
+            return [[f"{pattern}={_scheme_text(scheme)}"] for pattern, scheme in value.items()]
+        case "patterns":
+            return [[pattern] for pattern in value]
+        case "floors" if isinstance(value, Mapping):
+            return [[",".join(f"{role}={bits}" for role, bits in value.items())]] if value else []
+    return [[",".join(map(str, value)) if isinstance(value, list) else str(value)]]
 
 
 def _shell_line(words: list[str]) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_mixq.allocation.plans import Sensitivities
 from hf_mixq.allocation.units import Unit
-from hf_mixq.calibration.statistics import Measurement, Statistics
+from hf_mixq.calibration.statistics import Measurement, Needs, Statistics
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.model.runner import Runner
 from hf_mixq.sensitivity.distortion import budgeted_layers, packed_options, weighted_errors
@@ -19,7 +19,7 @@ _DENSE_SHORTFALL = 1.35
 
 
 def fisher_sensitivities(
-    runner: Runner, units: Sequence[Unit], measurement: Measurement, rounding: str
+    runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs
 ) -> Sensitivities:
     structure = runner.structure
     costs: Costs = {}
@@ -30,9 +30,7 @@ def fisher_sensitivities(
                 [layer.name, structure.head] if structure.tied and layer.name == structure.embedding else [layer.name]
             )
             siblings = len(unit.layers) if layer.expert_group else 1
-            found = [
-                _predicted_kl(weight, packed_options(unit), statistics.get(use), rounding, siblings) for use in uses
-            ]
+            found = [_predicted_kl(weight, packed_options(unit), statistics.get(use), needs, siblings) for use in uses]
             if known := [cost for cost in found if cost is not None]:
                 factor = (1.0 if layer.expert_group else _DENSE_SHORTFALL) / (2 * measurement.gradient_tokens)
                 costs[layer.name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in known[0]}
@@ -40,7 +38,7 @@ def fisher_sensitivities(
 
 
 def _predicted_kl(
-    weight: Tensor, schemes: Sequence[Scheme], statistics: Statistics | None, rounding: str, siblings: int
+    weight: Tensor, schemes: Sequence[Scheme], statistics: Statistics | None, needs: Needs, siblings: int
 ) -> dict[Scheme, float] | None:
     if statistics is None or statistics.output_energy is None or statistics.weighted_inputs is None:
         return None
@@ -49,8 +47,8 @@ def _predicted_kl(
     rows = statistics.output_energy / statistics.output_energy.sum().clamp_min(1e-30)
     columns = statistics.weighted_inputs
     search = columns if statistics.input_squares is None else statistics.input_squares
-    if rounding == "feedback":
+    if needs is Needs.HESSIANS:
         discount = torch.ones_like(columns) if statistics.column_discount is None else statistics.column_discount
         columns, search = columns * discount, search * discount
         rows = rows if statistics.row_discount is None else rows * statistics.row_discount
-    return weighted_errors(weight, schemes, rows, columns, None if rounding == "rtn" else search, siblings)
+    return weighted_errors(weight, schemes, rows, columns, None if needs is Needs.NOTHING else search, siblings)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.allocation.plans import Sensitivities
 from hf_mixq.allocation.units import Unit
-from hf_mixq.calibration.statistics import Measurement
+from hf_mixq.calibration.statistics import Measurement, Needs
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.tokenize import batch_indices, stacked
@@ -44,7 +44,7 @@ def kl_sensitivities(
             for layer in unit.layers:
                 # One expert alone changes the output too little to measure, so they go a module at a time.
                 probes[fused_name(layer.name) if layer.expert_group else unit.name].append((layer, scheme))
-    expected = fisher_sensitivities(runner, probe_units, measurement, "imatrix")
+    expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX)
     costs: Costs = {
         layer.name: dict(predicted.costs[layer.name])
         for layer in runner.structure.by_block[None]

@@ -1,10 +1,12 @@
 """Packed layers with their errors, and the journal that lets a killed run pick up where it stopped."""
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from hf_mixq.calibration.statistics import part_name
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import pack, unpack
 from hf_mixq.model.materialize import set_weight
 from hf_mixq.model.replace import Packed
@@ -26,7 +29,6 @@ _ROWS_AT_ONCE = 4096
 class Rounded:
     """The packed layers of one block, or of the embedding and the head."""
 
-    zero_offset: int
     layers: dict[str, Packed] = field(default_factory=dict)
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
 
@@ -38,8 +40,8 @@ class Rounded:
             exact = original[rows].to(values)
             zeros += int((values == 0).sum())
             error, size = error + float(values.sub_(exact).square_().sum()), size + float(exact.square().sum())
-        parts = {key: part.cpu() for key, part in pack(matrix, self.zero_offset).items()}
-        self.layers[name] = Packed(parts, matrix.scheme, self.zero_offset)
+        parts = {key: part.cpu() for key, part in pack(matrix, 0).items()}
+        self.layers[name] = Packed(parts, matrix.scheme, 0)
         self.errors[name] = ((error / size) ** 0.5 if size else 0.0, zeros / original.numel())
 
     def apply(self, block: nn.Module, structure: ModelStructure) -> nn.Module:
@@ -55,8 +57,8 @@ class Rounded:
 class Journal:
     """Finished blocks of one run of one plan."""
 
-    def __init__(self, folder: Path, schemes: Mapping[str, Scheme], zero_offset: int) -> None:
-        self.schemes, self.zero_offset = schemes, zero_offset
+    def __init__(self, folder: Path, schemes: Mapping[str, Scheme]) -> None:
+        self.schemes = schemes
         folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(folder / "lock")
         try:
@@ -76,22 +78,58 @@ class Journal:
             }
             draft.write("packed", parts)
 
-    def read(self, block: int | None) -> Rounded | None:
+    def read(self, block: int | None) -> Rounded:
         """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
         if (entry := open_entry(self.folder / part_name(block))) is None:
-            return None
+            raise MixqError(f"The resume state in {self.folder} was removed while in use. Run again.")
         parts: dict[str, dict[str, Tensor]] = {name: {} for name in entry.facts["errors"]}
         for key, tensor in entry.read("packed").items():
             name, _, part = key.rpartition(":")
             parts[name][part] = tensor
-        layers = {name: Packed(found, self.schemes[name], self.zero_offset) for name, found in parts.items()}
-        return Rounded(self.zero_offset, layers, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
+        layers = {name: Packed(found, self.schemes[name], 0) for name, found in parts.items()}
+        return Rounded(layers, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
+
+    def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:
+        return {name: pair for part in parts for name, pair in self.read(part).errors.items()}
 
     def release(self) -> None:
         self._lock.release(force=True)
 
 
-def clear_journal(folder: Path) -> None:
-    """Removes a released journal, unless another run has taken it up since."""
-    with suppress(Timeout), FileLock(folder / "lock", timeout=0):
-        remove(folder)
+class ResumeState:
+    """A run's journals. They stay on disk if the run or its saving fails, and otherwise go once they are of no use."""
+
+    def __init__(self) -> None:
+        self._journals: dict[Path, Journal] = {}
+        self._clear_when_dropped: weakref.finalize | None = None
+
+    def open(self, folder: Path, schemes: Mapping[str, Scheme]) -> Journal:
+        if folder not in self._journals:
+            self._journals[folder] = Journal(folder, schemes)
+        return self._journals[folder]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        for journal in self._journals.values():
+            journal.release()
+        if not error:
+            self._clear_when_dropped = weakref.finalize(self, clear_journals, self._folders())
+
+    def _folders(self) -> list[Path]:
+        return [journal.folder for journal in self._journals.values()]
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        if self._clear_when_dropped:
+            self._clear_when_dropped.detach()
+        yield
+        clear_journals(self._folders())
+
+
+def clear_journals(folders: Iterable[Path]) -> None:
+    """Removes released journals, unless another run has taken them up since."""
+    for folder in filter(Path.exists, folders):
+        with suppress(Timeout), FileLock(folder / "lock", timeout=0):
+            remove(folder)

@@ -1,7 +1,10 @@
 """The processes that torchrun or `accelerate launch` started. Alone, every method is a no-op."""
 
+import functools
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,6 +16,7 @@ from torch import Tensor
 from hf_mixq.errors import MixqError, first_line
 
 T = TypeVar("T")
+_STARTS = itertools.count()
 _PATIENCE = timedelta(hours=6)  # the others wait while one process loads or saves; a dead one is noticed at once
 
 
@@ -46,7 +50,7 @@ class ProcessGroup:
         return values
 
     def unshard(self, mine: Sequence[T]) -> list[T]:
-        """The results for all items, in order, given this process's results for its `share` of them."""
+        """The results for all items, in order, given this process's results for its `shard` of them."""
         shares = self.gather(mine)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
@@ -75,13 +79,39 @@ def _collective(operation: Callable[..., object], *arguments: object) -> None:
         ) from error
 
 
-def join_process_group() -> ProcessGroup:
-    if not dist.is_available():
-        return ProcessGroup()
-    if not dist.is_initialized():
-        if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-            return ProcessGroup()
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
-    return ProcessGroup(dist.get_rank(), dist.get_world_size())
+def current_group() -> ProcessGroup:
+    """The group that has been started, if one has."""
+    is_started = dist.is_available() and dist.is_initialized()
+    return ProcessGroup(dist.get_rank(), dist.get_world_size()) if is_started else ProcessGroup()
+
+
+def _is_launched() -> bool:
+    return dist.is_available() and not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0" if _is_launched() else current_group().is_main
+
+
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://", timeout=_PATIENCE))
+
+
+@contextmanager
+def process_group() -> Iterator[ProcessGroup]:
+    """The caller's group if it has started one. Otherwise the launched processes form one, for this long only."""
+    with ExitStack() as undo:
+        if _is_launched():
+            if on_gpus := torch.cuda.is_available():
+                undo.enter_context(
+                    torch.cuda.device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+                )
+            store, rank, size = _rendezvous()
+            # The launcher's store outlives a group, and a later one must not find this one's addresses in it.
+            own = dist.PrefixStore(f"hf-mixq-{next(_STARTS)}", store)
+            dist.init_process_group(
+                "nccl" if on_gpus else "gloo", store=own, rank=rank, world_size=size, timeout=_PATIENCE
+            )
+            undo.callback(dist.destroy_process_group)
+        yield current_group()

@@ -39,8 +39,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    file: Path
+class TensorInfo:
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -48,6 +47,11 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class StoredTensor(TensorInfo):
+    file: Path
 
     def read(self) -> Tensor:
         status = self.file.stat()
@@ -67,7 +71,7 @@ def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(key)
-                    found[key] = StoredTensor(path, key, tuple(view.get_shape()), _DTYPES[view.get_dtype()])
+                    found[key] = StoredTensor(key, tuple(view.get_shape()), _DTYPES[view.get_dtype()], path)
         except (OSError, SafetensorError, KeyError) as error:
             raise MixqError(
                 f"{path} is missing or damaged ({first_line(error)}). Copy or download it again."
@@ -75,13 +79,15 @@ def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
     return found
 
 
+def indexed_files(index: Path) -> list[Path]:
+    if not isinstance(names := read_json(index).get("weight_map"), dict):
+        raise MixqError(f'{index} has no "weight_map". Copy or download it again.')
+    return [index.with_name(Path(name).name) for name in sorted(set(map(str, names.values())))]
+
+
 def weight_files(folder: Path) -> list[Path]:
-    for index in folder.glob("model*.safetensors.index.json"):
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict):
-            raise MixqError(f'{index} has no "weight_map". Copy or download it again.')
-        return [folder / Path(str(name)).name for name in sorted(set(map(str, names.values())))]
-    return sorted(folder.glob("model*.safetensors"))
+    index = next(folder.glob("model*.safetensors.index.json"), None)
+    return indexed_files(index) if index else sorted(folder.glob("model*.safetensors"))
 
 
 def header_bytes(key: str, dimensions: int = 2) -> int:

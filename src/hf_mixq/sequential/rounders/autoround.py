@@ -15,22 +15,39 @@ from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.materialize import Materializer
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import is_dense
+from hf_mixq.sequential.resume import Rounded
+from hf_mixq.sequential.rounders.imatrix import ImatrixRounder
+from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.process_state import preserved_randomness
 
 ITERATIONS = 200
 _GPU_BATCH = 8
 _UNSUPPORTED = ("gemma4", "gemma4_text", "qwen3_5_moe_text")
 
 
-def require_tunable(runner: Runner, processes: int) -> None:
-    cause = None
-    if runner.offloaded:
-        cause = "needs the whole model in memory"
-    elif processes > 1:
-        cause = "runs in one process"
-    elif runner.model.config.model_type in _UNSUPPORTED:
-        cause = f"fails on {runner.model.config.model_type} models"
-    if cause:
-        raise MixqError(f'auto-round\'s tuner {cause}. Use rounding="feedback".')
+class AutoRoundRounder(ImatrixRounder):
+    """SignRound (Cheng et al., 2023), as auto-round implements it."""
+
+    name = "autoround"
+    takes_imatrix_file = False
+    _tuned: Mapping[str, QTensor] = {}
+
+    @staticmethod
+    def require_fit(runner: Runner, group: ProcessGroup) -> None:
+        causes = {
+            "needs the whole model in memory": runner.offloaded,
+            "runs in one process": group.size > 1,
+            f"fails on {runner.model.config.model_type} models": runner.model.config.model_type in _UNSUPPORTED,
+        }
+        if cause := next(filter(causes.get, causes), None):
+            raise MixqError(f'auto-round\'s tuner {cause}. Use rounding="gptq".')
+
+    def begin(self, embeddings: Rounded) -> None:
+        assert self.inputs.measurement is not None
+        self._tuned = _tune(self.runner, self.schemes, self.inputs.measurement.samples(), self.inputs.seed)
+
+    def round_layer(self, name: str, weight: Tensor, squares: Tensor | None) -> QTensor:
+        return self._tuned.get(name) or super().round_layer(name, weight, squares)
 
 
 class _NoTokenizer:
@@ -39,7 +56,8 @@ class _NoTokenizer:
     pad_token_id = eos_token_id = None
 
 
-def tune(runner: Runner, schemes: Mapping[str, Scheme], rows: Sequence[Tensor], seed: int) -> dict[str, QTensor]:
+@preserved_randomness()
+def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor], seed: int) -> dict[str, QTensor]:
     """The blocks' integer layers. The tuner has no ternary grid, and leaves the embedding and the head to us."""
     from auto_round import AutoRound
 
@@ -54,9 +72,9 @@ def tune(runner: Runner, schemes: Mapping[str, Scheme], rows: Sequence[Tensor], 
     tuned = {name: scheme for name, scheme in schemes.items() if name.startswith(stack) and not scheme.is_ternary}
     layers = {name: {"bits": 16} for name, module in model.named_modules() if is_dense(module)}
     layers |= {name: scheme.to_json() for name, scheme in tuned.items()}
-    samples = [row[None] for row in rows if len(row) == len(rows[0])]
+    samples = [sample[None] for sample in given if len(sample) == len(given[0])]
     try:
-        with torch.enable_grad(), contextlib.redirect_stdout(sys.stderr), torch.random.fork_rng():
+        with torch.enable_grad(), contextlib.redirect_stdout(sys.stderr):
             AutoRound(
                 model,
                 tokenizer=_NoTokenizer(),
@@ -64,7 +82,7 @@ def tune(runner: Runner, schemes: Mapping[str, Scheme], rows: Sequence[Tensor], 
                 dataset=samples,
                 iters=ITERATIONS,
                 nsamples=len(samples),
-                seqlen=len(rows[0]),
+                seqlen=len(given[0]),
                 batch_size=1 if runner.device.type == "cpu" else min(_GPU_BATCH, len(samples)),
                 amp=runner.device.type != "cpu",
                 enable_torch_compile=False,
@@ -73,7 +91,7 @@ def tune(runner: Runner, schemes: Mapping[str, Scheme], rows: Sequence[Tensor], 
                 seed=seed,
             ).quantize()
     except (Exception, SystemExit) as error:  # it raises anything, and calls sys.exit
-        raise MixqError(f'auto-round\'s tuner failed ({first_line(error):.200}). Use rounding="feedback".') from error
+        raise MixqError(f'auto-round\'s tuner failed ({first_line(error):.200}). Use rounding="gptq".') from error
 
     found = {}
     for name, scheme in tuned.items():

@@ -1,10 +1,10 @@
-"""The checkpoint that a model was loaded from: its tensors, its other files, and its public name."""
+"""Where a model came from: its public name, its config.json and its side files."""
 
 import fnmatch
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from hf_mixq.errors import MixqError, first_line, warn
 from hf_mixq.utils.io import read_json
-from hf_mixq.utils.shards import StoredTensor, read_headers
 
 TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "tekken.json"),
@@ -31,56 +30,34 @@ def is_one_of(name: str, patterns: Sequence[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class Source:
-    folder: Path
-    tensors: dict[str, StoredTensor]
-    config: dict[str, Any]
-    repo_id: str | None
-    revision: str | None
+class Origin:
+    name: str  # safe to publish: a Hub id, or a local folder's last part
+    folder: Path | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    repo_id: str | None = None  # only if the weights are that repository's
+    revision: str | None = None
     patterns: tuple[str, ...] = _COMPANIONS
 
     @classmethod
-    def of(cls, checkpoint_files: Sequence[str] | None, extras: Sequence[str] = ()) -> "Source":
+    def of(cls, folder: Path, extras: Sequence[str] = ()) -> "Origin":
         """`extras` are further files that count as companions."""
-        files = [Path(file).absolute() for file in checkpoint_files or ()]
-        if not files or files[0].suffix != ".safetensors":
-            raise MixqError(
-                "hf-mixq reads safetensors checkpoints only. Load the model without quantization_config, "
-                "call save_pretrained, and quantize that folder."
-            )
-        folder = files[0].parent
         hub = _SNAPSHOT.match(folder.as_posix())
         config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-        tensors = read_headers([file for file in files if file.suffix == ".safetensors"])
         repo_id, revision = (hub["repo"].replace("--", "/"), hub["commit"]) if hub else (None, None)
-        return cls(folder, tensors, config, repo_id, revision, (*_COMPANIONS, *extras))
-
-    @property
-    def name(self) -> str:
-        """Safe to publish: a Hub id, or a local folder's last part."""
-        return self.repo_id or self.folder.resolve().name
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors.values())
-
-    def identity(self) -> list[object]:
-        """Changes whenever the weights may have, without reading them."""
-        marks: list[object] = []
-        for file in sorted({tensor.file for tensor in self.tensors.values()}):
-            status = os.stat(file)
-            marks.append((file.name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
-        return marks
+        return cls(repo_id or folder.resolve().name, folder, config, repo_id, revision, (*_COMPANIONS, *extras))
 
     @cached_property
     def companions(self) -> dict[str, bytes]:
         """Tokenizer, processor, licence and code files and the card, by their path in the folder."""
+        if self.folder is None:
+            return {}
         if hub := _SNAPSHOT.match(self.folder.as_posix()):
             prefix = f"{hub['subfolder']}/" if hub["subfolder"] else ""
             patterns = [prefix + _any_case(pattern) for pattern in self.patterns]
             try:
                 snapshot_download(
-                    self.name, revision=self.revision, cache_dir=hub["cache"], allow_patterns=patterns,
+                    hub["repo"].replace("--", "/"), revision=hub["commit"], cache_dir=hub["cache"],
+                    allow_patterns=patterns,
                     ignore_patterns=[f"{prefix}*/*.py", f"{prefix}*/*.model", f"{prefix}*/*.json"],
                 )  # fmt: skip
             except Exception as error:  # the Hub client's errors share no base class; what is cached may be enough
@@ -89,6 +66,11 @@ class Source:
 
     def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
         vocabularies = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+        if self.folder is None:
+            raise MixqError(
+                "This model has no folder behind it to take a tokenizer from. Give one, as in "
+                "MixedQuantConfig(tokenizer=tokenizer)."
+            )
         if not any(is_one_of(name, vocabularies) for name in self.companions):
             raise MixqError(
                 f"{self.name} has no tokenizer files. Pass tokenizer= (--tokenizer), or for a private model log in "

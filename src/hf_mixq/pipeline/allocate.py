@@ -1,0 +1,89 @@
+"""The stages that lead to a plan: the goal, which is settled before the long work; sensitivities; allocation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import PreTrainedModel
+
+from hf_mixq.allocation.importing import apply_map
+from hf_mixq.allocation.plan_io import load_map
+from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
+from hf_mixq.allocation.units import Rules, build_units
+from hf_mixq.calibration.statistics import Measurement
+from hf_mixq.calibration.training_io import TrainedLayer, read_training_statistics
+from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
+from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.formats.runtimes import head_split_objection
+from hf_mixq.model.key_mapping import KeyMapping, other_bytes
+from hf_mixq.model.structure import ModelStructure
+from hf_mixq.pipeline.context import Context
+from hf_mixq.sensitivity.fisher import fisher_sensitivities
+from hf_mixq.sensitivity.kl import kl_sensitivities
+from hf_mixq.sensitivity.training import match_layers, training_sensitivities
+from hf_mixq.sequential.rounders import get_rounder
+
+
+@dataclass(frozen=True)
+class Goal:
+    problem: Problem
+    budget: Budget | None  # None with a plan or `max_kl`
+    plan: Plan | None  # from a file
+    trained: Mapping[str, TrainedLayer] | None
+
+
+@dataclass(frozen=True)
+class Estimates:
+    predicted: Sensitivities  # as KL
+    deciding: Sensitivities  # what the allocator goes by; the same unless they come from training
+
+
+def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, rules: Rules) -> Problem:
+    text = model.config.get_text_config()
+    heads = (getattr(text, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    if objection := head_split_objection(*heads, ways=rules.tensor_parallel):
+        raise MixqError(f"tensor_parallel={rules.tensor_parallel} doesn't fit this model: {objection}.")
+    if structure.tied and any(pattern == structure.head for pattern in rules.overrides):
+        raise MixqError(f'{structure.head} is tied to {structure.embedding}. Pin that instead, with runtime="hf-mixq".')
+    units = build_units(structure.layers, rules, structure.modules, structure.head if structure.tied else None)
+    return Problem(units, rules, other_bytes(model, structure, names, not rules.runtime.is_native))
+
+
+def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
+    structure, trained = context.runner.structure, None
+    problem = pose_problem(context.runner.model, structure, context.names, rules_of(config))
+    if config.sensitivity not in SENSITIVITIES:
+        trained = match_layers(read_training_statistics(Path(config.sensitivity)), structure.layers, structure.modules)
+    if not config.plan:
+        return Goal(
+            problem, None if config.max_kl else Budget.of(problem, config.target_bpw, config.target_size), None, trained
+        )
+    unloaded = [tensor.key for tensor in context.names.unloaded]
+    plan = apply_map(load_map(str(config.plan)), problem, [*structure.modules, *unloaded])
+    if plan.changes:
+        warn(
+            f"{len(plan.changes)} layers of the plan were changed to suit {config.runtime}, for "
+            f"{sum(change['added_bytes'] for change in plan.changes):+} bytes: "
+            f"{listing((change['name'] for change in plan.changes), 3)}. allocation.json lists them."
+        )
+    return Goal(Problem(plan.units, problem.rules, problem.other_bytes), None, plan, trained)
+
+
+def estimate_sensitivity(context: Context, config: MixedQuantConfig, goal: Goal, measurement: Measurement) -> Estimates:
+    runner, units = context.runner, goal.problem.units
+    predicted = fisher_sensitivities(runner, units, measurement, get_rounder(config.rounding).needs)
+    if config.sensitivity == "kl":
+        predicted = kl_sensitivities(runner, units, measurement, predicted, context.cache)
+    deciding = predicted if goal.trained is None else training_sensitivities(runner, units, goal.trained)
+    # Machines may round differently, and every process must arrive at the same plan.
+    return context.group.on_main(lambda: Estimates(predicted, deciding))
+
+
+def allocate(goal: Goal, estimates: Estimates | None) -> Plan:
+    """Without estimates, no unit may have a choice."""
+    if goal.plan is not None:
+        return goal.plan
+    assert goal.budget is not None
+    if estimates is None:
+        return goal.problem.plan([unit.options[0] for unit in goal.problem.units], target=goal.budget.target)
+    return Allocator(goal.problem, estimates.deciding).allocate(goal.budget.nbytes, goal.budget.target)

@@ -1,0 +1,85 @@
+"""The calibration stage: from the options to samples, and from samples to statistics."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hf_mixq.calibration.collect import Sampling, measure
+from hf_mixq.calibration.self_generation import generated_samples
+from hf_mixq.calibration.statistics import Measurement, Needs
+from hf_mixq.config import MixedQuantConfig
+from hf_mixq.data.load import describe
+from hf_mixq.data.samples import SampleBuffer, blended
+from hf_mixq.data.tokenize import dataset_samples
+from hf_mixq.errors import MixqError, warn
+from hf_mixq.pipeline.context import Context
+from hf_mixq.sequential.rounders import get_rounder
+
+_MOST_ROUNDS = 8
+_LEAST_GRADIENT_TOKENS = 4096  # a quarter of the samples go through the backward pass, but no fewer tokens than this
+
+
+@dataclass(frozen=True)
+class Samples:
+    sampling: Sampling
+    supply: SampleBuffer
+
+    @property
+    def first(self) -> list[Tensor]:
+        """Those of the first round. Further rounds follow only while experts lack coverage."""
+        return self.supply.first(self.sampling.num_samples)
+
+
+def dataset_name(config: MixedQuantConfig) -> str:
+    own = "written by the model itself"
+    added = f" and {config.written_samples} samples {own}" if config.written_samples else ""
+    return own if config.dataset is None else describe(config.dataset) + added
+
+
+def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
+    wanted, added, length = config.num_samples, config.written_samples, context.seq_len
+    most = config.max_samples or _MOST_ROUNDS * wanted
+    if config.dataset is None:
+        given = SampleBuffer(_generated(context, wanted, config.seed))
+    else:
+        limit = most if any(layer.expert_group for layer in context.runner.structure.layers) else wanted
+        column, seed = config.text_column, config.seed
+        given = SampleBuffer(
+            dataset_samples(config.dataset, context.encoder, column=column, length=length, most=limit, seed=seed)
+        )
+    if not (first := given.first(wanted)):
+        raise MixqError(
+            f"dataset ({describe(config.dataset)}) holds no text. Give some, or leave it out and the model "
+            "writes its own."
+        )
+    if (count := len(first) + added) < context.group.size:
+        raise MixqError(f"{count} samples can't be shared by {context.group.size} processes. Give more samples.")
+    if (tokens := sum(map(len, first))) < wanted * length:
+        warn(
+            f"The dataset gives {tokens} tokens in {len(first)} samples, where {wanted} × {length} = "
+            f"{wanted * length} were asked for. Quality may suffer."
+        )
+    if added:
+        given = SampleBuffer(blended(given, wanted, itertools.islice(_generated(context, added, config.seed), added)))
+    gradients = config.gradient_samples or max(-(-_LEAST_GRADIENT_TOKENS // length), (wanted + added) // 4)
+    for_gptq = get_rounder(config.rounding).needs is Needs.HESSIANS
+    counts = wanted + added, most + added, min(gradients, wanted + added)
+    given.first(wanted + added)  # so that generating them is timed with this stage
+    return Samples(Sampling(*counts, length, config.seed, config.batch_size, for_gptq), given)
+
+
+def _generated(context: Context, count: int, seed: int) -> Iterator[Tensor]:
+    return generated_samples(
+        context.runner, context.encoder, count=count, length=context.seq_len, seed=seed,
+        identity=context.identity, cache=context.cache, group=context.group,
+    )  # fmt: skip
+
+
+def calibrate(context: Context, samples: Samples) -> Measurement:
+    # An imatrix may go to other tools, so it is of the text as given.
+    swappable = context.encoder.ordinary[: None if samples.sampling.for_gptq else 0]
+    return measure(
+        context.runner, samples.supply, samples.sampling, swappable, context.identity, context.cache, context.group
+    )

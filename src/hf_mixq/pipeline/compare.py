@@ -1,0 +1,70 @@
+"""Judges any saved checkpoint against its float base."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_mixq.checkpoint.load import ForeignFormat, load
+from hf_mixq.data.load import require_dataset
+from hf_mixq.data.tokenize import Encoder
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.evaluation.data import DEFAULT_SAMPLES, held_out
+from hf_mixq.evaluation.reference import Reference
+from hf_mixq.model.activation_cache import ActivationCache
+from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.structure import outline
+from hf_mixq.pipeline.context import fitted_length
+from hf_mixq.sources.origin import load_tokenizer, refuse_quantized
+from hf_mixq.utils.cpu_matmul import fast_matmuls
+
+
+@torch.no_grad()
+@fast_matmuls()
+def compare(
+    checkpoint: str,
+    base: str,
+    *,
+    dataset: Any = None,
+    column: str | None = None,
+    samples: int | None = None,
+    seq_len: int = 512,
+    tokenizer: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    if dataset is not None:
+        require_dataset(dataset, "eval_dataset")
+    ours, theirs = read_config(base, **options), read_config(checkpoint, **options)
+    refuse_quantized(ours.to_dict(), f"The base, {base},")
+    if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
+        raise MixqError(f"{checkpoint} and {base} have different vocabularies. Give the model that it was made from.")
+    store = ActivationCache()
+    with explained(base):
+        model = open_model(base, **options)
+    runner = Runner(model, outline(model), store)
+    encoder = Encoder(
+        load_tokenizer(tokenizer or base, options.get("trust_remote_code", False)), ours.get_text_config().vocab_size
+    )
+    text = held_out(
+        dataset, encoder, column, fitted_length(seq_len, runner.context), samples or DEFAULT_SAMPLES, runner.context
+    )
+    candidate = _open_candidate(checkpoint, hasattr(theirs, "quantization_config"), options)
+    return Reference(runner, text).judge(Runner(candidate, outline(candidate), store))
+
+
+def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:
+    """With our modules if they can read it, which is exact and fast, and otherwise as Transformers would."""
+    if is_quantized:
+        try:
+            return load(name, **{"dtype": "auto", **options})
+        except ForeignFormat:
+            pass
+    try:
+        with explained(name):
+            model, info = open_model(name, output_loading_info=True, **options)
+    except ImportError as error:
+        raise MixqError(f"Could not load {name}: {first_line(error)}") from error
+    if info["missing_keys"]:
+        raise MixqError(f"{name} loads without {sorted(info['missing_keys'])[0]}, so it would run on random weights.")
+    return model

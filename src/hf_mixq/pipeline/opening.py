@@ -1,0 +1,58 @@
+"""Loads a float model for a run. Loading can take many minutes, so what can be refused without weights is, first."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import get_max_memory
+from transformers import PreTrainedModel
+from transformers.utils import cached_file
+
+from hf_mixq.allocation.plan_io import load_map
+from hf_mixq.config import MixedQuantConfig, rules_of
+from hf_mixq.model.auto import HUB_OPTIONS, empty_model, explained, open_model, read_config
+from hf_mixq.model.key_mapping import KeyMapping
+from hf_mixq.model.memory import with_reserve, working_bytes
+from hf_mixq.model.structure import find_structure
+from hf_mixq.pipeline.allocate import pose_problem
+from hf_mixq.sources import WeightSource
+from hf_mixq.sources.live import LiveSource
+from hf_mixq.sources.origin import Origin, refuse_quantized
+from hf_mixq.sources.safetensors import SafetensorsSource
+
+MaxMemory = dict[Any, Any]
+
+
+def preflight(empty: PreTrainedModel, config: MixedQuantConfig) -> Callable[[MaxMemory], MaxMemory]:
+    """Checks the options against the architecture. Returns what takes the working memory out of a `max_memory`."""
+    structure = find_structure(empty)
+    problem = pose_problem(empty, structure, KeyMapping({}, {}, []), rules_of(config))
+    if config.target_bpw:
+        problem.budget_for_bpw(config.target_bpw)
+    if config.plan:
+        load_map(str(config.plan))
+    reserve = partial(working_bytes, structure, empty.config.get_text_config(), config.seq_len)
+    return partial(with_reserve, reserve=reserve, itemsize=empty.dtype.itemsize)
+
+
+def open_empty(name: str, **options: Any) -> PreTrainedModel:
+    model_config = read_config(name, **options)
+    refuse_quantized(model_config.to_dict(), name)
+    if (dtype := options.get("dtype")) not in (None, "auto"):
+        model_config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    with explained(name):
+        return empty_model(model_config, bool(options.get("trust_remote_code")))
+
+
+def open_float(name: str, config: MixedQuantConfig, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
+    """`options` go to `from_pretrained`."""
+    leave_room = preflight(open_empty(name, **options), config)
+    hub = {key: value for key, value in options.items() if key in HUB_OPTIONS and key != "trust_remote_code"}
+    with explained(name):
+        if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
+            options["max_memory"] = leave_room(get_max_memory(options.get("max_memory")))
+        model = open_model(name, **options)
+        origin = Origin.of(Path(cached_file(name, "config.json", **hub)).absolute().parent)
+    return model, SafetensorsSource.find(origin, options.get("variant")) or LiveSource.of(model)

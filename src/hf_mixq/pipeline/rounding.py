@@ -1,0 +1,57 @@
+"""The rounding stage. It fills a journal; the model stays float until a finished journal is installed in it."""
+
+from pathlib import Path
+
+from hf_mixq.allocation.plans import Plan
+from hf_mixq.calibration.imatrix_io import import_imatrix
+from hf_mixq.calibration.statistics import Needs
+from hf_mixq.config import MixedQuantConfig
+from hf_mixq.formats.packing import pack, unpack
+from hf_mixq.model.replace import Packed, install, unfuse_experts
+from hf_mixq.model.runner import Runner
+from hf_mixq.pipeline.context import Context
+from hf_mixq.sequential.driver import round_model
+from hf_mixq.sequential.resume import Journal, ResumeState
+from hf_mixq.sequential.rounders import get_rounder
+from hf_mixq.sequential.rounders.rtn import RoundingInputs
+from hf_mixq.utils.io import file_digest, fingerprint
+from hf_mixq.version import __version__
+
+
+def prepare_rounding(context: Context, config: MixedQuantConfig) -> RoundingInputs:
+    """Refuses a model that the rounder can't take, and reads its imatrix file if it has one."""
+    runner = context.runner
+    get_rounder(config.rounding).require_fit(runner, context.group)
+    imported = config.imatrix and import_imatrix(Path(config.imatrix), runner.structure, runner.model.config.model_type)
+    return RoundingInputs(None, imported or None, config.seed)
+
+
+def needs_calibration(config: MixedQuantConfig) -> bool:
+    return get_rounder(config.rounding).needs is not Needs.NOTHING and not config.imatrix
+
+
+def round_by_plan(
+    context: Context, config: MixedQuantConfig, inputs: RoundingInputs, resume: ResumeState, plan: Plan
+) -> Journal:
+    rounder, measured = get_rounder(config.rounding), inputs.measurement
+    text = measured and (measured.entry.folder.name, measured.entry.facts["rows"], measured.batch_size)
+    settings = (rounder.name, config.seed, config.imatrix and file_digest(Path(config.imatrix)))
+    key = fingerprint(__version__, context.identity, text, settings, plan.packed, context.group)
+    journal = resume.open(context.cache / "resume" / key, plan.packed)
+    round_model(rounder(context.runner, context.group, plan.packed, inputs), journal)
+    return journal
+
+
+def install_journal(runner: Runner, journal: Journal, zero_offset: int) -> None:
+    def as_stored(layer: Packed) -> Packed:
+        # An offloaded model may not fit in memory even now, so its codes stay mapped from the journal.
+        parts = {key: part if runner.offloaded else part.clone() for key, part in layer.parts.items()}
+        if zero_offset:
+            parts["qzeros"] = pack(unpack(parts, layer.scheme, 0), zero_offset)["qzeros"]
+        return Packed(parts, layer.scheme, zero_offset)
+
+    for index in runner.structure.by_block:
+        layers = {name: as_stored(layer) for name, layer in journal.read(index).layers.items()}
+        within = "" if index is None else runner.structure.block_name(index)
+        unfuse_experts(runner.model, within)
+        install(runner.model, runner.structure, layers, within)

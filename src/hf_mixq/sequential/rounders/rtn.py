@@ -1,0 +1,72 @@
+"""Round-to-nearest, and with it the methods that other rounders override."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+
+from hf_mixq.algorithms.qparams import round_to_nearest
+from hf_mixq.calibration.imatrix_io import ImportedImatrix
+from hf_mixq.calibration.statistics import Measurement, Needs, Statistics
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.tracing import require_finite
+from hf_mixq.sequential.resume import Rounded
+from hf_mixq.utils.distributed import ProcessGroup
+
+
+@dataclass(frozen=True)
+class RoundingInputs:
+    measurement: Measurement | None
+    imported: ImportedImatrix | None
+    seed: int
+
+
+class Rounder:
+    """One pass over a model: its embedding and head, then `begin`, then each block in order."""
+
+    name = "rtn"  # as reports give it
+    needs = Needs.NOTHING
+    takes_imatrix_file = False  # in place of what it needs
+
+    def __init__(
+        self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], inputs: RoundingInputs
+    ) -> None:
+        self.runner, self.group, self.schemes, self.inputs = runner, group, schemes, inputs
+        self.structure = runner.structure
+
+    @staticmethod
+    def require_fit(runner: Runner, group: ProcessGroup) -> None:
+        """Refuse, before the long work, a model that this rounder can't take."""
+
+    def table_rounder(self, name: str, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
+        """What rounds a slice of rows of the embedding or the head."""
+        return partial(self.round_layer, name, squares=None if hessian is None else hessian.diag())
+
+    def begin(self, embeddings: Rounded) -> None:
+        """Called unless every block is finished already."""
+
+    def skip_block(self, index: int, rounded: Rounded) -> None:
+        """Called for a block that an earlier run finished."""
+
+    def round_block(self, index: int, block: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, QTensor]]:
+        statistics, names = self.statistics(index), list(weights)
+        mine = [
+            self.round_layer(name, weights[name].float(), statistics.get(name, Statistics()).input_squares)
+            for name in self.group.shard(names)
+        ]
+        return zip(names, self.group.unshard(mine), strict=True)
+
+    def round_layer(self, name: str, weight: Tensor, squares: Tensor | None) -> QTensor:
+        require_finite(weight.sum(), name, "weights")
+        return round_to_nearest(weight, self.schemes[name], self.importance(name, weight, squares)).to("cpu")
+
+    def importance(self, name: str, weight: Tensor, squares: Tensor | None) -> Tensor | None:
+        """What each column counts for in the search for scales; None for no search."""
+        return None
+
+    def statistics(self, block: int | None) -> dict[str, Statistics]:
+        measurement = self.inputs.measurement
+        return measurement.of_block(block, self.structure.by_block[block]) if measurement else {}
