@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
 from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.core.scheme import Scheme
-from hf_mixq.formats.packing import pack
+from hf_mixq.formats.packing import GPTQ_PACKING, Packed
 from hf_mixq.nn import cpu_kernel
 from hf_mixq.nn.qlinear import PackedLinear
+from hf_mixq.qtypes import Integer
 
 NEW_TOKENS, PROMPT_TOKENS, REPEATS = 24, 512, 3
 
@@ -21,8 +21,8 @@ def uniform(base: str, bits: int) -> torch.nn.Module:
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
-            parts = pack(round_to_nearest(layer.weight.detach(), Scheme(bits, 64)), 1)
-            model.set_submodule(name, PackedLinear(parts, Scheme(bits, 64), 1, layer.bias))
+            packed = Packed.of(round_to_nearest(layer.weight.detach(), Integer(bits, 64)), GPTQ_PACKING)
+            model.set_submodule(name, PackedLinear(packed, layer.bias))
     return model
 
 

@@ -5,10 +5,10 @@ import time
 import numpy as np
 
 from hf_mixq.allocation.knapsack import solve
-from hf_mixq.core.scheme import Scheme
+from hf_mixq.qtypes import Integer
 
 UNITS, ROWS, COLUMNS = 60 * 512 * 3, 1024, 4096
-SCHEMES = [Scheme(b, g, s) for b in (2, 3, 4, 5, 6, 8) for g in (32, 64, 128) for s in (True, False) if s or b < 8]
+SCHEMES = [Integer(b, g, s) for b in (2, 3, 4, 5, 6, 8) for g in (32, 64, 128) for s in (True, False) if s or b < 8]
 
 chance = np.random.default_rng(0)
 shape = np.array([4.0**-scheme.bits * scheme.group_size**0.25 for scheme in SCHEMES])

@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from hf_mixq.calibration.training_io import write_training_statistics
 from hf_mixq.core.layer import portable_name
 from hf_mixq.errors import MixqError, warn
-from hf_mixq.model.structure import is_dense
+from hf_mixq.model.modules import is_dense
 from hf_mixq.utils.distributed import current_group
 from hf_mixq.utils.io import require_new_file
 

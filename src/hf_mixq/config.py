@@ -12,10 +12,11 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.allocation.floors import soft_floors
 from hf_mixq.allocation.units import Rules
-from hf_mixq.core.scheme import Scheme, parse_bits, parse_scheme, whole_number
+from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.load import describe, require_dataset
 from hf_mixq.errors import MixqError, listing, suggest
 from hf_mixq.formats.runtimes import GROUP_SIZES, get_runtime
+from hf_mixq.qtypes import parse_scheme, parse_width, whole_number
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.utils.sizes import parse_size
 from hf_mixq_cli.options import BUDGET, OPTIONS, Options
@@ -161,9 +162,9 @@ def _require_agreement(config: MixedQuantConfig) -> None:
 def rules_of(config: MixedQuantConfig) -> Rules:
     runtime = get_runtime(config.runtime)
     asked, sizes = (cast(list[Any] | None, values) for values in (config.bits, config.group_sizes))
-    bits = None if asked is None else tuple(sorted({parse_bits(value, "bits") for value in asked}))
+    bits = None if asked is None else tuple(sorted({parse_width(value, "bits") for value in asked}))
     if bits is not None and (not bits or not all(map(runtime.loads, bits))):
-        widths = listing((Scheme(width).width for width in sorted(runtime.widths + runtime.rare_widths)), 9)
+        widths = listing((width.width for width in sorted(runtime.widths + runtime.rare_widths)), 9)
         raise MixqError(f"bits={config.bits}: {runtime.name} runs {widths}. Choose from those, or change the runtime.")
     groups = GROUP_SIZES if sizes is None else tuple(whole_number(size) or 0 for size in sizes)
     if not groups or not set(groups) <= set(GROUP_SIZES):

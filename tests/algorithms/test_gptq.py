@@ -13,10 +13,10 @@ from hf_mixq.algorithms.hessian import (
     plan_compensation,
     token_scales,
 )
-from hf_mixq.algorithms.qparams import choose_grid, round_to_nearest
-from hf_mixq.core.scheme import TERNARY, Scheme
+from hf_mixq.algorithms.qparams import choose_params, round_to_nearest
+from hf_mixq.qtypes import Integer, Ternary
 
-SCHEMES = [Scheme(bits, 32) for bits in (TERNARY, 2, 3, 4, 5, 6, 7, 8)] + [Scheme(3, 64, sym=False)]
+SCHEMES = [Integer(bits, 32) for bits in range(2, 9)] + [Ternary(32), Integer(3, 64, sym=False)]
 
 
 def correlated(size):
@@ -47,14 +47,14 @@ def test_each_method_beats_the_simpler_one(scheme):
 def test_a_large_weight_whose_channel_outweighs_its_group_comes_out_exact(bits):
     weight, importance = torch.randn(16, 64), torch.ones(64)
     weight[:, 5], importance[5] = 10 + torch.rand(16), 1e6
-    rounded = round_to_nearest(weight, Scheme(bits, 64), importance).dequantize()
+    rounded = round_to_nearest(weight, Integer(bits, 64), importance).dequantize()
     torch.testing.assert_close(rounded[:, 5], weight[:, 5], rtol=1e-3, atol=0)
 
 
 def test_the_codes_are_those_of_textbook_gptq():
-    weight, hessian, scheme = torch.randn(8, 192), correlated(192), Scheme(4, 32)
+    weight, hessian, scheme = torch.randn(8, 192), correlated(192), Integer(4, 32)
     plan = plan_compensation(hessian)
-    scales = choose_grid(weight, scheme, plan.importance).scales[..., 0].repeat_interleave(32, 1).double()
+    scales = choose_params(weight, scheme, plan.importance)[0].repeat_interleave(32, 1).double()
     order, variances = plan.order, hessian.diag()
     damped = (hessian + (ROUNDING_DAMPING * variances + 0.01 * variances.median()).diag()).double()
     upper = torch.linalg.cholesky(damped[order][:, order].inverse(), upper=True)
@@ -70,9 +70,9 @@ def test_the_codes_are_those_of_textbook_gptq():
 
 def test_a_batch_rounds_as_its_members_do():
     weights, batch = torch.randn(3, 32, 64), torch.stack([correlated(64) for _ in range(3)])
-    together = round_columns(weights, Scheme(3, 32), plan_compensation(batch))
+    together = round_columns(weights, Integer(3, 32), plan_compensation(batch))
     for weight, hessian, codes in zip(weights, batch, together.codes, strict=True):
-        assert round_columns(weight, Scheme(3, 32), plan_compensation(hessian)).codes.equal(codes)
+        assert round_columns(weight, Integer(3, 32), plan_compensation(hessian)).codes.equal(codes)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -106,7 +106,7 @@ def test_a_kernel_that_skips_the_compensation_is_not_trusted():
 def test_row_compensation_lowers_the_two_sided_error():
     weight, hessian, covariance = torch.randn(96, 64), correlated(64), correlated(96)
     kept = weight.clone()
-    alone, coupled = round_rows([Rows(weight), Rows(weight, covariance)], Scheme(4, 32), plan_compensation(hessian))
+    alone, coupled = round_rows([Rows(weight), Rows(weight, covariance)], Integer(4, 32), plan_compensation(hessian))
     assert loss(coupled.dequantize() - weight, hessian, covariance) < 0.5 * loss(
         alone.dequantize() - weight, hessian, covariance
     )
@@ -138,13 +138,13 @@ def test_moving_weights_brings_outputs_nearer_to_float():
 
 def test_int8_in_groups_of_64_has_the_known_error_on_gaussian_weights():
     weight = torch.randn(384, 384)
-    error = (round_to_nearest(weight, Scheme(8, 64)).dequantize() - weight).norm() / weight.norm()
+    error = (round_to_nearest(weight, Integer(8, 64)).dequantize() - weight).norm() / weight.norm()
     assert float(error) == pytest.approx(0.006, abs=0.0003)
 
 
 def test_ternary_has_separate_scales_for_each_sign():
     weight = torch.tensor([[3.0, -1.0, 0.0, 0.0] * 8])
-    assert round_to_nearest(weight, Scheme(TERNARY, 32)).dequantize().equal(weight)
+    assert round_to_nearest(weight, Ternary(32)).dequantize().equal(weight)
 
 
 def test_only_massive_tokens_are_scaled_down():

@@ -5,12 +5,12 @@ from hf_mixq.allocation.kl_search import search_for_kl
 from hf_mixq.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.allocation.units import build_units
 from hf_mixq.config import rules_of
-from hf_mixq.core.layer import Layer, role_of
-from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.layer import Layer
+from hf_mixq.qtypes import Integer
 
 PARTS = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.kv_a_proj_with_mqa", "mlp.up_proj", "mlp.down_proj"]
 NAMES = {f"model.layers.{block}.{part}": block for block in range(12) for part in PARTS}
-LAYERS = [Layer(name, 256, 384, role_of(name), block) for name, block in NAMES.items()]
+LAYERS = [Layer.named(name, 256, 384, block) for name, block in NAMES.items()]
 LAYERS += [Layer("model.layers.0.odd", 48, 384, "other", 0), Layer("lm_head", 1024, 384, "lm_head", None)]
 
 
@@ -115,4 +115,4 @@ def test_kl_search_lands_just_under_the_limit(truth):
 def test_an_unreachable_kl_names_the_best_one():
     found, sensitivities = allocator(max_kl=0.1, bits=[4])
     with pytest.raises(MixqError, match=r"best reachable KL found is 0\.25"):
-        search_for_kl(found, sensitivities, 1e-6, lambda plan: 0.25 if Scheme(4, 128) not in plan.choices else 1.0)
+        search_for_kl(found, sensitivities, 1e-6, lambda plan: 0.25 if Integer(4, 128) not in plan.choices else 1.0)

@@ -11,8 +11,9 @@ import torch
 
 import hf_mixq
 from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.core.scheme import FLOAT, Scheme
+from hf_mixq.core.scheme import FLOAT
 from hf_mixq.formats.checkpoints import Checkpoint
+from hf_mixq.qtypes import Integer
 from tests import tiny
 
 TOKENS = torch.randint(3, tiny.VOCABULARY, (1, 24), generator=torch.Generator().manual_seed(0))
@@ -84,9 +85,8 @@ def contents(folder):
 
 
 def weights(matrix):
-    return (matrix.codes.float().unflatten(1, (matrix.scales.shape[1], -1)) - matrix.zeros[..., None]) * matrix.scales[
-        ..., None
-    ]
+    scales, zeros = matrix.params
+    return (matrix.codes.float().unflatten(1, (scales.shape[1], -1)) - zeros[..., None]) * scales[..., None]
 
 
 @pytest.mark.parametrize("kind", EXPORTABLE)
@@ -106,10 +106,10 @@ def test_the_rules_name_single_and_fused_layers(exported):
     stored = Checkpoint.open(exported("dense")).quantization
     assert [stored.fields[key] for key in ("quant_method", "sym", "desc_act", "lm_head")] == ["gptq", True, False, True]
     for name, scheme in {
-        "0.self_attn.k_proj": Scheme(4, 32),
-        "0.mlp.up_proj": Scheme(4, 64),
-        "0.mlp.gate_up_proj": Scheme(4, 64),
-        "1.self_attn.qkv_proj": Scheme(8, 64),
+        "0.self_attn.k_proj": Integer(4, 32),
+        "0.mlp.up_proj": Integer(4, 64),
+        "0.mlp.gate_up_proj": Integer(4, 64),
+        "1.self_attn.qkv_proj": Integer(8, 64),
         "1.mlp.down_proj": FLOAT,
     }.items():
         assert stored.scheme(f"model.layers.{name}") == scheme

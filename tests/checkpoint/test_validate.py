@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.validate import check
-from hf_mixq.core.scheme import Scheme
-from hf_mixq.formats.packing import part_shapes
+from hf_mixq.formats.packing import GPTQ_PACKING
+from hf_mixq.qtypes import Integer
 from tests import tiny
 
 BLOCK = "model.layers.0"
@@ -53,7 +53,7 @@ class Copy:
     def repack(self, name, scheme, rows, columns):
         """Stores a layer in another scheme, soundly, and says so in the config."""
         self.drop(f"{name}.")
-        for part, (shape, dtype) in part_shapes(scheme, rows, columns).items():
+        for part, (shape, dtype) in GPTQ_PACKING.shapes(scheme, rows, columns).items():
             self.tensors[f"{name}.{part}"] = torch.ones(shape, dtype=dtype)
         zeros = self.tensors[f"{name}.qzeros"]
         zeros.fill_({2: 0x55555555, 4: 0x77777777, 8: 0x7F7F7F7F}[scheme.bits])
@@ -224,13 +224,13 @@ def test_a_packed_head_that_is_tied(copy):
 
 def test_a_packed_embedding(copy):
     damaged = copy("dense")
-    damaged.repack("model.embed_tokens", Scheme(4, 32), tiny.VOCABULARY, 64)
+    damaged.repack("model.embed_tokens", Integer(4, 32), tiny.VOCABULARY, 64)
     assert damaged.faults("transformers") == ["model.embed_tokens: transformers loads no packed embedding"]
 
 
 def test_a_packed_router(copy):
     damaged = copy("moe")
-    damaged.repack(f"{BLOCK}.mlp.gate", Scheme(4, 32), 4, 64)
+    damaged.repack(f"{BLOCK}.mlp.gate", Integer(4, 32), 4, 64)
     assert damaged.faults() == [f"{BLOCK}.mlp.gate: routers must stay float"]
 
 
@@ -257,10 +257,10 @@ def test_an_unknown_method(copy):
 @pytest.mark.parametrize(
     ("name", "scheme", "shape", "runtime", "blamed", "why"),
     [
-        (Q, Scheme(4, 64), (64, 64), "vllm", f"{BLOCK}.self_attn.qkv_proj", "differ: 4-bit g64, 8-bit g64"),
-        (f"{BLOCK}.mlp.up_proj", Scheme(4, 64), (128, 64), "vllm", f"{BLOCK}.mlp.gate_up_proj", "differ"),
-        (DOWN, Scheme(2, 32), (64, 128), "vllm-marlin", DOWN, "runs no 2-bit layers"),
-        (DOWN, Scheme(4, 16), (64, 128), "vllm", DOWN, "groups of 32, 64 or 128"),
+        (Q, Integer(4, 64), (64, 64), "vllm", f"{BLOCK}.self_attn.qkv_proj", "differ: 4-bit g64, 8-bit g64"),
+        (f"{BLOCK}.mlp.up_proj", Integer(4, 64), (128, 64), "vllm", f"{BLOCK}.mlp.gate_up_proj", "differ"),
+        (DOWN, Integer(2, 32), (64, 128), "vllm-marlin", DOWN, "runs no 2-bit layers"),
+        (DOWN, Integer(4, 16), (64, 128), "vllm", DOWN, "groups of 32, 64 or 128"),
     ],
 )
 def test_schemes_that_only_transformers_loads(copy, name, scheme, shape, runtime, blamed, why):
@@ -278,7 +278,7 @@ def test_groups_that_do_not_divide_the_inputs(copy):
 
 def test_one_expert_in_another_scheme(copy):
     changed = copy("moe")
-    changed.repack(f"{EXPERTS}.2.down_proj", Scheme(4, 64), 64, 64)
+    changed.repack(f"{EXPERTS}.2.down_proj", Integer(4, 64), 64, 64)
     assert changed.faults("transformers") == []
     assert blames(changed.faults("vllm"), EXPERTS, "they differ")
 
@@ -342,7 +342,7 @@ def test_the_first_gptq_rule_wins(copy):
 
 def test_gptq_at_two_bits(copy):
     damaged = copy("gptq_dense")
-    damaged.repack(DOWN, Scheme(2, 32), 64, 128)
+    damaged.repack(DOWN, Integer(2, 32), 64, 128)
     assert damaged.faults("vllm") == [f"{DOWN}: vLLM runs the GPTQ format at 4 and 8 bits only"]
 
 

@@ -21,22 +21,22 @@ def test_added_rows_are_spread_among_the_first_given_ones(given, expected):
     assert list(map(int, rows)) == expected
 
 
-def test_written_rows_are_measured_and_declared(quantize):
+def test_written_samples_are_measured_and_declared(quantize):
     model = quantize("llama", num_samples=2, written_samples=3)
     report = report_of(model)
     assert report["collection"]["processed_samples"] == 5
-    assert report["calib_dataset"].endswith(" and 3 rows written by the model itself")
+    assert report["calib_dataset"].endswith(" and 3 samples written by the model itself")
     assert b"--written-samples 3" in model.hf_quantizer.outcome.state.files["README.md"]
 
 
-def test_written_rows_leave_max_samples_to_the_dataset(quantize, tmp_path):
+def test_written_samples_leave_max_samples_to_the_dataset(quantize, tmp_path):
     folder = tiny.build("qwen3_moe", tmp_path / "qwen3_moe", num_experts=16)
     with pytest.warns(UserWarning, match="experts saw too few tokens"):
         model = quantize(folder, num_samples=2, written_samples=3, seq_len=4, max_samples=4)
     assert [one["processed_samples"] for one in report_of(model)["collection"]["rounds"]] == [5, 7]
 
 
-def test_written_rows_hide_neither_an_empty_dataset_nor_a_short_one(quantize):
+def test_written_samples_hide_neither_an_empty_dataset_nor_a_short_one(quantize):
     with pytest.raises(MixqError, match="holds no text"):
         quantize("llama", dataset=[""], written_samples=8)
     with pytest.warns(UserWarning, match="in 1 samples, where 8 × 64"):

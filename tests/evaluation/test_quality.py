@@ -81,10 +81,10 @@ def test_held_out_text_must_not_be_the_calibration_text(quantize):
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_each_rounding_method_beats_the_simpler_one(quantize, family):
     uniform = {"bits": [3], "group_sizes": [64], "num_samples": 24, **HELD_OUT}
-    runs = (quantize(family, rounding=rounding, **uniform) for rounding in ("rtn", "imatrix", "feedback"))
+    runs = (quantize(family, rounding=rounding, **uniform) for rounding in ("rtn", "imatrix", "gptq"))
     plain, searched, gptq = (run.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for run in runs)
     assert gptq < 0.5 * min(searched, plain)
-    assert searched < 1.1 * plain
+    assert searched < plain
 
 
 def test_gradients_on_some_rows_still_give_gptq(quantize):
@@ -99,6 +99,6 @@ def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize):
     assert 1 <= len(summary["max_kl_search"]) <= 3
     assert summary["quality"]["tokens_compared"] == 8 * 64
     assert summary["quality"]["mean_kl_divergence"] not in [run["measured_kl"] for run in summary["max_kl_search"]]
-    assert 0.002 < summary["quality"]["mean_kl_divergence"] < 0.0046
+    assert 0.002 < summary["quality"]["mean_kl_divergence"] <= 0.004
     with pytest.raises(MixqError, match="best reachable"):
         quantize("llama", max_kl=1e-9, **HELD_OUT)

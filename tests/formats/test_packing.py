@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.core.scheme import TERNARY, Scheme
-from hf_mixq.formats.packing import pack, pack_bits, part_shapes, unpack, unpack_bits, widen
+from hf_mixq.formats.packing import GPTQ_PACKING, Packed, pack_bits, plain_packing, unpack_bits, widen
+from hf_mixq.qtypes import Integer, Ternary
 
-SCHEMES = [Scheme(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Scheme(TERNARY, 64)]
+SCHEMES = [Integer(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Ternary(64)]
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
@@ -20,22 +20,23 @@ def test_codes_form_one_little_endian_bitstream(bits):
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_round_trip_sizes_and_row_lookup(scheme):
     matrix = round_to_nearest(torch.randn(75, 128, generator=torch.Generator().manual_seed(0)), scheme)
-    offset = int(scheme.sym)
-    parts = pack(matrix, offset)
-    assert {key: (tuple(part.shape), part.dtype) for key, part in parts.items()} == part_shapes(scheme, 75, 128)
+    packing = GPTQ_PACKING if isinstance(scheme, Integer) and scheme.sym else plain_packing(scheme)
+    parts = packing.pack(matrix)
+    torch.testing.assert_close(Packed.of(matrix).repacked(packing).parts, parts, rtol=0, atol=0)
+    assert {key: (tuple(part.shape), part.dtype) for key, part in parts.items()} == packing.shapes(scheme, 75, 128)
     assert sum(part.nbytes for part in parts.values()) == scheme.packed_bytes(75, 128)
-    assert unpack(parts, scheme, offset).dequantize().equal(matrix.dequantize())
+    assert packing.unpack(parts, scheme).dequantize().equal(matrix.dequantize())
     rows = torch.tensor([74, 0, 33, 33])
-    assert unpack(parts, scheme, offset, rows).dequantize().equal(matrix.dequantize()[rows])
+    assert packing.unpack(parts, scheme, rows).dequantize().equal(matrix.dequantize()[rows])
 
 
 def test_stored_cost_a_weight():
-    assert 8 * Scheme(4, 64).packed_bytes(64, 640) / (64 * 640) == 4.3125
-    assert 8 * Scheme(TERNARY, 128).packed_bytes(64, 640) / (64 * 640) == 1.85
+    assert 8 * Integer(4, 64).packed_bytes(64, 640) / (64 * 640) == 4.3125
+    assert 8 * Ternary(128).packed_bytes(64, 640) / (64 * 640) == 1.85
 
 
 @pytest.mark.parametrize("bits", [2, 3])
 def test_widening_loses_nothing(bits):
-    matrix = round_to_nearest(torch.linspace(-1, 2, 32 * 64).view(32, 64), Scheme(bits, 32))
+    matrix = round_to_nearest(torch.linspace(-1, 2, 32 * 64).view(32, 64), Integer(bits, 32))
     assert widen(matrix, 4).dequantize().equal(matrix.dequantize())
-    assert (widen(matrix, 4).zeros == 8).all()
+    assert (widen(matrix, 4).params[1] == 8).all()

@@ -4,20 +4,20 @@ import pytest
 import torch
 
 from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.core.scheme import TERNARY, Scheme
-from hf_mixq.formats.packing import pack
+from hf_mixq.formats.packing import GPTQ_PACKING, Packed
 from hf_mixq.nn import cuda_kernel
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
+from hf_mixq.qtypes import Integer, Ternary
 
-SCHEMES = [Scheme(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Scheme(TERNARY, 64)]
+SCHEMES = [Integer(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Ternary(64)]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 
 def made(scheme, rows=128):
     torch.manual_seed(0)
     matrix, bias = round_to_nearest(torch.randn(rows, 128), scheme), torch.randn(rows)
-    parts = pack(matrix, int(scheme.sym))
-    return PackedLinear(parts, scheme, int(scheme.sym), bias), parts, matrix.dequantize()
+    packed = Packed.of(matrix, GPTQ_PACKING if isinstance(scheme, Integer) and scheme.sym else None)
+    return PackedLinear(packed, bias), packed.parts, matrix.dequantize()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -41,30 +41,30 @@ def test_running_casting_and_copying_leave_the_saved_tensors_alone(scheme):
 
 
 def test_the_kernel_layout_takes_under_half_of_bf16_at_four_bits():
-    layer, _, weight = made(Scheme(4, 64))
+    layer, _, weight = made(Integer(4, 64))
     layer(torch.randn(1, 128))
     held = [*layer.buffers(), *(value for value in vars(layer._cpu or layer).values() if torch.is_tensor(value))]
     assert sum({tensor.data_ptr(): tensor.nbytes for tensor in held}.values()) < 0.35 * 2 * weight.numel()
 
 
 def test_gradients_reach_the_input():
-    layer, _, weight = made(Scheme(4, 64))
+    layer, _, weight = made(Integer(4, 64))
     inputs = torch.randn(1, 128, requires_grad=True)
     layer(inputs).sum().backward()
     torch.testing.assert_close(inputs.grad[0], weight.sum(0))
 
 
 def test_embedding_looks_up_scaled_rows():
-    _, parts, weight = made(Scheme(3, 32), rows=75)
+    _, parts, weight = made(Integer(3, 32), rows=75)
     ids = torch.tensor([[74, 3], [3, 40]])
-    assert PackedEmbedding(parts, Scheme(3, 32), 1, 2.0, torch.float32)(ids).equal(2 * weight[ids])
+    assert PackedEmbedding(Packed(parts, Integer(3, 32), GPTQ_PACKING), 2.0, torch.float32)(ids).equal(2 * weight[ids])
 
 
 @pytest.mark.parametrize(("error", "trusted"), [(0.001, True), (0.5, False)])
 def test_the_triton_kernel_is_used_only_if_it_matches(monkeypatch, error, trusted):
-    _, parts, weight = made(Scheme(4, 64))
+    _, parts, weight = made(Integer(4, 64))
     monkeypatch.setattr(cuda_kernel, "_trusted", {})
     monkeypatch.setattr(cuda_kernel, "_triton", lambda inputs, *_: inputs @ weight.T * (1 + error))
     inputs = torch.randn(2, 128)
-    outputs = cuda_kernel.multiply(inputs, parts, Scheme(4, 64), lambda inputs: inputs @ weight.T)
+    outputs = cuda_kernel.multiply(inputs, parts, Integer(4, 64), lambda inputs: inputs @ weight.T)
     assert outputs.equal(inputs @ weight.T * (1 + error if trusted else 1))

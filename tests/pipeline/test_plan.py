@@ -10,8 +10,8 @@ import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError, SensitivityCallback
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.calibration.training_io import read_training_statistics
-from hf_mixq.core.scheme import Scheme
 from hf_mixq.model.materialize import set_weight
+from hf_mixq.qtypes import Integer
 from tests import tiny
 from tests.stages import Stages
 
@@ -54,11 +54,11 @@ def test_measured_sensitivity_is_the_kl_of_one_unit_alone(source, config):
     options = config(sensitivity="kl", rounding="imatrix", bits=[4], group_sizes=[64])
     job = Stages(source("llama"), options)
     measurement, name = job.measure(), "model.layers.0.mlp.down_proj"
-    sensitivity = job.estimate(measurement).deciding.costs[name][Scheme(4, 64)]
+    sensitivity = job.estimate(measurement).deciding.costs[name][Integer(4, 64)]
     ids, layer = torch.stack(measurement.samples()[::2]), job.model.get_submodule(name)
     exact = job.model(ids).logits.log_softmax(-1)
     importance = measurement.as_measured(0)[name].input_squares
-    set_weight(layer, round_to_nearest(layer.weight, Scheme(4, 64), importance).dequantize())
+    set_weight(layer, round_to_nearest(layer.weight, Integer(4, 64), importance).dequantize())
     divergence = (exact.exp() * (exact - job.model(ids).logits.log_softmax(-1))).sum(-1).mean()
     assert sensitivity == pytest.approx(float(divergence), rel=0.01)
 

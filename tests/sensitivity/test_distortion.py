@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.core.scheme import Scheme
+from hf_mixq.qtypes import Integer
 from hf_mixq.sensitivity.distortion import weighted_errors
 
 
@@ -14,6 +14,6 @@ def test_a_sample_of_rows_gives_the_whole_layers_error(huge_rows, bits):
     weight, rows, columns = torch.randn(1024, 512), torch.rand(1024), torch.ones(512)
     columns[7], weight[:, 7] = 1e6, 0.02 * weight[:, 7]
     weight[:huge_rows, 7] = 60
-    scheme = Scheme(bits, 64)
+    scheme = Integer(bits, 64)
     exact = rows @ (round_to_nearest(weight, scheme, columns).dequantize() - weight).square() @ columns
     assert weighted_errors(weight, [scheme], rows, columns, columns)[scheme] == pytest.approx(float(exact), rel=0.35)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_mixq.calibration.statistics import Statistics
-from hf_mixq.core.scheme import Scheme
 from hf_mixq.model.tracing import Stage
+from hf_mixq.qtypes import Integer
 from hf_mixq.sequential.inputs import Twins
 from hf_mixq.sequential.linear import round_dense
 from hf_mixq.utils.distributed import ProcessGroup
@@ -24,7 +24,7 @@ def test_a_token_that_is_a_sink_in_one_stream_alone_leaves_the_true_sinks_intact
     streams = {"exact": exact, "actual": exact.clone()}
     streams[stream][5, 0] = 3000
     pairs = Twins(stream_of(streams["exact"]), stream_of(streams["actual"]), 1).pairs(Stage(("down",)))
-    rounded = round_dense({"down": weight}, {"down": Scheme(8, 64)}, {"down": Statistics()}, pairs, ProcessGroup())[
+    rounded = round_dense({"down": weight}, {"down": Integer(8, 64)}, {"down": Statistics()}, pairs, ProcessGroup())[
         "down"
     ]
     assert (rounded.dequantize() - weight)[:, 0].norm() < 0.05 * weight[:, 0].norm()

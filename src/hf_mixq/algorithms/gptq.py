@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from hf_mixq.algorithms.hessian import Compensation, upper_factor
-from hf_mixq.algorithms.qparams import Grid, choose_grid, reciprocal
+from hf_mixq.algorithms.qparams import choose_params
 from hf_mixq.core.qtensor import QTensor, join_rows
-from hf_mixq.core.scheme import TERNARY, Scheme
+from hf_mixq.core.scheme import Grid, Scheme
 from hf_mixq.errors import first_line, warn
+from hf_mixq.qtypes import Integer, Ternary
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
 ROW_DAMPING = 0.2
@@ -20,9 +21,9 @@ _COLUMN_BLOCK = 128
 
 
 def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) -> QTensor:
-    """Round [rows, columns], or a batch of matrices with a Hessian each."""
+    """GPTQ (Frantar et al., 2022) with act-order, for [rows, columns] or a batch of matrices with a Hessian each."""
     # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
-    grid = choose_grid(weight, scheme, compensation.importance)
+    grid = scheme.grid(params := choose_params(weight, scheme, compensation.importance))
     columns = weight.mT.take_along_dim(compensation.order[..., None], -2)
     errors = torch.empty_like(columns)
     codes = torch.empty_like(columns, dtype=torch.uint8)
@@ -32,17 +33,17 @@ def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) ->
         shares = compensation.shares[..., block, block]
         targets = columns[..., block, :] + shares @ columns[..., block, :]
         targets += compensation.shares[..., block, :start] @ errors[..., :start, :]
-        codes[..., block, :], rounded = _round_block(targets, shares, grid, compensation.order[..., block])
+        codes[..., block, :], rounded = _round_block(targets, shares, scheme, grid, compensation.order[..., block])
         errors[..., block, :] = columns[..., block, :] - rounded
-    return grid.with_codes(codes.take_along_dim(compensation.order.argsort(-1)[..., None], -2).mT)
+    return QTensor(scheme, codes.take_along_dim(compensation.order.argsort(-1)[..., None], -2).mT, params)
 
 
-def _round_block(targets: Tensor, shares: Tensor, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
+def _round_block(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and rounded values. All tensors are [..., columns of the block, rows]."""
-    groups = (order // grid.scheme.group_size)[..., None]
-    scales, zeros = (values[..., 0].mT.take_along_dim(groups, -2) for values in (grid.scales, grid.zeros))
+    groups = (order // scheme.group_size)[..., None]
+    steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
     with small_matmuls():
-        return _fastest_steps(targets.device)(targets, shares, scales, zeros, grid.scheme)
+        return steps(targets, shares, scheme, tuple(constant.mT.take_along_dim(groups, -2) for constant in grid))
 
 
 @functools.cache
@@ -66,33 +67,21 @@ def _matches_plain_steps(steps: Callable[..., tuple[Tensor, Tensor]], device: to
     # Quarters add up exactly in any order, and the added eighth keeps every target away from a tie.
     quarters = (torch.arange(2 * 40 * 40, device=device).view(2, 40, 40) ** 2 % 23 - 11) / 4
     targets, shares, scales = quarters + 1 / 8, quarters.tril(-1), torch.ones_like(quarters)
-    for scheme, zeros in ((Scheme(4, 32), 8 * scales), (Scheme(TERNARY, 32), 2 * scales)):
-        ours, plain = (way(targets.clone(), shares, scales, zeros, scheme) for way in (steps, _plain_steps))
+    for scheme, second in ((Integer(4, 32), 8 * scales), (Ternary(32), 2 * scales)):
+        grid = scheme.grid((scales, second))
+        ours, plain = (way(targets.clone(), shares, scheme, grid) for way in (steps, _plain_steps))
         if not all(map(torch.equal, ours, plain)):
             return False
     return True
 
 
-def _plain_steps(
-    targets: Tensor, shares: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme
-) -> tuple[Tensor, Tensor]:
+def _plain_steps(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid) -> tuple[Tensor, Tensor]:
     """The sequential heart. `targets` is overwritten."""
     rounded = torch.zeros_like(targets)
     subtract: Callable[..., Tensor] = Tensor.addmm_ if targets.ndim == 2 else Tensor.baddbmm_
-    steps = zip(*(tensor.split(1, -2) for tensor in (targets, shares, rounded, scales)), strict=True)
-    if scheme.is_ternary:
-        for (target, share, result, scale), negative in zip(steps, zeros.split(1, -2), strict=True):
-            subtract(target, share, rounded, alpha=-1)
-            target.copy_((target > scale / 2).float() - (target < -negative / 2).float())
-            torch.mul(target, torch.where(target > 0, scale, negative), out=result)
-        return targets + 1, rounded
-    bounds = (reciprocal(scales), -zeros, 2**scheme.bits - 1 - zeros)
-    for (target, share, result, scale), inverse, low, high in zip(
-        steps, *(b.split(1, -2) for b in bounds), strict=True
-    ):
-        subtract(target, share, rounded, alpha=-1).mul_(inverse).round_().clamp_(low, high)
-        torch.mul(target, scale, out=result)
-    return targets + zeros, rounded
+    for column in zip(*(tensor.split(1, -2) for tensor in (targets, shares, rounded, *grid)), strict=True):
+        scheme.round_(subtract(column[0], column[1], rounded, alpha=-1), column[3:], out=column[2])
+    return scheme.codes(targets, grid), rounded
 
 
 @dataclass(frozen=True)
@@ -133,7 +122,7 @@ class _RowPasses:
 
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
-    """Round pieces that read the same input, side by side."""
+    """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
     passes = [_RowPasses(rows) for rows in pieces]
     while active := [one for one in passes if one.done < len(one.weight)]:
         targets = [one.targets() for one in active]

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.scheme import Grid, Scheme
+from hf_mixq.qtypes import Ternary
 
 _ROWS_A_PROGRAM = 8  # one warp then holds a whole block in its registers
 
@@ -36,14 +37,14 @@ def _steps(  # type: ignore[no-untyped-def]  # Triton reads annotations as its o
         waiting -= share[:, None] * value[None, :]
 
 
-def round_block(
-    targets: Tensor, shares: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme, most: int
-) -> tuple[Tensor, Tensor]:
+def round_block(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, most: int) -> tuple[Tensor, Tensor]:
     """Codes and rounded values for at most `most` columns. Tensors are [..., columns, rows]."""
     codes = targets.clone(memory_format=torch.contiguous_format)
     rounded, (count, rows) = torch.empty_like(codes), codes.shape[-2:]
     programs = (triton.cdiv(rows, _ROWS_A_PROGRAM), codes.numel() // (count * rows))
+    is_ternary = isinstance(scheme, Ternary)
+    scales, zeros = grid[0], grid[1] if is_ternary else -grid[1]
     given = (codes, shares.mT.contiguous(), scales.contiguous(), zeros.contiguous(), rounded)
     with torch.cuda.device(codes.device if codes.is_cuda else -1):
-        _steps[programs](*given, count, rows, 2**scheme.bits - 1, scheme.is_ternary, most, _ROWS_A_PROGRAM, num_warps=1)
+        _steps[programs](*given, count, rows, 2 ** int(scheme.bits) - 1, is_ternary, most, _ROWS_A_PROGRAM, num_warps=1)
     return codes, rounded

@@ -84,6 +84,7 @@ def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tens
 def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> Tensor:
     """Shift weights so that, on the quantized model's inputs, they come nearer to the float model's outputs.
 
+    After GPTAQ (Li et al., 2025) and QEP (Arai and Ichikawa, 2025).
     `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
     factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)

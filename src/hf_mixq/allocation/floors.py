@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from hf_mixq.core.layer import ROLES
-from hf_mixq.core.scheme import parse_bits
 from hf_mixq.errors import MixqError, suggest
+from hf_mixq.qtypes import parse_width
 
 HARD_FLOORS = {"mla.a": 8, "lin_attn.ab": 8, "ssm.x_dt": 8}
 
@@ -29,5 +29,5 @@ def soft_floors(floors: object) -> dict[str, int]:
         roles = [role for role in ROLES if role == key or role.startswith(f"{key}.")]
         if not roles:
             raise MixqError(f"floors: {key!r} is not a role.{suggest(str(key), ROLES)} Roles: {', '.join(ROLES)}.")
-        found |= dict.fromkeys(roles, parse_bits(floors[key], f"floors[{key!r}]"))
+        found |= dict.fromkeys(roles, int(parse_width(floors[key], f"floors[{key!r}]").bits))
     return found

@@ -12,6 +12,7 @@ from hf_mixq.core.layer import Layer, portable_name
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats.runtimes import GROUP_SIZES
+from hf_mixq.qtypes import WIDTHS, Integer
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
@@ -23,7 +24,7 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
         wishes = [asked[layer.name] for layer in unit.layers]
         scheme, reason = _settle(unit, wishes, problem.rules)
         for layer, wish in zip(unit.layers, wishes, strict=True):
-            wish = wish if wish.group_size else replace(wish, group_size=scheme.group_size)
+            wish = wish if wish.group_size or wish.is_float else replace(wish, group_size=scheme.group_size)
             if wish != scheme:
                 before = wish if wish.is_float or wish.group_size > 0 else replace(wish, group_size=layer.columns)
                 cost = layer.stored_bytes(scheme) - layer.stored_bytes(before)
@@ -106,15 +107,15 @@ def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str
     if widest.is_float:
         return FLOAT, reason
     if widest.bits < unit.hard_floor:
-        widest, reason = Scheme(unit.hard_floor, widest.group_size), "hard floor"
+        widest, reason = Integer(unit.hard_floor, widest.group_size), "hard floor"
     size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
     groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
     if widest.group_size > 0:
         groups.insert(0, size)
     reason = unit.objection(replace(widest, group_size=groups[0]), rules) or reason
-    for bits in range(widest.bits, 9):
+    for width in (width for width in WIDTHS if width.bits >= widest.bits):
         for group in groups:
             for sym in (widest.sym, True):
-                if not unit.objection(scheme := Scheme(bits, group, sym), rules):
+                if not unit.objection(scheme := width.grouped(group, sym), rules):
                     return scheme, reason
     return FLOAT, reason

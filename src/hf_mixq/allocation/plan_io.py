@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.core.scheme import Scheme, parse_scheme
+from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError, listing, suggest
+from hf_mixq.qtypes import parse_scheme
 from hf_mixq.utils.io import read_json, require_schema
 from hf_mixq.utils.sizes import parse_size
 

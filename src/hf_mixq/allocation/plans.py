@@ -142,7 +142,7 @@ class Problem:
         rules = self.rules
         if rules.bits or rules.overrides:
             return "Raise it, or loosen `bits` and `overrides`."
-        if rules.runtime.is_native:
+        if rules.runtime.packs_embedding:
             return "Raise it."
         return 'Raise it, or use runtime="hf-mixq" for ternary layers and packed embeddings.'
 
@@ -152,7 +152,7 @@ class Problem:
     def uniform(self, scheme: Scheme) -> Plan:
         """Every unit at the option nearest to `scheme`, and no narrower if it can be helped."""
 
-        def distance(option: Scheme) -> tuple[bool, int, int, bool]:
+        def distance(option: Scheme) -> tuple[bool, float, int, bool]:
             apart = abs(option.group_size - scheme.group_size)
             return option.bits < scheme.bits, abs(option.bits - scheme.bits), apart, not option.sym
 
@@ -190,7 +190,7 @@ class Allocator:
             self.sizes[row, columns] = [unit.stored_bytes(scheme) for scheme in unit.options]
             if floors:
                 missing = [
-                    sum(max(floors.get(layer.role, 0) - scheme.bits, 0) * layer.weights for layer in unit.layers)
+                    sum(max(floors.get(layer.role, 0) - int(scheme.bits), 0) * layer.weights for layer in unit.layers)
                     for scheme in unit.options
                 ]
                 self.shortfalls[row, columns] = np.array(missing) - min(missing)

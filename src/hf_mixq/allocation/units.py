@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from hf_mixq.allocation.floors import HARD_FLOORS
 from hf_mixq.allocation.patterns import matching
 from hf_mixq.core.layer import Layer
-from hf_mixq.core.scheme import FLOAT, TERNARY, Scheme
+from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats.runtimes import GROUP_SIZES, Runtime
+from hf_mixq.qtypes import Integer
 
 _WIDEST_ASYMMETRIC = 6
 
@@ -17,7 +18,7 @@ _WIDEST_ASYMMETRIC = 6
 @dataclass(frozen=True)
 class Rules:
     runtime: Runtime
-    bits: tuple[int, ...] | None = None
+    bits: tuple[Scheme, ...] | None = None
     group_sizes: tuple[int, ...] = GROUP_SIZES
     overrides: Mapping[str, Scheme] = field(default_factory=dict)
     skip: tuple[str, ...] = ()
@@ -100,7 +101,7 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
             )
         return left_float(reason)
     is_end = first.block is None
-    if not pin and is_end and not rules.counts_whole_file and not runtime.is_native:
+    if not pin and is_end and not rules.counts_whole_file and not runtime.packs_embedding:
         return left_float("a bits-per-weight budget covers the blocks only")
     if not pin and ((is_end and rules.counts_whole_file) or (runtime.mixes_float and not rules.bits)):
         options.append(FLOAT)
@@ -126,12 +127,13 @@ def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Sch
 def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
     if pin:
         groups = (pin.group_size,) if pin.group_size else rules.group_sizes
-        return [Scheme(pin.bits, group, pin.sym) for group in groups]
-    widths = [bits for bits in rules.bits or rules.runtime.widths if bits >= unit.hard_floor] or [unit.hard_floor]
-    return [
-        Scheme(bits, group, sym)
-        for bits in widths
+        return [pin.grouped(group, pin.sym) for group in groups]
+    widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
+    schemes = (
+        width.grouped(group, sym)
+        for width in widths or [Integer(unit.hard_floor)]
         for group in rules.group_sizes
         for sym in (True, False)
-        if sym or (rules.runtime.asymmetric and TERNARY < bits <= _WIDEST_ASYMMETRIC)
-    ]
+        if sym or width.bits <= min(rules.runtime.widest_asymmetric, _WIDEST_ASYMMETRIC)
+    )
+    return list(dict.fromkeys(schemes))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hf_mixq.calibration.statistics import Measurement
-from hf_mixq.core.layer import EXPERT, Layer, portable_name
+from hf_mixq.core.layer import Layer, portable_name
 from hf_mixq.errors import MixqError, first_line, listing
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, file_digest, replacing, require_file
@@ -84,8 +84,7 @@ def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
 
 def _shared_name(layer: Layer) -> tuple[str, int]:
     """Both formats hold all experts of a projection in one entry: its name, and this layer's row in it."""
-    expert = EXPERT.match(layer.name) if layer.expert_group else None
-    return (f"{expert['group']}.{expert['projection']}", int(expert["index"])) if expert else (layer.name, 0)
+    return (f"{part.group}.{part.projection}", part.index) if (part := layer.expert) else (layer.name, 0)
 
 
 def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:

@@ -12,10 +12,10 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from hf_mixq.core.layer import EXPERT, portable_name
+from hf_mixq.core.layer import expert_part, portable_name
 from hf_mixq.errors import MixqError, first_line
+from hf_mixq.formats.base import text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
-from hf_mixq.formats.configs import text_section
 from hf_mixq.model.auto import empty_model, read_config
 from hf_mixq.model.structure import find_structure
 
@@ -70,17 +70,15 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
         owner, _, part = key.rpartition(".")
         key = f"{owner}.weight" if part in (*_CODES, *_SIDE_PARTS) else key
         name = rename_source_key(
-            key, renamings, [] if EXPERT.match(owner) else converters, model.base_model_prefix, state
+            key, renamings, [] if expert_part(owner) else converters, model.base_model_prefix, state
         )[0]
         return key if name not in state and key in state else name
 
     present = {portable_name(loaded(key)): key for key in keys if key.rpartition(".")[2] not in _SIDE_PARTS}
-    expert_groups = {layer.expert_group for layer in structure.layers if layer.expert_group}
-    wanted = [key for key in state if key.rpartition(".")[0] not in expert_groups]
+    fused = {layer.fused_in for layer in structure.layers}
+    wanted = [key for key in state if key not in fused]
     wanted += [
-        layer.name
-        for layer in structure.layers
-        if layer.expert_group and portable_name(f"{layer.expert_group}.down_proj") not in present
+        layer.name for layer in structure.layers if layer.fused_in and portable_name(layer.fused_in) not in present
     ]
     spare = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):

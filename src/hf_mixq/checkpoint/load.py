@@ -13,17 +13,19 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.checkpoint.save import SaveState, attach
-from hf_mixq.core.layer import EXPERT, MIXTRAL_PROJECTIONS, portable_name
+from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name
 from hf_mixq.errors import MixqError, listing
+from hf_mixq.formats import NativeFormat, format_of
 from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
-from hf_mixq.formats.configs import NATIVE, StoredConfig
-from hf_mixq.formats.packing import part_shapes
+from hf_mixq.formats.packing import Packed
 from hf_mixq.model.auto import explained, open_model, read_config
 from hf_mixq.model.key_mapping import map_keys
-from hf_mixq.model.replace import Packed, install, share_table, unfuse_experts
+from hf_mixq.model.replace import install, share_table, unfuse_experts
 from hf_mixq.model.structure import find_structure
 from hf_mixq.report.model_card import PICTURE
 from hf_mixq.sources.safetensors import SafetensorsSource
+
+NATIVE = NativeFormat.name
 
 
 class ForeignFormat(MixqError):
@@ -56,7 +58,7 @@ class PackedLoader(HfQuantizer):
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         # This is the only hook that sees the config before the weight files are looked for.
-        StoredConfig.of({"quantization_config": self.quantization_config.to_dict()}, "This checkpoint")
+        format_of({"quantization_config": self.quantization_config.to_dict()}, "This checkpoint")
         if name := getattr(self.quantization_config, "weights_file", None):
             config.transformers_weights = Path(name).name
         return config
@@ -64,7 +66,7 @@ class PackedLoader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         self.source = source = SafetensorsSource.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
         origin = source.origin
-        checkpoint = Checkpoint(origin.config, StoredConfig.of(origin.config, origin.name), source.tensors)
+        checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
         if cause := checkpoint.quantization.unreadable:
             raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with from_pretrained.")
         self.structure = find_structure(model)
@@ -73,20 +75,24 @@ class PackedLoader(HfQuantizer):
             raise ForeignFormat(
                 f"hf-mixq can't open {origin.name}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
             )
-        self.unfused = any(EXPERT.match(key.rpartition(".")[0]) for key in source.tensors)
+        self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
             unfuse_experts(model)
         packed = {}
         for name in checkpoint.packed:
             layer, scheme = layers[portable_name(name)], checkpoint.scheme(name)
-            shapes = {} if scheme.is_float else part_shapes(scheme, layer.rows, layer.columns)
+            shapes = (
+                {}
+                if scheme.is_float
+                else checkpoint.quantization.packing(scheme).shapes(scheme, layer.rows, layer.columns)
+            )
             stored = {part: getattr(source.tensors.get(f"{name}.{part}"), "shape", None) for part in shapes}
             if not shapes or any(stored[part] != shape for part, (shape, _) in shapes.items()):
                 raise MixqError(
                     f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
                 )
             parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
-            packed[layer.name] = Packed(parts, scheme, checkpoint.quantization.zero_offset)
+            packed[layer.name] = Packed(parts, scheme, checkpoint.quantization.packing(scheme))
         install(model, self.structure, packed)
         for name in packed:  # or Transformers would look for their `weight`, to initialize it
             for module in (name, name.rpartition(".")[0]):
@@ -109,18 +115,16 @@ class PackedLoader(HfQuantizer):
             raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.structure)
         origin = self.source.origin
-        attach(
-            model, SaveState(origin, names, {}, StoredConfig.of(origin.config, origin.name).fields, origin.companions)
-        )
+        attach(model, SaveState(origin, names, {}, format_of(origin.config, origin.name), origin.companions))
         return model
 
 
 def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
     """Leaves a model that was just packed as loading its checkpoint would."""
-    fields = outcome.state.quantization
+    fields = outcome.state.format.fields
     model.hf_quantizer = PackedLoader(PackedConfig(**fields))
     model.hf_quantizer.outcome = outcome
-    model.config.quantization_config = (PackedConfig if outcome.state.is_native else AutoRoundConfig)(**fields)
+    model.config.quantization_config = (PackedConfig if fields["quant_method"] == NATIVE else AutoRoundConfig)(**fields)
     model.is_quantized, model.quantization_method = True, NATIVE
     attach(model.eval(), outcome.state)
 
@@ -143,7 +147,7 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """
     name = os.fspath(checkpoint)
     config = read_config(name, **options)
-    config.quantization_config = {**StoredConfig.of(config.to_dict(), name).fields, "quant_method": NATIVE}
+    config.quantization_config = {**format_of(config.to_dict(), name).fields, "quant_method": NATIVE}
     on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.cuda.is_available()
     with explained(name):
         return open_model(name, config=config, **{"dtype": torch.float32 if on_cpu else "auto", **options})

@@ -8,15 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_mixq.checkpoint.hub import Destination, upload
 from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
 from hf_mixq.checkpoint.validate import require_loadable
+from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, suggest
+from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import CONFIG, new_checkpoint, require_output
-from hf_mixq.formats.configs import NATIVE
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.report.card_merge import CARD, merge_cards
@@ -24,7 +26,7 @@ from hf_mixq.sequential.resume import ResumeState
 from hf_mixq.sources.origin import Origin
 from hf_mixq.utils import distributed
 from hf_mixq.utils.io import read_text, to_json
-from hf_mixq.utils.shards import NATIVE_STEM, SHARD_BYTES, STEM, LazyTensor, StoredTensor, TensorInfo, write_shards
+from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, TensorInfo
 from hf_mixq.utils.sizes import parse_size
 
 _SAME_RUN_FILE = "quantization_report.json"
@@ -37,17 +39,13 @@ class SaveState:
 
     origin: Origin
     names: KeyMapping
-    stored_names: Mapping[str, str]  # of the layers, by their loaded names
-    quantization: Mapping[str, Any]
+    layers: Mapping[str, Layer]  # by their loaded names; empty for a model that was loaded packed
+    format: Format
     files: dict[str, bytes] = field(repr=False)
     resume: ResumeState = field(default_factory=ResumeState)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
         return self
-
-    @property
-    def is_native(self) -> bool:
-        return self.quantization["quant_method"] == NATIVE
 
     def tensors(self, model: nn.Module) -> dict[str, LazyTensor]:
         """Every tensor of the source under its own name, packed or unchanged."""
@@ -56,16 +54,20 @@ class SaveState:
         for key, tensor in model.state_dict().items():
             owner, _, part = key.rpartition(".")
             source = next(iter(self.names.direct.get(key, ())), None)
-            if key in tied and (source is None or self.is_native):
+            if key in tied and (source is None or not self.format.keeps_tied_copies):
                 continue
             read = partial(read_tensor, model.get_submodule(owner), part) if tensor.is_meta else tensor.detach
-            if source is None and owner in self.stored_names and part == "weight":  # a float expert, unfused
-                dtype = self.names.float_dtype(owner) or tensor.dtype
-                found[f"{self.stored_names[owner]}.weight"] = LazyTensor(
-                    tensor.numel() * dtype.itemsize, partial(tensor.to, dtype)
+            if source is None:
+                layer = self.layers.get(owner)
+                # A float expert that was taken out of a fused tensor keeps that tensor's stored type.
+                fused = self.names.origins(layer) if layer and part == "weight" else []
+                dtype, name = (
+                    fused[0].dtype if fused else tensor.dtype,
+                    self.names.stored_name(layer) if layer else owner,
                 )
-            elif source is None:
-                found[f"{self.stored_names.get(owner, owner)}.{part}".lstrip(".")] = LazyTensor(tensor.nbytes, read)
+                found[f"{name}.{part}".lstrip(".")] = LazyTensor(
+                    tensor.numel() * dtype.itemsize, partial(_as, read, dtype)
+                )
             else:
                 found[source.key] = LazyTensor(
                     tensor.numel() * source.dtype.itemsize, partial(_as_in_source, read, source)
@@ -78,6 +80,10 @@ def _unloaded(tensor: TensorInfo) -> Tensor:
     if not tensor.file.exists():
         raise MixqError(f"{tensor.key} is only in {tensor.file}, which is gone. Put the source back, and save again.")
     return tensor.read()
+
+
+def _as(read: Any, dtype: torch.dtype) -> Tensor:
+    return read().to(dtype)
 
 
 def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
@@ -141,8 +147,7 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
         if CARD in state.files and (folder / CARD).is_file():
             existing = read_text(folder / CARD)
             (draft / CARD).write_text(merge_cards(state.files[CARD].decode(), existing), "utf-8")
-        first = write_shards(draft, state.tensors(model), NATIVE_STEM if state.is_native else STEM, shard_bytes)
-        quantization = {**state.quantization, **({"weights_file": first} if state.is_native else {})}
+        quantization = state.format.write(draft, state.tensors(model), shard_bytes)
         config = edited_config(model, state.origin.config) | {"quantization_config": quantization}
         (draft / CONFIG).write_text(to_json(config), "utf-8")
         require_loadable(draft)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hf_mixq.checkpoint.expected import Expected, expect
-from hf_mixq.core.layer import EXPERT, MIXTRAL_PROJECTIONS, Layer, portable_name, role_of
+from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, listing
+from hf_mixq.formats import GptqFormat, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
-from hf_mixq.formats.configs import AUTO_ROUND, GPTQ, NATIVE, text_section
-from hf_mixq.formats.packing import part_shapes, unpack_bits
-from hf_mixq.formats.runtimes import Runtime, fused_name, get_runtime, head_split_objection, marlin_runs_experts
+from hf_mixq.formats.packing import BitPacking
+from hf_mixq.formats.runtimes import Runtime, get_runtime, head_split_objection, marlin_runs_experts
 from hf_mixq.utils.shards import StoredTensor
 
 
@@ -35,13 +35,13 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
     expected = expect(folder, checkpoint)
     notes = [] if expected else ["Transformers doesn't know this architecture, so missing tensors were not looked for."]
     faults = list(_config_faults(checkpoint, runtime, ways))
-    if stored.method == GPTQ or not stored.unreadable:
+    if isinstance(stored, GptqFormat) or not stored.unreadable:
         faults += _layer_faults(checkpoint, runtime, ways, expected)
-    if stored.method == GPTQ and stored.fields.get("dynamic"):
+    if isinstance(stored, GptqFormat) and stored.fields.get("dynamic"):
         notes.append(
             "In Transformers, load it with quantization_config=AutoRoundConfig(): the GPTQ loader ignores `dynamic`."
         )
-        if runtime.is_vllm and _dynamic_experts(checkpoint):
+        if runtime.server and _dynamic_experts(checkpoint):
             notes.append("It will not load on ROCm, where vLLM ignores `dynamic` for experts.")
     return Verdict(runtime.name, ways, list(dict.fromkeys(faults)), notes)
 
@@ -54,30 +54,16 @@ def require_loadable(folder: Path) -> None:
 
 def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Iterator[str]:
     stored = checkpoint.quantization
-    if stored.method == GPTQ and runtime.is_vllm:
-        if stored.fields.get("desc_act") and stored.fields.get("group_size") != -1:
-            yield "config.json: vLLM refuses desc_act"
-    elif stored.unreadable:
-        yield f"config.json: {stored.unreadable}"
     if not stored.unreadable:
-        default = stored.default  # loaders read it even if every layer has its own entry
-        if stored.method == GPTQ and runtime.is_vllm and (default.bits not in (4, 8) or not default.sym):
-            yield f"config.json: vLLM needs a symmetric 4- or 8-bit default in the GPTQ format, not {default}"
-    if stored.method == NATIVE and not runtime.is_native:
-        yield "config.json: this is the native format, which only loads with hf-mixq"
-    required = {GPTQ: ("group_size", "sym", "desc_act"), AUTO_ROUND: ("group_size",)}.get(stored.method, ())
-    yield from (
-        f"config.json: the {stored.method} format needs `{key}`" for key in required if key not in stored.fields
-    )
-    if stored.method != GPTQ and runtime.is_vllm and not stored.zero_offset:
-        yield f'config.json: vLLM needs packing_format "auto_round:auto_gptq", not {stored.packing!r}'
+        _ = stored.default  # loaders read it even if every layer has its own entry
+    yield from (f"config.json: {fault}" for fault in stored.config_faults(runtime))
     yield from (
         f"{name}: its extra_config entry has no bits" for name, entry in stored.extra.items() if "bits" not in entry
     )
     text = text_section(checkpoint.config, CONFIG)
     counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
     heads = [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
-    if runtime.is_vllm and (objection := head_split_objection(*heads, ways=ways)):
+    if runtime.server and (objection := head_split_objection(*heads, ways=ways)):
         yield f"config.json: {objection}"
     if not checkpoint.packed:
         yield "config.json: it says that the model is quantized, but no tensor is packed"
@@ -106,8 +92,8 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         yield from (f"{name}: it is missing from the weight files" for name in expected.missing)
         for key, shape in expected.misshapen.items():
             yield f"{key}: it is {list(checkpoint.tensors[key].shape)}, but config.json makes it {list(shape)}"
-    if runtime.is_vllm:
-        yield from _fusion_faults(checkpoint, schemes)
+    if runtime.server:
+        yield from _fusion_faults(checkpoint, schemes, runtime)
         yield from _dynamic_expert_faults(checkpoint, ways)
 
 
@@ -126,7 +112,7 @@ def _block_number(name: str) -> str | None:
 def _is_fine_unlisted(checkpoint: Checkpoint, name: str, runtime: Runtime) -> bool:
     """Granite's router is never replaced, and vLLM's GPTQ loader sees for itself which dense layers are float."""
     return name.endswith(".router.layer") or (
-        checkpoint.quantization.method == GPTQ and runtime.is_vllm and not EXPERT.match(name)
+        isinstance(checkpoint.quantization, GptqFormat) and runtime.server is not None and not expert_part(name)
     )
 
 
@@ -145,11 +131,12 @@ def _packed_faults(
         return
     shape = (scales.shape[1], scales.shape[0] * scheme.group_size)
     shape = expected.shapes.get(portable_name(name), shape) if expected else shape
-    layer = Layer(name, *shape, role_of(name), None)
+    layer = Layer.named(name, *shape, None)
     if objection := runtime.objection(layer, scheme, ways):
         yield objection
         return
-    for part, (wanted, dtype) in part_shapes(scheme, *shape).items():
+    packing = stored.packing(scheme)
+    for part, (wanted, dtype) in packing.shapes(scheme, *shape).items():
         found = tensors.get(f"{name}.{part}")
         # Loaders convert between float types.
         fits = found and (found.dtype == dtype or (found.dtype.is_floating_point and dtype.is_floating_point))
@@ -159,33 +146,28 @@ def _packed_faults(
             return
     if not scales.read().float().isfinite().all():
         yield "its scales are not finite"
-    if stored.method == GPTQ and runtime.is_vllm and scheme.bits not in (4, 8):
-        yield "vLLM runs the GPTQ format at 4 and 8 bits only"
+    yield from stored.layer_faults(layer, scheme, runtime)
     if layer.role == "lm_head" and expected and expected.tied:
         yield "the head is packed, but tie_word_embeddings is on"
-    if layer.role == "lm_head" and stored.method == GPTQ and runtime.is_vllm and not stored.fields.get("lm_head"):
-        yield "the head is packed, but the config's `lm_head` is not true"
-    if not scheme.sym and stored.zero_offset and stored.method != GPTQ:
-        yield 'asymmetric layers need packing_format "auto_round"'
-    if scheme.sym and not scheme.is_ternary:
-        zeros = unpack_bits(tensors[f"{name}.qzeros"].read().T, scheme.bits)[: layer.rows].int() + stored.zero_offset
-        if (zeros != 2 ** (scheme.bits - 1)).any():
-            yield f"it is symmetric, but its qzeros don't all hold {2 ** (scheme.bits - 1) - stored.zero_offset}"
+    if scheme.sym and isinstance(packing, BitPacking):
+        middle = 2 ** (int(scheme.bits) - 1)
+        if (packing.unpack_zeros(tensors[f"{name}.qzeros"].read(), int(scheme.bits))[: layer.rows] != middle).any():
+            yield f"it is symmetric, but its qzeros don't all hold {middle - packing.zero_offset}"
     if f"{name}.g_idx" in tensors and not stored.fields.get("desc_act"):
         groups = tensors[f"{name}.g_idx"].read().flatten().long()
         if (groups[1:] < groups[:-1]).any():
             yield "its g_idx reorders the groups, which loaders ignore without desc_act"
-    if (expert := EXPERT.match(name)) and expert["projection"] in MIXTRAL_PROJECTIONS.values() and not runtime.is_vllm:
+    if (expert := expert_part(name)) and expert.projection in MIXTRAL_PROJECTIONS.values() and not runtime.server:
         yield "Transformers needs experts named gate_proj, up_proj and down_proj, not w1, w3 and w2"
 
 
 def _dynamic_experts(checkpoint: Checkpoint) -> dict[str, str]:
     """Each set of experts that has another scheme than a GPTQ config's default, and one of its down projections."""
     stored = checkpoint.quantization
-    if stored.method != GPTQ:
+    if not isinstance(stored, GptqFormat):
         return {}
     owners = (key.rpartition(".")[0] for key in checkpoint.tensors if key.endswith((".qweight", ".weight")))
-    downs = {fused_name(name): name for name in owners if EXPERT.match(name) and role_of(name) == "expert.down"}
+    downs = {part.group: name for name in owners if (part := expert_part(name)) and role_of(name) == "expert.down"}
     return {experts: name for experts, name in downs.items() if stored.scheme(name) != stored.default}
 
 
@@ -196,21 +178,23 @@ def _dynamic_expert_faults(checkpoint: Checkpoint, ways: int) -> Iterator[str]:
         tensor = checkpoint.tensors.get(f"{name}.weight" if scheme.is_float else f"{name}.qweight")
         if tensor is None or len(tensor.shape) != 2:
             continue  # it has a fault already
-        hidden, inner = tensor.shape if scheme.is_float else (tensor.shape[1], tensor.shape[0] * WORD // scheme.bits)
+        hidden, inner = (
+            tensor.shape if scheme.is_float else (tensor.shape[1], tensor.shape[0] * WORD // int(scheme.bits))
+        )
         if not marlin_runs_experts(hidden, inner, stored.default.group_size, ways):
             yield f"{experts}: at this shape vLLM ignores `dynamic`, and takes {scheme} for {stored.default}"
 
 
-def _fusion_faults(checkpoint: Checkpoint, schemes: dict[str, Scheme]) -> Iterator[str]:
+def _fusion_faults(checkpoint: Checkpoint, schemes: dict[str, Scheme], runtime: Runtime) -> Iterator[str]:
     members: dict[str, dict[str, Scheme]] = defaultdict(dict)
     for name, scheme in schemes.items():
-        members[fused_name(name)][name] = scheme
+        members[runtime.unit_name(name)][name] = scheme
     stored = checkpoint.quantization
     for fused, parts in members.items():
         kinds, first = sorted(set(parts.values())), next(iter(parts))
         if len(kinds) > 1:
-            yield f"{fused}: vLLM fuses {listing(parts, 3)}, but they differ: {listing(kinds)}"
-        elif len(parts) > 1 and (stored.method == GPTQ or EXPERT.match(first)):
+            yield f"{fused}: {runtime.server} fuses {listing(parts, 3)}, but they differ: {listing(kinds)}"
+        elif len(parts) > 1 and (isinstance(stored, GptqFormat) or expert_part(first)):
             seen = stored.scheme(fused)
             if (seen.bits, max(seen.group_size, 0) or kinds[0].group_size) != (kinds[0].bits, kinds[0].group_size):
-                yield f"{fused}: vLLM looks its layers up by this name and finds {seen}, but they are {kinds[0]}"
+                yield f"{fused}: {runtime.server} looks this name up and finds {seen}, but they are {kinds[0]}"

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from hf_mixq.core.scheme import Scheme
 
-EXPERT = re.compile(r"(?P<group>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)$")
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -46,6 +45,19 @@ def portable_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
+class ExpertPart:
+    group: str  # the name of the module that holds all of a block's experts
+    index: int
+    projection: str
+
+
+def expert_part(name: str) -> ExpertPart | None:
+    """For names in files. A `Layer` has this as a field."""
+    match = re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)", name)
+    return ExpertPart(match[1], int(match[2]), match[3]) if match else None
+
+
+@dataclass(frozen=True)
 class Layer:
     name: str
     rows: int
@@ -53,16 +65,24 @@ class Layer:
     role: str
     block: int | None  # None for the embedding and the head
     float_size: int = 2  # bytes per weight in the source
+    expert: ExpertPart | None = None
+    fused_in: str | None = None  # the model's parameter that holds it together with others
+
+    @classmethod
+    def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":
+        return cls(name, rows, columns, role_of(name), block, float_size, expert_part(name))
 
     @property
     def weights(self) -> int:
         return self.rows * self.columns
 
     @property
+    def parameter(self) -> str:
+        return self.fused_in or f"{self.name}.weight"
+
+    @property
     def expert_group(self) -> str | None:
-        """The name of the experts module that this layer belongs to."""
-        match = EXPERT.match(self.name) if self.role.startswith("expert.") else None
-        return match["group"] if match else None
+        return self.expert.group if self.expert else None
 
     def stored_bytes(self, scheme: Scheme) -> int:
         return self.weights * self.float_size if scheme.is_float else scheme.packed_bytes(self.rows, self.columns)

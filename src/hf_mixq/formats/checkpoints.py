@@ -11,8 +11,7 @@ from typing import Any
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.formats.configs import StoredConfig
-from hf_mixq.formats.packing import INTEGER_PARTS, TERNARY_PARTS, unpack
+from hf_mixq.formats import Format, format_of
 from hf_mixq.utils.io import read_json, remove, require_writable, scratch_path
 from hf_mixq.utils.shards import WEIGHT_FILES, StoredTensor, read_headers, weight_files
 
@@ -23,7 +22,7 @@ REPORTS = ("allocation.json", "imatrix_report.json", "quantization_report.json")
 @dataclass(frozen=True)
 class Checkpoint:
     config: Mapping[str, Any]
-    quantization: StoredConfig
+    quantization: Format
     tensors: Mapping[str, StoredTensor]
 
     @classmethod
@@ -31,7 +30,7 @@ class Checkpoint:
         if not (folder / CONFIG).is_file():
             raise MixqError(f"{folder} is not a checkpoint folder: it has no config.json. Check the path.")
         config = read_json(folder / CONFIG)
-        quantization = StoredConfig.of(config, folder)
+        quantization = format_of(config, folder)
         if not (files := weight_files(folder)):
             raise MixqError(f"{folder} has no safetensors weights. Check the path.")
         return cls(config, quantization, read_headers(files))
@@ -45,15 +44,11 @@ class Checkpoint:
         scheme = self.quantization.scheme(name)
         if scheme.is_float or scheme.group_size > 0 or f"{name}.qweight" not in self.tensors:
             return scheme
-        return replace(scheme, group_size=self.tensors[f"{name}.qweight"].shape[0] * WORD // scheme.bits)
+        return replace(scheme, group_size=self.tensors[f"{name}.qweight"].shape[0] * WORD // int(scheme.bits))
 
     def matrix(self, name: str) -> QTensor:
-        scheme = self.scheme(name)
-        parts = {
-            part: self.tensors[f"{name}.{part}"].read()
-            for part in (TERNARY_PARTS if scheme.is_ternary else INTEGER_PARTS)
-        }
-        return unpack(parts, scheme, self.quantization.zero_offset)
+        packing = self.quantization.packing(scheme := self.scheme(name))
+        return packing.unpack({part: self.tensors[f"{name}.{part}"].read() for part in packing.parts}, scheme)
 
 
 def holds_model(folder: Path) -> bool:

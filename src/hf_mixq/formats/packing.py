@@ -1,17 +1,18 @@
 """Between codes and the tensors of a checkpoint. docs/formats.md describes the layouts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hf_mixq.core.qtensor import QTensor
-from hf_mixq.core.scheme import TRITS_A_BYTE, WORD, Scheme
-
-INTEGER_PARTS = ("qweight", "scales", "qzeros")
-TERNARY_PARTS = ("trits", "scales", "negative_scales")
+from hf_mixq.core.scheme import WORD, Scheme
+from hf_mixq.qtypes import Integer
+from hf_mixq.qtypes.ternary import TRITS_A_BYTE, Ternary
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
@@ -39,54 +40,116 @@ def unpack_bits(words: Tensor, bits: int) -> Tensor:
     return codes.flatten(0, 1).to(torch.uint8)
 
 
-def _trit_places(device: torch.device) -> Tensor:
-    return torch.tensor([3**place for place in range(TRITS_A_BYTE)], dtype=torch.uint8, device=device)[:, None]
+class Packing(Protocol):
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The last parts of its tensors' names, the codes first."""
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]: ...
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]: ...
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        """The whole matrix, or only the given rows of it."""
 
 
-def part_shapes(scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
-    groups = columns // scheme.group_size
-    scales = ((groups, rows), torch.float16)
-    if scheme.is_ternary:
-        trits = ((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8)
-        return {"trits": trits, "scales": scales, "negative_scales": scales}
-    return {
-        "qweight": ((columns * scheme.bits // WORD, rows), torch.int32),
-        "scales": scales,
-        "qzeros": ((groups, math.ceil(rows / WORD) * scheme.bits), torch.int32),
-    }
+@dataclass(frozen=True)
+class BitPacking:
+    zero_offset: int = 0  # the GPTQ layout stores each zero point minus one
+    parts = ("qweight", "scales", "qzeros")
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        groups, bits = columns // scheme.group_size, int(scheme.bits)
+        return {
+            "qweight": ((columns * bits // WORD, rows), torch.int32),
+            "scales": ((groups, rows), torch.float16),
+            "qzeros": ((groups, math.ceil(rows / WORD) * bits), torch.int32),
+        }
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        (scales, zeros), bits = matrix.params, int(matrix.scheme.bits)
+        qweight = pack_bits(matrix.codes.T.contiguous(), bits)
+        return {"qweight": qweight, "scales": scales.T.contiguous(), "qzeros": self.pack_zeros(zeros, bits)}
+
+    def pack_zeros(self, zeros: Tensor, bits: int) -> Tensor:
+        return pack_bits((zeros - self.zero_offset).to(torch.uint8), bits).T.contiguous()
+
+    def unpack_zeros(self, qzeros: Tensor, bits: int) -> Tensor:
+        return unpack_bits(qzeros.T, bits).half() + self.zero_offset
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        chosen, bits = slice(None) if rows is None else rows, int(scheme.bits)
+        scales = parts["scales"][:, chosen].T
+        if rows is None:
+            zeros = self.unpack_zeros(parts["qzeros"], bits)[: len(scales)]
+        else:
+            runs = self.unpack_zeros(parts["qzeros"].unflatten(1, (-1, bits))[:, rows // WORD].flatten(1), bits)
+            zeros = runs[torch.arange(len(rows), device=rows.device) * WORD + rows % WORD]
+        return QTensor(scheme, unpack_bits(parts["qweight"][:, chosen], bits).T, (scales, zeros))
 
 
-def pack(matrix: QTensor, zero_offset: int) -> dict[str, Tensor]:
-    """`zero_offset` is 1 in the GPTQ layout, which stores each zero point minus one, and otherwise 0."""
-    codes, scales, zeros = (tensor.T.contiguous() for tensor in (matrix.codes, matrix.scales, matrix.zeros))
-    if matrix.scheme.is_ternary:
+@dataclass(frozen=True)
+class TritPacking:
+    parts = ("trits", "scales", "negative_scales")
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        scales = ((columns // scheme.group_size, rows), torch.float16)
+        return dict(
+            zip(self.parts, (((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8), scales, scales), strict=True)
+        )
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        codes, *scales = (tensor.T.contiguous() for tensor in (matrix.codes, *matrix.params))
         runs = F.pad(codes, (0, 0, 0, -len(codes) % TRITS_A_BYTE)).unflatten(0, (-1, TRITS_A_BYTE))
-        trits = (runs * _trit_places(codes.device)).sum(1, dtype=torch.uint8)
-        return {"trits": trits, "scales": scales, "negative_scales": zeros}
-    qzeros = pack_bits((matrix.zeros - zero_offset).to(torch.uint8), matrix.scheme.bits).T.contiguous()
-    return {"qweight": pack_bits(codes, matrix.scheme.bits), "scales": scales, "qzeros": qzeros}
+        return dict(zip(self.parts, ((runs * _trit_places(codes)).sum(1, dtype=torch.uint8), *scales), strict=True))
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        trits, scales, negative = (parts[name][:, slice(None) if rows is None else rows] for name in self.parts)
+        codes = (trits[:, None] // _trit_places(trits) % 3).flatten(0, 1)[: len(scales) * scheme.group_size]
+        return QTensor(scheme, codes.T, (scales.T, negative.T))
 
 
-def unpack(parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, rows: Tensor | None = None) -> QTensor:
-    """The whole matrix, or only the given rows of it."""
-    chosen = slice(None) if rows is None else rows
-    scales = parts["scales"][:, chosen].T
-    if scheme.is_ternary:
-        trits = parts["trits"][:, None, chosen] // _trit_places(scales.device) % 3
-        codes = trits.flatten(0, 1)[: scales.shape[1] * scheme.group_size]
-        return QTensor(scheme, codes.T, scales, parts["negative_scales"][:, chosen].T)
-    words = parts["qzeros"].T
-    if rows is None:
-        zeros = unpack_bits(words, scheme.bits)[: len(scales)]
-    else:
-        runs = unpack_bits(words.unflatten(0, (-1, scheme.bits))[rows // WORD].flatten(0, 1), scheme.bits)
-        zeros = runs[torch.arange(len(rows), device=rows.device) * WORD + rows % WORD]
-    codes = unpack_bits(parts["qweight"][:, chosen], scheme.bits)
-    return QTensor(scheme, codes.T, scales, zeros.half() + zero_offset)
+def _trit_places(like: Tensor) -> Tensor:
+    return torch.tensor([3**place for place in range(TRITS_A_BYTE)], dtype=torch.uint8, device=like.device)[:, None]
+
+
+GPTQ_PACKING = BitPacking(zero_offset=1)
+_PLAIN: dict[type[Scheme], Packing] = {Integer: BitPacking(), Ternary: TritPacking()}
+
+
+@dataclass(frozen=True)
+class Packed:
+    parts: Mapping[str, Tensor]
+    scheme: Scheme
+    packing: Packing
+
+    @classmethod
+    def of(cls, matrix: QTensor, packing: Packing | None = None) -> "Packed":
+        packing = packing or plain_packing(matrix.scheme)
+        return cls(packing.pack(matrix), matrix.scheme, packing)
+
+    def matrix(self) -> QTensor:
+        return self.packing.unpack(self.parts, self.scheme)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
+        return replace(self, parts={name: change(part) for name, part in self.parts.items()})
+
+    def repacked(self, packing: Packing) -> "Packed":
+        if packing == self.packing:
+            return self
+        if not (isinstance(packing, BitPacking) and isinstance(self.packing, BitPacking)):
+            return Packed.of(self.matrix(), packing)
+        bits, rows = int(self.scheme.bits), self.parts["scales"].shape[1]
+        zeros = packing.pack_zeros(self.packing.unpack_zeros(self.parts["qzeros"], bits)[:rows], bits)
+        return Packed({**self.parts, "qzeros": zeros}, self.scheme, packing)  # the codes needn't be read
+
+
+def plain_packing(scheme: Scheme) -> Packing:
+    """One that holds every matrix of the type, whatever the format."""
+    return _PLAIN[type(scheme)]
 
 
 def widen(matrix: QTensor, bits: int) -> QTensor:
     """The same weights as wider integer codes."""
-    shift = 2 ** (bits - 1) - 2 ** (matrix.scheme.bits - 1)
-    scheme = Scheme(bits, matrix.scheme.group_size, matrix.scheme.sym)
-    return QTensor(scheme, matrix.codes + shift, matrix.scales, matrix.zeros + shift)
+    (scales, zeros), shift = matrix.params, 2 ** (bits - 1) - 2 ** (int(matrix.scheme.bits) - 1)
+    return QTensor(replace(matrix.scheme, bits=bits), matrix.codes + shift, (scales, zeros + shift))

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from hf_mixq.core.layer import EXPERT, Layer
+from hf_mixq.core.layer import Layer
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.utils.shards import TensorInfo, header_bytes
 
@@ -38,23 +37,15 @@ class KeyMapping:
         ]
 
     def origins(self, layer: Layer) -> list[TensorInfo]:
-        key = f"{layer.name}.weight"
-        if key not in self.direct and layer.expert_group:
-            key = f"{layer.expert_group}.down_proj"
-        return self.direct.get(key) or self.merged.get(key) or []
-
-    def float_dtype(self, layer_name: str) -> torch.dtype | None:
-        """The type in which the source holds a fused expert's layer."""
-        fused = f"{layer_name.rsplit('.', 2)[0]}.down_proj"
-        return next((source.dtype for source in self.direct.get(fused) or self.merged.get(fused) or ()), None)
+        return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
 
     def stored_name(self, layer: Layer) -> str:
         """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
         if sources := self.direct.get(f"{layer.name}.weight"):
             return sources[0].key.removesuffix(".weight")
-        if expert := EXPERT.match(layer.name):
+        if expert := layer.expert:
             prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
-            return f"{prefix}.experts.{expert['index']}.{expert['projection']}" if found else layer.name
+            return f"{prefix}.experts.{expert.index}.{expert.projection}" if found else layer.name
         return layer.name
 
 
@@ -120,13 +111,7 @@ def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
 
 def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, keeps_tied_copies: bool) -> int:
     """An upper bound on the weight files' bytes besides the layers' weights."""
-    own = {f"{layer.name}.weight" for layer in structure.layers}
-    own |= {
-        f"{layer.expert_group}.{fused}"
-        for layer in structure.layers
-        if layer.expert_group
-        for fused in ("gate_up_proj", "down_proj")
-    }
+    own = {layer.parameter for layer in structure.layers}
     tied = getattr(model, "all_tied_weights_keys", {})
     total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
     for key, tensor in model.state_dict().items():

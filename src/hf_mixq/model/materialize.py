@@ -4,48 +4,20 @@ All measuring and rounding happens on these. The user's model is only read until
 and the arithmetic is the same wherever its weights are stored.
 """
 
-import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_mixq.model.experts import layout_of
+from hf_mixq.model.modules import hollow_copy, linear
 from hf_mixq.model.offload import read_tensor
-from hf_mixq.model.structure import is_fused_experts
-from hf_mixq.nn.moe import Expert, Experts
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
 
 _ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
-_BLANK = nn.Module()
-
-
-def hollow_copy(module: nn.Module) -> nn.Module:
-    """The module's class and settings, without its tensors, children or hooks."""
-    twin = object.__new__(type(module))
-    wrappers = ("forward", "_old_forward", "_hf_hook", "to", "cuda", "_compiled_call_impl")
-    vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
-    vars(twin).update({key: copy.copy(value) for key, value in vars(_BLANK).items()})
-    twin.training = False
-    return twin
-
-
-def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    layer = object.__new__(nn.Linear)
-    nn.Module.__init__(layer)  # skips allocating and initializing a weight that would be thrown away
-    layer.out_features, layer.in_features = weight.shape
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
-    return layer
-
-
-def unfuse(fused: nn.Module, gate_up: Tensor, down: Tensor) -> Experts:
-    """One linear layer for each projection of each expert, sharing the given tensors' memory."""
-    twin: Any = hollow_copy(fused)
-    twin._modules.update({name: hollow_copy(child) for name, child in fused.named_children()})
-    experts = [Expert(*map(linear, (*both.chunk(2), last))) for both, last in zip(gate_up, down, strict=True)]
-    return Experts(experts, twin._apply_gate)
 
 
 class Materializer:
@@ -70,8 +42,8 @@ class Materializer:
             return linear(weight.to(self.dtype), bias)
         if isinstance(module, PackedEmbedding):
             return module.copy(self.device, self.dtype)
-        if is_fused_experts(module) and hasattr(module, "_apply_gate"):
-            return unfuse(module, self.tensor(module, "gate_up_proj"), self.tensor(module, "down_proj"))
+        if (layout := layout_of(module)) and (experts := layout.split(module, partial(self.tensor, module))):
+            return experts
         if type(module) is Conv1D:
             return linear(self.tensor(module, "weight").T.contiguous(), self.tensor(module, "bias"))
         twin = hollow_copy(module)

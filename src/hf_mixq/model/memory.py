@@ -40,9 +40,7 @@ def token_bytes(structure: ModelStructure, config: object) -> int:
     widest = 0
     for index in range(structure.depth):
         layers = structure.by_block[index]
-        first_expert = [
-            layer for layer in layers if layer.expert_group and layer.name.startswith(f"{layer.expert_group}.0.")
-        ]
+        first_expert = [layer for layer in layers if layer.expert and layer.expert.index == 0]
         active = [layer for layer in layers if not layer.expert_group] + first_expert * top_k(config)
         widest = max(widest, sum(layer.rows + layer.columns for layer in active))
     return 3 * _FP32 * widest

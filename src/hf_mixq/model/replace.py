@@ -1,24 +1,18 @@
 """Puts packed modules in the place of float ones."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from hf_mixq.core.layer import PROJECTIONS
-from hf_mixq.core.scheme import Scheme
-from hf_mixq.model.materialize import unfuse
+from hf_mixq.formats.packing import Packed
+from hf_mixq.model.experts import layout_of
 from hf_mixq.model.offload import home_device, read_tensor, replace_module
-from hf_mixq.model.structure import ModelStructure, is_fused_experts
+from hf_mixq.model.structure import ModelStructure
 from hf_mixq.nn.moe import Experts
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
-
-
-@dataclass(frozen=True)
-class Packed:
-    parts: Mapping[str, Tensor]
-    scheme: Scheme
-    zero_offset: int
 
 
 def embedding_multiplier(embedding: nn.Module) -> float:
@@ -29,35 +23,31 @@ def embedding_multiplier(embedding: nn.Module) -> float:
 def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
     """Modules for the packed layers, by name. The experts of a layer must be unfused first."""
 
-    def parts_at(name: str, layer: Packed) -> dict[str, Tensor]:
-        device = home_device(model.get_submodule(name))
-        return {key: part if part.is_meta else part.to(device) for key, part in layer.parts.items()}
-
-    def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
+    def linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
         old = model.get_submodule(name)
-        bias = None if getattr(old, "bias", None) is None else read_tensor(old, "bias")
-        return PackedLinear(parts_at(name, layer), layer.scheme, layer.zero_offset, bias, shared)
+        return PackedLinear(layer, None if getattr(old, "bias", None) is None else read_tensor(old, "bias"), shared)
 
     modules: dict[str, nn.Module] = {}
     for name, layer in packed.items():
-        if name != structure.embedding:
-            modules[name] = packed_linear(name, layer)
-            continue
         old = model.get_submodule(name)
-        dtype, parts = old.get_parameter("weight").dtype, parts_at(name, layer)
-        modules[name] = PackedEmbedding(parts, layer.scheme, layer.zero_offset, embedding_multiplier(old), dtype)
+        layer = layer.map(partial(_moved, home_device(old)))
+        if name != structure.embedding:
+            modules[name] = linear(name, layer)
+            continue
+        modules[name] = PackedEmbedding(layer, embedding_multiplier(old), old.get_parameter("weight").dtype)
         if structure.tied:
-            modules[structure.head] = packed_linear(
-                structure.head, Packed(parts, layer.scheme, layer.zero_offset), True
-            )
+            modules[structure.head] = linear(structure.head, layer, shared=True)
     return modules
+
+
+def _moved(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.to(device)
 
 
 def unfuse_experts(model: nn.Module, within: str = "") -> None:
     for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
-        if is_fused_experts(module):
-            tensors = (read_tensor(module, key) for key in ("gate_up_proj", "down_proj"))
-            replace_module(model, name, unfuse(module, *tensors))
+        if (layout := layout_of(module)) and (experts := layout.split(module, partial(read_tensor, module))):
+            replace_module(model, name, experts)
 
 
 def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:

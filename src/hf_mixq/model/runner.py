@@ -13,7 +13,8 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.hidden_states import Call, HiddenStates, first_output, split_hidden
-from hf_mixq.model.materialize import Materializer, hollow_copy, with_forward
+from hf_mixq.model.materialize import Materializer, with_forward
+from hf_mixq.model.modules import hollow_copy
 from hf_mixq.model.offload import compute_device, home_device, is_offloaded, is_out_of_memory, read_tensor
 from hf_mixq.model.structure import ModelStructure, is_other_sense
 from hf_mixq.utils.progress import track

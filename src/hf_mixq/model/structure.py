@@ -7,13 +7,13 @@ from functools import cached_property
 
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
-from hf_mixq.core.layer import PROJECTIONS, Layer, role_of
+from hf_mixq.core.layer import Layer, role_of
 from hf_mixq.errors import MixqError
+from hf_mixq.model.experts import layout_of
+from hf_mixq.model.modules import is_dense, weight_shape
 
 _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
-_PLAIN_EXPERTS = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,7 @@ class ModelStructure:
         return replace(self, layers=tuple(replace(layer, float_size=sizes[layer.name]) for layer in self.layers))
 
 
-def is_dense(module: nn.Module) -> bool:
-    # Subclasses add behaviour that a packed layer would lose, and the loaders don't replace them either.
-    return type(module) in (nn.Linear, Conv1D)
-
-
-def is_fused_experts(module: nn.Module) -> bool:
+def _has_stacked_weights(module: nn.Module) -> bool:
     return any(
         parameter.ndim == 3 and re.search("proj|^w[123]$", name)
         for name, parameter in module.named_parameters(recurse=False)
@@ -108,32 +103,20 @@ def find_structure(model: PreTrainedModel) -> ModelStructure:
 
 
 def _layer(name: str, module: nn.Module, role: str, block: int | None) -> Layer:
-    weight = module.get_parameter("weight")
-    rows, columns = reversed(weight.shape) if isinstance(module, Conv1D) else weight.shape
-    return Layer(name, rows, columns, role, block, weight.element_size())
+    return Layer(name, *weight_shape(module), role, block, module.get_parameter("weight").element_size())
 
 
-def _layers(block: nn.Module, prefix: str, index: int) -> Iterator[Layer]:
-    for name, module in block.named_modules(prefix=prefix):
-        role = role_of(name)
-        if is_dense(module) or (role == "router" and getattr(getattr(module, "weight", None), "ndim", 0) == 2):
-            yield _layer(name, module, role, index)
-        elif is_fused_experts(module):
-            yield from _experts(name, module, index)
-
-
-def _experts(name: str, module: nn.Module, index: int) -> Iterator[Layer]:
-    parameters = dict(module.named_parameters())
-    plain = all(getattr(module, flag, None) == value for flag, value in _PLAIN_EXPERTS.items())
-    if not (plain and name.endswith(".experts") and set(parameters) == {"gate_up_proj", "down_proj"}):
+def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:
+    role = role_of(name)
+    if is_dense(module) or (role == "router" and getattr(getattr(module, "weight", None), "ndim", 0) == 2):
+        yield _layer(name, module, role, index)
+    if name.endswith(".experts") and (layout := layout_of(module)):
+        yield from layout.layers(name, module, index)
+    elif _has_stacked_weights(module):
         raise MixqError(
             f"{name} ({type(module).__name__}) holds experts in a layout that hf-mixq can't pack. It needs an "
             "`experts` module with gate_up_proj [experts, 2·inner, hidden] and down_proj, without biases."
         )
-    count, hidden, inner = parameters["down_proj"].shape
-    size = parameters["down_proj"].element_size()
-    shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
-    for expert in range(count):
-        for projection, shape in zip(PROJECTIONS, shapes, strict=True):
-            role = f"expert.{projection.removesuffix('_proj')}"
-            yield Layer(f"{name}.{expert}.{projection}", *shape, role, index, size)
+    else:
+        for part, child in module.named_children():
+            yield from _layers(child, f"{name}.{part}", index)

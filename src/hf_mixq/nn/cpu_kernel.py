@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.qtypes import Integer, Ternary
 
 MOST_KERNEL_TOKENS = 16  # past this, unpacking once and multiplying in fp32 is faster
 _KERNEL_GROUPS = (32, 64, 128, 256)
@@ -33,7 +34,8 @@ def _tile() -> int | None:
 
 
 def supports(scheme: Scheme, rows: int) -> bool:
-    return (tile := _tile()) is not None and rows % tile == 0 and scheme.group_size in _KERNEL_GROUPS
+    is_known = isinstance(scheme, Integer | Ternary) and scheme.group_size in _KERNEL_GROUPS
+    return is_known and (tile := _tile()) is not None and rows % tile == 0
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,22 @@ class CpuWeight:
 
     @classmethod
     def of(cls, matrix: QTensor) -> "CpuWeight":
-        scheme, scales, zeros = matrix.scheme, matrix.scales.T.float(), matrix.zeros.T.float()
-        middle = 2 ** (scheme.bits - 1)
-        if scheme.is_ternary:
+        scheme, (scales, zeros) = matrix.scheme, (param.T.float() for param in matrix.params)
+        bits, middle = int(scheme.bits), 2 ** (int(scheme.bits) - 1)
+        if isinstance(scheme, Ternary):
             planes = [(matrix.codes == code).to(torch.uint8) + _MIDDLE for code in (2, 0)]
             steps, offsets = [scales, -zeros], [0 * scales] * 2
-        elif scheme.bits <= 4:
+        elif bits <= 4:
             planes, steps, offsets = [matrix.codes + (_MIDDLE - middle)], [scales], [(middle - zeros) * scales]
         else:
             # Both planes hold signed parts of code − middle, so no large offset has to survive bf16.
-            low = scheme.bits - 4
+            low = bits - 4
             planes = [matrix.codes >> low, (matrix.codes & (2**low - 1)) + (_MIDDLE - 2 ** (low - 1))]
             steps, offsets = [scales * 2**low, scales], [(middle - zeros) * scales, scales * 2 ** (low - 1)]
         affine = torch.stack([torch.cat(steps), torch.cat(offsets)], -1).bfloat16()
-        implied = not scheme.is_ternary and bool((zeros == middle).all())
+        implied = isinstance(scheme, Integer) and bool((zeros == middle).all())
         nibbles = _interleave(torch.cat(planes, 1), _tile() or 0)
-        return cls(scheme, nibbles, affine, matrix.scales.T.contiguous(), None if implied else zeros.half())
+        return cls(scheme, nibbles, affine, matrix.params[0].T.contiguous(), None if implied else zeros.half())
 
     @property
     def planes(self) -> int:
@@ -73,15 +75,15 @@ class CpuWeight:
         """Exactly what `of` was given, with every tensor a transposed view."""
         by_column = self.nibbles.transpose(0, 1).contiguous()
         planes = torch.stack([by_column & 15, by_column >> 4], 2).flatten(1).chunk(self.planes)
-        bits, middle = self.scheme.bits, 2 ** (self.scheme.bits - 1)
-        if self.scheme.is_ternary:
+        bits, middle = int(self.scheme.bits), 2 ** (int(self.scheme.bits) - 1)
+        if isinstance(self.scheme, Ternary):
             codes = planes[0] + 1 - planes[1]
         elif bits <= 4:
             codes = planes[0].sub_(_MIDDLE - middle)
         else:
             codes = planes[1].add_(planes[0], alpha=2 ** (bits - 4)).sub_(_MIDDLE - 2 ** (bits - 5))
         zeros = torch.full_like(self.scales, middle) if self.zeros is None else self.zeros
-        return QTensor(self.scheme, codes.T, self.scales.T, zeros.T)
+        return QTensor(self.scheme, codes.T, (self.scales.T, zeros.T))
 
     def multiply(self, inputs: Tensor) -> Tensor:
         """inputs [tokens, columns] · weightᵀ, in bf16 through the kernel or exactly in fp32."""

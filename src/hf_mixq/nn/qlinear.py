@@ -1,6 +1,6 @@
 """Linear layers and embeddings whose weights stay packed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -8,28 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_mixq.core.qtensor import QTensor
-from hf_mixq.core.scheme import Scheme
-from hf_mixq.formats.packing import INTEGER_PARTS, TERNARY_PARTS, pack, unpack
+from hf_mixq.formats.packing import GPTQ_PACKING, Packed
 from hf_mixq.nn import cpu_kernel, cuda_kernel
 
 
 class PackedMatrix(nn.Module):
     """Holds a checkpoint's tensors for one matrix as buffers. `shared` ones belong to another module."""
 
-    def __init__(self, parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, shared: bool = False) -> None:
+    def __init__(self, layer: Packed, shared: bool = False) -> None:
         super().__init__()
-        self.scheme, self.zero_offset = scheme, zero_offset
-        groups, self.rows = parts["scales"].shape
-        self.columns = groups * scheme.group_size
-        self.part_names = TERNARY_PARTS if scheme.is_ternary else INTEGER_PARTS
+        self.scheme, self.packing, self.part_names = layer.scheme, layer.packing, layer.packing.parts
+        groups, self.rows = layer.parts["scales"].shape
+        self.columns = groups * layer.scheme.group_size
         for name in self.part_names:
-            self.register_buffer(name, parts[name], persistent=not shared)
+            self.register_buffer(name, layer.parts[name], persistent=not shared)
 
     def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
         return {name: getattr(self, name).to(device) for name in self.part_names}
 
     def matrix(self, device: torch.device | None = None) -> QTensor:
-        return unpack(self.parts(device), self.scheme, self.zero_offset)
+        return self.packing.unpack(self.parts(device), self.scheme)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `model.to(dtype)` would round the fp16 scales. Seen as integers, they only move between devices.
@@ -49,16 +47,14 @@ class PackedMatrix(nn.Module):
 class PackedLinear(PackedMatrix):
     """On its first call on a CPU, it swaps its codes for the kernel's layout; they are rebuilt for saving or moving."""
 
-    def __init__(
-        self, parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, bias: Tensor | None, shared: bool = False
-    ) -> None:
-        super().__init__(parts, scheme, zero_offset, shared)
+    def __init__(self, layer: Packed, bias: Tensor | None, shared: bool = False) -> None:
+        super().__init__(layer, shared)
         self.in_features, self.out_features = self.columns, self.rows
         self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
         self._cpu: cpu_kernel.CpuWeight | None = None
 
     def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
-        return pack(self.matrix(device), self.zero_offset) if self._cpu else super().parts(device)
+        return self.packing.pack(self.matrix(device)) if self._cpu else super().parts(device)
 
     def matrix(self, device: torch.device | None = None) -> QTensor:
         return self._cpu.matrix().to(device or "cpu") if self._cpu else super().matrix(device)
@@ -69,7 +65,7 @@ class PackedLinear(PackedMatrix):
             self._enter_cpu_layout()
         if self._cpu and flat.is_cpu:
             outputs = self._cpu.multiply(flat)
-        elif flat.is_cuda and self.zero_offset == 1:
+        elif flat.is_cuda and self.packing == GPTQ_PACKING:
             outputs = cuda_kernel.multiply(flat, self.parts(flat.device), self.scheme, self._plain)
         else:
             outputs = self._plain(flat)
@@ -109,20 +105,18 @@ class PackedLinear(PackedMatrix):
 class PackedEmbedding(PackedMatrix):
     """Looks rows up without unpacking the table."""
 
-    def __init__(
-        self, parts: Mapping[str, Tensor], scheme: Scheme, zero_offset: int, multiplier: float, dtype: torch.dtype
-    ) -> None:
-        super().__init__(parts, scheme, zero_offset)
+    def __init__(self, layer: Packed, multiplier: float, dtype: torch.dtype) -> None:
+        super().__init__(layer)
         self.num_embeddings, self.embedding_dim, self.multiplier = self.rows, self.columns, multiplier
         # Being a float buffer, this follows `model.to(dtype)`, and so tells the type that outputs should have.
         self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
 
     def copy(self, device: torch.device, dtype: torch.dtype) -> "PackedEmbedding":
-        return PackedEmbedding(self.parts(device), self.scheme, self.zero_offset, self.multiplier, dtype)
+        return PackedEmbedding(Packed(self.parts(device), self.scheme, self.packing), self.multiplier, dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
         parts = self.parts()
-        rows = unpack(parts, self.scheme, self.zero_offset, ids.flatten().to(parts["scales"].device)).dequantize()
+        rows = self.packing.unpack(parts, self.scheme, ids.flatten().to(parts["scales"].device)).dequantize()
         rows = rows.to(ids.device, self.get_buffer("dtype_marker").dtype).reshape(*ids.shape, self.columns)
         return rows if self.multiplier == 1 else rows * torch.tensor(self.multiplier, dtype=rows.dtype)
 

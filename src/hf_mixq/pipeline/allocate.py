@@ -14,6 +14,7 @@ from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.calibration.training_io import TrainedLayer, read_training_statistics
 from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
 from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.formats import FORMATS
 from hf_mixq.formats.runtimes import head_split_objection
 from hf_mixq.model.key_mapping import KeyMapping, other_bytes
 from hf_mixq.model.structure import ModelStructure
@@ -46,7 +47,9 @@ def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMa
     if structure.tied and any(pattern == structure.head for pattern in rules.overrides):
         raise MixqError(f'{structure.head} is tied to {structure.embedding}. Pin that instead, with runtime="hf-mixq".')
     units = build_units(structure.layers, rules, structure.modules, structure.head if structure.tied else None)
-    return Problem(units, rules, other_bytes(model, structure, names, not rules.runtime.is_native))
+    return Problem(
+        units, rules, other_bytes(model, structure, names, FORMATS[rules.runtime.formats[0]].keeps_tied_copies)
+    )
 
 
 def set_goal(context: Context, config: MixedQuantConfig) -> Goal:

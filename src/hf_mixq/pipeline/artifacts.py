@@ -12,7 +12,7 @@ from hf_mixq.checkpoint.save import SaveState
 from hf_mixq.config import MixedQuantConfig, given, rules_of
 from hf_mixq.core.scheme import FLOAT
 from hf_mixq.errors import warn
-from hf_mixq.formats.configs import StoredConfig, build_config
+from hf_mixq.formats import FORMATS, Format
 from hf_mixq.model.structure import is_other_sense
 from hf_mixq.pipeline.allocate import Estimates
 from hf_mixq.pipeline.calibrate import dataset_name
@@ -43,14 +43,14 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
     """Packs the model, and gives it what it needs to save itself."""
     runner, origin, plan, rules = context.runner, context.source.origin, found.plan, rules_of(config)
     stored = {layer.name: context.names.stored_name(layer) for layer, _ in plan}
-    quantization, files = _quantization(context, rules, plan, stored), companions(context, config)
+    format, files = _format(context, rules, plan, stored), companions(context, config)
     errors = journal.errors(runner.structure.by_block)
-    install_journal(runner, journal, StoredConfig(quantization).zero_offset)
-    state = SaveState(origin, context.names, stored, quantization, {}, resume)
+    install_journal(runner, journal, format)
+    state = SaveState(origin, context.names, {layer.name: layer for layer, _ in plan}, format, {}, resume)
     result_bytes = sum(tensor.nbytes for tensor in state.tensors(runner.model).values())
     reports = _reports(context, config, found, errors, stored, result_bytes)
     summary = reports["quantization_report.json"]["summary"]
-    card = _card(context, config, files, summary, reports["imatrix_report.json"])
+    card = _card(context, config, format, files, summary, reports["imatrix_report.json"])
     state.files.update({name: data for name, data in files.items() if name.lower() != CARD.lower()})
     state.files.update({name: to_json(document).encode() for name, document in reports.items()})
     state.files.update({CARD: card.encode(), PICTURE: bits_picture(plan, runner.structure.local_name)})
@@ -105,6 +105,7 @@ def _reports(
 def _card(
     context: Context,
     config: MixedQuantConfig,
+    format: Format,
     files: Mapping[str, bytes],
     summary: Mapping[str, Any],
     coverage: Mapping[str, Any],
@@ -116,6 +117,7 @@ def _card(
     return render_card(
         summary,
         coverage,
+        format=format,
         base_card=base_card.decode(errors="replace"),
         base_is_on_hub=origin.repo_id is not None,
         companions=list(files),
@@ -126,7 +128,7 @@ def _card(
     )
 
 
-def _quantization(context: Context, rules: Rules, plan: Plan, stored: Mapping[str, str]) -> dict[str, Any]:
+def _format(context: Context, rules: Rules, plan: Plan, stored: Mapping[str, str]) -> Format:
     """Transformers looks layers up by their loaded names, vLLM by their stored ones, so both are listed."""
     runtime, structure = rules.runtime, context.runner.structure
     first = next(layer.name for layer, _ in plan if layer.block is not None and not layer.expert_group)
@@ -142,5 +144,4 @@ def _quantization(context: Context, rules: Rules, plan: Plan, stored: Mapping[st
     for tensor in context.names.unloaded:
         if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
             schemes[tensor.key.removesuffix(".weight")] = FLOAT
-    provenance = {"runtime": runtime.name, "tensor_parallel": rules.tensor_parallel}
-    return build_config(schemes, stacks, native=runtime.is_native, ties_experts=runtime.is_vllm, provenance=provenance)
+    return FORMATS[runtime.formats[0]].build(schemes, stacks, runtime, rules.tensor_parallel)

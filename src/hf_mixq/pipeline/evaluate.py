@@ -1,6 +1,7 @@
 """The evaluation stage, and the search for `max_kl`, which rounds and evaluates several plans in turn."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from hf_mixq.allocation.kl_search import Trial, search_for_kl
@@ -40,8 +41,15 @@ def search_plan(
 ) -> tuple[Plan, list[Trial]]:
     reference = Reference(context.runner, text)
 
-    def measured_kl(plan: Plan) -> float:
-        quality = _judge(reference, round_by(plan))
-        return context.group.on_main(lambda: quality["mean_kl_divergence"])
+    means = []
 
-    return search_for_kl(Allocator(goal.problem, estimates.deciding), estimates.predicted, limit, measured_kl)
+    def highest_likely_kl(plan: Plan) -> float:
+        """The limit must hold on other text too, so a plan is judged by the upper end of its interval."""
+        quality = _judge(reference, round_by(plan))
+        means.append(quality["mean_kl_divergence"])
+        return context.group.on_main(lambda: quality["mean_kl_ci95"][1])
+
+    plan, trials = search_for_kl(
+        Allocator(goal.problem, estimates.deciding), estimates.predicted, limit, highest_likely_kl
+    )
+    return plan, [replace(trial, measured=mean) for trial, mean in zip(trials, means, strict=True)]

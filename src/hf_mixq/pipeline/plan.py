@@ -9,7 +9,6 @@ import torch
 
 from hf_mixq.allocation.plans import Allocator, Budget, Problem
 from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of, validated
-from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.runtimes import GROUP_SIZES
 from hf_mixq.model.key_mapping import KeyMapping
@@ -121,7 +120,7 @@ def _uniform_plans(problem: Problem) -> dict[str, Any]:
     units = [unit for unit in problem.budgeted if not unit.pinned and unit.layers[0].block is not None]
     shared = [size for size in GROUP_SIZES if all(any(s.group_size == size for s in unit.options) for unit in units)]
     widths = problem.rules.bits or problem.rules.runtime.widths
-    schemes = [Scheme(bits, max(shared or GROUP_SIZES)) for bits in widths]
+    schemes = [width.grouped(max(shared or GROUP_SIZES)) for width in widths]
     return {str(scheme): problem.uniform(scheme) for scheme in schemes}
 
 

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from torch import Tensor
+
 from hf_mixq.allocation.plans import Plan
 from hf_mixq.calibration.imatrix_io import import_imatrix
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
-from hf_mixq.formats.packing import pack, unpack
-from hf_mixq.model.replace import Packed, install, unfuse_experts
+from hf_mixq.formats.base import Format
+from hf_mixq.model.replace import install, unfuse_experts
 from hf_mixq.model.runner import Runner
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.driver import round_model
@@ -42,16 +44,11 @@ def round_by_plan(
     return journal
 
 
-def install_journal(runner: Runner, journal: Journal, zero_offset: int) -> None:
-    def as_stored(layer: Packed) -> Packed:
-        # An offloaded model may not fit in memory even now, so its codes stay mapped from the journal.
-        parts = {key: part if runner.offloaded else part.clone() for key, part in layer.parts.items()}
-        if zero_offset:
-            parts["qzeros"] = pack(unpack(parts, layer.scheme, 0), zero_offset)["qzeros"]
-        return Packed(parts, layer.scheme, zero_offset)
-
+def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
     for index in runner.structure.by_block:
-        layers = {name: as_stored(layer) for name, layer in journal.read(index).layers.items()}
+        layers = {name: one.repacked(format.packing(one.scheme)) for name, one in journal.read(index).layers.items()}
+        if not runner.offloaded:  # otherwise even the codes may not fit in memory, so they stay mapped from the journal
+            layers = {name: layer.map(Tensor.clone) for name, layer in layers.items()}
         within = "" if index is None else runner.structure.block_name(index)
         unfuse_experts(runner.model, within)
         install(runner.model, runner.structure, layers, within)

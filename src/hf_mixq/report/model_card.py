@@ -9,6 +9,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_mixq.errors import MixqError
+from hf_mixq.formats import Format
 from hf_mixq.report.card_merge import BEGIN, END, edit_ours, facts, join_card, mark, split_card
 from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.sizes import format_size
@@ -27,6 +28,7 @@ def render_card(
     summary: Mapping[str, Any],
     coverage: Mapping[str, Any],
     *,
+    format: Format,
     base_card: str,
     base_is_on_hub: bool,
     companions: Sequence[str],
@@ -41,7 +43,7 @@ def render_card(
         base = {}
     needs = summary["requirements"]
     tags = ["hf-mixq", "mixed-precision", "quantized"]
-    tags += ["auto-round"] * ("transformers" in needs["runtimes"]) + ["vllm"] * ("vllm" in needs["runtimes"])
+    tags += [*format.tags] + ["vllm"] * ("vllm" in needs["runtimes"])
     data = ModelCardData(
         **{key: base[key] for key in _INHERITED if _is_plain(base.get(key))},
         **({"base_model": summary["base_model"], "base_model_relation": "quantized"} if base_is_on_hub else {}),
@@ -62,6 +64,7 @@ def render_card(
         summary=summary,
         quality=summary["quality"],
         needs=needs,
+        format=format,
         coverage=coverage,
         base_is_on_hub=base_is_on_hub,
         licences=[name for name in companions if is_one_of(name, LICENCE_FILES)],

@@ -1,33 +1,31 @@
 """Pictures, as PNG bytes."""
 
 import io
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hf_mixq.allocation.plans import Plan
-from hf_mixq.core.scheme import FLOAT_BITS, TERNARY
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MARKS = {TERNARY: "t", FLOAT_BITS: "f"}
 _MOST_LABELLED_BLOCKS = 64
 
 
 def width_mark(bits: float | None) -> str:
     """One character for a width."""
-    return "." if bits is None else _MARKS.get(round(bits), str(min(round(bits), 9)))
+    return "." if bits is None else "t" if bits < 1.8 else "f" if bits > 15.5 else str(min(round(bits), 9))
 
 
 def width_table(plan: Plan, local_name: Callable[[str], str]) -> dict[str, list[float | None]]:
     """For each kind of layer, its width in each block. Experts are averaged."""
-    cells: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    cells: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for layer, scheme in plan:
         if layer.block is not None and layer.role != "router":
-            cells[re.sub(r"experts\.\d+\.", "experts.", local_name(layer.name))][layer.block].append(scheme.bits)
+            kind = f"{layer.expert.group}.{layer.expert.projection}" if layer.expert else layer.name
+            cells[local_name(kind)][layer.block].append(scheme.bits)
     depth = 1 + max(block for row in cells.values() for block in row)
     return {
         name: [statistics.fmean(row[block]) if block in row else None for block in range(depth)]

@@ -11,7 +11,7 @@ from hf_mixq.allocation.plans import Plan, Sensitivities
 from hf_mixq.allocation.units import Rules
 from hf_mixq.calibration.imatrix_io import ImportedImatrix
 from hf_mixq.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
-from hf_mixq.formats.configs import most_common
+from hf_mixq.formats.base import most_common
 from hf_mixq.formats.runtimes import RUNTIMES, Runtime, head_split_objection
 from hf_mixq.version import __version__
 
@@ -116,12 +116,12 @@ def requirements(plan: Plan, runtime: Runtime, text_config: object) -> dict[str,
 
     kernels = ["Marlin or Machete"] * bool(widths & {4, 8}) + ["Humming"] * bool(widths - {4, 8})
     return {
-        "runtimes": [name for name, other in RUNTIMES.items() if runtime.is_vllm and other.is_vllm and loads(other)]
-        + ["transformers"] * (not runtime.is_native)
+        "runtimes": [name for name, other in RUNTIMES.items() if runtime.server and other.server and loads(other)]
+        + ["transformers"] * (runtime.formats[0] in RUNTIMES["transformers"].formats)
         + ["hf-mixq"],
-        "vllm_kernels": kernels if runtime.is_vllm else [],
-        "vllm_version": TESTED_VLLM if runtime.is_vllm else None,
-        "tensor_parallel_sizes": [ways for ways in _SPLITS if runtime.is_vllm and loads(runtime, ways)],
+        "vllm_kernels": kernels if runtime.server else [],
+        "vllm_version": TESTED_VLLM if runtime.server else None,
+        "tensor_parallel_sizes": [ways for ways in _SPLITS if runtime.server and loads(runtime, ways)],
     }
 
 

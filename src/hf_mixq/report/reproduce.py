@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from hf_mixq.core.scheme import parse_scheme
 from hf_mixq.data.load import describe
+from hf_mixq.qtypes import parse_scheme
 from hf_mixq_cli.options import OPTIONS
 
 

@@ -14,7 +14,7 @@ Costs = dict[str, dict[Scheme, float]]
 
 def _shape(layer: Layer, scheme: Scheme) -> float:
     # Each bit quarters the squared error. Each halving of the group takes off about a sixth, as for Gaussian weights.
-    return layer.weights * 4.0**-scheme.code_bits * (scheme.group_size / 128) ** 0.25
+    return layer.weights * 4.0**-scheme.bits * (scheme.group_size / 128) ** 0.25
 
 
 def with_proxies(

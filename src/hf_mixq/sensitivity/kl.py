@@ -15,7 +15,6 @@ from hf_mixq.calibration.statistics import Measurement, Needs
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.tokenize import batch_indices, stacked
-from hf_mixq.formats.runtimes import fused_name
 from hf_mixq.model.hidden_states import HiddenStates
 from hf_mixq.model.materialize import set_weight
 from hf_mixq.model.runner import Runner
@@ -43,7 +42,7 @@ def kl_sensitivities(
             probe_units.append(replace(unit, options=(scheme,)))
             for layer in unit.layers:
                 # One expert alone changes the output too little to measure, so they go a module at a time.
-                probes[fused_name(layer.name) if layer.expert_group else unit.name].append((layer, scheme))
+                probes[layer.expert_group or unit.name].append((layer, scheme))
     expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX)
     costs: Costs = {
         layer.name: dict(predicted.costs[layer.name])

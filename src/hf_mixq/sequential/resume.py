@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,9 +16,8 @@ from hf_mixq.calibration.statistics import part_name
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.formats.packing import pack, unpack
+from hf_mixq.formats.packing import Packed, plain_packing
 from hf_mixq.model.materialize import set_weight
-from hf_mixq.model.replace import Packed
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.utils.cache import new_entry, open_entry
 from hf_mixq.utils.io import remove
@@ -40,8 +40,7 @@ class Rounded:
             exact = original[rows].to(values)
             zeros += int((values == 0).sum())
             error, size = error + float(values.sub_(exact).square_().sum()), size + float(exact.square().sum())
-        parts = {key: part.cpu() for key, part in pack(matrix, 0).items()}
-        self.layers[name] = Packed(parts, matrix.scheme, 0)
+        self.layers[name] = Packed.of(matrix).map(Tensor.cpu)
         self.errors[name] = ((error / size) ** 0.5 if size else 0.0, zeros / original.numel())
 
     def apply(self, block: nn.Module, structure: ModelStructure) -> nn.Module:
@@ -49,8 +48,7 @@ class Rounded:
         for name, layer in self.layers.items():
             module = block.get_submodule(structure.local_name(name))
             device = module.get_parameter("weight").device
-            parts = {key: part.to(device) for key, part in layer.parts.items()}
-            set_weight(module, unpack(parts, layer.scheme, layer.zero_offset).dequantize())
+            set_weight(module, layer.map(partial(Tensor.to, device=device)).matrix().dequantize())
         return block
 
 
@@ -86,7 +84,9 @@ class Journal:
         for key, tensor in entry.read("packed").items():
             name, _, part = key.rpartition(":")
             parts[name][part] = tensor
-        layers = {name: Packed(found, self.schemes[name], 0) for name, found in parts.items()}
+        layers = {
+            name: Packed(found, self.schemes[name], plain_packing(self.schemes[name])) for name, found in parts.items()
+        }
         return Rounded(layers, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
 
     def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from hf_mixq.errors import MixqError
-from hf_mixq.formats.configs import text_section
+from hf_mixq.formats.base import text_section
 from hf_mixq.model.key_mapping import map_keys, original_conversions
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.model.structure import find_stack

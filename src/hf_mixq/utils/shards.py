@@ -15,9 +15,6 @@ from torch import Tensor
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.io import read_json, to_json
 
-STEM = "model"
-# Transformers only warns about a quant_method that it doesn't know, and runs on random weights. It can't find this.
-NATIVE_STEM = "model.hf-mixq"
 WEIGHT_FILES = "model*.safetensors*"
 SHARD_BYTES = 5_000_000_000
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mixq.algorithms.qparams import Grid
+from hf_mixq.algorithms.qparams import nearest
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.materialize import Materializer
+from hf_mixq.model.modules import is_dense
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import is_dense
+from hf_mixq.qtypes import Integer
 from hf_mixq.sequential.resume import Rounded
 from hf_mixq.sequential.rounders.imatrix import ImatrixRounder
 from hf_mixq.utils.distributed import ProcessGroup
@@ -69,7 +70,7 @@ def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor]
     del model.config.quantization_config
     vars(model).pop("hf_quantizer", None)
     stack = f"{runner.structure.stack}."
-    tuned = {name: scheme for name, scheme in schemes.items() if name.startswith(stack) and not scheme.is_ternary}
+    tuned = {name: scheme for name, scheme in schemes.items() if name.startswith(stack) and isinstance(scheme, Integer)}
     layers = {name: {"bits": 16} for name, module in model.named_modules() if is_dense(module)}
     layers |= {name: scheme.to_json() for name, scheme in tuned.items()}
     samples = [sample[None] for sample in given if len(sample) == len(given[0])]
@@ -97,9 +98,7 @@ def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor]
     for name, scheme in tuned.items():
         layer = model.get_submodule(name)
         weight = layer.weight.detach().float().cpu()
-        scales = layer.scale.detach().cpu().half().float().reshape(len(weight), -1, 1)
-        zeros = (
-            torch.full_like(scales, 2 ** (scheme.bits - 1)) if scheme.sym else layer.zp.cpu().float().view_as(scales)
-        )
-        found[name] = Grid(scheme, scales, zeros).nearest(weight)
+        scales = layer.scale.detach().cpu().half().reshape(len(weight), -1)
+        zeros = torch.full_like(scales, 2 ** (scheme.bits - 1)) if scheme.sym else layer.zp.cpu().half().view_as(scales)
+        found[name] = nearest(weight, scheme, (scales, zeros))
     return found

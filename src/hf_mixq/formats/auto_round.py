@@ -1,0 +1,74 @@
+"""auto-round's format, which vLLM and stock Transformers load: a default scheme, and entries by layer name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from hf_mixq.core.layer import Layer, expert_part
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.formats.base import FORMAT_VERSION, Format, most_common
+from hf_mixq.formats.packing import GPTQ_PACKING, Packing, plain_packing
+from hf_mixq.formats.runtimes import Runtime
+from hf_mixq.qtypes import Integer
+
+_LESS_ONE, _AS_IS = "auto_round:auto_gptq", "auto_round"  # how zero points are stored
+
+
+class AutoRoundFormat(Format):
+    name = "auto-round"
+    required: ClassVar[tuple[str, ...]] = ("group_size",)
+    tags: ClassVar[tuple[str, ...]] = ("auto-round",)
+    needs = "It needs `transformers`, `accelerate` and `auto-round`, but not hf-mixq."
+
+    @classmethod
+    def build(cls, schemes: Mapping[str, Scheme], stacks: Sequence[str], runtime: Runtime, ways: int) -> Self:
+        default = most_common(schemes.values())
+        extra: dict[str, Any] = {}
+        for name, scheme in schemes.items():
+            expert = expert_part(name)
+            if expert and runtime.fuses_experts:
+                extra[expert.group] = scheme.to_json()  # vLLM ignores the keys of single experts
+            if not expert or scheme != default:  # there can be a hundred thousand experts
+                extra[name] = scheme.to_json()
+        fields = {
+            "quant_method": cls.name,
+            "packing_format": cls._layout_for(schemes),
+            **default.to_json(),
+            "data_type": "int",
+            "block_name_to_quantize": ",".join(dict.fromkeys(stacks)),
+            "extra_config": extra,
+            "hf_mixq": {"format_version": FORMAT_VERSION, "runtime": runtime.name, "tensor_parallel": ways},
+        }
+        return cls(fields)
+
+    @staticmethod
+    def _layout_for(schemes: Mapping[str, Scheme]) -> str:
+        """A zero point minus one can't express an asymmetric layer's zero of 0."""
+        return _LESS_ONE if all(scheme.sym for scheme in schemes.values()) else _AS_IS
+
+    @property
+    def layout(self) -> str:
+        return str(self.fields.get("packing_format", _LESS_ONE))
+
+    @property
+    def _has_gptq_zeros(self) -> bool:
+        return "gptq" in self.layout and "gptqmodel" not in self.layout
+
+    def packing(self, scheme: Scheme) -> Packing:
+        return GPTQ_PACKING if self._has_gptq_zeros and isinstance(scheme, Integer) else plain_packing(scheme)
+
+    @property
+    def unreadable(self) -> str | None:
+        if "awq" in self.layout or self.fields.get("data_type", "int") != "int":
+            return f"its layout is {self.layout}, {self.fields.get('data_type', 'int')}, not packed GPTQ integers"
+        if self.fields.get("desc_act") and not self.fields.get("static_groups"):
+            return "it has desc_act, which reorders groups"
+        return None
+
+    def config_faults(self, runtime: Runtime) -> Iterator[str]:
+        yield from super().config_faults(runtime)
+        if runtime.server and not self._has_gptq_zeros:
+            yield f'{runtime.server} needs packing_format "{_LESS_ONE}", not {self.layout!r}'
+
+    def layer_faults(self, layer: Layer, scheme: Scheme, runtime: Runtime) -> Iterator[str]:
+        if not scheme.sym and self._has_gptq_zeros:
+            yield f'asymmetric layers need packing_format "{_AS_IS}"'

@@ -1,0 +1,74 @@
+"""The GPTQ format. Its `dynamic` rules, which are regular expressions, give layers their own widths."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from hf_mixq.core.layer import Layer, expert_part, role_of
+from hf_mixq.core.scheme import FLOAT, Scheme
+from hf_mixq.formats.auto_round import AutoRoundFormat
+from hf_mixq.formats.base import FORMAT_VERSION, Format, most_common, rule_pattern
+from hf_mixq.formats.runtimes import Runtime
+
+
+class GptqFormat(AutoRoundFormat):
+    name = "gptq"
+    required = ("group_size", "sym", "desc_act")
+
+    @classmethod
+    def build(cls, schemes: Mapping[str, Scheme], stacks: Sequence[str], runtime: Runtime, ways: int) -> Self:
+        packed = {name: scheme for name, scheme in schemes.items() if not scheme.is_float}
+        heads = {name: scheme.to_json() for name, scheme in packed.items() if role_of(name) == "lm_head"}
+        # Some of vLLM's kernels for experts read only the default.
+        default = most_common([scheme for name, scheme in packed.items() if expert_part(name)] or packed.values())
+        rules = (_rule(name, scheme, runtime) for name, scheme in schemes.items() if scheme != default or name in heads)
+        fields = {
+            "quant_method": cls.name,
+            "checkpoint_format": "gptq",
+            **default.to_json(),
+            "desc_act": False,
+            "lm_head": bool(heads),
+            "block_name_to_quantize": ",".join(stacks),
+            "dynamic": dict(rules),
+            **({"extra_config": heads} if heads else {}),  # auto-round looks for a packed head here, and nowhere else
+            "hf_mixq": {"format_version": FORMAT_VERSION, "runtime": runtime.name, "tensor_parallel": ways},
+        }
+        return cls(fields)
+
+    @property
+    def _has_gptq_zeros(self) -> bool:
+        return self.fields.get("checkpoint_format", "gptq") != "gptq_v2"
+
+    def entry(self, name: str) -> Mapping[str, Any] | None:
+        for rule, entry in (self.fields.get("dynamic") or {}).items():
+            if re.match(rule_pattern(rule), name):
+                return FLOAT.to_json() if rule.startswith("-:") else entry
+        return None
+
+    def config_faults(self, runtime: Runtime) -> Iterator[str]:
+        yield from (
+            fault for fault in Format.config_faults(self, runtime) if not runtime.server or fault != self.unreadable
+        )
+        if runtime.server and self.fields.get("desc_act") and self.fields.get("group_size") != -1:
+            yield f"{runtime.server} refuses desc_act"
+        if runtime.server and not self.unreadable and (self.default.bits not in (4, 8) or not self.default.sym):
+            yield f"{runtime.server} needs a symmetric 4- or 8-bit default in the GPTQ format, not {self.default}"
+
+    def layer_faults(self, layer: Layer, scheme: Scheme, runtime: Runtime) -> Iterator[str]:
+        if runtime.server and scheme.bits not in (4, 8):
+            yield f"{runtime.server} runs the GPTQ format at 4 and 8 bits only"
+        if runtime.server and layer.role == "lm_head" and not self.fields.get("lm_head"):
+            yield "the head is packed, but the config's `lm_head` is not true"
+
+
+def _rule(name: str, scheme: Scheme, runtime: Runtime) -> tuple[str, dict[str, Any]]:
+    """vLLM matches `dynamic` against its fused modules and auto-round against single layers, so a rule names both."""
+    whole = runtime.unit_name(name)
+    parent, dot, last = whole.rpartition(".")
+    if last == "experts":
+        pattern = rf"{re.escape(whole)}(\.|$)"
+    else:
+        pattern = f"{re.escape(parent + dot)}({'|'.join(map(re.escape, (*runtime.fused.get(last, ()), last)))})$"
+    if scheme.is_float:
+        return f"-:{pattern}", {}
+    return f"+:{pattern}", {"bits": scheme.bits, "group_size": scheme.group_size}

@@ -1,0 +1,28 @@
+"""The ways in which models hold their routed experts: one module for each."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from hf_mixq.core.layer import Layer
+from hf_mixq.model.experts.fused import FusedLayout
+from hf_mixq.model.experts.listed import ListedLayout
+from hf_mixq.nn.moe import Experts
+
+
+class ExpertLayout(Protocol):
+    def matches(self, module: nn.Module) -> bool: ...
+
+    def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
+        """Each projection of each expert, under the name that it has once the module is split."""
+
+    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> Experts | None:
+        """The same arithmetic from linear layers; None if the module consists of those already."""
+
+
+LAYOUTS: tuple[ExpertLayout, ...] = (FusedLayout(), ListedLayout())
+
+
+def layout_of(module: nn.Module) -> ExpertLayout | None:
+    return next((layout for layout in LAYOUTS if layout.matches(module)), None)
