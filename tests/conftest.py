@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from hf_mixq import MixedQuantConfig
+from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq_cli import main
 from tests import tiny
 
@@ -51,3 +52,10 @@ def cli(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def conversions():
+    """A load through auto-round damages Transformers' table of conversions, which must not reach the next test."""
+    with original_conversions():
+        yield

@@ -129,7 +129,7 @@ def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments,
     assert all((one[key] - two[key]).double().norm() <= 1e-3 * one[key].double().norm() for key in one)
     shared = json.loads(first)
     assert shared["predicted_kl"] == pytest.approx(alone["predicted_kl"], rel=1e-3)
-    # Another order of summing flips a code, and feedback spreads that. On so small a model, it acts like another seed.
+    # Another order of summing flips a code, and GPTQ spreads that. On so small a model, it acts like another seed.
     assert shared["quality"]["mean_kl_divergence"] == pytest.approx(alone["quality"]["mean_kl_divergence"], rel=0.3)
 
 

@@ -92,6 +92,13 @@ def test_float_experts_load_after_auto_round_has_changed_the_name_mapping(quanti
     assert weights_of(quantize("mixtral"), tmp_path / "second") == first
 
 
+def test_a_loaded_model_whose_experts_are_random_is_refused(quantize, source, tmp_path):
+    quantize("mixtral").save_pretrained(tmp_path)
+    AutoModelForCausalLM.from_pretrained(tmp_path)
+    with pytest.raises(MixqError, match="is random"):
+        hf_mixq.quantize(AutoModelForCausalLM.from_pretrained(source("mixtral")))
+
+
 def test_auto_rounds_tuner_rounds_our_allocation(quantize, monkeypatch):
     monkeypatch.setattr("hf_mixq.sequential.rounders.autoround.ITERATIONS", 30)
     judged = {"target_bpw": 3.5, "evaluate": True, "eval_dataset": tiny.texts(seed=1)}

@@ -27,10 +27,7 @@ def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
     return [
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
-        (
-            "KL",
-            f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}",
-        ),
+        ("KL", f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}"),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
         (
             "Perplexity",
@@ -57,12 +54,7 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if needs["vllm_version"]:
         kernels = " and ".join(needs["vllm_kernels"])
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
-        rows.append(
-            (
-                "vLLM",
-                f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}",
-            )
-        )
+        rows.append(("vLLM", f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}"))
         rows += [("", "For ROCm or an older vLLM, use --runtime vllm-marlin.")] * (
             "vllm-marlin" not in needs["runtimes"]
         )

@@ -7,6 +7,7 @@ from typing import Any
 from hf_mixq.allocation.kl_search import Trial, search_for_kl
 from hf_mixq.allocation.plans import Allocator, Plan
 from hf_mixq.config import MixedQuantConfig
+from hf_mixq.errors import warn
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.replace import packed_modules
@@ -26,8 +27,11 @@ def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
     return text
 
 
-def evaluate(context: Context, journal: Journal, text: HeldOut) -> dict[str, Any]:
-    return _judge(Reference(context.runner, text), journal)
+def evaluate(context: Context, journal: Journal, text: HeldOut, limit: float | None) -> dict[str, Any]:
+    quality = _judge(Reference(context.runner, text), journal)
+    if limit and (kl := quality["mean_kl_divergence"]) > limit:
+        warn(f"max_kl={limit:g} held in the search, but other held-out text gives {kl:.3g}. Raise eval_samples.")
+    return quality
 
 
 def _judge(reference: Reference, journal: Journal) -> dict[str, Any]:
@@ -40,14 +44,13 @@ def search_plan(
     context: Context, goal: Goal, estimates: Estimates, limit: float, text: HeldOut, round_by: Callable[[Plan], Journal]
 ) -> tuple[Plan, list[Trial]]:
     reference = Reference(context.runner, text)
-
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:
-        """The limit must hold on other text too, so a plan is judged by the upper end of its interval."""
+        """The limit must hold on other text too, and two such means differ by √2 times the error of one."""
         quality = _judge(reference, round_by(plan))
         means.append(quality["mean_kl_divergence"])
-        return context.group.on_main(lambda: quality["mean_kl_ci95"][1])
+        return context.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
 
     plan, trials = search_for_kl(
         Allocator(goal.problem, estimates.deciding), estimates.predicted, limit, highest_likely_kl

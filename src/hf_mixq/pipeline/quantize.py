@@ -71,6 +71,6 @@ def quantize(
         with watch("rounding"):
             journal = round_by(plan)
         with watch("evaluating"):
-            quality = evaluate(context, journal, text) if text else None
+            quality = evaluate(context, journal, text, config.max_kl) if text else None
         finish(context, config, Findings(plan, estimates, inputs, quality, trials, watch.seconds), journal, resume)
     return model

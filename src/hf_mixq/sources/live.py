@@ -106,6 +106,12 @@ def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict
     """The folder's tensors where the model still has their values, and elsewhere the model's own, in its own types."""
     state, names = model.state_dict(), map_keys(model, stored)
     found: dict[str, TensorInfo] = {}
+    lost = [tensor.key for tensor in names.unloaded if ".experts." in tensor.key]
+    if lost and (fresh := [key for key in names.absent(model) if ".experts." in key]):
+        raise MixqError(
+            f"{fresh[0]} was not loaded from {lost[0]}, and is random. That happens once auto-round has loaded a "
+            "quantized model of this family. Load the float model first, or in a new process."
+        )
     for key, (source, *_) in names.direct.items():
         tensor = _read(model, key)
         is_same = stored[source.key].read().to(tensor.dtype).equal(tensor)
