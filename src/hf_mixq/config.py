@@ -50,9 +50,8 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
 
         @functools.wraps(Options.__init__)
         def __init__(self, *args: Any, quant_method: str = QUANT_METHOD, **options: Any) -> None:
-            if stray := [name for name in options if name not in OPTIONS] + ["quant_method"] * (
-                quant_method != QUANT_METHOD
-            ):
+            options |= {} if quant_method == QUANT_METHOD else {"quant_method": quant_method}
+            if stray := [name for name in options if name not in OPTIONS]:
                 raise MixqError(f"MixedQuantConfig has no option {stray[0]!r}.{suggest(stray[0], OPTIONS)}")
             Options.__init__(self, *args, **options)
             self.quant_method = QUANT_METHOD

@@ -33,15 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _run(args: Namespace) -> int:
     from hf_mixq.cli.commands import COMMANDS
     from hf_mixq.errors import MixqError
@@ -55,6 +46,7 @@ def _run(args: Namespace) -> int:
         _say("error", error)
         return 1
     if os.environ.get("RANK", "0") == "0":
-        text = json.dumps(_finite(result.data), indent=2) if args.json else result.text
+        data = json.loads(json.dumps(result.data), parse_constant=lambda _: None)  # JSON has no NaN or infinity
+        text = json.dumps(data, indent=2) if args.json else result.text
         print(text.encode(encoding := sys.stdout.encoding or "utf-8", "replace").decode(encoding), flush=True)
     return result.status

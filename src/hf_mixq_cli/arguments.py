@@ -22,13 +22,7 @@ class _Parser(argparse.ArgumentParser):
 class _Pairs(argparse.Action):
     """Collects KEY=VALUE from repeated uses of an option."""
 
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        namespace: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
+    def __call__(self, parser: object, namespace: object, values: Any, option_string: str | None = None) -> None:
         setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **values})
 
 
@@ -146,11 +140,8 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "Measure a checkpoint's quality against its float base.", checkpoint=model)
     evaluate.add_argument("--base", type=_name, required=True, help="the float model")
     _add_option(evaluate.add_argument, "seq_len")
-    for name, twin in (
-        ("eval_dataset", "dataset"),
-        ("eval_text_column", "text_column"),
-        ("eval_samples", "num_samples"),
-    ):
+    twins = {"eval_dataset": "dataset", "eval_text_column": "text_column", "eval_samples": "num_samples"}
+    for name, twin in twins.items():
         _add_option(evaluate.add_argument, name, OPTIONS[twin].flag)
     _add_sections(evaluate, LOADING, has_revision=False)
 

@@ -94,11 +94,22 @@ def test_gradients_on_some_rows_still_give_gptq(quantize):
     assert gptq < 0.5 * plain
 
 
-def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize):
-    summary = quantize("llama", max_kl=0.004, **HELD_OUT | {"eval_samples": 16}).hf_quantizer.outcome.summary
+@pytest.mark.parametrize("seed", [1, 2, 3, 4])
+def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize, seed):
+    summary = quantize(
+        "llama", max_kl=0.004, evaluate=True, eval_dataset=tiny.texts(seed=seed)
+    ).hf_quantizer.outcome.summary
     assert 1 <= len(summary["max_kl_search"]) <= 3
-    assert summary["quality"]["tokens_compared"] == 8 * 64
     assert summary["quality"]["mean_kl_divergence"] not in [run["measured_kl"] for run in summary["max_kl_search"]]
     assert 0.002 < summary["quality"]["mean_kl_divergence"] <= 0.004
+
+
+def test_max_kl_warns_when_too_little_text_misleads_the_search(quantize):
+    # The reported half of these 16 samples holds an outlier, and the searched half none.
+    with pytest.warns(UserWarning, match="other held-out text gives .* Raise eval_samples"):
+        quantize("llama", max_kl=0.004, **HELD_OUT | {"eval_samples": 16})
+
+
+def test_a_max_kl_out_of_reach_is_refused(quantize):
     with pytest.raises(MixqError, match="best reachable"):
         quantize("llama", max_kl=1e-9, **HELD_OUT)

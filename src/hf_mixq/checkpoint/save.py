@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -61,17 +60,11 @@ class SaveState:
                 layer = self.layers.get(owner)
                 # A float expert that was taken out of a fused tensor keeps that tensor's stored type.
                 fused = self.names.origins(layer) if layer and part == "weight" else []
-                dtype, name = (
-                    fused[0].dtype if fused else tensor.dtype,
-                    self.names.stored_name(layer) if layer else owner,
-                )
-                found[f"{name}.{part}".lstrip(".")] = LazyTensor(
-                    tensor.numel() * dtype.itemsize, partial(_as, read, dtype)
-                )
-            else:
-                found[source.key] = LazyTensor(
-                    tensor.numel() * source.dtype.itemsize, partial(_as_in_source, read, source)
-                )
+                dtype = fused[0].dtype if fused else tensor.dtype
+                name = f"{self.names.stored_name(layer) if layer else owner}.{part}".lstrip(".")
+                source = TensorInfo(name, tuple(tensor.shape), dtype)
+            nbytes = tensor.numel() * source.dtype.itemsize
+            found[source.key] = LazyTensor(nbytes, partial(_as_in_source, read, source))
         return found
 
 
@@ -80,10 +73,6 @@ def _unloaded(tensor: TensorInfo) -> Tensor:
     if not tensor.file.exists():
         raise MixqError(f"{tensor.key} is only in {tensor.file}, which is gone. Put the source back, and save again.")
     return tensor.read()
-
-
-def _as(read: Any, dtype: torch.dtype) -> Tensor:
-    return read().to(dtype)
 
 
 def _as_in_source(read: Any, source: TensorInfo) -> Tensor:

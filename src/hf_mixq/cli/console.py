@@ -25,27 +25,23 @@ def outline_text(document: Mapping[str, Any], indent: str = "") -> str:
 
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
+    perplexity = "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
     return [
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
         ("KL", f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}"),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
-        (
-            "Perplexity",
-            "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality),
-        ),
+        ("Perplexity", perplexity),
         ("Greedy answers", f"{quality['greedy_identical_answers']} identical"),
     ]
 
 
 def summary_text(summary: Mapping[str, Any]) -> str:
     needs, seconds = summary["requirements"], summary["seconds"]
+    bpw = "{bpw:.4f} in the quantized layers, {whole_file_bpw:.2f} over the whole file".format(**summary)
     rows = [
         ("Saved to", summary["output"]),
         ("Size", f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"),
-        (
-            "Bits per weight",
-            f"{summary['bpw']:.4f} in the quantized layers, {summary['whole_file_bpw']:.2f} over the whole file",
-        ),
+        ("Bits per weight", bpw),
         ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
     ]
     rows += quality_rows(summary["quality"]) if summary["quality"] else []
@@ -55,17 +51,11 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         kernels = " and ".join(needs["vllm_kernels"])
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
         rows.append(("vLLM", f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}"))
-        rows += [("", "For ROCm or an older vLLM, use --runtime vllm-marlin.")] * (
-            "vllm-marlin" not in needs["runtimes"]
-        )
+        if "vllm-marlin" not in needs["runtimes"]:
+            rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))
     stages = ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items() if stage != "total" and spent >= 0.5)
-    rows.append(("Time", f"{seconds['total']:.0f} s ({stages})"))
-    rows.append(
-        (
-            "Peak memory",
-            ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items()),
-        )
-    )
+    peaks = ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items())
+    rows += [("Time", f"{seconds['total']:.0f} s ({stages})"), ("Peak memory", peaks)]
     return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
 
 

@@ -13,16 +13,7 @@ from hf_mixq.errors import MixqError
 from hf_mixq.report.reports import IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 from hf_mixq.utils.io import read_json, require_file, require_schema
 
-_MAP_FACTS = (
-    "target_bpw",
-    "target_size",
-    "max_kl",
-    "achieved_bpw",
-    "average_bits",
-    "nbytes",
-    "file_bytes",
-    "predicted_kl",
-)
+_MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bits", "nbytes", "file_bytes")
 
 
 def summarize(path: Path) -> dict[str, Any]:
@@ -38,11 +29,8 @@ def summarize(path: Path) -> dict[str, Any]:
     document = {} if is_safetensors(path) else read_json(path)
     if is_safetensors(path) or str(document.get("schema")).startswith("dynquant_stats"):
         layers = read_training_statistics(path).values()
-        return {
-            "kind": "training statistics",
-            "modules": len(layers),
-            "with_moments": sum(x.input_moments is not None for x in layers),
-        }
+        with_moments = sum(layer.input_moments is not None for layer in layers)
+        return {"kind": "training statistics", "modules": len(layers), "with_moments": with_moments}
     if maps := read_maps(document, path):
         return {"kind": f"{maps[0].tool} bit map", "maps": {found.label: _map(found) for found in maps}}
     try:
@@ -61,7 +49,7 @@ def _map(bit_map: BitMap) -> dict[str, Any]:
         "modules": len(bit_map.schemes),
         "modules_by_bits": dict(Counter(str(scheme.width) for scheme in packed)),
         "float_overrides" if bit_map.default else "float_modules": len(bit_map.schemes) - len(packed),
-        **{key: facts[key] for key in (*_MAP_FACTS, "pricing") if facts.get(key) is not None},
+        **{key: facts[key] for key in (*_MAP_FACTS, "predicted_kl", "pricing") if facts.get(key) is not None},
         **{key: len(facts[key]) for key in ("violations", "changes") if isinstance(facts.get(key), list)},
     }
 
@@ -74,6 +62,7 @@ def _report(document: dict[str, Any], path: Path) -> dict[str, Any]:
         counts = {key: len(document[key]) for key in ("applied", "missing", "mismatched")}
         claimed = bool(collection.get("coverage_sufficient"))
         sufficient = claimed and not counts["missing"] and not counts["mismatched"]
+        note = {"note": "the file claims sufficient coverage, but layers lack statistics"}
         return {
             "kind": "imatrix report",
             **{key: document.get(key) for key in ("calib_dataset", "cache_reused", "zero_count_experts")},
@@ -81,11 +70,7 @@ def _report(document: dict[str, Any], path: Path) -> dict[str, Any]:
             "rounds": len(collection["rounds"]),
             **counts,
             "coverage_sufficient": sufficient,
-            **(
-                {"note": "the file claims sufficient coverage, but layers lack statistics"}
-                if claimed != sufficient
-                else {}
-            ),
+            **(note if claimed != sufficient else {}),
         }
     if "summary" in document:
         if "schema" in document:

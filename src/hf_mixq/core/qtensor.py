@@ -17,9 +17,8 @@ class QTensor:
 
     def dequantize(self) -> Tensor:
         """The weights in fp32. Transposed codes stay transposed, which spares checkpoints' layout a copy."""
-        return self.scheme.values(self.codes.unflatten(-1, (-1, self.scheme.group_size)).float(), self.params).flatten(
-            -2
-        )
+        groups = self.codes.unflatten(-1, (-1, self.scheme.group_size))
+        return self.scheme.values(groups.float(), self.params).flatten(-2)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "QTensor":
         return QTensor(self.scheme, change(self.codes), tuple(map(change, self.params)))

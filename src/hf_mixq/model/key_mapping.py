@@ -82,15 +82,12 @@ def original_conversions() -> Iterator[bool]:
         return any(isinstance(step, WeightConverter) for step in steps)
 
     conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
-    table, registered = (
-        conversion_mapping._checkpoint_conversion_mapping_cache,
-        conversion_mapping.USER_REGISTERED_MAPPINGS,
-    )
+    table = conversion_mapping._checkpoint_conversion_mapping_cache
+    registered = conversion_mapping.USER_REGISTERED_MAPPINGS
     before, were_registered = dict(table), set(registered)
     original = conversion_mapping._build_checkpoint_conversion_mapping() if registered else {}
-    table |= (
-        lost := {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
-    )
+    lost = {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
+    table |= lost
     try:
         yield bool(lost)
     finally:

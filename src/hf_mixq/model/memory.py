@@ -73,9 +73,8 @@ def working_bytes(structure: ModelStructure, config: object, seq_len: int, compu
     matrices = 8 * _FP32 * max(layer.weights for layer in dense)
     experts = 2 * EXPERT_CHUNK_BYTES * any(layer.expert_group for layer in structure.layers)
     head = max((layer.weights for layer in structure.by_block[None]), default=0) * compute_size
-    return max(2 * block * compute_size + max(hessians + matrices, experts), 2 * head) + seq_len * token_bytes(
-        structure, config
-    )
+    activations = seq_len * token_bytes(structure, config)
+    return max(2 * block * compute_size + max(hessians + matrices, experts), 2 * head) + activations
 
 
 def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[int], int], itemsize: int) -> dict[Any, Any]:

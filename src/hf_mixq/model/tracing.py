@@ -78,11 +78,8 @@ def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stag
         if event.name and stage.names[0].startswith(f"{event.name}."):
             returned = first_output(event.output)
             rest = () if returned is event.output else event.output[1:]
-            same = isinstance(returned, Tensor) and (returned.data_ptr(), returned.shape) == (
-                output.data_ptr(),
-                output.shape,
-            )
-            if same and all(item is None for item in rest):
+            same = isinstance(returned, Tensor) and returned.data_ptr() == output.data_ptr()
+            if same and returned.shape == output.shape and all(item is None for item in rest):
                 return replace(stage, closes=event.name, closed_length=0 if returned is event.output else len(rest) + 1)
     return stage
 
@@ -125,9 +122,8 @@ class StagedBlock:
     def __init__(self, block: nn.Module, index: int, stream: HiddenStates) -> None:
         self.block, self._index, self._stream = block, index, stream
         self._batch = 0
-        self._closed: dict[
-            Stage, dict[int, tuple[CachedTensor, bool]]
-        ] = {}  # by batch: the input, or (True) the output
+        # By batch: the input, or (True) the output.
+        self._closed: dict[Stage, dict[int, tuple[CachedTensor, bool]]] = {}
 
     def inputs(self, stage: Stage, batch: int) -> tuple[tuple[Tensor, ...], Tensor | None]:
         """The stage's arguments as rows of tokens, and the residual stream that its output will join."""

@@ -79,20 +79,13 @@ def plan(
         problem = (goal := set_goal(context, config)).problem
         budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
         estimates = estimate_sensitivity(context, config, goal, calibrate(context, gather_samples(context, config)))
-    allocator = Allocator(problem, estimates.deciding)
-    sensitivities = (estimates.deciding, estimates.predicted)
-    maps = [
-        map_report(allocator.allocate(budget.nbytes, budget.target), problem.rules, sensitivities) for budget in budgets
-    ]
+    allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
+    plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
+    maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
     document = allocation_report(context.source.origin.name, problem.rules, estimates.deciding, maps)
     document["uniform"] = [
-        {
-            "scheme": label,
-            "achieved_bpw": plan.bpw,
-            "file_bytes": plan.file_bytes,
-            "predicted_kl": plan.cost(estimates.predicted),
-        }
-        for label, plan in _uniform_plans(problem).items()
+        {"scheme": label, "achieved_bpw": one.bpw, "file_bytes": one.file_bytes, "predicted_kl": one.cost(predicted)}
+        for label, one in _uniform_plans(problem).items()
     ]
     if path and group.is_main:
         write_text(path, to_json(document))

@@ -73,13 +73,8 @@ class ExpertRounder:
                 for expert, tokens, slots in routes(choices, self.actual.num_experts):
                     if expert in chunk:
                         mine = None if owed is None else owed[tokens] * shares[tokens, slots, None]
-                        yield _Routed(
-                            expert,
-                            exact[tokens],
-                            actual[tokens],
-                            mine,
-                            gates[tokens, slots].abs() * scales[tokens] ** 2,
-                        )
+                        emphasis = gates[tokens, slots].abs() * scales[tokens] ** 2
+                        yield _Routed(expert, exact[tokens], actual[tokens], mine, emphasis)
 
         size = max(1, EXPERT_CHUNK_BYTES // (4 * _COPIES * self.hidden * max(self.hidden, 2 * self.inner)))
         size = max(size, self.group.size)  # so that every process has an expert to round

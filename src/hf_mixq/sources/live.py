@@ -58,11 +58,8 @@ def _origin(model: PreTrainedModel) -> Origin:
     name, nowhere = model.name_or_path, Origin(model.config.model_type or "model")
     try:
         commit = getattr(model.config, "_commit_hash", None)
-        file = (
-            Path(name, "config.json")
-            if os.path.isdir(name)
-            else try_to_load_from_cache(name, "config.json", None, commit)
-        )
+        is_local = os.path.isdir(name)
+        file = Path(name, "config.json") if is_local else try_to_load_from_cache(name, "config.json", None, commit)
     except HFValidationError:  # no name, or a folder that is gone
         return nowhere
     origin = Origin.of(Path(file).absolute().parent) if isinstance(file, str | Path) else nowhere
