@@ -6,13 +6,11 @@ that `--help` and a mistyped option shouldn't wait for.
 
 import contextlib
 import json
-import math
 import os
 import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
 
 from hf_mixq_cli.arguments import build_parser
 
