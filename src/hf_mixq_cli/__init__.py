@@ -5,14 +5,19 @@ that `--help` and a mistyped option shouldn't wait for.
 """
 
 import contextlib
+import errno
 import json
 import os
 import sys
+import traceback
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
 from hf_mixq_cli.arguments import build_parser
+
+# Faults of a path or a disk.
+_USERS_TO_MEND = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 def _say(kind: str, message: object) -> None:
@@ -40,9 +45,18 @@ def _run(args: Namespace) -> int:
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
             result = COMMANDS[args.command](args)
-    except (MixqError, OSError) as error:
+    except MixqError as error:
         _say("error", error)
         return 1
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _USERS_TO_MEND:
+            _say("error", error)
+            return 1
+        traceback.print_exc()
+        _say("internal error", "this is a fault in hf-mixq, not in your input. Please report it, with the lines above.")
+        return 70
     if os.environ.get("RANK", "0") == "0":
         data = json.loads(json.dumps(result.data), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         text = json.dumps(data, indent=2) if args.json else result.text

@@ -65,7 +65,9 @@ class Options:
     evaluate: bool = _option(RUN, "switch", "don't measure quality", True, flag="--no-eval")
     eval_dataset: Any = _option(HELD_OUT, "source", "as for calibration; by default the package's own text")
     eval_text_column: str | None = _option(HELD_OUT, "text", "the column that holds the text")
-    eval_samples: int | None = _option(HELD_OUT, "count", "samples of it (default 8; 32 with --max-kl)")
+    eval_samples: int | None = _option(
+        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; all of the package's own)"
+    )
     tokenizer: Any = _option(LOADING, "source", "a tokenizer other than the model's own")
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)
     sensitivity: StrPath = _option(CANDIDATES, "path", "fisher, kl, or a file of training statistics", "fisher")

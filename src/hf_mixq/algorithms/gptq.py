@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mixq.algorithms.hessian import Compensation, upper_factor
+from hf_mixq.algorithms.hessian import Compensation, shifted, upper_factor
 from hf_mixq.algorithms.qparams import choose_params
 from hf_mixq.core.qtensor import QTensor, join_rows
 from hf_mixq.core.scheme import Grid, Scheme
@@ -111,7 +111,7 @@ class _RowPasses:
         if self.factor is None or not self.done:
             return self.weight[now]
         pushed = self.factor[: self.done, now].T @ self.weight[: self.done]
-        return self.weight[now] + torch.linalg.solve_triangular(self.factor[now, now].T, pushed, upper=False)
+        return shifted(self.weight[now], torch.linalg.solve_triangular(self.factor[now, now].T, pushed, upper=False))
 
     def accept(self, part: QTensor) -> None:
         if self.factor is not None:

@@ -9,6 +9,7 @@ ROUNDING_DAMPING = 0.1
 ASYMMETRIC_DAMPING = 0.3
 ASYMMETRIC_SHARE = 0.75
 _LARGEST_TOKEN = 3.0  # times the median
+_LONGEST_SHIFT = 0.75
 _BAND = 384
 _MOST_DISCOUNT = 1.2
 
@@ -88,4 +89,14 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> 
     `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
     factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)
-    return weight + ASYMMETRIC_SHARE * torch.cholesky_solve(drift.mT, factor).mT
+    return shifted(weight, ASYMMETRIC_SHARE * torch.cholesky_solve(drift.mT, factor).mT)
+
+
+def shifted(weight: Tensor, shift: Tensor) -> Tensor:
+    """weight + shift, with no row moved by more than a share of its own length. Overwrites `shift`.
+
+    One huge channel's error is as large as other rows' weights. Taking it all on would blow those up, until
+    inference in fp16 overflows.
+    """
+    room, wanted = _LONGEST_SHIFT * weight.norm(dim=-1, keepdim=True), shift.norm(dim=-1, keepdim=True)
+    return shift.mul_(torch.where(wanted > room, room / wanted, 1.0)).add_(weight)

@@ -37,6 +37,10 @@ def search_for_kl(
         trials.append(Trial(plan, plan.cost(predicted), run(plan)))
         if _NEAR_ENOUGH * limit <= trials[-1].measured <= limit:
             break
+    if all(trial.measured > limit for trial in trials):  # a forecast can be far off, and only this plan settles it
+        widest = _smallest(allocator, predicted, -math.inf, limit)
+        if all(trial.plan.choices != widest.choices for trial in trials):
+            trials.append(Trial(widest, widest.cost(predicted), run(widest)))
     if passing := [trial.plan for trial in trials if trial.measured <= limit]:
         return min(passing, key=lambda plan: plan.file_bytes), trials
     best = min(trials, key=lambda trial: trial.measured)

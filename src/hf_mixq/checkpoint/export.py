@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_mixq.checkpoint.output import new_checkpoint, require_output
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import Format, GptqFormat, NativeFormat
-from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, new_checkpoint, require_output, visible_files
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, visible_files
 from hf_mixq.formats.packing import GPTQ_PACKING, widen
 from hf_mixq.formats.runtimes import get_runtime
 from hf_mixq.qtypes import Integer
@@ -30,7 +31,7 @@ def export_gptq(source: Path, output: Path, overwrite: bool) -> dict[str, Any]:
     require_output(output, source, overwrite)
     _require_exportable(checkpoint, source)
     after = {name: _widened(checkpoint.scheme(name)) for name in checkpoint.packed}
-    with new_checkpoint(output) as draft:
+    with new_checkpoint(output, overwrite) as draft:
         for name, path in visible_files(source).items():
             if not Path(name).match(WEIGHT_FILES) and name not in (CONFIG, "quantization_config.json"):
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)

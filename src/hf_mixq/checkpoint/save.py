@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_mixq.checkpoint.hub import Destination, upload
+from hf_mixq.checkpoint.output import new_checkpoint, require_output
 from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
 from hf_mixq.checkpoint.validate import require_loadable
 from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, suggest
 from hf_mixq.formats import Format
-from hf_mixq.formats.checkpoints import CONFIG, new_checkpoint, require_output
+from hf_mixq.formats.checkpoints import CONFIG
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.report.card_merge import CARD, merge_cards
@@ -129,7 +130,7 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
     report = folder / _SAME_RUN_FILE
     is_repeat = report.is_file() and report.read_bytes() == state.files.get(_SAME_RUN_FILE)
     require_output(folder, state.origin.folder, overwrite or is_repeat)
-    with new_checkpoint(folder) as draft:
+    with new_checkpoint(folder, overwrite or is_repeat, same_model=is_repeat) as draft:
         for name, data in (state.files | edited_generation_config(model, state.files)).items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(data)

@@ -14,13 +14,13 @@ import torch
 
 from hf_mixq.calibration.imatrix_io import write_gguf
 from hf_mixq.checkpoint.export import export_gptq
+from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.save import push_to_hub
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.cli import console
 from hf_mixq.cli.inspect import summarize
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.errors import MixqError, listing, warn
-from hf_mixq.formats.checkpoints import require_output
 from hf_mixq.pipeline.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.pipeline.compare import compare
 from hf_mixq.pipeline.context import open_context

@@ -7,6 +7,8 @@ from torch import Tensor
 
 WORD = 32
 FP16_MAX = 65504.0
+FP16_STEP = 2.0**-24  # its smallest value, and the distance between its values near zero
+_FEW_STEPS = 128
 Params = tuple[Tensor, ...]  # as stored: each [..., rows, some number of groups]
 Grid = tuple[Tensor, ...]  # what rounding needs of them, in fp32: each [..., rows, groups], or broadcast from that
 
@@ -79,8 +81,13 @@ FLOAT = Float(16)
 
 
 def as_fp16(values: Tensor) -> Tensor:
-    """[..., 1] to a stored parameter."""
-    return values[..., 0].clamp(-FP16_MAX, FP16_MAX).half()
+    """[..., 1] to a stored parameter.
+
+    Near zero, fp16 has so few values that the nearest could clip a group's weights, or be zero. There it rounds away.
+    """
+    values = values[..., 0].clamp(-FP16_MAX, FP16_MAX)
+    steps = values.abs() / FP16_STEP
+    return values.where(steps >= _FEW_STEPS, steps.ceil() * FP16_STEP * values.sign()).half()
 
 
 def piece_size(weights: Tensor) -> int:

@@ -4,7 +4,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.resources import files
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_mixq.data.columns import Conversation, Document, to_document
 from hf_mixq.data.load import PRESETS, read_records
+from hf_mixq.data.messages import message_forms, without_text
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.process_state import preserved_randomness
 
@@ -55,16 +56,26 @@ class Encoder:
         return ids
 
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    chat.messages, tools=chat.tools, tokenize=False, add_generation_prompt=as_prompt
-                )
-            )
-        except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
-            raise MixqError(
-                f"{where}: the model's chat template refuses this conversation: {first_line(error)}"
-            ) from error
+        """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
+        render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
+        refusals, lacking = [], []
+        for messages in message_forms(chat.messages):
+            try:
+                text = str(render(messages, add_generation_prompt=as_prompt))
+                if text != render(without_text(messages), add_generation_prompt=as_prompt):
+                    return text
+                lacking.append(text)
+            except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
+                refusals.append(error)
+        if lacking and not any(message["content"] for message in chat.messages if message["role"] != "system"):
+            return lacking[0]
+        if refusals:
+            cause = first_line(refusals[0])
+            raise MixqError(f"{where}: the model's chat template refuses this conversation: {cause}") from refusals[0]
+        raise MixqError(
+            f"{where}: the model's chat template leaves out all of this conversation's text. Check its roles, or give "
+            "plain text."
+        )
 
     def _text(self, text: str, where: str) -> list[int]:
         try:

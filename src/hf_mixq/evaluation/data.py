@@ -54,13 +54,25 @@ def _runs(sample: Tensor, step: int) -> list[tuple[int, ...]]:
 
 
 def held_out(
-    dataset: Any, encoder: Encoder, column: str | None, length: int, count: int, context: int | None
+    dataset: Any,
+    encoder: Encoder,
+    column: str | None,
+    length: int,
+    count: int | None,
+    context: int | None,
+    default: int = DEFAULT_SAMPLES,
 ) -> HeldOut:
+    """Without a `count`, all of the package's own text, or `default` samples of a dataset."""
     room = (context or 1 << 20) - GREEDY_TOKENS
     prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
     if dataset is None:
         samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
-        return HeldOut(DEFAULT_NAME, True, samples, prompts)
+        if count and count > len(samples):
+            warn(f"eval_samples={count}, but the package's own text has {len(samples)}. For more, give eval_dataset.")
+        # The text is in order of kind, so a part of it is taken evenly.
+        kept = min(count or len(samples), len(samples))
+        return HeldOut(DEFAULT_NAME, True, [samples[place * len(samples) // kept] for place in range(kept)], prompts)
+    count = count or default
     samples = list(dataset_samples(dataset, encoder, column=column, length=length, most=count, held_out=True))
     if not samples:
         raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")

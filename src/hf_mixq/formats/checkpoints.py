@@ -1,8 +1,6 @@
-"""A packed checkpoint as its files show it, and the folder that one is written to."""
+"""A packed checkpoint as its files show it."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +10,8 @@ from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats import Format, format_of
-from hf_mixq.utils.io import read_json, remove, require_writable, scratch_path
-from hf_mixq.utils.shards import WEIGHT_FILES, StoredTensor, read_headers, weight_files
+from hf_mixq.utils.io import read_json
+from hf_mixq.utils.shards import StoredTensor, read_headers, weight_files
 
 CONFIG = "config.json"
 REPORTS = ("allocation.json", "imatrix_report.json", "quantization_report.json")
@@ -49,39 +47,6 @@ class Checkpoint:
     def matrix(self, name: str) -> QTensor:
         packing = self.quantization.packing(scheme := self.scheme(name))
         return packing.unpack({part: self.tensors[f"{name}.{part}"].read() for part in packing.parts}, scheme)
-
-
-def holds_model(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin"))
-
-
-def require_output(folder: Path, source: Path | None, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise MixqError(f"{folder} is a file. Give a folder.")
-    if source is not None and source.exists() and folder.exists() and folder.samefile(source):
-        raise MixqError(f"{folder} is the source model, which is never overwritten. Choose another folder.")
-    if holds_model(folder) and not overwrite:
-        raise MixqError(f"{folder} already holds a model. Choose another folder, or pass overwrite=True (--overwrite).")
-    require_writable(folder)
-
-
-@contextmanager
-def new_checkpoint(folder: Path) -> Iterator[Path]:
-    """A folder to fill. Its files reach `folder` only if all goes well; others that are there already stay."""
-    existed = folder.exists()
-    with scratch_path(folder if existed else folder.absolute().parent, folder) as draft:
-        draft.mkdir()
-        yield draft
-        if not existed:
-            draft.rename(folder)
-            return
-        # Nothing loads without config.json, so it goes first and comes back last.
-        for old in (folder / CONFIG, *folder.glob(WEIGHT_FILES), *(folder / name for name in REPORTS)):
-            remove(old)
-        for path in sorted((path for path in draft.rglob("*") if path.is_file()), key=lambda path: path.name == CONFIG):
-            target = folder / path.relative_to(draft)
-            target.parent.mkdir(exist_ok=True)
-            os.replace(path, target)
 
 
 def visible_files(folder: Path) -> dict[str, Path]:

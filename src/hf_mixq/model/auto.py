@@ -1,6 +1,8 @@
 """Opens a model by name for the command line and the planner, with one clear error for each way to fail."""
 
+import itertools
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,11 +33,20 @@ def explained(name: object, *other_errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except caught as error:
+        if not other_errors and _is_ours(error):
+            raise
         if "trust_remote_code" in str(error):
             raise MixqError(f"{name} needs its own code. If you trust it, pass --trust-remote-code.") from error
         if "no file named" in str(error) or "does not appear to have a file named model" in str(error):
             raise MixqError(f"{name} has no safetensors weights, and hf-mixq reads no other kind.") from error
         raise MixqError(f"Could not load {name}: {' '.join(str(error).split()) or repr(error):.400}") from error
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Loading calls back into hf-mixq, whose own faults must not be put down to the user's files."""
+    packages = [frame.f_globals["__name__"].partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inner = itertools.dropwhile(lambda package: package != "transformers", packages)
+    return "hf_mixq" in inner
 
 
 def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:

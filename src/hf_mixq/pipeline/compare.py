@@ -9,7 +9,7 @@ from hf_mixq.checkpoint.load import ForeignFormat, load
 from hf_mixq.data.load import require_dataset
 from hf_mixq.data.tokenize import Encoder
 from hf_mixq.errors import MixqError, first_line
-from hf_mixq.evaluation.data import DEFAULT_SAMPLES, held_out
+from hf_mixq.evaluation.data import held_out
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import explained, open_model, read_config
@@ -46,9 +46,7 @@ def compare(
     encoder = Encoder(
         load_tokenizer(tokenizer or base, options.get("trust_remote_code", False)), ours.get_text_config().vocab_size
     )
-    text = held_out(
-        dataset, encoder, column, fitted_length(seq_len, runner.context), samples or DEFAULT_SAMPLES, runner.context
-    )
+    text = held_out(dataset, encoder, column, fitted_length(seq_len, runner.context), samples, runner.context)
     candidate = _open_candidate(checkpoint, hasattr(theirs, "quantization_config"), options)
     return Reference(runner, text).judge(Runner(candidate, outline(candidate), store))
 

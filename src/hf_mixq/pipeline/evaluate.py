@@ -19,9 +19,9 @@ from hf_mixq.sequential.resume import Journal
 def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
     if not config.evaluate:
         return None
-    count = config.eval_samples or (SEARCH_SAMPLES if config.max_kl else DEFAULT_SAMPLES)
+    default = SEARCH_SAMPLES if config.max_kl else DEFAULT_SAMPLES
     column, most = config.eval_text_column, context.runner.context
-    text = held_out(config.eval_dataset, context.encoder, column, context.seq_len, count, most)
+    text = held_out(config.eval_dataset, context.encoder, column, context.seq_len, config.eval_samples, most, default)
     if config.max_kl:
         text.halves()  # refuses text that is too short for that
     return text

@@ -8,10 +8,11 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from hf_mixq.errors import MixqError, first_line
@@ -129,12 +130,24 @@ def scratch_path(folder: Path, purpose: Path) -> Iterator[Path]:
     path = folder / f".partial-{uuid.uuid4().hex}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        yield path
+        remove_leftovers(folder)
+        with FileLock(f"{path}.lock"):
+            yield path
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise MixqError(f"Could not write {purpose}: {cause}. Make room, or choose another place.") from error
     finally:
         remove(path)
+        remove(Path(f"{path}.lock"))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """The scratch paths of runs that were killed. A live run holds a lock on its own."""
+    for path in folder.glob(".partial-*"):
+        if not path.suffix:
+            with suppress(OSError), FileLock(f"{path}.lock", timeout=0):  # a `Timeout` is an OSError too
+                remove(path)
+                remove(Path(f"{path}.lock"))
 
 
 @contextmanager
