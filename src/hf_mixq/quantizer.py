@@ -7,6 +7,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_mixq.config import QUANT_METHOD, validated
+from hf_mixq.model.auto import refuse_encoder_decoder
 from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq.pipeline.opening import MaxMemory, preflight
 from hf_mixq.pipeline.quantize import quantize
@@ -24,6 +25,7 @@ class MixedQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         self._source = SafetensorsSource.of(kwargs.get("checkpoint_files"))
         refuse_quantized(self._source.origin.config, self._source.origin.name)
+        refuse_encoder_decoder(self._source.origin.config, self._source.origin.name)
         self._leave_room = preflight(model, validated(self.quantization_config))
         return model
 

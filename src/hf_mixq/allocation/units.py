@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hf_mixq.allocation.floors import HARD_FLOORS
 from hf_mixq.allocation.patterns import matching
 from hf_mixq.core.layer import Layer
-from hf_mixq.core.scheme import FLOAT, Scheme
+from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats.runtimes import GROUP_SIZES, Runtime
 from hf_mixq.qtypes import Integer
@@ -47,7 +47,9 @@ class Unit:
         return sum(layer.stored_bytes(scheme) for layer in self.layers)
 
     def objection(self, scheme: Scheme, rules: Rules) -> str | None:
-        kinds = {(layer.role, layer.rows, layer.columns): layer for layer in self.layers}
+        kinds = {
+            (layer.role, layer.rows, layer.columns, layer.obstacle, layer.subclass): layer for layer in self.layers
+        }
         found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
         return next(filter(None, found), None)
 
@@ -65,14 +67,38 @@ def build_units(
     if tied_head in pins:
         pins |= {layer.name: FLOAT for layer in layers if layer.role == "embedding"}
 
-    members = defaultdict(list)
-    for layer in layers:
-        members[rules.runtime.unit_name(layer.name)].append(layer)
+    members = group_layers(layers, rules.runtime)
     units = [_with_options(Unit(name, tuple(group), ()), pins, rules) for name, group in members.items()]
     if all(unit.float_reason for unit in units):
         reasons = listing(dict.fromkeys(unit.float_reason for unit in units if unit.layers[0].block is not None), 2)
-        raise MixqError(f"No layer can be quantized ({reasons}). Skip fewer layers, or allow other group sizes.")
+        raise MixqError(
+            f"No layer can be quantized ({reasons}). Skip fewer layers, or change the runtime or the group sizes."
+        )
     return units
+
+
+def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[Layer]]:
+    """The layers that must share a scheme, by their unit's name.
+
+    Servers fuse layers that read one input, in other ways for each new architecture. So a layer that our table
+    doesn't know goes with those that read the same input, where that can mean only one unit.
+    """
+    names = {layer.name: runtime.unit_name(layer.name) for layer in layers}
+    readers = defaultdict(list)
+    for layer in layers:
+        if runtime.server and layer.first_reader and not runtime.objection(layer, runtime.widths[0].grouped(WORD)):
+            readers[layer.first_reader].append(layer.name)
+    for first, *others in readers.values():
+        known = list(dict.fromkeys(names[name] for name in (first, *others) if names[name] != name))
+        loose = [
+            name for name in (first, *others) if names[name] == name and name.rpartition(".")[2] not in runtime.fused
+        ]
+        if len(known) <= 1:
+            names |= dict.fromkeys(loose, next(iter(known + loose), first))
+    members = defaultdict(list)
+    for layer in layers:
+        members[names[layer.name]].append(layer)
+    return members
 
 
 def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:

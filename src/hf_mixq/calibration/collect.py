@@ -25,7 +25,7 @@ from hf_mixq.utils.cache import Entry, new_entry, open_entry
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, remove
 
-METHOD_VERSION = 4  # raise it when the same settings would give other statistics
+METHOD_VERSION = 5  # raise it when the same settings would give other statistics
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 
 

@@ -21,6 +21,7 @@ from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
 from hf_mixq.core.layer import Layer
 from hf_mixq.model.activation_cache import CachedTensor
 from hf_mixq.model.hidden_states import HiddenStates
+from hf_mixq.model.modules import is_dense
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.tracing import StageTracer, require_finite
@@ -150,7 +151,7 @@ class BackwardPass:
             name, sizes = structure.local_name(layer.name), _fisher_fields(layer.rows, layer.columns)
             if name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
-            if isinstance(block.get_submodule(name), nn.Linear):
+            if is_dense(block.get_submodule(name)):
                 tallies[name] = _Tally(sizes, device)
         for name, tally in tallies.items():
             block.get_submodule(name).register_forward_hook(tally.hook)

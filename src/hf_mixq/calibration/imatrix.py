@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixq.model.hidden_states import HiddenStates
+from hf_mixq.model.modules import is_dense
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.tracing import require_finite
 from hf_mixq.utils.distributed import ProcessGroup
@@ -25,7 +26,7 @@ def collect_imatrix(
         block, found = runner.open(index), {}
         for layer in structure.by_block[index]:
             module = block.get_submodule(structure.local_name(layer.name))
-            if isinstance(module, nn.Linear):
+            if is_dense(module):
                 # One tensor holds the squares and, last, the count, so that processes can add both at once.
                 found[layer.name] = torch.zeros(layer.columns + 1, dtype=torch.float64, device=runner.devices[index])
                 module.register_forward_pre_hook(partial(_add_squares, found[layer.name]))

@@ -13,15 +13,17 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.checkpoint.save import SaveState, attach
-from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name
+from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import NativeFormat, format_of
 from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.auto import explained, open_model, read_config
-from hf_mixq.model.key_mapping import map_keys
+from hf_mixq.model.key_mapping import map_keys, renamer
+from hf_mixq.model.modules import is_dense, weight_shape
 from hf_mixq.model.replace import install, share_table, unfuse_experts
-from hf_mixq.model.structure import find_structure
+from hf_mixq.model.structure import outline
+from hf_mixq.nn.qlinear import PackedLinear, PackedMatrix
 from hf_mixq.report.model_card import PICTURE
 from hf_mixq.sources.safetensors import SafetensorsSource
 
@@ -69,22 +71,15 @@ class PackedLoader(HfQuantizer):
         checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
         if cause := checkpoint.quantization.unreadable:
             raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with from_pretrained.")
-        self.structure = find_structure(model)
-        layers = {portable_name(layer.name): layer for layer in self.structure.layers}
-        if foreign := [name for name in checkpoint.packed if portable_name(name) not in layers]:
-            raise ForeignFormat(
-                f"hf-mixq can't open {origin.name}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
-            )
+        self.structure = outline(model, needs_head=False)
         self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
             unfuse_experts(model)
         packed = {}
-        for name in checkpoint.packed:
-            layer, scheme = layers[portable_name(name)], checkpoint.scheme(name)
+        for name, loaded in self._locate(model, checkpoint).items():
+            scheme, packing = checkpoint.scheme(name), checkpoint.quantization.packing
             shapes = (
-                {}
-                if scheme.is_float
-                else checkpoint.quantization.packing(scheme).shapes(scheme, layer.rows, layer.columns)
+                {} if scheme.is_float else packing(scheme).shapes(scheme, *weight_shape(model.get_submodule(loaded)))
             )
             stored = {part: getattr(source.tensors.get(f"{name}.{part}"), "shape", None) for part in shapes}
             if not shapes or any(stored[part] != shape for part, (shape, _) in shapes.items()):
@@ -92,13 +87,37 @@ class PackedLoader(HfQuantizer):
                     f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
                 )
             parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
-            packed[layer.name] = Packed(parts, scheme, checkpoint.quantization.packing(scheme))
+            packed[loaded] = Packed(parts, scheme, packing(scheme))
         install(model, self.structure, packed)
-        for name in packed:  # or Transformers would look for their `weight`, to initialize it
-            for module in (name, name.rpartition(".")[0]):
-                vars(model.get_submodule(module))["_is_hf_initialized"] = True
+        for module in model.modules():
+            # A parent must be initialized, or its computed buffers stay unset, and that may reach for a child's weight.
+            if isinstance(module, PackedLinear):
+                vars(module).update(weight=torch.empty(module.rows, module.columns, device="meta"))
+            if isinstance(module, PackedMatrix):
+                vars(module).update(_is_hf_initialized=True)
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.g_idx$"}
         return model
+
+    def _locate(self, model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, str]:
+        """Each packed layer's name in the model, by its stored name."""
+        structure, rename = self.structure, renamer(model, converts=False)
+        ends = (structure.embedding, structure.head)
+        layers = {
+            portable_name(name): name
+            for name, module in model.named_modules()
+            if name in ends or (is_dense(module) and name.startswith(f"{structure.stack}."))
+        }
+        found = {
+            name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
+            for name in checkpoint.packed
+        }
+        is_spare = {name: not structure.head and role_of(name) == "lm_head" for name in found}  # as under AutoModel
+        if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:
+            where = self.source.origin.name
+            raise ForeignFormat(
+                f"hf-mixq can't open {where}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
+            )
+        return {name: loaded for name, loaded in found.items() if loaded}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
         if not self.unfused:
@@ -110,6 +129,9 @@ class PackedLoader(HfQuantizer):
         return [step for step in weight_conversions if step not in fusing] + renamed
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        for module in model.modules():
+            if isinstance(module, PackedLinear):
+                del vars(module)["weight"]
         names = map_keys(model, self.source.tensors)
         if missing := names.absent(model):
             raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
@@ -129,6 +151,13 @@ def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
     attach(model.eval(), outcome.state)
 
 
+def packed_config(name: str | Path, **options: Any) -> PreTrainedConfig:
+    """A checkpoint's config, changed so that `from_pretrained` uses our modules."""
+    config = read_config(name, **options)
+    config.quantization_config = {**format_of(config.to_dict(), name).fields, "quant_method": NATIVE}
+    return config
+
+
 def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """Open an auto-round, GPTQ or native checkpoint with hf-mixq's fast modules.
 
@@ -146,8 +175,7 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         >>> model = hf_mixq.load("quantized", device_map="auto")
     """
     name = os.fspath(checkpoint)
-    config = read_config(name, **options)
-    config.quantization_config = {**format_of(config.to_dict(), name).fields, "quant_method": NATIVE}
+    config = packed_config(name, **options)
     on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.cuda.is_available()
     with explained(name):
         return open_model(name, config=config, **{"dtype": torch.float32 if on_cpu else "auto", **options})

@@ -137,10 +137,15 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
         if CARD in state.files and (folder / CARD).is_file():
             existing = read_text(folder / CARD)
             (draft / CARD).write_text(merge_cards(state.files[CARD].decode(), existing), "utf-8")
-        quantization = state.format.write(draft, state.tensors(model), shard_bytes)
-        config = edited_config(model, state.origin.config) | {"quantization_config": quantization}
-        (draft / CONFIG).write_text(to_json(config), "utf-8")
-        require_loadable(draft)
+        write_model(model, state, draft, shard_bytes)
+
+
+def write_model(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """The weights and config.json."""
+    quantization = state.format.write(folder, state.tensors(model), shard_bytes)
+    config = edited_config(model, state.origin.config) | {"quantization_config": quantization}
+    (folder / CONFIG).write_text(to_json(config), "utf-8")
+    require_loadable(folder)
 
 
 def push_model(

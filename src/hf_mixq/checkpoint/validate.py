@@ -9,7 +9,7 @@ from hf_mixq.checkpoint.expected import Expected, expect
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import GptqFormat, text_section
+from hf_mixq.formats import GptqFormat, NativeFormat, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.packing import BitPacking
 from hf_mixq.formats.runtimes import Runtime, get_runtime, head_split_objection, marlin_runs_experts
@@ -80,7 +80,8 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         name = key.removesuffix(".weight")
         owner = portable_name(expected.loaded(key) if expected else key).rpartition(".")[0]
         if len(tensor.shape) == 3 and owner.endswith(".experts"):
-            yield f"{name}: fused float experts load as NaN; store each expert's gate_proj, up_proj and down_proj"
+            if not runtime.server and runtime.formats[0] != NativeFormat.name:
+                yield f"{name}: fused float experts load as NaN; store each expert's gate_proj, up_proj and down_proj"
         elif key.endswith(".weight") and len(tensor.shape) == 2 and name not in schemes:
             if expected and portable_name(name) not in expected.shapes:
                 continue  # no linear layer, so no loader tries to unpack it

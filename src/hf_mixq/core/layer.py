@@ -67,6 +67,9 @@ class Layer:
     float_size: int = 2  # bytes per weight in the source
     expert: ExpertPart | None = None
     fused_in: str | None = None  # the model's parameter that holds it together with others
+    obstacle: str | None = None  # why it must stay float in every runtime
+    subclass: str | None = None  # of nn.Linear, with the same arithmetic
+    first_reader: str | None = None  # the first layer of its module that reads the same input, if it has company
 
     @classmethod
     def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":

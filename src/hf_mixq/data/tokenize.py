@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_mixq.data.columns import Conversation, Document, to_document
 from hf_mixq.data.load import PRESETS, read_records
-from hf_mixq.data.messages import message_forms, without_text
+from hf_mixq.data.messages import lost_arguments, lost_texts, message_forms
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.process_state import preserved_randomness
 
@@ -58,24 +58,22 @@ class Encoder:
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
         """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
         render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
-        refusals, lacking = [], []
+        refusals = []
+        texts: dict[tuple[int, int], str] = {}
         for messages in message_forms(chat.messages):
             try:
                 text = str(render(messages, add_generation_prompt=as_prompt))
-                if text != render(without_text(messages), add_generation_prompt=as_prompt):
-                    return text
-                lacking.append(text)
             except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
                 refusals.append(error)
-        if lacking and not any(message["content"] for message in chat.messages if message["role"] != "system"):
-            return lacking[0]
-        if refusals:
-            cause = first_line(refusals[0])
-            raise MixqError(f"{where}: the model's chat template refuses this conversation: {cause}") from refusals[0]
-        raise MixqError(
-            f"{where}: the model's chat template leaves out all of this conversation's text. Check its roles, or give "
-            "plain text."
-        )
+                continue
+            if not any(lost := (lost_texts(chat.messages, text), lost_arguments(messages, text))):
+                return text
+            texts.setdefault(lost, text)
+        spoken = lost_texts(chat.messages, "")
+        if texts and (min(texts)[0] < spoken or not spoken):
+            return texts[min(texts)]
+        cause = first_line(refusals[0]) if refusals else "it leaves out all of the text. Check the roles."
+        raise MixqError(f"{where}: the model's chat template refuses this conversation: {cause}")
 
     def _text(self, text: str, where: str) -> list[int]:
         try:

@@ -1,5 +1,7 @@
 """auto-round's format, which vLLM and stock Transformers load: a default scheme, and entries by layer name."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -25,8 +27,8 @@ class AutoRoundFormat(Format):
         extra: dict[str, Any] = {}
         for name, scheme in schemes.items():
             expert = expert_part(name)
-            if expert and runtime.fuses_experts:
-                extra[expert.group] = scheme.to_json()  # vLLM ignores the keys of single experts
+            # SGLang looks up no part of a fused layer; vLLM no single expert, and it takes an absent part for default.
+            extra |= {whole: scheme.to_json() for whole in runtime.fused_names(name)}
             if not expert or scheme != default:  # there can be a hundred thousand experts
                 extra[name] = scheme.to_json()
         fields = {
@@ -39,6 +41,22 @@ class AutoRoundFormat(Format):
             "hf_mixq": {"format_version": FORMAT_VERSION, "runtime": runtime.name, "tensor_parallel": ways},
         }
         return cls(fields)
+
+    def without_prefix(self, stack: str, prefix: str) -> Self:
+        """With entries for the names in the base model too. `AutoModel` would otherwise load random weights.
+
+        auto-round searches all layers for each key that names none, so single experts share one pattern a scheme.
+        """
+        extra, experts = dict(self.extra), defaultdict(list)
+        for name, entry in self.extra.items():
+            if name.startswith(f"{stack}.") and (expert := expert_part(short := name.removeprefix(prefix))) is None:
+                extra.setdefault(short, entry)
+            elif name.startswith(f"{stack}.") and expert and prefix + expert.group not in self.extra:
+                experts[expert.group, tuple(entry.items())].append(rf"{expert.index}\.{expert.projection}")
+        for (group, items), parts in experts.items():
+            extra[rf"^{re.escape(group)}\.({'|'.join(parts)})$"] = dict(items)
+        stacks = ",".join(dict.fromkeys((*self.stacks, stack.removeprefix(prefix))))
+        return type(self)({**self.fields, "extra_config": extra, "block_name_to_quantize": stacks})
 
     @staticmethod
     def _layout_for(schemes: Mapping[str, Scheme]) -> str:

@@ -68,6 +68,10 @@ class Format:
         """`schemes` has every matrix of the blocks, float ones too, under each name that a loader may know it by."""
         raise NotImplementedError
 
+    def without_prefix(self, stack: str, prefix: str) -> Self:
+        """The same, for loaders that take `prefix` off the names of the blocks in `stack`, as `AutoModel` does."""
+        return self
+
     def require_valid(self, where: object) -> None:
         for key in ("extra_config", "dynamic", "hf_mixq"):
             if not isinstance(section := self.fields.get(key) or {}, dict):

@@ -1,6 +1,7 @@
 """The GPTQ format. Its `dynamic` rules, which are regular expressions, give layers their own widths."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -21,7 +22,9 @@ class GptqFormat(AutoRoundFormat):
         heads = {name: scheme.to_json() for name, scheme in packed.items() if role_of(name) == "lm_head"}
         # Some of vLLM's kernels for experts read only the default.
         default = most_common([scheme for name, scheme in packed.items() if expert_part(name)] or packed.values())
-        rules = (_rule(name, scheme, runtime) for name, scheme in schemes.items() if scheme != default or name in heads)
+        special = {name: scheme for name, scheme in schemes.items() if scheme != default or name in heads}
+        rules = (_rule(known, scheme, runtime) for name, scheme in special.items() for known in (name, _in_vllm(name)))
+        absent = _absent_parts(schemes, runtime)
         fields = {
             "quant_method": cls.name,
             "checkpoint_format": "gptq",
@@ -31,6 +34,7 @@ class GptqFormat(AutoRoundFormat):
             "block_name_to_quantize": ",".join(stacks),
             "dynamic": dict(rules),
             **({"extra_config": heads} if heads else {}),  # auto-round looks for a packed head here, and nowhere else
+            **({"modules_in_block_to_quantize": [[*packed, *absent]]} if absent else {}),
             "hf_mixq": {"format_version": FORMAT_VERSION, "runtime": runtime.name, "tensor_parallel": ways},
         }
         return cls(fields)
@@ -61,14 +65,28 @@ class GptqFormat(AutoRoundFormat):
             yield "the head is packed, but the config's `lm_head` is not true"
 
 
+def _in_vllm(name: str) -> str:
+    """vLLM matches `dynamic` from the start of its own names, which in a multimodal model are in another order."""
+    return re.sub(r"^model\.(language_model|text_model)\.(model\.)?", r"\1.model.", name)
+
+
+def _absent_parts(schemes: Mapping[str, Scheme], runtime: Runtime) -> list[str]:
+    """Parts that a packed fused layer lacks, as Gemma 4's v_proj. vLLM refuses it unless all parts count as packed."""
+    present = Counter(runtime.unit_name(name) for name, scheme in schemes.items() if not scheme.is_float)
+    wholes = (whole.rpartition(".") for whole, count in present.items() if count > 1)
+    parts = (f"{parent}.{part}" for parent, _, last in wholes for part in runtime.fused.get(last, ()))
+    return [part for part in parts if part not in schemes]
+
+
 def _rule(name: str, scheme: Scheme, runtime: Runtime) -> tuple[str, dict[str, Any]]:
     """vLLM matches `dynamic` against its fused modules and auto-round against single layers, so a rule names both."""
     whole = runtime.unit_name(name)
     parent, dot, last = whole.rpartition(".")
+    spellings = [fused.rpartition(".")[2] for fused in runtime.fused_names(name)] or [last]
     if last == "experts":
         pattern = rf"{re.escape(whole)}(\.|$)"
     else:
-        pattern = f"{re.escape(parent + dot)}({'|'.join(map(re.escape, (*runtime.fused.get(last, ()), last)))})$"
+        pattern = f"{re.escape(parent + dot)}({'|'.join(map(re.escape, (*runtime.fused.get(last, ()), *spellings)))})$"
     if scheme.is_float:
         return f"-:{pattern}", {}
     return f"+:{pattern}", {"bits": scheme.bits, "group_size": scheme.group_size}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError
@@ -24,6 +24,9 @@ class NativeFormat(AutoRoundFormat):
     @staticmethod
     def _layout_for(schemes: Mapping[str, Scheme]) -> str:
         return "auto_round"
+
+    def without_prefix(self, stack: str, prefix: str) -> Self:
+        return self  # our loader goes by the stored names
 
     def require_valid(self, where: object) -> None:
         super().require_valid(where)

@@ -22,6 +22,9 @@ FUSED = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "w13": ("w1", "w3"),
 }
+_SGLANG_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
+# vLLM joins these into one layer, which it never quantizes.
+_ALWAYS_FLOAT = re.compile(r"\.indexer\.(wk|weights_proj)$")
 # Tensor parallelism cuts these along their inputs, and so through their groups.
 _SPLIT_INPUTS = re.compile(r"\.(o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2)$")
 
@@ -40,6 +43,8 @@ class Runtime:
     packs_experts: bool = True
     packs_embedding: bool = False  # and with it a tied head
     mixes_float: bool = False  # the allocator may leave any layer float
+    packs_subclasses: bool = False  # of nn.Linear, which auto-round's loader passes over
+    needs_fused_entries: bool = False  # otherwise it looks a fused layer's parts up
 
     def loads(self, scheme: Scheme) -> bool:
         return scheme.grouped() in self.widths + self.rare_widths
@@ -51,12 +56,24 @@ class Runtime:
         parent, dot, last = layer_name.rpartition(".")
         return parent + dot + next((whole for whole, parts in self.fused.items() if last in parts), last)
 
+    def fused_names(self, layer_name: str) -> list[str]:
+        """The names under which servers look for this layer's scheme, if they fuse it with others."""
+        parent, dot, last = (whole := self.unit_name(layer_name)).rpartition(".")
+        spellings = dict.fromkeys((last, _SGLANG_NAMES.get(last, last)))
+        return [] if whole == layer_name else [parent + dot + spelling for spelling in spellings]
+
     def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
         """Why this runtime can't load the layer in this scheme, if it can't."""
         if scheme.is_float:
             return None
         if layer.role == "router":
             return "routers must stay float"
+        if layer.obstacle:
+            return layer.obstacle
+        if layer.subclass and not self.packs_subclasses:
+            return f'Transformers loads no packed {layer.subclass}, a subclass of nn.Linear; runtime="hf-mixq" does'
+        if self.server and _ALWAYS_FLOAT.search(layer.name):
+            return f"{self.server} keeps it float"
         if layer.role == "embedding" and not self.packs_embedding:
             return f"{self.name} loads no packed embedding"
         if layer.expert and not self.packs_experts:
@@ -87,16 +104,18 @@ class Runtime:
 
 _USUAL = tuple(map(Integer, (2, 3, 4, 5, 6, 8)))
 _VLLM = Runtime("vllm", _USUAL, (Integer(7),), server="vLLM", fused=FUSED, fuses_experts=True)
+_MARLIN = replace(_VLLM, name="vllm-marlin", widths=(Integer(4), Integer(8)), rare_widths=())
 RUNTIMES = {
     runtime.name: runtime
     for runtime in (
         _VLLM,
-        replace(_VLLM, name="vllm-marlin", widths=(Integer(4), Integer(8)), rare_widths=()),
+        _MARLIN,
         replace(_VLLM, name="vllm-cpu", widths=(Integer(4),), rare_widths=(), packs_experts=False, mixes_float=True),
+        replace(_MARLIN, name="sglang", server="SGLang", needs_fused_entries=True),
         Runtime("transformers", _USUAL, (Integer(7),), widest_asymmetric=7),
         Runtime(
             "hf-mixq", (Ternary(), *_USUAL), (Integer(7),), ("hf-mixq", "auto-round", "gptq"),
-            widest_asymmetric=8, row_multiple=1, packs_embedding=True,
+            widest_asymmetric=8, row_multiple=1, packs_embedding=True, packs_subclasses=True,
         ),
     )
 }  # fmt: skip

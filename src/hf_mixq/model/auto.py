@@ -3,7 +3,7 @@
 import itertools
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -64,8 +64,15 @@ def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
 
 
+def refuse_encoder_decoder(config: Mapping[str, Any], name: object) -> None:
+    """AutoModelForCausalLM takes some of these for their decoder alone, and changes the config to match."""
+    if config.get("is_encoder_decoder"):
+        raise MixqError(f"{name} is an encoder-decoder model. hf-mixq quantizes causal language models only.")
+
+
 def auto_class(config: PreTrainedConfig) -> Any:
     """The class that keeps a multimodal model whole."""
+    refuse_encoder_decoder(config.to_dict(), f"A {config.model_type} model")
     if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config"):
         return AutoModelForImageTextToText
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):

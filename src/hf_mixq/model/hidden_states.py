@@ -1,6 +1,7 @@
 """Batches of hidden states on their way through the blocks, with each block's own arguments."""
 
 import copy
+import itertools
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_skipped: bool = False  # as blocks that attend to an image are on text
 
     def shared_state(self) -> SharedState | None:
         """The empty mapping that some models pass to all blocks, for one to leave keys and values for another."""
@@ -37,6 +39,8 @@ class Call:
         return next((value for value in values if isinstance(value, MutableMapping) and not value), None)
 
     def run(self, block: nn.Module, hidden: Tensor, shared: SharedState | None) -> Tensor:
+        if self.is_skipped:
+            return hidden.clone()
         captured = self.shared_state()
 
         def place(value: Any) -> Any:
@@ -84,4 +88,4 @@ class HiddenStates:
 
 
 def device_of(module: nn.Module) -> torch.device:
-    return next(module.parameters()).device
+    return next(itertools.chain(module.parameters(), module.buffers())).device

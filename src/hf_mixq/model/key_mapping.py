@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -49,21 +49,30 @@ class KeyMapping:
         return layer.name
 
 
-def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
+def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
+    """What gives a stored tensor's name in the model, and whether it is converted on the way. Both are as at loading."""
     state = model.state_dict()
     if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
         with original_conversions():
             conversions = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
-    converters = [step for step in conversions if isinstance(step, WeightConverter)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter) and converts]
     prefix = getattr(model, "base_model_prefix", None)
+
+    def rename(key: str) -> tuple[str, bool]:
+        name, converter = rename_source_key(key, renamings, converters, prefix, state)
+        return (key, False) if name not in state and key in state else (name, bool(converter))
+
+    return rename
+
+
+def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
+    state, rename = model.state_dict(), renamer(model)
     direct: dict[str, list[TensorInfo]] = defaultdict(list)
     merged: dict[str, list[TensorInfo]] = defaultdict(list)
     unloaded = []
     for key, tensor in tensors.items():
-        name, converter = rename_source_key(key, renamings, converters, prefix, state)
-        if name not in state and key in state:
-            name, converter = key, None
+        name, converter = rename(key)
         if name not in state:
             unloaded.append(tensor)
         else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_mixq.formats.packing import Packed
 from hf_mixq.model.experts import layout_of
 from hf_mixq.model.modules import hollow_copy, linear
 from hf_mixq.model.offload import read_tensor
@@ -37,9 +38,8 @@ class Materializer:
         if special and module in special:
             return special[module]
         if isinstance(module, PackedLinear):
-            weight = module.matrix(self.device).dequantize().contiguous()
             bias = None if module.bias is None else self.tensor(module, "bias")
-            return linear(weight.to(self.dtype), bias)
+            return PackedLinear(Packed(module.parts(self.device), module.scheme, module.packing), bias)
         if isinstance(module, PackedEmbedding):
             return module.copy(self.device, self.dtype)
         if (layout := layout_of(module)) and (experts := layout.split(module, partial(self.tensor, module))):

@@ -1,16 +1,61 @@
 """Plain modules: recognizing them, and making them without allocating weights."""
 
 import copy
+from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_mixq.core.layer import Layer
+
 _BLANK = nn.Module()
+_TRIED: dict[tuple[object, ...], bool] = {}
 
 
 def is_dense(module: nn.Module) -> bool:
-    # Subclasses add behaviour that a packed layer would lose, and the loaders don't replace them either.
-    return type(module) in (nn.Linear, Conv1D)
+    """Whether a packed layer would compute the same."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, nn.Linear) or module._modules or module._buffers:
+        return False
+    if not module._parameters.keys() <= {"weight", "bias"} or module.weight.ndim != 2:
+        return False
+    settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str) and item[0][0] != "_"]
+    if (key := (type(module), module.weight.shape, module.bias is None, *settings)) not in _TRIED:
+        _TRIED[key] = _multiplies_only(module)
+    return _TRIED[key]
+
+
+@torch.no_grad()
+def _multiplies_only(module: nn.Linear) -> bool:
+    """Runs a subclass on made-up weights, so that it can be judged before its own are loaded."""
+    twin, generator = hollow_copy(module), torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    rows, columns = module.weight.shape
+    weight, bias = noise(rows, 1) * noise(1, columns), None if module.bias is None else noise(rows)
+    twin._parameters.update(linear(weight, bias)._parameters)
+    inputs = noise(1, 3, columns) * torch.tensor([[0.01], [1], [1000]], device="cpu")  # a clamp shows at some size
+    try:
+        outputs, expected = twin(inputs), nn.functional.linear(inputs, weight, bias)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # it wants other arguments or shapes
+        return False
+    if not isinstance(outputs, Tensor) or outputs.shape != expected.shape:
+        return False
+    return bool(((outputs - expected).norm(dim=-1) <= 1e-4 * expected.norm(dim=-1)).all())
+
+
+def as_layer(name: str, module: nn.Module, block: int | None, role: str | None = None) -> Layer:
+    layer = Layer.named(name, *weight_shape(module), block, module.get_parameter("weight").element_size())
+    layer, kind = replace(layer, role=role or layer.role), type(module).__name__
+    if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
+        if is_dense(module):
+            return replace(layer, subclass=kind)
+        return replace(layer, obstacle=f"{kind} computes more than a matrix product")
+    return layer
 
 
 def weight_shape(module: nn.Module) -> tuple[int, int]:

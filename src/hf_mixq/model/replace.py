@@ -40,6 +40,16 @@ def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[
     return modules
 
 
+def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> nn.Module:
+    """A working copy of a block, with the modules that the finished model will have."""
+    for name, layer in packed.items():
+        old = block.get_submodule(local := structure.local_name(name))
+        block.set_submodule(
+            local, PackedLinear(layer.map(partial(_moved, home_device(old))), getattr(old, "bias", None))
+        )
+    return block
+
+
 def _moved(device: torch.device, tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else tensor.to(device)
 

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mixq.core.layer import Layer
-from hf_mixq.errors import MixqError, first_line
-from hf_mixq.model.activation_cache import ActivationCache
+from hf_mixq.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.model.hidden_states import Call, HiddenStates, first_output, split_hidden
 from hf_mixq.model.materialize import Materializer, with_forward
 from hf_mixq.model.modules import hollow_copy
-from hf_mixq.model.offload import compute_device, home_device, is_offloaded, is_out_of_memory, read_tensor
+from hf_mixq.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.model.structure import ModelStructure, is_other_sense
 from hf_mixq.utils.progress import track
 
@@ -65,33 +64,6 @@ class Runner:
         for index in track(range(self.structure.depth), stage):
             stream.advance((opener or self.open)(index), index)
 
-    def verify(self, ids: Tensor) -> None:
-        """Refuse a model whose blocks, replayed one by one, don't give what its own forward pass gives."""
-        problem = "their outputs differ"
-        try:
-            with self.shell() as shell:
-                stream = shell.enter([ids])
-                expected = []
-
-                def both(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                    block = self.open(index)
-                    stream.advance(block, index)
-                    expected.append(shell.run_block(block, index, args, kwargs))
-                    return expected[-1]
-
-                logits = shell.forward(ids, both)[0]
-                replayed = shell.logits(stream.hidden[0].get()[0])
-            if not (replayed - logits).norm() > 0.01 * logits.norm():  # NaN passes: measuring names its layer
-                return
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            if is_out_of_memory(error):
-                raise
-            problem = first_line(error)
-        raise MixqError(
-            f"The blocks of {type(self.model).__name__} can't be run one at a time ({problem}). hf-mixq needs blocks "
-            "that pass along one [batch, tokens, hidden] tensor, and nothing else but a shared mapping."
-        )
-
 
 class ModelShell:
     """The model with stand-ins for its blocks: it captures their arguments, and turns their output into logits."""
@@ -138,8 +110,11 @@ class ModelShell:
 
     def _live(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block = self._opened.get(index) or self.runner.open(index)
-        original = next(self.runner.blocks[index].parameters())
-        if (original.device, original.dtype) == (self.runner.devices[index], self.runner.dtype):
+        original = next(self.runner.blocks[index].parameters(), None)
+        if original is not None and (original.device, original.dtype) == (
+            self.runner.devices[index],
+            self.runner.dtype,
+        ):
             self._opened[index] = block  # it shares the model's weights, so keeping it costs nothing
         return self.run_block(block, index, args, kwargs)
 
@@ -171,12 +146,15 @@ class ModelShell:
 
     def _enter(self, ids: Tensor) -> HiddenStates:
         calls: list[Call] = []
-        held = []
+        held: list[CachedTensor] = []
+        skipped = Call((), {}, is_skipped=True)
 
         def capture(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             hidden, call = split_hidden(args, kwargs)
-            calls.append(call)
-            if index == 0:
+            if index < len(calls):
+                raise ValueError(f"block {index} runs more than once")
+            calls.extend([*[skipped] * (index - len(calls)), call])
+            if not held:
                 held.append(self.runner.store.put(hidden))
             if index == self.runner.structure.depth - 1:
                 raise Stop
@@ -184,6 +162,7 @@ class ModelShell:
 
         with suppress(Stop):
             self.forward(ids, capture)
+        calls += [skipped] * (self.runner.structure.depth - len(calls))
         return HiddenStates(self.runner.store, [calls], held, [calls[0].shared_state()])
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Finds a model's blocks and lists the matrices that can be packed. Works on a model without weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from hf_mixq.core.layer import Layer, role_of
 from hf_mixq.errors import MixqError
 from hf_mixq.model.experts import layout_of
-from hf_mixq.model.modules import is_dense, weight_shape
+from hf_mixq.model.modules import as_layer, is_dense
 
 _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
 
@@ -43,6 +43,14 @@ class ModelStructure:
     def with_float_sizes(self, sizes: dict[str, int]) -> "ModelStructure":
         return replace(self, layers=tuple(replace(layer, float_size=sizes[layer.name]) for layer in self.layers))
 
+    def with_obstacles(self, reasons: Mapping[str, str]) -> "ModelStructure":
+        layers = (replace(layer, obstacle=layer.obstacle or reasons.get(layer.name)) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def kind(self, layer: Layer) -> str:
+        """What the same layer of every block has in common, and all of a block's routed experts."""
+        return layer.name if layer.block is None else self.local_name(layer.expert_group or layer.name)
+
 
 def _has_stacked_weights(module: nn.Module) -> bool:
     return any(
@@ -73,20 +81,20 @@ def find_stack(model: PreTrainedModel) -> str:
     return max(sizes, key=lambda name: sizes[name])
 
 
-def outline(model: PreTrainedModel) -> ModelStructure:
+def outline(model: PreTrainedModel, needs_head: bool = True) -> ModelStructure:
     """A structure without layers, which is enough to run a model, quantized or not."""
     names = {module: name for name, module in model.named_modules()}
     head = model.get_output_embeddings()
-    if head is None or model.config.is_encoder_decoder or not model.can_generate():
+    if needs_head and (head is None or model.config.is_encoder_decoder or not model.can_generate()):
         raise MixqError(
             f"{type(model).__name__} is not a decoder with a language-model head. Load it with AutoModelForCausalLM "
             "or AutoModelForImageTextToText."
         )
     stack = find_stack(model)
     depth = len(list(model.get_submodule(stack).children()))
-    tied = f"{names[head]}.weight" in model.all_tied_weights_keys
+    tied = f"{names.get(head)}.weight" in model.all_tied_weights_keys
     return ModelStructure(
-        stack, depth, (), names[model.get_input_embeddings()], names[head], tied, tuple(names.values())[1:]
+        stack, depth, (), names[model.get_input_embeddings()], names.get(head, ""), tied, tuple(names.values())[1:]
     )
 
 
@@ -94,22 +102,18 @@ def find_structure(model: PreTrainedModel) -> ModelStructure:
     structure = outline(model)
     layers = []
     if isinstance(embedding := model.get_submodule(structure.embedding), nn.Embedding):
-        layers.append(_layer(structure.embedding, embedding, "embedding", None))
+        layers.append(as_layer(structure.embedding, embedding, None, "embedding"))
     for index, block in enumerate(model.get_submodule(structure.stack).children()):
         layers += _layers(block, structure.block_name(index), index)
     if is_dense(head := model.get_submodule(structure.head)) and not structure.tied:
-        layers.append(_layer(structure.head, head, "lm_head", None))
+        layers.append(as_layer(structure.head, head, None, "lm_head"))
     return replace(structure, layers=tuple(layers))
 
 
-def _layer(name: str, module: nn.Module, role: str, block: int | None) -> Layer:
-    return Layer(name, *weight_shape(module), role, block, module.get_parameter("weight").element_size())
-
-
 def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:
-    role = role_of(name)
-    if is_dense(module) or (role == "router" and getattr(getattr(module, "weight", None), "ndim", 0) == 2):
-        yield _layer(name, module, role, index)
+    has_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+    if has_matrix and (isinstance(module, nn.Linear) or is_dense(module) or role_of(name) == "router"):
+        yield as_layer(name, module, index)
     if name.endswith(".experts") and (layout := layout_of(module)):
         yield from layout.layers(name, module, index)
     elif _has_stacked_weights(module):

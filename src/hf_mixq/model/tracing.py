@@ -13,6 +13,7 @@ from hf_mixq.errors import MixqError
 from hf_mixq.model.activation_cache import CachedTensor
 from hf_mixq.model.hidden_states import HiddenStates, first_output, split_hidden
 from hf_mixq.model.materialize import with_forward
+from hf_mixq.model.modules import is_dense
 from hf_mixq.model.runner import Stop
 from hf_mixq.nn.moe import Experts
 
@@ -58,7 +59,7 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
     groups: dict[tuple[object, ...], list[_Event]] = {}
     for event in events:
         module = block.get_submodule(event.name)
-        if isinstance(module, nn.Linear | Experts) and called.count(event.name) == 1:
+        if (is_dense(module) or isinstance(module, Experts)) and called.count(event.name) == 1:
             if event.input.shape[:-1].numel() == output.shape[:-1].numel() and ".experts." not in f".{event.name}":
                 key = (event.input.data_ptr(), event.input.shape[-1], event.name if isinstance(module, Experts) else "")
                 groups.setdefault(key, []).append(event)

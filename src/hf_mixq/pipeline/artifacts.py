@@ -6,13 +6,12 @@ from typing import Any
 
 from hf_mixq.allocation.kl_search import Trial
 from hf_mixq.allocation.plans import Plan
-from hf_mixq.allocation.units import Rules
+from hf_mixq.checkpoint.layout import format_for, record_untied_head
 from hf_mixq.checkpoint.load import Outcome, mark_quantized
 from hf_mixq.checkpoint.save import SaveState
 from hf_mixq.config import MixedQuantConfig, given, rules_of
-from hf_mixq.core.scheme import FLOAT
 from hf_mixq.errors import warn
-from hf_mixq.formats import FORMATS, Format
+from hf_mixq.formats import Format
 from hf_mixq.model.structure import is_other_sense
 from hf_mixq.pipeline.allocate import Estimates
 from hf_mixq.pipeline.calibrate import dataset_name
@@ -27,6 +26,8 @@ from hf_mixq.sequential.resume import Journal, ResumeState
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sequential.rounders.rtn import RoundingInputs
 from hf_mixq.utils.io import to_json
+
+_SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,13 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
     """Packs the model, and gives it what it needs to save itself."""
     runner, origin, plan, rules = context.runner, context.source.origin, found.plan, rules_of(config)
     stored = {layer.name: context.names.stored_name(layer) for layer, _ in plan}
-    format, files = _format(context, rules, plan, stored), companions(context, config)
+    format, files = (
+        format_for(runner.model, runner.structure, context.names, rules, dict(plan)),
+        companions(context, config),
+    )
     errors = journal.errors(runner.structure.by_block)
     install_journal(runner, journal, format)
+    record_untied_head(runner.model, runner.structure)
     state = SaveState(origin, context.names, {layer.name: layer for layer, _ in plan}, format, {}, resume)
     result_bytes = sum(tensor.nbytes for tensor in state.tensors(runner.model).values())
     reports = _reports(context, config, found, errors, stored, result_bytes)
@@ -92,6 +97,7 @@ def _reports(
             "result_bytes": result_bytes,
             "predicted_kl": found.estimates and plan.cost(found.estimates.predicted),
             "quality": found.quality,
+            "warnings": _doubts(context, found),
             "max_kl_search": trials,
             "requirements": requirements(plan, rules.runtime, context.runner.text_config),
         },
@@ -100,6 +106,25 @@ def _reports(
         count = len(coverage["pooled_experts"])
         warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
     return {"allocation.json": allocation, "imatrix_report.json": coverage, "quantization_report.json": report}
+
+
+def _doubts(context: Context, found: Findings) -> list[str]:
+    """What a publisher must not miss. Each is a warning now, and stands in the report and on the card."""
+    doubts = []
+    if found.quality and found.estimates:
+        measured, predicted = found.quality["mean_kl_divergence"], found.plan.cost(found.estimates.predicted)
+        if measured > _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
+            doubts.append(
+                f"The measured KL, {measured:.3g}, is far above the predicted {predicted:.3g}. The calibration text "
+                "may be unlike the held-out text, or too short. Try the model before you publish it."
+            )
+    stack = context.runner.model.get_submodule(context.runner.structure.stack)
+    listed = sum(layer.weights for layer, _ in found.plan if layer.block is not None)
+    if (others := 1 - listed / sum(parameter.numel() for parameter in stack.parameters())) > 0.5:
+        doubts.append(f"{others:.0%} of the blocks' weights are in no linear layer, so they stay float.")
+    for doubt in doubts:
+        warn(doubt)
+    return doubts
 
 
 def _card(
@@ -126,22 +151,3 @@ def _card(
         has_chat_template=bool(context.encoder.tokenizer.chat_template),
         remote_code=config.trust_remote_code,
     )
-
-
-def _format(context: Context, rules: Rules, plan: Plan, stored: Mapping[str, str]) -> Format:
-    """Transformers looks layers up by their loaded names, vLLM by their stored ones, so both are listed."""
-    runtime, structure = rules.runtime, context.runner.structure
-    first = next(layer.name for layer, _ in plan if layer.block is not None and not layer.expert_group)
-    stacks = [structure.stack]
-    if stored[first].endswith(within := first.removeprefix(structure.stack)):
-        stacks.append(stored[first].removesuffix(within))
-    schemes = {
-        name: scheme
-        for layer, scheme in plan
-        if layer.block is not None or not scheme.is_float
-        for name in (layer.name, stored[layer.name])
-    }
-    for tensor in context.names.unloaded:
-        if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
-            schemes[tensor.key.removesuffix(".weight")] = FLOAT
-    return FORMATS[runtime.formats[0]].build(schemes, stacks, runtime, rules.tensor_parallel)

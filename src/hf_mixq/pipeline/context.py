@@ -13,16 +13,17 @@ from hf_mixq.config import MixedQuantConfig
 from hf_mixq.data.tokenize import Encoder
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.model.activation_cache import ActivationCache
+from hf_mixq.model.auto import refuse_encoder_decoder
 from hf_mixq.model.key_mapping import KeyMapping, as_stored, map_keys
+from hf_mixq.model.probe import as_observed, probe_ids
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import find_structure
+from hf_mixq.model.verify import verified
 from hf_mixq.sources import WeightSource
 from hf_mixq.sources.origin import TOKENIZER_FILES, Origin, is_one_of, load_tokenizer, read_files
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, require_writable
-
-_PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def open_context(
     model: PreTrainedModel, config: MixedQuantConfig, source: WeightSource, group: ProcessGroup
 ) -> Context:
     """Refuses a model that lacks weights or a tokenizer, or whose blocks can't be replayed."""
+    refuse_encoder_decoder(source.origin.config, source.origin.name)
     names = map_keys(model, source.tensors)
     if missing := names.absent(model):
         raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
@@ -50,7 +52,8 @@ def open_context(
     runner = Runner(model, structure, ActivationCache(cache))
     seq_len = fitted_length(config.seq_len, runner.context)
     encoder = Encoder(_tokenizer(config, source.origin), len(model.get_input_embeddings().get_parameter("weight")))
-    runner.verify((torch.arange(min(_PROBE_TOKENS, seq_len))[None] * 7 + 11) % encoder.vocabulary)
+    structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, seq_len)))
+    runner = Runner(model, structure, runner.store)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
     identity = fingerprint(source.fingerprint, type(model).__name__, settings, arithmetic)

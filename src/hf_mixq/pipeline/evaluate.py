@@ -4,13 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from hf_mixq.allocation.kl_search import Trial, search_for_kl
 from hf_mixq.allocation.plans import Allocator, Plan
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.errors import warn
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
 from hf_mixq.evaluation.reference import Reference
-from hf_mixq.model.replace import packed_modules
+from hf_mixq.model.probe import probe_ids
+from hf_mixq.model.replace import packed_block, packed_modules
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.tracing import require_finite
 from hf_mixq.pipeline.allocate import Estimates, Goal
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.resume import Journal
@@ -27,17 +32,38 @@ def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
     return text
 
 
-def evaluate(context: Context, journal: Journal, text: HeldOut, limit: float | None) -> dict[str, Any]:
+def evaluate(context: Context, journal: Journal, text: HeldOut | None, limit: float | None) -> dict[str, Any] | None:
+    """Without text, it only makes sure that the result is finite."""
+    if text is None:
+        _require_finite(context.runner, journal)
+        return None
     quality = _judge(Reference(context.runner, text), journal)
     if limit and (kl := quality["mean_kl_divergence"]) > limit:
         warn(f"max_kl={limit:g} held in the search, but other held-out text gives {kl:.3g}. Raise eval_samples.")
     return quality
 
 
+def _shipped(runner: Runner, journal: Journal) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
+    """The packed embedding and head, and what opens each packed block."""
+
+    def opener(index: int) -> nn.Module:
+        return packed_block(runner.open(index), runner.structure, journal.read(index).layers)
+
+    return packed_modules(runner.model, runner.structure, journal.read(None).layers), opener
+
+
 def _judge(reference: Reference, journal: Journal) -> dict[str, Any]:
-    runner, structure = reference.runner, reference.runner.structure
-    embeddings = packed_modules(runner.model, structure, journal.read(None).layers)
-    return reference.judge(runner, embeddings, lambda index: journal.read(index).apply(runner.open(index), structure))
+    return reference.judge(reference.runner, *_shipped(reference.runner, journal))
+
+
+def _require_finite(runner: Runner, journal: Journal) -> None:
+    embeddings, opener = _shipped(runner, journal)
+    with runner.shell(embeddings) as shell:
+        stream = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
+        for index in range(runner.structure.depth):
+            stream.advance(opener(index), index)
+            require_finite(stream.hidden[0].get(), runner.structure.block_name(index), "outputs")
+        require_finite(shell.logits(stream.hidden[0].get()[0]), runner.structure.head, "outputs")
 
 
 def search_plan(

@@ -18,6 +18,7 @@ from hf_mixq.pipeline.allocate import estimate_sensitivity, pose_problem, set_go
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.opening import open_empty, open_float
+from hf_mixq.pipeline.rehearse import rehearsed
 from hf_mixq.report.plots import trade_off_picture
 from hf_mixq.report.reports import allocation_report, map_report
 from hf_mixq.utils.cpu_matmul import fast_matmuls
@@ -76,7 +77,8 @@ def plan(
     with torch.no_grad(), fast_matmuls(), process_group() as group:
         loaded, source = open_float(name, config, **load_options)
         context = open_context(loaded, config, source, group)
-        problem = (goal := set_goal(context, config)).problem
+        context, goal = rehearsed(context, config, set_goal(context, config))
+        problem = goal.problem
         budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
         estimates = estimate_sensitivity(context, config, goal, calibrate(context, gather_samples(context, config)))
     allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted

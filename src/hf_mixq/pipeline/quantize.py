@@ -12,6 +12,7 @@ from hf_mixq.pipeline.artifacts import Findings, finish
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.evaluate import evaluate, held_out_text, search_plan
+from hf_mixq.pipeline.rehearse import rehearsed
 from hf_mixq.pipeline.rounding import needs_calibration, prepare_rounding, round_by_plan
 from hf_mixq.sequential.resume import ResumeState
 from hf_mixq.sources import WeightSource
@@ -49,6 +50,8 @@ def quantize(
             goal = set_goal(context, config)
             inputs = prepare_rounding(context, config)
             text = held_out_text(context, config)
+        with watch("rehearsing"):
+            context, goal = rehearsed(context, config, goal)
         estimates = None
         if goal.problem.has_choices or config.max_kl or needs_calibration(config):
             with watch("reading or writing text"):
@@ -71,6 +74,6 @@ def quantize(
         with watch("rounding"):
             journal = round_by(plan)
         with watch("evaluating"):
-            quality = evaluate(context, journal, text, config.max_kl) if text else None
+            quality = evaluate(context, journal, text, config.max_kl)
         finish(context, config, Findings(plan, estimates, inputs, quality, trials, watch.seconds), journal, resume)
     return model

@@ -143,7 +143,7 @@ def quantization_report(
         is_expert_stack = len(shape) == 3 and any(word in name for word in ("experts", "input_linear", "output_linear"))
         if name not in tensors and not (is_expert_stack and any(layer.expert_group for layer, _ in plan)):
             tensors[name] = _tensor(
-                name, shape, "outside the language model's blocks" if len(shape) == 2 else "not a matrix"
+                name, shape, "no linear layer of the language model's blocks" if len(shape) == 2 else "not a matrix"
             )
     relative, zeros = zip(*errors.values(), strict=True)
     widths = Counter(scheme.width for scheme in plan.packed.values())

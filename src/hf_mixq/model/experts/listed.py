@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from torch import Tensor, nn
 
 from hf_mixq.core.layer import Layer
-from hf_mixq.model.modules import is_dense, weight_shape
+from hf_mixq.model.modules import as_layer, is_dense
 
 
 class ListedLayout:
@@ -15,7 +15,7 @@ class ListedLayout:
     def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
         for part, layer in module.named_modules(prefix=name):
             if is_dense(layer):
-                yield Layer.named(part, *weight_shape(layer), block, layer.get_parameter("weight").element_size())
+                yield as_layer(part, layer, block)
 
     def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> None:
         return None

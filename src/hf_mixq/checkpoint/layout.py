@@ -1,0 +1,43 @@
+"""From a model and its layers' schemes to the config that makes every loader find them."""
+
+from collections.abc import Mapping
+
+from transformers import PreTrainedModel
+
+from hf_mixq.allocation.units import Rules
+from hf_mixq.core.layer import Layer
+from hf_mixq.core.scheme import FLOAT, Scheme
+from hf_mixq.formats import FORMATS, Format
+from hf_mixq.model.key_mapping import KeyMapping
+from hf_mixq.model.structure import ModelStructure
+
+
+def format_for(
+    model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, rules: Rules, chosen: Mapping[Layer, Scheme]
+) -> Format:
+    """Transformers looks layers up by their loaded names, vLLM by their stored ones, so both are listed."""
+    stacks = [structure.stack]
+    for layer in chosen:
+        stored, number = names.stored_name(layer), f".{layer.block}."
+        if layer.block is not None and number in stored:
+            stacks.append(stored.partition(number)[0])
+    schemes = {
+        name: scheme
+        for layer, scheme in chosen.items()
+        if layer.block is not None or not scheme.is_float
+        for name in (layer.name, names.stored_name(layer))
+    }
+    stacks = list(dict.fromkeys(stacks))
+    for tensor in names.unloaded:
+        if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
+            schemes[tensor.key.removesuffix(".weight")] = FLOAT
+    format = FORMATS[rules.runtime.formats[0]].build(schemes, stacks, rules.runtime, rules.tensor_parallel)
+    return format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
+
+
+def record_untied_head(model: PreTrainedModel, structure: ModelStructure) -> None:
+    """Transformers unties a head that is stored with other values than the embedding. Other loaders go by the config."""
+    if not structure.tied and f"{structure.head}.weight" in (model._tied_weights_keys or ()):
+        for config in (model.config, model.config.get_text_config()):
+            if getattr(config, "tie_word_embeddings", False):
+                config.tie_word_embeddings = False

@@ -1,0 +1,207 @@
+"""The rehearsal: before the long work, a small copy of the model is packed, saved, loaded by the real loaders and run."""
+
+import copy
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+from transformers.pytorch_utils import Conv1D
+
+from hf_mixq.algorithms.qparams import round_to_nearest
+from hf_mixq.allocation.units import Rules, Unit, group_layers
+from hf_mixq.checkpoint.layout import format_for, record_untied_head
+from hf_mixq.checkpoint.save import SaveState, write_model
+from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, import_stock_loader, run_loader
+from hf_mixq.config import MixedQuantConfig
+from hf_mixq.core.layer import Layer
+from hf_mixq.core.scheme import FLOAT, WORD, Scheme
+from hf_mixq.errors import MixqError, first_line, listing, warn
+from hf_mixq.formats.packing import Packed
+from hf_mixq.formats.runtimes import RUNTIMES
+from hf_mixq.model.experts import layout_of
+from hf_mixq.model.key_mapping import KeyMapping
+from hf_mixq.model.miniature import miniature
+from hf_mixq.model.replace import install, unfuse_experts
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.structure import find_structure
+from hf_mixq.pipeline.allocate import Goal, set_goal
+from hf_mixq.pipeline.context import Context
+from hf_mixq.sources.origin import Origin, read_files
+from hf_mixq.utils.isolation import Unfinished, isolated
+from hf_mixq.utils.shards import TensorInfo
+
+_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str | None = None  # that no choice of layers avoids
+    obstacles: Mapping[str, str] | None = None  # by kind of layer
+
+
+def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[Context, Goal]:
+    """Refuses a model whose checkpoint would be wrong. If only some kinds of layer make it so, those stay float."""
+    runner, structure = context.runner, context.runner.structure
+    outcome = context.group.on_main(lambda: rehearse(context, config, goal))
+    if outcome.fault:
+        way_out = "Keep the layers that it names float with modules_to_not_convert."
+        if outcome.fault.startswith(STOCK):
+            way_out = 'runtime="hf-mixq" works: it needs only our own loader.'
+        raise MixqError(
+            f"A checkpoint of {type(runner.model).__name__} for {config.runtime} would not work, as a small copy with "
+            f"{next(layer.name for layer in structure.layers if layer.block is not None)} and its like packed shows. "
+            f"{outcome.fault.rstrip('.')}. {way_out}"
+        )
+    if not (kinds := outcome.obstacles):
+        return context, goal
+    warn(f"{listing(kinds)} stay float: {next(iter(kinds.values()))}.")
+    reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
+    context = replace(context, runner=Runner(runner.model, structure.with_obstacles(reasons), runner.store))
+    return context, set_goal(context, config)
+
+
+def rehearse(context: Context, config: MixedQuantConfig, goal: Goal) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="hf-mixq-") as folder:
+        try:
+            return isolated(lambda: _Rehearsal(context, config, goal, Path(folder)).run(), _SECONDS)
+        except Unfinished as error:
+            warn(f"Could not rehearse the saving and loading ({error}). Run `hf-mixq check` on the result.")
+            return Outcome()
+
+
+class _Rehearsal:
+    def __init__(self, context: Context, config: MixedQuantConfig, goal: Goal, folder: Path) -> None:
+        torch.manual_seed(0)
+        real, self.folder, self.origin = context.runner.structure, folder, context.source.origin
+        self.rules: Rules = replace(goal.problem.rules, tensor_parallel=1)
+        self.model = miniature(context.runner.model, real)
+        self.code = read_files(self.origin.folder, ["*.py"]) if self.origin.folder else {}
+        self.names = _names(self.model, context.names)
+        self.options = {"trust_remote_code": True} if config.trust_remote_code else {}
+        self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)  # by kind of layer
+        for unit in goal.problem.units:
+            for kind in {real.kind(layer) for layer in unit.layers}:
+                self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
+        self.structure = find_structure(self.model)
+        layers = group_layers(self.structure.layers, self.rules.runtime)
+        self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
+        self.loaders = [OURS] + [STOCK] * (self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats)
+        if STOCK in self.loaders:
+            import_stock_loader()
+
+    def run(self) -> Outcome:
+        kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
+        if not kinds or not (fault := self._fault(kinds)):
+            return Outcome()
+        faults = {kind: self._fault({kind}) for kind in sorted(kinds)}
+        sound = {kind for kind, found in faults.items() if not found}
+        if not any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units):
+            return Outcome(fault)
+        if left := self._fault(sound):
+            return Outcome(left)
+        return Outcome(
+            None, {part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind}
+        )
+
+    def _kinds(self, unit: Unit) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))
+
+    def _scheme(self, unit: Unit, turn: int) -> Scheme:
+        """The units take turns through their schemes, since a wrong name shows only on a layer that is not default."""
+        if not all(self.offered[kind] for kind in self._kinds(unit)):
+            return FLOAT
+        offered = list(self.offered[self._kinds(unit)[0]])
+        for schemes in (offered, [scheme.grouped(WORD, scheme.sym) for scheme in offered]):
+            if fitting := [scheme for scheme in schemes if not unit.objection(scheme, self.rules)]:
+                return fitting[-1 - 5 * turn % len(fitting)]
+        return FLOAT
+
+    def _fault(self, kinds: Collection[tuple[str, ...]]) -> str | None:
+        chosen = {
+            layer: self._scheme(unit, turn) if self._kinds(unit) in kinds else FLOAT
+            for turn, unit in enumerate(self.units)
+            for layer in unit.layers
+        }
+        return isolated(partial(self._attempt, chosen), _SECONDS)
+
+    def _attempt(self, chosen: Mapping[Layer, Scheme]) -> str | None:
+        folder, step = Path(tempfile.mkdtemp(dir=self.folder)), "Saving"
+        try:
+            meant = self._save(chosen, folder)
+            for step in self.loaders:
+                found = run_loader(step, _opener(self.model), folder, meant.generates, **self.options)
+                if difference := found.difference(meant):
+                    return f"{step}: {difference}"
+        except Exception as error:  # a loader fails in any way
+            return f"{step}: {first_line(error):.300}"
+        return None
+
+    @torch.no_grad()
+    def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
+        """What was meant is the model's own float code on the rounded weights, which none of our modules has touched."""
+        model, structure = copy.deepcopy(self.model), self.structure
+        format, packed = format_for(model, structure, self.names, self.rules, chosen), {}
+        for layer, scheme in chosen.items():
+            if not scheme.is_float:
+                weight = _weight(model, layer)
+                matrix = round_to_nearest(weight, scheme)
+                weight.copy_(matrix.dequantize())
+                packed[layer.name] = Packed.of(matrix, format.packing(scheme))
+        meant = Behaviour.of(model)
+        unfuse_experts(model)
+        install(model, structure, packed)
+        record_untied_head(model, structure)
+        layers = {layer.name: layer for layer in chosen}
+        for name, data in self.code.items():
+            (folder / name).write_bytes(data)
+        write_model(
+            model, SaveState(Origin(self.origin.name, None, self.origin.config), self.names, layers, format, {}), folder
+        )
+        return meant
+
+
+def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
+    """[rows, columns], as a view of the model's own parameter."""
+    if not layer.expert or not layer.fused_in:
+        module = model.get_submodule(layer.name)
+        return module.weight.T if isinstance(module, Conv1D) else module.weight
+    experts = model.get_submodule(layer.expert.group)
+    layout = layout_of(experts)
+    split = layout and layout.split(experts, experts.get_parameter)
+    assert split is not None
+    return split[layer.expert.index].get_parameter(f"{layer.expert.projection}.weight")
+
+
+def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
+    """The copy is saved under the names of the real source, which may be in an older style than a fresh save's."""
+    state = model.state_dict()
+
+    def cut(sources: Mapping[str, list[TensorInfo]]) -> dict[str, list[TensorInfo]]:
+        return {
+            key: [TensorInfo(found[0].key, tuple(state[key].shape), state[key].dtype)]
+            for key, found in sources.items()
+            if key in state
+        }
+
+    return KeyMapping(cut(real.direct), cut(real.merged), [])
+
+
+def _opener(model: PreTrainedModel) -> Any:
+    """The class that users will load it with."""
+    autos = (
+        (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+        (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+    )
+    return next((auto for auto, known in autos if known.get(type(model.config), None) is type(model)), type(model))

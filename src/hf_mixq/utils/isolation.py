@@ -1,0 +1,80 @@
+"""Runs a function in a copy of this process, so that nothing that it changes stays changed."""
+
+import os
+import pickle
+import select
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from hf_mixq.errors import first_line
+from hf_mixq.utils.process_state import preserved_randomness
+
+T = TypeVar("T")
+CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child
+
+
+class Unfinished(Exception):
+    """The function raised an error, ran out of time, or was killed."""
+
+
+def isolated(work: Callable[[], T], seconds: float) -> T:
+    """A fork, unlike a new interpreter, takes no time to start, and knows the classes that the user has registered.
+
+    Where there is none, `work` runs here, and must itself undo what matters.
+    """
+    reader, writer = os.pipe()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about threads, of which the child needs none
+            child = os.fork() if CAN_FORK else None
+    except OSError:  # strict accounting of memory refuses a copy of a large process
+        child = None
+    if child == 0:
+        _serve(work, writer)
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        if child is None:
+            with preserved_randomness(), warnings.catch_warnings(action="ignore"):
+                is_done, result = _attempt(work)
+        else:
+            try:
+                answer = pipe.read() if _is_readable(reader, seconds) else b""
+            finally:
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+            is_done, result = pickle.loads(answer) if answer else (False, "it was killed, or ran out of time")
+    if not is_done:
+        raise Unfinished(result)
+    return result  # type: ignore[return-value]
+
+
+def _is_readable(descriptor: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
+
+
+def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
+    try:
+        return True, work()
+    except (Exception, SystemExit) as error:  # other libraries' loaders raise anything
+        return False, f"{type(error).__name__}: {first_line(error):.300}"
+
+
+def _serve(work: Callable[[], object], writer: int) -> None:
+    try:
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 (a notebook's streams are no descriptors)
+        warnings.simplefilter("ignore")
+        # Neither the parent's thread pool nor its CUDA context survives a fork.
+        torch.set_num_threads(1)
+        vars(torch.cuda).update(is_available=lambda: False, is_initialized=lambda: False, device_count=lambda: 0)
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write(pickle.dumps(_attempt(work)))
+    finally:
+        os._exit(0)
