@@ -9,7 +9,9 @@ import pytest
 from hypothesis import settings
 
 from hf_mixq import MixedQuantConfig
+from hf_mixq.checkpoint.trial import import_stock_loader
 from hf_mixq.model.key_mapping import original_conversions
+from hf_mixq.pipeline import rehearse
 from hf_mixq_cli import main
 from tests import tiny
 
@@ -52,6 +54,21 @@ def cli(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rehearsal():
+    """The real rehearsal, for `rehearsing`. Elsewhere it is left out: it takes longer than a tiny model's whole run."""
+    real = rehearse.rehearse
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rehearse, "rehearse", lambda *_: rehearse.Outcome())
+        yield real
+
+
+@pytest.fixture
+def rehearsing(rehearsal, monkeypatch):
+    import_stock_loader()  # once, and not in each fork
+    monkeypatch.setattr(rehearse, "rehearse", rehearsal)
 
 
 @pytest.fixture(autouse=True)

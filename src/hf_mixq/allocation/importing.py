@@ -11,7 +11,7 @@ from hf_mixq.allocation.units import Rules, Unit
 from hf_mixq.core.layer import Layer, portable_name
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats.runtimes import GROUP_SIZES
+from hf_mixq.formats.runtimes import GROUP_SIZES, RUNTIMES
 from hf_mixq.qtypes import WIDTHS, Integer
 
 
@@ -40,7 +40,7 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
     return plan
 
 
-def _spellings(layer: Layer) -> Iterator[str]:
+def _spellings(layer: Layer, is_config: bool) -> Iterator[str]:
     """Names that can stand for this layer in a map, the most exact first."""
     name = portable_name(layer.name)
     yield name
@@ -50,6 +50,8 @@ def _spellings(layer: Layer) -> Iterator[str]:
         if projection != "down_proj":
             yield f"{expert_group}.gate_up_proj"
         yield expert_group
+    elif is_config:  # servers look there for the layers that they fuse
+        yield from map(portable_name, RUNTIMES["vllm"].fused_names(layer.name))
 
 
 def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:
@@ -59,7 +61,7 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
     asked, absent = {}, []
     for unit in problem.units:
         for layer in unit.layers:
-            spellings = list(_spellings(layer))
+            spellings = list(_spellings(layer, bit_map.default is not None))
             known.update(spellings)
             found = [entries[name] for name in spellings if name in entries]
             found += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers import CONFIG_MAPPING, PreTrainedModel
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -17,10 +15,15 @@ from hf_mixq.errors import MixqError, first_line
 from hf_mixq.formats.base import text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.model.auto import empty_model, read_config
+from hf_mixq.model.key_mapping import conversions_of, renamer
 from hf_mixq.model.structure import find_structure
 
 _CODES = ("qweight", "trits")
 _SIDE_PARTS = ("qzeros", "scales", "g_idx", "negative_scales")
+
+
+class Unsupported(MixqError):
+    """Transformers knows the architecture, but hf-mixq can't take it apart, and so can't judge its files."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,23 @@ class Expected:
     misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
 
+    def shape(self, stored_layer: str) -> tuple[int, int] | None:
+        names = (self.loaded(f"{stored_layer}.weight"), stored_layer)
+        return next(filter(None, (self.shapes.get(portable_name(name)) for name in names)), None)
+
 
 def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | None:
     fields, where = checkpoint.config, folder / CONFIG
     if not isinstance(kind := fields.get("model_type"), str):
         raise MixqError(f'{where} has no "model_type". Copy or download it again.')
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if kind in CONFIG_MAPPING and not fields.get("auto_map"):
+            raise Unsupported(f"a {kind} model is no causal language model")
         return None
+    # Loading an encoder-decoder model as its decoder alone switches the config's flag off, but leaves its class name.
+    is_whole = "ForConditionalGeneration" in str(fields.get("architectures"))
+    if fields.get("is_encoder_decoder") or (is_whole and getattr(CONFIG_MAPPING[kind], "is_encoder_decoder", False)):
+        raise Unsupported(f"a {kind} model is an encoder-decoder model")
     depth = text_section(fields, where).get("num_hidden_layers")
     if isinstance(depth, int) and depth > len(checkpoint.tensors):  # building that many blocks could take hours
         raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
@@ -54,25 +67,20 @@ def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | Non
 
 
 def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
-    """None for an architecture that Transformers doesn't have, or that hf-mixq can't take apart."""
+    """None for an architecture that Transformers doesn't have."""
     keys = checkpoint.tensors
     if (model := _architecture(folder, checkpoint)) is None:
         return None
     try:
         structure = find_structure(model)
-    except MixqError:
-        return None
-    state, steps = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
-    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    except MixqError as error:
+        raise Unsupported(str(error).rstrip(".")) from error
+    state, convert, rename = model.state_dict(), renamer(model), renamer(model, converts=False)
 
     def loaded(key: str) -> str:
         owner, _, part = key.rpartition(".")
         key = f"{owner}.weight" if part in (*_CODES, *_SIDE_PARTS) else key
-        name = rename_source_key(
-            key, renamings, [] if expert_part(owner) else converters, model.base_model_prefix, state
-        )[0]
-        return key if name not in state and key in state else name
+        return (rename if expert_part(owner) else convert)(key)[0]
 
     present = {portable_name(loaded(key)): key for key in keys if key.rpartition(".")[2] not in _SIDE_PARTS}
     fused = {layer.fused_in for layer in structure.layers}
@@ -84,12 +92,12 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
     if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
         spare |= {key for key in model.all_tied_weights_keys.values() if f"{structure.head}.qweight" not in keys}
     # One stored tensor may be split into several at loading; then only the first of them shows up by name.
-    splits = any(len(step.target_patterns) > 1 for step in converters)
+    splits = any(len(step.target_patterns) > 1 for step in conversions_of(model))
     missing = [] if splits else [key for key in wanted if portable_name(key) not in present and key not in spare]
     known = {portable_name(key) for key in (*state, *wanted)}
     unused = {key for key in keys if portable_name(loaded(key)) not in known}
     shapes = {portable_name(layer.name): (layer.rows, layer.columns) for layer in structure.layers}
-    renamed = {key: rename_source_key(key, renamings, converters, model.base_model_prefix, state) for key in keys}
+    renamed = {key: convert(key) for key in keys}
     misshapen = {
         key: tuple(state[name].shape)
         for key, (name, converter) in renamed.items()

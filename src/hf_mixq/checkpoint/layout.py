@@ -36,7 +36,7 @@ def format_for(
 
 
 def record_untied_head(model: PreTrainedModel, structure: ModelStructure) -> None:
-    """Transformers unties a head that is stored with other values than the embedding. Other loaders go by the config."""
+    """Transformers unties a head that is stored unlike the embedding. Other loaders go by the config."""
     if not structure.tied and f"{structure.head}.weight" in (model._tied_weights_keys or ()):
         for config in (model.config, model.config.get_text_config()):
             if getattr(config, "tie_word_embeddings", False):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_mixq.checkpoint.expected import Expected, expect
+from hf_mixq.checkpoint.expected import Expected, Unsupported, expect
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import GptqFormat, NativeFormat, text_section
+from hf_mixq.formats import Format, GptqFormat, NativeFormat, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.packing import BitPacking
 from hf_mixq.formats.runtimes import Runtime, get_runtime, head_split_objection, marlin_runs_experts
@@ -22,6 +22,8 @@ class Verdict:
     tensor_parallel: int
     faults: list[str]  # each as "layer: why"
     notes: list[str]
+    supported: bool = True
+    ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
 
 
 def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | None = None) -> Verdict:
@@ -32,7 +34,10 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
     ways = stored.provenance.get("tensor_parallel", 1) if tensor_parallel is None else tensor_parallel
     if type(ways) is not int or ways < 1:
         raise MixqError(f"tensor_parallel={ways!r} must be a whole number, at least 1.")
-    expected = expect(folder, checkpoint)
+    try:
+        expected = expect(folder, checkpoint)
+    except Unsupported as error:
+        return Verdict(runtime.name, ways, [f"config.json: {error}"], [], supported=False)
     notes = [] if expected else ["Transformers doesn't know this architecture, so missing tensors were not looked for."]
     faults = list(_config_faults(checkpoint, runtime, ways))
     if isinstance(stored, GptqFormat) or not stored.unreadable:
@@ -83,7 +88,7 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
             if not runtime.server and runtime.formats[0] != NativeFormat.name:
                 yield f"{name}: fused float experts load as NaN; store each expert's gate_proj, up_proj and down_proj"
         elif key.endswith(".weight") and len(tensor.shape) == 2 and name not in schemes:
-            if expected and portable_name(name) not in expected.shapes:
+            if expected and not expected.shape(name):
                 continue  # no linear layer, so no loader tries to unpack it
             schemes[name] = FLOAT
             is_listed = stored.scheme(name).is_float or portable_name(name) in listed
@@ -131,7 +136,7 @@ def _packed_faults(
         yield "its scales are missing, or have no groups"
         return
     shape = (scales.shape[1], scales.shape[0] * scheme.group_size)
-    shape = expected.shapes.get(portable_name(name), shape) if expected else shape
+    shape = (expected and expected.shape(name)) or shape
     layer = Layer.named(name, *shape, None)
     if objection := runtime.objection(layer, scheme, ways):
         yield objection
@@ -186,6 +191,13 @@ def _dynamic_expert_faults(checkpoint: Checkpoint, ways: int) -> Iterator[str]:
             yield f"{experts}: at this shape vLLM ignores `dynamic`, and takes {scheme} for {stored.default}"
 
 
+def _looks_up_whole(stored: Format, fused: str, parts: list[str], runtime: Runtime) -> bool:
+    """Otherwise vLLM looks the parts up. A part that the model lacks, as Gemma 4's v_proj, then counts as default."""
+    is_short = len(parts) < len(runtime.fused.get(fused.rpartition(".")[2], ()))
+    has_own = isinstance(stored, GptqFormat) or fused in stored.extra or expert_part(parts[0]) is not None
+    return has_own or is_short or runtime.needs_fused_entries
+
+
 def _fusion_faults(checkpoint: Checkpoint, schemes: dict[str, Scheme], runtime: Runtime) -> Iterator[str]:
     members: dict[str, dict[str, Scheme]] = defaultdict(dict)
     for name, scheme in schemes.items():
@@ -195,7 +207,8 @@ def _fusion_faults(checkpoint: Checkpoint, schemes: dict[str, Scheme], runtime: 
         kinds, first = sorted(set(parts.values())), next(iter(parts))
         if len(kinds) > 1:
             yield f"{fused}: {runtime.server} fuses {listing(parts, 3)}, but they differ: {listing(kinds)}"
-        elif len(parts) > 1 and (isinstance(stored, GptqFormat) or expert_part(first)):
+        elif len(parts) > 1 and _looks_up_whole(stored, fused, list(parts), runtime):
+            fused = runtime.fused_names(first)[-1 if runtime.needs_fused_entries else 0]
             seen = stored.scheme(fused)
             if (seen.bits, max(seen.group_size, 0) or kinds[0].group_size) != (kinds[0].bits, kinds[0].group_size):
                 yield f"{fused}: {runtime.server} looks this name up and finds {seen}, but they are {kinds[0]}"

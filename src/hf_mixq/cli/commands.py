@@ -16,7 +16,7 @@ from hf_mixq.calibration.imatrix_io import write_gguf
 from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.save import push_to_hub
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.checkpoint.examine import examine
 from hf_mixq.cli import console
 from hf_mixq.cli.inspect import summarize
 from hf_mixq.config import MixedQuantConfig
@@ -150,14 +150,8 @@ def _eval(args: Namespace) -> Result:
 
 
 def _check(args: Namespace) -> Result:
-    verdict = check(Path(args.checkpoint), args.runtime, args.tensor_parallel)
-    place = f"{verdict.runtime} with tensor parallelism {verdict.tensor_parallel}"
-    lines = [
-        f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.",
-        *verdict.faults,
-        *verdict.notes,
-    ]
-    return Result({"loads": not verdict.faults, **asdict(verdict)}, "\n  ".join(lines), int(bool(verdict.faults)))
+    verdict = examine(args.checkpoint, args.runtime, args.tensor_parallel, args.revision, args.run)
+    return Result({"loads": not verdict.faults, **asdict(verdict)}, console.verdict_text(verdict), int(bool(verdict.faults)))
 
 
 def _export(args: Namespace) -> Result:

@@ -1,5 +1,7 @@
 """Results as text for a terminal."""
 
+from hf_mixq.checkpoint.validate import Verdict
+from hf_mixq.formats.runtimes import get_runtime
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,6 +59,21 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     peaks = ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items())
     rows += [("Time", f"{seconds['total']:.0f} s ({stages})"), ("Peak memory", peaks)]
     return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
+
+
+def verdict_text(verdict: Verdict) -> str:
+    if not verdict.supported:
+        return "\n  ".join(["hf-mixq doesn't support this model, so it can't say that it will load:", *verdict.faults])
+    place = f"{verdict.runtime} with tensor parallelism {verdict.tensor_parallel}"
+    lines = [f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.", *verdict.faults]
+    if not verdict.faults:
+        if verdict.ran:
+            agreement = "which agree" if len(verdict.ran) > 1 else "with finite logits"
+            lines.append(f"Loaded and run on the CPU: {' and '.join(verdict.ran)}, {agreement}.")
+        server = get_runtime(verdict.runtime).server
+        rules = f", and hf-mixq's tables of what {server} accepts. {server} was not run" if server else ""
+        lines.append(f"Read: config.json, the tensors' names, shapes and scales{rules}.")
+    return "\n  ".join([*lines, *verdict.notes])
 
 
 def plan_text(document: Mapping[str, Any]) -> str:

@@ -49,12 +49,16 @@ class KeyMapping:
         return layer.name
 
 
-def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
-    """What gives a stored tensor's name in the model, and whether it is converted on the way. Both are as at loading."""
-    state = model.state_dict()
+def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
     if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
         with original_conversions():
-            conversions = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+            conversions = conversion_mapping.get_model_conversion_mapping(model)
+    return conversions
+
+
+def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
+    """What gives a stored tensor's name in the model, and whether loading converts it on the way."""
+    state, conversions = model.state_dict(), conversions_of(model)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter) and converts]
     prefix = getattr(model, "base_model_prefix", None)

@@ -44,7 +44,7 @@ def verified(runner: Runner, ids: Tensor) -> Observation:
 
 
 def _differs(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    """For the typical token, since a near-tie can send a few to other experts. NaN passes: measuring names its layer."""
+    """For the median token: a near-tie can send a few to other experts. NaN passes, as measuring names its layer."""
     ours, theirs = ours.float().cpu(), theirs.float().cpu().reshape(ours.shape)
     return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() > tolerance)
 

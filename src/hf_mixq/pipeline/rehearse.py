@@ -1,4 +1,4 @@
-"""The rehearsal: before the long work, a small copy of the model is packed, saved, loaded by the real loaders and run."""
+"""Before the long work, a small copy of the model is packed, saved, opened by the real loaders and run."""
 
 import copy
 import tempfile
@@ -150,7 +150,7 @@ class _Rehearsal:
 
     @torch.no_grad()
     def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
-        """What was meant is the model's own float code on the rounded weights, which none of our modules has touched."""
+        """What was meant is the model's own float code on the rounded weights, without any module of ours."""
         model, structure = copy.deepcopy(self.model), self.structure
         format, packed = format_for(model, structure, self.names, self.rules, chosen), {}
         for layer, scheme in chosen.items():

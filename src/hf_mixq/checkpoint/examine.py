@@ -1,0 +1,106 @@
+"""`hf-mixq check`: what the tables say of a checkpoint, and what the real loaders do with it."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+from huggingface_hub import snapshot_download
+from transformers import AutoRoundConfig
+
+from hf_mixq.checkpoint.load import ForeignFormat
+from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, run_loader
+from hf_mixq.checkpoint.validate import Verdict, check
+from hf_mixq.errors import MixqError, first_line
+from hf_mixq.formats import GptqFormat, NativeFormat
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.runtimes import get_runtime
+from hf_mixq.model.auto import auto_class, explained, read_config
+from hf_mixq.utils.isolation import Unfinished, isolated
+from hf_mixq.utils.shards import WEIGHT_FILES
+from hf_mixq.utils.sizes import format_size
+
+RUN_BYTES = 500_000_000  # a larger model takes minutes on the one core that a trial has
+_MEMORY_FACTOR = 4  # float tensors double in fp32, and each layer is unpacked to run
+_SECONDS = 3600
+
+
+def examine(
+    name: str, runtime: str | None, tensor_parallel: int | None, revision: str | None = None, run: bool | None = None
+) -> Verdict:
+    """`name` is a folder or a Hub id. Without `run`, the loaders run if the checkpoint is small."""
+    if runtime is not None:
+        get_runtime(runtime)  # before a long download
+    folder = _folder(name, revision)
+    verdict = check(folder, runtime, tensor_parallel)
+    if verdict.faults:
+        return verdict
+    checkpoint = Checkpoint.open(folder)
+    if reason := _reason_not_to_run(folder, checkpoint, run):
+        return replace(verdict, notes=[*verdict.notes, f"No loader was run: {reason}."])
+    ran, failures = _run_loaders(folder, checkpoint)
+    target = get_runtime(verdict.runtime)
+    judges = [] if target.server else [OURS if NativeFormat.name in target.formats else STOCK]
+    if runtime is None and checkpoint.quantization.provenance:
+        judges = [OURS, STOCK]  # its card promises both
+    faults = [f"{loader}: {why}" for loader, why in failures.items() if loader in judges]
+    notes = [f"It fails in {loader}: {why}" for loader, why in failures.items() if loader not in judges]
+    return replace(verdict, faults=faults, notes=verdict.notes + notes, ran=ran)
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    path = Path(name).expanduser()
+    if os.path.exists(path) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        if revision:
+            raise MixqError(f"--revision is for a Hub id, and {name} is none. Leave it out.")
+        return path
+    with explained(f"{name}, which is no folder here, from the Hub", Exception):  # its errors share no base class
+        patterns = [CONFIG, WEIGHT_FILES]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def _reason_not_to_run(folder: Path, checkpoint: Checkpoint, run: bool | None) -> str | None:
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    if run is False:
+        return "--no-run was given"
+    if run is None and size > RUN_BYTES:
+        return f"its weights are over {format_size(RUN_BYTES)}. Pass --run to load it all the same"
+    if _MEMORY_FACTOR * size > psutil.virtual_memory().available:
+        return f"that takes about {format_size(_MEMORY_FACTOR * size)} of free memory"
+    if checkpoint.quantization.unreadable:
+        return checkpoint.quantization.unreadable
+    try:
+        read_config(folder)
+    except MixqError:
+        return "it needs code that Transformers lacks, and `check` never runs a checkpoint's code"
+    return None
+
+
+def _run_loaders(folder: Path, checkpoint: Checkpoint) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The loaders that ran it, and what went wrong by loader. The second must agree with the first."""
+    stored, ran, failures, first = checkpoint.quantization, [], {}, None
+    for loader in (OURS,) if isinstance(stored, NativeFormat) else (OURS, STOCK):
+        try:
+            found = isolated(partial(_attempt, loader, folder, isinstance(stored, GptqFormat)), _SECONDS)
+        except Unfinished as error:
+            found = str(error)
+        if isinstance(found, str):
+            failures[loader] = found
+        elif found and (difference := found.difference(first)):
+            failures[loader] = f"against {OURS}, {difference}" if first else difference
+        elif found:
+            first = found
+            ran.append(loader)
+    return tuple(ran), failures
+
+
+def _attempt(loader: str, folder: Path, is_gptq: bool) -> Behaviour | str | None:
+    options = {"quantization_config": AutoRoundConfig()} if is_gptq and loader == STOCK else {}
+    try:
+        return run_loader(loader, auto_class(read_config(folder)), folder, False, trust_remote_code=False, **options)
+    except ForeignFormat:
+        return None  # sound, perhaps, but not for our modules
+    except Exception as error:  # a loader fails in any way
+        return f"{first_line(error):.300}"
