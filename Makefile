@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test lint test-vllm test-llama-cpp test-install bench
+.PHONY: run test lint test-families test-vllm test-llama-cpp test-install bench
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -27,6 +27,9 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-families: $(VENV)/.ready
+	$(BIN)/python -m tests.sweep $(TYPES)
 
 test-vllm: $(VENV)/.ready .venv-vllm/.ready
 	$(BIN)/pytest -m vllm

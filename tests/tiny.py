@@ -107,18 +107,21 @@ def auto_class(family):
     return tf.AutoModelForImageTextToText if family.endswith("_vision") else tf.AutoModelForCausalLM
 
 
-def build(family, folder, dtype=torch.bfloat16, **changes):
-    torch.manual_seed(0)
-    config = CONFIGS[family]()
-    config.update(changes)
-    model = auto_class(family).from_config(config, dtype=torch.float32)
+def randomized(model):
+    """Default weights are so small that every prediction is nearly uniform, and no error would show."""
     for parameter in model.parameters():
-        # Default weights are so small that every prediction is nearly uniform, and no error would show.
         if parameter.ndim >= 2:
             parameter.data.normal_(0, 0.08)
         elif not parameter.any():
             parameter.data.normal_(0, 0.02)
-    model.to(dtype).save_pretrained(folder)
+    return model
+
+
+def build(family, folder, dtype=torch.bfloat16, **changes):
+    torch.manual_seed(0)
+    config = CONFIGS[family]()
+    config.update(changes)
+    randomized(auto_class(family).from_config(config, dtype=torch.float32)).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     if family.endswith("_vision"):
         (folder / "preprocessor_config.json").write_text('{"do_resize": true}')

@@ -145,7 +145,9 @@ def build_parser() -> argparse.ArgumentParser:
         _add_option(evaluate.add_argument, name, OPTIONS[twin].flag)
     _add_sections(evaluate, LOADING, has_revision=False)
 
-    check = command("check", "Say whether a checkpoint will load, and how that is known.", checkpoint="a folder or a Hub id")
+    check = command(
+        "check", "Say whether a checkpoint will load, and how that is known.", checkpoint="a folder or a Hub id"
+    )
     check.add_argument("--runtime", help=f"{RUNTIME_NAMES} (default: the one it was made for, or vllm)")
     check.add_argument("--tensor-parallel", type=int, metavar="N", help="devices that it is split between")
     check.add_argument("--revision", help="the Hub id's branch, tag or commit")

@@ -13,10 +13,10 @@ import psutil
 import torch
 
 from hf_mixq.calibration.imatrix_io import write_gguf
+from hf_mixq.checkpoint.examine import examine
 from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.save import push_to_hub
-from hf_mixq.checkpoint.examine import examine
 from hf_mixq.cli import console
 from hf_mixq.cli.inspect import summarize
 from hf_mixq.config import MixedQuantConfig
@@ -151,7 +151,9 @@ def _eval(args: Namespace) -> Result:
 
 def _check(args: Namespace) -> Result:
     verdict = examine(args.checkpoint, args.runtime, args.tensor_parallel, args.revision, args.run)
-    return Result({"loads": not verdict.faults, **asdict(verdict)}, console.verdict_text(verdict), int(bool(verdict.faults)))
+    return Result(
+        {"loads": not verdict.faults, **asdict(verdict)}, console.verdict_text(verdict), int(bool(verdict.faults))
+    )
 
 
 def _export(args: Namespace) -> Result:

@@ -1,10 +1,10 @@
 """Results as text for a terminal."""
 
-from hf_mixq.checkpoint.validate import Verdict
-from hf_mixq.formats.runtimes import get_runtime
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hf_mixq.checkpoint.validate import Verdict
+from hf_mixq.formats.runtimes import get_runtime
 from hf_mixq.utils.sizes import format_size
 
 
