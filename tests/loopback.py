@@ -132,14 +132,18 @@ class _Handler(BaseHTTPRequestHandler):
         files = hub.files(name, ref).items()
         self.answer([{"type": "file", "path": path, "size": len(data), "oid": _COMMIT} for path, data in files])
 
-    def info(self, hub, name):
-        self.answer({"id": name, "private": hub.repos[name].private, "sha": _COMMIT})
+    def info(self, hub, name, ref="main"):
+        repo = hub.repos[name]
+        repo.refs[_COMMIT] = repo.refs[ref]  # a snapshot's files are then asked for by commit
+        siblings = [{"rfilename": path} for path in repo.refs[ref]]
+        self.answer({"id": name, "private": repo.private, "sha": _COMMIT, "siblings": siblings})
 
 
 _ROUTES = {
     "/api/repos/create": _Handler.create,
     "/api/validate-yaml": lambda handler, hub: handler.answer({}),
     f"/api/models/{_REPO}": _Handler.info,
+    f"/api/models/{_REPO}/revision/(?P<ref>.+)": _Handler.info,
     f"/api/models/{_REPO}/branch/(?P<branch>.+)": _Handler.branch,
     f"/api/models/{_REPO}/preupload/(?P<ref>.+)": _Handler.preupload,
     f"/api/models/{_REPO}/commit/(?P<ref>.+)": _Handler.commit,

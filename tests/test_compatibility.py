@@ -42,7 +42,7 @@ FLAGS = {
     "plan": f"{OUTPUT} bpw size dry-run {CANDIDATES} {CALIBRATION} {LOADING}",
     "imatrix": f"{OUTPUT} {CALIBRATION} {LOADING}",
     "eval": f"base seq-len dataset text-column num-samples {HELD_OUT} {LOADING}",
-    "check": "runtime tensor-parallel",
+    "check": "runtime tensor-parallel revision run no-run",
     "export": f"{OUTPUT} format",
     "inspect": "",
     "push": "private revision token create-pr commit-message",

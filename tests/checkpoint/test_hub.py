@@ -218,3 +218,11 @@ def test_local_faults_are_found_before_a_repository_is_made(hub, folder):
     with pytest.raises(MixqError, match="no safetensors"):
         hf_mixq.push_to_hub(folder, REPO)
     assert hub.repos == {}
+
+
+def test_check_takes_a_hub_id(hub, folder, cli):
+    hf_mixq.push_to_hub(folder, REPO, revision="side")
+    status, out, err = cli("check", REPO, "--revision", "side", "--no-run")
+    assert status == 0 and out.startswith("It will load"), err
+    status, _, err = cli("check", "me/absent")
+    assert status == 1 and "me/absent, which is no folder here" in err

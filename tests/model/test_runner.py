@@ -8,6 +8,7 @@ from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import find_structure
 from hf_mixq.model.tracing import StagedBlock, trace_stages
+from hf_mixq.model.verify import verified
 from tests import tiny
 
 IDS = torch.arange(5, 53).view(2, 24)
@@ -70,7 +71,7 @@ def test_a_model_that_works_between_its_blocks_is_refused(source):
     runner = runner_for(source, "llama")
     runner.model.model.__class__ = Meddling
     with pytest.raises(MixqError, match="can't be run one at a time"):
-        runner.verify(IDS[:1])
+        verified(runner, IDS[:1])
 
 
 def test_missing_blocks_head_or_unusual_experts_are_named():

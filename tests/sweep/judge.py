@@ -47,7 +47,8 @@ def build(model_type, folder):
     model = tiny.randomized(opener(config).from_config(config, dtype=torch.float32))
     model.half().float().save_pretrained(folder)  # values that survive auto-round's loading in fp16
     tiny.tokenizer().save_pretrained(folder)
-    assert (scores := _scores(_open(folder, dtype=torch.float32))).isfinite().all()
+    scores = _scores(_open(folder, dtype=torch.float32))
+    assert scores.isfinite().all()
     return scores
 
 

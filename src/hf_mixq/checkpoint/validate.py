@@ -80,7 +80,11 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         yield from (f"{name}: {fault}" for fault in _packed_faults(checkpoint, name, scheme, runtime, ways, expected))
 
     stored = checkpoint.quantization
-    listed = {portable_name(name) for name in stored.extra if stored.scheme(name).is_float}
+    # The names that serve `AutoModel` are of no use to a loader of the whole model.
+    short = tuple(f"{stack}." for stack in stored.stacks if any(other.endswith(f".{stack}") for other in stored.stacks))
+    listed = {
+        portable_name(name) for name in stored.extra if stored.scheme(name).is_float and not name.startswith(short)
+    }
     for key, tensor in _block_tensors(checkpoint, expected).items():
         name = key.removesuffix(".weight")
         owner = portable_name(expected.loaded(key) if expected else key).rpartition(".")[0]
