@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: run test lint test-families test-vllm test-llama-cpp test-install bench
+.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-install bench
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -30,6 +31,11 @@ lint: $(VENV)/.ready
 
 test-families: $(VENV)/.ready
 	$(BIN)/python -m tests.sweep $(TYPES)
+
+# The oldest Transformers that pyproject.toml allows goes in front of the environment's own.
+test-oldest: $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==$(OLDEST)
+	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -n 2
 
 test-vllm: $(VENV)/.ready .venv-vllm/.ready
 	$(BIN)/pytest -m vllm

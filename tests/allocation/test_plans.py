@@ -116,3 +116,10 @@ def test_an_unreachable_kl_names_the_best_one():
     found, sensitivities = allocator(max_kl=0.1, bits=[4])
     with pytest.raises(MixqError, match=r"best reachable KL found is 0\.25"):
         search_for_kl(found, sensitivities, 1e-6, lambda plan: 0.25 if Integer(4, 128) not in plan.choices else 1.0)
+
+
+def test_kl_search_tries_the_widest_plan_before_it_gives_up():
+    found, sensitivities = allocator(max_kl=0.1)
+    widest = found.allocate(found.problem.byte_range[1], {})
+    plan, _ = search_for_kl(found, sensitivities, 0.1, lambda plan: 0.05 if plan.choices == widest.choices else 0.11)
+    assert plan.choices == widest.choices

@@ -186,3 +186,13 @@ def test_each_process_keeps_to_its_own_gpu_under_max_memory(monkeypatch, tmp_pat
     fixed = {"trust_remote_code": False, "dtype": "auto", "device_map": "auto", "offload_folder": tmp_path}
     with commands._load_options(Namespace(max_memory=given | {"cpu": "1GB"}, **fixed)) as options:
         assert options["max_memory"] == {1: own, "cpu": 1e9}
+
+
+@pytest.mark.parametrize("error", [ValueError("shapes differ"), OSError("bad descriptor")])
+def test_a_fault_of_ours_is_not_put_down_to_the_user(cli, monkeypatch, error):
+    def fail(_):
+        raise error
+
+    monkeypatch.setitem(commands.COMMANDS, "inspect", fail)
+    status, _, err = cli("inspect", "file")
+    assert status == 70 and "Traceback" in err and "not in your input" in err

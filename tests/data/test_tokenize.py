@@ -66,3 +66,17 @@ def test_generators_survive_from_pretrained(quantize):
     model = quantize("llama", evaluate=True, eval_text_column="b", eval_samples=2, **texts, **QUICK)
     quality = model.hf_quantizer.outcome.summary["quality"]
     assert (quality["dataset"], quality["tokens_compared"]) == ("in-memory generator", 2 * 64)
+
+
+def test_a_template_that_reads_only_typed_parts_still_gets_the_words():
+    encoder = encoder_with("{% for part in messages[0].content %}{{ part['text'] }}{% endfor %}")
+    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi"
+
+
+def test_a_tool_calls_arguments_reach_a_template_that_needs_a_mapping():
+    template = (
+        "{% for key, value in messages[0].tool_calls[0].function.arguments|items %}{{ key }}={{ value }}{% endfor %}"
+    )
+    call = {"type": "function", "function": {"name": "rain", "arguments": '{"town": "Cork"}'}}
+    chat, encoder = Conversation([{"role": "assistant", "content": "", "tool_calls": [call]}]), encoder_with(template)
+    assert encoder.tokenizer.decode(encoder.encode(chat, "here")) == "<s>town=Cork"

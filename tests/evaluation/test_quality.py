@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM
 from hf_mixq import MixqError
 from hf_mixq.data.tokenize import Encoder
 from hf_mixq.evaluation.data import held_out
+from hf_mixq.nn.qlinear import PackedLinear
+from hf_mixq.pipeline import quantize as pipeline
 from tests import tiny
 
 HELD_OUT = {"evaluate": True, "eval_dataset": tiny.texts(seed=1), "eval_samples": 4}
@@ -113,3 +115,28 @@ def test_max_kl_warns_when_too_little_text_misleads_the_search(quantize):
 def test_a_max_kl_out_of_reach_is_refused(quantize):
     with pytest.raises(MixqError, match="best reachable"):
         quantize("llama", max_kl=1e-9, **HELD_OUT)
+
+
+def test_eval_samples_limits_the_packages_own_text(quantize):
+    def tokens(count):
+        model = quantize("llama", evaluate=True, eval_samples=count, rounding="rtn", bits=4, group_sizes=64)
+        return model.hf_quantizer.outcome.summary["quality"]["tokens_compared"]
+
+    assert 0 < tokens(2) < tokens(4)
+
+
+def test_a_kl_far_above_its_prediction_is_on_the_card(quantize, monkeypatch, tmp_path):
+    def evaluate(*arguments, real=pipeline.evaluate):
+        return real(*arguments) | {"mean_kl_divergence": 3.0}
+
+    monkeypatch.setattr(pipeline, "evaluate", evaluate)
+    with pytest.warns(UserWarning, match="far above the predicted"):
+        quantize("llama", evaluate=True, eval_samples=1).save_pretrained(tmp_path)
+    assert "**The measured KL, 3, is far above" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("evaluate", [True, False])
+def test_packed_modules_that_give_nan_are_never_saved(quantize, monkeypatch, evaluate):
+    monkeypatch.setattr(PackedLinear, "forward", lambda self, x: x.new_full((*x.shape[:-1], self.rows), torch.nan))
+    with pytest.raises(MixqError, match="finite"):
+        quantize("llama", evaluate=evaluate, eval_samples=1)

@@ -23,7 +23,7 @@ def test_a_wrong_file_is_refused_before_measuring(quantize, monkeypatch):
     monkeypatch.setattr(AutoRoundFormat, "_has_gptq_zeros", False)  # the zero points are then all one too high
     monkeypatch.setattr(pipeline, "calibrate", None)
     with pytest.raises(MixqError, match=r"model.layers.0.self_attn.q_proj.*stock Transformers: its logits are off"):
-        quantize("llama", runtime="transformers", overrides={"proj": "4:32"}, target_bpw=9)
+        quantize("llama", runtime="transformers", overrides={"layers": "4:32"}, target_bpw=9)
 
 
 def test_a_kind_of_layer_that_fails_stays_float_with_the_reason(quantize, monkeypatch, tmp_path):
@@ -61,7 +61,7 @@ def test_the_process_is_left_as_it_was(quantize, source, monkeypatch, can_fork):
     assert not any(info.values())
 
 
-@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "qwen3_5_moe", "gemma4_text", "nemotron_h", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "qwen3_5_moe", "gemma4_text", "jamba", "gpt2"])
 def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_type):
     config = tf.CONFIG_MAPPING[model_type]()
     opener = tf.AutoModelForImageTextToText if hasattr(config, "vision_config") else tf.AutoModelForCausalLM

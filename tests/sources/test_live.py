@@ -60,6 +60,7 @@ def test_it_gives_the_files_that_from_pretrained_gives(live, load, quantize, tmp
 @pytest.mark.parametrize("family", ["llama", "mixtral", "qwen3_5_moe_vision"])
 def test_edited_weights_are_saved_as_edited(live, load, tmp_path, family):
     model = load(family, dtype=torch.float32)
+    torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         if "layers.1." in name:
             parameter.data += 0.05 * torch.randn_like(parameter)

@@ -25,7 +25,7 @@ def one(model_type):
     with tempfile.TemporaryDirectory() as root:
         findings = judge.judge(model_type, Path(root))
     for runtime, finding in findings.items():
-        print(f"{model_type:26} {runtime:8} {finding.verdict:10} {finding.detail}", flush=True)
+        print(f"{model_type:26} {runtime:8} {finding.verdict:10} {finding.detail:.300}", flush=True)
     return findings
 
 

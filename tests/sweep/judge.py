@@ -16,6 +16,7 @@ from tests.sweep.shapes import tiny_config
 WORKS, REFUSED, BROKEN, UNTRIED = "works", "refused", "BROKEN", "not tried"
 SECONDS = 180
 ROWS = torch.randint(3, 259, (10, 48), generator=torch.Generator().manual_seed(0))
+ROWS[:, 0] = 1  # the BOS, which hf-mixq would otherwise add
 CALIBRATION, HELD_OUT = ROWS[:8], ROWS[8:]
 
 
@@ -47,7 +48,9 @@ def build(model_type, folder):
     model = tiny.randomized(opener(config).from_config(config, dtype=torch.float32))
     model.half().float().save_pretrained(folder)  # values that survive auto-round's loading in fp16
     tiny.tokenizer().save_pretrained(folder)
-    scores = _scores(_open(folder, dtype=torch.float32))
+    model = _open(folder, dtype=torch.float32)
+    model.generate(ROWS[:1, :4], max_new_tokens=2, do_sample=False)
+    scores = _scores(model)
     assert scores.isfinite().all()
     return scores
 

@@ -18,7 +18,7 @@ TEXT = {
     r"\w*head_dim|mamba_d_head|\w+_lora_rank|hc_lowrank|laurel_rank|hidden_size_per_layer_input": 32,
     r"max_position_embeddings|n_positions|max_seq_len": 256,
     r"sliding_window|attention_window_size|\w*chunk_size|\w*state_size|mamba_d_state|index_topk|rotary_dim": 16,
-    r"(mamba_)?n_groups?|topk_group|first_k_dense_replace|num_dense_layers|moe_layer_end_index|bos_token_id": 1,
+    r"(mamba_)?n_groups?|topk_group|n_shared_experts|first_k_dense_replace|num_dense_layers|moe_layer_end_index|bos_token_id": 1,
     r"eos_token_id": 2,
     r"pad_token_id": 0,
 }
@@ -43,7 +43,7 @@ _SHARING = _blocks("sliding_attention", "full_attention", times=2) | {"num_kv_sh
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}}
 # For the language model, so that two or three blocks still have every kind, and sizes agree.
 SPECIAL = {
-    r"qwen3_(next|5|5_moe)(_text)?|kimi_linear|olmo_hybrid": _LINEAR,
+    r"qwen3_(next|5|5_moe)(_text)?|kimi_linear|olmo_hybrid|bailing_hybrid": _LINEAR,
     r"qwen4(_moe)?(_text)?": _LINEAR | _MROPE,
     r"qwen\w+_vl\w*": _MROPE,
     r"exaone4|gemma3(_text)?": _SLIDING,

@@ -9,6 +9,7 @@ SAMPLE = [
     ("falcon_h1", "hf-mixq", WORKS, ""),  # buffers that the loader must compute
     ("mamba", "hf-mixq", WORKS, ""),  # reads the weights of dt_proj and of its head
     ("nemotron_h", "vllm", WORKS, ""),  # renamed on loading, and an infinity in its config
+    ("deepseek_v4", "hf-mixq", WORKS, ""),  # its head's weight is renamed by its full name
     ("phimoe", "vllm", WORKS, ""),  # its router is a subclass of nn.Linear
     ("falcon", "vllm", REFUSED, "FalconLinear"),
     ("falcon", "hf-mixq", WORKS, ""),
@@ -20,4 +21,4 @@ SAMPLE = [
 def test_a_type_works_or_is_refused_before_measuring(rehearsing, tmp_path, model_type, runtime, verdict, words):
     finding = judge(model_type, tmp_path, [runtime])[runtime]
     assert finding.verdict == verdict, finding.detail
-    assert words in finding.detail
+    assert words in finding.detail and bool(words) == bool(finding.detail), finding.detail

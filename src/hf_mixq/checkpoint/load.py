@@ -1,6 +1,7 @@
 """Opens saved checkpoints with hf-mixq's own packed modules."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,8 +76,16 @@ class PackedLoader(HfQuantizer):
         self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
             unfuse_experts(model)
-        packed = {}
-        for name, loaded in self._locate(model, checkpoint).items():
+        packed, located, rename = {}, self._locate(model, checkpoint), renamer(model, converts=False)
+        # A renaming that spells out `weight` misses the tensors that stand in its place.
+        self.renamings = [
+            WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
+            for name, loaded in located.items()
+            if rename(f"{name}.weight")[0] == f"{loaded}.weight" != f"{name}.weight"
+            and rename(f"{name}.scales")[0] == f"{name}.scales"
+            and not name.endswith(f".{loaded}")
+        ]
+        for name, loaded in located.items():
             scheme, packing = checkpoint.scheme(name), checkpoint.quantization.packing
             shapes = (
                 {} if scheme.is_float else packing(scheme).shapes(scheme, *weight_shape(model.get_submodule(loaded)))
@@ -121,12 +130,12 @@ class PackedLoader(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
         if not self.unfused:
-            return weight_conversions
+            return weight_conversions + self.renamings
         fusing = [s for s in weight_conversions if isinstance(s, WeightConverter) and "experts" in s.source_patterns[0]]
         renamed = [
             WeightRenaming(rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}.") for new, old in MIXTRAL_PROJECTIONS.items()
         ]
-        return [step for step in weight_conversions if step not in fusing] + renamed
+        return [step for step in weight_conversions if step not in fusing] + renamed + self.renamings
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         for module in model.modules():

@@ -66,7 +66,7 @@ def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[C
         )
     if not (kinds := outcome.obstacles):
         return context, goal
-    warn(f"{listing(kinds)} stay float: {next(iter(kinds.values()))}.")
+    warn(f"{listing(kinds)} stay float: {next(iter(kinds.values())).rstrip('.')}.")
     reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
     context = replace(context, runner=Runner(runner.model, structure.with_obstacles(reasons), runner.store))
     return context, set_goal(context, config)
