@@ -12,6 +12,7 @@ from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.formats import GptqFormat
 from tests import tiny
+from tests.sweep.shapes import tiny_config
 
 IDS = torch.arange(5, 45)[None]
 PLAIN = {"rounding": "rtn", "bits": 4, "group_sizes": 64}
@@ -118,3 +119,20 @@ def test_sglang_gets_4_and_8_bits_and_a_section_on_the_card(quantize, tmp_path):
     assert {entry["bits"] for entry in extra.values()} == {4, 8, 16}
     assert "model.layers.0.self_attn.fused_qkv_a_proj_with_mqa" in extra
     assert "sglang.launch_server" in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("model_type", ["kimi_linear", "sarvam_moe"])
+def test_tensors_that_loading_joins_or_splits_are_saved_in_the_sources_form(quantize, rehearsing, tmp_path, model_type):
+    if model_type not in tf.CONFIG_MAPPING:
+        pytest.skip("this Transformers is too old for it")
+    source = saved(tiny_config(model_type), tmp_path / "source")
+    model = quantize(source)
+    model.save_pretrained(tmp_path / "out")
+    reloaded = hf_mixq.load(tmp_path / "out")
+    torch.testing.assert_close(reloaded(IDS).logits, model(IDS).logits)
+    reloaded.save_pretrained(tmp_path / "again")
+    before = load_file(source / "model.safetensors")
+    keys = [key for key in before if "_conv1d." in key or "query_key_value" in key]
+    for name in ("out", "again"):
+        after = load_file(tmp_path / name / "model.safetensors")
+        assert keys and all(after[key].equal(before[key]) for key in keys)

@@ -18,7 +18,8 @@ TEXT = {
     r"\w*head_dim|mamba_d_head|\w+_lora_rank|hc_lowrank|laurel_rank|hidden_size_per_layer_input": 32,
     r"max_position_embeddings|n_positions|max_seq_len": 256,
     r"sliding_window|attention_window_size|\w*chunk_size|\w*state_size|mamba_d_state|index_topk|rotary_dim": 16,
-    r"(mamba_)?n_groups?|topk_group|n_shared_experts|first_k_dense_replace|num_dense_layers|moe_layer_end_index|bos_token_id": 1,
+    r"(mamba_)?n_groups?|topk_group": 1,
+    r"n_shared_experts|first_k_dense_replace|num_dense_layers|moe_layer_end_index|bos_token_id": 1,
     r"eos_token_id": 2,
     r"pad_token_id": 0,
 }

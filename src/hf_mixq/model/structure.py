@@ -40,9 +40,6 @@ class ModelStructure:
             blocks[layer.block].append(layer)
         return blocks
 
-    def with_float_sizes(self, sizes: dict[str, int]) -> "ModelStructure":
-        return replace(self, layers=tuple(replace(layer, float_size=sizes[layer.name]) for layer in self.layers))
-
     def with_obstacles(self, reasons: Mapping[str, str]) -> "ModelStructure":
         layers = (replace(layer, obstacle=layer.obstacle or reasons.get(layer.name)) for layer in self.layers)
         return replace(self, layers=tuple(layers))

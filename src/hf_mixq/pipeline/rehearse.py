@@ -179,7 +179,7 @@ def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
         return module.weight.T if isinstance(module, Conv1D) else module.weight
     experts = model.get_submodule(layer.expert.group)
     layout = layout_of(experts)
-    split = layout and layout.split(experts, experts.get_parameter)
+    split = layout.split(experts, experts.get_parameter) if layout else None
     assert split is not None
     return split[layer.expert.index].get_parameter(f"{layer.expert.projection}.weight")
 
