@@ -121,7 +121,7 @@ def test_sglang_gets_4_and_8_bits_and_a_section_on_the_card(quantize, tmp_path):
     assert "sglang.launch_server" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize("model_type", ["kimi_linear", "sarvam_moe"])
+@pytest.mark.parametrize("model_type", ["olmo_hybrid", "hrm_text"])
 def test_tensors_that_loading_joins_or_splits_are_saved_in_the_sources_form(quantize, rehearsing, tmp_path, model_type):
     if model_type not in tf.CONFIG_MAPPING:
         pytest.skip("this Transformers is too old for it")
@@ -132,7 +132,12 @@ def test_tensors_that_loading_joins_or_splits_are_saved_in_the_sources_form(quan
     torch.testing.assert_close(reloaded(IDS).logits, model(IDS).logits)
     reloaded.save_pretrained(tmp_path / "again")
     before = load_file(source / "model.safetensors")
-    keys = [key for key in before if "_conv1d." in key or "query_key_value" in key]
+    keys = [key for key in before if "_conv1d." in key or "gqkv_proj" in key]
     for name in ("out", "again"):
         after = load_file(tmp_path / name / "model.safetensors")
         assert keys and all(after[key].equal(before[key]) for key in keys)
+
+
+def test_a_moe_with_rearranged_tensors_is_not_promised_to_vllm(quantize, tmp_path):
+    with pytest.warns(UserWarning, match="vLLM may not load it. Tensors such as .*conv1d"):
+        quantize(saved(tiny_config("kimi_linear"), tmp_path / "source"))

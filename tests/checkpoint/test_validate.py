@@ -22,6 +22,7 @@ KINDS = {
     "dense": ("llama", {"overrides": {f"{BLOCK}.self_attn": "8:64"}, "modules_to_not_convert": FLOAT_LAYER}),
     "head": ("llama", {"overrides": {"lm_head": "8:32"}}),
     "moe": ("qwen3_moe", {"overrides": {EXPERTS: "8:64"}}),
+    "float_experts": ("qwen3_moe", {"modules_to_not_convert": "experts"}),
     "even_moe": ("qwen3_moe", {}),
     "asymmetric": ("llama", {"runtime": "transformers", "overrides": {"down_proj": "4:32:asym"}}),
     "native": ("llama_tied", {"runtime": "hf-mixq", "overrides": {"embed_tokens": "4:32"}}),
@@ -461,3 +462,28 @@ def test_a_fused_entry_wins_over_its_parts(copy):
     damaged = copy("dense")
     damaged.extra[fused := f"{BLOCK}.self_attn.qkv_proj"] = Integer(4, 32).to_json()
     assert blames(damaged.faults("vllm"), fused, "looks this name up")
+
+
+def test_blocks_past_the_configs_depth(copy):
+    damaged = copy("dense")
+    damaged.config["num_hidden_layers"] = 1
+    assert blames(damaged.faults(), "model.layers.1.mlp.up_proj", "has no such layer")
+
+
+def test_a_default_group_size_of_zero(copy):
+    damaged = copy("dense")
+    damaged.quantization["group_size"] = 0
+    assert blames(damaged.faults(), "config.json", "group_size is 0")
+
+
+def test_a_shard_without_its_index(copy):
+    damaged = copy("dense")
+    damaged.file = damaged.file.rename(damaged.folder / "model-00001-of-00001.safetensors")
+    assert blames(damaged.faults(), "model.safetensors.index.json", "missing")
+
+
+def test_a_float_expert_of_another_shape(copy):
+    damaged = copy("float_experts")
+    key = f"{EXPERTS}.1.up_proj.weight"
+    damaged.tensors[key] = damaged.tensors[key][:32]
+    assert blames(damaged.faults(), key, "config.json makes it [64, 64]")

@@ -34,7 +34,7 @@ def test_a_kind_of_layer_that_fails_stays_float_with_the_reason(quantize, monkey
         real(model, structure, packed)
 
     monkeypatch.setattr(rehearse, "install", install)
-    with pytest.warns(UserWarning, match="self_attn.o_proj stay float"):
+    with pytest.warns(UserWarning, match="'self_attn.o_proj' stay float"):
         quantize("llama", runtime="hf-mixq").save_pretrained(tmp_path)
     tensors = json.loads((tmp_path / "quantization_report.json").read_text())["tensors"]
     failing = [tensor["name"] for tensor in tensors if "it fails in hf_mixq.load" in str(tensor["reason"])]

@@ -33,7 +33,7 @@ def table(results):
     rows = defaultdict(list)
     for model_type, findings in results.items():
         words = [
-            "works, in part float" if f.verdict == judge.WORKS and f.detail else f.verdict for f in findings.values()
+            "works, with a warning" if f.verdict == judge.WORKS and f.detail else f.verdict for f in findings.values()
         ]
         rows[tuple(words)].append(f"`{model_type}`")
     order = sorted(rows, key=lambda words: (judge.UNTRIED in words, -len(rows[words])))

@@ -97,7 +97,7 @@ def _judge(source, folder, runtime, reference):
     kl = (reference.softmax(-1) * (reference.log_softmax(-1) - meant.log_softmax(-1))).sum(-1).mean()
     if abs((reported := summary["quality"]["mean_kl_divergence"]) - kl) > 0.2 * kl + 1e-7:
         return Finding(BROKEN, f"it reports a KL of {reported:.2g}, but has {kl:.2g}")
-    return Finding(WORKS, " ".join(text for text in said if "stay float" in text))
+    return Finding(WORKS, " ".join(text for text in said if "stay float" in text or "may not load" in text))
 
 
 def judge(model_type, root, runtimes=("vllm", "hf-mixq")):

@@ -10,6 +10,7 @@ SAMPLE = [
     ("mamba", "hf-mixq", WORKS, ""),  # reads the weights of dt_proj and of its head
     ("nemotron_h", "vllm", WORKS, ""),  # renamed on loading, and an infinity in its config
     ("deepseek_v4", "hf-mixq", WORKS, ""),  # its head's weight is renamed by its full name
+    ("olmo", "vllm", WORKS, ""),  # once packed, its blocks have no parameters
     ("phimoe", "vllm", WORKS, ""),  # its router is a subclass of nn.Linear
     ("falcon", "vllm", REFUSED, "FalconLinear"),
     ("falcon", "hf-mixq", WORKS, ""),

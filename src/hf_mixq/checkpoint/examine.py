@@ -34,10 +34,18 @@ def examine(
     if runtime is not None:
         get_runtime(runtime)  # before a long download
     folder = _folder(name, revision)
-    verdict = check(folder, runtime, tensor_parallel)
+    try:
+        verdict = check(folder, runtime, tensor_parallel)
+    except MixqError as error:
+        raise MixqError(str(error).replace(str(folder), name)) from error  # not its place in the Hub cache
     if verdict.faults:
         return verdict
     checkpoint = Checkpoint.open(folder)
+    if not verdict.known and not checkpoint.config.get("auto_map"):
+        fault = (
+            f"config.json: this Transformers can't build a {checkpoint.config['model_type']!r:.60} model. Upgrade it"
+        )
+        return replace(verdict, faults=[fault], supported=False)
     if reason := _reason_not_to_run(folder, checkpoint, run):
         return replace(verdict, notes=[*verdict.notes, f"No loader was run: {reason}."])
     ran, failures = _run_loaders(folder, checkpoint)

@@ -56,8 +56,8 @@ class SaveState:
         tied = getattr(model, "all_tied_weights_keys", {})
         state = model.state_dict()
         # A packed layer has no way back to the source's form. Only runtimes with Transformers' loader pack such a one.
-        if all(layer.parameter in state for layer in self.layers.values() if self.names.is_converted(layer.parameter)):
-            converted = {key: state.pop(key) for key in list(state) if self.names.is_converted(key)}
+        if all(layer.parameter in state for layer in self.layers.values() if self.names.goes_back(layer.parameter)):
+            converted = {key: state.pop(key) for key in list(state) if self.names.goes_back(key)}
             found |= _in_source_form(model, converted, self.names.rearranged)
         for key, tensor in state.items():
             owner, _, part = key.rpartition(".")

@@ -23,6 +23,7 @@ class Verdict:
     faults: list[str]  # each as "layer: why"
     notes: list[str]
     supported: bool = True
+    known: bool = True  # to Transformers, without code of its own
     ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
 
 
@@ -40,6 +41,11 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
         return Verdict(runtime.name, ways, [f"config.json: {error}"], [], supported=False)
     notes = [] if expected else ["Transformers doesn't know this architecture, so missing tensors were not looked for."]
     faults = list(_config_faults(checkpoint, runtime, ways))
+    is_found = (folder / f"{stored.stem}.safetensors").exists() or any(folder.glob("*.safetensors.index.json"))
+    if not is_found and (stored.provenance or not runtime.server):
+        faults.append(
+            f"{stored.stem}.safetensors.index.json: it is missing, and Transformers finds no shard without it"
+        )
     if isinstance(stored, GptqFormat) or not stored.unreadable:
         faults += _layer_faults(checkpoint, runtime, ways, expected)
     if isinstance(stored, GptqFormat) and stored.fields.get("dynamic"):
@@ -48,7 +54,7 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
         )
         if runtime.server and _dynamic_experts(checkpoint):
             notes.append("It will not load on ROCm, where vLLM ignores `dynamic` for experts.")
-    return Verdict(runtime.name, ways, list(dict.fromkeys(faults)), notes)
+    return Verdict(runtime.name, ways, list(dict.fromkeys(faults)), notes, known=expected is not None)
 
 
 def require_loadable(folder: Path) -> None:
@@ -70,6 +76,8 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
     heads = [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
     if runtime.server and (objection := head_split_objection(*heads, ways=ways)):
         yield f"config.json: {objection}"
+    if stored.fields.get("group_size") == 0:
+        yield "config.json: its group_size is 0"
     if not checkpoint.packed:
         yield "config.json: it says that the model is quantized, but no tensor is packed"
 
@@ -95,13 +103,18 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
             if expected and not expected.shape(name):
                 continue  # no linear layer, so no loader tries to unpack it
             schemes[name] = FLOAT
+            if expected and expert_part(name) and tensor.shape != (shape := expected.shape(name) or ()):
+                yield f"{key}: it is {list(tensor.shape)}, but config.json makes it {list(shape)}"
             is_listed = stored.scheme(name).is_float or portable_name(name) in listed
             if not is_listed and not _is_fine_unlisted(checkpoint, name, runtime):
                 yield f"{name}: it is float, but the config doesn't list it with 16 bits, so it would load as garbage"
     if expected:
         yield from (f"{name}: it is missing from the weight files" for name in expected.missing)
-        for key, shape in expected.misshapen.items():
-            yield f"{key}: it is {list(checkpoint.tensors[key].shape)}, but config.json makes it {list(shape)}"
+        for key, wanted in expected.misshapen.items():
+            yield f"{key}: it is {list(checkpoint.tensors[key].shape)}, but config.json makes it {list(wanted)}"
+        if stored.provenance:  # other tools pack layers that only a server loads, such as those for speculation
+            stray = (name for name in checkpoint.packed if f"{name}.scales" in expected.unused)
+            yield from (f"{name}: it is packed, but config.json's model has no such layer" for name in stray)
     if runtime.server:
         yield from _fusion_faults(checkpoint, schemes, runtime)
         yield from _dynamic_expert_faults(checkpoint, ways)

@@ -67,6 +67,8 @@ def verdict_text(verdict: Verdict) -> str:
     place = f"{verdict.runtime} with tensor parallelism {verdict.tensor_parallel}"
     lines = [f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.", *verdict.faults]
     if not verdict.faults:
+        if not verdict.known:
+            lines = [f"Its files show no fault for {place}, but whether that runs its own code is not known."]
         if verdict.ran:
             agreement = "which agree" if len(verdict.ran) > 1 else "with finite logits"
             lines.append(f"Loaded and run on the CPU: {' and '.join(verdict.ran)}, {agreement}.")

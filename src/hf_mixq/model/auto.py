@@ -19,6 +19,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from hf_mixq.errors import MixqError
 from hf_mixq.model.key_mapping import original_conversions
@@ -78,6 +79,11 @@ def auto_class(config: PreTrainedConfig) -> Any:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
         raise MixqError(f"A {config.model_type} model is no causal language model, which is what hf-mixq quantizes.")
     return AutoModelForCausalLM
+
+
+def has_own_code(model: PreTrainedModel) -> bool:
+    """If so, the user has trusted it, or it would not be running."""
+    return type(model).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 
 def open_model(name: str | Path, **options: Any) -> PreTrainedModel:

@@ -49,6 +49,14 @@ class KeyMapping:
         is_direct = key in self.direct or f"{key.rpartition('.')[0]}.weight" in self.direct
         return not is_direct and ".experts." not in key and key.rsplit(".", 2)[0] in self._converting_modules
 
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(".experts." in key for key in (*self.merged, *self.direct))
+
+    def goes_back(self, key: str) -> bool:
+        """Whether a loaded tensor is saved in the source's form. In a MoE, auto-round's loader converts nothing."""
+        return self.is_converted(key) and not self.has_experts
+
     def origins(self, layer: Layer) -> list[TensorInfo]:
         return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
 
@@ -127,7 +135,7 @@ def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
 
     def stored(layer: Layer) -> Layer:
         size = next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
-        return replace(layer, float_size=size, is_converted=names.is_converted(layer.parameter))
+        return replace(layer, float_size=size, is_converted=names.goes_back(layer.parameter))
 
     return replace(structure, layers=tuple(map(stored, structure.layers)))
 

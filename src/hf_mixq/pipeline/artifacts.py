@@ -12,13 +12,14 @@ from hf_mixq.checkpoint.save import SaveState
 from hf_mixq.config import MixedQuantConfig, given, rules_of
 from hf_mixq.errors import warn
 from hf_mixq.formats import Format
+from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.structure import is_other_sense
 from hf_mixq.pipeline.allocate import Estimates
 from hf_mixq.pipeline.calibrate import dataset_name
 from hf_mixq.pipeline.context import Context, companions
 from hf_mixq.pipeline.rounding import install_journal
 from hf_mixq.report.card_merge import CARD
-from hf_mixq.report.model_card import PICTURE, render_card
+from hf_mixq.report.model_card import PICTURE, as_text, render_card
 from hf_mixq.report.plots import bits_picture, width_mark, width_table
 from hf_mixq.report.reports import allocation_report, imatrix_report, map_report, quantization_report, requirements
 from hf_mixq.report.reproduce import quantize_command
@@ -97,7 +98,7 @@ def _reports(
             "result_bytes": result_bytes,
             "predicted_kl": found.estimates and plan.cost(found.estimates.predicted),
             "quality": found.quality,
-            "warnings": _doubts(context, found),
+            "warnings": _doubts(context, found, rules.runtime.server),
             "max_kl_search": trials,
             "requirements": requirements(plan, rules.runtime, context.runner.text_config),
         },
@@ -108,7 +109,7 @@ def _reports(
     return {"allocation.json": allocation, "imatrix_report.json": coverage, "quantization_report.json": report}
 
 
-def _doubts(context: Context, found: Findings) -> list[str]:
+def _doubts(context: Context, found: Findings, server: str | None) -> list[str]:
     """What a publisher must not miss. Each is a warning now, and stands in the report and on the card."""
     doubts = []
     if found.quality and found.estimates:
@@ -120,8 +121,14 @@ def _doubts(context: Context, found: Findings) -> list[str]:
             )
     stack = context.runner.model.get_submodule(context.runner.structure.stack)
     listed = sum(layer.weights for layer, _ in found.plan if layer.block is not None)
-    if (others := 1 - listed / sum(parameter.numel() for parameter in stack.parameters())) > 0.5:
+    packed = sum(layer.weights for layer, scheme in found.plan if layer.block is not None and not scheme.is_float)
+    if (others := 1 - listed / (packed + sum(parameter.numel() for parameter in stack.parameters()))) > 0.5:
         doubts.append(f"{others:.0%} of the blocks' weights are in no linear layer, so they stay float.")
+    if server and context.names.has_experts and context.names.rearranged:
+        doubts.append(
+            f"{server} may not load it. Tensors such as {as_text(min(context.names.rearranged))} are saved as "
+            "Transformers rearranges them, since auto-round's loader converts nothing in a mixture of experts."
+        )
     for doubt in doubts:
         warn(doubt)
     return doubts
@@ -149,5 +156,5 @@ def _card(
         command=quantize_command(origin.name, origin.revision, given(config)),
         auto_class="AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM",
         has_chat_template=bool(context.encoder.tokenizer.chat_template),
-        remote_code=config.trust_remote_code,
+        remote_code=config.trust_remote_code or has_own_code(context.runner.model),
     )

@@ -30,12 +30,13 @@ from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, first_line, listing, warn
 from hf_mixq.formats.packing import Packed
 from hf_mixq.formats.runtimes import RUNTIMES
+from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.experts import layout_of
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.miniature import miniature
 from hf_mixq.model.replace import install, unfuse_experts
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import find_structure
+from hf_mixq.model.structure import ModelStructure, find_structure
 from hf_mixq.pipeline.allocate import Goal, set_goal
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sources.origin import Origin, read_files
@@ -66,7 +67,7 @@ def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[C
         )
     if not (kinds := outcome.obstacles):
         return context, goal
-    warn(f"{listing(kinds)} stay float: {next(iter(kinds.values())).rstrip('.')}.")
+    warn(f"Layers named {listing(map(repr, kinds))} stay float: {next(iter(kinds.values())).rstrip('.')}.")
     reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
     context = replace(context, runner=Runner(runner.model, structure.with_obstacles(reasons), runner.store))
     return context, set_goal(context, config)
@@ -89,12 +90,12 @@ class _Rehearsal:
         self.model = miniature(context.runner.model, real)
         self.code = read_files(self.origin.folder, ["*.py"]) if self.origin.folder else {}
         self.names = _names(self.model, context.names)
-        self.options = {"trust_remote_code": True} if config.trust_remote_code else {}
+        self.options = {"trust_remote_code": config.trust_remote_code or has_own_code(context.runner.model)}
         self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)  # by kind of layer
         for unit in goal.problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        self.structure = find_structure(self.model)
+        self.structure = _like(find_structure(self.model), real)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
         self.loaders = [OURS] + [STOCK] * (self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats)
@@ -170,6 +171,17 @@ class _Rehearsal:
             model, SaveState(Origin(self.origin.name, None, self.origin.config), self.names, layers, format, {}), folder
         )
         return meant
+
+
+def _like(small: ModelStructure, real: ModelStructure) -> ModelStructure:
+    """With what the real model's forward pass taught, so that its layers fall into the same units."""
+    twins = {layer.name: layer for layer in real.layers}
+
+    def taught(layer: Layer) -> Layer:
+        twin = twins.get(layer.name, layer)
+        return replace(layer, role=twin.role, obstacle=twin.obstacle, first_reader=twin.first_reader)
+
+    return replace(small, layers=tuple(map(taught, small.layers)))
 
 
 def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
