@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Chunk, WeightConverter
 
 import hf_mixq
 from hf_mixq.checkpoint.export import export_gptq
@@ -121,10 +123,10 @@ def test_sglang_gets_4_and_8_bits_and_a_section_on_the_card(quantize, tmp_path):
     assert "sglang.launch_server" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize("model_type", ["olmo_hybrid", "hrm_text"])
+@pytest.mark.parametrize("model_type", ["olmo_hybrid", "qwen2"])
 def test_tensors_that_loading_joins_or_splits_are_saved_in_the_sources_form(quantize, rehearsing, tmp_path, model_type):
-    if model_type not in tf.CONFIG_MAPPING:
-        pytest.skip("this Transformers is too old for it")
+    split = WeightConverter("mlp.both.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], [Chunk(dim=0)])
+    register_checkpoint_conversion_mapping("qwen2", [split], overwrite=True)
     source = saved(tiny_config(model_type), tmp_path / "source")
     model = quantize(source)
     model.save_pretrained(tmp_path / "out")
@@ -132,7 +134,7 @@ def test_tensors_that_loading_joins_or_splits_are_saved_in_the_sources_form(quan
     torch.testing.assert_close(reloaded(IDS).logits, model(IDS).logits)
     reloaded.save_pretrained(tmp_path / "again")
     before = load_file(source / "model.safetensors")
-    keys = [key for key in before if "_conv1d." in key or "gqkv_proj" in key]
+    keys = [key for key in before if "_conv1d." in key or "mlp.both" in key]
     for name in ("out", "again"):
         after = load_file(tmp_path / name / "model.safetensors")
         assert keys and all(after[key].equal(before[key]) for key in keys)

@@ -12,6 +12,8 @@ SAMPLE = [
     ("deepseek_v4", "hf-mixq", WORKS, ""),  # its head's weight is renamed by its full name
     ("olmo", "vllm", WORKS, ""),  # once packed, its blocks have no parameters
     ("phimoe", "vllm", WORKS, ""),  # its router is a subclass of nn.Linear
+    ("openai-gpt", "hf-mixq", WORKS, ""),  # its modules return lists
+    ("cpmant", "vllm", REFUSED, "positions for 24 tokens"),
     ("falcon", "vllm", REFUSED, "FalconLinear"),
     ("falcon", "hf-mixq", WORKS, ""),
     ("mimo_v2_flash", "vllm", REFUSED, 'runtime="hf-mixq" works'),

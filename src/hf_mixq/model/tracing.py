@@ -24,7 +24,7 @@ class Stage:
 
     names: tuple[str, ...]
     closes: str | None = None  # a module whose whole output is this layer's
-    closed_length: int = 0  # of the tuple that it returns; 0 for a bare tensor
+    closed_rest: tuple[None, ...] | None = None  # what it returns after that output; None for a bare tensor
     residual: str | None = None  # the module whose input this stage's output is added to; "" is the block
     multiplier: float = 1.0  # what the output is multiplied by before that
 
@@ -80,8 +80,9 @@ def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stag
             returned = first_output(event.output)
             rest = () if returned is event.output else event.output[1:]
             same = isinstance(returned, Tensor) and returned.data_ptr() == output.data_ptr()
-            if same and returned.shape == output.shape and all(item is None for item in rest):
-                return replace(stage, closes=event.name, closed_length=0 if returned is event.output else len(rest) + 1)
+            is_plain = type(rest) is tuple and all(item is None for item in rest)  # so that `_recall` can stand in
+            if same and returned.shape == output.shape and is_plain:
+                return replace(stage, closes=event.name, closed_rest=None if returned is event.output else rest)
     return stage
 
 
@@ -171,7 +172,7 @@ class StagedBlock:
             output = layer(output)
             self._closed[stage][self._batch] = (self._stream.store.put(output), True)
         output = output.clone()
-        return (output, *[None] * (stage.closed_length - 1)) if stage.closed_length else output
+        return output if stage.closed_rest is None else (output, *stage.closed_rest)
 
 
 def require_finite(tensor: Tensor, name: str, what: str = "activations") -> None:

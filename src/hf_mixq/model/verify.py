@@ -69,6 +69,8 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
 
         # This pass has the model's own code between the blocks, which a replay leaves out.
         logits, last = shell.forward(ids, step)[0], chained.hidden[0].get()[0]
+        if len(last) != ids.shape[1]:
+            return f"they get {len(last)} positions for {ids.shape[1]} tokens"
         if (shell.logits(last) - logits).norm() > _TOLERANCE * logits.norm():
             problems.append("their outputs differ")
         if _differs(shell.logits(seen.leaving[max(seen.leaving)][0].to(last.dtype)), seen.logits[0], tolerance):
