@@ -6,8 +6,6 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
-from transformers.conversion_mapping import register_checkpoint_conversion_mapping
-from transformers.core_model_loading import Chunk, WeightConverter
 
 import hf_mixq
 from hf_mixq.checkpoint.export import export_gptq
@@ -123,23 +121,9 @@ def test_sglang_gets_4_and_8_bits_and_a_section_on_the_card(quantize, tmp_path):
     assert "sglang.launch_server" in (tmp_path / "README.md").read_text()
 
 
-@pytest.mark.parametrize("model_type", ["olmo_hybrid", "qwen2"])
-def test_tensors_that_loading_joins_or_splits_are_saved_in_the_sources_form(quantize, rehearsing, tmp_path, model_type):
-    split = WeightConverter("mlp.both.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], [Chunk(dim=0)])
-    register_checkpoint_conversion_mapping("qwen2", [split], overwrite=True)
-    source = saved(tiny_config(model_type), tmp_path / "source")
-    model = quantize(source)
-    model.save_pretrained(tmp_path / "out")
-    reloaded = hf_mixq.load(tmp_path / "out")
-    torch.testing.assert_close(reloaded(IDS).logits, model(IDS).logits)
-    reloaded.save_pretrained(tmp_path / "again")
-    before = load_file(source / "model.safetensors")
-    keys = [key for key in before if "_conv1d." in key or "mlp.both" in key]
-    for name in ("out", "again"):
-        after = load_file(tmp_path / name / "model.safetensors")
-        assert keys and all(after[key].equal(before[key]) for key in keys)
-
-
-def test_a_moe_with_rearranged_tensors_is_not_promised_to_vllm(quantize, tmp_path):
+def test_a_model_with_rearranged_tensors_is_not_promised_to_vllm(quantize, tmp_path):
     with pytest.warns(UserWarning, match="vLLM may not load it. Tensors such as .*conv1d"):
-        quantize(saved(tiny_config("kimi_linear"), tmp_path / "source"))
+        quantize(saved(tiny_config("olmo_hybrid"), tmp_path / "source")).save_pretrained(tmp_path / "out")
+    (note,) = check(tmp_path / "out").notes
+    assert "linear_attn.conv1d.weight" in note
+    assert check(tmp_path / "out", "transformers").notes == []

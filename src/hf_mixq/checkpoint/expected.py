@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
+from transformers.core_model_loading import WeightConverter
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -33,6 +34,7 @@ class Expected:
     missing: list[str]  # tensors that the model has and the files lack
     unused: set[str]  # the reverse, for float matrices
     misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
+    rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
 
     def shape(self, stored_layer: str) -> tuple[int, int] | None:
@@ -103,4 +105,17 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
         for key, (name, converter) in renamed.items()
         if not converter and name in state and state[name].shape != keys[key].shape
     }
-    return Expected(shapes, structure.tied, missing, unused, misshapen, loaded)
+    results = [
+        pattern
+        for step in conversions_of(model)
+        if isinstance(step, WeightConverter)
+        for pattern in step.target_patterns
+    ]
+    rearranged = [
+        key
+        for key, (_, converter) in renamed.items()
+        if not converter
+        and ".experts." not in key
+        and any(result in loaded(key) for result in results if "experts" not in result)
+    ]
+    return Expected(shapes, structure.tied, missing, unused, misshapen, rearranged, loaded)

@@ -28,10 +28,7 @@ def format_for(
         for name in (layer.name, names.stored_name(layer))
     }
     stacks = list(dict.fromkeys(stacks))
-    as_loaded = names.has_experts or any(
-        names.goes_back(layer.parameter) and not s.is_float for layer, s in chosen.items()
-    )
-    for tensor in (*names.unloaded, *(() if as_loaded else names.rearranged.values())):
+    for tensor in names.unloaded:
         if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
             schemes[tensor.key.removesuffix(".weight")] = FLOAT
     format = FORMATS[rules.runtime.formats[0]].build(schemes, stacks, rules.runtime, rules.tensor_parallel)

@@ -2,17 +2,14 @@
 
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from hf_mixq.checkpoint.hub import Destination, upload
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
@@ -22,7 +19,7 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, suggest
 from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import CONFIG
-from hf_mixq.model.key_mapping import KeyMapping, original_conversions
+from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.report.card_merge import CARD, merge_cards
 from hf_mixq.sequential.resume import ResumeState
@@ -54,12 +51,7 @@ class SaveState:
         """Every tensor of the source under its own name, packed or unchanged."""
         found = {tensor.key: LazyTensor(tensor.nbytes, partial(_unloaded, tensor)) for tensor in self.names.unloaded}
         tied = getattr(model, "all_tied_weights_keys", {})
-        state = model.state_dict()
-        # A packed layer has no way back to the source's form. Only runtimes with Transformers' loader pack such a one.
-        if all(layer.parameter in state for layer in self.layers.values() if self.names.goes_back(layer.parameter)):
-            converted = {key: state.pop(key) for key in list(state) if self.names.goes_back(key)}
-            found |= _in_source_form(model, converted, self.names.rearranged)
-        for key, tensor in state.items():
+        for key, tensor in model.state_dict().items():
             owner, _, part = key.rpartition(".")
             source = next(iter(self.names.direct.get(key, ())), None)
             if key in tied and (source is None or not self.format.keeps_tied_copies):
@@ -75,35 +67,6 @@ class SaveState:
             nbytes = tensor.numel() * source.dtype.itemsize
             found[source.key] = LazyTensor(nbytes, partial(_as_in_source, read, source))
         return found
-
-
-def _in_source_form(
-    model: nn.Module, converted: Mapping[str, Tensor], sources: Mapping[str, TensorInfo]
-) -> dict[str, LazyTensor]:
-    """Undoes what loading did to these tensors, since other runtimes know only the source's names and shapes."""
-
-    def reverted(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        with original_conversions():
-            return revert_weight_conversion(model, tensors)
-
-    @lru_cache(maxsize=1)
-    def values(parent: str) -> dict[str, Tensor]:
-        places = {key: key.rpartition(".") for key in groups[parent]}
-        return reverted(
-            {key: read_tensor(model.get_submodule(owner), part) for key, (owner, _, part) in places.items()}
-        )
-
-    def read(parent: str, key: str, dtype: torch.dtype) -> Tensor:
-        return values(parent)[key].to("cpu", dtype, copy=True)
-
-    groups, found = defaultdict(list), {}
-    for key in converted:
-        groups[key.rsplit(".", 2)[0]].append(key)
-    for parent, keys in groups.items():
-        for key, tensor in reverted({key: converted[key].to("meta") for key in keys}).items():
-            dtype = min(sources.get(key, tensor).dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
-            found[key] = LazyTensor(tensor.numel() * dtype.itemsize, partial(read, parent, key, dtype))
-    return found
 
 
 def _unloaded(tensor: TensorInfo) -> Tensor:

@@ -16,6 +16,7 @@ from hf_mixq.checkpoint.load import packed_config
 from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq.model.miniature import VOCABULARY
 from hf_mixq.model.probe import probe_ids
+from hf_mixq.model.structure import context_length
 from hf_mixq.utils.process_state import preserved_randomness
 
 STOCK, OURS = "stock Transformers", "hf_mixq.load"
@@ -33,7 +34,7 @@ class Behaviour:
     def of(cls, model: PreTrainedModel, must_generate: bool = False) -> "Behaviour":
         text, stored = model.config.get_text_config(), model.state_dict()
         buffers = {name: buffer.float() for name, buffer in model.named_buffers() if name not in stored}
-        ids = probe_ids(min(text.vocab_size, VOCABULARY), getattr(text, "max_position_embeddings", None))
+        ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
         logits = model(input_ids=ids, use_cache=False).logits[0].float()
         model.generation_config = GenerationConfig(max_new_tokens=2, pad_token_id=0)
         try:

@@ -48,6 +48,8 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
         )
     if isinstance(stored, GptqFormat) or not stored.unreadable:
         faults += _layer_faults(checkpoint, runtime, ways, expected)
+    if runtime.server and expected and expected.rearranged:
+        notes.append(f"But {runtime.server} may expect {min(expected.rearranged)} and its like in their original form.")
     if isinstance(stored, GptqFormat) and stored.fields.get("dynamic"):
         notes.append(
             "In Transformers, load it with quantization_config=AutoRoundConfig(): the GPTQ loader ignores `dynamic`."

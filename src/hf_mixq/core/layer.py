@@ -69,7 +69,6 @@ class Layer:
     fused_in: str | None = None  # the model's parameter that holds it together with others
     obstacle: str | None = None  # why it must stay float in every runtime
     subclass: str | None = None  # of nn.Linear, with the same arithmetic
-    is_converted: bool = False  # the source holds it in another form, as part of a larger matrix or permuted
     first_reader: str | None = None  # the first layer of its module that reads the same input, if it has company
 
     @classmethod

@@ -72,10 +72,6 @@ class Runtime:
             return layer.obstacle
         if layer.subclass and not self.packs_subclasses:
             return f'Transformers loads no packed {layer.subclass}, a subclass of nn.Linear; runtime="hf-mixq" does'
-        if self.server and layer.is_converted:
-            return (
-                f'{self.server} reads it in the source\'s form, which loading changes; runtime="transformers" packs it'
-            )
         if self.server and _ALWAYS_FLOAT.search(layer.name):
             return f"{self.server} keeps it float"
         if layer.role == "embedding" and not self.packs_embedding:

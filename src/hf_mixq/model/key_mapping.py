@@ -4,8 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 
 from torch import nn
 from transformers import conversion_mapping
@@ -28,34 +27,22 @@ class KeyMapping:
         for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
             present |= {copy, original} if present & {copy, original} else set()
         optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+        # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
+        split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
         return [
             key
             for key, tensor in model.state_dict().items()
-            if key not in present and tensor.ndim >= 2 and not self.is_converted(key)
+            if key not in present and tensor.ndim >= 2 and key.rsplit(".", 2)[0] not in split
             if not any(re.search(pattern, key) for pattern in optional)
         ]
 
-    @cached_property
-    def rearranged(self) -> dict[str, TensorInfo]:
-        """The source's tensors that loading joins, splits or permutes, routed experts aside."""
-        return {source.key: source for key, found in self.merged.items() if ".experts." not in key for source in found}
+    @property
+    def rearranged(self) -> list[str]:
+        """The source's tensors that loading joins, splits or permutes, routed experts aside.
 
-    @cached_property
-    def _converting_modules(self) -> set[str]:
-        return {key.rsplit(".", 2)[0] for key in self.merged if ".experts." not in key}
-
-    def is_converted(self, key: str) -> bool:
-        """Whether a loaded tensor comes from `rearranged`. Of a split, only the first result is recorded by name."""
-        is_direct = key in self.direct or f"{key.rpartition('.')[0]}.weight" in self.direct
-        return not is_direct and ".experts." not in key and key.rsplit(".", 2)[0] in self._converting_modules
-
-    @cached_property
-    def has_experts(self) -> bool:
-        return any(".experts." in key for key in (*self.merged, *self.direct))
-
-    def goes_back(self, key: str) -> bool:
-        """Whether a loaded tensor is saved in the source's form. In a MoE, auto-round's loader converts nothing."""
-        return self.is_converted(key) and not self.has_experts
+        They are saved as loaded, since auto-round's loader switches all such conversions off.
+        """
+        return [source.key for key, found in self.merged.items() if ".experts." not in key for source in found]
 
     def origins(self, layer: Layer) -> list[TensorInfo]:
         return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
@@ -132,12 +119,12 @@ def original_conversions() -> Iterator[bool]:
 
 def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
     """The structure with each layer's float size as in the source, whatever type the model was loaded in."""
-
-    def stored(layer: Layer) -> Layer:
-        size = next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
-        return replace(layer, float_size=size, is_converted=names.goes_back(layer.parameter))
-
-    return replace(structure, layers=tuple(map(stored, structure.layers)))
+    return structure.with_float_sizes(
+        {
+            layer.name: next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
+            for layer in structure.layers
+        }
+    )
 
 
 def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, keeps_tied_copies: bool) -> int:
@@ -150,5 +137,4 @@ def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, 
             continue
         source = next(iter(names.direct.get(key, ())), None)
         total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
-    total += sum(header_bytes(key, len(tensor.shape)) for key, tensor in names.rearranged.items())
     return total + sum(3 * header_bytes(f"{names.stored_name(layer)}.negative_scales") for layer in structure.layers)

@@ -15,7 +15,7 @@ from hf_mixq.model.hidden_states import Call, HiddenStates, first_output, split_
 from hf_mixq.model.materialize import Materializer, with_forward
 from hf_mixq.model.modules import hollow_copy
 from hf_mixq.model.offload import compute_device, home_device, is_offloaded, read_tensor
-from hf_mixq.model.structure import ModelStructure, is_other_sense
+from hf_mixq.model.structure import ModelStructure, context_length, is_other_sense
 from hf_mixq.utils.progress import track
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
@@ -38,7 +38,7 @@ class Runner:
         # Then each call of a block brings its weights over from the disk or from the host.
         self.fetches_weights = self.offloaded or list(map(home_device, self.blocks)) != self.devices
         self.text_config = model.config.get_text_config()
-        self.context: int | None = getattr(self.text_config, "max_position_embeddings", None)
+        self.context = context_length(self.text_config)
         self.output_length: int | None = None  # of the tuple that a block returns; 0 for a bare tensor
 
     def open(self, index: int) -> nn.Module:

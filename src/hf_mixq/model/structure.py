@@ -40,6 +40,9 @@ class ModelStructure:
             blocks[layer.block].append(layer)
         return blocks
 
+    def with_float_sizes(self, sizes: dict[str, int]) -> "ModelStructure":
+        return replace(self, layers=tuple(replace(layer, float_size=sizes[layer.name]) for layer in self.layers))
+
     def with_obstacles(self, reasons: Mapping[str, str]) -> "ModelStructure":
         layers = (replace(layer, obstacle=layer.obstacle or reasons.get(layer.name)) for layer in self.layers)
         return replace(self, layers=tuple(layers))
@@ -58,6 +61,11 @@ def _has_stacked_weights(module: nn.Module) -> bool:
 
 def is_other_sense(name: str) -> bool:
     return bool(_OTHER_SENSES.search(name))
+
+
+def context_length(text_config: object) -> int | None:
+    length = getattr(text_config, "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None  # some configs say -1 for no limit
 
 
 def find_stack(model: PreTrainedModel) -> str:

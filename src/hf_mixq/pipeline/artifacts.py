@@ -124,10 +124,10 @@ def _doubts(context: Context, found: Findings, server: str | None) -> list[str]:
     packed = sum(layer.weights for layer, scheme in found.plan if layer.block is not None and not scheme.is_float)
     if (others := 1 - listed / (packed + sum(parameter.numel() for parameter in stack.parameters()))) > 0.5:
         doubts.append(f"{others:.0%} of the blocks' weights are in no linear layer, so they stay float.")
-    if server and context.names.has_experts and context.names.rearranged:
+    if server and context.names.rearranged:
         doubts.append(
             f"{server} may not load it. Tensors such as {as_text(min(context.names.rearranged))} are saved as "
-            "Transformers rearranges them, since auto-round's loader converts nothing in a mixture of experts."
+            "Transformers rearranges them, since auto-round's loader reads no other form."
         )
     for doubt in doubts:
         warn(doubt)
