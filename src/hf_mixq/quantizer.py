@@ -26,12 +26,14 @@ class MixedQuantizer(HfQuantizer):
         self._source = SafetensorsSource.of(kwargs.get("checkpoint_files"))
         refuse_quantized(self._source.origin.config, self._source.origin.name)
         refuse_encoder_decoder(self._source.origin.config, self._source.origin.name)
+        self._model = model
         self._leave_room = preflight(model, validated(self.quantization_config))
         return model
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
+        # Transformers 5.19 passes no model.
         with original_conversions() as were_lost:
-            return get_model_conversion_mapping(model) if were_lost else weight_conversions
+            return get_model_conversion_mapping(self._model) if were_lost else weight_conversions
 
     def adjust_max_memory(self, max_memory: MaxMemory) -> MaxMemory:
         return self._leave_room(max_memory)

@@ -128,7 +128,7 @@ class PackedLoader(HfQuantizer):
             )
         return {name: loaded for name, loaded in found.items() if loaded}
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: PreTrainedModel) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
         if not self.unfused:
             return weight_conversions + self.renamings
         fusing = [s for s in weight_conversions if isinstance(s, WeightConverter) and "experts" in s.source_patterns[0]]

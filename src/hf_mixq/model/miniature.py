@@ -81,6 +81,9 @@ def _filled(model: PreTrainedModel) -> PreTrainedModel:
         elif not parameter.any():
             parameter.normal_(0, 0.02)
         parameter.copy_(parameter.half())
+    for table in model.modules():
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+            table.weight[table.padding_idx] = 0  # as some models make it at each load
     ids = probe_ids(min(model.config.get_text_config().vocab_size, VOCABULARY))
     if not model(input_ids=ids, use_cache=False).logits.isfinite().all():
         raise ValueError("its logits are not finite")
