@@ -105,6 +105,8 @@ class PackedLoader(HfQuantizer):
             if isinstance(module, PackedMatrix):
                 vars(module).update(_is_hf_initialized=True)
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.g_idx$"}
+        in_fp32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
+        self.dtypes = {name: one.dtype for name, one in model.named_parameters() if not any(k in name for k in in_fp32)}
         return model
 
     def _locate(self, model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, str]:
@@ -141,6 +143,10 @@ class PackedLoader(HfQuantizer):
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 del vars(module)["weight"]
+        # Transformers 5.19 leaves a quantized checkpoint's renamed tensors in their stored type.
+        for name, parameter in model.named_parameters():
+            if parameter.dtype != self.dtypes.get(name, parameter.dtype):
+                parameter.data = parameter.data.to(self.dtypes[name])
         names = map_keys(model, self.source.tensors)
         if missing := names.absent(model):
             raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
