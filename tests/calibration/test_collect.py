@@ -109,14 +109,14 @@ def test_unseen_experts_are_packed_and_named_and_coverage_is_not_sufficient(quan
 
 
 def test_the_batch_halves_when_memory_runs_out(job, monkeypatch):
-    original = collect.collect_imatrix
+    original = collect.block_imatrix
 
-    def picky(runner, stream, *rest):
+    def picky(runner, index, layers, stream, *rest):
         if len(stream.hidden[0].get()) > 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return original(runner, stream, *rest)
+        return original(runner, index, layers, stream, *rest)
 
-    monkeypatch.setattr(collect, "collect_imatrix", picky)
+    monkeypatch.setattr(collect, "block_imatrix", picky)
     with pytest.warns(UserWarning, match="Out of memory"):
         assert job("llama", batch_size=4).measure().batch_size == 1
 

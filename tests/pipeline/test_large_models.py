@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 
 from hf_mixq.model import activation_cache
 from hf_mixq.sequential import driver
-from hf_mixq.sequential.resume import Journal, clear_journals
+from hf_mixq.sequential.resume import Journal
+from hf_mixq.utils.cache import clear_folders
 from tests import tiny
 
 
@@ -102,10 +103,10 @@ def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path
 
 def test_two_equal_runs_keep_separate_journals(tmp_path):
     first, second = (Journal(tmp_path / "run", {}) for _ in range(2))
-    clear_journals([first.folder])
+    clear_folders([first.folder])
     assert first.folder.exists()
     first.release()
-    clear_journals([first.folder])
+    clear_folders([first.folder])
     assert second.folder.exists() and not first.folder.exists()
 
 

@@ -1,4 +1,4 @@
-"""Run as a script: `hf-mixq` in a process that can kill itrounder as it starts on a given block."""
+"""Run as a script: `hf-mixq` in a process that can kill itself as it starts on a given block."""
 
 import os
 import signal

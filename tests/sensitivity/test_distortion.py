@@ -16,4 +16,4 @@ def test_a_sample_of_rows_gives_the_whole_layers_error(huge_rows, bits):
     weight[:huge_rows, 7] = 60
     scheme = Integer(bits, 64)
     exact = rows @ (round_to_nearest(weight, scheme, columns).dequantize() - weight).square() @ columns
-    assert weighted_errors(weight, [scheme], rows, columns, columns)[scheme] == pytest.approx(float(exact), rel=0.35)
+    assert weighted_errors(weight, [scheme], rows, columns, columns)[0][scheme] == pytest.approx(float(exact), rel=0.35)

@@ -16,8 +16,13 @@ _MOST_DISCOUNT = 1.2
 
 def add_gram(total: Tensor, rows: Tensor) -> None:
     """total += rowsᵀ·rows on and above the diagonal, which is about half of the work. Finish with `mirror`."""
-    for start in range(0, len(total), _BAND):
-        total[start : start + _BAND, start:].addmm_(rows[:, start : start + _BAND].T, rows[:, start:])
+    for start in range(0, total.shape[-1], _BAND):
+        band = slice(start, start + _BAND)
+        add_product(total[..., band, start:], rows[..., band].mT, rows[..., start:])
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    return total.addmm_(left, right, alpha=alpha) if total.ndim == 2 else total.baddbmm_(left, right, alpha=alpha)
 
 
 def mirror(total: Tensor) -> Tensor:
@@ -28,15 +33,17 @@ def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
-def token_scales(*states: Tensor) -> Tensor:
-    """For each token, [tokens, 1], the factor that brings its rows of `states` down to a few times the typical size.
+def token_scales(*states: Tensor, valid: Tensor | None = None) -> Tensor:
+    """[..., tokens, 1] factors that bring the rows of `states` down to a few times the typical size; 0 if not `valid`.
 
     Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
     weight, their errors can draw the fit away from every other token.
     """
     sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
-    ceilings = _LARGEST_TOKEN * sizes.median(-1, keepdim=True).values
-    return torch.where((sizes > ceilings) & (ceilings > 0), ceilings / sizes, 1.0).amin(0)[:, None]
+    valid = torch.ones_like(sizes[0], dtype=torch.bool) if valid is None else valid
+    middle = (valid.sum(-1, keepdim=True) - 1).clamp_min(0) // 2
+    ceilings = _LARGEST_TOKEN * sizes.where(valid, torch.inf).sort(-1).values.take_along_dim(middle[None], -1)
+    return (torch.where((sizes > ceilings) & (ceilings > 0), ceilings / sizes, 1.0).amin(0) * valid)[..., None]
 
 
 def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
@@ -66,6 +73,9 @@ class Compensation:
     shares: Tensor  # [j, i], in that order: how much of column i's error column j takes on
     importance: Tensor  # by original column: the variance that later columns can't absorb
 
+    def __getitem__(self, batch: slice | Tensor) -> "Compensation":
+        return Compensation(self.order[batch], self.shares[batch], self.importance[batch])
+
 
 def plan_compensation(hessian: Tensor) -> Compensation:
     # R is the inverse of GPTQ's factor U. Working with R gives the same codes without inverting anything.
@@ -89,7 +99,9 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> 
     `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
     factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)
-    return shifted(weight, ASYMMETRIC_SHARE * torch.cholesky_solve(drift.mT, factor).mT)
+    # Not cholesky_solve, which MPS lacks, and which copies the factor.
+    half = torch.linalg.solve_triangular(factor.mT, drift, upper=True, left=False)
+    return shifted(weight, torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE))
 
 
 def shifted(weight: Tensor, shift: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import hashlib
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,8 +14,17 @@ from torch import Tensor
 
 from hf_mixq.calibration.augmentation import with_unseen_tokens
 from hf_mixq.calibration.fisher import BackwardPass, Batch
-from hf_mixq.calibration.imatrix import Sums, collect_imatrix
-from hf_mixq.calibration.statistics import Measurement, coverage, flatten, is_covered, part_name
+from hf_mixq.calibration.imatrix import Sums, block_imatrix, token_counts
+from hf_mixq.calibration.resume import MeasuringJournal
+from hf_mixq.calibration.statistics import (
+    Measurement,
+    coverage,
+    is_covered,
+    lacking_experts,
+    part_name,
+    shortfall,
+)
+from hf_mixq.core.layer import Layer
 from hf_mixq.data.samples import SampleBuffer
 from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.errors import MixqError, warn
@@ -24,8 +35,10 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.utils.cache import Entry, new_entry, open_entry
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, remove
+from hf_mixq.utils.progress import track
 
-METHOD_VERSION = 5  # raise it when the same settings would give other statistics
+METHOD_VERSION = 6  # raise it when the same settings would give other statistics
+_LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 
 
@@ -33,7 +46,7 @@ _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 class Sampling:
     num_samples: int
     max_samples: int
-    gradient_samples: int  # of each round
+    gradient_samples: int  # of the first round
     seq_len: int
     seed: int
     batch_size: int | None
@@ -69,9 +82,13 @@ def measure(
     plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
     plan = replace(plan, micro_batch_size=min(group.gather(plan.micro_batch_size)))
     while True:
+        key = fingerprint(folder.name, plan.micro_batch_size, group)
+        journal = MeasuringJournal(cache / "resume" / key, group, lambda count: digest(supply.first(count)))
+        is_over = False
         try:
             with new_entry(folder) as draft:
-                _measure_into(draft, runner, supply, sampling, swappable, plan, group)
+                _measure_into(draft, journal, runner, supply, sampling, swappable, plan, group)
+            is_over = True
             break
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
@@ -82,6 +99,9 @@ def measure(
                     f"Out of memory at {plan.micro_batch_size} × {sampling.seq_len} tokens. Lower batch_size or "
                     "seq_len, or offload more of the model with max_memory."
                 ) from error
+            is_over = True
+        finally:
+            journal.close(keep=not is_over)
         plan = replace(plan, micro_batch_size=plan.micro_batch_size // 2)
         warn(f"Out of memory; measuring again with {plan.micro_batch_size} samples a batch.")
     if (entry := open_entry(folder)) is None:
@@ -91,6 +111,7 @@ def measure(
 
 def _measure_into(
     draft: Entry,
+    journal: MeasuringJournal,
     runner: Runner,
     supply: SampleBuffer,
     sampling: Sampling,
@@ -100,38 +121,39 @@ def _measure_into(
 ) -> None:
     structure = runner.structure
     sums: Sums = {}
-    entering = [HiddenStates(runner.store, [], [], []) for _ in range(structure.depth + 1)]
+    entering: list[HiddenStates] = []
     batches: list[Batch] = []
     rounds: list[dict[str, Any]] = []
     samples: list[Tensor] = []
     swapped: list[Tensor] = []
-    micro_batches = 0
+    lacking: dict[str, list[int]] = {}
+    layers, micro_batches, missing = list(structure.layers), 0, math.inf
     while True:
         done, asked = len(samples), min(len(samples) + sampling.num_samples, sampling.max_samples)
-        samples = supply.first(asked)
+        samples, journal.samples = supply.first(asked), asked
         if len(samples) == done:
             break
         swapped += with_unseen_tokens(samples, swappable, sampling.seed)[done:]
         fresh, kept = _batches(swapped, done, sampling, plan.micro_batch_size, group)
-        with runner.shell() as shell:
-            stream = shell.enter([batch.ids for batch in fresh])
-        passed = collect_imatrix(runner, stream, range(kept), sums, group)
-        entering = [old + new for old, new in zip(entering, passed, strict=True)]
-        del passed, stream
+        entering += _forward(runner, journal, f"round-{len(rounds)}", fresh, kept, layers, sums, group)
         batches += fresh[:kept]
         micro_batches += len(fresh)
-        counts = {name: int(fields["tokens"]) for name, fields in sums.items()}
+        counts = token_counts(structure.layers, sums)
         found = coverage(structure.layers, counts)
         rounds.append(
             {"processed_samples": len(samples), "collection_sufficient": is_covered(found), "coverage": found}
         )
-        if is_covered(found):
+        before, missing = missing, shortfall(structure.layers, counts)
+        # A router that never picks some experts on this kind of text won't on more of it.
+        if is_covered(found) or missing > (1 - _LEAST_PROGRESS) * before:
             break
+        still = lacking_experts(structure.layers, counts)
+        layers, lacking = [layer for layer in layers if layer.expert_group in still], lacking or still
 
     tokens = sum(map(len, samples))
-    backward = BackwardPass(runner, batches, sampling.for_gptq, group)
-    for index, found in backward.run(entering, sampling.seed):
-        draft.write(part_name(index), flatten({name: sums.pop(name, {}) | fields for name, fields in found.items()}))
+    BackwardPass(runner, batches, sampling.for_gptq, group).run(entering, sampling.seed, sums, journal)
+    for name in map(part_name, structure.by_block):
+        journal.path(name).rename(draft.folder / journal.path(name).name)
     lengths = torch.tensor([len(sample) for sample in samples])
     draft.write("tokens", {"ids": torch.cat(samples), "swapped_ids": torch.cat(swapped), "lengths": lengths})
     collection = {
@@ -156,14 +178,47 @@ def _measure_into(
         gradient_tokens=sum(group.gather(sum(batch.ids.numel() for batch in batches))),
         rows=digest(samples),
         asked_rows=asked,
+        lacking=lacking,
     )
+
+
+def _forward(
+    runner: Runner,
+    journal: MeasuringJournal,
+    name: str,
+    batches: Sequence[Batch],
+    kept: int,
+    layers: Sequence[Layer],
+    sums: Sums,
+    group: ProcessGroup,
+) -> list[HiddenStates]:
+    """Adds to the `sums` of `layers`. Returns the first `kept` batches as they enter each block and leave the last."""
+    by_block, entering = defaultdict(list), []
+    for layer in layers:
+        by_block[layer.block].append(layer)
+    depth = runner.structure.depth if kept else 1 + max(index or 0 for index in by_block)
+    with runner.shell() as shell:
+        stream = shell.enter([batch.ids for batch in batches])
+    for index in track(range(depth), "Measuring inputs"):
+        entering.append(stream.only(range(kept)))
+        if journal.is_replaying:
+            found, again = journal.read(f"{name}-{index}"), stream.only(range(kept))
+            if kept:
+                again.advance(runner.open(index), index)
+            stream.hidden[:kept], stream.shared[:kept] = again.hidden, again.shared
+        else:
+            journal.write(f"{name}-{index}", found := block_imatrix(runner, index, by_block[index], stream, group))
+        for holder, fields in found.items():
+            sums[holder] = {field: sums.get(holder, {}).get(field, 0) + total for field, total in fields.items()}
+        journal.end_step(stream.hidden, runner.store, is_complete=not any(stream.shared))
+    return [*entering, stream.only(range(kept))] if kept else []
 
 
 def _batches(
     samples: Sequence[Tensor], first: int, sampling: Sampling, size: int, group: ProcessGroup
 ) -> tuple[list[Batch], int]:
     """This process's batches of the samples from `first` on, and how many of them go through the backward pass."""
-    gradients = max(sampling.gradient_samples, group.size)
+    gradients = 0 if first else max(sampling.gradient_samples, group.size)
     discounts = min(max(-(-_DISCOUNT_TOKENS // sampling.seq_len), sampling.num_samples // 4, group.size), gradients)
     mine, batches, kept = group.shard(range(first, len(samples))), [], 0
     for low, high in itertools.pairwise((0, discounts, gradients, len(samples))):

@@ -8,45 +8,46 @@ from torch import Tensor, nn
 
 from hf_mixq.algorithms.hessian import add_gram, mirror, token_scales, unabsorbed_share
 from hf_mixq.model.tracing import Stage
-from hf_mixq.nn.moe import Experts
+from hf_mixq.nn.moe import GroupedExperts
 from hf_mixq.utils.distributed import ProcessGroup
 
 _SAMPLED_EXPERTS = 2  # whose down projections stand for all
+_MOST_SHARES = 4  # of a batch's tokens that are read for each of those, counted in even shares
 
 
 class Discounts:
     def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
         self.active = False
-        self._groups: list[tuple[list[str], list[Tensor]]] = []  # layers, and the Hessians that stand for them
+        self._hessians: list[tuple[list[str], Tensor]] = []  # holders, and what stands for them
         for stage in stages:
             name = stage.names[0]
-            module: Any = block.get_submodule(name)
-            if not isinstance(module, Experts):
-                self._groups.append((list(stage.names), [self._watch(module, module)]))
-                continue
-            every = range(module.num_experts)
-            readers = [f"{name}.{expert}.{projection}" for expert in every for projection in ("gate_proj", "up_proj")]
-            self._groups.append((readers, [self._watch(module, module[0].gate_proj)]))
-            sampled = [module[expert].down_proj for expert in every[:_SAMPLED_EXPERTS]]
-            self._groups.append(
-                ([f"{name}.{e}.down_proj" for e in every], [self._watch(down, down) for down in sampled])
-            )
+            module = block.get_submodule(name)
+            if isinstance(module, GroupedExperts):
+                self._watch([f"{name}.gate_proj", f"{name}.up_proj"], module, module.gate_proj)
+                sampled = min(_SAMPLED_EXPERTS, module.num_experts)
+                self._watch([f"{name}.down_proj"], module.down_proj, module.down_proj, sampled)
+            else:
+                self._watch(list(stage.names), module, module)
 
-    def _watch(self, module: nn.Module, reader: nn.Module) -> Tensor:
+    def _watch(self, names: list[str], module: nn.Module, reader: nn.Module, *experts: int) -> None:
         weight = reader.get_parameter("weight")
-        total = torch.zeros(weight.shape[1], weight.shape[1], device=weight.device)
+        total = torch.zeros(*experts, weight.shape[-1], weight.shape[-1], device=weight.device)
 
-        def add(_: nn.Module, args: tuple[Tensor, ...]) -> None:
+        def add(_: nn.Module, args: tuple[Any, ...]) -> None:
             if self.active:
-                inputs = args[0].detach().flatten(0, -2).float()
-                add_gram(total, inputs * token_scales(inputs))
+                inputs, valid = args[0].detach().flatten(0, -2), None
+                if experts:
+                    length = min(len(inputs), -(-_MOST_SHARES * len(inputs) // len(weight)))
+                    rows, valid = args[1].padded(slice(*experts), 0, length)
+                    inputs = inputs[rows]
+                add_gram(total, inputs.float() * token_scales(inputs, valid=valid))
 
         module.register_forward_pre_hook(add)
-        return total
+        self._hessians.append((names, total))
 
     def finish(self, group: ProcessGroup) -> Iterator[tuple[str, Tensor]]:
-        for names, hessians in self._groups:
-            group.sum(*hessians)
-            shares = [unabsorbed_share(mirror(hessian)) for hessian in hessians]
-            discount = shares[0] if len(shares) == 1 else torch.stack(shares).mean().expand_as(shares[0])
-            yield from ((name, discount) for name in names)
+        while self._hessians:
+            names, hessian = self._hessians.pop()
+            group.sum(hessian)
+            shares = unabsorbed_share(mirror(hessian))
+            yield from ((name, shares if shares.ndim == 1 else shares.mean()) for name in names)

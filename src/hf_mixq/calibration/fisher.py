@@ -5,9 +5,10 @@ The pass runs a block at a time from stored inputs, so each block's weights are 
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +17,17 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from hf_mixq.algorithms.gptq import unabsorbed_row_share
 from hf_mixq.algorithms.hessian import add_gram, mirror, unabsorbed_share
 from hf_mixq.calibration.compensation import Discounts
-from hf_mixq.calibration.imatrix import Sums
+from hf_mixq.calibration.imatrix import Sums, batch_shape, measured_holders, over_tokens, routes_of
+from hf_mixq.calibration.resume import MeasuringJournal
 from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.calibration.statistics import part_name
 from hf_mixq.core.layer import Layer
 from hf_mixq.model.activation_cache import CachedTensor
 from hf_mixq.model.hidden_states import HiddenStates
-from hf_mixq.model.modules import is_dense
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.tracing import StageTracer, require_finite
+from hf_mixq.model.tracing import StageTracer, require_all_finite
+from hf_mixq.nn.grouped import Routes
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.progress import track
 
@@ -44,17 +47,21 @@ class _Tally:
     def __init__(self, sizes: dict[str, tuple[int, ...]], device: torch.device) -> None:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
 
-    def hook(self, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+    def hook(self, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         if output.requires_grad:
-            output.register_hook(partial(self._add, args[0].detach()))
+            output.register_hook(partial(self._add, args[0].detach(), routes_of(args)))
 
-    def _add(self, inputs: Tensor, gradient: Tensor) -> None:
+    def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
         sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
         squares = gradient.square()
         energy = squares.sum(1)
-        sums["gradient_tokens"] += len(energy)
-        sums["output_energy"] += squares.sum(0)
-        sums["weighted_inputs"] += energy @ inputs.square()
+        sums["output_energy"] += over_tokens(squares, routes)
+        if routes is None:
+            sums["gradient_tokens"] += len(energy)
+            sums["weighted_inputs"] += energy @ inputs.square()
+        else:
+            sums["gradient_tokens"] += routes.counts
+            sums["weighted_inputs"] += routes.sum(inputs.square().mul_(energy[:, None]))
         if "hessian" in sums:
             add_gram(sums["hessian"], inputs * energy.sqrt()[:, None])
         if "row_covariance" in sums:
@@ -64,8 +71,8 @@ class _Tally:
                 add_gram(total, rows)
 
 
-def _fisher_fields(rows: int, columns: int) -> dict[str, tuple[int, ...]]:
-    return {"gradient_tokens": (), "output_energy": (rows,), "weighted_inputs": (columns,)}
+def _fisher_fields(rows: int, columns: int, batch: tuple[int, ...] = ()) -> dict[str, tuple[int, ...]]:
+    return {"gradient_tokens": batch, "output_energy": (*batch, rows), "weighted_inputs": (*batch, columns)}
 
 
 def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
@@ -83,18 +90,23 @@ class BackwardPass:
         self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
         self._tracer = StageTracer()
 
-    def run(self, entering: list[HiddenStates], seed: int) -> Iterator[tuple[int | None, Sums]]:
-        """Each block's sums, last block first, then those of the embedding and the head. Empties `entering`."""
+    def run(self, entering: list[HiddenStates], seed: int, forward: Sums, journal: MeasuringJournal) -> None:
+        """Writes each block's sums, with the `forward` ones, then the embedding's and head's. Empties `entering`."""
         structure = self.runner.structure
         after = entering.pop()
-        embeddings = {structure.head: self._head(after, seed)}
+        if not journal.is_replaying:
+            journal.write("head", {structure.head: self._head(after, seed)})
         for index in track(range(structure.depth - 1, -1, -1), "Measuring gradients"):
             before = entering.pop()
-            yield index, self._block(index, before, after)
+            if not journal.is_replaying:
+                found = self._block(index, before, after)
+                journal.write(part_name(index), {name: forward.pop(name, {}) | own for name, own in found.items()})
+            journal.end_step(self._gradients, self.runner.store, is_complete=not self._shared_gradients)
             after = before
+        embeddings = journal.read("head")
         if any(layer.name == structure.embedding for layer in structure.by_block[None]):
             embeddings[structure.embedding] = self._embedding(after)
-        yield None, embeddings
+        journal.write(part_name(None), embeddings)
 
     def _head(self, final: HiddenStates, seed: int) -> dict[str, Tensor]:
         with self.runner.shell() as shell:
@@ -102,8 +114,10 @@ class BackwardPass:
             tally = _Tally({**_fisher_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
             shell.head.register_forward_hook(tally.hook)
             for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
-                hidden, length = held.get(), batch.ids.shape[1]
-                points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples])
+                hidden, length = held.get().to(self.runner.device), batch.ids.shape[1]
+                points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples]).to(
+                    self.runner.device
+                )
                 gradient = torch.empty_like(hidden).flatten(0, 1)
                 for run in shell.slices(len(points)):
                     with torch.enable_grad():
@@ -111,21 +125,22 @@ class BackwardPass:
                         logits = shell.logits(leaf)
                     probes = logit_probes(logits.detach().softmax(-1), points[run])
                     gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
-                require_finite(gradient, self.runner.structure.head)
                 self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
+        require_all_finite((self.runner.structure.head, "activations", held.get()) for held in self._gradients)
         return self._with_hessian(tally.sums)
 
     def _embedding(self, first: HiddenStates) -> dict[str, Tensor]:
         """An embedding's rows are its tokens, and its errors reach the loss through the first block's input."""
         table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
-        counts, hessian = torch.zeros(len(table)), torch.zeros(table.shape[1], table.shape[1])
-        fit = torch.zeros(2)
+        device = self.runner.device
+        counts, fit = torch.zeros(len(table)), torch.zeros(2, device=device)
+        hessian = torch.zeros(table.shape[1], table.shape[1], device=device)
         for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
             counts += batch.ids.flatten().bincount(minlength=len(table))
-            rows, hidden = table[batch.ids.to(table.device)].float().cpu(), held.get().float().cpu()
+            rows, hidden = table[batch.ids.to(table.device)].to(device).float(), held.get().to(device).float()
             if hidden.shape == rows.shape:
                 fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
-                add_gram(hessian, gradient.get().flatten(0, 1).float().cpu())
+                add_gram(hessian, gradient.get().flatten(0, 1).to(device).float())
         self.group.sum(counts, fit)
         if not fit[1]:
             return {}
@@ -147,14 +162,15 @@ class BackwardPass:
         stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
         tallies: dict[str, _Tally] = {}
-        for layer in structure.by_block[index]:
-            name, sizes = structure.local_name(layer.name), _fisher_fields(layer.rows, layer.columns)
+        for layer, holder in measured_holders(self.runner, block, structure.by_block[index]).items():
+            name, sizes = (
+                structure.local_name(layer.holder),
+                _fisher_fields(layer.rows, layer.columns, batch_shape(holder)),
+            )
             if name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
-            if is_dense(block.get_submodule(name)):
-                tallies[name] = _Tally(sizes, device)
-        for name, tally in tallies.items():
-            block.get_submodule(name).register_forward_hook(tally.hook)
+            tallies[name] = _Tally(sizes, device)
+            holder.register_forward_hook(tallies[name].hook)
 
         discounts = Discounts(block, stages)
         for number, batch in enumerate(self.batches):
@@ -162,16 +178,19 @@ class BackwardPass:
             self._backward(block, index, number, before, after)
 
         sums = {name: tally.sums for name, tally in tallies.items()}
-        for name, fields in sums.items():
+        for fields in sums.values():
             self.group.sum(*fields.values())
-            for field, total in list(fields.items()):
-                require_finite(total, f"{structure.block_name(index)}.{name}", "gradients")
-                if field == "row_covariance":
-                    fields["row_discount"] = torch.cat([unabsorbed_row_share(part) for part in mirror(total)])
+        prefix = structure.block_name(index)
+        require_all_finite((f"{prefix}.{name}", "gradients", one) for name in sums for one in sums[name].values())
+        for fields in sums.values():
+            if "row_covariance" in fields:
+                fields["row_discount"] = torch.cat(
+                    [unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])]
+                )
         for name, discount in discounts.finish(self.group):
             if name in sums:
-                sums[name]["column_discount"] = discount
-        return {f"{structure.block_name(index)}.{name}": fields for name, fields in sums.items()}
+                sums[name]["column_discount"] = discount.expand_as(sums[name]["weighted_inputs"])
+        return {f"{prefix}.{name}": fields for name, fields in sums.items()}
 
     def _backward(self, block: nn.Module, index: int, batch: int, before: HiddenStates, after: HiddenStates) -> None:
         device = self.runner.devices[index]

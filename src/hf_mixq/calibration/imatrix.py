@@ -1,56 +1,84 @@
 """The forward pass: squared inputs and token counts for every layer."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_mixq.core.layer import Layer
 from hf_mixq.model.hidden_states import HiddenStates
 from hf_mixq.model.modules import is_dense
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.tracing import require_finite
+from hf_mixq.model.tracing import require_all_finite
+from hf_mixq.nn.grouped import GroupedLinear, Routes
 from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.progress import track
 
-Sums = dict[str, dict[str, Tensor]]
-
-
-def collect_imatrix(
-    runner: Runner, stream: HiddenStates, kept: Sequence[int], sums: Sums, group: ProcessGroup
-) -> list[HiddenStates]:
-    """Adds to `sums`. Returns the `kept` batches as they enter each block, and as they leave the last."""
-    structure, entering = runner.structure, []
-    for index in track(range(structure.depth), "Measuring inputs"):
-        entering.append(stream.only(kept))
-        block, found = runner.open(index), {}
-        for layer in structure.by_block[index]:
-            module = block.get_submodule(structure.local_name(layer.name))
-            if is_dense(module):
-                # One tensor holds the squares and, last, the count, so that processes can add both at once.
-                found[layer.name] = torch.zeros(layer.columns + 1, dtype=torch.float64, device=runner.devices[index])
-                module.register_forward_pre_hook(partial(_add_squares, found[layer.name]))
-        stream.advance(block, index)
-        group.sum(*found.values())
-        _require_finite_block(found, stream, structure.block_name(index), block)
-        for name, total in found.items():
-            fields = sums.setdefault(name, {})
-            fields["input_squares"] = fields.get("input_squares", 0) + total[:-1].float().cpu()
-            fields["tokens"] = fields.get("tokens", 0) + total[-1].long().cpu()
-    return [*entering, stream.only(kept)]
+Sums = dict[str, dict[str, Tensor]]  # by holder, then by field of `Statistics`
 
 
-def _add_squares(total: Tensor, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-    inputs = args[0].flatten(0, -2).float()
-    total[:-1] += inputs.square().sum(0)
-    total[-1] += len(inputs)
+def measured_holders(runner: Runner, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
+    """The modules whose inputs and outputs are those of a matrix product, each under its first layer."""
+    firsts = {layer.holder: layer for layer in reversed(layers)}
+    holders = {layer: runner.holder(block, layer) for layer in layers if firsts[layer.holder] is layer}
+    return {layer: one for layer, one in holders.items() if isinstance(one, GroupedLinear) or is_dense(one)}
 
 
-def _require_finite_block(found: dict[str, Tensor], stream: HiddenStates, name: str, block: nn.Module) -> None:
+def batch_shape(holder: nn.Module) -> tuple[int, ...]:
+    return tuple(holder.get_parameter("weight").shape[:-2])
+
+
+def over_tokens(rows: Tensor, routes: Routes | None) -> Tensor:
+    return rows.sum(0) if routes is None else routes.sum(rows)
+
+
+def routes_of(args: tuple[Any, ...]) -> Routes | None:
+    return args[-1] if isinstance(args[-1], Routes) else None
+
+
+class _Squares:
+    def __init__(self, shape: tuple[int, ...], columns: int, device: torch.device) -> None:
+        self.squares = torch.zeros(*shape, columns, device=device)
+        self.tokens = torch.zeros(shape, dtype=torch.long, device=device)
+
+    def hook(self, _: nn.Module, args: tuple[Any, ...]) -> None:
+        inputs, routes = args[0].flatten(0, -2).float(), routes_of(args)
+        self.squares += over_tokens(inputs.square(), routes)
+        self.tokens += len(inputs) if routes is None else routes.counts
+
+
+def block_imatrix(
+    runner: Runner, index: int, layers: Sequence[Layer], stream: HiddenStates, group: ProcessGroup
+) -> Sums:
+    """Advances `stream` through one block, and gives the sums for `layers`."""
+    block, found = runner.open(index), dict[str, _Squares]()
+    for layer, holder in measured_holders(runner, block, layers).items():
+        gate = f"{layer.expert_group}.gate_proj"
+        if layer.role == "expert.up" and gate in found:  # it reads the same rows
+            found[layer.holder] = found[gate]
+        else:
+            found[layer.holder] = _Squares(batch_shape(holder), layer.columns, runner.devices[index])
+            holder.register_forward_pre_hook(found[layer.holder].hook)
+    stream.advance(block, index)
+    for one in dict.fromkeys(found.values()):
+        group.sum(one.squares, one.tokens)
+    _require_finite_block(found, stream, runner.structure.block_name(index), block)
+    return {name: {"input_squares": one.squares.cpu(), "tokens": one.tokens.cpu()} for name, one in found.items()}
+
+
+def token_counts(layers: Sequence[Layer], sums: Sums) -> dict[str, int]:
+    """By layer."""
+    held: dict[str, Any] = {name: fields["tokens"].tolist() for name, fields in sums.items()}
+    return {
+        layer.name: count[layer.expert.index] if layer.expert and isinstance(count, list) else count
+        for layer in layers
+        if (count := held.get(layer.holder)) is not None
+    }
+
+
+def _require_finite_block(found: Mapping[str, _Squares], stream: HiddenStates, name: str, block: nn.Module) -> None:
     """Blames the earliest thing that can be blamed: a weight, then a layer's input, then the block's output."""
-    for key, parameter in block.named_parameters():
-        require_finite(parameter.sum(dtype=torch.float32), f"{name}.{key.removesuffix('.weight')}", "weights")
-    for layer, total in found.items():
-        require_finite(total.float(), layer, "input activations")
-    for held in stream.hidden:
-        require_finite(held.get().sum(dtype=torch.float32), name, "output activations")
+    weights = ((f"{name}.{key.removesuffix('.weight')}", "weights", one) for key, one in block.named_parameters())
+    inputs = ((layer, "input activations", one.squares) for layer, one in found.items())
+    outputs = ((name, "output activations", held.get()) for held in stream.hidden)
+    require_all_finite(suspect for suspects in (weights, inputs, outputs) for suspect in suspects)

@@ -1,12 +1,14 @@
 """What measuring learns about each layer, and how it is read back."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hf_mixq.core.layer import Layer
@@ -26,7 +28,10 @@ class Needs(Enum):
 
 @dataclass(frozen=True)
 class Statistics:
-    """Sums over tokens. x is the layer's input, δ the loss gradient at its output, and t = ‖δ‖²."""
+    """Sums over tokens. x is the layer's input, δ the loss gradient at its output, and t = ‖δ‖².
+
+    Those of a projection of experts have a first axis of experts.
+    """
 
     tokens: Tensor | None = None
     input_squares: Tensor | None = None  # Σ x² a column: the imatrix
@@ -38,18 +43,25 @@ class Statistics:
     row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
     hessian: Tensor | None = None  # kept for the embedding and the head only
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Statistics":
+        return Statistics(**{field: change(value) for field, value in vars(self).items() if value is not None})
+
 
 def flatten(statistics: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {f"{name}:{field}": value for name, fields in statistics.items() for field, value in fields.items()}
 
 
-def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Statistics]:
+def nested(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         name, _, field = key.rpartition(":")
         if field != "token_energy":  # entries of 0.1 hold it, and nothing reads it
             fields[name][field] = value
-    return {name: Statistics(**values) for name, values in fields.items()}
+    return dict(fields)
+
+
+def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Statistics]:
+    return {name: Statistics(**values) for name, values in nested(tensors).items()}
 
 
 def part_name(block: int | None) -> str:
@@ -85,38 +97,53 @@ class Measurement:
         stored = self.entry.read("tokens")
         return list(stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist()))
 
+    @property
+    def first_round(self) -> int:
+        """How many samples every layer saw."""
+        return self.collection["rounds"][0]["processed_samples"]
+
+    @property
+    def lacking(self) -> dict[str, list[int]]:
+        """The experts that further rounds were for, by their module."""
+        return self.entry.facts["lacking"]
+
     def as_measured(self, block: int | None) -> dict[str, Statistics]:
-        return unflatten(self.entry.read(part_name(block)))
+        """By layer."""
+        found = {}
+        for name, held in unflatten(self.entry.read(part_name(block))).items():
+            if held.tokens is None or not held.tokens.ndim:
+                found[name] = held
+            else:
+                group, _, projection = name.rpartition(".")
+                for expert in range(len(held.tokens)):
+                    found[f"{group}.{expert}.{projection}"] = held.map(itemgetter(expert))
+        return found
 
     def of_block(self, block: int | None, layers: Sequence[Layer]) -> dict[str, Statistics]:
-        """A block's statistics, with each expert's leaning on those of its module."""
-        statistics = self.as_measured(block)
-        peers = defaultdict(list)
+        """By holder, with each expert's statistics leaning on those of its module."""
+        statistics = unflatten(self.entry.read(part_name(block)))
+        peers: dict[tuple[object, ...], dict[str, Layer]] = defaultdict(dict)
         for layer in layers:
-            if layer.expert_group:
-                peers[layer.expert_group, layer.role].append(layer.name)
-        for (_, role), names in peers.items():
-            own = [statistics.get(name, Statistics()) for name in names]
-            statistics.update(zip(names, _lean_on_pool(own, reads_hidden=role != "expert.down"), strict=True))
+            if layer.expert_group and layer.holder in statistics:
+                peers[layer.expert_group, layer.role, layer.rows, layer.columns][layer.holder] = layer
+        for holders in peers.values():
+            own, layer = [statistics[name] for name in holders], next(iter(holders.values()))
+            for field, counter, shares_channels in _pooled_fields(reads_hidden=layer.role != "expert.down"):
+                pool = torch.cat([getattr(one, field).view(-1, getattr(one, field).shape[-1]) for one in own]).sum(0)
+                pool *= ENOUGH_TOKENS / max(sum(int(getattr(one, counter).sum()) for one in own), 1)
+                pool = pool if shares_channels else pool.mean()
+                own = [replace(one, **{field: getattr(one, field) + pool}) for one in own]
+            statistics.update(zip(holders, own, strict=True))
         return statistics
 
 
-def _lean_on_pool(experts: list[Statistics], reads_hidden: bool) -> list[Statistics]:
-    # Experts share the channels of the hidden state, but each has its own inner ones, so only their mean carries over.
-    sums = {"input_squares": ("tokens", reads_hidden), "weighted_inputs": ("gradient_tokens", reads_hidden)}
-    sums["output_energy"] = ("gradient_tokens", not reads_hidden)
-    for field, (counter, shares_channels) in sums.items():
-        seen = [expert for expert in experts if getattr(expert, field) is not None]
-        if not seen:
-            continue
-        pool: Any = sum(getattr(expert, field) for expert in seen)
-        pool = pool * (ENOUGH_TOKENS / max(sum(int(getattr(expert, counter)) for expert in seen), 1))
-        pool = pool if shares_channels else pool.mean().expand_as(pool)
-        experts = [
-            replace(expert, **{field: pool if (own := getattr(expert, field)) is None else own + pool})
-            for expert in experts
-        ]
-    return experts
+def _pooled_fields(reads_hidden: bool) -> list[tuple[str, str, bool]]:
+    """Experts share the channels of the hidden state, but each has its own inner ones: only their mean carries over."""
+    return [
+        ("input_squares", "tokens", reads_hidden),
+        ("weighted_inputs", "gradient_tokens", reads_hidden),
+        ("output_energy", "gradient_tokens", not reads_hidden),
+    ]
 
 
 def expert_counts(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, int]:
@@ -145,3 +172,16 @@ def coverage(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, An
 
 def is_covered(found: Mapping[str, Any]) -> bool:
     return not found["has_expert_counts"] or (found["min_count"] > 0 and found["p05_count"] >= ENOUGH_TOKENS)
+
+
+def shortfall(layers: Sequence[Layer], counts: Mapping[str, int]) -> int:
+    """How many tokens the experts lack between them."""
+    return sum(max(ENOUGH_TOKENS - count, 0) for count in expert_counts(layers, counts).values())
+
+
+def lacking_experts(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, list[int]]:
+    found = defaultdict(list)
+    for layer in layers:
+        if layer.expert and layer.role == "expert.down" and counts.get(layer.name, 0) < ENOUGH_TOKENS:
+            found[layer.expert.group].append(layer.expert.index)
+    return dict(found)

@@ -87,5 +87,10 @@ class Layer:
     def expert_group(self) -> str | None:
         return self.expert.group if self.expert else None
 
+    @property
+    def holder(self) -> str:
+        """The module that holds its weight in a working copy, where a projection of all experts is one tensor."""
+        return f"{self.expert.group}.{self.expert.projection}" if self.expert and self.fused_in else self.name
+
     def stored_bytes(self, scheme: Scheme) -> int:
         return self.weights * self.float_size if scheme.is_float else scheme.packed_bytes(self.rows, self.columns)

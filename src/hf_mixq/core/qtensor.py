@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class QTensor:
     def map(self, change: Callable[[Tensor], Tensor]) -> "QTensor":
         return QTensor(self.scheme, change(self.codes), tuple(map(change, self.params)))
 
-    def __getitem__(self, index: int | slice | Tensor) -> "QTensor":
+    def __getitem__(self, index: int | slice | Tensor | tuple[EllipsisType | slice, ...]) -> "QTensor":
         return self.map(lambda tensor: tensor[index])
 
     def to(self, device: torch.device | str) -> "QTensor":

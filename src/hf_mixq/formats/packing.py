@@ -16,31 +16,34 @@ from hf_mixq.qtypes.ternary import TRITS_A_BYTE, Ternary
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """[count, n] codes to int32 [⌈count/32⌉·bits, n]: one little-endian bitstream down each column."""
-    runs = F.pad(codes, (0, 0, 0, -len(codes) % WORD)).unflatten(0, (-1, WORD))
-    words = torch.empty(len(runs), bits, codes.shape[1], dtype=torch.int32, device=codes.device)
+    """[..., count, n] codes to int32 [..., ⌈count/32⌉·bits, n]: one little-endian bitstream down each column."""
+    runs = F.pad(codes, (0, 0, 0, -codes.shape[-2] % WORD)).unflatten(-2, (-1, WORD))
     starts = torch.arange(WORD, dtype=torch.int32, device=codes.device)[:, None] * bits
+    words = []
     for word in range(bits):
         first, last = (-(-edge * WORD // bits) for edge in (word, word + 1))  # the codes that start in this word
         # Their bits don't overlap, so a sum joins them.
-        words[:, word] = (runs[:, first:last].int() << (starts[first:last] % WORD)).sum(1, dtype=torch.int32)
+        words.append((runs[..., first:last, :].int() << (starts[first:last] % WORD)).sum(-2, dtype=torch.int32))
         if spilled := first * bits - word * WORD:
-            words[:, word] |= runs[:, first - 1] >> (bits - spilled)
-    return words.flatten(0, 1)
+            words[-1] |= runs[..., first - 1, :] >> (bits - spilled)
+    return torch.stack(words, -2).flatten(-3, -2)
 
 
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
     start = torch.arange(WORD, device=words.device, dtype=torch.int32) * bits
     word, shift = start // WORD, (start % WORD)[:, None]
-    runs = words.unflatten(0, (-1, bits))
+    runs = words.unflatten(-2, (-1, bits))
     first = (WORD - shift).clamp_max(bits)  # how many of a code's bits lie in its first word
-    codes = (runs[:, word] >> shift) & ((1 << first) - 1)
+    codes = runs.index_select(-2, word).bitwise_right_shift_(shift).bitwise_and_((1 << first) - 1)
     if WORD % bits:
-        codes |= (runs[:, (word + 1).clamp_max(bits - 1)] & ((1 << (bits - first)) - 1)) << first
-    return codes.flatten(0, 1).to(torch.uint8)
+        spilled = runs.index_select(-2, (word + 1).clamp_max(bits - 1)).bitwise_and_((1 << (bits - first)) - 1)
+        codes |= spilled.bitwise_left_shift_(first)
+    return codes.flatten(-3, -2).to(torch.uint8)
 
 
 class Packing(Protocol):
+    """`pack` and `unpack` also take a batch of experts, as a first axis of every tensor."""
+
     @property
     def parts(self) -> tuple[str, ...]:
         """The last parts of its tensors' names, the codes first."""
@@ -68,24 +71,24 @@ class BitPacking:
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
         (scales, zeros), bits = matrix.params, int(matrix.scheme.bits)
-        qweight = pack_bits(matrix.codes.T.contiguous(), bits)
-        return {"qweight": qweight, "scales": scales.T.contiguous(), "qzeros": self.pack_zeros(zeros, bits)}
+        qweight = pack_bits(matrix.codes.mT.contiguous(), bits)
+        return {"qweight": qweight, "scales": scales.mT.contiguous(), "qzeros": self.pack_zeros(zeros, bits)}
 
     def pack_zeros(self, zeros: Tensor, bits: int) -> Tensor:
-        return pack_bits((zeros - self.zero_offset).to(torch.uint8), bits).T.contiguous()
+        return pack_bits((zeros - self.zero_offset).to(torch.uint8), bits).mT.contiguous()
 
     def unpack_zeros(self, qzeros: Tensor, bits: int) -> Tensor:
-        return unpack_bits(qzeros.T, bits).half() + self.zero_offset
+        return unpack_bits(qzeros.mT, bits).half() + self.zero_offset
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
         chosen, bits = slice(None) if rows is None else rows, int(scheme.bits)
-        scales = parts["scales"][:, chosen].T
+        scales = parts["scales"][..., chosen].mT
         if rows is None:
-            zeros = self.unpack_zeros(parts["qzeros"], bits)[: len(scales)]
+            zeros = self.unpack_zeros(parts["qzeros"], bits)[..., : scales.shape[-2], :]
         else:
             runs = self.unpack_zeros(parts["qzeros"].unflatten(1, (-1, bits))[:, rows // WORD].flatten(1), bits)
             zeros = runs[torch.arange(len(rows), device=rows.device) * WORD + rows % WORD]
-        return QTensor(scheme, unpack_bits(parts["qweight"][:, chosen], bits).T, (scales, zeros))
+        return QTensor(scheme, unpack_bits(parts["qweight"][..., chosen], bits).mT, (scales, zeros))
 
 
 @dataclass(frozen=True)
@@ -99,18 +102,18 @@ class TritPacking:
         )
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        codes, *scales = (tensor.T.contiguous() for tensor in (matrix.codes, *matrix.params))
-        runs = F.pad(codes, (0, 0, 0, -len(codes) % TRITS_A_BYTE)).unflatten(0, (-1, TRITS_A_BYTE))
-        return dict(zip(self.parts, ((runs * _trit_places(codes)).sum(1, dtype=torch.uint8), *scales), strict=True))
+        codes, *scales = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
+        runs = F.pad(codes, (0, 0, 0, -codes.shape[-2] % TRITS_A_BYTE)).unflatten(-2, (-1, TRITS_A_BYTE))
+        return dict(zip(self.parts, ((runs * _trit_places(codes)).sum(-2, dtype=torch.uint8), *scales), strict=True))
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        trits, scales, negative = (parts[name][:, slice(None) if rows is None else rows] for name in self.parts)
-        codes = (trits[:, None] // _trit_places(trits) % 3).flatten(0, 1)[: len(scales) * scheme.group_size]
-        return QTensor(scheme, codes.T, (scales.T, negative.T))
+        trits, scales, negative = (parts[name][..., slice(None) if rows is None else rows] for name in self.parts)
+        codes = (trits.unsqueeze(-2) // _trit_places(trits) % 3).flatten(-3, -2)
+        return QTensor(scheme, codes[..., : scales.shape[-2] * scheme.group_size, :].mT, (scales.mT, negative.mT))
 
 
 def _trit_places(like: Tensor) -> Tensor:
-    return torch.tensor([3**place for place in range(TRITS_A_BYTE)], dtype=torch.uint8, device=like.device)[:, None]
+    return (3.0 ** torch.arange(TRITS_A_BYTE, device=like.device)).round().to(torch.uint8)[:, None]
 
 
 GPTQ_PACKING = BitPacking(zero_offset=1)
@@ -139,8 +142,8 @@ class Packed:
             return self
         if not (isinstance(packing, BitPacking) and isinstance(self.packing, BitPacking)):
             return Packed.of(self.matrix(), packing)
-        bits, rows = int(self.scheme.bits), self.parts["scales"].shape[1]
-        zeros = packing.pack_zeros(self.packing.unpack_zeros(self.parts["qzeros"], bits)[:rows], bits)
+        bits, rows = int(self.scheme.bits), self.parts["scales"].shape[-1]
+        zeros = packing.pack_zeros(self.packing.unpack_zeros(self.parts["qzeros"], bits)[..., :rows, :], bits)
         return Packed({**self.parts, "qzeros": zeros}, self.scheme, packing)  # the codes needn't be read
 
 

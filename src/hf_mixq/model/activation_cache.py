@@ -3,10 +3,12 @@
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,14 +23,15 @@ _HOST = torch.device("cpu")
 class CachedTensor:
     """One stored tensor. Its room is given back when the last reference goes."""
 
-    def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None]) -> None:
-        self.get = fetch
+    def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], nbytes: int) -> None:
+        self.get, self.nbytes = fetch, nbytes
         weakref.finalize(self, release)
 
 
 class ActivationCache:
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None, reserve: int = 0) -> None:
+        """`reserve` bytes of an accelerator are left for the work itself."""
+        self._folder, self._reserve = folder, reserve
         self._room: dict[torch.device, int] = {}
         self._file: IO[bytes] | None = None
         self._end = 0
@@ -37,18 +40,49 @@ class ActivationCache:
     def put(self, tensor: Tensor) -> CachedTensor:
         """The caller must not change `tensor`, or what `CachedTensor.get` returns, in place."""
         tensor = tensor.detach().contiguous()
-        for device in (tensor.device, _HOST):
+        device = self._place(tensor.device, tensor.nbytes)
+        return self._spill(tensor.cpu()) if device is None else self._keep(tensor.to(device))
+
+    def table(self, rows: int, width: int, device: torch.device) -> Tensor:
+        """An unfilled fp32 matrix, whose rows can be read in any order."""
+        size = 4 * rows * width
+        if (place := self._place(device, size)) is not None:
+            self._room[place] -= size
+            weakref.finalize(table := torch.empty(rows, width, device=place), self._give_back, place, size)
+            return table
+        with self._writing(), tempfile.TemporaryFile(dir=self._folder) as file:
+            # A full disk is an error here, where in a sparse file it would kill the process later.
+            file.writelines(bytes(4 * width) for _ in range(rows))
+            file.flush()
+            return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(rows, width)))
+
+    def _place(self, wanted: torch.device, size: int) -> torch.device | None:
+        for device in (wanted, _HOST):
             if device not in self._room:
-                share = free_bytes(device) // _FREE_SHARE
-                self._room[device] = min(share, HOST_BYTES) if device == _HOST else share
-            if tensor.nbytes <= self._room[device]:
-                return self._keep(tensor.to(device))
-        return self._spill(tensor.cpu())
+                free = free_bytes(device)
+                share = min(free // _FREE_SHARE, HOST_BYTES if device == _HOST else free - self._reserve)
+                self._room[device] = max(share, 0)
+            if size <= self._room[device]:
+                return device
+        return None
+
+    def _give_back(self, device: torch.device, size: int) -> None:
+        self._room[device] += size
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MixqError(
+                f"Could not store activations in {self._folder or tempfile.gettempdir()}: {error.strerror}. "
+                "Make room, set cache_dir to a larger disk, or lower num_samples."
+            ) from error
 
     def _keep(self, tensor: Tensor) -> CachedTensor:
         room, device, size = self._room, tensor.device, tensor.nbytes
         room[device] -= size
-        return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}))
+        return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}), size)
 
     def _spill(self, tensor: Tensor) -> CachedTensor:
         size, shape, dtype = tensor.nbytes, tensor.shape, tensor.dtype
@@ -57,17 +91,12 @@ class ActivationCache:
             holes.append(self._end)
             self._end += size
         offset = holes.pop()
-        try:
+        with self._writing():
             # The file has no name, so even a killed process leaves nothing behind.
             file = self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             file.seek(offset)
             file.write(tensor.view(-1).view(torch.uint8).numpy().data)
             file.flush()
-        except OSError as error:
-            raise MixqError(
-                f"Could not store activations in {self._folder or tempfile.gettempdir()}: {error.strerror}. "
-                "Make room, set cache_dir to a larger disk, or lower num_samples."
-            ) from error
 
         def fetch() -> Tensor:
             raw = torch.empty(size, dtype=torch.uint8)
@@ -75,4 +104,4 @@ class ActivationCache:
             file.readinto(raw.numpy().data)  # type: ignore[attr-defined]
             return raw.view(dtype).view(shape)
 
-        return CachedTensor(fetch, lambda: holes.append(offset))
+        return CachedTensor(fetch, lambda: holes.append(offset), size)

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_mixq.core.stack import Stack
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.experts import layout_of
 from hf_mixq.model.modules import hollow_copy, linear
 from hf_mixq.model.offload import read_tensor
+from hf_mixq.nn.grouped import GroupedLinear
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
 
 _ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
@@ -84,3 +86,10 @@ def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
 def set_weight(layer: nn.Module, weight: Tensor) -> None:
     """Give a layer of a working copy a new weight. Its old one may be shared with the model, so it is left alone."""
     layer.weight = nn.Parameter(weight.to(layer.get_parameter("weight")).contiguous(), requires_grad=False)
+
+
+def set_stack(holder: nn.Module, stack: Stack, weight: Tensor) -> None:
+    if isinstance(holder, GroupedLinear):
+        holder.overwrite(stack.experts(weight.device), weight)
+    else:
+        set_weight(holder, weight)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hf_mixq.model.offload import free_bytes
+from hf_mixq.model.offload import free_bytes, total_bytes
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure
 
@@ -15,7 +15,7 @@ _BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 8192
 _FREE_SHARE = 4
 _FP32 = 4
-EXPERT_CHUNK_BYTES = 512 << 20
+_HOST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 256 << 20, 8 << 30
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,17 @@ def token_bytes(structure: ModelStructure, config: object) -> int:
     return 3 * _FP32 * widest
 
 
+def expert_bytes(hidden: int, inner: int) -> int:
+    """What rounding holds for each expert of a chunk at its peak: Hessians and their factors, and weights."""
+    return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
+
+
+def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
+    """It goes by the device's size, not by what is free, so that every run on that device adds up alike."""
+    room = _HOST_CHUNK_BYTES if device.type == "cpu" else min(total_bytes(device) // 8, _MOST_CHUNK_BYTES)
+    return max(room // expert_bytes(hidden, inner), 1)
+
+
 def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
     structure, config = runner.structure, runner.text_config
     available = min(map(free_bytes, set(runner.devices)))
@@ -71,7 +82,7 @@ def working_bytes(structure: ModelStructure, config: object, seq_len: int, compu
     dense = [layer for layers in blocks for layer in layers if not layer.expert_group]
     hessians = 4 * _FP32 * max(layer.columns for layer in dense) ** 2
     matrices = 8 * _FP32 * max(layer.weights for layer in dense)
-    experts = 2 * EXPERT_CHUNK_BYTES * any(layer.expert_group for layer in structure.layers)
+    experts = 2 * _HOST_CHUNK_BYTES * any(layer.expert_group for layer in structure.layers)
     head = max((layer.weights for layer in structure.by_block[None]), default=0) * compute_size
     activations = seq_len * token_bytes(structure, config)
     return max(2 * block * compute_size + max(hessians + matrices, experts), 2 * head) + activations

@@ -41,6 +41,10 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1]
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     said = str(error).lower()
     return (

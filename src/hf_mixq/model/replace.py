@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from hf_mixq.core.layer import PROJECTIONS
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.experts import layout_of
+from hf_mixq.model.modules import linear
 from hf_mixq.model.offload import home_device, read_tensor, replace_module
 from hf_mixq.model.structure import ModelStructure
-from hf_mixq.nn.moe import Experts
+from hf_mixq.nn.moe import Expert, Experts, FloatExpertLayer, GroupedExperts
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
 
 
@@ -23,7 +24,7 @@ def embedding_multiplier(embedding: nn.Module) -> float:
 def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
     """Modules for the packed layers, by name. The experts of a layer must be unfused first."""
 
-    def linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
+    def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
         old = model.get_submodule(name)
         return PackedLinear(layer, None if getattr(old, "bias", None) is None else read_tensor(old, "bias"), shared)
 
@@ -32,11 +33,11 @@ def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[
         old = model.get_submodule(name)
         layer = layer.map(partial(_moved, home_device(old)))
         if name != structure.embedding:
-            modules[name] = linear(name, layer)
+            modules[name] = packed_linear(name, layer)
             continue
         modules[name] = PackedEmbedding(layer, embedding_multiplier(old), old.get_parameter("weight").dtype)
         if structure.tied:
-            modules[structure.head] = linear(structure.head, layer, shared=True)
+            modules[structure.head] = packed_linear(structure.head, layer, shared=True)
     return modules
 
 
@@ -51,13 +52,17 @@ def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[st
 
 
 def _moved(device: torch.device, tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_meta else tensor.to(device)
+    return tensor if tensor.is_meta or tensor.device == device else tensor.to(device)
 
 
 def unfuse_experts(model: nn.Module, within: str = "") -> None:
+    """Gives each expert three linear layers, which share the fused tensors' memory."""
     for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
-        if (layout := layout_of(module)) and (experts := layout.split(module, partial(read_tensor, module))):
-            replace_module(model, name, experts)
+        layout = layout_of(module)
+        grouped = layout.split(module, partial(read_tensor, module)) if layout else module
+        if isinstance(grouped, GroupedExperts):
+            weights = zip(*(grouped.get_parameter(f"{part}.weight") for part in PROJECTIONS), strict=True)
+            replace_module(model, name, Experts([Expert(*map(linear, three)) for three in weights], grouped.combine))
 
 
 def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
@@ -70,17 +75,10 @@ def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Pa
         _forget_ties(model, structure)
 
 
-class _FloatExpertLayer(nn.Linear):
-    """An expert's layer that stays float. It has no accelerate hook, so it follows its input's device by itself."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return nn.functional.linear(inputs, self.weight.to(inputs.device))
-
-
 def _settle_float_experts(experts: Experts) -> None:
     layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
     for layer in layers:
-        layer.__class__ = _FloatExpertLayer
+        layer.__class__ = FloatExpertLayer
         if len(layers) < len(PROJECTIONS) * experts.num_experts:  # a view would keep the whole fused tensor alive
             layer.weight.data = layer.weight.data.clone()
 

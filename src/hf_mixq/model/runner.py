@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.stack import Stack
 from hf_mixq.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.model.hidden_states import Call, HiddenStates, first_output, split_hidden
 from hf_mixq.model.materialize import Materializer, with_forward
@@ -44,12 +45,14 @@ class Runner:
     def open(self, index: int) -> nn.Module:
         return Materializer(self.devices[index], self.dtype)(self.blocks[index])
 
-    def weights(self, index: int | None, layers: Sequence[Layer]) -> dict[str, Tensor]:
-        """[rows, columns] weights of one block's layers. The embedding's and the head's stay as they are stored."""
-        if index is None:
-            return {layer.name: read_tensor(self.model.get_submodule(layer.name), "weight") for layer in layers}
-        block = self.open(index) if layers else self.blocks[index]
-        return {layer.name: block.get_parameter(f"{self.structure.local_name(layer.name)}.weight") for layer in layers}
+    def holder(self, block: nn.Module, layer: Layer) -> nn.Module:
+        """The module with a layer's weight, in a working copy of its block."""
+        return block.get_submodule(self.structure.local_name(layer.holder))
+
+    def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
+        """[..., rows, columns]. The embedding and the head have no block, and stay as they are stored."""
+        holder = self.model.get_submodule(stack.holder) if block is None else self.holder(block, stack.first)
+        return stack.take(read_tensor(holder, "weight"))
 
     @contextmanager
     def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["ModelShell"]:

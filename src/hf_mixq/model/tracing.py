@@ -1,6 +1,6 @@
 """Learns a block's order of work from one traced call, and runs it in stages without repeating work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from hf_mixq.model.hidden_states import HiddenStates, first_output, split_hidden
 from hf_mixq.model.materialize import with_forward
 from hf_mixq.model.modules import is_dense
 from hf_mixq.model.runner import Stop
-from hf_mixq.nn.moe import Experts
+from hf_mixq.nn.moe import GroupedExperts
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
         if isinstance(given, Tensor):
             events.append(_Event(name, given, output))
 
-    expert_groups = tuple(f"{name}." for name, module in block.named_modules() if isinstance(module, Experts))
+    expert_groups = tuple(f"{name}." for name, module in block.named_modules() if isinstance(module, GroupedExperts))
     with ExitStack() as hooks:
         for name, module in block.named_modules():
             if not name.startswith(expert_groups):
@@ -59,9 +59,13 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
     groups: dict[tuple[object, ...], list[_Event]] = {}
     for event in events:
         module = block.get_submodule(event.name)
-        if (is_dense(module) or isinstance(module, Experts)) and called.count(event.name) == 1:
+        if (is_dense(module) or isinstance(module, GroupedExperts)) and called.count(event.name) == 1:
             if event.input.shape[:-1].numel() == output.shape[:-1].numel() and ".experts." not in f".{event.name}":
-                key = (event.input.data_ptr(), event.input.shape[-1], event.name if isinstance(module, Experts) else "")
+                key = (
+                    event.input.data_ptr(),
+                    event.input.shape[-1],
+                    event.name if isinstance(module, GroupedExperts) else "",
+                )
                 groups.setdefault(key, []).append(event)
     stages = []
     for group in groups.values():
@@ -181,3 +185,11 @@ def require_finite(tensor: Tensor, name: str, what: str = "activations") -> None
             f"The {what} of {name} are not finite. Check the model's weights; if it is in float16, load it with "
             'dtype="bfloat16" or "float32".'
         )
+
+
+def require_all_finite(suspects: Iterable[tuple[str, str, Tensor]]) -> None:
+    """`require_finite` for each name, kind and tensor in turn, with a single wait for the device."""
+    sums = [(name, what, tensor.sum(dtype=torch.float32)) for name, what, tensor in suspects]
+    if sums and not torch.stack([total.to(sums[0][2].device) for *_, total in sums]).isfinite().all():
+        for name, what, total in sums:
+            require_finite(total, name, what)

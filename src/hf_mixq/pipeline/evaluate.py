@@ -47,7 +47,9 @@ def _shipped(runner: Runner, journal: Journal) -> tuple[dict[str, nn.Module], Ca
     """The packed embedding and head, and what opens each packed block."""
 
     def opener(index: int) -> nn.Module:
-        return packed_block(runner.open(index), runner.structure, journal.read(index).layers)
+        rounded = journal.read(index)
+        block = rounded.only(batched=True).apply(runner.open(index), runner)
+        return packed_block(block, runner.structure, rounded.only(batched=False).layers)
 
     return packed_modules(runner.model, runner.structure, journal.read(None).layers), opener
 

@@ -193,7 +193,7 @@ def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
     layout = layout_of(experts)
     split = layout.split(experts, experts.get_parameter) if layout else None
     assert split is not None
-    return split[layer.expert.index].get_parameter(f"{layer.expert.projection}.weight")
+    return split.get_parameter(f"{layer.expert.projection}.weight")[layer.expert.index]
 
 
 def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:

@@ -1,5 +1,6 @@
 """The rounding stage. It fills a journal; the model stays float until a finished journal is installed in it."""
 
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -9,11 +10,12 @@ from hf_mixq.calibration.imatrix_io import import_imatrix
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.formats.base import Format
+from hf_mixq.model.offload import home_device
 from hf_mixq.model.replace import install, unfuse_experts
 from hf_mixq.model.runner import Runner
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.driver import round_model
-from hf_mixq.sequential.resume import Journal, ResumeState
+from hf_mixq.sequential.resume import Journal, ResumeState, Rounded
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sequential.rounders.rtn import RoundingInputs
 from hf_mixq.utils.io import file_digest, fingerprint
@@ -39,16 +41,22 @@ def round_by_plan(
     text = measured and (measured.entry.folder.name, measured.entry.facts["rows"], measured.batch_size)
     settings = (rounder.name, config.seed, config.imatrix and file_digest(Path(config.imatrix)))
     key = fingerprint(__version__, context.identity, text, settings, plan.packed, context.group)
-    journal = resume.open(context.cache / "resume" / key, plan.packed)
+    journal = resume.open(context.cache / "resume" / key, plan)
     round_model(rounder(context.runner, context.group, plan.packed, inputs), journal)
     return journal
 
 
 def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
     for index in runner.structure.by_block:
-        layers = {name: one.repacked(format.packing(one.scheme)) for name, one in journal.read(index).layers.items()}
-        if not runner.offloaded:  # otherwise even the codes may not fit in memory, so they stay mapped from the journal
-            layers = {name: layer.map(Tensor.clone) for name, layer in layers.items()}
         within = "" if index is None else runner.structure.block_name(index)
         unfuse_experts(runner.model, within)
+        layers = {}
+        for stack, packed in journal.read(index).stacks:
+            home = home_device(runner.model.get_submodule(stack.first.name))
+            packed = packed.repacked(format.packing(packed.scheme)).map(partial(Tensor.to, device=home))
+            found = Rounded([(stack, packed)]).layers
+            # With offloading, even the codes may not fit in memory, so they stay mapped from the journal.
+            if home.type == "cpu" and not runner.offloaded:
+                found = {name: layer.map(Tensor.clone) for name, layer in found.items()}
+            layers |= found
         install(runner.model, runner.structure, layers, within)

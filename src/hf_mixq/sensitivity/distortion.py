@@ -1,55 +1,82 @@
 """A layer's weighted rounding error under each scheme, estimated from a sample of its rows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.allocation.units import Unit
-from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.stack import Stack, stacks
 from hf_mixq.model.runner import Runner
 from hf_mixq.utils.progress import track
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
+_LEAST_SIBLINGS = 4
+_TINY = 1e-36
 
 
 def weighted_errors(
     weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int = 1
-) -> dict[Scheme, float]:
-    """Σ rows_i × columns_j × (W − Q)²_ij. `search` weights the scale search; `siblings` share one sample's size."""
-    rows, columns = rows.to(weight.device), columns.to(weight.device)
-    # A row's error goes with its size, taken by the columns' importance or plainly. By importance alone, the few rows
-    # with an attention sink's huge weights would fill the sample, though they are the ones that round exactly.
-    measures = torch.stack([columns, torch.ones_like(columns)], 1)
-    masses = (rows[:, None] * torch.cat([piece.float().square() @ measures for piece in weight.split(4096)])).double()
-    if not (masses.sum(0) > 0).all():
-        return dict.fromkeys(schemes, 0.0)
-    chances = (masses / masses.sum(0)).mean(1)
-    count = max(_SAMPLED_WEIGHTS // weight.shape[1] // siblings, _LEAST_ROWS)
-    if count >= len(weight):
-        chosen, shares = torch.arange(len(weight), device=weight.device), rows.double()
-    else:
-        points = (torch.arange(count, device=weight.device) + 0.5) / count
-        chosen, times = torch.searchsorted(chances.cumsum(0), points.double()).unique(return_counts=True)
-        shares = times / count * rows[chosen] / chances[chosen]
-    sample = weight[chosen].float()
-    search = None if search is None else search.to(weight.device)
-    errors = ((round_to_nearest(sample, scheme, search).dequantize() - sample).square() @ columns for scheme in schemes)
-    return {scheme: float(shares @ error.double()) for scheme, error in zip(schemes, errors, strict=True)}
+) -> list[dict[Scheme, float]]:
+    """Σ rows_i × columns_j × (W − Q)²_ij for a matrix, or for each of a batch of them.
+
+    `search` weights the scale search, and `siblings` share one sample's size.
+    """
+    # Products of the sums can leave the range of fp32, so their sizes are multiplied back in on the host.
+    given = [sums.to(weight.device) for sums in (rows, columns)]
+    sizes = [sums.amax(-1, keepdim=True).clamp_min(_TINY) for sums in given]
+    rows, columns = (sums / size for sums, size in zip(given, sizes, strict=True))
+    sample, shares, count = weight, rows, max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
+    if count < weight.shape[-2]:
+        # A row's error goes with its size, taken by the columns' importance or plainly. By importance alone, the few
+        # rows with an attention sink's huge weights would fill the sample, though they are the ones that round exactly.
+        measures = torch.stack([columns, torch.ones_like(columns)], -1)
+        masses = rows[..., None] * torch.cat([part.float().square() @ measures for part in weight.split(4096, -2)], -2)
+        chances = (masses / masses.sum(-2, keepdim=True).clamp_min(_TINY)).mean(-1)
+        cumulative = chances.cumsum(-1)
+        total = cumulative[..., -1:]
+        points = (torch.arange(count, device=weight.device) + 0.5) / count * total
+        chosen = torch.searchsorted(cumulative, points).clamp_max(weight.shape[-2] - 1)
+        shares = total / count * rows.gather(-1, chosen) / chances.gather(-1, chosen).clamp_min(_TINY)
+        sample = weight.take_along_dim(chosen[..., None], -2)
+    sample, search = sample.float(), None if search is None else search.to(weight.device)
+    errors = [
+        shares[..., None, :]
+        @ (round_to_nearest(sample, one, search).dequantize() - sample).square()
+        @ columns[..., None]
+        for one in schemes
+    ]
+    return [
+        {scheme: error * first * second for scheme, error in zip(schemes, found, strict=True)}
+        for first, second, *found in torch.stack([part.flatten() for part in (*sizes, *errors)], 1).tolist()
+    ]
 
 
-def budgeted_layers(
-    runner: Runner, units: Sequence[Unit]
-) -> Iterator[tuple[int | None, list[tuple[Layer, Unit, Tensor]]]]:
-    """Each block's budgeted layers with their units and weights, then those of the embedding and the head."""
+@dataclass(frozen=True)
+class Budgeted:
+    stack: Stack
+    schemes: list[Scheme]
+    weight: Tensor
+    siblings: int  # how many layers share one sample's size
+
+
+def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[tuple[int | None, Iterator[Budgeted]]]:
+    """Each block's budgeted layers, then the embedding and the head."""
     owners = {layer.name: unit for unit in units if not unit.float_reason for layer in unit.layers}
-    for index in track(list(runner.structure.by_block), "Estimating sensitivity"):
+
+    def of_block(index: int | None) -> Iterator[Budgeted]:
         layers = [layer for layer in runner.structure.by_block[index] if layer.name in owners]
-        weights = runner.weights(index, layers)
-        yield index, [(layer, owners[layer.name], weights[layer.name]) for layer in layers]
+        block = runner.open(index) if layers and index is not None else None
+        for stack in stacks(layers, lambda layer: owners[layer.name].options, runner.device):
+            unit = owners[stack.first.name]
+            siblings = max(len(unit.layers), _LEAST_SIBLINGS) if stack.first.expert else 1
+            yield Budgeted(stack, packed_options(unit), runner.weight(block, stack), siblings)
+
+    return ((index, of_block(index)) for index in track(list(runner.structure.by_block), "Estimating sensitivity"))
 
 
 def packed_options(unit: Unit) -> list[Scheme]:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from hf_mixq.allocation.plans import Sensitivities
 from hf_mixq.allocation.units import Unit
 from hf_mixq.calibration.statistics import Measurement, Needs, Statistics
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.model.runner import Runner
-from hf_mixq.sensitivity.distortion import budgeted_layers, packed_options, weighted_errors
+from hf_mixq.sensitivity.distortion import Budgeted, budgeted_stacks, weighted_errors
 from hf_mixq.sensitivity.fallback import Costs, with_proxies
 
 # The sums treat each token's error as independent, and as small as on the calibration text. On development text a
@@ -23,32 +22,31 @@ def fisher_sensitivities(
 ) -> Sensitivities:
     structure = runner.structure
     costs: Costs = {}
-    for index, layers in budgeted_layers(runner, units):
+    for index, block in budgeted_stacks(runner, units):
         statistics = measurement.of_block(index, structure.by_block[index])
-        for layer, unit, weight in layers:
-            uses = (
-                [layer.name, structure.head] if structure.tied and layer.name == structure.embedding else [layer.name]
-            )
-            siblings = len(unit.layers) if layer.expert_group else 1
-            found = [_predicted_kl(weight, packed_options(unit), statistics.get(use), needs, siblings) for use in uses]
-            if known := [cost for cost in found if cost is not None]:
-                factor = (1.0 if layer.expert_group else _DENSE_SHORTFALL) / (2 * measurement.gradient_tokens)
-                costs[layer.name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in known[0]}
+        for one in block:
+            is_tied = structure.tied and one.stack.holder == structure.embedding
+            uses = [one.stack.holder, structure.head] if is_tied else [one.stack.holder]
+            found = [_predicted_kl(one, statistics.get(use, Statistics()).map(one.stack.take), needs) for use in uses]
+            factor = (1.0 if one.stack.first.expert else _DENSE_SHORTFALL) / (2 * measurement.gradient_tokens)
+            for name, *known in zip(one.stack.names, *filter(None, found), strict=True):
+                if known:
+                    costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in one.schemes}
     return with_proxies("fisher", units, costs)
 
 
-def _predicted_kl(
-    weight: Tensor, schemes: Sequence[Scheme], statistics: Statistics | None, needs: Needs, siblings: int
-) -> dict[Scheme, float] | None:
-    if statistics is None or statistics.output_energy is None or statistics.weighted_inputs is None:
+def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:
+    if statistics.output_energy is None or statistics.weighted_inputs is None or statistics.gradient_tokens is None:
         return None
-    if not (statistics.output_energy.any() or statistics.gradient_tokens):
+    if not (statistics.output_energy.any() or statistics.gradient_tokens.any()):
         return None
-    rows = statistics.output_energy / statistics.output_energy.sum().clamp_min(1e-30)
+    rows = statistics.output_energy / statistics.output_energy.sum(-1, keepdim=True).clamp_min(1e-30)
     columns = statistics.weighted_inputs
     search = columns if statistics.input_squares is None else statistics.input_squares
     if needs is Needs.HESSIANS:
         discount = torch.ones_like(columns) if statistics.column_discount is None else statistics.column_discount
         columns, search = columns * discount, search * discount
         rows = rows if statistics.row_discount is None else rows * statistics.row_discount
-    return weighted_errors(weight, schemes, rows, columns, None if needs is Needs.NOTHING else search, siblings)
+    return weighted_errors(
+        one.weight, one.schemes, rows, columns, None if needs is Needs.NOTHING else search, one.siblings
+    )

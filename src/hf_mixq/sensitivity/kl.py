@@ -14,9 +14,10 @@ from hf_mixq.allocation.units import Unit
 from hf_mixq.calibration.statistics import Measurement, Needs
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.stack import stacks
 from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.model.hidden_states import HiddenStates
-from hf_mixq.model.materialize import set_weight
+from hf_mixq.model.materialize import Materializer, set_stack
 from hf_mixq.model.runner import Runner
 from hf_mixq.sensitivity.distortion import packed_options
 from hf_mixq.sensitivity.fallback import Costs, with_proxies
@@ -78,16 +79,14 @@ def _divergences(
             stream.advance(block, index)
         for name, members in probes.items():
             if members[0][0].block == index:
-                modules = [block.get_submodule(structure.local_name(layer.name)) for layer, _ in members]
-                weights = [module.get_parameter("weight") for module in modules]
-                for module, weight, (layer, scheme) in zip(modules, weights, members, strict=True):
-                    importance = statistics[layer.name].input_squares
-                    importance = None if importance is None else importance.to(weight.device)
-                    set_weight(module, round_to_nearest(weight.float(), scheme, importance).dequantize())
+                probed, schemes = Materializer(runner.devices[index], runner.dtype)(block), dict(members)
+                for stack in stacks(schemes, schemes.get, runner.devices[index]):
+                    weight, squares = runner.weight(block, stack).float(), statistics[stack.holder].input_squares
+                    importance = None if squares is None else stack.take(squares).to(weight.device)
+                    rounded = round_to_nearest(weight, schemes[stack.first], importance)
+                    set_stack(runner.holder(probed, stack.first), stack, rounded.dequantize())
                 changed[name] = plain.fork()
-                changed[name].advance(block, index)
-                for module, weight in zip(modules, weights, strict=True):
-                    set_weight(module, weight)
+                changed[name].advance(probed, index)
         plain.advance(block, index)
 
     totals, tokens = dict.fromkeys(changed, 0.0), sum(map(len, samples))

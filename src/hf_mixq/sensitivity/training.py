@@ -12,7 +12,7 @@ from hf_mixq.calibration.training_io import TrainedLayer
 from hf_mixq.core.layer import Layer, portable_name
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.model.runner import Runner
-from hf_mixq.sensitivity.distortion import budgeted_layers, packed_options, weighted_errors
+from hf_mixq.sensitivity.distortion import budgeted_stacks, weighted_errors
 from hf_mixq.sensitivity.fallback import Costs, with_proxies
 
 _MIDDLE_SCORE = 0.25  # the product of two middle ranks
@@ -41,13 +41,11 @@ def match_layers(
 def training_sensitivities(runner: Runner, units: Sequence[Unit], trained: Mapping[str, TrainedLayer]) -> Sensitivities:
     costs: Costs = {}
     if any(entry.input_moments is not None for entry in trained.values()):
-        for _, layers in budgeted_layers(runner, units):
-            for layer, unit, weight in layers:
-                entry = trained.get(layer.name)
+        for one in (one for _, block in budgeted_stacks(runner, units) for one in block):
+            for name, weight in zip(one.stack.names, one.stack.each(one.weight), strict=True):
+                entry = trained.get(name)
                 if entry and (columns := entry.input_moments) is not None and entry.output_moments is not None:
-                    costs[layer.name] = weighted_errors(
-                        weight, packed_options(unit), entry.output_moments, columns, columns
-                    )
+                    (costs[name],) = weighted_errors(weight, one.schemes, entry.output_moments, columns, columns)
     scores = rank_products(runner.structure.layers, trained)
     return with_proxies("training_moments" if costs else "rank_product", units, costs, scores)
 

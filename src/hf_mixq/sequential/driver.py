@@ -26,9 +26,9 @@ def round_model(rounder: Rounder, journal: Journal) -> None:
 
 
 def round_block(rounder: Rounder, index: int) -> Rounded:
-    structure, block, rounded = rounder.structure, rounder.runner.open(index), Rounded()
-    names = [layer.name for layer in structure.by_block[index] if layer.name in rounder.schemes]
-    weights = {name: block.get_parameter(f"{structure.local_name(name)}.weight") for name in names}
-    for name, matrix in rounder.round_block(index, block, weights):
-        rounded.add(name, matrix.to(weights[name].device), weights[name])
+    runner, rounded = rounder.runner, Rounded()
+    layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]
+    block = runner.open(index)
+    for stack, matrix in rounder.round_block(index, block, layers):
+        rounded.add(stack, matrix.to(runner.devices[index]), runner.weight(block, stack))
     return rounded

@@ -4,6 +4,7 @@ import torch
 
 from hf_mixq.calibration.statistics import Statistics
 from hf_mixq.core.qtensor import join_rows
+from hf_mixq.core.stack import Stack
 from hf_mixq.sequential.resume import Rounded
 from hf_mixq.sequential.rounders import Rounder
 
@@ -14,12 +15,13 @@ def round_embeddings(rounder: Rounder) -> Rounded:
     runner, structure, group = rounder.runner, rounder.structure, rounder.group
     layers = [layer for layer in structure.by_block[None] if layer.name in rounder.schemes]
     statistics, rounded = rounder.statistics(None), Rounded()
-    for name, table in runner.weights(None, layers).items():
+    for layer in layers:
+        name, table = layer.name, runner.weight(None, stack := Stack((layer,)))
         # A tied table answers for its errors twice, so the Hessians of both uses add up.
         uses = [name, structure.head] if structure.tied else [name]
         hessians = [found for use in uses if (found := statistics.get(use, Statistics()).hessian) is not None]
-        round_rows = rounder.table_rounder(name, torch.stack(hessians).sum(0).to(runner.device) if hessians else None)
+        round_rows = rounder.table_rounder(stack, torch.stack(hessians).sum(0).to(runner.device) if hessians else None)
         slices = group.shard(table.split(max(_WEIGHTS_AT_ONCE // table.shape[1], 1)))
         parts = [round_rows(rows.to(runner.device, torch.float32)) for rows in slices]
-        rounded.add(name, join_rows(group.unshard(parts)), table)
+        rounded.add(stack, join_rows(group.unshard(parts)), table)
     return rounded

@@ -24,10 +24,9 @@ class Pair:
 class Twins:
     exact: StagedBlock
     actual: StagedBlock
-    batches: int
 
-    def pairs(self, stage: Stage) -> Iterator[Pair]:
-        for batch in range(self.batches):
+    def pairs(self, stage: Stage, batches: int) -> Iterator[Pair]:
+        for batch in range(batches):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
             # A token can become an attention sink in one stream alone, so its size counts in both.

@@ -1,26 +1,26 @@
 """Packed layers with their errors, and the journal that lets a killed run pick up where it stopped."""
 
-import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from filelock import FileLock, Timeout
+import torch
 from torch import Tensor, nn
 
 from hf_mixq.calibration.statistics import part_name
+from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.stack import Stack
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import Packed, plain_packing
-from hf_mixq.model.materialize import set_weight
-from hf_mixq.model.structure import ModelStructure
-from hf_mixq.utils.cache import new_entry, open_entry
-from hf_mixq.utils.io import remove
+from hf_mixq.model.materialize import set_stack
+from hf_mixq.model.runner import Runner
+from hf_mixq.utils.cache import LockedFolder, clear_folders, new_entry, open_entry
 
 _ROWS_AT_ONCE = 4096
 
@@ -29,41 +29,48 @@ _ROWS_AT_ONCE = 4096
 class Rounded:
     """The packed layers of one block, or of the embedding and the head."""
 
-    layers: dict[str, Packed] = field(default_factory=dict)
+    stacks: list[tuple[Stack, Packed]] = field(default_factory=list)
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
 
-    def add(self, name: str, matrix: QTensor, original: Tensor) -> None:
-        error = size = zeros = 0.0
-        for start in range(0, len(original), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            values = matrix[rows].dequantize()
-            exact = original[rows].to(values)
-            zeros += int((values == 0).sum())
-            error, size = error + float(values.sub_(exact).square_().sum()), size + float(exact.square().sum())
-        self.layers[name] = Packed.of(matrix).map(Tensor.cpu)
-        self.errors[name] = ((error / size) ** 0.5 if size else 0.0, zeros / original.numel())
+    @property
+    def layers(self) -> dict[str, Packed]:
+        found = {}
+        for stack, packed in self.stacks:
+            for name, *parts in zip(stack.names, *map(stack.each, packed.parts.values()), strict=True):
+                found[name] = replace(packed, parts=dict(zip(packed.parts, parts, strict=True)))
+        return found
 
-    def apply(self, block: nn.Module, structure: ModelStructure) -> nn.Module:
+    def add(self, stack: Stack, matrix: QTensor, original: Tensor) -> None:
+        sums = []
+        for start in range(0, stack.first.rows, _ROWS_AT_ONCE):
+            rows = (..., slice(start, start + _ROWS_AT_ONCE), slice(None))
+            values = matrix[rows].dequantize()
+            exact, zeros = original[rows].to(values), (values == 0).sum((-2, -1))
+            sums.append(torch.stack([values.sub_(exact).square_().sum((-2, -1)), exact.square().sum((-2, -1)), zeros]))
+        self.stacks.append((stack, Packed.of(matrix).map(Tensor.cpu)))
+        totals = torch.stack(sums).sum(0).view(3, -1).T.tolist()
+        for layer, (error, size, zeros) in zip(stack.layers, totals, strict=True):
+            self.errors[layer.name] = ((error / size) ** 0.5 if size else 0.0, zeros / layer.weights)
+
+    def apply(self, block: nn.Module, runner: Runner) -> nn.Module:
         """Give a working copy of the block these weights."""
-        for name, layer in self.layers.items():
-            module = block.get_submodule(structure.local_name(name))
-            device = module.get_parameter("weight").device
-            set_weight(module, layer.map(partial(Tensor.to, device=device)).matrix().dequantize())
+        for stack, packed in self.stacks:
+            holder = runner.holder(block, stack.first)
+            device = holder.get_parameter("weight").device
+            set_stack(holder, stack, packed.map(partial(Tensor.to, device=device)).matrix().dequantize())
         return block
 
+    def only(self, batched: bool) -> "Rounded":
+        return Rounded([(stack, packed) for stack, packed in self.stacks if stack.is_batched == batched])
 
-class Journal:
+
+class Journal(LockedFolder):
     """Finished blocks of one run of one plan."""
 
-    def __init__(self, folder: Path, schemes: Mapping[str, Scheme]) -> None:
-        self.schemes = schemes
-        folder.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(folder / "lock")
-        try:
-            self._lock.acquire(timeout=0)
-        except Timeout:  # the same run is under way in another process, which may clear its journal at any time
-            folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
-        self.folder = folder
+    def __init__(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> None:
+        self.schemes = {layer.name: scheme for layer, scheme in plan}
+        self.layers = {layer.name: layer for layer, _ in plan}
+        super().__init__(folder)
 
     def has(self, block: int | None) -> bool:
         return open_entry(self.folder / part_name(block)) is not None
@@ -71,29 +78,23 @@ class Journal:
     def write(self, block: int | None, rounded: Rounded) -> None:
         with new_entry(self.folder / part_name(block)) as draft:
             draft.facts["errors"] = rounded.errors
-            parts = {
-                f"{name}:{key}": part for name, layer in rounded.layers.items() for key, part in layer.parts.items()
-            }
+            draft.facts["stacks"] = [stack.names for stack, _ in rounded.stacks]
+            parts = {f"{n}:{key}": part for n, (_, one) in enumerate(rounded.stacks) for key, part in one.parts.items()}
             draft.write("packed", parts)
 
     def read(self, block: int | None) -> Rounded:
         """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
         if (entry := open_entry(self.folder / part_name(block))) is None:
             raise MixqError(f"The resume state in {self.folder} was removed while in use. Run again.")
-        parts: dict[str, dict[str, Tensor]] = {name: {} for name in entry.facts["errors"]}
-        for key, tensor in entry.read("packed").items():
-            name, _, part = key.rpartition(":")
-            parts[name][part] = tensor
-        layers = {
-            name: Packed(found, self.schemes[name], plain_packing(self.schemes[name])) for name, found in parts.items()
-        }
-        return Rounded(layers, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
+        tensors, stacks = entry.read("packed"), []
+        for number, names in enumerate(entry.facts["stacks"]):
+            scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
+            packing = plain_packing(scheme)
+            stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
+        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
 
     def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:
         return {name: pair for part in parts for name, pair in self.read(part).errors.items()}
-
-    def release(self) -> None:
-        self._lock.release(force=True)
 
 
 class ResumeState:
@@ -103,9 +104,9 @@ class ResumeState:
         self._journals: dict[Path, Journal] = {}
         self._clear_when_dropped: weakref.finalize | None = None
 
-    def open(self, folder: Path, schemes: Mapping[str, Scheme]) -> Journal:
+    def open(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> Journal:
         if folder not in self._journals:
-            self._journals[folder] = Journal(folder, schemes)
+            self._journals[folder] = Journal(folder, list(plan))
         return self._journals[folder]
 
     def __enter__(self) -> Self:
@@ -115,7 +116,7 @@ class ResumeState:
         for journal in self._journals.values():
             journal.release()
         if not error:
-            self._clear_when_dropped = weakref.finalize(self, clear_journals, self._folders())
+            self._clear_when_dropped = weakref.finalize(self, clear_folders, self._folders())
 
     def _folders(self) -> list[Path]:
         return [journal.folder for journal in self._journals.values()]
@@ -125,11 +126,4 @@ class ResumeState:
         if self._clear_when_dropped:
             self._clear_when_dropped.detach()
         yield
-        clear_journals(self._folders())
-
-
-def clear_journals(folders: Iterable[Path]) -> None:
-    """Removes released journals, unless another run has taken them up since."""
-    for folder in filter(Path.exists, folders):
-        with suppress(Timeout), FileLock(folder / "lock", timeout=0):
-            remove(folder)
+        clear_folders(self._folders())

@@ -1,12 +1,14 @@
 """Folders of safetensors files that appear whole, and are checked before they are trusted."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from huggingface_hub.constants import HF_HOME
 from safetensors.torch import load_file
 from torch import Tensor
@@ -65,3 +67,26 @@ def new_entry(folder: Path) -> Iterator[Entry]:
 def _manifest(folder: Path, key: str, facts: dict[str, Any]) -> dict[str, Any]:
     digests = {path.name: file_digest(path) for path in sorted(folder.glob("*.safetensors"))}
     return {"schema": SCHEMA, "facts": facts, "files": digests, "seal": fingerprint(key, facts, digests)}
+
+
+class LockedFolder:
+    """Where one run keeps what it would resume from."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(folder / "lock")
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:  # the same run is under way in another process, which may clear its folder at any time
+            folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
+        self.folder = folder
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+
+def clear_folders(folders: Iterable[Path]) -> None:
+    """Removes released `LockedFolder`s, unless another run has taken them up since."""
+    for folder in filter(Path.exists, folders):
+        with suppress(Timeout), FileLock(folder / "lock", timeout=0):
+            remove(folder)

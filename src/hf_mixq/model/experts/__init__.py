@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from hf_mixq.core.layer import Layer
 from hf_mixq.model.experts.fused import FusedLayout
 from hf_mixq.model.experts.listed import ListedLayout
-from hf_mixq.nn.moe import Experts
+from hf_mixq.nn.moe import GroupedExperts
 
 
 class ExpertLayout(Protocol):
     def matches(self, module: nn.Module) -> bool: ...
 
     def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
-        """Each projection of each expert, under the name that it has once the module is split."""
+        """Each projection of each expert, under the name that checkpoints give it."""
 
-    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> Experts | None:
-        """The same arithmetic from linear layers; None if the module consists of those already."""
+    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts | None:
+        """The same arithmetic from one tensor for each projection; None if the module consists of linear layers."""
 
 
 LAYOUTS: tuple[ExpertLayout, ...] = (FusedLayout(), ListedLayout())

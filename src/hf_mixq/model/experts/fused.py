@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_mixq.core.layer import PROJECTIONS, Layer
-from hf_mixq.model.modules import hollow_copy, linear
-from hf_mixq.nn.moe import Expert, Experts
+from hf_mixq.model.modules import hollow_copy
+from hf_mixq.nn.moe import GroupedExperts
 
 _FLAGS = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
 
@@ -26,9 +26,9 @@ class FusedLayout:
                 layer = Layer.named(f"{name}.{expert}.{projection}", rows, columns, block, down.element_size())
                 yield replace(layer, fused_in=f"{name}.{parameter}")
 
-    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> Experts:
-        """The layers share the fused tensors' memory."""
+    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts:
+        """The projections share the fused tensors' memory."""
         twin: Any = hollow_copy(module)
         twin._modules.update({name: hollow_copy(child) for name, child in module.named_children()})
-        pairs = zip(read("gate_up_proj"), read("down_proj"), strict=True)
-        return Experts([Expert(*map(linear, (*both.chunk(2), down))) for both, down in pairs], twin._apply_gate)
+        gate, up = read("gate_up_proj").chunk(2, 1)
+        return GroupedExperts(gate, up, read("down_proj"), twin._apply_gate)

@@ -11,9 +11,11 @@ from torch import Tensor
 from hf_mixq.algorithms.qparams import nearest
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.stack import Stack
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.materialize import Materializer
 from hf_mixq.model.modules import is_dense
+from hf_mixq.model.replace import unfuse_experts
 from hf_mixq.model.runner import Runner
 from hf_mixq.qtypes import Integer
 from hf_mixq.sequential.resume import Rounded
@@ -47,8 +49,12 @@ class AutoRoundRounder(ImatrixRounder):
         assert self.inputs.measurement is not None
         self._tuned = _tune(self.runner, self.schemes, self.inputs.measurement.samples(), self.inputs.seed)
 
-    def round_layer(self, name: str, weight: Tensor, squares: Tensor | None) -> QTensor:
-        return self._tuned.get(name) or super().round_layer(name, weight, squares)
+    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
+        if stack.first.name not in self._tuned:
+            return super().round_stack(stack, weight, squares)
+        each = [(self._tuned[name].codes, *self._tuned[name].params) for name in stack.names]
+        codes, *params = (stack.join(list(same)) for same in zip(*each, strict=True))
+        return QTensor(self.schemes[stack.first.name], codes, tuple(params))
 
 
 class _NoTokenizer:
@@ -63,6 +69,7 @@ def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor]
     from auto_round import AutoRound
 
     model: Any = Materializer(torch.device("cpu"), runner.dtype)(runner.model)
+    unfuse_experts(model)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # the tuner writes to the weights
     model.config = type(model.config).from_dict({**model.config.to_dict(), "quantization_config": None})

@@ -1,23 +1,27 @@
 """GPTQ with asymmetric calibration: each stage of a block is rounded on what the quantized ones before it give."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from torch import Tensor, nn
 
 from hf_mixq.algorithms.gptq import round_columns
 from hf_mixq.algorithms.hessian import plan_compensation
 from hf_mixq.calibration.statistics import Needs
+from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.stack import Stack
 from hf_mixq.data.tokenize import batch_indices, stacked
-from hf_mixq.model.materialize import Materializer, set_weight
+from hf_mixq.model.materialize import Materializer, set_stack
 from hf_mixq.model.replace import packed_modules
 from hf_mixq.model.tracing import StagedBlock, StageTracer
-from hf_mixq.nn.moe import Experts
+from hf_mixq.nn.moe import GroupedExperts
 from hf_mixq.sequential.inputs import Twins
 from hf_mixq.sequential.linear import round_dense
 from hf_mixq.sequential.moe import ExpertRounder
 from hf_mixq.sequential.resume import Rounded
 from hf_mixq.sequential.rounders.imatrix import ImatrixRounder
+from hf_mixq.sequential.routed import RoutedTokens
 
 
 class GptqRounder(ImatrixRounder):
@@ -25,19 +29,26 @@ class GptqRounder(ImatrixRounder):
     needs = Needs.HESSIANS
     takes_imatrix_file = False
 
-    def table_rounder(self, name: str, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
+    def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
         if hessian is None:
-            return super().table_rounder(name, hessian)
+            return super().table_rounder(stack, hessian)
         compensation = plan_compensation(hessian)
-        return lambda rows: round_columns(rows, self.schemes[name], compensation).to("cpu")
+        return lambda rows: round_columns(rows, self.schemes[stack.first.name], compensation).to("cpu")
 
     def begin(self, embeddings: Rounded) -> None:
         measurement = self.inputs.measurement
         assert measurement is not None
         samples = measurement.samples(swapped=True)
-        batches = stacked(
-            samples, batch_indices(samples, self.group.shard(range(len(samples))), measurement.batch_size)
+        # Samples past the first round are there for the experts that it didn't cover, and only those get them.
+        mine, size = self.group.shard(range(len(samples))), measurement.batch_size
+        first, further = (
+            stacked(samples, batch_indices(samples, (n for n in mine if (n >= measurement.first_round) == later), size))
+            for later in (False, True)
         )
+        batches, self._first_batches, self._lacking = first + further, len(first), measurement.lacking
+        self._tokens = [batch.numel() for batch in batches]
+        needy = [layer.block or 0 for layer in self.structure.layers if layer.expert_group in self._lacking]
+        self._last_lacking = max(needy, default=-1)
         self._tracer = StageTracer()
         with self.runner.shell() as shell:
             self._exact = shell.enter(batches)  # through the float model
@@ -46,37 +57,50 @@ class GptqRounder(ImatrixRounder):
             with self.runner.shell(packed_modules(self.runner.model, self.structure, embeddings.layers)) as shell:
                 self._actual = shell.enter(batches)
 
+    def _open_streams(self, index: int) -> None:
+        if index > self._last_lacking:
+            first = range(self._first_batches)
+            self._exact, self._actual = self._exact.only(first), self._actual.only(first)
+
     def skip_block(self, index: int, rounded: Rounded) -> None:
+        self._open_streams(index)
         block = self.runner.open(index)
         self._exact.advance(block, index)
-        self._actual.advance(rounded.apply(block, self.structure), index)
+        self._actual.advance(rounded.apply(block, self.runner), index)
 
-    def round_block(self, index: int, block: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, QTensor]]:
+    def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
+        self._open_streams(index)
         actual = Materializer(self.runner.devices[index], self.runner.dtype)(block)
-        twins = Twins(
-            StagedBlock(block, index, self._exact), StagedBlock(actual, index, self._actual), len(self._exact)
-        )
-        for name, matrix in self._by_stage(index, twins, weights):
-            set_weight(actual.get_submodule(self.structure.local_name(name)), matrix.dequantize())
-            yield name, matrix
+        twins = Twins(StagedBlock(block, index, self._exact), StagedBlock(actual, index, self._actual))
+        for stack, matrix in self._by_stage(index, twins, layers):
+            matrix = matrix.to(self.runner.devices[index])
+            set_stack(self.runner.holder(actual, stack.first), stack, matrix.dequantize())
+            yield stack, matrix
         twins.exact.finish()
         twins.actual.finish()
 
-    def _by_stage(self, index: int, twins: Twins, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, QTensor]]:
+    def _by_stage(self, index: int, twins: Twins, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
         prefix, statistics, block = self.structure.block_name(index), self.statistics(index), twins.exact.block
+        owned = defaultdict(list)
+        for layer in layers:
+            owned[layer.expert_group or layer.name].append(layer)
         stages = {
-            stage: [f"{prefix}.{name}" for name in stage.names] for stage in self._tracer(block, index, self._exact)
+            stage: [layer for name in stage.names for layer in owned.pop(f"{prefix}.{name}", [])]
+            for stage in self._tracer(block, index, self._exact)
         }
-        staged = {name for names in stages.values() for name in names}
-        layers = [layer for layer in self.structure.by_block[index] if layer.name in weights]
-        owners = {layer.name: layer.expert_group or layer.name for layer in layers}
-        yield from super().round_block(
-            index, block, {n: weights[n] for n, owner in owners.items() if owner not in staged}
-        )
-        for stage, names in stages.items():
+        yield from super().round_block(index, block, [layer for unstaged in owned.values() for layer in unstaged])
+        for stage, members in stages.items():
             floats, packed = (twin.block.get_submodule(stage.names[0]) for twin in (twins.exact, twins.actual))
-            if isinstance(floats, Experts) and isinstance(packed, Experts) and names[0] in owners.values():
-                rounder = ExpertRounder(names[0], floats, packed, self.schemes, self.group)
-                yield from rounder.run(twins.pairs(stage), self.runner.store)
-            elif dense := {name: weights[name] for name in names if name in weights}:
-                yield from round_dense(dense, self.schemes, statistics, twins.pairs(stage), self.group).items()
+            if members and isinstance(floats, GroupedExperts) and isinstance(packed, GroupedExperts):
+                lacking = self._lacking.get(members[0].expert_group or "", [])
+                batches = len(self._exact) if lacking else self._first_batches
+                tokens = RoutedTokens(
+                    twins.pairs(stage, batches), sum(self._tokens[:batches]), packed, self.runner.store
+                )
+                tokens.select(sum(self._tokens[: self._first_batches]), lacking)
+                yield from ExpertRounder(members, floats, packed, self.schemes, self.group).run(tokens)
+            elif members:
+                weights = {layer.name: self.runner.weight(block, Stack((layer,))) for layer in members}
+                pairs = twins.pairs(stage, self._first_batches)
+                rounded = round_dense(weights, self.schemes, statistics, pairs, self.group)
+                yield from ((Stack((layer,)), rounded[layer.name]) for layer in members)

@@ -1,8 +1,10 @@
 """Round-to-nearest, with scales that are searched under an importance matrix, as in llama.cpp."""
 
+import torch
 from torch import Tensor
 
 from hf_mixq.calibration.statistics import Needs
+from hf_mixq.core.stack import Stack
 from hf_mixq.sequential.rounders.rtn import Rounder
 
 
@@ -11,6 +13,9 @@ class ImatrixRounder(Rounder):
     needs = Needs.IMATRIX
     takes_imatrix_file = True
 
-    def importance(self, name: str, weight: Tensor, squares: Tensor | None) -> Tensor:
-        squares = self.inputs.imported.importance.get(name, squares) if self.inputs.imported else squares
-        return weight.new_ones(weight.shape[1]) if squares is None else squares.to(weight.device)
+    def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor:
+        squares = stack.join([torch.ones(weight.shape[-1])] * len(stack.layers)) if squares is None else squares
+        if imported := self.inputs.imported:
+            own = zip(stack.names, stack.each(squares.cpu()), strict=True)
+            squares = stack.join([imported.importance.get(name, measured) for name, measured in own])
+        return squares.to(weight.device)

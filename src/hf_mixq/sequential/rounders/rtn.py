@@ -1,6 +1,6 @@
 """Round-to-nearest, and with it the methods that other rounders override."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.calibration.imatrix_io import ImportedImatrix
 from hf_mixq.calibration.statistics import Measurement, Needs, Statistics
+from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.stack import Stack, stacks
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.tracing import require_finite
 from hf_mixq.sequential.resume import Rounded
@@ -41,9 +43,9 @@ class Rounder:
     def require_fit(runner: Runner, group: ProcessGroup) -> None:
         """Refuse, before the long work, a model that this rounder can't take."""
 
-    def table_rounder(self, name: str, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
+    def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
         """What rounds a slice of rows of the embedding or the head."""
-        return partial(self.round_layer, name, squares=None if hessian is None else hessian.diag())
+        return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag())
 
     def begin(self, embeddings: Rounded) -> None:
         """Called unless every block is finished already."""
@@ -51,19 +53,21 @@ class Rounder:
     def skip_block(self, index: int, rounded: Rounded) -> None:
         """Called for a block that an earlier run finished."""
 
-    def round_block(self, index: int, block: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[tuple[str, QTensor]]:
-        statistics, names = self.statistics(index), list(weights)
-        mine = [
-            self.round_layer(name, weights[name].float(), statistics.get(name, Statistics()).input_squares)
-            for name in self.group.shard(names)
-        ]
-        return zip(names, self.group.unshard(mine), strict=True)
+    def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
+        statistics, mine = self.statistics(index), []
+        every = list(stacks(layers, lambda layer: self.schemes[layer.name], self.runner.devices[index]))
+        for stack in self.group.shard(every):
+            squares = statistics.get(stack.holder, Statistics()).input_squares
+            weight = self.runner.weight(block, stack).float()
+            mine.append(self.round_stack(stack, weight, None if squares is None else stack.take(squares)))
+        return zip(every, self.group.unshard(mine), strict=True)
 
-    def round_layer(self, name: str, weight: Tensor, squares: Tensor | None) -> QTensor:
-        require_finite(weight.sum(), name, "weights")
-        return round_to_nearest(weight, self.schemes[name], self.importance(name, weight, squares)).to("cpu")
+    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
+        require_finite(weight.sum(), stack.holder, "weights")
+        importance = self.importance(stack, weight, squares)
+        return round_to_nearest(weight, self.schemes[stack.first.name], importance).to("cpu")
 
-    def importance(self, name: str, weight: Tensor, squares: Tensor | None) -> Tensor | None:
+    def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor | None:
         """What each column counts for in the search for scales; None for no search."""
         return None
 

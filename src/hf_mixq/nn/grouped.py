@@ -1,0 +1,98 @@
+"""Matrix products for all experts at once, on rows that are sorted by expert. Nothing here waits for the device."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ALIGNMENT = 16  # bytes, of every row that torch's grouped product reads or writes
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Every choice of every token, sorted by expert."""
+
+    places: Tensor  # in the flattened [tokens, top k] choices
+    experts: Tensor
+    ends: Tensor  # int32, for each expert
+
+    @classmethod
+    def of(cls, choices: Tensor, count: int) -> "Routes":
+        experts, places = choices.flatten().long().sort(stable=True)
+        every = torch.arange(count, device=choices.device)
+        return cls(places, experts, torch.searchsorted(experts, every, right=True, out_int32=True))
+
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """[experts, width]"""
+        if rows.is_cpu:
+            return rows.new_zeros(len(self.ends), rows.shape[1]).index_add_(0, self.experts, rows)
+        # On a GPU, index_add_ sums in an order that changes from run to run.
+        return (torch.arange(len(self.ends), device=rows.device)[:, None] == self.experts).to(rows.dtype) @ rows
+
+    def padded(self, experts: Tensor | slice, start: int, length: int) -> tuple[Tensor, Tensor]:
+        """[experts, length] row numbers, from each expert's `start`-th row on, and which of them are truly its own."""
+        steps = torch.arange(start, start + length, device=self.ends.device)
+        counts = self.counts[experts, None]
+        return (self.ends[experts, None] - counts + steps).clamp_max(len(self.places) - 1), steps < counts
+
+
+@functools.cache
+def _has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on torch's release, on the GPU's generation and on the type."""
+    try:
+        ones = torch.ones(1, 8, 8, device=device, dtype=dtype)
+        torch._grouped_mm(ones[0], ones.mT, torch.full((1,), 8, device=device, dtype=torch.int32))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's `rows` times its one of `matrices`. The last of `ends` must be the number of rows."""
+    sizes = (rows.data_ptr(), matrices.data_ptr(), *(size * rows.itemsize for size in matrices.shape[1:]))
+    if len(rows) and not any(size % _ALIGNMENT for size in sizes) and _has_grouped_product(rows.device, rows.dtype):
+        return torch._grouped_mm(rows.contiguous(), matrices, ends)
+    shares = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([share @ matrix for share, matrix in zip(shares, matrices, strict=True)])
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """torch's own derivative refuses gradients with some strides, and no gradient of the weights is wanted."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        context.save_for_backward(weight, ends)
+        return grouped_product(rows, weight.mT, ends)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return grouped_product(gradients[0], *context.saved_tensors), None, None
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return _FrozenLinear.apply(rows, weight, ends)
+
+
+class GroupedLinear(nn.Module):
+    """One projection of all experts. Its weight is [experts, rows, columns]."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self._private: list[Tensor] = []
+
+    def forward(self, rows: Tensor, routes: Routes) -> Tensor:
+        return grouped_linear(rows, self.weight, routes.ends)
+
+    def overwrite(self, experts: Tensor, weights: Tensor) -> None:
+        """The weight may be shared with the user's model, so the first call copies it."""
+        if not (self._private and self._private[0] is self.weight):
+            self.weight = nn.Parameter(self.weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
+            self._private = [self.weight]
+        self.weight.index_copy_(0, experts, weights.to(self.weight.dtype))
