@@ -60,8 +60,8 @@ def _floors(text: str) -> dict[str, str] | str:
 
 
 def _device_map(text: str) -> str:
-    if not re.fullmatch(r"auto|balanced|sequential|cpu|cuda(:\d+)?", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not auto, balanced, sequential, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|balanced|sequential|cpu|mps|(cuda|xpu)(:\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, balanced, sequential, cpu, mps, cuda[:N] or xpu[:N]")
     return text
 
 
@@ -103,7 +103,7 @@ def _add_loading(add: Callable[..., object], has_revision: bool) -> None:
     if has_revision:
         add("--revision", help="the model's branch, tag or commit")
     add("--dtype", default="auto", choices=("auto", "float32", "bfloat16", "float16"))
-    add("--device-map", default="auto", type=_device_map, help="auto (default), balanced, sequential, cpu or cuda:N")
+    add("--device-map", default="auto", type=_device_map, help="auto (default), balanced, sequential, or a device")
     limits = "as in 0=20GiB,cpu=60GiB; the rest stays on disk"
     add("--max-memory", type=_pairs, action=_Pairs, metavar="DEVICE=SIZE", help=limits)
     add("--offload-folder", type=_name, help="for weights that are converted before offloading (default: in the cache)")

@@ -5,7 +5,7 @@ import torch
 
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import cuda_kernel
+from hf_mixq.nn import dequantize, qlinear
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
 from hf_mixq.qtypes import Integer, Ternary
 
@@ -61,10 +61,21 @@ def test_embedding_looks_up_scaled_rows():
 
 
 @pytest.mark.parametrize(("error", "trusted"), [(0.001, True), (0.5, False)])
-def test_the_triton_kernel_is_used_only_if_it_matches(monkeypatch, error, trusted):
+def test_the_triton_kernel_is_used_only_if_it_matches(monkeypatch, recwarn, error, trusted):
     _, parts, weight = made(Integer(4, 64))
-    monkeypatch.setattr(cuda_kernel, "_trusted", {})
-    monkeypatch.setattr(cuda_kernel, "_triton", lambda inputs, *_: inputs @ weight.T * (1 + error))
+    monkeypatch.setattr(dequantize, "_trusted", {})
+    monkeypatch.setattr(dequantize, "_kernel", lambda *_: weight * (1 + error))
+    assert dequantize.is_trusted(Packed(parts, Integer(4, 64), GPTQ_PACKING), torch.float32) == trusted
+    assert len(recwarn) == (not trusted)
+
+
+def test_a_tall_layer_is_unpacked_a_slice_at_a_time(monkeypatch):
+    _, parts, weight = made(Integer(3, 32), rows=75)
+    monkeypatch.setattr(qlinear, "_WEIGHTS_AT_ONCE", 32 * 128)
+    seen = []
+    monkeypatch.setattr(qlinear, "dequantized", lambda *given: seen.append(given[2]) or dequantize.plain(*given))
     inputs = torch.randn(2, 128)
-    outputs = cuda_kernel.multiply(inputs, parts, Integer(4, 64), lambda inputs: inputs @ weight.T)
-    assert outputs.equal(inputs @ weight.T * (1 + error if trusted else 1))
+    torch.testing.assert_close(
+        PackedLinear(Packed(parts, Integer(3, 32), GPTQ_PACKING), None)(inputs), inputs @ weight.T
+    )
+    assert seen == [range(32), range(32, 64), range(64, 75)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mixq.algorithms.hessian import Compensation, shifted, upper_factor
+from hf_mixq.algorithms.hessian import Compensation, add_product, shifted, take_rows, upper_factor
 from hf_mixq.algorithms.qparams import choose_params
 from hf_mixq.core.qtensor import QTensor, join_rows
 from hf_mixq.core.scheme import Grid, Scheme
@@ -18,13 +18,15 @@ from hf_mixq.utils.cpu_matmul import small_matmuls
 ROW_DAMPING = 0.2
 ROW_PASSES = 8
 _COLUMN_BLOCK = 128
+_COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
 
 
 def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) -> QTensor:
     """GPTQ (Frantar et al., 2022) with act-order, for [rows, columns] or a batch of matrices with a Hessian each."""
     # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
-    grid = scheme.grid(params := choose_params(weight, scheme, compensation.importance))
-    columns = weight.mT.take_along_dim(compensation.order[..., None], -2)
+    params = choose_params(weight, scheme, compensation.importance)
+    grid = tuple(constant.mT.contiguous() for constant in scheme.grid(params))
+    columns = take_rows(weight.mT.contiguous(), compensation.order)
     errors = torch.empty_like(columns)
     codes = torch.empty_like(columns, dtype=torch.uint8)
     for start in range(0, weight.shape[-1], _COLUMN_BLOCK):
@@ -35,15 +37,15 @@ def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) ->
         targets += compensation.shares[..., block, :start] @ errors[..., :start, :]
         codes[..., block, :], rounded = _round_block(targets, shares, scheme, grid, compensation.order[..., block])
         errors[..., block, :] = columns[..., block, :] - rounded
-    return QTensor(scheme, codes.take_along_dim(compensation.order.argsort(-1)[..., None], -2).mT, params)
+    return QTensor(scheme, take_rows(codes, compensation.order.argsort(-1)).mT, params)
 
 
 def _round_block(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and rounded values. All tensors are [..., columns of the block, rows]."""
-    groups = (order // scheme.group_size)[..., None]
+    groups = order // scheme.group_size
     steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
     with small_matmuls():
-        return steps(targets, shares, scheme, tuple(constant.mT.take_along_dim(groups, -2) for constant in grid))
+        return steps(targets, shares, scheme, tuple(take_rows(constant, groups) for constant in grid))
 
 
 @functools.cache
@@ -78,9 +80,14 @@ def _matches_plain_steps(steps: Callable[..., tuple[Tensor, Tensor]], device: to
 def _plain_steps(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid) -> tuple[Tensor, Tensor]:
     """The sequential heart. `targets` is overwritten."""
     rounded = torch.zeros_like(targets)
-    subtract: Callable[..., Tensor] = Tensor.addmm_ if targets.ndim == 2 else Tensor.baddbmm_
-    for column in zip(*(tensor.split(1, -2) for tensor in (targets, shares, rounded, *grid)), strict=True):
-        scheme.round_(subtract(column[0], column[1], rounded, alpha=-1), column[3:], out=column[2])
+    for start in range(0, targets.shape[-2], _COLUMN_RUN):
+        run = slice(start, start + _COLUMN_RUN)
+        add_product(targets[..., run, :], shares[..., run, :start], rounded[..., :start, :], -1)
+        waiting, done = targets[..., run, :].contiguous(), torch.zeros_like(targets[..., run, :])
+        tensors = (waiting, shares[..., run, run], done, *(constant[..., run, :] for constant in grid))
+        for column in zip(*(tensor.split(1, -2) for tensor in tensors), strict=True):
+            scheme.round_(column[0].sub_(column[1] @ done), column[3:], out=column[2])
+        targets[..., run, :], rounded[..., run, :] = waiting, done
     return scheme.codes(targets, grid), rounded
 
 

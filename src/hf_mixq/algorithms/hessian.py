@@ -29,6 +29,13 @@ def mirror(total: Tensor) -> Tensor:
     return total.triu_().add_(total.triu(1).mT)
 
 
+def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`take_along_dim` would build an index for every element, twice as large as the matrix."""
+    if matrix.ndim == 2:
+        return matrix.index_select(0, rows)
+    return matrix[torch.arange(len(matrix), device=rows.device)[:, None], rows]
+
+
 def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
@@ -58,11 +65,8 @@ def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
 def upper_factor(hessian: Tensor, damping: float) -> tuple[Tensor, Tensor]:
     """Act-order (by falling variance), and the upper triangular R with R·Rᵀ = the damped Hessian in that order."""
     rising = diagonal(hessian).argsort(dim=-1, stable=True)
-    if hessian.ndim == 2:
-        ordered = hessian[rising][:, rising]
-    else:
-        ordered = hessian.take_along_dim(rising[..., None], -2).take_along_dim(rising[..., None, :], -1)
-    return rising.flip(-1), _damped_cholesky(ordered, damping).flip(-2, -1)
+    lower = _damped_cholesky(take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping)
+    return rising.flip(-1), lower.flip(-2, -1)
 
 
 @dataclass(frozen=True)

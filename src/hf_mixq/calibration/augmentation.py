@@ -12,7 +12,10 @@ _RANK_OFFSET = 500
 
 
 def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -> list[Tensor]:
-    """Swaps some repeats of `ordinary` tokens for those of them that no sample holds. Each keeps its first token."""
+    """Swaps some repeats of `ordinary` tokens for those of them that no sample holds.
+
+    Each sample keeps its first token, and the first sample stays whole, so that even a short text is seen as it is.
+    """
     ids = torch.cat(list(samples))
     unseen = ordinary[~torch.isin(ordinary, ids)]
     if not len(unseen):
@@ -20,7 +23,7 @@ def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -
     places = torch.arange(len(ids))
     first_places = torch.full((int(ids.max()) + 1,), len(ids)).scatter_reduce(0, ids, places, "amin")
     spare = (places > first_places[ids]) & torch.isin(ids, ordinary)
-    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples])
+    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples]) & (places >= len(samples[0]))
     chance, pick = torch.cat(
         [uniforms(seed, SWAPPING, n, 2 * len(sample)).view(-1, 2) for n, sample in enumerate(samples)]
     ).T

@@ -33,6 +33,7 @@ from hf_mixq.model.memory import BatchPlan, plan_batches
 from hf_mixq.model.offload import is_out_of_memory
 from hf_mixq.model.runner import Runner
 from hf_mixq.utils.cache import Entry, new_entry, open_entry
+from hf_mixq.utils.devices import cuda_precision
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, remove
 from hf_mixq.utils.progress import track
@@ -109,6 +110,7 @@ def measure(
     return Measurement(entry, reused=False)
 
 
+@cuda_precision("tf32")
 def _measure_into(
     draft: Entry,
     journal: MeasuringJournal,

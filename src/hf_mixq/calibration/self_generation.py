@@ -9,9 +9,10 @@ from torch import Tensor
 
 from hf_mixq.calibration.rng import GENERATION, draw, uniforms
 from hf_mixq.data.tokenize import Encoder, packaged
-from hf_mixq.model.offload import free_bytes, is_out_of_memory
+from hf_mixq.model.offload import is_out_of_memory
 from hf_mixq.model.runner import Runner
 from hf_mixq.utils.cache import new_entry, open_entry
+from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint
 from hf_mixq.utils.progress import bar

@@ -191,6 +191,6 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """
     name = os.fspath(checkpoint)
     config = packed_config(name, **options)
-    on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.cuda.is_available()
+    on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.accelerator.is_available()
     with explained(name):
         return open_model(name, config=config, **{"dtype": torch.float32 if on_cpu else "auto", **options})

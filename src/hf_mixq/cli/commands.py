@@ -29,6 +29,7 @@ from hf_mixq.pipeline.plan import plan
 from hf_mixq.pipeline.quantize import quantize
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.distributed import current_group, process_group
 from hf_mixq.utils.io import require_new_file, scratch_path
 from hf_mixq.utils.sizes import parse_size
@@ -47,6 +48,15 @@ def _config(args: Namespace, **fixed: Any) -> MixedQuantConfig:
     return MixedQuantConfig(**given | fixed)
 
 
+def _is_present(device: int | str) -> bool:
+    if isinstance(device, int):
+        return device < max(torch.cuda.device_count(), torch.xpu.device_count())
+    kind, _, number = device.partition(":")
+    if kind not in ("cpu", "cuda", "mps", "xpu") or not torch.get_device_module(kind).is_available():
+        return False
+    return not number or (number.isdecimal() and _is_present(int(number)))
+
+
 @contextmanager
 def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
     """Arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
@@ -58,10 +68,8 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
             int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
             for key, size in args.max_memory.items()
         }
-        if stray := [
-            key for key in limits if key != "cpu" and not (isinstance(key, int) and key < torch.cuda.device_count())
-        ]:
-            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor the number of a GPU of this machine.")
+        if stray := [key for key in limits if not _is_present(key)]:
+            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu, mps nor the number of a GPU of this machine.")
         if own_gpu and (sizes := [size for key, size in limits.items() if key != "cpu"]):
             # Every process is given the same words, but must keep to its own GPU.
             device = torch.cuda.current_device()
@@ -73,7 +81,7 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
             device: torch.cuda.mem_get_info()[0],
             "cpu": psutil.virtual_memory().available // torch.cuda.device_count(),
         }
-    if args.device_map.startswith("cuda") and not torch.cuda.is_available():
+    if args.device_map.startswith(("cuda", "mps", "xpu")) and not _is_present(args.device_map):
         raise MixqError(f"--device-map {args.device_map}: this machine has no usable GPU. Leave the option out.")
     root = Path(args.offload_folder) if args.offload_folder else cache_root(getattr(args, "cache_dir", None))
     with scratch_path(root, root) as folder:
@@ -87,9 +95,7 @@ def _peak_memory() -> dict[str, int]:
         import resource
 
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"host": host} | {
-        f"cuda:{gpu}": torch.cuda.max_memory_allocated(gpu) for gpu in range(torch.cuda.device_count())
-    }
+    return {"host": host} | peak_bytes()
 
 
 def _quantize(args: Namespace) -> Result:

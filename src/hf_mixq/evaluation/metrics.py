@@ -23,12 +23,10 @@ class Comparison:
         losses = [-both.gather(1, next_ids.clamp_min(0))[:, 0] for both in (reference, candidate)]
         probabilities = reference.exp()
         divergence = torch.where(probabilities > 0, probabilities * (reference - candidate), 0).sum(-1)
-        self._columns.append(
-            torch.stack([divergence, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]).double().cpu()
-        )
+        self._columns.append(torch.stack([divergence, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]))
 
     def summary(self) -> dict[str, Any]:
-        divergence, top1, top5, scored, *losses = torch.cat(self._columns, 1)
+        divergence, top1, top5, scored, *losses = torch.cat(self._columns, 1).cpu().double()
         mean = float(divergence.mean())
         spans = divergence.tensor_split(max(len(divergence) // _SPAN, min(len(divergence), 8)))
         deviations = torch.stack([(span - mean).sum() for span in spans])

@@ -11,14 +11,18 @@ from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.errors import MixqError
 from hf_mixq.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.evaluation.metrics import Comparison
+from hf_mixq.model.precision import in_fp32
 from hf_mixq.model.runner import Runner
+from hf_mixq.utils.devices import cuda_precision
 
 _BATCH_TOKENS = 1024
 
 
 class Reference:
+    @cuda_precision("ieee")
     def __init__(self, runner: Runner, text: HeldOut) -> None:
         """The runner's blocks may change afterwards, but not its embedding or head."""
+        runner = in_fp32(runner)
         self.runner, self.text = runner, text
         size = max(_BATCH_TOKENS // len(text.samples[0]), 1)
         self._batches = stacked(text.samples, batch_indices(text.samples, range(len(text.samples)), size))
@@ -30,6 +34,7 @@ class Reference:
         runner.run_blocks(stream, "Running float model")
         self._hidden = stream.hidden
 
+    @cuda_precision("ieee")
     def judge(
         self,
         candidate: Runner,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.errors import MixqError
-from hf_mixq.model.offload import free_bytes
+from hf_mixq.utils.devices import free_bytes
 
 HOST_BYTES = 256 << 20  # the operating system's page cache serves the rest at nearly the same speed
 _FREE_SHARE = 4

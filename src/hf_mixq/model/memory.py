@@ -1,20 +1,26 @@
 """How much working memory the stages need, and the micro-batch that fits."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from hf_mixq.model.offload import free_bytes, total_bytes
+from hf_mixq.core.layer import Layer
+from hf_mixq.errors import MixqError
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure
+from hf_mixq.utils.devices import accelerator, free_bytes, total_bytes
+from hf_mixq.utils.sizes import format_size
 
 # Larger batches are no faster. Staying at these where they fit also keeps the output independent of free memory.
 _BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 8192
 _FREE_SHARE = 4
 _FP32 = 4
+# Copies of the Hessian and of the weights: while factorizing, while solving for the shift, and while rounding.
+_GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
 _HOST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 256 << 20, 8 << 30
 
 
@@ -51,10 +57,13 @@ def expert_bytes(hidden: int, inner: int) -> int:
     return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
 
 
-def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
+def _chunk_bytes(device: torch.device) -> int:
     """It goes by the device's size, not by what is free, so that every run on that device adds up alike."""
-    room = _HOST_CHUNK_BYTES if device.type == "cpu" else min(total_bytes(device) // 8, _MOST_CHUNK_BYTES)
-    return max(room // expert_bytes(hidden, inner), 1)
+    return _HOST_CHUNK_BYTES if device.type == "cpu" else min(total_bytes(device) // 8, _MOST_CHUNK_BYTES)
+
+
+def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
+    return max(_chunk_bytes(device) // expert_bytes(hidden, inner), 1)
 
 
 def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
@@ -75,26 +84,58 @@ def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPl
     )
 
 
-def working_bytes(structure: ModelStructure, config: object, seq_len: int, compute_size: int) -> int:
-    """The compute device's memory needed beside the stored weights: the larger of a block's work and the head's."""
+def _stage_bytes(layers: Sequence[Layer], for_gptq: bool) -> int:
+    """The most that rounding holds for layers that may read the same input, beside the block itself."""
+    weights: Counter[tuple[str, int]] = Counter()
+    for layer in layers:
+        weights[layer.name.rpartition(".")[0] if for_gptq else layer.name, layer.columns] += layer.weights
+    peaks = _GPTQ_PEAKS if for_gptq else ((0, 4),)
+    sizes = (h * columns**2 + w * count for (_, columns), count in weights.items() for h, w in peaks)
+    return _FP32 * max(sizes, default=0)
+
+
+def working_bytes(
+    structure: ModelStructure, config: object, seq_len: int, compute_size: int, for_gptq: bool = True, chunk: int = 0
+) -> int:
+    """The compute device's memory needed beside the stored weights. A `chunk` of experts is at least one of them."""
     blocks = [structure.by_block[index] for index in range(structure.depth)]
     block = max(sum(layer.weights for layer in layers) for layers in blocks)
-    dense = [layer for layers in blocks for layer in layers if not layer.expert_group]
-    hessians = 4 * _FP32 * max(layer.columns for layer in dense) ** 2
-    matrices = 8 * _FP32 * max(layer.weights for layer in dense)
-    experts = 2 * _HOST_CHUNK_BYTES * any(layer.expert_group for layer in structure.layers)
-    head = max((layer.weights for layer in structure.by_block[None]), default=0) * compute_size
-    activations = seq_len * token_bytes(structure, config)
-    return max(2 * block * compute_size + max(hessians + matrices, experts), 2 * head) + activations
+    dense = max(_stage_bytes([layer for layer in layers if not layer.expert], for_gptq) for layers in blocks)
+    downs = (layer for layer in structure.layers if layer.role == "expert.down")
+    experts = max((max(expert_bytes(layer.rows, layer.columns), chunk) for layer in downs), default=0)
+    head = max((layer.weights for layer in structure.by_block[None]), default=0)
+    rounding = 2 * block * compute_size + max(dense, experts)
+    evaluating = _FP32 * max(2 * block, 2 * head)
+    return max(rounding, evaluating) + seq_len * token_bytes(structure, config)
 
 
-def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[int], int], itemsize: int) -> dict[Any, Any]:
-    """`max_memory`, less room for the work on each GPU, or on the CPU if it does the computing."""
+def require_room(needed: int, device: torch.device, for_gptq: bool) -> None:
+    if needed > (total := total_bytes(device)):
+        lighter = 'rounding="imatrix", which needs less, ' * for_gptq
+        raise MixqError(
+            f"Working on one block of this model takes about {format_size(needed)}, even with all other weights "
+            f"offloaded, and {device} has {format_size(total)}. Use {lighter}a shorter seq_len, or a larger device."
+        )
+
+
+def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
+    """`max_memory`, less room for the work on each accelerator, or on the CPU if it does the computing."""
     adjusted, gpus = dict(max_memory), sorted(device for device in max_memory if isinstance(device, int))
     if not gpus:
-        adjusted["cpu"] = max(int(max_memory.get("cpu", 0)) - reserve(_FP32), 1)
+        name = "mps" if "mps" in max_memory else "cpu"
+        adjusted[name] = max(int(max_memory.get(name, 0)) - reserve(torch.device(name)), 1)
     for gpu in gpus:
         # A balanced map has already cut all but the last GPU to their share, which may leave room enough.
-        room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(torch.device("cuda", gpu))
-        adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - reserve(min(max(itemsize, 2), _FP32))), 0)
+        room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(accelerator(gpu))
+        adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - reserve(accelerator(gpu))), 0)
     return adjusted
+
+
+def device_reserve(
+    structure: ModelStructure, config: object, seq_len: int, dtype: torch.dtype, for_gptq: bool, device: torch.device
+) -> int:
+    """`working_bytes` on one device. Refuses one that is too small for it."""
+    size = _FP32 if device.type == "cpu" else min(max(dtype.itemsize, 2), _FP32)
+    needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
+    require_room(needed, device, for_gptq)
+    return needed

@@ -1,10 +1,11 @@
 """Where weights live under accelerate, where they are computed, and how much room there is."""
 
-import psutil
 import torch
 from accelerate.hooks import add_hook_to_module
 from accelerate.utils import PrefixedDataset
 from torch import Tensor, nn
+
+from hf_mixq.utils.devices import accelerator
 
 
 def read_tensor(module: nn.Module, name: str) -> Tensor:
@@ -25,24 +26,14 @@ def home_device(module: nn.Module) -> torch.device:
 
 
 def compute_device(module: nn.Module) -> torch.device:
-    """Its own accelerator, or else the GPU that accelerate runs it on, or else any GPU."""
-    home = home_device(module)
-    if home.type != "cpu" or not torch.cuda.is_available():
+    """Its own accelerator, or else the one that accelerate runs it on, or else any CUDA GPU."""
+    if (home := home_device(module)).type != "cpu":
         return home
-    hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
-    chosen = (getattr(hook, "execution_device", None) for hook in hooks)
-    return torch.device("cuda", next((gpu for gpu in chosen if isinstance(gpu, int)), torch.cuda.current_device()))
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
-
-
-def total_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1]
+    for part in module.modules():
+        if (chosen := getattr(getattr(part, "_hf_hook", None), "execution_device", None)) not in (None, "disk"):
+            if (device := accelerator(chosen) if isinstance(chosen, int) else torch.device(str(chosen))).type != "cpu":
+                return torch.empty(0, device=device).device  # with its number, as tensors name it
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else home
 
 
 def is_out_of_memory(error: BaseException) -> bool:

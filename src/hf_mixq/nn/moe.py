@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hf_mixq.core.layer import PROJECTIONS
 from hf_mixq.formats.packing import Packed
+from hf_mixq.nn.dequantize import dequantized
 from hf_mixq.nn.grouped import GroupedLinear, Routes, grouped_linear
 from hf_mixq.nn.qlinear import PackedLinear
 
@@ -117,7 +118,7 @@ def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:
     for kind, places in kinds.items():
         held = [layers[place].parts() if kind else {"weight": layers[place].weight} for place in places]
         parts = {name: torch.stack([one[name] for one in held]).to(like.device) for name in held[0]}
-        found.append(Packed(parts, *kind).matrix().dequantize().to(like.dtype) if kind else parts["weight"].to(like))
+        found.append(dequantized(Packed(parts, *kind), like.dtype) if kind else parts["weight"].to(like))
     if len(found) == 1:
         return found[0]
     order = torch.tensor([place for places in kinds.values() for place in places]).argsort()

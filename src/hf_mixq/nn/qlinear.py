@@ -8,8 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_mixq.core.qtensor import QTensor
-from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import cpu_kernel, cuda_kernel
+from hf_mixq.core.scheme import WORD
+from hf_mixq.formats.packing import Packed
+from hf_mixq.nn import cpu_kernel
+from hf_mixq.nn.dequantize import dequantized
+
+_WEIGHTS_AT_ONCE = 1 << 26  # a whole head, unpacked, could take more memory than was left free for it
 
 
 class PackedMatrix(nn.Module):
@@ -65,16 +69,18 @@ class PackedLinear(PackedMatrix):
             self._enter_cpu_layout()
         if self._cpu and flat.is_cpu:
             outputs = self._cpu.multiply(flat)
-        elif flat.is_cuda and self.packing == GPTQ_PACKING:
-            outputs = cuda_kernel.multiply(flat, self.parts(flat.device), self.scheme, self._plain)
         else:
-            outputs = self._plain(flat)
+            outputs = self._unpacked_product(flat)
         outputs = outputs.to(inputs.dtype).view(*inputs.shape[:-1], self.rows)
         return outputs if self.bias is None else outputs + self.bias.to(outputs)
 
-    def _plain(self, inputs: Tensor) -> Tensor:
+    def _unpacked_product(self, inputs: Tensor) -> Tensor:
         inputs = inputs.float() if inputs.is_cpu else inputs  # half-precision matmuls crawl on most CPUs
-        return F.linear(inputs, self.matrix(inputs.device).dequantize().to(inputs.dtype))
+        packed = Packed(self.parts(inputs.device), self.scheme, self.packing)
+        step = max(_WEIGHTS_AT_ONCE // self.columns // WORD, 1) * WORD
+        slices = (range(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+        outputs = [F.linear(inputs, dequantized(packed, inputs.dtype, rows)) for rows in slices]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
     @torch.inference_mode(False)
     def _enter_cpu_layout(self) -> None:

@@ -13,6 +13,7 @@ from hf_mixq.evaluation.data import held_out
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.precision import in_fp32
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import outline
 from hf_mixq.pipeline.context import fitted_length
@@ -48,7 +49,7 @@ def compare(
     )
     text = held_out(dataset, encoder, column, fitted_length(seq_len, runner.context), samples, runner.context)
     candidate = _open_candidate(checkpoint, hasattr(theirs, "quantization_config"), options)
-    return Reference(runner, text).judge(Runner(candidate, outline(candidate), store))
+    return Reference(runner, text).judge(in_fp32(Runner(candidate, outline(candidate), store)))
 
 
 def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:

@@ -2,23 +2,29 @@
 
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.data.tokenize import Encoder
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import refuse_encoder_decoder
 from hf_mixq.model.key_mapping import KeyMapping, as_stored, map_keys
+from hf_mixq.model.memory import device_reserve
+from hf_mixq.model.offload import compute_device
 from hf_mixq.model.probe import as_observed, probe_ids
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import find_structure
+from hf_mixq.model.structure import ModelStructure, context_length, find_structure
 from hf_mixq.model.verify import verified
+from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sources import WeightSource
 from hf_mixq.sources.origin import TOKENIZER_FILES, Origin, is_one_of, load_tokenizer, read_files
 from hf_mixq.utils.cache import cache_root
@@ -49,7 +55,8 @@ def open_context(
     structure = as_stored(find_structure(model), names)
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
-    runner = Runner(model, structure, ActivationCache(cache))
+    devices = set(map(compute_device, model.get_submodule(structure.stack).children()))
+    runner = Runner(model, structure, ActivationCache(cache, max(map(reserve_for(model, structure, config), devices))))
     seq_len = fitted_length(config.seq_len, runner.context)
     encoder = Encoder(_tokenizer(config, source.origin), len(model.get_input_embeddings().get_parameter("weight")))
     structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, seq_len)))
@@ -58,6 +65,14 @@ def open_context(
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
     identity = fingerprint(source.fingerprint, type(model).__name__, settings, arithmetic)
     return Context(runner, source, names, encoder, seq_len, identity, cache, group)
+
+
+def reserve_for(
+    model: PreTrainedModel, structure: ModelStructure, config: MixedQuantConfig
+) -> Callable[[torch.device], int]:
+    text, for_gptq = model.config.get_text_config(), get_rounder(config.rounding).needs is Needs.HESSIANS
+    seq_len = min(config.seq_len, context_length(text) or config.seq_len)
+    return partial(device_reserve, structure, text, seq_len, model.dtype, for_gptq)
 
 
 def fitted_length(seq_len: int, context: int | None) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from hf_mixq.allocation.kl_search import Trial, search_for_kl
@@ -34,8 +35,9 @@ def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
 
 def evaluate(context: Context, journal: Journal, text: HeldOut | None, limit: float | None) -> dict[str, Any] | None:
     """Without text, it only makes sure that the result is finite."""
-    if text is None:
+    if text is None or context.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
         _require_finite(context.runner, journal)
+    if text is None:
         return None
     quality = _judge(Reference(context.runner, text), journal)
     if limit and (kl := quality["mean_kl_divergence"]) > limit:

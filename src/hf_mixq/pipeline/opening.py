@@ -14,13 +14,15 @@ from hf_mixq.allocation.plan_io import load_map
 from hf_mixq.config import MixedQuantConfig, rules_of
 from hf_mixq.model.auto import HUB_OPTIONS, empty_model, explained, open_model, read_config
 from hf_mixq.model.key_mapping import KeyMapping
-from hf_mixq.model.memory import with_reserve, working_bytes
+from hf_mixq.model.memory import with_reserve
 from hf_mixq.model.structure import find_structure
 from hf_mixq.pipeline.allocate import pose_problem
+from hf_mixq.pipeline.context import reserve_for
 from hf_mixq.sources import WeightSource
 from hf_mixq.sources.live import LiveSource
 from hf_mixq.sources.origin import Origin, refuse_quantized
 from hf_mixq.sources.safetensors import SafetensorsSource
+from hf_mixq.utils.devices import total_bytes
 
 MaxMemory = dict[Any, Any]
 
@@ -33,8 +35,11 @@ def preflight(empty: PreTrainedModel, config: MixedQuantConfig) -> Callable[[Max
         problem.budget_for_bpw(config.target_bpw)
     if config.plan:
         load_map(str(config.plan))
-    reserve = partial(working_bytes, structure, empty.config.get_text_config(), config.seq_len)
-    return partial(with_reserve, reserve=reserve, itemsize=empty.dtype.itemsize)
+    reserve = reserve_for(empty, structure, config)
+    gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    if gpus or not torch.accelerator.is_available():  # only then is it known what will compute
+        reserve(max(gpus, key=total_bytes, default=torch.device("cpu")))
+    return partial(with_reserve, reserve=reserve)
 
 
 def open_empty(name: str, **options: Any) -> PreTrainedModel:

@@ -18,11 +18,13 @@ from hf_mixq.core.stack import stacks
 from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.model.hidden_states import HiddenStates
 from hf_mixq.model.materialize import Materializer, set_stack
+from hf_mixq.model.precision import in_fp32
 from hf_mixq.model.runner import Runner
 from hf_mixq.sensitivity.distortion import packed_options
 from hf_mixq.sensitivity.fallback import Costs, with_proxies
 from hf_mixq.sensitivity.fisher import fisher_sensitivities
 from hf_mixq.utils.cache import new_entry, open_entry
+from hf_mixq.utils.devices import cuda_precision
 from hf_mixq.utils.io import fingerprint
 from hf_mixq.utils.progress import track
 from hf_mixq.version import __version__
@@ -54,7 +56,7 @@ def kl_sensitivities(
     folder = cache / "kl" / key
     if (entry := open_entry(folder)) is None:
         with new_entry(folder) as entry:
-            entry.facts.update(_divergences(runner, probes, measurement))
+            entry.facts.update(_divergences(in_fp32(runner), probes, measurement))
     for name, divergence in entry.facts.items():
         forecast = sum(expected.costs[layer.name][scheme] for layer, scheme in probes[name])
         for layer, _ in probes[name]:
@@ -63,6 +65,7 @@ def kl_sensitivities(
     return with_proxies("kl", units, costs)
 
 
+@cuda_precision("ieee")
 def _divergences(
     runner: Runner, probes: dict[str, list[tuple[Layer, Scheme]]], measurement: Measurement
 ) -> dict[str, float]:
@@ -89,7 +92,7 @@ def _divergences(
                 changed[name].advance(probed, index)
         plain.advance(block, index)
 
-    totals, tokens = dict.fromkeys(changed, 0.0), sum(map(len, samples))
+    totals, tokens = {name: torch.zeros((), device=runner.device) for name in changed}, sum(map(len, samples))
     with runner.shell() as shell:
         for batch in track(range(len(plain)), "Comparing"):
             for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
@@ -100,5 +103,5 @@ def _divergences(
                 reference = log_probs(plain)
                 probabilities = reference.exp()
                 for name, stream in changed.items():
-                    totals[name] += float(torch.sum(probabilities * (reference - log_probs(stream)))) / tokens
-    return {name: max(total, 0.0) for name, total in totals.items()}
+                    totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
+    return {name: max(float(total), 0.0) for name, total in totals.items()}

@@ -3,6 +3,7 @@
 from hf_mixq.sequential.embeddings import round_embeddings
 from hf_mixq.sequential.resume import Journal, Rounded
 from hf_mixq.sequential.rounders import Rounder
+from hf_mixq.utils.devices import cuda_precision
 from hf_mixq.utils.progress import track
 
 
@@ -20,11 +21,13 @@ def round_model(rounder: Rounder, journal: Journal) -> None:
         if index > last:
             journal.write(index, Rounded())
         elif index in finished:
-            rounder.skip_block(index, journal.read(index))
+            with cuda_precision("tf32"):
+                rounder.skip_block(index, journal.read(index))
         else:
             journal.write(index, round_block(rounder, index))
 
 
+@cuda_precision("tf32")
 def round_block(rounder: Rounder, index: int) -> Rounded:
     runner, rounded = rounder.runner, Rounded()
     layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]

@@ -7,10 +7,12 @@ from hf_mixq.core.qtensor import join_rows
 from hf_mixq.core.stack import Stack
 from hf_mixq.sequential.resume import Rounded
 from hf_mixq.sequential.rounders import Rounder
+from hf_mixq.utils.devices import cuda_precision
 
-_WEIGHTS_AT_ONCE = 1 << 23
+_HOST_WEIGHTS, _ACCELERATOR_WEIGHTS = 1 << 23, 1 << 26  # at once
 
 
+@cuda_precision("tf32")
 def round_embeddings(rounder: Rounder) -> Rounded:
     runner, structure, group = rounder.runner, rounder.structure, rounder.group
     layers = [layer for layer in structure.by_block[None] if layer.name in rounder.schemes]
@@ -21,7 +23,8 @@ def round_embeddings(rounder: Rounder) -> Rounded:
         uses = [name, structure.head] if structure.tied else [name]
         hessians = [found for use in uses if (found := statistics.get(use, Statistics()).hessian) is not None]
         round_rows = rounder.table_rounder(stack, torch.stack(hessians).sum(0).to(runner.device) if hessians else None)
-        slices = group.shard(table.split(max(_WEIGHTS_AT_ONCE // table.shape[1], 1)))
+        size = _HOST_WEIGHTS if runner.device.type == "cpu" else _ACCELERATOR_WEIGHTS
+        slices = group.shard(table.split(max(size // table.shape[1], 1)))
         parts = [round_rows(rows.to(runner.device, torch.float32)) for rows in slices]
-        rounded.add(stack, join_rows(group.unshard(parts)), table)
+        rounded.add(stack, join_rows(group.unshard(parts)).to(runner.device), table)
     return rounded

@@ -41,7 +41,8 @@ def round_dense(
     parts = defaultdict(list)
     for scheme, named in pieces.items():
         mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation)
-        for (name, _), part in zip(named, group.unshard([part.to("cpu") for part in mine]), strict=True):
+        mine = [part.to("cpu") for part in mine] if group.size > 1 else mine
+        for (name, _), part in zip(named, group.unshard(mine), strict=True):
             parts[name].append(part)
     return {name: join_rows(parts[name]).to(matrix.device) for name, matrix in weights.items()}
 
