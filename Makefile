@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-install bench
+.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-install test-gpu bench bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -45,6 +45,15 @@ test-llama-cpp: $(VENV)/.ready
 
 test-install: $(VENV)/.ready
 	$(BIN)/pytest -m install
+
+# These two install nothing. Without a finished .venv, they use the machine's own Python.
+GPU_PYTHON = PYTHONPATH=src:. HF_HUB_DISABLE_PROGRESS_BARS=1 $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON))
+
+test-gpu:
+	$(GPU_PYTHON) -m tests.gpu.check $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 # docs/benchmarks.md describes the text files that ARGS must name.
 bench: $(VENV)/.ready

@@ -9,12 +9,13 @@ from hf_mixq.calibration.rng import SWAPPING, uniforms
 
 SWAPPED_SHARE = 0.15
 _RANK_OFFSET = 500
+_OPENING = 128
 
 
 def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -> list[Tensor]:
     """Swaps some repeats of `ordinary` tokens for those of them that no sample holds.
 
-    Each sample keeps its first token, and the first sample stays whole, so that even a short text is seen as it is.
+    Each sample keeps its first token, and the opening of the first stays whole, so that even a short text is seen as it is.
     """
     ids = torch.cat(list(samples))
     unseen = ordinary[~torch.isin(ordinary, ids)]
@@ -23,7 +24,9 @@ def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -
     places = torch.arange(len(ids))
     first_places = torch.full((int(ids.max()) + 1,), len(ids)).scatter_reduce(0, ids, places, "amin")
     spare = (places > first_places[ids]) & torch.isin(ids, ordinary)
-    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples]) & (places >= len(samples[0]))
+    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples]) & (
+        places >= min(len(samples[0]), _OPENING)
+    )
     chance, pick = torch.cat(
         [uniforms(seed, SWAPPING, n, 2 * len(sample)).view(-1, 2) for n, sample in enumerate(samples)]
     ).T

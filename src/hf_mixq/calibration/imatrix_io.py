@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -34,17 +33,22 @@ class ImportedImatrix:
     digest: str
 
 
-class _BoundedReader(gguf.GGUFReader):
-    """A damaged length would otherwise keep the reader looping for hours."""
+def _read_gguf(path: Path) -> dict[str, NDArray[Any]]:
+    import gguf  # here and below, so that quantizing needs no more than Transformers brings
 
-    _reads = 0
+    class BoundedReader(gguf.GGUFReader):
+        """A damaged length would otherwise keep the reader looping for hours."""
 
-    def _get(self, *args: Any, **kwargs: Any) -> Any:
-        self._reads += 1
-        found = super()._get(*args, **kwargs)
-        if self._reads > 20 * _MOST_METADATA or (not found.size and args[0] >= len(self.data)):
-            raise ValueError("it is cut off, or has far more fields than an imatrix")
-        return found
+        _reads = 0
+
+        def _get(self, *args: Any, **kwargs: Any) -> Any:
+            self._reads += 1
+            found = super()._get(*args, **kwargs)
+            if self._reads > 20 * _MOST_METADATA or (not found.size and args[0] >= len(self.data)):
+                raise ValueError("it is cut off, or has far more fields than an imatrix")
+            return found
+
+    return {tensor.name: tensor.data for tensor in BoundedReader(path).tensors}
 
 
 def read_entries(path: Path) -> Entries:
@@ -54,7 +58,7 @@ def read_entries(path: Path) -> Entries:
     if magic not in (b"GGUF", b"PK\x03\x04", b"PK\x05\x06"):  # the last is an empty archive
         raise MixqError(f"{path} is neither GGUF nor .npz. Convert an older llama.cpp imatrix with llama-imatrix.")
     try:
-        arrays = _read_npz(path) if magic != b"GGUF" else {t.name: t.data for t in _BoundedReader(path).tensors}
+        arrays = _read_npz(path) if magic != b"GGUF" else _read_gguf(path)
         entries = {}
         for key in arrays:
             if key.endswith(".in_sum2"):
@@ -89,6 +93,8 @@ def _shared_name(layer: Layer) -> tuple[str, int]:
 
 def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
     """llama.cpp's tensor name for each `_shared_name` that it has one for."""
+    import gguf
+
     squashed = model_type.removesuffix("_text").replace("_", "")
     own = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") == squashed]
     relatives = (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.DEEPSEEK2, gguf.MODEL_ARCH.QWEN2MOE)
@@ -126,6 +132,8 @@ def write_gguf(
     path: Path, measurement: Measurement, structure: ModelStructure, model_type: str, dataset: str
 ) -> list[str]:
     """Returns the layers that llama.cpp has no name for, which are left out."""
+    import gguf
+
     theirs = gguf_names(structure, model_type)
     rows: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     unnamed = []

@@ -1,4 +1,4 @@
-"""Packed weights to floats. On CUDA a Triton kernel does it, for each scheme only after it has matched the plain way."""
+"""Packed weights to floats. On CUDA a Triton kernel does it, for each scheme once it has matched the plain way."""
 
 import torch
 from torch import Tensor

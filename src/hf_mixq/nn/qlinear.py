@@ -67,10 +67,7 @@ class PackedLinear(PackedMatrix):
         flat = inputs.reshape(-1, self.columns)
         if self._cpu is None and flat.is_cpu and cpu_kernel.supports(self.scheme, self.rows):
             self._enter_cpu_layout()
-        if self._cpu and flat.is_cpu:
-            outputs = self._cpu.multiply(flat)
-        else:
-            outputs = self._unpacked_product(flat)
+        outputs = self._cpu.multiply(flat) if self._cpu and flat.is_cpu else self._unpacked_product(flat)
         outputs = outputs.to(inputs.dtype).view(*inputs.shape[:-1], self.rows)
         return outputs if self.bias is None else outputs + self.bias.to(outputs)
 

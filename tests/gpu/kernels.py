@@ -1,0 +1,62 @@
+"""Each fast path against its plain version. As a script, it runs the Triton kernels in Triton's interpreter."""
+
+import itertools
+
+import torch
+
+from hf_mixq.algorithms import gptq
+from hf_mixq.algorithms.qparams import round_to_nearest
+from hf_mixq.formats.packing import GPTQ_PACKING, Packed
+from hf_mixq.nn import dequantize
+from hf_mixq.nn.grouped import Routes, grouped_linear
+from hf_mixq.qtypes import WIDTHS, Integer
+
+
+def _packed(shape, device):
+    weight = torch.randn(shape).to(device)
+    for width in WIDTHS:
+        yield Packed.of(round_to_nearest(weight, width.grouped(32, sym=False)))
+        if isinstance(width, Integer):
+            yield Packed.of(round_to_nearest(weight, width.grouped(64)), GPTQ_PACKING)
+
+
+def unpacking(device, shapes, dtypes, fast):
+    for shape, dtype in itertools.product(shapes, dtypes):
+        for packed in _packed(shape, device):
+            expected = packed.matrix().dequantize().to(dtype)
+            for rows in (range(shape[-2]), range(32, 75)):
+                assert fast(packed, dtype, rows).equal(expected[..., rows.start : rows.stop, :]), (packed.scheme, shape)
+            assert device.type != "cuda" or dequantize.is_trusted(packed, dtype), "the Triton kernel is not in use"
+
+
+def grouped_products(device, experts, rows, columns):
+    for dtype in (torch.float32, torch.bfloat16):
+        weight, choices = torch.randn(experts, rows, columns).to(dtype), torch.randint(1, experts, (50, 2))
+        routes, inputs = Routes.of(choices.to(device), experts), torch.randn(100, columns).to(dtype)
+        expected = torch.stack(
+            [weight[e].float() @ row.float() for e, row in zip(routes.experts.tolist(), inputs, strict=True)]
+        )
+        found = grouped_linear(inputs.to(device), weight.to(device), routes.ends).float().cpu()
+        assert (found - expected).norm() < 0.01 * expected.norm(), dtype
+
+
+def compare(device, toy):
+    shapes = [(75, 64), (2, 96, 64)] if toy else [(4096, 4096), (1000, 14336), (8, 512, 2048)]
+    unpacking(
+        device,
+        shapes,
+        (torch.bfloat16,) if toy else (torch.bfloat16, torch.float16, torch.float32),
+        dequantize.dequantized,
+    )
+    grouped_products(device, *((4, 32, 64) if toy else (64, 512, 2048)))
+    if device.type == "cuda":
+        assert gptq._fastest_steps(device) is not gptq._plain_steps, "GPTQ's Triton kernel is not in use"
+    return "unpacking and grouped products" + (", with Triton" if device.type == "cuda" else "")
+
+
+if __name__ == "__main__":
+    from hf_mixq.algorithms.gptq_triton import round_block
+
+    host = torch.device("cpu")
+    unpacking(host, [(139, 64), (2, 75, 64)], [torch.float32], dequantize._kernel)
+    assert gptq._matches_plain_steps(lambda *given: round_block(*given, most=64), host)
