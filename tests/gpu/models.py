@@ -1,4 +1,4 @@
-"""Random models of real shapes, and the device to run them on. Needs no download, and no package beyond Transformers."""
+"""Random models of real shapes, and the device to run them on. Nothing here needs a download."""
 
 import importlib.util
 import sys
@@ -47,7 +47,9 @@ def token_rows(config, count, length, seed=0):
 
 
 def options(config, count, length, cache, **more):
-    text = {"dataset": token_rows(config, count, length), "eval_dataset": token_rows(config, 2, length, seed=1)}
+    text = {"dataset": token_rows(config, count, length)}
+    if more.get("evaluate", True):
+        text["eval_dataset"] = token_rows(config, min(count, 8), length, seed=1)
     return MixedQuantConfig(**text | {"num_samples": count, "seq_len": length, "cache_dir": cache} | more)
 
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 NAME, CAPACITY = "pretend", 80 << 30
 aten = torch.ops.aten
@@ -97,6 +96,15 @@ class PretendTensor(torch.Tensor):
         return self.host.tolist()
 
 
+def _mapped(change, value):
+    """As torch's tree_map does for an operation's arguments, in a fraction of the time."""
+    if isinstance(value, dict):
+        return {key: _mapped(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_mapped(change, item) for item in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
 def _on_host(value):
     return value.host if isinstance(value, PretendTensor) else value
 
@@ -116,7 +124,8 @@ def _waits(operation, args):
 
 
 def _dispatch(operation, args, kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    plain_args, plain_kwargs = _mapped(lambda one: tensors.append(one) or _on_host(one), (args, kwargs))
     devices = [one.device for one in tensors if isinstance(one, PretendTensor)]
     asked = None if kwargs.get("device") is None else torch.device(kwargs["device"])
     if not devices and (asked is None or asked.type != NAME):
@@ -131,7 +140,6 @@ def _dispatch(operation, args, kwargs):
     if not operation.is_view and operation.overloadpacket not in _FREE:
         LEDGER.launches[_line()] += 1
         LEDGER.operations.add(operation.name())
-    plain_args, plain_kwargs = tree_map(_on_host, (args, kwargs))
     result = operation(*plain_args, **plain_kwargs | ({"device": "cpu"} if asked and asked.type == NAME else {}))
     if target.type != NAME:
         return result
@@ -140,11 +148,9 @@ def _dispatch(operation, args, kwargs):
     written = {id(_on_host(one)): one for one in tensors if operation._schema.is_mutable}
 
     def on_device(value):
-        if not isinstance(value, torch.Tensor):
-            return value
         return written[id(value)] if id(value) in written else PretendTensor(value, target.index or 0)
 
-    return tree_map(on_device, result)
+    return _mapped(on_device, result)
 
 
 class _Factories(TorchDispatchMode):

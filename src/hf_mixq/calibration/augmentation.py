@@ -15,7 +15,7 @@ _OPENING = 128
 def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -> list[Tensor]:
     """Swaps some repeats of `ordinary` tokens for those of them that no sample holds.
 
-    Each sample keeps its first token, and the opening of the first stays whole, so that even a short text is seen as it is.
+    Each sample keeps its first token. The opening of the first stays whole, so that a short text is seen as it is.
     """
     ids = torch.cat(list(samples))
     unseen = ordinary[~torch.isin(ordinary, ids)]

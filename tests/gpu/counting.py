@@ -1,0 +1,53 @@
+"""Run as a script: quantizes toy models on the pretend accelerator, and prints what it counted as JSON."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers as tf
+
+import hf_mixq
+from hf_mixq.model.memory import working_bytes
+from hf_mixq.model.structure import find_structure
+from tests import tiny
+from tests.gpu import models, pretend
+
+
+def counted(config, device, count=4, length=32, **more):
+    with tempfile.TemporaryDirectory() as work:
+        model, ledger = (
+            tf.AutoModelForCausalLM.from_pretrained(models.write(config, Path(work, "float"))),
+            pretend.LEDGER,
+        )
+        estimate = working_bytes(find_structure(model.to(device)), config, length, 2)
+        resident, settings = ledger.live, models.options(config, count, length, work, max_samples=count, **more)
+        ledger.reset()
+        hf_mixq.quantize(model, settings)
+        found = {"launches": ledger.launches.total(), "waits": ledger.waits.total(), "estimate": estimate}
+        found |= {"peak": ledger.peak - resident, "operations": sorted(ledger.operations)}
+        found |= {"most launches": ledger.launches.most_common(8), "most waits": ledger.waits.most_common(8)}
+        ledger.reset()
+        model(torch.tensor(models.token_rows(config, 4, 32)).to(device))
+        return found | {"forward launches": ledger.launches.total()}
+
+
+def moe(experts):
+    shape = tiny.TEXT | tiny.ROUTED | {"num_hidden_layers": 1, "head_dim": 32}
+    return tf.Qwen3MoeConfig(**shape, num_experts=experts)
+
+
+def main():
+    wide = tf.LlamaConfig(**tiny.TEXT | {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 1})
+    with pretend.running() as device:
+        found = {str(experts): counted(moe(experts), device) for experts in (4, 64)}
+        found["wide"] = counted(wide, device, count=1, length=16, evaluate=False)
+        for count in (2, 8):
+            found[f"{count} batches"] = counted(models.dense(1, True), device, count, batch_size=1, evaluate=False)
+        found["kl"] = counted(moe(4), device, sensitivity="kl", rounding="imatrix", runtime="hf-mixq", evaluate=False)
+    json.dump(found, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()
