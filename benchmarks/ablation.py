@@ -17,15 +17,20 @@ from hf_mixq.algorithms import gptq, hessian
 from hf_mixq.calibration import augmentation, collect, fisher, rng
 from hf_mixq.config import BUDGETS
 from hf_mixq.model import tracing
-from hf_mixq.sequential import inputs, linear, moe
+from hf_mixq.sequential import inputs, linear, moe, routed
 
 
 def without_row_covariance(weight, covariance=None):
     return gptq.Rows(weight)
 
 
-def without_token_weights(routed):
-    return lambda *fields: replace(routed(*fields), emphasis=torch.ones(len(fields[1])))
+def without_gate_weights(pairs, *rest):
+    def evenly(pair):
+        return replace(
+            pair, routing=(pair.routing[0], pair.routing[1].mean(1, keepdim=True).expand_as(pair.routing[1]))
+        )
+
+    return routed.RoutedTokens(map(evenly, pairs), *rest)
 
 
 def sampled_labels(probabilities, uniform):
@@ -47,7 +52,7 @@ PATCHES = {
     "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],
     "no-asymmetric": lambda: [patch.object(hessian, "ASYMMETRIC_SHARE", 0.0)],
     "no-expert-pool": lambda: [patch.object(moe, "POOL_TOKENS_A_COLUMN", 1e-3)],
-    "no-gate-weights": lambda: [patch.object(moe, "_Routed", without_token_weights(moe._Routed))],
+    "no-gate-weights": lambda: [patch("hf_mixq.sequential.rounders.gptq.RoutedTokens", without_gate_weights)],
 }
 
 

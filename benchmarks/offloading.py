@@ -11,7 +11,7 @@ import processes
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from hf_mixq.utils.shards import STEM, LazyTensor, write_shards
+from hf_mixq.utils.shards import LazyTensor, write_shards
 
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "tie_word_embeddings": True}
 
@@ -28,7 +28,7 @@ def write_model(folder: Path, depth: int, tokenizer: str) -> int:
     with torch.device("meta"):
         shapes = {name: parameter.shape for name, parameter in LlamaForCausalLM(config).named_parameters()}
     tensors = {name: LazyTensor(2 * shape.numel(), partial(random_weight, shape)) for name, shape in shapes.items()}
-    write_shards(folder, tensors, STEM, 500_000_000)
+    write_shards(folder, tensors, "model", 500_000_000)
     return sum(tensor.nbytes for tensor in tensors.values())
 
 

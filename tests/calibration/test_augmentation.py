@@ -33,3 +33,9 @@ def test_the_share_is_met_and_follows_the_seed():
 def test_nothing_changes_where_no_token_is_unseen(ordinary):
     rows = [ORDINARY, ORDINARY]
     assert all(map(torch.equal, with_unseen_tokens(rows, ordinary, 0), rows))
+
+
+def test_the_opening_of_the_first_sample_stays_whole():
+    first, second = with_unseen_tokens([torch.full((256,), 7)] * 2, ORDINARY, 0)
+    assert (first[:128] == 7).all()
+    assert (first[128:] != 7).any() and (second[:128] != 7).any()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.calibration import collect, self_generation
+from hf_mixq.calibration import collect, fisher, resume, self_generation
 from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
 from tests import tiny
 from tests.stages import Stages
@@ -141,3 +141,71 @@ def test_written_text_follows_the_seed_and_not_the_batch(job, monkeypatch, tmp_p
     assert not text("reseeded", seed=1).equal(first)
     monkeypatch.setattr(self_generation, "_WIDTH", 1)
     assert text("narrow").equal(first)
+
+
+def test_each_experts_statistics_are_those_of_its_own_tokens(job):
+    found = job("mixtral", batch_size=3, max_samples=4)
+    measurement, experts, seen = found.measure(), found.model.model.layers[1].mlp.experts, []
+
+    def hook(_, args, output):
+        output.retain_grad()
+        seen.extend([*args, output])
+
+    experts.register_forward_hook(hook)
+    with torch.enable_grad():
+        logits = found.model(torch.stack(measurement.samples(swapped=True))).logits.flatten(0, 1)
+        points = torch.cat([uniforms(0, PROBES, row, 32) for row in range(4)])
+        logits.backward(logit_probes(logits.detach().softmax(-1), points))
+    inputs, choices, gates, output = seen
+    for index, weight in enumerate(experts.gate_up_proj):
+        tokens, place = torch.where(choices == index)
+        gate, up = (inputs[tokens] @ weight.T).chunk(2, 1)
+        inner, gradients = (experts.act_fn(gate) * up).square(), (output.grad[tokens] * gates[tokens, place, None]) ** 2
+        reader, down = (
+            measurement.as_measured(1)[f"model.layers.1.mlp.experts.{index}.{name}_proj"] for name in ("up", "down")
+        )
+        pairs = [(reader.input_squares, inputs[tokens].square().sum(0)), (down.input_squares, inner.sum(0))]
+        pairs += [(down.output_energy, gradients.sum(0)), (down.weighted_inputs, gradients.sum(1) @ inner)]
+        assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), index
+
+
+def test_rounds_stop_when_they_bring_the_lacking_experts_nothing(job, tmp_path):
+    folder = tiny.build("qwen3_moe", tmp_path / "qwen3_moe", num_experts=16)
+    found = job(folder, dataset=[[7] * 4000], num_samples=4, seq_len=16, max_samples=64, rounding="imatrix")
+    assert [one["collection_sufficient"] for one in found.measure().collection["rounds"]] == [False, False]
+
+
+def test_further_rounds_pass_over_blocks_whose_experts_are_covered(job, monkeypatch):
+    visited, original = [], collect.block_imatrix
+    monkeypatch.setattr(collect, "block_imatrix", lambda *given: visited.append(given[1]) or original(*given))
+    monkeypatch.setattr(collect, "lacking_experts", lambda *_: {"model.layers.0.mlp.experts": [1]})
+    job("mixtral", num_samples=1, seq_len=8, max_samples=2).measure()
+    assert visited == [0, 1, 0]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("finished", [1, 3])
+def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypatch, tmp_path, family, finished):
+    def files(measurement):
+        return {path.name: path.read_bytes() for path in measurement.entry.folder.glob("*.safetensors")}
+
+    def counted(step):
+        def run(*given):
+            if len(steps) == limit:
+                raise KeyboardInterrupt
+            steps.append(step)
+            return step(*given)
+
+        return run
+
+    straight = job(family, max_samples=4, cache_dir=tmp_path / "straight").measure()
+    monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
+    monkeypatch.setattr(collect, "block_imatrix", counted(collect.block_imatrix))
+    monkeypatch.setattr(fisher.BackwardPass, "_block", counted(fisher.BackwardPass._block))
+    steps, limit = [], finished
+    with pytest.raises(KeyboardInterrupt):
+        job(family, max_samples=4).measure()
+    limit = None
+    assert files(job(family, max_samples=4).measure()) == files(straight)
+    assert len(steps) == 4  # two blocks, each once in each direction
+    assert not list((tmp_path / "cache" / "resume").iterdir())

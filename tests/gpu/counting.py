@@ -4,15 +4,20 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers as tf
 
 import hf_mixq
+from hf_mixq.core import scheme
 from hf_mixq.model.memory import working_bytes
 from hf_mixq.model.structure import find_structure
 from tests import tiny
 from tests.gpu import models, pretend
+
+# These wait once a batch for the whole model, as Transformers builds its masks, or once a file.
+_OUTER = ("model/runner.py", "model/materialize.py", "utils/shards.py")
 
 
 def counted(config, device, count=4, length=32, **more):
@@ -28,6 +33,7 @@ def counted(config, device, count=4, length=32, **more):
         found = {"launches": ledger.launches.total(), "waits": ledger.waits.total(), "estimate": estimate}
         found |= {"peak": ledger.peak - resident, "operations": sorted(ledger.operations)}
         found |= {"most launches": ledger.launches.most_common(8), "most waits": ledger.waits.most_common(8)}
+        found["inner waits"] = sum(count for line, count in ledger.waits.items() if not line.startswith(_OUTER))
         ledger.reset()
         model(torch.tensor(models.token_rows(config, 4, 32)).to(device))
         return found | {"forward launches": ledger.launches.total()}
@@ -42,7 +48,8 @@ def main():
     wide = tf.LlamaConfig(**tiny.TEXT | {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 1})
     with pretend.running() as device:
         found = {str(experts): counted(moe(experts), device) for experts in (4, 64)}
-        found["wide"] = counted(wide, device, count=1, length=16, evaluate=False)
+        with patch.object(scheme, "ACCELERATOR_PIECE", 1 << 13):  # as small beside these layers as beside real ones
+            found["wide"] = counted(wide, device, count=1, length=16, evaluate=False)
         for count in (2, 8):
             found[f"{count} batches"] = counted(models.dense(1, True), device, count, batch_size=1, evaluate=False)
         found["kl"] = counted(moe(4), device, sensitivity="kl", rounding="imatrix", runtime="hf-mixq", evaluate=False)

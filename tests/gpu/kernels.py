@@ -60,3 +60,4 @@ if __name__ == "__main__":
     host = torch.device("cpu")
     unpacking(host, [(139, 64), (2, 75, 64)], [torch.float32], dequantize._kernel)
     assert gptq._matches_plain_steps(lambda *given: round_block(*given, most=64), host)
+    print("The Triton kernels match.")

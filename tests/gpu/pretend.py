@@ -140,6 +140,8 @@ def _dispatch(operation, args, kwargs):
     if not operation.is_view and operation.overloadpacket not in _FREE:
         LEDGER.launches[_line()] += 1
         LEDGER.operations.add(operation.name())
+    if operation.overloadpacket is aten.histc:  # CUDA counts integers, and the CPU only floats
+        return PretendTensor(operation(plain_args[0].float(), *plain_args[1:]).to(args[0].dtype), target.index or 0)
     result = operation(*plain_args, **plain_kwargs | ({"device": "cpu"} if asked and asked.type == NAME else {}))
     if target.type != NAME:
         return result

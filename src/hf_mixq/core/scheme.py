@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+_HOST_PIECE, ACCELERATOR_PIECE = 1 << 18, 1 << 25
 WORD = 32
 FP16_MAX = 65504.0
 FP16_STEP = 2.0**-24  # its smallest value, and the distance between its values near zero
@@ -92,4 +93,4 @@ def as_fp16(values: Tensor) -> Tensor:
 
 def piece_size(weights: Tensor) -> int:
     """How many weights to work on at once: on a CPU, what stays in its cache."""
-    return 1 << (18 if weights.is_cpu else 26)
+    return _HOST_PIECE if weights.is_cpu else ACCELERATOR_PIECE

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.scheme import ACCELERATOR_PIECE
 from hf_mixq.errors import MixqError
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure
@@ -21,6 +22,7 @@ _FREE_SHARE = 4
 _FP32 = 4
 # Copies of the Hessian and of the weights: while factorizing, while solving for the shift, and while rounding.
 _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
+_SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # what the search for scales holds, whatever the layer
 _HOST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 256 << 20, 8 << 30
 
 
@@ -137,5 +139,6 @@ def device_reserve(
     """`working_bytes` on one device. Refuses one that is too small for it."""
     size = _FP32 if device.type == "cpu" else min(max(dtype.itemsize, 2), _FP32)
     needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
+    needed += 0 if device.type == "cpu" else _SEARCH_BYTES
     require_room(needed, device, for_gptq)
     return needed
