@@ -6,6 +6,7 @@ that `--help` and a mistyped option shouldn't wait for.
 
 import contextlib
 import errno
+import gc
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ from hf_mixq_cli.arguments import build_parser
 
 # Faults of a path or a disk.
 _USERS_TO_MEND = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ELOOP)
+_OBJECTS_A_COLLECTION = 20_000  # imports and experts' modules make millions that last, and each pass visits them all
 
 
 def _say(kind: str, message: object) -> None:
@@ -26,6 +28,8 @@ def _say(kind: str, message: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if argv is None:
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
     try:
         return _run(args)
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from transformers import CONFIG_MAPPING, PreTrainedModel
@@ -77,7 +78,7 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
         structure = find_structure(model)
     except MixqError as error:
         raise Unsupported(str(error).rstrip(".")) from error
-    state, convert, rename = model.state_dict(), renamer(model), renamer(model, converts=False)
+    state, convert, rename = model.state_dict(), cache(renamer(model)), cache(renamer(model, converts=False))
 
     def loaded(key: str) -> str:
         owner, _, part = key.rpartition(".")

@@ -1,9 +1,13 @@
 """Says from the files alone whether a checkpoint will load. Loaders accept many broken ones without a word."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+
+import torch
 
 from hf_mixq.checkpoint.expected import Expected, Unsupported, expect
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name, role_of
@@ -169,21 +173,27 @@ def _packed_faults(
             actual = f"{list(found.shape)} of {found.dtype}" if found else "missing"
             yield f"its {part} is {actual}, but {scheme} needs {list(wanted)} of {dtype}"
             return
-    if not scales.read().float().isfinite().all():
+    if not math.isfinite(scales.read().sum(dtype=torch.float64)):
         yield "its scales are not finite"
     yield from stored.layer_faults(layer, scheme, runtime)
     if layer.role == "lm_head" and expected and expected.tied:
         yield "the head is packed, but tie_word_embeddings is on"
     if scheme.sym and isinstance(packing, BitPacking):
-        middle = 2 ** (int(scheme.bits) - 1)
-        if (packing.unpack_zeros(tensors[f"{name}.qzeros"].read(), int(scheme.bits))[: layer.rows] != middle).any():
-            yield f"it is symmetric, but its qzeros don't all hold {middle - packing.zero_offset}"
+        words, bits = tensors[f"{name}.qzeros"].read().numpy(), int(scheme.bits)
+        if not _holds_middles(words.tobytes(), len(words), layer.rows, bits, packing):
+            yield f"it is symmetric, but its qzeros don't all hold {2 ** (bits - 1) - packing.zero_offset}"
     if f"{name}.g_idx" in tensors and not stored.fields.get("desc_act"):
         groups = tensors[f"{name}.g_idx"].read().flatten().long()
         if (groups[1:] < groups[:-1]).any():
             yield "its g_idx reorders the groups, which loaders ignore without desc_act"
     if (expert := expert_part(name)) and expert.projection in MIXTRAL_PROJECTIONS.values() and not runtime.server:
         yield "Transformers needs experts named gate_proj, up_proj and down_proj, not w1, w3 and w2"
+
+
+@lru_cache(maxsize=8)  # thousands of experts have the very same bytes
+def _holds_middles(qzeros: bytes, groups: int, rows: int, bits: int, packing: BitPacking) -> bool:
+    words = torch.frombuffer(bytearray(qzeros), dtype=torch.int32).view(groups, -1)
+    return bool((packing.unpack_zeros(words, bits)[:rows] == 2 ** (bits - 1)).all())
 
 
 def _dynamic_experts(checkpoint: Checkpoint) -> dict[str, str]:

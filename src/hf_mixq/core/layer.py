@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from hf_mixq.core.scheme import Scheme
 
@@ -30,6 +31,11 @@ ROLES = tuple(_ROLES)
 
 
 def role_of(name: str) -> str:
+    return _role_of(re.sub(r"\.experts\.\d+\.", ".experts.0.", name))
+
+
+@lru_cache(maxsize=256)
+def _role_of(name: str) -> str:
     return next(role for role, pattern in _ROLES.items() if re.search(pattern, name))
 
 
