@@ -209,3 +209,14 @@ def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypat
     assert files(job(family, max_samples=4).measure()) == files(straight)
     assert len(steps) == 4  # two blocks, each once in each direction
     assert not list((tmp_path / "cache" / "resume").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("rounding", "length", "counted"), [("feedback", 96, 2), ("feedback", 8, 8), ("imatrix", 96, 8)]
+)
+def test_gptq_measures_no_more_than_the_gradient_samples_if_they_cover_the_experts(job, rounding, length, counted):
+    found = job(
+        "mixtral", num_samples=8, max_samples=8, gradient_samples=2, seq_len=length, rounding=rounding
+    ).measure()
+    assert found.counts["model.layers.1.self_attn.q_proj"] == found.collection["counted_tokens"] == counted * length
+    assert len(found.samples()) == 8

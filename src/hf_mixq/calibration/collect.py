@@ -38,7 +38,7 @@ from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, remove
 from hf_mixq.utils.progress import track
 
-METHOD_VERSION = 6  # raise it when the same settings would give other statistics
+METHOD_VERSION = 7  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 
@@ -129,7 +129,7 @@ def _measure_into(
     samples: list[Tensor] = []
     swapped: list[Tensor] = []
     lacking: dict[str, list[int]] = {}
-    layers, micro_batches, missing = list(structure.layers), 0, math.inf
+    layers, micro_batches, missing, uncounted = list(structure.layers), 0, math.inf, 0
     while True:
         done, asked = len(samples), min(len(samples) + sampling.num_samples, sampling.max_samples)
         samples, journal.samples = supply.first(asked), asked
@@ -137,7 +137,16 @@ def _measure_into(
             break
         swapped += with_unseen_tokens(samples, swappable, sampling.seed)[done:]
         fresh, kept = _batches(swapped, done, sampling, plan.micro_batch_size, group)
-        entering += _forward(runner, journal, f"round-{len(rounds)}", fresh, kept, layers, sums, group)
+        name = f"round-{len(rounds)}"
+        if sampling.for_gptq and all(group.gather(0 < kept < len(fresh))):
+            # GPTQ sums its Hessians as it rounds, so here the other samples could only tell that experts are covered.
+            entering += _forward(runner, journal, f"{name}-first", fresh[:kept], kept, layers, sums, group)
+            if not is_covered(coverage(structure.layers, token_counts(structure.layers, sums))):
+                _forward(runner, journal, name, fresh[kept:], 0, layers, sums, group)
+            else:
+                uncounted = sum(group.gather(sum(batch.ids.numel() for batch in fresh[kept:])))
+        else:
+            entering += _forward(runner, journal, name, fresh, kept, layers, sums, group)
         batches += fresh[:kept]
         micro_batches += len(fresh)
         counts = token_counts(structure.layers, sums)
@@ -170,6 +179,7 @@ def _measure_into(
         "batch_plan": asdict(plan),
         "processed_samples": len(samples),
         "processed_tokens": tokens,
+        "counted_tokens": tokens - uncounted,
         "installed_modules": len(counts),
         "requires_expert_counts": plan.num_experts > 0,
         "rounds": rounds,

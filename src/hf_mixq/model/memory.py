@@ -22,7 +22,7 @@ _FREE_SHARE = 4
 _FP32 = 4
 # Copies of the Hessian and of the weights: while factorizing, while solving for the shift, and while rounding.
 _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
-_SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # what the search for scales holds, whatever the layer
+SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # what the search for scales holds, whatever the layer
 _HOST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 256 << 20, 8 << 30
 
 
@@ -139,6 +139,6 @@ def device_reserve(
     """`working_bytes` on one device. Refuses one that is too small for it."""
     size = _FP32 if device.type == "cpu" else min(max(dtype.itemsize, 2), _FP32)
     needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
-    needed += 0 if device.type == "cpu" else _SEARCH_BYTES
+    needed += 0 if device.type == "cpu" else SEARCH_BYTES
     require_room(needed, device, for_gptq)
     return needed

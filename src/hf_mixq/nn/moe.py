@@ -39,7 +39,14 @@ class _Routed(nn.Module):
             rows = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, routes.places)
         else:
             rows = hidden_states.index_select(0, routes.places // top_k)
-        outputs = self.outputs(rows, routes).index_select(0, routes.places.argsort()).unflatten(0, (-1, top_k))
+        outputs, unsorted = self.outputs(rows, routes), routes.places.argsort()
+        if outputs.is_cpu and outputs.dtype == torch.float32 and not outputs.requires_grad and len(outputs):
+            weights = gates.float()  # one pass over the outputs, in place of three
+            mixed = nn.functional.embedding_bag(
+                unsorted.view(-1, top_k), outputs, mode="sum", per_sample_weights=weights
+            )
+            return mixed.to(hidden_states.dtype)
+        outputs = outputs.index_select(0, unsorted).unflatten(0, (-1, top_k))
         return (outputs * gates[..., None]).sum(1).to(hidden_states.dtype)
 
 

@@ -12,7 +12,7 @@ from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of, validated
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.runtimes import GROUP_SIZES
 from hf_mixq.model.key_mapping import KeyMapping
-from hf_mixq.model.memory import working_bytes
+from hf_mixq.model.memory import SEARCH_BYTES, working_bytes
 from hf_mixq.model.structure import find_structure
 from hf_mixq.pipeline.allocate import estimate_sensitivity, pose_problem, set_goal
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
@@ -138,7 +138,7 @@ def _dry_run(
         "file_bytes_range": [problem.fixed_bytes + size for size in (least, most)],
         "file_bytes": {budget.target["label"]: problem.fixed_bytes + min(budget.nbytes, most) for budget in budgets},
         "working_bytes": {
-            "gpu": working_bytes(structure, text, config.seq_len, 2),
+            "gpu": working_bytes(structure, text, config.seq_len, 2) + SEARCH_BYTES,
             "cpu": working_bytes(structure, text, config.seq_len, 4),
         },
         "activation_bytes": {"gpu": 2 * hidden * (structure.depth + 2), "cpu": 4 * hidden * (structure.depth + 2)},

@@ -25,7 +25,7 @@ def round_dense(
 ) -> dict[str, QTensor]:
     weight = torch.cat([matrix.float() for matrix in weights.values()])
     hessian, drift = _moments(weight, pairs, group)
-    require_finite(hessian.diagonal(), next(iter(weights)), "input activations")
+    require_finite(hessian.diagonal() + drift[0], next(iter(weights)), "input activations")
     moved = calibrate_asymmetrically(weight, hessian, drift).split([len(matrix) for matrix in weights.values()])
     del weight, drift
     compensation = plan_compensation(hessian)

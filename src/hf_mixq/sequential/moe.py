@@ -1,7 +1,8 @@
 """Compensation rounding for a module of experts, a chunk of them at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +10,12 @@ from torch import Tensor
 from hf_mixq.algorithms.gptq import round_columns
 from hf_mixq.algorithms.hessian import (
     add_gram,
+    asymmetric_shift,
     calibrate_asymmetrically,
     diagonal,
     mirror,
     plan_compensation,
+    shifted,
     token_scales,
 )
 from hf_mixq.core.layer import PROJECTIONS, Layer
@@ -35,6 +38,14 @@ def _weights(module: GroupedExperts, projections: Sequence[str], experts: Sequen
     return torch.cat([module.get_parameter(f"{name}.weight").index_select(0, index) for name in projections], 1)
 
 
+def _lean_on(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
+    """Blends each Hessian with `prior`, in place. Returns what each was multiplied by."""
+    own = seen / (seen + POOL_TOKENS_A_COLUMN * len(prior))
+    factor = own / diagonal(hessians).mean(-1).clamp_min(1e-30)[:, None, None]
+    hessians.mul_(factor).addcmul_(1 - own, prior / prior.diagonal().mean().clamp_min(1e-30))
+    return factor
+
+
 class ExpertRounder:
     def __init__(
         self,
@@ -47,49 +58,45 @@ class ExpertRounder:
         self.exact, self.actual, self.schemes, self.group = exact, actual, schemes, group
         self.layers = {(layer.expert.index, layer.expert.projection): layer for layer in layers if layer.expert}
         self.name = layers[0].expert_group or ""
+        self._share = slice(group.rank, None, group.size)
 
     def run(self, tokens: RoutedTokens) -> Iterator[tuple[Stack, QTensor]]:
         """The caller must put each result into the quantized block before it asks for the next."""
-        self.group.sum(tokens.pooled)
-        require_finite(tokens.pooled.diagonal(), self.name, "input activations")
+        self.group.sum(tokens.pooled, tokens.drift)
+        require_finite(tokens.pooled.diagonal() + tokens.drift.diagonal(), self.name, "input activations")
         counts = [sum(shares) for shares in zip(*self.group.gather(tokens.counts), strict=True)]
         order = sorted({expert for expert, _ in self.layers}, key=lambda expert: (-counts[expert], expert))
         _, hidden, inner = self.exact.down_proj.weight.shape
         size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
-        # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
-        steps = (
-            (_READERS, self._at_input, mirror(tokens.pooled)),
-            (_WRITER, self._at_down, torch.eye(inner, device=tokens.device)),
-        )
+        # All experts read the same two streams, so one map from the quantized to the float one serves them all.
+        pull = asymmetric_shift(mirror(tokens.pooled), tokens.drift)
         for chunk in (order[start : start + size] for start in range(0, len(order), size)):
             seen = torch.tensor([float(counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
-            for projections, moments, prior in steps:
-                hessians, drifts = moments(tokens, chunk)
-                self.group.sum(hessians, drifts)
-                own = seen / (seen + POOL_TOKENS_A_COLUMN * len(prior))
-                factor = own / diagonal(hessians).mean(-1).clamp_min(1e-30)[:, None, None]
-                mirror(hessians).mul_(factor).addcmul_(1 - own, prior / prior.diagonal().mean().clamp_min(1e-30))
-                yield from self._round(chunk, projections, hessians, drifts.mul_(factor))
-                del hessians, drifts
+            hessians = self._at_input(tokens, chunk)
+            _lean_on(tokens.pooled, hessians, seen)
+            yield from self._round(chunk, _READERS, hessians, lambda weight: shifted(weight, weight @ pull))
+            del hessians
+            hessians, drifts = self._at_down(tokens, chunk)
+            # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
+            drifts *= _lean_on(torch.eye(inner, device=tokens.device), hessians, seen)
+            move = partial(calibrate_asymmetrically, hessian=hessians[self._share], drift=drifts[self._share])
+            yield from self._round(chunk, _WRITER, hessians, move)
+            del hessians, drifts, move
 
-    def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The upper halves of the Hessians, and the drifts that `calibrate_asymmetrically` takes."""
-        weight = _weights(self.exact, _READERS, chunk).float()
-        (count, rows, columns), each = weight.shape, sum(tokens.counts[expert] for expert in chunk) / len(chunk)
-        is_late = (each + rows) * columns < 2 * each * rows  # then it is cheaper to multiply by the weight at the end
-        hessians = weight.new_zeros(count, columns, columns)
-        drifts = torch.zeros_like(hessians if is_late else weight)
-        for piece in tokens.pieces(chunk, with_owed=False):
-            gap, inputs = piece.exact.sub_(piece.actual).mul_(piece.scales), piece.actual.mul_(piece.scales)
-            add_gram(hessians[piece.experts], inputs)
-            drifts[piece.experts].baddbmm_(gap.mT if is_late else weight[piece.experts] @ gap.mT, inputs)
-        return hessians, weight @ drifts if is_late else drifts
+    def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> Tensor:
+        hessians = tokens.pooled.new_zeros(len(chunk), *tokens.pooled.shape)
+        for piece in tokens.pieces(chunk, both_streams=False):
+            add_gram(hessians[piece.experts], piece.actual.mul_(piece.scales))
+        self.group.sum(hessians)
+        return mirror(hessians)
 
     def _at_down(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The Hessians, and the drifts that `calibrate_asymmetrically` takes."""
         readers = [_weights(module, _READERS, chunk) for module in (self.exact, self.actual)]
         weight = _weights(self.exact, _WRITER, chunk).float()
         hessians, drifts = weight.new_zeros(len(chunk), weight.shape[2], weight.shape[2]), torch.zeros_like(weight)
-        for piece in tokens.pieces(chunk, with_owed=True):
+        for piece in tokens.pieces(chunk, both_streams=True):
+            assert piece.exact is not None
             outputs = (
                 rows.to(reader.dtype) @ reader[piece.experts].mT
                 for rows, reader in zip((piece.exact, piece.actual), readers, strict=True)
@@ -101,10 +108,11 @@ class ExpertRounder:
             missed, inputs = gap @ down if piece.owed is None else piece.owed.baddbmm_(gap, down), actual.mul_(scales)
             add_gram(hessians[piece.experts], inputs)
             drifts[piece.experts].baddbmm_(missed.mul_(scales).mT, inputs)
-        return hessians, drifts
+        self.group.sum(hessians, drifts)
+        return mirror(hessians), drifts
 
     def _round(
-        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, drifts: Tensor
+        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, move: Callable[[Tensor], Tensor]
     ) -> Iterator[tuple[Stack, QTensor]]:
         """Each process factorizes for its share of the experts, then rounds those that have the same scheme at once."""
         jobs: dict[tuple[Scheme, tuple[str, ...]], list[int]] = defaultdict(list)
@@ -117,10 +125,10 @@ class ExpertRounder:
                 jobs[scheme, tuple(names)].append(place)
         found = []
         if jobs:
-            mine, share = self.group.shard(chunk), slice(self.group.rank, None, self.group.size)
+            mine = self.group.shard(chunk)
             weight = _weights(self.exact, projections, mine).float()
-            moved = calibrate_asymmetrically(weight, hessians[share], drifts[share]).chunk(len(projections), 1)
-            compensation = plan_compensation(hessians[share])
+            moved = move(weight).chunk(len(projections), 1)
+            compensation = plan_compensation(hessians[self._share])
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
                 targets = torch.cat([moved[projections.index(name)][index] for name in together], 1)

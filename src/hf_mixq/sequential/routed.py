@@ -20,10 +20,10 @@ class Piece:
     """[experts, tokens, ...] for the first experts of a chunk. The others have no tokens left."""
 
     experts: slice
-    exact: Tensor
-    actual: Tensor
-    owed: Tensor | None
     scales: Tensor  # what each token's rows are multiplied by before they are summed; 0 for padding
+    actual: Tensor
+    exact: Tensor | None = None
+    owed: Tensor | None = None
 
 
 class RoutedTokens:
@@ -32,11 +32,13 @@ class RoutedTokens:
     def __init__(self, pairs: Iterable[Pair], count: int, module: GroupedExperts, store: ActivationCache) -> None:
         self.module, self.device, width = module, module.gate_proj.weight.device, module.gate_proj.weight.shape[-1]
         self.pooled = torch.zeros(width, width, device=self.device)  # the upper half of all tokens' Hessian
+        self.drift = torch.zeros_like(self.pooled)  # of the inputs themselves, as for a weight that is the identity
         self._tables: list[Tensor] = []
         small, done = [], 0
         for pair in pairs:
-            add_gram(self.pooled, pair.actual * pair.scales)
-            large = [part for part in (pair.exact, pair.actual, pair.owed) if part is not None]
+            add_gram(self.pooled, inputs := pair.actual * pair.scales)
+            self.drift.addmm_((pair.exact - pair.actual).mul_(pair.scales).T, inputs)
+            large = [part for part in (pair.actual, pair.exact, pair.owed) if part is not None]
             self._tables = self._tables or [store.table(count, width, self.device) for _ in large]
             for table, part in zip(self._tables, large, strict=True):
                 table[done : done + len(part)].copy_(part)
@@ -57,7 +59,7 @@ class RoutedTokens:
         self._routes = Routes.of(choices, count)
         self.counts: list[int] = self._routes.counts.tolist()
 
-    def pieces(self, chunk: Sequence[int], with_owed: bool) -> Iterator[Piece]:
+    def pieces(self, chunk: Sequence[int], both_streams: bool) -> Iterator[Piece]:
         """Little is padding if the chunk's experts are in order of falling counts."""
         counts, experts = [self.counts[expert] for expert in chunk], torch.tensor(chunk, device=self.device)
         for start in range(0, max(counts), _PIECE):
@@ -65,9 +67,11 @@ class RoutedTokens:
             rows, valid = self._routes.padded(experts[active], start, min(_PIECE, max(counts) - start))
             places = self._routes.places[rows]
             tokens = (places // self._choices.shape[1]).flatten()
-            exact, actual, *owed = (
+            found = [
                 table.index_select(0, tokens.to(table.device)).to(self.device).unflatten(0, rows.shape)
-                for table in self._tables[: 2 + with_owed]
-            )
+                for table in self._tables[: None if both_streams else 1]
+            ]
+            for owed in found[2:]:
+                owed.mul_(self._shares[places, None])
             scales = (self._emphasis.flatten()[places].sqrt() * valid)[..., None]
-            yield Piece(active, exact, actual, owed[0].mul_(self._shares[places, None]) if owed else None, scales)
+            yield Piece(active, scales, *found)
