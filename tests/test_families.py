@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 
 import hf_mixq
 from hf_mixq.checkpoint.validate import check
+from hf_mixq.nn import cpu_kernel
 from tests import tiny
 
 pytestmark = pytest.mark.xdist_group("families")
@@ -28,6 +30,13 @@ CASES = {family: (family, {"target_bpw": 4.5}) for family in tiny.CONFIGS} | {
 }
 
 
+@torch.no_grad()
+def exact_logits(model):
+    """An expert with few tokens would take the bf16 kernel, whose noise can tip a near-tie in the next router."""
+    with patch.object(cpu_kernel, "MOST_KERNEL_TOKENS", 0):
+        return model(input_ids=IDS).logits
+
+
 @pytest.fixture(scope="module")
 def saved(quantize, tmp_path_factory):
     """For each case: its folder, its logits in memory, and what stock Transformers makes of the folder."""
@@ -35,8 +44,7 @@ def saved(quantize, tmp_path_factory):
     for case, (family, options) in CASES.items():
         model = quantize(family, load={"dtype": torch.float32}, **options)
         model.save_pretrained(root / case)
-        with torch.no_grad():
-            logits[case] = model(input_ids=IDS).logits
+        logits[case] = exact_logits(model)
     jobs = [(str(root / case), tiny.auto_class(family).__name__) for case, (family, _) in CASES.items()]
     subprocess.run([sys.executable, Path(__file__).with_name("stock.py"), json.dumps(jobs)], check=True)
     return {case: (root / case, logits[case], torch.load(root / f"{case}.pt")) for case in CASES}
@@ -52,8 +60,7 @@ def test_stock_transformers_gives_the_same_logits(saved, case):
 @pytest.mark.parametrize("case", CASES)
 def test_our_loader_gives_the_same_logits(saved, case):
     folder, ours, _ = saved[case]
-    with torch.no_grad():
-        torch.testing.assert_close(hf_mixq.load(folder)(input_ids=IDS).logits, ours)
+    torch.testing.assert_close(exact_logits(hf_mixq.load(folder)), ours)
     assert check(folder).faults == []
 
 

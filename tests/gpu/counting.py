@@ -46,7 +46,7 @@ def moe(experts):
 
 def main():
     wide = tf.LlamaConfig(**tiny.TEXT | {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 1})
-    with pretend.running() as device:
+    with models.chosen_device("pretend") as device:
         found = {str(experts): counted(moe(experts), device) for experts in (4, 64)}
         with patch.object(scheme, "ACCELERATOR_PIECE", 1 << 13):  # as small beside these layers as beside real ones
             found["wide"] = counted(wide, device, count=1, length=16, evaluate=False)

@@ -64,7 +64,9 @@ class PretendTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, host, index):
+    def __new__(cls, host, index=None, requires_grad=False):
+        if index is None:  # accelerate calls a parameter's own class to make another parameter
+            return torch.nn.Parameter(host, requires_grad)
         if host.dtype == torch.float64:
             raise Refused(f"float64 on the device, at {_line()}")
         tensor = torch.Tensor._make_wrapper_subclass(

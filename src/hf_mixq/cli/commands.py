@@ -69,7 +69,7 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
             for key, size in args.max_memory.items()
         }
         if stray := [key for key in limits if not _is_present(key)]:
-            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu, mps nor the number of a GPU of this machine.")
+            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor a GPU of this machine (a number, or mps).")
         if own_gpu and (sizes := [size for key, size in limits.items() if key != "cpu"]):
             # Every process is given the same words, but must keep to its own GPU.
             device = torch.cuda.current_device()

@@ -10,6 +10,7 @@ from hf_mixq.calibration.imatrix_io import import_imatrix
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.formats.base import Format
+from hf_mixq.formats.packing import Packed
 from hf_mixq.model.offload import home_device
 from hf_mixq.model.replace import install, unfuse_experts
 from hf_mixq.model.runner import Runner
@@ -50,7 +51,7 @@ def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
     for index in runner.structure.by_block:
         within = "" if index is None else runner.structure.block_name(index)
         unfuse_experts(runner.model, within)
-        layers = {}
+        layers: dict[str, Packed] = {}
         for stack, packed in journal.read(index).stacks:
             home = home_device(runner.model.get_submodule(stack.first.name))
             packed = packed.repacked(format.packing(packed.scheme)).map(partial(Tensor.to, device=home))

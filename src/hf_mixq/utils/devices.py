@@ -10,7 +10,8 @@ import torch
 def accelerator(index: int | None = None) -> torch.device:
     """What accelerate means by a device's number."""
     found = torch.accelerator.current_accelerator()
-    return torch.device("cuda" if found is None else found.type, index)
+    kind = "cuda" if found is None else found.type
+    return torch.device(kind) if index is None else torch.device(kind, index)
 
 
 def _memory(device: torch.device) -> tuple[int, int]:
