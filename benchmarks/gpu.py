@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 import hf_mixq
 from hf_mixq.sources.origin import Origin
 from hf_mixq.sources.safetensors import SafetensorsSource
+from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.progress import Stopwatch
 from tests.gpu import models
 
@@ -23,7 +24,8 @@ FORWARD_BATCH = 16
 
 
 def now() -> float:
-    torch.accelerator.synchronize()
+    if torch.accelerator.device_count():
+        torch.accelerator.synchronize()
     return time.perf_counter()
 
 
@@ -42,11 +44,12 @@ def run_ours(title: str, config: object, device: torch.device, count: int, lengt
 
     @contextlib.contextmanager
     def watched(_: Stopwatch, stage: str):
-        torch.accelerator.reset_peak_memory_stats()
+        if any(peak_bytes().values()):  # torch doesn't keep it for every device
+            torch.accelerator.reset_peak_memory_stats()
         start = now()
         yield
         seconds, peak = stages.get(stage, (0, 0))
-        stages[stage] = (seconds + now() - start, max(peak, torch.accelerator.max_memory_allocated()))
+        stages[stage] = (seconds + now() - start, max([peak, *peak_bytes().values()]))
 
     with tempfile.TemporaryDirectory() as work:
         folder = models.write(config, Path(work, "float"), device)

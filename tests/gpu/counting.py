@@ -45,10 +45,10 @@ def moe(experts):
 
 
 def main():
-    wide = tf.LlamaConfig(**tiny.TEXT | {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 1})
+    wide = tf.LlamaConfig(**tiny.TEXT | {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 1})
     with models.chosen_device("pretend") as device:
         found = {str(experts): counted(moe(experts), device) for experts in (4, 64)}
-        with patch.object(scheme, "ACCELERATOR_PIECE", 1 << 13):  # as small beside these layers as beside real ones
+        with patch.object(scheme, "ACCELERATOR_PIECE", 1 << 15):  # as small beside these layers as beside real ones
             found["wide"] = counted(wide, device, count=1, length=16, evaluate=False)
         for count in (2, 8):
             found[f"{count} batches"] = counted(models.dense(1, True), device, count, batch_size=1, evaluate=False)
