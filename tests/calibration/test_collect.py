@@ -6,6 +6,7 @@ import torch
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.calibration import collect, fisher, resume, self_generation
 from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.model import memory
 from tests import tiny
 from tests.stages import Stages
 
@@ -206,6 +207,7 @@ def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypat
     with pytest.raises(KeyboardInterrupt):
         job(family, max_samples=4).measure()
     limit = None
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 1)  # so that a fresh start would take smaller batches
     assert files(job(family, max_samples=4).measure()) == files(straight)
     assert len(steps) == 4  # two blocks, each once in each direction
     assert not list((tmp_path / "cache" / "resume").iterdir())
@@ -220,3 +222,10 @@ def test_gptq_measures_no_more_than_the_gradient_samples_if_they_cover_the_exper
     ).measure()
     assert found.counts["model.layers.1.self_attn.q_proj"] == found.collection["counted_tokens"] == counted * length
     assert len(found.samples()) == 8
+
+
+def test_an_expert_is_not_called_rare_because_only_some_samples_were_counted(quantize, monkeypatch):
+    monkeypatch.setattr(collect, "is_covered", lambda _: True)
+    report = report_of(quantize("mixtral", num_samples=32, gradient_samples=1, seq_len=24))
+    assert 0 < report["expert_coverage"]["min_count"] < 16
+    assert report["pooled_experts"] == {}

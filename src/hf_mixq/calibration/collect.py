@@ -83,9 +83,9 @@ def measure(
     plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
     plan = replace(plan, micro_batch_size=min(group.gather(plan.micro_batch_size)))
     while True:
-        key = fingerprint(folder.name, plan.micro_batch_size, group)
-        journal = MeasuringJournal(cache / "resume" / key, group, lambda count: digest(supply.first(count)))
-        is_over = False
+        place = cache / "resume" / fingerprint(folder.name, group)
+        journal = MeasuringJournal(place, group, lambda count: digest(supply.first(count)), plan.micro_batch_size)
+        plan, is_over = replace(plan, micro_batch_size=journal.batch_size), False
         try:
             with new_entry(folder) as draft:
                 _measure_into(draft, journal, runner, supply, sampling, swappable, plan, group)

@@ -19,7 +19,7 @@ _BYTES_A_SECOND, _LEAST_SECONDS = 3e8, 0.05  # what the first snapshot is expect
 class MeasuringJournal(LockedFolder):
     """Each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
 
-    def __init__(self, folder: Path, group: ProcessGroup, text_digest: Callable[[int], str]) -> None:
+    def __init__(self, folder: Path, group: ProcessGroup, text_digest: Callable[[int], str], batch_size: int) -> None:
         """`text_digest` stands for so many samples, which may have changed past those that `folder` is named for."""
         super().__init__(folder)
         self._group, self._text_digest = group, text_digest
@@ -28,6 +28,8 @@ class MeasuringJournal(LockedFolder):
         self._snapshot = self._last_snapshot()
         self._digests: dict[str, str | None] = dict(self._snapshot.facts["results"]) if self._snapshot else {}
         self._finished: int = self._snapshot.facts["steps"] if self._snapshot else 0
+        # The planned size goes by free memory, which is never quite the same twice.
+        self.batch_size: int = self._snapshot.facts["batch_size"] if self._snapshot else batch_size
 
     def _last_snapshot(self) -> Entry | None:
         found = next(filter(None, map(open_entry, sorted(self.folder.glob("snapshot-*"), reverse=True))), None)
@@ -78,7 +80,7 @@ class MeasuringJournal(LockedFolder):
         self._digests = {name: digest or file_digest(self.path(name)) for name, digest in self._digests.items()}
         with new_entry(folder) as draft:
             draft.facts.update(steps=self._step, batches=len(carried), results=self._digests)
-            draft.facts.update(samples=self.samples, text=self._text_digest(self.samples))
+            draft.facts.update(samples=self.samples, text=self._text_digest(self.samples), batch_size=self.batch_size)
             for batch, held in enumerate(carried):
                 draft.write(str(batch), {"rows": held.get()})
         self._drop_snapshots(but=folder)
