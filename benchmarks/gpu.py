@@ -13,8 +13,8 @@ import torch
 from transformers import AutoTokenizer
 
 import hf_mixq
+from hf_mixq.sources.files import FileSource
 from hf_mixq.sources.origin import Origin
-from hf_mixq.sources.safetensors import SafetensorsSource
 from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.progress import Stopwatch
 from tests.gpu import models
@@ -56,7 +56,7 @@ def run_ours(title: str, config: object, device: torch.device, count: int, lengt
         model, settings = models.load(folder, device), models.options(config, count, length, work, target_bpw=4.5)
         unit, weights, start = forward_seconds(model, settings.dataset), model.get_memory_footprint(), now()
         with patch.object(Stopwatch, "__call__", watched):
-            hf_mixq.quantize(model, settings, source=SafetensorsSource.find(Origin.of(folder)))
+            hf_mixq.quantize(model, settings, source=FileSource.find(Origin.of(folder)))
         total = now() - start
     stages["packing"] = (total - sum(seconds for seconds, _ in stages.values()), 0)
     stages["total"] = (total, max(peak for _, peak in stages.values()))

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.data.tokenize import Encoder, dataset_samples
+from hf_mixq.data.encoder import Encoder
+from hf_mixq.data.tokenize import dataset_samples
 from hf_mixq.evaluation.data import HeldOut
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.activation_cache import ActivationCache

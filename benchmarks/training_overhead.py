@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from hf_mixq import SensitivityCallback
 from hf_mixq.calibration.training_io import read_training_statistics
-from hf_mixq.data.tokenize import Encoder, dataset_samples
+from hf_mixq.data.encoder import Encoder
+from hf_mixq.data.tokenize import dataset_samples
 
 LENGTH = 256
 

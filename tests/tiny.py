@@ -89,6 +89,20 @@ CONFIGS = {
     "qwen3_5_moe": lambda: tf.Qwen3_5MoeTextConfig(**QWEN_MOE),
     "gemma3": lambda: tf.Gemma3TextConfig(**GEMMA3),
     "gemma4": lambda: tf.Gemma4TextConfig(**GEMMA4),
+    "gemma3n": lambda: tf.Gemma3nTextConfig(
+        **{key: value for key, value in GEMMA4.items() if key != "global_head_dim"},
+        activation_sparsity_pattern=[0.95, 0.0, 0.0, 0.0],
+        laurel_rank=32,
+    ),
+    "gpt_oss": lambda: tf.GptOssConfig(**GEMMA3, num_local_experts=4, num_experts_per_tok=2),
+    "nemotron_h_moe": lambda: tf.NemotronHConfig(
+        **{key: value for key, value in TEXT.items() if key != "num_hidden_layers"},
+        **ROUTED,
+        head_dim=32,
+        n_routed_experts=4,
+        moe_shared_expert_intermediate_size=64,
+        layers_block_type=["attention", "moe"],
+    ),
     "gemma3_vision": lambda: tf.Gemma3Config(
         text_config=GEMMA3,
         vision_config={**SIGLIP, "image_size": 28, "patch_size": 14},
@@ -100,6 +114,10 @@ CONFIGS = {
         vision_config={**SIGLIP, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
     ),
     "qwen3_5_moe_vision": lambda: tf.Qwen3_5MoeConfig(text_config=QWEN_MOE, vision_config=QWEN_VISION),
+}
+# Stock Transformers loads no packed checkpoint of these.
+NATIVE_ONLY = {
+    "llama4": lambda: tf.Llama4TextConfig(**TEXT, head_dim=32, num_local_experts=4, intermediate_size_mlp=128)
 }
 
 
@@ -119,7 +137,7 @@ def randomized(model):
 
 def build(family, folder, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
-    config = CONFIGS[family]()
+    config = (CONFIGS | NATIVE_ONLY)[family]()
     config.update(changes)
     randomized(auto_class(family).from_config(config, dtype=torch.float32)).to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

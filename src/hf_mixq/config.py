@@ -4,7 +4,7 @@ import copy
 import functools
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from transformers.quantizers import register_quantization_config
@@ -12,14 +12,15 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.allocation.floors import soft_floors
 from hf_mixq.allocation.units import Rules
+from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.load import describe, require_dataset
-from hf_mixq.errors import MixqError, listing, suggest
-from hf_mixq.formats.runtimes import GROUP_SIZES, get_runtime
+from hf_mixq.errors import MixqError, listing, suggest, warn
+from hf_mixq.formats.runtimes import GROUP_SIZES, get_runtime, runtime_for
 from hf_mixq.qtypes import parse_scheme, parse_width, whole_number
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.utils.sizes import parse_size
-from hf_mixq_cli.options import BUDGET, OPTIONS, Options
+from hf_mixq_cli.options import BUDGET, OPTIONS, Options, Unchosen
 
 QUANT_METHOD = "mixq"
 DEFAULT_BPW = 4.5
@@ -72,8 +73,8 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
                 return {str(key): plain(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
                 return [plain(item) for item in value]
-            if isinstance(value, os.PathLike):
-                return os.fspath(value)
+            if isinstance(value, os.PathLike | Unchosen):
+                return str(os.fspath(value))
             return value if isinstance(value, str | int | float | None) else describe(value)
 
         return {name: plain(getattr(self, name)) for name in ("quant_method", *OPTIONS)}
@@ -104,6 +105,18 @@ def validated(config: MixedQuantConfig) -> MixedQuantConfig:
     _require_agreement(config)
     get_rounder(config.rounding)
     rules_of(config)
+    return config
+
+
+def with_runtime(config: MixedQuantConfig, layers: Sequence[Layer], quietly: bool = False) -> MixedQuantConfig:
+    """If the user chose no runtime, and the default one can't load this architecture, a copy with one that can."""
+    quirks = sorted({layer.quirk for layer in layers if layer.quirk})
+    if not (quirks and isinstance(config.runtime, Unchosen)):
+        return config
+    config, default = copy.copy(config), config.runtime
+    config.runtime = runtime_for(quirks).name
+    if not quietly:
+        warn(f'{default} loads no packed {quirks[0]}, so this checkpoint is made for runtime="{config.runtime}".')
     return config
 
 

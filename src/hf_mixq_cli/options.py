@@ -15,6 +15,10 @@ BUDGET, CANDIDATES, CALIBRATION = "budget (at most one)", "candidates", "calibra
 HELD_OUT, LOADING, RUN = "held-out text", "loading", "this run"
 
 
+class Unchosen(str):
+    """A default, which unlike the same word from the user may give way."""
+
+
 @dataclass(frozen=True)
 class Option:
     section: str
@@ -40,7 +44,7 @@ class Options:
     target_size: int | str | None = _option(BUDGET, "size", "most bytes of the weight files, as in 4GB", flag="--size")
     max_kl: float | None = _option(BUDGET, "number", "the smallest checkpoint whose measured KL stays under this")
     plan: StrPath | None = _option(BUDGET, "path", "apply a saved or imported bit map", metavar="FILE[:LABEL]")
-    runtime: str = _option(CANDIDATES, "text", f"where it must load: {RUNTIME_NAMES}", "vllm")
+    runtime: str = _option(CANDIDATES, "text", f"where it must load: {RUNTIME_NAMES}", Unchosen("vllm"))
     tensor_parallel: int = _option(CANDIDATES, "count", "keep to groups that survive an N-way split", 1, metavar="N")
     bits: Iterable[int | str] | int | str | None = _option(CANDIDATES, "list", "widths to choose from, as in 3,4,8")
     group_sizes: Iterable[int] | int | None = _option(CANDIDATES, "list", "group sizes to choose from: 32,64,128")

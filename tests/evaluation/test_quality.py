@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
-from hf_mixq.data.tokenize import Encoder
+from hf_mixq.data.encoder import Encoder
 from hf_mixq.evaluation.data import held_out
 from hf_mixq.nn.qlinear import PackedLinear
 from hf_mixq.pipeline import quantize as pipeline

@@ -48,7 +48,8 @@ class Unit:
 
     def objection(self, scheme: Scheme, rules: Rules) -> str | None:
         kinds = {
-            (layer.role, layer.rows, layer.columns, layer.obstacle, layer.subclass): layer for layer in self.layers
+            (layer.role, layer.rows, layer.columns, layer.obstacle, layer.subclass, layer.quirk): layer
+            for layer in self.layers
         }
         found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
         return next(filter(None, found), None)

@@ -25,6 +25,8 @@ from hf_mixq.calibration.statistics import (
     shortfall,
 )
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.sample import extras_of, with_extras
+from hf_mixq.core.task import Task
 from hf_mixq.data.samples import SampleBuffer
 from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.errors import MixqError, warn
@@ -56,7 +58,8 @@ class Sampling:
 
 def digest(samples: Sequence[Tensor]) -> str:
     lengths = torch.tensor([len(sample) for sample in samples])
-    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes()).hexdigest()
+    extras = "".join(found.digest for found in map(extras_of, samples) if found)
+    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + extras.encode()).hexdigest()
 
 
 def measure(
@@ -77,7 +80,7 @@ def measure(
     # Reading further samples may have the model write them, which all processes must do together.
     if all(group.gather(entry is not None)) and entry:
         if entry.facts["rows"] == digest(supply.first(entry.facts["asked_rows"])):
-            return Measurement(entry, reused=True)
+            return _opened(entry, supply, reused=True)
         remove(folder)  # the data has changed beyond its first round
 
     plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
@@ -107,7 +110,11 @@ def measure(
         warn(f"Out of memory; measuring again with {plan.micro_batch_size} samples a batch.")
     if (entry := open_entry(folder)) is None:
         raise MixqError(f"The cache entry {folder} was removed while in use. Run again.")
-    return Measurement(entry, reused=False)
+    return _opened(entry, supply, reused=False)
+
+
+def _opened(entry: Entry, supply: SampleBuffer, reused: bool) -> Measurement:
+    return Measurement(entry, reused, [extras_of(sample) for sample in supply.first(entry.facts["asked_rows"])])
 
 
 @cuda_precision("tf32")
@@ -135,7 +142,8 @@ def _measure_into(
         samples, journal.samples = supply.first(asked), asked
         if len(samples) == done:
             break
-        swapped += with_unseen_tokens(samples, swappable, sampling.seed)[done:]
+        changed = with_unseen_tokens(samples, swappable, sampling.seed)
+        swapped += map(with_extras, changed[done:], map(extras_of, samples[done:]))
         fresh, kept = _batches(swapped, done, sampling, plan.micro_batch_size, group)
         name = f"round-{len(rounds)}"
         if sampling.for_gptq and all(group.gather(0 < kept < len(fresh))):
@@ -186,12 +194,16 @@ def _measure_into(
     }
     draft.facts.update(
         collection=collection,
-        counts=counts | dict.fromkeys((structure.embedding, structure.head), tokens),
-        gradient_tokens=sum(group.gather(sum(batch.ids.numel() for batch in batches))),
+        counts=counts | dict.fromkeys(filter(None, (structure.embedding, structure.head)), tokens),
+        gradient_tokens=sum(group.gather(sum(_predictions(runner, batch) for batch in batches))),
         rows=digest(samples),
         asked_rows=asked,
         lacking=lacking,
     )
+
+
+def _predictions(runner: Runner, batch: Batch) -> int:
+    return int(runner.predicting(batch.ids).sum()) if runner.structure.task == Task.TEXT else len(batch.ids)
 
 
 def _forward(

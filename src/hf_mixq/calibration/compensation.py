@@ -23,7 +23,7 @@ class Discounts:
             name = stage.names[0]
             module = block.get_submodule(name)
             if isinstance(module, GroupedExperts):
-                self._watch([f"{name}.gate_proj", f"{name}.up_proj"], module, module.gate_proj)
+                self._watch([f"{name}.{reader}" for reader in module.arithmetic.readers], module, module.readers[0])
                 sampled = min(_SAMPLED_EXPERTS, module.num_experts)
                 self._watch([f"{name}.down_proj"], module.down_proj, module.down_proj, sampled)
             else:

@@ -22,6 +22,8 @@ from hf_mixq.calibration.resume import MeasuringJournal
 from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
 from hf_mixq.calibration.statistics import part_name
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.sample import extras_of
+from hf_mixq.core.task import Task
 from hf_mixq.model.activation_cache import CachedTensor
 from hf_mixq.model.hidden_states import HiddenStates
 from hf_mixq.model.offload import read_tensor
@@ -95,7 +97,8 @@ class BackwardPass:
         structure = self.runner.structure
         after = entering.pop()
         if not journal.is_replaying:
-            journal.write("head", {structure.head: self._head(after, seed)})
+            is_text = structure.task == Task.TEXT
+            journal.write("head", {structure.head: self._head(after, seed)} if is_text else self._outputs(after, seed))
         for index in track(range(structure.depth - 1, -1, -1), "Measuring gradients"):
             before = entering.pop()
             if not journal.is_replaying:
@@ -119,15 +122,33 @@ class BackwardPass:
                     self.runner.device
                 )
                 gradient = torch.empty_like(hidden).flatten(0, 1)
+                counts = self.runner.predicting(batch.ids).to(self.runner.device) if extras_of(batch.ids) else None
                 for run in shell.slices(len(points)):
                     with torch.enable_grad():
                         leaf = hidden.flatten(0, 1)[run].detach().requires_grad_()
                         logits = shell.logits(leaf)
                     probes = logit_probes(logits.detach().softmax(-1), points[run])
+                    probes = probes if counts is None else probes.mul_(counts[run, None])
                     gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
                 self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
         require_all_finite((self.runner.structure.head, "activations", held.get()) for held in self._gradients)
         return self._with_hessian(tally.sums)
+
+    def _outputs(self, final: HiddenStates, seed: int) -> Sums:
+        """Random signs at an embedding or a score give the curvature of half its squared error.
+
+        For embeddings of unit length, that is one minus their cosine.
+        """
+        with self.runner.shell() as shell:
+            for batch, held in zip(track(self.batches, "Probing the outputs"), final.hidden, strict=True):
+                with torch.enable_grad():
+                    outputs = shell.outputs(
+                        leaf := held.get().detach().to(self.runner.device).requires_grad_(), batch.ids
+                    )
+                points = torch.stack([uniforms(seed, PROBES, sample, outputs.shape[1]) for sample in batch.samples])
+                signs = torch.where(points < 0.5, -1.0, 1.0).to(outputs)
+                self._gradients.append(self.runner.store.put(torch.autograd.grad(outputs, leaf, signs)[0]))
+        return {}
 
     def _embedding(self, first: HiddenStates) -> dict[str, Tensor]:
         """An embedding's rows are its tokens, and its errors reach the loss through the first block's input."""

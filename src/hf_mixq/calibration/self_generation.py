@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_mixq.calibration.rng import GENERATION, draw, uniforms
-from hf_mixq.data.tokenize import Encoder, packaged
+from hf_mixq.data.encoder import Encoder
+from hf_mixq.data.tokenize import packaged
 from hf_mixq.model.offload import is_out_of_memory
 from hf_mixq.model.runner import Runner
 from hf_mixq.utils.cache import new_entry, open_entry

@@ -1,5 +1,6 @@
 """What measuring learns about each layer, and how it is read back."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.sample import Extras, with_extras
 from hf_mixq.utils.cache import Entry
 
 ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
@@ -74,6 +76,7 @@ class Measurement:
 
     entry: Entry
     reused: bool
+    extras: Sequence[Extras | None] = ()  # by sample; they come from the dataset, since images would fill the cache
 
     @property
     def collection(self) -> dict[str, Any]:
@@ -95,7 +98,8 @@ class Measurement:
     def samples(self, swapped: bool = False) -> list[Tensor]:
         """The calibration text as given, or as the model saw it."""
         stored = self.entry.read("tokens")
-        return list(stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist()))
+        samples = stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist())
+        return list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
 
     @property
     def first_round(self) -> int:

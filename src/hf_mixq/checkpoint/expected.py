@@ -12,12 +12,12 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from hf_mixq.core.layer import expert_part, portable_name
+from hf_mixq.core.layer import Layer, expert_part, portable_name
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.formats.base import text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
-from hf_mixq.model.auto import empty_model, read_config
-from hf_mixq.model.key_mapping import conversions_of, renamer
+from hf_mixq.model.auto import auto_class, empty_model, read_config
+from hf_mixq.model.key_mapping import conversions_of, is_pooler, renamer
 from hf_mixq.model.structure import find_structure
 
 _CODES = ("qweight", "trits")
@@ -30,7 +30,7 @@ class Unsupported(MixqError):
 
 @dataclass(frozen=True)
 class Expected:
-    shapes: dict[str, tuple[int, int]]  # of the matrices that can be packed, by portable name
+    layers: dict[str, Layer]  # the matrices that can be packed, by portable name
     tied: bool
     missing: list[str]  # tensors that the model has and the files lack
     unused: set[str]  # the reverse, for float matrices
@@ -38,16 +38,20 @@ class Expected:
     rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
 
-    def shape(self, stored_layer: str) -> tuple[int, int] | None:
+    def layer(self, stored_layer: str) -> Layer | None:
         names = (self.loaded(f"{stored_layer}.weight"), stored_layer)
-        return next(filter(None, (self.shapes.get(portable_name(name)) for name in names)), None)
+        return next(filter(None, (self.layers.get(portable_name(name)) for name in names)), None)
+
+    def shape(self, stored_layer: str) -> tuple[int, int] | None:
+        return (layer.rows, layer.columns) if (layer := self.layer(stored_layer)) else None
 
 
 def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | None:
     fields, where = checkpoint.config, folder / CONFIG
     if not isinstance(kind := fields.get("model_type"), str):
         raise MixqError(f'{where} has no "model_type". Copy or download it again.')
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not (generates or (kind in CONFIG_MAPPING and "task" in checkpoint.quantization.provenance)):
         if kind in CONFIG_MAPPING and not fields.get("auto_map"):
             raise Unsupported(f"a {kind} model is no causal language model")
         return None
@@ -60,8 +64,8 @@ def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | Non
         raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
     try:
         config = read_config(folder)
-        config.quantization_config = None
-        return empty_model(config)
+        loader, config.quantization_config = auto_class(config), None
+        return empty_model(config, loader=loader)
     except Exception as error:  # each architecture fails in its own way on a value that makes no sense
         if isinstance(error, ImportError) or fields.get("auto_map"):
             return None  # it needs code that isn't here, which is no fault of the files
@@ -87,11 +91,11 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
 
     present = {portable_name(loaded(key)): key for key in keys if key.rpartition(".")[2] not in _SIDE_PARTS}
     fused = {layer.fused_in for layer in structure.layers}
-    wanted = [key for key in state if key not in fused]
-    wanted += [
-        layer.name for layer in structure.layers if layer.fused_in and portable_name(layer.fused_in) not in present
-    ]
-    spare = {*model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    wanted = [key for key in state if key.removesuffix("_bias") not in fused]
+    for layer in structure.layers:
+        if layer.fused_in and portable_name(layer.fused_in) not in present:
+            wanted += [layer.name] + [f"{layer.name}.bias"] * (f"{layer.fused_in}_bias" in state)
+    spare = {*filter(is_pooler, state), *model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
     if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
         spare |= {key for key in model.all_tied_weights_keys.values() if f"{structure.head}.qweight" not in keys}
     # One stored tensor may be split into several at loading; then only the first of them shows up by name.
@@ -99,7 +103,7 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
     missing = [] if splits else [key for key in wanted if portable_name(key) not in present and key not in spare]
     known = {portable_name(key) for key in (*state, *wanted)}
     unused = {key for key in keys if portable_name(loaded(key)) not in known}
-    shapes = {portable_name(layer.name): (layer.rows, layer.columns) for layer in structure.layers}
+    layers = {portable_name(layer.name): layer for layer in structure.layers}
     renamed = {key: convert(key) for key in keys}
     misshapen = {
         key: tuple(state[name].shape)
@@ -119,4 +123,4 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
         and ".experts." not in key
         and any(result in loaded(key) for result in results if "experts" not in result)
     ]
-    return Expected(shapes, structure.tied, missing, unused, misshapen, rearranged, loaded)
+    return Expected(layers, structure.tied, missing, unused, misshapen, rearranged, loaded)

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from hf_mixq.allocation.units import Rules
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import FLOAT, Scheme
+from hf_mixq.core.task import Task
 from hf_mixq.formats import FORMATS, Format
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.structure import ModelStructure
@@ -32,6 +33,8 @@ def format_for(
         if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
             schemes[tensor.key.removesuffix(".weight")] = FLOAT
     format = FORMATS[rules.runtime.formats[0]].build(schemes, stacks, rules.runtime, rules.tensor_parallel)
+    if structure.task != Task.TEXT:
+        format = type(format)({**format.fields, "hf_mixq": {**format.provenance, "task": structure.task.value}})
     return format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
 
 

@@ -13,20 +13,21 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_mixq.checkpoint.save import SaveState, attach
+from hf_mixq.checkpoint.save import SaveState, attach, detach
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import NativeFormat, format_of
 from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.dequantize import dequantize
 from hf_mixq.model.key_mapping import map_keys, renamer
 from hf_mixq.model.modules import is_dense, weight_shape
 from hf_mixq.model.replace import install, share_table, unfuse_experts
 from hf_mixq.model.structure import outline
 from hf_mixq.nn.qlinear import PackedLinear, PackedMatrix
 from hf_mixq.report.model_card import PICTURE
-from hf_mixq.sources.safetensors import SafetensorsSource
+from hf_mixq.sources.files import FileSource
 
 NATIVE = NativeFormat.name
 
@@ -53,11 +54,19 @@ class Outcome:
 @register_quantizer(NATIVE)
 class PackedLoader(HfQuantizer):
     requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
-    is_trainable = False
+    is_trainable = True  # with adapters
     outcome: Outcome  # of a model that was quantized in this process
 
     def is_serializable(self) -> bool:
         return True
+
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        dequantize(model)
+        self.remove_quantization_config(model)
+        detach(model)
+        vars(model.config).pop("transformers_weights", None)
+        model.config.dtype = dtype or model.dtype
+        return model.to(dtype) if dtype else model
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         # This is the only hook that sees the config before the weight files are looked for.
@@ -67,7 +76,7 @@ class PackedLoader(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        self.source = source = SafetensorsSource.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
+        self.source = source = FileSource.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
         origin = source.origin
         checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
         if cause := checkpoint.quantization.unreadable:

@@ -19,8 +19,9 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, suggest
 from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import CONFIG
-from hf_mixq.model.key_mapping import KeyMapping
+from hf_mixq.model.key_mapping import KeyMapping, is_pooler
 from hf_mixq.model.offload import read_tensor
+from hf_mixq.nn.moe import Experts
 from hf_mixq.report.card_merge import CARD, merge_cards
 from hf_mixq.sequential.resume import ResumeState
 from hf_mixq.sources.origin import Origin
@@ -54,13 +55,15 @@ class SaveState:
         for key, tensor in model.state_dict().items():
             owner, _, part = key.rpartition(".")
             source = next(iter(self.names.direct.get(key, ())), None)
+            if is_pooler(key) and source is None and self.origin.folder:  # it is random
+                continue
             if key in tied and (source is None or not self.format.keeps_tied_copies):
                 continue
             read = partial(read_tensor, model.get_submodule(owner), part) if tensor.is_meta else tensor.detach
             if source is None:
                 layer = self.layers.get(owner)
-                # A float expert that was taken out of a fused tensor keeps that tensor's stored type.
-                fused = self.names.origins(layer) if layer and part == "weight" else []
+                # A float part of an expert that was taken out of a fused tensor keeps that tensor's stored type.
+                fused = self.names.origins(layer) if layer and part in ("weight", "bias") else []
                 dtype = fused[0].dtype if fused else tensor.dtype
                 name = f"{self.names.stored_name(layer) if layer else owner}.{part}".lstrip(".")
                 source = TensorInfo(name, tuple(tensor.shape), dtype)
@@ -89,6 +92,16 @@ def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
 def attach(model: PreTrainedModel, state: SaveState) -> None:
     vars(model)["save_pretrained"] = partial(save_pretrained, model, state)
     vars(model)["push_to_hub"] = partial(push_model, model, state)
+    # Unless a model is custom code, PEFT fuses an adapter's experts as it loads them, and then finds no place for them.
+    for part in model.modules() if any(isinstance(module, Experts) for module in model.modules()) else ():
+        if isinstance(part, PreTrainedModel):
+            vars(part)["is_custom_code"] = partial(bool, True)
+
+
+def detach(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        for name in ("save_pretrained", "push_to_hub", "is_custom_code", "is_quantized"):
+            vars(module).pop(name, None)
 
 
 def save_pretrained(

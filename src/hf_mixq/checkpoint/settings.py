@@ -46,6 +46,8 @@ def edited_config(model: PreTrainedModel, stored: Mapping[str, Any]) -> dict[str
         config = {**stored, "text_config": edited(stored["text_config"])}
     else:
         config = dict(stored)
+    if isinstance(text := config.get("text_config"), dict):  # that of an FP8 source
+        config["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
     return {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_weights")}
 
 

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mixq.checkpoint.load import packed_config
-from hf_mixq.model.key_mapping import original_conversions
+from hf_mixq.model.key_mapping import is_pooler, original_conversions
 from hf_mixq.model.miniature import VOCABULARY
 from hf_mixq.model.probe import probe_ids
 from hf_mixq.model.structure import context_length
+from hf_mixq.model.tasks import output_of
 from hf_mixq.utils.process_state import preserved_randomness
 
 STOCK, OURS = "stock Transformers", "hf_mixq.load"
@@ -35,7 +36,7 @@ class Behaviour:
         text, stored = model.config.get_text_config(), model.state_dict()
         buffers = {name: buffer.float() for name, buffer in model.named_buffers() if name not in stored}
         ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
-        logits = model(input_ids=ids, use_cache=False).logits[0].float()
+        logits = output_of(model(input_ids=ids, use_cache=False))[0].float()
         model.generation_config = GenerationConfig(max_new_tokens=2, pad_token_id=0)
         try:
             model.generate(input_ids=ids[:, :4])  # decoding from a cache is other code
@@ -76,6 +77,7 @@ def run_loader(loader: str, opener: Any, folder: Path, must_generate: bool, **op
         with _poisoned_memory():
             model, info = opener.from_pretrained(folder, output_loading_info=True, **options)
         for kind, keys in info.items():
+            keys = [key for key in keys if not is_pooler(str(key))]
             if keys and kind != "unexpected_keys":
                 raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
         if stray := [key for key in info["unexpected_keys"] if key.endswith(".qweight")]:

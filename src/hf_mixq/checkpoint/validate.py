@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -159,8 +159,9 @@ def _packed_faults(
         yield "its scales are missing, or have no groups"
         return
     shape = (scales.shape[1], scales.shape[0] * scheme.group_size)
-    shape = (expected and expected.shape(name)) or shape
-    layer = Layer.named(name, *shape, None)
+    known = expected.layer(name) if expected else None
+    shape = (known.rows, known.columns) if known else shape
+    layer = replace(Layer.named(name, *shape, None), quirk=known.quirk if known else None)
     if objection := runtime.objection(layer, scheme, ways):
         yield objection
         return

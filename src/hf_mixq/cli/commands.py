@@ -131,7 +131,7 @@ def _imatrix(args: Namespace) -> Result:
         context = open_context(model, config, source, group)
         measurement, kind = calibrate(context, gather_samples(context, config)), model.config.model_type
         left_out = group.on_main(
-            lambda: write_gguf(output, measurement, context.runner.structure, kind, dataset_name(config))
+            lambda: write_gguf(output, measurement, context.runner.structure, kind, dataset_name(context, config))
         )
     if left_out:
         warn(f"llama.cpp has no name for {listing(left_out, 3)}, so they are left out.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from hf_mixq.checkpoint.validate import Verdict
 from hf_mixq.formats.runtimes import get_runtime
+from hf_mixq.report.quality import output_rows
 from hf_mixq.utils.sizes import format_size
 
 
@@ -26,6 +27,8 @@ def outline_text(document: Mapping[str, Any], indent: str = "") -> str:
 
 
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if "texts_compared" in quality:
+        return [("Held-out text", f"{quality['dataset']}, {quality['texts_compared']:,} texts"), *output_rows(quality)]
     mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
     perplexity = "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
     return [

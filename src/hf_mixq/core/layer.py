@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import lru_cache
 
 from hf_mixq.core.scheme import Scheme
@@ -50,6 +51,14 @@ def portable_name(name: str) -> str:
     return name
 
 
+class Quirk(StrEnum):
+    """What sets a layer's architecture apart, so that only some runtimes load it packed."""
+
+    REARRANGED = "experts with biases or transposed weights"
+    SCALED_INPUTS = "experts whose routing weights scale their inputs"
+    ENCODER = "encoders"
+
+
 @dataclass(frozen=True)
 class ExpertPart:
     group: str  # the name of the module that holds all of a block's experts
@@ -75,6 +84,7 @@ class Layer:
     fused_in: str | None = None  # the model's parameter that holds it together with others
     obstacle: str | None = None  # why it must stay float in every runtime
     subclass: str | None = None  # of nn.Linear, with the same arithmetic
+    quirk: Quirk | None = None
     first_reader: str | None = None  # the first layer of its module that reads the same input, if it has company
 
     @classmethod

@@ -18,6 +18,12 @@ class Conversation:
     tools: list[Any] | None = None
 
 
+class Message(dict[str, Any]):
+    """Its content is the text alone. `parts` are as they were given, images included."""
+
+    parts: list[Any]
+
+
 Document = str | Conversation | list[int]
 Record = tuple[Any, str]  # as it was read, and where
 
@@ -27,6 +33,10 @@ _TEXTS = ("text", "content")
 _PAIRS = (
     *(("prompt", "completion"), ("prompt", "response"), ("question", "answer")),
     *(("instruction", "output"), ("instruction", "response")),
+)
+_TWO_TEXTS = (
+    *((first, second) for first in ("query", "anchor") for second in ("passage", "document", "positive", "text")),
+    *(("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "answer")),
 )
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "chatgpt": "assistant"}
 PICK_A_COLUMN = (
@@ -42,10 +52,10 @@ def is_header(cells: Iterable[object], column: str | None) -> bool:
     names = set(map(normal, cells))
     if column:
         return normal(column) in names
-    return bool(names & {*_IDS, *_CHATS, *_TEXTS}) or any(names >= set(pair) for pair in _PAIRS)
+    return bool(names & {*_IDS, *_CHATS, *_TEXTS}) or any(names >= set(pair) for pair in (*_PAIRS, *_TWO_TEXTS))
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value)) or (isinstance(value, list) and not value)
@@ -55,7 +65,7 @@ def to_document(record: Any, where: str, column: str | None) -> Document | None:
     """None for a record with nothing in it."""
     if hasattr(record, "tolist"):
         record = record.tolist()
-    if _is_empty(record):
+    if is_empty(record):
         return None
     if isinstance(record, str):
         return record
@@ -71,11 +81,22 @@ def to_document(record: Any, where: str, column: str | None) -> Document | None:
     raise MixqError(f"{where}: {record!r:.60} is not text, a conversation or a list of token ids.")
 
 
+def to_pair(record: Any) -> tuple[str, str] | None:
+    """Two texts that a reranker or a classifier reads together."""
+    if isinstance(record, list | tuple) and len(record) == 2 and all(isinstance(text, str) for text in record):
+        return record[0], record[1]
+    cells = {normal(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
+    texts = {key: value for key, value in cells.items() if isinstance(value, str) and value.strip()}
+    return next(
+        ((texts[first], texts[second]) for first, second in _TWO_TEXTS if {first, second} <= texts.keys()), None
+    )
+
+
 def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> Document | None:
     cells = {normal(key): value.tolist() if hasattr(value, "tolist") else value for key, value in record.items()}
-    filled = {key: value for key, value in cells.items() if not _is_empty(value)}
+    filled = {key: value for key, value in cells.items() if not is_empty(value)}
     columns = listing((repr(key) for key in record), 12)
-    if all(map(_is_empty, record.values())):
+    if all(map(is_empty, record.values())):
         return None
     if len(cells) < len(record) and (twins := _twins(record)):
         if column not in twins:
@@ -101,7 +122,7 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
     for asked, answered in _PAIRS:
         if asked in cells and answered in cells:
             return _exchange(filled, asked, answered, where)
-    if is_header(cells, None):
+    if is_header(cells, None) and not to_pair(record):
         return None
     if len(cells) == 1 and isinstance(only := next(iter(filled.values()), None), str):
         return only
@@ -118,7 +139,7 @@ def _twins(record: Mapping[Any, Any]) -> list[Any]:
 def _cell(name: str, filled: Mapping[str, Any], where: str) -> Document | None:
     value = filled.get(name)
     if isinstance(value, str) and name in (*_IDS, *_CHATS):  # a table can only hold a list as JSON
-        value = _json_list(value, name, where)
+        value = json_list(value, name, where)
     if isinstance(value, int | float) and name not in (*_IDS, *_CHATS):
         value = str(value)
     document = to_document(value, where, None)
@@ -126,12 +147,12 @@ def _cell(name: str, filled: Mapping[str, Any], where: str) -> Document | None:
         return _without_padding(document, filled["attention_mask"], where)
     if isinstance(document, Conversation) and "tools" in filled:
         tools = filled["tools"]
-        return Conversation(document.messages, _json_list(tools, "tools", where) if isinstance(tools, str) else tools)
+        return Conversation(document.messages, json_list(tools, "tools", where) if isinstance(tools, str) else tools)
     return document
 
 
 def _without_padding(ids: list[int], mask: Any, where: str) -> list[int]:
-    mask = _json_list(mask, "attention_mask", where) if isinstance(mask, str) else mask
+    mask = json_list(mask, "attention_mask", where) if isinstance(mask, str) else mask
     if isinstance(mask, list) and len(mask) == 1 and isinstance(mask[0], list):
         mask = mask[0]
     if not isinstance(mask, list | tuple) or len(mask) != len(ids):
@@ -139,7 +160,7 @@ def _without_padding(ids: list[int], mask: Any, where: str) -> list[int]:
     return list(itertools.compress(ids, mask))
 
 
-def _json_list(text: str, name: str, where: str) -> list[Any]:
+def json_list(text: str, name: str, where: str) -> list[Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -175,9 +196,12 @@ def _message(item: object, where: str) -> dict[str, Any]:
     if not isinstance(role, str) or not fields.keys() & {"content", "value", "tool_calls"}:
         raise MixqError(f'{where}: a message needs "role" and "content" (or "from" and "value"), unlike {item!r:.60}.')
     content = next((text for key in ("content", "value") if (text := fields.pop(key, None)) is not None), "")
+    parts = content if isinstance(content, list) else None
     if isinstance(content, Mapping):  # a tool's result
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
         content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
     extras = {key: value for key, value in fields.items() if value is not None}
-    return {**extras, "role": _SPEAKERS.get(normal(role), normal(role)), "content": str(content)}
+    message = Message(extras, role=_SPEAKERS.get(normal(role), normal(role)), content=str(content))
+    message.parts = parts or [message["content"]]
+    return message

@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mixq.core.sample import extras_of
+from hf_mixq.core.task import Task
+from hf_mixq.data.encoder import Encoder
 from hf_mixq.data.load import describe
-from hf_mixq.data.tokenize import Encoder, dataset_samples, packaged
+from hf_mixq.data.tokenize import dataset_samples, packaged, passages
 from hf_mixq.errors import MixqError, warn
 
 DEFAULT_NAME = "hf-mixq held-out text v1"
+PASSAGES_NAME = "hf-mixq held-out passages v1"
 DEFAULT_SAMPLES = 8
+DEFAULT_TEXTS = 256  # for models with one output a text
 SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
 GREEDY_TOKENS = 24
 _RUN = 64  # tokens in a row that two texts share only if one quotes the other
@@ -36,7 +41,7 @@ class HeldOut:
         return replace(self, samples=self.samples[::2], prompts=()), replace(self, samples=self.samples[1::2])
 
     def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
-        if torch.equal(self.samples[0], calibration[0]) and not self.model_written:
+        if _identity(self.samples[0]) == _identity(calibration[0]) and not self.model_written:
             raise MixqError(
                 "eval_dataset starts with the same text as dataset. Give text that calibration doesn't see."
             )
@@ -48,7 +53,13 @@ class HeldOut:
         return replace(self, overlap=overlap)
 
 
-def _runs(sample: Tensor, step: int) -> list[tuple[int, ...]]:
+def _identity(sample: Tensor) -> tuple[object, ...]:
+    return (*sample.tolist(), extras.digest if (extras := extras_of(sample)) else None)
+
+
+def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
+    if extras_of(sample) or len(sample) < _RUN:  # all images have the same tokens
+        return [_identity(sample)]
     ids = tuple(sample.tolist())
     return [ids[start : start + _RUN] for start in range(0, len(ids) - _RUN + 1, step)]
 
@@ -63,8 +74,12 @@ def held_out(
     default: int = DEFAULT_SAMPLES,
 ) -> HeldOut:
     """Without a `count`, all of the package's own text, or `default` samples of a dataset."""
+    if encoder.task != Task.TEXT and dataset is None:
+        return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder, length)[:count], ())
     room = (context or 1 << 20) - GREEDY_TOKENS
     prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
+    if encoder.task != Task.TEXT:
+        prompts, default = [], DEFAULT_TEXTS
     if dataset is None:
         samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
         if count and count > len(samples):

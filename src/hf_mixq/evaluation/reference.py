@@ -7,12 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_mixq.core.sample import extras_of
+from hf_mixq.core.task import Task
 from hf_mixq.data.tokenize import batch_indices, stacked
 from hf_mixq.errors import MixqError
 from hf_mixq.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.evaluation.metrics import Comparison
+from hf_mixq.evaluation.similarity import compare_embeddings, compare_scores
+from hf_mixq.model.activation_cache import CachedTensor
 from hf_mixq.model.precision import in_fp32
 from hf_mixq.model.runner import Runner
+from hf_mixq.model.tracing import require_finite
 from hf_mixq.utils.devices import cuda_precision
 
 _BATCH_TOKENS = 1024
@@ -51,6 +56,16 @@ class Reference:
             stream = shell.enter(self._batches + answered)
         candidate.run_blocks(stream, "Evaluating", opener)
 
+        about: dict[str, Any] = {"dataset": self.text.name, "model_written": self.text.model_written}
+        about |= {"calibration_overlap": self.text.overlap}
+        if (task := self.runner.structure.task) != Task.TEXT:
+            floats, packed = (
+                self._outputs(self.runner, None, self._hidden),
+                self._outputs(candidate, embeddings, stream.hidden),
+            )
+            require_finite(packed, "the model", "outputs on the held-out text")
+            return about | (compare_embeddings if task == Task.EMBEDDING else compare_scores)(floats, packed)
+
         comparison = Comparison()
         with ExitStack() as shells:
             theirs = shells.enter_context(candidate.shell(embeddings))
@@ -58,6 +73,9 @@ class Reference:
             for ids, exact, actual in zip(self._batches, self._hidden, stream.hidden, strict=False):
                 next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
                 first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
+                if extras_of(ids):
+                    read = self.runner.predicting(ids)
+                    first, second, next_ids = first[read], second[read], next_ids[read].where(read.roll(-1)[read], -1)
                 for run in ours.slices(len(next_ids)):
                     comparison.add(ours.logits(first[run]), theirs.logits(second[run]), next_ids[run])
             prefixes = [
@@ -68,14 +86,20 @@ class Reference:
         if not torch.tensor(summary["mean_kl_divergence"]).isfinite():
             raise MixqError("The logits on the held-out text are not finite. Run `hf-mixq check`, or use bfloat16.")
         return {
-            "dataset": self.text.name,
-            "model_written": self.text.model_written,
-            "calibration_overlap": self.text.overlap,
+            **about,
             **summary,
+            "samples_with_images": sum(extras_of(sample) is not None for sample in self.text.samples),
             "greedy_tokens": GREEDY_TOKENS,
             "greedy_identical_prefix": prefixes,
             "greedy_identical_answers": f"{prefixes.count(GREEDY_TOKENS)}/{len(prefixes)}",
         }
+
+    def _outputs(
+        self, runner: Runner, embeddings: Mapping[str, nn.Module] | None, hidden: list[CachedTensor]
+    ) -> Tensor:
+        with runner.shell(embeddings) as shell:
+            found = [shell.outputs(held.get(), ids) for held, ids in zip(hidden, self._batches, strict=True)]
+        return torch.cat(found).cpu().double()
 
 
 def _common_prefix(first: Tensor, second: Tensor) -> int:

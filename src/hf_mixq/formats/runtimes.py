@@ -1,10 +1,10 @@
 """What each runtime can load. This is the only place that knows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from hf_mixq.core.layer import Layer, expert_part
+from hf_mixq.core.layer import Layer, Quirk, expert_part
 from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.errors import MixqError, suggest
 from hf_mixq.qtypes import Integer, Ternary
@@ -44,6 +44,7 @@ class Runtime:
     packs_embedding: bool = False  # and with it a tied head
     mixes_float: bool = False  # the allocator may leave any layer float
     packs_subclasses: bool = False  # of nn.Linear, which auto-round's loader passes over
+    quirks: tuple[Quirk, ...] = ()  # that it loads
     needs_fused_entries: bool = False  # otherwise it looks a fused layer's parts up
 
     def loads(self, scheme: Scheme) -> bool:
@@ -70,6 +71,8 @@ class Runtime:
             return "routers must stay float"
         if layer.obstacle:
             return layer.obstacle
+        if layer.quirk and layer.quirk not in self.quirks:
+            return f'{self.name} loads no packed {layer.quirk}; runtime="{runtime_for([layer.quirk]).name}" does'
         if layer.subclass and not self.packs_subclasses:
             return f'Transformers loads no packed {layer.subclass}, a subclass of nn.Linear; runtime="hf-mixq" does'
         if self.server and _ALWAYS_FLOAT.search(layer.name):
@@ -112,10 +115,10 @@ RUNTIMES = {
         _MARLIN,
         replace(_VLLM, name="vllm-cpu", widths=(Integer(4),), rare_widths=(), packs_experts=False, mixes_float=True),
         replace(_MARLIN, name="sglang", server="SGLang", needs_fused_entries=True),
-        Runtime("transformers", _USUAL, (Integer(7),), widest_asymmetric=7),
+        Runtime("transformers", _USUAL, (Integer(7),), widest_asymmetric=7, quirks=(Quirk.REARRANGED, Quirk.ENCODER)),
         Runtime(
             "hf-mixq", (Ternary(), *_USUAL), (Integer(7),), ("hf-mixq", "auto-round", "gptq"),
-            widest_asymmetric=8, row_multiple=1, packs_embedding=True, packs_subclasses=True,
+            widest_asymmetric=8, row_multiple=1, packs_embedding=True, packs_subclasses=True, quirks=tuple(Quirk),
         ),
     )
 }  # fmt: skip
@@ -125,6 +128,11 @@ def get_runtime(name: object) -> Runtime:
     if not isinstance(name, str) or name not in RUNTIMES:
         raise MixqError(f"runtime={name!r} is not one of {', '.join(RUNTIMES)}.{suggest(str(name), RUNTIMES)}")
     return RUNTIMES[name]
+
+
+def runtime_for(quirks: Collection[Quirk]) -> Runtime:
+    """The most widely loadable one that takes them all."""
+    return next(runtime for runtime in RUNTIMES.values() if set(quirks) <= set(runtime.quirks))
 
 
 def marlin_runs_experts(hidden: int, inner: int, group_size: int, ways: int) -> bool:

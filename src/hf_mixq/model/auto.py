@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,16 +14,21 @@ from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
 
+from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError
 from hf_mixq.model.key_mapping import original_conversions
+from hf_mixq.model.tasks import KINDS, is_encoder
 from hf_mixq.utils.io import read_json
 
 HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
@@ -39,7 +45,9 @@ def explained(name: object, *other_errors: type[Exception]) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise MixqError(f"{name} needs its own code. If you trust it, pass --trust-remote-code.") from error
         if "no file named" in str(error) or "does not appear to have a file named model" in str(error):
-            raise MixqError(f"{name} has no safetensors weights, and hf-mixq reads no other kind.") from error
+            raise MixqError(
+                f"{name} has no weights as safetensors or pytorch_model.bin, the kinds that hf-mixq reads."
+            ) from error
         raise MixqError(f"Could not load {name}: {' '.join(str(error).split()) or repr(error):.400}") from error
 
 
@@ -48,6 +56,18 @@ def _is_ours(error: BaseException) -> bool:
     packages = [frame.f_globals["__name__"].partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)]
     inner = itertools.dropwhile(lambda package: package != "transformers", packages)
     return "hf_mixq" in inner
+
+
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in HUB_OPTIONS and key != "trust_remote_code"}
+
+
+def has_file(name: str | Path, file: str, **hub: Any) -> bool:
+    """On the Hub, this downloads it."""
+    try:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) is not None
+    except (OSError, ValueError):  # `read_config` says what is wrong with the name
+        return False
 
 
 def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
@@ -68,16 +88,34 @@ def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
 def refuse_encoder_decoder(config: Mapping[str, Any], name: object) -> None:
     """AutoModelForCausalLM takes some of these for their decoder alone, and changes the config to match."""
     if config.get("is_encoder_decoder"):
-        raise MixqError(f"{name} is an encoder-decoder model. hf-mixq quantizes causal language models only.")
+        raise MixqError(f"{name} is an encoder-decoder model. {KINDS}")
 
 
-def auto_class(config: PreTrainedConfig) -> Any:
-    """The class that keeps a multimodal model whole."""
+def stated_task(name: str | Path, task: Task | None = None, **options: Any) -> Task | None:
+    """`task`, or else what sentence-transformers' files beside the weights say that the model is for."""
+    return task or (Task.EMBEDDING if has_file(name, "modules.json", **hub_options(options)) else None)
+
+
+def auto_class(config: PreTrainedConfig, task: Task | None = None) -> Any:
+    """The class that the model was made for, and that keeps a multimodal one whole."""
     refuse_encoder_decoder(config.to_dict(), f"A {config.model_type} model")
-    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config"):
+    quantization = getattr(config, "quantization_config", None)
+    ours = quantization.get("hf_mixq") if isinstance(quantization, dict) else None
+    named, kind = " ".join(config.architectures or ()), type(config)
+    if isinstance(ours, dict):
+        task = ours.get("task", Task.TEXT)
+    elif "ForSequenceClassification" in named:
+        task = Task.SCORE
+    elif task is None and is_encoder(config) and kind in MODEL_MAPPING and not re.search("CausalLM|LMHead", named):
+        if other := re.search(r"\w+For(?!MaskedLM|PreTraining)\w+", named):
+            raise MixqError(f"The model is a {other[0]}. {KINDS}")
+        task = Task.EMBEDDING
+    if task in (Task.EMBEDDING, Task.SCORE):
+        return AutoModel if task == Task.EMBEDDING else AutoModelForSequenceClassification
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config"):
         return AutoModelForImageTextToText
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
-        raise MixqError(f"A {config.model_type} model is no causal language model, which is what hf-mixq quantizes.")
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+        raise MixqError(f"A {config.model_type} model is no causal language model. {KINDS}")
     return AutoModelForCausalLM
 
 
@@ -86,19 +124,23 @@ def has_own_code(model: PreTrainedModel) -> bool:
     return type(model).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 
-def open_model(name: str | Path, **options: Any) -> PreTrainedModel:
-    loader = auto_class(options.get("config") or read_config(name, **options))
+def open_model(name: str | Path, task: Task | None = None, **options: Any) -> PreTrainedModel:
+    loader = auto_class(options.get("config") or read_config(name, **options), stated_task(name, task, **options))
+    # Left open, Transformers asks the Hub to convert a repository that has only pickled weights.
+    safe, pickled = ([stem, f"{stem}.index.json"] for stem in ("model.safetensors", "pytorch_model.bin"))
+    found = next((file for file in safe + pickled if has_file(name, file, **hub_options(options))), None)
+    options = {"use_safetensors": found not in pickled, **options}
     try:
         with original_conversions():
-            return loader.from_pretrained(name, **{"trust_remote_code": False, "use_safetensors": True, **options})
+            return loader.from_pretrained(name, **{"trust_remote_code": False, **options})
     except RuntimeError as error:
         if "ignore_mismatched_sizes" not in str(error):
             raise
         raise MixqError(f"The weights of {name} don't have the shapes that its config.json gives.") from error
 
 
-def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False, loader: Any = None) -> PreTrainedModel:
     """The architecture without any weights."""
     with torch.device("meta"):
         dtype = config.dtype or torch.float32
-        return auto_class(config).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+        return (loader or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)

@@ -25,6 +25,14 @@ def first_output(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else output
 
 
+def as_held(hidden: Tensor, streams_first: bool) -> Tensor:
+    return hidden.movedim(0, 2) if streams_first else hidden
+
+
+def as_given(hidden: Tensor, streams_first: bool) -> Tensor:
+    return hidden.movedim(2, 0).contiguous() if streams_first else hidden
+
+
 @dataclass(frozen=True)
 class Call:
     """A block's arguments after the hidden state."""
@@ -32,6 +40,8 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_skipped: bool = False  # as blocks that attend to an image are on text
+    streams_first: bool = False  # the block takes [streams, batch, tokens, hidden], which we hold tokens first
+    added: CachedTensor | None = None  # by the model's own code before this block, as some add an image's features
 
     def shared_state(self) -> SharedState | None:
         """The empty mapping that some models pass to all blocks, for one to leave keys and values for another."""
@@ -51,7 +61,9 @@ class Call:
 
         kwargs = {key: place(value) for key, value in self.kwargs.items()}
         # Some blocks add to their input in place.
-        return first_output(block(hidden.clone(), *map(place, self.args), **kwargs))
+        hidden = hidden.clone() if self.added is None else hidden + self.added.get().to(hidden)
+        output = block(as_given(hidden, self.streams_first), *map(place, self.args), **kwargs)
+        return as_held(first_output(output), self.streams_first)
 
 
 @dataclass

@@ -33,7 +33,7 @@ class KeyMapping:
             key
             for key, tensor in model.state_dict().items()
             if key not in present and tensor.ndim >= 2 and key.rsplit(".", 2)[0] not in split
-            if not any(re.search(pattern, key) for pattern in optional)
+            if not (is_pooler(key) or any(re.search(pattern, key) for pattern in optional))
         ]
 
     @property
@@ -55,6 +55,11 @@ class KeyMapping:
             prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
             return f"{prefix}.experts.{expert.index}.{expert.projection}" if found else layer.name
         return layer.name
+
+
+def is_pooler(key: str) -> bool:
+    """A base encoder's pooler is no part of an embedding, and many checkpoints lack it."""
+    return key.startswith("pooler.")
 
 
 def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
@@ -137,4 +142,7 @@ def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, 
             continue
         source = next(iter(names.direct.get(key, ())), None)
         total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+    state = model.state_dict()
+    biased = [layer for layer in structure.layers if f"{layer.fused_in}_bias" in state]
+    total += sum(header_bytes(f"{names.stored_name(layer)}.bias") for layer in biased)  # they are stored one by one
     return total + sum(3 * header_bytes(f"{names.stored_name(layer)}.negative_scales") for layer in structure.layers)

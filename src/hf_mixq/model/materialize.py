@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_mixq.core.stack import Stack
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.experts import layout_of
+from hf_mixq.model.experts.input_scaled import with_routing
 from hf_mixq.model.modules import hollow_copy, linear
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.nn.grouped import GroupedLinear
@@ -58,7 +59,7 @@ class Materializer:
         twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
         for name, child in module._modules.items():
             twin._modules[name] = None if child is None else self(child, special)
-        return twin
+        return with_routing(twin)
 
     def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
         """A copy of a large table that brings over only the rows that each call asks for."""

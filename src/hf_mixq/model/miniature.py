@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.probe import probe_ids
 from hf_mixq.model.structure import ModelStructure
+from hf_mixq.model.tasks import output_of
 
 Fields = dict[str, Any]
 SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second
@@ -85,7 +86,7 @@ def _filled(model: PreTrainedModel) -> PreTrainedModel:
         if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
             table.weight[table.padding_idx] = 0  # as some models make it at each load
     ids = probe_ids(min(model.config.get_text_config().vocab_size, VOCABULARY))
-    if not model(input_ids=ids, use_cache=False).logits.isfinite().all():
+    if not output_of(model(input_ids=ids, use_cache=False)).isfinite().all():
         raise ValueError("its logits are not finite")
     return model
 

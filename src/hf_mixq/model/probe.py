@@ -19,6 +19,7 @@ from hf_mixq.core.scheme import FP16_STEP
 from hf_mixq.model.hidden_states import first_output, split_hidden
 from hf_mixq.model.offload import home_device
 from hf_mixq.model.structure import ModelStructure
+from hf_mixq.model.tasks import output_of
 
 _PROBE_TOKENS = 24
 _CHOOSING = ("topk", "kthvalue", "argmax", "argmin", "argsort", "sort", "max", "min")
@@ -46,7 +47,7 @@ def probe_ids(vocabulary: int, most: int | None = None) -> Tensor:
 
 def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> Observation:
     seen, flow = Observation(), _DataFlow()
-    names = {layer.name for layer in structure.layers if not layer.fused_in} | {structure.head}
+    names = {layer.name for layer in structure.layers if not layer.fused_in} | {structure.head} - {""}
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as undo:
         undo.callback(lambda: [vars(module).update(training=mode) for module, mode in modes.items()])
@@ -57,7 +58,7 @@ def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> O
             undo.enter_context(block.register_forward_hook(partial(_leave, seen, flow, index)))
         device = home_device(model.get_input_embeddings())
         with flow:
-            logits = model.eval()(input_ids=ids.to(device), use_cache=False).logits
+            logits = output_of(model.eval()(input_ids=ids.to(device), use_cache=False))
     seen.logits, seen.routers = logits.float().cpu(), flow.routers
     return seen
 

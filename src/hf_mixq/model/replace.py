@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.core.layer import PROJECTIONS
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.experts import layout_of
+from hf_mixq.model.experts.input_scaled import with_routing
 from hf_mixq.model.modules import linear
 from hf_mixq.model.offload import home_device, read_tensor, replace_module
 from hf_mixq.model.structure import ModelStructure
@@ -56,13 +56,25 @@ def _moved(device: torch.device, tensor: Tensor) -> Tensor:
 
 
 def unfuse_experts(model: nn.Module, within: str = "") -> None:
-    """Gives each expert three linear layers, which share the fused tensors' memory."""
+    """Gives each expert its own linear layers, which share the fused tensors' memory."""
     for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
         layout = layout_of(module)
         grouped = layout.split(module, partial(read_tensor, module)) if layout else module
         if isinstance(grouped, GroupedExperts):
-            weights = zip(*(grouped.get_parameter(f"{part}.weight") for part in PROJECTIONS), strict=True)
-            replace_module(model, name, Experts([Expert(*map(linear, three)) for three in weights], grouped.combine))
+            replace_module(model, name, _one_by_one(grouped))
+            parent = model.get_submodule(above := name.rpartition(".")[0])
+            if (routing := with_routing(parent)) is not parent:
+                replace_module(model, above, routing)
+
+
+def _one_by_one(grouped: GroupedExperts) -> Experts:
+    layers = {}
+    for name in grouped.arithmetic.projections:
+        held = getattr(grouped, name)
+        biases = [None] * grouped.num_experts if held.bias is None else [bias.clone() for bias in held.bias]
+        layers[name] = map(linear, held.weight, biases)
+    experts = [Expert(dict(zip(layers, own, strict=True))) for own in zip(*layers.values(), strict=True)]
+    return Experts(experts, grouped.arithmetic)
 
 
 def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
@@ -79,7 +91,9 @@ def _settle_float_experts(experts: Experts) -> None:
     layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
     for layer in layers:
         layer.__class__ = FloatExpertLayer
-        if len(layers) < len(PROJECTIONS) * experts.num_experts:  # a view would keep the whole fused tensor alive
+        if (
+            len(layers) < len(experts.arithmetic.projections) * experts.num_experts
+        ):  # a view would keep the whole fused tensor alive
             layer.weight.data = layer.weight.data.clone()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,13 +11,15 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.sample import extras_of
 from hf_mixq.core.stack import Stack
 from hf_mixq.model.activation_cache import ActivationCache, CachedTensor
-from hf_mixq.model.hidden_states import Call, HiddenStates, first_output, split_hidden
+from hf_mixq.model.hidden_states import Call, HiddenStates, as_given, as_held, first_output, split_hidden
 from hf_mixq.model.materialize import Materializer, with_forward
 from hf_mixq.model.modules import hollow_copy
 from hf_mixq.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.model.structure import ModelStructure, context_length, is_other_sense
+from hf_mixq.model.tasks import output_of, pooled
 from hf_mixq.utils.progress import track
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
@@ -26,6 +29,12 @@ _LEAST_SLICE = 64
 
 class Stop(Exception):
     """Ends a forward pass early, once a hook has what it came for."""
+
+
+@dataclass(frozen=True)
+class BlockSignature:
+    outputs: int  # the length of the tuple that a block returns; 0 for a bare tensor
+    streams_first: bool
 
 
 class Runner:
@@ -40,10 +49,16 @@ class Runner:
         self.fetches_weights = self.offloaded or list(map(home_device, self.blocks)) != self.devices
         self.text_config = model.config.get_text_config()
         self.context = context_length(self.text_config)
-        self.output_length: int | None = None  # of the tuple that a block returns; 0 for a bare tensor
+        self.signature: BlockSignature | None = None
 
     def open(self, index: int) -> nn.Module:
         return Materializer(self.devices[index], self.dtype)(self.blocks[index])
+
+    def predicting(self, ids: Tensor) -> Tensor:
+        """Which of a batch's tokens have logits that are ever read. Those of an image have none."""
+        marks = [getattr(self.model.config, key, None) for key in ("image_token_id", "image_token_index")]
+        marks = [mark for mark in marks if isinstance(mark, int) and extras_of(ids)]
+        return ~torch.isin(ids.flatten(), torch.tensor(marks, dtype=torch.long))
 
     def holder(self, block: nn.Module, layer: Layer) -> nn.Module:
         """The module with a layer's weight, in a working copy of its block."""
@@ -74,6 +89,7 @@ class ModelShell:
     def __init__(self, runner: Runner, replacements: Mapping[str, nn.Module]) -> None:
         self.runner = runner
         self._handler: BlockHandler = self._live
+        self._towers: list[str] = []
         model, structure = runner.model, runner.structure
         materializer = Materializer(runner.device, runner.dtype)
         special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
@@ -82,6 +98,7 @@ class ModelShell:
                 special[module] = materializer(replacements[name])
             elif is_other_sense(name):
                 special[module] = module  # never called on text
+                self._towers += [name] * (not is_other_sense(name.rpartition(".")[0]))
             elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
                 if not (structure.tied and name == structure.embedding):
                     special[module] = materializer.lookup_only(module)
@@ -123,21 +140,39 @@ class ModelShell:
 
     def forward(self, ids: Tensor, handler: BlockHandler) -> Tensor:
         self._handler = handler
-        return self.model(input_ids=ids.to(self.runner.device), use_cache=False).logits
+        inputs = {"input_ids": ids.to(self.runner.device)}
+        if extras := extras_of(ids):
+            if extras.has_images:
+                self._open_towers()
+            for name, fetch in extras.inputs.items():
+                tensor = fetch()
+                inputs[name] = tensor.to(self.runner.device, self.runner.dtype if tensor.is_floating_point() else None)
+        return output_of(self.model(**inputs, use_cache=False))
 
-    def _as_block_output(self, hidden: Tensor) -> Any:
-        if self.runner.output_length is None:
+    def _open_towers(self) -> None:
+        while self._towers:
+            tower = self.runner.model.get_submodule(name := self._towers.pop())
+            self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower))
 
-            def probe(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                output = self.run_block(self.runner.open(index), index, args, kwargs)
-                self.runner.output_length = 0 if first_output(output) is output else len(output)
-                raise Stop
+    @property
+    def signature(self) -> BlockSignature:
+        def probe(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            output = self.run_block(self.runner.open(index), index, args, kwargs)
+            hidden = first_output(output)
+            streams_first = hidden.ndim == 4 and hidden.shape[1:3] == (1, 2) != hidden.shape[:2]
+            self.runner.signature = BlockSignature(0 if hidden is output else len(output), streams_first)
+            raise Stop
 
+        if self.runner.signature is None:
             handler = self._handler
             with suppress(Stop):
                 self.forward(torch.zeros(1, 2, dtype=torch.long), probe)
             self._handler = handler
-        length = self.runner.output_length
+        assert self.runner.signature is not None
+        return self.runner.signature
+
+    def _as_block_output(self, hidden: Tensor) -> Any:
+        length = self.signature.outputs
         return (hidden, *[None] * (length - 1)) if length else hidden
 
     def enter(self, batches: Sequence[Tensor]) -> HiddenStates:
@@ -150,15 +185,20 @@ class ModelShell:
     def _enter(self, ids: Tensor) -> HiddenStates:
         calls: list[Call] = []
         held: list[CachedTensor] = []
-        skipped = Call((), {}, is_skipped=True)
+        returned: list[Tensor] = []  # by the stand-in before, if there are images that the model may add between blocks
+        skipped, streams_first = Call((), {}, is_skipped=True), self.signature.streams_first
 
         def capture(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             hidden, call = split_hidden(args, kwargs)
             if index < len(calls):
                 raise ValueError(f"block {index} runs more than once")
-            calls.extend([*[skipped] * (index - len(calls)), call])
+            if returned and (added := hidden - returned.pop()).any():
+                call = replace(call, added=self.runner.store.put(as_held(added, streams_first)))
+            if (extras := extras_of(ids)) and extras.has_images:
+                returned.append(hidden.clone())
+            calls.extend([*[skipped] * (index - len(calls)), replace(call, streams_first=streams_first)])
             if not held:
-                held.append(self.runner.store.put(hidden))
+                held.append(self.runner.store.put(as_held(returned[0] if returned else hidden, streams_first)))
             if index == self.runner.structure.depth - 1:
                 raise Stop
             return self._as_block_output(hidden)
@@ -168,10 +208,19 @@ class ModelShell:
         calls += [skipped] * (self.runner.structure.depth - len(calls))
         return HiddenStates(self.runner.store, [calls], held, [calls[0].shared_state()])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them."""
-        output = self._as_block_output(hidden.to(self.runner.device)[None])
-        return self.forward(torch.zeros(1, len(hidden), dtype=torch.long), lambda *_: output)[0].float()
+    def logits(self, hidden: Tensor, ids: Tensor | None = None) -> Tensor:
+        """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them.
+
+        A scoring model needs a whole text and its `ids`, to find the token that it scores.
+        """
+        output = self._as_block_output(as_given(hidden.to(self.runner.device)[None], self.signature.streams_first))
+        ids = torch.zeros(1, len(hidden), dtype=torch.long) if ids is None else ids.view(1, -1)
+        return self.forward(ids, lambda *_: output)[0].float()
+
+    def outputs(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """[batch, width]: the embeddings or scores of a batch of whole texts."""
+        task, pooling = self.runner.structure.task, self.runner.structure.pooling
+        return torch.stack([pooled(self.logits(*one), task, pooling) for one in zip(hidden, ids, strict=True)])
 
     def slices(self, tokens: int) -> list[slice]:
         """Runs of tokens whose logits take little memory, however large the vocabulary."""

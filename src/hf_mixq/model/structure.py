@@ -8,10 +8,12 @@ from functools import cached_property
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_mixq.core.layer import Layer, role_of
+from hf_mixq.core.layer import Layer, Quirk, role_of
+from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError
 from hf_mixq.model.experts import layout_of
 from hf_mixq.model.modules import as_layer, is_dense
+from hf_mixq.model.tasks import is_encoder, task_of
 
 _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
 
@@ -22,9 +24,11 @@ class ModelStructure:
     depth: int
     layers: tuple[Layer, ...]
     embedding: str
-    head: str
+    head: str  # empty if the model predicts no tokens
     tied: bool  # then the embedding's layer stands for both
     modules: tuple[str, ...]  # the name of every module in the model
+    task: Task = Task.TEXT
+    pooling: str = "mean"  # of an embedding model
 
     def block_name(self, index: int) -> str:
         return f"{self.stack}.{index}"
@@ -90,16 +94,19 @@ def outline(model: PreTrainedModel, needs_head: bool = True) -> ModelStructure:
     """A structure without layers, which is enough to run a model, quantized or not."""
     names = {module: name for name, module in model.named_modules()}
     head = model.get_output_embeddings()
-    if needs_head and (head is None or model.config.is_encoder_decoder or not model.can_generate()):
-        raise MixqError(
-            f"{type(model).__name__} is not a decoder with a language-model head. Load it with AutoModelForCausalLM "
-            "or AutoModelForImageTextToText."
-        )
+    task = task_of(model) if needs_head else Task.TEXT
     stack = find_stack(model)
     depth = len(list(model.get_submodule(stack).children()))
     tied = f"{names.get(head)}.weight" in model.all_tied_weights_keys
     return ModelStructure(
-        stack, depth, (), names[model.get_input_embeddings()], names.get(head, ""), tied, tuple(names.values())[1:]
+        stack,
+        depth,
+        (),
+        names[model.get_input_embeddings()],
+        names.get(head, ""),
+        tied,
+        tuple(names.values())[1:],
+        task,
     )
 
 
@@ -112,6 +119,8 @@ def find_structure(model: PreTrainedModel) -> ModelStructure:
         layers += _layers(block, structure.block_name(index), index)
     if is_dense(head := model.get_submodule(structure.head)) and not structure.tied:
         layers.append(as_layer(structure.head, head, None, "lm_head"))
+    if structure.task != Task.TEXT and is_encoder(model.config):
+        layers = [replace(layer, quirk=Quirk.ENCODER) for layer in layers]
     return replace(structure, layers=tuple(layers))
 
 
@@ -124,7 +133,7 @@ def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:
     elif _has_stacked_weights(module):
         raise MixqError(
             f"{name} ({type(module).__name__}) holds experts in a layout that hf-mixq can't pack. It needs an "
-            "`experts` module with gate_up_proj [experts, 2·inner, hidden] and down_proj, without biases."
+            "`experts` module that holds gate_up_proj or up_proj, down_proj, and at most their biases."
         )
     else:
         for part, child in module.named_children():

@@ -60,7 +60,7 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
     for event in events:
         module = block.get_submodule(event.name)
         if (is_dense(module) or isinstance(module, GroupedExperts)) and called.count(event.name) == 1:
-            if event.input.shape[:-1].numel() == output.shape[:-1].numel() and ".experts." not in f".{event.name}":
+            if event.input.shape[:-1].numel() == output.shape[:2].numel() and ".experts." not in f".{event.name}":
                 key = (
                     event.input.data_ptr(),
                     event.input.shape[-1],

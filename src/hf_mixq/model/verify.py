@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_mixq.errors import MixqError, first_line
+from hf_mixq.model.hidden_states import as_held
 from hf_mixq.model.offload import is_out_of_memory
 from hf_mixq.model.probe import Observation, observe
 from hf_mixq.model.runner import Runner
@@ -54,16 +55,20 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
     tolerance = _TOLERANCE if runner.model.dtype == runner.dtype == torch.float32 else _HALF_TOLERANCE
     problems = []
     with runner.shell() as shell:
+        entering, leaving = (
+            {index: as_held(hidden, shell.signature.streams_first) for index, hidden in states.items()}
+            for states in (seen.entering, seen.leaving)
+        )
         chained = shell.enter([ids])
         single = chained.fork()
-        if _differs(chained.hidden[0].get(), seen.entering[min(seen.entering)], tolerance):
+        if _differs(chained.hidden[0].get(), entering[min(entering)], tolerance):
             problems.append("the first block's input differs")
 
         def step(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             block = runner.open(index)
             chained.advance(block, index)
-            single.hidden[0] = runner.store.put(seen.entering[index].to(chained.hidden[0].get().dtype))
-            if _differs(single.run(block, index, 0), seen.leaving[index], tolerance):
+            single.hidden[0] = runner.store.put(entering[index].to(chained.hidden[0].get().dtype))
+            if _differs(single.run(block, index, 0), leaving[index], tolerance):
                 problems.append(f"the output of {runner.structure.block_name(index)} differs")
             return shell.run_block(block, index, args, kwargs)
 
@@ -71,8 +76,8 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
         logits, last = shell.forward(ids, step)[0], chained.hidden[0].get()[0]
         if len(last) != ids.shape[1]:
             return f"they get {len(last)} positions for {ids.shape[1]} tokens"
-        if (shell.logits(last) - logits).norm() > _TOLERANCE * logits.norm():
+        if (shell.logits(last, ids) - logits).norm() > _TOLERANCE * logits.norm():
             problems.append("their outputs differ")
-        if _differs(shell.logits(seen.leaving[max(seen.leaving)][0].to(last.dtype)), seen.logits[0], tolerance):
+        if _differs(shell.logits(leaving[max(leaving)][0].to(last.dtype), ids), seen.logits[0], tolerance):
             problems.append("the logits differ")
     return next(iter(problems), None)

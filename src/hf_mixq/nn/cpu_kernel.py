@@ -87,7 +87,7 @@ class CpuWeight:
 
     def multiply(self, inputs: Tensor) -> Tensor:
         """inputs [tokens, columns] · weightᵀ, in bf16 through the kernel or exactly in fp32."""
-        if len(inputs) > MOST_KERNEL_TOKENS or inputs.requires_grad:
+        if len(inputs) > MOST_KERNEL_TOKENS:
             return inputs.float() @ self.matrix().dequantize().T
         inputs = inputs.bfloat16()
         inputs = torch.cat([inputs, inputs], 1) if self.planes == 2 else inputs.contiguous()

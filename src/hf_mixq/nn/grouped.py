@@ -82,13 +82,15 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 class GroupedLinear(nn.Module):
     """One projection of all experts. Its weight is [experts, rows, columns]."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight, requires_grad=False)
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
         self._private: list[Tensor] = []
 
     def forward(self, rows: Tensor, routes: Routes) -> Tensor:
-        return grouped_linear(rows, self.weight, routes.ends)
+        outputs = grouped_linear(rows, self.weight, routes.ends)
+        return outputs if self.bias is None else outputs + self.bias.index_select(0, routes.experts)
 
     def overwrite(self, experts: Tensor, weights: Tensor) -> None:
         """The weight may be shared with the user's model, so the first call copies it."""

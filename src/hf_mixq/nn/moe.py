@@ -1,7 +1,8 @@
 """Routed experts: as three batched weights for measuring and rounding, and as the layers that checkpoints name."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,16 +14,31 @@ from hf_mixq.nn.dequantize import dequantized
 from hf_mixq.nn.grouped import GroupedLinear, Routes, grouped_linear
 from hf_mixq.nn.qlinear import PackedLinear
 
-Combine = Callable[[Tensor], Tensor]  # the model's activation: from gate and up outputs side by side to the down input
 _WEIGHTS_AT_ONCE = 1 << 27  # of one projection, unpacked
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a module of experts does besides its matrix products."""
+
+    combine: Callable[[Tensor], Tensor]  # the activation: from its readers' outputs side by side to the down input
+    readers: tuple[str, ...] = PROJECTIONS[:2]  # the projections that read the module's input
+    scales_inputs: bool = False  # by the routing weights, which otherwise scale the outputs
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return (*self.readers, PROJECTIONS[-1])
+
+    def activate(self, outputs: Sequence[Tensor]) -> Tensor:
+        return self.combine(outputs[0] if len(outputs) == 1 else torch.cat(list(outputs), -1))
 
 
 class _Routed(nn.Module):
     """Stands in for Transformers' fused experts."""
 
-    def __init__(self, num_experts: int, combine: Combine) -> None:
+    def __init__(self, num_experts: int, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self.num_experts, self.combine = num_experts, combine
+        self.num_experts, self.arithmetic = num_experts, arithmetic
 
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
         raise NotImplementedError
@@ -39,6 +55,8 @@ class _Routed(nn.Module):
             rows = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, routes.places)
         else:
             rows = hidden_states.index_select(0, routes.places // top_k)
+        if self.arithmetic.scales_inputs:
+            rows, gates = rows * gates.flatten()[routes.places, None].to(rows.dtype), (gates != 0).to(gates.dtype)
         outputs, unsorted = self.outputs(rows, routes), routes.places.argsort()
         if outputs.is_cpu and outputs.dtype == torch.float32 and not outputs.requires_grad and len(outputs):
             weights = gates.float()  # one pass over the outputs, in place of three
@@ -51,33 +69,54 @@ class _Routed(nn.Module):
 
 
 class GroupedExperts(_Routed):
-    def __init__(self, gate: Tensor, up: Tensor, down: Tensor, combine: Combine) -> None:
-        super().__init__(len(gate), combine)
-        self.gate_proj, self.up_proj, self.down_proj = map(GroupedLinear, (gate, up, down))
+    def __init__(self, projections: Mapping[str, GroupedLinear], arithmetic: Arithmetic) -> None:
+        super().__init__(len(projections["down_proj"].weight), arithmetic)
+        self._modules.update(projections)
+        self.down_proj = projections["down_proj"]
+
+    @property
+    def readers(self) -> list[GroupedLinear]:
+        return [getattr(self, name) for name in self.arithmetic.readers]
 
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
-        both = torch.cat([self.gate_proj(rows, routes), self.up_proj(rows, routes)], -1)
-        return self.down_proj(self.combine(both), routes)
+        return self.down_proj(self.arithmetic.activate([reader(rows, routes) for reader in self.readers]), routes)
 
 
 class Expert(nn.Module):
-    def __init__(self, gate: nn.Module, up: nn.Module, down: nn.Module) -> None:
+    def __init__(self, projections: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj = gate, up, down
+        self._modules.update(projections)
+
+
+class InputScaledMoe(nn.Module):
+    """Llama 4's layer. The original hands every token to every expert, as zeros where it is not routed."""
+
+    def __init__(self, children: Mapping[str, Any], top_k: int) -> None:
+        super().__init__()
+        self.experts, self.router, self.shared_expert = (children[n] for n in ("experts", "router", "shared_expert"))
+        self.top_k = top_k
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = self.router(rows)
+        gates, choices = scores.topk(self.top_k)
+        return self.experts(rows, choices, gates) + self.shared_expert(rows), logits
 
 
 class FloatExpertLayer(nn.Linear):
     """An expert's layer that stays float. It has no accelerate hook, so it follows its input's device by itself."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return nn.functional.linear(inputs, self.weight.to(inputs.device))
+        return nn.functional.linear(
+            inputs, self.weight.to(inputs.device), None if self.bias is None else self.bias.to(inputs)
+        )
 
 
 class Experts(_Routed):
     """Its children are named 0, 1, and so on. Their layers may be float or packed."""
 
-    def __init__(self, experts: Sequence[Expert], combine: Combine) -> None:
-        super().__init__(len(experts), combine)
+    def __init__(self, experts: Sequence[Expert], arithmetic: Arithmetic) -> None:
+        super().__init__(len(experts), arithmetic)
         for index, expert in enumerate(experts):
             self.add_module(str(index), expert)
 
@@ -89,13 +128,16 @@ class Experts(_Routed):
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
         counts = routes.counts.tolist()  # the one wait for the device, which spares it the experts that are not in use
         active = [index for index, count in enumerate(counts) if count]
-        layers: list[list[Any]] = [[getattr(self[index], name) for index in active] for name in PROJECTIONS]
-        # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them.
-        if rows.is_cpu or not all(_is_bare(layer) for same in layers for layer in same):
+        layers: list[list[Any]] = [
+            [getattr(self[index], name) for index in active] for name in self.arithmetic.projections
+        ]
+        # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them. A grouped product
+        # would keep the unpacked weights for the backward pass.
+        if rows.is_cpu or rows.requires_grad or not all(_is_bare(layer) for same in layers for layer in same):
             shares = rows.split([counts[index] for index in active])
             parts = [
-                down(self.combine(torch.cat([gate(share), up(share)], -1)))
-                for share, gate, up, down in zip(shares, *layers, strict=True)
+                down(self.arithmetic.activate([reader(share) for reader in readers]))
+                for share, *readers, down in zip(shares, *layers, strict=True)
             ]
             return torch.cat(parts) if parts else rows
         ends, parts, done = routes.ends[torch.tensor(active, device=rows.device)], [], 0
@@ -103,8 +145,8 @@ class Experts(_Routed):
         for start in range(0, len(active), size):
             chunk = slice(start, start + size)
             share, own = rows[done : done + sum(counts[index] for index in active[chunk])], ends[chunk] - done
-            both = torch.cat([grouped_linear(share, _weights(same[chunk], rows), own) for same in layers[:2]], -1)
-            parts.append(grouped_linear(self.combine(both), _weights(layers[2][chunk], rows), own))
+            inner = self.arithmetic.activate([_grouped(same[chunk], share, own) for same in layers[:-1]])
+            parts.append(_grouped(layers[-1][chunk], inner, own))
             done += len(share)
         return torch.cat(parts)
 
@@ -114,6 +156,14 @@ def _is_bare(layer: Any) -> bool:
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
         return False
     return type(layer) is PackedLinear or (type(layer) is FloatExpertLayer and not layer.weight.requires_grad)
+
+
+def _grouped(layers: Sequence[Any], rows: Tensor, ends: Tensor) -> Tensor:
+    outputs = grouped_linear(rows, _weights(layers, rows), ends)
+    if layers[0].bias is None:
+        return outputs
+    owners = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device, dtype=ends.dtype), right=True)
+    return outputs + torch.stack([layer.bias for layer in layers]).to(outputs)[owners]
 
 
 def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:

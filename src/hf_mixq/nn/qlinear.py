@@ -1,6 +1,7 @@
 """Linear layers and embeddings whose weights stay packed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -9,18 +10,20 @@ from torch import Tensor, nn
 
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import WORD
+from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import Packed
 from hf_mixq.nn import cpu_kernel
 from hf_mixq.nn.dequantize import dequantized
 
 _WEIGHTS_AT_ONCE = 1 << 26  # a whole head, unpacked, could take more memory than was left free for it
+_FACTS = ("shape", "size", "ndim", "dim", "numel", "dtype", "is_floating_point", "device", "is_meta", "requires_grad")
 
 
 class PackedMatrix(nn.Module):
     """Holds a checkpoint's tensors for one matrix as buffers. `shared` ones belong to another module."""
 
     def __init__(self, layer: Packed, shared: bool = False) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.scheme, self.packing, self.part_names = layer.scheme, layer.packing, layer.packing.parts
         groups, self.rows = layer.parts["scales"].shape
         self.columns = groups * layer.scheme.group_size
@@ -48,13 +51,47 @@ class PackedMatrix(nn.Module):
         return f"{self.rows}×{self.columns}, {self.scheme}"
 
 
-class PackedLinear(PackedMatrix):
-    """On its first call on a CPU, it swaps its codes for the kernel's layout; they are rebuilt for saving or moving."""
+class _AbsentWeight(Tensor):
+    """Tells a weight's shape and place. Unpacked values in its place would swallow a merge without a word."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(getattr(func, "__self__", func), "__name__", "") not in _FACTS:
+            raise MixqError(
+                "A packed layer's `weight` has no values. To merge an adapter or to use DoRA, load the model, call "
+                "dequantize(), and then put the adapter on it."
+            )
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"packed weight of shape {list(self.shape)}"
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks the weights once more for the backward pass, where autograd would keep a float copy of every layer."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, layer: "PackedLinear") -> Tensor:
+        context.layer = layer
+        outputs = [F.linear(inputs, weight) for _, weight in layer.unpacked(inputs)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        gradient = gradients[0].float() if gradients[0].is_cpu else gradients[0]
+        return reduce(Tensor.add_, (gradient[:, rows] @ part for rows, part in context.layer.unpacked(gradient))), None
+
+
+class PackedLinear(PackedMatrix, nn.Linear):
+    """On its first call on a CPU, it swaps its codes for the kernel's layout; they are rebuilt for saving or moving.
+
+    It is an `nn.Linear` so that PEFT puts adapters on it, but its `weight` has no values.
+    """
 
     def __init__(self, layer: Packed, bias: Tensor | None, shared: bool = False) -> None:
         super().__init__(layer, shared)
         self.in_features, self.out_features = self.columns, self.rows
-        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
         self._cpu: cpu_kernel.CpuWeight | None = None
 
     def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
@@ -67,17 +104,28 @@ class PackedLinear(PackedMatrix):
         flat = inputs.reshape(-1, self.columns)
         if self._cpu is None and flat.is_cpu and cpu_kernel.supports(self.scheme, self.rows):
             self._enter_cpu_layout()
-        outputs = self._cpu.multiply(flat) if self._cpu and flat.is_cpu else self._unpacked_product(flat)
+        if self._cpu and flat.is_cpu and not flat.requires_grad:
+            outputs = self._cpu.multiply(flat)
+        else:  # half-precision matmuls crawl on most CPUs
+            outputs = _Product.apply(flat.float() if flat.is_cpu else flat, self)
         outputs = outputs.to(inputs.dtype).view(*inputs.shape[:-1], self.rows)
         return outputs if self.bias is None else outputs + self.bias.to(outputs)
 
-    def _unpacked_product(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.float() if inputs.is_cpu else inputs  # half-precision matmuls crawl on most CPUs
-        packed = Packed(self.parts(inputs.device), self.scheme, self.packing)
+    def unpacked(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The weights, a slice of rows at a time."""
+        if self._cpu:
+            yield slice(None), self.matrix(like.device).dequantize().to(like.dtype)
+            return
+        packed = Packed(self.parts(like.device), self.scheme, self.packing)
         step = max(_WEIGHTS_AT_ONCE // self.columns // WORD, 1) * WORD
-        slices = (range(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
-        outputs = [F.linear(inputs, dequantized(packed, inputs.dtype, rows)) for rows in slices]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+        for start in range(0, self.rows, step):
+            stop = min(start + step, self.rows)
+            yield slice(start, stop), dequantized(packed, like.dtype, range(start, stop))
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight":
+            return super().__getattr__(name)
+        return torch.empty((), device=self.scales.device).expand(self.rows, self.columns).as_subclass(_AbsentWeight)
 
     @torch.inference_mode(False)
     def _enter_cpu_layout(self) -> None:

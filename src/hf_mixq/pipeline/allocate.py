@@ -13,6 +13,7 @@ from hf_mixq.allocation.units import Rules, build_units
 from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.calibration.training_io import TrainedLayer, read_training_statistics
 from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
+from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.runtimes import head_split_objection
@@ -54,6 +55,15 @@ def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMa
 
 def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
     structure, trained = context.runner.structure, None
+    by_kl = {
+        "max_kl": config.max_kl,
+        'sensitivity="kl"': config.sensitivity == "kl",
+        "written_samples": config.written_samples,
+    }
+    if structure.task != Task.TEXT and (option := next(filter(by_kl.get, by_kl), None)):
+        raise MixqError(
+            f"{option} needs a model that predicts tokens, and this one gives {structure.task}s. Leave it out."
+        )
     problem = pose_problem(context.runner.model, structure, context.names, rules_of(config))
     if config.sensitivity not in SENSITIVITIES:
         trained = match_layers(read_training_statistics(Path(config.sensitivity)), structure.layers, structure.modules)

@@ -10,6 +10,7 @@ from hf_mixq.checkpoint.layout import format_for, record_untied_head
 from hf_mixq.checkpoint.load import Outcome, mark_quantized
 from hf_mixq.checkpoint.save import SaveState
 from hf_mixq.config import MixedQuantConfig, given, rules_of
+from hf_mixq.core.task import Task
 from hf_mixq.errors import warn
 from hf_mixq.formats import Format
 from hf_mixq.model.auto import has_own_code
@@ -29,6 +30,7 @@ from hf_mixq.sequential.rounders.rtn import RoundingInputs
 from hf_mixq.utils.io import to_json
 
 _SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
+_AUTO_CLASSES = {Task.EMBEDDING: "AutoModel", Task.SCORE: "AutoModelForSequenceClassification"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def _reports(
     sensitivities = (found.estimates.deciding, found.estimates.predicted) if found.estimates else None
     deciding = sensitivities[0] if sensitivities else None
     allocation = allocation_report(origin.name, rules, deciding, [map_report(plan, rules, sensitivities)])
-    coverage = imatrix_report(plan, found.inputs.measurement, found.inputs.imported, dataset_name(config))
+    coverage = imatrix_report(plan, found.inputs.measurement, found.inputs.imported, dataset_name(context, config))
+    task = context.runner.structure.task
     trials = [
         {"file_bytes": t.plan.file_bytes, "predicted_kl": t.predicted, "measured_kl": t.measured} for t in found.trials
     ]
@@ -94,9 +97,11 @@ def _reports(
             "base_revision": origin.revision,
             "method": get_rounder(config.rounding).name,
             "runtime": config.runtime,
-            "source_bytes": sum(tensor.nbytes for tensor in context.source.tensors.values()),
+            "source_bytes": sum(tensor.source_bytes for tensor in context.source.tensors.values()),
+            "source_coding": context.source.coding,
             "result_bytes": result_bytes,
-            "predicted_kl": found.estimates and plan.cost(found.estimates.predicted),
+            "task": task.value,
+            "predicted_kl": plan.cost(found.estimates.predicted) if found.estimates and task == Task.TEXT else None,
             "quality": found.quality,
             "warnings": _doubts(context, found, rules.runtime.server),
             "max_kl_search": trials,
@@ -112,7 +117,7 @@ def _reports(
 def _doubts(context: Context, found: Findings, server: str | None) -> list[str]:
     """What a publisher must not miss. Each is a warning now, and stands in the report and on the card."""
     doubts = []
-    if found.quality and found.estimates:
+    if found.quality and found.estimates and context.runner.structure.task == Task.TEXT:
         measured, predicted = found.quality["mean_kl_divergence"], found.plan.cost(found.estimates.predicted)
         if measured > _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
             doubts.append(
@@ -154,7 +159,9 @@ def _card(
         base_is_on_hub=origin.repo_id is not None,
         companions=list(files),
         command=quantize_command(origin.name, origin.revision, given(config)),
-        auto_class="AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM",
+        auto_class=_AUTO_CLASSES.get(
+            summary["task"], f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}"
+        ),
         has_chat_template=bool(context.encoder.tokenizer.chat_template),
         remote_code=config.trust_remote_code or has_own_code(context.runner.model),
     )

@@ -10,9 +10,11 @@ from hf_mixq.calibration.collect import Sampling, measure
 from hf_mixq.calibration.self_generation import generated_samples
 from hf_mixq.calibration.statistics import Measurement, Needs
 from hf_mixq.config import MixedQuantConfig
+from hf_mixq.core.sample import extras_of
+from hf_mixq.core.task import Task
 from hf_mixq.data.load import describe
 from hf_mixq.data.samples import SampleBuffer, blended
-from hf_mixq.data.tokenize import dataset_samples
+from hf_mixq.data.tokenize import dataset_samples, passages
 from hf_mixq.errors import MixqError, warn
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.rounders import get_rounder
@@ -32,8 +34,9 @@ class Samples:
         return self.supply.first(self.sampling.num_samples)
 
 
-def dataset_name(config: MixedQuantConfig) -> str:
-    own = "written by the model itself"
+def dataset_name(context: Context, config: MixedQuantConfig) -> str:
+    is_text = context.runner.structure.task == Task.TEXT
+    own = "written by the model itself" if is_text else "model-written passages and queries that come with hf-mixq"
     added = f" and {config.written_samples} samples {own}" if config.written_samples else ""
     return own if config.dataset is None else describe(config.dataset) + added
 
@@ -41,7 +44,10 @@ def dataset_name(config: MixedQuantConfig) -> str:
 def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     wanted, added, length = config.num_samples, config.written_samples, context.seq_len
     most = config.max_samples or _MOST_ROUNDS * wanted
-    if config.dataset is None:
+    is_text, rounder = context.runner.structure.task == Task.TEXT, get_rounder(config.rounding)
+    if config.dataset is None and not is_text:
+        given = SampleBuffer(itertools.cycle(passages("passages.jsonl", context.encoder, length)))
+    elif config.dataset is None:
         given = SampleBuffer(_generated(context, wanted, config.seed))
     else:
         limit = most if any(layer.expert_group for layer in context.runner.structure.layers) else wanted
@@ -56,15 +62,21 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
         )
     if (count := len(first) + added) < context.group.size:
         raise MixqError(f"{count} samples can't be shared by {context.group.size} processes. Give more samples.")
-    if (tokens := sum(map(len, first))) < wanted * length:
+    if not rounder.takes_images and any(map(extras_of, first)):
+        raise MixqError(f'rounding="{config.rounding}" takes no images. Use rounding="gptq", or text alone.')
+    if not is_text or any(map(extras_of, first)):  # each sample is as long as its record
+        if len(first) < wanted:
+            warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
+    elif (tokens := sum(map(len, first))) < wanted * length:
         warn(
             f"The dataset gives {tokens} tokens in {len(first)} samples, where {wanted} × {length} = "
             f"{wanted * length} were asked for. Quality may suffer."
         )
     if added:
         given = SampleBuffer(blended(given, wanted, itertools.islice(_generated(context, added, config.seed), added)))
-    gradients = config.gradient_samples or max(-(-_LEAST_GRADIENT_TOKENS // length), (wanted + added) // 4)
-    for_gptq = get_rounder(config.rounding).needs is Needs.HESSIANS
+    # A text that has one output gives one probe, not one a token, so all of them are needed.
+    enough = max(-(-_LEAST_GRADIENT_TOKENS // length), (wanted + added) // 4) if is_text else wanted
+    gradients, for_gptq = config.gradient_samples or enough, rounder.needs is Needs.HESSIANS
     counts = wanted + added, most + added, min(gradients, wanted + added)
     given.first(wanted + added)  # so that generating them is timed with this stage
     return Samples(Sampling(*counts, length, config.seed, config.batch_size, for_gptq), given)

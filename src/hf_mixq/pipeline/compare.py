@@ -1,23 +1,26 @@
 """Judges any saved checkpoint against its float base."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_mixq.checkpoint.load import ForeignFormat, load
+from hf_mixq.core.task import Task
 from hf_mixq.data.load import require_dataset
-from hf_mixq.data.tokenize import Encoder
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.evaluation.data import held_out
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.activation_cache import ActivationCache
-from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.auto import auto_class, explained, open_model, read_config
 from hf_mixq.model.precision import in_fp32
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import outline
 from hf_mixq.pipeline.context import fitted_length
-from hf_mixq.sources.origin import load_tokenizer, refuse_quantized
+from hf_mixq.pipeline.encoding import encoder_for, with_pooling
+from hf_mixq.sources.loading import base_of, open_source
+from hf_mixq.sources.origin import coding_of, quantization_of
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 
 
@@ -36,20 +39,25 @@ def compare(
 ) -> dict[str, Any]:
     if dataset is not None:
         require_dataset(dataset, "eval_dataset")
-    ours, theirs = read_config(base, **options), read_config(checkpoint, **options)
-    refuse_quantized(ours.to_dict(), f"The base, {base},")
+    _, plain, plain_options = base_of(base, **options)
+    ours, theirs = read_config(plain, **plain_options), read_config(checkpoint, **options)
+    coding_of(ours.to_dict(), f"The base, {base},")
+    auto_class(ours)
     if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
         raise MixqError(f"{checkpoint} and {base} have different vocabularies. Give the model that it was made from.")
     store = ActivationCache()
-    with explained(base):
-        model = open_model(base, **options)
-    runner = Runner(model, outline(model), store)
-    encoder = Encoder(
-        load_tokenizer(tokenizer or base, options.get("trust_remote_code", False)), ours.get_text_config().vocab_size
-    )
+    # The checkpoint knows what it was quantized as, where its base could be opened as several things.
+    made_for = (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
+    model, source = open_source(base, made_for and Task(made_for), **options)
+    runner = Runner(model, with_pooling(outline(model), model, source.origin), store)
+    encoder = encoder_for(runner, source.origin, tokenizer, options.get("trust_remote_code", False))
     text = held_out(dataset, encoder, column, fitted_length(seq_len, runner.context), samples, runner.context)
     candidate = _open_candidate(checkpoint, hasattr(theirs, "quantization_config"), options)
-    return Reference(runner, text).judge(in_fp32(Runner(candidate, outline(candidate), store)))
+    if (structure := replace(outline(candidate), pooling=runner.structure.pooling)).task != runner.structure.task:
+        raise MixqError(
+            f"{checkpoint} is a {type(candidate).__name__}, but {base} a {type(model).__name__}. Give its own base."
+        )
+    return Reference(runner, text).judge(in_fp32(Runner(candidate, structure, store)))
 
 
 def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:

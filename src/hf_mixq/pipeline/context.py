@@ -1,6 +1,5 @@
 """The float model, opened for work: what every stage reads, and none changes."""
 
-import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +8,11 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
-from hf_mixq.data.tokenize import Encoder
+from hf_mixq.data.encoder import Encoder
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import refuse_encoder_decoder
@@ -24,9 +23,10 @@ from hf_mixq.model.probe import as_observed, probe_ids
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure, context_length, find_structure
 from hf_mixq.model.verify import verified
+from hf_mixq.pipeline.encoding import encoder_for, with_pooling
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sources import WeightSource
-from hf_mixq.sources.origin import TOKENIZER_FILES, Origin, is_one_of, load_tokenizer, read_files
+from hf_mixq.sources.origin import TOKENIZER_FILES, is_one_of, read_files
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, require_writable
@@ -52,18 +52,18 @@ def open_context(
     names = map_keys(model, source.tensors)
     if missing := names.absent(model):
         raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
-    structure = as_stored(find_structure(model), names)
+    structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.stack).children()))
     runner = Runner(model, structure, ActivationCache(cache, max(map(reserve_for(model, structure, config), devices))))
     seq_len = fitted_length(config.seq_len, runner.context)
-    encoder = Encoder(_tokenizer(config, source.origin), len(model.get_input_embeddings().get_parameter("weight")))
+    encoder = encoder_for(runner, source.origin, config.tokenizer, config.trust_remote_code)
     structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, seq_len)))
     runner = Runner(model, structure, runner.store)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
-    identity = fingerprint(source.fingerprint, type(model).__name__, settings, arithmetic)
+    identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic)
     return Context(runner, source, names, encoder, seq_len, identity, cache, group)
 
 
@@ -79,12 +79,6 @@ def fitted_length(seq_len: int, context: int | None) -> int:
     if context and seq_len > context:
         warn(f"seq_len={seq_len} is past the model's context; using {context}.")
     return min(seq_len, context or seq_len)
-
-
-def _tokenizer(config: MixedQuantConfig, origin: Origin) -> PreTrainedTokenizerBase:
-    if isinstance(given := config.tokenizer, str | os.PathLike):
-        return load_tokenizer(given, config.trust_remote_code)
-    return origin.tokenizer(config.trust_remote_code) if given is None else getattr(given, "tokenizer", given)
 
 
 def companions(context: Context, config: MixedQuantConfig) -> dict[str, bytes]:

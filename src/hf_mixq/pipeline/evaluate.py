@@ -63,11 +63,11 @@ def _judge(reference: Reference, journal: Journal) -> dict[str, Any]:
 def _require_finite(runner: Runner, journal: Journal) -> None:
     embeddings, opener = _shipped(runner, journal)
     with runner.shell(embeddings) as shell:
-        stream = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
+        stream = shell.enter([ids := probe_ids(runner.text_config.vocab_size, runner.context)])
         for index in range(runner.structure.depth):
             stream.advance(opener(index), index)
             require_finite(stream.hidden[0].get(), runner.structure.block_name(index), "outputs")
-        require_finite(shell.logits(stream.hidden[0].get()[0]), runner.structure.head, "outputs")
+        require_finite(shell.logits(stream.hidden[0].get()[0], ids), runner.structure.head or "the model", "outputs")
 
 
 def search_plan(

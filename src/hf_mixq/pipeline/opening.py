@@ -2,26 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import get_max_memory
 from transformers import PreTrainedModel
-from transformers.utils import cached_file
 
 from hf_mixq.allocation.plan_io import load_map
-from hf_mixq.config import MixedQuantConfig, rules_of
-from hf_mixq.model.auto import HUB_OPTIONS, empty_model, explained, open_model, read_config
+from hf_mixq.config import MixedQuantConfig, rules_of, with_runtime
+from hf_mixq.model.auto import auto_class, empty_model, explained, read_config, stated_task
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.memory import with_reserve
 from hf_mixq.model.structure import find_structure
 from hf_mixq.pipeline.allocate import pose_problem
 from hf_mixq.pipeline.context import reserve_for
 from hf_mixq.sources import WeightSource
-from hf_mixq.sources.live import LiveSource
-from hf_mixq.sources.origin import Origin, refuse_quantized
-from hf_mixq.sources.safetensors import SafetensorsSource
+from hf_mixq.sources.adapter import Merge
+from hf_mixq.sources.loading import base_of, open_source
+from hf_mixq.sources.origin import coding_of
 from hf_mixq.utils.devices import total_bytes
 
 MaxMemory = dict[Any, Any]
@@ -30,6 +28,7 @@ MaxMemory = dict[Any, Any]
 def preflight(empty: PreTrainedModel, config: MixedQuantConfig) -> Callable[[MaxMemory], MaxMemory]:
     """Checks the options against the architecture. Returns what takes the working memory out of a `max_memory`."""
     structure = find_structure(empty)
+    config = with_runtime(config, structure.layers, quietly=True)
     problem = pose_problem(empty, structure, KeyMapping({}, {}, []), rules_of(config))
     if config.target_bpw:
         problem.budget_for_bpw(config.target_bpw)
@@ -43,21 +42,23 @@ def preflight(empty: PreTrainedModel, config: MixedQuantConfig) -> Callable[[Max
 
 
 def open_empty(name: str, **options: Any) -> PreTrainedModel:
+    adapter, name, options = base_of(name, **options)
     model_config = read_config(name, **options)
-    refuse_quantized(model_config.to_dict(), name)
+    coding_of(model_config.to_dict(), name)
     if (dtype := options.get("dtype")) not in (None, "auto"):
         model_config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     with explained(name):
-        return empty_model(model_config, bool(options.get("trust_remote_code")))
+        task = adapter.task if adapter else None
+        loader = auto_class(model_config, stated_task(name, task, **options))
+        return empty_model(model_config, bool(options.get("trust_remote_code")), loader)
 
 
 def open_float(name: str, config: MixedQuantConfig, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
     """`options` go to `from_pretrained`."""
-    leave_room = preflight(open_empty(name, **options), config)
-    hub = {key: value for key, value in options.items() if key in HUB_OPTIONS and key != "trust_remote_code"}
-    with explained(name):
-        if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
+    leave_room = preflight(empty := open_empty(name, **options), config)
+    if adapter := base_of(name, **options)[0]:
+        Merge(adapter, empty)
+    if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
+        with explained(name):
             options["max_memory"] = leave_room(get_max_memory(options.get("max_memory")))
-        model = open_model(name, **options)
-        origin = Origin.of(Path(cached_file(name, "config.json", **hub)).absolute().parent)
-    return model, SafetensorsSource.find(origin, options.get("variant")) or LiveSource.of(model)
+    return open_source(name, **options)

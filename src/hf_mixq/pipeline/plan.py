@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hf_mixq.allocation.plans import Allocator, Budget, Problem
-from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of, validated
+from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of, validated, with_runtime
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.runtimes import GROUP_SIZES
 from hf_mixq.model.key_mapping import KeyMapping
@@ -77,6 +77,7 @@ def plan(
     with torch.no_grad(), fast_matmuls(), process_group() as group:
         loaded, source = open_float(name, config, **load_options)
         context = open_context(loaded, config, source, group)
+        config = with_runtime(config, context.runner.structure.layers)
         context, goal = rehearsed(context, config, set_goal(context, config))
         problem = goal.problem
         budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
@@ -124,6 +125,7 @@ def _dry_run(
 ) -> dict[str, Any]:
     model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
     structure, text = find_structure(model), model.config.get_text_config()
+    config = with_runtime(config, structure.layers)
     problem = pose_problem(model, structure, KeyMapping({}, {}, []), rules_of(config))
     least, most = problem.byte_range
     budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.config import MixedQuantConfig, validated
+from hf_mixq.config import MixedQuantConfig, validated, with_runtime
 from hf_mixq.pipeline.allocate import allocate, estimate_sensitivity, set_goal
 from hf_mixq.pipeline.artifacts import Findings, finish
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
@@ -47,6 +47,7 @@ def quantize(
     with torch.no_grad(), fast_matmuls(), process_group() as group, ResumeState() as resume:
         with watch("preparing"):
             context = open_context(model, config, source or LiveSource.of(model), group)
+            config = with_runtime(config, context.runner.structure.layers)
             goal = set_goal(context, config)
             inputs = prepare_rounding(context, config)
             text = held_out_text(context, config)

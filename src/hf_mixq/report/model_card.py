@@ -11,11 +11,18 @@ from huggingface_hub import ModelCard, ModelCardData
 from hf_mixq.errors import MixqError
 from hf_mixq.formats import Format
 from hf_mixq.report.card_merge import BEGIN, END, edit_ours, facts, join_card, mark, split_card
+from hf_mixq.report.quality import output_rows
 from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.sizes import format_size
 
 PICTURE = "bits.png"
 _INHERITED = ("license", "license_name", "license_link", "language")
+_PIPELINES = {
+    "AutoModelForCausalLM": "text-generation",
+    "AutoModelForImageTextToText": "image-text-to-text",
+    "AutoModel": "feature-extraction",
+    "AutoModelForSequenceClassification": "text-classification",
+}
 
 
 def as_text(name: object) -> str:
@@ -44,11 +51,13 @@ def render_card(
     needs = summary["requirements"]
     tags = ["hf-mixq", "mixed-precision", "quantized"]
     tags += [*format.tags] + ["vllm"] * ("vllm" in needs["runtimes"])
+    is_sentence_transformer = summary["task"] == "embedding" and "modules.json" in companions
+    is_own_kind = summary["task"] != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
     data = ModelCardData(
         **{key: base[key] for key in _INHERITED if _is_plain(base.get(key))},
         **({"base_model": summary["base_model"], "base_model_relation": "quantized"} if base_is_on_hub else {}),
-        library_name="transformers",
-        pipeline_tag="text-generation" if auto_class == "AutoModelForCausalLM" else "image-text-to-text",
+        library_name="sentence-transformers" if is_sentence_transformer else "transformers",
+        pipeline_tag=(is_own_kind and base["pipeline_tag"]) or _PIPELINES[auto_class],
         tags=tags,
     )
     metadata = data.to_dict()
@@ -63,6 +72,8 @@ def render_card(
         size=format_size,
         summary=summary,
         quality=summary["quality"],
+        output_rows=output_rows(summary["quality"] or {}),
+        is_sentence_transformer=is_sentence_transformer,
         needs=needs,
         format=format,
         coverage=coverage,

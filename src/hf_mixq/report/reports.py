@@ -107,7 +107,8 @@ def requirements(plan: Plan, runtime: Runtime, text_config: object) -> dict[str,
     """What it takes to run the checkpoint."""
     widths = {scheme.bits for scheme in plan.packed.values()}
     kinds = {
-        (layer.name.rpartition(".")[2], layer.role, layer.rows, layer.columns, s): (layer, s) for layer, s in plan
+        (layer.name.rpartition(".")[2], layer.role, layer.rows, layer.columns, layer.quirk, s): (layer, s)
+        for layer, s in plan
     }.values()
     heads = [getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads")]
 

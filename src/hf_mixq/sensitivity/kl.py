@@ -13,6 +13,7 @@ from hf_mixq.allocation.plans import Sensitivities
 from hf_mixq.allocation.units import Unit
 from hf_mixq.calibration.statistics import Measurement, Needs
 from hf_mixq.core.layer import Layer
+from hf_mixq.core.sample import extras_of
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.core.stack import stacks
 from hf_mixq.data.tokenize import batch_indices, stacked
@@ -72,9 +73,11 @@ def _divergences(
     """Every unit's stream branches from the float one at its block, and all share one reading of each later block."""
     structure = runner.structure
     samples = measurement.samples()
-    samples = [sample[:_LENGTH] for sample in samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]]
+    samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
+    samples = [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
+    batches = stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES))
     with runner.shell() as shell:
-        plain = shell.enter(stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES)))
+        plain = shell.enter(batches)
     changed: dict[str, HiddenStates] = {}
     for index in track(range(structure.depth), "Measuring KL"):
         block, statistics = runner.open(index), measurement.of_block(index, structure.by_block[index])
@@ -92,7 +95,8 @@ def _divergences(
                 changed[name].advance(probed, index)
         plain.advance(block, index)
 
-    totals, tokens = {name: torch.zeros((), device=runner.device) for name in changed}, sum(map(len, samples))
+    counted = [runner.predicting(ids).to(runner.device) for ids in batches]
+    totals, tokens = {name: torch.zeros((), device=runner.device) for name in changed}, sum(map(Tensor.sum, counted))
     with runner.shell() as shell:
         for batch in track(range(len(plain)), "Comparing"):
             for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
@@ -101,7 +105,7 @@ def _divergences(
                     return shell.logits(stream.hidden[batch].get().flatten(0, 1)[run]).log_softmax(-1)
 
                 reference = log_probs(plain)
-                probabilities = reference.exp()
+                probabilities = reference.exp() * counted[batch][run, None]
                 for name, stream in changed.items():
                     totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
     return {name: max(float(total), 0.0) for name, total in totals.items()}

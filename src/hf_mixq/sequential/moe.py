@@ -29,13 +29,15 @@ from hf_mixq.sequential.routed import RoutedTokens
 from hf_mixq.utils.distributed import ProcessGroup
 
 POOL_TOKENS_A_COLUMN = 0.25  # how much of the pooled Hessian each expert gets, counted in its own tokens
-_READERS, _WRITER = PROJECTIONS[:2], PROJECTIONS[2:]
+_WRITER = PROJECTIONS[2:]
 
 
-def _weights(module: GroupedExperts, projections: Sequence[str], experts: Sequence[int]) -> Tensor:
-    """[experts, rows of all the projections, columns]"""
+def _weights(
+    module: GroupedExperts, projections: Sequence[str], experts: Sequence[int], part: str = "weight"
+) -> Tensor:
+    """[experts, rows of all the projections, ...]"""
     index = torch.tensor(experts, device=module.down_proj.weight.device)
-    return torch.cat([module.get_parameter(f"{name}.weight").index_select(0, index) for name in projections], 1)
+    return torch.cat([module.get_parameter(f"{name}.{part}").index_select(0, index) for name in projections], 1)
 
 
 def _lean_on(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
@@ -74,7 +76,9 @@ class ExpertRounder:
             seen = torch.tensor([float(counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
             hessians = self._at_input(tokens, chunk)
             _lean_on(tokens.pooled, hessians, seen)
-            yield from self._round(chunk, _READERS, hessians, lambda weight: shifted(weight, weight @ pull))
+            yield from self._round(
+                chunk, self.exact.arithmetic.readers, hessians, lambda weight: shifted(weight, weight @ pull)
+            )
             del hessians
             hessians, drifts = self._at_down(tokens, chunk)
             # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
@@ -92,8 +96,10 @@ class ExpertRounder:
 
     def _at_down(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The Hessians, and the drifts that `calibrate_asymmetrically` takes."""
-        readers = [_weights(module, _READERS, chunk) for module in (self.exact, self.actual)]
+        readers = [_weights(module, self.exact.arithmetic.readers, chunk) for module in (self.exact, self.actual)]
         weight = _weights(self.exact, _WRITER, chunk).float()
+        has_bias, combine = self.exact.down_proj.bias is not None, self.exact.arithmetic.combine
+        bias = _weights(self.exact, self.exact.arithmetic.readers, chunk, "bias")[:, None] if has_bias else None
         hessians, drifts = weight.new_zeros(len(chunk), weight.shape[2], weight.shape[2]), torch.zeros_like(weight)
         for piece in tokens.pieces(chunk, both_streams=True):
             assert piece.exact is not None
@@ -101,7 +107,8 @@ class ExpertRounder:
                 rows.to(reader.dtype) @ reader[piece.experts].mT
                 for rows, reader in zip((piece.exact, piece.actual), readers, strict=True)
             )
-            exact, actual = (self.exact.combine(both.flatten(0, 1)).float() for both in outputs)
+            outputs = (both if bias is None else both.add_(bias[piece.experts]) for both in outputs)
+            exact, actual = (combine(both.flatten(0, 1)).float() for both in outputs)
             exact, actual = (rows.unflatten(0, piece.scales.shape[:2]) for rows in (exact, actual))
             scales = piece.scales * token_scales(exact, actual, valid=piece.scales[..., 0] > 0)
             gap, down = exact.sub_(actual), weight[piece.experts].mT

@@ -30,7 +30,7 @@ class RoutedTokens:
     """Both streams follow the quantized stream's routing."""
 
     def __init__(self, pairs: Iterable[Pair], count: int, module: GroupedExperts, store: ActivationCache) -> None:
-        self.module, self.device, width = module, module.gate_proj.weight.device, module.gate_proj.weight.shape[-1]
+        self.module, self.device, width = module, module.down_proj.weight.device, module.down_proj.weight.shape[1]
         self.pooled = torch.zeros(width, width, device=self.device)  # the upper half of all tokens' Hessian
         self.drift = torch.zeros_like(self.pooled)  # of the inputs themselves, as for a weight that is the identity
         self._tables: list[Tensor] = []
@@ -46,6 +46,9 @@ class RoutedTokens:
             done += len(pair.exact)
         self._choices, gates, scales = map(torch.cat, zip(*small, strict=True))
         gates = gates.float() * (self._choices < module.num_experts)
+        self._input_gates = None
+        if module.arithmetic.scales_inputs:
+            self._input_gates, gates = gates.flatten(), (gates != 0).float()
         # Experts that each add their gate's share of what is owed make up all of it between them.
         self._shares = (gates / gates.square().sum(1, keepdim=True).clamp_min(1e-30)).flatten()
         self._emphasis = gates.abs() * scales.square()
@@ -71,6 +74,9 @@ class RoutedTokens:
                 table.index_select(0, tokens.to(table.device)).to(self.device).unflatten(0, rows.shape)
                 for table in self._tables[: None if both_streams else 1]
             ]
+            if self._input_gates is not None:
+                for inputs in found[:2]:
+                    inputs.mul_(self._input_gates[places, None])
             for owed in found[2:]:
                 owed.mul_(self._shares[places, None])
             scales = (self._emphasis.flatten()[places].sqrt() * valid)[..., None]

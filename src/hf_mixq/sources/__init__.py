@@ -16,5 +16,9 @@ class WeightSource(Protocol):
         """By their stored names. Those that the model doesn't hold must be `StoredTensor`s, which can be read."""
 
     @property
+    def coding(self) -> str | None:
+        """FP8 or MXFP4, if `tensors` are decoded from that."""
+
+    @property
     def fingerprint(self) -> object:
         """JSON that changes whenever the weights may have. Cached statistics are filed under it."""

@@ -18,8 +18,8 @@ from hf_mixq.formats.base import text_section
 from hf_mixq.model.key_mapping import map_keys, original_conversions
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.model.structure import find_stack
-from hf_mixq.sources.origin import Origin, refuse_quantized
-from hf_mixq.sources.safetensors import SafetensorsSource
+from hf_mixq.sources.files import FileSource
+from hf_mixq.sources.origin import Origin, coding_of
 from hf_mixq.utils.shards import StoredTensor, TensorInfo
 
 
@@ -28,19 +28,24 @@ class LiveSource:
     origin: Origin
     tensors: dict[str, TensorInfo]
     fingerprint: str
+    coding: str | None
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "LiveSource":
         _require_plain(model)
         origin, digest = _origin(model), _digest(model)
-        files = SafetensorsSource.find(origin) if origin.folder else None
+        files = FileSource.find(origin) if origin.folder else None
+        try:
+            files = files and files.decoded()
+        except MixqError:  # it was dequantized from files that we can't read
+            files = None
         tensors = _tensors(model, files.tensors if files else {})
         depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
         if text_section(origin.config, origin.name).get("num_hidden_layers", depth) != depth:
             tensors = _without_blocks(tensors, model)
         if origin.folder and tensors != (files and files.tensors):
             origin = replace(origin, name=f"{origin.name.rpartition('/')[2]}-edited", repo_id=None, revision=None)
-        return cls(origin, tensors, digest)
+        return cls(origin, tensors, digest, files.coding if files else None)
 
 
 def _require_plain(model: object) -> None:
@@ -51,7 +56,8 @@ def _require_plain(model: object) -> None:
             f"quantize takes a loaded Transformers model, not a {type(model).__name__}. Load one with "
             "AutoModelForCausalLM.from_pretrained, and take any wrapper off it."
         )
-    refuse_quantized(model.config.to_dict(), "The model")
+    if coding := coding_of(model.config.to_dict(), "The model"):
+        raise MixqError(f"The model is loaded as {coding}. Give quantization_config to from_pretrained instead.")
 
 
 def _origin(model: PreTrainedModel) -> Origin:

@@ -31,6 +31,7 @@ _DTYPES = {
     "BOOL": torch.bool,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "U32": torch.uint32,
 }
 
@@ -45,10 +46,23 @@ class TensorInfo:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def source_bytes(self) -> int:
+        """Fewer than `nbytes` if it is decoded from a narrower type."""
+        return self.nbytes
+
 
 @dataclass(frozen=True)
 class StoredTensor(TensorInfo):
     file: Path
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (self.file,)
+
+    def values(self) -> Tensor:
+        """As `read`, but not yet rounded to `dtype` if they are decoded."""
+        return self.read()
 
     def read(self) -> Tensor:
         status = self.file.stat()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hf_mixq.core.layer import Layer
 from hf_mixq.model.experts.fused import FusedLayout
+from hf_mixq.model.experts.input_scaled import InputScaledLayout
 from hf_mixq.model.experts.listed import ListedLayout
 from hf_mixq.nn.moe import GroupedExperts
 
@@ -21,7 +22,7 @@ class ExpertLayout(Protocol):
         """The same arithmetic from one tensor for each projection; None if the module consists of linear layers."""
 
 
-LAYOUTS: tuple[ExpertLayout, ...] = (FusedLayout(), ListedLayout())
+LAYOUTS: tuple[ExpertLayout, ...] = (FusedLayout(), InputScaledLayout(), ListedLayout())
 
 
 def layout_of(module: nn.Module) -> ExpertLayout | None:

@@ -1,34 +1,72 @@
-"""Transformers' usual experts: gate_up_proj [experts, 2·inner, hidden] and down_proj [experts, hidden, inner]."""
+"""Transformers' usual experts: one tensor for the projections that read the input, and one for the down projection."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from hf_mixq.core.layer import PROJECTIONS, Layer
+from hf_mixq.core.layer import PROJECTIONS, Layer, Quirk
 from hf_mixq.model.modules import hollow_copy
-from hf_mixq.nn.moe import GroupedExperts
+from hf_mixq.nn.grouped import GroupedLinear
+from hf_mixq.nn.moe import Arithmetic, GroupedExperts
 
-_FLAGS = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
+
+@dataclass(frozen=True)
+class Form:
+    """Interleaved gate and up rows are cut in halves like any others, as auto-round's loader cuts them."""
+
+    has_gate: bool = True
+    is_transposed: bool = False  # [experts, inputs, outputs]
+    has_bias: bool = False
+    scales_inputs: bool = False
+
+    @property
+    def holders(self) -> dict[str, tuple[str, ...]]:
+        """The projections in each parameter."""
+        readers = {"gate_up_proj": PROJECTIONS[:2]} if self.has_gate else {"up_proj": PROJECTIONS[1:2]}
+        return readers | {"down_proj": PROJECTIONS[2:]}
+
+    @property
+    def parameters(self) -> set[str]:
+        return {*self.holders, *(f"{name}_bias" for name in self.holders if self.has_bias)}
+
+    @property
+    def quirk(self) -> Quirk | None:
+        if self.scales_inputs:
+            return Quirk.SCALED_INPUTS
+        return Quirk.REARRANGED if self.is_transposed or self.has_bias else None
 
 
 class FusedLayout:
+    def form(self, module: Any) -> Form | None:
+        flags = [getattr(module, flag, None) for flag in ("has_gate", "is_transposed", "has_bias")]
+        return None if None in flags else Form(*map(bool, flags))
+
+    def activation(self, twin: Any) -> Callable[[Tensor], Tensor]:
+        return twin._apply_gate if twin.has_gate else twin.act_fn
+
     def matches(self, module: nn.Module) -> bool:
-        is_plain = all(getattr(module, flag, None) == value for flag, value in _FLAGS.items())
-        return is_plain and {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
+        return (form := self.form(module)) is not None and form.parameters == dict(module.named_parameters()).keys()
 
     def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
-        count, hidden, inner = (down := module.get_parameter("down_proj")).shape
-        shapes = ((inner, hidden, "gate_up_proj"), (inner, hidden, "gate_up_proj"), (hidden, inner, "down_proj"))
+        form, down = self.form(module), module.get_parameter("down_proj")
+        assert form is not None
+        count, hidden, inner = (down.mT if form.is_transposed else down).shape
         for expert in range(count):
-            for projection, (rows, columns, parameter) in zip(PROJECTIONS, shapes, strict=True):
-                layer = Layer.named(f"{name}.{expert}.{projection}", rows, columns, block, down.element_size())
-                yield replace(layer, fused_in=f"{name}.{parameter}")
+            for parameter, projections in form.holders.items():
+                for projection in projections:
+                    shape = (hidden, inner) if parameter == "down_proj" else (inner, hidden)
+                    layer = Layer.named(f"{name}.{expert}.{projection}", *shape, block, down.element_size())
+                    yield replace(layer, fused_in=f"{name}.{parameter}", quirk=form.quirk)
 
     def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts:
         """The projections share the fused tensors' memory."""
-        twin: Any = hollow_copy(module)
+        form, twin, found = self.form(module), hollow_copy(module), dict[str, GroupedLinear]()
+        assert form is not None
         twin._modules.update({name: hollow_copy(child) for name, child in module.named_children()})
-        gate, up = read("gate_up_proj").chunk(2, 1)
-        return GroupedExperts(gate, up, read("down_proj"), twin._apply_gate)
+        for parameter, projections in form.holders.items():
+            weights = (read(parameter).mT if form.is_transposed else read(parameter)).chunk(len(projections), 1)
+            biases = read(f"{parameter}_bias").chunk(len(weights), 1) if form.has_bias else [None] * len(weights)
+            found |= dict(zip(projections, map(GroupedLinear, weights, biases), strict=True))
+        return GroupedExperts(found, Arithmetic(self.activation(twin), tuple(found)[:-1], form.scales_inputs))

@@ -12,6 +12,7 @@ from hf_mixq.algorithms.qparams import nearest
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.core.stack import Stack
+from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.materialize import Materializer
 from hf_mixq.model.modules import is_dense
@@ -32,13 +33,14 @@ class AutoRoundRounder(ImatrixRounder):
     """SignRound (Cheng et al., 2023), as auto-round implements it."""
 
     name = "autoround"
-    takes_imatrix_file = False
+    takes_imatrix_file = takes_images = False
     _tuned: Mapping[str, QTensor] = {}
 
     @staticmethod
     def require_fit(runner: Runner, group: ProcessGroup) -> None:
         causes = {
             "needs the whole model in memory": runner.offloaded,
+            "takes only models that predict tokens": runner.structure.task != Task.TEXT,
             "runs in one process": group.size > 1,
             f"fails on {runner.model.config.model_type} models": runner.model.config.model_type in _UNSUPPORTED,
         }

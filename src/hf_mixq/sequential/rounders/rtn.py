@@ -32,6 +32,7 @@ class Rounder:
     name = "rtn"  # as reports give it
     needs = Needs.NOTHING
     takes_imatrix_file = False  # in place of what it needs
+    takes_images = True
 
     def __init__(
         self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], inputs: RoundingInputs

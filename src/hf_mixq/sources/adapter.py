@@ -1,0 +1,180 @@
+"""A base model with a PEFT adapter. PEFT does the merging, on one tensor at a time."""
+
+import copy
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import cached_file
+
+from hf_mixq.core.task import Task
+from hf_mixq.errors import MixqError, first_line, listing
+from hf_mixq.model.key_mapping import map_keys
+from hf_mixq.model.lazy import reader, supply
+from hf_mixq.model.offload import compute_device
+from hf_mixq.sources import WeightSource
+from hf_mixq.sources.origin import Origin
+from hf_mixq.utils.io import file_digest, read_json
+from hf_mixq.utils.process_state import preserved_randomness
+from hf_mixq.utils.shards import TensorInfo
+
+CONFIG = "adapter_config.json"
+_CHANGE_THEIR_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class AdaptedSource:
+    origin: Origin
+    tensors: Mapping[str, TensorInfo]
+    coding: str | None
+    fingerprint: object
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    weights: Path
+
+    @classmethod
+    def at(cls, name: str | os.PathLike[str], **hub: Any) -> "Adapter":
+        folder = Path(cached_file(name, CONFIG, **hub)).absolute().parent
+        names = ("adapter_model.safetensors", "adapter_model.bin")
+        files = (cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) for file in names)
+        if (weights := next(filter(None, files), None)) is None:
+            raise MixqError(f"The adapter {name} lacks {names[0]}. Copy or download it again.")
+        return cls(folder, Path(weights))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return read_json(self.folder / CONFIG)
+
+    @property
+    def task(self) -> Task | None:
+        return Task.SCORE if self.settings.get("task_type") == "SEQ_CLS" else None
+
+    @property
+    def base(self) -> str:
+        if not isinstance(base := self.settings.get("base_model_name_or_path"), str) or not base:
+            raise MixqError(f"{self.folder / CONFIG} names no base model. Set base_model_name_or_path in it.")
+        return base
+
+
+class Merge:
+    """Making it checks that the adapter fits, for which the model needs no weights yet."""
+
+    def __init__(self, adapter: Adapter, model: PreTrainedModel) -> None:
+        with preserved_randomness(), torch.device("cpu"):  # from_pretrained calls this on the meta device
+            self._open(adapter, model)
+
+    def _open(self, adapter: Adapter, model: PreTrainedModel) -> None:
+        try:
+            import peft
+        except ImportError as error:
+            raise MixqError(f"{adapter.folder} is an adapter. Merging it needs PEFT: pip install peft.") from error
+        self._adapter, start = adapter, str(adapter.settings.get("init_lora_weights")).lower()
+        try:
+            config = peft.PeftConfig.from_pretrained(str(adapter.folder))
+            weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
+        except Exception as error:  # PEFT, safetensors and torch share no base class
+            raise MixqError(
+                f"The adapter {adapter.folder} is damaged ({first_line(error):.200}). Copy it again."
+            ) from error
+        if config.is_prompt_learning or start.startswith(_CHANGE_THEIR_BASE):
+            kind = (
+                "a prompt-learning adapter"
+                if config.is_prompt_learning
+                else f"a {start} adapter, which changed its base"
+            )
+            raise MixqError(f"{adapter.folder} is {kind}. It can't be merged into the base's files as they are.")
+        empty = _weightless(model)
+        misfit = f"The adapter {adapter.folder} was made for another base than {adapter.base}"
+        way_out = "Correct base_model_name_or_path in its adapter_config.json."
+        try:
+            wrapped: Any = peft.get_peft_model(empty, config, low_cpu_mem_usage=True)
+            outcome: Any = peft.set_peft_model_state_dict(wrapped, weights, low_cpu_mem_usage=True)
+        except (KeyError, RuntimeError, ValueError) as error:
+            cause = next(
+                (line.strip() for line in str(error).splitlines() if "size mismatch" in line), first_line(error)
+            )
+            raise MixqError(f"{misfit} ({cause:.300}). {way_out}") from error
+        tuners = [one for one in wrapped.modules() if isinstance(one, peft.tuners.tuners_utils.BaseTunerLayer)]
+        unfilled = [key for key, one in wrapped.named_parameters() if one.is_meta and ".default" in key]
+        if stray := outcome.unexpected_keys or unfilled:
+            raise MixqError(f"{misfit}: only one of them has {listing(stray, 2)}. {way_out}")
+        held: dict[nn.Module, list[Any]] = defaultdict(list)
+        for tuner in tuners:
+            held[tuner.get_base_layer()].append(tuner)
+        plain = wrapped.base_model.unload()
+        self._tuners = {name: held[module] for name, module in plain.named_modules() if module in held}
+        # Whole modules and biases that were trained beside the adapter.
+        every = plain.named_parameters(remove_duplicate=False)
+        self._replaced = {key: one.detach() for key, one in every if any(one.stride())}
+
+    def into(self, model: PreTrainedModel, base: WeightSource) -> AdaptedSource:
+        readers: dict[str, Callable[[], Tensor]] = {key: tensor.clone for key, tensor in self._replaced.items()}
+        for owner, tuners in self._tuners.items():
+            module = model.get_submodule(owner)
+            before = {name: readers.get(f"{owner}.{name}") or reader(module, name) for name in _own(module)}
+            readers |= {f"{owner}.{name}": partial(_merged, tuners, before, name) for name in before}
+        for key, read in readers.items():
+            owner, _, name = key.rpartition(".")
+            supply(module := model.get_submodule(owner), name, read, compute_device(module))
+        untied = _untie(model, readers)
+        names, state, own = map_keys(model, base.tensors), model.state_dict(), Origin.of(self._adapter.folder)
+        tensors = dict(base.tensors)
+        for key in (*readers, *untied):
+            if key not in names.direct and key not in names.merged:
+                tensors[key] = TensorInfo(key, tuple(state[key].shape), state[key].dtype)
+        origin = replace(base.origin, name=own.name, repo_id=own.repo_id, revision=own.revision, overlay=own.folder)
+        fingerprint = (base.fingerprint, self._adapter.settings, file_digest(self._adapter.weights))
+        return AdaptedSource(origin, tensors, base.coding, fingerprint)
+
+
+def _weightless(model: PreTrainedModel) -> PreTrainedModel:
+    """Each weight is a single zero, seen with strides of 0. PEFT would move an adapter to a meta weight's device."""
+    with torch.device("meta"):
+        empty = type(model)(copy.deepcopy(model.config))
+    for module in empty.modules():
+        for name in _own(module):
+            zeros = torch.zeros((), dtype=torch.float32).expand(module.get_parameter(name).shape)
+            setattr(module, name, nn.Parameter(zeros, requires_grad=False))
+    return empty
+
+
+def _own(module: nn.Module) -> list[str]:
+    return [name for name, _ in module.named_parameters(recurse=False)]
+
+
+@torch.no_grad()
+def _merged(tuners: list[Any], before: Mapping[str, Callable[[], Tensor]], name: str) -> Tensor:
+    layer = tuners[0].get_base_layer()
+    empty = dict(layer._parameters)
+    layer._parameters.update({key: nn.Parameter(read().to("cpu", copy=True), False) for key, read in before.items()})
+    try:
+        for tuner in tuners:
+            tuner.merge()
+            tuner.merged_adapters.clear()
+        return layer._parameters[name].detach()
+    finally:
+        layer._parameters.update(empty)
+
+
+def _untie(model: PreTrainedModel, changed: Mapping[str, object]) -> list[str]:
+    """An adapter on the embedding or on the head changes that one alone. Returns the copies that now stand alone."""
+    untied = []
+    for copy_, original in list(model.all_tied_weights_keys.items()):
+        if copy_ in changed or original in changed:
+            first, second = (
+                reader(model.get_submodule(k.rpartition(".")[0]), k.rpartition(".")[2]) for k in (copy_, original)
+            )
+            if not first().cpu().equal(second().cpu()):
+                del model.all_tied_weights_keys[copy_]
+                untied.append(copy_)
+    return untied

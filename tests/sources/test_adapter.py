@@ -1,0 +1,83 @@
+import json
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import hf_mixq
+from hf_mixq import MixqError
+from hf_mixq.sources.loading import open_source
+from tests import tiny
+
+IDS = torch.arange(5, 45)[None]
+ADAPTERS = {
+    "lora": ("llama", {"target_modules": "all-linear", "use_rslora": True, "rank_pattern": {"q_proj": 2}}),
+    "dora": ("qwen2", {"use_dora": True, "bias": "all", "modules_to_save": ["lm_head"]}),
+    "conv1d": ("gpt2", {"fan_in_fan_out": True}),
+    "experts": (
+        "qwen3_moe",
+        {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
+}
+
+
+def trained(base, folder, dtype=None, **options):
+    torch.manual_seed(0)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=dtype), peft.LoraConfig(**options))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.03 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("case", "offloaded"), [*((case, False) for case in ADAPTERS), ("lora", True), ("experts", True)]
+)
+def test_an_adapter_gives_what_its_merged_model_gives(source, quantize, tmp_path, case, offloaded):
+    family, options = ADAPTERS[case]
+    trained(source(family), tmp_path / "adapter", **options).merge_and_unload().save_pretrained(tmp_path / "merged")
+    tiny.tokenizer().save_pretrained(tmp_path / "merged")
+    load = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"} if offloaded else {}
+    model = quantize(tmp_path / "adapter", load=load)
+    assert not any("lora" in name for name, _ in model.named_modules())
+    model.save_pretrained(tmp_path / "first")
+    quantize(tmp_path / "merged").save_pretrained(tmp_path / "second")
+    assert (tmp_path / "first/model.safetensors").read_bytes() == (tmp_path / "second/model.safetensors").read_bytes()
+    assert not list(tmp_path.glob("first/adapter*"))
+    assert "hf-mixq quantize adapter " in (tmp_path / "first/README.md").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
+@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_one_of_two_tied_layers_unties_them(source, quantize, tmp_path, target):
+    expected = trained(source("llama_tied"), tmp_path / "adapter", torch.float32, target_modules=[target])(IDS).logits
+    merged, _ = open_source(str(tmp_path / "adapter"), dtype=torch.float32)
+    torch.testing.assert_close(merged(IDS).logits, expected)
+    quantize(tmp_path / "adapter", target_bpw=8.5).save_pretrained(tmp_path / "out")
+    assert (hf_mixq.load(tmp_path / "out")(IDS).logits - expected).norm() < 0.03 * expected.norm()
+
+
+def test_the_command_takes_the_adapters_own_tokenizer(source, cli, tmp_path):
+    trained(source("llama"), tmp_path / "adapter")
+    words = tiny.tokenizer()
+    words.chat_template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    words.save_pretrained(tmp_path / "adapter")
+    status, _, errors = cli(
+        "quantize", tmp_path / "adapter", "-o", tmp_path / "out", "--num-samples", 2, "--seq-len", 32
+    )
+    assert status == 0, errors
+    assert (tmp_path / "out/chat_template.jinja").read_text() == words.chat_template
+    assert cli("eval", tmp_path / "out", "--base", tmp_path / "adapter")[0] == 0
+
+
+@pytest.mark.parametrize("other", [{"hidden_size": 128}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}, "gpt2"])
+def test_an_adapter_for_another_base_is_refused(source, quantize, cli, tmp_path, other):
+    trained(source("llama"), tmp_path / "adapter")
+    base = source(other) if other == "gpt2" else tiny.build("llama", tmp_path / "other", **other)
+    path = tmp_path / "adapter/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": str(base)}))
+    with pytest.raises(MixqError, match="made for another base"):
+        quantize(tmp_path / "adapter")
+    assert "made for another base" in cli("quantize", tmp_path / "adapter", "-o", tmp_path / "out")[2]
