@@ -73,6 +73,20 @@ class _Tally:
                 add_gram(total, rows)
 
 
+class _TextTally(_Tally):
+    """For one output a text. Its tokens' errors add up before they are squared, so each text's gradient is formed."""
+
+    def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
+        if inputs.ndim != 3:  # the texts can't be told apart
+            return super()._add(inputs, routes, gradient)
+        for rows, deltas in zip(inputs, gradient, strict=True):
+            squares = (deltas.float().T @ rows.float()).square_()
+            self.sums["output_energy"] += squares.sum(1)
+            self.sums["weighted_inputs"] += squares.sum(0)
+        self.sums["gradient_tokens"] += inputs.shape[:2].numel()
+        return None
+
+
 def _fisher_fields(rows: int, columns: int, batch: tuple[int, ...] = ()) -> dict[str, tuple[int, ...]]:
     return {"gradient_tokens": batch, "output_energy": (*batch, rows), "weighted_inputs": (*batch, columns)}
 
@@ -182,15 +196,16 @@ class BackwardPass:
         structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)
         stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
-        tallies: dict[str, _Tally] = {}
+        tallies, is_text = dict[str, _Tally](), structure.task == Task.TEXT
         for layer, holder in measured_holders(self.runner, block, structure.by_block[index]).items():
             name, sizes = (
                 structure.local_name(layer.holder),
                 _fisher_fields(layer.rows, layer.columns, batch_shape(holder)),
             )
-            if name in staged and (shape := _covariance_shape(layer)):
+            # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
+            if is_text and name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
-            tallies[name] = _Tally(sizes, device)
+            tallies[name] = (_Tally if is_text else _TextTally)(sizes, device)
             holder.register_forward_hook(tallies[name].hook)
 
         discounts = Discounts(block, stages)

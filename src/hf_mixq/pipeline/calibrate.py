@@ -46,7 +46,7 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     most = config.max_samples or _MOST_ROUNDS * wanted
     is_text, rounder = context.runner.structure.task == Task.TEXT, get_rounder(config.rounding)
     if config.dataset is None and not is_text:
-        given = SampleBuffer(itertools.cycle(passages("passages.jsonl", context.encoder, length)))
+        given = SampleBuffer(iter(passages("passages.jsonl", context.encoder, length)))
     elif config.dataset is None:
         given = SampleBuffer(_generated(context, wanted, config.seed))
     else:
@@ -90,8 +90,9 @@ def _generated(context: Context, count: int, seed: int) -> Iterator[Tensor]:
 
 
 def calibrate(context: Context, samples: Samples) -> Measurement:
-    # An imatrix may go to other tools, so it is of the text as given.
-    swappable = context.encoder.ordinary[: None if samples.sampling.for_gptq else 0]
+    # An imatrix may go to other tools, so it is of the text as given. An embedding model fared worse with swaps.
+    swaps = samples.sampling.for_gptq and context.runner.structure.task == Task.TEXT
+    swappable = context.encoder.ordinary[: None if swaps else 0]
     return measure(
         context.runner, samples.supply, samples.sampling, swappable, context.identity, context.cache, context.group
     )

@@ -111,6 +111,9 @@ class Merge:
         held: dict[nn.Module, list[Any]] = defaultdict(list)
         for tuner in tuners:
             held[tuner.get_base_layer()].append(tuner)
+        for wrapper in wrapped.modules():
+            if isinstance(wrapper, peft.utils.ModulesToSaveWrapper):
+                wrapper.original_module = wrapper.modules_to_save["default"]
         plain = wrapped.base_model.unload()
         self._tuners = {name: held[module] for name, module in plain.named_modules() if module in held}
         # Whole modules and biases that were trained beside the adapter.
