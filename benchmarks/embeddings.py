@@ -12,11 +12,14 @@ from transformers import AutoModel
 from hf_mixq import MixedQuantConfig
 from hf_mixq.evaluation.similarity import compare_embeddings
 
-# Each takes 4.5 bits per weight, or for round-to-nearest the size on either side of that.
 RUNS = {
     "hf-mixq": {"target_bpw": 4.5},
-    "rtn, groups of 64": {"target_bpw": 4.5, "rounding": "rtn", "bits": 4, "overrides": {"layer.*": "4:64"}},
-    "rtn, groups of 32": {"target_bpw": 4.7, "rounding": "rtn", "bits": 4, "overrides": {"layer.*": "4:32"}},
+    "round-to-nearest, mixed by hf-mixq": {"target_bpw": 4.5, "rounding": "rtn"},
+    "round-to-nearest, 4 bits in groups of 32": {
+        "target_bpw": 4.7,
+        "rounding": "rtn",
+        "overrides": {"layer.*": "4:32"},
+    },
 }
 
 
