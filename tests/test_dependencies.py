@@ -51,3 +51,8 @@ def test_accelerate_keeps_its_hook_and_the_plain_forward_on_the_module():
     module = accelerate.cpu_offload(nn.Linear(4, 4), "cpu")
     hook = getattr(module._hf_hook, "hooks", [module._hf_hook])[-1]
     assert hook.weights_map["weight"].shape == (4, 4) and "_old_forward" in vars(module)
+
+
+def test_from_pretrained_still_has_the_variables_that_tell_of_an_adapter():
+    names = tf.PreTrainedModel.from_pretrained.__func__.__code__
+    assert {"_adapter_model_path", "download_kwargs", "loading_info"} <= {*names.co_varnames, *names.co_cellvars}

@@ -76,7 +76,6 @@ def test_float_experts_pass(quantize, tmp_path, runtime):
         ({"model_type": "whisper", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"model_type": "unheard_of"}, "can't build a 'unheard_of' model"),
         ({"model_type": "vit"}, "no causal language model"),
-        ({"model_type": "gpt_oss", "num_local_experts": 4}, "holds experts in a layout"),
     ],
 )
 def test_a_model_that_we_do_not_support_fails(cli, folder, fields, cause):

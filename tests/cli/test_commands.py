@@ -7,7 +7,6 @@ from argparse import Namespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from hf_mixq import MixqError
 from hf_mixq.cli import commands
@@ -47,8 +46,7 @@ def workshop(source, quantize, tmp_path_factory):
     (variant("garbled") / "config.json").write_text('{\n"a" 1}')
     (variant("cut") / "model.safetensors").write_bytes((root / "model" / "model.safetensors").read_bytes()[:9999])
     (variant("mute") / "tokenizer.json").write_text("{}")
-    weights = variant("pickled") / "model.safetensors"
-    torch.save(load_file(weights), weights.with_name("pytorch_model.bin"))
+    weights = variant("weightless") / "model.safetensors"
     weights.unlink()
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     (variant("remote", model_type="own", auto_map=classes) / "own.py").write_text(REMOTE_CODE)
@@ -101,7 +99,7 @@ def run(cli, workshop, tmp_path, monkeypatch):
         ("quantize vision -o OUT", "no causal language model"),
         ("quantize cut -o OUT", "cut"),
         ("quantize mute -o OUT", "tokenizer"),
-        ("quantize pickled -o OUT", "no safetensors weights"),
+        ("quantize weightless -o OUT", "no weights as safetensors or pytorch_model.bin"),
         ("quantize packed -o OUT", "already quantized"),
         ("plan packed --dry-run", "already quantized"),
         ("plan model --bpw 4,x", "not a list of numbers"),

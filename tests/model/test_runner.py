@@ -77,10 +77,12 @@ def test_a_model_that_works_between_its_blocks_is_refused(source):
 def test_missing_blocks_head_or_unusual_experts_are_named():
     with pytest.raises(MixqError, match="no decoder blocks"):
         find_structure(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.TEXT | {"num_hidden_layers": 0})))
-    with pytest.raises(MixqError, match="language-model head"):
-        find_structure(tf.LlamaModel(tf.LlamaConfig(**tiny.TEXT)))
+    with pytest.raises(MixqError, match=r"LlamaForTokenClassification.*Load it with"):
+        find_structure(tf.LlamaForTokenClassification(tf.LlamaConfig(**tiny.TEXT)))
+    unusual = tf.MixtralForCausalLM(tiny.CONFIGS["mixtral"]())
+    unusual.model.layers[0].mlp.experts.gains = torch.nn.Parameter(torch.ones(4))
     with pytest.raises(MixqError, match="holds experts in a layout"):
-        find_structure(tf.GptOssForCausalLM(tf.GptOssConfig(**tiny.TEXT, num_local_experts=4)))
+        find_structure(unusual)
 
 
 def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_path):

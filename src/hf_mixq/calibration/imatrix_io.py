@@ -96,13 +96,15 @@ def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
     import gguf
 
     squashed = model_type.removesuffix("_text").replace("_", "")
-    own = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") == squashed]
+    spelt = (squashed, f"{squashed}moe")
+    own = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") in spelt]
     relatives = (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.DEEPSEEK2, gguf.MODEL_ARCH.QWEN2MOE)
     tables = [gguf.get_tensor_name_map(arch, structure.depth) for arch in (*own, *relatives)]
     names = {}
     for name in dict.fromkeys(_shared_name(layer)[0] for layer in structure.layers):
         plain = portable_name(name)
-        spellings = (name, f"model.{plain}", f"transformer.{plain}", plain)
+        spellings = (name, f"model.{plain}", f"transformer.{plain}", f"backbone.{plain}", plain)
+        spellings += (name.replace(".mixer.experts.", ".mlp.experts."),)
         if found := next(filter(None, (table.get_name(s) for table in tables for s in spellings)), None):
             names[name] = f"{found}.weight"
     return names

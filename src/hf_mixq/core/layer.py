@@ -14,7 +14,7 @@ MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 _ROLES = {
     "lm_head": r"(^|\.)(lm_head|embed_out)$",
     "embedding": r"(^|\.)(embed_tokens\w*|wte|embed_in|word_embeddings)$",
-    "router": r"\.(gate|router(\.\w+)?|shared_expert_gate)$",
+    "router": r"\.(gate|router(\.\w+)?|shared_expert_gate|modality_router)$",
     "expert.gate": r"\.experts\.\d+\.(gate_proj|w1)$",
     "expert.up": r"\.experts\.\d+\.(up_proj|w3)$",
     "expert.down": r"\.experts\.\d+\.\w+$",
