@@ -102,14 +102,10 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> 
     After GPTAQ (Li et al., 2025) and QEP (Arai and Ichikawa, 2025).
     `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
-    return shifted(weight, asymmetric_shift(hessian, drift))
-
-
-def asymmetric_shift(hessian: Tensor, drift: Tensor) -> Tensor:
     factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)
     # Not cholesky_solve, which MPS lacks, and which copies the factor.
     half = torch.linalg.solve_triangular(factor.mT, drift, upper=True, left=False)
-    return torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE)
+    return shifted(weight, torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE))
 
 
 def shifted(weight: Tensor, shift: Tensor) -> Tensor:

@@ -1,8 +1,7 @@
 """Compensation rounding for a module of experts, a chunk of them at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,12 +9,10 @@ from torch import Tensor
 from hf_mixq.algorithms.gptq import round_columns
 from hf_mixq.algorithms.hessian import (
     add_gram,
-    asymmetric_shift,
     calibrate_asymmetrically,
     diagonal,
     mirror,
     plan_compensation,
-    shifted,
     token_scales,
 )
 from hf_mixq.core.layer import PROJECTIONS, Layer
@@ -64,45 +61,47 @@ class ExpertRounder:
 
     def run(self, tokens: RoutedTokens) -> Iterator[tuple[Stack, QTensor]]:
         """The caller must put each result into the quantized block before it asks for the next."""
-        self.group.sum(tokens.pooled, tokens.drift)
-        require_finite(tokens.pooled.diagonal() + tokens.drift.diagonal(), self.name, "input activations")
+        self.group.sum(tokens.pooled)
+        require_finite(tokens.pooled.diagonal(), self.name, "input activations")
         counts = [sum(shares) for shares in zip(*self.group.gather(tokens.counts), strict=True)]
         order = sorted({expert for expert, _ in self.layers}, key=lambda expert: (-counts[expert], expert))
         _, hidden, inner = self.exact.down_proj.weight.shape
         size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
-        # All experts read the same two streams, so one map from the quantized to the float one serves them all.
-        pull = asymmetric_shift(mirror(tokens.pooled), tokens.drift)
+        # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
+        steps = (
+            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled)),
+            (_WRITER, self._at_down, torch.eye(inner, device=tokens.device)),
+        )
         for chunk in (order[start : start + size] for start in range(0, len(order), size)):
             seen = torch.tensor([float(counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
-            hessians = self._at_input(tokens, chunk)
-            _lean_on(tokens.pooled, hessians, seen)
-            yield from self._round(
-                chunk, self.exact.arithmetic.readers, hessians, lambda weight: shifted(weight, weight @ pull)
-            )
-            del hessians
-            hessians, drifts = self._at_down(tokens, chunk)
-            # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
-            drifts *= _lean_on(torch.eye(inner, device=tokens.device), hessians, seen)
-            move = partial(calibrate_asymmetrically, hessian=hessians[self._share], drift=drifts[self._share])
-            yield from self._round(chunk, _WRITER, hessians, move)
-            del hessians, drifts, move
+            for projections, moments, prior in steps:
+                hessians, drifts = moments(tokens, chunk)
+                self.group.sum(hessians, drifts)
+                require_finite(drifts.sum(), self.name, "input activations")
+                drifts *= _lean_on(prior, mirror(hessians), seen)
+                yield from self._round(chunk, projections, hessians, drifts)
+                del hessians, drifts
 
-    def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> Tensor:
-        hessians = tokens.pooled.new_zeros(len(chunk), *tokens.pooled.shape)
-        for piece in tokens.pieces(chunk, both_streams=False):
-            add_gram(hessians[piece.experts], piece.actual.mul_(piece.scales))
-        self.group.sum(hessians)
-        return mirror(hessians)
+    def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The upper halves of the Hessians, and the drifts that `calibrate_asymmetrically` takes."""
+        weight = _weights(self.exact, self.exact.arithmetic.readers, chunk).float()
+        (count, rows, columns), each = weight.shape, sum(tokens.counts[expert] for expert in chunk) / len(chunk)
+        is_late = (each + rows) * columns < 2 * each * rows  # then it is cheaper to multiply by the weight at the end
+        hessians = weight.new_zeros(count, columns, columns)
+        drifts = torch.zeros_like(hessians if is_late else weight)
+        for piece in tokens.pieces(chunk, with_owed=False):
+            gap, inputs = piece.exact.sub_(piece.actual).mul_(piece.scales), piece.actual.mul_(piece.scales)
+            add_gram(hessians[piece.experts], inputs)
+            drifts[piece.experts].baddbmm_(gap.mT if is_late else weight[piece.experts] @ gap.mT, inputs)
+        return hessians, weight @ drifts if is_late else drifts
 
     def _at_down(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The Hessians, and the drifts that `calibrate_asymmetrically` takes."""
         readers = [_weights(module, self.exact.arithmetic.readers, chunk) for module in (self.exact, self.actual)]
         weight = _weights(self.exact, _WRITER, chunk).float()
         has_bias, combine = self.exact.down_proj.bias is not None, self.exact.arithmetic.combine
         bias = _weights(self.exact, self.exact.arithmetic.readers, chunk, "bias")[:, None] if has_bias else None
         hessians, drifts = weight.new_zeros(len(chunk), weight.shape[2], weight.shape[2]), torch.zeros_like(weight)
-        for piece in tokens.pieces(chunk, both_streams=True):
-            assert piece.exact is not None
+        for piece in tokens.pieces(chunk, with_owed=True):
             outputs = (
                 rows.to(reader.dtype) @ reader[piece.experts].mT
                 for rows, reader in zip((piece.exact, piece.actual), readers, strict=True)
@@ -115,11 +114,10 @@ class ExpertRounder:
             missed, inputs = gap @ down if piece.owed is None else piece.owed.baddbmm_(gap, down), actual.mul_(scales)
             add_gram(hessians[piece.experts], inputs)
             drifts[piece.experts].baddbmm_(missed.mul_(scales).mT, inputs)
-        self.group.sum(hessians, drifts)
-        return mirror(hessians), drifts
+        return hessians, drifts
 
     def _round(
-        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, move: Callable[[Tensor], Tensor]
+        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, drifts: Tensor
     ) -> Iterator[tuple[Stack, QTensor]]:
         """Each process factorizes for its share of the experts, then rounds those that have the same scheme at once."""
         jobs: dict[tuple[Scheme, tuple[str, ...]], list[int]] = defaultdict(list)
@@ -134,7 +132,9 @@ class ExpertRounder:
         if jobs:
             mine = self.group.shard(chunk)
             weight = _weights(self.exact, projections, mine).float()
-            moved = move(weight).chunk(len(projections), 1)
+            moved = calibrate_asymmetrically(weight, hessians[self._share], drifts[self._share]).chunk(
+                len(projections), 1
+            )
             compensation = plan_compensation(hessians[self._share])
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)

@@ -22,7 +22,7 @@ class Piece:
     experts: slice
     scales: Tensor  # what each token's rows are multiplied by before they are summed; 0 for padding
     actual: Tensor
-    exact: Tensor | None = None
+    exact: Tensor
     owed: Tensor | None = None
 
 
@@ -32,12 +32,10 @@ class RoutedTokens:
     def __init__(self, pairs: Iterable[Pair], count: int, module: GroupedExperts, store: ActivationCache) -> None:
         self.module, self.device, width = module, module.down_proj.weight.device, module.down_proj.weight.shape[1]
         self.pooled = torch.zeros(width, width, device=self.device)  # the upper half of all tokens' Hessian
-        self.drift = torch.zeros_like(self.pooled)  # of the inputs themselves, as for a weight that is the identity
         self._tables: list[Tensor] = []
         small, done = [], 0
         for pair in pairs:
-            add_gram(self.pooled, inputs := pair.actual * pair.scales)
-            self.drift.addmm_((pair.exact - pair.actual).mul_(pair.scales).T, inputs)
+            add_gram(self.pooled, pair.actual * pair.scales)
             large = [part for part in (pair.actual, pair.exact, pair.owed) if part is not None]
             self._tables = self._tables or [store.table(count, width, self.device) for _ in large]
             for table, part in zip(self._tables, large, strict=True):
@@ -62,7 +60,7 @@ class RoutedTokens:
         self._routes = Routes.of(choices, count)
         self.counts: list[int] = self._routes.counts.tolist()
 
-    def pieces(self, chunk: Sequence[int], both_streams: bool) -> Iterator[Piece]:
+    def pieces(self, chunk: Sequence[int], with_owed: bool) -> Iterator[Piece]:
         """Little is padding if the chunk's experts are in order of falling counts."""
         counts, experts = [self.counts[expert] for expert in chunk], torch.tensor(chunk, device=self.device)
         for start in range(0, max(counts), _PIECE):
@@ -72,7 +70,7 @@ class RoutedTokens:
             tokens = (places // self._choices.shape[1]).flatten()
             found = [
                 table.index_select(0, tokens.to(table.device)).to(self.device).unflatten(0, rows.shape)
-                for table in self._tables[: None if both_streams else 1]
+                for table in self._tables[: 2 + with_owed]
             ]
             if self._input_gates is not None:
                 for inputs in found[:2]:
