@@ -12,6 +12,11 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+# For its interpreter, on Linux. It stands apart, or torch would import it into every run, and it is noisy at exit.
+$(VENV)/triton/.ready: $(VENV)/.ready
+	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton
+	mkdir -p $(@D) && touch $@
+
 .venv-vllm/.ready: tests/vllm/install.sh
 	bash tests/vllm/install.sh .venv-vllm
 	touch $@
@@ -20,7 +25,7 @@ run: $(VENV)/.ready
 	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 128 --overwrite
 	$(BIN)/python examples/chat.py out/quickstart
 
-test: $(VENV)/.ready
+test: $(VENV)/.ready $(VENV)/triton/.ready
 	$(BIN)/pytest -n 2
 
 lint: $(VENV)/.ready

@@ -89,11 +89,6 @@ CONFIGS = {
     "qwen3_5_moe": lambda: tf.Qwen3_5MoeTextConfig(**QWEN_MOE),
     "gemma3": lambda: tf.Gemma3TextConfig(**GEMMA3),
     "gemma4": lambda: tf.Gemma4TextConfig(**GEMMA4),
-    "gemma3n": lambda: tf.Gemma3nTextConfig(
-        **{key: value for key, value in GEMMA4.items() if key != "global_head_dim"},
-        activation_sparsity_pattern=[0.95, 0.0, 0.0, 0.0],
-        laurel_rank=32,
-    ),
     "gpt_oss": lambda: tf.GptOssConfig(**GEMMA3, num_local_experts=4, num_experts_per_tok=2),
     "nemotron_h_moe": lambda: tf.NemotronHConfig(
         **{key: value for key, value in TEXT.items() if key != "num_hidden_layers"},
@@ -115,9 +110,14 @@ CONFIGS = {
     ),
     "qwen3_5_moe_vision": lambda: tf.Qwen3_5MoeConfig(text_config=QWEN_MOE, vision_config=QWEN_VISION),
 }
-# Stock Transformers loads no packed checkpoint of these.
+# Stock Transformers loads no fully packed checkpoint of these.
 NATIVE_ONLY = {
-    "llama4": lambda: tf.Llama4TextConfig(**TEXT, head_dim=32, num_local_experts=4, intermediate_size_mlp=128)
+    "gemma3n": lambda: tf.Gemma3nTextConfig(
+        **{key: value for key, value in GEMMA4.items() if key != "global_head_dim"},
+        activation_sparsity_pattern=[0.95, 0.0, 0.0, 0.0],
+        laurel_rank=32,
+    ),
+    "llama4": lambda: tf.Llama4TextConfig(**TEXT, head_dim=32, num_local_experts=4, intermediate_size_mlp=128),
 }
 
 

@@ -1,5 +1,6 @@
 """What can be known of an accelerator without one. Each script changes torch for good, so it gets a process."""
 
+import importlib.util
 import json
 import os
 import re
@@ -76,5 +77,7 @@ def test_the_benchmark_for_a_gpu_runs_at_toy_size():
 
 
 def test_the_triton_kernels_match_the_plain_code_in_its_interpreter():
-    pytest.importorskip("triton")
-    assert "kernels match" in run("tests/gpu/kernels.py", TRITON_INTERPRET="1")
+    apart = Path(sys.prefix, "triton")  # where `make test` puts it
+    if not ((apart / "triton").exists() or importlib.util.find_spec("triton")):
+        pytest.skip("Triton is not installed")
+    assert "kernels match" in run("tests/gpu/kernels.py", TRITON_INTERPRET="1", PYTHONPATH=str(apart))

@@ -71,3 +71,10 @@ def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_
     cut = find_structure(small)
     assert small.num_parameters() < 60e6 < large.num_parameters()
     assert set(map(cut.kind, cut.layers)) == set(map(structure.kind, structure.layers))
+
+
+def test_gemma_3n_keeps_its_mlps_float_where_the_stock_loader_would_break_them(quantize, rehearsing):
+    with pytest.warns(UserWarning, match=r'std_multiplier unset\. runtime="hf-mixq" packs them'):
+        block = quantize("gemma3n").model.layers[0]
+    assert hasattr(block.self_attn.q_proj, "qweight") and not hasattr(block.mlp.up_proj, "qweight")
+    assert hasattr(quantize("gemma3n", runtime="hf-mixq").model.layers[0].mlp.up_proj, "qweight")

@@ -67,7 +67,9 @@ def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[C
         )
     if not (kinds := outcome.obstacles):
         return context, goal
-    warn(f"Layers named {listing(map(repr, kinds))} stay float: {next(iter(kinds.values())).rstrip('.')}.")
+    cause = next(iter(kinds.values())).rstrip(".")
+    way_out = ' runtime="hf-mixq" packs them.' * all(STOCK in reason for reason in kinds.values())
+    warn(f"Layers named {listing(map(repr, kinds))} stay float: {cause}.{way_out}")
     reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
     context = replace(context, runner=Runner(runner.model, structure.with_obstacles(reasons), runner.store))
     return context, set_goal(context, config)
