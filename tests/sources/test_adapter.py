@@ -3,7 +3,7 @@ import json
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import hf_mixq
 from hf_mixq import MixqError
@@ -81,3 +81,20 @@ def test_an_adapter_for_another_base_is_refused(source, quantize, cli, tmp_path,
     with pytest.raises(MixqError, match="made for another base"):
         quantize(tmp_path / "adapter")
     assert "made for another base" in cli("quantize", tmp_path / "adapter", "-o", tmp_path / "out")[2]
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_reward_adapter_on_a_language_model_gives_what_its_merged_model_gives(source, cli, tmp_path, labels):
+    base = AutoModelForSequenceClassification.from_pretrained(source("llama"), num_labels=labels)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    tiny.tokenizer().save_pretrained(tmp_path / "merged")
+    for name in ("adapter", "merged"):
+        status, _, errors = cli(
+            "quantize", tmp_path / name, "-o", tmp_path / f"{name}-out", "--num-samples", 4, "--seq-len", 32
+        )
+        assert status == 0, errors
+    assert len({path.read_bytes() for path in tmp_path.glob("*-out/model.safetensors")}) == 1
+    saved = hf_mixq.load(tmp_path / "adapter-out")
+    assert (saved.config.architectures, saved(IDS).logits.shape) == (["LlamaForSequenceClassification"], (1, labels))

@@ -46,6 +46,8 @@ def edited_config(model: PreTrainedModel, stored: Mapping[str, Any]) -> dict[str
         config = {**stored, "text_config": edited(stored["text_config"])}
     else:
         config = dict(stored)
+    if (kind := type(model).__name__).endswith("ForSequenceClassification"):  # its base may have been another kind
+        config["architectures"] = [kind]
     if isinstance(text := config.get("text_config"), dict):  # that of an FP8 source
         config["text_config"] = {key: value for key, value in text.items() if key != "quantization_config"}
     return {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_weights")}

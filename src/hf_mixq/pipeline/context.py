@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
+from hf_mixq.core.task import Task
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.model.activation_cache import ActivationCache
@@ -53,6 +54,8 @@ def open_context(
     if missing := names.absent(model):
         raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
     structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
+    if structure.task == Task.SCORE:  # without the head of the language model that it was made from
+        names = replace(names, unloaded=[one for one in names.unloaded if one.key.startswith(model.base_model_prefix)])
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.stack).children()))

@@ -67,7 +67,7 @@ class Adapter:
 
 
 class Merge:
-    """Making it checks that the adapter fits, for which the model needs no weights yet."""
+    """Making it checks that the adapter fits, and sizes a classifier's head. So it goes before the weights load."""
 
     def __init__(self, adapter: Adapter, model: PreTrainedModel) -> None:
         with preserved_randomness(), torch.device("cpu"):  # from_pretrained calls this on the meta device
@@ -93,6 +93,8 @@ class Merge:
                 else f"a {start} adapter, which changed its base"
             )
             raise MixqError(f"{adapter.folder} is {kind}. It can't be merged into the base's files as they are.")
+        if adapter.task == Task.SCORE:
+            _fit_labels(model, weights)
         empty = _weightless(model)
         misfit = f"The adapter {adapter.folder} was made for another base than {adapter.base}"
         way_out = "Correct base_model_name_or_path in its adapter_config.json."
@@ -138,6 +140,17 @@ class Merge:
         origin = replace(base.origin, name=own.name, repo_id=own.repo_id, revision=own.revision, overlay=own.folder)
         fingerprint = (base.fingerprint, self._adapter.settings, file_digest(self._adapter.weights))
         return AdaptedSource(origin, tensors, base.coding, fingerprint)
+
+
+def _fit_labels(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Only the head that an adapter saved tells how many labels it was trained for."""
+    layers = [(name, one) for name, one in model.named_modules() if isinstance(one, nn.Linear)]
+    name, head = layers[-1]
+    saved = weights.get(f"base_model.model.{name}.weight")
+    if saved is not None and head.out_features == model.config.num_labels != len(saved):
+        model.config.num_labels = model.num_labels = len(saved)
+        place = {"device": head.weight.device, "dtype": head.weight.dtype}
+        model.set_submodule(name, nn.Linear(head.in_features, len(saved), head.bias is not None, **place))
 
 
 def _weightless(model: PreTrainedModel) -> PreTrainedModel:

@@ -25,8 +25,11 @@ _METHOD = "mixq-source"
 
 @register_quantization_config(_METHOD)
 class SourceConfig(QuantizationConfigMixin):
-    def __init__(self, quant_method: str = _METHOD) -> None:
-        self.quant_method = quant_method
+    def __init__(self, adapter: Adapter | None = None, quant_method: str = _METHOD) -> None:
+        self.adapter, self.quant_method = adapter, quant_method
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
 
 
 @register_quantizer(_METHOD)
@@ -49,7 +52,9 @@ class SourceLoader(HfQuantizer):
         self.source = files = FileSource.of(kwargs.get("checkpoint_files")).decoded()
         refuse_encoder_decoder(files.origin.config, files.origin.name)
         self._model, self._merge, loading = model, None, _from_pretrained_variables()
-        if path := loading().get("_adapter_model_path"):
+        if given := getattr(self.quantization_config, "adapter", None):
+            self._merge = Merge(given, model)
+        elif path := loading().get("_adapter_model_path"):
             hub = hub_options({**loading()["download_kwargs"], "revision": loading().get("requested_revision")})
             self._merge = Merge(Adapter.at(path, **hub), model)
             vars(model)["load_adapter"] = _stand_in(model, loading)
@@ -122,9 +127,9 @@ def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[Pr
         if Path(name).is_dir():  # Transformers' own errors don't name a damaged file
             FileSource.find(Origin.of(Path(name, options.get("subfolder") or "")), options.get("variant"))
         task = task or (found.task if found else None)
-        model = open_model(name, task=task, quantization_config=SourceConfig(), **options)
+        model = open_model(name, task=task, quantization_config=SourceConfig(found), **options)
     source = model.hf_quantizer.source
     for holder in (model.config, *model.modules()):
         for attribute in ("hf_quantizer", "quantization_config", "quantization_method", "is_quantized"):
             vars(holder).pop(attribute, None)
-    return model, Merge(found, model).into(model, source) if found else source
+    return model, source
