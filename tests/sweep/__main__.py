@@ -38,7 +38,7 @@ def table(results):
         rows[tuple(words)].append(f"`{model_type}`")
     order = sorted(rows, key=lambda words: (judge.UNTRIED in words, -len(rows[words])))
     lines = [f"| {' | '.join(words)} | {len(rows[words])} | {', '.join(rows[words])} |" for words in order]
-    head = '| By default | `runtime="hf-mixq"` | Count | Model types |\n|---|---|---|---|'
+    head = '| `runtime="vllm"` | `runtime="hf-mixq"` | Count | Model types |\n|---|---|---|---|'
     return "\n".join([f"With Transformers {transformers.__version__}:\n", head, *lines])
 
 
