@@ -103,8 +103,8 @@ def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
     names = {}
     for name in dict.fromkeys(_shared_name(layer)[0] for layer in structure.layers):
         plain = portable_name(name)
-        spellings = (name, f"model.{plain}", f"transformer.{plain}", f"backbone.{plain}", plain)
-        spellings += (name.replace(".mixer.experts.", ".mlp.experts."),)
+        spellings = [name, f"model.{plain}", f"transformer.{plain}", f"backbone.{plain}", plain]
+        spellings.append(name.replace(".mixer.experts.", ".mlp.experts."))
         if found := next(filter(None, (table.get_name(s) for table in tables for s in spellings)), None):
             names[name] = f"{found}.weight"
     return names

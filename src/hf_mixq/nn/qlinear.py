@@ -63,7 +63,7 @@ class _AbsentWeight(Tensor):
             )
         return super().__torch_function__(func, types, args, kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"packed weight of shape {list(self.shape)}"
 
 
