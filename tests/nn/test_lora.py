@@ -4,6 +4,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import Trainer, TrainingArguments
 
 import hf_mixq
+from hf_mixq.nn import moe
 
 IDS = torch.arange(5, 45)[None]
 
@@ -59,3 +60,12 @@ def test_merging_into_packed_layers_names_the_way_out(packed):
     model = get_peft_model(hf_mixq.load(packed("llama")), LoraConfig())
     with pytest.raises(hf_mixq.MixqError, match=r"dequantize\(\)"):
         model.merge_and_unload()
+
+
+def test_the_grouped_product_of_packed_experts_has_the_gradient_of_the_single_ones(packed):
+    experts = hf_mixq.load(packed("gpt_oss", runtime="transformers")).model.layers[0].mlp.experts
+    layers, rows = [experts[index].up_proj for index in range(2)], torch.randn(8, 64, requires_grad=True)
+    together = moe._grouped(layers, rows, torch.tensor([3, 8], dtype=torch.int32))
+    apart = torch.cat([layers[0](rows[:3]), layers[1](rows[3:])])
+    torch.testing.assert_close(together, apart)
+    torch.testing.assert_close(*(torch.autograd.grad(outputs.square().sum(), rows) for outputs in (together, apart)))

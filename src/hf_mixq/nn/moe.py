@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hf_mixq.core.layer import PROJECTIONS
 from hf_mixq.formats.packing import Packed
 from hf_mixq.nn.dequantize import dequantized
-from hf_mixq.nn.grouped import GroupedLinear, Routes, grouped_linear
+from hf_mixq.nn.grouped import GroupedLinear, Routes, grouped_product
 from hf_mixq.nn.qlinear import PackedLinear
 
 _WEIGHTS_AT_ONCE = 1 << 27  # of one projection, unpacked
@@ -131,9 +131,8 @@ class Experts(_Routed):
         layers: list[list[Any]] = [
             [getattr(self[index], name) for index in active] for name in self.arithmetic.projections
         ]
-        # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them. A grouped product
-        # would keep the unpacked weights for the backward pass.
-        if rows.is_cpu or rows.requires_grad or not all(_is_bare(layer) for same in layers for layer in same):
+        # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them.
+        if rows.is_cpu or not all(_is_bare(layer) for same in layers for layer in same):
             shares = rows.split([counts[index] for index in active])
             parts = [
                 down(self.arithmetic.activate([reader(share) for reader in readers]))
@@ -158,8 +157,21 @@ def _is_bare(layer: Any) -> bool:
     return type(layer) is PackedLinear or (type(layer) is FloatExpertLayer and not layer.weight.requires_grad)
 
 
+class _UnpackedProduct(torch.autograd.Function):
+    """Unpacks the weights once more for the backward pass, so that no float copy of them is kept."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, layers: Sequence[Any], ends: Tensor) -> Tensor:
+        context.layers, context.ends = layers, ends
+        return grouped_product(rows, _weights(layers, rows).mT, ends)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return grouped_product(gradients[0], _weights(context.layers, gradients[0]), context.ends), None, None
+
+
 def _grouped(layers: Sequence[Any], rows: Tensor, ends: Tensor) -> Tensor:
-    outputs = grouped_linear(rows, _weights(layers, rows), ends)
+    outputs = _UnpackedProduct.apply(rows, layers, ends)
     if layers[0].bias is None:
         return outputs
     owners = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device, dtype=ends.dtype), right=True)
