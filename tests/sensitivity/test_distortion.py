@@ -17,3 +17,13 @@ def test_a_sample_of_rows_gives_the_whole_layers_error(huge_rows, bits):
     scheme = Integer(bits, 64)
     exact = rows @ (round_to_nearest(weight, scheme, columns).dequantize() - weight).square() @ columns
     assert weighted_errors(weight, [scheme], rows, columns, columns)[0][scheme] == pytest.approx(float(exact), rel=0.35)
+
+
+def test_an_expert_that_dominates_its_block_gets_a_whole_sample():
+    torch.manual_seed(0)
+    weight, rows, columns = torch.randn(8, 128, 512), torch.rand(8, 128), torch.ones(8, 512)
+    columns[3, 7] = 1e6
+    scheme = Integer(4, 128)
+    exact = rows[3] @ (round_to_nearest(weight[3], scheme).dequantize() - weight[3]).square() @ columns[3]
+    found = weighted_errors(weight, [scheme], rows, columns, None, siblings=96)
+    assert found[3][scheme] == pytest.approx(float(exact), rel=1e-3)

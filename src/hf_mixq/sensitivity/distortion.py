@@ -1,5 +1,6 @@
 """A layer's weighted rounding error under each scheme, estimated from a sample of its rows."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from hf_mixq.utils.progress import track
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
 _LEAST_SIBLINGS = 4
+_DOMINANCE, _MOST_DOMINANT = 3, 2  # times the median mass; matrices of a batch
 _TINY = 1e-36
 
 
@@ -26,18 +28,38 @@ def weighted_errors(
 
     `search` weights the scale search, and `siblings` share one sample's size.
     """
+    errors, masses = _sampled_errors(weight, schemes, rows, columns, search, siblings)
+    # An attention sink's expert can cost more than all others together, and a few rows misjudge it severalfold.
+    heaviest = sorted(range(len(masses)), key=masses.__getitem__)[-_MOST_DOMINANT:]
+    if dominant := [index for index in heaviest if masses[index] > _DOMINANCE * statistics.median_low(masses)]:
+
+        def own(tensor: Tensor) -> Tensor:
+            return torch.stack([tensor[index] for index in dominant])
+
+        search = None if search is None else own(search)
+        again, _ = _sampled_errors(own(weight), schemes, own(rows), own(columns), search, 1)
+        for index, found in zip(dominant, again, strict=True):
+            errors[index] = found
+    return errors
+
+
+def _sampled_errors(
+    weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int
+) -> tuple[list[dict[Scheme, float]], list[float]]:
+    """Each matrix's errors, and its mass: the error of rounding it all to zero, or 0 if it needs no sampling."""
     # Products of the sums can leave the range of fp32, so their sizes are multiplied back in on the host.
     given = [sums.to(weight.device) for sums in (rows, columns)]
     sizes = [sums.amax(-1, keepdim=True).clamp_min(_TINY) for sums in given]
     rows, columns = (sums / size for sums, size in zip(given, sizes, strict=True))
     sample, shares, count = weight, rows, max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
+    mass = torch.zeros_like(sizes[0])
     if count < weight.shape[-2]:
         # A row's error goes with its size, taken by the columns' importance or plainly. By importance alone, the few
         # rows with an attention sink's huge weights would fill the sample, though they are the ones that round exactly.
         measures = torch.stack([columns, torch.ones_like(columns)], -1)
         masses = rows[..., None] * torch.cat([part.float().square() @ measures for part in weight.split(4096, -2)], -2)
         chances = (masses / masses.sum(-2, keepdim=True).clamp_min(_TINY)).mean(-1)
-        cumulative = chances.cumsum(-1)
+        cumulative, mass = chances.cumsum(-1), masses[..., 0].sum(-1)
         total = cumulative[..., -1:]
         points = (torch.arange(count, device=weight.device) + 0.5) / count * total
         chosen = torch.searchsorted(cumulative, points).clamp_max(weight.shape[-2] - 1)
@@ -50,10 +72,9 @@ def weighted_errors(
         @ columns[..., None]
         for one in schemes
     ]
-    return [
-        {scheme: error * first * second for scheme, error in zip(schemes, found, strict=True)}
-        for first, second, *found in torch.stack([part.flatten() for part in (*sizes, *errors)], 1).tolist()
-    ]
+    table = torch.stack([part.flatten() for part in (*sizes, mass, *errors)], 1).tolist()
+    scaled = [[value * first * second for value in found] for first, second, *found in table]
+    return [dict(zip(schemes, found[1:], strict=True)) for found in scaled], [found[0] for found in scaled]
 
 
 @dataclass(frozen=True)
