@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-install test-gpu bench bench-gpu
+.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-install test-gpu bench bench-gguf bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -63,3 +63,6 @@ bench-gpu:
 # docs/benchmarks.md describes the text files that ARGS must name.
 bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/compare.py --model $(MODEL) $(ARGS)
+
+bench-gguf: $(VENV)/.ready
+	$(BIN)/python benchmarks/llama_cpp.py --model $(MODEL) $(ARGS)

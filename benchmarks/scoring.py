@@ -46,6 +46,11 @@ class Scorer:
         return time.perf_counter() - start
 
     def _open(self, folder: Path) -> torch.nn.Module:
+        if folder.suffix == ".gguf":  # through Transformers' reader, which shares no code with our writer
+            read = AutoModelForCausalLM.from_pretrained(folder.parent, gguf_file=folder.name, dtype=torch.float32)
+            model = copy.deepcopy(self.model)
+            model.load_state_dict(read.state_dict())
+            return model
         if not (rounded := folder / "rounded.pt").exists():
             return hf_mixq.load(folder)
         model = copy.deepcopy(self.model)

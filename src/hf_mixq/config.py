@@ -16,8 +16,8 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.load import describe, require_dataset
 from hf_mixq.errors import MixqError, listing, suggest, warn
-from hf_mixq.formats.runtimes import GROUP_SIZES, get_runtime, runtime_for
-from hf_mixq.qtypes import parse_scheme, parse_width, whole_number
+from hf_mixq.formats.runtimes import GROUP_SIZES, LLAMA_CPP, get_runtime, runtime_for
+from hf_mixq.qtypes import Ggml, parse_scheme, parse_width, whole_number
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.utils.sizes import parse_size
 from hf_mixq_cli.options import BUDGET, OPTIONS, Options, Unchosen
@@ -103,6 +103,7 @@ def validated(config: MixedQuantConfig) -> MixedQuantConfig:
         raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.")
     config.target_bpw = config.target_bpw if budgets else DEFAULT_BPW
     _require_agreement(config)
+    _require_gguf_agreement(config)
     get_rounder(config.rounding)
     rules_of(config)
     return config
@@ -171,12 +172,26 @@ def _require_agreement(config: MixedQuantConfig) -> None:
         raise MixqError(f"tokenizer must be a name, a folder or a tokenizer, not a {type(config.tokenizer).__name__}.")
 
 
+def _require_gguf_agreement(config: MixedQuantConfig) -> None:
+    if get_runtime(config.runtime).name != LLAMA_CPP:
+        if config.base_gguf:
+            raise MixqError('base_gguf is only used by runtime="llama.cpp". Set that, or leave base_gguf out.')
+        return
+    if config.group_sizes or config.tensor_parallel > 1:
+        raise MixqError("Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out.")
+    if config.rounding == "autoround":
+        raise MixqError('rounding="autoround" tunes plain integers, not GGUF types. Leave it out.')
+    if config.base_gguf and not os.path.exists(config.base_gguf):
+        raise MixqError(f"base_gguf: {config.base_gguf} is not there. Give a float GGUF file or a llama.cpp checkout.")
+
+
 def rules_of(config: MixedQuantConfig) -> Rules:
     runtime = get_runtime(config.runtime)
     asked, sizes = (cast(list[Any] | None, values) for values in (config.bits, config.group_sizes))
-    bits = None if asked is None else tuple(sorted({parse_width(value, "bits") for value in asked}))
+    meant = {one for value in asked or () for one in runtime.spellings(parse_width(value, "bits"))}
+    bits = None if asked is None else tuple(sorted(meant))
     if bits is not None and (not bits or not all(map(runtime.loads, bits))):
-        widths = listing((width.width for width in sorted(runtime.widths + runtime.rare_widths)), 9)
+        widths = listing((width.width for width in sorted(runtime.widths + runtime.rare_widths)), 12)
         raise MixqError(f"bits={config.bits}: {runtime.name} runs {widths}. Choose from those, or change the runtime.")
     groups = GROUP_SIZES if sizes is None else tuple(whole_number(size) or 0 for size in sizes)
     if not groups or not set(groups) <= set(GROUP_SIZES):
@@ -198,6 +213,6 @@ def _pin(pattern: str, value: object) -> Scheme:
     if isinstance(value, dict) and (stray := [key for key in value if key not in keys]):
         raise MixqError(f"{where} has the unknown key {stray[0]!r}.{suggest(str(stray[0]), keys)}")
     scheme = parse_scheme(value, where)
-    if scheme.group_size not in (0, *GROUP_SIZES):
+    if scheme.group_size not in (0, *GROUP_SIZES) and not isinstance(scheme, Ggml):
         raise MixqError(f"{where}: the group size must be one of {listing(GROUP_SIZES)}.")
     return scheme

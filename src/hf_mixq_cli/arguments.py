@@ -122,6 +122,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     model, folder = "a Hub id or a folder", "a checkpoint's folder"
+    saved = "a folder, a Hub id, or a GGUF file, which may be on the Hub: owner/name/file.gguf"
     quantize = command("quantize", "Quantize a model and save it.", model=model)
     _add_output(quantize, "the folder to write")
     _add_sections(quantize, BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT, LOADING)
@@ -137,7 +138,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_output(imatrix, "the GGUF file to write")
     _add_sections(imatrix, CALIBRATION, LOADING)
 
-    evaluate = command("eval", "Measure a checkpoint's quality against its float base.", checkpoint=model)
+    evaluate = command("eval", "Measure a checkpoint's quality against its float base.", checkpoint=saved)
     evaluate.add_argument("--base", type=_name, required=True, help="the float model")
     _add_option(evaluate.add_argument, "seq_len")
     twins = {"eval_dataset": "dataset", "eval_text_column": "text_column", "eval_samples": "num_samples"}
@@ -145,9 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
         _add_option(evaluate.add_argument, name, OPTIONS[twin].flag)
     _add_sections(evaluate, LOADING, has_revision=False)
 
-    check = command(
-        "check", "Say whether a checkpoint will load, and how that is known.", checkpoint="a folder or a Hub id"
-    )
+    check = command("check", "Say whether a checkpoint will load, and how that is known.", checkpoint=saved)
     check.add_argument("--runtime", help=f"{RUNTIME_NAMES} (default: the one it was made for, or vllm)")
     check.add_argument("--tensor-parallel", type=int, metavar="N", help="devices that it is split between")
     check.add_argument("--revision", help="the Hub id's branch, tag or commit")
@@ -155,11 +154,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--run", action=argparse.BooleanOptionalAction, help="load and run it on the CPU (default: up to 500 MB)"
     )
 
-    export = command("export", "Write the same weights in the GPTQ format.", checkpoint=folder)
-    export.add_argument("--format", choices=("gptq",), default="gptq")
+    export = command("export", "Write the same weights in another format.", checkpoint=folder)
+    export.add_argument("--format", choices=("gptq", "gguf"), default="gptq")
+    export.add_argument("--base-gguf", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
     _add_output(export, "the folder to write")
 
-    command("inspect", "Summarize a bit map, report, imatrix or statistics file.", file="ours or another tool's")
+    command(
+        "inspect", "Summarize a GGUF model, bit map, report, imatrix or statistics file.", file="ours or another tool's"
+    )
 
     push = command("push", "Upload a checkpoint with its card.", checkpoint=folder, repo="owner/name")
     push.add_argument("--private", action="store_true", default=None, help="make a new repository private")

@@ -4,8 +4,6 @@ import functools
 import io
 import json
 import random
-import shutil
-import subprocess
 import zipfile
 from collections import defaultdict
 
@@ -22,13 +20,12 @@ from hf_mixq.model.auto import empty_model
 from hf_mixq.model.structure import find_structure
 from hf_mixq_cli import main
 from tests import tiny
+from tests.llama_cpp import MLP, run, write_gguf_model
 
 LENGTH, CHUNKS = 128, 3
 TEXT = " ".join(tiny.texts())
 BLOCK = "model.layers.0"
 Q, UP, DOWN = f"{BLOCK}.self_attn.q_proj", f"{BLOCK}.mlp.up_proj", f"{BLOCK}.mlp.down_proj"
-ATTENTION = {"q_proj": "attn_q", "k_proj": "attn_k", "v_proj": "attn_v", "o_proj": "attn_output"}
-MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 FIXED = {"bits": 4, "group_sizes": 32, "target_bpw": 5, "rounding": "imatrix"}
 
 
@@ -295,63 +292,6 @@ def test_damaged_files_give_our_error_or_usable_values(ours, tmp_path, kind):
             assert importance.min() >= 0
     assert outcomes["refused"] > 40
     assert outcomes["read"] > 0
-
-
-def write_gguf_model(folder, path):
-    """A tiny Llama or Mixtral, in fp32, for llama.cpp."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    if is_routed := config.model_type == "mixtral":
-        writer.add_expert_count(config.num_local_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-
-    symbols = tiny.tokenizer().convert_ids_to_tokens(range(len(tiny.tokenizer())))
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(symbols + [f"<unused{index}>" for index in range(len(symbols), tiny.VOCABULARY)])
-    writer.add_token_merges(["@ @"])  # llama.cpp wants at least one, and TEXT never needs this one
-    writer.add_bos_token_id(config.bos_token_id)
-    writer.add_eos_token_id(config.eos_token_id)
-    writer.add_add_bos_token(True)
-
-    tensors = {"token_embd": model.model.embed_tokens.weight, "output_norm": model.model.norm.weight}
-    tensors["output"] = model.lm_head.weight
-    for index, block in enumerate(model.model.layers):
-        own = {theirs: getattr(block.self_attn, name).weight for name, theirs in ATTENTION.items()}
-        for name in ("attn_q", "attn_k"):  # llama.cpp rotates neighbouring channels, Transformers a head's two halves
-            own[name] = own[name].unflatten(0, (-1, 2, block.self_attn.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        own |= {"attn_norm": block.input_layernorm.weight, "ffn_norm": block.post_attention_layernorm.weight}
-        if is_routed:
-            own["ffn_gate_exps"], own["ffn_up_exps"] = block.mlp.experts.gate_up_proj.chunk(2, 1)
-            own |= {"ffn_down_exps": block.mlp.experts.down_proj, "ffn_gate_inp": block.mlp.gate.weight}
-        else:
-            own |= {theirs: getattr(block.mlp, name).weight for name, theirs in MLP.items()}
-        tensors |= {f"blk.{index}.{name}": tensor for name, tensor in own.items()}
-    for name, tensor in tensors.items():
-        writer.add_tensor(f"{name}.weight", tensor.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-def run(program, *arguments):
-    if not shutil.which(program):
-        pytest.fail(f"{program} is not on the PATH. conda-forge's llama.cpp package has it.", pytrace=False)
-    done = subprocess.run(
-        [program, *map(str, arguments)], capture_output=True, text=True, errors="replace", timeout=300
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout + done.stderr
 
 
 @pytest.fixture(scope="module", params=["llama", "mixtral"])

@@ -16,7 +16,11 @@ def choose_params(weight: Tensor, scheme: Scheme, importance: Tensor | None = No
     if importance is not None:
         emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
         # A dead channel still gets a little weight: other text may wake it.
-        emphasis = emphasis / emphasis.mean(-1, keepdim=True).clamp_min(1e-30) + 1e-4
+        means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
+        emphasis = emphasis / means + 1e-4
+        if scheme.block != scheme.group_size:  # the groups of a super-block compete for its scale
+            means = means.unflatten(-2, (-1, scheme.block // scheme.group_size))
+            emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
     rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
     found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
     return tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))

@@ -12,7 +12,7 @@ from hf_mixq.core.layer import Layer, portable_name
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats.runtimes import GROUP_SIZES, RUNTIMES
-from hf_mixq.qtypes import WIDTHS, Integer
+from hf_mixq.qtypes import WIDTHS, Ggml, Integer
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
@@ -112,12 +112,14 @@ def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str
         widest, reason = Integer(unit.hard_floor, widest.group_size), "hard floor"
     size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
     groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
-    if widest.group_size > 0:
+    if widest.group_size > 0 and not isinstance(widest, Ggml):
         groups.insert(0, size)
-    reason = unit.objection(replace(widest, group_size=groups[0]), rules) or reason
+    if not (objection := unit.objection(scheme := widest.grouped(groups[0], widest.sym), rules)):
+        return scheme, reason
     for width in (width for width in WIDTHS if width.bits >= widest.bits):
         for group in groups:
             for sym in (widest.sym, True):
-                if not unit.objection(scheme := width.grouped(group, sym), rules):
-                    return scheme, reason
-    return FLOAT, reason
+                schemes = (one.grouped(group, sym) for one in rules.runtime.spellings(width))
+                if fitting := next((one for one in schemes if not unit.objection(one, rules)), None):
+                    return fitting, objection
+    return FLOAT, objection

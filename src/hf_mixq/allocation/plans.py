@@ -152,9 +152,9 @@ class Problem:
     def uniform(self, scheme: Scheme) -> Plan:
         """Every unit at the option nearest to `scheme`, and no narrower if it can be helped."""
 
-        def distance(option: Scheme) -> tuple[bool, float, int, bool]:
+        def distance(option: Scheme) -> tuple[bool, bool, float, int, bool]:
             apart = abs(option.group_size - scheme.group_size)
-            return option.bits < scheme.bits, abs(option.bits - scheme.bits), apart, not option.sym
+            return option != scheme, option.bits < scheme.bits, abs(option.bits - scheme.bits), apart, not option.sym
 
         return self.plan([min(unit.options, key=distance) for unit in self.units])
 

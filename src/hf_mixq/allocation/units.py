@@ -48,7 +48,15 @@ class Unit:
 
     def objection(self, scheme: Scheme, rules: Rules) -> str | None:
         kinds = {
-            (layer.role, layer.rows, layer.columns, layer.obstacle, layer.subclass, layer.quirk): layer
+            (
+                layer.role,
+                layer.rows,
+                layer.columns,
+                layer.obstacle,
+                layer.subclass,
+                layer.quirk,
+                layer.column_run,
+            ): layer
             for layer in self.layers
         }
         found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
@@ -84,7 +92,7 @@ def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[La
     Servers fuse layers that read one input, in other ways for each new architecture. So a layer that our table
     doesn't know goes with those that read the same input, where that can mean only one unit.
     """
-    names = {layer.name: runtime.unit_name(layer.name) for layer in layers}
+    names = {layer.name: layer.stored_with or runtime.unit_name(layer.name) for layer in layers}
     readers = defaultdict(list)
     for layer in layers:
         if runtime.server and layer.first_reader and not runtime.objection(layer, runtime.widths[0].grouped(WORD)):
@@ -121,7 +129,12 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
         reason = unit.objection(wanted[0], rules) or ""
         if pin:
             raise MixqError(f"overrides: {first.name} can't be {pin}: {reason}. Change the pattern or the runtime.")
-        if first.expert_group:
+        if rules.bits and (fitting := [one for one in runtime.widths if one.block and not unit.objection(one, rules)]):
+            raise MixqError(
+                f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
+                "float with modules_to_not_convert."
+            )
+        if first.expert_group and not first.stored_with:
             raise MixqError(
                 f"The experts in {first.expert_group} can't be packed: {reason}. Change the runtime or the group "
                 'sizes, or keep them float with modules_to_not_convert=["experts"].'
@@ -154,11 +167,11 @@ def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Sch
 def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
     if pin:
         groups = (pin.group_size,) if pin.group_size else rules.group_sizes
-        return [pin.grouped(group, pin.sym) for group in groups]
+        return list(dict.fromkeys(one.grouped(g, pin.sym) for one in rules.runtime.spellings(pin) for g in groups))
     widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
     schemes = (
         width.grouped(group, sym)
-        for width in widths or [Integer(unit.hard_floor)]
+        for width in widths or rules.runtime.spellings(Integer(unit.hard_floor))
         for group in rules.group_sizes
         for sym in (True, False)
         if sym or width.bits <= min(rules.runtime.widest_asymmetric, _WIDEST_ASYMMETRIC)

@@ -16,11 +16,12 @@ from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.core.layer import Layer, portable_name
 from hf_mixq.errors import MixqError, first_line, listing
 from hf_mixq.model.structure import ModelStructure
+from hf_mixq.utils.gguf_files import open_reader
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, file_digest, replacing, require_file
 from hf_mixq.utils.sizes import format_size
 
 MOST_ENTRIES = 1_000_000
-_MOST_METADATA = 10_000
+_MOST_READS = 200_000
 Entries = dict[str, tuple[NDArray[Any], NDArray[Any]]]  # by name: squares [experts, columns] and counts [experts]
 
 
@@ -34,21 +35,7 @@ class ImportedImatrix:
 
 
 def _read_gguf(path: Path) -> dict[str, NDArray[Any]]:
-    import gguf  # here and below, so that quantizing needs no more than Transformers brings
-
-    class BoundedReader(gguf.GGUFReader):
-        """A damaged length would otherwise keep the reader looping for hours."""
-
-        _reads = 0
-
-        def _get(self, *args: Any, **kwargs: Any) -> Any:
-            self._reads += 1
-            found = super()._get(*args, **kwargs)
-            if self._reads > 20 * _MOST_METADATA or (not found.size and args[0] >= len(self.data)):
-                raise ValueError("it is cut off, or has far more fields than an imatrix")
-            return found
-
-    return {tensor.name: tensor.data for tensor in BoundedReader(path).tensors}
+    return {tensor.name: tensor.data for tensor in open_reader(path, _MOST_READS).tensors}
 
 
 def read_entries(path: Path) -> Entries:
@@ -93,7 +80,7 @@ def _shared_name(layer: Layer) -> tuple[str, int]:
 
 def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
     """llama.cpp's tensor name for each `_shared_name` that it has one for."""
-    import gguf
+    import gguf  # here and below, so that quantizing needs no more than Transformers brings
 
     squashed = model_type.removesuffix("_text").replace("_", "")
     spelt = (squashed, f"{squashed}moe")

@@ -7,9 +7,10 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from transformers import AutoRoundConfig
 
+from hf_mixq.checkpoint.gguf_check import check_gguf, fetch_gguf, only_model
 from hf_mixq.checkpoint.load import ForeignFormat
 from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, run_loader
 from hf_mixq.checkpoint.validate import Verdict, check
@@ -18,6 +19,7 @@ from hf_mixq.formats import GptqFormat, NativeFormat
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.runtimes import get_runtime
 from hf_mixq.model.auto import auto_class, explained, read_config
+from hf_mixq.utils.gguf_files import GgufModel
 from hf_mixq.utils.isolation import Unfinished, isolated
 from hf_mixq.utils.shards import WEIGHT_FILES
 from hf_mixq.utils.sizes import format_size
@@ -33,7 +35,13 @@ def examine(
     """`name` is a folder or a Hub id. Without `run`, the loaders run if the checkpoint is small."""
     if runtime is not None:
         get_runtime(runtime)  # before a long download
+    if gguf := fetch_gguf(name, revision):
+        model = GgufModel.open(gguf)
+        return check_gguf(model, runtime, _reason_by_size(model.file_bytes, run))
     folder = _folder(name, revision)
+    if not (folder / CONFIG).exists() and folder != Path(name).expanduser():
+        if file := only_model(list_repo_files(name, revision=revision), name):
+            return examine(f"{name}/{file}", runtime, tensor_parallel, revision, run)
     try:
         verdict = check(folder, runtime, tensor_parallel)
     except MixqError as error:
@@ -69,12 +77,18 @@ def _folder(name: str, revision: str | None) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
 
-def _reason_not_to_run(folder: Path, checkpoint: Checkpoint, run: bool | None) -> str | None:
-    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+def _reason_by_size(size: int, run: bool | None) -> str | None:
     if run is False:
         return "--no-run was given"
     if run is None and size > RUN_BYTES:
         return f"its weights are over {format_size(RUN_BYTES)}. Pass --run to load it all the same"
+    return None
+
+
+def _reason_not_to_run(folder: Path, checkpoint: Checkpoint, run: bool | None) -> str | None:
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    if reason := _reason_by_size(size, run):
+        return reason
     if _MEMORY_FACTOR * size > psutil.virtual_memory().available:
         return f"that takes about {format_size(_MEMORY_FACTOR * size)} of free memory"
     if checkpoint.quantization.unreadable:

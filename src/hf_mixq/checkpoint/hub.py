@@ -16,8 +16,9 @@ from huggingface_hub.errors import HFValidationError, LocalTokenNotFoundError, O
 from huggingface_hub.utils import validate_repo_id
 
 from hf_mixq.errors import MixqError, first_line, warn
-from hf_mixq.formats.checkpoints import visible_files
+from hf_mixq.formats.checkpoints import CONFIG, visible_files
 from hf_mixq.report.card_merge import CARD, for_repository, merge_cards, with_tags
+from hf_mixq.utils.gguf_files import whole_name
 from hf_mixq.utils.io import read_text, write_text
 from hf_mixq.utils.shards import WEIGHT_FILES
 
@@ -108,6 +109,9 @@ def _upload(folder: Path, card: str | None, destination: Destination) -> str:
         contents[CARD] = card.encode()
     # An older model.safetensors left beside new shards would be loaded in their place.
     stale = [name for name in fnmatch.filter(published, WEIGHT_FILES) if name not in contents]
+    if CONFIG not in contents:  # GGUF files of other sizes may share the repository
+        models = {whole_name(name) for name in contents if name.endswith(".gguf")}
+        stale = [name for name in published if whole_name(name) in models and name not in contents]
     try:
         commit = api.create_commit(
             repo_id,

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from hf_mixq.checkpoint.save import SaveState, attach, detach
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import NativeFormat, format_of
+from hf_mixq.formats import AutoRoundFormat, NativeFormat, format_of
 from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.auto import explained, open_model, read_config
@@ -170,7 +170,9 @@ def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
     fields = outcome.state.format.fields
     model.hf_quantizer = PackedLoader(PackedConfig(**fields))
     model.hf_quantizer.outcome = outcome
-    model.config.quantization_config = (PackedConfig if fields["quant_method"] == NATIVE else AutoRoundConfig)(**fields)
+    model.config.quantization_config = (
+        AutoRoundConfig if fields["quant_method"] == AutoRoundFormat.name else PackedConfig
+    )(**fields)
     model.is_quantized, model.quantization_method = True, NATIVE
     attach(model.eval(), outcome.state)
 

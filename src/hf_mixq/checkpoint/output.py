@@ -12,11 +12,13 @@ from filelock import FileLock
 
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.checkpoints import CONFIG, REPORTS
+from hf_mixq.formats.gguf import GGUF_FILES
 from hf_mixq.sources.origin import is_one_of
+from hf_mixq.utils.gguf_files import part_names
 from hf_mixq.utils.io import remove, remove_leftovers, require_writable, scratch_path
 from hf_mixq.utils.shards import WEIGHT_FILES
 
-_OWN_FILES = (CONFIG, WEIGHT_FILES, *REPORTS)
+_OWN_FILES = (CONFIG, WEIGHT_FILES, GGUF_FILES, *REPORTS)  # a user's own GGUF files, such as a projector, stay
 # What loaders pick up beside the weights. The names are exact enough to spare a user's notes and scripts.
 _SIDE_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json"),
@@ -30,7 +32,7 @@ _LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
 
 
 def holds_model(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin"))
+    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin", GGUF_FILES))
 
 
 def require_output(folder: Path, source: Path | None, overwrite: bool) -> None:
@@ -105,16 +107,21 @@ def _exchange(first: Path, second: Path) -> bool:
     return system is not None and hasattr(system, "renameat2") and system.renameat2(here, one, here, other, swap) == 0
 
 
+def _is_entry(name: str) -> bool:
+    """Loaders start from config.json, or from a GGUF model's first file."""
+    return name == CONFIG or (is_one_of(name, [GGUF_FILES]) and name == part_names(name)[0])
+
+
 def _move_in(draft: Path, folder: Path, stale: tuple[str, ...]) -> None:
-    """Nothing loads without config.json, so it leaves first and arrives last. Until then the old files are kept."""
+    """Nothing loads without its entry file, so it leaves first and arrives last. Until then the old files are kept."""
     new, previous = {path.name for path in draft.iterdir()}, folder / _PREVIOUS
     old = [path for path in folder.iterdir() if path.name in new or is_one_of(path.name, stale)]
     previous.mkdir()
     try:
-        for path in sorted(old, key=lambda path: path.name != CONFIG):
+        for path in sorted(old, key=lambda path: not _is_entry(path.name)):
             os.replace(path, previous / path.name)
         (previous / _ALL_MOVED).write_text("\n".join(new), "utf-8")
-        for name in sorted(new, key=lambda name: name == CONFIG):
+        for name in sorted(new, key=_is_entry):
             os.replace(draft / name, folder / name)
     finally:
         _restore(folder)
@@ -124,11 +131,11 @@ def _restore(folder: Path) -> None:
     """Undoes a `_move_in` that was cut short, and clears up after one that was not."""
     if not (previous := folder / _PREVIOUS).exists():
         return
-    if not (folder / CONFIG).exists():
+    if not any(map(_is_entry, os.listdir(folder))):
         if (marker := previous / _ALL_MOVED).exists():
             for name in set(marker.read_text("utf-8").splitlines()) & set(os.listdir(folder)):
                 remove(folder / name)
             marker.unlink()
-        for path in sorted(previous.iterdir(), key=lambda path: path.name == CONFIG):
+        for path in sorted(previous.iterdir(), key=lambda path: _is_entry(path.name)):
             os.replace(path, folder / path.name)
     remove(previous)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_mixq.checkpoint.gguf_check import find_gguf, require_sound
 from hf_mixq.checkpoint.hub import Destination, upload
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
 from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
@@ -111,7 +112,7 @@ def save_pretrained(
     is_main_process: bool = True,
     *,
     push_to_hub: bool = False,
-    max_shard_size: int | str | None = SHARD_BYTES,
+    max_shard_size: int | str | None = None,
     overwrite: bool = False,
     repo_id: str | None = None,
     **hub_options: Any,
@@ -124,7 +125,8 @@ def save_pretrained(
     destination = _destination(repo_id or folder.resolve().name, options)
     if is_main_process and distributed.is_main_process():
         with state.resume.saving():
-            _write(model, state, folder, parse_size(max_shard_size or SHARD_BYTES, "max_shard_size"), overwrite)
+            shard_bytes = parse_size(max_shard_size or state.format.shard_bytes, "max_shard_size")
+            _write(model, state, folder, shard_bytes, overwrite)
         if push_to_hub:
             upload(folder, destination)
 
@@ -144,13 +146,28 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
     is_repeat = report.is_file() and report.read_bytes() == state.files.get(_SAME_RUN_FILE)
     require_output(folder, state.origin.folder, overwrite or is_repeat)
     with new_checkpoint(folder, overwrite or is_repeat, same_model=is_repeat) as draft:
-        for name, data in (state.files | edited_generation_config(model, state.files)).items():
+        files = dict(state.files)
+        if state.format.is_self_contained:
+            files |= write_gguf(state.format, state.tensors(model), draft, shard_bytes, files)
+        else:
+            files |= edited_generation_config(model, files)
+        for name, data in files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(data)
-        if CARD in state.files and (folder / CARD).is_file():
+        if CARD in files and (folder / CARD).is_file():
             existing = read_text(folder / CARD)
-            (draft / CARD).write_text(merge_cards(state.files[CARD].decode(), existing), "utf-8")
-        write_model(model, state, draft, shard_bytes)
+            (draft / CARD).write_text(merge_cards(files[CARD].decode(), existing), "utf-8")
+        if not state.format.is_self_contained:
+            write_model(model, state, draft, shard_bytes)
+
+
+def write_gguf(
+    format: Format, tensors: Mapping[str, LazyTensor], folder: Path, shard_bytes: int, files: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """Gives the card among `files`, which names the first part if the model was split."""
+    whole, first = format.fields["weights_file"], format.write(folder, tensors, shard_bytes)["weights_file"]
+    require_sound(folder / first)
+    return {CARD: files[CARD].replace(whole.encode(), first.encode())} if CARD in files else {}
 
 
 def write_model(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
@@ -166,7 +183,7 @@ def push_model(
     state: SaveState,
     repo_id: str,
     *,
-    max_shard_size: int | str | None = SHARD_BYTES,
+    max_shard_size: int | str | None = None,
     **options: Any,
 ) -> str | None:
     destination = _destination(repo_id, {name: value for name, value in options.items() if name not in _IGNORED})
@@ -209,5 +226,10 @@ def push_to_hub(
         >>> hf_mixq.push_to_hub("quantized", "me/Qwen3-8B-4.5bpw", private=True)
     """
     path = Path(folder).expanduser()
-    require_loadable(path)
+    if gguf := find_gguf(path):
+        if not path.is_dir():
+            raise MixqError(f"{path} is a file. Give the folder that holds it with its card.")
+        require_sound(gguf)
+    else:
+        require_loadable(path)
     return upload(path, Destination(repo_id, private, revision, token, create_pr, commit_message))

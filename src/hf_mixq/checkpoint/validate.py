@@ -16,7 +16,7 @@ from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import Format, GptqFormat, NativeFormat, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.packing import BitPacking
-from hf_mixq.formats.runtimes import Runtime, get_runtime, head_split_objection, marlin_runs_experts
+from hf_mixq.formats.runtimes import LLAMA_CPP, Runtime, get_runtime, head_split_objection, marlin_runs_experts
 from hf_mixq.utils.shards import StoredTensor
 
 
@@ -50,7 +50,7 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
         faults.append(
             f"{stored.stem}.safetensors.index.json: it is missing, and Transformers finds no shard without it"
         )
-    if isinstance(stored, GptqFormat) or not stored.unreadable:
+    if runtime.name != LLAMA_CPP and (isinstance(stored, GptqFormat) or not stored.unreadable):
         faults += _layer_faults(checkpoint, runtime, ways, expected)
     if runtime.server and expected and expected.rearranged:
         notes.append(f"But {runtime.server} may expect {min(expected.rearranged)} and its like in their original form.")
@@ -80,6 +80,8 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
     text = text_section(checkpoint.config, CONFIG)
     counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
     heads = [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
+    if runtime.name == LLAMA_CPP:
+        yield f"config.json: {LLAMA_CPP} loads GGUF files. `hf-mixq export --format gguf` writes one"
     if runtime.server and (objection := head_split_objection(*heads, ways=ways)):
         yield f"config.json: {objection}"
     if stored.fields.get("group_size") == 0:

@@ -24,6 +24,7 @@ from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.pipeline.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.pipeline.compare import compare
 from hf_mixq.pipeline.context import open_context
+from hf_mixq.pipeline.export_gguf import export_gguf
 from hf_mixq.pipeline.opening import open_float
 from hf_mixq.pipeline.plan import plan
 from hf_mixq.pipeline.quantize import quantize
@@ -163,7 +164,14 @@ def _check(args: Namespace) -> Result:
 
 
 def _export(args: Namespace) -> Result:
-    summary = {"output": args.output, **export_gptq(Path(args.checkpoint), Path(args.output), args.overwrite)}
+    places = Path(args.checkpoint), Path(args.output), args.overwrite
+    if args.format == "gguf":
+        summary = export_gguf(*places, Path(args.base_gguf) if args.base_gguf else None)
+    elif args.base_gguf:
+        raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
+    else:
+        summary = export_gptq(*places)
+    summary = {"output": args.output, **summary}
     return Result(summary, console.outline_text(summary))
 
 

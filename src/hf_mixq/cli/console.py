@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hf_mixq.checkpoint.validate import Verdict
-from hf_mixq.formats.runtimes import get_runtime
+from hf_mixq.formats.runtimes import LLAMA_CPP, get_runtime
 from hf_mixq.report.quality import output_rows
 from hf_mixq.utils.sizes import format_size
 
@@ -67,6 +67,10 @@ def summary_text(summary: Mapping[str, Any]) -> str:
 def verdict_text(verdict: Verdict) -> str:
     if not verdict.supported:
         return "\n  ".join(["hf-mixq doesn't support this model, so it can't say that it will load:", *verdict.faults])
+    if verdict.runtime == LLAMA_CPP and not verdict.faults:
+        ran = f"It will load in {LLAMA_CPP}: {' and '.join(verdict.ran)} ran it."
+        read = f"Its metadata, tensors and scales show no fault for {LLAMA_CPP}."
+        return "\n  ".join([ran if verdict.ran else read, *verdict.notes])
     place = f"{verdict.runtime} with tensor parallelism {verdict.tensor_parallel}"
     lines = [f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.", *verdict.faults]
     if not verdict.faults:

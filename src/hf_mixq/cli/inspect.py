@@ -9,19 +9,26 @@ from typing import Any
 from hf_mixq.allocation.plan_io import BitMap, read_maps
 from hf_mixq.calibration.imatrix_io import read_entries
 from hf_mixq.calibration.training_io import is_safetensors, read_training_statistics
+from hf_mixq.checkpoint.gguf_check import find_gguf
 from hf_mixq.errors import MixqError
+from hf_mixq.formats.gguf import VERSION_KEY
 from hf_mixq.report.reports import IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
+from hf_mixq.utils.gguf_files import GgufModel, is_gguf
 from hf_mixq.utils.io import read_json, require_file, require_schema
 
 _MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bits", "nbytes", "file_bytes")
 
 
 def summarize(path: Path) -> dict[str, Any]:
-    if os.path.isdir(path):
+    if os.path.isdir(path) and (model := find_gguf(path)):
+        path = model
+    elif os.path.isdir(path):
         path = next((path / name for name in ("allocation.json", "config.json") if (path / name).exists()), path)
     require_file(path)
     with path.open("rb") as file:
         is_imatrix = file.read(4) in (b"GGUF", b"PK\x03\x04")
+    if is_gguf(path) and (gguf := GgufModel.open(path)).get("{}.block_count") is not None:
+        return _gguf(gguf)
     if is_imatrix:
         counts = [count for _, found in read_entries(path).values() for count in found.tolist()]
         most = int(max(counts, default=0))
@@ -39,6 +46,25 @@ def summarize(path: Path) -> dict[str, Any]:
         raise MixqError(
             f"{path} looks like a report, but a field is missing or of the wrong type ({error})."
         ) from error
+
+
+def _gguf(gguf: GgufModel) -> dict[str, Any]:
+    tensors, sizes = gguf.tensors.values(), Counter[str]()
+    for tensor in tensors:
+        sizes[tensor.type] += tensor.nbytes
+    counts, weights = Counter(tensor.type for tensor in tensors), sum(tensor.weights for tensor in tensors)
+    return {
+        "kind": "GGUF model",
+        "name": str(gguf.get("general.name") or gguf.files[0].stem),
+        "architecture": str(gguf.get("general.architecture")),
+        "made_by_hf_mixq": VERSION_KEY in gguf.metadata,
+        "files": len(gguf.files),
+        "file_bytes": gguf.file_bytes,
+        "weights": weights,
+        "bpw": 8 * sizes.total() / max(weights, 1),
+        "tensors_by_type": {kind: counts[kind] for kind, _ in sizes.most_common()},
+        "bytes_by_type": dict(sizes.most_common()),
+    }
 
 
 def _map(bit_map: BitMap) -> dict[str, Any]:

@@ -86,6 +86,10 @@ class Layer:
     subclass: str | None = None  # of nn.Linear, with the same arithmetic
     quirk: Quirk | None = None
     first_reader: str | None = None  # the first layer of its module that reads the same input, if it has company
+    # A GGUF file decides the next three.
+    stored_with: str | None = None  # layers that have the same name here are in one tensor
+    stored_rows: int | None = None  # the file may pad or repeat the rows
+    column_run: int = 0  # if the file reorders the columns, how many stay together
 
     @classmethod
     def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":
@@ -109,4 +113,5 @@ class Layer:
         return f"{self.expert.group}.{self.expert.projection}" if self.expert and self.fused_in else self.name
 
     def stored_bytes(self, scheme: Scheme) -> int:
-        return self.weights * self.float_size if scheme.is_float else scheme.packed_bytes(self.rows, self.columns)
+        rows = self.rows if self.stored_rows is None else self.stored_rows
+        return rows * self.columns * self.float_size if scheme.is_float else scheme.packed_bytes(rows, self.columns)

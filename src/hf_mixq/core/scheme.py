@@ -23,7 +23,7 @@ class Scheme:
     sym: bool = True
 
     def __lt__(self, other: "Scheme") -> bool:
-        return (self.bits, self.group_size, self.sym) < (other.bits, other.group_size, other.sym)
+        return (self.bits, self.group_size, self.sym, str(self)) < (other.bits, other.group_size, other.sym, str(other))
 
     def __str__(self) -> str:
         width = f"{self.width}-bit" if isinstance(self.width, int) else self.width
@@ -37,6 +37,11 @@ class Scheme:
     def width(self) -> int | str:
         """The type as users write it."""
         return int(self.bits)
+
+    @property
+    def block(self) -> int:
+        """How many weights of a row share parameters: more than a group, where groups' scales have a scale."""
+        return self.group_size
 
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return replace(self, group_size=group_size, sym=sym)

@@ -6,10 +6,11 @@ from typing import Any
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.formats.base import Format, text_section
+from hf_mixq.formats.gguf import GgufFormat
 from hf_mixq.formats.gptq import GptqFormat
 from hf_mixq.formats.native import NativeFormat
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (AutoRoundFormat, GptqFormat, NativeFormat)}
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (AutoRoundFormat, GptqFormat, NativeFormat, GgufFormat)}
 
 
 def format_of(config: Mapping[str, Any], where: object) -> Format:

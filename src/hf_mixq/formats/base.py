@@ -14,7 +14,7 @@ from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import Packing, plain_packing
 from hf_mixq.formats.runtimes import Runtime
 from hf_mixq.qtypes import parse_scheme
-from hf_mixq.utils.shards import LazyTensor, write_shards
+from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, write_shards
 
 FORMAT_VERSION = 1
 _REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
@@ -59,6 +59,8 @@ class Format:
     stem: ClassVar[str] = "model"  # of the weight files' names
     required: ClassVar[tuple[str, ...]] = ()  # keys of the config
     keeps_tied_copies: ClassVar[bool] = True  # where the source has them
+    is_self_contained: ClassVar[bool] = False  # then its files hold the config and the tokenizer too
+    shard_bytes: ClassVar[int] = SHARD_BYTES
     tags: ClassVar[tuple[str, ...]] = ()  # for the card
     needs: ClassVar[str] = ""  # the card's sentence on what loading it in Transformers takes
     imports: ClassVar[str] = ""  # and the first line of its snippet
@@ -79,6 +81,10 @@ class Format:
             if key != "hf_mixq" and (odd := [name for name, entry in section.items() if not isinstance(entry, dict)]):
                 raise MixqError(f'{where}: the entry for {odd[0]!r} in "{key}" is not an object.')
         _require_names(self.fields, where)
+
+    def weight_bytes(self, tensors: Mapping[str, LazyTensor]) -> int:
+        """What `write` would store for them, without headers."""
+        return sum(tensor.nbytes for tensor in tensors.values())
 
     def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
         """Writes the weight files, and returns the `quantization_config` that goes with them."""

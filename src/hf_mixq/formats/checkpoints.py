@@ -26,6 +26,8 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         if not (folder / CONFIG).is_file():
+            if folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
+                raise MixqError(f"{folder} is a GGUF model, which only eval, check, inspect and push take.")
             raise MixqError(f"{folder} is not a checkpoint folder: it has no config.json. Check the path.")
         config = read_json(folder / CONFIG)
         quantization = format_of(config, folder)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import WORD, Scheme
-from hf_mixq.qtypes import Integer
+from hf_mixq.formats.ggml_blocks import BlockPacking
+from hf_mixq.qtypes import Ggml, Integer
 from hf_mixq.qtypes.ternary import TRITS_A_BYTE, Ternary
 
 
@@ -50,14 +51,23 @@ class Packing(Protocol):
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]: ...
 
+    def size(self, parts: Mapping[str, Tensor], scheme: Scheme) -> tuple[int, int]:
+        """The rows and columns of the matrix."""
+
     def pack(self, matrix: QTensor) -> dict[str, Tensor]: ...
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
         """The whole matrix, or only the given rows of it."""
 
 
+class _ScalesByGroup:
+    def size(self, parts: Mapping[str, Tensor], scheme: Scheme) -> tuple[int, int]:
+        groups, rows = parts["scales"].shape[-2:]
+        return rows, groups * scheme.group_size
+
+
 @dataclass(frozen=True)
-class BitPacking:
+class BitPacking(_ScalesByGroup):
     zero_offset: int = 0  # the GPTQ layout stores each zero point minus one
     parts = ("qweight", "scales", "qzeros")
 
@@ -92,7 +102,7 @@ class BitPacking:
 
 
 @dataclass(frozen=True)
-class TritPacking:
+class TritPacking(_ScalesByGroup):
     parts = ("trits", "scales", "negative_scales")
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
@@ -117,7 +127,7 @@ def _trit_places(like: Tensor) -> Tensor:
 
 
 GPTQ_PACKING = BitPacking(zero_offset=1)
-_PLAIN: dict[type[Scheme], Packing] = {Integer: BitPacking(), Ternary: TritPacking()}
+_PLAIN: dict[type[Scheme], Packing] = {Integer: BitPacking(), Ternary: TritPacking(), Ggml: BlockPacking()}
 
 
 @dataclass(frozen=True)
@@ -130,6 +140,14 @@ class Packed:
     def of(cls, matrix: QTensor, packing: Packing | None = None) -> "Packed":
         packing = packing or plain_packing(matrix.scheme)
         return cls(packing.pack(matrix), matrix.scheme, packing)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.packing.size(self.parts, self.scheme)
+
+    @property
+    def codes(self) -> Tensor:
+        return self.parts[self.packing.parts[0]]
 
     def matrix(self) -> QTensor:
         return self.packing.unpack(self.parts, self.scheme)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from hf_mixq.core.layer import Layer, Quirk, expert_part
 from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.errors import MixqError, suggest
-from hf_mixq.qtypes import Integer, Ternary
+from hf_mixq.qtypes import GGML_TYPES, Ggml, Integer, Ternary
 
+LLAMA_CPP = "llama.cpp"
 GROUP_SIZES = (32, 64, 128)
 HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, which a packed head must not need
 MARLIN_EXPERT_TILE = 128  # Marlin runs experts only if the hidden size is a multiple of this
@@ -38,6 +39,7 @@ class Runtime:
     server: str | None = None  # the inference server whose loaders and kernels read the files
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     fuses_experts: bool = False  # all of a block's, with all their projections
+    stacks_experts: bool = False  # each projection of a block's experts is one tensor
     widest_asymmetric: int = 0
     row_multiple: int = WORD
     packs_experts: bool = True
@@ -50,9 +52,16 @@ class Runtime:
     def loads(self, scheme: Scheme) -> bool:
         return scheme.grouped() in self.widths + self.rare_widths
 
+    def spellings(self, width: Scheme) -> tuple[Scheme, ...]:
+        """What users mean by `width`. A number of bits stands for all of this runtime's types with such codes."""
+        own = tuple(one for one in self.widths if one.bits == width.bits and not isinstance(one, Integer))
+        return own if own and isinstance(width, Integer) else (width.grouped(),)
+
     def unit_name(self, layer_name: str) -> str:
         """The name of the runtime's module that holds this layer. Layers in one module must share a scheme."""
-        if expert := expert_part(layer_name):
+        if (expert := expert_part(layer_name)) and self.stacks_experts:
+            return f"{expert.group}.{expert.projection}"
+        if expert:
             return expert.group if self.fuses_experts else layer_name
         parent, dot, last = layer_name.rpartition(".")
         return parent + dot + next((whole for whole, parts in self.fused.items() if last in parts), last)
@@ -83,6 +92,8 @@ class Runtime:
             return f"{self.name} runs no quantized experts"
         if not self.loads(scheme):
             return f"{self.name} runs no {scheme.grouped()} layers"
+        if isinstance(scheme, Ggml):
+            return _block_objection(layer, scheme)
         if not scheme.sym and not self.widest_asymmetric:
             return f"{self.name} needs symmetric layers"
         if not scheme.sym and scheme.bits > self.widest_asymmetric:
@@ -105,6 +116,14 @@ class Runtime:
         return None
 
 
+def _block_objection(layer: Layer, scheme: Scheme) -> str | None:
+    if layer.columns % scheme.block:
+        return f"its {layer.columns} inputs are not a multiple of {scheme}'s {scheme.block}"
+    if layer.column_run % scheme.block:
+        return f"GGUF reorders its inputs in runs of {layer.column_run}, which would split {scheme}'s {scheme.block}"
+    return None
+
+
 _USUAL = tuple(map(Integer, (2, 3, 4, 5, 6, 8)))
 _VLLM = Runtime("vllm", _USUAL, (Integer(7),), server="vLLM", fused=FUSED, fuses_experts=True)
 _MARLIN = replace(_VLLM, name="vllm-marlin", widths=(Integer(4), Integer(8)), rare_widths=())
@@ -119,6 +138,10 @@ RUNTIMES = {
         Runtime(
             "hf-mixq", (Ternary(), *_USUAL), (Integer(7),), ("hf-mixq", "auto-round", "gptq"),
             widest_asymmetric=8, row_multiple=1, packs_embedding=True, packs_subclasses=True, quirks=tuple(Quirk),
+        ),
+        Runtime(
+            LLAMA_CPP, tuple(GGML_TYPES.values()), formats=("gguf",),
+            stacks_experts=True, packs_embedding=True, packs_subclasses=True, quirks=tuple(Quirk),
         ),
     )
 }  # fmt: skip

@@ -11,10 +11,9 @@ _trusted: dict[tuple[object, ...], bool] = {}
 
 
 def plain(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
-    scales = packed.parts["scales"]
-    if len(rows) == scales.shape[-1] or scales.ndim > 2:
+    if len(rows) == packed.size[0] or packed.codes.ndim > 2:
         return packed.matrix()[..., rows.start : rows.stop, :].dequantize().to(dtype)
-    chosen = torch.arange(rows.start, rows.stop, device=scales.device)
+    chosen = torch.arange(rows.start, rows.stop, device=packed.codes.device)
     return packed.packing.unpack(packed.parts, packed.scheme, chosen).dequantize().to(dtype)
 
 
@@ -25,9 +24,8 @@ def _kernel(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
 
 
 def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
-    scales = packed.parts["scales"]
-    if (key := (packed.scheme, packed.packing, dtype, scales.device)) not in _trusted:
-        rows, cause = range(min(_PROBED_ROWS, scales.shape[-1])), "its results differ"
+    if (key := (packed.scheme, packed.packing, dtype, packed.codes.device)) not in _trusted:
+        rows, cause = range(min(_PROBED_ROWS, packed.size[0])), "its results differ"
         try:
             expected = plain(packed, dtype, rows).float()
             _trusted[key] = bool((_kernel(packed, dtype, rows) - expected).norm() <= 0.01 * expected.norm())
@@ -40,6 +38,5 @@ def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
 
 def dequantized(packed: Packed, dtype: torch.dtype, rows: range | None = None) -> Tensor:
     """[..., rows, columns]"""
-    scales = packed.parts["scales"]
-    is_fast = scales.is_cuda and type(packed.packing) in (BitPacking, TritPacking) and is_trusted(packed, dtype)
-    return (_kernel if is_fast else plain)(packed, dtype, rows or range(scales.shape[-1]))
+    is_fast = packed.codes.is_cuda and type(packed.packing) in (BitPacking, TritPacking) and is_trusted(packed, dtype)
+    return (_kernel if is_fast else plain)(packed, dtype, rows or range(packed.size[0]))

@@ -25,13 +25,16 @@ class PackedMatrix(nn.Module):
     def __init__(self, layer: Packed, shared: bool = False) -> None:
         nn.Module.__init__(self)
         self.scheme, self.packing, self.part_names = layer.scheme, layer.packing, layer.packing.parts
-        groups, self.rows = layer.parts["scales"].shape
-        self.columns = groups * layer.scheme.group_size
+        self.rows, self.columns = layer.size
         for name in self.part_names:
             self.register_buffer(name, layer.parts[name], persistent=not shared)
 
     def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
         return {name: getattr(self, name).to(device) for name in self.part_names}
+
+    @property
+    def home(self) -> torch.device:
+        return self.get_buffer(self.part_names[0]).device
 
     def matrix(self, device: torch.device | None = None) -> QTensor:
         return self.packing.unpack(self.parts(device), self.scheme)
@@ -125,7 +128,7 @@ class PackedLinear(PackedMatrix, nn.Linear):
     def __getattr__(self, name: str) -> Any:
         if name != "weight":
             return super().__getattr__(name)
-        return torch.empty((), device=self.scales.device).expand(self.rows, self.columns).as_subclass(_AbsentWeight)
+        return torch.empty((), device=self.home).expand(self.rows, self.columns).as_subclass(_AbsentWeight)
 
     @torch.inference_mode(False)
     def _enter_cpu_layout(self) -> None:
@@ -166,8 +169,7 @@ class PackedEmbedding(PackedMatrix):
         return PackedEmbedding(Packed(self.parts(device), self.scheme, self.packing), self.multiplier, dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
-        parts = self.parts()
-        rows = self.packing.unpack(parts, self.scheme, ids.flatten().to(parts["scales"].device)).dequantize()
+        rows = self.packing.unpack(self.parts(), self.scheme, ids.flatten().to(self.home)).dequantize()
         rows = rows.to(ids.device, self.get_buffer("dtype_marker").dtype).reshape(*ids.shape, self.columns)
         return rows if self.multiplier == 1 else rows * torch.tensor(self.multiplier, dtype=rows.dtype)
 

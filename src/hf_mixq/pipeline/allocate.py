@@ -1,7 +1,7 @@
 """The stages that lead to a plan: the goal, which is settled before the long work; sensitivities; allocation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -65,6 +65,8 @@ def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
             f"{option} needs a model that predicts tokens, and this one gives {structure.task}s. Leave it out."
         )
     problem = pose_problem(context.runner.model, structure, context.names, rules_of(config))
+    if context.template:
+        problem = replace(problem, other_bytes=context.template.other_bytes)
     if config.sensitivity not in SENSITIVITIES:
         trained = match_layers(read_training_statistics(Path(config.sensitivity)), structure.layers, structure.modules)
     if not config.plan:

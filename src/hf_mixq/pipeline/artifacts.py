@@ -12,7 +12,8 @@ from hf_mixq.checkpoint.save import SaveState
 from hf_mixq.config import MixedQuantConfig, given, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.errors import warn
-from hf_mixq.formats import Format
+from hf_mixq.formats import Format, GgufFormat
+from hf_mixq.formats.gguf import file_name
 from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.structure import is_other_sense
 from hf_mixq.pipeline.allocate import Estimates
@@ -27,6 +28,7 @@ from hf_mixq.report.reproduce import quantize_command
 from hf_mixq.sequential.resume import Journal, ResumeState
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sequential.rounders.rtn import RoundingInputs
+from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.io import to_json
 
 _SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
@@ -47,15 +49,20 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
     """Packs the model, and gives it what it needs to save itself."""
     runner, origin, plan, rules = context.runner, context.source.origin, found.plan, rules_of(config)
     stored = {layer.name: context.names.stored_name(layer) for layer, _ in plan}
-    format, files = (
-        format_for(runner.model, runner.structure, context.names, rules, dict(plan)),
-        companions(context, config),
-    )
+    format: Format
+    if context.template:
+        packed = {name: (stored[name], scheme) for name, scheme in plan.packed.items()}
+        format = GgufFormat.of(context.template, packed, file_name(origin.name, plan))
+    else:
+        format = format_for(runner.model, runner.structure, context.names, rules, dict(plan))
+    files = companions(context, config)
+    if format.is_self_contained:
+        files = {name: data for name, data in files.items() if is_one_of(name, (*LICENCE_FILES, CARD.lower()))}
     errors = journal.errors(runner.structure.by_block)
     install_journal(runner, journal, format)
     record_untied_head(runner.model, runner.structure)
     state = SaveState(origin, context.names, {layer.name: layer for layer, _ in plan}, format, {}, resume)
-    result_bytes = sum(tensor.nbytes for tensor in state.tensors(runner.model).values())
+    result_bytes = format.weight_bytes(state.tensors(runner.model))
     reports = _reports(context, config, found, errors, stored, result_bytes)
     summary = reports["quantization_report.json"]["summary"]
     card = _card(context, config, format, files, summary, reports["imatrix_report.json"])

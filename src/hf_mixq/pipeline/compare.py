@@ -6,22 +6,25 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from hf_mixq.checkpoint.gguf_check import fetch_gguf
 from hf_mixq.checkpoint.load import ForeignFormat, load
 from hf_mixq.core.task import Task
 from hf_mixq.data.load import require_dataset
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.evaluation.data import held_out
+from hf_mixq.evaluation.gguf import as_candidate
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import auto_class, explained, open_model, read_config
 from hf_mixq.model.precision import in_fp32
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import outline
+from hf_mixq.model.structure import find_structure, outline
 from hf_mixq.pipeline.context import fitted_length
 from hf_mixq.pipeline.encoding import encoder_for, with_pooling
 from hf_mixq.sources.loading import base_of, open_source
 from hf_mixq.sources.origin import coding_of, quantization_of
 from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.utils.gguf_files import GgufModel
 
 
 @torch.no_grad()
@@ -40,18 +43,22 @@ def compare(
     if dataset is not None:
         require_dataset(dataset, "eval_dataset")
     _, plain, plain_options = base_of(base, **options)
-    ours, theirs = read_config(plain, **plain_options), read_config(checkpoint, **options)
+    ours, gguf = read_config(plain, **plain_options), fetch_gguf(checkpoint)
+    candidate_file, theirs = gguf and GgufModel.open(gguf), ours if gguf else read_config(checkpoint, **options)
     coding_of(ours.to_dict(), f"The base, {base},")
-    auto_class(ours)
+    auto_class(ours)  # refuses a kind of model that can't be compared, before any weights load
     if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
         raise MixqError(f"{checkpoint} and {base} have different vocabularies. Give the model that it was made from.")
     store = ActivationCache()
     # The checkpoint knows what it was quantized as, where its base could be opened as several things.
     made_for = (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
     model, source = open_source(base, made_for and Task(made_for), **options)
-    runner = Runner(model, with_pooling(outline(model), model, source.origin), store)
+    runner = Runner(model, with_pooling((find_structure if gguf else outline)(model), model, source.origin), store)
     encoder = encoder_for(runner, source.origin, tokenizer, options.get("trust_remote_code", False))
     text = held_out(dataset, encoder, column, fitted_length(seq_len, runner.context), samples, runner.context)
+    if candidate_file:
+        shipped = as_candidate(runner := in_fp32(runner), candidate_file, base)
+        return Reference(runner, text).judge(runner, *shipped)
     candidate = _open_candidate(checkpoint, hasattr(theirs, "quantization_config"), options)
     if (structure := replace(outline(candidate), pooling=runner.structure.pooling)).task != runner.structure.task:
         raise MixqError(

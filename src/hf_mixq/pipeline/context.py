@@ -15,6 +15,7 @@ from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.task import Task
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.formats.gguf import Template
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import refuse_encoder_decoder
 from hf_mixq.model.key_mapping import KeyMapping, as_stored, map_keys
@@ -43,6 +44,7 @@ class Context:
     identity: str  # stands for the weights, and for everything else that decides what the model computes
     cache: Path
     group: ProcessGroup
+    template: Template | None = None  # for a GGUF file
 
 
 def open_context(

@@ -19,6 +19,7 @@ from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.opening import open_empty, open_float
 from hf_mixq.pipeline.rehearse import rehearsed
+from hf_mixq.pipeline.template import with_template
 from hf_mixq.report.plots import trade_off_picture
 from hf_mixq.report.reports import allocation_report, map_report
 from hf_mixq.utils.cpu_matmul import fast_matmuls
@@ -78,6 +79,7 @@ def plan(
         loaded, source = open_float(name, config, **load_options)
         context = open_context(loaded, config, source, group)
         config = with_runtime(config, context.runner.structure.layers)
+        context = with_template(context, config)
         context, goal = rehearsed(context, config, set_goal(context, config))
         problem = goal.problem
         budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]

@@ -14,6 +14,7 @@ from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.evaluate import evaluate, held_out_text, search_plan
 from hf_mixq.pipeline.rehearse import rehearsed
 from hf_mixq.pipeline.rounding import needs_calibration, prepare_rounding, round_by_plan
+from hf_mixq.pipeline.template import with_template
 from hf_mixq.sequential.resume import ResumeState
 from hf_mixq.sources import WeightSource
 from hf_mixq.sources.live import LiveSource
@@ -48,6 +49,7 @@ def quantize(
         with watch("preparing"):
             context = open_context(model, config, source or LiveSource.of(model), group)
             config = with_runtime(config, context.runner.structure.layers)
+            context = with_template(context, config)
             goal = set_goal(context, config)
             inputs = prepare_rounding(context, config)
             text = held_out_text(context, config)

@@ -39,6 +39,7 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure, find_structure
 from hf_mixq.pipeline.allocate import Goal, set_goal
 from hf_mixq.pipeline.context import Context
+from hf_mixq.qtypes import Integer
 from hf_mixq.sources.origin import Origin, read_files
 from hf_mixq.utils.isolation import Unfinished, isolated
 from hf_mixq.utils.shards import TensorInfo
@@ -97,6 +98,9 @@ class _Rehearsal:
         for unit in goal.problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
+        if context.template:  # the converter takes no small copy, but our own modules must still run in this model
+            self.rules = replace(self.rules, runtime=RUNTIMES["hf-mixq"])
+            self.offered.update({kind: {Integer(4, WORD): None} for kind, found in self.offered.items() if found})
         self.structure = _like(find_structure(self.model), real)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]

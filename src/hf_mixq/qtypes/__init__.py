@@ -1,12 +1,17 @@
 """The quantization types, one module each, and how users write them."""
 
+import re
+
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError
+from hf_mixq.qtypes.ggml import GGML_TYPES, Ggml
 from hf_mixq.qtypes.integer import Integer
 from hf_mixq.qtypes.ternary import Ternary
 
+__all__ = ["GGML_TYPES", "Ggml", "Integer", "Ternary"]
 WIDTHS: tuple[Scheme, ...] = (Ternary(), *map(Integer, range(2, 9)))  # narrowest first
-_NAMES = {str(scheme.width): scheme for scheme in WIDTHS} | dict.fromkeys(("float", "16", "32"), FLOAT)
+_NAMES = {str(scheme.width).lower(): scheme for scheme in (*WIDTHS, *GGML_TYPES.values())}
+_NAMES |= dict.fromkeys(("float", "16", "32", "f16", "bf16", "f32"), FLOAT)
 
 
 def whole_number(value: object) -> int | None:
@@ -20,6 +25,8 @@ def whole_number(value: object) -> int | None:
 
 def parse_width(value: object, where: str) -> Scheme:
     if (name := str(whole_number(value) or value).strip().lower()) not in _NAMES:
+        if re.match(r"i?q\d", name):  # such as Q4_K_M, which names one of llama.cpp's mixes
+            raise MixqError(f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(GGML_TYPES)}.")
         raise MixqError(f'{where}: {value!r:.60} is not a width. Use 2 to 8, "ternary", or 16 for float.')
     return _NAMES[name]
 

@@ -17,6 +17,8 @@ BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside 
 END = "<!-- hf-mixq: end -->"
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
 _MODEL_LINE = re.compile(r"^(model_id, revision = |vllm serve ).*$", re.MULTILINE)
+_LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
+_OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
 _MOST_METADATA_VALUES = 100_000
 
@@ -117,4 +119,11 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
         "model_id, revision = ": f"{json.dumps(repo_id)}, {json.dumps(revision) if revision else None}",
         "vllm serve ": shlex.join([repo_id, *(["--revision", revision] if revision else [])]),
     }
-    return edit_ours(card, lambda ours: _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], ours))
+
+    def edit(ours: str) -> str:
+        if not revision:  # neither llama.cpp nor Ollama takes a branch
+            ours = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", ours)
+            ours = _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", ours)
+        return _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], ours)
+
+    return edit_ours(card, edit)

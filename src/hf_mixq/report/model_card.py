@@ -9,7 +9,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_mixq.errors import MixqError
-from hf_mixq.formats import Format
+from hf_mixq.formats import Format, GgufFormat
 from hf_mixq.report.card_merge import BEGIN, END, edit_ours, facts, join_card, mark, split_card
 from hf_mixq.report.quality import output_rows
 from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
@@ -48,7 +48,7 @@ def render_card(
         base = split_card(base_card, yaml.BaseLoader)[0]  # all as strings: Norwegian is `no`
     except MixqError:
         base = {}
-    needs = summary["requirements"]
+    needs, gguf = summary["requirements"], isinstance(format, GgufFormat) and format.fields["weights_file"]
     tags = ["hf-mixq", "mixed-precision", "quantized"]
     tags += [*format.tags] + ["vllm"] * ("vllm" in needs["runtimes"])
     is_sentence_transformer = summary["task"] == "embedding" and "modules.json" in companions
@@ -56,7 +56,7 @@ def render_card(
     data = ModelCardData(
         **{key: base[key] for key in _INHERITED if _is_plain(base.get(key))},
         **({"base_model": summary["base_model"], "base_model_relation": "quantized"} if base_is_on_hub else {}),
-        library_name="sentence-transformers" if is_sentence_transformer else "transformers",
+        library_name="gguf" if gguf else "sentence-transformers" if is_sentence_transformer else "transformers",
         pipeline_tag=(is_own_kind and base["pipeline_tag"]) or _PIPELINES[auto_class],
         tags=tags,
     )
@@ -76,6 +76,7 @@ def render_card(
         is_sentence_transformer=is_sentence_transformer,
         needs=needs,
         format=format,
+        gguf=gguf,
         coverage=coverage,
         base_is_on_hub=base_is_on_hub,
         licences=[name for name in companions if is_one_of(name, LICENCE_FILES)],

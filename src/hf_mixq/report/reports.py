@@ -12,7 +12,7 @@ from hf_mixq.allocation.units import Rules
 from hf_mixq.calibration.imatrix_io import ImportedImatrix
 from hf_mixq.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
 from hf_mixq.formats.base import most_common
-from hf_mixq.formats.runtimes import RUNTIMES, Runtime, head_split_objection
+from hf_mixq.formats.runtimes import LLAMA_CPP, RUNTIMES, Runtime, head_split_objection
 from hf_mixq.version import __version__
 
 IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
@@ -121,7 +121,7 @@ def requirements(plan: Plan, runtime: Runtime, text_config: object) -> dict[str,
     return {
         "runtimes": [name for name, other in RUNTIMES.items() if runtime.server and other.server and loads(other)]
         + ["transformers"] * (runtime.formats[0] in RUNTIMES["transformers"].formats)
-        + ["hf-mixq"],
+        + [LLAMA_CPP if runtime.name == LLAMA_CPP else "hf-mixq"],
         "vllm_kernels": kernels if runtime.server else [],
         "vllm_version": TESTED_VLLM if runtime.server else None,
         "tensor_parallel_sizes": [ways for ways in _SPLITS if runtime.server and loads(runtime, ways)],

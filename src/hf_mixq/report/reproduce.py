@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_mixq.data.load import describe
-from hf_mixq.qtypes import parse_scheme
+from hf_mixq.qtypes import Ggml, parse_scheme
 from hf_mixq_cli.options import OPTIONS
 
 
@@ -25,6 +25,8 @@ def _uses(name: str, value: Any) -> list[list[str]]:
     match OPTIONS[name].kind:
         case "path" if name == "plan":
             return [["allocation.json"]]  # saved beside the weights, as it was applied
+        case "path" if name == "base_gguf":
+            return [["llama.cpp" if os.path.isdir(value) else describe(value)]]
         case "path" | "source":
             return [[describe(value) if isinstance(value, str | os.PathLike) else f"your-{name}.jsonl"]]
         case "switch":
@@ -45,4 +47,6 @@ def _shell_line(words: list[str]) -> str:
 
 def _scheme_text(value: object) -> str:
     scheme = parse_scheme(value, "overrides")
+    if isinstance(scheme, Ggml):
+        return scheme.name
     return f"{scheme.width}{f':{scheme.group_size}' if scheme.group_size else ''}{'' if scheme.sym else ':asym'}"

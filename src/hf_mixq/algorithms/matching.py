@@ -1,0 +1,83 @@
+"""Finds which rows of some matrices another matrix is made of, from their values. Either side may be quantized."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_PROBES = 64
+_COLUMNS = 2048  # that are compared
+_ROWS_AT_ONCE = 2048
+_MOST_ROUNDS = 64
+# A squared distance as a share of both squared lengths. Unrelated rows give 1, and a row rounded to 2 bits about 0.1.
+_RELATED = 0.35
+
+
+def apartness(first: Tensor, second: Tensor) -> float:
+    """The squared distance of two tensors, as a share of their squared lengths."""
+    lengths = torch.stack([torch.linalg.vector_norm(one, dim=-1).norm() for one in (first - second, first, second)])
+    distance, *sizes = lengths.tolist()
+    return distance**2 / max(sizes[0] ** 2 + sizes[1] ** 2, 1e-60)
+
+
+def is_related(first: Tensor, second: Tensor) -> bool:
+    return apartness(first, second) < _RELATED
+
+
+def probe_rows(count: int) -> Tensor:
+    """Spread evenly, but off any regular step: a reordering within heads leaves each head's first row in place."""
+    jitter = torch.rand(_PROBES, generator=torch.Generator().manual_seed(0), device="cpu")
+    return ((torch.arange(_PROBES, device="cpu") + jitter) * (count / _PROBES)).long().clamp_max(count - 1).unique()
+
+
+def _nearest(rows: Tensor, among: Tensor) -> Tensor:
+    halves = among.square().sum(1) / 2
+    return torch.cat([torch.addmm(halves, some, among.T, alpha=-1).argmin(1) for some in rows.split(_ROWS_AT_ONCE)])
+
+
+def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
+    """A place of its own in `among` for each row, or −1. Of the rows that want one place, the nearest gets it."""
+    places = torch.full((len(rows),), -1)
+    for _ in range(_MOST_ROUNDS):
+        waiting, free = (places < 0).nonzero()[:, 0], torch.ones(len(among) + 1, dtype=torch.bool)
+        free[places] = False
+        if not (len(waiting) and len(left := free[:-1].nonzero()[:, 0])):
+            break
+        wanted = left[_nearest(rows[waiting], among[left])]
+        order = (rows[waiting] - among[wanted]).norm(dim=1).argsort(stable=True)
+        first = torch.full((len(among),), len(rows)).scatter_reduce_(0, wanted[order], torch.arange(len(order)), "amin")
+        winners = order[first[first < len(rows)]]
+        places[waiting[winners]] = wanted[winners]
+        # Dead rows all want the same place, and any order serves them.
+        dead = [side[~matrix[side].any(1)] for side, matrix in (((places < 0).nonzero()[:, 0], rows), (left, among))]
+        dead[1] = dead[1][~torch.isin(dead[1], places)]
+        places[dead[0][: len(dead[1])]] = dead[1][: len(dead[0])]
+    return places
+
+
+def match_rows(target: Tensor, candidates: Sequence[Tensor]) -> tuple[list[int], Tensor | None] | None:
+    """The candidates that `target` is made of, and each row's place among theirs: None if it is one of them, in order.
+
+    Of candidates that are alike, the first is taken.
+    """
+    step = -(-target.shape[1] // _COLUMNS)
+    target, candidates, probed = target[:, ::step], [one[:, ::step] for one in candidates], probe_rows(len(target))
+    probes = target[probed]
+    if not candidates:
+        return None
+    if not probes.any():
+        return next((([n], None) for n, one in enumerate(candidates) if one.equal(target)), None)
+    distances = torch.stack([(probes - one[_nearest(probes, one)]).square().sum(1) for one in candidates])
+    sizes, (least, nearest) = probes.square().sum(1), distances.min(0)
+    for number, one in enumerate(candidates):
+        in_order = (probes - one[probed]).square().sum(1) if len(one) == len(target) else sizes + torch.inf
+        if (in_order <= 1.1 * least).float().mean() > 0.95 and is_related(probes, one[probed]):
+            return [number], None
+    if least.sum() >= 2 * _RELATED * sizes.sum():
+        return None
+    owners = nearest[least < 2 * _RELATED * sizes].unique().tolist()
+    places = _pair_up(target.contiguous(), among := torch.cat([candidates[number] for number in owners]))
+    if (places < 0).any() or not is_related(target, among[places]):
+        return None
+    ends = torch.tensor([len(candidates[number]) for number in owners]).cumsum(0)
+    return (owners, places) if len(torch.bucketize(places, ends, right=True).unique()) == len(owners) else None

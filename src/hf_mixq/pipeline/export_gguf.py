@@ -1,0 +1,116 @@
+"""The same values as a GGUF file."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.checkpoint.converter import convert
+from hf_mixq.checkpoint.load import load
+from hf_mixq.checkpoint.output import new_checkpoint, require_output
+from hf_mixq.checkpoint.save import write_gguf
+from hf_mixq.core.layer import Layer
+from hf_mixq.core.qtensor import QTensor
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.errors import MixqError, listing
+from hf_mixq.formats import GgufFormat
+from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
+from hf_mixq.formats.gguf import file_name
+from hf_mixq.formats.packing import Packed
+from hf_mixq.formats.runtimes import LLAMA_CPP, get_runtime
+from hf_mixq.model.activation_cache import ActivationCache
+from hf_mixq.model.gguf_matching import match_gguf
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.structure import ModelStructure, find_structure
+from hf_mixq.nn.qlinear import PackedMatrix
+from hf_mixq.pipeline.template import (
+    as_in_template,
+    open_float_gguf,
+    require_same_model,
+    template_of,
+    write_float_folder,
+)
+from hf_mixq.qtypes import GGML_TYPES, Ggml, Integer
+from hf_mixq.report.exported import base_name, exported_card
+from hf_mixq.report.model_card import PICTURE
+from hf_mixq.sources.origin import LICENCE_FILES, Origin, read_files
+from hf_mixq.utils.cache import cache_root
+from hf_mixq.utils.io import scratch_path
+from hf_mixq.utils.shards import LazyTensor
+
+_REMEDY = "Quantize the float model with --runtime llama.cpp, which gives a better file too."
+
+
+def _holder(scheme: Scheme) -> Ggml | None:
+    """The narrowest type with all of the scheme's values. A zero point off the middle takes one more bit."""
+    if not isinstance(scheme, Integer) or scheme.group_size % 32:
+        return None
+    kinds = (GGML_TYPES[name] for name in ("Q4_0", "Q5_0", "Q8_0"))
+    return next((kind for kind in kinds if kind.bits >= scheme.bits + (not scheme.sym)), None)
+
+
+def _blocks(layer: Packed, kind: Ggml) -> Tensor:
+    matrix = layer.matrix()
+    scales, zeros = (param.repeat_interleave(matrix.scheme.group_size // kind.block, 1) for param in matrix.params)
+    codes = matrix.codes.unflatten(1, (-1, kind.block)) + (kind.zero - zeros.short())[..., None]
+    return Packed.of(QTensor(kind, codes.flatten(1).to(torch.uint8), (scales,))).codes
+
+
+@torch.no_grad()
+def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | None) -> dict[str, Any]:
+    checkpoint = Checkpoint.open(source)
+    require_output(output, source, overwrite)
+    if cause := checkpoint.quantization.unreadable:
+        raise MixqError(f"{source} can't be exported: {cause}.")
+    if odd := [f"{name} ({one})" for name in checkpoint.packed if not _holder(one := checkpoint.scheme(name))]:
+        raise MixqError(f"No GGUF type holds the values of {listing(odd, 3)}. {_REMEDY}")
+    gguf = open_float_gguf(base_gguf) if base_gguf and not base_gguf.is_dir() else None
+    model, name = load(source, dtype="auto"), base_name(source)
+    modules = ((key, one) for key, one in model.named_modules() if isinstance(one, PackedMatrix))
+    layers = {key: Packed(one.parts(), one.scheme, one.packing) for key, one in modules}
+    model.dequantize()  # only to find each row's place in the GGUF; the codes above are what is written
+    runner = Runner(model, find_structure(model), ActivationCache())
+
+    with scratch_path(cache_root(None), output) as scratch:
+        if not (is_given := gguf is not None):
+            folder_of = partial(write_float_folder, model, Origin.of(source).companions)
+            facts: dict[str, Any] = {"dtype": model.dtype, "nbytes": 2 * model.get_memory_footprint()}
+            gguf = open_float_gguf(convert(base_gguf, folder_of, name=name, identity=None, cache=scratch, **facts))
+        assert gguf is not None
+        match = match_gguf(runner, gguf)
+        differing = [key for key in match.differing if key not in layers] + match.foreign
+        require_same_model(match, runner.structure, gguf.files[0], name, differing * is_given)
+        template = template_of(gguf, match, runner.structure)
+        kinds = _types(as_in_template(runner.structure, template), layers)
+        packed = {layer.name: (layer.name, kind) for layer, kind in kinds.items()}
+        format = GgufFormat.of(template, packed, file_name(name, kinds.items()))
+        tensors = {
+            f"{key}.blocks": LazyTensor(0, partial(_blocks, layers[key], kind)) for key, (_, kind) in packed.items()
+        }
+        widened = sum(kind.bits > layers[layer.name].scheme.bits for layer, kind in kinds.items())
+        files = read_files(source, (*LICENCE_FILES, *REPORTS, PICTURE))
+        files |= exported_card(source, format, [LLAMA_CPP], widened, format.weight_bytes(tensors))
+        with new_checkpoint(output, overwrite) as draft:
+            for file, data in (files | write_gguf(format, tensors, draft, format.shard_bytes, files)).items():
+                (draft / file).write_bytes(data)
+            return {"widened_layers": widened, "file_bytes": sum(one.stat().st_size for one in draft.glob("*.gguf"))}
+
+
+def _types(structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[Layer, Ggml]:
+    """Layers that share a tensor take the widest of their types."""
+    units, kinds = defaultdict(list), {}
+    for layer in structure.layers:
+        units[layer.stored_with].append(layer)
+    for layers in units.values():
+        own = [kind for layer in layers if layer.name in packed and (kind := _holder(packed[layer.name].scheme))]
+        if own and len(own) < len(layers):
+            raise MixqError(f"{layers[0].name} shares a GGUF tensor with float and packed layers. {_REMEDY}")
+        kinds |= dict.fromkeys(layers, max(own)) if own else {}
+    runtime = get_runtime(LLAMA_CPP)
+    if odd := [f"{layer.name} ({why})" for layer, kind in kinds.items() if (why := runtime.objection(layer, kind))]:
+        raise MixqError(f"These layers don't fit a GGUF file: {listing(odd, 3)}. {_REMEDY}")
+    return kinds

@@ -1,0 +1,52 @@
+"""The card of a checkpoint that was written again in another format."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from hf_mixq.formats import Format
+from hf_mixq.formats.checkpoints import REPORTS
+from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, split_card, with_tags
+from hf_mixq.report.model_card import render_card
+from hf_mixq.report.reports import QUANTIZATION_SCHEMA
+from hf_mixq.utils.io import read_json, read_text
+from hf_mixq.utils.sizes import format_size
+
+_COMMAND = re.compile(r"## Reproducing it\s+(`{3,})sh\n(.*?)\n\1\n.*" + re.escape(END), re.DOTALL)
+_AUTO_CLASS = re.compile(r"^model = (AutoModel\w*)\.from_pretrained", re.MULTILINE)
+
+
+def base_name(folder: Path) -> str:
+    """What the checkpoint was made from if its report says so, and otherwise its own name."""
+    report = read_json(path) if (path := folder / REPORTS[-1]).is_file() else {}
+    is_ours = report.get("schema") == QUANTIZATION_SCHEMA
+    return str(report["summary"]["base_model"]) if is_ours else folder.resolve().name
+
+
+def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened: int, nbytes: int) -> dict[str, bytes]:
+    """The file, if `source` has one. Another tool's card only gains the format's tags."""
+    if not (source / CARD).is_file():
+        return {}
+    old = read_text(source / CARD)
+    command, has_reports = _COMMAND.search(old), all((source / name).is_file() for name in REPORTS)
+    if not (command and has_reports):
+        return {CARD: with_tags(old, format.tags).encode()}
+    summary = {"task": "text", **read_json(source / REPORTS[-1])["summary"]}
+    summary["requirements"] = {**summary["requirements"], "runtimes": list(runtimes)}
+    card = render_card(
+        summary,
+        read_json(source / REPORTS[1]),
+        format=format,
+        base_card=old,
+        base_is_on_hub="base_model" in split_card(old)[0],
+        companions=sorted(path.name for path in source.iterdir()),
+        command=f"{command[2]}\nhf-mixq export quantized --format {format.name} -o {format.name}",
+        auto_class=found[1] if (found := _AUTO_CLASS.search(old)) else "AutoModelForCausalLM",
+        has_chat_template="apply_chat_template" in old,
+        remote_code="trust_remote_code=True" in old,
+    )
+    note = (
+        f"> **Exported to {format.name}**, {format_size(nbytes)}, with the same values; {widened} layers were widened "
+        "for that. The quality below holds. The sizes, widths and reports are those before the export.\n\n## Size"
+    )
+    return {CARD: merge_cards(edit_ours(card, lambda ours: ours.replace("## Size", note, 1)), old).encode()}
