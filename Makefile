@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-install test-gpu bench bench-gguf bench-gpu
+.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -47,6 +47,9 @@ test-vllm: $(VENV)/.ready .venv-vllm/.ready
 
 test-llama-cpp: $(VENV)/.ready
 	$(BIN)/pytest -m llama_cpp
+
+test-mlx: $(VENV)/.ready
+	$(BIN)/pytest -m mlx_families
 
 test-install: $(VENV)/.ready
 	$(BIN)/pytest -m install

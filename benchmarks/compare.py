@@ -15,8 +15,9 @@ from hf_mixq.utils.io import file_digest, fingerprint
 
 HERE = Path(__file__).parent
 KEPT = HERE / "auto_round_quality.json"  # a tuned run takes about half an hour, and its quality doesn't change
-METHODS = (*RIVALS, "auto-round-tuned", "auto-round-untuned", "gptq")
-RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in METHODS[:-1] if not method.endswith("-mkl")]
+METHODS = (*RIVALS, *dict.fromkeys(RIVALS.values()))
+USUAL = ("default", "best", "imatrix", "auto-round-tuned", "auto-round-untuned")
+RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in USUAL]
 # Our command line held to torch's default matrix products, which are auto-round's.
 ON_MKL = (
     "import hf_mixq.utils.cpu_matmul as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
@@ -50,11 +51,14 @@ def command_for(args: argparse.Namespace, method: str, cache: str) -> list[objec
     rows = args.work / "rows.jsonl"
     if method == "gptq":
         return [args.gptq_python, HERE / "run_gptq.py", args.model, "--rows", rows]
+    if method == "mlx-convert":
+        return [sys.executable, HERE / "run_mlx.py", args.model]
     if method not in RIVALS:
         steps = 0 if method.endswith("untuned") else 200
         return [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows, "--iters", steps]
     start = ["-c", ON_MKL] if method.endswith("-mkl") else ["-m", "hf_mixq"]
     options = {"best": ["--written-samples", 3 * args.samples], "imatrix": ["--rounding", "imatrix"]}
+    options |= {"compressed-tensors": ["--format", method], "mlx": ["--runtime", method]}
     common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache]
     return [sys.executable, *start, "quantize", args.model, *common, *options.get(method.removesuffix("-mkl"), [])]
 

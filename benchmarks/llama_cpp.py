@@ -86,7 +86,7 @@ class Bench:
         logits = ["--kl-divergence-base", self.work / "logits.bin", "-c", LENGTH, "--chunks", PERPLEXITY_CHUNKS]
         text = ["-f", getattr(self.args, next(iter(DOMAINS)))]
         self.timed("logits", "llama-perplexity", "-m", self.args.base_gguf, *text, *logits, "-t", THREADS)
-        report = output_of("llama-perplexity", "-m", path, *logits, "--kl-divergence")
+        report = output_of("llama-perplexity", "-m", path, *logits, "--kl-divergence", "--no-repack")
         return {"value": float(re.search(r"Mean\s+KLD:\s+([\d.]+)", report)[1])}
 
     def speed(self, path: Path) -> dict:

@@ -15,6 +15,8 @@ RIVALS = {
     "best": "auto-round-tuned",
     "imatrix": "auto-round-untuned",
     "imatrix-mkl": "auto-round-untuned",
+    "compressed-tensors": "gptq",
+    "mlx": "mlx-convert",
 }
 _LINES = {
     "auto-round-untuned": ("auto-round, untuned", "s--"),

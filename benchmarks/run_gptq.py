@@ -29,7 +29,7 @@ def main() -> None:
         model=model,
         processor=AutoTokenizer.from_pretrained(args.model),
         dataset=Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}),
-        state=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
+        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
         max_seq_length=len(rows[0]),
         num_calibration_samples=len(rows),
     )

@@ -16,7 +16,7 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.load import describe, require_dataset
 from hf_mixq.errors import MixqError, listing, suggest, warn
-from hf_mixq.formats.runtimes import GROUP_SIZES, LLAMA_CPP, get_runtime, runtime_for
+from hf_mixq.formats.runtimes import GROUP_SIZES, LLAMA_CPP, MLX, get_runtime, runtime_for, writing
 from hf_mixq.qtypes import Ggml, parse_scheme, parse_width, whole_number
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.utils.sizes import parse_size
@@ -157,6 +157,8 @@ def _require_agreement(config: MixedQuantConfig) -> None:
         raise MixqError(f'sensitivity={config.sensitivity!r} is not "fisher", "kl" or a file.{near}')
     if config.plan and (config.bits or config.group_sizes):
         raise MixqError("A plan fixes every scheme, so bits and group_sizes have no effect. Edit it, or use overrides.")
+    if config.rounding == "autoround" and config.runtime in (LLAMA_CPP, MLX):
+        raise MixqError(f'rounding="autoround" tunes plain integers, not the types of {config.runtime}. Leave it out.')
     if config.imatrix and not get_rounder(config.rounding).takes_imatrix_file:
         raise MixqError('An imatrix file is only used by rounding="imatrix". Set that, or leave imatrix out.')
     if not config.evaluate and (config.max_kl or config.eval_dataset is not None):
@@ -179,14 +181,12 @@ def _require_gguf_agreement(config: MixedQuantConfig) -> None:
         return
     if config.group_sizes or config.tensor_parallel > 1:
         raise MixqError("Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out.")
-    if config.rounding == "autoround":
-        raise MixqError('rounding="autoround" tunes plain integers, not GGUF types. Leave it out.')
     if config.base_gguf and not os.path.exists(config.base_gguf):
         raise MixqError(f"base_gguf: {config.base_gguf} is not there. Give a float GGUF file or a llama.cpp checkout.")
 
 
 def rules_of(config: MixedQuantConfig) -> Rules:
-    runtime = get_runtime(config.runtime)
+    runtime = writing(get_runtime(config.runtime), config.format)
     asked, sizes = (cast(list[Any] | None, values) for values in (config.bits, config.group_sizes))
     meant = {one for value in asked or () for one in runtime.spellings(parse_width(value, "bits"))}
     bits = None if asked is None else tuple(sorted(meant))

@@ -155,7 +155,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     export = command("export", "Write the same weights in another format.", checkpoint=folder)
-    export.add_argument("--format", choices=("gptq", "gguf"), default="gptq")
+    export.add_argument("--format", choices=("gptq", "compressed-tensors", "mlx", "gguf"), default="gptq")
     export.add_argument("--base-gguf", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
     _add_output(export, "the folder to write")
 

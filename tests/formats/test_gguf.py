@@ -153,7 +153,7 @@ def test_unusable_options_and_files_are_refused(base, quantize, tmp_path):
         ({"bits": "Q4_K_M"}, "no type that hf-mixq writes"),
         ({"bits": 7}, "llama.cpp runs Q2_K"),
         ({"group_sizes": 64}, "its own groups"),
-        ({"rounding": "autoround"}, "not GGUF types"),
+        ({"rounding": "autoround"}, "not the types of llama.cpp"),
         ({"runtime": "vllm"}, "only used by"),
         ({"base_gguf": tmp_path / "nothing"}, "is not there"),
         ({"base_gguf": tmp_path}, "has no convert_hf_to_gguf.py"),

@@ -9,6 +9,13 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 from vllm.model_executor.layers.quantization import auto_gptq, humming, moe_wna16
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_embedding import (
+    CompressedTensorsEmbeddingWNA16Int,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16 as moe_compressed,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_wNa16 as wna16
 from vllm.model_executor.layers.quantization.inc.schemes import inc_wna16_scheme
 from vllm.model_executor.layers.quantization.utils import marlin_utils
 
@@ -62,6 +69,42 @@ def replace_experts(method, kernel, scheme_of, used, outputs_first=False):
     method.get_fused_moe_quant_config = lambda self, layer: None
 
 
+def dequantize_compressed(layer, prefix, bits, group_size, expert=...):
+    words, scales, zeros = (
+        getattr(layer, f"{prefix}weight_{part}", None) for part in ("packed", "scale", "zero_point")
+    )
+    weights = dequantize(words.data[expert].T, scales.data[expert].T, bits, group_size)
+    if zeros is None:
+        return weights
+    shifts = dequantize(zeros.data[expert], torch.ones(1, 1), bits, 1).T * scales.data[expert].T.float()
+    return weights - shifts.repeat_interleave(group_size, 0)
+
+
+def replace_compressed(used):
+    def kind(what, method):
+        used.add(f"{what} {method.num_bits}:{method.group_size}{'' if getattr(method, 'symmetric', True) else ':asym'}")
+        return method.num_bits, method.group_size
+
+    def prepare(self, layer):
+        layer.dense = dequantize_compressed(layer, "", *kind("compressed", self))
+
+    def multiply(self, layer, x, bias=None):
+        return (x.float() @ layer.dense + (0 if bias is None else bias)).to(x.dtype)
+
+    def prepare_experts(self, layer):
+        scheme, experts = kind("compressed experts", self), range(len(layer.w2_weight_packed))
+        self.dense = [[dequantize_compressed(layer, name, *scheme, one) for name in ("w13_", "w2_")] for one in experts]
+
+    linear, experts = wna16.CompressedTensorsWNA16, moe_compressed.CompressedTensorsWNA16MoEMethod
+    wna16.choose_mp_linear_kernel = lambda config: NoKernel
+    moe_compressed.select_wna16_moe_backend = lambda **_: (None, NoKernel)
+    linear.process_weights_after_loading, linear.apply_weights = prepare, multiply
+    replace_experts(experts, None, None, used)
+    experts.process_weights_after_loading = prepare_experts
+    CompressedTensorsEmbeddingWNA16Int.process_weights_after_loading = prepare
+    CompressedTensorsEmbeddingWNA16Int.embedding = lambda self, layer, ids: layer.dense.T[ids].half()
+
+
 class NoKernel:
     def __init__(self, *args, **kwargs):
         pass
@@ -87,4 +130,5 @@ def install():
     replace_experts(auto_gptq.AutoGPTQMoEMethod, "Marlin", of_gptq, used)
     replace_experts(humming.HummingMoEMethod, "Humming", of_humming, used)
     replace_experts(moe_wna16.MoeWNA16Method, "Triton", of_gptq, used, outputs_first=True)
+    replace_compressed(used)
     return used

@@ -21,7 +21,7 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
     units, choices = [], []
     changes: list[dict[str, Any]] = []
     for unit in problem.units:
-        wishes = [asked[layer.name] for layer in unit.layers]
+        wishes = [_spelt(asked[layer.name], problem.rules) for layer in unit.layers]
         scheme, reason = _settle(unit, wishes, problem.rules)
         for layer, wish in zip(unit.layers, wishes, strict=True):
             wish = wish if wish.group_size or wish.is_float else replace(wish, group_size=scheme.group_size)
@@ -38,6 +38,12 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
     if not plan.packed:
         raise MixqError(f"Under {problem.rules.runtime.name}, the plan leaves every layer float. Check the plan.")
     return plan
+
+
+def _spelt(wish: Scheme, rules: Rules) -> Scheme:
+    """A number of bits in the runtime's own type of that width, if it has one."""
+    own = rules.runtime.spellings(wish)[0]
+    return own.grouped(wish.group_size, wish.sym) if own.width == wish.width and not wish.is_float else wish
 
 
 def _spellings(layer: Layer, is_config: bool) -> Iterator[str]:
@@ -109,7 +115,7 @@ def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str
     if widest.is_float:
         return FLOAT, reason
     if widest.bits < unit.hard_floor:
-        widest, reason = Integer(unit.hard_floor, widest.group_size), "hard floor"
+        widest, reason = _spelt(Integer(unit.hard_floor, widest.group_size), rules), "hard floor"
     size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
     groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
     if widest.group_size > 0 and not isinstance(widest, Ggml):

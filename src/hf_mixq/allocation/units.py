@@ -156,7 +156,7 @@ def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Sch
     if len(schemes) > 1:
         raise MixqError(
             f"{runtime.name} fuses {listing(pinned, 3)}, but they are pinned to {listing(schemes)}. "
-            'Give them one scheme, or use runtime="transformers".'
+            'Give them one scheme, or use runtime="transformers" and its default format.'
         )
     if len(pinned) < len(unit.layers):
         parts = listing(dict.fromkeys(layer.name.rpartition(".")[2] for layer in unit.layers))

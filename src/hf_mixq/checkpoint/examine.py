@@ -2,22 +2,31 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 from huggingface_hub import list_repo_files, snapshot_download
-from transformers import AutoRoundConfig
 
 from hf_mixq.checkpoint.gguf_check import check_gguf, fetch_gguf, only_model
 from hf_mixq.checkpoint.load import ForeignFormat
-from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, run_loader
+from hf_mixq.checkpoint.trial import (
+    MLX_LM,
+    OURS,
+    STOCK,
+    Behaviour,
+    has_compressed_tensors,
+    is_installed,
+    run_loader,
+    run_mlx,
+)
 from hf_mixq.checkpoint.validate import Verdict, check
 from hf_mixq.errors import MixqError, first_line
-from hf_mixq.formats import GptqFormat, NativeFormat
+from hf_mixq.formats import NativeFormat
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
-from hf_mixq.formats.runtimes import get_runtime
+from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, get_runtime
 from hf_mixq.model.auto import auto_class, explained, read_config
 from hf_mixq.utils.gguf_files import GgufModel
 from hf_mixq.utils.isolation import Unfinished, isolated
@@ -54,13 +63,21 @@ def examine(
             f"config.json: this Transformers can't build a {checkpoint.config['model_type']!r:.60} model. Upgrade it"
         )
         return replace(verdict, faults=[fault], supported=False)
+    stored, target = checkpoint.quantization, get_runtime(verdict.runtime)
+    loaders = [OURS] if isinstance(stored, NativeFormat) else [OURS, STOCK]
+    if stored.name == MLX:
+        loaders = [OURS] + [MLX_LM] * is_installed("mlx_lm")
+    elif stored.name == COMPRESSED_TENSORS:  # its loaders take different checkpoints, and say nothing of a wrong one
+        others = {name: check(folder, name, 1).faults for name in ("vllm", "transformers") if name != target.name}
+        notes = [f"It will not load in {n}: {f[0]}." if f else f"Its files suit {n} too." for n, f in others.items()]
+        verdict = replace(verdict, notes=[*verdict.notes, *notes])
+        loaders = [OURS] + [STOCK] * (has_compressed_tensors() and not others.get("transformers"))
     if reason := _reason_not_to_run(folder, checkpoint, run):
         return replace(verdict, notes=[*verdict.notes, f"No loader was run: {reason}."])
-    ran, failures = _run_loaders(folder, checkpoint)
-    target = get_runtime(verdict.runtime)
-    judges = [] if target.server else [OURS if NativeFormat.name in target.formats else STOCK]
-    if runtime is None and checkpoint.quantization.provenance:
-        judges = [OURS, STOCK]  # its card promises both
+    ran, failures = _run_loaders(folder, loaders)
+    judges = [] if target.server else [OURS if NativeFormat.name in target.formats else STOCK, MLX_LM]
+    if runtime is None and stored.provenance:
+        judges = loaders  # its card promises them all
     faults = [f"{loader}: {why}" for loader, why in failures.items() if loader in judges]
     notes = [f"It fails in {loader}: {why}" for loader, why in failures.items() if loader not in judges]
     return replace(verdict, faults=faults, notes=verdict.notes + notes, ran=ran)
@@ -100,12 +117,12 @@ def _reason_not_to_run(folder: Path, checkpoint: Checkpoint, run: bool | None) -
     return None
 
 
-def _run_loaders(folder: Path, checkpoint: Checkpoint) -> tuple[tuple[str, ...], dict[str, str]]:
+def _run_loaders(folder: Path, loaders: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
     """The loaders that ran it, and what went wrong by loader. The second must agree with the first."""
-    stored, ran, failures, first = checkpoint.quantization, [], {}, None
-    for loader in (OURS,) if isinstance(stored, NativeFormat) else (OURS, STOCK):
+    ran, failures, first = [], {}, None
+    for loader in loaders:
         try:
-            found = isolated(partial(_attempt, loader, folder, isinstance(stored, GptqFormat)), _SECONDS)
+            found = isolated(partial(_attempt, loader, folder), _SECONDS)
         except Unfinished as error:
             found = str(error)
         if isinstance(found, str):
@@ -118,10 +135,11 @@ def _run_loaders(folder: Path, checkpoint: Checkpoint) -> tuple[tuple[str, ...],
     return tuple(ran), failures
 
 
-def _attempt(loader: str, folder: Path, is_gptq: bool) -> Behaviour | str | None:
-    options = {"quantization_config": AutoRoundConfig()} if is_gptq and loader == STOCK else {}
+def _attempt(loader: str, folder: Path) -> Behaviour | str | None:
     try:
-        return run_loader(loader, auto_class(read_config(folder)), folder, False, trust_remote_code=False, **options)
+        if loader == MLX_LM:
+            return run_mlx(folder, read_config(folder).get_text_config())
+        return run_loader(loader, auto_class(read_config(folder)), folder, False, trust_remote_code=False)
     except ForeignFormat:
         return None  # sound, perhaps, but not for our modules
     except Exception as error:  # a loader fails in any way

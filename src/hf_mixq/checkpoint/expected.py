@@ -18,10 +18,11 @@ from hf_mixq.formats.base import text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.model.auto import auto_class, empty_model, read_config
 from hf_mixq.model.key_mapping import conversions_of, is_pooler, renamer
+from hf_mixq.model.stock_limits import with_limits
 from hf_mixq.model.structure import find_structure
 
 _CODES = ("qweight", "trits")
-_SIDE_PARTS = ("qzeros", "scales", "g_idx", "negative_scales")
+_SIDE_PARTS = ("qzeros", "scales", "g_idx", "negative_scales", "biases")
 
 
 class Unsupported(MixqError):
@@ -37,6 +38,7 @@ class Expected:
     misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
     rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
+    model: PreTrainedModel  # without weights
 
     def layer(self, stored_layer: str) -> Layer | None:
         names = (self.loaded(f"{stored_layer}.weight"), stored_layer)
@@ -79,7 +81,7 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
     if (model := _architecture(folder, checkpoint)) is None:
         return None
     try:
-        structure = find_structure(model)
+        structure = with_limits(find_structure(model), model, checkpoint.quantization.name)
     except MixqError as error:
         raise Unsupported(str(error).rstrip(".")) from error
     state, convert, rename = model.state_dict(), cache(renamer(model)), cache(renamer(model, converts=False))
@@ -123,4 +125,4 @@ def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
         and ".experts." not in key
         and any(result in loaded(key) for result in results if "experts" not in result)
     ]
-    return Expected(layers, structure.tied, missing, unused, misshapen, rearranged, loaded)
+    return Expected(layers, structure.tied, missing, unused, misshapen, rearranged, loaded, model)

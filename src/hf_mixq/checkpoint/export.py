@@ -1,6 +1,5 @@
 """The same weights in the GPTQ format."""
 
-import shutil
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -8,19 +7,22 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_mixq.checkpoint.expected import expect
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
+from hf_mixq.checkpoint.translate import copy_side_files
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import Format, GptqFormat, NativeFormat
-from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, visible_files
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.packing import GPTQ_PACKING, widen
-from hf_mixq.formats.runtimes import get_runtime
+from hf_mixq.formats.runtimes import MLX, get_runtime
 from hf_mixq.qtypes import Integer
 from hf_mixq.report.card_merge import CARD
+from hf_mixq.report.exported import exported_card
 from hf_mixq.report.model_card import as_gptq_card
 from hf_mixq.utils.io import to_json
-from hf_mixq.utils.shards import SHARD_BYTES, WEIGHT_FILES, LazyTensor
+from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor
 
 _WIDER = {2: 4, 3: 4, 4: 4, 8: 8}
 _REMEDY = 'Quantize again with runtime="vllm-marlin", or with runtime="vllm" and bits from 2, 3, 4 and 8.'
@@ -32,16 +34,17 @@ def export_gptq(source: Path, output: Path, overwrite: bool) -> dict[str, Any]:
     _require_exportable(checkpoint, source)
     after = {name: _widened(checkpoint.scheme(name)) for name in checkpoint.packed}
     with new_checkpoint(output, overwrite) as draft:
-        for name, path in visible_files(source).items():
-            if not Path(name).match(WEIGHT_FILES) and name not in (CONFIG, "quantization_config.json"):
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, draft / name)
-        fields = _quantization(checkpoint, after).write(draft, _tensors(checkpoint, after), SHARD_BYTES)
+        copy_side_files(source, draft)
+        format = _quantization(checkpoint, after, source)
+        fields = format.write(draft, _tensors(checkpoint, after), SHARD_BYTES)
         summary = {
             "widened_layers": sum(checkpoint.scheme(name) != scheme for name, scheme in after.items()),
             "file_bytes": sum(path.stat().st_size for path in draft.glob("*.safetensors")),
         }
-        if (card := draft / CARD).exists():
+        if (card := draft / CARD).exists() and checkpoint.quantization.is_translated:
+            runtimes, sizes = ["vllm", "vllm-marlin", "transformers"], summary.values()
+            card.write_bytes(exported_card(source, format, runtimes, *sizes)[CARD])
+        elif card.exists():
             card.write_text(as_gptq_card(card.read_text("utf-8"), **summary), "utf-8")
         (draft / CONFIG).write_text(to_json({**checkpoint.config, "quantization_config": fields}), "utf-8")
         if faults := check(draft).faults:
@@ -55,6 +58,8 @@ def _require_exportable(checkpoint: Checkpoint, source: Path) -> None:
         raise MixqError(f"{source} is in the GPTQ format already.")
     if isinstance(stored, NativeFormat):
         raise MixqError(f"{source} is in the native format, which only loads with hf-mixq. {_REMEDY}")
+    if stored.name == MLX:
+        raise MixqError(f"{source} is in the MLX format, whose free biases no zero point can stand for. {_REMEDY}")
     if stored.unreadable:
         raise MixqError(f"{source} can't be exported: {stored.unreadable}.")
     schemes = {name: scheme for name in checkpoint.packed if not (scheme := checkpoint.scheme(name)).is_float}
@@ -78,23 +83,36 @@ def _tensors(checkpoint: Checkpoint, after: Mapping[str, Scheme]) -> dict[str, L
 
     tensors = {key: LazyTensor(tensor.nbytes, tensor.read) for key, tensor in checkpoint.tensors.items()}
     for name, scheme in after.items():
-        if (bits := checkpoint.scheme(name).bits) != scheme.bits:
+        if (bits := checkpoint.scheme(name).bits) != scheme.bits or checkpoint.quantization.is_translated:
             for part in ("qweight", "qzeros"):
                 key = f"{name}.{part}"
                 tensors[key] = LazyTensor(int(tensors[key].nbytes * scheme.bits // bits), partial(read, name, part))
     return tensors
 
 
-def _quantization(checkpoint: Checkpoint, after: Mapping[str, Scheme]) -> Format:
-    stored = checkpoint.quantization
+def _quantization(checkpoint: Checkpoint, after: Mapping[str, Scheme], source: Path) -> Format:
+    stored, runtime = checkpoint.quantization, get_runtime("vllm-marlin")
+    ways = stored.provenance.get("tensor_parallel", 1)
+    if stored.is_translated:  # its config names neither the float layers nor the lists of blocks
+        if (expected := expect(source, checkpoint)) is None:
+            raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
+        owners = {key.rpartition(".")[0] for key in checkpoint.tensors}
+        layers = {name: layer for name in sorted(owners) if (layer := expected.layer(name))}
+        listed = {name: layer for name, layer in layers.items() if layer.block is not None or name in after}
+        known = {one: after.get(name, FLOAT) for name, layer in listed.items() for one in (name, layer.name)}
+        stacks = (
+            one.partition(f".{layer.block}.")[0]
+            for name, layer in layers.items()
+            for one in (name, layer.name)
+            if layer.block is not None
+        )
+        return GptqFormat.build(known, list(dict.fromkeys(stacks)), runtime, ways)
     # extra_config has the float layers, and each layer's loaded name where that differs from its stored one.
     # Other tools name float layers by pattern, which only the tensors' own names spell out.
     names = [name for name in stored.extra if name not in stored.patterns]
     names += [key.removesuffix(".weight") for key in checkpoint.tensors if key.endswith(".weight")]
     schemes = {name: _widened(stored.scheme(name)) for name in names if stored.entry(name)} | dict(after)
-    return GptqFormat.build(
-        schemes, stored.stacks, get_runtime("vllm-marlin"), stored.provenance.get("tensor_parallel", 1)
-    )
+    return GptqFormat.build(schemes, stored.stacks, runtime, ways)
 
 
 def _widened(scheme: Scheme) -> Scheme:

@@ -1,5 +1,6 @@
 """From a model and its layers' schemes to the config that makes every loader find them."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from transformers import PreTrainedModel
@@ -9,12 +10,21 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.core.task import Task
 from hf_mixq.formats import FORMATS, Format
+from hf_mixq.formats.base import ModelFacts
+from hf_mixq.formats.runtimes import MLX
 from hf_mixq.model.key_mapping import KeyMapping
+from hf_mixq.model.stock_limits import expert_names
 from hf_mixq.model.structure import ModelStructure
+from hf_mixq.sources.origin import Origin
 
 
 def format_for(
-    model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, rules: Rules, chosen: Mapping[Layer, Scheme]
+    model: PreTrainedModel,
+    structure: ModelStructure,
+    names: KeyMapping,
+    rules: Rules,
+    chosen: Mapping[Layer, Scheme],
+    origin: Origin,
 ) -> Format:
     """Transformers looks layers up by their loaded names, vLLM by their stored ones, so both are listed."""
     stacks = [structure.stack]
@@ -29,12 +39,18 @@ def format_for(
         for name in (layer.name, names.stored_name(layer))
     }
     stacks = list(dict.fromkeys(stacks))
+    if rules.runtime.name == MLX:  # its one loader goes by the stored names
+        schemes = {names.stored_name(layer): scheme for layer, scheme in chosen.items()}
     for tensor in names.unloaded:
         if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
             schemes[tensor.key.removesuffix(".weight")] = FLOAT
     format = FORMATS[rules.runtime.formats[0]].build(schemes, stacks, rules.runtime, rules.tensor_parallel)
     if structure.task != Task.TEXT:
         format = type(format)({**format.fields, "hf_mixq": {**format.provenance, "task": structure.task.value}})
+    stored_types = Counter(found[0].dtype for found in names.direct.values() if found[0].dtype.is_floating_point)
+    dtype = max(stored_types, key=stored_types.__getitem__, default=model.dtype)
+    kind = origin.config.get("model_type") or model.config.model_type
+    format = format.for_model(ModelFacts(kind, dtype, expert_names(model, structure) or {}))
     return format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
 
 

@@ -1,33 +1,37 @@
 """Opens saved checkpoints with hf-mixq's own packed modules."""
 
+import copy
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoRoundConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoRoundConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.checkpoint.save import SaveState, attach, detach
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import AutoRoundFormat, NativeFormat, format_of
-from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
+from hf_mixq.formats.checkpoints import CONFIG, REPORTS, Checkpoint, refuse_gguf
 from hf_mixq.formats.packing import Packed
-from hf_mixq.model.auto import explained, open_model, read_config
+from hf_mixq.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
 from hf_mixq.model.dequantize import dequantize
-from hf_mixq.model.key_mapping import map_keys, renamer
+from hf_mixq.model.key_mapping import map_keys, original_conversions, renamer
 from hf_mixq.model.modules import is_dense, weight_shape
 from hf_mixq.model.replace import install, share_table, unfuse_experts
 from hf_mixq.model.structure import outline
 from hf_mixq.nn.qlinear import PackedLinear, PackedMatrix
 from hf_mixq.report.model_card import PICTURE
 from hf_mixq.sources.files import FileSource
+from hf_mixq.utils.shards import indexed_files, weight_files
 
 NATIVE = NativeFormat.name
 
@@ -76,9 +80,10 @@ class PackedLoader(HfQuantizer):
         return config
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        self.source = source = FileSource.of(kwargs.get("checkpoint_files"), extras=(*REPORTS, PICTURE))
-        origin = source.origin
+        files = kwargs.get("checkpoint_files") or weight_files(Path(self.quantization_config.translated_from))
+        origin = (source := FileSource.of(files, extras=(*REPORTS, PICTURE))).origin
         checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
+        self.source = source = FileSource(origin, dict(checkpoint.tensors))
         if cause := checkpoint.quantization.unreadable:
             raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with from_pretrained.")
         self.structure = outline(model, needs_head=False)
@@ -177,15 +182,41 @@ def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
     attach(model.eval(), outcome.state)
 
 
-def packed_config(name: str | Path, **options: Any) -> PreTrainedConfig:
-    """A checkpoint's config, changed so that `from_pretrained` uses our modules."""
+def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) -> Any:
+    """With our modules. `opener` is `from_pretrained` for `name`, and `options` go to it."""
     config = read_config(name, **options)
-    config.quantization_config = {**format_of(config.to_dict(), name).fields, "quant_method": NATIVE}
-    return config
+    stored = format_of(config.to_dict(), name)
+    config.quantization_config = {**stored.fields, "quant_method": NATIVE}
+    if stored.unreadable and stored.is_translated:
+        raise ForeignFormat(f"hf-mixq can't open {name}: {stored.unreadable}. Load it with its own tool.")
+    if not stored.is_translated:
+        return opener(config=config, **options)
+
+    # Transformers reads files by their tensors' own names, so it is handed the translated tensors instead.
+    folder = _downloaded(name, hub_options(options))
+    tensors = {key: tensor.read() for key, tensor in Checkpoint.open(folder).tensors.items()}
+    vars(config).pop("quantization", None)
+    config.quantization_config["translated_from"] = str(folder)
+    kind = type(empty_model(copy.deepcopy(config), bool(options.get("trust_remote_code")), auto_class(config)))
+    options = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
+    if (folder / GENERATION_CONFIG_NAME).exists() and kind.can_generate():
+        options.setdefault("generation_config", GenerationConfig.from_pretrained(folder))
+    with original_conversions():
+        return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+
+
+def _downloaded(name: str | Path, hub: Mapping[str, Any]) -> Path:
+    def fetch(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+    index = fetch("model.safetensors.index.json")
+    for file in (*(indexed_files(Path(index)) if index else [Path("model.safetensors")]), Path(GENERATION_CONFIG_NAME)):
+        fetch(file.name)
+    return Path(cached_file(name, CONFIG, **hub)).parent
 
 
 def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    """Open an auto-round, GPTQ or native checkpoint with hf-mixq's fast modules.
+    """Open an auto-round, GPTQ, compressed-tensors, MLX or native checkpoint with hf-mixq's fast modules.
 
     Args:
         checkpoint: A folder or a Hub id.
@@ -201,7 +232,7 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         >>> model = hf_mixq.load("quantized", device_map="auto")
     """
     name = os.fspath(checkpoint)
-    config = packed_config(name, **options)
+    refuse_gguf(Path(name))
     on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.accelerator.is_available()
     with explained(name):
-        return open_model(name, config=config, **{"dtype": torch.float32 if on_cpu else "auto", **options})
+        return open_packed(name, partial(open_model, name), **{"dtype": torch.float32 if on_cpu else "auto", **options})

@@ -173,7 +173,7 @@ def write_gguf(
 def write_model(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """The weights and config.json."""
     quantization = state.format.write(folder, state.tensors(model), shard_bytes)
-    config = edited_config(model, state.origin.config) | {"quantization_config": quantization}
+    config = state.format.config(edited_config(model, state.origin.config), quantization)
     (folder / CONFIG).write_text(to_json(config), "utf-8")
     require_loadable(folder)
 

@@ -1,26 +1,34 @@
 """Opens a checkpoint with a real loader and runs it. Call these in isolation: auto-round changes the process."""
 
 import importlib
+import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import AutoRoundConfig, GenerationConfig, PreTrainedModel
 
-from hf_mixq.checkpoint.load import packed_config
+from hf_mixq.checkpoint.load import open_packed
+from hf_mixq.formats import format_of
+from hf_mixq.formats.checkpoints import CONFIG
 from hf_mixq.model.key_mapping import is_pooler, original_conversions
 from hf_mixq.model.miniature import VOCABULARY
 from hf_mixq.model.probe import probe_ids
 from hf_mixq.model.structure import context_length
 from hf_mixq.model.tasks import output_of
+from hf_mixq.utils.io import read_json
 from hf_mixq.utils.process_state import preserved_randomness
 
-STOCK, OURS = "stock Transformers", "hf_mixq.load"
+STOCK, OURS, MLX_LM = "stock Transformers", "hf_mixq.load", "mlx-lm"
 _TOLERANCE = 0.03  # of a token's logits; the int4 kernels take bf16 or int8 inputs
 
 
@@ -67,20 +75,40 @@ def import_stock_loader() -> None:
     importlib.import_module("auto_round.inference.convert_model")
 
 
+def has_compressed_tensors() -> bool:
+    """Older releases, which vLLM pins, pack 3, 5, 6 and 7 bits in another way."""
+    return is_installed("compressed_tensors") and Version(version("compressed-tensors")) >= Version("0.21")
+
+
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def run_mlx(folder: Path, text_config: Any) -> Behaviour:
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    model, ids = load_model(folder)[0], probe_ids(min(text_config.vocab_size, VOCABULARY), context_length(text_config))
+    model.set_dtype(mx.float32)
+    return Behaviour(torch.tensor(np.array(model(mx.array(ids.numpy()))[0])), {}, True)
+
+
 def run_loader(loader: str, opener: Any, folder: Path, must_generate: bool, **options: Any) -> Behaviour:
     """`opener` is the class whose `from_pretrained` users call."""
     with original_conversions(), _unpatched_models():
-        if loader == OURS:
-            options |= {"config": packed_config(folder, **options), "dtype": torch.float32}
-        else:
-            options |= {"dtype": torch.float16}  # as auto-round would force
+        load, stored = partial(opener.from_pretrained, folder), format_of(read_json(folder / CONFIG), folder)
         with _poisoned_memory():
-            model, info = opener.from_pretrained(folder, output_loading_info=True, **options)
+            if loader == OURS:
+                model, info = open_packed(folder, load, dtype=torch.float32, output_loading_info=True, **options)
+            else:
+                options |= {"quantization_config": AutoRoundConfig()} if stored.loader_config else {}
+                dtype = torch.float32 if stored.is_translated else torch.float16  # as auto-round would force
+                model, info = load(dtype=dtype, output_loading_info=True, **options)
         for kind, keys in info.items():
             keys = [key for key in keys if not is_pooler(str(key))]
             if keys and kind != "unexpected_keys":
                 raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
-        if stray := [key for key in info["unexpected_keys"] if key.endswith(".qweight")]:
+        if stray := [key for key in info["unexpected_keys"] if key.endswith((".qweight", ".weight_packed"))]:
             raise ValueError(f"it has no place for {min(stray)}")
         return Behaviour.of(nn.Module.float(model), must_generate)
 

@@ -16,7 +16,15 @@ from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import Format, GptqFormat, NativeFormat, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.packing import BitPacking
-from hf_mixq.formats.runtimes import LLAMA_CPP, Runtime, get_runtime, head_split_objection, marlin_runs_experts
+from hf_mixq.formats.runtimes import (
+    LLAMA_CPP,
+    MLX,
+    Runtime,
+    get_runtime,
+    head_split_objection,
+    marlin_runs_experts,
+    reading,
+)
 from hf_mixq.utils.shards import StoredTensor
 
 
@@ -35,10 +43,19 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
     """Without a runtime or a split, those that the checkpoint was made for; for other tools' checkpoints, vLLM."""
     checkpoint = Checkpoint.open(folder)
     stored = checkpoint.quantization
-    runtime = get_runtime(runtime_name or stored.provenance.get("runtime", "vllm"))
+    runtime = reading(
+        get_runtime(runtime_name or stored.provenance.get("runtime", stored.default_runtime)), stored.name
+    )
     ways = stored.provenance.get("tensor_parallel", 1) if tensor_parallel is None else tensor_parallel
     if type(ways) is not int or ways < 1:
         raise MixqError(f"tensor_parallel={ways!r} must be a whole number, at least 1.")
+    if (stored.is_translated or runtime.name in (LLAMA_CPP, MLX)) and stored.name not in runtime.formats:
+        way_out = f". `hf-mixq export --format {runtime.formats[0]}` may convert it" * (
+            runtime.name in (LLAMA_CPP, MLX)
+        )
+        return Verdict(
+            runtime.name, ways, [f"config.json: {runtime.name} loads no {stored.method} format{way_out}"], []
+        )
     try:
         expected = expect(folder, checkpoint)
     except Unsupported as error:
@@ -46,11 +63,12 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
     notes = [] if expected else ["Transformers doesn't know this architecture, so missing tensors were not looked for."]
     faults = list(_config_faults(checkpoint, runtime, ways))
     is_found = (folder / f"{stored.stem}.safetensors").exists() or any(folder.glob("*.safetensors.index.json"))
-    if not is_found and (stored.provenance or not runtime.server):
+    if not is_found and (stored.provenance or not runtime.server) and runtime.name != MLX:
         faults.append(
             f"{stored.stem}.safetensors.index.json: it is missing, and Transformers finds no shard without it"
         )
-    if runtime.name != LLAMA_CPP and (isinstance(stored, GptqFormat) or not stored.unreadable):
+    if isinstance(stored, GptqFormat) or not stored.unreadable:
+        faults += stored.file_faults(checkpoint.stored)
         faults += _layer_faults(checkpoint, runtime, ways, expected)
     if runtime.server and expected and expected.rearranged:
         notes.append(f"But {runtime.server} may expect {min(expected.rearranged)} and its like in their original form.")
@@ -64,7 +82,8 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
 
 
 def require_loadable(folder: Path) -> None:
-    verdict = check(folder, Checkpoint.open(folder).quantization.provenance.get("runtime", "transformers"))
+    stored = Checkpoint.open(folder).quantization
+    verdict = check(folder, stored.provenance.get("runtime", None if stored.is_translated else "transformers"))
     if verdict.faults:
         raise MixqError(f"The checkpoint would not load in {verdict.runtime}: {listing(verdict.faults, 3)}.")
 
@@ -80,8 +99,6 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
     text = text_section(checkpoint.config, CONFIG)
     counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
     heads = [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
-    if runtime.name == LLAMA_CPP:
-        yield f"config.json: {LLAMA_CPP} loads GGUF files. `hf-mixq export --format gguf` writes one"
     if runtime.server and (objection := head_split_objection(*heads, ways=ways)):
         yield f"config.json: {objection}"
     if stored.fields.get("group_size") == 0:
@@ -113,7 +130,7 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
             schemes[name] = FLOAT
             if expected and expert_part(name) and tensor.shape != (shape := expected.shape(name) or ()):
                 yield f"{key}: it is {list(tensor.shape)}, but config.json makes it {list(shape)}"
-            is_listed = stored.scheme(name).is_float or portable_name(name) in listed
+            is_listed = not stored.lists_float_layers or stored.scheme(name).is_float or portable_name(name) in listed
             if not is_listed and not _is_fine_unlisted(checkpoint, name, runtime):
                 yield f"{name}: it is float, but the config doesn't list it with 16 bits, so it would load as garbage"
     if expected:
@@ -123,6 +140,10 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         if stored.provenance:  # other tools pack layers that only a server loads, such as those for speculation
             stray = (name for name in checkpoint.packed if f"{name}.scales" in expected.unused)
             yield from (f"{name}: it is packed, but config.json's model has no such layer" for name in stray)
+    if runtime.uniform_experts:
+        kinds = sorted({scheme for name, scheme in schemes.items() if expert_part(name)})
+        if len(kinds) > 1 or FLOAT in kinds:
+            yield f"experts: {runtime.name} unpacks all of them by one scheme, but they are {listing(kinds)}"
     if runtime.server:
         yield from _fusion_faults(checkpoint, schemes, runtime)
         yield from _dynamic_expert_faults(checkpoint, ways)
@@ -164,6 +185,8 @@ def _packed_faults(
     known = expected.layer(name) if expected else None
     shape = (known.rows, known.columns) if known else shape
     layer = replace(Layer.named(name, *shape, None), quirk=known.quirk if known else None)
+    if known and known.role == "embedding" and runtime.embedding_bits:
+        layer = replace(layer, role=known.role, obstacle=known.obstacle)
     if objection := runtime.objection(layer, scheme, ways):
         yield objection
         return

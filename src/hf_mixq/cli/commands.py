@@ -17,6 +17,7 @@ from hf_mixq.checkpoint.examine import examine
 from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.save import push_to_hub
+from hf_mixq.checkpoint.translate import export_translated
 from hf_mixq.cli import console
 from hf_mixq.cli.inspect import summarize
 from hf_mixq.config import MixedQuantConfig
@@ -170,7 +171,7 @@ def _export(args: Namespace) -> Result:
     elif args.base_gguf:
         raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
     else:
-        summary = export_gptq(*places)
+        summary = export_gptq(*places) if args.format == "gptq" else export_translated(*places, args.format)
     summary = {"output": args.output, **summary}
     return Result(summary, console.outline_text(summary))
 

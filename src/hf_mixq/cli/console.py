@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hf_mixq.checkpoint.validate import Verdict
-from hf_mixq.formats.runtimes import LLAMA_CPP, get_runtime
+from hf_mixq.formats.runtimes import LLAMA_CPP, MLX, get_runtime
 from hf_mixq.report.quality import output_rows
 from hf_mixq.utils.sizes import format_size
 
@@ -71,7 +71,8 @@ def verdict_text(verdict: Verdict) -> str:
         ran = f"It will load in {LLAMA_CPP}: {' and '.join(verdict.ran)} ran it."
         read = f"Its metadata, tensors and scales show no fault for {LLAMA_CPP}."
         return "\n  ".join([ran if verdict.ran else read, *verdict.notes])
-    place = f"{verdict.runtime} with tensor parallelism {verdict.tensor_parallel}"
+    is_split = verdict.runtime not in (LLAMA_CPP, MLX)
+    place = verdict.runtime + f" with tensor parallelism {verdict.tensor_parallel}" * is_split
     lines = [f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.", *verdict.faults]
     if not verdict.faults:
         if not verdict.known:

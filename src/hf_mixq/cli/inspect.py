@@ -11,8 +11,10 @@ from hf_mixq.calibration.imatrix_io import read_entries
 from hf_mixq.calibration.training_io import is_safetensors, read_training_statistics
 from hf_mixq.checkpoint.gguf_check import find_gguf
 from hf_mixq.errors import MixqError
+from hf_mixq.formats.checkpoints import Checkpoint
 from hf_mixq.formats.gguf import VERSION_KEY
 from hf_mixq.report.reports import IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
+from hf_mixq.sources.origin import quantization_of
 from hf_mixq.utils.gguf_files import GgufModel, is_gguf
 from hf_mixq.utils.io import read_json, require_file, require_schema
 
@@ -38,6 +40,8 @@ def summarize(path: Path) -> dict[str, Any]:
         layers = read_training_statistics(path).values()
         with_moments = sum(layer.input_moments is not None for layer in layers)
         return {"kind": "training statistics", "modules": len(layers), "with_moments": with_moments}
+    if "model_type" in document and (document.get("quantization") or quantization_of(document).get("config_groups")):
+        return _checkpoint(Checkpoint.open(path.parent))
     if maps := read_maps(document, path):
         return {"kind": f"{maps[0].tool} bit map", "maps": {found.label: _map(found) for found in maps}}
     try:
@@ -46,6 +50,17 @@ def summarize(path: Path) -> dict[str, Any]:
         raise MixqError(
             f"{path} looks like a report, but a field is missing or of the wrong type ({error})."
         ) from error
+
+
+def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    stored, schemes = checkpoint.quantization, sorted(map(checkpoint.scheme, checkpoint.packed))
+    return {
+        "kind": f"{stored.method} checkpoint",
+        "model_type": checkpoint.config["model_type"],
+        "file_bytes": sum(file.stat().st_size for file in {tensor.file for tensor in checkpoint.stored.values()}),
+        "modules_by_scheme": dict(Counter(map(str, schemes))),
+        "note": stored.unreadable,
+    }
 
 
 def _gguf(gguf: GgufModel) -> dict[str, Any]:

@@ -6,18 +6,26 @@ from typing import Any
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.formats.base import Format, text_section
+from hf_mixq.formats.compressed_tensors import CompressedTensorsFormat
 from hf_mixq.formats.gguf import GgufFormat
 from hf_mixq.formats.gptq import GptqFormat
+from hf_mixq.formats.mlx import MlxFormat
 from hf_mixq.formats.native import NativeFormat
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (AutoRoundFormat, GptqFormat, NativeFormat, GgufFormat)}
+FORMATS: dict[str, type[Format]] = {
+    kind.name: kind
+    for kind in (AutoRoundFormat, GptqFormat, NativeFormat, CompressedTensorsFormat, MlxFormat, GgufFormat)
+}
 
 
 def format_of(config: Mapping[str, Any], where: object) -> Format:
     """`config` is a checkpoint's config.json."""
+    if isinstance(config.get("quantization"), dict) and "bits" in config["quantization"]:
+        (found := MlxFormat.of_config(config)).require_valid(where)
+        return found
     fields = config.get("quantization_config") or text_section(config, where).get("quantization_config")
     if not isinstance(fields, dict):
         raise MixqError(f"{where} is not quantized: its config.json has no quantization_config.")
-    found = FORMATS.get(str(fields.get("quant_method")), Format)(fields)
-    found.require_valid(where)
-    return found
+    stored = FORMATS.get(str(fields.get("quant_method")), Format)(fields)
+    stored.require_valid(where)
+    return stored

@@ -8,13 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
+
 from hf_mixq.core.layer import Layer, expert_part
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import Packing, plain_packing
 from hf_mixq.formats.runtimes import Runtime
 from hf_mixq.qtypes import parse_scheme
-from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, write_shards
+from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, header_bytes, write_shards
 
 FORMAT_VERSION = 1
 _REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
@@ -52,18 +54,31 @@ def _require_names(fields: Mapping[str, Any], where: object) -> None:
 
 
 @dataclass(frozen=True)
+class ModelFacts:
+    model_type: str  # of the config.json that is saved
+    dtype: torch.dtype  # of the float tensors that are saved
+    expert_names: Mapping[str, str]  # of the projections, where Transformers knows them by others than ours
+
+
+@dataclass(frozen=True)
 class Format:
     """By itself, this stands for a `quant_method` that hf-mixq doesn't know."""
 
     fields: Mapping[str, Any]
+    name: ClassVar[str] = ""
     stem: ClassVar[str] = "model"  # of the weight files' names
     required: ClassVar[tuple[str, ...]] = ()  # keys of the config
     keeps_tied_copies: ClassVar[bool] = True  # where the source has them
     is_self_contained: ClassVar[bool] = False  # then its files hold the config and the tokenizer too
+    is_translated: ClassVar[bool] = False  # then its files have other names or layouts than our modules
+    lists_float_layers: ClassVar[bool] = True  # otherwise loaders take a layer that has no scales for float
+    default_runtime: ClassVar[str] = "vllm"  # that another tool's checkpoint is checked for
     shard_bytes: ClassVar[int] = SHARD_BYTES
     tags: ClassVar[tuple[str, ...]] = ()  # for the card
+    library: ClassVar[str] = ""  # that the Hub shows, if Transformers doesn't load it
     needs: ClassVar[str] = ""  # the card's sentence on what loading it in Transformers takes
     imports: ClassVar[str] = ""  # and the first line of its snippet
+    loader_config: ClassVar[str] = ""  # the class of the `quantization_config` that `from_pretrained` must be given
 
     @classmethod
     def build(cls, schemes: Mapping[str, Scheme], stacks: Sequence[str], runtime: Runtime, ways: int) -> Self:
@@ -73,6 +88,26 @@ class Format:
     def without_prefix(self, stack: str, prefix: str) -> Self:
         """The same, for loaders that take `prefix` off the names of the blocks in `stack`, as `AutoModel` does."""
         return self
+
+    def for_model(self, model: ModelFacts) -> Self:
+        """The same, with what the format must know of the architecture. Refuses one that it can't write."""
+        return self
+
+    @classmethod
+    def header_bytes(cls, layer: str) -> int:
+        """An upper bound on what a packed layer's tensors add to a header."""
+        return 3 * header_bytes(f"{layer}.negative_scales")
+
+    def translated(self, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
+        """The files' tensors as our modules name and hold them. `write` does the reverse."""
+        return tensors
+
+    def config(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+        """config.json, from the model's `settings` and what `write` returned."""
+        return {
+            **{key: value for key, value in settings.items() if key != "quantization"},
+            "quantization_config": fields,
+        }
 
     def require_valid(self, where: object) -> None:
         for key in ("extra_config", "dynamic", "hf_mixq"):
@@ -97,11 +132,15 @@ class Format:
     @property
     def unreadable(self) -> str | None:
         """Why hf-mixq can't unpack this checkpoint, if it can't."""
-        return f"its quant_method is {self.method!r}, not auto-round, gptq or hf-mixq"
+        return f"its quant_method is {self.method!r}, not auto-round, gptq, compressed-tensors, mlx or hf-mixq"
 
     def config_faults(self, runtime: Runtime) -> Iterator[str]:
         yield from filter(None, [self.unreadable])
         yield from (f"the {self.method} format needs `{key}`" for key in self.required if key not in self.fields)
+
+    def file_faults(self, tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
+        """What `translated` would hide, each as "layer: why"."""
+        yield from ()
 
     def layer_faults(self, layer: Layer, scheme: Scheme, runtime: Runtime) -> Iterator[str]:
         yield from ()

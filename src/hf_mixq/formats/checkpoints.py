@@ -1,5 +1,6 @@
 """A packed checkpoint as its files show it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,19 +22,23 @@ REPORTS = ("allocation.json", "imatrix_report.json", "quantization_report.json")
 class Checkpoint:
     config: Mapping[str, Any]
     quantization: Format
-    tensors: Mapping[str, StoredTensor]
+    stored: Mapping[str, StoredTensor]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        refuse_gguf(folder)
         if not (folder / CONFIG).is_file():
-            if folder.suffix == ".gguf" or any(folder.glob("*.gguf")):
-                raise MixqError(f"{folder} is a GGUF model, which only eval, check, inspect and push take.")
             raise MixqError(f"{folder} is not a checkpoint folder: it has no config.json. Check the path.")
         config = read_json(folder / CONFIG)
         quantization = format_of(config, folder)
         if not (files := weight_files(folder)):
             raise MixqError(f"{folder} has no safetensors weights. Check the path.")
         return cls(config, quantization, read_headers(files))
+
+    @cached_property
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        """As our modules name and hold them."""
+        return self.quantization.translated(self.stored)
 
     @cached_property
     def packed(self) -> list[str]:
@@ -49,6 +54,13 @@ class Checkpoint:
     def matrix(self, name: str) -> QTensor:
         packing = self.quantization.packing(scheme := self.scheme(name))
         return packing.unpack({part: self.tensors[f"{name}.{part}"].read() for part in packing.parts}, scheme)
+
+
+def refuse_gguf(path: Path) -> None:
+    if not os.path.exists(path / CONFIG) and (
+        path.suffix == ".gguf" or (os.path.isdir(path) and any(path.glob("*.gguf")))
+    ):
+        raise MixqError(f"{path} is a GGUF model, which only eval, check, inspect and push take.")
 
 
 def visible_files(folder: Path) -> dict[str, Path]:

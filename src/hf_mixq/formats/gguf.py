@@ -90,7 +90,7 @@ class GgufFormat(Format):
     template: Template | None = None
     packed: Mapping[str, tuple[str, Scheme]] = field(default_factory=dict)  # by layer: its stored name and its type
 
-    name = "gguf"
+    name = library = "gguf"
     is_self_contained = True
     shard_bytes = _PART_BYTES
     tags: ClassVar[tuple[str, ...]] = ("gguf", "llama.cpp")

@@ -15,6 +15,7 @@ from hf_mixq.formats.runtimes import Runtime
 class GptqFormat(AutoRoundFormat):
     name = "gptq"
     required = ("group_size", "sym", "desc_act")
+    loader_config = "AutoRoundConfig"  # Transformers' own GPTQ loader ignores `dynamic`
 
     @classmethod
     def build(cls, schemes: Mapping[str, Scheme], stacks: Sequence[str], runtime: Runtime, ways: int) -> Self:
@@ -38,6 +39,9 @@ class GptqFormat(AutoRoundFormat):
             "hf_mixq": {"format_version": FORMAT_VERSION, "runtime": runtime.name, "tensor_parallel": ways},
         }
         return cls(fields)
+
+    def without_prefix(self, stack: str, prefix: str) -> Self:
+        return self  # it is for servers, which load the whole model
 
     @property
     def _has_gptq_zeros(self) -> bool:
@@ -80,7 +84,7 @@ def _absent_parts(schemes: Mapping[str, Scheme], runtime: Runtime) -> list[str]:
 
 def _rule(name: str, scheme: Scheme, runtime: Runtime) -> tuple[str, dict[str, Any]]:
     """vLLM matches `dynamic` against its fused modules and auto-round against single layers, so a rule names both."""
-    whole = runtime.unit_name(name)
+    whole = expert.group if (expert := expert_part(name)) else runtime.unit_name(name)
     parent, dot, last = whole.rpartition(".")
     spellings = [fused.rpartition(".")[2] for fused in runtime.fused_names(name)] or [last]
     if last == "experts":

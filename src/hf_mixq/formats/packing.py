@@ -12,7 +12,7 @@ from torch import Tensor
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.formats.ggml_blocks import BlockPacking
-from hf_mixq.qtypes import Ggml, Integer
+from hf_mixq.qtypes import Affine, Ggml, Integer, LeanInteger
 from hf_mixq.qtypes.ternary import TRITS_A_BYTE, Ternary
 
 
@@ -102,6 +102,23 @@ class BitPacking(_ScalesByGroup):
 
 
 @dataclass(frozen=True)
+class AffinePacking(_ScalesByGroup):
+    parts = ("qweight", "scales", "biases")
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        codes, scales, _ = BitPacking().shapes(scheme, rows, columns).values()
+        return dict(zip(self.parts, (codes, scales, scales), strict=True))
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        codes, *params = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
+        return dict(zip(self.parts, (pack_bits(codes, int(matrix.scheme.bits)), *params), strict=True))
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        words, scales, offsets = (parts[name][..., slice(None) if rows is None else rows] for name in self.parts)
+        return QTensor(scheme, unpack_bits(words, int(scheme.bits)).mT, (scales.mT, offsets.mT))
+
+
+@dataclass(frozen=True)
 class TritPacking(_ScalesByGroup):
     parts = ("trits", "scales", "negative_scales")
 
@@ -127,7 +144,13 @@ def _trit_places(like: Tensor) -> Tensor:
 
 
 GPTQ_PACKING = BitPacking(zero_offset=1)
-_PLAIN: dict[type[Scheme], Packing] = {Integer: BitPacking(), Ternary: TritPacking(), Ggml: BlockPacking()}
+_PLAIN: dict[type[Scheme], Packing] = {
+    Integer: BitPacking(),
+    LeanInteger: BitPacking(),
+    Affine: AffinePacking(),
+    Ternary: TritPacking(),
+    Ggml: BlockPacking(),
+}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hf_mixq.core.layer import Layer
+from hf_mixq.formats import Format
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.utils.shards import TensorInfo, header_bytes
 
@@ -132,17 +133,17 @@ def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
     )
 
 
-def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, keeps_tied_copies: bool) -> int:
+def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, format: type[Format]) -> int:
     """An upper bound on the weight files' bytes besides the layers' weights."""
     own = {layer.parameter for layer in structure.layers}
     tied = getattr(model, "all_tied_weights_keys", {})
     total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
     for key, tensor in model.state_dict().items():
-        if key in own or (key in tied and not (keeps_tied_copies and key in names.direct)):
+        if key in own or (key in tied and not (format.keeps_tied_copies and key in names.direct)):
             continue
         source = next(iter(names.direct.get(key, ())), None)
         total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
     state = model.state_dict()
     biased = [layer for layer in structure.layers if f"{layer.fused_in}_bias" in state]
     total += sum(header_bytes(f"{names.stored_name(layer)}.bias") for layer in biased)  # they are stored one by one
-    return total + sum(3 * header_bytes(f"{names.stored_name(layer)}.negative_scales") for layer in structure.layers)
+    return total + sum(format.header_bytes(names.stored_name(layer)) for layer in structure.layers)

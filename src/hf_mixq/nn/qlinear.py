@@ -41,7 +41,7 @@ class PackedMatrix(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `model.to(dtype)` would round the fp16 scales. Seen as integers, they only move between devices.
-        scales = [name for name in self.part_names if name.endswith("scales")]
+        scales = [name for name in self.part_names if getattr(self, name).dtype == torch.float16]
         for name in scales:
             setattr(self, name, getattr(self, name).view(torch.int16))
         try:

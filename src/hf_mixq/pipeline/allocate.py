@@ -16,8 +16,10 @@ from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats import FORMATS
-from hf_mixq.formats.runtimes import head_split_objection
+from hf_mixq.formats.mlx_families import require_family
+from hf_mixq.formats.runtimes import MLX, head_split_objection
 from hf_mixq.model.key_mapping import KeyMapping, other_bytes
+from hf_mixq.model.stock_limits import with_limits
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sensitivity.fisher import fisher_sensitivities
@@ -47,10 +49,18 @@ def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMa
         raise MixqError(f"tensor_parallel={rules.tensor_parallel} doesn't fit this model: {objection}.")
     if structure.tied and any(pattern == structure.head for pattern in rules.overrides):
         raise MixqError(f'{structure.head} is tied to {structure.embedding}. Pin that instead, with runtime="hf-mixq".')
-    units = build_units(structure.layers, rules, structure.modules, structure.head if structure.tied else None)
-    return Problem(
-        units, rules, other_bytes(model, structure, names, FORMATS[rules.runtime.formats[0]].keeps_tied_copies)
-    )
+    format = FORMATS[rules.runtime.formats[0]]
+    layers = with_limits(structure, model, format.name).layers
+    units = build_units(layers, rules, structure.modules, structure.head if structure.tied else None)
+    return Problem(units, rules, other_bytes(model, structure, names, format))
+
+
+def require_writable_family(config: MixedQuantConfig, model_type: str, task: Task) -> None:
+    """`model_type` is that of the config.json that will be saved."""
+    if config.runtime == MLX:
+        if task != Task.TEXT:
+            raise MixqError(f"mlx-lm loads models that predict tokens, and this one gives {task}s. Change the runtime.")
+        require_family(model_type)
 
 
 def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
@@ -64,6 +74,8 @@ def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
         raise MixqError(
             f"{option} needs a model that predicts tokens, and this one gives {structure.task}s. Leave it out."
         )
+    saved_type = context.source.origin.config.get("model_type") or context.runner.model.config.model_type
+    require_writable_family(config, saved_type, structure.task)
     problem = pose_problem(context.runner.model, structure, context.names, rules_of(config))
     if context.template:
         problem = replace(problem, other_bytes=context.template.other_bytes)

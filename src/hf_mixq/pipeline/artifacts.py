@@ -54,7 +54,7 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
         packed = {name: (stored[name], scheme) for name, scheme in plan.packed.items()}
         format = GgufFormat.of(context.template, packed, file_name(origin.name, plan))
     else:
-        format = format_for(runner.model, runner.structure, context.names, rules, dict(plan))
+        format = format_for(runner.model, runner.structure, context.names, rules, dict(plan), origin)
     files = companions(context, config)
     if format.is_self_contained:
         files = {name: data for name, data in files.items() if is_one_of(name, (*LICENCE_FILES, CARD.lower()))}

@@ -59,7 +59,9 @@ def compare(
     if candidate_file:
         shipped = as_candidate(runner := in_fp32(runner), candidate_file, base)
         return Reference(runner, text).judge(runner, *shipped)
-    candidate = _open_candidate(checkpoint, hasattr(theirs, "quantization_config"), options)
+    candidate = _open_candidate(
+        checkpoint, any(hasattr(theirs, key) for key in ("quantization_config", "quantization")), options
+    )
     if (structure := replace(outline(candidate), pooling=runner.structure.pooling)).task != runner.structure.task:
         raise MixqError(
             f"{checkpoint} is a {type(candidate).__name__}, but {base} a {type(model).__name__}. Give its own base."

@@ -13,8 +13,8 @@ from hf_mixq.config import MixedQuantConfig, rules_of, with_runtime
 from hf_mixq.model.auto import auto_class, empty_model, explained, read_config, stated_task
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.memory import with_reserve
-from hf_mixq.model.structure import find_structure
-from hf_mixq.pipeline.allocate import pose_problem
+from hf_mixq.model.structure import find_structure, outline
+from hf_mixq.pipeline.allocate import pose_problem, require_writable_family
 from hf_mixq.pipeline.context import reserve_for
 from hf_mixq.sources import WeightSource
 from hf_mixq.sources.adapter import Merge
@@ -55,7 +55,9 @@ def open_empty(name: str, **options: Any) -> PreTrainedModel:
 
 def open_float(name: str, config: MixedQuantConfig, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
     """`options` go to `from_pretrained`."""
-    leave_room = preflight(empty := open_empty(name, **options), config)
+    empty = open_empty(name, **options)
+    require_writable_family(config, empty.config.model_type, outline(empty).task)
+    leave_room = preflight(empty, config)
     if adapter := base_of(name, **options)[0]:
         Merge(adapter, empty)
     if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):

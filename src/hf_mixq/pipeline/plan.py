@@ -14,7 +14,7 @@ from hf_mixq.formats.runtimes import GROUP_SIZES
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.memory import SEARCH_BYTES, working_bytes
 from hf_mixq.model.structure import find_structure
-from hf_mixq.pipeline.allocate import estimate_sensitivity, pose_problem, set_goal
+from hf_mixq.pipeline.allocate import estimate_sensitivity, pose_problem, require_writable_family, set_goal
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.opening import open_empty, open_float
@@ -128,6 +128,7 @@ def _dry_run(
     model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
     structure, text = find_structure(model), model.config.get_text_config()
     config = with_runtime(config, structure.layers)
+    require_writable_family(config, model.config.model_type, structure.task)
     problem = pose_problem(model, structure, KeyMapping({}, {}, []), rules_of(config))
     least, most = problem.byte_range
     budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]

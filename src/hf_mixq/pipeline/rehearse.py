@@ -23,13 +23,13 @@ from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.allocation.units import Rules, Unit, group_layers
 from hf_mixq.checkpoint.layout import format_for, record_untied_head
 from hf_mixq.checkpoint.save import SaveState, write_model
-from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, import_stock_loader, run_loader
+from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, has_compressed_tensors, import_stock_loader, run_loader
 from hf_mixq.config import MixedQuantConfig
-from hf_mixq.core.layer import Layer
+from hf_mixq.core.layer import Layer, Quirk
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, first_line, listing, warn
 from hf_mixq.formats.packing import Packed
-from hf_mixq.formats.runtimes import RUNTIMES
+from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, RUNTIMES
 from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.experts import layout_of
 from hf_mixq.model.key_mapping import KeyMapping
@@ -102,10 +102,17 @@ class _Rehearsal:
             self.rules = replace(self.rules, runtime=RUNTIMES["hf-mixq"])
             self.offered.update({kind: {Integer(4, WORD): None} for kind, found in self.offered.items() if found})
         self.structure = _like(find_structure(self.model), real)
+        has_stock = self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats
+        if self.rules.runtime.formats[0] == COMPRESSED_TENSORS:
+            is_linear = not any(unit.layers[0].quirk == Quirk.NO_LINEAR for unit in goal.problem.units)
+            if has_stock := is_linear and has_compressed_tensors():
+                # Whatever the plan allows Transformers to load must work there, since the card will say so.
+                stock = replace(self.rules.runtime, uniform_experts=True, asymmetric_experts=False, embedding_bits=())
+                self.rules = replace(self.rules, runtime=stock)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
-        self.loaders = [OURS] + [STOCK] * (self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats)
-        if STOCK in self.loaders:
+        self.loaders = [OURS] + [STOCK] * has_stock
+        if has_stock and self.rules.runtime.formats[0] != COMPRESSED_TENSORS:
             import_stock_loader()
 
     def run(self) -> Outcome:
@@ -159,7 +166,7 @@ class _Rehearsal:
     def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
         """What was meant is the model's own float code on the rounded weights, without any module of ours."""
         model, structure = copy.deepcopy(self.model), self.structure
-        format, packed = format_for(model, structure, self.names, self.rules, chosen), {}
+        format, packed = format_for(model, structure, self.names, self.rules, chosen, self.origin), {}
         for layer, scheme in chosen.items():
             if not scheme.is_float:
                 weight = _weight(model, layer)

@@ -4,11 +4,12 @@ import re
 
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError
+from hf_mixq.qtypes.affine import Affine
 from hf_mixq.qtypes.ggml import GGML_TYPES, Ggml
-from hf_mixq.qtypes.integer import Integer
+from hf_mixq.qtypes.integer import Integer, LeanInteger
 from hf_mixq.qtypes.ternary import Ternary
 
-__all__ = ["GGML_TYPES", "Ggml", "Integer", "Ternary"]
+__all__ = ["GGML_TYPES", "Affine", "Ggml", "Integer", "LeanInteger", "Ternary"]
 WIDTHS: tuple[Scheme, ...] = (Ternary(), *map(Integer, range(2, 9)))  # narrowest first
 _NAMES = {str(scheme.width).lower(): scheme for scheme in (*WIDTHS, *GGML_TYPES.values())}
 _NAMES |= dict.fromkeys(("float", "16", "32", "f16", "bf16", "f32"), FLOAT)

@@ -1,12 +1,17 @@
 """Integers with a free offset. A weight is code × scale + offset."""
 
+from dataclasses import dataclass
+from typing import Self
+
 import torch
 from torch import Tensor
 
+from hf_mixq.core.scheme import Grid, Params, Scheme, as_fp16
 from hf_mixq.qtypes.integer import reciprocal
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
+_LARGEST = 65280.0  # that both fp16 and bf16 hold
 _FACTORS = 5
 _PHASES = (-0.3, 0, 0.3)  # in steps
 
@@ -39,3 +44,49 @@ def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: b
     scale, offset, _ = regress((groups - offset).mul_(reciprocal(scale)))
     is_sound = (scale > 0) & (offset <= 0) if holds_zero else scale > 0
     return scale.where(is_sound, span), offset.where(is_sound, low)
+
+
+@dataclass(frozen=True)
+class Affine(Scheme):
+    """MLX's type. Its parameters are the scales and the offsets, which MLX calls biases.
+
+    They are exact in both fp16 and bf16: MLX computes in fp32 unless they have the type of the model's other tensors.
+    """
+
+    bits: int
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return super().grouped(group_size)  # its offset is free in any case
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.bits // 8 + 4 * rows * (columns // self.group_size)
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        def stored(values: Tensor) -> Tensor:
+            return as_fp16(values.clamp(-_LARGEST, _LARGEST).bfloat16().float())
+
+        scales, offsets = fit_affine(groups := groups.float(), emphasis, self.bits)
+        if emphasis is None:
+            return stored(scales), stored(offsets)
+        # With 8 bits of precision, a rounded offset moves the whole grid, so the scale is fitted again.
+        codes = ((groups - offsets) * reciprocal(scales)).round_().clamp_(0, 2**self.bits - 1)
+        weighted, offsets = codes * emphasis, stored(offsets)
+        overlap, size = ((weighted * one).sum(-1, keepdim=True) for one in (groups - offsets[..., None], codes))
+        return stored(torch.where(size > 0, overlap / size, scales)), offsets
+
+    def grid(self, params: Params) -> Grid:
+        scales, offsets = super().grid(params)
+        return scales, offsets, reciprocal(scales)
+
+    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+        scales, offsets, inverse = grid
+        weights.sub_(offsets).mul_(inverse).round_().clamp_(0, 2**self.bits - 1)
+        if out is not None:
+            torch.addcmul(offsets, weights, scales, out=out)
+
+    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
+        return levels
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        scales, offsets = (param.float()[..., None] for param in params)
+        return codes.mul_(scales).add_(offsets)

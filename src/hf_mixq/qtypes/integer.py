@@ -75,3 +75,12 @@ class Integer(Scheme):
     def values(self, codes: Tensor, params: Params) -> Tensor:
         scales, zeros = (param.float()[..., None] for param in params)
         return codes.sub_(zeros).mul_(scales)
+
+
+@dataclass(frozen=True)
+class LeanInteger(Integer):
+    """The same values at compressed-tensors' cost: no zero points if it is symmetric, and 16 bytes for the shape."""
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        codes_and_scales = rows * columns * self.bits // 8 + 2 * (columns // self.group_size) * rows
+        return 16 + (codes_and_scales if self.sym else super().packed_bytes(rows, columns))

@@ -8,7 +8,7 @@ from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import REPORTS
 from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, split_card, with_tags
 from hf_mixq.report.model_card import render_card
-from hf_mixq.report.reports import QUANTIZATION_SCHEMA
+from hf_mixq.report.reports import QUANTIZATION_SCHEMA, TESTED_VLLM
 from hf_mixq.utils.io import read_json, read_text
 from hf_mixq.utils.sizes import format_size
 
@@ -32,7 +32,13 @@ def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened
     if not (command and has_reports):
         return {CARD: with_tags(old, format.tags).encode()}
     summary = {"task": "text", **read_json(source / REPORTS[-1])["summary"]}
-    summary["requirements"] = {**summary["requirements"], "runtimes": list(runtimes)}
+    needs = summary["requirements"]
+    unknown = {
+        "vllm_version": TESTED_VLLM,
+        "vllm_kernels": ["Marlin, Machete or Humming"],
+        "tensor_parallel_sizes": [1],
+    }
+    summary["requirements"] = {**needs, **({} if needs.get("vllm_version") else unknown), "runtimes": list(runtimes)}
     card = render_card(
         summary,
         read_json(source / REPORTS[1]),

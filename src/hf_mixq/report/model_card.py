@@ -56,7 +56,7 @@ def render_card(
     data = ModelCardData(
         **{key: base[key] for key in _INHERITED if _is_plain(base.get(key))},
         **({"base_model": summary["base_model"], "base_model_relation": "quantized"} if base_is_on_hub else {}),
-        library_name="gguf" if gguf else "sentence-transformers" if is_sentence_transformer else "transformers",
+        library_name=format.library or ("sentence-transformers" if is_sentence_transformer else "transformers"),
         pipeline_tag=(is_own_kind and base["pipeline_tag"]) or _PIPELINES[auto_class],
         tags=tags,
     )

@@ -11,8 +11,9 @@ from hf_mixq.allocation.plans import Plan, Sensitivities
 from hf_mixq.allocation.units import Rules
 from hf_mixq.calibration.imatrix_io import ImportedImatrix
 from hf_mixq.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
+from hf_mixq.core.scheme import FLOAT
 from hf_mixq.formats.base import most_common
-from hf_mixq.formats.runtimes import LLAMA_CPP, RUNTIMES, Runtime, head_split_objection
+from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, RUNTIMES, Runtime, head_split_objection, reading
 from hf_mixq.version import __version__
 
 IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
@@ -117,11 +118,17 @@ def requirements(plan: Plan, runtime: Runtime, text_config: object) -> dict[str,
             candidate.objection(*kind, ways) for kind in kinds
         )
 
+    format = runtime.formats[0]
+    readers = {name: reading(other, format) for name, other in RUNTIMES.items() if format in other.formats}
+    servers = [name for name, other in readers.items() if runtime.server and other.server and loads(other)]
+    others = [name for name, other in readers.items() if not other.server]
+    if format == COMPRESSED_TENSORS:
+        experts = {scheme for layer, scheme in plan if layer.expert}
+        if len(experts) > 1 or FLOAT in experts or not loads(readers["transformers"]):
+            others.remove("transformers")
     kernels = ["Marlin or Machete"] * bool(widths & {4, 8}) + ["Humming"] * bool(widths - {4, 8})
     return {
-        "runtimes": [name for name, other in RUNTIMES.items() if runtime.server and other.server and loads(other)]
-        + ["transformers"] * (runtime.formats[0] in RUNTIMES["transformers"].formats)
-        + [LLAMA_CPP if runtime.name == LLAMA_CPP else "hf-mixq"],
+        "runtimes": servers + sorted(others, key=lambda name: name == "hf-mixq"),
         "vllm_kernels": kernels if runtime.server else [],
         "vllm_version": TESTED_VLLM if runtime.server else None,
         "tensor_parallel_sizes": [ways for ways in _SPLITS if runtime.server and loads(runtime, ways)],

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,16 @@ class StoredTensor(TensorInfo):
         return _opened(self.file, status.st_ino, status.st_ctime_ns, status.st_size).get_tensor(self.key)
 
 
+@dataclass(frozen=True)
+class TranslatedTensor(StoredTensor):
+    """What a file holds under another name, or in another layout."""
+
+    make: Callable[[], Tensor] = field(compare=False)
+
+    def read(self) -> Tensor:
+        return self.make()
+
+
 @lru_cache(maxsize=1)
 def _opened(path: Path, *identity: int) -> Any:
     """Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor."""
@@ -110,6 +120,10 @@ def header_bytes(key: str, dimensions: int = 2) -> int:
 class LazyTensor:
     nbytes: int
     read: Callable[[], Tensor]
+
+    def then(self, change: Callable[[Tensor], Tensor]) -> "LazyTensor":
+        """`change` must keep the size."""
+        return LazyTensor(self.nbytes, lambda: change(self.read()))
 
 
 def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], stem: str, shard_bytes: int) -> str:

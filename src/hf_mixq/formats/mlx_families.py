@@ -1,0 +1,97 @@
+"""The model types whose mlx-lm conventions we can write. `make test-mlx` holds each against mlx-lm's own logits."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_mixq.core.layer import expert_part
+from hf_mixq.errors import MixqError
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a module's name in Transformers' files differs from its path in mlx-lm."""
+
+    prefixes: tuple[tuple[str, str], ...] = ()
+    experts: str = "switch_mlp"  # in place of `experts`
+
+    def theirs(self, name: str) -> str:
+        if expert := expert_part(name):
+            name = f"{expert.group.removesuffix('experts')}{self.experts}.{expert.projection}"
+        return _with_prefix(name, self.prefixes)
+
+    def ours(self, path: str, expert: int | None) -> str:
+        name = _with_prefix(path, tuple((theirs, ours) for ours, theirs in self.prefixes))
+        return name if expert is None else name.replace(f".{self.experts}.", f".experts.{expert}.")
+
+    def is_stack(self, path: str) -> bool:
+        return f".{self.experts}." in path
+
+
+def _with_prefix(name: str, prefixes: tuple[tuple[str, str], ...]) -> str:
+    return next((new + name.removeprefix(old) for old, new in prefixes if f"{name}.".startswith(f"{old}.")), name)
+
+
+_WRAPPED = (("model.language_model", "language_model.model"), ("lm_head", "language_model.lm_head"))
+# Qwen3.5's norms and convolutions stay as in the source: mlx-lm converts both, or neither.
+_SPECIAL = {
+    "qwen3_5": Naming(_WRAPPED),
+    "qwen3_5_moe": Naming(_WRAPPED),
+    "gpt_neox": Naming((("gpt_neox.layers", "model.h"), ("embed_out", "model.embed_out"), ("gpt_neox", "model"))),
+    "gemma4": Naming(_WRAPPED, "experts.switch_glu"),
+    "gemma4_text": Naming((), "experts.switch_glu"),
+}
+_PLAIN = """
+cohere cohere2 deepseek_v3 ernie4_5 falcon_mamba gemma gemma2 gemma3 gemma3_text glm4 glm4_moe glm4_moe_lite
+gpt_bigcode granite granitemoe helium hunyuan_v1_dense internlm3 laguna llama mamba mellum ministral3 mistral mistral3
+mixtral nemotron nemotron_h olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3
+stablelm starcoder2
+"""
+FAMILIES = frozenset((*_PLAIN.split(), *_SPECIAL))
+
+
+def naming_of(model_type: str) -> Naming:
+    return _SPECIAL.get(model_type, Naming())
+
+
+def require_family(model_type: str) -> None:
+    if model_type not in FAMILIES:
+        whole = re.sub(r"_text$", "", model_type)
+        hint = f" mlx-lm reads it as part of a {whole} checkpoint." if whole in FAMILIES else ""
+        raise MixqError(
+            f"hf-mixq can't write mlx-lm's names and conventions for a {model_type} model.{hint} docs/mlx.md lists "
+            'the types that it can. runtime="llama.cpp" runs on a Mac too.'
+        )
+
+
+def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Transformers 5 renamed or dropped some keys. mlx-lm reads the older ones, or takes a default without a word."""
+    kind, older = settings.get("model_type"), _older_rope(settings)
+    if isinstance(text := settings.get("text_config"), dict):
+        tie = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
+        size = {key: text[key] for key in ("vocab_size",) if key in text}
+        return {**size, **settings, "text_config": with_older_keys(text | tie)}
+    if "num_local_experts" in settings:
+        older["num_experts"] = settings["num_local_experts"]
+    if kind in ("qwen3_moe", "glm4_moe"):
+        older["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+    if "full_attention" in (layers := settings.get("layer_types") or ()):
+        period = layers.index("full_attention") + 1
+        older |= {"full_attention_interval": period} if "linear_attention" in layers else {}
+        older |= {"sliding_window_pattern": period} if kind in ("gemma3_text", "cohere2") else {}
+    return older | dict(settings)
+
+
+def _older_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kind, rope, older = settings.get("model_type"), settings.get("rope_parameters") or {}, {}
+    if kind in ("gemma3_text", "olmo3") and "full_attention" in rope:
+        local = rope.get("sliding_attention") or {}
+        rope, older = rope["full_attention"], {"rope_local_base_freq": local["rope_theta"]} if local else {}
+    if "rope_theta" not in rope:
+        return older
+    older |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if kind == "gpt_neox":
+        return {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope.get("partial_rotary_factor", 1.0)}
+    is_plain = rope.get("rope_type", "default") == "default"
+    return older | {"rope_scaling": None if is_plain else {"type": rope["rope_type"], **rope}}

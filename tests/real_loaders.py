@@ -1,0 +1,51 @@
+"""Run as a script: opens checkpoints in mlx-lm or in Transformers, without hf-mixq, and saves their logits."""
+
+import json
+import subprocess
+import sys
+import traceback
+
+import numpy as np
+import torch
+
+IDS = torch.arange(5, 45)[None]
+
+
+def in_mlx(folder, dtype):
+    import mlx.core as mx
+    from mlx_lm import load
+
+    model, _ = load(folder)
+    if dtype == "float32":
+        model.set_dtype(mx.float32)
+    logits = model(mx.array(IDS.numpy()))
+    return {"problems": [], "logits": torch.tensor(np.array(logits.astype(mx.float32))), "dtype": str(logits.dtype)}
+
+
+def in_transformers(folder, dtype):
+    import transformers
+
+    opener = transformers.AutoModelForCausalLM
+    if hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config"):
+        opener = transformers.AutoModelForImageTextToText
+    model, info = opener.from_pretrained(folder, output_loading_info=True, dtype=dtype)
+    with torch.no_grad():
+        logits = model(input_ids=IDS).logits.float()
+    return {"problems": sorted(str(item) for found in info.values() for item in found), "logits": logits}
+
+
+def open_all(loader, jobs):
+    """`jobs` gives each case's folder and float type. One process opens them all, since imports take longest."""
+    listed = [(str(folder), dtype, f"{folder}.{dtype}.pt") for folder, dtype in jobs.values()]
+    subprocess.run([sys.executable, __file__, loader, json.dumps(listed)], check=True, capture_output=True)
+    return {case: torch.load(file) for case, (_, _, file) in zip(jobs, listed, strict=True)}
+
+
+if __name__ == "__main__":
+    for folder, dtype, file in json.loads(sys.argv[2]):
+        try:
+            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](folder, dtype)
+        except Exception:
+            result = {"problems": [traceback.format_exc()]}
+        assert "hf_mixq" not in sys.modules
+        torch.save(result, file)
