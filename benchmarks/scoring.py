@@ -48,9 +48,8 @@ class Scorer:
     def _open(self, folder: Path) -> torch.nn.Module:
         if folder.suffix == ".gguf":  # through Transformers' reader, which shares no code with our writer
             read = AutoModelForCausalLM.from_pretrained(folder.parent, gguf_file=folder.name, dtype=torch.float32)
-            model = copy.deepcopy(self.model)
-            model.load_state_dict(read.state_dict())
-            return model
+            theirs = dict(read.named_parameters(remove_duplicate=False))
+            return copy.deepcopy(self.model, {id(ours): theirs[name] for name, ours in self.model.named_parameters()})
         if not (rounded := folder / "rounded.pt").exists():
             return hf_mixq.load(folder)
         model = copy.deepcopy(self.model)

@@ -101,7 +101,9 @@ class GgufFormat(Format):
         return cls({"quant_method": cls.name, "weights_file": file, "hf_mixq": provenance}, template, packed)
 
     def weight_bytes(self, tensors: Mapping[str, LazyTensor]) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors(tensors))
+        """With the tokenizer, which is in the same file."""
+        assert self.template is not None
+        return sum(one.nbytes for one in (*self._tensors(tensors), *self.template.metadata.values()))
 
     def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
         import gguf
