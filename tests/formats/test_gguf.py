@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.qtypes import GGML_TYPES
+from hf_mixq.sequential import driver
 from tests import loopback, tiny
 from tests.llama_cpp import run, tensors_of, write_gguf_model
 
@@ -88,6 +89,26 @@ def test_types_are_named_in_any_case_and_q_k_and_v_are_free(base, quantize, tmp_
     assert "q_proj=Q2_K" in (tmp_path / "out/README.md").read_text()
     again = quantize(folder, runtime="llama.cpp", rounding="rtn", base_gguf=template, plan=tmp_path / "out")
     assert saved(again, tmp_path / "again")[0].read_bytes() == next((tmp_path / "out").glob("*.gguf")).read_bytes()
+
+
+def test_a_run_that_is_offloaded_and_resumed_gives_the_same_file(base, quantize, tmp_path, monkeypatch):
+    folder, template = base("mixtral")
+    options = {"runtime": "llama.cpp", "base_gguf": template, "target_bpw": 5.2}
+    (straight,) = saved(quantize(folder, **options), tmp_path / "straight")
+    load = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"}
+    rounded, round_block = [], driver.round_block
+
+    def failing_once(rounder, index):
+        rounded.append(index)
+        if rounded == [0, 1]:
+            raise KeyboardInterrupt
+        return round_block(rounder, index)
+
+    monkeypatch.setattr(driver, "round_block", failing_once)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(folder, load, **options, cache_dir=tmp_path / "cache")
+    (resumed,) = saved(quantize(folder, load, **options, cache_dir=tmp_path / "cache"), tmp_path / "resumed")
+    assert (rounded, resumed.read_bytes()) == ([0, 1, 1], straight.read_bytes())
 
 
 def fuse_and_split(tensors):

@@ -69,7 +69,8 @@ def convert(
                 "Give another cache_dir, or a float GGUF as base_gguf."
             )
         made, folder = scratch / "float.gguf", folder_of(scratch / "model").absolute()
-        words = [folder, "--outfile", made, "--outtype", kind, f"--model-name={name.rpartition('/')[2]}"]
+        words: list[str | Path] = [folder, "--outfile", made, "--outtype", kind]
+        words.append(f"--model-name={name.rpartition('/')[2]}")
         done = subprocess.run([*start, *words], capture_output=True, text=True, errors="replace", check=False)
         if done.returncode or not made.exists():
             cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]

@@ -56,7 +56,8 @@ def export_translated(source: Path, output: Path, overwrite: bool, name: str) ->
     runtimes = [reading(one, name) for one in RUNTIMES.values() if name in one.formats and one.name != "hf-mixq"]
     misfits = [list(_misfits(checkpoint, expected, schemes, runtime, name)) for runtime in runtimes]
     if not (fitting := [runtime for runtime, odd in zip(runtimes, misfits, strict=True) if not odd]):
-        raise MixqError(f"These layers don't fit the {name} format: {listing(min(misfits, key=len), 3)}. {remedy}")
+        fewest = min(misfits, key=len)
+        raise MixqError(f"These layers don't fit the {name} format: {listing(fewest, 3)}. {remedy}")
 
     format, tensors = _format(checkpoint, expected, schemes, fitting[0], name), _tensors(checkpoint, schemes, name)
     with new_checkpoint(output, overwrite) as draft:

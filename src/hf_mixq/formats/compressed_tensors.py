@@ -63,7 +63,8 @@ class CompressedTensorsFormat(Format):
     @classmethod
     def build(cls, schemes: Mapping[str, Scheme], stacks: Sequence[str], runtime: Runtime, ways: int) -> Self:
         packed = {name: scheme for name, scheme in schemes.items() if not scheme.is_float}
-        present, targets = Counter(map(runtime.unit_name, packed)), defaultdict(dict[str, None])
+        present = Counter(map(runtime.unit_name, packed))
+        targets: dict[Scheme, dict[str, None]] = defaultdict(dict)
         for name, scheme in packed.items():
             targets[scheme] |= dict.fromkeys(_targets(name, runtime, present))
         groups = {

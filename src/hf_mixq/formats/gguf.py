@@ -103,7 +103,8 @@ class GgufFormat(Format):
     def weight_bytes(self, tensors: Mapping[str, LazyTensor]) -> int:
         """With the tokenizer, which is in the same file."""
         assert self.template is not None
-        return sum(one.nbytes for one in (*self._tensors(tensors), *self.template.metadata.values()))
+        metadata = sum(one.nbytes for one in self.template.metadata.values())
+        return metadata + sum(tensor.nbytes for tensor in self._tensors(tensors))
 
     def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
         import gguf

@@ -24,8 +24,11 @@ class CachedTensor:
     """One stored tensor. Its room is given back when the last reference goes."""
 
     def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], nbytes: int) -> None:
-        self.get, self.nbytes = fetch, nbytes
+        self._fetch, self.nbytes = fetch, nbytes
         weakref.finalize(self, release)
+
+    def get(self) -> Tensor:
+        return self._fetch()
 
 
 class ActivationCache:

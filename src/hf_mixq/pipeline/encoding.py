@@ -51,11 +51,6 @@ def encoder_for(runner: Runner, origin: Origin, given: Any, trust_remote_code: b
         task,
         reads_pairs=task == Task.SCORE and model.config.num_labels == 1,
         processor=processor if has_processor else None,
-        keep=lambda tensor: functools.partial(_fetched, runner.store.put(tensor)),
+        keep=lambda tensor: runner.store.put(tensor).get,
         context=runner.context,
     )
-
-
-def _fetched(held: Any) -> Any:
-    """Unlike `held.get` itself, this keeps the stored tensor alive."""
-    return held.get()

@@ -102,7 +102,8 @@ def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | N
 
 def _types(structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[Layer, Ggml]:
     """Layers that share a tensor take the widest of their types."""
-    units, kinds = defaultdict(list), {}
+    units = defaultdict(list)
+    kinds: dict[Layer, Ggml] = {}
     for layer in structure.layers:
         units[layer.stored_with].append(layer)
     for layers in units.values():

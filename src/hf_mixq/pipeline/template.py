@@ -1,7 +1,7 @@
 """For llama.cpp, the stage that finds a float GGUF of the model, and learns from it how each layer will be stored."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -73,8 +73,9 @@ def _converted(context: Context, config: MixedQuantConfig, checkout: Path | None
         return write_float_folder(model, files, empty)
 
     dtype, identity = sizes.most_common(1)[0][0], (source.fingerprint, settings, files)
-    place = {"identity": identity, "cache": context.cache}
-    return convert(checkout, folder_of, name=origin.name, dtype=dtype, nbytes=sizes.total(), **place)
+    return convert(
+        checkout, folder_of, name=origin.name, dtype=dtype, nbytes=sizes.total(), identity=identity, cache=context.cache
+    )
 
 
 def write_float_folder(model: PreTrainedModel, side_files: Mapping[str, bytes], folder: Path) -> Path:
@@ -161,16 +162,17 @@ def _stored_rows(structure: ModelStructure, template: Template) -> Counter[str]:
 
 def as_in_template(structure: ModelStructure, template: Template) -> ModelStructure:
     units, rows = _sharing(template), _stored_rows(structure, template)
-    runs, float_sizes = defaultdict(int), {}
-    for name, placements in template.placements.items():
-        for one in placements:
-            runs.update(dict.fromkeys(one.layers if one.columns is not None else (), column_run(one.columns)))
-            float_sizes.update(dict.fromkeys(one.layers, FLOAT_TYPES[template.model.tensors[name].type].itemsize))
+    facts = {
+        layer: (column_run(one.columns), FLOAT_TYPES[template.model.tensors[name].type].itemsize)
+        for name, placements in template.placements.items()
+        for one in placements
+        for layer in one.layers
+    }
 
     def stored(layer: Layer) -> Layer:
         if layer.name not in units:  # its bytes are among the template's own
             return replace(layer, obstacle=layer.obstacle or _UNPLACED, stored_rows=0, stored_with=layer.holder)
-        found = {"stored_rows": rows[layer.name], "column_run": runs[layer.name], "float_size": float_sizes[layer.name]}
-        return replace(layer, stored_with=units[layer.name], **found)  # type: ignore[arg-type]
+        run, size = facts[name := layer.name]
+        return replace(layer, stored_with=units[name], stored_rows=rows[name], column_run=run, float_size=size)
 
     return replace(structure, layers=tuple(map(stored, structure.layers)))

@@ -104,7 +104,8 @@ class GgufModel:
 
     @classmethod
     def open(cls, path: Path) -> "GgufModel":
-        files, metadata, tensors = [path.with_name(name) for name in part_names(path.name)], None, {}
+        files, metadata = [path.with_name(name) for name in part_names(path.name)], None
+        tensors: dict[str, GgufTensor] = {}
         for file in files:
             require_file(file)
             try:
