@@ -10,9 +10,13 @@ import torch
 import transformers as tf
 
 import hf_mixq
+from hf_mixq.algorithms.gptq import round_columns
+from hf_mixq.algorithms.hessian import plan_compensation
 from hf_mixq.core import scheme
+from hf_mixq.formats.packing import Packed
 from hf_mixq.model.memory import working_bytes
 from hf_mixq.model.structure import find_structure
+from hf_mixq.qtypes import GGML_TYPES, Affine
 from tests import tiny
 from tests.gpu import models, pretend
 
@@ -39,6 +43,17 @@ def counted(config, device, count=4, length=32, **more):
         return found | {"forward launches": ledger.launches.total()}
 
 
+def other_types(device):
+    """Those of GGUF and MLX, from rounding to unpacking."""
+    weight, inputs = torch.randn(2, 8, 256).to(device), torch.randn(2, 512, 256).to(device)
+    compensation = plan_compensation(inputs.mT @ inputs)
+    pretend.LEDGER.reset()
+    for one in (*map(GGML_TYPES.get, ("Q3_K", "IQ4_XS", "Q4_K", "Q5_1")), Affine(4, 64)):
+        values = Packed.of(round_columns(weight, one, compensation)).matrix().dequantize()
+        assert (values - weight).norm() < 0.3 * weight.norm()
+    return {"operations": sorted(pretend.LEDGER.operations)}
+
+
 def moe(experts):
     shape = tiny.TEXT | tiny.ROUTED | {"num_hidden_layers": 1, "head_dim": 32}
     return tf.Qwen3MoeConfig(**shape, num_experts=experts)
@@ -53,6 +68,7 @@ def main():
         for count in (2, 8):
             found[f"{count} batches"] = counted(models.dense(1, True), device, count, batch_size=1, evaluate=False)
         found["kl"] = counted(moe(4), device, sensitivity="kl", rounding="imatrix", runtime="hf-mixq", evaluate=False)
+        found["other types"] = other_types(device)
     json.dump(found, sys.stdout)
 
 
