@@ -179,8 +179,12 @@ def _require_gguf_agreement(config: MixedQuantConfig) -> None:
         if config.base_gguf:
             raise MixqError('base_gguf is only used by runtime="llama.cpp". Set that, or leave base_gguf out.')
         return
-    if config.group_sizes or config.tensor_parallel > 1:
-        raise MixqError("Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out.")
+    pins = [pin for pin in rules_of(config).overrides.values() if not isinstance(pin, Ggml)]
+    if config.group_sizes or config.tensor_parallel > 1 or any(pin.group_size or not pin.sym for pin in pins):
+        raise MixqError(
+            "Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out, and pin layers to a type or "
+            "to a number of bits alone."
+        )
     if config.base_gguf and not os.path.exists(config.base_gguf):
         raise MixqError(f"base_gguf: {config.base_gguf} is not there. Give a float GGUF file or a llama.cpp checkout.")
 

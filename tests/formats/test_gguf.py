@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.qtypes import GGML_TYPES
 from hf_mixq.sequential import driver
+from hf_mixq.utils.shards import read_headers, weight_files
 from tests import loopback, tiny
 from tests.llama_cpp import run, tensors_of, write_gguf_model
 
@@ -174,6 +176,7 @@ def test_unusable_options_and_files_are_refused(base, quantize, tmp_path):
         ({"bits": "Q4_K_M"}, "no type that hf-mixq writes"),
         ({"bits": 7}, "llama.cpp runs Q2_K"),
         ({"group_sizes": 64}, "its own groups"),
+        ({"overrides": {"v_proj": "4:64"}}, "its own groups"),
         ({"rounding": "autoround"}, "not the types of llama.cpp"),
         ({"runtime": "vllm"}, "only used by"),
         ({"base_gguf": tmp_path / "nothing"}, "is not there"),
@@ -194,6 +197,8 @@ def checkout(folder, script):
 
 def test_a_checkouts_converter_runs_once_and_is_given_an_edited_model_as_it_is(base, quantize, tmp_path):
     (folder, template), log = base("llama"), tmp_path / "log"
+    weights = (folder := shutil.copytree(folder, tmp_path / "llama")) / "model.safetensors"
+    save_file(load_file(weights) | {"mtp.norm.weight": torch.ones(64)}, weights, {"format": "pt"})
     script = f"""
 import shutil, sys
 shutil.copy({str(template)!r}, sys.argv[sys.argv.index("--outfile") + 1])
@@ -208,6 +213,7 @@ shutil.copytree(sys.argv[1], {str(log)!r})
     hf_mixq.quantize(model, MixedQuantConfig(**given, evaluate=False))
     assert AutoModelForCausalLM.from_pretrained(log).model.norm.weight.equal(model.model.norm.weight)
     assert (log / "tokenizer.json").exists()
+    assert "mtp.norm.weight" in read_headers(weight_files(log))
 
 
 def test_a_failing_converter_is_reported_with_the_command_that_makes_a_float_gguf(base, quantize, tmp_path):

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
 from huggingface_hub import ModelCard
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import hf_mixq
 from hf_mixq import MixqError
@@ -28,6 +29,7 @@ CASES = {
     "granitemoe": ("granitemoe", {"overrides": {"layers.0.*.gate_proj": 3, "layers.0.*.up_proj": 5}}),
     "float_experts": ("mixtral", {"modules_to_not_convert": ["layers.0.*.experts", "embed_tokens"]}),
     "qwen3_moe": ("qwen3_moe", {}),
+    "gemma4": ("gemma4", {}),
 }
 EXPORTS = {
     "from_auto_round": ("qwen3_moe", {"overrides": {"self_attn": 7}, "target_bpw": 6}),
@@ -87,6 +89,26 @@ def test_the_commands_open_it_and_it_saves_again(saved, source, cli, tmp_path):
     assert 0 < json.loads(printed)["mean_kl_divergence"] < 0.1
     hf_mixq.load(folder).save_pretrained(tmp_path / "again")
     assert (tmp_path / "again/model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
+
+
+def test_mlx_lms_own_checkpoints_are_read_or_said_to_be_beyond_us(source, cli, tmp_path):
+    script = f"""
+from mlx_lm import convert
+convert({str(source("llama"))!r}, "mixed", quantize=True, quant_predicate="mixed_3_6")
+convert({str(source("llama"))!r}, "fp4", quantize=True, q_mode="mxfp4")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, capture_output=True)
+    assert "hf_mixq.load and mlx-lm, which agree" in cli("check", tmp_path / "mixed")[1]
+    assert "can't say that it will load" in cli("check", tmp_path / "fp4")[1]
+    assert "its mode is 'mxfp4'" in cli("eval", tmp_path / "fp4", "--base", source("llama"))[2]
+
+
+def test_stored_attention_masks_are_left_out(source, quantize, tmp_path):
+    folder = shutil.copytree(source("gpt_neox"), tmp_path / "gpt_neox")
+    mask = {"gpt_neox.layers.0.attention.bias": torch.ones(1, 1, 256, 256, dtype=torch.uint8)}
+    save_file(load_file(folder / "model.safetensors") | mask, folder / "model.safetensors", {"format": "pt"})
+    quantize(folder, **QUICK, target_size=90_000).save_pretrained(tmp_path / "out")
+    assert not [key for key in load_file(tmp_path / "out/model.safetensors") if key.endswith("attention.bias")]
 
 
 def test_what_mlx_cant_take_is_refused(quantize, cli, tmp_path):

@@ -142,6 +142,8 @@ class Problem:
         rules = self.rules
         if rules.bits or rules.overrides:
             return "Raise it, or loosen `bits` and `overrides`."
+        if rules.runtime.formats == ("gptq",):
+            return 'Raise it, or leave out format="gptq", which has only 4 and 8 bits.'
         if rules.runtime.packs_embedding:
             return "Raise it."
         return 'Raise it, or use runtime="hf-mixq" for ternary layers and packed embeddings.'

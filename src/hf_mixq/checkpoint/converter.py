@@ -19,7 +19,7 @@ _SCRIPT = "convert_hf_to_gguf.py"
 _OUT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 # The bundled copy has no command line. It runs apart because it changes sys.path and the logging.
 _BUNDLED = """
-import sys
+import json, sys
 from pathlib import Path
 
 home, folder, _, file, _, kind, name = sys.argv[1:]
@@ -27,9 +27,10 @@ sys.path.append(home)
 import conversion, gguf
 
 settings = conversion.ModelBase.load_hparams(Path(folder), False)
+settings = json.loads(Path(folder, "config.json").read_bytes()) | settings  # Transformers 5 drops some older keys
 converter = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
 kind = gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"]
-converter(Path(folder), kind, Path(file), model_name=name.partition("=")[2]).write()
+converter(Path(folder), kind, Path(file), hparams=settings, model_name=name.partition("=")[2]).write()
 """
 
 
@@ -76,10 +77,16 @@ def convert(
             cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
             whose = f"The converter in {checkout}" if checkout else "auto-round's copy of llama.cpp's converter"
             place = "MODEL_FOLDER" if folder.is_relative_to(scratch.absolute()) else shlex.quote(str(folder))
+            by_hand = f"llama.cpp/{_SCRIPT} {place} --outtype {kind} --outfile float.gguf"
+            way_out = (
+                "Its --help lists options that some models need, such as --no-mtp. Run"
+                if checkout
+                else "Get the latest with `git clone https://github.com/ggml-org/llama.cpp`, and pass --base-gguf "
+                "llama.cpp (base_gguf=). Or run"
+            )
             raise MixqError(
-                f"{whose} can't make a float GGUF of {name} ({cause:.300}). Get the latest with `git clone "
-                f"https://github.com/ggml-org/llama.cpp`, and pass --base-gguf llama.cpp (base_gguf=). Or run `python "
-                f"llama.cpp/{_SCRIPT} {place} --outtype {kind} --outfile float.gguf`, and pass --base-gguf float.gguf."
+                f"{whose} can't make a float GGUF of {name} ({cause:.300}). {way_out} `python {by_hand}`, and pass "
+                "--base-gguf float.gguf."
             )
         made.replace(path)
     return path

@@ -63,7 +63,7 @@ def _is_finite(tensor: GgufTensor) -> bool:
     return True
 
 
-def faults_of(gguf: GgufModel) -> Iterator[str]:
+def layout_faults(gguf: GgufModel) -> Iterator[str]:
     for key in ("general.architecture", "{}.block_count", "tokenizer.ggml.model"):
         if gguf.get(key) is None:
             yield f"metadata: it has no {key.format(gguf.get('general.architecture'))}, so it holds no language model"
@@ -77,8 +77,12 @@ def faults_of(gguf: GgufModel) -> Iterator[str]:
     elif (tokens := gguf.get("tokenizer.ggml.tokens")) and len(tokens) != gguf.tensors["token_embd.weight"].shape[0]:
         yield f"token_embd.weight: it lacks a row for each of the {len(tokens)} tokens, or has more"
     blocks, count = {tensor.block for tensor in gguf.tensors.values()} - {None}, gguf.get("{}.block_count")
-    if not isinstance(count, int) or len(blocks) < count - (gguf.get("{}.nextn_predict_layers") or 0):
+    if not isinstance(count, int) or len(blocks) < count:
         yield f"metadata: it names {count!r:.20} blocks, but only {len(blocks)} have tensors"
+
+
+def faults_of(gguf: GgufModel) -> Iterator[str]:
+    yield from layout_faults(gguf)
     yield from (f"{name}: its values are not finite" for name, one in gguf.tensors.items() if not _is_finite(one))
 
 

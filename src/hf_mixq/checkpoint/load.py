@@ -85,7 +85,7 @@ class PackedLoader(HfQuantizer):
         checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
         self.source = source = FileSource(origin, dict(checkpoint.tensors))
         if cause := checkpoint.quantization.unreadable:
-            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with from_pretrained.")
+            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with its own tool.")
         self.structure = outline(model, needs_head=False)
         self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
@@ -140,7 +140,7 @@ class PackedLoader(HfQuantizer):
         if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:
             where = self.source.origin.name
             raise ForeignFormat(
-                f"hf-mixq can't open {where}: it packs {listing(foreign, 3)}. Load it with from_pretrained."
+                f"hf-mixq can't open {where}: it packs {listing(foreign, 3)}. Load it with its own tool."
             )
         return {name: loaded for name, loaded in found.items() if loaded}
 

@@ -51,7 +51,8 @@ def export_translated(source: Path, output: Path, overwrite: bool, name: str) ->
     remedy = f"Quantize the float model with {'--runtime' if name == MLX else '--format'} {name}."
     after = {layer: _holder(checkpoint.scheme(layer), name) for layer in checkpoint.packed}
     if odd := [f"{layer} ({checkpoint.scheme(layer)})" for layer, scheme in after.items() if scheme is None]:
-        raise MixqError(f"The {name} format can't hold the values of {listing(odd, 3)}. {remedy}")
+        whose = ", whose free biases no zero point stands for" * (checkpoint.quantization.name == MLX)
+        raise MixqError(f"The {name} format can't hold the values of {listing(odd, 3)}{whose}. {remedy}")
     schemes = {layer: scheme for layer, scheme in after.items() if scheme}
     runtimes = [reading(one, name) for one in RUNTIMES.values() if name in one.formats and one.name != "hf-mixq"]
     misfits = [list(_misfits(checkpoint, expected, schemes, runtime, name)) for runtime in runtimes]

@@ -78,6 +78,9 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
         )
         if runtime.server and _dynamic_experts(checkpoint):
             notes.append("It will not load on ROCm, where vLLM ignores `dynamic` for experts.")
+    if faults and stored.name == MLX and not stored.provenance:
+        # mlx-lm has modes that we don't read, and its conversion rearranges some architectures.
+        return Verdict(runtime.name, ways, list(dict.fromkeys(faults))[: 1 if stored.unreadable else 5], [], False)
     return Verdict(runtime.name, ways, list(dict.fromkeys(faults)), notes, known=expected is not None)
 
 
@@ -109,6 +112,12 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
 
 def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected: Expected | None) -> Iterator[str]:
     schemes = {name: checkpoint.scheme(name) for name in checkpoint.packed}
+    if runtime.uniform_experts:
+        owners = (key.rpartition(".")[0] for key in checkpoint.tensors)
+        kinds = sorted({schemes.get(name, FLOAT) for name in owners if expert_part(name)})
+        if len(kinds) > 1 or FLOAT in kinds:
+            yield f"experts: {runtime.name} unpacks all of them by one scheme, but they are {listing(kinds)}"
+            return
     for name, scheme in schemes.items():
         yield from (f"{name}: {fault}" for fault in _packed_faults(checkpoint, name, scheme, runtime, ways, expected))
 
@@ -140,10 +149,6 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         if stored.provenance:  # other tools pack layers that only a server loads, such as those for speculation
             stray = (name for name in checkpoint.packed if f"{name}.scales" in expected.unused)
             yield from (f"{name}: it is packed, but config.json's model has no such layer" for name in stray)
-    if runtime.uniform_experts:
-        kinds = sorted({scheme for name, scheme in schemes.items() if expert_part(name)})
-        if len(kinds) > 1 or FLOAT in kinds:
-            yield f"experts: {runtime.name} unpacks all of them by one scheme, but they are {listing(kinds)}"
     if runtime.server:
         yield from _fusion_faults(checkpoint, schemes, runtime)
         yield from _dynamic_expert_faults(checkpoint, ways)

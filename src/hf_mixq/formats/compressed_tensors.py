@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, role_of
+from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.base import FORMAT_VERSION, Format, ModelFacts
@@ -67,6 +67,8 @@ class CompressedTensorsFormat(Format):
         targets: dict[Scheme, dict[str, None]] = defaultdict(dict)
         for name, scheme in packed.items():
             targets[scheme] |= dict.fromkeys(_targets(name, runtime, present))
+        # Transformers gives all routed experts the first group whose patterns mention experts, shared ones too.
+        routed = {scheme for name, scheme in packed.items() if expert_part(name)}
         groups = {
             f"group_{number}": {
                 "targets": list(targets[scheme]),
@@ -80,7 +82,7 @@ class CompressedTensorsFormat(Format):
                     "dynamic": False,
                 },
             }
-            for number, scheme in enumerate(sorted(targets))
+            for number, scheme in enumerate(sorted(targets, key=lambda scheme: (scheme not in routed, scheme)))
         }
         fields = {
             "quant_method": cls.name,
@@ -170,7 +172,21 @@ class CompressedTensorsFormat(Format):
         target = name if name in self._schemes else next(filter(matches, self.patterns), kind)
         return self._schemes.get(target, FLOAT)
 
+    def layer_faults(self, layer: Layer, scheme: Scheme, runtime: Runtime) -> Iterator[str]:
+        if layer.expert and runtime.uniform_experts:
+            taken = next((self._schemes[target] for target in self.patterns if "experts" in target), scheme)
+            yield from [f"{runtime.name} would take it for {taken}, the first group to name experts"] * (
+                taken != scheme
+            )
+
+    def weight_bytes(self, tensors: Mapping[str, LazyTensor]) -> int:
+        return super().weight_bytes(self._stored(tensors))
+
     def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
+        write_shards(folder, self._stored(tensors), self.stem, shard_bytes)
+        return dict(self.fields)
+
+    def _stored(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         stored = dict(tensors)
         for name in (key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")):
             scheme, own = self.scheme(name), {part: stored.pop(f"{name}.{part}") for part in _PARTS}
@@ -178,8 +194,7 @@ class CompressedTensorsFormat(Format):
                 stored[f"{name}.{_PARTS[part]}"] = own[part].then(_transposed)
             stored[f"{name}.{_SHAPE}"] = LazyTensor(16, partial(_shape, own["scales"], scheme))
         names = self.provenance.get("expert_names") or {}
-        write_shards(folder, {_with_projection(key, names): one for key, one in stored.items()}, self.stem, shard_bytes)
-        return dict(self.fields)
+        return {_with_projection(key, names): one for key, one in stored.items()}
 
     def translated(self, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
         if self.unreadable:

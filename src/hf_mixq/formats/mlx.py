@@ -86,17 +86,14 @@ class MlxFormat(Format):
 
     def scheme(self, name: str) -> Scheme:
         entry = self._entries.get(self._naming.theirs(name), True)
-        return (
-            self._read(entry, f"the config's entry for {name}")
-            if isinstance(entry, dict)
-            else self.default
-            if entry
-            else FLOAT
-        )
+        if isinstance(entry, dict):
+            return self._read(entry, f"the config's entry for {name}")
+        return self.default if entry else FLOAT
 
     @staticmethod
     def _read(entry: Mapping[str, Any], where: str) -> Scheme:
-        if (scheme := parse_scheme(dict(entry), where)).is_float or scheme.group_size < 1:
+        given = {key: value for key, value in entry.items() if value is not None}  # mlx-lm writes null for its default
+        if (scheme := parse_scheme({"bits": 4, "group_size": 64, **given}, where)).is_float or scheme.group_size < 1:
             raise MixqError(f"{where} needs bits from 2 to 8 and a group_size.")
         return Affine(int(scheme.bits), scheme.group_size)
 
@@ -125,8 +122,10 @@ class MlxFormat(Format):
         found = {}
         for key, tensor in tensors.items() if not self.unreadable else ():
             owner, _, part = key.rpartition(".")
-            is_packed = f"{owner}.scales" in tensors and part in ("weight", *_PARAMS) and len(tensor.shape) > 1
             is_stack = self._naming.is_stack(owner) and bool(tensor.shape)
+            is_packed = (
+                f"{owner}.scales" in tensors and part in ("weight", *_PARAMS) and len(tensor.shape) == 2 + is_stack
+            )
             for index in range(tensor.shape[0]) if is_stack else [None]:
                 name = f"{self._naming.ours(owner, index)}.{'qweight' if is_packed and part == 'weight' else part}"
                 read = partial(_from_file, tensor, index, is_packed)

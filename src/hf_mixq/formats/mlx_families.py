@@ -76,6 +76,10 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
         older["num_experts"] = settings["num_local_experts"]
     if kind in ("qwen3_moe", "glm4_moe"):
         older["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+    if kind == "gemma4_text" and "per_layer_config" in settings:
+        own = next(iter((settings["per_layer_config"] or {}).values()), {})  # only full-attention blocks have any
+        older["global_head_dim"] = own.get("head_dim", settings.get("head_dim"))
+        older["num_global_key_value_heads"] = own.get("num_key_value_heads")
     if "full_attention" in (layers := settings.get("layer_types") or ()):
         period = layers.index("full_attention") + 1
         older |= {"full_attention_interval": period} if "linear_attention" in layers else {}

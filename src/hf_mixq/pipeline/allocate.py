@@ -17,7 +17,7 @@ from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.mlx_families import require_family
-from hf_mixq.formats.runtimes import MLX, head_split_objection
+from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, head_split_objection
 from hf_mixq.model.key_mapping import KeyMapping, other_bytes
 from hf_mixq.model.stock_limits import with_limits
 from hf_mixq.model.structure import ModelStructure
@@ -52,6 +52,11 @@ def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMa
     format = FORMATS[rules.runtime.formats[0]]
     layers = with_limits(structure, model, format.name).layers
     units = build_units(layers, rules, structure.modules, structure.head if structure.tied else None)
+    if format.name == COMPRESSED_TENSORS and rules.runtime.uniform_experts:
+        if any(unit.layers[0].expert and unit.float_reason for unit in units):
+            raise MixqError(
+                "Transformers loads no float experts in the compressed-tensors format. Pack them, or leave format out."
+            )
     return Problem(units, rules, other_bytes(model, structure, names, format))
 
 

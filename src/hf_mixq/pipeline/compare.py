@@ -75,7 +75,8 @@ def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> P
         try:
             return load(name, **{"dtype": "auto", **options})
         except ForeignFormat:
-            pass
+            if hasattr(read_config(name, **options), "quantization"):  # MLX, which Transformers doesn't read either
+                raise
     try:
         with explained(name):
             model, info = open_model(name, output_loading_info=True, **options)

@@ -11,10 +11,11 @@ import transformers
 from transformers import PreTrainedModel
 
 from hf_mixq.calibration.statistics import Needs
-from hf_mixq.config import MixedQuantConfig
+from hf_mixq.config import MixedQuantConfig, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import Template
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import refuse_encoder_decoder
@@ -58,6 +59,9 @@ def open_context(
     structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
     if structure.task == Task.SCORE:  # without the head of the language model that it was made from
         names = replace(names, unloaded=[one for one in names.unloaded if one.key.startswith(model.base_model_prefix)])
+    format = FORMATS[rules_of(config).runtime.formats[0]]
+    if format.is_translated or format.is_self_contained:  # GPT-NeoX's stored attention masks can outweigh its weights
+        names = replace(names, unloaded=[one for one in names.unloaded if one.dtype not in (torch.bool, torch.uint8)])
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.stack).children()))

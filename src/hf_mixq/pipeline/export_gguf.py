@@ -24,6 +24,7 @@ from hf_mixq.formats.packing import Packed
 from hf_mixq.formats.runtimes import LLAMA_CPP, get_runtime
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.gguf_matching import match_gguf
+from hf_mixq.model.key_mapping import map_keys
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure, find_structure
 from hf_mixq.nn.qlinear import PackedMatrix
@@ -72,12 +73,13 @@ def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | N
     model, name = load(source, dtype="auto"), base_name(source)
     modules = ((key, one) for key, one in model.named_modules() if isinstance(one, PackedMatrix))
     layers = {key: Packed(one.parts(), one.scheme, one.packing) for key, one in modules}
+    unloaded = map_keys(model, checkpoint.tensors).unloaded
     model.dequantize()  # only to find each row's place in the GGUF; the codes above are what is written
     runner = Runner(model, find_structure(model), ActivationCache())
 
     with scratch_path(cache_root(None), output) as scratch:
         if not (is_given := gguf is not None):
-            folder_of = partial(write_float_folder, model, Origin.of(source).companions)
+            folder_of = partial(write_float_folder, model, unloaded, Origin.of(source).companions)
             facts: dict[str, Any] = {"dtype": model.dtype, "nbytes": 2 * model.get_memory_footprint()}
             gguf = open_float_gguf(convert(base_gguf, folder_of, name=name, identity=None, cache=scratch, **facts))
         assert gguf is not None

@@ -64,11 +64,11 @@ def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[C
         raise MixqError(
             f"A checkpoint of {type(runner.model).__name__} for {config.runtime} would not work, as a small copy with "
             f"{next(layer.name for layer in structure.layers if layer.block is not None)} and its like packed shows. "
-            f"{outcome.fault.rstrip('.')}. {way_out}"
+            f"{outcome.fault.rstrip('.!')}. {way_out}"
         )
     if not (kinds := outcome.obstacles):
         return context, goal
-    cause = next(iter(kinds.values())).rstrip(".")
+    cause = next(iter(kinds.values())).rstrip(".!")
     way_out = ' runtime="hf-mixq" packs them.' * all(STOCK in reason for reason in kinds.values())
     warn(f"Layers named {listing(map(repr, kinds))} stay float: {cause}.{way_out}")
     reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
@@ -105,12 +105,16 @@ class _Rehearsal:
         has_stock = self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats
         if self.rules.runtime.formats[0] == COMPRESSED_TENSORS:
             is_linear = not any(unit.layers[0].quirk == Quirk.NO_LINEAR for unit in goal.problem.units)
-            if has_stock := is_linear and has_compressed_tensors():
+            packs_experts = not any(unit.layers[0].expert and unit.float_reason for unit in goal.problem.units)
+            if has_stock := is_linear and packs_experts and has_compressed_tensors():
                 # Whatever the plan allows Transformers to load must work there, since the card will say so.
                 stock = replace(self.rules.runtime, uniform_experts=True, asymmetric_experts=False, embedding_bits=())
                 self.rules = replace(self.rules, runtime=stock)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
+        # Transformers loads no float experts in that format, so no attempt may leave them float.
+        needs_experts = has_stock and self.rules.runtime.formats[0] == COMPRESSED_TENSORS
+        self.always = {self._kinds(unit) for unit in self.units if unit.layers[0].expert and needs_experts}
         self.loaders = [OURS] + [STOCK] * has_stock
         if has_stock and self.rules.runtime.formats[0] != COMPRESSED_TENSORS:
             import_stock_loader()
@@ -144,7 +148,7 @@ class _Rehearsal:
 
     def _fault(self, kinds: Collection[tuple[str, ...]]) -> str | None:
         chosen = {
-            layer: self._scheme(unit, turn) if self._kinds(unit) in kinds else FLOAT
+            layer: self._scheme(unit, turn) if self._kinds(unit) in {*kinds, *self.always} else FLOAT
             for turn, unit in enumerate(self.units)
             for layer in unit.layers
         }

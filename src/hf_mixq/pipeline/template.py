@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_mixq.checkpoint.converter import convert
+from hf_mixq.checkpoint.gguf_check import layout_faults
 from hf_mixq.checkpoint.settings import edited_config
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.layer import Layer
@@ -26,6 +27,7 @@ from hf_mixq.pipeline.context import Context, companions
 from hf_mixq.sources.files import FileSource
 from hf_mixq.utils.gguf_files import FLOAT_TYPES, GgufModel
 from hf_mixq.utils.io import read_json, to_json
+from hf_mixq.utils.shards import StoredTensor, TensorInfo, read_headers, save_tensors, weight_files
 from hf_mixq.utils.sizes import format_size
 
 # llama-quantize leaves these float, since llama.cpp does more with them than multiply.
@@ -35,6 +37,7 @@ _NEVER_PACKED = re.compile(
 )
 # These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.
 _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite", "granitemoe", "smollm3")
+_TOWER = re.compile("vision|visual|audio")
 _UNPLACED = "the GGUF holds it in a form that hf-mixq can't follow, or not at all"
 
 
@@ -70,7 +73,7 @@ def _converted(context: Context, config: MixedQuantConfig, checkout: Path | None
         is_unedited = settings == {key: origin.config.get(key) for key in settings}
         if origin.folder and stored and is_unedited and stored.decoded().tensors == source.tensors:
             return origin.folder
-        return write_float_folder(model, files, empty)
+        return write_float_folder(model, context.names.unloaded, files, empty)
 
     dtype, identity = sizes.most_common(1)[0][0], (source.fingerprint, settings, files)
     return convert(
@@ -78,7 +81,9 @@ def _converted(context: Context, config: MixedQuantConfig, checkout: Path | None
     )
 
 
-def write_float_folder(model: PreTrainedModel, side_files: Mapping[str, bytes], folder: Path) -> Path:
+def write_float_folder(
+    model: PreTrainedModel, unloaded: Sequence[TensorInfo], side_files: Mapping[str, bytes], folder: Path
+) -> Path:
     """For a model that no folder holds as it is."""
     quantizer = vars(model).pop("hf_quantizer", None)  # from_pretrained has set it, though nothing is packed yet
     try:
@@ -86,6 +91,14 @@ def write_float_folder(model: PreTrainedModel, side_files: Mapping[str, bytes], 
             type(model).save_pretrained(model, folder)
     finally:
         vars(model).update({"hf_quantizer": quantizer} if quantizer else {})
+    # The converter wants a head for speculation, which Transformers never loads.
+    if spare := {
+        one.key: one.read() for one in unloaded if isinstance(one, StoredTensor) and not _TOWER.search(one.key)
+    }:
+        files = [*weight_files(folder), folder / "model-unloaded.safetensors"]
+        save_tensors(files[-1], spare)
+        index = {"weight_map": {key: tensor.file.name for key, tensor in read_headers(files).items()}}
+        (folder / "model.safetensors.index.json").write_text(to_json(index), "utf-8")
     settings = {key: value for key, value in read_json(folder / CONFIG).items() if key != "quantization_config"}
     for name, data in {**side_files, CONFIG: to_json(settings).encode()}.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -97,6 +110,8 @@ def open_float_gguf(path: Path) -> GgufModel:
     gguf = GgufModel.open(path)
     if not (gguf.get("{}.block_count") and gguf.get("tokenizer.ggml.model")):
         raise MixqError(f"{path} holds no language model. Give the model's own GGUF, not an imatrix or a projector.")
+    if fault := next(layout_faults(gguf), None):
+        raise MixqError(f"{path} would not load in {LLAMA_CPP}: {fault}. Convert the model again.")
     # The converter itself writes GPT-OSS's experts as MXFP4, which is how they were released.
     if packed := [one for one in gguf.tensors.values() if one.type not in (*FLOAT_TYPES, "MXFP4", "I32")]:
         raise MixqError(
