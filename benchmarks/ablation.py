@@ -45,6 +45,7 @@ def measuring_with(module, name, value):
 
 PATCHES = {
     "full": list,
+    "no-refinement": lambda: [patch("hf_mixq.pipeline.rounding.refine", lambda *_: False)],
     "no-output-compensation": lambda: [patch.object(linear, "Rows", without_row_covariance)],
     "no-token-weights": lambda: [patch.object(inputs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
     "sampled-labels": lambda: measuring_with(fisher, "logit_probes", sampled_labels),

@@ -1,23 +1,29 @@
 """hf-mixq against auto-round on the same model, tokens, budget and threads."""
 
 import argparse
+import itertools
 import json
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import processes
+import torch
 from reporting import DOMAINS, RIVALS, plot, print_ratios, print_table
 from scoring import DEVICE, Scorer
 
+from hf_mixq.qtypes import Integer
+from hf_mixq.utils.cache import Entry
 from hf_mixq.utils.io import file_digest, fingerprint
 
 HERE = Path(__file__).parent
 KEPT = HERE / "auto_round_quality.json"  # a tuned run takes about half an hour, and its quality doesn't change
-METHODS = (*RIVALS, *dict.fromkeys(RIVALS.values()))
-USUAL = ("default", "best", "imatrix", "auto-round-tuned", "auto-round-untuned")
+METHODS = tuple(dict.fromkeys([*RIVALS, *itertools.chain(*RIVALS.values())]))
+USUAL = ("fast", "default", "best", *RIVALS["fast"], *RIVALS["best"])
 RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in USUAL]
+RENAMED = {"feedback": "default", "imatrix": "fast", "imatrix-mkl": "fast-mkl"}
 # Our command line held to torch's default matrix products, which are auto-round's.
 ON_MKL = (
     "import hf_mixq.utils.cpu_matmul as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
@@ -38,7 +44,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, default=Path("out/bench"), help="finished runs in it are not repeated")
     args = parser.parse_args()
     args.runs = args.runs or RUNS + ["gptq:4.3125"] * bool(args.gptq_python)
-    args.runs = [name.replace("feedback:", "default:") for name in args.runs]
+    args.runs = [":".join(RENAMED.get(part, part) for part in name.split(":")) for name in args.runs]
     for method, _, bpw in (name.partition(":") for name in args.runs):
         if method not in METHODS or not bpw:
             parser.error(f"--runs takes METHOD:BPW, with a method from {', '.join(METHODS)}")
@@ -47,27 +53,48 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def command_for(args: argparse.Namespace, method: str, cache: str) -> list[object]:
+def widest_uniform(bpw: float) -> list[object]:
+    """With the smallest groups that then fit. Groups of 128 don't divide the benchmark's models."""
+    schemes = (Integer(bits, size) for bits in (8, 6, 5, 4, 3, 2) for size in (32, 64))
+    scheme = next(one for one in schemes if 8 * one.packed_bytes(64, 64) / 64**2 <= bpw)
+    return ["--bits", scheme.bits, "--group-sizes", scheme.group_size]
+
+
+def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> list[object]:
     rows = args.work / "rows.jsonl"
     if method == "gptq":
         return [args.gptq_python, HERE / "run_gptq.py", args.model, "--rows", rows]
     if method == "mlx-convert":
         return [sys.executable, HERE / "run_mlx.py", args.model]
     if method not in RIVALS:
-        steps = 0 if method.endswith("untuned") else 200
-        return [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows, "--iters", steps]
+        if method.endswith("more-text") and not (rows := args.work / "best-rows.jsonl").exists():
+            raise SystemExit(f"{method} takes the text of a best run. Name one before it in --runs.")
+        steps = ["--iters", 0 if method.endswith("untuned") else 200, *["--alg-ext"] * ("-ext" in method)]
+        return [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows, *steps]
     start = ["-c", ON_MKL] if method.endswith("-mkl") else ["-m", "hf_mixq"]
-    options = {"best": ["--written-samples", 3 * args.samples], "imatrix": ["--rounding", "imatrix"]}
-    options |= {"compressed-tensors": ["--format", method], "mlx": ["--runtime", method]}
-    common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache]
-    return [sys.executable, *start, "quantize", args.model, *common, *options.get(method.removesuffix("-mkl"), [])]
+    options = {"compressed-tensors": ["--format", method], "mlx": ["--runtime", method]}
+    options["uniform"] = widest_uniform(float(bpw))
+    common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
+    own = options.get(method, ["--effort", method.removesuffix("-mkl")])
+    return [sys.executable, *start, "quantize", args.model, *common, *own]
+
+
+def write_rows(path: Path, rows: Iterable[torch.Tensor]) -> None:
+    path.write_text("".join(json.dumps({"input_ids": row.tolist()}) + "\n" for row in rows))
 
 
 def quantize(args: argparse.Namespace, method: str, bpw: str, folder: Path) -> dict:
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:
-        command = [*command_for(args, method, cache), "--bpw", bpw, "-o", folder]
-        return processes.run(command, Path(f"{folder}.log"), AR_AUTO_SCHEME_CACHE=cache)
+        command = [*command_for(args, method, bpw, cache), "--bpw", bpw, "-o", folder]
+        cost = processes.run(command, Path(f"{folder}.log"), AR_AUTO_SCHEME_CACHE=cache)
+        if method == "best":
+            written = [
+                row for entry in sorted(Path(cache, "texts").iterdir()) for row in Entry(entry).read("tokens")["rows"]
+            ]
+            given = [torch.tensor(json.loads(line)["input_ids"]) for line in (args.work / "rows.jsonl").open()]
+            write_rows(args.work / "best-rows.jsonl", given + written)
+    return cost
 
 
 def main() -> None:
@@ -79,7 +106,7 @@ def main() -> None:
     setup = f"{fingerprint(args.model, args.samples, args.rows, *digests)[:8]}-{DEVICE}"
     args.work /= setup
     args.work.mkdir(parents=True, exist_ok=True)
-    (args.work / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row.tolist()}) + "\n" for row in rows))
+    write_rows(args.work / "rows.jsonl", rows)
     kept = json.loads(KEPT.read_text()) if KEPT.exists() else {}
     results = {}
     for name in args.runs:

@@ -9,22 +9,27 @@ from matplotlib.figure import Figure
 from hf_mixq.cli.console import table
 
 DOMAINS = ("encyclopedia", "chat", "code", "multilingual")
+# "ext" is tuned with enable_alg_ext, and "ext-more-text" has the tokens of our best run too.
+_TUNED = ("auto-round-tuned", "auto-round-ext")
 RIVALS = {
-    "default": "auto-round-tuned",
-    "default-mkl": "auto-round-tuned",
-    "best": "auto-round-tuned",
-    "imatrix": "auto-round-untuned",
-    "imatrix-mkl": "auto-round-untuned",
-    "compressed-tensors": "gptq",
-    "mlx": "mlx-convert",
+    "fast": ("auto-round-untuned",),
+    "fast-mkl": ("auto-round-untuned",),
+    "default": (*_TUNED, "uniform"),
+    "default-mkl": _TUNED,
+    "best": (*_TUNED, "auto-round-ext-more-text"),
+    "uniform": (),
+    "compressed-tensors": ("gptq", "default"),
+    "mlx": ("mlx-convert",),
 }
 _LINES = {
     "auto-round-untuned": ("auto-round, untuned", "s--"),
     "auto-round-tuned": ("auto-round, tuned", "s--"),
+    "auto-round-ext": ("auto-round, enable_alg_ext", "s--"),
+    "auto-round-ext-more-text": ("auto-round, enable_alg_ext, our best run's text", "s--"),
     "gptq": ("GPTQ", "D"),
-    "imatrix": ('hf-mixq, rounding="imatrix"', "o-"),
-    "default": ("hf-mixq", "o-"),
-    "best": ("hf-mixq, written_samples", "o-"),
+    "fast": ("hf-mixq, fast", "o-"),
+    "default": ("hf-mixq, default", "o-"),
+    "best": ("hf-mixq, best", "o-"),
 }
 
 
@@ -47,8 +52,9 @@ def print_table(results: Mapping[str, dict], forward_seconds: float) -> None:
 def print_ratios(results: Mapping[str, dict]) -> None:
     for name, ours in results.items():
         method, bpw = name.split(":")
-        if theirs := results.get(f"{RIVALS.get(method)}:{bpw}"):
-            line = f"{name} against {RIVALS[method]}: {mean_kl(ours) / mean_kl(theirs):.2f} × the KL"
+        for rival in (rival for rival in RIVALS.get(method, ()) if f"{rival}:{bpw}" in results):
+            theirs = results[f"{rival}:{bpw}"]
+            line = f"{name} against {rival}: {mean_kl(ours) / mean_kl(theirs):.2f} × the KL"
             line += f" ({mean_kl(ours, DOMAINS) / mean_kl(theirs, DOMAINS):.2f} × with multilingual text)"
             if "seconds" in ours and "seconds" in theirs:
                 line += f", {theirs['seconds'] / ours['seconds']:.1f} × as fast"

@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--rows", type=Path, required=True, help="JSON Lines of input_ids")
     parser.add_argument("--bpw", type=float, required=True)
     parser.add_argument("--iters", type=int, required=True)
+    parser.add_argument("--alg-ext", action="store_true", help="SignRoundV2")
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("-o", "--output", required=True)
     args = parser.parse_args()
@@ -28,7 +29,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="auto" if on_gpu else torch.float32)
     suffix = "" if args.group_size == 128 else f"G{args.group_size}"
     # AutoScheme reads only text files and drops short rows, so each row gets a tail that it cuts off again.
-    texts = args.rows.with_name("texts.jsonl")
+    texts = args.rows.with_name(f"texts-{args.rows.name}")
     texts.write_text("".join(json.dumps({"text": tokenizer.decode(row + row[:32])}) + "\n" for row in rows))
     scheme = AutoScheme(
         avg_bits=args.bpw,
@@ -43,6 +44,7 @@ def main() -> None:
         scheme=scheme,
         dataset=str(texts),
         iters=args.iters,
+        enable_alg_ext=args.alg_ext,
         nsamples=len(rows),
         seqlen=len(rows[0]),
         batch_size=8 if on_gpu else 1,  # its default, which a CPU would take hours for

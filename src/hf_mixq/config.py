@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.allocation.floors import soft_floors
 from hf_mixq.allocation.units import Rules
+from hf_mixq.core.effort import get_effort
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.data.load import describe, require_dataset
@@ -20,7 +21,7 @@ from hf_mixq.formats.runtimes import GROUP_SIZES, LLAMA_CPP, MLX, get_runtime, r
 from hf_mixq.qtypes import Ggml, parse_scheme, parse_width, whole_number
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.utils.sizes import parse_size
-from hf_mixq_cli.options import BUDGET, OPTIONS, Options, Unchosen
+from hf_mixq_cli.options import BUDGET, OPTIONS, Options, Unchosen, UnchosenCount
 
 QUANT_METHOD = "mixq"
 DEFAULT_BPW = 4.5
@@ -35,6 +36,7 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
     Args:
         target_bpw: The most stored bits per weight, over the quantized layers. It is 4.5 unless `target_size`,
             `max_kl` or `plan` is given instead.
+        effort: "fast", "default" or "best". An option that is given wins over it.
         runtime: Where the checkpoint must load.
         dataset: Calibration text. By default the model generates its own.
         **others: docs/reference.md describes every option.
@@ -75,6 +77,8 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
                 return [plain(item) for item in value]
             if isinstance(value, os.PathLike | Unchosen):
                 return str(os.fspath(value))
+            if isinstance(value, UnchosenCount):
+                return int(value)
             return value if isinstance(value, str | int | float | None) else describe(value)
 
         return {name: plain(getattr(self, name)) for name in ("quant_method", *OPTIONS)}
@@ -88,8 +92,14 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
 
 def given(config: MixedQuantConfig) -> dict[str, Any]:
     """The options that differ from their defaults."""
-    values = {name: getattr(config, name) for name in OPTIONS}
-    return {n: v for n, v in values.items() if not isinstance(v, str | int | None) or v != OPTIONS[n].default}
+
+    def is_given(name: str, value: Any) -> bool:
+        if isinstance(value, Unchosen | UnchosenCount):
+            return False
+        beats_effort = name in ("rounding", "num_samples", "written_samples") and config.effort != "default"
+        return beats_effort or not isinstance(value, str | int | None) or value != OPTIONS[name].default
+
+    return {name: getattr(config, name) for name in OPTIONS if is_given(name, getattr(config, name))}
 
 
 def validated(config: MixedQuantConfig) -> MixedQuantConfig:
@@ -102,11 +112,25 @@ def validated(config: MixedQuantConfig) -> MixedQuantConfig:
     if len(budgets := [name for name in BUDGETS if getattr(config, name) is not None]) > 1:
         raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.")
     config.target_bpw = config.target_bpw if budgets else DEFAULT_BPW
+    _follow_effort(config)
     _require_agreement(config)
     _require_gguf_agreement(config)
     get_rounder(config.rounding)
     rules_of(config)
     return config
+
+
+def _follow_effort(config: MixedQuantConfig) -> None:
+    """Sets the options that the user left alone."""
+    config.effort = config.effort.strip().lower()
+    effort = get_effort(config.effort)
+    if isinstance(config.rounding, Unchosen):
+        config.rounding = Unchosen(effort.rounding)
+    if isinstance(config.num_samples, UnchosenCount):
+        count = effort.samples * (1 + effort.written_share * (config.dataset is None))
+        config.num_samples = UnchosenCount(min(count, max(config.max_samples or count, effort.samples)))
+    if isinstance(config.written_samples, UnchosenCount):
+        config.written_samples = UnchosenCount(effort.written_share * config.num_samples * (config.dataset is not None))
 
 
 def with_runtime(config: MixedQuantConfig, layers: Sequence[Layer], quietly: bool = False) -> MixedQuantConfig:
@@ -132,7 +156,7 @@ def _checked(name: str, value: Any) -> Any:
             return float(value)
         case "size":
             return parse_size(value, name)
-        case "count" if type(value) is not int or value < option.least:
+        case "count" if type(value) not in (int, UnchosenCount) or value < option.least:
             raise MixqError(f"{name}={value!r} must be a whole number, at least {option.least}.")
         case "count" if option.most and value > option.most:
             raise MixqError(f"{name}={value} must be at most {option.most}.")

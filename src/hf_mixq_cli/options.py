@@ -19,6 +19,10 @@ class Unchosen(str):
     """A default, which unlike the same word from the user may give way."""
 
 
+class UnchosenCount(int):
+    """Likewise."""
+
+
 @dataclass(frozen=True)
 class Option:
     section: str
@@ -44,6 +48,7 @@ class Options:
     target_size: int | str | None = _option(BUDGET, "size", "most bytes of the weight files, as in 4GB", flag="--size")
     max_kl: float | None = _option(BUDGET, "number", "the smallest checkpoint whose measured KL stays under this")
     plan: StrPath | None = _option(BUDGET, "path", "apply a saved or imported bit map", metavar="FILE[:LABEL]")
+    effort: str = _option(CANDIDATES, "text", "fast, default or best: more time for a lower KL", "default")
     runtime: str = _option(CANDIDATES, "text", f"where it must load: {RUNTIME_NAMES}", Unchosen("vllm"))
     format: str | None = _option(CANDIDATES, "text", "auto-round (default), gptq or compressed-tensors")
     base_gguf: StrPath | None = _option(
@@ -65,8 +70,10 @@ class Options:
         CALIBRATION, "source", "file, folder, Hub id (owner/name[:config[:split]]) or preset; by default self-generated"
     )
     text_column: str | None = _option(CALIBRATION, "text", "the column that holds the text")
-    num_samples: int = _option(CALIBRATION, "count", "samples of calibration text", 128)
-    written_samples: int = _option(CALIBRATION, "count", "self-generated samples to add, for a lower KL", 0, least=0)
+    num_samples: int = _option(CALIBRATION, "count", "samples of calibration text", UnchosenCount(128))
+    written_samples: int = _option(
+        CALIBRATION, "count", "self-generated samples to add, for a lower KL", UnchosenCount(0), least=0
+    )
     max_samples: int | None = _option(CALIBRATION, "count", "while experts lack coverage (default 8 × --num-samples)")
     gradient_samples: int | None = _option(CALIBRATION, "count", "samples for gradients; fewer are faster, less exact")
     seq_len: int = _option(CALIBRATION, "count", "tokens per sample", 512, least=2)
@@ -81,7 +88,16 @@ class Options:
     tokenizer: Any = _option(LOADING, "source", "a tokenizer other than the model's own")
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)
     sensitivity: StrPath = _option(CANDIDATES, "path", "fisher, kl, or a file of training statistics", "fisher")
-    rounding: str = _option(CANDIDATES, "text", "gptq (also spelt feedback), imatrix, rtn or autoround", "feedback")
+    rounding: str = _option(
+        CANDIDATES, "text", "gptq (also spelt feedback), imatrix, rtn or autoround", Unchosen("feedback")
+    )
+    scale_channels: bool = _option(
+        CANDIDATES,
+        "switch",
+        "keep each channel's size, for adapters of the float model",
+        True,
+        flag="--no-scale-channels",
+    )
     imatrix: StrPath | None = _option(RUN, "path", "another tool's imatrix, for --rounding imatrix", metavar="FILE")
     cache_dir: StrPath | None = _option(CALIBRATION, "path", "for statistics and resuming (default $HF_HOME/hf-mixq)")
 

@@ -44,8 +44,8 @@ def test_ordinary_tokens_are_those_of_the_model_that_are_not_markers():
     assert Encoder(tokenizer, 50).ordinary.max() == 49
 
 
-def test_the_package_has_64_different_prompts(encoder):
-    assert len(set(map(tuple, packaged("prompts.jsonl", encoder, as_prompt=True)))) == 64
+def test_the_package_has_96_different_prompts(encoder):
+    assert len(set(map(tuple, packaged("prompts.jsonl", encoder, as_prompt=True)))) == 96
 
 
 def test_little_text_and_a_length_past_the_context_are_warned_of(quantize):

@@ -10,7 +10,7 @@ import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError, SensitivityCallback
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.calibration.training_io import read_training_statistics
-from hf_mixq.model.materialize import set_weight
+from hf_mixq.model.materialize import set_parameter
 from hf_mixq.qtypes import Integer
 from tests import tiny
 from tests.stages import Stages
@@ -58,7 +58,7 @@ def test_measured_sensitivity_is_the_kl_of_one_unit_alone(source, config):
     ids, layer = torch.stack(measurement.samples()[::2]), job.model.get_submodule(name)
     exact = job.model(ids).logits.log_softmax(-1)
     importance = measurement.as_measured(0)[name].input_squares
-    set_weight(layer, round_to_nearest(layer.weight, Integer(4, 64), importance).dequantize())
+    set_parameter(layer, "weight", round_to_nearest(layer.weight, Integer(4, 64), importance).dequantize())
     divergence = (exact.exp() * (exact - job.model(ids).logits.log_softmax(-1))).sum(-1).mean()
     assert sensitivity == pytest.approx(float(divergence), rel=0.01)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.algorithms.hessian import add_gram, mirror, token_scales, unabsorbed_share
+from hf_mixq.algorithms.hessian import add_gram, diagonal, mirror, token_scales, unabsorbed_share
 from hf_mixq.model.tracing import Stage
 from hf_mixq.nn.moe import GroupedExperts
 from hf_mixq.utils.distributed import ProcessGroup
@@ -45,9 +45,12 @@ class Discounts:
         module.register_forward_pre_hook(add)
         self._hessians.append((names, total))
 
-    def finish(self, group: ProcessGroup) -> Iterator[tuple[str, Tensor]]:
+    def finish(self, group: ProcessGroup) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each holder, with the share of each column's error that is left, and that share of its Hessian's diagonal."""
         while self._hessians:
             names, hessian = self._hessians.pop()
             group.sum(hessian)
             shares = unabsorbed_share(mirror(hessian))
-            yield from ((name, shares if shares.ndim == 1 else shares.mean()) for name in names)
+            yield from (
+                (name, shares if shares.ndim == 1 else shares.mean(), shares * diagonal(hessian)) for name in names
+            )

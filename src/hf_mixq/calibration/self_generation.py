@@ -43,38 +43,44 @@ def generated_samples(
         for prompt in prompts
     ]
     new_tokens = piece - min(map(len, prompts))
-    if any(group.gather(runner.fetches_weights)):
+    if prefills := any(group.gather(runner.fetches_weights)):
         new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
-    new_tokens = max(1, min(new_tokens, (runner.context or 2 * piece) - max(map(len, prompts))))
+        new_tokens = max(1, min(new_tokens, (runner.context or 2 * piece) - max(map(len, prompts))))
     numbers = itertools.count()
     for round_ in itertools.count():
         chosen, tokens = [], 0
         while tokens < count * length:
             chosen.append(next(numbers))
             tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
-        folder = cache / "texts" / fingerprint(identity, prompts, count, length, new_tokens, seed, round_)
+        folder = cache / "texts" / fingerprint(identity, prompts, count, length, new_tokens, prefills, seed, round_)
         entry = open_entry(folder)
         if all(group.gather(entry is not None)) and entry:
             samples = entry.read("tokens")["rows"]
         else:
-            pieces = group.unshard(_write(runner, prompts, group.shard(chosen), new_tokens, seed))
+            pieces = group.unshard(_write(runner, prompts, group.shard(chosen), new_tokens, seed, prefills))
             samples = torch.stack(list(encoder.pack((ids[:piece] for ids in pieces), length))[:count])
             with new_entry(folder) as draft:
                 draft.write("tokens", {"rows": samples})
         yield from samples
 
 
-def _write(runner: Runner, prompts: list[list[int]], numbers: Sequence[int], length: int, seed: int) -> list[list[int]]:
-    width = _width(runner, len(numbers), length + max(map(len, prompts)))
+def _write(
+    runner: Runner, prompts: list[list[int]], numbers: Sequence[int], length: int, seed: int, prefills: bool
+) -> list[list[int]]:
+    """Unless it `prefills`, longer prompts are fed a token a step. Then attention needs no padding or mask."""
+    shared = (max if prefills else min)(map(len, prompts))
+    width = _width(runner, len(numbers), length + shared)
     pieces: list[list[int]] = []
     with runner.shell() as shell, bar("Generating text", len(numbers) * length) as progress:
         while batch := numbers[len(pieces) : len(pieces) + width]:
-            starts = [prompts[number % len(prompts)] for number in batch]
+            starts = [prompts[number % len(prompts)][:shared] for number in batch]
+            rests = [prompts[number % len(prompts)][shared:] for number in batch]
+            forced = torch.tensor([(rest + [-1] * length)[:length] for rest in rests], device=runner.device)
             points = torch.stack([uniforms(seed, GENERATION, number, length) for number in batch])
 
-            def choose(step: int, logits: Tensor, points: Tensor = points) -> Tensor:
+            def choose(step: int, logits: Tensor, points: Tensor = points, forced: Tensor = forced) -> Tensor:
                 progress.update(len(points))
-                return draw(logits.float().softmax(-1), points[:, step])
+                return draw(logits.float().softmax(-1), points[:, step]).where(forced[:, step] < 0, forced[:, step])
 
             try:
                 written = shell.generate(starts, length, choose).tolist()

@@ -56,6 +56,15 @@ class Scheme:
         """For weights [..., rows, groups, group size], with the least error under `emphasis` if there is one."""
         raise NotImplementedError
 
+    @property
+    def trainable(self) -> int:
+        """How many of its parameters, from the first on, may take any value."""
+        return 2
+
+    def stored(self, values: Tensor) -> Tensor:
+        """[..., 1] to one of those."""
+        return as_fp16(values)
+
     def grid(self, params: Params) -> Grid:
         return tuple(param.float() for param in params)
 

@@ -10,7 +10,7 @@ from hf_mixq.core.stack import Stack
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats.gguf import Placement
 from hf_mixq.model.gguf_matching import match_gguf, require_all_blocks
-from hf_mixq.model.materialize import Materializer, set_stack, set_weight
+from hf_mixq.model.materialize import Materializer, set_parameter, set_stack
 from hf_mixq.model.runner import Runner
 from hf_mixq.utils.gguf_files import FLOAT_TYPES, GgufModel
 
@@ -42,7 +42,9 @@ def as_candidate(runner: Runner, gguf: GgufModel, base: str) -> tuple[dict[str, 
     def end(module: str, layer: Layer, tensor: str) -> nn.Module:
         """A tied head may be stored by itself, in a type of its own."""
         twin = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(module))
-        set_weight(twin, _weights(runner, None, [layer], gguf, {tensor: match.placements[tensor]})[layer.name])
+        set_parameter(
+            twin, "weight", _weights(runner, None, [layer], gguf, {tensor: match.placements[tensor]})[layer.name]
+        )
         return twin
 
     ends = {}

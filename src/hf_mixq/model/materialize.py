@@ -84,13 +84,18 @@ def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
     return module
 
 
-def set_weight(layer: nn.Module, weight: Tensor) -> None:
-    """Give a layer of a working copy a new weight. Its old one may be shared with the model, so it is left alone."""
-    layer.weight = nn.Parameter(weight.to(layer.get_parameter("weight")).contiguous(), requires_grad=False)
+def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
+    """In a working copy. The old one may be shared with the model, so it is left alone."""
+    setattr(module, name, nn.Parameter(values.to(module.get_parameter(name)).contiguous(), requires_grad=False))
+
+
+def storable(vector: Tensor) -> Tensor:
+    """The nearest values that a checkpoint of any float type holds."""
+    return vector.bfloat16().half().float()
 
 
 def set_stack(holder: nn.Module, stack: Stack, weight: Tensor) -> None:
     if isinstance(holder, GroupedLinear):
         holder.overwrite(stack.experts(weight.device), weight)
     else:
-        set_weight(holder, weight)
+        set_parameter(holder, "weight", weight)

@@ -15,6 +15,16 @@ def read_tensor(module: nn.Module, name: str) -> Tensor:
     return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
 
 
+def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
+    """The old tensor is left alone, since it may be mapped from the source's file."""
+    old = module.get_parameter(name)
+    if old.is_meta:
+        weights = module._hf_hook.weights_map  # type: ignore[union-attr]
+        getattr(weights.dataset, "state_dict", weights.dataset)[weights.prefix + name] = values.to(old.dtype, copy=True)
+    else:
+        setattr(module, name, nn.Parameter(values.to(old, copy=True), requires_grad=old.requires_grad))
+
+
 def is_offloaded(module: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in module.parameters())
 

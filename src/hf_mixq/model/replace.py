@@ -1,5 +1,6 @@
 """Puts packed modules in the place of float ones."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
@@ -11,7 +12,7 @@ from hf_mixq.model.experts import layout_of
 from hf_mixq.model.experts.input_scaled import with_routing
 from hf_mixq.model.modules import linear
 from hf_mixq.model.offload import home_device, read_tensor, replace_module
-from hf_mixq.model.structure import ModelStructure
+from hf_mixq.model.structure import ModelStructure, is_other_sense
 from hf_mixq.nn.moe import Expert, Experts, FloatExpertLayer, GroupedExperts
 from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
 
@@ -39,6 +40,18 @@ def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[
         if structure.tied:
             modules[structure.head] = packed_linear(structure.head, layer, shared=True)
     return modules
+
+
+def adjustable_vectors(model: nn.Module) -> frozenset[str]:
+    """The norms' weights and the biases on the way of text, where each belongs to one module."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    uses = Counter(map(id, parameters.values()))
+    return frozenset(
+        name
+        for name, one in parameters.items()
+        if one.ndim == 1 and uses[id(one)] == 1 and name.endswith((".weight", ".bias"))
+        if not (is_other_sense(name) or ".experts." in name)
+    )
 
 
 def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> nn.Module:

@@ -12,7 +12,7 @@ from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivi
 from hf_mixq.allocation.units import Rules, build_units
 from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.calibration.training_io import TrainedLayer, read_training_statistics
-from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, rules_of
+from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, given, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats import FORMATS
@@ -73,7 +73,7 @@ def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
     by_kl = {
         "max_kl": config.max_kl,
         'sensitivity="kl"': config.sensitivity == "kl",
-        "written_samples": config.written_samples,
+        "written_samples": given(config).get("written_samples"),
     }
     if structure.task != Task.TEXT and (option := next(filter(by_kl.get, by_kl), None)):
         raise MixqError(

@@ -10,6 +10,7 @@ from hf_mixq.calibration.collect import Sampling, measure
 from hf_mixq.calibration.self_generation import generated_samples
 from hf_mixq.calibration.statistics import Measurement, Needs
 from hf_mixq.config import MixedQuantConfig
+from hf_mixq.core.effort import get_effort
 from hf_mixq.core.sample import extras_of
 from hf_mixq.core.task import Task
 from hf_mixq.data.load import describe
@@ -20,7 +21,7 @@ from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.rounders import get_rounder
 
 _MOST_ROUNDS = 8
-_LEAST_GRADIENT_TOKENS = 4096  # a quarter of the samples go through the backward pass, but no fewer tokens than this
+_SEEDS = 2**32  # that users can give
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,14 @@ class Samples:
 def dataset_name(context: Context, config: MixedQuantConfig) -> str:
     is_text = context.runner.structure.task == Task.TEXT
     own = "written by the model itself" if is_text else "model-written passages and queries that come with hf-mixq"
-    added = f" and {config.written_samples} samples {own}" if config.written_samples else ""
+    added = f" and {config.written_samples} samples {own}" if config.written_samples and is_text else ""
     return own if config.dataset is None else describe(config.dataset) + added
 
 
 def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
-    wanted, added, length = config.num_samples, config.written_samples, context.seq_len
-    most = config.max_samples or _MOST_ROUNDS * wanted
     is_text, rounder = context.runner.structure.task == Task.TEXT, get_rounder(config.rounding)
+    wanted, added, length = int(config.num_samples), config.written_samples * is_text, context.seq_len
+    most, effort = config.max_samples or _MOST_ROUNDS * wanted, get_effort(config.effort)
     if config.dataset is None and not is_text:
         given = SampleBuffer(iter(passages("passages.jsonl", context.encoder, length)))
     elif config.dataset is None:
@@ -65,7 +66,7 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{config.rounding}" takes no images. Use rounding="gptq", or text alone.')
     if not is_text or any(map(extras_of, first)):  # each sample is as long as its record
-        if len(first) < wanted:
+        if len(first) < (wanted if config.dataset is not None else min(wanted, effort.samples)):
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
     elif (tokens := sum(map(len, first))) < wanted * length:
         warn(
@@ -75,11 +76,24 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     if added:
         given = SampleBuffer(blended(given, wanted, itertools.islice(_generated(context, added, config.seed), added)))
     # A text that has one output gives one probe, not one a token, so all of them are needed.
-    enough = max(-(-_LEAST_GRADIENT_TOKENS // length), (wanted + added) // 4) if is_text else wanted
+    enough = max(-(-effort.gradient_tokens // length), (wanted + added) // effort.samples_a_gradient)
+    enough = enough if is_text else wanted
     gradients, for_gptq = config.gradient_samples or enough, rounder.needs is Needs.HESSIANS
     counts = wanted + added, most + added, min(gradients, wanted + added)
     given.first(wanted + added)  # so that generating them is timed with this stage
     return Samples(Sampling(*counts, length, config.seed, config.batch_size, for_gptq), given)
+
+
+def refining_samples(context: Context, config: MixedQuantConfig, samples: Samples) -> list[Tensor]:
+    """Self-generated text that rounding doesn't see. It could undo what calibration did for images."""
+    if not refines(context, config) or any(map(extras_of, samples.first)):
+        return []
+    count = max(samples.sampling.num_samples // get_effort(config.effort).samples_a_refining, 2 * context.group.size)
+    return list(itertools.islice(_generated(context, count, config.seed + _SEEDS), count))
+
+
+def refines(context: Context, config: MixedQuantConfig) -> bool:
+    return bool(get_effort(config.effort).samples_a_refining) and context.runner.structure.task == Task.TEXT
 
 
 def _generated(context: Context, count: int, seed: int) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from hf_mixq.errors import warn
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.probe import probe_ids
-from hf_mixq.model.replace import packed_block, packed_modules
+from hf_mixq.model.replace import packed_block
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.tracing import require_finite
 from hf_mixq.pipeline.allocate import Estimates, Goal
@@ -46,14 +46,14 @@ def evaluate(context: Context, journal: Journal, text: HeldOut | None, limit: fl
 
 
 def _shipped(runner: Runner, journal: Journal) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-    """The packed embedding and head, and what opens each packed block."""
+    """The modules that change outside the blocks, and what opens each packed block."""
 
     def opener(index: int) -> nn.Module:
         rounded = journal.read(index)
         block = rounded.only(batched=True).apply(runner.open(index), runner)
         return packed_block(block, runner.structure, rounded.only(batched=False).layers)
 
-    return packed_modules(runner.model, runner.structure, journal.read(None).layers), opener
+    return journal.read(None).around_blocks(runner), opener
 
 
 def _judge(reference: Reference, journal: Journal) -> dict[str, Any]:

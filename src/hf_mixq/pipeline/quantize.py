@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from hf_mixq.config import MixedQuantConfig, validated, with_runtime
 from hf_mixq.pipeline.allocate import allocate, estimate_sensitivity, set_goal
 from hf_mixq.pipeline.artifacts import Findings, finish
-from hf_mixq.pipeline.calibrate import calibrate, gather_samples
+from hf_mixq.pipeline.calibrate import calibrate, gather_samples, refining_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.evaluate import evaluate, held_out_text, search_plan
 from hf_mixq.pipeline.rehearse import rehearsed
@@ -60,6 +60,7 @@ def quantize(
             with watch("reading or writing text"):
                 samples = gather_samples(context, config)
                 text = text and text.apart_from(samples.first)
+                inputs = replace(inputs, refining=refining_samples(context, config, samples))
             with watch("measuring"):
                 measurement = calibrate(context, samples)
                 if text and len(seen := measurement.samples()) > len(samples.first):

@@ -9,13 +9,16 @@ from hf_mixq.allocation.plans import Plan
 from hf_mixq.calibration.imatrix_io import import_imatrix
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
+from hf_mixq.core.effort import get_effort
 from hf_mixq.formats.base import Format
 from hf_mixq.formats.packing import Packed
-from hf_mixq.model.offload import home_device
-from hf_mixq.model.replace import install, unfuse_experts
+from hf_mixq.model.offload import home_device, write_parameter
+from hf_mixq.model.replace import adjustable_vectors, install, unfuse_experts
 from hf_mixq.model.runner import Runner
+from hf_mixq.pipeline.calibrate import refines
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.driver import round_model
+from hf_mixq.sequential.refine import Student, refine
 from hf_mixq.sequential.resume import Journal, ResumeState, Rounded
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sequential.rounders.rtn import RoundingInputs
@@ -28,11 +31,14 @@ def prepare_rounding(context: Context, config: MixedQuantConfig) -> RoundingInpu
     runner = context.runner
     get_rounder(config.rounding).require_fit(runner, context.group)
     imported = config.imatrix and import_imatrix(Path(config.imatrix), runner.structure, runner.model.config.model_type)
-    return RoundingInputs(None, imported or None, config.seed)
+    # A GGUF file takes its vectors from the float GGUF.
+    vectors = adjustable_vectors(runner.model) if refines(context, config) and not context.template else frozenset()
+    return RoundingInputs(None, imported or None, config.seed, config.scale_channels, vectors)
 
 
 def needs_calibration(config: MixedQuantConfig) -> bool:
-    return get_rounder(config.rounding).needs is not Needs.NOTHING and not config.imatrix
+    rounds_by_it = get_rounder(config.rounding).needs is not Needs.NOTHING and not config.imatrix
+    return rounds_by_it or bool(get_effort(config.effort).samples_a_refining)
 
 
 def round_by_plan(
@@ -41,10 +47,20 @@ def round_by_plan(
     rounder, measured = get_rounder(config.rounding), inputs.measurement
     text = measured and (measured.entry.folder.name, measured.entry.facts["rows"], measured.batch_size)
     settings = (rounder.name, config.seed, config.imatrix and file_digest(Path(config.imatrix)))
-    key = fingerprint(__version__, context.identity, text, settings, plan.packed, context.group)
+    folding = (inputs.scales_channels, bool(inputs.vectors))
+    key = fingerprint(__version__, context.identity, text, settings, folding, plan.packed, context.group)
     journal = resume.open(context.cache / "resume" / key, plan)
     round_model(rounder(context.runner, context.group, plan.packed, inputs), journal)
-    return journal
+    if not (measured and inputs.refining):
+        return journal
+    refined, parts = resume.open(context.cache / "resume" / f"{key}-refined", plan), context.runner.structure.by_block
+    if not all(context.group.gather(all(map(refined.has, parts)))):
+        student = Student(context.runner, journal, inputs.vectors)
+        if not refine(student, inputs.refining, measured.batch_size, context.group):
+            return journal
+        for index in parts:
+            refined.write(index, student.rounded(index))
+    return refined
 
 
 def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
@@ -52,7 +68,10 @@ def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
         within = "" if index is None else runner.structure.block_name(index)
         unfuse_experts(runner.model, within)
         layers: dict[str, Packed] = {}
-        for stack, packed in journal.read(index).stacks:
+        for key, vector in (rounded := journal.read(index)).vectors.items():
+            owner, _, name = key.rpartition(".")
+            write_parameter(runner.model.get_submodule(owner), name, vector)
+        for stack, packed in rounded.stacks:
             home = home_device(runner.model.get_submodule(stack.first.name))
             packed = packed.repacked(format.packing(packed.scheme)).map(partial(Tensor.to, device=home))
             found = Rounded([(stack, packed)]).layers

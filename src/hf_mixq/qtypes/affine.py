@@ -61,18 +61,18 @@ class Affine(Scheme):
     def packed_bytes(self, rows: int, columns: int) -> int:
         return rows * columns * self.bits // 8 + 4 * rows * (columns // self.group_size)
 
-    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        def stored(values: Tensor) -> Tensor:
-            return as_fp16(values.clamp(-_LARGEST, _LARGEST).bfloat16().float())
+    def stored(self, values: Tensor) -> Tensor:
+        return as_fp16(values.clamp(-_LARGEST, _LARGEST).bfloat16().float())
 
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         scales, offsets = fit_affine(groups := groups.float(), emphasis, self.bits)
         if emphasis is None:
-            return stored(scales), stored(offsets)
+            return self.stored(scales), self.stored(offsets)
         # With 8 bits of precision, a rounded offset moves the whole grid, so the scale is fitted again.
         codes = ((groups - offsets) * reciprocal(scales)).round_().clamp_(0, 2**self.bits - 1)
-        weighted, offsets = codes * emphasis, stored(offsets)
+        weighted, offsets = codes * emphasis, self.stored(offsets)
         overlap, size = ((weighted * one).sum(-1, keepdim=True) for one in (groups - offsets[..., None], codes))
-        return stored(torch.where(size > 0, overlap / size, scales)), offsets
+        return self.stored(torch.where(size > 0, overlap / size, scales)), offsets
 
     def grid(self, params: Params) -> Grid:
         scales, offsets = super().grid(params)

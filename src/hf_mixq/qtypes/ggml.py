@@ -72,6 +72,10 @@ class Ggml(Scheme):
         """What a code exceeds its level by, where levels are evenly spaced."""
         return 2 ** (int(self.bits) - 1) * self.sym
 
+    @property
+    def trainable(self) -> int:
+        return 1 if self.sym else 2
+
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return self
 

@@ -59,6 +59,10 @@ class Integer(Scheme):
         best = torch.cat(fits).gather(0, torch.cat(gains).max(0, keepdim=True).indices)[0]
         return as_fp16(span * best), as_fp16(zeros)
 
+    @property
+    def trainable(self) -> int:
+        return 1
+
     def grid(self, params: Params) -> Grid:
         scales, zeros = super().grid(params)
         return scales, -zeros, 2**self.bits - 1 - zeros, reciprocal(scales)

@@ -32,6 +32,7 @@ def round_block(rounder: Rounder, index: int) -> Rounded:
     runner, rounded = rounder.runner, Rounded()
     layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]
     block = runner.open(index)
+    rounded.vectors.update(rounder.transform(index, block))
     for stack, matrix in rounder.round_block(index, block, layers):
         rounded.add(stack, matrix.to(runner.devices[index]), runner.weight(block, stack))
     return rounded

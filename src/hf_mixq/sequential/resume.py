@@ -18,11 +18,13 @@ from hf_mixq.core.scheme import Scheme
 from hf_mixq.core.stack import Stack
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import Packed, plain_packing
-from hf_mixq.model.materialize import set_stack
+from hf_mixq.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.model.replace import packed_modules
 from hf_mixq.model.runner import Runner
 from hf_mixq.utils.cache import LockedFolder, clear_folders, new_entry, open_entry
 
 _ROWS_AT_ONCE = 4096
+_VECTOR = "vector:"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Rounded:
 
     stacks: list[tuple[Stack, Packed]] = field(default_factory=list)
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # norms and biases that differ from the model's
 
     @property
     def layers(self) -> dict[str, Packed]:
@@ -58,10 +61,23 @@ class Rounded:
             holder = runner.holder(block, stack.first)
             device = holder.get_parameter("weight").device
             set_stack(holder, stack, packed.map(partial(Tensor.to, device=device)).matrix().dequantize())
+        for key, vector in self.vectors.items():
+            owner, _, name = runner.structure.local_name(key).rpartition(".")
+            set_parameter(block.get_submodule(owner), name, vector)
         return block
 
+    def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:
+        """For the embedding and the head: what stands in for the model's modules in its shell."""
+        modules = packed_modules(runner.model, runner.structure, self.layers)
+        for key, vector in self.vectors.items():
+            owner, _, name = key.rpartition(".")
+            if owner not in modules:
+                modules[owner] = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(owner))
+            set_parameter(modules[owner], name, vector)
+        return modules
+
     def only(self, batched: bool) -> "Rounded":
-        return Rounded([(stack, packed) for stack, packed in self.stacks if stack.is_batched == batched])
+        return replace(self, stacks=[(stack, packed) for stack, packed in self.stacks if stack.is_batched == batched])
 
 
 class Journal(LockedFolder):
@@ -80,7 +96,7 @@ class Journal(LockedFolder):
             draft.facts["errors"] = rounded.errors
             draft.facts["stacks"] = [stack.names for stack, _ in rounded.stacks]
             parts = {f"{n}:{key}": part for n, (_, one) in enumerate(rounded.stacks) for key, part in one.parts.items()}
-            draft.write("packed", parts)
+            draft.write("packed", parts | {f"{_VECTOR}{name}": vector for name, vector in rounded.vectors.items()})
 
     def read(self, block: int | None) -> Rounded:
         """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
@@ -91,7 +107,8 @@ class Journal(LockedFolder):
             scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
             packing = plain_packing(scheme)
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
-        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()})
+        vectors = {key.removeprefix(_VECTOR): one for key, one in tensors.items() if key.startswith(_VECTOR)}
+        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors)
 
     def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:
         return {name: pair for part in parts for name, pair in self.read(part).errors.items()}

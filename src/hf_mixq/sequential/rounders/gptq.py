@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ from hf_mixq.sequential.moe import ExpertRounder
 from hf_mixq.sequential.resume import Rounded
 from hf_mixq.sequential.rounders.imatrix import ImatrixRounder
 from hf_mixq.sequential.routed import RoutedTokens
+from hf_mixq.sequential.scaling import ChannelScaler
 
 
 class GptqRounder(ImatrixRounder):
@@ -49,7 +51,9 @@ class GptqRounder(ImatrixRounder):
         self._tokens = [batch.numel() for batch in batches]
         needy = [layer.block or 0 for layer in self.structure.layers if layer.expert_group in self._lacking]
         self._last_lacking = max(needy, default=-1)
-        self._tracer = StageTracer()
+        self._tracer, self._scaler = StageTracer(), None
+        if self.inputs.scales_channels:
+            self._scaler = ChannelScaler(self.runner, self.schemes, self.inputs.vectors)
         with self.runner.shell() as shell:
             self._exact = shell.enter(batches)  # through the float model
         self._actual = self._exact.fork()  # through the quantized one
@@ -62,9 +66,16 @@ class GptqRounder(ImatrixRounder):
             first = range(self._first_batches)
             self._exact, self._actual = self._exact.only(first), self._actual.only(first)
 
+    def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+        if self._scaler is None:
+            return {}
+        stages = [stage.names for stage in self._tracer(block, index, self._exact)]
+        folds = self.group.on_main(partial(self._scaler.folds, index, block, stages))
+        return self._scaler.scale(index, block, folds, self.statistics(index))
+
     def skip_block(self, index: int, rounded: Rounded) -> None:
         self._open_streams(index)
-        block = self.runner.open(index)
+        self.transform(index, block := self.runner.open(index))  # so that a resumed run gives the very same bytes
         self._exact.advance(block, index)
         self._actual.advance(rounded.apply(block, self.runner), index)
 

@@ -24,6 +24,9 @@ class RoundingInputs:
     measurement: Measurement | None
     imported: ImportedImatrix | None
     seed: int
+    scales_channels: bool = False
+    vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
+    refining: Sequence[Tensor] = ()  # samples
 
 
 class Rounder:
@@ -53,6 +56,10 @@ class Rounder:
 
     def skip_block(self, index: int, rounded: Rounded) -> None:
         """Called for a block that an earlier run finished."""
+
+    def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+        """May give a working copy other weights that compute the same. Returns the vectors among them, by name."""
+        return {}
 
     def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
         statistics, mine = self.statistics(index), []

@@ -1,0 +1,28 @@
+"""What each value of `effort` stands for."""
+
+from dataclasses import dataclass
+
+from hf_mixq.errors import MixqError, suggest
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounding: str = "feedback"
+    samples: int = 128
+    written_share: int = 0  # self-generated samples to add for each of those
+    gradient_tokens: int = 4096  # the fewest that go through the backward pass
+    samples_a_gradient: int = 4
+    samples_a_refining: int = 0  # one more is written to refine on for each so many; 0 for no refinement
+
+
+EFFORTS = {
+    "fast": Effort("imatrix", samples=32, gradient_tokens=2048, samples_a_gradient=8),
+    "default": Effort(),
+    "best": Effort(written_share=5, samples_a_gradient=6, samples_a_refining=3),
+}
+
+
+def get_effort(name: str) -> Effort:
+    if name not in EFFORTS:
+        raise MixqError(f"effort={name!r} is not one of {', '.join(EFFORTS)}.{suggest(name, EFFORTS)}")
+    return EFFORTS[name]
