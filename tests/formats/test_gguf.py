@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.pipeline import rounding
 from hf_mixq.qtypes import GGML_TYPES
 from hf_mixq.sequential import driver
 from hf_mixq.utils.shards import read_headers, weight_files
@@ -50,6 +51,16 @@ def assert_holds(files, model, folder, edit=None):
     assert list(found) == list(meant)
     assert [name for name in meant if not found[name][1].equal(meant[name][1])] == []
     return {name.removesuffix(".weight"): kind for name, (kind, _) in found.items()}
+
+
+def test_the_best_effort_refines_super_blocks_and_keeps_the_float_ggufs_norms(base, quantize, tmp_path, monkeypatch):
+    real, kept = rounding.refine, []
+    monkeypatch.setattr(rounding, "refine", lambda *given: kept.append(real(*given)) or True)
+    folder, template = base("llama", True)
+    options = QUICK | {"bits": "Q2_K", "rounding": "gptq", "effort": "best", "written_samples": 0, "seq_len": 16}
+    model = quantize(folder, {"dtype": torch.float32}, **options, base_gguf=template)
+    assert "Q2_K" in assert_holds(saved(model, tmp_path / "out"), model, tmp_path / "float").values()
+    assert len(kept) == 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
