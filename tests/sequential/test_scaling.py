@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 from hf_mixq import MixedQuantConfig
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.algorithms.scaling import LARGEST_SCALE, column_scales
+from hf_mixq.core.effort import EFFORTS, Effort
 from hf_mixq.model.replace import adjustable_vectors
 from hf_mixq.model.tracing import trace_stages
 from hf_mixq.qtypes import Integer
@@ -104,10 +105,18 @@ def uneven(tmp_path_factory):
     return folder
 
 
-def test_scaling_lowers_the_kl_and_can_be_switched_off(quantize, uneven):
+@pytest.fixture
+def scaling_alone(monkeypatch):
+    monkeypatch.setitem(EFFORTS, "best", Effort(scales_channels=True))
+    return {"effort": "best", "eval_samples": 8}
+
+
+def test_scaling_lowers_the_kl_and_can_be_switched_off(quantize, uneven, scaling_alone):
     attention = {"self_attn": 8, "gate_proj": 8}
     options = {"runtime": "transformers", "overrides": attention | {"up_proj": 8, "down_proj": "3:64"}, "target_bpw": 9}
-    scaled, plain = (quantize(uneven, scale_channels=on, evaluate=True, **options) for on in (True, False))
+    scaled, plain = (
+        quantize(uneven, scale_channels=on, evaluate=True, **options, **scaling_alone) for on in (True, False)
+    )
     kl = [model.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"] for model in (scaled, plain)]
     assert kl[0] < 0.8 * kl[1]
     original = load_file(uneven / "model.safetensors")["model.layers.0.mlp.up_proj.weight"].float()
@@ -115,7 +124,9 @@ def test_scaling_lowers_the_kl_and_can_be_switched_off(quantize, uneven):
     assert moved[1] < 0.1 * original.norm() < moved[0]
 
 
-def test_a_float_layer_is_never_scaled(quantize, uneven, tmp_path):
-    quantize(uneven, modules_to_not_convert="down_proj", bits=8, target_bpw=9).save_pretrained(tmp_path)
+def test_a_float_layer_is_never_scaled(quantize, uneven, tmp_path, scaling_alone):
+    quantize(uneven, **scaling_alone, modules_to_not_convert="down_proj", bits=8, target_bpw=9).save_pretrained(
+        tmp_path
+    )
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path, uneven))
     assert all(tensor.equal(source[key]) for key, tensor in saved.items() if key in source)

@@ -12,13 +12,15 @@ class Effort:
     written_share: int = 0  # self-generated samples to add for each of those
     gradient_tokens: int = 4096  # the fewest that go through the backward pass
     samples_a_gradient: int = 4
+    scales_channels: bool = False
+    held_out_samples: int | None = None  # of the package's own text; None for all
     samples_a_refining: int = 0  # one more is written to refine on for each so many; 0 for no refinement
 
 
 EFFORTS = {
-    "fast": Effort("imatrix", samples=32, gradient_tokens=2048, samples_a_gradient=8),
+    "fast": Effort("imatrix", samples=32, gradient_tokens=2048, samples_a_gradient=8, held_out_samples=16),
     "default": Effort(),
-    "best": Effort(written_share=5, samples_a_gradient=6, samples_a_refining=3),
+    "best": Effort(written_share=5, samples_a_gradient=6, scales_channels=True, samples_a_refining=3),
 }
 
 

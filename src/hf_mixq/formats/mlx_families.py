@@ -77,7 +77,8 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     if kind in ("qwen3_moe", "glm4_moe"):
         older["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
     if kind == "gemma4_text" and "per_layer_config" in settings:
-        own = next(iter((settings["per_layer_config"] or {}).values()), {})  # only full-attention blocks have any
+        # Only full-attention blocks have any.
+        own: dict[str, Any] = next(iter((settings["per_layer_config"] or {}).values()), {})
         older["global_head_dim"] = own.get("head_dim", settings.get("head_dim"))
         older["num_global_key_value_heads"] = own.get("num_key_value_heads")
     if "full_attention" in (layers := settings.get("layer_types") or ()):

@@ -19,7 +19,7 @@ def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
     """The old tensor is left alone, since it may be mapped from the source's file."""
     old = module.get_parameter(name)
     if old.is_meta:
-        weights = module._hf_hook.weights_map  # type: ignore[union-attr]
+        weights = vars(module)["_hf_hook"].weights_map
         getattr(weights.dataset, "state_dict", weights.dataset)[weights.prefix + name] = values.to(old.dtype, copy=True)
     else:
         setattr(module, name, nn.Parameter(values.to(old, copy=True), requires_grad=old.requires_grad))

@@ -101,7 +101,7 @@ class ChannelScaler:
         self, index: int, block: nn.Module, folds: Sequence[Fold], statistics: Mapping[str, Statistics]
     ) -> dict[str, Tensor]:
         """Changes a working copy. Gives the vectors that changed, by their names in the model."""
-        prefix, changed = self.structure.block_name(index), {}
+        prefix, changed = self.structure.block_name(index), dict[str, Tensor]()
         # All are found first, since the statistics are those of the block as it was.
         for fold, scales in [(fold, self._scales(prefix, block, fold.readers, statistics)) for fold in folds]:
             changed |= {} if scales is None else fold.apply(block, scales)
