@@ -45,7 +45,7 @@ FLAGS = {
     "quantize": f"{OUTPUT} bpw size max-kl plan imatrix no-eval {CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
     "plan": f"{OUTPUT} bpw size dry-run {CANDIDATES} {CALIBRATION} {LOADING}",
     "imatrix": f"{OUTPUT} {CALIBRATION} {LOADING}",
-    "eval": f"base seq-len dataset text-column num-samples {HELD_OUT} {LOADING}",
+    "eval": f"{OUTPUT} tasks limit base seq-len dataset text-column num-samples {HELD_OUT} {LOADING}",
     "check": "runtime tensor-parallel revision run no-run",
     "export": f"{OUTPUT} format base-gguf",
     "inspect": "",

@@ -1,6 +1,7 @@
 """The package's error type, and helpers for messages that name the way out."""
 
 import difflib
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -11,6 +12,11 @@ class MixqError(Exception):
 
 def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+def note(message: str) -> None:
+    """Advice on a run that is sound. It is no warning, which a program may have made an error."""
+    print(f"hf-mixq: note: {message}", file=sys.stderr)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,13 +1,18 @@
 """The commands and their flags. A flag's `dest` is its name in `MixedQuantConfig`, which checks the value."""
 
 import argparse
+import functools
 import os
 import re
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from hf_mixq_cli.options import BUDGET, CALIBRATION, CANDIDATES, HELD_OUT, LOADING, OPTIONS, RUN, RUNTIME_NAMES
+from hf_mixq_cli.examples import EXAMPLES
+from hf_mixq_cli.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, OPTIONS, RUN, RUNTIME_NAMES
+
+_COMMON = ("runtime", "effort", "dataset")
+_LISTS = ("target_bpw", "target_size")  # on the command line, they may be several
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,9 +42,15 @@ def _words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
 
 
+def _some_words(text: str) -> list[str]:
+    if not (words := _words(text)):
+        raise argparse.ArgumentTypeError("it is empty")
+    return words
+
+
 def _numbers(text: str) -> list[float]:
     try:
-        return [float(word) for word in _words(text)]
+        return [float(word) for word in _some_words(text)]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 3,4,4.5") from None
 
@@ -65,9 +76,18 @@ def _device_map(text: str) -> str:
     return text
 
 
-def _add_output(parser: argparse.ArgumentParser, what: str, required: bool = True) -> None:
-    parser.add_argument("-o", "--output", type=_name, required=required, help=what)
-    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+class _Command:
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        self.parser, self.common = parser, parser.add_argument_group("common options").add_argument
+
+    @functools.cached_property
+    def advanced(self) -> Callable[..., object]:
+        return self.parser.add_argument_group("advanced options").add_argument
+
+
+def _add_output(command: _Command, what: str, required: bool = True) -> None:
+    command.common("-o", "--output", type=_name, required=required, help=what)
+    command.common("--overwrite", action="store_true", help="replace an existing output")
 
 
 _READ_AS: dict[str, dict[str, Any]] = {
@@ -80,20 +100,21 @@ _READ_AS: dict[str, dict[str, Any]] = {
 }
 
 
-def _add_option(add: Callable[..., object], name: str, *other_flags: str) -> None:
+def _add_option(add: Callable[..., object], name: str, *other_flags: str, **changes: Any) -> None:
     option = OPTIONS[name]
     if option.kind == "switch":
         add(option.flag, dest=name, action="store_const", const=not option.default, help=option.help)
     else:
-        text = option.help if option.default is None else f"{option.help} (default {option.default})"
-        add(option.flag, *other_flags, dest=name, metavar=option.metavar, help=text, **_READ_AS.get(option.kind, {}))
+        text = option.help if option.default is None else f"{option.help} (default: {option.default})"
+        settings = {"metavar": option.metavar, "help": text, **_READ_AS.get(option.kind, {})}
+        add(option.flag, *other_flags, dest=name, **settings | changes)
 
 
-def _add_sections(parser: argparse.ArgumentParser, *sections: str, has_revision: bool = True) -> None:
+def _add_sections(command: _Command, *sections: str, has_revision: bool = True) -> None:
     for section in sections:
-        add = parser.add_argument_group(section).add_argument
-        for name in (name for name, option in OPTIONS.items() if option.section == section):
-            _add_option(add, name)
+        add = command.parser.add_argument_group(f"advanced: {section}").add_argument
+        for name in (name for name, option in OPTIONS.items() if option.section == section and name not in _LISTS):
+            _add_option(command.common if name in _COMMON else add, name)
         if section == LOADING:
             _add_loading(add, has_revision)
 
@@ -102,7 +123,7 @@ def _add_loading(add: Callable[..., object], has_revision: bool) -> None:
     """What goes to `from_pretrained`."""
     if has_revision:
         add("--revision", help="the model's branch, tag or commit")
-    add("--dtype", default="auto", choices=("auto", "float32", "bfloat16", "float16"))
+    add("--dtype", default="auto", choices=("auto", *DTYPES), help="to load the model in (default: as stored)")
     add("--device-map", default="auto", type=_device_map, help="auto (default), balanced, sequential, or a device")
     limits = "as in 0=20GiB,cpu=60GiB; the rest stays on disk"
     add("--max-memory", type=_pairs, action=_Pairs, metavar="DEVICE=SIZE", help=limits)
@@ -110,63 +131,82 @@ def _add_loading(add: Callable[..., object], has_revision: bool) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="hf-mixq", description="Mixed-precision quantization for Transformers and vLLM.")
+    def described(name: str, summary: str) -> dict[str, Any]:
+        examples = "".join(f"\n  hf-mixq {line}" for line in EXAMPLES[name])
+        layout = argparse.RawDescriptionHelpFormatter
+        return {"description": f"{summary}\n\nexamples:{examples}", "formatter_class": layout}
+
+    parser = _Parser(
+        prog="hf-mixq", **described("", "Mixed-precision quantization for Transformers, vLLM, llama.cpp and MLX.")
+    )
     parser.add_argument("--version", action="version", version=f"hf-mixq {version('hf-mixq')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, **positionals: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary)
+    def command(name: str, summary: str, **positionals: str) -> _Command:
+        words = " ".join(positionals).upper().replace("CHECKPOINTS", "CHECKPOINT [CHECKPOINT ...]")
+        sub = commands.add_parser(name, help=summary, usage=f"%(prog)s {words} [options]", **described(name, summary))
         for positional, meaning in positionals.items():
-            sub.add_argument(positional, type=_name, help=meaning)
+            sub.add_argument(positional, type=_name, help=meaning, nargs="+" if positional == "checkpoints" else None)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
-        return sub
+        return _Command(sub)
 
     model, folder = "a Hub id or a folder", "a checkpoint's folder"
     saved = "a folder, a Hub id, or a GGUF file, which may be on the Hub: owner/name/file.gguf"
-    quantize = command("quantize", "Quantize a model and save it.", model=model)
-    _add_output(quantize, "the folder to write")
+    quantize = command("quantize", "Quantize a model and save it, in one size or several.", model=model)
+    _add_output(quantize, "the folder to write (required); several sizes each get a folder under it")
+    for name, kind, metavar in zip(_LISTS, (_numbers, _some_words), ("BPW[,BPW...]", "SIZE[,SIZE...]"), strict=True):
+        _add_option(quantize.common, name, type=kind, metavar=metavar)
     _add_sections(quantize, BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT, LOADING)
 
     plan = command("plan", "Measure once, and compare sizes by predicted KL.", model=model)
+    plan.common("--bpw", type=_numbers, help="targets, as in 3,4,4.5,5 (default 4.5)")
+    plan.common("--size", dest="sizes", type=_words, help="targets as sizes, as in 4GB,5GB")
+    plan.common("--dry-run", action="store_true", help="sizes, memory and time, without reading any weights")
     _add_output(plan, "the plan file to write; a plot goes beside it", required=False)
-    plan.add_argument("--bpw", type=_numbers, help="targets, as in 3,4,4.5,5 (default 4.5)")
-    plan.add_argument("--size", dest="sizes", type=_words, help="targets as sizes, as in 4GB,5GB")
-    plan.add_argument("--dry-run", action="store_true", help="possible sizes and memory, from the config alone")
     _add_sections(plan, CANDIDATES, CALIBRATION, LOADING)
 
     imatrix = command("imatrix", "Measure an importance matrix for llama.cpp.", model=model)
-    _add_output(imatrix, "the GGUF file to write")
+    _add_output(imatrix, "the GGUF file to write (required)")
     _add_sections(imatrix, CALIBRATION, LOADING)
 
-    evaluate = command("eval", "Measure a checkpoint's quality against its float base.", checkpoint=saved)
-    evaluate.add_argument("--base", type=_name, required=True, help="the float model")
-    _add_option(evaluate.add_argument, "seq_len")
+    evaluate = command(
+        "eval", "Measure checkpoints against their float base.", checkpoints=f"{saved}; or a folder of sizes"
+    )
+    evaluate.common("--base", type=_name, help="the float model (default: the one that the checkpoints name)")
+    evaluate.common("--tasks", type=_some_words, help="lm-eval's tasks or task files; scores go onto hf-mixq's cards")
+    evaluate.common("--limit", type=int, metavar="N", help="examples of each task (default: all)")
+    _add_output(evaluate, "a JSON file for the results; a plot goes beside it", required=False)
     twins = {"eval_dataset": "dataset", "eval_text_column": "text_column", "eval_samples": "num_samples"}
     for name, twin in twins.items():
-        _add_option(evaluate.add_argument, name, OPTIONS[twin].flag)
+        _add_option(evaluate.common if twin in _COMMON else evaluate.advanced, name, OPTIONS[twin].flag)
+    _add_option(evaluate.advanced, "seq_len")
     _add_sections(evaluate, LOADING, has_revision=False)
 
     check = command("check", "Say whether a checkpoint will load, and how that is known.", checkpoint=saved)
-    check.add_argument("--runtime", help=f"{RUNTIME_NAMES} (default: the one it was made for, or vllm)")
-    check.add_argument("--tensor-parallel", type=int, metavar="N", help="devices that it is split between")
-    check.add_argument("--revision", help="the Hub id's branch, tag or commit")
-    check.add_argument(
+    check.common("--runtime", help=f"{RUNTIME_NAMES} (default: the one it was made for, or vllm)")
+    check.advanced("--tensor-parallel", type=int, metavar="N", help="devices that it is split between")
+    check.advanced("--revision", help="the Hub id's branch, tag or commit")
+    check.advanced(
         "--run", action=argparse.BooleanOptionalAction, help="load and run it on the CPU (default: up to 500 MB)"
     )
 
     export = command("export", "Write the same weights in another format.", checkpoint=folder)
-    export.add_argument("--format", choices=("gptq", "compressed-tensors", "mlx", "gguf"), default="gptq")
-    export.add_argument("--base-gguf", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
-    _add_output(export, "the folder to write")
-
-    command(
-        "inspect", "Summarize a GGUF model, bit map, report, imatrix or statistics file.", file="ours or another tool's"
+    export.common(
+        "--format", choices=("gptq", "compressed-tensors", "mlx", "gguf"), default="gptq", help="(default: gptq)"
     )
+    _add_output(export, "the folder to write (required)")
+    export.advanced("--base-gguf", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
 
-    push = command("push", "Upload a checkpoint with its card.", checkpoint=folder, repo="owner/name")
-    push.add_argument("--private", action="store_true", default=None, help="make a new repository private")
-    push.add_argument("--revision", help="the branch to push to")
-    push.add_argument("--token", help="default: the saved login, or HF_TOKEN")
-    push.add_argument("--create-pr", action="store_true", help="open a pull request")
-    push.add_argument("--commit-message")
+    summary = "Summarize a checkpoint, a folder of sizes, or a bit map, report, imatrix or statistics file."
+    command("inspect", summary, file="ours or another tool's")
+
+    summary = "Upload a checkpoint with its card, or a folder of sizes."
+    push = command(
+        "push", summary, checkpoint=folder, repo="owner/name; sizes go to owner/name-4.5bpw, GGUF files together"
+    )
+    push.common("--private", action="store_true", default=None, help="make a new repository private")
+    push.advanced("--revision", help="the branch to push to")
+    push.advanced("--token", help="default: the saved login, or HF_TOKEN")
+    push.advanced("--create-pr", action="store_true", help="open a pull request")
+    push.advanced("--commit-message", help="in place of ours")
     return parser

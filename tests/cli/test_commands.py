@@ -11,6 +11,8 @@ import torch
 from hf_mixq import MixqError
 from hf_mixq.cli import commands
 from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq_cli.arguments import build_parser
+from hf_mixq_cli.examples import EXAMPLES
 from tests import loopback, tiny
 
 SMALL = "--dataset text.txt --num-samples 2 --seq-len 32"
@@ -70,7 +72,7 @@ def run(cli, workshop, tmp_path, monkeypatch):
         ("quantize model", "required: -o"),
         ("quantize model -o ''", "it is empty"),
         ("quantize model -o OUT --bwp 4", "unrecognized arguments: --bwp"),
-        ("quantize model -o OUT --bpw 4,5", "invalid float"),
+        ("quantize model -o OUT --bpw 4;5", "not a list of numbers"),
         ("quantize model -o OUT --bpw 1", "below the smallest possible"),
         ("quantize model -o OUT --bpw 4 --size 1GB", "both set"),
         ("quantize model -o OUT --size 1kB", "below the smallest possible"),
@@ -194,3 +196,11 @@ def test_a_fault_of_ours_is_not_put_down_to_the_user(cli, monkeypatch, error):
     monkeypatch.setitem(commands.COMMANDS, "inspect", fail)
     status, _, err = cli("inspect", "file")
     assert status == 70 and "Traceback" in err and "not in your input" in err
+
+
+@pytest.mark.parametrize("command", EXAMPLES)
+def test_each_help_has_examples_that_parse(cli, command):
+    printed = cli(*command.split(), "--help")[1]
+    for line in EXAMPLES[command]:
+        assert f"hf-mixq {line}" in printed and build_parser().parse_args(line.split()).command.startswith(command)
+    assert command in ("", "inspect") or printed.index("common options") < printed.index("advanced")

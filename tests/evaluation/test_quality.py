@@ -6,7 +6,9 @@ from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
 from hf_mixq.data.encoder import Encoder
-from hf_mixq.evaluation.data import held_out
+from hf_mixq.data.tokenize import packaged_lines
+from hf_mixq.evaluation.data import OWN_SAMPLES, held_out
+from hf_mixq.evaluation.metrics import Comparison
 from hf_mixq.nn.qlinear import PackedLinear
 from hf_mixq.pipeline import quantize as pipeline
 from tests import tiny
@@ -128,7 +130,7 @@ def test_eval_samples_limits_the_packages_own_text(quantize):
 
 def test_a_kl_far_above_its_prediction_is_on_the_card(quantize, monkeypatch, tmp_path):
     def evaluate(*arguments, real=pipeline.evaluate):
-        return real(*arguments) | {"mean_kl_divergence": 3.0}
+        return real(*arguments)[0] | {"mean_kl_divergence": 3.0}, None
 
     monkeypatch.setattr(pipeline, "evaluate", evaluate)
     with pytest.warns(UserWarning, match="far above the predicted"):
@@ -141,3 +143,20 @@ def test_packed_modules_that_give_nan_are_never_saved(quantize, monkeypatch, eva
     monkeypatch.setattr(PackedLinear, "forward", lambda self, x: x.new_full((*x.shape[:-1], self.rows), torch.nan))
     with pytest.raises(MixqError, match="finite"):
         quantize("llama", evaluate=evaluate, eval_samples=1)
+
+
+def test_the_interval_leaves_out_the_differences_between_domains():
+    generator = torch.Generator().manual_seed(0)
+    logits, noise = torch.randn(2, 2, 1024, 8, generator=generator)
+    apart, together = Comparison(), Comparison()
+    for comparison, names in ((apart, ("easy", "hard")), (together, ("", ""))):
+        for name, exact, error in zip(names, logits, (0.1 * noise[0], noise[1]), strict=True):
+            comparison.add(exact, exact + error, torch.zeros(1024, dtype=torch.long), name)
+    (low, high), (wide_low, wide_high) = (one.summary()["mean_kl_ci95"] for one in (apart, together))
+    assert high - low < 0.5 * (wide_high - wide_low)
+    means = [own["mean_kl_divergence"] for own in apart.summary()["by_domain"].values()]
+    assert sum(means) / 2 == pytest.approx(together.summary()["mean_kl_divergence"])
+
+
+def test_the_packages_own_text_is_as_long_as_the_estimates_assume():
+    assert len(packaged_lines("held_out.jsonl")) == OWN_SAMPLES

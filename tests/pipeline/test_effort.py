@@ -55,7 +55,7 @@ def kl(model):
 def kl_of_saved(model, folder, source):
     """On the text that the run was evaluated on."""
     model.save_pretrained(folder)
-    return compare(str(folder), str(source), dataset=None, column=None, samples=6, seq_len=64, tokenizer=None)
+    return compare([str(folder)], str(source), MixedQuantConfig(eval_samples=6))["checkpoints"][0]["quality"]
 
 
 @pytest.mark.parametrize(

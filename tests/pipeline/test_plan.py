@@ -1,9 +1,11 @@
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import hf_mixq
@@ -124,3 +126,30 @@ def test_allocation_from_our_statistics_and_from_dynquants(source, quantize, tmp
     assert late > early
     with pytest.raises(MixqError, match="another model"):
         quantize("gpt2", sensitivity=tmp_path / "stats.safetensors")
+
+
+def test_a_dry_run_counts_tensors_that_the_model_doesnt_load(quantize, cli, tmp_path):
+    folder = tiny.build("gpt_neox", tmp_path / "neox", torch.float16)
+    masks = {"gpt_neox.layers.0.attention.bias": torch.ones(1, 1, 256, 256, dtype=torch.bool)}
+    save_file(load_file(folder / "model.safetensors") | masks, folder / "model.safetensors", {"format": "pt"})
+    document = json.loads(cli("plan", folder, "--dry-run", "--json")[1])
+    quantize(folder, rounding="rtn").save_pretrained(tmp_path / "out")
+    assert document["file_bytes"]["4.5"] == pytest.approx((tmp_path / "out/model.safetensors").stat().st_size, rel=0.03)
+    more = json.loads(cli("plan", folder, "--dry-run", "--json", "--effort", "best", "--num-samples", 10**5)[1])
+    assert more["seconds"]["total"] > document["seconds"]["total"] and document["peak_bytes"]["cpu"] > 0
+
+
+def test_the_advice_to_pack_the_head_gives_a_smaller_file_with_more_bits_in_the_blocks(source, cli, tmp_path):
+    quick = ["--rounding", "rtn", "--num-samples", 4, "--seq-len", 32, "--no-eval", "--json"]
+    _, printed, errors = cli("quantize", source("llama"), "-o", tmp_path / "a", *quick)
+    flags = re.search("note: .* the head. With `(.*?)`", errors)[1].split()
+    advised = cli("quantize", source("llama"), "-o", tmp_path / "b", *quick, *flags)
+    first, second = json.loads(printed), json.loads(advised[1])
+    assert second["result_bytes"] < first["result_bytes"] and second["predicted_kl"] < first["predicted_kl"]
+    assert "--runtime hf-mixq --size" in cli("plan", source("llama_tied"), "--dry-run")[1]
+    assert "will be float" not in cli("plan", source("llama_tied"), "--dry-run", "--runtime", "hf-mixq")[1]
+
+
+def test_a_plan_stands_beside_the_uniform_one_of_its_size(source, cli):
+    printed = cli("plan", source("llama"), "--bpw", "3.3,4.6", "--num-samples", 4, "--seq-len", 32)[1]
+    assert re.findall(r"mixed (\S+) .* (\d-bit g\d+):", printed) == [("3.3", "3-bit g64"), ("4.6", "4-bit g32")]

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard, RepoCard
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.config import rules_of
 from hf_mixq.report.card_merge import BEGIN, END, merge_cards
-from hf_mixq.report.model_card import as_text
+from hf_mixq.report.markdown import as_text
 from hf_mixq.report.reproduce import quantize_command
 from hf_mixq_cli.arguments import build_parser
 from hf_mixq_cli.options import OPTIONS
@@ -192,6 +192,7 @@ def test_only_markup_is_escaped(name, shown):
 def test_the_command_parses_back_to_the_same_options(options):
     arguments, found = parsed(quantize_command("acme/tiny", "v2", options))
     assert (arguments.model, arguments.revision) == ("acme/tiny", "v2")
+    found |= {name: found[name][0] for name in ("target_bpw", "target_size") if name in found}
     first, second = MixedQuantConfig(**options), MixedQuantConfig(**found)
     spelt_otherwise = dict.fromkeys(("bits", "group_sizes", "overrides", "floors"))
     assert first.to_dict() | spelt_otherwise == second.to_dict() | spelt_otherwise

@@ -12,6 +12,7 @@ from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats.runtimes import GROUP_SIZES, Runtime
 from hf_mixq.qtypes import Integer
 
+BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6
 
 
@@ -142,7 +143,7 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
         return left_float(reason)
     is_end = first.block is None
     if not pin and is_end and not rules.counts_whole_file and not runtime.packs_embedding:
-        return left_float("a bits-per-weight budget covers the blocks only")
+        return left_float(BLOCKS_ONLY)
     if not pin and ((is_end and rules.counts_whole_file) or (runtime.mixes_float and not rules.bits)):
         options.append(FLOAT)
     return Unit(unit.name, unit.layers, tuple(options), pinned=pin is not None)

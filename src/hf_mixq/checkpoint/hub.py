@@ -7,8 +7,9 @@ import fnmatch
 import re
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
@@ -52,13 +53,28 @@ class Destination:
             raise MixqError("The token is empty, or holds a space or a line break. Copy it again.")
 
 
-def upload(folder: Path, destination: Destination) -> str:
+def upload(
+    folder: Path, destination: Destination, card: str | None = None, beside: Mapping[str, Path | bytes] | None = None
+) -> str:
+    """`card` stands in for the folder's, and `beside` are further files of the commit."""
     destination.validate()
-    card = with_tags(read_text(folder / CARD), destination.tags or ()) if (folder / CARD).is_file() else None
+    if (folder / CARD).is_file():
+        card = with_tags(card or read_text(folder / CARD), destination.tags or ())
+    return _patiently(partial(_upload, folder, card, beside or {}, destination), destination)
+
+
+def full_name(destination: Destination) -> str:
+    """With its owner, who is the token's if the name has none."""
+    if "/" in destination.repo_id:
+        return destination.repo_id
+    return _patiently(lambda: f"{HfApi(token=destination.token).whoami()['name']}/{destination.repo_id}", destination)
+
+
+def _patiently(request: Callable[[], str], destination: Destination) -> str:
     pauses = iter(PAUSES)
     while True:
         try:
-            return _upload(folder, card, destination)
+            return request()
         except MixqError:
             raise
         except Exception as error:  # the client wraps some errors, and lets its HTTP library's through
@@ -87,7 +103,7 @@ def _is_unanswered(error: Exception) -> bool:
     return status >= 500 if (status := _status(error)) else not isinstance(error, _LASTING)
 
 
-def _upload(folder: Path, card: str | None, destination: Destination) -> str:
+def _upload(folder: Path, card: str | None, beside: Mapping[str, Path | bytes], destination: Destination) -> str:
     api, revision = HfApi(token=destination.token), destination.revision
     repo_id = api.create_repo(destination.repo_id, private=destination.private, exist_ok=True).repo_id
     if destination.private and api.repo_info(repo_id).private is False:  # `private` counts only for a new repository
@@ -96,7 +112,7 @@ def _upload(folder: Path, card: str | None, destination: Destination) -> str:
         api.create_branch(repo_id, branch=str(revision), exist_ok=True)
 
     published = api.list_repo_files(repo_id, revision=revision)
-    contents: dict[str, Path | bytes] = dict(visible_files(folder))
+    contents: dict[str, Path | bytes] = {**beside, **visible_files(folder)}
     if card is not None:
         card = for_repository(card, repo_id, None if revision == "main" else revision)
         if CARD in published:

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_mixq.checkpoint.gguf_check import find_gguf, require_sound
+from hf_mixq.checkpoint.family import members, push_family, require_pushable
+from hf_mixq.checkpoint.gguf_check import require_sound
 from hf_mixq.checkpoint.hub import Destination, upload
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
 from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
@@ -208,7 +209,8 @@ def push_to_hub(
     """Check a saved checkpoint, and upload it in one commit.
 
     Args:
-        folder: The checkpoint.
+        folder: The checkpoint, or a folder of several sizes. Each of those goes to `repo_id` with its folder's name
+            added, as in "owner/name-4.5bpw", except that GGUF files share `repo_id`.
         repo_id: Such as "owner/name". It is made if it is not there.
         private: For a repository that is made now.
         revision: The branch.
@@ -217,7 +219,7 @@ def push_to_hub(
         commit_message: In place of ours.
 
     Returns:
-        The URL of the commit or the pull request.
+        The URL of the commit or the pull request; for several, one a line.
 
     Raises:
         MixqError: The checkpoint would not load, or the Hub refuses it.
@@ -226,10 +228,8 @@ def push_to_hub(
         >>> hf_mixq.push_to_hub("quantized", "me/Qwen3-8B-4.5bpw", private=True)
     """
     path = Path(folder).expanduser()
-    if gguf := find_gguf(path):
-        if not path.is_dir():
-            raise MixqError(f"{path} is a file. Give the folder that holds it with its card.")
-        require_sound(gguf)
-    else:
-        require_loadable(path)
-    return upload(path, Destination(repo_id, private, revision, token, create_pr, commit_message))
+    destination = Destination(repo_id, private, revision, token, create_pr, commit_message)
+    if family := members(path):
+        return "\n".join(push_family(family, destination))
+    require_pushable(path)
+    return upload(path, destination)

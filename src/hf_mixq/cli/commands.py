@@ -1,5 +1,6 @@
 """What each command does. `hf_mixq_cli` parses the arguments, without the seconds that importing this takes."""
 
+import itertools
 import sys
 import time
 from argparse import Namespace
@@ -15,25 +16,30 @@ import torch
 from hf_mixq.calibration.imatrix_io import write_gguf
 from hf_mixq.checkpoint.examine import examine
 from hf_mixq.checkpoint.export import export_gptq
+from hf_mixq.checkpoint.family import members
 from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.save import push_to_hub
 from hf_mixq.checkpoint.translate import export_translated
 from hf_mixq.cli import console
-from hf_mixq.cli.inspect import summarize
+from hf_mixq.cli.comparison import comparison_text, family_text, points_of
+from hf_mixq.cli.inspect import describe_checkpoint, summarize
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.evaluation.tasks import Tasks
 from hf_mixq.pipeline.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.pipeline.compare import compare
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.export_gguf import export_gguf
+from hf_mixq.pipeline.family import quantize_family
 from hf_mixq.pipeline.opening import open_float
 from hf_mixq.pipeline.plan import plan
 from hf_mixq.pipeline.quantize import quantize
+from hf_mixq.report.plots import comparison_picture
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.distributed import current_group, process_group
-from hf_mixq.utils.io import require_new_file, scratch_path
+from hf_mixq.utils.io import replacing, require_new_file, scratch_path, to_json, write_text
 from hf_mixq.utils.sizes import parse_size
 from hf_mixq_cli.options import OPTIONS
 
@@ -101,16 +107,31 @@ def _peak_memory() -> dict[str, int]:
 
 
 def _quantize(args: Namespace) -> Result:
-    start, config, output = time.perf_counter(), _config(args), Path(args.output).expanduser()
-    with process_group() as group, _load_options(args) as options:
-        group.on_main(lambda: require_output(output, Path(args.model), args.overwrite))
-        model, source = open_float(args.model, config, **options)
-        outcome = quantize(model, config, source=source).hf_quantizer.outcome
-        with outcome.state.resume.saving():  # each process has journals of its own
-            group.on_main(lambda: model.save_pretrained(output, overwrite=args.overwrite))
-    seconds = {**outcome.seconds, "total": time.perf_counter() - start}
-    summary = {**outcome.summary, "output": str(output), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
-    return Result(summary, console.summary_text(summary))
+    output, lists = (
+        Path(args.output).expanduser(),
+        {name: getattr(args, name) for name in ("target_bpw", "target_size")},
+    )
+    budgets = itertools.product(*(values or [None] for values in lists.values()))
+    configs = [_config(args, **dict(zip(lists, budget, strict=True))) for budget in budgets]
+    with process_group() as group:
+
+        def run(config: MixedQuantConfig, folder: Path, overwrite: bool = True) -> dict[str, Any]:
+            start = time.perf_counter()
+            with _load_options(args) as options:
+                group.on_main(lambda: require_output(folder, Path(args.model), overwrite))
+                model, source = open_float(args.model, config, **options)
+                outcome = quantize(model, config, source=source).hf_quantizer.outcome
+                with outcome.state.resume.saving():  # each process has journals of its own
+                    group.on_main(lambda: model.save_pretrained(folder, overwrite=overwrite))
+            seconds = {**outcome.seconds, "total": time.perf_counter() - start}
+            return {**outcome.summary, "output": str(folder), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
+
+        if len(configs) == 1:
+            return Result(summary := run(configs[0], output, args.overwrite), console.summary_text(summary))
+        with _load_options(args) as options:
+            sizes = quantize_family(args.model, configs, output, args.overwrite, options, group, run)
+    has_failed = any("error" in size for size in sizes.values())
+    return Result({"output": str(output), "sizes": sizes}, family_text(sizes), int(has_failed))
 
 
 def _plan(args: Namespace) -> Result:
@@ -142,19 +163,29 @@ def _imatrix(args: Namespace) -> Result:
 
 
 def _eval(args: Namespace) -> Result:
-    config = _config(args)
+    config, path = _config(args), Path(args.output) if args.output else None
+    if args.limit is not None and (args.limit < 1 or not args.tasks):
+        raise MixqError("--limit is how many examples of each of --tasks to score. Give both, and at least 1.")
+    if path and path.suffix.lower() == ".png":
+        raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
+    for written in (path, path.with_suffix(".png")) if path else ():
+        require_new_file(written, args.overwrite)
+    tasks = Tasks(args.tasks, args.limit) if args.tasks else None
     with _load_options(args) as options:
-        quality = compare(
-            args.checkpoint,
-            args.base,
-            dataset=config.eval_dataset,
-            column=config.eval_text_column,
-            samples=config.eval_samples,
-            seq_len=config.seq_len,
-            tokenizer=config.tokenizer,
-            **options,
-        )
-    return Result(quality, console.table(console.quality_rows(quality)))
+        document = compare(args.checkpoints, args.base, config, tasks, **options)
+    entries = document["checkpoints"]
+    if path:
+        write_text(path, to_json(document))
+        if points := points_of(entries):
+            with replacing(path.with_suffix(".png")) as scratch:
+                scratch.write_bytes(comparison_picture(document["base"], points))
+    if len(entries) > 1 or len(args.checkpoints) > 1:
+        return Result(document, comparison_text(document), int(any("error" in one for one in entries)))
+    rows = [("Base", document["base"]), *console.quality_rows(quality := entries[0]["quality"])]
+    if not tasks:
+        return Result(quality, console.table(rows))
+    scores = console.table(console.score_rows({"This checkpoint": entries[0]["tasks"]}))
+    return Result(quality | {"tasks": entries[0]["tasks"]}, f"{console.table(rows)}\n\n{scores}")
 
 
 def _check(args: Namespace) -> Result:
@@ -177,14 +208,20 @@ def _export(args: Namespace) -> Result:
 
 
 def _inspect(args: Namespace) -> Result:
-    summary = summarize(Path(args.file))
-    return Result(summary, console.outline_text(summary))
+    if family := members(path := Path(args.file)):
+        sizes = {member.label: member.summary | {"output": str(member.folder)} for member in family}
+        return Result({"kind": "family", "sizes": sizes}, family_text(sizes))
+    summary = summarize(path)
+    if not (checkpoint := describe_checkpoint(path)):
+        return Result(summary, console.outline_text(summary))
+    text = console.checkpoint_text(checkpoint) if "requirements" in checkpoint else console.outline_text(checkpoint)
+    return Result(summary | {"checkpoint": checkpoint}, text)
 
 
 def _push(args: Namespace) -> Result:
     options = {name: getattr(args, name) for name in ("private", "revision", "token", "create_pr", "commit_message")}
     url = push_to_hub(args.checkpoint, args.repo, **options)
-    return Result({"url": url}, url)
+    return Result({"urls": url.splitlines()} if "\n" in url else {"url": url}, url)
 
 
 COMMANDS: dict[str, Callable[[Namespace], Result]] = {

@@ -1,11 +1,13 @@
 """Results as text for a terminal."""
 
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from hf_mixq.checkpoint.validate import Verdict
 from hf_mixq.formats.runtimes import LLAMA_CPP, MLX, get_runtime
-from hf_mixq.report.quality import output_rows
+from hf_mixq.report.quality import output_rows, with_interval
+from hf_mixq.report.task_scores import with_error
 from hf_mixq.utils.sizes import format_size
 
 
@@ -16,13 +18,15 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     )
 
 
-def outline_text(document: Mapping[str, Any], indent: str = "") -> str:
+def outline_text(document: Mapping[str, Any], indent: str = "", are_sizes: bool = False) -> str:
     lines = []
     for key, value in document.items():
         if isinstance(value, Mapping):
-            lines += [f"{indent}{key}:", outline_text(value, f"{indent}  ")] if value else []
+            lines += [f"{indent}{key}:", outline_text(value, f"{indent}  ", "bytes" in str(key))] if value else []
         elif value is not None and value != []:
-            lines.append(f"{indent}{key}: {f'{value:.6g}' if isinstance(value, float) else value}")
+            is_size = type(value) is int and 0 <= value < 2**63 and (str(key).endswith("bytes") or are_sizes)
+            shown = format_size(value) if is_size else f"{value:.6g}" if isinstance(value, float) else value
+            lines.append(f"{indent}{key}: {shown}")
     return "\n".join(lines)
 
 
@@ -34,23 +38,38 @@ def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
         ("KL", f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}"),
+        *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
         ("Perplexity", perplexity),
-        ("Greedy answers", f"{quality['greedy_identical_answers']} identical"),
     ]
 
 
-def summary_text(summary: Mapping[str, Any]) -> str:
-    needs, seconds = summary["requirements"], summary["seconds"]
+def score_rows(columns: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[tuple[str, ...]]:
+    rows = [("Task", "Metric", "Float model", *columns)]
+    for scores in zip(*columns.values(), strict=False):
+        first, own = scores[0], (with_error(one["value"], one["stderr"]) for one in scores)
+        rows.append((first["task"], first["metric"], with_error(first["float_value"], first["float_stderr"]), *own))
+    return rows
+
+
+def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    needs = summary["requirements"]
     bpw = "{bpw:.4f} in the quantized layers, {whole_file_bpw:.2f} over the whole file".format(**summary)
     rows = [
-        ("Saved to", summary["output"]),
         ("Size", f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"),
         ("Bits per weight", bpw),
         ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
     ]
     rows += quality_rows(summary["quality"]) if summary["quality"] else []
-    rows += [("Predicted KL", f"{summary['predicted_kl']:.4f}")] if summary["predicted_kl"] is not None else []
+    if uniform := summary.get("uniform"):
+        size = format_size(summary["result_bytes"] + uniform["added_bytes"])
+        rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
+    if not summary["quality"] and summary.get("predicted_kl") is not None:
+        rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
+    if serving := summary.get("serving"):
+        rows.append(
+            ("Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens")
+        )
     rows.append(("Loads in", ", ".join(needs["runtimes"])))
     if needs["vllm_version"]:
         kernels = " and ".join(needs["vllm_kernels"])
@@ -58,9 +77,25 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         rows.append(("vLLM", f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}"))
         if "vllm-marlin" not in needs["runtimes"]:
             rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))
-    stages = ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items() if stage != "total" and spent >= 0.5)
+    return rows
+
+
+def checkpoint_text(summary: Mapping[str, Any]) -> str:
+    made = f"hf-mixq {summary['hf_mixq_version']}, for {summary['runtime']}"
+    rows = [("Base", summary["base_model"]), ("Made by", made), *_checkpoint_rows(summary)]
+    rows += [("Warning", doubt) for doubt in summary.get("warnings", ())]
+    scores = [table(score_rows({"This checkpoint": summary["tasks"]}))] if summary.get("tasks") else []
+    return "\n\n".join([table(rows), *scores])
+
+
+def _stages(seconds: Mapping[str, float]) -> str:
+    return ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items() if stage != "total" and spent >= 0.5)
+
+
+def summary_text(summary: Mapping[str, Any]) -> str:
+    rows, seconds = [("Saved to", summary["output"]), *_checkpoint_rows(summary)], summary["seconds"]
     peaks = ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items())
-    rows += [("Time", f"{seconds['total']:.0f} s ({stages})"), ("Peak memory", peaks)]
+    rows += [("Time", f"{seconds['total']:.0f} s ({_stages(seconds)})"), ("Peak memory", peaks)]
     return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
 
 
@@ -87,20 +122,26 @@ def verdict_text(verdict: Verdict) -> str:
 
 
 def plan_text(document: Mapping[str, Any]) -> str:
+    def cells(found: Mapping[str, Any]) -> tuple[str, ...]:
+        return f"{found['achieved_bpw']:.3f}", format_size(found["file_bytes"]), f"{found['predicted_kl']:.4g}"
+
     entries = [(f"mixed {label}", found) for label, found in document["maps"].items()]
-    entries += [(f"uniform {found['scheme']}", found) for found in document["uniform"]]
-    rows = [
-        (label, f"{found['achieved_bpw']:.3f}", format_size(found["file_bytes"]), f"{found['predicted_kl']:.4g}")
-        for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"])
-    ]
-    return table([("Plan", "Bits per weight", "Size", "Predicted KL"), *rows])
+    uniform = [*document["uniform"], *filter(None, (found["uniform"] for _, found in entries))]
+    entries += {f"uniform {found['scheme']}": found for found in uniform}.items()
+    rows: list[tuple[str, ...]] = [("Plan", "Bits per weight", "Size", "Predicted KL", "Uniform, nearest in size")]
+    for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
+        nearest = (twin := found.get("uniform")) and "{}: {}, {}".format(twin["scheme"], *cells(twin)[1:])
+        rows.append((label, *cells(found), nearest or ""))
+    return table(rows)
 
 
 def dry_run_text(document: Mapping[str, Any]) -> str:
     def by_device(key: str) -> str:
         return f"{format_size(document[key]['gpu'])} on a GPU, {format_size(document[key]['cpu'])} on a CPU"
 
-    return table(
+    seconds, advice = document["seconds"], document["advice"]
+    time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
+    lines = table(
         [
             ("Float weights", format_size(document["source_bytes"])),
             ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
@@ -108,5 +149,8 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
             *((f"Size at {label}", format_size(size)) for label, size in document["file_bytes"].items()),
             ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
             ("Stored activations", f"{by_device('activation_bytes')}; they spill to the cache folder"),
+            ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded"),
+            ("Time", time),
         ]
     )
+    return f"{lines}\n\n{advice}" if advice else lines

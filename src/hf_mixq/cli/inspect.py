@@ -10,13 +10,16 @@ from hf_mixq.allocation.plan_io import BitMap, read_maps
 from hf_mixq.calibration.imatrix_io import read_entries
 from hf_mixq.calibration.training_io import is_safetensors, read_training_statistics
 from hf_mixq.checkpoint.gguf_check import find_gguf
+from hf_mixq.checkpoint.provenance import read_summary
 from hf_mixq.errors import MixqError
-from hf_mixq.formats.checkpoints import Checkpoint
+from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
 from hf_mixq.formats.gguf import VERSION_KEY
+from hf_mixq.report.card_merge import CARD
 from hf_mixq.report.reports import IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 from hf_mixq.sources.origin import quantization_of
 from hf_mixq.utils.gguf_files import GgufModel, is_gguf
-from hf_mixq.utils.io import read_json, require_file, require_schema
+from hf_mixq.utils.io import read_json, read_text, require_file, require_schema
+from hf_mixq.utils.shards import weight_files
 
 _MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bits", "nbytes", "file_bytes")
 
@@ -50,6 +53,22 @@ def summarize(path: Path) -> dict[str, Any]:
         raise MixqError(
             f"{path} looks like a report, but a field is missing or of the wrong type ({error})."
         ) from error
+
+
+def describe_checkpoint(folder: Path) -> dict[str, Any] | None:
+    """Its report's summary if that describes its files, which after an export it doesn't; otherwise what they show."""
+    gguf = find_gguf(folder) if os.path.isdir(folder) else None
+    if not (gguf or (os.path.isdir(folder) and weight_files(folder))):
+        return None
+    files = _gguf(GgufModel.open(gguf)) if gguf else _checkpoint(Checkpoint.open(folder))
+    summary, was_exported = (
+        read_summary(folder),
+        (folder / CARD).is_file() and "\nhf-mixq export " in read_text(folder / CARD),
+    )
+    if not summary or was_exported or not (folder / REPORTS[0]).is_file():
+        return files
+    maps = read_maps(read_json(folder / REPORTS[0]), folder / REPORTS[0])
+    return summary | {"histogram": _map(maps[0])["modules_by_bits"]} if maps else files
 
 
 def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -120,4 +139,6 @@ def _report(document: dict[str, Any], path: Path) -> dict[str, Any]:
         return {"kind": "quantization report", **document["summary"], "tensors": dict(reasons)}
     if document.get("schema") == "hf_mixq_dry_run_v1":
         return {"kind": "dry run", **document}
+    if document.get("schema") == "hf_mixq_comparison_v1":
+        return {"kind": "comparison", **document}
     raise MixqError(f"{path} is no bit map, report, imatrix or statistics file that hf-mixq knows. Check the path.")

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -13,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_mixq.core.sample import Extras, with_extras
 from hf_mixq.core.task import Task
-from hf_mixq.data.columns import Conversation, Document
+from hf_mixq.data.columns import Conversation, Document, to_document
 from hf_mixq.data.messages import lost_arguments, lost_texts, message_forms
 from hf_mixq.errors import MixqError, first_line, warn
 
@@ -58,6 +59,15 @@ class Encoder:
                 "Use the tokenizer that belongs to the model."
             )
         return ids
+
+    def prompt_format(self) -> str | None:
+        """One turn in the chat template, with a system prompt if it takes one."""
+        turns = [{"role": "system", "content": "{system}"}, {"role": "user", "content": "{prompt}"}]
+        for messages in (turns, turns[1:]) if self.tokenizer.chat_template else ():
+            with suppress(MixqError):
+                if isinstance(chat := to_document(messages, "the card", None), Conversation):
+                    return self._render(chat, "the card", as_prompt=True)
+        return None
 
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
         """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""

@@ -74,10 +74,13 @@ def _preset_samples(name: str, encoder: Encoder, length: int, count: int, seed: 
     return [torch.tensor(encoder.encode(sample, name)) for sample in samples]
 
 
+def packaged_lines(name: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, (files("hf_mixq.data") / name).read_text("utf-8").splitlines()))
+
+
 def packaged(name: str, encoder: Encoder, as_prompt: bool = False) -> list[list[int]]:
     """The tokens of each record in one of the package's own texts."""
-    lines = (files("hf_mixq.data") / name).read_text("utf-8").splitlines()
-    documents = (to_document(json.loads(line), name, None) for line in lines)
+    documents = (to_document(record, name, None) for record in packaged_lines(name))
     return [encoder.encode(document, name, as_prompt) for document in documents if document]
 
 

@@ -11,11 +11,12 @@ from hf_mixq.core.sample import extras_of
 from hf_mixq.core.task import Task
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.data.load import describe
-from hf_mixq.data.tokenize import dataset_samples, packaged, passages
+from hf_mixq.data.tokenize import dataset_samples, packaged, packaged_lines, passages
 from hf_mixq.errors import MixqError, warn
 
-DEFAULT_NAME = "hf-mixq held-out text v1"
+DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"
+OWN_SAMPLES, OWN_TOKENS = 69, 15_000  # the latter roughly, since it depends on the tokenizer
 DEFAULT_SAMPLES = 8
 DEFAULT_TEXTS = 256  # for models with one output a text
 SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
@@ -31,6 +32,7 @@ class HeldOut:
     samples: Sequence[Tensor]
     prompts: Sequence[list[int]]  # for greedy answers
     overlap: float = 0.0  # the share of it that is also in the calibration text
+    domains: Sequence[str] = ()  # by sample, for the package's own text
 
     def halves(self) -> tuple["HeldOut", "HeldOut"]:
         """One part to search with, and one of the same kind to report on."""
@@ -38,7 +40,12 @@ class HeldOut:
             raise MixqError(
                 "max_kl needs two samples of held-out text: one to search with, one to report on. Give more."
             )
-        return replace(self, samples=self.samples[::2], prompts=()), replace(self, samples=self.samples[1::2])
+        places = range(len(self.samples))
+        return replace(self.only(places[::2]), prompts=()), self.only(places[1::2])
+
+    def only(self, places: Sequence[int]) -> "HeldOut":
+        domains = [self.domains[place] for place in places if self.domains]
+        return replace(self, samples=[self.samples[place] for place in places], domains=domains)
 
     def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
         if _identity(self.samples[0]) == _identity(calibration[0]) and not self.model_written:
@@ -86,7 +93,9 @@ def held_out(
             warn(f"eval_samples={count}, but the package's own text has {len(samples)}. For more, give eval_dataset.")
         # The text is in order of kind, so a part of it is taken evenly.
         kept = min(count or len(samples), len(samples))
-        return HeldOut(DEFAULT_NAME, True, [samples[place * len(samples) // kept] for place in range(kept)], prompts)
+        domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
+        whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains)
+        return whole.only([place * len(samples) // kept for place in range(kept)])
     count = count or default
     samples = list(dataset_samples(dataset, encoder, column=column, length=length, most=count, held_out=True))
     if not samples:

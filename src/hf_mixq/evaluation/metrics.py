@@ -1,6 +1,7 @@
 """Compares two models' predictions, a slice of tokens at a time."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ _Z95 = 1.96
 
 class Comparison:
     def __init__(self) -> None:
-        self._columns: list[Tensor] = []
+        self._columns: dict[str, list[Tensor]] = defaultdict(list)  # by domain
 
-    def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor) -> None:
+    def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor, domain: str = "") -> None:
         """Logits [tokens, vocabulary]; `next_ids` is −1 where a sample ends."""
         reference, candidate = reference.log_softmax(-1), candidate.to(reference.device).log_softmax(-1)
         next_ids = next_ids.to(reference.device)[:, None]
@@ -23,19 +24,16 @@ class Comparison:
         losses = [-both.gather(1, next_ids.clamp_min(0))[:, 0] for both in (reference, candidate)]
         probabilities = reference.exp()
         divergence = torch.where(probabilities > 0, probabilities * (reference - candidate), 0).sum(-1)
-        self._columns.append(torch.stack([divergence, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]))
+        self._columns[domain].append(torch.stack([divergence, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]))
 
     def summary(self) -> dict[str, Any]:
-        divergence, top1, top5, scored, *losses = torch.cat(self._columns, 1).cpu().double()
-        mean = float(divergence.mean())
-        spans = divergence.tensor_split(max(len(divergence) // _SPAN, min(len(divergence), 8)))
-        deviations = torch.stack([(span - mean).sum() for span in spans])
-        error = float(deviations.norm()) / len(divergence) * math.sqrt(len(spans) / max(len(spans) - 1, 1))
+        tables = {domain: torch.cat(columns, 1).cpu().double() for domain, columns in self._columns.items()}
+        divergence, top1, top5, scored, *losses = torch.cat(list(tables.values()), 1)
+        by_domain = {domain: _divergence([table[0]]) for domain, table in tables.items() if domain}
         reference, candidate = (float(loss[scored > 0].mean().clamp_max(700).exp()) for loss in losses)
         return {
-            "tokens_compared": len(divergence),
-            "mean_kl_divergence": mean,
-            "mean_kl_ci95": [max(mean - _Z95 * error, 0.0), mean + _Z95 * error],
+            **_divergence([table[0] for table in tables.values()]),
+            **({"by_domain": by_domain} if by_domain else {}),
             "p99_kl_divergence": float(divergence.quantile(0.99)),
             "top1_agreement": float(top1.mean()),
             "top5_agreement": float(top5.mean()),
@@ -43,3 +41,15 @@ class Comparison:
             "candidate_perplexity": candidate,
             "perplexity_ratio": candidate / reference,
         }
+
+
+def _divergence(domains: list[Tensor]) -> dict[str, Any]:
+    """Each domain's share of the text is fixed, so the differences between domains are no part of the error."""
+    tokens, variance = sum(map(len, domains)), 0.0
+    for own in domains:
+        spans = own.tensor_split(max(len(own) // _SPAN, min(len(own), 8)))
+        deviations = torch.stack([(span - own.mean()).sum() for span in spans])
+        variance += float(deviations.square().sum()) * len(spans) / max(len(spans) - 1, 1)
+    mean, error = float(torch.cat(domains).mean()), math.sqrt(variance) / tokens
+    interval = [max(mean - _Z95 * error, 0.0), mean + _Z95 * error]
+    return {"tokens_compared": tokens, "mean_kl_divergence": mean, "mean_kl_ci95": interval}

@@ -1,5 +1,6 @@
 """What is kept of the float model to judge a quantized one: its last hidden states, its head and its answers."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -30,7 +31,10 @@ class Reference:
         runner = in_fp32(runner)
         self.runner, self.text = runner, text
         size = max(_BATCH_TOKENS // len(text.samples[0]), 1)
-        self._batches = stacked(text.samples, batch_indices(text.samples, range(len(text.samples)), size))
+        domains = text.domains or [""] * len(text.samples)
+        alike = itertools.groupby(range(len(domains)), domains.__getitem__)
+        groups = [group for _, places in alike for group in batch_indices(text.samples, places, size)]
+        self._batches, self._domains = stacked(text.samples, groups), [domains[group[0]] for group in groups]
         with runner.shell() as shell:
             self._answers = torch.empty(0, GREEDY_TOKENS, dtype=torch.long)
             if text.prompts:
@@ -70,14 +74,16 @@ class Reference:
         with ExitStack() as shells:
             theirs = shells.enter_context(candidate.shell(embeddings))
             ours = shells.enter_context(self.runner.shell()) if embeddings or candidate is not self.runner else theirs
-            for ids, exact, actual in zip(self._batches, self._hidden, stream.hidden, strict=False):
+            for ids, domain, exact, actual in zip(
+                self._batches, self._domains, self._hidden, stream.hidden, strict=False
+            ):
                 next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
                 first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
                 if extras_of(ids):
                     read = self.runner.predicting(ids)
                     first, second, next_ids = first[read], second[read], next_ids[read].where(read.roll(-1)[read], -1)
                 for run in ours.slices(len(next_ids)):
-                    comparison.add(ours.logits(first[run]), theirs.logits(second[run]), next_ids[run])
+                    comparison.add(ours.logits(first[run]), theirs.logits(second[run]), next_ids[run], domain)
             prefixes = [
                 _common_prefix(theirs.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
                 for held, answer in zip(stream.hidden[len(self._batches) :], self._answers, strict=True)

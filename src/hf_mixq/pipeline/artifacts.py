@@ -15,13 +15,15 @@ from hf_mixq.errors import warn
 from hf_mixq.formats import Format, GgufFormat
 from hf_mixq.formats.gguf import file_name
 from hf_mixq.model.auto import has_own_code
+from hf_mixq.model.kv_cache import kv_cache_bytes
 from hf_mixq.model.structure import is_other_sense
 from hf_mixq.pipeline.allocate import Estimates
 from hf_mixq.pipeline.calibrate import dataset_name
 from hf_mixq.pipeline.context import Context, companions
 from hf_mixq.pipeline.rounding import install_journal
 from hf_mixq.report.card_merge import CARD
-from hf_mixq.report.model_card import PICTURE, as_text, render_card
+from hf_mixq.report.markdown import as_text
+from hf_mixq.report.model_card import PICTURE, render_card
 from hf_mixq.report.plots import bits_picture, width_mark, width_table
 from hf_mixq.report.reports import allocation_report, imatrix_report, map_report, quantization_report, requirements
 from hf_mixq.report.reproduce import quantize_command
@@ -32,6 +34,7 @@ from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.io import to_json
 
 _SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
+_SERVED_TOKENS = 8192
 _AUTO_CLASSES = {Task.EMBEDDING: "AutoModel", Task.SCORE: "AutoModelForSequenceClassification"}
 
 
@@ -41,6 +44,7 @@ class Findings:
     estimates: Estimates | None
     inputs: RoundingInputs
     quality: dict[str, Any] | None
+    uniform: dict[str, Any] | None
     trials: Sequence[Trial]
     seconds: Mapping[str, float]
 
@@ -110,6 +114,9 @@ def _reports(
             "task": task.value,
             "predicted_kl": plan.cost(found.estimates.predicted) if found.estimates and task == Task.TEXT else None,
             "quality": found.quality,
+            "uniform": found.uniform,
+            "serving": _serving(context, result_bytes),
+            "prompt_format": context.encoder.prompt_format() if task == Task.TEXT else None,
             "warnings": _doubts(context, found, rules.runtime.server),
             "max_kl_search": trials,
             "requirements": requirements(plan, rules.runtime, context.runner.text_config),
@@ -119,6 +126,15 @@ def _reports(
         count = len(coverage["pooled_experts"])
         warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
     return {"allocation.json": allocation, "imatrix_report.json": coverage, "quantization_report.json": report}
+
+
+def _serving(context: Context, weight_bytes: int) -> dict[str, int] | None:
+    runner = context.runner
+    if runner.structure.task != Task.TEXT:
+        return None
+    tokens = min(_SERVED_TOKENS, runner.context or _SERVED_TOKENS)
+    cache = kv_cache_bytes(runner.structure, runner.text_config, tokens)
+    return {"context_tokens": tokens, "kv_cache_bytes": cache, "total_bytes": weight_bytes + cache}
 
 
 def _doubts(context: Context, found: Findings, server: str | None) -> list[str]:
@@ -165,7 +181,7 @@ def _card(
         base_card=base_card.decode(errors="replace"),
         base_is_on_hub=origin.repo_id is not None,
         companions=list(files),
-        command=quantize_command(origin.name, origin.revision, given(config)),
+        command=quantize_command(origin.name, origin.revision, given(config), context.runner.model.dtype),
         auto_class=_AUTO_CLASSES.get(
             summary["task"], f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}"
         ),

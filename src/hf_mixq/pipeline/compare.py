@@ -1,19 +1,26 @@
-"""Judges any saved checkpoint against its float base."""
+"""Judges any saved checkpoints against their float base, which runs once."""
 
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_mixq.checkpoint.family import members
 from hf_mixq.checkpoint.gguf_check import fetch_gguf
 from hf_mixq.checkpoint.load import ForeignFormat, load
+from hf_mixq.checkpoint.provenance import described_folder, named_base, read_summary, record_scores
+from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.task import Task
-from hf_mixq.data.load import require_dataset
-from hf_mixq.errors import MixqError, first_line
+from hf_mixq.errors import MixqError, first_line, listing
 from hf_mixq.evaluation.data import held_out
 from hf_mixq.evaluation.gguf import as_candidate
 from hf_mixq.evaluation.reference import Reference
+from hf_mixq.evaluation.tasks import Tasks, beside_float, whole_model
+from hf_mixq.formats.gguf import GGUF_FILES
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import auto_class, explained, open_model, read_config
 from hf_mixq.model.precision import in_fp32
@@ -25,48 +32,115 @@ from hf_mixq.sources.loading import base_of, open_source
 from hf_mixq.sources.origin import coding_of, quantization_of
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.gguf_files import GgufModel
+from hf_mixq.utils.shards import weight_files
+
+SCHEMA = "hf_mixq_comparison_v1"
+_TASK_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    folder: Path  # with its card and report
+    gguf: GgufModel | None
+    config: PreTrainedConfig | None
+
+    @classmethod
+    def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
+        config = None if (file := fetch_gguf(name)) else read_config(name, **options)
+        return cls(name, described_folder(name, file), GgufModel.open(file) if file else None, config)
+
+    @property
+    def file_bytes(self) -> int:
+        if self.gguf:
+            return self.gguf.file_bytes
+        files = (
+            weight_files(self.folder) or [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
+        )
+        return sum(file.stat().st_size for file in files)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the folder's report is about it, and may be written to."""
+        is_beside = self.gguf and not self.gguf.files[0].match(GGUF_FILES)
+        return os.path.exists(self.name) and not is_beside and read_summary(self.folder) is not None
+
+
+def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
+    named = dict.fromkeys(filter(None, (named_base(one.folder, one.gguf) for one in candidates)))
+    if not named:
+        raise MixqError(
+            f"{listing((one.name for one in candidates), 3)}: no base that can be found is named. Give --base."
+        )
+    names, revisions = (list(dict.fromkeys(filter(None, values))) for values in zip(*named, strict=True))
+    if len(names) > 1 or len(revisions) > 1:
+        raise MixqError(
+            f"The checkpoints name different bases: {listing(names if names[1:] else revisions)}. Give --base."
+        )
+    return names[0], next(iter(revisions), None)
 
 
 @torch.no_grad()
 @fast_matmuls()
 def compare(
-    checkpoint: str,
-    base: str,
-    *,
-    dataset: Any = None,
-    column: str | None = None,
-    samples: int | None = None,
-    seq_len: int = 512,
-    tokenizer: str | None = None,
-    **options: Any,
+    checkpoints: Sequence[str], base: str | None, config: MixedQuantConfig, tasks: Tasks | None = None, **options: Any
 ) -> dict[str, Any]:
-    if dataset is not None:
-        require_dataset(dataset, "eval_dataset")
-    _, plain, plain_options = base_of(base, **options)
-    ours, gguf = read_config(plain, **plain_options), fetch_gguf(checkpoint)
-    candidate_file, theirs = gguf and GgufModel.open(gguf), ours if gguf else read_config(checkpoint, **options)
+    """A folder of sizes stands for them all. Where one of several checkpoints fails, its entry has an `error`."""
+    names = [one for name in checkpoints for one in [str(member.folder) for member in members(Path(name))] or [name]]
+    candidates = [Candidate.of(name, options) for name in dict.fromkeys(names)]
+    base, revision = (base, None) if base else _find_base(candidates)
+    base_options = options | ({"revision": revision} if revision else {})
+    _, plain, plain_options = base_of(base, **base_options)
+    ours, made_for = read_config(plain, **plain_options), None
     coding_of(ours.to_dict(), f"The base, {base},")
     auto_class(ours)  # refuses a kind of model that can't be compared, before any weights load
-    if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
-        raise MixqError(f"{checkpoint} and {base} have different vocabularies. Give the model that it was made from.")
-    store = ActivationCache()
-    # The checkpoint knows what it was quantized as, where its base could be opened as several things.
-    made_for = (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
-    model, source = open_source(base, made_for and Task(made_for), **options)
-    runner = Runner(model, with_pooling((find_structure if gguf else outline)(model), model, source.origin), store)
-    encoder = encoder_for(runner, source.origin, tokenizer, options.get("trust_remote_code", False))
-    text = held_out(dataset, encoder, column, fitted_length(seq_len, runner.context), samples, runner.context)
-    if candidate_file:
-        shipped = as_candidate(runner := in_fp32(runner), candidate_file, base)
-        return Reference(runner, text).judge(runner, *shipped)
-    candidate = _open_candidate(
-        checkpoint, any(hasattr(theirs, key) for key in ("quantization_config", "quantization")), options
-    )
-    if (structure := replace(outline(candidate), pooling=runner.structure.pooling)).task != runner.structure.task:
-        raise MixqError(
-            f"{checkpoint} is a {type(candidate).__name__}, but {base} a {type(model).__name__}. Give its own base."
-        )
-    return Reference(runner, text).judge(in_fp32(Runner(candidate, structure, store)))
+    for name, theirs in ((one.name, one.config) for one in candidates if one.config):
+        if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
+            raise MixqError(f"{name} and {base} have different vocabularies. Give the model that it was made from.")
+        # The checkpoint knows what it was quantized as, where its base could be opened as several things.
+        made_for = made_for or (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
+    model, source = open_source(base, made_for and Task(made_for), **base_options)
+    structure = (find_structure if any(one.gguf for one in candidates) else outline)(model)
+    runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
+    if tasks and structure.task != Task.TEXT:
+        raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
+    encoder = encoder_for(runner, source.origin, config.tokenizer, options.get("trust_remote_code", False))
+    length = fitted_length(config.seq_len, runner.context)
+    text = held_out(config.eval_dataset, encoder, config.eval_text_column, length, config.eval_samples, runner.context)
+    reference, floats = Reference(runner, text), None
+
+    def judge(candidate: Candidate) -> dict[str, Any]:
+        nonlocal floats
+        parts: tuple[Any, ...]
+        if candidate.gguf:
+            own, parts = reference.runner, as_candidate(reference.runner, candidate.gguf, base)
+        else:
+            own, parts = _runner_of(candidate, runner, base, options), ()
+        found: dict[str, Any] = {"quality": reference.judge(in_fp32(own), *parts)}
+        if tasks:
+            floats = floats or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
+            found["tasks"] = beside_float(tasks.score(whole_model(own, *parts), encoder.tokenizer, _TASK_BATCH), floats)
+            found["recorded"] = candidate.is_own and record_scores(candidate.folder, found["tasks"])
+        return {"file_bytes": candidate.file_bytes, **found}
+
+    entries = []
+    for candidate in candidates:
+        try:
+            entries.append({"name": candidate.name, **judge(candidate)})
+        except MixqError as error:
+            if len(candidates) == 1:
+                raise
+            entries.append({"name": candidate.name, "error": str(error)})
+    return {"schema": SCHEMA, "base": source.origin.name, "checkpoints": entries}
+
+
+def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[str, Any]) -> Runner:
+    is_quantized = any(hasattr(candidate.config, key) for key in ("quantization_config", "quantization"))
+    model = _open_candidate(candidate.name, is_quantized, options)
+    if (structure := replace(outline(model), pooling=floats.structure.pooling)).task != floats.structure.task:
+        kinds = [type(one).__name__ for one in (model, floats.model)]
+        raise MixqError(f"{candidate.name} is a {kinds[0]}, but {base} a {kinds[1]}. Give its own base.")
+    return Runner(model, structure, floats.store)
 
 
 def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:

@@ -57,11 +57,7 @@ def open_context(
     if missing := names.absent(model):
         raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
     structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
-    if structure.task == Task.SCORE:  # without the head of the language model that it was made from
-        names = replace(names, unloaded=[one for one in names.unloaded if one.key.startswith(model.base_model_prefix)])
-    format = FORMATS[rules_of(config).runtime.formats[0]]
-    if format.is_translated or format.is_self_contained:  # GPT-NeoX's stored attention masks can outweigh its weights
-        names = replace(names, unloaded=[one for one in names.unloaded if one.dtype not in (torch.bool, torch.uint8)])
+    names = as_saved(names, model, structure.task, config)
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.stack).children()))
@@ -74,6 +70,16 @@ def open_context(
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
     identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic)
     return Context(runner, source, names, encoder, seq_len, identity, cache, group)
+
+
+def as_saved(names: KeyMapping, model: PreTrainedModel, task: Task, config: MixedQuantConfig) -> KeyMapping:
+    """With only those of the tensors that the model doesn't load which the checkpoint will keep."""
+    if task == Task.SCORE:  # without the head of the language model that it was made from
+        names = replace(names, unloaded=[one for one in names.unloaded if one.key.startswith(model.base_model_prefix)])
+    format = FORMATS[rules_of(config).runtime.formats[0]]
+    if format.is_translated or format.is_self_contained:  # GPT-NeoX's stored attention masks can outweigh its weights
+        names = replace(names, unloaded=[one for one in names.unloaded if one.dtype not in (torch.bool, torch.uint8)])
+    return names
 
 
 def reserve_for(

@@ -9,10 +9,15 @@ from torch import nn
 
 from hf_mixq.allocation.kl_search import Trial, search_for_kl
 from hf_mixq.allocation.plans import Allocator, Plan
-from hf_mixq.config import MixedQuantConfig
-from hf_mixq.errors import warn
+from hf_mixq.allocation.uniform import nearest_uniform
+from hf_mixq.config import MixedQuantConfig, rules_of
+from hf_mixq.core.effort import get_effort
+from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.task import Task
+from hf_mixq.errors import MixqError, warn
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
 from hf_mixq.evaluation.reference import Reference
+from hf_mixq.model.materialize import set_stack
 from hf_mixq.model.probe import probe_ids
 from hf_mixq.model.replace import packed_block
 from hf_mixq.model.runner import Runner
@@ -20,6 +25,8 @@ from hf_mixq.model.tracing import require_finite
 from hf_mixq.pipeline.allocate import Estimates, Goal
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.resume import Journal
+from hf_mixq.sequential.rounders.imatrix import ImatrixRounder
+from hf_mixq.sequential.rounders.rtn import Rounder, RoundingInputs
 
 
 def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
@@ -27,22 +34,66 @@ def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
         return None
     default = SEARCH_SAMPLES if config.max_kl else DEFAULT_SAMPLES
     column, most = config.eval_text_column, context.runner.context
-    text = held_out(config.eval_dataset, context.encoder, column, context.seq_len, config.eval_samples, most, default)
+    is_own = config.eval_dataset is None and not config.max_kl and context.runner.structure.task == Task.TEXT
+    count = config.eval_samples or (get_effort(config.effort).held_out_samples if is_own else None)
+    text = held_out(config.eval_dataset, context.encoder, column, context.seq_len, count, most, default)
     if config.max_kl:
         text.halves()  # refuses text that is too short for that
     return text
 
 
-def evaluate(context: Context, journal: Journal, text: HeldOut | None, limit: float | None) -> dict[str, Any] | None:
-    """Without text, it only makes sure that the result is finite."""
+def evaluate(
+    context: Context,
+    config: MixedQuantConfig,
+    text: HeldOut | None,
+    plan: Plan,
+    inputs: RoundingInputs,
+    journal: Journal,
+) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    """The result's quality, and uniform quantization's. Without text, it only makes sure that the result is finite."""
     if text is None or context.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
         _require_finite(context.runner, journal)
     if text is None:
-        return None
-    quality = _judge(Reference(context.runner, text), journal)
-    if limit and (kl := quality["mean_kl_divergence"]) > limit:
+        return None, None
+    quality = _judge(reference := Reference(context.runner, text), journal)
+    if (limit := config.max_kl) and (kl := quality["mean_kl_divergence"]) > limit:
         warn(f"max_kl={limit:g} held in the search, but other held-out text gives {kl:.3g}. Raise eval_samples.")
-    return quality
+    if context.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules_of(config))):
+        return quality, None
+    return quality, _judge_uniform(context, reference, inputs, *found, plan, journal)
+
+
+def _judge_uniform(
+    context: Context,
+    reference: Reference,
+    inputs: RoundingInputs,
+    scheme: Scheme,
+    uniform: Plan,
+    plan: Plan,
+    journal: Journal,
+) -> dict[str, Any] | None:
+    """As other tools round by default, with no error compensation. Each block is rounded as it is opened."""
+    runner = reference.runner
+    rounder = (ImatrixRounder if inputs.measurement or inputs.imported else Rounder)(
+        runner, context.group, uniform.packed, inputs
+    )
+
+    def opener(index: int) -> nn.Module:
+        block, layers = runner.open(index), runner.structure.by_block[index]
+        for stack, matrix in rounder.round_block(index, block, [one for one in layers if one.name in rounder.schemes]):
+            set_stack(runner.holder(block, stack.first), stack, matrix.to(runner.devices[index]).dequantize())
+        return block
+
+    try:
+        quality = reference.judge(runner, replace(journal.read(None), vectors={}).around_blocks(runner), opener)
+    except MixqError:  # its logits are not finite, which is no reason to lose the run
+        return None
+    return {
+        "scheme": str(scheme),
+        "method": rounder.name,
+        "added_bytes": uniform.file_bytes - plan.file_bytes,
+        "quality": quality,
+    }
 
 
 def _shipped(runner: Runner, journal: Journal) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:

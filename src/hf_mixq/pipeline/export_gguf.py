@@ -12,6 +12,7 @@ from torch import Tensor
 from hf_mixq.checkpoint.converter import convert
 from hf_mixq.checkpoint.load import load
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
+from hf_mixq.checkpoint.provenance import read_summary
 from hf_mixq.checkpoint.save import write_gguf
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
@@ -36,7 +37,7 @@ from hf_mixq.pipeline.template import (
     write_float_folder,
 )
 from hf_mixq.qtypes import GGML_TYPES, Ggml, Integer
-from hf_mixq.report.exported import base_name, exported_card
+from hf_mixq.report.exported import exported_card
 from hf_mixq.report.model_card import PICTURE
 from hf_mixq.sources.origin import LICENCE_FILES, Origin, read_files
 from hf_mixq.utils.cache import cache_root
@@ -70,7 +71,8 @@ def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | N
     if odd := [f"{name} ({one})" for name in checkpoint.packed if not _holder(one := checkpoint.scheme(name))]:
         raise MixqError(f"No GGUF type holds the values of {listing(odd, 3)}. {_REMEDY}")
     gguf = open_float_gguf(base_gguf) if base_gguf and not base_gguf.is_dir() else None
-    model, name = load(source, dtype="auto"), base_name(source)
+    model, summary = load(source, dtype="auto"), read_summary(source)
+    name = str(summary["base_model"]) if summary else source.resolve().name
     modules = ((key, one) for key, one in model.named_modules() if isinstance(one, PackedMatrix))
     layers = {key: Packed(one.parts(), one.scheme, one.packing) for key, one in modules}
     unloaded = map_keys(model, checkpoint.tensors).unloaded

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from hf_mixq.allocation.plans import Allocator, Budget, Problem
-from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, rules_of, validated, with_runtime
-from hf_mixq.errors import MixqError
+from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
+from hf_mixq.allocation.uniform import nearest_uniform
+from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, validated, with_runtime
+from hf_mixq.errors import MixqError, note
 from hf_mixq.formats.runtimes import GROUP_SIZES
-from hf_mixq.model.key_mapping import KeyMapping
-from hf_mixq.model.memory import SEARCH_BYTES, working_bytes
-from hf_mixq.model.structure import find_structure
-from hf_mixq.pipeline.allocate import estimate_sensitivity, pose_problem, require_writable_family, set_goal
+from hf_mixq.pipeline.advice import packing_advice
+from hf_mixq.pipeline.allocate import estimate_sensitivity, set_goal
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
-from hf_mixq.pipeline.opening import open_empty, open_float
+from hf_mixq.pipeline.dry_run import dry_run as sizes_and_costs
+from hf_mixq.pipeline.opening import open_float
 from hf_mixq.pipeline.rehearse import rehearsed
 from hf_mixq.pipeline.template import with_template
 from hf_mixq.report.plots import trade_off_picture
@@ -46,7 +46,7 @@ def plan(
         output: A .json file for the result. A plot goes beside it.
         sizes: The targets as file sizes, in place of `bpw`.
         config: The other options.
-        dry_run: Read only the model's config, and give the possible sizes and the memory needed.
+        dry_run: Read no weights, and give the sizes, and the memory and time needed.
         overwrite: Replace `output` if it exists.
         **load_options: For `from_pretrained`.
 
@@ -70,7 +70,7 @@ def plan(
         for written in [path] if dry_run else [path, path.with_suffix(".png")]:
             require_new_file(written, overwrite)
     if dry_run:
-        document = _dry_run(name, config, targets, load_options)
+        document = sizes_and_costs(name, config, targets, load_options)
         if path:
             write_text(path, to_json(document))
         return document
@@ -83,15 +83,17 @@ def plan(
         context, goal = rehearsed(context, config, set_goal(context, config))
         problem = goal.problem
         budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
+        if group.is_main and (advice := packing_advice(problem, budgets[0], context.runner.structure)):
+            note(advice)
         estimates = estimate_sensitivity(context, config, goal, calibrate(context, gather_samples(context, config)))
     allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
     maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
+    for one, found in zip(plans, maps, strict=True):
+        nearest = nearest_uniform(one, problem.rules, lambda unit, scheme: scheme in unit.options)
+        found["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], predicted)
     document = allocation_report(context.source.origin.name, problem.rules, estimates.deciding, maps)
-    document["uniform"] = [
-        {"scheme": label, "achieved_bpw": one.bpw, "file_bytes": one.file_bytes, "predicted_kl": one.cost(predicted)}
-        for label, one in _uniform_plans(problem).items()
-    ]
+    document["uniform"] = [_uniform_entry(label, one, predicted) for label, one in _uniform_plans(problem).items()]
     if path and group.is_main:
         write_text(path, to_json(document))
         with replacing(path.with_suffix(".png")) as scratch:
@@ -113,6 +115,10 @@ def _targets(bpw: Any, sizes: Any, config: MixedQuantConfig) -> list[MixedQuantC
     return [MixedQuantConfig(**{option: value}) for value in values]
 
 
+def _uniform_entry(label: str, one: Plan, predicted: Sensitivities) -> dict[str, Any]:
+    return {"scheme": label, "achieved_bpw": one.bpw, "file_bytes": one.file_bytes, "predicted_kl": one.cost(predicted)}
+
+
 def _uniform_plans(problem: Problem) -> dict[str, Any]:
     """One for each width, in the largest groups that all blocks allow, or else the largest that each does."""
     units = [unit for unit in problem.budgeted if not unit.pinned and unit.layers[0].block is not None]
@@ -120,31 +126,3 @@ def _uniform_plans(problem: Problem) -> dict[str, Any]:
     widths = problem.rules.bits or problem.rules.runtime.widths
     schemes = [width.grouped(max(shared or GROUP_SIZES)) for width in widths]
     return {str(scheme): problem.uniform(scheme) for scheme in schemes}
-
-
-def _dry_run(
-    name: str, config: MixedQuantConfig, targets: list[MixedQuantConfig], options: dict[str, Any]
-) -> dict[str, Any]:
-    model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
-    structure, text = find_structure(model), model.config.get_text_config()
-    config = with_runtime(config, structure.layers)
-    require_writable_family(config, model.config.model_type, structure.task)
-    problem = pose_problem(model, structure, KeyMapping({}, {}, []), rules_of(config))
-    least, most = problem.byte_range
-    budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
-    hidden = (config.num_samples + config.written_samples) * config.seq_len * text.hidden_size
-    return {
-        "schema": "hf_mixq_dry_run_v1",
-        "model": Path(name).resolve().name if Path(name).exists() else name,
-        "runtime": config.runtime,
-        "quantized_weights": problem.weights,
-        "source_bytes": sum(parameter.nbytes for parameter in model.parameters()),
-        "bpw_range": [8 * size / problem.weights for size in (least, most)],
-        "file_bytes_range": [problem.fixed_bytes + size for size in (least, most)],
-        "file_bytes": {budget.target["label"]: problem.fixed_bytes + min(budget.nbytes, most) for budget in budgets},
-        "working_bytes": {
-            "gpu": working_bytes(structure, text, config.seq_len, 2) + SEARCH_BYTES,
-            "cpu": working_bytes(structure, text, config.seq_len, 4),
-        },
-        "activation_bytes": {"gpu": 2 * hidden * (structure.depth + 2), "cpu": 4 * hidden * (structure.depth + 2)},
-    }

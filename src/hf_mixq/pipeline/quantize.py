@@ -7,6 +7,8 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_mixq.config import MixedQuantConfig, validated, with_runtime
+from hf_mixq.errors import note
+from hf_mixq.pipeline.advice import packing_advice
 from hf_mixq.pipeline.allocate import allocate, estimate_sensitivity, set_goal
 from hf_mixq.pipeline.artifacts import Findings, finish
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples, refining_samples
@@ -53,6 +55,8 @@ def quantize(
             goal = set_goal(context, config)
             inputs = prepare_rounding(context, config)
             text = held_out_text(context, config)
+            if group.is_main and (advice := packing_advice(goal.problem, goal.budget, context.runner.structure)):
+                note(advice)
         with watch("rehearsing"):
             context, goal = rehearsed(context, config, goal)
         estimates = None
@@ -78,6 +82,7 @@ def quantize(
         with watch("rounding"):
             journal = round_by(plan)
         with watch("evaluating"):
-            quality = evaluate(context, journal, text, config.max_kl)
-        finish(context, config, Findings(plan, estimates, inputs, quality, trials, watch.seconds), journal, resume)
+            quality, uniform = evaluate(context, config, text, plan, inputs, journal)
+        found = Findings(plan, estimates, inputs, quality, uniform, trials, watch.seconds)
+        finish(context, config, found, journal, resume)
     return model

@@ -20,6 +20,7 @@ _MODEL_LINE = re.compile(r"^(model_id, revision = |vllm serve ).*$", re.MULTILIN
 _LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
 _OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
+_AFTER_QUALITY = re.compile(r"^## (Prompt format|Running it)$", re.MULTILINE)
 _MOST_METADATA_VALUES = 100_000
 
 
@@ -108,6 +109,26 @@ def edit_ours(card: str, edit: Callable[[str], str]) -> str:
     return card.replace(ours, edit(ours)) if ours else card
 
 
+def section_of(card: str, name: str) -> str:
+    found = re.search(rf"<!-- hf-mixq: {name} -->.*?<!-- hf-mixq: end of {name} -->\n*", _sections(card)[1], re.DOTALL)
+    return found[0] if found else ""
+
+
+def with_section(card: str, name: str, text: str) -> str:
+    """Puts a section that is written after the card, such as its siblings, behind the quality. No text removes it."""
+    new = text and f"<!-- hf-mixq: {name} -->\n{text}\n<!-- hf-mixq: end of {name} -->\n\n"
+    if old := section_of(card, name):
+        return edit_ours(card, lambda ours: ours.replace(old, new, 1))
+    return edit_ours(card, lambda ours: _AFTER_QUALITY.sub(lambda match: new + match[0], ours, 1))
+
+
+def with_generated(card: str, key: str, value: Any) -> str:
+    """Sets metadata as hf-mixq's own, so that it doesn't outlive the model that it describes."""
+    metadata, body = split_card(card)
+    body = _GENERATED.sub(lambda match: match[0].replace("-->", f"{mark((key, value))} -->"), body, 1)
+    return join_card(metadata | {key: value}, body)
+
+
 def with_tags(card: str, tags: Sequence[str]) -> str:
     names = [tags] if isinstance(tags, str) else list(tags)
     return merge_cards(card, join_card({"tags": names}, ""))
@@ -126,4 +147,5 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
             ours = _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", ours)
         return _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], ours)
 
-    return edit_ours(card, edit)
+    is_local = "](../" in section_of(card, "sizes")  # siblings that are not being pushed with it
+    return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)

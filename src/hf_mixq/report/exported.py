@@ -8,19 +8,12 @@ from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import REPORTS
 from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, split_card, with_tags
 from hf_mixq.report.model_card import render_card
-from hf_mixq.report.reports import QUANTIZATION_SCHEMA, TESTED_VLLM
+from hf_mixq.report.reports import TESTED_VLLM
 from hf_mixq.utils.io import read_json, read_text
 from hf_mixq.utils.sizes import format_size
 
 _COMMAND = re.compile(r"## Reproducing it\s+(`{3,})sh\n(.*?)\n\1\n.*" + re.escape(END), re.DOTALL)
 _AUTO_CLASS = re.compile(r"^model = (AutoModel\w*)\.from_pretrained", re.MULTILINE)
-
-
-def base_name(folder: Path) -> str:
-    """What the checkpoint was made from if its report says so, and otherwise its own name."""
-    report = read_json(path) if (path := folder / REPORTS[-1]).is_file() else {}
-    is_ours = report.get("schema") == QUANTIZATION_SCHEMA
-    return str(report["summary"]["base_model"]) if is_ours else folder.resolve().name
 
 
 def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened: int, nbytes: int) -> dict[str, bytes]:

@@ -11,11 +11,14 @@ from huggingface_hub import ModelCard, ModelCardData
 from hf_mixq.errors import MixqError
 from hf_mixq.formats import Format, GgufFormat
 from hf_mixq.report.card_merge import BEGIN, END, edit_ours, facts, join_card, mark, split_card
-from hf_mixq.report.quality import output_rows
+from hf_mixq.report.markdown import as_text, table
+from hf_mixq.report.quality import output_rows, text_rows
+from hf_mixq.report.task_scores import with_scores
 from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.sizes import format_size
 
 PICTURE = "bits.png"
+_LONGEST_PROMPT = 4000
 _INHERITED = ("license", "license_name", "license_link", "language")
 _PIPELINES = {
     "AutoModelForCausalLM": "text-generation",
@@ -23,12 +26,6 @@ _PIPELINES = {
     "AutoModel": "feature-extraction",
     "AutoModelForSequenceClassification": "text-classification",
 }
-
-
-def as_text(name: object) -> str:
-    """Markdown that shows `name` as it is."""
-    markup = r"[^\w .,:/-]|(?<![^\W_])_|_(?![^\W_])|^-|:(?=//)|(?<=www)\.|(?<=\d)\.(?= )"
-    return re.sub(markup, lambda match: f"&#{ord(match[0])};", " ".join(str(name).split()))
 
 
 def render_card(
@@ -81,12 +78,28 @@ def render_card(
         base_is_on_hub=base_is_on_hub,
         licences=[name for name in companions if is_one_of(name, LICENCE_FILES)],
         command=command.replace("<!--", "<!''--"),  # the same to a shell, but no longer able to pose as a mark
-        fence="`" * max(3, 1 + max(map(len, re.findall("`+", command)), default=0)),
+        fenced=_fenced,
+        prompt_format=(summary.get("prompt_format") or "")[:_LONGEST_PROMPT].replace("<!-- hf-mixq", "<!--hf-mixq"),
+        quality_table=summary["quality"] and summary["task"] == "text" and _quality_table(summary),
         auto_class=auto_class,
         has_chat_template=has_chat_template,
         trust=", trust_remote_code=True" if remote_code else "",
     )
-    return join_card(metadata, re.sub(r"\n{3,}", "\n\n", card.text))
+    return with_scores(join_card(metadata, re.sub(r"\n{3,}", "\n\n", card.text)), summary)
+
+
+def _fenced(text: str, language: str) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"
+
+
+def _quality_table(summary: Mapping[str, Any]) -> str:
+    columns = {f"This checkpoint, {format_size(summary['result_bytes'])}": summary["quality"]}
+    if uniform := summary.get("uniform"):
+        size = format_size(summary["result_bytes"] + uniform["added_bytes"])
+        columns[f"Uniform {uniform['scheme']}, {size}"] = uniform["quality"]
+    cells = [dict(text_rows(quality)) for quality in columns.values()]
+    return table([("", *columns), *((title, *(own[title] for own in cells)) for title in cells[0])])
 
 
 def _is_plain(value: object) -> bool:

@@ -3,7 +3,7 @@
 import io
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hf_mixq.allocation.plans import Plan
@@ -82,4 +82,17 @@ def trade_off_picture(allocation: Mapping[str, Any]) -> bytes:
     axes.set_title(allocation["model"], parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()
+    return _png(figure)
+
+
+def comparison_picture(base: str, points: Sequence[tuple[str, int, float, Sequence[float]]]) -> bytes:
+    """For each checkpoint: its name, its bytes, its KL and the interval of that."""
+    figure = _figure(6.4, 4.2)
+    axes = figure.add_subplot()
+    for name, size, mean, (low, high) in points:
+        axes.errorbar(size / 1e6, mean, [[mean - low], [high - mean]], fmt="o", capsize=3)
+        axes.annotate(name, (size / 1e6, mean), (5, 5), textcoords="offset points", size=8, parse_math=False)
+    axes.set(xlabel="weight files (MB)", ylabel="KL, with its 95% interval", yscale="log", xmargin=0.15)
+    axes.set_title(base, parse_math=False)
+    axes.grid(alpha=0.3, which="both")
     return _png(figure)

@@ -1,4 +1,4 @@
-"""The figures of an embedding or scoring model, as the card and the terminal show them."""
+"""Measured quality, as the card and the terminal show them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,3 +17,26 @@ _ROWS = {
 def output_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     known = {key: row for key, row in _ROWS.items() if quality.get(key) is not None}
     return [(title.format(**quality), format(quality[key], form)) for key, (title, form) in known.items()]
+
+
+def with_interval(quality: Mapping[str, Any]) -> str:
+    return "{:.4f} ({:.4f} to {:.4f})".format(quality["mean_kl_divergence"], *quality["mean_kl_ci95"])
+
+
+def text_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    perplexity = "{candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
+    return [
+        ("Mean KL divergence", with_interval(quality)),
+        *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        ("99th-percentile KL", f"{quality['p99_kl_divergence']:.3f}"),
+        ("Same first choice", f"{quality['top1_agreement']:.1%}"),
+        ("First choice in the float model's top five", f"{quality['top5_agreement']:.1%}"),
+        (f"Perplexity; the float model has {quality['reference_perplexity']:.2f}", perplexity),
+    ]
+
+
+def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
+    """The one figure that ranks checkpoints, with its title."""
+    if not quality:
+        return "Quality", "not measured"
+    return (output_rows(quality) or text_rows(quality))[0]

@@ -7,13 +7,14 @@ from typing import Any
 
 from hf_mixq.data.load import describe
 from hf_mixq.qtypes import Ggml, parse_scheme
-from hf_mixq_cli.options import OPTIONS
+from hf_mixq_cli.options import DTYPES, OPTIONS
 
 
-def quantize_command(model: str, revision: str | None, options: Mapping[str, Any]) -> str:
+def quantize_command(model: str, revision: str | None, options: Mapping[str, Any], dtype: object = None) -> str:
     """`options` are the config's arguments that differ from their defaults."""
     lines = [["hf-mixq", "quantize", f"./{model}" if model.startswith("-") else model, "-o", "quantized"]]
     lines += [["--revision", revision]] if revision else []
+    lines += [["--dtype", kind]] if (kind := str(dtype).removeprefix("torch.")) in DTYPES else []
     for name, value in options.items():
         if name != "cache_dir" and (name != "tokenizer" or isinstance(value, str | os.PathLike)):
             lines += [[OPTIONS[name].flag, *words] for words in _uses(name, value)]

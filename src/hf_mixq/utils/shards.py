@@ -18,7 +18,7 @@ from hf_mixq.utils.io import read_json, to_json
 WEIGHT_FILES = "model*.safetensors*"
 SHARD_BYTES = 5_000_000_000
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -92,7 +92,7 @@ def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(key)
-                    found[key] = StoredTensor(key, tuple(view.get_shape()), _DTYPES[view.get_dtype()], path)
+                    found[key] = StoredTensor(key, tuple(view.get_shape()), DTYPES[view.get_dtype()], path)
         except (OSError, SafetensorError, KeyError) as error:
             raise MixqError(
                 f"{path} is missing or damaged ({first_line(error)}). Copy or download it again."

@@ -1,0 +1,48 @@
+"""What can be said before the work about a better use of the same bytes."""
+
+from dataclasses import replace
+
+from hf_mixq.allocation.plans import Budget, Problem
+from hf_mixq.allocation.units import BLOCKS_ONLY, Rules, Unit
+from hf_mixq.core.scheme import WORD
+from hf_mixq.formats.runtimes import get_runtime
+from hf_mixq.model.structure import ModelStructure
+from hf_mixq.qtypes import Integer
+from hf_mixq.utils.sizes import format_size
+
+_HARMLESS = Integer(8, WORD)
+_MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits
+_WORTH_A_FLAG, _WORTH_A_RUNTIME = 0.01, 0.1  # as shares of the file
+
+
+def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
+    """Of what 8 bits would free in a float embedding or head, half can go to the blocks, and half be saved."""
+    if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:
+        return None
+    size, rules = problem.fixed_bytes + budget.nbytes, problem.rules
+    floats = [unit for unit in problem.units if unit.layers[0].block is None and unit.float_reason and not unit.pinned]
+
+    def sentence(units: list[Unit], rules: Rules, least: float, flags: str) -> str | None:
+        fitting = [unit for unit in units if not unit.objection(_HARMLESS, rules)]
+        freed = sum(unit.stored_bytes(unit.options[0]) - unit.stored_bytes(_HARMLESS) for unit in fitting)
+        if freed < least * size:
+            return None
+        names = {"embedding": "embedding and tied head" if structure.tied else "embedding", "lm_head": "head"}
+        which = " and the ".join(names[unit.layers[0].role] for unit in fitting)
+        held, smaller = sum(unit.stored_bytes(unit.options[0]) for unit in fitting), format_size(size - freed // 2)
+        return (
+            f"{format_size(held)} of this {format_size(size)} file will be float: the {which}. With "
+            f"`{flags}--size {smaller.replace(' ', '')}` in place of this budget, that is packed too, for a smaller "
+            "file with more bits for the blocks."
+        )
+
+    # Under a size, these are in the budget already, or the format can't pack them.
+    unbudgeted = [unit for unit in floats if unit.float_reason == BLOCKS_ONLY]
+    if advice := sentence(unbudgeted, rules, _WORTH_A_FLAG, ""):
+        return advice
+    if rules.runtime.packs_embedding:
+        return None
+    advice = sentence(floats, replace(rules, runtime=get_runtime("hf-mixq")), _WORTH_A_RUNTIME, "--runtime hf-mixq ")
+    return (
+        advice and f"{advice} It then loads only with hf-mixq; `--runtime llama.cpp` and `--runtime mlx` pack it too."
+    )
