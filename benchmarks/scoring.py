@@ -1,6 +1,7 @@
 """Scores any checkpoint against its base on several held-out texts, the same way for every tool."""
 
 import copy
+import functools
 import time
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import hf_mixq
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.data.tokenize import dataset_samples
 from hf_mixq.evaluation.data import HeldOut
+from hf_mixq.evaluation.gguf import as_candidate
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import outline
+from hf_mixq.model.structure import find_structure, outline
 from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.utils.gguf_files import GgufModel
 
 LENGTH = 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -46,10 +49,6 @@ class Scorer:
         return time.perf_counter() - start
 
     def _open(self, folder: Path) -> torch.nn.Module:
-        if folder.suffix == ".gguf":  # through Transformers' reader, which shares no code with our writer
-            read = AutoModelForCausalLM.from_pretrained(folder.parent, gguf_file=folder.name, dtype=torch.float32)
-            theirs = dict(read.named_parameters(remove_duplicate=False))
-            return copy.deepcopy(self.model, {id(ours): theirs[name] for name, ours in self.model.named_parameters()})
         if not (rounded := folder / "rounded.pt").exists():
             return hf_mixq.load(folder)
         model = copy.deepcopy(self.model)
@@ -59,9 +58,14 @@ class Scorer:
     @torch.no_grad()
     @fast_matmuls()
     def score(self, folder: Path) -> dict:
-        runners = [Runner(model, outline(model), ActivationCache()) for model in (self.model, self._open(folder))]
-        self.references = self.references or {name: Reference(runners[0], text) for name, text in self.texts.items()}
-        found = {name: reference.judge(runners[1]) for name, reference in self.references.items()}
+        floats = Runner(self.model, find_structure(self.model), ActivationCache())
+        self.references = self.references or {name: Reference(floats, text) for name, text in self.texts.items()}
+        if folder.suffix == ".gguf":  # the gguf package decodes it, whoever wrote it
+            ends, opener = as_candidate(floats, GgufModel.open(folder), "the model")
+            candidate = (floats, ends, functools.cache(opener))
+        else:
+            candidate = (Runner(model := self._open(folder), outline(model), floats.store),)
+        found = {name: reference.judge(*candidate) for name, reference in self.references.items()}
         first = next(iter(found.values()))
         return {
             "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors")),

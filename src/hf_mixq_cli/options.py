@@ -71,7 +71,9 @@ class Options:
         CALIBRATION, "source", "file, folder, Hub id (owner/name[:config[:split]]) or preset; by default self-generated"
     )
     text_column: str | None = _option(CALIBRATION, "text", "the column that holds the text")
-    num_samples: int = _option(CALIBRATION, "count", "samples of calibration text", UnchosenCount(128))
+    num_samples: int = _option(
+        CALIBRATION, "count", "samples of calibration text; --effort changes the default", UnchosenCount(128)
+    )
     written_samples: int = _option(
         CALIBRATION, "count", "self-generated samples to add, for a lower KL", UnchosenCount(0), least=0
     )
@@ -90,7 +92,7 @@ class Options:
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)
     sensitivity: StrPath = _option(CANDIDATES, "path", "fisher, kl, or a file of training statistics", "fisher")
     rounding: str = _option(
-        CANDIDATES, "text", "gptq (also spelt feedback), imatrix, rtn or autoround", Unchosen("feedback")
+        CANDIDATES, "text", "gptq (or feedback), imatrix (for --effort fast), rtn or autoround", Unchosen("feedback")
     )
     scale_channels: bool = _option(
         CANDIDATES,

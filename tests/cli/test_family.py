@@ -11,6 +11,7 @@ from hf_mixq import MixqError
 from hf_mixq.calibration import collect
 from hf_mixq.cli import commands
 from hf_mixq.evaluation.reference import Reference
+from hf_mixq.report.card_merge import split_card
 from hf_mixq_cli import main
 from tests import loopback, tiny
 from tests.llama_cpp import write_gguf_model
@@ -18,6 +19,7 @@ from tests.llama_cpp import write_gguf_model
 pytestmark = pytest.mark.xdist_group("family")
 SMALL = ["--num-samples", "4", "--seq-len", "32", "--eval-samples", "5"]
 QUICK = [*SMALL, "--rounding", "rtn"]
+NOT_ITS_OWN = {"include_defaults": False}  # listing them takes long
 LABELS = ["3.5bpw", "4.5bpw", "5.5bpw"]
 
 
@@ -105,6 +107,9 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
     assert made == [125_000, 140_000, 125_000]
     assert "../125kB/README.md" in (out / "140kB/README.md").read_text()
     assert "already holds a model" in cli(*words, "--seed", 1)[2]
+    assert "holds several sizes" in cli("quantize", built / "llama", "--bpw", 6, "-o", out, *QUICK)[2]
+    (out / "140kB/model.safetensors").unlink()
+    assert (cli(*words)[0], made[3:]) == (0, [140_000])
 
 
 @pytest.mark.parametrize(
@@ -113,6 +118,7 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
         ("--bpw 4.5,1", "smallest possible"),
         ("--size 140kB,9kB", "smallest possible"),
         ("--bpw 3,4 --size 1MB", "only one"),
+        ("--bpw 9,10", "largest possible"),
         ("--size 140000,140001", "share a folder"),
     ],
 )
@@ -204,6 +210,23 @@ def test_task_scores_go_into_the_report_the_card_and_its_model_index(family, cli
 
     quantize("llama", rounding="rtn").save_pretrained(folder, overwrite=True)
     assert "pick" not in (folder / "README.md").read_text()
+
+
+def test_a_group_is_scored_while_offloaded_and_a_users_own_results_stay(family, cli, task, quantize, monkeypatch):
+    from lm_eval import tasks
+
+    monkeypatch.setattr(tasks, "TaskManager", lambda real=tasks.TaskManager, **given: real(**given | NOT_ITS_OWN))
+    group = {"group": "both", "task": ["pick|next"], "aggregate_metric_list": [{"metric": "acc"}]}
+    task.with_name("group.yaml").write_text(json.dumps(group))
+    card, mine = family / "3.5bpw/README.md", [{"name": "mine", "results": [{"task": {"type": "x"}}]}]
+    card.write_text(card.read_text().replace("tags:", f"model-index: {json.dumps(mine)}\ntags:", 1))
+    words = ["--tasks", task.with_name("group.yaml"), "--eval-samples", 2, "--max-memory", "cpu=100kB"]
+    status, _, errors = cli("eval", card.parent, *words)
+    assert status == 0, errors
+    (entry,) = split_card(card.read_text())[0]["model-index"]
+    assert (entry["name"], entry["results"][1]["dataset"]["name"]) == ("mine", "both")
+    quantize("llama", rounding="rtn").save_pretrained(card.parent, overwrite=True)
+    assert split_card(card.read_text())[0]["model-index"] == mine
 
 
 def test_a_wrong_task_file_is_refused_before_the_model_loads(family, cli, task, monkeypatch):

@@ -63,6 +63,13 @@ def test_the_best_effort_refines_super_blocks_and_keeps_the_float_ggufs_norms(ba
     assert len(kept) == 1
 
 
+def test_a_checkpoint_with_changed_norms_is_not_exported_over_a_float_gguf(base, quantize, cli, tmp_path):
+    folder, template = base("llama")
+    quantize(folder, effort="best", written_samples=0, seq_len=16, bits=4).save_pretrained(tmp_path / "best")
+    errors = cli("export", tmp_path / "best", "--format", "gguf", "--base-gguf", template, "-o", tmp_path / "out")[2]
+    assert "changes norms" in errors
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_file_holds_the_rounded_model_and_fills_its_size(base, quantize, cli, tmp_path, family):
     folder, template = base(family, True)

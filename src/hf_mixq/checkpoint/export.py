@@ -20,7 +20,6 @@ from hf_mixq.formats.runtimes import MLX, get_runtime
 from hf_mixq.qtypes import Integer
 from hf_mixq.report.card_merge import CARD
 from hf_mixq.report.exported import exported_card
-from hf_mixq.report.model_card import as_gptq_card
 from hf_mixq.utils.io import to_json
 from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor
 
@@ -41,11 +40,9 @@ def export_gptq(source: Path, output: Path, overwrite: bool) -> dict[str, Any]:
             "widened_layers": sum(checkpoint.scheme(name) != scheme for name, scheme in after.items()),
             "file_bytes": sum(path.stat().st_size for path in draft.glob("*.safetensors")),
         }
-        if (card := draft / CARD).exists() and checkpoint.quantization.is_translated:
+        if (card := draft / CARD).exists():
             runtimes, sizes = ["vllm", "vllm-marlin", "transformers"], summary.values()
             card.write_bytes(exported_card(source, format, runtimes, *sizes)[CARD])
-        elif card.exists():
-            card.write_text(as_gptq_card(card.read_text("utf-8"), **summary), "utf-8")
         (draft / CONFIG).write_text(to_json({**checkpoint.config, "quantization_config": fields}), "utf-8")
         if faults := check(draft).faults:
             raise MixqError(f"The export would not load: {listing(faults, 3)}. Keep the auto-round format.")

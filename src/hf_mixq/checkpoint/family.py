@@ -22,6 +22,8 @@ from hf_mixq.report.quality import headline
 from hf_mixq.utils.io import read_text, write_text
 from hf_mixq.utils.sizes import format_size
 
+_IN_COMMON = ("base_model", "runtime")  # among siblings
+
 
 @dataclass(frozen=True)
 class Member:
@@ -44,7 +46,7 @@ def members(folder: Path) -> list[Member]:
 
 
 def _siblings(family: Sequence[Member], own: Member, link: Callable[[Member], str]) -> str:
-    family = [member for member in family if member.summary["base_model"] == own.summary["base_model"]]
+    family = [one for one in family if all(one.summary.get(key) == own.summary.get(key) for key in _IN_COMMON)]
     title, rows = headline(own.summary["quality"])[0], []
     for member in family:
         summary, name = member.summary, as_text(member.gguf.name if member.gguf else member.label)
@@ -115,8 +117,11 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[str]
         if card := _linked(family, member, link):
             branch = None if revision == "main" else destination.revision
             beside[f"{member.label}/{CARD}"] = for_repository(card, owned, branch).encode()
-    return [
-        upload(member.folder, places[member.label], _linked(family, member, link), beside if member.gguf else {})
-        for member in family
-        if member is front or not member.gguf
-    ]
+    urls: list[str] = []
+    for member in (member for member in family if member is front or not member.gguf):
+        try:
+            card = _linked(family, member, link)
+            urls.append(upload(member.folder, places[member.label], card, beside if member.gguf else {}))
+        except MixqError as error:
+            raise MixqError(f"{error}{f' Published before it: {listing(urls)}.' if urls else ''}") from error
+    return urls

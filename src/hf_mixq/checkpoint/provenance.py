@@ -58,9 +58,11 @@ def named_base(folder: Path, gguf: GgufModel | None) -> tuple[str, str | None] |
     return (repository.strip("/"), None) if host == "https://" and repository else None
 
 
-def record_scores(folder: Path, scores: Sequence[dict[str, Any]]) -> bool:
-    """Into the report and the card, in place of earlier scores for the same tasks. False if the folder is read-only."""
+def record_scores(folder: Path, scores: Sequence[dict[str, Any]], base: str) -> None:
+    """Into the report and the card, in place of earlier scores for the same tasks."""
     report, tasks = read_json(folder / REPORT), {one["task"] for one in scores}
+    if (own := str(report["summary"]["base_model"])).rpartition("/")[2] != base.rpartition("/")[2]:
+        return warn(f"The scores are not on the card of {folder}: it was made from {own}, not from {base}.")
     earlier = [one for one in report["summary"].get("tasks", ()) if one["task"] not in tasks]
     report["summary"]["tasks"] = [*earlier, *scores]
     try:
@@ -69,5 +71,4 @@ def record_scores(folder: Path, scores: Sequence[dict[str, Any]]) -> bool:
             write_text(folder / CARD, with_scores(read_text(folder / CARD), report["summary"]))
     except MixqError as error:
         warn(f"The scores are not on the card of {folder}: {error}")
-        return False
-    return True
+    return None

@@ -30,7 +30,7 @@ from hf_mixq.pipeline.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.pipeline.compare import compare
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.export_gguf import export_gguf
-from hf_mixq.pipeline.family import quantize_family
+from hf_mixq.pipeline.family import quantize_family, refuse_family
 from hf_mixq.pipeline.opening import open_float
 from hf_mixq.pipeline.plan import plan
 from hf_mixq.pipeline.quantize import quantize
@@ -127,6 +127,7 @@ def _quantize(args: Namespace) -> Result:
             return {**outcome.summary, "output": str(folder), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
 
         if len(configs) == 1:
+            refuse_family(output, configs[0])
             return Result(summary := run(configs[0], output, args.overwrite), console.summary_text(summary))
         with _load_options(args) as options:
             sizes = quantize_family(args.model, configs, output, args.overwrite, options, group, run)
@@ -189,6 +190,8 @@ def _eval(args: Namespace) -> Result:
 
 
 def _check(args: Namespace) -> Result:
+    if family := members(Path(args.checkpoint)):
+        raise MixqError(f"{args.checkpoint} holds several sizes. Name one, as in {family[0].folder}.")
     verdict = examine(args.checkpoint, args.runtime, args.tensor_parallel, args.revision, args.run)
     return Result(
         {"loads": not verdict.faults, **asdict(verdict)}, console.verdict_text(verdict), int(bool(verdict.faults))

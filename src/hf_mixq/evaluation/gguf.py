@@ -21,8 +21,9 @@ def as_candidate(runner: Runner, gguf: GgufModel, base: str) -> tuple[dict[str, 
     require_all_blocks(match, structure, f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
     if match.foreign:
         raise MixqError(
-            f"{name} has other norms or biases than {base}, such as {match.foreign[0]}. Give the very model that it "
-            "was made from."
+            f"{name} has other norms or biases than {base}, such as {match.foreign[0]}, and only a GGUF's matrices "
+            "are scored. Give the very model that it was made from, or if it was exported from a checkpoint with "
+            'other norms (AWQ, effort="best"), score that checkpoint.'
         )
     if left := [
         key for key, one in gguf.tensors.items() if one.type not in FLOAT_TYPES and key not in match.placements

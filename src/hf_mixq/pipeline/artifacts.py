@@ -67,7 +67,8 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
     record_untied_head(runner.model, runner.structure)
     state = SaveState(origin, context.names, {layer.name: layer for layer, _ in plan}, format, {}, resume)
     result_bytes = format.weight_bytes(state.tensors(runner.model))
-    reports = _reports(context, config, found, errors, stored, result_bytes)
+    vectors = sum(len(journal.read(index).vectors) for index in runner.structure.by_block)
+    reports = _reports(context, config, found, errors, stored, result_bytes, vectors)
     summary = reports["quantization_report.json"]["summary"]
     card = _card(context, config, format, files, summary, reports["imatrix_report.json"])
     state.files.update({name: data for name, data in files.items() if name.lower() != CARD.lower()})
@@ -88,6 +89,7 @@ def _reports(
     errors: Mapping[str, tuple[float, float]],
     stored: Mapping[str, str],
     result_bytes: int,
+    changed_vectors: int,
 ) -> dict[str, dict[str, Any]]:
     plan, origin, names, rules = found.plan, context.source.origin, context.names, rules_of(config)
     sensitivities = (found.estimates.deciding, found.estimates.predicted) if found.estimates else None
@@ -107,6 +109,9 @@ def _reports(
             "base_model": origin.name,
             "base_revision": origin.revision,
             "method": get_rounder(config.rounding).name,
+            "effort": config.effort,
+            "scaled_channels": found.inputs.scales_channels,
+            "changed_vectors": changed_vectors,
             "runtime": config.runtime,
             "source_bytes": sum(tensor.source_bytes for tensor in context.source.tensors.values()),
             "source_coding": context.source.coding,

@@ -120,7 +120,8 @@ def compare(
         if tasks:
             floats = floats or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
             found["tasks"] = beside_float(tasks.score(whole_model(own, *parts), encoder.tokenizer, _TASK_BATCH), floats)
-            found["recorded"] = candidate.is_own and record_scores(candidate.folder, found["tasks"])
+            if candidate.is_own:
+                record_scores(candidate.folder, found["tasks"], source.origin.name)
         return {"file_bytes": candidate.file_bytes, **found}
 
     entries = []

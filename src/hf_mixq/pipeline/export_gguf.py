@@ -71,8 +71,12 @@ def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | N
     if odd := [f"{name} ({one})" for name in checkpoint.packed if not _holder(one := checkpoint.scheme(name))]:
         raise MixqError(f"No GGUF type holds the values of {listing(odd, 3)}. {_REMEDY}")
     gguf = open_float_gguf(base_gguf) if base_gguf and not base_gguf.is_dir() else None
-    model, summary = load(source, dtype="auto"), read_summary(source)
-    name = str(summary["base_model"]) if summary else source.resolve().name
+    if (summary := read_summary(source)) and summary.get("changed_vectors") and gguf:
+        raise MixqError(
+            f'{source} was made with effort="best", which changes norms, so no float GGUF has them. Give a llama.cpp '
+            "checkout as --base-gguf, or quantize the float model with --runtime llama.cpp."
+        )
+    model, name = load(source, dtype="auto"), str(summary["base_model"]) if summary else source.resolve().name
     modules = ((key, one) for key, one in model.named_modules() if isinstance(one, PackedMatrix))
     layers = {key: Packed(one.parts(), one.scheme, one.packing) for key, one in modules}
     unloaded = map_keys(model, checkpoint.tensors).unloaded

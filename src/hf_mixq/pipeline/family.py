@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.checkpoint.family import link_cards
+from hf_mixq.checkpoint.family import link_cards, require_pushable
 from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.provenance import read_summary
 from hf_mixq.config import MixedQuantConfig
@@ -16,10 +16,17 @@ from hf_mixq.formats.checkpoints import CONFIG
 from hf_mixq.pipeline.dry_run import dry_run
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, read_json, require_schema, to_json, write_text
+from hf_mixq.utils.sizes import format_size
 from hf_mixq.version import __version__
 
 _STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
-_PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir")  # a run may resume with others
+_PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")  # a run may resume with others
+
+
+def refuse_family(output: Path, config: MixedQuantConfig) -> None:
+    if (output / _STATE).exists():
+        own = output / (folder_name(config) if config.target_bpw or config.target_size else "NAME")
+        raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {own}.")
 
 
 def folder_name(config: MixedQuantConfig) -> str:
@@ -36,7 +43,9 @@ def _request(name: str, config: MixedQuantConfig, options: Mapping[str, Any]) ->
     settings = {key: value for key, value in {**config.to_dict(), **options}.items() if key not in _PLACEMENT}
     paths = [Path(value) for value in (name, *settings.values()) if isinstance(value, str) and os.path.exists(value)]
     files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
-    return fingerprint(__version__, name, settings, [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files])
+    return fingerprint(
+        __version__, os.path.normpath(name), settings, [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    )
 
 
 class _Progress:
@@ -53,7 +62,14 @@ class _Progress:
         return fingerprint({key: value for key, value in summary.items() if key != "tasks"}) if summary else None
 
     def is_done(self, label: str, request: str) -> bool:
-        return self.sizes.get(label) == [request, self._result(label) or "absent"]
+        if self.sizes.get(label) != [request, self._result(label) or "absent"]:
+            return False
+        try:
+            require_pushable(self.output / label)
+        except MixqError:  # it has been damaged since
+            self.sizes[label] = [request, None]
+            return False
+        return True
 
     def was_begun(self, label: str, request: str) -> bool:
         return self.sizes.get(label) == [request, None]
@@ -86,7 +102,10 @@ def quantize_family(
         labels = [label for label in sizes if not progress.is_done(label, requests[label])]
         for label in labels:
             require_output(output / label, Path(name), overwrite or progress.was_begun(label, requests[label]))
-        dry_run(name, configs[0], configs, dict(options), estimates=False)  # refuses a size that is out of reach
+        found = dry_run(name, configs[0], configs, dict(options), estimates=False)  # refuses a size that is too small
+        if [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
+            most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
+            raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
         return labels
 
     results, waiting = dict[str, dict[str, Any]](), group.on_main(pending)

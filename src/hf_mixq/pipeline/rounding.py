@@ -33,7 +33,8 @@ def prepare_rounding(context: Context, config: MixedQuantConfig) -> RoundingInpu
     imported = config.imatrix and import_imatrix(Path(config.imatrix), runner.structure, runner.model.config.model_type)
     # A GGUF file takes its vectors from the float GGUF.
     vectors = adjustable_vectors(runner.model) if refines(context, config) and not context.template else frozenset()
-    scales = config.scale_channels and get_effort(config.effort).scales_channels
+    is_gptq = get_rounder(config.rounding).needs is Needs.HESSIANS
+    scales = config.scale_channels and is_gptq and get_effort(config.effort).scales_channels
     return RoundingInputs(None, imported or None, config.seed, scales, vectors)
 
 

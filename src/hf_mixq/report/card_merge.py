@@ -15,8 +15,11 @@ from hf_mixq.utils.io import fingerprint
 CARD = "README.md"
 BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside it is kept. -->"
 END = "<!-- hf-mixq: end -->"
+SCORES_SOURCE = "hf-mixq eval"
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
-_MODEL_LINE = re.compile(r"^(model_id, revision = |vllm serve ).*$", re.MULTILINE)
+_MODEL_LINE = re.compile(
+    r"^(model_id, revision = |vllm serve |python -m sglang.launch_server --model-path ).*$", re.MULTILINE
+)
 _LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
 _OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
@@ -70,12 +73,29 @@ def merge_cards(card: str, existing: str) -> str:
     (metadata, body), (their_metadata, their_body) = split_card(card), split_card(existing)
     (before, ours, after), (their_before, theirs, their_after) = _sections(body), _sections(their_body)
     merged: dict[str, Any] = {}
+    their_metadata = without_scores(their_metadata)  # they may be another model's
     for key, value in (*facts(metadata), *_edits(their_metadata, theirs), *_edits(metadata, ours)):
         merged[key] = list(dict.fromkeys([*merged.get(key, ()), value])) if key == "tags" else value
     if ours:  # an older card may have been written for another model
         merged |= {key: metadata[key] for key in ("base_model", "base_model_relation") if key in metadata}
     parts = (_united(before, their_before, after), ours, _united(after, their_after, before))
     return join_card(merged, "\n\n".join(filter(None, parts)))
+
+
+def without_scores(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """With only the user's own results in the `model-index`."""
+    entries = metadata.get("model-index")
+    if not isinstance(entries, list) or SCORES_SOURCE not in str(entries):
+        return dict(metadata)
+    kept = [
+        entry | {"results": results}
+        for entry in entries
+        if isinstance(entry, dict) and isinstance(entry.get("results"), list)
+        if (results := [result for result in entry["results"] if SCORES_SOURCE not in str(result)])
+    ]
+    return {
+        key: kept if key == "model-index" else value for key, value in metadata.items() if kept or key != "model-index"
+    }
 
 
 def _edits(metadata: Mapping[str, Any], ours: str) -> list[tuple[str, Any]]:
@@ -138,7 +158,8 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
     """Snippets that name the repository, where a local card's name the current folder."""
     lines = {
         "model_id, revision = ": f"{json.dumps(repo_id)}, {json.dumps(revision) if revision else None}",
-        "vllm serve ": shlex.join([repo_id, *(["--revision", revision] if revision else [])]),
+        "vllm serve ": (served := shlex.join([repo_id, *(["--revision", revision] if revision else [])])),
+        "python -m sglang.launch_server --model-path ": served,
     }
 
     def edit(ours: str) -> str:

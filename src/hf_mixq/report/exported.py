@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import REPORTS
@@ -14,6 +15,15 @@ from hf_mixq.utils.sizes import format_size
 
 _COMMAND = re.compile(r"## Reproducing it\s+(`{3,})sh\n(.*?)\n\1\n.*" + re.escape(END), re.DOTALL)
 _AUTO_CLASS = re.compile(r"^model = (AutoModel\w*)\.from_pretrained", re.MULTILINE)
+
+
+def _resize(summary: dict[str, Any], nbytes: int) -> None:
+    growth = nbytes - summary["result_bytes"]
+    summary |= {"result_bytes": nbytes, "ratio": summary["source_bytes"] / nbytes}
+    if summary.get("serving"):
+        summary["serving"]["total_bytes"] += growth
+    if summary.get("uniform"):
+        summary["uniform"]["added_bytes"] -= growth
 
 
 def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened: int, nbytes: int) -> dict[str, bytes]:
@@ -32,6 +42,9 @@ def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened
         "tensor_parallel_sizes": [1],
     }
     summary["requirements"] = {**needs, **({} if needs.get("vllm_version") else unknown), "runtimes": list(runtimes)}
+    if format.name == "gptq":
+        summary["requirements"]["vllm_kernels"] = ["Marlin or Machete"]
+    _resize(summary, nbytes)
     card = render_card(
         summary,
         read_json(source / REPORTS[1]),
@@ -46,6 +59,6 @@ def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened
     )
     note = (
         f"> **Exported to {format.name}**, {format_size(nbytes)}, with the same values; {widened} layers were widened "
-        "for that. The quality below holds. The sizes, widths and reports are those before the export.\n\n## Size"
+        "for that. The quality below holds. The bits per weight and the reports are those before the export.\n\n## Size"
     )
     return {CARD: merge_cards(edit_ours(card, lambda ours: ours.replace("## Size", note, 1)), old).encode()}

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from hf_mixq.errors import MixqError
 from hf_mixq.formats import Format, GgufFormat
-from hf_mixq.report.card_merge import BEGIN, END, edit_ours, facts, join_card, mark, split_card
+from hf_mixq.report.card_merge import BEGIN, END, facts, join_card, mark, split_card
 from hf_mixq.report.markdown import as_text, table
 from hf_mixq.report.quality import output_rows, text_rows
 from hf_mixq.report.task_scores import with_scores
@@ -105,22 +105,3 @@ def _quality_table(summary: Mapping[str, Any]) -> str:
 def _is_plain(value: object) -> bool:
     items = value if isinstance(value, list) else [value]
     return bool(value) and all(isinstance(item, str) and item not in ("null", "~") for item in items)
-
-
-def as_gptq_card(card: str, widened_layers: int, file_bytes: int) -> str:
-    note = (
-        f"> **GPTQ export**, {format_size(file_bytes)}. {widened_layers} layers were widened from 2 or 3 bits to 4 "
-        "without loss. The quality below holds; the sizes, widths and reports are those before the export. All layers "
-        "now run on vLLM's 4- and 8-bit GPTQ kernels, on ROCm too.\n\n## Size"
-    )
-
-    def edit(ours: str) -> str:
-        ours = ours.replace("## Size", note, 1).replace(", AutoTokenizer\n", ", AutoRoundConfig, AutoTokenizer\n")
-        ours = ours.replace('device_map="auto"', 'device_map="auto", quantization_config=AutoRoundConfig()')
-        return re.sub(
-            r"(\n`{3,}\n+(?:[^\n]*\n+)?" + re.escape(END) + ")",
-            r"\nhf-mixq export quantized --format gptq -o gptq\1",
-            ours,
-        )
-
-    return edit_ours(card, edit)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hf_mixq.report.card_merge import join_card, split_card, with_generated, with_section
+from hf_mixq.report.card_merge import SCORES_SOURCE, join_card, split_card, with_generated, with_section, without_scores
 from hf_mixq.report.markdown import as_text, table
-
-_SOURCE = "hf-mixq eval"
 
 
 def with_error(value: float, error: float | None) -> str:
@@ -30,16 +28,12 @@ def with_scores(card: str, summary: Mapping[str, Any]) -> str:
     method = "By lm-evaluation-harness, without the chat template. The errors are standard errors."
     metadata, body = split_card(card := with_section(card, "tasks", f"## Tasks\n\n{lines}\n\n{method}"))
     name, results = f"{summary['base_model'].split('/')[-1]}, {summary['bpw']:.2f} bpw", _results(scores)
-    listed = metadata.get("model-index")
-    # The Hub reads the first entry alone, so a user's own results join it.
-    if theirs := [result for one in (listed if isinstance(listed, list) else ()) for result in _others(one)]:
-        return join_card(metadata | {"model-index": [{"name": name, "results": results + theirs}]}, body)
+    listed = without_scores(metadata).get("model-index")
+    # The Hub reads the first entry alone, so the scores join a user's own.
+    if isinstance(listed, list) and listed and isinstance(first := listed[0], dict):
+        joined = first | {"results": [*(first.get("results") or ()), *results]}
+        return join_card(metadata | {"model-index": [joined, *listed[1:]]}, body)
     return with_generated(card, "model-index", [{"name": name, "results": results}])
-
-
-def _others(entry: Any) -> list[Any]:
-    results = entry.get("results") or () if isinstance(entry, dict) else ()
-    return [result for result in results if _SOURCE not in str(result)]
 
 
 def _results(scores: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -47,8 +41,8 @@ def _results(scores: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
     for one in scores:
         dataset = {"name": one["task"], "type": one["dataset"], "args": {"num_few_shot": one["shots"]}}
         head = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": []}
-        source = {"name": _SOURCE, "url": "https://github.com/EleutherAI/lm-evaluation-harness"}
+        source = {"name": SCORES_SOURCE, "url": "https://github.com/EleutherAI/lm-evaluation-harness"}
         metrics = results.setdefault(one["task"], head | {"source": source})["metrics"]
-        metrics.append({"type": one["metric"], "value": one["value"]})
-        metrics += [] if one["stderr"] is None else [{"type": f"{one['metric']}_stderr", "value": one["stderr"]}]
+        metrics.append({"type": (kind := one["metric"].replace(", ", "_")), "value": one["value"]})
+        metrics += [] if one["stderr"] is None else [{"type": f"{kind}_stderr", "value": one["stderr"]}]
     return list(results.values())
