@@ -68,6 +68,7 @@ def test_every_entry_point_uploads_the_saved_files_with_snippets_that_name_the_r
         saved["README.md"]
         .replace(b'".", None  # run this in the checkpoint\'s folder', b'"me/tiny", None')
         .replace(b"vllm serve .", b"vllm serve me/tiny")
+        .replace(b"--model-path .", b"--model-path me/tiny")
     )
     assert hub.files(REPO) == saved
     assert {"model.safetensors", "tokenizer.json", "bits.png", "allocation.json"} <= saved.keys()
