@@ -130,13 +130,21 @@ def test_what_mlx_cant_take_is_refused(quantize, cli, tmp_path):
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
-SCALED = {"llama": LLAMA3, "qwen3": YARN, "qwen2": YARN, "gemma3_text": {"rope_type": "linear", "factor": 8.0}}
+SCALED = {
+    "llama": LLAMA3,
+    "qwen3": YARN,
+    "qwen2": YARN,
+    "olmo3": YARN,
+    "gemma3_text": {"rope_type": "linear", "factor": 8.0},
+}
 
 
 def change_rope(folder, kind):
     """To values that no default of mlx-lm's could match by chance."""
     settings = json.loads((folder / "config.json").read_text())
     rope = settings.get("text_config", settings).get("rope_parameters") or {}
+    if kind == "olmo3":  # mlx-lm has one base for both kinds of block, as the released models do
+        rope["sliding_attention"]["rope_theta"] = 300.0
     if (rope := rope.get("full_attention", rope)).get("rope_theta"):
         rope |= {"rope_theta": 300.0} | (
             {**SCALED[kind], "original_max_position_embeddings": 64} if kind in SCALED else {}
