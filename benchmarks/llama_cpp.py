@@ -15,7 +15,7 @@ from scoring import LENGTH, Scorer
 
 DOMAINS = ("encyclopedia", "chat", "code")
 THREADS = torch.get_num_threads()
-PERPLEXITY_CHUNKS = 8
+PERPLEXITY_CHUNKS, SPEED_TURNS = 8, 4
 
 
 def parse() -> argparse.Namespace:
@@ -89,13 +89,20 @@ class Bench:
         report = output_of("llama-perplexity", "-m", path, *logits, "--kl-divergence", "--no-repack")
         return {"value": float(re.search(r"Mean\s+KLD:\s+([\d.]+)", report)[1])}
 
-    def speed(self, path: Path) -> dict:
-        return {"value": json.loads(output_of("llama-bench", "-m", path, "-p", 0, "-n", 64, "-o", "json"))[0]["avg_ts"]}
+    def speeds(self, *paths: Path) -> dict:
+        """The files take turns, and the best time of each counts, so that a busy moment hurts neither."""
+        models = [part for path in paths * SPEED_TURNS for part in ("-m", path)]
+        runs = json.loads(output_of("llama-bench", *models, "-p", 0, "-n", 64, "-r", 2, "-o", "json"))
+        return {
+            "values": [
+                max(max(run["samples_ts"]) for run in runs if run["model_filename"] == str(path)) for path in paths
+            ]
+        }
 
 
-MEASURES = {"kl": "KL", "perplexity_kl": "KL by llama-perplexity", "speed": "Tokens a second"}
+MEASURES = {"kl": "KL", "perplexity_kl": "KL by llama-perplexity"}
 TOOLS = ("theirs", "ours")
-STEPS = (*TOOLS, *MEASURES)
+STEPS = (*TOOLS, *MEASURES, "speed")
 
 
 def main() -> None:
@@ -108,6 +115,10 @@ def main() -> None:
         for step in (step for step in MEASURES if step in args.steps):
             runs = {f"{step}-{tool}-{kind}": partial(getattr(bench, step), bench.file(tool, kind)) for tool in tools}
             rows[MEASURES[step]] = [bench.once(*run)["value"] for run in runs.items()]
+        if "speed" in args.steps:
+            files = [bench.file(tool, kind) for tool in tools]
+            found = bench.once("-".join(["speed", *tools, kind]), partial(bench.speeds, *files))
+            rows["Tokens a second"] = found["values"]
         for figure, values in rows.items():
             ratio = f"{values[1] / values[0]:.2f}" if len(values) == 2 else ""
             print("|", " | ".join([kind, figure, *(f"{value:.4g}" for value in values), ratio]), "|", flush=True)

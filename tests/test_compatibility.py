@@ -21,7 +21,8 @@ FIXTURES = Path(__file__).with_name("fixtures")
 RELEASES = ("0.1.0", "0.2.0")
 CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
-    "MixedQuantConfig": "target_bpw target_size max_kl plan effort runtime format base_gguf tensor_parallel bits "
+    "MixedQuantConfig": "target_bpw target_size max_kl plan effort runtime format base_gguf weigh_speed "
+    "tensor_parallel bits "
     "group_sizes overrides modules_to_not_convert floors dataset text_column num_samples written_samples max_samples "
     "gradient_samples seq_len batch_size seed evaluate "
     "eval_dataset eval_text_column eval_samples tokenizer trust_remote_code sensitivity rounding "
@@ -35,7 +36,7 @@ ARGUMENTS = {
 OUTPUT = "output overwrite"
 CANDIDATES = (
     "effort runtime format base-gguf tensor-parallel bits group-sizes override skip floors sensitivity rounding "
-    "no-scale-channels"
+    "no-scale-channels no-weigh-speed"
 )
 SAMPLES = "num-samples written-samples max-samples gradient-samples"
 CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir revision"

@@ -202,6 +202,8 @@ def _require_gguf_agreement(config: MixedQuantConfig) -> None:
     if get_runtime(config.runtime).name != LLAMA_CPP:
         if config.base_gguf:
             raise MixqError('base_gguf is only used by runtime="llama.cpp". Set that, or leave base_gguf out.')
+        if not config.weigh_speed:
+            raise MixqError('Only runtime="llama.cpp" weighs decoding speed. Set that, or leave weigh_speed out.')
         return
     pins = [pin for pin in rules_of(config).overrides.values() if not isinstance(pin, Ggml)]
     if config.group_sizes or config.tensor_parallel > 1 or any(pin.group_size or not pin.sym for pin in pins):
@@ -233,7 +235,8 @@ def rules_of(config: MixedQuantConfig) -> Rules:
     pins = {pattern: _pin(pattern, value) for pattern, value in overrides.items()}
     whole_file = bool(config.target_size or config.max_kl)
     groups = tuple(sorted(set(groups)))
-    return Rules(runtime, bits, groups, pins, skip, soft_floors(config.floors), config.tensor_parallel, whole_file)
+    floors, weighs_speed = soft_floors(config.floors), config.weigh_speed and runtime.name == LLAMA_CPP
+    return Rules(runtime, bits, groups, pins, skip, floors, config.tensor_parallel, whole_file, weighs_speed)
 
 
 def _pin(pattern: str, value: object) -> Scheme:

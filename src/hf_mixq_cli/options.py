@@ -55,6 +55,9 @@ class Options:
     base_gguf: StrPath | None = _option(
         CANDIDATES, "path", "for llama.cpp: the model as a float GGUF, or a llama.cpp checkout", metavar="PATH"
     )
+    weigh_speed: bool = _option(
+        CANDIDATES, "switch", "for llama.cpp: the lowest KL, however slow on a CPU", True, flag="--no-weigh-speed"
+    )
     tensor_parallel: int = _option(CANDIDATES, "count", "keep to groups that survive an N-way split", 1, metavar="N")
     bits: Iterable[int | str] | int | str | None = _option(
         CANDIDATES, "list", "widths to choose from, as in 3,4,8 or Q4_K,Q6_K"

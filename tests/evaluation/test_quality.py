@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
 from hf_mixq.data.encoder import Encoder
-from hf_mixq.data.tokenize import packaged_lines
+from hf_mixq.data.whole_texts import packaged_lines
 from hf_mixq.evaluation.data import OWN_SAMPLES, held_out
 from hf_mixq.evaluation.metrics import Comparison
 from hf_mixq.nn.qlinear import PackedLinear

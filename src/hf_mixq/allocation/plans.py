@@ -12,6 +12,7 @@ import numpy as np
 
 from hf_mixq.allocation.floors import HARD_FLOORS
 from hf_mixq.allocation.knapsack import solve
+from hf_mixq.allocation.speed import kernel_times, solve_with_times
 from hf_mixq.allocation.units import Rules, Unit
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import FLOAT, Scheme
@@ -95,6 +96,8 @@ class Problem:
     units: Sequence[Unit]
     rules: Rules
     other_bytes: int
+    top_k: int = 1  # experts that a token runs
+    tied: bool = False
 
     @cached_property
     def budgeted(self) -> list[Unit]:
@@ -186,6 +189,7 @@ class Allocator:
         shape = (len(units), max(len(unit.options) for unit in units))
         self.costs, self.sizes = np.full(shape, np.inf), np.zeros(shape, np.int64)
         self.shortfalls = np.zeros(shape)
+        self.times = kernel_times(units, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
         for row, unit in enumerate(units):
             columns = slice(len(unit.options))
             self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
@@ -206,7 +210,10 @@ class Allocator:
         # One byte under the largest size keeps at least one layer packed where float is a choice for all of them.
         if all(FLOAT in unit.options for unit in self.problem.budgeted):
             budget_bytes = min(budget_bytes, self.problem.byte_range[1] - 1)
-        solution = solve(costs, self.sizes, budget_bytes)
+        if self.times is None:
+            solution = solve(costs, self.sizes, budget_bytes)
+        else:
+            solution = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs)
         columns = iter(solution.choices)
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
         return self.problem.plan(choices, target=target, gap=float(solution.gap))

@@ -26,6 +26,7 @@ class Rules:
     floors: Mapping[str, int] = field(default_factory=dict)
     tensor_parallel: int = 1
     counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
+    weighs_speed: bool = False
 
 
 @dataclass(frozen=True)

@@ -33,11 +33,10 @@ def outline_text(document: Mapping[str, Any], indent: str = "", are_sizes: bool 
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     if "texts_compared" in quality:
         return [("Held-out text", f"{quality['dataset']}, {quality['texts_compared']:,} texts"), *output_rows(quality)]
-    mean, (low, high), tail = (quality[key] for key in ("mean_kl_divergence", "mean_kl_ci95", "p99_kl_divergence"))
     perplexity = "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
     return [
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
-        ("KL", f"{mean:.4f} ({low:.4f} to {high:.4f}); 99th percentile {tail:.3f}"),
+        ("KL", f"{with_interval(quality)}; 99th percentile {quality['p99_kl_divergence']:.3f}"),
         *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
         ("Perplexity", perplexity),

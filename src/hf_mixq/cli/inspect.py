@@ -15,7 +15,7 @@ from hf_mixq.errors import MixqError
 from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
 from hf_mixq.formats.gguf import VERSION_KEY
 from hf_mixq.report.card_merge import CARD
-from hf_mixq.report.reports import IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
+from hf_mixq.report.reports import COMPARISON_SCHEMA, DRY_RUN_SCHEMA, IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 from hf_mixq.sources.origin import quantization_of
 from hf_mixq.utils.gguf_files import GgufModel, is_gguf
 from hf_mixq.utils.io import read_json, read_text, require_file, require_schema
@@ -61,11 +61,9 @@ def describe_checkpoint(folder: Path) -> dict[str, Any] | None:
     if not (gguf or (os.path.isdir(folder) and weight_files(folder))):
         return None
     files = _gguf(GgufModel.open(gguf)) if gguf else _checkpoint(Checkpoint.open(folder))
-    summary, was_exported = (
-        read_summary(folder),
-        (folder / CARD).is_file() and "\nhf-mixq export " in read_text(folder / CARD),
-    )
-    if not summary or was_exported or not (folder / REPORTS[0]).is_file():
+    # An export copies the reports as they are, so only its card tells.
+    was_exported = (folder / CARD).is_file() and "\nhf-mixq export " in read_text(folder / CARD)
+    if not (summary := read_summary(folder)) or was_exported or not (folder / REPORTS[0]).is_file():
         return files
     maps = read_maps(read_json(folder / REPORTS[0]), folder / REPORTS[0])
     return summary | {"histogram": _map(maps[0])["modules_by_bits"]} if maps else files
@@ -137,8 +135,8 @@ def _report(document: dict[str, Any], path: Path) -> dict[str, Any]:
             require_schema(document, QUANTIZATION_SCHEMA, path)
         reasons = Counter(tensor["reason"] for tensor in document["tensors"])
         return {"kind": "quantization report", **document["summary"], "tensors": dict(reasons)}
-    if document.get("schema") == "hf_mixq_dry_run_v1":
+    if document.get("schema") == DRY_RUN_SCHEMA:
         return {"kind": "dry run", **document}
-    if document.get("schema") == "hf_mixq_comparison_v1":
+    if document.get("schema") == COMPARISON_SCHEMA:
         return {"kind": "comparison", **document}
     raise MixqError(f"{path} is no bit map, report, imatrix or statistics file that hf-mixq knows. Check the path.")

@@ -1,10 +1,8 @@
 """Datasets to samples, and samples to batches."""
 
 import itertools
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,7 @@ from hf_mixq.data.columns import Record, to_document
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.data.images import illustrated, media_kinds, split_media
 from hf_mixq.data.load import PRESETS, read_records
-from hf_mixq.data.whole_texts import packaged_records, whole_samples
+from hf_mixq.data.whole_texts import packaged_lines, packaged_records, whole_samples
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.process_state import preserved_randomness
 
@@ -72,10 +70,6 @@ def _preset_samples(name: str, encoder: Encoder, length: int, count: int, seed: 
         ) from error
     samples = (encoder.with_bos(sample["input_ids"].flatten().tolist())[:length] for sample in samples)
     return [torch.tensor(encoder.encode(sample, name)) for sample in samples]
-
-
-def packaged_lines(name: str) -> list[dict[str, Any]]:
-    return list(map(json.loads, (files("hf_mixq.data") / name).read_text("utf-8").splitlines()))
 
 
 def packaged(name: str, encoder: Encoder, as_prompt: bool = False) -> list[list[int]]:

@@ -44,9 +44,13 @@ def _sample(texts: tuple[str, ...], encoder: Encoder, length: int, where: str) -
     return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids
 
 
+def packaged_lines(name: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, (files("hf_mixq.data") / name).read_text("utf-8").splitlines()))
+
+
 def packaged_records(name: str, as_pairs: bool) -> list[Record]:
     """From the package's queries and passages. Of pairs, every second one doesn't belong together."""
-    rows = [json.loads(line) for line in (files("hf_mixq.data") / name).read_text("utf-8").splitlines()]
+    rows = packaged_lines(name)
     found: list[Any] = []
     for number, (row, following) in enumerate(itertools.pairwise([*rows, rows[0]])):
         if as_pairs:

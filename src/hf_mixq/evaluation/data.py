@@ -11,7 +11,8 @@ from hf_mixq.core.sample import extras_of
 from hf_mixq.core.task import Task
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.data.load import describe
-from hf_mixq.data.tokenize import dataset_samples, packaged, packaged_lines, passages
+from hf_mixq.data.tokenize import dataset_samples, packaged, passages
+from hf_mixq.data.whole_texts import packaged_lines
 from hf_mixq.errors import MixqError, warn
 
 DEFAULT_NAME = "hf-mixq held-out text v2"

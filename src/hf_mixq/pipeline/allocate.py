@@ -19,6 +19,7 @@ from hf_mixq.formats import FORMATS
 from hf_mixq.formats.mlx_families import require_family
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, head_split_objection
 from hf_mixq.model.key_mapping import KeyMapping, other_bytes
+from hf_mixq.model.memory import top_k
 from hf_mixq.model.stock_limits import with_limits
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.pipeline.context import Context
@@ -57,7 +58,7 @@ def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMa
             raise MixqError(
                 "Transformers loads no float experts in the compressed-tensors format. Pack them, or leave format out."
             )
-    return Problem(units, rules, other_bytes(model, structure, names, format))
+    return Problem(units, rules, other_bytes(model, structure, names, format), top_k(text), structure.tied)
 
 
 def require_writable_family(config: MixedQuantConfig, model_type: str, task: Task) -> None:
@@ -98,7 +99,7 @@ def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
             f"{sum(change['added_bytes'] for change in plan.changes):+} bytes: "
             f"{listing((change['name'] for change in plan.changes), 3)}. allocation.json lists them."
         )
-    return Goal(Problem(plan.units, problem.rules, problem.other_bytes), None, plan, trained)
+    return Goal(replace(problem, units=plan.units), None, plan, trained)
 
 
 def estimate_sensitivity(context: Context, config: MixedQuantConfig, goal: Goal, measurement: Measurement) -> Estimates:

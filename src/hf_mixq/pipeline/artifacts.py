@@ -63,11 +63,10 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
     if format.is_self_contained:
         files = {name: data for name, data in files.items() if is_one_of(name, (*LICENCE_FILES, CARD.lower()))}
     errors = journal.errors(runner.structure.by_block)
-    install_journal(runner, journal, format)
+    vectors = install_journal(runner, journal, format)
     record_untied_head(runner.model, runner.structure)
     state = SaveState(origin, context.names, {layer.name: layer for layer, _ in plan}, format, {}, resume)
     result_bytes = format.weight_bytes(state.tensors(runner.model))
-    vectors = sum(len(journal.read(index).vectors) for index in runner.structure.by_block)
     reports = _reports(context, config, found, errors, stored, result_bytes, vectors)
     summary = reports["quantization_report.json"]["summary"]
     card = _card(context, config, format, files, summary, reports["imatrix_report.json"])

@@ -28,13 +28,13 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import find_structure, outline
 from hf_mixq.pipeline.context import fitted_length
 from hf_mixq.pipeline.encoding import encoder_for, with_pooling
+from hf_mixq.report.reports import COMPARISON_SCHEMA
 from hf_mixq.sources.loading import base_of, open_source
 from hf_mixq.sources.origin import coding_of, quantization_of
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.gguf_files import GgufModel
 from hf_mixq.utils.shards import weight_files
 
-SCHEMA = "hf_mixq_comparison_v1"
 _TASK_BATCH = 8
 
 
@@ -132,7 +132,7 @@ def compare(
             if len(candidates) == 1:
                 raise
             entries.append({"name": candidate.name, "error": str(error)})
-    return {"schema": SCHEMA, "base": source.origin.name, "checkpoints": entries}
+    return {"schema": COMPARISON_SCHEMA, "base": source.origin.name, "checkpoints": entries}
 
 
 def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[str, Any]) -> Runner:

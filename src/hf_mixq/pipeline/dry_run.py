@@ -25,6 +25,7 @@ from hf_mixq.pipeline.allocate import pose_problem, require_writable_family
 from hf_mixq.pipeline.context import as_saved
 from hf_mixq.pipeline.opening import open_empty
 from hf_mixq.pipeline.timing import estimate_seconds
+from hf_mixq.report.reports import DRY_RUN_SCHEMA
 from hf_mixq.sources.files import FileSource
 from hf_mixq.sources.loading import base_of
 from hf_mixq.sources.origin import Origin, quantization_of
@@ -66,7 +67,7 @@ def dry_run(
         "cpu": working_bytes(structure, text, config.seq_len, 4),
     }
     return {
-        "schema": "hf_mixq_dry_run_v1",
+        "schema": DRY_RUN_SCHEMA,
         "model": Path(name).resolve().name if Path(name).exists() else name,
         "runtime": config.runtime,
         "quantized_weights": problem.weights,

@@ -65,7 +65,9 @@ def round_by_plan(
     return refined
 
 
-def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
+def install_journal(runner: Runner, journal: Journal, format: Format) -> int:
+    """Gives how many norms and biases it changed."""
+    changed = 0
     for index in runner.structure.by_block:
         within = "" if index is None else runner.structure.block_name(index)
         unfuse_experts(runner.model, within)
@@ -73,6 +75,7 @@ def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
         for key, vector in (rounded := journal.read(index)).vectors.items():
             owner, _, name = key.rpartition(".")
             write_parameter(runner.model.get_submodule(owner), name, vector)
+            changed += 1
         for stack, packed in rounded.stacks:
             home = home_device(runner.model.get_submodule(stack.first.name))
             packed = packed.repacked(format.packing(packed.scheme)).map(partial(Tensor.to, device=home))
@@ -82,3 +85,4 @@ def install_journal(runner: Runner, journal: Journal, format: Format) -> None:
                 found = {name: layer.map(Tensor.clone) for name, layer in found.items()}
             layers |= found
         install(runner.model, runner.structure, layers, within)
+    return changed

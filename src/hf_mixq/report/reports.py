@@ -18,6 +18,8 @@ from hf_mixq.version import __version__
 
 IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
 QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
+DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
+COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
 TESTED_VLLM = "0.32"
 _SPLITS = (1, 2, 4, 8)
 
