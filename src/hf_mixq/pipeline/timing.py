@@ -21,6 +21,7 @@ _BESIDE_MATMULS = 1.2  # attention, norms and copies
 _A_WEIGHT = {"cpu": (1e-7, 2e-7), "accelerator": (2e-9, 4e-9)}
 _A_LAYER, _A_RUN = 0.03, 15  # seconds: for a dense layer's sensitivities; for imports, loading and the rehearsal
 _A_BLOCK_STEP, _TOKENS_A_STEP = 5e-4, 64  # in decoding
+_NARROW = 2.2  # how much longer a token takes there: so few rows leave a matmul waiting for memory
 
 
 @cuda_precision("tf32")
@@ -55,7 +56,7 @@ def estimate_seconds(structure: ModelStructure, text_config: Any, config: MixedQ
     written = refining + is_text * (tokens if config.dataset is None else config.written_samples * config.seq_len)
 
     seconds = {"preparing": _A_RUN + 0.0, "rounding": search * weights}
-    seconds["writing text"] = written * (1.2 * (blocks + head) + _A_BLOCK_STEP * structure.depth / _TOKENS_A_STEP)
+    seconds["writing text"] = written * (_NARROW * (blocks + head) + _A_BLOCK_STEP * structure.depth / _TOKENS_A_STEP)
     seconds["measuring"] = gradients * (3 * blocks + 2 * head) + _A_LAYER * sum(not one.expert for one in layers)
     if needs is Needs.HESSIANS:
         factorizing = sum(layer.columns**2 * (layer.columns / 2 + 3 * layer.rows) for layer in layers) / rate
@@ -66,6 +67,6 @@ def estimate_seconds(structure: ModelStructure, text_config: Any, config: MixedQ
     seconds["refining"] = refining * (5 * blocks + 3 * head)
     held_out = OWN_TOKENS * min((config.eval_samples or effort.held_out_samples or OWN_SAMPLES) / OWN_SAMPLES, 1)
     held_out = held_out if config.eval_dataset is None else (config.eval_samples or DEFAULT_SAMPLES) * config.seq_len
-    seconds["evaluating"] = config.evaluate * (held_out * (3 * blocks + 5 * head) + search * weights)
+    seconds["evaluating"] = config.evaluate * (held_out * (4 * blocks + 8 * head) + search * weights)
     stages = {stage: round(spent) for stage, spent in seconds.items() if spent}
     return {"device": device.type, "seconds": stages | {"total": round(sum(seconds.values()))}}
