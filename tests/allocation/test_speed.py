@@ -6,6 +6,8 @@ from hf_mixq.allocation.speed import FAST_ENOUGH, KERNEL_TIMES, KL_FOR_TIME, ker
 from hf_mixq.allocation.units import build_units
 from hf_mixq.config import rules_of
 from hf_mixq.core.layer import Layer
+from hf_mixq.formats.gguf import file_name
+from hf_mixq.pipeline.advice import speed_advice
 from hf_mixq.qtypes import GGML_TYPES
 
 LAYERS = [Layer.named(f"model.layers.{block}.mlp.up_proj", 256, 512, block) for block in range(40)]
@@ -20,7 +22,7 @@ def planned(bpw, **options):
         for place, unit in enumerate(problem.units)
     }
     sensitivities = Sensitivities("test", costs)
-    plan = Allocator(problem, sensitivities).allocate(problem.budget_for_bpw(bpw), {})
+    plan = Allocator(problem, sensitivities).allocate(problem.budget_for_bpw(bpw), {"label": str(bpw)})
     return plan, plan.cost(sensitivities), sum(KERNEL_TIMES[str(one)] for one in plan.choices) / len(LAYERS)
 
 
@@ -32,6 +34,18 @@ def test_a_four_bit_plan_gives_up_no_more_kl_than_it_takes_to_be_fast():
     (_, kl, time), (_, least_kl, slow) = planned(4.7), planned(4.7, weigh_speed=False)
     assert FAST_ENOUGH - 0.05 < time <= FAST_ENOUGH < slow
     assert least_kl < kl < 1.1 * least_kl
+
+
+def test_the_trade_is_recorded_and_told():
+    (plan, kl, time), (plain, least_kl, slow) = planned(5), planned(5, weigh_speed=False)
+    assert (plan.speed_trade.kl_ratio, plan.speed_trade.time_ratio) == pytest.approx((kl / least_kl, time / slow))
+    assert f"{slow / time - 1:.0%} faster on a CPU, for {kl / least_kl - 1:.0%} more" in speed_advice(plan)
+    assert speed_advice(plain) is None and speed_advice(planned(8.5)[0]) is None
+
+
+def test_a_large_embedding_does_not_name_the_file():
+    schemes = [(Layer.named("embed_in", 4096, 256, None), GGML_TYPES["Q2_K"]), (LAYERS[0], GGML_TYPES["Q4_K"])]
+    assert file_name("a/b", schemes) == "b-mixq-2.83bpw-Q4_K.gguf"
 
 
 @pytest.mark.parametrize("bpw", [2.7, 3, 3.5, 4, 4.3, 5, 5.5, 6, 7, 8.5])

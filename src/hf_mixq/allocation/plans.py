@@ -12,7 +12,7 @@ import numpy as np
 
 from hf_mixq.allocation.floors import HARD_FLOORS
 from hf_mixq.allocation.knapsack import solve
-from hf_mixq.allocation.speed import kernel_times, solve_with_times
+from hf_mixq.allocation.speed import SpeedTrade, kernel_times, solve_with_times
 from hf_mixq.allocation.units import Rules, Unit
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import FLOAT, Scheme
@@ -41,6 +41,7 @@ class Plan:
     target: Mapping[str, Any] = field(default_factory=dict)
     gap: float = 0.0
     changes: Sequence[Mapping[str, Any]] = ()  # what was altered in an imported map
+    speed_trade: SpeedTrade | None = None
 
     def __iter__(self) -> Iterator[tuple[Layer, Scheme]]:
         for unit, scheme in zip(self.units, self.choices, strict=True):
@@ -211,9 +212,9 @@ class Allocator:
         if all(FLOAT in unit.options for unit in self.problem.budgeted):
             budget_bytes = min(budget_bytes, self.problem.byte_range[1] - 1)
         if self.times is None:
-            solution = solve(costs, self.sizes, budget_bytes)
+            solution, trade = solve(costs, self.sizes, budget_bytes), None
         else:
-            solution = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs)
+            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs)
         columns = iter(solution.choices)
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
-        return self.problem.plan(choices, target=target, gap=float(solution.gap))
+        return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)

@@ -1,6 +1,7 @@
 """What a plan costs in decoding time, for llama.cpp, whose CPU kernels differ far more than its types' sizes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +18,14 @@ KL_FOR_TIME = 3.0  # the most percent of KL to give for 1% of time, since no wid
 _STEPS, _HALVINGS = 4, 7
 
 
+@dataclass(frozen=True)
+class SpeedTrade:
+    """Estimates, against the plan that ignores speed."""
+
+    time_ratio: float
+    kl_ratio: float
+
+
 def kernel_times(units: Sequence[Unit], top_k: int, tied: bool) -> Costs:
     """[units, options], as shares of a token's time at Q4_0. It runs `top_k` experts, and no untied embedding."""
     times, total = np.zeros((len(units), max(len(unit.options) for unit in units))), 0
@@ -27,24 +36,32 @@ def kernel_times(units: Sequence[Unit], top_k: int, tied: bool) -> Costs:
     return times / max(total, 1)
 
 
-def solve_with_times(costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs) -> Solution:
-    """Puts the lowest price on time that makes the plan fast enough. `costs` are the losses, plus any penalties."""
+def _total(values: Costs, solution: Solution) -> float:
+    return float(values[np.arange(len(values)), solution.choices].sum())
 
-    def total(values: Costs, solution: Solution) -> float:
-        return float(values[np.arange(len(values)), solution.choices].sum())
 
-    best, low, high = solve(costs, sizes, budget), 0.0, 0.0
-    if total(times, best) <= FAST_ENOUGH:
-        return best
+def solve_with_times(
+    costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs
+) -> tuple[Solution, SpeedTrade]:
+    """`costs` are the losses, plus any penalties."""
+    plain = solve(costs, sizes, budget)
+    found = plain if _total(times, plain) <= FAST_ENOUGH else _hastened(plain, costs, sizes, budget, times, losses)
+    ratios = (_total(one, found) / before if (before := _total(one, plain)) else 1.0 for one in (times, losses))
+    return found, SpeedTrade(*ratios)
+
+
+def _hastened(best: Solution, costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs) -> Solution:
+    """Puts the lowest price on time that makes the plan fast enough."""
+    low = high = 0.0
     # The highest price is the slope of loss × time ** KL_FOR_TIME. Its logarithm is concave, so each step lowers it.
     for _ in range(_STEPS):
-        high = KL_FOR_TIME * total(losses, best) / total(times, best)
+        high = KL_FOR_TIME * _total(losses, best) / _total(times, best)
         best = solve(costs + high * times, sizes, budget)
-        if total(times, best) <= FAST_ENOUGH:
+        if _total(times, best) <= FAST_ENOUGH:
             break
     else:
         return best
     for _ in range(_HALVINGS):
         found = solve(costs + (price := (low + high) / 2) * times, sizes, budget)
-        best, low, high = (found, low, price) if total(times, found) <= FAST_ENOUGH else (best, price, high)
+        best, low, high = (found, low, price) if _total(times, found) <= FAST_ENOUGH else (best, price, high)
     return best

@@ -131,7 +131,7 @@ def plan_text(document: Mapping[str, Any]) -> str:
     for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
         nearest = (twin := found.get("uniform")) and "{}: {}, {}".format(twin["scheme"], *cells(twin)[1:])
         rows.append((label, *cells(found), nearest or ""))
-    return table(rows)
+    return f"{table(rows)}\n\nA uniform scheme that is nearest to a mixed plan has that plan's embedding and head."
 
 
 def dry_run_text(document: Mapping[str, Any]) -> str:

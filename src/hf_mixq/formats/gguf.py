@@ -75,12 +75,13 @@ class Template:
 
 
 def file_name(model: str, schemes: Iterable[tuple[Layer, Scheme]]) -> str:
-    """It is safe in a shell. Its last word, the commonest type, is what the Hub and Ollama label a file by."""
+    """It is safe in a shell. Its last word, the blocks' commonest type, is the Hub's and Ollama's label."""
     packed = [(layer, scheme) for layer, scheme in schemes if not scheme.is_float]
     weights: Counter[str] = Counter()
     for layer, scheme in packed:
-        weights[str(scheme)] += layer.weights
-    bpw = 8 * sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed) / weights.total()
+        weights[str(scheme)] += layer.weights * (layer.block is not None)
+    total = sum(layer.weights for layer, _ in packed)
+    bpw = 8 * sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed) / total
     stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rpartition("/")[2]).strip("-.")[:100] or "model"
     return f"{stem}-mixq-{bpw:.2f}bpw-{weights.most_common(1)[0][0]}.gguf"
 

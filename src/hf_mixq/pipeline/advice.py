@@ -1,8 +1,8 @@
-"""What can be said before the work about a better use of the same bytes."""
+"""What can be said before rounding about a better use of the same bytes."""
 
 from dataclasses import replace
 
-from hf_mixq.allocation.plans import Budget, Problem
+from hf_mixq.allocation.plans import Budget, Plan, Problem
 from hf_mixq.allocation.units import BLOCKS_ONLY, Rules, Unit
 from hf_mixq.core.scheme import WORD
 from hf_mixq.formats.runtimes import get_runtime
@@ -13,6 +13,7 @@ from hf_mixq.utils.sizes import format_size
 _HARMLESS = Integer(8, WORD)
 _MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits
 _WORTH_A_FLAG, _WORTH_A_RUNTIME = 0.01, 0.1  # as shares of the file
+_NOTABLE_KL_RATIO = 1.02
 
 
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
@@ -45,4 +46,13 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
     advice = sentence(floats, replace(rules, runtime=get_runtime("hf-mixq")), _WORTH_A_RUNTIME, "--runtime hf-mixq ")
     return (
         advice and f"{advice} It then loads only with hf-mixq; `--runtime llama.cpp` and `--runtime mlx` pack it too."
+    )
+
+
+def speed_advice(plan: Plan) -> str | None:
+    if (trade := plan.speed_trade) is None or trade.kl_ratio < _NOTABLE_KL_RATIO:
+        return None
+    return (
+        f"At {plan.target['label']}, types were chosen to decode about {1 / trade.time_ratio - 1:.0%} faster on a CPU, "
+        f"for {trade.kl_ratio - 1:.0%} more predicted KL. `--no-weigh-speed` gives the lowest KL."
     )

@@ -12,7 +12,7 @@ from hf_mixq.allocation.uniform import nearest_uniform
 from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, validated, with_runtime
 from hf_mixq.errors import MixqError, note
 from hf_mixq.formats.runtimes import GROUP_SIZES
-from hf_mixq.pipeline.advice import packing_advice
+from hf_mixq.pipeline.advice import packing_advice, speed_advice
 from hf_mixq.pipeline.allocate import estimate_sensitivity, set_goal
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
@@ -90,6 +90,8 @@ def plan(
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
     maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
     for one, found in zip(plans, maps, strict=True):
+        if group.is_main and (advice := speed_advice(one)):
+            note(advice)
         nearest = nearest_uniform(one, problem.rules, lambda unit, scheme: scheme in unit.options)
         found["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], predicted)
     document = allocation_report(context.source.origin.name, problem.rules, estimates.deciding, maps)

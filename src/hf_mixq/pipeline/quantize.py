@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.config import MixedQuantConfig, validated, with_runtime
 from hf_mixq.errors import note
-from hf_mixq.pipeline.advice import packing_advice
+from hf_mixq.pipeline.advice import packing_advice, speed_advice
 from hf_mixq.pipeline.allocate import allocate, estimate_sensitivity, set_goal
 from hf_mixq.pipeline.artifacts import Findings, finish
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples, refining_samples
@@ -79,6 +79,8 @@ def quantize(
                 plan, trials = search_plan(context, goal, estimates, config.max_kl, searched, round_by)
             else:
                 plan, trials = allocate(goal, estimates), []
+        if group.is_main and (advice := speed_advice(plan)):
+            note(advice)
         with watch("rounding"):
             journal = round_by(plan)
         with watch("evaluating"):

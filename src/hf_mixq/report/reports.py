@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from hf_mixq.allocation.plan_io import SCHEMA as ALLOCATION_SCHEMA
@@ -38,6 +39,7 @@ def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sen
         "file_bytes": plan.file_bytes,
         "predicted_kl": sensitivities and plan.cost(sensitivities[1]),
         "solver_gap": plan.gap,
+        **({"speed_trade": asdict(plan.speed_trade)} if plan.speed_trade else {}),
         "pricing": {
             "measured_modules": len(budgeted) - len(proxied),
             "proxied_modules": len(proxied),
