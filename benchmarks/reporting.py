@@ -64,7 +64,7 @@ def print_ratios(results: Mapping[str, dict]) -> None:
 
 def plot(results: Mapping[str, dict], path: Path) -> None:
     """Size is in bits per weight: the files' bytes would hold it against a tool that saves its embedding in fp32."""
-    figure = Figure(figsize=(6.4, 4), dpi=110, layout="constrained")
+    figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained")
     axes = figure.add_subplot(xlabel="size, bits per weight", ylabel="held-out KL", yscale="log")
     for method, (label, style) in _LINES.items():
         runs = [name for name in results if name.split(":")[0] == method]
@@ -74,5 +74,5 @@ def plot(results: Mapping[str, dict], path: Path) -> None:
     axes.yaxis.set_minor_formatter("")
     axes.set_yticks([tick for tick in (0.02, 0.05, 0.1, 0.2, 0.5, 1) if axes.viewLim.containsy(tick)])
     axes.grid(alpha=0.3, which="both")
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     figure.savefig(path)
