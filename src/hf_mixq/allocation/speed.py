@@ -30,7 +30,7 @@ def kernel_times(units: Sequence[Unit], top_k: int, tied: bool) -> Costs:
     """[units, options], as shares of a token's time at Q4_0. It runs `top_k` experts, and no untied embedding."""
     times, total = np.zeros((len(units), max(len(unit.options) for unit in units))), 0
     for row, unit in enumerate(units):
-        run = (layer for layer in unit.layers if not layer.expert or layer.expert.index < top_k)
+        run = (layer for layer in unit.layers if layer.counts_as_active(top_k))
         total += (weights := sum(layer.weights for layer in run if tied or layer.role != "embedding"))
         times[row, : len(unit.options)] = [weights * KERNEL_TIMES[str(scheme)] for scheme in unit.options]
     return times / max(total, 1)

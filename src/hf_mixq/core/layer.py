@@ -113,6 +113,10 @@ class Layer:
         """The module that holds its weight in a working copy, where a projection of all experts is one tensor."""
         return f"{self.expert.group}.{self.expert.projection}" if self.expert and self.fused_in else self.name
 
+    def counts_as_active(self, top_k: int) -> bool:
+        """For the work on one token, where a block's first `top_k` experts stand for those that it is routed to."""
+        return not self.expert or self.expert.index < top_k
+
     def stored_bytes(self, scheme: Scheme) -> int:
         rows = self.rows if self.stored_rows is None else self.stored_rows
         return rows * self.columns * self.float_size if scheme.is_float else scheme.packed_bytes(rows, self.columns)

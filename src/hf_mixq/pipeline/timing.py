@@ -45,7 +45,7 @@ def estimate_seconds(structure: ModelStructure, text_config: Any, config: MixedQ
     )
     effort, needs, is_text = get_effort(config.effort), get_rounder(config.rounding).needs, structure.task == Task.TEXT
     layers = [layer for layer in structure.layers if layer.block is not None]
-    active = [layer for layer in layers if not layer.expert or layer.expert.index < top_k(text_config)]
+    active = [layer for layer in layers if layer.counts_as_active(top_k(text_config))]
     weights = sum(layer.weights for layer in layers)
     blocks = 2 * sum(layer.weights for layer in active) / rate  # seconds a token
     head = 2 * max((layer.weights for layer in structure.by_block[None]), default=0) * is_text / rate
