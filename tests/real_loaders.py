@@ -22,29 +22,30 @@ def in_mlx(folder, dtype):
     return {"problems": [], "logits": torch.tensor(np.array(logits.astype(mx.float32))), "dtype": str(logits.dtype)}
 
 
-def in_transformers(folder, dtype):
+def in_transformers(folder, dtype, **options):
     import transformers
 
     opener = transformers.AutoModelForCausalLM
     if hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config"):
         opener = transformers.AutoModelForImageTextToText
-    model, info = opener.from_pretrained(folder, output_loading_info=True, dtype=dtype)
+    model, info = opener.from_pretrained(folder, output_loading_info=True, dtype=dtype, **options)
     with torch.no_grad():
-        logits = model(input_ids=IDS).logits.float()
+        logits = model(input_ids=IDS.to(model.device)).logits.float().cpu()
     return {"problems": sorted(str(item) for found in info.values() for item in found), "logits": logits}
 
 
-def open_all(loader, jobs):
+def open_all(loader, jobs, **options):
     """`jobs` gives each case's folder and float type. One process opens them all, since imports take longest."""
     listed = [(str(folder), dtype, f"{folder}.{dtype}.pt") for folder, dtype in jobs.values()]
-    subprocess.run([sys.executable, __file__, loader, json.dumps(listed)], check=True, capture_output=True)
+    command = [sys.executable, __file__, loader, json.dumps(listed), json.dumps(options)]
+    subprocess.run(command, check=True, capture_output=True)
     return {case: torch.load(file) for case, (_, _, file) in zip(jobs, listed, strict=True)}
 
 
 if __name__ == "__main__":
     for folder, dtype, file in json.loads(sys.argv[2]):
         try:
-            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](folder, dtype)
+            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](folder, dtype, **json.loads(sys.argv[3]))
         except Exception:
             result = {"problems": [traceback.format_exc()]}
         assert "hf_mixq" not in sys.modules
