@@ -74,6 +74,7 @@ def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> 
     start = ["-c", ON_MKL] if method.endswith("-mkl") else ["-m", "hf_mixq"]
     options = {"compressed-tensors": ["--format", method], "mlx": ["--runtime", method]}
     options["uniform"] = widest_uniform(float(bpw))
+    options["rtn"] = [*options["uniform"], "--rounding", "rtn"]
     common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
     own = options.get(method, ["--effort", method.removesuffix("-mkl")])
     return [sys.executable, *start, "quantize", args.model, *common, *own]

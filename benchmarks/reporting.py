@@ -14,10 +14,11 @@ _TUNED = ("auto-round-tuned", "auto-round-ext")
 RIVALS = {
     "fast": ("auto-round-untuned",),
     "fast-mkl": ("auto-round-untuned",),
-    "default": (*_TUNED, "uniform"),
+    "default": (*_TUNED, "uniform", "rtn"),
     "default-mkl": _TUNED,
     "best": (*_TUNED, "auto-round-ext-more-text"),
     "uniform": (),
+    "rtn": (),
     "compressed-tensors": ("gptq", "default"),
     "mlx": ("mlx-convert",),
 }

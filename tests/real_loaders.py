@@ -45,7 +45,9 @@ def open_all(loader, jobs, **options):
 if __name__ == "__main__":
     for folder, dtype, file in json.loads(sys.argv[2]):
         try:
-            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](folder, dtype, **json.loads(sys.argv[3]))
+            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](
+                folder, dtype, **json.loads(sys.argv[3])
+            )
         except Exception:
             result = {"problems": [traceback.format_exc()]}
         assert "hf_mixq" not in sys.modules

@@ -68,7 +68,7 @@ def main():
         for count in (2, 8):
             found[f"{count} batches"] = counted(models.dense(1, True), device, count, batch_size=1, evaluate=False)
         found["kl"] = counted(moe(4), device, sensitivity="kl", rounding="imatrix", runtime="hf-mixq", evaluate=False)
-        best = {"effort": "best", "written_samples": 0, "evaluate": False}
+        best = {"effort": "best", "target_bpw": 3, "written_samples": 0, "evaluate": False}
         found["best"] = counted(models.dense(1, True), device, 2, 8, **best)
         found["other types"] = other_types(device)
     json.dump(found, sys.stdout)

@@ -74,6 +74,12 @@ def test_refining_lowers_the_kl_and_the_saved_model_has_it(quantize, source, tmp
         assert one.equal(other) or not name.endswith(("qweight", "qzeros", "trits"))
 
 
+@pytest.mark.parametrize(("bpw", "texts"), [(3.9, 1), (4.5, 0)])
+def test_text_to_refine_on_is_written_only_under_four_bits(quantize, tmp_path, bpw, texts):
+    quantize("llama", effort="best", target_bpw=bpw, written_samples=0, cache_dir=tmp_path)
+    assert len(list(tmp_path.glob("texts/*"))) == texts
+
+
 def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch):
     found = []
     for rate in (0.0, 10.0):

@@ -121,7 +121,10 @@ def pair(arguments, **second):
 def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)  # as for the pair
     processes = pair(
-        [*arguments(source("deepseek_v3"), "two"), *(best := ("--effort", "best", "--written-samples", 0))]
+        [
+            *arguments(source("deepseek_v3"), "two"),
+            *(best := ("--effort", "best", "--written-samples", 0, "--bpw", 3.8)),
+        ]
     )
     alone = json.loads(cli(*arguments(source("deepseek_v3"), "one"), *best)[1])
     (first, errors), (second, _) = (process.communicate(timeout=300) for process in processes)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from hf_mixq.errors import MixqError, suggest
 
+REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
+
 
 @dataclass(frozen=True)
 class Effort:

@@ -66,6 +66,7 @@ def dry_run(
         "gpu": working_bytes(structure, text, config.seq_len, 2) + SEARCH_BYTES,
         "cpu": working_bytes(structure, text, config.seq_len, 4),
     }
+    lowest = 8 * min((budget.nbytes for budget in budgets), default=least) / problem.weights
     return {
         "schema": DRY_RUN_SCHEMA,
         "model": Path(name).resolve().name if Path(name).exists() else name,
@@ -78,7 +79,7 @@ def dry_run(
         "working_bytes": working,
         "activation_bytes": {"gpu": 2 * hidden * (structure.depth + 2), "cpu": 4 * hidden * (structure.depth + 2)},
         "peak_bytes": {"gpu": source + working["gpu"], "cpu": _LIBRARY_BYTES + source + working["cpu"] + HOST_BYTES},
-        **(estimate_seconds(structure, text, config) if estimates else {}),
+        **(estimate_seconds(structure, text, config, lowest) if estimates else {}),
         "advice": _advice(problem, budgets, structure),
     }
 

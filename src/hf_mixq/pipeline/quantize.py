@@ -64,7 +64,7 @@ def quantize(
             with watch("reading or writing text"):
                 samples = gather_samples(context, config)
                 text = text and text.apart_from(samples.first)
-                inputs = replace(inputs, refining=refining_samples(context, config, samples))
+                inputs = replace(inputs, refining=partial(refining_samples, context, config, samples))
             with watch("measuring"):
                 measurement = calibrate(context, samples)
                 if text and len(seen := measurement.samples()) > len(samples.first):

@@ -7,7 +7,7 @@ import torch
 
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
-from hf_mixq.core.effort import get_effort
+from hf_mixq.core.effort import REFINED_BELOW, get_effort
 from hf_mixq.core.task import Task
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS
 from hf_mixq.model.memory import top_k
@@ -36,7 +36,9 @@ def _flops(device: torch.device) -> float:
     return 2 * side**3 / best
 
 
-def estimate_seconds(structure: ModelStructure, text_config: Any, config: MixedQuantConfig) -> dict[str, Any]:
+def estimate_seconds(
+    structure: ModelStructure, text_config: Any, config: MixedQuantConfig, bpw: float
+) -> dict[str, Any]:
     """For one size, with empty caches and with the weights in the device's memory."""
     device = accelerator() if torch.accelerator.is_available() else torch.device("cpu")
     rate, (search, steps) = (
@@ -52,7 +54,7 @@ def estimate_seconds(structure: ModelStructure, text_config: Any, config: MixedQ
     tokens = (config.num_samples + config.written_samples) * config.seq_len
     gradients = (config.gradient_samples or 0) * config.seq_len
     gradients = min(gradients or max(effort.gradient_tokens, tokens // effort.samples_a_gradient), tokens)
-    refining = tokens // effort.samples_a_refining * is_text if effort.samples_a_refining else 0
+    refining = tokens // effort.samples_a_refining * is_text if effort.samples_a_refining and bpw < REFINED_BELOW else 0
     written = refining + is_text * (tokens if config.dataset is None else config.written_samples * config.seq_len)
 
     seconds = {"preparing": _A_RUN + 0.0, "rounding": search * weights}

@@ -26,7 +26,7 @@ class RoundingInputs:
     seed: int
     scales_channels: bool = False
     vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
-    refining: Sequence[Tensor] = ()  # samples
+    refining: Callable[[], Sequence[Tensor]] = tuple  # writes the samples, which only some plans need
 
 
 class Rounder:
