@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from scoring import Scorer
+from scoring import DEVICE, Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
@@ -58,7 +58,7 @@ PATCHES = {
 
 
 def measure(scorer: Scorer, model: str, variant: str, options: dict, folder: Path) -> dict:
-    options, loading = dict(options), {}
+    options, loading = dict(options), {"device_map": DEVICE}
     with ExitStack() as changes:
         for part in variant.split("+"):
             name, _, value = part.partition("=")

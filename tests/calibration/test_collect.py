@@ -140,7 +140,7 @@ def test_written_text_follows_the_seed_and_not_the_batch(job, monkeypatch, tmp_p
     first = text("first")
     assert first.shape == (4, 32) and (first[:, 0] == 1).all()
     assert not text("reseeded", seed=1).equal(first)
-    monkeypatch.setattr(self_generation, "_WIDTH", 1)
+    monkeypatch.setattr(self_generation, "_HOST_WIDTH", 1)
     assert text("narrow").equal(first)
 
 

@@ -20,7 +20,7 @@ from hf_mixq.utils.progress import bar
 
 PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
-_WIDTH = 64
+_HOST_WIDTH, _ACCELERATOR_WIDTH = 64, 512  # there, a step's launches take longer than its arithmetic
 _FREE_SHARE = 4
 
 
@@ -100,4 +100,5 @@ def _width(runner: Runner, numbers: int, length: int) -> int:
     widest = max(layer.rows for layers in blocks for layer in layers)
     a_piece = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)
     fitting = max(1, free_bytes(runner.device) // _FREE_SHARE // a_piece)
-    return min(fitting, max(numbers, 1) if runner.fetches_weights else _WIDTH)
+    enough = _HOST_WIDTH if runner.device.type == "cpu" else _ACCELERATOR_WIDTH
+    return min(fitting, max(numbers, 1) if runner.fetches_weights else enough)

@@ -21,7 +21,7 @@ from hf_mixq.formats.packing import Packed, plain_packing
 from hf_mixq.model.materialize import Materializer, set_parameter, set_stack
 from hf_mixq.model.replace import packed_modules
 from hf_mixq.model.runner import Runner
-from hf_mixq.utils.cache import LockedFolder, clear_folders, new_entry, open_entry
+from hf_mixq.utils.cache import Entry, LockedFolder, clear_folders, new_entry, open_entry
 
 _ROWS_AT_ONCE = 4096
 _VECTOR = "vector:"
@@ -86,10 +86,17 @@ class Journal(LockedFolder):
     def __init__(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> None:
         self.schemes = {layer.name: scheme for layer, scheme in plan}
         self.layers = {layer.name: layer for layer, _ in plan}
+        self._opened: dict[int | None, Entry | None] = {}
         super().__init__(folder)
 
+    def _entry(self, block: int | None) -> Entry | None:
+        """Opening one hashes its file, and a run reads each several times."""
+        if not ((entry := self._opened.get(block)) and entry.folder.exists()):
+            self._opened[block] = open_entry(self.folder / part_name(block))
+        return self._opened[block]
+
     def has(self, block: int | None) -> bool:
-        return open_entry(self.folder / part_name(block)) is not None
+        return self._entry(block) is not None
 
     def write(self, block: int | None, rounded: Rounded) -> None:
         with new_entry(self.folder / part_name(block)) as draft:
@@ -100,7 +107,7 @@ class Journal(LockedFolder):
 
     def read(self, block: int | None) -> Rounded:
         """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
-        if (entry := open_entry(self.folder / part_name(block))) is None:
+        if (entry := self._entry(block)) is None:
             raise MixqError(f"The resume state in {self.folder} was removed while in use. Run again.")
         tensors, stacks = entry.read("packed"), []
         for number, names in enumerate(entry.facts["stacks"]):
