@@ -12,7 +12,7 @@ from hf_mixq.nn.grouped import Routes, grouped_linear
 from hf_mixq.qtypes import WIDTHS, Integer
 
 
-def _packed(shape, device):
+def every_packing(shape, device):
     weight = torch.randn(shape).to(device)
     for width in WIDTHS:
         yield Packed.of(round_to_nearest(weight, width.grouped(32, sym=False)))
@@ -22,7 +22,7 @@ def _packed(shape, device):
 
 def unpacking(device, shapes, dtypes, fast):
     for shape, dtype in itertools.product(shapes, dtypes):
-        for packed in _packed(shape, device):
+        for packed in every_packing(shape, device):
             expected = packed.matrix().dequantize().to(dtype)
             for rows in (range(shape[-2]), range(32, 75)):
                 assert fast(packed, dtype, rows).equal(expected[..., rows.start : rows.stop, :]), (packed.scheme, shape)

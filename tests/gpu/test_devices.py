@@ -76,8 +76,19 @@ def test_the_benchmark_for_a_gpu_runs_at_toy_size():
     assert printed.count("| rounding | ") == printed.count("| total | ") == 2
 
 
-def test_the_triton_kernels_match_the_plain_code_in_its_interpreter():
+@pytest.fixture
+def triton_path():
     apart = Path(sys.prefix, "triton")  # where `make test` puts it
     if not ((apart / "triton").exists() or importlib.util.find_spec("triton")):
         pytest.skip("Triton is not installed")
-    assert "kernels match" in run("tests/gpu/kernels.py", TRITON_INTERPRET="1", PYTHONPATH=str(apart))
+    return os.pathsep.join([str(apart), *sys.path])
+
+
+def test_the_triton_kernels_match_the_plain_code_in_its_interpreter(triton_path):
+    assert "kernels match" in run("tests/gpu/kernels.py", TRITON_INTERPRET="1", PYTHONPATH=triton_path)
+
+
+def test_the_triton_kernels_compile_for_real_gpus(triton_path, tmp_path):
+    assert "21 kernels compiled" in run(
+        "tests/gpu/compiling.py", TRITON_CACHE_DIR=str(tmp_path), PYTHONPATH=triton_path
+    )
