@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import hf_mixq
 from hf_mixq.nn.qlinear import PackedMatrix
 from tests.gpu import kernels, models
+from tests.quality import gap, kl
 
 
 def _quantized(model, config, work, toy, **more):
@@ -21,22 +22,16 @@ def _quantized(model, config, work, toy, **more):
     return hf_mixq.quantize(model, settings)
 
 
-def _kl(model):
-    return model.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"]
-
-
 def against_the_cpu(config, device, work, toy):
     folder = models.write(config, work / "float", device)
     ours, theirs = (_quantized(models.load(folder, place), config, work, toy) for place in (device, "cpu"))
-    assert 0.8 < _kl(ours) / _kl(theirs) < 1.25, f"KL {_kl(ours):.3g}, but {_kl(theirs):.3g} on the CPU"
+    assert 0.8 < kl(ours) / kl(theirs) < 1.25, f"KL {kl(ours):.3g}, but {kl(theirs):.3g} on the CPU"
     ours.save_pretrained(work / "packed")
     ids = torch.tensor(models.token_rows(config, 2, 32, seed=2))
     with torch.no_grad():
-        there, here = ours(ids.to(device)).logits.float().cpu(), hf_mixq.load(work / "packed")(ids).logits
-    # The median, since in bf16 a near-tie sends some tokens to other experts.
-    gap = float(((there - here).norm(dim=-1) / here.norm(dim=-1)).median())
-    assert gap < 0.05, f"the packed model's logits differ by {gap:.1%} from those on the CPU"
-    return f"KL {_kl(ours):.3g} against {_kl(theirs):.3g}; logits within {gap:.2%}"
+        apart = gap(ours(ids.to(device)).logits, hf_mixq.load(work / "packed")(ids).logits)
+    assert apart < 0.05, f"the packed model's logits differ by {apart:.1%} from those on the CPU"
+    return f"KL {kl(ours):.3g} against {kl(theirs):.3g}; logits within {apart:.2%}"
 
 
 def offloaded_against_resident(config, device, work, toy):

@@ -9,6 +9,7 @@ import hf_mixq
 from tests import tiny
 from tests.formats.test_gguf import WIDE, assert_holds, saved
 from tests.llama_cpp import write_gguf_model
+from tests.quality import gap, kl
 from tests.real_loaders import IDS, open_all
 from tests.test_families import CASES
 
@@ -47,15 +48,6 @@ def on_device(quantize, device, tmp_path):
         return quantize(model, {"device_map": str(device)} | (load or {}), cache_dir=tmp_path / "cache", **options)
 
     return run
-
-
-def kl(model):
-    return model.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"]
-
-
-def gap(found, meant):
-    """The median over tokens, since in half precision a near-tie sends some to other experts."""
-    return ((found.float().cpu() - meant).norm(dim=-1) / meant.norm(dim=-1)).median()
 
 
 @torch.no_grad()

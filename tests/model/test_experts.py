@@ -8,13 +8,10 @@ from hf_mixq.checkpoint.validate import check
 from hf_mixq.model.materialize import Materializer
 from hf_mixq.model.replace import unfuse_experts
 from tests import tiny
+from tests.quality import kl
 
 IDS = torch.arange(5, 45)[None]
 UNUSUAL = ["gpt_oss", "llama4", "nemotron_h_moe"]
-
-
-def kl(model):
-    return model.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"]
 
 
 @pytest.mark.parametrize("family", UNUSUAL)

@@ -14,6 +14,7 @@ from hf_mixq.pipeline.compare import compare
 from hf_mixq.report.reproduce import quantize_command
 from hf_mixq.sequential import refine
 from tests import tiny
+from tests.quality import kl
 
 IDS = torch.arange(5, 45)[None]
 LOW = {"effort": "best", "target_bpw": 2.7, "evaluate": True, "eval_samples": 6}
@@ -45,10 +46,6 @@ def test_effort_can_be_set_later_and_stands_in_the_command():
     assert quantize_command("m", None, given(validated(config))).endswith("--effort fast")
     with pytest.raises(MixqError, match="'best'"):
         MixedQuantConfig(effort="bset")
-
-
-def kl(model):
-    return model.hf_quantizer.outcome.summary["quality"]["mean_kl_divergence"]
 
 
 @torch.no_grad()

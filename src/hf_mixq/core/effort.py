@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hf_mixq.errors import MixqError, suggest
 
-REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
+_REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,12 @@ class Effort:
     scales_channels: bool = False
     held_out_samples: int | None = None  # of the package's own text; None for all
     samples_a_refining: int = 0  # one more is written to refine on for each so many; 0 for no refinement
+
+    def gradient_samples(self, samples: int, length: int) -> int:
+        return max(-(-self.gradient_tokens // length), samples // self.samples_a_gradient)
+
+    def refining_samples(self, samples: int, bpw: float) -> int:
+        return max(samples // self.samples_a_refining, 1) if self.samples_a_refining and bpw < _REFINED_BELOW else 0
 
 
 EFFORTS = {

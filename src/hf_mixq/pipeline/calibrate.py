@@ -76,19 +76,19 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     if added:
         given = SampleBuffer(blended(given, wanted, itertools.islice(_generated(context, added, config.seed), added)))
     # A text that has one output gives one probe, not one a token, so all of them are needed.
-    enough = max(-(-effort.gradient_tokens // length), (wanted + added) // effort.samples_a_gradient)
-    enough = enough if is_text else wanted
+    enough = effort.gradient_samples(wanted + added, length) if is_text else wanted
     gradients, for_gptq = config.gradient_samples or enough, rounder.needs is Needs.HESSIANS
     counts = wanted + added, most + added, min(gradients, wanted + added)
     given.first(wanted + added)  # so that generating them is timed with this stage
     return Samples(Sampling(*counts, length, config.seed, config.batch_size, for_gptq), given)
 
 
-def refining_samples(context: Context, config: MixedQuantConfig, samples: Samples) -> list[Tensor]:
+def refining_samples(context: Context, config: MixedQuantConfig, samples: Samples, bpw: float) -> list[Tensor]:
     """Self-generated text that rounding doesn't see. It could undo what calibration did for images."""
-    if not refines(context, config) or any(map(extras_of, samples.first)):
+    count = get_effort(config.effort).refining_samples(samples.sampling.num_samples, bpw)
+    if not count or not refines(context, config) or any(map(extras_of, samples.first)):
         return []
-    count = max(samples.sampling.num_samples // get_effort(config.effort).samples_a_refining, 2 * context.group.size)
+    count = max(count, 2 * context.group.size)
     return list(itertools.islice(_generated(context, count, config.seed + _SEEDS), count))
 
 

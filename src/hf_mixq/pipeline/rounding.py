@@ -9,7 +9,7 @@ from hf_mixq.allocation.plans import Plan
 from hf_mixq.calibration.imatrix_io import import_imatrix
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
-from hf_mixq.core.effort import REFINED_BELOW, get_effort
+from hf_mixq.core.effort import get_effort
 from hf_mixq.formats.base import Format
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.offload import home_device, write_parameter
@@ -53,7 +53,7 @@ def round_by_plan(
     key = fingerprint(__version__, context.identity, text, settings, folding, plan.packed, context.group)
     journal = resume.open(context.cache / "resume" / key, plan)
     round_model(rounder(context.runner, context.group, plan.packed, inputs), journal)
-    if not measured or plan.bpw >= REFINED_BELOW or not (samples := inputs.refining()):
+    if not measured or not (samples := inputs.refining(plan.bpw)):
         return journal
     refined, parts = resume.open(context.cache / "resume" / f"{key}-refined", plan), context.runner.structure.by_block
     if not all(context.group.gather(all(map(refined.has, parts)))):

@@ -7,7 +7,7 @@ import torch
 
 from hf_mixq.calibration.statistics import Needs
 from hf_mixq.config import MixedQuantConfig
-from hf_mixq.core.effort import REFINED_BELOW, get_effort
+from hf_mixq.core.effort import get_effort
 from hf_mixq.core.task import Task
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS
 from hf_mixq.model.memory import top_k
@@ -51,10 +51,12 @@ def estimate_seconds(
     weights = sum(layer.weights for layer in layers)
     blocks = 2 * sum(layer.weights for layer in active) / rate  # seconds a token
     head = 2 * max((layer.weights for layer in structure.by_block[None]), default=0) * is_text / rate
-    tokens = (config.num_samples + config.written_samples) * config.seq_len
-    gradients = (config.gradient_samples or 0) * config.seq_len
-    gradients = min(gradients or max(effort.gradient_tokens, tokens // effort.samples_a_gradient), tokens)
-    refining = tokens // effort.samples_a_refining * is_text if effort.samples_a_refining and bpw < REFINED_BELOW else 0
+    samples = config.num_samples + config.written_samples
+    tokens = samples * config.seq_len
+    gradients = (
+        min(config.gradient_samples or effort.gradient_samples(samples, config.seq_len), samples) * config.seq_len
+    )
+    refining = effort.refining_samples(samples, bpw) * config.seq_len * is_text
     written = refining + is_text * (tokens if config.dataset is None else config.written_samples * config.seq_len)
 
     seconds = {"preparing": _A_RUN + 0.0, "rounding": search * weights}

@@ -26,7 +26,7 @@ class RoundingInputs:
     seed: int
     scales_channels: bool = False
     vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
-    refining: Callable[[], Sequence[Tensor]] = tuple  # writes the samples, which only some plans need
+    refining: Callable[[float], Sequence[Tensor]] = lambda _: ()  # writes the samples that a bit rate needs
 
 
 class Rounder:
