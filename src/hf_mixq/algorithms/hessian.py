@@ -12,6 +12,7 @@ _LARGEST_TOKEN = 3.0  # times the median
 _LONGEST_SHIFT = 0.75
 _BAND = 384
 _MOST_DISCOUNT = 1.2
+_TRACE_PROBES = 64
 
 
 def add_gram(total: Tensor, rows: Tensor) -> None:
@@ -94,6 +95,25 @@ def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tens
     order, factor = upper_factor(hessian, damping)
     left = diagonal(factor).square().gather(-1, order.argsort(-1))
     return (left / diagonal(hessian).clamp_min(1e-30)).clamp_max(_MOST_DISCOUNT)
+
+
+def unabsorbed_energy(hessian: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
+    """The output error that compensation leaves of a unit error in every weight of a row.
+
+    First on the inputs that `hessian` sums, and then on the rows of `unseen`. Without compensation, each is Σx².
+    """
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING)
+    pivots = diagonal(factor)
+
+    def energy(columns: Tensor) -> Tensor:
+        solved = torch.linalg.solve_triangular(factor, columns, upper=True)
+        return solved.mul_(pivots[..., None]).square_().sum((-2, -1))
+
+    # The pivots hold the damping too. Random signs find its part without inverting the factor.
+    damping = (torch.linalg.vector_norm(factor, dim=-1).square() - diagonal(hessian).gather(-1, order)).clamp_min(0)
+    signs = torch.randint(2, (order.shape[-1], _TRACE_PROBES), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    of_damping = energy(damping.sqrt()[..., None] * signs.to(damping)) / _TRACE_PROBES
+    return (pivots.square().sum(-1) - of_damping).clamp_min(0), energy(take_rows(unseen.mT, order))
 
 
 def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> Tensor:

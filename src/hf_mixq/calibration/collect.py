@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.calibration.augmentation import with_unseen_tokens
+from hf_mixq.calibration.compensation import Fold
 from hf_mixq.calibration.fisher import BackwardPass, Batch
 from hf_mixq.calibration.imatrix import Sums, block_imatrix, token_counts
 from hf_mixq.calibration.resume import MeasuringJournal
@@ -40,9 +41,10 @@ from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, remove
 from hf_mixq.utils.progress import track
 
-METHOD_VERSION = 8  # raise it when the same settings would give other statistics
+METHOD_VERSION = 9  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
+_MOST_VALIDATION_TOKENS = 8192  # they are kept as they are, not summed
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,8 @@ def _measure_into(
         layers, lacking = [layer for layer in layers if layer.expert_group in still], lacking or still
 
     tokens = sum(map(len, samples))
-    BackwardPass(runner, batches, sampling.for_gptq, group).run(entering, sampling.seed, sums, journal)
+    backward = BackwardPass(runner, batches, sampling.for_gptq, group, rounds[0]["processed_samples"])
+    backward.run(entering, sampling.seed, sums, journal)
     for name in map(part_name, structure.by_block):
         journal.path(name).rename(draft.folder / journal.path(name).name)
     lengths = torch.tensor([len(sample) for sample in samples])
@@ -244,10 +247,13 @@ def _batches(
     """This process's batches of the samples from `first` on, and how many of them go through the backward pass."""
     gradients = 0 if first else max(sampling.gradient_samples, group.size)
     discounts = min(max(-(-_DISCOUNT_TOKENS // sampling.seq_len), sampling.num_samples // 4, group.size), gradients)
+    discounts = min(discounts, len(samples))
+    validating = min(-(-(discounts - 1) // 4), -(-_MOST_VALIDATION_TOKENS // sampling.seq_len)) * sampling.for_gptq
     mine, batches, kept = group.shard(range(first, len(samples))), [], 0
-    for low, high in itertools.pairwise((0, discounts, gradients, len(samples))):
+    spans = itertools.pairwise((0, discounts - validating, discounts, gradients, len(samples)))
+    for fold, (low, high) in zip((Fold.FIT, Fold.VALIDATION, None, None), spans, strict=True):
         groups = batch_indices(samples, (sample for sample in mine if low <= sample - first < high), size)
         for numbers, ids in zip(groups, stacked(samples, groups), strict=True):
-            batches.append(Batch(ids, numbers, feeds_discounts=low == 0))
+            batches.append(Batch(ids, numbers, fold))
         kept += len(groups) * (low < gradients)
     return batches, kept

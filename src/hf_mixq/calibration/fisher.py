@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_mixq.algorithms.gptq import unabsorbed_row_share
 from hf_mixq.algorithms.hessian import add_gram, mirror, unabsorbed_share
-from hf_mixq.calibration.compensation import Discounts
+from hf_mixq.calibration.compensation import Discounts, Fold
 from hf_mixq.calibration.imatrix import Sums, batch_shape, measured_holders, over_tokens, routes_of
 from hf_mixq.calibration.resume import MeasuringJournal
 from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
@@ -40,7 +40,7 @@ _MOST_COUPLED_ROWS = 1024
 class Batch:
     ids: Tensor
     samples: Sequence[int]
-    feeds_discounts: bool
+    fold: Fold | None
 
 
 class _Tally:
@@ -100,8 +100,12 @@ def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
 
 
 class BackwardPass:
-    def __init__(self, runner: Runner, batches: Sequence[Batch], for_gptq: bool, group: ProcessGroup) -> None:
+    def __init__(
+        self, runner: Runner, batches: Sequence[Batch], for_gptq: bool, group: ProcessGroup, num_samples: int
+    ) -> None:
         self.runner, self.batches, self.for_gptq, self.group = runner, batches, for_gptq, group
+        fitted = sum(group.gather(sum(len(batch.samples) for batch in batches if batch.fold is Fold.FIT)))
+        self.fitted_share = fitted / num_samples
         self._gradients: list[CachedTensor] = []
         self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
         self._tracer = StageTracer()
@@ -210,7 +214,7 @@ class BackwardPass:
 
         discounts = Discounts(block, stages)
         for number, batch in enumerate(self.batches):
-            discounts.active = batch.feeds_discounts
+            discounts.fold = batch.fold
             self._backward(block, index, number, before, after)
 
         sums = {name: tally.sums for name, tally in tallies.items()}
@@ -223,7 +227,7 @@ class BackwardPass:
                 fields["row_discount"] = torch.cat(
                     [unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])]
                 )
-        for name, discount, importance in discounts.finish(self.group):
+        for name, discount, importance in discounts.finish(self.group, self.fitted_share):
             if name in sums:
                 sums[name]["column_discount"] = discount.expand_as(sums[name]["weighted_inputs"])
                 if sums[name]["weighted_inputs"].ndim == 1:

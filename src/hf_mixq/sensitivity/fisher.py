@@ -12,10 +12,6 @@ from hf_mixq.model.runner import Runner
 from hf_mixq.sensitivity.distortion import Budgeted, budgeted_stacks, weighted_errors
 from hf_mixq.sensitivity.fallback import Costs, with_proxies
 
-# The sums treat each token's error as independent, and as small as on the calibration text. On development text a
-# dense model lost about this much more than they say, and experts lost less.
-_DENSE_SHORTFALL = 1.35
-
 
 def fisher_sensitivities(
     runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs
@@ -28,7 +24,7 @@ def fisher_sensitivities(
             is_tied = structure.tied and one.stack.holder == structure.embedding
             uses = [one.stack.holder, structure.head] if is_tied else [one.stack.holder]
             found = [_predicted_kl(one, statistics.get(use, Statistics()).map(one.stack.take), needs) for use in uses]
-            factor = (1.0 if one.stack.first.expert else _DENSE_SHORTFALL) / (2 * measurement.gradient_tokens)
+            factor = 1 / (2 * measurement.gradient_tokens)
             for name, *known in zip(one.stack.names, *filter(None, found), strict=True):
                 if known:
                     costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in one.schemes}
