@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
 from hf_mixq.algorithms import gptq, hessian
-from hf_mixq.calibration import augmentation, collect, fisher, rng
+from hf_mixq.calibration import augmentation, collect
 from hf_mixq.config import BUDGETS
 from hf_mixq.model import tracing
 from hf_mixq.sequential import inputs, linear, moe, routed
@@ -33,10 +33,6 @@ def without_gate_weights(pairs, *rest):
     return routed.RoutedTokens(map(evenly, pairs), *rest)
 
 
-def sampled_labels(probabilities, uniform):
-    return probabilities - torch.nn.functional.one_hot(rng.draw(probabilities, uniform), probabilities.shape[1])
-
-
 def measuring_with(module, name, value):
     # Another method version keeps these statistics apart in the cache.
     version = f"{collect.METHOD_VERSION}-{name}"
@@ -48,7 +44,6 @@ PATCHES = {
     "no-refinement": lambda: [patch("hf_mixq.pipeline.rounding.refine", lambda *_: False)],
     "no-output-compensation": lambda: [patch.object(linear, "Rows", without_row_covariance)],
     "no-token-weights": lambda: [patch.object(inputs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
-    "sampled-labels": lambda: measuring_with(fisher, "logit_probes", sampled_labels),
     "no-swap": lambda: measuring_with(augmentation, "SWAPPED_SHARE", 0.0),
     "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],
     "no-asymmetric": lambda: [patch.object(hessian, "ASYMMETRIC_SHARE", 0.0)],

@@ -54,6 +54,24 @@ def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family
         assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), layer.name
 
 
+def test_without_gptq_the_statistics_are_each_texts_squared_weight_gradient(job):
+    found = job("llama", rounding="imatrix", batch_size=3)
+    measurement = found.measure()
+    layers = [layer for layer in found.structure.layers if layer.block is not None]
+    weights = [found.model.get_submodule(layer.name).weight.requires_grad_() for layer in layers]
+    squares = [torch.zeros_like(weight) for weight in weights]
+    for row, ids in enumerate(measurement.samples()):
+        with torch.enable_grad():
+            logits = found.model(ids[None]).logits[0]
+        probes = logit_probes(logits.softmax(-1), uniforms(0, PROBES, row, 32))
+        for total, gradient in zip(squares, torch.autograd.grad(logits, weights, probes), strict=True):
+            total += gradient.square()
+    for layer, total in zip(layers, squares, strict=True):
+        ours = measurement.as_measured(layer.block)[layer.name]
+        pairs = [(ours.output_energy, total.sum(1)), (ours.weighted_inputs, total.sum(0))]
+        assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), layer.name
+
+
 @pytest.mark.parametrize(("rounding", "swaps"), [("feedback", True), ("imatrix", False), ("autoround", False)])
 def test_only_gptq_swaps_tokens_and_the_given_text_is_kept(job, rounding, swaps):
     found = job("llama", rounding=rounding)

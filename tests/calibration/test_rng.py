@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_mixq.calibration.rng import PROBES, draw, logit_probes, uniforms
+from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
 
 POINTS = uniforms(0, PROBES, 0, 20_000)
 
@@ -16,12 +16,6 @@ def test_probes_have_the_curvature_of_the_kl_as_their_covariance(sharpness):
     probes = logit_probes(p.repeat(len(POINTS), 1), POINTS)
     curvature = torch.autograd.functional.hessian(lambda logits: -(p * logits.log_softmax(0)).sum(), p.log())
     assert (probes.T @ probes / len(POINTS) - curvature).norm() < 0.05 * curvature.norm()
-
-
-def test_probes_vary_less_than_sampled_labels_where_the_model_is_sure():
-    p = torch.tensor([0.95, 0.03, 0.02]).repeat(len(POINTS), 1)
-    sampled = p - torch.nn.functional.one_hot(draw(p, POINTS), 3)
-    assert logit_probes(p, POINTS).square().sum(1).var() < sampled.square().sum(1).var() / 10
 
 
 def test_a_certain_prediction_has_no_gradient():

@@ -74,7 +74,10 @@ class _Tally:
 
 
 class _TextTally(_Tally):
-    """For one output a text. Its tokens' errors add up before they are squared, so each text's gradient is formed."""
+    """Forms each text's weight gradient, for where its tokens' errors add up before they are squared.
+
+    They do if the model has one output a text. They also do in attention, unless GPTQ absorbs what they have in common.
+    """
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
         if inputs.ndim != 3:  # the texts can't be told apart
@@ -209,7 +212,7 @@ class BackwardPass:
             # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
             if is_text and name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
-            tallies[name] = (_Tally if is_text else _TextTally)(sizes, device)
+            tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device)
             holder.register_forward_hook(tallies[name].hook)
 
         discounts = Discounts(block, stages)

@@ -1,13 +1,10 @@
 """Sampling whose randomness belongs to the sample, so that batching and sharing out change nothing."""
 
-import functools
-
 import numpy as np
 import torch
 from torch import Tensor
 
 PROBES, GENERATION, SWAPPING = 0, 1, 2
-_SIGN_PATTERNS = 1 << 16
 
 
 def uniforms(seed: int, purpose: int, sample: int, count: int) -> Tensor:
@@ -21,18 +18,6 @@ def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
 
 
 def logit_probes(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """Random gradients at the logits whose covariance is diag(p) − ppᵀ, the curvature of the KL.
-
-    A sampled label's gradient has that covariance too, but is tiny for most labels and huge for a rare one. These give
-    every label a random sign at once, so an estimate from them needs far fewer tokens.
-    """
-    patterns = _sign_patterns(probabilities.shape[-1], probabilities.device)
-    signed = patterns[(uniform * _SIGN_PATTERNS).long().to(patterns.device)].mul_(probabilities.sqrt())
-    return signed.addcmul_(probabilities, signed.sum(-1, keepdim=True), value=-1)
-
-
-@functools.lru_cache(maxsize=1)
-def _sign_patterns(width: int, device: torch.device) -> Tensor:
-    """Windows on one long sequence, since drawing a sign for every logit would take longer than the head does."""
-    signs = np.random.default_rng(PROBES).choice(np.array([-1, 1], dtype=np.float32), _SIGN_PATTERNS + width)
-    return torch.from_numpy(signs).to(device).unfold(0, width, 1)
+    """The loss's gradients for labels drawn from the model. Their covariance, diag(p) − ppᵀ, is the KL's curvature."""
+    labels = draw(probabilities, uniform)[:, None]
+    return probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)

@@ -67,7 +67,7 @@ def estimate_seconds(
         seconds["measuring"] += 0.6 * gradients * blocks
         seconds["rounding"] += 3.3 * tokens * blocks + factorizing + steps * weights  # two streams, Hessians and drifts
     else:
-        seconds["measuring"] += (tokens - gradients) * blocks
+        seconds["measuring"] += tokens * blocks  # a forward pass of the other tokens, and these ones' weight gradients
     seconds["refining"] = refining * (5 * blocks + 3 * head)
     held_out = OWN_TOKENS * min((config.eval_samples or effort.held_out_samples or OWN_SAMPLES) / OWN_SAMPLES, 1)
     held_out = held_out if config.eval_dataset is None else (config.eval_samples or DEFAULT_SAMPLES) * config.seq_len
