@@ -84,6 +84,8 @@ def test_the_uniform_figure_is_that_of_a_uniform_run(built, cli, tmp_path):
     own = json.loads(cli("quantize", built / "llama", "-o", tmp_path / "a", *QUICK, "--json")[1])
     real = json.loads(cli("quantize", built / "llama", "-o", tmp_path / "b", *SMALL, *uniform)[1])
     assert own["result_bytes"] + own["uniform"]["added_bytes"] == real["result_bytes"]
+    assert own["uniform"]["bpw"] == real["bpw"]
+    assert f"({real['bpw']:.2f} bits per weight)" in (tmp_path / "a" / "README.md").read_text("utf-8")
     assert real["uniform"]["quality"]["mean_kl_divergence"] == pytest.approx(
         real["quality"]["mean_kl_divergence"], 1e-3
     )

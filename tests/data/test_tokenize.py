@@ -53,7 +53,7 @@ def test_little_text_and_a_length_past_the_context_are_warned_of(quantize):
         quantize("llama", dataset=["a" * 97], seq_len=999, **QUICK)
     messages = " ".join(str(warning.message) for warning in caught)
     assert "seq_len=999 is past the model's context; using 256" in messages
-    assert "100 tokens in 1 samples, where 8 × 256 = 2048 were asked for" in messages
+    assert "100 tokens, where 8 × 256 = 2048 were asked for" in messages
 
 
 @pytest.mark.parametrize("option", ["dataset", "eval_dataset"])

@@ -44,6 +44,19 @@ def test_one_measurement_gives_each_target_the_map_that_quantizing_would(source,
         hf_mixq.plan(source("llama"), 3, tmp_path / "plan.json", config=config())
 
 
+def test_a_config_option_given_to_plan_is_sent_to_the_config_unless_loading_takes_it_too(source, tmp_path):
+    with pytest.raises(MixqError, match=r"config=MixedQuantConfig\(effort="):
+        hf_mixq.plan(source("llama"), 4, effort="fast")
+    assert hf_mixq.plan(source("llama"), 4, dry_run=True, cache_dir=tmp_path)["file_bytes"]
+
+
+def test_one_gradient_sample_is_said_to_spoil_the_prediction(source, config):
+    with pytest.warns(UserWarning, match="none is left to validate on"):
+        alone = hf_mixq.plan(source("llama"), 4, config=config(gradient_samples=1))
+    validated = hf_mixq.plan(source("llama"), 4, config=config(gradient_samples=2))
+    assert alone["maps"]["4"]["predicted_kl"] < 0.7 * validated["maps"]["4"]["predicted_kl"]
+
+
 def test_a_dry_run_needs_only_the_config(source, quantize, cli, tmp_path):
     shutil.copy(source("qwen3_moe") / "config.json", tmp_path)
     document = json.loads(cli("plan", tmp_path, "--dry-run", "--bpw", "4.5", "--json")[1])

@@ -246,8 +246,8 @@ def _batches(
 ) -> tuple[list[Batch], int]:
     """This process's batches of the samples from `first` on, and how many of them go through the backward pass."""
     gradients = 0 if first else max(sampling.gradient_samples, group.size)
-    discounts = min(max(-(-_DISCOUNT_TOKENS // sampling.seq_len), sampling.num_samples // 4, group.size), gradients)
-    discounts = min(discounts, len(samples))
+    discounts = max(-(-_DISCOUNT_TOKENS // sampling.seq_len), sampling.num_samples // 4, group.size, 2)
+    discounts = min(discounts, gradients, len(samples))
     validating = min(-(-(discounts - 1) // 4), -(-_MOST_VALIDATION_TOKENS // sampling.seq_len)) * sampling.for_gptq
     mine, batches, kept = group.shard(range(first, len(samples))), [], 0
     spans = itertools.pairwise((0, discounts - validating, discounts, gradients, len(samples)))

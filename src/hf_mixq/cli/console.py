@@ -129,9 +129,12 @@ def plan_text(document: Mapping[str, Any]) -> str:
     entries += {f"uniform {found['scheme']}": found for found in uniform}.items()
     rows: list[tuple[str, ...]] = [("Plan", "Bits per weight", "Size", "Predicted KL", "Uniform, nearest in size")]
     for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
-        nearest = (twin := found.get("uniform")) and "{}: {}, {}".format(twin["scheme"], *cells(twin)[1:])
+        nearest = (twin := found.get("uniform")) and "{}: {} bits, {}, {}".format(twin["scheme"], *cells(twin))
         rows.append((label, *cells(found), nearest or ""))
-    return f"{table(rows)}\n\nA uniform scheme that is nearest to a mixed plan has that plan's embedding and head."
+    return (
+        f"{table(rows)}\n\nA uniform scheme that is nearest to a mixed plan has that plan's embedding and head.\n"
+        "Predicted KL is for text like the calibration text. On other text, KL can be several times as high."
+    )
 
 
 def dry_run_text(document: Mapping[str, Any]) -> str:

@@ -19,7 +19,7 @@ class Effort:
     samples_a_refining: int = 0  # one more is written to refine on for each so many; 0 for no refinement
 
     def gradient_samples(self, samples: int, length: int) -> int:
-        return max(-(-self.gradient_tokens // length), samples // self.samples_a_gradient)
+        return max(-(-self.gradient_tokens // length), samples // self.samples_a_gradient, 2)
 
     def refining_samples(self, samples: int, bpw: float) -> int:
         return max(samples // self.samples_a_refining, 1) if self.samples_a_refining and bpw < _REFINED_BELOW else 0

@@ -70,7 +70,7 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
     elif (tokens := sum(map(len, first))) < wanted * length:
         warn(
-            f"The dataset gives {tokens} tokens in {len(first)} samples, where {wanted} × {length} = "
+            f"The dataset gives {tokens} tokens, where {wanted} × {length} = "
             f"{wanted * length} were asked for. Quality may suffer."
         )
     if added:
@@ -79,6 +79,11 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     enough = effort.gradient_samples(wanted + added, length) if is_text else wanted
     gradients, for_gptq = config.gradient_samples or enough, rounder.needs is Needs.HESSIANS
     counts = wanted + added, most + added, min(gradients, wanted + added)
+    if for_gptq and min(gradients, count) == 1:
+        warn(
+            "With one sample for gradients, none is left to validate on, so the predicted KL will be far too low and "
+            "the widths poorly chosen. Give more text, raise num_samples or gradient_samples, or lower seq_len."
+        )
     given.first(wanted + added)  # so that generating them is timed with this stage
     return Samples(Sampling(*counts, length, config.seed, config.batch_size, for_gptq), given)
 

@@ -91,6 +91,7 @@ def _judge_uniform(
     return {
         "scheme": str(scheme),
         "method": rounder.name,
+        "bpw": uniform.bpw,
         "added_bytes": uniform.file_bytes - plan.file_bytes,
         "quality": quality,
     }

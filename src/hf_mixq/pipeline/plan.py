@@ -9,7 +9,7 @@ import torch
 
 from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
 from hf_mixq.allocation.uniform import nearest_uniform
-from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, validated, with_runtime
+from hf_mixq.config import DEFAULT_BPW, OPTIONS, MixedQuantConfig, validated, with_runtime
 from hf_mixq.errors import MixqError, note
 from hf_mixq.formats.runtimes import GROUP_SIZES
 from hf_mixq.pipeline.advice import packing_advice, speed_advice
@@ -59,6 +59,8 @@ def plan(
     Example:
         >>> hf_mixq.plan("Qwen/Qwen3-8B", [3.5, 4.5], "plan.json")["maps"]["4.5"]["predicted_kl"]
     """
+    if misplaced := sorted(load_options.keys() & OPTIONS.keys() - {"cache_dir", "trust_remote_code"}):
+        raise MixqError(f"{misplaced[0]} is an option of the config. Pass config=MixedQuantConfig({misplaced[0]}=...).")
     name, config = os.fspath(model), validated(MixedQuantConfig() if config is None else config)
     load_options = {"trust_remote_code": config.trust_remote_code, **load_options}
     targets = _targets(bpw, sizes, config)

@@ -97,7 +97,8 @@ def _quality_table(summary: Mapping[str, Any]) -> str:
     columns = {f"This checkpoint, {format_size(summary['result_bytes'])}": summary["quality"]}
     if uniform := summary.get("uniform"):
         size = format_size(summary["result_bytes"] + uniform["added_bytes"])
-        columns[f"Uniform {uniform['scheme']}, {size}"] = uniform["quality"]
+        bits = f" ({uniform['bpw']:.2f} bits per weight)" if "bpw" in uniform else ""  # an older report lacks it
+        columns[f"Uniform {uniform['scheme']}{bits}, {size}"] = uniform["quality"]
     cells = [dict(text_rows(quality)) for quality in columns.values()]
     return table([("", *columns), *((title, *(own[title] for own in cells)) for title in cells[0])])
 
