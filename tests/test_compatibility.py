@@ -14,11 +14,12 @@ import hf_mixq
 from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.cli.inspect import summarize
+from hf_mixq.pipeline.family import _Progress
 from hf_mixq.utils.cache import open_entry
 from hf_mixq_cli.arguments import build_parser
 
 FIXTURES = Path(__file__).with_name("fixtures")
-RELEASES = ("0.1.0", "0.2.0")
+RELEASES = ("0.1.0", "0.2.0", "0.3.0")
 CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
     "MixedQuantConfig": "target_bpw target_size max_kl plan effort runtime format base_gguf weigh_speed "
@@ -91,10 +92,23 @@ def test_released_checkpoints_give_the_same_logits(name):
         ("0.2.0/moe/quantization_report.json", "method", "feedback"),
         ("0.2.0/imatrix.gguf", "most_tokens", 256),
         ("0.2.0/statistics.safetensors", "with_moments", 15),
+        ("0.3.0/moe/allocation.json", "kind", "hf-mixq bit map"),
+        ("0.3.0/moe/imatrix_report.json", "applied", 32),
+        ("0.3.0/moe/quantization_report.json", "tensors_quantized", 32),
+        ("0.3.0/imatrix.gguf", "most_tokens", 256),
+        ("0.3.0/statistics.safetensors", "with_moments", 15),
+        ("0.3.0/model.gguf", "made_by_hf_mixq", True),
+        ("0.3.0/comparison.json", "kind", "comparison"),
+        ("0.3.0/dry-run.json", "kind", "dry run"),
     ],
 )
 def test_released_reports_and_statistics_open(name, key, value):
     assert summarize(FIXTURES / name)[key] == value
+
+
+def test_a_released_familys_progress_opens(tmp_path):
+    shutil.copy(FIXTURES / "0.3.0/family.json", tmp_path / ".hf-mixq-family.json")
+    assert list(_Progress(tmp_path).sizes) == ["4bpw", "5bpw"]
 
 
 def saved_report(model, folder, name):
