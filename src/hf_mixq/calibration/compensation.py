@@ -50,7 +50,8 @@ class Discounts:
                     rows, valid = args[1].padded(slice(*experts), 0, length)
                     inputs = inputs[rows]
                 inputs = inputs.float() * token_scales(inputs, valid=valid)
-                if self.fold is Fold.FIT:
+                # Rounding pools an expert's Hessian with the other experts' tokens, which validation would not see.
+                if experts or self.fold is Fold.FIT:
                     add_gram(total, inputs)
                 else:
                     unseen.append(inputs)
