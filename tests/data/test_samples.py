@@ -39,5 +39,5 @@ def test_written_samples_leave_max_samples_to_the_dataset(quantize, tmp_path):
 def test_written_samples_hide_neither_an_empty_dataset_nor_a_short_one(quantize):
     with pytest.raises(MixqError, match="holds no text"):
         quantize("llama", dataset=[""], written_samples=8)
-    with pytest.warns(UserWarning, match="in 1 samples, where 8 × 64"):
+    with pytest.warns(UserWarning, match="gives 3. tokens, where 8 × 64"):
         quantize("llama", dataset=["a" * 30], written_samples=8)
