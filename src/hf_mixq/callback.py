@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_mixq.calibration.training_io import write_training_statistics
+from hf_mixq.calibration.training_io import holds_training_statistics, write_training_statistics
 from hf_mixq.core.layer import portable_name
 from hf_mixq.errors import MixqError, warn
 from hf_mixq.model.modules import is_dense
@@ -46,6 +46,8 @@ class SensitivityCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         require_new_file(self._path, overwrite=True)
+        if self._path.exists() and self._path.stat().st_size and not holds_training_statistics(self._path):
+            raise MixqError(f"{self._path} exists, and holds no statistics of an earlier run. Choose another name.")
         self._layers, inside = {}, None
         for name, module in kwargs["model"].named_modules():
             # A frozen base layer may have no gradient of its own, but the adapter that wraps it has the same output.

@@ -206,7 +206,7 @@ def _require_gguf_agreement(config: MixedQuantConfig) -> None:
             raise MixqError('Only runtime="llama.cpp" weighs decoding speed. Set that, or leave weigh_speed out.')
         return
     pins = [pin for pin in rules_of(config).overrides.values() if not isinstance(pin, Ggml)]
-    if config.group_sizes or config.tensor_parallel > 1 or any(pin.group_size or not pin.sym for pin in pins):
+    if config.group_sizes or (config.tensor_parallel or 1) > 1 or any(pin.group_size or not pin.sym for pin in pins):
         raise MixqError(
             "Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out, and pin layers to a type or "
             "to a number of bits alone."
@@ -234,9 +234,9 @@ def rules_of(config: MixedQuantConfig) -> Rules:
         raise MixqError('Patterns in overrides and modules_to_not_convert must be names, such as "down_proj".')
     pins = {pattern: _pin(pattern, value) for pattern, value in overrides.items()}
     whole_file = bool(config.target_size or config.max_kl)
-    groups = tuple(sorted(set(groups)))
+    groups, ways = tuple(sorted(set(groups))), config.tensor_parallel or 1
     floors, weighs_speed = soft_floors(config.floors), config.weigh_speed and runtime.name == LLAMA_CPP
-    return Rules(runtime, bits, groups, pins, skip, floors, config.tensor_parallel, whole_file, weighs_speed)
+    return Rules(runtime, bits, groups, pins, skip, floors, ways, whole_file, weighs_speed, not config.tensor_parallel)
 
 
 def _pin(pattern: str, value: object) -> Scheme:

@@ -18,7 +18,10 @@ from collections.abc import Sequence
 from hf_mixq_cli.arguments import build_parser
 
 # Faults of a path or a disk.
-_USERS_TO_MEND = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENAMETOOLONG, errno.ELOOP)
+_USERS_TO_MEND = (
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP),
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+)
 _OBJECTS_A_COLLECTION = 20_000  # imports and experts' modules make millions that last, and each pass visits them all
 
 

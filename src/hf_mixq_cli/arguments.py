@@ -205,6 +205,8 @@ def build_parser() -> argparse.ArgumentParser:
         "push", summary, checkpoint=folder, repo="owner/name; sizes go to owner/name-4.5bpw, GGUF files together"
     )
     push.common("--private", action="store_true", default=None, help="make a new repository private")
+    push.common("--dry-run", action="store_true", help="list what would be uploaded and deleted, and change nothing")
+    push.common("--overwrite", action="store_true", help="replace a checkpoint that hf-mixq made from another model")
     push.advanced("--revision", help="the branch to push to")
     push.advanced("--token", help="default: the saved login, or HF_TOKEN")
     push.advanced("--create-pr", action="store_true", help="open a pull request")

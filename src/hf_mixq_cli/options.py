@@ -58,7 +58,9 @@ class Options:
     weigh_speed: bool = _option(
         CANDIDATES, "switch", "for llama.cpp: the lowest KL, however slow on a CPU", True, flag="--no-weigh-speed"
     )
-    tensor_parallel: int = _option(CANDIDATES, "count", "keep to groups that survive an N-way split", 1, metavar="N")
+    tensor_parallel: int | None = _option(
+        CANDIDATES, "count", "keep to groups that survive an N-way split (default: each of 2, 4 and 8)", metavar="N"
+    )
     bits: Iterable[int | str] | int | str | None = _option(
         CANDIDATES, "list", "widths to choose from, as in 3,4,8 or Q4_K,Q6_K"
     )

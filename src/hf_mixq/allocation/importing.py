@@ -13,6 +13,7 @@ from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats.runtimes import GROUP_SIZES, RUNTIMES
 from hf_mixq.qtypes import WIDTHS, Ggml, Integer
+from hf_mixq.utils.patterns import Pattern, compiled
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
@@ -79,7 +80,7 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
                 asked[layer.name] = bit_map.default
             else:
                 absent.append(layer.name)
-    regexes = {pattern.pattern for pattern in patterns}
+    regexes = {pattern.text for pattern in patterns}
     foreign = [name for name in bit_map.schemes if portable_name(name) not in known and name not in regexes]
     if absent or foreign:
         sides = [f"Only in the map: {listing(foreign)}."] * bool(foreign)
@@ -96,15 +97,10 @@ def _portable_entries(bit_map: BitMap) -> dict[str, Scheme]:
     return {portable: bit_map.schemes[name] for portable, name in names.items()}
 
 
-def _regex_entries(bit_map: BitMap) -> dict[re.Pattern[str], Scheme]:
+def _regex_entries(bit_map: BitMap) -> dict[Pattern, Scheme]:
     """auto-round lets a key of `extra_config` be a regular expression."""
     keys = [name for name in bit_map.schemes if bit_map.default and re.search(r"[\\^$(|+*\[]", name)]
-    try:
-        return {re.compile(name): bit_map.schemes[name] for name in keys}
-    except (RecursionError, OverflowError):
-        raise MixqError("A pattern in the map is too intricate to read. Name its layers instead.") from None
-    except re.error as error:
-        raise MixqError(f"The map's pattern {error.pattern!r} is no regular expression: {error.msg}.") from None
+    return {compiled(name): bit_map.schemes[name] for name in keys}
 
 
 def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str]:

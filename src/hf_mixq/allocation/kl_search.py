@@ -46,7 +46,8 @@ def search_for_kl(
     best = min(trials, key=lambda trial: trial.measured)
     raise MixqError(
         f"max_kl={limit:g} was not reached. The best reachable KL found is {best.measured:.3g}, at "
-        f"{format_size(best.plan.file_bytes)}. Raise max_kl, or allow wider `bits`."
+        f"{format_size(best.plan.file_bytes)}. Raise max_kl, or allow wider `bits`. The measurement and each "
+        "rounded plan stay in the cache, for the next run."
     )
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 
 from hf_mixq.errors import MixqError, suggest
+from hf_mixq.utils.patterns import compiled
 
 
 def matching(pattern: str, names: Collection[str], option: str) -> set[str]:
@@ -13,9 +14,9 @@ def matching(pattern: str, names: Collection[str], option: str) -> set[str]:
     found = {name for name in names if wildcard.match(f".{name}.")}
     if not found and re.search(r"[\\^$(|+*\[]", pattern):
         try:
-            found = {name for name in names if re.search(pattern, name)}
-        except re.error:
-            found = set()
+            found = set(filter(compiled(pattern).search, names))
+        except MixqError as error:
+            raise MixqError(f"{option}: {pattern!r:.100} matches no layer by name. {error}") from None
     if not found:
         parts = pattern.count(".") + 1
         endings = {".".join(name.split(".")[-parts:]) for name in names}

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
@@ -99,6 +99,7 @@ class Problem:
     other_bytes: int
     top_k: int = 1  # experts that a token runs
     tied: bool = False
+    unsplit: Sequence[Unit] = ()  # with the schemes that one rank would allow, if the default split rules some out
 
     @cached_property
     def budgeted(self) -> list[Unit]:
@@ -144,6 +145,11 @@ class Problem:
     @property
     def _way_out(self) -> str:
         rules = self.rules
+        if self.unsplit and replace(self, units=self.unsplit).byte_range[0] < self.byte_range[0]:
+            return (
+                f"Groups are kept small enough for {rules.tensor_parallel} tensor-parallel ranks. Raise it, or give "
+                "tensor_parallel=1 (--tensor-parallel 1) if one device will serve it."
+            )
         if rules.bits or rules.overrides:
             return "Raise it, or loosen `bits` and `overrides`."
         if rules.runtime.formats == ("gptq",):

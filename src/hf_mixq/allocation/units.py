@@ -27,6 +27,7 @@ class Rules:
     tensor_parallel: int = 1
     counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
     weighs_speed: bool = False
+    chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
 
 
 @dataclass(frozen=True)

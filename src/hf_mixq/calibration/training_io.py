@@ -46,6 +46,14 @@ def is_safetensors(path: Path) -> bool:
     return start[4:] == b"\0\0\0\0{"
 
 
+def holds_training_statistics(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return _SUMMARY_KEY in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
 def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
     """By portable layer name."""
     require_file(path, MAX_TENSOR_FILE_BYTES)

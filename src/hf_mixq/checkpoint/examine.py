@@ -22,14 +22,14 @@ from hf_mixq.checkpoint.trial import (
     run_loader,
     run_mlx,
 )
-from hf_mixq.checkpoint.validate import Verdict, check
+from hf_mixq.checkpoint.validate import Verdict, check, split_faults
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.formats import NativeFormat
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, get_runtime
 from hf_mixq.model.auto import auto_class, explained, read_config
 from hf_mixq.utils.gguf_files import GgufModel
-from hf_mixq.utils.isolation import Unfinished, isolated
+from hf_mixq.utils.isolation import Unfinished, is_shortage, isolated
 from hf_mixq.utils.shards import WEIGHT_FILES
 from hf_mixq.utils.sizes import format_size
 
@@ -64,6 +64,9 @@ def examine(
         )
         return replace(verdict, faults=[fault], supported=False)
     stored, target = checkpoint.quantization, get_runtime(verdict.runtime)
+    if target.server:
+        wrong = tuple(ways for ways, fault in split_faults(folder, target.name).items() if fault)
+        verdict = replace(verdict, wrong_splits=wrong)
     loaders = [OURS] if isinstance(stored, NativeFormat) else [OURS, STOCK]
     if stored.name == MLX:
         loaders = [OURS] + [MLX_LM] * is_installed("mlx_lm")
@@ -124,7 +127,7 @@ def _run_loaders(folder: Path, loaders: Sequence[str]) -> tuple[tuple[str, ...],
         try:
             found = isolated(partial(_attempt, loader, folder), _SECONDS)
         except Unfinished as error:
-            found = str(error)
+            raise MixqError(f"{loader} stopped: {error}. That says nothing of the checkpoint. Try --no-run.") from error
         if isinstance(found, str):
             failures[loader] = found
         elif found and (difference := found.difference(first)):
@@ -143,4 +146,6 @@ def _attempt(loader: str, folder: Path) -> Behaviour | str | None:
     except ForeignFormat:
         return None  # sound, perhaps, but not for our modules
     except Exception as error:  # a loader fails in any way
+        if is_shortage(error):
+            raise
         return f"{first_line(error):.300}"

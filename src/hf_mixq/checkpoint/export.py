@@ -9,18 +9,18 @@ from torch import Tensor
 
 from hf_mixq.checkpoint.expected import expect
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
+from hf_mixq.checkpoint.record import checkpoint_files
 from hf_mixq.checkpoint.translate import copy_side_files
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.checkpoint.validate import check, safe_splits, write_config
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import Format, GptqFormat, NativeFormat
-from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.checkpoints import Checkpoint
 from hf_mixq.formats.packing import GPTQ_PACKING, widen
 from hf_mixq.formats.runtimes import MLX, get_runtime
 from hf_mixq.qtypes import Integer
-from hf_mixq.report.card_merge import CARD
 from hf_mixq.report.exported import exported_card
-from hf_mixq.utils.io import to_json
+from hf_mixq.utils.io import write_files
 from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor
 
 _WIDER = {2: 4, 3: 4, 4: 4, 8: 8}
@@ -29,10 +29,10 @@ _REMEDY = 'Quantize again with runtime="vllm-marlin", or with runtime="vllm" and
 
 def export_gptq(source: Path, output: Path, overwrite: bool) -> dict[str, Any]:
     checkpoint = Checkpoint.open(source)
-    require_output(output, source, overwrite)
+    require_output(output, [source], overwrite)
     _require_exportable(checkpoint, source)
     after = {name: _widened(checkpoint.scheme(name)) for name in checkpoint.packed}
-    with new_checkpoint(output, overwrite) as draft:
+    with new_checkpoint(output, overwrite, checkpoint_files(source)) as draft:
         copy_side_files(source, draft)
         format = _quantization(checkpoint, after, source)
         fields = format.write(draft, _tensors(checkpoint, after), SHARD_BYTES)
@@ -40,12 +40,13 @@ def export_gptq(source: Path, output: Path, overwrite: bool) -> dict[str, Any]:
             "widened_layers": sum(checkpoint.scheme(name) != scheme for name, scheme in after.items()),
             "file_bytes": sum(path.stat().st_size for path in draft.glob("*.safetensors")),
         }
-        if (card := draft / CARD).exists():
-            runtimes, sizes = ["vllm", "vllm-marlin", "transformers"], summary.values()
-            card.write_bytes(exported_card(source, format, runtimes, *sizes)[CARD])
-        (draft / CONFIG).write_text(to_json({**checkpoint.config, "quantization_config": fields}), "utf-8")
+        settings = {key: value for key, value in checkpoint.config.items() if key != "transformers_weights"}
+        write_config(draft, {**settings, "quantization_config": fields})
         if faults := check(draft).faults:
             raise MixqError(f"The export would not load: {listing(faults, 3)}. Keep the auto-round format.")
+        runtimes = ["vllm", "vllm-marlin", "transformers"]
+        widened, size = summary.values()
+        write_files(draft, exported_card(source, format, runtimes, widened, size, safe_splits(draft)))
     return summary
 
 

@@ -10,12 +10,15 @@ from urllib.parse import quote
 
 from huggingface_hub import HfApi
 
+from hf_mixq.checkpoint.commits import Commit
+from hf_mixq.checkpoint.family_state import FamilyState
 from hf_mixq.checkpoint.gguf_check import find_gguf, require_sound
 from hf_mixq.checkpoint.hub import Destination, full_name, upload
 from hf_mixq.checkpoint.provenance import read_summary
+from hf_mixq.checkpoint.record import checkpoint_files
 from hf_mixq.checkpoint.validate import require_loadable
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats.checkpoints import CONFIG, visible_files
+from hf_mixq.formats.checkpoints import CONFIG
 from hf_mixq.report.card_merge import CARD, for_repository, with_section
 from hf_mixq.report.markdown import as_text, table
 from hf_mixq.report.quality import headline
@@ -88,11 +91,16 @@ def require_pushable(folder: Path) -> None:
     return require_sound(gguf)
 
 
-def push_family(family: Sequence[Member], destination: Destination) -> list[str]:
+def push_family(family: Sequence[Member], destination: Destination) -> list[Commit]:
     """GGUF files share the repository. Each other size gets its own, with its folder's name added to the name."""
     destination.validate()
     if len(bases := {member.summary["base_model"] for member in family}) > 1:
         raise MixqError(f"{family[0].folder.parent} holds several models: {listing(sorted(bases))}. Push each folder.")
+    if not FamilyState(family[0].folder.parent).have_one_source([member.label for member in family]):
+        raise MixqError(
+            f"The source changed between the sizes in {family[0].folder.parent}. Make them all in one command with "
+            "--overwrite, or push each folder."
+        )
     files, places = [member for member in family if member.gguf], {}
     if len({member.gguf.name for member in files if member.gguf}) < len(files):
         raise MixqError("Two of the GGUF files have the same name, and one would replace the other. Remove a size.")
@@ -112,16 +120,25 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[str]
 
     beside: dict[str, Path | bytes] = {}
     for member in (member for member in files if member is not front):
-        own = visible_files(member.folder)
+        own = {name: member.folder / name for name in checkpoint_files(member.folder).files}
         beside |= {name if name.endswith(".gguf") else f"{member.label}/{name}": path for name, path in own.items()}
         if card := _linked(family, member, link):
             branch = None if revision == "main" else destination.revision
             beside[f"{member.label}/{CARD}"] = for_repository(card, owned, branch).encode()
-    urls: list[str] = []
-    for member in (member for member in family if member is front or not member.gguf):
+    pushed = [member for member in family if member is front or not member.gguf]
+
+    def push(member: Member, dry_run: bool) -> Commit:
+        place = replace(places[member.label], dry_run=dry_run)
+        return upload(member.folder, place, _linked(family, member, link), beside if member.gguf else {})
+
+    if destination.dry_run or len(pushed) > 1:  # so that a repository that is refused stops the push before it starts
+        planned = [push(member, dry_run=True) for member in pushed]
+        if destination.dry_run:
+            return planned
+    commits: list[Commit] = []
+    for member in pushed:
         try:
-            card = _linked(family, member, link)
-            urls.append(upload(member.folder, places[member.label], card, beside if member.gguf else {}))
+            commits.append(push(member, dry_run=False))
         except MixqError as error:
-            raise MixqError(f"{error}{f' Published before it: {listing(urls)}.' if urls else ''}") from error
-    return urls
+            raise MixqError(f"{error}{f' Published before it: {listing(commits)}.' if commits else ''}") from error
+    return commits

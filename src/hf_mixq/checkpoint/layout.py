@@ -54,9 +54,9 @@ def format_for(
     return format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
 
 
-def record_untied_head(model: PreTrainedModel, structure: ModelStructure) -> None:
+def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
     """Transformers unties a head that is stored unlike the embedding. Other loaders go by the config."""
-    if not structure.tied and f"{structure.head}.weight" in (model._tied_weights_keys or ()):
+    if structure.tied or f"{structure.head}.weight" in (model._tied_weights_keys or ()):
         for config in (model.config, model.config.get_text_config()):
-            if getattr(config, "tie_word_embeddings", False):
-                config.tie_word_embeddings = False
+            if getattr(config, "tie_word_embeddings", False) != structure.tied:
+                config.tie_word_embeddings = structure.tied

@@ -20,7 +20,7 @@ from hf_mixq.checkpoint.save import SaveState, attach, detach
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import AutoRoundFormat, NativeFormat, format_of
-from hf_mixq.formats.checkpoints import CONFIG, REPORTS, Checkpoint, refuse_gguf
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, refuse_gguf
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
 from hf_mixq.model.dequantize import dequantize
@@ -29,8 +29,8 @@ from hf_mixq.model.modules import is_dense, weight_shape
 from hf_mixq.model.replace import install, share_table, unfuse_experts
 from hf_mixq.model.structure import outline
 from hf_mixq.nn.qlinear import PackedLinear, PackedMatrix
-from hf_mixq.report.model_card import PICTURE
 from hf_mixq.sources.files import FileSource
+from hf_mixq.sources.loading import hub_access
 from hf_mixq.utils.shards import indexed_files, weight_files
 
 NATIVE = NativeFormat.name
@@ -81,7 +81,7 @@ class PackedLoader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         files = kwargs.get("checkpoint_files") or weight_files(Path(self.quantization_config.translated_from))
-        origin = (source := FileSource.of(files, extras=(*REPORTS, PICTURE))).origin
+        origin = (source := FileSource.of(files, hub_access())).origin
         checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
         self.source = source = FileSource(origin, dict(checkpoint.tensors))
         if cause := checkpoint.quantization.unreadable:
@@ -119,8 +119,6 @@ class PackedLoader(HfQuantizer):
             if isinstance(module, PackedMatrix):
                 vars(module).update(_is_hf_initialized=True)
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.g_idx$"}
-        in_fp32 = {*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())}
-        self.dtypes = {name: one.dtype for name, one in model.named_parameters() if not any(k in name for k in in_fp32)}
         return model
 
     def _locate(self, model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, str]:
@@ -157,16 +155,12 @@ class PackedLoader(HfQuantizer):
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 del vars(module)["weight"]
-        # Transformers 5.19 leaves a quantized checkpoint's renamed tensors in their stored type.
-        for name, parameter in model.named_parameters():
-            if parameter.dtype != self.dtypes.get(name, parameter.dtype):
-                parameter.data = parameter.data.to(self.dtypes[name])
         names = map_keys(model, self.source.tensors)
         if missing := names.absent(model):
             raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.structure)
         origin = self.source.origin
-        attach(model, SaveState(origin, names, {}, format_of(origin.config, origin.name), origin.companions))
+        attach(model, SaveState(origin, names, {}, format_of(origin.config, origin.name), {}))
         return model
 
 
@@ -195,7 +189,8 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
     # Transformers reads files by their tensors' own names, so it is handed the translated tensors instead.
     folder = _downloaded(name, hub_options(options))
     tensors = {key: tensor.read() for key, tensor in Checkpoint.open(folder).tensors.items()}
-    vars(config).pop("quantization", None)
+    for key in ("quantization", "transformers_weights"):
+        vars(config).pop(key, None)
     config.quantization_config["translated_from"] = str(folder)
     kind = type(empty_model(copy.deepcopy(config), bool(options.get("trust_remote_code")), auto_class(config)))
     options = {key: value for key, value in options.items() if key not in HUB_OPTIONS}

@@ -1,53 +1,73 @@
 """The folder that a checkpoint is written to. Whenever a run stops, it holds the old model whole, or the new one."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from hf_mixq.errors import MixqError
-from hf_mixq.formats.checkpoints import CONFIG, REPORTS
-from hf_mixq.formats.gguf import GGUF_FILES
-from hf_mixq.sources.origin import is_one_of
-from hf_mixq.utils.gguf_files import part_names
-from hf_mixq.utils.io import remove, remove_leftovers, require_writable, scratch_path
-from hf_mixq.utils.shards import WEIGHT_FILES
-
-_OWN_FILES = (CONFIG, WEIGHT_FILES, GGUF_FILES, *REPORTS)  # a user's own GGUF files, such as a projector, stay
-# What loaders pick up beside the weights. The names are exact enough to spare a user's notes and scripts.
-_SIDE_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "spiece.model", "sentencepiece*.model", "*.tiktoken"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates", "*processor_config.json"),
-    *("generation_config.json", "quantiz*_config.json", "adapter_config.json", "adapter_model.*"),
-    *("pytorch_model*.bin", "pytorch_model.bin.index.json", "consolidated*.safetensors", "params.json"),
-    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py"),
+from hf_mixq.checkpoint.record import (
+    DESCRIPTIONS,
+    RECORD,
+    Record,
+    is_weights,
+    read_record,
+    replaceable,
+    same_tokenizer_files,
 )
+from hf_mixq.checkpoint.sameness import is_same_model
+from hf_mixq.errors import MixqError, note
+from hf_mixq.formats.gguf import is_our_file
+from hf_mixq.report.card_merge import merge_cards, split_card
+from hf_mixq.sources.folders import LocalFolder, MemoryFolder
+from hf_mixq.sources.side_files import CARD, CONFIG, Folder
+from hf_mixq.utils.gguf_files import part_names
+from hf_mixq.utils.io import read_text, remove, remove_leftovers, require_writable, scratch_path
+
 _LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
 
 
 def holds_model(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in ("*.safetensors", "pytorch_model*.bin", GGUF_FILES))
+    """Whether it holds one that hf-mixq saved."""
+    record = read_record(LocalFolder(folder), folder)
+    return record is not None and any(is_weights(name) and (folder / name).exists() for name in record.files)
 
 
-def require_output(folder: Path, source: Path | None, overwrite: bool) -> None:
+def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise MixqError(f"{folder} is a file. Give a folder.")
-    if source is not None and source.exists() and folder.exists() and folder.samefile(source):
+    if folder.exists() and any(source.exists() and folder.samefile(source) for source in sources):
         raise MixqError(f"{folder} is the source model, which is never overwritten. Choose another folder.")
     if (holds_model(folder) or (folder / _PREVIOUS).exists()) and not overwrite:
         raise MixqError(f"{folder} already holds a model. Choose another folder, or pass overwrite=True (--overwrite).")
+    if (folder / CARD).is_file():
+        split_card(read_text(folder / CARD))  # it will be joined with ours
     require_writable(folder)
 
 
+def require_clear_way(folder: Path, files: Mapping[str, bytes], has_config: bool) -> None:
+    """Refuses now what saving would refuse after the work. `files` are the side files that will be saved."""
+    if not (folder / _PREVIOUS).exists():
+        _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS, *[CONFIG] * has_config])
+
+
+def _replaceable(folder: Path, new: Folder, names: Collection[str]) -> set[str]:
+    for name in names:
+        above = [folder / parent for parent in Path(name).parents[:-1]]
+        odd = [path for path in above if path.is_symlink() or path.is_file()]  # a link leads out of the folder
+        if odd or (folder / name).is_dir():
+            raise MixqError(f"{[*odd, folder / name][0]} is in the way of {name}. Move it, or choose another folder.")
+    return replaceable(there := LocalFolder(folder), read_record(there, folder), new, names, folder)
+
+
 @contextmanager
-def new_checkpoint(folder: Path, overwrite: bool, same_model: bool = False) -> Iterator[Path]:
-    """A folder to fill. Its files reach `folder` only if all goes well. Files that are no part of a model stay."""
+def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Path]:
+    """A folder to fill. Its files reach `folder` only if all goes well. Files that hf-mixq didn't save stay."""
     place = folder.resolve()
     remove_leftovers(place.parent)
     remove_leftovers(place)
@@ -55,6 +75,8 @@ def new_checkpoint(folder: Path, overwrite: bool, same_model: bool = False) -> I
     with scratch_path(place if in_place else place.parent, folder) as draft:
         draft.mkdir()
         yield draft
+        record = about.listing_all(draft)
+        (draft / RECORD).write_bytes(record.to_bytes())
         if not place.exists():
             try:
                 draft.rename(place)
@@ -66,11 +88,31 @@ def new_checkpoint(folder: Path, overwrite: bool, same_model: bool = False) -> I
             held.callback(remove, place / _LOCK)
             held.enter_context(FileLock(place / _LOCK))
             _restore(place)
-            if (is_taken := holds_model(place)) and not overwrite:
-                raise MixqError(f"Another run has saved a model to {folder} meanwhile. Save to another folder.")
-            stale = (*_OWN_FILES, *(_SIDE_FILES if is_taken and not same_model else ()))
-            if in_place or not _swap(draft, place, stale):
-                _move_in(draft, place, stale)
+            if holds_model(place) and not overwrite and not is_same_model(place, draft):
+                raise MixqError(
+                    f"{folder} already holds a model. Another run has saved it there. Choose another folder, or pass "
+                    "overwrite=True (--overwrite)."
+                )
+            old = _replaceable(folder, LocalFolder(draft), [*record.files, RECORD])
+            _carry_edits_over(place, draft, old)
+            if in_place or not _swap(draft, place, old):
+                _move_in(draft, place, old)
+
+
+def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:
+    """The user's part of the card goes into the new one. Any other file that they have edited is kept as a copy."""
+    there, new = LocalFolder(folder), LocalFolder(draft)
+    record = read_record(there, folder) or Record()
+    edited = {name for name in old if record.was_edited(name, there) and there.read(name) != new.read(name)}
+    if CARD in old and (draft / CARD).is_file():
+        (draft / CARD).write_text(merge_cards(read_text(draft / CARD), read_text(folder / CARD)), "utf-8")
+        edited.discard(CARD)
+    for name in sorted(edited - same_tokenizer_files(there, new, edited)):
+        copies = (f"{name}{f'.{number}' if number else ''}.bak" for number in itertools.count())
+        copy = next(one for one in copies if not os.path.lexists(folder / one))
+        (draft / copy).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, draft / copy)
+        note(f"{name} was edited since it was saved, so it is kept as {copy}.")
 
 
 def _can_move(folder: Path) -> bool:
@@ -78,23 +120,25 @@ def _can_move(folder: Path) -> bool:
     return not is_in_use and os.access(folder.parent, os.W_OK)
 
 
-def _swap(draft: Path, folder: Path, stale: tuple[str, ...]) -> bool:
+def _files(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
+
+
+def _swap(draft: Path, folder: Path, old: Collection[str]) -> bool:
     """Gives the draft the user's own files, and lets the two folders change places. False if the system can't."""
-    own = [path for path in folder.iterdir() if path.name != _LOCK and not is_one_of(path.name, stale)]
-    links = {path: draft / path.name for path in own if not (draft / path.name).exists()}
-    try:
-        for path, link in links.items():
-            if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, link, symlinks=True, copy_function=os.link)
-            else:
-                os.link(path, link, follow_symlinks=False)
-        shutil.copymode(folder, draft)
+    gone, new = {folder / name for name in (*old, _LOCK)}, _files(draft)
+
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        paths = [Path(parent, name) for name in names]
+        emptied = (path for path in paths if any(one.parent == path for one in gone) and {*path.iterdir()} <= gone)
+        return [path.name for path in (*gone.intersection(paths), *emptied)]
+
+    with suppress(OSError):  # some file systems have no hard links
+        shutil.copytree(folder, draft, symlinks=True, ignore=left_out, copy_function=os.link, dirs_exist_ok=True)
         if _exchange(draft, folder):
             return True
-    except OSError:  # some file systems have no hard links
-        pass
-    for link in links.values():
-        remove(link)
+    for name in set(_files(draft)).difference(new):
+        remove(draft / name)
     return False
 
 
@@ -109,20 +153,28 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _is_entry(name: str) -> bool:
     """Loaders start from config.json, or from a GGUF model's first file."""
-    return name == CONFIG or (is_one_of(name, [GGUF_FILES]) and name == part_names(name)[0])
+    return name == CONFIG or (is_our_file(name) and name == part_names(name)[0])
 
 
-def _move_in(draft: Path, folder: Path, stale: tuple[str, ...]) -> None:
+def _move(name: str, source: Path, target: Path) -> None:
+    (target / name).parent.mkdir(parents=True, exist_ok=True)
+    os.replace(source / name, target / name)
+    for parent in Path(name).parents[:-1]:
+        with suppress(OSError):  # unless it is empty now
+            (source / parent).rmdir()
+
+
+def _move_in(draft: Path, folder: Path, old: Collection[str]) -> None:
     """Nothing loads without its entry file, so it leaves first and arrives last. Until then the old files are kept."""
-    new, previous = {path.name for path in draft.iterdir()}, folder / _PREVIOUS
-    old = [path for path in folder.iterdir() if path.name in new or is_one_of(path.name, stale)]
+    new, previous = _files(draft), folder / _PREVIOUS
     previous.mkdir()
     try:
-        for path in sorted(old, key=lambda path: not _is_entry(path.name)):
-            os.replace(path, previous / path.name)
-        (previous / _ALL_MOVED).write_text("\n".join(new), "utf-8")
+        for name in sorted(old, key=lambda name: not _is_entry(name)):
+            _move(name, folder, previous)
+        (draft / _ALL_MOVED).write_text("\n".join(new), "utf-8")
+        _move(_ALL_MOVED, draft, previous)
         for name in sorted(new, key=_is_entry):
-            os.replace(draft / name, folder / name)
+            _move(name, draft, folder)
     finally:
         _restore(folder)
 
@@ -131,11 +183,13 @@ def _restore(folder: Path) -> None:
     """Undoes a `_move_in` that was cut short, and clears up after one that was not."""
     if not (previous := folder / _PREVIOUS).exists():
         return
-    if not any(map(_is_entry, os.listdir(folder))):
-        if (marker := previous / _ALL_MOVED).exists():
-            for name in set(marker.read_text("utf-8").splitlines()) & set(os.listdir(folder)):
-                remove(folder / name)
-            marker.unlink()
-        for path in sorted(previous.iterdir(), key=lambda path: _is_entry(path.name)):
-            os.replace(path, folder / path.name)
-    remove(previous)
+    marker = previous / _ALL_MOVED
+    new = marker.read_text("utf-8").splitlines() if marker.exists() else []
+    if not new or not all((folder / name).exists() for name in new):
+        for name in new:
+            remove(folder / name)
+        marker.unlink(missing_ok=True)
+        for name in sorted(_files(previous), key=_is_entry):
+            _move(name, previous, folder)
+    with scratch_path(folder, previous) as bin_:  # a half-removed folder would look like one to put back
+        previous.rename(bin_)

@@ -11,28 +11,30 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_mixq.checkpoint.commits import Commit
 from hf_mixq.checkpoint.family import members, push_family, require_pushable
 from hf_mixq.checkpoint.gguf_check import require_sound
 from hf_mixq.checkpoint.hub import Destination, upload
-from hf_mixq.checkpoint.output import new_checkpoint, require_output
+from hf_mixq.checkpoint.output import new_checkpoint, require_clear_way, require_output
+from hf_mixq.checkpoint.record import DESCRIPTIONS, Record, read_record
 from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
-from hf_mixq.checkpoint.validate import require_loadable
+from hf_mixq.checkpoint.validate import require_loadable, write_config
 from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, suggest
 from hf_mixq.formats import Format
-from hf_mixq.formats.checkpoints import CONFIG
+from hf_mixq.formats.checkpoints import REPORTS
 from hf_mixq.model.key_mapping import KeyMapping, is_pooler
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.nn.moe import Experts
-from hf_mixq.report.card_merge import CARD, merge_cards
+from hf_mixq.report.card_merge import CARD
 from hf_mixq.sequential.resume import ResumeState
+from hf_mixq.sources.folders import LocalFolder
 from hf_mixq.sources.origin import Origin
 from hf_mixq.utils import distributed
-from hf_mixq.utils.io import read_text, to_json
+from hf_mixq.utils.io import write_files
 from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, TensorInfo
 from hf_mixq.utils.sizes import parse_size
 
-_SAME_RUN_FILE = "quantization_report.json"
 _IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' own; moot here
 
 
@@ -44,7 +46,7 @@ class SaveState:
     names: KeyMapping
     layers: Mapping[str, Layer]  # by their loaded names; empty for a model that was loaded packed
     format: Format
-    files: dict[str, bytes] = field(repr=False)
+    files: dict[str, bytes] = field(repr=False)  # likewise, since its own are fetched only if it is saved again
     resume: ResumeState = field(default_factory=ResumeState)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
@@ -72,6 +74,19 @@ class SaveState:
             nbytes = tensor.numel() * source.dtype.itemsize
             found[source.key] = LazyTensor(nbytes, partial(_as_in_source, read, source))
         return found
+
+    def side_files(self) -> dict[str, bytes]:
+        if self.layers or not (place := self.origin.place):
+            return dict(self.files)
+        if not place.path.exists():
+            raise MixqError(f"The tokenizer is only in {place.path}, which is gone. Put it back, and save again.")
+        return {name: data for name in DESCRIPTIONS if (data := place.read(name))} | self.origin.companions
+
+    def record(self) -> Record:
+        """A checkpoint that was loaded packed keeps the sources that it was made from."""
+        own, place = Record.of(self.origin), self.origin.place
+        earlier = read_record(place, self.origin.name) if place and not self.layers else None
+        return Record(earlier.model, earlier.sources + own.sources, earlier.unfetched) if earlier else own
 
 
 def _unloaded(tensor: TensorInfo) -> Tensor:
@@ -123,7 +138,7 @@ def save_pretrained(
         return
     folder = Path(save_directory).expanduser()
     options = {name: value for name, value in hub_options.items() if name not in _IGNORED}
-    destination = _destination(repo_id or folder.resolve().name, options)
+    destination = _destination(repo_id or folder.resolve().name, options | {"overwrite": overwrite})
     if is_main_process and distributed.is_main_process():
         with state.resume.saving():
             shard_bytes = parse_size(max_shard_size or state.format.shard_bytes, "max_shard_size")
@@ -135,29 +150,21 @@ def save_pretrained(
 def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
     known = [name for name in Destination.__dataclass_fields__ if name != "repo_id"]
     if stray := [name for name in options if name not in known]:
-        raise MixqError(
-            f"A packed model can't be saved or pushed with {stray[0]}=.{suggest(stray[0], [*known, 'overwrite'])}"
-        )
+        raise MixqError(f"A packed model can't be saved or pushed with {stray[0]}=.{suggest(stray[0], known)}")
     return Destination(repo_id, **options)
 
 
 def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int, overwrite: bool) -> None:
-    # Saving the same run to the same place again, as after a failed upload, loses nothing.
-    report = folder / _SAME_RUN_FILE
-    is_repeat = report.is_file() and report.read_bytes() == state.files.get(_SAME_RUN_FILE)
-    require_output(folder, state.origin.folder, overwrite or is_repeat)
-    with new_checkpoint(folder, overwrite or is_repeat, same_model=is_repeat) as draft:
-        files = dict(state.files)
+    files = state.side_files()
+    # Saving the same model to the same place again, as after a failed upload, loses nothing. Its weights will tell.
+    may_be_same = LocalFolder(folder).read(REPORTS[-1]) == files.get(REPORTS[-1], b"")
+    require_output(folder, state.origin.folders, overwrite or may_be_same)
+    files |= {} if state.format.is_self_contained else edited_generation_config(model, files)
+    require_clear_way(folder, files, has_config=not state.format.is_self_contained)
+    with new_checkpoint(folder, overwrite, state.record()) as draft:
         if state.format.is_self_contained:
             files |= write_gguf(state.format, state.tensors(model), draft, shard_bytes, files)
-        else:
-            files |= edited_generation_config(model, files)
-        for name, data in files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(data)
-        if CARD in files and (folder / CARD).is_file():
-            existing = read_text(folder / CARD)
-            (draft / CARD).write_text(merge_cards(files[CARD].decode(), existing), "utf-8")
+        write_files(draft, files)
         if not state.format.is_self_contained:
             write_model(model, state, draft, shard_bytes)
 
@@ -174,8 +181,7 @@ def write_gguf(
 def write_model(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
     """The weights and config.json."""
     quantization = state.format.write(folder, state.tensors(model), shard_bytes)
-    config = state.format.config(edited_config(model, state.origin.config), quantization)
-    (folder / CONFIG).write_text(to_json(config), "utf-8")
+    write_config(folder, state.format.config(edited_config(model, state.origin.config), quantization))
     require_loadable(folder)
 
 
@@ -193,7 +199,7 @@ def push_model(
         return None
     with tempfile.TemporaryDirectory() as scratch:
         save_pretrained(model, state, Path(scratch, "checkpoint"), max_shard_size=max_shard_size)
-        return upload(Path(scratch, "checkpoint"), destination)
+        return str(upload(Path(scratch, "checkpoint"), destination))
 
 
 def push_to_hub(
@@ -205,6 +211,8 @@ def push_to_hub(
     token: str | bool | None = None,
     create_pr: bool = False,
     commit_message: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
 ) -> str:
     """Check a saved checkpoint, and upload it in one commit.
 
@@ -217,19 +225,27 @@ def push_to_hub(
         token: By default, the one that `hf auth login` stored.
         create_pr: Open a pull request in place of committing.
         commit_message: In place of ours.
+        overwrite: Replace a checkpoint that hf-mixq made from another model.
+        dry_run: Change nothing.
 
     Returns:
-        The URL of the commit or the pull request; for several, one a line.
+        The URL of the commit or the pull request; for several, one a line. After a dry run, the files that would be
+        uploaded and deleted.
 
     Raises:
-        MixqError: The checkpoint would not load, or the Hub refuses it.
+        MixqError: The checkpoint would not load, it would replace files that are not hf-mixq's, or the Hub refuses it.
 
     Example:
         >>> hf_mixq.push_to_hub("quantized", "me/Qwen3-8B-4.5bpw", private=True)
     """
-    path = Path(folder).expanduser()
-    destination = Destination(repo_id, private, revision, token, create_pr, commit_message)
-    if family := members(path):
-        return "\n".join(push_family(family, destination))
-    require_pushable(path)
-    return upload(path, destination)
+    destination = Destination(
+        repo_id, private, revision, token, create_pr, commit_message, overwrite=overwrite, dry_run=dry_run
+    )
+    return "\n".join(map(str, push_folder(Path(folder).expanduser(), destination)))
+
+
+def push_folder(folder: Path, destination: Destination) -> list[Commit]:
+    if family := members(folder):
+        return push_family(family, destination)
+    require_pushable(folder)
+    return [upload(folder, destination)]

@@ -1,6 +1,5 @@
 """The same values in the compressed-tensors or MLX format."""
 
-import shutil
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -11,35 +10,35 @@ from torch import Tensor
 
 from hf_mixq.checkpoint.expected import Expected, expect
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.checkpoint.record import checkpoint_files, is_weights
+from hf_mixq.checkpoint.settings import edited_config
+from hf_mixq.checkpoint.validate import check, safe_splits, write_config
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import FORMATS, Format
 from hf_mixq.formats.base import ModelFacts
-from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, visible_files
-from hf_mixq.formats.mlx_families import require_family
+from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.mlx_families import require_faithful
 from hf_mixq.formats.packing import Packed, plain_packing, widen
 from hf_mixq.formats.runtimes import GROUP_SIZES, MLX, RUNTIMES, Runtime, reading
 from hf_mixq.model.stock_limits import expert_names, with_limits
-from hf_mixq.model.structure import find_structure
+from hf_mixq.model.structure import find_structure, is_tower
 from hf_mixq.qtypes import Affine, Integer
 from hf_mixq.report.exported import exported_card
-from hf_mixq.utils.io import to_json
-from hf_mixq.utils.shards import SHARD_BYTES, WEIGHT_FILES, LazyTensor
+from hf_mixq.utils.io import write_files
+from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor
 
 
 def copy_side_files(source: Path, draft: Path) -> None:
-    for name, path in visible_files(source).items():
-        if not Path(name).match(WEIGHT_FILES) and name not in (CONFIG, "quantization_config.json"):
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft / name)
+    names = (name for name in checkpoint_files(source).files if not is_weights(name) and name != CONFIG)
+    write_files(draft, {name: (source / name).read_bytes() for name in names})
 
 
 def export_translated(source: Path, output: Path, overwrite: bool, name: str) -> dict[str, Any]:
     checkpoint = Checkpoint.open(source)
-    require_output(output, source, overwrite)
+    require_output(output, [source], overwrite)
     if checkpoint.quantization.name == name:
         raise MixqError(f"{source} is in the {name} format already.")
     if faults := check(source, "hf-mixq", 1).faults:
@@ -47,7 +46,7 @@ def export_translated(source: Path, output: Path, overwrite: bool, name: str) ->
     if (expected := expect(source, checkpoint)) is None:
         raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
     if name == MLX:
-        require_family(checkpoint.config["model_type"])
+        require_faithful(checkpoint.config["model_type"], expected.model.config.get_text_config().to_dict())
     remedy = f"Quantize the float model with {'--runtime' if name == MLX else '--format'} {name}."
     after = {layer: _holder(checkpoint.scheme(layer), name) for layer in checkpoint.packed}
     if odd := [f"{layer} ({checkpoint.scheme(layer)})" for layer, scheme in after.items() if scheme is None]:
@@ -61,18 +60,17 @@ def export_translated(source: Path, output: Path, overwrite: bool, name: str) ->
         raise MixqError(f"These layers don't fit the {name} format: {listing(fewest, 3)}. {remedy}")
 
     format, tensors = _format(checkpoint, expected, schemes, fitting[0], name), _tensors(checkpoint, schemes, name)
-    with new_checkpoint(output, overwrite) as draft:
+    if name == MLX:
+        tensors = {key: one for key, one in tensors.items() if key not in expected.unused or is_tower(key)}
+    with new_checkpoint(output, overwrite, checkpoint_files(source)) as draft:
         copy_side_files(source, draft)
-        settings = {key: value for key, value in checkpoint.config.items() if key != "transformers_weights"}
-        (draft / CONFIG).write_text(
-            to_json(format.config(settings, format.write(draft, tensors, SHARD_BYTES))), "utf-8"
-        )
+        settings = edited_config(expected.model, checkpoint.config)
+        write_config(draft, format.config(settings, format.write(draft, tensors, SHARD_BYTES)))
         if faults := check(draft).faults:
             raise MixqError(f"The export would not load: {listing(faults, 3)}. {remedy}")
         widened = sum(scheme.bits != checkpoint.scheme(layer).bits for layer, scheme in schemes.items())
         size, names = sum(path.stat().st_size for path in draft.glob("*.safetensors")), [one.name for one in fitting]
-        for file, data in exported_card(source, format, names, widened, size).items():
-            (draft / file).write_bytes(data)
+        write_files(draft, exported_card(source, format, names, widened, size, safe_splits(draft)))
     return {"widened_layers": widened, "file_bytes": size, "loads_in": ", ".join([*names, "hf-mixq"])}
 
 

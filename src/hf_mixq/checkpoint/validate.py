@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from hf_mixq.allocation.splits import USUAL_SIZES
 from hf_mixq.checkpoint.expected import Expected, Unsupported, expect
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
@@ -25,7 +27,11 @@ from hf_mixq.formats.runtimes import (
     marlin_runs_experts,
     reading,
 )
+from hf_mixq.utils.io import to_json
 from hf_mixq.utils.shards import StoredTensor
+
+# Only Transformers reads that key. It looks for the file, and quotes the name in its error.
+_NO_SUCH_FILE = "Stock-Transformers-cannot-run-this-checkpoint--see-its-README-or-use-hf_mixq.load.safetensors"
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Verdict:
     supported: bool = True
     known: bool = True  # to Transformers, without code of its own
     ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
+    wrong_splits: tuple[int, ...] = ()  # tensor-parallel sizes that the heads allow, and the groups don't
 
 
 def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | None = None) -> Verdict:
@@ -84,6 +91,39 @@ def check(folder: Path, runtime_name: str | None = None, tensor_parallel: int | 
     return Verdict(runtime.name, ways, list(dict.fromkeys(faults)), notes, known=expected is not None)
 
 
+def split_faults(folder: Path, runtime_name: str) -> dict[int, str]:
+    """For each usual tensor-parallel size that the attention heads allow, the first layer that doesn't, if any."""
+    checkpoint = Checkpoint.open(folder)
+    runtime, faults = reading(get_runtime(runtime_name), checkpoint.quantization.name), {}
+    matrices = {}
+    for name in checkpoint.packed:
+        (groups, rows), scheme = checkpoint.tensors[f"{name}.scales"].shape, checkpoint.scheme(name)
+        layer = Layer.named(name, rows, groups * scheme.group_size, None)
+        matrices[name.rpartition(".")[2], layer.role, rows, groups, scheme] = layer, scheme
+    for ways in (ways for ways in USUAL_SIZES if not head_split_objection(*_heads(checkpoint), ways=ways)):
+        whole = (pair for pair in matrices.values() if not runtime.objection(*pair))
+        found = (f"{layer.name}: {why}" for layer, scheme in whole if (why := runtime.objection(layer, scheme, ways)))
+        faults[ways] = next(found, None) or next(_dynamic_expert_faults(checkpoint, ways), "")
+    return faults
+
+
+def safe_splits(folder: Path) -> list[int]:
+    return [ways for ways, fault in split_faults(folder, "vllm").items() if not fault]
+
+
+def _heads(checkpoint: Checkpoint) -> list[int | None]:
+    text = text_section(checkpoint.config, CONFIG)
+    counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
+    return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    """Stock Transformers runs some checkpoints on wrong weights without a word. Their config makes that load fail."""
+    (folder / CONFIG).write_text(to_json(config), "utf-8")
+    if Checkpoint.open(folder).quantization.is_translated and check(folder, "transformers", 1).faults:
+        (folder / CONFIG).write_text(to_json({**config, "transformers_weights": _NO_SUCH_FILE}), "utf-8")
+
+
 def require_loadable(folder: Path) -> None:
     stored = Checkpoint.open(folder).quantization
     verdict = check(folder, stored.provenance.get("runtime", None if stored.is_translated else "transformers"))
@@ -99,10 +139,7 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
     yield from (
         f"{name}: its extra_config entry has no bits" for name, entry in stored.extra.items() if "bits" not in entry
     )
-    text = text_section(checkpoint.config, CONFIG)
-    counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
-    heads = [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
-    if runtime.server and (objection := head_split_objection(*heads, ways=ways)):
+    if runtime.server and (objection := head_split_objection(*_heads(checkpoint), ways=ways)):
         yield f"config.json: {objection}"
     if stored.fields.get("group_size") == 0:
         yield "config.json: its group_size is 0"

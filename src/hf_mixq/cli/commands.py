@@ -12,29 +12,39 @@ from typing import Any
 
 import psutil
 import torch
+from transformers import PreTrainedModel
 
 from hf_mixq.calibration.imatrix_io import write_gguf
 from hf_mixq.checkpoint.examine import examine
 from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.family import members
-from hf_mixq.checkpoint.output import require_output
-from hf_mixq.checkpoint.save import push_to_hub
+from hf_mixq.checkpoint.hub import Destination
+from hf_mixq.checkpoint.output import require_clear_way, require_output
+from hf_mixq.checkpoint.save import push_folder
 from hf_mixq.checkpoint.translate import export_translated
 from hf_mixq.cli import console
-from hf_mixq.cli.comparison import comparison_text, family_text, points_of
+from hf_mixq.cli.comparison import comparison_text, family_text, points_of, without_folders
 from hf_mixq.cli.inspect import describe_checkpoint, summarize
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.evaluation.tasks import Tasks
+from hf_mixq.formats import FORMATS
+from hf_mixq.model.activation_cache import ActivationCache
+from hf_mixq.model.runner import Runner
+from hf_mixq.model.structure import outline
 from hf_mixq.pipeline.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.pipeline.compare import compare
 from hf_mixq.pipeline.context import open_context
+from hf_mixq.pipeline.encoding import companions, encoder_for
 from hf_mixq.pipeline.export_gguf import export_gguf
 from hf_mixq.pipeline.family import quantize_family, refuse_family
-from hf_mixq.pipeline.opening import open_float
+from hf_mixq.pipeline.opening import input_paths, open_float, rough_problem, source_folders
 from hf_mixq.pipeline.plan import plan
 from hf_mixq.pipeline.quantize import quantize
+from hf_mixq.pipeline.room import require_disk_room
 from hf_mixq.report.plots import comparison_picture
+from hf_mixq.sources.origin import Origin
+from hf_mixq.sources.side_files import licence_names
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.devices import peak_bytes
@@ -99,11 +109,22 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
 def _peak_memory() -> dict[str, int]:
     if sys.platform == "win32":
         host = psutil.Process().memory_info().peak_wset
+    elif sys.platform == "linux":  # its getrusage takes over the peak of the process that started this one
+        host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     else:
         import resource
 
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"host": host} | peak_bytes()
+
+
+def _require_room(folder: Path, model: PreTrainedModel, origin: Origin, config: MixedQuantConfig) -> None:
+    """Refuses now an output folder that saving would refuse after the work."""
+    problem, runner = rough_problem(model, config), Runner(model, outline(model), ActivationCache())
+    files = companions(origin, encoder_for(runner, origin, config.tokenizer, config.trust_remote_code), config)
+    has_config = not FORMATS[problem.rules.runtime.formats[0]].is_self_contained
+    require_clear_way(folder, files if has_config else {name: files[name] for name in licence_names(files)}, has_config)
+    require_disk_room(problem, config, cache_root(config.cache_dir), folder)
 
 
 def _quantize(args: Namespace) -> Result:
@@ -115,11 +136,11 @@ def _quantize(args: Namespace) -> Result:
     configs = [_config(args, **dict(zip(lists, budget, strict=True))) for budget in budgets]
     with process_group() as group:
 
-        def run(config: MixedQuantConfig, folder: Path, overwrite: bool = True) -> dict[str, Any]:
+        def run(config: MixedQuantConfig, folder: Path, overwrite: bool) -> dict[str, Any]:
             start = time.perf_counter()
             with _load_options(args) as options:
-                group.on_main(lambda: require_output(folder, Path(args.model), overwrite))
                 model, source = open_float(args.model, config, **options)
+                group.on_main(lambda: _require_room(folder, model, source.origin, config))
                 outcome = quantize(model, config, source=source).hf_quantizer.outcome
                 with outcome.state.resume.saving():  # each process has journals of its own
                     group.on_main(lambda: model.save_pretrained(folder, overwrite=overwrite))
@@ -128,6 +149,8 @@ def _quantize(args: Namespace) -> Result:
 
         if len(configs) == 1:
             refuse_family(output, configs[0])
+            sources = source_folders(args.model, {"revision": args.revision})
+            group.on_main(lambda: require_output(output, sources, args.overwrite))
             return Result(summary := run(configs[0], output, args.overwrite), console.summary_text(summary))
         with _load_options(args) as options:
             sizes = quantize_family(args.model, configs, output, args.overwrite, options, group, run)
@@ -148,8 +171,8 @@ def _plan(args: Namespace) -> Result:
 @fast_matmuls()
 def _imatrix(args: Namespace) -> Result:
     output = Path(args.output).expanduser()
-    require_new_file(output, args.overwrite)
     config = _config(args, rounding="imatrix", runtime="hf-mixq", target_bpw=16)
+    require_new_file(output, args.overwrite, input_paths(args.model, config))
     with process_group() as group, _load_options(args) as options:
         model, source = open_float(args.model, config, **options)
         context = open_context(model, config, source, group)
@@ -170,14 +193,15 @@ def _eval(args: Namespace) -> Result:
     if path and path.suffix.lower() == ".png":
         raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
     for written in (path, path.with_suffix(".png")) if path else ():
-        require_new_file(written, args.overwrite)
+        names = filter(None, (*args.checkpoints, args.base))
+        require_new_file(written, args.overwrite, (one for name in names for one in input_paths(name, config)))
     tasks = Tasks(args.tasks, args.limit) if args.tasks else None
     with _load_options(args) as options:
         document = compare(args.checkpoints, args.base, config, tasks, **options)
     entries = document["checkpoints"]
     if path:
-        write_text(path, to_json(document))
-        if points := points_of(entries):
+        write_text(path, to_json(document | {"checkpoints": (public := without_folders(entries))}))
+        if points := points_of(public):
             with replacing(path.with_suffix(".png")) as scratch:
                 scratch.write_bytes(comparison_picture(document["base"], points))
     if len(entries) > 1 or len(args.checkpoints) > 1:
@@ -222,9 +246,14 @@ def _inspect(args: Namespace) -> Result:
 
 
 def _push(args: Namespace) -> Result:
-    options = {name: getattr(args, name) for name in ("private", "revision", "token", "create_pr", "commit_message")}
-    url = push_to_hub(args.checkpoint, args.repo, **options)
-    return Result({"urls": url.splitlines()} if "\n" in url else {"url": url}, url)
+    names = ("private", "revision", "token", "create_pr", "commit_message", "overwrite", "dry_run")
+    destination = Destination(args.repo, **{name: getattr(args, name) for name in names})
+    commits = push_folder(Path(args.checkpoint), destination)
+    text, urls = "\n".join(map(str, commits)), [commit.url for commit in commits]
+    if args.dry_run:
+        plans = [{"repo_id": one.repo_id, "upload": one.sizes, "delete": one.deletions} for one in commits]
+        return Result({"dry_run": plans}, text)
+    return Result({"urls": urls} if len(urls) > 1 else {"url": urls[0]}, text)
 
 
 COMMANDS: dict[str, Callable[[Namespace], Result]] = {

@@ -1,7 +1,9 @@
 """Several checkpoints side by side, as text for a terminal."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hf_mixq.cli.console import quality_rows, score_rows, table
@@ -19,6 +21,20 @@ def points_of(entries: Sequence[Mapping[str, Any]]) -> list[Point]:
         (one["name"], one["file_bytes"], one["quality"]["mean_kl_divergence"], one["quality"]["mean_kl_ci95"])
         for one in known
     ]
+
+
+def without_folders(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """For a file that may be published: of absolute paths, only the last parts that tell them apart."""
+    paths = {one["name"]: Path(one["name"]).parts[1:] for one in entries if os.path.isabs(one["name"])}
+    depths = range(1, 1 + max(map(len, paths.values()), default=0))
+    kept = next((depth for depth in depths if len({parts[-depth:] for parts in paths.values()}) == len(paths)), 1)
+
+    def shortened(entry: Mapping[str, Any]) -> dict[str, Any]:
+        short = "/".join(paths[name][-kept:]) if (name := entry["name"]) in paths else name
+        error = {"error": entry["error"].replace(name, short)} if "error" in entry else {}
+        return {**entry, "name": short, **error}
+
+    return list(map(shortened, entries))
 
 
 def _mark(number: int) -> str:

@@ -69,19 +69,23 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(
             ("Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens")
         )
-    rows.append(("Loads in", ", ".join(needs["runtimes"])))
+    if loaders := needs.get("rehearsed_in"):
+        rows.append(("Run in", f"{' and '.join(loaders)}, as a small copy"))
+    rows.append(("Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"))
     if needs["vllm_version"]:
         kernels = " and ".join(needs["vllm_kernels"])
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
         rows.append(("vLLM", f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}"))
+        rows.append(("", "Other tensor-parallel sizes may give wrong output without an error."))
         if "vllm-marlin" not in needs["runtimes"]:
             rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))
     return rows
 
 
 def checkpoint_text(summary: Mapping[str, Any]) -> str:
+    merged = f", merged into {base['name']}" if (base := summary.get("merged_into")) else ""
     made = f"hf-mixq {summary['hf_mixq_version']}, for {summary['runtime']}"
-    rows = [("Base", summary["base_model"]), ("Made by", made), *_checkpoint_rows(summary)]
+    rows = [("Base", summary["base_model"] + merged), ("Made by", made), *_checkpoint_rows(summary)]
     rows += [("Warning", doubt) for doubt in summary.get("warnings", ())]
     scores = [table(score_rows({"This checkpoint": summary["tasks"]}))] if summary.get("tasks") else []
     return "\n\n".join([table(rows), *scores])
@@ -117,6 +121,11 @@ def verdict_text(verdict: Verdict) -> str:
         server = get_runtime(verdict.runtime).server
         rules = f", and hf-mixq's tables of what {server} accepts. {server} was not run" if server else ""
         lines.append(f"Read: config.json, the tensors' names, shapes and scales{rules}.")
+    if verdict.wrong_splits:
+        sizes = " or ".join(map(str, verdict.wrong_splits))
+        lines.append(f"With tensor parallelism {sizes}, it gives wrong output, often without an error.")
+    elif get_runtime(verdict.runtime).server and not verdict.faults:
+        lines.append("Its groups survive 2, 4 and 8 ranks where its heads do. Other sizes may give wrong output.")
     return "\n  ".join([*lines, *verdict.notes])
 
 

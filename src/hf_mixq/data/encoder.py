@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from hf_mixq.data.messages import lost_arguments, lost_texts, message_forms
 from hf_mixq.errors import MixqError, first_line, warn
 
 _LEAST_TOKENS = 2  # one token to read, and one to predict
+_SPARE_TOKENS = 1024  # those next to a cut may differ from the whole text's
+_TEMPLATE_DATE = datetime(2025, 1, 15)  # some templates tell the model the date, and equal runs must give equal files
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,16 @@ class Encoder:
         known = range(min(len(self.tokenizer), self.vocabulary))
         return torch.tensor([token for token in known if token not in markers], dtype=torch.long)
 
-    def encode(self, document: Document, where: str, as_prompt: bool = False) -> list[int]:
+    def encode(self, document: Document, where: str, as_prompt: bool = False, most: int | None = None) -> list[int]:
+        """Only the first `most` tokens are sure to be there."""
         if isinstance(document, list):
-            ids = document
+            ids = document[:most]
         elif isinstance(document, Conversation) and self.tokenizer.chat_template:
-            ids = self._text(self._render(document, where, as_prompt), where)
+            ids = self._text(self._render(document, where, as_prompt), where, most)
         elif isinstance(document, Conversation):
-            ids = self._text("\n".join(message["content"] for message in document.messages) + "\n\n", where)
+            ids = self._text("\n".join(message["content"] for message in document.messages) + "\n\n", where, most)
         else:
-            ids = self._text(document if as_prompt else f"{document}\n\n", where)
+            ids = self._text(document if as_prompt else f"{document}\n\n", where, most)
         if stray := [token for token in ids if not 0 <= token < self.vocabulary]:
             raise MixqError(
                 f"{where}: token {stray[0]} is outside the model's vocabulary of {self.vocabulary}. "
@@ -72,6 +76,7 @@ class Encoder:
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
         """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
         render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
+        render = partial(render, strftime_now=_TEMPLATE_DATE.strftime)
         refusals = []
         texts: dict[tuple[int, int], str] = {}
         for messages in message_forms(chat.messages):
@@ -89,12 +94,24 @@ class Encoder:
         cause = first_line(refusals[0]) if refusals else "it leaves out all of the text. Check the roles."
         raise MixqError(f"{where}: the model's chat template refuses this conversation: {cause}")
 
-    def _text(self, text: str, where: str) -> list[int]:
+    def _text(self, text: str, where: str, most: int | None) -> list[int]:
         self.require_unicode(text, where)
         if self.bos and text.lstrip().startswith(self.tokenizer.bos_token):  # a template may indent its BOS
             text = text.lstrip()
-        ids: list[int] = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids: list[int] = self._tokens(text if most is None else self.opening(text, most))
         return self.with_bos(ids)
+
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def opening(self, text: str, tokens: int, from_end: bool = False) -> str:
+        """Enough of a text for so many tokens. Tokenizing takes about a hundred times the memory of the text."""
+        length = 2 * (wanted := tokens + _SPARE_TOKENS)
+        while length < len(text):
+            if len(self._tokens(part := text[-length:] if from_end else text[:length])) >= wanted:
+                return part
+            length *= 2
+        return text
 
     @staticmethod
     def require_unicode(text: str, where: str) -> None:
@@ -127,6 +144,8 @@ class Encoder:
             else:
                 mark = getattr(processor, "boi_token", None) or str(processor.image_token)
                 text = "".join(part.get("text", mark) for message in messages for part in message["content"])
+            if self.context and self.opening(text, self.context) != text:
+                raise MixqError(f"{where} is longer than the model's {self.context} tokens. Shorten it.")
             has_bos = bool(self.bos) and text.lstrip().startswith(self.tokenizer.bos_token)
             found = processor(text=[text], images=[images], return_tensors="pt", add_special_tokens=not has_bos)
         except (AttributeError, IndexError, KeyError, TemplateError, TypeError, ValueError) as error:

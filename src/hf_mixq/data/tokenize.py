@@ -34,12 +34,12 @@ def dataset_samples(
     if encoder.task != Task.TEXT:
         return itertools.islice(whole_samples(records, encoder, column, length), most)
     place = Path(dataset).expanduser() if isinstance(dataset, str | os.PathLike) else Path()
-    encoded = _encoded(records, encoder, column, place if place.is_dir() else place.parent)
+    encoded = _encoded(records, encoder, column, place if place.is_dir() else place.parent, most * length)
     return itertools.islice(encoder.pack(encoded, length), most)
 
 
 def _encoded(
-    records: Iterable[Record], encoder: Encoder, column: str | None, folder: Path
+    records: Iterable[Record], encoder: Encoder, column: str | None, folder: Path, tokens: int
 ) -> Iterator[list[int] | Tensor]:
     for given, where in records:
         record, media = split_media(given, column)
@@ -50,7 +50,7 @@ def _encoded(
             yield encoder.with_images(*illustrated(document, media.get("image", []), folder, where), where)
         else:
             encoder.leave_out(kinds, where)
-            yield from [encoder.encode(document, where)] if document else []
+            yield from [encoder.encode(document, where, most=tokens)] if document else []
 
 
 def passages(name: str, encoder: Encoder, length: int) -> list[Tensor]:

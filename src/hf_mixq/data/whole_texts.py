@@ -30,7 +30,7 @@ def whole_samples(records: Iterable[Record], encoder: Encoder, column: str | Non
             if isinstance(document, str):
                 yield _sample((document,), encoder, length, where)
             else:
-                yield torch.tensor(encoder.encode(document, where)[:length])
+                yield torch.tensor(encoder.encode(document, where, most=length)[:length])
 
 
 def _sample(texts: tuple[str, ...], encoder: Encoder, length: int, where: str) -> Tensor:
@@ -38,7 +38,8 @@ def _sample(texts: tuple[str, ...], encoder: Encoder, length: int, where: str) -
         encoder.require_unicode(text, where)
     if len(texts) == 2 and encoder.tokenizer.chat_template:  # a reward model's prompt and answer
         turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=True)]
-        return torch.tensor(encoder.encode(Conversation(turns), where)[:length])
+        return torch.tensor(encoder.encode(Conversation(turns), where, most=length)[:length])
+    texts = tuple(encoder.opening(text, length, encoder.tokenizer.truncation_side == "left") for text in texts)
     found = encoder.tokenizer(*texts, truncation=True, max_length=min(length, encoder.tokenizer.model_max_length))
     ids, segments = torch.tensor(encoder.encode(found["input_ids"], where)), found.get("token_type_ids", ())
     return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids

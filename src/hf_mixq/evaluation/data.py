@@ -42,7 +42,7 @@ class HeldOut:
                 "max_kl needs two samples of held-out text: one to search with, one to report on. Give more."
             )
         places = range(len(self.samples))
-        return replace(self.only(places[::2]), prompts=()), self.only(places[1::2])
+        return self.only(places[::2]), self.only(places[1::2])
 
     def only(self, places: Sequence[int]) -> "HeldOut":
         domains = [self.domains[place] for place in places if self.domains]

@@ -16,6 +16,7 @@ from hf_mixq.errors import MixqError
 from hf_mixq.formats.packing import Packing, plain_packing
 from hf_mixq.formats.runtimes import Runtime
 from hf_mixq.qtypes import parse_scheme
+from hf_mixq.utils.patterns import compiled
 from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, header_bytes, write_shards
 
 FORMAT_VERSION = 1
@@ -48,9 +49,9 @@ def _require_names(fields: Mapping[str, Any], where: object) -> None:
     rules = map(rule_pattern, fields.get("dynamic") or ())
     for pattern in (*filter(_REGEX_MARKS.search, fields.get("extra_config") or ()), *rules):
         try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise MixqError(f"{where}: the config's {pattern!r:.100} is no regular expression: {error}.") from None
+            compiled(pattern)
+        except MixqError as error:
+            raise MixqError(f"{where}, in its config: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Format:
     stem: ClassVar[str] = "model"  # of the weight files' names
     required: ClassVar[tuple[str, ...]] = ()  # keys of the config
     keeps_tied_copies: ClassVar[bool] = True  # where the source has them
+    keeps_spare_blocks: ClassVar[bool] = True  # for speculation (MTP), which Transformers never loads
     is_self_contained: ClassVar[bool] = False  # then its files hold the config and the tokenizer too
     is_translated: ClassVar[bool] = False  # then its files have other names or layouts than our modules
     lists_float_layers: ClassVar[bool] = True  # otherwise loaders take a layer that has no scales for float
@@ -172,7 +174,7 @@ class Format:
 
     def entry(self, name: str) -> Mapping[str, Any] | None:
         """What the config says of this very name, beyond its defaults."""
-        keys = [name] if name in self.extra else [key for key in self.patterns if re.search(key, name)]
+        keys = [name] if name in self.extra else [key for key in self.patterns if compiled(key).search(name)]
         return self.extra[keys[0]] if keys else None
 
     def scheme(self, name: str) -> Scheme:

@@ -61,13 +61,3 @@ def refuse_gguf(path: Path) -> None:
         path.suffix == ".gguf" or (os.path.isdir(path) and any(path.glob("*.gguf")))
     ):
         raise MixqError(f"{path} is a GGUF model, which only eval, check, inspect and push take.")
-
-
-def visible_files(folder: Path) -> dict[str, Path]:
-    """A checkpoint's files by their relative path, without hidden ones or Python's byte code."""
-    found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    return {
-        name: path
-        for name, path in found.items()
-        if not any(part.startswith((".", "__pycache__")) for part in name.split("/"))
-    }

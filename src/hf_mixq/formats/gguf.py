@@ -18,7 +18,7 @@ from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.base import FORMAT_VERSION, Format
 from hf_mixq.formats.runtimes import LLAMA_CPP
-from hf_mixq.utils.gguf_files import ALIGNMENT, GgufModel, GgufTensor, Metadatum, part_names, write_model
+from hf_mixq.utils.gguf_files import ALIGNMENT, GgufModel, GgufTensor, Metadatum, part_names, whole_name, write_model
 from hf_mixq.utils.shards import LazyTensor
 
 GGUF_FILES = "*-mixq-*.gguf"
@@ -74,6 +74,11 @@ class Template:
         return total
 
 
+def is_our_file(name: str) -> bool:
+    """Whether `file_name` may have given it, or the model that it is a part of."""
+    return re.fullmatch(r"[\w.-]+-mixq-\d+\.\d\dbpw-I?Q\w+\.gguf", whole_name(name)) is not None
+
+
 def file_name(model: str, schemes: Iterable[tuple[Layer, Scheme]]) -> str:
     """It is safe in a shell. Its last word, the blocks' commonest type, is the Hub's and Ollama's label."""
     packed = [(layer, scheme) for layer, scheme in schemes if not scheme.is_float]
@@ -106,6 +111,11 @@ class GgufFormat(Format):
         assert self.template is not None
         metadata = sum(one.nbytes for one in self.template.metadata.values())
         return metadata + sum(tensor.nbytes for tensor in self._tensors(tensors))
+
+    @property
+    def weight_count(self) -> int:
+        assert self.template is not None
+        return sum(tensor.weights for tensor in self.template.model.tensors.values())
 
     def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
         import gguf

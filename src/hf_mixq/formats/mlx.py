@@ -33,6 +33,7 @@ class MlxFormat(Format):
     name = library = default_runtime = MLX
     is_translated = True
     keeps_tied_copies = lists_float_layers = False
+    keeps_spare_blocks = False  # mlx-lm runs none, and refuses a tensor that it has no place for
     tags: ClassVar[tuple[str, ...]] = (MLX,)
 
     @classmethod

@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_mixq.core.layer import expert_part
 from hf_mixq.errors import MixqError
+from hf_mixq.formats.older_keys import older_rope
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def require_family(model_type: str) -> None:
 
 def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 5 renamed or dropped some keys. mlx-lm reads the older ones, or takes a default without a word."""
-    kind, older = settings.get("model_type"), _older_rope(settings)
+    kind, older = settings.get("model_type"), older_rope(settings)
     if isinstance(text := settings.get("text_config"), dict):
         tie = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
         size = {key: text[key] for key in ("vocab_size",) if key in text}
@@ -83,20 +84,11 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
         older["num_global_key_value_heads"] = own.get("num_key_value_heads")
     if "full_attention" in (layers := settings.get("layer_types") or ()):
         period = layers.index("full_attention") + 1
-        older |= {"full_attention_interval": period} if "linear_attention" in layers else {}
-        older |= {"sliding_window_pattern": period} if kind in ("gemma3_text", "cohere2") else {}
+        periods = {"full_attention_interval": period} if "linear_attention" in layers else {}
+        periods |= {"sliding_window_pattern": period} if kind in ("gemma3_text", "cohere2") else {}
+        return older | dict(settings) | periods  # Transformers goes by the list, whatever these say
     return older | dict(settings)
 
 
-def _older_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
-    kind, rope, older = settings.get("model_type"), settings.get("rope_parameters") or {}, {}
-    if kind in ("gemma3_text", "olmo3") and "full_attention" in rope:
-        local = rope.get("sliding_attention") or {}
-        rope, older = rope["full_attention"], {"rope_local_base_freq": local["rope_theta"]} if local else {}
-    if "rope_theta" not in rope:
-        return older
-    older |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    if kind == "gpt_neox":
-        return {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope.get("partial_rotary_factor", 1.0)}
-    is_plain = rope.get("rope_type", "default") == "default"
-    return older | {"rope_scaling": None if is_plain else {"type": rope["rope_type"], **rope}}
+def require_faithful(model_type: str, text: Mapping[str, Any]) -> None:
+    require_family(model_type)

@@ -1,5 +1,6 @@
 """Opens a model by name for the command line and the planner, with one clear error for each way to fail."""
 
+import copy
 import itertools
 import os
 import re
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_MAPPING,
@@ -144,3 +146,15 @@ def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False, loade
     with torch.device("meta"):
         dtype = config.dtype or torch.float32
         return (loader or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def other_class(model: PreTrainedModel, stored_config: Mapping[str, Any]) -> PreTrainedModel | None:
+    """Without weights: the language model of a whole multimodal model, or the whole of a language model."""
+    if (text := model.config.get_text_config()) is not model.config:
+        is_known = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING
+        return empty_model(copy.deepcopy(text), loader=AutoModelForCausalLM) if is_known else None
+    if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
+        return None
+    whole = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(stored_config)))
+    is_known = type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return empty_model(whole, loader=AutoModelForImageTextToText) if is_known else None

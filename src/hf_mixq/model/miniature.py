@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_mixq.errors import MixqError, first_line
+from hf_mixq.model.auto import other_class
 from hf_mixq.model.probe import probe_ids
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.model.tasks import output_of
+from hf_mixq.utils.isolation import is_shortage
 
 Fields = dict[str, Any]
 SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second
@@ -21,6 +23,10 @@ _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers"
 _WIDTH = r"hidden_size|n_embd|d_model|embed_dim"
 _WITH_WIDTH = rf"{_WIDTH}|word_embed_proj_dim|lru_width|mamba_d_ssm|(\w+_)?n_?groups|n_head|\w*_heads|num_query_groups"
+
+
+class NoMiniature(MixqError):
+    """No cut of the config gives a small model that runs."""
 
 
 def miniature(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedModel:
@@ -42,8 +48,20 @@ def miniature(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedMo
                 try:
                     return _filled(shape.build(candidate))
                 except Exception as error:  # each architecture fails in its own way on sizes that don't agree
+                    if is_shortage(error):
+                        raise
                     problem = first_line(error)
-    raise MixqError(f"found no small copy of it that runs ({problem:.200})")
+    raise NoMiniature(f"found no small copy of it that runs ({problem:.200})")
+
+
+def whole_miniature(small: PreTrainedModel, stored: Mapping[str, Any]) -> PreTrainedModel | None:
+    """If `small` is the language model of the multimodal config `stored`: both with small towers, without weights."""
+    if small.config.get_text_config() is not small.config or not (whole := other_class(small, stored)):
+        return None
+    fields = {key: value for key, value in whole.config.to_dict().items() if key != "quantization_config"}
+    fields = next(_smaller_towers(fields)) | {"text_config": small.config.to_dict()}
+    with torch.device("meta"):
+        return type(whole)(type(whole.config).from_dict(fields))
 
 
 class _Shape:

@@ -15,6 +15,7 @@ from hf_mixq.model.experts import layout_of
 from hf_mixq.model.modules import as_layer, is_dense
 from hf_mixq.model.tasks import is_encoder, task_of
 
+_TOWERS = re.compile(r"vision|visual|audio|image|speech|talker|multi_modal_projector|(^|\.)connector\.")
 _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
 
 
@@ -67,9 +68,20 @@ def is_other_sense(name: str) -> bool:
     return bool(_OTHER_SENSES.search(name))
 
 
+def is_tower(name: str) -> bool:
+    """Whether it is for images or sound, or leads from those into the language model."""
+    return bool(_TOWERS.search(name))
+
+
 def context_length(text_config: object) -> int | None:
     length = getattr(text_config, "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None  # some configs say -1 for no limit
+
+
+def head_counts(text_config: object) -> list[int | None]:
+    """Of queries, and of keys and values."""
+    counts = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
 
 
 def find_stack(model: PreTrainedModel) -> str:

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from hf_mixq.allocation.plans import Budget, Plan, Problem
+from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem
+from hf_mixq.allocation.splits import USUAL_SIZES, surviving
 from hf_mixq.allocation.units import BLOCKS_ONLY, Rules, Unit
 from hf_mixq.core.scheme import WORD
 from hf_mixq.formats.runtimes import get_runtime
 from hf_mixq.model.structure import ModelStructure
+from hf_mixq.pipeline.allocate import Estimates, Goal
 from hf_mixq.qtypes import Integer
 from hf_mixq.utils.sizes import format_size
 
@@ -14,6 +16,7 @@ _HARMLESS = Integer(8, WORD)
 _MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits
 _WORTH_A_FLAG, _WORTH_A_RUNTIME = 0.01, 0.1  # as shares of the file
 _NOTABLE_KL_RATIO = 1.02
+_LEAST_GAIN = 0.001
 
 
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
@@ -32,9 +35,9 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
         which = " and the ".join(names[unit.layers[0].role] for unit in fitting)
         held, smaller = sum(unit.stored_bytes(unit.options[0]) for unit in fitting), format_size(size - freed // 2)
         return (
-            f"{format_size(held)} of this {format_size(size)} file will be float: the {which}. With "
-            f"`{flags}--size {smaller.replace(' ', '')}` in place of this budget, that is packed too, for a smaller "
-            "file with more bits for the blocks."
+            f"{format_size(problem.fixed_bytes)} of this {format_size(size)} file will be float, {format_size(held)} "
+            f"of it in the {which}. With `{flags}--size {smaller.replace(' ', '')}` in place of this budget, that is "
+            "packed too, for a smaller file with more bits for the blocks."
         )
 
     # Under a size, these are in the budget already, or the format can't pack them.
@@ -55,4 +58,27 @@ def speed_advice(plan: Plan) -> str | None:
     return (
         f"At {plan.target['label']}, types were chosen to decode about {1 / trade.time_ratio - 1:.0%} faster on a CPU, "
         f"for {trade.kl_ratio - 1:.0%} more predicted KL. `--no-weigh-speed` gives the lowest KL."
+    )
+
+
+def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | None:
+    """What the same bytes would give if fewer ranks had to be served."""
+    if not (problem := goal.problem).unsplit or estimates is None or not (cost := plan.cost(estimates.predicted)):
+        return None
+    budget, gains = (
+        goal.budget and Budget.of(problem, plan.target.get("target_bpw"), plan.target.get("target_size")),
+        dict[str, int](),
+    )
+    nbytes = budget.nbytes if budget else plan.file_bytes - problem.fixed_bytes
+    for ways in (ways for ways in reversed(USUAL_SIZES) if ways < problem.rules.tensor_parallel):
+        freer = replace(problem, units=surviving(problem.unsplit, replace(problem.rules, tensor_parallel=ways)))
+        gain = 1 - Allocator(freer, estimates.deciding).allocate(nbytes, plan.target).cost(estimates.predicted) / cost
+        if gain >= _LEAST_GAIN:
+            gains.setdefault(f"{gain:.1%}", ways)
+    offers = " and ".join(f"`--tensor-parallel {ways}` would lower it by {gain}" for gain, ways in gains.items())
+    return (
+        f"At {plan.target['label']}, groups were kept small enough for {problem.rules.tensor_parallel} tensor-parallel "
+        f"ranks, which costs predicted KL: {offers}. On more ranks than that, vLLM may give wrong output."
+        if gains
+        else None
     )

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from hf_mixq.allocation.importing import apply_map
 from hf_mixq.allocation.plan_io import load_map
 from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
+from hf_mixq.allocation.splits import surviving, widest_split
 from hf_mixq.allocation.units import Rules, build_units
 from hf_mixq.calibration.statistics import Measurement
 from hf_mixq.calibration.training_io import TrainedLayer, read_training_statistics
@@ -16,12 +17,12 @@ from hf_mixq.config import SENSITIVITIES, MixedQuantConfig, given, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.errors import MixqError, listing, warn
 from hf_mixq.formats import FORMATS
-from hf_mixq.formats.mlx_families import require_family
+from hf_mixq.formats.mlx_families import require_faithful
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, head_split_objection
 from hf_mixq.model.key_mapping import KeyMapping, other_bytes
 from hf_mixq.model.memory import top_k
 from hf_mixq.model.stock_limits import with_limits
-from hf_mixq.model.structure import ModelStructure
+from hf_mixq.model.structure import ModelStructure, head_counts
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sensitivity.fisher import fisher_sensitivities
 from hf_mixq.sensitivity.kl import kl_sensitivities
@@ -45,7 +46,7 @@ class Estimates:
 
 def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, rules: Rules) -> Problem:
     text = model.config.get_text_config()
-    heads = (getattr(text, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    heads = head_counts(text)
     if objection := head_split_objection(*heads, ways=rules.tensor_parallel):
         raise MixqError(f"tensor_parallel={rules.tensor_parallel} doesn't fit this model: {objection}.")
     if structure.tied and any(pattern == structure.head for pattern in rules.overrides):
@@ -58,15 +59,20 @@ def pose_problem(model: PreTrainedModel, structure: ModelStructure, names: KeyMa
             raise MixqError(
                 "Transformers loads no float experts in the compressed-tensors format. Pack them, or leave format out."
             )
-    return Problem(units, rules, other_bytes(model, structure, names, format), top_k(text), structure.tied)
+    problem = Problem(units, rules, other_bytes(model, structure, names, format), top_k(text), structure.tied)
+    if not rules.chooses_split:
+        return problem
+    rules = replace(rules, tensor_parallel=widest_split(units, rules, heads))
+    kept = surviving(units, rules)
+    return replace(problem, units=kept, rules=rules, unsplit=units if kept != units else ())
 
 
-def require_writable_family(config: MixedQuantConfig, model_type: str, task: Task) -> None:
+def require_writable_family(config: MixedQuantConfig, model_type: str, model: PreTrainedModel, task: Task) -> None:
     """`model_type` is that of the config.json that will be saved."""
     if config.runtime == MLX:
         if task != Task.TEXT:
             raise MixqError(f"mlx-lm loads models that predict tokens, and this one gives {task}s. Change the runtime.")
-        require_family(model_type)
+        require_faithful(model_type, model.config.get_text_config().to_dict())
 
 
 def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
@@ -81,8 +87,10 @@ def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
             f"{option} needs a model that predicts tokens, and this one gives {structure.task}s. Leave it out."
         )
     saved_type = context.source.origin.config.get("model_type") or context.runner.model.config.model_type
-    require_writable_family(config, saved_type, structure.task)
-    problem = pose_problem(context.runner.model, structure, context.names, rules_of(config))
+    require_writable_family(config, saved_type, context.runner.model, structure.task)
+    rules = rules_of(config)
+    rules = replace(rules, chooses_split=False) if config.plan else rules  # a plan's groups are the user's choice
+    problem = pose_problem(context.runner.model, structure, context.names, rules)
     if context.template:
         problem = replace(problem, other_bytes=context.template.other_bytes)
     if config.sensitivity not in SENSITIVITIES:
@@ -103,7 +111,7 @@ def set_goal(context: Context, config: MixedQuantConfig) -> Goal:
 
 
 def estimate_sensitivity(context: Context, config: MixedQuantConfig, goal: Goal, measurement: Measurement) -> Estimates:
-    runner, units = context.runner, goal.problem.units
+    runner, units = context.runner, goal.problem.unsplit or goal.problem.units
     predicted = fisher_sensitivities(runner, units, measurement, get_rounder(config.rounding).needs)
     if config.sensitivity == "kl":
         predicted = kl_sensitivities(runner, units, measurement, predicted, context.cache)

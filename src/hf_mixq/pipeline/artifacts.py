@@ -1,14 +1,16 @@
 """The last stage: the packed model, its config, and the reports and card that are saved beside it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hf_mixq.allocation.kl_search import Trial
 from hf_mixq.allocation.plans import Plan
-from hf_mixq.checkpoint.layout import format_for, record_untied_head
+from hf_mixq.checkpoint.layout import format_for, record_ties
 from hf_mixq.checkpoint.load import Outcome, mark_quantized
 from hf_mixq.checkpoint.save import SaveState
+from hf_mixq.checkpoint.settings import is_edited
 from hf_mixq.config import MixedQuantConfig, given, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.errors import warn
@@ -16,10 +18,11 @@ from hf_mixq.formats import Format, GgufFormat
 from hf_mixq.formats.gguf import file_name
 from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.kv_cache import kv_cache_bytes
-from hf_mixq.model.structure import is_other_sense
+from hf_mixq.model.structure import head_counts, is_tower
 from hf_mixq.pipeline.allocate import Estimates
 from hf_mixq.pipeline.calibrate import dataset_name
-from hf_mixq.pipeline.context import Context, companions
+from hf_mixq.pipeline.context import Context
+from hf_mixq.pipeline.encoding import companions
 from hf_mixq.pipeline.rounding import install_journal
 from hf_mixq.report.card_merge import CARD
 from hf_mixq.report.markdown import as_text
@@ -30,8 +33,9 @@ from hf_mixq.report.reproduce import quantize_command
 from hf_mixq.sequential.resume import Journal, ResumeState
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sequential.rounders.rtn import RoundingInputs
-from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
+from hf_mixq.sources.side_files import licence_names
 from hf_mixq.utils.io import to_json
+from hf_mixq.utils.shards import TensorInfo
 
 _SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
 _SERVED_TOKENS = 8192
@@ -46,6 +50,7 @@ class Findings:
     quality: dict[str, Any] | None
     uniform: dict[str, Any] | None
     trials: Sequence[Trial]
+    loaders: Sequence[str]  # that ran the rehearsal
     seconds: Mapping[str, float]
 
 
@@ -59,26 +64,26 @@ def finish(context: Context, config: MixedQuantConfig, found: Findings, journal:
         format = GgufFormat.of(context.template, packed, file_name(origin.name, plan))
     else:
         format = format_for(runner.model, runner.structure, context.names, rules, dict(plan), origin)
-    files = companions(context, config)
+    files = companions(origin, context.encoder, config)
     if format.is_self_contained:
-        files = {name: data for name, data in files.items() if is_one_of(name, (*LICENCE_FILES, CARD.lower()))}
+        files = {name: files[name] for name in (*licence_names(files), CARD) if name in files}
     errors = journal.errors(runner.structure.by_block)
     vectors = install_journal(runner, journal, format)
-    record_untied_head(runner.model, runner.structure)
+    record_ties(runner.model, runner.structure)
     state = SaveState(origin, context.names, {layer.name: layer for layer, _ in plan}, format, {}, resume)
     result_bytes = format.weight_bytes(state.tensors(runner.model))
-    reports = _reports(context, config, found, errors, stored, result_bytes, vectors)
+    reports = _reports(context, config, found, errors, stored, format, result_bytes, vectors)
     summary = reports["quantization_report.json"]["summary"]
     card = _card(context, config, format, files, summary, reports["imatrix_report.json"])
-    state.files.update({name: data for name, data in files.items() if name.lower() != CARD.lower()})
+    state.files.update(files)
     state.files.update({name: to_json(document).encode() for name, document in reports.items()})
     state.files.update({CARD: card.encode(), PICTURE: bits_picture(plan, runner.structure.local_name)})
     marks = {
         name: "".join(map(width_mark, row)) for name, row in width_table(plan, runner.structure.local_name).items()
     }
-    mark_quantized(
-        runner.model, Outcome(state, {**summary, "histogram": plan.histogram, "bits_by_layer": marks}, found.seconds)
-    )
+    reused = bool(found.inputs.measurement and found.inputs.measurement.reused)
+    of_run = {"histogram": plan.histogram, "bits_by_layer": marks, "cache_reused": reused}
+    mark_quantized(runner.model, Outcome(state, summary | of_run, found.seconds))
 
 
 def _reports(
@@ -87,6 +92,7 @@ def _reports(
     found: Findings,
     errors: Mapping[str, tuple[float, float]],
     stored: Mapping[str, str],
+    format: Format,
     result_bytes: int,
     changed_vectors: int,
 ) -> dict[str, dict[str, Any]]:
@@ -99,20 +105,29 @@ def _reports(
     trials = [
         {"file_bytes": t.plan.file_bytes, "predicted_kl": t.predicted, "measured_kl": t.measured} for t in found.trials
     ]
+    saved, shown = _saved_tensors(context, format), (*names.unloaded, *(s[0] for s in names.direct.values()))
+    floats = sum(math.prod(one.shape) for one in saved.values() if one.dtype.is_floating_point)
+    copies = [names.direct[key][0] for key in _dropped_copies(context, format) if key in names.direct]
+    weights = (
+        format.weight_count if isinstance(format, GgufFormat) else floats - sum(math.prod(c.shape) for c in copies)
+    )
     report = quantization_report(
         plan,
         errors,
         stored,
-        {tensor.key: tensor.shape for tensor in (*names.unloaded, *(s[0] for s in names.direct.values()))},
+        {tensor.key: tensor.shape for tensor in shown if tensor.key in saved},
         {
             "base_model": origin.name,
             "base_revision": origin.revision,
+            "merged_into": origin.base and {"name": origin.base.name, "revision": origin.base.revision},
+            "config_edited": bool(origin.config) and is_edited(context.runner.model, origin.config),
+            "whole_file_bpw": 8 * result_bytes / weights,
             "method": get_rounder(config.rounding).name,
             "effort": config.effort,
             "scaled_channels": found.inputs.scales_channels,
             "changed_vectors": changed_vectors,
             "runtime": config.runtime,
-            "source_bytes": sum(tensor.source_bytes for tensor in context.source.tensors.values()),
+            "source_bytes": sum(tensor.source_bytes for tensor in saved.values()),
             "source_coding": context.source.coding,
             "result_bytes": result_bytes,
             "task": task.value,
@@ -123,13 +138,25 @@ def _reports(
             "prompt_format": context.encoder.prompt_format() if task == Task.TEXT else None,
             "warnings": _doubts(context, found, rules.runtime.server),
             "max_kl_search": trials,
-            "requirements": requirements(plan, rules.runtime, context.runner.text_config),
+            "requirements": requirements(plan, rules, head_counts(context.runner.text_config), found.loaders),
         },
     )
     if found.inputs.measurement and not coverage["collection"]["collection_sufficient"]:
         count = len(coverage["pooled_experts"])
         warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
     return {"allocation.json": allocation, "imatrix_report.json": coverage, "quantization_report.json": report}
+
+
+def _saved_tensors(context: Context, format: Format) -> dict[str, TensorInfo]:
+    """Those of the source that the checkpoint has in some form. Only they count when the two are compared."""
+    names = context.names
+    loaded = (one for found in (*names.direct.values(), *names.merged.values()) for one in found)
+    return {one.key: one for one in (*loaded, *names.unloaded) if not (format.is_self_contained and is_tower(one.key))}
+
+
+def _dropped_copies(context: Context, format: Format) -> list[str]:
+    structure = context.runner.structure
+    return [f"{structure.head}.weight"] if structure.tied and not format.keeps_tied_copies else []
 
 
 def _serving(context: Context, weight_bytes: int) -> dict[str, int] | None:
@@ -175,16 +202,15 @@ def _card(
     coverage: Mapping[str, Any],
 ) -> str:
     origin = context.source.origin
-    base_card = next((data for name, data in files.items() if name.lower() == CARD.lower()), b"")
-    has_towers = any(map(is_other_sense, context.source.tensors))
+    has_towers = any(map(is_tower, context.source.tensors))
     is_multimodal = has_towers and "text_config" in (origin.config or context.runner.model.config.to_dict())
     return render_card(
         summary,
         coverage,
         format=format,
-        base_card=base_card.decode(errors="replace"),
-        base_is_on_hub=origin.repo_id is not None,
-        companions=list(files),
+        base_card=files.get(CARD, b"").decode(errors="replace"),
+        licences=licence_names(files),
+        has_modules="modules.json" in files,
         command=quantize_command(origin.name, origin.revision, given(config), context.runner.model.dtype),
         auto_class=_AUTO_CLASSES.get(
             summary["task"], f"AutoModelFor{'ImageTextToText' if is_multimodal else 'CausalLM'}"

@@ -13,10 +13,12 @@ from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.effort import get_effort
 from hf_mixq.core.sample import extras_of
 from hf_mixq.core.task import Task
+from hf_mixq.data.encoder import Encoder
 from hf_mixq.data.load import describe
 from hf_mixq.data.samples import SampleBuffer, blended
 from hf_mixq.data.tokenize import dataset_samples, passages
 from hf_mixq.errors import MixqError, warn
+from hf_mixq.model.runner import Runner
 from hf_mixq.pipeline.context import Context
 from hf_mixq.sequential.rounders import get_rounder
 
@@ -42,6 +44,14 @@ def dataset_name(context: Context, config: MixedQuantConfig) -> str:
     return own if config.dataset is None else describe(config.dataset) + added
 
 
+def dataset_supply(runner: Runner, encoder: Encoder, config: MixedQuantConfig, length: int) -> Iterator[Tensor]:
+    """As many of the dataset's samples as a run may ask for."""
+    has_experts = any(layer.expert_group for layer in runner.structure.layers)
+    most = (config.max_samples or _MOST_ROUNDS * config.num_samples) if has_experts else config.num_samples
+    column, seed = config.text_column, config.seed
+    return dataset_samples(config.dataset, encoder, column=column, length=length, most=int(most), seed=seed)
+
+
 def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     is_text, rounder = context.runner.structure.task == Task.TEXT, get_rounder(config.rounding)
     wanted, added, length = int(config.num_samples), config.written_samples * is_text, context.seq_len
@@ -51,11 +61,7 @@ def gather_samples(context: Context, config: MixedQuantConfig) -> Samples:
     elif config.dataset is None:
         given = SampleBuffer(_generated(context, wanted, config.seed))
     else:
-        limit = most if any(layer.expert_group for layer in context.runner.structure.layers) else wanted
-        column, seed = config.text_column, config.seed
-        given = SampleBuffer(
-            dataset_samples(config.dataset, context.encoder, column=column, length=length, most=limit, seed=seed)
-        )
+        given = SampleBuffer(dataset_supply(context.runner, context.encoder, config, length))
     if not (first := given.first(wanted)):
         raise MixqError(
             f"dataset ({describe(config.dataset)}) holds no text. Give some, or leave it out and the model "

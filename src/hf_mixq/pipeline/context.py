@@ -1,6 +1,5 @@
 """The float model, opened for work: what every stage reads, and none changes."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,17 +18,18 @@ from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import Template
 from hf_mixq.model.activation_cache import ActivationCache
 from hf_mixq.model.auto import refuse_encoder_decoder
+from hf_mixq.model.finite import require_finite_weights
 from hf_mixq.model.key_mapping import KeyMapping, as_stored, map_keys
 from hf_mixq.model.memory import device_reserve
 from hf_mixq.model.offload import compute_device
 from hf_mixq.model.probe import as_observed, probe_ids
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import ModelStructure, context_length, find_structure
+from hf_mixq.model.structure import ModelStructure, context_length, find_structure, is_tower
 from hf_mixq.model.verify import verified
-from hf_mixq.pipeline.encoding import encoder_for, with_pooling
+from hf_mixq.pipeline.encoding import encoder_for, follow_stop_tokens, with_pooling
+from hf_mixq.report.card_merge import CARD, split_card
 from hf_mixq.sequential.rounders import get_rounder
 from hf_mixq.sources import WeightSource
-from hf_mixq.sources.origin import TOKENIZER_FILES, is_one_of, read_files
 from hf_mixq.utils.cache import cache_root
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import fingerprint, require_writable
@@ -58,13 +58,16 @@ def open_context(
         raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
     structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
     names = as_saved(names, model, structure.task, config)
+    split_card(source.origin.companions.get(CARD, b"").decode(errors="replace"))  # ours inherits its licence
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.stack).children()))
     runner = Runner(model, structure, ActivationCache(cache, max(map(reserve_for(model, structure, config), devices))))
     seq_len = fitted_length(config.seq_len, runner.context)
     encoder = encoder_for(runner, source.origin, config.tokenizer, config.trust_remote_code)
+    require_finite_weights(model, names.unloaded)
     structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, seq_len)))
+    follow_stop_tokens(model, source.origin, encoder, config)
     runner = Runner(model, structure, runner.store)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
@@ -79,6 +82,8 @@ def as_saved(names: KeyMapping, model: PreTrainedModel, task: Task, config: Mixe
     format = FORMATS[rules_of(config).runtime.formats[0]]
     if format.is_translated or format.is_self_contained:  # GPT-NeoX's stored attention masks can outweigh its weights
         names = replace(names, unloaded=[one for one in names.unloaded if one.dtype not in (torch.bool, torch.uint8)])
+    if not format.keeps_spare_blocks:
+        names = replace(names, unloaded=[one for one in names.unloaded if is_tower(one.key)])
     return names
 
 
@@ -94,14 +99,3 @@ def fitted_length(seq_len: int, context: int | None) -> int:
     if context and seq_len > context:
         warn(f"seq_len={seq_len} is past the model's context; using {context}.")
     return min(seq_len, context or seq_len)
-
-
-def companions(context: Context, config: MixedQuantConfig) -> dict[str, bytes]:
-    """The source's side files, with those of a given tokenizer in place of its own."""
-    files = context.source.origin.companions
-    if config.tokenizer is None:
-        return files
-    with tempfile.TemporaryDirectory() as folder:
-        context.encoder.tokenizer.save_pretrained(folder)
-        kept = {name: data for name, data in files.items() if not is_one_of(name, TOKENIZER_FILES)}
-        return kept | read_files(Path(folder), TOKENIZER_FILES)

@@ -46,7 +46,7 @@ def dry_run(
     model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
     structure, text = find_structure(model), model.config.get_text_config()
     config = with_runtime(config, structure.layers, quietly=not estimates)
-    require_writable_family(config, model.config.model_type, structure.task)
+    require_writable_family(config, model.config.model_type, model, structure.task)
     _, base, base_options = base_of(name, **options)
     folder, names = Path(cached_file(base, CONFIG, **hub_options(base_options))).parent, KeyMapping({}, {}, [])
     if tensors := _stored_tensors(base, folder, base_options):

@@ -1,19 +1,25 @@
 """How a model reads its inputs and pools its outputs, as its side files say."""
 
+import copy
 import functools
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from transformers import AutoProcessor, PreTrainedModel
 
+from hf_mixq.checkpoint.settings import add_stop_tokens
+from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.task import Task
 from hf_mixq.data.encoder import Encoder
 from hf_mixq.errors import MixqError, first_line
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure, is_other_sense
 from hf_mixq.model.tasks import pooling_of
-from hf_mixq.sources.origin import Origin, is_one_of, load_tokenizer
+from hf_mixq.sources.origin import Origin, overlaid
+from hf_mixq.sources.side_files import PROCESSOR_FILES, TEMPLATE
+from hf_mixq.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
 
 
 def with_pooling(structure: ModelStructure, model: PreTrainedModel, origin: Origin) -> ModelStructure:
@@ -23,10 +29,8 @@ def with_pooling(structure: ModelStructure, model: PreTrainedModel, origin: Orig
 
 def encoder_for(runner: Runner, origin: Origin, given: Any, trust_remote_code: bool) -> Encoder:
     """`given` is the user's tokenizer or processor, its name, or None."""
-    if isinstance(given, str | os.PathLike):
-        tokenizer = load_tokenizer(given, trust_remote_code)
-    else:
-        tokenizer = origin.tokenizer(trust_remote_code) if given is None else getattr(given, "tokenizer", given)
+    tokenizer = origin.tokenizer(trust_remote_code) if given is None else _given(origin, given, trust_remote_code)
+    require_sound_template(tokenizer, origin.name)
 
     @functools.cache
     def processor() -> Any:
@@ -43,7 +47,7 @@ def encoder_for(runner: Runner, origin: Origin, given: Any, trust_remote_code: b
 
     model, task = runner.model, runner.structure.task
     has_processor = any(map(is_other_sense, runner.structure.modules)) and (
-        hasattr(given, "image_processor") or any(is_one_of(name, ["*processor*.json"]) for name in origin.companions)
+        hasattr(given, "image_processor") or bool(origin.companions.keys() & PROCESSOR_FILES)
     )
     return Encoder(
         tokenizer,
@@ -54,3 +58,32 @@ def encoder_for(runner: Runner, origin: Origin, given: Any, trust_remote_code: b
         keep=lambda tensor: runner.store.put(tensor).get,
         context=runner.context,
     )
+
+
+def _given(origin: Origin, given: Any, trust_remote_code: bool) -> Any:
+    is_name = isinstance(given, str | os.PathLike)
+    tokenizer = load_tokenizer(given, trust_remote_code, given) if is_name else getattr(given, "tokenizer", given)
+    if not tokenizer.chat_template:  # then a processor may have one
+        inherited = overlaid(origin.companions, saved_files(tokenizer), origin.config).get(TEMPLATE, b"").decode()
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = getattr(given, "chat_template", None) or inherited or None
+    return tokenizer
+
+
+def companions(origin: Origin, encoder: Encoder, config: MixedQuantConfig) -> dict[str, bytes]:
+    """The source's side files, with those of a given tokenizer or processor in place of its own."""
+    if config.tokenizer is None:
+        return origin.companions
+    of_processor = saved_files(config.tokenizer) if hasattr(config.tokenizer, "tokenizer") else {}
+    return overlaid(origin.companions, of_processor | saved_files(encoder.tokenizer), origin.config)
+
+
+def follow_stop_tokens(model: PreTrainedModel, origin: Origin, encoder: Encoder, config: MixedQuantConfig) -> None:
+    """A fine-tune's tokenizer may end a turn with a token at which its base never stopped."""
+    if encoder.task != Task.TEXT or (config.tokenizer is None and origin.base is None):
+        return
+    before = None
+    with suppress(MixqError):  # the base has no tokenizer of its own
+        before = stop_tokens((origin.base or origin).tokenizer(config.trust_remote_code))
+    if (tokens := stop_tokens(encoder.tokenizer)) != before:
+        add_stop_tokens(model, tokens)

@@ -10,11 +10,13 @@ from torch import nn
 from hf_mixq.allocation.kl_search import Trial, search_for_kl
 from hf_mixq.allocation.plans import Allocator, Plan
 from hf_mixq.allocation.uniform import nearest_uniform
-from hf_mixq.config import MixedQuantConfig, rules_of
+from hf_mixq.allocation.units import Rules
+from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.effort import get_effort
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.core.task import Task
-from hf_mixq.errors import MixqError, warn
+from hf_mixq.data.encoder import Encoder
+from hf_mixq.errors import MixqError
 from hf_mixq.evaluation.data import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
 from hf_mixq.evaluation.reference import Reference
 from hf_mixq.model.materialize import set_stack
@@ -29,14 +31,13 @@ from hf_mixq.sequential.rounders.imatrix import ImatrixRounder
 from hf_mixq.sequential.rounders.rtn import Rounder, RoundingInputs
 
 
-def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
+def held_out_text(runner: Runner, encoder: Encoder, config: MixedQuantConfig, length: int) -> HeldOut | None:
     if not config.evaluate:
         return None
     default = SEARCH_SAMPLES if config.max_kl else DEFAULT_SAMPLES
-    column, most = config.eval_text_column, context.runner.context
-    is_own = config.eval_dataset is None and not config.max_kl and context.runner.structure.task == Task.TEXT
+    is_own = config.eval_dataset is None and not config.max_kl and runner.structure.task == Task.TEXT
     count = config.eval_samples or (get_effort(config.effort).held_out_samples if is_own else None)
-    text = held_out(config.eval_dataset, context.encoder, column, context.seq_len, count, most, default)
+    text = held_out(config.eval_dataset, encoder, config.eval_text_column, length, count, runner.context, default)
     if config.max_kl:
         text.halves()  # refuses text that is too short for that
     return text
@@ -44,7 +45,7 @@ def held_out_text(context: Context, config: MixedQuantConfig) -> HeldOut | None:
 
 def evaluate(
     context: Context,
-    config: MixedQuantConfig,
+    rules: Rules,
     text: HeldOut | None,
     plan: Plan,
     inputs: RoundingInputs,
@@ -56,9 +57,7 @@ def evaluate(
     if text is None:
         return None, None
     quality = _judge(reference := Reference(context.runner, text), journal)
-    if (limit := config.max_kl) and (kl := quality["mean_kl_divergence"]) > limit:
-        warn(f"max_kl={limit:g} held in the search, but other held-out text gives {kl:.3g}. Raise eval_samples.")
-    if context.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules_of(config))):
+    if context.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules)):
         return quality, None
     return quality, _judge_uniform(context, reference, inputs, *found, plan, journal)
 
@@ -125,14 +124,20 @@ def _require_finite(runner: Runner, journal: Journal) -> None:
 def search_plan(
     context: Context, goal: Goal, estimates: Estimates, limit: float, text: HeldOut, round_by: Callable[[Plan], Journal]
 ) -> tuple[Plan, list[Trial]]:
-    reference = Reference(context.runner, text)
+    """The first half of `text` steers the search. A plan passes only if the other, which is reported, agrees."""
+    searched, reported = (Reference(context.runner, replace(half, prompts=())) for half in text.halves())
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:
         """The limit must hold on other text too, and two such means differ by √2 times the error of one."""
-        quality = _judge(reference, round_by(plan))
+        quality = _judge(searched, journal := round_by(plan))
         means.append(quality["mean_kl_divergence"])
-        return context.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
+        highest = context.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
+        if highest > limit:
+            return highest
+        other = context.group.gather(_judge(reported, journal)["mean_kl_divergence"])[0]
+        means[-1] = other if other > limit else means[-1]
+        return other if other > limit else highest
 
     plan, trials = search_for_kl(
         Allocator(goal.problem, estimates.deciding), estimates.predicted, limit, highest_likely_kl

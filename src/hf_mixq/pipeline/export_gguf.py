@@ -13,6 +13,7 @@ from hf_mixq.checkpoint.converter import convert
 from hf_mixq.checkpoint.load import load
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
 from hf_mixq.checkpoint.provenance import read_summary
+from hf_mixq.checkpoint.record import checkpoint_files
 from hf_mixq.checkpoint.save import write_gguf
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
@@ -39,9 +40,10 @@ from hf_mixq.pipeline.template import (
 from hf_mixq.qtypes import GGML_TYPES, Ggml, Integer
 from hf_mixq.report.exported import exported_card
 from hf_mixq.report.model_card import PICTURE
-from hf_mixq.sources.origin import LICENCE_FILES, Origin, read_files
+from hf_mixq.sources.origin import Origin
+from hf_mixq.sources.side_files import licence_names
 from hf_mixq.utils.cache import cache_root
-from hf_mixq.utils.io import scratch_path
+from hf_mixq.utils.io import scratch_path, write_files
 from hf_mixq.utils.shards import LazyTensor
 
 _REMEDY = "Quantize the float model with --runtime llama.cpp, which gives a better file too."
@@ -65,7 +67,7 @@ def _blocks(layer: Packed, kind: Ggml) -> Tensor:
 @torch.no_grad()
 def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | None) -> dict[str, Any]:
     checkpoint = Checkpoint.open(source)
-    require_output(output, source, overwrite)
+    require_output(output, [source], overwrite)
     if cause := checkpoint.quantization.unreadable:
         raise MixqError(f"{source} can't be exported: {cause}.")
     if odd := [f"{name} ({one})" for name in checkpoint.packed if not _holder(one := checkpoint.scheme(name))]:
@@ -81,11 +83,11 @@ def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | N
     layers = {key: Packed(one.parts(), one.scheme, one.packing) for key, one in modules}
     unloaded = map_keys(model, checkpoint.tensors).unloaded
     model.dequantize()  # only to find each row's place in the GGUF; the codes above are what is written
-    runner = Runner(model, find_structure(model), ActivationCache())
+    runner, companions = Runner(model, find_structure(model), ActivationCache()), Origin.of(source).companions
 
     with scratch_path(cache_root(None), output) as scratch:
         if not (is_given := gguf is not None):
-            folder_of = partial(write_float_folder, model, unloaded, Origin.of(source).companions)
+            folder_of = partial(write_float_folder, model, unloaded, companions)
             facts: dict[str, Any] = {"dtype": model.dtype, "nbytes": 2 * model.get_memory_footprint()}
             gguf = open_float_gguf(convert(base_gguf, folder_of, name=name, identity=None, cache=scratch, **facts))
         assert gguf is not None
@@ -100,11 +102,13 @@ def export_gguf(source: Path, output: Path, overwrite: bool, base_gguf: Path | N
             f"{key}.blocks": LazyTensor(0, partial(_blocks, layers[key], kind)) for key, (_, kind) in packed.items()
         }
         widened = sum(kind.bits > layers[layer.name].scheme.bits for layer, kind in kinds.items())
-        files = read_files(source, (*LICENCE_FILES, *REPORTS, PICTURE))
-        files |= exported_card(source, format, [LLAMA_CPP], widened, format.weight_bytes(tensors))
-        with new_checkpoint(output, overwrite) as draft:
-            for file, data in (files | write_gguf(format, tensors, draft, format.shard_bytes, files)).items():
-                (draft / file).write_bytes(data)
+        record = checkpoint_files(source)
+        kept = (name for name in (*licence_names(companions), *REPORTS, PICTURE) if name in record.files)
+        files = {name: (source / name).read_bytes() for name in kept}
+        size, weights = format.weight_bytes(tensors), format.weight_count
+        files |= exported_card(source, format, [LLAMA_CPP], widened, size, [], weights)
+        with new_checkpoint(output, overwrite, record) as draft:
+            write_files(draft, files | write_gguf(format, tensors, draft, format.shard_bytes, files))
             return {"widened_layers": widened, "file_bytes": sum(one.stat().st_size for one in draft.glob("*.gguf"))}
 
 

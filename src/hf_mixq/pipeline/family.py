@@ -8,23 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from hf_mixq.checkpoint.family import link_cards, require_pushable
+from hf_mixq.checkpoint.family_state import STATE, FamilyState, request_mark
 from hf_mixq.checkpoint.output import require_output
 from hf_mixq.checkpoint.provenance import read_summary
+from hf_mixq.checkpoint.record import Record, read_record
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.errors import MixqError, first_line, note
 from hf_mixq.formats.checkpoints import CONFIG
 from hf_mixq.pipeline.dry_run import dry_run
+from hf_mixq.pipeline.family_inputs import family_inputs
+from hf_mixq.pipeline.opening import source_folders
+from hf_mixq.sources.folders import LocalFolder
 from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.io import fingerprint, read_json, require_schema, to_json, write_text
 from hf_mixq.utils.sizes import format_size
-from hf_mixq.version import __version__
 
-_STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
 _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")  # a run may resume with others
 
 
 def refuse_family(output: Path, config: MixedQuantConfig) -> None:
-    if (output / _STATE).exists():
+    if (output / STATE).exists():
         own = output / (folder_name(config) if config.target_bpw or config.target_size else "NAME")
         raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {own}.")
 
@@ -38,46 +40,12 @@ def folder_name(config: MixedQuantConfig) -> str:
     return f"{size / factor:.4g}{unit}"
 
 
-def _request(name: str, config: MixedQuantConfig, options: Mapping[str, Any]) -> str:
-    """It changes with the options, and with any local file that they name."""
-    settings = {key: value for key, value in {**config.to_dict(), **options}.items() if key not in _PLACEMENT}
-    paths = [Path(value) for value in (name, *settings.values()) if isinstance(value, str) and os.path.exists(value)]
-    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if file.is_file()]
-    return fingerprint(
-        __version__, os.path.normpath(name), settings, [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    )
-
-
-class _Progress:
-    """Which request each folder was begun for, and a mark of the report that it was finished with."""
-
-    def __init__(self, output: Path) -> None:
-        self.output, self.sizes = output, dict[str, list[str | None]]()
-        if (path := output / _STATE).is_file():
-            require_schema(state := read_json(path), _SCHEMA, path)
-            self.sizes = state.get("sizes") or {}
-
-    def _result(self, label: str) -> str | None:
-        summary = read_summary(self.output / label)
-        return fingerprint({key: value for key, value in summary.items() if key != "tasks"}) if summary else None
-
-    def is_done(self, label: str, request: str) -> bool:
-        if self.sizes.get(label) != [request, self._result(label) or "absent"]:
-            return False
-        try:
-            require_pushable(self.output / label)
-        except MixqError:  # it has been damaged since
-            self.sizes[label] = [request, None]
-            return False
-        return True
-
-    def was_begun(self, label: str, request: str) -> bool:
-        return self.sizes.get(label) == [request, None]
-
-    def mark(self, label: str, request: str, is_done: bool) -> None:
-        self.sizes[label] = [request, self._result(label) if is_done else None]
-        self.output.mkdir(parents=True, exist_ok=True)
-        write_text(self.output / _STATE, to_json({"schema": _SCHEMA, "sizes": self.sizes}))
+def _is_whole(folder: Path) -> bool:
+    try:
+        require_pushable(folder)
+        return all((folder / name).exists() for name in (read_record(LocalFolder(folder), folder) or Record()).files)
+    except MixqError:
+        return False
 
 
 def quantize_family(
@@ -87,26 +55,32 @@ def quantize_family(
     overwrite: bool,
     options: Mapping[str, Any],
     group: ProcessGroup,
-    run: Callable[[MixedQuantConfig, Path], dict[str, Any]],
+    run: Callable[[MixedQuantConfig, Path, bool], dict[str, Any]],
 ) -> dict[str, dict[str, Any]]:
-    """Each size's summary, or its `error`. `run` quantizes one and saves it, over whatever its folder holds."""
+    """Each size's summary, or its `error`. `run` quantizes one and saves it, over another model if it is told to."""
     sizes = {folder_name(config): config for config in configs}
     if len({(config.target_bpw, config.target_size) for config in configs}) > len(sizes):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
-    requests, progress = {label: _request(name, config, options) for label, config in sizes.items()}, _Progress(output)
+    state, requests = FamilyState(output), dict[str, str]()
 
-    def pending() -> list[str]:
+    def pending() -> dict[str, bool]:
+        """The sizes to make, and whether each may replace what its folder holds."""
         if (output / CONFIG).exists() or any(output.glob("*.gguf")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
-        require_output(output, Path(name), False)
-        labels = [label for label in sizes if not progress.is_done(label, requests[label])]
-        for label in labels:
-            require_output(output / label, Path(name), overwrite or progress.was_begun(label, requests[label]))
+        require_output(output, sources := source_folders(name, options), False)
         found = dry_run(name, configs[0], configs, dict(options), estimates=False)  # refuses a size that is too small
         if [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
             most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
-        return labels
+        (source, others), waiting = family_inputs(name, configs[0], options), {}
+        for label, config in sizes.items():
+            settings = {key: value for key, value in {**config.to_dict(), **options}.items() if key not in _PLACEMENT}
+            requests[label] = request = request_mark(source, others, os.path.normpath(name), settings)
+            if not ((is_own := state.was_finished(label, request)) and _is_whole(output / label)):
+                waiting[label] = overwrite or is_own  # it has been damaged since
+                # A run that was killed just after saving left the very model that it will make again.
+                require_output(output / label, sources, waiting[label] or state.was_begun(label, request))
+        return waiting
 
     results, waiting = dict[str, dict[str, Any]](), group.on_main(pending)
     for label, config in sizes.items():
@@ -115,16 +89,16 @@ def quantize_family(
             results[label] = summary | {"output": str(output / label), "reused": True}
             continue
         if group.is_main:
-            note(f"size {waiting.index(label) + 1} of {len(waiting)}: {label}")
-            progress.mark(label, requests[label], is_done=False)
+            note(f"size {list(waiting).index(label) + 1} of {len(waiting)}: {label}")
+            state.mark(label, requests[label], is_done=False)
         try:
-            results[label] = run(config, output / label)
+            results[label] = run(config, output / label, waiting[label])
         except (MixqError, MemoryError, OSError, RuntimeError) as error:
             if group.size > 1:  # the processes would fall out of step
                 raise
             results[label] = {"error": str(error) if isinstance(error, MixqError) else first_line(error)}
         if group.is_main and "error" not in results[label]:
-            progress.mark(label, requests[label], is_done=True)
+            state.mark(label, requests[label], is_done=True)
             link_cards(output)
         gc.collect()  # a packed model refers to itself, and the next size needs its memory
     if group.is_main:

@@ -12,12 +12,12 @@ from hf_mixq.allocation.uniform import nearest_uniform
 from hf_mixq.config import DEFAULT_BPW, OPTIONS, MixedQuantConfig, validated, with_runtime
 from hf_mixq.errors import MixqError, note
 from hf_mixq.formats.runtimes import GROUP_SIZES
-from hf_mixq.pipeline.advice import packing_advice, speed_advice
+from hf_mixq.pipeline.advice import packing_advice, speed_advice, split_advice
 from hf_mixq.pipeline.allocate import estimate_sensitivity, set_goal
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.dry_run import dry_run as sizes_and_costs
-from hf_mixq.pipeline.opening import open_float
+from hf_mixq.pipeline.opening import input_paths, open_float
 from hf_mixq.pipeline.rehearse import rehearsed
 from hf_mixq.pipeline.template import with_template
 from hf_mixq.report.plots import trade_off_picture
@@ -70,7 +70,7 @@ def plan(
         if path.suffix == ".png":
             raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name.")
         for written in [path] if dry_run else [path, path.with_suffix(".png")]:
-            require_new_file(written, overwrite)
+            require_new_file(written, overwrite, input_paths(name, config))
     if dry_run:
         document = sizes_and_costs(name, config, targets, load_options)
         if path:
@@ -82,7 +82,7 @@ def plan(
         context = open_context(loaded, config, source, group)
         config = with_runtime(config, context.runner.structure.layers)
         context = with_template(context, config)
-        context, goal = rehearsed(context, config, set_goal(context, config))
+        context, goal, _ = rehearsed(context, config, set_goal(context, config))
         problem = goal.problem
         budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
         if group.is_main and (advice := packing_advice(problem, budgets[0], context.runner.structure)):
@@ -92,8 +92,9 @@ def plan(
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
     maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
     for one, found in zip(plans, maps, strict=True):
-        if group.is_main and (advice := speed_advice(one)):
-            note(advice)
+        for advice in (speed_advice(one), split_advice(goal, estimates, one)) if group.is_main else ():
+            if advice:
+                note(advice)
         nearest = nearest_uniform(one, problem.rules, lambda unit, scheme: scheme in unit.options)
         found["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], predicted)
     document = allocation_report(context.source.origin.name, problem.rules, estimates.deciding, maps)

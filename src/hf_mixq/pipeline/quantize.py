@@ -8,13 +8,14 @@ from transformers import PreTrainedModel
 
 from hf_mixq.config import MixedQuantConfig, validated, with_runtime
 from hf_mixq.errors import note
-from hf_mixq.pipeline.advice import packing_advice, speed_advice
+from hf_mixq.pipeline.advice import packing_advice, speed_advice, split_advice
 from hf_mixq.pipeline.allocate import allocate, estimate_sensitivity, set_goal
 from hf_mixq.pipeline.artifacts import Findings, finish
 from hf_mixq.pipeline.calibrate import calibrate, gather_samples, refining_samples
 from hf_mixq.pipeline.context import open_context
 from hf_mixq.pipeline.evaluate import evaluate, held_out_text, search_plan
 from hf_mixq.pipeline.rehearse import rehearsed
+from hf_mixq.pipeline.room import require_disk_room
 from hf_mixq.pipeline.rounding import needs_calibration, prepare_rounding, round_by_plan
 from hf_mixq.pipeline.template import with_template
 from hf_mixq.sequential.resume import ResumeState
@@ -54,11 +55,12 @@ def quantize(
             context = with_template(context, config)
             goal = set_goal(context, config)
             inputs = prepare_rounding(context, config)
-            text = held_out_text(context, config)
+            text = held_out_text(context.runner, context.encoder, config, context.seq_len)
+            require_disk_room(goal.problem, config, context.cache)
             if group.is_main and (advice := packing_advice(goal.problem, goal.budget, context.runner.structure)):
                 note(advice)
         with watch("rehearsing"):
-            context, goal = rehearsed(context, config, goal)
+            context, goal, loaders = rehearsed(context, config, goal)
         estimates = None
         if goal.problem.has_choices or config.max_kl or needs_calibration(config):
             with watch("reading or writing text"):
@@ -75,16 +77,17 @@ def quantize(
         round_by = partial(round_by_plan, context, config, inputs, resume)
         with watch("searching" if config.max_kl else "allocating"):
             if config.max_kl and text and estimates:
-                searched, text = text.halves()
-                plan, trials = search_plan(context, goal, estimates, config.max_kl, searched, round_by)
+                plan, trials = search_plan(context, goal, estimates, config.max_kl, text, round_by)
+                text = text.halves()[1]
             else:
                 plan, trials = allocate(goal, estimates), []
-        if group.is_main and (advice := speed_advice(plan)):
-            note(advice)
+        for advice in (speed_advice(plan), split_advice(goal, estimates, plan)) if group.is_main else ():
+            if advice:
+                note(advice)
         with watch("rounding"):
             journal = round_by(plan)
         with watch("evaluating"):
-            quality, uniform = evaluate(context, config, text, plan, inputs, journal)
-        found = Findings(plan, estimates, inputs, quality, uniform, trials, watch.seconds)
+            quality, uniform = evaluate(context, goal.problem.rules, text, plan, inputs, journal)
+        found = Findings(plan, estimates, inputs, quality, uniform, trials, loaders, watch.seconds)
         finish(context, config, found, journal, resume)
     return model

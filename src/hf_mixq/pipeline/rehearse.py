@@ -1,9 +1,10 @@
 """Before the long work, a small copy of the model is packed, saved, opened by the real loaders and run."""
 
 import copy
+import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.allocation.units import Rules, Unit, group_layers
-from hf_mixq.checkpoint.layout import format_for, record_untied_head
+from hf_mixq.checkpoint.layout import format_for, record_ties
 from hf_mixq.checkpoint.save import SaveState, write_model
 from hf_mixq.checkpoint.trial import OURS, STOCK, Behaviour, has_compressed_tensors, import_stock_loader, run_loader
 from hf_mixq.config import MixedQuantConfig
@@ -32,17 +33,18 @@ from hf_mixq.formats.packing import Packed
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, RUNTIMES
 from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.experts import layout_of
-from hf_mixq.model.key_mapping import KeyMapping
-from hf_mixq.model.miniature import miniature
+from hf_mixq.model.key_mapping import KeyMapping, map_keys
+from hf_mixq.model.miniature import NoMiniature, miniature, whole_miniature
 from hf_mixq.model.replace import install, unfuse_experts
 from hf_mixq.model.runner import Runner
 from hf_mixq.model.structure import ModelStructure, find_structure
 from hf_mixq.pipeline.allocate import Goal, set_goal
 from hf_mixq.pipeline.context import Context
 from hf_mixq.qtypes import Integer
-from hf_mixq.sources.origin import Origin, read_files
-from hf_mixq.utils.isolation import Unfinished, isolated
-from hf_mixq.utils.shards import TensorInfo
+from hf_mixq.sources.origin import Origin
+from hf_mixq.utils.io import scratch_path, write_files
+from hf_mixq.utils.isolation import Unfinished, is_shortage, isolated
+from hf_mixq.utils.shards import StoredTensor, TensorInfo, TranslatedTensor
 
 _SECONDS = 600
 
@@ -51,9 +53,10 @@ _SECONDS = 600
 class Outcome:
     fault: str | None = None  # that no choice of layers avoids
     obstacles: Mapping[str, str] | None = None  # by kind of layer
+    loaders: tuple[str, ...] = ()  # that ran the small copy, in the format that will be saved
 
 
-def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[Context, Goal]:
+def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[Context, Goal, tuple[str, ...]]:
     """Refuses a model whose checkpoint would be wrong. If only some kinds of layer make it so, those stay float."""
     runner, structure = context.runner, context.runner.structure
     outcome = context.group.on_main(lambda: rehearse(context, config, goal))
@@ -67,22 +70,34 @@ def rehearsed(context: Context, config: MixedQuantConfig, goal: Goal) -> tuple[C
             f"{outcome.fault.rstrip('.!')}. {way_out}"
         )
     if not (kinds := outcome.obstacles):
-        return context, goal
+        return context, goal, outcome.loaders
     cause = next(iter(kinds.values())).rstrip(".!")
     way_out = ' runtime="hf-mixq" packs them.' * all(STOCK in reason for reason in kinds.values())
     warn(f"Layers named {listing(map(repr, kinds))} stay float: {cause}.{way_out}")
     reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
     context = replace(context, runner=Runner(runner.model, structure.with_obstacles(reasons), runner.store))
-    return context, set_goal(context, config)
+    return context, set_goal(context, config), outcome.loaders
 
 
 def rehearse(context: Context, config: MixedQuantConfig, goal: Goal) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="hf-mixq-") as folder:
+    def run(folder: Path) -> Outcome:
         try:
-            return isolated(lambda: _Rehearsal(context, config, goal, Path(folder)).run(), _SECONDS)
+            return _Rehearsal(context, config, goal, folder).run()
+        except NoMiniature as error:
+            if goal.problem.rules.runtime.packs_embedding:  # only our own modules would have run, as evaluating does
+                return Outcome()
+            raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
+
+    with scratch_path(context.cache, context.cache) as folder:
+        folder.mkdir()
+        try:
+            return isolated(partial(run, folder), _SECONDS)
         except Unfinished as error:
-            warn(f"Could not rehearse the saving and loading ({error}). Run `hf-mixq check` on the result.")
-            return Outcome()
+            raise MixqError(
+                f"The rehearsal, which saves and loads a small copy of the model in {context.cache}, stopped: {error}. "
+                "Without it, nothing shows that the checkpoint would be right. If memory or disk space ran out, make "
+                "room or give another cache_dir, and run again."
+            ) from error
 
 
 class _Rehearsal:
@@ -91,8 +106,19 @@ class _Rehearsal:
         real, self.folder, self.origin = context.runner.structure, folder, context.source.origin
         self.rules: Rules = replace(goal.problem.rules, tensor_parallel=1)
         self.model = miniature(context.runner.model, real)
-        self.code = read_files(self.origin.folder, ["*.py"]) if self.origin.folder else {}
-        self.names = _names(self.model, context.names)
+        self.code = {name: data for name, data in self.origin.companions.items() if name.endswith(".py")}
+        self.names, self.openers, self.config = (
+            _names(self.model, context.names),
+            [_opener(self.model)],
+            self.origin.config,
+        )
+        if whole := whole_miniature(self.model, self.origin.config):  # then the checkpoint has the towers too
+            self.names = replace(self.names, unloaded=_towers(whole, context.names.unloaded))
+            self.openers.append(_opener(whole))
+            towers = {
+                key: part.to_diff_dict() for key in whole.config.sub_configs if (part := getattr(whole.config, key))
+            }
+            self.config = self.config | towers | {"text_config": self.config["text_config"]}
         self.options = {"trust_remote_code": config.trust_remote_code or has_own_code(context.runner.model)}
         self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)  # by kind of layer
         for unit in goal.problem.units:
@@ -115,23 +141,23 @@ class _Rehearsal:
         # Transformers loads no float experts in that format, so no attempt may leave them float.
         needs_experts = has_stock and self.rules.runtime.formats[0] == COMPRESSED_TENSORS
         self.always = {self._kinds(unit) for unit in self.units if unit.layers[0].expert and needs_experts}
-        self.loaders = [OURS] + [STOCK] * has_stock
+        self.loaders = (OURS, STOCK) if has_stock else (OURS,)
+        self.judges = () if context.template else self.loaders
         if has_stock and self.rules.runtime.formats[0] != COMPRESSED_TENSORS:
             import_stock_loader()
 
     def run(self) -> Outcome:
         kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
         if not kinds or not (fault := self._fault(kinds)):
-            return Outcome()
+            return Outcome(loaders=self.judges if kinds else ())
         faults = {kind: self._fault({kind}) for kind in sorted(kinds)}
         sound = {kind for kind, found in faults.items() if not found}
         if not any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units):
             return Outcome(fault)
         if left := self._fault(sound):
             return Outcome(left)
-        return Outcome(
-            None, {part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind}
-        )
+        obstacles = {part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind}
+        return Outcome(None, obstacles, self.judges)
 
     def _kinds(self, unit: Unit) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))
@@ -158,11 +184,13 @@ class _Rehearsal:
         folder, step = Path(tempfile.mkdtemp(dir=self.folder)), "Saving"
         try:
             meant = self._save(chosen, folder)
-            for step in self.loaders:
-                found = run_loader(step, _opener(self.model), folder, meant.generates, **self.options)
+            for step, opener in itertools.product(self.loaders, self.openers):
+                found = run_loader(step, opener, folder, meant.generates, **self.options)
                 if difference := found.difference(meant):
                     return f"{step}: {difference}"
         except Exception as error:  # a loader fails in any way
+            if is_shortage(error):
+                raise
             return f"{step}: {first_line(error):.300}"
         return None
 
@@ -180,12 +208,11 @@ class _Rehearsal:
         meant = Behaviour.of(model)
         unfuse_experts(model)
         install(model, structure, packed)
-        record_untied_head(model, structure)
+        record_ties(model, structure)
         layers = {layer.name: layer for layer in chosen}
-        for name, data in self.code.items():
-            (folder / name).write_bytes(data)
+        write_files(folder, self.code)
         write_model(
-            model, SaveState(Origin(self.origin.name, None, self.origin.config), self.names, layers, format, {}), folder
+            model, SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {}), folder
         )
         return meant
 
@@ -225,6 +252,16 @@ def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
         }
 
     return KeyMapping(cut(real.direct), cut(real.merged), [])
+
+
+def _towers(whole: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> list[TensorInfo]:
+    """The small towers' tensors, under the real source's names. No text passes through them, so zeros serve."""
+    state, found = whole.state_dict(), list[TensorInfo]()
+    for key, (real, *_) in map_keys(whole, {one.key: one for one in unloaded}).direct.items():
+        assert isinstance(real, StoredTensor)
+        zeros = partial(torch.zeros, shape := tuple(state[key].shape), dtype=real.dtype)
+        found.append(TranslatedTensor(real.key, shape, real.dtype, real.file, zeros))
+    return found
 
 
 def _opener(model: PreTrainedModel) -> Any:

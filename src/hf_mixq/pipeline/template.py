@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.checkpoint.converter import convert
 from hf_mixq.checkpoint.gguf_check import layout_faults
-from hf_mixq.checkpoint.settings import edited_config
+from hf_mixq.checkpoint.settings import edited_config, is_edited
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, listing, warn
@@ -22,11 +22,12 @@ from hf_mixq.formats.runtimes import LLAMA_CPP
 from hf_mixq.model.gguf_matching import Match, column_run, match_gguf, require_all_blocks
 from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import ModelStructure
-from hf_mixq.pipeline.context import Context, companions
+from hf_mixq.model.structure import ModelStructure, is_tower
+from hf_mixq.pipeline.context import Context
+from hf_mixq.pipeline.encoding import companions
 from hf_mixq.sources.files import FileSource
 from hf_mixq.utils.gguf_files import FLOAT_TYPES, GgufModel
-from hf_mixq.utils.io import read_json, to_json
+from hf_mixq.utils.io import read_json, to_json, write_files
 from hf_mixq.utils.shards import StoredTensor, TensorInfo, read_headers, save_tensors, weight_files
 from hf_mixq.utils.sizes import format_size
 
@@ -37,7 +38,6 @@ _NEVER_PACKED = re.compile(
 )
 # These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.
 _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite", "granitemoe", "smollm3")
-_TOWER = re.compile("vision|visual|audio")
 _UNPLACED = "the GGUF holds it in a form that hf-mixq can't follow, or not at all"
 
 
@@ -62,16 +62,19 @@ def with_template(context: Context, config: MixedQuantConfig) -> Context:
 
 def _converted(context: Context, config: MixedQuantConfig, checkout: Path | None) -> Path:
     source, model = context.source, context.runner.model
-    origin, files = source.origin, companions(context, config)
+    origin, files = source.origin, companions(source.origin, context.encoder, config)
     sizes: Counter[torch.dtype] = Counter()
     for tensor in source.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes
     settings = edited_config(model, origin.config)
 
     def folder_of(empty: Path) -> Path:
-        stored = FileSource.find(origin) if origin.folder and not origin.overlay and config.tokenizer is None else None
-        is_unedited = settings == {key: origin.config.get(key) for key in settings}
-        if origin.folder and stored and is_unedited and stored.decoded().tensors == source.tensors:
+        stored = FileSource.find(origin) if origin.folder and not origin.adapter and config.tokenizer is None else None
+        is_as_stored = stored and not is_edited(model, origin.config)
+        is_as_stored = is_as_stored and all(
+            data == origin.place.read(name) for name, data in files.items() if origin.place
+        )
+        if origin.folder and stored and is_as_stored and stored.decoded().tensors == source.tensors:
             return origin.folder
         return write_float_folder(model, context.names.unloaded, files, empty)
 
@@ -92,17 +95,13 @@ def write_float_folder(
     finally:
         vars(model).update({"hf_quantizer": quantizer} if quantizer else {})
     # The converter wants a head for speculation, which Transformers never loads.
-    if spare := {
-        one.key: one.read() for one in unloaded if isinstance(one, StoredTensor) and not _TOWER.search(one.key)
-    }:
+    if spare := {one.key: one.read() for one in unloaded if isinstance(one, StoredTensor) and not is_tower(one.key)}:
         files = [*weight_files(folder), folder / "model-unloaded.safetensors"]
         save_tensors(files[-1], spare)
         index = {"weight_map": {key: tensor.file.name for key, tensor in read_headers(files).items()}}
         (folder / "model.safetensors.index.json").write_text(to_json(index), "utf-8")
     settings = {key: value for key, value in read_json(folder / CONFIG).items() if key != "quantization_config"}
-    for name, data in {**side_files, CONFIG: to_json(settings).encode()}.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(data)
+    write_files(folder, {**side_files, CONFIG: to_json(settings).encode()})
     return folder
 
 

@@ -24,6 +24,7 @@ _LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-fi
 _OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
 _AFTER_QUALITY = re.compile(r"^## (Prompt format|Running it)$", re.MULTILINE)
+_FENCE_OR_HEADING = re.compile(r"^(`{3,})\w*$.*?^\1$|^## [^\n]*", re.MULTILINE | re.DOTALL)
 _MOST_METADATA_VALUES = 100_000
 
 
@@ -154,6 +155,14 @@ def with_tags(card: str, tags: Sequence[str]) -> str:
     return merge_cards(card, join_card({"tags": names}, ""))
 
 
+def _around(text: str, heading: str) -> tuple[str, str, str]:
+    """What stands before a section, the section, and what follows. A heading within a fenced block is only text."""
+    starts = {found[0]: found.start() for found in _FENCE_OR_HEADING.finditer(text) if not found[1]}
+    start = starts.get(heading, len(text))
+    end = min((later for later in starts.values() if later > start), default=len(text))
+    return text[:start], text[start:end], text[end:]
+
+
 def for_repository(card: str, repo_id: str, revision: str | None) -> str:
     """Snippets that name the repository, where a local card's name the current folder."""
     lines = {
@@ -163,10 +172,11 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
     }
 
     def edit(ours: str) -> str:
+        before, snippets, after = _around(ours, "## Running it")  # other sections quote the user's text
         if not revision:  # neither llama.cpp nor Ollama takes a branch
-            ours = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", ours)
-            ours = _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", ours)
-        return _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], ours)
+            snippets = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", snippets)
+            snippets = _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", snippets)
+        return before + _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], snippets) + after
 
     is_local = "](../" in section_of(card, "sizes")  # siblings that are not being pushed with it
     return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)

@@ -4,12 +4,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import REPORTS
-from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, split_card, with_tags
+from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, with_tags
 from hf_mixq.report.model_card import render_card
 from hf_mixq.report.reports import TESTED_VLLM
+from hf_mixq.sources.folders import LocalFolder
+from hf_mixq.sources.side_files import SideFiles
 from hf_mixq.utils.io import read_json, read_text
 from hf_mixq.utils.sizes import format_size
 
@@ -17,8 +20,10 @@ _COMMAND = re.compile(r"## Reproducing it\s+(`{3,})sh\n(.*?)\n\1\n.*" + re.escap
 _AUTO_CLASS = re.compile(r"^model = (AutoModel\w*)\.from_pretrained", re.MULTILINE)
 
 
-def _resize(summary: dict[str, Any], nbytes: int) -> None:
-    growth = nbytes - summary["result_bytes"]
+def _resize(summary: dict[str, Any], nbytes: int, weights: int | None) -> None:
+    growth, before = nbytes - summary["result_bytes"], 8 * summary["result_bytes"] / summary["whole_file_bpw"]
+    summary["source_bytes"] = round(summary["source_bytes"] * min((weights or before) / before, 1))
+    summary["whole_file_bpw"] = 8 * nbytes / (weights or before)
     summary |= {"result_bytes": nbytes, "ratio": summary["source_bytes"] / nbytes}
     if summary.get("serving"):
         summary["serving"]["total_bytes"] += growth
@@ -26,8 +31,19 @@ def _resize(summary: dict[str, Any], nbytes: int) -> None:
         summary["uniform"]["added_bytes"] -= growth
 
 
-def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened: int, nbytes: int) -> dict[str, bytes]:
-    """The file, if `source` has one. Another tool's card only gains the format's tags."""
+def exported_card(
+    source: Path,
+    format: Format,
+    runtimes: Sequence[str],
+    widened: int,
+    nbytes: int,
+    splits: Sequence[int],
+    weights: int | None = None,
+) -> dict[str, bytes]:
+    """The file, if `source` has one. Another tool's card only gains the format's tags.
+
+    `splits` are the tensor-parallel sizes that fit. `weights` is how many the export holds, if it leaves some out.
+    """
     if not (source / CARD).is_file():
         return {}
     old = read_text(source / CARD)
@@ -39,19 +55,19 @@ def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened
     unknown = {
         "vllm_version": TESTED_VLLM,
         "vllm_kernels": ["Marlin, Machete or Humming"],
-        "tensor_parallel_sizes": [1],
     }
-    summary["requirements"] = {**needs, **({} if needs.get("vllm_version") else unknown), "runtimes": list(runtimes)}
+    own = {"runtimes": list(runtimes), "tensor_parallel_sizes": list(splits), "rehearsed_in": []}
+    summary["requirements"] = {**needs, **({} if needs.get("vllm_version") else unknown), **own}
     if format.name == "gptq":
         summary["requirements"]["vllm_kernels"] = ["Marlin or Machete"]
-    _resize(summary, nbytes)
+    _resize(summary, nbytes, weights)
     card = render_card(
         summary,
         read_json(source / REPORTS[1]),
         format=format,
         base_card=old,
-        base_is_on_hub="base_model" in split_card(old)[0],
-        companions=sorted(path.name for path in source.iterdir()),
+        licences=[name for name in SideFiles(LocalFolder(source), "", {}).legal() if f"]({quote(name)})" in old],
+        has_modules=(source / "modules.json").exists(),
         command=f"{command[2]}\nhf-mixq export quantized --format {format.name} -o {format.name}",
         auto_class=found[1] if (found := _AUTO_CLASS.search(old)) else "AutoModelForCausalLM",
         has_chat_template="apply_chat_template" in old,
@@ -59,6 +75,7 @@ def exported_card(source: Path, format: Format, runtimes: Sequence[str], widened
     )
     note = (
         f"> **Exported to {format.name}**, {format_size(nbytes)}, with the same values; {widened} layers were widened "
-        "for that. The quality below holds. The bits per weight and the reports are those before the export.\n\n## Size"
+        "for that. The quality below holds. The quantized layers' bits per weight and the reports are "
+        "those before the export.\n\n## Size"
     )
     return {CARD: merge_cards(edit_ours(card, lambda ours: ours.replace("## Size", note, 1)), old).encode()}

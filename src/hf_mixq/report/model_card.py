@@ -4,17 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from hf_mixq.errors import MixqError
 from hf_mixq.formats import Format, GgufFormat
 from hf_mixq.report.card_merge import BEGIN, END, facts, join_card, mark, split_card
 from hf_mixq.report.markdown import as_text, table
 from hf_mixq.report.quality import output_rows, text_rows
 from hf_mixq.report.task_scores import with_scores
-from hf_mixq.sources.origin import LICENCE_FILES, is_one_of
 from hf_mixq.utils.sizes import format_size
 
 PICTURE = "bits.png"
@@ -34,26 +33,23 @@ def render_card(
     *,
     format: Format,
     base_card: str,
-    base_is_on_hub: bool,
-    companions: Sequence[str],
+    licences: Sequence[str],
+    has_modules: bool,
     command: str,
     auto_class: str,
     has_chat_template: bool,
     remote_code: bool,
 ) -> str:
-    try:
-        base = split_card(base_card, yaml.BaseLoader)[0]  # all as strings: Norwegian is `no`
-    except MixqError:
-        base = {}
+    base = split_card(base_card, yaml.BaseLoader)[0]
     needs, gguf = summary["requirements"], isinstance(format, GgufFormat) and format.fields["weights_file"]
     tags = ["hf-mixq", "mixed-precision", "quantized"]
     tags += [*format.tags] + ["vllm"] * ("vllm" in needs["runtimes"])
-    is_sentence_transformer = summary["task"] == "embedding" and "modules.json" in companions
+    is_sentence_transformer = summary["task"] == "embedding" and has_modules
     is_own_kind = summary["task"] != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
     data = ModelCardData(
-        **{key: base[key] for key in _INHERITED if _is_plain(base.get(key))},
-        **({"base_model": summary["base_model"], "base_model_relation": "quantized"} if base_is_on_hub else {}),
-        library_name=format.library or ("sentence-transformers" if is_sentence_transformer else "transformers"),
+        **inherited_metadata(base_card),
+        **_lineage(summary),
+        library_name=_library(format, needs["runtimes"], is_sentence_transformer),
         pipeline_tag=(is_own_kind and base["pipeline_tag"]) or _PIPELINES[auto_class],
         tags=tags,
     )
@@ -75,8 +71,8 @@ def render_card(
         format=format,
         gguf=gguf,
         coverage=coverage,
-        base_is_on_hub=base_is_on_hub,
-        licences=[name for name in companions if is_one_of(name, LICENCE_FILES)],
+        linked=_linked,
+        licences=licences,
         command=command.replace("<!--", "<!''--"),  # the same to a shell, but no longer able to pose as a mark
         fenced=_fenced,
         prompt_format=(summary.get("prompt_format") or "")[:_LONGEST_PROMPT].replace("<!-- hf-mixq", "<!--hf-mixq"),
@@ -86,6 +82,36 @@ def render_card(
         trust=", trust_remote_code=True" if remote_code else "",
     )
     return with_scores(join_card(metadata, re.sub(r"\n{3,}", "\n\n", card.text)), summary)
+
+
+def inherited_metadata(base_card: str) -> dict[str, Any]:
+    base = split_card(base_card, yaml.BaseLoader)[0]  # all as strings: Norwegian is `no`
+    return {key: base[key] for key in _INHERITED if _is_plain(base.get(key))}
+
+
+def _is_on_hub(name: str) -> bool:
+    """A local model goes by the last part of its path."""
+    return "/" in name
+
+
+def _linked(name: str) -> str:
+    return f"[{as_text(name)}](https://huggingface.co/{quote(name)})" if _is_on_hub(name) else as_text(name)
+
+
+def _lineage(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The nearest source that the Hub knows. With a local adapter, the model is no longer its base's."""
+    sources = {"quantized": summary["base_model"], "finetune": (summary.get("merged_into") or {}).get("name", "")}
+    known = ({"base_model": name, "base_model_relation": kind} for kind, name in sources.items() if _is_on_hub(name))
+    return next(known, {})
+
+
+def _library(format: Format, runtimes: Sequence[str], is_sentence_transformer: bool) -> str:
+    """The Hub shows every visitor this library's plain way to load a model, so that way must give the right one."""
+    if format.library:
+        return format.library
+    if "transformers" in runtimes and not (format.loader_config and format.fields.get("dynamic")):
+        return "sentence-transformers" if is_sentence_transformer else "transformers"
+    return "vllm" if "vllm" in runtimes else "hf-mixq"
 
 
 def _fenced(text: str, language: str) -> str:

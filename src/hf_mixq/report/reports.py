@@ -1,6 +1,5 @@
 """The three reports. docs/formats.md describes their fields."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from hf_mixq.allocation.plan_io import SCHEMA as ALLOCATION_SCHEMA
 from hf_mixq.allocation.plans import Plan, Sensitivities
+from hf_mixq.allocation.splits import USUAL_SIZES
 from hf_mixq.allocation.units import Rules
 from hf_mixq.calibration.imatrix_io import ImportedImatrix
 from hf_mixq.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
@@ -22,7 +22,9 @@ QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
 DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
 COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
 TESTED_VLLM = "0.32"
-_SPLITS = (1, 2, 4, 8)
+# Version 1 has these fields. They stay null, since they would differ between equal runs.
+_OF_THE_CACHE = ("cache_path", "cache_reused")
+_OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
 
 
 def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None) -> dict[str, Any]:
@@ -84,12 +86,13 @@ def imatrix_report(
     rounds = [
         {**one, "coverage_sufficient": one["collection_sufficient"] and not absent} for one in collection["rounds"]
     ]
+    if "batch_plan" in collection:
+        collection["batch_plan"] = collection["batch_plan"] | dict.fromkeys(_OF_FREE_MEMORY)
     return {
         "schema": IMATRIX_SCHEMA,
         "enabled": bool(measurement or imported),
         "imported_from": imported and imported.name,
-        "cache_path": measurement and f"measurements/{measurement.entry.folder.name}",
-        "cache_reused": bool(measurement and measurement.reused),
+        **dict.fromkeys(_OF_THE_CACHE),
         "entry_count": len(counts),
         "calib_dataset": dataset if measurement else None,
         "collection": {
@@ -108,14 +111,14 @@ def imatrix_report(
     }
 
 
-def requirements(plan: Plan, runtime: Runtime, text_config: object) -> dict[str, Any]:
-    """What it takes to run the checkpoint."""
+def requirements(plan: Plan, rules: Rules, heads: Sequence[int | None], loaders: Sequence[str]) -> dict[str, Any]:
+    """What it takes to run the checkpoint, by our tables. `loaders` have really run a small copy of it."""
+    runtime, splits = rules.runtime, sorted({*USUAL_SIZES, rules.tensor_parallel})
     widths = {scheme.bits for scheme in plan.packed.values()}
     kinds = {
         (layer.name.rpartition(".")[2], layer.role, layer.rows, layer.columns, layer.quirk, s): (layer, s)
         for layer, s in plan
     }.values()
-    heads = [getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads")]
 
     def loads(candidate: Runtime, ways: int = 1) -> bool:
         return not head_split_objection(*heads, ways=ways) and not any(
@@ -135,7 +138,8 @@ def requirements(plan: Plan, runtime: Runtime, text_config: object) -> dict[str,
         "runtimes": servers + sorted(others, key=lambda name: name == "hf-mixq"),
         "vllm_kernels": kernels if runtime.server else [],
         "vllm_version": TESTED_VLLM if runtime.server else None,
-        "tensor_parallel_sizes": [ways for ways in _SPLITS if runtime.server and loads(runtime, ways)],
+        "tensor_parallel_sizes": [ways for ways in splits if runtime.server and loads(runtime, ways)],
+        "rehearsed_in": list(loaders),
     }
 
 
@@ -161,7 +165,6 @@ def quantization_report(
             )
     relative, zeros = zip(*errors.values(), strict=True)
     widths = Counter(scheme.width for scheme in plan.packed.values())
-    parameters = sum(math.prod(tensor["shape"]) for tensor in tensors.values())
     summary = {
         "hf_mixq_version": __version__,
         "group_size": most_common(plan.packed.values()).group_size,
@@ -171,7 +174,6 @@ def quantization_report(
         "tensors_quantized": len(errors),
         "quantized_weights": plan.packed_weights,
         "bpw": plan.bpw,
-        "whole_file_bpw": 8 * facts["result_bytes"] / parameters,
         "float_mb": facts["source_bytes"] / 1e6,
         "result_mb": facts["result_bytes"] / 1e6,
         "ratio": facts["source_bytes"] / facts["result_bytes"],

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hf_mixq.errors import MixqError
 from hf_mixq.sources import fp8, mxfp4, pickled
+from hf_mixq.sources.folders import HubAccess
 from hf_mixq.sources.origin import Origin, coding_of, quantization_of
 from hf_mixq.utils.shards import StoredTensor, indexed_files, read_headers
 
@@ -17,13 +18,13 @@ class FileSource:
     coding: str | None = None
 
     @classmethod
-    def of(cls, checkpoint_files: Sequence[str | Path] | None, extras: Sequence[str] = ()) -> "FileSource":
+    def of(cls, checkpoint_files: Sequence[str | Path] | None, access: HubAccess) -> "FileSource":
         files = [Path(file).absolute() for file in checkpoint_files or ()]
         if not files:
             raise MixqError(
                 "This call reads checkpoint files only. Load the model first, and pass it to hf_mixq.quantize."
             )
-        return cls(Origin.of(files[0].parent, extras), _headers(files))
+        return cls(Origin.of(files[0].parent, access), _headers(files))
 
     @classmethod
     def find(cls, origin: Origin, variant: str | None = None) -> "FileSource | None":

@@ -18,6 +18,7 @@ from hf_mixq.formats.base import text_section
 from hf_mixq.model.key_mapping import map_keys, original_conversions
 from hf_mixq.model.offload import read_tensor
 from hf_mixq.model.structure import find_stack
+from hf_mixq.model.ties import follow_real_ties
 from hf_mixq.sources.files import FileSource
 from hf_mixq.sources.origin import Origin, coding_of
 from hf_mixq.utils.shards import StoredTensor, TensorInfo
@@ -33,6 +34,7 @@ class LiveSource:
     @classmethod
     def of(cls, model: PreTrainedModel) -> "LiveSource":
         _require_plain(model)
+        follow_real_ties(model)
         origin, digest = _origin(model), _digest(model)
         files = FileSource.find(origin) if origin.folder else None
         try:

@@ -1,12 +1,13 @@
 """Opens any source as a float model, from within `from_pretrained` or by calling it."""
 
 import inspect
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -17,7 +18,9 @@ from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq.sources import WeightSource, adapter
 from hf_mixq.sources.adapter import Adapter, Merge
 from hf_mixq.sources.files import FileSource
+from hf_mixq.sources.folders import HubAccess
 from hf_mixq.sources.origin import Origin, coding_of
+from hf_mixq.sources.side_files import GENERATION
 from hf_mixq.sources.streaming import Streaming
 
 _METHOD = "mixq-source"
@@ -49,14 +52,15 @@ class SourceLoader(HfQuantizer):
         return torch.bfloat16 if dtype is not None and dtype.itemsize == 1 else dtype
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        self.source = files = FileSource.of(kwargs.get("checkpoint_files")).decoded()
+        self._merge, loading, access = None, _from_pretrained_variables(), hub_access()
+        self.source = files = FileSource.of(kwargs.get("checkpoint_files"), access).decoded()
         refuse_encoder_decoder(files.origin.config, files.origin.name)
-        self._model, self._merge, loading = model, None, _from_pretrained_variables()
+        self._has_own_generation_config = loading().get("generation_config") is not None
         if given := getattr(self.quantization_config, "adapter", None):
-            self._merge = Merge(given, model)
+            self._merge = Merge(given, model, files.origin.config)
         elif path := loading().get("_adapter_model_path"):
             hub = hub_options({**loading()["download_kwargs"], "revision": loading().get("requested_revision")})
-            self._merge = Merge(Adapter.at(path, **hub), model)
+            self._merge = Merge(Adapter.at(path, **hub), model, files.origin.config)
             vars(model)["load_adapter"] = _stand_in(model, loading)
         self.examine(model)
         self._streaming = Streaming(model, files.tensors) if files.coding else None
@@ -66,9 +70,8 @@ class SourceLoader(HfQuantizer):
         """Sees the whole architecture, before any weight is loaded."""
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
-        # Transformers 5.19 passes no model.
         with original_conversions() as were_lost:
-            return get_model_conversion_mapping(self._model) if were_lost else weight_conversions
+            return get_model_conversion_mapping(model) if were_lost else weight_conversions
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         if self._streaming:
@@ -76,7 +79,23 @@ class SourceLoader(HfQuantizer):
             vars(model.config.get_text_config()).pop("quantization_config", None)
         if self._merge:
             self.source = self._merge.into(model, self.source)
+        if model.can_generate() and not self._has_own_generation_config:
+            _follow_generation_config(model, self.source.origin)
         return model
+
+
+def _follow_generation_config(model: PreTrainedModel, origin: Origin) -> None:
+    """Transformers reads the base's file, not an adapter's, and passes over one that is not plain UTF-8."""
+    stored = origin.place and origin.place.read(GENERATION)
+    if (meant := origin.companions.get(GENERATION)) not in (None, stored):
+        with explained(f"{GENERATION} of {origin.name}", TypeError):
+            model.generation_config = GenerationConfig.from_dict(json.loads(meant))
+
+
+def hub_access() -> HubAccess:
+    """That of the `from_pretrained` call under way, which hands a quantizer neither its token nor its offline mode."""
+    given = _from_pretrained_variables()().get("download_kwargs") or {}
+    return HubAccess(given.get("token"), bool(given.get("local_files_only")))
 
 
 def _from_pretrained_variables() -> Callable[[], dict[str, Any]]:

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
+
+from hf_mixq.utils.devices import matmul_precision
 
 # Allowing bf16 is torch's only switch that sends fp32 matmuls to oneDNN. Unless the CPU has Intel's AMX, oneDNN makes
 # no use of the permission, and computes in fp32.
@@ -16,15 +17,8 @@ _ONEDNN, _DEFAULT = "bf16", "ieee"
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
-@contextmanager
-def _precision(name: str) -> Iterator[None]:
-    settings: Any = torch.backends.mkldnn
-    before = settings.matmul.fp32_precision
-    settings.matmul.fp32_precision = name
-    try:
-        yield
-    finally:
-        settings.matmul.fp32_precision = before
+def _precision(name: str) -> AbstractContextManager[None]:
+    return matmul_precision("ieee", name)
 
 
 @contextmanager
@@ -61,7 +55,7 @@ def _onednn_keeps_precision() -> bool:
 
 @functools.cache
 def _prefers_onednn() -> bool:
-    # With a GPU there is nothing to gain, and the switch makes torch.get_float32_matmul_precision raise.
+    # With a GPU there is nothing to gain, and the switch would lower its precision too.
     return not torch.cuda.is_available() and _is_wide_amd() and _onednn_keeps_precision()
 
 

@@ -1,7 +1,8 @@
 """How much memory a device has, and how precisely it multiplies."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, cast
 
 import psutil
 import torch
@@ -41,12 +42,25 @@ def peak_bytes() -> dict[str, int]:
 
 
 @contextmanager
+def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
+    """Of fp32 matmuls. torch has an older switch too, and reading that, as Inductor does, raises unless both agree."""
+    backends: list[Any] = [torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul]
+    with ExitStack() as undo:
+        for backend in backends:
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        try:
+            older = torch.get_float32_matmul_precision()
+        except RuntimeError:  # the caller has set the newer one alone
+            older = "highest"
+        undo.callback(torch.set_float32_matmul_precision, older)
+        torch.set_float32_matmul_precision("medium" if cpu == "bf16" else "high" if cuda == "tf32" else "highest")
+        backends[1].fp32_precision = cpu
+        yield
+
+
+@contextmanager
 def cuda_precision(name: str) -> Iterator[None]:
     """Of fp32 matmuls: "ieee", or "tf32", which is several times faster and keeps more digits than bf16 inputs have."""
-    settings = torch.backends.cuda.matmul
-    before = settings.fp32_precision
-    settings.fp32_precision = name
-    try:
+    cpu = cast(Any, torch.backends.mkldnn).matmul.fp32_precision
+    with matmul_precision(name, "ieee" if torch.cuda.is_available() or cpu != "bf16" else cpu):
         yield
-    finally:
-        settings.fp32_precision = before

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
@@ -58,6 +58,13 @@ def read_text(path: Path) -> str:
         return require_text(file.read(), path)
 
 
+def decode_text(data: bytes, where: object) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise MixqError(f"{where} is cut off or not text. Save the file as UTF-8.") from None
+
+
 def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
     """JSON parsers keep the last of two equal keys without a word."""
     found: dict[str, Any] = {}
@@ -67,13 +74,15 @@ def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
     return found
 
 
-def parse_json(text: str, where: object) -> dict[str, Any]:
+def parse_json(text: str, where: object, allows_repeats: bool = False) -> dict[str, Any]:
     # Bytes alone don't bound the memory: three of them make an empty list, which takes seventy.
     if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
         raise MixqError(f"{where} is over the limit of {MAX_JSON_VALUES:,} values. Check the path, or split the file.")
     too_deep = MixqError(f"{where} is nested over the limit of {MAX_DEPTH} levels. Check the path.")
     try:
-        document = json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, where))
+        document = json.loads(
+            text, object_pairs_hook=dict if allows_repeats else lambda pairs: unique_keys(pairs, where)
+        )
     except RecursionError:
         raise too_deep from None
     except json.JSONDecodeError as error:
@@ -163,6 +172,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
 def require_writable(path: Path) -> None:
     """Fail now, rather than after the work, if nothing can be created at `path`."""
     parent = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
@@ -170,9 +185,11 @@ def require_writable(path: Path) -> None:
         probe.touch()
 
 
-def require_new_file(path: Path, overwrite: bool) -> None:
+def require_new_file(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     if path.is_dir():
         raise MixqError(f"{path} is a folder. Give a file name.")
+    if path.exists() and any(os.path.exists(one) and path.samefile(one) for one in inputs):
+        raise MixqError(f"{path} is an input of this run, which is never overwritten. Choose another name.")
     if path.exists() and not overwrite:
         raise MixqError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
     require_writable(path)

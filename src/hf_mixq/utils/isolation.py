@@ -1,5 +1,6 @@
 """Runs a function in a copy of this process, so that nothing that it changes stays changed."""
 
+import errno
 import os
 import pickle
 import select
@@ -11,11 +12,12 @@ from typing import TypeVar
 
 import torch
 
-from hf_mixq.errors import first_line
+from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.process_state import preserved_randomness
 
 T = TypeVar("T")
 CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
 
 
 class Unfinished(Exception):
@@ -42,14 +44,34 @@ def isolated(work: Callable[[], T], seconds: float) -> T:
                 is_done, result = _attempt(work)
         else:
             try:
-                answer = pipe.read() if _is_readable(reader, seconds) else b""
+                answer = pipe.read() if _is_readable(reader, seconds) else None
             finally:
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
-            is_done, result = pickle.loads(answer) if answer else (False, "it was killed, or ran out of time")
+                os.kill(child, signal.SIGKILL)  # one that has died keeps its own status
+                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            cause = f"it took over {seconds:g} seconds" if answer is None else _cause_of_death(status)
+            is_done, result = pickle.loads(answer) if answer else (False, cause)
     if not is_done:
         raise Unfinished(result)
     return result  # type: ignore[return-value]
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether the machine is to blame: for want of memory, disk space or file handles, or for a failing disk."""
+    while error is not None:
+        # safetensors and torch pass such errors on as text alone.
+        if isinstance(error, MemoryError) or any(
+            os.strerror(code).lower() in str(error).lower() for code in _SHORTAGES
+        ):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _cause_of_death(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    hint = ", as the system does when memory runs out" if -status == signal.SIGKILL else ""
+    return f"it was killed by {signal.Signals(-status).name}{hint}"
 
 
 def _is_readable(descriptor: int, seconds: float) -> bool:
@@ -62,7 +84,8 @@ def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
     try:
         return True, work()
     except (Exception, SystemExit) as error:  # other libraries' loaders raise anything
-        return False, f"{type(error).__name__}: {first_line(error):.300}"
+        kind = "" if isinstance(error, MixqError | Unfinished) else f"{type(error).__name__}: "
+        return False, f"{kind}{first_line(error):.400}".rstrip(".")
 
 
 def _serve(work: Callable[[], object], writer: int) -> None:

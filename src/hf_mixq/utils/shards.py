@@ -1,6 +1,7 @@
 """Safetensors files: reading their headers, and writing shards without holding them all in memory."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -16,6 +17,7 @@ from hf_mixq.errors import MixqError, first_line
 from hf_mixq.utils.io import read_json, to_json
 
 WEIGHT_FILES = "model*.safetensors*"
+_WEIGHT_FILE = re.compile(r"model(\.hf-mixq)?((-\d+-of-\d+)?\.safetensors|\.safetensors\.index\.json)")
 SHARD_BYTES = 5_000_000_000
 
 DTYPES = {
@@ -106,9 +108,15 @@ def indexed_files(index: Path) -> list[Path]:
     return [index.with_name(Path(name).name) for name in sorted(set(map(str, names.values())))]
 
 
+def is_weight_file(name: str) -> bool:
+    """By the exact names that Transformers and hf-mixq write."""
+    return _WEIGHT_FILE.fullmatch(name) is not None
+
+
 def weight_files(folder: Path) -> list[Path]:
-    index = next(folder.glob("model*.safetensors.index.json"), None)
-    return indexed_files(index) if index else sorted(folder.glob("model*.safetensors"))
+    paths = sorted(path for path in folder.glob(WEIGHT_FILES) if is_weight_file(path.name))
+    index = next((path for path in paths if path.suffix == ".json"), None)
+    return indexed_files(index) if index else paths
 
 
 def header_bytes(key: str, dimensions: int = 2) -> int:

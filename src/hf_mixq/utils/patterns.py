@@ -1,0 +1,51 @@
+"""Regular expressions that come from users and their files. Some take longer to match than anyone would wait."""
+
+import functools
+import math
+import time
+
+import regex
+
+from hf_mixq.errors import MixqError
+
+_SECONDS, _SECONDS_A_MATCH = 2.0, 1e-3
+_MOST_REPEATS = 100_000  # compiling unrolls counted repeats, and nested ones multiply
+
+
+class Pattern:
+    """It has a reserve of time, which each match tops up a little. Unlike `re`, `regex` can be stopped."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self._left = text, _SECONDS
+        if math.prod(max(int(count), 1) for count in regex.findall(r"\{(\d{1,20})", text)) > _MOST_REPEATS:
+            raise self._too_slow()
+        try:
+            self._compiled = regex.compile(text)
+        except (regex.error, OverflowError, RecursionError) as error:
+            raise MixqError(f"{text!r:.100} is no regular expression: {error}.") from None
+
+    def _too_slow(self) -> MixqError:
+        return MixqError(f"The pattern {self.text!r:.100} takes too long to match. Simplify it, or name the layers.")
+
+    def _run(self, method: str, name: str) -> bool:
+        start = time.process_time()
+        try:
+            found = getattr(self._compiled, method)(name, timeout=_SECONDS)
+        except TimeoutError:
+            raise self._too_slow() from None
+        self._left = min(self._left + _SECONDS_A_MATCH - (time.process_time() - start), _SECONDS)
+        if self._left < 0:
+            raise self._too_slow()
+        return found is not None
+
+    def search(self, name: str) -> bool:
+        return self._run("search", name)
+
+    def match(self, name: str) -> bool:
+        return self._run("match", name)
+
+    def fullmatch(self, name: str) -> bool:
+        return self._run("fullmatch", name)
+
+
+compiled = functools.lru_cache(maxsize=4096)(Pattern)
