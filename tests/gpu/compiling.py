@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hf_mixq.algorithms import gptq, gptq_triton
-from hf_mixq.nn import dequantize_triton
+from hf_mixq.nn import dequantize_triton, grouped_triton
 from hf_mixq.qtypes import Integer, Ternary
 from tests.gpu.kernels import every_packing
 
@@ -23,11 +23,13 @@ if __name__ == "__main__":
     compiled, block = [], torch.ones(128, 128)
     compile_only(gptq_triton._steps, compiled)
     compile_only(dequantize_triton._dequantize, compiled)
+    compile_only(grouped_triton._product, compiled)
     for number, target in enumerate(TARGETS):
         answers = {"get_current_target": target, "get_current_device": number, "get_current_stream": 0}
         triton.runtime.driver.set_active(SimpleNamespace(**{k: lambda *_, v=v: v for k, v in answers.items()}))
         for scheme in (Integer(4, 32), Ternary(32)):
             gptq_triton.round_block(block, block, scheme, scheme.grid((block, block)), gptq._COLUMN_BLOCK)
+        grouped_triton.product(block.bfloat16(), block.bfloat16()[None].mT, torch.tensor([128], dtype=torch.int32))
         for packed in every_packing((128, 64), "cpu"):
             if packed.scheme.width in (3, 4, "ternary"):  # one for each branch
                 dequantize_triton.dequantize(packed, torch.bfloat16, range(128))

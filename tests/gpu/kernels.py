@@ -7,7 +7,7 @@ import torch
 from hf_mixq.algorithms import gptq
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import dequantize
+from hf_mixq.nn import dequantize, grouped
 from hf_mixq.nn.grouped import Routes, grouped_linear
 from hf_mixq.qtypes import WIDTHS, Integer
 
@@ -30,7 +30,7 @@ def unpacking(device, shapes, dtypes, fast):
 
 
 def grouped_products(device, experts, rows, columns):
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
         weight, choices = torch.randn(experts, rows, columns).to(dtype), torch.randint(1, experts, (50, 2))
         routes, inputs = Routes.of(choices.to(device), experts), torch.randn(100, columns).to(dtype)
         expected = torch.stack(
@@ -51,6 +51,7 @@ def compare(device, toy):
     grouped_products(device, *((4, 32, 64) if toy else (64, 512, 2048)))
     if device.type == "cuda":
         assert gptq._fastest_steps(device) is not gptq._plain_steps, "GPTQ's Triton kernel is not in use"
+        assert grouped.uses_kernel(device, torch.float16), "the grouped product's Triton kernel is not in use"
     return "unpacking and grouped products" + (", with Triton" if device.type == "cuda" else "")
 
 
@@ -60,4 +61,5 @@ if __name__ == "__main__":
     host = torch.device("cpu")
     unpacking(host, [(139, 64), (2, 75, 64)], [torch.float32], dequantize._kernel)
     assert gptq._matches_plain_steps(lambda *given: round_block(*given, most=64), host)
+    assert grouped.kernel_matches(host, torch.float16)
     print("The Triton kernels match.")

@@ -177,12 +177,15 @@ class BackwardPass:
         device = self.runner.device
         counts, fit = torch.zeros(len(table)), torch.zeros(2, device=device)
         hessian = torch.zeros(table.shape[1], table.shape[1], device=device)
+        small = (table[:: -(-len(table) // 4096)].float().norm(dim=-1).mean().to(device) / 4).clamp_min(1e-30)
         for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
             counts += batch.ids.flatten().bincount(minlength=len(table))
             rows, hidden = table[batch.ids.to(table.device)].to(device).float(), held.get().to(device).float()
             if hidden.shape == rows.shape:
                 fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
-                add_gram(hessian, gradient.get().flatten(0, 1).to(device).float())
+                # A norm blows up the gradient of a row near zero, such as padding's, but its errors are as small as it.
+                shares = (rows.norm(dim=-1, keepdim=True) / small).clamp_max(1)
+                add_gram(hessian, (gradient.get().to(device).float() * shares).flatten(0, 1))
         self.group.sum(counts, fit)
         if not fit[1]:
             return {}

@@ -1,7 +1,8 @@
 """From a model and its layers' schemes to the config that makes every loader find them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -11,10 +12,11 @@ from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.core.task import Task
 from hf_mixq.formats import FORMATS, Format
 from hf_mixq.formats.base import ModelFacts
-from hf_mixq.formats.runtimes import MLX
+from hf_mixq.formats.runtimes import MLX, RUNTIMES
+from hf_mixq.model.auto import opens_both_ways, other_class
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.stock_limits import expert_names
-from hf_mixq.model.structure import ModelStructure
+from hf_mixq.model.structure import ModelStructure, find_structure
 from hf_mixq.sources.origin import Origin
 
 
@@ -38,6 +40,8 @@ def format_for(
         if layer.block is not None or not scheme.is_float
         for name in (layer.name, names.stored_name(layer))
     }
+    if rules.runtime.formats[0] in RUNTIMES["transformers"].formats:
+        stacks, schemes = with_other_class(model, structure, origin.config, stacks, schemes)
     stacks = list(dict.fromkeys(stacks))
     if rules.runtime.name == MLX:  # its one loader goes by the stored names
         schemes = {names.stored_name(layer): scheme for layer, scheme in chosen.items()}
@@ -52,6 +56,25 @@ def format_for(
     kind = origin.config.get("model_type") or model.config.model_type
     format = format.for_model(ModelFacts(kind, dtype, expert_names(model, structure) or {}))
     return format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
+
+
+def with_other_class(
+    model: PreTrainedModel,
+    structure: ModelStructure,
+    stored_config: Mapping[str, Any],
+    stacks: Sequence[str],
+    schemes: Mapping[str, Scheme],
+) -> tuple[list[str], dict[str, Scheme]]:
+    """Adds the names that a multimodal model's layers have in its other class: the whole, or the language model.
+
+    Transformers gives random weights to a layer whose loaded name the config doesn't list.
+    """
+    if not opens_both_ways(stored_config) or not (other := other_class(model, stored_config)):
+        return list(stacks), dict(schemes)
+    ours, theirs = (stack.rpartition(".")[0] + "." for stack in (structure.stack, find_structure(other).stack))
+    loaded = {layer.name for layer in structure.layers if layer.name.startswith(ours)}
+    renamed = {theirs + name.removeprefix(ours): scheme for name, scheme in schemes.items() if name in loaded}
+    return [*stacks, theirs + structure.stack.removeprefix(ours)], {**schemes, **renamed}
 
 
 def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:

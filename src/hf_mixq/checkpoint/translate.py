@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.checkpoint.expected import Expected, expect
+from hf_mixq.checkpoint.layout import with_other_class
 from hf_mixq.checkpoint.output import new_checkpoint, require_output
 from hf_mixq.checkpoint.record import checkpoint_files, is_weights
 from hf_mixq.checkpoint.settings import edited_config
@@ -20,7 +21,7 @@ from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats import FORMATS, Format
 from hf_mixq.formats.base import ModelFacts
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
-from hf_mixq.formats.mlx_families import require_faithful
+from hf_mixq.formats.mlx_families import exact_context, require_faithful
 from hf_mixq.formats.packing import Packed, plain_packing, widen
 from hf_mixq.formats.runtimes import GROUP_SIZES, MLX, RUNTIMES, Runtime, reading
 from hf_mixq.model.stock_limits import expert_names, with_limits
@@ -46,7 +47,7 @@ def export_translated(source: Path, output: Path, overwrite: bool, name: str) ->
     if (expected := expect(source, checkpoint)) is None:
         raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
     if name == MLX:
-        require_faithful(checkpoint.config["model_type"], expected.model.config.get_text_config().to_dict())
+        require_faithful(checkpoint.config["model_type"], expected.model.config.get_text_config())
     remedy = f"Quantize the float model with {'--runtime' if name == MLX else '--format'} {name}."
     after = {layer: _holder(checkpoint.scheme(layer), name) for layer in checkpoint.packed}
     if odd := [f"{layer} ({checkpoint.scheme(layer)})" for layer, scheme in after.items() if scheme is None]:
@@ -70,7 +71,8 @@ def export_translated(source: Path, output: Path, overwrite: bool, name: str) ->
             raise MixqError(f"The export would not load: {listing(faults, 3)}. {remedy}")
         widened = sum(scheme.bits != checkpoint.scheme(layer).bits for layer, scheme in schemes.items())
         size, names = sum(path.stat().st_size for path in draft.glob("*.safetensors")), [one.name for one in fitting]
-        write_files(draft, exported_card(source, format, names, widened, size, safe_splits(draft)))
+        context = exact_context(expected.model.config.get_text_config()) if name == MLX else None
+        write_files(draft, exported_card(source, format, names, widened, size, safe_splits(draft), context=context))
     return {"widened_layers": widened, "file_bytes": size, "loads_in": ", ".join([*names, "hf-mixq"])}
 
 
@@ -105,7 +107,10 @@ def _format(
     model, structure, stored = expected.model, find_structure(expected.model), checkpoint.quantization
     loaded = {layer.name: scheme for key, scheme in schemes.items() if name != MLX and (layer := expected.layer(key))}
     ways = stored.provenance.get("tensor_parallel", 1) if runtime.server else 1
-    format = FORMATS[name].build({**schemes, **loaded}, [structure.stack], runtime, ways)
+    stacks = [structure.stack]
+    if name != MLX:
+        stacks, loaded = with_other_class(model, structure, checkpoint.config, stacks, loaded)
+    format = FORMATS[name].build({**schemes, **loaded}, stacks, runtime, ways)
     if task := stored.provenance.get("task"):
         format = type(format)({**format.fields, "hf_mixq": {**format.provenance, "task": task}})
     facts = ModelFacts(checkpoint.config["model_type"], torch.float16, expert_names(model, structure) or {})

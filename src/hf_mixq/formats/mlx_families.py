@@ -1,7 +1,8 @@
 """The model types whose mlx-lm conventions we can write. `make test-mlx` holds each against mlx-lm's own logits."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +52,23 @@ stablelm starcoder2
 """
 FAMILIES = frozenset((*_PLAIN.split(), *_SPECIAL))
 
+_SCALE_ANY_WAY = """
+gemma3 gemma4 granite granitemoe laguna llama ministral3 mistral olmo2 olmo3 olmoe qwen2 qwen3 qwen3_5 qwen3_5_moe
+seed_oss smollm3
+"""
+# The kinds of rope scaling that mlx-lm applies, by the language model's type. Other types get none.
+_SCALINGS = {
+    **dict.fromkeys(_SCALE_ANY_WAY.split(), ("linear", "dynamic", "yarn", "llama3", "longrope", "proportional")),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), ("linear", "yarn", "llama3")),
+    "hunyuan_v1_dense": ("dynamic",),
+    "internlm3": ("linear", "dynamic"),
+    "mellum": ("yarn", "llama3", "longrope"),
+    "nemotron": ("linear",),
+    "phi3": ("longrope",),
+}
+_WINDOWLESS = "gemma2 ministral3 mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2".split()
+_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")  # fixed in its code
+
 
 def naming_of(model_type: str) -> Naming:
     return _SPECIAL.get(model_type, Naming())
@@ -90,5 +108,42 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     return older | dict(settings)
 
 
-def require_faithful(model_type: str, text: Mapping[str, Any]) -> None:
+def require_faithful(model_type: str, text: Any) -> None:
+    """mlx-lm loads a config with settings that it doesn't implement, and then computes another model.
+
+    `text` is the language model's config object.
+    """
     require_family(model_type)
+    if ignored := next(_ignored_settings(text), None):
+        raise MixqError(
+            f"mlx-lm ignores {ignored} in a {model_type} model, so its output would be wrong. Quantize the model "
+            'without that setting, or for runtime="llama.cpp", which runs on a Mac too.'
+        )
+
+
+def _ignored_settings(text: Any) -> Iterator[str]:
+    kind, ropes = text.model_type.removesuffix("_text"), getattr(text, "rope_parameters", None) or {}
+    for key in _ACTIVATIONS:
+        given, usual = getattr(text, key, None), getattr(type(text), key, None)
+        if given and usual and given != usual and not ("gelu" in given and "gelu" in usual):
+            yield f"{key}={given!r}"
+    for rope in [one for one in ropes.values() if isinstance(one, dict)] or [ropes]:
+        if (scaling := rope.get("rope_type", "default")) not in ("default", *_SCALINGS.get(kind, ())):
+            yield f"{scaling} rope scaling"
+        elif scaling == "yarn" and not _is_plain_yarn(rope):
+            yield "YaRN's attention_factor and truncate"
+    if kind == "olmo3" and len({rope["rope_theta"] for rope in ropes.values() if isinstance(rope, dict)}) > 1:
+        yield "a separate rope_theta for sliding blocks"
+
+
+def _is_plain_yarn(rope: Mapping[str, Any]) -> bool:
+    slope = 0.1 * math.log(max(rope.get("factor") or 1, 1))
+    theirs = (1 + slope * rope.get("mscale", 1)) / (1 + slope * rope.get("mscale_all_dim", 0))
+    return rope.get("truncate", True) and math.isclose(rope.get("attention_factor") or theirs, theirs, rel_tol=1e-3)
+
+
+def exact_context(text: Any) -> int | None:
+    """How many tokens mlx-lm computes rightly, where it ignores the model's sliding window."""
+    window = getattr(text, "sliding_window", None)
+    slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    return window if slides and text.model_type in _WINDOWLESS and window < text.max_position_embeddings else None

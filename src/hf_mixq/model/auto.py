@@ -148,11 +148,20 @@ def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False, loade
         return (loader or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
+def opens_both_ways(stored_config: Mapping[str, Any]) -> bool:
+    """Whether AutoModelForCausalLM opens this multimodal checkpoint, as its language model alone."""
+    if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
+        return False
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[kind], None)
+    return causal not in (None, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(CONFIG_MAPPING[kind], causal))
+
+
 def other_class(model: PreTrainedModel, stored_config: Mapping[str, Any]) -> PreTrainedModel | None:
     """Without weights: the language model of a whole multimodal model, or the whole of a language model."""
     if (text := model.config.get_text_config()) is not model.config:
-        is_known = type(text) in MODEL_FOR_CAUSAL_LM_MAPPING
-        return empty_model(copy.deepcopy(text), loader=AutoModelForCausalLM) if is_known else None
+        config = model.config if opens_both_ways(stored_config) else text
+        is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        return empty_model(copy.deepcopy(config), loader=AutoModelForCausalLM) if is_known else None
     if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
         return None
     whole = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(stored_config)))

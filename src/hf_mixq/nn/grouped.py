@@ -53,13 +53,48 @@ def _has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
+def _one_by_one(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    shares = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([share @ matrix for share, matrix in zip(shares, matrices, strict=True)])
+
+
+def _kernel(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    from hf_mixq.nn.grouped_triton import product
+
+    return product(rows, matrices, ends)
+
+
+def kernel_matches(device: torch.device, dtype: torch.dtype) -> bool:
+    """On experts with no rows, with a part of a tile and with several tiles, and on matrices in either order."""
+    seeded = torch.Generator().manual_seed(0)
+    ends = torch.tensor([0, 1, 131, 131, 195], dtype=torch.int32, device=device)
+    rows = torch.randn(195, 72, generator=seeded).to(device, dtype)
+    matrices = torch.randn(5, 72, 136, generator=seeded).to(device, dtype)
+    expected = _one_by_one(rows.float(), matrices.float(), ends)
+    found = [_kernel(rows, one, ends).float() for one in (matrices, matrices.mT.contiguous().mT)]
+    return all((one - expected).norm() <= 0.01 * expected.norm() for one in found)
+
+
+@functools.cache
+def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's product is one launch only for bf16 on sm90 and sm100. Elsewhere it waits, then loops over experts."""
+    if device.type != "cuda" or dtype.itemsize != 2:
+        return False
+    try:
+        is_native = dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+        return not (is_native and not torch.version.hip) and kernel_matches(device, dtype)
+    except Exception:  # Triton is missing, or can't compile for this GPU
+        return False
+
+
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Each expert's `rows` times its one of `matrices`. The last of `ends` must be the number of rows."""
+    if len(rows) and uses_kernel(rows.device, rows.dtype):
+        return _kernel(rows, matrices, ends)
     sizes = (rows.data_ptr(), matrices.data_ptr(), *(size * rows.itemsize for size in matrices.shape[1:]))
     if len(rows) and not any(size % _ALIGNMENT for size in sizes) and _has_grouped_product(rows.device, rows.dtype):
         return torch._grouped_mm(rows.contiguous(), matrices, ends)
-    shares = rows.tensor_split(ends[:-1].tolist())
-    return torch.cat([share @ matrix for share, matrix in zip(shares, matrices, strict=True)])
+    return _one_by_one(rows, matrices, ends)
 
 
 class _FrozenLinear(torch.autograd.Function):

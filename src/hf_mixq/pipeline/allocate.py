@@ -72,7 +72,7 @@ def require_writable_family(config: MixedQuantConfig, model_type: str, model: Pr
     if config.runtime == MLX:
         if task != Task.TEXT:
             raise MixqError(f"mlx-lm loads models that predict tokens, and this one gives {task}s. Change the runtime.")
-        require_faithful(model_type, model.config.get_text_config().to_dict())
+        require_faithful(model_type, model.config.get_text_config())
 
 
 def set_goal(context: Context, config: MixedQuantConfig) -> Goal:

@@ -18,7 +18,7 @@ from hf_mixq.formats import Format, GgufFormat
 from hf_mixq.formats.gguf import file_name
 from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.kv_cache import kv_cache_bytes
-from hf_mixq.model.structure import head_counts, is_tower
+from hf_mixq.model.structure import is_tower
 from hf_mixq.pipeline.allocate import Estimates
 from hf_mixq.pipeline.calibrate import dataset_name
 from hf_mixq.pipeline.context import Context
@@ -138,7 +138,7 @@ def _reports(
             "prompt_format": context.encoder.prompt_format() if task == Task.TEXT else None,
             "warnings": _doubts(context, found, rules.runtime.server),
             "max_kl_search": trials,
-            "requirements": requirements(plan, rules, head_counts(context.runner.text_config), found.loaders),
+            "requirements": requirements(plan, rules, context.runner.text_config, found.loaders),
         },
     )
     if found.inputs.measurement and not coverage["collection"]["collection_sufficient"]:

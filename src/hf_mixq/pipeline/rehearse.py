@@ -31,7 +31,7 @@ from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, first_line, listing, warn
 from hf_mixq.formats.packing import Packed
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, RUNTIMES
-from hf_mixq.model.auto import has_own_code
+from hf_mixq.model.auto import has_own_code, opens_both_ways
 from hf_mixq.model.experts import layout_of
 from hf_mixq.model.key_mapping import KeyMapping, map_keys
 from hf_mixq.model.miniature import NoMiniature, miniature, whole_miniature
@@ -107,14 +107,12 @@ class _Rehearsal:
         self.rules: Rules = replace(goal.problem.rules, tensor_parallel=1)
         self.model = miniature(context.runner.model, real)
         self.code = {name: data for name, data in self.origin.companions.items() if name.endswith(".py")}
-        self.names, self.openers, self.config = (
-            _names(self.model, context.names),
-            [_opener(self.model)],
-            self.origin.config,
-        )
+        self.names, self.config = _names(self.model, context.names), self.origin.config
+        self.openers = [_opener(self.model)]
         if whole := whole_miniature(self.model, self.origin.config):  # then the checkpoint has the towers too
             self.names = replace(self.names, unloaded=_towers(whole, context.names.unloaded))
-            self.openers.append(_opener(whole))
+            is_mapped = opens_both_ways(self.origin.config)
+            self.openers = [AutoModelForCausalLM if is_mapped else self.openers[0], _opener(whole)]
             towers = {
                 key: part.to_diff_dict() for key in whole.config.sub_configs if (part := getattr(whole.config, key))
             }

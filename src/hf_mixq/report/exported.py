@@ -39,10 +39,12 @@ def exported_card(
     nbytes: int,
     splits: Sequence[int],
     weights: int | None = None,
+    context: int | None = None,
 ) -> dict[str, bytes]:
     """The file, if `source` has one. Another tool's card only gains the format's tags.
 
-    `splits` are the tensor-parallel sizes that fit. `weights` is how many the export holds, if it leaves some out.
+    `splits` are the tensor-parallel sizes that fit. `weights` is how many the export holds, if it leaves some out, and
+    `context` how many tokens its runtime computes rightly, if not all.
     """
     if not (source / CARD).is_file():
         return {}
@@ -57,6 +59,7 @@ def exported_card(
         "vllm_kernels": ["Marlin, Machete or Humming"],
     }
     own = {"runtimes": list(runtimes), "tensor_parallel_sizes": list(splits), "rehearsed_in": []}
+    own |= {"exact_context": context} if context else {}
     summary["requirements"] = {**needs, **({} if needs.get("vllm_version") else unknown), **own}
     if format.name == "gptq":
         summary["requirements"]["vllm_kernels"] = ["Marlin or Machete"]

@@ -14,7 +14,9 @@ from hf_mixq.calibration.imatrix_io import ImportedImatrix
 from hf_mixq.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
 from hf_mixq.core.scheme import FLOAT
 from hf_mixq.formats.base import most_common
-from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, RUNTIMES, Runtime, head_split_objection, reading
+from hf_mixq.formats.mlx_families import exact_context
+from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, RUNTIMES, Runtime, head_split_objection, reading
+from hf_mixq.model.structure import head_counts
 from hf_mixq.version import __version__
 
 IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
@@ -111,9 +113,9 @@ def imatrix_report(
     }
 
 
-def requirements(plan: Plan, rules: Rules, heads: Sequence[int | None], loaders: Sequence[str]) -> dict[str, Any]:
+def requirements(plan: Plan, rules: Rules, text: object, loaders: Sequence[str]) -> dict[str, Any]:
     """What it takes to run the checkpoint, by our tables. `loaders` have really run a small copy of it."""
-    runtime, splits = rules.runtime, sorted({*USUAL_SIZES, rules.tensor_parallel})
+    runtime, splits, heads = rules.runtime, sorted({*USUAL_SIZES, rules.tensor_parallel}), head_counts(text)
     widths = {scheme.bits for scheme in plan.packed.values()}
     kinds = {
         (layer.name.rpartition(".")[2], layer.role, layer.rows, layer.columns, layer.quirk, s): (layer, s)
@@ -140,6 +142,7 @@ def requirements(plan: Plan, rules: Rules, heads: Sequence[int | None], loaders:
         "vllm_version": TESTED_VLLM if runtime.server else None,
         "tensor_parallel_sizes": [ways for ways in splits if runtime.server and loads(runtime, ways)],
         "rehearsed_in": list(loaders),
+        "exact_context": exact_context(text) if format == MLX else None,
     }
 
 
