@@ -13,8 +13,9 @@ from hf_mixq.checkpoint.translate import copy_side_files
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import Format, GptqFormat, NativeFormat
+from hf_mixq.formats import Format, GptqFormat, NativeFormat, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.mtp import find_mtp
 from hf_mixq.formats.packing import GPTQ_PACKING, widen
 from hf_mixq.formats.runtimes import MLX, get_runtime
 from hf_mixq.qtypes import Integer
@@ -90,6 +91,7 @@ def _tensors(checkpoint: Checkpoint, after: Mapping[str, Scheme]) -> dict[str, L
 def _quantization(checkpoint: Checkpoint, after: Mapping[str, Scheme], source: Path) -> Format:
     stored, runtime = checkpoint.quantization, get_runtime("vllm-marlin")
     ways = stored.provenance.get("tensor_parallel", 1)
+    depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
     if stored.is_translated:  # its config names neither the float layers nor the lists of blocks
         if (expected := expect(source, checkpoint)) is None:
             raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
@@ -103,13 +105,15 @@ def _quantization(checkpoint: Checkpoint, after: Mapping[str, Scheme], source: P
             for one in (name, layer.name)
             if layer.block is not None
         )
-        return GptqFormat.build(known, list(dict.fromkeys(stacks)), runtime, ways)
+        format = GptqFormat.build(known, list(dict.fromkeys(stacks)), runtime, ways)
+        return format.keeping_float(find_mtp(checkpoint.tensors, known, depth))
     # extra_config has the float layers, and each layer's loaded name where that differs from its stored one.
     # Other tools name float layers by pattern, which only the tensors' own names spell out.
     names = [name for name in stored.extra if name not in stored.patterns]
     names += [key.removesuffix(".weight") for key in checkpoint.tensors if key.endswith(".weight")]
     schemes = {name: _widened(stored.scheme(name)) for name in names if stored.entry(name)} | dict(after)
-    return GptqFormat.build(schemes, stored.stacks, runtime, ways)
+    format = GptqFormat.build(schemes, stored.stacks, runtime, ways)
+    return format.keeping_float(find_mtp(checkpoint.tensors, schemes, depth))
 
 
 def _widened(scheme: Scheme) -> Scheme:

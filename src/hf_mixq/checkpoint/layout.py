@@ -11,6 +11,7 @@ from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.core.task import Task
 from hf_mixq.formats import FORMATS, Format
 from hf_mixq.formats.base import ModelFacts
+from hf_mixq.formats.mtp import find_mtp
 from hf_mixq.formats.runtimes import MLX
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.stock_limits import expert_names
@@ -51,7 +52,9 @@ def format_for(
     dtype = max(stored_types, key=stored_types.__getitem__, default=model.dtype)
     kind = origin.config.get("model_type") or model.config.model_type
     format = format.for_model(ModelFacts(kind, dtype, expert_names(model, structure) or {}))
-    return format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
+    format = format.without_prefix(structure.stack, f"{model.base_model_prefix}.")
+    keys = [tensor.key for found in (names.unloaded, *names.direct.values()) for tensor in found]
+    return format.keeping_float(find_mtp(keys, schemes, len(model.get_submodule(structure.stack))))
 
 
 def record_untied_head(model: PreTrainedModel, structure: ModelStructure) -> None:

@@ -20,6 +20,7 @@ from hf_mixq.formats import FORMATS, Format
 from hf_mixq.formats.base import ModelFacts
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, visible_files
 from hf_mixq.formats.mlx_families import require_family
+from hf_mixq.formats.mtp import find_mtp
 from hf_mixq.formats.packing import Packed, plain_packing, widen
 from hf_mixq.formats.runtimes import GROUP_SIZES, MLX, RUNTIMES, Runtime, reading
 from hf_mixq.model.stock_limits import expert_names, with_limits
@@ -111,7 +112,8 @@ def _format(
     if task := stored.provenance.get("task"):
         format = type(format)({**format.fields, "hf_mixq": {**format.provenance, "task": task}})
     facts = ModelFacts(checkpoint.config["model_type"], torch.float16, expert_names(model, structure) or {})
-    return format.for_model(facts).without_prefix(structure.stack, f"{model.base_model_prefix}.")
+    mtp = find_mtp(checkpoint.tensors, {**schemes, **loaded}, len(model.get_submodule(structure.stack)))
+    return format.for_model(facts).without_prefix(structure.stack, f"{model.base_model_prefix}.").keeping_float(mtp)
 
 
 def _tensors(checkpoint: Checkpoint, schemes: Mapping[str, Scheme], format: str) -> dict[str, LazyTensor]:

@@ -228,11 +228,11 @@ def _holds_middles(qzeros: bytes, groups: int, rows: int, bits: int, packing: Bi
 
 
 def _dynamic_experts(checkpoint: Checkpoint) -> dict[str, str]:
-    """Each set of experts that has another scheme than a GPTQ config's default, and one of its down projections."""
+    """Each set of packed experts whose scheme is not a GPTQ config's default, and one of its down projections."""
     stored = checkpoint.quantization
     if not isinstance(stored, GptqFormat):
         return {}
-    owners = (key.rpartition(".")[0] for key in checkpoint.tensors if key.endswith((".qweight", ".weight")))
+    owners = (key.rpartition(".")[0] for key in checkpoint.tensors if key.endswith(".qweight"))
     downs = {part.group: name for name in owners if (part := expert_part(name)) and role_of(name) == "expert.down"}
     return {experts: name for experts, name in downs.items() if stored.scheme(name) != stored.default}
 
@@ -240,13 +240,10 @@ def _dynamic_experts(checkpoint: Checkpoint) -> dict[str, str]:
 def _dynamic_expert_faults(checkpoint: Checkpoint, ways: int) -> Iterator[str]:
     stored = checkpoint.quantization
     for experts, name in _dynamic_experts(checkpoint).items():
-        scheme = stored.scheme(name)
-        tensor = checkpoint.tensors.get(f"{name}.weight" if scheme.is_float else f"{name}.qweight")
-        if tensor is None or len(tensor.shape) != 2:
+        scheme, tensor = stored.scheme(name), checkpoint.tensors[f"{name}.qweight"]
+        if scheme.is_float or len(tensor.shape) != 2:
             continue  # it has a fault already
-        hidden, inner = (
-            tensor.shape if scheme.is_float else (tensor.shape[1], tensor.shape[0] * WORD // int(scheme.bits))
-        )
+        hidden, inner = tensor.shape[1], tensor.shape[0] * WORD // int(scheme.bits)
         if not marlin_runs_experts(hidden, inner, stored.default.group_size, ways):
             yield f"{experts}: at this shape vLLM ignores `dynamic`, and takes {scheme} for {stored.default}"
 

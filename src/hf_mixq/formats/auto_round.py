@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from hf_mixq.core.layer import Layer, expert_part
-from hf_mixq.core.scheme import Scheme
+from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.formats.base import FORMAT_VERSION, Format, most_common
+from hf_mixq.formats.mtp import MtpBlocks
 from hf_mixq.formats.packing import GPTQ_PACKING, Packing, plain_packing
 from hf_mixq.formats.runtimes import Runtime
 from hf_mixq.qtypes import Integer
@@ -57,6 +58,11 @@ class AutoRoundFormat(Format):
             extra[rf"^{re.escape(group)}\.({'|'.join(parts)})$"] = dict(items)
         stacks = ",".join(dict.fromkeys((*self.stacks, stack.removeprefix(prefix))))
         return type(self)({**self.fields, "extra_config": extra, "block_name_to_quantize": stacks})
+
+    def keeping_float(self, mtp: MtpBlocks) -> Self:
+        """vLLM prefers a key that a layer's name ends in to a pattern, and only the layer's very name to that key."""
+        keys = (*mtp.namesakes(self.extra), *(f"^{pattern}" for pattern in mtp.patterns))
+        return type(self)({**self.fields, "extra_config": {**self.extra, **{key: FLOAT.to_json() for key in keys}}})
 
     @staticmethod
     def _layout_for(schemes: Mapping[str, Scheme]) -> str:

@@ -13,6 +13,7 @@ import torch
 from hf_mixq.core.layer import Layer, expert_part
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError
+from hf_mixq.formats.mtp import MtpBlocks
 from hf_mixq.formats.packing import Packing, plain_packing
 from hf_mixq.formats.runtimes import Runtime
 from hf_mixq.qtypes import parse_scheme
@@ -87,6 +88,10 @@ class Format:
 
     def without_prefix(self, stack: str, prefix: str) -> Self:
         """The same, for loaders that take `prefix` off the names of the blocks in `stack`, as `AutoModel` does."""
+        return self
+
+    def keeping_float(self, mtp: MtpBlocks) -> Self:
+        """The same, for servers that load the blocks for multi-token prediction too. It comes after all other steps."""
         return self
 
     def for_model(self, model: ModelFacts) -> Self:

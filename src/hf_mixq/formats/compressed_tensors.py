@@ -14,6 +14,7 @@ from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError
 from hf_mixq.formats.base import FORMAT_VERSION, Format, ModelFacts
+from hf_mixq.formats.mtp import MtpBlocks
 from hf_mixq.formats.packing import BitPacking
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, Runtime
 from hf_mixq.qtypes import parse_scheme
@@ -89,7 +90,7 @@ class CompressedTensorsFormat(Format):
             "format": _PACKED,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": [r"re:(.*\.)?mtp\..*"],  # a head for speculation stays float, and its blocks have numbers too
+            "ignore": [],
             "hf_mixq": {"format_version": FORMAT_VERSION, "runtime": runtime.name, "tensor_parallel": ways},
         }
         return cls(fields)
@@ -106,6 +107,9 @@ class CompressedTensorsFormat(Format):
             either = [f"re:({re.escape(prefix)})?({'|'.join(map(re.escape, own))})$"] if own else []
             groups[key] = {**group, "targets": group["targets"] + either}
         return type(self)({**self.fields, "config_groups": groups})
+
+    def keeping_float(self, mtp: MtpBlocks) -> Self:
+        return type(self)({**self.fields, "ignore": [*self._ignored, *(f"re:{pattern}" for pattern in mtp.patterns)]})
 
     @classmethod
     def header_bytes(cls, layer: str) -> int:

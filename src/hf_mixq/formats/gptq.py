@@ -9,6 +9,7 @@ from hf_mixq.core.layer import Layer, expert_part, role_of
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.formats.base import FORMAT_VERSION, Format, most_common, rule_pattern
+from hf_mixq.formats.mtp import MtpBlocks
 from hf_mixq.formats.runtimes import Runtime
 
 
@@ -42,6 +43,10 @@ class GptqFormat(AutoRoundFormat):
 
     def without_prefix(self, stack: str, prefix: str) -> Self:
         return self  # it is for servers, which load the whole model
+
+    def keeping_float(self, mtp: MtpBlocks) -> Self:
+        rules: dict[str, Any] = {f"-:{pattern}": {} for pattern in mtp.patterns}
+        return type(self)({**self.fields, "dynamic": self.fields["dynamic"] | rules})
 
     @property
     def _has_gptq_zeros(self) -> bool:
