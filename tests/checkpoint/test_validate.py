@@ -374,7 +374,7 @@ def test_tensor_parallel_splits(sound):
         f"{OUT}: its 64 inputs, split 2 ways, do not fill groups of 64"
     ]
     assert blames(check(sound("moe"), tensor_parallel=2).faults, f"{EXPERTS}.0.down_proj", "split 2 ways")
-    assert check(sound("head"), tensor_parallel=2).faults == ["lm_head: vLLM would pad its 320 rows"]
+    assert check(sound("head"), tensor_parallel=2).faults == []
     assert blames(check(sound("dense"), tensor_parallel=3).faults, "config.json", "2 attention heads can't be split")
     assert check(sound("dense"), "transformers", 3).faults == []
 

@@ -27,8 +27,16 @@ FUSED = {
 _SGLANG_NAMES = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
 # vLLM joins these into one layer, which it never quantizes.
 _ALWAYS_FLOAT = re.compile(r"\.indexer\.(wk|weights_proj)$")
-# Tensor parallelism cuts these along their inputs, and so through their groups.
-_SPLIT_INPUTS = re.compile(r"\.(o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2)$")
+# Tensor parallelism cuts these along their inputs, and so through their groups. Stored and loaded names are both here.
+_SPLIT_INPUTS = re.compile(
+    r"""\.(
+        o_proj(\.linear)? | out_proj | o_b_proj | wo | wo_b | wo_ud | (?<!intermediate\.)dense  # attention
+        | (shared_)?down_proj | feed_forward\.down | c_proj | dense_4h_to_h | fc2 | fc_out | w2 | w2_md  # MLPs
+        | output_linear | (pre|post)_expert_proj  # beside experts
+        | x_proj | self_attn\.dt_proj | linear_right | input_mix_weight_down  # Mamba, Doge, Gemma 3n and Qwen4
+    )$""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +125,8 @@ class Runtime:
             return f"{loader} loads {scheme.grouped()} layers only if they are symmetric"
         if not scheme.sym and layer.expert and not self.asymmetric_experts:
             return f"{self.name} needs symmetric experts"
+        if not scheme.sym and layer.expert and self.server and scheme.bits == 8:
+            return f"{self.server} has no kernel for asymmetric 8-bit experts"
         if (self.server or self.name == MLX) and scheme.group_size not in GROUP_SIZES:
             return f"{self.name} needs groups of 32, 64 or 128"
         if layer.columns % WORD or layer.rows % self.row_multiple:
@@ -126,12 +136,19 @@ class Runtime:
         return self._split_objection(layer, scheme, tensor_parallel) if self.server else None
 
     def _split_objection(self, layer: Layer, scheme: Scheme, ways: int) -> str | None:
-        if _SPLIT_INPUTS.search(layer.name) and layer.columns % (ways * scheme.group_size):
-            return f"its {layer.columns} inputs, split {ways} ways, do not fill groups of {scheme.group_size}"
+        if _SPLIT_INPUTS.search(layer.name):
+            fills = layer.columns % (ways * scheme.group_size) == 0
+            why = f"its {layer.columns} inputs, split {ways} ways, do not fill groups of {scheme.group_size}"
+            return None if fills else why
         if layer.role == "lm_head" and scheme.bits not in (4, 8):
             return f"{self.server} runs a packed head at 4 or 8 bits"
-        if layer.role == "lm_head" and layer.rows % (HEAD_PADDING * ways):
+        if layer.role == "lm_head" and layer.rows % HEAD_PADDING:
             return f"{self.server} would pad its {layer.rows} rows"
+        # Zero points are packed along the rows, and vLLM cuts them between words only. Kernels ignore symmetric ones.
+        parts = ways * (2 if layer.name.endswith(".gate_up_proj") else 1)
+        is_whole = layer.role == "mla.a"  # on every rank
+        if not scheme.sym and not is_whole and layer.rows * scheme.bits % (parts * WORD):
+            return f"its {layer.rows} rows, split {ways} ways, do not fill words of {scheme.bits}-bit zero points"
         return None
 
 
