@@ -21,6 +21,10 @@ $(VENV)/triton/.ready: $(VENV)/.ready
 	bash tests/vllm/install.sh .venv-vllm
 	touch $@
 
+.venv-vllm-newest/.ready: tests/vllm/install_newest.sh .venv-vllm/.ready
+	bash tests/vllm/install_newest.sh .venv-vllm/bin/python $(@D)
+	touch $@
+
 run: $(VENV)/.ready
 	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 128 --overwrite
 	$(BIN)/python examples/chat.py out/quickstart
@@ -42,7 +46,7 @@ test-oldest: $(VENV)/.ready
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==$(OLDEST)
 	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -n 2
 
-test-vllm: $(VENV)/.ready .venv-vllm/.ready
+test-vllm: $(VENV)/.ready .venv-vllm/.ready .venv-vllm-newest/.ready
 	$(BIN)/pytest -m vllm
 
 test-llama-cpp: $(VENV)/.ready

@@ -195,11 +195,8 @@ def prepare(case, root, quantize):
 
 
 @pytest.fixture(scope="module")
-def runs(request, quantize, tmp_path_factory):
+def runs(request, vllm_python, quantize, tmp_path_factory):
     """Every selected case, through one vLLM process, because starting it takes longer than running a case."""
-    python = Path(os.environ.get("VLLM_PYTHON", request.config.rootpath / ".venv-vllm/bin/python"))
-    if not python.exists():
-        pytest.fail(f"{python} is not there. Run `make test-vllm`, or set VLLM_PYTHON.", pytrace=False)
     selected = dict.fromkeys(
         item.callspec.params["name"] for item in request.session.items if item.module is request.module
     )
@@ -212,7 +209,7 @@ def runs(request, quantize, tmp_path_factory):
     }
     root = tmp_path_factory.mktemp("vllm")
     (root / "jobs.json").write_text(json.dumps(jobs))
-    command = [python, Path(__file__).with_name("engine.py"), root / "jobs.json", root / "results.json"]
+    command = [vllm_python, Path(__file__).with_name("engine.py"), root / "jobs.json", root / "results.json"]
     # vLLM starts another interpreter to inspect each architecture that its cache doesn't hold yet.
     environment = os.environ | {"VLLM_CACHE_ROOT": str(request.config.cache.mkdir("vllm"))}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)

@@ -1,0 +1,74 @@
+"""What each rank of the newest vLLM holds after loading a checkpoint, and what it should hold."""
+
+import json
+import os
+import subprocess
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from hf_mixq.checkpoint.translate import copy_side_files
+from hf_mixq.formats.checkpoints import Checkpoint
+
+A100, H100 = 80, 90
+
+
+class Refused(Exception):
+    """vLLM raised an error."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    weights: dict  # by vLLM's name. Those of the MTP model start with "draft."
+    kernels: dict  # of the packed ones
+
+    def differences(self, wanted):
+        """The names of the weights that are absent, unloaded or not exactly those of `wanted`."""
+        wrong = [name for name, one in wanted.weights.items() if not one.equal(self.weights.get(name, torch.empty(0)))]
+        # Packed layers have further parameters: single numbers with defaults, and biases of zero.
+        others = {name: one for name, one in self.weights.items() if name not in wanted.weights}
+        return wrong + [name for name, one in others.items() if one.numel() > 1 and one.any()]
+
+
+@contextmanager
+def serving(python, packages, scratch):
+    """Gives load(folder, ranks): a `Rank` for each. One process serves all, since it takes long to start."""
+    environment = os.environ | {"PYTHONPATH": str(packages)}
+    environment |= dict.fromkeys(("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"), str(scratch))
+    command, log, result = [python, Path(__file__).with_name("loader.py")], scratch / "log.txt", scratch / "rank.pt"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def load_rank(**job):
+        print(json.dumps(job | {"result": str(result)}), file=process.stdin, flush=True)
+        assert process.stdout.readline() == "0\n", log.read_text()[-3000:]
+        if "error" in (found := torch.load(result)):
+            raise Refused(found["error"])
+        return Rank(**found)
+
+    def load(folder, ranks, capability=A100, mtp=False):
+        job = {"folder": str(folder), "ranks": ranks, "capability": capability, "mtp": mtp}
+        return [load_rank(rank=rank, **job) for rank in range(ranks)]
+
+    with log.open("w") as errors, subprocess.Popen(command, env=environment, stderr=errors, **pipes) as process:
+        yield load
+
+
+def float_twin(folder, twin):
+    """A float checkpoint of the values that hf-mixq reads in `folder`. vLLM's slices of it are the ones to expect."""
+    checkpoint = Checkpoint.open(folder)
+    packed = set(checkpoint.packed)
+    tensors = {
+        key: tensor.read()
+        for key, tensor in checkpoint.tensors.items()
+        if key.rpartition(".")[0] not in packed or key.endswith(".bias")
+    }
+    tensors |= {f"{name}.weight": checkpoint.matrix(name).dequantize().half().contiguous() for name in packed}
+    twin.mkdir()
+    copy_side_files(folder, twin)
+    save_file(tensors, twin / "model.safetensors", {"format": "pt"})
+    settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    (twin / "config.json").write_text(json.dumps(settings))
+    return twin

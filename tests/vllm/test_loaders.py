@@ -1,0 +1,150 @@
+"""Checkpoints in the newest vLLM's model classes and loaders, up to what each rank would hand its kernels."""
+
+import functools
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import hf_mixq
+from hf_mixq.checkpoint.validate import check
+from hf_mixq.formats.checkpoints import Checkpoint
+from tests import mtp, tiny
+from tests.vllm.ranks import H100, float_twin
+
+pytestmark = pytest.mark.vllm
+
+AUTO_ROUND, GPTQ, COMPRESSED = FORMATS = ("auto-round", "gptq", "compressed-tensors")
+SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
+SHAPE |= {"head_dim": 32, "num_hidden_layers": 3}
+PARTS = ("layers.0.self_attn", "layers.1.self_attn", "layers.2.self_attn", "layers.0.{}", "layers.1.{}", "layers.2.{}")
+WIDTHS = {
+    AUTO_ROUND: ("2:32", "5:128", "4:64", "3:64", "8:32", "6:32"),
+    GPTQ: ("4:32", "8:128", "4:64", "8:32", "8:32", "8:32"),
+    COMPRESSED: ("3:32:asym", "7:128", "4:64:asym", "5:64:asym", "8:32", "4:32:asym"),
+}
+DOWN = "model.layers.0.mlp.down_proj"
+
+
+@pytest.fixture
+def pack(quantize, tmp_path):
+    def run(family, shape, **options):
+        source = tiny.build(family, tmp_path / family, torch.float16, **shape)
+        quantize(source, **{"rounding": "rtn", "target_bpw": 16} | options).save_pretrained(tmp_path / "packed")
+        return tmp_path / "packed"
+
+    return run
+
+
+@pytest.fixture
+def compare(load, tmp_path_factory):
+    """compare(folder, ranks): each rank, and the names of its weights that are not its share of ours."""
+    twin = functools.cache(lambda folder: float_twin(folder, tmp_path_factory.mktemp("twin") / "float"))
+
+    def run(folder, ranks, **options):
+        found, wanted = load(folder, ranks, **options), load(twin(folder), ranks, **options)
+        assert all(rank.kernels for rank in found)
+        # In two of the formats, vLLM gives every rank the whole of this narrow layer of Qwen3.5.
+        narrow = [name for name in wanted[0].weights if name.endswith(".in_proj_ba.weight")]
+        if unsplit := [name for name in narrow if len(found[0].weights[name]) > len(wanted[0].weights[name])]:
+            (whole,) = load(twin(folder), 1)
+            for rank in wanted:
+                rank.weights.update({name: whole.weights[name] for name in unsplit})
+        return found, [rank.differences(other) for rank, other in zip(found, wanted, strict=True)]
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def with_mtp(quantize, tmp_path_factory):
+    return mtp.checkpoints(quantize, tmp_path_factory.mktemp("mtp"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "mixtral"])
+def test_every_rank_gets_its_share_of_our_weights(pack, compare, family, format):
+    has_experts = family in ("qwen3_moe", "mixtral")
+    shape = SHAPE | {"moe_intermediate_size": 128, "layer_types": ["full_attention"] * 3}
+    names = [part.format("*.experts" if has_experts else "mlp") for part in PARTS]
+    overrides = dict(zip(names, WIDTHS[format], strict=True)) | {"lm_head": "8:64"}
+    folder = pack(family, shape, format=format, overrides=overrides, tensor_parallel=2)
+    assert check(folder).faults == []
+    for ranks in (1, 2):
+        found, wrong = compare(folder, ranks)
+        assert wrong == [[]] * ranks
+        assert all(len(rank.kernels) == 3 * 4 + 1 for rank in found)  # four matrices a block, and the head
+
+
+def test_the_shares_are_slices_of_the_model_that_hf_mixq_runs(pack, load):
+    """The other tests leave the slicing to vLLM's loader of float weights."""
+    folder = pack("qwen3", {}, bits=3, tensor_parallel=2)
+    mlp = hf_mixq.load(folder, dtype=torch.float32).get_submodule("model.layers.0.mlp")
+    with torch.no_grad():
+        gate, up = (layer(torch.eye(64)).T.chunk(2) for layer in (mlp.gate_proj, mlp.up_proj))
+        down = mlp.down_proj(torch.eye(128)).T.chunk(2, dim=1)
+    for index, rank in enumerate(load(folder, 2)):
+        torch.testing.assert_close(rank.weights[f"{DOWN}.weight"], down[index].half())
+        fused = rank.weights["model.layers.0.mlp.gate_up_proj.weight"]
+        torch.testing.assert_close(fused, torch.cat([gate[index], up[index]]).half())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_eight_ranks_with_narrow_experts_and_a_head_of_40_rows_each(pack, compare, format):
+    shape = SHAPE | {"num_experts": 8, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    folder = pack("qwen3_moe", shape, format=format, bits=4, overrides={"lm_head": "4:64"}, tensor_parallel=8)
+    found, wrong = compare(folder, 8)
+    assert wrong == [[]] * 8
+    assert all(len(rank.kernels) == 5 and len(rank.weights["lm_head.weight"]) == 40 for rank in found)
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_a_group_that_straddles_two_ranks_is_noticed(pack, compare, bits):
+    shape = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    shape |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+    folder = pack("qwen3", shape, bits=bits, group_sizes=128, tensor_parallel=1)
+    assert compare(folder, 1)[1] == [[]]
+    assert compare(folder, 2)[1] == [[f"{DOWN}.weight"]] * 2  # vLLM itself raises no error
+    assert check(folder, tensor_parallel=2).faults == [
+        f"{DOWN}: its 384 inputs, split 2 ways, do not fill groups of 128"
+    ]
+
+
+@pytest.mark.parametrize(("bits", "is_sound"), [(3, False), (4, True)])
+def test_check_knows_which_zero_points_survive_a_split(pack, compare, bits, is_sound):
+    shape = {"head_dim": 16, "num_attention_heads": 8, "num_key_value_heads": 2}
+    options = {"overrides": {"[qkv]_proj": f"{bits}:32:asym"}, "bits": 4, "group_sizes": 32, "tensor_parallel": 1}
+    folder = pack("qwen3", shape, format=COMPRESSED, **options)
+    assert (compare(folder, 2)[1] == [[], []]) == is_sound
+    assert (check(folder, tensor_parallel=2).faults == []) == is_sound
+
+
+def test_a_weight_that_is_left_unloaded_is_noticed(pack, load, tmp_path):
+    folder = pack("qwen3", {}, bits=4)
+    (wanted,) = load(float_twin(folder, tmp_path / "twin"), 1)
+    tensors = {key: one.read() for key, one in Checkpoint.open(folder).tensors.items() if key != f"{DOWN}.scales"}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert load(folder, 1)[0].differences(wanted) == [f"{DOWN}.weight"]
+
+
+def test_an_h100_takes_machete_for_wide_groups_and_humming_for_the_rest(pack, compare):
+    overrides = {"layers.0.self_attn": "4:32", "layers.1.self_attn": "4:128", "experts": "4:64"}
+    folder = pack("qwen3_moe", SHAPE | {"num_hidden_layers": 2}, overrides=overrides, tensor_parallel=1)
+    (rank,), wrong = compare(folder, 1, capability=H100)
+    assert wrong == [[]]
+    assert len(rank.kernels) == 8
+    for name, kernel in rank.kernels.items():
+        assert kernel == ("Machete" if ".1.self_attn." in name else "Humming")
+
+
+@pytest.mark.parametrize("route", mtp.ROUTES, ids=" to ".join)
+@pytest.mark.parametrize("family", mtp.FAMILIES)
+def test_mtp_blocks_arrive_unchanged(with_mtp, compare, family, route):
+    folder, added = with_mtp(family, route)
+    for ranks in (1, 2) if len(route) == 1 else (1,):
+        found, wrong = compare(folder, ranks, mtp=True)
+        assert wrong == [[]] * ranks
+        (source,) = (tensor for key, tensor in added.items() if key.endswith(".o_proj.weight"))
+        (name,) = (key for key in found[0].weights if key.startswith("draft.") and key.endswith(".o_proj.weight"))
+        assert torch.cat([rank.weights[name] for rank in found], dim=1).equal(source)
+    stored = Checkpoint.open(folder).tensors
+    assert all(stored[key].read().equal(tensor) for key, tensor in added.items())
