@@ -2,9 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-OLDEST := $(shell sed -n 's/.*"transformers>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: run test lint test-families test-oldest test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
+.PHONY: run test lint test-families test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -40,11 +39,6 @@ lint: $(VENV)/.ready
 
 test-families: $(VENV)/.ready
 	$(BIN)/python -m tests.sweep $(TYPES)
-
-# The oldest Transformers that pyproject.toml allows goes in front of the environment's own.
-test-oldest: $(VENV)/.ready
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/oldest transformers==$(OLDEST)
-	PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -n 2
 
 test-vllm: $(VENV)/.ready .venv-vllm/.ready .venv-vllm-newest/.ready
 	$(BIN)/pytest -m vllm

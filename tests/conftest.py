@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -13,7 +14,7 @@ from hf_mixq.checkpoint.trial import import_stock_loader
 from hf_mixq.model.key_mapping import original_conversions
 from hf_mixq.pipeline import rehearse
 from hf_mixq_cli import main
-from tests import tiny
+from tests import loopback, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -76,3 +77,15 @@ def conversions():
     """A load through auto-round damages Transformers' table of conversions, which must not reach the next test."""
     with original_conversions():
         yield
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with loopback.running(tmp_path / "hf-home") as server:
+        yield server
+
+
+@pytest.fixture
+def own_source(source, tmp_path):
+    """own_source(family): a copy of `source(family)` that the test may change."""
+    return lambda family: shutil.copytree(source(family), tmp_path / family)

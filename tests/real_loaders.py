@@ -22,12 +22,13 @@ def in_mlx(folder, dtype):
     return {"problems": [], "logits": torch.tensor(np.array(logits.astype(mx.float32))), "dtype": str(logits.dtype)}
 
 
-def in_transformers(folder, dtype, **options):
+def in_transformers(folder, dtype, auto_class=None, **options):
     import transformers
 
     opener = transformers.AutoModelForCausalLM
     if hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config"):
         opener = transformers.AutoModelForImageTextToText
+    opener = getattr(transformers, auto_class) if auto_class else opener
     model, info = opener.from_pretrained(folder, output_loading_info=True, dtype=dtype, **options)
     with torch.no_grad():
         logits = model(input_ids=IDS.to(model.device)).logits.float().cpu()
@@ -35,19 +36,17 @@ def in_transformers(folder, dtype, **options):
 
 
 def open_all(loader, jobs, **options):
-    """`jobs` gives each case's folder and float type. One process opens them all, since imports take longest."""
-    listed = [(str(folder), dtype, f"{folder}.{dtype}.pt") for folder, dtype in jobs.values()]
+    """`jobs` gives each case's folder, float type and maybe class. One process opens all, as imports are slow."""
+    listed = [(f"{folder}.{'.'.join(how)}.pt", str(folder), *how) for folder, *how in jobs.values()]
     command = [sys.executable, __file__, loader, json.dumps(listed), json.dumps(options)]
     subprocess.run(command, check=True, capture_output=True)
-    return {case: torch.load(file) for case, (_, _, file) in zip(jobs, listed, strict=True)}
+    return {case: torch.load(file) for case, (file, *_) in zip(jobs, listed, strict=True)}
 
 
 if __name__ == "__main__":
-    for folder, dtype, file in json.loads(sys.argv[2]):
+    for file, *job in json.loads(sys.argv[2]):
         try:
-            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](
-                folder, dtype, **json.loads(sys.argv[3])
-            )
+            result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](*job, **json.loads(sys.argv[3]))
         except Exception:
             result = {"problems": [traceback.format_exc()]}
         assert "hf_mixq" not in sys.modules

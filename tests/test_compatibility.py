@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import hf_mixq
 from hf_mixq.calibration.statistics import Measurement
+from hf_mixq.checkpoint.family_state import FamilyState
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.cli.inspect import summarize
-from hf_mixq.pipeline.family import _Progress
 from hf_mixq.utils.cache import open_entry
 from hf_mixq_cli.arguments import build_parser
 
@@ -32,7 +32,7 @@ ARGUMENTS = {
     "load": "checkpoint",
     "plan": "model bpw output sizes config dry_run overwrite",
     "quantize": "model config source",
-    "push_to_hub": "folder repo_id private revision token create_pr commit_message",
+    "push_to_hub": "folder repo_id private revision token create_pr commit_message overwrite dry_run",
 }
 OUTPUT = "output overwrite"
 CANDIDATES = (
@@ -51,7 +51,7 @@ FLAGS = {
     "check": "runtime tensor-parallel revision run no-run",
     "export": f"{OUTPUT} format base-gguf",
     "inspect": "",
-    "push": "private revision token create-pr commit-message",
+    "push": "private revision token create-pr commit-message overwrite dry-run",
 }
 
 
@@ -108,7 +108,7 @@ def test_released_reports_and_statistics_open(name, key, value):
 
 def test_a_released_familys_progress_opens(tmp_path):
     shutil.copy(FIXTURES / "0.3.0/family.json", tmp_path / ".hf-mixq-family.json")
-    assert list(_Progress(tmp_path).sizes) == ["4bpw", "5bpw"]
+    assert list(FamilyState(tmp_path).sizes) == ["4bpw", "5bpw"]
 
 
 def saved_report(model, folder, name):

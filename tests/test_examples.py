@@ -30,7 +30,7 @@ def test_quantize_and_chat(run, source, tmp_path):
 
 def test_plan_then_quantize(run, source, tmp_path):
     assert run("plan_then_quantize.py", source("llama"), tmp_path / "text.txt", tmp_path / "out").count("KL") == 3
-    assert json.loads((tmp_path / "out" / "imatrix_report.json").read_text())["cache_reused"]
+    assert len(list(tmp_path.rglob("measurements/*"))) == 1
 
 
 def test_finetune_merge_quantize(run, source, tmp_path):

@@ -1,5 +1,6 @@
 """Tiny seeded models of each family, built from their configs, and a tokenizer for them."""
 
+import json
 import random
 
 import torch
@@ -144,3 +145,18 @@ def build(family, folder, dtype=torch.bfloat16, **changes):
     if family.endswith("_vision"):
         (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
     return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def add_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

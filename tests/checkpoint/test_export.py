@@ -138,7 +138,12 @@ def test_the_command_leaves_its_source_alone_and_carries_the_other_files(cli, pa
     assert json.loads(out)["file_bytes"] == len(after["model.safetensors"])
     assert contents(packed("dense")) == before
     assert after.keys() == before.keys()
-    assert {name for name in after if after[name] != before[name]} == {"config.json", "model.safetensors", "README.md"}
+    assert {name for name in after if after[name] != before[name]} == {
+        "config.json",
+        "model.safetensors",
+        "README.md",
+        "hf-mixq-files.json",
+    }
     assert b"AutoRoundConfig()" in after["README.md"]
 
 

@@ -10,12 +10,6 @@ from tests import loopback
 REPO = "me/tiny"
 
 
-@pytest.fixture
-def hub(tmp_path):
-    with loopback.running(tmp_path / "hf-home") as server:
-        yield server
-
-
 @pytest.fixture(scope="module")
 def model(quantize):
     return quantize("llama", rounding="rtn", bits=4, group_sizes=64)

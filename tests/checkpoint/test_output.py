@@ -9,9 +9,10 @@ import pytest
 from hf_mixq import MixqError
 from hf_mixq.checkpoint import output
 from hf_mixq.checkpoint.output import new_checkpoint
+from hf_mixq.checkpoint.record import RECORD, Record
 
 OLD = {"config.json": "old", "model.safetensors": "old", "chat_template.jinja": "old"}
-NEW = {"config.json": "new", "model-1.safetensors": "new", "model-2.safetensors": "new"}
+NEW = {"config.json": "new", "model-00001-of-00002.safetensors": "new", "model-00002-of-00002.safetensors": "new"}
 MINE = {"notes.txt": "mine"}
 
 
@@ -22,12 +23,12 @@ def fill(folder, files):
 
 
 def save(folder, files, overwrite=True):
-    with new_checkpoint(folder, overwrite) as draft:
+    with new_checkpoint(folder, overwrite, Record()) as draft:
         fill(draft, files)
 
 
 def visible(folder):
-    return {path.name: path.read_text() for path in folder.iterdir() if not path.name.startswith(".")}
+    return {path.name: path.read_text() for path in folder.glob("[!.]*") if path.name != RECORD}
 
 
 def killed_at(step, work):
@@ -48,7 +49,8 @@ def test_a_kill_at_any_step_of_an_overwrite_loses_no_model(tmp_path, monkeypatch
         monkeypatch.setattr(output, "_exchange", lambda *_: False)
     for step in itertools.count():
         (root := tmp_path / str(step)).mkdir()
-        fill(folder := root / "out", OLD | MINE)
+        save(folder := root / "out", OLD)
+        fill(folder, MINE)
         was_killed = killed_at(step, lambda: save(folder, NEW))
         if not can_exchange:
             assert "config.json" not in visible(folder) or visible(folder) in (OLD | MINE, NEW | MINE)
@@ -68,7 +70,7 @@ def test_the_later_of_two_runs_into_one_folder_is_told(tmp_path, exists):
     folder = tmp_path / "out"
     if exists:
         folder.mkdir()
-    with pytest.raises(MixqError, match="Another run"), new_checkpoint(folder, False) as draft:
+    with pytest.raises(MixqError, match="Another run"), new_checkpoint(folder, False, Record()) as draft:
         fill(draft, NEW)
         save(folder, OLD, overwrite=False)
         assert visible(draft) == NEW  # a live run's draft is no leftover

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixqError
@@ -178,7 +179,7 @@ def test_gguf_sizes_share_a_repository(built, cli, hub, tmp_path):
 def test_inspect_tells_a_person_what_a_folder_holds(built, cli):
     assert all(label in cli("inspect", built / "out")[1] for label in LABELS)
     printed = cli("inspect", built / "out/4.5bpw")[1]
-    assert all(word in printed for word in ("Base", "Layers by width", "KL, code", "Loads in", "Memory to serve"))
+    assert all(word in printed for word in ("Base", "Layers by width", "KL, code", "Made for", "Memory to serve"))
     assert json.loads(cli("inspect", built / "out/4.5bpw", "--json")[1])["kind"] == "hf-mixq bit map"
 
 
@@ -236,3 +237,34 @@ def test_a_wrong_task_file_is_refused_before_the_model_loads(family, cli, task, 
     assert "is not there" in cli("eval", family, "--tasks", task.with_name("other.yaml"))[2]
     task.with_name("rows.jsonl").unlink()
     assert "could not load" in cli("eval", family, "--tasks", task)[2]
+
+
+@pytest.mark.parametrize("change", ["nothing", "template", "weights", "dataset"])
+def test_a_size_is_stale_whenever_a_single_run_would_differ(own_source, cli, tmp_path, change):
+    folder, data = own_source("llama"), tiny.add_files(tmp_path / "data", {"part/a.txt": "\n\n".join(tiny.texts())})
+    words = ["quantize", folder, "-o", tmp_path / "out", "--bpw", "4,5", "--dataset", data, "--no-eval", *QUICK[:4]]
+    assert cli(*words, "--rounding", "rtn")[0] == 0
+    before = tiny.contents(tmp_path / "out")
+    if change == "template":
+        (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + " ")
+    elif change == "weights":
+        tiny.build("llama", folder, torch.float16)
+    elif change == "dataset":
+        (data / "part/a.txt").write_text("\n\n".join(tiny.texts(seed=3)))
+    status, _, errors = cli(*words, "--rounding", "rtn")
+    assert (status != 0, "--overwrite" in errors) == (change != "nothing",) * 2, errors
+    assert tiny.contents(tmp_path / "out") == before
+
+
+def test_a_size_that_another_run_saves_meanwhile_is_kept(source, quantize, cli, tmp_path, monkeypatch):
+    rival, out, measure = quantize("llama", target_bpw=5, seed=1), tmp_path / "out", collect._measure_into
+
+    def race(*given, **more):
+        rival.save_pretrained(out / "5bpw")
+        return measure(*given, **more)
+
+    monkeypatch.setattr(collect, "_measure_into", race)
+    status, _, errors = cli("quantize", source("llama"), "-o", out, "--bpw", "4,5", "--no-eval", *QUICK)
+    rival.save_pretrained(tmp_path / "rival")
+    assert status == 1 and "already holds a model" in errors
+    assert tiny.contents(out / "5bpw") == tiny.contents(tmp_path / "rival")

@@ -108,11 +108,11 @@ def test_max_kl_meets_its_limit_on_text_that_the_search_did_not_use(quantize, se
     assert 0.002 < summary["quality"]["mean_kl_divergence"] <= 0.004
 
 
-def test_max_kl_warns_when_too_little_text_misleads_the_search(quantize):
+def test_max_kl_holds_even_if_half_of_the_text_misleads_the_search(quantize):
     # Every other sample is searched with. Those are one token over and over, which rounding harms less.
     text = [[7] * 64 if number % 2 == 0 else list(range(3 + number, 67 + number)) for number in range(8)]
-    with pytest.warns(UserWarning, match="other held-out text gives .* Raise eval_samples"):
-        quantize("llama", max_kl=0.004, evaluate=True, eval_dataset=text)
+    summary = quantize("llama", max_kl=0.004, evaluate=True, eval_dataset=text).hf_quantizer.outcome.summary
+    assert summary["quality"]["mean_kl_divergence"] <= 0.004
 
 
 def test_a_max_kl_out_of_reach_is_refused(quantize):

@@ -78,7 +78,7 @@ def test_the_file_holds_the_rounded_model_and_fills_its_size(base, quantize, cli
     model = quantize(folder, {"dtype": torch.float32}, **options, eval_dataset=tiny.texts(seed=1))
     (file,) = saved(model, out := tmp_path / "out")
     reports = {"allocation.json", "imatrix_report.json", "quantization_report.json"}
-    assert {path.name for path in out.iterdir()} == {file.name, "README.md", "bits.png", *reports}
+    assert {path.name for path in out.iterdir()} == {file.name, "README.md", "bits.png", "hf-mixq-files.json", *reports}
     assert 0.99 * size < file.stat().st_size <= size
     assert (
         0

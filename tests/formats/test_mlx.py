@@ -16,6 +16,7 @@ from hf_mixq import MixqError
 from hf_mixq.checkpoint.translate import export_translated
 from hf_mixq.checkpoint.validate import check
 from hf_mixq.formats.mlx_families import FAMILIES
+from tests import tiny
 from tests.real_loaders import open_all
 from tests.sweep import judge, shapes
 from tests.test_families import exact_logits
@@ -126,6 +127,38 @@ def test_what_mlx_cant_take_is_refused(quantize, cli, tmp_path):
     )
     status, _, errors = cli("export", tmp_path / "a", "--format", "mlx", "-o", tmp_path / "out")
     assert (status, "layers.1.mlp.up_proj (4-bit g32 asym)" in errors, (tmp_path / "out").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ignored"),
+    [
+        ("qwen3_moe", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn rope"),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 2.0}}, "YaRN's"),
+        ("llama", {"hidden_act": "relu"}, "hidden_act='relu'"),
+    ],
+)
+def test_a_setting_that_mlx_lm_ignores_is_refused(quantize, family, settings, ignored):
+    with pytest.raises(MixqError, match=f"mlx-lm ignores {ignored}"):
+        quantize(family, settings, **QUICK)
+
+
+def test_the_card_gives_the_context_past_which_mlx_lm_is_wrong(quantize, tmp_path):
+    quantize("mixtral", {"sliding_window": 128}, **QUICK).save_pretrained(tmp_path)
+    assert "keep to 128 tokens" in (tmp_path / "README.md").read_text()
+
+
+def test_mlx_lm_follows_settings_given_at_loading_and_meets_no_mtp_block(quantize, own_source, tmp_path):
+    tiny.edit_json((llama := own_source("llama")) / "config.json", rope_theta=1e4, rope_scaling=None)
+    tiny.edit_json((spare := own_source("deepseek_v3")) / "config.json", num_nextn_predict_layers=1)
+    block = {"model.layers.2.eh_proj.weight": torch.ones(64, 128), "model.layers.2.enorm.weight": torch.ones(64)}
+    save_file(load_file(spare / "model.safetensors") | block, spare / "model.safetensors", {"format": "pt"})
+    rope = {"rope_parameters": {"rope_type": "linear", "factor": 8.0, "rope_theta": 300.0}}
+    models = {"rope": quantize(llama, FP32 | rope, **QUICK), "mtp": quantize(spare, FP32, **QUICK)}
+    for case, model in models.items():
+        model.save_pretrained(tmp_path / case)
+    for case, found in open_all("mlx", {case: (tmp_path / case, "float32") for case in models}).items():
+        assert found["problems"] == []
+        torch.testing.assert_close(found["logits"], exact_logits(models[case]), atol=1e-3, rtol=0)
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

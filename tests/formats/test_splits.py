@@ -1,10 +1,12 @@
 """Which layers vLLM can split between ranks. `make test-vllm` shows what it does with the others."""
 
 import pytest
+import torch
 
 from hf_mixq.core.layer import Layer
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, get_runtime, reading
 from hf_mixq.qtypes import parse_scheme
+from tests.sweep import judge
 
 VLLM = reading(get_runtime("vllm"), COMPRESSED_TENSORS)
 
@@ -57,3 +59,10 @@ def test_8_bit_experts_must_be_symmetric():
     assert "no kernel" in objection("mlp.experts.0.up_proj", 128, 128, 1, bits=8, sym=False)
     assert objection("mlp.experts.0.up_proj", 128, 128, 1, bits=7, sym=False) is None
     assert objection("mlp.up_proj", 128, 128, 1, bits=8, sym=False) is None
+
+
+def test_a_head_that_vllm_never_packs_stays_float_under_a_size(quantize, tmp_path):
+    judge.build("qwen3_next", tmp_path)
+    for runtime in ("vllm", "transformers"):
+        model = quantize(tmp_path, runtime=runtime, target_size="1MB", bits=4, rounding="rtn")
+        assert isinstance(model.lm_head, torch.nn.Linear) == (runtime == "vllm")

@@ -116,8 +116,7 @@ def test_the_reported_kl_is_that_of_the_text_after_the_images(llava, tmp_path):
     )
     assert (quality["samples_with_images"], quality["calibration_overlap"]) == (1, 0)
     assert all(map(torch.equal, model.model.vision_tower.parameters(), plain.model.vision_tower.parameters()))
-    reports = [json.loads(quantized(seed).hf_quantizer.outcome.state.files["imatrix_report.json"]) for seed in (0, 20)]
-    assert [report["cache_reused"] for report in reports] == [True, False]
+    assert [quantized(seed).hf_quantizer.outcome.summary["cache_reused"] for seed in (0, 20)] == [True, False]
 
 
 @torch.no_grad()

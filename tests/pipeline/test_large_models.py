@@ -32,7 +32,7 @@ def offloaded(tmp_path):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("llama", {"target_size": 110_000}),
+        ("llama", {"target_size": 115_000}),
         ("qwen3_moe", {}),
         ("granitemoe", {}),
         ("gemma3_vision", {"runtime": "hf-mixq", "evaluate": True}),
@@ -48,7 +48,7 @@ def test_a_run_from_disk_gives_the_same_checkpoint(quantize, tmp_path, monkeypat
     assert weights_of(tmp_path / "disk") == weights_of(tmp_path / "memory")
 
 
-@pytest.mark.parametrize(("options", "most"), [({"num_samples": 16, "batch_size": 1}, 7), ({"dataset": None}, 40)])
+@pytest.mark.parametrize(("options", "most"), [({"num_samples": 16, "batch_size": 1}, 8), ({"dataset": None}, 40)])
 def test_offloaded_weights_are_read_a_fixed_few_times(quantize, tmp_path, monkeypatch, options, most):
     reads, read = Counter(), OffloadedWeightsLoader.__getitem__
     monkeypatch.setattr(

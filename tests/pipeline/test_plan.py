@@ -31,12 +31,12 @@ def map_of(model):
 
 
 def test_one_measurement_gives_each_target_the_map_that_quantizing_would(source, config, quantize, tmp_path):
-    document = hf_mixq.plan(source("llama"), [3, 4.3125, 5], tmp_path / "plan.json", config=config())
+    document = hf_mixq.plan(source("llama"), [3, 4.625, 5], tmp_path / "plan.json", config=config())
     assert json.loads((tmp_path / "plan.json").read_text()) == document
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert len(list((tmp_path / "c" / "measurements").iterdir())) == 1
     small, middle, large = (found["predicted_kl"] for found in document["maps"].values())
-    (uniform,) = (found for found in document["uniform"] if found["achieved_bpw"] == 4.3125)
+    (uniform,) = (found for found in document["uniform"] if found["achieved_bpw"] == 4.625)
     assert small > middle > large and middle <= uniform["predicted_kl"]
     for options in ({"target_bpw": 5}, {"plan": f"{tmp_path}/plan.json:5"}):
         assert map_of(quantize("llama", **options))[1]["per_layer"] == document["maps"]["5"]["per_layer"]
@@ -60,7 +60,7 @@ def test_one_gradient_sample_is_said_to_spoil_the_prediction(source, config):
 def test_a_dry_run_needs_only_the_config(source, quantize, cli, tmp_path):
     shutil.copy(source("qwen3_moe") / "config.json", tmp_path)
     document = json.loads(cli("plan", tmp_path, "--dry-run", "--bpw", "4.5", "--json")[1])
-    assert document["bpw_range"] == [2.28125, 8.75]
+    assert document["bpw_range"] == [2.525, 8.75]
     assert document["file_bytes"]["4.5"] == pytest.approx(map_of(quantize("qwen3_moe"))[1]["file_bytes"], rel=0.01)
 
 

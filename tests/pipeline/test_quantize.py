@@ -39,7 +39,7 @@ def test_the_same_seed_gives_the_same_bytes(quantize, tmp_path):
     assert first == second != third
 
 
-@pytest.mark.parametrize(("family", "size"), [("llama", 110_000), ("granitemoe", 250_000), ("gpt2", 150_000)])
+@pytest.mark.parametrize(("family", "size"), [("llama", 115_000), ("granitemoe", 250_000), ("gpt2", 150_000)])
 @pytest.mark.parametrize("shard", ["5GB", "20kB"])
 def test_target_size_is_a_ceiling_on_the_files(quantize, tmp_path, family, size, shard):
     quantize(family, load={"dtype": torch.float32}, target_size=size).save_pretrained(tmp_path, max_shard_size=shard)

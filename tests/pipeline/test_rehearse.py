@@ -1,7 +1,10 @@
 """The rehearsal finds faults of saving and loading before anything is measured, and leaves no trace."""
 
+import errno
 import json
+import os
 import random
+import signal
 
 import pytest
 import torch
@@ -78,3 +81,15 @@ def test_gemma_3n_keeps_its_mlps_float_where_the_stock_loader_would_break_them(q
         block = quantize("gemma3n").model.layers[0]
     assert hasattr(block.self_attn.q_proj, "qweight") and not hasattr(block.mlp.up_proj, "qweight")
     assert hasattr(quantize("gemma3n", runtime="hf-mixq").model.layers[0].mlp.up_proj, "qweight")
+
+
+@pytest.mark.parametrize("fate", ["killed", "full disk"])
+def test_a_rehearsal_that_dies_stops_the_run_with_its_true_cause(quantize, monkeypatch, fate):
+    def die(*_):
+        if fate == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("hf_mixq.pipeline.rehearse.write_model", die)
+    with pytest.raises(MixqError, match=r"rehearsal.* stopped: .*(?i:kill|no space)"):
+        quantize("llama")

@@ -47,7 +47,7 @@ def from_hub(source, quantize, tmp_path_factory):
     (snapshot / "llama" / "README.md").write_text(BASE_CARD)
     (snapshot / "llama" / "LICENSE.txt").write_text("Be kind.")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hf_mixq.sources.origin.snapshot_download", lambda *_, **__: None)
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         return quantize(snapshot / "llama", **QUICK)
 
 
@@ -89,7 +89,7 @@ def test_saving_over_another_model_keeps_the_users_edits_and_none_of_the_old_fac
     native.save_pretrained(tmp_path, overwrite=True)
     card = saved_card(native, tmp_path)
     assert card.data.to_dict() == {
-        "library_name": "transformers",
+        "library_name": "hf-mixq",
         "pipeline_tag": "text-generation",
         "tags": ["hf-mixq", "mixed-precision", "quantized", "mine"],
         "datasets": ["a/b"],

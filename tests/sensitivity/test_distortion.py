@@ -1,9 +1,11 @@
 import pytest
 import torch
+import transformers
 
 from hf_mixq.algorithms.qparams import round_to_nearest
 from hf_mixq.qtypes import Integer
 from hf_mixq.sensitivity.distortion import weighted_errors
+from tests import tiny
 
 
 @pytest.mark.parametrize("huge_rows", [0, 3])
@@ -27,3 +29,13 @@ def test_an_expert_that_dominates_its_block_gets_a_whole_sample():
     exact = rows[3] @ (round_to_nearest(weight[3], scheme).dequantize() - weight[3]).square() @ columns[3]
     found = weighted_errors(weight, [scheme], rows, columns, None, siblings=96)
     assert found[3][scheme] == pytest.approx(float(exact), rel=1e-3)
+
+
+def test_a_padding_row_of_zeros_leaves_the_predicted_kl_true(quantize, tmp_path):
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(tiny.CONFIGS["qwen3_5"]()).save_pretrained(tmp_path)
+    rows = torch.randint(5, 259, (12, 64)).index_fill(1, torch.tensor([0, 30]), 0).tolist()
+    (words := tiny.tokenizer()).bos_token = None
+    options = {"runtime": "hf-mixq", "overrides": {"embed_tokens": 4}, "tokenizer": words, "evaluate": True}
+    summary = quantize(tmp_path, dataset=rows[:8], eval_dataset=rows[8:], **options).hf_quantizer.outcome.summary
+    assert 0.5 < summary["predicted_kl"] / summary["quality"]["mean_kl_divergence"] < 2

@@ -3,7 +3,13 @@ import json
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
 
 import hf_mixq
 from hf_mixq import MixqError
@@ -22,9 +28,9 @@ ADAPTERS = {
 }
 
 
-def trained(base, folder, dtype=None, **options):
+def trained(base, folder, dtype=None, opener=AutoModelForCausalLM, **options):
     torch.manual_seed(0)
-    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base, dtype=dtype), peft.LoraConfig(**options))
+    model = peft.get_peft_model(opener.from_pretrained(base, dtype=dtype), peft.LoraConfig(**options))
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data += 0.03 * torch.randn_like(parameter)
@@ -98,3 +104,46 @@ def test_a_reward_adapter_on_a_language_model_gives_what_its_merged_model_gives(
     assert len({path.read_bytes() for path in tmp_path.glob("*-out/model.safetensors")}) == 1
     saved = hf_mixq.load(tmp_path / "adapter-out")
     assert (saved.config.architectures, saved(IDS).logits.shape) == (["LlamaForSequenceClassification"], (1, labels))
+
+
+@pytest.mark.parametrize("trained_as", [AutoModelForCausalLM, AutoModelForImageTextToText])
+@pytest.mark.parametrize("opened_as", [AutoModelForCausalLM, AutoModelForImageTextToText])
+def test_a_multimodal_bases_adapter_works_through_either_class(source, tmp_path, trained_as, opened_as):
+    model = trained(
+        source("qwen3_5_moe_vision"),
+        tmp_path / "adapter",
+        torch.float32,
+        trained_as,
+        target_modules=["q_proj", "o_proj"],
+    )
+    options = {"bits": 8, "group_sizes": 32, "target_bpw": 9, "rounding": "rtn", "evaluate": False}
+    options["modules_to_not_convert"] = ["linear_attn", "mlp"]  # whose rounding would drown the adapter
+    config = hf_mixq.MixedQuantConfig(**options, cache_dir=tmp_path / "cache")
+    opened_as.from_pretrained(tmp_path / "adapter", quantization_config=config, dtype=torch.float32).save_pretrained(
+        tmp_path / "out"
+    )
+    found, expected = (
+        hf_mixq.load(tmp_path / "out", dtype=torch.float32)(input_ids=IDS).logits,
+        model(input_ids=IDS).logits,
+    )
+    with model.disable_adapter():
+        unadapted = model(input_ids=IDS).logits
+    assert (found - expected).norm(dim=-1).median() < 0.3 * (unadapted - expected).norm(dim=-1).median()
+
+
+def test_an_adapters_stop_token_ends_generation_and_its_card_names_both_parts(source, quantize, tmp_path):
+    trained(source("llama"), tmp_path / "adapter")
+    (words := tiny.tokenizer()).add_special_tokens({"eos_token": "<end>"})
+    words.save_pretrained(tmp_path / "adapter")
+    quantize(tmp_path / "adapter", rounding="rtn").save_pretrained(tmp_path / "out")
+    for kind in (GenerationConfig, AutoConfig):
+        assert words.eos_token_id in kind.from_pretrained(tmp_path / "out").eos_token_id
+    assert "The adapter adapter, merged into llama" in (tmp_path / "out/README.md").read_text()
+
+
+def test_neither_the_adapter_nor_its_base_is_ever_overwritten(own_source, cli, tmp_path):
+    trained(base := own_source("llama"), adapter := tmp_path / "adapter")
+    for folder in (base, adapter):
+        before = tiny.contents(folder)
+        status, _, errors = cli("quantize", adapter, "-o", folder, "--overwrite")
+        assert (status, "never overwritten" in errors, tiny.contents(folder)) == (1, True, before)

@@ -1,7 +1,6 @@
 """`hf_mixq.quantize` on a model in memory."""
 
 import gc
-import json
 import os
 import random
 
@@ -93,8 +92,7 @@ def test_statistics_are_shared_only_by_equal_models(live, load):
         model = load("llama")
         with torch.no_grad():
             edit(model.model.layers[1])
-        files = live(model, rounding="imatrix").hf_quantizer.outcome.state.files
-        return json.loads(files["imatrix_report.json"])["cache_reused"]
+        return live(model, rounding="imatrix").hf_quantizer.outcome.summary["cache_reused"]
 
     assert [reuses(lambda block: None) for _ in range(2)] == [False, True]
     assert not reuses(lambda block: block.mlp.up_proj.weight[3, 3].add_(1))

@@ -5,6 +5,7 @@ import torch
 
 from hf_mixq import MixqError
 from hf_mixq.utils import cpu_matmul
+from hf_mixq.utils.devices import cuda_precision
 
 
 def precision():
@@ -49,3 +50,13 @@ def test_the_probe_leaves_the_environment_as_it_was(on_amd, monkeypatch):
     before = dict(os.environ)
     with cpu_matmul.fast_matmuls():
         assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("name", ["tf32", "ieee"])
+def test_torchs_older_switches_stay_readable_under_our_precision(name):
+    """Inductor reads them, and torch raises if they disagree with the newer ones."""
+    before = torch.backends.cuda.matmul.fp32_precision, torch.get_float32_matmul_precision()
+    with cuda_precision(name):
+        assert torch.backends.cuda.matmul.allow_tf32 == (name == "tf32")
+        assert torch.get_float32_matmul_precision() == {"tf32": "high", "ieee": "highest"}[name]
+    assert (torch.backends.cuda.matmul.fp32_precision, torch.get_float32_matmul_precision()) == before

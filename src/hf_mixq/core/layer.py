@@ -57,6 +57,7 @@ class Quirk(StrEnum):
     REARRANGED = "experts with biases or transposed weights"
     SCALED_INPUTS = "experts whose routing weights scale their inputs"
     ENCODER = "encoders"
+    FLOAT_HEAD = "head in this architecture"
     NO_LINEAR = "Conv1D layers or experts that it reads only as one tensor, in the compressed-tensors format"
 
 

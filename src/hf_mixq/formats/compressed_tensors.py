@@ -18,6 +18,7 @@ from hf_mixq.formats.mtp import MtpBlocks
 from hf_mixq.formats.packing import BitPacking
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, Runtime
 from hf_mixq.qtypes import parse_scheme
+from hf_mixq.utils.patterns import compiled
 from hf_mixq.utils.shards import LazyTensor, StoredTensor, TranslatedTensor, header_bytes, write_shards
 
 _PACKED = "pack-quantized"
@@ -119,8 +120,8 @@ class CompressedTensorsFormat(Format):
         super().require_valid(where)
         try:
             for target in (*self._schemes, *self._ignored):
-                re.compile(target.removeprefix("re:") if target.startswith("re:") else "")
-        except (AttributeError, KeyError, TypeError, re.error, OverflowError, RecursionError) as error:
+                compiled(target.removeprefix("re:") if target.startswith("re:") else "")
+        except (AttributeError, KeyError, TypeError, MixqError) as error:
             raise MixqError(f'{where}: "config_groups" or "ignore" is malformed ({error!r:.100}).') from None
 
     @property
@@ -168,7 +169,9 @@ class CompressedTensorsFormat(Format):
         spellings = {name, _with_projection(f"{name}.", MIXTRAL_PROJECTIONS)[:-1]}
 
         def matches(target: str) -> bool:
-            return any(re.match(target[3:], one) if target.startswith("re:") else target == one for one in spellings)
+            return any(
+                compiled(target[3:]).match(one) if target.startswith("re:") else target == one for one in spellings
+            )
 
         if any(map(matches, self._ignored)) or role_of(name) == "router":
             return FLOAT

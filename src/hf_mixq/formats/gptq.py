@@ -11,6 +11,7 @@ from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.formats.base import FORMAT_VERSION, Format, most_common, rule_pattern
 from hf_mixq.formats.mtp import MtpBlocks
 from hf_mixq.formats.runtimes import Runtime
+from hf_mixq.utils.patterns import compiled
 
 
 class GptqFormat(AutoRoundFormat):
@@ -54,7 +55,7 @@ class GptqFormat(AutoRoundFormat):
 
     def entry(self, name: str) -> Mapping[str, Any] | None:
         for rule, entry in (self.fields.get("dynamic") or {}).items():
-            if re.match(rule_pattern(rule), name):
+            if compiled(rule_pattern(rule)).match(name):
                 return FLOAT.to_json() if rule.startswith("-:") else entry
         return None
 

@@ -66,7 +66,7 @@ _SCALINGS = {
     "nemotron": ("linear",),
     "phi3": ("longrope",),
 }
-_WINDOWLESS = "gemma2 ministral3 mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2".split()
+_WINDOWLESS = "gemma2 ministral3 mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"
 _ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")  # fixed in its code
 
 
@@ -146,4 +146,5 @@ def exact_context(text: Any) -> int | None:
     """How many tokens mlx-lm computes rightly, where it ignores the model's sliding window."""
     window = getattr(text, "sliding_window", None)
     slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    return window if slides and text.model_type in _WINDOWLESS and window < text.max_position_embeddings else None
+    is_ignored = text.model_type in _WINDOWLESS.split()
+    return window if slides and is_ignored and window < text.max_position_embeddings else None

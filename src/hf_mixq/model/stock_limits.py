@@ -1,4 +1,4 @@
-"""What an architecture means for the loaders of the compressed-tensors format."""
+"""What an architecture means for vLLM's and Transformers' loaders."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +13,11 @@ from hf_mixq.model.structure import ModelStructure
 
 # vLLM's other models never show their embedding the quantization config.
 _PACK_EMBEDDINGS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3")
+# Nor do these show it to their head, in vLLM 0.32 or 0.36.
+_FLOAT_HEADS = """
+bloom deepseek_v4 dory ergo falcon_h1 falcon_mamba gpt_oss inkling2 jamba mamba mamba2 opt plamo3 qwen3_next qwen4_exp
+qwen4_exp_text step3_text zamba2 zaya
+"""
 
 
 def expert_names(model: PreTrainedModel, structure: ModelStructure) -> Mapping[str, str] | None:
@@ -27,6 +32,10 @@ def expert_names(model: PreTrainedModel, structure: ModelStructure) -> Mapping[s
 
 
 def with_limits(structure: ModelStructure, model: PreTrainedModel, format: str) -> ModelStructure:
+    if model.config.model_type in _FLOAT_HEADS.split():
+        head = {structure.head: Quirk.FLOAT_HEAD}
+        layers = (replace(layer, quirk=layer.quirk or head.get(layer.name)) for layer in structure.layers)
+        structure = replace(structure, layers=tuple(layers))
     if format != COMPRESSED_TENSORS:
         return structure
     are_fused, kind = expert_names(model, structure) is None, model.config.model_type

@@ -10,7 +10,7 @@ from hf_mixq.formats import Format
 from hf_mixq.formats.checkpoints import REPORTS
 from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, with_tags
 from hf_mixq.report.model_card import render_card
-from hf_mixq.report.reports import TESTED_VLLM
+from hf_mixq.report.reports import KERNELS_FOR_4_AND_8_BITS, TESTED_VLLM
 from hf_mixq.sources.folders import LocalFolder
 from hf_mixq.sources.side_files import SideFiles
 from hf_mixq.utils.io import read_json, read_text
@@ -62,7 +62,7 @@ def exported_card(
     own |= {"exact_context": context} if context else {}
     summary["requirements"] = {**needs, **({} if needs.get("vllm_version") else unknown), **own}
     if format.name == "gptq":
-        summary["requirements"]["vllm_kernels"] = ["Marlin or Machete"]
+        summary["requirements"]["vllm_kernels"] = [KERNELS_FOR_4_AND_8_BITS]
     _resize(summary, nbytes, weights)
     card = render_card(
         summary,

@@ -24,6 +24,7 @@ QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
 DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
 COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
 TESTED_VLLM = "0.32"
+KERNELS_FOR_4_AND_8_BITS = "Marlin, or Machete and Humming on sm90"
 # Version 1 has these fields. They stay null, since they would differ between equal runs.
 _OF_THE_CACHE = ("cache_path", "cache_reused")
 _OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
@@ -135,7 +136,7 @@ def requirements(plan: Plan, rules: Rules, text: object, loaders: Sequence[str])
         experts = {scheme for layer, scheme in plan if layer.expert}
         if len(experts) > 1 or FLOAT in experts or not loads(readers["transformers"]):
             others.remove("transformers")
-    kernels = ["Marlin or Machete"] * bool(widths & {4, 8}) + ["Humming"] * bool(widths - {4, 8})
+    kernels = [KERNELS_FOR_4_AND_8_BITS] * bool(widths & {4, 8}) + ["Humming"] * bool(widths - {4, 8})
     return {
         "runtimes": servers + sorted(others, key=lambda name: name == "hf-mixq"),
         "vllm_kernels": kernels if runtime.server else [],

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, list_repo_files
+from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from hf_mixq.errors import MixqError, first_line
@@ -57,7 +57,7 @@ class Snapshot(LocalFolder):
         if self.access.local_files_only or constants.HF_HUB_OFFLINE:
             return None
         try:
-            names = list_repo_files(self.repo_id, revision=self.revision, token=self.access.token)
+            names = HfApi().list_repo_files(self.repo_id, revision=self.revision, token=self.access.token)
         except HfHubHTTPError as error:
             if error.response.status_code in (401, 403):
                 raise self._refusal(error) from error

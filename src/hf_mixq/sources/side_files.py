@@ -36,6 +36,7 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json")
 _MODULES = "modules.json"
 _SENTENCE_TRANSFORMERS = (
     "config_sentence_transformers.json",
+    "1_Pooling/config.json",
     *(f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlnet")),
     "sentence_xlm-roberta_config.json",
 )
