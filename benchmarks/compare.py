@@ -76,6 +76,7 @@ def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> 
     options["uniform"] = widest_uniform(float(bpw))
     options["rtn"] = [*options["uniform"], "--rounding", "rtn"]
     common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
+    common += ["--tensor-parallel", 1]  # the peers choose their groups with no regard for ranks
     own = options.get(method, ["--effort", method.removesuffix("-mkl")])
     return [sys.executable, *start, "quantize", args.model, *common, *own]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.stack import Stack
-from hf_mixq.errors import MixqError, listing, warn
+from hf_mixq.errors import MixqError, listing
 from hf_mixq.formats.gguf import Placement
 from hf_mixq.model.gguf_matching import match_gguf, require_all_blocks
 from hf_mixq.model.materialize import Materializer, set_parameter, set_stack
@@ -25,10 +25,15 @@ def as_candidate(runner: Runner, gguf: GgufModel, base: str) -> tuple[dict[str, 
             "are scored. Give the very model that it was made from, or if it was exported from a checkpoint with "
             'other norms (AWQ, effort="best"), score that checkpoint.'
         )
+    # Blocks for speculation never run, and the converter copies MXFP4 and integers as they were released.
+    used = (one for one in gguf.tensors.values() if (one.block or 0) < structure.depth)
     if left := [
-        key for key, one in gguf.tensors.items() if one.type not in FLOAT_TYPES and key not in match.placements
+        one.name for one in used if one.type not in (*FLOAT_TYPES, "MXFP4", "I32") and one.name not in match.placements
     ]:
-        warn(f"{listing(left, 3)} can't be mapped to the base's layers and count as float, so the KL is too low.")
+        raise MixqError(
+            f"{listing(left, 3)} of {name} can't be mapped to the base's layers, so the KL would leave their error "
+            "out. Measure this file with `llama-perplexity --kl-divergence`."
+        )
 
     placed = match.layers
 
