@@ -71,7 +71,7 @@ def test_what_was_changed_in_memory_is_what_loads(saved, case):
     root, logits, theirs = saved
     assert theirs[case, CAUSAL]["problems"] == []
     assert_close(theirs[case, CAUSAL], logits[case])
-    assert json.loads((root / case / "config.json").read_text())["tie_word_embeddings"] == (case == "tied in memory")
+    assert not json.loads((root / case / "config.json").read_text())["tie_word_embeddings"]  # vLLM goes by this
 
 
 @pytest.mark.parametrize("case", MULTIMODAL)

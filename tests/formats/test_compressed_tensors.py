@@ -58,8 +58,9 @@ def saved(quantize, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_check_and_the_card_say_exactly_whether_transformers_gives_the_right_logits(saved, case):
     (root, logits, theirs), loads = saved, CASES[case][2]
-    is_right = not theirs[case]["problems"] and torch.allclose(theirs[case]["logits"], logits[case], atol=2e-3)
-    assert is_right == loads, theirs[case]["problems"] or (theirs[case]["logits"] - logits[case]).abs().amax(-1)
+    # Transformers multiplies experts' codes by their scales in fp16.
+    is_right = not theirs[case]["problems"] and torch.allclose(theirs[case]["logits"], logits[case], atol=5e-3)
+    assert is_right == loads, theirs[case]["problems"]
     assert (check(root / case, "transformers").faults == []) == loads
     card = ModelCard.load(root / case / "README.md")
     assert ("Stock Transformers can't load" in card.text, FORMAT in card.data.tags) == (not loads, True)

@@ -133,7 +133,11 @@ def test_what_mlx_cant_take_is_refused(quantize, cli, tmp_path):
     ("family", "settings", "ignored"),
     [
         ("qwen3_moe", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}, "yarn rope"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 2.0}}, "YaRN's"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 2.0, "rope_theta": 1e4}},
+            "YaRN's",
+        ),
         ("llama", {"hidden_act": "relu"}, "hidden_act='relu'"),
     ],
 )

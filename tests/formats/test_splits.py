@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import hf_mixq
 from hf_mixq.core.layer import Layer
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, get_runtime, reading
 from hf_mixq.qtypes import parse_scheme
@@ -63,6 +64,7 @@ def test_8_bit_experts_must_be_symmetric():
 
 def test_a_head_that_vllm_never_packs_stays_float_under_a_size(quantize, tmp_path):
     judge.build("qwen3_next", tmp_path)
+    size = hf_mixq.plan(tmp_path, 4, dry_run=True)["file_bytes"]["4"]
     for runtime in ("vllm", "transformers"):
-        model = quantize(tmp_path, runtime=runtime, target_size="1MB", bits=4, rounding="rtn")
+        model = quantize(tmp_path, runtime=runtime, target_size=size, rounding="rtn", tensor_parallel=1)
         assert isinstance(model.lm_head, torch.nn.Linear) == (runtime == "vllm")

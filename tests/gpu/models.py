@@ -50,7 +50,9 @@ def options(config, count, length, cache, **more):
     text = {"dataset": token_rows(config, count, length)}
     if more.get("evaluate", True):
         text["eval_dataset"] = token_rows(config, min(count, 8), length, seed=1)
-    return MixedQuantConfig(**text | {"num_samples": count, "seq_len": length, "cache_dir": cache} | more)
+    return MixedQuantConfig(
+        **text | {"num_samples": count, "seq_len": length, "cache_dir": cache, "tensor_parallel": 1} | more
+    )
 
 
 def load(folder, device, **more):

@@ -150,7 +150,8 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
 def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected: Expected | None) -> Iterator[str]:
     schemes = {name: checkpoint.scheme(name) for name in checkpoint.packed}
     if runtime.uniform_experts:
-        owners = (key.rpartition(".")[0] for key in checkpoint.tensors)
+        unused = expected.unused if expected else ()
+        owners = (key.rpartition(".")[0] for key in checkpoint.tensors if key not in unused)
         kinds = sorted({schemes.get(name, FLOAT) for name in owners if expert_part(name)})
         if len(kinds) > 1 or FLOAT in kinds:
             yield f"experts: {runtime.name} unpacks all of them by one scheme, but they are {listing(kinds)}"
