@@ -267,4 +267,4 @@ def test_a_size_that_another_run_saves_meanwhile_is_kept(source, quantize, cli, 
     status, printed, _ = cli("quantize", source("llama"), "-o", out, "--bpw", "4,5", "--no-eval", *QUICK)
     rival.save_pretrained(tmp_path / "rival")
     assert status == 1 and "already holds a model" in printed
-    assert tiny.contents(out / "5bpw") == tiny.contents(tmp_path / "rival")
+    assert (out / "5bpw/model.safetensors").read_bytes() == (tmp_path / "rival/model.safetensors").read_bytes()

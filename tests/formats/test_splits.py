@@ -67,4 +67,4 @@ def test_a_head_that_vllm_never_packs_stays_float_under_a_size(quantize, tmp_pat
     size = hf_mixq.plan(tmp_path, 4, dry_run=True)["file_bytes"]["4"]
     for runtime in ("vllm", "transformers"):
         model = quantize(tmp_path, runtime=runtime, target_size=size, rounding="rtn", tensor_parallel=1)
-        assert isinstance(model.lm_head, torch.nn.Linear) == (runtime == "vllm")
+        assert (type(model.lm_head) is torch.nn.Linear) == (runtime == "vllm")
