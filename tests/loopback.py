@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from transformers.utils.hub import hf_api
 
 from hf_mixq.checkpoint import hub as uploading
 
@@ -168,6 +169,7 @@ def running(home):
         }
         for name, value in settings.items():
             patch.setattr(constants, name, value)
+        patch.setattr(hf_api(), "endpoint", hub.url)  # Transformers keeps a client of its own
         patch.setenv("HF_TOKEN", TOKEN)
         patch.setattr(uploading, "PAUSES", (0, 0))
         patch.setattr(_http, "time", SimpleNamespace(**vars(_http.time) | {"sleep": lambda seconds: None}))

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import hf_mixq
 from hf_mixq.checkpoint.export import export_gptq
 from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats import GptqFormat
+from hf_mixq.formats.gptq import GptqFormat
 from tests import tiny
 from tests.sweep.shapes import tiny_config
 

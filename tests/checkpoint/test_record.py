@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import hf_mixq
 from hf_mixq import MixqError
@@ -123,3 +124,33 @@ def test_equal_runs_in_other_places_give_equal_files(source, quantize, tmp_path)
         for run in ("cold", "warm"):
             quantize(place / "llama", dataset=text, cache_dir=place / "cache").save_pretrained(place / run)
     assert tiny.contents(tmp_path / "a/cold") == tiny.contents(tmp_path / "b/warm")
+
+
+def test_a_folder_that_only_looks_like_our_scratch_stays(model, tmp_path):
+    model.save_pretrained(tiny.add_files(tmp_path, {".partial-results/run.csv": "mine"}))
+    assert (tmp_path / ".partial-results/run.csv").read_text() == "mine"
+
+
+def test_saving_the_same_model_again_keeps_a_changed_tokenizer(model, hub, tmp_path):
+    model.save_pretrained(out := tmp_path / "out")
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token, tokenizer.chat_template = "<s>", {"default": tiny.TEMPLATE, "tools": "{{ messages }}"}
+    tokenizer.save_pretrained(out)
+    before = tiny.contents(out)
+    for _ in range(2):
+        model.save_pretrained(out)
+        assert tiny.contents(out) == before
+
+
+def test_stored_attention_masks_are_neither_saved_nor_counted(source, own_source, quantize, tmp_path):
+    file = own_source("gpt2") / "model.safetensors"
+    save_file(load_file(file) | {"transformer.h.0.attn.bias": torch.ones(1, 1, 256, 256)}, file, {"format": "pt"})
+    for name, folder in (("with", file.parent), ("without", source("gpt2"))):
+        quantize(folder, **PLAIN).save_pretrained(tmp_path / name)
+    assert tiny.contents(tmp_path / "with") == tiny.contents(tmp_path / "without")
+
+
+def test_a_stop_token_that_is_no_number_is_refused(own_source, quantize):
+    tiny.edit_json((folder := own_source("llama")) / "generation_config.json", eos_token_id="x")
+    with pytest.raises(MixqError, match="eos_token_id is 'x'"):
+        quantize(folder, **PLAIN)

@@ -12,7 +12,7 @@ import transformers as tf
 from transformers import conversion_mapping
 
 from hf_mixq import MixqError
-from hf_mixq.formats import AutoRoundFormat
+from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.model.miniature import miniature
 from hf_mixq.model.structure import find_structure
 from hf_mixq.pipeline import quantize as pipeline

@@ -147,3 +147,10 @@ def test_neither_the_adapter_nor_its_base_is_ever_overwritten(own_source, cli, t
         before = tiny.contents(folder)
         status, _, errors = cli("quantize", adapter, "-o", folder, "--overwrite")
         assert (status, "never overwritten" in errors, tiny.contents(folder)) == (1, True, before)
+
+
+def test_eval_finds_a_local_adapter_and_warns_of_its_bare_base(source, quantize, cli, tmp_path):
+    trained(source("llama"), tmp_path / "adapter")
+    quantize(tmp_path / "adapter", rounding="rtn", bits=8, target_bpw=9).save_pretrained(tmp_path / "out")
+    assert cli("eval", tmp_path / "out", "--num-samples", 2)[1].split()[:2] == ["Base", "adapter"]
+    assert "lacks the adapter" in cli("eval", tmp_path / "out", "--num-samples", 2, "--base", source("llama"))[2]

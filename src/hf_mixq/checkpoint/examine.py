@@ -24,8 +24,8 @@ from hf_mixq.checkpoint.trial import (
 )
 from hf_mixq.checkpoint.validate import Verdict, check, split_faults
 from hf_mixq.errors import MixqError, first_line
-from hf_mixq.formats import NativeFormat
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.native import NativeFormat
 from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, MLX, get_runtime
 from hf_mixq.model.auto import auto_class, explained, read_config
 from hf_mixq.utils.gguf_files import GgufModel

@@ -14,9 +14,11 @@ from hf_mixq.checkpoint.translate import copy_side_files
 from hf_mixq.checkpoint.validate import check, safe_splits, write_config
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import Format, GptqFormat, NativeFormat, text_section
+from hf_mixq.formats.base import Format, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.gptq import GptqFormat
 from hf_mixq.formats.mtp import find_mtp
+from hf_mixq.formats.native import NativeFormat
 from hf_mixq.formats.packing import GPTQ_PACKING, widen
 from hf_mixq.formats.runtimes import MLX, get_runtime
 from hf_mixq.qtypes import Integer

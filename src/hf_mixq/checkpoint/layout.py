@@ -10,8 +10,8 @@ from hf_mixq.allocation.units import Rules
 from hf_mixq.core.layer import Layer
 from hf_mixq.core.scheme import FLOAT, Scheme
 from hf_mixq.core.task import Task
-from hf_mixq.formats import FORMATS, Format
-from hf_mixq.formats.base import ModelFacts
+from hf_mixq.formats import FORMATS
+from hf_mixq.formats.base import Format, ModelFacts
 from hf_mixq.formats.mtp import find_mtp
 from hf_mixq.formats.runtimes import MLX, RUNTIMES
 from hf_mixq.model.auto import opens_both_ways, other_class

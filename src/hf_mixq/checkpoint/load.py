@@ -19,8 +19,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from hf_mixq.checkpoint.save import SaveState, attach, detach
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import AutoRoundFormat, NativeFormat, format_of
+from hf_mixq.formats import format_of
+from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint, refuse_gguf
+from hf_mixq.formats.native import NativeFormat
 from hf_mixq.formats.packing import Packed
 from hf_mixq.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
 from hf_mixq.model.dequantize import dequantize

@@ -25,9 +25,9 @@ from hf_mixq.errors import MixqError, note
 from hf_mixq.formats.gguf import is_our_file
 from hf_mixq.report.card_merge import merge_cards, split_card
 from hf_mixq.sources.folders import LocalFolder, MemoryFolder
-from hf_mixq.sources.side_files import CARD, CONFIG, Folder
+from hf_mixq.sources.side_files import CARD, CONFIG, Folder, SideFiles
 from hf_mixq.utils.gguf_files import part_names
-from hf_mixq.utils.io import read_text, remove, remove_leftovers, require_writable, scratch_path
+from hf_mixq.utils.io import read_text, remove, remove_leftovers, require_writable, scratch_path, write_files
 
 _LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
 
@@ -88,15 +88,27 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
             held.callback(remove, place / _LOCK)
             held.enter_context(FileLock(place / _LOCK))
             _restore(place)
-            if holds_model(place) and not overwrite and not is_same_model(place, draft):
+            is_again = holds_model(place) and is_same_model(place, draft)
+            if holds_model(place) and not (overwrite or is_again):
                 raise MixqError(
                     f"{folder} already holds a model. Another run has saved it there. Choose another folder, or pass "
                     "overwrite=True (--overwrite)."
                 )
+            if is_again:
+                _keep_tokenizer(place, draft)
             old = _replaceable(folder, LocalFolder(draft), [*record.files, RECORD])
             _carry_edits_over(place, draft, old)
             if in_place or not _swap(draft, place, old):
                 _move_in(draft, place, old)
+
+
+def _keep_tokenizer(folder: Path, draft: Path) -> None:
+    """Programs change the tokenizer and save it beside the model. Saving the same model again must not undo that."""
+    readers = [SideFiles(LocalFolder(one), str(folder), {}) for one in (folder, draft)]
+    with suppress(MixqError):  # a broken one is replaced
+        theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
+        if ours and readers[0].vocabulary():
+            write_files(draft, theirs)
 
 
 def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:

@@ -47,7 +47,8 @@ def named_base(folder: Path, gguf: GgufModel | None) -> tuple[str, str | None] |
             return name, summary.get("base_revision")
         # A report holds only the last part of a local model's path.
         near = (place / name for place in (*folder.resolve().parents[:2], Path.cwd()))
-        found = next((one for one in near if (one / CONFIG).is_file() and not read_summary(one)), None)
+        marker = "adapter_config.json" if summary.get("merged_into") else CONFIG
+        found = next((one for one in near if (one / marker).is_file() and not read_summary(one)), None)
         return (str(found), None) if found else None
     named = split_card(read_text(folder / CARD))[0].get("base_model") if (folder / CARD).is_file() else None
     if isinstance(named := named[0] if isinstance(named, list) and len(named) == 1 else named, str):

@@ -21,7 +21,7 @@ from hf_mixq.checkpoint.settings import edited_config, edited_generation_config
 from hf_mixq.checkpoint.validate import require_loadable, write_config
 from hf_mixq.core.layer import Layer
 from hf_mixq.errors import MixqError, suggest
-from hf_mixq.formats import Format
+from hf_mixq.formats.base import Format
 from hf_mixq.formats.checkpoints import REPORTS
 from hf_mixq.model.key_mapping import KeyMapping, is_pooler
 from hf_mixq.model.offload import read_tensor
@@ -160,7 +160,8 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
     may_be_same = LocalFolder(folder).read(REPORTS[-1]) == files.get(REPORTS[-1], b"")
     require_output(folder, state.origin.folders, overwrite or may_be_same)
     files |= {} if state.format.is_self_contained else edited_generation_config(model, files)
-    require_clear_way(folder, files, has_config=not state.format.is_self_contained)
+    if not may_be_same:
+        require_clear_way(folder, files, has_config=not state.format.is_self_contained)
     with new_checkpoint(folder, overwrite, state.record()) as draft:
         if state.format.is_self_contained:
             files |= write_gguf(state.format, state.tensors(model), draft, shard_bytes, files)

@@ -18,8 +18,8 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import FORMATS, Format
-from hf_mixq.formats.base import ModelFacts
+from hf_mixq.formats import FORMATS
+from hf_mixq.formats.base import Format, ModelFacts
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
 from hf_mixq.formats.mlx_families import exact_context, require_faithful
 from hf_mixq.formats.mtp import find_mtp

@@ -15,8 +15,10 @@ from hf_mixq.checkpoint.expected import Expected, Unsupported, expect
 from hf_mixq.core.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name, role_of
 from hf_mixq.core.scheme import FLOAT, WORD, Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import Format, GptqFormat, NativeFormat, text_section
+from hf_mixq.formats.base import Format, text_section
 from hf_mixq.formats.checkpoints import CONFIG, Checkpoint
+from hf_mixq.formats.gptq import GptqFormat
+from hf_mixq.formats.native import NativeFormat
 from hf_mixq.formats.packing import BitPacking
 from hf_mixq.formats.runtimes import (
     LLAMA_CPP,

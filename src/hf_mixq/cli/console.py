@@ -73,9 +73,9 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Run in", f"{' and '.join(loaders)}, as a small copy"))
     rows.append(("Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"))
     if needs["vllm_version"]:
-        kernels = " and ".join(needs["vllm_kernels"])
+        kernels = "; ".join(needs["vllm_kernels"])
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
-        rows.append(("vLLM", f"{needs['vllm_version']} or later; kernels: {kernels}; tensor-parallel sizes: {splits}"))
+        rows.append(("vLLM", f"{needs['vllm_version']} or later. Kernels: {kernels}. Tensor-parallel sizes: {splits}"))
         rows.append(("", "Other tensor-parallel sizes may give wrong output without an error."))
         if "vllm-marlin" not in needs["runtimes"]:
             rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))

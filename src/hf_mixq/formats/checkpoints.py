@@ -10,7 +10,8 @@ from typing import Any
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import WORD, Scheme
 from hf_mixq.errors import MixqError
-from hf_mixq.formats import Format, format_of
+from hf_mixq.formats import format_of
+from hf_mixq.formats.base import Format
 from hf_mixq.utils.io import read_json
 from hf_mixq.utils.shards import StoredTensor, read_headers, weight_files
 

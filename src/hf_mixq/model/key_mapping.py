@@ -11,7 +11,7 @@ from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hf_mixq.core.layer import Layer
-from hf_mixq.formats import Format
+from hf_mixq.formats.base import Format
 from hf_mixq.model.structure import ModelStructure
 from hf_mixq.utils.shards import TensorInfo, header_bytes
 

@@ -14,8 +14,8 @@ from hf_mixq.checkpoint.settings import is_edited
 from hf_mixq.config import MixedQuantConfig, given, rules_of
 from hf_mixq.core.task import Task
 from hf_mixq.errors import warn
-from hf_mixq.formats import Format, GgufFormat
-from hf_mixq.formats.gguf import file_name
+from hf_mixq.formats.base import Format
+from hf_mixq.formats.gguf import GgufFormat, file_name
 from hf_mixq.model.auto import has_own_code
 from hf_mixq.model.kv_cache import kv_cache_bytes
 from hf_mixq.model.structure import is_tower

@@ -15,7 +15,7 @@ from hf_mixq.checkpoint.load import ForeignFormat, load
 from hf_mixq.checkpoint.provenance import described_folder, named_base, read_summary, record_scores
 from hf_mixq.config import MixedQuantConfig
 from hf_mixq.core.task import Task
-from hf_mixq.errors import MixqError, first_line, listing
+from hf_mixq.errors import MixqError, first_line, listing, warn
 from hf_mixq.evaluation.data import held_out
 from hf_mixq.evaluation.gguf import as_candidate
 from hf_mixq.evaluation.reference import Reference
@@ -89,6 +89,9 @@ def compare(
     names = [one for name in checkpoints for one in [str(member.folder) for member in members(Path(name))] or [name]]
     candidates = [Candidate.of(name, options) for name in dict.fromkeys(names)]
     base, revision = (base, None) if base else _find_base(candidates)
+    for summary in filter(None, (read_summary(one.folder) for one in candidates)):
+        if Path(base).name == Path((summary.get("merged_into") or {}).get("name", "")).name:
+            warn(f"{base} lacks the adapter {summary['base_model']}, so the KL counts the fine-tuning as an error.")
     base_options = options | ({"revision": revision} if revision else {})
     _, plain, plain_options = base_of(base, **base_options)
     ours, made_for = read_config(plain, **plain_options), None

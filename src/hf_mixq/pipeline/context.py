@@ -58,7 +58,10 @@ def open_context(
         raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
     structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
     names = as_saved(names, model, structure.task, config)
-    split_card(source.origin.companions.get(CARD, b"").decode(errors="replace"))  # ours inherits its licence
+    try:
+        split_card(source.origin.companions.get(CARD, b"").decode(errors="replace"))  # ours inherits its licence
+    except MixqError as error:
+        raise MixqError(f"{source.origin.name}: its {error}") from error
     require_writable(cache := cache_root(config.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.stack).children()))
@@ -79,9 +82,10 @@ def as_saved(names: KeyMapping, model: PreTrainedModel, task: Task, config: Mixe
     """With only those of the tensors that the model doesn't load which the checkpoint will keep."""
     if task == Task.SCORE:  # without the head of the language model that it was made from
         names = replace(names, unloaded=[one for one in names.unloaded if one.key.startswith(model.base_model_prefix)])
+    # Older checkpoints store each block's causal mask, which no runtime reads, and which can outweigh its weights.
+    masks = {one.key for one in names.unloaded if len(one.shape) == 4 and one.shape[:2] == (1, 1) and "bias" in one.key}
+    names = replace(names, unloaded=[one for one in names.unloaded if one.key not in masks])
     format = FORMATS[rules_of(config).runtime.formats[0]]
-    if format.is_translated or format.is_self_contained:  # GPT-NeoX's stored attention masks can outweigh its weights
-        names = replace(names, unloaded=[one for one in names.unloaded if one.dtype not in (torch.bool, torch.uint8)])
     if not format.keeps_spare_blocks:
         names = replace(names, unloaded=[one for one in names.unloaded if is_tower(one.key)])
     return names

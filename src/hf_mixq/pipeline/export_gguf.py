@@ -19,9 +19,8 @@ from hf_mixq.core.layer import Layer
 from hf_mixq.core.qtensor import QTensor
 from hf_mixq.core.scheme import Scheme
 from hf_mixq.errors import MixqError, listing
-from hf_mixq.formats import GgufFormat
 from hf_mixq.formats.checkpoints import REPORTS, Checkpoint
-from hf_mixq.formats.gguf import file_name
+from hf_mixq.formats.gguf import GgufFormat, file_name
 from hf_mixq.formats.packing import Packed
 from hf_mixq.formats.runtimes import LLAMA_CPP, get_runtime
 from hf_mixq.model.activation_cache import ActivationCache

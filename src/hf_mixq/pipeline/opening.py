@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.allocation.plan_io import load_map
 from hf_mixq.allocation.plans import Problem
-from hf_mixq.config import OPTIONS, MixedQuantConfig, rules_of, with_runtime
+from hf_mixq.config import MixedQuantConfig, rules_of, with_runtime
 from hf_mixq.model.auto import auto_class, empty_model, explained, read_config, stated_task
 from hf_mixq.model.key_mapping import KeyMapping
 from hf_mixq.model.memory import with_reserve
@@ -26,6 +26,7 @@ from hf_mixq.sources.loading import base_of, open_source
 from hf_mixq.sources.origin import coding_of
 from hf_mixq.sources.side_files import SideFiles
 from hf_mixq.utils.devices import total_bytes
+from hf_mixq_cli.options import OPTIONS
 
 MaxMemory = dict[Any, Any]
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.safetensors", "*model*.bin")

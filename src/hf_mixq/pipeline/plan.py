@@ -9,7 +9,7 @@ import torch
 
 from hf_mixq.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
 from hf_mixq.allocation.uniform import nearest_uniform
-from hf_mixq.config import DEFAULT_BPW, OPTIONS, MixedQuantConfig, validated, with_runtime
+from hf_mixq.config import DEFAULT_BPW, MixedQuantConfig, validated, with_runtime
 from hf_mixq.errors import MixqError, note
 from hf_mixq.formats.runtimes import GROUP_SIZES
 from hf_mixq.pipeline.advice import packing_advice, speed_advice, split_advice
@@ -25,6 +25,7 @@ from hf_mixq.report.reports import allocation_report, map_report
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import replacing, require_new_file, to_json, write_text
+from hf_mixq_cli.options import OPTIONS
 
 
 def plan(

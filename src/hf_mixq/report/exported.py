@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from hf_mixq.formats import Format
+from hf_mixq.formats.base import Format
 from hf_mixq.formats.checkpoints import REPORTS
 from hf_mixq.report.card_merge import CARD, END, edit_ours, merge_cards, with_tags
 from hf_mixq.report.model_card import render_card

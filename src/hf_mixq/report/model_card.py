@@ -9,7 +9,8 @@ from urllib.parse import quote
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
-from hf_mixq.formats import Format, GgufFormat
+from hf_mixq.formats.base import Format
+from hf_mixq.formats.gguf import GgufFormat
 from hf_mixq.report.card_merge import BEGIN, END, facts, join_card, mark, split_card
 from hf_mixq.report.markdown import as_text, table
 from hf_mixq.report.quality import output_rows, text_rows

@@ -2,7 +2,7 @@
 
 from hf_mixq.sequential.embeddings import round_embeddings
 from hf_mixq.sequential.resume import Journal, Rounded
-from hf_mixq.sequential.rounders import Rounder
+from hf_mixq.sequential.rounders.rtn import Rounder
 from hf_mixq.utils.devices import cuda_precision
 from hf_mixq.utils.progress import track
 

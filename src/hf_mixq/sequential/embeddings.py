@@ -6,7 +6,7 @@ from hf_mixq.calibration.statistics import Statistics
 from hf_mixq.core.qtensor import join_rows
 from hf_mixq.core.stack import Stack
 from hf_mixq.sequential.resume import Rounded
-from hf_mixq.sequential.rounders import Rounder
+from hf_mixq.sequential.rounders.rtn import Rounder
 from hf_mixq.utils.devices import cuda_precision
 
 _HOST_WEIGHTS, _ACCELERATOR_WEIGHTS = 1 << 23, 1 << 26  # at once

@@ -200,6 +200,10 @@ def _as_published(name: str, data: bytes, where: str) -> bytes:
     # A vocabulary is large, and loading the tokenizer checks it.
     elif name.endswith((CONFIG, PROCESSOR_TEMPLATE, *TOKENIZER_SETTINGS)):
         settings = parse_json(text, where, allows_repeats=True)
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id") if name == GENERATION else ():
+            ids = settings.get(key)
+            if not all(isinstance(one, int | None) for one in (ids if isinstance(ids, list) else [ids])):
+                raise MixqError(f"{where}: {key} is {ids!r:.60}. It must be a token's number, or a list of them.")
         text = text if (public := without_host_facts(settings)) == settings else to_json(public)
     return text.encode()
 

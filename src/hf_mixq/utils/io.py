@@ -152,11 +152,10 @@ def scratch_path(folder: Path, purpose: Path) -> Iterator[Path]:
 
 def remove_leftovers(folder: Path) -> None:
     """The scratch paths of runs that were killed. A live run holds a lock on its own."""
-    for path in folder.glob(".partial-*"):
-        if not path.suffix:
-            with suppress(OSError), FileLock(f"{path}.lock", timeout=0):  # a `Timeout` is an OSError too
-                remove(path)
-                remove(Path(f"{path}.lock"))
+    for path in folder.glob(".partial-" + "[0-9a-f]" * 32):
+        with suppress(OSError), FileLock(f"{path}.lock", timeout=0):  # a `Timeout` is an OSError too
+            remove(path)
+            remove(Path(f"{path}.lock"))
 
 
 @contextmanager
