@@ -1,6 +1,8 @@
 """Bad input gets a named error before the long work, at a cost in proportion to the job."""
 
+import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,18 +50,20 @@ def test_of_a_huge_record_only_what_is_needed_is_tokenized(quantize, monkeypatch
     assert len(text) > 20e6 and 0 < sum(lengths) < 1e5
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"quant_method": "auto-round", "extra_config": {ENDLESS: {"bits": 8}}},
-        {"quant_method": "gptq", "dynamic": {f"-:{ENDLESS}": {}}},
-    ],
-)
-def test_a_pattern_that_never_ends_is_stopped(quantize, no_work, monkeypatch, tmp_path, settings):
+def test_a_pattern_that_never_ends_is_stopped(quantize, no_work, monkeypatch, tmp_path):
     monkeypatch.setattr(patterns, "_SECONDS", 0.2)
+    settings = {"quant_method": "auto-round", "extra_config": {ENDLESS: {"bits": 8}}}
     tiny.edit_json(plan := tmp_path / "plan.json", bits=4, group_size=32, sym=True, **settings)
     with pytest.raises(MixqError, match="takes too long"):
         quantize("llama", plan=plan)
+
+
+def test_such_a_pattern_in_a_checkpoint_is_stopped(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.2)
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/0.3.0/gptq", tmp_path / "gptq")
+    stored = json.loads((folder / "config.json").read_text())["quantization_config"]
+    tiny.edit_json(folder / "config.json", quantization_config=stored | {"dynamic": {f"-:{ENDLESS}": {}}})
+    assert "takes too long" in cli("check", folder)[2]
 
 
 def test_a_disk_without_room_for_the_result_is_refused(quantize, no_work, monkeypatch, tmp_path):
