@@ -13,11 +13,16 @@ from scoring import DEVICE, Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.algorithms import gptq, hessian
-from hf_mixq.calibration import augmentation, collect
-from hf_mixq.config import BUDGETS
-from hf_mixq.model import tracing
-from hf_mixq.sequential import inputs, linear, moe, routed
+from hf_mixq.quant import gptq
+from hf_mixq.quant import hessian
+from hf_mixq.stages.calibration import augmentation
+from hf_mixq.stages.calibration import collect
+from hf_mixq.api.config import BUDGETS
+from hf_mixq.hf.model import tracing
+from hf_mixq.stages.rounding import inputs
+from hf_mixq.stages.rounding import linear
+from hf_mixq.stages.rounding import moe
+from hf_mixq.stages.rounding import routed
 
 
 def without_row_covariance(weight, covariance=None):
@@ -41,14 +46,14 @@ def measuring_with(module, name, value):
 
 PATCHES = {
     "full": list,
-    "no-refinement": lambda: [patch("hf_mixq.pipeline.rounding.refine", lambda *_: False)],
+    "no-refinement": lambda: [patch("hf_mixq.stages.round.refine", lambda *_: False)],
     "no-output-compensation": lambda: [patch.object(linear, "Rows", without_row_covariance)],
     "no-token-weights": lambda: [patch.object(inputs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
     "no-swap": lambda: measuring_with(augmentation, "SWAPPED_SHARE", 0.0),
     "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],
     "no-asymmetric": lambda: [patch.object(hessian, "ASYMMETRIC_SHARE", 0.0)],
     "no-expert-pool": lambda: [patch.object(moe, "POOL_TOKENS_A_COLUMN", 1e-3)],
-    "no-gate-weights": lambda: [patch("hf_mixq.sequential.rounders.gptq.RoutedTokens", without_gate_weights)],
+    "no-gate-weights": lambda: [patch("hf_mixq.stages.rounding.rounders.gptq.RoutedTokens", without_gate_weights)],
 }
 
 

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import cpu_kernel
-from hf_mixq.nn.qlinear import PackedLinear
-from hf_mixq.qtypes import Integer
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.bitstream import GPTQ_PACKING, Packed
+from hf_mixq.hf.nn import cpu_kernel
+from hf_mixq.hf.nn.qlinear import PackedLinear
+from hf_mixq.quant.types import Integer
 
 NEW_TOKENS, PROMPT_TOKENS, REPEATS = 24, 512, 3
 

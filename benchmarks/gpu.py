@@ -13,8 +13,8 @@ import torch
 from transformers import AutoTokenizer
 
 import hf_mixq
-from hf_mixq.sources.files import FileSource
-from hf_mixq.sources.origin import Origin
+from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.progress import Stopwatch
 from tests.gpu import models

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import settings
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.checkpoint.trial import import_stock_loader
-from hf_mixq.model.key_mapping import original_conversions
-from hf_mixq.pipeline import rehearse
+from hf_mixq.hf.trial import import_stock_loader
+from hf_mixq.hf.model.key_mapping import original_conversions
+from hf_mixq.api import rehearsal as rehearse
 from hf_mixq_cli import main
 from tests import loopback, tiny
 

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 from transformers.utils.hub import hf_api
 
-from hf_mixq.checkpoint import hub as uploading
+from hf_mixq.publish import hub as uploading
 
 TOKEN = "hf_loopbackOnlyNotASecret"
 DROP = "drop the connection"

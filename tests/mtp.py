@@ -7,8 +7,8 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.checkpoint.translate import export_translated
+from hf_mixq.api.export import export_gptq
+from hf_mixq.publish.translate import export_translated
 from tests import tiny
 
 HIDDEN = 128  # Marlin runs no narrower experts

@@ -2,10 +2,10 @@
 
 import torch
 
-from hf_mixq.pipeline.allocate import estimate_sensitivity, set_goal
-from hf_mixq.pipeline.calibrate import calibrate, gather_samples
-from hf_mixq.pipeline.context import open_context
-from hf_mixq.pipeline.opening import open_float
+from hf_mixq.stages.allocate import estimate_sensitivity, set_goal
+from hf_mixq.stages.calibrate import calibrate, gather_samples
+from hf_mixq.hf.float_model import open_context
+from hf_mixq.api.opening import open_float
 from hf_mixq.utils.distributed import ProcessGroup
 
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 import hf_mixq
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.nn import cpu_kernel
+from hf_mixq.formats.common.check import check
+from hf_mixq.hf.nn import cpu_kernel
 from tests import tiny
 
 pytestmark = pytest.mark.xdist_group("families")

@@ -8,9 +8,9 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import hf_mixq
-from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats.gptq import GptqFormat
+from hf_mixq.api.export import export_gptq
+from hf_mixq.formats.common.check import check
+from hf_mixq.formats.auto_round.gptq import GptqFormat
 from tests import tiny
 from tests.sweep.shapes import tiny_config
 

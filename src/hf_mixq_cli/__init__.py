@@ -44,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> int:
-    from hf_mixq.cli.commands import COMMANDS
-    from hf_mixq.errors import MixqError
+    from hf_mixq_cli.commands import COMMANDS
+    from hf_mixq_spec.errors import MixqError
 
     try:
         # Libraries print too, and stdout is for the result alone.

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from hf_mixq_cli.examples import EXAMPLES
-from hf_mixq_cli.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, OPTIONS, RUN, RUNTIME_NAMES
+from hf_mixq_spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, OPTIONS, RUN, RUNTIME_NAMES
 
 _COMMON = ("runtime", "effort", "dataset")
 _LISTS = ("target_bpw", "target_size")  # on the command line, they may be several

@@ -3,9 +3,9 @@ import sys
 import pytest
 import torch
 
-from hf_mixq.algorithms import gptq
-from hf_mixq.algorithms.gptq import Rows, round_columns, round_rows
-from hf_mixq.algorithms.hessian import (
+from hf_mixq.quant import gptq
+from hf_mixq.quant.gptq import Rows, round_columns, round_rows
+from hf_mixq.quant.hessian import (
     ROUNDING_DAMPING,
     add_gram,
     calibrate_asymmetrically,
@@ -13,8 +13,8 @@ from hf_mixq.algorithms.hessian import (
     plan_compensation,
     token_scales,
 )
-from hf_mixq.algorithms.qparams import choose_params, round_to_nearest
-from hf_mixq.qtypes import Integer, Ternary
+from hf_mixq.quant.nearest import choose_params, round_to_nearest
+from hf_mixq.quant.types import Integer, Ternary
 
 SCHEMES = [Integer(bits, 32) for bits in range(2, 9)] + [Ternary(32), Integer(3, 64, sym=False)]
 
@@ -90,7 +90,7 @@ def test_the_gpu_kernel_gives_the_codes_of_the_plain_steps(monkeypatch, scheme, 
 
 
 def test_without_triton_rounding_warns_and_takes_the_plain_steps(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hf_mixq.algorithms.gptq_triton", None)
+    monkeypatch.setitem(sys.modules, "hf_mixq.quant.gptq_triton", None)
     with pytest.warns(UserWarning, match="Triton is unusable"):
         assert gptq._fastest_steps.__wrapped__(torch.device("cuda")) is gptq._plain_steps
 

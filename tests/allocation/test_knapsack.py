@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_mixq.allocation import knapsack
+from hf_mixq.quant import knapsack
 
 
 @st.composite

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.allocation.plan_io import load_map
+from hf_mixq.api.plan_files import load_map
 
 PARTS = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
 LAYERS = [f"model.layers.{block}.{part}" for block in range(2) for part in PARTS]

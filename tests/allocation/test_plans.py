@@ -1,12 +1,12 @@
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.allocation.kl_search import search_for_kl
-from hf_mixq.allocation.plans import Allocator, Problem, Sensitivities
-from hf_mixq.allocation.units import build_units
-from hf_mixq.config import rules_of
-from hf_mixq.core.layer import Layer
-from hf_mixq.qtypes import Integer
+from hf_mixq.stages.allocation.kl_search import search_for_kl
+from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
+from hf_mixq.stages.allocation.units import build_units
+from hf_mixq.api.config import rules_of
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.types import Integer
 
 PARTS = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.kv_a_proj_with_mqa", "mlp.up_proj", "mlp.down_proj"]
 NAMES = {f"model.layers.{block}.{part}": block for block in range(12) for part in PARTS}

@@ -1,14 +1,14 @@
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.allocation.plans import Allocator, Problem, Sensitivities
-from hf_mixq.allocation.speed import FAST_ENOUGH, KERNEL_TIMES, KL_FOR_TIME, kernel_times
-from hf_mixq.allocation.units import build_units
-from hf_mixq.config import rules_of
-from hf_mixq.core.layer import Layer
-from hf_mixq.formats.gguf import file_name
-from hf_mixq.pipeline.advice import speed_advice
-from hf_mixq.qtypes import GGML_TYPES
+from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
+from hf_mixq.stages.allocation.speed import FAST_ENOUGH, KERNEL_TIMES, KL_FOR_TIME, kernel_times
+from hf_mixq.stages.allocation.units import build_units
+from hf_mixq.api.config import rules_of
+from hf_mixq.quant.layer import Layer
+from hf_mixq.formats.gguf.format import file_name
+from hf_mixq.api.advice import speed_advice
+from hf_mixq.quant.types import GGML_TYPES
 
 LAYERS = [Layer.named(f"model.layers.{block}.mlp.up_proj", 256, 512, block) for block in range(40)]
 

@@ -5,7 +5,7 @@ import math
 import pytest
 from safetensors.torch import load_file
 
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.formats.common.check import check
 from tests import tiny
 
 SHAPE = {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32}

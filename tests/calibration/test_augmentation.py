@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_mixq.calibration.augmentation import SWAPPED_SHARE, with_unseen_tokens
+from hf_mixq.stages.calibration.augmentation import SWAPPED_SHARE, with_unseen_tokens
 
 ORDINARY = torch.arange(3, 200)
 

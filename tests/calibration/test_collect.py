@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.calibration import collect, fisher, resume, self_generation
-from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
-from hf_mixq.model import memory
+from hf_mixq.stages.calibration import collect
+from hf_mixq.stages.calibration import fisher
+from hf_mixq.stages.calibration import resume
+from hf_mixq.stages.calibration import self_generation
+from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.hf.model import memory
 from tests import tiny
 from tests.stages import Stages
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from hf_mixq.algorithms.gptq import round_columns
-from hf_mixq.algorithms.hessian import plan_compensation, unabsorbed_energy, unabsorbed_share
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.calibration.compensation import validated_shares
-from hf_mixq.qtypes import Integer
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation, unabsorbed_energy, unabsorbed_share
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.stages.calibration.compensation import validated_shares
+from hf_mixq.quant.types import Integer
 from hf_mixq.utils.distributed import ProcessGroup
 
 WIDTH = 256

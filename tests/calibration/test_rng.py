@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_mixq.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
 
 POINTS = uniforms(0, PROBES, 0, 20_000)
 

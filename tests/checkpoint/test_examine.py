@@ -7,11 +7,11 @@ import pytest
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from hf_mixq.checkpoint import examine as examining
-from hf_mixq.checkpoint.examine import examine
-from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.checkpoint.trial import OURS, STOCK, import_stock_loader
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.api import check as examining
+from hf_mixq.api.check import examine
+from hf_mixq.api.export import export_gptq
+from hf_mixq.hf.trial import OURS, STOCK, import_stock_loader
+from hf_mixq.formats.common.check import check
 from tests import tiny
 
 PLAIN = {"rounding": "rtn", "bits": 4, "group_sizes": 32, "target_bpw": 9}

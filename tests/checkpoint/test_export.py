@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import hf_mixq
-from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.core.scheme import FLOAT
-from hf_mixq.formats.checkpoints import Checkpoint
-from hf_mixq.qtypes import Integer
+from hf_mixq.api.export import export_gptq
+from hf_mixq.quant.scheme import FLOAT
+from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.quant.types import Integer
 from tests import tiny
 
 TOKENS = torch.randint(3, tiny.VOCABULARY, (1, 24), generator=torch.Generator().manual_seed(0))

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import hf_mixq
-from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
+from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
 from tests import tiny
 
 IDS = torch.arange(5, 45)[None]

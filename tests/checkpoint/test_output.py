@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from hf_mixq import MixqError
-from hf_mixq.checkpoint import output
-from hf_mixq.checkpoint.output import new_checkpoint
-from hf_mixq.checkpoint.record import RECORD, Record
+from hf_mixq.publish import output
+from hf_mixq.publish.output import new_checkpoint
+from hf_mixq.publish.record import RECORD, Record
 
 OLD = {"config.json": "old", "model.safetensors": "old", "chat_template.jinja": "old"}
 NEW = {"config.json": "new", "model-00001-of-00002.safetensors": "new", "model-00002-of-00002.safetensors": "new"}

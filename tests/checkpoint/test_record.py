@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.checkpoint.record import RECORD
+from hf_mixq.publish.record import RECORD
 from tests import loopback, tiny
 
 pytestmark = pytest.mark.xdist_group("record")
@@ -55,7 +55,7 @@ def test_another_file_in_the_way_is_named_and_kept(model, tmp_path, name):
 
 
 def test_the_command_names_it_before_the_work(source, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_mixq.pipeline.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
     out = tiny.add_files(tmp_path / "out", {"allocation.json": "mine"})
     assert "allocation.json" in cli("quantize", source("llama"), "-o", out, "--overwrite")[2]
 

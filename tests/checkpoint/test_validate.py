@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats.packing import GPTQ_PACKING
-from hf_mixq.qtypes import Integer
+from hf_mixq.api.export import export_gptq
+from hf_mixq.formats.common.check import check
+from hf_mixq.quant.types.bitstream import GPTQ_PACKING
+from hf_mixq.quant.types import Integer
 from tests import tiny
 
 BLOCK = "model.layers.0"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_mixq import MixqError
-from hf_mixq.cli import commands
+from hf_mixq_cli import commands
 from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq_cli.arguments import build_parser
 from hf_mixq_cli.examples import EXAMPLES

@@ -1,8 +1,8 @@
 import pytest
 
-from hf_mixq.data.encoder import Encoder
-from hf_mixq.data.load import require_dataset
-from hf_mixq.data.tokenize import dataset_samples
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.data.load import require_dataset
+from hf_mixq.hf.data.tokenize import dataset_samples
 from tests import tiny
 
 

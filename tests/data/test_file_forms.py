@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_mixq import MixqError
-from hf_mixq.data import load
-from hf_mixq.data.columns import to_document
-from hf_mixq.data.load import read_records
+from hf_mixq.hf.data import load
+from hf_mixq.hf.data.columns import to_document
+from hf_mixq.hf.data.load import read_records
 
 TEXTS = ['Río, "水"; x', "two\nlines", "007", "NA"]
 EXPECTED = '<s>Río, "水"; x\n\n<s>two\nlines\n\n<s>007\n\n<s>NA\n\n'

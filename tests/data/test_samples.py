@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_mixq import MixqError
-from hf_mixq.data.samples import SampleBuffer, blended
+from hf_mixq.hf.data.samples import SampleBuffer, blended
 from tests import tiny
 
 

@@ -1,9 +1,9 @@
 import pytest
 
 from hf_mixq import MixqError
-from hf_mixq.data.columns import Conversation
-from hf_mixq.data.encoder import Encoder
-from hf_mixq.data.tokenize import packaged
+from hf_mixq.hf.data.columns import Conversation
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.data.tokenize import packaged
 from tests import tiny
 
 CHAT = Conversation([{"role": "user", "content": "Hi"}])

@@ -5,12 +5,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
-from hf_mixq.data.encoder import Encoder
-from hf_mixq.data.whole_texts import packaged_lines
-from hf_mixq.evaluation.data import OWN_SAMPLES, held_out
-from hf_mixq.evaluation.metrics import Comparison
-from hf_mixq.nn.qlinear import PackedLinear
-from hf_mixq.pipeline import quantize as pipeline
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.data.whole_texts import packaged_lines
+from hf_mixq.stages.evaluation.data import OWN_SAMPLES, held_out
+from hf_mixq.stages.evaluation.metrics import Comparison
+from hf_mixq.hf.nn.qlinear import PackedLinear
+from hf_mixq.api import quantize as pipeline
 from tests import tiny
 
 HELD_OUT = {"evaluate": True, "eval_dataset": tiny.texts(seed=1), "eval_samples": 4}

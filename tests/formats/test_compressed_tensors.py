@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.checkpoint.translate import export_translated
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.publish.translate import export_translated
+from hf_mixq.formats.common.check import check
 from tests import loopback, tiny
 from tests.real_loaders import open_all
 from tests.test_families import exact_logits

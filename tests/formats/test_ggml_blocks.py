@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_mixq.algorithms.gptq import round_columns
-from hf_mixq.algorithms.hessian import plan_compensation
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.formats.packing import Packed, plain_packing
-from hf_mixq.qtypes import GGML_TYPES
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.bitstream import Packed, plain_packing
+from hf_mixq.quant.types import GGML_TYPES
 
 each_type = pytest.mark.parametrize("scheme", GGML_TYPES.values(), ids=str)
 

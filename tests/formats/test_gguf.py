@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.pipeline import rounding
-from hf_mixq.qtypes import GGML_TYPES
-from hf_mixq.sequential import driver
+from hf_mixq.stages import round as rounding
+from hf_mixq.quant.types import GGML_TYPES
+from hf_mixq.stages.rounding import driver
 from hf_mixq.utils.shards import read_headers, weight_files
 from tests import loopback, tiny
 from tests.llama_cpp import run, tensors_of, write_gguf_model

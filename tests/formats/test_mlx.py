@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.checkpoint.translate import export_translated
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats.mlx_families import FAMILIES
+from hf_mixq.publish.translate import export_translated
+from hf_mixq.formats.common.check import check
+from hf_mixq.formats.mlx.families import FAMILIES
 from tests import tiny
 from tests.real_loaders import open_all
 from tests.sweep import judge, shapes

@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoRoundConfig
 
 import hf_mixq
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats.checkpoints import Checkpoint
-from hf_mixq.formats.mtp import MtpBlocks, find_mtp
-from hf_mixq.qtypes import Integer
+from hf_mixq.formats.common.check import check
+from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.formats.common.mtp import MtpBlocks, find_mtp
+from hf_mixq.quant.types import Integer
 from tests import mtp
 
 EXPERTS = ("mlp.experts", "mlp.experts.0.down_proj")

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.formats.packing import GPTQ_PACKING, Packed, pack_bits, plain_packing, unpack_bits, widen
-from hf_mixq.qtypes import Integer, Ternary
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.bitstream import GPTQ_PACKING, Packed, pack_bits, plain_packing, unpack_bits, widen
+from hf_mixq.quant.types import Integer, Ternary
 
 SCHEMES = [Integer(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Ternary(64)]
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import hf_mixq
-from hf_mixq.core.layer import Layer
-from hf_mixq.formats.runtimes import COMPRESSED_TENSORS, get_runtime, reading
-from hf_mixq.qtypes import parse_scheme
+from hf_mixq.quant.layer import Layer
+from hf_mixq.formats.common.runtimes import COMPRESSED_TENSORS, get_runtime, reading
+from hf_mixq.quant.types import parse_scheme
 from tests.sweep import judge
 
 VLLM = reading(get_runtime("vllm"), COMPRESSED_TENSORS)

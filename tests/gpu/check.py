@@ -12,7 +12,7 @@ from accelerate import cpu_offload
 from transformers import AutoModelForCausalLM
 
 import hf_mixq
-from hf_mixq.nn.qlinear import PackedMatrix
+from hf_mixq.hf.nn.qlinear import PackedMatrix
 from tests.gpu import kernels, models
 from tests.quality import gap, kl
 

@@ -10,13 +10,13 @@ import torch
 import transformers as tf
 
 import hf_mixq
-from hf_mixq.algorithms.gptq import round_columns
-from hf_mixq.algorithms.hessian import plan_compensation
-from hf_mixq.core import scheme
-from hf_mixq.formats.packing import Packed
-from hf_mixq.model.memory import working_bytes
-from hf_mixq.model.structure import find_structure
-from hf_mixq.qtypes import GGML_TYPES, Affine
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.quant import scheme
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.model.memory import working_bytes
+from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.quant.types import GGML_TYPES, Affine
 from tests import tiny
 from tests.gpu import models, pretend
 

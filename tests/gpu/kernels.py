@@ -4,12 +4,13 @@ import itertools
 
 import torch
 
-from hf_mixq.algorithms import gptq
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import dequantize, grouped
-from hf_mixq.nn.grouped import Routes, grouped_linear
-from hf_mixq.qtypes import WIDTHS, Integer
+from hf_mixq.quant import gptq
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.bitstream import GPTQ_PACKING, Packed
+from hf_mixq.hf.nn import dequantize
+from hf_mixq.hf.nn import grouped
+from hf_mixq.hf.nn.grouped import Routes, grouped_linear
+from hf_mixq.quant.types import WIDTHS, Integer
 
 
 def every_packing(shape, device):
@@ -56,7 +57,7 @@ def compare(device, toy):
 
 
 if __name__ == "__main__":
-    from hf_mixq.algorithms.gptq_triton import round_block
+    from hf_mixq.quant.gptq_triton import round_block
 
     host = torch.device("cpu")
     unpacking(host, [(139, 64), (2, 75, 64)], [torch.float32], dequantize._kernel)

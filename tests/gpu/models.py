@@ -9,7 +9,8 @@ import transformers as tf
 from tokenizers import Tokenizer, models
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.pipeline import artifacts, rehearse
+from hf_mixq.api import artifacts
+from hf_mixq.api import rehearsal as rehearse
 
 _TOY = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256, "head_dim": 32}
 

@@ -4,9 +4,9 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.model.materialize import Materializer
-from hf_mixq.model.replace import unfuse_experts
+from hf_mixq.formats.common.check import check
+from hf_mixq.hf.model.materialize import Materializer
+from hf_mixq.hf.model.replace import unfuse_experts
 from tests import tiny
 from tests.quality import kl
 

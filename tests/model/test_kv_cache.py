@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from hf_mixq.model.kv_cache import kv_cache_bytes
-from hf_mixq.model.structure import find_structure
+from hf_mixq.hf.model.kv_cache import kv_cache_bytes
+from hf_mixq.hf.model.structure import find_structure
 from tests import tiny
 
 TOKENS = 100

@@ -3,10 +3,11 @@ import torch
 import transformers as tf
 
 from hf_mixq import MixqError
-from hf_mixq.model import activation_cache, memory
-from hf_mixq.model.activation_cache import ActivationCache
-from hf_mixq.model.auto import empty_model
-from hf_mixq.model.structure import find_structure
+from hf_mixq.hf.model import activation_cache
+from hf_mixq.hf.model import memory
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.auto import empty_model
+from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.utils import devices
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")

@@ -3,10 +3,10 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from hf_mixq.model.activation_cache import ActivationCache
-from hf_mixq.model.precision import in_fp32
-from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import find_structure
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.precision import in_fp32
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import find_structure
 
 IDS = torch.arange(3, 35)[None]
 

@@ -5,8 +5,8 @@ import torch
 import transformers as tf
 from torch import nn
 
-from hf_mixq.model.probe import as_observed, observe, probe_ids
-from hf_mixq.model.structure import find_structure
+from hf_mixq.hf.model.probe import as_observed, observe, probe_ids
+from hf_mixq.hf.model.structure import find_structure
 from tests import tiny
 
 
@@ -50,13 +50,13 @@ def test_a_router_is_known_by_its_top_k(layers):
 
 
 def test_layers_that_cannot_be_packed_have_their_reasons(layers):
-    reasons = {name: layer.obstacle for name, layer in layers.items() if layer.obstacle}
+    reasons = {name: layer.float_reason for name, layer in layers.items() if layer.float_reason}
     assert reasons.keys() == {"peeked", "idle", "faint", "squashing"}
     assert "reads its weight" in reasons["peeked"] and "never passes" in reasons["idle"] and "fp16" in reasons["faint"]
 
 
 def test_a_subclass_with_the_same_arithmetic_counts(layers):
-    assert (layers["plain"].subclass, layers["plain"].obstacle) == ("Plain", None)
+    assert (layers["plain"].subclass, layers["plain"].float_reason) == ("Plain", None)
 
 
 def test_layers_that_share_an_input_are_known(layers):

@@ -3,12 +3,12 @@ import torch
 import transformers as tf
 
 from hf_mixq import MixqError
-from hf_mixq.model import activation_cache
-from hf_mixq.model.activation_cache import ActivationCache
-from hf_mixq.model.runner import Runner
-from hf_mixq.model.structure import find_structure
-from hf_mixq.model.tracing import StagedBlock, trace_stages
-from hf_mixq.model.verify import verified
+from hf_mixq.hf.model import activation_cache
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.hf.model.tracing import StagedBlock, trace_stages
+from hf_mixq.hf.model.verify import verified
 from tests import tiny
 
 IDS = torch.arange(5, 53).view(2, 24)

@@ -4,7 +4,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import Trainer, TrainingArguments
 
 import hf_mixq
-from hf_mixq.nn import moe
+from hf_mixq.hf.nn import moe
 
 IDS = torch.arange(5, 45)[None]
 

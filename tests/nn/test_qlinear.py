@@ -3,11 +3,12 @@ import copy
 import pytest
 import torch
 
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import dequantize, qlinear
-from hf_mixq.nn.qlinear import PackedEmbedding, PackedLinear
-from hf_mixq.qtypes import Integer, Ternary
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.bitstream import GPTQ_PACKING, Packed
+from hf_mixq.hf.nn import dequantize
+from hf_mixq.hf.nn import qlinear
+from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
+from hf_mixq.quant.types import Integer, Ternary
 
 SCHEMES = [Integer(bits, 32, sym) for bits in range(2, 9) for sym in (True, False)] + [Ternary(64)]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]

@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.config import given, validated
-from hf_mixq.core.effort import EFFORTS
-from hf_mixq.pipeline.compare import compare
-from hf_mixq.report.reproduce import quantize_command
-from hf_mixq.sequential import refine
+from hf_mixq.api.config import given, validated
+from hf_mixq_spec.effort import EFFORTS
+from hf_mixq.api.compare import compare
+from hf_mixq_spec.command import quantize_command
+from hf_mixq.stages.rounding import refine
 from tests import tiny
 from tests.quality import kl
 
@@ -88,7 +88,7 @@ def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch):
 def test_an_offloaded_model_gets_the_same_norms_and_leaves_its_source_alone(quantize, source, tmp_path, monkeypatch):
     # An offloaded model writes shorter pieces, so both get the same text here.
     fresh = list(torch.randint(300, (24, 64), generator=torch.Generator().manual_seed(0)))
-    monkeypatch.setattr(sys.modules["hf_mixq.pipeline.quantize"], "refining_samples", lambda *_: fresh)
+    monkeypatch.setattr(sys.modules["hf_mixq.api.quantize"], "refining_samples", lambda *_: fresh)
     before = (source("llama") / "model.safetensors").read_bytes()
     disk = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"}
     for name, load in (("memory", {}), ("disk", disk)):

@@ -11,8 +11,8 @@ import transformers as tf
 from PIL import Image
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.core.sample import extras_of
-from hf_mixq.data.tokenize import stacked
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.data.tokenize import stacked
 from tests import tiny
 from tests.stages import Stages
 

@@ -13,9 +13,9 @@ import pytest
 from accelerate.utils import OffloadedWeightsLoader
 from safetensors.torch import load_file
 
-from hf_mixq.model import activation_cache
-from hf_mixq.sequential import driver
-from hf_mixq.sequential.resume import Journal
+from hf_mixq.hf.model import activation_cache
+from hf_mixq.stages.rounding import driver
+from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.utils.cache import clear_folders
 from tests import tiny
 
@@ -102,7 +102,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path
 
 
 def test_two_equal_runs_keep_separate_journals(tmp_path):
-    first, second = (Journal(tmp_path / "run", {}) for _ in range(2))
+    first, second = (RoundedModel(tmp_path / "run", {}) for _ in range(2))
     clear_folders([first.folder])
     assert first.folder.exists()
     first.release()

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError, SensitivityCallback
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.calibration.training_io import read_training_statistics
-from hf_mixq.model.materialize import set_parameter
-from hf_mixq.qtypes import Integer
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.stages.calibration.training_io import read_training_statistics
+from hf_mixq.hf.model.materialize import set_parameter
+from hf_mixq.quant.types import Integer
 from tests import tiny
 from tests.stages import Stages
 

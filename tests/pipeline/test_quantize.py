@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.nn.qlinear import PackedLinear
+from hf_mixq.hf.nn.qlinear import PackedLinear
 from tests import tiny
 
 
@@ -49,7 +49,7 @@ def test_target_size_is_a_ceiling_on_the_files(quantize, tmp_path, family, size,
 
 @pytest.mark.parametrize("options", [{"target_bpw": 1.5}, {"target_size": "10kB"}, {"overrides": {"nowhere": 8}}])
 def test_impossible_requests_fail_before_calibration(quantize, monkeypatch, options):
-    monkeypatch.setattr("hf_mixq.pipeline.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
     with pytest.raises(MixqError, match=r"range is|matches no layer"):
         quantize("llama", **options)
 
@@ -100,7 +100,7 @@ def test_a_loaded_model_whose_experts_are_random_is_refused(quantize, source, tm
 
 
 def test_auto_rounds_tuner_rounds_our_allocation(quantize, monkeypatch):
-    monkeypatch.setattr("hf_mixq.sequential.rounders.autoround.ITERATIONS", 30)
+    monkeypatch.setattr("hf_mixq.stages.rounding.rounders.autoround.ITERATIONS", 30)
     judged = {"target_bpw": 3.5, "evaluate": True, "eval_dataset": tiny.texts(seed=1)}
     tuned, plain = (
         quantize("llama", rounding=name, **judged).hf_quantizer.outcome.summary for name in ("autoround", "imatrix")

@@ -12,12 +12,12 @@ import transformers as tf
 from transformers import conversion_mapping
 
 from hf_mixq import MixqError
-from hf_mixq.formats.auto_round import AutoRoundFormat
-from hf_mixq.model.miniature import miniature
-from hf_mixq.model.structure import find_structure
-from hf_mixq.pipeline import quantize as pipeline
-from hf_mixq.pipeline import rehearse
-from hf_mixq.utils import isolation
+from hf_mixq.formats.auto_round.format import AutoRoundFormat
+from hf_mixq.hf.model.miniature import miniature
+from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.api import quantize as pipeline
+from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.hf import isolation
 
 pytestmark = pytest.mark.usefixtures("rehearsing")
 
@@ -90,6 +90,6 @@ def test_a_rehearsal_that_dies_stops_the_run_with_its_true_cause(quantize, monke
             os.kill(os.getpid(), signal.SIGKILL)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("hf_mixq.pipeline.rehearse.write_model", die)
+    monkeypatch.setattr("hf_mixq.api.rehearsal.write_model", die)
     with pytest.raises(MixqError, match=r"rehearsal.* stopped: .*(?i:kill|no space)"):
         quantize("llama")

@@ -10,7 +10,7 @@ from tokenizers import processors
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.evaluation.similarity import compare_embeddings, compare_scores
+from hf_mixq.stages.evaluation.similarity import compare_embeddings, compare_scores
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:vllm loads no packed encoders")

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from hf_mixq.sequential import driver
+from hf_mixq.stages.rounding import driver
 from hf_mixq_cli import main
 
 round_block = driver.round_block

@@ -9,12 +9,12 @@ import pytest
 from huggingface_hub import ModelCard, RepoCard
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.config import rules_of
-from hf_mixq.report.card_merge import BEGIN, END, merge_cards
-from hf_mixq.report.markdown import as_text
-from hf_mixq.report.reproduce import quantize_command
+from hf_mixq.api.config import rules_of
+from hf_mixq.publish.card_merge import BEGIN, END, merge_cards
+from hf_mixq.publish.markdown import as_text
+from hf_mixq_spec.command import quantize_command
 from hf_mixq_cli.arguments import build_parser
-from hf_mixq_cli.options import OPTIONS
+from hf_mixq_spec.options import OPTIONS
 from tests import tiny
 
 QUICK = {"rounding": "rtn", "bits": 4, "group_sizes": 64}

@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.qtypes import Integer
-from hf_mixq.sensitivity.distortion import weighted_errors
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types import Integer
+from hf_mixq.stages.sensitivity.distortion import weighted_errors
 from tests import tiny
 
 

@@ -3,13 +3,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.algorithms.scaling import LARGEST_SCALE, column_scales
-from hf_mixq.core.effort import EFFORTS, Effort
-from hf_mixq.model.replace import adjustable_vectors
-from hf_mixq.model.tracing import trace_stages
-from hf_mixq.qtypes import Integer
-from hf_mixq.sequential.scaling import ChannelScaler
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.scaling import LARGEST_SCALE, column_scales
+from hf_mixq_spec.effort import EFFORTS, Effort
+from hf_mixq.hf.model.replace import adjustable_vectors
+from hf_mixq.hf.model.tracing import trace_stages
+from hf_mixq.quant.types import Integer
+from hf_mixq.stages.rounding.scaling import ChannelScaler
 from tests import tiny
 from tests.stages import Stages
 

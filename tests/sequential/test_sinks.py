@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hf_mixq.calibration.statistics import Statistics
-from hf_mixq.model.tracing import Stage
-from hf_mixq.qtypes import Integer
-from hf_mixq.sequential.inputs import Twins
-from hf_mixq.sequential.linear import round_dense
+from hf_mixq.stages.calibration.statistics import Statistics
+from hf_mixq.hf.model.tracing import Stage
+from hf_mixq.quant.types import Integer
+from hf_mixq.stages.rounding.inputs import Twins
+from hf_mixq.stages.rounding.linear import round_dense
 from hf_mixq.utils.distributed import ProcessGroup
 
 

@@ -13,7 +13,7 @@ from transformers import (
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.sources.loading import open_source
+from hf_mixq.hf.sources.loading import open_source
 from tests import tiny
 
 IDS = torch.arange(5, 45)[None]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from hf_mixq import MixqError
-from hf_mixq.sources.loading import open_source
+from hf_mixq.hf.sources.loading import open_source
 from tests import tiny
 
 BLOCK = [48, 40]  # it divides no side of a tiny layer

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from hf_mixq import MixqError
-from hf_mixq.sources.folders import MemoryFolder
-from hf_mixq.sources.side_files import SideFiles
+from hf_mixq.hf.sources.folders import MemoryFolder
+from hf_mixq.hf.sources.side_files import SideFiles
 from tests import tiny
 
 PLAIN = {"bits": 4, "group_sizes": 32, "rounding": "rtn", "target_bpw": 5}
@@ -72,6 +72,6 @@ def test_a_template_that_only_the_processor_has_reaches_the_tokenizer(own_source
     ],
 )
 def test_a_broken_one_is_named_before_measuring(own_source, quantize, monkeypatch, name, text, cause):
-    monkeypatch.setattr("hf_mixq.pipeline.quantize.calibrate", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.quantize.calibrate", lambda *_: pytest.fail("calibration started"))
     with pytest.raises(MixqError, match=cause):
         quantize(tiny.add_files(own_source("llama"), {name: text}))

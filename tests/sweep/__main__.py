@@ -13,7 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRE
 
 import transformers
 
-from hf_mixq.checkpoint.trial import import_stock_loader
+from hf_mixq.hf.trial import import_stock_loader
 from tests.sweep import judge
 from tests.sweep.shapes import model_types
 

@@ -9,7 +9,7 @@ import torch
 import transformers as tf
 
 import hf_mixq
-from hf_mixq.utils.isolation import Unfinished, isolated
+from hf_mixq.hf.isolation import Unfinished, isolated
 from tests import tiny
 from tests.sweep.shapes import tiny_config
 

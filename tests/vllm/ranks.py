@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from hf_mixq.checkpoint.translate import copy_side_files
-from hf_mixq.formats.checkpoints import Checkpoint
+from hf_mixq.publish.translate import copy_side_files
+from hf_mixq.formats.common.checkpoint import Checkpoint
 
 A100, H100 = 80, 90
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 import hf_mixq
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats.checkpoints import Checkpoint
+from hf_mixq.formats.common.check import check
+from hf_mixq.formats.common.checkpoint import Checkpoint
 from tests import mtp, tiny
 from tests.vllm.ranks import H100, float_twin
 

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.checkpoint.export import export_gptq
-from hf_mixq.checkpoint.validate import check
+from hf_mixq.api.export import export_gptq
+from hf_mixq.formats.common.check import check
 from tests import tiny
 
 pytestmark = pytest.mark.vllm

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hf_mixq.errors import MixqError
-from hf_mixq.formats.auto_round import AutoRoundFormat
-from hf_mixq.formats.base import Format, text_section
-from hf_mixq.formats.compressed_tensors import CompressedTensorsFormat
-from hf_mixq.formats.gguf import GgufFormat
-from hf_mixq.formats.gptq import GptqFormat
-from hf_mixq.formats.mlx import MlxFormat
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.formats.auto_round.format import AutoRoundFormat
+from hf_mixq.formats.common.format import Format, text_section
+from hf_mixq.formats.compressed_tensors.format import CompressedTensorsFormat
+from hf_mixq.formats.gguf.format import GgufFormat
+from hf_mixq.formats.auto_round.gptq import GptqFormat
+from hf_mixq.formats.mlx.format import MlxFormat
 from hf_mixq.formats.native import NativeFormat
 
 FORMATS: dict[str, type[Format]] = {

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_mixq.errors import MixqError, first_line
+from hf_mixq_spec.errors import MixqError, first_line
 
 T = TypeVar("T")
 _STARTS = itertools.count()

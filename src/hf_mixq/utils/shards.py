@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hf_mixq.errors import MixqError, first_line
+from hf_mixq_spec.errors import MixqError, first_line
 from hf_mixq.utils.io import read_json, to_json
 
 WEIGHT_FILES = "model*.safetensors*"

@@ -1,0 +1,84 @@
+"""What can be said before rounding about a better use of the same bytes."""
+
+from dataclasses import replace
+
+from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem
+from hf_mixq.stages.allocation.splits import USUAL_SIZES, surviving
+from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit
+from hf_mixq.quant.scheme import WORD
+from hf_mixq.formats.common.runtimes import get_runtime
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.stages.allocate import Estimates, Goal
+from hf_mixq.quant.types import Integer
+from hf_mixq_spec.sizes import format_size
+
+_HARMLESS = Integer(8, WORD)
+_MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits
+_WORTH_A_FLAG, _WORTH_A_RUNTIME = 0.01, 0.1  # as shares of the file
+_NOTABLE_KL_RATIO = 1.02
+_LEAST_GAIN = 0.001
+
+
+def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
+    """Of what 8 bits would free in a float embedding or head, half can go to the blocks, and half be saved."""
+    if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:
+        return None
+    size, rules = problem.fixed_bytes + budget.nbytes, problem.rules
+    floats = [unit for unit in problem.units if unit.layers[0].block is None and unit.float_reason and not unit.pinned]
+
+    def sentence(units: list[Unit], rules: Rules, least: float, flags: str) -> str | None:
+        fitting = [unit for unit in units if not unit.objection(_HARMLESS, rules)]
+        freed = sum(unit.stored_bytes(unit.options[0]) - unit.stored_bytes(_HARMLESS) for unit in fitting)
+        if freed < least * size:
+            return None
+        names = {"embedding": "embedding and tied head" if structure.tied else "embedding", "lm_head": "head"}
+        which = " and the ".join(names[unit.layers[0].role] for unit in fitting)
+        held, smaller = sum(unit.stored_bytes(unit.options[0]) for unit in fitting), format_size(size - freed // 2)
+        return (
+            f"{format_size(problem.fixed_bytes)} of this {format_size(size)} file will be float, {format_size(held)} "
+            f"of it in the {which}. With `{flags}--size {smaller.replace(' ', '')}` in place of this budget, that is "
+            "packed too, for a smaller file with more bits for the blocks."
+        )
+
+    # Under a size, these are in the budget already, or the format can't pack them.
+    unbudgeted = [unit for unit in floats if unit.float_reason == BLOCKS_ONLY]
+    if advice := sentence(unbudgeted, rules, _WORTH_A_FLAG, ""):
+        return advice
+    if rules.runtime.packs_embedding:
+        return None
+    advice = sentence(floats, replace(rules, runtime=get_runtime("hf-mixq")), _WORTH_A_RUNTIME, "--runtime hf-mixq ")
+    return (
+        advice and f"{advice} It then loads only with hf-mixq; `--runtime llama.cpp` and `--runtime mlx` pack it too."
+    )
+
+
+def speed_advice(plan: Plan) -> str | None:
+    if (trade := plan.speed_trade) is None or trade.kl_ratio < _NOTABLE_KL_RATIO:
+        return None
+    return (
+        f"At {plan.target['label']}, types were chosen to decode about {1 / trade.time_ratio - 1:.0%} faster on a CPU, "
+        f"for {trade.kl_ratio - 1:.0%} more predicted KL. `--no-weigh-speed` gives the lowest KL."
+    )
+
+
+def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | None:
+    """What the same bytes would give if fewer ranks had to be served."""
+    if not (problem := goal.problem).unsplit or estimates is None or not (cost := plan.cost(estimates.predicted)):
+        return None
+    budget, gains = (
+        goal.budget and Budget.of(problem, plan.target.get("target_bpw"), plan.target.get("target_size")),
+        dict[str, int](),
+    )
+    nbytes = budget.nbytes if budget else plan.file_bytes - problem.fixed_bytes
+    for ways in (ways for ways in reversed(USUAL_SIZES) if ways < problem.rules.tensor_parallel):
+        freer = replace(problem, units=surviving(problem.unsplit, replace(problem.rules, tensor_parallel=ways)))
+        gain = 1 - Allocator(freer, estimates.deciding).allocate(nbytes, plan.target).cost(estimates.predicted) / cost
+        if gain >= _LEAST_GAIN:
+            gains.setdefault(f"{gain:.1%}", ways)
+    offers = " and ".join(f"`--tensor-parallel {ways}` would lower it by {gain}" for gain, ways in gains.items())
+    return (
+        f"At {plan.target['label']}, groups were kept small enough for {problem.rules.tensor_parallel} tensor-parallel "
+        f"ranks, which costs predicted KL: {offers}. On more ranks than that, vLLM may give wrong output."
+        if gains
+        else None
+    )

@@ -1,0 +1,123 @@
+"""A Trainer callback that records which layers matter while a model is fine-tuned."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_mixq.stages.calibration.training_io import holds_training_statistics, write_training_statistics
+from hf_mixq.quant.layer import portable_name
+from hf_mixq_spec.errors import MixqError, warn
+from hf_mixq.hf.model.modules import is_dense
+from hf_mixq.utils.distributed import current_group
+from hf_mixq.utils.io import require_new_file
+
+
+class SensitivityCallback(TrainerCallback):
+    """Writes activation and gradient statistics to `path`, for `MixedQuantConfig(sensitivity=path)`.
+
+    The file is written at each checkpoint and at the end of training.
+
+    Args:
+        path: A .safetensors file.
+        every: Watch one optimizer step in this many.
+
+    Raises:
+        MixqError: `every` is not a positive whole number, or, when training begins, `path` can't be written.
+
+    Example:
+        >>> Trainer(model, arguments, train_dataset=data, callbacks=[SensitivityCallback("stats.safetensors")]).train()
+    """
+
+    def __init__(self, path: str | os.PathLike[str], every: int = 4) -> None:
+        if not isinstance(every, int) or every < 1:
+            raise MixqError(f"every={every!r} must be a whole number of steps, at least 1.")
+        self._path, self._every = Path(path), every
+        self._layers: dict[str, nn.Module] = {}
+        self._sums: dict[str, dict[str, Tensor]] = {}
+        self._hooks: list[RemovableHandle] = []
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        require_new_file(self._path, overwrite=True)
+        if self._path.exists() and self._path.stat().st_size and not holds_training_statistics(self._path):
+            raise MixqError(f"{self._path} exists, and holds no statistics of an earlier run. Choose another name.")
+        self._layers, inside = {}, None
+        for name, module in kwargs["model"].named_modules():
+            # A frozen base layer may have no gradient of its own, but the adapter that wraps it has the same output.
+            if (is_dense(module) or hasattr(module, "base_layer")) and not (inside and name.startswith(inside)):
+                self._layers[portable_name(name)], inside = module, f"{name}."
+
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._unhook()
+        if state.global_step % self._every == 0:
+            self._hooks = [
+                layer.register_forward_hook(partial(self._watch, name)) for name, layer in self._layers.items()
+            ]
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._unhook()
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._write()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._unhook()
+        self._write()
+
+    def _unhook(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+
+    def _watch(self, name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        # Gradient checkpointing runs this twice, but only one of the outputs gets a gradient, so sums are made there.
+        if output.requires_grad and args[0].is_floating_point():
+            with torch.no_grad():
+                squares = args[0].flatten(0, -2).float().square().sum(0)
+            output.register_hook(partial(self._add, name, squares))
+
+    def _add(self, name: str, input_squares: Tensor, gradient: Tensor) -> None:
+        gradient = gradient.detach().flatten(0, -2).float()
+        output_squares = gradient.square().sum(0)
+        energy = output_squares.sum()
+        totals = torch.stack([torch.ones_like(energy), torch.full_like(energy, len(gradient)), energy.sqrt(), energy])
+        sums = self._sums.setdefault(name, {})
+        for field, value in (("inputs", input_squares), ("outputs", output_squares), ("totals", totals)):
+            # A step that overflows under loss scaling is skipped by the optimizer, and here.
+            sums[field] = sums.get(field, 0) + torch.where(energy.isfinite(), value, 0)
+
+    def _write(self) -> None:
+        group = current_group()
+        merged: dict[str, dict[str, Tensor]] = {}
+        for sums in group.gather(
+            {name: {f: v.cpu().double() for f, v in fields.items()} for name, fields in self._sums.items()}
+        ):
+            for name, fields in sums.items():
+                merged[name] = {field: merged.get(name, {}).get(field, 0) + value for field, value in fields.items()}
+        summaries, moments = {}, {}
+        for name, fields in merged.items():
+            batches, tokens, norms, energies = fields["totals"].tolist()
+            if batches:
+                moments[f"{name}:input_moments"] = (fields["inputs"] / tokens).float()
+                moments[f"{name}:output_moments"] = (fields["outputs"] / tokens).float()
+                summaries[name] = {
+                    "activation_rms_ema": float((fields["inputs"] / tokens).mean().sqrt()),
+                    "grad_norm_count": int(batches),
+                    "grad_norm_mean": norms / batches,
+                    "grad_norm_var": max(energies / batches - (norms / batches) ** 2, 0.0),
+                }
+        if not summaries:
+            warn(f"No gradients were seen, so {self._path} was not written.")
+        elif group.is_main:
+            write_training_statistics(self._path, summaries, moments)

@@ -1,0 +1,165 @@
+"""Judges any saved checkpoints against their float base, which runs once."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_mixq.publish.family import members
+from hf_mixq.formats.gguf.check import fetch_gguf
+from hf_mixq.api.load import ForeignFormat, load
+from hf_mixq.publish.provenance import described_folder, named_base, read_summary, record_scores
+from hf_mixq.api.config import MixedQuantConfig
+from hf_mixq.core.task import Task
+from hf_mixq_spec.errors import MixqError, first_line, listing, warn
+from hf_mixq.stages.evaluation.data import held_out
+from hf_mixq.formats.gguf.scoring import as_candidate
+from hf_mixq.stages.evaluation.reference import Reference
+from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
+from hf_mixq.formats.gguf.format import GGUF_FILES
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.auto import auto_class, explained, open_model, read_config
+from hf_mixq.hf.model.precision import in_fp32
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import find_structure, outline
+from hf_mixq.hf.float_model import fitted_length
+from hf_mixq.hf.encoding import encoder_for, with_pooling
+from hf_mixq.publish.reports import COMPARISON_SCHEMA
+from hf_mixq.hf.sources.loading import base_of, open_source
+from hf_mixq.hf.sources.origin import coding_of, quantization_of
+from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq.utils.shards import weight_files
+
+_TASK_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    folder: Path  # with its card and report
+    gguf: GgufModel | None
+    config: PreTrainedConfig | None
+
+    @classmethod
+    def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
+        config = None if (file := fetch_gguf(name)) else read_config(name, **options)
+        return cls(name, described_folder(name, file), GgufModel.open(file) if file else None, config)
+
+    @property
+    def file_bytes(self) -> int:
+        if self.gguf:
+            return self.gguf.file_bytes
+        files = (
+            weight_files(self.folder) or [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
+        )
+        return sum(file.stat().st_size for file in files)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the folder's report is about it, and may be written to."""
+        is_beside = self.gguf and not self.gguf.files[0].match(GGUF_FILES)
+        return os.path.exists(self.name) and not is_beside and read_summary(self.folder) is not None
+
+
+def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
+    named = dict.fromkeys(filter(None, (named_base(one.folder, one.gguf) for one in candidates)))
+    if not named:
+        raise MixqError(
+            f"{listing((one.name for one in candidates), 3)}: no base that can be found is named. Give --base."
+        )
+    names, revisions = (list(dict.fromkeys(filter(None, values))) for values in zip(*named, strict=True))
+    if len(names) > 1 or len(revisions) > 1:
+        raise MixqError(
+            f"The checkpoints name different bases: {listing(names if names[1:] else revisions)}. Give --base."
+        )
+    return names[0], next(iter(revisions), None)
+
+
+@torch.no_grad()
+@fast_matmuls()
+def compare(
+    checkpoints: Sequence[str], base: str | None, config: MixedQuantConfig, tasks: Tasks | None = None, **options: Any
+) -> dict[str, Any]:
+    """A folder of sizes stands for them all. Where one of several checkpoints fails, its entry has an `error`."""
+    names = [one for name in checkpoints for one in [str(member.folder) for member in members(Path(name))] or [name]]
+    candidates = [Candidate.of(name, options) for name in dict.fromkeys(names)]
+    base, revision = (base, None) if base else _find_base(candidates)
+    for summary in filter(None, (read_summary(one.folder) for one in candidates)):
+        if Path(base).name == Path((summary.get("merged_into") or {}).get("name", "")).name:
+            warn(f"{base} lacks the adapter {summary['base_model']}, so the KL counts the fine-tuning as an error.")
+    base_options = options | ({"revision": revision} if revision else {})
+    _, plain, plain_options = base_of(base, **base_options)
+    ours, made_for = read_config(plain, **plain_options), None
+    coding_of(ours.to_dict(), f"The base, {base},")
+    auto_class(ours)  # refuses a kind of model that can't be compared, before any weights load
+    for name, theirs in ((one.name, one.config) for one in candidates if one.config):
+        if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
+            raise MixqError(f"{name} and {base} have different vocabularies. Give the model that it was made from.")
+        # The checkpoint knows what it was quantized as, where its base could be opened as several things.
+        made_for = made_for or (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
+    model, source = open_source(base, made_for and Task(made_for), **base_options)
+    structure = (find_structure if any(one.gguf for one in candidates) else outline)(model)
+    runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
+    if tasks and structure.task != Task.TEXT:
+        raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
+    encoder = encoder_for(runner, source.origin, config.tokenizer, options.get("trust_remote_code", False))
+    length = fitted_length(config.seq_len, runner.context)
+    text = held_out(config.eval_dataset, encoder, config.eval_text_column, length, config.eval_samples, runner.context)
+    reference, floats = Reference(runner, text), None
+
+    def judge(candidate: Candidate) -> dict[str, Any]:
+        nonlocal floats
+        parts: tuple[Any, ...]
+        if candidate.gguf:
+            own, parts = reference.runner, as_candidate(reference.runner, candidate.gguf, base)
+        else:
+            own, parts = _runner_of(candidate, runner, base, options), ()
+        found: dict[str, Any] = {"quality": reference.judge(in_fp32(own), *parts)}
+        if tasks:
+            floats = floats or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
+            found["tasks"] = beside_float(tasks.score(whole_model(own, *parts), encoder.tokenizer, _TASK_BATCH), floats)
+            if candidate.is_own:
+                record_scores(candidate.folder, found["tasks"], source.origin.name)
+        return {"file_bytes": candidate.file_bytes, **found}
+
+    entries = []
+    for candidate in candidates:
+        try:
+            entries.append({"name": candidate.name, **judge(candidate)})
+        except MixqError as error:
+            if len(candidates) == 1:
+                raise
+            entries.append({"name": candidate.name, "error": str(error)})
+    return {"schema": COMPARISON_SCHEMA, "base": source.origin.name, "checkpoints": entries}
+
+
+def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[str, Any]) -> Runner:
+    is_quantized = any(hasattr(candidate.config, key) for key in ("quantization_config", "quantization"))
+    model = _open_candidate(candidate.name, is_quantized, options)
+    if (structure := replace(outline(model), pooling=floats.structure.pooling)).task != floats.structure.task:
+        kinds = [type(one).__name__ for one in (model, floats.model)]
+        raise MixqError(f"{candidate.name} is a {kinds[0]}, but {base} a {kinds[1]}. Give its own base.")
+    return Runner(model, structure, floats.store)
+
+
+def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:
+    """With our modules if they can read it, which is exact and fast, and otherwise as Transformers would."""
+    if is_quantized:
+        try:
+            return load(name, **{"dtype": "auto", **options})
+        except ForeignFormat:
+            if hasattr(read_config(name, **options), "quantization"):  # MLX, which Transformers doesn't read either
+                raise
+    try:
+        with explained(name):
+            model, info = open_model(name, output_loading_info=True, **options)
+    except ImportError as error:
+        raise MixqError(f"Could not load {name}: {first_line(error)}") from error
+    if info["missing_keys"]:
+        raise MixqError(f"{name} loads without {sorted(info['missing_keys'])[0]}, so it would run on random weights.")
+    return model

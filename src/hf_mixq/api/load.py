@@ -1,0 +1,235 @@
+"""Opens saved checkpoints with hf-mixq's own packed modules."""
+
+import copy
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoRoundConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_mixq.publish.save import SaveState, attach, detach
+from hf_mixq.quant.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
+from hf_mixq_spec.errors import MixqError, listing
+from hf_mixq.formats import format_of
+from hf_mixq.formats.auto_round.format import AutoRoundFormat
+from hf_mixq.formats.common.checkpoint import CONFIG, Checkpoint, refuse_gguf
+from hf_mixq.formats.native import NativeFormat
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
+from hf_mixq.hf.model.dequantize import dequantize
+from hf_mixq.hf.model.key_mapping import map_keys, original_conversions, renamer
+from hf_mixq.hf.model.modules import is_dense, weight_shape
+from hf_mixq.hf.model.replace import install, share_table, unfuse_experts
+from hf_mixq.hf.model.structure import outline
+from hf_mixq.hf.nn.qlinear import PackedLinear, PackedMatrix
+from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.loading import hub_access
+from hf_mixq.utils.shards import indexed_files, weight_files
+
+NATIVE = NativeFormat.name
+
+
+class ForeignFormat(MixqError):
+    """The checkpoint may be sound, but our modules can't hold it."""
+
+
+@register_quantization_config(NATIVE)
+class PackedConfig(QuantizationConfigMixin):
+    """A saved `quantization_config` as it is, which routes `from_pretrained` to `PackedLoader`."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.__dict__.update(fields, quant_method=NATIVE)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: SaveState
+    summary: dict[str, Any]
+    seconds: Mapping[str, float]
+
+
+@register_quantizer(NATIVE)
+class PackedLoader(HfQuantizer):
+    requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
+    is_trainable = True  # with adapters
+    outcome: Outcome  # of a model that was quantized in this process
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        dequantize(model)
+        self.remove_quantization_config(model)
+        detach(model)
+        vars(model.config).pop("transformers_weights", None)
+        model.config.dtype = dtype or model.dtype
+        return model.to(dtype) if dtype else model
+
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        # This is the only hook that sees the config before the weight files are looked for.
+        format_of({"quantization_config": self.quantization_config.to_dict()}, "This checkpoint")
+        if name := getattr(self.quantization_config, "weights_file", None):
+            config.transformers_weights = Path(name).name
+        return config
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        files = kwargs.get("checkpoint_files") or weight_files(Path(self.quantization_config.translated_from))
+        origin = (source := FileSource.of(files, hub_access())).origin
+        checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
+        self.source = source = FileSource(origin, dict(checkpoint.tensors))
+        if cause := checkpoint.quantization.unreadable:
+            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with its own tool.")
+        self.structure = outline(model, needs_head=False)
+        self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
+        if self.unfused:
+            unfuse_experts(model)
+        packed, located, rename = {}, self._locate(model, checkpoint), renamer(model, converts=False)
+        # A renaming that spells out `weight` misses the tensors that stand in its place.
+        self.renamings = [
+            WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
+            for name, loaded in located.items()
+            if rename(f"{name}.weight")[0] == f"{loaded}.weight" != f"{name}.weight"
+            and rename(f"{name}.scales")[0] == f"{name}.scales"
+            and not name.endswith(f".{loaded}")
+        ]
+        for name, loaded in located.items():
+            scheme, packing = checkpoint.scheme(name), checkpoint.quantization.packing
+            shapes = (
+                {} if scheme.is_float else packing(scheme).shapes(scheme, *weight_shape(model.get_submodule(loaded)))
+            )
+            stored = {part: getattr(source.tensors.get(f"{name}.{part}"), "shape", None) for part in shapes}
+            if not shapes or any(stored[part] != shape for part, (shape, _) in shapes.items()):
+                raise MixqError(
+                    f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
+                )
+            parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
+            packed[loaded] = Packed(parts, scheme, packing(scheme))
+        install(model, self.structure, packed)
+        for module in model.modules():
+            # A parent must be initialized, or its computed buffers stay unset, and that may reach for a child's weight.
+            if isinstance(module, PackedLinear):
+                vars(module).update(weight=torch.empty(module.rows, module.columns, device="meta"))
+            if isinstance(module, PackedMatrix):
+                vars(module).update(_is_hf_initialized=True)
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.g_idx$"}
+        return model
+
+    def _locate(self, model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, str]:
+        """Each packed layer's name in the model, by its stored name."""
+        structure, rename = self.structure, renamer(model, converts=False)
+        ends = (structure.embedding, structure.head)
+        layers = {
+            portable_name(name): name
+            for name, module in model.named_modules()
+            if name in ends or (is_dense(module) and name.startswith(f"{structure.block_list}."))
+        }
+        found = {
+            name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
+            for name in checkpoint.packed
+        }
+        is_spare = {name: not structure.head and role_of(name) == "lm_head" for name in found}  # as under AutoModel
+        if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:
+            where = self.source.origin.name
+            raise ForeignFormat(
+                f"hf-mixq can't open {where}: it packs {listing(foreign, 3)}. Load it with its own tool."
+            )
+        return {name: loaded for name, loaded in found.items() if loaded}
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
+        if not self.unfused:
+            return weight_conversions + self.renamings
+        fusing = [s for s in weight_conversions if isinstance(s, WeightConverter) and "experts" in s.source_patterns[0]]
+        renamed = [
+            WeightRenaming(rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}.") for new, old in MIXTRAL_PROJECTIONS.items()
+        ]
+        return [step for step in weight_conversions if step not in fusing] + renamed + self.renamings
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        for module in model.modules():
+            if isinstance(module, PackedLinear):
+                del vars(module)["weight"]
+        names = map_keys(model, self.source.tensors)
+        if missing := names.absent(model):
+            raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
+        share_table(model, self.structure)
+        origin = self.source.origin
+        attach(model, SaveState(origin, names, {}, format_of(origin.config, origin.name), {}))
+        return model
+
+
+def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
+    """Leaves a model that was just packed as loading its checkpoint would."""
+    fields = outcome.state.format.fields
+    model.hf_quantizer = PackedLoader(PackedConfig(**fields))
+    model.hf_quantizer.outcome = outcome
+    model.config.quantization_config = (
+        AutoRoundConfig if fields["quant_method"] == AutoRoundFormat.name else PackedConfig
+    )(**fields)
+    model.is_quantized, model.quantization_method = True, NATIVE
+    attach(model.eval(), outcome.state)
+
+
+def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) -> Any:
+    """With our modules. `opener` is `from_pretrained` for `name`, and `options` go to it."""
+    config = read_config(name, **options)
+    stored = format_of(config.to_dict(), name)
+    config.quantization_config = {**stored.fields, "quant_method": NATIVE}
+    if stored.unreadable and stored.is_translated:
+        raise ForeignFormat(f"hf-mixq can't open {name}: {stored.unreadable}. Load it with its own tool.")
+    if not stored.is_translated:
+        return opener(config=config, **options)
+
+    # Transformers reads files by their tensors' own names, so it is handed the translated tensors instead.
+    folder = _downloaded(name, hub_options(options))
+    tensors = {key: tensor.read() for key, tensor in Checkpoint.open(folder).tensors.items()}
+    for key in ("quantization", "transformers_weights"):
+        vars(config).pop(key, None)
+    config.quantization_config["translated_from"] = str(folder)
+    kind = type(empty_model(copy.deepcopy(config), bool(options.get("trust_remote_code")), auto_class(config)))
+    options = {key: value for key, value in options.items() if key not in HUB_OPTIONS}
+    if (folder / GENERATION_CONFIG_NAME).exists() and kind.can_generate():
+        options.setdefault("generation_config", GenerationConfig.from_pretrained(folder))
+    with original_conversions():
+        return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+
+
+def _downloaded(name: str | Path, hub: Mapping[str, Any]) -> Path:
+    def fetch(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+    index = fetch("model.safetensors.index.json")
+    for file in (*(indexed_files(Path(index)) if index else [Path("model.safetensors")]), Path(GENERATION_CONFIG_NAME)):
+        fetch(file.name)
+    return Path(cached_file(name, CONFIG, **hub)).parent
+
+
+def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    """Open an auto-round, GPTQ, compressed-tensors, MLX or native checkpoint with hf-mixq's fast modules.
+
+    Args:
+        checkpoint: A folder or a Hub id.
+        **options: For `from_pretrained`. On a CPU the float parts default to fp32, which it runs best.
+
+    Returns:
+        The model, with its layers packed.
+
+    Raises:
+        MixqError: The checkpoint is damaged, not quantized, or in a format that only its own tool reads.
+
+    Example:
+        >>> model = hf_mixq.load("quantized", device_map="auto")
+    """
+    name = os.fspath(checkpoint)
+    refuse_gguf(Path(name))
+    on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.accelerator.is_available()
+    with explained(name):
+        return open_packed(name, partial(open_model, name), **{"dtype": torch.float32 if on_cpu else "auto", **options})

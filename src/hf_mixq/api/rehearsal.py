@@ -1,0 +1,271 @@
+"""Before the long work, a small copy of the model is packed, saved, opened by the real loaders and run."""
+
+import copy
+import itertools
+import tempfile
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+from transformers.pytorch_utils import Conv1D
+
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
+from hf_mixq.formats.common.layout import format_for, record_ties
+from hf_mixq.publish.save import SaveState, write_model
+from hf_mixq.hf.trial import OURS, STOCK, Behaviour, has_compressed_tensors, import_stock_loader, run_loader
+from hf_mixq.api.config import MixedQuantConfig
+from hf_mixq.quant.layer import Layer, SpecialCase
+from hf_mixq.quant.scheme import FLOAT, WORD, Scheme
+from hf_mixq_spec.errors import MixqError, first_line, listing, warn
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.formats.common.runtimes import COMPRESSED_TENSORS, RUNTIMES
+from hf_mixq.hf.model.auto import has_own_code, opens_both_ways
+from hf_mixq.hf.model.experts import layout_of
+from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
+from hf_mixq.hf.model.miniature import NoMiniature, miniature, whole_miniature
+from hf_mixq.hf.model.replace import install, unfuse_experts
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import ModelStructure, find_structure
+from hf_mixq.stages.allocate import Goal, set_goal
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.quant.types import Integer
+from hf_mixq.hf.sources.origin import Origin
+from hf_mixq.utils.io import scratch_path, write_files
+from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
+from hf_mixq.utils.shards import StoredTensor, TensorInfo, TranslatedTensor
+
+_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: str | None = None  # that no choice of layers avoids
+    float_reasons: Mapping[str, str] | None = None  # by kind of layer
+    loaders: tuple[str, ...] = ()  # that ran the small copy, in the format that will be saved
+
+
+def rehearsed(context: FloatModel, config: MixedQuantConfig, goal: Goal) -> tuple[FloatModel, Goal, tuple[str, ...]]:
+    """Refuses a model whose checkpoint would be wrong. If only some kinds of layer make it so, those stay float."""
+    runner, structure = context.runner, context.runner.structure
+    outcome = context.group.on_main(lambda: rehearse(context, config, goal))
+    if outcome.fault:
+        way_out = "Keep the layers that it names float with modules_to_not_convert."
+        if outcome.fault.startswith(STOCK):
+            way_out = 'runtime="hf-mixq" works: it needs only our own loader.'
+        raise MixqError(
+            f"A checkpoint of {type(runner.model).__name__} for {config.runtime} would not work, as a small copy with "
+            f"{next(layer.name for layer in structure.layers if layer.block is not None)} and its like packed shows. "
+            f"{outcome.fault.rstrip('.!')}. {way_out}"
+        )
+    if not (kinds := outcome.float_reasons):
+        return context, goal, outcome.loaders
+    cause = next(iter(kinds.values())).rstrip(".!")
+    way_out = ' runtime="hf-mixq" packs them.' * all(STOCK in reason for reason in kinds.values())
+    warn(f"Layers named {listing(map(repr, kinds))} stay float: {cause}.{way_out}")
+    reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
+    context = replace(context, runner=Runner(runner.model, structure.keeping_float(reasons), runner.store))
+    return context, set_goal(context, config), outcome.loaders
+
+
+def rehearse(context: FloatModel, config: MixedQuantConfig, goal: Goal) -> Outcome:
+    def run(folder: Path) -> Outcome:
+        try:
+            return _Rehearsal(context, config, goal, folder).run()
+        except NoMiniature as error:
+            if goal.problem.rules.runtime.packs_embedding:  # only our own modules would have run, as evaluating does
+                return Outcome()
+            raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
+
+    with scratch_path(context.cache, context.cache) as folder:
+        folder.mkdir()
+        try:
+            return isolated(partial(run, folder), _SECONDS)
+        except Unfinished as error:
+            raise MixqError(
+                f"The rehearsal, which saves and loads a small copy of the model in {context.cache}, stopped: {error}. "
+                "Without it, nothing shows that the checkpoint would be right. If memory or disk space ran out, make "
+                "room or give another cache_dir, and run again."
+            ) from error
+
+
+class _Rehearsal:
+    def __init__(self, context: FloatModel, config: MixedQuantConfig, goal: Goal, folder: Path) -> None:
+        torch.manual_seed(0)
+        real, self.folder, self.origin = context.runner.structure, folder, context.source.origin
+        self.rules: Rules = replace(goal.problem.rules, tensor_parallel=1)
+        self.model = miniature(context.runner.model, real)
+        self.code = {name: data for name, data in self.origin.side_files.items() if name.endswith(".py")}
+        self.names, self.config = _names(self.model, context.names), self.origin.config
+        self.openers = [_opener(self.model)]
+        if whole := whole_miniature(self.model, self.origin.config):  # then the checkpoint has the towers too
+            self.names = replace(self.names, unloaded=_towers(whole, context.names.unloaded))
+            is_mapped = opens_both_ways(self.origin.config)
+            self.openers = [AutoModelForCausalLM if is_mapped else self.openers[0], _opener(whole)]
+            towers = {
+                key: part.to_diff_dict() for key in whole.config.sub_configs if (part := getattr(whole.config, key))
+            }
+            self.config = self.config | towers | {"text_config": self.config["text_config"]}
+        self.options = {"trust_remote_code": config.trust_remote_code or has_own_code(context.runner.model)}
+        self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)  # by kind of layer
+        for unit in goal.problem.units:
+            for kind in {real.kind(layer) for layer in unit.layers}:
+                self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
+        if context.template:  # the converter takes no small copy, but our own modules must still run in this model
+            self.rules = replace(self.rules, runtime=RUNTIMES["hf-mixq"])
+            self.offered.update({kind: {Integer(4, WORD): None} for kind, found in self.offered.items() if found})
+        self.structure = _like(find_structure(self.model), real)
+        has_stock = self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats
+        if self.rules.runtime.formats[0] == COMPRESSED_TENSORS:
+            is_linear = not any(unit.layers[0].special_case == SpecialCase.NO_LINEAR for unit in goal.problem.units)
+            packs_experts = not any(unit.layers[0].expert and unit.float_reason for unit in goal.problem.units)
+            if has_stock := is_linear and packs_experts and has_compressed_tensors():
+                # Whatever the plan allows Transformers to load must work there, since the card will say so.
+                stock = replace(self.rules.runtime, uniform_experts=True, asymmetric_experts=False, embedding_bits=())
+                self.rules = replace(self.rules, runtime=stock)
+        layers = group_layers(self.structure.layers, self.rules.runtime)
+        self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
+        # Transformers loads no float experts in that format, so no attempt may leave them float.
+        needs_experts = has_stock and self.rules.runtime.formats[0] == COMPRESSED_TENSORS
+        self.always = {self._kinds(unit) for unit in self.units if unit.layers[0].expert and needs_experts}
+        self.loaders = (OURS, STOCK) if has_stock else (OURS,)
+        self.judges = () if context.template else self.loaders
+        if has_stock and self.rules.runtime.formats[0] != COMPRESSED_TENSORS:
+            import_stock_loader()
+
+    def run(self) -> Outcome:
+        kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
+        if not kinds or not (fault := self._fault(kinds)):
+            return Outcome(loaders=self.judges if kinds else ())
+        faults = {kind: self._fault({kind}) for kind in sorted(kinds)}
+        sound = {kind for kind, found in faults.items() if not found}
+        if not any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units):
+            return Outcome(fault)
+        if left := self._fault(sound):
+            return Outcome(left)
+        float_reasons = {part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind}
+        return Outcome(None, float_reasons, self.judges)
+
+    def _kinds(self, unit: Unit) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))
+
+    def _scheme(self, unit: Unit, turn: int) -> Scheme:
+        """The units take turns through their schemes, since a wrong name shows only on a layer that is not default."""
+        if not all(self.offered[kind] for kind in self._kinds(unit)):
+            return FLOAT
+        offered = list(self.offered[self._kinds(unit)[0]])
+        for schemes in (offered, [scheme.grouped(WORD, scheme.sym) for scheme in offered]):
+            if fitting := [scheme for scheme in schemes if not unit.objection(scheme, self.rules)]:
+                return fitting[-1 - 5 * turn % len(fitting)]
+        return FLOAT
+
+    def _fault(self, kinds: Collection[tuple[str, ...]]) -> str | None:
+        chosen = {
+            layer: self._scheme(unit, turn) if self._kinds(unit) in {*kinds, *self.always} else FLOAT
+            for turn, unit in enumerate(self.units)
+            for layer in unit.layers
+        }
+        return isolated(partial(self._attempt, chosen), _SECONDS)
+
+    def _attempt(self, chosen: Mapping[Layer, Scheme]) -> str | None:
+        folder, step = Path(tempfile.mkdtemp(dir=self.folder)), "Saving"
+        try:
+            meant = self._save(chosen, folder)
+            for step, opener in itertools.product(self.loaders, self.openers):
+                found = run_loader(step, opener, folder, meant.generates, **self.options)
+                if difference := found.difference(meant):
+                    return f"{step}: {difference}"
+        except Exception as error:  # a loader fails in any way
+            if is_shortage(error):
+                raise
+            return f"{step}: {first_line(error):.300}"
+        return None
+
+    @torch.no_grad()
+    def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
+        """What was meant is the model's own float code on the rounded weights, without any module of ours."""
+        model, structure = copy.deepcopy(self.model), self.structure
+        format, packed = format_for(model, structure, self.names, self.rules, chosen, self.origin), {}
+        for layer, scheme in chosen.items():
+            if not scheme.is_float:
+                weight = _weight(model, layer)
+                matrix = round_to_nearest(weight, scheme)
+                weight.copy_(matrix.dequantize())
+                packed[layer.name] = Packed.of(matrix, format.packing(scheme))
+        meant = Behaviour.of(model)
+        unfuse_experts(model)
+        install(model, structure, packed)
+        record_ties(model, structure)
+        layers = {layer.name: layer for layer in chosen}
+        write_files(folder, self.code)
+        write_model(
+            model, SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {}), folder
+        )
+        return meant
+
+
+def _like(small: ModelStructure, real: ModelStructure) -> ModelStructure:
+    """With what the real model's forward pass taught, so that its layers fall into the same units."""
+    twins = {layer.name: layer for layer in real.layers}
+
+    def taught(layer: Layer) -> Layer:
+        twin = twins.get(layer.name, layer)
+        return replace(layer, role=twin.role, float_reason=twin.float_reason, first_reader=twin.first_reader)
+
+    return replace(small, layers=tuple(map(taught, small.layers)))
+
+
+def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
+    """[rows, columns], as a view of the model's own parameter."""
+    if not layer.expert or not layer.fused_in:
+        module = model.get_submodule(layer.name)
+        return module.weight.T if isinstance(module, Conv1D) else module.weight
+    experts = model.get_submodule(layer.expert.group)
+    layout = layout_of(experts)
+    split = layout.split(experts, experts.get_parameter) if layout else None
+    assert split is not None
+    return split.get_parameter(f"{layer.expert.projection}.weight")[layer.expert.index]
+
+
+def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
+    """The copy is saved under the names of the real source, which may be in an older style than a fresh save's."""
+    state = model.state_dict()
+
+    def cut(sources: Mapping[str, list[TensorInfo]]) -> dict[str, list[TensorInfo]]:
+        return {
+            key: [TensorInfo(found[0].key, tuple(state[key].shape), state[key].dtype)]
+            for key, found in sources.items()
+            if key in state
+        }
+
+    return KeyMapping(cut(real.direct), cut(real.merged), [])
+
+
+def _towers(whole: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> list[TensorInfo]:
+    """The small towers' tensors, under the real source's names. No text passes through them, so zeros serve."""
+    state, found = whole.state_dict(), list[TensorInfo]()
+    for key, (real, *_) in map_keys(whole, {one.key: one for one in unloaded}).direct.items():
+        assert isinstance(real, StoredTensor)
+        zeros = partial(torch.zeros, shape := tuple(state[key].shape), dtype=real.dtype)
+        found.append(TranslatedTensor(real.key, shape, real.dtype, real.file, zeros))
+    return found
+
+
+def _opener(model: PreTrainedModel) -> Any:
+    """The class that users will load it with."""
+    autos = (
+        (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+        (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+    )
+    return next((auto for auto, known in autos if known.get(type(model.config), None) is type(model)), type(model))

@@ -1,1 +1,0 @@
-"""What each command does, and how its result is shown."""

@@ -1,1 +1,0 @@
-"""The types that all other packages pass around."""

@@ -1,0 +1,128 @@
+"""What Transformers will expect of a packed checkpoint, worked out from its config alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from transformers import CONFIG_MAPPING, PreTrainedModel
+from transformers.core_model_loading import WeightConverter
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from hf_mixq.quant.layer import Layer, expert_part, portable_name
+from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.formats.common.format import text_section
+from hf_mixq.formats.common.checkpoint import CONFIG, Checkpoint
+from hf_mixq.hf.model.auto import auto_class, empty_model, read_config
+from hf_mixq.hf.model.key_mapping import conversions_of, is_pooler, renamer
+from hf_mixq.formats.common.limits import with_limits
+from hf_mixq.hf.model.structure import find_structure
+
+_CODES = ("qweight", "trits")
+_SIDE_PARTS = ("qzeros", "scales", "g_idx", "negative_scales", "biases")
+
+
+class Unsupported(MixqError):
+    """Transformers knows the architecture, but hf-mixq can't take it apart, and so can't judge its files."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    layers: dict[str, Layer]  # the matrices that can be packed, by portable name
+    tied: bool
+    missing: list[str]  # tensors that the model has and the files lack
+    unused: set[str]  # the reverse, for float matrices
+    misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
+    rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
+    loaded: Callable[[str], str]  # the loaded name of a stored tensor
+    model: PreTrainedModel  # without weights
+
+    def layer(self, stored_layer: str) -> Layer | None:
+        names = (self.loaded(f"{stored_layer}.weight"), stored_layer)
+        return next(filter(None, (self.layers.get(portable_name(name)) for name in names)), None)
+
+    def shape(self, stored_layer: str) -> tuple[int, int] | None:
+        return (layer.rows, layer.columns) if (layer := self.layer(stored_layer)) else None
+
+
+def _architecture(folder: Path, checkpoint: Checkpoint) -> PreTrainedModel | None:
+    fields, where = checkpoint.config, folder / CONFIG
+    if not isinstance(kind := fields.get("model_type"), str):
+        raise MixqError(f'{where} has no "model_type". Copy or download it again.')
+    generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not (generates or (kind in CONFIG_MAPPING and "task" in checkpoint.quantization.provenance)):
+        if kind in CONFIG_MAPPING and not fields.get("auto_map"):
+            raise Unsupported(f"a {kind} model is no causal language model")
+        return None
+    # Loading an encoder-decoder model as its decoder alone switches the config's flag off, but leaves its class name.
+    is_whole = "ForConditionalGeneration" in str(fields.get("architectures"))
+    if fields.get("is_encoder_decoder") or (is_whole and getattr(CONFIG_MAPPING[kind], "is_encoder_decoder", False)):
+        raise Unsupported(f"a {kind} model is an encoder-decoder model")
+    depth = text_section(fields, where).get("num_hidden_layers")
+    if isinstance(depth, int) and depth > len(checkpoint.tensors):  # building that many blocks could take hours
+        raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
+    try:
+        config = read_config(folder)
+        loader, config.quantization_config = auto_class(config), None
+        return empty_model(config, loader=loader)
+    except Exception as error:  # each architecture fails in its own way on a value that makes no sense
+        if isinstance(error, ImportError) or fields.get("auto_map"):
+            return None  # it needs code that isn't here, which is no fault of the files
+        cause = first_line(error.__cause__ or error)
+        raise MixqError(f"{where} describes no model that Transformers can build: {cause:.200}") from error
+
+
+def expect(folder: Path, checkpoint: Checkpoint) -> Expected | None:
+    """None for an architecture that Transformers doesn't have."""
+    keys = checkpoint.tensors
+    if (model := _architecture(folder, checkpoint)) is None:
+        return None
+    try:
+        structure = with_limits(find_structure(model), model, checkpoint.quantization.name)
+    except MixqError as error:
+        raise Unsupported(str(error).rstrip(".")) from error
+    state, convert, rename = model.state_dict(), cache(renamer(model)), cache(renamer(model, converts=False))
+
+    def loaded(key: str) -> str:
+        owner, _, part = key.rpartition(".")
+        key = f"{owner}.weight" if part in (*_CODES, *_SIDE_PARTS) else key
+        return (rename if expert_part(owner) else convert)(key)[0]
+
+    present = {portable_name(loaded(key)): key for key in keys if key.rpartition(".")[2] not in _SIDE_PARTS}
+    fused = {layer.fused_in for layer in structure.layers}
+    wanted = [key for key in state if key.removesuffix("_bias") not in fused]
+    for layer in structure.layers:
+        if layer.fused_in and portable_name(layer.fused_in) not in present:
+            wanted += [layer.name] + [f"{layer.name}.bias"] * (f"{layer.fused_in}_bias" in state)
+    spare = {*filter(is_pooler, state), *model.all_tied_weights_keys, *(model._keys_to_ignore_on_save or ())}
+    if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
+        spare |= {key for key in model.all_tied_weights_keys.values() if f"{structure.head}.qweight" not in keys}
+    # One stored tensor may be split into several at loading; then only the first of them shows up by name.
+    splits = any(len(step.target_patterns) > 1 for step in conversions_of(model))
+    missing = [] if splits else [key for key in wanted if portable_name(key) not in present and key not in spare]
+    known = {portable_name(key) for key in (*state, *wanted)}
+    unused = {key for key in keys if portable_name(loaded(key)) not in known}
+    layers = {portable_name(layer.name): layer for layer in structure.layers}
+    renamed = {key: convert(key) for key in keys}
+    misshapen = {
+        key: tuple(state[name].shape)
+        for key, (name, converter) in renamed.items()
+        if not converter and name in state and state[name].shape != keys[key].shape
+    }
+    results = [
+        pattern
+        for step in conversions_of(model)
+        if isinstance(step, WeightConverter)
+        for pattern in step.target_patterns
+    ]
+    rearranged = [
+        key
+        for key, (_, converter) in renamed.items()
+        if not converter
+        and ".experts." not in key
+        and any(result in loaded(key) for result in results if "experts" not in result)
+    ]
+    return Expected(layers, structure.tied, missing, unused, misshapen, rearranged, loaded, model)

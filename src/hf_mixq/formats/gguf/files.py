@@ -1,0 +1,162 @@
+"""GGUF files: opening a model that may be split, and writing one a tensor at a time."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.utils.io import require_file
+
+FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+ALIGNMENT = 32
+_MOST_READS = 10_000_000  # a vocabulary of a million tokens takes about half of them
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+
+
+def open_reader(path: Path, most_reads: int = _MOST_READS) -> Any:
+    import gguf  # here and below, so that quantizing needs no more than Transformers brings
+
+    class BoundedReader(gguf.GGUFReader):
+        """A damaged length would otherwise keep the reader looping for hours. Not slicing its memmap is faster, too."""
+
+        _reads = 0
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            self._reads += 1
+            kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+            if self._reads > most_reads or offset + int(count) * kind.itemsize > len(self.data):
+                raise ValueError("it is cut off, or has far too many fields")
+            return np.frombuffer(self.data, kind, int(count), int(offset))
+
+    return BoundedReader(path)
+
+
+def part_names(name: str) -> list[str]:
+    """The files of the model that the file `name` is, or is a part of."""
+    part = _PART.fullmatch(name)
+    return [f"{part[1]}-{n + 1:05}-of-{part[3]}.gguf" for n in range(int(part[3]) or 1)] if part else [name]
+
+
+def whole_name(name: str) -> str:
+    """A file's name without the number of its part."""
+    return f"{part[1]}.gguf" if (part := _PART.fullmatch(name)) else name
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]  # in torch's order, the reverse of GGUF's
+    nbytes: int
+    read: Callable[[], NDArray[np.uint8]]  # [..., bytes of a row]
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def block(self) -> int | None:
+        return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", self.name)) else None
+
+    def values(self, index: Any = ...) -> Tensor:
+        """In fp32. `index` picks from the axes before the last."""
+        import gguf
+
+        data = self.read()[index]
+        if self.type in FLOAT_TYPES:
+            return torch.from_numpy(data.copy()).view(FLOAT_TYPES[self.type]).float()
+        try:
+            with np.errstate(all="ignore"):
+                return torch.from_numpy(
+                    gguf.dequantize(np.ascontiguousarray(data), gguf.GGMLQuantizationType[self.type])
+                )
+        except NotImplementedError as error:
+            raise MixqError(f"{self.name} is {self.type}, which the gguf package can't decode. Upgrade it.") from error
+
+
+@dataclass(frozen=True)
+class Metadatum:
+    value: Any
+    types: tuple[str, ...]  # its own, and for an array that of its items
+    nbytes: int = 0
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    files: list[Path]
+    metadata: dict[str, Metadatum]
+    tensors: dict[str, GgufTensor]
+
+    @classmethod
+    def open(cls, path: Path) -> "GgufModel":
+        files, metadata = [path.with_name(name) for name in part_names(path.name)], None
+        tensors: dict[str, GgufTensor] = {}
+        for file in files:
+            require_file(file)
+            try:
+                if (reader := open_reader(file)).byte_order != "I":
+                    raise ValueError("it is big-endian")
+                metadata = metadata or {
+                    key: Metadatum(one.contents(), tuple(t.name for t in one.types), sum(p.nbytes for p in one.parts))
+                    for key, one in reader.fields.items()
+                    if not key.startswith("GGUF.")
+                }
+                tensors |= {tensor.name: _stored(tensor) for tensor in reader.tensors}
+            except Exception as error:  # NumPy and gguf each fail in their own ways on damaged bytes
+                raise MixqError(
+                    f"{file} is damaged, no GGUF file, or too new for the gguf package ({first_line(error):.200}). "
+                    "Copy or download it again, or upgrade gguf."
+                ) from error
+        return cls(files, metadata or {}, tensors)
+
+    def get(self, key: str) -> Any:
+        """`{}` in the key stands for the architecture."""
+        key = key.format(self.get("general.architecture")) if "{}" in key else key
+        return self.metadata[key].value if key in self.metadata else None
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+
+def _stored(tensor: Any) -> GgufTensor:
+    shape = tuple(int(size) for size in reversed(tensor.shape))
+    data = tensor.data.view(np.uint8).reshape(*shape[:-1], -1)
+    return GgufTensor(tensor.name, tensor.tensor_type.name, shape, data.nbytes, lambda: data)
+
+
+def write_model(path: Path, metadata: Mapping[str, Metadatum], tensors: Sequence[GgufTensor], part_bytes: int) -> None:
+    """Past `part_bytes`, it is split and named as llama-gguf-split would."""
+    import gguf
+
+    part_bytes *= sum(tensor.nbytes for tensor in tensors) > part_bytes
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"].value, split_max_size=part_bytes)
+    for key, one in metadata.items():
+        if key != "general.architecture" and one.value != []:  # the writer adds the one, and refuses the other
+            writer.add_key_value(key, one.value, *(gguf.GGUFValueType[name] for name in one.types[:2]))
+    for tensor in tensors:
+        kind = gguf.GGMLQuantizationType[tensor.type]
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in tensors:
+            writer.write_tensor_data(tensor.read())
+    finally:
+        writer.close()

@@ -1,0 +1,153 @@
+"""Importance matrices in the files of llama.cpp (GGUF) and oMLX (.npz)."""
+
+import zipfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hf_mixq.stages.calibration.statistics import Measurement
+from hf_mixq.quant.layer import Layer, portable_name
+from hf_mixq_spec.errors import MixqError, first_line, listing
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.formats.gguf.files import open_reader
+from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, file_digest, replacing, require_file
+from hf_mixq_spec.sizes import format_size
+
+MOST_ENTRIES = 1_000_000
+_MOST_READS = 200_000
+Entries = dict[str, tuple[NDArray[Any], NDArray[Any]]]  # by name: squares [experts, columns] and counts [experts]
+
+
+@dataclass(frozen=True)
+class ImportedImatrix:
+    name: str
+    importance: dict[str, Tensor]
+    counts: dict[str, int]
+    mismatched: list[str]
+    digest: str
+
+
+def _read_gguf(path: Path) -> dict[str, NDArray[Any]]:
+    return {tensor.name: tensor.data for tensor in open_reader(path, _MOST_READS).tensors}
+
+
+def read_entries(path: Path) -> Entries:
+    require_file(path, MAX_TENSOR_FILE_BYTES)
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic not in (b"GGUF", b"PK\x03\x04", b"PK\x05\x06"):  # the last is an empty archive
+        raise MixqError(f"{path} is neither GGUF nor .npz. Convert an older llama.cpp imatrix with llama-imatrix.")
+    try:
+        arrays = _read_npz(path) if magic != b"GGUF" else _read_gguf(path)
+        entries = {}
+        for key in arrays:
+            if key.endswith(".in_sum2"):
+                name = key.removesuffix(".in_sum2")
+                squares = np.array(arrays[key], np.float32, ndmin=2)
+                counts = np.array(arrays[f"{name}.counts"], np.float64).ravel()
+                if not all((np.isfinite(values) & (values >= 0)).all() for values in (squares, counts)):
+                    raise ValueError(f"{name} has negative or non-finite values")
+                entries[name] = (squares.reshape(len(counts), -1), counts)
+    except MixqError:
+        raise
+    except Exception as error:  # zipfile, zlib, NumPy and gguf each fail in their own ways on damaged bytes
+        raise MixqError(f"{path} is damaged or no imatrix ({first_line(error):.200}). Make it again.") from error
+    if not entries:
+        raise MixqError(f"{path} holds no `in_sum2` entries, so it is no imatrix. Check the path.")
+    return entries
+
+
+def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if len(members) > MOST_ENTRIES or sum(member.file_size for member in members) > MAX_TENSOR_FILE_BYTES:
+        raise MixqError(f"{path} unpacks to over {format_size(MAX_TENSOR_FILE_BYTES)} or {MOST_ENTRIES} entries.")
+    with np.load(path, allow_pickle=False) as arrays:
+        return {key: arrays[key] for key in arrays if key.endswith((".in_sum2", ".counts"))}
+
+
+def _shared_name(layer: Layer) -> tuple[str, int]:
+    """Both formats hold all experts of a projection in one entry: its name, and this layer's row in it."""
+    return (f"{part.group}.{part.projection}", part.index) if (part := layer.expert) else (layer.name, 0)
+
+
+def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
+    """llama.cpp's tensor name for each `_shared_name` that it has one for."""
+    import gguf  # here and below, so that quantizing needs no more than Transformers brings
+
+    squashed = model_type.removesuffix("_text").replace("_", "")
+    spelt = (squashed, f"{squashed}moe")
+    own = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") in spelt]
+    relatives = (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.DEEPSEEK2, gguf.MODEL_ARCH.QWEN2MOE)
+    tables = [gguf.get_tensor_name_map(arch, structure.depth) for arch in (*own, *relatives)]
+    names = {}
+    for name in dict.fromkeys(_shared_name(layer)[0] for layer in structure.layers):
+        plain = portable_name(name)
+        spellings = [name, f"model.{plain}", f"transformer.{plain}", f"backbone.{plain}", plain]
+        spellings.append(name.replace(".mixer.experts.", ".mlp.experts."))
+        if found := next(filter(None, (table.get_name(s) for table in tables for s in spellings)), None):
+            names[name] = f"{found}.weight"
+    return names
+
+
+def import_imatrix(path: Path, structure: ModelStructure, model_type: str) -> ImportedImatrix:
+    entries = read_entries(path)
+    portable = {portable_name(name): entry for name, entry in entries.items()}
+    theirs = gguf_names(structure, model_type)
+    rows = Counter(_shared_name(layer)[0] for layer in structure.layers)
+    importance, counts, mismatched = {}, {}, []
+    for layer in structure.layers:
+        name, row = _shared_name(layer)
+        entry = entries.get(theirs.get(name, "")) or portable.get(portable_name(name))
+        if entry is None:
+            continue
+        if entry[0].shape != (rows[name], layer.columns):
+            mismatched.append(layer.name)
+        elif entry[1][row] >= 1:
+            importance[layer.name], counts[layer.name] = torch.from_numpy(entry[0][row]), int(entry[1][row])
+    if not importance:
+        raise MixqError(f"{path} is for another model: none of its entries ({listing(entries, 3)}) fits a layer.")
+    return ImportedImatrix(path.name, importance, counts, mismatched, file_digest(path))
+
+
+def write_gguf(
+    path: Path, measurement: Measurement, structure: ModelStructure, model_type: str, dataset: str
+) -> list[str]:
+    """Returns the layers that llama.cpp has no name for, which are left out."""
+    import gguf
+
+    theirs = gguf_names(structure, model_type)
+    rows: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    unnamed = []
+    for index in range(structure.depth):
+        for layer, statistics in _measured(structure.by_block[index], measurement.as_measured(index)):
+            if (name := theirs.get(_shared_name(layer)[0])) is None:
+                unnamed.append(layer.name)
+            else:
+                rows[name].append((statistics.input_squares, statistics.tokens))
+    with replacing(path) as scratch:
+        writer = gguf.GGUFWriter(scratch, "imatrix")
+        writer.add_type("imatrix")
+        writer.add_array("imatrix.datasets", [dataset])
+        writer.add_uint32("imatrix.chunk_count", measurement.collection["processed_samples"])
+        writer.add_uint32("imatrix.chunk_size", measurement.collection["seq_length"])
+        for name, experts in sorted(rows.items()):
+            squares, counts = map(torch.stack, zip(*experts, strict=True))
+            writer.add_tensor(f"{name}.in_sum2", squares.numpy())
+            writer.add_tensor(f"{name}.counts", counts.float()[:, None].numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    return unnamed
+
+
+def _measured(layers: Sequence[Layer], statistics: Mapping[str, Any]) -> list[tuple[Layer, Any]]:
+    return [(layer, statistics[layer.name]) for layer in layers if layer.name in statistics]

@@ -1,0 +1,172 @@
+"""Lays a GGUF's tensors over a model's layers by their values. Names and row orders are llama.cpp's business."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.formats.gguf.rows import apartness, is_related, match_rows, probe_rows
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.stack import Stack
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.formats.gguf.format import Placement
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
+from hf_mixq.utils.progress import track
+
+_SAME = 1e-9  # as `apartness`; it allows for two rows that are nearly equal changing places
+_WEIGHTS_AT_ONCE = 1 << 24
+
+
+@dataclass
+class Match:
+    placements: dict[str, list[Placement]] = field(default_factory=dict)  # by tensor
+    differing: list[str] = field(default_factory=list)  # layers whose values the GGUF has only roughly, or not at all
+    foreign: list[str] = field(default_factory=list)  # its norms and biases that are not the model's
+
+    @property
+    def layers(self) -> set[str]:
+        return {name for placements in self.placements.values() for one in placements for name in one.layers}
+
+
+def match_gguf(runner: Runner, gguf: GgufModel) -> Match:
+    tensors: dict[int | None, list[GgufTensor]] = defaultdict(list)
+    for tensor in gguf.tensors.values():
+        tensors[tensor.block].append(tensor)
+    match = Match()
+    for index in track(list(runner.structure.by_block), "Matching the GGUF"):
+        _Part(runner, index, match).run(tensors[index])
+    return match
+
+
+class _Part:
+    """One block, or all that stands outside the blocks."""
+
+    def __init__(self, runner: Runner, index: int | None, match: Match) -> None:
+        self.runner, self.match, self.layers = runner, match, runner.structure.by_block[index]
+        self.block = None if index is None else runner.open(index)
+        self.taken: set[str] = set()
+        self.by_expert: dict[int | None, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            self.by_expert[layer.expert.index if layer.expert else None].append(layer)
+
+    def run(self, tensors: Sequence[GgufTensor]) -> None:
+        left = []
+        for tensor in tensors:
+            if len(tensor.shape) in (2, 3) and (placements := self._place(tensor)):
+                self.match.placements[tensor.name] = placements
+            else:
+                left.append(tensor)
+        for layer in self.by_expert[None]:
+            # The converter may rearrange a layer in a way that we can't follow, but its values must be there.
+            twins = [one for one in left if one.weights == layer.weights and layer.name not in self.taken]
+            values = self.weight(layer).flatten().float().sort().values if twins else None
+            if values is not None and not any(
+                self._is_same(values, t.values().flatten().sort().values, t) for t in twins
+            ):
+                self.match.differing.append(layer.name)
+        self.match.foreign += self._foreign([tensor for tensor in left if len(tensor.shape) == 1])
+
+    def weight(self, layer: Layer) -> Tensor:
+        return (stack := Stack((layer,))).each(self.runner.weight(self.block, stack))[0].cpu()
+
+    def _is_same(self, ours: Tensor, theirs: Tensor, tensor: GgufTensor) -> bool:
+        """But for the float types that the converter and the loader chose."""
+        stored, loaded = FLOAT_TYPES.get(tensor.type, torch.float32), self.runner.model.dtype
+        return apartness(ours.to(stored).to(loaded).float(), theirs.to(loaded).float()) <= _SAME
+
+    def _place(self, tensor: GgufTensor) -> list[Placement] | None:
+        placements = []
+        for expert in range(tensor.shape[0]) if len(tensor.shape) == 3 else [None]:
+            layers = self.by_expert.get(expert) or self.by_expert[None]
+            layers = [layer for layer in layers if layer.columns == tensor.shape[-1]]
+            layers.sort(key=lambda layer: layer.name in self.taken)
+            found = self._table(tensor, layers) if self.block is None else self._matrix(tensor, expert, layers)
+            if found is None:
+                return None
+            placements.append(found)
+            self.taken.update(found.layers)
+        return placements
+
+    def _matrix(self, tensor: GgufTensor, expert: int | None, layers: Sequence[Layer]) -> Placement | None:
+        if not layers:
+            return None
+        theirs, weights = tensor.values(... if expert is None else expert), [self.weight(one).float() for one in layers]
+        if found := match_rows(theirs, weights):
+            numbers, placement = found[0], Placement(tuple(layers[number].name for number in found[0]), found[1])
+        else:
+            alike = [number for number, weight in enumerate(weights) if weight.shape == theirs.shape]
+            moved = match_rows(theirs.T, [weights[number].T for number in alike])
+            if not moved or len(moved[0]) > 1:
+                return None
+            numbers = [alike[moved[0][0]]]
+            placement = Placement((layers[numbers[0]].name,), None, moved[1])
+        if not self._is_same(placement.arrange([weights[number] for number in numbers]), theirs, tensor):
+            self.match.differing += placement.layers
+        return placement
+
+    def _table(self, tensor: GgufTensor, layers: Sequence[Layer]) -> Placement | None:
+        """An embedding or a head keeps its order, but the converter may pad it or cut its unused rows off."""
+        if len(tensor.shape) != 2 or not layers:
+            return None
+        probed = probe_rows(min(tensor.shape[0], *(layer.rows for layer in layers)))
+        theirs = tensor.values(probed.numpy())
+        layer = min(layers, key=lambda layer: apartness(theirs, self.weight(layer)[probed].float()))
+        if not is_related(theirs, (ours := self.weight(layer))[probed].float()):
+            return None
+        shared, rows = min(layer.rows, tensor.shape[0]), torch.arange(tensor.shape[0])
+        if tensor.values(slice(shared, None)).any() if shared < len(rows) else False:
+            return None
+        step = max(_WEIGHTS_AT_ONCE // layer.columns, 1)
+        slices = (slice(start, min(start + step, shared)) for start in range(0, shared, step))
+        if not all(self._is_same(ours[some], tensor.values(some), tensor) for some in slices):
+            self.match.differing.append(layer.name)
+        return Placement((layer.name,), None if len(rows) == layer.rows else rows.where(rows < shared, -1))
+
+    def _vectors(self) -> Iterator[Tensor]:
+        model, stack = self.runner.model, f"{self.runner.structure.block_list}."
+        holder: nn.Module = model if self.block is None else self.block
+        for key, tensor in holder.state_dict().items():
+            if tensor.ndim == 1 and (self.block is not None or not (key.startswith(stack) or is_other_sense(key))):
+                owner, _, name = key.rpartition(".")
+                yield read_tensor(holder.get_submodule(owner), name).cpu().float().sort().values
+
+    def _foreign(self, tensors: Sequence[GgufTensor]) -> list[str]:
+        """Those that equal none of the model's vectors, where the model has one of that length that equals none."""
+        ours, loaded = list(self._vectors()), self.runner.model.dtype
+        unexplained, found = set(range(len(ours))), []
+        for tensor in (tensor for tensor in tensors if tensor.type in FLOAT_TYPES):
+            values = tensor.values()
+            # Converters add 1 to some norms, and store a decay rate in place of its logarithm.
+            forms = [(values, 0.0), (values - 1, 1e-3), (values.neg().log(), 1e-3)]
+            twins = {
+                number
+                for form, slack in forms
+                for number, vector in enumerate(ours)
+                if len(vector) == len(form)
+                and form.sort().values.to(loaded).float().allclose(vector.to(loaded).float(), 1e-6, slack)
+            }
+            unexplained.discard(min(twins & unexplained, default=-1))
+            found += [] if twins else [tensor]
+        return [tensor.name for tensor in found if any(len(ours[number]) == tensor.weights for number in unexplained)]
+
+
+def column_run(columns: Tensor | None) -> int:
+    """The length of the aligned runs in which columns were moved; 0 if they were not."""
+    if columns is None:
+        return 0
+    starts = (columns.diff() != 1).nonzero()[:, 0] + 1
+    return math.gcd(len(columns), *starts.tolist(), *columns[starts].tolist())
+
+
+def require_all_blocks(match: Match, structure: ModelStructure, verdict: str, way_out: str) -> None:
+    placed = match.layers
+    for index, layers in structure.by_block.items():
+        if layers and not any(layer.name in placed for layer in layers):
+            part = "the embedding" if index is None else f"block {index}"
+            raise MixqError(f"{verdict}: none of its tensors has the values of {part}. {way_out}")

@@ -1,0 +1,89 @@
+"""A GGUF file's values in the place of its base model's, a block at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.stack import Stack
+from hf_mixq_spec.errors import MixqError, listing
+from hf_mixq.formats.gguf.format import Placement
+from hf_mixq.formats.gguf.matching import match_gguf, require_all_blocks
+from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
+
+
+def as_candidate(runner: Runner, gguf: GgufModel, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
+    """Its embedding and head, and what opens each of its blocks. `runner` runs the base."""
+    match, structure, name = match_gguf(runner, gguf), runner.structure, gguf.files[0].name
+    require_all_blocks(match, structure, f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
+    if match.foreign:
+        raise MixqError(
+            f"{name} has other norms or biases than {base}, such as {match.foreign[0]}, and only a GGUF's matrices "
+            "are scored. Give the very model that it was made from, or if it was exported from a checkpoint with "
+            'other norms (AWQ, effort="best"), score that checkpoint.'
+        )
+    # Blocks for speculation never run, and the converter copies MXFP4 and integers as they were released.
+    used = (one for one in gguf.tensors.values() if (one.block or 0) < structure.depth)
+    if left := [
+        one.name for one in used if one.type not in (*FLOAT_TYPES, "MXFP4", "I32") and one.name not in match.placements
+    ]:
+        raise MixqError(
+            f"{listing(left, 3)} of {name} can't be mapped to the base's layers, so the KL would leave their error "
+            "out. Measure this file with `llama-perplexity --kl-divergence`."
+        )
+
+    placed = match.layers
+
+    def opener(index: int) -> nn.Module:
+        block, layers = runner.open(index), [one for one in structure.by_block[index] if one.name in placed]
+        weights = _weights(runner, block, layers, gguf, match.placements)
+        for layer in layers:
+            stack = Stack((layer,))
+            set_stack(runner.module_of(block, layer), stack, stack.join([weights[layer.name]]).to(runner.devices[index]))
+        return block
+
+    def end(module: str, layer: Layer, tensor: str) -> nn.Module:
+        """A tied head may be stored by itself, in a type of its own."""
+        twin = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(module))
+        set_parameter(
+            twin, "weight", _weights(runner, None, [layer], gguf, {tensor: match.placements[tensor]})[layer.name]
+        )
+        return twin
+
+    ends = {}
+    for layer in structure.by_block[None]:
+        if own := sorted(
+            (key for key, (one, *_) in match.placements.items() if layer.name in one.layers), reverse=True
+        ):
+            ends[layer.name] = end(layer.name, layer, own[0])  # token_embd sorts before output
+            ends |= {structure.head: end(structure.head, layer, own[-1])} if structure.tied else {}
+    return ends, opener
+
+
+def _weights(
+    runner: Runner,
+    block: nn.Module | None,
+    layers: Sequence[Layer],
+    gguf: GgufModel,
+    placements: Mapping[str, Sequence[Placement]],
+) -> dict[str, Tensor]:
+    """The layers' weights, with the GGUF's values as far as it has them."""
+    stacks = {layer.name: Stack((layer,)) for layer in layers}
+    weights = {
+        name: stack.each(runner.weight(block, stack))[0].to("cpu", torch.float32, copy=True)
+        for name, stack in stacks.items()
+    }
+    for name, matrices in placements.items():
+        tensor = gguf.tensors[name]
+        for expert, one in enumerate(matrices if matrices[0].layers[0] in weights else ()):
+            values, start = tensor.values(expert if len(tensor.shape) == 3 else ...), 0
+            values = values if one.columns is None else values[:, one.columns.argsort()]
+            places = torch.arange(len(values)) if one.rows is None else one.rows
+            for weight in (weights[layer] for layer in one.layers):
+                own = (places >= start) & (places < start + len(weight))
+                weight[places[own] - start] = values[own]
+                start += len(weight)
+    return weights

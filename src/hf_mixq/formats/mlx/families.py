@@ -1,0 +1,150 @@
+"""The model types whose mlx-lm conventions we can write. `make test-mlx` holds each against mlx-lm's own logits."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hf_mixq.quant.layer import expert_part
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.formats.older_keys import older_rope
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a module's name in Transformers' files differs from its path in mlx-lm."""
+
+    prefixes: tuple[tuple[str, str], ...] = ()
+    experts: str = "switch_mlp"  # in place of `experts`
+
+    def theirs(self, name: str) -> str:
+        if expert := expert_part(name):
+            name = f"{expert.group.removesuffix('experts')}{self.experts}.{expert.projection}"
+        return _with_prefix(name, self.prefixes)
+
+    def ours(self, path: str, expert: int | None) -> str:
+        name = _with_prefix(path, tuple((theirs, ours) for ours, theirs in self.prefixes))
+        return name if expert is None else name.replace(f".{self.experts}.", f".experts.{expert}.")
+
+    def is_stack(self, path: str) -> bool:
+        return f".{self.experts}." in path
+
+
+def _with_prefix(name: str, prefixes: tuple[tuple[str, str], ...]) -> str:
+    return next((new + name.removeprefix(old) for old, new in prefixes if f"{name}.".startswith(f"{old}.")), name)
+
+
+_WRAPPED = (("model.language_model", "language_model.model"), ("lm_head", "language_model.lm_head"))
+# Qwen3.5's norms and convolutions stay as in the source: mlx-lm converts both, or neither.
+_SPECIAL = {
+    "qwen3_5": Naming(_WRAPPED),
+    "qwen3_5_moe": Naming(_WRAPPED),
+    "gpt_neox": Naming((("gpt_neox.layers", "model.h"), ("embed_out", "model.embed_out"), ("gpt_neox", "model"))),
+    "gemma4": Naming(_WRAPPED, "experts.switch_glu"),
+    "gemma4_text": Naming((), "experts.switch_glu"),
+}
+_PLAIN = """
+cohere cohere2 deepseek_v3 ernie4_5 falcon_mamba gemma gemma2 gemma3 gemma3_text glm4 glm4_moe glm4_moe_lite
+gpt_bigcode granite granitemoe helium hunyuan_v1_dense internlm3 laguna llama mamba mellum ministral3 mistral mistral3
+mixtral nemotron nemotron_h olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3
+stablelm starcoder2
+"""
+FAMILIES = frozenset((*_PLAIN.split(), *_SPECIAL))
+
+_SCALE_ANY_WAY = """
+gemma3 gemma4 granite granitemoe laguna llama ministral3 mistral olmo2 olmo3 olmoe qwen2 qwen3 qwen3_5 qwen3_5_moe
+seed_oss smollm3
+"""
+# The kinds of rope scaling that mlx-lm applies, by the language model's type. Other types get none.
+_SCALINGS = {
+    **dict.fromkeys(_SCALE_ANY_WAY.split(), ("linear", "dynamic", "yarn", "llama3", "longrope", "proportional")),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), ("linear", "yarn", "llama3")),
+    "hunyuan_v1_dense": ("dynamic",),
+    "internlm3": ("linear", "dynamic"),
+    "mellum": ("yarn", "llama3", "longrope"),
+    "nemotron": ("linear",),
+    "phi3": ("longrope",),
+}
+_WINDOWLESS = "gemma2 ministral3 mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"
+_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")  # fixed in its code
+
+
+def naming_of(model_type: str) -> Naming:
+    return _SPECIAL.get(model_type, Naming())
+
+
+def require_family(model_type: str) -> None:
+    if model_type not in FAMILIES:
+        whole = re.sub(r"_text$", "", model_type)
+        hint = f" mlx-lm reads it as part of a {whole} checkpoint." if whole in FAMILIES else ""
+        raise MixqError(
+            f"hf-mixq can't write mlx-lm's names and conventions for a {model_type} model.{hint} docs/mlx.md lists "
+            'the types that it can. runtime="llama.cpp" runs on a Mac too.'
+        )
+
+
+def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Transformers 5 renamed or dropped some keys. mlx-lm reads the older ones, or takes a default without a word."""
+    kind, older = settings.get("model_type"), older_rope(settings)
+    if isinstance(text := settings.get("text_config"), dict):
+        tie = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
+        size = {key: text[key] for key in ("vocab_size",) if key in text}
+        return {**size, **settings, "text_config": with_older_keys(text | tie)}
+    if "num_local_experts" in settings:
+        older["num_experts"] = settings["num_local_experts"]
+    if kind in ("qwen3_moe", "glm4_moe"):
+        older["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+    if kind == "gemma4_text" and "per_layer_config" in settings:
+        # Only full-attention blocks have any.
+        own: dict[str, Any] = next(iter((settings["per_layer_config"] or {}).values()), {})
+        older["global_head_dim"] = own.get("head_dim", settings.get("head_dim"))
+        older["num_global_key_value_heads"] = own.get("num_key_value_heads")
+    if "full_attention" in (layers := settings.get("layer_types") or ()):
+        period = layers.index("full_attention") + 1
+        periods = {"full_attention_interval": period} if "linear_attention" in layers else {}
+        periods |= {"sliding_window_pattern": period} if kind in ("gemma3_text", "cohere2") else {}
+        return older | dict(settings) | periods  # Transformers goes by the list, whatever these say
+    return older | dict(settings)
+
+
+def require_faithful(model_type: str, text: Any) -> None:
+    """mlx-lm loads a config with settings that it doesn't implement, and then computes another model.
+
+    `text` is the language model's config object.
+    """
+    require_family(model_type)
+    if ignored := next(_ignored_settings(text), None):
+        raise MixqError(
+            f"mlx-lm ignores {ignored} in a {model_type} model, so its output would be wrong. Quantize the model "
+            'without that setting, or for runtime="llama.cpp", which runs on a Mac too.'
+        )
+
+
+def _ignored_settings(text: Any) -> Iterator[str]:
+    kind, ropes = text.model_type.removesuffix("_text"), getattr(text, "rope_parameters", None) or {}
+    for key in _ACTIVATIONS:
+        given, usual = getattr(text, key, None), getattr(type(text), key, None)
+        if given and usual and given != usual and not ("gelu" in given and "gelu" in usual):
+            yield f"{key}={given!r}"
+    for rope in [one for one in ropes.values() if isinstance(one, dict)] or [ropes]:
+        if (scaling := rope.get("rope_type", "default")) not in ("default", *_SCALINGS.get(kind, ())):
+            yield f"{scaling} rope scaling"
+        elif scaling == "yarn" and not _is_plain_yarn(rope):
+            yield "YaRN's attention_factor and truncate"
+    if kind == "olmo3" and len({rope["rope_theta"] for rope in ropes.values() if isinstance(rope, dict)}) > 1:
+        yield "a separate rope_theta for sliding blocks"
+
+
+def _is_plain_yarn(rope: Mapping[str, Any]) -> bool:
+    slope = 0.1 * math.log(max(rope.get("factor") or 1, 1))
+    theirs = (1 + slope * rope.get("mscale", 1)) / (1 + slope * rope.get("mscale_all_dim", 0))
+    return rope.get("truncate", True) and math.isclose(rope.get("attention_factor") or theirs, theirs, rel_tol=1e-3)
+
+
+def exact_context(text: Any) -> int | None:
+    """How many tokens mlx-lm computes rightly, where it ignores the model's sliding window."""
+    window = getattr(text, "sliding_window", None)
+    slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    is_ignored = text.model_type in _WINDOWLESS.split()
+    return window if slides and is_ignored and window < text.max_position_embeddings else None

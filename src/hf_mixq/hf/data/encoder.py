@@ -1,0 +1,180 @@
+"""One document to token ids, and token ids to samples of one length."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from hf_mixq.hf.data.sample import Extras, with_extras
+from hf_mixq.core.task import Task
+from hf_mixq.hf.data.columns import Conversation, Document, to_document
+from hf_mixq.hf.data.messages import lost_arguments, lost_texts, message_forms
+from hf_mixq_spec.errors import MixqError, first_line, warn
+
+_LEAST_TOKENS = 2  # one token to read, and one to predict
+_SPARE_TOKENS = 1024  # those next to a cut may differ from the whole text's
+_TEMPLATE_DATE = datetime(2025, 1, 15)  # some templates tell the model the date, and equal runs must give equal files
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: PreTrainedTokenizerBase
+    vocabulary: int  # rows of the model's embedding
+    task: Task = Task.TEXT
+    reads_pairs: bool = False
+    processor: Callable[[], Any] | None = None  # of a model that can see; it is loaded for the first image
+    keep: Callable[[Tensor], Callable[[], Tensor]] = lambda tensor: lambda: tensor  # images can outgrow memory
+    context: int | None = None
+    _left_out: set[str] = field(default_factory=set)
+
+    @cached_property
+    def bos(self) -> list[int]:
+        """The token that this tokenizer starts every text with, if it does."""
+        return [token for token in self.tokenizer("a")["input_ids"][:1] if token == self.tokenizer.bos_token_id]
+
+    @cached_property
+    def ordinary(self) -> Tensor:
+        """The ids of all tokens that are text, and not markers such as a chat's roles or an image's place."""
+        markers = {*self.tokenizer.all_special_ids, *getattr(self.tokenizer, "added_tokens_decoder", ())}
+        known = range(min(len(self.tokenizer), self.vocabulary))
+        return torch.tensor([token for token in known if token not in markers], dtype=torch.long)
+
+    def encode(self, document: Document, where: str, as_prompt: bool = False, most: int | None = None) -> list[int]:
+        """Only the first `most` tokens are sure to be there."""
+        if isinstance(document, list):
+            ids = document[:most]
+        elif isinstance(document, Conversation) and self.tokenizer.chat_template:
+            ids = self._text(self._render(document, where, as_prompt), where, most)
+        elif isinstance(document, Conversation):
+            ids = self._text("\n".join(message["content"] for message in document.messages) + "\n\n", where, most)
+        else:
+            ids = self._text(document if as_prompt else f"{document}\n\n", where, most)
+        if stray := [token for token in ids if not 0 <= token < self.vocabulary]:
+            raise MixqError(
+                f"{where}: token {stray[0]} is outside the model's vocabulary of {self.vocabulary}. "
+                "Use the tokenizer that belongs to the model."
+            )
+        return ids
+
+    def prompt_format(self) -> str | None:
+        """One turn in the chat template, with a system prompt if it takes one."""
+        turns = [{"role": "system", "content": "{system}"}, {"role": "user", "content": "{prompt}"}]
+        for messages in (turns, turns[1:]) if self.tokenizer.chat_template else ():
+            with suppress(MixqError):
+                if isinstance(chat := to_document(messages, "the card", None), Conversation):
+                    return self._render(chat, "the card", as_prompt=True)
+        return None
+
+    def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
+        """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
+        render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
+        render = partial(render, strftime_now=_TEMPLATE_DATE.strftime)
+        refusals = []
+        texts: dict[tuple[int, int], str] = {}
+        for messages in message_forms(chat.messages):
+            try:
+                text = str(render(messages, add_generation_prompt=as_prompt))
+            except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
+                refusals.append(error)
+                continue
+            if not any(lost := (lost_texts(chat.messages, text), lost_arguments(messages, text))):
+                return text
+            texts.setdefault(lost, text)
+        spoken = lost_texts(chat.messages, "")
+        if texts and (min(texts)[0] < spoken or not spoken):
+            return texts[min(texts)]
+        cause = first_line(refusals[0]) if refusals else "it leaves out all of the text. Check the roles."
+        raise MixqError(f"{where}: the model's chat template refuses this conversation: {cause}")
+
+    def _text(self, text: str, where: str, most: int | None) -> list[int]:
+        self.require_unicode(text, where)
+        if self.bos and text.lstrip().startswith(self.tokenizer.bos_token):  # a template may indent its BOS
+            text = text.lstrip()
+        ids: list[int] = self._tokens(text if most is None else self.opening(text, most))
+        return self.with_bos(ids)
+
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def opening(self, text: str, tokens: int, from_end: bool = False) -> str:
+        """Enough of a text for so many tokens. Tokenizing takes about a hundred times the memory of the text."""
+        length = 2 * (wanted := tokens + _SPARE_TOKENS)
+        while length < len(text):
+            if len(self._tokens(part := text[-length:] if from_end else text[:length])) >= wanted:
+                return part
+            length *= 2
+        return text
+
+    @staticmethod
+    def require_unicode(text: str, where: str) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise MixqError(f"{where}: the text holds half of a Unicode character. Mend or remove it.") from None
+
+    def leave_out(self, kinds: set[str], where: str) -> None:
+        for kind in sorted(kinds - self._left_out):
+            reason = f"hf-mixq doesn't calibrate or evaluate on {kind}"
+            if kind == "image":
+                reason = "the model has no processor or no vision tower (AutoModelForCausalLM may leave that out)"
+            warn(f"{where} has {kind} input, but {reason}. Only the text of such rows is used.")
+        self._left_out.update(kinds)
+
+    def attach(self, ids: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        digest = hashlib.sha256()
+        for name, tensor in sorted(inputs.items()):
+            digest.update(f"{name}{tensor.shape}".encode() + tensor.flatten().view(torch.uint8).numpy().tobytes())
+        return with_extras(ids, Extras({name: self.keep(one) for name, one in inputs.items()}, digest.hexdigest()))
+
+    def with_images(self, messages: list[dict[str, Any]], images: list[Any], where: str) -> Tensor:
+        """One sample of whatever length, since an image can't be cut."""
+        assert self.processor is not None
+        processor = self.processor()
+        try:
+            if processor.chat_template:
+                text = processor.apply_chat_template(messages, tokenize=False)
+            else:
+                mark = getattr(processor, "boi_token", None) or str(processor.image_token)
+                text = "".join(part.get("text", mark) for message in messages for part in message["content"])
+            if self.context and self.opening(text, self.context) != text:
+                raise MixqError(f"{where} is longer than the model's {self.context} tokens. Shorten it.")
+            has_bos = bool(self.bos) and text.lstrip().startswith(self.tokenizer.bos_token)
+            found = processor(text=[text], images=[images], return_tensors="pt", add_special_tokens=not has_bos)
+        except (AttributeError, IndexError, KeyError, TemplateError, TypeError, ValueError) as error:
+            raise MixqError(f"{where}: the model's processor refuses it: {first_line(error):.300}") from error
+        ids = torch.tensor(self.encode(found.pop("input_ids")[0].tolist(), where))
+        if self.context and len(ids) > self.context:
+            raise MixqError(
+                f"{where} takes {len(ids)} tokens with its images, past the model's {self.context}. Shorten it."
+            )
+        return self.attach(ids, {k: v for k, v in found.items() if isinstance(v, Tensor) and k != "attention_mask"})
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Chat templates often write the BOS themselves, and a second one would change what the model does."""
+        return ids if ids[:1] == self.bos else self.bos + ids
+
+    def pack(self, documents: Iterable[list[int] | Tensor], length: int) -> Iterator[Tensor]:
+        """Samples of `length`, filled in order, and then what is left. Each starts with the BOS, as real inputs do."""
+        sample: list[int] = []
+        for ids in documents:
+            if isinstance(ids, Tensor):  # a finished sample
+                yield ids
+                continue
+            start = 0
+            while start < len(ids):
+                sample = sample or ([] if ids[start : start + 1] == self.bos else list(self.bos))
+                taken = ids[start : start + length - len(sample)]
+                sample, start = sample + taken, start + len(taken)
+                if len(sample) == length:
+                    yield torch.tensor(sample)
+                    sample = []
+        if len(sample) >= _LEAST_TOKENS:
+            yield torch.tensor(sample)

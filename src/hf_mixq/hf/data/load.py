@@ -1,0 +1,307 @@
+"""Finds what a dataset argument stands for, and reads its records lazily, each with a note of where it came from.
+
+Local text files go to `csv` and `json`. The loaders of `datasets` and pyarrow would give other tokens: they read "007"
+as a number and "NA" as missing, take a title for the header, and load a JSON array whole.
+"""
+
+import csv
+import itertools
+import json
+import os
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TextIO
+
+from hf_mixq.hf.data.columns import PICK_A_COLUMN, Record, is_header, normal
+from hf_mixq_spec.errors import MixqError, first_line, listing, suggest, warn
+from hf_mixq.utils.io import reading_text, require_text, unique_keys
+
+PRESETS = ("wikitext2", "c4", "c4-new")
+SUFFIXES = (".txt", ".md", ".raw", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_SPLITS = {"train": ("train", "training"), "test": ("test", "validation", "valid", "val", "dev", "eval")}
+# train, Train-00000-of-00002 and wiki.train, but not train_robbery, which the patterns of `datasets` take for a split.
+_SHARD = re.compile(rf"(?:.*[._ -])?({'|'.join(_SPLITS['train'] + _SPLITS['test'])})(?:[._ -]?\d[\w.-]*)?")
+_JSON_SPACE = " \t\r\n\ufeff"
+_CHUNK = 1 << 16  # characters
+_MOST_RECORD_CHARS = 64_000_000
+_HEADER_LINES = 20
+
+
+def _is_hub_id(dataset: object) -> bool:
+    return (
+        isinstance(dataset, str)
+        and re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:[^:/]*){0,2}", dataset) is not None
+        and Path(dataset).suffix.lower() not in SUFFIXES
+    )
+
+
+def describe(dataset: object) -> str:
+    """A name that is safe to publish: no folders, and none of the text."""
+    if not isinstance(dataset, str | os.PathLike):
+        return f"in-memory {type(dataset).__name__}"
+    path = os.path.abspath(os.path.expanduser(dataset))
+    if _is_hub_id(dataset) and not os.path.exists(path):
+        return os.fspath(dataset)
+    return "home" if path == os.path.expanduser("~") else os.path.basename(path)
+
+
+def require_dataset(dataset: object, option: str) -> None:
+    """What can be said about a dataset argument without reading it."""
+    if not isinstance(dataset, str | os.PathLike):
+        if isinstance(dataset, set | frozenset):
+            raise MixqError(f"{option} is a set, whose order changes from run to run. Give a list.")
+        if not isinstance(dataset, Iterable) or isinstance(dataset, bytes):
+            raise MixqError(f"{option} is a {type(dataset).__name__}. Give a file, a folder, a Hub id or a list.")
+        return
+    name, path = os.fspath(dataset), Path(os.path.expanduser(dataset))
+    if not name or not (os.path.exists(path) or dataset in PRESETS or _is_hub_id(dataset)):
+        raise MixqError(
+            f"{option}: {name!r:.200} is not a file, a folder, a Hub id (owner/name[:config[:split]]) or one of "
+            f"{', '.join(PRESETS)}.{suggest(name[:200], PRESETS)}"
+        )
+    if os.path.isfile(path) and path.suffix.lower() not in SUFFIXES:
+        raise MixqError(f"{option}: can't tell the format of {path.name}. Use one of {', '.join(SUFFIXES)}.")
+
+
+def read_records(dataset: Any, column: str | None, split: str) -> Iterator[Record]:
+    """`split` is "train" or "test", and counts only where the dataset has several."""
+    if not isinstance(dataset, str | os.PathLike):
+        return _rows(dataset, split, "dataset" if split == "train" else "eval_dataset")
+    path = Path(os.path.expanduser(dataset))
+    if os.path.isdir(path):
+        return _folder(path, column, split)
+    return _hub(os.fspath(dataset), split) if _is_hub_id(dataset) and not path.exists() else _file(path, column, split)
+
+
+@contextmanager
+def _explained(name: object, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except MixqError:
+        raise
+    except Exception as error:  # datasets, pyarrow and the Hub client raise errors with no common base
+        raise MixqError(f"Could not read the dataset {name} ({first_line(error):.300}). {advice}") from error
+
+
+def _hub(spec: str, split: str) -> Iterator[Record]:
+    import datasets
+
+    repo, config, chosen = (*spec.split(":"), "", "")[:3]
+    with _explained(spec, "There is no such local path either. On the Hub, name it as owner/name[:config[:split]]."):
+        loaded = datasets.load_dataset(repo, name=config or None, split=chosen or None, streaming=True)
+        yield from _rows(loaded, split, spec)
+
+
+def _folder(folder: Path, column: str | None, split: str) -> Iterator[Record]:
+    if (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow"))):
+        import datasets
+
+        with _explained(folder, "Save it again with save_to_disk."):
+            yield from _rows(datasets.load_from_disk(str(folder)), split, str(folder))
+        return
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in SUFFIXES and path.is_file() and path.stem.lower() not in _NOT_DATA
+        if not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
+    ]
+    if not files:
+        raise MixqError(f"{folder} holds no files that end in {', '.join(SUFFIXES)}.")
+    splits = {path: _split_of(path.relative_to(folder)) for path in files}
+    chosen = _choose_split(set(splits.values()), split)
+    if chosen or (split == "train" and None in splits.values()):  # held-out files would spoil the evaluation
+        files = [path for path in files if splits[path] == chosen]
+        if left := [path.name for path, name in splits.items() if (name is None) != (chosen is None)]:
+            kind = chosen or "calibration"
+            warn(f"Only the {kind} files of {folder} are read, not {listing(left, 3)}. Rename them to have all read.")
+    for path in files:
+        yield from _file(path, column, split)
+
+
+def _split_of(path: Path) -> str | None:
+    return next((match[1] for part in path.with_suffix("").parts if (match := _SHARD.fullmatch(part.lower()))), None)
+
+
+def _choose_split(available: Container[str | None], split: str) -> str | None:
+    """The dataset's own name for "train" or "test", if it has one."""
+    return next((name for name in _SPLITS[split] if name in available), None)
+
+
+def _rows(dataset: Any, split: str, name: object) -> Iterator[Record]:
+    """The rows of a list, a generator, a table, or a mapping of splits or of columns."""
+    while isinstance(dataset, Mapping):
+        values = list(dataset.values())
+        if chosen := _choose_split(dataset, split):
+            dataset = [dataset[chosen]] if isinstance(dataset[chosen], str) else dataset[chosen]
+        elif any(hasattr(value, "features") for value in values):
+            if len(values) > 1:
+                raise MixqError(f"{name} has no {split!r} split. Pass one of its splits: {listing(dataset)}.")
+            dataset = values[0]
+        else:
+            are_lists = all(hasattr(value, "__len__") and not isinstance(value, str | Mapping) for value in values)
+            if not are_lists or len(set(map(len, values))) > 1:
+                raise MixqError(f"{name} is one mapping, but not of equally long columns. Give a list of rows.")
+            names = list(dataset)
+            dataset = (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
+    if hasattr(dataset, "iterrows"):  # a DataFrame iterates over its column names
+        dataset = (dict.fromkeys(row.index) | dict(row.dropna()) for _, row in dataset.iterrows())
+    return ((row, f"{name}, row {number}") for number, row in enumerate(dataset, 1))
+
+
+def _file(path: Path, column: str | None, split: str) -> Iterator[Record]:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        # `datasets.load_dataset` takes a file's name for a pattern, and reports each load over the network.
+        from pyarrow.parquet import ParquetFile
+
+        with _explained(path, "Check that it is a whole Parquet file."), ParquetFile(path) as table:
+            batches = table.iter_batches(batch_size=64, use_threads=False)
+            yield from _rows((row for batch in batches for row in batch.to_pylist()), split, path)
+        return
+    with reading_text(path) as file:
+        if suffix in (".csv", ".tsv"):
+            yield from _table(_lines(file, path, _MOST_RECORD_CHARS), path, column)
+        elif suffix in (".json", ".jsonl", ".ndjson"):
+            yield from _json(file, path, column, split)
+        else:
+            yield from _paragraphs(_lines(file, path, _CHUNK), path)
+
+
+def _lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
+    """A line of over `longest` characters comes in parts."""
+    number = 1
+    while line := file.readline(longest):
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield require_text(line.removeprefix("\ufeff"), path, number)
+        number += line.endswith("\n")
+
+
+def _paragraphs(lines: Iterator[str], path: Path) -> Iterator[Record]:
+    paragraph, is_first = "", True
+    for line in itertools.chain(lines, [""]):
+        if line.strip():
+            with suppress(ValueError, RecursionError):
+                if is_first and isinstance(value := json.loads(line), dict) and is_header(value, None):
+                    raise MixqError(f"{path} holds JSON records, which would be read as prose. Give it a .jsonl name.")
+            paragraph, is_first = paragraph + line, False
+        if paragraph and (not line.strip() or len(paragraph) >= _CHUNK):  # so that a long one is never held whole
+            yield paragraph.rstrip("\n"), str(path)
+            paragraph = ""
+
+
+def _table(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_RECORD_CHARS))
+    numbered = itertools.dropwhile(lambda item: not item[1].strip(), enumerate(lines, 1))
+    if not (top := dict(itertools.islice(numbered, _HEADER_LINES))):
+        return
+    first, delimiter = _find_header(top, path, column)
+    is_spaced = all(cell.startswith(" ") for cell in top[first].split(delimiter)[1:] or [""])
+    rows = itertools.chain((text for number, text in top.items() if number >= first), lines)
+    reader, line = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced), first
+    try:
+        header = _trimmed(next(reader))
+        names = [normal(name) for name in header if name]
+        if len(set(names)) < len(names):
+            raise MixqError(f"{path}, line {line}: two columns have the same name. Rename one.")
+        line = first + reader.line_num
+        for cells in reader:
+            if (trimmed := _trimmed(cells)) and trimmed != header:  # files joined end to end repeat the header
+                if len(trimmed) > len(header) or not is_header(header[: len(cells)], column):
+                    raise MixqError(
+                        f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
+                        f"Put quotes around text that holds {delimiter!r} or a line break, or remove the line."
+                    )
+                yield dict(itertools.zip_longest(header, cells[: len(header)])), f"{path}, line {line}"
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise MixqError(f"{path}, line {line}: {error}. Check the quotes in that row.") from None
+
+
+def _trimmed(cells: Iterable[str]) -> list[str]:
+    """Without the spaces and the empty last cells that spreadsheets pad a row with."""
+    stripped = [cell.strip() for cell in cells]
+    while stripped and not stripped[-1]:
+        stripped.pop()
+    return stripped
+
+
+def _find_header(top: Mapping[int, str], path: Path, column: str | None) -> tuple[int, str]:
+    """The first line that names a text column, and the delimiter under which it does.
+
+    `csv.Sniffer` goes by how often a mark occurs, so a title or the commas of prose mislead it.
+    """
+    marks = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    cells = {(n, mark): _trimmed(next(csv.reader([top[n][:_CHUNK]], delimiter=mark))) for n in top for mark in marks}
+    for number, mark in sorted(cells, key=lambda key: (key[0], -len(cells[key]))):
+        row, above = cells[number, mark], cells.get((number - 1, mark), [])
+        # Under a full row as wide as itself, this is data that happens to hold a word such as "text".
+        if is_header(row, column) and not (1 < len(row) == len(above) and all(above[1:])):
+            return number, mark
+    columns = listing((repr(cell[:40]) for cell in max(list(cells.values())[: 3 * len(marks)], key=len)), 12)
+    wanted = f"a column {column!r}" if column else "a known text column"
+    raise MixqError(f"{path} starts with no header that has {wanted}; it has {columns}. {PICK_A_COLUMN}")
+
+
+def _json(file: TextIO, path: Path, column: str | None, split: str) -> Iterator[Record]:
+    """A value at a time, as an array may be larger than memory. ijson refuses the NaN that `json.dump` writes."""
+    decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: unique_keys(pairs, where))
+    is_document, in_array = path.suffix.lower() == ".json", False
+    text, end, line, more = "", 0, 1, True
+    while more:
+        chunk = require_text(file.read(max(_CHUNK, len(text))), path, line + text.count("\n"))
+        text, more = text + chunk, bool(chunk)
+        while rest := text[end:].lstrip(_JSON_SPACE):
+            line += text.count("\n", 0, len(text) - len(rest))
+            text, end, where = rest, 0, f"{path}, line {line}"
+            if text.startswith((",", "]")) if in_array else is_document and text.startswith("["):
+                in_array, end = not text.startswith("]"), 1
+                continue
+            try:
+                value, stop = decoder.raw_decode(text)
+            except json.JSONDecodeError as error:
+                if more and "\n" not in text[error.pos :]:  # the fault may be just the end of what was read
+                    if len(text) <= _MOST_RECORD_CHARS:
+                        break
+                    raise MixqError(
+                        f"{where}: one value is over the limit of {_MOST_RECORD_CHARS:,} characters. "
+                        "Save the file as JSON Lines, a record a line."
+                    ) from None
+                line += error.lineno - 1 if is_document else 0
+                raise MixqError(f"{path}, line {line}: not valid JSON ({error.msg}). Mend that line.") from None
+            except (RecursionError, ValueError):
+                raise MixqError(f"{where}: JSON nested too deeply, or a number too long. Mend that line.") from None
+            is_last = not text[stop:].lstrip(_JSON_SPACE)
+            if is_last and more:
+                break
+            rows = None if in_array else _json_rows(value, is_document and is_last, column, split)
+            yield from [(value, where)] if rows is None else _rows(rows, split, where)
+            end, is_document = stop, in_array
+    if in_array:
+        raise MixqError(f"{path}, line {line}: not valid JSON (the array has no ]). Check that the file is whole.")
+
+
+def _json_rows(value: Any, is_whole_file: bool, column: str | None, split: str) -> Any:
+    """The rows that a value holds as a list, as columns, as splits or under some key. None if it is one record."""
+    if isinstance(value, list):  # a dataset's rows, unless they are a conversation's messages
+        rows = [item for item in value if isinstance(item, dict) and is_header(item, None)]
+        is_chat = any(key.lower() in ("role", "from") for row in rows for key in row)
+        return value if len(rows) == len(value) and not is_chat else None
+    if not (is_whole_file and isinstance(value, dict)):
+        return None
+    parts = list(value.values())
+    lists = [part for part in parts if isinstance(part, list)]
+    if is_header(value, column):
+        if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+            if all(map(str.isdecimal, parts[0])):  # as pandas writes a table
+                return ({name: cells[index] for name, cells in value.items()} for index in parts[0])
+        are_columns = len(lists) == len(parts) and any(isinstance(cell, str | list) for part in lists for cell in part)
+        return value if are_columns else None
+    if isinstance(of_split := value.get(_choose_split(value, split) or ""), list):
+        return of_split
+    # Beside other keys, a list of strings is more likely a record's tags than the texts.
+    if len(lists) == 1 and (len(parts) == 1 or all(isinstance(item, dict | None) for item in lists[0])):
+        return lists[0]
+    return None

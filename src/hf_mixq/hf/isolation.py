@@ -1,0 +1,103 @@
+"""Runs a function in a copy of this process, so that nothing that it changes stays changed."""
+
+import errno
+import os
+import pickle
+import select
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.utils.process_state import preserved_randomness
+
+T = TypeVar("T")
+CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child
+_SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EIO)
+
+
+class Unfinished(Exception):
+    """The function raised an error, ran out of time, or was killed."""
+
+
+def isolated(work: Callable[[], T], seconds: float) -> T:
+    """A fork, unlike a new interpreter, takes no time to start, and knows the classes that the user has registered.
+
+    Where there is none, `work` runs here, and must itself undo what matters.
+    """
+    reader, writer = os.pipe()
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about threads, of which the child needs none
+            child = os.fork() if CAN_FORK else None
+    except OSError:  # strict accounting of memory refuses a copy of a large process
+        child = None
+    if child == 0:
+        _serve(work, writer)
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        if child is None:
+            with preserved_randomness(), warnings.catch_warnings(action="ignore"):
+                is_done, result = _attempt(work)
+        else:
+            try:
+                answer = pipe.read() if _is_readable(reader, seconds) else None
+            finally:
+                os.kill(child, signal.SIGKILL)  # one that has died keeps its own status
+                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            cause = f"it took over {seconds:g} seconds" if answer is None else _cause_of_death(status)
+            is_done, result = pickle.loads(answer) if answer else (False, cause)
+    if not is_done:
+        raise Unfinished(result)
+    return result  # type: ignore[return-value]
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether the machine is to blame: for want of memory, disk space or file handles, or for a failing disk."""
+    while error is not None:
+        # safetensors and torch pass such errors on as text alone.
+        if isinstance(error, MemoryError) or any(
+            os.strerror(code).lower() in str(error).lower() for code in _SHORTAGES
+        ):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _cause_of_death(status: int) -> str:
+    if status >= 0:
+        return f"it exited with status {status}"
+    hint = ", as the system does when memory runs out" if -status == signal.SIGKILL else ""
+    return f"it was killed by {signal.Signals(-status).name}{hint}"
+
+
+def _is_readable(descriptor: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(1000 * seconds))
+
+
+def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
+    try:
+        return True, work()
+    except (Exception, SystemExit) as error:  # other libraries' loaders raise anything
+        kind = "" if isinstance(error, MixqError | Unfinished) else f"{type(error).__name__}: "
+        return False, f"{kind}{first_line(error):.400}".rstrip(".")
+
+
+def _serve(work: Callable[[], object], writer: int) -> None:
+    try:
+        for descriptor in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115 (a notebook's streams are no descriptors)
+        warnings.simplefilter("ignore")
+        # Neither the parent's thread pool nor its CUDA context survives a fork.
+        torch.set_num_threads(1)
+        vars(torch.cuda).update(is_available=lambda: False, is_initialized=lambda: False, device_count=lambda: 0)
+        with os.fdopen(writer, "wb") as pipe:
+            pipe.write(pickle.dumps(_attempt(work)))
+    finally:
+        os._exit(0)

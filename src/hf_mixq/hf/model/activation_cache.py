@@ -1,0 +1,110 @@
+"""Holds activations on their device while there is room, then in host memory, then in a file."""
+
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.utils.devices import free_bytes
+
+HOST_BYTES = 256 << 20  # the operating system's page cache serves the rest at nearly the same speed
+_FREE_SHARE = 4
+_HOST = torch.device("cpu")
+
+
+class CachedTensor:
+    """One stored tensor. Its room is given back when the last reference goes."""
+
+    def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], nbytes: int) -> None:
+        self._fetch, self.nbytes = fetch, nbytes
+        weakref.finalize(self, release)
+
+    def get(self) -> Tensor:
+        return self._fetch()
+
+
+class ActivationCache:
+    def __init__(self, folder: Path | None = None, reserve: int = 0) -> None:
+        """`reserve` bytes of an accelerator are left for the work itself."""
+        self._folder, self._reserve = folder, reserve
+        self._room: dict[torch.device, int] = {}
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        self._holes: dict[int, list[int]] = defaultdict(list)
+
+    def put(self, tensor: Tensor) -> CachedTensor:
+        """The caller must not change `tensor`, or what `CachedTensor.get` returns, in place."""
+        tensor = tensor.detach().contiguous()
+        device = self._place(tensor.device, tensor.nbytes)
+        return self._spill(tensor.cpu()) if device is None else self._keep(tensor.to(device))
+
+    def table(self, rows: int, width: int, device: torch.device) -> Tensor:
+        """An unfilled fp32 matrix, whose rows can be read in any order."""
+        size = 4 * rows * width
+        if (place := self._place(device, size)) is not None:
+            self._room[place] -= size
+            weakref.finalize(table := torch.empty(rows, width, device=place), self._give_back, place, size)
+            return table
+        with self._writing(), tempfile.TemporaryFile(dir=self._folder) as file:
+            # A full disk is an error here, where in a sparse file it would kill the process later.
+            file.writelines(bytes(4 * width) for _ in range(rows))
+            file.flush()
+            return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(rows, width)))
+
+    def _place(self, wanted: torch.device, size: int) -> torch.device | None:
+        for device in (wanted, _HOST):
+            if device not in self._room:
+                free = free_bytes(device)
+                share = min(free // _FREE_SHARE, HOST_BYTES if device == _HOST else free - self._reserve)
+                self._room[device] = max(share, 0)
+            if size <= self._room[device]:
+                return device
+        return None
+
+    def _give_back(self, device: torch.device, size: int) -> None:
+        self._room[device] += size
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MixqError(
+                f"Could not store activations in {self._folder or tempfile.gettempdir()}: {error.strerror}. "
+                "Make room, set cache_dir to a larger disk, or lower num_samples."
+            ) from error
+
+    def _keep(self, tensor: Tensor) -> CachedTensor:
+        room, device, size = self._room, tensor.device, tensor.nbytes
+        room[device] -= size
+        return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}), size)
+
+    def _spill(self, tensor: Tensor) -> CachedTensor:
+        size, shape, dtype = tensor.nbytes, tensor.shape, tensor.dtype
+        holes = self._holes[size]
+        if not holes:
+            holes.append(self._end)
+            self._end += size
+        offset = holes.pop()
+        with self._writing():
+            # The file has no name, so even a killed process leaves nothing behind.
+            file = self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            file.seek(offset)
+            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
+            file.flush()
+
+        def fetch() -> Tensor:
+            raw = torch.empty(size, dtype=torch.uint8)
+            file.seek(offset)
+            file.readinto(raw.numpy().data)  # type: ignore[attr-defined]
+            return raw.view(dtype).view(shape)
+
+        return CachedTensor(fetch, lambda: holes.append(offset), size)

@@ -1,0 +1,169 @@
+"""Opens a model by name for the command line and the planner, with one clear error for each way to fail."""
+
+import copy
+import itertools
+import os
+import re
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
+
+from hf_mixq.core.task import Task
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.model.key_mapping import original_conversions
+from hf_mixq.hf.model.tasks import KINDS, is_encoder
+from hf_mixq.utils.io import read_json
+
+HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
+
+
+@contextmanager
+def explained(name: object, *other_errors: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, SafetensorError, *other_errors)
+    try:
+        yield
+    except caught as error:
+        if not other_errors and _is_ours(error):
+            raise
+        if "trust_remote_code" in str(error):
+            raise MixqError(f"{name} needs its own code. If you trust it, pass --trust-remote-code.") from error
+        if "no file named" in str(error) or "does not appear to have a file named model" in str(error):
+            raise MixqError(
+                f"{name} has no weights as safetensors or pytorch_model.bin, the kinds that hf-mixq reads."
+            ) from error
+        raise MixqError(f"Could not load {name}: {' '.join(str(error).split()) or repr(error):.400}") from error
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Loading calls back into hf-mixq, whose own faults must not be put down to the user's files."""
+    packages = [frame.f_globals["__name__"].partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inner = itertools.dropwhile(lambda package: package != "transformers", packages)
+    return "hf_mixq" in inner
+
+
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key in HUB_OPTIONS and key != "trust_remote_code"}
+
+
+def has_file(name: str | Path, file: str, **hub: Any) -> bool:
+    """On the Hub, this downloads it."""
+    try:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) is not None
+    except (OSError, ValueError):  # `read_config` says what is wrong with the name
+        return False
+
+
+def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
+    config_file = os.path.join(name, options.get("subfolder") or "", "config.json")
+    if not os.fspath(name):
+        raise MixqError("The model's name is empty. Give a model's folder or its Hub id.")
+    if os.path.exists(name):
+        if not os.path.isfile(config_file):
+            raise MixqError(f"{name} is not a model folder: it has no config.json. Check the path.")
+        read_json(Path(config_file))  # names the line of a fault, which Transformers doesn't
+    elif str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
+        raise MixqError(f"{name} is not there. Give a model's folder or its Hub id.")
+    hub = {key: value for key, value in options.items() if key in HUB_OPTIONS}
+    with explained(name, Exception):  # a config class raises whatever its own checks run into
+        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False, **hub})
+
+
+def refuse_encoder_decoder(config: Mapping[str, Any], name: object) -> None:
+    """AutoModelForCausalLM takes some of these for their decoder alone, and changes the config to match."""
+    if config.get("is_encoder_decoder"):
+        raise MixqError(f"{name} is an encoder-decoder model. {KINDS}")
+
+
+def stated_task(name: str | Path, task: Task | None = None, **options: Any) -> Task | None:
+    """`task`, or else what sentence-transformers' files beside the weights say that the model is for."""
+    return task or (Task.EMBEDDING if has_file(name, "modules.json", **hub_options(options)) else None)
+
+
+def auto_class(config: PreTrainedConfig, task: Task | None = None) -> Any:
+    """The class that the model was made for, and that keeps a multimodal one whole."""
+    refuse_encoder_decoder(config.to_dict(), f"A {config.model_type} model")
+    quantization = getattr(config, "quantization_config", None)
+    ours = quantization.get("hf_mixq") if isinstance(quantization, dict) else None
+    named, kind = " ".join(config.architectures or ()), type(config)
+    if isinstance(ours, dict):
+        task = ours.get("task", Task.TEXT)
+    elif "ForSequenceClassification" in named:
+        task = Task.SCORE
+    elif task is None and is_encoder(config) and kind in MODEL_MAPPING and not re.search("CausalLM|LMHead", named):
+        if other := re.search(r"\w+For(?!MaskedLM|PreTraining)\w+", named):
+            raise MixqError(f"The model is a {other[0]}. {KINDS}")
+        task = Task.EMBEDDING
+    if task in (Task.EMBEDDING, Task.SCORE):
+        return AutoModel if task == Task.EMBEDDING else AutoModelForSequenceClassification
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and hasattr(config, "text_config"):
+        return AutoModelForImageTextToText
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and not getattr(config, "auto_map", None):
+        raise MixqError(f"A {config.model_type} model is no causal language model. {KINDS}")
+    return AutoModelForCausalLM
+
+
+def has_own_code(model: PreTrainedModel) -> bool:
+    """If so, the user has trusted it, or it would not be running."""
+    return type(model).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
+
+
+def open_model(name: str | Path, task: Task | None = None, **options: Any) -> PreTrainedModel:
+    loader = auto_class(options.get("config") or read_config(name, **options), stated_task(name, task, **options))
+    # Left open, Transformers asks the Hub to convert a repository that has only pickled weights.
+    safe, pickled = ([stem, f"{stem}.index.json"] for stem in ("model.safetensors", "pytorch_model.bin"))
+    found = next((file for file in safe + pickled if has_file(name, file, **hub_options(options))), None)
+    options = {"use_safetensors": found not in pickled, **options}
+    try:
+        with original_conversions():
+            return loader.from_pretrained(name, **{"trust_remote_code": False, **options})
+    except RuntimeError as error:
+        if "ignore_mismatched_sizes" not in str(error):
+            raise
+        raise MixqError(f"The weights of {name} don't have the shapes that its config.json gives.") from error
+
+
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False, loader: Any = None) -> PreTrainedModel:
+    """The architecture without any weights."""
+    with torch.device("meta"):
+        dtype = config.dtype or torch.float32
+        return (loader or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+
+
+def opens_both_ways(stored_config: Mapping[str, Any]) -> bool:
+    """Whether AutoModelForCausalLM opens this multimodal checkpoint, as its language model alone."""
+    if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
+        return False
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[kind], None)
+    return causal not in (None, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(CONFIG_MAPPING[kind], causal))
+
+
+def other_class(model: PreTrainedModel, stored_config: Mapping[str, Any]) -> PreTrainedModel | None:
+    """Without weights: the language model of a whole multimodal model, or the whole of a language model."""
+    if (text := model.config.get_text_config()) is not model.config:
+        config = model.config if opens_both_ways(stored_config) else text
+        is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        return empty_model(copy.deepcopy(config), loader=AutoModelForCausalLM) if is_known else None
+    if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
+        return None
+    whole = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(stored_config)))
+    is_known = type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return empty_model(whole, loader=AutoModelForImageTextToText) if is_known else None

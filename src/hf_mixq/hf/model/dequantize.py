@@ -1,0 +1,76 @@
+"""Turns a packed model back into an ordinary one that holds the quantized values."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.model.experts import layout_of
+from hf_mixq.hf.model.modules import hollow_copy
+from hf_mixq.hf.model.offload import home_device, is_offloaded, read_tensor, replace_module
+from hf_mixq.hf.nn.moe import Experts, InputScaledMoe
+from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedMatrix
+
+
+@torch.no_grad()
+def dequantize(model: PreTrainedModel) -> None:
+    """In place. The modules to go back to come from an empty model of the same config."""
+    if is_offloaded(model):
+        raise MixqError(
+            "dequantize() needs the whole model in memory. Save it, and hf_mixq.load it without offloading."
+        )
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise MixqError(
+            "The model has an adapter. Save that, dequantize a freshly loaded model, and load it onto that."
+        )
+    with torch.device("meta"):
+        empty = type(model)(model.config)
+    dtype, ties = model.dtype, empty.all_tied_weights_keys
+    is_table_packed = isinstance(model.get_input_embeddings(), PackedEmbedding)
+    for name, original in empty.named_modules():
+        try:
+            module = model.get_submodule(name)
+        except AttributeError:  # a part that was taken out, or the activation within experts
+            continue
+        if isinstance(module, InputScaledMoe):
+            twin = hollow_copy(original)
+            twin._modules.update(module._modules)
+            replace_module(model, name, twin)
+        elif isinstance(module, Experts):
+            replace_module(model, name, _fused(module, original, dtype))
+        elif isinstance(module, PackedMatrix):
+            replace_module(model, name, _plain(module, original, dtype))
+    if is_table_packed and ties:
+        vars(model).pop("_tied_weights_keys", None)
+        model.all_tied_weights_keys = ties
+        model.tie_weights()
+
+
+def _values(layer: nn.Module) -> Tensor:
+    return layer.matrix().dequantize() if isinstance(layer, PackedMatrix) else read_tensor(layer, "weight")
+
+
+def _plain(packed: PackedMatrix, original: nn.Module, dtype: torch.dtype) -> nn.Module:
+    weight = _values(packed).to(dtype)
+    original.weight = nn.Parameter((weight.T if isinstance(original, Conv1D) else weight).contiguous())
+    if isinstance(packed, PackedEmbedding):
+        for name, _ in original.named_buffers():  # its scale, which no file holds
+            setattr(original, name, torch.tensor(packed.multiplier, dtype=dtype, device=weight.device))
+    elif packed.bias is not None:
+        original.bias = nn.Parameter(packed.get_parameter("bias").detach())
+    return original
+
+
+def _fused(experts: Experts, original: nn.Module, dtype: torch.dtype) -> nn.Module:
+    layout = layout_of(original.to(dtype).to_empty(device=home_device(experts)))
+    grouped = layout.split(original, original.get_parameter) if layout else None
+    assert grouped is not None
+    for name in experts.arithmetic.projections:
+        views = getattr(grouped, name)
+        for index in range(experts.num_experts):
+            layer = getattr(experts[index], name)
+            views.weight[index] = _values(layer)
+            if layer.bias is not None:
+                views.bias[index] = layer.bias
+    return original

@@ -1,0 +1,149 @@
+"""Matches a loaded model's tensors with those of its checkpoint, whose names Transformers may have changed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import nn
+from transformers import conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.formats.common.format import Format
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.utils.shards import TensorInfo, header_bytes
+
+
+@dataclass(frozen=True)
+class KeyMapping:
+    direct: dict[str, list[TensorInfo]]  # by loaded name: the source's tensor
+    merged: dict[str, list[TensorInfo]]  # by loaded name: the source's tensors that were converted into it
+    unloaded: list[TensorInfo]
+
+    def absent(self, model: nn.Module) -> list[str]:
+        """Weights that the model has and the checkpoint lacks, and that Transformers would fill at random."""
+        present = {*self.direct, *self.merged}
+        for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
+            present |= {copy, original} if present & {copy, original} else set()
+        optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+        # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
+        split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
+        return [
+            key
+            for key, tensor in model.state_dict().items()
+            if key not in present and tensor.ndim >= 2 and key.rsplit(".", 2)[0] not in split
+            if not (is_pooler(key) or any(re.search(pattern, key) for pattern in optional))
+        ]
+
+    @property
+    def rearranged(self) -> list[str]:
+        """The source's tensors that loading joins, splits or permutes, routed experts aside.
+
+        They are saved as loaded, since auto-round's loader switches all such conversions off.
+        """
+        return [source.key for key, found in self.merged.items() if ".experts." not in key for source in found]
+
+    def origins(self, layer: Layer) -> list[TensorInfo]:
+        return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
+
+    def stored_name(self, layer: Layer) -> str:
+        """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
+        if sources := self.direct.get(f"{layer.name}.weight"):
+            return sources[0].key.removesuffix(".weight")
+        if expert := layer.expert:
+            prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
+            return f"{prefix}.experts.{expert.index}.{expert.projection}" if found else layer.name
+        return layer.name
+
+
+def is_pooler(key: str) -> bool:
+    """A base encoder's pooler is no part of an embedding, and many checkpoints lack it."""
+    return key.startswith("pooler.")
+
+
+def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
+    if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
+        with original_conversions():
+            conversions = conversion_mapping.get_model_conversion_mapping(model)
+    return conversions
+
+
+def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
+    """What gives a stored tensor's name in the model, and whether loading converts it on the way."""
+    state, conversions = model.state_dict(), conversions_of(model)
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter) and converts]
+    prefix = getattr(model, "base_model_prefix", None)
+
+    def rename(key: str) -> tuple[str, bool]:
+        name, converter = rename_source_key(key, renamings, converters, prefix, state)
+        return (key, False) if name not in state and key in state else (name, bool(converter))
+
+    return rename
+
+
+def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
+    state, rename = model.state_dict(), renamer(model)
+    direct: dict[str, list[TensorInfo]] = defaultdict(list)
+    merged: dict[str, list[TensorInfo]] = defaultdict(list)
+    unloaded = []
+    for key, tensor in tensors.items():
+        name, converter = rename(key)
+        if name not in state:
+            unloaded.append(tensor)
+        else:
+            (merged if converter else direct)[name].append(tensor)
+    return KeyMapping(dict(direct), dict(merged), unloaded)
+
+
+@contextmanager
+def original_conversions() -> Iterator[bool]:
+    """Transformers' own way to fuse experts as it loads them, for this long. Gives whether it had been lost.
+
+    Loading a quantized MoE through auto-round deletes it for the whole process, and float experts then load as random.
+    """
+
+    def fuses(steps: Sequence[object]) -> bool:
+        return any(isinstance(step, WeightConverter) for step in steps)
+
+    conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
+    table = conversion_mapping._checkpoint_conversion_mapping_cache
+    registered = conversion_mapping.USER_REGISTERED_MAPPINGS
+    before, were_registered = dict(table), set(registered)
+    original = conversion_mapping._build_checkpoint_conversion_mapping() if registered else {}
+    lost = {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
+    table |= lost
+    try:
+        yield bool(lost)
+    finally:
+        table.clear()
+        table |= before
+        registered &= were_registered
+
+
+def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
+    """The structure with each layer's float size as in the source, whatever type the model was loaded in."""
+    return structure.with_float_sizes(
+        {
+            layer.name: next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
+            for layer in structure.layers
+        }
+    )
+
+
+def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, format: type[Format]) -> int:
+    """An upper bound on the weight files' bytes besides the layers' weights."""
+    own = {layer.parameter for layer in structure.layers}
+    tied = getattr(model, "all_tied_weights_keys", {})
+    total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
+    for key, tensor in model.state_dict().items():
+        if key in own or (key in tied and not (format.keeps_tied_copies and key in names.direct)):
+            continue
+        source = next(iter(names.direct.get(key, ())), None)
+        total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+    state = model.state_dict()
+    biased = [layer for layer in structure.layers if f"{layer.fused_in}_bias" in state]
+    total += sum(header_bytes(f"{names.stored_name(layer)}.bias") for layer in biased)  # they are stored one by one
+    return total + sum(format.header_bytes(names.stored_name(layer)) for layer in structure.layers)

@@ -1,0 +1,101 @@
+"""Working copies of modules: on the compute device, in the compute type, and free of accelerate's hooks.
+
+All measuring and rounding happens on these. The user's model is only read until packed modules go into it,
+and the arithmetic is the same wherever its weights are stored.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_mixq.quant.stack import Stack
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.model.experts import layout_of
+from hf_mixq.hf.model.experts.input_scaled import with_routing
+from hf_mixq.hf.model.modules import hollow_copy, linear
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.nn.grouped import GroupedLinear
+from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
+
+_ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
+
+
+class Materializer:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self._tied: dict[int, nn.Parameter] = {}
+
+    def tensor(self, module: nn.Module, name: str) -> Tensor:
+        tensor = read_tensor(module, name)
+        # What a half-precision model keeps in fp32, it keeps there for a reason.
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        tensor = tensor.to(self.device, self.dtype if is_half or tensor.dtype == torch.float64 else None)
+        return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+    def __call__(self, module: nn.Module, special: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
+        """`special` gives ready-made copies for some of the modules within."""
+        if special and module in special:
+            return special[module]
+        if isinstance(module, PackedLinear):
+            bias = None if module.bias is None else self.tensor(module, "bias")
+            return PackedLinear(Packed(module.parts(self.device), module.scheme, module.packing), bias)
+        if isinstance(module, PackedEmbedding):
+            return module.copy(self.device, self.dtype)
+        if (layout := layout_of(module)) and (experts := layout.split(module, partial(self.tensor, module))):
+            return experts
+        if type(module) is Conv1D:
+            return linear(self.tensor(module, "weight").T.contiguous(), self.tensor(module, "bias"))
+        twin = hollow_copy(module)
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in self._tied:
+                self._tied[id(parameter)] = nn.Parameter(self.tensor(module, name), requires_grad=False)
+            twin._parameters[name] = None if parameter is None else self._tied[id(parameter)]
+        for name, buffer in module._buffers.items():
+            twin._buffers[name] = None if buffer is None else self.tensor(module, name)
+        twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else self(child, special)
+        return with_routing(twin)
+
+    def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
+        """A copy of a large table that brings over only the rows that each call asks for."""
+        twin: Any = hollow_copy(embedding)
+        twin._buffers.update({name: self.tensor(embedding, name) for name, _ in embedding.named_buffers()})
+        table, twin.padding_idx = read_tensor(embedding, "weight"), None
+        twin._parameters["weight"] = table
+
+        def forward(ids: Tensor) -> Tensor:
+            used, places = ids.unique(return_inverse=True)
+            twin._parameters["weight"] = table[used.to(table.device)].to(self.device, self.dtype)
+            try:
+                return type(embedding).forward(twin, places)
+            finally:
+                twin._parameters["weight"] = table
+
+        return with_forward(twin, forward)
+
+
+def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    vars(module)["forward"] = forward
+    return module
+
+
+def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
+    """In a working copy. The old one may be shared with the model, so it is left alone."""
+    setattr(module, name, nn.Parameter(values.to(module.get_parameter(name)).contiguous(), requires_grad=False))
+
+
+def storable(vector: Tensor) -> Tensor:
+    """The nearest values that a checkpoint of any float type holds."""
+    return vector.bfloat16().half().float()
+
+
+def set_stack(holder: nn.Module, stack: Stack, weight: Tensor) -> None:
+    if isinstance(holder, GroupedLinear):
+        holder.overwrite(stack.experts(weight.device), weight)
+    else:
+        set_parameter(holder, "weight", weight)

@@ -1,0 +1,144 @@
+"""How much working memory the stages need, and the micro-batch that fits."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.scheme import ACCELERATOR_PIECE
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.utils.devices import accelerator, free_bytes, total_bytes
+from hf_mixq_spec.sizes import format_size
+
+# Larger batches are no faster. Staying at these where they fit also keeps the output independent of free memory.
+_BATCH_TOKENS = {"cpu": 1024}
+_ACCELERATOR_BATCH_TOKENS = 8192
+_FREE_SHARE = 4
+_FP32 = 4
+# Copies of the Hessian and of the weights: while factorizing, while solving for the shift, and while rounding.
+_GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
+SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # what the search for scales holds, whatever the layer
+_HOST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 256 << 20, 8 << 30
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    micro_batch_size: int
+    estimated_sample_bytes: int
+    capture_budget_bytes: int
+    live_available_bytes: int
+    model_bytes: int
+    fits_one_sample: bool
+    hidden_size: int
+    num_experts: int
+    top_k: int
+
+
+def top_k(config: object) -> int:
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+
+
+def token_bytes(structure: ModelStructure, config: object) -> int:
+    """What one token holds in the widest block during a backward pass: each layer's input, output and gradients."""
+    widest = 0
+    for index in range(structure.depth):
+        layers = structure.by_block[index]
+        first_expert = [layer for layer in layers if layer.expert and layer.expert.index == 0]
+        active = [layer for layer in layers if not layer.expert_group] + first_expert * top_k(config)
+        widest = max(widest, sum(layer.rows + layer.columns for layer in active))
+    return 3 * _FP32 * widest
+
+
+def expert_bytes(hidden: int, inner: int) -> int:
+    """What rounding holds for each expert of a chunk at its peak: Hessians and their factors, and weights."""
+    return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
+
+
+def _chunk_bytes(device: torch.device) -> int:
+    """It goes by the device's size, not by what is free, so that every run on that device adds up alike."""
+    return _HOST_CHUNK_BYTES if device.type == "cpu" else min(total_bytes(device) // 8, _MOST_CHUNK_BYTES)
+
+
+def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
+    return max(_chunk_bytes(device) // expert_bytes(hidden, inner), 1)
+
+
+def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
+    structure, config = runner.structure, runner.text_config
+    available = min(map(free_bytes, set(runner.devices)))
+    sample, budget = seq_len * token_bytes(structure, config), available // _FREE_SHARE
+    enough = _BATCH_TOKENS.get(runner.device.type, _ACCELERATOR_BATCH_TOKENS) // seq_len
+    return BatchPlan(
+        micro_batch_size=requested or max(1, min(enough, budget // sample)),
+        estimated_sample_bytes=sample,
+        capture_budget_bytes=budget,
+        live_available_bytes=available,
+        model_bytes=sum(layer.weights * layer.float_size for layer in structure.layers),
+        fits_one_sample=sample <= budget,
+        hidden_size=config.hidden_size,
+        num_experts=max(sum(layer.role == "expert.down" for layer in layers) for layers in structure.by_block.values()),
+        top_k=top_k(config),
+    )
+
+
+def _stage_bytes(layers: Sequence[Layer], for_gptq: bool) -> int:
+    """The most that rounding holds for layers that may read the same input, beside the block itself."""
+    weights: Counter[tuple[str, int]] = Counter()
+    for layer in layers:
+        weights[layer.name.rpartition(".")[0] if for_gptq else layer.name, layer.columns] += layer.weights
+    peaks = _GPTQ_PEAKS if for_gptq else ((0, 4),)
+    sizes = (h * columns**2 + w * count for (_, columns), count in weights.items() for h, w in peaks)
+    return _FP32 * max(sizes, default=0)
+
+
+def working_bytes(
+    structure: ModelStructure, config: object, seq_len: int, compute_size: int, for_gptq: bool = True, chunk: int = 0
+) -> int:
+    """The compute device's memory needed beside the stored weights. A `chunk` of experts is at least one of them."""
+    blocks = [structure.by_block[index] for index in range(structure.depth)]
+    block = max(sum(layer.weights for layer in layers) for layers in blocks)
+    dense = max(_stage_bytes([layer for layer in layers if not layer.expert], for_gptq) for layers in blocks)
+    downs = (layer for layer in structure.layers if layer.role == "expert.down")
+    experts = max((max(expert_bytes(layer.rows, layer.columns), chunk) for layer in downs), default=0)
+    head = max((layer.weights for layer in structure.by_block[None]), default=0)
+    rounding = 2 * block * compute_size + max(dense, experts)
+    evaluating = _FP32 * max(2 * block, 2 * head)
+    return max(rounding, evaluating) + seq_len * token_bytes(structure, config)
+
+
+def require_room(needed: int, device: torch.device, for_gptq: bool) -> None:
+    if needed > (total := total_bytes(device)):
+        lighter = 'rounding="imatrix", which needs less, ' * for_gptq
+        raise MixqError(
+            f"Working on one block of this model takes about {format_size(needed)}, even with all other weights "
+            f"offloaded, and {device} has {format_size(total)}. Use {lighter}a shorter seq_len, or a larger device."
+        )
+
+
+def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
+    """`max_memory`, less room for the work on each accelerator, or on the CPU if it does the computing."""
+    adjusted, gpus = dict(max_memory), sorted(device for device in max_memory if isinstance(device, int))
+    if not gpus:
+        name = "mps" if "mps" in max_memory else "cpu"
+        adjusted[name] = max(int(max_memory.get(name, 0)) - reserve(torch.device(name)), 1)
+    for gpu in gpus:
+        # A balanced map has already cut all but the last GPU to their share, which may leave room enough.
+        room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(accelerator(gpu))
+        adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - reserve(accelerator(gpu))), 0)
+    return adjusted
+
+
+def device_reserve(
+    structure: ModelStructure, config: object, seq_len: int, dtype: torch.dtype, for_gptq: bool, device: torch.device
+) -> int:
+    """`working_bytes` on one device. Refuses one that is too small for it."""
+    size = _FP32 if device.type == "cpu" else min(max(dtype.itemsize, 2), _FP32)
+    needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
+    needed += 0 if device.type == "cpu" else SEARCH_BYTES
+    require_room(needed, device, for_gptq)
+    return needed

@@ -1,0 +1,195 @@
+"""A small model with random weights that has every kind of block of a large one."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.hf.model.auto import other_class
+from hf_mixq.hf.model.probe import probe_ids
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.tasks import output_of
+from hf_mixq.hf.isolation import is_shortage
+
+Fields = dict[str, Any]
+SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second
+VOCABULARY = 256
+_DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers"
+_WIDTH = r"hidden_size|n_embd|d_model|embed_dim"
+_WITH_WIDTH = rf"{_WIDTH}|word_embed_proj_dim|lru_width|mamba_d_ssm|(\w+_)?n_?groups|n_head|\w*_heads|num_query_groups"
+
+
+class NoMiniature(MixqError):
+    """No cut of the config gives a small model that runs."""
+
+
+def miniature(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedModel:
+    """Config fields have no common meaning, so each cut is a guess. It counts if the result has the same modules."""
+    fields = {key: value for key, value in model.config.to_dict().items() if key != "quantization_config"}
+    shape = _Shape(model, structure)
+    cuts: list[Callable[[Fields], Iterator[Fields]]] = [
+        _fewer_experts, partial(_shallower, structure.depth), _smaller_towers, _smaller_vocabulary, _thinner
+    ]  # fmt: skip
+    problem = f"no cut brings it under {LARGEST:,} weights"
+    for spared in (None, *cuts):
+        small = fields
+        for cut in (cut for cut in cuts if cut is not spared):
+            if shape.weights(small) > SMALL:
+                small = next(filter(shape.is_kept, cut(small)), small)
+        narrower = filter(shape.is_kept, _narrower(small)) if shape.weights(small) > SMALL else ()
+        for candidate in (*narrower, small):
+            if shape.weights(candidate) <= LARGEST:
+                try:
+                    return _filled(shape.build(candidate))
+                except Exception as error:  # each architecture fails in its own way on sizes that don't agree
+                    if is_shortage(error):
+                        raise
+                    problem = first_line(error)
+    raise NoMiniature(f"found no small copy of it that runs ({problem:.200})")
+
+
+def whole_miniature(small: PreTrainedModel, stored: Mapping[str, Any]) -> PreTrainedModel | None:
+    """If `small` is the language model of the multimodal config `stored`: both with small towers, without weights."""
+    if small.config.get_text_config() is not small.config or not (whole := other_class(small, stored)):
+        return None
+    fields = {key: value for key, value in whole.config.to_dict().items() if key != "quantization_config"}
+    fields = next(_smaller_towers(fields)) | {"text_config": small.config.to_dict()}
+    with torch.device("meta"):
+        return type(whole)(type(whole.config).from_dict(fields))
+
+
+class _Shape:
+    def __init__(self, model: PreTrainedModel, structure: ModelStructure) -> None:
+        self._model, self._structure = model, structure
+        self._kinds = self._kinds_of(model)
+
+    def build(self, fields: Fields) -> PreTrainedModel:
+        config = type(self._model.config).from_dict(copy.deepcopy(fields))
+        if not self._structure.tied:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return type(self._model)(config)
+
+    def weights(self, fields: Fields) -> int:
+        with torch.device("meta"):
+            return int(self.build(fields).num_parameters())
+
+    def is_kept(self, fields: Fields) -> bool:
+        try:
+            with torch.device("meta"):
+                return self._kinds_of(self.build(fields)) >= self._kinds
+        except Exception:  # a config class raises whatever its own checks run into
+            return False
+
+    def _kinds_of(self, model: PreTrainedModel) -> set[str]:
+        blocks = model.get_submodule(self._structure.block_list).children()
+        return {re.sub(r"\.\d+\.", ".", name) for block in blocks for name, _ in block.named_parameters()}
+
+
+@torch.no_grad()
+def _filled(model: PreTrainedModel) -> PreTrainedModel:
+    """Weights that fp16 holds exactly, and large enough that a fault in any layer shows in the logits."""
+    for parameter in model.float().eval().parameters():
+        if parameter.ndim >= 2:
+            parameter.normal_(0, 0.6 / max(parameter.shape[-1], 64) ** 0.5)
+        elif not parameter.any():
+            parameter.normal_(0, 0.02)
+        parameter.copy_(parameter.half())
+    for table in model.modules():
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
+            table.weight[table.padding_idx] = 0  # as some models make it at each load
+    ids = probe_ids(min(model.config.get_text_config().vocab_size, VOCABULARY))
+    if not output_of(model(input_ids=ids, use_cache=False)).isfinite().all():
+        raise ValueError("its logits are not finite")
+    return model
+
+
+def _changed(fields: Fields, pattern: str, change: Callable[[int], int]) -> Fields:
+    def apply(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [apply(item) for item in value]
+        return change(value) if type(value) is int and value > 0 else value
+
+    return {
+        key: _changed(value, pattern, change)
+        if isinstance(value, dict)
+        else apply(value)
+        if re.fullmatch(pattern, str(key))
+        else value
+        for key, value in fields.items()
+    }
+
+
+def _at_most(fields: Fields, pattern: str, most: int) -> Fields:
+    return _changed(fields, pattern, partial(min, most))
+
+
+def _in_text(fields: Fields, change: Callable[[Fields], Fields]) -> Fields:
+    text = fields.get("text_config")
+    return fields | {"text_config": change(text)} if isinstance(text, dict) else change(fields)
+
+
+def _fewer_experts(fields: Fields) -> Iterator[Fields]:
+    fields = _at_most(fields, r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num", 4)
+    yield _at_most(_at_most(fields, r"num_experts_per_tok|top_k_experts|moe_(k|top_?k)", 2), r"n_group|topk_group", 1)
+
+
+def _smaller_vocabulary(fields: Fields) -> Iterator[Fields]:
+    fields = _at_most(fields, r"\w*vocab_size\w*", VOCABULARY)
+    yield _at_most(fields, r"(pad|bos|eos)_token_id", 1)
+
+
+def _thinner(fields: Fields) -> Iterator[Fields]:
+    yield _at_most(fields, r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner", 128)
+
+
+def _with_depth(section: Fields, depth: int, kept: int) -> Fields:
+    def cut(key: str, value: Any) -> Any:
+        if re.fullmatch(_DEPTH, key) and value == depth:
+            return kept
+        if (
+            isinstance(value, list | tuple | str)
+            and len(value) == depth
+            and (key.endswith("pattern") or not isinstance(value, str))
+        ):
+            return value[:kept]
+        if (
+            isinstance(value, list | tuple)
+            and re.search("layer|block|index", key)
+            and all(type(item) is int for item in value)
+        ):
+            return [item for item in value if item < kept]
+        if key == "per_layer_config" and isinstance(value, dict):
+            return {index: entry for index, entry in value.items() if int(index) < kept}
+        return value
+
+    section = {key: cut(key, value) for key, value in section.items()}
+    return _at_most(_at_most(section, "num_kv_shared_layers", kept // 2), "moe_layer_end_index", kept - 1)
+
+
+def _shallower(depth: int, fields: Fields) -> Iterator[Fields]:
+    for kept in (kept for kept in _DEPTHS if kept < depth):
+        yield _in_text(fields, partial(_with_depth, depth=depth, kept=kept))
+
+
+def _smaller_towers(fields: Fields) -> Iterator[Fields]:
+    towers = {key: value for key, value in fields.items() if re.match("vision|audio", key) and isinstance(value, dict)}
+    depths = {key: next((v for k, v in tower.items() if re.fullmatch(_DEPTH, k)), 1) for key, tower in towers.items()}
+    yield fields | {key: _with_depth(tower, depths[key], 1) for key, tower in towers.items()}
+
+
+def _narrower(fields: Fields) -> Iterator[Fields]:
+    """The narrowest first. Heads keep their size, so their number falls with the width."""
+    text = fields.get("text_config") or fields
+    width = next((value for key, value in text.items() if re.fullmatch(_WIDTH, key)), 0)
+    for factor in (factor for factor in range(width // 128, 1, -1) if width % (32 * factor) == 0):
+        yield _in_text(fields, partial(_changed, pattern=_WITH_WIDTH, change=partial(_divided, factor)))
+
+
+def _divided(factor: int, value: int) -> int:
+    return max(value // factor, 1)

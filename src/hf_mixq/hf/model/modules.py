@@ -1,0 +1,83 @@
+"""Plain modules: recognizing them, and making them without allocating weights."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_mixq.quant.layer import Layer
+
+_BLANK = nn.Module()
+_TRIED: dict[tuple[object, ...], bool] = {}
+
+
+def is_dense(module: nn.Module) -> bool:
+    """Whether a packed layer would compute the same."""
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, nn.Linear) or module._modules or module._buffers:
+        return False
+    if not module._parameters.keys() <= {"weight", "bias"} or module.weight.ndim != 2:
+        return False
+    settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str) and item[0][0] != "_"]
+    if (key := (type(module), module.weight.shape, module.bias is None, *settings)) not in _TRIED:
+        _TRIED[key] = _multiplies_only(module)
+    return _TRIED[key]
+
+
+@torch.no_grad()
+def _multiplies_only(module: nn.Linear) -> bool:
+    """Runs a subclass on made-up weights, so that it can be judged before its own are loaded."""
+    twin, generator = hollow_copy(module), torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    rows, columns = module.weight.shape
+    weight, bias = noise(rows, 1) * noise(1, columns), None if module.bias is None else noise(rows)
+    twin._parameters.update(linear(weight, bias)._parameters)
+    inputs = noise(1, 3, columns) * torch.tensor([[0.01], [1], [1000]], device="cpu")  # a clamp shows at some size
+    try:
+        outputs, expected = twin(inputs), nn.functional.linear(inputs, weight, bias)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # it wants other arguments or shapes
+        return False
+    if not isinstance(outputs, Tensor) or outputs.shape != expected.shape:
+        return False
+    return bool(((outputs - expected).norm(dim=-1) <= 1e-4 * expected.norm(dim=-1)).all())
+
+
+def as_layer(name: str, module: nn.Module, block: int | None, role: str | None = None) -> Layer:
+    layer = Layer.named(name, *weight_shape(module), block, module.get_parameter("weight").element_size())
+    layer, kind = replace(layer, role=role or layer.role), type(module).__name__
+    if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
+        if is_dense(module):
+            return replace(layer, subclass=kind)
+        return replace(layer, float_reason=f"{kind} computes more than a matrix product")
+    return layer
+
+
+def weight_shape(module: nn.Module) -> tuple[int, int]:
+    """Outputs and inputs."""
+    rows, columns = module.get_parameter("weight").shape
+    return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """The module's class and settings, without its tensors, children or hooks."""
+    twin = object.__new__(type(module))
+    wrappers = ("forward", "_old_forward", "_hf_hook", "to", "cuda", "_compiled_call_impl")
+    vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
+    vars(twin).update({key: copy.copy(value) for key, value in vars(_BLANK).items()})
+    twin.training = False
+    return twin
+
+
+def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    layer = object.__new__(nn.Linear)
+    nn.Module.__init__(layer)  # skips allocating and initializing a weight that would be thrown away
+    layer.out_features, layer.in_features = weight.shape
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    layer.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+    return layer

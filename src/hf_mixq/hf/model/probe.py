@@ -1,0 +1,188 @@
+"""Learns from one forward pass of the real model what names can't tell: how each layer is used."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.scheme import FP16_STEP
+from hf_mixq.hf.model.hidden_states import first_output, split_hidden
+from hf_mixq.hf.model.offload import home_device
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.tasks import output_of
+
+_PROBE_TOKENS = 24
+_CHOOSING = ("topk", "kthvalue", "argmax", "argmin", "argsort", "sort", "max", "min")
+_PRODUCTS = ("linear", "addmm", "matmul", "bmm", "mm", "einsum", "_grouped_mm", "grouped_mm")
+_HALF = (torch.float16, torch.bfloat16)
+_MOST_UNDERFLOW = 0.01  # of a layer's output
+
+
+@dataclass
+class Observation:
+    logits: Tensor = field(default_factory=lambda: torch.empty(0))
+    entering: dict[int, Tensor] = field(default_factory=dict)  # by block
+    leaving: dict[int, Tensor] = field(default_factory=dict)
+    called: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)  # layers whose `weight` another module asked for
+    routers: set[str] = field(default_factory=set)
+    underflowing: set[str] = field(default_factory=set)
+    first_readers: dict[str, str] = field(default_factory=dict)
+
+
+def probe_ids(vocabulary: int, most: int | None = None) -> Tensor:
+    """One row, long enough that a packed layer multiplies it exactly."""
+    return (torch.arange(min(_PROBE_TOKENS, most or _PROBE_TOKENS))[None] * 7 + 11) % vocabulary
+
+
+def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> Observation:
+    seen, flow = Observation(), _DataFlow()
+    names = {layer.name for layer in structure.layers if not layer.fused_in} | {structure.head} - {""}
+    modes = {module: module.training for module in model.modules()}
+    with ExitStack() as undo:
+        undo.callback(lambda: [vars(module).update(training=mode) for module, mode in modes.items()])
+        for name in names:
+            undo.enter_context(_watched(model.get_submodule(name), name, seen, flow))
+        for index, block in enumerate(model.get_submodule(structure.block_list).children()):
+            undo.enter_context(block.register_forward_pre_hook(partial(_enter, seen, index), with_kwargs=True))
+            undo.enter_context(block.register_forward_hook(partial(_leave, seen, flow, index)))
+        device = home_device(model.get_input_embeddings())
+        with flow:
+            logits = output_of(model.eval()(input_ids=ids.to(device), use_cache=False))
+    seen.logits, seen.routers = logits.float().cpu(), flow.routers
+    return seen
+
+
+def as_observed(structure: ModelStructure, seen: Observation) -> ModelStructure:
+    readers = defaultdict(list)
+    for name, first in seen.first_readers.items():
+        readers[first].append(name)
+
+    def learned(layer: Layer) -> Layer:
+        uses = {layer.name, structure.head} if structure.tied and layer.name == structure.embedding else {layer.name}
+        is_table = layer.role == "embedding"  # a packed one still has a `weight`
+        if layer.name in seen.routers and layer.block is not None:
+            return replace(layer, role="router")
+        reasons = {
+            "the model reads its weight directly": (uses - {layer.name} if is_table else uses) & seen.read,
+            "text never passes through it": not (layer.expert_group or is_table or layer.name in seen.called),
+            "its weights are too small for fp16 scales": uses & seen.underflowing,
+        }
+        first = seen.first_readers.get(layer.name, "")
+        return replace(
+            layer,
+            float_reason=layer.float_reason or next(filter(reasons.get, reasons), None),
+            first_reader=first if len(readers[first]) > 1 and not layer.expert_group else None,
+        )
+
+    return replace(structure, layers=tuple(map(learned, structure.layers)))
+
+
+def _enter(seen: Observation, index: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if args or "hidden_states" in kwargs:
+        seen.entering[index] = split_hidden(args, kwargs)[0].to("cpu", copy=True)
+
+
+def _leave(seen: Observation, flow: "_DataFlow", index: int, _: nn.Module, __: object, output: Any) -> None:
+    if isinstance(hidden := first_output(output), Tensor):
+        seen.leaving[index] = hidden.to("cpu", copy=True)
+    flow.origins.clear()
+
+
+class _Parameters(dict[str, Any]):
+    """`nn.Module.__getattr__` looks here, so even a look at a weight's type shows, which a packed layer would fail."""
+
+    on_read: Callable[[], None]
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "weight":
+            self.on_read()
+        return super().__getitem__(key)
+
+
+@contextmanager
+def _watched(module: nn.Module, name: str, seen: Observation, flow: "_DataFlow") -> Iterator[None]:
+    is_running = False
+
+    def before(_: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal is_running
+        is_running = True
+        seen.called.add(name)
+        if args and isinstance(args[0], Tensor):
+            by_parent = flow.readers.setdefault(args[0], {})
+            seen.first_readers[name] = by_parent.setdefault(name.rpartition(".")[0], name)
+
+    def after(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        nonlocal is_running
+        is_running = False
+        if isinstance(output, Tensor):
+            if args and args[0].is_floating_point() and _underflows(args[0], output):
+                seen.underflowing.add(name)
+            flow.origins[output] = {name}
+
+    original, watched = module._parameters, _Parameters(module._parameters)
+    watched.on_read = lambda: None if is_running else seen.read.add(name)
+    with module.register_forward_pre_hook(before, prepend=True), module.register_forward_hook(after):
+        vars(module)["_parameters"] = watched
+        try:
+            yield
+        finally:
+            original.update(watched.items())  # accelerate swaps the tensors as it offloads them
+            vars(module)["_parameters"] = original
+
+
+def _underflows(inputs: Tensor, outputs: Tensor) -> bool:
+    """Whether even the finest grid that fp16 scales allow would add noise to the outputs."""
+    noise = FP16_STEP * float(inputs.float().norm()) * math.sqrt(outputs.shape[-1] / 12)
+    return 0 < _MOST_UNDERFLOW * float(outputs.float().norm()) < noise
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors(item)
+
+
+class _DataFlow(TorchFunctionMode):
+    """Follows each layer's output up to the next weight matrix, to see whether it decides a choice on the way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins, self.readers, self._choices = WeakIdKeyDictionary(), WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._weights = WeakIdKeyDictionary()  # views and copies of parameters
+        self.routers: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name, given = getattr(func, "__name__", ""), list(_tensors([args, list((kwargs or {}).values())]))
+        if name in ("linear", "addmm") and given[0].is_cpu and given[0].dtype in _HALF:
+            # Half-precision products crawl on most CPUs, and they sum in fp32 anyway.
+            wide = [item.float() if isinstance(item, Tensor) else item for item in args]
+            result = func(*wide, **kwargs or {}).to(given[0].dtype)
+        else:
+            result = func(*args, **kwargs or {})
+        weights = [tensor for tensor in given if isinstance(tensor, nn.Parameter) or tensor in self._weights]
+        origins = set().union(*(self.origins.get(tensor, ()) for tensor in given))
+        if name in _PRODUCTS and any(weight.ndim >= 2 for weight in weights):
+            origins = set()
+        # Attention takes a maximum too, for a stable softmax, but it has no use for the maximum's place.
+        self.routers.update(*(self._choices.get(tensor, ()) for tensor in given), origins if name == "topk" else ())
+        for tensor in given[:1] if name == "__setitem__" else _tensors(result):
+            if given and len(weights) == len(given):
+                self._weights[tensor] = True
+            elif tensor.is_floating_point():
+                self.origins[tensor] = origins
+            elif name in _CHOOSING:
+                self._choices[tensor] = origins
+        return result

@@ -1,0 +1,125 @@
+"""Puts packed modules in the place of float ones."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.model.experts import layout_of
+from hf_mixq.hf.model.experts.input_scaled import with_routing
+from hf_mixq.hf.model.modules import linear
+from hf_mixq.hf.model.offload import home_device, read_tensor, replace_module
+from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
+from hf_mixq.hf.nn.moe import Expert, Experts, FloatExpertLayer, GroupedExperts
+from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
+
+
+def embedding_multiplier(embedding: nn.Module) -> float:
+    """Gemma and some others scale each row as they look it up."""
+    return float(getattr(embedding, "scalar_embed_scale", None) or getattr(embedding, "embed_scale", 1.0))
+
+
+def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
+    """Modules for the packed layers, by name. The experts of a layer must be unfused first."""
+
+    def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
+        old = model.get_submodule(name)
+        return PackedLinear(layer, None if getattr(old, "bias", None) is None else read_tensor(old, "bias"), shared)
+
+    modules: dict[str, nn.Module] = {}
+    for name, layer in packed.items():
+        old = model.get_submodule(name)
+        layer = layer.map(partial(_moved, home_device(old)))
+        if name != structure.embedding:
+            modules[name] = packed_linear(name, layer)
+            continue
+        modules[name] = PackedEmbedding(layer, embedding_multiplier(old), old.get_parameter("weight").dtype)
+        if structure.tied:
+            modules[structure.head] = packed_linear(structure.head, layer, shared=True)
+    return modules
+
+
+def adjustable_vectors(model: nn.Module) -> frozenset[str]:
+    """The norms' weights and the biases on the way of text, where each belongs to one module."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    uses = Counter(map(id, parameters.values()))
+    return frozenset(
+        name
+        for name, one in parameters.items()
+        if one.ndim == 1 and uses[id(one)] == 1 and name.endswith((".weight", ".bias"))
+        if not (is_other_sense(name) or ".experts." in name)
+    )
+
+
+def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> nn.Module:
+    """A working copy of a block, with the modules that the finished model will have."""
+    for name, layer in packed.items():
+        old = block.get_submodule(local := structure.local_name(name))
+        block.set_submodule(
+            local, PackedLinear(layer.map(partial(_moved, home_device(old))), getattr(old, "bias", None))
+        )
+    return block
+
+
+def _moved(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta or tensor.device == device else tensor.to(device)
+
+
+def unfuse_experts(model: nn.Module, within: str = "") -> None:
+    """Gives each expert its own linear layers, which share the fused tensors' memory."""
+    for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
+        layout = layout_of(module)
+        grouped = layout.split(module, partial(read_tensor, module)) if layout else module
+        if isinstance(grouped, GroupedExperts):
+            replace_module(model, name, _one_by_one(grouped))
+            parent = model.get_submodule(above := name.rpartition(".")[0])
+            if (routing := with_routing(parent)) is not parent:
+                replace_module(model, above, routing)
+
+
+def _one_by_one(grouped: GroupedExperts) -> Experts:
+    layers = {}
+    for name in grouped.arithmetic.projections:
+        held = getattr(grouped, name)
+        biases = [None] * grouped.num_experts if held.bias is None else [bias.clone() for bias in held.bias]
+        layers[name] = map(linear, held.weight, biases)
+    experts = [Expert(dict(zip(layers, own, strict=True))) for own in zip(*layers.values(), strict=True)]
+    return Experts(experts, grouped.arithmetic)
+
+
+def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
+    for name, module in packed_modules(model, structure, packed).items():
+        replace_module(model, name, module)
+    for module in model.get_submodule(within).modules():
+        if isinstance(module, Experts):
+            _settle_float_experts(module)
+    if structure.embedding in packed and structure.tied:
+        _forget_ties(model, structure)
+
+
+def _settle_float_experts(experts: Experts) -> None:
+    layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
+    for layer in layers:
+        layer.__class__ = FloatExpertLayer
+        if (
+            len(layers) < len(experts.arithmetic.projections) * experts.num_experts
+        ):  # a view would keep the whole fused tensor alive
+            layer.weight.data = layer.weight.data.clone()
+
+
+def _forget_ties(model: nn.Module, structure: ModelStructure) -> None:
+    """The packed head shares the embedding's buffers by itself; Transformers would look for a `weight` to tie."""
+    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
+        ties = getattr(model, attribute, None) or {}
+        setattr(model, attribute, {key: value for key, value in ties.items() if key != f"{structure.head}.weight"})
+
+
+def share_table(model: nn.Module, structure: ModelStructure) -> None:
+    """Point a tied head at the packed embedding's buffers, once those are loaded."""
+    embedding, head = model.get_submodule(structure.embedding), model.get_submodule(structure.head)
+    if structure.tied and isinstance(embedding, PackedEmbedding):
+        for name, part in embedding.parts().items():
+            setattr(head, name, part)

@@ -1,0 +1,251 @@
+"""Runs any decoder one block at a time, through its own forward pass."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.quant.stack import Stack
+from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
+from hf_mixq.hf.model.hidden_states import Call, HiddenStates, as_given, as_held, first_output, split_hidden
+from hf_mixq.hf.model.materialize import Materializer, with_forward
+from hf_mixq.hf.model.modules import hollow_copy
+from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
+from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
+from hf_mixq.hf.model.tasks import output_of, pooled
+from hf_mixq.utils.progress import track
+
+BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
+_LOGITS_A_SLICE = 8_000_000  # just under the 32 MB from which the C library maps fresh pages for every tensor
+_LEAST_SLICE = 64
+
+
+class Stop(Exception):
+    """Ends a forward pass early, once a hook has what it came for."""
+
+
+@dataclass(frozen=True)
+class BlockSignature:
+    outputs: int  # the length of the tuple that a block returns; 0 for a bare tensor
+    streams_first: bool
+
+
+class Runner:
+    def __init__(self, model: PreTrainedModel, structure: ModelStructure, store: ActivationCache) -> None:
+        self.model, self.structure, self.store = model, structure, store
+        self.blocks = list(model.get_submodule(structure.block_list).children())
+        self.devices = [compute_device(block) for block in self.blocks]
+        self.device = self.devices[0]
+        self.dtype = torch.float32 if self.device.type == "cpu" else model.dtype
+        self.offloaded = any(map(is_offloaded, self.blocks))
+        # Then each call of a block brings its weights over from the disk or from the host.
+        self.fetches_weights = self.offloaded or list(map(home_device, self.blocks)) != self.devices
+        self.text_config = model.config.get_text_config()
+        self.context = context_length(self.text_config)
+        self.signature: BlockSignature | None = None
+
+    def open(self, index: int) -> nn.Module:
+        return Materializer(self.devices[index], self.dtype)(self.blocks[index])
+
+    def predicting(self, ids: Tensor) -> Tensor:
+        """Which of a batch's tokens have logits that are ever read. Those of an image have none."""
+        marks = [getattr(self.model.config, key, None) for key in ("image_token_id", "image_token_index")]
+        marks = [mark for mark in marks if isinstance(mark, int) and extras_of(ids)]
+        return ~torch.isin(ids.flatten(), torch.tensor(marks, dtype=torch.long))
+
+    def holder(self, block: nn.Module, layer: Layer) -> nn.Module:
+        """The module with a layer's weight, in a working copy of its block."""
+        return block.get_submodule(self.structure.local_name(layer.module_name))
+
+    def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
+        """[..., rows, columns]. The embedding and the head have no block, and stay as they are stored."""
+        holder = self.model.get_submodule(stack.module_name) if block is None else self.module_name(block, stack.first)
+        return stack.take(read_tensor(holder, "weight"))
+
+    @contextmanager
+    def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["ModelShell"]:
+        """A working copy of everything around the blocks. It is large, so it lives only as long as it is needed."""
+        shell = ModelShell(self, replacements or {})
+        try:
+            yield shell
+        finally:
+            shell.close()
+
+    def run_blocks(self, stream: HiddenStates, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
+        for index in track(range(self.structure.depth), stage):
+            stream.advance((opener or self.open)(index), index)
+
+
+class ModelShell:
+    """The model with stand-ins for its blocks: it captures their arguments, and turns their output into logits."""
+
+    def __init__(self, runner: Runner, replacements: Mapping[str, nn.Module]) -> None:
+        self.runner = runner
+        self._handler: BlockHandler = self._live
+        self._towers: list[str] = []
+        model, structure = runner.model, runner.structure
+        materializer = Materializer(runner.device, runner.dtype)
+        special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
+        for name, module in model.named_modules():
+            if name in replacements:
+                special[module] = materializer(replacements[name])
+            elif is_other_sense(name):
+                special[module] = module  # never called on text
+                self._towers += [name] * (not is_other_sense(name.rpartition(".")[0]))
+            elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
+                if not (structure.tied and name == structure.embedding):
+                    special[module] = materializer.lookup_only(module)
+        self._patched = [twin for module, twin in special.items() if twin is not module and "forward" in vars(twin)]
+        self.model: Any = materializer(model, special)
+        # Transformers takes a model's device and type from its first parameter, which may be one that was not copied.
+        self.model.anchor = nn.Parameter(torch.empty(0, device=runner.device, dtype=runner.dtype), requires_grad=False)
+        self.head = self.model.get_submodule(structure.head)
+        self._opened: dict[int, nn.Module] = {}
+
+    def _stand_in(self, block: nn.Module, index: int) -> nn.Module:
+        twin = hollow_copy(block)
+        twin._modules.update(block._modules)  # some forward passes read settings from a block's children
+        return with_forward(twin, lambda *args, **kwargs: self._handler(index, args, kwargs))
+
+    def close(self) -> None:
+        # The stand-ins refer back to this object, and a cycle would hold the copies until the collector runs.
+        for module in self._patched:
+            del vars(module)["forward"]
+        vars(self).clear()
+
+    def run_block(self, block: nn.Module, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device = self.runner.devices[index]
+        if device == self.runner.device:
+            return block(*args, **kwargs)
+        stay = ["cache", "past_key_values"]
+        output = block(*send_to_device(args, device), **send_to_device(kwargs, device, skip_keys=stay))
+        return send_to_device(output, self.runner.device)
+
+    def _live(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        block = self._opened.get(index) or self.runner.open(index)
+        original = next(self.runner.blocks[index].parameters(), None)
+        if original is not None and (original.device, original.dtype) == (
+            self.runner.devices[index],
+            self.runner.dtype,
+        ):
+            self._opened[index] = block  # it shares the model's weights, so keeping it costs nothing
+        return self.run_block(block, index, args, kwargs)
+
+    def forward(self, ids: Tensor, handler: BlockHandler) -> Tensor:
+        self._handler = handler
+        inputs = {"input_ids": ids.to(self.runner.device)}
+        if extras := extras_of(ids):
+            if extras.has_images:
+                self._open_towers()
+            for name, fetch in extras.inputs.items():
+                tensor = fetch()
+                inputs[name] = tensor.to(self.runner.device, self.runner.dtype if tensor.is_floating_point() else None)
+        return output_of(self.model(**inputs, use_cache=False))
+
+    def _open_towers(self) -> None:
+        while self._towers:
+            tower = self.runner.model.get_submodule(name := self._towers.pop())
+            self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower))
+
+    @property
+    def signature(self) -> BlockSignature:
+        def probe(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            output = self.run_block(self.runner.open(index), index, args, kwargs)
+            hidden = first_output(output)
+            streams_first = hidden.ndim == 4 and hidden.shape[1:3] == (1, 2) != hidden.shape[:2]
+            self.runner.signature = BlockSignature(0 if hidden is output else len(output), streams_first)
+            raise Stop
+
+        if self.runner.signature is None:
+            handler = self._handler
+            with suppress(Stop):
+                self.forward(torch.zeros(1, 2, dtype=torch.long), probe)
+            self._handler = handler
+        assert self.runner.signature is not None
+        return self.runner.signature
+
+    def _as_block_output(self, hidden: Tensor) -> Any:
+        length = self.signature.outputs
+        return (hidden, *[None] * (length - 1)) if length else hidden
+
+    def enter(self, batches: Sequence[Tensor]) -> HiddenStates:
+        """Embed batches of token ids, and capture what each block would be called with."""
+        stream = HiddenStates(self.runner.store, [], [], [])
+        for ids in batches:
+            stream += self._enter(ids)
+        return stream.fork()
+
+    def _enter(self, ids: Tensor) -> HiddenStates:
+        calls: list[Call] = []
+        held: list[CachedTensor] = []
+        returned: list[Tensor] = []  # by the stand-in before, if there are images that the model may add between blocks
+        skipped, streams_first = Call((), {}, is_skipped=True), self.signature.streams_first
+
+        def capture(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            hidden, call = split_hidden(args, kwargs)
+            if index < len(calls):
+                raise ValueError(f"block {index} runs more than once")
+            if returned and (added := hidden - returned.pop()).any():
+                call = replace(call, added=self.runner.store.put(as_held(added, streams_first)))
+            if (extras := extras_of(ids)) and extras.has_images:
+                returned.append(hidden.clone())
+            calls.extend([*[skipped] * (index - len(calls)), replace(call, streams_first=streams_first)])
+            if not held:
+                held.append(self.runner.store.put(as_held(returned[0] if returned else hidden, streams_first)))
+            if index == self.runner.structure.depth - 1:
+                raise Stop
+            return self._as_block_output(hidden)
+
+        with suppress(Stop):
+            self.forward(ids, capture)
+        calls += [skipped] * (self.runner.structure.depth - len(calls))
+        return HiddenStates(self.runner.store, [calls], held, [calls[0].shared_state()])
+
+    def logits(self, hidden: Tensor, ids: Tensor | None = None) -> Tensor:
+        """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them.
+
+        A scoring model needs a whole text and its `ids`, to find the token that it scores.
+        """
+        output = self._as_block_output(as_given(hidden.to(self.runner.device)[None], self.signature.streams_first))
+        ids = torch.zeros(1, len(hidden), dtype=torch.long) if ids is None else ids.view(1, -1)
+        return self.forward(ids, lambda *_: output)[0].float()
+
+    def outputs(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """[batch, width]: the embeddings or scores of a batch of whole texts."""
+        task, pooling = self.runner.structure.task, self.runner.structure.pooling
+        return torch.stack([pooled(self.logits(*one), task, pooling) for one in zip(hidden, ids, strict=True)])
+
+    def slices(self, tokens: int) -> list[slice]:
+        """Runs of tokens whose logits take little memory, however large the vocabulary."""
+        step = max(_LOGITS_A_SLICE // self.runner.text_config.vocab_size, _LEAST_SLICE)
+        step = min(step if self.runner.device.type == "cpu" else 16 * step, self.runner.context or 1024, 1024)
+        return [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], length: int, choose: Callable[[int, Tensor], Tensor]
+    ) -> Tensor:
+        """[prompts, length] new tokens, each picked by `choose(step, logits)`. End-of-text doesn't stop it."""
+        width = max(map(len, prompts))
+        ids = torch.tensor([[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+
+        def force(so_far: Tensor, logits: Tensor) -> Tensor:
+            chosen = choose(so_far.shape[1] - width, logits)
+            return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+        self._handler = self._live
+        self.model.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0, use_cache=True)
+        device = self.runner.device
+        # The prompts' last tokens reach the head as a strided view, for which torch may copy the head once a prompt.
+        with self.head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:])):
+            written = self.model.generate(
+                input_ids=ids.to(device), attention_mask=mask.to(device), logits_processor=[force]
+            )
+        return written[:, width:].cpu()

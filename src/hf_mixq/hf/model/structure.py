@@ -1,0 +1,152 @@
+"""Finds a model's blocks and lists the matrices that can be packed. Works on a model without weights."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from hf_mixq.quant.layer import Layer, SpecialCase, role_of
+from hf_mixq.core.task import Task
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.model.experts import layout_of
+from hf_mixq.hf.model.modules import as_layer, is_dense
+from hf_mixq.hf.model.tasks import is_encoder, task_of
+
+_TOWERS = re.compile(r"vision|visual|audio|image|speech|talker|multi_modal_projector|(^|\.)connector\.")
+_OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
+
+
+@dataclass(frozen=True)
+class ModelStructure:
+    stack: str  # the name of the list of blocks
+    depth: int
+    layers: tuple[Layer, ...]
+    embedding: str
+    head: str  # empty if the model predicts no tokens
+    tied: bool  # then the embedding's layer stands for both
+    modules: tuple[str, ...]  # the name of every module in the model
+    task: Task = Task.TEXT
+    pooling: str = "mean"  # of an embedding model
+
+    def block_name(self, index: int) -> str:
+        return f"{self.stack}.{index}"
+
+    def local_name(self, layer_name: str) -> str:
+        """A layer's name within its block."""
+        return layer_name.removeprefix(f"{self.stack}.").partition(".")[2]
+
+    @cached_property
+    def by_block(self) -> dict[int | None, list[Layer]]:
+        blocks: dict[int | None, list[Layer]] = {index: [] for index in (*range(self.depth), None)}
+        for layer in self.layers:
+            blocks[layer.block].append(layer)
+        return blocks
+
+    def with_float_sizes(self, sizes: dict[str, int]) -> "ModelStructure":
+        return replace(self, layers=tuple(replace(layer, float_size=sizes[layer.name]) for layer in self.layers))
+
+    def keeping_float(self, reasons: Mapping[str, str]) -> "ModelStructure":
+        layers = (replace(layer, float_reason=layer.float_reason or reasons.get(layer.name)) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def kind(self, layer: Layer) -> str:
+        """What the same layer of every block has in common, and all of a block's routed experts."""
+        return layer.name if layer.block is None else self.local_name(layer.expert_group or layer.name)
+
+
+def _has_stacked_weights(module: nn.Module) -> bool:
+    return any(
+        parameter.ndim == 3 and re.search("proj|^w[123]$", name)
+        for name, parameter in module.named_parameters(recurse=False)
+    )
+
+
+def is_other_sense(name: str) -> bool:
+    return bool(_OTHER_SENSES.search(name))
+
+
+def is_tower(name: str) -> bool:
+    """Whether it is for images or sound, or leads from those into the language model."""
+    return bool(_TOWERS.search(name))
+
+
+def context_length(text_config: object) -> int | None:
+    length = getattr(text_config, "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None  # some configs say -1 for no limit
+
+
+def head_counts(text_config: object) -> list[int | None]:
+    """Of queries, and of keys and values."""
+    counts = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
+    return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
+
+
+def find_block_list(model: PreTrainedModel) -> str:
+    """The largest list of blocks that is not part of a vision or audio tower."""
+    sizes = {
+        name: sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList)
+        and not is_other_sense(name)
+        and all(any(True for _ in block.children()) for block in module)
+        and any(is_dense(part) or hasattr(part, "in_features") or hasattr(part, "qweight") for part in module.modules())
+    }
+    if not sizes:
+        raise MixqError(
+            f"Found no decoder blocks in {type(model).__name__}. hf-mixq needs an nn.ModuleList of blocks that hold "
+            "linear layers and pass one hidden state along."
+        )
+    return max(sizes, key=lambda name: sizes[name])
+
+
+def outline(model: PreTrainedModel, needs_head: bool = True) -> ModelStructure:
+    """A structure without layers, which is enough to run a model, quantized or not."""
+    names = {module: name for name, module in model.named_modules()}
+    head = model.get_output_embeddings()
+    task = task_of(model) if needs_head else Task.TEXT
+    stack = find_block_list(model)
+    depth = len(list(model.get_submodule(stack).children()))
+    tied = f"{names.get(head)}.weight" in model.all_tied_weights_keys
+    return ModelStructure(
+        stack,
+        depth,
+        (),
+        names[model.get_input_embeddings()],
+        names.get(head, ""),
+        tied,
+        tuple(names.values())[1:],
+        task,
+    )
+
+
+def find_structure(model: PreTrainedModel) -> ModelStructure:
+    structure = outline(model)
+    layers = []
+    if isinstance(embedding := model.get_submodule(structure.embedding), nn.Embedding):
+        layers.append(as_layer(structure.embedding, embedding, None, "embedding"))
+    for index, block in enumerate(model.get_submodule(structure.block_list).children()):
+        layers += _layers(block, structure.block_name(index), index)
+    if is_dense(head := model.get_submodule(structure.head)) and not structure.tied:
+        layers.append(as_layer(structure.head, head, None, "lm_head"))
+    if structure.task != Task.TEXT and is_encoder(model.config):
+        layers = [replace(layer, special_case=SpecialCase.ENCODER) for layer in layers]
+    return replace(structure, layers=tuple(layers))
+
+
+def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:
+    has_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+    if has_matrix and (isinstance(module, nn.Linear) or is_dense(module) or role_of(name) == "router"):
+        yield as_layer(name, module, index)
+    if name.endswith(".experts") and (layout := layout_of(module)):
+        yield from layout.layers(name, module, index)
+    elif _has_stacked_weights(module):
+        raise MixqError(
+            f"{name} ({type(module).__name__}) holds experts in a layout that hf-mixq can't pack. It needs an "
+            "`experts` module that holds gate_up_proj or up_proj, down_proj, and at most their biases."
+        )
+    else:
+        for part, child in module.named_children():
+            yield from _layers(child, f"{name}.{part}", index)

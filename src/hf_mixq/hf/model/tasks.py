@@ -1,0 +1,62 @@
+"""Tells generative, embedding and scoring models apart, and reads what each gives."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+
+from hf_mixq.core.task import Task
+from hf_mixq_spec.errors import MixqError
+
+KINDS = "hf-mixq quantizes causal language models, and models for text embeddings or sequence classification."
+_POOLINGS = {
+    "mean": lambda states: states.mean(0),
+    "cls": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+    "max": lambda states: states.amax(0),
+}
+
+
+def is_encoder(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+
+
+def task_of(model: PreTrainedModel) -> Task:
+    if not model.config.is_encoder_decoder and model.main_input_name == "input_ids":
+        if model.get_output_embeddings() is not None and model.can_generate():
+            return Task.TEXT
+        if type(model).__name__.endswith("ForSequenceClassification"):
+            return Task.SCORE
+        if model.base_model is model and model.get_output_embeddings() is None:
+            return Task.EMBEDDING
+    raise MixqError(
+        f"The model is a {type(model).__name__}. {KINDS} Load it with AutoModelForCausalLM, "
+        "AutoModelForImageTextToText, AutoModel or AutoModelForSequenceClassification."
+    )
+
+
+def output_of(result: Any) -> Tensor:
+    """[batch, tokens, width]: logits, or else the last hidden states. Scores stand as a single token's logits."""
+    found = result.last_hidden_state if getattr(result, "logits", None) is None else result.logits
+    return found[:, None] if found.ndim == 2 else found
+
+
+def pooling_of(config: PreTrainedConfig, side_files: Mapping[str, bytes]) -> str:
+    """As sentence-transformers' files say; without them, the mean for an encoder and the last token for a decoder."""
+    chosen = []
+    for name in (name for name in side_files if name.endswith("Pooling/config.json")):
+        try:
+            settings = json.loads(side_files[name])
+            chosen += [f"{key} {value}" for key, value in settings.items() if key.startswith("pooling_mode") and value]
+        except (AttributeError, ValueError) as error:
+            raise MixqError(f"{name} of the model is no JSON object. Copy or download it again.") from error
+    default = "mean" if is_encoder(config) else "lasttoken"
+    return next((mode for mode in _POOLINGS for setting in chosen if mode in setting), default)
+
+
+def pooled(outputs: Tensor, task: Task, pooling: str) -> Tensor:
+    """One text's scores, or its embedding at unit length."""
+    return outputs[0] if task == Task.SCORE else F.normalize(_POOLINGS[pooling](outputs), dim=-1)

@@ -1,0 +1,83 @@
+"""Refuses a model whose blocks, replayed one by one on working copies, don't give what the model itself gives."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.hf.model.hidden_states import as_held
+from hf_mixq.hf.model.offload import is_out_of_memory
+from hf_mixq.hf.model.probe import Observation, observe
+from hf_mixq.hf.model.runner import Runner
+
+_TOLERANCE = 0.01
+_HALF_TOLERANCE = 0.2  # for one block in half precision against the same in fp32; large attention scores cost this much
+_FAULTS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+
+
+def verified(runner: Runner, ids: Tensor) -> Observation:
+    """What the model did with `ids`, once the replay has done the same."""
+    model: PreTrainedModel = runner.model
+    try:
+        seen = observe(model, runner.structure, ids)
+    except _FAULTS as error:
+        if is_out_of_memory(error):
+            raise
+        raise MixqError(
+            f"{type(model).__name__} doesn't run on token ids alone ({first_line(error):.200}). hf-mixq needs a model "
+            "that does."
+        ) from error
+    try:
+        problem = _difference(runner, ids, seen)
+    except _FAULTS as error:
+        if is_out_of_memory(error):
+            raise
+        problem = first_line(error)
+    if problem:
+        raise MixqError(
+            f"The blocks of {type(model).__name__} can't be run one at a time ({problem}). hf-mixq needs blocks that "
+            "pass along one [batch, tokens, hidden] tensor, and nothing else but a shared mapping. Remove any hook or "
+            "patched `forward` that changes a result."
+        )
+    return seen
+
+
+def _differs(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """For the median token: a near-tie can send a few to other experts. NaN passes, as measuring names its layer."""
+    ours, theirs = ours.float().cpu(), theirs.float().cpu().reshape(ours.shape)
+    return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() > tolerance)
+
+
+def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
+    """Each block starts from the model's own input, so that rounding noise doesn't build up from one to the next."""
+    tolerance = _TOLERANCE if runner.model.dtype == runner.dtype == torch.float32 else _HALF_TOLERANCE
+    problems = []
+    with runner.shell() as shell:
+        entering, leaving = (
+            {index: as_held(hidden, shell.signature.streams_first) for index, hidden in states.items()}
+            for states in (seen.entering, seen.leaving)
+        )
+        chained = shell.enter([ids])
+        single = chained.fork()
+        if _differs(chained.hidden[0].get(), entering[min(entering)], tolerance):
+            problems.append("the first block's input differs")
+
+        def step(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            block = runner.open(index)
+            chained.advance(block, index)
+            single.hidden[0] = runner.store.put(entering[index].to(chained.hidden[0].get().dtype))
+            if _differs(single.run(block, index, 0), leaving[index], tolerance):
+                problems.append(f"the output of {runner.structure.block_name(index)} differs")
+            return shell.run_block(block, index, args, kwargs)
+
+        # This pass has the model's own code between the blocks, which a replay leaves out.
+        logits, last = shell.forward(ids, step)[0], chained.hidden[0].get()[0]
+        if len(last) != ids.shape[1]:
+            return f"they get {len(last)} positions for {ids.shape[1]} tokens"
+        if (shell.logits(last, ids) - logits).norm() > _TOLERANCE * logits.norm():
+            problems.append("their outputs differ")
+        if _differs(shell.logits(leaving[max(leaving)][0].to(last.dtype), ids), seen.logits[0], tolerance):
+            problems.append("the logits differ")
+    return next(iter(problems), None)

@@ -1,0 +1,42 @@
+"""Packed weights to floats. On CUDA a Triton kernel does it, for each scheme once it has matched the plain way."""
+
+import torch
+from torch import Tensor
+
+from hf_mixq_spec.errors import first_line, warn
+from hf_mixq.quant.types.bitstream import BitPacking, Packed, TritPacking
+
+_PROBED_ROWS = 160
+_trusted: dict[tuple[object, ...], bool] = {}
+
+
+def plain(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
+    if len(rows) == packed.size[0] or packed.codes.ndim > 2:
+        return packed.matrix()[..., rows.start : rows.stop, :].dequantize().to(dtype)
+    chosen = torch.arange(rows.start, rows.stop, device=packed.codes.device)
+    return packed.packing.unpack(packed.parts, packed.scheme, chosen).dequantize().to(dtype)
+
+
+def _kernel(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
+    from hf_mixq.hf.nn.dequantize_triton import dequantize
+
+    return dequantize(packed, dtype, rows)
+
+
+def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
+    if (key := (packed.scheme, packed.packing, dtype, packed.codes.device)) not in _trusted:
+        rows, cause = range(min(_PROBED_ROWS, packed.size[0])), "its results differ"
+        try:
+            expected = plain(packed, dtype, rows).float()
+            _trusted[key] = bool((_kernel(packed, dtype, rows) - expected).norm() <= 0.01 * expected.norm())
+        except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
+            _trusted[key], cause = False, first_line(error)
+        if not _trusted[key]:
+            warn(f"Triton is unusable ({cause}), so packed layers are slower. It needs Linux and a C compiler.")
+    return _trusted[key]
+
+
+def dequantized(packed: Packed, dtype: torch.dtype, rows: range | None = None) -> Tensor:
+    """[..., rows, columns]"""
+    is_fast = packed.codes.is_cuda and type(packed.packing) in (BitPacking, TritPacking) and is_trusted(packed, dtype)
+    return (_kernel if is_fast else plain)(packed, dtype, rows or range(packed.size[0]))

@@ -1,0 +1,135 @@
+"""Matrix products for all experts at once, on rows that are sorted by expert. Nothing here waits for the device."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ALIGNMENT = 16  # bytes, of every row that torch's grouped product reads or writes
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Every choice of every token, sorted by expert."""
+
+    places: Tensor  # in the flattened [tokens, top k] choices
+    experts: Tensor
+    ends: Tensor  # int32, for each expert
+
+    @classmethod
+    def of(cls, choices: Tensor, count: int) -> "Routes":
+        experts, places = choices.flatten().long().sort(stable=True)
+        every = torch.arange(count, device=choices.device)
+        return cls(places, experts, torch.searchsorted(experts, every, right=True, out_int32=True))
+
+    @functools.cached_property
+    def counts(self) -> Tensor:
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """[experts, width]"""
+        if rows.is_cpu:
+            return rows.new_zeros(len(self.ends), rows.shape[1]).index_add_(0, self.experts, rows)
+        # On a GPU, index_add_ sums in an order that changes from run to run.
+        return (torch.arange(len(self.ends), device=rows.device)[:, None] == self.experts).to(rows.dtype) @ rows
+
+    def padded(self, experts: Tensor | slice, start: int, length: int) -> tuple[Tensor, Tensor]:
+        """[experts, length] row numbers, from each expert's `start`-th row on, and which of them are truly its own."""
+        steps = torch.arange(start, start + length, device=self.ends.device)
+        counts = self.counts[experts, None]
+        return (self.ends[experts, None] - counts + steps).clamp_max(len(self.places) - 1), steps < counts
+
+
+@functools.cache
+def _has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """That depends on torch's release, on the GPU's generation and on the type."""
+    try:
+        ones = torch.ones(1, 8, 8, device=device, dtype=dtype)
+        torch._grouped_mm(ones[0], ones.mT, torch.full((1,), 8, device=device, dtype=torch.int32))
+    except (AttributeError, RuntimeError):
+        return False
+    return True
+
+
+def _one_by_one(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    shares = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([share @ matrix for share, matrix in zip(shares, matrices, strict=True)])
+
+
+def _kernel(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    from hf_mixq.hf.nn.grouped_triton import product
+
+    return product(rows, matrices, ends)
+
+
+def kernel_matches(device: torch.device, dtype: torch.dtype) -> bool:
+    """On experts with no rows, with a part of a tile and with several tiles, and on matrices in either order."""
+    seeded = torch.Generator().manual_seed(0)
+    ends = torch.tensor([0, 1, 131, 131, 195], dtype=torch.int32, device=device)
+    rows = torch.randn(195, 72, generator=seeded).to(device, dtype)
+    matrices = torch.randn(5, 72, 136, generator=seeded).to(device, dtype)
+    expected = _one_by_one(rows.float(), matrices.float(), ends)
+    found = [_kernel(rows, one, ends).float() for one in (matrices, matrices.mT.contiguous().mT)]
+    return all((one - expected).norm() <= 0.01 * expected.norm() for one in found)
+
+
+@functools.cache
+def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's product is one launch only for bf16 on sm90 and sm100. Elsewhere it waits, then loops over experts."""
+    if device.type != "cuda" or dtype.itemsize != 2:
+        return False
+    try:
+        is_native = dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+        return not (is_native and not torch.version.hip) and kernel_matches(device, dtype)
+    except Exception:  # Triton is missing, or can't compile for this GPU
+        return False
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each expert's `rows` times its one of `matrices`. The last of `ends` must be the number of rows."""
+    if len(rows) and uses_kernel(rows.device, rows.dtype):
+        return _kernel(rows, matrices, ends)
+    sizes = (rows.data_ptr(), matrices.data_ptr(), *(size * rows.itemsize for size in matrices.shape[1:]))
+    if len(rows) and not any(size % _ALIGNMENT for size in sizes) and _has_grouped_product(rows.device, rows.dtype):
+        return torch._grouped_mm(rows.contiguous(), matrices, ends)
+    return _one_by_one(rows, matrices, ends)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """torch's own derivative refuses gradients with some strides, and no gradient of the weights is wanted."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        context.save_for_backward(weight, ends)
+        return grouped_product(rows, weight.mT, ends)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return grouped_product(gradients[0], *context.saved_tensors), None, None
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return _FrozenLinear.apply(rows, weight, ends)
+
+
+class GroupedLinear(nn.Module):
+    """One projection of all experts. Its weight is [experts, rows, columns]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        self._private: list[Tensor] = []
+
+    def forward(self, rows: Tensor, routes: Routes) -> Tensor:
+        outputs = grouped_linear(rows, self.weight, routes.ends)
+        return outputs if self.bias is None else outputs + self.bias.index_select(0, routes.experts)
+
+    def overwrite(self, experts: Tensor, weights: Tensor) -> None:
+        """The weight may be shared with the user's model, so the first call copies it."""
+        if not (self._private and self._private[0] is self.weight):
+            self.weight = nn.Parameter(self.weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
+            self._private = [self.weight]
+        self.weight.index_copy_(0, experts, weights.to(self.weight.dtype))

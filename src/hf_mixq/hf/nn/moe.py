@@ -1,0 +1,194 @@
+"""Routed experts: as three batched weights for measuring and rounding, and as the layers that checkpoints name."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.quant.layer import PROJECTIONS
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.nn.dequantize import dequantized
+from hf_mixq.hf.nn.grouped import GroupedLinear, Routes, grouped_product
+from hf_mixq.hf.nn.qlinear import PackedLinear
+
+_WEIGHTS_AT_ONCE = 1 << 27  # of one projection, unpacked
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a module of experts does besides its matrix products."""
+
+    combine: Callable[[Tensor], Tensor]  # the activation: from its readers' outputs side by side to the down input
+    readers: tuple[str, ...] = PROJECTIONS[:2]  # the projections that read the module's input
+    scales_inputs: bool = False  # by the routing weights, which otherwise scale the outputs
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return (*self.readers, PROJECTIONS[-1])
+
+    def activate(self, outputs: Sequence[Tensor]) -> Tensor:
+        return self.combine(outputs[0] if len(outputs) == 1 else torch.cat(list(outputs), -1))
+
+
+class _Routed(nn.Module):
+    """Stands in for Transformers' fused experts."""
+
+    def __init__(self, num_experts: int, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self.num_experts, self.arithmetic = num_experts, arithmetic
+
+    def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
+        raise NotImplementedError
+
+    def route(self, choices: Tensor, gates: Tensor) -> tuple[Routes, Tensor]:
+        """A choice past the last expert stands for none, so its gate closes."""
+        last = self.num_experts - 1
+        return Routes.of(choices.clamp_max(last), self.num_experts), gates * (choices <= last)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        (routes, gates), top_k = self.route(top_k_index, top_k_weights), top_k_index.shape[-1]
+        # No index comes twice in either direction, so a GPU adds up in the same order on every run.
+        if hidden_states.requires_grad:
+            rows = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, routes.places)
+        else:
+            rows = hidden_states.index_select(0, routes.places // top_k)
+        if self.arithmetic.scales_inputs:
+            rows, gates = rows * gates.flatten()[routes.places, None].to(rows.dtype), (gates != 0).to(gates.dtype)
+        outputs, unsorted = self.outputs(rows, routes), routes.places.argsort()
+        if outputs.is_cpu and outputs.dtype == torch.float32 and not outputs.requires_grad and len(outputs):
+            weights = gates.float()  # one pass over the outputs, in place of three
+            mixed = nn.functional.embedding_bag(
+                unsorted.view(-1, top_k), outputs, mode="sum", per_sample_weights=weights
+            )
+            return mixed.to(hidden_states.dtype)
+        outputs = outputs.index_select(0, unsorted).unflatten(0, (-1, top_k))
+        return (outputs * gates[..., None]).sum(1).to(hidden_states.dtype)
+
+
+class GroupedExperts(_Routed):
+    def __init__(self, projections: Mapping[str, GroupedLinear], arithmetic: Arithmetic) -> None:
+        super().__init__(len(projections["down_proj"].weight), arithmetic)
+        self._modules.update(projections)
+        self.down_proj = projections["down_proj"]
+
+    @property
+    def readers(self) -> list[GroupedLinear]:
+        return [getattr(self, name) for name in self.arithmetic.readers]
+
+    def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
+        return self.down_proj(self.arithmetic.activate([reader(rows, routes) for reader in self.readers]), routes)
+
+
+class Expert(nn.Module):
+    def __init__(self, projections: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._modules.update(projections)
+
+
+class InputScaledMoe(nn.Module):
+    """Llama 4's layer. The original hands every token to every expert, as zeros where it is not routed."""
+
+    def __init__(self, children: Mapping[str, Any], top_k: int) -> None:
+        super().__init__()
+        self.experts, self.router, self.shared_expert = (children[n] for n in ("experts", "router", "shared_expert"))
+        self.top_k = top_k
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = self.router(rows)
+        gates, choices = scores.topk(self.top_k)
+        return self.experts(rows, choices, gates) + self.shared_expert(rows), logits
+
+
+class FloatExpertLayer(nn.Linear):
+    """An expert's layer that stays float. It has no accelerate hook, so it follows its input's device by itself."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(
+            inputs, self.weight.to(inputs.device), None if self.bias is None else self.bias.to(inputs)
+        )
+
+
+class Experts(_Routed):
+    """Its children are named 0, 1, and so on. Their layers may be float or packed."""
+
+    def __init__(self, experts: Sequence[Expert], arithmetic: Arithmetic) -> None:
+        super().__init__(len(experts), arithmetic)
+        for index, expert in enumerate(experts):
+            self.add_module(str(index), expert)
+
+    def __getitem__(self, index: int) -> Expert:
+        expert = self._modules[str(index)]
+        assert isinstance(expert, Expert)
+        return expert
+
+    def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
+        counts = routes.counts.tolist()  # the one wait for the device, which spares it the experts that are not in use
+        active = [index for index, count in enumerate(counts) if count]
+        layers: list[list[Any]] = [
+            [getattr(self[index], name) for index in active] for name in self.arithmetic.projections
+        ]
+        # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them.
+        if rows.is_cpu or not all(_is_bare(layer) for same in layers for layer in same):
+            shares = rows.split([counts[index] for index in active])
+            parts = [
+                down(self.arithmetic.activate([reader(share) for reader in readers]))
+                for share, *readers, down in zip(shares, *layers, strict=True)
+            ]
+            return torch.cat(parts) if parts else rows
+        ends, parts, done = routes.ends[torch.tensor(active, device=rows.device)], [], 0
+        size = max(_WEIGHTS_AT_ONCE // (layers[0][0].in_features * layers[0][0].out_features), 1)
+        for start in range(0, len(active), size):
+            chunk = slice(start, start + size)
+            share, own = rows[done : done + sum(counts[index] for index in active[chunk])], ends[chunk] - done
+            inner = self.arithmetic.activate([_grouped(same[chunk], share, own) for same in layers[:-1]])
+            parts.append(_grouped(layers[-1][chunk], inner, own))
+            done += len(share)
+        return torch.cat(parts)
+
+
+def _is_bare(layer: Any) -> bool:
+    """Whether its weights alone tell what a call would give. An adapter or a hook needs the call itself."""
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        return False
+    return type(layer) is PackedLinear or (type(layer) is FloatExpertLayer and not layer.weight.requires_grad)
+
+
+class _UnpackedProduct(torch.autograd.Function):
+    """Unpacks the weights once more for the backward pass, so that no float copy of them is kept."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, layers: Sequence[Any], ends: Tensor) -> Tensor:
+        context.layers, context.ends = layers, ends
+        return grouped_product(rows, _weights(layers, rows).mT, ends)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return grouped_product(gradients[0], _weights(context.layers, gradients[0]), context.ends), None, None
+
+
+def _grouped(layers: Sequence[Any], rows: Tensor, ends: Tensor) -> Tensor:
+    outputs = _UnpackedProduct.apply(rows, layers, ends)
+    if layers[0].bias is None:
+        return outputs
+    owners = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device, dtype=ends.dtype), right=True)
+    return outputs + torch.stack([layer.bias for layer in layers]).to(outputs)[owners]
+
+
+def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:
+    """[layers, rows, columns], in one pass for each scheme among them."""
+    kinds = defaultdict(list)
+    for place, layer in enumerate(layers):
+        kinds[(layer.scheme, layer.packing) if type(layer) is PackedLinear else None].append(place)
+    found = []
+    for kind, places in kinds.items():
+        held = [layers[place].parts() if kind else {"weight": layers[place].weight} for place in places]
+        parts = {name: torch.stack([one[name] for one in held]).to(like.device) for name in held[0]}
+        found.append(dequantized(Packed(parts, *kind), like.dtype) if kind else parts["weight"].to(like))
+    if len(found) == 1:
+        return found[0]
+    order = torch.tensor([place for places in kinds.values() for place in places]).argsort()
+    return torch.cat(found)[order.to(like.device)]

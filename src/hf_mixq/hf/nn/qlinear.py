@@ -1,0 +1,179 @@
+"""Linear layers and embeddings whose weights stay packed."""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import WORD
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.nn import cpu_kernel
+from hf_mixq.hf.nn.dequantize import dequantized
+
+_WEIGHTS_AT_ONCE = 1 << 26  # a whole head, unpacked, could take more memory than was left free for it
+_FACTS = ("shape", "size", "ndim", "dim", "numel", "dtype", "is_floating_point", "device", "is_meta", "requires_grad")
+
+
+class PackedMatrix(nn.Module):
+    """Holds a checkpoint's tensors for one matrix as buffers. `shared` ones belong to another module."""
+
+    def __init__(self, layer: Packed, shared: bool = False) -> None:
+        nn.Module.__init__(self)
+        self.scheme, self.packing, self.part_names = layer.scheme, layer.packing, layer.packing.parts
+        self.rows, self.columns = layer.size
+        for name in self.part_names:
+            self.register_buffer(name, layer.parts[name], persistent=not shared)
+
+    def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
+        return {name: getattr(self, name).to(device) for name in self.part_names}
+
+    @property
+    def home(self) -> torch.device:
+        return self.get_buffer(self.part_names[0]).device
+
+    def matrix(self, device: torch.device | None = None) -> QTensor:
+        return self.packing.unpack(self.parts(device), self.scheme)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `model.to(dtype)` would round the fp16 scales. Seen as integers, they only move between devices.
+        scales = [name for name in self.part_names if getattr(self, name).dtype == torch.float16]
+        for name in scales:
+            setattr(self, name, getattr(self, name).view(torch.int16))
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            for name in scales:
+                setattr(self, name, getattr(self, name).view(torch.float16))
+
+    def extra_repr(self) -> str:
+        return f"{self.rows}×{self.columns}, {self.scheme}"
+
+
+class _AbsentWeight(Tensor):
+    """Tells a weight's shape and place. Unpacked values in its place would swallow a merge without a word."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(getattr(func, "__self__", func), "__name__", "") not in _FACTS:
+            raise MixqError(
+                "A packed layer's `weight` has no values. To merge an adapter or to use DoRA, load the model, call "
+                "dequantize(), and then put the adapter on it."
+            )
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"packed weight of shape {list(self.shape)}"
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks the weights once more for the backward pass, where autograd would keep a float copy of every layer."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, layer: "PackedLinear") -> Tensor:
+        context.layer = layer
+        outputs = [F.linear(inputs, weight) for _, weight in layer.unpacked(inputs)]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        gradient = gradients[0].float() if gradients[0].is_cpu else gradients[0]
+        return reduce(Tensor.add_, (gradient[:, rows] @ part for rows, part in context.layer.unpacked(gradient))), None
+
+
+class PackedLinear(PackedMatrix, nn.Linear):
+    """On its first call on a CPU, it swaps its codes for the kernel's layout; they are rebuilt for saving or moving.
+
+    It is an `nn.Linear` so that PEFT puts adapters on it, but its `weight` has no values.
+    """
+
+    def __init__(self, layer: Packed, bias: Tensor | None, shared: bool = False) -> None:
+        super().__init__(layer, shared)
+        self.in_features, self.out_features = self.columns, self.rows
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
+        self._cpu: cpu_kernel.CpuWeight | None = None
+
+    def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
+        return self.packing.pack(self.matrix(device)) if self._cpu else super().parts(device)
+
+    def matrix(self, device: torch.device | None = None) -> QTensor:
+        return self._cpu.matrix().to(device or "cpu") if self._cpu else super().matrix(device)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        flat = inputs.reshape(-1, self.columns)
+        if self._cpu is None and flat.is_cpu and cpu_kernel.supports(self.scheme, self.rows):
+            self._enter_cpu_layout()
+        if self._cpu and flat.is_cpu and not flat.requires_grad:
+            outputs = self._cpu.multiply(flat)
+        else:  # half-precision matmuls crawl on most CPUs
+            outputs = _Product.apply(flat.float() if flat.is_cpu else flat, self)
+        outputs = outputs.to(inputs.dtype).view(*inputs.shape[:-1], self.rows)
+        return outputs if self.bias is None else outputs + self.bias.to(outputs)
+
+    def unpacked(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The weights, a slice of rows at a time."""
+        if self._cpu:
+            yield slice(None), self.matrix(like.device).dequantize().to(like.dtype)
+            return
+        packed = Packed(self.parts(like.device), self.scheme, self.packing)
+        step = max(_WEIGHTS_AT_ONCE // self.columns // WORD, 1) * WORD
+        for start in range(0, self.rows, step):
+            stop = min(start + step, self.rows)
+            yield slice(start, stop), dequantized(packed, like.dtype, range(start, stop))
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight":
+            return super().__getattr__(name)
+        return torch.empty((), device=self.home).expand(self.rows, self.columns).as_subclass(_AbsentWeight)
+
+    @torch.inference_mode(False)
+    def _enter_cpu_layout(self) -> None:
+        self._cpu = cpu_kernel.CpuWeight.of(self.matrix())
+        # The codes' buffer now shows the kernel's bytes, so that memory counts stay true.
+        setattr(self, self.part_names[0], self._cpu.nibbles)
+        self.scales = self._cpu.scales
+
+    def _leave_cpu_layout(self) -> None:
+        if self._cpu:
+            setattr(self, self.part_names[0], self.parts()[self.part_names[0]])
+            self._cpu = None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._leave_cpu_layout()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._leave_cpu_layout()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._cpu and prefix + (codes := self.part_names[0]) in destination:
+            destination[prefix + codes] = self.parts()[codes]
+
+
+class PackedEmbedding(PackedMatrix):
+    """Looks rows up without unpacking the table."""
+
+    def __init__(self, layer: Packed, multiplier: float, dtype: torch.dtype) -> None:
+        super().__init__(layer)
+        self.num_embeddings, self.embedding_dim, self.multiplier = self.rows, self.columns, multiplier
+        # Being a float buffer, this follows `model.to(dtype)`, and so tells the type that outputs should have.
+        self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
+
+    def copy(self, device: torch.device, dtype: torch.dtype) -> "PackedEmbedding":
+        return PackedEmbedding(Packed(self.parts(device), self.scheme, self.packing), self.multiplier, dtype)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows = self.packing.unpack(self.parts(), self.scheme, ids.flatten().to(self.home)).dequantize()
+        rows = rows.to(ids.device, self.get_buffer("dtype_marker").dtype).reshape(*ids.shape, self.columns)
+        return rows if self.multiplier == 1 else rows * torch.tensor(self.multiplier, dtype=rows.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        """The unpacked table, for model code that reads it directly."""
+        return self.matrix().dequantize().to(self.get_buffer("dtype_marker").dtype)

@@ -1,0 +1,96 @@
+"""config.json and generation_config.json: the source's, which every loader is known to read, with the user's edits."""
+
+import copy
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from hf_mixq.formats.older_keys import OLDER_ROPE_KEYS, older_rope
+from hf_mixq.hf.sources.side_files import GENERATION, without_host_facts
+
+_NO_EDITS = (
+    "dtype",
+    "quantization_config",
+    "_name_or_path",
+    "transformers_weights",
+    "transformers_version",
+    "_from_model_config",
+)
+_TIED = "tie_word_embeddings"
+
+
+def _as_json(config: PreTrainedConfig | GenerationConfig, use_diff: bool = False) -> dict[str, Any]:
+    """Through Transformers' own writer, which spells infinities in a way that JSON allows."""
+    return json.loads(config.to_json_string(use_diff))
+
+
+def _edits(before: PreTrainedConfig | GenerationConfig, after: PreTrainedConfig | GenerationConfig) -> dict[str, Any]:
+    old = _as_json(before)
+    return {key: value for key, value in _as_json(after).items() if value != old.get(key) and key not in _NO_EDITS}
+
+
+def _section(stored: Mapping[str, Any], before: Any, after: PreTrainedConfig, with_defaults: bool) -> dict[str, Any]:
+    """`before` is what `stored` loads as."""
+    parts = {key: part for key, part in vars(after).items() if isinstance(part, PreTrainedConfig)}
+    edits = _edits(before, after)
+    for key in (key for key in parts if isinstance(stored.get(key), dict) and vars(before).get(key) is not None):
+        edits[key] = _section(stored[key], vars(before)[key], parts[key], with_defaults)
+    # A value that the source leaves out is Transformers' default, and other runtimes have other defaults.
+    defaults = _as_json(after, use_diff=True) if with_defaults else {}
+    absent = {key: value for key, value in defaults.items() if key not in (*stored, *parts, *_NO_EDITS)}
+    # An older spelling of an edited value would win over it, in Transformers or in another runtime.
+    aliases = {alias: edits[key] for alias, key in after.attribute_map.items() if alias in stored and key in edits}
+    written = {**stored, **absent, **edits, **aliases}
+    if "rope_parameters" in edits and written.keys() & OLDER_ROPE_KEYS:
+        written = {key: value for key, value in written.items() if key not in OLDER_ROPE_KEYS}
+        written |= older_rope({"model_type": after.model_type, **written})
+    return written
+
+
+def edited_config(model: PreTrainedModel, stored: Mapping[str, Any], with_defaults: bool = True) -> dict[str, Any]:
+    def edited(section: Mapping[str, Any]) -> dict[str, Any]:
+        plain = model.config._decode_special_floats(copy.deepcopy(dict(section)))
+        return _section(section, type(model.config).from_dict(plain), model.config, with_defaults)
+
+    is_text_alone = isinstance(stored.get("text_config"), dict) and stored.get("model_type") != model.config.model_type
+    if not stored:
+        dtype = str(model.dtype).removeprefix("torch.")
+        config = _as_json(model.config, use_diff=True) | {"architectures": [type(model).__name__], "dtype": dtype}
+    elif is_text_alone and "text_config" not in vars(model.config):
+        config = {**stored, "text_config": (text := edited(stored["text_config"]))}
+        config |= {_TIED: text[_TIED]} if _TIED in text and with_defaults else {}
+    else:
+        config = edited(stored)
+    if (kind := type(model).__name__).endswith("ForSequenceClassification"):  # its base may have been another kind
+        config["architectures"] = [kind]
+    if isinstance(inner := config.get("text_config"), dict):  # that of an FP8 source
+        config["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
+    return without_host_facts({key: value for key, value in config.items() if key != "transformers_weights"})
+
+
+def is_edited(model: PreTrainedModel, stored: Mapping[str, Any]) -> bool:
+    """Whether the model's config differs from what its folder gives."""
+    settings, plain = edited_config(model, stored, with_defaults=False), without_host_facts(dict(stored))
+    return settings != {key: plain.get(key) for key in settings}
+
+
+def edited_generation_config(model: PreTrainedModel, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The file, if the model's settings are no longer those that the source would give."""
+    if (current := getattr(model, "generation_config", None)) is None:
+        return {}
+    if GENERATION in files:
+        before = GenerationConfig.from_dict(json.loads(files[GENERATION]))
+    else:
+        before = GenerationConfig.from_model_config(model.config)
+    return {GENERATION: current.to_json_string().encode()} if _edits(before, current) else {}
+
+
+def add_stop_tokens(model: PreTrainedModel, tokens: Sequence[int]) -> None:
+    """Runtimes differ in which of the configs they take them from."""
+    for config in (model.generation_config, model.config.get_text_config(), model.config):
+        if hasattr(config, "eos_token_id"):
+            known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+            if not set(tokens) <= set(known):
+                config.eos_token_id = [token for token in dict.fromkeys([*tokens, *known]) if token is not None]

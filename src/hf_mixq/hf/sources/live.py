@@ -1,0 +1,145 @@
+"""A model in memory. It may differ from the folder that it was loaded from, so only its contents are trusted."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.formats.common.format import text_section
+from hf_mixq.hf.model.key_mapping import map_keys, original_conversions
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.structure import find_block_list
+from hf_mixq.hf.model.ties import follow_real_ties
+from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.origin import Origin, coding_of
+from hf_mixq.utils.shards import StoredTensor, TensorInfo
+
+
+@dataclass(frozen=True)
+class LiveSource:
+    origin: Origin
+    tensors: dict[str, TensorInfo]
+    fingerprint: str
+    coding: str | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "LiveSource":
+        _require_plain(model)
+        follow_real_ties(model)
+        origin, digest = _origin(model), _digest(model)
+        files = FileSource.find(origin) if origin.folder else None
+        try:
+            files = files and files.decoded()
+        except MixqError:  # it was dequantized from files that we can't read
+            files = None
+        tensors = _tensors(model, files.tensors if files else {})
+        depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        if text_section(origin.config, origin.name).get("num_hidden_layers", depth) != depth:
+            tensors = _without_blocks(tensors, model)
+        if origin.folder and tensors != (files and files.tensors):
+            origin = replace(origin, name=f"{origin.name.rpartition('/')[2]}-edited", repo_id=None, revision=None)
+        return cls(origin, tensors, digest, files.coding if files else None)
+
+
+def _require_plain(model: object) -> None:
+    if isinstance(model, nn.Module) and any(hasattr(module, "base_layer") for module in model.modules()):
+        raise MixqError("The model has an adapter that is not merged. Pass what `merge_and_unload()` returns.")
+    if not isinstance(model, PreTrainedModel):
+        raise MixqError(
+            f"quantize takes a loaded Transformers model, not a {type(model).__name__}. Load one with "
+            "AutoModelForCausalLM.from_pretrained, and take any wrapper off it."
+        )
+    if coding := coding_of(model.config.to_dict(), "The model"):
+        raise MixqError(f"The model is loaded as {coding}. Give quantization_config to from_pretrained instead.")
+
+
+def _origin(model: PreTrainedModel) -> Origin:
+    name, nowhere = model.name_or_path, Origin(model.config.model_type or "model")
+    try:
+        commit = getattr(model.config, "_commit_hash", None)
+        is_local = os.path.isdir(name)
+        file = Path(name, "config.json") if is_local else try_to_load_from_cache(name, "config.json", None, commit)
+    except HFValidationError:  # no name, or a folder that is gone
+        return nowhere
+    origin = Origin.of(Path(file).absolute().parent) if isinstance(file, str | Path) else nowhere
+    kinds = origin.config.get("model_type"), (origin.config.get("text_config") or {}).get("model_type")
+    return origin if model.config.model_type in kinds else nowhere
+
+
+def _read(model: nn.Module, key: str) -> Tensor:
+    owner, _, name = key.rpartition(".")
+    if (tensor := read_tensor(model.get_submodule(owner), name)).is_meta:
+        raise MixqError(f"{key} has no values: it is on the meta device. Load the model's weights first.")
+    return tensor.cpu()
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _digest(model: nn.Module) -> str:
+    """Of every tensor, and of each module's class and plain settings, which decide what it computes too."""
+    digest = hashlib.sha256()
+    for name, module in model.named_modules():
+        settings = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float)}
+        settings = {key: value for key, value in settings.items() if key != "training" and not key.startswith("_")}
+        digest.update(repr((name, type(module).__qualname__, sorted(settings.items()))).encode())
+        for key, _ in (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)):
+            tensor = _read(model, key)
+            digest.update(repr((key, tensor.shape, tensor.dtype)).encode())
+            digest.update(_bytes(tensor).numpy().data)
+    return digest.hexdigest()
+
+
+def _checksum(tensors: Iterable[Tensor]) -> list[int]:
+    """How often each byte occurs, which stacking, splitting and transposing leave as it is."""
+    return sum(
+        (_bytes(tensor).bincount(minlength=256) for tensor in tensors), torch.zeros(256, dtype=torch.long)
+    ).tolist()
+
+
+def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict[str, TensorInfo]:
+    """The folder's tensors where the model still has their values, and elsewhere the model's own, in its own types."""
+    state, names = model.state_dict(), map_keys(model, stored)
+    found: dict[str, TensorInfo] = {}
+    lost = [tensor.key for tensor in names.unloaded if ".experts." in tensor.key]
+    if lost and (fresh := [key for key in names.absent(model) if ".experts." in key]):
+        raise MixqError(
+            f"{fresh[0]} was not loaded from {lost[0]}, and is random. That happens once auto-round has loaded a "
+            "quantized model of this family. Load the float model first, or in a new process."
+        )
+    for key, (source, *_) in names.direct.items():
+        tensor = _read(model, key)
+        is_same = stored[source.key].read().to(tensor.dtype).equal(tensor)
+        found[source.key] = source if is_same else TensorInfo(source.key, tuple(tensor.shape), tensor.dtype)
+
+    ties = model.all_tied_weights_keys
+    covered = {*names.direct, *ties, *(original for copy, original in ties.items() if copy in names.direct)}
+    others = {key: tensor.to("meta") for key, tensor in state.items() if key not in covered}
+    converted = [(stored[source.key], state[key].dtype) for key, sources in names.merged.items() for source in sources]
+    if _checksum(source.read().to(dtype) for source, dtype in converted) == _checksum(_read(model, k) for k in others):
+        found |= {source.key: source for source, _ in converted}
+    else:
+        with original_conversions():
+            reverted = revert_weight_conversion(model, others)
+        found |= {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in reverted.items()}
+    return found | {tensor.key: tensor for tensor in names.unloaded}
+
+
+def _without_blocks(tensors: Mapping[str, TensorInfo], model: PreTrainedModel) -> dict[str, TensorInfo]:
+    """For a model whose depth was changed: what its files hold past its last block is no longer part of it."""
+    names, first = map_keys(model, tensors), f"{find_block_list(model)}.0."
+    stacks = tuple(
+        found[0].key.partition(".0.")[0] + "." for key, found in names.direct.items() if key.startswith(first)
+    )
+    removed = {tensor.key for tensor in names.unloaded if tensor.key.startswith(stacks)}
+    return {key: tensor for key, tensor in tensors.items() if key not in removed}

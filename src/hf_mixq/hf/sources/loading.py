@@ -1,0 +1,155 @@
+"""Opens any source as a float model, from within `from_pretrained` or by calling it."""
+
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_mixq.core.task import Task
+from hf_mixq.hf.model.auto import explained, has_file, hub_options, open_model, read_config, refuse_encoder_decoder
+from hf_mixq.hf.model.key_mapping import original_conversions
+from hf_mixq.hf.sources import adapter
+from hf_mixq.hf.sources import WeightSource
+from hf_mixq.hf.sources.adapter import Adapter, Merge
+from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.folders import HubAccess
+from hf_mixq.hf.sources.origin import Origin, coding_of
+from hf_mixq.hf.sources.side_files import GENERATION
+from hf_mixq.hf.sources.streaming import Streaming
+
+_METHOD = "mixq-source"
+
+
+@register_quantization_config(_METHOD)
+class SourceConfig(QuantizationConfigMixin):
+    def __init__(self, adapter: Adapter | None = None, quant_method: str = _METHOD) -> None:
+        self.adapter, self.quant_method = adapter, quant_method
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer(_METHOD)
+class SourceLoader(HfQuantizer):
+    """Quantizes nothing. It leaves a float model, and its `source`."""
+
+    is_trainable = False
+    source: WeightSource
+
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if dtype is not None and dtype.itemsize == 1 else dtype
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        self._merge, loading, access = None, _from_pretrained_variables(), hub_access()
+        self.source = files = FileSource.of(kwargs.get("checkpoint_files"), access).decoded()
+        refuse_encoder_decoder(files.origin.config, files.origin.name)
+        self._has_own_generation_config = loading().get("generation_config") is not None
+        if given := getattr(self.quantization_config, "adapter", None):
+            self._merge = Merge(given, model, files.origin.config)
+        elif path := loading().get("_adapter_model_path"):
+            hub = hub_options({**loading()["download_kwargs"], "revision": loading().get("requested_revision")})
+            self._merge = Merge(Adapter.at(path, **hub), model, files.origin.config)
+            vars(model)["load_adapter"] = _stand_in(model, loading)
+        self.examine(model)
+        self._streaming = Streaming(model, files.tensors) if files.coding else None
+        return model
+
+    def examine(self, empty: PreTrainedModel) -> None:
+        """Sees the whole architecture, before any weight is loaded."""
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
+        with original_conversions() as were_lost:
+            return get_model_conversion_mapping(model) if were_lost else weight_conversions
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        if self._streaming:
+            self._streaming.attach()
+            vars(model.config.get_text_config()).pop("quantization_config", None)
+        if self._merge:
+            self.source = self._merge.into(model, self.source)
+        if model.can_generate() and not self._has_own_generation_config:
+            _follow_generation_config(model, self.source.origin)
+        return model
+
+
+def _follow_generation_config(model: PreTrainedModel, origin: Origin) -> None:
+    """Transformers reads the base's file, not an adapter's, and passes over one that is not plain UTF-8."""
+    stored = origin.place and origin.place.read(GENERATION)
+    if (meant := origin.side_files.get(GENERATION)) not in (None, stored):
+        with explained(f"{GENERATION} of {origin.name}", TypeError):
+            model.generation_config = GenerationConfig.from_dict(json.loads(meant))
+
+
+def hub_access() -> HubAccess:
+    """That of the `from_pretrained` call under way, which hands a quantizer neither its token nor its offline mode."""
+    given = _from_pretrained_variables()().get("download_kwargs") or {}
+    return HubAccess(given.get("token"), bool(given.get("local_files_only")))
+
+
+def _from_pretrained_variables() -> Callable[[], dict[str, Any]]:
+    """No hook is told of an adapter, which `from_pretrained` would put on the model after it is quantized."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "from_pretrained" and "_adapter_model_path" in frame.f_locals):
+        frame = frame.f_back
+    return lambda: frame.f_locals if frame else {}
+
+
+def _stand_in(model: PreTrainedModel, loading: Callable[[], dict[str, Any]]) -> Callable[..., Any]:
+    def load_adapter(*_: Any, **__: Any) -> Any:
+        del vars(model)["load_adapter"]
+        return loading()["loading_info"]
+
+    return load_adapter
+
+
+def _keep_our_configs() -> None:
+    """For a checkpoint with a quantization_config, Transformers refuses any of another class before a hook runs."""
+    merge = AutoHfQuantizer.merge_quantization_configs
+
+    def merged(stored: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = str(getattr(given, "quant_method", "")).startswith("mixq")
+        return given if is_ours else merge(stored, given, *args, **kwargs)
+
+    AutoHfQuantizer.merge_quantization_configs = staticmethod(merged)
+
+
+_keep_our_configs()
+
+
+def base_of(name: str, **options: Any) -> tuple[Adapter | None, str, dict[str, Any]]:
+    """The adapter that `name` is, if it is one, and the name and options that open the model under it."""
+    hub = hub_options(options)
+    if has_file(name, "config.json", **hub) or not has_file(name, adapter.CONFIG, **hub):
+        return None, name, options
+    found = Adapter.at(name, **hub)
+    options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    return found, found.base, options | {"revision": found.settings.get("revision") or "main"}
+
+
+def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
+    """`options` go to `from_pretrained`."""
+    found, name, options = base_of(name, **options)
+    coding_of(read_config(name, **options).to_dict(), name)
+    with explained(name):
+        if Path(name).is_dir():  # Transformers' own errors don't name a damaged file
+            FileSource.find(Origin.of(Path(name, options.get("subfolder") or "")), options.get("variant"))
+        task = task or (found.task if found else None)
+        model = open_model(name, task=task, quantization_config=SourceConfig(found), **options)
+    source = model.hf_quantizer.source
+    for holder in (model.config, *model.modules()):
+        for attribute in ("hf_quantizer", "quantization_config", "quantization_method", "is_quantized"):
+            vars(holder).pop(attribute, None)
+    return model, source

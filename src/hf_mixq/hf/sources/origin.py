@@ -1,0 +1,118 @@
+"""Where a model came from: its public name, its config.json and its side files."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.sources.folders import HubAccess, LocalFolder, MemoryFolder, Snapshot, open_folder
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, PROCESSOR_TEMPLATE, SideFiles
+from hf_mixq.hf.sources.tokenizers import folder_with, has_template, load_tokenizer, with_tokenizer_template
+from hf_mixq.utils.io import read_json, to_json
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str  # safe to publish: a Hub id, or a local folder's last part
+    place: LocalFolder | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    repo_id: str | None = None  # only if the weights are that repository's
+    revision: str | None = None
+    adapter: LocalFolder | None = None  # whose tokenizer and licence go before the base's
+    base: "Origin | None" = None  # that the adapter was merged into
+
+    @classmethod
+    def of(cls, folder: Path, access: HubAccess | None = None) -> "Origin":
+        place = open_folder(folder, access or HubAccess())
+        config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        repo_id, revision = (place.repo_id, place.revision) if isinstance(place, Snapshot) else (None, None)
+        return cls(repo_id or folder.resolve().name, place, config, repo_id, revision)
+
+    @property
+    def folder(self) -> Path | None:
+        """The one with the config and the weights."""
+        return self.place.path if self.place else None
+
+    @property
+    def folders(self) -> list[Path]:
+        return [place.path for place in (self.place, self.adapter) if place]
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [place for place in (self.place, self.adapter) if isinstance(place, Snapshot)]
+
+    @property
+    def unfetched(self) -> list[list[str]]:
+        """The repositories, each with its revision, whose licence may be missing since the Hub is out of reach."""
+        return [[place.repo_id, place.revision] for place in self.snapshots if place.may_lack_licence]
+
+    @cached_property
+    def side_files(self) -> dict[str, bytes]:
+        """Tokenizer, processor, licence and code files and the card, by their path in the folder."""
+        if self.place is None:
+            return {}
+        own = SideFiles(self.place, (self.base or self).name, self.config)
+        files = own.legal() | own.for_loaders()
+        if self.adapter:
+            added = SideFiles(self.adapter, self.name, self.config)
+            licences = {name: data for name, data in added.legal().items() if name != CARD}
+            # The base's licence still applies, so one of the same name goes beside it.
+            files |= {
+                name if files.get(name, data) == data else f"adapter/{name}": data for name, data in licences.items()
+            }
+            files = overlaid(files, added.tokenizer() | added.templates() | added.processor(), self.config)
+            files |= added.generation()
+        return with_tokenizer_template(files)
+
+    def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+        if self.place is None:
+            raise MixqError(
+                "This model has no folder behind it to take a tokenizer from. Give one, as in "
+                "MixedQuantConfig(tokenizer=tokenizer)."
+            )
+        if not SideFiles(MemoryFolder(self.side_files), self.name, self.config).vocabulary():
+            raise MixqError(
+                f"{self.name} has no tokenizer files. Pass tokenizer= (--tokenizer), or for a private model log in "
+                "with `hf auth login`."
+            )
+        with self.side_folder() as folder:
+            return load_tokenizer(folder, trust_remote_code, f"of {self.name}")
+
+    @contextmanager
+    def side_folder(self) -> Iterator[Path]:
+        """A folder with the config and only those side files that will be saved, so that none can be missing then."""
+        with folder_with(self.side_files | {CONFIG: to_json(self.config).encode()}) as folder:
+            yield folder
+
+
+def overlaid(files: Mapping[str, bytes], newer: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
+    """Side files with another tokenizer or processor. Files of two tokenizers, or two templates, must not mix."""
+    old, gone = SideFiles(MemoryFolder(files), "", config), set[str]()
+    if SideFiles(MemoryFolder(newer), "", config).vocabulary():
+        # The model may import the old code too, and the processor keeps its own template.
+        gone |= {name for name in old.tokenizer() | old.templates() if not name.endswith((".py", PROCESSOR_TEMPLATE))}
+    if has_template(newer):
+        gone |= set(old.templates())
+    return with_tokenizer_template({name: data for name, data in files.items() if name not in gone} | dict(newer))
+
+
+def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+
+def coding_of(config: Mapping[str, Any], name: object) -> str | None:
+    """The narrow float type that the weights were released in, if any. Refuses any other quantized model."""
+    if not (found := quantization_of(config)):
+        return None
+    method, groups = str(found.get("quant_method")).lower(), (found.get("config_groups") or {}).values()
+    weights = {(one.get("type"), one.get("num_bits")) for group in groups if (one := group.get("weights"))}
+    if method == "mxfp4":
+        return "MXFP4"
+    if method in ("fp8", "fbgemm_fp8") or (method in ("compressed-tensors", "modelopt") and weights == {("float", 8)}):
+        return "FP8"
+    raise MixqError(f"{name} is already quantized ({method}). Start from its float, FP8 or MXFP4 base model.")

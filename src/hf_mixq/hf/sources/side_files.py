@@ -1,0 +1,261 @@
+"""Which files beside the weights belong to a model. Its own settings name them; nothing is taken by a pattern.
+
+A model's folder often holds training scripts and data too, and whatever is taken here gets published.
+"""
+
+import ast
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Protocol
+
+import yaml
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
+
+from hf_mixq_spec.errors import MixqError, note
+from hf_mixq.utils.io import decode_text, parse_json, to_json
+
+CARD, CONFIG, GENERATION = "README.md", "config.json", "generation_config.json"
+TEMPLATE, TEMPLATE_FOLDER, TOKENIZER_CONFIG = (
+    "chat_template.jinja",
+    "additional_chat_templates",
+    "tokenizer_config.json",
+)
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+# Other runtimes and llama.cpp's converter read these, whichever class Transformers would choose.
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json")
+_MODULES = "modules.json"
+_SENTENCE_TRANSFORMERS = (
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+    *(f"sentence_{kind}_config.json" for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlnet")),
+    "sentence_xlm-roberta_config.json",
+)
+_MODULE_FILES = (CONFIG, "model.safetensors", "pytorch_model.bin")
+_CUSTOM_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
+_MISTRAL_VOCABULARY = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
+_LICENCE = re.compile(
+    r"((model|code|weights?)[_-])?(licen[sc]e|notices?|copying|use_policy)"
+    r"([._-](model|code|weights?|agreement|apache|mit|bsd|llama|gemma|qwen|deepseek)[\d._-]*?)?(\.(md|txt|rst|pdf))?",
+    re.IGNORECASE,
+)
+_USUAL_LICENCES = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md")
+_HOST_KEYS = re.compile(r"_?name_or_path|cache_dir|token|use_auth_token")
+_ABSOLUTE_PATH = re.compile(r"/|~|[A-Za-z]:[\\/]")
+
+
+class Folder(Protocol):
+    def names(self, within: str = "") -> list[str]:
+        """The files directly in a subfolder, by their paths from the top."""
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+
+def is_licence(name: str) -> bool:
+    return _LICENCE.fullmatch(name) is not None
+
+
+def is_template(name: str) -> bool:
+    return name in (TEMPLATE, PROCESSOR_TEMPLATE) or name.startswith(f"{TEMPLATE_FOLDER}/")
+
+
+def licence_names(files: Mapping[str, bytes]) -> list[str]:
+    """Of `files`, those with a licence's name, and the one that the card links to as its licence."""
+    linked = _linked_licence(files.get(CARD, b""))
+    return [name for name in files if is_licence(name.removeprefix("adapter/")) or name == linked]
+
+
+def _linked_licence(card: bytes) -> str | None:
+    line = re.search(rb"^license_link:.*", card, re.MULTILINE)
+    with suppress(yaml.YAMLError):
+        return str(yaml.safe_load(line[0])["license_link"]).removeprefix("./") if line else None
+    return None
+
+
+class SideFiles:
+    """Reads the files of one folder, each kind on request. JSON is checked, and comes back as plain UTF-8."""
+
+    def __init__(self, folder: Folder, where: str, config: Mapping[str, Any], is_strict: bool = True) -> None:
+        """Unless it `is_strict`, a broken file comes back as it is."""
+        self._folder, self._where, self._config, self._is_strict = folder, where, config, is_strict
+
+    def legal(self) -> dict[str, bytes]:
+        """The card, under its usual name, and the licences."""
+        listed = self._folder.names()
+        card = self._folder.read(next((name for name in listed if name.lower() == CARD.lower()), CARD))
+        names = filter(is_licence, listed) if listed else _USUAL_LICENCES  # some mirrors serve files, but list none
+        return ({} if card is None else {CARD: card}) | self._read(*names, _linked_licence(card or b"") or "")
+
+    def templates(self) -> dict[str, bytes]:
+        others = (name for name in self._folder.names(TEMPLATE_FOLDER) if name.endswith(".jinja"))
+        return self._read(TEMPLATE, PROCESSOR_TEMPLATE, *others)
+
+    def vocabulary(self) -> dict[str, bytes]:
+        settings = self._settings(TOKENIZER_CONFIG)
+        names = [*VOCABULARIES, *filter(_MISTRAL_VOCABULARY.fullmatch, self._folder.names())]
+        names += [name for name in settings.get("fast_tokenizer_files") or () if isinstance(name, str)]
+        for kind in self._tokenizer_classes(settings):
+            with suppress(ImportError):  # a class whose library is missing
+                names += getattr(tokenizer_class_from_name(kind), "vocab_files_names", {}).values()
+        for code in self._tokenizer_code(settings).values():
+            names += _declared_vocabularies(code)
+        return self._read(*names)
+
+    def tokenizer(self) -> dict[str, bytes]:
+        """All of it but the templates."""
+        return (
+            self.vocabulary() | self._read(*TOKENIZER_SETTINGS) | self._tokenizer_code(self._settings(TOKENIZER_CONFIG))
+        )
+
+    def processor(self) -> dict[str, bytes]:
+        return self._read(*PROCESSOR_FILES) | self._code(*map(self._settings, PROCESSOR_FILES))
+
+    def generation(self) -> dict[str, bytes]:
+        return self._read(GENERATION)
+
+    def model_code(self) -> dict[str, bytes]:
+        return self._code(self._config) | self._with_imports(_CUSTOM_GENERATE[0]) | self._read(_CUSTOM_GENERATE[1])
+
+    def modules(self) -> dict[str, bytes]:
+        """Those of sentence-transformers."""
+        if not (found := self._read(_MODULES)):
+            return {}
+        found |= self._read(*_SENTENCE_TRANSFORMERS)
+        for module in self._settings(_MODULES):
+            if (path := posixpath.normpath(str(module.get("path") or "."))) != ".":
+                found |= self._read(*(f"{path}/{name}" for name in _MODULE_FILES))
+            if not (kind := str(module.get("type"))).startswith("sentence_transformers."):
+                found |= self._with_imports(_module_file(kind))
+        return found
+
+    def for_loaders(self) -> dict[str, bytes]:
+        kinds = (self.tokenizer, self.templates, self.processor, self.generation, self.model_code, self.modules)
+        return {name: data for kind in kinds for name, data in kind().items()}
+
+    def _read(self, *names: str) -> dict[str, bytes]:
+        found = {name: self._folder.read(name) for name in dict.fromkeys(names) if is_inside(name)}
+        return {name: self._checked(name, data) for name, data in found.items() if data is not None}
+
+    def _checked(self, name: str, data: bytes) -> bytes:
+        try:
+            return _as_published(name, data, f"{self._where}/{name}")
+        except MixqError as error:
+            if not self._is_strict:
+                return data
+            if isinstance(fault := error.__context__, json.JSONDecodeError):  # such a file is often a single line
+                note(f"the fault in {name} is at the end of {fault.doc[max(fault.pos - 60, 0) : fault.pos + 1]!r}")
+            raise
+
+    def _settings(self, name: str) -> Any:
+        try:
+            return json.loads(_as_published(name, self._folder.read(name) or b"", name))
+        except MixqError:  # `_read` tells
+            return {}
+
+    def _tokenizer_classes(self, settings: Mapping[str, Any]) -> list[str]:
+        named = settings.get("tokenizer_class") or self._config.get("tokenizer_class")
+        found = [named, TOKENIZER_MAPPING_NAMES.get(str(self._config.get("model_type")))]
+        return [kind for kind in found if isinstance(kind, str)]
+
+    def _tokenizer_code(self, settings: Mapping[str, Any]) -> dict[str, bytes]:
+        stated = self._config.get("auto_map")
+        return self._code(settings, {"auto_map": stated.get("AutoTokenizer") if isinstance(stated, dict) else None})
+
+    def _code(self, *settings: Mapping[str, Any]) -> dict[str, bytes]:
+        found: dict[str, bytes] = {}
+        for reference in _class_references(list(settings)):
+            if "--" not in reference:  # which names another repository
+                found |= self._with_imports(_module_file(reference))
+        return found
+
+    def _with_imports(self, name: str) -> dict[str, bytes]:
+        found: dict[str, bytes] = {}
+        waiting = [name]
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                for code in self._read(name).values():
+                    found[name] = code
+                    waiting += _relative_imports(name, code)
+        return found
+
+
+def _as_published(name: str, data: bytes, where: str) -> bytes:
+    if not name.endswith((".json", ".jinja")):
+        return data
+    text = decode_text(data, where)
+    if name == _MODULES:
+        listed = parse_json(f'{{"modules": {text}}}', where)["modules"]
+        if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
+            raise MixqError(f"{where} is no list of modules. Copy or download it again.")
+    # A vocabulary is large, and loading the tokenizer checks it.
+    elif name.endswith((CONFIG, PROCESSOR_TEMPLATE, *TOKENIZER_SETTINGS)):
+        settings = parse_json(text, where, allows_repeats=True)
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id") if name == GENERATION else ():
+            ids = settings.get(key)
+            if not all(isinstance(one, int | None) for one in (ids if isinstance(ids, list) else [ids])):
+                raise MixqError(f"{where}: {key} is {ids!r:.60}. It must be a token's number, or a list of them.")
+        text = text if (public := without_host_facts(settings)) == settings else to_json(public)
+    return text.encode()
+
+
+def without_host_facts(value: Any) -> Any:
+    """Settings without the paths and tokens that Transformers notes down as it saves them."""
+    if not isinstance(value, dict):
+        return value
+
+    def is_of_host(key: str, item: Any) -> bool:
+        is_path = key.endswith("_file") and _ABSOLUTE_PATH.match(str(item))
+        return isinstance(item, str) and bool(is_path or _HOST_KEYS.fullmatch(key))
+
+    return {key: without_host_facts(item) for key, item in value.items() if not is_of_host(key, item)}
+
+
+def is_inside(name: str) -> bool:
+    return bool(name) and not any(part in ("", ".", "..") or ":" in part for part in re.split(r"[/\\]", name))
+
+
+def _module_file(class_reference: str) -> str:
+    return f"{class_reference.rpartition('.')[0].replace('.', '/')}.py"
+
+
+def _class_references(value: Any, is_reference: bool = False) -> Iterator[str]:
+    if isinstance(value, str) and is_reference:
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _class_references(item, is_reference)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _class_references(item, is_reference or key in ("auto_map", "impl"))
+
+
+def _syntax(code: bytes) -> Iterator[ast.AST]:
+    """The code is read, and never run."""
+    with suppress(SyntaxError, ValueError, RecursionError):  # then importing it will name the fault
+        yield from ast.walk(ast.parse(code))
+
+
+def _relative_imports(name: str, code: bytes) -> Iterator[str]:
+    for node in _syntax(code):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            package = [*name.split("/")[: -node.level], *(node.module.split(".") if node.module else ())]
+            yield from ("/".join([*package, f"{one}.py"]) for one in ("__init__", *(a.name for a in node.names)))
+            yield f"{'/'.join(package)}.py"
+
+
+def _declared_vocabularies(code: bytes) -> Iterator[str]:
+    for node in _syntax(code):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            if ast.unparse(target).lower().endswith("vocab_files_names"):
+                yield from (str(one.value) for one in node.value.values if isinstance(one, ast.Constant))

@@ -1,0 +1,182 @@
+"""Joins model cards. hf-mixq owns the part between its two marks; whatever stands outside them is the user's."""
+
+import difflib
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.utils.io import fingerprint
+
+CARD = "README.md"
+BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside it is kept. -->"
+END = "<!-- hf-mixq: end -->"
+SCORES_SOURCE = "hf-mixq eval"
+_FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
+_MODEL_LINE = re.compile(
+    r"^(model_id, revision = |vllm serve |python -m sglang.launch_server --model-path ).*$", re.MULTILINE
+)
+_LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
+_OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
+_GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
+_AFTER_QUALITY = re.compile(r"^## (Prompt format|Running it)$", re.MULTILINE)
+_FENCE_OR_HEADING = re.compile(r"^(`{3,})\w*$.*?^\1$|^## [^\n]*", re.MULTILINE | re.DOTALL)
+_MOST_METADATA_VALUES = 100_000
+
+
+def split_card(card: str, loader: Any = yaml.SafeLoader) -> tuple[dict[str, Any], str]:
+    """Metadata and text. The Hub's `RepoCard` drops a key with no value, and refuses prose between two rules."""
+    card = card.removeprefix("\ufeff").replace("\r\n", "\n")
+    if not (front := _FRONT.match(card)):
+        return {}, card
+    try:
+        metadata = yaml.load(front[1] or "", loader) or {}
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise MixqError(f"{CARD} has broken YAML at its top ({first_line(error):.200}). Mend it.") from error
+    if not isinstance(metadata, dict):  # prose between two rules
+        return {}, card
+    pending: list[Any] = [metadata]
+    for _ in range(_MOST_METADATA_VALUES):  # aliases can make a few lines stand for billions of values
+        if not pending:
+            return metadata, card[front.end() :]
+        if isinstance(value := pending.pop(), dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+    raise MixqError(f"{CARD} has over {_MOST_METADATA_VALUES:,} values in the YAML at its top. Shorten it.")
+
+
+def join_card(metadata: Mapping[str, Any], body: str) -> str:
+    return f"---\n{yaml.safe_dump(dict(metadata), sort_keys=False, allow_unicode=True)}---\n\n{body.strip()}\n"
+
+
+def facts(metadata: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """The keys with their values, and each tag by itself."""
+    tags = metadata.get("tags") or []
+    each_tag = [("tags", str(tag)) for tag in (tags if isinstance(tags, list) else [tags])]
+    return [item for item in metadata.items() if item[0] != "tags"] + each_tag
+
+
+def mark(fact: tuple[str, Any]) -> str:
+    return fingerprint(repr(fact))[:8]
+
+
+def _sections(body: str) -> tuple[str, str, str]:
+    before, begin, rest = body.partition(BEGIN)
+    ours, end, after = rest.partition(END)
+    return (before.strip(), begin + ours + end, after.strip()) if end else ("", "", body.strip())
+
+
+def merge_cards(card: str, existing: str) -> str:
+    """`card`, with the text and metadata that a user has put into `existing`. Where both have edits, `card` wins."""
+    (metadata, body), (their_metadata, their_body) = split_card(card), split_card(existing)
+    (before, ours, after), (their_before, theirs, their_after) = _sections(body), _sections(their_body)
+    merged: dict[str, Any] = {}
+    their_metadata = without_scores(their_metadata)  # they may be another model's
+    for key, value in (*facts(metadata), *_edits(their_metadata, theirs), *_edits(metadata, ours)):
+        merged[key] = list(dict.fromkeys([*merged.get(key, ()), value])) if key == "tags" else value
+    if ours:  # an older card may have been written for another model
+        merged |= {key: metadata[key] for key in ("base_model", "base_model_relation") if key in metadata}
+    parts = (_united(before, their_before, after), ours, _united(after, their_after, before))
+    return join_card(merged, "\n\n".join(filter(None, parts)))
+
+
+def without_scores(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """With only the user's own results in the `model-index`."""
+    entries = metadata.get("model-index")
+    if not isinstance(entries, list) or SCORES_SOURCE not in str(entries):
+        return dict(metadata)
+    kept = [
+        entry | {"results": results}
+        for entry in entries
+        if isinstance(entry, dict) and isinstance(entry.get("results"), list)
+        if (results := [result for result in entry["results"] if SCORES_SOURCE not in str(result)])
+    ]
+    return {
+        key: kept if key == "model-index" else value for key, value in metadata.items() if kept or key != "model-index"
+    }
+
+
+def _edits(metadata: Mapping[str, Any], ours: str) -> list[tuple[str, Any]]:
+    """The metadata that hf-mixq didn't write. Its part of the card lists a mark for each fact that it did."""
+    generated = found[1].split() if (found := _GENERATED.search(ours)) else []
+    return [fact for fact in facts(metadata) if mark(fact) not in generated]
+
+
+def _paragraphs(text: str) -> list[str]:
+    """A fenced block is one paragraph, whatever blank lines it holds."""
+    found: list[str] = []
+    is_fenced = False
+    for part in text.split("\n\n") if text else ():
+        found.append(f"{found.pop()}\n\n{part}" if is_fenced else part)
+        is_fenced ^= len(re.findall(r"^\s*(?:```|~~~)", part, re.MULTILINE)) % 2 == 1
+    return found
+
+
+def _united(text: str, other: str, elsewhere: str) -> str:
+    """`text`, with those paragraphs of `other` in their places that neither it nor `elsewhere` has."""
+    ours, theirs = _paragraphs(text), _paragraphs(other)
+    known = {paragraph.strip() for paragraph in (*ours, *_paragraphs(elsewhere))}
+    united: list[str] = []
+    for _, start, end, their_start, their_end in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
+        united += ours[start:end] + [new for new in theirs[their_start:their_end] if new.strip() not in known]
+    return "\n\n".join(united)
+
+
+def edit_ours(card: str, edit: Callable[[str], str]) -> str:
+    ours = _sections(card)[1]
+    return card.replace(ours, edit(ours)) if ours else card
+
+
+def section_of(card: str, name: str) -> str:
+    found = re.search(rf"<!-- hf-mixq: {name} -->.*?<!-- hf-mixq: end of {name} -->\n*", _sections(card)[1], re.DOTALL)
+    return found[0] if found else ""
+
+
+def with_section(card: str, name: str, text: str) -> str:
+    """Puts a section that is written after the card, such as its siblings, behind the quality. No text removes it."""
+    new = text and f"<!-- hf-mixq: {name} -->\n{text}\n<!-- hf-mixq: end of {name} -->\n\n"
+    if old := section_of(card, name):
+        return edit_ours(card, lambda ours: ours.replace(old, new, 1))
+    return edit_ours(card, lambda ours: _AFTER_QUALITY.sub(lambda match: new + match[0], ours, 1))
+
+
+def with_generated(card: str, key: str, value: Any) -> str:
+    """Sets metadata as hf-mixq's own, so that it doesn't outlive the model that it describes."""
+    metadata, body = split_card(card)
+    body = _GENERATED.sub(lambda match: match[0].replace("-->", f"{mark((key, value))} -->"), body, 1)
+    return join_card(metadata | {key: value}, body)
+
+
+def with_tags(card: str, tags: Sequence[str]) -> str:
+    names = [tags] if isinstance(tags, str) else list(tags)
+    return merge_cards(card, join_card({"tags": names}, ""))
+
+
+def _around(text: str, heading: str) -> tuple[str, str, str]:
+    """What stands before a section, the section, and what follows. A heading within a fenced block is only text."""
+    starts = {found[0]: found.start() for found in _FENCE_OR_HEADING.finditer(text) if not found[1]}
+    start = starts.get(heading, len(text))
+    end = min((later for later in starts.values() if later > start), default=len(text))
+    return text[:start], text[start:end], text[end:]
+
+
+def for_repository(card: str, repo_id: str, revision: str | None) -> str:
+    """Snippets that name the repository, where a local card's name the current folder."""
+    lines = {
+        "model_id, revision = ": f"{json.dumps(repo_id)}, {json.dumps(revision) if revision else None}",
+        "vllm serve ": (served := shlex.join([repo_id, *(["--revision", revision] if revision else [])])),
+        "python -m sglang.launch_server --model-path ": served,
+    }
+
+    def edit(ours: str) -> str:
+        before, snippets, after = _around(ours, "## Running it")  # other sections quote the user's text
+        if not revision:  # neither llama.cpp nor Ollama takes a branch
+            snippets = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", snippets)
+            snippets = _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", snippets)
+        return before + _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], snippets) + after
+
+    is_local = "](../" in section_of(card, "sizes")  # siblings that are not being pushed with it
+    return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)

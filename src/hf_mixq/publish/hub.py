@@ -1,0 +1,186 @@
+"""Uploads a checkpoint's folder as one commit.
+
+`HfApi.upload_folder` would make several commits, and refuses a pull request on a branch.
+"""
+
+import re
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import (
+    HFValidationError,
+    LocalTokenNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import validate_repo_id
+
+from hf_mixq.publish.commits import Commit, Contents, Repository, plan_commit, refuse_source
+from hf_mixq.publish.record import Record, checkpoint_files
+from hf_mixq_spec.errors import MixqError, first_line, warn
+from hf_mixq.publish.card_merge import join_card, merge_cards, with_tags
+from hf_mixq.publish.card import inherited_metadata
+from hf_mixq.hf.sources.side_files import CARD, SideFiles
+from hf_mixq.utils.io import read_text, write_text
+
+T = TypeVar("T")
+PAUSES = (2.0, 8.0)  # seconds before each further attempt; the client retries neither create_repo nor create_commit
+_LASTING = (ValueError, TypeError, PermissionError, LocalTokenNotFoundError, OfflineModeIsEnabled)
+_ADVICE = {
+    401: "Log in with `hf auth login`, or pass a token that may write.",
+    403: "Use a token that may write to this repository, or open a pull request with create_pr.",
+    429: "The Hub is limiting requests; wait a little and push again.",
+}
+
+
+@dataclass(frozen=True)
+class Destination:
+    repo_id: str
+    private: bool | None = None
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    create_pr: bool = False
+    commit_message: str | None = None
+    commit_description: str | None = None
+    tags: Sequence[str] | None = None
+    overwrite: bool = False
+    dry_run: bool = False
+
+    def validate(self) -> None:
+        try:
+            validate_repo_id(self.repo_id)
+        except HFValidationError as error:
+            raise MixqError(f"{self.repo_id!r} is not a repository name. Write it as owner/name.") from error
+        # The HTTP library would refuse such a header, and quote the token in its error.
+        if isinstance(self.token, str) and not re.fullmatch(r"[!-~]+", self.token):
+            raise MixqError("The token is empty, or holds a space or a line break. Copy it again.")
+
+
+def upload(folder: Path, destination: Destination, card: str | None = None, beside: Contents | None = None) -> Commit:
+    """`card` stands in for the folder's, and `beside` are further files of the commit."""
+    destination.validate()
+    refuse_source(destination.repo_id, record := checkpoint_files(folder))
+    if (folder / CARD).is_file():
+        card = with_tags(card or read_text(folder / CARD), destination.tags or ())
+    contents = {**(beside or {}), **{name: folder / name for name in record.files}}
+    commit = _patiently(partial(_upload, contents, record, card, destination), destination)
+    if commit.url and isinstance(published := commit.uploads.get(CARD), bytes):
+        try:
+            write_text(folder / CARD, published.decode())  # so that the folder is what was published
+        except MixqError:
+            warn(f"The upload is complete, but {folder / CARD} is read-only, so it differs from the published card.")
+    return commit
+
+
+def full_name(destination: Destination) -> str:
+    """With its owner, who is the token's if the name has none."""
+    if "/" in destination.repo_id:
+        return destination.repo_id
+    return _patiently(lambda: f"{HfApi(token=destination.token).whoami()['name']}/{destination.repo_id}", destination)
+
+
+def _patiently(request: Callable[[], T], destination: Destination) -> T:
+    pauses = iter(PAUSES)
+    while True:
+        try:
+            return request()
+        except MixqError:
+            raise
+        except Exception as error:  # the client wraps some errors, and lets its HTTP library's through
+            status = _status(error)
+            if (status == 429 or _is_unanswered(error)) and (pause := next(pauses, None)) is not None:
+                time.sleep(pause)
+                continue
+            cause = f"HTTP {status}: {first_line(error):.160}" if status else f"{first_line(error):.160}"
+            status = 401 if isinstance(error, LocalTokenNotFoundError) else status
+            advice = _ADVICE.get(status or 0, "Check the connection and the name, and push again.")
+            raise MixqError(
+                f"Could not upload to {destination.repo_id} ({cause}). {advice} The local files are whole."
+            ) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    while error is not None:
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            return int(status)
+        error = error.__cause__
+    return None
+
+
+def _is_unanswered(error: Exception) -> bool:
+    """True if the Hub may or may not have done what was asked."""
+    return status >= 500 if (status := _status(error)) else not isinstance(error, _LASTING)
+
+
+def _repository(api: HfApi, repo_id: str, revision: str | None) -> Repository:
+    def fetch(name: str) -> bytes:
+        with tempfile.TemporaryDirectory() as cache:  # a cached copy could hide what the user has added since
+            return Path(api.hf_hub_download(repo_id, name, revision=revision, cache_dir=cache)).read_bytes()
+
+    return Repository(repo_id, api.list_repo_files(repo_id, revision=revision), fetch)
+
+
+def _with_licences(api: HfApi, contents: Contents, record: Record, card: str | None) -> tuple[Contents, str | None]:
+    """Those of the sources that were out of reach when the checkpoint was saved."""
+    for repo_id, revision in record.unfetched:
+        found = SideFiles(_repository(api, repo_id, revision), repo_id, {}).legal()
+        metadata = inherited_metadata(found.pop(CARD, b"").decode(errors="replace"))
+        contents, card = {**found, **contents}, card and merge_cards(card, join_card(metadata, ""))
+    return contents, card
+
+
+def _upload(contents: Contents, record: Record, card: str | None, destination: Destination) -> Commit:
+    api, revision = HfApi(token=destination.token), destination.revision
+    branch = None if revision == "main" else revision
+    may_make_branch = branch is not None and not branch.startswith("refs/") and not destination.create_pr
+    contents, card = _with_licences(api, contents, record, card)
+    if destination.dry_run:
+        repo_id = full_name(destination)
+    else:
+        repo_id = api.create_repo(destination.repo_id, private=destination.private, exist_ok=True).repo_id
+    try:
+        if destination.private and api.repo_info(repo_id).private is False:  # `private` counts only for a new one
+            raise MixqError(f"{repo_id} exists and is public. Make it private on the Hub first, or leave private out.")
+        there, is_new_branch = _repository(api, repo_id, revision), False
+    except RevisionNotFoundError:
+        if not may_make_branch:
+            raise
+        there, is_new_branch = _repository(api, repo_id, None), True
+    except RepositoryNotFoundError:
+        if not destination.dry_run:
+            raise
+        there, is_new_branch = Repository(repo_id, [], lambda _: b""), False
+    commit = plan_commit(contents, replace(record, unfetched=[]), card, there, branch, destination.overwrite)
+    if destination.dry_run:
+        return commit
+    if is_new_branch:
+        api.create_branch(repo_id, branch=str(branch), exist_ok=True)
+    return replace(commit, url=_commit(api, commit, destination))
+
+
+def _commit(api: HfApi, commit: Commit, destination: Destination) -> str:
+    additions = [CommitOperationAdd(*item) for item in commit.uploads.items()]
+    try:
+        made = api.create_commit(
+            commit.repo_id,
+            [*additions, *map(CommitOperationDelete, commit.deletions)],
+            commit_message=destination.commit_message or "Upload a checkpoint quantized with hf-mixq",
+            commit_description=destination.commit_description,
+            revision=destination.revision,
+            create_pr=destination.create_pr,
+        )
+    except Exception as error:
+        if destination.create_pr and _is_unanswered(error):  # another attempt could open a second pull request
+            raise MixqError(
+                f"The Hub did not confirm the pull request ({first_line(error):.160}). It may be open all the same: "
+                f"look at {api.endpoint}/{commit.repo_id}/discussions before you push again. The local files are whole."
+            ) from error
+        raise
+    return str(made.pr_url or made.commit_url)

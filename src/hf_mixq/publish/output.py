@@ -1,0 +1,207 @@
+"""The folder that a checkpoint is written to. Whenever a run stops, it holds the old model whole, or the new one."""
+
+import ctypes
+import itertools
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from hf_mixq.publish.record import (
+    DESCRIPTIONS,
+    RECORD,
+    Record,
+    is_weights,
+    read_record,
+    replaceable,
+    same_tokenizer_files,
+)
+from hf_mixq.publish.sameness import is_same_model
+from hf_mixq_spec.errors import MixqError, note
+from hf_mixq.formats.gguf.format import is_our_file
+from hf_mixq.publish.card_merge import merge_cards, split_card
+from hf_mixq.hf.sources.folders import LocalFolder, MemoryFolder
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles
+from hf_mixq.formats.gguf.files import part_names
+from hf_mixq.utils.io import read_text, remove, remove_leftovers, require_writable, scratch_path, write_files
+
+_LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether it holds one that hf-mixq saved."""
+    record = read_record(LocalFolder(folder), folder)
+    return record is not None and any(is_weights(name) and (folder / name).exists() for name in record.files)
+
+
+def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise MixqError(f"{folder} is a file. Give a folder.")
+    if folder.exists() and any(source.exists() and folder.samefile(source) for source in sources):
+        raise MixqError(f"{folder} is the source model, which is never overwritten. Choose another folder.")
+    if (holds_model(folder) or (folder / _PREVIOUS).exists()) and not overwrite:
+        raise MixqError(f"{folder} already holds a model. Choose another folder, or pass overwrite=True (--overwrite).")
+    if (folder / CARD).is_file():
+        split_card(read_text(folder / CARD))  # it will be joined with ours
+    require_writable(folder)
+
+
+def require_clear_way(folder: Path, files: Mapping[str, bytes], has_config: bool) -> None:
+    """Refuses now what saving would refuse after the work. `files` are the side files that will be saved."""
+    if not (folder / _PREVIOUS).exists():
+        _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS, *[CONFIG] * has_config])
+
+
+def _replaceable(folder: Path, new: Folder, names: Collection[str]) -> set[str]:
+    for name in names:
+        above = [folder / parent for parent in Path(name).parents[:-1]]
+        odd = [path for path in above if path.is_symlink() or path.is_file()]  # a link leads out of the folder
+        if odd or (folder / name).is_dir():
+            raise MixqError(f"{[*odd, folder / name][0]} is in the way of {name}. Move it, or choose another folder.")
+    return replaceable(there := LocalFolder(folder), read_record(there, folder), new, names, folder)
+
+
+@contextmanager
+def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Path]:
+    """A folder to fill. Its files reach `folder` only if all goes well. Files that hf-mixq didn't save stay."""
+    place = folder.resolve()
+    remove_leftovers(place.parent)
+    remove_leftovers(place)
+    in_place = place.exists() and not (holds_model(place) and _can_move(place))
+    with scratch_path(place if in_place else place.parent, folder) as draft:
+        draft.mkdir()
+        yield draft
+        record = about.listing_all(draft)
+        (draft / RECORD).write_bytes(record.to_bytes())
+        if not place.exists():
+            try:
+                draft.rename(place)
+                return
+            except OSError:
+                if not place.exists():  # otherwise another run has just made it
+                    raise
+        with ExitStack() as held:
+            held.callback(remove, place / _LOCK)
+            held.enter_context(FileLock(place / _LOCK))
+            _restore(place)
+            is_again = holds_model(place) and is_same_model(place, draft)
+            if holds_model(place) and not (overwrite or is_again):
+                raise MixqError(
+                    f"{folder} already holds a model. Another run has saved it there. Choose another folder, or pass "
+                    "overwrite=True (--overwrite)."
+                )
+            if is_again:
+                _keep_tokenizer(place, draft)
+            old = _replaceable(folder, LocalFolder(draft), [*record.files, RECORD])
+            _carry_edits_over(place, draft, old)
+            if in_place or not _swap(draft, place, old):
+                _move_in(draft, place, old)
+
+
+def _keep_tokenizer(folder: Path, draft: Path) -> None:
+    """Programs change the tokenizer and save it beside the model. Saving the same model again must not undo that."""
+    readers = [SideFiles(LocalFolder(one), str(folder), {}) for one in (folder, draft)]
+    with suppress(MixqError):  # a broken one is replaced
+        theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
+        if ours and readers[0].vocabulary():
+            write_files(draft, theirs)
+
+
+def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:
+    """The user's part of the card goes into the new one. Any other file that they have edited is kept as a copy."""
+    there, new = LocalFolder(folder), LocalFolder(draft)
+    record = read_record(there, folder) or Record()
+    edited = {name for name in old if record.was_edited(name, there) and there.read(name) != new.read(name)}
+    if CARD in old and (draft / CARD).is_file():
+        (draft / CARD).write_text(merge_cards(read_text(draft / CARD), read_text(folder / CARD)), "utf-8")
+        edited.discard(CARD)
+    for name in sorted(edited - same_tokenizer_files(there, new, edited)):
+        copies = (f"{name}{f'.{number}' if number else ''}.bak" for number in itertools.count())
+        copy = next(one for one in copies if not os.path.lexists(folder / one))
+        (draft / copy).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, draft / copy)
+        note(f"{name} was edited since it was saved, so it is kept as {copy}.")
+
+
+def _can_move(folder: Path) -> bool:
+    is_in_use = Path.cwd().is_relative_to(folder) or os.path.ismount(folder)
+    return not is_in_use and os.access(folder.parent, os.W_OK)
+
+
+def _files(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
+
+
+def _swap(draft: Path, folder: Path, old: Collection[str]) -> bool:
+    """Gives the draft the user's own files, and lets the two folders change places. False if the system can't."""
+    gone, new = {folder / name for name in (*old, _LOCK)}, _files(draft)
+
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        paths = [Path(parent, name) for name in names]
+        emptied = (path for path in paths if any(one.parent == path for one in gone) and {*path.iterdir()} <= gone)
+        return [path.name for path in (*gone.intersection(paths), *emptied)]
+
+    with suppress(OSError):  # some file systems have no hard links
+        shutil.copytree(folder, draft, symlinks=True, ignore=left_out, copy_function=os.link, dirs_exist_ok=True)
+        if _exchange(draft, folder):
+            return True
+    for name in set(_files(draft)).difference(new):
+        remove(draft / name)
+    return False
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """One atomic step, which Python's `os` lacks. Windows and most network file systems have none."""
+    system, one, other = None if os.name == "nt" else ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
+    here, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
+    if system and sys.platform == "darwin":
+        return bool(system.renamex_np(one, other, swap) == 0)
+    return system is not None and hasattr(system, "renameat2") and system.renameat2(here, one, here, other, swap) == 0
+
+
+def _is_entry(name: str) -> bool:
+    """Loaders start from config.json, or from a GGUF model's first file."""
+    return name == CONFIG or (is_our_file(name) and name == part_names(name)[0])
+
+
+def _move(name: str, source: Path, target: Path) -> None:
+    (target / name).parent.mkdir(parents=True, exist_ok=True)
+    os.replace(source / name, target / name)
+    for parent in Path(name).parents[:-1]:
+        with suppress(OSError):  # unless it is empty now
+            (source / parent).rmdir()
+
+
+def _move_in(draft: Path, folder: Path, old: Collection[str]) -> None:
+    """Nothing loads without its entry file, so it leaves first and arrives last. Until then the old files are kept."""
+    new, previous = _files(draft), folder / _PREVIOUS
+    previous.mkdir()
+    try:
+        for name in sorted(old, key=lambda name: not _is_entry(name)):
+            _move(name, folder, previous)
+        (draft / _ALL_MOVED).write_text("\n".join(new), "utf-8")
+        _move(_ALL_MOVED, draft, previous)
+        for name in sorted(new, key=_is_entry):
+            _move(name, draft, folder)
+    finally:
+        _restore(folder)
+
+
+def _restore(folder: Path) -> None:
+    """Undoes a `_move_in` that was cut short, and clears up after one that was not."""
+    if not (previous := folder / _PREVIOUS).exists():
+        return
+    marker = previous / _ALL_MOVED
+    new = marker.read_text("utf-8").splitlines() if marker.exists() else []
+    if not new or not all((folder / name).exists() for name in new):
+        for name in new:
+            remove(folder / name)
+        marker.unlink(missing_ok=True)
+        for name in sorted(_files(previous), key=_is_entry):
+            _move(name, previous, folder)
+    with scratch_path(folder, previous) as bin_:  # a half-removed folder would look like one to put back
+        previous.rename(bin_)

@@ -1,0 +1,98 @@
+"""Pictures, as PNG bytes."""
+
+import io
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hf_mixq.stages.allocation.plans import Plan
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_LABELLED_BLOCKS = 64
+
+
+def width_mark(bits: float | None) -> str:
+    """One character for a width."""
+    return "." if bits is None else "t" if bits < 1.8 else "f" if bits > 15.5 else str(min(round(bits), 9))
+
+
+def width_table(plan: Plan, local_name: Callable[[str], str]) -> dict[str, list[float | None]]:
+    """For each kind of layer, its width in each block. Experts are averaged."""
+    cells: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for layer, scheme in plan:
+        if layer.block is not None and layer.role != "router":
+            kind = f"{layer.expert.group}.{layer.expert.projection}" if layer.expert else layer.name
+            cells[local_name(kind)][layer.block].append(scheme.bits)
+    depth = 1 + max(block for row in cells.values() for block in row)
+    return {
+        name: [statistics.fmean(row[block]) if block in row else None for block in range(depth)]
+        for name, row in cells.items()
+    }
+
+
+def _figure(width: float, height: float) -> "Figure":
+    from matplotlib.figure import Figure  # slow to import, and pyplot would change the user's backend
+
+    return Figure(figsize=(width, height), dpi=120, layout="constrained")
+
+
+def _png(figure: "Figure") -> bytes:
+    file = io.BytesIO()
+    figure.savefig(file, format="png", metadata={"Software": None})
+    return file.getvalue()
+
+
+def bits_picture(plan: Plan, local_name: Callable[[str], str]) -> bytes:
+    table = width_table(plan, local_name)
+    rows = list(table.values())
+    depth = len(rows[0])
+    figure = _figure(min(max(2.6 + 0.22 * depth, 5), 16), 1.2 + 0.27 * len(rows))
+    axes = figure.add_subplot()
+    values = [[float("nan") if bits is None else bits for bits in row] for row in rows]
+    axes.imshow(values, cmap="YlGnBu", vmin=1, vmax=9, aspect="auto")
+    axes.set_yticks(range(len(rows)), list(table), fontsize=8)
+    axes.set_xticks(range(0, depth, max(depth // 15, 1)))
+    axes.tick_params(labelsize=8)
+    axes.set_xlabel("block")
+    axes.set_title("Bits by block and layer", fontsize=10)
+    for y, row in enumerate(rows):
+        for x, bits in enumerate(row):
+            if bits is not None and depth <= 2 * _MOST_LABELLED_BLOCKS:
+                size = 8 if depth <= _MOST_LABELLED_BLOCKS else 6
+                axes.text(x, y, width_mark(bits), ha="center", va="center", size=size, color="w" if bits > 5 else "k")
+    return _png(figure)
+
+
+def trade_off_picture(allocation: Mapping[str, Any]) -> bytes:
+    figure = _figure(6.4, 4.2)
+    axes = figure.add_subplot()
+    series = (
+        ("mixed", allocation["maps"].values(), "target_label", -11),
+        ("uniform", allocation["uniform"], "scheme", 5),
+    )
+    for label, entries, key, lift in series:
+        points = sorted((entry["file_bytes"] / 1e6, entry["predicted_kl"], entry[key]) for entry in entries)
+        axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=label)
+        for size, divergence, name in points:
+            axes.annotate(name, (size, divergence), (lift, lift), textcoords="offset points", size=8)
+    axes.set(xlabel="weight files (MB)", ylabel="predicted KL", yscale="log")
+    axes.set_title(allocation["model"], parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return _png(figure)
+
+
+def comparison_picture(base: str, points: Sequence[tuple[str, int, float, Sequence[float]]]) -> bytes:
+    """For each checkpoint: its name, its bytes, its KL and the interval of that."""
+    figure = _figure(6.4, 4.2)
+    axes = figure.add_subplot()
+    for name, size, mean, (low, high) in points:
+        axes.errorbar(size / 1e6, mean, [[mean - low], [high - mean]], fmt="o", capsize=3)
+        axes.annotate(name, (size / 1e6, mean), (5, 5), textcoords="offset points", size=8, parse_math=False)
+    axes.set(xlabel="weight files (MB)", ylabel="KL, with its 95% interval", yscale="log", xmargin=0.15)
+    axes.set_title(base, parse_math=False)
+    axes.grid(alpha=0.3, which="both")
+    return _png(figure)

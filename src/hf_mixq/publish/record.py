@@ -1,0 +1,151 @@
+"""The record of the files that a save wrote. Only those are ever replaced, deleted or uploaded."""
+
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from hf_mixq_spec.errors import MixqError, listing
+from hf_mixq.formats.common.checkpoint import REPORTS
+from hf_mixq.formats.gguf.format import is_our_file
+from hf_mixq.publish.card_merge import BEGIN
+from hf_mixq.publish.card import PICTURE
+from hf_mixq.hf.sources import side_files
+from hf_mixq.hf.sources.folders import LocalFolder
+from hf_mixq.hf.sources.origin import Origin, quantization_of
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles, is_inside, is_template
+from hf_mixq.hf.sources.tokenizers import are_same_tokenizer
+from hf_mixq.utils.io import decode_text, file_digest, parse_json, require_schema, to_json
+from hf_mixq.utils.shards import is_weight_file
+
+RECORD, SCHEMA = "hf-mixq-files.json", "hf_mixq_files_v1"
+DESCRIPTIONS = (CARD, PICTURE, *REPORTS)
+_MODELS = re.compile(r"config\.json|(model|consolidated).*\.safetensors(\.index\.json)?|pytorch_model.*\.bin")
+# Loaders would take these for part of the model beside them.
+_PICKED_UP = (
+    *(side_files.GENERATION, *side_files.VOCABULARIES, *side_files.TOKENIZER_SETTINGS, *side_files.PROCESSOR_FILES),
+    *("adapter_config.json", "modules.json", "quantize_config.json", "quantization_config.json"),
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    model: str | None = None  # the public name of what was quantized
+    sources: list[str] = field(default_factory=list)  # the Hub repositories that it was made from
+    unfetched: list[list[str]] = field(default_factory=list)  # those, with a revision, whose licence was out of reach
+    files: dict[str, str | None] = field(default_factory=dict)  # with the SHA-256 of those that users edit
+
+    @classmethod
+    def of(cls, origin: Origin) -> "Record":
+        return cls(origin.name, [place.repo_id for place in origin.snapshots], origin.unfetched)
+
+    def listing_all(self, folder: Path) -> "Record":
+        """For a folder that holds nothing but what was just saved."""
+        paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+        is_fixed = {name: is_weights(name) or name in REPORTS for name in paths}
+        return replace(self, files={name: None if is_fixed[name] else file_digest(paths[name]) for name in paths})
+
+    def to_bytes(self) -> bytes:
+        return to_json({"schema": SCHEMA, **asdict(self)}).encode()
+
+    def was_edited(self, name: str, folder: Folder) -> bool:
+        digest = self.files.get(name)
+        return digest is not None and digest != hashlib.sha256(folder.read(name) or b"").hexdigest()
+
+
+def is_weights(name: str) -> bool:
+    return is_weight_file(name) or name.endswith(".gguf")
+
+
+def _settings(folder: Folder, name: str) -> dict[str, Any]:
+    """Empty if the file is absent or broken, as it may be in a folder that is about to be replaced."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(folder.read(name) or b"{}"), dict):
+            return found
+    return {}
+
+
+def _is_our_config(config: Mapping[str, Any]) -> bool:
+    return isinstance(quantization := quantization_of(config), dict) and "hf_mixq" in quantization
+
+
+def read_record(folder: Folder, where: object) -> Record | None:
+    """None if hf-mixq has saved nothing there. Releases up to 0.3.0 wrote no record, so theirs goes by exact names."""
+    config = _settings(folder, CONFIG)
+    if (data := folder.read(RECORD)) is None:
+        is_ours = _is_our_config(config) or (not config and any(map(is_our_file, folder.names())))
+        return _by_names(folder, config) if is_ours else None
+    document = parse_json(decode_text(data, where := f"{where}/{RECORD}"), where)
+    require_schema(document, SCHEMA, where)
+    try:
+        record = Record(document["model"], [*document["sources"]], [*document["unfetched"]], {**document["files"]})
+    except (KeyError, TypeError) as error:
+        raise MixqError(f"{where} is damaged. Put it back as it was, or remove it.") from error
+    if outside := [name for name in record.files if not is_inside(name)]:
+        raise MixqError(f"{where} names {outside[0]!r:.100}, which is outside its folder. Remove that entry.")
+    if "model_type" in config and record.was_edited(CONFIG, folder) and not _is_our_config(config):
+        # Another program has saved its model over ours.
+        return replace(record, files={name: one for name, one in record.files.items() if not _MODELS.fullmatch(name)})
+    return record
+
+
+def _by_names(folder: Folder, config: Mapping[str, Any]) -> Record:
+    top, card = folder.names(), (folder.read(CARD) or b"").decode(errors="replace")
+    names = [name for name in top if name in DESCRIPTIONS or (is_weight_file(name) if config else is_our_file(name))]
+    side = SideFiles(folder, "", config, is_strict=False)
+    names += [CONFIG, *side.for_loaders()] if config else []
+    # Our card links to each licence that came with the model. Any other is the user's own.
+    names += [name for name in side.legal() if BEGIN not in card or f"]({quote(name)})" in card]
+    summary = _settings(folder, REPORTS[-1]).get("summary")
+    model = summary.get("base_model") if isinstance(summary, dict) else None
+    return Record(model, [str(model)] if "/" in str(model) else [], [], dict.fromkeys(names))
+
+
+def checkpoint_files(path: Path) -> Record:
+    """What there is to upload or export, also of another tool's checkpoint.
+
+    It includes what the tokenizer or the processor needs now, since programs save those again after the model.
+    """
+    folder = LocalFolder(path)
+    config = _settings(folder, CONFIG)
+    record = read_record(folder, path) or _by_names(folder, config)
+    needed = SideFiles(folder, str(path), config).for_loaders() if config else {}
+    files = {name: digest for name, digest in record.files.items() if (path / name).is_file()}
+    return replace(record, files=files | {name: None for name in needed if name not in files})
+
+
+def replaceable(there: Folder, record: Record | None, new: Folder, names: Collection[str], where: object) -> set[str]:
+    """The files of `there` that may give way to a checkpoint of `names`. Refuses any other that is in its way."""
+    ours = {RECORD, *record.files} if record else set()
+    folders = {"", side_files.TEMPLATE_FOLDER, *map(posixpath.dirname, (*names, *ours))}
+    present = {name for within in folders for name in there.names(within)}
+
+    def is_in_the_way(name: str) -> bool:
+        is_picked_up = CONFIG in names and (name in _PICKED_UP or is_template(name))
+        return name in names or is_picked_up or _MODELS.fullmatch(name) is not None
+
+    others = {name for name in present - ours - {CARD} if is_in_the_way(name)}  # the cards are joined
+    equal = {name for name in others if not is_weights(name) and there.read(name) == new.read(name)}
+    if others := others - equal - same_tokenizer_files(there, new, others - equal):
+        what = "already holds a model" if any(map(_MODELS.fullmatch, others - {CONFIG})) else "has files in the way"
+        raise MixqError(
+            f"{where} {what}: {listing(sorted(others), 8)}. hf-mixq replaces only what it saved itself. Move or "
+            "delete them, or choose another place."
+        )
+    return {name for name in present if name in ours or is_in_the_way(name)}
+
+
+def same_tokenizer_files(there: Folder, new: Folder, names: Collection[str]) -> set[str]:
+    """Those of `names` that only spell the new tokenizer in another way, as `tokenizer.save_pretrained` does."""
+    if not names:
+        return set()
+    readers = [SideFiles(folder, "", {}, is_strict=False) for folder in (there, new)]
+    theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
+    found = theirs.keys() & names
+    return found if found and are_same_tokenizer(theirs, ours) else set()

@@ -1,0 +1,201 @@
+"""The three reports. docs/formats.md describes their fields."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from hf_mixq.api.plan_files import SCHEMA as ALLOCATION_SCHEMA
+from hf_mixq.stages.allocation.plans import Plan, Sensitivities
+from hf_mixq.stages.allocation.splits import USUAL_SIZES
+from hf_mixq.stages.allocation.units import Rules
+from hf_mixq.formats.gguf.imatrix import ImportedImatrix
+from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
+from hf_mixq.quant.scheme import FLOAT
+from hf_mixq.formats.common.format import most_common
+from hf_mixq.formats.mlx.families import exact_context
+from hf_mixq.formats.common.runtimes import COMPRESSED_TENSORS, MLX, RUNTIMES, Runtime, head_split_objection, reading
+from hf_mixq.hf.model.structure import head_counts
+from hf_mixq_spec.version import __version__
+
+IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
+QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
+DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
+COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
+TESTED_VLLM = "0.32"
+KERNELS_FOR_4_AND_8_BITS = "Marlin, or Machete and Humming on sm90"
+# Version 1 has these fields. They stay null, since they would differ between equal runs.
+_OF_THE_CACHE = ("cache_path", "cache_reused")
+_OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
+
+
+def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None) -> dict[str, Any]:
+    """`sensitivities` are those that decided the plan, and those that predict its KL."""
+    budgeted = [layer for unit in plan.units if not unit.float_reason for layer in unit.layers] if sensitivities else []
+    proxied = [layer.weights for layer in budgeted if sensitivities and layer.name in sensitivities[0].proxied]
+    total = sum(layer.weights for layer in budgeted)
+    return {
+        "target_label": plan.target["label"],
+        **{key: plan.target.get(key) for key in ("target_bpw", "target_size", "max_kl")},
+        "achieved_bpw": plan.bpw,
+        "average_bits": 8 * sum(layer.stored_bytes(s) for layer, s in plan) / sum(layer.weights for layer, _ in plan),
+        "nbytes": plan.packed_bytes,
+        "file_bytes": plan.file_bytes,
+        "predicted_kl": sensitivities and plan.cost(sensitivities[1]),
+        "solver_gap": plan.gap,
+        **({"speed_trade": asdict(plan.speed_trade)} if plan.speed_trade else {}),
+        "pricing": {
+            "measured_modules": len(budgeted) - len(proxied),
+            "proxied_modules": len(proxied),
+            "measured_params": total - sum(proxied),
+            "proxied_params": sum(proxied),
+            "proxied_share": sum(proxied) / max(total, 1),
+            "scale": sensitivities[0].scale if sensitivities else 1.0,
+        },
+        "histogram": plan.histogram,
+        "violations": plan.violations(rules.floors),
+        "changes": list(plan.changes),
+        "per_layer": {layer.name: s.to_json() for layer, s in plan if layer.block is not None or not s.is_float},
+    }
+
+
+def allocation_report(
+    model: str, rules: Rules, sensitivities: Sensitivities | None, maps: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    return {
+        "schema": ALLOCATION_SCHEMA,
+        "hf_mixq_version": __version__,
+        "model": model,
+        "runtime": rules.runtime.name,
+        "allocator": sensitivities.source if sensitivities else "none",
+        "maps": {found["target_label"]: found for found in maps},
+    }
+
+
+def imatrix_report(
+    plan: Plan, measurement: Measurement | None, imported: ImportedImatrix | None, dataset: str
+) -> dict[str, Any]:
+    layers = [layer for layer, scheme in plan if not scheme.is_float]
+    own = measurement.counts if measurement else {}
+    counts = imported.counts if imported else own
+    mismatched = set(imported.mismatched) if imported else set()
+    absent = [layer.name for layer in layers if not counts.get(layer.name)]
+    found = coverage(layers, counts)
+    collection = {"dataset": dataset, **measurement.collection} if measurement else {"rounds": []}
+    counted = measurement and not imported and collection["counted_tokens"] / collection["processed_tokens"]
+    enough = ENOUGH_TOKENS * (counted or 1)
+    # A round is only as sufficient as the whole: with a layer missing, none is.
+    rounds = [
+        {**one, "coverage_sufficient": one["collection_sufficient"] and not absent} for one in collection["rounds"]
+    ]
+    if "batch_plan" in collection:
+        collection["batch_plan"] = collection["batch_plan"] | dict.fromkeys(_OF_FREE_MEMORY)
+    return {
+        "schema": IMATRIX_SCHEMA,
+        "enabled": bool(measurement or imported),
+        "imported_from": imported and imported.name,
+        **dict.fromkeys(_OF_THE_CACHE),
+        "entry_count": len(counts),
+        "calib_dataset": dataset if measurement else None,
+        "collection": {
+            **collection,
+            "rounds": rounds,
+            "coverage": found,
+            "collection_sufficient": is_covered(found),
+            "coverage_sufficient": is_covered(found) and not absent,
+        },
+        "expert_coverage": found,
+        "applied": [layer.name for layer in layers if counts.get(layer.name)],
+        "missing": [name for name in absent if name not in mismatched],
+        "mismatched": [name for name in absent if name in mismatched],
+        "zero_count_experts": found["zero_count_experts"],
+        "pooled_experts": {name: seen for name, seen in expert_counts(layers, counts).items() if seen < enough},
+    }
+
+
+def requirements(plan: Plan, rules: Rules, text: object, loaders: Sequence[str]) -> dict[str, Any]:
+    """What it takes to run the checkpoint, by our tables. `loaders` have really run a small copy of it."""
+    runtime, splits, heads = rules.runtime, sorted({*USUAL_SIZES, rules.tensor_parallel}), head_counts(text)
+    widths = {scheme.bits for scheme in plan.packed.values()}
+    kinds = {
+        (layer.name.rpartition(".")[2], layer.role, layer.rows, layer.columns, layer.special_case, s): (layer, s)
+        for layer, s in plan
+    }.values()
+
+    def loads(candidate: Runtime, ways: int = 1) -> bool:
+        return not head_split_objection(*heads, ways=ways) and not any(
+            candidate.objection(*kind, ways) for kind in kinds
+        )
+
+    format = runtime.formats[0]
+    readers = {name: reading(other, format) for name, other in RUNTIMES.items() if format in other.formats}
+    servers = [name for name, other in readers.items() if runtime.server and other.server and loads(other)]
+    others = [name for name, other in readers.items() if not other.server]
+    if format == COMPRESSED_TENSORS:
+        experts = {scheme for layer, scheme in plan if layer.expert}
+        if len(experts) > 1 or FLOAT in experts or not loads(readers["transformers"]):
+            others.remove("transformers")
+    kernels = [KERNELS_FOR_4_AND_8_BITS] * bool(widths & {4, 8}) + ["Humming"] * bool(widths - {4, 8})
+    return {
+        "runtimes": servers + sorted(others, key=lambda name: name == "hf-mixq"),
+        "vllm_kernels": kernels if runtime.server else [],
+        "vllm_version": TESTED_VLLM if runtime.server else None,
+        "tensor_parallel_sizes": [ways for ways in splits if runtime.server and loads(runtime, ways)],
+        "rehearsed_in": list(loaders),
+        "exact_context": exact_context(text) if format == MLX else None,
+    }
+
+
+def quantization_report(
+    plan: Plan,
+    errors: Mapping[str, tuple[float, float]],
+    stored_names: Mapping[str, str],
+    source_shapes: Mapping[str, Sequence[int]],
+    facts: Mapping[str, Any],
+) -> dict[str, Any]:
+    tensors = {}
+    for unit, scheme in zip(plan.units, plan.choices, strict=True):
+        for layer in unit.layers:
+            reason = (unit.float_reason or "float is the best use of the budget") if scheme.is_float else str(scheme)
+            name = f"{stored_names[layer.name]}.weight"
+            shape = source_shapes.get(name, (layer.rows, layer.columns))
+            tensors[name] = _tensor(name, shape, reason, errors.get(layer.name)) | scheme.to_json()
+    for name, shape in source_shapes.items():
+        is_expert_stack = len(shape) == 3 and any(word in name for word in ("experts", "input_linear", "output_linear"))
+        if name not in tensors and not (is_expert_stack and any(layer.expert_group for layer, _ in plan)):
+            tensors[name] = _tensor(
+                name, shape, "no linear layer of the language model's blocks" if len(shape) == 2 else "not a matrix"
+            )
+    relative, zeros = zip(*errors.values(), strict=True)
+    widths = Counter(scheme.width for scheme in plan.packed.values())
+    summary = {
+        "hf_mixq_version": __version__,
+        "group_size": most_common(plan.packed.values()).group_size,
+        "tensors_ternary": widths["ternary"],
+        "tensors_int8": widths[8],
+        "tensors_total": len(tensors),
+        "tensors_quantized": len(errors),
+        "quantized_weights": plan.packed_weights,
+        "bpw": plan.bpw,
+        "float_mb": facts["source_bytes"] / 1e6,
+        "result_mb": facts["result_bytes"] / 1e6,
+        "ratio": facts["source_bytes"] / facts["result_bytes"],
+        "worst_relative_error": max(relative),
+        "mean_relative_error": statistics.fmean(relative),
+        "mean_zero_fraction": statistics.fmean(zeros),
+        **facts,
+    }
+    return {"schema": QUANTIZATION_SCHEMA, "summary": summary, "tensors": [tensors[name] for name in sorted(tensors)]}
+
+
+def _tensor(name: str, shape: Sequence[int], reason: str, errors: tuple[float, float] | None = None) -> dict[str, Any]:
+    relative, zeros = errors or (0.0, 0.0)
+    return {
+        "name": name,
+        "shape": list(shape),
+        "quantized": errors is not None,
+        "reason": reason,
+        "relative_error": round(relative, 6),
+        "zero_fraction": round(zeros, 6),
+    }

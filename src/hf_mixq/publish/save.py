@@ -1,0 +1,252 @@
+"""Saving and pushing a packed model. Transformers' own methods would drop the side files and rewrite the card."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_mixq.publish.commits import Commit
+from hf_mixq.publish.family import members, push_family, require_pushable
+from hf_mixq.formats.gguf.check import require_sound
+from hf_mixq.publish.hub import Destination, upload
+from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_output
+from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
+from hf_mixq.hf.saved_config import edited_config, edited_generation_config
+from hf_mixq.formats.common.check import require_loadable, write_config
+from hf_mixq.quant.layer import Layer
+from hf_mixq_spec.errors import MixqError, suggest
+from hf_mixq.formats.common.format import Format
+from hf_mixq.formats.common.checkpoint import REPORTS
+from hf_mixq.hf.model.key_mapping import KeyMapping, is_pooler
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.nn.moe import Experts
+from hf_mixq.publish.card_merge import CARD
+from hf_mixq.stages.rounding.results import ResumeState
+from hf_mixq.hf.sources.folders import LocalFolder
+from hf_mixq.hf.sources.origin import Origin
+from hf_mixq.utils import distributed
+from hf_mixq.utils.io import write_files
+from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, TensorInfo
+from hf_mixq_spec.sizes import parse_size
+
+_IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' own; moot here
+
+
+@dataclass(frozen=True)
+class SaveState:
+    """What saving needs besides the model's tensors."""
+
+    origin: Origin
+    names: KeyMapping
+    layers: Mapping[str, Layer]  # by their loaded names; empty for a model that was loaded packed
+    format: Format
+    files: dict[str, bytes] = field(repr=False)  # likewise, since its own are fetched only if it is saved again
+    resume: ResumeState = field(default_factory=ResumeState)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
+        return self
+
+    def tensors(self, model: nn.Module) -> dict[str, LazyTensor]:
+        """Every tensor of the source under its own name, packed or unchanged."""
+        found = {tensor.key: LazyTensor(tensor.nbytes, partial(_unloaded, tensor)) for tensor in self.names.unloaded}
+        tied = getattr(model, "all_tied_weights_keys", {})
+        for key, tensor in model.state_dict().items():
+            owner, _, part = key.rpartition(".")
+            source = next(iter(self.names.direct.get(key, ())), None)
+            if is_pooler(key) and source is None and self.origin.folder:  # it is random
+                continue
+            if key in tied and (source is None or not self.format.keeps_tied_copies):
+                continue
+            read = partial(read_tensor, model.get_submodule(owner), part) if tensor.is_meta else tensor.detach
+            if source is None:
+                layer = self.layers.get(owner)
+                # A float part of an expert that was taken out of a fused tensor keeps that tensor's stored type.
+                fused = self.names.origins(layer) if layer and part in ("weight", "bias") else []
+                dtype = fused[0].dtype if fused else tensor.dtype
+                name = f"{self.names.stored_name(layer) if layer else owner}.{part}".lstrip(".")
+                source = TensorInfo(name, tuple(tensor.shape), dtype)
+            nbytes = tensor.numel() * source.dtype.itemsize
+            found[source.key] = LazyTensor(nbytes, partial(_as_in_source, read, source))
+        return found
+
+    def side_files(self) -> dict[str, bytes]:
+        if self.layers or not (place := self.origin.place):
+            return dict(self.files)
+        if not place.path.exists():
+            raise MixqError(f"The tokenizer is only in {place.path}, which is gone. Put it back, and save again.")
+        return {name: data for name in DESCRIPTIONS if (data := place.read(name))} | self.origin.side_files
+
+    def record(self) -> Record:
+        """A checkpoint that was loaded packed keeps the sources that it was made from."""
+        own, place = Record.of(self.origin), self.origin.place
+        earlier = read_record(place, self.origin.name) if place and not self.layers else None
+        return Record(earlier.model, earlier.sources + own.sources, earlier.unfetched) if earlier else own
+
+
+def _unloaded(tensor: TensorInfo) -> Tensor:
+    assert isinstance(tensor, StoredTensor)
+    if not tensor.file.exists():
+        raise MixqError(f"{tensor.key} is only in {tensor.file}, which is gone. Put the source back, and save again.")
+    return tensor.read()
+
+
+def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
+    """Loading may have narrowed a tensor. Unless the user has changed it since, the source's values are kept."""
+    tensor: Tensor = read().cpu()
+    if tensor.dtype != source.dtype and isinstance(source, StoredTensor) and source.file.exists():
+        original = source.read()
+        if original.to(tensor.dtype).equal(tensor):
+            return original
+    return tensor.to(source.dtype)
+
+
+def attach(model: PreTrainedModel, state: SaveState) -> None:
+    vars(model)["save_pretrained"] = partial(save_pretrained, model, state)
+    vars(model)["push_to_hub"] = partial(push_model, model, state)
+    # Unless a model is custom code, PEFT fuses an adapter's experts as it loads them, and then finds no place for them.
+    for part in model.modules() if any(isinstance(module, Experts) for module in model.modules()) else ():
+        if isinstance(part, PreTrainedModel):
+            vars(part)["is_custom_code"] = partial(bool, True)
+
+
+def detach(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        for name in ("save_pretrained", "push_to_hub", "is_custom_code", "is_quantized"):
+            vars(module).pop(name, None)
+
+
+def save_pretrained(
+    model: PreTrainedModel,
+    state: SaveState,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *,
+    push_to_hub: bool = False,
+    max_shard_size: int | str | None = None,
+    overwrite: bool = False,
+    repo_id: str | None = None,
+    **hub_options: Any,
+) -> None:
+    if getattr(model, "_hf_peft_config_loaded", False):  # then it is the adapter that is being saved
+        type(model).save_pretrained(model, save_directory, is_main_process, push_to_hub=push_to_hub, **hub_options)
+        return
+    folder = Path(save_directory).expanduser()
+    options = {name: value for name, value in hub_options.items() if name not in _IGNORED}
+    destination = _destination(repo_id or folder.resolve().name, options | {"overwrite": overwrite})
+    if is_main_process and distributed.is_main_process():
+        with state.resume.saving():
+            shard_bytes = parse_size(max_shard_size or state.format.shard_bytes, "max_shard_size")
+            _write(model, state, folder, shard_bytes, overwrite)
+        if push_to_hub:
+            upload(folder, destination)
+
+
+def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
+    known = [name for name in Destination.__dataclass_fields__ if name != "repo_id"]
+    if stray := [name for name in options if name not in known]:
+        raise MixqError(f"A packed model can't be saved or pushed with {stray[0]}=.{suggest(stray[0], known)}")
+    return Destination(repo_id, **options)
+
+
+def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int, overwrite: bool) -> None:
+    files = state.side_files()
+    # Saving the same model to the same place again, as after a failed upload, loses nothing. Its weights will tell.
+    may_be_same = LocalFolder(folder).read(REPORTS[-1]) == files.get(REPORTS[-1], b"")
+    require_output(folder, state.origin.folders, overwrite or may_be_same)
+    files |= {} if state.format.is_self_contained else edited_generation_config(model, files)
+    if not may_be_same:
+        require_clear_way(folder, files, has_config=not state.format.is_self_contained)
+    with new_checkpoint(folder, overwrite, state.record()) as draft:
+        if state.format.is_self_contained:
+            files |= write_gguf(state.format, state.tensors(model), draft, shard_bytes, files)
+        write_files(draft, files)
+        if not state.format.is_self_contained:
+            write_model(model, state, draft, shard_bytes)
+
+
+def write_gguf(
+    format: Format, tensors: Mapping[str, LazyTensor], folder: Path, shard_bytes: int, files: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """Gives the card among `files`, which names the first part if the model was split."""
+    whole, first = format.fields["weights_file"], format.write(folder, tensors, shard_bytes)["weights_file"]
+    require_sound(folder / first)
+    return {CARD: files[CARD].replace(whole.encode(), first.encode())} if CARD in files else {}
+
+
+def write_model(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    """The weights and config.json."""
+    quantization = state.format.write(folder, state.tensors(model), shard_bytes)
+    write_config(folder, state.format.config(edited_config(model, state.origin.config), quantization))
+    require_loadable(folder)
+
+
+def push_model(
+    model: PreTrainedModel,
+    state: SaveState,
+    repo_id: str,
+    *,
+    max_shard_size: int | str | None = None,
+    **options: Any,
+) -> str | None:
+    destination = _destination(repo_id, {name: value for name, value in options.items() if name not in _IGNORED})
+    destination.validate()
+    if not distributed.is_main_process():
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        save_pretrained(model, state, Path(scratch, "checkpoint"), max_shard_size=max_shard_size)
+        return str(upload(Path(scratch, "checkpoint"), destination))
+
+
+def push_to_hub(
+    folder: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    create_pr: bool = False,
+    commit_message: str | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+) -> str:
+    """Check a saved checkpoint, and upload it in one commit.
+
+    Args:
+        folder: The checkpoint, or a folder of several sizes. Each of those goes to `repo_id` with its folder's name
+            added, as in "owner/name-4.5bpw", except that GGUF files share `repo_id`.
+        repo_id: Such as "owner/name". It is made if it is not there.
+        private: For a repository that is made now.
+        revision: The branch.
+        token: By default, the one that `hf auth login` stored.
+        create_pr: Open a pull request in place of committing.
+        commit_message: In place of ours.
+        overwrite: Replace a checkpoint that hf-mixq made from another model.
+        dry_run: Change nothing.
+
+    Returns:
+        The URL of the commit or the pull request; for several, one a line. After a dry run, the files that would be
+        uploaded and deleted.
+
+    Raises:
+        MixqError: The checkpoint would not load, it would replace files that are not hf-mixq's, or the Hub refuses it.
+
+    Example:
+        >>> hf_mixq.push_to_hub("quantized", "me/Qwen3-8B-4.5bpw", private=True)
+    """
+    destination = Destination(
+        repo_id, private, revision, token, create_pr, commit_message, overwrite=overwrite, dry_run=dry_run
+    )
+    return "\n".join(map(str, push_folder(Path(folder).expanduser(), destination)))
+
+
+def push_folder(folder: Path, destination: Destination) -> list[Commit]:
+    if family := members(folder):
+        return push_family(family, destination)
+    require_pushable(folder)
+    return [upload(folder, destination)]

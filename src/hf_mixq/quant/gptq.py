@@ -1,0 +1,149 @@
+"""Rounding that hands each error on to the weights not yet rounded: across columns (GPTQ), and across rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.hessian import Compensation, add_product, shifted, take_rows, upper_factor
+from hf_mixq.quant.nearest import choose_params
+from hf_mixq.quant.qtensor import QTensor, join_rows
+from hf_mixq.quant.scheme import Grid, Scheme
+from hf_mixq_spec.errors import first_line, warn
+from hf_mixq.quant.types import Integer, Ternary
+from hf_mixq.utils.cpu_matmul import small_matmuls
+
+ROW_DAMPING = 0.2
+ROW_PASSES = 8
+_COLUMN_BLOCK = 128
+_COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
+
+
+def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) -> QTensor:
+    """GPTQ (Frantar et al., 2022) with act-order, for [rows, columns] or a batch of matrices with a Hessian each."""
+    # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
+    params = choose_params(weight, scheme, compensation.importance)
+    grid = tuple(constant.mT.contiguous() for constant in scheme.grid(params))
+    columns = take_rows(weight.mT.contiguous(), compensation.order)
+    errors = torch.empty_like(columns)
+    codes = torch.empty_like(columns, dtype=torch.uint8)
+    for start in range(0, weight.shape[-1], _COLUMN_BLOCK):
+        block = slice(start, start + _COLUMN_BLOCK)
+        # Within a block, the error of column j is (original − rounded); only the rounded part is still unknown.
+        shares = compensation.shares[..., block, block]
+        targets = columns[..., block, :] + shares @ columns[..., block, :]
+        targets += compensation.shares[..., block, :start] @ errors[..., :start, :]
+        codes[..., block, :], rounded = _round_block(targets, shares, scheme, grid, compensation.order[..., block])
+        errors[..., block, :] = columns[..., block, :] - rounded
+    return QTensor(scheme, take_rows(codes, compensation.order.argsort(-1)).mT, params)
+
+
+def _round_block(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes and rounded values. All tensors are [..., columns of the block, rows]."""
+    groups = order // scheme.group_size
+    steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
+    with small_matmuls():
+        return steps(targets, shares, scheme, tuple(take_rows(constant, groups) for constant in grid))
+
+
+@functools.cache
+def _fastest_steps(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
+    if device.type != "cuda":
+        return _plain_steps
+    try:
+        from hf_mixq.quant.gptq_triton import round_block
+
+        steps = functools.partial(round_block, most=_COLUMN_BLOCK)
+        if _matches_plain_steps(steps, device):
+            return steps
+        cause = "its results differ"
+    except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
+        cause = first_line(error)
+    warn(f"Triton is unusable ({cause}), so rounding is slower. It needs Linux and a C compiler.")
+    return _plain_steps
+
+
+def _matches_plain_steps(steps: Callable[..., tuple[Tensor, Tensor]], device: torch.device) -> bool:
+    # Quarters add up exactly in any order, and the added eighth keeps every target away from a tie.
+    quarters = (torch.arange(2 * 40 * 40, device=device).view(2, 40, 40) ** 2 % 23 - 11) / 4
+    targets, shares, scales = quarters + 1 / 8, quarters.tril(-1), torch.ones_like(quarters)
+    for scheme, second in ((Integer(4, 32), 8 * scales), (Ternary(32), 2 * scales)):
+        grid = scheme.grid((scales, second))
+        ours, plain = (way(targets.clone(), shares, scheme, grid) for way in (steps, _plain_steps))
+        if not all(map(torch.equal, ours, plain)):
+            return False
+    return True
+
+
+def _plain_steps(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid) -> tuple[Tensor, Tensor]:
+    """The sequential heart. `targets` is overwritten."""
+    rounded = torch.zeros_like(targets)
+    for start in range(0, targets.shape[-2], _COLUMN_RUN):
+        run = slice(start, start + _COLUMN_RUN)
+        add_product(targets[..., run, :], shares[..., run, :start], rounded[..., :start, :], -1)
+        waiting, done = targets[..., run, :].contiguous(), torch.zeros_like(targets[..., run, :])
+        tensors = (waiting, shares[..., run, run], done, *(constant[..., run, :] for constant in grid))
+        for column in zip(*(tensor.split(1, -2) for tensor in tensors), strict=True):
+            scheme.round_(column[0].sub_(column[1] @ done), column[3:], out=column[2])
+        targets[..., run, :], rounded[..., run, :] = waiting, done
+    return scheme.codes(targets, grid), rounded
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of a matrix whose errors interact only with each other."""
+
+    weight: Tensor
+    covariance: Tensor | None = None  # of the loss gradients at these rows' outputs
+
+
+class _RowPasses:
+    """Hands out one `Rows` in passes, the most sensitive first, each corrected for the errors of those before."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.factor = None
+        self.order = torch.arange(len(rows.weight), device=rows.weight.device)
+        self.weight = rows.weight
+        if rows.covariance is not None:
+            self.order, self.factor = upper_factor(rows.covariance, ROW_DAMPING)
+            self.weight = rows.weight[self.order]
+        self.step = len(self.weight) if self.factor is None else -(-len(self.weight) // ROW_PASSES)
+        self.done = 0
+        self.parts: list[QTensor] = []
+
+    def targets(self) -> Tensor:
+        now = slice(self.done, self.done + self.step)
+        if self.factor is None or not self.done:
+            return self.weight[now]
+        pushed = self.factor[: self.done, now].T @ self.weight[: self.done]
+        return shifted(self.weight[now], torch.linalg.solve_triangular(self.factor[now, now].T, pushed, upper=False))
+
+    def accept(self, part: QTensor) -> None:
+        if self.factor is not None:
+            # Finished rows of the private, reordered copy hold their errors from here on.
+            self.weight[self.done : self.done + self.step] -= part.dequantize()
+        self.parts.append(part)
+        self.done += self.step
+
+
+def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
+    """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
+    passes = [_RowPasses(rows) for rows in pieces]
+    while active := [one for one in passes if one.done < len(one.weight)]:
+        targets = [one.targets() for one in active]
+        rounded = round_columns(torch.cat(targets), scheme, compensation)
+        start = 0
+        for one, target in zip(active, targets, strict=True):
+            one.accept(rounded[start : start + len(target)])
+            start += len(target)
+    return [join_rows(one.parts)[one.order.argsort()] for one in passes]
+
+
+def unabsorbed_row_share(covariance: Tensor) -> Tensor:
+    """For each row, the share of its error's cost that later passes can't absorb."""
+    order, factor = upper_factor(covariance, ROW_DAMPING)
+    passes = torch.arange(len(order), device=order.device) // -(-len(order) // ROW_PASSES)
+    left = (factor.square() * (passes[:, None] == passes)).sum(1)[order.argsort()]
+    return (left / covariance.diagonal().clamp_min(1e-30)).clamp_max(1.0)

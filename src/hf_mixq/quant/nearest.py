@@ -1,0 +1,36 @@
+"""Choosing each group's parameters, and rounding to the nearest point of their grid."""
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Params, Scheme, piece_size
+
+
+def choose_params(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Params:
+    """Those with the least importance-weighted error; without `importance`, those that span each group.
+
+    `weight` is [..., rows, columns] and `importance` is [..., columns].
+    """
+    emphasis = None
+    if importance is not None:
+        emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
+        # A dead channel still gets a little weight: other text may wake it.
+        means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
+        emphasis = emphasis / means + 1e-4
+        if scheme.block != scheme.group_size:  # the groups of a super-block compete for its scale
+            means = means.unflatten(-2, (-1, scheme.block // scheme.group_size))
+            emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
+    rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
+    found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
+    return tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
+
+
+def nearest(weight: Tensor, scheme: Scheme, params: Params) -> QTensor:
+    levels = weight.unflatten(-1, (-1, scheme.group_size)).to(torch.float32, copy=True)
+    scheme.round_(levels, grid := tuple(constant[..., None] for constant in scheme.grid(params)))
+    return QTensor(scheme, scheme.codes(levels, grid).flatten(-2).to(torch.uint8), params)
+
+
+def round_to_nearest(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> QTensor:
+    return nearest(weight, scheme, choose_params(weight, scheme, importance))

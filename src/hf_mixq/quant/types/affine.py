@@ -1,0 +1,92 @@
+"""Integers with a free offset. A weight is code × scale + offset."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
+from hf_mixq.quant.types.integer import reciprocal
+
+_SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
+_LARGEST_FACTOR = 1.06
+_LARGEST = 65280.0  # that both fp16 and bf16 hold
+_FACTORS = 5
+_PHASES = (-0.3, 0, 0.3)  # in steps
+
+
+def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: bool = False) -> tuple[Tensor, Tensor]:
+    """Scales and offsets [..., 1], not yet rounded. With `holds_zero`, no offset is positive."""
+    top, low, high = 2**bits - 1, groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    low = low.clamp_max(0) if holds_zero else low
+    span = (high - low) / top
+    if emphasis is None or bits not in _SMALLEST_FACTOR:
+        return span, low
+
+    shares = emphasis / emphasis.sum(-1, keepdim=True)
+    mean = (groups * shares).sum(-1, keepdim=True)
+    centred = (groups - mean).mul_(shares)
+
+    def regress(codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The least-squares line through the weights at their codes, and the error that it removes."""
+        middle = (codes.round_().clamp_(0, top) * shares).sum(-1, keepdim=True)
+        overlap = (codes.sub_(middle) * centred).sum(-1, keepdim=True)
+        scale = overlap / codes.square_().mul_(shares).sum(-1, keepdim=True).clamp_min_(1e-12)
+        return scale, mean - scale * middle, scale * overlap
+
+    steps = (groups - (low + high) / 2).mul_(reciprocal(span))
+    factors = torch.linspace(_SMALLEST_FACTOR[bits], _LARGEST_FACTOR, _FACTORS, device="cpu").tolist()
+    tries = (regress((steps / factor).add_(top / 2 + phase)) for factor in factors for phase in _PHASES)
+    scales, offsets, gains = map(torch.stack, zip(*tries, strict=True))
+    best = gains.max(0, keepdim=True).indices
+    scale, offset = scales.gather(0, best)[0], offsets.gather(0, best)[0]
+    scale, offset, _ = regress((groups - offset).mul_(reciprocal(scale)))
+    is_sound = (scale > 0) & (offset <= 0) if holds_zero else scale > 0
+    return scale.where(is_sound, span), offset.where(is_sound, low)
+
+
+@dataclass(frozen=True)
+class Affine(Scheme):
+    """MLX's type. Its parameters are the scales and the offsets, which MLX calls biases.
+
+    They are exact in both fp16 and bf16: MLX computes in fp32 unless they have the type of the model's other tensors.
+    """
+
+    bits: int
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return super().grouped(group_size)  # its offset is free in any case
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return rows * columns * self.bits // 8 + 4 * rows * (columns // self.group_size)
+
+    def stored(self, values: Tensor) -> Tensor:
+        return as_fp16(values.clamp(-_LARGEST, _LARGEST).bfloat16().float())
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        scales, offsets = fit_affine(groups := groups.float(), emphasis, self.bits)
+        if emphasis is None:
+            return self.stored(scales), self.stored(offsets)
+        # With 8 bits of precision, a rounded offset moves the whole grid, so the scale is fitted again.
+        codes = ((groups - offsets) * reciprocal(scales)).round_().clamp_(0, 2**self.bits - 1)
+        weighted, offsets = codes * emphasis, self.stored(offsets)
+        overlap, size = ((weighted * one).sum(-1, keepdim=True) for one in (groups - offsets[..., None], codes))
+        return self.stored(torch.where(size > 0, overlap / size, scales)), offsets
+
+    def grid(self, params: Params) -> Grid:
+        scales, offsets = super().grid(params)
+        return scales, offsets, reciprocal(scales)
+
+    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+        scales, offsets, inverse = grid
+        weights.sub_(offsets).mul_(inverse).round_().clamp_(0, 2**self.bits - 1)
+        if out is not None:
+            torch.addcmul(offsets, weights, scales, out=out)
+
+    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
+        return levels
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        scales, offsets = (param.float()[..., None] for param in params)
+        return codes.mul_(scales).add_(offsets)

@@ -1,0 +1,207 @@
+"""llama.cpp's types. A weight is level × scale, plus an offset in the asymmetric ones.
+
+In the 32-weight types, a group stores those in fp16. In the others, a super-block of 256 weights stores one of each in
+fp16, and its groups store small whole multiples of them.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
+from hf_mixq.quant.types.affine import fit_affine
+from hf_mixq.quant.types.integer import Integer, reciprocal
+
+SUPER_BLOCK = 256
+_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL and IQ4_XS
+# Where a group's largest weight may land among them. The table is lopsided, so both of its ends are tried.
+_EXTREMES = (-148, -141, -134, -127, -121, -115, 103, 108, 113, 119, 125, 132)
+_HALF_STEPS = 512
+
+
+@functools.cache
+def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The levels; and the nearest level and its code, by half steps from −128. A lookup is faster than a search."""
+    levels = torch.tensor(_LEVELS, dtype=torch.float32, device="cpu")
+    middles = (torch.arange(_HALF_STEPS, device="cpu") + 0.5) / 2 - 128
+    codes = (middles[:, None] - levels).abs().argmin(1)
+    return levels.to(device), levels[codes].to(device), codes.float().to(device)
+
+
+def _look_up(table: Tensor, places: Tensor) -> Tensor:
+    return table.index_select(0, places.int().flatten()).view(places.shape)
+
+
+def _half_steps_(steps: Tensor) -> Tensor:
+    return steps.mul_(2).add_(_HALF_STEPS // 2).clamp_(0, _HALF_STEPS - 1)
+
+
+def _extreme(values: Tensor, axis: int) -> Tensor:
+    low, high = values.amin(axis, keepdim=True), values.amax(axis, keepdim=True)
+    return torch.where(high > -low, high, low)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ggml(Scheme):
+    """Its parameters are the fp16 scales and, unless `sym`, offsets; in a super-block, then their multiples.
+
+    A super-block's offsets are stored negated.
+    """
+
+    name: str
+    block_bytes: int
+    multiple_bits: int = 0  # 0 without super-blocks
+    has_table: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def width(self) -> str:
+        return self.name
+
+    @property
+    def block(self) -> int:
+        return SUPER_BLOCK if self.multiple_bits else self.group_size
+
+    @property
+    def zero(self) -> int:
+        """What a code exceeds its level by, where levels are evenly spaced."""
+        return 2 ** (int(self.bits) - 1) * self.sym
+
+    @property
+    def trainable(self) -> int:
+        return 1 if self.sym else 2
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        return {"bits": self.name}
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return rows * (columns // self.block) * self.block_bytes
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        groups, bits = groups.float(), int(self.bits)
+        if self.has_table:
+            ideal: tuple[Tensor, ...] = (self._fit_table(groups, emphasis),)
+        elif self.sym:
+            ideal = (Integer(bits, self.group_size).fit(groups, emphasis)[0].float()[..., None],)
+        else:
+            ideal = fit_affine(groups, emphasis, bits, holds_zero=bool(self.multiple_bits))
+        if not self.multiple_bits:
+            return tuple(map(as_fp16, ideal))
+        emphasis = torch.ones_like(groups) if emphasis is None else emphasis
+        shape = (-1, SUPER_BLOCK // self.group_size)
+        return self._fit_super_blocks(*(tensor.unflatten(-2, shape) for tensor in (groups, emphasis, *ideal)))
+
+    def _fit_table(self, groups: Tensor, emphasis: Tensor | None) -> Tensor:
+        extreme = _extreme(groups, -1)
+        if emphasis is None:
+            return extreme / _LEVELS[0]
+        steps = groups * reciprocal(extreme)
+        weighted, gains, fits = steps * emphasis, [], []
+        for landing in _EXTREMES:
+            levels = self._levels(steps * landing)
+            overlap = (levels * weighted).sum(-1, keepdim=True)
+            fits.append(overlap / levels.square_().mul_(emphasis).sum(-1, keepdim=True))
+            gains.append(overlap * fits[-1])
+        return extreme * torch.stack(fits).gather(0, torch.stack(gains).max(0, keepdim=True).indices)[0]
+
+    def _fit_super_blocks(self, groups: Tensor, emphasis: Tensor, scales: Tensor, *offsets: Tensor) -> Params:
+        """All are [..., super-blocks, groups, group size or 1]. Each group tries the multiples around its ideal."""
+        count = 2**self.multiple_bits
+        lowest, highest = (-count // 2, count // 2 - 1) if self.sym else (0, count - 1)
+
+        def unit_of(values: Tensor) -> Tensor:
+            return as_fp16(_extreme(values, -2) / (lowest or highest)).float()[..., None]
+
+        def around(values: Tensor, unit: Tensor) -> list[Tensor]:
+            below = (values * reciprocal(unit)).floor_()
+            return [(below + step).clamp_(lowest, highest) for step in (0, 1)]
+
+        def levels_at(multiple: Tensor, drop: Tensor) -> tuple[Tensor, Tensor]:
+            raised = groups if self.sym else groups + drop * drop_unit
+            return self._levels(raised * reciprocal(multiple * unit)), raised
+
+        unit, drop_unit = unit_of(scales), unit_of(-offsets[0] if offsets else scales)
+        tries, errors = [], []
+        for multiple in around(scales, unit):
+            # A scale that was rounded keeps the middle of its grid in place.
+            widening = (multiple * unit - scales) * (2**self.bits - 1) / 2
+            for drop in around(widening - offsets[0], drop_unit) if offsets else [torch.zeros_like(multiple)]:
+                levels, raised = levels_at(multiple, drop)
+                errors.append(levels.mul_(multiple * unit).sub_(raised).square_().mul_(emphasis).sum(-1, keepdim=True))
+                tries.append((multiple, drop))
+        best = torch.stack(errors).min(0, keepdim=True).indices
+        multiple, drop = (torch.stack(each).gather(0, best)[0] for each in zip(*tries, strict=True))
+
+        # The least-squares unit makes an attention sink's one dominant weight exact, which no multiple would.
+        levels, raised = levels_at(multiple, drop)
+        weighted = levels.mul_(multiple) * emphasis
+        overlap, size = ((weighted * other).sum((-2, -1), keepdim=True) for other in (raised, levels))
+        units = (torch.where(size > 0, overlap / size, unit), drop_unit)[: 1 + len(offsets)]
+        multiples = (one.flatten(-3).to(torch.int8) for one in (multiple, drop)[: len(units)])
+        return *(as_fp16(one[..., 0]) for one in units), *multiples
+
+    def _levels(self, steps: Tensor) -> Tensor:
+        """The nearest ones. `steps` is overwritten."""
+        if self.has_table:
+            return _look_up(_tables(steps.device)[1], _half_steps_(steps))
+        return steps.round_().clamp_(-self.zero, 2**self.bits - 1 - self.zero)
+
+    def _per_group(self, params: Params) -> list[Tensor]:
+        """Scales and, unless `sym`, offsets."""
+        found = [param.float() for param in params]
+        if not self.multiple_bits:
+            return found
+        units, multiples = found[: len(found) // 2], found[len(found) // 2 :]
+        return [
+            (multiple.unflatten(-1, (unit.shape[-1], -1)) * (sign * unit)[..., None]).flatten(-2)
+            for sign, unit, multiple in zip((1, -1), units, multiples, strict=False)
+        ]
+
+    def grid(self, params: Params) -> Grid:
+        scales, *offsets = self._per_group(params)
+        return scales, reciprocal(scales), *offsets
+
+    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+        scales, inverse, *offsets = grid
+        weights.copy_(self._levels((weights.sub_(offsets[0]) if offsets else weights).mul_(inverse)))
+        if out is not None and offsets:
+            torch.addcmul(offsets[0], weights, scales, out=out)
+        elif out is not None:
+            torch.mul(weights, scales, out=out)
+
+    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
+        if self.has_table:
+            return _look_up(_tables(levels.device)[2], _half_steps_(levels.clone()))
+        return levels + self.zero
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        scales, *offsets = (one[..., None] for one in self._per_group(params))
+        levels = _look_up(_tables(codes.device)[0], codes) if self.has_table else codes.sub_(self.zero)
+        return levels.mul_(scales).add_(offsets[0]) if offsets else levels.mul_(scales)
+
+
+GGML_TYPES = {
+    scheme.name: scheme
+    for scheme in (
+        Ggml(2, 16, False, name="Q2_K", block_bytes=84, multiple_bits=4),
+        Ggml(3, 16, name="Q3_K", block_bytes=110, multiple_bits=6),
+        Ggml(4, 32, name="IQ4_XS", block_bytes=136, multiple_bits=6, has_table=True),
+        Ggml(4, 32, name="IQ4_NL", block_bytes=18, has_table=True),
+        Ggml(4, 32, name="Q4_0", block_bytes=18),
+        Ggml(4, 32, False, name="Q4_K", block_bytes=144, multiple_bits=6),
+        Ggml(4, 32, False, name="Q4_1", block_bytes=20),
+        Ggml(5, 32, name="Q5_0", block_bytes=22),
+        Ggml(5, 32, False, name="Q5_K", block_bytes=176, multiple_bits=6),
+        Ggml(5, 32, False, name="Q5_1", block_bytes=24),
+        Ggml(6, 16, name="Q6_K", block_bytes=210, multiple_bits=8),
+        Ggml(8, 32, name="Q8_0", block_bytes=34),
+    )
+}

@@ -1,0 +1,120 @@
+"""Between codes and the blocks of a GGUF tensor."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.types import Ggml
+
+
+class _Field(NamedTuple):
+    """Some bits of each of a block's values of one kind. Values that lie `stride` apart share a byte."""
+
+    kind: str
+    shift: int = 0
+    bits: int = 8
+    stride: int = 1
+
+
+# d and m are the bytes of the fp16 parameters, q the codes, and s the multiples: of d, then of m.
+_D, _M, _NIBBLES = _Field("d"), _Field("m"), _Field("q", 0, 4, 16)
+_K_MULTIPLES = (_Field("head"), _Field("tail", 0, 4, 4))
+_LAYOUTS = {
+    "Q4_0": (_D, _NIBBLES),
+    "IQ4_NL": (_D, _NIBBLES),
+    "Q4_1": (_D, _M, _NIBBLES),
+    "Q5_0": (_D, _Field("q", 4, 1), _NIBBLES),
+    "Q5_1": (_D, _M, _Field("q", 4, 1), _NIBBLES),
+    "Q8_0": (_D, _Field("q")),
+    "IQ4_XS": (_D, _Field("s", 4, 2), _Field("s", 0, 4), _NIBBLES),
+    "Q2_K": (_Field("s", 0, 4, 16), _Field("q", 0, 2, 32), _D, _M),
+    "Q3_K": (_Field("q", 2, 1, 32), _Field("q", 0, 2, 32), _Field("s", 0, 4, 8), _Field("s", 4, 2, 4), _D),
+    "Q4_K": (_D, _M, *_K_MULTIPLES, _Field("q", 0, 4, 32)),
+    "Q5_K": (_D, _M, *_K_MULTIPLES, _Field("q", 4, 1, 32), _Field("q", 0, 4, 32)),
+    "Q6_K": (_Field("q", 0, 4, 64), _Field("q", 4, 2, 32), _Field("s"), _D),
+}
+
+
+def _shifts(field: _Field, device: torch.device) -> Tensor:
+    return torch.arange(0, 8, field.bits, dtype=torch.uint8, device=device)[:, None]
+
+
+def _to_bytes(values: Tensor, field: _Field) -> Tensor:
+    runs = ((values >> field.shift) & (2**field.bits - 1)).unflatten(-1, (-1, 8 // field.bits, field.stride))
+    return reduce(Tensor.bitwise_or, (runs << _shifts(field, values.device)).unbind(-2)).flatten(-2)
+
+
+def _from_bytes(data: Tensor, field: _Field) -> Tensor:
+    runs = data.unflatten(-1, (-1, 1, field.stride)) >> _shifts(field, data.device)
+    return runs.bitwise_and_(2**field.bits - 1).bitwise_left_shift_(field.shift).flatten(-3)
+
+
+def _biases(scheme: Ggml) -> tuple[int, int]:
+    """What the stored codes and multiples exceed ours by, modulo 256. Whole bytes are signed."""
+    return 128 * (scheme.bits == 8), 32 * (scheme.sym and scheme.multiple_bits == 6)
+
+
+def _quarters(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Swaps the second half of one for the first half of the other."""
+    return torch.cat([first[..., :4], second[..., :4]], -1), torch.cat([first[..., 4:], second[..., 4:]], -1)
+
+
+def _split(data: Tensor, scheme: Ggml) -> Iterator[tuple[_Field, Tensor]]:
+    """Each field with its bytes, [..., blocks, some]."""
+    layout, counts = _LAYOUTS[scheme.name], {"d": 2, "m": 2, "head": 8, "tail": 8, "q": scheme.block}
+    counts["s"] = (2 - scheme.sym) * scheme.block // scheme.group_size
+    lengths = [counts[field.kind] * field.bits // 8 for field in layout]
+    return zip(layout, data.unflatten(-1, (-1, scheme.block_bytes)).split(lengths, -1), strict=True)
+
+
+def scales_of(data: Tensor, scheme: Ggml) -> Tensor:
+    """All fp16 parameters, without unpacking anything else."""
+    return torch.cat([part for field, part in _split(data, scheme) if field in (_D, _M)], -1).view(torch.float16)
+
+
+@dataclass(frozen=True)
+class BlockPacking:
+    parts = ("blocks",)
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        return {"blocks": ((rows, scheme.packed_bytes(1, columns)), torch.uint8)}
+
+    def size(self, parts: Mapping[str, Tensor], scheme: Scheme) -> tuple[int, int]:
+        rows, length = parts["blocks"].shape[-2:]
+        return rows, length // scheme.packed_bytes(1, scheme.block) * scheme.block
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        scheme = matrix.scheme
+        assert isinstance(scheme, Ggml)
+        units, (code_bias, bias) = 2 - scheme.sym, _biases(scheme)
+        values = {"q": matrix.codes.unflatten(-1, (-1, scheme.block)) + code_bias}
+        for kind, unit in zip("dm", matrix.params[:units], strict=False):
+            values[kind] = unit.contiguous().view(torch.uint8).unflatten(-1, (-1, 2))
+        count = scheme.block // scheme.group_size
+        if multiples := [one.view(torch.uint8).unflatten(-1, (-1, count)) for one in matrix.params[units:]]:
+            values["s"] = torch.cat(multiples, -1) + bias
+        if _K_MULTIPLES[0] in _LAYOUTS[scheme.name]:  # the later groups' top bits ride on the earlier groups' bytes
+            head, values["tail"] = _quarters(*multiples)
+            values["head"] = head | (values["tail"] >> 4 << 6)
+        fields = [_to_bytes(values[field.kind], field) for field in _LAYOUTS[scheme.name]]
+        return {"blocks": torch.cat(fields, -1).flatten(-2)}
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        assert isinstance(scheme, Ggml)
+        units, (code_bias, bias) = 2 - scheme.sym, _biases(scheme)
+        values: dict[str, Tensor] = {}
+        for field, data in _split(parts["blocks"] if rows is None else parts["blocks"][rows], scheme):
+            bits = _from_bytes(data, field)
+            values[field.kind] = bits.bitwise_or_(values[field.kind]) if field.kind in values else bits
+        multiples = (values["s"] - bias).chunk(units, -1) if "s" in values else ()
+        if "head" in values:
+            multiples = _quarters(values["head"] & 63, values["tail"] | (values["head"] >> 6 << 4))
+        params = [values[kind].flatten(-2).view(torch.float16) for kind in "dm"[:units]]
+        params += [one.flatten(-2).view(torch.int8) for one in multiples]
+        return QTensor(scheme, values["q"].sub_(code_bias).flatten(-2), tuple(params))

@@ -1,0 +1,90 @@
+"""Integers of 2 to 8 bits. A weight is (code − zero point) × scale, with one of each for a group."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.scheme import WORD, Grid, Params, Scheme, as_fp16, piece_size
+
+_TRIES = 10
+_LARGEST_FACTOR = 1.12
+_SMALLEST_FACTOR = {2: 0.45, 3: 0.65, 4: 0.8, 5: 0.9, 6: 0.9, 7: 0.95}
+
+
+def reciprocal(scales: Tensor) -> Tensor:
+    """1/scale, with 0 for the scale of an all-zero group."""
+    return scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Integer(Scheme):
+    """Its parameters are the scales and the zero points."""
+
+    bits: int
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        groups = columns // self.group_size
+        return rows * columns * self.bits // 8 + 2 * groups * rows + groups * math.ceil(rows / WORD) * self.bits * 4
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        top = 2**self.bits - 1
+        low, high = groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
+        limits: tuple[Tensor, Tensor] | tuple[int, int]
+        if self.sym:
+            # The grid has one more point below zero than above; a signed scale gives it to the group's extreme.
+            middle = 2 ** (self.bits - 1)
+            span = torch.where(high > -low, high, low) / -middle
+            zeros, limits = torch.full_like(span, middle), (-middle, top - middle)
+        else:
+            span = (high - low) / top
+            zeros = (-low * reciprocal(span)).round_().clamp_(0, top)
+            limits = (-zeros, top - zeros)
+        if emphasis is None or self.bits not in _SMALLEST_FACTOR:
+            return as_fp16(span), as_fp16(zeros)
+
+        steps = groups * reciprocal(span)
+        factors = torch.linspace(_SMALLEST_FACTOR[self.bits], _LARGEST_FACTOR, _TRIES, device=span.device)
+        weighted = steps * emphasis
+        gains, fits = [], []
+        # A small piece tries several factors at once, since each call costs more than its arithmetic.
+        for some in factors.view(-1, *[1] * steps.ndim).split(max(1, piece_size(steps) // steps.numel())):
+            levels = (steps / some).round_().clamp_(*limits)
+            # Each try gets the least-squares scale for its levels. Where one channel outweighs its group, as in a
+            # layer that feeds an attention sink, that makes its weight exact; no fixed list of factors would.
+            overlap = (levels * weighted).sum(-1, keepdim=True)
+            fits.append(overlap / levels.square_().mul_(emphasis).sum(-1, keepdim=True).clamp_min_(1e-30))
+            gains.append(overlap * fits[-1])
+        best = torch.cat(fits).gather(0, torch.cat(gains).max(0, keepdim=True).indices)[0]
+        return as_fp16(span * best), as_fp16(zeros)
+
+    @property
+    def trainable(self) -> int:
+        return 1
+
+    def grid(self, params: Params) -> Grid:
+        scales, zeros = super().grid(params)
+        return scales, -zeros, 2**self.bits - 1 - zeros, reciprocal(scales)
+
+    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+        scales, lowest, highest, inverse = grid
+        weights.mul_(inverse).round_().clamp_(lowest, highest)
+        if out is not None:
+            torch.mul(weights, scales, out=out)
+
+    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
+        return levels - grid[1]
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        scales, zeros = (param.float()[..., None] for param in params)
+        return codes.sub_(zeros).mul_(scales)
+
+
+@dataclass(frozen=True)
+class LeanInteger(Integer):
+    """The same values at compressed-tensors' cost: no zero points if it is symmetric, and 16 bytes for the shape."""
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        codes_and_scales = rows * columns * self.bits // 8 + 2 * (columns // self.group_size) * rows
+        return 16 + (codes_and_scales if self.sym else super().packed_bytes(rows, columns))

@@ -1,0 +1,58 @@
+"""Three levels: codes 0, 1 and 2 stand for minus a group's negative scale, for zero, and for its scale."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
+
+TRITS_A_BYTE = 5
+_THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15, 1.3)  # times the group's mean magnitude
+
+
+@dataclass(frozen=True)
+class Ternary(Scheme):
+    """Its parameters are the scales and the negative scales."""
+
+    bits: float = field(default=math.log2(3), init=False)
+
+    @property
+    def width(self) -> str:
+        return "ternary"
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return super().grouped(group_size)  # it has no zero point to move
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return rows * (math.ceil(columns / TRITS_A_BYTE) + 4 * (columns // self.group_size))
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        emphasis = torch.ones_like(groups) if emphasis is None else emphasis
+        typical = groups.abs().mean(-1, keepdim=True)
+
+        def best_scale(values: Tensor) -> Tensor:
+            scales, gains = [], []
+            for threshold in _THRESHOLDS:
+                kept = (values > threshold * typical) * emphasis
+                total = (kept * values).sum(-1, keepdim=True)
+                scales.append(total / kept.sum(-1, keepdim=True).clamp_min(1e-30))
+                gains.append(total * scales[-1])
+            return torch.cat(scales, -1).gather(-1, torch.cat(gains, -1).argmax(-1, keepdim=True))
+
+        return as_fp16(best_scale(groups)), as_fp16(best_scale(-groups))
+
+    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+        scales, negative = grid
+        weights.copy_((weights > scales / 2).float() - (weights < -negative / 2).float())
+        if out is not None:
+            torch.mul(weights, torch.where(weights > 0, scales, negative), out=out)
+
+    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
+        return levels + 1
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        scales, negative = (param.float()[..., None] for param in params)
+        return (codes - 1).mul_(torch.where(codes > 1, scales, negative))

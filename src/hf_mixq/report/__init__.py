@@ -1,1 +1,0 @@
-"""Reports, plots and the model card."""

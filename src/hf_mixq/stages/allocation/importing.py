@@ -1,0 +1,127 @@
+"""Fits a map from a file to a model and a runtime."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+from hf_mixq.api.plan_files import BitMap
+from hf_mixq.stages.allocation.plans import Plan, Problem
+from hf_mixq.stages.allocation.units import Rules, Unit
+from hf_mixq.quant.layer import Layer, portable_name
+from hf_mixq.quant.scheme import FLOAT, Scheme
+from hf_mixq_spec.errors import MixqError, listing
+from hf_mixq.formats.common.runtimes import GROUP_SIZES, RUNTIMES
+from hf_mixq.quant.types import WIDTHS, Ggml, Integer
+from hf_mixq.utils.patterns import Pattern, compiled
+
+
+def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
+    """The map as it is where the runtime allows; elsewhere the nearest scheme that is no narrower."""
+    asked = _match_names(bit_map, problem, other_modules)
+    units, choices = [], []
+    changes: list[dict[str, Any]] = []
+    for unit in problem.units:
+        wishes = [_spelt(asked[layer.name], problem.rules) for layer in unit.layers]
+        scheme, reason = _settle(unit, wishes, problem.rules)
+        for layer, wish in zip(unit.layers, wishes, strict=True):
+            wish = wish if wish.group_size or wish.is_float else replace(wish, group_size=scheme.group_size)
+            if wish != scheme:
+                before = wish if wish.is_float or wish.group_size > 0 else replace(wish, group_size=layer.columns)
+                cost = layer.stored_bytes(scheme) - layer.stored_bytes(before)
+                changes.append(
+                    {"name": layer.name, "from": str(wish), "to": str(scheme), "reason": reason, "added_bytes": cost}
+                )
+        float_reason = (unit.float_reason or "float in the plan") if scheme.is_float else None
+        units.append(replace(unit, options=(scheme,), float_reason=float_reason))
+        choices.append(scheme)
+    plan = Plan(units, choices, problem.other_bytes, {"label": bit_map.label}, changes=changes)
+    if not plan.packed:
+        raise MixqError(f"Under {problem.rules.runtime.name}, the plan leaves every layer float. Check the plan.")
+    return plan
+
+
+def _spelt(wish: Scheme, rules: Rules) -> Scheme:
+    """A number of bits in the runtime's own type of that width, if it has one."""
+    own = rules.runtime.spellings(wish)[0]
+    return own.grouped(wish.group_size, wish.sym) if own.width == wish.width and not wish.is_float else wish
+
+
+def _spellings(layer: Layer, is_config: bool) -> Iterator[str]:
+    """Names that can stand for this layer in a map, the most exact first."""
+    name = portable_name(layer.name)
+    yield name
+    if layer.expert_group:
+        expert_group, projection = portable_name(layer.expert_group), name.rpartition(".")[2]
+        yield f"{expert_group}.{projection}"
+        if projection != "down_proj":
+            yield f"{expert_group}.gate_up_proj"
+        yield expert_group
+    elif is_config:  # servers look there for the layers that they fuse
+        yield from map(portable_name, RUNTIMES["vllm"].fused_names(layer.name))
+
+
+def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:
+    entries = _portable_entries(bit_map)
+    known = {portable_name(name) for name in other_modules}
+    patterns = _regex_entries(bit_map)
+    asked, absent = {}, []
+    for unit in problem.units:
+        for layer in unit.layers:
+            spellings = list(_spellings(layer, bit_map.default is not None))
+            known.update(spellings)
+            found = [entries[name] for name in spellings if name in entries]
+            found += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]
+            if found:
+                asked[layer.name] = found[0]
+            elif layer.block is None or unit.float_reason:
+                asked[layer.name] = FLOAT
+            elif bit_map.default:
+                asked[layer.name] = bit_map.default
+            else:
+                absent.append(layer.name)
+    regexes = {pattern.text for pattern in patterns}
+    foreign = [name for name in bit_map.schemes if portable_name(name) not in known and name not in regexes]
+    if absent or foreign:
+        sides = [f"Only in the map: {listing(foreign)}."] * bool(foreign)
+        sides += [f"Only in the model: {listing(absent)}."] * bool(absent)
+        raise MixqError(f"This {bit_map.tool} map is for another model. {' '.join(sides)} Make a plan for this one.")
+    return asked
+
+
+def _portable_entries(bit_map: BitMap) -> dict[str, Scheme]:
+    names: dict[str, str] = {}
+    for name, scheme in bit_map.schemes.items():
+        if bit_map.schemes[twin := names.setdefault(portable_name(name), name)] != scheme:
+            raise MixqError(f"The map's {twin} and {name} are one layer, with different schemes. Remove one.")
+    return {portable: bit_map.schemes[name] for portable, name in names.items()}
+
+
+def _regex_entries(bit_map: BitMap) -> dict[Pattern, Scheme]:
+    """auto-round lets a key of `extra_config` be a regular expression."""
+    keys = [name for name in bit_map.schemes if bit_map.default and re.search(r"[\\^$(|+*\[]", name)]
+    return {compiled(name): bit_map.schemes[name] for name in keys}
+
+
+def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str]:
+    widest = max(wishes, key=lambda scheme: (scheme.bits, -scheme.group_size))
+    reason = "fused with a wider layer" if len(set(wishes)) > 1 else "hf-mixq scales by group, not by row"
+    if unit.pinned:
+        return min(unit.options, key=lambda scheme: abs(scheme.group_size - widest.group_size)), "pinned on request"
+    if widest.is_float:
+        return FLOAT, reason
+    if widest.bits < unit.hard_floor:
+        widest, reason = _spelt(Integer(unit.hard_floor, widest.group_size), rules), "hard floor"
+    size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
+    groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
+    if widest.group_size > 0 and not isinstance(widest, Ggml):
+        groups.insert(0, size)
+    if not (objection := unit.objection(scheme := widest.grouped(groups[0], widest.sym), rules)):
+        return scheme, reason
+    for width in (width for width in WIDTHS if width.bits >= widest.bits):
+        for group in groups:
+            for sym in (widest.sym, True):
+                schemes = (one.grouped(group, sym) for one in rules.runtime.spellings(width))
+                if fitting := next((one for one in schemes if not unit.objection(one, rules)), None):
+                    return fitting, objection
+    return FLOAT, objection

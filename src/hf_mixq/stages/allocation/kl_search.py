@@ -1,0 +1,79 @@
+"""Finds the smallest plan whose measured KL stays under a limit, in a few measured runs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from hf_mixq.stages.allocation.plans import Allocator, Plan, Sensitivities
+from hf_mixq_spec.errors import MixqError
+from hf_mixq_spec.sizes import format_size
+
+MOST_RUNS = 3
+_AIM = 0.9  # of the limit, which leaves room for the difference between one text and another
+_NEAR_ENOUGH = 0.8
+_LAST_AIM = 0.75  # when no run has passed yet, the last must not miss
+_FIRST_RATIO = 1.1  # of measured to predicted KL, until one has been measured
+_PRECISION = 1e-4
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    predicted: float
+    measured: float
+
+
+def search_for_kl(
+    allocator: Allocator, predicted: Sensitivities, limit: float, run: Callable[[Plan], float]
+) -> tuple[Plan, list[Trial]]:
+    """`run` rounds the model by a plan and measures its KL."""
+    trials: list[Trial] = []
+    for number in range(1, MOST_RUNS + 1):
+        passed = any(trial.measured <= limit for trial in trials)
+        aim = limit * (_LAST_AIM if number == MOST_RUNS and not passed else _AIM)
+        plan = _smallest(allocator, predicted, _forecast(trials, aim), limit)
+        if any(trial.plan.choices == plan.choices for trial in trials):
+            break
+        trials.append(Trial(plan, plan.cost(predicted), run(plan)))
+        if _NEAR_ENOUGH * limit <= trials[-1].measured <= limit:
+            break
+    if all(trial.measured > limit for trial in trials):  # a forecast can be far off, and only this plan settles it
+        widest = _smallest(allocator, predicted, -math.inf, limit)
+        if all(trial.plan.choices != widest.choices for trial in trials):
+            trials.append(Trial(widest, widest.cost(predicted), run(widest)))
+    if passing := [trial.plan for trial in trials if trial.measured <= limit]:
+        return min(passing, key=lambda plan: plan.file_bytes), trials
+    best = min(trials, key=lambda trial: trial.measured)
+    raise MixqError(
+        f"max_kl={limit:g} was not reached. The best reachable KL found is {best.measured:.3g}, at "
+        f"{format_size(best.plan.file_bytes)}. Raise max_kl, or allow wider `bits`. The measurement and each "
+        "rounded plan stay in the cache, for the next run."
+    )
+
+
+def _forecast(trials: list[Trial], aim: float) -> float:
+    """The predicted KL that should measure as `aim`."""
+    usable = [trial for trial in trials if trial.predicted > 0 and trial.measured > 0]
+    if not usable:
+        return aim / _FIRST_RATIO
+    nearest, *others = sorted(usable, key=lambda trial: abs(math.log(trial.measured / aim)))
+    slope = 1.0
+    if others and others[0].predicted != nearest.predicted:
+        slope = math.log(others[0].measured / nearest.measured) / math.log(others[0].predicted / nearest.predicted)
+    return nearest.predicted * (aim / nearest.measured) ** (1 / min(max(slope, 0.5), 1.5))
+
+
+def _smallest(allocator: Allocator, predicted: Sensitivities, forecast: float, limit: float) -> Plan:
+    target = {"label": f"KL {limit:g}", "max_kl": limit}
+    low, high = allocator.problem.byte_range
+    best = allocator.allocate(low, target)
+    if best.cost(predicted) <= forecast:
+        return best
+    best = allocator.allocate(high, target)
+    while high - low > max(_PRECISION * high, 1) and best.cost(predicted) <= forecast:
+        plan = allocator.allocate(middle := (low + high) // 2, target)
+        if plan.cost(predicted) <= forecast:
+            high, best = middle, plan
+        else:
+            low = middle
+    return best

@@ -1,0 +1,182 @@
+"""Groups layers into units that share a scheme, and lists the schemes that each may take."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hf_mixq_spec.roles import HARD_FLOORS
+from hf_mixq.stages.allocation.patterns import matching
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.scheme import FLOAT, WORD, Scheme
+from hf_mixq_spec.errors import MixqError, listing, warn
+from hf_mixq.formats.common.runtimes import GROUP_SIZES, Runtime
+from hf_mixq.quant.types import Integer
+
+BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
+_WIDEST_ASYMMETRIC = 6
+
+
+@dataclass(frozen=True)
+class Rules:
+    runtime: Runtime
+    bits: tuple[Scheme, ...] | None = None
+    group_sizes: tuple[int, ...] = GROUP_SIZES
+    overrides: Mapping[str, Scheme] = field(default_factory=dict)
+    skip: tuple[str, ...] = ()
+    floors: Mapping[str, int] = field(default_factory=dict)
+    tensor_parallel: int = 1
+    counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
+    weighs_speed: bool = False
+    chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
+
+
+@dataclass(frozen=True)
+class Unit:
+    name: str
+    layers: tuple[Layer, ...]
+    options: tuple[Scheme, ...]
+    float_reason: str | None = None  # set when float is the only option, which takes the unit out of the budget
+    pinned: bool = False
+
+    @property
+    def weights(self) -> int:
+        return sum(layer.weights for layer in self.layers)
+
+    @property
+    def hard_floor(self) -> int:
+        return max(HARD_FLOORS.get(layer.role, 0) for layer in self.layers)
+
+    def stored_bytes(self, scheme: Scheme) -> int:
+        return sum(layer.stored_bytes(scheme) for layer in self.layers)
+
+    def objection(self, scheme: Scheme, rules: Rules) -> str | None:
+        kinds = {
+            (
+                layer.role,
+                layer.rows,
+                layer.columns,
+                layer.float_reason,
+                layer.subclass,
+                layer.special_case,
+                layer.column_run,
+            ): layer
+            for layer in self.layers
+        }
+        found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
+        return next(filter(None, found), None)
+
+
+def build_units(
+    layers: Sequence[Layer], rules: Rules, other_modules: Collection[str] = (), tied_head: str | None = None
+) -> list[Unit]:
+    """`other_modules` stay float anyway, so asking for that is no error."""
+    names = [layer.name for layer in layers]
+    pins: dict[str, Scheme] = {}
+    for pattern, scheme in rules.overrides.items():
+        pins |= dict.fromkeys(matching(pattern, names, "overrides"), scheme)
+    for pattern in rules.skip:
+        pins |= dict.fromkeys(matching(pattern, [*names, *other_modules], "modules_to_not_convert"), FLOAT)
+    if tied_head in pins:
+        pins |= {layer.name: FLOAT for layer in layers if layer.role == "embedding"}
+
+    members = group_layers(layers, rules.runtime)
+    units = [_with_options(Unit(name, tuple(group), ()), pins, rules) for name, group in members.items()]
+    if all(unit.float_reason for unit in units):
+        reasons = listing(dict.fromkeys(unit.float_reason for unit in units if unit.layers[0].block is not None), 2)
+        raise MixqError(
+            f"No layer can be quantized ({reasons}). Skip fewer layers, or change the runtime or the group sizes."
+        )
+    return units
+
+
+def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[Layer]]:
+    """The layers that must share a scheme, by their unit's name.
+
+    Servers fuse layers that read one input, in other ways for each new architecture. So a layer that our table
+    doesn't know goes with those that read the same input, where that can mean only one unit.
+    """
+    names = {layer.name: layer.stored_with or runtime.unit_name(layer.name) for layer in layers}
+    readers = defaultdict(list)
+    for layer in layers:
+        if runtime.server and layer.first_reader and not runtime.objection(layer, runtime.widths[0].grouped(WORD)):
+            readers[layer.first_reader].append(layer.name)
+    for first, *others in readers.values():
+        known = list(dict.fromkeys(names[name] for name in (first, *others) if names[name] != name))
+        loose = [
+            name for name in (first, *others) if names[name] == name and name.rpartition(".")[2] not in runtime.fused
+        ]
+        if len(known) <= 1:
+            names |= dict.fromkeys(loose, next(iter(known + loose), first))
+    members = defaultdict(list)
+    for layer in layers:
+        members[names[layer.name]].append(layer)
+    return members
+
+
+def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
+    def left_float(reason: str) -> Unit:
+        return Unit(unit.name, unit.layers, (FLOAT,), reason, pinned=pin is not None)
+
+    first, runtime = unit.layers[0], rules.runtime
+    pin = _shared_pin(unit, pins, runtime)
+    if pin == FLOAT:
+        return left_float("kept float on request")
+    if pin and pin.bits < unit.hard_floor:
+        raise MixqError(
+            f"overrides: {first.name} is pinned to {pin}, under the hard floor of {unit.hard_floor} bits for "
+            f"{first.role} layers. Narrow the pattern, or pin it higher."
+        )
+    wanted = _wanted(unit, pin, rules)
+    options = [scheme for scheme in wanted if not unit.objection(scheme, rules)]
+    if not options:
+        reason = unit.objection(wanted[0], rules) or ""
+        if pin:
+            raise MixqError(f"overrides: {first.name} can't be {pin}: {reason}. Change the pattern or the runtime.")
+        if rules.bits and (fitting := [one for one in runtime.widths if one.block and not unit.objection(one, rules)]):
+            raise MixqError(
+                f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
+                "float with modules_to_not_convert."
+            )
+        if first.expert_group and not first.stored_with:
+            raise MixqError(
+                f"The experts in {first.expert_group} can't be packed: {reason}. Change the runtime or the group "
+                'sizes, or keep them float with modules_to_not_convert=["experts"].'
+            )
+        return left_float(reason)
+    is_end = first.block is None
+    if not pin and is_end and not rules.counts_whole_file and not runtime.packs_embedding:
+        return left_float(BLOCKS_ONLY)
+    if not pin and ((is_end and rules.counts_whole_file) or (runtime.mixes_float and not rules.bits)):
+        options.append(FLOAT)
+    return Unit(unit.name, unit.layers, tuple(options), pinned=pin is not None)
+
+
+def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Scheme | None:
+    pinned = {layer.name: pins[layer.name] for layer in unit.layers if layer.name in pins}
+    if not pinned:
+        return None
+    schemes = sorted(set(pinned.values()))
+    if len(schemes) > 1:
+        raise MixqError(
+            f"{runtime.name} fuses {listing(pinned, 3)}, but they are pinned to {listing(schemes)}. "
+            'Give them one scheme, or use runtime="transformers" and its default format.'
+        )
+    if len(pinned) < len(unit.layers):
+        parts = listing(dict.fromkeys(layer.name.rpartition(".")[2] for layer in unit.layers))
+        warn(f"{runtime.name} fuses {parts}, so pinning one to {schemes[0]} pins them all.")
+    return schemes[0]
+
+
+def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
+    if pin:
+        groups = (pin.group_size,) if pin.group_size else rules.group_sizes
+        return list(dict.fromkeys(one.grouped(g, pin.sym) for one in rules.runtime.spellings(pin) for g in groups))
+    widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
+    schemes = (
+        width.grouped(group, sym)
+        for width in widths or rules.runtime.spellings(Integer(unit.hard_floor))
+        for group in rules.group_sizes
+        for sym in (True, False)
+        if sym or width.bits <= min(rules.runtime.widest_asymmetric, _WIDEST_ASYMMETRIC)
+    )
+    return list(dict.fromkeys(schemes))

@@ -1,0 +1,36 @@
+"""Brings tokens that the calibration text lacks into it, so that rounding is not fitted to its vocabulary alone."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_mixq.stages.calibration.rng import SWAPPING, uniforms
+
+SWAPPED_SHARE = 0.15
+_RANK_OFFSET = 500
+_OPENING = 128
+
+
+def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -> list[Tensor]:
+    """Swaps some repeats of `ordinary` tokens for those of them that no sample holds.
+
+    Each sample keeps its first token. The opening of the first stays whole, so that a short text is seen as it is.
+    """
+    ids = torch.cat(list(samples))
+    unseen = ordinary[~torch.isin(ordinary, ids)]
+    if not len(unseen):
+        return list(samples)
+    places = torch.arange(len(ids))
+    first_places = torch.full((int(ids.max()) + 1,), len(ids)).scatter_reduce(0, ids, places, "amin")
+    spare = (places > first_places[ids]) & torch.isin(ids, ordinary)
+    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples]) & (
+        places >= min(len(samples[0]), _OPENING)
+    )
+    chance, pick = torch.cat(
+        [uniforms(seed, SWAPPING, n, 2 * len(sample)).view(-1, 2) for n, sample in enumerate(samples)]
+    ).T
+    # Tokenizers number their tokens roughly from common to rare, so this follows Zipf's law.
+    cumulative = (unseen.double() + _RANK_OFFSET).reciprocal().cumsum(0)
+    drawn = unseen[torch.searchsorted(cumulative, pick.double() * cumulative[-1])]
+    return list(torch.where(spare & (chance < SWAPPED_SHARE), drawn, ids).split([len(sample) for sample in samples]))

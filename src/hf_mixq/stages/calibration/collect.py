@@ -1,0 +1,259 @@
+"""Measures a model, in rounds until its experts are covered, or finds the measurement in the cache."""
+
+import hashlib
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.stages.calibration.augmentation import with_unseen_tokens
+from hf_mixq.stages.calibration.compensation import Fold
+from hf_mixq.stages.calibration.fisher import BackwardPass, Batch
+from hf_mixq.stages.calibration.imatrix import Sums, block_imatrix, token_counts
+from hf_mixq.stages.calibration.resume import MeasuringState
+from hf_mixq.stages.calibration.statistics import (
+    Measurement,
+    coverage,
+    is_covered,
+    lacking_experts,
+    part_name,
+    shortfall,
+)
+from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.data.sample import extras_of, with_extras
+from hf_mixq.core.task import Task
+from hf_mixq.hf.data.samples import SampleBuffer
+from hf_mixq.hf.data.tokenize import batch_indices, stacked
+from hf_mixq_spec.errors import MixqError, warn
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.memory import BatchPlan, plan_batches
+from hf_mixq.hf.model.offload import is_out_of_memory
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.utils.cache import Entry, new_entry, open_entry
+from hf_mixq.utils.devices import cuda_precision
+from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.io import fingerprint, remove
+from hf_mixq.utils.progress import track
+
+METHOD_VERSION = 12  # raise it when the same settings would give other statistics
+_LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
+_DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
+_MOST_VALIDATION_TOKENS = 8192  # they are kept as they are, not summed
+
+
+@dataclass(frozen=True)
+class Sampling:
+    num_samples: int
+    max_samples: int
+    gradient_samples: int  # of the first round
+    seq_len: int
+    seed: int
+    batch_size: int | None
+    for_gptq: bool
+
+
+def digest(samples: Sequence[Tensor]) -> str:
+    lengths = torch.tensor([len(sample) for sample in samples])
+    extras = "".join(found.digest for found in map(extras_of, samples) if found)
+    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + extras.encode()).hexdigest()
+
+
+def measure(
+    runner: Runner,
+    supply: SampleBuffer,
+    sampling: Sampling,
+    swappable: Tensor,
+    identity: str,
+    cache: Path,
+    group: ProcessGroup,
+) -> Measurement:
+    """`swappable` are the token ids that may be swapped in and out of the samples before the model sees them."""
+    request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]))
+    if any(other != request for other in group.gather(request)):
+        raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
+    folder = cache / "measurements" / fingerprint(METHOD_VERSION, identity, *request)
+    entry = open_entry(folder)
+    # Reading further samples may have the model write them, which all processes must do together.
+    if all(group.gather(entry is not None)) and entry:
+        if entry.facts["rows"] == digest(supply.first(entry.facts["asked_rows"])):
+            return _opened(entry, supply, reused=True)
+        remove(folder)  # the data has changed beyond its first round
+
+    plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
+    plan = replace(plan, micro_batch_size=min(group.gather(plan.micro_batch_size)))
+    while True:
+        place = cache / "resume" / fingerprint(folder.name, group)
+        journal = MeasuringState(place, group, lambda count: digest(supply.first(count)), plan.micro_batch_size)
+        plan, is_over = replace(plan, micro_batch_size=journal.batch_size), False
+        try:
+            with new_entry(folder) as draft:
+                _measure_into(draft, journal, runner, supply, sampling, swappable, plan, group)
+            is_over = True
+            break
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            # Several processes would fall out of step if one started over.
+            if plan.micro_batch_size == 1 or group.size > 1:
+                raise MixqError(
+                    f"Out of memory at {plan.micro_batch_size} × {sampling.seq_len} tokens. Lower batch_size or "
+                    "seq_len, or offload more of the model with max_memory."
+                ) from error
+            is_over = True
+        finally:
+            journal.close(keep=not is_over)
+        plan = replace(plan, micro_batch_size=plan.micro_batch_size // 2)
+        warn(f"Out of memory; measuring again with {plan.micro_batch_size} samples a batch.")
+    if (entry := open_entry(folder)) is None:
+        raise MixqError(f"The cache entry {folder} was removed while in use. Run again.")
+    return _opened(entry, supply, reused=False)
+
+
+def _opened(entry: Entry, supply: SampleBuffer, reused: bool) -> Measurement:
+    return Measurement(entry, reused, [extras_of(sample) for sample in supply.first(entry.facts["asked_rows"])])
+
+
+@cuda_precision("tf32")
+def _measure_into(
+    draft: Entry,
+    journal: MeasuringState,
+    runner: Runner,
+    supply: SampleBuffer,
+    sampling: Sampling,
+    swappable: Tensor,
+    plan: BatchPlan,
+    group: ProcessGroup,
+) -> None:
+    structure = runner.structure
+    sums: Sums = {}
+    entering: list[HiddenStates] = []
+    batches: list[Batch] = []
+    rounds: list[dict[str, Any]] = []
+    samples: list[Tensor] = []
+    swapped: list[Tensor] = []
+    lacking: dict[str, list[int]] = {}
+    layers, micro_batches, missing, uncounted = list(structure.layers), 0, math.inf, 0
+    while True:
+        done, asked = len(samples), min(len(samples) + sampling.num_samples, sampling.max_samples)
+        samples, journal.samples = supply.first(asked), asked
+        if len(samples) == done:
+            break
+        changed = with_unseen_tokens(samples, swappable, sampling.seed)
+        swapped += map(with_extras, changed[done:], map(extras_of, samples[done:]))
+        fresh, kept = _batches(swapped, done, sampling, plan.micro_batch_size, group)
+        name = f"round-{len(rounds)}"
+        if sampling.for_gptq and all(group.gather(0 < kept < len(fresh))):
+            # GPTQ sums its Hessians as it rounds, so here the other samples could only tell that experts are covered.
+            entering += _forward(runner, journal, f"{name}-first", fresh[:kept], kept, layers, sums, group)
+            if not is_covered(coverage(structure.layers, token_counts(structure.layers, sums))):
+                _forward(runner, journal, name, fresh[kept:], 0, layers, sums, group)
+            else:
+                uncounted = sum(group.gather(sum(batch.ids.numel() for batch in fresh[kept:])))
+        else:
+            entering += _forward(runner, journal, name, fresh, kept, layers, sums, group)
+        batches += fresh[:kept]
+        micro_batches += len(fresh)
+        counts = token_counts(structure.layers, sums)
+        found = coverage(structure.layers, counts)
+        rounds.append(
+            {"processed_samples": len(samples), "collection_sufficient": is_covered(found), "coverage": found}
+        )
+        before, missing = missing, shortfall(structure.layers, counts)
+        # A router that never picks some experts on this kind of text won't on more of it.
+        if is_covered(found) or missing > (1 - _LEAST_PROGRESS) * before:
+            break
+        still = lacking_experts(structure.layers, counts)
+        layers, lacking = [layer for layer in layers if layer.expert_group in still], lacking or still
+
+    tokens = sum(map(len, samples))
+    backward = BackwardPass(runner, batches, sampling.for_gptq, group, rounds[0]["processed_samples"])
+    backward.run(entering, sampling.seed, sums, journal)
+    for name in map(part_name, structure.by_block):
+        journal.path(name).rename(draft.folder / journal.path(name).name)
+    lengths = torch.tensor([len(sample) for sample in samples])
+    draft.write("tokens", {"ids": torch.cat(samples), "swapped_ids": torch.cat(swapped), "lengths": lengths})
+    collection = {
+        "requested_samples": sampling.num_samples,
+        "seq_length": sampling.seq_len,
+        "adaptive": plan.num_experts > 0,
+        "adaptive_step_samples": sampling.num_samples,
+        "adaptive_max_samples": sampling.max_samples,
+        "available_samples": len(samples) if len(samples) < asked else None,
+        "micro_batch_size": plan.micro_batch_size,
+        "micro_batches": sum(group.gather(micro_batches)),
+        "batch_plan": asdict(plan),
+        "processed_samples": len(samples),
+        "processed_tokens": tokens,
+        "counted_tokens": tokens - uncounted,
+        "installed_modules": len(counts),
+        "requires_expert_counts": plan.num_experts > 0,
+        "rounds": rounds,
+    }
+    draft.facts.update(
+        collection=collection,
+        counts=counts | dict.fromkeys(filter(None, (structure.embedding, structure.head)), tokens),
+        gradient_tokens=sum(group.gather(sum(_predictions(runner, batch) for batch in batches))),
+        rows=digest(samples),
+        asked_rows=asked,
+        lacking=lacking,
+    )
+
+
+def _predictions(runner: Runner, batch: Batch) -> int:
+    return int(runner.predicting(batch.ids).sum()) if runner.structure.task == Task.TEXT else len(batch.ids)
+
+
+def _forward(
+    runner: Runner,
+    journal: MeasuringState,
+    name: str,
+    batches: Sequence[Batch],
+    kept: int,
+    layers: Sequence[Layer],
+    sums: Sums,
+    group: ProcessGroup,
+) -> list[HiddenStates]:
+    """Adds to the `sums` of `layers`. Returns the first `kept` batches as they enter each block and leave the last."""
+    by_block, entering = defaultdict(list), []
+    for layer in layers:
+        by_block[layer.block].append(layer)
+    depth = runner.structure.depth if kept else 1 + max(index or 0 for index in by_block)
+    with runner.shell() as shell:
+        stream = shell.enter([batch.ids for batch in batches])
+    for index in track(range(depth), "Measuring inputs"):
+        entering.append(stream.only(range(kept)))
+        if journal.is_replaying:
+            found, again = journal.read(f"{name}-{index}"), stream.only(range(kept))
+            if kept:
+                again.advance(runner.open(index), index)
+            stream.hidden[:kept], stream.shared[:kept] = again.hidden, again.shared
+        else:
+            journal.write(f"{name}-{index}", found := block_imatrix(runner, index, by_block[index], stream, group))
+        for holder, fields in found.items():
+            sums[holder] = {field: sums.get(holder, {}).get(field, 0) + total for field, total in fields.items()}
+        journal.end_step(stream.hidden, runner.store, is_complete=not any(stream.shared))
+    return [*entering, stream.only(range(kept))] if kept else []
+
+
+def _batches(
+    samples: Sequence[Tensor], first: int, sampling: Sampling, size: int, group: ProcessGroup
+) -> tuple[list[Batch], int]:
+    """This process's batches of the samples from `first` on, and how many of them go through the backward pass."""
+    gradients = 0 if first else max(sampling.gradient_samples, group.size)
+    discounts = max(-(-_DISCOUNT_TOKENS // sampling.seq_len), sampling.num_samples // 4, group.size, 2)
+    discounts = min(discounts, gradients, len(samples))
+    validating = min(-(-(discounts - 1) // 4), -(-_MOST_VALIDATION_TOKENS // sampling.seq_len)) * sampling.for_gptq
+    mine, batches, kept = group.shard(range(first, len(samples))), [], 0
+    spans = itertools.pairwise((0, discounts - validating, discounts, gradients, len(samples)))
+    for fold, (low, high) in zip((Fold.FIT, Fold.VALIDATION, None, None), spans, strict=True):
+        groups = batch_indices(samples, (sample for sample in mine if low <= sample - first < high), size)
+        for numbers, ids in zip(groups, stacked(samples, groups), strict=True):
+            batches.append(Batch(ids, numbers, fold))
+        kept += len(groups) * (low < gradients)
+    return batches, kept

@@ -1,0 +1,91 @@
+"""Finds what GPTQ will absorb, from Hessians that last only as long as their block is open."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.quant.hessian import add_gram, diagonal, mirror, token_scales, unabsorbed_energy, unabsorbed_share
+from hf_mixq.hf.model.tracing import Stage
+from hf_mixq.hf.nn.moe import GroupedExperts
+from hf_mixq.utils.distributed import ProcessGroup
+
+_SAMPLED_EXPERTS = 2  # whose down projections stand for all
+_MOST_SHARES = 4  # of a batch's tokens that are read for each of those, counted in even shares
+
+
+class Fold(Enum):
+    """Compensation is fitted to one fold of the samples and validated on the other."""
+
+    FIT = auto()
+    VALIDATION = auto()
+
+
+class Discounts:
+    def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
+        self.fold: Fold | None = None  # of the batch that the block is running
+        self._inputs: list[tuple[list[str], Tensor, list[Tensor]]] = []  # holders, fitted Hessian, validation rows
+        for stage in stages:
+            name = stage.names[0]
+            module = block.get_submodule(name)
+            if isinstance(module, GroupedExperts):
+                self._watch([f"{name}.{reader}" for reader in module.arithmetic.readers], module, module.readers[0])
+                sampled = min(_SAMPLED_EXPERTS, module.num_experts)
+                self._watch([f"{name}.down_proj"], module.down_proj, module.down_proj, sampled)
+            else:
+                self._watch(list(stage.names), module, module)
+
+    def _watch(self, names: list[str], module: nn.Module, reader: nn.Module, *experts: int) -> None:
+        weight = reader.get_parameter("weight")
+        total = torch.zeros(*experts, weight.shape[-1], weight.shape[-1], device=weight.device)
+        unseen = [total[..., :0, :]]
+
+        def add(_: nn.Module, args: tuple[Any, ...]) -> None:
+            if self.fold:
+                inputs, valid = args[0].detach().flatten(0, -2), None
+                if experts:
+                    length = min(len(inputs), -(-_MOST_SHARES * len(inputs) // len(weight)))
+                    rows, valid = args[1].padded(slice(*experts), 0, length)
+                    inputs = inputs[rows]
+                inputs = inputs.float() * token_scales(inputs, valid=valid)
+                # Rounding pools an expert's Hessian with the other experts' tokens, which validation would not see.
+                if experts or self.fold is Fold.FIT:
+                    add_gram(total, inputs)
+                else:
+                    unseen.append(inputs)
+
+        module.register_forward_pre_hook(add)
+        self._inputs.append((names, total, unseen))
+
+    def finish(self, group: ProcessGroup, fitted_share: float) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each holder, with the share of each column's error that is left, and that share of its Hessian's diagonal.
+
+        `fitted_share` is the fitted fold's part of the samples that rounding will see.
+        """
+        while self._inputs:
+            names, hessian, rows = self._inputs.pop()
+            shares, variances = validated_shares(hessian, torch.cat(rows, -2), fitted_share, group)
+            rows.clear()
+            yield from ((name, shares if shares.ndim == 1 else shares.mean(), shares * variances) for name in names)
+
+
+def validated_shares(
+    hessian: Tensor, unseen: Tensor, fitted_share: float, group: ProcessGroup
+) -> tuple[Tensor, Tensor]:
+    """Each column's unabsorbed share on other text, and its Σx². Overwrites `hessian`, this process's part of the sum.
+
+    Compensation overfits, the more so the wider the layer. Fitted to n tokens, it leaves about e − c/n on those and
+    e + c/n on others. The two folds give e and c, and so what is left on other text once all N tokens are used.
+    """
+    group.sum(hessian)
+    on_fitted, on_unseen = unabsorbed_energy(mirror(hessian), unseen)
+    fitted, validated = diagonal(hessian).sum(-1), unseen.square().sum((-2, -1))
+    add_gram(hessian.div_(group.size), unseen)
+    group.sum(hessian, on_unseen, validated)
+    shares, variances = unabsorbed_share(mirror(hessian)), diagonal(hessian).clone()
+    left = torch.lerp(on_fitted / fitted, on_unseen / validated, (1 + fitted_share) / 2)
+    # One factor a layer, since the validation fold is too small to tell its columns apart.
+    factor = left * variances.sum(-1) / (shares * variances).sum(-1)
+    return shares * factor.where((fitted > 0) & (validated > 0), 1.0)[..., None], variances

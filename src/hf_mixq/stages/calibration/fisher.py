@@ -1,0 +1,265 @@
+"""The backward pass: how much the model's own predictions depend on each layer's outputs.
+
+It starts from random probes at the logits, so squared gradients estimate the Fisher matrix, the curvature of the KL.
+The pass runs a block at a time from stored inputs, so each block's weights are read once.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from hf_mixq.quant.gptq import unabsorbed_row_share
+from hf_mixq.quant.hessian import add_gram, mirror, unabsorbed_share
+from hf_mixq.stages.calibration.compensation import Discounts, Fold
+from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, measured_modules, over_tokens, routes_of
+from hf_mixq.stages.calibration.resume import MeasuringState
+from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.stages.calibration.statistics import part_name
+from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.core.task import Task
+from hf_mixq.hf.model.activation_cache import CachedTensor
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.tracing import StageTracer, require_all_finite
+from hf_mixq.hf.nn.grouped import Routes
+from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.progress import track
+
+_MOST_COUPLED_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor
+    samples: Sequence[int]
+    fold: Fold | None
+
+
+class _Tally:
+    """One module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
+
+    def __init__(self, sizes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+        self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
+
+    def hook(self, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(partial(self._add, args[0].detach(), routes_of(args)))
+
+    def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
+        sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
+        squares = gradient.square()
+        energy = squares.sum(1)
+        sums["output_energy"] += over_tokens(squares, routes)
+        if routes is None:
+            sums["gradient_tokens"] += len(energy)
+            sums["weighted_inputs"] += energy @ inputs.square()
+        else:
+            sums["gradient_tokens"] += routes.counts
+            sums["weighted_inputs"] += routes.sum(inputs.square().mul_(energy[:, None]))
+        if "hessian" in sums:
+            add_gram(sums["hessian"], inputs * energy.sqrt()[:, None])
+        if "row_covariance" in sums:
+            # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
+            tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
+            for total, rows in zip(sums["row_covariance"], tempered.chunk(len(sums["row_covariance"]), 1), strict=True):
+                add_gram(total, rows)
+
+
+class _TextTally(_Tally):
+    """Forms each text's weight gradient, for where its tokens' errors add up before they are squared.
+
+    They do if the model has one output a text. They also do in attention, unless GPTQ absorbs what they have in common.
+    """
+
+    def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
+        if inputs.ndim != 3:  # the texts can't be told apart
+            return super()._add(inputs, routes, gradient)
+        for rows, deltas in zip(inputs, gradient, strict=True):
+            squares = (deltas.float().T @ rows.float()).square_()
+            self.sums["output_energy"] += squares.sum(1)
+            self.sums["weighted_inputs"] += squares.sum(0)
+        self.sums["gradient_tokens"] += inputs.shape[:2].numel()
+        return None
+
+
+def _fisher_fields(rows: int, columns: int, batch: tuple[int, ...] = ()) -> dict[str, tuple[int, ...]]:
+    return {"gradient_tokens": batch, "output_energy": (*batch, rows), "weighted_inputs": (*batch, columns)}
+
+
+def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
+    # Each inner channel of an MLP has its own gate, which leaves their gradients all but uncorrelated.
+    if layer.role in ("mlp.gate", "mlp.up", "router") or layer.expert_group:
+        return None
+    size = max(size for size in range(1, _MOST_COUPLED_ROWS + 1) if layer.rows % size == 0)
+    return (layer.rows // size, size, size) if size >= 32 else None
+
+
+class BackwardPass:
+    def __init__(
+        self, runner: Runner, batches: Sequence[Batch], for_gptq: bool, group: ProcessGroup, num_samples: int
+    ) -> None:
+        self.runner, self.batches, self.for_gptq, self.group = runner, batches, for_gptq, group
+        fitted = sum(group.gather(sum(len(batch.samples) for batch in batches if batch.fold is Fold.FIT)))
+        self.fitted_share = fitted / num_samples
+        self._gradients: list[CachedTensor] = []
+        self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
+        self._tracer = StageTracer()
+
+    def run(self, entering: list[HiddenStates], seed: int, forward: Sums, journal: MeasuringState) -> None:
+        """Writes each block's sums, with the `forward` ones, then the embedding's and head's. Empties `entering`."""
+        structure = self.runner.structure
+        after = entering.pop()
+        if not journal.is_replaying:
+            is_text = structure.task == Task.TEXT
+            journal.write("head", {structure.head: self._head(after, seed)} if is_text else self._outputs(after, seed))
+        for index in track(range(structure.depth - 1, -1, -1), "Measuring gradients"):
+            before = entering.pop()
+            if not journal.is_replaying:
+                found = self._block(index, before, after)
+                journal.write(part_name(index), {name: forward.pop(name, {}) | own for name, own in found.items()})
+            journal.end_step(self._gradients, self.runner.store, is_complete=not self._shared_gradients)
+            after = before
+        embeddings = journal.read("head")
+        if any(layer.name == structure.embedding for layer in structure.by_block[None]):
+            embeddings[structure.embedding] = self._embedding(after)
+        journal.write(part_name(None), embeddings)
+
+    def _head(self, final: HiddenStates, seed: int) -> dict[str, Tensor]:
+        with self.runner.shell() as shell:
+            rows, columns = shell.head.get_parameter("weight").shape
+            tally = _Tally({**_fisher_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
+            shell.head.register_forward_hook(tally.hook)
+            for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
+                hidden, length = held.get().to(self.runner.device), batch.ids.shape[1]
+                points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples]).to(
+                    self.runner.device
+                )
+                gradient = torch.empty_like(hidden).flatten(0, 1)
+                counts = self.runner.predicting(batch.ids).to(self.runner.device) if extras_of(batch.ids) else None
+                for run in shell.slices(len(points)):
+                    with torch.enable_grad():
+                        leaf = hidden.flatten(0, 1)[run].detach().requires_grad_()
+                        logits = shell.logits(leaf)
+                    probes = logit_probes(logits.detach().softmax(-1), points[run])
+                    probes = probes if counts is None else probes.mul_(counts[run, None])
+                    gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
+                self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
+        require_all_finite((self.runner.structure.head, "activations", held.get()) for held in self._gradients)
+        return self._with_hessian(tally.sums)
+
+    def _outputs(self, final: HiddenStates, seed: int) -> Sums:
+        """Random signs at an embedding or a score give the curvature of half its squared error.
+
+        For embeddings of unit length, that is one minus their cosine.
+        """
+        with self.runner.shell() as shell:
+            for batch, held in zip(track(self.batches, "Probing the outputs"), final.hidden, strict=True):
+                with torch.enable_grad():
+                    outputs = shell.outputs(
+                        leaf := held.get().detach().to(self.runner.device).requires_grad_(), batch.ids
+                    )
+                points = torch.stack([uniforms(seed, PROBES, sample, outputs.shape[1]) for sample in batch.samples])
+                signs = torch.where(points < 0.5, -1.0, 1.0).to(outputs)
+                self._gradients.append(self.runner.store.put(torch.autograd.grad(outputs, leaf, signs)[0]))
+        return {}
+
+    def _embedding(self, first: HiddenStates) -> dict[str, Tensor]:
+        """An embedding's rows are its tokens, and its errors reach the loss through the first block's input."""
+        table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
+        device = self.runner.device
+        counts, fit = torch.zeros(len(table)), torch.zeros(2, device=device)
+        hessian = torch.zeros(table.shape[1], table.shape[1], device=device)
+        small = (table[:: -(-len(table) // 4096)].float().norm(dim=-1).mean().to(device) / 4).clamp_min(1e-30)
+        for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
+            counts += batch.ids.flatten().bincount(minlength=len(table))
+            rows, hidden = table[batch.ids.to(table.device)].to(device).float(), held.get().to(device).float()
+            if hidden.shape == rows.shape:
+                fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
+                # A norm blows up the gradient of a row near zero, such as padding's, but its errors are as small as it.
+                shares = (rows.norm(dim=-1, keepdim=True) / small).clamp_max(1)
+                add_gram(hessian, (gradient.get().to(device).float() * shares).flatten(0, 1))
+        self.group.sum(counts, fit)
+        if not fit[1]:
+            return {}
+        sums = self._with_hessian({"hessian": hessian * (fit[0] / fit[1]) ** 2})
+        # Other text has other tokens, so half of the weight is spread over the whole vocabulary.
+        rows = counts + counts.mean()
+        return sums | {
+            "gradient_tokens": counts.sum(),
+            "output_energy": rows,
+            "weighted_inputs": sums["hessian"].diag(),
+        }
+
+    def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        self.group.sum(*sums.values())
+        return sums | {"column_discount": unabsorbed_share(mirror(sums["hessian"]))}
+
+    def _block(self, index: int, before: HiddenStates, after: HiddenStates) -> Sums:
+        structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)
+        stages = self._tracer(block, index, before) if self.for_gptq else []
+        staged = {name for stage in stages for name in stage.names}
+        tallies, is_text = dict[str, _Tally](), structure.task == Task.TEXT
+        for layer, holder in measured_modules(self.runner, block, structure.by_block[index]).items():
+            name, sizes = (
+                structure.local_name(layer.module_name),
+                _fisher_fields(layer.rows, layer.columns, batch_shape(holder)),
+            )
+            # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
+            if is_text and name in staged and (shape := _covariance_shape(layer)):
+                sizes["row_covariance"] = shape
+            tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device)
+            holder.register_forward_hook(tallies[name].hook)
+
+        discounts = Discounts(block, stages)
+        for number, batch in enumerate(self.batches):
+            discounts.fold = batch.fold
+            self._backward(block, index, number, before, after)
+
+        sums = {name: tally.sums for name, tally in tallies.items()}
+        for fields in sums.values():
+            self.group.sum(*fields.values())
+        prefix = structure.block_name(index)
+        require_all_finite((f"{prefix}.{name}", "gradients", one) for name in sums for one in sums[name].values())
+        for fields in sums.values():
+            if "row_covariance" in fields:
+                fields["row_discount"] = torch.cat(
+                    [unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])]
+                )
+        for name, discount, importance in discounts.finish(self.group, self.fitted_share):
+            if name in sums:
+                sums[name]["column_discount"] = discount.expand_as(sums[name]["weighted_inputs"])
+                if sums[name]["weighted_inputs"].ndim == 1:
+                    sums[name]["column_importance"] = importance
+        return {f"{prefix}.{name}": fields for name, fields in sums.items()}
+
+    def _backward(self, block: nn.Module, index: int, batch: int, before: HiddenStates, after: HiddenStates) -> None:
+        device = self.runner.devices[index]
+        hidden = before.hidden[batch].get().detach().to(device).requires_grad_()
+        shared, left = copy.copy(before.shared[batch]), after.shared[batch] or {}
+        inherited = dict(shared or {})
+        originals, layout = tree_flatten(inherited)
+        leaves = [tensor.detach().to(device).requires_grad_() for tensor in originals]
+        if shared is not None:
+            shared.update(tree_unflatten(leaves, layout))
+        with torch.enable_grad():
+            outputs = [before.calls[batch][index].run(block, hidden, shared)]
+        gradients = [self._gradients[batch].get().to(device)]
+        for key, value in (shared or {}).items():
+            for fresh, stored in zip(tree_flatten(value)[0], tree_flatten(left[key])[0], strict=True):
+                if left[key] is not inherited.get(key) and id(stored) in self._shared_gradients:
+                    outputs.append(fresh)
+                    gradients.append(self._shared_gradients.pop(id(stored)).to(device))
+        torch.autograd.backward(outputs, gradients)
+        assert hidden.grad is not None
+        self._gradients[batch] = self.runner.store.put(hidden.grad)
+        for original, leaf in zip(originals, leaves, strict=True):
+            if leaf.grad is not None:
+                self._shared_gradients[id(original)] = self._shared_gradients.get(id(original), 0) + leaf.grad.cpu()

@@ -1,0 +1,84 @@
+"""The forward pass: squared inputs and token counts for every layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.modules import is_dense
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.tracing import require_all_finite
+from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
+from hf_mixq.utils.distributed import ProcessGroup
+
+Sums = dict[str, dict[str, Tensor]]  # by holder, then by field of `Statistics`
+
+
+def measured_modules(runner: Runner, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
+    """The modules whose inputs and outputs are those of a matrix product, each under its first layer."""
+    firsts = {layer.module_name: layer for layer in reversed(layers)}
+    holders = {layer: runner.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
+    return {layer: one for layer, one in holders.items() if isinstance(one, GroupedLinear) or is_dense(one)}
+
+
+def batch_shape(holder: nn.Module) -> tuple[int, ...]:
+    return tuple(holder.get_parameter("weight").shape[:-2])
+
+
+def over_tokens(rows: Tensor, routes: Routes | None) -> Tensor:
+    return rows.sum(0) if routes is None else routes.sum(rows)
+
+
+def routes_of(args: tuple[Any, ...]) -> Routes | None:
+    return args[-1] if isinstance(args[-1], Routes) else None
+
+
+class _Squares:
+    def __init__(self, shape: tuple[int, ...], columns: int, device: torch.device) -> None:
+        self.squares = torch.zeros(*shape, columns, device=device)
+        self.tokens = torch.zeros(shape, dtype=torch.long, device=device)
+
+    def hook(self, _: nn.Module, args: tuple[Any, ...]) -> None:
+        inputs, routes = args[0].flatten(0, -2).float(), routes_of(args)
+        self.squares += over_tokens(inputs.square(), routes)
+        self.tokens += len(inputs) if routes is None else routes.counts
+
+
+def block_imatrix(
+    runner: Runner, index: int, layers: Sequence[Layer], stream: HiddenStates, group: ProcessGroup
+) -> Sums:
+    """Advances `stream` through one block, and gives the sums for `layers`."""
+    block, found = runner.open(index), dict[str, _Squares]()
+    for layer, holder in measured_modules(runner, block, layers).items():
+        gate = f"{layer.expert_group}.gate_proj"
+        if layer.role == "expert.up" and gate in found:  # it reads the same rows
+            found[layer.module_name] = found[gate]
+        else:
+            found[layer.module_name] = _Squares(batch_shape(holder), layer.columns, runner.devices[index])
+            holder.register_forward_pre_hook(found[layer.module_name].hook)
+    stream.advance(block, index)
+    for one in dict.fromkeys(found.values()):
+        group.sum(one.squares, one.tokens)
+    _require_finite_block(found, stream, runner.structure.block_name(index), block)
+    return {name: {"input_squares": one.squares.cpu(), "tokens": one.tokens.cpu()} for name, one in found.items()}
+
+
+def token_counts(layers: Sequence[Layer], sums: Sums) -> dict[str, int]:
+    """By layer."""
+    held: dict[str, Any] = {name: fields["tokens"].tolist() for name, fields in sums.items()}
+    return {
+        layer.name: count[layer.expert.index] if layer.expert and isinstance(count, list) else count
+        for layer in layers
+        if (count := held.get(layer.module_name)) is not None
+    }
+
+
+def _require_finite_block(found: Mapping[str, _Squares], stream: HiddenStates, name: str, block: nn.Module) -> None:
+    """Blames the earliest thing that can be blamed: a weight, then a layer's input, then the block's output."""
+    weights = ((f"{name}.{key.removesuffix('.weight')}", "weights", one) for key, one in block.named_parameters())
+    inputs = ((layer, "input activations", one.squares) for layer, one in found.items())
+    outputs = ((name, "output activations", held.get()) for held in stream.hidden)
+    require_all_finite(suspect for suspects in (weights, inputs, outputs) for suspect in suspects)

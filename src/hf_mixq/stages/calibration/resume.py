@@ -1,0 +1,93 @@
+"""Lets a killed measurement pick up where it stopped. A step is one block in one direction."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from hf_mixq.stages.calibration.imatrix import Sums
+from hf_mixq.stages.calibration.statistics import flatten, nested
+from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
+from hf_mixq.utils.cache import Entry, LockedFolder, clear_folders, new_entry, open_entry
+from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.io import file_digest, remove, replacing
+from hf_mixq.utils.shards import save_tensors
+
+WORK_TO_SAVING = 20  # so snapshots take a twentieth of the time at most
+_BYTES_A_SECOND, _LEAST_SECONDS = 3e8, 0.05  # what the first snapshot is expected to cost
+
+
+class MeasuringState(LockedFolder):
+    """Each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
+
+    def __init__(self, folder: Path, group: ProcessGroup, text_digest: Callable[[int], str], batch_size: int) -> None:
+        """`text_digest` stands for so many samples, which may have changed past those that `folder` is named for."""
+        super().__init__(folder)
+        self._group, self._text_digest = group, text_digest
+        self.samples = 0  # that the steps so far have read
+        self._step, self._since, self._cost = 0, time.perf_counter(), 0.0
+        self._snapshot = self._last_snapshot()
+        self._digests: dict[str, str | None] = dict(self._snapshot.facts["results"]) if self._snapshot else {}
+        self._finished: int = self._snapshot.facts["steps"] if self._snapshot else 0
+        # The planned size goes by free memory, which is never quite the same twice.
+        self.batch_size: int = self._snapshot.facts["batch_size"] if self._snapshot else batch_size
+
+    def _last_snapshot(self) -> Entry | None:
+        found = next(filter(None, map(open_entry, sorted(self.folder.glob("snapshot-*"), reverse=True))), None)
+        is_whole = found and all(
+            self.path(name).exists() and file_digest(self.path(name)) == digest
+            for name, digest in found.facts["results"].items()
+        )
+        steps = self._group.gather(found.facts["steps"] if found and is_whole else 0)
+        if found and min(steps) == max(steps) > 0 and found.facts["text"] == self._text_digest(found.facts["samples"]):
+            return found
+        self._drop_snapshots()
+        return None
+
+    def _drop_snapshots(self, but: Path | None = None) -> None:
+        for folder in set(self.folder.glob("snapshot-*")) - {but}:
+            remove(folder)
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def write(self, name: str, sums: Sums) -> None:
+        with replacing(self.path(name)) as scratch:
+            save_tensors(scratch, flatten(sums))
+        self._digests[name] = None
+
+    def read(self, name: str) -> Sums:
+        return nested(Entry(self.folder).read(name))
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether an earlier run finished the step at hand."""
+        return self._step < self._finished
+
+    def end_step(self, carried: list[CachedTensor], store: ActivationCache, is_complete: bool) -> None:
+        """Saves `carried` if that is due and it `is_complete`, or fills it if the snapshot was taken here."""
+        self._step += 1
+        if self._snapshot and self._step == self._finished:
+            batches = range(self._snapshot.facts["batches"])
+            carried[:] = [store.put(self._snapshot.read(str(batch))["rows"].clone()) for batch in batches]
+            self._since = time.perf_counter()
+        elif self._step > self._finished:
+            cost = self._cost or _LEAST_SECONDS + sum(held.nbytes for held in carried) / _BYTES_A_SECOND
+            if all(self._group.gather(is_complete and time.perf_counter() - self._since >= WORK_TO_SAVING * cost)):
+                self._save(carried)
+
+    def _save(self, carried: Sequence[CachedTensor]) -> None:
+        start, folder = time.perf_counter(), self.folder / f"snapshot-{self._step:06}"
+        self._digests = {name: digest or file_digest(self.path(name)) for name, digest in self._digests.items()}
+        with new_entry(folder) as draft:
+            draft.facts.update(steps=self._step, batches=len(carried), results=self._digests)
+            draft.facts.update(samples=self.samples, text=self._text_digest(self.samples), batch_size=self.batch_size)
+            for batch, held in enumerate(carried):
+                draft.write(str(batch), {"rows": held.get()})
+        self._drop_snapshots(but=folder)
+        self._since = time.perf_counter()
+        self._cost = self._since - start
+
+    def close(self, keep: bool) -> None:
+        self.release()
+        if not (keep and any(self.folder.glob("snapshot-*"))):
+            clear_folders([self.folder])

@@ -1,0 +1,192 @@
+"""What measuring learns about each layer, and how it is read back."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.data.sample import Extras, with_extras
+from hf_mixq.utils.cache import Entry
+
+ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
+PERCENTILE = 5
+
+
+class Needs(Enum):
+    """What a rounder takes from calibration, which also decides how its errors are predicted."""
+
+    NOTHING = auto()
+    IMATRIX = auto()
+    HESSIANS = auto()
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Sums over tokens. x is the layer's input, δ the loss gradient at its output, and t = ‖δ‖².
+
+    Those of a projection of experts have a first axis of experts.
+    """
+
+    tokens: Tensor | None = None
+    input_squares: Tensor | None = None  # Σ x² a column: the imatrix
+    gradient_tokens: Tensor | None = None
+    output_energy: Tensor | None = None  # Σ δ² a row
+    weighted_inputs: Tensor | None = None  # Σ t·x² a column
+    column_discount: Tensor | None = None  # the share of each column's error that GPTQ can't absorb
+    column_importance: Tensor | None = None  # that share of Σ x², with outsized tokens scaled down; dense layers only
+    row_discount: Tensor | None = None
+    row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
+    hessian: Tensor | None = None  # kept for the embedding and the head only
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Statistics":
+        return Statistics(**{field: change(value) for field, value in vars(self).items() if value is not None})
+
+
+def flatten(statistics: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {f"{name}:{field}": value for name, fields in statistics.items() for field, value in fields.items()}
+
+
+def nested(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        name, _, field = key.rpartition(":")
+        if field != "token_energy":  # entries of 0.1 hold it, and nothing reads it
+            fields[name][field] = value
+    return dict(fields)
+
+
+def unflatten(tensors: Mapping[str, Tensor]) -> dict[str, Statistics]:
+    return {name: Statistics(**values) for name, values in nested(tensors).items()}
+
+
+def part_name(block: int | None) -> str:
+    return "ends" if block is None else f"block-{block:04}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Statistics on disk, read a block at a time."""
+
+    entry: Entry
+    reused: bool
+    extras: Sequence[Extras | None] = ()  # by sample; they come from the dataset, since images would fill the cache
+
+    @property
+    def collection(self) -> dict[str, Any]:
+        return self.entry.facts["collection"]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Tokens that each layer saw."""
+        return self.entry.facts["counts"]
+
+    @property
+    def gradient_tokens(self) -> int:
+        return self.entry.facts["gradient_tokens"]
+
+    @property
+    def batch_size(self) -> int:
+        return self.collection["micro_batch_size"]
+
+    def samples(self, swapped: bool = False) -> list[Tensor]:
+        """The calibration text as given, or as the model saw it."""
+        stored = self.entry.read("tokens")
+        samples = stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist())
+        return list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
+
+    @property
+    def first_round(self) -> int:
+        """How many samples every layer saw."""
+        return self.collection["rounds"][0]["processed_samples"]
+
+    @property
+    def lacking(self) -> dict[str, list[int]]:
+        """The experts that further rounds were for, by their module."""
+        return self.entry.facts["lacking"]
+
+    def as_measured(self, block: int | None) -> dict[str, Statistics]:
+        """By layer."""
+        found = {}
+        for name, held in unflatten(self.entry.read(part_name(block))).items():
+            if held.tokens is None or not held.tokens.ndim:
+                found[name] = held
+            else:
+                group, _, projection = name.rpartition(".")
+                for expert in range(len(held.tokens)):
+                    found[f"{group}.{expert}.{projection}"] = held.map(itemgetter(expert))
+        return found
+
+    def of_block(self, block: int | None, layers: Sequence[Layer]) -> dict[str, Statistics]:
+        """By holder, with each expert's statistics leaning on those of its module."""
+        statistics = unflatten(self.entry.read(part_name(block)))
+        peers: dict[tuple[object, ...], dict[str, Layer]] = defaultdict(dict)
+        for layer in layers:
+            if layer.expert_group and layer.module_name in statistics:
+                peers[layer.expert_group, layer.role, layer.rows, layer.columns][layer.module_name] = layer
+        for holders in peers.values():
+            own, layer = [statistics[name] for name in holders], next(iter(holders.values()))
+            for field, counter, shares_channels in _pooled_fields(reads_hidden=layer.role != "expert.down"):
+                pool = torch.cat([getattr(one, field).view(-1, getattr(one, field).shape[-1]) for one in own]).sum(0)
+                pool *= ENOUGH_TOKENS / max(sum(int(getattr(one, counter).sum()) for one in own), 1)
+                pool = pool if shares_channels else pool.mean()
+                own = [replace(one, **{field: getattr(one, field) + pool}) for one in own]
+            statistics.update(zip(holders, own, strict=True))
+        return statistics
+
+
+def _pooled_fields(reads_hidden: bool) -> list[tuple[str, str, bool]]:
+    """Experts share the channels of the hidden state, but each has its own inner ones: only their mean carries over."""
+    return [
+        ("input_squares", "tokens", reads_hidden),
+        ("weighted_inputs", "gradient_tokens", reads_hidden),
+        ("output_energy", "gradient_tokens", not reads_hidden),
+    ]
+
+
+def expert_counts(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, int]:
+    return {layer.name.rpartition(".")[0]: counts.get(layer.name, 0) for layer in layers if layer.role == "expert.down"}
+
+
+def coverage(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, Any]:
+    seen = np.array(list(expert_counts(layers, counts).values()), dtype=np.int64)
+    spread = seen if len(seen) else np.zeros(1)
+    return {
+        "has_expert_counts": bool(len(seen)),
+        "expert_modules": len({layer.expert_group for layer in layers if layer.expert_group}),
+        "total_experts": len(seen),
+        "active_experts": int((seen > 0).sum()),
+        "zero_count_experts": int((seen == 0).sum()),
+        "active_ratio": float((seen > 0).mean()) if len(seen) else 1.0,
+        "min_count": int(spread.min()),
+        "p05_count": float(np.percentile(spread, PERCENTILE)),
+        "p10_count": float(np.percentile(spread, 10)),
+        "median_count": float(np.median(spread)),
+        "max_count": int(spread.max()),
+        "min_required_count": ENOUGH_TOKENS,
+        "required_percentile": PERCENTILE,
+    }
+
+
+def is_covered(found: Mapping[str, Any]) -> bool:
+    return not found["has_expert_counts"] or (found["min_count"] > 0 and found["p05_count"] >= ENOUGH_TOKENS)
+
+
+def shortfall(layers: Sequence[Layer], counts: Mapping[str, int]) -> int:
+    """How many tokens the experts lack between them."""
+    return sum(max(ENOUGH_TOKENS - count, 0) for count in expert_counts(layers, counts).values())
+
+
+def lacking_experts(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, list[int]]:
+    found = defaultdict(list)
+    for layer in layers:
+        if layer.expert and layer.role == "expert.down" and counts.get(layer.name, 0) < ENOUGH_TOKENS:
+            found[layer.expert.group].append(layer.expert.index)
+    return dict(found)

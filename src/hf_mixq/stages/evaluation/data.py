@@ -1,0 +1,104 @@
+"""The held-out text that quality is measured on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.core.task import Task
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.data.load import describe
+from hf_mixq.hf.data.tokenize import dataset_samples, packaged, passages
+from hf_mixq.hf.data.whole_texts import packaged_lines
+from hf_mixq_spec.errors import MixqError, warn
+
+DEFAULT_NAME = "hf-mixq held-out text v2"
+PASSAGES_NAME = "hf-mixq held-out passages v1"
+OWN_SAMPLES, OWN_TOKENS = 69, 15_000  # the latter roughly, since it depends on the tokenizer
+DEFAULT_SAMPLES = 8
+DEFAULT_TEXTS = 256  # for models with one output a text
+SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
+GREEDY_TOKENS = 24
+_RUN = 64  # tokens in a row that two texts share only if one quotes the other
+_WORRYING_OVERLAP = 0.05
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    name: str
+    model_written: bool
+    samples: Sequence[Tensor]
+    prompts: Sequence[list[int]]  # for greedy answers
+    overlap: float = 0.0  # the share of it that is also in the calibration text
+    domains: Sequence[str] = ()  # by sample, for the package's own text
+
+    def halves(self) -> tuple["HeldOut", "HeldOut"]:
+        """One part to search with, and one of the same kind to report on."""
+        if len(self.samples) < 2:
+            raise MixqError(
+                "max_kl needs two samples of held-out text: one to search with, one to report on. Give more."
+            )
+        places = range(len(self.samples))
+        return self.only(places[::2]), self.only(places[1::2])
+
+    def only(self, places: Sequence[int]) -> "HeldOut":
+        domains = [self.domains[place] for place in places if self.domains]
+        return replace(self, samples=[self.samples[place] for place in places], domains=domains)
+
+    def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
+        if _identity(self.samples[0]) == _identity(calibration[0]) and not self.model_written:
+            raise MixqError(
+                "eval_dataset starts with the same text as dataset. Give text that calibration doesn't see."
+            )
+        seen = {hash(run) for sample in calibration for run in _runs(sample, 1)}
+        runs = [hash(run) in seen for sample in self.samples for run in _runs(sample, _RUN)]
+        overlap = sum(runs) / max(len(runs), 1)
+        if overlap > _WORRYING_OVERLAP:
+            warn(f"{overlap:.0%} of the held-out text is also calibration text, so its KL will look too good.")
+        return replace(self, overlap=overlap)
+
+
+def _identity(sample: Tensor) -> tuple[object, ...]:
+    return (*sample.tolist(), extras.digest if (extras := extras_of(sample)) else None)
+
+
+def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
+    if extras_of(sample) or len(sample) < _RUN:  # all images have the same tokens
+        return [_identity(sample)]
+    ids = tuple(sample.tolist())
+    return [ids[start : start + _RUN] for start in range(0, len(ids) - _RUN + 1, step)]
+
+
+def held_out(
+    dataset: Any,
+    encoder: Encoder,
+    column: str | None,
+    length: int,
+    count: int | None,
+    context: int | None,
+    default: int = DEFAULT_SAMPLES,
+) -> HeldOut:
+    """Without a `count`, all of the package's own text, or `default` samples of a dataset."""
+    if encoder.task != Task.TEXT and dataset is None:
+        return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder, length)[:count], ())
+    room = (context or 1 << 20) - GREEDY_TOKENS
+    prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
+    if encoder.task != Task.TEXT:
+        prompts, default = [], DEFAULT_TEXTS
+    if dataset is None:
+        samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
+        if count and count > len(samples):
+            warn(f"eval_samples={count}, but the package's own text has {len(samples)}. For more, give eval_dataset.")
+        # The text is in order of kind, so a part of it is taken evenly.
+        kept = min(count or len(samples), len(samples))
+        domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
+        whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains)
+        return whole.only([place * len(samples) // kept for place in range(kept)])
+    count = count or default
+    samples = list(dataset_samples(dataset, encoder, column=column, length=length, most=count, held_out=True))
+    if not samples:
+        raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
+    return HeldOut(describe(dataset), False, samples, prompts)

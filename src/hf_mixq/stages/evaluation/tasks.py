@@ -1,0 +1,120 @@
+"""Scores from lm-evaluation-harness, which is an optional extra."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from torch import nn
+
+from hf_mixq_spec.errors import MixqError, first_line, suggest
+from hf_mixq.hf.model.materialize import Materializer
+from hf_mixq.hf.model.runner import ModelShell, Runner
+from hf_mixq.utils.io import read_text
+from hf_mixq.utils.process_state import preserved_randomness
+
+Scores = dict[tuple[str, str], dict[str, Any]]  # by task and metric
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+@contextmanager
+def _blamed_on(names: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # lm-eval, datasets and the Hub client share no base class
+        raise MixqError(
+            f"--tasks: lm-eval could not load or run {', '.join(names)} ({first_line(error):.300}). Check its "
+            "settings and its data."
+        ) from error
+
+
+class Tasks:
+    def __init__(self, names: Sequence[str], limit: int | None) -> None:
+        """Fetches their data now, so that a wrong name or file is refused before the long work."""
+        try:
+            from lm_eval.tasks import TaskManager
+        except ImportError as error:
+            raise MixqError('--tasks needs lm-eval. Install it with: pip install "hf-mixq[tasks]"') from error
+        names = list(dict.fromkeys(map(os.path.expanduser, names)))
+        if missing := [name for name in names if name.endswith((".yaml", ".yml")) and not os.path.isfile(name)]:
+            raise MixqError(f"--tasks: {missing[0]} is not there. Give a task's YAML file, or its name.")
+        with _blamed_on(names):
+            files = {name: yaml.load(read_text(Path(name)), yaml.BaseLoader) for name in names if os.path.isfile(name)}
+            # A group's members stand in other files. Listing lm-eval's own tasks reads thousands.
+            groups = {name: settings["group"] for name, settings in files.items() if "group" in settings}
+            folders, needs_own = [Path(name).parent for name in groups], bool(groups) or len(files) < len(names)
+            self._manager, self._limit = TaskManager(include_path=folders, include_defaults=needs_own), limit
+        known = {name.lower(): name for name in self._manager.all_tasks}
+        if stray := [name for name in names if name.lower() not in known and name not in files]:
+            raise MixqError(f"--tasks: lm-eval has no task {stray[0]!r}.{suggest(stray[0], known.values())}")
+        self._names = [groups.get(name, name) if name in files else known[name.lower()] for name in names]
+        with _blamed_on(names):
+            loaded = self._manager.load(self._names)
+        if unsafe := [name for name, task in loaded["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]:
+            raise MixqError(f"--tasks: {unsafe[0]} runs code that the model writes. Run it with lm-eval itself.")
+
+    @preserved_randomness()
+    def score(self, model: nn.Module, tokenizer: Any, batch_size: int) -> Scores:
+        from lm_eval import simple_evaluate
+        from lm_eval.models.huggingface import HFLM
+
+        wrapped = HFLM(pretrained=model, tokenizer=tokenizer, batch_size=batch_size, backend="causal")
+        with _blamed_on(self._names):
+            found = simple_evaluate(
+                wrapped, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False
+            )
+        parts = {part for listed in found.get("group_subtasks", {}).values() for part in listed}
+        scores: Scores = {}
+        for task, row in found["results"].items():
+            for key, value in row.items() if task not in parts else ():
+                metric, comma, kind = key.partition(",")
+                if comma and not metric.endswith("_stderr") and _number(value) is not None:
+                    error = _number(row.get(f"{metric}_stderr,{kind}"))
+                    title = metric if kind == "none" else f"{metric}, {kind}"
+                    scores[task, title] = {
+                        **_about(task, found),
+                        "metric": title,
+                        "value": float(value),
+                        "stderr": error,
+                    }
+        return scores
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+
+
+def _about(task: str, found: Mapping[str, Any]) -> dict[str, Any]:
+    def leaves(name: str) -> list[str]:
+        return [leaf for part in found.get("group_subtasks", {}).get(name) or () for leaf in leaves(part)] or [name]
+
+    first = (own := leaves(task))[0]
+    data = str(found["configs"][first].get("dataset_path"))
+    is_public = _HUB_ID.fullmatch(data) and not os.path.exists(data)
+    examples = sum(found["n-samples"][leaf]["effective"] for leaf in own)
+    return {"task": task, "dataset": data if is_public else task, "shots": found["n-shot"][first], "examples": examples}
+
+
+def beside_float(scores: Scores, floats: Scores) -> list[dict[str, Any]]:
+    return [
+        own | {"float_value": floats[key]["value"], "float_stderr": floats[key]["stderr"]}
+        for key, own in scores.items()
+        if key in floats
+    ]
+
+
+def whole_model(
+    runner: Runner, ends: Mapping[str, nn.Module] | None = None, opener: Callable[[int], nn.Module] | None = None
+) -> nn.Module:
+    """A model that lm-eval can call: in fp32 on a CPU, and with other `ends` and blocks if they are given."""
+    if not opener and runner.offloaded:  # its own device is "meta"
+        return ModelShell(runner, {}).model
+    if not opener and (runner.device.type != "cpu" or runner.model.dtype == runner.dtype):
+        return runner.model
+    special = {runner.model.get_submodule(name): module for name, module in (ends or {}).items()}
+    special |= {block: opener(index).to(runner.device) for index, block in enumerate(runner.blocks) if opener}
+    return Materializer(runner.device, runner.dtype)(runner.model, special)

@@ -1,0 +1,67 @@
+"""Compensation rounding for linear layers that read the same input."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.gptq import Rows, round_rows
+from hf_mixq.quant.hessian import add_gram, calibrate_asymmetrically, mirror, plan_compensation
+from hf_mixq.stages.calibration.statistics import Statistics
+from hf_mixq.quant.qtensor import QTensor, join_rows
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.hf.model.tracing import require_finite
+from hf_mixq.stages.rounding.inputs import Pair
+from hf_mixq.utils.distributed import ProcessGroup
+
+
+def round_dense(
+    weights: Mapping[str, Tensor],
+    schemes: Mapping[str, Scheme],
+    statistics: Mapping[str, Statistics],
+    pairs: Iterable[Pair],
+    group: ProcessGroup,
+) -> dict[str, QTensor]:
+    weight = torch.cat([matrix.float() for matrix in weights.values()])
+    hessian, drift = _moments(weight, pairs, group)
+    require_finite(hessian.diagonal() + drift[0], next(iter(weights)), "input activations")
+    moved = calibrate_asymmetrically(weight, hessian, drift).split([len(matrix) for matrix in weights.values()])
+    del weight, drift
+    compensation = plan_compensation(hessian)
+    del hessian
+
+    pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)
+    for name, matrix in zip(weights, moved, strict=True):
+        if (covariances := statistics[name].row_covariance) is None:
+            pieces[schemes[name]] += [(name, Rows(rows)) for rows in matrix.chunk(group.size)]
+        else:
+            coupled = zip(matrix.chunk(len(covariances)), covariances.to(matrix.device), strict=True)
+            pieces[schemes[name]] += [(name, Rows(rows, covariance)) for rows, covariance in coupled]
+    parts = defaultdict(list)
+    for scheme, named in pieces.items():
+        mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation)
+        mine = [part.to("cpu") for part in mine] if group.size > 1 else mine
+        for (name, _), part in zip(named, group.unshard(mine), strict=True):
+            parts[name].append(part)
+    return {name: join_rows(parts[name]).to(matrix.device) for name, matrix in weights.items()}
+
+
+def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tuple[Tensor, Tensor]:
+    """The Hessian of the quantized stream's inputs, and the drift that `calibrate_asymmetrically` takes."""
+    rows, columns = weight.shape
+    hessian, drift = weight.new_zeros(columns, columns), torch.zeros_like(weight)
+    # Multiplying by the weight once at the end is cheaper unless the layer is much wider than it is tall.
+    late = weight.new_zeros(columns, columns) if 2 * rows > columns else None
+    for pair in pairs:
+        inputs, gap = pair.actual * pair.scales, (pair.exact - pair.actual).mul_(pair.scales)
+        add_gram(hessian, inputs)
+        if late is not None and pair.owed is None:
+            late.addmm_(gap.T, inputs)
+        else:
+            missed = gap @ weight.T
+            drift.addmm_((missed if pair.owed is None else missed.addcmul_(pair.owed, pair.scales)).T, inputs)
+    if late is not None:
+        drift.addmm_(weight, late)
+    group.sum(hessian, drift)
+    return mirror(hessian), drift

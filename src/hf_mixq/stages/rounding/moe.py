@@ -1,0 +1,148 @@
+"""Compensation rounding for a module of experts, a chunk of them at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import (
+    add_gram,
+    calibrate_asymmetrically,
+    diagonal,
+    mirror,
+    plan_compensation,
+    token_scales,
+)
+from hf_mixq.quant.layer import PROJECTIONS, Layer
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.stack import Stack
+from hf_mixq.hf.model.memory import experts_at_once
+from hf_mixq.hf.model.tracing import require_finite
+from hf_mixq.hf.nn.moe import GroupedExperts
+from hf_mixq.stages.rounding.routed import RoutedTokens
+from hf_mixq.utils.distributed import ProcessGroup
+
+POOL_TOKENS_A_COLUMN = 0.25  # how much of the pooled Hessian each expert gets, counted in its own tokens
+_WRITER = PROJECTIONS[2:]
+
+
+def _weights(
+    module: GroupedExperts, projections: Sequence[str], experts: Sequence[int], part: str = "weight"
+) -> Tensor:
+    """[experts, rows of all the projections, ...]"""
+    index = torch.tensor(experts, device=module.down_proj.weight.device)
+    return torch.cat([module.get_parameter(f"{name}.{part}").index_select(0, index) for name in projections], 1)
+
+
+def _lean_on(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
+    """Blends each Hessian with `prior`, in place. Returns what each was multiplied by."""
+    own = seen / (seen + POOL_TOKENS_A_COLUMN * len(prior))
+    factor = own / diagonal(hessians).mean(-1).clamp_min(1e-30)[:, None, None]
+    hessians.mul_(factor).addcmul_(1 - own, prior / prior.diagonal().mean().clamp_min(1e-30))
+    return factor
+
+
+class ExpertRounder:
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        exact: GroupedExperts,
+        actual: GroupedExperts,
+        schemes: Mapping[str, Scheme],
+        group: ProcessGroup,
+    ) -> None:
+        self.exact, self.actual, self.schemes, self.group = exact, actual, schemes, group
+        self.layers = {(layer.expert.index, layer.expert.projection): layer for layer in layers if layer.expert}
+        self.name = layers[0].expert_group or ""
+        self._share = slice(group.rank, None, group.size)
+
+    def run(self, tokens: RoutedTokens) -> Iterator[tuple[Stack, QTensor]]:
+        """The caller must put each result into the quantized block before it asks for the next."""
+        self.group.sum(tokens.pooled)
+        require_finite(tokens.pooled.diagonal(), self.name, "input activations")
+        counts = [sum(shares) for shares in zip(*self.group.gather(tokens.counts), strict=True)]
+        order = sorted({expert for expert, _ in self.layers}, key=lambda expert: (-counts[expert], expert))
+        _, hidden, inner = self.exact.down_proj.weight.shape
+        size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
+        # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
+        steps = (
+            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled)),
+            (_WRITER, self._at_down, torch.eye(inner, device=tokens.device)),
+        )
+        for chunk in (order[start : start + size] for start in range(0, len(order), size)):
+            seen = torch.tensor([float(counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
+            for projections, moments, prior in steps:
+                hessians, drifts = moments(tokens, chunk)
+                self.group.sum(hessians, drifts)
+                require_finite(drifts.sum(), self.name, "input activations")
+                drifts *= _lean_on(prior, mirror(hessians), seen)
+                yield from self._round(chunk, projections, hessians, drifts)
+                del hessians, drifts
+
+    def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The upper halves of the Hessians, and the drifts that `calibrate_asymmetrically` takes."""
+        weight = _weights(self.exact, self.exact.arithmetic.readers, chunk).float()
+        (count, rows, columns), each = weight.shape, sum(tokens.counts[expert] for expert in chunk) / len(chunk)
+        is_late = (each + rows) * columns < 2 * each * rows  # then it is cheaper to multiply by the weight at the end
+        hessians = weight.new_zeros(count, columns, columns)
+        drifts = torch.zeros_like(hessians if is_late else weight)
+        for piece in tokens.pieces(chunk, with_owed=False):
+            gap, inputs = piece.exact.sub_(piece.actual).mul_(piece.scales), piece.actual.mul_(piece.scales)
+            add_gram(hessians[piece.experts], inputs)
+            drifts[piece.experts].baddbmm_(gap.mT if is_late else weight[piece.experts] @ gap.mT, inputs)
+        return hessians, weight @ drifts if is_late else drifts
+
+    def _at_down(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
+        readers = [_weights(module, self.exact.arithmetic.readers, chunk) for module in (self.exact, self.actual)]
+        weight = _weights(self.exact, _WRITER, chunk).float()
+        has_bias, combine = self.exact.down_proj.bias is not None, self.exact.arithmetic.combine
+        bias = _weights(self.exact, self.exact.arithmetic.readers, chunk, "bias")[:, None] if has_bias else None
+        hessians, drifts = weight.new_zeros(len(chunk), weight.shape[2], weight.shape[2]), torch.zeros_like(weight)
+        for piece in tokens.pieces(chunk, with_owed=True):
+            outputs = (
+                rows.to(reader.dtype) @ reader[piece.experts].mT
+                for rows, reader in zip((piece.exact, piece.actual), readers, strict=True)
+            )
+            outputs = (both if bias is None else both.add_(bias[piece.experts]) for both in outputs)
+            exact, actual = (combine(both.flatten(0, 1)).float() for both in outputs)
+            exact, actual = (rows.unflatten(0, piece.scales.shape[:2]) for rows in (exact, actual))
+            scales = piece.scales * token_scales(exact, actual, valid=piece.scales[..., 0] > 0)
+            gap, down = exact.sub_(actual), weight[piece.experts].mT
+            missed, inputs = gap @ down if piece.owed is None else piece.owed.baddbmm_(gap, down), actual.mul_(scales)
+            add_gram(hessians[piece.experts], inputs)
+            drifts[piece.experts].baddbmm_(missed.mul_(scales).mT, inputs)
+        return hessians, drifts
+
+    def _round(
+        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, drifts: Tensor
+    ) -> Iterator[tuple[Stack, QTensor]]:
+        """Each process factorizes for its share of the experts, then rounds those that have the same scheme at once."""
+        jobs: dict[tuple[Scheme, tuple[str, ...]], list[int]] = defaultdict(list)
+        for place, expert in enumerate(self.group.shard(chunk)):
+            alike = defaultdict(list)
+            for projection in projections:
+                if layer := self.layers.get((expert, projection)):
+                    alike[self.schemes[layer.name]].append(projection)
+            for scheme, names in alike.items():
+                jobs[scheme, tuple(names)].append(place)
+        found = []
+        if jobs:
+            mine = self.group.shard(chunk)
+            weight = _weights(self.exact, projections, mine).float()
+            moved = calibrate_asymmetrically(weight, hessians[self._share], drifts[self._share]).chunk(
+                len(projections), 1
+            )
+            compensation = plan_compensation(hessians[self._share])
+            for (scheme, together), places in jobs.items():
+                index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
+                targets = torch.cat([moved[projections.index(name)][index] for name in together], 1)
+                rounded, rows = round_columns(targets, scheme, compensation[index]), moved[0].shape[1]
+                for number, name in enumerate(together):
+                    stack = Stack(tuple(self.layers[mine[place], name] for place in places))
+                    found.append((stack, rounded[:, number * rows : (number + 1) * rows]))
+        if self.group.size > 1:
+            found = [(stack, matrix.map(torch.clone).to("cpu")) for stack, matrix in found]
+        return (result for results in self.group.gather(found) for result in results)

@@ -1,0 +1,153 @@
+"""Packed layers with their errors, and the journal that lets a killed run pick up where it stopped."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.stages.calibration.statistics import part_name
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.stack import Stack
+from hf_mixq_spec.errors import MixqError
+from hf_mixq.quant.types.bitstream import Packed, plain_packing
+from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.hf.model.replace import packed_modules
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.utils.cache import Entry, LockedFolder, clear_folders, new_entry, open_entry
+
+_ROWS_AT_ONCE = 4096
+_VECTOR = "vector:"
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """The packed layers of one block, or of the embedding and the head."""
+
+    stacks: list[tuple[Stack, Packed]] = field(default_factory=list)
+    errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
+    vectors: dict[str, Tensor] = field(default_factory=dict)  # norms and biases that differ from the model's
+
+    @property
+    def layers(self) -> dict[str, Packed]:
+        found = {}
+        for stack, packed in self.stacks:
+            for name, *parts in zip(stack.names, *map(stack.each, packed.parts.values()), strict=True):
+                found[name] = replace(packed, parts=dict(zip(packed.parts, parts, strict=True)))
+        return found
+
+    def add(self, stack: Stack, matrix: QTensor, original: Tensor) -> None:
+        sums = []
+        for start in range(0, stack.first.rows, _ROWS_AT_ONCE):
+            rows = (..., slice(start, start + _ROWS_AT_ONCE), slice(None))
+            values = matrix[rows].dequantize()
+            exact, zeros = original[rows].to(values), (values == 0).sum((-2, -1))
+            sums.append(torch.stack([values.sub_(exact).square_().sum((-2, -1)), exact.square().sum((-2, -1)), zeros]))
+        self.stacks.append((stack, Packed.of(matrix).map(Tensor.cpu)))
+        totals = torch.stack(sums).sum(0).view(3, -1).T.tolist()
+        for layer, (error, size, zeros) in zip(stack.layers, totals, strict=True):
+            self.errors[layer.name] = ((error / size) ** 0.5 if size else 0.0, zeros / layer.weights)
+
+    def apply(self, block: nn.Module, runner: Runner) -> nn.Module:
+        """Give a working copy of the block these weights."""
+        for stack, packed in self.stacks:
+            holder = runner.module_of(block, stack.first)
+            device = holder.get_parameter("weight").device
+            set_stack(holder, stack, packed.map(partial(Tensor.to, device=device)).matrix().dequantize())
+        for key, vector in self.vectors.items():
+            owner, _, name = runner.structure.local_name(key).rpartition(".")
+            set_parameter(block.get_submodule(owner), name, vector)
+        return block
+
+    def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:
+        """For the embedding and the head: what stands in for the model's modules in its shell."""
+        modules = packed_modules(runner.model, runner.structure, self.layers)
+        for key, vector in self.vectors.items():
+            owner, _, name = key.rpartition(".")
+            if owner not in modules:
+                modules[owner] = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(owner))
+            set_parameter(modules[owner], name, vector)
+        return modules
+
+    def only(self, batched: bool) -> "Rounded":
+        return replace(self, stacks=[(stack, packed) for stack, packed in self.stacks if stack.is_batched == batched])
+
+
+class RoundedModel(LockedFolder):
+    """Finished blocks of one run of one plan."""
+
+    def __init__(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> None:
+        self.schemes = {layer.name: scheme for layer, scheme in plan}
+        self.layers = {layer.name: layer for layer, _ in plan}
+        self._opened: dict[int | None, Entry | None] = {}
+        super().__init__(folder)
+
+    def _entry(self, block: int | None) -> Entry | None:
+        """Opening one hashes its file, and a run reads each several times."""
+        if not ((entry := self._opened.get(block)) and entry.folder.exists()):
+            self._opened[block] = open_entry(self.folder / part_name(block))
+        return self._opened[block]
+
+    def has(self, block: int | None) -> bool:
+        return self._entry(block) is not None
+
+    def write(self, block: int | None, rounded: Rounded) -> None:
+        with new_entry(self.folder / part_name(block)) as draft:
+            draft.facts["errors"] = rounded.errors
+            draft.facts["stacks"] = [stack.names for stack, _ in rounded.stacks]
+            parts = {f"{n}:{key}": part for n, (_, one) in enumerate(rounded.stacks) for key, part in one.parts.items()}
+            draft.write("packed", parts | {f"{_VECTOR}{name}": vector for name, vector in rounded.vectors.items()})
+
+    def read(self, block: int | None) -> Rounded:
+        """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
+        if (entry := self._entry(block)) is None:
+            raise MixqError(f"The resume state in {self.folder} was removed while in use. Run again.")
+        tensors, stacks = entry.read("packed"), []
+        for number, names in enumerate(entry.facts["stacks"]):
+            scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
+            packing = plain_packing(scheme)
+            stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
+        vectors = {key.removeprefix(_VECTOR): one for key, one in tensors.items() if key.startswith(_VECTOR)}
+        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors)
+
+    def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:
+        return {name: pair for part in parts for name, pair in self.read(part).errors.items()}
+
+
+class ResumeState:
+    """A run's journals. They stay on disk if the run or its saving fails, and otherwise go once they are of no use."""
+
+    def __init__(self) -> None:
+        self._models: dict[Path, RoundedModel] = {}
+        self._clear_when_dropped: weakref.finalize | None = None
+
+    def open(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> RoundedModel:
+        if folder not in self._models:
+            self._models[folder] = RoundedModel(folder, list(plan))
+        return self._models[folder]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        for journal in self._models.values():
+            journal.release()
+        if not error:
+            self._clear_when_dropped = weakref.finalize(self, clear_folders, self._folders())
+
+    def _folders(self) -> list[Path]:
+        return [journal.folder for journal in self._models.values()]
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        if self._clear_when_dropped:
+            self._clear_when_dropped.detach()
+        yield
+        clear_folders(self._folders())

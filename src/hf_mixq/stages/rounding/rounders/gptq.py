@@ -1,0 +1,117 @@
+"""GPTQ with asymmetric calibration: each stage of a block is rounded on what the quantized ones before it give."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.stages.calibration.statistics import Needs
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.stack import Stack
+from hf_mixq.hf.data.tokenize import batch_indices, stacked
+from hf_mixq.hf.model.materialize import Materializer, set_stack
+from hf_mixq.hf.model.replace import packed_modules
+from hf_mixq.hf.model.tracing import StagedBlock, StageTracer
+from hf_mixq.hf.nn.moe import GroupedExperts
+from hf_mixq.stages.rounding.inputs import Twins
+from hf_mixq.stages.rounding.linear import round_dense
+from hf_mixq.stages.rounding.moe import ExpertRounder
+from hf_mixq.stages.rounding.results import Rounded
+from hf_mixq.stages.rounding.rounders.imatrix import ImatrixRounder
+from hf_mixq.stages.rounding.routed import RoutedTokens
+from hf_mixq.stages.rounding.scaling import ChannelScaler
+
+
+class GptqRounder(ImatrixRounder):
+    name = "feedback"
+    needs = Needs.HESSIANS
+    takes_imatrix_file = False
+
+    def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
+        if hessian is None:
+            return super().table_rounder(stack, hessian)
+        compensation = plan_compensation(hessian)
+        return lambda rows: round_columns(rows, self.schemes[stack.first.name], compensation).to("cpu")
+
+    def begin(self, embeddings: Rounded) -> None:
+        measurement = self.inputs.measurement
+        assert measurement is not None
+        samples = measurement.samples(swapped=True)
+        # Samples past the first round are there for the experts that it didn't cover, and only those get them.
+        mine, size = self.group.shard(range(len(samples))), measurement.batch_size
+        first, further = (
+            stacked(samples, batch_indices(samples, (n for n in mine if (n >= measurement.first_round) == later), size))
+            for later in (False, True)
+        )
+        batches, self._first_batches, self._lacking = first + further, len(first), measurement.lacking
+        self._tokens = [batch.numel() for batch in batches]
+        needy = [layer.block or 0 for layer in self.structure.layers if layer.expert_group in self._lacking]
+        self._last_lacking = max(needy, default=-1)
+        self._tracer, self._scaler = StageTracer(), None
+        if self.inputs.scales_channels:
+            self._scaler = ChannelScaler(self.runner, self.schemes, self.inputs.vectors)
+        with self.runner.shell() as shell:
+            self._exact = shell.enter(batches)  # through the float model
+        self._actual = self._exact.fork()  # through the quantized one
+        if self.structure.embedding in embeddings.layers:
+            with self.runner.shell(packed_modules(self.runner.model, self.structure, embeddings.layers)) as shell:
+                self._actual = shell.enter(batches)
+
+    def _open_streams(self, index: int) -> None:
+        if index > self._last_lacking:
+            first = range(self._first_batches)
+            self._exact, self._actual = self._exact.only(first), self._actual.only(first)
+
+    def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+        if self._scaler is None:
+            return {}
+        stages = [stage.names for stage in self._tracer(block, index, self._exact)]
+        folds = self.group.on_main(partial(self._scaler.folds, index, block, stages))
+        return self._scaler.scale(index, block, folds, self.statistics(index))
+
+    def skip_block(self, index: int, rounded: Rounded) -> None:
+        self._open_streams(index)
+        self.transform(index, block := self.runner.open(index))  # so that a resumed run gives the very same bytes
+        self._exact.advance(block, index)
+        self._actual.advance(rounded.apply(block, self.runner), index)
+
+    def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
+        self._open_streams(index)
+        actual = Materializer(self.runner.devices[index], self.runner.dtype)(block)
+        twins = Twins(StagedBlock(block, index, self._exact), StagedBlock(actual, index, self._actual))
+        for stack, matrix in self._by_stage(index, twins, layers):
+            matrix = matrix.to(self.runner.devices[index])
+            set_stack(self.runner.module_of(actual, stack.first), stack, matrix.dequantize())
+            yield stack, matrix
+        twins.exact.finish()
+        twins.actual.finish()
+
+    def _by_stage(self, index: int, twins: Twins, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
+        prefix, statistics, block = self.structure.block_name(index), self.statistics(index), twins.exact.block
+        owned = defaultdict(list)
+        for layer in layers:
+            owned[layer.expert_group or layer.name].append(layer)
+        stages = {
+            stage: [layer for name in stage.names for layer in owned.pop(f"{prefix}.{name}", [])]
+            for stage in self._tracer(block, index, self._exact)
+        }
+        yield from super().round_block(index, block, [layer for unstaged in owned.values() for layer in unstaged])
+        for stage, members in stages.items():
+            floats, packed = (twin.block.get_submodule(stage.names[0]) for twin in (twins.exact, twins.actual))
+            if members and isinstance(floats, GroupedExperts) and isinstance(packed, GroupedExperts):
+                lacking = self._lacking.get(members[0].expert_group or "", [])
+                batches = len(self._exact) if lacking else self._first_batches
+                tokens = RoutedTokens(
+                    twins.pairs(stage, batches), sum(self._tokens[:batches]), packed, self.runner.store
+                )
+                tokens.select(sum(self._tokens[: self._first_batches]), lacking)
+                yield from ExpertRounder(members, floats, packed, self.schemes, self.group).run(tokens)
+            elif members:
+                weights = {layer.name: self.runner.weight(block, Stack((layer,))) for layer in members}
+                pairs = twins.pairs(stage, self._first_batches)
+                rounded = round_dense(weights, self.schemes, statistics, pairs, self.group)
+                yield from ((Stack((layer,)), rounded[layer.name]) for layer in members)

@@ -1,0 +1,84 @@
+"""Round-to-nearest, and with it the methods that other rounders override."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.formats.gguf.imatrix import ImportedImatrix
+from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.stack import Stack, stacks
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.tracing import require_finite
+from hf_mixq.stages.rounding.results import Rounded
+from hf_mixq.utils.distributed import ProcessGroup
+
+
+@dataclass(frozen=True)
+class RoundingInputs:
+    measurement: Measurement | None
+    imported: ImportedImatrix | None
+    seed: int
+    scales_channels: bool = False
+    vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
+    refining: Callable[[float], Sequence[Tensor]] = lambda _: ()  # writes the samples that a bit rate needs
+
+
+class Rounder:
+    """One pass over a model: its embedding and head, then `begin`, then each block in order."""
+
+    name = "rtn"  # as reports give it
+    needs = Needs.NOTHING
+    takes_imatrix_file = False  # in place of what it needs
+    takes_images = True
+
+    def __init__(
+        self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], inputs: RoundingInputs
+    ) -> None:
+        self.runner, self.group, self.schemes, self.inputs = runner, group, schemes, inputs
+        self.structure = runner.structure
+
+    @staticmethod
+    def require_fit(runner: Runner, group: ProcessGroup) -> None:
+        """Refuse, before the long work, a model that this rounder can't take."""
+
+    def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
+        """What rounds a slice of rows of the embedding or the head."""
+        return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag())
+
+    def begin(self, embeddings: Rounded) -> None:
+        """Called unless every block is finished already."""
+
+    def skip_block(self, index: int, rounded: Rounded) -> None:
+        """Called for a block that an earlier run finished."""
+
+    def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+        """May give a working copy other weights that compute the same. Returns the vectors among them, by name."""
+        return {}
+
+    def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
+        statistics, mine = self.statistics(index), []
+        every = list(stacks(layers, lambda layer: self.schemes[layer.name], self.runner.devices[index]))
+        for stack in self.group.shard(every):
+            squares = statistics.get(stack.module_name, Statistics()).input_squares
+            weight = self.runner.weight(block, stack).float()
+            mine.append(self.round_stack(stack, weight, None if squares is None else stack.take(squares)))
+        return zip(every, self.group.unshard(mine), strict=True)
+
+    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
+        require_finite(weight.sum(), stack.module_name, "weights")
+        importance = self.importance(stack, weight, squares)
+        return round_to_nearest(weight, self.schemes[stack.first.name], importance).to("cpu")
+
+    def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor | None:
+        """What each column counts for in the search for scales; None for no search."""
+        return None
+
+    def statistics(self, block: int | None) -> dict[str, Statistics]:
+        measurement = self.inputs.measurement
+        return measurement.of_block(block, self.structure.by_block[block]) if measurement else {}

@@ -1,0 +1,111 @@
+"""Sensitivities from the KL that each unit causes when it alone is rounded."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.stages.allocation.plans import Sensitivities
+from hf_mixq.stages.allocation.units import Unit
+from hf_mixq.stages.calibration.statistics import Measurement, Needs
+from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.stack import stacks
+from hf_mixq.hf.data.tokenize import batch_indices, stacked
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.materialize import Materializer, set_stack
+from hf_mixq.hf.model.precision import in_fp32
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.stages.sensitivity.distortion import packed_options
+from hf_mixq.stages.sensitivity.fallback import Costs, with_proxies
+from hf_mixq.stages.sensitivity.fisher import fisher_sensitivities
+from hf_mixq.utils.cache import new_entry, open_entry
+from hf_mixq.utils.devices import cuda_precision
+from hf_mixq.utils.io import fingerprint
+from hf_mixq.utils.progress import track
+from hf_mixq_spec.version import __version__
+
+_SAMPLES, _LENGTH = 4, 256
+_PROBE_BITS = 4
+
+
+def kl_sensitivities(
+    runner: Runner, units: Sequence[Unit], measurement: Measurement, predicted: Sensitivities, cache: Path
+) -> Sensitivities:
+    """Each unit is measured at one width. Its other sensitivities keep the proportions of the `predicted` ones."""
+    probes: dict[str, list[tuple[Layer, Scheme]]] = defaultdict(list)
+    probe_units = []
+    for unit in units:
+        if not unit.float_reason and unit.layers[0].block is not None:
+            scheme = min(packed_options(unit), key=lambda option: (abs(option.bits - _PROBE_BITS), -option.group_size))
+            probe_units.append(replace(unit, options=(scheme,)))
+            for layer in unit.layers:
+                # One expert alone changes the output too little to measure, so they go a module at a time.
+                probes[layer.expert_group or unit.name].append((layer, scheme))
+    expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX)
+    costs: Costs = {
+        layer.name: dict(predicted.costs[layer.name])
+        for layer in runner.structure.by_block[None]
+        if layer.name in predicted.costs
+    }
+    key = fingerprint(__version__, measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
+    folder = cache / "kl" / key
+    if (entry := open_entry(folder)) is None:
+        with new_entry(folder) as entry:
+            entry.facts.update(_divergences(in_fp32(runner), probes, measurement))
+    for name, divergence in entry.facts.items():
+        forecast = sum(expected.costs[layer.name][scheme] for layer, scheme in probes[name])
+        for layer, _ in probes[name]:
+            if forecast > 0 and measurement.counts.get(layer.name):
+                costs[layer.name] = {s: cost * divergence / forecast for s, cost in predicted.costs[layer.name].items()}
+    return with_proxies("kl", units, costs)
+
+
+@cuda_precision("ieee")
+def _divergences(
+    runner: Runner, probes: dict[str, list[tuple[Layer, Scheme]]], measurement: Measurement
+) -> dict[str, float]:
+    """Every unit's stream branches from the float one at its block, and all share one reading of each later block."""
+    structure = runner.structure
+    samples = measurement.samples()
+    samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
+    samples = [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
+    batches = stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES))
+    with runner.shell() as shell:
+        plain = shell.enter(batches)
+    changed: dict[str, HiddenStates] = {}
+    for index in track(range(structure.depth), "Measuring KL"):
+        block, statistics = runner.open(index), measurement.of_block(index, structure.by_block[index])
+        for stream in changed.values():
+            stream.advance(block, index)
+        for name, members in probes.items():
+            if members[0][0].block == index:
+                probed, schemes = Materializer(runner.devices[index], runner.dtype)(block), dict(members)
+                for stack in stacks(schemes, schemes.get, runner.devices[index]):
+                    weight, squares = runner.weight(block, stack).float(), statistics[stack.module_name].input_squares
+                    importance = None if squares is None else stack.take(squares).to(weight.device)
+                    rounded = round_to_nearest(weight, schemes[stack.first], importance)
+                    set_stack(runner.module_of(probed, stack.first), stack, rounded.dequantize())
+                changed[name] = plain.fork()
+                changed[name].advance(probed, index)
+        plain.advance(block, index)
+
+    counted = [runner.predicting(ids).to(runner.device) for ids in batches]
+    totals, tokens = {name: torch.zeros((), device=runner.device) for name in changed}, sum(map(Tensor.sum, counted))
+    with runner.shell() as shell:
+        for batch in track(range(len(plain)), "Comparing"):
+            for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
+
+                def log_probs(stream: HiddenStates, batch: int = batch, run: slice = run) -> Tensor:
+                    return shell.logits(stream.hidden[batch].get().flatten(0, 1)[run]).log_softmax(-1)
+
+                reference = log_probs(plain)
+                probabilities = reference.exp() * counted[batch][run, None]
+                for name, stream in changed.items():
+                    totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
+    return {name: max(float(total), 0.0) for name, total in totals.items()}

@@ -1,0 +1,268 @@
+"""What each command does. `hf_mixq_cli` parses the arguments, without the seconds that importing this takes."""
+
+import itertools
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from hf_mixq.formats.gguf.imatrix import write_gguf
+from hf_mixq.api.check import examine
+from hf_mixq.api.export import export_gptq
+from hf_mixq.publish.family import members
+from hf_mixq.publish.hub import Destination
+from hf_mixq.publish.output import require_clear_way, require_output
+from hf_mixq.publish.save import push_folder
+from hf_mixq.publish.translate import export_translated
+from hf_mixq_cli import console
+from hf_mixq_cli.comparison import comparison_text, family_text, points_of, without_folders
+from hf_mixq.api.inspect import describe_checkpoint, summarize
+from hf_mixq.api.config import MixedQuantConfig
+from hf_mixq_spec.errors import MixqError, listing, warn
+from hf_mixq.stages.evaluation.tasks import Tasks
+from hf_mixq.formats import FORMATS
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import outline
+from hf_mixq.stages.calibrate import calibrate, dataset_name, gather_samples
+from hf_mixq.api.compare import compare
+from hf_mixq.hf.float_model import open_context
+from hf_mixq.hf.encoding import side_files, encoder_for
+from hf_mixq.api.export_gguf import export_gguf
+from hf_mixq.api.family import quantize_family, refuse_family
+from hf_mixq.api.opening import input_paths, open_float, rough_problem, source_folders
+from hf_mixq.api.plan import plan
+from hf_mixq.api.quantize import quantize
+from hf_mixq.api.room import require_disk_room
+from hf_mixq.publish.plots import comparison_picture
+from hf_mixq.hf.sources.origin import Origin
+from hf_mixq.hf.sources.side_files import licence_names
+from hf_mixq.utils.cache import cache_root
+from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.utils.devices import peak_bytes
+from hf_mixq.utils.distributed import current_group, process_group
+from hf_mixq.utils.io import replacing, require_new_file, scratch_path, to_json, write_text
+from hf_mixq_spec.sizes import parse_size
+from hf_mixq_spec.options import OPTIONS
+
+
+@dataclass(frozen=True)
+class Result:
+    data: dict[str, Any]
+    text: str
+    status: int = 0
+
+
+def _config(args: Namespace, **fixed: Any) -> MixedQuantConfig:
+    given = {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
+    return MixedQuantConfig(**given | fixed)
+
+
+def _is_present(device: int | str) -> bool:
+    if isinstance(device, int):
+        return device < max(torch.cuda.device_count(), torch.xpu.device_count())
+    kind, _, number = device.partition(":")
+    if kind not in ("cpu", "cuda", "mps", "xpu") or not torch.get_device_module(kind).is_available():
+        return False
+    return not number or (number.isdecimal() and _is_present(int(number)))
+
+
+@contextmanager
+def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
+    """Arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
+    options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
+    options |= {"revision": args.revision} if getattr(args, "revision", None) else {}
+    own_gpu = current_group().size > 1 and torch.cuda.is_available()
+    if args.max_memory:
+        limits = {
+            int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
+            for key, size in args.max_memory.items()
+        }
+        if stray := [key for key in limits if not _is_present(key)]:
+            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor a GPU of this machine (a number, or mps).")
+        if own_gpu and (sizes := [size for key, size in limits.items() if key != "cpu"]):
+            # Every process is given the same words, but must keep to its own GPU.
+            device = torch.cuda.current_device()
+            limits = {device: limits.get(device, min(sizes))} | ({"cpu": limits["cpu"]} if "cpu" in limits else {})
+        options["max_memory"] = limits
+    elif own_gpu:
+        device = torch.cuda.current_device()
+        options["max_memory"] = {
+            device: torch.cuda.mem_get_info()[0],
+            "cpu": psutil.virtual_memory().available // torch.cuda.device_count(),
+        }
+    if args.device_map.startswith(("cuda", "mps", "xpu")) and not _is_present(args.device_map):
+        raise MixqError(f"--device-map {args.device_map}: this machine has no usable GPU. Leave the option out.")
+    root = Path(args.offload_folder) if args.offload_folder else cache_root(getattr(args, "cache_dir", None))
+    with scratch_path(root, root) as folder:
+        yield options | {"device_map": args.device_map, "offload_folder": str(folder)}
+
+
+def _peak_memory() -> dict[str, int]:
+    if sys.platform == "win32":
+        host = psutil.Process().memory_info().peak_wset
+    elif sys.platform == "linux":  # its getrusage takes over the peak of the process that started this one
+        host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    else:
+        import resource
+
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"host": host} | peak_bytes()
+
+
+def _require_room(folder: Path, model: PreTrainedModel, origin: Origin, config: MixedQuantConfig) -> None:
+    """Refuses now an output folder that saving would refuse after the work."""
+    problem, runner = rough_problem(model, config), Runner(model, outline(model), ActivationCache())
+    files = side_files(origin, encoder_for(runner, origin, config.tokenizer, config.trust_remote_code), config)
+    has_config = not FORMATS[problem.rules.runtime.formats[0]].is_self_contained
+    require_clear_way(folder, files if has_config else {name: files[name] for name in licence_names(files)}, has_config)
+    require_disk_room(problem, config, cache_root(config.cache_dir), folder)
+
+
+def _quantize(args: Namespace) -> Result:
+    output, lists = (
+        Path(args.output).expanduser(),
+        {name: getattr(args, name) for name in ("target_bpw", "target_size")},
+    )
+    budgets = itertools.product(*(values or [None] for values in lists.values()))
+    configs = [_config(args, **dict(zip(lists, budget, strict=True))) for budget in budgets]
+    with process_group() as group:
+
+        def run(config: MixedQuantConfig, folder: Path, overwrite: bool) -> dict[str, Any]:
+            start = time.perf_counter()
+            with _load_options(args) as options:
+                model, source = open_float(args.model, config, **options)
+                group.on_main(lambda: _require_room(folder, model, source.origin, config))
+                outcome = quantize(model, config, source=source).hf_quantizer.outcome
+                with outcome.state.resume.saving():  # each process has journals of its own
+                    group.on_main(lambda: model.save_pretrained(folder, overwrite=overwrite))
+            seconds = {**outcome.seconds, "total": time.perf_counter() - start}
+            return {**outcome.summary, "output": str(folder), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
+
+        if len(configs) == 1:
+            refuse_family(output, configs[0])
+            sources = source_folders(args.model, {"revision": args.revision})
+            group.on_main(lambda: require_output(output, sources, args.overwrite))
+            return Result(summary := run(configs[0], output, args.overwrite), console.summary_text(summary))
+        with _load_options(args) as options:
+            sizes = quantize_family(args.model, configs, output, args.overwrite, options, group, run)
+    has_failed = any("error" in size for size in sizes.values())
+    return Result({"output": str(output), "sizes": sizes}, family_text(sizes), int(has_failed))
+
+
+def _plan(args: Namespace) -> Result:
+    with process_group(), _load_options(args) as options:
+        switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
+        document = plan(
+            args.model, args.bpw, args.output, sizes=args.sizes, config=_config(args), **switches, **options
+        )
+    return Result(document, console.dry_run_text(document) if args.dry_run else console.plan_text(document))
+
+
+@torch.no_grad()
+@fast_matmuls()
+def _imatrix(args: Namespace) -> Result:
+    output = Path(args.output).expanduser()
+    config = _config(args, rounding="imatrix", runtime="hf-mixq", target_bpw=16)
+    require_new_file(output, args.overwrite, input_paths(args.model, config))
+    with process_group() as group, _load_options(args) as options:
+        model, source = open_float(args.model, config, **options)
+        context = open_context(model, config, source, group)
+        measurement, kind = calibrate(context, gather_samples(context, config)), model.config.model_type
+        left_out = group.on_main(
+            lambda: write_gguf(output, measurement, context.runner.structure, kind, dataset_name(context, config))
+        )
+    if left_out:
+        warn(f"llama.cpp has no name for {listing(left_out, 3)}, so they are left out.")
+    summary = summarize(output) if group.is_main else {}
+    return Result(summary, console.outline_text(summary))
+
+
+def _eval(args: Namespace) -> Result:
+    config, path = _config(args), Path(args.output) if args.output else None
+    if args.limit is not None and (args.limit < 1 or not args.tasks):
+        raise MixqError("--limit is how many examples of each of --tasks to score. Give both, and at least 1.")
+    if path and path.suffix.lower() == ".png":
+        raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
+    for written in (path, path.with_suffix(".png")) if path else ():
+        names = filter(None, (*args.checkpoints, args.base))
+        require_new_file(written, args.overwrite, (one for name in names for one in input_paths(name, config)))
+    tasks = Tasks(args.tasks, args.limit) if args.tasks else None
+    with _load_options(args) as options:
+        document = compare(args.checkpoints, args.base, config, tasks, **options)
+    entries = document["checkpoints"]
+    if path:
+        write_text(path, to_json(document | {"checkpoints": (public := without_folders(entries))}))
+        if points := points_of(public):
+            with replacing(path.with_suffix(".png")) as scratch:
+                scratch.write_bytes(comparison_picture(document["base"], points))
+    if len(entries) > 1 or len(args.checkpoints) > 1:
+        return Result(document, comparison_text(document), int(any("error" in one for one in entries)))
+    rows = [("Base", document["base"]), *console.quality_rows(quality := entries[0]["quality"])]
+    if not tasks:
+        return Result(quality, console.table(rows))
+    scores = console.table(console.score_rows({"This checkpoint": entries[0]["tasks"]}))
+    return Result(quality | {"tasks": entries[0]["tasks"]}, f"{console.table(rows)}\n\n{scores}")
+
+
+def _check(args: Namespace) -> Result:
+    if family := members(Path(args.checkpoint)):
+        raise MixqError(f"{args.checkpoint} holds several sizes. Name one, as in {family[0].folder}.")
+    verdict = examine(args.checkpoint, args.runtime, args.tensor_parallel, args.revision, args.run)
+    return Result(
+        {"loads": not verdict.faults, **asdict(verdict)}, console.verdict_text(verdict), int(bool(verdict.faults))
+    )
+
+
+def _export(args: Namespace) -> Result:
+    places = Path(args.checkpoint), Path(args.output), args.overwrite
+    if args.format == "gguf":
+        summary = export_gguf(*places, Path(args.base_gguf) if args.base_gguf else None)
+    elif args.base_gguf:
+        raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
+    else:
+        summary = export_gptq(*places) if args.format == "gptq" else export_translated(*places, args.format)
+    summary = {"output": args.output, **summary}
+    return Result(summary, console.outline_text(summary))
+
+
+def _inspect(args: Namespace) -> Result:
+    if family := members(path := Path(args.file)):
+        sizes = {member.label: member.summary | {"output": str(member.folder)} for member in family}
+        return Result({"kind": "family", "sizes": sizes}, family_text(sizes))
+    summary = summarize(path)
+    if not (checkpoint := describe_checkpoint(path)):
+        return Result(summary, console.outline_text(summary))
+    text = console.checkpoint_text(checkpoint) if "requirements" in checkpoint else console.outline_text(checkpoint)
+    return Result(summary | {"checkpoint": checkpoint}, text)
+
+
+def _push(args: Namespace) -> Result:
+    names = ("private", "revision", "token", "create_pr", "commit_message", "overwrite", "dry_run")
+    destination = Destination(args.repo, **{name: getattr(args, name) for name in names})
+    commits = push_folder(Path(args.checkpoint), destination)
+    text, urls = "\n".join(map(str, commits)), [commit.url for commit in commits]
+    if args.dry_run:
+        plans = [{"repo_id": one.repo_id, "upload": one.sizes, "delete": one.deletions} for one in commits]
+        return Result({"dry_run": plans}, text)
+    return Result({"urls": urls} if len(urls) > 1 else {"url": urls[0]}, text)
+
+
+COMMANDS: dict[str, Callable[[Namespace], Result]] = {
+    "quantize": _quantize,
+    "plan": _plan,
+    "imatrix": _imatrix,
+    "eval": _eval,
+    "check": _check,
+    "export": _export,
+    "inspect": _inspect,
+    "push": _push,
+}

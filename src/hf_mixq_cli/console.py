@@ -1,0 +1,167 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from hf_mixq.formats.common.check import Verdict
+from hf_mixq.formats.common.runtimes import LLAMA_CPP, MLX, get_runtime
+from hf_mixq.publish.quality import output_rows, with_interval
+from hf_mixq.publish.task_scores import with_error
+from hf_mixq_spec.sizes import format_size
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(str(c).ljust(width) for c, width in zip(row, widths, strict=True)).rstrip() for row in rows
+    )
+
+
+def outline_text(document: Mapping[str, Any], indent: str = "", are_sizes: bool = False) -> str:
+    lines = []
+    for key, value in document.items():
+        if isinstance(value, Mapping):
+            lines += [f"{indent}{key}:", outline_text(value, f"{indent}  ", "bytes" in str(key))] if value else []
+        elif value is not None and value != []:
+            is_size = type(value) is int and 0 <= value < 2**63 and (str(key).endswith("bytes") or are_sizes)
+            shown = format_size(value) if is_size else f"{value:.6g}" if isinstance(value, float) else value
+            lines.append(f"{indent}{key}: {shown}")
+    return "\n".join(lines)
+
+
+def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if "texts_compared" in quality:
+        return [("Held-out text", f"{quality['dataset']}, {quality['texts_compared']:,} texts"), *output_rows(quality)]
+    perplexity = "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
+    return [
+        ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
+        ("KL", f"{with_interval(quality)}; 99th percentile {quality['p99_kl_divergence']:.3f}"),
+        *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
+        ("Perplexity", perplexity),
+    ]
+
+
+def score_rows(columns: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[tuple[str, ...]]:
+    rows = [("Task", "Metric", "Float model", *columns)]
+    for scores in zip(*columns.values(), strict=False):
+        first, own = scores[0], (with_error(one["value"], one["stderr"]) for one in scores)
+        rows.append((first["task"], first["metric"], with_error(first["float_value"], first["float_stderr"]), *own))
+    return rows
+
+
+def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
+    needs = summary["requirements"]
+    bpw = "{bpw:.4f} in the quantized layers, {whole_file_bpw:.2f} over the whole file".format(**summary)
+    rows = [
+        ("Size", f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"),
+        ("Bits per weight", bpw),
+        ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
+    ]
+    rows += quality_rows(summary["quality"]) if summary["quality"] else []
+    if uniform := summary.get("uniform"):
+        size = format_size(summary["result_bytes"] + uniform["added_bytes"])
+        rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
+    if not summary["quality"] and summary.get("predicted_kl") is not None:
+        rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
+    if serving := summary.get("serving"):
+        rows.append(
+            ("Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens")
+        )
+    if loaders := needs.get("rehearsed_in"):
+        rows.append(("Run in", f"{' and '.join(loaders)}, as a small copy"))
+    rows.append(("Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"))
+    if needs["vllm_version"]:
+        kernels = "; ".join(needs["vllm_kernels"])
+        splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
+        rows.append(("vLLM", f"{needs['vllm_version']} or later. Kernels: {kernels}. Tensor-parallel sizes: {splits}"))
+        rows.append(("", "Other tensor-parallel sizes may give wrong output without an error."))
+        if "vllm-marlin" not in needs["runtimes"]:
+            rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))
+    return rows
+
+
+def checkpoint_text(summary: Mapping[str, Any]) -> str:
+    merged = f", merged into {base['name']}" if (base := summary.get("merged_into")) else ""
+    made = f"hf-mixq {summary['hf_mixq_version']}, for {summary['runtime']}"
+    rows = [("Base", summary["base_model"] + merged), ("Made by", made), *_checkpoint_rows(summary)]
+    rows += [("Warning", doubt) for doubt in summary.get("warnings", ())]
+    scores = [table(score_rows({"This checkpoint": summary["tasks"]}))] if summary.get("tasks") else []
+    return "\n\n".join([table(rows), *scores])
+
+
+def _stages(seconds: Mapping[str, float]) -> str:
+    return ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items() if stage != "total" and spent >= 0.5)
+
+
+def summary_text(summary: Mapping[str, Any]) -> str:
+    rows, seconds = [("Saved to", summary["output"]), *_checkpoint_rows(summary)], summary["seconds"]
+    peaks = ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items())
+    rows += [("Time", f"{seconds['total']:.0f} s ({_stages(seconds)})"), ("Peak memory", peaks)]
+    return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
+
+
+def verdict_text(verdict: Verdict) -> str:
+    if not verdict.supported:
+        return "\n  ".join(["hf-mixq doesn't support this model, so it can't say that it will load:", *verdict.faults])
+    if verdict.runtime == LLAMA_CPP and not verdict.faults:
+        ran = f"It will load in {LLAMA_CPP}: {' and '.join(verdict.ran)} ran it."
+        read = f"Its metadata, tensors and scales show no fault for {LLAMA_CPP}."
+        return "\n  ".join([ran if verdict.ran else read, *verdict.notes])
+    is_split = verdict.runtime not in (LLAMA_CPP, MLX)
+    place = verdict.runtime + f" with tensor parallelism {verdict.tensor_parallel}" * is_split
+    lines = [f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.", *verdict.faults]
+    if not verdict.faults:
+        if not verdict.known:
+            lines = [f"Its files show no fault for {place}, but whether that runs its own code is not known."]
+        if verdict.ran:
+            agreement = "which agree" if len(verdict.ran) > 1 else "with finite logits"
+            lines.append(f"Loaded and run on the CPU: {' and '.join(verdict.ran)}, {agreement}.")
+        server = get_runtime(verdict.runtime).server
+        rules = f", and hf-mixq's tables of what {server} accepts. {server} was not run" if server else ""
+        lines.append(f"Read: config.json, the tensors' names, shapes and scales{rules}.")
+    if verdict.wrong_splits:
+        sizes = " or ".join(map(str, verdict.wrong_splits))
+        lines.append(f"With tensor parallelism {sizes}, it gives wrong output, often without an error.")
+    elif get_runtime(verdict.runtime).server and not verdict.faults:
+        lines.append("Its groups survive 2, 4 and 8 ranks where its heads do. Other sizes may give wrong output.")
+    return "\n  ".join([*lines, *verdict.notes])
+
+
+def plan_text(document: Mapping[str, Any]) -> str:
+    def cells(found: Mapping[str, Any]) -> tuple[str, ...]:
+        return f"{found['achieved_bpw']:.3f}", format_size(found["file_bytes"]), f"{found['predicted_kl']:.4g}"
+
+    entries = [(f"mixed {label}", found) for label, found in document["maps"].items()]
+    uniform = [*document["uniform"], *filter(None, (found["uniform"] for _, found in entries))]
+    entries += {f"uniform {found['scheme']}": found for found in uniform}.items()
+    rows: list[tuple[str, ...]] = [("Plan", "Bits per weight", "Size", "Predicted KL", "Uniform, nearest in size")]
+    for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
+        nearest = (twin := found.get("uniform")) and "{}: {} bits, {}, {}".format(twin["scheme"], *cells(twin))
+        rows.append((label, *cells(found), nearest or ""))
+    return (
+        f"{table(rows)}\n\nA uniform scheme that is nearest to a mixed plan has that plan's embedding and head.\n"
+        "Predicted KL is for text like the calibration text. On other text, KL can be several times as high."
+    )
+
+
+def dry_run_text(document: Mapping[str, Any]) -> str:
+    def by_device(key: str) -> str:
+        return f"{format_size(document[key]['gpu'])} on a GPU, {format_size(document[key]['cpu'])} on a CPU"
+
+    seconds, advice = document["seconds"], document["advice"]
+    time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
+    lines = table(
+        [
+            ("Float weights", format_size(document["source_bytes"])),
+            ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
+            ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
+            *((f"Size at {label}", format_size(size)) for label, size in document["file_bytes"].items()),
+            ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
+            ("Stored activations", f"{by_device('activation_bytes')}; they spill to the cache folder"),
+            ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded"),
+            ("Time", time),
+        ]
+    )
+    return f"{lines}\n\n{advice}" if advice else lines

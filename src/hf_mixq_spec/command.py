@@ -1,0 +1,53 @@
+"""The command that reproduces a run, without the user's folders or text."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from hf_mixq.hf.data.load import describe
+from hf_mixq.quant.types import Ggml, parse_scheme
+from hf_mixq_spec.options import DTYPES, OPTIONS
+
+
+def quantize_command(model: str, revision: str | None, options: Mapping[str, Any], dtype: object = None) -> str:
+    """`options` are the config's arguments that differ from their defaults."""
+    lines = [["hf-mixq", "quantize", f"./{model}" if model.startswith("-") else model, "-o", "quantized"]]
+    lines += [["--revision", revision]] if revision else []
+    lines += [["--dtype", kind]] if (kind := str(dtype).removeprefix("torch.")) in DTYPES else []
+    for name, value in options.items():
+        if name != "cache_dir" and (name != "tokenizer" or isinstance(value, str | os.PathLike)):
+            lines += [[OPTIONS[name].flag, *words] for words in _uses(name, value)]
+    return " \\\n  ".join(map(_shell_line, lines))
+
+
+def _uses(name: str, value: Any) -> list[list[str]]:
+    """The words after the option's flag, for each time that it is given."""
+    match OPTIONS[name].kind:
+        case "path" if name == "plan":
+            return [["allocation.json"]]  # saved beside the weights, as it was applied
+        case "path" if name == "base_gguf":
+            return [["llama.cpp" if os.path.isdir(value) else describe(value)]]
+        case "path" | "source":
+            return [[describe(value) if isinstance(value, str | os.PathLike) else f"your-{name}.jsonl"]]
+        case "switch":
+            return [[]]
+        case "pins":
+            return [[f"{pattern}={_scheme_text(scheme)}"] for pattern, scheme in value.items()]
+        case "patterns":
+            return [[pattern] for pattern in value]
+        case "floors" if isinstance(value, Mapping):
+            return [[",".join(f"{role}={bits}" for role, bits in value.items())]] if value else []
+    return [[",".join(map(str, value)) if isinstance(value, list) else str(value)]]
+
+
+def _shell_line(words: list[str]) -> str:
+    # Standing alone, a value that starts with a dash would be taken for the next option.
+    return shlex.join(["=".join(words)] if len(words) == 2 and words[1].startswith("-") else words)
+
+
+def _scheme_text(value: object) -> str:
+    scheme = parse_scheme(value, "overrides")
+    if isinstance(scheme, Ggml):
+        return scheme.name
+    return f"{scheme.width}{f':{scheme.group_size}' if scheme.group_size else ''}{'' if scheme.sym else ':asym'}"

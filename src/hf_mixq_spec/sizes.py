@@ -1,0 +1,29 @@
+"""Byte counts as people write them."""
+
+import math
+import re
+
+from hf_mixq_spec.errors import MixqError
+
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def parse_size(value: object, option: str) -> int:
+    """accelerate's parser reads "4gb" as gigabits and "8.2GB" a byte short, and refuses "500M" and "1TB"."""
+    number = math.nan
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        number = value
+    elif isinstance(value, str) and (
+        match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\d)?)\s*(?:([kmgt])(i?))?b?", value.strip().lower())
+    ):
+        number = float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""]
+    if not 1 <= number < 2**63:
+        raise MixqError(f'{option}={value!r} is not a size. Give bytes, or a string such as "4GB" or "3.5GiB".')
+    return int(number + 1e-6)
+
+
+def format_size(count: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= factor:
+            return f"{count / factor:.2f} {unit}"
+    return f"{count:.0f} B"
