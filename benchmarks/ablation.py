@@ -13,16 +13,14 @@ from scoring import DEVICE, Scorer
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.quant import gptq
-from hf_mixq.quant import hessian
-from hf_mixq.stages.calibration import augmentation
-from hf_mixq.stages.calibration import collect
-from hf_mixq.api.config import BUDGETS
 from hf_mixq.hf.model import tracing
-from hf_mixq.stages.rounding import inputs
-from hf_mixq.stages.rounding import linear
-from hf_mixq.stages.rounding import moe
-from hf_mixq.stages.rounding import routed
+from hf_mixq.quant import gptq, hessian
+from hf_mixq.stages.calibration import collect
+from hf_mixq.stages.calibration import rng as augmentation
+from hf_mixq.stages.rounding import linear, moe
+from hf_mixq.stages.rounding import linear as inputs
+from hf_mixq.stages.rounding import moe as routed
+from hf_mixq_spec.options import BUDGETS
 
 
 def without_row_covariance(weight, covariance=None):

@@ -14,7 +14,7 @@ import torch
 from reporting import DOMAINS, RIVALS, plot, print_ratios, print_table
 from scoring import DEVICE, Scorer
 
-from hf_mixq.quant.types import Integer
+from hf_mixq.quant.types.integer import Integer
 from hf_mixq.utils.cache import Entry
 from hf_mixq.utils.io import file_digest, fingerprint
 

@@ -8,11 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.quant.nearest import round_to_nearest
-from hf_mixq.quant.types.bitstream import GPTQ_PACKING, Packed
 from hf_mixq.hf.nn import cpu_kernel
 from hf_mixq.hf.nn.qlinear import PackedLinear
-from hf_mixq.quant.types import Integer
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.qtensor import Packed
+from hf_mixq.quant.types.bitstream import BitPacking
+from hf_mixq.quant.types.integer import Integer
 
 NEW_TOKENS, PROMPT_TOKENS, REPEATS = 24, 512, 3
 
@@ -21,7 +22,7 @@ def uniform(base: str, bits: int) -> torch.nn.Module:
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
-            packed = Packed.of(round_to_nearest(layer.weight.detach(), Integer(bits, 64)), GPTQ_PACKING)
+            packed = Packed.of(round_to_nearest(layer.weight.detach(), Integer(bits, 64)), BitPacking(zero_offset=1))
             model.set_submodule(name, PackedLinear(packed, layer.bias))
     return model
 

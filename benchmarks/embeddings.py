@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 from transformers import AutoModel
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.stages.evaluation.similarity import compare_embeddings
+from hf_mixq.stages.evaluation.metrics import compare_embeddings
 
 RUNS = {
     "hf-mixq": {"target_bpw": 4.5},

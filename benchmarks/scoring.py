@@ -9,16 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
+from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
-from hf_mixq.stages.evaluation.data import HeldOut
-from hf_mixq.formats.gguf.scoring import as_candidate
-from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
+from hf_mixq.stages.evaluation.data import HeldOut
+from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.utils.cpu_matmul import fast_matmuls
-from hf_mixq.formats.gguf.files import GgufModel
 
 LENGTH = 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from hf_mixq.quant.knapsack import solve
-from hf_mixq.quant.types import Integer
+from hf_mixq.quant.types.integer import Integer
 
 UNITS, ROWS, COLUMNS = 60 * 512 * 3, 1024, 4096
 SCHEMES = [Integer(b, g, s) for b in (2, 3, 4, 5, 6, 8) for g in (32, 64, 128) for s in (True, False) if s or b < 8]

@@ -12,9 +12,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from hf_mixq import SensitivityCallback
-from hf_mixq.stages.calibration.training_io import read_training_statistics
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
+from hf_mixq.stages.sensitivity.training import read_training_statistics
 
 LENGTH = 256
 

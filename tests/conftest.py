@@ -10,9 +10,9 @@ import pytest
 from hypothesis import settings
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.hf.trial import import_stock_loader
-from hf_mixq.hf.model.key_mapping import original_conversions
 from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.formats import FORMATS
+from hf_mixq.hf.internals import original_conversions
 from hf_mixq_cli import main
 from tests import loopback, tiny
 
@@ -68,7 +68,7 @@ def rehearsal():
 
 @pytest.fixture
 def rehearsing(rehearsal, monkeypatch):
-    import_stock_loader()  # once, and not in each fork
+    FORMATS["auto-round"].loader()  # once, and not in each fork
     monkeypatch.setattr(rehearse, "rehearse", rehearsal)
 
 

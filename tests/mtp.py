@@ -7,8 +7,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from hf_mixq.api.export import export_gptq
-from hf_mixq.publish.translate import export_translated
+from hf_mixq.api.export import export
 from tests import tiny
 
 HIDDEN = 128  # Marlin runs no narrower experts
@@ -89,9 +88,9 @@ def checkpoints(quantize, root):
             own = options | {"overrides": {}} if route == ("gptq",) else options  # its experts share one scheme
             quantize(root / family, format=route[0], tensor_parallel=2, rounding="rtn", **own).save_pretrained(folder)
         elif route[-1] == "gptq":
-            export_gptq(made(family, route[:-1])[0], folder, overwrite=False)
+            export(made(family, route[:-1])[0], folder, "gptq")
         else:
-            export_translated(made(family, route[:-1])[0], folder, False, route[-1])
+            export(made(family, route[:-1])[0], folder, route[-1])
         return folder, tensors
 
     return made

@@ -11,10 +11,10 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 import hf_mixq
-from hf_mixq.stages.calibration.statistics import Measurement
-from hf_mixq.publish.family_state import FamilyState
-from hf_mixq.formats.common.check import check
 from hf_mixq.api.inspect import summarize
+from hf_mixq.formats import check
+from hf_mixq.publish.family import FamilyState
+from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils.cache import open_entry
 from hf_mixq_cli.arguments import build_parser
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_mixq.formats.common.check import check
+from hf_mixq.formats import check
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:seq_len", "ignore:The dataset gives")

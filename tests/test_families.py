@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import hf_mixq
-from hf_mixq.formats.common.check import check
+from hf_mixq.formats import check
 from hf_mixq.hf.nn import cpu_kernel
 from tests import tiny
 

@@ -8,8 +8,8 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import hf_mixq
-from hf_mixq.api.export import export_gptq
-from hf_mixq.formats.common.check import check
+from hf_mixq.api.export import export
+from hf_mixq.formats import check
 from hf_mixq.formats.auto_round.gptq import GptqFormat
 from tests import tiny
 from tests.sweep.shapes import tiny_config
@@ -51,7 +51,7 @@ def test_attention_without_v_proj_has_the_entries_that_vllm_needs(quantize, tmp_
     quantize(source, overrides={attention: "8:32"}, target_bpw=9, **PLAIN).save_pretrained(out)
     assert f"{attention}.v_proj.qweight" not in load_file(out / "model.safetensors")
     assert quantization(out)["extra_config"][f"{attention}.qkv_proj"]["bits"] == 8
-    export_gptq(out, tmp_path / "gptq", overwrite=False)
+    export(out, tmp_path / "gptq", "gptq")
     assert f"{attention}.v_proj" in quantization(tmp_path / "gptq")["modules_in_block_to_quantize"][0]
 
     config = json.loads((out / "config.json").read_text())
@@ -108,7 +108,7 @@ def test_a_checkpoints_config_serves_as_its_plan(quantize, tmp_path, family):
 def test_gptq_rules_match_vllms_names_for_a_multimodal_model(quantize, tmp_path):
     model = quantize("qwen3_5_moe_vision", overrides={"1.self_attn": "8:32"}, target_bpw=9, **PLAIN)
     model.save_pretrained(tmp_path / "out")
-    export_gptq(tmp_path / "out", tmp_path / "gptq", overwrite=False)
+    export(tmp_path / "out", tmp_path / "gptq", "gptq")
     rules = GptqFormat(quantization(tmp_path / "gptq"))
     assert rules.entry("language_model.model.layers.1.self_attn.qkv_proj") == {"bits": 8, "group_size": 32}
 

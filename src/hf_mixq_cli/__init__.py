@@ -1,7 +1,6 @@
 """The `hf-mixq` command.
 
-It stands outside `hf_mixq` because importing that registers the quantizers with Transformers, which takes seconds
-that `--help` and a mistyped option shouldn't wait for.
+Importing `hf_mixq` takes seconds, so it waits until the arguments have been checked.
 """
 
 import contextlib
@@ -15,7 +14,8 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
-from hf_mixq_cli.arguments import build_parser
+from hf_mixq_cli.arguments import build_parser, configs_of
+from hf_mixq_spec import MixqError
 
 # Faults of a path or a disk.
 _USERS_TO_MEND = (
@@ -44,10 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: Namespace) -> int:
-    from hf_mixq_cli.commands import COMMANDS
-    from hf_mixq_spec.errors import MixqError
-
     try:
+        args.configs = configs_of(args)
+        from hf_mixq_cli.commands import COMMANDS
+
         # Libraries print too, and stdout is for the result alone.
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)

@@ -2,17 +2,42 @@
 
 import argparse
 import functools
+import itertools
 import os
 import re
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, NoReturn
 
-from hf_mixq_cli.examples import EXAMPLES
-from hf_mixq_spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, OPTIONS, RUN, RUNTIME_NAMES
+from hf_mixq_spec import OPTIONS, OWN, MixqError, Options, __version__, parse_size, resolve
+from hf_mixq_spec.names import EXPORT_FORMATS, RUNTIMES, one_of
+from hf_mixq_spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, RUN
+from hf_mixq_spec.settings import targets_of
 
 _COMMON = ("runtime", "effort", "dataset")
 _LISTS = ("target_bpw", "target_size")  # on the command line, they may be several
+EXAMPLES = {
+    "": (
+        "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 -o out",
+        "eval out",
+        "push out me/Qwen3-8B",
+    ),
+    "quantize": (
+        "quantize Qwen/Qwen3-8B --bpw 4.5 -o out",
+        "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 --effort best -o out",
+        "quantize Qwen/Qwen3-8B --runtime llama.cpp --base-gguf llama.cpp --size 4GB -o out",
+    ),
+    "plan": ("plan Qwen/Qwen3-8B --dry-run", "plan Qwen/Qwen3-8B --bpw 3,4,5 -o plan.json"),
+    "imatrix": ("imatrix Qwen/Qwen3-8B --dataset chats.jsonl -o imatrix.gguf",),
+    "eval": (
+        "eval out",
+        "eval out/4.5bpw theirs.gguf --base Qwen/Qwen3-8B -o kl.json",
+        "eval out --tasks hellaswag,gsm8k --limit 500",
+    ),
+    "check": ("check out", "check out --runtime vllm --tensor-parallel 2"),
+    "export": ("export out --format compressed-tensors -o out-ct",),
+    "inspect": ("inspect out", "inspect theirs.gguf"),
+    "push": ("push out me/Qwen3-8B-4.5bpw --private",),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -139,7 +164,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="hf-mixq", **described("", "Mixed-precision quantization for Transformers, vLLM, llama.cpp and MLX.")
     )
-    parser.add_argument("--version", action="version", version=f"hf-mixq {version('hf-mixq')}")
+    parser.add_argument("--version", action="version", version=f"hf-mixq {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, **positionals: str) -> _Command:
@@ -183,7 +208,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_sections(evaluate, LOADING, has_revision=False)
 
     check = command("check", "Say whether a checkpoint will load, and how that is known.", checkpoint=saved)
-    check.common("--runtime", help=f"{RUNTIME_NAMES} (default: the one it was made for, or vllm)")
+    check.common("--runtime", help=f"{', '.join(RUNTIMES)} (default: the one it was made for, or vllm)")
     check.advanced("--tensor-parallel", type=int, metavar="N", help="devices that it is split between")
     check.advanced("--revision", help="the Hub id's branch, tag or commit")
     check.advanced(
@@ -191,11 +216,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     export = command("export", "Write the same weights in another format.", checkpoint=folder)
-    export.common(
-        "--format", choices=("gptq", "compressed-tensors", "mlx", "gguf"), default="gptq", help="(default: gptq)"
-    )
+    export.common("--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="(default: %(default)s)")
     _add_output(export, "the folder to write (required)")
-    export.advanced("--base-gguf", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
+    export.advanced("--base-gguf", dest="base_file", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
 
     summary = "Summarize a checkpoint, a folder of sizes, or a bit map, report, imatrix or statistics file."
     command("inspect", summary, file="ours or another tool's")
@@ -212,3 +235,23 @@ def build_parser() -> argparse.ArgumentParser:
     push.advanced("--create-pr", action="store_true", help="open a pull request")
     push.advanced("--commit-message", help="in place of ours")
     return parser
+
+
+def configs_of(args: argparse.Namespace) -> list[Options]:
+    """The options of the command, checked: one set for each size."""
+    given = {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
+    for size in (getattr(args, "max_memory", None) or {}).values():
+        parse_size(size, "--max-memory")
+    if args.command == "check":
+        one_of("runtime", given.get("runtime", OWN), RUNTIMES)
+    if args.command == "export" and args.base_file and args.format != "gguf":
+        raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
+    if args.command not in ("quantize", "plan", "imatrix", "eval"):
+        return []
+    given |= {"rounding": "imatrix", "runtime": OWN, "target_bpw": [16]} if args.command == "imatrix" else {}
+    budgets = itertools.product(*(given.get(name, [None]) for name in _LISTS))
+    configs = [Options(**given | dict(zip(_LISTS, budget, strict=True))) for budget in budgets]
+    targets = [resolve(config).target for config in configs]
+    if args.command == "plan":
+        targets_of(args.bpw, args.sizes, targets[0])
+    return configs

@@ -1,6 +1,5 @@
-"""What each command does. `hf_mixq_cli` parses the arguments, without the seconds that importing this takes."""
+"""What each command does."""
 
-import itertools
 import sys
 import time
 from argparse import Namespace
@@ -12,46 +11,29 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import PreTrainedModel
 
-from hf_mixq.formats.gguf.imatrix import write_gguf
 from hf_mixq.api.check import examine
-from hf_mixq.api.export import export_gptq
-from hf_mixq.publish.family import members
-from hf_mixq.publish.hub import Destination
-from hf_mixq.publish.output import require_clear_way, require_output
-from hf_mixq.publish.save import push_folder
-from hf_mixq.publish.translate import export_translated
-from hf_mixq_cli import console
-from hf_mixq_cli.comparison import comparison_text, family_text, points_of, without_folders
-from hf_mixq.api.inspect import describe_checkpoint, summarize
-from hf_mixq.api.config import MixedQuantConfig
-from hf_mixq_spec.errors import MixqError, listing, warn
-from hf_mixq.stages.evaluation.tasks import Tasks
-from hf_mixq.formats import FORMATS
-from hf_mixq.hf.model.activation_cache import ActivationCache
-from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.structure import outline
-from hf_mixq.stages.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.api.compare import compare
-from hf_mixq.hf.float_model import open_context
-from hf_mixq.hf.encoding import side_files, encoder_for
-from hf_mixq.api.export_gguf import export_gguf
+from hf_mixq.api.export import export
 from hf_mixq.api.family import quantize_family, refuse_family
-from hf_mixq.api.opening import input_paths, open_float, rough_problem, source_folders
+from hf_mixq.api.imatrix import measure_imatrix
+from hf_mixq.api.inspect import describe_checkpoint, summarize
+from hf_mixq.api.opening import input_paths, open_float, require_output_room, rules_for, source_folders
 from hf_mixq.api.plan import plan
 from hf_mixq.api.quantize import quantize
-from hf_mixq.api.room import require_disk_room
+from hf_mixq.publish.family import members
+from hf_mixq.publish.hub import Destination
+from hf_mixq.publish.output import require_output
 from hf_mixq.publish.plots import comparison_picture
-from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.hf.sources.side_files import licence_names
-from hf_mixq.utils.cache import cache_root
-from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.publish.save import push_folder
+from hf_mixq.stages.evaluation.tasks import Tasks
+from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
 from hf_mixq.utils.devices import peak_bytes
-from hf_mixq.utils.distributed import current_group, process_group
-from hf_mixq.utils.io import replacing, require_new_file, scratch_path, to_json, write_text
-from hf_mixq_spec.sizes import parse_size
-from hf_mixq_spec.options import OPTIONS
+from hf_mixq.utils.distributed import process_group
+from hf_mixq.utils.io import require_new_file
+from hf_mixq_cli import console
+from hf_mixq_cli.comparison import comparison_text, family_text, points_of, without_folders
+from hf_mixq_spec import MixqError, Options, parse_size, resolve
 
 
 @dataclass(frozen=True)
@@ -59,11 +41,6 @@ class Result:
     data: dict[str, Any]
     text: str
     status: int = 0
-
-
-def _config(args: Namespace, **fixed: Any) -> MixedQuantConfig:
-    given = {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
-    return MixedQuantConfig(**given | fixed)
 
 
 def _is_present(device: int | str) -> bool:
@@ -80,7 +57,7 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
     """Arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
     options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
     options |= {"revision": args.revision} if getattr(args, "revision", None) else {}
-    own_gpu = current_group().size > 1 and torch.cuda.is_available()
+    own_gpu = process_group().size > 1 and torch.cuda.is_available()
     if args.max_memory:
         limits = {
             int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
@@ -118,86 +95,62 @@ def _peak_memory() -> dict[str, int]:
     return {"host": host} | peak_bytes()
 
 
-def _require_room(folder: Path, model: PreTrainedModel, origin: Origin, config: MixedQuantConfig) -> None:
-    """Refuses now an output folder that saving would refuse after the work."""
-    problem, runner = rough_problem(model, config), Runner(model, outline(model), ActivationCache())
-    files = side_files(origin, encoder_for(runner, origin, config.tokenizer, config.trust_remote_code), config)
-    has_config = not FORMATS[problem.rules.runtime.formats[0]].is_self_contained
-    require_clear_way(folder, files if has_config else {name: files[name] for name in licence_names(files)}, has_config)
-    require_disk_room(problem, config, cache_root(config.cache_dir), folder)
-
-
 def _quantize(args: Namespace) -> Result:
-    output, lists = (
-        Path(args.output).expanduser(),
-        {name: getattr(args, name) for name in ("target_bpw", "target_size")},
-    )
-    budgets = itertools.product(*(values or [None] for values in lists.values()))
-    configs = [_config(args, **dict(zip(lists, budget, strict=True))) for budget in budgets]
-    with process_group() as group:
+    output, first = Path(args.output), resolve(args.configs[0])
+    rules_for(first)
+    group = process_group()
 
-        def run(config: MixedQuantConfig, folder: Path, overwrite: bool) -> dict[str, Any]:
-            start = time.perf_counter()
-            with _load_options(args) as options:
-                model, source = open_float(args.model, config, **options)
-                group.on_main(lambda: _require_room(folder, model, source.origin, config))
-                outcome = quantize(model, config, source=source).hf_quantizer.outcome
-                with outcome.state.resume.saving():  # each process has journals of its own
-                    group.on_main(lambda: model.save_pretrained(folder, overwrite=overwrite))
-            seconds = {**outcome.seconds, "total": time.perf_counter() - start}
-            return {**outcome.summary, "output": str(folder), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
-
-        if len(configs) == 1:
-            refuse_family(output, configs[0])
-            sources = source_folders(args.model, {"revision": args.revision})
-            group.on_main(lambda: require_output(output, sources, args.overwrite))
-            return Result(summary := run(configs[0], output, args.overwrite), console.summary_text(summary))
+    def run(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:
+        start = time.perf_counter()
         with _load_options(args) as options:
-            sizes = quantize_family(args.model, configs, output, args.overwrite, options, group, run)
+            model, source = open_float(args.model, settings := resolve(config), **options)
+            group.on_main(lambda: require_output_room(folder, model, source.origin, settings))
+            outcome = quantize(model, config, source=source).hf_quantizer.outcome
+            with outcome.state.resume.saving():  # each process has resume state of its own
+                group.on_main(lambda: model.save_pretrained(folder, overwrite=overwrite))
+        seconds = {**outcome.seconds, "total": time.perf_counter() - start}
+        return {**outcome.summary, "output": str(folder), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
+
+    if len(args.configs) == 1:
+        refuse_family(output, first.target)
+        sources = source_folders(args.model, {"revision": args.revision})
+        group.on_main(lambda: require_output(output, sources, args.overwrite))
+        return Result(summary := run(args.configs[0], output, args.overwrite), console.summary_text(summary))
+    with _load_options(args) as options:
+        sizes = quantize_family(args.model, args.configs, output, args.overwrite, options, group, run)
     has_failed = any("error" in size for size in sizes.values())
     return Result({"output": str(output), "sizes": sizes}, family_text(sizes), int(has_failed))
 
 
 def _plan(args: Namespace) -> Result:
-    with process_group(), _load_options(args) as options:
+    with _load_options(args) as options:
         switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
         document = plan(
-            args.model, args.bpw, args.output, sizes=args.sizes, config=_config(args), **switches, **options
+            args.model, args.bpw, args.output, sizes=args.sizes, config=args.configs[0], **switches, **options
         )
     return Result(document, console.dry_run_text(document) if args.dry_run else console.plan_text(document))
 
 
-@torch.no_grad()
-@fast_matmuls()
 def _imatrix(args: Namespace) -> Result:
-    output = Path(args.output).expanduser()
-    config = _config(args, rounding="imatrix", runtime="hf-mixq", target_bpw=16)
-    require_new_file(output, args.overwrite, input_paths(args.model, config))
-    with process_group() as group, _load_options(args) as options:
-        model, source = open_float(args.model, config, **options)
-        context = open_context(model, config, source, group)
-        measurement, kind = calibrate(context, gather_samples(context, config)), model.config.model_type
-        left_out = group.on_main(
-            lambda: write_gguf(output, measurement, context.runner.structure, kind, dataset_name(context, config))
-        )
-    if left_out:
-        warn(f"llama.cpp has no name for {listing(left_out, 3)}, so they are left out.")
-    summary = summarize(output) if group.is_main else {}
-    return Result(summary, console.outline_text(summary))
+    output, settings = Path(args.output), resolve(args.configs[0])
+    require_new_file(output, args.overwrite, input_paths(args.model, settings))
+    with _load_options(args) as options:
+        measure_imatrix(args.model, output, settings, **options)
+    return Result(summary := summarize(output), console.outline_text(summary))
 
 
 def _eval(args: Namespace) -> Result:
-    config, path = _config(args), Path(args.output) if args.output else None
+    settings, path = resolve(args.configs[0]), Path(args.output) if args.output else None
     if args.limit is not None and (args.limit < 1 or not args.tasks):
         raise MixqError("--limit is how many examples of each of --tasks to score. Give both, and at least 1.")
     if path and path.suffix.lower() == ".png":
         raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
     for written in (path, path.with_suffix(".png")) if path else ():
         names = filter(None, (*args.checkpoints, args.base))
-        require_new_file(written, args.overwrite, (one for name in names for one in input_paths(name, config)))
+        require_new_file(written, args.overwrite, (one for name in names for one in input_paths(name, settings)))
     tasks = Tasks(args.tasks, args.limit) if args.tasks else None
     with _load_options(args) as options:
-        document = compare(args.checkpoints, args.base, config, tasks, **options)
+        document = compare(args.checkpoints, args.base, settings, tasks, **options)
     entries = document["checkpoints"]
     if path:
         write_text(path, to_json(document | {"checkpoints": (public := without_folders(entries))}))
@@ -223,20 +176,17 @@ def _check(args: Namespace) -> Result:
 
 
 def _export(args: Namespace) -> Result:
-    places = Path(args.checkpoint), Path(args.output), args.overwrite
-    if args.format == "gguf":
-        summary = export_gguf(*places, Path(args.base_gguf) if args.base_gguf else None)
-    elif args.base_gguf:
-        raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
-    else:
-        summary = export_gptq(*places) if args.format == "gptq" else export_translated(*places, args.format)
-    summary = {"output": args.output, **summary}
+    base = Path(args.base_file) if args.base_file else None
+    summary = {
+        "output": args.output,
+        **export(Path(args.checkpoint), Path(args.output), args.format, args.overwrite, base),
+    }
     return Result(summary, console.outline_text(summary))
 
 
 def _inspect(args: Namespace) -> Result:
     if family := members(path := Path(args.file)):
-        sizes = {member.label: member.summary | {"output": str(member.folder)} for member in family}
+        sizes = {member.label: {**member.summary, "output": str(member.folder)} for member in family}
         return Result({"kind": "family", "sizes": sizes}, family_text(sizes))
     summary = summarize(path)
     if not (checkpoint := describe_checkpoint(path)):

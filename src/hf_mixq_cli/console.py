@@ -5,10 +5,9 @@ from datetime import timedelta
 from typing import Any
 
 from hf_mixq.formats.common.check import Verdict
-from hf_mixq.formats.common.runtimes import LLAMA_CPP, MLX, get_runtime
+from hf_mixq.publish.card import with_error
 from hf_mixq.publish.quality import output_rows, with_interval
-from hf_mixq.publish.task_scores import with_error
-from hf_mixq_spec.sizes import format_size
+from hf_mixq_spec import format_size
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -105,26 +104,21 @@ def summary_text(summary: Mapping[str, Any]) -> str:
 def verdict_text(verdict: Verdict) -> str:
     if not verdict.supported:
         return "\n  ".join(["hf-mixq doesn't support this model, so it can't say that it will load:", *verdict.faults])
-    if verdict.runtime == LLAMA_CPP and not verdict.faults:
-        ran = f"It will load in {LLAMA_CPP}: {' and '.join(verdict.ran)} ran it."
-        read = f"Its metadata, tensors and scales show no fault for {LLAMA_CPP}."
-        return "\n  ".join([ran if verdict.ran else read, *verdict.notes])
-    is_split = verdict.runtime not in (LLAMA_CPP, MLX)
-    place = verdict.runtime + f" with tensor parallelism {verdict.tensor_parallel}" * is_split
-    lines = [f"It will not load in {place}:" if verdict.faults else f"It will load in {place}.", *verdict.faults]
-    if not verdict.faults:
-        if not verdict.known:
-            lines = [f"Its files show no fault for {place}, but whether that runs its own code is not known."]
-        if verdict.ran:
-            agreement = "which agree" if len(verdict.ran) > 1 else "with finite logits"
-            lines.append(f"Loaded and run on the CPU: {' and '.join(verdict.ran)}, {agreement}.")
-        server = get_runtime(verdict.runtime).server
-        rules = f", and hf-mixq's tables of what {server} accepts. {server} was not run" if server else ""
-        lines.append(f"Read: config.json, the tensors' names, shapes and scales{rules}.")
+    server = verdict.server
+    place = verdict.runtime + (f" with tensor parallelism {verdict.tensor_parallel}" if server else "")
+    if verdict.faults:
+        return "\n  ".join([f"It will not load in {place}:", *verdict.faults, *verdict.notes])
+    unknown = f"Its files show no fault for {place}, but whether that runs its architecture is not known."
+    lines = [f"It will load in {place}." if verdict.known else unknown]
+    if verdict.ran:
+        agreement = ", which agree" if len(verdict.ran) > 1 else ""
+        lines.append(f"Loaded and run on the CPU: {' and '.join(verdict.ran)}{agreement}.")
+    rules = f", and hf-mixq's tables of what {server} accepts. {server} was not run" if server else ""
+    lines.append(f"Read: {verdict.basis}{rules}.")
     if verdict.wrong_splits:
         sizes = " or ".join(map(str, verdict.wrong_splits))
         lines.append(f"With tensor parallelism {sizes}, it gives wrong output, often without an error.")
-    elif get_runtime(verdict.runtime).server and not verdict.faults:
+    elif server:
         lines.append("Its groups survive 2, 4 and 8 ranks where its heads do. Other sizes may give wrong output.")
     return "\n  ".join([*lines, *verdict.notes])
 

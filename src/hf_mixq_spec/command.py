@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from hf_mixq.hf.data.load import describe
-from hf_mixq.quant.types import Ggml, parse_scheme
+from hf_mixq_spec.datasets import describe
+from hf_mixq_spec.names import parse_scheme_name
 from hf_mixq_spec.options import DTYPES, OPTIONS
 
 
@@ -33,7 +33,7 @@ def _uses(name: str, value: Any) -> list[list[str]]:
         case "switch":
             return [[]]
         case "pins":
-            return [[f"{pattern}={_scheme_text(scheme)}"] for pattern, scheme in value.items()]
+            return [[f"{pattern}={parse_scheme_name(scheme, name)}"] for pattern, scheme in value.items()]
         case "patterns":
             return [[pattern] for pattern in value]
         case "floors" if isinstance(value, Mapping):
@@ -44,10 +44,3 @@ def _uses(name: str, value: Any) -> list[list[str]]:
 def _shell_line(words: list[str]) -> str:
     # Standing alone, a value that starts with a dash would be taken for the next option.
     return shlex.join(["=".join(words)] if len(words) == 2 and words[1].startswith("-") else words)
-
-
-def _scheme_text(value: object) -> str:
-    scheme = parse_scheme(value, "overrides")
-    if isinstance(scheme, Ggml):
-        return scheme.name
-    return f"{scheme.width}{f':{scheme.group_size}' if scheme.group_size else ''}{'' if scheme.sym else ':asym'}"

@@ -1,11 +1,45 @@
-"""The least bits for each role. Hard floors always hold; soft ones give way when the budget demands."""
+"""A layer's role, by its name, and the least bits for each role."""
 
+import re
 from collections.abc import Mapping
+from functools import lru_cache
 
-from hf_mixq.quant.layer import ROLES
 from hf_mixq_spec.errors import MixqError, suggest
-from hf_mixq.quant.types import parse_width
+from hf_mixq_spec.names import Width, parse_width
 
+# The first match wins.
+_ROLES = {
+    "lm_head": r"(^|\.)(lm_head|embed_out)$",
+    "embedding": r"(^|\.)(embed_tokens\w*|wte|embed_in|word_embeddings)$",
+    "router": r"\.(gate|router(\.\w+)?|shared_expert_gate|modality_router)$",
+    "expert.gate": r"\.experts\.\d+\.(gate_proj|w1)$",
+    "expert.up": r"\.experts\.\d+\.(up_proj|w3)$",
+    "expert.down": r"\.experts\.\d+\.\w+$",
+    "mla.a": r"\.(q_a_proj|kv_a_proj\w*)$",
+    "lin_attn.ab": r"\.in_proj_(a|b|ba)$",
+    "ssm.x_dt": r"\.(x_proj|dt_proj)$",
+    "lin_attn": r"\.(linear_attn|mamba|mixer|conv)\.",
+    "attention": r"\.\w*(attn|attention)\w*\.",
+    "mlp.gate": r"\.(gate_proj|gate_up_proj|w1)$",
+    "mlp.up": r"\.(up_proj|c_fc|fc1|fc_in|w3|dense_h_to_4h)$",
+    "mlp.down": r"\.(down_proj|c_proj|fc2|fc_out|w2|dense_4h_to_h)$",
+    "other": r"",
+}
+
+
+ROLES = tuple(_ROLES)
+
+
+def role_of(name: str) -> str:
+    return _role_of(re.sub(r"\.experts\.\d+\.", ".experts.0.", name))
+
+
+@lru_cache(maxsize=256)
+def _role_of(name: str) -> str:
+    return next(role for role, pattern in _ROLES.items() if re.search(pattern, name))
+
+
+# These always hold. Soft floors give way when the budget demands.
 HARD_FLOORS = {"mla.a": 8, "lin_attn.ab": 8, "ssm.x_dt": 8}
 
 _DYNQUANT = {
@@ -16,7 +50,7 @@ _DYNQUANT = {
 }
 
 
-def soft_floors(floors: object) -> dict[str, int]:
+def soft_floors(floors: object) -> dict[str, Width]:
     """Floors by role. A key such as "mlp" stands for all roles that start with it."""
     if floors is None:
         return {}
@@ -24,10 +58,10 @@ def soft_floors(floors: object) -> dict[str, int]:
         return dict(_DYNQUANT)
     if not isinstance(floors, Mapping):
         raise MixqError(f'floors={floors!r} is neither "dynquant" nor a mapping such as {{"attention": 4}}.')
-    found: dict[str, int] = {}
+    found: dict[str, Width] = {}
     for key in sorted(floors, key=lambda key: len(str(key))):
         roles = [role for role in ROLES if role == key or role.startswith(f"{key}.")]
         if not roles:
             raise MixqError(f"floors: {key!r} is not a role.{suggest(str(key), ROLES)} Roles: {', '.join(ROLES)}.")
-        found |= dict.fromkeys(roles, int(parse_width(floors[key], f"floors[{key!r}]").bits))
+        found |= dict.fromkeys(roles, parse_width(floors[key], f"floors[{key!r}]"))
     return found

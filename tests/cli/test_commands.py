@@ -9,10 +9,9 @@ import pytest
 import torch
 
 from hf_mixq import MixqError
-from hf_mixq_cli import commands
 from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq_cli.arguments import build_parser
-from hf_mixq_cli.examples import EXAMPLES
+from hf_mixq_cli import commands
+from hf_mixq_cli.arguments import EXAMPLES, build_parser
 from tests import loopback, tiny
 
 SMALL = "--dataset text.txt --num-samples 2 --seq-len 32"

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.publish.translate import export_translated
-from hf_mixq.formats.common.check import check
+from hf_mixq.api.export import export
+from hf_mixq.formats import check
 from tests import loopback, tiny
 from tests.real_loaders import open_all
 from tests.test_families import exact_logits
@@ -20,14 +20,14 @@ pytestmark = pytest.mark.xdist_group("compressed-tensors")
 FORMAT, FP32 = "compressed-tensors", {"dtype": torch.float32}
 EVERY_WIDTH = {"q_proj": "2:32:asym", "k_proj": "3:64", "v_proj": "5:32:asym", "o_proj": "6:64", "up_proj": "7:32"}
 EVERY_WIDTH |= {"gate_proj": "4:64:asym", "down_proj": "8:128:asym", "lm_head": 4}
-STOCK = {"runtime": "transformers"}
+STOCK_LOADER = {"runtime": "transformers"}
 # For each: the family, the options, and whether Transformers loads it.
 CASES = {
-    "every_width": ("llama", STOCK | {"overrides": EVERY_WIDTH, "target_bpw": 7}, True),
+    "every_width": ("llama", STOCK_LOADER | {"overrides": EVERY_WIDTH, "target_bpw": 7}, True),
     "allocated": ("llama_tied", {"target_size": 85_000, "overrides": {"o_proj": "3:32:asym"}}, True),
     "float_layers": ("qwen2", {"modules_to_not_convert": ["layers.0.mlp"]}, True),
-    "qwen3_moe": ("qwen3_moe", STOCK, True),
-    "mixtral": ("mixtral", STOCK, True),
+    "qwen3_moe": ("qwen3_moe", STOCK_LOADER, True),
+    "mixtral": ("mixtral", STOCK_LOADER, True),
     "shared_experts": (
         "deepseek_v3",
         {"overrides": {"shared_experts": "2:32", "mlp.experts": "4:32"}, "target_bpw": 6},
@@ -50,7 +50,7 @@ def saved(quantize, tmp_path_factory):
         model = quantize(family, FP32, **{"format": FORMAT, "rounding": "imatrix"} | options)
         model.save_pretrained(root / case.replace("exported", "source"))
         logits[case] = exact_logits(model)
-    export_translated(root / "source", root / "exported", False, FORMAT)
+    export(root / "source", root / "exported", FORMAT)
     jobs = {case: (root / case, "float32") for case in CASES} | {"as stored": (root / "allocated", "auto")}
     return root, logits, open_all("transformers", jobs)
 
@@ -123,9 +123,9 @@ def test_the_commands_open_it_and_it_saves_again(saved, source, cli, tmp_path):
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("granitemoe", STOCK, "experts that it reads only as one tensor"),
-        ("mixtral", STOCK | {"modules_to_not_convert": "experts"}, "no float experts"),
-        ("llama", STOCK | {"overrides": {"embed_tokens": 4}}, "loads no packed embedding"),
+        ("granitemoe", STOCK_LOADER, "experts that it reads only as one tensor"),
+        ("mixtral", STOCK_LOADER | {"modules_to_not_convert": "experts"}, "no float experts"),
+        ("llama", STOCK_LOADER | {"overrides": {"embed_tokens": 4}}, "loads no packed embedding"),
         ("llama_tied", {"overrides": {"embed_tokens": 4}}, "tied to the head"),
         ("llama", {"overrides": {"embed_tokens": 3}}, "2, 4, 8 bits only"),
         ("llama", {"runtime": "sglang"}, "hf-mixq writes auto-round, gptq"),

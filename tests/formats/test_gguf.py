@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.quant.types.ggml import GGML_TYPES
 from hf_mixq.stages import round as rounding
-from hf_mixq.quant.types import GGML_TYPES
 from hf_mixq.stages.rounding import driver
 from hf_mixq.utils.shards import read_headers, weight_files
 from tests import loopback, tiny

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import hf_mixq
 from hf_mixq import MixqError
-from hf_mixq.publish.translate import export_translated
-from hf_mixq.formats.common.check import check
+from hf_mixq.api.export import export
+from hf_mixq.formats import check
 from hf_mixq.formats.mlx.families import FAMILIES
 from tests import tiny
 from tests.real_loaders import open_all
@@ -46,7 +46,7 @@ def saved(quantize, tmp_path_factory):
         model.save_pretrained(root / (case if case in CASES else f"{case}-source"))
         logits[case] = exact_logits(model)
         if case in EXPORTS:
-            export_translated(root / f"{case}-source", root / case, False, "mlx")
+            export(root / f"{case}-source", root / case, "mlx")
     jobs = {case: (root / case, "float32") for case in logits}
     jobs |= {f"{case} as stored": (root / case, "auto") for case in ("tied", "from_auto_round")}
     return root, logits, open_all("mlx", jobs)

@@ -7,10 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoRoundConfig
 
 import hf_mixq
-from hf_mixq.formats.common.check import check
-from hf_mixq.formats.common.checkpoint import Checkpoint
-from hf_mixq.formats.common.mtp import MtpBlocks, find_mtp
-from hf_mixq.quant.types import Integer
+from hf_mixq.formats import check, open_checkpoint
+from hf_mixq.formats.common.layout import MtpBlocks, find_mtp
+from hf_mixq.quant.types.integer import Integer
 from tests import mtp
 
 EXPERTS = ("mlp.experts", "mlp.experts.0.down_proj")
@@ -41,7 +40,7 @@ def is_float(stored, name):
 @pytest.mark.parametrize("family", IN_VLLM)
 def test_the_config_calls_them_float_and_nothing_else(made, family, route):
     folder, added = made(family, route)
-    checkpoint, verdict = Checkpoint.open(folder), check(folder)
+    checkpoint, verdict = open_checkpoint(folder), check(folder)
     assert [name for name in IN_VLLM[family] if not is_float(checkpoint.quantization, name)] == []
     assert [name for name in checkpoint.packed if is_float(checkpoint.quantization, name)] == []
     assert all(checkpoint.tensors[key].read().equal(tensor) for key, tensor in added.items())

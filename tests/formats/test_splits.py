@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import hf_mixq
+from hf_mixq.formats import FORMATS
 from hf_mixq.quant.layer import Layer
-from hf_mixq.formats.common.runtimes import COMPRESSED_TENSORS, get_runtime, reading
 from hf_mixq.quant.types import parse_scheme
 from tests.sweep import judge
 
-VLLM = reading(get_runtime("vllm"), COMPRESSED_TENSORS)
+VLLM = FORMATS["compressed-tensors"].runtime("vllm")
 
 
 def objection(name, rows, columns, ways, bits=4, group_size=128, sym=True):

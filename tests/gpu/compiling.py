@@ -6,11 +6,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_mixq.quant import gptq
-from hf_mixq.quant import gptq_triton
-from hf_mixq.hf.nn import dequantize_triton
-from hf_mixq.hf.nn import grouped_triton
-from hf_mixq.quant.types import Integer, Ternary
+from hf_mixq.hf.nn import dequantize_triton, grouped_triton
+from hf_mixq.quant import gptq, gptq_triton
+from hf_mixq.quant.types.integer import Integer
+from hf_mixq.quant.types.ternary import Ternary
 from tests.gpu.kernels import every_packing
 
 TARGETS = [GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)]

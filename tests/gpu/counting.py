@@ -10,13 +10,14 @@ import torch
 import transformers as tf
 
 import hf_mixq
-from hf_mixq.quant.gptq import round_columns
-from hf_mixq.quant.hessian import plan_compensation
-from hf_mixq.quant import scheme
-from hf_mixq.quant.types.bitstream import Packed
 from hf_mixq.hf.model.memory import working_bytes
 from hf_mixq.hf.model.structure import find_structure
-from hf_mixq.quant.types import GGML_TYPES, Affine
+from hf_mixq.quant import scheme
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.quant.qtensor import Packed
+from hf_mixq.quant.types.affine import Affine
+from hf_mixq.quant.types.ggml import GGML_TYPES
 from tests import tiny
 from tests.gpu import models, pretend
 

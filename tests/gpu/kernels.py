@@ -4,21 +4,22 @@ import itertools
 
 import torch
 
+from hf_mixq.hf.nn import dequantize, grouped
+from hf_mixq.hf.nn.grouped import Routes, grouped_linear
 from hf_mixq.quant import gptq
 from hf_mixq.quant.nearest import round_to_nearest
-from hf_mixq.quant.types.bitstream import GPTQ_PACKING, Packed
-from hf_mixq.hf.nn import dequantize
-from hf_mixq.hf.nn import grouped
-from hf_mixq.hf.nn.grouped import Routes, grouped_linear
-from hf_mixq.quant.types import WIDTHS, Integer
+from hf_mixq.quant.qtensor import Packed
+from hf_mixq.quant.types.bitstream import BitPacking
+from hf_mixq.quant.types.integer import Integer
+from hf_mixq.quant.types.ternary import Ternary
 
 
 def every_packing(shape, device):
     weight = torch.randn(shape).to(device)
-    for width in WIDTHS:
+    for width in (Ternary(), *map(Integer, range(2, 9))):
         yield Packed.of(round_to_nearest(weight, width.grouped(32, sym=False)))
         if isinstance(width, Integer):
-            yield Packed.of(round_to_nearest(weight, width.grouped(64)), GPTQ_PACKING)
+            yield Packed.of(round_to_nearest(weight, width.grouped(64)), BitPacking(zero_offset=1))
 
 
 def unpacking(device, shapes, dtypes, fast):

@@ -29,7 +29,7 @@ OPTIONS = {
     "compressed-tensors": {"format": "compressed-tensors"},
     "mlx": {"runtime": "mlx", "target_bpw": 5},
 }
-STOCK = {case: CASES[case] for case in ("llama", "gpt2", "qwen3_moe", "every_width", "asymmetric")} | {
+STOCK_LOADER = {case: CASES[case] for case in ("llama", "gpt2", "qwen3_moe", "every_width", "asymmetric")} | {
     "4 and 8 bits": ("llama", {"runtime": "vllm-marlin", "target_bpw": 6}),
     "compressed-tensors": ("llama", OPTIONS["compressed-tensors"]),
 }
@@ -107,9 +107,9 @@ def test_a_gguf_file_holds_the_rounded_model(on_device, tmp_path, family):
     assert len(set(assert_holds(saved(model, tmp_path / "out"), model, tmp_path / "meant").values())) > 3
 
 
-@pytest.mark.parametrize("case", STOCK)
+@pytest.mark.parametrize("case", STOCK_LOADER)
 def test_stock_transformers_runs_the_checkpoint_there(quantize, tmp_path, case):
-    family, options = STOCK[case]
+    family, options = STOCK_LOADER[case]
     (model := quantize(family, {"dtype": torch.float32}, **options)).save_pretrained(tmp_path / "out")
     found = open_all("transformers", {case: (tmp_path / "out", "auto")}, device_map="auto")[case]
     assert found["problems"] == []

@@ -13,7 +13,7 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRE
 
 import transformers
 
-from hf_mixq.hf.trial import import_stock_loader
+from hf_mixq.formats import FORMATS
 from tests.sweep import judge
 from tests.sweep.shapes import model_types
 
@@ -43,7 +43,7 @@ def table(results):
 
 
 def main(chosen):
-    import_stock_loader()
+    FORMATS["auto-round"].loader()
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stderr(None):
         judge.build("llama", Path(root))  # imports what every fork would otherwise import again
     names = chosen or model_types()

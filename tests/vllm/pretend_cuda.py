@@ -12,8 +12,6 @@ from unittest.mock import MagicMock
 import torch
 
 # Transformers must find out that there is no torchvision before vLLM, which imports it regardless, gets a blank one.
-import transformers.image_processing_backends
-import transformers.processing_utils
 import transformers.video_processing_utils  # noqa: F401
 
 COMPILED = (

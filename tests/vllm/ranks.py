@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,8 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from hf_mixq.publish.translate import copy_side_files
-from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.formats import open_checkpoint
 
 A100, H100 = 80, 90
 
@@ -58,17 +58,11 @@ def serving(python, packages, scratch):
 
 def float_twin(folder, twin):
     """A float checkpoint of the values that hf-mixq reads in `folder`. vLLM's slices of it are the ones to expect."""
-    checkpoint = Checkpoint.open(folder)
-    packed = set(checkpoint.packed)
-    tensors = {
-        key: tensor.read()
-        for key, tensor in checkpoint.tensors.items()
-        if key.rpartition(".")[0] not in packed or key.endswith(".bias")
-    }
-    tensors |= {f"{name}.weight": checkpoint.matrix(name).dequantize().half().contiguous() for name in packed}
-    twin.mkdir()
-    copy_side_files(folder, twin)
+    model = open_checkpoint(folder).model
+    tensors = {key: tensor.read() for key, tensor in model.floats.items()}
+    tensors |= {f"{name}.weight": one.matrix().dequantize().half().contiguous() for name, one in model.layers.items()}
+    shutil.copytree(folder, twin, ignore=shutil.ignore_patterns("*.safetensors*"))
     save_file(tensors, twin / "model.safetensors", {"format": "pt"})
-    settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-    (twin / "config.json").write_text(json.dumps(settings))
+    dropped = ("quantization_config", "transformers_weights")
+    (twin / "config.json").write_text(json.dumps({key: one for key, one in model.config.items() if key not in dropped}))
     return twin

@@ -7,8 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import hf_mixq
-from hf_mixq.formats.common.check import check
-from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.formats import check, open_checkpoint
 from tests import mtp, tiny
 from tests.vllm.ranks import H100, float_twin
 
@@ -121,7 +120,7 @@ def test_check_knows_which_zero_points_survive_a_split(pack, compare, bits, is_s
 def test_a_weight_that_is_left_unloaded_is_noticed(pack, load, tmp_path):
     folder = pack("qwen3", {}, bits=4)
     (wanted,) = load(float_twin(folder, tmp_path / "twin"), 1)
-    tensors = {key: one.read() for key, one in Checkpoint.open(folder).tensors.items() if key != f"{DOWN}.scales"}
+    tensors = {key: one.read() for key, one in open_checkpoint(folder).tensors.items() if key != f"{DOWN}.scales"}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     assert load(folder, 1)[0].differences(wanted) == [f"{DOWN}.weight"]
 
@@ -146,5 +145,5 @@ def test_mtp_blocks_arrive_unchanged(with_mtp, compare, family, route):
         (source,) = (tensor for key, tensor in added.items() if key.endswith(".o_proj.weight"))
         (name,) = (key for key in found[0].weights if key.startswith("draft.") and key.endswith(".o_proj.weight"))
         assert torch.cat([rank.weights[name] for rank in found], dim=1).equal(source)
-    stored = Checkpoint.open(folder).tensors
+    stored = open_checkpoint(folder).tensors
     assert all(stored[key].read().equal(tensor) for key, tensor in added.items())

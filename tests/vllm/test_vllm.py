@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.api.export import export_gptq
-from hf_mixq.formats.common.check import check
+from hf_mixq.api.export import export
+from hf_mixq.formats import check
 from tests import tiny
 
 pytestmark = pytest.mark.vllm
@@ -188,7 +188,7 @@ def prepare(case, root, quantize):
     with torch.no_grad():
         logits = hf_mixq.load(folder)(tokens[None]).logits[0, :-1]
     if case.as_gptq:
-        export_gptq(folder, folder := root / "gptq", overwrite=False)
+        export(folder, folder := root / "gptq", "gptq")
     if case.damage:
         case.damage(folder)
     return folder, tokens.tolist(), logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0]

@@ -1,1 +1,1 @@
-"""The stages in order, and the entry points that run them."""
+"""The public calls, which wire sources, stages, formats and publishing together."""

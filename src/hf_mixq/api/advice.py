@@ -2,21 +2,26 @@
 
 from dataclasses import replace
 
-from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem
-from hf_mixq.stages.allocation.splits import USUAL_SIZES, surviving
-from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit
-from hf_mixq.quant.scheme import WORD
-from hf_mixq.formats.common.runtimes import get_runtime
+from hf_mixq.formats import FORMATS
 from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.quant import USUAL_SPLITS, WORD, Integer
 from hf_mixq.stages.allocate import Estimates, Goal
-from hf_mixq.quant.types import Integer
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem
+from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit, surviving
+from hf_mixq.utils.distributed import is_main_process
+from hf_mixq_spec import OWN, Target, format_size, note
+from hf_mixq_spec.names import RUNTIMES
 
 _HARMLESS = Integer(8, WORD)
 _MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits
 _WORTH_A_FLAG, _WORTH_A_RUNTIME = 0.01, 0.1  # as shares of the file
 _NOTABLE_KL_RATIO = 1.02
 _LEAST_GAIN = 0.001
+
+
+def advise(*advice: str | None) -> None:
+    for text in filter(None, advice) if is_main_process() else ():
+        note(text)
 
 
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
@@ -46,10 +51,10 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
         return advice
     if rules.runtime.packs_embedding:
         return None
-    advice = sentence(floats, replace(rules, runtime=get_runtime("hf-mixq")), _WORTH_A_RUNTIME, "--runtime hf-mixq ")
-    return (
-        advice and f"{advice} It then loads only with hf-mixq; `--runtime llama.cpp` and `--runtime mlx` pack it too."
-    )
+    advice = sentence(floats, replace(rules, runtime=FORMATS[OWN].target(OWN)), _WORTH_A_RUNTIME, f"--runtime {OWN} ")
+    packing = (name for name, own in RUNTIMES.items() if name != OWN and FORMATS[own[0]].target(name).packs_embedding)
+    others = " and ".join(f"`--runtime {name}`" for name in packing)
+    return advice and f"{advice} It then loads only with hf-mixq; {others} pack it too."
 
 
 def speed_advice(plan: Plan) -> str | None:
@@ -65,12 +70,10 @@ def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | N
     """What the same bytes would give if fewer ranks had to be served."""
     if not (problem := goal.problem).unsplit or estimates is None or not (cost := plan.cost(estimates.predicted)):
         return None
-    budget, gains = (
-        goal.budget and Budget.of(problem, plan.target.get("target_bpw"), plan.target.get("target_size")),
-        dict[str, int](),
-    )
+    target, gains = Target(plan.target.get("target_bpw"), plan.target.get("target_size")), dict[str, int]()
+    budget = goal.budget and Budget.of(problem, target)
     nbytes = budget.nbytes if budget else plan.file_bytes - problem.fixed_bytes
-    for ways in (ways for ways in reversed(USUAL_SIZES) if ways < problem.rules.tensor_parallel):
+    for ways in (ways for ways in reversed(USUAL_SPLITS) if ways < problem.rules.tensor_parallel):
         freer = replace(problem, units=surviving(problem.unsplit, replace(problem.rules, tensor_parallel=ways)))
         gain = 1 - Allocator(freer, estimates.deciding).allocate(nbytes, plan.target).cost(estimates.predicted) / cost
         if gain >= _LEAST_GAIN:

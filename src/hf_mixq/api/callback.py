@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerState
 
-from hf_mixq.stages.calibration.training_io import holds_training_statistics, write_training_statistics
-from hf_mixq.quant.layer import portable_name
-from hf_mixq_spec.errors import MixqError, warn
 from hf_mixq.hf.model.modules import is_dense
+from hf_mixq.quant import portable_name
+from hf_mixq.stages.sensitivity.training import holds_training_statistics, write_training_statistics
 from hf_mixq.utils.distributed import current_group
 from hf_mixq.utils.io import require_new_file
+from hf_mixq_spec import MixqError, warn
 
 
 class SensitivityCallback(TrainerCallback):
@@ -42,9 +42,7 @@ class SensitivityCallback(TrainerCallback):
         self._sums: dict[str, dict[str, Tensor]] = {}
         self._hooks: list[RemovableHandle] = []
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         require_new_file(self._path, overwrite=True)
         if self._path.exists() and self._path.stat().st_size and not holds_training_statistics(self._path):
             raise MixqError(f"{self._path} exists, and holds no statistics of an earlier run. Choose another name.")
@@ -54,24 +52,20 @@ class SensitivityCallback(TrainerCallback):
             if (is_dense(module) or hasattr(module, "base_layer")) and not (inside and name.startswith(inside)):
                 self._layers[portable_name(name)], inside = module, f"{name}."
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_begin(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._unhook()
         if state.global_step % self._every == 0:
             self._hooks = [
                 layer.register_forward_hook(partial(self._watch, name)) for name, layer in self._layers.items()
             ]
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._unhook()
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_save(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._write()
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_end(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._unhook()
         self._write()
 

@@ -9,31 +9,25 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_mixq.publish.family import members
-from hf_mixq.formats.gguf.check import fetch_gguf
 from hf_mixq.api.load import ForeignFormat, load
-from hf_mixq.publish.provenance import described_folder, named_base, read_summary, record_scores
-from hf_mixq.api.config import MixedQuantConfig
-from hf_mixq.core.task import Task
-from hf_mixq_spec.errors import MixqError, first_line, listing, warn
-from hf_mixq.stages.evaluation.data import held_out
-from hf_mixq.formats.gguf.scoring import as_candidate
-from hf_mixq.stages.evaluation.reference import Reference
-from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
-from hf_mixq.formats.gguf.format import GGUF_FILES
+from hf_mixq.formats import ModelFile, format_of
+from hf_mixq.hf.float_model import encoder_for, fitted_length, with_pooling
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, explained, open_model, read_config
-from hf_mixq.hf.model.precision import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
-from hf_mixq.hf.float_model import fitted_length
-from hf_mixq.hf.encoding import encoder_for, with_pooling
-from hf_mixq.publish.reports import COMPARISON_SCHEMA
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import coding_of, quantization_of
-from hf_mixq.utils.cpu_matmul import fast_matmuls
-from hf_mixq.formats.gguf.files import GgufModel
-from hf_mixq.utils.shards import weight_files
+from hf_mixq.publish.family import members
+from hf_mixq.publish.provenance import described_folder, named_base, read_summary, record_scores
+from hf_mixq.stages.evaluation.data import held_out
+from hf_mixq.stages.evaluation.reference import Reference
+from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
+from hf_mixq.utils import fast_matmuls, weight_files
+from hf_mixq_spec import MixqError, Settings, first_line, listing, warn
+from hf_mixq_spec.reports import COMPARISON_SCHEMA
 
 _TASK_BATCH = 8
 
@@ -42,18 +36,18 @@ _TASK_BATCH = 8
 class Candidate:
     name: str
     folder: Path  # with its card and report
-    gguf: GgufModel | None
+    file: ModelFile | None
     config: PreTrainedConfig | None
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
-        config = None if (file := fetch_gguf(name)) else read_config(name, **options)
-        return cls(name, described_folder(name, file), GgufModel.open(file) if file else None, config)
+        config = None if (file := ModelFile.fetch(name)) else read_config(name, **options)
+        return cls(name, described_folder(name, file), ModelFile.open(file) if file else None, config)
 
     @property
     def file_bytes(self) -> int:
-        if self.gguf:
-            return self.gguf.file_bytes
+        if self.file:
+            return self.file.file_bytes
         files = (
             weight_files(self.folder) or [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
         )
@@ -62,12 +56,12 @@ class Candidate:
     @property
     def is_own(self) -> bool:
         """Whether the folder's report is about it, and may be written to."""
-        is_beside = self.gguf and not self.gguf.files[0].match(GGUF_FILES)
+        is_beside = self.file and not ModelFile.is_ours(self.file.files[0].name)
         return os.path.exists(self.name) and not is_beside and read_summary(self.folder) is not None
 
 
 def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
-    named = dict.fromkeys(filter(None, (named_base(one.folder, one.gguf) for one in candidates)))
+    named = dict.fromkeys(filter(None, (named_base(one.folder, one.file) for one in candidates)))
     if not named:
         raise MixqError(
             f"{listing((one.name for one in candidates), 3)}: no base that can be found is named. Give --base."
@@ -83,7 +77,7 @@ def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
 @torch.no_grad()
 @fast_matmuls()
 def compare(
-    checkpoints: Sequence[str], base: str | None, config: MixedQuantConfig, tasks: Tasks | None = None, **options: Any
+    checkpoints: Sequence[str], base: str | None, settings: Settings, tasks: Tasks | None = None, **options: Any
 ) -> dict[str, Any]:
     """A folder of sizes stands for them all. Where one of several checkpoints fails, its entry has an `error`."""
     names = [one for name in checkpoints for one in [str(member.folder) for member in members(Path(name))] or [name]]
@@ -103,20 +97,21 @@ def compare(
         # The checkpoint knows what it was quantized as, where its base could be opened as several things.
         made_for = made_for or (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
     model, source = open_source(base, made_for and Task(made_for), **base_options)
-    structure = (find_structure if any(one.gguf for one in candidates) else outline)(model)
+    structure = (find_structure if any(one.file for one in candidates) else outline)(model)
     runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
     if tasks and structure.task != Task.TEXT:
         raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
-    encoder = encoder_for(runner, source.origin, config.tokenizer, options.get("trust_remote_code", False))
-    length = fitted_length(config.seq_len, runner.context)
-    text = held_out(config.eval_dataset, encoder, config.eval_text_column, length, config.eval_samples, runner.context)
-    reference, floats = Reference(runner, text), None
+    encoder = encoder_for(
+        runner, source.origin, settings.loading, fitted_length(settings.calibration.seq_len, runner.context)
+    )
+    assert settings.evaluation is not None
+    reference, floats = Reference(runner, held_out(encoder, settings.evaluation)), None
 
     def judge(candidate: Candidate) -> dict[str, Any]:
         nonlocal floats
         parts: tuple[Any, ...]
-        if candidate.gguf:
-            own, parts = reference.runner, as_candidate(reference.runner, candidate.gguf, base)
+        if candidate.file:
+            own, parts = reference.runner, candidate.file.as_candidate(reference.runner, base)
         else:
             own, parts = _runner_of(candidate, runner, base, options), ()
         found: dict[str, Any] = {"quality": reference.judge(in_fp32(own), *parts)}
@@ -153,7 +148,7 @@ def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> P
         try:
             return load(name, **{"dtype": "auto", **options})
         except ForeignFormat:
-            if hasattr(read_config(name, **options), "quantization"):  # MLX, which Transformers doesn't read either
+            if format_of(read_config(name, **options).to_dict(), name).has_own_models:  # nor does Transformers
                 raise
     try:
         with explained(name):

@@ -7,34 +7,46 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.publish.family import link_cards, require_pushable
-from hf_mixq.publish.family_state import STATE, FamilyState, request_mark
+import torch
+import transformers
+from transformers.utils import cached_file
+
+from hf_mixq.api.dry_run import dry_run
+from hf_mixq.api.opening import open_empty, source_folders
+from hf_mixq.formats import ModelFile
+from hf_mixq.hf.float_model import encoder_for, saved_side_files
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.auto import hub_options
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.folders import LocalFolder
+from hf_mixq.hf.sources.loading import base_of
+from hf_mixq.hf.sources.origin import Origin
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.publish.family import STATE, FamilyState, link_cards, request_mark, require_pushable
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.record import Record, read_record
-from hf_mixq.api.config import MixedQuantConfig
-from hf_mixq_spec.errors import MixqError, first_line, note
-from hf_mixq.formats.common.checkpoint import CONFIG
-from hf_mixq.api.dry_run import dry_run
-from hf_mixq.api.family_inputs import family_inputs
-from hf_mixq.api.opening import source_folders
-from hf_mixq.hf.sources.folders import LocalFolder
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.stages.calibrate import dataset_supply
+from hf_mixq.stages.calibration.collect import digest
+from hf_mixq.stages.evaluate import held_out_text
+from hf_mixq.utils import ProcessGroup
+from hf_mixq_spec import MixqError, Options, Settings, Target, __version__, first_line, format_size, note, resolve
 
 _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")  # a run may resume with others
 
 
-def refuse_family(output: Path, config: MixedQuantConfig) -> None:
+def refuse_family(output: Path, target: Target) -> None:
     if (output / STATE).exists():
-        own = output / (folder_name(config) if config.target_bpw or config.target_size else "NAME")
+        own = output / (folder_name(target) if target.bpw or target.size else "NAME")
         raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {own}.")
 
 
-def folder_name(config: MixedQuantConfig) -> str:
-    if config.target_bpw:
-        return f"{config.target_bpw:.10g}bpw"
-    size = int(config.target_size or 0)
+def folder_name(target: Target) -> str:
+    if target.bpw:
+        return f"{target.bpw:.10g}bpw"
+    size = target.size or 0
     units = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("B", 1))
     unit, factor = next(pair for pair in units if size >= pair[1])
     return f"{size / factor:.4g}{unit}"
@@ -50,31 +62,33 @@ def _is_whole(folder: Path) -> bool:
 
 def quantize_family(
     name: str,
-    configs: Sequence[MixedQuantConfig],
+    configs: Sequence[Options],
     output: Path,
     overwrite: bool,
     options: Mapping[str, Any],
     group: ProcessGroup,
-    run: Callable[[MixedQuantConfig, Path, bool], dict[str, Any]],
+    run: Callable[[Options, Path, bool], dict[str, Any]],
 ) -> dict[str, dict[str, Any]]:
     """Each size's summary, or its `error`. `run` quantizes one and saves it, over another model if it is told to."""
-    sizes = {folder_name(config): config for config in configs}
-    if len({(config.target_bpw, config.target_size) for config in configs}) > len(sizes):
+    first, targets = resolve(configs[0]), [resolve(config).target for config in configs]
+    if len(set(targets)) > len(sizes := dict(zip(map(folder_name, targets), configs, strict=True))):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
     state, requests = FamilyState(output), dict[str, str]()
 
     def pending() -> dict[str, bool]:
         """The sizes to make, and whether each may replace what its folder holds."""
-        if (output / CONFIG).exists() or any(output.glob("*.gguf")):
+        if (output / CONFIG).exists() or any(ModelFile.is_one(path.name) for path in output.glob("*")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
         require_output(output, sources := source_folders(name, options), False)
-        found = dry_run(name, configs[0], configs, dict(options), estimates=False)  # refuses a size that is too small
+        found = dry_run(name, first, targets, dict(options), estimates=False)  # refuses a size that is too small
         if [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
             most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
-        (source, others), waiting = family_inputs(name, configs[0], options), {}
+        (source, others), waiting = family_inputs(name, first, options), {}
         for label, config in sizes.items():
-            settings = {key: value for key, value in {**config.to_dict(), **options}.items() if key not in _PLACEMENT}
+            settings = {
+                key: value for key, value in {**resolve(config).given, **options}.items() if key not in _PLACEMENT
+            }
             requests[label] = request = request_mark(source, others, os.path.normpath(name), settings)
             if not ((is_own := state.was_finished(label, request)) and _is_whole(output / label)):
                 waiting[label] = overwrite or is_own  # it has been damaged since
@@ -86,7 +100,7 @@ def quantize_family(
     for label, config in sizes.items():
         if label not in waiting:
             summary = group.on_main(partial(read_summary, output / label)) or {}
-            results[label] = summary | {"output": str(output / label), "reused": True}
+            results[label] = {**summary, "output": str(output / label), "reused": True}
             continue
         if group.is_main:
             note(f"size {list(waiting).index(label) + 1} of {len(waiting)}: {label}")
@@ -104,3 +118,36 @@ def quantize_family(
     if group.is_main:
         link_cards(output)
     return results
+
+
+def family_inputs(name: str, settings: Settings, options: Mapping[str, Any]) -> tuple[object, object]:
+    """JSON that changes with the source, and JSON that changes with anything else that a run reads."""
+    adapter, base, base_options = base_of(name, **options)
+    origin = Origin.of(Path(cached_file(base, CONFIG, **hub_options(base_options))).absolute().parent)
+    files = None if origin.revision else FileSource.find(origin)
+    source = [origin.revision, files and files.fingerprint, origin.config, adapter and adapter.fingerprint]
+
+    model, origin = open_empty(name, **options), adapter.over(origin) if adapter else origin
+    runner = Runner(model, find_structure(model), ActivationCache())
+    sampling = settings.calibration
+    encoder = encoder_for(runner, origin, settings.loading, min(sampling.seq_len, runner.context or sampling.seq_len))
+    # The samples stand for a dataset of any kind, with its subfolders, its images and its revision on the Hub.
+    samples = [] if sampling.dataset is None else list(dataset_supply(runner.structure, encoder, sampling))
+    text, paths = (
+        held_out_text(encoder, settings.evaluation),
+        (settings.rounding.imatrix, settings.candidates.base_file),
+    )
+    others = [
+        digest(samples),
+        text and digest(text.samples),
+        saved_side_files(origin, encoder, settings.loading.tokenizer),
+        [_status(Path(value)) for value in (settings.sensitivity, *paths) if value and os.path.exists(value)],
+        (__version__, torch.__version__, transformers.__version__),
+    ]
+    return source, others
+
+
+def _status(path: Path) -> object:
+    """Of a file with its other parts, or of a converter's code."""
+    files = sorted(path.rglob("*.py")) if path.is_dir() else map(path.with_name, ModelFile.part_names(path.name))
+    return [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files if file.exists()]

@@ -6,45 +6,37 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.api.plan_files import BitMap, read_maps
-from hf_mixq.formats.gguf.imatrix import read_entries
-from hf_mixq.stages.calibration.training_io import is_safetensors, read_training_statistics
-from hf_mixq.formats.gguf.check import find_gguf
+from hf_mixq.api.plan_files import read_maps
+from hf_mixq.formats import FORMATS, ModelFile, describe_imatrix, open_checkpoint
 from hf_mixq.publish.provenance import read_summary
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats.common.checkpoint import REPORTS, Checkpoint
-from hf_mixq.formats.gguf.format import VERSION_KEY
-from hf_mixq.publish.card_merge import CARD
-from hf_mixq.publish.reports import COMPARISON_SCHEMA, DRY_RUN_SCHEMA, IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
-from hf_mixq.hf.sources.origin import quantization_of
-from hf_mixq.formats.gguf.files import GgufModel, is_gguf
-from hf_mixq.utils.io import read_json, read_text, require_file, require_schema
-from hf_mixq.utils.shards import weight_files
+from hf_mixq.quant import BitMap
+from hf_mixq.stages.sensitivity.training import is_safetensors, read_training_statistics
+from hf_mixq.utils import read_json, require_file, require_schema, weight_files
+from hf_mixq_spec import Figures, MixqError
+from hf_mixq_spec.reports import ALLOCATION_FILE, COMPARISON_SCHEMA, DRY_RUN_SCHEMA, IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 
 _MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bits", "nbytes", "file_bytes")
 
 
-def summarize(path: Path) -> dict[str, Any]:
-    if os.path.isdir(path) and (model := find_gguf(path)):
+def summarize(path: Path) -> Figures:
+    if os.path.isdir(path) and (model := ModelFile.find(path)):
         path = model
     elif os.path.isdir(path):
         path = next((path / name for name in ("allocation.json", "config.json") if (path / name).exists()), path)
     require_file(path)
-    with path.open("rb") as file:
-        is_imatrix = file.read(4) in (b"GGUF", b"PK\x03\x04")
-    if is_gguf(path) and (gguf := GgufModel.open(path)).get("{}.block_count") is not None:
-        return _gguf(gguf)
-    if is_imatrix:
-        counts = [count for _, found in read_entries(path).values() for count in found.tolist()]
-        most = int(max(counts, default=0))
-        return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": most}
+    if (found := ModelFile.find(path)) and (file := ModelFile.open(found)).is_model:
+        return file.describe()
+    if imatrix := describe_imatrix(path):
+        return imatrix
     document = {} if is_safetensors(path) else read_json(path)
     if is_safetensors(path) or str(document.get("schema")).startswith("dynquant_stats"):
         layers = read_training_statistics(path).values()
         with_moments = sum(layer.input_moments is not None for layer in layers)
         return {"kind": "training statistics", "modules": len(layers), "with_moments": with_moments}
-    if "model_type" in document and (document.get("quantization") or quantization_of(document).get("config_groups")):
-        return _checkpoint(Checkpoint.open(path.parent))
+    if "model_type" in document and any(
+        one.is_translated and one.recognized(document, path) for one in FORMATS.values()
+    ):
+        return open_checkpoint(path.parent).describe()
     if maps := read_maps(document, path):
         return {"kind": f"{maps[0].tool} bit map", "maps": {found.label: _map(found) for found in maps}}
     try:
@@ -55,51 +47,17 @@ def summarize(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def describe_checkpoint(folder: Path) -> dict[str, Any] | None:
+def describe_checkpoint(folder: Path) -> Figures | None:
     """Its report's summary if that describes its files, which after an export it doesn't; otherwise what they show."""
-    gguf = find_gguf(folder) if os.path.isdir(folder) else None
-    if not (gguf or (os.path.isdir(folder) and weight_files(folder))):
+    if not os.path.isdir(folder) or not ((file := ModelFile.find(folder)) or weight_files(folder)):
         return None
-    files = _gguf(GgufModel.open(gguf)) if gguf else _checkpoint(Checkpoint.open(folder))
-    # An export copies the reports as they are, so only its card tells.
-    was_exported = (folder / CARD).is_file() and "\nhf-mixq export " in read_text(folder / CARD)
-    if not (summary := read_summary(folder)) or was_exported or not (folder / REPORTS[0]).is_file():
-        return files
-    maps = read_maps(read_json(folder / REPORTS[0]), folder / REPORTS[0])
-    return summary | {"histogram": _map(maps[0])["modules_by_bits"]} if maps else files
+    files, summary = ModelFile.open(file) if file else open_checkpoint(folder), read_summary(folder)
+    is_current = summary and "exported" not in summary and summary["result_bytes"] == files.weight_bytes
+    maps = read_maps(read_json(path), path) if is_current and (path := folder / ALLOCATION_FILE).is_file() else None
+    return {**summary, "histogram": _map(maps[0])["modules_by_bits"]} if summary and maps else files.describe()
 
 
-def _checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
-    stored, schemes = checkpoint.quantization, sorted(map(checkpoint.scheme, checkpoint.packed))
-    return {
-        "kind": f"{stored.method} checkpoint",
-        "model_type": checkpoint.config["model_type"],
-        "file_bytes": sum(file.stat().st_size for file in {tensor.file for tensor in checkpoint.stored.values()}),
-        "modules_by_scheme": dict(Counter(map(str, schemes))),
-        "note": stored.unreadable,
-    }
-
-
-def _gguf(gguf: GgufModel) -> dict[str, Any]:
-    tensors, sizes = gguf.tensors.values(), Counter[str]()
-    for tensor in tensors:
-        sizes[tensor.type] += tensor.nbytes
-    counts, weights = Counter(tensor.type for tensor in tensors), sum(tensor.weights for tensor in tensors)
-    return {
-        "kind": "GGUF model",
-        "name": str(gguf.get("general.name") or gguf.files[0].stem),
-        "architecture": str(gguf.get("general.architecture")),
-        "made_by_hf_mixq": VERSION_KEY in gguf.metadata,
-        "files": len(gguf.files),
-        "file_bytes": gguf.file_bytes,
-        "weights": weights,
-        "bpw": 8 * sizes.total() / max(weights, 1),
-        "tensors_by_type": {kind: counts[kind] for kind, _ in sizes.most_common()},
-        "bytes_by_type": dict(sizes.most_common()),
-    }
-
-
-def _map(bit_map: BitMap) -> dict[str, Any]:
+def _map(bit_map: BitMap) -> Figures:
     facts: Mapping[str, Any] = bit_map.facts or {}
     packed = sorted(scheme for scheme in bit_map.schemes.values() if not scheme.is_float)
     return {
@@ -112,7 +70,7 @@ def _map(bit_map: BitMap) -> dict[str, Any]:
     }
 
 
-def _report(document: dict[str, Any], path: Path) -> dict[str, Any]:
+def _report(document: Figures, path: Path) -> Figures:
     if "collection" in document:
         if "schema" in document:
             require_schema(document, IMATRIX_SCHEMA, path)

@@ -3,51 +3,56 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoRoundConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_mixq.publish.save import SaveState, attach, detach
-from hf_mixq.quant.layer import MIXTRAL_PROJECTIONS, expert_part, portable_name, role_of
-from hf_mixq_spec.errors import MixqError, listing
-from hf_mixq.formats import format_of
-from hf_mixq.formats.auto_round.format import AutoRoundFormat
-from hf_mixq.formats.common.checkpoint import CONFIG, Checkpoint, refuse_gguf
-from hf_mixq.formats.native import NativeFormat
-from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.formats import ModelFile, format_of, open_checkpoint
+from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.hf.internals import (
+    LoadingCall,
+    ignore_unexpected,
+    optional_file,
+    original_conversions,
+    skip_initialization,
+)
 from hf_mixq.hf.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
 from hf_mixq.hf.model.dequantize import dequantize
-from hf_mixq.hf.model.key_mapping import map_keys, original_conversions, renamer
+from hf_mixq.hf.model.key_mapping import map_keys, renamer
 from hf_mixq.hf.model.modules import is_dense, weight_shape
 from hf_mixq.hf.model.replace import install, share_table, unfuse_experts
 from hf_mixq.hf.model.structure import outline
 from hf_mixq.hf.nn.qlinear import PackedLinear, PackedMatrix
 from hf_mixq.hf.sources.files import FileSource
-from hf_mixq.hf.sources.loading import hub_access
-from hf_mixq.utils.shards import indexed_files, weight_files
-
-NATIVE = NativeFormat.name
+from hf_mixq.hf.sources.folders import HubAccess
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
+from hf_mixq.publish.save import SaveState, attach, detach
+from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, expert_part, portable_name
+from hf_mixq.utils import TranslatedTensor, weight_files
+from hf_mixq.utils.shards import indexed_files
+from hf_mixq_spec import OWN, MixqError, listing, role_of
 
 
 class ForeignFormat(MixqError):
     """The checkpoint may be sound, but our modules can't hold it."""
 
 
-@register_quantization_config(NATIVE)
+@register_quantization_config(OWN)
 class PackedConfig(QuantizationConfigMixin):
     """A saved `quantization_config` as it is, which routes `from_pretrained` to `PackedLoader`."""
 
     def __init__(self, **fields: Any) -> None:
-        self.__dict__.update(fields, quant_method=NATIVE)
+        self.__dict__.update(fields, quant_method=OWN)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Outcome:
     seconds: Mapping[str, float]
 
 
-@register_quantizer(NATIVE)
+@register_quantizer(OWN)
 class PackedLoader(HfQuantizer):
     requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
     is_trainable = True  # with adapters
@@ -83,16 +88,21 @@ class PackedLoader(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         files = kwargs.get("checkpoint_files") or weight_files(Path(self.quantization_config.translated_from))
-        origin = (source := FileSource.of(files, hub_access())).origin
-        checkpoint = Checkpoint(origin.config, format_of(origin.config, origin.name), source.tensors)
-        self.source = source = FileSource(origin, dict(checkpoint.tensors))
-        if cause := checkpoint.quantization.unreadable:
-            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {cause}. Load it with its own tool.")
-        self.structure = outline(model, needs_head=False)
+        origin = (source := FileSource.of(files, HubAccess.of(LoadingCall().hub))).origin
+        format = format_of(origin.config, origin.name)
+        if format.unreadable:
+            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {format.unreadable}. Load it with its own tool.")
+        quantized = Checkpoint(Path(), origin.config, format, source.tensors).model
+        if format.is_translated:
+            file, tensors = Path(files[0]), quantized.tensors.items()
+            source = FileSource(
+                origin, {key: TranslatedTensor(key, t.shape, t.dtype, file, t.read) for key, t in tensors}
+            )
+        self.source, self.structure = source, outline(model, needs_head=False)
         self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
             unfuse_experts(model)
-        packed, located, rename = {}, self._locate(model, checkpoint), renamer(model, converts=False)
+        packed, located, rename = {}, self._locate(model, quantized.layers), renamer(model, converts=False)
         # A renaming that spells out `weight` misses the tensors that stand in its place.
         self.renamings = [
             WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
@@ -102,28 +112,25 @@ class PackedLoader(HfQuantizer):
             and not name.endswith(f".{loaded}")
         ]
         for name, loaded in located.items():
-            scheme, packing = checkpoint.scheme(name), checkpoint.quantization.packing
-            shapes = (
-                {} if scheme.is_float else packing(scheme).shapes(scheme, *weight_shape(model.get_submodule(loaded)))
-            )
-            stored = {part: getattr(source.tensors.get(f"{name}.{part}"), "shape", None) for part in shapes}
-            if not shapes or any(stored[part] != shape for part, (shape, _) in shapes.items()):
+            layer, size = quantized.layers[name], weight_shape(model.get_submodule(loaded))
+            shapes = {} if layer.scheme.is_float else layer.packing.shapes(layer.scheme, *size)
+            if not shapes or any(getattr(layer.parts.get(key), "shape", None) != one[0] for key, one in shapes.items()):
                 raise MixqError(
                     f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
                 )
             parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
-            packed[loaded] = Packed(parts, scheme, packing(scheme))
+            packed[loaded] = Packed(parts, layer.scheme, layer.packing)
         install(model, self.structure, packed)
         for module in model.modules():
             # A parent must be initialized, or its computed buffers stay unset, and that may reach for a child's weight.
             if isinstance(module, PackedLinear):
                 vars(module).update(weight=torch.empty(module.rows, module.columns, device="meta"))
             if isinstance(module, PackedMatrix):
-                vars(module).update(_is_hf_initialized=True)
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.g_idx$"}
+                skip_initialization(module)
+        ignore_unexpected(model, r"\.g_idx$")
         return model
 
-    def _locate(self, model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, str]:
+    def _locate(self, model: PreTrainedModel, stored: Iterable[str]) -> dict[str, str]:
         """Each packed layer's name in the model, by its stored name."""
         structure, rename = self.structure, renamer(model, converts=False)
         ends = (structure.embedding, structure.head)
@@ -134,7 +141,7 @@ class PackedLoader(HfQuantizer):
         }
         found = {
             name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
-            for name in checkpoint.packed
+            for name in stored
         }
         is_spare = {name: not structure.head and role_of(name) == "lm_head" for name in found}  # as under AutoModel
         if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:
@@ -168,13 +175,11 @@ class PackedLoader(HfQuantizer):
 
 def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
     """Leaves a model that was just packed as loading its checkpoint would."""
-    fields = outcome.state.format.fields
-    model.hf_quantizer = PackedLoader(PackedConfig(**fields))
+    format = outcome.state.format
+    model.hf_quantizer = PackedLoader(PackedConfig(**format.fields))
     model.hf_quantizer.outcome = outcome
-    model.config.quantization_config = (
-        AutoRoundConfig if fields["quant_method"] == AutoRoundFormat.name else PackedConfig
-    )(**fields)
-    model.is_quantized, model.quantization_method = True, NATIVE
+    model.config.quantization_config = format.transformers_config() or PackedConfig(**format.fields)
+    model.is_quantized, model.quantization_method = True, OWN
     attach(model.eval(), outcome.state)
 
 
@@ -182,7 +187,7 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
     """With our modules. `opener` is `from_pretrained` for `name`, and `options` go to it."""
     config = read_config(name, **options)
     stored = format_of(config.to_dict(), name)
-    config.quantization_config = {**stored.fields, "quant_method": NATIVE}
+    config.quantization_config = {**stored.fields, "quant_method": OWN}
     if stored.unreadable and stored.is_translated:
         raise ForeignFormat(f"hf-mixq can't open {name}: {stored.unreadable}. Load it with its own tool.")
     if not stored.is_translated:
@@ -190,7 +195,7 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
 
     # Transformers reads files by their tensors' own names, so it is handed the translated tensors instead.
     folder = _downloaded(name, hub_options(options))
-    tensors = {key: tensor.read() for key, tensor in Checkpoint.open(folder).tensors.items()}
+    tensors = {key: tensor.read() for key, tensor in open_checkpoint(folder).model.tensors.items()}
     for key in ("quantization", "transformers_weights"):
         vars(config).pop(key, None)
     config.quantization_config["translated_from"] = str(folder)
@@ -202,9 +207,17 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
         return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
 
 
+def _trial(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
+    load = partial(open_packed, folder, partial(opener.from_pretrained, folder), dtype=torch.float32, **options)
+    return loaded_behaviour(load, must_generate)
+
+
+OUR_LOADER = Loader("hf_mixq.load", OWN, _trial)
+
+
 def _downloaded(name: str | Path, hub: Mapping[str, Any]) -> Path:
     def fetch(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+        return optional_file(name, file, **hub)
 
     index = fetch("model.safetensors.index.json")
     for file in (*(indexed_files(Path(index)) if index else [Path("model.safetensors")]), Path(GENERATION_CONFIG_NAME)):
@@ -229,7 +242,7 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         >>> model = hf_mixq.load("quantized", device_map="auto")
     """
     name = os.fspath(checkpoint)
-    refuse_gguf(Path(name))
+    ModelFile.refuse(Path(name))
     on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.accelerator.is_available()
     with explained(name):
         return open_packed(name, partial(open_model, name), **{"dtype": torch.float32 if on_cpu else "auto", **options})

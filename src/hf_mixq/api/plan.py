@@ -2,30 +2,27 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
-from hf_mixq.stages.allocation.uniform import nearest_uniform
-from hf_mixq.api.config import DEFAULT_BPW, MixedQuantConfig, validated, with_runtime
-from hf_mixq_spec.errors import MixqError, note
-from hf_mixq.formats.common.runtimes import GROUP_SIZES
-from hf_mixq.api.advice import packing_advice, speed_advice, split_advice
-from hf_mixq.stages.allocate import estimate_sensitivity, set_goal
-from hf_mixq.stages.calibrate import calibrate, gather_samples
-from hf_mixq.hf.float_model import open_context
+from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
-from hf_mixq.api.opening import input_paths, open_float
+from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work, prepare_format, with_runtime
 from hf_mixq.api.rehearsal import rehearsed
-from hf_mixq.formats.gguf.template import with_template
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
-from hf_mixq.utils.cpu_matmul import fast_matmuls
+from hf_mixq.stages.allocate import estimate_sensitivity
+from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities, nearest_uniform
+from hf_mixq.stages.calibrate import calibrate, gather_samples
+from hf_mixq.stages.rounding.rounders import ROUNDERS
+from hf_mixq.utils import fast_matmuls, replacing, to_json, write_text
 from hf_mixq.utils.distributed import process_group
-from hf_mixq.utils.io import replacing, require_new_file, to_json, write_text
-from hf_mixq_spec.options import OPTIONS
+from hf_mixq.utils.io import require_new_file
+from hf_mixq_spec import GROUP_SIZES, OPTIONS, MixqError, Options, resolve
+from hf_mixq_spec.settings import targets_of
 
 
 def plan(
@@ -34,7 +31,7 @@ def plan(
     output: str | os.PathLike[str] | None = None,
     *,
     sizes: Iterable[int | str] | int | str | None = None,
-    config: MixedQuantConfig | None = None,
+    config: Options | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     **load_options: Any,
@@ -62,63 +59,48 @@ def plan(
     """
     if misplaced := sorted(load_options.keys() & OPTIONS.keys() - {"cache_dir", "trust_remote_code"}):
         raise MixqError(f"{misplaced[0]} is an option of the config. Pass config=MixedQuantConfig({misplaced[0]}=...).")
-    name, config = os.fspath(model), validated(MixedQuantConfig() if config is None else config)
-    load_options = {"trust_remote_code": config.trust_remote_code, **load_options}
-    targets = _targets(bpw, sizes, config)
-    config.target_bpw, config.target_size = targets[0].target_bpw, targets[0].target_size
+    name, settings = os.fspath(model), resolve(Options() if config is None else config)
+    load_options = {"trust_remote_code": settings.loading.trust_remote_code, **load_options}
+    targets = targets_of(bpw, sizes, settings.target)
+    settings, rounder = replace(settings, target=targets[0]), ROUNDERS[settings.rounding.method]
     path = None if output is None else Path(output).expanduser()
     if path:
         if path.suffix == ".png":
             raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name.")
         for written in [path] if dry_run else [path, path.with_suffix(".png")]:
-            require_new_file(written, overwrite, input_paths(name, config))
+            require_new_file(written, overwrite, input_paths(name, settings))
     if dry_run:
-        document = sizes_and_costs(name, config, targets, load_options)
+        document = sizes_and_costs(name, settings, targets, load_options)
         if path:
             write_text(path, to_json(document))
         return document
 
-    with torch.no_grad(), fast_matmuls(), process_group() as group:
-        loaded, source = open_float(name, config, **load_options)
-        context = open_context(loaded, config, source, group)
-        config = with_runtime(config, context.runner.structure.layers)
-        context = with_template(context, config)
-        context, goal, _ = rehearsed(context, config, set_goal(context, config))
-        problem = goal.problem
-        budgets = [Budget.of(problem, target.target_bpw, target.target_size) for target in targets]
-        if group.is_main and (advice := packing_advice(problem, budgets[0], context.runner.structure)):
-            note(advice)
-        estimates = estimate_sensitivity(context, config, goal, calibrate(context, gather_samples(context, config)))
+    with torch.no_grad(), fast_matmuls():
+        process_group()  # so that each process loads onto its own GPU
+        opened, encoder = open_for_work(*open_float(name, settings, **load_options), settings)
+        settings = with_runtime(settings, opened.structure)
+        opened, prepared = prepare_format(opened, settings.candidates)
+        opened, _ = rehearsed(opened, settings, goal_for(opened, settings, prepared.other_bytes).problem)
+        problem = (goal := goal_for(opened, settings, prepared.other_bytes)).problem
+        budgets = [Budget.of(problem, target) for target in targets]
+        advise(packing_advice(problem, budgets[0], opened.structure))
+        measurement = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, rounder))
+        estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
     allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
     maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
     for one, found in zip(plans, maps, strict=True):
-        for advice in (speed_advice(one), split_advice(goal, estimates, one)) if group.is_main else ():
-            if advice:
-                note(advice)
+        advise(speed_advice(one), split_advice(goal, estimates, one))
         nearest = nearest_uniform(one, problem.rules, lambda unit, scheme: scheme in unit.options)
         found["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], predicted)
-    document = allocation_report(context.source.origin.name, problem.rules, estimates.deciding, maps)
-    document["uniform"] = [_uniform_entry(label, one, predicted) for label, one in _uniform_plans(problem).items()]
-    if path and group.is_main:
+    report = allocation_report(opened.source.origin.name, problem.rules, estimates.deciding, maps)
+    report["uniform"] = [_uniform_entry(label, one, predicted) for label, one in _uniform_plans(problem).items()]
+    document = dict(report)
+    if path and opened.group.is_main:
         write_text(path, to_json(document))
         with replacing(path.with_suffix(".png")) as scratch:
             scratch.write_bytes(trade_off_picture(document))
     return document
-
-
-def _targets(bpw: Any, sizes: Any, config: MixedQuantConfig) -> list[MixedQuantConfig]:
-    if config.max_kl or config.plan:
-        raise MixqError("Planning takes bits per weight or sizes, not max_kl or plan. Leave those out.")
-    if bpw is not None and sizes is not None:
-        raise MixqError("Give targets as bits per weight or as sizes, not both.")
-    if bpw is None and sizes is None:
-        bpw, sizes = config.target_bpw or (None if config.target_size else DEFAULT_BPW), config.target_size
-    option, given = ("target_bpw", bpw) if sizes is None else ("target_size", sizes)
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not values:
-        raise MixqError("Give at least one target.")
-    return [MixedQuantConfig(**{option: value}) for value in values]
 
 
 def _uniform_entry(label: str, one: Plan, predicted: Sensitivities) -> dict[str, Any]:

@@ -6,28 +6,26 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.api.config import MixedQuantConfig, validated, with_runtime
-from hf_mixq_spec.errors import note
-from hf_mixq.api.advice import packing_advice, speed_advice, split_advice
-from hf_mixq.stages.allocate import allocate, estimate_sensitivity, set_goal
+from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
 from hf_mixq.api.artifacts import Findings, finish
-from hf_mixq.stages.calibrate import calibrate, gather_samples, refining_samples
-from hf_mixq.hf.float_model import open_context
-from hf_mixq.stages.evaluate import evaluate, held_out_text, search_plan
+from hf_mixq.api.opening import goal_for, open_for_work, prepare_format, require_disk_room, with_runtime
 from hf_mixq.api.rehearsal import rehearsed
-from hf_mixq.api.room import require_disk_room
+from hf_mixq.formats import format_named, import_imatrix
+from hf_mixq.hf.sources.live import live_source
+from hf_mixq.hf.sources.origin import WeightSource
+from hf_mixq.stages.allocate import allocate, estimate_sensitivity
+from hf_mixq.stages.calibrate import calibrate, gather_samples, refining_samples
+from hf_mixq.stages.evaluate import evaluate, held_out_text, search_plan
 from hf_mixq.stages.round import needs_calibration, prepare_rounding, round_by_plan
-from hf_mixq.formats.gguf.template import with_template
 from hf_mixq.stages.rounding.results import ResumeState
-from hf_mixq.hf.sources import WeightSource
-from hf_mixq.hf.sources.live import LiveSource
-from hf_mixq.utils.cpu_matmul import fast_matmuls
-from hf_mixq.utils.distributed import process_group
+from hf_mixq.stages.rounding.rounders import ROUNDERS
+from hf_mixq.utils import fast_matmuls
 from hf_mixq.utils.progress import Stopwatch
+from hf_mixq_spec import Options, resolve
 
 
 def quantize(
-    model: PreTrainedModel, config: MixedQuantConfig | None = None, *, source: WeightSource | None = None
+    model: PreTrainedModel, config: Options | None = None, *, source: WeightSource | None = None
 ) -> PreTrainedModel:
     """Quantize a loaded model in place, within the budget of `config`. If anything fails, the model stays float.
 
@@ -47,47 +45,50 @@ def quantize(
         >>> model = hf_mixq.quantize(trained.merge_and_unload(), MixedQuantConfig(target_bpw=4.5))
         >>> model.save_pretrained("quantized")
     """
-    config, watch = validated(MixedQuantConfig() if config is None else config), Stopwatch()
-    with torch.no_grad(), fast_matmuls(), process_group() as group, ResumeState() as resume:
+    settings, watch = resolve(Options() if config is None else config), Stopwatch()
+    rounder, sampling = ROUNDERS[settings.rounding.method], settings.calibration
+    with torch.no_grad(), fast_matmuls(), ResumeState() as resume:
         with watch("preparing"):
-            context = open_context(model, config, source or LiveSource.of(model), group)
-            config = with_runtime(config, context.runner.structure.layers)
-            context = with_template(context, config)
-            goal = set_goal(context, config)
-            inputs = prepare_rounding(context, config)
-            text = held_out_text(context.runner, context.encoder, config, context.seq_len)
-            require_disk_room(goal.problem, config, context.cache)
-            if group.is_main and (advice := packing_advice(goal.problem, goal.budget, context.runner.structure)):
-                note(advice)
+            opened, encoder = open_for_work(model, source or live_source(model), settings)
+            settings = with_runtime(settings, opened.structure)
+            opened, prepared = prepare_format(opened, settings.candidates)
+            goal, file = goal_for(opened, settings, prepared.other_bytes), settings.rounding.imatrix
+            imported = import_imatrix(file, opened.structure, model.config.model_type) if file else None
+            keeps_vectors = format_named(settings.candidates).is_single_file  # it takes them from its float file
+            inputs = prepare_rounding(opened, settings.rounding, imported, keeps_vectors)
+            text = held_out_text(encoder, settings.evaluation)
+            require_disk_room(goal.problem, settings.target, opened.cache)
+            advise(packing_advice(goal.problem, goal.budget, opened.structure))
         with watch("rehearsing"):
-            context, goal, loaders = rehearsed(context, config, goal)
-        estimates = None
-        if goal.problem.has_choices or config.max_kl or needs_calibration(config):
+            opened, loaders = rehearsed(opened, settings, goal.problem)
+            goal = goal if opened.structure is prepared.structure else goal_for(opened, settings, prepared.other_bytes)
+
+        estimates, max_kl = None, settings.target.max_kl
+        if goal.problem.has_choices or max_kl or needs_calibration(settings.rounding):
             with watch("reading or writing text"):
-                samples = gather_samples(context, config)
+                samples = gather_samples(opened, encoder, sampling, rounder)
                 text = text and text.apart_from(samples.first)
-                inputs = replace(inputs, refining=partial(refining_samples, context, config, samples))
             with watch("measuring"):
-                measurement = calibrate(context, samples)
+                measurement = calibrate(opened, encoder, samples)
                 if text and len(seen := measurement.samples()) > len(samples.first):
                     text = text.apart_from(seen)
             with watch("allocating"):
-                estimates = estimate_sensitivity(context, config, goal, measurement)
-            inputs = replace(inputs, measurement=measurement)
-        round_by = partial(round_by_plan, context, config, inputs, resume)
-        with watch("searching" if config.max_kl else "allocating"):
-            if config.max_kl and text and estimates:
-                plan, trials = search_plan(context, goal, estimates, config.max_kl, text, round_by)
+                estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
+            refining = partial(refining_samples, opened, encoder, sampling, samples)
+            inputs = replace(inputs, measurement=measurement, refining=refining)
+
+        round_by = partial(round_by_plan, opened, rounder, inputs, resume)
+        with watch("searching" if max_kl else "allocating"):
+            if max_kl and text and estimates:
+                plan, trials = search_plan(opened, goal, estimates, max_kl, text, round_by)
                 text = text.halves()[1]
             else:
                 plan, trials = allocate(goal, estimates), []
-        for advice in (speed_advice(plan), split_advice(goal, estimates, plan)) if group.is_main else ():
-            if advice:
-                note(advice)
+        advise(speed_advice(plan), split_advice(goal, estimates, plan))
         with watch("rounding"):
-            journal = round_by(plan)
+            results = round_by(plan)
         with watch("evaluating"):
-            quality, uniform = evaluate(context, goal.problem.rules, text, plan, inputs, journal)
+            quality, uniform = evaluate(opened, goal.problem.rules, text, plan, inputs, results)
         found = Findings(plan, estimates, inputs, quality, uniform, trials, loaders, watch.seconds)
-        finish(context, config, found, journal, resume)
+        finish(opened, encoder, settings, prepared, found, results, resume)
     return model

@@ -20,31 +20,26 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from hf_mixq.quant.nearest import round_to_nearest
-from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
-from hf_mixq.formats.common.layout import format_for, record_ties
-from hf_mixq.publish.save import SaveState, write_model
-from hf_mixq.hf.trial import OURS, STOCK, Behaviour, has_compressed_tensors, import_stock_loader, run_loader
-from hf_mixq.api.config import MixedQuantConfig
-from hf_mixq.quant.layer import Layer, SpecialCase
-from hf_mixq.quant.scheme import FLOAT, WORD, Scheme
-from hf_mixq_spec.errors import MixqError, first_line, listing, warn
-from hf_mixq.quant.types.bitstream import Packed
-from hf_mixq.formats.common.runtimes import COMPRESSED_TENSORS, RUNTIMES
+from hf_mixq.api.load import OUR_LOADER
+from hf_mixq.formats import FORMATS, format_named
+from hf_mixq.formats.common.layout import layout_for
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
 from hf_mixq.hf.model.auto import has_own_code, opens_both_ways
 from hf_mixq.hf.model.experts import layout_of
 from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
 from hf_mixq.hf.model.miniature import NoMiniature, miniature, whole_miniature
-from hf_mixq.hf.model.replace import install, unfuse_experts
-from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.replace import install, record_ties, unfuse_experts
 from hf_mixq.hf.model.structure import ModelStructure, find_structure
-from hf_mixq.stages.allocate import Goal, set_goal
-from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.quant.types import Integer
 from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.utils.io import scratch_path, write_files
-from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
-from hf_mixq.utils.shards import StoredTensor, TensorInfo, TranslatedTensor
+from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
+from hf_mixq.publish.save import SaveState, write_checkpoint
+from hf_mixq.quant import FLOAT, WORD, Integer, Layer, Packed, Runtime, Scheme, round_to_nearest
+from hf_mixq.stages.allocation.plans import Problem
+from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
+from hf_mixq.utils import StoredTensor, TensorInfo, TranslatedTensor, scratch_path
+from hf_mixq.utils.shards import SHARD_BYTES
+from hf_mixq_spec import OWN, STOCK, MixqError, Settings, first_line, listing, warn
 
 _SECONDS = 600
 
@@ -56,93 +51,91 @@ class Outcome:
     loaders: tuple[str, ...] = ()  # that ran the small copy, in the format that will be saved
 
 
-def rehearsed(context: FloatModel, config: MixedQuantConfig, goal: Goal) -> tuple[FloatModel, Goal, tuple[str, ...]]:
+def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[FloatModel, tuple[str, ...]]:
     """Refuses a model whose checkpoint would be wrong. If only some kinds of layer make it so, those stay float."""
-    runner, structure = context.runner, context.runner.structure
-    outcome = context.group.on_main(lambda: rehearse(context, config, goal))
+    runner, structure = model.runner, model.structure
+    outcome = model.group.on_main(lambda: rehearse(model, settings, problem))
     if outcome.fault:
         way_out = "Keep the layers that it names float with modules_to_not_convert."
-        if outcome.fault.startswith(STOCK):
+        if outcome.fault.startswith(STOCK_LOADER):
             way_out = 'runtime="hf-mixq" works: it needs only our own loader.'
         raise MixqError(
-            f"A checkpoint of {type(runner.model).__name__} for {config.runtime} would not work, as a small copy with "
+            f"A checkpoint of {type(runner.model).__name__} for {problem.rules.runtime.name} would not work, "
+            "as a small copy with "
             f"{next(layer.name for layer in structure.layers if layer.block is not None)} and its like packed shows. "
             f"{outcome.fault.rstrip('.!')}. {way_out}"
         )
     if not (kinds := outcome.float_reasons):
-        return context, goal, outcome.loaders
+        return model, outcome.loaders
     cause = next(iter(kinds.values())).rstrip(".!")
-    way_out = ' runtime="hf-mixq" packs them.' * all(STOCK in reason for reason in kinds.values())
+    way_out = ' runtime="hf-mixq" packs them.' * all(STOCK_LOADER in reason for reason in kinds.values())
     warn(f"Layers named {listing(map(repr, kinds))} stay float: {cause}.{way_out}")
     reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
-    context = replace(context, runner=Runner(runner.model, structure.keeping_float(reasons), runner.store))
-    return context, set_goal(context, config), outcome.loaders
+    return model.with_structure(structure.keeping_float(reasons)), outcome.loaders
 
 
-def rehearse(context: FloatModel, config: MixedQuantConfig, goal: Goal) -> Outcome:
+def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Outcome:
     def run(folder: Path) -> Outcome:
         try:
-            return _Rehearsal(context, config, goal, folder).run()
+            return _Rehearsal(model, settings, problem, folder).run()
         except NoMiniature as error:
-            if goal.problem.rules.runtime.packs_embedding:  # only our own modules would have run, as evaluating does
+            if problem.rules.runtime.packs_embedding:  # only our own modules would have run, as evaluating does
                 return Outcome()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
-    with scratch_path(context.cache, context.cache) as folder:
+    with scratch_path(model.cache, model.cache) as folder:
         folder.mkdir()
         try:
             return isolated(partial(run, folder), _SECONDS)
         except Unfinished as error:
             raise MixqError(
-                f"The rehearsal, which saves and loads a small copy of the model in {context.cache}, stopped: {error}. "
+                f"The rehearsal, which saves and loads a small copy of the model in {model.cache}, stopped: {error}. "
                 "Without it, nothing shows that the checkpoint would be right. If memory or disk space ran out, make "
                 "room or give another cache_dir, and run again."
             ) from error
 
 
 class _Rehearsal:
-    def __init__(self, context: FloatModel, config: MixedQuantConfig, goal: Goal, folder: Path) -> None:
+    def __init__(self, model: FloatModel, settings: Settings, problem: Problem, folder: Path) -> None:
         torch.manual_seed(0)
-        real, self.folder, self.origin = context.runner.structure, folder, context.source.origin
-        self.rules: Rules = replace(goal.problem.rules, tensor_parallel=1)
-        self.model = miniature(context.runner.model, real)
+        real, self.folder, self.origin = model.structure, folder, model.source.origin
+        self.rules: Rules = replace(problem.rules, tensor_parallel=1)
+        self.model = miniature(model.runner.model, real)
         self.code = {name: data for name, data in self.origin.side_files.items() if name.endswith(".py")}
-        self.names, self.config = _names(self.model, context.names), self.origin.config
+        self.names, self.config = _names(self.model, model.names), self.origin.config
         self.openers = [_opener(self.model)]
         if whole := whole_miniature(self.model, self.origin.config):  # then the checkpoint has the towers too
-            self.names = replace(self.names, unloaded=_towers(whole, context.names.unloaded))
+            self.names = replace(self.names, unloaded=_towers(whole, model.names.unloaded))
             is_mapped = opens_both_ways(self.origin.config)
             self.openers = [AutoModelForCausalLM if is_mapped else self.openers[0], _opener(whole)]
             towers = {
                 key: part.to_diff_dict() for key in whole.config.sub_configs if (part := getattr(whole.config, key))
             }
             self.config = self.config | towers | {"text_config": self.config["text_config"]}
-        self.options = {"trust_remote_code": config.trust_remote_code or has_own_code(context.runner.model)}
+        self.options = {"trust_remote_code": settings.loading.trust_remote_code or has_own_code(model.runner.model)}
         self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)  # by kind of layer
-        for unit in goal.problem.units:
+        for unit in problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        if context.template:  # the converter takes no small copy, but our own modules must still run in this model
-            self.rules = replace(self.rules, runtime=RUNTIMES["hf-mixq"])
+        self.format = format_named(settings.candidates)
+        if is_stand_in := self.format.is_single_file:  # it takes no small copy, but our modules must run in this model
+            self.format, self.rules = FORMATS[OWN], replace(self.rules, runtime=FORMATS[OWN].target(OWN))
             self.offered.update({kind: {Integer(4, WORD): None} for kind, found in self.offered.items() if found})
+        self.loaders = [OUR_LOADER]
+        if (stock := self.format.runtime(STOCK)) and _may_load(stock, problem) and (loader := self.format.loader()):
+            # Whatever the plan allows Transformers to load must work there, since the card will say so.
+            uniform = self.rules.runtime.uniform_experts or stock.uniform_experts
+            limits = {
+                key: getattr(stock, key) for key in ("needs_packed_experts", "asymmetric_experts", "embedding_bits")
+            }
+            self.rules = replace(self.rules, runtime=replace(self.rules.runtime, uniform_experts=uniform, **limits))
+            self.loaders.append(loader)
+        self.judges = () if is_stand_in else tuple(loader.name for loader in self.loaders)
         self.structure = _like(find_structure(self.model), real)
-        has_stock = self.rules.runtime.formats[0] in RUNTIMES["transformers"].formats
-        if self.rules.runtime.formats[0] == COMPRESSED_TENSORS:
-            is_linear = not any(unit.layers[0].special_case == SpecialCase.NO_LINEAR for unit in goal.problem.units)
-            packs_experts = not any(unit.layers[0].expert and unit.float_reason for unit in goal.problem.units)
-            if has_stock := is_linear and packs_experts and has_compressed_tensors():
-                # Whatever the plan allows Transformers to load must work there, since the card will say so.
-                stock = replace(self.rules.runtime, uniform_experts=True, asymmetric_experts=False, embedding_bits=())
-                self.rules = replace(self.rules, runtime=stock)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
-        # Transformers loads no float experts in that format, so no attempt may leave them float.
-        needs_experts = has_stock and self.rules.runtime.formats[0] == COMPRESSED_TENSORS
-        self.always = {self._kinds(unit) for unit in self.units if unit.layers[0].expert and needs_experts}
-        self.loaders = (OURS, STOCK) if has_stock else (OURS,)
-        self.judges = () if context.template else self.loaders
-        if has_stock and self.rules.runtime.formats[0] != COMPRESSED_TENSORS:
-            import_stock_loader()
+        experts = self.units if self.rules.runtime.needs_packed_experts else ()
+        self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # that no attempt leaves float
 
     def run(self) -> Outcome:
         kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
@@ -154,7 +147,9 @@ class _Rehearsal:
             return Outcome(fault)
         if left := self._fault(sound):
             return Outcome(left)
-        float_reasons = {part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind}
+        float_reasons = {
+            part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind
+        }
         return Outcome(None, float_reasons, self.judges)
 
     def _kinds(self, unit: Unit) -> tuple[str, ...]:
@@ -182,8 +177,9 @@ class _Rehearsal:
         folder, step = Path(tempfile.mkdtemp(dir=self.folder)), "Saving"
         try:
             meant = self._save(chosen, folder)
-            for step, opener in itertools.product(self.loaders, self.openers):
-                found = run_loader(step, opener, folder, meant.generates, **self.options)
+            for loader, opener in itertools.product(self.loaders, self.openers):
+                step = loader.name
+                found = loader.run(folder, opener, meant.generates, **self.options)
                 if difference := found.difference(meant):
                     return f"{step}: {difference}"
         except Exception as error:  # a loader fails in any way
@@ -194,9 +190,10 @@ class _Rehearsal:
 
     @torch.no_grad()
     def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
-        """What was meant is the model's own float code on the rounded weights, without any module of ours."""
+        """Returns what loaders should compute: the model's own float code on the rounded weights."""
         model, structure = copy.deepcopy(self.model), self.structure
-        format, packed = format_for(model, structure, self.names, self.rules, chosen, self.origin), {}
+        layout = layout_for(model, structure, self.names, self.origin, self.rules.runtime, 1, chosen)
+        format, packed = self.format.build(layout), {}
         for layer, scheme in chosen.items():
             if not scheme.is_float:
                 weight = _weight(model, layer)
@@ -208,11 +205,16 @@ class _Rehearsal:
         install(model, structure, packed)
         record_ties(model, structure)
         layers = {layer.name: layer for layer in chosen}
-        write_files(folder, self.code)
-        write_model(
-            model, SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {}), folder
-        )
+        state = SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {})
+        write_checkpoint(folder, state.quantized(model), format, self.code, SHARD_BYTES)
         return meant
+
+
+def _may_load(stock: Runtime, problem: Problem) -> bool:
+    """Whether Transformers loads any plan for this problem."""
+    packed = {unit.layers[0].special_case for unit in problem.budgeted}
+    has_float_experts = any(unit.layers[0].expert and unit.float_reason for unit in problem.units)
+    return packed <= {None, *stock.special_cases} and not (has_float_experts and stock.needs_packed_experts)
 
 
 def _like(small: ModelStructure, real: ModelStructure) -> ModelStructure:

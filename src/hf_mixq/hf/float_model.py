@@ -1,21 +1,20 @@
 """The float model, opened for work: what every stage reads, and none changes."""
 
-from collections.abc import Callable
+import copy
+import functools
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedModel
+from transformers import AutoProcessor, PreTrainedModel
 
-from hf_mixq.stages.calibration.statistics import Needs
-from hf_mixq.api.config import MixedQuantConfig, rules_of
-from hf_mixq.core.task import Task
 from hf_mixq.hf.data.encoder import Encoder
-from hf_mixq_spec.errors import MixqError, listing, warn
-from hf_mixq.formats import FORMATS
-from hf_mixq.formats.gguf.format import Template
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import refuse_encoder_decoder
 from hf_mixq.hf.model.finite import require_finite_weights
@@ -24,15 +23,18 @@ from hf_mixq.hf.model.memory import device_reserve
 from hf_mixq.hf.model.offload import compute_device
 from hf_mixq.hf.model.probe import as_observed, probe_ids
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.structure import ModelStructure, context_length, find_structure, is_tower
+from hf_mixq.hf.model.structure import ModelStructure, context_length, find_structure, is_other_sense
+from hf_mixq.hf.model.tasks import Task, pooling_of
 from hf_mixq.hf.model.verify import verified
-from hf_mixq.hf.encoding import encoder_for, follow_stop_tokens, with_pooling
-from hf_mixq.publish.card_merge import CARD, split_card
-from hf_mixq.stages.rounding.rounders import get_rounder
-from hf_mixq.hf.sources import WeightSource
-from hf_mixq.utils.cache import cache_root
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.io import fingerprint, require_writable
+from hf_mixq.hf.saved_config import add_stop_tokens
+from hf_mixq.hf.sources.origin import Origin, WeightSource, overlaid
+from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
+from hf_mixq.hf.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
+from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, fingerprint
+from hf_mixq.utils.distributed import process_group
+from hf_mixq.utils.io import require_writable
+from hf_mixq_spec import MixqError, first_line, listing, warn
+from hf_mixq_spec.settings import LoadingSettings
 
 
 @dataclass(frozen=True)
@@ -40,66 +42,134 @@ class FloatModel:
     runner: Runner
     source: WeightSource
     names: KeyMapping
-    encoder: Encoder
-    seq_len: int
+    side_files: Mapping[str, bytes]  # as they will be saved
     identity: str  # stands for the weights, and for everything else that decides what the model computes
     cache: Path
     group: ProcessGroup
-    template: Template | None = None  # for a GGUF file
+
+    @property
+    def structure(self) -> ModelStructure:
+        return self.runner.structure
+
+    def with_structure(self, structure: ModelStructure) -> "FloatModel":
+        return replace(self, runner=Runner(self.runner.model, structure, self.runner.store))
 
 
-def open_context(
-    model: PreTrainedModel, config: MixedQuantConfig, source: WeightSource, group: ProcessGroup
-) -> FloatModel:
+def open_float_model(
+    model: PreTrainedModel, source: WeightSource, loading: LoadingSettings, seq_len: int, for_gptq: bool
+) -> tuple[FloatModel, Encoder]:
     """Refuses a model that lacks weights or a tokenizer, or whose blocks can't be replayed."""
-    refuse_encoder_decoder(source.origin.config, source.origin.name)
-    names = map_keys(model, source.tensors)
+    origin, names = source.origin, map_keys(model, source.tensors)
+    refuse_encoder_decoder(origin.config, origin.name)
     if missing := names.absent(model):
-        raise MixqError(f"{source.origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
-    structure = with_pooling(as_stored(find_structure(model), names), model, source.origin)
-    names = as_saved(names, model, structure.task, config)
-    try:
-        split_card(source.origin.side_files.get(CARD, b"").decode(errors="replace"))  # ours inherits its licence
-    except MixqError as error:
-        raise MixqError(f"{source.origin.name}: its {error}") from error
-    require_writable(cache := cache_root(config.cache_dir))
+        raise MixqError(f"{origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
+    structure = with_pooling(as_stored(find_structure(model), names), model, origin)
+    names = without_leftovers(names, model, structure.task)
+    require_writable(cache := cache_root(loading.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.block_list).children()))
-    runner = Runner(model, structure, ActivationCache(cache, max(map(reserve_for(model, structure, config), devices))))
-    seq_len = fitted_length(config.seq_len, runner.context)
-    encoder = encoder_for(runner, source.origin, config.tokenizer, config.trust_remote_code)
+    store = ActivationCache(cache, max(map(reserve_for(model, structure, seq_len, for_gptq), devices)))
+    encoder = encoder_for(
+        runner := Runner(model, structure, store), origin, loading, fitted_length(seq_len, runner.context)
+    )
     require_finite_weights(model, names.unloaded)
-    structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, seq_len)))
-    follow_stop_tokens(model, source.origin, encoder, config)
-    runner = Runner(model, structure, runner.store)
+    structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, encoder.length)))
+    follow_stop_tokens(model, origin, encoder, loading)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
     identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic)
-    return FloatModel(runner, source, names, encoder, seq_len, identity, cache, group)
+    files = saved_side_files(origin, encoder, loading.tokenizer)
+    return FloatModel(Runner(model, structure, store), source, names, files, identity, cache, process_group()), encoder
 
 
-def as_saved(names: KeyMapping, model: PreTrainedModel, task: Task, config: MixedQuantConfig) -> KeyMapping:
-    """With only those of the tensors that the model doesn't load which the checkpoint will keep."""
-    if task == Task.SCORE:  # without the head of the language model that it was made from
-        names = replace(names, unloaded=[one for one in names.unloaded if one.key.startswith(model.base_model_prefix)])
-    # Older checkpoints store each block's causal mask, which no runtime reads, and which can outweigh its weights.
-    masks = {one.key for one in names.unloaded if len(one.shape) == 4 and one.shape[:2] == (1, 1) and "bias" in one.key}
-    names = replace(names, unloaded=[one for one in names.unloaded if one.key not in masks])
-    format = FORMATS[rules_of(config).runtime.formats[0]]
-    if not format.keeps_spare_blocks:
-        names = replace(names, unloaded=[one for one in names.unloaded if is_tower(one.key)])
-    return names
+def without_leftovers(names: KeyMapping, model: PreTrainedModel, task: Task) -> KeyMapping:
+    """Without the stored tensors that no runtime reads: causal masks, and a classifier's former language head."""
+
+    def is_kept(one: TensorInfo) -> bool:
+        is_mask = len(one.shape) == 4 and one.shape[:2] == (1, 1) and "bias" in one.key
+        return not is_mask and (task != Task.SCORE or one.key.startswith(model.base_model_prefix))
+
+    return replace(names, unloaded=list(filter(is_kept, names.unloaded)))
 
 
 def reserve_for(
-    model: PreTrainedModel, structure: ModelStructure, config: MixedQuantConfig
+    model: PreTrainedModel, structure: ModelStructure, seq_len: int, for_gptq: bool
 ) -> Callable[[torch.device], int]:
-    text, for_gptq = model.config.get_text_config(), get_rounder(config.rounding).needs is Needs.HESSIANS
-    seq_len = min(config.seq_len, context_length(text) or config.seq_len)
-    return partial(device_reserve, structure, text, seq_len, model.dtype, for_gptq)
+    text = model.config.get_text_config()
+    return partial(
+        device_reserve, structure, text, min(seq_len, context_length(text) or seq_len), model.dtype, for_gptq
+    )
 
 
 def fitted_length(seq_len: int, context: int | None) -> int:
     if context and seq_len > context:
         warn(f"seq_len={seq_len} is past the model's context; using {context}.")
     return min(seq_len, context or seq_len)
+
+
+def with_pooling(structure: ModelStructure, model: PreTrainedModel, origin: Origin) -> ModelStructure:
+    is_pooled = structure.task == Task.EMBEDDING
+    return replace(structure, pooling=pooling_of(model.config, origin.side_files)) if is_pooled else structure
+
+
+def encoder_for(runner: Runner, origin: Origin, loading: LoadingSettings, length: int = 512) -> Encoder:
+    given, trust_remote_code = loading.tokenizer, loading.trust_remote_code
+    tokenizer = origin.tokenizer(trust_remote_code) if given is None else _given(origin, given, trust_remote_code)
+    require_sound_template(tokenizer, origin.name)
+
+    @functools.cache
+    def processor() -> Any:
+        if hasattr(given, "image_processor"):
+            return given
+        try:
+            with origin.side_folder() as folder:
+                return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except (ImportError, OSError, ValueError) as error:
+            raise MixqError(
+                f"The dataset has images, but the processor of {origin.name} doesn't load: {first_line(error):.300} "
+                "Install what it needs, or pass one as tokenizer=."
+            ) from error
+
+    model, task = runner.model, runner.structure.task
+    has_processor = any(map(is_other_sense, runner.structure.modules)) and (
+        hasattr(given, "image_processor") or bool(origin.side_files.keys() & PROCESSOR_FILES)
+    )
+    return Encoder(
+        tokenizer,
+        len(model.get_input_embeddings().get_parameter("weight")),
+        task,
+        reads_pairs=task == Task.SCORE and model.config.num_labels == 1,
+        processor=processor if has_processor else None,
+        keep=lambda tensor: runner.store.put(tensor).get,
+        context=runner.context,
+        length=length,
+    )
+
+
+def _given(origin: Origin, given: Any, trust_remote_code: bool) -> Any:
+    is_name = isinstance(given, str | os.PathLike)
+    tokenizer = load_tokenizer(given, trust_remote_code, given) if is_name else getattr(given, "tokenizer", given)
+    if not tokenizer.chat_template:  # then a processor may have one
+        inherited = overlaid(origin.side_files, saved_files(tokenizer), origin.config).get(TEMPLATE, b"").decode()
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = getattr(given, "chat_template", None) or inherited or None
+    return tokenizer
+
+
+def saved_side_files(origin: Origin, encoder: Encoder, given: Any) -> dict[str, bytes]:
+    """The source's side files, with those of a given tokenizer or processor in place of its own."""
+    if given is None:
+        return origin.side_files
+    of_processor = saved_files(given) if hasattr(given, "tokenizer") else {}
+    return overlaid(origin.side_files, of_processor | saved_files(encoder.tokenizer), origin.config)
+
+
+def follow_stop_tokens(model: PreTrainedModel, origin: Origin, encoder: Encoder, loading: LoadingSettings) -> None:
+    """A fine-tune's tokenizer may end a turn with a token at which its base never stopped."""
+    if encoder.task != Task.TEXT or (loading.tokenizer is None and origin.base is None):
+        return
+    before = None
+    with suppress(MixqError):  # the base has no tokenizer of its own
+        before = stop_tokens((origin.base or origin).tokenizer(loading.trust_remote_code))
+    if (tokens := stop_tokens(encoder.tokenizer)) != before:
+        add_stop_tokens(model, tokens)

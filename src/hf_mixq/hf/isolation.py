@@ -12,8 +12,9 @@ from typing import TypeVar
 
 import torch
 
-from hf_mixq_spec.errors import MixqError, first_line
-from hf_mixq.utils.process_state import preserved_randomness
+from hf_mixq.hf.internals import hide_cuda
+from hf_mixq.utils import preserved_randomness
+from hf_mixq_spec import MixqError, first_line
 
 T = TypeVar("T")
 CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child
@@ -96,7 +97,7 @@ def _serve(work: Callable[[], object], writer: int) -> None:
         warnings.simplefilter("ignore")
         # Neither the parent's thread pool nor its CUDA context survives a fork.
         torch.set_num_threads(1)
-        vars(torch.cuda).update(is_available=lambda: False, is_initialized=lambda: False, device_count=lambda: 0)
+        hide_cuda()
         with os.fdopen(writer, "wb") as pipe:
             pipe.write(pickle.dumps(_attempt(work)))
     finally:

@@ -1,13 +1,12 @@
 """config.json and generation_config.json: the source's, which every loader is known to read, with the user's edits."""
 
-import copy
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from hf_mixq.formats.older_keys import OLDER_ROPE_KEYS, older_rope
+from hf_mixq.hf.internals import config_from_json
 from hf_mixq.hf.sources.side_files import GENERATION, without_host_facts
 
 _NO_EDITS = (
@@ -51,8 +50,7 @@ def _section(stored: Mapping[str, Any], before: Any, after: PreTrainedConfig, wi
 
 def edited_config(model: PreTrainedModel, stored: Mapping[str, Any], with_defaults: bool = True) -> dict[str, Any]:
     def edited(section: Mapping[str, Any]) -> dict[str, Any]:
-        plain = model.config._decode_special_floats(copy.deepcopy(dict(section)))
-        return _section(section, type(model.config).from_dict(plain), model.config, with_defaults)
+        return _section(section, config_from_json(model.config, section), model.config, with_defaults)
 
     is_text_alone = isinstance(stored.get("text_config"), dict) and stored.get("model_type") != model.config.model_type
     if not stored:
@@ -94,3 +92,23 @@ def add_stop_tokens(model: PreTrainedModel, tokens: Sequence[int]) -> None:
             known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
             if not set(tokens) <= set(known):
                 config.eos_token_id = [token for token in dict.fromkeys([*tokens, *known]) if token is not None]
+
+
+OLDER_ROPE_KEYS = frozenset(
+    ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_local_base_freq", "rotary_emb_base", "rotary_pct")
+)
+
+
+def older_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The rope settings as Transformers 4 spelt them. Other runtimes still read those."""
+    kind, rope, older = settings.get("model_type"), settings.get("rope_parameters") or {}, {}
+    if kind in ("gemma3_text", "olmo3") and "full_attention" in rope:
+        local = rope.get("sliding_attention") or {}
+        rope, older = rope["full_attention"], {"rope_local_base_freq": local["rope_theta"]} if local else {}
+    if "rope_theta" not in rope:
+        return older
+    older |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if kind == "gpt_neox":
+        return {"rotary_emb_base": rope["rope_theta"], "rotary_pct": rope.get("partial_rotary_factor", 1.0)}
+    is_plain = rope.get("rope_type", "default") == "default"
+    return older | {"rope_scaling": None if is_plain else {"type": rope["rope_type"], **rope}}

@@ -1,34 +1,26 @@
-"""Opens a checkpoint with a real loader and runs it. Call these in isolation: auto-round changes the process."""
+"""Opens a checkpoint with a real loader and runs it. Call these in isolation: some loaders change the process."""
 
-import importlib
-import importlib.util
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from packaging.version import Version
 from torch import Tensor, nn
-from transformers import AutoRoundConfig, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-from hf_mixq.api.load import open_packed
-from hf_mixq.formats import format_of
-from hf_mixq.formats.common.checkpoint import CONFIG
-from hf_mixq.hf.model.key_mapping import is_pooler, original_conversions
+from hf_mixq.hf.internals import original_conversions, unpatched_models
+from hf_mixq.hf.model.key_mapping import is_pooler
 from hf_mixq.hf.model.miniature import VOCABULARY
 from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.structure import context_length
 from hf_mixq.hf.model.tasks import output_of
-from hf_mixq.utils.io import read_json
-from hf_mixq.utils.process_state import preserved_randomness
+from hf_mixq.utils import preserved_randomness
+from hf_mixq_spec import STOCK
 
-STOCK, OURS, MLX_LM = "stock Transformers", "hf_mixq.load", "mlx-lm"
+STOCK_LOADER = "stock Transformers"
 _TOLERANCE = 0.03  # of a token's logits; the int4 kernels take bf16 or int8 inputs
 
 
@@ -70,49 +62,6 @@ class Behaviour:
         return f"its logits are off by {gap:.0%}" if gap > _TOLERANCE else None
 
 
-def import_stock_loader() -> None:
-    """It takes seconds, which several trials then share."""
-    importlib.import_module("auto_round.inference.convert_model")
-
-
-def has_compressed_tensors() -> bool:
-    """Older releases, which vLLM pins, pack 3, 5, 6 and 7 bits in another way."""
-    return is_installed("compressed_tensors") and Version(version("compressed-tensors")) >= Version("0.21")
-
-
-def is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
-
-
-def run_mlx(folder: Path, text_config: Any) -> Behaviour:
-    import mlx.core as mx
-    from mlx_lm.utils import load_model
-
-    model, ids = load_model(folder)[0], probe_ids(min(text_config.vocab_size, VOCABULARY), context_length(text_config))
-    model.set_dtype(mx.float32)
-    return Behaviour(torch.tensor(np.array(model(mx.array(ids.numpy()))[0])), {}, True)
-
-
-def run_loader(loader: str, opener: Any, folder: Path, must_generate: bool, **options: Any) -> Behaviour:
-    """`opener` is the class whose `from_pretrained` users call."""
-    with original_conversions(), _unpatched_models():
-        load, stored = partial(opener.from_pretrained, folder), format_of(read_json(folder / CONFIG), folder)
-        with _poisoned_memory():
-            if loader == OURS:
-                model, info = open_packed(folder, load, dtype=torch.float32, output_loading_info=True, **options)
-            else:
-                options |= {"quantization_config": AutoRoundConfig()} if stored.loader_config else {}
-                dtype = torch.float32 if stored.is_translated else torch.float16  # as auto-round would force
-                model, info = load(dtype=dtype, output_loading_info=True, **options)
-        for kind, keys in info.items():
-            keys = [key for key in keys if not is_pooler(str(key))]
-            if keys and kind != "unexpected_keys":
-                raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
-        if stray := [key for key in info["unexpected_keys"] if key.endswith((".qweight", ".weight_packed"))]:
-            raise ValueError(f"it has no place for {min(stray)}")
-        return Behaviour.of(nn.Module.float(model), must_generate)
-
-
 @contextmanager
 def _poisoned_memory() -> Iterator[None]:
     """`torch.empty` gives NaN, so that a buffer that is left unset can't be right by chance."""
@@ -121,12 +70,31 @@ def _poisoned_memory() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _unpatched_models() -> Iterator[None]:
-    """auto-round replaces functions of some models' code, which without a fork would break the user's float model."""
-    code = {module: dict(vars(module)) for name, module in list(sys.modules.items()) if ".modeling_" in name}
-    try:
-        yield
-    finally:
-        for module, names in code.items():
-            vars(module).update(names)
+@dataclass(frozen=True)
+class Loader:
+    name: str
+    runtime: str  # whose judge it is
+    run: Callable[..., Behaviour]  # takes a folder, its Transformers class, `must_generate`, and options for loading
+
+
+def stock_loader(**own: Any) -> Loader:
+    """`own` are the options that `from_pretrained` needs for a format."""
+
+    def run(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
+        return loaded_behaviour(partial(opener.from_pretrained, folder, **own, **options), must_generate)
+
+    return Loader(STOCK_LOADER, STOCK, run)
+
+
+def loaded_behaviour(load: Callable[..., Any], must_generate: bool) -> Behaviour:
+    """`load` takes `from_pretrained`'s options."""
+    with original_conversions(), unpatched_models():
+        with _poisoned_memory():
+            model, info = load(output_loading_info=True)
+        for kind, keys in info.items():
+            keys = [key for key in keys if not is_pooler(str(key))]
+            if keys and kind != "unexpected_keys":
+                raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
+        if stray := [key for key in info["unexpected_keys"] if key.endswith((".qweight", ".weight_packed"))]:
+            raise ValueError(f"it has no place for {min(stray)}")
+        return Behaviour.of(nn.Module.float(model), must_generate)

@@ -1,1 +1,1 @@
-"""Loading, saving, validating, exporting and uploading checkpoints."""
+"""The output folder, the reports, the card and the Hub."""

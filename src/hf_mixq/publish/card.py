@@ -1,88 +1,94 @@
-"""The model card. hf-mixq owns the part between its two marks; whatever stands outside them is the user's."""
+"""The model card, with lm-eval's scores."""
 
 import re
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import jinja2
 import yaml
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import ModelCardData
 
 from hf_mixq.formats.common.format import Format
-from hf_mixq.formats.gguf.format import GgufFormat
-from hf_mixq.publish.card_merge import BEGIN, END, facts, join_card, mark, split_card
-from hf_mixq.publish.markdown import as_text, table
-from hf_mixq.publish.quality import output_rows, text_rows
-from hf_mixq.publish.task_scores import with_scores
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.hf.model.structure import is_tower
+from hf_mixq.hf.sources.side_files import CARD, licence_names
+from hf_mixq.hf.sources.tokenizers import has_template
+from hf_mixq.publish.card_merge import (
+    BEGIN,
+    END,
+    SCORES_SOURCE,
+    facts,
+    join_card,
+    mark,
+    split_card,
+    with_generated,
+    with_section,
+    without_scores,
+)
+from hf_mixq.publish.quality import as_text, output_rows, table, text_rows
+from hf_mixq.quant import QuantizedModel
+from hf_mixq_spec import Summary, format_size
+from hf_mixq_spec.reports import TaskScore
 
 PICTURE = "bits.png"
 _LONGEST_PROMPT = 4000
 _INHERITED = ("license", "license_name", "license_link", "language")
-_PIPELINES = {
-    "AutoModelForCausalLM": "text-generation",
-    "AutoModelForImageTextToText": "image-text-to-text",
-    "AutoModel": "feature-extraction",
-    "AutoModelForSequenceClassification": "text-classification",
+_CLASSES = {  # with the Hub's name for the task
+    "text": ("AutoModelForCausalLM", "text-generation"),
+    "multimodal": ("AutoModelForImageTextToText", "image-text-to-text"),
+    "embedding": ("AutoModel", "feature-extraction"),
+    "score": ("AutoModelForSequenceClassification", "text-classification"),
 }
+_HERE = Path(__file__).parent
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader([_HERE, _HERE.with_name("formats")]), keep_trailing_newline=True
+)
 
 
-def render_card(
-    summary: Mapping[str, Any],
-    coverage: Mapping[str, Any],
-    *,
-    format: Format,
-    base_card: str,
-    licences: Sequence[str],
-    has_modules: bool,
-    command: str,
-    auto_class: str,
-    has_chat_template: bool,
-    remote_code: bool,
-) -> str:
-    base = split_card(base_card, yaml.BaseLoader)[0]
-    needs, gguf = summary["requirements"], isinstance(format, GgufFormat) and format.fields["weights_file"]
-    tags = ["hf-mixq", "mixed-precision", "quantized"]
-    tags += [*format.tags] + ["vllm"] * ("vllm" in needs["runtimes"])
-    is_sentence_transformer = summary["task"] == "embedding" and has_modules
-    is_own_kind = summary["task"] != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
-    data = ModelCardData(
+def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, bytes]) -> str:
+    """The card among `side_files` is the base's, whose licence and languages carry over."""
+    assert model.reports is not None
+    summary, base_card = model.reports.summary, side_files.get(CARD, b"").decode(errors="replace")
+    base, needs, task = split_card(base_card, yaml.BaseLoader)[0], summary["requirements"], summary["task"]
+    is_multimodal = "text_config" in model.config and any(map(is_tower, model.floats))
+    auto_class, pipeline = _CLASSES["multimodal" if is_multimodal and task == "text" else task]
+    is_sentence_transformer = task == "embedding" and "modules.json" in side_files and not format.is_single_file
+    is_own_kind = task != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
+    metadata = ModelCardData(
         **inherited_metadata(base_card),
         **_lineage(summary),
         library_name=_library(format, needs["runtimes"], is_sentence_transformer),
-        pipeline_tag=(is_own_kind and base["pipeline_tag"]) or _PIPELINES[auto_class],
-        tags=tags,
-    )
-    metadata = data.to_dict()
-    card = ModelCard.from_template(
-        ModelCardData(),  # the metadata is added below, since ModelCard would end it at a `---` inside a value
-        template_str=(files("hf_mixq.publish") / "card.md.jinja").read_text("utf-8"),
+        pipeline_tag=base["pipeline_tag"] if is_own_kind else pipeline,
+        tags=["hf-mixq", "mixed-precision", "quantized", *format.tags, *{"vllm"}.intersection(needs["runtimes"])],
+    ).to_dict()
+    text = _TEMPLATES.get_template(
+        "card.md.jinja"
+    ).render(
         begin=BEGIN,
         end=END,
         marks=" ".join(map(mark, facts(metadata))),
         picture=PICTURE,
         text=as_text,
         size=format_size,
+        linked=_linked,
+        fenced=_fenced,
         summary=summary,
         quality=summary["quality"],
-        output_rows=output_rows(summary["quality"] or {}),
-        is_sentence_transformer=is_sentence_transformer,
         needs=needs,
         format=format,
-        gguf=gguf,
-        coverage=coverage,
-        linked=_linked,
-        licences=licences,
-        command=command.replace("<!--", "<!''--"),  # the same to a shell, but no longer able to pose as a mark
-        fenced=_fenced,
+        coverage=model.reports.imatrix,
+        output_rows=output_rows(summary["quality"] or {}),
+        quality_table=summary["quality"] and task == "text" and _quality_table(summary),
+        licences=licence_names(side_files),
+        command=summary["command"].replace("<!--", "<!''--"),  # the same to a shell, but it can't pose as a mark
         prompt_format=(summary.get("prompt_format") or "")[:_LONGEST_PROMPT].replace("<!-- hf-mixq", "<!--hf-mixq"),
-        quality_table=summary["quality"] and summary["task"] == "text" and _quality_table(summary),
         auto_class=auto_class,
-        has_chat_template=has_chat_template,
-        trust=", trust_remote_code=True" if remote_code else "",
+        is_sentence_transformer=is_sentence_transformer,
+        has_chat_template=has_template(side_files),
+        trust=", trust_remote_code=True" if summary["remote_code"] else "",
     )
-    return with_scores(join_card(metadata, re.sub(r"\n{3,}", "\n\n", card.text)), summary)
+    return with_scores(join_card(metadata, re.sub(r"\n{3,}", "\n\n", text)), summary)
 
 
 def inherited_metadata(base_card: str) -> dict[str, Any]:
@@ -99,7 +105,7 @@ def _linked(name: str) -> str:
     return f"[{as_text(name)}](https://huggingface.co/{quote(name)})" if _is_on_hub(name) else as_text(name)
 
 
-def _lineage(summary: Mapping[str, Any]) -> dict[str, Any]:
+def _lineage(summary: Summary) -> dict[str, Any]:
     """The nearest source that the Hub knows. With a local adapter, the model is no longer its base's."""
     sources = {"quantized": summary["base_model"], "finetune": (summary.get("merged_into") or {}).get("name", "")}
     known = ({"base_model": name, "base_model_relation": kind} for kind, name in sources.items() if _is_on_hub(name))
@@ -110,7 +116,7 @@ def _library(format: Format, runtimes: Sequence[str], is_sentence_transformer: b
     """The Hub shows every visitor this library's plain way to load a model, so that way must give the right one."""
     if format.library:
         return format.library
-    if "transformers" in runtimes and not (format.loader_config and format.fields.get("dynamic")):
+    if "transformers" in runtimes and format.loads_plainly:
         return "sentence-transformers" if is_sentence_transformer else "transformers"
     return "vllm" if "vllm" in runtimes else "hf-mixq"
 
@@ -120,8 +126,8 @@ def _fenced(text: str, language: str) -> str:
     return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"
 
 
-def _quality_table(summary: Mapping[str, Any]) -> str:
-    columns = {f"This checkpoint, {format_size(summary['result_bytes'])}": summary["quality"]}
+def _quality_table(summary: Summary) -> str:
+    columns = {f"This checkpoint, {format_size(summary['result_bytes'])}": summary["quality"] or {}}
     if uniform := summary.get("uniform"):
         size = format_size(summary["result_bytes"] + uniform["added_bytes"])
         bits = f" ({uniform['bpw']:.2f} bits per weight)" if "bpw" in uniform else ""  # an older report lacks it
@@ -133,3 +139,44 @@ def _quality_table(summary: Mapping[str, Any]) -> str:
 def _is_plain(value: object) -> bool:
     items = value if isinstance(value, list) else [value]
     return bool(value) and all(isinstance(item, str) and item not in ("null", "~") for item in items)
+
+
+def with_error(value: float, error: float | None) -> str:
+    return f"{value:.4g}" + ("" if error is None else f" ± {error:.2g}")
+
+
+def with_scores(card: str, summary: Summary) -> str:
+    if not (scores := summary.get("tasks")):
+        return card
+    rows = [
+        (
+            *map(as_text, (one["task"], one["metric"])),
+            f"{one['shots']}",
+            f"{one['examples']:,}",
+            with_error(one["value"], one["stderr"]),
+            with_error(one["float_value"], one["float_stderr"]),
+        )
+        for one in scores
+    ]
+    lines = table([("Task", "Metric", "Shots", "Examples", "This checkpoint", "Float model"), *rows])
+    method = "By lm-evaluation-harness, without the chat template. The errors are standard errors."
+    metadata, body = split_card(card := with_section(card, "tasks", f"## Tasks\n\n{lines}\n\n{method}"))
+    name, results = f"{summary['base_model'].split('/')[-1]}, {summary['bpw']:.2f} bpw", _results(scores)
+    listed = without_scores(metadata).get("model-index")
+    # The Hub reads the first entry alone, so the scores join a user's own.
+    if isinstance(listed, list) and listed and isinstance(first := listed[0], dict):
+        joined = first | {"results": [*(first.get("results") or ()), *results]}
+        return join_card(metadata | {"model-index": [joined, *listed[1:]]}, body)
+    return with_generated(card, "model-index", [{"name": name, "results": results}])
+
+
+def _results(scores: Sequence[TaskScore]) -> list[dict[str, Any]]:
+    results: dict[str, dict[str, Any]] = {}
+    for one in scores:
+        dataset = {"name": one["task"], "type": one["dataset"], "args": {"num_few_shot": one["shots"]}}
+        head = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": []}
+        source = {"name": SCORES_SOURCE, "url": "https://github.com/EleutherAI/lm-evaluation-harness"}
+        metrics = results.setdefault(one["task"], head | {"source": source})["metrics"]
+        metrics.append({"type": (kind := one["metric"].replace(", ", "_")), "value": one["value"]})
+        metrics += [] if one["stderr"] is None else [{"type": f"{kind}_stderr", "value": one["stderr"]}]
+    return list(results.values())

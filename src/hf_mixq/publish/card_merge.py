@@ -9,10 +9,11 @@ from typing import Any
 
 import yaml
 
-from hf_mixq_spec.errors import MixqError, first_line
-from hf_mixq.utils.io import fingerprint
+from hf_mixq.formats import ModelFile
+from hf_mixq.hf.sources.side_files import CARD
+from hf_mixq.utils import fingerprint
+from hf_mixq_spec import MixqError, first_line
 
-CARD = "README.md"
 BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside it is kept. -->"
 END = "<!-- hf-mixq: end -->"
 SCORES_SOURCE = "hf-mixq eval"
@@ -20,8 +21,6 @@ _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
 _MODEL_LINE = re.compile(
     r"^(model_id, revision = |vllm serve |python -m sglang.launch_server --model-path ).*$", re.MULTILINE
 )
-_LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
-_OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
 _AFTER_QUALITY = re.compile(r"^## (Prompt format|Running it)$", re.MULTILINE)
 _FENCE_OR_HEADING = re.compile(r"^(`{3,})\w*$.*?^\1$|^## [^\n]*", re.MULTILINE | re.DOTALL)
@@ -173,9 +172,8 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
 
     def edit(ours: str) -> str:
         before, snippets, after = _around(ours, "## Running it")  # other sections quote the user's text
-        if not revision:  # neither llama.cpp nor Ollama takes a branch
-            snippets = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", snippets)
-            snippets = _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", snippets)
+        if not revision:  # their commands take no branch
+            snippets = ModelFile.for_repository(snippets, repo_id)
         return before + _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], snippets) + after
 
     is_local = "](../" in section_of(card, "sizes")  # siblings that are not being pushed with it

@@ -1,8 +1,8 @@
-"""A folder of checkpoints of one model in several sizes: their cards' table of siblings, and pushing them together."""
+"""A folder of one model in several sizes: which are finished, their cards' table, and pushing them together."""
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,29 +10,64 @@ from urllib.parse import quote
 
 from huggingface_hub import HfApi
 
-from hf_mixq.publish.commits import Commit
-from hf_mixq.publish.family_state import FamilyState
-from hf_mixq.formats.gguf.check import find_gguf, require_sound
-from hf_mixq.publish.hub import Destination, full_name, upload
+from hf_mixq.formats import ModelFile, require_loadable
+from hf_mixq.hf.sources.side_files import CARD, CONFIG
+from hf_mixq.publish.card_merge import for_repository, with_section
+from hf_mixq.publish.hub import Commit, Destination, full_name, upload
 from hf_mixq.publish.provenance import read_summary
+from hf_mixq.publish.quality import as_text, headline, table
 from hf_mixq.publish.record import checkpoint_files
-from hf_mixq.formats.common.check import require_loadable
-from hf_mixq_spec.errors import MixqError, listing
-from hf_mixq.formats.common.checkpoint import CONFIG
-from hf_mixq.publish.card_merge import CARD, for_repository, with_section
-from hf_mixq.publish.markdown import as_text, table
-from hf_mixq.publish.quality import headline
-from hf_mixq.utils.io import read_text, write_text
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.utils import fingerprint, read_json, read_text, require_schema, to_json, write_text
+from hf_mixq_spec import MixqError, Summary, format_size, listing
 
+STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
 _IN_COMMON = ("base_model", "runtime")  # among siblings
+
+
+def request_mark(source: object, *others: object) -> str:
+    """It stands for all that decides a size's files. The source's part is apart, so that sizes can be compared."""
+    return f"{fingerprint(source)}-{fingerprint(*others)}"
+
+
+class FamilyState:
+    def __init__(self, output: Path) -> None:
+        self.output, self.sizes = output, self._read(output)
+
+    @staticmethod
+    def _read(output: Path) -> dict[str, list[str | None]]:
+        """By folder: its request, and a mark of the report that it was finished with."""
+        if not (path := output / STATE).is_file():
+            return {}
+        require_schema(state := read_json(path), _SCHEMA, path)
+        return state.get("sizes") or {}
+
+    def _result(self, label: str) -> str | None:
+        summary = read_summary(self.output / label)
+        return fingerprint({key: value for key, value in summary.items() if key != "tasks"}) if summary else None
+
+    def was_finished(self, label: str, request: str) -> bool:
+        """And its folder still has that run's report."""
+        return self.sizes.get(label) == [request, self._result(label) or "absent"]
+
+    def was_begun(self, label: str, request: str) -> bool:
+        return self.sizes.get(label) == [request, None]
+
+    def have_one_source(self, labels: Iterable[str]) -> bool:
+        requests = [(label, self.sizes[label][0] or "") for label in labels if label in self.sizes]
+        known = (request for label, request in requests if "-" in request and self.was_finished(label, request))
+        return len({request.partition("-")[0] for request in known}) <= 1
+
+    def mark(self, label: str, request: str, is_done: bool) -> None:
+        self.sizes = self._read(self.output) | {label: [request, self._result(label) if is_done else None]}
+        self.output.mkdir(parents=True, exist_ok=True)
+        write_text(self.output / STATE, to_json({"schema": _SCHEMA, "sizes": self.sizes}))
 
 
 @dataclass(frozen=True)
 class Member:
     folder: Path
-    summary: dict[str, Any]
-    gguf: Path | None
+    summary: Summary
+    file: Path | None  # if the model is a single one
 
     @property
     def label(self) -> str:
@@ -41,10 +76,10 @@ class Member:
 
 def members(folder: Path) -> list[Member]:
     """From the smallest up. A folder that is a checkpoint itself has none."""
-    if not os.path.isdir(folder) or (folder / CONFIG).exists() or find_gguf(folder):
+    if not os.path.isdir(folder) or (folder / CONFIG).exists() or ModelFile.find(folder):
         return []
     places = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
-    found = [Member(path, summary, find_gguf(path)) for path in places if (summary := read_summary(path))]
+    found = [Member(path, summary, ModelFile.find(path)) for path in places if (summary := read_summary(path))]
     return sorted(found, key=lambda member: member.summary["result_bytes"])
 
 
@@ -52,14 +87,14 @@ def _siblings(family: Sequence[Member], own: Member, link: Callable[[Member], st
     family = [one for one in family if all(one.summary.get(key) == own.summary.get(key) for key in _IN_COMMON)]
     title, rows = headline(own.summary["quality"])[0], []
     for member in family:
-        summary, name = member.summary, as_text(member.gguf.name if member.gguf else member.label)
+        summary, name = member.summary, as_text(member.file.name if member.file else member.label)
         quality = summary["quality"]
         is_comparable = _text_of(quality) == _text_of(own.summary["quality"])
         rows.append(
             (
                 f"**{name}** (this one)" if member is own else f"[{name}]({link(member)})",
                 format_size(summary["result_bytes"]),
-                format_size(summary["serving"]["total_bytes"]) if summary.get("serving") else "",
+                format_size(serving["total_bytes"]) if (serving := summary.get("serving")) else "",
                 f"{summary['bpw']:.2f}",
                 headline(quality)[1] if is_comparable else "on other text" if quality else "not measured",
             )
@@ -84,15 +119,13 @@ def link_cards(folder: Path) -> None:
 
 
 def require_pushable(folder: Path) -> None:
-    if not (gguf := find_gguf(folder)):
-        return require_loadable(folder)
-    if not folder.is_dir():
+    if folder.is_file():
         raise MixqError(f"{folder} is a file. Give the folder that holds it with its card.")
-    return require_sound(gguf)
+    require_loadable(folder)
 
 
 def push_family(family: Sequence[Member], destination: Destination) -> list[Commit]:
-    """GGUF files share the repository. Each other size gets its own, with its folder's name added to the name."""
+    """Single files share the repository. Each other size gets its own, named after its folder."""
     destination.validate()
     if len(bases := {member.summary["base_model"] for member in family}) > 1:
         raise MixqError(f"{family[0].folder.parent} holds several models: {listing(sorted(bases))}. Push each folder.")
@@ -101,35 +134,35 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[Comm
             f"The source changed between the sizes in {family[0].folder.parent}. Make them all in one command with "
             "--overwrite, or push each folder."
         )
-    files, places = [member for member in family if member.gguf], {}
-    if len({member.gguf.name for member in files if member.gguf}) < len(files):
-        raise MixqError("Two of the GGUF files have the same name, and one would replace the other. Remove a size.")
+    files, places = [member for member in family if member.file], {}
+    if len({member.file.name for member in files if member.file}) < len(files):
+        raise MixqError("Two of the files have the same name, and one would replace the other. Remove a size.")
     owned = full_name(destination)
     for member in family:
         require_pushable(member.folder)
-        name = owned if member.gguf else f"{owned}-{re.sub(r'[^A-Za-z0-9._]+', '-', member.label)}"
+        name = owned if member.file else f"{owned}-{re.sub(r'[^A-Za-z0-9._]+', '-', member.label)}"
         places[member.label] = replace(destination, repo_id=name)
         places[member.label].validate()
     revision, front = quote(destination.revision or "main", safe=""), files[len(files) // 2] if files else None
 
     def link(member: Member) -> str:
         home = f"{HfApi().endpoint}/{places[member.label].repo_id}"
-        if member.gguf and member is not front:
+        if member.file and member is not front:
             return f"{home}/blob/{revision}/{quote(member.label)}/{CARD}"
         return home if revision == "main" else f"{home}/tree/{revision}"
 
     beside: dict[str, Path | bytes] = {}
     for member in (member for member in files if member is not front):
         own = {name: member.folder / name for name in checkpoint_files(member.folder).files}
-        beside |= {name if name.endswith(".gguf") else f"{member.label}/{name}": path for name, path in own.items()}
+        beside |= {name if ModelFile.is_one(name) else f"{member.label}/{name}": path for name, path in own.items()}
         if card := _linked(family, member, link):
             branch = None if revision == "main" else destination.revision
             beside[f"{member.label}/{CARD}"] = for_repository(card, owned, branch).encode()
-    pushed = [member for member in family if member is front or not member.gguf]
+    pushed = [member for member in family if member is front or not member.file]
 
     def push(member: Member, dry_run: bool) -> Commit:
         place = replace(places[member.label], dry_run=dry_run)
-        return upload(member.folder, place, _linked(family, member, link), beside if member.gguf else {})
+        return upload(member.folder, place, _linked(family, member, link), beside if member.file else {})
 
     if destination.dry_run or len(pushed) > 1:  # so that a repository that is refused stops the push before it starts
         planned = [push(member, dry_run=True) for member in pushed]

@@ -11,23 +11,23 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hf_mixq.formats import ModelFile
+from hf_mixq.hf.sources.folders import LocalFolder, MemoryFolder
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles
+from hf_mixq.publish.card_merge import merge_cards, split_card
 from hf_mixq.publish.record import (
     DESCRIPTIONS,
     RECORD,
     Record,
+    is_same_model,
     is_weights,
     read_record,
     replaceable,
     same_tokenizer_files,
 )
-from hf_mixq.publish.sameness import is_same_model
-from hf_mixq_spec.errors import MixqError, note
-from hf_mixq.formats.gguf.format import is_our_file
-from hf_mixq.publish.card_merge import merge_cards, split_card
-from hf_mixq.hf.sources.folders import LocalFolder, MemoryFolder
-from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles
-from hf_mixq.formats.gguf.files import part_names
-from hf_mixq.utils.io import read_text, remove, remove_leftovers, require_writable, scratch_path, write_files
+from hf_mixq.utils import read_text, scratch_path, write_files
+from hf_mixq.utils.io import remove, remove_leftovers, require_writable
+from hf_mixq_spec import MixqError, note
 
 _LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
 
@@ -165,7 +165,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def _is_entry(name: str) -> bool:
     """Loaders start from config.json, or from a GGUF model's first file."""
-    return name == CONFIG or (is_our_file(name) and name == part_names(name)[0])
+    return name == CONFIG or (ModelFile.is_ours(name) and name == ModelFile.part_names(name)[0])
 
 
 def _move(name: str, source: Path, target: Path) -> None:

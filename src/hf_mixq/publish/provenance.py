@@ -4,70 +4,74 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from transformers.utils import cached_file
 
-from hf_mixq_spec.errors import MixqError, warn
-from hf_mixq.formats.common.checkpoint import CONFIG, REPORTS
-from hf_mixq.publish.card_merge import CARD, split_card
-from hf_mixq.publish.reports import QUANTIZATION_SCHEMA
-from hf_mixq.publish.task_scores import with_scores
-from hf_mixq.formats.gguf.files import GgufModel
-from hf_mixq.utils.io import read_json, read_text, to_json, write_text
+from hf_mixq.formats import ModelFile
+from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
+from hf_mixq.hf.sources.side_files import CARD, CONFIG
+from hf_mixq.publish.card import with_scores
+from hf_mixq.publish.card_merge import split_card
+from hf_mixq.utils import read_json, read_text, to_json, write_text
+from hf_mixq_spec import REPORT_FILE, MixqError, Reports, Summary, warn
+from hf_mixq_spec.reports import QUANTIZATION_SCHEMA, REPORTS, TaskScore
 
-REPORT = REPORTS[-1]
 
-
-def read_summary(folder: Path) -> dict[str, Any] | None:
+def read_summary(folder: Path) -> Summary | None:
     """From hf-mixq's report, if the folder has one."""
-    report = read_json(path) if os.path.isfile(path := folder / REPORT) else {}
+    report = read_json(path) if os.path.isfile(path := folder / REPORT_FILE) else {}
     if report.get("schema") != QUANTIZATION_SCHEMA:
         return None
     summary = report.get("summary")
     if not isinstance(summary, dict) or not summary.keys() >= {"base_model", "result_bytes", "bpw", "quality"}:
         raise MixqError(f"{path} lacks parts of its summary. Put the file back as it was, or remove it.")
-    return summary
+    method = {"method": "gptq"} if summary.get("method") == "feedback" else {}  # as reports up to 0.3.0 name it
+    return cast(Summary, {"task": "text", **summary, **method})
 
 
-def described_folder(name: str, gguf: Path | None) -> Path:
+def read_reports(folder: Path) -> Reports | None:
+    if not (summary := read_summary(folder)) or not all((folder / name).is_file() for name in REPORTS):
+        return None
+    documents: list[Any] = [read_json(folder / name) for name in REPORTS]
+    return Reports(documents[0], documents[1], documents[2] | {"summary": summary})
+
+
+def described_folder(name: str, file: Path | None) -> Path:
     """The folder with a checkpoint's card and report. For one on the Hub, this fetches them."""
-    if gguf or os.path.isdir(name):
-        return gguf.parent if gguf else Path(name)
-    for file in (CARD, REPORT):
+    if file or os.path.isdir(name):
+        return file.parent if file else Path(name)
+    for wanted in (CARD, REPORT_FILE):
         with suppress(OSError):
-            cached_file(name, file)
+            cached_file(name, wanted)
     return Path(cached_file(name, CONFIG)).parent
 
 
-def named_base(folder: Path, gguf: GgufModel | None) -> tuple[str, str | None] | None:
+def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] | None:
     """The float model, and its revision."""
     if summary := read_summary(folder):
         if "/" in (name := str(summary["base_model"])):
             return name, summary.get("base_revision")
         # A report holds only the last part of a local model's path.
         near = (place / name for place in (*folder.resolve().parents[:2], Path.cwd()))
-        marker = "adapter_config.json" if summary.get("merged_into") else CONFIG
+        marker = ADAPTER_CONFIG if summary.get("merged_into") else CONFIG
         found = next((one for one in near if (one / marker).is_file() and not read_summary(one)), None)
         return (str(found), None) if found else None
     named = split_card(read_text(folder / CARD))[0].get("base_model") if (folder / CARD).is_file() else None
     if isinstance(named := named[0] if isinstance(named, list) and len(named) == 1 else named, str):
         return named, None
-    # Not general.base_model, which is what the model itself was fine-tuned from.
-    source = str(gguf and (gguf.get("general.source.repo_url") or gguf.get("general.source.url")))
-    host, _, repository = source.partition("huggingface.co/")
-    return (repository.strip("/"), None) if host == "https://" and repository else None
+    return (repository, None) if file and (repository := file.source_repository) else None
 
 
-def record_scores(folder: Path, scores: Sequence[dict[str, Any]], base: str) -> None:
+def record_scores(folder: Path, scores: Sequence[TaskScore], base: str) -> None:
     """Into the report and the card, in place of earlier scores for the same tasks."""
-    report, tasks = read_json(folder / REPORT), {one["task"] for one in scores}
+    report, tasks = read_json(folder / REPORT_FILE), {one["task"] for one in scores}
     if (own := str(report["summary"]["base_model"])).rpartition("/")[2] != base.rpartition("/")[2]:
         return warn(f"The scores are not on the card of {folder}: it was made from {own}, not from {base}.")
     earlier = [one for one in report["summary"].get("tasks", ()) if one["task"] not in tasks]
     report["summary"]["tasks"] = [*earlier, *scores]
     try:
-        write_text(folder / REPORT, to_json(report))
+        write_text(folder / REPORT_FILE, to_json(report))
         if (folder / CARD).is_file():
             write_text(folder / CARD, with_scores(read_text(folder / CARD), report["summary"]))
     except MixqError as error:

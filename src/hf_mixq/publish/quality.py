@@ -1,6 +1,7 @@
-"""Measured quality, as the card and the terminal show them."""
+"""Text, tables and measured quality, as the card and the terminal show them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _ROWS = {
@@ -12,6 +13,18 @@ _ROWS = {
     "mean_score_error": ("Mean absolute difference", ".4g"),
     "label_agreement": ("Same label", ".1%"),
 }
+
+
+def as_text(name: object) -> str:
+    """Markdown that shows `name` as it is."""
+    markup = r"[^\w .,:/-]|(?<![^\W_])_|_(?![^\W_])|^-|:(?=//)|(?<=www)\.|(?<=\d)\.(?= )"
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", " ".join(str(name).split()))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header."""
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
 def output_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:

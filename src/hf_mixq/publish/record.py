@@ -11,18 +11,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from hf_mixq_spec.errors import MixqError, listing
-from hf_mixq.formats.common.checkpoint import REPORTS
-from hf_mixq.formats.gguf.format import is_our_file
-from hf_mixq.publish.card_merge import BEGIN
-from hf_mixq.publish.card import PICTURE
+import torch
+
+from hf_mixq.formats import ModelFile
 from hf_mixq.hf.sources import side_files
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin, quantization_of
-from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles, is_inside, is_template
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, GENERATION, Folder, SideFiles, is_inside, is_template
 from hf_mixq.hf.sources.tokenizers import are_same_tokenizer
-from hf_mixq.utils.io import decode_text, file_digest, parse_json, require_schema, to_json
+from hf_mixq.publish.card import PICTURE
+from hf_mixq.publish.card_merge import BEGIN
+from hf_mixq.utils import file_digest, read_headers, require_schema, to_json
+from hf_mixq.utils.io import decode_text, parse_json
 from hf_mixq.utils.shards import is_weight_file
+from hf_mixq_spec import REPORT_FILE, MixqError, listing
+from hf_mixq_spec.reports import REPORTS
 
 RECORD, SCHEMA = "hf-mixq-files.json", "hf_mixq_files_v1"
 DESCRIPTIONS = (CARD, PICTURE, *REPORTS)
@@ -60,7 +63,7 @@ class Record:
 
 
 def is_weights(name: str) -> bool:
-    return is_weight_file(name) or name.endswith(".gguf")
+    return is_weight_file(name) or ModelFile.is_one(name)
 
 
 def _settings(folder: Folder, name: str) -> dict[str, Any]:
@@ -79,7 +82,7 @@ def read_record(folder: Folder, where: object) -> Record | None:
     """None if hf-mixq has saved nothing there. Releases up to 0.3.0 wrote no record, so theirs goes by exact names."""
     config = _settings(folder, CONFIG)
     if (data := folder.read(RECORD)) is None:
-        is_ours = _is_our_config(config) or (not config and any(map(is_our_file, folder.names())))
+        is_ours = _is_our_config(config) or (not config and any(map(ModelFile.is_ours, folder.names())))
         return _by_names(folder, config) if is_ours else None
     document = parse_json(decode_text(data, where := f"{where}/{RECORD}"), where)
     require_schema(document, SCHEMA, where)
@@ -97,12 +100,14 @@ def read_record(folder: Folder, where: object) -> Record | None:
 
 def _by_names(folder: Folder, config: Mapping[str, Any]) -> Record:
     top, card = folder.names(), (folder.read(CARD) or b"").decode(errors="replace")
-    names = [name for name in top if name in DESCRIPTIONS or (is_weight_file(name) if config else is_our_file(name))]
+    names = [
+        name for name in top if name in DESCRIPTIONS or (is_weight_file(name) if config else ModelFile.is_ours(name))
+    ]
     side = SideFiles(folder, "", config, is_strict=False)
     names += [CONFIG, *side.for_loaders()] if config else []
     # Our card links to each licence that came with the model. Any other is the user's own.
     names += [name for name in side.legal() if BEGIN not in card or f"]({quote(name)})" in card]
-    summary = _settings(folder, REPORTS[-1]).get("summary")
+    summary = _settings(folder, REPORT_FILE).get("summary")
     model = summary.get("base_model") if isinstance(summary, dict) else None
     return Record(model, [str(model)] if "/" in str(model) else [], [], dict.fromkeys(names))
 
@@ -149,3 +154,33 @@ def same_tokenizer_files(there: Folder, new: Folder, names: Collection[str]) -> 
     theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
     found = theirs.keys() & names
     return found if found and are_same_tokenizer(theirs, ours) else set()
+
+
+def is_same_model(first: Path, second: Path) -> bool:
+    """By their weights, since reports can be equal where those are not.
+
+    They may be split into other shards, and have other cards and settings for generation.
+    """
+    ours, theirs = (read_record(LocalFolder(folder), folder) or Record() for folder in (first, second))
+
+    def described(folder: Path, record: Record) -> object:
+        digests = {name: digest for name, digest in record.files.items() if digest and name not in (CARD, GENERATION)}
+        return digests, LocalFolder(folder).read(REPORT_FILE)
+
+    def weights(folder: Path, record: Record) -> list[Path]:
+        return [folder / name for name in record.files if is_weights(name) and not name.endswith(".json")]
+
+    try:
+        is_alike = described(first, ours) == described(second, theirs)
+        return is_alike and _have_same_tensors(weights(first, ours), weights(second, theirs))
+    except MixqError:  # a damaged file
+        return False
+
+
+def _have_same_tensors(first: list[Path], second: list[Path]) -> bool:
+    if ModelFile.is_one(first[0].name) and ModelFile.is_one(second[0].name):
+        return ModelFile.open(first[0]).has_same_tensors(ModelFile.open(second[0]))
+    ours, theirs = read_headers(first), read_headers(second)
+    return ours.keys() == theirs.keys() and all(
+        torch.equal(*(tensors[key].read().flatten().view(torch.uint8) for tensors in (ours, theirs))) for key in ours
+    )

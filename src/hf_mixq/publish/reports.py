@@ -4,33 +4,29 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
 
-from hf_mixq.api.plan_files import SCHEMA as ALLOCATION_SCHEMA
-from hf_mixq.stages.allocation.plans import Plan, Sensitivities
-from hf_mixq.stages.allocation.splits import USUAL_SIZES
-from hf_mixq.stages.allocation.units import Rules
-from hf_mixq.formats.gguf.imatrix import ImportedImatrix
-from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
-from hf_mixq.quant.scheme import FLOAT
 from hf_mixq.formats.common.format import most_common
-from hf_mixq.formats.mlx.families import exact_context
-from hf_mixq.formats.common.runtimes import COMPRESSED_TENSORS, MLX, RUNTIMES, Runtime, head_split_objection, reading
-from hf_mixq.hf.model.structure import head_counts
-from hf_mixq_spec.version import __version__
+from hf_mixq.quant import ImportedImatrix
+from hf_mixq.stages.allocation.plans import Plan, Sensitivities
+from hf_mixq.stages.allocation.units import Rules
+from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
+from hf_mixq.utils import to_json
+from hf_mixq_spec import Figures, Reports, Summary, __version__
+from hf_mixq_spec.reports import (
+    ALLOCATION_SCHEMA,
+    IMATRIX_SCHEMA,
+    QUANTIZATION_SCHEMA,
+    REPORTS,
+    AllocationReport,
+    QuantizationReport,
+)
 
-IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
-QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
-DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
-COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
-TESTED_VLLM = "0.32"
-KERNELS_FOR_4_AND_8_BITS = "Marlin, or Machete and Humming on sm90"
 # Version 1 has these fields. They stay null, since they would differ between equal runs.
 _OF_THE_CACHE = ("cache_path", "cache_reused")
 _OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
 
 
-def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None) -> dict[str, Any]:
+def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None) -> Figures:
     """`sensitivities` are those that decided the plan, and those that predict its KL."""
     budgeted = [layer for unit in plan.units if not unit.float_reason for layer in unit.layers] if sensitivities else []
     proxied = [layer.weights for layer in budgeted if sensitivities and layer.name in sensitivities[0].proxied]
@@ -61,8 +57,8 @@ def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sen
 
 
 def allocation_report(
-    model: str, rules: Rules, sensitivities: Sensitivities | None, maps: Sequence[dict[str, Any]]
-) -> dict[str, Any]:
+    model: str, rules: Rules, sensitivities: Sensitivities | None, maps: Sequence[Figures]
+) -> AllocationReport:
     return {
         "schema": ALLOCATION_SCHEMA,
         "hf_mixq_version": __version__,
@@ -75,7 +71,7 @@ def allocation_report(
 
 def imatrix_report(
     plan: Plan, measurement: Measurement | None, imported: ImportedImatrix | None, dataset: str
-) -> dict[str, Any]:
+) -> Figures:
     layers = [layer for layer, scheme in plan if not scheme.is_float]
     own = measurement.counts if measurement else {}
     counts = imported.counts if imported else own
@@ -114,46 +110,13 @@ def imatrix_report(
     }
 
 
-def requirements(plan: Plan, rules: Rules, text: object, loaders: Sequence[str]) -> dict[str, Any]:
-    """What it takes to run the checkpoint, by our tables. `loaders` have really run a small copy of it."""
-    runtime, splits, heads = rules.runtime, sorted({*USUAL_SIZES, rules.tensor_parallel}), head_counts(text)
-    widths = {scheme.bits for scheme in plan.packed.values()}
-    kinds = {
-        (layer.name.rpartition(".")[2], layer.role, layer.rows, layer.columns, layer.special_case, s): (layer, s)
-        for layer, s in plan
-    }.values()
-
-    def loads(candidate: Runtime, ways: int = 1) -> bool:
-        return not head_split_objection(*heads, ways=ways) and not any(
-            candidate.objection(*kind, ways) for kind in kinds
-        )
-
-    format = runtime.formats[0]
-    readers = {name: reading(other, format) for name, other in RUNTIMES.items() if format in other.formats}
-    servers = [name for name, other in readers.items() if runtime.server and other.server and loads(other)]
-    others = [name for name, other in readers.items() if not other.server]
-    if format == COMPRESSED_TENSORS:
-        experts = {scheme for layer, scheme in plan if layer.expert}
-        if len(experts) > 1 or FLOAT in experts or not loads(readers["transformers"]):
-            others.remove("transformers")
-    kernels = [KERNELS_FOR_4_AND_8_BITS] * bool(widths & {4, 8}) + ["Humming"] * bool(widths - {4, 8})
-    return {
-        "runtimes": servers + sorted(others, key=lambda name: name == "hf-mixq"),
-        "vllm_kernels": kernels if runtime.server else [],
-        "vllm_version": TESTED_VLLM if runtime.server else None,
-        "tensor_parallel_sizes": [ways for ways in splits if runtime.server and loads(runtime, ways)],
-        "rehearsed_in": list(loaders),
-        "exact_context": exact_context(text) if format == MLX else None,
-    }
-
-
 def quantization_report(
     plan: Plan,
     errors: Mapping[str, tuple[float, float]],
     stored_names: Mapping[str, str],
     source_shapes: Mapping[str, Sequence[int]],
-    facts: Mapping[str, Any],
-) -> dict[str, Any]:
+    facts: Summary,
+) -> QuantizationReport:
     tensors = {}
     for unit, scheme in zip(plan.units, plan.choices, strict=True):
         for layer in unit.layers:
@@ -169,7 +132,7 @@ def quantization_report(
             )
     relative, zeros = zip(*errors.values(), strict=True)
     widths = Counter(scheme.width for scheme in plan.packed.values())
-    summary = {
+    summary: Summary = {
         "hf_mixq_version": __version__,
         "group_size": most_common(plan.packed.values()).group_size,
         "tensors_ternary": widths["ternary"],
@@ -178,18 +141,15 @@ def quantization_report(
         "tensors_quantized": len(errors),
         "quantized_weights": plan.packed_weights,
         "bpw": plan.bpw,
-        "float_mb": facts["source_bytes"] / 1e6,
-        "result_mb": facts["result_bytes"] / 1e6,
-        "ratio": facts["source_bytes"] / facts["result_bytes"],
         "worst_relative_error": max(relative),
         "mean_relative_error": statistics.fmean(relative),
         "mean_zero_fraction": statistics.fmean(zeros),
-        **facts,
     }
+    summary |= facts
     return {"schema": QUANTIZATION_SCHEMA, "summary": summary, "tensors": [tensors[name] for name in sorted(tensors)]}
 
 
-def _tensor(name: str, shape: Sequence[int], reason: str, errors: tuple[float, float] | None = None) -> dict[str, Any]:
+def _tensor(name: str, shape: Sequence[int], reason: str, errors: tuple[float, float] | None = None) -> Figures:
     relative, zeros = errors or (0.0, 0.0)
     return {
         "name": name,
@@ -199,3 +159,18 @@ def _tensor(name: str, shape: Sequence[int], reason: str, errors: tuple[float, f
         "relative_error": round(relative, 6),
         "zero_fraction": round(zeros, 6),
     }
+
+
+def size_figures(source_bytes: int, result_bytes: int, weights: float) -> Summary:
+    return {
+        "source_bytes": source_bytes,
+        "result_bytes": result_bytes,
+        "float_mb": source_bytes / 1e6,
+        "result_mb": result_bytes / 1e6,
+        "ratio": source_bytes / result_bytes,
+        "whole_file_bpw": 8 * result_bytes / weights,
+    }
+
+
+def report_files(reports: Reports | None) -> dict[str, bytes]:
+    return {name: to_json(document).encode() for name, document in zip(REPORTS, reports or (), strict=False)}

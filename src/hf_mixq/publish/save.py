@@ -8,34 +8,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.publish.commits import Commit
-from hf_mixq.publish.family import members, push_family, require_pushable
-from hf_mixq.formats.gguf.check import require_sound
-from hf_mixq.publish.hub import Destination, upload
-from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_output
-from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
-from hf_mixq.hf.saved_config import edited_config, edited_generation_config
-from hf_mixq.formats.common.check import require_loadable, write_config
-from hf_mixq.quant.layer import Layer
-from hf_mixq_spec.errors import MixqError, suggest
+from hf_mixq.formats import check, require_loadable
 from hf_mixq.formats.common.format import Format
-from hf_mixq.formats.common.checkpoint import REPORTS
+from hf_mixq.hf.internals import has_adapter, keep_experts_apart
 from hf_mixq.hf.model.key_mapping import KeyMapping, is_pooler
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.nn.moe import Experts
-from hf_mixq.publish.card_merge import CARD
-from hf_mixq.stages.rounding.results import ResumeState
+from hf_mixq.hf.nn.qlinear import PackedMatrix
+from hf_mixq.hf.saved_config import edited_config, edited_generation_config
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.utils import distributed
-from hf_mixq.utils.io import write_files
-from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, TensorInfo
-from hf_mixq_spec.sizes import parse_size
+from hf_mixq.hf.sources.side_files import CONFIG, licence_names
+from hf_mixq.publish.family import members, push_family, require_pushable
+from hf_mixq.publish.hub import Commit, Destination, upload
+from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_output
+from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
+from hf_mixq.publish.reports import report_files
+from hf_mixq.quant import Layer, QuantizedLayer, QuantizedModel
+from hf_mixq.stages.rounding.results import ResumeState
+from hf_mixq.utils import LazyTensor, StoredTensor, TensorInfo, distributed, read_json, to_json, write_files, write_text
+from hf_mixq_spec import REPORT_FILE, STOCK, MixqError, Reports, parse_size, suggest
 
 _IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' own; moot here
+# Only Transformers looks for this file, and it quotes the name in its error.
+_NO_SUCH_FILE = "Stock-Transformers-cannot-run-this-checkpoint--see-its-README-or-use-hf_mixq.load.safetensors"
 
 
 @dataclass(frozen=True)
@@ -47,33 +46,37 @@ class SaveState:
     layers: Mapping[str, Layer]  # by their loaded names; empty for a model that was loaded packed
     format: Format
     files: dict[str, bytes] = field(repr=False)  # likewise, since its own are fetched only if it is saved again
+    reports: Reports | None = field(default=None, repr=False)
     resume: ResumeState = field(default_factory=ResumeState)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
         return self
 
-    def tensors(self, model: nn.Module) -> dict[str, LazyTensor]:
-        """Every tensor of the source under its own name, packed or unchanged."""
-        found = {tensor.key: LazyTensor(tensor.nbytes, partial(_unloaded, tensor)) for tensor in self.names.unloaded}
-        tied = getattr(model, "all_tied_weights_keys", {})
+    def quantized(self, model: PreTrainedModel) -> QuantizedModel:
+        """The model as it is in memory, with the source's tensors that it doesn't hold."""
+        floats = {one.key: LazyTensor(one.shape, one.dtype, partial(_unloaded, one)) for one in self.names.unloaded}
+        layers: dict[str, QuantizedLayer] = {}
         for key, tensor in model.state_dict().items():
             owner, _, part = key.rpartition(".")
-            source = next(iter(self.names.direct.get(key, ())), None)
+            module, source = model.get_submodule(owner), next(iter(self.names.direct.get(key, ())), None)
             if is_pooler(key) and source is None and self.origin.folder:  # it is random
                 continue
-            if key in tied and (source is None or not self.format.keeps_tied_copies):
+            if key in model.all_tied_weights_keys and (source is None or not self.format.keeps_tied_copies):
                 continue
-            read = partial(read_tensor, model.get_submodule(owner), part) if tensor.is_meta else tensor.detach
             if source is None:
                 layer = self.layers.get(owner)
                 # A float part of an expert that was taken out of a fused tensor keeps that tensor's stored type.
                 fused = self.names.origins(layer) if layer and part in ("weight", "bias") else []
-                dtype = fused[0].dtype if fused else tensor.dtype
                 name = f"{self.names.stored_name(layer) if layer else owner}.{part}".lstrip(".")
-                source = TensorInfo(name, tuple(tensor.shape), dtype)
-            nbytes = tensor.numel() * source.dtype.itemsize
-            found[source.key] = LazyTensor(nbytes, partial(_as_in_source, read, source))
-        return found
+                source = TensorInfo(name, tuple(tensor.shape), fused[0].dtype if fused else tensor.dtype)
+            read = partial(read_tensor, module, part) if tensor.is_meta else tensor.detach
+            lazy = LazyTensor(tuple(tensor.shape), source.dtype, partial(_as_in_source, read, source))
+            if isinstance(module, PackedMatrix) and part in module.part_names:
+                known = layers[name].parts if (name := source.key.rpartition(".")[0]) in layers else {}
+                layers[name] = QuantizedLayer(module.scheme, module.packing, {**known, part: lazy})
+            else:
+                floats[source.key] = lazy
+        return QuantizedModel(edited_config(model, self.origin.config), layers, floats, self.reports)
 
     def side_files(self) -> dict[str, bytes]:
         if self.layers or not (place := self.origin.place):
@@ -109,16 +112,14 @@ def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
 def attach(model: PreTrainedModel, state: SaveState) -> None:
     vars(model)["save_pretrained"] = partial(save_pretrained, model, state)
     vars(model)["push_to_hub"] = partial(push_model, model, state)
-    # Unless a model is custom code, PEFT fuses an adapter's experts as it loads them, and then finds no place for them.
-    for part in model.modules() if any(isinstance(module, Experts) for module in model.modules()) else ():
-        if isinstance(part, PreTrainedModel):
-            vars(part)["is_custom_code"] = partial(bool, True)
+    keep_experts_apart(model, any(isinstance(module, Experts) for module in model.modules()))
 
 
 def detach(model: PreTrainedModel) -> None:
     for module in model.modules():
-        for name in ("save_pretrained", "push_to_hub", "is_custom_code", "is_quantized"):
+        for name in ("save_pretrained", "push_to_hub", "is_quantized"):
             vars(module).pop(name, None)
+    keep_experts_apart(model, False)
 
 
 def save_pretrained(
@@ -133,7 +134,7 @@ def save_pretrained(
     repo_id: str | None = None,
     **hub_options: Any,
 ) -> None:
-    if getattr(model, "_hf_peft_config_loaded", False):  # then it is the adapter that is being saved
+    if has_adapter(model):  # then it is the adapter that is being saved
         type(model).save_pretrained(model, save_directory, is_main_process, push_to_hub=push_to_hub, **hub_options)
         return
     folder = Path(save_directory).expanduser()
@@ -155,34 +156,30 @@ def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
 
 
 def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int, overwrite: bool) -> None:
-    files = state.side_files()
+    files = state.side_files() | report_files(state.reports)
     # Saving the same model to the same place again, as after a failed upload, loses nothing. Its weights will tell.
-    may_be_same = LocalFolder(folder).read(REPORTS[-1]) == files.get(REPORTS[-1], b"")
+    may_be_same = LocalFolder(folder).read(REPORT_FILE) == files.get(REPORT_FILE, b"")
     require_output(folder, state.origin.folders, overwrite or may_be_same)
-    files |= {} if state.format.is_self_contained else edited_generation_config(model, files)
+    files = kept_files(type(state.format), files | edited_generation_config(model, files))
     if not may_be_same:
-        require_clear_way(folder, files, has_config=not state.format.is_self_contained)
+        require_clear_way(folder, files, has_config=not state.format.is_single_file)
     with new_checkpoint(folder, overwrite, state.record()) as draft:
-        if state.format.is_self_contained:
-            files |= write_gguf(state.format, state.tensors(model), draft, shard_bytes, files)
-        write_files(draft, files)
-        if not state.format.is_self_contained:
-            write_model(model, state, draft, shard_bytes)
+        write_checkpoint(draft, state.quantized(model), state.format, files, shard_bytes)
 
 
-def write_gguf(
-    format: Format, tensors: Mapping[str, LazyTensor], folder: Path, shard_bytes: int, files: Mapping[str, bytes]
-) -> dict[str, bytes]:
-    """Gives the card among `files`, which names the first part if the model was split."""
-    whole, first = format.fields["weights_file"], format.write(folder, tensors, shard_bytes)["weights_file"]
-    require_sound(folder / first)
-    return {CARD: files[CARD].replace(whole.encode(), first.encode())} if CARD in files else {}
+def kept_files(format: type[Format], side_files: Mapping[str, bytes]) -> dict[str, bytes]:
+    kept = (*licence_names(side_files), *DESCRIPTIONS) if format.is_single_file else side_files
+    return {name: data for name, data in side_files.items() if name in kept}
 
 
-def write_model(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int = SHARD_BYTES) -> None:
-    """The weights and config.json."""
-    quantization = state.format.write(folder, state.tensors(model), shard_bytes)
-    write_config(folder, state.format.config(edited_config(model, state.origin.config), quantization))
+def write_checkpoint(
+    folder: Path, model: QuantizedModel, format: Format, files: Mapping[str, bytes], shard_bytes: int
+) -> None:
+    write_files(folder, files)
+    format.write(folder, model, shard_bytes)
+    # Stock Transformers would run some checkpoints on wrong weights without a word. Their config makes that load fail.
+    if format.is_translated and not format.is_single_file and check(folder, STOCK, 1).faults:
+        write_text(folder / CONFIG, to_json(read_json(folder / CONFIG) | {"transformers_weights": _NO_SUCH_FILE}))
     require_loadable(folder)
 
 

@@ -11,9 +11,10 @@ from hf_mixq.quant.hessian import Compensation, add_product, shifted, take_rows,
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import QTensor, join_rows
 from hf_mixq.quant.scheme import Grid, Scheme
-from hf_mixq_spec.errors import first_line, warn
-from hf_mixq.quant.types import Integer, Ternary
+from hf_mixq.quant.types.integer import Integer
+from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.utils.cpu_matmul import small_matmuls
+from hf_mixq_spec import first_line, warn
 
 ROW_DAMPING = 0.2
 ROW_PASSES = 8
@@ -21,10 +22,11 @@ _COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
 
 
-def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) -> QTensor:
+def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, scale: Tensor | None = None) -> QTensor:
     """GPTQ (Frantar et al., 2022) with act-order, for [rows, columns] or a batch of matrices with a Hessian each."""
     # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
-    params = choose_params(weight, scheme, compensation.importance)
+    compensation = compensation.for_vectors(scheme.vector)
+    params = choose_params(weight, scheme, compensation.importance, scale)
     grid = tuple(constant.mT.contiguous() for constant in scheme.grid(params))
     columns = take_rows(weight.mT.contiguous(), compensation.order)
     errors = torch.empty_like(columns)
@@ -35,17 +37,34 @@ def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation) ->
         shares = compensation.shares[..., block, block]
         targets = columns[..., block, :] + shares @ columns[..., block, :]
         targets += compensation.shares[..., block, :start] @ errors[..., :start, :]
-        codes[..., block, :], rounded = _round_block(targets, shares, scheme, grid, compensation.order[..., block])
+        codes[..., block, :], rounded = _round_block(targets, scheme, grid, compensation, block)
         errors[..., block, :] = columns[..., block, :] - rounded
     return QTensor(scheme, take_rows(codes, compensation.order.argsort(-1)).mT, params)
 
 
-def _round_block(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, order: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes and rounded values. All tensors are [..., columns of the block, rows]."""
-    groups = order // scheme.group_size
-    steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
+def _round_block(
+    targets: Tensor, scheme: Scheme, grid: Grid, plan: Compensation, block: slice
+) -> tuple[Tensor, Tensor]:
+    """Codes and rounded values, each [..., columns of the block, rows] as `targets` are."""
+    shares, groups = plan.shares[..., block, block], plan.order[..., block] // scheme.group_size
+    grid = tuple(take_rows(constant, groups) for constant in grid)
     with small_matmuls():
-        return steps(targets, shares, scheme, tuple(take_rows(constant, groups) for constant in grid))
+        if plan.metrics is not None:
+            return _vector_steps(targets, shares, scheme, grid, plan.metrics[..., block.start // scheme.vector :, :, :])
+        steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
+        return steps(targets, shares, scheme, grid)
+
+
+def _vector_steps(
+    targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, metrics: Tensor
+) -> tuple[Tensor, Tensor]:
+    codes, rounded = torch.empty_like(targets), torch.empty_like(targets)
+    for start, metric in zip(range(0, targets.shape[-2], scheme.vector), metrics.unbind(-3), strict=False):
+        own = slice(start, start + scheme.vector)
+        waiting = targets[..., own, :] - shares[..., own, :start] @ rounded[..., :start, :]
+        constants = tuple(constant[..., own, :] for constant in grid)
+        codes[..., own, :], rounded[..., own, :] = scheme.round_vectors(waiting, constants, metric)
+    return codes, rounded
 
 
 @functools.cache
@@ -78,7 +97,7 @@ def _matches_plain_steps(steps: Callable[..., tuple[Tensor, Tensor]], device: to
 
 
 def _plain_steps(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The sequential heart. `targets` is overwritten."""
+    """Rounds one column after another. `targets` is overwritten."""
     rounded = torch.zeros_like(targets)
     for start in range(0, targets.shape[-2], _COLUMN_RUN):
         run = slice(start, start + _COLUMN_RUN)
@@ -100,7 +119,7 @@ class Rows:
 
 
 class _RowPasses:
-    """Hands out one `Rows` in passes, the most sensitive first, each corrected for the errors of those before."""
+    """Splits rows into passes, the most sensitive first. Each pass is corrected for the errors of the earlier ones."""
 
     def __init__(self, rows: Rows) -> None:
         self.factor = None
@@ -130,10 +149,11 @@ class _RowPasses:
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
-    passes = [_RowPasses(rows) for rows in pieces]
+    passes, compensation = [_RowPasses(rows) for rows in pieces], compensation.for_vectors(scheme.vector)
+    scale = scheme.tensor_scale(torch.cat([torch.stack(rows.weight.aminmax()) for rows in pieces])[None])
     while active := [one for one in passes if one.done < len(one.weight)]:
         targets = [one.targets() for one in active]
-        rounded = round_columns(torch.cat(targets), scheme, compensation)
+        rounded = round_columns(torch.cat(targets), scheme, compensation, scale)
         start = 0
         for one, target in zip(active, targets, strict=True):
             one.accept(rounded[start : start + len(target)])

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hf_mixq.quant.scheme import Grid, Scheme
-from hf_mixq.quant.types import Ternary
+from hf_mixq.quant.types.ternary import Ternary
 
 _ROWS_A_PROGRAM = 8  # one warp then holds a whole block in its registers
 

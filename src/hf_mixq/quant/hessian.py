@@ -1,9 +1,12 @@
 """Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from hf_mixq.quant.scheme import Scheme
 
 ROUNDING_DAMPING = 0.1
 ASYMMETRIC_DAMPING = 0.3
@@ -63,9 +66,13 @@ def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
     return torch.linalg.cholesky(hessian)
 
 
-def upper_factor(hessian: Tensor, damping: float) -> tuple[Tensor, Tensor]:
-    """Act-order (by falling variance), and the upper triangular R with R·Rᵀ = the damped Hessian in that order."""
-    rising = diagonal(hessian).argsort(dim=-1, stable=True)
+def upper_factor(hessian: Tensor, damping: float, vector: int = 1) -> tuple[Tensor, Tensor]:
+    """Act-order, and the upper triangular R with R·Rᵀ = the damped Hessian in that order.
+
+    Act-order is by falling variance. It moves runs of `vector` columns together.
+    """
+    vectors = diagonal(hessian).unflatten(-1, (-1, vector)).sum(-1).argsort(dim=-1, stable=True)
+    rising = (vector * vectors[..., None] + torch.arange(vector - 1, -1, -1, device=hessian.device)).flatten(-2)
     lower = _damped_cholesky(take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping)
     return rising.flip(-1), lower.flip(-2, -1)
 
@@ -77,14 +84,29 @@ class Compensation:
     order: Tensor  # columns in the order of rounding
     shares: Tensor  # [j, i], in that order: how much of column i's error column j takes on
     importance: Tensor  # by original column: the variance that later columns can't absorb
+    metrics: Tensor | None = None  # [vectors, vector, vector], in that order: the Hessian that is left within each
 
     def __getitem__(self, batch: slice | Tensor) -> "Compensation":
         return Compensation(self.order[batch], self.shares[batch], self.importance[batch])
 
+    def for_vectors(self, size: int) -> "Compensation":
+        """For columns that are rounded `size` at a time, and so can't hand errors to each other."""
+        if size == 1 or self.metrics is not None:
+            return self
+        rows, eye = self.shares.unflatten(-2, (-1, size)), torch.eye(size, device=self.shares.device)
+        within = rows.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3) + eye
+        shares = torch.linalg.solve_triangular(within, rows, upper=False).flatten(-3, -2)
+        shares.unflatten(-2, (-1, size)).unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).zero_()
+        metrics = within.mT @ (self.importance.gather(-1, self.order).unflatten(-1, (-1, size, 1)) * within)
+        return Compensation(
+            self.order, shares, diagonal(metrics).flatten(-2).gather(-1, self.order.argsort(-1)), metrics
+        )
 
-def plan_compensation(hessian: Tensor) -> Compensation:
+
+def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme] = ()) -> Compensation:
+    """In an order that keeps the vectors of all `schemes` whole."""
     # R is the inverse of GPTQ's factor U. Working with R gives the same codes without inverting anything.
-    order, factor = upper_factor(hessian, ROUNDING_DAMPING)
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING, max((scheme.vector for scheme in schemes), default=1))
     pivots = diagonal(factor).clone()
     shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
     return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))

@@ -1,43 +1,19 @@
-"""A weight matrix of a model, and what its name says about its job."""
+"""A weight matrix of a model, and several that are worked on as one tensor."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import lru_cache
+
+import torch
+from torch import Tensor
 
 from hf_mixq.quant.scheme import Scheme
+from hf_mixq_spec import role_of
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-
-# The first match wins.
-_ROLES = {
-    "lm_head": r"(^|\.)(lm_head|embed_out)$",
-    "embedding": r"(^|\.)(embed_tokens\w*|wte|embed_in|word_embeddings)$",
-    "router": r"\.(gate|router(\.\w+)?|shared_expert_gate|modality_router)$",
-    "expert.gate": r"\.experts\.\d+\.(gate_proj|w1)$",
-    "expert.up": r"\.experts\.\d+\.(up_proj|w3)$",
-    "expert.down": r"\.experts\.\d+\.\w+$",
-    "mla.a": r"\.(q_a_proj|kv_a_proj\w*)$",
-    "lin_attn.ab": r"\.in_proj_(a|b|ba)$",
-    "ssm.x_dt": r"\.(x_proj|dt_proj)$",
-    "lin_attn": r"\.(linear_attn|mamba|mixer|conv)\.",
-    "attention": r"\.\w*(attn|attention)\w*\.",
-    "mlp.gate": r"\.(gate_proj|gate_up_proj|w1)$",
-    "mlp.up": r"\.(up_proj|c_fc|fc1|fc_in|w3|dense_h_to_4h)$",
-    "mlp.down": r"\.(down_proj|c_proj|fc2|fc_out|w2|dense_4h_to_h)$",
-    "other": r"",
-}
-ROLES = tuple(_ROLES)
-
-
-def role_of(name: str) -> str:
-    return _role_of(re.sub(r"\.experts\.\d+\.", ".experts.0.", name))
-
-
-@lru_cache(maxsize=256)
-def _role_of(name: str) -> str:
-    return next(role for role, pattern in _ROLES.items() if re.search(pattern, name))
 
 
 def portable_name(name: str) -> str:
@@ -58,7 +34,7 @@ class SpecialCase(StrEnum):
     SCALED_INPUTS = "experts whose routing weights scale their inputs"
     ENCODER = "encoders"
     FLOAT_HEAD = "head in this architecture"
-    NO_LINEAR = "Conv1D layers or experts that it reads only as one tensor, in the compressed-tensors format"
+    NO_LINEAR = "Conv1D layers or experts that it reads only as one tensor, in this format"
 
 
 @dataclass(frozen=True)
@@ -75,6 +51,15 @@ def expert_part(name: str) -> ExpertPart | None:
 
 
 @dataclass(frozen=True)
+class Storage:
+    """How a format stores a layer, if not as a matrix of its own in the model's order."""
+
+    unit: str  # layers that have the same name here are in one tensor
+    rows: int  # the file may pad or repeat them
+    column_run: int = 0  # if the file reorders the columns, how many stay together
+
+
+@dataclass(frozen=True)
 class Layer:
     name: str
     rows: int
@@ -87,11 +72,8 @@ class Layer:
     float_reason: str | None = None  # why it must stay float in every runtime
     subclass: str | None = None  # of nn.Linear, with the same arithmetic
     special_case: SpecialCase | None = None
-    first_reader: str | None = None  # the first layer of its module that reads the same input, if it has company
-    # A GGUF file decides the next three.
-    stored_with: str | None = None  # layers that have the same name here are in one tensor
-    stored_rows: int | None = None  # the file may pad or repeat the rows
-    column_run: int = 0  # if the file reorders the columns, how many stay together
+    first_reader: str | None = None  # of the layers of its module that share one input, if there are several
+    storage: Storage | None = None
 
     @classmethod
     def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":
@@ -110,14 +92,66 @@ class Layer:
         return self.expert.group if self.expert else None
 
     @property
-    def holder(self) -> str:
+    def module_name(self) -> str:
         """The module that holds its weight in a working copy, where a projection of all experts is one tensor."""
         return f"{self.expert.group}.{self.expert.projection}" if self.expert and self.fused_in else self.name
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """All that a runtime's objection depends on. Thousands of experts have only a few between them."""
+        facts = (self.role, self.rows, self.columns, self.float_reason, self.subclass, self.special_case)
+        return (self.name.rpartition(".")[2], *facts, self.storage and self.storage.column_run)
 
     def counts_as_active(self, top_k: int) -> bool:
         """For the work on one token, where a block's first `top_k` experts stand for those that it is routed to."""
         return not self.expert or self.expert.index < top_k
 
     def stored_bytes(self, scheme: Scheme) -> int:
-        rows = self.rows if self.stored_rows is None else self.stored_rows
+        rows = self.storage.rows if self.storage else self.rows
         return rows * self.columns * self.float_size if scheme.is_float else scheme.packed_bytes(rows, self.columns)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A dense layer alone, or one projection of several experts. Only then have its tensors an axis of experts."""
+
+    layers: tuple[Layer, ...]
+
+    @property
+    def first(self) -> Layer:
+        return self.layers[0]
+
+    @property
+    def module_name(self) -> str:
+        return self.first.module_name
+
+    @property
+    def names(self) -> list[str]:
+        return [layer.name for layer in self.layers]
+
+    @property
+    def is_batched(self) -> bool:
+        return self.module_name != self.first.name
+
+    def experts(self, device: torch.device) -> Tensor:
+        return torch.tensor([layer.expert.index for layer in self.layers if layer.expert], device=device)
+
+    def take(self, whole: Tensor) -> Tensor:
+        """Its share of a tensor that belongs to its module."""
+        return whole.index_select(0, self.experts(whole.device)) if self.is_batched else whole
+
+    def join(self, each: list[Tensor]) -> Tensor:
+        return torch.stack(each) if self.is_batched else each[0]
+
+    def each(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        return tensor.unbind() if self.is_batched else (tensor,)
+
+
+def stacks(layers: Iterable[Layer], kind: Callable[[Layer], Hashable], device: torch.device) -> Iterator[Stack]:
+    """Layers of one module and of one `kind`, as many at a time as `device` has room for in fp32."""
+    alike = defaultdict(list)
+    for layer in layers:
+        alike[layer.module_name, kind(layer)].append(layer)
+    for same in alike.values():
+        size = max((1 << (22 if device.type == "cpu" else 27)) // same[0].weights, 1)
+        yield from (Stack(tuple(same[start : start + size])) for start in range(0, len(same), size))

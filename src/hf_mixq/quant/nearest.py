@@ -7,12 +7,16 @@ from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import Params, Scheme, piece_size
 
 
-def choose_params(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> Params:
+def choose_params(
+    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, scale: Tensor | None = None
+) -> Params:
     """Those with the least importance-weighted error; without `importance`, those that span each group.
 
-    `weight` is [..., rows, columns] and `importance` is [..., columns].
+    `weight` is [..., rows, columns] and `importance` is [..., columns]. `scale` is the tensor's, if `weight` is only
+    a part of it.
     """
-    emphasis = None
+    emphasis, scale = None, scheme.tensor_scale(weight) if scale is None else scale
+    weight = weight if scale is None else weight / scale
     if importance is not None:
         emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
         # A dead channel still gets a little weight: other text may wake it.
@@ -23,7 +27,8 @@ def choose_params(weight: Tensor, scheme: Scheme, importance: Tensor | None = No
             emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
     rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
     found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
-    return tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
+    params = tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
+    return params if scale is None else (*params, scale.expand(*weight.shape[:-1], 1))  # so that rows can be sliced
 
 
 def nearest(weight: Tensor, scheme: Scheme, params: Params) -> QTensor:

@@ -1,13 +1,13 @@
-"""A rounded matrix before packing: parameters for each group of weights, and a code for each weight."""
+"""A rounded matrix: as a code for each weight with parameters for each group, and packed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import EllipsisType
 
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.scheme import Params, Scheme
+from hf_mixq.quant.scheme import Packing, Params, Scheme
 
 
 @dataclass(frozen=True)
@@ -36,3 +36,34 @@ def join_rows(parts: Sequence[QTensor]) -> QTensor:
         torch.cat(pieces, -2) for pieces in zip(*((one.codes, *one.params) for one in parts), strict=True)
     )
     return QTensor(parts[0].scheme, codes, tuple(params))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A rounded matrix as the tensors that are stored."""
+
+    parts: Mapping[str, Tensor]
+    scheme: Scheme
+    packing: Packing
+
+    @classmethod
+    def of(cls, matrix: QTensor, packing: Packing | None = None) -> "Packed":
+        packing = packing or matrix.scheme.packing
+        return cls(packing.pack(matrix), matrix.scheme, packing)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.packing.size(self.parts, self.scheme)
+
+    @property
+    def codes(self) -> Tensor:
+        return self.parts[self.packing.parts[0]]
+
+    def matrix(self) -> QTensor:
+        return self.packing.unpack(self.parts, self.scheme)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
+        return replace(self, parts={name: change(part) for name, part in self.parts.items()})
+
+    def repacked(self, packing: Packing) -> "Packed":
+        return self if packing == self.packing else Packed(packing.repack(self), self.scheme, packing)

@@ -1,9 +1,15 @@
-"""How one matrix is stored: what every quantization type must answer. `hf_mixq.qtypes` holds the types."""
+"""How one matrix is stored: what every quantization type must answer. `types/` holds the types."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from hf_mixq.quant.qtensor import Packed, QTensor
 
 _HOST_PIECE, ACCELERATOR_PIECE = 1 << 18, 1 << 25
 WORD = 32
@@ -14,6 +20,33 @@ Params = tuple[Tensor, ...]  # as stored: each [..., rows, some number of groups
 Grid = tuple[Tensor, ...]  # what rounding needs of them, in fp32: each [..., rows, groups], or broadcast from that
 
 
+class Packing(ABC):
+    """How a type's codes and parameters become tensors.
+
+    `pack` and `unpack` also take a batch of experts, as a first axis of every tensor.
+    """
+
+    parts: ClassVar[tuple[str, ...]]  # the last parts of its tensors' names, the codes first
+
+    @abstractmethod
+    def shapes(self, scheme: "Scheme", rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]: ...
+
+    def size(self, parts: Mapping[str, Any], scheme: "Scheme") -> tuple[int, int]:
+        """The rows and columns of the matrix, from its parts' shapes."""
+        groups, rows = parts["scales"].shape[-2:]
+        return rows, groups * scheme.group_size
+
+    def repack(self, packed: "Packed") -> dict[str, Tensor]:
+        return self.pack(packed.matrix())
+
+    @abstractmethod
+    def pack(self, matrix: "QTensor") -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def unpack(self, parts: Mapping[str, Tensor], scheme: "Scheme", rows: Tensor | None = None) -> "QTensor":
+        """The whole matrix, or only the given rows of it."""
+
+
 @dataclass(frozen=True)
 class Scheme:
     """A quantization type with its group size. Without a group size it stands for the type alone: a width."""
@@ -21,6 +54,7 @@ class Scheme:
     bits: float  # that a code holds
     group_size: int = 0
     sym: bool = True
+    vector: ClassVar[int] = 1  # how many neighbouring weights are rounded together, as one entry of a codebook
 
     def __lt__(self, other: "Scheme") -> bool:
         return (self.bits, self.group_size, self.sym, str(self)) < (other.bits, other.group_size, other.sym, str(other))
@@ -43,6 +77,11 @@ class Scheme:
         """How many weights of a row share parameters: more than a group, where groups' scales have a scale."""
         return self.group_size
 
+    @property
+    def has_own_groups(self) -> bool:
+        """Whether the type fixes its group size."""
+        return self.grouped().group_size > 0
+
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return replace(self, group_size=group_size, sym=sym)
 
@@ -52,17 +91,33 @@ class Scheme:
     def packed_bytes(self, rows: int, columns: int) -> int:
         raise NotImplementedError
 
+    @property
+    def packing(self) -> Packing:
+        raise NotImplementedError
+
+    def holding(self, matrix: "QTensor") -> "QTensor":
+        """The very same values as a matrix of integers has. A format's `exact_scheme` says when that is possible."""
+        raise NotImplementedError
+
+    def tensor_scale(self, weight: Tensor) -> Tensor | None:
+        """[..., 1, 1], from the extreme weights. `fit` sees weights divided by it, and it is the last parameter."""
+        return None
+
+    def round_inputs(self, inputs: Tensor) -> Tensor:
+        """The activations as the type's kernels multiply them."""
+        return inputs
+
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        """For weights [..., rows, groups, group size], with the least error under `emphasis` if there is one."""
+        """The parameters for weights [..., rows, groups, group size]; with `emphasis`, of least weighted error."""
         raise NotImplementedError
 
     @property
     def trainable(self) -> int:
-        """How many of its parameters, from the first on, may take any value."""
+        """How many of its first parameters are floats, which refinement may train."""
         return 2
 
     def stored(self, values: Tensor) -> Tensor:
-        """[..., 1] to one of those."""
+        """Rounds values [..., 1] of a trainable parameter to the precision that is stored."""
         return as_fp16(values)
 
     def grid(self, params: Params) -> Grid:
@@ -72,8 +127,15 @@ class Scheme:
         """Overwrite weights with their nearest levels, and `out` with the values of those. GPTQ's inner loop."""
         raise NotImplementedError
 
+    def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
+        """GPTQ's inner loop if `vector` is over 1: the codes and values for weights [..., vector, rows].
+
+        They have the least error eᵀ·metric·e, for a metric [..., vector, vector].
+        """
+        raise NotImplementedError
+
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        """From 0 up, for what `round_` left."""
+        """The unsigned codes of the levels that `round_` left."""
         raise NotImplementedError
 
     def values(self, codes: Tensor, params: Params) -> Tensor:

@@ -2,79 +2,71 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 
-from hf_mixq.stages.allocation.kl_search import Trial, search_for_kl
-from hf_mixq.stages.allocation.plans import Allocator, Plan
-from hf_mixq.stages.allocation.uniform import nearest_uniform
-from hf_mixq.stages.allocation.units import Rules
-from hf_mixq.api.config import MixedQuantConfig
-from hf_mixq_spec.effort import get_effort
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.core.task import Task
 from hf_mixq.hf.data.encoder import Encoder
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, SEARCH_SAMPLES, HeldOut, held_out
-from hf_mixq.stages.evaluation.reference import Reference
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.materialize import set_stack
 from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tracing import require_finite
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.quant import Scheme
 from hf_mixq.stages.allocate import Estimates, Goal
-from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.stages.allocation.kl_search import Trial, search_for_kl
+from hf_mixq.stages.allocation.plans import Allocator, Plan, nearest_uniform
+from hf_mixq.stages.allocation.units import Rules
+from hf_mixq.stages.evaluation.data import HeldOut, held_out
+from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.rounding.results import RoundedModel
-from hf_mixq.stages.rounding.rounders.imatrix import ImatrixRounder
-from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
+from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
+from hf_mixq_spec import Figures, MixqError
+from hf_mixq_spec.reports import Uniform
+from hf_mixq_spec.settings import EvaluationSettings
 
 
-def held_out_text(runner: Runner, encoder: Encoder, config: MixedQuantConfig, length: int) -> HeldOut | None:
-    if not config.evaluate:
-        return None
-    default = SEARCH_SAMPLES if config.max_kl else DEFAULT_SAMPLES
-    is_own = config.eval_dataset is None and not config.max_kl and runner.structure.task == Task.TEXT
-    count = config.eval_samples or (get_effort(config.effort).held_out_samples if is_own else None)
-    text = held_out(config.eval_dataset, encoder, config.eval_text_column, length, count, runner.context, default)
-    if config.max_kl:
+def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:
+    text = settings and held_out(encoder, settings)
+    if settings and text and settings.steers_search:
         text.halves()  # refuses text that is too short for that
-    return text
+    return text or None
 
 
 def evaluate(
-    context: FloatModel,
+    model: FloatModel,
     rules: Rules,
     text: HeldOut | None,
     plan: Plan,
     inputs: RoundingInputs,
-    journal: RoundedModel,
-) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+    results: RoundedModel,
+) -> tuple[Figures | None, Uniform | None]:
     """The result's quality, and uniform quantization's. Without text, it only makes sure that the result is finite."""
-    if text is None or context.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
-        _require_finite(context.runner, journal)
+    if text is None or model.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
+        _require_finite(model.runner, results)
     if text is None:
         return None, None
-    quality = _judge(reference := Reference(context.runner, text), journal)
-    if context.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules)):
+    quality = _judge(reference := Reference(model.runner, text), results)
+    if model.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules)):
         return quality, None
-    return quality, _judge_uniform(context, reference, inputs, *found, plan, journal)
+    return quality, _judge_uniform(model, reference, inputs, *found, plan, results)
 
 
 def _judge_uniform(
-    context: FloatModel,
+    model: FloatModel,
     reference: Reference,
     inputs: RoundingInputs,
     scheme: Scheme,
     uniform: Plan,
     plan: Plan,
-    journal: RoundedModel,
-) -> dict[str, Any] | None:
+    results: RoundedModel,
+) -> Uniform | None:
     """As other tools round by default, with no error compensation. Each block is rounded as it is opened."""
     runner = reference.runner
     rounder = (ImatrixRounder if inputs.measurement or inputs.imported else Rounder)(
-        runner, context.group, uniform.packed, inputs
+        runner, model.group, uniform.packed, inputs
     )
 
     def opener(index: int) -> nn.Module:
@@ -84,7 +76,7 @@ def _judge_uniform(
         return block
 
     try:
-        quality = reference.judge(runner, replace(journal.read(None), vectors={}).around_blocks(runner), opener)
+        quality = reference.judge(runner, replace(results.read(None), vectors={}).around_blocks(runner), opener)
     except MixqError:  # its logits are not finite, which is no reason to lose the run
         return None
     return {
@@ -96,23 +88,23 @@ def _judge_uniform(
     }
 
 
-def _shipped(runner: Runner, journal: RoundedModel) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
+def _shipped(runner: Runner, results: RoundedModel) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
     """The modules that change outside the blocks, and what opens each packed block."""
 
     def opener(index: int) -> nn.Module:
-        rounded = journal.read(index)
+        rounded = results.read(index)
         block = rounded.only(batched=True).apply(runner.open(index), runner)
         return packed_block(block, runner.structure, rounded.only(batched=False).layers)
 
-    return journal.read(None).around_blocks(runner), opener
+    return results.read(None).around_blocks(runner), opener
 
 
-def _judge(reference: Reference, journal: RoundedModel) -> dict[str, Any]:
-    return reference.judge(reference.runner, *_shipped(reference.runner, journal))
+def _judge(reference: Reference, results: RoundedModel) -> Figures:
+    return reference.judge(reference.runner, *_shipped(reference.runner, results))
 
 
-def _require_finite(runner: Runner, journal: RoundedModel) -> None:
-    embeddings, opener = _shipped(runner, journal)
+def _require_finite(runner: Runner, results: RoundedModel) -> None:
+    embeddings, opener = _shipped(runner, results)
     with runner.shell(embeddings) as shell:
         stream = shell.enter([ids := probe_ids(runner.text_config.vocab_size, runner.context)])
         for index in range(runner.structure.depth):
@@ -122,20 +114,25 @@ def _require_finite(runner: Runner, journal: RoundedModel) -> None:
 
 
 def search_plan(
-    context: FloatModel, goal: Goal, estimates: Estimates, limit: float, text: HeldOut, round_by: Callable[[Plan], RoundedModel]
+    model: FloatModel,
+    goal: Goal,
+    estimates: Estimates,
+    limit: float,
+    text: HeldOut,
+    round_by: Callable[[Plan], RoundedModel],
 ) -> tuple[Plan, list[Trial]]:
     """The first half of `text` steers the search. A plan passes only if the other, which is reported, agrees."""
-    searched, reported = (Reference(context.runner, replace(half, prompts=())) for half in text.halves())
+    searched, reported = (Reference(model.runner, replace(half, prompts=())) for half in text.halves())
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:
         """The limit must hold on other text too, and two such means differ by √2 times the error of one."""
-        quality = _judge(searched, journal := round_by(plan))
+        quality = _judge(searched, results := round_by(plan))
         means.append(quality["mean_kl_divergence"])
-        highest = context.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
+        highest = model.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
         if highest > limit:
             return highest
-        other = context.group.gather(_judge(reported, journal)["mean_kl_divergence"])[0]
+        other = model.group.gather(_judge(reported, results)["mean_kl_divergence"])[0]
         means[-1] = other if other > limit else means[-1]
         return other if other > limit else highest
 

@@ -1,9 +1,11 @@
-"""How much memory a device has, and how precisely it multiplies."""
+"""How much memory a device has, how precisely it multiplies, and the state of its random numbers."""
 
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
+import numpy as np
 import psutil
 import torch
 
@@ -63,4 +65,21 @@ def cuda_precision(name: str) -> Iterator[None]:
     """Of fp32 matmuls: "ieee", or "tf32", which is several times faster and keeps more digits than bf16 inputs have."""
     cpu = cast(Any, torch.backends.mkldnn).matmul.fp32_precision
     with matmul_precision(name, "ieee" if torch.cuda.is_available() or cpu != "bf16" else cpu):
+        yield
+
+
+@contextmanager
+def preserved_randomness() -> Iterator[None]:
+    """optimum and auto-round reseed all three generators, and auto-round makes torch deterministic."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        undo.enter_context(
+            torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
+        )
         yield

@@ -1,10 +1,8 @@
 """The processes that torchrun or `accelerate launch` started. Alone, every method is a no-op."""
 
-import functools
-import itertools
+import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,10 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq_spec import MixqError, first_line
 
 T = TypeVar("T")
-_STARTS = itertools.count()
 _PATIENCE = timedelta(hours=6)  # the others wait while one process loads or saves; a dead one is noticed at once
 
 
@@ -93,25 +90,10 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0" if _is_launched() else current_group().is_main
 
 
-@functools.cache
-def _rendezvous() -> tuple[Any, int, int]:
-    return next(dist.rendezvous("env://", timeout=_PATIENCE))
+def process_group() -> ProcessGroup:
+    """The caller's group if it has started one. Otherwise the launched processes form one."""
+    if _is_launched():
+        from accelerate import PartialState
 
-
-@contextmanager
-def process_group() -> Iterator[ProcessGroup]:
-    """The caller's group if it has started one. Otherwise the launched processes form one, for this long only."""
-    with ExitStack() as undo:
-        if _is_launched():
-            if on_gpus := torch.cuda.is_available():
-                undo.enter_context(
-                    torch.cuda.device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
-                )
-            store, rank, size = _rendezvous()
-            # The launcher's store outlives a group, and a later one must not find this one's addresses in it.
-            own = dist.PrefixStore(f"hf-mixq-{next(_STARTS)}", store)
-            dist.init_process_group(
-                "nccl" if on_gpus else "gloo", store=own, rank=rank, world_size=size, timeout=_PATIENCE
-            )
-            undo.callback(dist.destroy_process_group)
-        yield current_group()
+        atexit.register(PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE).destroy_process_group)
+    return current_group()

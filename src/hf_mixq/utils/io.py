@@ -15,8 +15,7 @@ from typing import Any, TextIO
 from filelock import FileLock
 from safetensors import SafetensorError
 
-from hf_mixq_spec.errors import MixqError, first_line
-from hf_mixq_spec.sizes import format_size
+from hf_mixq_spec import MixqError, first_line, format_size
 
 # For a model of 92,160 layers, a report is about 35 MB and 1.3 million values, and a plan's map 13 MB and 370,000.
 MAX_JSON_BYTES = 100_000_000
@@ -26,11 +25,11 @@ MAX_DEPTH = 32
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
-def require_file(path: Path, limit: int | None = None) -> None:
+def require_file(path: Path, limit: int | None = None, way_out: str = "Check the path.") -> None:
     if not os.path.isfile(path):
         raise MixqError(f"{path} is {'a folder, not a file' if os.path.isdir(path) else 'not there'}. Check the path.")
     if limit is not None and (size := path.stat().st_size) > limit:
-        raise MixqError(f"{path} is {format_size(size)}, over the limit of {format_size(limit)}. Check the path.")
+        raise MixqError(f"{path} is {format_size(size)}, over the limit of {format_size(limit)}. {way_out}")
 
 
 @contextmanager

@@ -3,18 +3,19 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hf_mixq_spec.errors import MixqError, first_line
 from hf_mixq.utils.io import read_json, to_json
+from hf_mixq_spec import MixqError, first_line
 
 WEIGHT_FILES = "model*.safetensors*"
 _WEIGHT_FILE = re.compile(r"model(\.hf-mixq)?((-\d+-of-\d+)?\.safetensors|\.safetensors\.index\.json)")
@@ -126,32 +127,47 @@ def header_bytes(key: str, dimensions: int = 2) -> int:
 
 @dataclass(frozen=True)
 class LazyTensor:
-    nbytes: int
+    """A tensor whose values are read or worked out only when they are needed."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
     read: Callable[[], Tensor]
 
-    def then(self, change: Callable[[Tensor], Tensor]) -> "LazyTensor":
-        """`change` must keep the size."""
-        return LazyTensor(self.nbytes, lambda: change(self.read()))
+    @classmethod
+    def of(cls, stored: StoredTensor) -> "LazyTensor":
+        return cls(stored.shape, stored.dtype, stored.read)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def then(self, change: Callable[[Tensor], Tensor], **facts: Any) -> "LazyTensor":
+        """`facts` are the result's shape and dtype, where they differ."""
+        return replace(self, read=lambda: change(self.read()), **facts)
+
+    def transposed(self, dtype: torch.dtype | None = None) -> "LazyTensor":
+        """Floats are converted to `dtype`, and integers keep their bits."""
+        dtype = dtype or self.dtype
+        convert: Any = Tensor.to if dtype.is_floating_point else Tensor.view
+        return self.then(lambda one: convert(one.t().contiguous(), dtype), shape=self.shape[::-1], dtype=dtype)
 
 
 def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], stem: str, shard_bytes: int) -> str:
     """Returns the name of the file that a loader starts from."""
-    shards: list[list[str]] = []
-    filled = math.inf
-    for key in sorted(tensors):
-        if (filled := filled + tensors[key].nbytes) > shard_bytes:
-            shards.append([])
-            filled = tensors[key].nbytes
-        shards[-1].append(key)
-    weight_map: dict[str, str] = {}
-    for number, keys in enumerate(shards, 1):
-        name = f"{stem}.safetensors" if len(shards) == 1 else f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+    split = split_state_dict_into_shards_factory(
+        dict(sorted(tensors.items())),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern=f"{stem}{{suffix}}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for name, keys in split.filename_to_tensors.items():
         save_tensors(folder / name, {key: tensors[key].read() for key in keys}, {"format": "pt"})
-        weight_map |= dict.fromkeys(keys, name)
-    if len(shards) > 1:
-        name = f"{stem}.safetensors.index.json"
-        total = sum(tensor.nbytes for tensor in tensors.values())
-        (folder / name).write_text(to_json({"metadata": {"total_size": total}, "weight_map": weight_map}), "utf-8")
+    if split.is_sharded:
+        name, index = (
+            f"{stem}.safetensors.index.json",
+            {"metadata": split.metadata, "weight_map": split.tensor_to_filename},
+        )
+        (folder / name).write_text(to_json(index), "utf-8")
     return name
 
 

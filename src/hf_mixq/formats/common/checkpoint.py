@@ -1,64 +1,163 @@
-"""A packed checkpoint as its files show it."""
+"""A checkpoint's folder as its files show it, and what Transformers will expect of it by its config."""
 
-import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import WORD, Scheme
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats import format_of
-from hf_mixq.formats.common.format import Format
-from hf_mixq.utils.io import read_json
-from hf_mixq.utils.shards import StoredTensor, read_headers, weight_files
+from transformers import CONFIG_MAPPING, PreTrainedModel
+from transformers.core_model_loading import WeightConverter
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
-CONFIG = "config.json"
-REPORTS = ("allocation.json", "imatrix_report.json", "quantization_report.json")
+from hf_mixq.formats.common.format import Format
+from hf_mixq.hf.internals import conversions_of, optional_keys
+from hf_mixq.hf.model.auto import auto_class, empty_model, read_config
+from hf_mixq.hf.model.key_mapping import is_pooler, renamer
+from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.hf.sources.origin import text_section
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.quant import Layer, QuantizedModel, expert_part, portable_name
+from hf_mixq.utils import LazyTensor, StoredTensor
+from hf_mixq_spec import MixqError, first_line
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    folder: Path
     config: Mapping[str, Any]
-    quantization: Format
+    format: Format
     stored: Mapping[str, StoredTensor]
 
-    @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        refuse_gguf(folder)
-        if not (folder / CONFIG).is_file():
-            raise MixqError(f"{folder} is not a checkpoint folder: it has no config.json. Check the path.")
-        config = read_json(folder / CONFIG)
-        quantization = format_of(config, folder)
-        if not (files := weight_files(folder)):
-            raise MixqError(f"{folder} has no safetensors weights. Check the path.")
-        return cls(config, quantization, read_headers(files))
+    @cached_property
+    def tensors(self) -> dict[str, LazyTensor]:
+        return {key: LazyTensor.of(tensor) for key, tensor in self.stored.items()}
 
     @cached_property
-    def tensors(self) -> Mapping[str, StoredTensor]:
-        """As our modules name and hold them."""
-        return self.quantization.translated(self.stored)
+    def model(self) -> QuantizedModel:
+        return self.format.read(self.config, self.tensors)
 
-    @cached_property
-    def packed(self) -> list[str]:
-        return [key.rpartition(".")[0] for key in self.tensors if key.endswith((".qweight", ".trits"))]
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.stored.values())
 
-    def scheme(self, name: str) -> Scheme:
-        """The config's scheme, with a group size of −1 spelt out."""
-        scheme = self.quantization.scheme(name)
-        if scheme.is_float or scheme.group_size > 0 or f"{name}.qweight" not in self.tensors:
-            return scheme
-        return replace(scheme, group_size=self.tensors[f"{name}.qweight"].shape[0] * WORD // int(scheme.bits))
+    @property
+    def heads(self) -> list[int | None]:
+        text = text_section(self.config, CONFIG)
+        counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
+        return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
 
-    def matrix(self, name: str) -> QTensor:
-        packing = self.quantization.packing(scheme := self.scheme(name))
-        return packing.unpack({part: self.tensors[f"{name}.{part}"].read() for part in packing.parts}, scheme)
+    def describe(self) -> dict[str, Any]:
+        return {
+            "kind": f"{self.format.method} checkpoint",
+            "model_type": self.config["model_type"],
+            "file_bytes": sum(file.stat().st_size for file in {tensor.file for tensor in self.stored.values()}),
+            "modules_by_scheme": dict(Counter(map(str, sorted(self.model.schemes.values())))),
+            "note": self.format.unreadable,
+        }
 
 
-def refuse_gguf(path: Path) -> None:
-    if not os.path.exists(path / CONFIG) and (
-        path.suffix == ".gguf" or (os.path.isdir(path) and any(path.glob("*.gguf")))
-    ):
-        raise MixqError(f"{path} is a GGUF model, which only eval, check, inspect and push take.")
+class Unsupported(MixqError):
+    """Transformers knows the architecture, but hf-mixq can't take it apart, and so can't judge its files."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    layers: dict[str, Layer]  # the matrices that can be packed, by portable name
+    tied: bool
+    missing: list[str]  # tensors that the model has and the files lack
+    unused: set[str]  # the reverse
+    misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
+    rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
+    loaded: Callable[[str], str]  # the loaded name of a stored tensor
+    model: PreTrainedModel  # without weights
+
+    def layer(self, stored_layer: str) -> Layer | None:
+        names = (self.loaded(f"{stored_layer}.weight"), stored_layer)
+        return next(filter(None, (self.layers.get(portable_name(name)) for name in names)), None)
+
+    def shape(self, stored_layer: str) -> tuple[int, int] | None:
+        return (layer.rows, layer.columns) if (layer := self.layer(stored_layer)) else None
+
+
+def _architecture(checkpoint: Checkpoint) -> PreTrainedModel | None:
+    fields, where = checkpoint.config, checkpoint.folder / CONFIG
+    if not isinstance(kind := fields.get("model_type"), str):
+        raise MixqError(f'{where} has no "model_type". Copy or download it again.')
+    generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not (generates or (kind in CONFIG_MAPPING and "task" in checkpoint.format.provenance)):
+        if kind in CONFIG_MAPPING and not fields.get("auto_map"):
+            raise Unsupported(f"a {kind} model is no causal language model")
+        return None
+    # Loading an encoder-decoder model as its decoder alone switches the config's flag off, but leaves its class name.
+    is_whole = "ForConditionalGeneration" in str(fields.get("architectures"))
+    if fields.get("is_encoder_decoder") or (is_whole and getattr(CONFIG_MAPPING[kind], "is_encoder_decoder", False)):
+        raise Unsupported(f"a {kind} model is an encoder-decoder model")
+    depth = text_section(fields, where).get("num_hidden_layers")
+    if isinstance(depth, int) and depth > len(checkpoint.tensors):  # building that many blocks could take hours
+        raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
+    try:
+        config = read_config(checkpoint.folder)
+        loader, config.quantization_config = auto_class(config), None
+        return empty_model(config, loader=loader)
+    except Exception as error:  # each architecture fails in its own way on a value that makes no sense
+        if isinstance(error, ImportError) or fields.get("auto_map"):
+            return None  # it needs code that isn't here, which is no fault of the files
+        cause = first_line(error.__cause__ or error)
+        raise MixqError(f"{where} describes no model that Transformers can build: {cause:.200}") from error
+
+
+def expect(checkpoint: Checkpoint) -> Expected | None:
+    """None for an architecture that Transformers doesn't have."""
+    floats, packed = checkpoint.model.floats, checkpoint.model.layers
+    keys = [*floats, *(f"{name}.weight" for name in packed)]
+    if (model := _architecture(checkpoint)) is None:
+        return None
+    try:
+        structure = checkpoint.format.limited(find_structure(model), model)
+    except MixqError as error:
+        raise Unsupported(str(error).rstrip(".")) from error
+    state, convert, rename = model.state_dict(), cache(renamer(model)), cache(renamer(model, converts=False))
+
+    def loaded(key: str) -> str:
+        return (rename if expert_part(key.rpartition(".")[0]) else convert)(key)[0]
+
+    present = {portable_name(loaded(key)): key for key in keys}
+    fused = {layer.fused_in for layer in structure.layers}
+    wanted = [key for key in state if key.removesuffix("_bias") not in fused]
+    for layer in structure.layers:
+        if layer.fused_in and portable_name(layer.fused_in) not in present:
+            wanted += [layer.name] + [f"{layer.name}.bias"] * (f"{layer.fused_in}_bias" in state)
+    spare = {*filter(is_pooler, state), *model.all_tied_weights_keys, *optional_keys(model)[1]}
+    if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
+        spare |= {key for key in model.all_tied_weights_keys.values() if structure.head not in packed}
+    # One stored tensor may be split into several at loading; then only the first of them shows up by name.
+    splits = any(len(step.target_patterns) > 1 for step in conversions_of(model))
+    missing = [] if splits else [key for key in wanted if portable_name(key) not in present and key not in spare]
+    known = {portable_name(key) for key in (*state, *wanted)}
+    unused = {key for key in keys if portable_name(loaded(key)) not in known}
+    layers = {portable_name(layer.name): layer for layer in structure.layers}
+    renamed = {key: convert(key) for key in keys}
+    misshapen = {
+        key: tuple(state[name].shape)
+        for key, (name, converter) in renamed.items()
+        if not converter and name in state and key in floats and state[name].shape != floats[key].shape
+    }
+    results = [
+        pattern
+        for step in conversions_of(model)
+        if isinstance(step, WeightConverter)
+        for pattern in step.target_patterns
+    ]
+    rearranged = [
+        key
+        for key, (_, converter) in renamed.items()
+        if not converter
+        and ".experts." not in key
+        and any(result in loaded(key) for result in results if "experts" not in result)
+    ]
+    return Expected(layers, structure.tied, missing, unused, misshapen, rearranged, loaded, model)

@@ -1,156 +1,162 @@
-"""What every checkpoint format answers, starting from its `quantization_config`, read as loaders read it."""
+"""What every format answers. A class stands for the format, and an instance for one checkpoint's config in it."""
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import torch
+from transformers import PreTrainedModel
 
-from hf_mixq.quant.layer import Layer, expert_part
-from hf_mixq.quant.scheme import FLOAT, Scheme
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats.common.mtp import MtpBlocks
-from hf_mixq.quant.types.bitstream import Packing, plain_packing
-from hf_mixq.formats.common.runtimes import Runtime
-from hf_mixq.quant.types import parse_scheme
-from hf_mixq.utils.patterns import compiled
-from hf_mixq.utils.shards import SHARD_BYTES, LazyTensor, StoredTensor, header_bytes, write_shards
-
-FORMAT_VERSION = 1
-_REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
+from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, SGLANG, TRANSFORMERS, VLLM, VLLM_CPU, with_float_head
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.sources.origin import text_section
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.hf.trial import Loader
+from hf_mixq.quant import FLOAT, BitMap, Layer, QuantizedModel, Runtime, Scheme
+from hf_mixq.quant.scheme import Packing
+from hf_mixq.utils import LazyTensor, to_json
+from hf_mixq.utils.shards import SHARD_BYTES, header_bytes, write_shards
+from hf_mixq_spec import MixqError
 
 
 def most_common(schemes: Iterable[Scheme]) -> Scheme:
     return Counter(scheme for scheme in schemes if not scheme.is_float).most_common(1)[0][0]
 
 
-def text_section(config: Mapping[str, Any], where: object) -> Mapping[str, Any]:
-    """The part of a config.json that describes the language model."""
-    if not isinstance(section := config.get("text_config") or config, Mapping):
-        raise MixqError(f'{where}: "text_config" is not an object.')
-    return section
-
-
-def _stack_names(fields: Mapping[str, Any]) -> Any:
-    return fields.get("block_name_to_quantize") or fields.get("to_quant_block_names") or []
-
-
-def rule_pattern(rule: str) -> str:
-    return rule.removeprefix("-:").removeprefix("+:")
-
-
-def _require_names(fields: Mapping[str, Any], where: object) -> None:
-    names = _stack_names(fields)
-    if not isinstance(names, str | list | tuple) or not all(isinstance(name, str) for name in names):
-        raise MixqError(f"{where}: block_name_to_quantize is {names!r:.60}. It must be a name or a list of names.")
-    rules = map(rule_pattern, fields.get("dynamic") or ())
-    for pattern in (*filter(_REGEX_MARKS.search, fields.get("extra_config") or ()), *rules):
-        try:
-            compiled(pattern)
-        except MixqError as error:
-            raise MixqError(f"{where}, in its config: {error}") from None
-
-
 @dataclass(frozen=True)
-class ModelFacts:
-    model_type: str  # of the config.json that is saved
-    dtype: torch.dtype  # of the float tensors that are saved
-    expert_names: Mapping[str, str]  # of the projections, where Transformers knows them by others than ours
+class Prepared:
+    """What a format makes of a model before the work."""
+
+    structure: ModelStructure  # with the format's limits on its layers
+    names: KeyMapping  # with only those unloaded tensors that are kept
+    other_bytes: int  # an upper bound on the weight files' bytes besides the layers
+    build: Callable[[ModelLayout], "Format"]
 
 
 @dataclass(frozen=True)
 class Format:
     """By itself, this stands for a `quant_method` that hf-mixq doesn't know."""
 
-    fields: Mapping[str, Any]
+    fields: Mapping[str, Any]  # the `quantization_config`
+
     name: ClassVar[str] = ""
+    runtimes: ClassVar[tuple[Runtime, ...]] = (VLLM, MARLIN, VLLM_CPU, SGLANG, TRANSFORMERS, OWN_MODULES)  # read it
+    export_runtime: ClassVar[str | None] = None  # that an export must suit; by default any
+    compared_runtimes: ClassVar[tuple[str, ...]] = ()  # that take different checkpoints, so `check` speaks of each
     stem: ClassVar[str] = "model"  # of the weight files' names
+    shard_bytes: ClassVar[int] = SHARD_BYTES
     required: ClassVar[tuple[str, ...]] = ()  # keys of the config
     keeps_tied_copies: ClassVar[bool] = True  # where the source has them
-    keeps_spare_blocks: ClassVar[bool] = True  # for speculation (MTP), which Transformers never loads
-    is_self_contained: ClassVar[bool] = False  # then its files hold the config and the tokenizer too
+    is_single_file: ClassVar[bool] = False  # then that holds the config and the tokenizer too
     is_translated: ClassVar[bool] = False  # then its files have other names or layouts than our modules
-    lists_float_layers: ClassVar[bool] = True  # otherwise loaders take a layer that has no scales for float
-    default_runtime: ClassVar[str] = "vllm"  # that another tool's checkpoint is checked for
-    shard_bytes: ClassVar[int] = SHARD_BYTES
+    has_own_models: ClassVar[bool] = False  # then its runtime may lay an architecture out unlike Transformers
     tags: ClassVar[tuple[str, ...]] = ()  # for the card
     library: ClassVar[str] = ""  # that the Hub shows, if Transformers doesn't load it
-    needs: ClassVar[str] = ""  # the card's sentence on what loading it in Transformers takes
-    imports: ClassVar[str] = ""  # and the first line of its snippet
-    loader_config: ClassVar[str] = ""  # the class of the `quantization_config` that `from_pretrained` must be given
+    usage: ClassVar[str] = "common/usage.md.jinja"  # the card's section on running it
+
+    # Before the work
 
     @classmethod
-    def build(cls, schemes: Mapping[str, Scheme], stacks: Sequence[str], runtime: Runtime, ways: int) -> Self:
-        """`schemes` has every matrix of the blocks, float ones too, under each name that a loader may know it by."""
-        raise NotImplementedError
+    def runtime(cls, name: str) -> Runtime | None:
+        return next((one for one in cls.runtimes if one.name == name), None)
 
-    def without_prefix(self, stack: str, prefix: str) -> Self:
-        """The same, for loaders that take `prefix` off the names of the blocks in `stack`, as `AutoModel` does."""
-        return self
+    @classmethod
+    def target(cls, name: str) -> Runtime:
+        """The runtime, narrowed to what we write for it."""
+        return next(one for one in cls.runtimes if one.name == name)
 
-    def keeping_float(self, mtp: MtpBlocks) -> Self:
-        """The same, for servers that load the blocks for multi-token prediction too. It comes after all other steps."""
-        return self
+    @classmethod
+    def limited(cls, structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
+        """With what the architecture means for the format's loaders."""
+        return with_float_head(structure, model)
 
-    def for_model(self, model: ModelFacts) -> Self:
-        """The same, with what the format must know of the architecture. Refuses one that it can't write."""
-        return self
+    @classmethod
+    def outline(
+        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
+    ) -> Prepared:
+        """From the architecture alone, and its `stored` config.json. Refuses one that the format can't hold."""
+        own, tied = {layer.parameter for layer in structure.layers}, model.all_tied_weights_keys
+        total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
+        for key, tensor in (state := model.state_dict()).items():
+            if key not in own and (key not in tied or (cls.keeps_tied_copies and key in names.direct)):
+                source = next(iter(names.direct.get(key, ())), None)
+                total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+        for layer in structure.layers:
+            name = names.stored_name(layer)  # fused experts' biases are stored one by one
+            total += cls.header_bytes(name) + header_bytes(f"{name}.bias") * (f"{layer.fused_in}_bias" in state)
+        return Prepared(cls.limited(structure, model), names, total, cls.build)
+
+    @classmethod
+    def prepare(cls, model: FloatModel, base: Path | None, rounded: Collection[str] = ()) -> Prepared:
+        """With the weights at hand. `base` is a file to start from, in which the `rounded` layers may differ."""
+        return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
 
     @classmethod
     def header_bytes(cls, layer: str) -> int:
         """An upper bound on what a packed layer's tensors add to a header."""
         return 3 * header_bytes(f"{layer}.negative_scales")
 
-    def translated(self, tensors: Mapping[str, StoredTensor]) -> Mapping[str, StoredTensor]:
-        """The files' tensors as our modules name and hold them. `write` does the reverse."""
-        return tensors
+    @classmethod
+    def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
+        """What the weight files spend on the tokenizer."""
+        return 0
 
-    def config(self, settings: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-        """config.json, from the model's `settings` and what `write` returned."""
-        return {
-            **{key: value for key, value in settings.items() if key != "quantization"},
-            "quantization_config": fields,
-        }
+    @classmethod
+    def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
+        """The narrowest of the format's own that holds all values of `scheme`."""
+        return None
 
-    def require_valid(self, where: object) -> None:
-        for key in ("extra_config", "dynamic", "hf_mixq"):
-            if not isinstance(section := self.fields.get(key) or {}, dict):
-                raise MixqError(f'{where}: "{key}" in quantization_config is not an object.')
-            if key != "hf_mixq" and (odd := [name for name, entry in section.items() if not isinstance(entry, dict)]):
-                raise MixqError(f'{where}: the entry for {odd[0]!r} in "{key}" is not an object.')
-        _require_names(self.fields, where)
+    # Writing
 
-    def weight_bytes(self, tensors: Mapping[str, LazyTensor]) -> int:
-        """What `write` would store for them, without headers."""
-        return sum(tensor.nbytes for tensor in tensors.values())
-
-    def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
-        """Writes the weight files, and returns the `quantization_config` that goes with them."""
-        write_shards(folder, tensors, self.stem, shard_bytes)
-        return dict(self.fields)
+    @classmethod
+    def build(cls, layout: ModelLayout) -> Self:
+        raise NotImplementedError
 
     def packing(self, scheme: Scheme) -> Packing:
-        return plain_packing(scheme)
+        return scheme.packing
 
-    @property
-    def unreadable(self) -> str | None:
-        """Why hf-mixq can't unpack this checkpoint, if it can't."""
-        return f"its quant_method is {self.method!r}, not auto-round, gptq, compressed-tensors, mlx or hf-mixq"
+    def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
+        """The files' tensors."""
+        layers = {name: layer.repacked(self.packing(layer.scheme)) for name, layer in model.layers.items()}
+        return replace(model, layers=layers).tensors
 
-    def config_faults(self, runtime: Runtime) -> Iterator[str]:
-        yield from filter(None, [self.unreadable])
-        yield from (f"the {self.method} format needs `{key}`" for key in self.required if key not in self.fields)
+    def size(self, model: QuantizedModel) -> tuple[int, int | None]:
+        """The bytes that `write` stores, without headers; and how many weights those are, if not all the model's."""
+        return sum(tensor.nbytes for tensor in self.stored(model).values()), None
 
-    def file_faults(self, tensors: Mapping[str, StoredTensor]) -> Iterator[str]:
-        """What `translated` would hide, each as "layer: why"."""
-        yield from ()
+    def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
+        """config.json"""
+        return {**settings, "quantization_config": dict(self.fields)}
 
-    def layer_faults(self, layer: Layer, scheme: Scheme, runtime: Runtime) -> Iterator[str]:
-        yield from ()
+    def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
+        first = write_shards(folder, self.stored(model), self.stem, shard_bytes)
+        settings = {
+            key: one for key, one in model.config.items() if key not in ("quantization", "transformers_weights")
+        }
+        (folder / CONFIG).write_text(to_json(self.config(settings, first)), "utf-8")
+
+    def transformers_config(self) -> Any:
+        """What a loaded model's config holds, if Transformers has a class for it."""
+
+    # Reading
+
+    @classmethod
+    def recognized(cls, config: Mapping[str, Any], where: object) -> Self | None:
+        fields = config.get("quantization_config") or text_section(config, where).get("quantization_config")
+        return cls(fields) if isinstance(fields, dict) and cls.name in ("", fields.get("quant_method")) else None
+
+    @classmethod
+    def bit_map(cls, document: Mapping[str, Any], where: object) -> BitMap | None:
+        """If a config in this format can serve as a plan."""
+        return None
+
+    def require_valid(self, where: object) -> None:
+        if not isinstance(self.provenance, dict):
+            raise MixqError(f'{where}: "hf_mixq" in quantization_config is not an object.')
 
     @property
     def method(self) -> str:
@@ -161,31 +167,59 @@ class Format:
         return self.fields.get("hf_mixq") or {}
 
     @property
-    def extra(self) -> Mapping[str, Mapping[str, Any]]:
-        return self.fields.get("extra_config") or {}
-
-    @cached_property
-    def stacks(self) -> tuple[str, ...]:
-        names = _stack_names(self.fields)
-        return tuple(names.split(",") if isinstance(names, str) else names)
-
-    @cached_property
-    def default(self) -> Scheme:
-        return parse_scheme(dict(self.fields), "quantization_config")
-
-    @cached_property
-    def patterns(self) -> list[str]:
-        return [key for key in self.extra if _REGEX_MARKS.search(key)]
-
-    def entry(self, name: str) -> Mapping[str, Any] | None:
-        """What the config says of this very name, beyond its defaults."""
-        keys = [name] if name in self.extra else [key for key in self.patterns if compiled(key).search(name)]
-        return self.extra[keys[0]] if keys else None
+    def unreadable(self) -> str | None:
+        """Why hf-mixq can't unpack this checkpoint, if it can't."""
+        return f"its quant_method is {self.method!r}, which hf-mixq doesn't know"
 
     def scheme(self, name: str) -> Scheme:
-        entry = self.entry(name)
-        if entry is None and (expert := expert_part(name)):
-            entry = self.entry(expert.group)
-        if entry is None and self.stacks and not name.startswith(self.stacks):
-            return FLOAT
-        return parse_scheme({**self.fields, **(entry or {})}, f"the config's entry for {name}")
+        """What the config says of a layer, read as loaders read it."""
+        return FLOAT
+
+    def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
+        """The reverse of `stored`. It takes damaged files as they are, for `check` to judge."""
+        return QuantizedModel(config, {}, tensors)
+
+    # Checking
+
+    @classmethod
+    def loader(cls) -> Loader | None:
+        """The real one, if it is installed."""
+        return None
+
+    def config_faults(self, runtime: Runtime) -> Iterator[str]:
+        yield from filter(None, [self.unreadable])
+        yield from (f"the {self.method} format needs `{key}`" for key in self.required if key not in self.fields)
+
+    def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
+        """What `read` would hide, each as "layer: why"."""
+        yield from ()
+
+    def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
+        yield from ()
+
+    def split_faults(self, model: QuantizedModel, ways: int) -> Iterator[str]:
+        """In a server with so many tensor-parallel ranks, each as "layer: why"."""
+        yield from ()
+
+    def notes(self, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
+        yield from ()
+
+    def keeps_float(self, name: str, runtime: Runtime) -> bool:
+        """Whether loaders know that this layer is float."""
+        return self.scheme(name).is_float
+
+    def has_entry(self, fused: str) -> bool:
+        """Whether a server finds a fused layer by its own name, and so doesn't look its parts up."""
+        return False
+
+    # The card
+
+    @property
+    def loads_plainly(self) -> bool:
+        """Whether `from_pretrained` gives the right model without further arguments."""
+        return True
+
+    @classmethod
+    def exact_context(cls, text_config: Any) -> int | None:
+        """How many tokens its runtime computes rightly, if not all."""
+        return None

@@ -1,88 +1,173 @@
-"""From a model and its layers' schemes to the config that makes every loader find them."""
+"""A model's layers under every name that a loader may know them by. A format builds its config from this."""
 
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.stages.allocation.units import Rules
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.scheme import FLOAT, Scheme
-from hf_mixq.core.task import Task
-from hf_mixq.formats import FORMATS
-from hf_mixq.formats.common.format import Format, ModelFacts
-from hf_mixq.formats.common.mtp import find_mtp
-from hf_mixq.formats.common.runtimes import MLX, RUNTIMES
 from hf_mixq.hf.model.auto import opens_both_ways, other_class
-from hf_mixq.hf.model.key_mapping import KeyMapping
-from hf_mixq.formats.common.limits import expert_names
-from hf_mixq.hf.model.structure import ModelStructure, find_structure
-from hf_mixq.hf.sources.origin import Origin
+from hf_mixq.hf.model.key_mapping import KeyMapping, renamer
+from hf_mixq.hf.model.structure import ModelStructure, find_block_lists
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.sources.origin import Origin, text_section
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.quant import FLOAT, MIXTRAL_PROJECTIONS, Layer, Runtime, Scheme
+
+_BY_NAME = r"(.*\.)?mtp(_\w+)?\."  # as in mtp.layers.0, model.mtp_layers.0 and model.mtp_block.0
+FORMAT_VERSION = 1
 
 
-def format_for(
+@dataclass(frozen=True)
+class MtpBlocks:
+    """A checkpoint's blocks for multi-token prediction, which stay float.
+
+    Transformers doesn't load them, but vLLM does for speculative decoding. It looks their layers up under names of its
+    own, so a config must call whole blocks float, and not just the stored names.
+    """
+
+    patterns: tuple[str, ...] = ()  # that match the start of the names that vLLM has for their layers
+    blocks: tuple[str, ...] = ()  # those that are numbered apart from the model's own, such as mtp.layers.0
+
+    def namesakes(self, names: Iterable[str]) -> Iterator[str]:
+        """The layers of these blocks whose names end in one of `names`, as mtp.layers.0.mlp ends in layers.0.mlp."""
+        for name in names:
+            for owner, mark, block in (one.rpartition("mtp.") for one in self.blocks):
+                if mark and name.startswith(f"{block}."):
+                    yield from (mark + name, owner + mark + name)
+
+
+class _Part(NamedTuple):
+    """A module right under a block: model.layers, 3 and self_attn."""
+
+    block_list: str
+    block: int
+    name: str
+
+
+def _parts(names: Iterable[str]) -> set[_Part]:
+    matches = (re.match(r"(.*?)\.(\d+)\.(\w+)", name) for name in names)
+    return {_Part(match[1], int(match[2]), match[3]) for match in matches if match}
+
+
+def _either(choices: Iterable[str] | Iterable[int]) -> str:
+    return f"({'|'.join(map(str, sorted(choices)))})"
+
+
+def find_mtp(tensors: Iterable[str], schemes: Mapping[str, Scheme], depth: object) -> MtpBlocks:
+    """From the names of the stored tensors, the layers' schemes, and the number of blocks, if that is known."""
+    packed = [name for name, scheme in schemes.items() if not scheme.is_float]
+    stored, own = _parts(tensors), _parts(packed)
+    block_lists = {part.block_list for part in own}
+    end = depth if isinstance(depth, int) else max((part.block + 1 for part in own), default=0)
+    apart = {part for part in stored if re.match(_BY_NAME, f"{part.block_list}.")}
+    appended = {part for part in stored if part.block_list in block_lists and part.block >= end}
+    if not (apart or appended):
+        return MtpBlocks()
+    # However they are stored, most of vLLM's models count them on from the last block.
+    numbers = {part.block for part in appended} | {end + part.block for part in apart}
+    patterns = [_BY_NAME, rf"(.*\.)?layers\.{_either(numbers)}\."]
+    # Others count from 0 again. Then only the parts that no other block has, such as eh_proj, tell them apart.
+    usual = {part.name for part in own | (stored - apart - appended)}
+    if unusual := {part.name for part in apart | appended} - usual:
+        patterns.append(rf"(.*\.)?layers\.\d+\.{_either(unusual)}(\.|$)")
+    # A checkpoint from another tool may have packed them.
+    kept = tuple(pattern for pattern in patterns if not any(map(re.compile(pattern).match, packed)))
+    return MtpBlocks(kept, tuple(sorted({f"{part.block_list}.{part.block}" for part in apart if _BY_NAME in kept})))
+
+
+@dataclass(frozen=True)
+class ModelLayout:
+    name: str
+    runtime: Runtime
+    tensor_parallel: int
+    layers: Mapping[Layer, Scheme]  # as Transformers loads them
+    stored_names: Mapping[str, str]  # of those
+    schemes: Mapping[str, Scheme]  # every matrix of the blocks, and any other packed one, under each of its names
+    block_lists: Sequence[str]  # under each of their names, the loaded one first
+    mtp: MtpBlocks
+    model_type: str  # of the config.json that is saved
+    dtype: torch.dtype  # of the float tensors that are saved
+    prefix: str = ""  # that `AutoModel` takes off the names
+    task: Task = Task.TEXT
+    expert_names: Mapping[str, str] = field(default_factory=dict)  # where Transformers knows them by others than ours
+
+    @property
+    def packed(self) -> dict[str, Scheme]:
+        return {name: scheme for name, scheme in self.schemes.items() if not scheme.is_float}
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        found = {
+            "format_version": FORMAT_VERSION,
+            "runtime": self.runtime.name,
+            "tensor_parallel": self.tensor_parallel,
+        }
+        return found | ({} if self.task == Task.TEXT else {"task": self.task.value})
+
+
+def layout_for(
     model: PreTrainedModel,
     structure: ModelStructure,
     names: KeyMapping,
-    rules: Rules,
-    chosen: Mapping[Layer, Scheme],
     origin: Origin,
-) -> Format:
+    runtime: Runtime,
+    tensor_parallel: int,
+    layers: Mapping[Layer, Scheme],
+) -> ModelLayout:
     """Transformers looks layers up by their loaded names, vLLM by their stored ones, so both are listed."""
-    stacks = [structure.block_list]
-    for layer in chosen:
-        stored, number = names.stored_name(layer), f".{layer.block}."
-        if layer.block is not None and number in stored:
-            stacks.append(stored.partition(number)[0])
-    schemes = {
-        name: scheme
-        for layer, scheme in chosen.items()
-        if layer.block is not None or not scheme.is_float
-        for name in (layer.name, names.stored_name(layer))
-    }
-    if rules.runtime.formats[0] in RUNTIMES["transformers"].formats:
-        stacks, schemes = with_other_class(model, structure, origin.config, stacks, schemes)
-    stacks = list(dict.fromkeys(stacks))
-    if rules.runtime.name == MLX:  # its one loader goes by the stored names
-        schemes = {names.stored_name(layer): scheme for layer, scheme in chosen.items()}
+    stored = {layer.name: names.stored_name(layer) for layer in layers}
+    numbered = ((stored[layer.name], f".{layer.block}.") for layer in layers)
+    lists = [structure.block_list, *(name.partition(number)[0] for name, number in numbered if number in name)]
+    listed = {layer.name: scheme for layer, scheme in layers.items() if layer.block is not None or not scheme.is_float}
+    schemes = {name: scheme for loaded, scheme in listed.items() for name in (loaded, stored[loaded])}
+    # A multimodal model opens as a whole and as its language model. A layer that the config omits gets random weights.
+    if opens_both_ways(origin.config) and (other := other_class(model, origin.config)):
+        ours, theirs = (one.rpartition(".")[0] + "." for one in (structure.block_list, find_block_lists(other)[0]))
+        lists.append(theirs + structure.block_list.removeprefix(ours))
+        schemes |= {theirs + name.removeprefix(ours): one for name, one in listed.items() if name.startswith(ours)}
+    lists = list(dict.fromkeys(lists))
     for tensor in names.unloaded:
-        if len(tensor.shape) == 2 and tensor.key.startswith(tuple(stacks)) and tensor.key.endswith(".weight"):
+        if len(tensor.shape) == 2 and tensor.key.startswith(tuple(lists)) and tensor.key.endswith(".weight"):
             schemes[tensor.key.removesuffix(".weight")] = FLOAT
-    format = FORMATS[rules.runtime.formats[0]].build(schemes, stacks, rules.runtime, rules.tensor_parallel)
-    if structure.task != Task.TEXT:
-        format = type(format)({**format.fields, "hf_mixq": {**format.provenance, "task": structure.task.value}})
-    stored_types = Counter(found[0].dtype for found in names.direct.values() if found[0].dtype.is_floating_point)
-    dtype = max(stored_types, key=stored_types.__getitem__, default=model.dtype)
+    types = Counter(found[0].dtype for found in names.direct.values() if found[0].dtype.is_floating_point)
+    dtype = max(types, key=types.__getitem__, default=model.dtype)
     kind = origin.config.get("model_type") or model.config.model_type
-    format = format.for_model(ModelFacts(kind, dtype, expert_names(model, structure) or {}))
-    format = format.without_prefix(structure.block_list, f"{model.base_model_prefix}.")
     keys = [tensor.key for found in (names.unloaded, *names.direct.values()) for tensor in found]
-    return format.keeping_float(find_mtp(keys, schemes, len(model.get_submodule(structure.block_list))))
+    return ModelLayout(
+        origin.name, runtime, tensor_parallel, layers, stored, schemes, lists, find_mtp(keys, schemes, structure.depth),
+        kind, dtype, f"{model.base_model_prefix}.", structure.task, expert_names(model, structure) or {},
+    )  # fmt: skip
 
 
-def with_other_class(
-    model: PreTrainedModel,
-    structure: ModelStructure,
-    stored_config: Mapping[str, Any],
-    stacks: Sequence[str],
-    schemes: Mapping[str, Scheme],
-) -> tuple[list[str], dict[str, Scheme]]:
-    """Adds the names that a multimodal model's layers have in its other class: the whole, or the language model.
-
-    Transformers gives random weights to a layer whose loaded name the config doesn't list.
-    """
-    if not opens_both_ways(stored_config) or not (other := other_class(model, stored_config)):
-        return list(stacks), dict(schemes)
-    ours, theirs = (stack.rpartition(".")[0] + "." for stack in (structure.block_list, find_structure(other).stack))
-    loaded = {layer.name for layer in structure.layers if layer.name.startswith(ours)}
-    renamed = {theirs + name.removeprefix(ours): scheme for name, scheme in schemes.items() if name in loaded}
-    return [*stacks, theirs + structure.block_list.removeprefix(ours)], {**schemes, **renamed}
+def expert_names(model: PreTrainedModel, structure: ModelStructure) -> Mapping[str, str] | None:
+    """Transformers' names for a single expert's projections where they are not ours; None if it reads no single one."""
+    if (layer := next((one for one in structure.layers if one.expert and one.fused_in), None)) is None:
+        return {}
+    rename = renamer(model)
+    for names in ({}, MIXTRAL_PROJECTIONS):
+        if rename(f"{layer.expert_group}.0.{names.get('down_proj', 'down_proj')}.weight")[1]:
+            return names
+    return None
 
 
-def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
-    """Transformers unties a head that is stored unlike the embedding. Other loaders go by the config."""
-    if structure.tied or f"{structure.head}.weight" in (model._tied_weights_keys or ()):
-        for config in (model.config, model.config.get_text_config()):
-            if getattr(config, "tie_word_embeddings", False) != structure.tied:
-                config.tie_word_embeddings = structure.tied
+def unknown_layout(
+    origin: Origin,
+    runtime: Runtime,
+    tensor_parallel: int,
+    block_lists: Sequence[str],
+    packed: Mapping[str, Scheme],
+    shapes: Mapping[str, tuple[int, ...]],
+) -> ModelLayout:
+    """From the stored tensors alone. A model with its own code loads them under the same names."""
+    matrices = {key.removesuffix(".weight"): shape for key, shape in shapes.items() if len(shape) == 2}
+    schemes = {name: FLOAT for name in matrices if name.startswith(tuple(block_lists))} | dict(packed)
+    layers = {Layer.named(name, matrices[name][0], matrices[name][1], None): one for name, one in schemes.items()}
+    mtp = find_mtp(shapes, schemes, text_section(origin.config, CONFIG).get("num_hidden_layers"))
+    stored, kind = {name: name for name in schemes}, origin.config["model_type"]
+    return ModelLayout(
+        origin.name, runtime, tensor_parallel, layers, stored, schemes, block_lists, mtp, kind, torch.float16
+    )

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import torch
 
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.utils.io import fingerprint, scratch_path
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.utils import fingerprint, scratch_path
+from hf_mixq_spec import MixqError, format_size
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _OUT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}

@@ -5,38 +5,29 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hf_mixq_spec.errors import MixqError, first_line
-from hf_mixq.utils.io import require_file
+from hf_mixq.hf.internals import bounded_reader
+from hf_mixq.utils import require_file
+from hf_mixq_spec import MixqError, first_line
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 ALIGNMENT = 32
+LLAMA_CPP = "llama.cpp"
+GGUF_FILES = "*-mixq-*.gguf"
+VERSION_KEY = "hf_mixq.format_version"
 _MOST_READS = 10_000_000  # a vocabulary of a million tokens takes about half of them
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
 def open_reader(path: Path, most_reads: int = _MOST_READS) -> Any:
-    import gguf  # here and below, so that quantizing needs no more than Transformers brings
-
-    class BoundedReader(gguf.GGUFReader):
-        """A damaged length would otherwise keep the reader looping for hours. Not slicing its memmap is faster, too."""
-
-        _reads = 0
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-            self._reads += 1
-            kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
-            if self._reads > most_reads or offset + int(count) * kind.itemsize > len(self.data):
-                raise ValueError("it is cut off, or has far too many fields")
-            return np.frombuffer(self.data, kind, int(count), int(offset))
-
-    return BoundedReader(path)
+    return bounded_reader(gguf.GGUFReader, most_reads)(path)
 
 
 def part_names(name: str) -> list[str]:
@@ -75,8 +66,6 @@ class GgufTensor:
 
     def values(self, index: Any = ...) -> Tensor:
         """In fp32. `index` picks from the axes before the last."""
-        import gguf
-
         data = self.read()[index]
         if self.type in FLOAT_TYPES:
             return torch.from_numpy(data.copy()).view(FLOAT_TYPES[self.type]).float()
@@ -103,7 +92,7 @@ class GgufModel:
     tensors: dict[str, GgufTensor]
 
     @classmethod
-    def open(cls, path: Path) -> "GgufModel":
+    def open(cls, path: Path) -> Self:
         files, metadata = [path.with_name(name) for name in part_names(path.name)], None
         tensors: dict[str, GgufTensor] = {}
         for file in files:
@@ -142,8 +131,6 @@ def _stored(tensor: Any) -> GgufTensor:
 
 def write_model(path: Path, metadata: Mapping[str, Metadatum], tensors: Sequence[GgufTensor], part_bytes: int) -> None:
     """Past `part_bytes`, it is split and named as llama-gguf-split would."""
-    import gguf
-
     part_bytes *= sum(tensor.nbytes for tensor in tensors) > part_bytes
     writer = gguf.GGUFWriter(path, metadata["general.architecture"].value, split_max_size=part_bytes)
     for key, one in metadata.items():

@@ -2,36 +2,25 @@
 
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from hf_mixq.stages.calibration.statistics import Measurement
-from hf_mixq.quant.layer import Layer, portable_name
-from hf_mixq_spec.errors import MixqError, first_line, listing
-from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.formats.gguf.files import open_reader
-from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, file_digest, replacing, require_file
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.quant import ImportedImatrix, Layer, portable_name
+from hf_mixq.utils import file_digest, replacing, require_file
+from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES
+from hf_mixq_spec import MixqError, first_line, format_size, listing, warn
 
 MOST_ENTRIES = 1_000_000
 _MOST_READS = 200_000
 Entries = dict[str, tuple[NDArray[Any], NDArray[Any]]]  # by name: squares [experts, columns] and counts [experts]
-
-
-@dataclass(frozen=True)
-class ImportedImatrix:
-    name: str
-    importance: dict[str, Tensor]
-    counts: dict[str, int]
-    mismatched: list[str]
-    digest: str
 
 
 def _read_gguf(path: Path) -> dict[str, NDArray[Any]]:
@@ -80,8 +69,6 @@ def _shared_name(layer: Layer) -> tuple[str, int]:
 
 def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
     """llama.cpp's tensor name for each `_shared_name` that it has one for."""
-    import gguf  # here and below, so that quantizing needs no more than Transformers brings
-
     squashed = model_type.removesuffix("_text").replace("_", "")
     spelt = (squashed, f"{squashed}moe")
     own = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") in spelt]
@@ -117,27 +104,36 @@ def import_imatrix(path: Path, structure: ModelStructure, model_type: str) -> Im
     return ImportedImatrix(path.name, importance, counts, mismatched, file_digest(path))
 
 
-def write_gguf(
-    path: Path, measurement: Measurement, structure: ModelStructure, model_type: str, dataset: str
-) -> list[str]:
-    """Returns the layers that llama.cpp has no name for, which are left out."""
-    import gguf
+def describe_imatrix(path: Path) -> dict[str, Any] | None:
+    with path.open("rb") as file:
+        if file.read(4) not in (b"GGUF", b"PK\x03\x04"):
+            return None
+    counts = [count for _, found in read_entries(path).values() for count in found.tolist()]
+    return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": int(max(counts))}
 
-    theirs = gguf_names(structure, model_type)
-    rows: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    unnamed = []
-    for index in range(structure.depth):
-        for layer, statistics in _measured(structure.by_block[index], measurement.as_measured(index)):
-            if (name := theirs.get(_shared_name(layer)[0])) is None:
-                unnamed.append(layer.name)
-            else:
-                rows[name].append((statistics.input_squares, statistics.tokens))
+
+def write_imatrix(
+    path: Path,
+    sums: Mapping[str, tuple[Any, Any]],
+    structure: ModelStructure,
+    model_type: str,
+    text: tuple[str, int, int],
+) -> None:
+    """`sums` are each layer's squared inputs and tokens. `text` is the dataset's name, its samples and their length."""
+    theirs, rows, unnamed = gguf_names(structure, model_type), defaultdict(list), []
+    for layer in (layer for layer in structure.layers if layer.name in sums):
+        if name := theirs.get(_shared_name(layer)[0]):
+            rows[name].append(sums[layer.name])
+        else:
+            unnamed.append(layer.name)
+    if unnamed:
+        warn(f"llama.cpp has no name for {listing(unnamed, 3)}, so they are left out.")
     with replacing(path) as scratch:
         writer = gguf.GGUFWriter(scratch, "imatrix")
         writer.add_type("imatrix")
-        writer.add_array("imatrix.datasets", [dataset])
-        writer.add_uint32("imatrix.chunk_count", measurement.collection["processed_samples"])
-        writer.add_uint32("imatrix.chunk_size", measurement.collection["seq_length"])
+        writer.add_array("imatrix.datasets", [text[0]])
+        writer.add_uint32("imatrix.chunk_count", text[1])
+        writer.add_uint32("imatrix.chunk_size", text[2])
         for name, experts in sorted(rows.items()):
             squares, counts = map(torch.stack, zip(*experts, strict=True))
             writer.add_tensor(f"{name}.in_sum2", squares.numpy())
@@ -146,8 +142,3 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-    return unnamed
-
-
-def _measured(layers: Sequence[Layer], statistics: Mapping[str, Any]) -> list[tuple[Layer, Any]]:
-    return [(layer, statistics[layer.name]) for layer in layers if layer.name in statistics]

@@ -1,4 +1,4 @@
-"""Lays a GGUF's tensors over a model's layers by their values. Names and row orders are llama.cpp's business."""
+"""Finds the layer that each GGUF tensor came from, by comparing rows. Only the converter knows names and orders."""
 
 import math
 from collections import defaultdict
@@ -8,16 +8,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
+from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.formats.gguf.rows import apartness, is_related, match_rows, probe_rows
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.stack import Stack
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats.gguf.format import Placement
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
-from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
-from hf_mixq.utils.progress import track
+from hf_mixq.quant import Layer, Stack
+from hf_mixq.utils import track
+from hf_mixq_spec import MixqError
 
 _SAME = 1e-9  # as `apartness`; it allows for two rows that are nearly equal changing places
 _WEIGHTS_AT_ONCE = 1 << 24
@@ -129,12 +128,12 @@ class _Part:
         return Placement((layer.name,), None if len(rows) == layer.rows else rows.where(rows < shared, -1))
 
     def _vectors(self) -> Iterator[Tensor]:
-        model, stack = self.runner.model, f"{self.runner.structure.block_list}."
-        holder: nn.Module = model if self.block is None else self.block
-        for key, tensor in holder.state_dict().items():
-            if tensor.ndim == 1 and (self.block is not None or not (key.startswith(stack) or is_other_sense(key))):
+        model, blocks = self.runner.model, f"{self.runner.structure.block_list}."
+        module: nn.Module = model if self.block is None else self.block
+        for key, tensor in module.state_dict().items():
+            if tensor.ndim == 1 and (self.block is not None or not (key.startswith(blocks) or is_other_sense(key))):
                 owner, _, name = key.rpartition(".")
-                yield read_tensor(holder.get_submodule(owner), name).cpu().float().sort().values
+                yield read_tensor(module.get_submodule(owner), name).cpu().float().sort().values
 
     def _foreign(self, tensors: Sequence[GgufTensor]) -> list[str]:
         """Those that equal none of the model's vectors, where the model has one of that length that equals none."""

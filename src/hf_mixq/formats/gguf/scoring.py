@@ -5,17 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.stack import Stack
-from hf_mixq_spec.errors import MixqError, listing
-from hf_mixq.formats.gguf.format import Placement
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
 from hf_mixq.formats.gguf.matching import match_gguf, require_all_blocks
+from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
+from hf_mixq.quant import Layer, Stack
+from hf_mixq_spec import MixqError, listing
 
 
-def as_candidate(runner: Runner, gguf: GgufModel, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
+def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
     """Its embedding and head, and what opens each of its blocks. `runner` runs the base."""
     match, structure, name = match_gguf(runner, gguf), runner.structure, gguf.files[0].name
     require_all_blocks(match, structure, f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
@@ -42,7 +41,9 @@ def as_candidate(runner: Runner, gguf: GgufModel, base: str) -> tuple[dict[str, 
         weights = _weights(runner, block, layers, gguf, match.placements)
         for layer in layers:
             stack = Stack((layer,))
-            set_stack(runner.module_of(block, layer), stack, stack.join([weights[layer.name]]).to(runner.devices[index]))
+            set_stack(
+                runner.module_of(block, layer), stack, stack.join([weights[layer.name]]).to(runner.devices[index])
+            )
         return block
 
     def end(module: str, layer: Layer, tensor: str) -> nn.Module:

@@ -1,8 +1,8 @@
-"""For llama.cpp, the stage that finds a float GGUF of the model, and learns from it how each layer will be stored."""
+"""Finds a float GGUF of the model, and learns from it how each layer will be stored."""
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,26 +10,22 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
+from hf_mixq.formats.gguf.checkpoint import layout_faults
 from hf_mixq.formats.gguf.converter import convert
-from hf_mixq.formats.gguf.check import layout_faults
-from hf_mixq.hf.saved_config import edited_config, is_edited
-from hf_mixq.api.config import MixedQuantConfig
-from hf_mixq.quant.layer import Layer
-from hf_mixq_spec.errors import MixqError, listing, warn
-from hf_mixq.formats.common.checkpoint import CONFIG
-from hf_mixq.formats.gguf.format import Template
-from hf_mixq.formats.common.runtimes import LLAMA_CPP
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel
 from hf_mixq.formats.gguf.matching import Match, column_run, match_gguf, require_all_blocks
-from hf_mixq.hf.model.key_mapping import original_conversions
-from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.structure import ModelStructure, is_tower
+from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.hf.encoding import side_files
+from hf_mixq.hf.internals import original_conversions
+from hf_mixq.hf.model.structure import ModelStructure, is_tower
+from hf_mixq.hf.saved_config import edited_config, is_edited
 from hf_mixq.hf.sources.files import FileSource
-from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
-from hf_mixq.utils.io import read_json, to_json, write_files
-from hf_mixq.utils.shards import StoredTensor, TensorInfo, read_headers, save_tensors, weight_files
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.quant import Layer
+from hf_mixq.quant.layer import Storage
+from hf_mixq.utils import StoredTensor, TensorInfo, read_headers, read_json, to_json, weight_files, write_files
+from hf_mixq.utils.shards import save_tensors
+from hf_mixq_spec import MixqError, format_size, listing, warn
 
 # llama-quantize leaves these float, since llama.cpp does more with them than multiply.
 _NEVER_PACKED = re.compile(
@@ -41,46 +37,45 @@ _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite"
 _UNPLACED = "the GGUF holds it in a form that hf-mixq can't follow, or not at all"
 
 
-def with_template(context: FloatModel, config: MixedQuantConfig) -> FloatModel:
-    if config.runtime != LLAMA_CPP:
-        return context
-    runner, given = context.runner, Path(config.base_gguf) if config.base_gguf else None
-    is_given = bool(given and not given.is_dir())
-    path = given if given and is_given else context.group.on_main(partial(_converted, context, config, given))
+def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]) -> Template:
+    """`base` is a float GGUF or a llama.cpp checkout. The `rounded` layers may differ from the former's."""
+    is_given, name = bool(base and not base.is_dir()), model.source.origin.name
+    path = base if base and is_given else model.group.on_main(partial(_converted, model, base))
     gguf = open_float_gguf(path)
-    match = context.group.on_main(lambda: match_gguf(runner, gguf))
-    name = context.source.origin.name
-    require_same_model(match, runner.structure, path, name, [*match.differing, *match.foreign] * is_given)
-    template = template_of(gguf, match, runner.structure)
-    structure = as_in_template(runner.structure, template)
-    if left := [layer for layer in structure.layers if layer.float_reason == _UNPLACED and layer.role != "router"]:
+    match = model.group.on_main(lambda: match_gguf(model.runner, gguf))
+    way_out = "Convert this very model, or give a llama.cpp checkout as base_gguf."
+    require_all_blocks(match, model.structure, f"{path} is not a GGUF of {name}", way_out)
+    if is_given and (
+        differing := [one for one in dict.fromkeys(match.differing + match.foreign) if one not in rounded]
+    ):
+        raise MixqError(
+            f"{path} is a GGUF of another version of {name}: the values of {listing(differing, 3)} differ. {way_out}"
+        )
+    template = template_of(gguf, match, model.structure)
+    layers = as_in_template(model.structure, template).layers
+    if left := [layer for layer in layers if layer.float_reason == _UNPLACED and layer.role != "router"]:
         size = format_size(sum(layer.weights * layer.float_size for layer in left))
-        kinds = listing(map(repr, dict.fromkeys(map(structure.kind, left))))
+        kinds = listing(map(repr, dict.fromkeys(map(model.structure.kind, left))))
         warn(f"Layers named {kinds} ({size}) stay as the float GGUF has them: {_UNPLACED}.")
-    return replace(context, runner=Runner(runner.model, structure, runner.store), template=template)
+    return template
 
 
-def _converted(context: FloatModel, config: MixedQuantConfig, checkout: Path | None) -> Path:
-    source, model = context.source, context.runner.model
-    origin, files = source.origin, side_files(source.origin, context.encoder, config)
+def _converted(opened: FloatModel, checkout: Path | None) -> Path:
+    source, model, origin, files = opened.source, opened.runner.model, opened.source.origin, opened.side_files
     sizes: Counter[torch.dtype] = Counter()
     for tensor in source.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes
-    settings = edited_config(model, origin.config)
 
     def folder_of(empty: Path) -> Path:
-        stored = FileSource.find(origin) if origin.folder and not origin.adapter and config.tokenizer is None else None
-        is_as_stored = stored and not is_edited(model, origin.config)
-        is_as_stored = is_as_stored and all(
-            data == origin.place.read(name) for name, data in files.items() if origin.place
-        )
-        if origin.folder and stored and is_as_stored and stored.decoded().tensors == source.tensors:
-            return origin.folder
-        return write_float_folder(model, context.names.unloaded, files, empty)
+        if (place := origin.place) and not origin.adapter and (stored := FileSource.find(origin)):
+            has_same_files = all(data == place.read(name) for name, data in files.items())
+            if has_same_files and not is_edited(model, origin.config) and stored.decoded().tensors == source.tensors:
+                return place.path
+        return write_float_folder(model, opened.names.unloaded, files, empty)
 
-    dtype, identity = sizes.most_common(1)[0][0], (source.fingerprint, settings, files)
+    dtype, identity = sizes.most_common(1)[0][0], (source.fingerprint, edited_config(model, origin.config), files)
     return convert(
-        checkout, folder_of, name=origin.name, dtype=dtype, nbytes=sizes.total(), identity=identity, cache=context.cache
+        checkout, folder_of, name=origin.name, dtype=dtype, nbytes=sizes.total(), identity=identity, cache=opened.cache
     )
 
 
@@ -117,16 +112,6 @@ def open_float_gguf(path: Path) -> GgufModel:
             f"{path} is quantized already: {packed[0].name} is {packed[0].type}. Give a BF16, F16 or F32 file."
         )
     return gguf
-
-
-def require_same_model(match: Match, structure: ModelStructure, path: Path, name: str, differing: list[str]) -> None:
-    way_out = "Convert this very model, or give a llama.cpp checkout as base_gguf."
-    require_all_blocks(match, structure, f"{path} is not a GGUF of {name}", way_out)
-    if differing:
-        raise MixqError(
-            f"{path} is a GGUF of another version of {name}: the values of {listing(dict.fromkeys(differing), 3)} "
-            f"differ. {way_out}"
-        )
 
 
 def _sharing(template: Template) -> dict[str, str]:
@@ -185,8 +170,8 @@ def as_in_template(structure: ModelStructure, template: Template) -> ModelStruct
 
     def stored(layer: Layer) -> Layer:
         if layer.name not in units:  # its bytes are among the template's own
-            return replace(layer, float_reason=layer.float_reason or _UNPLACED, stored_rows=0, stored_with=layer.module_name)
+            return replace(layer, float_reason=layer.float_reason or _UNPLACED, storage=Storage(layer.module_name, 0))
         run, size = facts[name := layer.name]
-        return replace(layer, stored_with=units[name], stored_rows=rows[name], column_run=run, float_size=size)
+        return replace(layer, storage=Storage(units[name], rows[name], run), float_size=size)
 
     return replace(structure, layers=tuple(map(stored, structure.layers)))

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hf_mixq.quant.layer import expert_part
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats.older_keys import older_rope
+from hf_mixq.hf.saved_config import older_rope
+from hf_mixq.quant import expert_part
+from hf_mixq_spec import MixqError
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _is_plain_yarn(rope: Mapping[str, Any]) -> bool:
     return rope.get("truncate", True) and math.isclose(rope.get("attention_factor") or theirs, theirs, rel_tol=1e-3)
 
 
-def exact_context(text: Any) -> int | None:
+def ignored_window(text: Any) -> int | None:
     """How many tokens mlx-lm computes rightly, where it ignores the model's sliding window."""
     window = getattr(text, "sliding_window", None)
     slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])

@@ -1,42 +1,31 @@
-"""hf-mixq's own format: auto-round's, with ternary layers, packed embeddings and any number of rows."""
+"""hf-mixq's own format, which has ternary layers, packed embeddings and any number of rows."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Self
 
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats.auto_round.format import AutoRoundFormat
-from hf_mixq.formats.common.format import FORMAT_VERSION
-from hf_mixq.formats.common.runtimes import Runtime
-from hf_mixq.utils.shards import LazyTensor, write_shards
+from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
+from hf_mixq.formats.common.runtimes import OWN_MODULES
+from hf_mixq.formats.common.table import TableFormat
+from hf_mixq_spec import OWN, MixqError
 
 
-class NativeFormat(AutoRoundFormat):
-    name = "hf-mixq"
+class NativeFormat(TableFormat):
+    name = OWN
+    runtimes = (OWN_MODULES,)
     # Transformers only warns about a quant_method that it doesn't know, and runs on random weights. It can't find this.
     stem = "model.hf-mixq"
-    required = tags = ()
+    required = ()
     keeps_tied_copies = False
-    needs = "This is hf-mixq's native format. It needs hf-mixq, and **vLLM can't load it**."
-    imports = "import hf_mixq  # registers the format"
+    usage = "native/usage.md.jinja"
 
-    @staticmethod
-    def _layout_for(schemes: Mapping[str, Scheme]) -> str:
-        return "auto_round"
+    @classmethod
+    def build(cls, layout: ModelLayout) -> Self:
+        return cls(cls.table(layout, "auto_round"))  # version 1 says so for zero points that are stored as they are
 
-    def without_prefix(self, stack: str, prefix: str) -> Self:
-        return self  # our loader goes by the stored names
+    def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
+        return {**settings, "quantization_config": {**self.fields, "weights_file": first_file}}
 
     def require_valid(self, where: object) -> None:
         super().require_valid(where)
         if (version := self.provenance.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise MixqError(f"{where} has format version {version!r}. Upgrade hf-mixq.")
-
-    def write(self, folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int) -> dict[str, Any]:
-        return {**self.fields, "weights_file": write_shards(folder, tensors, self.stem, shard_bytes)}
-
-    def config_faults(self, runtime: Runtime) -> Iterator[str]:
-        if self.name not in runtime.formats:
-            yield "this is the native format, which only loads with hf-mixq"
-        yield from super().config_faults(runtime)

@@ -1,7 +1,9 @@
 """One document to token ids, and token ids to samples of one length."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,15 +15,15 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_mixq.hf.data.sample import Extras, with_extras
-from hf_mixq.core.task import Task
 from hf_mixq.hf.data.columns import Conversation, Document, to_document
-from hf_mixq.hf.data.messages import lost_arguments, lost_texts, message_forms
-from hf_mixq_spec.errors import MixqError, first_line, warn
+from hf_mixq.hf.data.sample import Extras, with_extras
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq_spec import MixqError, first_line, warn
 
 _LEAST_TOKENS = 2  # one token to read, and one to predict
 _SPARE_TOKENS = 1024  # those next to a cut may differ from the whole text's
 _TEMPLATE_DATE = datetime(2025, 1, 15)  # some templates tell the model the date, and equal runs must give equal files
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Encoder:
     processor: Callable[[], Any] | None = None  # of a model that can see; it is loaded for the first image
     keep: Callable[[Tensor], Callable[[], Tensor]] = lambda tensor: lambda: tensor  # images can outgrow memory
     context: int | None = None
+    length: int = 512  # of a sample
     _left_out: set[str] = field(default_factory=set)
 
     @cached_property
@@ -178,3 +181,46 @@ class Encoder:
                     sample = []
         if len(sample) >= _LEAST_TOKENS:
             yield torch.tensor(sample)
+
+
+def message_forms(messages: Sequence[Message]) -> Iterator[list[Message]]:
+    """As given, and then as other templates expect it: with typed parts, or with arguments as a mapping."""
+    parsed = [_with_parsed_arguments(message) for message in messages]
+    forms = [list(messages)] + [parsed] * (parsed != list(messages))
+    yield from forms
+    for form in forms:
+        yield [message | {"content": [{"type": "text", "text": message["content"]}]} for message in form]
+
+
+def lost_texts(messages: Sequence[Message], rendered: str) -> int:
+    """How many messages are not in the rendering. One word stands for each, since templates trim and escape text."""
+    words = (max(re.findall(r"\w+", message["content"][-200:]), key=len, default="") for message in messages)
+    rendered = rendered.casefold()
+    return sum(word.casefold() not in rendered for word in words)
+
+
+def lost_arguments(messages: Sequence[Message], rendered: str) -> int:
+    """How many calls have arguments as text that the template dropped, or quoted a second time."""
+    calls = (call for message in messages for call in _calls(message) if isinstance(call, Mapping))
+    functions = (call.get("function", call) for call in calls)
+    given = (function.get("arguments") for function in functions if isinstance(function, Mapping))
+    return sum(isinstance(arguments, str) and arguments not in rendered for arguments in given)
+
+
+def _calls(message: Message) -> list[Any]:
+    return calls if isinstance(calls := message.get("tool_calls"), list) else []
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    return message | {"tool_calls": [_parsed(call) for call in calls]} if (calls := _calls(message)) else message
+
+
+def _parsed(call: Any) -> Any:
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _parsed(call["function"])}
+    try:
+        return {**call, "arguments": json.loads(call["arguments"] or "{}")}
+    except (KeyError, TypeError, ValueError, RecursionError):  # they are a mapping already, or no JSON
+        return call

@@ -1,7 +1,7 @@
 """Finds what a dataset argument stands for, and reads its records lazily, each with a note of where it came from.
 
 Local text files go to `csv` and `json`. The loaders of `datasets` and pyarrow would give other tokens: they read "007"
-as a number and "NA" as missing, take a title for the header, and load a JSON array whole.
+as a number and "NA" as missing, and take a title for the header.
 """
 
 import csv
@@ -15,55 +15,20 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hf_mixq.hf.data.columns import PICK_A_COLUMN, Record, is_header, normal
-from hf_mixq_spec.errors import MixqError, first_line, listing, suggest, warn
+from hf_mixq.utils import require_file
 from hf_mixq.utils.io import reading_text, require_text, unique_keys
+from hf_mixq_spec import MixqError, first_line, listing, warn
+from hf_mixq_spec.datasets import SUFFIXES, is_hub_id
 
-PRESETS = ("wikitext2", "c4", "c4-new")
-SUFFIXES = (".txt", ".md", ".raw", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _SPLITS = {"train": ("train", "training"), "test": ("test", "validation", "valid", "val", "dev", "eval")}
 # train, Train-00000-of-00002 and wiki.train, but not train_robbery, which the patterns of `datasets` take for a split.
 _SHARD = re.compile(rf"(?:.*[._ -])?({'|'.join(_SPLITS['train'] + _SPLITS['test'])})(?:[._ -]?\d[\w.-]*)?")
-_JSON_SPACE = " \t\r\n\ufeff"
+_JSON_VALUE = re.compile("[^ \t\r\n\ufeff]")
+_MOST_DOCUMENT_BYTES = 1_000_000_000
 _CHUNK = 1 << 16  # characters
 _MOST_RECORD_CHARS = 64_000_000
 _HEADER_LINES = 20
-
-
-def _is_hub_id(dataset: object) -> bool:
-    return (
-        isinstance(dataset, str)
-        and re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:[^:/]*){0,2}", dataset) is not None
-        and Path(dataset).suffix.lower() not in SUFFIXES
-    )
-
-
-def describe(dataset: object) -> str:
-    """A name that is safe to publish: no folders, and none of the text."""
-    if not isinstance(dataset, str | os.PathLike):
-        return f"in-memory {type(dataset).__name__}"
-    path = os.path.abspath(os.path.expanduser(dataset))
-    if _is_hub_id(dataset) and not os.path.exists(path):
-        return os.fspath(dataset)
-    return "home" if path == os.path.expanduser("~") else os.path.basename(path)
-
-
-def require_dataset(dataset: object, option: str) -> None:
-    """What can be said about a dataset argument without reading it."""
-    if not isinstance(dataset, str | os.PathLike):
-        if isinstance(dataset, set | frozenset):
-            raise MixqError(f"{option} is a set, whose order changes from run to run. Give a list.")
-        if not isinstance(dataset, Iterable) or isinstance(dataset, bytes):
-            raise MixqError(f"{option} is a {type(dataset).__name__}. Give a file, a folder, a Hub id or a list.")
-        return
-    name, path = os.fspath(dataset), Path(os.path.expanduser(dataset))
-    if not name or not (os.path.exists(path) or dataset in PRESETS or _is_hub_id(dataset)):
-        raise MixqError(
-            f"{option}: {name!r:.200} is not a file, a folder, a Hub id (owner/name[:config[:split]]) or one of "
-            f"{', '.join(PRESETS)}.{suggest(name[:200], PRESETS)}"
-        )
-    if os.path.isfile(path) and path.suffix.lower() not in SUFFIXES:
-        raise MixqError(f"{option}: can't tell the format of {path.name}. Use one of {', '.join(SUFFIXES)}.")
 
 
 def read_records(dataset: Any, column: str | None, split: str) -> Iterator[Record]:
@@ -73,7 +38,7 @@ def read_records(dataset: Any, column: str | None, split: str) -> Iterator[Recor
     path = Path(os.path.expanduser(dataset))
     if os.path.isdir(path):
         return _folder(path, column, split)
-    return _hub(os.fspath(dataset), split) if _is_hub_id(dataset) and not path.exists() else _file(path, column, split)
+    return _hub(os.fspath(dataset), split) if is_hub_id(dataset) and not path.exists() else _file(path, column, split)
 
 
 @contextmanager
@@ -246,41 +211,28 @@ def _find_header(top: Mapping[int, str], path: Path, column: str | None) -> tupl
 
 
 def _json(file: TextIO, path: Path, column: str | None, split: str) -> Iterator[Record]:
-    """A value at a time, as an array may be larger than memory. ijson refuses the NaN that `json.dump` writes."""
+    """JSON Lines are read a line at a time. Any other JSON is read whole."""
     decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: unique_keys(pairs, where))
-    is_document, in_array = path.suffix.lower() == ".json", False
-    text, end, line, more = "", 0, 1, True
-    while more:
-        chunk = require_text(file.read(max(_CHUNK, len(text))), path, line + text.count("\n"))
-        text, more = text + chunk, bool(chunk)
-        while rest := text[end:].lstrip(_JSON_SPACE):
-            line += text.count("\n", 0, len(text) - len(rest))
-            text, end, where = rest, 0, f"{path}, line {line}"
-            if text.startswith((",", "]")) if in_array else is_document and text.startswith("["):
-                in_array, end = not text.startswith("]"), 1
-                continue
+    lines = _lines(file, path, _MOST_RECORD_CHARS)
+    texts: Iterable[str] = itertools.chain([first := next(lines, "")], lines)
+    if is_document := path.suffix.lower() == ".json" or first.strip() in ("{", "["):
+        require_file(path, _MOST_DOCUMENT_BYTES, "Save it as JSON Lines, a record a line.")
+        texts = ["".join(texts)]
+    for line, text in enumerate(texts, 1):
+        start = end = 0
+        while found := _JSON_VALUE.search(text, end):
+            line += text.count("\n", start, start := found.start())
+            where, is_first = f"{path}, line {line}", end == 0
             try:
-                value, stop = decoder.raw_decode(text)
+                value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
-                if more and "\n" not in text[error.pos :]:  # the fault may be just the end of what was read
-                    if len(text) <= _MOST_RECORD_CHARS:
-                        break
-                    raise MixqError(
-                        f"{where}: one value is over the limit of {_MOST_RECORD_CHARS:,} characters. "
-                        "Save the file as JSON Lines, a record a line."
-                    ) from None
-                line += error.lineno - 1 if is_document else 0
+                line = error.lineno if is_document else line
                 raise MixqError(f"{path}, line {line}: not valid JSON ({error.msg}). Mend that line.") from None
             except (RecursionError, ValueError):
                 raise MixqError(f"{where}: JSON nested too deeply, or a number too long. Mend that line.") from None
-            is_last = not text[stop:].lstrip(_JSON_SPACE)
-            if is_last and more:
-                break
-            rows = None if in_array else _json_rows(value, is_document and is_last, column, split)
+            is_whole = is_document and is_first and not _JSON_VALUE.search(text, end)
+            rows = value if is_document and isinstance(value, list) else _json_rows(value, is_whole, column, split)
             yield from [(value, where)] if rows is None else _rows(rows, split, where)
-            end, is_document = stop, in_array
-    if in_array:
-        raise MixqError(f"{path}, line {line}: not valid JSON (the array has no ]). Check that the file is whole.")
 
 
 def _json_rows(value: Any, is_whole_file: bool, column: str | None, split: str) -> Any:

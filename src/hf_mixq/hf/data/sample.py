@@ -1,10 +1,12 @@
-"""Token ids that come with further inputs of the model, such as an image's pixels or a pair's segment ids."""
+"""Samples: token ids, with any further inputs such as an image's pixels, fetched as late as possible."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from hf_mixq.hf.internals import Tagged
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,8 @@ class Extras:
         return any("pixel" in name or "image" in name for name in self.inputs)
 
 
-class _Sample(Tensor):
-    """Whatever is computed from it is a plain tensor, so extras never stay on ids that they no longer fit."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    extras: Extras
+class _Sample(Tagged):
+    extras: Extras  # slicing loses them, so they never stay on ids that they no longer fit
 
 
 def extras_of(ids: Tensor) -> Extras | None:
@@ -34,3 +33,29 @@ def with_extras(ids: Tensor, extras: Extras | None) -> Tensor:
     sample = ids.as_subclass(_Sample)
     sample.extras = extras
     return sample
+
+
+class SampleBuffer:
+    """Calibration samples, read or written only when they are first asked for."""
+
+    def __init__(self, samples: Iterator[Tensor]) -> None:
+        self._source = samples
+        self._samples: list[Tensor] = []
+
+    def first(self, count: int) -> list[Tensor]:
+        self._samples += itertools.islice(self._source, max(count - len(self._samples), 0))
+        return self._samples[:count]
+
+
+def blended(given: SampleBuffer, count: int, added: Iterable[Tensor]) -> Iterator[Tensor]:
+    """`count` given samples with the added ones spread evenly among them, and then the rest of the given ones.
+
+    Gradients are taken on the first samples only, so those must hold both kinds.
+    """
+    kinds = given.first(count), list(added)
+    placed = [(place / len(samples), sample) for samples in kinds for place, sample in enumerate(samples)]
+    yield from (sample for _, sample in sorted(placed, key=lambda pair: pair[0]))
+    for done in itertools.count(count):
+        if not (following := given.first(done + 1)[done:]):
+            return
+        yield from following

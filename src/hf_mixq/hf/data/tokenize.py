@@ -1,29 +1,34 @@
 """Datasets to samples, and samples to batches."""
 
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_mixq.hf.data.sample import extras_of, with_extras
-from hf_mixq.core.task import Task
-from hf_mixq.hf.data.columns import Record, to_document
+from hf_mixq.hf.data.columns import Conversation, Record, to_document, to_pair
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.images import illustrated, media_kinds, split_media
-from hf_mixq.hf.data.load import PRESETS, read_records
-from hf_mixq.hf.data.whole_texts import packaged_lines, packaged_records, whole_samples
-from hf_mixq_spec.errors import MixqError, first_line
-from hf_mixq.utils.process_state import preserved_randomness
+from hf_mixq.hf.data.load import read_records
+from hf_mixq.hf.data.sample import extras_of, with_extras
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.utils import preserved_randomness
+from hf_mixq_spec import MixqError, first_line
+from hf_mixq_spec.datasets import PRESETS
+
+_QUERY_EVERY = 4
 
 
 def dataset_samples(
-    dataset: Any, encoder: Encoder, *, column: str | None, length: int, most: int, seed: int = 0, held_out: bool = False
+    dataset: Any, encoder: Encoder, *, column: str | None, most: int, seed: int = 0, held_out: bool = False
 ) -> Iterator[Tensor]:
     """Samples from the top of a dataset, reading no further than they are asked for."""
+    length = encoder.length
     if isinstance(dataset, str) and dataset in PRESETS:
         samples = _preset_samples(dataset, encoder, length, most, seed, "validation" if held_out else "train")
         if encoder.task == Task.TEXT:
@@ -53,9 +58,9 @@ def _encoded(
             yield from [encoder.encode(document, where, most=tokens)] if document else []
 
 
-def passages(name: str, encoder: Encoder, length: int) -> list[Tensor]:
+def passages(name: str, encoder: Encoder) -> list[Tensor]:
     """One of the package's own texts for models that can't write any."""
-    return list(whole_samples(packaged_records(name, encoder.reads_pairs), encoder, None, length))
+    return list(whole_samples(packaged_records(name, encoder.reads_pairs), encoder, None, encoder.length))
 
 
 @preserved_randomness()
@@ -92,3 +97,48 @@ def stacked(samples: Sequence[Tensor], batches: Iterable[Sequence[int]]) -> list
     return [
         with_extras(torch.stack([samples[index] for index in batch]), extras_of(samples[batch[0]])) for batch in batches
     ]
+
+
+def whole_samples(records: Iterable[Record], encoder: Encoder, column: str | None, length: int) -> Iterator[Tensor]:
+    """For models that give one output for a whole text. Each document is a sample of its own."""
+    for given, where in records:
+        record, media = split_media(given, column)
+        if pair := None if column else to_pair(record):
+            for texts in [pair] if encoder.task == Task.SCORE else zip(pair):
+                yield _sample(texts, encoder, length, where)
+        elif document := to_document(record, where, column):
+            encoder.leave_out({*media, *media_kinds(document)}, where)
+            if isinstance(document, Conversation) and not encoder.tokenizer.chat_template:
+                document = "\n".join(message["content"] for message in document.messages)
+            if isinstance(document, str):
+                yield _sample((document,), encoder, length, where)
+            else:
+                yield torch.tensor(encoder.encode(document, where, most=length)[:length])
+
+
+def _sample(texts: tuple[str, ...], encoder: Encoder, length: int, where: str) -> Tensor:
+    for text in texts:
+        encoder.require_unicode(text, where)
+    if len(texts) == 2 and encoder.tokenizer.chat_template:  # a reward model's prompt and answer
+        turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=True)]
+        return torch.tensor(encoder.encode(Conversation(turns), where, most=length)[:length])
+    texts = tuple(encoder.opening(text, length, encoder.tokenizer.truncation_side == "left") for text in texts)
+    found = encoder.tokenizer(*texts, truncation=True, max_length=min(length, encoder.tokenizer.model_max_length))
+    ids, segments = torch.tensor(encoder.encode(found["input_ids"], where)), found.get("token_type_ids", ())
+    return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids
+
+
+def packaged_lines(name: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, (files("hf_mixq.hf.data") / name).read_text("utf-8").splitlines()))
+
+
+def packaged_records(name: str, as_pairs: bool) -> list[Record]:
+    """From the package's queries and passages. Of pairs, every second one doesn't belong together."""
+    rows = packaged_lines(name)
+    found: list[Any] = []
+    for number, (row, following) in enumerate(itertools.pairwise([*rows, rows[0]])):
+        if as_pairs:
+            found.append(((following if number % 2 else row)["query"], row["text"]))
+        else:
+            found += [row["text"]] + [row["query"]] * (number % _QUERY_EVERY == 0)
+    return [(record, name) for record in found]

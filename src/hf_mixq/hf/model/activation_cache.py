@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_mixq_spec.errors import MixqError
 from hf_mixq.utils.devices import free_bytes
+from hf_mixq_spec import MixqError
 
 HOST_BYTES = 256 << 20  # the operating system's page cache serves the rest at nearly the same speed
 _FREE_SHARE = 4

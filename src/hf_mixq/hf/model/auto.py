@@ -25,13 +25,12 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
-from hf_mixq.core.task import Task
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.hf.model.key_mapping import original_conversions
-from hf_mixq.hf.model.tasks import KINDS, is_encoder
-from hf_mixq.utils.io import read_json
+from hf_mixq.hf.internals import optional_file, original_conversions
+from hf_mixq.hf.model.tasks import KINDS, Task, is_encoder
+from hf_mixq.utils import read_json
+from hf_mixq_spec import MixqError
 
 HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
 
@@ -67,7 +66,7 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def has_file(name: str | Path, file: str, **hub: Any) -> bool:
     """On the Hub, this downloads it."""
     try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) is not None
+        return optional_file(name, file, **hub) is not None
     except (OSError, ValueError):  # `read_config` says what is wrong with the name
         return False
 

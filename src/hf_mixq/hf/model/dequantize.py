@@ -5,12 +5,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.internals import declare_ties, hollow_copy
 from hf_mixq.hf.model.experts import layout_of
-from hf_mixq.hf.model.modules import hollow_copy
 from hf_mixq.hf.model.offload import home_device, is_offloaded, read_tensor, replace_module
-from hf_mixq.hf.nn.moe import Experts, InputScaledMoe
+from hf_mixq.hf.nn.moe import Experts, InputScaledMoe, with_children
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedMatrix
+from hf_mixq_spec import MixqError
 
 
 @torch.no_grad()
@@ -34,15 +34,13 @@ def dequantize(model: PreTrainedModel) -> None:
         except AttributeError:  # a part that was taken out, or the activation within experts
             continue
         if isinstance(module, InputScaledMoe):
-            twin = hollow_copy(original)
-            twin._modules.update(module._modules)
-            replace_module(model, name, twin)
+            replace_module(model, name, with_children(hollow_copy(original), dict(module.named_children())))
         elif isinstance(module, Experts):
             replace_module(model, name, _fused(module, original, dtype))
         elif isinstance(module, PackedMatrix):
             replace_module(model, name, _plain(module, original, dtype))
     if is_table_packed and ties:
-        vars(model).pop("_tied_weights_keys", None)
+        declare_ties(model, None)
         model.all_tied_weights_keys = ties
         model.tie_weights()
 

@@ -1,17 +1,20 @@
-"""Finds NaN and infinity in a model before the work. Calibration alone would miss a row or an expert that it skips."""
+"""Finds NaN and infinity, and names the layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from hf_mixq.hf.model.offload import read_tensor
-from hf_mixq.hf.model.tracing import require_all_finite
-from hf_mixq.utils.shards import StoredTensor, TensorInfo
+from hf_mixq.utils import StoredTensor, TensorInfo
+from hf_mixq_spec import MixqError
 
 
 def require_finite_weights(model: nn.Module, unloaded: Sequence[TensorInfo]) -> None:
-    """`unloaded` are the source's tensors that the model doesn't hold, and that will be saved with it."""
+    """`unloaded` are the source's tensors that the model doesn't hold, and that will be saved with it.
+
+    Calibration alone would miss a row or an expert that it never reaches.
+    """
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         parameters = dict(model.named_parameters())
@@ -30,3 +33,19 @@ def _extremes(tensor: Tensor, is_weight: bool) -> Tensor:
         return torch.zeros(())
     found = torch.stack([tensor.amin(), tensor.amax()]).float()
     return found if is_weight else found.clamp(-1, 1)
+
+
+def require_finite(tensor: Tensor, name: str, what: str = "activations") -> None:
+    if not torch.isfinite(tensor).all():
+        raise MixqError(
+            f"The {what} of {name} are not finite. Check the model's weights; if it is in float16, load it with "
+            'dtype="bfloat16" or "float32".'
+        )
+
+
+def require_all_finite(suspects: Iterable[tuple[str, str, Tensor]]) -> None:
+    """`require_finite` for each name, kind and tensor in turn, with a single wait for the device."""
+    sums = [(name, what, tensor.sum(dtype=torch.float32)) for name, what, tensor in suspects]
+    if sums and not torch.stack([total.to(sums[0][2].device) for *_, total in sums]).isfinite().all():
+        for name, what, total in sums:
+            require_finite(total, name, what)

@@ -2,18 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import nn
-from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from hf_mixq.quant.layer import Layer
-from hf_mixq.formats.common.format import Format
+from hf_mixq.hf.internals import conversions_of, optional_keys
 from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.utils.shards import TensorInfo, header_bytes
+from hf_mixq.quant import Layer
+from hf_mixq.utils import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class KeyMapping:
         present = {*self.direct, *self.merged}
         for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
             present |= {copy, original} if present & {copy, original} else set()
-        optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+        optional = optional_keys(model)[0]
         # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
         split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
         return [
@@ -63,13 +61,6 @@ def is_pooler(key: str) -> bool:
     return key.startswith("pooler.")
 
 
-def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
-    if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
-        with original_conversions():
-            conversions = conversion_mapping.get_model_conversion_mapping(model)
-    return conversions
-
-
 def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
     """What gives a stored tensor's name in the model, and whether loading converts it on the way."""
     state, conversions = model.state_dict(), conversions_of(model)
@@ -98,31 +89,6 @@ def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
     return KeyMapping(dict(direct), dict(merged), unloaded)
 
 
-@contextmanager
-def original_conversions() -> Iterator[bool]:
-    """Transformers' own way to fuse experts as it loads them, for this long. Gives whether it had been lost.
-
-    Loading a quantized MoE through auto-round deletes it for the whole process, and float experts then load as random.
-    """
-
-    def fuses(steps: Sequence[object]) -> bool:
-        return any(isinstance(step, WeightConverter) for step in steps)
-
-    conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
-    table = conversion_mapping._checkpoint_conversion_mapping_cache
-    registered = conversion_mapping.USER_REGISTERED_MAPPINGS
-    before, were_registered = dict(table), set(registered)
-    original = conversion_mapping._build_checkpoint_conversion_mapping() if registered else {}
-    lost = {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
-    table |= lost
-    try:
-        yield bool(lost)
-    finally:
-        table.clear()
-        table |= before
-        registered &= were_registered
-
-
 def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
     """The structure with each layer's float size as in the source, whatever type the model was loaded in."""
     return structure.with_float_sizes(
@@ -131,19 +97,3 @@ def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
             for layer in structure.layers
         }
     )
-
-
-def other_bytes(model: nn.Module, structure: ModelStructure, names: KeyMapping, format: type[Format]) -> int:
-    """An upper bound on the weight files' bytes besides the layers' weights."""
-    own = {layer.parameter for layer in structure.layers}
-    tied = getattr(model, "all_tied_weights_keys", {})
-    total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
-    for key, tensor in model.state_dict().items():
-        if key in own or (key in tied and not (format.keeps_tied_copies and key in names.direct)):
-            continue
-        source = next(iter(names.direct.get(key, ())), None)
-        total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
-    state = model.state_dict()
-    biased = [layer for layer in structure.layers if f"{layer.fused_in}_bias" in state]
-    total += sum(header_bytes(f"{names.stored_name(layer)}.bias") for layer in biased)  # they are stored one by one
-    return total + sum(format.header_bytes(names.stored_name(layer)) for layer in structure.layers)

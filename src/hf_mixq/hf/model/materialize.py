@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_mixq.quant.stack import Stack
-from hf_mixq.quant.types.bitstream import Packed
-from hf_mixq.hf.model.experts import layout_of
-from hf_mixq.hf.model.experts.input_scaled import with_routing
-from hf_mixq.hf.model.modules import hollow_copy, linear
+from hf_mixq.hf.internals import copy_members, own_parameters
+from hf_mixq.hf.model.experts import layout_of, with_routing
+from hf_mixq.hf.model.modules import linear
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
+from hf_mixq.quant import Packed, Stack
 
 _ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
 
@@ -49,32 +48,28 @@ class Materializer:
             return experts
         if type(module) is Conv1D:
             return linear(self.tensor(module, "weight").T.contiguous(), self.tensor(module, "bias"))
-        twin = hollow_copy(module)
-        for name, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) not in self._tied:
-                self._tied[id(parameter)] = nn.Parameter(self.tensor(module, name), requires_grad=False)
-            twin._parameters[name] = None if parameter is None else self._tied[id(parameter)]
-        for name, buffer in module._buffers.items():
-            twin._buffers[name] = None if buffer is None else self.tensor(module, name)
-        twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
-        for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self(child, special)
+
+        def parameter(name: str) -> nn.Parameter:
+            if (key := id(getattr(module, name))) not in self._tied:
+                self._tied[key] = nn.Parameter(self.tensor(module, name), requires_grad=False)
+            return self._tied[key]
+
+        twin = copy_members(module, parameter, partial(self.tensor, module), lambda child: self(child, special))
         return with_routing(twin)
 
     def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
         """A copy of a large table that brings over only the rows that each call asks for."""
-        twin: Any = hollow_copy(embedding)
-        twin._buffers.update({name: self.tensor(embedding, name) for name, _ in embedding.named_buffers()})
-        table, twin.padding_idx = read_tensor(embedding, "weight"), None
-        twin._parameters["weight"] = table
+        table = read_tensor(embedding, "weight")
+        twin: Any = copy_members(embedding, lambda _: table, partial(self.tensor, embedding), self)
+        twin.padding_idx = None
 
         def forward(ids: Tensor) -> Tensor:
             used, places = ids.unique(return_inverse=True)
-            twin._parameters["weight"] = table[used.to(table.device)].to(self.device, self.dtype)
+            own_parameters(twin)["weight"] = table[used.to(table.device)].to(self.device, self.dtype)
             try:
                 return type(embedding).forward(twin, places)
             finally:
-                twin._parameters["weight"] = table
+                own_parameters(twin)["weight"] = table
 
         return with_forward(twin, forward)
 
@@ -94,8 +89,8 @@ def storable(vector: Tensor) -> Tensor:
     return vector.bfloat16().half().float()
 
 
-def set_stack(holder: nn.Module, stack: Stack, weight: Tensor) -> None:
-    if isinstance(holder, GroupedLinear):
-        holder.overwrite(stack.experts(weight.device), weight)
+def set_stack(module: nn.Module, stack: Stack, weight: Tensor) -> None:
+    if isinstance(module, GroupedLinear):
+        module.overwrite(stack.experts(weight.device), weight)
     else:
-        set_parameter(holder, "weight", weight)
+        set_parameter(module, "weight", weight)

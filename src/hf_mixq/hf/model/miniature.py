@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq.hf.isolation import is_shortage
 from hf_mixq.hf.model.auto import other_class
 from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import output_of
-from hf_mixq.hf.isolation import is_shortage
+from hf_mixq_spec import MixqError, first_line
 
 Fields = dict[str, Any]
 SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second

@@ -1,15 +1,14 @@
 """Plain modules: recognizing them, and making them without allocating weights."""
 
-import copy
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.internals import hollow_copy, own_parameters
+from hf_mixq.quant import Layer
 
-_BLANK = nn.Module()
 _TRIED: dict[tuple[object, ...], bool] = {}
 
 
@@ -17,9 +16,9 @@ def is_dense(module: nn.Module) -> bool:
     """Whether a packed layer would compute the same."""
     if type(module) in (nn.Linear, Conv1D):
         return True
-    if not isinstance(module, nn.Linear) or module._modules or module._buffers:
+    if not isinstance(module, nn.Linear) or any(True for _ in (*module.children(), *module.buffers())):
         return False
-    if not module._parameters.keys() <= {"weight", "bias"} or module.weight.ndim != 2:
+    if not own_parameters(module).keys() <= {"weight", "bias"} or module.weight.ndim != 2:
         return False
     settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str) and item[0][0] != "_"]
     if (key := (type(module), module.weight.shape, module.bias is None, *settings)) not in _TRIED:
@@ -37,7 +36,7 @@ def _multiplies_only(module: nn.Linear) -> bool:
 
     rows, columns = module.weight.shape
     weight, bias = noise(rows, 1) * noise(1, columns), None if module.bias is None else noise(rows)
-    twin._parameters.update(linear(weight, bias)._parameters)
+    own_parameters(twin).update(weight=weight, bias=bias)
     inputs = noise(1, 3, columns) * torch.tensor([[0.01], [1], [1000]], device="cpu")  # a clamp shows at some size
     try:
         outputs, expected = twin(inputs), nn.functional.linear(inputs, weight, bias)
@@ -62,16 +61,6 @@ def weight_shape(module: nn.Module) -> tuple[int, int]:
     """Outputs and inputs."""
     rows, columns = module.get_parameter("weight").shape
     return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
-
-
-def hollow_copy(module: nn.Module) -> nn.Module:
-    """The module's class and settings, without its tensors, children or hooks."""
-    twin = object.__new__(type(module))
-    wrappers = ("forward", "_old_forward", "_hf_hook", "to", "cuda", "_compiled_call_impl")
-    vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
-    vars(twin).update({key: copy.copy(value) for key, value in vars(_BLANK).items()})
-    twin.training = False
-    return twin
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:

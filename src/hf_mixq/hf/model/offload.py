@@ -1,17 +1,20 @@
-"""Where weights live under accelerate, where they are computed, and how much room there is."""
+"""Where weights live under accelerate, where they are computed, and how to supply them at each use."""
+
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
-from accelerate.hooks import add_hook_to_module
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import PrefixedDataset
 from torch import Tensor, nn
 
+from hf_mixq.hf.internals import drop_hook_wrapper, offload_hook
 from hf_mixq.utils.devices import accelerator
 
 
 def read_tensor(module: nn.Module, name: str) -> Tensor:
     """A parameter or buffer of the module itself, from wherever accelerate keeps it."""
     tensor: Tensor = getattr(module, name)
-    weights = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+    weights = getattr(offload_hook(module), "weights_map", None)
     return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
 
 
@@ -19,7 +22,7 @@ def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
     """The old tensor is left alone, since it may be mapped from the source's file."""
     old = module.get_parameter(name)
     if old.is_meta:
-        weights = vars(module)["_hf_hook"].weights_map
+        weights = offload_hook(module).weights_map
         getattr(weights.dataset, "state_dict", weights.dataset)[weights.prefix + name] = values.to(old.dtype, copy=True)
     else:
         setattr(module, name, nn.Parameter(values.to(old, copy=True), requires_grad=old.requires_grad))
@@ -40,7 +43,7 @@ def compute_device(module: nn.Module) -> torch.device:
     if (home := home_device(module)).type != "cpu":
         return home
     for part in module.modules():
-        if (chosen := getattr(getattr(part, "_hf_hook", None), "execution_device", None)) not in (None, "disk"):
+        if (chosen := getattr(offload_hook(part), "execution_device", None)) not in (None, "disk"):
             if (device := accelerator(chosen) if isinstance(chosen, int) else torch.device(str(chosen))).type != "cpu":
                 return torch.empty(0, device=device).device  # with its number, as tensors name it
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else home
@@ -56,7 +59,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
     """Put `new` in a module's place and let go of the old weights, also those that accelerate holds on the CPU."""
     old = model.get_submodule(name)
-    hook = getattr(old, "_hf_hook", None)
+    hook = offload_hook(old)
     if hook is not None and not getattr(hook, "offload", False):
         add_hook_to_module(new, hook)
     model.set_submodule(name, new.train(old.training))
@@ -65,6 +68,42 @@ def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
         for key, _ in old.named_parameters():
             getattr(weights.dataset, "state_dict", {}).pop(weights.prefix + key, None)
     if hook is not None:
-        # accelerate's wrapper is a reference cycle, which would keep the weights until the collector runs.
-        vars(old).pop("forward", None)
-        vars(old).pop("_old_forward", None)
+        drop_hook_wrapper(old)
+
+
+class _Weights(Mapping[str, Tensor]):
+    def __init__(self, name: str, read: Callable[[], Tensor], others: Mapping[str, Tensor]) -> None:
+        self._name, self._read, self._others = name, read, others
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._read() if name == self._name else self._others[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys((self._name, *self._others)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
+    """What gives the parameter as it is now, even after `supply` has replaced it."""
+    if not getattr(module, name).is_meta:
+        tensor = read_tensor(module, name)
+        return lambda: tensor
+    weights = offload_hook(module).weights_map
+    return lambda: weights[name]
+
+
+def supply(module: nn.Module, name: str, read: Callable[[], Tensor], computes_on: torch.device) -> None:
+    """A parameter that is in memory takes the values at once. One on the meta device reads them at each use."""
+    old = module.get_parameter(name)
+    if not old.is_meta:
+        setattr(module, name, nn.Parameter(read().to(old).contiguous(), old.requires_grad))
+        return
+    hook = offload_hook(module)
+    if not getattr(hook, "offload", False):
+        held = {key: one.detach() for key, one in module.named_parameters(recurse=False) if not one.is_meta}
+        hook = AlignDevicesHook(computes_on, offload=True, io_same_device=True, weights_map=held)
+        add_hook_to_module(module, hook)
+    dtype = old.dtype
+    hook.weights_map = _Weights(name, lambda: read().to(dtype), hook.weights_map)

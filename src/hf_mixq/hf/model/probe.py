@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,12 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.scheme import FP16_STEP
+from hf_mixq.hf.internals import watching_weight
 from hf_mixq.hf.model.hidden_states import first_output, split_hidden
 from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import output_of
+from hf_mixq.quant import Layer
+from hf_mixq.quant.scheme import FP16_STEP
 
 _PROBE_TOKENS = 24
 _CHOOSING = ("topk", "kthvalue", "argmax", "argmin", "argsort", "sort", "max", "min")
@@ -99,17 +100,6 @@ def _leave(seen: Observation, flow: "_DataFlow", index: int, _: nn.Module, __: o
     flow.origins.clear()
 
 
-class _Parameters(dict[str, Any]):
-    """`nn.Module.__getattr__` looks here, so even a look at a weight's type shows, which a packed layer would fail."""
-
-    on_read: Callable[[], None]
-
-    def __getitem__(self, key: str) -> Any:
-        if key == "weight":
-            self.on_read()
-        return super().__getitem__(key)
-
-
 @contextmanager
 def _watched(module: nn.Module, name: str, seen: Observation, flow: "_DataFlow") -> Iterator[None]:
     is_running = False
@@ -130,15 +120,12 @@ def _watched(module: nn.Module, name: str, seen: Observation, flow: "_DataFlow")
                 seen.underflowing.add(name)
             flow.origins[output] = {name}
 
-    original, watched = module._parameters, _Parameters(module._parameters)
-    watched.on_read = lambda: None if is_running else seen.read.add(name)
-    with module.register_forward_pre_hook(before, prepend=True), module.register_forward_hook(after):
-        vars(module)["_parameters"] = watched
-        try:
-            yield
-        finally:
-            original.update(watched.items())  # accelerate swaps the tensors as it offloads them
-            vars(module)["_parameters"] = original
+    with (
+        module.register_forward_pre_hook(before, prepend=True),
+        module.register_forward_hook(after),
+        watching_weight(module, lambda: None if is_running else seen.read.add(name)),
+    ):
+        yield
 
 
 def _underflows(inputs: Tensor, outputs: Tensor) -> bool:

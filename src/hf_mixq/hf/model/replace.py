@@ -1,4 +1,4 @@
-"""Puts packed modules in the place of float ones."""
+"""Puts packed modules in the place of float ones, and keeps the list of tied weights true."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -6,15 +6,16 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from hf_mixq.quant.types.bitstream import Packed
-from hf_mixq.hf.model.experts import layout_of
-from hf_mixq.hf.model.experts.input_scaled import with_routing
+from hf_mixq.hf.internals import declare_ties, declared_ties
+from hf_mixq.hf.model.experts import layout_of, with_routing
 from hf_mixq.hf.model.modules import linear
 from hf_mixq.hf.model.offload import home_device, read_tensor, replace_module
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
 from hf_mixq.hf.nn.moe import Expert, Experts, FloatExpertLayer, GroupedExperts
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
+from hf_mixq.quant import Packed
 
 
 def embedding_multiplier(embedding: nn.Module) -> float:
@@ -110,11 +111,11 @@ def _settle_float_experts(experts: Experts) -> None:
             layer.weight.data = layer.weight.data.clone()
 
 
-def _forget_ties(model: nn.Module, structure: ModelStructure) -> None:
+def _forget_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
     """The packed head shares the embedding's buffers by itself; Transformers would look for a `weight` to tie."""
-    for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
-        ties = getattr(model, attribute, None) or {}
-        setattr(model, attribute, {key: value for key, value in ties.items() if key != f"{structure.head}.weight"})
+    head = f"{structure.head}.weight"
+    model.all_tied_weights_keys = {key: value for key, value in model.all_tied_weights_keys.items() if key != head}
+    declare_ties(model, {key: value for key, value in declared_ties(model).items() if key != head})
 
 
 def share_table(model: nn.Module, structure: ModelStructure) -> None:
@@ -123,3 +124,31 @@ def share_table(model: nn.Module, structure: ModelStructure) -> None:
     if structure.tied and isinstance(embedding, PackedEmbedding):
         for name, part in embedding.parts().items():
             setattr(head, name, part)
+
+
+def follow_real_ties(model: PreTrainedModel) -> list[str]:
+    """Returns the copies that now stand alone."""
+
+    def values(key: str) -> Tensor:
+        owner, _, name = key.rpartition(".")
+        return read_tensor(model.get_submodule(owner), name)
+
+    def are_apart(first: Tensor, second: Tensor) -> bool:
+        if first.is_meta or second.is_meta or first.data_ptr() == second.data_ptr():
+            return False
+        return first.shape != second.shape or not first.isclose(second.to(first), 0, 0, equal_nan=True).all()
+
+    keys = model.state_dict().keys()
+    ties = {copy: original for copy, original in model.all_tied_weights_keys.items() if {copy, original} <= keys}
+    untied = [copy for copy, original in ties.items() if are_apart(values(copy), values(original))]
+    for copy in untied:
+        del model.all_tied_weights_keys[copy]
+    return untied
+
+
+def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
+    """Transformers unties a head that is stored unlike the embedding. Other loaders go by the config."""
+    if structure.tied or f"{structure.head}.weight" in declared_ties(model):
+        for config in (model.config, model.config.get_text_config()):
+            if getattr(config, "tie_word_embeddings", False) != structure.tied:
+                config.tie_word_embeddings = structure.tied

@@ -10,17 +10,17 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_mixq.quant.layer import Layer
 from hf_mixq.hf.data.sample import extras_of
-from hf_mixq.quant.stack import Stack
+from hf_mixq.hf.internals import hollow_copy
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.hf.model.hidden_states import Call, HiddenStates, as_given, as_held, first_output, split_hidden
 from hf_mixq.hf.model.materialize import Materializer, with_forward
-from hf_mixq.hf.model.modules import hollow_copy
 from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of, pooled
-from hf_mixq.utils.progress import track
+from hf_mixq.hf.nn.moe import with_children
+from hf_mixq.quant import Layer, Stack
+from hf_mixq.utils import track
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 _LOGITS_A_SLICE = 8_000_000  # just under the 32 MB from which the C library maps fresh pages for every tensor
@@ -60,14 +60,14 @@ class Runner:
         marks = [mark for mark in marks if isinstance(mark, int) and extras_of(ids)]
         return ~torch.isin(ids.flatten(), torch.tensor(marks, dtype=torch.long))
 
-    def holder(self, block: nn.Module, layer: Layer) -> nn.Module:
+    def module_of(self, block: nn.Module, layer: Layer) -> nn.Module:
         """The module with a layer's weight, in a working copy of its block."""
         return block.get_submodule(self.structure.local_name(layer.module_name))
 
     def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
         """[..., rows, columns]. The embedding and the head have no block, and stay as they are stored."""
-        holder = self.model.get_submodule(stack.module_name) if block is None else self.module_name(block, stack.first)
-        return stack.take(read_tensor(holder, "weight"))
+        module = self.model.get_submodule(stack.module_name) if block is None else self.module_of(block, stack.first)
+        return stack.take(read_tensor(module, "weight"))
 
     @contextmanager
     def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["ModelShell"]:
@@ -110,8 +110,7 @@ class ModelShell:
         self._opened: dict[int, nn.Module] = {}
 
     def _stand_in(self, block: nn.Module, index: int) -> nn.Module:
-        twin = hollow_copy(block)
-        twin._modules.update(block._modules)  # some forward passes read settings from a block's children
+        twin = with_children(hollow_copy(block), dict(block.named_children()))  # some models read settings from them
         return with_forward(twin, lambda *args, **kwargs: self._handler(index, args, kwargs))
 
     def close(self) -> None:

@@ -8,12 +8,12 @@ from functools import cached_property
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_mixq.quant.layer import Layer, SpecialCase, role_of
-from hf_mixq.core.task import Task
-from hf_mixq_spec.errors import MixqError
+from hf_mixq.hf.internals import own_parameters
 from hf_mixq.hf.model.experts import layout_of
 from hf_mixq.hf.model.modules import as_layer, is_dense
-from hf_mixq.hf.model.tasks import is_encoder, task_of
+from hf_mixq.hf.model.tasks import Task, is_encoder, task_of
+from hf_mixq.quant import Layer, SpecialCase
+from hf_mixq_spec import MixqError, role_of
 
 _TOWERS = re.compile(r"vision|visual|audio|image|speech|talker|multi_modal_projector|(^|\.)connector\.")
 _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
@@ -21,22 +21,25 @@ _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
 
 @dataclass(frozen=True)
 class ModelStructure:
-    stack: str  # the name of the list of blocks
+    """One list of a model's blocks, and the layers that are worked on with it."""
+
+    block_list: str  # its name
     depth: int
     layers: tuple[Layer, ...]
     embedding: str
     head: str  # empty if the model predicts no tokens
     tied: bool  # then the embedding's layer stands for both
     modules: tuple[str, ...]  # the name of every module in the model
+    block_lists: tuple[str, ...]  # the language model's first, then those of any towers
     task: Task = Task.TEXT
     pooling: str = "mean"  # of an embedding model
 
     def block_name(self, index: int) -> str:
-        return f"{self.stack}.{index}"
+        return f"{self.block_list}.{index}"
 
     def local_name(self, layer_name: str) -> str:
         """A layer's name within its block."""
-        return layer_name.removeprefix(f"{self.stack}.").partition(".")[2]
+        return layer_name.removeprefix(f"{self.block_list}.").partition(".")[2]
 
     @cached_property
     def by_block(self) -> dict[int | None, list[Layer]]:
@@ -84,46 +87,37 @@ def head_counts(text_config: object) -> list[int | None]:
     return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
 
 
-def find_block_list(model: PreTrainedModel) -> str:
-    """The largest list of blocks that is not part of a vision or audio tower."""
+def find_block_lists(model: PreTrainedModel) -> list[str]:
+    """The largest one outside the vision and audio towers comes first."""
     sizes = {
-        name: sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers()))
+        name: (not is_other_sense(name), sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers())))
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList)
-        and not is_other_sense(name)
         and all(any(True for _ in block.children()) for block in module)
         and any(is_dense(part) or hasattr(part, "in_features") or hasattr(part, "qweight") for part in module.modules())
     }
-    if not sizes:
+    if all(map(is_other_sense, sizes)):
         raise MixqError(
             f"Found no decoder blocks in {type(model).__name__}. hf-mixq needs an nn.ModuleList of blocks that hold "
             "linear layers and pass one hidden state along."
         )
-    return max(sizes, key=lambda name: sizes[name])
+    outermost = (name for name in sizes if not any(name.startswith(f"{other}.") for other in sizes))
+    return sorted(outermost, key=sizes.__getitem__, reverse=True)
 
 
-def outline(model: PreTrainedModel, needs_head: bool = True) -> ModelStructure:
+def outline(model: PreTrainedModel, needs_head: bool = True, block_list: str | None = None) -> ModelStructure:
     """A structure without layers, which is enough to run a model, quantized or not."""
     names = {module: name for name, module in model.named_modules()}
-    head = model.get_output_embeddings()
-    task = task_of(model) if needs_head else Task.TEXT
-    stack = find_block_list(model)
-    depth = len(list(model.get_submodule(stack).children()))
-    tied = f"{names.get(head)}.weight" in model.all_tied_weights_keys
-    return ModelStructure(
-        stack,
-        depth,
-        (),
-        names[model.get_input_embeddings()],
-        names.get(head, ""),
-        tied,
-        tuple(names.values())[1:],
-        task,
-    )
+    task, lists = task_of(model) if needs_head else Task.TEXT, tuple(find_block_lists(model))
+    embedding, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings(), "")
+    depth = len(list(model.get_submodule(block_list := block_list or lists[0]).children()))
+    tied = f"{head}.weight" in model.all_tied_weights_keys
+    return ModelStructure(block_list, depth, (), embedding, head, tied, tuple(names.values())[1:], lists, task)
 
 
-def find_structure(model: PreTrainedModel) -> ModelStructure:
-    structure = outline(model)
+def find_structure(model: PreTrainedModel, block_list: str | None = None) -> ModelStructure:
+    """By default the language model's. The embedding and the head belong to that one alone."""
+    structure = outline(model, block_list=block_list)
     layers = []
     if isinstance(embedding := model.get_submodule(structure.embedding), nn.Embedding):
         layers.append(as_layer(structure.embedding, embedding, None, "embedding"))
@@ -133,11 +127,12 @@ def find_structure(model: PreTrainedModel) -> ModelStructure:
         layers.append(as_layer(structure.head, head, None, "lm_head"))
     if structure.task != Task.TEXT and is_encoder(model.config):
         layers = [replace(layer, special_case=SpecialCase.ENCODER) for layer in layers]
-    return replace(structure, layers=tuple(layers))
+    is_main = structure.block_list == structure.block_lists[0]
+    return replace(structure, layers=tuple(layer for layer in layers if is_main or layer.block is not None))
 
 
 def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:
-    has_matrix = getattr(module._parameters.get("weight"), "ndim", 0) == 2
+    has_matrix = getattr(own_parameters(module).get("weight"), "ndim", 0) == 2
     if has_matrix and (isinstance(module, nn.Linear) or is_dense(module) or role_of(name) == "router"):
         yield as_layer(name, module, index)
     if name.endswith(".experts") and (layout := layout_of(module)):

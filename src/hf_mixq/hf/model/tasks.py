@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from enum import StrEnum
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from hf_mixq.core.task import Task
-from hf_mixq_spec.errors import MixqError
+from hf_mixq_spec import MixqError
 
 KINDS = "hf-mixq quantizes causal language models, and models for text embeddings or sequence classification."
 _POOLINGS = {
@@ -18,6 +18,14 @@ _POOLINGS = {
     "lasttoken": lambda states: states[-1],
     "max": lambda states: states.amax(0),
 }
+
+
+class Task(StrEnum):
+    """What a model gives, which decides how its errors are weighed and reported."""
+
+    TEXT = "text"  # the next token's logits
+    EMBEDDING = "embedding"  # a vector for a whole text
+    SCORE = "score"  # one or a few numbers for a text or a pair: rerankers, reward models, classifiers
 
 
 def is_encoder(config: PreTrainedConfig) -> bool:

@@ -1,15 +1,13 @@
 """Learns a block's order of work from one traced call, and runs it in stages without repeating work."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from hf_mixq_spec.errors import MixqError
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.hidden_states import HiddenStates, first_output, split_hidden
 from hf_mixq.hf.model.materialize import with_forward
@@ -177,19 +175,3 @@ class StagedBlock:
             self._closed[stage][self._batch] = (self._stream.store.put(output), True)
         output = output.clone()
         return output if stage.closed_rest is None else (output, *stage.closed_rest)
-
-
-def require_finite(tensor: Tensor, name: str, what: str = "activations") -> None:
-    if not torch.isfinite(tensor).all():
-        raise MixqError(
-            f"The {what} of {name} are not finite. Check the model's weights; if it is in float16, load it with "
-            'dtype="bfloat16" or "float32".'
-        )
-
-
-def require_all_finite(suspects: Iterable[tuple[str, str, Tensor]]) -> None:
-    """`require_finite` for each name, kind and tensor in turn, with a single wait for the device."""
-    sums = [(name, what, tensor.sum(dtype=torch.float32)) for name, what, tensor in suspects]
-    if sums and not torch.stack([total.to(sums[0][2].device) for *_, total in sums]).isfinite().all():
-        for name, what, total in sums:
-            require_finite(total, name, what)

@@ -1,20 +1,22 @@
-"""Refuses a model whose blocks, replayed one by one on working copies, don't give what the model itself gives."""
+"""Checks that a model's blocks, replayed one by one on working copies, give what the model itself gives."""
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq_spec.errors import MixqError, first_line
 from hf_mixq.hf.model.hidden_states import as_held
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.probe import Observation, observe
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq_spec import MixqError, first_line, warn
 
 _TOLERANCE = 0.01
 _HALF_TOLERANCE = 0.2  # for one block in half precision against the same in fp32; large attention scores cost this much
 _FAULTS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+_PROBE_TOKENS = 2
 
 
 def verified(runner: Runner, ids: Tensor) -> Observation:
@@ -81,3 +83,27 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
         if _differs(shell.logits(leaving[max(leaving)][0].to(last.dtype), ids), seen.logits[0], tolerance):
             problems.append("the logits differ")
     return next(iter(problems), None)
+
+
+def in_fp32(runner: Runner) -> Runner:
+    """A runner of the same model whose working copies are in fp32, unless the model's kernels refuse that.
+
+    A bf16 model differs from itself by a KL of about 0.002, more than many a layer costs.
+    """
+    if runner.dtype == torch.float32:
+        return runner
+    precise = copy.copy(runner)
+    precise.dtype = torch.float32
+    kinds = {tuple(map(type, block.modules())): index for index, block in reversed(list(enumerate(runner.blocks)))}
+    try:
+        with precise.shell() as shell:
+            stream = shell.enter([torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)])
+        for index in sorted(kinds.values()) if stream.shared[0] is None else range(len(runner.blocks)):
+            stream.advance(precise.open(index), index)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # as FlashAttention does
+        warn(
+            f"The model doesn't run in fp32 ({first_line(error):.200}), so each KL includes the noise of "
+            f'{runner.dtype}, about 0.002 in bfloat16. Try attn_implementation="sdpa".'
+        )
+        return runner
+    return precise

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.types import Integer, Ternary
+from hf_mixq.hf.internals import int4_layout, int4_product
+from hf_mixq.quant import Integer, QTensor, Scheme
+from hf_mixq.quant.types.ternary import Ternary
 
 MOST_KERNEL_TOKENS = 16  # past this, unpacking once and multiplying in fp32 is faster
 _KERNEL_GROUPS = (32, 64, 128, 256)
@@ -26,7 +26,7 @@ def _tile() -> int | None:
     """The kernel's layout depends on the CPU. This is its tile of rows, if it is a layout that we can also read."""
     probe = torch.randint(16, (128, 32), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     try:
-        theirs = torch.ops.aten._convert_weight_to_int4pack_for_cpu(probe, 1).flatten()
+        theirs = int4_layout(probe).flatten()
     except (AttributeError, RuntimeError):
         return None
     layouts = ((tile, _interleave(probe.to(torch.uint8), tile).flatten()) for tile in (32, 64))
@@ -92,4 +92,4 @@ class CpuWeight:
         inputs = inputs.bfloat16()
         inputs = torch.cat([inputs, inputs], 1) if self.planes == 2 else inputs.contiguous()
         nibbles = self.nibbles.view(self.scales.shape[1], -1)
-        return torch._weight_int4pack_mm_for_cpu(inputs, nibbles, self.scheme.group_size, self.affine)
+        return int4_product(inputs, nibbles, self.scheme.group_size, self.affine)

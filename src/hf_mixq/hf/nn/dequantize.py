@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from hf_mixq_spec.errors import first_line, warn
-from hf_mixq.quant.types.bitstream import BitPacking, Packed, TritPacking
+from hf_mixq.quant import BitPacking, Packed
+from hf_mixq.quant.types.ternary import TritPacking
+from hf_mixq_spec import first_line, warn
 
 _PROBED_ROWS = 160
 _trusted: dict[tuple[object, ...], bool] = {}
@@ -38,5 +39,7 @@ def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
 
 def dequantized(packed: Packed, dtype: torch.dtype, rows: range | None = None) -> Tensor:
     """[..., rows, columns]"""
-    is_fast = packed.codes.is_cuda and type(packed.packing) in (BitPacking, TritPacking) and is_trusted(packed, dtype)
+    is_fast = (
+        packed.codes.is_cuda and isinstance(packed.packing, BitPacking | TritPacking) and is_trusted(packed, dtype)
+    )
     return (_kernel if is_fast else plain)(packed, dtype, rows or range(packed.size[0]))

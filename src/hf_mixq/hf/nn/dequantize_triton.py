@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hf_mixq.quant.types.bitstream import BitPacking, Packed
+from hf_mixq.quant import BitPacking, Packed
 
 _COLUMNS, _ROWS = 32, 128  # a program's tile
 

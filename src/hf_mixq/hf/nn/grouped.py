@@ -47,7 +47,7 @@ def _has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
     """That depends on torch's release, on the GPU's generation and on the type."""
     try:
         ones = torch.ones(1, 8, 8, device=device, dtype=dtype)
-        torch._grouped_mm(ones[0], ones.mT, torch.full((1,), 8, device=device, dtype=torch.int32))
+        nn.functional.grouped_mm(ones[0], ones.mT, offs=torch.full((1,), 8, device=device, dtype=torch.int32))
     except (AttributeError, RuntimeError):
         return False
     return True
@@ -93,7 +93,7 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
         return _kernel(rows, matrices, ends)
     sizes = (rows.data_ptr(), matrices.data_ptr(), *(size * rows.itemsize for size in matrices.shape[1:]))
     if len(rows) and not any(size % _ALIGNMENT for size in sizes) and _has_grouped_product(rows.device, rows.dtype):
-        return torch._grouped_mm(rows.contiguous(), matrices, ends)
+        return nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
     return _one_by_one(rows, matrices, ends)
 
 

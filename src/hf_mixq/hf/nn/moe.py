@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.quant.layer import PROJECTIONS
-from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.internals import has_hooks
 from hf_mixq.hf.nn.dequantize import dequantized
 from hf_mixq.hf.nn.grouped import GroupedLinear, Routes, grouped_product
 from hf_mixq.hf.nn.qlinear import PackedLinear
+from hf_mixq.quant import Packed
+from hf_mixq.quant.layer import PROJECTIONS
 
 _WEIGHTS_AT_ONCE = 1 << 27  # of one projection, unpacked
 
@@ -71,7 +72,7 @@ class _Routed(nn.Module):
 class GroupedExperts(_Routed):
     def __init__(self, projections: Mapping[str, GroupedLinear], arithmetic: Arithmetic) -> None:
         super().__init__(len(projections["down_proj"].weight), arithmetic)
-        self._modules.update(projections)
+        with_children(self, projections)
         self.down_proj = projections["down_proj"]
 
     @property
@@ -85,7 +86,7 @@ class GroupedExperts(_Routed):
 class Expert(nn.Module):
     def __init__(self, projections: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self._modules.update(projections)
+        with_children(self, projections)
 
 
 class InputScaledMoe(nn.Module):
@@ -121,9 +122,7 @@ class Experts(_Routed):
             self.add_module(str(index), expert)
 
     def __getitem__(self, index: int) -> Expert:
-        expert = self._modules[str(index)]
-        assert isinstance(expert, Expert)
-        return expert
+        return getattr(self, str(index))
 
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
         counts = routes.counts.tolist()  # the one wait for the device, which spares it the experts that are not in use
@@ -152,7 +151,7 @@ class Experts(_Routed):
 
 def _is_bare(layer: Any) -> bool:
     """Whether its weights alone tell what a call would give. An adapter or a hook needs the call itself."""
-    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+    if has_hooks(layer):
         return False
     return type(layer) is PackedLinear or (type(layer) is FloatExpertLayer and not layer.weight.requires_grad)
 
@@ -192,3 +191,9 @@ def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:
         return found[0]
     order = torch.tensor([place for places in kinds.values() for place in places]).argsort()
     return torch.cat(found)[order.to(like.device)]
+
+
+def with_children(module: nn.Module, children: Mapping[str, nn.Module]) -> nn.Module:
+    for name, child in children.items():
+        module.add_module(name, child)
+    return module

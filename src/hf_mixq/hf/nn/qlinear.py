@@ -1,25 +1,25 @@
 """Linear layers and embeddings whose weights stay packed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import WORD
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.internals import Convertible
 from hf_mixq.hf.nn import cpu_kernel
 from hf_mixq.hf.nn.dequantize import dequantized
+from hf_mixq.quant import WORD, Packed, QTensor
+from hf_mixq_spec import MixqError
 
 _WEIGHTS_AT_ONCE = 1 << 26  # a whole head, unpacked, could take more memory than was left free for it
 _FACTS = ("shape", "size", "ndim", "dim", "numel", "dtype", "is_floating_point", "device", "is_meta", "requires_grad")
 
 
-class PackedMatrix(nn.Module):
+class PackedMatrix(Convertible):
     """Holds a checkpoint's tensors for one matrix as buffers. `shared` ones belong to another module."""
 
     def __init__(self, layer: Packed, shared: bool = False) -> None:
@@ -39,13 +39,14 @@ class PackedMatrix(nn.Module):
     def matrix(self, device: torch.device | None = None) -> QTensor:
         return self.packing.unpack(self.parts(device), self.scheme)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    @contextmanager
+    def converting(self) -> Iterator[None]:
         # `model.to(dtype)` would round the fp16 scales. Seen as integers, they only move between devices.
         scales = [name for name in self.part_names if getattr(self, name).dtype == torch.float16]
         for name in scales:
             setattr(self, name, getattr(self, name).view(torch.int16))
         try:
-            return super()._apply(fn, recurse)
+            yield
         finally:
             for name in scales:
                 setattr(self, name, getattr(self, name).view(torch.float16))
@@ -96,6 +97,8 @@ class PackedLinear(PackedMatrix, nn.Linear):
         self.in_features, self.out_features = self.columns, self.rows
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
         self._cpu: cpu_kernel.CpuWeight | None = None
+        self.register_load_state_dict_pre_hook(PackedLinear._leave_cpu_layout)
+        self.register_state_dict_post_hook(PackedLinear._with_stored_codes)
 
     def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
         return self.packing.pack(self.matrix(device)) if self._cpu else super().parts(device)
@@ -104,7 +107,7 @@ class PackedLinear(PackedMatrix, nn.Linear):
         return self._cpu.matrix().to(device or "cpu") if self._cpu else super().matrix(device)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        flat = inputs.reshape(-1, self.columns)
+        flat = self.scheme.round_inputs(inputs.reshape(-1, self.columns))
         if self._cpu is None and flat.is_cpu and cpu_kernel.supports(self.scheme, self.rows):
             self._enter_cpu_layout()
         if self._cpu and flat.is_cpu and not flat.requires_grad:
@@ -137,23 +140,18 @@ class PackedLinear(PackedMatrix, nn.Linear):
         setattr(self, self.part_names[0], self._cpu.nibbles)
         self.scales = self._cpu.scales
 
-    def _leave_cpu_layout(self) -> None:
+    def _leave_cpu_layout(self, *_: object) -> None:
         if self._cpu:
             setattr(self, self.part_names[0], self.parts()[self.part_names[0]])
             self._cpu = None
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def converting(self) -> Any:
         self._leave_cpu_layout()
-        return super()._apply(fn, recurse)
+        return super().converting()
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._leave_cpu_layout()
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._cpu and prefix + (codes := self.part_names[0]) in destination:
-            destination[prefix + codes] = self.parts()[codes]
+    def _with_stored_codes(self, state: dict[str, Any], prefix: str, _: object) -> None:
+        if self._cpu and prefix + (codes := self.part_names[0]) in state:
+            state[prefix + codes] = self.parts()[codes]
 
 
 class PackedEmbedding(PackedMatrix):

@@ -15,32 +15,28 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from hf_mixq.core.task import Task
-from hf_mixq_spec.errors import MixqError, first_line, listing
+from hf_mixq.hf.internals import optional_file, own_parameters
 from hf_mixq.hf.model.auto import other_class
 from hf_mixq.hf.model.key_mapping import map_keys
-from hf_mixq.hf.model.lazy import reader, supply
-from hf_mixq.hf.model.offload import compute_device
-from hf_mixq.hf.model.structure import find_block_list
-from hf_mixq.hf.model.ties import follow_real_ties
-from hf_mixq.hf.sources import WeightSource
+from hf_mixq.hf.model.offload import compute_device, reader, supply
+from hf_mixq.hf.model.replace import follow_real_ties
+from hf_mixq.hf.model.structure import find_block_lists
+from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.folders import HubAccess
-from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.utils.io import file_digest, read_json
-from hf_mixq.utils.patterns import compiled
-from hf_mixq.utils.process_state import preserved_randomness
-from hf_mixq.utils.shards import StoredTensor, TensorInfo, TranslatedTensor
+from hf_mixq.hf.sources.origin import Origin, WeightSource
+from hf_mixq.utils import (
+    StoredTensor,
+    TensorInfo,
+    TranslatedTensor,
+    compiled,
+    file_digest,
+    preserved_randomness,
+    read_json,
+)
+from hf_mixq_spec import MixqError, first_line, listing
 
-CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _CHANGE_THEIR_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-
-
-@dataclass(frozen=True)
-class AdaptedSource:
-    origin: Origin
-    tensors: Mapping[str, TensorInfo]
-    coding: str | None
-    fingerprint: object
 
 
 @dataclass(frozen=True)
@@ -51,16 +47,16 @@ class Adapter:
 
     @classmethod
     def at(cls, name: str | os.PathLike[str], **hub: Any) -> "Adapter":
-        folder = Path(cached_file(name, CONFIG, **hub)).absolute().parent
+        folder = Path(cached_file(name, ADAPTER_CONFIG, **hub)).absolute().parent
         names = ("adapter_model.safetensors", "adapter_model.bin")
-        files = (cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub) for file in names)
+        files = (optional_file(name, file, **hub) for file in names)
         if (weights := next(filter(None, files), None)) is None:
             raise MixqError(f"The adapter {name} lacks {names[0]}. Copy or download it again.")
-        return cls(folder, Path(weights), HubAccess(hub.get("token"), bool(hub.get("local_files_only"))))
+        return cls(folder, Path(weights), HubAccess.of(hub))
 
     @property
     def settings(self) -> dict[str, Any]:
-        return read_json(self.folder / CONFIG)
+        return read_json(self.folder / ADAPTER_CONFIG)
 
     @property
     def task(self) -> Task | None:
@@ -69,7 +65,7 @@ class Adapter:
     @property
     def base(self) -> str:
         if not isinstance(base := self.settings.get("base_model_name_or_path"), str) or not base:
-            raise MixqError(f"{self.folder / CONFIG} names no base model. Set base_model_name_or_path in it.")
+            raise MixqError(f"{self.folder / ADAPTER_CONFIG} names no base model. Set base_model_name_or_path in it.")
         return base
 
     @property
@@ -153,7 +149,7 @@ class Merge:
         every = plain.named_parameters(remove_duplicate=False)
         self._replaced = {key: one.detach() for key, one in every if any(one.stride())}
 
-    def into(self, model: PreTrainedModel, base: WeightSource) -> AdaptedSource:
+    def into(self, model: PreTrainedModel, base: WeightSource) -> WeightSource:
         state, stored, tensors = model.state_dict(), map_keys(self._trained_as, base.tensors).direct, dict(base.tensors)
         prefixes = list(zip(self._prefixes, _prefixes(model), strict=True))
 
@@ -189,7 +185,7 @@ class Merge:
             if key in state and key not in names.direct and key not in names.merged:
                 tensors[key] = TensorInfo(key, tuple(state[key].shape), state[key].dtype)
         fingerprint = (base.fingerprint, self._adapter.fingerprint)
-        return AdaptedSource(self._adapter.over(base.origin), tensors, base.coding, fingerprint)
+        return WeightSource(self._adapter.over(base.origin), tensors, base.coding, fingerprint)
 
 
 def _as(stored: TensorInfo, read: Callable[[], Tensor]) -> Tensor:
@@ -199,7 +195,7 @@ def _as(stored: TensorInfo, read: Callable[[], Tensor]) -> Tensor:
 def _prefixes(model: PreTrainedModel) -> list[str]:
     """Of the head and of the language model, whose places differ between a multimodal model's two classes."""
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
-    return [f"{head}.", f"{find_block_list(model).rpartition('.')[0]}."]
+    return [f"{head}.", f"{find_block_lists(model)[0].rpartition('.')[0]}."]
 
 
 def _require_quick_patterns(config: Any, names: list[str]) -> None:
@@ -237,12 +233,12 @@ def _own(module: nn.Module) -> list[str]:
 @torch.no_grad()
 def _merged(tuners: list[Any], before: Mapping[str, Callable[[], Tensor]], name: str) -> Tensor:
     layer = tuners[0].get_base_layer()
-    empty = dict(layer._parameters)
-    layer._parameters.update({key: nn.Parameter(read().to("cpu", copy=True), False) for key, read in before.items()})
+    empty = dict(parameters := own_parameters(layer))
+    parameters.update({key: nn.Parameter(read().to("cpu", copy=True), False) for key, read in before.items()})
     try:
         for tuner in tuners:
             tuner.merge()
             tuner.merged_adapters.clear()
-        return layer._parameters[name].detach()
+        return parameters[name].detach()
     finally:
-        layer._parameters.update(empty)
+        parameters.update(empty)

@@ -1,23 +1,26 @@
 """A checkpoint's files, that the model was loaded from just now."""
 
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.hf.sources import fp8
-from hf_mixq.hf.sources import mxfp4
-from hf_mixq.hf.sources import pickled
+import torch
+from torch import Tensor
+
+from hf_mixq.hf.sources.decoded import from_fp8, from_mxfp4, is_fp8
 from hf_mixq.hf.sources.folders import HubAccess
-from hf_mixq.hf.sources.origin import Origin, coding_of, quantization_of
-from hf_mixq.utils.shards import StoredTensor, indexed_files, read_headers
+from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, quantization_of
+from hf_mixq.utils import StoredTensor, read_headers
+from hf_mixq.utils.shards import indexed_files
+from hf_mixq_spec import MixqError, first_line
 
 
 @dataclass(frozen=True)
-class FileSource:
-    origin: Origin
+class FileSource(WeightSource):
     tensors: dict[str, StoredTensor]
-    coding: str | None = None
 
     @classmethod
     def of(cls, checkpoint_files: Sequence[str | Path] | None, access: HubAccess) -> "FileSource":
@@ -45,12 +48,12 @@ class FileSource:
         """With float tensors in place of FP8 or MXFP4 codes and their scales. Refuses other quantized models."""
         config, name = self.origin.config, self.origin.name
         if (coding := coding_of(config, name)) is None:
-            if narrow := [key for key, tensor in self.tensors.items() if fp8.is_fp8(tensor)]:
+            if narrow := [key for key, tensor in self.tensors.items() if is_fp8(tensor)]:
                 raise MixqError(
                     f"{narrow[0]} is in FP8, but the config of {name} has no quantization_config. Put it back."
                 )
             return self
-        decode = mxfp4.decoded if coding == "MXFP4" else fp8.decoded
+        decode = from_mxfp4 if coding == "MXFP4" else from_fp8
         return FileSource(self.origin, decode(self.tensors, quantization_of(config), name), coding)
 
     @property
@@ -66,5 +69,35 @@ def _headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
     if files[0].suffix == ".safetensors":
         return read_headers([file for file in files if file.suffix == ".safetensors"])
     return {
-        key: tensor for file in files if file.suffix == files[0].suffix for key, tensor in pickled.headers(file).items()
+        key: tensor
+        for file in files
+        if file.suffix == files[0].suffix
+        for key, tensor in _pickled_headers(file).items()
     }
+
+
+@dataclass(frozen=True)
+class PickledTensor(StoredTensor):
+    def read(self) -> Tensor:
+        return _opened(self.file, self.file.stat().st_ctime_ns)[self.key].detach().clone()
+
+
+@lru_cache(maxsize=1)
+def _opened(path: Path, changed: int) -> Any:
+    # Files from before torch 1.6 can't be mapped.
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+
+
+def _pickled_headers(path: Path) -> dict[str, StoredTensor]:
+    """Of a pytorch_model.bin. Only tensors are unpickled, so no code in the file runs."""
+    try:
+        tensors = _opened(path, path.stat().st_ctime_ns)
+        return {key: PickledTensor(key, tuple(tensor.shape), tensor.dtype, path) for key, tensor in tensors.items()}
+    except Exception as error:  # the unpickler and the archive's reader raise errors with no common base
+        if "weights_only" in str(error) and "GLOBAL" in str(error):
+            raise MixqError(
+                f"{path} holds other objects than tensors, and loading those could run code. Save its tensors alone."
+            ) from error
+        raise MixqError(
+            f"{path} is missing or damaged ({first_line(error):.200}). Copy or download it again."
+        ) from error

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-from hf_mixq_spec.errors import MixqError, first_line
+from hf_mixq_spec import MixqError, first_line
 
 _SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[^/]+)(/(?P<subfolder>.+))?$")
 
@@ -19,6 +20,10 @@ _SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<repo>[^/]+)/snapshots/(?P<com
 class HubAccess:
     token: str | bool | None = field(default=None, repr=False)
     local_files_only: bool = False
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "HubAccess":
+        return cls(options.get("token"), bool(options.get("local_files_only")))
 
 
 @dataclass(frozen=True)

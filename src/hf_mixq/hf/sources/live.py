@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,41 +13,33 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.formats.common.format import text_section
-from hf_mixq.hf.model.key_mapping import map_keys, original_conversions
+from hf_mixq.hf.internals import loaded_commit, original_conversions
+from hf_mixq.hf.model.key_mapping import map_keys
 from hf_mixq.hf.model.offload import read_tensor
-from hf_mixq.hf.model.structure import find_block_list
-from hf_mixq.hf.model.ties import follow_real_ties
+from hf_mixq.hf.model.replace import follow_real_ties
+from hf_mixq.hf.model.structure import find_block_lists
 from hf_mixq.hf.sources.files import FileSource
-from hf_mixq.hf.sources.origin import Origin, coding_of
-from hf_mixq.utils.shards import StoredTensor, TensorInfo
+from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, text_section
+from hf_mixq.utils import StoredTensor, TensorInfo
+from hf_mixq_spec import MixqError
 
 
-@dataclass(frozen=True)
-class LiveSource:
-    origin: Origin
-    tensors: dict[str, TensorInfo]
-    fingerprint: str
-    coding: str | None
-
-    @classmethod
-    def of(cls, model: PreTrainedModel) -> "LiveSource":
-        _require_plain(model)
-        follow_real_ties(model)
-        origin, digest = _origin(model), _digest(model)
-        files = FileSource.find(origin) if origin.folder else None
-        try:
-            files = files and files.decoded()
-        except MixqError:  # it was dequantized from files that we can't read
-            files = None
-        tensors = _tensors(model, files.tensors if files else {})
-        depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-        if text_section(origin.config, origin.name).get("num_hidden_layers", depth) != depth:
-            tensors = _without_blocks(tensors, model)
-        if origin.folder and tensors != (files and files.tensors):
-            origin = replace(origin, name=f"{origin.name.rpartition('/')[2]}-edited", repo_id=None, revision=None)
-        return cls(origin, tensors, digest, files.coding if files else None)
+def live_source(model: PreTrainedModel) -> WeightSource:
+    _require_plain(model)
+    follow_real_ties(model)
+    origin, digest = _origin(model), _digest(model)
+    files = FileSource.find(origin) if origin.folder else None
+    try:
+        files = files and files.decoded()
+    except MixqError:  # it was dequantized from files that we can't read
+        files = None
+    tensors = _tensors(model, files.tensors if files else {})
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    if text_section(origin.config, origin.name).get("num_hidden_layers", depth) != depth:
+        tensors = _without_blocks(tensors, model)
+    if origin.folder and tensors != (files and files.tensors):
+        origin = replace(origin, name=f"{origin.name.rpartition('/')[2]}-edited", repo_id=None, revision=None)
+    return WeightSource(origin, tensors, files.coding if files else None, digest)
 
 
 def _require_plain(model: object) -> None:
@@ -65,7 +57,7 @@ def _require_plain(model: object) -> None:
 def _origin(model: PreTrainedModel) -> Origin:
     name, nowhere = model.name_or_path, Origin(model.config.model_type or "model")
     try:
-        commit = getattr(model.config, "_commit_hash", None)
+        commit = loaded_commit(model.config)
         is_local = os.path.isdir(name)
         file = Path(name, "config.json") if is_local else try_to_load_from_cache(name, "config.json", None, commit)
     except HFValidationError:  # no name, or a folder that is gone
@@ -137,9 +129,9 @@ def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict
 
 def _without_blocks(tensors: Mapping[str, TensorInfo], model: PreTrainedModel) -> dict[str, TensorInfo]:
     """For a model whose depth was changed: what its files hold past its last block is no longer part of it."""
-    names, first = map_keys(model, tensors), f"{find_block_list(model)}.0."
-    stacks = tuple(
+    names, first = map_keys(model, tensors), f"{find_block_lists(model)[0]}.0."
+    block_lists = tuple(
         found[0].key.partition(".0.")[0] + "." for key, found in names.direct.items() if key.startswith(first)
     )
-    removed = {tensor.key for tensor in names.unloaded if tensor.key.startswith(stacks)}
+    removed = {tensor.key for tensor in names.unloaded if tensor.key.startswith(block_lists)}
     return {key: tensor for key, tensor in tensors.items() if key not in removed}

@@ -1,26 +1,22 @@
 """Opens any source as a float model, from within `from_pretrained` or by calling it."""
 
-import inspect
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.quantizers import AutoHfQuantizer, HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_mixq.core.task import Task
+from hf_mixq.hf.internals import LoadingCall, original_conversions, prefer_given_configs
 from hf_mixq.hf.model.auto import explained, has_file, hub_options, open_model, read_config, refuse_encoder_decoder
-from hf_mixq.hf.model.key_mapping import original_conversions
-from hf_mixq.hf.sources import adapter
-from hf_mixq.hf.sources import WeightSource
-from hf_mixq.hf.sources.adapter import Adapter, Merge
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG, Adapter, Merge
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.folders import HubAccess
-from hf_mixq.hf.sources.origin import Origin, coding_of
+from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of
 from hf_mixq.hf.sources.side_files import GENERATION
 from hf_mixq.hf.sources.streaming import Streaming
 
@@ -53,16 +49,15 @@ class SourceLoader(HfQuantizer):
         return torch.bfloat16 if dtype is not None and dtype.itemsize == 1 else dtype
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        self._merge, loading, access = None, _from_pretrained_variables(), hub_access()
-        self.source = files = FileSource.of(kwargs.get("checkpoint_files"), access).decoded()
+        self._merge, call = None, LoadingCall()
+        self.source = files = FileSource.of(kwargs.get("checkpoint_files"), HubAccess.of(call.hub)).decoded()
         refuse_encoder_decoder(files.origin.config, files.origin.name)
-        self._has_own_generation_config = loading().get("generation_config") is not None
+        self._has_own_generation_config = call.has_generation_config
         if given := getattr(self.quantization_config, "adapter", None):
             self._merge = Merge(given, model, files.origin.config)
-        elif path := loading().get("_adapter_model_path"):
-            hub = hub_options({**loading()["download_kwargs"], "revision": loading().get("requested_revision")})
-            self._merge = Merge(Adapter.at(path, **hub), model, files.origin.config)
-            vars(model)["load_adapter"] = _stand_in(model, loading)
+        elif call.adapter:
+            self._merge = Merge(Adapter.at(call.adapter, **hub_options(call.hub)), model, files.origin.config)
+            call.skip_adapter(model)
         self.examine(model)
         self._streaming = Streaming(model, files.tensors) if files.coding else None
         return model
@@ -93,46 +88,13 @@ def _follow_generation_config(model: PreTrainedModel, origin: Origin) -> None:
             model.generation_config = GenerationConfig.from_dict(json.loads(meant))
 
 
-def hub_access() -> HubAccess:
-    """That of the `from_pretrained` call under way, which hands a quantizer neither its token nor its offline mode."""
-    given = _from_pretrained_variables()().get("download_kwargs") or {}
-    return HubAccess(given.get("token"), bool(given.get("local_files_only")))
-
-
-def _from_pretrained_variables() -> Callable[[], dict[str, Any]]:
-    """No hook is told of an adapter, which `from_pretrained` would put on the model after it is quantized."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name == "from_pretrained" and "_adapter_model_path" in frame.f_locals):
-        frame = frame.f_back
-    return lambda: frame.f_locals if frame else {}
-
-
-def _stand_in(model: PreTrainedModel, loading: Callable[[], dict[str, Any]]) -> Callable[..., Any]:
-    def load_adapter(*_: Any, **__: Any) -> Any:
-        del vars(model)["load_adapter"]
-        return loading()["loading_info"]
-
-    return load_adapter
-
-
-def _keep_our_configs() -> None:
-    """For a checkpoint with a quantization_config, Transformers refuses any of another class before a hook runs."""
-    merge = AutoHfQuantizer.merge_quantization_configs
-
-    def merged(stored: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-        is_ours = str(getattr(given, "quant_method", "")).startswith("mixq")
-        return given if is_ours else merge(stored, given, *args, **kwargs)
-
-    AutoHfQuantizer.merge_quantization_configs = staticmethod(merged)
-
-
-_keep_our_configs()
+prefer_given_configs("mixq")
 
 
 def base_of(name: str, **options: Any) -> tuple[Adapter | None, str, dict[str, Any]]:
     """The adapter that `name` is, if it is one, and the name and options that open the model under it."""
     hub = hub_options(options)
-    if has_file(name, "config.json", **hub) or not has_file(name, adapter.CONFIG, **hub):
+    if has_file(name, "config.json", **hub) or not has_file(name, ADAPTER_CONFIG, **hub):
         return None, name, options
     found = Adapter.at(name, **hub)
     options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
@@ -149,7 +111,7 @@ def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[Pr
         task = task or (found.task if found else None)
         model = open_model(name, task=task, quantization_config=SourceConfig(found), **options)
     source = model.hf_quantizer.source
-    for holder in (model.config, *model.modules()):
+    for module in (model.config, *model.modules()):
         for attribute in ("hf_quantizer", "quantization_config", "quantization_method", "is_quantized"):
-            vars(holder).pop(attribute, None)
+            vars(module).pop(attribute, None)
     return model, source

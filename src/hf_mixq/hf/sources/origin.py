@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_mixq_spec.errors import MixqError
 from hf_mixq.hf.sources.folders import HubAccess, LocalFolder, MemoryFolder, Snapshot, open_folder
 from hf_mixq.hf.sources.side_files import CARD, CONFIG, PROCESSOR_TEMPLATE, SideFiles
 from hf_mixq.hf.sources.tokenizers import folder_with, has_template, load_tokenizer, with_tokenizer_template
-from hf_mixq.utils.io import read_json, to_json
+from hf_mixq.utils import TensorInfo, read_json, to_json
+from hf_mixq_spec import MixqError
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,26 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
     weights = {(one.get("type"), one.get("num_bits")) for group in groups if (one := group.get("weights"))}
     if method == "mxfp4":
         return "MXFP4"
-    if method in ("fp8", "fbgemm_fp8") or (method in ("compressed-tensors", "modelopt") and weights == {("float", 8)}):
+    if method in ("fp8", "fbgemm_fp8") or weights == {("float", 8)}:
         return "FP8"
     raise MixqError(f"{name} is already quantized ({method}). Start from its float, FP8 or MXFP4 base model.")
+
+
+def text_section(config: Mapping[str, Any], where: object) -> Mapping[str, Any]:
+    """The part of a config.json that describes the language model."""
+    if not isinstance(section := config.get("text_config") or config, Mapping):
+        raise MixqError(f'{where}: "text_config" is not an object.')
+    return section
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    origin: Origin
+    tensors: Mapping[str, TensorInfo]  # by their stored names. Those that the model doesn't hold are `StoredTensor`s
+    coding: str | None = None  # FP8 or MXFP4, if `tensors` are decoded from that
+    digest: object = None
+
+    @property
+    def fingerprint(self) -> object:
+        """JSON that changes whenever the weights may have. Cached statistics are filed under it."""
+        return self.digest

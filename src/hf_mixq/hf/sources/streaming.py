@@ -11,26 +11,25 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from hf_mixq_spec.errors import MixqError, first_line
-from hf_mixq.hf.model.key_mapping import conversions_of
-from hf_mixq.hf.model.lazy import supply
-from hf_mixq.hf.model.offload import compute_device
-from hf_mixq.hf.model.structure import find_block_list
+from hf_mixq.hf.internals import conversions_of, ignore_unexpected, own_parameters, record_conversions
+from hf_mixq.hf.model.offload import compute_device, supply
+from hf_mixq.hf.model.structure import find_block_lists
 from hf_mixq.hf.sources.decoded import DecodedTensor
-from hf_mixq.utils.shards import StoredTensor
+from hf_mixq.utils import StoredTensor
+from hf_mixq_spec import MixqError, first_line
 
 
 class Streaming:
     """Make it before the weights are loaded, and call `attach` after."""
 
     def __init__(self, model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> None:
-        self._model, self._stack, self._conversions = model, find_block_list(model), conversions_of(model)
+        self._model, self._blocks, self._conversions = model, find_block_lists(model)[0], conversions_of(model)
         self._readers = self._find_readers(tensors)
-        self._ignored, model._keys_to_ignore_on_load_unexpected = model._keys_to_ignore_on_load_unexpected, {"."}
+        self._expect_again = ignore_unexpected(model, ".")
         # Outside the blocks, Transformers loads the bare codes, and `attach` puts the values in their place.
-        self._withheld = [key for key in self._readers if key.startswith(f"{self._stack}.")]
+        self._withheld = [key for key in self._readers if key.startswith(f"{self._blocks}.")]
         for module, name in map(self._place, self._withheld):
-            vars(module)[name] = module._parameters.pop(name)  # where a parent's initialization still finds it
+            vars(module)[name] = own_parameters(module).pop(name)  # where a parent's initialization still finds it
 
     def _place(self, key: str) -> tuple[Any, str]:
         owner, _, name = key.rpartition(".")
@@ -38,13 +37,15 @@ class Streaming:
 
     def attach(self) -> None:
         model = self._model
-        model._keys_to_ignore_on_load_unexpected, model._weight_conversions = self._ignored, self._conversions
-        devices = [compute_device(block) for block in model.get_submodule(self._stack).children()]
+        self._expect_again()
+        record_conversions(model, self._conversions)
+        devices = [compute_device(block) for block in model.get_submodule(self._blocks).children()]
         for module, name in map(self._place, self._withheld):
-            module._parameters = {name: vars(module).pop(name), **module._parameters}
+            others = {key: own_parameters(module).pop(key) for key in list(own_parameters(module))}
+            own_parameters(module).update({name: vars(module).pop(name), **others})
         for key, read in self._readers.items():
             block = (
-                int(key.removeprefix(f"{self._stack}.").partition(".")[0]) if key.startswith(f"{self._stack}.") else 0
+                int(key.removeprefix(f"{self._blocks}.").partition(".")[0]) if key.startswith(f"{self._blocks}.") else 0
             )
             supply(*self._place(key), read, devices[block])
         if any(original in self._readers for original in model.all_tied_weights_keys.values()):

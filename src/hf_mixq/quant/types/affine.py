@@ -1,13 +1,16 @@
 """Integers with a free offset. A weight is code × scale + offset."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
-from hf_mixq.quant.types.integer import reciprocal
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16
+from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
+from hf_mixq.quant.types.integer import Integer, reciprocal
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
@@ -64,6 +67,15 @@ class Affine(Scheme):
     def stored(self, values: Tensor) -> Tensor:
         return as_fp16(values.clamp(-_LARGEST, _LARGEST).bfloat16().float())
 
+    @property
+    def packing(self) -> Packing:
+        return AffinePacking()
+
+    def holding(self, matrix: QTensor) -> QTensor:
+        matrix, repeats = Integer(self.bits).holding(matrix), matrix.scheme.group_size // self.group_size
+        scales, zeros = (param.half().repeat_interleave(repeats, 1) for param in matrix.params)
+        return QTensor(self, matrix.codes, (scales, -zeros * scales))
+
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         scales, offsets = fit_affine(groups := groups.float(), emphasis, self.bits)
         if emphasis is None:
@@ -90,3 +102,20 @@ class Affine(Scheme):
     def values(self, codes: Tensor, params: Params) -> Tensor:
         scales, offsets = (param.float()[..., None] for param in params)
         return codes.mul_(scales).add_(offsets)
+
+
+@dataclass(frozen=True)
+class AffinePacking(Packing):
+    parts = ("qweight", "scales", "biases")
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        codes, scales, _ = BitPacking().shapes(scheme, rows, columns).values()
+        return dict(zip(self.parts, (codes, scales, scales), strict=True))
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        codes, *params = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
+        return dict(zip(self.parts, (pack_bits(codes, int(matrix.scheme.bits)), *params), strict=True))
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        words, scales, offsets = (parts[name][..., slice(None) if rows is None else rows] for name in self.parts)
+        return QTensor(scheme, unpack_bits(words, int(scheme.bits)).mT, (scales.mT, offsets.mT))

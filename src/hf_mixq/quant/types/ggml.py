@@ -11,8 +11,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16
 from hf_mixq.quant.types.affine import fit_affine
+from hf_mixq.quant.types.ggml_blocks import BlockPacking
 from hf_mixq.quant.types.integer import Integer, reciprocal
 
 SUPER_BLOCK = 256
@@ -84,6 +86,15 @@ class Ggml(Scheme):
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns // self.block) * self.block_bytes
+
+    @property
+    def packing(self) -> Packing:
+        return BlockPacking()
+
+    def holding(self, matrix: QTensor) -> QTensor:
+        scales, zeros = (param.repeat_interleave(matrix.scheme.group_size // self.block, 1) for param in matrix.params)
+        codes = matrix.codes.unflatten(1, (-1, self.block)) + (self.zero - zeros.short())[..., None]
+        return QTensor(self, codes.flatten(1).to(torch.uint8), (scales,))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         groups, bits = groups.float(), int(self.bits)
@@ -188,20 +199,18 @@ class Ggml(Scheme):
         return levels.mul_(scales).add_(offsets[0]) if offsets else levels.mul_(scales)
 
 
-GGML_TYPES = {
-    scheme.name: scheme
-    for scheme in (
-        Ggml(2, 16, False, name="Q2_K", block_bytes=84, multiple_bits=4),
-        Ggml(3, 16, name="Q3_K", block_bytes=110, multiple_bits=6),
-        Ggml(4, 32, name="IQ4_XS", block_bytes=136, multiple_bits=6, has_table=True),
-        Ggml(4, 32, name="IQ4_NL", block_bytes=18, has_table=True),
-        Ggml(4, 32, name="Q4_0", block_bytes=18),
-        Ggml(4, 32, False, name="Q4_K", block_bytes=144, multiple_bits=6),
-        Ggml(4, 32, False, name="Q4_1", block_bytes=20),
-        Ggml(5, 32, name="Q5_0", block_bytes=22),
-        Ggml(5, 32, False, name="Q5_K", block_bytes=176, multiple_bits=6),
-        Ggml(5, 32, False, name="Q5_1", block_bytes=24),
-        Ggml(6, 16, name="Q6_K", block_bytes=210, multiple_bits=8),
-        Ggml(8, 32, name="Q8_0", block_bytes=34),
-    )
-}
+TYPES = (
+    Ggml(2, 16, False, name="Q2_K", block_bytes=84, multiple_bits=4),
+    Ggml(3, 16, name="Q3_K", block_bytes=110, multiple_bits=6),
+    Ggml(4, 32, name="IQ4_XS", block_bytes=136, multiple_bits=6, has_table=True),
+    Ggml(4, 32, name="IQ4_NL", block_bytes=18, has_table=True),
+    Ggml(4, 32, name="Q4_0", block_bytes=18),
+    Ggml(4, 32, False, name="Q4_K", block_bytes=144, multiple_bits=6),
+    Ggml(4, 32, False, name="Q4_1", block_bytes=20),
+    Ggml(5, 32, name="Q5_0", block_bytes=22),
+    Ggml(5, 32, False, name="Q5_K", block_bytes=176, multiple_bits=6),
+    Ggml(5, 32, False, name="Q5_1", block_bytes=24),
+    Ggml(6, 16, name="Q6_K", block_bytes=210, multiple_bits=8),
+    Ggml(8, 32, name="Q8_0", block_bytes=34),
+)
+GGML_TYPES = {scheme.name: scheme for scheme in TYPES}

@@ -1,16 +1,18 @@
-"""Between codes and the blocks of a GGUF tensor."""
+"""Between codes and the blocks in which ggml stores a row."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.types import Ggml
+from hf_mixq.quant.scheme import Packing, Scheme
+
+if TYPE_CHECKING:
+    from hf_mixq.quant.types.ggml import Ggml
 
 
 class _Field(NamedTuple):
@@ -55,7 +57,7 @@ def _from_bytes(data: Tensor, field: _Field) -> Tensor:
     return runs.bitwise_and_(2**field.bits - 1).bitwise_left_shift_(field.shift).flatten(-3)
 
 
-def _biases(scheme: Ggml) -> tuple[int, int]:
+def _biases(scheme: "Ggml") -> tuple[int, int]:
     """What the stored codes and multiples exceed ours by, modulo 256. Whole bytes are signed."""
     return 128 * (scheme.bits == 8), 32 * (scheme.sym and scheme.multiple_bits == 6)
 
@@ -65,7 +67,7 @@ def _quarters(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([first[..., :4], second[..., :4]], -1), torch.cat([first[..., 4:], second[..., 4:]], -1)
 
 
-def _split(data: Tensor, scheme: Ggml) -> Iterator[tuple[_Field, Tensor]]:
+def _split(data: Tensor, scheme: "Ggml") -> Iterator[tuple[_Field, Tensor]]:
     """Each field with its bytes, [..., blocks, some]."""
     layout, counts = _LAYOUTS[scheme.name], {"d": 2, "m": 2, "head": 8, "tail": 8, "q": scheme.block}
     counts["s"] = (2 - scheme.sym) * scheme.block // scheme.group_size
@@ -73,25 +75,24 @@ def _split(data: Tensor, scheme: Ggml) -> Iterator[tuple[_Field, Tensor]]:
     return zip(layout, data.unflatten(-1, (-1, scheme.block_bytes)).split(lengths, -1), strict=True)
 
 
-def scales_of(data: Tensor, scheme: Ggml) -> Tensor:
+def scales_of(data: Tensor, scheme: "Ggml") -> Tensor:
     """All fp16 parameters, without unpacking anything else."""
     return torch.cat([part for field, part in _split(data, scheme) if field in (_D, _M)], -1).view(torch.float16)
 
 
 @dataclass(frozen=True)
-class BlockPacking:
+class BlockPacking(Packing):
     parts = ("blocks",)
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
         return {"blocks": ((rows, scheme.packed_bytes(1, columns)), torch.uint8)}
 
-    def size(self, parts: Mapping[str, Tensor], scheme: Scheme) -> tuple[int, int]:
+    def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
         rows, length = parts["blocks"].shape[-2:]
         return rows, length // scheme.packed_bytes(1, scheme.block) * scheme.block
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        scheme = matrix.scheme
-        assert isinstance(scheme, Ggml)
+        scheme = cast("Ggml", matrix.scheme)
         units, (code_bias, bias) = 2 - scheme.sym, _biases(scheme)
         values = {"q": matrix.codes.unflatten(-1, (-1, scheme.block)) + code_bias}
         for kind, unit in zip("dm", matrix.params[:units], strict=False):
@@ -106,7 +107,7 @@ class BlockPacking:
         return {"blocks": torch.cat(fields, -1).flatten(-2)}
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        assert isinstance(scheme, Ggml)
+        scheme = cast("Ggml", scheme)
         units, (code_bias, bias) = 2 - scheme.sym, _biases(scheme)
         values: dict[str, Tensor] = {}
         for field, data in _split(parts["blocks"] if rows is None else parts["blocks"][rows], scheme):

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.scheme import WORD, Grid, Params, Scheme, as_fp16, piece_size
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import WORD, Grid, Packing, Params, Scheme, as_fp16, piece_size
+from hf_mixq.quant.types.bitstream import BitPacking
 
 _TRIES = 10
 _LARGEST_FACTOR = 1.12
@@ -27,6 +29,14 @@ class Integer(Scheme):
     def packed_bytes(self, rows: int, columns: int) -> int:
         groups = columns // self.group_size
         return rows * columns * self.bits // 8 + 2 * groups * rows + groups * math.ceil(rows / WORD) * self.bits * 4
+
+    @property
+    def packing(self) -> Packing:
+        return BitPacking()
+
+    def holding(self, matrix: QTensor) -> QTensor:
+        (scales, zeros), shift = matrix.params, 2 ** (self.bits - 1) - 2 ** (int(matrix.scheme.bits) - 1)
+        return QTensor(self, matrix.codes + shift, (scales, zeros + shift))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         top = 2**self.bits - 1
@@ -81,10 +91,4 @@ class Integer(Scheme):
         return codes.sub_(zeros).mul_(scales)
 
 
-@dataclass(frozen=True)
-class LeanInteger(Integer):
-    """The same values at compressed-tensors' cost: no zero points if it is symmetric, and 16 bytes for the shape."""
-
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        codes_and_scales = rows * columns * self.bits // 8 + 2 * (columns // self.group_size) * rows
-        return 16 + (codes_and_scales if self.sym else super().packed_bytes(rows, columns))
+TYPES = tuple(map(Integer, range(2, 9)))

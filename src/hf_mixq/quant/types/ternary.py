@@ -1,13 +1,16 @@
 """Three levels: codes 0, 1 and 2 stand for minus a group's negative scale, for zero, and for its scale."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16
 
 TRITS_A_BYTE = 5
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15, 1.3)  # times the group's mean magnitude
@@ -28,6 +31,10 @@ class Ternary(Scheme):
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         return rows * (math.ceil(columns / TRITS_A_BYTE) + 4 * (columns // self.group_size))
+
+    @property
+    def packing(self) -> Packing:
+        return TritPacking()
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         emphasis = torch.ones_like(groups) if emphasis is None else emphasis
@@ -56,3 +63,31 @@ class Ternary(Scheme):
     def values(self, codes: Tensor, params: Params) -> Tensor:
         scales, negative = (param.float()[..., None] for param in params)
         return (codes - 1).mul_(torch.where(codes > 1, scales, negative))
+
+
+@dataclass(frozen=True)
+class TritPacking(Packing):
+    parts = ("trits", "scales", "negative_scales")
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+        scales = ((columns // scheme.group_size, rows), torch.float16)
+        return dict(
+            zip(self.parts, (((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8), scales, scales), strict=True)
+        )
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        codes, *scales = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
+        runs = F.pad(codes, (0, 0, 0, -codes.shape[-2] % TRITS_A_BYTE)).unflatten(-2, (-1, TRITS_A_BYTE))
+        return dict(zip(self.parts, ((runs * _trit_places(codes)).sum(-2, dtype=torch.uint8), *scales), strict=True))
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        trits, scales, negative = (parts[name][..., slice(None) if rows is None else rows] for name in self.parts)
+        codes = (trits.unsqueeze(-2) // _trit_places(trits) % 3).flatten(-3, -2)
+        return QTensor(scheme, codes[..., : scales.shape[-2] * scheme.group_size, :].mT, (scales.mT, negative.mT))
+
+
+def _trit_places(like: Tensor) -> Tensor:
+    return (3.0 ** torch.arange(TRITS_A_BYTE, device=like.device)).round().to(torch.uint8)[:, None]
+
+
+TYPES = (Ternary(),)

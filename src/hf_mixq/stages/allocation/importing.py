@@ -5,15 +5,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from hf_mixq.api.plan_files import BitMap
+from hf_mixq.quant import FLOAT, BitMap, Integer, Layer, Scheme, portable_name
+from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.stages.allocation.plans import Plan, Problem
 from hf_mixq.stages.allocation.units import Rules, Unit
-from hf_mixq.quant.layer import Layer, portable_name
-from hf_mixq.quant.scheme import FLOAT, Scheme
-from hf_mixq_spec.errors import MixqError, listing
-from hf_mixq.formats.common.runtimes import GROUP_SIZES, RUNTIMES
-from hf_mixq.quant.types import WIDTHS, Ggml, Integer
-from hf_mixq.utils.patterns import Pattern, compiled
+from hf_mixq.utils import compiled
+from hf_mixq.utils.patterns import Pattern
+from hf_mixq_spec import GROUP_SIZES, MixqError, listing
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
@@ -47,7 +45,7 @@ def _spelt(wish: Scheme, rules: Rules) -> Scheme:
     return own.grouped(wish.group_size, wish.sym) if own.width == wish.width and not wish.is_float else wish
 
 
-def _spellings(layer: Layer, is_config: bool) -> Iterator[str]:
+def _spellings(layer: Layer, bit_map: BitMap) -> Iterator[str]:
     """Names that can stand for this layer in a map, the most exact first."""
     name = portable_name(layer.name)
     yield name
@@ -57,8 +55,8 @@ def _spellings(layer: Layer, is_config: bool) -> Iterator[str]:
         if projection != "down_proj":
             yield f"{expert_group}.gate_up_proj"
         yield expert_group
-    elif is_config:  # servers look there for the layers that they fuse
-        yield from map(portable_name, RUNTIMES["vllm"].fused_names(layer.name))
+    else:
+        yield from map(portable_name, bit_map.fused_names(layer.name))
 
 
 def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:
@@ -68,7 +66,7 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
     asked, absent = {}, []
     for unit in problem.units:
         for layer in unit.layers:
-            spellings = list(_spellings(layer, bit_map.default is not None))
+            spellings = list(_spellings(layer, bit_map))
             known.update(spellings)
             found = [entries[name] for name in spellings if name in entries]
             found += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]
@@ -98,7 +96,7 @@ def _portable_entries(bit_map: BitMap) -> dict[str, Scheme]:
 
 
 def _regex_entries(bit_map: BitMap) -> dict[Pattern, Scheme]:
-    """auto-round lets a key of `extra_config` be a regular expression."""
+    """In a checkpoint's config, a key may be a regular expression."""
     keys = [name for name in bit_map.schemes if bit_map.default and re.search(r"[\\^$(|+*\[]", name)]
     return {compiled(name): bit_map.schemes[name] for name in keys}
 
@@ -114,11 +112,11 @@ def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str
         widest, reason = _spelt(Integer(unit.hard_floor, widest.group_size), rules), "hard floor"
     size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
     groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
-    if widest.group_size > 0 and not isinstance(widest, Ggml):
+    if widest.group_size > 0 and not widest.has_own_groups:
         groups.insert(0, size)
     if not (objection := unit.objection(scheme := widest.grouped(groups[0], widest.sym), rules)):
         return scheme, reason
-    for width in (width for width in WIDTHS if width.bits >= widest.bits):
+    for width in (one for one in (Ternary(), *map(Integer, range(2, 9))) if one.bits >= widest.bits):
         for group in groups:
             for sym in (widest.sym, True):
                 schemes = (one.grouped(group, sym) for one in rules.runtime.spellings(width))

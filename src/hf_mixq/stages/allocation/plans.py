@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from hf_mixq_spec.roles import HARD_FLOORS
+from hf_mixq.quant import FLOAT, Layer, Scheme
 from hf_mixq.quant.knapsack import solve
 from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with_times
 from hf_mixq.stages.allocation.units import Rules, Unit
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.scheme import FLOAT, Scheme
-from hf_mixq_spec.errors import MixqError
-from hf_mixq_spec.sizes import format_size, parse_size
+from hf_mixq_spec import GROUP_SIZES, MixqError, Target, format_size
+from hf_mixq_spec.roles import HARD_FLOORS
+
+_SIDE = 1024  # of a matrix that every scheme fits
 
 
 @dataclass(frozen=True)
@@ -152,11 +152,7 @@ class Problem:
             )
         if rules.bits or rules.overrides:
             return "Raise it, or loosen `bits` and `overrides`."
-        if rules.runtime.formats == ("gptq",):
-            return 'Raise it, or leave out format="gptq", which has only 4 and 8 bits.'
-        if rules.runtime.packs_embedding:
-            return "Raise it."
-        return 'Raise it, or use runtime="hf-mixq" for ternary layers and packed embeddings.'
+        return f"Raise it, or {way}." if (way := rules.runtime.to_go_smaller) else "Raise it."
 
     def plan(self, choices: Sequence[Scheme], **details: Any) -> Plan:
         return Plan(self.units, choices, self.other_bytes, **details)
@@ -177,14 +173,13 @@ class Budget:
     target: Mapping[str, Any]  # as the user gave it, for reports
 
     @classmethod
-    def of(cls, problem: Problem, bpw: float | None, size: int | str | None) -> "Budget":
-        if size is not None:
-            size = parse_size(size, "target_size")
+    def of(cls, problem: Problem, target: Target) -> "Budget":
+        if size := target.size:
             return cls(
                 problem.budget_for_size(size), {"label": format_size(size).replace(" ", ""), "target_size": size}
             )
-        assert bpw is not None
-        return cls(problem.budget_for_bpw(bpw), {"label": f"{bpw:.10g}", "target_bpw": bpw})
+        assert target.bpw is not None
+        return cls(problem.budget_for_bpw(target.bpw), {"label": f"{target.bpw:.10g}", "target_bpw": target.bpw})
 
 
 class Allocator:
@@ -196,7 +191,8 @@ class Allocator:
         shape = (len(units), max(len(unit.options) for unit in units))
         self.costs, self.sizes = np.full(shape, np.inf), np.zeros(shape, np.int64)
         self.shortfalls = np.zeros(shape)
-        self.times = kernel_times(units, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
+        times = problem.rules.runtime.kernel_times
+        self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
         for row, unit in enumerate(units):
             columns = slice(len(unit.options))
             self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
@@ -224,3 +220,26 @@ class Allocator:
         columns = iter(solution.choices)
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
         return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
+
+
+def nearest_uniform(
+    plan: Plan, rules: Rules, allows: Callable[[Unit, Scheme], bool] = lambda *_: True
+) -> tuple[Scheme, Plan] | None:
+    """Of the schemes that most of the blocks' weights can take, the one whose size is nearest to the plan's.
+
+    The embedding, the head and the layers that can't take it stay as the plan has them.
+    """
+    chosen = list(zip(plan.units, plan.choices, strict=True))
+    free = [(unit, scheme) for unit, scheme in chosen if not unit.float_reason and unit.layers[0].block is not None]
+    weights = sum(unit.weights for unit, _ in free)
+    size = sum(unit.stored_bytes(scheme) for unit, scheme in free) / max(weights, 1)
+
+    def takes(unit: Unit, scheme: Scheme) -> bool:
+        return allows(unit, scheme) and scheme.bits >= unit.hard_floor and not unit.objection(scheme, rules)
+
+    schemes = dict.fromkeys(width.grouped(group) for width in rules.runtime.widths for group in GROUP_SIZES)
+    for scheme in sorted(schemes, key=lambda one: abs(one.packed_bytes(_SIDE, _SIDE) / _SIDE**2 - size)):
+        taking = {unit.name: unit.weights for unit, _ in free if takes(unit, scheme)}
+        if 2 * sum(taking.values()) > weights:
+            return scheme, replace(plan, choices=[scheme if unit.name in taking else own for unit, own in chosen])
+    return None

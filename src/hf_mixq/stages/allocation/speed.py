@@ -1,6 +1,6 @@
-"""What a plan costs in decoding time, for llama.cpp, whose CPU kernels differ far more than its types' sizes."""
+"""What a plan costs in decoding time, for a runtime whose kernels differ far more than its types' sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +8,7 @@ import numpy as np
 from hf_mixq.quant.knapsack import Costs, Integers, Solution, solve
 from hf_mixq.stages.allocation.units import Unit
 
-# Time for a weight, from benchmarks/ggml_kernels.py on one AVX2 core. Float is Q8_0's, scaled by its bytes.
-KERNEL_TIMES = {
-    "Q2_K": 0.90, "Q3_K": 1.20, "IQ4_XS": 1.29, "IQ4_NL": 1.04, "Q4_0": 1.00, "Q4_K": 1.00, "Q4_1": 1.31,
-    "Q5_0": 1.65, "Q5_K": 1.37, "Q5_1": 1.65, "Q6_K": 1.33, "Q8_0": 1.49, "float": 2.80,
-}  # fmt: skip
-FAST_ENOUGH = 1.18  # against Q4_0. llama-quantize's 3- and 4-bit files take 1.08 to 1.29 by this table
+FAST_ENOUGH = 1.18  # against Q4_0. llama-quantize's 3- and 4-bit files take 1.08 to 1.29
 KL_FOR_TIME = 3.0  # the most percent of KL to give for 1% of time, since no wide plan gets that fast
 _STEPS, _HALVINGS = 4, 7
 
@@ -26,13 +21,13 @@ class SpeedTrade:
     kl_ratio: float
 
 
-def kernel_times(units: Sequence[Unit], top_k: int, tied: bool) -> Costs:
+def kernel_times(units: Sequence[Unit], a_weight: Mapping[str, float], top_k: int, tied: bool) -> Costs:
     """[units, options], as shares of a token's time at Q4_0. It runs `top_k` experts, and no untied embedding."""
     times, total = np.zeros((len(units), max(len(unit.options) for unit in units))), 0
     for row, unit in enumerate(units):
         run = (layer for layer in unit.layers if layer.counts_as_active(top_k))
         total += (weights := sum(layer.weights for layer in run if tied or layer.role != "embedding"))
-        times[row, : len(unit.options)] = [weights * KERNEL_TIMES[str(scheme)] for scheme in unit.options]
+        times[row, : len(unit.options)] = [weights * a_weight[str(scheme)] for scheme in unit.options]
     return times / max(total, 1)
 
 

@@ -1,16 +1,17 @@
 """Groups layers into units that share a scheme, and lists the schemes that each may take."""
 
+import fnmatch
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from hf_mixq.quant import FLOAT, USUAL_SPLITS, WORD, Integer, Layer, Runtime, Scheme, head_split_objection
+from hf_mixq.quant.types import BY_WIDTH, scheme_named
+from hf_mixq.utils import compiled
+from hf_mixq_spec import GROUP_SIZES, MixqError, Target, listing, suggest, warn
 from hf_mixq_spec.roles import HARD_FLOORS
-from hf_mixq.stages.allocation.patterns import matching
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.scheme import FLOAT, WORD, Scheme
-from hf_mixq_spec.errors import MixqError, listing, warn
-from hf_mixq.formats.common.runtimes import GROUP_SIZES, Runtime
-from hf_mixq.quant.types import Integer
+from hf_mixq_spec.settings import Candidates
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6
@@ -28,6 +29,27 @@ class Rules:
     counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
     weighs_speed: bool = False
     chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
+
+    @classmethod
+    def of(cls, given: Candidates, target: Target, runtime: Runtime) -> "Rules":
+        bits = tuple(sorted({one for width in given.widths or () for one in runtime.spellings(BY_WIDTH[width])}))
+        if given.widths is not None and (not bits or not all(map(runtime.loads, bits))):
+            known = listing((width.width for width in sorted(runtime.widths + runtime.rare_widths)), 20)
+            raise MixqError(
+                f"bits={[*given.widths]}: {runtime.name} runs {known}. Choose from those, or change the runtime."
+            )
+        return cls(
+            runtime,
+            bits or None,
+            given.group_sizes,
+            {pattern: scheme_named(name) for pattern, name in given.pins.items()},
+            given.skip,
+            {role: int(BY_WIDTH[width].bits) for role, width in given.floors.items()},
+            given.tensor_parallel or 1,
+            counts_whole_file=bool(target.size or target.max_kl),
+            weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
+            chooses_split=not (given.tensor_parallel or target.plan),  # a plan's groups are the user's choice
+        )
 
 
 @dataclass(frozen=True)
@@ -50,18 +72,7 @@ class Unit:
         return sum(layer.stored_bytes(scheme) for layer in self.layers)
 
     def objection(self, scheme: Scheme, rules: Rules) -> str | None:
-        kinds = {
-            (
-                layer.role,
-                layer.rows,
-                layer.columns,
-                layer.float_reason,
-                layer.subclass,
-                layer.special_case,
-                layer.column_run,
-            ): layer
-            for layer in self.layers
-        }
+        kinds = {layer.signature: layer for layer in self.layers}
         found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
         return next(filter(None, found), None)
 
@@ -95,7 +106,7 @@ def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[La
     Servers fuse layers that read one input, in other ways for each new architecture. So a layer that our table
     doesn't know goes with those that read the same input, where that can mean only one unit.
     """
-    names = {layer.name: layer.stored_with or runtime.unit_name(layer.name) for layer in layers}
+    names = {layer.name: layer.storage.unit if layer.storage else runtime.unit_name(layer.name) for layer in layers}
     readers = defaultdict(list)
     for layer in layers:
         if runtime.server and layer.first_reader and not runtime.objection(layer, runtime.widths[0].grouped(WORD)):
@@ -137,7 +148,7 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
                 f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
                 "float with modules_to_not_convert."
             )
-        if first.expert_group and not first.stored_with:
+        if first.expert_group and not first.storage:
             raise MixqError(
                 f"The experts in {first.expert_group} can't be packed: {reason}. Change the runtime or the group "
                 'sizes, or keep them float with modules_to_not_convert=["experts"].'
@@ -180,3 +191,38 @@ def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
         if sym or width.bits <= min(rules.runtime.widest_asymmetric, _WIDEST_ASYMMETRIC)
     )
     return list(dict.fromkeys(schemes))
+
+
+def matching(pattern: str, names: Collection[str], option: str) -> set[str]:
+    """Names that hold the pattern as whole dotted parts, with shell wildcards; failing that, as a regex."""
+    wildcard = re.compile(fnmatch.translate(f"*.{pattern.strip('.')}.*"))
+    found = {name for name in names if wildcard.match(f".{name}.")}
+    if not found and re.search(r"[\\^$(|+*\[]", pattern):
+        try:
+            found = set(filter(compiled(pattern).search, names))
+        except MixqError as error:
+            raise MixqError(f"{option}: {pattern!r:.100} matches no layer by name. {error}") from None
+    if not found:
+        parts = pattern.count(".") + 1
+        endings = {".".join(name.split(".")[-parts:]) for name in names}
+        hint = suggest(pattern, endings) or f" Names look like {max(names, key=len)!r}."
+        raise MixqError(f"{option}: {pattern!r} matches no layer.{hint}")
+    return found
+
+
+def surviving(units: Sequence[Unit], rules: Rules) -> list[Unit]:
+    """With only the schemes that survive `rules.tensor_parallel` ranks. A unit may be left with none.
+
+    vLLM computes nonsense if a group straddles two ranks.
+    """
+    return [replace(unit, options=tuple(s for s in unit.options if not unit.objection(s, rules))) for unit in units]
+
+
+def widest_split(units: Sequence[Unit], rules: Rules, heads: Sequence[int | None]) -> int:
+    """The most ranks that the attention heads and each unit's choices allow. Groups that survive it survive fewer."""
+
+    def fits(ways: int) -> bool:
+        kept = surviving(units, replace(rules, tensor_parallel=ways))
+        return not head_split_objection(*heads, ways=ways) and all(unit.options for unit in kept)
+
+    return max(filter(fits, USUAL_SPLITS), default=1) if rules.runtime.server else 1

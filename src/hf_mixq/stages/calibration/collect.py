@@ -6,17 +6,25 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_mixq.stages.calibration.augmentation import with_unseen_tokens
+from hf_mixq.hf.data.sample import SampleBuffer, extras_of, with_extras
+from hf_mixq.hf.data.tokenize import batch_indices, stacked
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.memory import BatchPlan, plan_batches
+from hf_mixq.hf.model.offload import is_out_of_memory
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.quant import Layer
 from hf_mixq.stages.calibration.compensation import Fold
 from hf_mixq.stages.calibration.fisher import BackwardPass, Batch
 from hf_mixq.stages.calibration.imatrix import Sums, block_imatrix, token_counts
 from hf_mixq.stages.calibration.resume import MeasuringState
+from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.statistics import (
     Measurement,
     coverage,
@@ -25,21 +33,9 @@ from hf_mixq.stages.calibration.statistics import (
     part_name,
     shortfall,
 )
-from hf_mixq.quant.layer import Layer
-from hf_mixq.hf.data.sample import extras_of, with_extras
-from hf_mixq.core.task import Task
-from hf_mixq.hf.data.samples import SampleBuffer
-from hf_mixq.hf.data.tokenize import batch_indices, stacked
-from hf_mixq_spec.errors import MixqError, warn
-from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.memory import BatchPlan, plan_batches
-from hf_mixq.hf.model.offload import is_out_of_memory
-from hf_mixq.hf.model.runner import Runner
-from hf_mixq.utils.cache import Entry, new_entry, open_entry
-from hf_mixq.utils.devices import cuda_precision
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.io import fingerprint, remove
-from hf_mixq.utils.progress import track
+from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, fingerprint, new_entry, open_entry, track
+from hf_mixq.utils.io import remove
+from hf_mixq_spec import MixqError, warn
 
 METHOD_VERSION = 12  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
@@ -64,16 +60,9 @@ def digest(samples: Sequence[Tensor]) -> str:
     return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + extras.encode()).hexdigest()
 
 
-def measure(
-    runner: Runner,
-    supply: SampleBuffer,
-    sampling: Sampling,
-    swappable: Tensor,
-    identity: str,
-    cache: Path,
-    group: ProcessGroup,
-) -> Measurement:
+def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Measurement:
     """`swappable` are the token ids that may be swapped in and out of the samples before the model sees them."""
+    runner, identity, cache, group = model.runner, model.identity, model.cache, model.group
     request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]))
     if any(other != request for other in group.gather(request)):
         raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
@@ -89,11 +78,11 @@ def measure(
     plan = replace(plan, micro_batch_size=min(group.gather(plan.micro_batch_size)))
     while True:
         place = cache / "resume" / fingerprint(folder.name, group)
-        journal = MeasuringState(place, group, lambda count: digest(supply.first(count)), plan.micro_batch_size)
-        plan, is_over = replace(plan, micro_batch_size=journal.batch_size), False
+        state = MeasuringState(place, group, lambda count: digest(supply.first(count)), plan.micro_batch_size)
+        plan, is_over = replace(plan, micro_batch_size=state.batch_size), False
         try:
             with new_entry(folder) as draft:
-                _measure_into(draft, journal, runner, supply, sampling, swappable, plan, group)
+                _measure_into(draft, state, model, supply, sampling, swappable, plan)
             is_over = True
             break
         except (MemoryError, RuntimeError) as error:
@@ -107,7 +96,7 @@ def measure(
                 ) from error
             is_over = True
         finally:
-            journal.close(keep=not is_over)
+            state.close(keep=not is_over)
         plan = replace(plan, micro_batch_size=plan.micro_batch_size // 2)
         warn(f"Out of memory; measuring again with {plan.micro_batch_size} samples a batch.")
     if (entry := open_entry(folder)) is None:
@@ -122,15 +111,14 @@ def _opened(entry: Entry, supply: SampleBuffer, reused: bool) -> Measurement:
 @cuda_precision("tf32")
 def _measure_into(
     draft: Entry,
-    journal: MeasuringState,
-    runner: Runner,
+    state: MeasuringState,
+    model: FloatModel,
     supply: SampleBuffer,
     sampling: Sampling,
     swappable: Tensor,
     plan: BatchPlan,
-    group: ProcessGroup,
 ) -> None:
-    structure = runner.structure
+    runner, structure, group = model.runner, model.structure, model.group
     sums: Sums = {}
     entering: list[HiddenStates] = []
     batches: list[Batch] = []
@@ -141,7 +129,7 @@ def _measure_into(
     layers, micro_batches, missing, uncounted = list(structure.layers), 0, math.inf, 0
     while True:
         done, asked = len(samples), min(len(samples) + sampling.num_samples, sampling.max_samples)
-        samples, journal.samples = supply.first(asked), asked
+        samples, state.samples = supply.first(asked), asked
         if len(samples) == done:
             break
         changed = with_unseen_tokens(samples, swappable, sampling.seed)
@@ -150,13 +138,13 @@ def _measure_into(
         name = f"round-{len(rounds)}"
         if sampling.for_gptq and all(group.gather(0 < kept < len(fresh))):
             # GPTQ sums its Hessians as it rounds, so here the other samples could only tell that experts are covered.
-            entering += _forward(runner, journal, f"{name}-first", fresh[:kept], kept, layers, sums, group)
+            entering += _forward(runner, state, f"{name}-first", fresh[:kept], kept, layers, sums, group)
             if not is_covered(coverage(structure.layers, token_counts(structure.layers, sums))):
-                _forward(runner, journal, name, fresh[kept:], 0, layers, sums, group)
+                _forward(runner, state, name, fresh[kept:], 0, layers, sums, group)
             else:
                 uncounted = sum(group.gather(sum(batch.ids.numel() for batch in fresh[kept:])))
         else:
-            entering += _forward(runner, journal, name, fresh, kept, layers, sums, group)
+            entering += _forward(runner, state, name, fresh, kept, layers, sums, group)
         batches += fresh[:kept]
         micro_batches += len(fresh)
         counts = token_counts(structure.layers, sums)
@@ -173,9 +161,9 @@ def _measure_into(
 
     tokens = sum(map(len, samples))
     backward = BackwardPass(runner, batches, sampling.for_gptq, group, rounds[0]["processed_samples"])
-    backward.run(entering, sampling.seed, sums, journal)
+    backward.run(entering, sampling.seed, sums, state)
     for name in map(part_name, structure.by_block):
-        journal.path(name).rename(draft.folder / journal.path(name).name)
+        state.path(name).rename(draft.folder / state.path(name).name)
     lengths = torch.tensor([len(sample) for sample in samples])
     draft.write("tokens", {"ids": torch.cat(samples), "swapped_ids": torch.cat(swapped), "lengths": lengths})
     collection = {
@@ -211,7 +199,7 @@ def _predictions(runner: Runner, batch: Batch) -> int:
 
 def _forward(
     runner: Runner,
-    journal: MeasuringState,
+    state: MeasuringState,
     name: str,
     batches: Sequence[Batch],
     kept: int,
@@ -228,16 +216,16 @@ def _forward(
         stream = shell.enter([batch.ids for batch in batches])
     for index in track(range(depth), "Measuring inputs"):
         entering.append(stream.only(range(kept)))
-        if journal.is_replaying:
-            found, again = journal.read(f"{name}-{index}"), stream.only(range(kept))
+        if state.is_replaying:
+            found, again = state.read(f"{name}-{index}"), stream.only(range(kept))
             if kept:
                 again.advance(runner.open(index), index)
             stream.hidden[:kept], stream.shared[:kept] = again.hidden, again.shared
         else:
-            journal.write(f"{name}-{index}", found := block_imatrix(runner, index, by_block[index], stream, group))
+            state.write(f"{name}-{index}", found := block_imatrix(runner, index, by_block[index], stream, group))
         for holder, fields in found.items():
             sums[holder] = {field: sums.get(holder, {}).get(field, 0) + total for field, total in fields.items()}
-        journal.end_step(stream.hidden, runner.store, is_complete=not any(stream.shared))
+        state.end_step(stream.hidden, runner.store, is_complete=not any(stream.shared))
     return [*entering, stream.only(range(kept))] if kept else []
 
 

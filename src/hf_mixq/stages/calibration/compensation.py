@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.quant.hessian import add_gram, diagonal, mirror, token_scales, unabsorbed_energy, unabsorbed_share
 from hf_mixq.hf.model.tracing import Stage
 from hf_mixq.hf.nn.moe import GroupedExperts
-from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.quant import add_gram, mirror
+from hf_mixq.quant.hessian import diagonal, token_scales, unabsorbed_energy, unabsorbed_share
+from hf_mixq.utils import ProcessGroup
 
 _SAMPLED_EXPERTS = 2  # whose down projections stand for all
 _MOST_SHARES = 4  # of a batch's tokens that are read for each of those, counted in even shares
@@ -26,7 +27,7 @@ class Fold(Enum):
 class Discounts:
     def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
         self.fold: Fold | None = None  # of the batch that the block is running
-        self._inputs: list[tuple[list[str], Tensor, list[Tensor]]] = []  # holders, fitted Hessian, validation rows
+        self._inputs: list[tuple[list[str], Tensor, list[Tensor]]] = []  # modules, fitted Hessian, validation rows
         for stage in stages:
             name = stage.names[0]
             module = block.get_submodule(name)
@@ -60,7 +61,7 @@ class Discounts:
         self._inputs.append((names, total, unseen))
 
     def finish(self, group: ProcessGroup, fitted_share: float) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each holder, with the share of each column's error that is left, and that share of its Hessian's diagonal.
+        """Each module, with the share of each column's error that is left, and that share of its Hessian's diagonal.
 
         `fitted_share` is the fitted fold's part of the samples that rounding will see.
         """

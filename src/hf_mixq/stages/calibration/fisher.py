@@ -12,26 +12,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.internals import tree_flatten, tree_unflatten
+from hf_mixq.hf.model.activation_cache import CachedTensor
+from hf_mixq.hf.model.finite import require_all_finite
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.tracing import StageTracer
+from hf_mixq.hf.nn.grouped import Routes
+from hf_mixq.quant import Layer, add_gram, mirror
 from hf_mixq.quant.gptq import unabsorbed_row_share
-from hf_mixq.quant.hessian import add_gram, mirror, unabsorbed_share
+from hf_mixq.quant.hessian import unabsorbed_share
 from hf_mixq.stages.calibration.compensation import Discounts, Fold
 from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, measured_modules, over_tokens, routes_of
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
 from hf_mixq.stages.calibration.statistics import part_name
-from hf_mixq.quant.layer import Layer
-from hf_mixq.hf.data.sample import extras_of
-from hf_mixq.core.task import Task
-from hf_mixq.hf.model.activation_cache import CachedTensor
-from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.offload import read_tensor
-from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tracing import StageTracer, require_all_finite
-from hf_mixq.hf.nn.grouped import Routes
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.progress import track
+from hf_mixq.utils import ProcessGroup, track
 
 _MOST_COUPLED_ROWS = 1024
 
@@ -113,24 +113,24 @@ class BackwardPass:
         self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
         self._tracer = StageTracer()
 
-    def run(self, entering: list[HiddenStates], seed: int, forward: Sums, journal: MeasuringState) -> None:
+    def run(self, entering: list[HiddenStates], seed: int, forward: Sums, state: MeasuringState) -> None:
         """Writes each block's sums, with the `forward` ones, then the embedding's and head's. Empties `entering`."""
         structure = self.runner.structure
         after = entering.pop()
-        if not journal.is_replaying:
+        if not state.is_replaying:
             is_text = structure.task == Task.TEXT
-            journal.write("head", {structure.head: self._head(after, seed)} if is_text else self._outputs(after, seed))
+            state.write("head", {structure.head: self._head(after, seed)} if is_text else self._outputs(after, seed))
         for index in track(range(structure.depth - 1, -1, -1), "Measuring gradients"):
             before = entering.pop()
-            if not journal.is_replaying:
+            if not state.is_replaying:
                 found = self._block(index, before, after)
-                journal.write(part_name(index), {name: forward.pop(name, {}) | own for name, own in found.items()})
-            journal.end_step(self._gradients, self.runner.store, is_complete=not self._shared_gradients)
+                state.write(part_name(index), {name: forward.pop(name, {}) | own for name, own in found.items()})
+            state.end_step(self._gradients, self.runner.store, is_complete=not self._shared_gradients)
             after = before
-        embeddings = journal.read("head")
+        embeddings = state.read("head")
         if any(layer.name == structure.embedding for layer in structure.by_block[None]):
             embeddings[structure.embedding] = self._embedding(after)
-        journal.write(part_name(None), embeddings)
+        state.write(part_name(None), embeddings)
 
     def _head(self, final: HiddenStates, seed: int) -> dict[str, Tensor]:
         with self.runner.shell() as shell:
@@ -207,16 +207,16 @@ class BackwardPass:
         stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
         tallies, is_text = dict[str, _Tally](), structure.task == Task.TEXT
-        for layer, holder in measured_modules(self.runner, block, structure.by_block[index]).items():
+        for layer, module in measured_modules(self.runner, block, structure.by_block[index]).items():
             name, sizes = (
                 structure.local_name(layer.module_name),
-                _fisher_fields(layer.rows, layer.columns, batch_shape(holder)),
+                _fisher_fields(layer.rows, layer.columns, batch_shape(module)),
             )
             # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
             if is_text and name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
             tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device)
-            holder.register_forward_hook(tallies[name].hook)
+            module.register_forward_hook(tallies[name].hook)
 
         discounts = Discounts(block, stages)
         for number, batch in enumerate(self.batches):

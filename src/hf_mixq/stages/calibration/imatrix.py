@@ -6,26 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.quant.layer import Layer
+from hf_mixq.hf.model.finite import require_all_finite
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tracing import require_all_finite
 from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
-from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.quant import Layer
+from hf_mixq.utils import ProcessGroup
 
-Sums = dict[str, dict[str, Tensor]]  # by holder, then by field of `Statistics`
+Sums = dict[str, dict[str, Tensor]]  # by module, then by field of `Statistics`
 
 
 def measured_modules(runner: Runner, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
     """The modules whose inputs and outputs are those of a matrix product, each under its first layer."""
     firsts = {layer.module_name: layer for layer in reversed(layers)}
-    holders = {layer: runner.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
-    return {layer: one for layer, one in holders.items() if isinstance(one, GroupedLinear) or is_dense(one)}
+    modules = {layer: runner.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
+    return {layer: one for layer, one in modules.items() if isinstance(one, GroupedLinear) or is_dense(one)}
 
 
-def batch_shape(holder: nn.Module) -> tuple[int, ...]:
-    return tuple(holder.get_parameter("weight").shape[:-2])
+def batch_shape(module: nn.Module) -> tuple[int, ...]:
+    return tuple(module.get_parameter("weight").shape[:-2])
 
 
 def over_tokens(rows: Tensor, routes: Routes | None) -> Tensor:
@@ -52,13 +52,13 @@ def block_imatrix(
 ) -> Sums:
     """Advances `stream` through one block, and gives the sums for `layers`."""
     block, found = runner.open(index), dict[str, _Squares]()
-    for layer, holder in measured_modules(runner, block, layers).items():
+    for layer, module in measured_modules(runner, block, layers).items():
         gate = f"{layer.expert_group}.gate_proj"
         if layer.role == "expert.up" and gate in found:  # it reads the same rows
             found[layer.module_name] = found[gate]
         else:
-            found[layer.module_name] = _Squares(batch_shape(holder), layer.columns, runner.devices[index])
-            holder.register_forward_pre_hook(found[layer.module_name].hook)
+            found[layer.module_name] = _Squares(batch_shape(module), layer.columns, runner.devices[index])
+            module.register_forward_pre_hook(found[layer.module_name].hook)
     stream.advance(block, index)
     for one in dict.fromkeys(found.values()):
         group.sum(one.squares, one.tokens)

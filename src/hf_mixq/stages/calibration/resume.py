@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.stages.calibration.imatrix import Sums
 from hf_mixq.stages.calibration.statistics import flatten, nested
-from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
-from hf_mixq.utils.cache import Entry, LockedFolder, clear_folders, new_entry, open_entry
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.io import file_digest, remove, replacing
+from hf_mixq.utils import Entry, ProcessGroup, file_digest, new_entry, open_entry, replacing
+from hf_mixq.utils.cache import LockedFolder, clear_folders
+from hf_mixq.utils.io import remove
 from hf_mixq.utils.shards import save_tensors
 
 WORK_TO_SAVING = 20  # so snapshots take a twentieth of the time at most

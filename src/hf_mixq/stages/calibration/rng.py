@@ -1,10 +1,15 @@
-"""Sampling whose randomness belongs to the sample, so that batching and sharing out change nothing."""
+"""Random draws that belong to a sample, so that batching and sharing out change nothing."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 PROBES, GENERATION, SWAPPING = 0, 1, 2
+SWAPPED_SHARE = 0.15
+_RANK_OFFSET = 500
+_OPENING = 128
 
 
 def uniforms(seed: int, purpose: int, sample: int, count: int) -> Tensor:
@@ -21,3 +26,28 @@ def logit_probes(probabilities: Tensor, uniform: Tensor) -> Tensor:
     """The loss's gradients for labels drawn from the model. Their covariance, diag(p) − ppᵀ, is the KL's curvature."""
     labels = draw(probabilities, uniform)[:, None]
     return probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
+
+
+def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -> list[Tensor]:
+    """Swaps some repeats of `ordinary` tokens for those of them that no sample holds.
+
+    Rounding is then not fitted to the text's vocabulary alone. Each sample keeps its first token.
+    The opening of the first stays whole, so that a short text is seen as it is.
+    """
+    ids = torch.cat(list(samples))
+    unseen = ordinary[~torch.isin(ordinary, ids)]
+    if not len(unseen):
+        return list(samples)
+    places = torch.arange(len(ids))
+    first_places = torch.full((int(ids.max()) + 1,), len(ids)).scatter_reduce(0, ids, places, "amin")
+    spare = (places > first_places[ids]) & torch.isin(ids, ordinary)
+    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples]) & (
+        places >= min(len(samples[0]), _OPENING)
+    )
+    chance, pick = torch.cat(
+        [uniforms(seed, SWAPPING, n, 2 * len(sample)).view(-1, 2) for n, sample in enumerate(samples)]
+    ).T
+    # Tokenizers number their tokens roughly from common to rare, so this follows Zipf's law.
+    cumulative = (unseen.double() + _RANK_OFFSET).reciprocal().cumsum(0)
+    drawn = unseen[torch.searchsorted(cumulative, pick.double() * cumulative[-1])]
+    return list(torch.where(spare & (chance < SWAPPED_SHARE), drawn, ids).split([len(sample) for sample in samples]))

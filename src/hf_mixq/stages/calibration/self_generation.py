@@ -2,20 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from hf_mixq.stages.calibration.rng import GENERATION, draw, uniforms
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import packaged
+from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.utils.cache import new_entry, open_entry
+from hf_mixq.stages.calibration.rng import GENERATION, draw, uniforms
+from hf_mixq.utils import fingerprint, new_entry, open_entry
 from hf_mixq.utils.devices import free_bytes
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.io import fingerprint
 from hf_mixq.utils.progress import bar
 
 PIECE_TOKENS = 256
@@ -24,18 +22,9 @@ _HOST_WIDTH, _ACCELERATOR_WIDTH = 64, 512  # there, a step's launches take longe
 _FREE_SHARE = 4
 
 
-def generated_samples(
-    runner: Runner,
-    encoder: Encoder,
-    *,
-    count: int,
-    length: int,
-    seed: int,
-    identity: str,
-    cache: Path,
-    group: ProcessGroup,
-) -> Iterator[Tensor]:
+def generated_samples(model: FloatModel, encoder: Encoder, count: int, seed: int) -> Iterator[Tensor]:
     """Samples without end. They are written, and cached, `count` at a time."""
+    runner, group, length = model.runner, model.group, encoder.length
     prompts = packaged("prompts.jsonl", encoder, as_prompt=True)
     piece = min(PIECE_TOKENS, length, runner.context or PIECE_TOKENS)
     prompts = [
@@ -52,7 +41,11 @@ def generated_samples(
         while tokens < count * length:
             chosen.append(next(numbers))
             tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
-        folder = cache / "texts" / fingerprint(identity, prompts, count, length, new_tokens, prefills, seed, round_)
+        folder = (
+            model.cache
+            / "texts"
+            / fingerprint(model.identity, prompts, count, length, new_tokens, prefills, seed, round_)
+        )
         entry = open_entry(folder)
         if all(group.gather(entry is not None)) and entry:
             samples = entry.read("tokens")["rows"]

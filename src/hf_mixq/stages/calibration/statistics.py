@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.layer import Layer
 from hf_mixq.hf.data.sample import Extras, with_extras
-from hf_mixq.utils.cache import Entry
+from hf_mixq.quant import Layer
+from hf_mixq.utils import Entry
 
 ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
 PERCENTILE = 5
@@ -125,20 +125,20 @@ class Measurement:
         return found
 
     def of_block(self, block: int | None, layers: Sequence[Layer]) -> dict[str, Statistics]:
-        """By holder, with each expert's statistics leaning on those of its module."""
+        """Statistics by module. An expert's are shrunk toward the mean of its block."""
         statistics = unflatten(self.entry.read(part_name(block)))
         peers: dict[tuple[object, ...], dict[str, Layer]] = defaultdict(dict)
         for layer in layers:
             if layer.expert_group and layer.module_name in statistics:
                 peers[layer.expert_group, layer.role, layer.rows, layer.columns][layer.module_name] = layer
-        for holders in peers.values():
-            own, layer = [statistics[name] for name in holders], next(iter(holders.values()))
+        for modules in peers.values():
+            own, layer = [statistics[name] for name in modules], next(iter(modules.values()))
             for field, counter, shares_channels in _pooled_fields(reads_hidden=layer.role != "expert.down"):
                 pool = torch.cat([getattr(one, field).view(-1, getattr(one, field).shape[-1]) for one in own]).sum(0)
                 pool *= ENOUGH_TOKENS / max(sum(int(getattr(one, counter).sum()) for one in own), 1)
                 pool = pool if shares_channels else pool.mean()
                 own = [replace(one, **{field: getattr(one, field) + pool}) for one in own]
-            statistics.update(zip(holders, own, strict=True))
+            statistics.update(zip(modules, own, strict=True))
         return statistics
 
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_mixq.hf.data.sample import extras_of
-from hf_mixq.core.task import Task
 from hf_mixq.hf.data.encoder import Encoder
-from hf_mixq.hf.data.load import describe
-from hf_mixq.hf.data.tokenize import dataset_samples, packaged, passages
-from hf_mixq.hf.data.whole_texts import packaged_lines
-from hf_mixq_spec.errors import MixqError, warn
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, passages
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq_spec import MixqError, warn
+from hf_mixq_spec.datasets import describe
+from hf_mixq_spec.settings import EvaluationSettings
 
 DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"
@@ -72,18 +71,13 @@ def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
     return [ids[start : start + _RUN] for start in range(0, len(ids) - _RUN + 1, step)]
 
 
-def held_out(
-    dataset: Any,
-    encoder: Encoder,
-    column: str | None,
-    length: int,
-    count: int | None,
-    context: int | None,
-    default: int = DEFAULT_SAMPLES,
-) -> HeldOut:
-    """Without a `count`, all of the package's own text, or `default` samples of a dataset."""
+def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
+    dataset, column, context = settings.dataset, settings.text_column, encoder.context
+    is_own = dataset is None and not settings.steers_search and encoder.task == Task.TEXT
+    count = settings.samples or (settings.own_samples if is_own else None)
+    default = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
     if encoder.task != Task.TEXT and dataset is None:
-        return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder, length)[:count], ())
+        return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[:count], ())
     room = (context or 1 << 20) - GREEDY_TOKENS
     prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
     if encoder.task != Task.TEXT:
@@ -98,7 +92,7 @@ def held_out(
         whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains)
         return whole.only([place * len(samples) // kept for place in range(kept)])
     count = count or default
-    samples = list(dataset_samples(dataset, encoder, column=column, length=length, most=count, held_out=True))
+    samples = list(dataset_samples(dataset, encoder, column=column, most=count, held_out=True))
     if not samples:
         raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
     return HeldOut(describe(dataset), False, samples, prompts)

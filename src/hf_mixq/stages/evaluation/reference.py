@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixq.hf.data.sample import extras_of
-from hf_mixq.core.task import Task
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
-from hf_mixq.stages.evaluation.metrics import Comparison
-from hf_mixq.stages.evaluation.similarity import compare_embeddings, compare_scores
 from hf_mixq.hf.model.activation_cache import CachedTensor
-from hf_mixq.hf.model.precision import in_fp32
+from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tracing import require_finite
-from hf_mixq.utils.devices import cuda_precision
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.verify import in_fp32
+from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
+from hf_mixq.stages.evaluation.metrics import Comparison, compare_embeddings, compare_scores
+from hf_mixq.utils import cuda_precision
+from hf_mixq_spec import MixqError
 
 _BATCH_TOKENS = 1024
 

@@ -11,13 +11,13 @@ from typing import Any
 import yaml
 from torch import nn
 
-from hf_mixq_spec.errors import MixqError, first_line, suggest
 from hf_mixq.hf.model.materialize import Materializer
 from hf_mixq.hf.model.runner import ModelShell, Runner
-from hf_mixq.utils.io import read_text
-from hf_mixq.utils.process_state import preserved_randomness
+from hf_mixq.utils import preserved_randomness, read_text
+from hf_mixq_spec import MixqError, first_line, suggest
+from hf_mixq_spec.reports import TaskScore
 
-Scores = dict[tuple[str, str], dict[str, Any]]  # by task and metric
+Scores = dict[tuple[str, str], Any]  # by task and metric
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -99,7 +99,7 @@ def _about(task: str, found: Mapping[str, Any]) -> dict[str, Any]:
     return {"task": task, "dataset": data if is_public else task, "shots": found["n-shot"][first], "examples": examples}
 
 
-def beside_float(scores: Scores, floats: Scores) -> list[dict[str, Any]]:
+def beside_float(scores: Scores, floats: Scores) -> list[TaskScore]:
     return [
         own | {"float_value": floats[key]["value"], "float_stderr": floats[key]["stderr"]}
         for key, own in scores.items()

@@ -1,30 +1,35 @@
-"""Rounds a model by a plan, block by block, into a journal. The model itself stays float."""
+"""Rounds a model by a plan, block by block. The results go to disk, and the model itself stays float."""
 
-from hf_mixq.stages.rounding.embeddings import round_embeddings
-from hf_mixq.stages.rounding.results import RoundedModel, Rounded
+import torch
+
+from hf_mixq.quant import Stack
+from hf_mixq.quant.qtensor import join_rows
+from hf_mixq.stages.calibration.statistics import Statistics
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
-from hf_mixq.utils.devices import cuda_precision
-from hf_mixq.utils.progress import track
+from hf_mixq.utils import cuda_precision, track
+
+_HOST_WEIGHTS, _ACCELERATOR_WEIGHTS = 1 << 23, 1 << 26  # at once
 
 
-def round_model(rounder: Rounder, journal: RoundedModel) -> None:
-    """Passes over what the journal already holds."""
+def round_model(rounder: Rounder, results: RoundedModel) -> None:
+    """Skips the blocks that `results` already has."""
     structure, group = rounder.structure, rounder.group
-    finished = {part for part in structure.by_block if all(group.gather(journal.has(part)))}
+    finished = {part for part in structure.by_block if all(group.gather(results.has(part)))}
     if None not in finished:
-        journal.write(None, round_embeddings(rounder))
+        results.write(None, round_embeddings(rounder))
     if finished.issuperset(range(structure.depth)):
         return
-    rounder.begin(journal.read(None))
+    rounder.begin(results.read(None))
     last = max(layer.block or 0 for layer in structure.layers if layer.name in rounder.schemes)
     for index in track(range(structure.depth), "Rounding"):
         if index > last:
-            journal.write(index, Rounded())
+            results.write(index, Rounded())
         elif index in finished:
             with cuda_precision("tf32"):
-                rounder.skip_block(index, journal.read(index))
+                rounder.skip_block(index, results.read(index))
         else:
-            journal.write(index, round_block(rounder, index))
+            results.write(index, round_block(rounder, index))
 
 
 @cuda_precision("tf32")
@@ -35,4 +40,22 @@ def round_block(rounder: Rounder, index: int) -> Rounded:
     rounded.vectors.update(rounder.transform(index, block))
     for stack, matrix in rounder.round_block(index, block, layers):
         rounded.add(stack, matrix.to(runner.devices[index]), runner.weight(block, stack))
+    return rounded
+
+
+@cuda_precision("tf32")
+def round_embeddings(rounder: Rounder) -> Rounded:
+    runner, structure, group = rounder.runner, rounder.structure, rounder.group
+    layers = [layer for layer in structure.by_block[None] if layer.name in rounder.schemes]
+    statistics, rounded = rounder.statistics(None), Rounded()
+    for layer in layers:
+        name, table = layer.name, runner.weight(None, stack := Stack((layer,)))
+        # A tied table answers for its errors twice, so the Hessians of both uses add up.
+        uses = [name, structure.head] if structure.tied else [name]
+        hessians = [found for use in uses if (found := statistics.get(use, Statistics()).hessian) is not None]
+        round_rows = rounder.table_rounder(stack, torch.stack(hessians).sum(0).to(runner.device) if hessians else None)
+        size = _HOST_WEIGHTS if runner.device.type == "cpu" else _ACCELERATOR_WEIGHTS
+        slices = group.shard(table.split(max(size // table.shape[1], 1)))
+        parts = [round_rows(rows.to(runner.device, torch.float32)) for rows in slices]
+        rounded.add(stack, join_rows(group.unshard(parts)).to(runner.device), table)
     return rounded

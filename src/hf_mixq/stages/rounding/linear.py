@@ -1,19 +1,48 @@
-"""Compensation rounding for linear layers that read the same input."""
+"""GPTQ for linear layers that read the same input, from the float model's stream and the quantized one's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hf_mixq.hf.model.finite import require_finite
+from hf_mixq.hf.model.tracing import Stage, StagedBlock
+from hf_mixq.quant import QTensor, Scheme, add_gram, mirror
 from hf_mixq.quant.gptq import Rows, round_rows
-from hf_mixq.quant.hessian import add_gram, calibrate_asymmetrically, mirror, plan_compensation
+from hf_mixq.quant.hessian import calibrate_asymmetrically, plan_compensation, token_scales
+from hf_mixq.quant.qtensor import join_rows
 from hf_mixq.stages.calibration.statistics import Statistics
-from hf_mixq.quant.qtensor import QTensor, join_rows
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.hf.model.tracing import require_finite
-from hf_mixq.stages.rounding.inputs import Pair
-from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils import ProcessGroup
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One batch at a stage's input, as fp32 rows of tokens."""
+
+    exact: Tensor
+    actual: Tensor
+    routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
+    owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
+    scales: Tensor  # what each token's rows are multiplied by before they are summed
+
+
+@dataclass(frozen=True)
+class Twins:
+    exact: StagedBlock
+    actual: StagedBlock
+
+    def pairs(self, stage: Stage, batches: int) -> Iterator[Pair]:
+        for batch in range(batches):
+            (exact, *_), exact_residual = self.exact.inputs(stage, batch)
+            (actual, *routing), residual = self.actual.inputs(stage, batch)
+            # A token can become an attention sink in one stream alone, so its size counts in both.
+            owed, states = None, [exact, actual]
+            if exact_residual is not None and residual is not None:
+                owed = (exact_residual.float() - residual.float()) / stage.multiplier
+                states += [exact_residual, residual]
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))
 
 
 def round_dense(
@@ -28,7 +57,7 @@ def round_dense(
     require_finite(hessian.diagonal() + drift[0], next(iter(weights)), "input activations")
     moved = calibrate_asymmetrically(weight, hessian, drift).split([len(matrix) for matrix in weights.values()])
     del weight, drift
-    compensation = plan_compensation(hessian)
+    compensation = plan_compensation(hessian, map(schemes.__getitem__, weights))
     del hessian
 
     pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)

@@ -1,32 +1,93 @@
-"""Compensation rounding for a module of experts, a chunk of them at a time."""
+"""GPTQ for a module of experts, a chunk of them at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.gptq import round_columns
-from hf_mixq.quant.hessian import (
-    add_gram,
-    calibrate_asymmetrically,
-    diagonal,
-    mirror,
-    plan_compensation,
-    token_scales,
-)
-from hf_mixq.quant.layer import PROJECTIONS, Layer
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.stack import Stack
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.memory import experts_at_once
-from hf_mixq.hf.model.tracing import require_finite
+from hf_mixq.hf.nn.grouped import Routes
 from hf_mixq.hf.nn.moe import GroupedExperts
-from hf_mixq.stages.rounding.routed import RoutedTokens
-from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.quant import Layer, QTensor, Scheme, Stack, add_gram, mirror
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import calibrate_asymmetrically, diagonal, plan_compensation, token_scales
+from hf_mixq.quant.layer import PROJECTIONS
+from hf_mixq.stages.rounding.linear import Pair
+from hf_mixq.utils import ProcessGroup
 
+_PIECE = 512  # tokens of each expert at a time
 POOL_TOKENS_A_COLUMN = 0.25  # how much of the pooled Hessian each expert gets, counted in its own tokens
 _WRITER = PROJECTIONS[2:]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """[experts, tokens, ...] for the first experts of a chunk. The others have no tokens left."""
+
+    experts: slice
+    scales: Tensor  # what each token's rows are multiplied by before they are summed; 0 for padding
+    actual: Tensor
+    exact: Tensor
+    owed: Tensor | None = None
+
+
+class RoutedTokens:
+    """Both streams follow the quantized stream's routing."""
+
+    def __init__(self, pairs: Iterable[Pair], count: int, module: GroupedExperts, store: ActivationCache) -> None:
+        self.module, self.device, width = module, module.down_proj.weight.device, module.down_proj.weight.shape[1]
+        self.pooled = torch.zeros(width, width, device=self.device)  # the upper half of all tokens' Hessian
+        self._tables: list[Tensor] = []
+        small, done = [], 0
+        for pair in pairs:
+            add_gram(self.pooled, pair.actual * pair.scales)
+            large = [part for part in (pair.actual, pair.exact, pair.owed) if part is not None]
+            self._tables = self._tables or [store.table(count, width, self.device) for _ in large]
+            for table, part in zip(self._tables, large, strict=True):
+                table[done : done + len(part)].copy_(part)
+            small.append((*pair.routing, pair.scales))
+            done += len(pair.exact)
+        self._choices, gates, scales = map(torch.cat, zip(*small, strict=True))
+        gates = gates.float() * (self._choices < module.num_experts)
+        self._input_gates = None
+        if module.arithmetic.scales_inputs:
+            self._input_gates, gates = gates.flatten(), (gates != 0).float()
+        # Experts that each add their gate's share of what is owed make up all of it between them.
+        self._shares = (gates / gates.square().sum(1, keepdim=True).clamp_min(1e-30)).flatten()
+        self._emphasis = gates.abs() * scales.square()
+
+    def select(self, first_round: int, lacking: Sequence[int]) -> None:
+        """Tokens past `first_round` go only to the `lacking` experts."""
+        count, choices = self.module.num_experts, self._choices.clone()
+        is_lacking = torch.zeros(count + 1, dtype=torch.bool).index_fill_(0, torch.tensor(lacking).long(), True)
+        later = choices[first_round:].clamp_max_(count)
+        later.masked_fill_(~is_lacking.to(self.device)[later], count)
+        self._routes = Routes.of(choices, count)
+        self.counts: list[int] = self._routes.counts.tolist()
+
+    def pieces(self, chunk: Sequence[int], with_owed: bool) -> Iterator[Piece]:
+        """Little is padding if the chunk's experts are in order of falling counts."""
+        counts, experts = [self.counts[expert] for expert in chunk], torch.tensor(chunk, device=self.device)
+        for start in range(0, max(counts), _PIECE):
+            active = slice(max(place for place, count in enumerate(counts) if count > start) + 1)
+            rows, valid = self._routes.padded(experts[active], start, min(_PIECE, max(counts) - start))
+            places = self._routes.places[rows]
+            tokens = (places // self._choices.shape[1]).flatten()
+            found = [
+                table.index_select(0, tokens.to(table.device)).to(self.device).unflatten(0, rows.shape)
+                for table in self._tables[: 2 + with_owed]
+            ]
+            if self._input_gates is not None:
+                for inputs in found[:2]:
+                    inputs.mul_(self._input_gates[places, None])
+            for owed in found[2:]:
+                owed.mul_(self._shares[places, None])
+            scales = (self._emphasis.flatten()[places].sqrt() * valid)[..., None]
+            yield Piece(active, scales, *found)
 
 
 def _weights(
@@ -37,7 +98,7 @@ def _weights(
     return torch.cat([module.get_parameter(f"{name}.{part}").index_select(0, index) for name in projections], 1)
 
 
-def _lean_on(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
+def _shrink_toward(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
     """Blends each Hessian with `prior`, in place. Returns what each was multiplied by."""
     own = seen / (seen + POOL_TOKENS_A_COLUMN * len(prior))
     factor = own / diagonal(hessians).mean(-1).clamp_min(1e-30)[:, None, None]
@@ -67,7 +128,7 @@ class ExpertRounder:
         order = sorted({expert for expert, _ in self.layers}, key=lambda expert: (-counts[expert], expert))
         _, hidden, inner = self.exact.down_proj.weight.shape
         size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
-        # Inner channels differ from expert to expert, so all that a down projection can lean on is their mean.
+        # Inner channels differ from expert to expert, so a down projection's prior is the identity.
         steps = (
             (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled)),
             (_WRITER, self._at_down, torch.eye(inner, device=tokens.device)),
@@ -78,7 +139,7 @@ class ExpertRounder:
                 hessians, drifts = moments(tokens, chunk)
                 self.group.sum(hessians, drifts)
                 require_finite(drifts.sum(), self.name, "input activations")
-                drifts *= _lean_on(prior, mirror(hessians), seen)
+                drifts *= _shrink_toward(prior, mirror(hessians), seen)
                 yield from self._round(chunk, projections, hessians, drifts)
                 del hessians, drifts
 
@@ -135,7 +196,7 @@ class ExpertRounder:
             moved = calibrate_asymmetrically(weight, hessians[self._share], drifts[self._share]).chunk(
                 len(projections), 1
             )
-            compensation = plan_compensation(hessians[self._share])
+            compensation = plan_compensation(hessians[self._share], (scheme for scheme, _ in jobs))
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
                 targets = torch.cat([moved[projections.index(name)][index] for name in together], 1)

@@ -14,19 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.stack import Stack
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
-from hf_mixq.quant.types.bitstream import Packed
+from hf_mixq.hf.internals import own_parameters
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import storable
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import ModelShell, Runner
-from hf_mixq.stages.rounding.results import RoundedModel, Rounded
-from hf_mixq.utils.devices import cuda_precision
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.progress import track
+from hf_mixq.quant import Packed, QTensor, Stack
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel
+from hf_mixq.utils import ProcessGroup, cuda_precision, track
 
 LEARNING_RATE = 0.003  # times a layer's relative error, for the logarithm of a factor on each parameter
 VECTOR_BOOST = 4  # each value of a vector acts on far more weights than a scale does, so its gradient is less noisy
@@ -37,11 +34,11 @@ _Batch = tuple[Tensor, CachedTensor]  # token ids, and the float model's last hi
 
 
 class Student:
-    """A journal's model, with a trainable factor on each scale of its dense layers and on each of `vectors`."""
+    """A rounded model, with a trainable factor on each scale of its dense layers and on each of `vectors`."""
 
-    def __init__(self, runner: Runner, journal: RoundedModel, vectors: Collection[str]) -> None:
+    def __init__(self, runner: Runner, results: RoundedModel, vectors: Collection[str]) -> None:
         self.runner, self.structure = runner, runner.structure
-        self.parts = {index: journal.read(index) for index in runner.structure.by_block}
+        self.parts = {index: results.read(index) for index in runner.structure.by_block}
         self.vectors: dict[int | None, dict[str, Tensor]] = {index: {} for index in self.parts}
         self.factors: dict[str, list[Tensor]] = {}  # logarithms, by layer or vector
         self.rates: dict[str, float] = {}
@@ -117,7 +114,7 @@ class Student:
 def _put(module: nn.Module, key: str, values: Tensor) -> None:
     """Unlike a parameter, the tensor keeps its way back to the factors."""
     owner, _, name = key.rpartition(".")
-    parameters = vars(module.get_submodule(owner))["_parameters"]
+    parameters = own_parameters(module.get_submodule(owner))
     parameters[name] = values.to(parameters[name])
 
 

@@ -1,4 +1,4 @@
-"""Packed layers with their errors, and the journal that lets a killed run pick up where it stopped."""
+"""Packed layers with their errors, kept on disk so that a killed run picks up where it stopped."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -11,17 +11,14 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.stages.calibration.statistics import part_name
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.stack import Stack
-from hf_mixq_spec.errors import MixqError
-from hf_mixq.quant.types.bitstream import Packed, plain_packing
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.utils.cache import Entry, LockedFolder, clear_folders, new_entry, open_entry
+from hf_mixq.quant import Layer, Packed, QTensor, Scheme, Stack
+from hf_mixq.stages.calibration.statistics import part_name
+from hf_mixq.utils import Entry, new_entry, open_entry
+from hf_mixq.utils.cache import LockedFolder, clear_folders
+from hf_mixq_spec import MixqError
 
 _ROWS_AT_ONCE = 4096
 _VECTOR = "vector:"
@@ -58,9 +55,9 @@ class Rounded:
     def apply(self, block: nn.Module, runner: Runner) -> nn.Module:
         """Give a working copy of the block these weights."""
         for stack, packed in self.stacks:
-            holder = runner.module_of(block, stack.first)
-            device = holder.get_parameter("weight").device
-            set_stack(holder, stack, packed.map(partial(Tensor.to, device=device)).matrix().dequantize())
+            module = runner.module_of(block, stack.first)
+            device = module.get_parameter("weight").device
+            set_stack(module, stack, packed.map(partial(Tensor.to, device=device)).matrix().dequantize())
         for key, vector in self.vectors.items():
             owner, _, name = runner.structure.local_name(key).rpartition(".")
             set_parameter(block.get_submodule(owner), name, vector)
@@ -112,7 +109,7 @@ class RoundedModel(LockedFolder):
         tensors, stacks = entry.read("packed"), []
         for number, names in enumerate(entry.facts["stacks"]):
             scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
-            packing = plain_packing(scheme)
+            packing = scheme.packing
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
         vectors = {key.removeprefix(_VECTOR): one for key, one in tensors.items() if key.startswith(_VECTOR)}
         return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors)
@@ -122,7 +119,7 @@ class RoundedModel(LockedFolder):
 
 
 class ResumeState:
-    """A run's journals. They stay on disk if the run or its saving fails, and otherwise go once they are of no use."""
+    """A run's rounded models. They stay on disk if the run or its saving fails, and otherwise until they are saved."""
 
     def __init__(self) -> None:
         self._models: dict[Path, RoundedModel] = {}
@@ -137,13 +134,13 @@ class ResumeState:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        for journal in self._models.values():
-            journal.release()
+        for model in self._models.values():
+            model.release()
         if not error:
             self._clear_when_dropped = weakref.finalize(self, clear_folders, self._folders())
 
     def _folders(self) -> list[Path]:
-        return [journal.folder for journal in self._models.values()]
+        return [model.folder for model in self._models.values()]
 
     @contextmanager
     def saving(self) -> Iterator[None]:

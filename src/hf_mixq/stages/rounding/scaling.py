@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.quant.scaling import column_scales
-from hf_mixq.stages.calibration.statistics import Statistics
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.scheme import Scheme
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, storable
 from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.quant import Layer, Scheme
+from hf_mixq.quant.scaling import column_scales
+from hf_mixq.stages.calibration.statistics import Statistics
 
 _PROBE_OCTAVES = 7  # factors this large reach any clamp on an activation, and powers of two round nothing
 _TOLERANCE = 0.02

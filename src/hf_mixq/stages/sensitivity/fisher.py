@@ -1,16 +1,133 @@
-"""Predicted KL, from the Fisher statistics."""
+"""Predicted KL: a layer's rounding error under each scheme, weighted by the Fisher statistics."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.quant import Layer, Scheme, Stack, round_to_nearest
+from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.hf.model.runner import Runner
-from hf_mixq.stages.sensitivity.distortion import Budgeted, budgeted_stacks, weighted_errors
-from hf_mixq.stages.sensitivity.fallback import Costs, with_proxies
+from hf_mixq.utils import track
+
+_SAMPLED_WEIGHTS = 1 << 16
+_LEAST_ROWS = 4
+_LEAST_SIBLINGS = 4
+_DOMINANCE, _MOST_DOMINANT = 3, 2  # times the median mass; matrices of a batch
+_TINY = 1e-36
+Costs = dict[str, dict[Scheme, float]]
+
+
+def weighted_errors(
+    weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int = 1
+) -> list[dict[Scheme, float]]:
+    """Σ rows_i × columns_j × (W − Q)²_ij for a matrix, or for each of a batch of them.
+
+    `search` weights the scale search, and `siblings` share one sample's size.
+    """
+    errors, masses = _sampled_errors(weight, schemes, rows, columns, search, siblings)
+    # An attention sink's expert can cost more than all others together, and a few rows misjudge it severalfold.
+    heaviest = sorted(range(len(masses)), key=masses.__getitem__)[-_MOST_DOMINANT:]
+    if dominant := [index for index in heaviest if masses[index] > _DOMINANCE * statistics.median_low(masses)]:
+
+        def own(tensor: Tensor) -> Tensor:
+            return torch.stack([tensor[index] for index in dominant])
+
+        search = None if search is None else own(search)
+        again, _ = _sampled_errors(own(weight), schemes, own(rows), own(columns), search, 1)
+        for index, found in zip(dominant, again, strict=True):
+            errors[index] = found
+    return errors
+
+
+def _sampled_errors(
+    weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int
+) -> tuple[list[dict[Scheme, float]], list[float]]:
+    """Each matrix's errors, and its mass: the error of rounding it all to zero, or 0 if it needs no sampling."""
+    # Products of the sums can leave the range of fp32, so their sizes are multiplied back in on the host.
+    given = [sums.to(weight.device) for sums in (rows, columns)]
+    sizes = [sums.amax(-1, keepdim=True).clamp_min(_TINY) for sums in given]
+    rows, columns = (sums / size for sums, size in zip(given, sizes, strict=True))
+    sample, shares, count = weight, rows, max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
+    mass = torch.zeros_like(sizes[0])
+    if count < weight.shape[-2]:
+        # A row's error goes with its size, taken by the columns' importance or plainly. By importance alone, the few
+        # rows with an attention sink's huge weights would fill the sample, though they are the ones that round exactly.
+        measures = torch.stack([columns, torch.ones_like(columns)], -1)
+        masses = rows[..., None] * torch.cat([part.float().square() @ measures for part in weight.split(4096, -2)], -2)
+        chances = (masses / masses.sum(-2, keepdim=True).clamp_min(_TINY)).mean(-1)
+        cumulative, mass = chances.cumsum(-1), masses[..., 0].sum(-1)
+        total = cumulative[..., -1:]
+        points = (torch.arange(count, device=weight.device) + 0.5) / count * total
+        chosen = torch.searchsorted(cumulative, points).clamp_max(weight.shape[-2] - 1)
+        shares = total / count * rows.gather(-1, chosen) / chances.gather(-1, chosen).clamp_min(_TINY)
+        sample = weight.take_along_dim(chosen[..., None], -2)
+    sample, search = sample.float(), None if search is None else search.to(weight.device)
+    errors = [
+        shares[..., None, :]
+        @ (round_to_nearest(sample, one, search).dequantize() - sample).square()
+        @ columns[..., None]
+        for one in schemes
+    ]
+    table = torch.stack([part.flatten() for part in (*sizes, mass, *errors)], 1).tolist()
+    scaled = [[value * first * second for value in found] for first, second, *found in table]
+    return [dict(zip(schemes, found[1:], strict=True)) for found in scaled], [found[0] for found in scaled]
+
+
+@dataclass(frozen=True)
+class Budgeted:
+    stack: Stack
+    schemes: list[Scheme]
+    weight: Tensor
+    siblings: int  # how many layers share one sample's size
+
+
+def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[tuple[int | None, Iterator[Budgeted]]]:
+    """Each block's budgeted layers, then the embedding and the head."""
+    owners = {layer.name: unit for unit in units if not unit.float_reason for layer in unit.layers}
+
+    def of_block(index: int | None) -> Iterator[Budgeted]:
+        layers = [layer for layer in runner.structure.by_block[index] if layer.name in owners]
+        block = runner.open(index) if layers and index is not None else None
+        for stack in stacks(layers, lambda layer: owners[layer.name].options, runner.device):
+            unit = owners[stack.first.name]
+            siblings = max(len(unit.layers), _LEAST_SIBLINGS) if stack.first.expert else 1
+            yield Budgeted(stack, packed_options(unit), runner.weight(block, stack), siblings)
+
+    return ((index, of_block(index)) for index in track(list(runner.structure.by_block), "Estimating sensitivity"))
+
+
+def packed_options(unit: Unit) -> list[Scheme]:
+    return [scheme for scheme in unit.options if not scheme.is_float]
+
+
+def _shape(layer: Layer, scheme: Scheme) -> float:
+    # Each bit quarters the squared error. Each halving of the group takes off about a sixth, as for Gaussian weights.
+    return layer.weights * 4.0**-scheme.bits * (scheme.group_size / 128) ** 0.25
+
+
+def with_proxies(
+    source: str, units: Sequence[Unit], measured: Costs, scores: Mapping[str, float] | None = None
+) -> Sensitivities:
+    """A proxied sensitivity is score × weights × 4^−bits, times the ratio that gives both kinds the same median."""
+    raw = {
+        layer.name: {
+            scheme: (scores or {}).get(layer.name, 1.0) * _shape(layer, scheme) for scheme in packed_options(unit)
+        }
+        for unit in units
+        if not unit.float_reason
+        for layer in unit.layers
+    }
+    ratios = [cost / raw[name][scheme] for name, costs in measured.items() for scheme, cost in costs.items()]
+    proxied = raw.keys() - measured.keys()
+    scale = statistics.median(ratios) if ratios and proxied else 1.0
+    costs = measured | {name: {scheme: scale * cost for scheme, cost in raw[name].items()} for name in proxied}
+    return Sensitivities(source, costs, frozenset(proxied), scale)
 
 
 def fisher_sensitivities(

@@ -8,27 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.nearest import round_to_nearest
-from hf_mixq.stages.allocation.plans import Sensitivities
-from hf_mixq.stages.allocation.units import Unit
-from hf_mixq.stages.calibration.statistics import Measurement, Needs
-from hf_mixq.quant.layer import Layer
 from hf_mixq.hf.data.sample import extras_of
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.stack import stacks
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, set_stack
-from hf_mixq.hf.model.precision import in_fp32
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.stages.sensitivity.distortion import packed_options
-from hf_mixq.stages.sensitivity.fallback import Costs, with_proxies
-from hf_mixq.stages.sensitivity.fisher import fisher_sensitivities
-from hf_mixq.utils.cache import new_entry, open_entry
-from hf_mixq.utils.devices import cuda_precision
-from hf_mixq.utils.io import fingerprint
-from hf_mixq.utils.progress import track
-from hf_mixq_spec.version import __version__
+from hf_mixq.hf.model.verify import in_fp32
+from hf_mixq.quant import Layer, Scheme, round_to_nearest
+from hf_mixq.quant.layer import stacks
+from hf_mixq.stages.allocation.plans import Sensitivities
+from hf_mixq.stages.allocation.units import Unit
+from hf_mixq.stages.calibration.statistics import Measurement, Needs
+from hf_mixq.stages.sensitivity.fisher import Costs, fisher_sensitivities, packed_options, with_proxies
+from hf_mixq.utils import cuda_precision, fingerprint, new_entry, open_entry, track
+from hf_mixq_spec import __version__
 
 _SAMPLES, _LENGTH = 4, 256
 _PROBE_BITS = 4

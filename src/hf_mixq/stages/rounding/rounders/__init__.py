@@ -1,21 +1,9 @@
 """The ways to round: one module for each value of `rounding`."""
 
-from hf_mixq_spec.errors import MixqError, suggest
 from hf_mixq.stages.rounding.rounders.autoround import AutoRoundRounder
 from hf_mixq.stages.rounding.rounders.gptq import GptqRounder
-from hf_mixq.stages.rounding.rounders.imatrix import ImatrixRounder
-from hf_mixq.stages.rounding.rounders.rtn import Rounder
+from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder
+from hf_mixq_spec import MixqError as MixqError
+from hf_mixq_spec import suggest as suggest
 
-ROUNDERS: dict[str, type[Rounder]] = {
-    "gptq": GptqRounder,
-    "feedback": GptqRounder,
-    "imatrix": ImatrixRounder,
-    "rtn": Rounder,
-    "autoround": AutoRoundRounder,
-}
-
-
-def get_rounder(name: str) -> type[Rounder]:
-    if name not in ROUNDERS:
-        raise MixqError(f"rounding={name!r} is not one of {', '.join(ROUNDERS)}.{suggest(name, ROUNDERS)}")
-    return ROUNDERS[name]
+ROUNDERS: dict[str, type[Rounder]] = {one.name: one for one in (GptqRounder, ImatrixRounder, Rounder, AutoRoundRounder)}

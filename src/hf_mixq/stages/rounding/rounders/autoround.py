@@ -1,6 +1,7 @@
 """Our allocation, rounded by auto-round's tuner."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,21 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.nearest import nearest
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.stack import Stack
-from hf_mixq.core.task import Task
-from hf_mixq_spec.errors import MixqError, first_line
 from hf_mixq.hf.model.materialize import Materializer
 from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.hf.model.replace import unfuse_experts
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.quant.types import Integer
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.quant import Integer, QTensor, Scheme, Stack
+from hf_mixq.quant.nearest import nearest
 from hf_mixq.stages.rounding.results import Rounded
-from hf_mixq.stages.rounding.rounders.imatrix import ImatrixRounder
-from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq.utils.process_state import preserved_randomness
+from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
+from hf_mixq.utils import ProcessGroup, preserved_randomness
+from hf_mixq_spec import MixqError, first_line
 
 ITERATIONS = 200
 _GPU_BATCH = 8
@@ -33,7 +30,7 @@ class AutoRoundRounder(ImatrixRounder):
     """SignRound (Cheng et al., 2023), as auto-round implements it."""
 
     name = "autoround"
-    takes_imatrix_file = takes_images = False
+    takes_images = False
     _tuned: Mapping[str, QTensor] = {}
 
     @staticmethod
@@ -74,12 +71,13 @@ def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor]
     unfuse_experts(model)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # the tuner writes to the weights
-    model.config = type(model.config).from_dict({**model.config.to_dict(), "quantization_config": None})
-    model.config._attn_implementation = runner.model.config._attn_implementation
-    del model.config.quantization_config
+    model.config = copy.deepcopy(model.config)
+    vars(model.config).pop("quantization_config", None)
     vars(model).pop("hf_quantizer", None)
-    stack = f"{runner.structure.block_list}."
-    tuned = {name: scheme for name, scheme in schemes.items() if name.startswith(stack) and isinstance(scheme, Integer)}
+    blocks = f"{runner.structure.block_list}."
+    tuned = {
+        name: scheme for name, scheme in schemes.items() if name.startswith(blocks) and isinstance(scheme, Integer)
+    }
     layers = {name: {"bits": 16} for name, module in model.named_modules() if is_dense(module)}
     layers |= {name: scheme.to_json() for name, scheme in tuned.items()}
     samples = [sample[None] for sample in given if len(sample) == len(given[0])]

@@ -6,35 +6,30 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from hf_mixq.quant.gptq import round_columns
-from hf_mixq.quant.hessian import plan_compensation
-from hf_mixq.stages.calibration.statistics import Needs
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.stack import Stack
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.materialize import Materializer, set_stack
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.tracing import StagedBlock, StageTracer
 from hf_mixq.hf.nn.moe import GroupedExperts
-from hf_mixq.stages.rounding.inputs import Twins
-from hf_mixq.stages.rounding.linear import round_dense
-from hf_mixq.stages.rounding.moe import ExpertRounder
+from hf_mixq.quant import Layer, QTensor, Stack
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.stages.calibration.statistics import Needs
+from hf_mixq.stages.rounding.linear import Twins, round_dense
+from hf_mixq.stages.rounding.moe import ExpertRounder, RoutedTokens
 from hf_mixq.stages.rounding.results import Rounded
-from hf_mixq.stages.rounding.rounders.imatrix import ImatrixRounder
-from hf_mixq.stages.rounding.routed import RoutedTokens
+from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
 from hf_mixq.stages.rounding.scaling import ChannelScaler
 
 
 class GptqRounder(ImatrixRounder):
-    name = "feedback"
+    name = "gptq"
     needs = Needs.HESSIANS
-    takes_imatrix_file = False
 
     def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
         if hessian is None:
             return super().table_rounder(stack, hessian)
-        compensation = plan_compensation(hessian)
+        compensation = plan_compensation(hessian, [self.schemes[stack.first.name]])
         return lambda rows: round_columns(rows, self.schemes[stack.first.name], compensation).to("cpu")
 
     def begin(self, embeddings: Rounded) -> None:

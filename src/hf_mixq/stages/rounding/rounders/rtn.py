@@ -1,22 +1,19 @@
-"""Round-to-nearest, and with it the methods that other rounders override."""
+"""Round-to-nearest, plain and under an importance matrix. Other rounders override its methods."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
-from hf_mixq.quant.nearest import round_to_nearest
-from hf_mixq.formats.gguf.imatrix import ImportedImatrix
-from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
-from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Scheme
-from hf_mixq.quant.stack import Stack, stacks
+from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tracing import require_finite
+from hf_mixq.quant import ImportedImatrix, Layer, QTensor, Scheme, Stack, round_to_nearest
+from hf_mixq.quant.layer import stacks
+from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
 from hf_mixq.stages.rounding.results import Rounded
-from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,6 @@ class Rounder:
 
     name = "rtn"  # as reports give it
     needs = Needs.NOTHING
-    takes_imatrix_file = False  # in place of what it needs
     takes_images = True
 
     def __init__(
@@ -82,3 +78,15 @@ class Rounder:
     def statistics(self, block: int | None) -> dict[str, Statistics]:
         measurement = self.inputs.measurement
         return measurement.of_block(block, self.structure.by_block[block]) if measurement else {}
+
+
+class ImatrixRounder(Rounder):
+    name = "imatrix"
+    needs = Needs.IMATRIX
+
+    def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor:
+        squares = stack.join([torch.ones(weight.shape[-1])] * len(stack.layers)) if squares is None else squares
+        if imported := self.inputs.imported:
+            own = zip(stack.names, stack.each(squares.cpu()), strict=True)
+            squares = stack.join([imported.importance.get(name, measured) for name, measured in own])
+        return squares.to(weight.device)

@@ -1,0 +1,26 @@
+"""Measures an importance matrix for other tools."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_mixq.api.opening import open_float, open_for_work
+from hf_mixq.formats import write_imatrix
+from hf_mixq.stages.calibrate import calibrate, dataset_name, gather_samples
+from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
+from hf_mixq.utils import fast_matmuls
+from hf_mixq_spec import Settings
+
+
+@torch.no_grad()
+@fast_matmuls()
+def measure_imatrix(name: str, output: Path, settings: Settings, **options: Any) -> None:
+    opened, encoder = open_for_work(*open_float(name, settings, **options), settings)
+    measured = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, ImatrixRounder))
+    structure, collection = opened.structure, measured.collection
+    blocks = map(measured.as_measured, range(structure.depth))
+    sums = {layer: (one.input_squares, one.tokens) for block in blocks for layer, one in block.items()}
+    text = dataset_name(settings.calibration, structure.task), collection["processed_samples"], collection["seq_length"]
+    opened.group.on_main(partial(write_imatrix, output, sums, structure, opened.runner.model.config.model_type, text))

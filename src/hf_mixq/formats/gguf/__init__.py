@@ -1,0 +1,151 @@
+"""GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from hf_mixq.formats.common.format import Format, Prepared
+from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
+from hf_mixq.formats.gguf.files import ALIGNMENT as ALIGNMENT
+from hf_mixq.formats.gguf.files import GGUF_FILES, LLAMA_CPP, VERSION_KEY, GgufTensor, Metadatum, write_model
+from hf_mixq.formats.gguf.files import GgufModel as GgufModel
+from hf_mixq.formats.gguf.files import part_names as part_names
+from hf_mixq.formats.gguf.files import whole_name as whole_name
+from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
+from hf_mixq.formats.gguf.template import as_in_template, find_template
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
+from hf_mixq.hf.sources.side_files import CARD
+from hf_mixq.quant import Integer, Layer, QuantizedModel, Runtime, Scheme, SpecialCase
+from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.utils import LazyTensor as LazyTensor
+from hf_mixq.utils import read_json
+from hf_mixq_spec import MixqError
+
+
+def file_name(model: str, schemes: Iterable[tuple[Layer, Scheme]]) -> str:
+    """It is safe in a shell. Its last word, the blocks' commonest type, is the Hub's and Ollama's label."""
+    packed = [(layer, scheme) for layer, scheme in schemes if not scheme.is_float]
+    weights: Counter[str] = Counter()
+    for layer, scheme in packed:
+        weights[str(scheme)] += layer.weights * (layer.block is not None)
+    total = sum(layer.weights for layer, _ in packed)
+    bpw = 8 * sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed) / total
+    stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rpartition("/")[2]).strip("-.")[:100] or "model"
+    return f"{stem}-mixq-{bpw:.2f}bpw-{weights.most_common(1)[0][0]}.gguf"
+
+
+# Time for a weight, from benchmarks/ggml_kernels.py on one AVX2 core. Float is Q8_0's, scaled by its bytes.
+KERNEL_TIMES = {
+    "Q2_K": 0.90, "Q3_K": 1.20, "IQ4_XS": 1.29, "IQ4_NL": 1.04, "Q4_0": 1.00, "Q4_K": 1.00, "Q4_1": 1.31,
+    "Q5_0": 1.65, "Q5_K": 1.37, "Q5_1": 1.65, "Q6_K": 1.33, "Q8_0": 1.49, "float": 2.80,
+}  # fmt: skip
+
+
+_LLAMA_CPP = Runtime(
+    LLAMA_CPP, tuple(GGML_TYPES.values()), stacks_experts=True, packs_embedding=True, packs_subclasses=True,
+    special_cases=tuple(SpecialCase), kernel_times=KERNEL_TIMES, to_go_smaller="",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class GgufFormat(Format):
+    template: Template
+    stored_names: Mapping[str, str]  # of the layers that are packed
+
+    name = library = "gguf"
+    runtimes = (_LLAMA_CPP,)
+    is_single_file = is_translated = True
+    shard_bytes = PART_BYTES
+    tags = ("gguf", LLAMA_CPP)
+    usage = "gguf/usage.md.jinja"
+
+    @classmethod
+    def outline(
+        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
+    ) -> Prepared:
+        """All tensors besides the layers are in fp32."""
+        own = {layer.parameter for layer in structure.layers}
+        total = sum(4 * one.numel() for key, one in model.named_parameters() if not (key in own or is_other_sense(key)))
+        return Prepared(structure, names, total, cls.build)
+
+    @classmethod
+    def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
+        """As strings with an 8-byte length."""
+        table = read_json(Path(path)).get("model", {}) if (path := find_file("tokenizer.json")) else {}
+        merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in table.get("merges", ()))
+        tokens = (token if isinstance(token, str) else token[0] for token in table.get("vocab", ()))
+        return sum(12 + len(token.encode()) for token in tokens) + sum(8 + len(merge.encode()) for merge in merges)
+
+    @classmethod
+    def prepare(cls, model: FloatModel, base: Path | None, rounded: Collection[str] = ()) -> Prepared:
+        template = find_template(model, base, rounded)
+
+        def build(layout: ModelLayout) -> GgufFormat:
+            packed = {
+                layer.name: layout.stored_names[layer.name] for layer, one in layout.layers.items() if not one.is_float
+            }
+            name = file_name(layout.name, layout.layers.items())
+            return cls({"quant_method": cls.name, "weights_file": name, "hf_mixq": layout.provenance}, template, packed)
+
+        return Prepared(as_in_template(model.structure, template), model.names, template.other_bytes, build)
+
+    @classmethod
+    def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
+        """A zero point off the middle takes one more bit."""
+        kinds = (GGML_TYPES[name] for name in ("Q4_0", "Q5_0", "Q8_0"))
+        fitting = (kind for kind in kinds if kind.bits >= scheme.bits + (not scheme.sym))
+        return next(fitting, None) if isinstance(scheme, Integer) and scheme.group_size % 32 == 0 else None
+
+    @classmethod
+    def recognized(cls, config: Mapping[str, Any], where: object) -> None:
+        return None  # it has no config.json
+
+    def size(self, model: QuantizedModel) -> tuple[int, int]:
+        """With the tokenizer, which is in the same file."""
+        tensors, metadata = self._tensors(model), sum(one.nbytes for one in self.template.metadata.values())
+        return metadata + sum(one.nbytes for one in tensors), sum(one.weights for one in tensors)
+
+    def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
+        path = folder / self.fields["weights_file"]
+        if gone := [file for file in self.template.model.files if not file.exists()]:
+            raise MixqError(f"The float GGUF {gone[0]} is gone. Put it back, and save again.")
+        commonest, mixes = path.stem.rpartition("-")[2], gguf.LlamaFileType.__members__
+        numbers = {
+            "general.file_type": int(mixes.get(f"MOSTLY_{commonest}") or mixes[f"MOSTLY_{commonest}_M"]),
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            VERSION_KEY: FORMAT_VERSION,
+        }
+        metadata = self.template.metadata | {key: Metadatum(value, ("UINT32",)) for key, value in numbers.items()}
+        write_model(path, metadata, self._tensors(model), shard_bytes)
+        if not path.exists() and (card := folder / CARD).exists():  # it was split
+            first = min(one.name for one in folder.glob(GGUF_FILES))
+            card.write_text(card.read_text("utf-8").replace(path.name, first), "utf-8")
+
+    def _tensors(self, model: QuantizedModel) -> list[GgufTensor]:
+        def blocks(placements: Sequence[Placement], scheme: Scheme) -> NDArray[np.uint8]:
+            each = ([model.layers[self.stored_names[name]].packed().codes for name in one.layers] for one in placements)
+            return torch.stack(
+                [one.arrange(own, scheme.block) for one, own in zip(placements, each, strict=True)]
+            ).numpy()
+
+        found = []
+        for name, tensor in self.template.model.tensors.items():
+            if (layers := self.template.layers_of(name)) and layers[0] in self.stored_names:
+                scheme, columns = model.layers[self.stored_names[layers[0]]].scheme, tensor.shape[-1]
+                nbytes = scheme.packed_bytes(tensor.weights // columns, columns)
+                read = partial(blocks, self.template.placements[name], scheme)
+                tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=read)
+            found.append(tensor)
+        return found

@@ -1,0 +1,191 @@
+"""A GGUF model, ours or anyone's: how to find it, whether llama.cpp will load it, and what it holds."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import hf_hub_download
+
+from hf_mixq.formats.common.check import Verdict
+from hf_mixq.formats.gguf.files import (
+    FLOAT_TYPES,
+    GGUF_FILES,
+    LLAMA_CPP,
+    VERSION_KEY,
+    GgufModel,
+    GgufTensor,
+    is_gguf,
+    part_names,
+    whole_name,
+)
+from hf_mixq.formats.gguf.placement import Template
+from hf_mixq.formats.gguf.scoring import as_candidate
+from hf_mixq.hf.model.auto import explained
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.ggml_blocks import scales_of
+from hf_mixq_spec import MixqError, listing
+
+PROGRAM = "llama-bench"
+_SECONDS = 3600
+_ROWS_AT_ONCE = 8192
+_NO_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)
+_IN_REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)")
+_LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
+_OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
+
+
+def _is_finite(tensor: GgufTensor) -> bool:
+    rows = tensor.read().reshape(-1, tensor.read().shape[-1])
+    for start in range(0, len(rows) * (tensor.type in FLOAT_TYPES or tensor.type in GGML_TYPES), _ROWS_AT_ONCE):
+        data = torch.from_numpy(rows[start : start + _ROWS_AT_ONCE].copy())
+        dtype = FLOAT_TYPES.get(tensor.type)
+        if not (data.view(dtype) if dtype else scales_of(data, GGML_TYPES[tensor.type])).isfinite().all():
+            return False
+    return True
+
+
+def layout_faults(gguf: GgufModel) -> Iterator[str]:
+    for key in ("general.architecture", "{}.block_count", "tokenizer.ggml.model"):
+        if gguf.get(key) is None:
+            yield f"metadata: it has no {key.format(gguf.get('general.architecture'))}, so it holds no language model"
+            return
+    parts = gguf.get("split.count") or 1
+    if parts != len(gguf.files) or gguf.get("split.tensors.count") not in (None, len(gguf.tensors)):
+        yield f"split: the model has {parts} parts, which must all be here, named as in NAME-00001-of-0000N.gguf"
+        return
+    if "token_embd.weight" not in gguf.tensors:
+        yield "token_embd.weight: it is missing"
+    elif (tokens := gguf.get("tokenizer.ggml.tokens")) and len(tokens) != gguf.tensors["token_embd.weight"].shape[0]:
+        yield f"token_embd.weight: it lacks a row for each of the {len(tokens)} tokens, or has more"
+    blocks, count = {tensor.block for tensor in gguf.tensors.values()} - {None}, gguf.get("{}.block_count")
+    if not isinstance(count, int) or len(blocks) < count:
+        yield f"metadata: it names {count!r:.20} blocks, but only {len(blocks)} have tensors"
+
+
+def faults_of(gguf: GgufModel) -> Iterator[str]:
+    yield from layout_faults(gguf)
+    yield from (f"{name}: its values are not finite" for name, one in gguf.tensors.items() if not _is_finite(one))
+
+
+def check_gguf(gguf: GgufModel, runtime: str | None, reason_not_to_run: str | None) -> Verdict:
+    verdict = partial(Verdict, LLAMA_CPP, 1, basis="its metadata, tensors and scales")
+    if runtime not in (None, LLAMA_CPP):
+        return Verdict(runtime, 1, [f"format: hf-mixq checks GGUF files for {LLAMA_CPP} only"], [])
+    if faults := list(faults_of(gguf)):
+        return verdict(faults, [])
+    if reason := reason_not_to_run or (None if shutil.which(PROGRAM) else f"{PROGRAM} is not on the PATH"):
+        return verdict([], [f"{LLAMA_CPP} was not run: {reason}."], known=False)
+    command = [PROGRAM, "-m", str(gguf.files[0].absolute()), "-p", "8", "-n", "0", "-r", "1", "-v"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, check=False)
+    if not done.returncode:
+        return verdict([], [], ran=(PROGRAM,))
+    causes = [line.strip() for line in done.stderr.splitlines() if re.search("error|assert", line, re.IGNORECASE)]
+    return verdict([f"{PROGRAM}: {next(iter(causes), f'exit status {done.returncode}'):.300}"], [])
+
+
+class GgufFile(GgufModel):
+    part_names, whole_name = staticmethod(part_names), staticmethod(whole_name)
+    verdict, as_candidate = check_gguf, as_candidate
+
+    @staticmethod
+    def is_one(name: str) -> bool:
+        return name.endswith(".gguf")
+
+    @staticmethod
+    def is_ours(name: str) -> bool:
+        """Whether a save may have given this name to a model, or to a part of one."""
+        return re.fullmatch(r"[\w.-]+-mixq-\d+\.\d\dbpw-I?Q\w+\.gguf", whole_name(name)) is not None
+
+    @classmethod
+    def only(cls, names: Iterable[str], where: object) -> str | None:
+        """The first file of the one model among `names`."""
+        firsts = {part_names(name)[0] for name in names if cls.is_one(name)}
+        ours = {name for name in firsts if Path(name).match(GGUF_FILES)}
+        if len(models := sorted(ours or {name for name in firsts if not _NO_MODEL.search(name)})) > 1:
+            raise MixqError(
+                f"{where} holds several GGUF models: {listing(models)}. Name one, as in {where}/{models[0]}."
+            )
+        return models[0] if models else None
+
+    @classmethod
+    def find(cls, path: Path) -> Path | None:
+        """`path` if it is a GGUF file, or the model in it if it is a folder without another kind of checkpoint."""
+        if not os.path.isdir(path):
+            return path if path.suffix.lower() == ".gguf" or is_gguf(path) else None
+        name = None if (path / CONFIG).exists() else cls.only(os.listdir(path), path)
+        return path / name if name else None
+
+    @classmethod
+    def fetch(cls, name: str, revision: str | None = None) -> Path | None:
+        """As `find`, but `name` may be a file on the Hub, too: owner/name/file.gguf."""
+        path = Path(name).expanduser()
+        if os.path.exists(path.parent) or not (found := _IN_REPOSITORY.fullmatch(name)):
+            return cls.find(path)
+        with explained(f"{name}, which is no file here, from the Hub", Exception):  # its errors share no base class
+            parts = [hf_hub_download(found[1], part, revision=revision) for part in part_names(found[2])]
+        return Path(parts[0])
+
+    @classmethod
+    def refuse(cls, path: Path) -> None:
+        names = os.listdir(path) if os.path.isdir(path) else [path.name]
+        if CONFIG not in names and any(map(cls.is_one, names)):
+            raise MixqError(f"{path} is a GGUF model, which only eval, check, inspect and push take.")
+
+    @staticmethod
+    def for_repository(usage: str, repo_id: str) -> str:
+        """The card's commands, with the repository in place of the current folder."""
+        usage = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", usage)
+        return _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", usage)
+
+    @property
+    def is_model(self) -> bool:
+        return self.get("{}.block_count") is not None
+
+    @property
+    def weight_bytes(self) -> int:
+        metadata = Template(self, {}).metadata.items()
+        return sum(one.nbytes for one in self.tensors.values()) + sum(v.nbytes for k, v in metadata if k != VERSION_KEY)
+
+    @property
+    def source_repository(self) -> str | None:
+        """Not general.base_model, which is what the model itself was fine-tuned from."""
+        source = str(self.get("general.source.repo_url") or self.get("general.source.url"))
+        host, _, repository = source.partition("huggingface.co/")
+        return repository.strip("/") if host == "https://" and repository else None
+
+    def require_sound(self) -> None:
+        if faults := list(faults_of(self)):
+            raise MixqError(f"{self.files[0].name} would not load in {LLAMA_CPP}: {listing(faults, 3)}.")
+
+    def has_same_tensors(self, other: "GgufFile") -> bool:
+        ours, theirs = self.tensors, other.tensors
+        return ours.keys() == theirs.keys() and all(
+            np.array_equal(ours[key].read(), theirs[key].read()) for key in ours
+        )
+
+    def describe(self) -> dict[str, Any]:
+        tensors, sizes = self.tensors.values(), Counter[str]()
+        for tensor in tensors:
+            sizes[tensor.type] += tensor.nbytes
+        counts, weights = Counter(tensor.type for tensor in tensors), sum(tensor.weights for tensor in tensors)
+        return {
+            "kind": "GGUF model",
+            "name": str(self.get("general.name") or self.files[0].stem),
+            "architecture": str(self.get("general.architecture")),
+            "made_by_hf_mixq": VERSION_KEY in self.metadata,
+            "files": len(self.files),
+            "file_bytes": self.file_bytes,
+            "weights": weights,
+            "bpw": 8 * sizes.total() / max(weights, 1),
+            "tensors_by_type": {kind: counts[kind] for kind, _ in sizes.most_common()},
+            "bytes_by_type": dict(sizes.most_common()),
+        }

@@ -1,0 +1,64 @@
+"""How the tensors of a float GGUF are made from a model's layers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel, Metadatum
+
+PART_BYTES = 48_000_000_000  # the Hub's advice is 50 GB at most, and Ollama reads no split model
+
+
+_FRAME_BYTES = 256  # at least a file's header, its padding and the keys that we or a split add
+
+
+REWRITTEN = re.compile(r"split\.|quantize\.|general\.(alignment|file_type|quantization_version)$")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one matrix of a GGUF tensor comes from. A tensor of experts has a matrix for each."""
+
+    layers: tuple[str, ...]
+    rows: Tensor | None = None  # for each row, its place among the layers' rows, or −1 for zeros; None if in order
+    columns: Tensor | None = None  # likewise
+
+    def arrange(self, matrices: Sequence[Tensor], block: int = 1) -> Tensor:
+        """The layers' weights as the GGUF has them, or their bytes if `block` weights are packed together."""
+        joined = torch.cat(list(matrices)) if len(matrices) > 1 else matrices[0]
+        if self.rows is not None:
+            joined = joined[self.rows].masked_fill_(self.rows[:, None] < 0, 0)
+        if self.columns is not None:
+            joined = joined.unflatten(1, (len(self.columns) // block, -1))[:, self.columns[::block] // block].flatten(1)
+        return joined
+
+
+@dataclass(frozen=True)
+class Template:
+    """A float GGUF, and how the tensors that can be packed are made from a model's layers."""
+
+    model: GgufModel
+    placements: Mapping[str, Sequence[Placement]]  # by tensor
+
+    def layers_of(self, tensor: str) -> list[str]:
+        return [name for placement in self.placements.get(tensor, ()) for name in placement.layers]
+
+    @property
+    def metadata(self) -> dict[str, Metadatum]:
+        return {key: one for key, one in self.model.metadata.items() if not REWRITTEN.match(key)}
+
+    @property
+    def other_bytes(self) -> int:
+        """An upper bound on the files' bytes besides the placed tensors' data."""
+        total = sum(one.nbytes for one in self.metadata.values())
+        total += _FRAME_BYTES * (1 + 2 * self.model.file_bytes // PART_BYTES)
+        for name, tensor in self.model.tensors.items():
+            total += len(name.encode()) + 24 + 8 * len(tensor.shape)
+            if name not in self.placements:
+                total += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+            elif tensor.shape[-2] % (ALIGNMENT // 2):  # a row of any type has an even number of bytes
+                total += ALIGNMENT
+        return total

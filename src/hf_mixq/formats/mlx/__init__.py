@@ -1,0 +1,229 @@
+"""mlx-lm's format: our codes transposed, a scale and a bias for each group, and each projection's experts stacked."""
+
+import importlib.util
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_mixq.formats.common.format import Format, Prepared, most_common
+from hf_mixq.formats.common.layout import FORMAT_VERSION as FORMAT_VERSION
+from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.runtimes import OWN_MODULES, USUAL_BITS
+from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, require_faithful, with_older_keys
+from hf_mixq.formats.mlx.families import require_family as require_family
+from hf_mixq.hf.model.auto import read_config
+from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.miniature import VOCABULARY
+from hf_mixq.hf.model.probe import probe_ids
+from hf_mixq.hf.model.structure import ModelStructure, context_length, is_tower
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.trial import Behaviour, Loader
+from hf_mixq.quant import (
+    FLOAT,
+    Integer,
+    QuantizedLayer,
+    QuantizedModel,
+    Runtime,
+    Scheme,
+    SpecialCase,
+    expert_part,
+    parse_scheme,
+)
+from hf_mixq.quant.types.affine import Affine, AffinePacking
+from hf_mixq.utils import LazyTensor
+from hf_mixq.utils import StoredTensor as StoredTensor
+from hf_mixq.utils import TranslatedTensor as TranslatedTensor
+from hf_mixq.utils.shards import header_bytes
+from hf_mixq.utils.shards import write_shards as write_shards
+from hf_mixq_spec import GROUP_SIZES, MixqError
+
+_PARAMS = ("scales", "biases")
+_DEFAULTS = ("group_size", "bits", "mode")
+
+
+def _entry(scheme: Scheme) -> dict[str, Any]:
+    return {"group_size": scheme.group_size, "bits": scheme.width, "mode": "affine"}
+
+
+_MLX = Runtime(
+    "mlx", tuple(map(Affine, USUAL_BITS)), group_sizes=GROUP_SIZES, stacks_experts=True, row_multiple=1,
+    kept_float={r"\.kv_b_proj$": "mlx-lm would split it and round it again"}, packs_embedding=True,
+    packs_subclasses=True, special_cases=(SpecialCase.FLOAT_HEAD,), to_go_smaller="",
+)  # fmt: skip
+
+
+class MlxFormat(Format):
+    """`quantization` in config.json is what mlx-lm reads. `fields` holds it, beside the model's type."""
+
+    name = library = "mlx"
+    runtimes = (_MLX, OWN_MODULES)
+    is_translated = has_own_models = True
+    keeps_tied_copies = False
+    tags = (name,)
+    usage = "mlx/usage.md.jinja"
+
+    @classmethod
+    def outline(
+        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
+    ) -> Prepared:
+        if (task := structure.task) != Task.TEXT:
+            raise MixqError(f"mlx-lm loads models that predict tokens, and this one gives {task}s. Change the runtime.")
+        require_faithful(stored.get("model_type") or model.config.model_type, model.config.get_text_config())
+        # mlx-lm runs no MTP block, and refuses a tensor that it has no place for.
+        names = replace(names, unloaded=[one for one in names.unloaded if is_tower(one.key)])
+        return super().outline(model, structure, names, stored)
+
+    @classmethod
+    def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
+        """A bias is minus the zero point times the scale, which only a power of two keeps exact in fp16."""
+        group = max((size for size in GROUP_SIZES if scheme.group_size % size == 0), default=0)
+        fits = isinstance(scheme, Integer) and scheme.sym and group
+        return Affine(8 if scheme.bits == 7 else int(scheme.bits), group) if fits else None
+
+    @classmethod
+    def build(cls, layout: ModelLayout) -> Self:
+        packed = {layout.stored_names[layer.name]: one for layer, one in layout.layers.items() if not one.is_float}
+        entries = {naming_of(layout.model_type).theirs(name): _entry(scheme) for name, scheme in packed.items()}
+        facts = {"quantization": _entry(most_common(packed.values())) | entries, "model_type": layout.model_type}
+        provenance = layout.provenance | {"scale_dtype": "bfloat16" if layout.dtype == torch.bfloat16 else "float16"}
+        return cls({"quant_method": cls.name, **facts, "hf_mixq": provenance})
+
+    @classmethod
+    def recognized(cls, config: Mapping[str, Any], where: object) -> Self | None:
+        if not isinstance(config.get("quantization"), dict) or "bits" not in config["quantization"]:
+            return None
+        ours = stored.get("hf_mixq") if isinstance(stored := config.get("quantization_config"), dict) else None
+        fields = {"quantization": config["quantization"], "model_type": config.get("model_type")}
+        return cls({"quant_method": cls.name, **fields, **({"hf_mixq": ours} if ours else {})})
+
+    def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
+        summary = {"quant_method": self.name, **{key: self._entries.get(key) for key in _DEFAULTS}}
+        summary |= {"hf_mixq": self.provenance} if self.provenance else {}
+        return {**with_older_keys(settings), "quantization": dict(self._entries), "quantization_config": summary}
+
+    @classmethod
+    def header_bytes(cls, layer: str) -> int:
+        return 3 * header_bytes(f"language_model.{layer}.switch_mlp.biases", 3)
+
+    @property
+    def _entries(self) -> Mapping[str, Any]:
+        return self.fields.get("quantization") or {}
+
+    @cached_property
+    def _naming(self) -> Naming:
+        return naming_of(str(self.fields.get("model_type")))
+
+    @property
+    def unreadable(self) -> str | None:
+        entries = (self._entries, *(entry for entry in self._entries.values() if isinstance(entry, dict)))
+        mode = next((mode for entry in entries if (mode := entry.get("mode", "affine")) != "affine"), None)
+        return mode and f"its mode is {mode!r:.40}, not affine integers"
+
+    @cached_property
+    def default(self) -> Scheme:
+        return self._read(self._entries, "quantization")
+
+    def scheme(self, name: str) -> Scheme:
+        entry = self._entries.get(self._naming.theirs(name), True)
+        if isinstance(entry, dict):
+            return self._read(entry, f"the config's entry for {name}")
+        return self.default if entry else FLOAT
+
+    @staticmethod
+    def _read(entry: Mapping[str, Any], where: str) -> Scheme:
+        given = {key: value for key, value in entry.items() if value is not None}  # mlx-lm writes null for its default
+        if (scheme := parse_scheme({"bits": 4, "group_size": 64, **given}, where)).is_float or scheme.group_size < 1:
+            raise MixqError(f"{where} needs bits from 2 to 8 and a group_size.")
+        return Affine(int(scheme.bits), scheme.group_size)
+
+    def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
+        dtype, tensors = getattr(torch, self.provenance.get("scale_dtype", "float16")), dict(model.floats)
+        # Beside fp16 scales, bf16 tensors make MLX compute in fp32. Gemma needs that, since it overflows fp16.
+        if dtype == torch.float16 and "gemma" not in self.fields["model_type"]:
+            tensors |= {key: one.then(_half_if_it_fits) for key, one in tensors.items() if one.dtype == torch.bfloat16}
+        for name, layer in model.layers.items():
+            tensors[f"{name}.weight"] = layer.parts["qweight"].transposed(torch.uint32)
+            tensors |= {f"{name}.{part}": layer.parts[part].transposed(dtype) for part in _PARAMS}
+        stacks: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
+        stored = {}
+        for key, tensor in tensors.items():
+            owner, _, part = key.rpartition(".")
+            name = f"{self._naming.theirs(owner)}.{part}"
+            if expert := expert_part(owner):
+                stacks[name][expert.index] = tensor
+            else:
+                stored[name] = tensor
+        for name, experts in stacks.items():
+            ordered = [experts[index] for index in sorted(experts)]
+            stored[name] = LazyTensor((len(ordered), *ordered[0].shape), ordered[0].dtype, partial(_stacked, ordered))
+        return stored
+
+    def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
+        floats, layers = {}, {}
+        for key, tensor in tensors.items():
+            owner, _, part = key.rpartition(".")
+            if self._naming.is_stack(owner) and tensor.shape:
+                for index in range(tensor.shape[0]):
+                    floats[f"{self._naming.ours(owner, index)}.{part}"] = tensor.then(
+                        itemgetter(index), shape=tensor.shape[1:]
+                    )
+            else:
+                floats[f"{self._naming.ours(owner, None)}.{part}"] = tensor
+        for name in [key.removesuffix(".scales") for key in floats if key.endswith(".scales") and not self.unreadable]:
+            found = zip(
+                AffinePacking.parts, (floats.pop(f"{name}.{part}", None) for part in ("weight", *_PARAMS)), strict=True
+            )
+            parts = {
+                part: one.transposed(torch.float16 if one.dtype.is_floating_point else torch.int32)
+                for part, one in found
+                if one
+            }
+            layers[name] = QuantizedLayer(self.scheme(name), AffinePacking(), parts)
+        return QuantizedModel(config, layers, floats)
+
+    @classmethod
+    def loader(cls) -> Loader | None:
+        return Loader("mlx-lm", cls.name, _run) if importlib.util.find_spec("mlx_lm") else None
+
+    def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
+        for name in (key.removesuffix(".scales") for key in tensors if key.endswith(".scales")):
+            if expert_part(name):
+                yield f"{name}: mlx-lm needs a block's packed experts stacked"
+        for name, entry in self._entries.items():
+            if isinstance(entry, dict) and f"{name}.weight" in tensors and f"{name}.scales" not in tensors:
+                yield f"{name}: the config packs it, but it has no scales"
+
+    def keeps_float(self, name: str, runtime: Runtime) -> bool:
+        return True  # a layer without scales is float
+
+    @classmethod
+    def exact_context(cls, text_config: Any) -> int | None:
+        return ignored_window(text_config)
+
+
+def _run(folder: Path, *_: object, **__: object) -> Behaviour:
+    import mlx.core as mx
+    from mlx_lm.utils import load_model
+
+    model, text = load_model(folder)[0], read_config(folder).get_text_config()
+    model.set_dtype(mx.float32)
+    ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
+    return Behaviour(torch.tensor(np.array(model(mx.array(ids.numpy()))[0])), {}, True)
+
+
+def _half_if_it_fits(tensor: Tensor) -> Tensor:
+    """Values under 6e-5 may move by 3e-8; all others are kept."""
+    return half if (half := tensor.half()).isfinite().all() else tensor
+
+
+def _stacked(tensors: Sequence[LazyTensor]) -> Tensor:
+    return torch.stack([tensor.read() for tensor in tensors])

@@ -1,0 +1,273 @@
+"""Every private name and patch of another library that hf-mixq relies on. tests/hf/test_internals.py pins each."""
+
+import copy
+import inspect
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers import PreTrainedConfig, PreTrainedModel, conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming
+from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import cached_file
+
+__all__ = ["tree_flatten", "tree_unflatten"]  # the state that blocks share nests tensors in any way
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_parameters`, it lists those that are None, and takes a plain tensor with its gradient's history."""
+    return module._parameters
+
+
+def copy_members(
+    module: nn.Module, parameter: Callable[[str], Any], buffer: Callable[[str], Any], child: Callable[[nn.Module], Any]
+) -> nn.Module:
+    """A copy with other tensors and children. No public call lists the members that are None, or that come twice."""
+    twin = hollow_copy(module)
+    twin._parameters.update({key: one if one is None else parameter(key) for key, one in module._parameters.items()})
+    twin._buffers.update({key: one if one is None else buffer(key) for key, one in module._buffers.items()})
+    twin._modules.update({key: one if one is None else child(one) for key, one in module._modules.items()})
+    twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
+    return twin
+
+
+_BLANK = nn.Module()
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """The module's class and settings, without its tensors, children or hooks. `copy.copy` would share them."""
+    twin = object.__new__(type(module))
+    wrappers = ("forward", "_old_forward", "_hf_hook", "to", "cuda", "_compiled_call_impl")
+    vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
+    vars(twin).update({key: copy.copy(value) for key, value in vars(_BLANK).items()})
+    twin.training = False
+    return twin
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
+class _Parameters(dict[str, Any]):
+    """`nn.Module.__getattr__` looks here, so even a look at a weight's type shows, which a packed layer would fail."""
+
+    on_read: Callable[[], None]
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "weight":
+            self.on_read()
+        return super().__getitem__(key)
+
+
+@contextmanager
+def watching_weight(module: nn.Module, on_read: Callable[[], None]) -> Iterator[None]:
+    original, watched = module._parameters, _Parameters(module._parameters)
+    watched.on_read, module._parameters = on_read, watched
+    try:
+        yield
+    finally:
+        original.update(watched.items())  # accelerate swaps the tensors as it offloads them
+        module._parameters = original
+
+
+class Convertible(nn.Module):
+    """`to`, `cuda` and `half` on a parent reach its children only through `_apply`, which has no hook."""
+
+    def converting(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with self.converting():
+            return super()._apply(fn, recurse)
+
+
+class Tagged(Tensor):
+    """A tensor with attributes. Whatever is computed from it is a plain tensor, as with `nn.Parameter`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def int4_layout(codes: Tensor) -> Tensor:
+    """torch has no public name for its int4 CPU kernel, or for the layout that it reads."""
+    return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
+
+
+def int4_product(inputs: Tensor, nibbles: Tensor, group_size: int, affine: Tensor) -> Tensor:
+    return torch._weight_int4pack_mm_for_cpu(inputs, nibbles, group_size, affine)
+
+
+def hide_cuda() -> None:
+    """For a forked process, where any use of the parent's CUDA context would raise."""
+    vars(torch.cuda).update(is_available=lambda: False, is_initialized=lambda: False, device_count=lambda: 0)
+
+
+def offload_hook(module: nn.Module) -> Any:
+    """accelerate's, or None. Only it knows where an offloaded weight is, and where the module runs."""
+    return getattr(module, "_hf_hook", None)
+
+
+def drop_hook_wrapper(module: nn.Module) -> None:
+    """It is a reference cycle, which keeps the weights alive. `remove_hook_from_module` would load them first."""
+    vars(module).pop("forward", None)
+    vars(module).pop("_old_forward", None)
+
+
+def optional_file(name: str | os.PathLike[str], file: str, **hub: Any) -> str | None:
+    """Without this switch, a file that a model lacks raises the same error as a Hub that is out of reach."""
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def loaded_commit(config: PreTrainedConfig) -> str | None:
+    return getattr(config, "_commit_hash", None)
+
+
+def config_from_json(like: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
+    """`from_dict` alone doesn't read the way in which config.json spells infinities."""
+    return type(like).from_dict(like._decode_special_floats(copy.deepcopy(dict(fields))))
+
+
+def declared_ties(model: nn.Module) -> dict[str, str]:
+    """Those that the class would make, whatever the config says."""
+    return getattr(model, "_tied_weights_keys", None) or {}
+
+
+def declare_ties(model: nn.Module, ties: Mapping[str, str] | None) -> None:
+    """None goes back to those of the class."""
+    vars(model).pop("_tied_weights_keys", None)
+    vars(model).update({} if ties is None else {"_tied_weights_keys": ties})
+
+
+def optional_keys(model: nn.Module) -> tuple[Collection[str], Collection[str]]:
+    """Patterns for the tensors that files may lack, and the names of those that are never saved."""
+    return model._keys_to_ignore_on_load_missing or (), model._keys_to_ignore_on_save or ()  # type: ignore[return-value]
+
+
+def ignore_unexpected(model: PreTrainedModel, pattern: str) -> Callable[[], None]:
+    """Keeps stored tensors out of the warning about unexpected ones. Returns what undoes that."""
+    before = model._keys_to_ignore_on_load_unexpected
+    model._keys_to_ignore_on_load_unexpected = {*(before or ()), pattern}
+    return partial(setattr, model, "_keys_to_ignore_on_load_unexpected", before)
+
+
+def skip_initialization(module: nn.Module) -> None:
+    vars(module)["_is_hf_initialized"] = True
+
+
+def has_adapter(model: PreTrainedModel) -> bool:
+    return bool(model._hf_peft_config_loaded)
+
+
+def keep_experts_apart(model: nn.Module, is_kept: bool) -> None:
+    """Unless a model is custom code, PEFT fuses an adapter's experts as it loads them, and finds no place for them."""
+    for part in (part for part in model.modules() if isinstance(part, PreTrainedModel)):
+        vars(part).pop("is_custom_code", None)
+        vars(part).update({"is_custom_code": partial(bool, True)} if is_kept else {})
+
+
+def gating(experts: Any) -> Callable[[Tensor], Tensor]:
+    """The activation of fused experts, with any clamp. Their `forward` can't be run in parts."""
+    return experts._apply_gate
+
+
+def record_conversions(model: PreTrainedModel, conversions: list[Any]) -> None:
+    model._weight_conversions = conversions
+
+
+def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
+    """How loading renamed and joined the stored tensors."""
+    if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
+        with original_conversions():
+            conversions = conversion_mapping.get_model_conversion_mapping(model)
+    return conversions
+
+
+@contextmanager
+def original_conversions() -> Iterator[bool]:
+    """Restores Transformers' rules for fusing experts at loading, within the block. Gives whether they were lost.
+
+    Loading a quantized MoE through auto-round deletes them for the whole process. Float experts then load as random.
+    """
+
+    def fuses(steps: Sequence[object]) -> bool:
+        return any(isinstance(step, WeightConverter) for step in steps)
+
+    conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
+    table = conversion_mapping._checkpoint_conversion_mapping_cache
+    registered = conversion_mapping.USER_REGISTERED_MAPPINGS
+    before, were_registered = dict(table), set(registered)
+    original = conversion_mapping._build_checkpoint_conversion_mapping() if registered else {}
+    lost = {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
+    table |= lost
+    try:
+        yield bool(lost)
+    finally:
+        table.clear()
+        table |= before
+        registered &= were_registered
+
+
+@contextmanager
+def unpatched_models() -> Iterator[None]:
+    """auto-round replaces functions of some models' code, which without a fork would break the user's float model."""
+    code = {module: dict(vars(module)) for name, module in list(sys.modules.items()) if ".modeling_" in name}
+    try:
+        yield
+    finally:
+        for module, names in code.items():
+            vars(module).update(names)
+
+
+class LoadingCall:
+    """The `from_pretrained` call under way. It hands a quantizer neither its token nor the adapter that it found."""
+
+    def __init__(self) -> None:
+        frame = inspect.currentframe()
+        while frame and not (frame.f_code.co_name == "from_pretrained" and "_adapter_model_path" in frame.f_locals):
+            frame = frame.f_back
+        self._frame, given = frame, frame.f_locals if frame else {}
+        self.adapter: str | None = given.get("_adapter_model_path")
+        self.hub: dict[str, Any] = {**(given.get("download_kwargs") or {}), "revision": given.get("requested_revision")}
+        self.has_generation_config = given.get("generation_config") is not None
+
+    def skip_adapter(self, model: PreTrainedModel) -> None:
+        """The call would put it on the model after quantizing, when it has been merged already."""
+
+        def load_adapter(*_: Any, **__: Any) -> Any:
+            del vars(model)["load_adapter"]
+            return self._frame and self._frame.f_locals["loading_info"]
+
+        vars(model)["load_adapter"] = load_adapter
+
+
+def prefer_given_configs(prefix: str) -> None:
+    """For a checkpoint with a quantization_config, Transformers refuses any of another class before a hook runs."""
+    merge = AutoHfQuantizer.merge_quantization_configs
+
+    def merged(stored: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = str(getattr(given, "quant_method", "")).startswith(prefix)
+        return given if is_ours else merge(stored, given, *args, **kwargs)
+
+    AutoHfQuantizer.merge_quantization_configs = staticmethod(merged)
+
+
+def bounded_reader(reader: Any, most_reads: int) -> Any:
+    """A subclass of the gguf package's reader, which a damaged length would otherwise keep looping for hours."""
+
+    class BoundedReader(reader):
+        reads = 0
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            self.reads += 1
+            kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
+            if self.reads > most_reads or offset + int(count) * kind.itemsize > len(self.data):
+                raise ValueError("it is cut off, or has far too many fields")
+            return np.frombuffer(self.data, kind, int(count), int(offset))  # faster than slicing its memmap, too
+
+    return BoundedReader

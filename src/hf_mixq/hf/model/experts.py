@@ -1,0 +1,133 @@
+"""The ways in which models hold their routed experts."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from hf_mixq.hf.internals import gating, hollow_copy
+from hf_mixq.hf.model.modules import as_layer, is_dense
+from hf_mixq.hf.nn.grouped import GroupedLinear
+from hf_mixq.hf.nn.moe import Arithmetic, GroupedExperts, InputScaledMoe, with_children
+from hf_mixq.quant import Layer, SpecialCase
+from hf_mixq.quant.layer import PROJECTIONS
+
+
+@dataclass(frozen=True)
+class Form:
+    """Interleaved gate and up rows are cut in halves like any others, as auto-round's loader cuts them."""
+
+    has_gate: bool = True
+    is_transposed: bool = False  # [experts, inputs, outputs]
+    has_bias: bool = False
+    scales_inputs: bool = False
+
+    @property
+    def projections(self) -> dict[str, tuple[str, ...]]:
+        """The projections in each parameter."""
+        readers = {"gate_up_proj": PROJECTIONS[:2]} if self.has_gate else {"up_proj": PROJECTIONS[1:2]}
+        return readers | {"down_proj": PROJECTIONS[2:]}
+
+    @property
+    def parameters(self) -> set[str]:
+        return {*self.projections, *(f"{name}_bias" for name in self.projections if self.has_bias)}
+
+    @property
+    def special_case(self) -> SpecialCase | None:
+        if self.scales_inputs:
+            return SpecialCase.SCALED_INPUTS
+        return SpecialCase.REARRANGED if self.is_transposed or self.has_bias else None
+
+
+class FusedLayout:
+    """Transformers' usual one: a tensor for the projections that read the input, and one for the down projection."""
+
+    def form(self, module: Any) -> Form | None:
+        flags = [getattr(module, flag, None) for flag in ("has_gate", "is_transposed", "has_bias")]
+        return None if None in flags else Form(*map(bool, flags))
+
+    def activation(self, twin: Any) -> Callable[[Tensor], Tensor]:
+        return gating(twin) if twin.has_gate else twin.act_fn
+
+    def matches(self, module: nn.Module) -> bool:
+        return (form := self.form(module)) is not None and form.parameters == dict(module.named_parameters()).keys()
+
+    def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
+        form, down = self.form(module), module.get_parameter("down_proj")
+        assert form is not None
+        count, hidden, inner = (down.mT if form.is_transposed else down).shape
+        for expert in range(count):
+            for parameter, projections in form.projections.items():
+                for projection in projections:
+                    shape = (hidden, inner) if parameter == "down_proj" else (inner, hidden)
+                    layer = Layer.named(f"{name}.{expert}.{projection}", *shape, block, down.element_size())
+                    yield replace(layer, fused_in=f"{name}.{parameter}", special_case=form.special_case)
+
+    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts:
+        """The projections share the fused tensors' memory."""
+        form, twin, found = self.form(module), hollow_copy(module), dict[str, GroupedLinear]()
+        assert form is not None
+        with_children(twin, {name: hollow_copy(child) for name, child in module.named_children()})
+        for parameter, projections in form.projections.items():
+            weights = (read(parameter).mT if form.is_transposed else read(parameter)).chunk(len(projections), 1)
+            biases = read(f"{parameter}_bias").chunk(len(weights), 1) if form.has_bias else [None] * len(weights)
+            found |= dict(zip(projections, map(GroupedLinear, weights, biases), strict=True))
+        return GroupedExperts(found, Arithmetic(self.activation(twin), tuple(found)[:-1], form.scales_inputs))
+
+
+def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return activation(gate) * up
+
+
+class InputScaledLayout(FusedLayout):
+    """Llama 4's experts. They take no routing: the layer around them scales each token by its routing weight."""
+
+    def form(self, module: Any) -> Form | None:
+        # Nothing but the class tells how its parent calls it.
+        return Form(is_transposed=True, scales_inputs=True) if type(module).__name__ == "Llama4TextExperts" else None
+
+    def activation(self, twin: Any) -> Callable[[Tensor], Tensor]:
+        return partial(_gated, twin.act_fn)
+
+
+def with_routing(parent: Any) -> nn.Module:
+    """`parent`, or a stand-in for it if its experts were split and now need to be told the routing."""
+    arithmetic = getattr(getattr(parent, "experts", None), "arithmetic", None)
+    if arithmetic and arithmetic.scales_inputs and not isinstance(parent, InputScaledMoe):
+        return InputScaledMoe(dict(parent.named_children()), parent.top_k)
+    return parent
+
+
+class ListedLayout:
+    """A list of small MLPs, as in most models that bring their own code. The model routes tokens itself."""
+
+    def matches(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.ModuleList) and all(any(map(is_dense, one.children())) for one in module)
+
+    def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
+        for part, layer in module.named_modules(prefix=name):
+            if is_dense(layer):
+                yield as_layer(part, layer, block)
+
+    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> None:
+        return None
+
+
+class ExpertLayout(Protocol):
+    def matches(self, module: nn.Module) -> bool: ...
+
+    def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
+        """Each projection of each expert, under the name that checkpoints give it."""
+
+    def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts | None:
+        """The same arithmetic from one tensor for each projection; None if the module consists of linear layers."""
+
+
+LAYOUTS: tuple[ExpertLayout, ...] = (FusedLayout(), InputScaledLayout(), ListedLayout())
+
+
+def layout_of(module: nn.Module) -> ExpertLayout | None:
+    return next((layout for layout in LAYOUTS if layout.matches(module)), None)

@@ -1,0 +1,76 @@
+"""The one product of quantizing. Every format writes it, and reads it back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from hf_mixq.quant.qtensor import Packed, QTensor
+from hf_mixq.quant.scheme import Packing, Scheme
+from hf_mixq.utils import LazyTensor
+from hf_mixq_spec import Reports
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """A rounded matrix that stays on disk, or in its module, until it is asked for."""
+
+    scheme: Scheme
+    packing: Packing
+    parts: Mapping[str, LazyTensor]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.packing.size(self.parts, self.scheme)
+
+    def packed(self) -> Packed:
+        return Packed({name: part.read() for name, part in self.parts.items()}, self.scheme, self.packing)
+
+    def matrix(self) -> QTensor:
+        return self.packed().matrix()
+
+    def repacked(self, packing: Packing) -> "QuantizedLayer":
+        if packing == self.packing:
+            return self
+        return self._derived(self.scheme, packing, lambda: self.packed().repacked(packing))
+
+    def recoded(self, scheme: Scheme) -> "QuantizedLayer":
+        """The same values in a scheme that holds them all."""
+        if scheme == self.scheme:
+            return self
+        return self._derived(scheme, scheme.packing, lambda: Packed.of(scheme.holding(self.matrix())))
+
+    def _derived(self, scheme: Scheme, packing: Packing, make: Callable[[], Packed]) -> "QuantizedLayer":
+        def read(name: str) -> Tensor:
+            return _made(make).parts[name]
+
+        shapes = packing.shapes(scheme, *self.size)
+        return QuantizedLayer(
+            scheme, packing, {name: LazyTensor(*shapes[name], partial(read, name)) for name in shapes}
+        )
+
+
+@lru_cache(maxsize=1)  # a layer's parts are written one after another
+def _made(make: Callable[[], Packed]) -> Packed:
+    return make()
+
+
+@dataclass(frozen=True)
+class QuantizedModel:
+    """Layers and tensors have the names of the source's files."""
+
+    config: Mapping[str, Any]  # config.json
+    layers: Mapping[str, QuantizedLayer]
+    floats: Mapping[str, LazyTensor]
+    reports: Reports | None = None
+
+    @property
+    def tensors(self) -> dict[str, LazyTensor]:
+        parts = {f"{name}.{key}": part for name, layer in self.layers.items() for key, part in layer.parts.items()}
+        return {**self.floats, **parts}
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        return {name: layer.scheme for name, layer in self.layers.items()}

@@ -1,0 +1,138 @@
+"""What a runtime loads from files of one format, as data. Each format lists its own runtimes."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from hf_mixq.quant.layer import Layer, SpecialCase, expert_part
+from hf_mixq.quant.scheme import WORD, Scheme
+from hf_mixq.quant.types.integer import Integer
+from hf_mixq_spec import OWN, STOCK, listing
+
+USUAL_SPLITS = (1, 2, 4, 8)  # tensor-parallel sizes
+STOCK_CASES = (SpecialCase.REARRANGED, SpecialCase.ENCODER, SpecialCase.FLOAT_HEAD)  # that Transformers loads packed
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: str
+    widths: tuple[Scheme, ...]  # what the allocator chooses from
+    rare_widths: tuple[Scheme, ...] = ()  # load too, but only come from `bits`, `overrides` or a plan
+    group_sizes: tuple[int, ...] = ()  # if it doesn't take any
+    server: str | None = None  # the inference server whose loaders and kernels read the files
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # layers that it multiplies as one matrix
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other servers' names for those
+    needs_fused_entries: bool = False  # in the config; otherwise it looks a fused layer's parts up
+    kept_float: Mapping[str, str] = field(default_factory=dict)  # the reason, by a regex for layers' names
+    fuses_experts: bool = False  # all of a block's, with all their projections
+    stacks_experts: bool = False  # each projection of a block's experts is one tensor
+    uniform_experts: bool = False  # those of all blocks share one scheme
+    packs_experts: bool = True
+    needs_packed_experts: bool = False
+    asymmetric_experts: bool = True
+    widest_asymmetric: int = 0
+    row_multiple: int = WORD
+    packs_embedding: bool = False  # and with it a tied head
+    embedding_bits: tuple[int, ...] = ()  # otherwise, the bits at which it packs a symmetric one that is not tied
+    mixes_float: bool = False  # the allocator may leave any layer float
+    packs_subclasses: bool = False  # of nn.Linear
+    special_cases: tuple[SpecialCase, ...] = ()  # that it loads
+    kernel_times: Mapping[str, float] = field(default_factory=dict)  # for a weight, by type, if they differ much
+    to_go_smaller: str = f'use runtime="{OWN}" for ternary layers and packed embeddings'
+
+    def loads(self, scheme: Scheme) -> bool:
+        return any(scheme.width == one.width for one in self.widths + self.rare_widths)
+
+    def spellings(self, width: Scheme) -> tuple[Scheme, ...]:
+        """What users mean by `width`. A number of bits stands for all of this runtime's types with such codes."""
+        own = tuple(one for one in self.widths + self.rare_widths if one.bits == width.bits)
+        return own if own and isinstance(width, Integer) else (width.grouped(),)
+
+    def unit_name(self, layer_name: str) -> str:
+        """The name of the runtime's module that holds this layer. Layers in one module must share a scheme."""
+        if (expert := expert_part(layer_name)) and self.uniform_experts:
+            return "experts"
+        if expert and self.stacks_experts:
+            return f"{expert.group}.{expert.projection}"
+        if expert:
+            return expert.group if self.fuses_experts else layer_name
+        parent, dot, last = layer_name.rpartition(".")
+        return parent + dot + next((whole for whole, parts in self.fused.items() if last in parts), last)
+
+    def fused_names(self, layer_name: str) -> list[str]:
+        """The names under which servers look for this layer's scheme, if they fuse it with others."""
+        if self.uniform_experts and (expert := expert_part(layer_name)):
+            return [expert.group]
+        parent, dot, last = (whole := self.unit_name(layer_name)).rpartition(".")
+        spellings = dict.fromkeys((last, self.aliases.get(last, last)))
+        return [] if whole == layer_name else [parent + dot + spelling for spelling in spellings]
+
+    def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
+        """Why this runtime can't load the layer in this scheme, if it can't."""
+        return None if scheme.is_float else self._layer_objection(layer) or self._scheme_objection(layer, scheme)
+
+    def _layer_objection(self, layer: Layer) -> str | None:
+        if layer.role == "router":
+            return "routers must stay float"
+        if layer.float_reason:
+            return layer.float_reason
+        if (case := layer.special_case) and case not in self.special_cases:
+            return f'{self.name} loads no packed {case}; runtime="{runtime_for([case])}" does'
+        if layer.subclass and not self.packs_subclasses:
+            return f'Transformers loads no packed {layer.subclass}, a subclass of nn.Linear; runtime="{OWN}" does'
+        if layer.role == "embedding" and not (self.packs_embedding or self.embedding_bits):
+            return f"{self.name} loads no packed embedding"
+        if layer.expert and not self.packs_experts:
+            return f"{self.name} runs no quantized experts"
+        return next((why for pattern, why in self.kept_float.items() if re.search(pattern, layer.name)), None)
+
+    def _scheme_objection(self, layer: Layer, scheme: Scheme) -> str | None:
+        if layer.role == "embedding" and (bits := self.embedding_bits) and not (scheme.sym and scheme.bits in bits):
+            return f"{self.name} loads a symmetric embedding of {listing(bits)} bits only"
+        if not self.loads(scheme):
+            return f"{self.name} runs no {scheme.grouped()} layers"
+        if scheme.has_own_groups:
+            if layer.columns % scheme.block:
+                return f"its {layer.columns} inputs are not a multiple of {scheme}'s {scheme.block}"
+            if layer.storage and (run := layer.storage.column_run) % scheme.block:
+                return f"the file reorders its inputs in runs of {run}, which would split {scheme}'s {scheme.block}"
+            return None
+        if not scheme.sym and not self.widest_asymmetric:
+            return f"{self.name} needs symmetric layers"
+        if not scheme.sym and scheme.bits > self.widest_asymmetric:
+            return f"{self.name} loads {scheme.grouped()} layers only if they are symmetric"
+        if not scheme.sym and layer.expert and not self.asymmetric_experts:
+            return f"{self.name} needs symmetric experts"
+        if self.group_sizes and scheme.group_size not in self.group_sizes:
+            return f"{self.name} needs groups of {listing(self.group_sizes[:-1])} or {self.group_sizes[-1]}"
+        if layer.columns % WORD or layer.rows % self.row_multiple:
+            return f"its shape, {layer.rows}×{layer.columns}, is not a multiple of {WORD}"
+        if scheme.group_size > 0 and layer.columns % scheme.group_size:
+            return f"its {layer.columns} inputs are not a multiple of the group size, {scheme.group_size}"
+        return None
+
+    def misfits(self, schemes: Mapping[Layer, Scheme], tensor_parallel: int = 1) -> Iterator[str]:
+        """The layers that keep it from loading a model, each with the reason."""
+        for layer, scheme in {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}.values():
+            if objection := self.objection(layer, scheme, tensor_parallel):
+                yield f"{layer.name} ({objection})"
+            elif layer.expert and scheme.is_float and self.needs_packed_experts:
+                yield f"{layer.name} ({self.name} loads no float experts in this format)"
+        firsts: dict[str, Layer] = {}
+        for layer, scheme in schemes.items() if tensor_parallel == 1 else ():
+            first = firsts.setdefault(layer.storage.unit if layer.storage else self.unit_name(layer.name), layer)
+            if schemes[first] != scheme:
+                yield f"{layer.name} ({self.name} needs it to have the scheme of {first.name})"
+
+
+def runtime_for(cases: Collection[SpecialCase]) -> str:
+    """The most widely installed one that loads them all."""
+    return STOCK if set(cases) <= set(STOCK_CASES) else OWN
+
+
+def head_split_objection(heads: int | None, key_value_heads: int | None, *, ways: int) -> str | None:
+    if heads and heads % ways:
+        return f"{heads} attention heads can't be split {ways} ways"
+    if key_value_heads and key_value_heads % ways and ways % key_value_heads:
+        return f"{key_value_heads} key-value heads can't be split {ways} ways"
+    return None

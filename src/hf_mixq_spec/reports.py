@@ -1,0 +1,122 @@
+"""The types of the reports. docs/formats.md says what each field means. Older files lack the optional ones."""
+
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+REPORTS = ALLOCATION_FILE, IMATRIX_FILE, REPORT_FILE = (
+    "allocation.json",
+    "imatrix_report.json",
+    "quantization_report.json",
+)
+ALLOCATION_SCHEMA = "hf_mixq_allocation_v1"
+IMATRIX_SCHEMA = "hf_mixq_imatrix_report_v1"
+QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
+DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
+COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
+
+Figures = dict[str, Any]  # whose keys depend on the model's task or on the stage that gave them
+
+
+class Requirements(TypedDict):
+    runtimes: list[str]
+    vllm_kernels: list[str]
+    vllm_version: str | None
+    tensor_parallel_sizes: list[int]
+    rehearsed_in: NotRequired[list[str]]
+    exact_context: NotRequired[int | None]
+
+
+class Uniform(TypedDict):
+    scheme: str
+    method: str
+    bpw: NotRequired[float]
+    added_bytes: int
+    quality: Figures
+
+
+class Serving(TypedDict):
+    context_tokens: int
+    kv_cache_bytes: int
+    total_bytes: int
+
+
+class TaskScore(TypedDict):
+    task: str
+    metric: str
+    dataset: str
+    shots: int
+    examples: int
+    value: float
+    stderr: float | None
+    float_value: NotRequired[float]
+    float_stderr: NotRequired[float | None]
+
+
+class Summary(TypedDict, total=False):
+    hf_mixq_version: str
+    base_model: str
+    base_revision: str | None
+    merged_into: dict[str, Any] | None
+    config_edited: bool
+    remote_code: bool
+    command: str
+    task: str
+    runtime: str
+    effort: str
+    method: str
+    scaled_channels: bool
+    changed_vectors: int
+    group_size: int
+    tensors_ternary: int
+    tensors_int8: int
+    tensors_total: int
+    tensors_quantized: int
+    quantized_weights: int
+    bpw: float
+    whole_file_bpw: float
+    source_coding: str | None
+    source_bytes: int
+    result_bytes: int
+    float_mb: float
+    result_mb: float
+    ratio: float
+    worst_relative_error: float
+    mean_relative_error: float
+    mean_zero_fraction: float
+    predicted_kl: float | None
+    quality: Figures | None
+    uniform: Uniform | None
+    tasks: list[TaskScore]
+    max_kl_search: list[Figures]
+    serving: Serving | None
+    prompt_format: str | None
+    warnings: list[str]
+    requirements: Requirements
+    exported: Figures
+
+
+class QuantizationReport(TypedDict):
+    schema: str
+    summary: Summary
+    tensors: list[Figures]
+
+
+class AllocationReport(TypedDict):
+    schema: str
+    hf_mixq_version: str
+    model: str
+    runtime: str
+    allocator: str
+    maps: dict[str, Figures]
+    uniform: NotRequired[list[Figures]]
+
+
+class Reports(NamedTuple):
+    """In the order of `REPORTS`."""
+
+    allocation: AllocationReport
+    imatrix: Figures
+    quantization: QuantizationReport
+
+    @property
+    def summary(self) -> Summary:
+        return self.quantization["summary"]

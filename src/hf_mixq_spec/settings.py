@@ -1,0 +1,253 @@
+"""The options, checked and resolved once into what each stage reads."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hf_mixq_spec.datasets import require_dataset
+from hf_mixq_spec.errors import MixqError, listing, suggest
+from hf_mixq_spec.names import (
+    GROUP_SIZES,
+    ROUNDINGS,
+    SENSITIVITIES,
+    SchemeName,
+    Width,
+    format_for,
+    one_of,
+    parse_scheme_name,
+    parse_width,
+    whole_number,
+)
+from hf_mixq_spec.options import BUDGETS, OPTIONS, Options, checked
+from hf_mixq_spec.roles import soft_floors
+
+_REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
+DEFAULT_BPW = 4.5
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounding: str = "gptq"
+    samples: int = 128
+    written_share: int = 0  # self-generated samples to add, for each sample
+    gradient_tokens: int = 4096  # the fewest that go through the backward pass
+    samples_a_gradient: int = 4
+    scales_channels: bool = False
+    held_out_samples: int | None = None  # of the package's own text; None for all
+    samples_a_refining: int = 0  # calibration samples for each sample that refinement trains on; 0 for no refinement
+
+    def gradient_samples(self, samples: int, length: int) -> int:
+        return max(-(-self.gradient_tokens // length), samples // self.samples_a_gradient, 2)
+
+    def refining_samples(self, samples: int, bpw: float) -> int:
+        return max(samples // self.samples_a_refining, 1) if self.samples_a_refining and bpw < _REFINED_BELOW else 0
+
+
+EFFORTS = {
+    "fast": Effort("imatrix", samples=32, gradient_tokens=2048, samples_a_gradient=8, held_out_samples=16),
+    "default": Effort(),
+    "best": Effort(written_share=5, samples_a_gradient=6, scales_channels=True, samples_a_refining=3),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Exactly one is set."""
+
+    bpw: float | None = None
+    size: int | None = None
+    max_kl: float | None = None
+    plan: str | None = None
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What decides the schemes that each layer may take."""
+
+    runtime: str
+    format: str | None  # None for the runtime's default
+    widths: tuple[Width, ...] | None
+    group_sizes: tuple[int, ...]
+    pins: Mapping[str, SchemeName]
+    skip: tuple[str, ...]
+    floors: Mapping[str, Width]
+    tensor_parallel: int | None
+    weighs_speed: bool
+    base_file: Path | None
+
+
+@dataclass(frozen=True)
+class CalibrationSettings:
+    dataset: Any
+    text_column: str | None
+    num_samples: int
+    written_samples: int
+    max_samples: int | None
+    gradient_samples: int | None
+    seq_len: int
+    batch_size: int | None
+    seed: int
+    effort: Effort
+
+
+@dataclass(frozen=True)
+class RoundingSettings:
+    method: str
+    scales_channels: bool
+    refines: bool
+    imatrix: Path | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    dataset: Any
+    text_column: str | None
+    samples: int | None
+    own_samples: int | None  # of the package's own text, unless `samples` is given; None for all
+    steers_search: bool  # for `max_kl`
+
+
+@dataclass(frozen=True)
+class LoadingSettings:
+    tokenizer: Any
+    trust_remote_code: bool
+    cache_dir: str | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    candidates: Candidates
+    calibration: CalibrationSettings
+    sensitivity: str  # a method, or a file of training statistics
+    rounding: RoundingSettings
+    evaluation: EvaluationSettings | None
+    loading: LoadingSettings
+    effort: str
+    given: Mapping[str, Any]  # the options that differ from their defaults
+
+
+def plain(options: Options) -> Options:
+    """A copy with each value checked, and with the default budget if none is given."""
+    found = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
+    if len(budgets := [name for name in BUDGETS if getattr(found, name) is not None]) > 1:
+        raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.")
+    return replace(found, target_bpw=found.target_bpw if budgets else DEFAULT_BPW, effort=found.effort.strip().lower())
+
+
+def resolve(options: Options) -> Settings:
+    if not isinstance(options, Options):
+        raise MixqError(f"config must be a MixedQuantConfig, not a {type(options).__name__}.")
+    given: Any = plain(options)
+    effort = EFFORTS[one_of("effort", given.effort, EFFORTS)]
+    method = one_of("rounding", effort.rounding if given.rounding is None else given.rounding, ROUNDINGS)
+    # Without a dataset, the samples that the effort would add to one are part of the self-generated text.
+    count = effort.samples * (1 + effort.written_share * (given.dataset is None))
+    count = given.num_samples or min(count, max(given.max_samples or count, effort.samples))
+    written = effort.written_share * count * (given.dataset is not None)
+    written = written if given.written_samples is None else given.written_samples
+    _require_agreement(given, method, count)
+    sampling = (given.max_samples, given.gradient_samples, given.seq_len, given.batch_size, given.seed, effort)
+    scales = given.scale_channels and method == "gptq" and effort.scales_channels
+    held_out = (given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples)
+    return Settings(
+        Target(given.target_bpw, given.target_size, given.max_kl, given.plan),
+        _candidates(given),
+        CalibrationSettings(given.dataset, given.text_column, count, written, *sampling),
+        given.sensitivity,
+        RoundingSettings(
+            method, scales, effort.samples_a_refining > 0, given.imatrix and Path(given.imatrix), given.seed
+        ),
+        EvaluationSettings(*held_out, bool(given.max_kl)) if given.evaluate else None,
+        LoadingSettings(given.tokenizer, given.trust_remote_code, given.cache_dir),
+        given.effort,
+        {name: value for name, value in vars(given).items() if not _is_default(name, value)},
+    )
+
+
+def _is_default(name: str, value: object) -> bool:
+    return isinstance(value, str | int | None) and value == OPTIONS[name].default
+
+
+def _require_agreement(given: Options, method: str, samples: int) -> None:
+    if given.max_samples and given.max_samples < samples:
+        raise MixqError(f"max_samples={given.max_samples} must be at least {samples}, as num_samples is.")
+    if given.sensitivity not in SENSITIVITIES and not os.path.isfile(given.sensitivity):
+        near = suggest(str(given.sensitivity), SENSITIVITIES)
+        raise MixqError(f'sensitivity={given.sensitivity!r} is not "fisher", "kl" or a file.{near}')
+    if given.plan and (given.bits or given.group_sizes):
+        raise MixqError("A plan fixes every scheme, so bits and group_sizes have no effect. Edit it, or use overrides.")
+    if method == "autoround" and given.runtime in ("llama.cpp", "mlx"):
+        raise MixqError(f'rounding="autoround" tunes plain integers, not the types of {given.runtime}. Leave it out.')
+    if given.imatrix and method != "imatrix":
+        raise MixqError('An imatrix file is only used by rounding="imatrix". Set that, or leave imatrix out.')
+    if not given.evaluate and (given.max_kl or given.eval_dataset is not None):
+        raise MixqError("evaluate=False rules out max_kl and eval_dataset. Leave one of them out.")
+    for name, column in (("dataset", "text_column"), ("eval_dataset", "eval_text_column")):
+        if getattr(given, name) is not None:
+            require_dataset(getattr(given, name), name)
+        elif getattr(given, column) is not None:
+            raise MixqError(f"{column} names a column of {name}, which is not set. Give both, or neither.")
+    if given.written_samples and given.dataset is None:
+        raise MixqError("written_samples adds to a dataset. Without one, all text is generated: raise num_samples.")
+    if not isinstance(given.tokenizer, str | None) and not hasattr(given.tokenizer, "save_pretrained"):
+        raise MixqError(f"tokenizer must be a name, a folder or a tokenizer, not a {type(given.tokenizer).__name__}.")
+
+
+def _candidates(given: Any) -> Candidates:
+    format = format_for(runtime := "vllm" if given.runtime is None else given.runtime, given.format)
+    widths = None if given.bits is None else tuple(parse_width(value, "bits") for value in given.bits)
+    groups = GROUP_SIZES if given.group_sizes is None else {whole_number(size) or 0 for size in given.group_sizes}
+    if not groups or not set(groups) <= set(GROUP_SIZES):
+        raise MixqError(f"group_sizes={given.group_sizes} must be chosen from {listing(GROUP_SIZES)}.")
+    overrides, skip = {} if given.overrides is None else given.overrides, tuple(given.modules_to_not_convert or ())
+    if not isinstance(overrides, Mapping):
+        raise MixqError('overrides must map name patterns to schemes, as in {"down_proj": 8}.')
+    if not all(isinstance(pattern, str) and pattern for pattern in (*overrides, *skip)):
+        raise MixqError('Patterns in overrides and modules_to_not_convert must be names, such as "down_proj".')
+    pins = {pattern: _pin(pattern, value) for pattern, value in overrides.items()}
+    if format != "gguf" and given.base_gguf:
+        raise MixqError('base_gguf is only used by runtime="llama.cpp". Set that, or leave base_gguf out.')
+    if format != "gguf" and not given.weigh_speed:
+        raise MixqError('Only runtime="llama.cpp" weighs decoding speed. Set that, or leave weigh_speed out.')
+    has_groups = given.group_sizes or any(pin.group_size or not pin.sym for pin in pins.values())
+    if format == "gguf" and (has_groups or (given.tensor_parallel or 1) > 1):
+        raise MixqError(
+            "Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out, and pin layers to a type or "
+            "to a number of bits alone."
+        )
+    if given.base_gguf and not os.path.exists(given.base_gguf):
+        raise MixqError(f"base_gguf: {given.base_gguf} is not there. Give a float GGUF file or a llama.cpp checkout.")
+    rest = (
+        soft_floors(given.floors),
+        given.tensor_parallel,
+        given.weigh_speed,
+        given.base_gguf and Path(given.base_gguf),
+    )
+    return Candidates(runtime, given.format, widths, tuple(sorted(groups)), pins, skip, *rest)
+
+
+def _pin(pattern: str, value: object) -> SchemeName:
+    where, keys = f"overrides[{pattern!r}]", ("bits", "group_size", "sym")
+    if isinstance(value, dict) and (stray := [key for key in value if key not in keys]):
+        raise MixqError(f"{where} has the unknown key {stray[0]!r}.{suggest(str(stray[0]), keys)}")
+    if (name := parse_scheme_name(value, where)).group_size not in (0, *GROUP_SIZES):
+        raise MixqError(f"{where}: the group size must be one of {listing(GROUP_SIZES)}.")
+    return name
+
+
+def targets_of(bpw: Any, sizes: Any, default: Target) -> list[Target]:
+    """From one or several bit rates or sizes."""
+    if default.max_kl or default.plan:
+        raise MixqError("Planning takes bits per weight or sizes, not max_kl or plan. Leave those out.")
+    if bpw is not None and sizes is not None:
+        raise MixqError("Give targets as bits per weight or as sizes, not both.")
+    if bpw is None and sizes is None:
+        return [default]
+    option, given = ("bpw", bpw) if sizes is None else ("size", sizes)
+    if not (values := list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]):
+        raise MixqError("Give at least one target.")
+    return [Target(**{option: checked(f"target_{option}", value)}) for value in values]

@@ -1,0 +1,106 @@
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from safetensors.torch import load_file
+
+import hf_mixq
+from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.api.compare import compare
+from hf_mixq.stages.rounding import refine
+from hf_mixq_spec.command import quantize_command
+from hf_mixq_spec.settings import EFFORTS, resolve
+from tests import tiny
+from tests.quality import kl
+
+IDS = torch.arange(5, 45)[None]
+LOW = {"effort": "best", "target_bpw": 2.7, "evaluate": True, "eval_samples": 6}
+
+
+@pytest.mark.parametrize(
+    ("options", "rounding", "samples", "written"),
+    [
+        ({}, "feedback", 128, 0),
+        ({"effort": "fast"}, "imatrix", 32, 0),
+        ({"effort": "Best"}, "feedback", 768, 0),
+        ({"effort": "best", "max_samples": 200}, "feedback", 200, 0),
+        ({"effort": "best", "dataset": ["a"], "num_samples": 32}, "feedback", 32, 160),
+        ({"effort": "best", "dataset": ["a"], "written_samples": 0}, "feedback", 128, 0),
+        ({"effort": "fast", "rounding": "feedback", "num_samples": 128}, "feedback", 128, 0),
+    ],
+)
+def test_effort_sets_what_the_user_left_alone(options, rounding, samples, written):
+    config = MixedQuantConfig(**options)
+    assert (config.rounding, config.num_samples, config.written_samples) == (rounding, samples, written)
+    assert given(config).keys() == {"target_bpw", *options}
+    assert MixedQuantConfig.from_dict(json.loads(config.to_json_string(use_diff=False))) == config
+
+
+def test_effort_can_be_set_later_and_stands_in_the_command():
+    config = MixedQuantConfig(effort="best")
+    config.effort = "fast"
+    assert (resolve(config).rounding.method, resolve(config).calibration.num_samples) == ("imatrix", 32)
+    assert quantize_command("m", None, resolve(config).given).endswith("--effort fast")
+    with pytest.raises(MixqError, match="'best'"):
+        MixedQuantConfig(effort="bset")
+
+
+@torch.no_grad()
+def kl_of_saved(model, folder, source):
+    """On the text that the run was evaluated on."""
+    model.save_pretrained(folder)
+    return compare([str(folder)], str(source), MixedQuantConfig(eval_samples=6))["checkpoints"][0]["quality"]
+
+
+@pytest.mark.parametrize(
+    ("family", "runtime"),
+    [("llama", "vllm"), ("gpt2", "hf-mixq"), ("gemma4", "transformers"), ("qwen3_moe", "vllm"), ("llama_tied", "mlx")],
+)
+def test_refining_lowers_the_kl_and_the_saved_model_has_it(quantize, source, tmp_path, monkeypatch, family, runtime):
+    options = LOW | {"runtime": runtime, "num_samples": 32, "written_samples": 0}
+    monkeypatch.setitem(EFFORTS, "best", replace(EFFORTS["best"], samples_a_refining=1))
+    refined = quantize(family, **options)
+    assert kl_of_saved(refined, tmp_path, source(family))["mean_kl_divergence"] == pytest.approx(kl(refined), rel=0.01)
+    monkeypatch.setattr(refine, "LEARNING_RATE", 0.0)
+    plain = quantize(family, **options)
+    assert kl(refined) < kl(plain)
+    for (name, one), (_, other) in zip(refined.named_buffers(), plain.named_buffers(), strict=True):
+        assert one.equal(other) or not name.endswith(("qweight", "qzeros", "trits"))
+
+
+@pytest.mark.parametrize(("bpw", "texts"), [(3.9, 1), (4.5, 0)])
+def test_text_to_refine_on_is_written_only_under_four_bits(quantize, tmp_path, bpw, texts):
+    quantize("llama", effort="best", target_bpw=bpw, written_samples=0, cache_dir=tmp_path)
+    assert len(list(tmp_path.glob("texts/*"))) == texts
+
+
+def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch):
+    found = []
+    for rate in (0.0, 10.0):
+        monkeypatch.setattr(refine, "LEARNING_RATE", rate)
+        found.append(quantize("llama", **LOW | {"written_samples": 0}).state_dict())
+    assert all(tensor.equal(found[1][key]) for key, tensor in found[0].items())
+
+
+def test_an_offloaded_model_gets_the_same_norms_and_leaves_its_source_alone(quantize, source, tmp_path, monkeypatch):
+    # An offloaded model writes shorter pieces, so both get the same text here.
+    fresh = list(torch.randint(300, (24, 64), generator=torch.Generator().manual_seed(0)))
+    monkeypatch.setattr(sys.modules["hf_mixq.api.quantize"], "refining_samples", lambda *_: fresh)
+    before = (source("llama") / "model.safetensors").read_bytes()
+    disk = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"}
+    for name, load in (("memory", {}), ("disk", disk)):
+        model = quantize("llama", load=load, **LOW | {"written_samples": 0, "evaluate": False})
+        model.save_pretrained(tmp_path / name)
+    held, offloaded = (load_file(tmp_path / name / "model.safetensors") for name in ("memory", "disk"))
+    assert all(tensor.equal(offloaded[key]) for key, tensor in held.items())
+    assert (source("llama") / "model.safetensors").read_bytes() == before
+    assert not held["model.norm.weight"].equal(load_file(source("llama") / "model.safetensors")["model.norm.weight"])
+    torch.testing.assert_close(model(IDS).logits, hf_mixq.load(tmp_path / "disk", dtype="auto")(IDS).logits)
+
+
+def test_the_best_effort_writes_five_times_the_text_again(quantize, tmp_path):
+    quantize("llama", effort="best", num_samples=2, dataset=tiny.texts()).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "imatrix_report.json").read_text())["collection"]["processed_samples"] == 12

@@ -1,0 +1,95 @@
+"""The rehearsal finds faults of saving and loading before anything is measured, and leaves no trace."""
+
+import errno
+import json
+import os
+import random
+import signal
+
+import pytest
+import torch
+import transformers as tf
+from transformers import conversion_mapping
+
+from hf_mixq import MixqError
+from hf_mixq.api import quantize as pipeline
+from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.formats.auto_round import AutoRoundFormat
+from hf_mixq.hf import isolation
+from hf_mixq.hf.model.miniature import miniature
+from hf_mixq.hf.model.structure import find_structure
+
+pytestmark = pytest.mark.usefixtures("rehearsing")
+
+
+def test_a_wrong_file_is_refused_before_measuring(quantize, monkeypatch):
+    monkeypatch.setattr(AutoRoundFormat, "_has_gptq_zeros", False)  # the zero points are then all one too high
+    monkeypatch.setattr(pipeline, "calibrate", None)
+    with pytest.raises(MixqError, match=r"model.layers.0.self_attn.q_proj.*stock Transformers: its logits are off"):
+        quantize("llama", runtime="transformers", overrides={"layers": "4:32"}, target_bpw=9)
+
+
+def test_a_kind_of_layer_that_fails_stays_float_with_the_reason(quantize, monkeypatch, tmp_path):
+    def install(model, structure, packed, real=rehearse.install):
+        for name in packed:
+            if name.endswith("o_proj"):
+                packed[name].parts["scales"].neg_()
+        real(model, structure, packed)
+
+    monkeypatch.setattr(rehearse, "install", install)
+    with pytest.warns(UserWarning, match="'self_attn.o_proj' stay float"):
+        quantize("llama", runtime="hf-mixq").save_pretrained(tmp_path)
+    tensors = json.loads((tmp_path / "quantization_report.json").read_text())["tensors"]
+    failing = [tensor["name"] for tensor in tensors if "it fails in hf_mixq.load" in str(tensor["reason"])]
+    assert len(failing) == 2 and all("o_proj" in name for name in failing)
+
+
+@pytest.mark.filterwarnings("error:Could not rehearse")
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_the_process_is_left_as_it_was(quantize, source, monkeypatch, can_fork):
+    def state():
+        table = conversion_mapping._checkpoint_conversion_mapping_cache
+        switches = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), torch.is_grad_enabled()
+        return dict(table), torch.get_rng_state().tolist(), random.getstate(), switches
+
+    def watched(*arguments, real=rehearse.rehearse):
+        before, outcome = state(), real(*arguments)
+        assert state() == before
+        return outcome
+
+    monkeypatch.setattr(isolation, "CAN_FORK", can_fork)
+    monkeypatch.setattr(rehearse, "rehearse", watched)
+    quantize("qwen3_moe")
+    _, info = tf.AutoModelForCausalLM.from_pretrained(source("qwen3_moe"), output_loading_info=True)
+    assert not any(info.values())
+
+
+@pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "qwen3_5_moe", "gemma4_text", "jamba", "gpt2"])
+def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_type):
+    config = tf.CONFIG_MAPPING[model_type]()
+    opener = tf.AutoModelForImageTextToText if hasattr(config, "vision_config") else tf.AutoModelForCausalLM
+    with torch.device("meta"):
+        large = opener.from_config(config)
+    small = miniature(large, structure := find_structure(large))
+    cut = find_structure(small)
+    assert small.num_parameters() < 60e6 < large.num_parameters()
+    assert set(map(cut.kind, cut.layers)) == set(map(structure.kind, structure.layers))
+
+
+def test_gemma_3n_keeps_its_mlps_float_where_the_stock_loader_would_break_them(quantize, rehearsing):
+    with pytest.warns(UserWarning, match=r'std_multiplier unset\. runtime="hf-mixq" packs them'):
+        block = quantize("gemma3n").model.layers[0]
+    assert hasattr(block.self_attn.q_proj, "qweight") and not hasattr(block.mlp.up_proj, "qweight")
+    assert hasattr(quantize("gemma3n", runtime="hf-mixq").model.layers[0].mlp.up_proj, "qweight")
+
+
+@pytest.mark.parametrize("fate", ["killed", "full disk"])
+def test_a_rehearsal_that_dies_stops_the_run_with_its_true_cause(quantize, monkeypatch, fate):
+    def die(*_):
+        if fate == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("hf_mixq.api.rehearsal.write_model", die)
+    with pytest.raises(MixqError, match=r"rehearsal.* stopped: .*(?i:kill|no space)"):
+        quantize("llama")

@@ -1,0 +1,69 @@
+import pytest
+
+from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.api.advice import speed_advice
+from hf_mixq.api.opening import rules_for
+from hf_mixq.formats.gguf import KERNEL_TIMES, file_name
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
+from hf_mixq.stages.allocation.speed import FAST_ENOUGH, KL_FOR_TIME, kernel_times
+from hf_mixq.stages.allocation.units import build_units
+from hf_mixq_spec.settings import resolve
+
+LAYERS = [Layer.named(f"model.layers.{block}.mlp.up_proj", 256, 512, block) for block in range(40)]
+
+
+def planned(bpw, **options):
+    """The plan, its KL and its time."""
+    rules = rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", **options)))
+    problem = Problem(build_units(LAYERS, rules), rules, other_bytes=0)
+    costs = {
+        unit.name: {s: (5 + place) * 4.0 ** -(8 * s.packed_bytes(1, 256) / 256) for s in unit.options}
+        for place, unit in enumerate(problem.units)
+    }
+    sensitivities = Sensitivities("test", costs)
+    plan = Allocator(problem, sensitivities).allocate(problem.budget_for_bpw(bpw), {"label": str(bpw)})
+    return plan, plan.cost(sensitivities), sum(KERNEL_TIMES[str(one)] for one in plan.choices) / len(LAYERS)
+
+
+def test_every_type_has_a_time():
+    assert set(KERNEL_TIMES) == {*GGML_TYPES, "float"}
+
+
+def test_a_four_bit_plan_gives_up_no_more_kl_than_it_takes_to_be_fast():
+    (_, kl, time), (_, least_kl, slow) = planned(4.7), planned(4.7, weigh_speed=False)
+    assert FAST_ENOUGH - 0.05 < time <= FAST_ENOUGH < slow
+    assert least_kl < kl < 1.1 * least_kl
+
+
+def test_the_trade_is_recorded_and_told():
+    (plan, kl, time), (plain, least_kl, slow) = planned(5), planned(5, weigh_speed=False)
+    assert (plan.speed_trade.kl_ratio, plan.speed_trade.time_ratio) == pytest.approx((kl / least_kl, time / slow))
+    assert f"{slow / time - 1:.0%} faster on a CPU, for {kl / least_kl - 1:.0%} more" in speed_advice(plan)
+    assert speed_advice(plain) is None and speed_advice(planned(8.5)[0]) is None
+
+
+def test_a_large_embedding_does_not_name_the_file():
+    schemes = [(Layer.named("embed_in", 4096, 256, None), GGML_TYPES["Q2_K"]), (LAYERS[0], GGML_TYPES["Q4_K"])]
+    assert file_name("a/b", schemes) == "b-mixq-2.83bpw-Q4_K.gguf"
+
+
+@pytest.mark.parametrize("bpw", [2.7, 3, 3.5, 4, 4.3, 5, 5.5, 6, 7, 8.5])
+def test_speed_is_never_dear_and_the_budget_is_still_spent(bpw):
+    (plan, kl, time), (_, least_kl, slow) = planned(bpw), planned(bpw, weigh_speed=False)
+    assert bpw - 0.1 < plan.bpw <= bpw
+    assert kl * time**KL_FOR_TIME <= least_kl * slow**KL_FOR_TIME * (1 + 1e-9)
+
+
+@pytest.mark.parametrize(("tied", "shares"), [(True, [0.5, 0.25, 0.25]), (False, [0, 0.5, 0.5])])
+def test_only_weights_that_a_token_multiplies_take_time(tied, shares):
+    layers = [Layer.named("model.embed_tokens", 1024, 256, None), LAYERS[0]]
+    layers += [Layer.named(f"model.layers.0.mlp.experts.{number}.up_proj", 256, 256, 0) for number in range(8)]
+    units = build_units(layers, rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", bits="Q4_0"))))
+    assert kernel_times(units, top_k=2, tied=tied)[:, 0].tolist() == shares
+
+
+def test_other_runtimes_refuse_the_switch():
+    with pytest.raises(MixqError, match="weighs decoding speed"):
+        MixedQuantConfig(weigh_speed=False)
