@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test lint test-families test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
+.PHONY: run test test-pretend-gpu lint test-families test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -28,8 +28,11 @@ run: $(VENV)/.ready
 	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 128 --overwrite
 	$(BIN)/python examples/chat.py out/quickstart
 
-test: $(VENV)/.ready $(VENV)/triton/.ready
+test: $(VENV)/.ready
 	$(BIN)/pytest -n 2
+
+test-pretend-gpu: $(VENV)/.ready $(VENV)/triton/.ready
+	$(BIN)/pytest -n 2 -m pretend_gpu
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

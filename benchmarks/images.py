@@ -54,7 +54,7 @@ def main() -> None:
             args.model, dtype=torch.float32, quantization_config=config
         )
         outcome = packed.hf_quantizer.outcome
-        tokens = json.loads(outcome.state.files["imatrix_report.json"])["collection"]["processed_tokens"]
+        tokens = outcome.state.reports.imatrix["collection"]["processed_tokens"]
         print(json.dumps({"run": run, "calibration_tokens": tokens, **outcome.summary["quality"]}), flush=True)
 
 

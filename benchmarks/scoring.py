@@ -3,14 +3,14 @@
 import copy
 import functools
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.formats.gguf.files import GgufModel
-from hf_mixq.formats.gguf.scoring import as_candidate
+from hf_mixq.formats import ModelFile
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -34,7 +34,7 @@ class Scorer:
     def rows(self, path: Path, count: int) -> list[torch.Tensor]:
         """JSON Lines are packed from the top. One long text is sampled at even steps, so that no part dominates."""
         if path.suffix == ".jsonl":
-            return list(dataset_samples(path, self.encoder, column=None, length=LENGTH, most=count))
+            return list(dataset_samples(path, replace(self.encoder, length=LENGTH), column=None, most=count))
         text = path.read_text(encoding="utf-8")
         pieces = (text[start : start + 10 * LENGTH] for start in range(0, len(text), len(text) // count)[:count])
         return [torch.tensor(self.encoder.tokenizer(piece)["input_ids"][:LENGTH]) for piece in pieces]
@@ -61,7 +61,7 @@ class Scorer:
         floats = Runner(self.model, find_structure(self.model), ActivationCache())
         self.references = self.references or {name: Reference(floats, text) for name, text in self.texts.items()}
         if folder.suffix == ".gguf":  # the gguf package decodes it, whoever wrote it
-            ends, opener = as_candidate(floats, GgufModel.open(folder), "the model")
+            ends, opener = ModelFile.open(folder).as_candidate(floats, "the model")
             candidate = (floats, ends, functools.cache(opener))
         else:
             candidate = (Runner(model := self._open(folder), outline(model), floats.store),)

@@ -5,6 +5,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -46,7 +47,7 @@ def main() -> None:
     args = parser.parse_args()
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     encoder = Encoder(AutoTokenizer.from_pretrained(args.model), base.config.vocab_size)
-    rows = dataset_samples(args.dataset, encoder, column=None, length=LENGTH, most=args.steps)
+    rows = dataset_samples(args.dataset, replace(encoder, length=LENGTH), column=None, most=args.steps)
     # Steps vary by more than the callback costs, so its own calls are timed, not steps with and without it.
     callback, seconds = SensitivityCallback(args.output, args.every), []
     for name in ("on_step_begin", "_watch", "_add", "on_step_end"):

@@ -1,5 +1,6 @@
 import copy
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -21,22 +22,23 @@ def test_the_budget_is_four_and_a_half_bits_unless_another_is_given():
         ({"group_size": 64}, "Did you mean 'group_sizes'"),
         ({"quant_method": "gptq"}, "no option 'quant_method'"),
         ({"target_bpw": 4, "max_kl": 0.1}, "target_bpw and max_kl are both set"),
-        ({"target_bpw": float("nan")}, "positive number"),
+        ({"target_bpw": float("nan")}, "finite number"),
         ({"target_size": "4 gigs"}, "is not a size"),
         ({"plan": ""}, "plan is empty"),
         ({"runtime": "vlm"}, "Did you mean 'vllm'"),
+        ({"rounding": "feedback"}, "not one of gptq"),
         ({"rounding": "RTN"}, "not one of gptq"),
         ({"sensitivity": "fischer"}, "Did you mean 'fisher'"),
         ({"bits": 3, "runtime": "vllm-marlin"}, "vllm-marlin runs 4, 8"),
         ({"group_sizes": 48}, "32, 64, 128"),
         ({"overrides": {"a": {"bit": 4}}}, "Did you mean 'bits'"),
         ({"floors": {"atention": 4}}, "Did you mean 'attention'"),
-        ({"seq_len": 1}, "at least 2"),
-        ({"seed": 2**32}, "at most 4294967295"),
+        ({"seq_len": 1}, "greater than or equal to 2"),
+        ({"seed": 2**32}, "less than or equal to 4294967295"),
         ({"max_samples": 4}, "at least 128"),
         ({"written_samples": 4}, "raise num_samples"),
-        ({"written_samples": -1, "dataset": ["a"]}, "at least 0"),
-        ({"trust_remote_code": "false"}, "must be a bool"),
+        ({"written_samples": -1, "dataset": ["a"]}, "greater than or equal to 0"),
+        ({"trust_remote_code": "false"}, "valid boolean"),
         ({"dataset": "wikitext"}, "Did you mean 'wikitext2'"),
         ({"dataset": "data/missing.jsonl"}, "is not a file"),
         ({"dataset": "Text, not a list of it. " * 99}, "is not a file"),
@@ -51,15 +53,28 @@ def test_a_wrong_option_is_refused_with_the_way_out(options, message):
         MixedQuantConfig(**options)
 
 
+ODD = {
+    "object": object(), "True": True, "-1": -1, "0": 0, "2.5": 2.5, "huge": 10**400, "1j": 1j, "empty": "",
+    "word": "a" * 999, "bytes": b"a", "[]": [], "[[]]": [[]], "dict": {1: [2]},
+}  # fmt: skip
+ACCEPTED = {
+    "target_bpw": "2.5", "target_size": "2.5", "max_kl": "2.5", "plan": "word", "cache_dir": "word", "tokenizer": "word",
+    "modules_to_not_convert": "word []", "dataset": "[] [[]] dict", "eval_dataset": "[] [[]] dict", "seed": "0",
+    "written_samples": "0", "weigh_speed": "True", "evaluate": "True", "trust_remote_code": "True",
+    "scale_channels": "True",
+    **dict.fromkeys(("num_samples", "max_samples", "gradient_samples", "seq_len", "batch_size"), "huge"),
+    **dict.fromkeys(("tensor_parallel", "eval_samples"), "huge"),
+}  # fmt: skip
+
+
 @pytest.mark.parametrize("name", OPTIONS)
-def test_no_option_fails_with_another_kind_of_error(name):
-    refused = 0
-    for value in (object(), None, True, -1, 0, 2.5, 10**400, 1j, "", "~no/\0", "a" * 999, b"a", [], [[]], {1: [2]}):
-        try:
+def test_an_odd_value_is_refused_unless_it_has_a_meaning(name):
+    accepted = []
+    for label, value in ODD.items():
+        with suppress(MixqError):
             json.loads(MixedQuantConfig(**{name: value}).to_json_string())
-        except MixqError:
-            refused += 1
-    assert refused >= 7
+            accepted.append(label)
+    assert accepted == ACCEPTED.get(name, "").split()
 
 
 def test_a_config_survives_json_and_copying():

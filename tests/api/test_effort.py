@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
 from safetensors.torch import load_file
 
 import hf_mixq
@@ -23,19 +22,21 @@ LOW = {"effort": "best", "target_bpw": 2.7, "evaluate": True, "eval_samples": 6}
 @pytest.mark.parametrize(
     ("options", "rounding", "samples", "written"),
     [
-        ({}, "feedback", 128, 0),
+        ({}, "gptq", 128, 0),
         ({"effort": "fast"}, "imatrix", 32, 0),
-        ({"effort": "Best"}, "feedback", 768, 0),
-        ({"effort": "best", "max_samples": 200}, "feedback", 200, 0),
-        ({"effort": "best", "dataset": ["a"], "num_samples": 32}, "feedback", 32, 160),
-        ({"effort": "best", "dataset": ["a"], "written_samples": 0}, "feedback", 128, 0),
-        ({"effort": "fast", "rounding": "feedback", "num_samples": 128}, "feedback", 128, 0),
+        ({"effort": "Best"}, "gptq", 768, 0),
+        ({"effort": "best", "max_samples": 200}, "gptq", 200, 0),
+        ({"effort": "best", "dataset": ["a"], "num_samples": 32}, "gptq", 32, 160),
+        ({"effort": "best", "dataset": ["a"], "written_samples": 0}, "gptq", 128, 0),
+        ({"effort": "fast", "rounding": "gptq", "num_samples": 128}, "gptq", 128, 0),
     ],
 )
 def test_effort_sets_what_the_user_left_alone(options, rounding, samples, written):
     config = MixedQuantConfig(**options)
-    assert (config.rounding, config.num_samples, config.written_samples) == (rounding, samples, written)
-    assert given(config).keys() == {"target_bpw", *options}
+    settings = resolve(config)
+    found = settings.rounding.method, settings.calibration.num_samples, settings.calibration.written_samples
+    assert found == (rounding, samples, written)
+    assert settings.given.keys() == {"target_bpw", *options}
     assert MixedQuantConfig.from_dict(json.loads(config.to_json_string(use_diff=False))) == config
 
 
@@ -52,7 +53,7 @@ def test_effort_can_be_set_later_and_stands_in_the_command():
 def kl_of_saved(model, folder, source):
     """On the text that the run was evaluated on."""
     model.save_pretrained(folder)
-    return compare([str(folder)], str(source), MixedQuantConfig(eval_samples=6))["checkpoints"][0]["quality"]
+    return compare([str(folder)], str(source), resolve(MixedQuantConfig(eval_samples=6)))["checkpoints"][0]["quality"]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
-"""`hf-mixq export --format gptq`."""
+"""`hf-mixq export`. Each format's own tests put its exports through its real loader."""
 
 import functools
+import itertools
 import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 import hf_mixq
 from hf_mixq.api.export import export
 from hf_mixq.formats import open_checkpoint
+from hf_mixq.publish.provenance import read_summary
 from hf_mixq.quant.scheme import FLOAT
 from hf_mixq.quant.types.integer import Integer
 from tests import tiny
@@ -93,9 +96,9 @@ def weights(matrix):
 def test_the_weights_are_exactly_the_same(packed, exported, kind):
     before, after = open_checkpoint(packed(kind)), open_checkpoint(exported(kind))
     assert after.tensors.keys() == before.tensors.keys()
-    assert {after.scheme(name).bits for name in after.packed} == {4, 8}
-    for name in before.packed:
-        assert weights(after.matrix(name)).equal(weights(before.matrix(name))), name
+    assert {scheme.bits for scheme in after.model.schemes.values()} == {4, 8}
+    for name, layer in before.model.layers.items():
+        assert weights(after.model.layers[name].matrix()).equal(weights(layer.matrix())), name
     for key, tensor in before.tensors.items():
         if not key.endswith((".qweight", ".qzeros")):
             assert after.tensors[key].read().equal(tensor.read()), key
@@ -142,6 +145,7 @@ def test_the_command_leaves_its_source_alone_and_carries_the_other_files(cli, pa
         "config.json",
         "model.safetensors",
         "README.md",
+        "quantization_report.json",
         "hf-mixq-files.json",
     }
     assert b"AutoRoundConfig()" in after["README.md"]
@@ -160,11 +164,11 @@ def test_float_layers_that_another_tool_names_by_pattern(packed, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "why"),
     [
-        ("five", "only 2 and 3 widen to those: model.layers.0.mlp.down_proj (5-bit g32). Quantize again"),
-        ("six", "only 2 and 3 widen to those: model.layers.0.mlp.down_proj (6-bit g32). Quantize again"),
-        ("asymmetric", "only symmetric GPTQ layers, and these are not: model.layers.0.mlp.down_proj"),
-        ("unfusable", "vLLM fuses"),
-        ("native", "native format"),
+        ("five", "can't hold the values of model.layers.0.mlp.down_proj (5-bit g32). Quantize the float"),
+        ("six", "can't hold the values of model.layers.0.mlp.down_proj (6-bit g32)"),
+        ("asymmetric", "can't hold the values of model.layers.0.mlp.down_proj (4-bit g32 asym)"),
+        ("unfusable", "needs it to have the scheme of model.layers.0.self_attn.q_proj"),
+        ("native", "can't hold the values of lm_head (4-bit g32 asym)"),
         ("narrow_moe", "vLLM ignores `dynamic`"),
     ],
 )
@@ -176,7 +180,7 @@ def test_what_the_format_cannot_hold_is_refused_and_nothing_is_left(cli, packed,
 
 
 def test_an_export_is_not_exported_again(cli, exported, tmp_path):
-    assert "in the GPTQ format already" in cli("export", exported("dense"), "-o", tmp_path / "out")[2]
+    assert "in the gptq format already" in cli("export", exported("dense"), "-o", tmp_path / "out")[2]
 
 
 def test_a_model_is_replaced_only_on_request_and_the_source_never(cli, packed, exported, tmp_path):
@@ -191,3 +195,32 @@ def test_a_model_is_replaced_only_on_request_and_the_source_never(cli, packed, e
 
     assert cli("export", packed("dense"), "-o", other, "--overwrite")[0] == 0
     assert contents(other) == contents(exported("dense")) | {"notes.txt": b"mine"}
+
+
+def test_every_format_exports_to_every_other_that_holds_its_values(quantize, tmp_path):
+    options = {"overrides": {"layers": "4:32"}, "modules_to_not_convert": ["embed_tokens", "lm_head"], "target_bpw": 9}
+    folders = {"hf-mixq": tmp_path / "native"}
+    quantize("llama", runtime="hf-mixq", rounding="rtn", **options).save_pretrained(folders["hf-mixq"])
+    wanted = {name: one.matrix().dequantize() for name, one in open_checkpoint(folders["hf-mixq"]).model.layers.items()}
+    for before, after in itertools.pairwise(["hf-mixq", "compressed-tensors", "gptq", "mlx"]):
+        export(folders[before], folders.setdefault(after, tmp_path / after), after)
+        found = open_checkpoint(folders[after]).model.layers
+        assert found.keys() == wanted.keys()
+        assert all(found[name].matrix().dequantize().equal(wanted[name]) for name in wanted)
+    command = read_summary(folders["mlx"])["command"]
+    assert command.startswith("hf-mixq quantize llama") and command.count("hf-mixq export") == 3
+
+
+def test_a_released_checkpoint_exports(tmp_path):
+    released = Path(__file__).parents[1] / "fixtures/0.2.0/moe"
+    export(released, tmp_path / "out", "compressed-tensors")
+    torch.testing.assert_close(logits(tmp_path / "out"), logits(released))
+    assert "Rounding: GPTQ" in (tmp_path / "out/README.md").read_text()
+
+
+def test_an_architecture_that_transformers_lacks_exports_to_gptq(packed, exported, tmp_path):
+    unknown = shutil.copytree(packed("dense"), tmp_path / "unknown")
+    tiny.edit_json(unknown / "config.json", model_type="not_invented_yet")
+    export(unknown, tmp_path / "out", "gptq")
+    tiny.edit_json(tmp_path / "out/config.json", model_type="llama")
+    assert logits(tmp_path / "out").equal(logits(exported("dense")))

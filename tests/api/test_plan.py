@@ -26,7 +26,7 @@ def config(tmp_path):
 
 
 def map_of(model):
-    document = json.loads(model.hf_quantizer.outcome.state.files["allocation.json"])
+    document = model.hf_quantizer.outcome.state.reports.allocation
     return document["allocator"], next(iter(document["maps"].values()))
 
 

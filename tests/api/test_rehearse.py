@@ -14,16 +14,19 @@ from transformers import conversion_mapping
 from hf_mixq import MixqError
 from hf_mixq.api import quantize as pipeline
 from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.formats import FORMATS
 from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.hf import isolation
 from hf_mixq.hf.model.miniature import miniature
 from hf_mixq.hf.model.structure import find_structure
+from hf_mixq_spec.names import RUNTIMES
+from tests.llama_cpp import write_gguf_model
 
 pytestmark = pytest.mark.usefixtures("rehearsing")
 
 
 def test_a_wrong_file_is_refused_before_measuring(quantize, monkeypatch):
-    monkeypatch.setattr(AutoRoundFormat, "_has_gptq_zeros", False)  # the zero points are then all one too high
+    monkeypatch.setattr(AutoRoundFormat, "has_gptq_zeros", False)  # the zero points are then all one too high
     monkeypatch.setattr(pipeline, "calibrate", None)
     with pytest.raises(MixqError, match=r"model.layers.0.self_attn.q_proj.*stock Transformers: its logits are off"):
         quantize("llama", runtime="transformers", overrides={"layers": "4:32"}, target_bpw=9)
@@ -90,6 +93,34 @@ def test_a_rehearsal_that_dies_stops_the_run_with_its_true_cause(quantize, monke
             os.kill(os.getpid(), signal.SIGKILL)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("hf_mixq.api.rehearsal.write_model", die)
+    monkeypatch.setattr("hf_mixq.api.rehearsal.write_checkpoint", die)
     with pytest.raises(MixqError, match=r"rehearsal.* stopped: .*(?i:kill|no space)"):
         quantize("llama")
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_shipped_path_of_every_format(source, cli, tmp_path, format, family):
+    """The command with nothing left out: rehearsal, calibration, evaluation, saving, and then `check`."""
+    runtime = next(name for name, formats in RUNTIMES.items() if format in formats)
+    words = [
+        "--runtime",
+        runtime,
+        "--format",
+        format,
+        "--bpw",
+        6,
+        "--num-samples",
+        4,
+        "--seq-len",
+        32,
+        "--eval-samples",
+        2,
+    ]
+    words += ["--base-gguf", write_gguf_model(source(family), tmp_path / "float.gguf")] if format == "gguf" else []
+    status, printed, errors = cli("quantize", source(family), "-o", tmp_path / "out", "--json", *words)
+    assert status == 0, errors
+    summary, stock = json.loads(printed), ["stock Transformers"] * (runtime == "vllm")
+    assert summary["requirements"]["rehearsed_in"] == ([] if format == "gguf" else ["hf_mixq.load", *stock])
+    assert summary["quality"]["mean_kl_divergence"] < 0.02
+    assert cli("check", tmp_path / "out", "--no-run")[0] == 0

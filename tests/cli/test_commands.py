@@ -179,7 +179,7 @@ print(sorted({"torch", "transformers", "numpy", "hf_mixq"} & sys.modules.keys())
 
 @pytest.mark.parametrize(("given", "own"), [({"0": "2GB"}, 2e9), ({"0": "2GB", "1": "3GB"}, 3e9)])
 def test_each_process_keeps_to_its_own_gpu_under_max_memory(monkeypatch, tmp_path, given, own):
-    monkeypatch.setattr(commands, "current_group", lambda: ProcessGroup(1, 2))
+    monkeypatch.setattr(commands, "process_group", lambda: ProcessGroup(1, 2))
     for name, value in {"is_available": True, "device_count": 2, "current_device": 1}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     fixed = {"trust_remote_code": False, "dtype": "auto", "device_map": "auto", "offload_folder": tmp_path}

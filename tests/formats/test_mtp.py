@@ -41,8 +41,8 @@ def is_float(stored, name):
 def test_the_config_calls_them_float_and_nothing_else(made, family, route):
     folder, added = made(family, route)
     checkpoint, verdict = open_checkpoint(folder), check(folder)
-    assert [name for name in IN_VLLM[family] if not is_float(checkpoint.quantization, name)] == []
-    assert [name for name in checkpoint.packed if is_float(checkpoint.quantization, name)] == []
+    assert [name for name in IN_VLLM[family] if not is_float(checkpoint.format, name)] == []
+    assert [name for name in checkpoint.model.layers if is_float(checkpoint.format, name)] == []
     assert all(checkpoint.tensors[key].read().equal(tensor) for key, tensor in added.items())
     assert verdict.faults == []
     assert route != ("gptq",) or not any("ROCm" in note for note in verdict.notes)

@@ -13,13 +13,14 @@ import torchgen
 import yaml
 
 ROOT = Path(__file__).parents[2]
-# A machine with a GPU may have torch, Transformers and accelerate alone.
+# A machine with a GPU may have little besides torch, Transformers and accelerate.
 BARE = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["auto_round", "datasets", "gguf", "matplotlib", "optimum", "pyarrow", "pytest"]))
+sys.modules.update(dict.fromkeys(["auto_round", "datasets", "matplotlib", "optimum", "pyarrow", "pytest"]))
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+pytestmark = pytest.mark.pretend_gpu
 counting = pytest.mark.xdist_group("counting")
 
 

@@ -1,58 +1,157 @@
-"""The private names of other libraries that hf-mixq relies on. A bare `getattr` would miss their loss in silence."""
+"""Each private name and patch of another library that hf-mixq relies on. A bare `getattr` would miss its loss."""
 
+import copy
 import math
+import os
+from pathlib import Path
 
 import accelerate
+import gguf
 import pytest
+import torch
 import transformers as tf
 from torch import nn
 from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter
+from transformers.quantizers import AutoHfQuantizer
+
+from hf_mixq.api.config import MixedQuantConfig
+from hf_mixq.hf import internals
+from hf_mixq.hf.isolation import isolated
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def moe(source):
     return tf.AutoModelForCausalLM.from_pretrained(source("mixtral"))
 
 
-def test_a_loaded_model_records_its_conversions(moe):
-    assert any(isinstance(step, WeightConverter) for step in moe._weight_conversions)
+def test_a_copy_has_every_member_and_no_hook():
+    module = nn.Sequential(shared := nn.Linear(2, 2, bias=False), shared)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    module.register_forward_hook(print)
+    twin = internals.copy_members(module, None, lambda _: torch.zeros(1), copy.deepcopy)
+    assert len(twin) == 2 and twin.cache == 0 and "cache" not in twin.state_dict()
+    assert internals.has_hooks(module) and not internals.has_hooks(twin)
+    assert internals.own_parameters(shared).keys() == {"weight", "bias"}
 
 
-def test_the_table_of_conversions_can_be_rebuilt(moe):
-    assert "mixtral" in conversion_mapping._checkpoint_conversion_mapping_cache
-    assert "mixtral" in conversion_mapping._build_checkpoint_conversion_mapping()
-    assert isinstance(conversion_mapping.USER_REGISTERED_MAPPINGS, set)
+def test_a_look_at_a_weight_shows():
+    with internals.watching_weight(layer := nn.Linear(2, 2), lambda: seen.append(1)):
+        seen = []
+        assert layer.bias.dtype == layer.weight.dtype
+    assert layer.weight.ndim == 2 and seen == [1]
 
 
-def test_a_model_lists_its_tied_and_optional_tensors(moe):
-    assert "lm_head.weight" in moe._tied_weights_keys
-    names = ("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected", "_keys_to_ignore_on_save")
-    assert all(hasattr(moe, name) for name in (*names, "_hf_peft_config_loaded"))
+def test_a_parents_conversion_reaches_the_child():
+    class Watched(internals.Convertible):
+        def converting(self):
+            return pytest.fail("reached")
+
+    with pytest.raises(pytest.fail.Exception, match="reached"):
+        nn.Sequential(Watched()).half()
 
 
-def test_experts_have_their_gating_as_a_method(moe):
-    assert callable(moe.model.layers[0].mlp.experts._apply_gate)
+def test_what_is_computed_from_a_tagged_tensor_is_plain():
+    assert type(torch.ones(2).as_subclass(internals.Tagged)[:1]) is torch.Tensor
 
 
-def test_a_module_marked_as_initialized_is_left_alone(source):
-    model = tf.AutoModelForCausalLM.from_pretrained(source("llama"))
-    model.lm_head = head = nn.Linear(4, 4)
-    before, head._is_hf_initialized = head.weight.clone(), True
-    model.initialize_weights()
-    assert head.weight.equal(before)
+def test_trees_are_flattened_and_rebuilt():
+    leaves, layout = internals.tree_flatten({0: (1, 2)})
+    assert internals.tree_unflatten(leaves[::-1], layout) == {0: (2, 1)}
+
+
+def test_the_int4_kernel_multiplies():
+    codes, affine = torch.randint(16, (64, 32), dtype=torch.int32), torch.tensor([1.0, 0]).expand(1, 64, 2)
+    found = internals.int4_product(
+        torch.eye(32).bfloat16(), internals.int4_layout(codes), 32, affine.bfloat16().contiguous()
+    )
+    assert found.T.equal(codes.bfloat16() - 8)
+
+
+def test_a_fork_sees_no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert isolated(lambda: (torch.cuda.is_available(), os.getpid() == PARENT), 60) == (False, False)
+
+
+PARENT = os.getpid()
+
+
+def test_accelerate_keeps_its_hook_and_a_wrapper_on_the_module():
+    module = accelerate.cpu_offload(nn.Linear(4, 4), "cpu")
+    hook = internals.offload_hook(module)
+    assert getattr(hook, "hooks", [hook])[-1].weights_map["weight"].shape == (4, 4)
+    assert "_old_forward" in vars(module)
+    internals.drop_hook_wrapper(module)
+    assert not any(map(callable, vars(module).values()))
+
+
+def test_a_missing_file_is_no_error_and_a_hub_model_knows_its_commit(source, hub):
+    assert internals.optional_file(source("llama"), "absent.json") is None
+    hub.publish("me/base", source("llama"))
+    assert len(internals.loaded_commit(tf.AutoConfig.from_pretrained("me/base"))) == 40
 
 
 def test_a_config_decodes_infinity(moe):
-    assert moe.config._decode_special_floats({"most": {"__float__": "Infinity"}}) == {"most": math.inf}
+    assert internals.config_from_json(moe.config, {"most": {"__float__": "Infinity"}}).most == math.inf
 
 
-def test_accelerate_keeps_its_hook_and_the_plain_forward_on_the_module():
-    module = accelerate.cpu_offload(nn.Linear(4, 4), "cpu")
-    hook = getattr(module._hf_hook, "hooks", [module._hf_hook])[-1]
-    assert hook.weights_map["weight"].shape == (4, 4) and "_old_forward" in vars(module)
+def test_a_model_lists_its_tied_and_optional_tensors(moe):
+    internals.declare_ties(moe, {})
+    assert internals.declared_ties(moe) == {}
+    internals.declare_ties(moe, None)
+    assert "lm_head.weight" in internals.declared_ties(moe)
+    assert not any(internals.optional_keys(moe)) and not internals.has_adapter(moe)
+    undo = internals.ignore_unexpected(moe, "x")
+    assert "x" in moe._keys_to_ignore_on_load_unexpected
+    undo()
+    assert not moe._keys_to_ignore_on_load_unexpected
 
 
-def test_from_pretrained_still_has_the_variables_that_tell_of_an_adapter():
+def test_a_module_marked_as_initialized_is_left_alone(moe):
+    moe.lm_head = head = nn.Linear(4, 4)
+    before = head.weight.clone()
+    internals.skip_initialization(head)
+    moe.initialize_weights()
+    assert head.weight.equal(before)
+
+
+def test_a_model_can_pose_as_custom_code(moe):
+    for is_kept in (True, False):
+        internals.keep_experts_apart(moe, is_kept)
+        assert moe.model.is_custom_code() is is_kept
+
+
+def test_experts_have_their_gating_as_a_method(moe):
+    both = torch.randn(3, 8)
+    assert internals.gating(moe.model.layers[0].mlp.experts)(both).equal(nn.functional.silu(both[:, :4]) * both[:, 4:])
+
+
+def test_lost_conversions_are_restored(moe):
+    assert any(isinstance(step, WeightConverter) for step in moe._weight_conversions)
+    conversion_mapping.register_checkpoint_conversion_mapping("mixtral", [], overwrite=True)  # as auto-round does
+    with internals.original_conversions() as were_lost:
+        assert were_lost and conversion_mapping.get_checkpoint_conversion_mapping("mixtral")
+    assert not conversion_mapping.get_checkpoint_conversion_mapping("mixtral")
+
+
+def test_patches_of_a_models_code_are_undone(moe):
+    code = tf.models.mixtral.modeling_mixtral
+    with internals.unpatched_models():
+        code.rotate_half = None
+    assert callable(code.rotate_half)
+
+
+def test_from_pretrained_still_has_the_variables_that_we_read():
     names = tf.PreTrainedModel.from_pretrained.__func__.__code__
-    assert {"_adapter_model_path", "download_kwargs", "loading_info"} <= {*names.co_varnames, *names.co_cellvars}
+    wanted = {"_adapter_model_path", "download_kwargs", "requested_revision", "generation_config", "loading_info"}
+    assert wanted <= {*names.co_varnames, *names.co_cellvars}
+
+
+def test_our_config_wins_over_a_stored_one():
+    assert AutoHfQuantizer.merge_quantization_configs({"quant_method": "fp8"}, ours := MixedQuantConfig()) is ours
+
+
+def test_the_gguf_reader_is_bounded():
+    file = Path(__file__).parents[1] / "fixtures/0.3.0/model.gguf"
+    with pytest.raises(ValueError, match="too many fields"):
+        internals.bounded_reader(gguf.GGUFReader, 10)(file)

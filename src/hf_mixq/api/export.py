@@ -1,6 +1,7 @@
 """Writes a checkpoint's very values in another format: one format reads them, and the other writes them."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
@@ -53,7 +54,7 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     if base and base.is_file() and model.reports and model.reports.summary.get("changed_vectors"):
         raise MixqError(f'{source} was made with effort="best", which changes norms, so {base} lacks them. {remedy}')
 
-    with scratch_path(cache_root(None), output) as scratch:
+    with scratch_path(cache_root(None), output) if kind.is_single_file else nullcontext(Path()) as scratch:
         expected = expect(checkpoint)
         if expected is None and kind.is_translated:
             raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from hf_mixq.hf.data.encoder import Encoder
@@ -15,7 +17,7 @@ def encoder():
 def rows(encoder):
     def read(dataset, column=None, length=10_000, most=99, **options):
         require_dataset(dataset, "dataset")
-        found = dataset_samples(dataset, encoder, column=column, length=length, most=most, **options)
+        found = dataset_samples(dataset, replace(encoder, length=length), column=column, most=most, **options)
         return [row.tolist() for row in found]
 
     return read

@@ -104,7 +104,7 @@ def test_a_fault_is_named_with_its_line(rows, tmp_path, name, content, message):
 
 @pytest.mark.parametrize(
     ("name", "start", "record"),
-    [("a.txt", "", "word "), ("a.csv", "text\n", "word\n"), ("a.jsonl", "", '"word"\n'), ("a.json", "[", '"word",')],
+    [("a.txt", "", "word "), ("a.csv", "text\n", "word\n"), ("a.jsonl", "", '"word"\n')],
 )
 def test_a_long_file_is_read_only_as_far_as_needed(seen, tmp_path, name, start, record):
     path = write(tmp_path, name, (start + record * 50_000).encode() + b"\xff")
@@ -122,9 +122,9 @@ def test_the_header_gives_the_delimiter_where_the_sniffer_cannot(tmp_path):
         csv.Sniffer().sniff(content, ",;")
 
 
-def test_one_json_value_has_a_limit(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(load, "_MOST_RECORD_CHARS", 100_000)
-    with pytest.raises(MixqError, match="over the limit of 100,000 characters"):
+def test_a_json_document_has_a_limit(rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "_MOST_DOCUMENT_BYTES", 100_000)
+    with pytest.raises(MixqError, match=r"over the limit of 100\.00 kB\. Save it as JSON Lines"):
         rows(write(tmp_path, "a.json", json.dumps({"data": ["word"] * 99_000})))
 
 
@@ -136,16 +136,13 @@ def scratch(tmp_path_factory):
 @given(
     st.lists(st.text('a水 ,;|\t\n"\\{[', min_size=1).filter(str.strip), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
-    st.integers(1, 9),
 )
-def test_any_text_survives_a_table_and_json_read_in_any_chunks(scratch, texts, delimiter, chunk):
+def test_any_text_survives_a_table_and_json(scratch, texts, delimiter):
     with (scratch / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(texts)])
     assert documents(scratch / "a.csv") == texts
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(load, "_CHUNK", chunk)
-        records = [{"text": text, "kept": True, "score": -1.5e-3} for text in texts]
-        assert documents(write(scratch, "a.json", json.dumps(records, indent=1))) == texts
+    records = [{"text": text, "kept": True, "score": -1.5e-3} for text in texts]
+    assert documents(write(scratch, "a.json", json.dumps(records, indent=1))) == texts
 
 
 @given(st.sampled_from(sorted(CLEAN)), st.integers(0, 120), st.integers(0, 5), st.binary(max_size=4))

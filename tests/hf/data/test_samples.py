@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 
@@ -9,7 +7,7 @@ from tests import tiny
 
 
 def report_of(model):
-    return json.loads(model.hf_quantizer.outcome.state.files["imatrix_report.json"])
+    return model.hf_quantizer.outcome.state.reports.imatrix
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hf_mixq
+from hf_mixq.hf.nn import cpu_kernel
 from tests import tiny
 
 IDS = torch.arange(5, 45)[None]
@@ -18,7 +19,7 @@ def test_it_holds_the_quantized_values_and_saves_as_an_ordinary_model(quantize, 
         model.save_pretrained(tmp_path / "packed")
         model = hf_mixq.load(tmp_path / "packed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hf_mixq.nn.cpu_kernel, "MOST_KERNEL_TOKENS", 0)
+        patch.setattr(cpu_kernel, "MOST_KERNEL_TOKENS", 0)
         expected = model(input_ids=IDS).logits
     plain = model.dequantize()
     assert not any(type(module).__module__.startswith("hf_mixq") for module in plain.modules())

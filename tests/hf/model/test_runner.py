@@ -9,6 +9,7 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.hf.model.tracing import StagedBlock, trace_stages
 from hf_mixq.hf.model.verify import verified
+from hf_mixq.quant.layer import Stack
 from tests import tiny
 
 IDS = torch.arange(5, 53).view(2, 24)
@@ -106,3 +107,13 @@ def test_generating_never_multiplies_the_head_as_a_batch(source, family):
     shapes = [event.input_shapes[1] for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
     assert shape in shapes
     assert [len(IDS), *shape] not in shapes
+
+
+def test_a_tower_is_a_list_of_blocks_with_its_own_layers(source):
+    model = tiny.auto_class("gemma3_vision").from_pretrained(source("gemma3_vision"), dtype=torch.float32)
+    text, tower = find_structure(model).block_lists
+    assert (text, tower.endswith("encoder.layers")) == ("model.language_model.layers", True)
+    runner = Runner(model, structure := find_structure(model, tower), ActivationCache())
+    assert len(structure.layers) == 6 and all(layer.name.startswith(f"{tower}.0.") for layer in structure.layers)
+    for layer in structure.layers:
+        assert runner.weight(runner.open(0), Stack((layer,))).equal(model.get_parameter(f"{layer.name}.weight"))

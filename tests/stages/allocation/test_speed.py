@@ -61,7 +61,7 @@ def test_only_weights_that_a_token_multiplies_take_time(tied, shares):
     layers = [Layer.named("model.embed_tokens", 1024, 256, None), LAYERS[0]]
     layers += [Layer.named(f"model.layers.0.mlp.experts.{number}.up_proj", 256, 256, 0) for number in range(8)]
     units = build_units(layers, rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", bits="Q4_0"))))
-    assert kernel_times(units, top_k=2, tied=tied)[:, 0].tolist() == shares
+    assert kernel_times(units, KERNEL_TIMES, top_k=2, tied=tied)[:, 0].tolist() == shares
 
 
 def test_other_runtimes_refuse_the_switch():

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 
@@ -23,7 +21,7 @@ def job(source, tmp_path):
 
 
 def report_of(model):
-    return json.loads(model.hf_quantizer.outcome.state.files["imatrix_report.json"])
+    return model.hf_quantizer.outcome.state.reports.imatrix
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
@@ -72,7 +70,7 @@ def test_without_gptq_the_statistics_are_each_texts_squared_weight_gradient(job)
         assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), layer.name
 
 
-@pytest.mark.parametrize(("rounding", "swaps"), [("feedback", True), ("imatrix", False), ("autoround", False)])
+@pytest.mark.parametrize(("rounding", "swaps"), [("gptq", True), ("imatrix", False), ("autoround", False)])
 def test_only_gptq_swaps_tokens_and_the_given_text_is_kept(job, rounding, swaps):
     found = job("llama", rounding=rounding)
     measurement = found.measure()
@@ -231,9 +229,7 @@ def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypat
     assert not list((tmp_path / "cache" / "resume").iterdir())
 
 
-@pytest.mark.parametrize(
-    ("rounding", "length", "counted"), [("feedback", 96, 2), ("feedback", 8, 8), ("imatrix", 96, 8)]
-)
+@pytest.mark.parametrize(("rounding", "length", "counted"), [("gptq", 96, 2), ("gptq", 8, 8), ("imatrix", 96, 8)])
 def test_gptq_measures_no_more_than_the_gradient_samples_if_they_cover_the_experts(job, rounding, length, counted):
     found = job(
         "mixtral", num_samples=8, max_samples=8, gradient_samples=2, seq_len=length, rounding=rounding

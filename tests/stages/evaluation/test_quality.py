@@ -11,6 +11,7 @@ from hf_mixq.hf.data.tokenize import packaged_lines
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.stages.evaluation.data import OWN_SAMPLES, held_out
 from hf_mixq.stages.evaluation.metrics import Comparison
+from hf_mixq_spec.settings import EvaluationSettings
 from tests import tiny
 
 HELD_OUT = {"evaluate": True, "eval_dataset": tiny.texts(seed=1), "eval_samples": 4}
@@ -28,7 +29,8 @@ def judged(quantize, tmp_path_factory):
 def test_figures_equal_a_direct_computation(judged, source):
     model, _, report = judged
     quality, base = report["summary"]["quality"], AutoModelForCausalLM.from_pretrained(source("llama"), dtype="float32")
-    text = held_out(HELD_OUT["eval_dataset"], Encoder(tiny.tokenizer(), tiny.VOCABULARY), None, 64, 4, 256)
+    encoder = Encoder(tiny.tokenizer(), tiny.VOCABULARY, context=256, length=64)
+    text = held_out(encoder, EvaluationSettings(HELD_OUT["eval_dataset"], None, 4, None, False))
     ids = torch.stack(text.samples)
     exact, actual = base(ids, labels=ids), model(ids, labels=ids)
     p, q = exact.logits.log_softmax(-1), actual.logits.log_softmax(-1)

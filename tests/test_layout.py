@@ -1,0 +1,62 @@
+"""What import-linter can't see of the layout."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hf_mixq.formats import FORMATS
+from hf_mixq.quant.types import BY_WIDTH
+from hf_mixq.stages.rounding.rounders import ROUNDERS
+from hf_mixq_spec import names
+
+SOURCE = Path(__file__).parents[1] / "src"
+MARKS = {
+    "gguf": r"gguf|llama[._-](cpp|cli|server|bench|quantize)|ollama",
+    "mlx": r"mlx",
+    "compressed_tensors": r"compressed.?tensors",
+    "auto_round": r"auto[_-]round|AutoRound(Format|Config)|GptqFormat",
+    "native": r"NativeFormat",
+}
+MAY_NAME_ALL = ("hf_mixq_spec/", "hf_mixq_cli/arguments.py", "hf_mixq/formats/__init__.py")
+# auto-round is a tuner too, and version 1 of the native config has its word for a layout.
+MAY_NAME_AUTO_ROUND = ("rounders/autoround.py", "native/__init__.py")
+
+
+def words_of(path):
+    """Its names and strings, but not its docstrings and comments, which give reasons."""
+    tree = ast.parse(path.read_text())
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    fields = ("id", "attr", "name", "module", "arg", "value")
+    values = (getattr(node, field, None) for node in ast.walk(tree) if node not in docstrings for field in fields)
+    return {value for value in values if isinstance(value, str)}
+
+
+@pytest.mark.parametrize("folder", MARKS)
+def test_no_format_is_named_outside_its_folder_the_registry_and_the_options(folder):
+    free = (f"formats/{folder}/", *MAY_NAME_ALL, *(MAY_NAME_AUTO_ROUND if folder == "auto_round" else ()))
+    paths = (path for path in SOURCE.rglob("*.py") if not any(part in path.as_posix() for part in free))
+    found = [(path.name, word) for path in paths for word in words_of(path) if re.search(MARKS[folder], word, re.I)]
+    # A message may point to the runtime of another format as the way out.
+    assert [pair for pair in found if 'runtime="' not in pair[1]] == []
+
+
+def test_the_options_list_what_the_library_has():
+    assert {format for formats in names.RUNTIMES.values() for format in formats} == FORMATS.keys()
+    assert all(FORMATS[format].runtime(name) for name, formats in names.RUNTIMES.items() for format in formats)
+    assert {names.parse_width(width, "") for width in BY_WIDTH} == set(names._WIDTHS.values())
+    assert tuple(ROUNDERS) == names.ROUNDINGS
+
+
+def test_a_mistyped_value_is_refused_without_importing_torch():
+    mistakes = (
+        "--runtime=vlm --bits=9 --size=4gigs --effort=fats --rounding=rtm --floors=x=4 --override=a=4:48 --bpw=-1"
+    )
+    program = f"""
+import sys, hf_mixq_cli
+print({{hf_mixq_cli.main(["quantize", "model", "-o", "out", word]) for word in {mistakes.split()}}}, "torch" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "{1} False\n"
