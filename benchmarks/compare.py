@@ -23,7 +23,6 @@ KEPT = HERE / "auto_round_quality.json"  # a tuned run takes about half an hour,
 METHODS = tuple(dict.fromkeys([*RIVALS, *itertools.chain(*RIVALS.values())]))
 USUAL = ("fast", "default", "best", *RIVALS["fast"], *RIVALS["best"])
 RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in USUAL]
-RENAMED = {"feedback": "default", "imatrix": "fast", "imatrix-mkl": "fast-mkl"}
 # Our command line held to torch's default matrix products, which are auto-round's.
 ON_MKL = (
     "import hf_mixq.utils.cpu_matmul as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
@@ -44,7 +43,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, default=Path("out/bench"), help="finished runs in it are not repeated")
     args = parser.parse_args()
     args.runs = args.runs or RUNS + ["gptq:4.3125"] * bool(args.gptq_python)
-    args.runs = [":".join(RENAMED.get(part, part) for part in name.split(":")) for name in args.runs]
     for method, _, bpw in (name.partition(":") for name in args.runs):
         if method not in METHODS or not bpw:
             parser.error(f"--runs takes METHOD:BPW, with a method from {', '.join(METHODS)}")

@@ -22,8 +22,8 @@ MARKS = {
     "native": r"NativeFormat",
 }
 MAY_NAME_ALL = ("hf_mixq_spec/", "hf_mixq_cli/arguments.py", "hf_mixq/formats/__init__.py")
-# auto-round is a tuner too, and version 1 of the native config has its word for a layout.
-MAY_NAME_AUTO_ROUND = ("rounders/autoround.py", "native/__init__.py")
+# auto-round is a library too, and version 1 of the native config has its word for a layout.
+MAY_NAME_AUTO_ROUND = ("rounders/autoround.py", "sources/live.py", "gguf/converter.py", "native/__init__.py")
 
 
 def words_of(path):
@@ -57,6 +57,7 @@ def test_a_mistyped_value_is_refused_without_importing_torch():
     )
     program = f"""
 import sys, hf_mixq_cli
-print({{hf_mixq_cli.main(["quantize", "model", "-o", "out", word]) for word in {mistakes.split()}}}, "torch" in sys.modules)
+statuses = {{hf_mixq_cli.main(["quantize", "model", "-o", "out", word]) for word in {mistakes.split()}}}
+print(statuses, "torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "{1} False\n"

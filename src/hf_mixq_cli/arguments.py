@@ -91,10 +91,6 @@ def _pairs(text: str) -> dict[str, str]:
     return {key: value for word in _words(text) for key, value in _pair(word).items()}
 
 
-def _floors(text: str) -> dict[str, str] | str:
-    return _pairs(text) if "=" in text else text
-
-
 def _device_map(text: str) -> str:
     if not re.fullmatch(r"auto|balanced|sequential|cpu|mps|(cuda|xpu)(:\d+)?", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not auto, balanced, sequential, cpu, mps, cuda[:N] or xpu[:N]")
@@ -121,7 +117,7 @@ _READ_AS: dict[str, dict[str, Any]] = {
     "list": {"type": _words},
     "patterns": {"action": "append"},
     "pins": {"type": _pair, "action": _Pairs},
-    "floors": {"type": _floors},
+    "floors": {"type": lambda text: _pairs(text) if "=" in text else text},
 }
 
 

@@ -37,10 +37,6 @@ def without_folders(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]
     return list(map(shortened, entries))
 
 
-def _mark(number: int) -> str:
-    return chr(ord("A") + number % 26)
-
-
 def _figures(quality: Mapping[str, Any]) -> dict[str, str]:
     if rows := output_rows(quality):
         return dict(rows)
@@ -69,7 +65,7 @@ def _plot(points: Sequence[Point], marks: Mapping[str, str]) -> str:
 
 def comparison_text(document: Mapping[str, Any]) -> str:
     entries = sorted((one for one in document["checkpoints"] if "error" not in one), key=lambda one: one["file_bytes"])
-    marks, parts = {one["name"]: _mark(number) for number, one in enumerate(entries)}, []
+    marks, parts = {one["name"]: chr(ord("A") + number % 26) for number, one in enumerate(entries)}, []
     if entries:
         figures = [_figures(one["quality"]) for one in entries]
         rows = [

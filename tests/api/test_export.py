@@ -212,7 +212,7 @@ def test_every_format_exports_to_every_other_that_holds_its_values(quantize, tmp
 
 
 def test_a_released_checkpoint_exports(tmp_path):
-    released = Path(__file__).parents[1] / "fixtures/0.2.0/moe"
+    released = Path(__file__).parents[1] / "fixtures/0.2.0/dense"
     export(released, tmp_path / "out", "compressed-tensors")
     torch.testing.assert_close(logits(tmp_path / "out"), logits(released))
     assert "Rounding: GPTQ" in (tmp_path / "out/README.md").read_text()

@@ -127,8 +127,8 @@ def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments,
         ]
     )
     alone = json.loads(cli(*arguments(source("deepseek_v3"), "one"), *best)[1])
-    (first, errors), (second, _) = (process.communicate(timeout=300) for process in processes)
-    assert [process.returncode for process in processes] == [0, 0], errors
+    (first, errors), (second, its_errors) = (process.communicate(timeout=300) for process in processes)
+    assert [process.returncode for process in processes] == [0, 0], errors + its_errors
     assert second == ""
     one, two = (load_file(*(tmp_path / f"{name}-cache").glob("measurements/*/block-0001.*")) for name in ("one", "two"))
     assert one.keys() == two.keys()

@@ -32,7 +32,8 @@ def made(quantize, tmp_path_factory):
 
 def is_float(stored, name):
     """In the auto-round format, vLLM tries the whole name, then any key that it ends in, and only then the patterns."""
-    endings = [key for key in stored.extra if name.endswith(f".{key}") and name not in stored.extra]
+    entries = stored.fields.get("extra_config", {})
+    endings = [key for key in entries if name.endswith(f".{key}") and name not in entries]
     return all(stored.scheme(key).is_float for key in endings or [name])
 
 

@@ -18,6 +18,7 @@ from transformers.quantizers import AutoHfQuantizer
 from hf_mixq.api.config import MixedQuantConfig
 from hf_mixq.hf import internals
 from hf_mixq.hf.isolation import isolated
+from tests import loopback, tiny
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def test_accelerate_keeps_its_hook_and_a_wrapper_on_the_module():
 
 def test_a_missing_file_is_no_error_and_a_hub_model_knows_its_commit(source, hub):
     assert internals.optional_file(source("llama"), "absent.json") is None
-    hub.publish("me/base", source("llama"))
+    hub.repos["me/base"] = loopback.Repository(refs={"main": tiny.contents(source("llama"))})
     assert len(internals.loaded_commit(tf.AutoConfig.from_pretrained("me/base"))) == 40
 
 

@@ -1,15 +1,18 @@
 """What a new type may have beyond scalar codes: vectors, a scale for the tensor, and a rule for activations."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 
 from hf_mixq.hf.nn.qlinear import PackedLinear
-from hf_mixq.quant.gptq import Rows, round_columns, round_rows
+from hf_mixq.quant.gptq import round_columns
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.qtensor import Packed, join_rows
 from hf_mixq.quant.types.integer import Integer
+from hf_mixq.stages.rounding.linear import Pair, round_dense
+from hf_mixq.utils.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,10 @@ def test_gptq_rounds_vectors_as_well_as_single_columns():
 def test_layers_that_are_rounded_together_share_a_tensor_scale():
     weight, inputs = problem()
     weight *= 1e-9  # far too small for fp16 scales alone
-    parts = round_rows([Rows(rows) for rows in weight.split(24)], Scaled(4, 32), plan_compensation(inputs.T @ inputs))
-    whole = join_rows(parts)
+    weights, pairs = dict(zip("ab", weight.chunk(2), strict=True)), [Pair(inputs, inputs, (), None, torch.ones(1))]
+    statistics = dict.fromkeys(weights, SimpleNamespace(row_covariance=None))
+    parts = round_dense(weights, dict.fromkeys(weights, Scaled(4, 32)), statistics, pairs, ProcessGroup())
+    whole = join_rows(list(parts.values()))
     assert (whole.params[2] == weight.abs().max()).all()
     assert (inputs @ (whole.dequantize() - weight).T).norm() < 0.1 * (inputs @ weight.T).norm()
 

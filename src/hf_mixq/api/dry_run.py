@@ -28,7 +28,7 @@ from hf_mixq.hf.sources.loading import base_of
 from hf_mixq.hf.sources.origin import Origin, quantization_of
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.stages.allocate import pose_problem
-from hf_mixq.stages.allocation.plans import Budget, Problem
+from hf_mixq.stages.allocation.plans import Budget
 from hf_mixq.stages.calibration.statistics import Needs
 from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS
 from hf_mixq.stages.rounding.rounders import ROUNDERS
@@ -86,12 +86,8 @@ def dry_run(
         "activation_bytes": {"gpu": 2 * hidden * (structure.depth + 2), "cpu": 4 * hidden * (structure.depth + 2)},
         "peak_bytes": {"gpu": source + working["gpu"], "cpu": _LIBRARY_BYTES + source + working["cpu"] + HOST_BYTES},
         **(estimate_seconds(structure, text, settings, lowest) if estimates else {}),
-        "advice": _advice(problem, budgets, structure),
+        "advice": next(filter(None, (packing_advice(problem, one, structure) for one in budgets)), None),
     }
-
-
-def _advice(problem: Problem, budgets: Sequence[Budget], structure: ModelStructure) -> str | None:
-    return next(filter(None, (packing_advice(problem, budget, structure) for budget in budgets)), None)
 
 
 def _stored_tensors(name: str, folder: Path, options: Mapping[str, Any]) -> Mapping[str, TensorInfo] | None:

@@ -147,10 +147,11 @@ class _RowPasses:
         self.done += self.step
 
 
-def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
+def round_rows(
+    pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation, scale: Tensor | None = None
+) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
     passes, compensation = [_RowPasses(rows) for rows in pieces], compensation.for_vectors(scheme.vector)
-    scale = scheme.tensor_scale(torch.cat([torch.stack(rows.weight.aminmax()) for rows in pieces])[None])
     while active := [one for one in passes if one.done < len(one.weight)]:
         targets = [one.targets() for one in active]
         rounded = round_columns(torch.cat(targets), scheme, compensation, scale)

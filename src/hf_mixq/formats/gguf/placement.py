@@ -10,11 +10,7 @@ from torch import Tensor
 from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel, Metadatum
 
 PART_BYTES = 48_000_000_000  # the Hub's advice is 50 GB at most, and Ollama reads no split model
-
-
 _FRAME_BYTES = 256  # at least a file's header, its padding and the keys that we or a split add
-
-
 REWRITTEN = re.compile(r"split\.|quantize\.|general\.(alignment|file_type|quantization_version)$")
 
 

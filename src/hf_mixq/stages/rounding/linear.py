@@ -69,7 +69,8 @@ def round_dense(
             pieces[schemes[name]] += [(name, Rows(rows, covariance)) for rows, covariance in coupled]
     parts = defaultdict(list)
     for scheme, named in pieces.items():
-        mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation)
+        scale = scheme.tensor_scale(torch.cat([torch.stack(rows.weight.aminmax()) for _, rows in named])[None])
+        mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation, scale)
         mine = [part.to("cpu") for part in mine] if group.size > 1 else mine
         for (name, _), part in zip(named, group.unshard(mine), strict=True):
             parts[name].append(part)
