@@ -9,11 +9,10 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixqError
-from hf_mixq.calibration import collect
-from hf_mixq.cli import commands
-from hf_mixq.evaluation.reference import Reference
-from hf_mixq.report.card_merge import split_card
-from hf_mixq_cli import main
+from hf_mixq.publish.card_merge import split_card
+from hf_mixq.stages.calibration import collect
+from hf_mixq.stages.evaluation.reference import Reference
+from hf_mixq_cli import commands, main
 from tests import loopback, tiny
 from tests.llama_cpp import write_gguf_model
 
@@ -107,12 +106,12 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
     assert (status, [path.name for path in out.glob("[!.]*")]) == (1, ["140kB"])
     assert "125kB failed: The disk is full." in printed
     assert cli(*words)[0] == cli(*words)[0] == 0
-    assert made == [125_000, 140_000, 125_000]
+    assert made == ["125kB", "0.14MB", "125kB"]
     assert "../125kB/README.md" in (out / "140kB/README.md").read_text()
     assert "already holds a model" in cli(*words, "--seed", 1)[2]
     assert "holds several sizes" in cli("quantize", built / "llama", "--bpw", 6, "-o", out, *QUICK)[2]
     (out / "140kB/model.safetensors").unlink()
-    assert (cli(*words)[0], made[3:]) == (0, [140_000])
+    assert (cli(*words)[0], made[3:]) == (0, ["0.14MB"])
 
 
 @pytest.mark.parametrize(

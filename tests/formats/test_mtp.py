@@ -7,10 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoRoundConfig
 
 import hf_mixq
-from hf_mixq.checkpoint.validate import check
-from hf_mixq.formats.checkpoints import Checkpoint
-from hf_mixq.formats.mtp import MtpBlocks, find_mtp
-from hf_mixq.qtypes import Integer
+from hf_mixq.formats import check, open_checkpoint
+from hf_mixq.formats.common.layout import MtpBlocks, find_mtp
+from hf_mixq.quant.types.integer import Integer
 from tests import mtp
 
 EXPERTS = ("mlp.experts", "mlp.experts.0.down_proj")
@@ -33,7 +32,8 @@ def made(quantize, tmp_path_factory):
 
 def is_float(stored, name):
     """In the auto-round format, vLLM tries the whole name, then any key that it ends in, and only then the patterns."""
-    endings = [key for key in stored.extra if name.endswith(f".{key}") and name not in stored.extra]
+    entries = stored.fields.get("extra_config", {})
+    endings = [key for key in entries if name.endswith(f".{key}") and name not in entries]
     return all(stored.scheme(key).is_float for key in endings or [name])
 
 
@@ -41,9 +41,9 @@ def is_float(stored, name):
 @pytest.mark.parametrize("family", IN_VLLM)
 def test_the_config_calls_them_float_and_nothing_else(made, family, route):
     folder, added = made(family, route)
-    checkpoint, verdict = Checkpoint.open(folder), check(folder)
-    assert [name for name in IN_VLLM[family] if not is_float(checkpoint.quantization, name)] == []
-    assert [name for name in checkpoint.packed if is_float(checkpoint.quantization, name)] == []
+    checkpoint, verdict = open_checkpoint(folder), check(folder)
+    assert [name for name in IN_VLLM[family] if not is_float(checkpoint.format, name)] == []
+    assert [name for name in checkpoint.model.layers if is_float(checkpoint.format, name)] == []
     assert all(checkpoint.tensors[key].read().equal(tensor) for key, tensor in added.items())
     assert verdict.faults == []
     assert route != ("gptq",) or not any("ROCm" in note for note in verdict.notes)

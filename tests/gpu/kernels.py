@@ -4,20 +4,22 @@ import itertools
 
 import torch
 
-from hf_mixq.algorithms import gptq
-from hf_mixq.algorithms.qparams import round_to_nearest
-from hf_mixq.formats.packing import GPTQ_PACKING, Packed
-from hf_mixq.nn import dequantize, grouped
-from hf_mixq.nn.grouped import Routes, grouped_linear
-from hf_mixq.qtypes import WIDTHS, Integer
+from hf_mixq.hf.nn import dequantize, grouped
+from hf_mixq.hf.nn.grouped import Routes, grouped_linear
+from hf_mixq.quant import gptq
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.qtensor import Packed
+from hf_mixq.quant.types.bitstream import BitPacking
+from hf_mixq.quant.types.integer import Integer
+from hf_mixq.quant.types.ternary import Ternary
 
 
 def every_packing(shape, device):
     weight = torch.randn(shape).to(device)
-    for width in WIDTHS:
+    for width in (Ternary(), *map(Integer, range(2, 9))):
         yield Packed.of(round_to_nearest(weight, width.grouped(32, sym=False)))
         if isinstance(width, Integer):
-            yield Packed.of(round_to_nearest(weight, width.grouped(64)), GPTQ_PACKING)
+            yield Packed.of(round_to_nearest(weight, width.grouped(64)), BitPacking(zero_offset=1))
 
 
 def unpacking(device, shapes, dtypes, fast):
@@ -56,7 +58,7 @@ def compare(device, toy):
 
 
 if __name__ == "__main__":
-    from hf_mixq.algorithms.gptq_triton import round_block
+    from hf_mixq.quant.gptq_triton import round_block
 
     host = torch.device("cpu")
     unpacking(host, [(139, 64), (2, 75, 64)], [torch.float32], dequantize._kernel)

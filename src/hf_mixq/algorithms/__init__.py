@@ -1,1 +1,0 @@
-"""Tensors to codes. Nothing here knows of models."""

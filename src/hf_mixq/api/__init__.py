@@ -1,0 +1,1 @@
+"""The public calls, which wire sources, stages, formats and publishing together."""

@@ -1,0 +1,93 @@
+"""`MixedQuantConfig`, and the hook through which `from_pretrained` quantizes. `hf_mixq_spec` has the options."""
+
+import copy
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+from transformers import PreTrainedModel
+from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_mixq.api.opening import MaxMemory, preflight, rules_for
+from hf_mixq.api.quantize import quantize
+from hf_mixq.hf.sources.loading import SourceLoader
+from hf_mixq_spec import OPTIONS, MixqError, Options, resolve, suggest
+from hf_mixq_spec.datasets import describe
+from hf_mixq_spec.settings import plain
+
+QUANT_METHOD = "mixq"
+
+
+@register_quantization_config(QUANT_METHOD)
+class MixedQuantConfig(Options, QuantizationConfigMixin):
+    """The budget, the runtime and the calibration of a run, for `from_pretrained` or `hf_mixq.quantize`.
+
+    Args:
+        target_bpw: The most stored bits per weight, over the quantized layers. It is 4.5 unless `target_size`,
+            `max_kl` or `plan` is given instead.
+        effort: "fast", "default" or "best". An option that is given wins over it.
+        runtime: Where the checkpoint must load.
+        dataset: Calibration text. By default the model generates its own.
+        **others: docs/reference.md describes every option.
+
+    Raises:
+        MixqError: An option is unknown, has a wrong value, or conflicts with another.
+
+    Example:
+        >>> config = MixedQuantConfig(target_size="4GB", overrides={"down_proj": 6})
+        >>> model = AutoModelForCausalLM.from_pretrained("Qwen/Qwen3-8B", quantization_config=config)
+    """
+
+    if not TYPE_CHECKING:  # editors and type checkers then see the fields of `Options`
+
+        @functools.wraps(Options.__init__)
+        def __init__(self, *args: Any, quant_method: str = QUANT_METHOD, **options: Any) -> None:
+            options |= {} if quant_method == QUANT_METHOD else {"quant_method": quant_method}
+            if stray := [name for name in options if name not in OPTIONS]:
+                raise MixqError(f"MixedQuantConfig has no option {stray[0]!r}.{suggest(stray[0], OPTIONS)}")
+            Options.__init__(self, *args, **options)
+            self.quant_method = QUANT_METHOD
+            vars(self).update(vars(plain(self)))
+            rules_for(resolve(self))  # options can be set later, so each run checks them again
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MixedQuantConfig":
+        # from_pretrained deep-copies its config, which a generator doesn't survive and a dataset shouldn't pay for.
+        return copy.copy(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, MixedQuantConfig) and self.to_dict() == other.to_dict()
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def to_dict(self) -> dict[str, Any]:
+        def as_json(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {str(key): as_json(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [as_json(item) for item in value]
+            if isinstance(value, os.PathLike):
+                return os.fspath(value)
+            return value if isinstance(value, str | int | float | None) else describe(value)
+
+        return {name: as_json(getattr(self, name)) for name in ("quant_method", *OPTIONS)}
+
+    def __repr__(self) -> str:
+        """Transformers logs this, so it holds none of a dataset's text."""
+        values = self.to_dict()
+        given = (name for name, option in OPTIONS.items() if values[name] != option.default)
+        shown = {name: describe(getattr(self, name)) if "dataset" in name else values[name] for name in given}
+        return f"MixedQuantConfig({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+@register_quantizer(QUANT_METHOD)
+class MixedQuantizer(SourceLoader):
+    def examine(self, empty: PreTrainedModel) -> None:
+        self._leave_room = preflight(empty, resolve(self.quantization_config), self.source.origin.config)
+
+    def adjust_max_memory(self, max_memory: MaxMemory) -> MaxMemory:
+        return self._leave_room(max_memory)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        super()._process_model_after_weight_loading(model)
+        return quantize(model, self.quantization_config, source=self.source)

@@ -1,0 +1,70 @@
+"""Bit maps in files: ours, DynQuant's, OptiQ's, and those in a checkpoint's config."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hf_mixq.formats import FORMATS
+from hf_mixq.quant import BitMap
+from hf_mixq.quant.imported import filled_section, read_schemes
+from hf_mixq.utils import read_json, require_schema
+from hf_mixq_spec import MixqError, listing, parse_size
+from hf_mixq_spec.reports import ALLOCATION_SCHEMA
+
+
+def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:
+    """The maps of a parsed file, or None if it is no kind of bit map."""
+    schema = str(document.get("schema"))
+    if schema.startswith("hf_mixq_allocation"):
+        require_schema(document, ALLOCATION_SCHEMA, where)
+        return _labelled("hf-mixq", document, "per_layer", where)
+    if schema.startswith("dynquant_allocation"):
+        require_schema(document, "dynquant_allocation_v1", where)
+        return _labelled("DynQuant", document, "bits", where)
+    if "per_layer" in document:
+        return [BitMap("OptiQ", "map", read_schemes(document, "per_layer", where, {}), facts=document)]
+    return [found for kind in FORMATS.values() if (found := kind.bit_map(document, where))] or None
+
+
+def _labelled(tool: str, document: dict[str, Any], key: str, where: object) -> list[BitMap]:
+    maps = filled_section(document, "maps", where)
+    found = []
+    for label in maps:
+        body = filled_section(maps, label, where)
+        defaults = {"group_size": body.get("group_size", document.get("group_size"))}
+        found.append(
+            BitMap(tool, label, read_schemes(body, key, where, defaults, strict=tool == "hf-mixq"), facts=body)
+        )
+    return found
+
+
+def load_map(spec: str) -> BitMap:
+    """The map that FILE or FILE:LABEL names. A checkpoint's folder stands for its map."""
+    path, label = Path(spec), None
+    if not os.path.exists(path) and ":" in spec:
+        name, label = spec.rsplit(":", 1)
+        path = Path(name)
+    if os.path.isdir(path):
+        path = path / "allocation.json" if (path / "allocation.json").exists() else path / "config.json"
+    maps = read_maps(read_json(path), path)
+    if maps is None:
+        raise MixqError(f"{path} is no bit map. Give an hf-mixq, DynQuant or OptiQ map, or a checkpoint's config.")
+    labels = listing((found.label for found in maps), 20)
+    if label is None and len(maps) > 1:
+        raise MixqError(f"{path} holds several maps: {labels}. Pick one, as in {path}:{maps[0].label}.")
+    for found in maps:
+        if label is None or _same_label(label, found.label):
+            return found
+    raise MixqError(f"{path} has no map {label!r}. Its maps are {labels}.")
+
+
+def _same_label(first: str, second: str) -> bool:
+    """3 is 3.00, and 4GB is 4.00GB."""
+    try:
+        return float(first) == float(second) or first == second
+    except ValueError:
+        pass
+    try:
+        return parse_size(first, "label") == parse_size(second, "label")
+    except MixqError:
+        return first == second

@@ -1,1 +1,0 @@
-"""Loading, saving, validating, exporting and uploading checkpoints."""

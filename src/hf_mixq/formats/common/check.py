@@ -1,0 +1,212 @@
+"""Says from the files alone whether a checkpoint will load. Loaders accept many broken ones without a word."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import torch
+
+from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, Unsupported, expect
+from hf_mixq.formats.common.format import Format
+from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.hf.model.structure import head_counts
+from hf_mixq.quant import FLOAT, USUAL_SPLITS, QuantizedModel, Runtime, Scheme, head_split_objection
+from hf_mixq.quant.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name
+from hf_mixq_spec import OWN, MixqError, listing
+from hf_mixq_spec.names import EXPORT_FORMATS, RUNTIMES, one_of
+from hf_mixq_spec.reports import Requirements
+
+_TESTED_VLLM = "0.32"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    runtime: str
+    tensor_parallel: int
+    faults: list[str]  # each as "layer: why"
+    notes: list[str]
+    supported: bool = True
+    known: bool = True  # to Transformers, without code of its own
+    ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
+    wrong_splits: tuple[int, ...] = ()  # tensor-parallel sizes that the heads allow, and the groups don't
+    server: str | None = None
+    basis: str = "config.json, the tensors' names, shapes and scales"  # what was read
+
+
+def verdict_on(checkpoint: Checkpoint, name: str | None = None, tensor_parallel: int | None = None) -> Verdict:
+    """Without a runtime or a split, those that it was made for; for other tools' checkpoints, the format's first."""
+    format, model, folder = checkpoint.format, checkpoint.model, checkpoint.folder
+    name = one_of("runtime", name or format.provenance.get("runtime", format.runtimes[0].name), RUNTIMES)
+    ways = format.provenance.get("tensor_parallel", 1) if tensor_parallel is None else tensor_parallel
+    if type(ways) is not int or ways < 1:
+        raise MixqError(f"tensor_parallel={ways!r} must be a whole number, at least 1.")
+    if (runtime := format.runtime(name)) is None:
+        readers, theirs = listing((one.name for one in format.runtimes), 8), RUNTIMES[name][0]
+        way_out = f". `hf-mixq export --format {theirs}` may convert it" if theirs in EXPORT_FORMATS else ""
+        fault = f"config.json: {name} loads no {format.method} format, which only loads with {readers}{way_out}"
+        return Verdict(name, ways, [fault], [])
+    try:
+        expected = expect(checkpoint)
+    except Unsupported as error:
+        return Verdict(name, ways, [f"config.json: {error}"], [], supported=False)
+    faults = [f"config.json: {fault}" for fault in _config_faults(checkpoint, runtime, ways)]
+    is_found = (folder / f"{format.stem}.safetensors").exists() or any(folder.glob("*.safetensors.index.json"))
+    if not is_found and (format.provenance or not runtime.server) and (name == OWN or not format.has_own_models):
+        faults.append(
+            f"{format.stem}.safetensors.index.json: it is missing, and Transformers finds no shard without it"
+        )
+    if f"config.json: {format.unreadable}" not in faults:
+        faults += [*format.file_faults(checkpoint.tensors), *_layer_faults(checkpoint, runtime, ways, expected)]
+    faults = list(dict.fromkeys(faults))
+    if faults and format.has_own_models and not format.provenance:
+        return Verdict(name, ways, faults[:5], [], supported=False)
+    notes = [] if expected else ["Transformers doesn't know this architecture, so missing tensors were not looked for."]
+    if runtime.server and expected and expected.rearranged:
+        notes.append(f"But {runtime.server} may expect {min(expected.rearranged)} and its like in their original form.")
+    notes += format.notes(model, runtime)
+    return Verdict(name, ways, faults, notes, known=expected is not None, server=runtime.server)
+
+
+def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Iterator[str]:
+    yield from checkpoint.format.config_faults(runtime)
+    if runtime.server and (objection := head_split_objection(*checkpoint.heads, ways=ways)):
+        yield objection
+    if not checkpoint.model.layers and not checkpoint.format.unreadable:
+        yield "it says that the model is quantized, but no tensor is packed"
+
+
+def split_faults(checkpoint: Checkpoint, runtime: Runtime) -> dict[int, str]:
+    """For each usual tensor-parallel size that the attention heads allow, the first layer that doesn't, if any."""
+    model, faults = checkpoint.model, {}
+    schemes = {Layer.named(name, *layer.size, None): layer.scheme for name, layer in model.layers.items()}
+    kinds = {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}
+    whole = dict(pair for pair in kinds.values() if not runtime.objection(*pair))
+    for ways in (ways for ways in USUAL_SPLITS if not head_split_objection(*checkpoint.heads, ways=ways)):
+        faults[ways] = next(runtime.misfits(whole, ways), None) or next(checkpoint.format.split_faults(model, ways), "")
+    return faults
+
+
+def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected: Expected | None) -> Iterator[str]:
+    format, model, unused = checkpoint.format, checkpoint.model, expected.unused if expected else set()
+    schemes, floats = model.schemes, {key: one for key, one in model.floats.items() if key not in unused}
+    if runtime.uniform_experts:
+        owners = (*schemes, *(key.rpartition(".")[0] for key in floats))
+        kinds = sorted({schemes.get(name, FLOAT) for name in owners if expert_part(name)})
+        if len(kinds) > 1 or FLOAT in kinds:
+            yield f"experts: {runtime.name} unpacks all of them by one scheme, but they are {listing(kinds)}"
+            return
+    for name in model.layers:
+        yield from (f"{name}: {fault}" for fault in _packed_faults(checkpoint, name, runtime, ways, expected))
+    lists = tuple(f"{one}." for one in block_lists_of(model))
+    for key, tensor in ((key, tensor) for key, tensor in floats.items() if key.startswith(lists)):
+        name = key.removesuffix(".weight")
+        owner = portable_name(expected.loaded(key) if expected else key).rpartition(".")[0]
+        if len(tensor.shape) == 3 and owner.endswith(".experts"):
+            if not runtime.server and runtime.name != OWN:
+                yield f"{name}: fused float experts load as NaN; store each expert's gate_proj, up_proj and down_proj"
+        elif key.endswith(".weight") and len(tensor.shape) == 2 and name not in schemes:
+            if expected and not expected.shape(name):
+                continue  # no linear layer, so no loader tries to unpack it
+            schemes[name] = FLOAT
+            if expected and expert_part(name) and tensor.shape != (shape := expected.shape(name) or ()):
+                yield f"{key}: it is {list(tensor.shape)}, but config.json makes it {list(shape)}"
+            if not format.keeps_float(name, runtime) and not name.endswith(".router.layer"):  # never replaced
+                yield f"{name}: it is float, but the config doesn't list it with 16 bits, so it would load as garbage"
+    if expected:
+        yield from (f"{name}: it is missing from the weight files" for name in expected.missing)
+        for key, wanted in expected.misshapen.items():
+            yield f"{key}: it is {list(model.floats[key].shape)}, but config.json makes it {list(wanted)}"
+        if format.provenance:  # other tools pack layers that only a server loads, such as those for speculation
+            stray = (name for name in model.layers if f"{name}.weight" in unused)
+            yield from (f"{name}: it is packed, but config.json's model has no such layer" for name in stray)
+    if runtime.server:
+        yield from _fusion_faults(format, schemes, runtime)
+        yield from format.split_faults(model, ways)
+
+
+def block_lists_of(model: QuantizedModel) -> list[str]:
+    """Those that hold a packed layer."""
+    return list(dict.fromkeys(found[1] for name in model.layers if (found := re.match(r"(.+?)\.\d+\.", name))))
+
+
+def _packed_faults(
+    checkpoint: Checkpoint, name: str, runtime: Runtime, ways: int, expected: Expected | None
+) -> Iterator[str]:
+    own, scheme = checkpoint.model.layers[name], checkpoint.model.layers[name].scheme
+    if scheme.is_float:
+        yield "it is packed, but the config makes it float, or leaves it out of block_name_to_quantize"
+        return
+    if f"{name}.weight" in checkpoint.model.floats:
+        yield "a float weight is saved beside the packed one"
+    if "scales" not in own.parts or len(own.parts["scales"].shape) != 2 or scheme.group_size < 1:
+        yield "its scales are missing, or have no groups"
+        return
+    known = expected.layer(name) if expected else None
+    shape = (known.rows, known.columns) if known else own.size
+    layer = replace(Layer.named(name, *shape, None), special_case=known.special_case if known else None)
+    if known and known.role == "embedding" and runtime.embedding_bits:
+        layer = replace(layer, role=known.role, float_reason=known.float_reason)
+    if objection := runtime.objection(layer, scheme, ways):
+        yield objection
+        return
+    for part, (wanted, dtype) in own.packing.shapes(scheme, *shape).items():
+        found = own.parts.get(part)
+        # Loaders convert between float types.
+        fits = found and (found.dtype == dtype or (found.dtype.is_floating_point and dtype.is_floating_point))
+        if not (found and fits and found.shape == wanted):
+            actual = f"{list(found.shape)} of {found.dtype}" if found else "missing"
+            yield f"its {part} is {actual}, but {scheme} needs {list(wanted)} of {dtype}"
+            return
+    if not math.isfinite(own.parts["scales"].read().sum(dtype=torch.float64)):
+        yield "its scales are not finite"
+    yield from checkpoint.format.layer_faults(layer, checkpoint.model, runtime)
+    if layer.role == "lm_head" and expected and expected.tied:
+        yield "the head is packed, but tie_word_embeddings is on"
+    if layer.expert and layer.expert.projection in MIXTRAL_PROJECTIONS.values() and not runtime.server:
+        yield "Transformers needs experts named gate_proj, up_proj and down_proj, not w1, w3 and w2"
+
+
+def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime) -> Iterator[str]:
+    members: dict[str, dict[str, Scheme]] = defaultdict(dict)
+    for name, scheme in schemes.items():
+        members[runtime.unit_name(name)][name] = scheme
+    for fused, parts in members.items():
+        kinds, first = sorted(set(parts.values())), next(iter(parts))
+        # A part that the model lacks, as Gemma 4's v_proj, counts as default if vLLM looks the parts up.
+        is_short = len(parts) < len(runtime.fused.get(fused.rpartition(".")[2], ()))
+        is_looked_up = format.has_entry(fused) or expert_part(first) or is_short or runtime.needs_fused_entries
+        if len(kinds) > 1:
+            yield f"{fused}: {runtime.server} fuses {listing(parts, 3)}, but they differ: {listing(kinds)}"
+        elif len(parts) > 1 and is_looked_up:
+            fused = runtime.fused_names(first)[-1 if runtime.needs_fused_entries else 0]
+            seen = format.scheme(fused)
+            if (seen.bits, max(seen.group_size, 0) or kinds[0].group_size) != (kinds[0].bits, kinds[0].group_size):
+                yield f"{fused}: {runtime.server} looks this name up and finds {seen}, but they are {kinds[0]}"
+
+
+def requirements(
+    format: Format, layout: ModelLayout, model: QuantizedModel, text_config: object, loaders: Sequence[str]
+) -> Requirements:
+    """What it takes to run a checkpoint, by our tables. `loaders` have really run a small copy of it."""
+    own, heads = format.runtime(layout.runtime.name) or layout.runtime, head_counts(text_config)
+
+    def loads(runtime: Runtime, ways: int = 1) -> bool:
+        faults = chain(runtime.misfits(layout.layers, ways), format.split_faults(model, ways) if runtime.server else ())
+        return not head_split_objection(*heads, ways=ways) and not any(faults)
+
+    # Only a plan that was made for a server keeps to the layers that the real model shows to be fused.
+    others = [one for one in format.runtimes if own.server or not one.server]
+    widths = {scheme.bits for scheme in layout.packed.values()} if own.server else set()
+    kernels = {"Marlin, or Machete and Humming on sm90": widths & {4, 8}, "Humming": widths - {4, 8}}
+    splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if own.server else []
+    return {
+        "runtimes": [one.name for one in others if one.name in (own.name, OWN) or loads(one)],
+        "vllm_kernels": [name for name, used in kernels.items() if used],
+        "vllm_version": _TESTED_VLLM if own.server else None,
+        "tensor_parallel_sizes": [ways for ways in splits if loads(own, ways)],
+        "rehearsed_in": list(loaders),
+        "exact_context": format.exact_context(text_config),
+    }

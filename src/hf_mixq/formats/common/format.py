@@ -1,0 +1,225 @@
+"""What every format answers. A class stands for the format, and an instance for one checkpoint's config in it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from transformers import PreTrainedModel
+
+from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, SGLANG, TRANSFORMERS, VLLM, VLLM_CPU, with_float_head
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.sources.origin import text_section
+from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.hf.trial import Loader
+from hf_mixq.quant import FLOAT, BitMap, Layer, QuantizedModel, Runtime, Scheme
+from hf_mixq.quant.scheme import Packing
+from hf_mixq.utils import LazyTensor, to_json
+from hf_mixq.utils.shards import SHARD_BYTES, header_bytes, write_shards
+from hf_mixq_spec import MixqError
+
+
+def most_common(schemes: Iterable[Scheme]) -> Scheme:
+    return Counter(scheme for scheme in schemes if not scheme.is_float).most_common(1)[0][0]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a format makes of a model before the work."""
+
+    structure: ModelStructure  # with the format's limits on its layers
+    names: KeyMapping  # with only those unloaded tensors that are kept
+    other_bytes: int  # an upper bound on the weight files' bytes besides the layers
+    build: Callable[[ModelLayout], "Format"]
+
+
+@dataclass(frozen=True)
+class Format:
+    """By itself, this stands for a `quant_method` that hf-mixq doesn't know."""
+
+    fields: Mapping[str, Any]  # the `quantization_config`
+
+    name: ClassVar[str] = ""
+    runtimes: ClassVar[tuple[Runtime, ...]] = (VLLM, MARLIN, VLLM_CPU, SGLANG, TRANSFORMERS, OWN_MODULES)  # read it
+    export_runtime: ClassVar[str | None] = None  # that an export must suit; by default any
+    compared_runtimes: ClassVar[tuple[str, ...]] = ()  # that take different checkpoints, so `check` speaks of each
+    stem: ClassVar[str] = "model"  # of the weight files' names
+    shard_bytes: ClassVar[int] = SHARD_BYTES
+    required: ClassVar[tuple[str, ...]] = ()  # keys of the config
+    keeps_tied_copies: ClassVar[bool] = True  # where the source has them
+    is_single_file: ClassVar[bool] = False  # then that holds the config and the tokenizer too
+    is_translated: ClassVar[bool] = False  # then its files have other names or layouts than our modules
+    has_own_models: ClassVar[bool] = False  # then its runtime may lay an architecture out unlike Transformers
+    tags: ClassVar[tuple[str, ...]] = ()  # for the card
+    library: ClassVar[str] = ""  # that the Hub shows, if Transformers doesn't load it
+    usage: ClassVar[str] = "common/usage.md.jinja"  # the card's section on running it
+
+    # Before the work
+
+    @classmethod
+    def runtime(cls, name: str) -> Runtime | None:
+        return next((one for one in cls.runtimes if one.name == name), None)
+
+    @classmethod
+    def target(cls, name: str) -> Runtime:
+        """The runtime, narrowed to what we write for it."""
+        return next(one for one in cls.runtimes if one.name == name)
+
+    @classmethod
+    def limited(cls, structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
+        """With what the architecture means for the format's loaders."""
+        return with_float_head(structure, model)
+
+    @classmethod
+    def outline(
+        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
+    ) -> Prepared:
+        """From the architecture alone, and its `stored` config.json. Refuses one that the format can't hold."""
+        own, tied = {layer.parameter for layer in structure.layers}, model.all_tied_weights_keys
+        total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
+        for key, tensor in (state := model.state_dict()).items():
+            if key not in own and (key not in tied or (cls.keeps_tied_copies and key in names.direct)):
+                source = next(iter(names.direct.get(key, ())), None)
+                total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+        for layer in structure.layers:
+            name = names.stored_name(layer)  # fused experts' biases are stored one by one
+            total += cls.header_bytes(name) + header_bytes(f"{name}.bias") * (f"{layer.fused_in}_bias" in state)
+        return Prepared(cls.limited(structure, model), names, total, cls.build)
+
+    @classmethod
+    def prepare(cls, model: FloatModel, base: Path | None, rounded: Collection[str] = ()) -> Prepared:
+        """With the weights at hand. `base` is a file to start from, in which the `rounded` layers may differ."""
+        return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
+
+    @classmethod
+    def header_bytes(cls, layer: str) -> int:
+        """An upper bound on what a packed layer's tensors add to a header."""
+        return 3 * header_bytes(f"{layer}.negative_scales")
+
+    @classmethod
+    def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
+        """What the weight files spend on the tokenizer."""
+        return 0
+
+    @classmethod
+    def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
+        """The narrowest of the format's own that holds all values of `scheme`."""
+        return None
+
+    # Writing
+
+    @classmethod
+    def build(cls, layout: ModelLayout) -> Self:
+        raise NotImplementedError
+
+    def packing(self, scheme: Scheme) -> Packing:
+        return scheme.packing
+
+    def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
+        """The files' tensors."""
+        layers = {name: layer.repacked(self.packing(layer.scheme)) for name, layer in model.layers.items()}
+        return replace(model, layers=layers).tensors
+
+    def size(self, model: QuantizedModel) -> tuple[int, int | None]:
+        """The bytes that `write` stores, without headers; and how many weights those are, if not all the model's."""
+        return sum(tensor.nbytes for tensor in self.stored(model).values()), None
+
+    def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
+        """config.json"""
+        return {**settings, "quantization_config": dict(self.fields)}
+
+    def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
+        first = write_shards(folder, self.stored(model), self.stem, shard_bytes)
+        settings = {
+            key: one for key, one in model.config.items() if key not in ("quantization", "transformers_weights")
+        }
+        (folder / CONFIG).write_text(to_json(self.config(settings, first)), "utf-8")
+
+    def transformers_config(self) -> Any:
+        """What a loaded model's config holds, if Transformers has a class for it."""
+
+    # Reading
+
+    @classmethod
+    def recognized(cls, config: Mapping[str, Any], where: object) -> Self | None:
+        fields = config.get("quantization_config") or text_section(config, where).get("quantization_config")
+        return cls(fields) if isinstance(fields, dict) and cls.name in ("", fields.get("quant_method")) else None
+
+    @classmethod
+    def bit_map(cls, document: Mapping[str, Any], where: object) -> BitMap | None:
+        """If a config in this format can serve as a plan."""
+        return None
+
+    def require_valid(self, where: object) -> None:
+        if not isinstance(self.provenance, dict):
+            raise MixqError(f'{where}: "hf_mixq" in quantization_config is not an object.')
+
+    @property
+    def method(self) -> str:
+        return str(self.fields.get("quant_method"))
+
+    @property
+    def provenance(self) -> Mapping[str, Any]:
+        return self.fields.get("hf_mixq") or {}
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why hf-mixq can't unpack this checkpoint, if it can't."""
+        return f"its quant_method is {self.method!r}, which hf-mixq doesn't know"
+
+    def scheme(self, name: str) -> Scheme:
+        """What the config says of a layer, read as loaders read it."""
+        return FLOAT
+
+    def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
+        """The reverse of `stored`. It takes damaged files as they are, for `check` to judge."""
+        return QuantizedModel(config, {}, tensors)
+
+    # Checking
+
+    @classmethod
+    def loader(cls) -> Loader | None:
+        """The real one, if it is installed."""
+        return None
+
+    def config_faults(self, runtime: Runtime) -> Iterator[str]:
+        yield from filter(None, [self.unreadable])
+        yield from (f"the {self.method} format needs `{key}`" for key in self.required if key not in self.fields)
+
+    def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
+        """What `read` would hide, each as "layer: why"."""
+        yield from ()
+
+    def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
+        yield from ()
+
+    def split_faults(self, model: QuantizedModel, ways: int) -> Iterator[str]:
+        """In a server with so many tensor-parallel ranks, each as "layer: why"."""
+        yield from ()
+
+    def notes(self, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
+        yield from ()
+
+    def keeps_float(self, name: str, runtime: Runtime) -> bool:
+        """Whether loaders know that this layer is float."""
+        return self.scheme(name).is_float
+
+    def has_entry(self, fused: str) -> bool:
+        """Whether a server finds a fused layer by its own name, and so doesn't look its parts up."""
+        return False
+
+    # The card
+
+    @property
+    def loads_plainly(self) -> bool:
+        """Whether `from_pretrained` gives the right model without further arguments."""
+        return True
+
+    @classmethod
+    def exact_context(cls, text_config: Any) -> int | None:
+        """How many tokens its runtime computes rightly, if not all."""
+        return None

@@ -1,0 +1,31 @@
+"""hf-mixq's own format, which has ternary layers, packed embeddings and any number of rows."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
+from hf_mixq.formats.common.runtimes import OWN_MODULES
+from hf_mixq.formats.common.table import TableFormat
+from hf_mixq_spec import OWN, MixqError
+
+
+class NativeFormat(TableFormat):
+    name = OWN
+    runtimes = (OWN_MODULES,)
+    # Transformers only warns about a quant_method that it doesn't know, and runs on random weights. It can't find this.
+    stem = "model.hf-mixq"
+    required = ()
+    keeps_tied_copies = False
+    usage = "native/usage.md.jinja"
+
+    @classmethod
+    def build(cls, layout: ModelLayout) -> Self:
+        return cls(cls.table(layout, "auto_round"))  # version 1 says so for zero points that are stored as they are
+
+    def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
+        return {**settings, "quantization_config": {**self.fields, "weights_file": first_file}}
+
+    def require_valid(self, where: object) -> None:
+        super().require_valid(where)
+        if (version := self.provenance.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise MixqError(f"{where} has format version {version!r}. Upgrade hf-mixq.")

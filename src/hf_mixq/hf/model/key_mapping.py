@@ -1,0 +1,99 @@
+"""Matches a loaded model's tensors with those of its checkpoint, whose names Transformers may have changed."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from hf_mixq.hf.internals import conversions_of, optional_keys
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.quant import Layer
+from hf_mixq.utils import TensorInfo
+
+
+@dataclass(frozen=True)
+class KeyMapping:
+    direct: dict[str, list[TensorInfo]]  # by loaded name: the source's tensor
+    merged: dict[str, list[TensorInfo]]  # by loaded name: the source's tensors that were converted into it
+    unloaded: list[TensorInfo]
+
+    def absent(self, model: nn.Module) -> list[str]:
+        """Weights that the model has and the checkpoint lacks, and that Transformers would fill at random."""
+        present = {*self.direct, *self.merged}
+        for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
+            present |= {copy, original} if present & {copy, original} else set()
+        optional = optional_keys(model)[0]
+        # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
+        split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
+        return [
+            key
+            for key, tensor in model.state_dict().items()
+            if key not in present and tensor.ndim >= 2 and key.rsplit(".", 2)[0] not in split
+            if not (is_pooler(key) or any(re.search(pattern, key) for pattern in optional))
+        ]
+
+    @property
+    def rearranged(self) -> list[str]:
+        """The source's tensors that loading joins, splits or permutes, routed experts aside.
+
+        They are saved as loaded, since auto-round's loader switches all such conversions off.
+        """
+        return [source.key for key, found in self.merged.items() if ".experts." not in key for source in found]
+
+    def origins(self, layer: Layer) -> list[TensorInfo]:
+        return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
+
+    def stored_name(self, layer: Layer) -> str:
+        """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
+        if sources := self.direct.get(f"{layer.name}.weight"):
+            return sources[0].key.removesuffix(".weight")
+        if expert := layer.expert:
+            prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
+            return f"{prefix}.experts.{expert.index}.{expert.projection}" if found else layer.name
+        return layer.name
+
+
+def is_pooler(key: str) -> bool:
+    """A base encoder's pooler is no part of an embedding, and many checkpoints lack it."""
+    return key.startswith("pooler.")
+
+
+def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
+    """What gives a stored tensor's name in the model, and whether loading converts it on the way."""
+    state, conversions = model.state_dict(), conversions_of(model)
+    renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
+    converters = [step for step in conversions if isinstance(step, WeightConverter) and converts]
+    prefix = getattr(model, "base_model_prefix", None)
+
+    def rename(key: str) -> tuple[str, bool]:
+        name, converter = rename_source_key(key, renamings, converters, prefix, state)
+        return (key, False) if name not in state and key in state else (name, bool(converter))
+
+    return rename
+
+
+def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
+    state, rename = model.state_dict(), renamer(model)
+    direct: dict[str, list[TensorInfo]] = defaultdict(list)
+    merged: dict[str, list[TensorInfo]] = defaultdict(list)
+    unloaded = []
+    for key, tensor in tensors.items():
+        name, converter = rename(key)
+        if name not in state:
+            unloaded.append(tensor)
+        else:
+            (merged if converter else direct)[name].append(tensor)
+    return KeyMapping(dict(direct), dict(merged), unloaded)
+
+
+def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
+    """The structure with each layer's float size as in the source, whatever type the model was loaded in."""
+    return structure.with_float_sizes(
+        {
+            layer.name: next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
+            for layer in structure.layers
+        }
+    )

@@ -1,0 +1,109 @@
+"""Checks that a model's blocks, replayed one by one on working copies, give what the model itself gives."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_mixq.hf.model.hidden_states import as_held
+from hf_mixq.hf.model.offload import is_out_of_memory
+from hf_mixq.hf.model.probe import Observation, observe
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq_spec import MixqError, first_line, warn
+
+_TOLERANCE = 0.01
+_HALF_TOLERANCE = 0.2  # for one block in half precision against the same in fp32; large attention scores cost this much
+_FAULTS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
+_PROBE_TOKENS = 2
+
+
+def verified(runner: Runner, ids: Tensor) -> Observation:
+    """What the model did with `ids`, once the replay has done the same."""
+    model: PreTrainedModel = runner.model
+    try:
+        seen = observe(model, runner.structure, ids)
+    except _FAULTS as error:
+        if is_out_of_memory(error):
+            raise
+        raise MixqError(
+            f"{type(model).__name__} doesn't run on token ids alone ({first_line(error):.200}). hf-mixq needs a model "
+            "that does."
+        ) from error
+    try:
+        problem = _difference(runner, ids, seen)
+    except _FAULTS as error:
+        if is_out_of_memory(error):
+            raise
+        problem = first_line(error)
+    if problem:
+        raise MixqError(
+            f"The blocks of {type(model).__name__} can't be run one at a time ({problem}). hf-mixq needs blocks that "
+            "pass along one [batch, tokens, hidden] tensor, and nothing else but a shared mapping. Remove any hook or "
+            "patched `forward` that changes a result."
+        )
+    return seen
+
+
+def _differs(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """For the median token: a near-tie can send a few to other experts. NaN passes, as measuring names its layer."""
+    ours, theirs = ours.float().cpu(), theirs.float().cpu().reshape(ours.shape)
+    return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() > tolerance)
+
+
+def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
+    """Each block starts from the model's own input, so that rounding noise doesn't build up from one to the next."""
+    tolerance = _TOLERANCE if runner.model.dtype == runner.dtype == torch.float32 else _HALF_TOLERANCE
+    problems = []
+    with runner.shell() as shell:
+        entering, leaving = (
+            {index: as_held(hidden, shell.signature.streams_first) for index, hidden in states.items()}
+            for states in (seen.entering, seen.leaving)
+        )
+        chained = shell.enter([ids])
+        single = chained.fork()
+        if _differs(chained.hidden[0].get(), entering[min(entering)], tolerance):
+            problems.append("the first block's input differs")
+
+        def step(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            block = runner.open(index)
+            chained.advance(block, index)
+            single.hidden[0] = runner.store.put(entering[index].to(chained.hidden[0].get().dtype))
+            if _differs(single.run(block, index, 0), leaving[index], tolerance):
+                problems.append(f"the output of {runner.structure.block_name(index)} differs")
+            return shell.run_block(block, index, args, kwargs)
+
+        # This pass has the model's own code between the blocks, which a replay leaves out.
+        logits, last = shell.forward(ids, step)[0], chained.hidden[0].get()[0]
+        if len(last) != ids.shape[1]:
+            return f"they get {len(last)} positions for {ids.shape[1]} tokens"
+        if (shell.logits(last, ids) - logits).norm() > _TOLERANCE * logits.norm():
+            problems.append("their outputs differ")
+        if _differs(shell.logits(leaving[max(leaving)][0].to(last.dtype), ids), seen.logits[0], tolerance):
+            problems.append("the logits differ")
+    return next(iter(problems), None)
+
+
+def in_fp32(runner: Runner) -> Runner:
+    """A runner of the same model whose working copies are in fp32, unless the model's kernels refuse that.
+
+    A bf16 model differs from itself by a KL of about 0.002, more than many a layer costs.
+    """
+    if runner.dtype == torch.float32:
+        return runner
+    precise = copy.copy(runner)
+    precise.dtype = torch.float32
+    kinds = {tuple(map(type, block.modules())): index for index, block in reversed(list(enumerate(runner.blocks)))}
+    try:
+        with precise.shell() as shell:
+            stream = shell.enter([torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)])
+        for index in sorted(kinds.values()) if stream.shared[0] is None else range(len(runner.blocks)):
+            stream.advance(precise.open(index), index)
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # as FlashAttention does
+        warn(
+            f"The model doesn't run in fp32 ({first_line(error):.200}), so each KL includes the noise of "
+            f'{runner.dtype}, about 0.002 in bfloat16. Try attn_implementation="sdpa".'
+        )
+        return runner
+    return precise

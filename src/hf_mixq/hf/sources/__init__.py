@@ -1,0 +1,1 @@
+"""Where a model's float weights come from, and which side files belong to them."""

@@ -1,0 +1,117 @@
+"""Opens any source as a float model, from within `from_pretrained` or by calling it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_mixq.hf.internals import LoadingCall, original_conversions, prefer_given_configs
+from hf_mixq.hf.model.auto import explained, has_file, hub_options, open_model, read_config, refuse_encoder_decoder
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG, Adapter, Merge
+from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.folders import HubAccess
+from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of
+from hf_mixq.hf.sources.side_files import GENERATION
+from hf_mixq.hf.sources.streaming import Streaming
+
+_METHOD = "mixq-source"
+
+
+@register_quantization_config(_METHOD)
+class SourceConfig(QuantizationConfigMixin):
+    def __init__(self, adapter: Adapter | None = None, quant_method: str = _METHOD) -> None:
+        self.adapter, self.quant_method = adapter, quant_method
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer(_METHOD)
+class SourceLoader(HfQuantizer):
+    """Quantizes nothing. It leaves a float model, and its `source`."""
+
+    is_trainable = False
+    source: WeightSource
+
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if dtype is not None and dtype.itemsize == 1 else dtype
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        self._merge, call = None, LoadingCall()
+        self.source = files = FileSource.of(kwargs.get("checkpoint_files"), HubAccess.of(call.hub)).decoded()
+        refuse_encoder_decoder(files.origin.config, files.origin.name)
+        self._has_own_generation_config = call.has_generation_config
+        if given := getattr(self.quantization_config, "adapter", None):
+            self._merge = Merge(given, model, files.origin.config)
+        elif call.adapter:
+            self._merge = Merge(Adapter.at(call.adapter, **hub_options(call.hub)), model, files.origin.config)
+            call.skip_adapter(model)
+        self.examine(model)
+        self._streaming = Streaming(model, files.tensors) if files.coding else None
+        return model
+
+    def examine(self, empty: PreTrainedModel) -> None:
+        """Sees the whole architecture, before any weight is loaded."""
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
+        with original_conversions() as were_lost:
+            return get_model_conversion_mapping(model) if were_lost else weight_conversions
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        if self._streaming:
+            self._streaming.attach()
+            vars(model.config.get_text_config()).pop("quantization_config", None)
+        if self._merge:
+            self.source = self._merge.into(model, self.source)
+        if model.can_generate() and not self._has_own_generation_config:
+            _follow_generation_config(model, self.source.origin)
+        return model
+
+
+def _follow_generation_config(model: PreTrainedModel, origin: Origin) -> None:
+    """Transformers reads the base's file, not an adapter's, and passes over one that is not plain UTF-8."""
+    stored = origin.place and origin.place.read(GENERATION)
+    if (meant := origin.side_files.get(GENERATION)) not in (None, stored):
+        with explained(f"{GENERATION} of {origin.name}", TypeError):
+            model.generation_config = GenerationConfig.from_dict(json.loads(meant))
+
+
+prefer_given_configs("mixq")
+
+
+def base_of(name: str, **options: Any) -> tuple[Adapter | None, str, dict[str, Any]]:
+    """The adapter that `name` is, if it is one, and the name and options that open the model under it."""
+    hub = hub_options(options)
+    if has_file(name, "config.json", **hub) or not has_file(name, ADAPTER_CONFIG, **hub):
+        return None, name, options
+    found = Adapter.at(name, **hub)
+    options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
+    return found, found.base, options | {"revision": found.settings.get("revision") or "main"}
+
+
+def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
+    """`options` go to `from_pretrained`."""
+    found, name, options = base_of(name, **options)
+    coding_of(read_config(name, **options).to_dict(), name)
+    with explained(name):
+        if Path(name).is_dir():  # Transformers' own errors don't name a damaged file
+            FileSource.find(Origin.of(Path(name, options.get("subfolder") or "")), options.get("variant"))
+        task = task or (found.task if found else None)
+        model = open_model(name, task=task, quantization_config=SourceConfig(found), **options)
+    source = model.hf_quantizer.source
+    for module in (model.config, *model.modules()):
+        for attribute in ("hf_quantizer", "quantization_config", "quantization_method", "is_quantized"):
+            vars(module).pop(attribute, None)
+    return model, source

@@ -1,0 +1,100 @@
+"""Opens a checkpoint with a real loader and runs it. Call these in isolation: some loaders change the process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
+
+from hf_mixq.hf.internals import original_conversions, unpatched_models
+from hf_mixq.hf.model.key_mapping import is_pooler
+from hf_mixq.hf.model.miniature import VOCABULARY
+from hf_mixq.hf.model.probe import probe_ids
+from hf_mixq.hf.model.structure import context_length
+from hf_mixq.hf.model.tasks import output_of
+from hf_mixq.utils import preserved_randomness
+from hf_mixq_spec import STOCK
+
+STOCK_LOADER = "stock Transformers"
+_TOLERANCE = 0.03  # of a token's logits; the int4 kernels take bf16 or int8 inputs
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    logits: Tensor
+    buffers: dict[str, Tensor]  # those that are in no file, which a loader must work out
+    generates: bool
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: PreTrainedModel, must_generate: bool = False) -> "Behaviour":
+        text, stored = model.config.get_text_config(), model.state_dict()
+        buffers = {name: buffer.float() for name, buffer in model.named_buffers() if name not in stored}
+        ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
+        logits = output_of(model(input_ids=ids, use_cache=False))[0].float()
+        model.generation_config = GenerationConfig(max_new_tokens=2, pad_token_id=0)
+        try:
+            model.generate(input_ids=ids[:, :4])  # decoding from a cache is other code
+        except Exception:
+            if must_generate:
+                raise
+            return cls(logits, buffers, False)
+        return cls(logits, buffers, True)
+
+    def difference(self, meant: "Behaviour | None") -> str | None:
+        for name, buffer in self.buffers.items():
+            wanted = meant.buffers.get(name) if meant else None
+            if buffer.isnan().any() or (
+                wanted is not None and wanted.shape == buffer.shape and not buffer.allclose(wanted, 0.01, 1e-3)
+            ):
+                return f"it leaves {name} unset"
+        if not self.logits.isfinite().all():
+            return "its logits are not finite"
+        if meant is None:
+            return None
+        # A near-tie in a router can send a few tokens to other experts.
+        gap = ((self.logits - meant.logits).norm(dim=-1) / meant.logits.norm(dim=-1)).median()
+        return f"its logits are off by {gap:.0%}" if gap > _TOLERANCE else None
+
+
+@contextmanager
+def _poisoned_memory() -> Iterator[None]:
+    """`torch.empty` gives NaN, so that a buffer that is left unset can't be right by chance."""
+    with preserved_randomness():
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        yield
+
+
+@dataclass(frozen=True)
+class Loader:
+    name: str
+    runtime: str  # whose judge it is
+    run: Callable[..., Behaviour]  # takes a folder, its Transformers class, `must_generate`, and options for loading
+
+
+def stock_loader(**own: Any) -> Loader:
+    """`own` are the options that `from_pretrained` needs for a format."""
+
+    def run(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
+        return loaded_behaviour(partial(opener.from_pretrained, folder, **own, **options), must_generate)
+
+    return Loader(STOCK_LOADER, STOCK, run)
+
+
+def loaded_behaviour(load: Callable[..., Any], must_generate: bool) -> Behaviour:
+    """`load` takes `from_pretrained`'s options."""
+    with original_conversions(), unpatched_models():
+        with _poisoned_memory():
+            model, info = load(output_loading_info=True)
+        for kind, keys in info.items():
+            keys = [key for key in keys if not is_pooler(str(key))]
+            if keys and kind != "unexpected_keys":
+                raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
+        if stray := [key for key in info["unexpected_keys"] if key.endswith((".qweight", ".weight_packed"))]:
+            raise ValueError(f"it has no place for {min(stray)}")
+        return Behaviour.of(nn.Module.float(model), must_generate)

@@ -1,1 +1,0 @@
-"""The stages in order, and the entry points that run them."""

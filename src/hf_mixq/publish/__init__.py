@@ -1,0 +1,1 @@
+"""The output folder, the reports, the card and the Hub."""

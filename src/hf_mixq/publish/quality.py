@@ -1,0 +1,55 @@
+"""Text, tables and measured quality, as the card and the terminal show them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_ROWS = {
+    "mean_cosine_similarity": ("Mean cosine similarity to the float embedding", ".5f"),
+    "min_cosine_similarity": ("Lowest cosine similarity", ".5f"),
+    "neighbour_overlap": ("Same {neighbours} nearest neighbours", ".1%"),
+    "score_pearson": ("Pearson correlation of the scores", ".5f"),
+    "score_spearman": ("Spearman correlation", ".5f"),
+    "mean_score_error": ("Mean absolute difference", ".4g"),
+    "label_agreement": ("Same label", ".1%"),
+}
+
+
+def as_text(name: object) -> str:
+    """Markdown that shows `name` as it is."""
+    markup = r"[^\w .,:/-]|(?<![^\W_])_|_(?![^\W_])|^-|:(?=//)|(?<=www)\.|(?<=\d)\.(?= )"
+    return re.sub(markup, lambda match: f"&#{ord(match[0])};", " ".join(str(name).split()))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the header."""
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def output_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    known = {key: row for key, row in _ROWS.items() if quality.get(key) is not None}
+    return [(title.format(**quality), format(quality[key], form)) for key, (title, form) in known.items()]
+
+
+def with_interval(quality: Mapping[str, Any]) -> str:
+    return "{:.4f} ({:.4f} to {:.4f})".format(quality["mean_kl_divergence"], *quality["mean_kl_ci95"])
+
+
+def text_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    perplexity = "{candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
+    return [
+        ("Mean KL divergence", with_interval(quality)),
+        *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        ("99th-percentile KL", f"{quality['p99_kl_divergence']:.3f}"),
+        ("Same first choice", f"{quality['top1_agreement']:.1%}"),
+        ("First choice in the float model's top five", f"{quality['top5_agreement']:.1%}"),
+        (f"Perplexity; the float model has {quality['reference_perplexity']:.2f}", perplexity),
+    ]
+
+
+def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
+    """The one figure that ranks checkpoints, with its title."""
+    if not quality:
+        return "Quality", "not measured"
+    return (output_rows(quality) or text_rows(quality))[0]

@@ -1,0 +1,160 @@
+"""Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.scheme import Scheme
+
+ROUNDING_DAMPING = 0.1
+ASYMMETRIC_DAMPING = 0.3
+ASYMMETRIC_SHARE = 0.75
+_LARGEST_TOKEN = 3.0  # times the median
+_LONGEST_SHIFT = 0.75
+_BAND = 384
+_MOST_DISCOUNT = 1.2
+_TRACE_PROBES = 64
+
+
+def add_gram(total: Tensor, rows: Tensor) -> None:
+    """total += rowsᵀ·rows on and above the diagonal, which is about half of the work. Finish with `mirror`."""
+    for start in range(0, total.shape[-1], _BAND):
+        band = slice(start, start + _BAND)
+        add_product(total[..., band, start:], rows[..., band].mT, rows[..., start:])
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) -> Tensor:
+    return total.addmm_(left, right, alpha=alpha) if total.ndim == 2 else total.baddbmm_(left, right, alpha=alpha)
+
+
+def mirror(total: Tensor) -> Tensor:
+    return total.triu_().add_(total.triu(1).mT)
+
+
+def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
+    """`take_along_dim` would build an index for every element, twice as large as the matrix."""
+    if matrix.ndim == 2:
+        return matrix.index_select(0, rows)
+    return matrix[torch.arange(len(matrix), device=rows.device)[:, None], rows]
+
+
+def diagonal(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def token_scales(*states: Tensor, valid: Tensor | None = None) -> Tensor:
+    """[..., tokens, 1] factors that bring the rows of `states` down to a few times the typical size; 0 if not `valid`.
+
+    Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
+    weight, their errors can draw the fit away from every other token.
+    """
+    sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
+    valid = torch.ones_like(sizes[0], dtype=torch.bool) if valid is None else valid
+    middle = (valid.sum(-1, keepdim=True) - 1).clamp_min(0) // 2
+    ceilings = _LARGEST_TOKEN * sizes.where(valid, torch.inf).sort(-1).values.take_along_dim(middle[None], -1)
+    return (torch.where((sizes > ceilings) & (ceilings > 0), ceilings / sizes, 1.0).amin(0) * valid)[..., None]
+
+
+def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
+    """The lower factor of a damped Hessian. Overwrites its argument, which may take gigabytes."""
+    variances = diagonal(hessian).clone()
+    mean = variances.mean(-1, keepdim=True)
+    floor = torch.maximum(0.01 * variances.median(-1, keepdim=True).values, 1e-6 * mean) + (mean == 0)
+    diagonal(hessian).add_(damping * variances + floor)
+    return torch.linalg.cholesky(hessian)
+
+
+def upper_factor(hessian: Tensor, damping: float, vector: int = 1) -> tuple[Tensor, Tensor]:
+    """Act-order, and the upper triangular R with R·Rᵀ = the damped Hessian in that order.
+
+    Act-order is by falling variance. It moves runs of `vector` columns together.
+    """
+    vectors = diagonal(hessian).unflatten(-1, (-1, vector)).sum(-1).argsort(dim=-1, stable=True)
+    rising = (vector * vectors[..., None] + torch.arange(vector - 1, -1, -1, device=hessian.device)).flatten(-2)
+    lower = _damped_cholesky(take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping)
+    return rising.flip(-1), lower.flip(-2, -1)
+
+
+@dataclass(frozen=True)
+class Compensation:
+    """How the error of each column is handed to the columns rounded after it."""
+
+    order: Tensor  # columns in the order of rounding
+    shares: Tensor  # [j, i], in that order: how much of column i's error column j takes on
+    importance: Tensor  # by original column: the variance that later columns can't absorb
+    metrics: Tensor | None = None  # [vectors, vector, vector], in that order: the Hessian that is left within each
+
+    def __getitem__(self, batch: slice | Tensor) -> "Compensation":
+        return Compensation(self.order[batch], self.shares[batch], self.importance[batch])
+
+    def for_vectors(self, size: int) -> "Compensation":
+        """For columns that are rounded `size` at a time, and so can't hand errors to each other."""
+        if size == 1 or self.metrics is not None:
+            return self
+        rows, eye = self.shares.unflatten(-2, (-1, size)), torch.eye(size, device=self.shares.device)
+        within = rows.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3) + eye
+        shares = torch.linalg.solve_triangular(within, rows, upper=False).flatten(-3, -2)
+        shares.unflatten(-2, (-1, size)).unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).zero_()
+        metrics = within.mT @ (self.importance.gather(-1, self.order).unflatten(-1, (-1, size, 1)) * within)
+        return Compensation(
+            self.order, shares, diagonal(metrics).flatten(-2).gather(-1, self.order.argsort(-1)), metrics
+        )
+
+
+def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme] = ()) -> Compensation:
+    """In an order that keeps the vectors of all `schemes` whole."""
+    # R is the inverse of GPTQ's factor U. Working with R gives the same codes without inverting anything.
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING, max((scheme.vector for scheme in schemes), default=1))
+    pivots = diagonal(factor).clone()
+    shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
+    return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))
+
+
+def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tensor:
+    """For each channel, the share of its rounding error's cost that is left after error compensation."""
+    order, factor = upper_factor(hessian, damping)
+    left = diagonal(factor).square().gather(-1, order.argsort(-1))
+    return (left / diagonal(hessian).clamp_min(1e-30)).clamp_max(_MOST_DISCOUNT)
+
+
+def unabsorbed_energy(hessian: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
+    """The output error that compensation leaves of a unit error in every weight of a row.
+
+    First on the inputs that `hessian` sums, and then on the rows of `unseen`. Without compensation, each is Σx².
+    """
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING)
+    pivots = diagonal(factor)
+
+    def energy(columns: Tensor) -> Tensor:
+        solved = torch.linalg.solve_triangular(factor, columns, upper=True)
+        return solved.mul_(pivots[..., None]).square_().sum((-2, -1))
+
+    # The pivots hold the damping too. Random signs find its part without inverting the factor.
+    damping = (torch.linalg.vector_norm(factor, dim=-1).square() - diagonal(hessian).gather(-1, order)).clamp_min(0)
+    signs = torch.randint(2, (order.shape[-1], _TRACE_PROBES), generator=torch.Generator().manual_seed(0)) * 2 - 1
+    of_damping = energy(damping.sqrt()[..., None] * signs.to(damping)) / _TRACE_PROBES
+    return (pivots.square().sum(-1) - of_damping).clamp_min(0), energy(take_rows(unseen.mT, order))
+
+
+def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> Tensor:
+    """Shift weights so that, on the quantized model's inputs, they come nearer to the float model's outputs.
+
+    After GPTAQ (Li et al., 2025) and QEP (Arai and Ichikawa, 2025).
+    `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
+    """
+    factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)
+    # Not cholesky_solve, which MPS lacks, and which copies the factor.
+    half = torch.linalg.solve_triangular(factor.mT, drift, upper=True, left=False)
+    return shifted(weight, torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE))
+
+
+def shifted(weight: Tensor, shift: Tensor) -> Tensor:
+    """weight + shift, with no row moved by more than a share of its own length. Overwrites `shift`.
+
+    One huge channel's error is as large as other rows' weights. Taking it all on would blow those up, until
+    inference in fp16 overflows.
+    """
+    room, wanted = _LONGEST_SHIFT * weight.norm(dim=-1, keepdim=True), shift.norm(dim=-1, keepdim=True)
+    return shift.mul_(torch.where(wanted > room, room / wanted, 1.0)).add_(weight)

@@ -1,0 +1,93 @@
+"""The stages that lead to a plan: the goal, which is settled before the long work; sensitivities; allocation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.memory import top_k
+from hf_mixq.hf.model.structure import ModelStructure, head_counts
+from hf_mixq.quant import BitMap, head_split_objection
+from hf_mixq.stages.allocation.importing import apply_map
+from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
+from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split
+from hf_mixq.stages.calibration.statistics import Measurement, Needs
+from hf_mixq.stages.sensitivity.fisher import fisher_sensitivities
+from hf_mixq.stages.sensitivity.kl import kl_sensitivities
+from hf_mixq.stages.sensitivity.training import (
+    TrainedLayer,
+    match_layers,
+    read_training_statistics,
+    training_sensitivities,
+)
+from hf_mixq_spec import OWN, MixqError, Target, listing, warn
+from hf_mixq_spec.names import SENSITIVITIES
+
+
+@dataclass(frozen=True)
+class Goal:
+    problem: Problem
+    budget: Budget | None  # None with a plan or `max_kl`
+    plan: Plan | None  # from a file
+    trained: Mapping[str, TrainedLayer] | None
+
+
+@dataclass(frozen=True)
+class Estimates:
+    predicted: Sensitivities  # as KL
+    deciding: Sensitivities  # what the allocator goes by; the same unless they come from training
+
+
+def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, other_bytes: int) -> Problem:
+    heads = head_counts(text_config)
+    if objection := head_split_objection(*heads, ways=rules.tensor_parallel):
+        raise MixqError(f"tensor_parallel={rules.tensor_parallel} doesn't fit this model: {objection}.")
+    if structure.tied and structure.head in rules.overrides:
+        raise MixqError(f'{structure.head} is tied to {structure.embedding}. Pin that instead, with runtime="{OWN}".')
+    units = build_units(structure.layers, rules, structure.modules, structure.head if structure.tied else None)
+    if rules.runtime.needs_packed_experts and any(unit.layers[0].expert and unit.float_reason for unit in units):
+        raise MixqError(f"{rules.runtime.name} loads no float experts in this format. Pack them, or leave format out.")
+    problem = Problem(units, rules, other_bytes, top_k(text_config), structure.tied)
+    if not rules.chooses_split:
+        return problem
+    rules = replace(rules, tensor_parallel=widest_split(units, rules, heads))
+    kept = surviving(units, rules)
+    return replace(problem, units=kept, rules=rules, unsplit=units if kept != units else ())
+
+
+def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMap | None, sensitivity: str) -> Goal:
+    structure, trained = model.structure, None
+    if sensitivity not in SENSITIVITIES:
+        trained = match_layers(read_training_statistics(Path(sensitivity)), structure.layers, structure.modules)
+    if bit_map is None:
+        return Goal(problem, None if target.max_kl else Budget.of(problem, target), None, trained)
+    plan = apply_map(bit_map, problem, [*structure.modules, *(tensor.key for tensor in model.names.unloaded)])
+    if plan.changes:
+        warn(
+            f"{len(plan.changes)} layers of the plan were changed to suit {problem.rules.runtime.name}, for "
+            f"{sum(change['added_bytes'] for change in plan.changes):+} bytes: "
+            f"{listing((change['name'] for change in plan.changes), 3)}. allocation.json lists them."
+        )
+    return Goal(replace(problem, units=plan.units), None, plan, trained)
+
+
+def estimate_sensitivity(
+    model: FloatModel, goal: Goal, measurement: Measurement, sensitivity: str, needs: Needs
+) -> Estimates:
+    runner, units = model.runner, goal.problem.unsplit or goal.problem.units
+    predicted = fisher_sensitivities(runner, units, measurement, needs)
+    if sensitivity == "kl":
+        predicted = kl_sensitivities(runner, units, measurement, predicted, model.cache)
+    deciding = predicted if goal.trained is None else training_sensitivities(runner, units, goal.trained)
+    # Machines may round differently, and every process must arrive at the same plan.
+    return model.group.on_main(lambda: Estimates(predicted, deciding))
+
+
+def allocate(goal: Goal, estimates: Estimates | None) -> Plan:
+    """Without estimates, no unit may have a choice."""
+    if goal.plan is not None:
+        return goal.plan
+    assert goal.budget is not None
+    if estimates is None:
+        return goal.problem.plan([unit.options[0] for unit in goal.problem.units], target=goal.budget.target)
+    return Allocator(goal.problem, estimates.deciding).allocate(goal.budget.nbytes, goal.budget.target)

@@ -1,0 +1,245 @@
+"""Budgets, sensitivities, and the plan that the allocator makes of them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hf_mixq.quant import FLOAT, Layer, Scheme
+from hf_mixq.quant.knapsack import solve
+from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with_times
+from hf_mixq.stages.allocation.units import Rules, Unit
+from hf_mixq_spec import GROUP_SIZES, MixqError, Target, format_size
+from hf_mixq_spec.roles import HARD_FLOORS
+
+_SIDE = 1024  # of a matrix that every scheme fits
+
+
+@dataclass(frozen=True)
+class Sensitivities:
+    """What each scheme costs each layer. Float costs nothing."""
+
+    source: str
+    costs: Mapping[str, Mapping[Scheme, float]]
+    proxied: frozenset[str] = frozenset()  # layers without a measurement of their own
+    scale: float = 1.0  # what put the proxied sensitivities on the scale of the measured ones
+
+    def of(self, unit: Unit, scheme: Scheme) -> float:
+        return 0.0 if scheme.is_float else sum(self.costs[layer.name][scheme] for layer in unit.layers)
+
+
+@dataclass(frozen=True)
+class Plan:
+    units: Sequence[Unit]
+    choices: Sequence[Scheme]  # one a unit
+    other_bytes: int  # what the weight files hold besides the units' layers, headers included
+    target: Mapping[str, Any] = field(default_factory=dict)
+    gap: float = 0.0
+    changes: Sequence[Mapping[str, Any]] = ()  # what was altered in an imported map
+    speed_trade: SpeedTrade | None = None
+
+    def __iter__(self) -> Iterator[tuple[Layer, Scheme]]:
+        for unit, scheme in zip(self.units, self.choices, strict=True):
+            for layer in unit.layers:
+                yield layer, scheme
+
+    @cached_property
+    def packed(self) -> dict[str, Scheme]:
+        return {layer.name: scheme for layer, scheme in self if not scheme.is_float}
+
+    @cached_property
+    def packed_weights(self) -> int:
+        return sum(layer.weights for layer, scheme in self if not scheme.is_float)
+
+    @cached_property
+    def packed_bytes(self) -> int:
+        return sum(layer.stored_bytes(scheme) for layer, scheme in self if not scheme.is_float)
+
+    @property
+    def bpw(self) -> float:
+        return 8 * self.packed_bytes / max(self.packed_weights, 1)
+
+    @cached_property
+    def file_bytes(self) -> int:
+        return self.other_bytes + sum(layer.stored_bytes(scheme) for layer, scheme in self)
+
+    @property
+    def histogram(self) -> dict[str, int]:
+        counts = Counter(str(scheme.width) for scheme in sorted(self.packed.values()))
+        return dict(counts)
+
+    def cost(self, sensitivities: Sensitivities) -> float:
+        return sum(sensitivities.of(unit, scheme) for unit, scheme in zip(self.units, self.choices, strict=True))
+
+    def violations(self, floors: Mapping[str, int]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": layer.name,
+                "role": layer.role,
+                "floor_bits": floor,
+                "assigned_bits": scheme.width,
+                "num_params": layer.weights,
+            }
+            for layer, scheme in self
+            if scheme.bits < (floor := max(floors.get(layer.role, 0), HARD_FLOORS.get(layer.role, 0)))
+        ]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything about an allocation that is known before measuring."""
+
+    units: Sequence[Unit]
+    rules: Rules
+    other_bytes: int
+    top_k: int = 1  # experts that a token runs
+    tied: bool = False
+    unsplit: Sequence[Unit] = ()  # with the schemes that one rank would allow, if the default split rules some out
+
+    @cached_property
+    def budgeted(self) -> list[Unit]:
+        return [unit for unit in self.units if not unit.float_reason]
+
+    @cached_property
+    def weights(self) -> int:
+        return sum(unit.weights for unit in self.budgeted)
+
+    @cached_property
+    def fixed_bytes(self) -> int:
+        kept = (unit.stored_bytes(unit.options[0]) for unit in self.units if unit.float_reason)
+        return self.other_bytes + sum(kept)
+
+    @cached_property
+    def byte_range(self) -> tuple[int, int]:
+        sizes = [[unit.stored_bytes(scheme) for scheme in unit.options] for unit in self.budgeted]
+        return sum(map(min, sizes)), sum(map(max, sizes))
+
+    @property
+    def has_choices(self) -> bool:
+        return any(len(unit.options) > 1 for unit in self.units)
+
+    def budget_for_bpw(self, bpw: float) -> int:
+        budget = math.floor(Fraction(str(bpw)) * self.weights / 8)
+        if budget < self.byte_range[0]:
+            least, most = (math.ceil(8000 * size / self.weights) / 1000 for size in self.byte_range)
+            raise MixqError(
+                f"target_bpw={bpw:g} is below the smallest possible: the range is {least:g} to {most:g}. "
+                + self._way_out
+            )
+        return budget
+
+    def budget_for_size(self, size: int) -> int:
+        if size - self.fixed_bytes < self.byte_range[0]:
+            least, most = (self.fixed_bytes + size for size in self.byte_range)
+            raise MixqError(
+                f"target_size={format_size(size)} is below the smallest possible: the range is {format_size(least)} "
+                f"({least} bytes) to {format_size(most)}. {self._way_out}"
+            )
+        return size - self.fixed_bytes
+
+    @property
+    def _way_out(self) -> str:
+        rules = self.rules
+        if self.unsplit and replace(self, units=self.unsplit).byte_range[0] < self.byte_range[0]:
+            return (
+                f"Groups are kept small enough for {rules.tensor_parallel} tensor-parallel ranks. Raise it, or give "
+                "tensor_parallel=1 (--tensor-parallel 1) if one device will serve it."
+            )
+        if rules.bits or rules.overrides:
+            return "Raise it, or loosen `bits` and `overrides`."
+        return f"Raise it, or {way}." if (way := rules.runtime.to_go_smaller) else "Raise it."
+
+    def plan(self, choices: Sequence[Scheme], **details: Any) -> Plan:
+        return Plan(self.units, choices, self.other_bytes, **details)
+
+    def uniform(self, scheme: Scheme) -> Plan:
+        """Every unit at the option nearest to `scheme`, and no narrower if it can be helped."""
+
+        def distance(option: Scheme) -> tuple[bool, bool, float, int, bool]:
+            apart = abs(option.group_size - scheme.group_size)
+            return option != scheme, option.bits < scheme.bits, abs(option.bits - scheme.bits), apart, not option.sym
+
+        return self.plan([min(unit.options, key=distance) for unit in self.units])
+
+
+@dataclass(frozen=True)
+class Budget:
+    nbytes: int  # for the budgeted units
+    target: Mapping[str, Any]  # as the user gave it, for reports
+
+    @classmethod
+    def of(cls, problem: Problem, target: Target) -> "Budget":
+        if size := target.size:
+            return cls(
+                problem.budget_for_size(size), {"label": format_size(size).replace(" ", ""), "target_size": size}
+            )
+        assert target.bpw is not None
+        return cls(problem.budget_for_bpw(target.bpw), {"label": f"{target.bpw:.10g}", "target_bpw": target.bpw})
+
+
+class Allocator:
+    """Picks one scheme for each unit so that the total cost is least within a budget."""
+
+    def __init__(self, problem: Problem, sensitivities: Sensitivities) -> None:
+        self.problem = problem
+        units, floors = problem.budgeted, problem.rules.floors
+        shape = (len(units), max(len(unit.options) for unit in units))
+        self.costs, self.sizes = np.full(shape, np.inf), np.zeros(shape, np.int64)
+        self.shortfalls = np.zeros(shape)
+        times = problem.rules.runtime.kernel_times
+        self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
+        for row, unit in enumerate(units):
+            columns = slice(len(unit.options))
+            self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
+            self.sizes[row, columns] = [unit.stored_bytes(scheme) for scheme in unit.options]
+            if floors:
+                missing = [
+                    sum(max(floors.get(layer.role, 0) - int(scheme.bits), 0) * layer.weights for layer in unit.layers)
+                    for scheme in unit.options
+                ]
+                self.shortfalls[row, columns] = np.array(missing) - min(missing)
+
+    def allocate(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
+        costs = np.where(self.shortfalls > 0, np.inf, self.costs)
+        if np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum() > budget_bytes:
+            # The floors don't fit. Make the smallest breach dearer than any loss of quality.
+            worst = np.where(np.isfinite(self.costs), self.costs, 0).max(1).sum() or 1.0
+            costs = self.costs + worst * self.shortfalls / self.shortfalls[self.shortfalls > 0].min()
+        # One byte under the largest size keeps at least one layer packed where float is a choice for all of them.
+        if all(FLOAT in unit.options for unit in self.problem.budgeted):
+            budget_bytes = min(budget_bytes, self.problem.byte_range[1] - 1)
+        if self.times is None:
+            solution, trade = solve(costs, self.sizes, budget_bytes), None
+        else:
+            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs)
+        columns = iter(solution.choices)
+        choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
+        return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
+
+
+def nearest_uniform(
+    plan: Plan, rules: Rules, allows: Callable[[Unit, Scheme], bool] = lambda *_: True
+) -> tuple[Scheme, Plan] | None:
+    """Of the schemes that most of the blocks' weights can take, the one whose size is nearest to the plan's.
+
+    The embedding, the head and the layers that can't take it stay as the plan has them.
+    """
+    chosen = list(zip(plan.units, plan.choices, strict=True))
+    free = [(unit, scheme) for unit, scheme in chosen if not unit.float_reason and unit.layers[0].block is not None]
+    weights = sum(unit.weights for unit, _ in free)
+    size = sum(unit.stored_bytes(scheme) for unit, scheme in free) / max(weights, 1)
+
+    def takes(unit: Unit, scheme: Scheme) -> bool:
+        return allows(unit, scheme) and scheme.bits >= unit.hard_floor and not unit.objection(scheme, rules)
+
+    schemes = dict.fromkeys(width.grouped(group) for width in rules.runtime.widths for group in GROUP_SIZES)
+    for scheme in sorted(schemes, key=lambda one: abs(one.packed_bytes(_SIDE, _SIDE) / _SIDE**2 - size)):
+        taking = {unit.name: unit.weights for unit, _ in free if takes(unit, scheme)}
+        if 2 * sum(taking.values()) > weights:
+            return scheme, replace(plan, choices=[scheme if unit.name in taking else own for unit, own in chosen])
+    return None

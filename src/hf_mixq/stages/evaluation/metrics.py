@@ -1,0 +1,102 @@
+"""Compares two models' predictions, embeddings or scores. A figure that too few texts leave undefined is None."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SPAN = 64  # neighbouring tokens err together, so the interval treats a span of them as one observation
+_Z95 = 1.96
+NEIGHBOURS = 10
+_TEXTS_A_NEIGHBOUR = 5  # among fewer, most would be neighbours by chance
+_ROWS_AT_ONCE = 1024
+
+
+class Comparison:
+    def __init__(self) -> None:
+        self._columns: dict[str, list[Tensor]] = defaultdict(list)  # by domain
+
+    def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor, domain: str = "") -> None:
+        """Logits [tokens, vocabulary]; `next_ids` is −1 where a sample ends."""
+        reference, candidate = reference.log_softmax(-1), candidate.to(reference.device).log_softmax(-1)
+        next_ids = next_ids.to(reference.device)[:, None]
+        choice = candidate.argmax(-1, keepdim=True)
+        rank = (reference > reference.gather(1, choice)).sum(-1)
+        losses = [-both.gather(1, next_ids.clamp_min(0))[:, 0] for both in (reference, candidate)]
+        probabilities = reference.exp()
+        divergence = torch.where(probabilities > 0, probabilities * (reference - candidate), 0).sum(-1)
+        self._columns[domain].append(torch.stack([divergence, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]))
+
+    def summary(self) -> dict[str, Any]:
+        tables = {domain: torch.cat(columns, 1).cpu().double() for domain, columns in self._columns.items()}
+        divergence, top1, top5, scored, *losses = torch.cat(list(tables.values()), 1)
+        by_domain = {domain: _divergence([table[0]]) for domain, table in tables.items() if domain}
+        reference, candidate = (float(loss[scored > 0].mean().clamp_max(700).exp()) for loss in losses)
+        return {
+            **_divergence([table[0] for table in tables.values()]),
+            **({"by_domain": by_domain} if by_domain else {}),
+            "p99_kl_divergence": float(divergence.quantile(0.99)),
+            "top1_agreement": float(top1.mean()),
+            "top5_agreement": float(top5.mean()),
+            "reference_perplexity": reference,
+            "candidate_perplexity": candidate,
+            "perplexity_ratio": candidate / reference,
+        }
+
+
+def _divergence(domains: list[Tensor]) -> dict[str, Any]:
+    """Each domain's share of the text is fixed, so the differences between domains are no part of the error."""
+    tokens, variance = sum(map(len, domains)), 0.0
+    for own in domains:
+        spans = own.tensor_split(max(len(own) // _SPAN, min(len(own), 8)))
+        deviations = torch.stack([(span - own.mean()).sum() for span in spans])
+        variance += float(deviations.square().sum()) * len(spans) / max(len(spans) - 1, 1)
+    mean, error = float(torch.cat(domains).mean()), math.sqrt(variance) / tokens
+    interval = [max(mean - _Z95 * error, 0.0), mean + _Z95 * error]
+    return {"tokens_compared": tokens, "mean_kl_divergence": mean, "mean_kl_ci95": interval}
+
+
+def compare_embeddings(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
+    """Both have unit length."""
+    cosines, count = (reference * candidate).sum(1), min(NEIGHBOURS, len(reference) // _TEXTS_A_NEIGHBOUR)
+    theirs, ours = (_neighbours(vectors, count) for vectors in (reference, candidate))
+    return {
+        "texts_compared": len(reference),
+        "mean_cosine_similarity": float(cosines.mean()),
+        "min_cosine_similarity": float(cosines.min()),
+        "neighbours": count,
+        "neighbour_overlap": float((ours[:, :, None] == theirs[:, None]).any(2).double().mean()) if count else None,
+    }
+
+
+def _neighbours(vectors: Tensor, count: int) -> Tensor:
+    found = []
+    for rows in torch.arange(len(vectors)).split(_ROWS_AT_ONCE):
+        found.append((vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -math.inf).topk(count).indices)
+    return torch.cat(found)
+
+
+def compare_scores(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
+    """With several labels, each correlation is the mean of the labels' own."""
+    is_choice = reference.shape[1] > 1
+    return {
+        "texts_compared": len(reference),
+        "score_pearson": _correlation(reference, candidate),
+        "score_spearman": _correlation(_ranks(reference), _ranks(candidate)),
+        "mean_score_error": float((reference - candidate).abs().mean()),
+        "label_agreement": float((reference.argmax(1) == candidate.argmax(1)).double().mean()) if is_choice else None,
+    }
+
+
+def _ranks(scores: Tensor) -> Tensor:
+    """Equal scores share the mean of their places."""
+    ordered, by_label = scores.T.sort().values.contiguous(), scores.T.contiguous()
+    return (torch.searchsorted(ordered, by_label) + torch.searchsorted(ordered, by_label, right=True)).T / 2
+
+
+def _correlation(first: Tensor, second: Tensor) -> float | None:
+    first, second = (values.double() - values.double().mean(0) for values in (first, second))
+    found = float(((first * second).sum(0) / (first.norm(dim=0) * second.norm(dim=0))).nanmean())
+    return found if math.isfinite(found) else None

@@ -1,0 +1,143 @@
+"""Statistics from a fine-tuning run, in our file or DynQuant's, and the sensitivities that they give."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.quant import Layer, portable_name
+from hf_mixq.stages.allocation.plans import Sensitivities
+from hf_mixq.stages.allocation.units import Unit
+from hf_mixq.stages.sensitivity.fisher import Costs, budgeted_stacks, weighted_errors, with_proxies
+from hf_mixq.utils import read_json, replacing, require_file, require_schema, to_json
+from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, parse_json
+from hf_mixq.utils.shards import save_tensors
+from hf_mixq_spec import MixqError, first_line, listing
+
+SCHEMA = "hf_mixq_training_stats_v1"
+_SUMMARY_KEY = "hf_mixq"
+_MIDDLE_SCORE = 0.25  # the product of two middle ranks
+
+
+@dataclass(frozen=True)
+class TrainedLayer:
+    activation_rms: float
+    grad_norm_var: float
+    input_moments: Tensor | None = None  # E[x²] a column
+    output_moments: Tensor | None = None  # E[δ²] a row
+
+
+def write_training_statistics(
+    path: Path, summaries: Mapping[str, Mapping[str, float]], moments: Mapping[str, Tensor]
+) -> None:
+    with replacing(path) as scratch:
+        save_tensors(scratch, moments, {_SUMMARY_KEY: to_json({"schema": SCHEMA, "layers": summaries})})
+
+
+def is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(9)
+    return start[4:] == b"\0\0\0\0{"
+
+
+def holds_training_statistics(path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            return _SUMMARY_KEY in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
+def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
+    """By portable layer name."""
+    require_file(path, MAX_TENSOR_FILE_BYTES)
+    moments: dict[str, Tensor] = {}
+    if is_safetensors(path):
+        try:
+            with safe_open(path, "pt") as file:
+                document = parse_json((file.metadata() or {}).get(_SUMMARY_KEY, "{}"), path)
+                require_schema(document, SCHEMA, path)
+                moments = {key: file.get_tensor(key).float() for key in file.keys()}  # noqa: SIM118 (not a mapping)
+        except SafetensorError as error:
+            raise MixqError(f"{path} is damaged ({first_line(error):.200}). Record the statistics again.") from error
+    else:
+        document = read_json(path)
+        require_schema(document, "dynquant_stats_v2", path)
+    if bad := [key for key, values in moments.items() if not (values.isfinite() & (values >= 0)).all()]:
+        raise MixqError(f"{path}: {bad[0]} is negative or not finite. Record the statistics again.")
+    layers = document.get("layers")
+    if not isinstance(layers, dict) or not layers:
+        raise MixqError(f'{path} has no "layers". Record the statistics again.')
+
+    def number(name: str, field: str) -> float:
+        value = layers[name].get(field) if isinstance(layers[name], dict) else None
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e300 or math.isnan(value):
+            raise MixqError(f"{path}: {name} needs a finite, non-negative {field}, not {value!r:.40}.")
+        return float(value)
+
+    return {
+        portable_name(name).replace(".base_layer", ""): TrainedLayer(
+            number(name, "activation_rms_ema"),
+            number(name, "grad_norm_var"),
+            moments.get(f"{name}:input_moments"),
+            moments.get(f"{name}:output_moments"),
+        )
+        for name in layers
+    }
+
+
+def match_layers(
+    trained: Mapping[str, TrainedLayer], layers: Sequence[Layer], modules: Sequence[str]
+) -> dict[str, TrainedLayer]:
+    """The statistics by this model's layer names."""
+    found = {layer.name: trained[key] for layer in layers if (key := portable_name(layer.name)) in trained}
+    known = {portable_name(name) for name in (*modules, *found)}
+    odd = [name for name in trained if name not in known and name.rpartition(".")[0] not in known]
+    for layer in layers:
+        entry = found.get(layer.name)
+        if entry and entry.input_moments is not None and entry.output_moments is not None:
+            if (entry.output_moments.shape, entry.input_moments.shape) != ((layer.rows,), (layer.columns,)):
+                odd.append(layer.name)
+    if odd or not found:
+        raise MixqError(
+            f"The training statistics are for another model: {listing(odd or trained)} fit no layer of this one. "
+            "Record them while fine-tuning this model."
+        )
+    return found
+
+
+def training_sensitivities(runner: Runner, units: Sequence[Unit], trained: Mapping[str, TrainedLayer]) -> Sensitivities:
+    costs: Costs = {}
+    if any(entry.input_moments is not None for entry in trained.values()):
+        for one in (one for _, block in budgeted_stacks(runner, units) for one in block):
+            for name, weight in zip(one.stack.names, one.stack.each(one.weight), strict=True):
+                entry = trained.get(name)
+                if entry and (columns := entry.input_moments) is not None and entry.output_moments is not None:
+                    (costs[name],) = weighted_errors(weight, one.schemes, entry.output_moments, columns, columns)
+    scores = rank_products(runner.structure.layers, trained)
+    return with_proxies("training_moments" if costs else "rank_product", units, costs, scores)
+
+
+def rank_products(layers: Sequence[Layer], trained: Mapping[str, TrainedLayer]) -> dict[str, float]:
+    """rank(activation RMS) × rank(log1p(variance of the gradient norm)) within each role, with ranks in (0, 1)."""
+    scores = dict.fromkeys((layer.name for layer in layers), _MIDDLE_SCORE)
+    roles = defaultdict(list)
+    for layer in layers:
+        if layer.name in trained:
+            roles[layer.role].append(layer.name)
+    for names in roles.values():
+        activity = _ranks([trained[name].activation_rms for name in names])
+        change = _ranks([math.log1p(trained[name].grad_norm_var) for name in names])
+        scores |= {name: first * second for name, first, second in zip(names, activity, change, strict=True)}
+    return scores
+
+
+def _ranks(values: list[float]) -> list[float]:
+    ordered = np.sort(values)
+    return ((ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")) / (2 * len(values))).tolist()

@@ -1,0 +1,119 @@
+import pytest
+import torch
+import transformers as tf
+
+from hf_mixq import MixqError
+from hf_mixq.hf.model import activation_cache
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.hf.model.tracing import StagedBlock, trace_stages
+from hf_mixq.hf.model.verify import verified
+from hf_mixq.quant.layer import Stack
+from tests import tiny
+
+IDS = torch.arange(5, 53).view(2, 24)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def runner_for(source, family):
+    model = tiny.auto_class(family).from_pretrained(source(family), dtype=torch.float32)
+    return Runner(model, find_structure(model), ActivationCache())
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_replay_in_stages_equals_the_plain_forward_pass(source, family):
+    runner = runner_for(source, family)
+    with runner.shell() as shell:
+        plain = shell.enter([IDS])
+        staged = plain.fork()
+        for index in range(runner.structure.depth):
+            block = runner.open(index)
+            stepped, seen = StagedBlock(block, index, staged), set()
+            for stage in trace_stages(block, index, staged):
+                stepped.inputs(stage, 0)
+                seen.update(stage.names)
+            stepped.finish()
+            plain.advance(block, index)
+            wanted = {
+                layer.expert_group or layer.name for layer in runner.structure.by_block[index] if layer.role != "router"
+            }
+            assert {runner.structure.local_name(name) for name in wanted} <= seen
+        assert staged.hidden[0].get().equal(plain.hidden[0].get())
+        logits = shell.logits(plain.hidden[0].get().flatten(0, 1))
+    torch.testing.assert_close(logits, runner.model(input_ids=IDS).logits.flatten(0, 1), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "multipliers"),
+    [("llama", [1, 1]), ("gpt2", [1, 1]), ("granitemoe", [0.22, 0.22]), ("gemma3", []), ("gpt_neox", [])],
+)
+def test_tracing_finds_the_layers_that_add_straight_into_the_residual_stream(source, family, multipliers):
+    runner = runner_for(source, family)
+    with runner.shell() as shell:
+        stages = trace_stages(runner.open(0), 0, shell.enter([IDS]))
+    assert [stage.multiplier for stage in stages if stage.residual is not None] == pytest.approx(multipliers, rel=1e-3)
+
+
+def test_a_model_that_works_between_its_blocks_is_refused(source):
+    class Meddling(tf.LlamaModel):
+        def forward(self, input_ids, **_):
+            hidden = self.embed_tokens(input_ids)
+            angles = self.rotary_emb(hidden, torch.arange(hidden.shape[1])[None])
+            for block in self.layers:
+                hidden = block(hidden.flip(-1), position_embeddings=angles)
+            return tf.modeling_outputs.BaseModelOutputWithPast(last_hidden_state=self.norm(hidden))
+
+    runner = runner_for(source, "llama")
+    runner.model.model.__class__ = Meddling
+    with pytest.raises(MixqError, match="can't be run one at a time"):
+        verified(runner, IDS[:1])
+
+
+def test_missing_blocks_head_or_unusual_experts_are_named():
+    with pytest.raises(MixqError, match="no decoder blocks"):
+        find_structure(tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.TEXT | {"num_hidden_layers": 0})))
+    with pytest.raises(MixqError, match=r"LlamaForTokenClassification.*Load it with"):
+        find_structure(tf.LlamaForTokenClassification(tf.LlamaConfig(**tiny.TEXT)))
+    unusual = tf.MixtralForCausalLM(tiny.CONFIGS["mixtral"]())
+    unusual.model.layers[0].mlp.experts.gains = torch.nn.Parameter(torch.ones(4))
+    with pytest.raises(MixqError, match="holds experts in a layout"):
+        find_structure(unusual)
+
+
+def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_path):
+    monkeypatch.setattr(activation_cache, "HOST_BYTES", 100)
+    store, tensors = ActivationCache(tmp_path), [torch.full((4, 10), n, dtype=torch.bfloat16) for n in range(3)]
+    for _ in range(3):
+        held = None
+        held = [store.put(tensor) for tensor in tensors]
+        assert all(one.get().equal(tensor) for one, tensor in zip(held, tensors, strict=True))
+    assert store._end == 160
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_generating_never_multiplies_the_head_as_a_batch(source, family):
+    # A batched product may copy the head for each prompt.
+    runner = runner_for(source, family)
+    with runner.shell() as shell, torch.profiler.profile(record_shapes=True) as profile:
+        shape = list(shell.head.weight.T.shape)
+        shell.generate(IDS.tolist(), 2, lambda _, logits: logits.argmax(-1))
+    shapes = [event.input_shapes[1] for event in profile.events() if event.name in ("aten::mm", "aten::bmm")]
+    assert shape in shapes
+    assert [len(IDS), *shape] not in shapes
+
+
+def test_a_tower_is_a_list_of_blocks_with_its_own_layers(source):
+    model = tiny.auto_class("gemma3_vision").from_pretrained(source("gemma3_vision"), dtype=torch.float32)
+    text, tower = find_structure(model).block_lists
+    assert (text, tower.endswith("encoder.layers")) == ("model.language_model.layers", True)
+    runner = Runner(model, structure := find_structure(model, tower), ActivationCache())
+    assert len(structure.layers) == 6 and all(layer.name.startswith(f"{tower}.0.") for layer in structure.layers)
+    for layer in structure.layers:
+        assert runner.weight(runner.open(0), Stack((layer,))).equal(model.get_parameter(f"{layer.name}.weight"))
