@@ -12,9 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format
-from hf_mixq.formats.common.layout import FORMAT_VERSION as FORMAT_VERSION
 from hf_mixq.formats.common.layout import ModelLayout
-from hf_mixq.formats.common.layout import MtpBlocks as MtpBlocks
 from hf_mixq.formats.common.runtimes import VLLM
 from hf_mixq.formats.compressed_tensors.runtimes import READERS, with_limits
 from hf_mixq.hf.model.structure import ModelStructure
@@ -32,12 +30,8 @@ from hf_mixq.quant import (
 )
 from hf_mixq.quant.layer import MIXTRAL_PROJECTIONS, Layer, expert_part
 from hf_mixq.utils import LazyTensor, compiled
-from hf_mixq.utils import StoredTensor as StoredTensor
-from hf_mixq.utils import TranslatedTensor as TranslatedTensor
 from hf_mixq.utils.shards import header_bytes
-from hf_mixq.utils.shards import write_shards as write_shards
 from hf_mixq_spec import STOCK, role_of
-from hf_mixq_spec import MixqError as MixqError
 
 _PACKED = "pack-quantized"
 _PARTS = {"qweight": "weight_packed", "scales": "weight_scale", "qzeros": "weight_zero_point"}

@@ -16,11 +16,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
-from hf_mixq.formats.gguf.files import ALIGNMENT as ALIGNMENT
 from hf_mixq.formats.gguf.files import GGUF_FILES, LLAMA_CPP, VERSION_KEY, GgufTensor, Metadatum, write_model
-from hf_mixq.formats.gguf.files import GgufModel as GgufModel
-from hf_mixq.formats.gguf.files import part_names as part_names
-from hf_mixq.formats.gguf.files import whole_name as whole_name
 from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
 from hf_mixq.formats.gguf.template import as_in_template, find_template
 from hf_mixq.hf.float_model import FloatModel
@@ -29,7 +25,6 @@ from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Layer, QuantizedModel, Runtime, Scheme, SpecialCase
 from hf_mixq.quant.types.ggml import GGML_TYPES
-from hf_mixq.utils import LazyTensor as LazyTensor
 from hf_mixq.utils import read_json
 from hf_mixq_spec import MixqError
 

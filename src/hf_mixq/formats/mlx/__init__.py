@@ -15,11 +15,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared, most_common
-from hf_mixq.formats.common.layout import FORMAT_VERSION as FORMAT_VERSION
 from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.formats.common.runtimes import OWN_MODULES, USUAL_BITS
 from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, require_faithful, with_older_keys
-from hf_mixq.formats.mlx.families import require_family as require_family
 from hf_mixq.hf.model.auto import read_config
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.miniature import VOCABULARY
@@ -31,10 +29,7 @@ from hf_mixq.quant import FLOAT, Integer, QuantizedLayer, QuantizedModel, Runtim
 from hf_mixq.quant.layer import SpecialCase, expert_part
 from hf_mixq.quant.types.affine import Affine, AffinePacking
 from hf_mixq.utils import LazyTensor
-from hf_mixq.utils import StoredTensor as StoredTensor
-from hf_mixq.utils import TranslatedTensor as TranslatedTensor
 from hf_mixq.utils.shards import header_bytes
-from hf_mixq.utils.shards import write_shards as write_shards
 from hf_mixq_spec import GROUP_SIZES, MixqError
 
 _PARAMS = ("scales", "biases")
