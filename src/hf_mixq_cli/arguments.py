@@ -14,7 +14,7 @@ from hf_mixq_spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_O
 from hf_mixq_spec.settings import targets_of
 
 _COMMON = ("runtime", "effort", "dataset")
-_LISTS = ("target_bpw", "target_size")  # on the command line, they may be several
+_LISTS = ("target_bpw", "target_size", "preset")  # on the command line, they may be several
 EXAMPLES = {
     "": (
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 -o out",
@@ -24,7 +24,7 @@ EXAMPLES = {
     "quantize": (
         "quantize Qwen/Qwen3-8B --bpw 4.5 -o out",
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 --effort best -o out",
-        "quantize Qwen/Qwen3-8B --runtime llama.cpp --base-gguf llama.cpp --size 4GB -o out",
+        "quantize Qwen/Qwen3-8B --preset Q3_K_M,Q4_K_M,Q6_K,Q8_0 -o out",
     ),
     "plan": ("plan Qwen/Qwen3-8B --dry-run", "plan Qwen/Qwen3-8B --bpw 3,4,5 -o plan.json"),
     "imatrix": ("imatrix Qwen/Qwen3-8B --dataset chats.jsonl -o imatrix.gguf",),
@@ -173,10 +173,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     model, folder = "a Hub id or a folder", "a checkpoint's folder"
     saved = "a folder, a Hub id, or a GGUF file, which may be on the Hub: owner/name/file.gguf"
-    quantize = command("quantize", "Quantize a model and save it, in one size or several.", model=model)
+    quantize = command(
+        "quantize", "Quantize a model and save it, in one size or several.", model=f"{model}, or a float GGUF"
+    )
     _add_output(quantize, "the folder to write (required); several sizes each get a folder under it")
-    for name, kind, metavar in zip(_LISTS, (_numbers, _some_words), ("BPW[,BPW...]", "SIZE[,SIZE...]"), strict=True):
-        _add_option(quantize.common, name, type=kind, metavar=metavar)
+    for name, word in zip(_LISTS, ("BPW", "SIZE", "NAME"), strict=True):
+        _add_option(
+            quantize.common, name, type=_numbers if word == "BPW" else _some_words, metavar=f"{word}[,{word}...]"
+        )
+    quantize.common("--dry-run", action="store_true", help="sizes, memory and time; nothing is written")
     _add_sections(quantize, BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT, LOADING)
 
     plan = command("plan", "Measure once, and compare sizes by predicted KL.", model=model)
@@ -245,6 +250,8 @@ def configs_of(args: argparse.Namespace) -> list[Options]:
     if args.command not in ("quantize", "plan", "imatrix", "eval"):
         return []
     given |= {"rounding": "imatrix", "runtime": OWN, "target_bpw": [16]} if args.command == "imatrix" else {}
+    if getattr(args, "model", "").lower().endswith(".gguf") and not given.keys() & {"runtime", "format", "preset"}:
+        given["format"] = "gguf"
     budgets = itertools.product(*(given.get(name, [None]) for name in _LISTS))
     configs = [Options(**given | dict(zip(_LISTS, budget, strict=True))) for budget in budgets]
     targets = [resolve(config).target for config in configs]

@@ -14,6 +14,7 @@ import torch
 
 from hf_mixq.api.check import examine
 from hf_mixq.api.compare import compare
+from hf_mixq.api.dry_run import dry_run
 from hf_mixq.api.export import export
 from hf_mixq.api.family import quantize_family, refuse_family
 from hf_mixq.api.imatrix import measure_imatrix
@@ -21,6 +22,7 @@ from hf_mixq.api.inspect import describe_checkpoint, summarize
 from hf_mixq.api.opening import input_paths, open_float, require_output_room, rules_for, source_folders
 from hf_mixq.api.plan import plan
 from hf_mixq.api.quantize import quantize
+from hf_mixq.formats import ModelFile, source_folder
 from hf_mixq.publish.family import members
 from hf_mixq.publish.hub import Destination
 from hf_mixq.publish.output import require_output
@@ -95,10 +97,22 @@ def _peak_memory() -> dict[str, int]:
     return {"host": host} | peak_bytes()
 
 
+def _open_file(args: Namespace, key: str = "model") -> None:
+    """A source that is one file is given a folder, which all the stages can read."""
+    if (name := getattr(args, key)) and ModelFile.is_one(name.lower()) and (file := ModelFile.fetch(name)):
+        cache = cache_root(getattr(args, "cache_dir", None))
+        setattr(args, key, str(process_group().on_main(lambda: source_folder(file, cache))))
+        args.configs = [config.from_file(file) for config in args.configs]
+
+
 def _quantize(args: Namespace) -> Result:
-    output, first = Path(args.output), resolve(args.configs[0])
-    rules_for(first)
-    group = process_group()
+    rules_for(resolve(args.configs[0]))
+    _open_file(args)
+    output, first, group = Path(args.output), resolve(args.configs[0]), process_group()
+    if args.dry_run:
+        with _load_options(args) as options:
+            document = dry_run(args.model, first, [resolve(config).target for config in args.configs], options)
+        return Result(document, console.dry_run_text(document))
 
     def run(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:
         start = time.perf_counter()
@@ -123,6 +137,7 @@ def _quantize(args: Namespace) -> Result:
 
 
 def _plan(args: Namespace) -> Result:
+    _open_file(args)
     with _load_options(args) as options:
         switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
         document = plan(
@@ -132,6 +147,7 @@ def _plan(args: Namespace) -> Result:
 
 
 def _imatrix(args: Namespace) -> Result:
+    _open_file(args)
     output, settings = Path(args.output), resolve(args.configs[0])
     require_new_file(output, args.overwrite, input_paths(args.model, settings))
     with _load_options(args) as options:
@@ -140,6 +156,7 @@ def _imatrix(args: Namespace) -> Result:
 
 
 def _eval(args: Namespace) -> Result:
+    _open_file(args, "base")
     settings, path = resolve(args.configs[0]), Path(args.output) if args.output else None
     if args.limit is not None and (args.limit < 1 or not args.tasks):
         raise MixqError("--limit is how many examples of each of --tasks to score. Give both, and at least 1.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_mixq.formats.common.check import Verdict
 from hf_mixq.publish.card import with_error
-from hf_mixq.publish.quality import output_rows, with_interval
+from hf_mixq.publish.quality import loses_to_uniform, output_rows, with_interval
 from hf_mixq_spec import format_size
 
 
@@ -62,6 +62,8 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     if uniform := summary.get("uniform"):
         size = format_size(summary["result_bytes"] + uniform["added_bytes"])
         rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
+        if loses_to_uniform(summary):
+            rows.append(("", "That is better than this result. More calibration text, or more like its use, may help."))
     if not summary["quality"] and summary.get("predicted_kl") is not None:
         rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
     if serving := summary.get("serving"):
@@ -69,7 +71,7 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
             ("Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens")
         )
     if loaders := needs.get("rehearsed_in"):
-        rows.append(("Run in", f"{' and '.join(loaders)}, as a small copy"))
+        rows.append(("Run in", " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")))
     rows.append(("Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"))
     if needs["vllm_version"]:
         kernels = "; ".join(needs["vllm_kernels"])

@@ -19,6 +19,12 @@ RUNTIMES = {
 }
 EXPORT_FORMATS = ("gptq", "compressed-tensors", "mlx", "gguf")
 BLOCK_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0")
+# llama-quantize's names, from the smallest file up.
+GGUF_PRESETS = (
+    "Q2_K_S", "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_0",
+    "Q5_K_S", "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
+)  # fmt: skip
+PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf")  # with the format that each chooses
 GROUP_SIZES = (32, 64, 128)
 ROUNDINGS = ("gptq", "imatrix", "rtn", "autoround")
 SENSITIVITIES = ("fisher", "kl")
@@ -54,6 +60,20 @@ def format_for(runtime: str, format: str | None) -> str:
     return format or own[0]
 
 
+def parse_preset(value: str) -> str:
+    if "," in value:
+        raise MixqError(
+            f"preset={value!r:.60} names several. A model takes one; `hf-mixq quantize --preset` takes more."
+        )
+    name = value.strip().upper()
+    return one_of("preset", f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name, PRESETS)
+
+
+def runtime_of(format: str | None) -> str:
+    """The default one for a format."""
+    return next((name for name, formats in RUNTIMES.items() if format in formats), "vllm")
+
+
 def whole_number(value: object) -> int | None:
     """The integer that 4, 4.0 or "4" stands for."""
     if isinstance(value, str) and len(value) < 20 and value.strip().removeprefix("-").isdecimal():
@@ -65,7 +85,9 @@ def whole_number(value: object) -> int | None:
 
 def parse_width(value: object, where: str) -> Width:
     if (name := str(whole_number(value) or value).strip().lower()) not in _WIDTHS:
-        if re.match(r"i?q\d", name):  # such as Q4_K_M, which names one of llama.cpp's mixes
+        if name.upper() in PRESETS:
+            raise MixqError(f"{where}: {value} is a preset, and no type. Give it as preset= (--preset).")
+        if re.match(r"i?q\d", name):
             raise MixqError(f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(BLOCK_TYPES)}.")
         raise MixqError(f'{where}: {value!r:.60} is not a width. Use 2 to 8, "ternary", or 16 for float.')
     return _WIDTHS[name]

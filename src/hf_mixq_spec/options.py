@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from hf_mixq_spec.errors import MixqError
-from hf_mixq_spec.names import RUNTIMES
+from hf_mixq_spec.names import GGUF_PRESETS, RUNTIMES, parse_preset
 from hf_mixq_spec.sizes import parse_size
 
 StrPath = str | os.PathLike[str]
@@ -44,11 +44,14 @@ class Options:
     )
     _: KW_ONLY
     target_size: int | str | None = _option(BUDGET, "size", "most bytes of the weight files, as in 4GB", flag="--size")
+    preset: str | None = _option(
+        BUDGET, "text", "a budget by its usual name, such as Q4_K_M; it chooses the format too"
+    )
     max_kl: float | None = _option(BUDGET, "number", "the smallest checkpoint whose measured KL stays under this")
     plan: StrPath | None = _option(BUDGET, "path", "apply a saved or imported bit map", metavar="FILE[:LABEL]")
     effort: str = _option(CANDIDATES, "text", "fast, default or best: more time for a lower KL", "default")
     runtime: str | None = _option(CANDIDATES, "text", f"where it must load: {', '.join(RUNTIMES)} (default: vllm)")
-    format: str | None = _option(CANDIDATES, "text", "auto-round (default), gptq or compressed-tensors")
+    format: str | None = _option(CANDIDATES, "text", "auto-round (default), gptq, compressed-tensors, gguf or mlx")
     base_gguf: StrPath | None = _option(
         CANDIDATES, "path", "for llama.cpp: the model as a float GGUF, or a llama.cpp checkout", metavar="PATH"
     )
@@ -100,6 +103,11 @@ class Options:
     imatrix: StrPath | None = _option(RUN, "path", "another tool's imatrix, for --rounding imatrix", metavar="FILE")
     cache_dir: StrPath | None = _option(CALIBRATION, "path", "for statistics and resuming (default $HF_HOME/hf-mixq)")
 
+    def from_file(self, path: StrPath) -> "Options":
+        """For a source that is a float GGUF."""
+        is_gguf = self.format == "gguf" or self.runtime == "llama.cpp" or checked("preset", self.preset) in GGUF_PRESETS
+        return replace(self, base_gguf=self.base_gguf or path) if is_gguf else self
+
 
 OPTIONS: dict[str, Option] = {
     one.name: replace(one.metadata["option"], flag=one.metadata["option"].flag or f"--{one.name.replace('_', '-')}")
@@ -115,6 +123,8 @@ def checked(name: str, value: Any) -> Any:
     option = OPTIONS[name]
     if value is None and (option.default is None or option.kind == "path"):
         return option.default
+    if name == "preset" and isinstance(value, str):
+        return parse_preset(value)
     if option.kind == "size":
         return parse_size(value, name)
     if option.kind in ("list", "patterns"):

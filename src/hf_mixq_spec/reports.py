@@ -86,6 +86,8 @@ class Summary(TypedDict, total=False):
     quality: Figures | None
     uniform: Uniform | None
     tasks: list[TaskScore]
+    measured_later: bool  # `quality` is from eval
+    others: list[Figures]  # other people's checkpoints, which eval measured beside this one
     max_kl_search: list[Figures]
     serving: Serving | None
     prompt_format: str | None

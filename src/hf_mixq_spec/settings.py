@@ -9,8 +9,12 @@ from typing import Any
 from hf_mixq_spec.datasets import require_dataset
 from hf_mixq_spec.errors import MixqError, listing, suggest
 from hf_mixq_spec.names import (
+    BLOCK_TYPES,
+    FLOAT_WIDTH,
     GROUP_SIZES,
+    PRESETS,
     ROUNDINGS,
+    RUNTIMES,
     SENSITIVITIES,
     SchemeName,
     Width,
@@ -18,6 +22,7 @@ from hf_mixq_spec.names import (
     one_of,
     parse_scheme_name,
     parse_width,
+    runtime_of,
     whole_number,
 )
 from hf_mixq_spec.options import BUDGETS, OPTIONS, Options, checked
@@ -54,12 +59,13 @@ EFFORTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """Exactly one is set."""
+    """Exactly one is set, until a preset has been given its size."""
 
     bpw: float | None = None
     size: int | None = None
     max_kl: float | None = None
     plan: str | None = None
+    preset: str | None = None
 
 
 @dataclass(frozen=True)
@@ -135,13 +141,29 @@ def plain(options: Options) -> Options:
     found = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
     if len(budgets := [name for name in BUDGETS if getattr(found, name) is not None]) > 1:
         raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.")
-    return replace(found, target_bpw=found.target_bpw if budgets else DEFAULT_BPW, effort=found.effort.strip().lower())
+    is_open = budgets or (_named_types(found) and len(checked("bits", found.bits)) == 1)
+    return replace(found, target_bpw=found.target_bpw if is_open else DEFAULT_BPW, effort=found.effort.strip().lower())
+
+
+def _named_types(given: Any) -> list[str]:
+    """Those of `bits` that are no plain widths. One alone needs no budget."""
+    return [name for value in given.bits or () if (name := str(value).strip().upper()) in BLOCK_TYPES]
+
+
+def _with_format(given: Options) -> Options:
+    """A preset, a named type or a format chooses the runtime, unless one is given."""
+    implied = PRESETS[given.preset] if given.preset else "gguf" if _named_types(given) else None
+    runtime = runtime_of(given.format or implied) if given.runtime is None else given.runtime
+    if given.preset and implied not in ([given.format] if given.format else RUNTIMES.get(runtime, [implied])):
+        raise MixqError(f"preset={given.preset!r} is a {implied} file. Leave runtime and format out.")
+    return replace(given, runtime=runtime, format=given.format or (implied if given.preset else None))
 
 
 def resolve(options: Options) -> Settings:
     if not isinstance(options, Options):
         raise MixqError(f"config must be a MixedQuantConfig, not a {type(options).__name__}.")
-    given: Any = plain(options)
+    stated = plain(options)
+    given: Any = _with_format(stated)
     effort = EFFORTS[one_of("effort", given.effort, EFFORTS)]
     method = one_of("rounding", effort.rounding if given.rounding is None else given.rounding, ROUNDINGS)
     # Without a dataset, the samples that the effort would add to one are part of the self-generated text.
@@ -154,7 +176,7 @@ def resolve(options: Options) -> Settings:
     scales = given.scale_channels and method == "gptq" and effort.scales_channels
     held_out = (given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples)
     return Settings(
-        Target(given.target_bpw, given.target_size, given.max_kl, given.plan),
+        _target(given),
         _candidates(given),
         CalibrationSettings(given.dataset, given.text_column, count, written, *sampling),
         given.sensitivity,
@@ -164,8 +186,13 @@ def resolve(options: Options) -> Settings:
         EvaluationSettings(*held_out, bool(given.max_kl)) if given.evaluate else None,
         LoadingSettings(given.tokenizer, given.trust_remote_code, given.cache_dir),
         given.effort,
-        {name: value for name, value in vars(given).items() if not _is_default(name, value)},
+        {name: value for name, value in vars(stated).items() if not _is_default(name, value)},
     )
+
+
+def _target(given: Any) -> Target:
+    target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset)
+    return Target(FLOAT_WIDTH) if target == Target() else target
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -198,7 +225,7 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
 
 
 def _candidates(given: Any) -> Candidates:
-    format = format_for(runtime := "vllm" if given.runtime is None else given.runtime, given.format)
+    format = format_for(runtime := given.runtime, given.format)
     widths = None if given.bits is None else tuple(parse_width(value, "bits") for value in given.bits)
     groups = GROUP_SIZES if given.group_sizes is None else {whole_number(size) or 0 for size in given.group_sizes}
     if not groups or not set(groups) <= set(GROUP_SIZES):

@@ -20,13 +20,13 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import coding_of, quantization_of
-from hf_mixq.publish.family import members
-from hf_mixq.publish.provenance import described_folder, named_base, read_summary, record_scores
+from hf_mixq.publish.family import STATE, link_cards, members
+from hf_mixq.publish.provenance import described_folder, named_base, read_summary, record_results
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
 from hf_mixq.utils import fast_matmuls, weight_files
-from hf_mixq_spec import MixqError, Settings, first_line, listing, warn
+from hf_mixq_spec import Figures, MixqError, Settings, first_line, listing, warn
 from hf_mixq_spec.reports import COMPARISON_SCHEMA
 
 _TASK_BATCH = 8
@@ -52,6 +52,10 @@ class Candidate:
             weight_files(self.folder) or [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
         )
         return sum(file.stat().st_size for file in files)
+
+    @property
+    def public_name(self) -> str:
+        return Path(self.name).resolve().name if os.path.exists(self.name) else self.name
 
     @property
     def is_own(self) -> bool:
@@ -118,8 +122,6 @@ def compare(
         if tasks:
             floats = floats or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
             found["tasks"] = beside_float(tasks.score(whole_model(own, *parts), encoder.tokenizer, _TASK_BATCH), floats)
-            if candidate.is_own:
-                record_scores(candidate.folder, found["tasks"], source.origin.name)
         return {"file_bytes": candidate.file_bytes, **found}
 
     entries = []
@@ -130,7 +132,19 @@ def compare(
             if len(candidates) == 1:
                 raise
             entries.append({"name": candidate.name, "error": str(error)})
+    _record([pair for pair in zip(candidates, entries, strict=True) if "error" not in pair[1]], source.origin.name)
     return {"schema": COMPARISON_SCHEMA, "base": source.origin.name, "checkpoints": entries}
+
+
+def _record(judged: Sequence[tuple[Candidate, Figures]], base: str) -> None:
+    others = [
+        {"name": one.public_name, "file_bytes": entry["file_bytes"], "quality": entry["quality"]}
+        for one, entry in judged
+        if not (ModelFile.is_ours(one.file.files[0].name) if one.file else read_summary(one.folder))
+    ]
+    for one, entry in judged:
+        if one.is_own and record_results(one.folder, entry, others, base):
+            link_cards(one.folder.parent if (one.folder.parent / STATE).exists() else one.folder)
 
 
 def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[str, Any]) -> Runner:

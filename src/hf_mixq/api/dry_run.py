@@ -64,8 +64,17 @@ def dry_run(
     found = (format := format_named(settings.candidates)).outline(model, structure, names, {})
     others = found.other_bytes + format.tokenizer_bytes(partial(optional_file, base, **hub_options(base_options)))
     problem = pose_problem(found.structure, text, rules_for(settings), others)
-    budgets = [Budget.of(problem, target) for target in targets]
     least, most = problem.byte_range
+
+    def estimated(target: Target) -> Target:
+        size = target.preset and found.sized(target).size
+        return (
+            replace(target, size=max(size + others - found.other_bytes, problem.fixed_bytes + least))
+            if size
+            else target
+        )
+
+    budgets = [Budget.of(problem, estimated(target)) for target in targets]
     hidden = (sampling.num_samples + sampling.written_samples) * sampling.seq_len * text.hidden_size
     source = sum(one.nbytes for one in (tensors.values() if tensors else model.parameters()))
     working = {

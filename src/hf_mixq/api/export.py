@@ -15,7 +15,7 @@ from hf_mixq.formats.common.check import block_lists_of, requirements, verdict_o
 from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, expect
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import ModelLayout, layout_for, unknown_layout
-from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.float_model import FloatModel, with_pooling
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.runner import Runner
@@ -118,11 +118,11 @@ def _lay_out(
     if kind.is_single_file:  # it finds each row's place by its values
         floats = load(checkpoint.folder, dtype="auto").dequantize()
         held = {key: TensorInfo(key, tuple(one.shape), one.dtype) for key, one in floats.state_dict().items()}
-        runner, side_files = (
-            Runner(floats, find_structure(floats), ActivationCache()),
-            Origin.of(checkpoint.folder).side_files,
+        saved, source = Origin.of(checkpoint.folder), WeightSource(origin, held)
+        runner = Runner(floats, with_pooling(find_structure(floats), floats, saved), ActivationCache())
+        opened = FloatModel(
+            runner, source, names, saved.side_files, "", scratch, ProcessGroup(), saved.tokenizer(False)
         )
-        opened = FloatModel(runner, WeightSource(origin, held), names, side_files, "", scratch, ProcessGroup())
         prepared = kind.prepare(opened, base, [loaded for loaded, key in stored.items() if key in schemes])
     else:
         prepared = kind.outline(expected.model, find_structure(expected.model), names, model.config)

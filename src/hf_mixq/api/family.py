@@ -39,11 +39,13 @@ _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_
 
 def refuse_family(output: Path, target: Target) -> None:
     if (output / STATE).exists():
-        own = output / (folder_name(target) if target.bpw or target.size else "NAME")
+        own = output / (folder_name(target) if target.bpw or target.size or target.preset else "NAME")
         raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {own}.")
 
 
 def folder_name(target: Target) -> str:
+    if target.preset:
+        return target.preset
     if target.bpw:
         return f"{target.bpw:.10g}bpw"
     size = target.size or 0
@@ -81,7 +83,7 @@ def quantize_family(
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
         require_output(output, sources := source_folders(name, options), False)
         found = dry_run(name, first, targets, dict(options), estimates=False)  # refuses a size that is too small
-        if [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
+        if not first.target.preset and [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
             most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
         (source, others), waiting = family_inputs(name, first, options), {}

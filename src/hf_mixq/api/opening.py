@@ -40,7 +40,7 @@ from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.utils import cache_root
 from hf_mixq.utils.devices import total_bytes
 from hf_mixq_spec import OPTIONS, MixqError, Settings, Target, format_size, listing, warn
-from hf_mixq_spec.settings import Candidates
+from hf_mixq_spec.names import runtime_of
 
 MaxMemory = dict[Any, Any]
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.safetensors", "*model*.bin")
@@ -49,7 +49,7 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.s
 def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = False) -> Settings:
     """If the user chose no runtime, and the default one can't load this architecture, the same with one that can."""
     cases = sorted({layer.special_case for layer in structure.layers if layer.special_case})
-    if not cases or "runtime" in settings.given:
+    if not cases or "runtime" in settings.given or settings.candidates.runtime != runtime_of(None):
         return settings
     default, runtime = settings.candidates.runtime, runtime_for(cases)
     if not quietly:
@@ -142,9 +142,12 @@ def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settin
     return opened, encoder
 
 
-def prepare_format(model: FloatModel, candidates: Candidates) -> tuple[FloatModel, Prepared]:
-    prepared = format_named(candidates).prepare(model, candidates.base_file)
-    return replace(model.with_structure(prepared.structure), names=prepared.names), prepared
+def prepare_format(model: FloatModel, settings: Settings) -> tuple[FloatModel, Settings, Prepared]:
+    """The settings gain the runtime and the size that depend on the model."""
+    candidates = (settings := with_runtime(settings, model.structure)).candidates
+    prepared = format_named(candidates).prepare(model, candidates.base_file, preset=settings.target.preset)
+    model = replace(model.with_structure(prepared.structure), names=prepared.names)
+    return model, replace(settings, target=prepared.sized(settings.target)), prepared
 
 
 def goal_for(model: FloatModel, settings: Settings, other_bytes: int) -> Goal:

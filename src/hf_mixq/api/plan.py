@@ -10,7 +10,7 @@ import torch
 
 from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
-from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work, prepare_format, with_runtime
+from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work, prepare_format
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
@@ -78,11 +78,10 @@ def plan(
     with torch.no_grad(), fast_matmuls():
         process_group()  # so that each process loads onto its own GPU
         opened, encoder = open_for_work(*open_float(name, settings, **load_options), settings)
-        settings = with_runtime(settings, opened.structure)
-        opened, prepared = prepare_format(opened, settings.candidates)
+        opened, settings, prepared = prepare_format(opened, settings)
         opened, _ = rehearsed(opened, settings, goal_for(opened, settings, prepared.other_bytes).problem)
         problem = (goal := goal_for(opened, settings, prepared.other_bytes)).problem
-        budgets = [Budget.of(problem, target) for target in targets]
+        budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
         advise(packing_advice(problem, budgets[0], opened.structure))
         measurement = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, rounder))
         estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
 from hf_mixq.api.artifacts import Findings, finish
-from hf_mixq.api.opening import goal_for, open_for_work, prepare_format, require_disk_room, with_runtime
+from hf_mixq.api.opening import goal_for, open_for_work, prepare_format, require_disk_room
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.formats import format_named, import_imatrix
 from hf_mixq.hf.sources.live import live_source
@@ -50,8 +50,7 @@ def quantize(
     with torch.no_grad(), fast_matmuls(), ResumeState() as resume:
         with watch("preparing"):
             opened, encoder = open_for_work(model, source or live_source(model), settings)
-            settings = with_runtime(settings, opened.structure)
-            opened, prepared = prepare_format(opened, settings.candidates)
+            opened, settings, prepared = prepare_format(opened, settings)
             goal, file = goal_for(opened, settings, prepared.other_bytes), settings.rounding.imatrix
             imported = import_imatrix(file, opened.structure, model.config.model_type) if file else None
             keeps_vectors = format_named(settings.candidates).is_single_file  # it takes them from its float file
@@ -89,6 +88,6 @@ def quantize(
             results = round_by(plan)
         with watch("evaluating"):
             quality, uniform = evaluate(opened, goal.problem.rules, text, plan, inputs, results)
-        found = Findings(plan, estimates, inputs, quality, uniform, trials, loaders, watch.seconds)
+        found = Findings(plan, estimates, inputs, quality, uniform, trials, loaders + prepared.tried_in, watch.seconds)
         finish(opened, encoder, settings, prepared, found, results, resume)
     return model

@@ -13,6 +13,7 @@ from hf_mixq.formats.compressed_tensors import CompressedTensorsFormat
 from hf_mixq.formats.gguf import GgufFormat
 from hf_mixq.formats.gguf.checkpoint import GgufFile
 from hf_mixq.formats.gguf.imatrix import describe_imatrix, import_imatrix, write_imatrix
+from hf_mixq.formats.gguf.source import source_folder
 from hf_mixq.formats.mlx import MlxFormat
 from hf_mixq.formats.native import NativeFormat
 from hf_mixq.hf.sources.side_files import CONFIG
@@ -21,7 +22,7 @@ from hf_mixq_spec import STOCK, MixqError, listing
 from hf_mixq_spec.names import format_for
 from hf_mixq_spec.settings import Candidates
 
-__all__ = ["describe_imatrix", "import_imatrix", "write_imatrix"]
+__all__ = ["describe_imatrix", "import_imatrix", "source_folder", "write_imatrix"]
 
 # MLX is first because its config.json can also hold another format's section.
 _ALL = (MlxFormat, AutoRoundFormat, GptqFormat, NativeFormat, CompressedTensorsFormat, GgufFormat)

@@ -46,6 +46,7 @@ class FloatModel:
     identity: str  # stands for the weights, and for everything else that decides what the model computes
     cache: Path
     group: ProcessGroup
+    tokenizer: Any = None
 
     @property
     def structure(self) -> ModelStructure:
@@ -79,7 +80,8 @@ def open_float_model(
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
     identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic)
     files = saved_side_files(origin, encoder, loading.tokenizer)
-    return FloatModel(Runner(model, structure, store), source, names, files, identity, cache, process_group()), encoder
+    runner = Runner(model, structure, store)
+    return FloatModel(runner, source, names, files, identity, cache, process_group(), encoder.tokenizer), encoder
 
 
 def without_leftovers(names: KeyMapping, model: PreTrainedModel, task: Task) -> KeyMapping:

@@ -18,6 +18,7 @@ from hf_mixq.publish.card_merge import (
     BEGIN,
     END,
     SCORES_SOURCE,
+    edit_ours,
     facts,
     join_card,
     mark,
@@ -26,12 +27,13 @@ from hf_mixq.publish.card_merge import (
     with_section,
     without_scores,
 )
-from hf_mixq.publish.quality import as_text, output_rows, table, text_rows
+from hf_mixq.publish.quality import as_text, loses_to_uniform, output_rows, table, text_rows
 from hf_mixq.quant import QuantizedModel
 from hf_mixq_spec import Summary, format_size
 from hf_mixq_spec.reports import TaskScore
 
 PICTURE = "bits.png"
+_UNMEASURED = "Quality was not measured. `hf-mixq eval` measures it.\n"
 _LONGEST_PROMPT = 4000
 _INHERITED = ("license", "license_name", "license_link", "language")
 _CLASSES = {  # with the Hub's name for the task
@@ -74,12 +76,10 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
         linked=_linked,
         fenced=_fenced,
         summary=summary,
-        quality=summary["quality"],
+        quality=_quality(summary),
         needs=needs,
         format=format,
         coverage=model.reports.imatrix,
-        output_rows=output_rows(summary["quality"] or {}),
-        quality_table=summary["quality"] and task == "text" and _quality_table(summary),
         licences=licence_names(side_files),
         command=summary["command"].replace("<!--", "<!''--"),  # the same to a shell, but it can't pose as a mark
         prompt_format=(summary.get("prompt_format") or "")[:_LONGEST_PROMPT].replace("<!-- hf-mixq", "<!--hf-mixq"),
@@ -124,6 +124,20 @@ def _library(format: Format, runtimes: Sequence[str], is_sentence_transformer: b
 def _fenced(text: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence}{language}\n{text.removesuffix(chr(10))}\n{fence}"
+
+
+def _quality(summary: Summary) -> str:
+    if not (quality := summary["quality"]):
+        return _UNMEASURED
+    rows, loses = output_rows(quality), loses_to_uniform(summary)
+    parts = {"output_rows": rows, "quality_table": not rows and _quality_table(summary), "loses": loses}
+    text = _TEMPLATES.get_template("quality.md.jinja").render(summary=summary, quality=quality, text=as_text, **parts)
+    return re.sub(r"\n{3,}", "\n\n", text)
+
+
+def with_quality(card: str, summary: Summary) -> str:
+    """If the card has none."""
+    return edit_ours(card, lambda ours: ours.replace(_UNMEASURED, _quality(summary), 1))
 
 
 def _quality_table(summary: Summary) -> str:

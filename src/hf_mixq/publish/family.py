@@ -5,22 +5,22 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from huggingface_hub import HfApi
 
 from hf_mixq.formats import ModelFile, require_loadable
 from hf_mixq.hf.sources.side_files import CARD, CONFIG
-from hf_mixq.publish.card_merge import for_repository, with_section
+from hf_mixq.publish.card_merge import with_section
+from hf_mixq.publish.front_page import Size, push_sizes
 from hf_mixq.publish.hub import Commit, Destination, full_name, upload
 from hf_mixq.publish.provenance import read_summary
-from hf_mixq.publish.quality import as_text, headline, table
-from hf_mixq.publish.record import checkpoint_files
+from hf_mixq.publish.quality import as_text, compared, headline, table
 from hf_mixq.utils import fingerprint, read_json, read_text, require_schema, to_json, write_text
 from hf_mixq_spec import MixqError, Summary, format_size, listing
 
 STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
+_OF_EVAL = ("tasks", "others", "measured_later")
 _IN_COMMON = ("base_model", "runtime")  # among siblings
 
 
@@ -43,7 +43,10 @@ class FamilyState:
 
     def _result(self, label: str) -> str | None:
         summary = read_summary(self.output / label)
-        return fingerprint({key: value for key, value in summary.items() if key != "tasks"}) if summary else None
+        if not summary:
+            return None
+        as_saved = {**summary, "quality": None} if summary.get("measured_later") else summary
+        return fingerprint({key: value for key, value in as_saved.items() if key not in _OF_EVAL})
 
     def was_finished(self, label: str, request: str) -> bool:
         """And its folder still has that run's report."""
@@ -85,26 +88,23 @@ def members(folder: Path) -> list[Member]:
 
 def _siblings(family: Sequence[Member], own: Member, link: Callable[[Member], str]) -> str:
     family = [one for one in family if all(one.summary.get(key) == own.summary.get(key) for key in _IN_COMMON)]
-    title, rows = headline(own.summary["quality"])[0], []
+    title, rows = headline(text := own.summary["quality"])[0], []
     for member in family:
         summary, name = member.summary, as_text(member.file.name if member.file else member.label)
-        quality = summary["quality"]
-        is_comparable = _text_of(quality) == _text_of(own.summary["quality"])
         rows.append(
             (
                 f"**{name}** (this one)" if member is own else f"[{name}]({link(member)})",
                 format_size(summary["result_bytes"]),
                 format_size(serving["total_bytes"]) if (serving := summary.get("serving")) else "",
                 f"{summary['bpw']:.2f}",
-                headline(quality)[1] if is_comparable else "on other text" if quality else "not measured",
+                compared(summary["quality"], text),
             )
         )
+    for other in own.summary.get("others", ()):
+        name = f"{as_text(other['name'])} (made by others)"
+        rows.append((name, format_size(other["file_bytes"]), "", "", compared(other["quality"], text)))
     header = ("Checkpoint", "Weights", "Memory to serve", "Bits per weight", title)
     return f"## Other sizes\n\nTake the largest that fits your memory.\n\n{table([header, *rows])}" * (len(rows) > 1)
-
-
-def _text_of(quality: dict[str, Any] | None) -> object:
-    return quality and [quality.get(key) for key in ("dataset", "tokens_compared", "texts_compared")]
 
 
 def _linked(family: Sequence[Member], own: Member, link: Callable[[Member], str]) -> str | None:
@@ -113,9 +113,15 @@ def _linked(family: Sequence[Member], own: Member, link: Callable[[Member], str]
 
 
 def link_cards(folder: Path) -> None:
-    for member in (family := members(folder)):
+    """`folder` is a family, or a checkpoint by itself."""
+    alone = [Member(folder, summary, ModelFile.find(folder))] if (summary := read_summary(folder)) else []
+    for member in (family := members(folder) or alone):
         if card := _linked(family, member, lambda other: f"../{quote(other.label)}/{CARD}"):
             write_text(member.folder / CARD, card)
+
+
+def push_checkpoint(folder: Path, destination: Destination) -> Commit:
+    return push_sizes([size], destination) if (size := Size.at(folder)) else upload(folder, destination)
 
 
 def require_pushable(folder: Path) -> None:
@@ -134,35 +140,25 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[Comm
             f"The source changed between the sizes in {family[0].folder.parent}. Make them all in one command with "
             "--overwrite, or push each folder."
         )
-    files, places = [member for member in family if member.file], {}
-    if len({member.file.name for member in files if member.file}) < len(files):
+    sizes = [size for member in family if (size := Size.at(member.folder))]
+    if len({size.label for size in sizes}) < len(sizes):
         raise MixqError("Two of the files have the same name, and one would replace the other. Remove a size.")
-    owned = full_name(destination)
+    owned, places = full_name(destination), {}
     for member in family:
         require_pushable(member.folder)
         name = owned if member.file else f"{owned}-{re.sub(r'[^A-Za-z0-9._]+', '-', member.label)}"
         places[member.label] = replace(destination, repo_id=name)
         places[member.label].validate()
-    revision, front = quote(destination.revision or "main", safe=""), files[len(files) // 2] if files else None
+    revision, first = quote(destination.revision or "main", safe=""), sizes[0].folder if sizes else None
+    pushed = [member for member in family if member.folder == first or not member.file]
 
     def link(member: Member) -> str:
         home = f"{HfApi().endpoint}/{places[member.label].repo_id}"
-        if member.file and member is not front:
-            return f"{home}/blob/{revision}/{quote(member.label)}/{CARD}"
         return home if revision == "main" else f"{home}/tree/{revision}"
-
-    beside: dict[str, Path | bytes] = {}
-    for member in (member for member in files if member is not front):
-        own = {name: member.folder / name for name in checkpoint_files(member.folder).files}
-        beside |= {name if ModelFile.is_one(name) else f"{member.label}/{name}": path for name, path in own.items()}
-        if card := _linked(family, member, link):
-            branch = None if revision == "main" else destination.revision
-            beside[f"{member.label}/{CARD}"] = for_repository(card, owned, branch).encode()
-    pushed = [member for member in family if member is front or not member.file]
 
     def push(member: Member, dry_run: bool) -> Commit:
         place = replace(places[member.label], dry_run=dry_run)
-        return upload(member.folder, place, _linked(family, member, link), beside if member.file else {})
+        return push_sizes(sizes, place) if member.file else upload(member.folder, place, _linked(family, member, link))
 
     if destination.dry_run or len(pushed) > 1:  # so that a repository that is refused stops the push before it starts
         planned = [push(member, dry_run=True) for member in pushed]

@@ -56,6 +56,9 @@ class Repository:
         return self._fetch(name) if name in self.files else None
 
 
+Finish = Callable[[str, Repository], str]  # completes a card by what is published
+
+
 @dataclass(frozen=True)
 class Commit:
     repo_id: str
@@ -151,20 +154,26 @@ class Destination:
             raise MixqError("The token is empty, or holds a space or a line break. Copy it again.")
 
 
-def upload(folder: Path, destination: Destination, card: str | None = None, beside: Contents | None = None) -> Commit:
-    """`card` stands in for the folder's, and `beside` are further files of the commit."""
+def upload(folder: Path, destination: Destination, card: str | None = None) -> Commit:
+    """`card` stands in for the folder's."""
     destination.validate()
-    refuse_source(destination.repo_id, record := checkpoint_files(folder))
+    record = checkpoint_files(folder)
     if (folder / CARD).is_file():
         card = with_tags(card or read_text(folder / CARD), destination.tags or ())
-    contents = {**(beside or {}), **{name: folder / name for name in record.files}}
-    commit = _patiently(partial(_upload, contents, record, card, destination), destination)
+    commit = upload_contents({name: folder / name for name in record.files}, record, card, destination)
     if commit.url and isinstance(published := commit.uploads.get(CARD), bytes):
         try:
             write_text(folder / CARD, published.decode())  # so that the folder is what was published
         except MixqError:
             warn(f"The upload is complete, but {folder / CARD} is read-only, so it differs from the published card.")
     return commit
+
+
+def upload_contents(
+    contents: Contents, record: Record, card: str | None, destination: Destination, finish: Finish | None = None
+) -> Commit:
+    refuse_source(destination.repo_id, record)
+    return _patiently(partial(_upload, contents, record, card, destination, finish), destination)
 
 
 def full_name(destination: Destination) -> str:
@@ -224,7 +233,9 @@ def _with_licences(api: HfApi, contents: Contents, record: Record, card: str | N
     return contents, card
 
 
-def _upload(contents: Contents, record: Record, card: str | None, destination: Destination) -> Commit:
+def _upload(
+    contents: Contents, record: Record, card: str | None, destination: Destination, finish: Finish | None
+) -> Commit:
     api, revision = HfApi(token=destination.token), destination.revision
     branch = None if revision == "main" else revision
     may_make_branch = branch is not None and not branch.startswith("refs/") and not destination.create_pr
@@ -245,6 +256,7 @@ def _upload(contents: Contents, record: Record, card: str | None, destination: D
         if not destination.dry_run:
             raise
         there, is_new_branch = Repository(repo_id, [], lambda _: b""), False
+    card = finish(card, there) if card and finish else card
     commit = plan_commit(contents, replace(record, unfetched=[]), card, there, branch, destination.overwrite)
     if destination.dry_run:
         return commit

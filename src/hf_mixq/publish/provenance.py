@@ -1,7 +1,7 @@
 """What a saved checkpoint's report and card say of it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -11,16 +11,19 @@ from transformers.utils import cached_file
 from hf_mixq.formats import ModelFile
 from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
 from hf_mixq.hf.sources.side_files import CARD, CONFIG
-from hf_mixq.publish.card import with_scores
+from hf_mixq.publish.card import with_quality, with_scores
 from hf_mixq.publish.card_merge import split_card
 from hf_mixq.utils import read_json, read_text, to_json, write_text
-from hf_mixq_spec import REPORT_FILE, MixqError, Reports, Summary, warn
-from hf_mixq_spec.reports import QUANTIZATION_SCHEMA, REPORTS, TaskScore
+from hf_mixq_spec import REPORT_FILE, Figures, MixqError, Reports, Summary, warn
+from hf_mixq_spec.reports import QUANTIZATION_SCHEMA, REPORTS
 
 
 def read_summary(folder: Path) -> Summary | None:
     """From hf-mixq's report, if the folder has one."""
-    report = read_json(path) if os.path.isfile(path := folder / REPORT_FILE) else {}
+    return summary_in(read_json(path), path) if os.path.isfile(path := folder / REPORT_FILE) else None
+
+
+def summary_in(report: Mapping[str, Any], path: object) -> Summary | None:
     if report.get("schema") != QUANTIZATION_SCHEMA:
         return None
     summary = report.get("summary")
@@ -63,17 +66,23 @@ def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] |
     return (repository, None) if file and (repository := file.source_repository) else None
 
 
-def record_scores(folder: Path, scores: Sequence[TaskScore], base: str) -> None:
-    """Into the report and the card, in place of earlier scores for the same tasks."""
-    report, tasks = read_json(folder / REPORT_FILE), {one["task"] for one in scores}
-    if (own := str(report["summary"]["base_model"])).rpartition("/")[2] != base.rpartition("/")[2]:
-        return warn(f"The scores are not on the card of {folder}: it was made from {own}, not from {base}.")
-    earlier = [one for one in report["summary"].get("tasks", ()) if one["task"] not in tasks]
-    report["summary"]["tasks"] = [*earlier, *scores]
+def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base: str) -> bool:
+    """What eval found goes into the report and the card: task scores, `others`, and the quality if they have none."""
+    report = read_json(folder / REPORT_FILE)
+    summary, added = report["summary"], dict[str, Any]()
+    for key, name, new in (("tasks", "task", entry.get("tasks", ())), ("others", "name", others)):
+        earlier = [one for one in summary.get(key, ()) if one[name] not in {own[name] for own in new}]
+        added |= {key: [*earlier, *new]} if new else {}
+    added |= {} if summary["quality"] else {"quality": entry["quality"], "measured_later": True}
+    if not added:
+        return False
     try:
-        write_text(folder / REPORT_FILE, to_json(report))
-        if (folder / CARD).is_file():
-            write_text(folder / CARD, with_scores(read_text(folder / CARD), report["summary"]))
+        if (own := str(summary["base_model"])).rpartition("/")[2] != base.rpartition("/")[2]:
+            raise MixqError(f"it was made from {own}, not from {base}.")
+        write_text(folder / REPORT_FILE, to_json(report | {"summary": summary | added}))
+        if (folder / CARD).is_file() and (summary := read_summary(folder)):
+            write_text(folder / CARD, with_scores(with_quality(read_text(folder / CARD), summary), summary))
     except MixqError as error:
         warn(f"The scores are not on the card of {folder}: {error}")
-    return None
+        return False
+    return True

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_SAME_SIZE, _CLEARLY = 0.01, 1.02
 _ROWS = {
     "mean_cosine_similarity": ("Mean cosine similarity to the float embedding", ".5f"),
     "min_cosine_similarity": ("Lowest cosine similarity", ".5f"),
@@ -53,3 +54,18 @@ def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
     if not quality:
         return "Quality", "not measured"
     return (output_rows(quality) or text_rows(quality))[0]
+
+
+def compared(quality: Mapping[str, Any] | None, first: Mapping[str, Any] | None) -> str:
+    """The headline figure, for a table whose `first` may have been measured on other text."""
+    texts = [
+        [one.get(key) for key in ("dataset", "tokens_compared", "texts_compared")] for one in (quality, first) if one
+    ]
+    return headline(quality)[1] + (", on other text" if quality and (not first or texts[0] != texts[1]) else "")
+
+
+def loses_to_uniform(summary: Mapping[str, Any]) -> bool:
+    """Whether uniform quantization, at about this size or less, has a clearly lower KL."""
+    if not (uniform := summary.get("uniform")) or uniform["added_bytes"] > _SAME_SIZE * summary["result_bytes"]:
+        return False
+    return bool(summary["quality"]["mean_kl_divergence"] > _CLEARLY * uniform["quality"]["mean_kl_divergence"])

@@ -168,7 +168,11 @@ def is_same_model(first: Path, second: Path) -> bool:
         return digests, LocalFolder(folder).read(REPORT_FILE)
 
     def weights(folder: Path, record: Record) -> list[Path]:
-        return [folder / name for name in record.files if is_weights(name) and not name.endswith(".json")]
+        return [
+            folder / name
+            for name in record.files
+            if is_weights(name) and not name.endswith(".json") and not ModelFile.is_projector(name)
+        ]
 
     try:
         is_alike = described(first, ours) == described(second, theirs)

@@ -22,8 +22,8 @@ from hf_mixq.hf.saved_config import edited_config, edited_generation_config
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.sources.side_files import CONFIG, licence_names
-from hf_mixq.publish.family import members, push_family, require_pushable
-from hf_mixq.publish.hub import Commit, Destination, upload
+from hf_mixq.publish.family import members, push_checkpoint, push_family, require_pushable
+from hf_mixq.publish.hub import Commit, Destination
 from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_output
 from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
 from hf_mixq.publish.reports import report_files
@@ -145,7 +145,7 @@ def save_pretrained(
             shard_bytes = parse_size(max_shard_size or state.format.shard_bytes, "max_shard_size")
             _write(model, state, folder, shard_bytes, overwrite)
         if push_to_hub:
-            upload(folder, destination)
+            push_checkpoint(folder, destination)
 
 
 def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
@@ -197,7 +197,7 @@ def push_model(
         return None
     with tempfile.TemporaryDirectory() as scratch:
         save_pretrained(model, state, Path(scratch, "checkpoint"), max_shard_size=max_shard_size)
-        return str(upload(Path(scratch, "checkpoint"), destination))
+        return str(push_checkpoint(Path(scratch, "checkpoint"), destination))
 
 
 def push_to_hub(
@@ -246,4 +246,4 @@ def push_folder(folder: Path, destination: Destination) -> list[Commit]:
     if family := members(folder):
         return push_family(family, destination)
     require_pushable(folder)
-    return [upload(folder, destination)]
+    return [push_checkpoint(folder, destination)]

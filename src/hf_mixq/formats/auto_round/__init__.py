@@ -13,9 +13,19 @@ from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.formats.common.runtimes import VLLM
 from hf_mixq.formats.common.table import TableFormat
 from hf_mixq.hf.trial import Loader, stock_loader
-from hf_mixq.quant import FLOAT, BitMap, BitPacking, Integer, QuantizedModel, Runtime, Scheme, parse_scheme
+from hf_mixq.quant import (
+    FLOAT,
+    BitMap,
+    BitPacking,
+    Integer,
+    Layer,
+    QuantizedModel,
+    Runtime,
+    Scheme,
+    expert_part,
+    parse_scheme,
+)
 from hf_mixq.quant.imported import read_schemes
-from hf_mixq.quant.layer import Layer, expert_part
 from hf_mixq.quant.scheme import Packing
 
 _LESS_ONE, _AS_IS = "auto_round:auto_gptq", "auto_round"  # how zero points are stored

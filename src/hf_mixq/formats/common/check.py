@@ -13,8 +13,18 @@ from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, Unsupported,
 from hf_mixq.formats.common.format import Format
 from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.hf.model.structure import head_counts
-from hf_mixq.quant import FLOAT, USUAL_SPLITS, QuantizedModel, Runtime, Scheme, head_split_objection
-from hf_mixq.quant.layer import MIXTRAL_PROJECTIONS, Layer, expert_part, portable_name
+from hf_mixq.quant import (
+    FLOAT,
+    MIXTRAL_PROJECTIONS,
+    USUAL_SPLITS,
+    Layer,
+    QuantizedModel,
+    Runtime,
+    Scheme,
+    expert_part,
+    head_split_objection,
+    portable_name,
+)
 from hf_mixq_spec import OWN, MixqError, listing
 from hf_mixq_spec.names import EXPORT_FORMATS, RUNTIMES, one_of
 from hf_mixq_spec.reports import Requirements

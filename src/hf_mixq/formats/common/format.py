@@ -20,7 +20,7 @@ from hf_mixq.quant import FLOAT, BitMap, Layer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.scheme import Packing
 from hf_mixq.utils import LazyTensor, to_json
 from hf_mixq.utils.shards import SHARD_BYTES, header_bytes, write_shards
-from hf_mixq_spec import MixqError
+from hf_mixq_spec import MixqError, Target
 
 
 def most_common(schemes: Iterable[Scheme]) -> Scheme:
@@ -35,6 +35,11 @@ class Prepared:
     names: KeyMapping  # with only those unloaded tensors that are kept
     other_bytes: int  # an upper bound on the weight files' bytes besides the layers
     build: Callable[[ModelLayout], "Format"]
+    preset_bytes: Callable[[str], int] | None = None  # if the format's presets are sizes
+    tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
+
+    def sized(self, target: Target) -> Target:
+        return replace(target, size=self.preset_bytes(target.preset)) if target.preset and self.preset_bytes else target
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,9 @@ class Format:
         return Prepared(cls.limited(structure, model), names, total, cls.build)
 
     @classmethod
-    def prepare(cls, model: FloatModel, base: Path | None, rounded: Collection[str] = ()) -> Prepared:
+    def prepare(
+        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), preset: str | None = None
+    ) -> Prepared:
         """With the weights at hand. `base` is a file to start from, in which the `rounded` layers may differ."""
         return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
 

@@ -10,8 +10,19 @@ import torch
 
 from hf_mixq.formats.common.format import Format, most_common
 from hf_mixq.formats.common.layout import ModelLayout
-from hf_mixq.quant import FLOAT, WORD, BitPacking, QuantizedLayer, QuantizedModel, Runtime, Scheme, parse_scheme
-from hf_mixq.quant.layer import Layer, expert_part, portable_name
+from hf_mixq.quant import (
+    FLOAT,
+    WORD,
+    BitPacking,
+    Layer,
+    QuantizedLayer,
+    QuantizedModel,
+    Runtime,
+    Scheme,
+    expert_part,
+    parse_scheme,
+    portable_name,
+)
 from hf_mixq.quant.types.ternary import TritPacking
 from hf_mixq.utils import LazyTensor, compiled
 from hf_mixq_spec import MixqError

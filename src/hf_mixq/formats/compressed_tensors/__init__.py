@@ -19,16 +19,18 @@ from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.trial import Loader, stock_loader
 from hf_mixq.quant import (
     FLOAT,
+    MIXTRAL_PROJECTIONS,
     WORD,
     BitPacking,
     Integer,
+    Layer,
     QuantizedLayer,
     QuantizedModel,
     Runtime,
     Scheme,
+    expert_part,
     parse_scheme,
 )
-from hf_mixq.quant.layer import MIXTRAL_PROJECTIONS, Layer, expert_part
 from hf_mixq.utils import LazyTensor, compiled
 from hf_mixq.utils.shards import header_bytes
 from hf_mixq_spec import STOCK, role_of

@@ -1,8 +1,7 @@
 """GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,30 +15,23 @@ from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
-from hf_mixq.formats.gguf.files import GGUF_FILES, LLAMA_CPP, VERSION_KEY, GgufTensor, Metadatum, write_model
+from hf_mixq.formats.gguf.converter import convert
+from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
+from hf_mixq.formats.gguf.matching import with_all_tables
+from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
 from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
+from hf_mixq.formats.gguf.presets import Shapes
+from hf_mixq.formats.gguf.programs import is_installed, run_briefly
 from hf_mixq.formats.gguf.template import as_in_template, find_template
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.key_mapping import KeyMapping
-from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
+from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower
 from hf_mixq.hf.sources.side_files import CARD
-from hf_mixq.quant import Integer, Layer, QuantizedModel, Runtime, Scheme, SpecialCase
+from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
+from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.ggml import GGML_TYPES
 from hf_mixq.utils import read_json
-from hf_mixq_spec import MixqError
-
-
-def file_name(model: str, schemes: Iterable[tuple[Layer, Scheme]]) -> str:
-    """It is safe in a shell. Its last word, the blocks' commonest type, is the Hub's and Ollama's label."""
-    packed = [(layer, scheme) for layer, scheme in schemes if not scheme.is_float]
-    weights: Counter[str] = Counter()
-    for layer, scheme in packed:
-        weights[str(scheme)] += layer.weights * (layer.block is not None)
-    total = sum(layer.weights for layer, _ in packed)
-    bpw = 8 * sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed) / total
-    stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rpartition("/")[2]).strip("-.")[:100] or "model"
-    return f"{stem}-mixq-{bpw:.2f}bpw-{weights.most_common(1)[0][0]}.gguf"
-
+from hf_mixq_spec import MixqError, warn
 
 # Time for a weight, from benchmarks/ggml_kernels.py on one AVX2 core. Float is Q8_0's, scaled by its bytes.
 KERNEL_TIMES = {
@@ -58,6 +50,7 @@ _LLAMA_CPP = Runtime(
 class GgufFormat(Format):
     template: Template
     stored_names: Mapping[str, str]  # of the layers that are packed
+    projector: GgufModel | None
 
     name = library = "gguf"
     runtimes = (_LLAMA_CPP,)
@@ -71,9 +64,11 @@ class GgufFormat(Format):
         cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
     ) -> Prepared:
         """All tensors besides the layers are in fp32."""
+        structure = with_all_tables(structure, model)
         own = {layer.parameter for layer in structure.layers}
         total = sum(4 * one.numel() for key, one in model.named_parameters() if not (key in own or is_other_sense(key)))
-        return Prepared(structure, names, total, cls.build)
+        shapes = Shapes.of_layers(structure, model.config.get_text_config(), total)
+        return Prepared(structure, names, total, cls.build, shapes.file_bytes)
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
@@ -84,17 +79,27 @@ class GgufFormat(Format):
         return sum(12 + len(token.encode()) for token in tokens) + sum(8 + len(merge.encode()) for merge in merges)
 
     @classmethod
-    def prepare(cls, model: FloatModel, base: Path | None, rounded: Collection[str] = ()) -> Prepared:
-        template = find_template(model, base, rounded)
+    def prepare(
+        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), preset: str | None = None
+    ) -> Prepared:
+        model = model.with_structure(with_all_tables(model.structure, model.runner.model))
+        template, projector = find_template(model, base, rounded, preset), _projector(model, base)
+        assert template.shapes is not None
 
         def build(layout: ModelLayout) -> GgufFormat:
             packed = {
                 layer.name: layout.stored_names[layer.name] for layer, one in layout.layers.items() if not one.is_float
             }
-            name = file_name(layout.name, layout.layers.items())
-            return cls({"quant_method": cls.name, "weights_file": name, "hf_mixq": layout.provenance}, template, packed)
+            fields = {"quant_method": cls.name, "weights_file": file_name(layout.name, layout.layers, preset)}
+            if projector:
+                kind = max(projector.tensors.values(), key=lambda tensor: tensor.weights).type
+                fields["projector_file"] = projector_name(layout.name, kind)
+            return cls({**fields, "hf_mixq": layout.provenance}, template, packed, projector)
 
-        return Prepared(as_in_template(model.structure, template), model.names, template.other_bytes, build)
+        structure = as_in_template(model.structure, template)
+        return Prepared(
+            structure, model.names, template.other_bytes, build, template.shapes.file_bytes, template.tried_in
+        )
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
@@ -113,20 +118,25 @@ class GgufFormat(Format):
         return metadata + sum(one.nbytes for one in tensors), sum(one.weights for one in tensors)
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
-        path = folder / self.fields["weights_file"]
-        if gone := [file for file in self.template.model.files if not file.exists()]:
+        path, template = folder / self.fields["weights_file"], self.template
+        sources = [*template.model.files, *(self.projector.files if self.projector else ())]
+        if gone := [file for file in sources if not file.exists()]:
             raise MixqError(f"The float GGUF {gone[0]} is gone. Put it back, and save again.")
-        commonest, mixes = path.stem.rpartition("-")[2], gguf.LlamaFileType.__members__
+        assert template.shapes is not None
         numbers = {
-            "general.file_type": int(mixes.get(f"MOSTLY_{commonest}") or mixes[f"MOSTLY_{commonest}_M"]),
+            "general.file_type": file_type(path.name, template.shapes, self.size(model)[0]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             VERSION_KEY: FORMAT_VERSION,
         }
-        metadata = self.template.metadata | {key: Metadatum(value, ("UINT32",)) for key, value in numbers.items()}
+        metadata = template.metadata | {key: Metadatum.of(key, value) for key, value in numbers.items()}
         write_model(path, metadata, self._tensors(model), shard_bytes)
-        if not path.exists() and (card := folder / CARD).exists():  # it was split
-            first = min(one.name for one in folder.glob(GGUF_FILES))
-            card.write_text(card.read_text("utf-8").replace(path.name, first), "utf-8")
+        first = min(folder.glob(f"{path.stem}*.gguf"))
+        if first != path and (card := folder / CARD).exists():  # it was split
+            card.write_text(card.read_text("utf-8").replace(path.name, first.name), "utf-8")
+        if self.projector:
+            shutil.copyfile(self.projector.files[0], folder / self.fields["projector_file"])
+        if template.tried_in and is_installed():
+            run_briefly(first)
 
     def _tensors(self, model: QuantizedModel) -> list[GgufTensor]:
         def blocks(placements: Sequence[Placement], scheme: Scheme) -> NDArray[np.uint8]:
@@ -142,5 +152,27 @@ class GgufFormat(Format):
                 nbytes = scheme.packed_bytes(tensor.weights // columns, columns)
                 read = partial(blocks, self.template.placements[name], scheme)
                 tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=read)
+            elif fixed := self.template.fixed.get(name):
+                nbytes = fixed.packed_bytes(tensor.weights // tensor.shape[-1], tensor.shape[-1])
+                tensor = replace(tensor, type=str(fixed), nbytes=nbytes, read=partial(_rounded, tensor, fixed))
             found.append(tensor)
         return found
+
+
+def _projector(model: FloatModel, base: Path | None) -> GgufModel | None:
+    if not any(map(is_tower, model.source.tensors)):
+        return None
+    try:
+        return GgufModel.open(
+            model.group.on_main(partial(convert, model, base if base and base.is_dir() else None, True))
+        )
+    except MixqError as error:
+        warn(f"{error} The GGUF will be the language model alone.")
+        return None
+
+
+def _rounded(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:
+    """One expert or head at a time."""
+    matrices = map(tensor.values, range(tensor.shape[0]) if len(tensor.shape) == 3 else [...])
+    rounded = (round_to_nearest(one, scheme, torch.ones(one.shape[-1])) for one in matrices)
+    return torch.stack([Packed.of(one).codes for one in rounded]).numpy()

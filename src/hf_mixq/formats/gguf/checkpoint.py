@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -17,7 +16,6 @@ from huggingface_hub import hf_hub_download
 from hf_mixq.formats.common.check import Verdict
 from hf_mixq.formats.gguf.files import (
     FLOAT_TYPES,
-    GGUF_FILES,
     LLAMA_CPP,
     VERSION_KEY,
     GgufModel,
@@ -26,21 +24,25 @@ from hf_mixq.formats.gguf.files import (
     part_names,
     whole_name,
 )
+from hf_mixq.formats.gguf.naming import PROJECTOR, label_of
 from hf_mixq.formats.gguf.placement import Template
+from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant.types.ggml import GGML_TYPES
 from hf_mixq.quant.types.ggml_blocks import scales_of
 from hf_mixq_spec import MixqError, listing
+from hf_mixq_spec.names import GGUF_PRESETS
 
-PROGRAM = "llama-bench"
-_SECONDS = 3600
 _ROWS_AT_ONCE = 8192
 _NO_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)
 _IN_REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)")
-_LLAMA_LINE = re.compile(r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)", re.MULTILINE)
-_OLLAMA_LINE = re.compile(r'^(?:echo "FROM \./(\S+)" .*|ollama run hf\.co/\S+:(\S+))$', re.MULTILINE)
+_LLAMA_LINE = re.compile(
+    r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)(?: --mmproj \S+)?", re.MULTILINE
+)
+_OLLAMA_LINE = re.compile(r"^(?:printf 'FROM \S+ |echo .FROM \./|ollama run hf\.co/\S+:)([\w.-]+).*$", re.MULTILINE)
+_LM_STUDIO_LINE = re.compile(r"^lms (import|get) .*$", re.MULTILINE)
 
 
 def _is_finite(tensor: GgufTensor) -> bool:
@@ -82,18 +84,17 @@ def check_gguf(gguf: GgufModel, runtime: str | None, reason_not_to_run: str | No
         return Verdict(runtime, 1, [f"format: hf-mixq checks GGUF files for {LLAMA_CPP} only"], [])
     if faults := list(faults_of(gguf)):
         return verdict(faults, [])
-    if reason := reason_not_to_run or (None if shutil.which(PROGRAM) else f"{PROGRAM} is not on the PATH"):
+    if reason := reason_not_to_run or (None if shutil.which(BENCH) else f"{BENCH} is not on the PATH"):
         return verdict([], [f"{LLAMA_CPP} was not run: {reason}."], known=False)
-    command = [PROGRAM, "-m", str(gguf.files[0].absolute()), "-p", "8", "-n", "0", "-r", "1", "-v"]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, check=False)
-    if not done.returncode:
-        return verdict([], [], ran=(PROGRAM,))
-    causes = [line.strip() for line in done.stderr.splitlines() if re.search("error|assert", line, re.IGNORECASE)]
-    return verdict([f"{PROGRAM}: {next(iter(causes), f'exit status {done.returncode}'):.300}"], [])
+    try:
+        run_briefly(gguf.files[0])
+    except Failed as error:
+        return verdict([str(error)], [])
+    return verdict([], [], ran=(BENCH,))
 
 
 class GgufFile(GgufModel):
-    part_names, whole_name = staticmethod(part_names), staticmethod(whole_name)
+    part_names, whole_name, label_of = staticmethod(part_names), staticmethod(whole_name), staticmethod(label_of)
     verdict, as_candidate = check_gguf, as_candidate
 
     @staticmethod
@@ -103,13 +104,17 @@ class GgufFile(GgufModel):
     @staticmethod
     def is_ours(name: str) -> bool:
         """Whether a save may have given this name to a model, or to a part of one."""
-        return re.fullmatch(r"[\w.-]+-mixq-\d+\.\d\dbpw-I?Q\w+\.gguf", whole_name(name)) is not None
+        return label_of(name) is not None
+
+    @staticmethod
+    def is_projector(name: str) -> bool:
+        return name.startswith(PROJECTOR) and name.endswith(".gguf") and not label_of(name)
 
     @classmethod
     def only(cls, names: Iterable[str], where: object) -> str | None:
         """The first file of the one model among `names`."""
         firsts = {part_names(name)[0] for name in names if cls.is_one(name)}
-        ours = {name for name in firsts if Path(name).match(GGUF_FILES)}
+        ours = {name for name in firsts if "-mixq-" in name}
         if len(models := sorted(ours or {name for name in firsts if not _NO_MODEL.search(name)})) > 1:
             raise MixqError(
                 f"{where} holds several GGUF models: {listing(models)}. Name one, as in {where}/{models[0]}."
@@ -142,9 +147,14 @@ class GgufFile(GgufModel):
 
     @staticmethod
     def for_repository(usage: str, repo_id: str) -> str:
-        """The card's commands, with the repository in place of the current folder."""
+        """The card's commands, with the repository in place of the current folder. Each fetches the projector too."""
+
+        def for_ollama(match: re.Match[str]) -> str:
+            label = label_of(match[1])
+            return f"ollama run hf.co/{repo_id}:{label if label in GGUF_PRESETS else match[1]}"
+
         usage = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", usage)
-        return _OLLAMA_LINE.sub(lambda match: f"ollama run hf.co/{repo_id}:{match[1] or match[2]}", usage)
+        return _LM_STUDIO_LINE.sub(f"lms get https://huggingface.co/{repo_id}", _OLLAMA_LINE.sub(for_ollama, usage))
 
     @property
     def is_model(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +20,6 @@ from hf_mixq_spec import MixqError, first_line
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 ALIGNMENT = 32
 LLAMA_CPP = "llama.cpp"
-GGUF_FILES = "*-mixq-*.gguf"
 VERSION_KEY = "hf_mixq.format_version"
 _MOST_READS = 10_000_000  # a vocabulary of a million tokens takes about half of them
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
@@ -84,6 +83,18 @@ class Metadatum:
     types: tuple[str, ...]  # its own, and for an array that of its items
     nbytes: int = 0
 
+    @classmethod
+    def of(cls, key: str, value: Any) -> Self:
+        items, is_list = value if isinstance(value, list) else [value], isinstance(value, list)
+        kinds = {bool: "BOOL", float: "FLOAT32", str: "STRING", int: "INT32" if is_list else "UINT32"}
+        kind = kinds[type(items[0])]
+        size = (
+            sum(8 + len(item.encode()) for item in items)
+            if kind == "STRING"
+            else len(items) * (1 if kind == "BOOL" else 4)
+        )
+        return cls(value, ("ARRAY", kind) if is_list else (kind,), 12 + len(key.encode()) + 12 * is_list + size)
+
 
 @dataclass(frozen=True)
 class GgufModel:
@@ -117,6 +128,17 @@ class GgufModel:
         """`{}` in the key stands for the architecture."""
         key = key.format(self.get("general.architecture")) if "{}" in key else key
         return self.metadata[key].value if key in self.metadata else None
+
+    def changed(self, values: Mapping[str, Any]) -> Self:
+        """With other values for some keys, as `get` names them. None removes a key."""
+        metadata = dict(self.metadata)
+        for pattern, value in values.items():
+            key, old = pattern.replace("{}", self.get("general.architecture")), self.get(pattern)
+            if value is None:
+                metadata.pop(key, None)
+            elif old != (float(np.float32(value)) if isinstance(value, float) else value):
+                metadata[key] = Metadatum.of(key, value)
+        return replace(self, metadata=metadata)
 
     @property
     def file_bytes(self) -> int:

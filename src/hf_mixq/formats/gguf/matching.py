@@ -1,9 +1,10 @@
 """Finds the layer that each GGUF tensor came from, by comparing rows. Only the converter knows names and orders."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
 from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.formats.gguf.rows import apartness, is_related, match_rows, probe_rows
+from hf_mixq.hf.model.modules import as_layer
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
@@ -18,6 +20,7 @@ from hf_mixq.quant import Layer, Stack
 from hf_mixq.utils import track
 from hf_mixq_spec import MixqError
 
+SPLIT_MLA = re.compile(r"attn_[kv]_b\.weight")  # kv_b_proj by heads, with its keys' part transposed
 _SAME = 1e-9  # as `apartness`; it allows for two rows that are nearly equal changing places
 _WEIGHTS_AT_ONCE = 1 << 24
 
@@ -57,10 +60,15 @@ class _Part:
     def run(self, tensors: Sequence[GgufTensor]) -> None:
         left = []
         for tensor in tensors:
-            if len(tensor.shape) in (2, 3) and (placements := self._place(tensor)):
+            if (
+                len(tensor.shape) in (2, 3)
+                and not SPLIT_MLA.search(tensor.name)
+                and (placements := self._place(tensor))
+            ):
                 self.match.placements[tensor.name] = placements
             else:
                 left.append(tensor)
+        left += filter(None, [joined_mla({one.name: one for one in tensors}, tensors[0].block if tensors else None)])
         for layer in self.by_expert[None]:
             # The converter may rearrange a layer in a way that we can't follow, but its values must be there.
             twins = [one for one in left if one.weights == layer.weights and layer.name not in self.taken]
@@ -169,3 +177,20 @@ def require_all_blocks(match: Match, structure: ModelStructure, verdict: str, wa
         if layers and not any(layer.name in placed for layer in layers):
             part = "the embedding" if index is None else f"block {index}"
             raise MixqError(f"{verdict}: none of its tensors has the values of {part}. {way_out}")
+
+
+def joined_mla(tensors: Mapping[str, GgufTensor], block: int | None) -> GgufTensor | None:
+    """A block's `kv_b_proj`, as the model has it."""
+    keys, values = (tensors.get(f"blk.{block}.attn_{part}_b.weight") for part in "kv")
+    if not (keys and values):
+        return None
+    data = torch.cat([keys.values().mT, values.values()], 1).flatten(0, 1).numpy()
+    return GgufTensor(f"blk.{block}.attn_kv_b.weight", "F32", data.shape, data.nbytes, lambda: data.view("uint8"))
+
+
+def with_all_tables(structure: ModelStructure, model: nn.Module) -> ModelStructure:
+    """With the per-layer embeddings of Gemma 3n and 4, which only llama.cpp loads packed."""
+    names = [name for name in structure.modules if name.endswith(".embed_tokens_per_layer")]
+    tables = tuple(as_layer(name, model.get_submodule(name), None, "embedding") for name in names)
+    size = structure.layers[0].float_size
+    return replace(structure, layers=(*structure.layers, *(replace(one, float_size=size) for one in tables)))

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel, Metadatum
+from hf_mixq.formats.gguf.presets import Shapes
+from hf_mixq.quant import Scheme
 
 PART_BYTES = 48_000_000_000  # the Hub's advice is 50 GB at most, and Ollama reads no split model
 _FRAME_BYTES = 256  # at least a file's header, its padding and the keys that we or a split add
@@ -38,6 +40,9 @@ class Template:
 
     model: GgufModel
     placements: Mapping[str, Sequence[Placement]]  # by tensor
+    fixed: Mapping[str, Scheme] = field(default_factory=dict)  # tensors that are rounded to nearest as they are saved
+    shapes: Shapes | None = None  # of the file that llama-quantize would be given
+    tried_in: tuple[str, ...] = ()  # the build of llama.cpp that ran it
 
     def layers_of(self, tensor: str) -> list[str]:
         return [name for placement in self.placements.get(tensor, ()) for name in placement.layers]
@@ -54,7 +59,9 @@ class Template:
         for name, tensor in self.model.tensors.items():
             total += len(name.encode()) + 24 + 8 * len(tensor.shape)
             if name not in self.placements:
-                total += tensor.nbytes + -tensor.nbytes % ALIGNMENT
+                columns, scheme = tensor.shape[-1], self.fixed.get(name)
+                nbytes = scheme.packed_bytes(tensor.weights // columns, columns) if scheme else tensor.nbytes
+                total += nbytes + -nbytes % ALIGNMENT
             elif tensor.shape[-2] % (ALIGNMENT // 2):  # a row of any type has an even number of bytes
                 total += ALIGNMENT
         return total

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
-from hf_mixq.formats.gguf.matching import match_gguf, require_all_blocks
+from hf_mixq.formats.gguf.matching import SPLIT_MLA, joined_mla, match_gguf, require_all_blocks, with_all_tables
 from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
 from hf_mixq.hf.model.runner import Runner
@@ -16,6 +16,7 @@ from hf_mixq_spec import MixqError, listing
 
 def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
     """Its embedding and head, and what opens each of its blocks. `runner` runs the base."""
+    runner = Runner(runner.model, with_all_tables(runner.structure, runner.model), runner.store)
     match, structure, name = match_gguf(runner, gguf), runner.structure, gguf.files[0].name
     require_all_blocks(match, structure, f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
     if match.foreign:
@@ -25,7 +26,9 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             'other norms (AWQ, effort="best"), score that checkpoint.'
         )
     # Blocks for speculation never run, and the converter copies MXFP4 and integers as they were released.
-    used = (one for one in gguf.tensors.values() if (one.block or 0) < structure.depth)
+    used = (
+        one for one in gguf.tensors.values() if (one.block or 0) < structure.depth and not SPLIT_MLA.search(one.name)
+    )
     if left := [
         one.name for one in used if one.type not in (*FLOAT_TYPES, "MXFP4", "I32") and one.name not in match.placements
     ]:
@@ -39,6 +42,9 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
     def opener(index: int) -> nn.Module:
         block, layers = runner.open(index), [one for one in structure.by_block[index] if one.name in placed]
         weights = _weights(runner, block, layers, gguf, match.placements)
+        if mla := joined_mla(gguf.tensors, index):
+            layers += [one for one in structure.by_block[index] if one.name.endswith("kv_b_proj")]
+            weights[layers[-1].name] = mla.values()
         for layer in layers:
             stack = Stack((layer,))
             set_stack(
@@ -60,7 +66,8 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             (key for key, (one, *_) in match.placements.items() if layer.name in one.layers), reverse=True
         ):
             ends[layer.name] = end(layer.name, layer, own[0])  # token_embd sorts before output
-            ends |= {structure.head: end(structure.head, layer, own[-1])} if structure.tied else {}
+            if structure.tied and layer.name == structure.embedding:
+                ends[structure.head] = end(structure.head, layer, own[-1])
     return ends, opener
 
 

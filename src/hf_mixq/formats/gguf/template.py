@@ -1,111 +1,98 @@
 """Finds a float GGUF of the model, and learns from it how each layer will be stored."""
 
-import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
 
 from hf_mixq.formats.gguf.checkpoint import layout_faults
 from hf_mixq.formats.gguf.converter import convert
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel
-from hf_mixq.formats.gguf.matching import Match, column_run, match_gguf, require_all_blocks
+from hf_mixq.formats.gguf.matching import SPLIT_MLA, Match, column_run, match_gguf, require_all_blocks
+from hf_mixq.formats.gguf.metadata import mended
 from hf_mixq.formats.gguf.placement import Template
+from hf_mixq.formats.gguf.presets import NEVER_PACKED, Shapes, is_packable
+from hf_mixq.formats.gguf.programs import rehearse
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.hf.internals import original_conversions
-from hf_mixq.hf.model.structure import ModelStructure, is_tower
-from hf_mixq.hf.saved_config import edited_config, is_edited
-from hf_mixq.hf.sources.files import FileSource
-from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.quant import Layer
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.layer import Storage
-from hf_mixq.utils import StoredTensor, TensorInfo, read_headers, read_json, to_json, weight_files, write_files
-from hf_mixq.utils.shards import save_tensors
-from hf_mixq_spec import MixqError, format_size, listing, warn
+from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq_spec import MixqError, format_size, listing, note, warn
 
-# llama-quantize leaves these float, since llama.cpp does more with them than multiply.
-_NEVER_PACKED = re.compile(
-    r"ffn_gate_inp|altup|laurel|per_layer_model_proj|conv|indexer\.|hc_|attn_rel_b|position_embd|token_types"
-    r"|time_mix_(first|[wvag]\d|decay|lerp)"
-)
 # These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.
 _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite", "granitemoe", "smollm3")
 _UNPLACED = "the GGUF holds it in a form that hf-mixq can't follow, or not at all"
 
 
-def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]) -> Template:
+def find_template(model: FloatModel, base: Path | None, rounded: Collection[str], preset: str | None) -> Template:
     """`base` is a float GGUF or a llama.cpp checkout. The `rounded` layers may differ from the former's."""
     is_given, name = bool(base and not base.is_dir()), model.source.origin.name
-    path = base if base and is_given else model.group.on_main(partial(_converted, model, base))
-    gguf = open_float_gguf(path)
+    path = base if base and is_given else model.group.on_main(partial(convert, model, base))
+    gguf = unmended = open_float_gguf(path)
     match = model.group.on_main(lambda: match_gguf(model.runner, gguf))
     way_out = "Convert this very model, or give a llama.cpp checkout as base_gguf."
     require_all_blocks(match, model.structure, f"{path} is not a GGUF of {name}", way_out)
-    if is_given and (
-        differing := [one for one in dict.fromkeys(match.differing + match.foreign) if one not in rounded]
-    ):
+    differing = [one for one in dict.fromkeys(match.differing + match.foreign) if one not in rounded]
+    if is_given and differing:
         raise MixqError(
             f"{path} is a GGUF of another version of {name}: the values of {listing(differing, 3)} differ. {way_out}"
         )
+    is_source = is_given and path.name == name
+    gguf = gguf if is_source else mended(gguf, model)
+    if fault := next(layout_faults(gguf), None):
+        raise MixqError(f"{path} would not load in {LLAMA_CPP}: {fault}. Convert the model again.")
+    if is_given and (keys := [key for key, one in unmended.metadata.items() if gguf.metadata.get(key) != one]):
+        note(f"{path.name} differs from the model in {listing(keys, 6)}. The saved file has the model's values.")
+    # An export's model has been rounded, and a GGUF source has its own tokenizer.
+    judge = replace(model, tokenizer=None) if is_source else model
+    build = () if is_given and rounded else model.group.on_main(partial(rehearse, gguf, unmended, judge))
+
     template = template_of(gguf, match, model.structure)
-    layers = as_in_template(model.structure, template).layers
-    if left := [layer for layer in layers if layer.float_reason == _UNPLACED and layer.role != "router"]:
+    template = replace(template, shapes=Shapes.of_file(unmended), tried_in=build)
+    template = replace(template, fixed=_fixed_types(template, model.structure.depth, preset))
+    layers, has_mla = as_in_template(model.structure, template).layers, any(map(SPLIT_MLA.search, template.fixed))
+    left = [layer for layer in layers if layer.float_reason == _UNPLACED and layer.role != "router"]
+    if left := [layer for layer in left if not (has_mla and layer.name.endswith("kv_b_proj"))]:
         size = format_size(sum(layer.weights * layer.float_size for layer in left))
         kinds = listing(map(repr, dict.fromkeys(map(model.structure.kind, left))))
         warn(f"Layers named {kinds} ({size}) stay as the float GGUF has them: {_UNPLACED}.")
     return template
 
 
-def _converted(opened: FloatModel, checkout: Path | None) -> Path:
-    source, model, origin, files = opened.source, opened.runner.model, opened.source.origin, opened.side_files
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in source.tensors.values():
-        sizes[tensor.dtype] += tensor.nbytes
+def _fixed_types(template: Template, depth: int, preset: str | None) -> dict[str, Scheme]:
+    """For MLA's split `kv_b_proj`, which at 8 bits costs no KL, and for MTP blocks, which Transformers never runs.
 
-    def folder_of(empty: Path) -> Path:
-        if (place := origin.place) and not origin.adapter and (stored := FileSource.find(origin)):
-            has_same_files = all(data == place.read(name) for name, data in files.items())
-            if has_same_files and not is_edited(model, origin.config) and stored.decoded().tensors == source.tensors:
-                return place.path
-        return write_float_folder(model, opened.names.unloaded, files, empty)
-
-    dtype, identity = sizes.most_common(1)[0][0], (source.fingerprint, edited_config(model, origin.config), files)
-    return convert(
-        checkout, folder_of, name=origin.name, dtype=dtype, nbytes=sizes.total(), identity=identity, cache=opened.cache
+    An MTP block's errors only change how often a draft is accepted, so in a preset it gets llama-quantize's types.
+    """
+    fixed: dict[str, Scheme] = {}
+    widest, least, shapes = GGML_TYPES["Q8_0"], GGML_TYPES["Q2_K"], template.shapes
+    theirs = (
+        dict(zip((one.name for one in shapes.matrices), shapes.types(preset), strict=True)) if shapes and preset else {}
     )
-
-
-def write_float_folder(
-    model: PreTrainedModel, unloaded: Sequence[TensorInfo], side_files: Mapping[str, bytes], folder: Path
-) -> Path:
-    """For a model that no folder holds as it is."""
-    quantizer = vars(model).pop("hf_quantizer", None)  # from_pretrained has set it, though nothing is packed yet
-    try:
-        with original_conversions():
-            type(model).save_pretrained(model, folder)
-    finally:
-        vars(model).update({"hf_quantizer": quantizer} if quantizer else {})
-    # The converter wants a head for speculation, which Transformers never loads.
-    if spare := {one.key: one.read() for one in unloaded if isinstance(one, StoredTensor) and not is_tower(one.key)}:
-        files = [*weight_files(folder), folder / "model-unloaded.safetensors"]
-        save_tensors(files[-1], spare)
-        index = {"weight_map": {key: tensor.file.name for key, tensor in read_headers(files).items()}}
-        (folder / "model.safetensors.index.json").write_text(to_json(index), "utf-8")
-    settings = {key: value for key, value in read_json(folder / CONFIG).items() if key != "quantization_config"}
-    write_files(folder, {**side_files, CONFIG: to_json(settings).encode()})
-    return folder
+    for name, one in template.model.tensors.items():
+        if name in template.placements or not is_packable(name, one.shape) or one.type not in FLOAT_TYPES:
+            continue
+        if (one.block or 0) >= depth and name in theirs:
+            scheme = GGML_TYPES.get(theirs[name], least)
+        elif (one.block or 0) >= depth or SPLIT_MLA.search(name):
+            scheme = widest
+        else:
+            continue
+        if one.shape[-1] % scheme.block == 0:
+            fixed[name] = scheme
+    return fixed
 
 
 def open_float_gguf(path: Path) -> GgufModel:
     gguf = GgufModel.open(path)
     if not (gguf.get("{}.block_count") and gguf.get("tokenizer.ggml.model")):
         raise MixqError(f"{path} holds no language model. Give the model's own GGUF, not an imatrix or a projector.")
-    if fault := next(layout_faults(gguf), None):
-        raise MixqError(f"{path} would not load in {LLAMA_CPP}: {fault}. Convert the model again.")
+    if "token_embd.weight" not in gguf.tensors:
+        raise MixqError(f"{path} has no token_embd.weight. Convert the model again.")
     # The converter itself writes GPT-OSS's experts as MXFP4, which is how they were released.
     if packed := [one for one in gguf.tensors.values() if one.type not in (*FLOAT_TYPES, "MXFP4", "I32")]:
         raise MixqError(
@@ -141,7 +128,7 @@ def template_of(gguf: GgufModel, match: Match, structure: ModelStructure) -> Tem
     unfit = {units[one.name] for one in structure.layers if one.block is not None and 0 < rows[one.name] < one.rows}
     for name in placements:
         kind = tensors[name].type  # the converter's choice of F32 beside narrower types has a reason
-        if _NEVER_PACKED.search(name) or kind not in FLOAT_TYPES or (is_mixed and kind == "F32"):
+        if NEVER_PACKED.search(name) or kind not in FLOAT_TYPES or (is_mixed and kind == "F32"):
             unfit.add(units[name])
     return Template(replace(gguf, tensors=tensors), {k: v for k, v in placements.items() if units[k] not in unfit})
 

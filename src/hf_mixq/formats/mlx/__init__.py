@@ -25,8 +25,17 @@ from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_tower
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.trial import Behaviour, Loader
-from hf_mixq.quant import FLOAT, Integer, QuantizedLayer, QuantizedModel, Runtime, Scheme, parse_scheme
-from hf_mixq.quant.layer import SpecialCase, expert_part
+from hf_mixq.quant import (
+    FLOAT,
+    Integer,
+    QuantizedLayer,
+    QuantizedModel,
+    Runtime,
+    Scheme,
+    SpecialCase,
+    expert_part,
+    parse_scheme,
+)
 from hf_mixq.quant.types.affine import Affine, AffinePacking
 from hf_mixq.utils import LazyTensor
 from hf_mixq.utils.shards import header_bytes

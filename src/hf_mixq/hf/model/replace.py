@@ -34,11 +34,11 @@ def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[
     for name, layer in packed.items():
         old = model.get_submodule(name)
         layer = layer.map(partial(_moved, home_device(old)))
-        if name != structure.embedding:
+        if not isinstance(old, nn.Embedding):
             modules[name] = packed_linear(name, layer)
             continue
         modules[name] = PackedEmbedding(layer, embedding_multiplier(old), old.get_parameter("weight").dtype)
-        if structure.tied:
+        if structure.tied and name == structure.embedding:
             modules[structure.head] = packed_linear(structure.head, layer, shared=True)
     return modules
 

@@ -17,6 +17,7 @@ from hf_mixq.stages.allocation.units import Rules, Unit
 from hf_mixq_spec import GROUP_SIZES, MixqError, Target, format_size
 from hf_mixq_spec.roles import HARD_FLOORS
 
+_UNSPENT = 0.001
 _SIDE = 1024  # of a matrix that every scheme fits
 
 
@@ -133,12 +134,12 @@ class Problem:
             )
         return budget
 
-    def budget_for_size(self, size: int) -> int:
+    def budget_for_size(self, size: int, preset: str | None = None) -> int:
         if size - self.fixed_bytes < self.byte_range[0]:
             least, most = (self.fixed_bytes + size for size in self.byte_range)
             raise MixqError(
-                f"target_size={format_size(size)} is below the smallest possible: the range is {format_size(least)} "
-                f"({least} bytes) to {format_size(most)}. {self._way_out}"
+                f"{f'preset={preset}, at ' if preset else 'target_size='}{format_size(size)} is below the smallest "
+                f"possible: the range is {format_size(least)} ({least} bytes) to {format_size(most)}. {self._way_out}"
             )
         return size - self.fixed_bytes
 
@@ -175,9 +176,8 @@ class Budget:
     @classmethod
     def of(cls, problem: Problem, target: Target) -> "Budget":
         if size := target.size:
-            return cls(
-                problem.budget_for_size(size), {"label": format_size(size).replace(" ", ""), "target_size": size}
-            )
+            label = target.preset or format_size(size).replace(" ", "")
+            return cls(problem.budget_for_size(size, target.preset), {"label": label, "target_size": size})
         assert target.bpw is not None
         return cls(problem.budget_for_bpw(target.bpw), {"label": f"{target.bpw:.10g}", "target_bpw": target.bpw})
 
@@ -217,9 +217,21 @@ class Allocator:
             solution, trade = solve(costs, self.sizes, budget_bytes), None
         else:
             solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs)
-        columns = iter(solution.choices)
+        columns = iter(self._filled(solution.choices, costs, budget_bytes))
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
         return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
+
+    def _filled(self, choices: Any, costs: Any, budget_bytes: int) -> Any:
+        """A preset promises its size, so what speed has left unspent goes to the layers that gain most for it."""
+        choices, rows = np.array(choices), np.arange(len(costs))
+        while self.problem.rules.fills_budget:
+            room = budget_bytes - self.sizes[rows, choices].sum()
+            added, gains = self.sizes - self.sizes[rows, choices, None], costs[rows, choices, None] - costs
+            worth = np.where((added > 0) & (added <= room) & (gains > 0), gains / np.maximum(added, 1), 0)
+            if room <= _UNSPENT * budget_bytes or not worth.any():
+                break
+            row, choices[row] = np.unravel_index(worth.argmax(), worth.shape)
+        return choices
 
 
 def nearest_uniform(

@@ -26,7 +26,11 @@ def kernel_times(units: Sequence[Unit], a_weight: Mapping[str, float], top_k: in
     times, total = np.zeros((len(units), max(len(unit.options) for unit in units))), 0
     for row, unit in enumerate(units):
         run = (layer for layer in unit.layers if layer.counts_as_active(top_k))
-        total += (weights := sum(layer.weights for layer in run if tied or layer.role != "embedding"))
+        total += (
+            weights := sum(
+                layer.weights for layer in run if layer.role != "embedding" or (tied and "per_layer" not in layer.name)
+            )
+        )
         times[row, : len(unit.options)] = [weights * a_weight[str(scheme)] for scheme in unit.options]
     return times / max(total, 1)
 

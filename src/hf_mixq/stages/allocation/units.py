@@ -28,6 +28,7 @@ class Rules:
     tensor_parallel: int = 1
     counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
     weighs_speed: bool = False
+    fills_budget: bool = False
     chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
 
     @classmethod
@@ -46,7 +47,8 @@ class Rules:
             given.skip,
             {role: int(BY_WIDTH[width].bits) for role, width in given.floors.items()},
             given.tensor_parallel or 1,
-            counts_whole_file=bool(target.size or target.max_kl),
+            counts_whole_file=bool(target.size or target.max_kl or target.preset),
+            fills_budget=bool(target.preset),
             weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
             chooses_split=not (given.tensor_parallel or target.plan),  # a plan's groups are the user's choice
         )

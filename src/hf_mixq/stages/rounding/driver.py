@@ -51,7 +51,7 @@ def round_embeddings(rounder: Rounder) -> Rounded:
     for layer in layers:
         name, table = layer.name, runner.weight(None, stack := Stack((layer,)))
         # A tied table answers for its errors twice, so the Hessians of both uses add up.
-        uses = [name, structure.head] if structure.tied else [name]
+        uses = [name, structure.head] if structure.tied and name == structure.embedding else [name]
         hessians = [found for use in uses if (found := statistics.get(use, Statistics()).hessian) is not None]
         round_rows = rounder.table_rounder(stack, torch.stack(hessians).sum(0).to(runner.device) if hessians else None)
         size = _HOST_WEIGHTS if runner.device.type == "cpu" else _ACCELERATOR_WEIGHTS

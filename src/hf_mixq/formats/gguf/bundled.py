@@ -1,0 +1,89 @@
+"""A command line for the copy of llama.cpp's converter that auto-round bundles. It is run as a script, never imported.
+
+That copy is newer than the gguf package, and this fills the gaps between them.
+"""
+
+import argparse
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+
+class _WithPlaceholders:
+    """An enum. A module of the converter holds several architectures, and the newest name members that gguf lacks."""
+
+    def __init__(self, enum: Any) -> None:
+        self._enum = enum
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._enum, name, name)
+
+
+def _fill_gaps(package: Any) -> None:
+    for names in package.MODEL_TENSORS.values():  # it lacks these for Qwen3.5
+        names += [one for one in package.MODEL_TENSOR if one.name.startswith("NEXTN_") and one not in names]
+    for name in ("MODEL_ARCH", "MODEL_TENSOR"):
+        setattr(package, name, _WithPlaceholders(getattr(package, name)))
+    methods = {
+        "add_hidden_act": lambda self, name: self.add_string(f"{self.arch}.hidden_activation", name),
+        "add_suppress_tokens": lambda self, ids: self.add_array("tokenizer.ggml.suppress_tokens", ids),
+    }
+    for name in methods.keys() - vars(package.GGUFWriter):
+        setattr(package.GGUFWriter, name, methods[name])
+
+
+def _allow_any_pre_tokenizer(text_model: Any) -> None:
+    """It knows one only by a hash of its tokens. hf-mixq then names it by how it splits text."""
+    by_hash = text_model.get_vocab_base_pre
+
+    def named(self: Any, tokenizer: Any) -> Any:
+        try:
+            return by_hash(self, tokenizer)
+        except NotImplementedError:
+            return "default"
+
+    text_model.get_vocab_base_pre = named
+
+
+def _has_mtp(folder: Path, depth: object) -> bool:
+    """A fine-tune's config often names an MTP block whose tensors were never saved."""
+    names = (name for file in folder.glob("*.safetensors") for name in gguf.utility.SafetensorsLocal(file).tensors)
+    return any(re.search(rf"(^|\.)mtp\.|(?<!visual)(^|model\.)layers\.{depth}\.", name) for name in names)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for name in ("home", "folder", "--outfile"):
+        parser.add_argument(name, type=Path)
+    for name in ("--outtype", "--model-name"):
+        parser.add_argument(name)
+    for name in ("--mmproj", "--sentence-transformers-dense-modules"):
+        parser.add_argument(name, action="store_true")
+    args = parser.parse_args()
+    _fill_gaps(gguf)
+    sys.path.append(str(args.home))
+    conversion = importlib.import_module("conversion")
+    _allow_any_pre_tokenizer(conversion.TextModel)
+
+    settings = conversion.ModelBase.load_hparams(args.folder, False)
+    settings = json.loads((args.folder / "config.json").read_bytes()) | settings  # Transformers 5 drops some older keys
+    part = conversion.ModelType.MMPROJ if args.mmproj else conversion.ModelType.TEXT
+    converter = conversion.get_model_class(conversion.get_model_architecture(settings, part), mmproj=args.mmproj)
+    if isinstance(converter.model_arch, str):
+        sys.exit(f"{converter.model_arch} is newer than the gguf package")
+    text = settings.get("text_config") or settings
+    if not _has_mtp(args.folder, text.get("num_hidden_layers")):
+        converter.no_mtp = True
+        text |= dict.fromkeys(text.keys() & {"num_nextn_predict_layers"}, 0)
+    kind = gguf.LlamaFileType["ALL_F32" if args.outtype == "f32" else f"MOSTLY_{args.outtype.upper()}"]
+    options = {"sentence_transformers_dense_modules": args.sentence_transformers_dense_modules}
+    converter(args.folder, kind, args.outfile, hparams=settings, model_name=args.model_name, **options).write()
+
+
+if __name__ == "__main__":
+    main()

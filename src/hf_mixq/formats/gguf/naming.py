@@ -1,0 +1,46 @@
+"""Files' names. The Hub, Ollama and LM Studio label a file by the type in its name and by `general.file_type`."""
+
+import re
+from collections.abc import Mapping
+
+import gguf
+
+from hf_mixq.formats.gguf.files import whole_name
+from hf_mixq.formats.gguf.presets import Shapes
+from hf_mixq.quant import Layer, Scheme
+from hf_mixq_spec.names import GGUF_PRESETS
+
+PROJECTOR = "mmproj-"
+_LABEL = re.compile(r"[\w.-]+-mixq-((?:\d+\.\d\dbpw-)?I?Q\d\w+|\d+\.\d\dbpw)\.gguf")
+
+
+def label_of(name: str) -> str | None:
+    """What tells the sizes of a model apart, if a save may have given this name to one or to a part of one."""
+    return found[1] if (found := _LABEL.fullmatch(whole_name(name))) else None
+
+
+def _stem(model: str) -> str:
+    name = re.sub(r"([.-](b?f|fp)(16|32))?(-\d{5}-of-\d{5})?\.gguf$", "", model.rpartition("/")[2], flags=re.IGNORECASE)
+    return re.sub(r"[^A-Za-z0-9._]+", "-", name).strip("-.")[:100] or "model"  # safe in a shell
+
+
+def file_name(model: str, schemes: Mapping[Layer, Scheme], preset: str | None) -> str:
+    """Without a preset, it names a type only if all the blocks have that one."""
+    packed = {layer: scheme for layer, scheme in schemes.items() if not scheme.is_float}
+    nbytes = sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed.items())
+    first, *others = {str(scheme) for layer, scheme in packed.items() if layer.block is not None} or {""}
+    label = f"{8 * nbytes / sum(layer.weights for layer in packed):.2f}bpw" + (f"-{first}" if not others else "")
+    return f"{_stem(model)}-mixq-{preset or label.rstrip('-')}.gguf"
+
+
+def projector_name(model: str, kind: str) -> str:
+    return f"{PROJECTOR}{_stem(model)}-{kind}.gguf"
+
+
+def file_type(name: str, shapes: Shapes, nbytes: int) -> int:
+    """That of the name, or else of the preset that is nearest in size."""
+    mixes, word = gguf.LlamaFileType.__members__, str(label_of(name)).rpartition("-")[2]
+    if word.endswith("bpw"):
+        # Where several have one size, as in a narrow model, the widest is the truest.
+        word = min(reversed(GGUF_PRESETS), key=lambda preset: abs(shapes.file_bytes(preset) - nbytes))
+    return int(mixes.get(f"MOSTLY_{word}") or mixes[f"MOSTLY_{word}_M"])

@@ -1,0 +1,192 @@
+"""The size of `llama-quantize`'s file of each name. Only that is taken from it: the types in our file are our own."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import gguf
+
+from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel
+from hf_mixq.hf.model.structure import ModelStructure, head_counts
+
+# llama.cpp does more with these than multiply, so they stay float.
+NEVER_PACKED = re.compile(
+    r"_norm\.weight|ffn_gate_inp|altup|laurel|per_layer_model_proj|conv|indexer\.|hc_|attn_rel_b|position_embd"
+    r"|token_types|time_mix_(first|[wvag]\d|decay|lerp)"
+)
+_USUAL = {"Q2_K_S": "Q2_K", "IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}
+_NARROW = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M")
+_WITHOUT_SUPER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_KINDS = {
+    "head": r"^output\.weight",
+    "embedding": r"token_embd\.weight",
+    "v": r"attn_(v|qkv|kv_b)\.weight",
+    **{kind: rf"attn_{kind}\.weight" for kind in ("k", "q", "output")},
+    **{kind: f"ffn_{kind}" for kind in ("up", "gate", "down")},
+}
+_BY_LAYER = {
+    "attn_v": r"\.(v_proj|qkv_proj|in_proj_qkvz?|query_key_value|c_attn)$",
+    "attn_k": r"\.k_proj$",
+    "attn_q": r"\.q_proj$",
+    "attn_output": r"\.(o_proj|dense)$",
+    "ffn_down": r"\.(down_proj|output_linear|dense_4h_to_h|w2)$",
+    "ffn_up": r"\.((gate_)?up_proj|gate_proj|input_linear|dense_h_to_4h|w[13])$",
+}
+_HEADER_BYTES = 24
+
+
+class Matrix(NamedTuple):
+    name: str
+    rows: int  # of all experts together
+    columns: int
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """All that `llama-quantize` goes by."""
+
+    matrices: Sequence[Matrix]
+    other_bytes: int
+    depth: int
+    queries_a_key: int
+    experts: int
+    architecture: str = ""
+
+    @classmethod
+    def of_file(cls, file: GgufModel) -> Self:
+        packed = [one for one in file.tensors.values() if is_packable(one.name, one.shape) and one.type != "I32"]
+        names = {one.name for one in packed}
+        header = _HEADER_BYTES + sum(one.nbytes for key, one in file.metadata.items() if not key.startswith("split."))
+        header += sum(len(name.encode()) + 24 + 8 * len(one.shape) for name, one in file.tensors.items())
+        others = _padded(header) + sum(_padded(one.nbytes) for one in file.tensors.values() if one.name not in names)
+        counts = (file.get(f"{{}}.attention.{key}") for key in ("head_count", "head_count_kv"))
+        heads, key_heads = (count[0] if isinstance(count, list) else count for count in counts)
+        ordered = sorted(packed, key=lambda one: (-1 if one.block is None else one.block, one.name))
+        return cls(
+            [Matrix(one.name, one.weights // one.shape[-1], one.shape[-1]) for one in ordered],
+            others,
+            file.get("{}.block_count"),
+            0 if key_heads == 0 else (heads or 0) // (key_heads or heads or 1),
+            file.get("{}.expert_count") or 0,
+            file.get("general.architecture"),
+        )
+
+    @classmethod
+    def of_layers(cls, structure: ModelStructure, text_config: Any, other_bytes: int) -> Self:
+        """An estimate, for a model that has not been converted."""
+        matrices = []
+        for layer in (layer for layer in structure.layers if layer.role != "router"):
+            kind = next((kind for kind, pattern in _BY_LAYER.items() if re.search(pattern, layer.name)), "other")
+            name = {"embedding": "token_embd", "lm_head": "output"}.get(layer.role, f"blk.{layer.block}.{kind}")
+            matrices.append(Matrix(f"{name}.weight", layer.rows, layer.columns))
+        routers = sum(4 * layer.weights for layer in structure.layers if layer.role == "router")
+        heads, key_heads = head_counts(text_config)
+        experts = max((layer.expert.index + 1 for layer in structure.layers if layer.expert), default=0)
+        return cls(matrices, other_bytes + routers, structure.depth, (heads or 0) // (key_heads or heads or 1), experts)
+
+    def file_bytes(self, preset: str) -> int:
+        """An imatrix changes a few presets' types, and this is the smaller size."""
+        sizes = (sum(map(_stored_bytes, self.matrices, self.types(preset, has))) for has in (False, True))
+        return self.other_bytes + min(sizes)
+
+    def types(self, preset: str, has_imatrix: bool = True) -> list[str]:
+        """One for each of `matrices`."""
+        kinds = [next((kind for kind, one in _KINDS.items() if re.search(one, name)), "") for name, *_ in self.matrices]
+        usual, seen, found = _USUAL.get(preset, re.sub("(?<=_K)_.", "", preset)), Counter[str](), []
+        for kind, (name, _, columns) in zip(kinds, self.matrices, strict=True):
+            # It counts a kind's tensors as they come. Only where there are experts does it read the block's number.
+            index, count = seen[kind], kinds.count(kind) if kind == "v" else self.depth
+            seen[kind] += 1
+            if self.experts > 1 and kind in ("up", "gate", "down") and not (self.architecture and preset in _NARROW):
+                index = int(name.split(".")[1])
+            if kind == "head" or (kind == "embedding" and "head" not in kinds):
+                is_odd = columns % _block(usual) or self.architecture == "falcon" or usual == "Q8_0"
+                own = "Q8_0" if is_odd else "Q5_K" if preset in (*_NARROW, "IQ3_XXS") else "Q6_K"
+            else:
+                own = str(self._exceptions(kind, index, count, has_imatrix).get(preset) or usual)
+            if kind == "v" and self.depth == 80 and self.queries_a_key > 1 and preset not in _NARROW:  # a 70B
+                own = "Q5_K" if own in ("Q3_K", "Q4_K") and self.architecture in ("llama", "qwen2", "deci") else own
+            if self.experts == 8 and kind in ("k", "v"):
+                own = "Q4_K" if preset in _NARROW else "Q8_0"
+            own = _WITHOUT_SUPER_BLOCKS.get(own, "IQ4_NL") if columns % _block(own) else own
+            found.append("F16" if columns % _block(own) else own)
+        return found
+
+    def _exceptions(self, kind: str, index: int, count: int, has_imatrix: bool) -> dict[str, str | bool]:
+        """By preset: the type of the `index`th tensor of this kind, or False for the preset's usual one."""
+        is_early, is_late = index < count // 8, index >= 7 * count // 8
+        is_favoured = is_early or is_late or (index - count // 8) % 3 == 2
+        is_grouped = self.queries_a_key >= 4
+        wider = dict.fromkeys(_NARROW[:4], "Q2_K") | dict.fromkeys(_NARROW[4:], "IQ3_S")
+        rules: dict[str, str | bool] = {}
+        if kind == "embedding":
+            rules = {**wider, "IQ3_XXS": "IQ3_S"}
+        elif kind == "v":
+            rules = {
+                **(dict.fromkeys(_NARROW, "Q4_K") if is_grouped or self.experts >= 4 else wider),
+                "Q2_K": "Q4_K" if is_grouped else "Q3_K",
+                "Q2_K_S IQ3_XS IQ3_S": is_grouped and "Q4_K",
+                "IQ3_XXS": "Q4_K" if is_grouped else not has_imatrix and "IQ3_S",
+                "IQ3_M": "Q4_K",
+                "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
+                "Q3_K_L": "Q5_K",
+                "IQ4_NL IQ4_XS": is_grouped and "Q5_K",
+                "Q4_K_S": index < 4 and "Q5_K",
+                "Q4_K_M Q5_K_M": is_favoured and "Q6_K",
+            }
+        elif kind in ("q", "k"):
+            rules = {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}
+        elif kind in ("gate", "up"):
+            rules = {"IQ3_XS": not (is_early or is_late) and "IQ3_XXS"}
+        elif kind == "output" and self.experts == 8:
+            rules = {" ".join([*_NARROW, "Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M IQ4_XS IQ4_NL"]): "Q5_K"}
+            rules["Q4_K_S Q4_K_M"] = "Q5_K"
+        elif kind == "output":
+            rules = {"IQ1_S IQ1_M": "IQ2_XXS", "IQ2_S IQ2_M IQ3_XXS": "IQ3_S", "Q2_K": "Q3_K", "Q3_K_L": "Q5_K"}
+            rules["Q3_K_M IQ3_M"] = "Q4_K"
+        elif kind == "down":
+            rules = {
+                **(wider if is_early else {}),
+                "Q2_K": "Q3_K",
+                "Q2_K_S": is_early and "Q4_K",
+                "IQ3_XXS": not has_imatrix and ("Q4_K" if is_early else "Q3_K"),
+                "IQ3_M": (is_early or (self.experts == 8 and is_favoured)) and "Q4_K",
+                "Q3_K_M": "Q5_K" if index < count // 16 else "Q4_K",
+                "Q3_K_L": "Q5_K",
+                "IQ4_NL IQ4_XS": is_early and not has_imatrix and "Q5_K",
+                "Q4_K_S": is_early and "Q5_K",
+                "Q4_K_M Q5_K_M": is_favoured and "Q6_K",
+                "Q4_0": is_early and has_imatrix and "Q4_1",
+                "Q5_0": is_early and has_imatrix and "Q5_1",
+            }
+        if self.architecture == "falcon" and kind in ("output", "down"):
+            rules = _falcon(rules, kind, index < count // 16, is_favoured)
+        return {preset: own for presets, own in rules.items() for preset in presets.split()}
+
+
+def _falcon(rules: dict[str, str | bool], kind: str, is_first: bool, is_favoured: bool) -> dict[str, str | bool]:
+    if kind == "output":
+        return {"IQ1_S IQ1_M": "IQ2_XXS", "IQ2_S IQ2_M": "IQ3_S", "Q3_K_L": "Q4_K"}
+    own: dict[str, str | bool] = (
+        {"Q3_K_M": "Q5_K", "Q4_K_M": "Q6_K"} if is_first else {"Q3_K_M": is_favoured and "Q4_K"}
+    )
+    return rules | {"Q3_K_L": "Q4_K", "Q4_K_S": False, "Q4_K_M": is_favoured and "Q5_K"} | own
+
+
+def is_packable(name: str, shape: Sequence[int]) -> bool:
+    return name.endswith("weight") and any(size > 1 for size in shape[:-1]) and not NEVER_PACKED.search(name)
+
+
+def _block(kind: str) -> int:
+    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0])
+
+
+def _stored_bytes(matrix: Matrix, kind: str) -> int:
+    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return _padded(matrix.rows * matrix.columns // block * size)
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT

@@ -1,0 +1,184 @@
+"""A tokenizer as GGUF metadata. The converter guesses from files, but the loaded tokenizer is the truth."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gguf import TokenType
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import Regex, pre_tokenizers
+
+from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq_spec import MixqError, listing
+
+# It starts with a letter: SentencePiece tokenizers and llama.cpp differ over a space at the start of a text.
+PROBE = (
+    "The keeper's lamp turned all night, and WE'RE told that 1234567 ships, or 3.14% of them, came home.\n\n"
+    "  def camelCase(x_1):\n\treturn {'a': [x_1 // 10]}  # done?!/\r\n"
+    "El niño leyó 42 páginas. Привет, мир! 今日は2026年です。 नमस्ते दुनिया 🙂   In the end, the function "
+    "returns a dictionary whose values are evaluated before anything else is done with them."
+)
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _by_letters(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDINGS}|{_LEAD}[{letters}]+|\p{{N}}{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_case(digits: str, ending: str) -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+
+
+# llama.cpp's names for ways to split text: whether a whole word in the vocabulary skips the merges, and the patterns.
+_PRE_TOKENIZERS: dict[str, tuple[bool, Sequence[str]]] = {
+    "gpt-2": (False, [_GPT2]),
+    "smollm": (False, [r"\p{N}", _GPT2]),
+    "qwen2": (False, [_by_letters("")]),
+    "qwen35": (False, [_by_letters("", r"\p{L}\p{M}")]),
+    "dbrx": (False, [_by_letters("{1,3}")]),
+    "llama-bpe": (True, [_by_letters("{1,3}")]),
+    "tekken": (True, [_by_case("", "")]),
+    "gpt-4o": (False, [_by_case("{1,3}", f"{_ENDINGS}?")]),
+}
+# llama.cpp stops at these by their text, and at the tokens of its keys for an end, a turn, a message and a file.
+_STOPS_BY_TEXT = (
+    "<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>", "<|eom_id|>",
+    "<|end_of_text|>", "<end_of_utterance>",
+)  # fmt: skip
+_STOP_KEYS = ("eot", "eom", "fim_sep", "fim_rep", "fim_pad")
+
+
+def _bpe(tokenizer: Any) -> Mapping[str, Any] | None:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    model = json.loads(backend.to_str())["model"] if backend else {}
+    return model if model.get("type") == "BPE" else None
+
+
+def _tokens(tokenizer: Any, count: int) -> list[str]:
+    by_id = {number: token for token, number in tokenizer.get_vocab().items()}
+    return [by_id.get(number, f"[PAD{number}]") for number in range(count)]
+
+
+def _scores(tokens: Sequence[str], bpe: Mapping[str, Any]) -> list[float]:
+    """llama.cpp joins the pair whose result scores highest, where Transformers takes the earliest merge."""
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(bpe["merges"])))}
+    return [-float(ranks.get(token, len(bpe["merges"]))) for token in tokens]
+
+
+def _type(tokenizer: Any, added: Any, token: str, is_known: bool, theirs: int | None) -> int:
+    """`theirs` is the converter's choice, if it has this token."""
+    if not is_known:
+        return TokenType.UNUSED
+    if added is None:
+        return TokenType.BYTE if _BYTE.fullmatch(token) else TokenType.NORMAL
+    if token == tokenizer.unk_token and theirs != TokenType.CONTROL:
+        return TokenType.UNKNOWN
+    return TokenType.CONTROL if added.special or theirs == TokenType.CONTROL else TokenType.USER_DEFINED
+
+
+def sentencepiece_file(tokenizer: Any) -> bytes | None:
+    """A tokenizer.model, if it is of that kind. Only its tokens count, since their types and scores are set later."""
+    if not (bpe := _bpe(tokenizer)) or not bpe.get("byte_fallback"):
+        return None
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    for number, token in enumerate(_tokens(tokenizer, len(bpe["vocab"]))):
+        kind = TokenType.BYTE if _BYTE.fullmatch(token) else TokenType.NORMAL
+        model.pieces.add(piece=token, type=TokenType.UNKNOWN if number == (tokenizer.unk_token_id or 0) else kind)
+    return bytes(model.SerializeToString())
+
+
+def vocabulary_keys(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
+    """What the `tokenizer.ggml` keys should hold. Other kinds than BPE stay as the converter wrote them."""
+    kind, bpe = gguf.get("tokenizer.ggml.model"), _bpe(tokenizer)
+    if not bpe or kind not in ("llama", "gpt2", "gemma4") or "token_embd.weight" not in gguf.tensors:
+        return {}
+    kind = "gpt2" if not bpe.get("byte_fallback") else kind if kind == "gemma4" else "llama"
+    tokens, known = _tokens(tokenizer, gguf.tensors["token_embd.weight"].shape[0]), tokenizer.get_vocab()
+    theirs = dict(zip(*(gguf.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False))
+    added = tokenizer.added_tokens_decoder
+    types = [int(_type(tokenizer, added.get(n), one, one in known, theirs.get(one))) for n, one in enumerate(tokens)]
+    keys: dict[str, Any] = {"model": kind, "tokens": tokens, "token_type": types}
+    if kind == "llama":
+        has_space = tokenizer.tokenize("a")[0].startswith("▁")
+        keys |= {"scores": _scores(tokens, bpe), "add_space_prefix": has_space, "merges": None, "pre": "default"}
+    else:
+        # llama.cpp wants at least one merge, and without any other this one never applies.
+        keys["merges"] = [" ".join(part.replace(" ", "Ġ") for part in pair) for pair in bpe["merges"]] or ["ab ab"]
+    if kind == "gpt2":
+        keys |= {"pre": _pre_tokenizer(tokenizer, bpe, gguf.get("tokenizer.ggml.pre")), "scores": None}
+    if kind == "gemma4":  # the converter shows some markers to llama.cpp's parser of tool calls
+        shown = {token for token, own in theirs.items() if own == TokenType.USER_DEFINED}
+        types[:] = [
+            int(TokenType.USER_DEFINED) if one in shown else own for one, own in zip(tokens, types, strict=True)
+        ]
+    else:
+        keys |= _framing(tokenizer)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _framing(tokenizer: Any) -> dict[str, Any]:
+    """The tokens that are put around a text. llama.cpp can add one at each end; a chat template adds any others."""
+    plain, framed = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
+    start = framed.index(plain[0])
+    before, after = framed[:start], framed[start + len(plain) :]
+    keys = {"add_bos_token": len(before) == 1, "add_eos_token": after == [tokenizer.eos_token_id]}
+    return keys | ({"bos_token_id": before[0]} if len(before) == 1 else {})
+
+
+def _pre_tokenizer(tokenizer: Any, bpe: Mapping[str, Any], theirs: str | None) -> str:
+    if theirs not in (None, "default", *_PRE_TOKENIZERS):  # the converter knew it by its tokens
+        return str(theirs)
+    backend = tokenizer.backend_tokenizer
+    text = backend.normalizer.normalize_str(PROBE) if backend.normalizer else PROBE
+    meant = backend.pre_tokenizer and [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
+
+    def splits_alike(name: str) -> bool:
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[name][1]]
+        whole = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+        return bool(meant == [word for word, _ in whole.pre_tokenize_str(PROBE)])
+
+    if not (alike := list(filter(splits_alike, _PRE_TOKENIZERS))):
+        raise MixqError(
+            "llama.cpp has no pre-tokenizer that splits text as this tokenizer does, so it would feed the model other "
+            "tokens. If the newest llama.cpp has one, give its checkout as base_gguf. Otherwise use another runtime."
+        )
+    return min(alike, key=lambda name: (name != theirs, _PRE_TOKENIZERS[name][0] != bool(bpe.get("ignore_merges"))))
+
+
+def special_keys(gguf: GgufModel, tokenizer: Any, stops: Sequence[int]) -> dict[str, Any]:
+    """The special tokens, every one of `stops`, and the chat templates."""
+    count = len(gguf.get("tokenizer.ggml.tokens") or ())
+    ids = {"bos": tokenizer.bos_token_id, "eos": tokenizer.eos_token_id, "unknown": tokenizer.unk_token_id}
+    if gguf.get("tokenizer.ggml.add_bos_token"):
+        del ids["bos"]
+    stops = [token for token in dict.fromkeys(stops) if 0 <= token < count]
+    # Where an answer ends in another token than a text, the converter may have chosen that one.
+    if (end := gguf.get("tokenizer.ggml.eos_token_id")) in stops and not gguf.get("tokenizer.ggml.add_eos_token"):
+        ids["eos"] = end
+    ids["eos"] = next(iter(stops), None) if ids["eos"] is None else ids["eos"]
+    held = {key: gguf.get(f"tokenizer.ggml.{key}_token_id") for key in _STOP_KEYS}
+    covered = (ids["eos"], *held.values())
+    left = [one for one in stops if one not in covered and tokenizer.convert_ids_to_tokens(one) not in _STOPS_BY_TEXT]
+    if len(left) > len(free := [key for key, token in held.items() if token not in stops]):
+        raise MixqError(
+            f"llama.cpp has no room for the stop tokens {listing(left[len(free) :])}, and would write on past them. "
+            "Take those that the model never writes out of eos_token_id in its generation config."
+        )
+    ids |= dict(zip(free, left, strict=False))
+    keys: dict[str, Any] = {f"tokenizer.ggml.{k}_token_id": n for k, n in ids.items() if n is not None and n < count}
+    if len(stops) > 1:
+        keys["tokenizer.ggml.eos_token_ids"] = stops  # Ollama's own engine reads this
+    if templates := tokenizer.chat_template:
+        named = dict(templates) if isinstance(templates, dict) else {"default": templates}
+        keys |= {key: None for key in gguf.metadata if key.startswith("tokenizer.chat_template")}
+        keys["tokenizer.chat_template"] = named.pop("default", None)
+        keys["tokenizer.chat_templates"] = sorted(named) or None
+        keys |= {f"tokenizer.chat_template.{name}": text for name, text in named.items()}
+    return keys

@@ -1,0 +1,68 @@
+"""Tiny models of each family go through the default converter, and real llama.cpp is compared with Transformers."""
+
+import re
+
+import pytest
+import torch
+import transformers as tf
+
+from hf_mixq.formats.gguf import programs
+from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq.formats.gguf.presets import Shapes
+from hf_mixq.formats.gguf.vocabulary import PROBE
+from hf_mixq_spec.names import GGUF_PRESETS
+from tests import gguf_families, tiny
+from tests.llama_cpp import run, tensors_of, write_gguf_model
+
+pytestmark = pytest.mark.llama_cpp
+OPTIONS = {"bits": "Q8_0", "rounding": "rtn"}
+
+
+@pytest.mark.parametrize("family", gguf_families.FAMILIES)
+def test_llama_cpp_reads_and_predicts_as_transformers_does(quantize, tmp_path, family):
+    folder = gguf_families.build(family, tmp_path / family)
+    model, tokenizer = quantize(folder, {"dtype": torch.float32}, **OPTIONS), tf.AutoTokenizer.from_pretrained(folder)
+    model.save_pretrained(out := tmp_path / "out")
+    (file,) = out.glob("*-mixq-*.gguf")
+    assert "was run in llama.cpp build" in (out / "README.md").read_text()
+    assert bool([*out.glob("mmproj-*.gguf")]) == family.endswith("_vision")
+    left = {name for name, (kind, values) in tensors_of(file).items() if kind == "BF16" and values.shape[-1] % 32 == 0}
+    assert left <= {"per_layer_model_proj.weight"}
+
+    assert programs.token_ids(file, PROBE, tmp_path) == tokenizer(PROBE, add_special_tokens=False).input_ids
+    ids, theirs = programs.log_probabilities(file, PROBE * 3, tmp_path)
+    assert ids.tolist() == tokenizer(PROBE * 3).input_ids[:64]
+    ours = model(ids[None]).logits[0, 32:-1].log_softmax(-1)
+    assert ((ours - theirs).std(-1) / ours.std(-1)).median() < 0.06  # llama.cpp rounds each layer's inputs to 8 bits
+
+
+SHAPES = {
+    "dense": ("llama", {"num_hidden_layers": 17, "num_key_value_heads": 4}),
+    "tied": ("llama_tied", {"num_hidden_layers": 9}),
+    "experts": ("mixtral", {"num_hidden_layers": 9, "num_key_value_heads": 2}),
+    "eight experts": ("mixtral", {"num_hidden_layers": 3, "num_local_experts": 8}),
+    "odd width": ("llama_tied", {"num_hidden_layers": 9, "hidden_size": 288}),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_presets_have_the_sizes_of_llama_quantize(tmp_path, shape):
+    family, changes = SHAPES[shape]
+    wide = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
+    file = write_gguf_model(tiny.build(family, tmp_path / family, **wide | changes), tmp_path / "float.gguf", "BF16")
+    shapes = Shapes.of_file(GgufModel.open(file))
+    for preset in GGUF_PRESETS:
+        printed = run("llama-quantize", "--dry-run", file, preset)
+        theirs = dict(re.findall(r"\] (\S+) .*-> .*\((\w+)\)", printed))
+        ours = zip(shapes.matrices, shapes.types(preset, has_imatrix=False), strict=True)
+        assert {one.name: kind.lower() for one, kind in ours} == {k: v.lower() for k, v in theirs.items()}, preset
+
+
+@pytest.mark.parametrize("preset", ["Q3_K_M", "Q4_0", "Q4_K_M", "Q8_0"])
+def test_a_presets_file_is_just_under_llama_quantizes(quantize, tmp_path, preset):
+    wide = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
+    folder = tiny.build("llama", tmp_path / "llama", **wide, num_hidden_layers=4)
+    base = write_gguf_model(folder, tmp_path / "float.gguf", "BF16")
+    run("llama-quantize", base, theirs := tmp_path / "theirs.gguf", preset, 1)
+    quantize(folder, preset=preset, effort="fast", base_gguf=base).save_pretrained(tmp_path / "out")
+    assert 0.99 <= (tmp_path / f"out/llama-mixq-{preset}.gguf").stat().st_size / theirs.stat().st_size <= 1
