@@ -15,11 +15,8 @@ from transformers import AutoModelForCausalLM
 from hf_mixq import MixedQuantConfig
 from hf_mixq.hf.model import tracing
 from hf_mixq.quant import gptq, hessian
-from hf_mixq.stages.calibration import collect
-from hf_mixq.stages.calibration import rng as augmentation
+from hf_mixq.stages.calibration import collect, rng
 from hf_mixq.stages.rounding import linear, moe
-from hf_mixq.stages.rounding import linear as inputs
-from hf_mixq.stages.rounding import moe as routed
 from hf_mixq_spec.options import BUDGETS
 
 
@@ -33,7 +30,7 @@ def without_gate_weights(pairs, *rest):
             pair, routing=(pair.routing[0], pair.routing[1].mean(1, keepdim=True).expand_as(pair.routing[1]))
         )
 
-    return routed.RoutedTokens(map(evenly, pairs), *rest)
+    return moe.RoutedTokens(map(evenly, pairs), *rest)
 
 
 def measuring_with(module, name, value):
@@ -46,8 +43,8 @@ PATCHES = {
     "full": list,
     "no-refinement": lambda: [patch("hf_mixq.stages.round.refine", lambda *_: False)],
     "no-output-compensation": lambda: [patch.object(linear, "Rows", without_row_covariance)],
-    "no-token-weights": lambda: [patch.object(inputs, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
-    "no-swap": lambda: measuring_with(augmentation, "SWAPPED_SHARE", 0.0),
+    "no-token-weights": lambda: [patch.object(linear, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
+    "no-swap": lambda: measuring_with(rng, "SWAPPED_SHARE", 0.0),
     "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],
     "no-asymmetric": lambda: [patch.object(hessian, "ASYMMETRIC_SHARE", 0.0)],
     "no-expert-pool": lambda: [patch.object(moe, "POOL_TOKENS_A_COLUMN", 1e-3)],

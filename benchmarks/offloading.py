@@ -27,7 +27,7 @@ def write_model(folder: Path, depth: int, tokenizer: str) -> int:
     config.save_pretrained(folder)
     with torch.device("meta"):
         shapes = {name: parameter.shape for name, parameter in LlamaForCausalLM(config).named_parameters()}
-    tensors = {name: LazyTensor(2 * shape.numel(), partial(random_weight, shape)) for name, shape in shapes.items()}
+    tensors = {name: LazyTensor(shape, torch.bfloat16, partial(random_weight, shape)) for name, shape in shapes.items()}
     write_shards(folder, tensors, "model", 500_000_000)
     return sum(tensor.nbytes for tensor in tensors.values())
 

@@ -1,6 +1,7 @@
 """Faults that users of other quantizers have reported."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -113,11 +114,32 @@ def test_gptq_rules_match_vllms_names_for_a_multimodal_model(quantize, tmp_path)
     assert rules.entry("language_model.model.layers.1.self_attn.qkv_proj") == {"bits": 8, "group_size": 32}
 
 
-def test_sglang_gets_4_and_8_bits_and_a_section_on_the_card(quantize, tmp_path):
+def test_sglang_finds_each_layers_scheme_under_its_own_module_name(quantize, tmp_path):
+    """SGLang 1.0.1 looks up a module's exact name, less any "model.", and otherwise may take the default."""
     quantize("deepseek_v3", runtime="sglang", target_bpw=6).save_pretrained(tmp_path)
-    extra = quantization(tmp_path)["extra_config"]
-    assert {entry["bits"] for entry in extra.values()} == {4, 8, 16}
-    assert "model.layers.0.self_attn.fused_qkv_a_proj_with_mqa" in extra
+    config, tensors = quantization(tmp_path), load_file(tmp_path / "model.safetensors")
+    assert (config["data_type"], config["packing_format"]) == ("int", "auto_round:auto_gptq")
+    assert config["bits"] in (4, 8) and config["group_size"] > 0 and config["sym"] is True
+    assert not config.keys() & {"config_groups", "desc_act", "backend"}
+    entries = {}
+    for name, entry in config["extra_config"].items():  # it refuses two spellings of a name that disagree
+        assert entries.setdefault(name.removeprefix("model."), entry) == entry
+    modules = {
+        r"(q_a_proj|kv_a_proj_with_mqa)$": "fused_qkv_a_proj_with_mqa",
+        r"\.experts\.\d+\..*": ".experts",
+        r"(gate|up)_proj$": "gate_up_proj",
+    }
+    widths = set()
+    for layer in (key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")):
+        name = layer.removeprefix("model.")
+        for parts, whole in modules.items():
+            name = re.sub(parts, whole, name)
+        (groups, rows), words = tensors[f"{layer}.scales"].shape, len(tensors[f"{layer}.qweight"])
+        entry = config | entries[name]
+        assert entry["sym"] and 32 * words == entry["bits"] * entry["group_size"] * groups, layer
+        assert 32 * tensors[f"{layer}.qzeros"].shape[1] == entry["bits"] * rows, layer
+        widths.add(entry["bits"])
+    assert widths == {4, 8}  # all that its Marlin kernels take
     assert "sglang.launch_server" in (tmp_path / "README.md").read_text()
 
 

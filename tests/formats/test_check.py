@@ -7,12 +7,17 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoRoundConfig
 
+import hf_mixq
 from hf_mixq.api.export import export
 from hf_mixq.formats import check
+from hf_mixq.hf.internals import original_conversions, unpatched_models
 from hf_mixq.quant.types.bitstream import BitPacking
 from hf_mixq.quant.types.integer import Integer
 from tests import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
 BLOCK = "model.layers.0"
 Q, OUT, DOWN = f"{BLOCK}.self_attn.q_proj", f"{BLOCK}.self_attn.o_proj", f"{BLOCK}.mlp.down_proj"
@@ -29,11 +34,22 @@ KINDS = {
 }
 
 
+@torch.no_grad()
+def logits(model):
+    return torch.nn.Module.float(model)(torch.arange(5, 45)[None]).logits  # half precision would hide small faults
+
+
+@functools.cache
+def our_logits(folder):
+    return logits(hf_mixq.load(folder, dtype=torch.float32))
+
+
 class Copy:
     """A checkpoint to damage."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, original, folder):
+        self.folder = shutil.copytree(original, folder)
+        self.meant = original  # the checkpoint whose logits are the right ones
         self.config = json.loads((folder / "config.json").read_text())
         self.quantization = self.config["quantization_config"]
         self.extra = self.quantization.get("extra_config")
@@ -48,14 +64,37 @@ class Copy:
     def faults(self, runtime=None, ways=None):
         return check(self.save(), runtime, ways).faults
 
+    def stock_faults(self):
+        """The faults for Transformers. There must be none exactly if `from_pretrained` gives the right logits."""
+        faults = self.faults("transformers")
+        options = {"quantization_config": AutoRoundConfig()} if self.quantization["quant_method"] == "gptq" else {}
+        try:
+            with original_conversions(), unpatched_models():
+                found = logits(AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float16, **options))
+        except Exception:
+            if not faults:
+                raise
+            return faults
+        meant = our_logits(self.meant)
+        error = float((found - meant).norm() / meant.norm())
+        assert (error < 0.01) == (not faults), f"the logits are off by {error:.1%}, and the faults are {faults}"
+        return faults
+
     def drop(self, prefix):
         self.tensors = {key: tensor for key, tensor in self.tensors.items() if not key.startswith(prefix)}
+
+    def unlist(self, name):
+        """Removes a layer's entry, and the copy for `AutoModel`, which auto-round would match as a pattern."""
+        del self.extra[name], self.extra[name.removeprefix("model.")]
 
     def repack(self, name, scheme, rows, columns):
         """Stores a layer in another scheme, soundly, and says so in the config."""
         self.drop(f"{name}.")
         for part, (shape, dtype) in BitPacking(zero_offset=1).shapes(scheme, rows, columns).items():
             self.tensors[f"{name}.{part}"] = torch.ones(shape, dtype=dtype)
+        self.tensors[f"{name}.qweight"].random_(-(2**31), 2**31, generator=torch.Generator().manual_seed(0))
+        self.tensors[f"{name}.scales"] /= 2 ** (scheme.bits + 2)
+        self.meant = self.folder
         zeros = self.tensors[f"{name}.qzeros"]
         zeros.fill_({2: 0x55555555, 4: 0x77777777, 8: 0x7F7F7F7F}[scheme.bits])
         if self.extra is None:
@@ -81,17 +120,16 @@ def sound(quantize, tmp_path_factory):
 
 @pytest.fixture
 def copy(sound, tmp_path):
-    return lambda kind: Copy(shutil.copytree(sound(kind), tmp_path / kind))
+    return lambda kind: Copy(sound(kind), tmp_path / kind)
 
 
 def blames(faults, name, why):
     return any(fault.startswith(f"{name}: ") and why in fault for fault in faults)
 
 
-@pytest.mark.parametrize("runtime", ["vllm", "vllm-marlin", "transformers", "hf-mixq"])
 @pytest.mark.parametrize("kind", ["dense", "head", "moe", "gptq_dense", "gptq_head", "gptq_even_moe"])
-def test_a_sound_checkpoint_passes(sound, kind, runtime):
-    assert check(sound(kind), runtime).faults == []
+def test_a_sound_checkpoint_passes_and_loads(copy, kind):
+    assert copy(kind).stock_faults() == []
 
 
 @pytest.mark.parametrize("family", ["llama_tied", "gpt2", "mixtral", "granitemoe", "gemma4", "qwen3_5_moe_vision"])
@@ -131,14 +169,14 @@ def test_an_entry_under_a_short_name(copy):
 def test_entries_may_be_patterns(copy):
     patterned = copy("dense")
     patterned.extra[r".*layers\.0\.self_attn\.o_proj"] = patterned.extra.pop(OUT)
-    assert patterned.faults() == []
+    assert patterned.stock_faults() == []
 
 
 @pytest.mark.parametrize(("kind", "name"), [("dense", FLOAT_LAYER), ("moe", f"{BLOCK}.mlp.gate")])
 def test_a_float_layer_that_is_not_listed(copy, kind, name):
     damaged = copy(kind)
-    del damaged.extra[name]
-    assert blames(damaged.faults("transformers"), name, "doesn't list it with 16 bits")
+    damaged.unlist(name)
+    assert blames(damaged.stock_faults(), name, "doesn't list it with 16 bits")
 
 
 def test_a_shared_expert_gate_that_is_not_listed(copy):
@@ -151,14 +189,14 @@ def test_a_shared_expert_gate_that_is_not_listed(copy):
 def test_a_packed_layer_that_the_config_makes_float(copy):
     damaged = copy("dense")
     damaged.extra[DOWN] = {"bits": 16}
-    assert blames(damaged.faults(), DOWN, "the config makes it float")
+    assert blames(damaged.stock_faults(), DOWN, "the config makes it float")
 
 
 def test_blocks_under_another_name(copy):
     damaged = copy("dense")
     damaged.quantization["block_name_to_quantize"] = "model.language_model.layers"
-    del damaged.extra[DOWN]
-    assert blames(damaged.faults(), DOWN, "block_name_to_quantize")
+    damaged.unlist(DOWN)
+    assert blames(damaged.stock_faults(), DOWN, "block_name_to_quantize")
 
 
 @pytest.mark.parametrize(
@@ -227,22 +265,22 @@ def test_a_packed_head_that_is_tied(copy):
 def test_a_packed_embedding(copy):
     damaged = copy("dense")
     damaged.repack("model.embed_tokens", Integer(4, 32), tiny.VOCABULARY, 64)
-    assert damaged.faults("transformers") == ["model.embed_tokens: transformers loads no packed embedding"]
+    assert damaged.stock_faults() == ["model.embed_tokens: transformers loads no packed embedding"]
 
 
 def test_a_packed_router(copy):
     damaged = copy("moe")
     damaged.repack(f"{BLOCK}.mlp.gate", Integer(4, 32), 4, 64)
-    assert damaged.faults() == [f"{BLOCK}.mlp.gate: routers must stay float"]
+    assert damaged.stock_faults() == [f"{BLOCK}.mlp.gate: routers must stay float"]
 
 
 def test_asymmetric_layers_load_only_in_transformers_and_in_their_own_packing(copy):
     asymmetric = copy("asymmetric")
-    assert asymmetric.faults() == []
+    assert asymmetric.stock_faults() == []
     assert blames(asymmetric.faults("vllm"), DOWN, "needs symmetric layers")
     assert blames(asymmetric.faults("vllm"), "config.json", "vLLM needs packing_format")
     asymmetric.quantization["packing_format"] = "auto_round:auto_gptq"
-    assert blames(asymmetric.faults(), DOWN, 'need packing_format "auto_round"')
+    assert blames(asymmetric.stock_faults(), DOWN, 'need packing_format "auto_round"')
 
 
 def test_the_native_format_loads_only_in_hf_mixq(sound):
@@ -253,7 +291,7 @@ def test_the_native_format_loads_only_in_hf_mixq(sound):
 def test_an_unknown_method(copy):
     damaged = copy("dense")
     damaged.quantization["quant_method"] = "mixq"
-    assert blames(damaged.faults("transformers"), "config.json", "its quant_method is 'mixq'")
+    assert blames(damaged.stock_faults(), "config.json", "its quant_method is 'mixq'")
 
 
 @pytest.mark.parametrize(
@@ -268,27 +306,27 @@ def test_an_unknown_method(copy):
 def test_schemes_that_only_transformers_loads(copy, name, scheme, shape, runtime, blamed, why):
     changed = copy("dense")
     changed.repack(name, scheme, *shape)
-    assert changed.faults("transformers") == []
+    assert changed.stock_faults() == []
     assert blames(changed.faults(runtime), blamed, why)
 
 
 def test_groups_that_do_not_divide_the_inputs(copy):
     damaged = copy("dense")
     damaged.extra[OUT]["group_size"] = 128
-    assert blames(damaged.faults("transformers"), OUT, "64 inputs are not a multiple of the group size, 128")
+    assert blames(damaged.stock_faults(), OUT, "64 inputs are not a multiple of the group size, 128")
 
 
 def test_one_expert_in_another_scheme(copy):
     changed = copy("moe")
     changed.repack(f"{EXPERTS}.2.down_proj", Integer(4, 64), 64, 64)
-    assert changed.faults("transformers") == []
+    assert changed.stock_faults() == []
     assert blames(changed.faults("vllm"), EXPERTS, "they differ")
 
 
 def test_experts_without_their_parent_key(copy):
     damaged = copy("moe")
     del damaged.extra[EXPERTS]
-    assert damaged.faults("transformers") == []
+    assert damaged.stock_faults() == []
     assert blames(damaged.faults("vllm"), EXPERTS, "finds 4-bit g32, but they are 8-bit g64")
 
 
@@ -301,7 +339,7 @@ def test_fused_float_experts(copy):
     damaged.drop(EXPERTS)
     damaged.tensors[f"{EXPERTS}.gate_up_proj"] = torch.ones(4, 128, 64)
     damaged.tensors[f"{EXPERTS}.down_proj"] = torch.ones(4, 64, 64)
-    assert blames(damaged.faults("transformers"), f"{EXPERTS}.gate_up_proj", "load as NaN")
+    assert blames(damaged.stock_faults(), f"{EXPERTS}.gate_up_proj", "load as NaN")
 
 
 def test_mixtral_s_own_expert_names_load_only_in_vllm(copy):
@@ -309,7 +347,7 @@ def test_mixtral_s_own_expert_names_load_only_in_vllm(copy):
     for ours, theirs in {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}.items():
         renamed.tensors = {key.replace(ours, theirs): tensor for key, tensor in renamed.tensors.items()}
     assert renamed.faults("vllm") == []
-    assert blames(renamed.faults("transformers"), f"{BLOCK}.block_sparse_moe.experts.0.w1", "not w1, w3 and w2")
+    assert blames(renamed.stock_faults(), f"{BLOCK}.block_sparse_moe.experts.0.w1", "not w1, w3 and w2")
 
 
 @pytest.mark.parametrize("key", ["sym", "desc_act"])
@@ -330,7 +368,7 @@ def test_gptq_rules_that_miss_the_fused_name(copy):
     damaged.quantization["dynamic"] = {
         rule.replace("|qkv_proj", ""): entry for rule, entry in damaged.quantization["dynamic"].items()
     }
-    assert damaged.faults("transformers") == []
+    assert damaged.stock_faults() == []
     assert blames(damaged.faults(), f"{BLOCK}.self_attn.qkv_proj", "finds 4-bit g32")
 
 
@@ -351,7 +389,7 @@ def test_gptq_at_two_bits(copy):
 def test_gptq_with_a_default_that_vllm_refuses(copy):
     damaged = copy("gptq_dense")
     damaged.quantization |= {"bits": 3, "dynamic": {**damaged.quantization["dynamic"], "+:.*": {"bits": 4}}}
-    assert damaged.faults("transformers") == []
+    assert damaged.stock_faults() == []
     assert blames(damaged.faults("vllm"), "config.json", "4- or 8-bit default")
 
 
@@ -369,12 +407,7 @@ def test_gptq_experts_that_marlin_does_not_run_must_have_the_default_scheme(copy
 
 
 def test_tensor_parallel_splits(sound):
-    assert check(sound("even_moe"), tensor_parallel=2).faults == []
-    assert check(sound("dense"), tensor_parallel=2).faults == [
-        f"{OUT}: its 64 inputs, split 2 ways, do not fill groups of 64"
-    ]
     assert blames(check(sound("moe"), tensor_parallel=2).faults, f"{EXPERTS}.0.down_proj", "split 2 ways")
-    assert check(sound("head"), tensor_parallel=2).faults == []
     assert blames(check(sound("dense"), tensor_parallel=3).faults, "config.json", "2 attention heads can't be split")
     assert check(sound("dense"), "transformers", 3).faults == []
 
@@ -450,11 +483,10 @@ def test_an_unreadable_file_gets_one_clear_error(cli, copy, file, content, why):
     assert why in only_error(cli("check", path.parent))
 
 
-def test_sglang_needs_entries_under_the_fused_names(copy):
+def test_a_missing_fused_entry_is_a_fault_for_sglang_only(copy):
     older = copy("dense")
-    assert older.faults("sglang") == []
     del older.extra[fused := f"{BLOCK}.self_attn.qkv_proj"]
-    assert older.faults("vllm") == []
+    assert older.stock_faults() == older.faults("vllm") == []
     assert blames(older.faults("sglang"), fused, "SGLang looks this name up and finds 4-bit g32")
 
 

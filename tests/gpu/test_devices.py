@@ -69,7 +69,14 @@ def test_every_operation_has_a_kernel_on_a_mac(counts):
 
 
 def test_the_checks_for_a_gpu_run_at_toy_size():
-    assert run("tests/gpu/check.py", "--device", "pretend", "--toy").count(" ok: ") == 5
+    printed = run("tests/gpu/check.py", "--device", "pretend", "--toy")
+    assert re.findall(r"^(.+) \(\d+ s\) ok: ", printed, re.MULTILINE) == [
+        "kernels",
+        "dense, against the CPU",
+        "experts, against the CPU",
+        "dense, offloaded",
+        "experts, offloaded",
+    ]
 
 
 def test_the_benchmark_for_a_gpu_runs_at_toy_size():
