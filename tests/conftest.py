@@ -12,6 +12,7 @@ from hypothesis import settings
 from hf_mixq import MixedQuantConfig
 from hf_mixq.api import rehearsal as rehearse
 from hf_mixq.formats import FORMATS
+from hf_mixq.formats.gguf import programs
 from hf_mixq.hf.internals import original_conversions
 from hf_mixq_cli import main
 from tests import loopback, tiny
@@ -77,6 +78,13 @@ def conversions():
     """A load through auto-round damages Transformers' table of conversions, which must not reach the next test."""
     with original_conversions():
         yield
+
+
+@pytest.fixture(autouse=True)
+def llama_cpp(request, monkeypatch):
+    """Only the tests that are marked for it find it, so that the others do the same on every machine."""
+    if not request.node.get_closest_marker("llama_cpp"):
+        monkeypatch.setattr(programs, "_PROGRAMS", ("no such program",))
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def write_gguf_model(folder, path, kind="F32", edit=None):
     symbols = tiny.tokenizer().convert_ids_to_tokens(range(len(tiny.tokenizer())))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(symbols + [f"<unused{index}>" for index in range(len(symbols), tiny.VOCABULARY)])
+    writer.add_token_list(symbols + [f"<unused{index}>" for index in range(len(symbols), tiny.VOCABULARY - 1)] + ["@@"])
     writer.add_token_merges(["@ @"])  # llama.cpp wants at least one, and TEXT never needs this one
     writer.add_bos_token_id(config.bos_token_id)
     writer.add_eos_token_id(config.eos_token_id)

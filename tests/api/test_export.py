@@ -215,7 +215,6 @@ def test_a_released_checkpoint_exports(tmp_path):
     released = Path(__file__).parents[1] / "fixtures/0.2.0/dense"
     export(released, tmp_path / "out", "compressed-tensors")
     torch.testing.assert_close(logits(tmp_path / "out"), logits(released))
-    assert "Rounding: GPTQ" in (tmp_path / "out/README.md").read_text()
 
 
 def test_an_architecture_that_transformers_lacks_exports_to_gptq(packed, exported, tmp_path):

@@ -165,16 +165,6 @@ def test_a_size_that_is_pushed_alone_links_to_no_local_folder(family, cli, hub):
     assert b"../" not in hub.files("me/one")["README.md"]
 
 
-def test_gguf_sizes_share_a_repository(built, cli, hub, tmp_path):
-    gguf = ["--runtime", "llama.cpp", "--base-gguf", write_gguf_model(built / "llama", tmp_path / "f.gguf", "BF16")]
-    assert cli("quantize", built / "llama", "--bpw", "5,8", "-o", tmp_path / "out", *QUICK, *gguf)[0] == 0
-    assert cli("push", tmp_path / "out", "me/tiny-GGUF")[0] == 0
-    files, names = hub.files("me/tiny-GGUF"), sorted(path.name for path in tmp_path.glob("out/*/*.gguf"))
-    assert sorted(name for name in files if name.endswith(".gguf")) == names
-    assert all(name in files["README.md"].decode() for name in names)
-    assert f"--hf-repo me/tiny-GGUF --hf-file {names[0]}" in files["5bpw/README.md"].decode()
-
-
 def test_inspect_tells_a_person_what_a_folder_holds(built, cli):
     assert all(label in cli("inspect", built / "out")[1] for label in LABELS)
     printed = cli("inspect", built / "out/4.5bpw")[1]

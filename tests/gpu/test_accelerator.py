@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import hf_mixq
 from tests import tiny
-from tests.formats.test_gguf import WIDE, assert_holds, saved
+from tests.formats.gguf.test_files import WIDE, assert_holds, saved
 from tests.llama_cpp import write_gguf_model
 from tests.quality import gap, kl
 from tests.real_loaders import IDS, open_all

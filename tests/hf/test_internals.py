@@ -18,7 +18,6 @@ from transformers.quantizers import AutoHfQuantizer
 from hf_mixq.api.config import MixedQuantConfig
 from hf_mixq.hf import internals
 from hf_mixq.hf.isolation import isolated
-from tests import loopback, tiny
 
 
 @pytest.fixture
@@ -86,10 +85,8 @@ def test_accelerate_keeps_its_hook_and_a_wrapper_on_the_module():
     assert not any(map(callable, vars(module).values()))
 
 
-def test_a_missing_file_is_no_error_and_a_hub_model_knows_its_commit(source, hub):
+def test_a_missing_file_is_no_error(source):
     assert internals.optional_file(source("llama"), "absent.json") is None
-    hub.repos["me/base"] = loopback.Repository(refs={"main": tiny.contents(source("llama"))})
-    assert len(internals.loaded_commit(tf.AutoConfig.from_pretrained("me/base"))) == 40
 
 
 def test_a_config_decodes_infinity(moe):

@@ -84,8 +84,8 @@ def finish(
         imatrix_report(plan, found.inputs.measurement, found.inputs.imported, text),
         quantization_report(plan, errors, layout.stored_names, shapes, facts),
     )
-    if found.inputs.measurement and not reports.imatrix["collection"]["collection_sufficient"]:
-        count = len(reports.imatrix["pooled_experts"])
+    is_short = found.inputs.measurement and not reports.imatrix["collection"]["collection_sufficient"]
+    if is_short and (count := len(reports.imatrix["pooled_experts"])):
         warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
 
     card = render_card(replace(quantized, reports=reports), format, opened.side_files)

@@ -124,10 +124,6 @@ def optional_file(name: str | os.PathLike[str], file: str, **hub: Any) -> str | 
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
 
-def loaded_commit(config: PreTrainedConfig) -> str | None:
-    return getattr(config, "_commit_hash", None)
-
-
 def config_from_json(like: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
     """`from_dict` alone doesn't read the way in which config.json spells infinities."""
     return type(like).from_dict(like._decode_special_floats(copy.deepcopy(dict(fields))))

@@ -3,7 +3,8 @@ import pytest
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.advice import speed_advice
 from hf_mixq.api.opening import rules_for
-from hf_mixq.formats.gguf import KERNEL_TIMES, file_name
+from hf_mixq.formats.gguf import KERNEL_TIMES
+from hf_mixq.formats.gguf.naming import file_name
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.ggml import GGML_TYPES
 from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities

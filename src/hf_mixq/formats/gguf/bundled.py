@@ -50,6 +50,16 @@ def _allow_any_pre_tokenizer(text_model: Any) -> None:
     text_model.get_vocab_base_pre = named
 
 
+def _restore_tower_names(converter: Any) -> None:
+    """Transformers 5 saves a SigLIP or CLIP tower without the `vision_model` in its tensors' names."""
+    original = converter.filter_tensors
+
+    def renamed(_: Any, item: tuple[str, Any]) -> Any:
+        return original((re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", item[0]), item[1]))
+
+    converter.filter_tensors = classmethod(renamed)
+
+
 def _has_mtp(folder: Path, depth: object) -> bool:
     """A fine-tune's config often names an MTP block whose tensors were never saved."""
     names = (name for file in folder.glob("*.safetensors") for name in gguf.utility.SafetensorsLocal(file).tensors)
@@ -76,6 +86,8 @@ def main() -> None:
     converter = conversion.get_model_class(conversion.get_model_architecture(settings, part), mmproj=args.mmproj)
     if isinstance(converter.model_arch, str):
         sys.exit(f"{converter.model_arch} is newer than the gguf package")
+    if args.mmproj and re.match("siglip_|clip_", (settings.get("vision_config") or {}).get("model_type") or ""):
+        _restore_tower_names(converter)
     text = settings.get("text_config") or settings
     if not _has_mtp(args.folder, text.get("num_hidden_layers")):
         converter.no_mtp = True

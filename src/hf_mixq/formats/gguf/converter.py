@@ -17,7 +17,7 @@ from hf_mixq.formats.gguf.vocabulary import sentencepiece_file
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.internals import original_conversions
 from hf_mixq.hf.model.structure import is_tower
-from hf_mixq.hf.saved_config import edited_config, is_edited
+from hf_mixq.hf.saved_config import edited_config, is_edited, older_rope
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.utils import (
@@ -132,6 +132,7 @@ def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) 
 def _finish(folder: Path, config: Mapping[str, object], opened: FloatModel) -> None:
     tensors = read_headers(sorted(folder.glob("model*.safetensors")))
     index = {"metadata": {}, "weight_map": {key: tensor.file.name for key, tensor in tensors.items()}}
+    config = {key: one for key, one in older_rope(config).items() if key != "rope_scaling"} | dict(config)
     written = {CONFIG: to_json(config).encode(), _INDEX: to_json(index).encode()}
     # Transformers 5 saves no tokenizer.model, and for Gemma and Phi-3 the converter reads nothing else.
     pieces = None if "tokenizer.model" in opened.side_files else sentencepiece_file(opened.tokenizer)

@@ -57,7 +57,7 @@ def run_briefly(file: Path) -> None:
 
 def token_ids(file: Path, text: str, scratch: Path) -> list[int]:
     (scratch / "text.txt").write_bytes(text.encode())
-    words = ("-f", scratch / "text.txt", "--ids", "--no-bos", "--no-escape", "--log-disable")
+    words = ("-f", scratch / "text.txt", "--ids", "--no-bos", "--no-escape")
     return list(json.loads(_run("llama-tokenize", "-m", file.absolute(), *words).stdout))
 
 

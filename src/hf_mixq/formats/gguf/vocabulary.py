@@ -16,10 +16,12 @@ from hf_mixq_spec import MixqError, listing
 PROBE = (
     "The keeper's lamp turned all night, and WE'RE told that 1234567 ships, or 3.14% of them, came home.\n\n"
     "  def camelCase(x_1):\n\treturn {'a': [x_1 // 10]}  # done?!/\r\n"
-    "El niño leyó 42 páginas. Привет, мир! 今日は2026年です。 नमस्ते दुनिया 🙂   In the end, the function "
+    "El niño leyó 42 páginas. Привет, мир! 今日は2026年です。 🙂   In the end, the function "
     "returns a dictionary whose values are evaluated before anything else is done with them."
 )
+_MARKS = " नमस्ते"  # these tell two patterns apart, but llama.cpp only approximates some patterns for them
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -113,14 +115,24 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
         keys["merges"] = [" ".join(part.replace(" ", "Ġ") for part in pair) for pair in bpe["merges"]] or ["ab ab"]
     if kind == "gpt2":
         keys |= {"pre": _pre_tokenizer(tokenizer, bpe, gguf.get("tokenizer.ggml.pre")), "scores": None}
-    if kind == "gemma4":  # the converter shows some markers to llama.cpp's parser of tool calls
+    if kind == "gemma4":
+        keys["scores"] = _scores(tokens, bpe)
+        # The converter shows some markers to llama.cpp's parser of tool calls
         shown = {token for token, own in theirs.items() if own == TokenType.USER_DEFINED}
         types[:] = [
             int(TokenType.USER_DEFINED) if one in shown else own for one, own in zip(tokens, types, strict=True)
         ]
     else:
         keys |= _framing(tokenizer)
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _name(gguf, tokenizer)
+
+
+def _name(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
+    """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if the model's name says Phi-3."""
+    added, name = {one.content: one for one in tokenizer.added_tokens_decoder.values()}, gguf.get("general.name") or ""
+    if added.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"} and any(one.rstrip for one in added.values()):
+        return {"general.name": name if _PHI3.search(name) else f"{name} (Phi-3)"}
+    return {"general.name": _PHI3.sub(r"\1 3", name) or None}
 
 
 def _framing(tokenizer: Any) -> dict[str, Any]:
@@ -136,13 +148,14 @@ def _pre_tokenizer(tokenizer: Any, bpe: Mapping[str, Any], theirs: str | None) -
     if theirs not in (None, "default", *_PRE_TOKENIZERS):  # the converter knew it by its tokens
         return str(theirs)
     backend = tokenizer.backend_tokenizer
-    text = backend.normalizer.normalize_str(PROBE) if backend.normalizer else PROBE
+    probe = PROBE + _MARKS
+    text = backend.normalizer.normalize_str(probe) if backend.normalizer else probe
     meant = backend.pre_tokenizer and [word for word, _ in backend.pre_tokenizer.pre_tokenize_str(text)]
 
     def splits_alike(name: str) -> bool:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[name][1]]
         whole = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-        return bool(meant == [word for word, _ in whole.pre_tokenize_str(PROBE)])
+        return bool(meant == [word for word, _ in whole.pre_tokenize_str(probe)])
 
     if not (alike := list(filter(splits_alike, _PRE_TOKENIZERS))):
         raise MixqError(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from hf_mixq.hf.internals import loaded_commit, original_conversions
+from hf_mixq.hf.internals import original_conversions
 from hf_mixq.hf.model.key_mapping import map_keys
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.replace import follow_real_ties
@@ -57,9 +57,8 @@ def _require_plain(model: object) -> None:
 def _origin(model: PreTrainedModel) -> Origin:
     name, nowhere = model.name_or_path, Origin(model.config.model_type or "model")
     try:
-        commit = loaded_commit(model.config)
         is_local = os.path.isdir(name)
-        file = Path(name, "config.json") if is_local else try_to_load_from_cache(name, "config.json", None, commit)
+        file = Path(name, "config.json") if is_local else try_to_load_from_cache(name, "config.json")
     except HFValidationError:  # no name, or a folder that is gone
         return nowhere
     origin = Origin.of(Path(file).absolute().parent) if isinstance(file, str | Path) else nowhere

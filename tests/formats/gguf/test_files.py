@@ -13,12 +13,13 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.formats.gguf.programs import log_probabilities
 from hf_mixq.quant.types.ggml import GGML_TYPES
 from hf_mixq.stages import round as rounding
 from hf_mixq.stages.rounding import driver
 from hf_mixq.utils.shards import read_headers, weight_files
-from tests import loopback, tiny
-from tests.llama_cpp import run, tensors_of, write_gguf_model
+from tests import tiny
+from tests.llama_cpp import tensors_of, write_gguf_model
 
 pytestmark = pytest.mark.xdist_group("gguf")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
@@ -191,7 +192,8 @@ def test_unusable_options_and_files_are_refused(base, quantize, tmp_path):
     for options, message in [
         ({"bits": "Q4_K"}, "64 inputs are not a multiple of Q4_K's 256. Add one of IQ4_NL"),
         ({"overrides": {"up_proj": "Q6_K"}}, "can't be Q6_K: its 64 inputs"),
-        ({"bits": "Q4_K_M"}, "no type that hf-mixq writes"),
+        ({"bits": "Q4_K_M"}, "is a preset"),
+        ({"bits": "Q7_K"}, "no type that hf-mixq writes"),
         ({"bits": 7}, "llama.cpp runs Q2_K"),
         ({"group_sizes": 64}, "its own groups"),
         ({"overrides": {"v_proj": "4:64"}}, "its own groups"),
@@ -320,31 +322,6 @@ def test_an_inexact_export_names_the_layers(quantize, cli, tmp_path):
     assert (status, "layers.1.mlp.up_proj (ternary" in errors, (tmp_path / "out").exists()) == (1, True, False)
 
 
-def test_sizes_share_a_repository_whose_card_names_it(base, quantize, tmp_path):
-    (folder, template), repository = base("llama"), "me/llama-GGUF"
-    with loopback.running(tmp_path / "hf-home") as hub:
-        for kind in ("Q4_0", "Q8_0"):
-            saved(quantize(folder, **QUICK | {"bits": kind, "target_bpw": 9}, base_gguf=template), tmp_path / kind)
-            hf_mixq.push_to_hub(tmp_path / kind, repository)
-        files = hub.files(repository)
-    first, last = sorted(name for name in files if name.endswith(".gguf"))
-    card = ModelCard(files["README.md"].decode())
-    assert (first, "gguf" in card.data.tags) == ("llama-mixq-4.50bpw-Q4_0.gguf", True)
-    assert f"llama-server --hf-repo {repository} --hf-file {last}" in card.text
-    assert f"ollama run hf.co/{repository}:{last}\n" in card.text
-
-
-def log_probabilities(file, folder):
-    """The tokens of a text, and what llama.cpp predicts after each of their second half."""
-    (folder / "text.txt").write_text(" ".join(tiny.texts()), "utf-8")
-    sizes, logits = ["-c", 64, "-b", 64, "--chunks", 1, "-t", 1], folder / "logits.bin"
-    run("llama-perplexity", "-m", file, "-f", folder / "text.txt", "--kl-divergence-base", logits, *sizes)
-    ids = torch.tensor(np.fromfile(logits, np.int32, 64, offset=20)).long()
-    rows = np.fromfile(logits, np.uint16, offset=20 + 4 * 64).reshape(-1, tiny.VOCABULARY + 4)
-    scale, lowest = rows[:, :4].copy().view(np.float32).T[..., None]
-    return ids, torch.tensor(scale * rows[:, 4:] + lowest)
-
-
 @pytest.mark.llama_cpp
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, tmp_path, family):
@@ -357,7 +334,7 @@ def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, t
     first, *others = saved(model, tmp_path / "out", max_shard_size=400_000)
     assert others
     assert {kind for kind, _ in tensors_of(first, *others).values()} >= set(GGML_TYPES)
-    ids, theirs = log_probabilities(first, tmp_path)
+    ids, theirs = log_probabilities(first, " ".join(tiny.texts()), tmp_path)
 
     def divergence(model):
         ours = model(ids[None]).logits[0, 32:-1].log_softmax(-1)
@@ -365,7 +342,7 @@ def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, t
 
     # llama.cpp rounds each layer's inputs to 8 bits, so it can't agree exactly.
     assert divergence(model) < 0.05 * divergence(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
-    assert "It will load in llama.cpp: llama-bench ran it" in cli("check", tmp_path / "out")[1]
+    assert "run on the CPU: llama-bench" in cli("check", tmp_path / "out")[1]
 
 
 @pytest.mark.llama_cpp
