@@ -22,6 +22,13 @@ LINEAR = TEXT | tiny.LINEAR_ATTENTION | {"linear_key_head_dim": 32, "linear_valu
 LINEAR |= {"full_attention_interval": 2}
 QWEN35 = LINEAR | {"rope_parameters": MROPE}
 EXPERTS = tiny.ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 64}
+GRANITE4 = TEXT | {
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 32,
+}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
@@ -79,6 +86,12 @@ FAMILIES = {
     "gemma4": (GEMMA, lambda: tf.Gemma4TextConfig(**GEMMA4)),
     "granite": (GPT2, lambda: tf.GraniteConfig(**TEXT, residual_multiplier=0.5, attention_multiplier=0.1)),
     "granitemoe": (GPT2, lambda: tf.GraniteMoeConfig(**TEXT, num_local_experts=4, attention_multiplier=0.1)),
+    "granite4": (
+        GPT2,
+        lambda: tf.GraniteMoeHybridConfig(**GRANITE4, layer_types=["attention"] * 2, position_embedding_type="rope"),
+    ),
+    "granite4_hybrid": (GPT2, lambda: tf.GraniteMoeHybridConfig(**GRANITE4, layer_types=["mamba", "attention"])),
+    "smollm3": (GPT2, lambda: tf.SmolLM3Config(**TEXT | {"num_hidden_layers": 4})),
     "deepseek_v3": (GPT2, lambda: tf.DeepseekV3Config(**TEXT | {"num_key_value_heads": 2}, **ROUTED, **tiny.MLA)),
     "glm4": (GPT2, lambda: tf.Glm4Config(**TEXT, head_dim=32)),
     "glm4_moe": (GPT2, lambda: tf.Glm4MoeConfig(**TEXT, **ROUTED, head_dim=32)),

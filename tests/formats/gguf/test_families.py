@@ -36,6 +36,16 @@ def test_llama_cpp_reads_and_predicts_as_transformers_does(quantize, tmp_path, f
     assert ((ours - theirs).std(-1) / ours.std(-1)).median() < 0.06  # llama.cpp rounds each layer's inputs to 8 bits
 
 
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "qwen3_moe", "qwen3_5"])
+def test_a_float_gguf_is_a_source(quantize, cli, tmp_path, family):
+    quantize(gguf_families.build(family, tmp_path / family), **OPTIONS, cache_dir=tmp_path / "cache")
+    source = next((tmp_path / "cache/gguf").glob("*.gguf")).rename(tmp_path / f"{family}-bf16.gguf")
+    words = ["--preset", "Q5_0", "--effort", "fast", "--num-samples", 2, "--seq-len", 32, "--no-eval"]
+    status, printed, errors = cli("quantize", source, *words, "-o", tmp_path / "out")
+    assert (status, "llama.cpp build" in printed) == (0, True), errors
+    assert (tmp_path / f"out/{family}-mixq-Q5_0.gguf").exists()
+
+
 SHAPES = {
     "dense": ("llama", {"num_hidden_layers": 17, "num_key_value_heads": 4}),
     "tied": ("llama_tied", {"num_hidden_layers": 9}),

@@ -89,6 +89,10 @@ def main() -> None:
     if args.mmproj and re.match("siglip_|clip_", (settings.get("vision_config") or {}).get("model_type") or ""):
         _restore_tower_names(converter)
     text = settings.get("text_config") or settings
+    if text.get("model_type") in ("granitemoehybrid", "nemotron_h"):  # Transformers 5 has renamed their kinds of block
+        older = {"full_attention": "attention", "linear_attention": "mamba"}
+        for key in text.keys() & {"layer_types", "layers_block_type"}:
+            text[key] = text[key] and [older.get(kind, kind) for kind in text[key]]
     if not _has_mtp(args.folder, text.get("num_hidden_layers")):
         converter.no_mtp = True
         text |= dict.fromkeys(text.keys() & {"num_nextn_predict_layers"}, 0)

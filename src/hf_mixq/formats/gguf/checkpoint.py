@@ -71,6 +71,10 @@ def layout_faults(gguf: GgufModel) -> Iterator[str]:
     blocks, count = {tensor.block for tensor in gguf.tensors.values()} - {None}, gguf.get("{}.block_count")
     if not isinstance(count, int) or len(blocks) < count:
         yield f"metadata: it names {count!r:.20} blocks, but only {len(blocks)} have tensors"
+    heads = gguf.get("{}.attention.head_count_kv")
+    for block, own in enumerate(heads if isinstance(heads, list) else ()):
+        if not own and f"blk.{block}.attn_k.weight" in gguf.tensors:
+            yield f"metadata: it takes block {block} for one without attention"
 
 
 def faults_of(gguf: GgufModel) -> Iterator[str]:

@@ -111,7 +111,12 @@ def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[Pr
         task = task or (found.task if found else None)
         model = open_model(name, task=task, quantization_config=SourceConfig(found), **options)
     source = model.hf_quantizer.source
+    return as_float(model), source
+
+
+def as_float(model: PreTrainedModel) -> PreTrainedModel:
+    """Without the marks of a quantizer that left float weights."""
     for module in (model.config, *model.modules()):
         for attribute in ("hf_quantizer", "quantization_config", "quantization_method", "is_quantized"):
             vars(module).pop(attribute, None)
-    return model, source
+    return model
