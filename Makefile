@@ -69,4 +69,4 @@ bench: $(VENV)/.ready
 	$(BIN)/python benchmarks/compare.py --model $(MODEL) $(ARGS)
 
 bench-gguf: $(VENV)/.ready
-	$(BIN)/python benchmarks/llama_cpp.py --model $(MODEL) $(ARGS)
+	$(BIN)/python benchmarks/llama_cpp.py $(ARGS)

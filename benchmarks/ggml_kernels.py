@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.codebook import GGML_TYPES
 
 WIDTH, INNER, BLOCKS, HEADS, VOCABULARY = 1024, 4096, 8, 8, 256
 SHAPES = {f"attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}

@@ -1,4 +1,4 @@
-"""hf-mixq's GGUF files against llama-quantize's, on the same text and at no more bytes. It needs llama.cpp."""
+"""hf-mixq's GGUF files against llama-quantize's of the same name, on the same text. It needs llama.cpp."""
 
 import argparse
 import json
@@ -6,31 +6,36 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import processes
 import torch
-from scoring import LENGTH, Scorer
+from matplotlib.figure import Figure
+from matplotlib.ticker import ScalarFormatter
+from scoring import LENGTH
+from transformers import AutoTokenizer
 
-DOMAINS = ("encyclopedia", "chat", "code")
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.data.tokenize import dataset_samples
+
 THREADS = torch.get_num_threads()
-PERPLEXITY_CHUNKS, SPEED_TURNS = 8, 4
+CHUNKS, SPEED_TURNS = 4, 3
+TOOLS = {"theirs": "llama-quantize", "ours": "hf-mixq"}
+STEPS = (*TOOLS, "kl", "speed")
+BUDGETS = ["IQ3_XXS", "IQ2_XXS", "115000000", "IQ1_S", "IQ2_M", "Q4_K_M", "Q6_K"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--base-gguf", type=Path, required=True, help="the model as a float GGUF file")
-    for name in ("calibration", *DOMAINS):
-        parser.add_argument(f"--{name}", type=Path, required=name != "code", help="a .jsonl or plain text file")
-    parser.set_defaults(code=Path(argparse.__file__))
-    parser.add_argument(
-        "--types", nargs="+", default=["IQ4_NL", "Q4_K_M"], help="llama-quantize's, which set the sizes"
-    )
-    parser.add_argument("--samples", type=int, default=32, help="calibration rows of 512 tokens")
+    parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--calibration", type=Path, required=True, help="a .jsonl file")
+    parser.add_argument("--encyclopedia", type=Path, required=True, help="held-out plain text")
+    parser.add_argument("--budgets", nargs="+", default=BUDGETS, help="presets or bytes, each with an optional :effort")
+    parser.add_argument("--samples", type=int, default=16, help="calibration rows of 512 tokens")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="speed needs an idle machine")
     parser.add_argument("--work", type=Path, default=Path("out/bench-gguf"), help="finished steps are not repeated")
+    parser.add_argument("--plot", type=Path, help="a .png of KL against size")
     return parser.parse_args()
 
 
@@ -42,12 +47,13 @@ class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.work = args, args.work / Path(args.model).name
         self.work.mkdir(parents=True, exist_ok=True)
-        self.scorer = cache(lambda: Scorer(args.model, {name: getattr(args, name) for name in DOMAINS}, 4))
         if not (self.work / "text.txt").exists():
-            rows = self.scorer().rows(args.calibration, args.samples)
+            tokenizer = AutoTokenizer.from_pretrained(args.model)
+            encoder = Encoder(tokenizer, len(tokenizer), length=LENGTH)
+            rows = list(dataset_samples(args.calibration, encoder, column=None, most=args.samples))
             (self.work / "rows.jsonl").write_text("".join(json.dumps({"input_ids": r.tolist()}) + "\n" for r in rows))
             # llama-imatrix takes text. A spare row makes sure that it finds as many whole chunks as we have rows.
-            (self.work / "text.txt").write_text(self.scorer().encoder.tokenizer.decode(torch.cat([*rows, rows[0]])))
+            (self.work / "text.txt").write_text(tokenizer.decode(torch.cat([*rows, rows[0]])))
 
     def once(self, name: str, work: Callable[[], dict]) -> dict:
         if not (record := self.work / f"{name}.json").exists():
@@ -55,73 +61,97 @@ class Bench:
         return json.loads(record.read_text())
 
     def timed(self, name: str, *command: object) -> float:
-        return self.once(name, partial(processes.run, list(command), self.work / f"{name}.log"))["seconds"]
+        return self.once(name, partial(processes.run, list(command), self.work / f"{name}.log"))["cpu_seconds"]
 
-    def file(self, tool: str, kind: str) -> Path:
-        return self.work / f"{kind}.gguf" if tool == "theirs" else next((self.work / kind).glob("*.gguf"))
+    def hf_mixq(self, name: str, *options: object) -> float:
+        command = [sys.executable, "-m", "hf_mixq", "quantize", self.args.model, "--format", "gguf", "--no-eval"]
+        return self.timed(name, *command, *options, "--cache-dir", self.work / "cache", "--overwrite")
 
-    def theirs(self, kind: str) -> float:
-        base, imatrix = self.args.base_gguf, self.work / "imatrix.gguf"
+    @property
+    def base(self) -> Path:
+        """The F32 file, from the float GGUF that hf-mixq leaves in its cache."""
+        if not any((self.work / "cache").glob("gguf/*.gguf")):
+            self.hf_mixq("converting", "--bits", "Q8_0", "--rounding", "rtn", "-o", self.work / "converted")
+        converted = max((self.work / "cache").glob("gguf/*.gguf"), key=lambda path: path.stat().st_size)
+        self.timed("float", "llama-quantize", converted, self.work / "F32.gguf", "F32", THREADS)
+        return self.work / "F32.gguf"
+
+    def file(self, tool: str, budget: str) -> Path:
+        return self.work / f"{budget}.gguf" if tool == "theirs" else next((self.work / budget).glob("*mixq*.gguf"))
+
+    def theirs(self, preset: str) -> float:
+        base, imatrix = self.base, self.work / "imatrix.gguf"
         text = ["-f", self.work / "text.txt", "--parse-special", "-c", LENGTH, "--chunks", self.args.samples]
         seconds = self.timed("imatrix", "llama-imatrix", "-m", base, *text, "--no-ppl", "-t", THREADS, "-o", imatrix)
-        command = ["llama-quantize", "--imatrix", imatrix, base, self.file("theirs", kind), kind, THREADS]
-        return seconds + self.timed(f"theirs-{kind}", *command)
+        command = ["llama-quantize", "--imatrix", imatrix, base, self.file("theirs", preset), preset, THREADS]
+        return seconds + self.timed(f"theirs-{preset}", *command)
 
-    def ours(self, kind: str) -> float:
+    def ours(self, budget: str) -> float:
         """Sizes after the first reuse its measurement, so that stage's time is added to theirs."""
-        command = [sys.executable, "-m", "hf_mixq", "quantize", self.args.model, "--runtime", "llama.cpp", "--no-eval"]
-        command += ["--base-gguf", self.args.base_gguf, "--size", self.file("theirs", kind).stat().st_size]
-        command += ["--dataset", self.work / "rows.jsonl", "--num-samples", self.args.samples]
-        command += ["--cache-dir", self.work / "cache", "-o", self.work / kind, "--overwrite"]
-        seconds = self.timed(f"ours-{kind}", *command)
-        stages = {log.stem: re.search(r"measuring (\d+)", log.read_text()) for log in self.work.glob("ours-*.log")}
-        measuring = {name: int(found[1]) if found else 0 for name, found in stages.items()}
-        return seconds - measuring[f"ours-{kind}"] + max(measuring.values())
+        size, _, effort = budget.partition(":")
+        options = ["--size" if size.isdigit() else "--preset", size, "--effort", effort or "default"]
+        options += ["--dataset", self.work / "rows.jsonl", "--num-samples", self.args.samples, "--base-gguf", self.base]
+        seconds = self.hf_mixq(f"ours-{budget}", *options, "-o", self.work / budget)
+        logs = (log for log in self.work.glob("ours-*.log") if log.stem.partition(":")[2] == effort)
+        stages = {log.stem: re.search(r"measuring (\d+)", log.read_text()) for log in logs}
+        measuring = {name: THREADS * int(found[1]) if found else 0 for name, found in stages.items()}
+        return seconds - measuring[f"ours-{budget}"] + max(measuring.values())
 
     def kl(self, path: Path) -> dict:
-        by_domain = self.scorer().score(path)["kl"]
-        return {"value": sum(by_domain.values()) / len(by_domain), **by_domain}
-
-    def perplexity_kl(self, path: Path) -> dict:
-        logits = ["--kl-divergence-base", self.work / "logits.bin", "-c", LENGTH, "--chunks", PERPLEXITY_CHUNKS]
-        text = ["-f", getattr(self.args, next(iter(DOMAINS)))]
-        self.timed("logits", "llama-perplexity", "-m", self.args.base_gguf, *text, *logits, "-t", THREADS)
+        logits = ["--kl-divergence-base", self.work / "logits.bin", "-c", LENGTH, "--chunks", CHUNKS]
+        self.timed("logits", "llama-perplexity", "-m", self.base, "-f", self.args.encyclopedia, *logits, "-t", THREADS)
         report = output_of("llama-perplexity", "-m", path, *logits, "--kl-divergence", "--no-repack")
         return {"value": float(re.search(r"Mean\s+KLD:\s+([\d.]+)", report)[1])}
 
-    def speeds(self, *paths: Path) -> dict:
+    def speeds(self, files: dict[str, Path]) -> dict:
         """The files take turns, and the best time of each counts, so that a busy moment hurts neither."""
-        models = [part for path in paths * SPEED_TURNS for part in ("-m", path)]
-        runs = json.loads(output_of("llama-bench", *models, "-p", 0, "-n", 64, "-r", 2, "-o", "json"))
+        models = [part for path in [*files.values()] * SPEED_TURNS for part in ("-m", path)]
+        runs = json.loads(output_of("llama-bench", *models, "-p", 0, "-n", 24, "-r", 2, "-o", "json"))
         return {
-            "values": [
-                max(max(run["samples_ts"]) for run in runs if run["model_filename"] == str(path)) for path in paths
-            ]
+            tool: max(max(run["samples_ts"]) for run in runs if run["model_filename"] == str(path))
+            for tool, path in files.items()
         }
 
+    def figures(self, budget: str) -> dict[str, dict[str, float]]:
+        """By name, then by tool. llama-quantize has presets only."""
+        steps = self.args.steps
+        tools = [tool for tool in TOOLS if tool in steps and (tool == "ours" or re.fullmatch(r"I?Q\w+", budget))]
+        found = {"CPU seconds": {tool: getattr(self, tool)(budget) for tool in tools}}
+        files = {tool: self.file(tool, budget) for tool in tools}
+        found["MB"] = {tool: path.stat().st_size / 1e6 for tool, path in files.items()}
+        if "kl" in steps:
+            found["KL"] = {t: self.once(f"kl-{t}-{budget}", partial(self.kl, files[t]))["value"] for t in tools}
+        if "speed" in steps:
+            found["Tokens a second"] = self.once("-".join(["speed", *tools, budget]), partial(self.speeds, files))
+        return found
 
-MEASURES = {"kl": "KL", "perplexity_kl": "KL by llama-perplexity"}
-TOOLS = ("theirs", "ours")
-STEPS = (*TOOLS, *MEASURES, "speed")
+
+def plot(results: dict[str, dict], title: str, path: Path) -> None:
+    axes = (figure := Figure((6.4, 4.2), dpi=110, layout="constrained")).add_subplot(yscale="log")
+    for tool, label in TOOLS.items():
+        own = {name: one for name, one in results.items() if tool in one["KL"] and ":" not in name}
+        points = sorted((one["MB"][tool], one["KL"][tool], name) for name, one in own.items())
+        axes.plot([point[0] for point in points], [point[1] for point in points], marker="o", label=label)
+        for size, kl, name in points if tool == "theirs" else ():
+            axes.annotate(name, (size, kl), xytext=(5, 4), textcoords="offset points", size=8)
+    axes.set(xlabel="File size, MB", ylabel="KL from the float model", title=title, xmargin=0.09, ymargin=0.09)
+    axes.yaxis.set_major_formatter(ScalarFormatter())
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path)
 
 
 def main() -> None:
-    bench = Bench(args := parse())
-    tools = [tool for tool in TOOLS if tool in args.steps]
-    print("| Size of | Figure | llama-quantize | hf-mixq | Ratio |\n|---|---|---|---|---|")
-    for kind in args.types:
-        rows = {"Seconds": [getattr(bench, tool)(kind) for tool in tools]}
-        rows["MB"] = [bench.file(tool, kind).stat().st_size / 1e6 for tool in tools]
-        for step in (step for step in MEASURES if step in args.steps):
-            runs = {f"{step}-{tool}-{kind}": partial(getattr(bench, step), bench.file(tool, kind)) for tool in tools}
-            rows[MEASURES[step]] = [bench.once(*run)["value"] for run in runs.items()]
-        if "speed" in args.steps:
-            files = [bench.file(tool, kind) for tool in tools]
-            found = bench.once("-".join(["speed", *tools, kind]), partial(bench.speeds, *files))
-            rows["Tokens a second"] = found["values"]
-        for figure, values in rows.items():
-            ratio = f"{values[1] / values[0]:.2f}" if len(values) == 2 else ""
-            print("|", " | ".join([kind, figure, *(f"{value:.4g}" for value in values), ratio]), "|", flush=True)
+    bench, results = Bench(args := parse()), {}
+    print("| Budget | Figure | llama-quantize | hf-mixq | Ratio |\n|---|---|---|---|---|")
+    for budget in args.budgets:
+        results[budget] = bench.figures(budget)
+        for figure, values in results[budget].items():
+            cells = [f"{values[tool]:.4g}" if tool in values else "" for tool in TOOLS]
+            ratio = f"{values['ours'] / values['theirs']:.2f}" if len(values) == 2 else ""
+            print("|", " | ".join([budget, figure, *cells, ratio]), "|", flush=True)
+    if args.plot:
+        plot(results, Path(args.model).name, args.plot)
 
 
 if __name__ == "__main__":

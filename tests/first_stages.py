@@ -3,6 +3,7 @@
 import torch
 
 from hf_mixq.api.opening import goal_for, open_float, open_for_work
+from hf_mixq.formats.common.format import Prepared
 from hf_mixq.stages.allocate import estimate_sensitivity
 from hf_mixq.stages.calibrate import calibrate, gather_samples
 from hf_mixq.stages.rounding.rounders import ROUNDERS
@@ -26,5 +27,5 @@ class Stages:
         return calibrate(self.opened, self.encoder, self.samples())
 
     def estimate(self, measurement):
-        goal = goal_for(self.opened, self.settings, 0)
+        goal = goal_for(self.opened, self.settings, Prepared(self.opened.structure, self.opened.names, 0, None))
         return estimate_sensitivity(self.opened, goal, measurement, self.settings.sensitivity, self.rounder.needs)

@@ -18,11 +18,15 @@ RUNTIMES = {
     "mlx": ("mlx",),
 }
 EXPORT_FORMATS = ("gptq", "compressed-tensors", "mlx", "gguf")
-BLOCK_TYPES = ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0")
+BLOCK_TYPES = (
+    "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0",
+    "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0",
+)  # fmt: skip
 # llama-quantize's names, from the smallest file up.
 GGUF_PRESETS = (
-    "Q2_K_S", "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_0",
-    "Q5_K_S", "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
+    "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K", "IQ3_XXS", "IQ3_XS", "IQ3_S", "Q3_K_S",
+    "IQ3_M", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_0", "Q5_K_S",
+    "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
 )  # fmt: skip
 PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf")  # with the format that each chooses
 GROUP_SIZES = (32, 64, 128)

@@ -17,7 +17,7 @@ from hf_mixq.quant.gptq import round_columns
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.qtensor import Packed
 from hf_mixq.quant.types.affine import Affine
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from tests import tiny
 from tests.gpu import models, pretend
 
@@ -47,11 +47,11 @@ def counted(config, device, count=4, length=32, **more):
 def other_types(device):
     """Those of GGUF and MLX, from rounding to unpacking."""
     weight, inputs = torch.randn(2, 8, 256).to(device), torch.randn(2, 512, 256).to(device)
-    compensation = plan_compensation(inputs.mT @ inputs)
+    compensation = plan_compensation(inputs.mT @ inputs, GGML_TYPES.values())
     pretend.LEDGER.reset()
-    for one in (*map(GGML_TYPES.get, ("Q3_K", "IQ4_XS", "Q4_K", "Q5_1")), Affine(4, 64)):
+    for one in (*map(GGML_TYPES.get, ("Q3_K", "IQ4_XS", "Q4_K", "Q5_1", "IQ3_XXS", "IQ2_S", "IQ1_S")), Affine(4, 64)):
         values = Packed.of(round_columns(weight, one, compensation)).matrix().dequantize()
-        assert (values - weight).norm() < 0.3 * weight.norm()
+        assert (values - weight).norm() < max(0.3, 1.4 * 2**-one.bits) * weight.norm()
     return {"operations": sorted(pretend.LEDGER.operations)}
 
 

@@ -11,7 +11,8 @@ from hf_mixq.quant.gptq import round_columns
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.qtensor import Packed
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types import codebook
+from hf_mixq.quant.types.codebook import GGML_TYPES
 
 each_type = pytest.mark.parametrize("scheme", GGML_TYPES.values(), ids=str)
 
@@ -41,12 +42,16 @@ def test_the_file_holds_the_very_values_that_rounding_chose(scheme, seed, size, 
     weight = size * torch.randn(2, 6, 512)
     weight[:, 0], weight[:, 1], weight[:, 2, :40] = 0, size, 0
     weight[:, 3].abs_().add_(size)
-    matrix = round_to_nearest(weight, scheme, torch.rand(2, 512) ** 4 if searched else None)
+    importance = torch.rand(2, 512) ** 4
+    matrix = round_to_nearest(weight, scheme, importance if searched else None)
     values = as_gguf_reads(Packed.of(matrix).codes, scheme)
     assert values.equal(matrix.dequantize())
     assert not values[:, 0].any()
     if size >= 1e-3:
-        assert ((values - weight).norm(dim=-1) <= 2.5 * 2.0**-scheme.bits * weight.norm(dim=-1)).all()
+        counted = importance.sqrt()[:, None] if searched and scheme.vector > 1 else 1  # an entry gives some weights up
+        assert (
+            ((values - weight) * counted).norm(dim=-1) <= 2.5 * 2.0**-scheme.bits * (weight * counted).norm(dim=-1)
+        ).all()
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
@@ -64,5 +69,30 @@ def test_error_compensation_lowers_the_output_error_on_the_same_grid(scheme):
     weight, inputs = torch.randn(32, 256), torch.randn(1024, 64) @ torch.randn(64, 256) + torch.randn(1024, 256)
     hessian = inputs.T @ inputs
     nearest = round_to_nearest(weight, scheme, hessian.diag()).dequantize()
-    compensated = as_gguf_reads(Packed.of(round_columns(weight, scheme, plan_compensation(hessian))).codes, scheme)
+    rounded = round_columns(weight, scheme, plan_compensation(hessian, [scheme]))
+    compensated = as_gguf_reads(Packed.of(rounded).codes, scheme)
     assert ((compensated - weight) @ inputs.T).norm() < 0.8 * ((nearest - weight) @ inputs.T).norm()
+
+
+@pytest.mark.parametrize("scheme", codebook.TYPES, ids=str)
+def test_a_batch_of_experts_rounds_as_each_would_alone_and_outputs_hardly_shrink(scheme):
+    torch.manual_seed(0)
+    weight, inputs = (
+        torch.randn(2, 16, 256),
+        torch.randn(2, 1024, 64) @ torch.randn(64, 256) + torch.randn(2, 1024, 256),
+    )
+    hessians = inputs.mT @ inputs
+    together = round_columns(weight, scheme, plan_compensation(hessians, [scheme])).dequantize()
+    alone = round_columns(weight[1], scheme, plan_compensation(hessians[1], [scheme])).dequantize()
+    errors = [float(((one - weight[1]) @ inputs[1].T).norm()) for one in (together[1], alone)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.05)
+    exact, found = inputs @ weight.mT, inputs @ together.mT
+    assert 0.9 < (found * exact).sum() / exact.square().sum() < 1.03
+
+
+def test_a_codebook_beats_the_scalar_type_of_its_size():
+    torch.manual_seed(0)
+    weight = torch.randn(64, 256)
+    for pair in (("IQ3_S", "Q3_K"), ("IQ2_S", "Q2_K")):
+        ours, scalar = (round_to_nearest(weight, GGML_TYPES[name], torch.ones(256)).dequantize() for name in pair)
+        assert (ours - weight).norm() < (scalar - weight).norm()

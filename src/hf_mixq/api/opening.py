@@ -150,9 +150,10 @@ def prepare_format(model: FloatModel, settings: Settings) -> tuple[FloatModel, S
     return model, replace(settings, target=prepared.sized(settings.target)), prepared
 
 
-def goal_for(model: FloatModel, settings: Settings, other_bytes: int) -> Goal:
-    problem = pose_problem(model.structure, model.runner.text_config, rules_for(settings), other_bytes)
+def goal_for(model: FloatModel, settings: Settings, prepared: Prepared) -> Goal:
+    problem = pose_problem(model.structure, model.runner.text_config, rules_for(settings), prepared.other_bytes)
     bit_map = load_map(settings.target.plan) if settings.target.plan else None
+    problem = replace(problem, usual_time=prepared.usual_time)
     return set_goal(model, problem, settings.target, bit_map, settings.sensitivity)
 
 

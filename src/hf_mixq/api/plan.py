@@ -79,8 +79,8 @@ def plan(
         process_group()  # so that each process loads onto its own GPU
         opened, encoder = open_for_work(*open_float(name, settings, **load_options), settings)
         opened, settings, prepared = prepare_format(opened, settings)
-        opened, _ = rehearsed(opened, settings, goal_for(opened, settings, prepared.other_bytes).problem)
-        problem = (goal := goal_for(opened, settings, prepared.other_bytes)).problem
+        opened, _ = rehearsed(opened, settings, goal_for(opened, settings, prepared).problem)
+        problem = (goal := goal_for(opened, settings, prepared)).problem
         budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
         advise(packing_advice(problem, budgets[0], opened.structure))
         measurement = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, rounder))

@@ -51,7 +51,7 @@ def quantize(
         with watch("preparing"):
             opened, encoder = open_for_work(model, source or live_source(model), settings)
             opened, settings, prepared = prepare_format(opened, settings)
-            goal, file = goal_for(opened, settings, prepared.other_bytes), settings.rounding.imatrix
+            goal, file = goal_for(opened, settings, prepared), settings.rounding.imatrix
             imported = import_imatrix(file, opened.structure, model.config.model_type) if file else None
             keeps_vectors = format_named(settings.candidates).is_single_file  # it takes them from its float file
             inputs = prepare_rounding(opened, settings.rounding, imported, keeps_vectors)
@@ -60,7 +60,7 @@ def quantize(
             advise(packing_advice(goal.problem, goal.budget, opened.structure))
         with watch("rehearsing"):
             opened, loaders = rehearsed(opened, settings, goal.problem)
-            goal = goal if opened.structure is prepared.structure else goal_for(opened, settings, prepared.other_bytes)
+            goal = goal if opened.structure is prepared.structure else goal_for(opened, settings, prepared)
 
         estimates, max_kl = None, settings.target.max_kl
         if goal.problem.has_choices or max_kl or needs_calibration(settings.rounding):

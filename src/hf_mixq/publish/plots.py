@@ -16,7 +16,7 @@ _MOST_LABELLED_BLOCKS = 64
 
 def width_mark(bits: float | None) -> str:
     """One character for a width."""
-    return "." if bits is None else "t" if bits < 1.8 else "f" if bits > 15.5 else str(min(round(bits), 9))
+    return "." if bits is None else "t" if 1.5 < bits < 1.8 else "f" if bits > 15.5 else str(min(round(bits), 9))
 
 
 def width_table(plan: Plan, local_name: Callable[[str], str]) -> dict[str, list[float | None]]:

@@ -7,6 +7,18 @@ from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import Params, Scheme, piece_size
 
 
+def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
+    """[..., 1, groups, group size]"""
+    emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
+    # A dead channel still gets a little weight: other text may wake it.
+    means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
+    emphasis = emphasis / means + 1e-4
+    if scheme.block != scheme.group_size:  # the groups of a super-block compete for its scale
+        means = means.unflatten(-2, (-1, scheme.block // scheme.group_size))
+        emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
+    return emphasis
+
+
 def choose_params(
     weight: Tensor, scheme: Scheme, importance: Tensor | None = None, scale: Tensor | None = None
 ) -> Params:
@@ -15,27 +27,21 @@ def choose_params(
     `weight` is [..., rows, columns] and `importance` is [..., columns]. `scale` is the tensor's, if `weight` is only
     a part of it.
     """
-    emphasis, scale = None, scheme.tensor_scale(weight) if scale is None else scale
+    scale = scheme.tensor_scale(weight) if scale is None else scale
     weight = weight if scale is None else weight / scale
-    if importance is not None:
-        emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
-        # A dead channel still gets a little weight: other text may wake it.
-        means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
-        emphasis = emphasis / means + 1e-4
-        if scheme.block != scheme.group_size:  # the groups of a super-block compete for its scale
-            means = means.unflatten(-2, (-1, scheme.block // scheme.group_size))
-            emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
+    emphasis = None if importance is None else _emphasis(importance, scheme)
     rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
     found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
     params = tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
     return params if scale is None else (*params, scale.expand(*weight.shape[:-1], 1))  # so that rows can be sliced
 
 
-def nearest(weight: Tensor, scheme: Scheme, params: Params) -> QTensor:
-    levels = weight.unflatten(-1, (-1, scheme.group_size)).to(torch.float32, copy=True)
-    scheme.round_(levels, grid := tuple(constant[..., None] for constant in scheme.grid(params)))
-    return QTensor(scheme, scheme.codes(levels, grid).flatten(-2).to(torch.uint8), params)
+def nearest(weight: Tensor, scheme: Scheme, params: Params, importance: Tensor | None = None) -> QTensor:
+    groups = weight.unflatten(-1, (-1, scheme.group_size)).to(torch.float32, copy=True)
+    emphasis = None if importance is None or scheme.vector == 1 else _emphasis(importance, scheme)
+    codes = scheme.nearest_codes(groups, tuple(constant[..., None] for constant in scheme.grid(params)), emphasis)
+    return QTensor(scheme, codes.flatten(-2).to(torch.uint8), params)
 
 
 def round_to_nearest(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> QTensor:
-    return nearest(weight, scheme, choose_params(weight, scheme, importance))
+    return nearest(weight, scheme, choose_params(weight, scheme, importance), importance)

@@ -34,6 +34,7 @@ class Runtime:
     row_multiple: int = WORD
     packs_embedding: bool = False  # and with it a tied head
     embedding_bits: tuple[int, ...] = ()  # otherwise, the bits at which it packs a symmetric one that is not tied
+    narrowest_embedding: Scheme | None = None  # unless asked for: rare tokens pay for it, and calibration sees few
     mixes_float: bool = False  # the allocator may leave any layer float
     packs_subclasses: bool = False  # of nn.Linear
     special_cases: tuple[SpecialCase, ...] = ()  # that it loads

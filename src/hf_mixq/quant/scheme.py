@@ -73,6 +73,11 @@ class Scheme:
         return int(self.bits)
 
     @property
+    def precision(self) -> float:
+        """The bits of an integer type that has about its error."""
+        return self.bits
+
+    @property
     def block(self) -> int:
         """How many weights of a row share parameters: more than a group, where groups' scales have a scale."""
         return self.group_size
@@ -126,6 +131,11 @@ class Scheme:
     def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
         """Overwrite weights with their nearest levels, and `out` with the values of those. GPTQ's inner loop."""
         raise NotImplementedError
+
+    def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
+        """For fp32 weights [..., rows, groups, group size], which may be overwritten. `emphasis` counts in vectors."""
+        self.round_(groups, grid)
+        return self.codes(groups, grid)
 
     def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
         """GPTQ's inner loop if `vector` is over 1: the codes and values for weights [..., vector, rows].

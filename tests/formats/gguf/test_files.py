@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.formats.gguf.programs import log_probabilities
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.stages import round as rounding
 from hf_mixq.stages.rounding import driver
 from hf_mixq.utils.shards import read_headers, weight_files
@@ -194,7 +194,7 @@ def test_unusable_options_and_files_are_refused(base, quantize, tmp_path):
         ({"overrides": {"up_proj": "Q6_K"}}, "can't be Q6_K: its 64 inputs"),
         ({"bits": "Q4_K_M"}, "is a preset"),
         ({"bits": "Q7_K"}, "no type that hf-mixq writes"),
-        ({"bits": 7}, "llama.cpp runs Q2_K"),
+        ({"bits": 7}, "llama.cpp runs IQ1_M"),
         ({"group_sizes": 64}, "its own groups"),
         ({"overrides": {"v_proj": "4:64"}}, "its own groups"),
         ({"rounding": "autoround"}, "not the types of llama.cpp"),
@@ -323,17 +323,19 @@ def test_an_inexact_export_names_the_layers(quantize, cli, tmp_path):
 
 
 @pytest.mark.llama_cpp
+@pytest.mark.parametrize("turn", range(4))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, tmp_path, family):
+def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, tmp_path, family, turn):
+    """Every type has its turn in the MLPs, which for Mixtral are experts."""
     folder, template = base(family, True)
-    names = ("q_proj", "k_proj", "v_proj", "o_proj", "up_proj", "down_proj")
-    pins = dict(zip((f"layers.{block}.*.{name}" for name in names for block in (0, 1)), GGML_TYPES, strict=True))
+    names, kinds = ("gate_proj", "up_proj", "down_proj"), ([*GGML_TYPES][turn::4] * 2)[:6]
+    pins = dict(zip((f"layers.{block}.*.{name}" for name in names for block in (0, 1)), kinds, strict=True))
     model = quantize(
-        folder, {"dtype": torch.float32}, runtime="llama.cpp", base_gguf=template, overrides=pins, target_bpw=5
+        folder, {"dtype": torch.float32}, runtime="llama.cpp", base_gguf=template, overrides=pins, target_bpw=7
     )
-    first, *others = saved(model, tmp_path / "out", max_shard_size=400_000)
+    first, *others = saved(model, tmp_path / "out", max_shard_size=300_000)
     assert others
-    assert {kind for kind, _ in tensors_of(first, *others).values()} >= set(GGML_TYPES)
+    assert {kind for kind, _ in tensors_of(first, *others).values()} >= set(kinds)
     ids, theirs = log_probabilities(first, " ".join(tiny.texts()), tmp_path)
 
     def divergence(model):

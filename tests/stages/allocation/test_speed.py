@@ -3,10 +3,9 @@ import pytest
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.advice import speed_advice
 from hf_mixq.api.opening import rules_for
-from hf_mixq.formats.gguf import KERNEL_TIMES
-from hf_mixq.formats.gguf.naming import file_name
+from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Matrix, Shapes
 from hf_mixq.quant.layer import Layer
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.stages.allocation.speed import FAST_ENOUGH, KL_FOR_TIME, kernel_times
 from hf_mixq.stages.allocation.units import build_units
@@ -15,10 +14,10 @@ from hf_mixq_spec.settings import resolve
 LAYERS = [Layer.named(f"model.layers.{block}.mlp.up_proj", 256, 512, block) for block in range(40)]
 
 
-def planned(bpw, **options):
+def planned(bpw, usual_time=None, **options):
     """The plan, its KL and its time."""
     rules = rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", **options)))
-    problem = Problem(build_units(LAYERS, rules), rules, other_bytes=0)
+    problem = Problem(build_units(LAYERS, rules), rules, other_bytes=0, usual_time=usual_time)
     costs = {
         unit.name: {s: (5 + place) * 4.0 ** -(8 * s.packed_bytes(1, 256) / 256) for s in unit.options}
         for place, unit in enumerate(problem.units)
@@ -45,9 +44,21 @@ def test_the_trade_is_recorded_and_told():
     assert speed_advice(plain) is None and speed_advice(planned(8.5)[0]) is None
 
 
-def test_a_large_embedding_does_not_name_the_file():
-    schemes = [(Layer.named("embed_in", 4096, 256, None), GGML_TYPES["Q2_K"]), (LAYERS[0], GGML_TYPES["Q4_K"])]
-    assert file_name("a/b", schemes) == "b-mixq-2.83bpw-Q4_K.gguf"
+def test_a_narrow_plan_may_be_as_slow_as_llama_quantizes_file_of_its_size():
+    shapes = Shapes([Matrix(f"blk.{block}.ffn_up.weight", 256, 512) for block in range(40)], 0, 40, 1, 0)
+    (plan, kl, time), (_, hasty_kl, _) = planned(2.6, shapes.usual_time), planned(2.6)
+    assert FAST_ENOUGH < time <= 1.05 * KERNEL_TIMES["IQ2_S"] == pytest.approx(shapes.usual_time(plan.file_bytes, None))
+    assert kl < hasty_kl
+    assert shapes.usual_time(shapes.file_bytes("Q4_0"), None) == 0
+
+
+def test_an_embedding_takes_the_narrowest_types_only_on_request():
+    def options(**given):
+        rules = rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", **given)))
+        return set(map(str, build_units([Layer.named("model.embed_tokens", 1024, 256, None)], rules)[0].options))
+
+    assert set(GGML_TYPES) - options() == {"IQ1_S", "IQ1_M", "IQ2_XXS"}
+    assert options(bits="IQ1_S") >= {"IQ1_S"}
 
 
 @pytest.mark.parametrize("bpw", [2.7, 3, 3.5, 4, 4.3, 5, 5.5, 6, 7, 8.5])

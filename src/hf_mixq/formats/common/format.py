@@ -36,6 +36,7 @@ class Prepared:
     other_bytes: int  # an upper bound on the weight files' bytes besides the layers
     build: Callable[[ModelLayout], "Format"]
     preset_bytes: Callable[[str], int] | None = None  # if the format's presets are sizes
+    usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
 
     def sized(self, target: Target) -> Target:

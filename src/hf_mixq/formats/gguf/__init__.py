@@ -20,7 +20,7 @@ from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTe
 from hf_mixq.formats.gguf.matching import with_all_tables
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
 from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
-from hf_mixq.formats.gguf.presets import Shapes
+from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
 from hf_mixq.formats.gguf.template import as_in_template, find_template
 from hf_mixq.hf.float_model import FloatModel
@@ -29,20 +29,14 @@ from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
 from hf_mixq.quant import Layer as Layer
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.utils import read_json
 from hf_mixq_spec import MixqError, warn
-
-# Time for a weight, from benchmarks/ggml_kernels.py on one AVX2 core. Float is Q8_0's, scaled by its bytes.
-KERNEL_TIMES = {
-    "Q2_K": 0.90, "Q3_K": 1.20, "IQ4_XS": 1.29, "IQ4_NL": 1.04, "Q4_0": 1.00, "Q4_K": 1.00, "Q4_1": 1.31,
-    "Q5_0": 1.65, "Q5_K": 1.37, "Q5_1": 1.65, "Q6_K": 1.33, "Q8_0": 1.49, "float": 2.80,
-}  # fmt: skip
-
 
 _LLAMA_CPP = Runtime(
     LLAMA_CPP, tuple(GGML_TYPES.values()), stacks_experts=True, packs_embedding=True, packs_subclasses=True,
     special_cases=tuple(SpecialCase), kernel_times=KERNEL_TIMES, to_go_smaller="",
+    narrowest_embedding=GGML_TYPES["Q2_K"],
 )  # fmt: skip
 
 
@@ -97,9 +91,8 @@ class GgufFormat(Format):
             return cls({**fields, "hf_mixq": layout.provenance}, template, packed, projector)
 
         structure = as_in_template(model.structure, template)
-        return Prepared(
-            structure, model.names, template.other_bytes, build, template.shapes.file_bytes, template.tried_in
-        )
+        presets = template.shapes.file_bytes, template.shapes.usual_time
+        return Prepared(structure, model.names, template.other_bytes, build, *presets, template.tried_in)
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:

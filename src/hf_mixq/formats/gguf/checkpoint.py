@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
+from torch import Tensor
 
 from hf_mixq.formats.common.check import Verdict
 from hf_mixq.formats.gguf.files import (
@@ -30,8 +31,9 @@ from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
 from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.quant.types.ggml import GGML_TYPES
-from hf_mixq.quant.types.ggml_blocks import scales_of
+from hf_mixq.quant import Scheme
+from hf_mixq.quant.types.codebook import GGML_TYPES
+from hf_mixq.quant.types.ggml_blocks import BlockPacking
 from hf_mixq_spec import MixqError, listing
 from hf_mixq_spec.names import GGUF_PRESETS
 
@@ -45,12 +47,16 @@ _OLLAMA_LINE = re.compile(r"^(?:printf 'FROM \S+ |echo .FROM \./|ollama run hf\.
 _LM_STUDIO_LINE = re.compile(r"^lms (import|get) .*$", re.MULTILINE)
 
 
+def _scales(data: Tensor, scheme: Scheme) -> Tensor:
+    return cast(BlockPacking, scheme.packing).scales(data, scheme)
+
+
 def _is_finite(tensor: GgufTensor) -> bool:
     rows = tensor.read().reshape(-1, tensor.read().shape[-1])
     for start in range(0, len(rows) * (tensor.type in FLOAT_TYPES or tensor.type in GGML_TYPES), _ROWS_AT_ONCE):
         data = torch.from_numpy(rows[start : start + _ROWS_AT_ONCE].copy())
         dtype = FLOAT_TYPES.get(tensor.type)
-        if not (data.view(dtype) if dtype else scales_of(data, GGML_TYPES[tensor.type])).isfinite().all():
+        if not (data.view(dtype) if dtype else _scales(data, GGML_TYPES[tensor.type])).isfinite().all():
             return False
     return True
 

@@ -1,4 +1,4 @@
-"""The size of `llama-quantize`'s file of each name. Only that is taken from it: the types in our file are our own."""
+"""The size and speed of `llama-quantize`'s file of each name. The types in our file of that name are our own."""
 
 import re
 from collections import Counter
@@ -10,6 +10,7 @@ import gguf
 
 from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
+from hf_mixq_spec.names import GGUF_PRESETS
 
 # llama.cpp does more with these than multiply, so they stay float.
 NEVER_PACKED = re.compile(
@@ -35,6 +36,15 @@ _BY_LAYER = {
     "ffn_up": r"\.((gate_)?up_proj|gate_proj|input_linear|dense_h_to_4h|w[13])$",
 }
 _HEADER_BYTES = 24
+_CODEBOOK_PRESETS = [name for name in GGUF_PRESETS if re.match("IQ[123]", name)]
+_SLOWER = 1.05  # than their file, which leaves room for the estimate's error
+
+# Time for a weight, from benchmarks/ggml_kernels.py on one x86 core. Float is Q8_0's, scaled by its bytes.
+KERNEL_TIMES = {
+    "IQ1_S": 2.16, "IQ1_M": 2.09, "IQ2_XXS": 2.21, "IQ2_XS": 2.03, "IQ2_S": 1.70, "IQ3_XXS": 2.93, "IQ3_S": 3.21,
+    "Q2_K": 0.90, "Q3_K": 1.20, "IQ4_XS": 1.29, "IQ4_NL": 1.04, "Q4_0": 1.00, "Q4_K": 1.00, "Q4_1": 1.31,
+    "Q5_0": 1.65, "Q5_K": 1.37, "Q5_1": 1.65, "Q6_K": 1.33, "Q8_0": 1.49, "float": 2.80,
+}  # fmt: skip
 
 
 class Matrix(NamedTuple):
@@ -53,6 +63,7 @@ class Shapes:
     queries_a_key: int
     experts: int
     architecture: str = ""
+    active_experts: int = 0
 
     @classmethod
     def of_file(cls, file: GgufModel) -> Self:
@@ -71,6 +82,7 @@ class Shapes:
             0 if key_heads == 0 else (heads or 0) // (key_heads or heads or 1),
             file.get("{}.expert_count") or 0,
             file.get("general.architecture"),
+            file.get("{}.expert_used_count") or 0,
         )
 
     @classmethod
@@ -90,6 +102,29 @@ class Shapes:
         """An imatrix changes a few presets' types, and this is the smaller size."""
         sizes = (sum(map(_stored_bytes, self.matrices, self.types(preset, has))) for has in (False, True))
         return self.other_bytes + min(sizes)
+
+    def decoding_time(self, preset: str) -> float:
+        """For a weight that a token multiplies, against Q4_0."""
+        has_head, share = (
+            any(one.name == "output.weight" for one in self.matrices),
+            self.active_experts / (self.experts or 1),
+        )
+        run = [
+            one.rows
+            * one.columns
+            * (share if "_exps" in one.name else 1)
+            * ("token_embd" not in one.name or (one.name == "token_embd.weight" and not has_head))
+            for one in self.matrices
+        ]
+        times = (KERNEL_TIMES.get(kind, KERNEL_TIMES["float"]) for kind in self.types(preset))
+        return sum(weights * time for weights, time in zip(run, times, strict=True)) / max(sum(run), 1)
+
+    def usual_time(self, file_bytes: int, preset: str | None) -> float:
+        """What downloaders put up with: the speed of their file of this name, or of a codebook file of this size."""
+        sizes = {name: self.file_bytes(name) for name in _CODEBOOK_PRESETS}
+        if preset is None and file_bytes <= max(sizes.values()):
+            preset = min(sizes, key=lambda name: abs(sizes[name] - file_bytes))
+        return _SLOWER * self.decoding_time(preset) if preset else 0.0
 
     def types(self, preset: str, has_imatrix: bool = True) -> list[str]:
         """One for each of `matrices`."""

@@ -20,7 +20,7 @@ from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.layer import Storage
-from hf_mixq.quant.types.ggml import GGML_TYPES
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq_spec import MixqError, format_size, listing, note, warn
 
 # These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.

@@ -213,4 +213,4 @@ TYPES = (
     Ggml(6, 16, name="Q6_K", block_bytes=210, multiple_bits=8),
     Ggml(8, 32, name="Q8_0", block_bytes=34),
 )
-GGML_TYPES = {scheme.name: scheme for scheme in TYPES}
+SCALAR_TYPES: dict[str, Scheme] = {scheme.name: scheme for scheme in TYPES}

@@ -75,11 +75,6 @@ def _split(data: Tensor, scheme: "Ggml") -> Iterator[tuple[_Field, Tensor]]:
     return zip(layout, data.unflatten(-1, (-1, scheme.block_bytes)).split(lengths, -1), strict=True)
 
 
-def scales_of(data: Tensor, scheme: "Ggml") -> Tensor:
-    """All fp16 parameters, without unpacking anything else."""
-    return torch.cat([part for field, part in _split(data, scheme) if field in (_D, _M)], -1).view(torch.float16)
-
-
 @dataclass(frozen=True)
 class BlockPacking(Packing):
     parts = ("blocks",)
@@ -90,6 +85,11 @@ class BlockPacking(Packing):
     def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
         rows, length = parts["blocks"].shape[-2:]
         return rows, length // scheme.packed_bytes(1, scheme.block) * scheme.block
+
+    def scales(self, data: Tensor, scheme: Scheme) -> Tensor:
+        """All fp16 parameters, without unpacking the weights."""
+        fields = _split(data, cast("Ggml", scheme))
+        return torch.cat([part for field, part in fields if field in (_D, _M)], -1).view(torch.float16)
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
         scheme = cast("Ggml", matrix.scheme)

@@ -101,6 +101,7 @@ class Problem:
     top_k: int = 1  # experts that a token runs
     tied: bool = False
     unsplit: Sequence[Unit] = ()  # with the schemes that one rank would allow, if the default split rules some out
+    usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
 
     @cached_property
     def budgeted(self) -> list[Unit]:
@@ -216,7 +217,9 @@ class Allocator:
         if self.times is None:
             solution, trade = solve(costs, self.sizes, budget_bytes), None
         else:
-            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs)
+            preset = target["label"] if self.problem.rules.fills_budget else None
+            usual = (time := self.problem.usual_time) and time(self.problem.fixed_bytes + budget_bytes, preset)
+            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs, usual or 0)
         columns = iter(self._filled(solution.choices, costs, budget_bytes))
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
         return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)

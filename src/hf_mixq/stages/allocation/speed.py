@@ -40,27 +40,29 @@ def _total(values: Costs, solution: Solution) -> float:
 
 
 def solve_with_times(
-    costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs
+    costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs, usual: float
 ) -> tuple[Solution, SpeedTrade]:
-    """`costs` are the losses, plus any penalties."""
-    plain = solve(costs, sizes, budget)
-    found = plain if _total(times, plain) <= FAST_ENOUGH else _hastened(plain, costs, sizes, budget, times, losses)
+    """`costs` are the losses, plus any penalties. `usual` is the time that other tools' files of this kind take."""
+    plain, limit = solve(costs, sizes, budget), max(FAST_ENOUGH, usual)
+    found = plain if _total(times, plain) <= limit else _hastened(plain, costs, sizes, budget, times, losses, limit)
     ratios = (_total(one, found) / before if (before := _total(one, plain)) else 1.0 for one in (times, losses))
     return found, SpeedTrade(*ratios)
 
 
-def _hastened(best: Solution, costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs) -> Solution:
+def _hastened(
+    best: Solution, costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs, limit: float
+) -> Solution:
     """Puts the lowest price on time that makes the plan fast enough."""
     low = high = 0.0
     # The highest price is the slope of loss × time ** KL_FOR_TIME. Its logarithm is concave, so each step lowers it.
     for _ in range(_STEPS):
         high = KL_FOR_TIME * _total(losses, best) / _total(times, best)
         best = solve(costs + high * times, sizes, budget)
-        if _total(times, best) <= FAST_ENOUGH:
+        if _total(times, best) <= limit:
             break
     else:
         return best
     for _ in range(_HALVINGS):
         found = solve(costs + (price := (low + high) / 2) * times, sizes, budget)
-        best, low, high = (found, low, price) if _total(times, found) <= FAST_ENOUGH else (best, price, high)
+        best, low, high = (found, low, price) if _total(times, found) <= limit else (best, price, high)
     return best

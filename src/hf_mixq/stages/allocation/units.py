@@ -185,6 +185,8 @@ def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
         groups = (pin.group_size,) if pin.group_size else rules.group_sizes
         return list(dict.fromkeys(one.grouped(g, pin.sym) for one in rules.runtime.spellings(pin) for g in groups))
     widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
+    if (least := rules.runtime.narrowest_embedding) and unit.layers[0].role == "embedding" and not rules.bits:
+        widths = [width for width in widths if width.precision >= least.precision]
     schemes = (
         width.grouped(group, sym)
         for width in widths or rules.runtime.spellings(Integer(unit.hard_floor))

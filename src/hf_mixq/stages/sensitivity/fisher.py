@@ -108,7 +108,7 @@ def packed_options(unit: Unit) -> list[Scheme]:
 
 def _shape(layer: Layer, scheme: Scheme) -> float:
     # Each bit quarters the squared error. Each halving of the group takes off about a sixth, as for Gaussian weights.
-    return layer.weights * 4.0**-scheme.bits * (scheme.group_size / 128) ** 0.25
+    return layer.weights * 4.0**-scheme.precision * (scheme.group_size / 128) ** 0.25
 
 
 def with_proxies(

@@ -1,0 +1,218 @@
+"""llama.cpp's codebook types. Each 4 or 8 neighbouring weights are one entry of a fixed grid, times a group's scale.
+
+A scale is an odd multiple of its super-block's fp16 unit. In IQ2 and IQ3 the entries are magnitudes, and signs are
+stored apart. In IQ1 they are −1, 0 and 1, shifted by ±⅛. A weight's code is the number of its level, plus the count of
+levels if its sign or shift is negative.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import gguf
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16, piece_size
+from hf_mixq.quant.types.codebook_blocks import CodebookPacking
+from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK
+from hf_mixq.quant.types.integer import reciprocal
+from hf_mixq.utils.cpu_matmul import small_matmuls
+
+_SHIFT = 1 / 8
+_SIZE_POWER = 0.4  # of the emphasis, in a group's size. In full, one important weight would clip all the others
+_STARTS: dict[float, tuple[float, ...]] = {1: (1.05,), 2: (0.95, 1.15), 3: (0.9, 1.05, 1.2)}  # by bits, times `typical`
+_WIDENING = 1.02  # of the fitted scales: compensation spreads the weights, and the nearest entries shrink the output
+_RUNS = 16  # see `_least`
+
+
+class _Tables(NamedTuple):
+    levels: Tensor  # uint8 [entries, width]: each entry as the numbers of its levels
+    entries: Tensor  # the reverse, by those numbers read as digits
+    values: Tensor  # by code
+    terms: Tensor  # [2 × width, entries]: each entry's squares, and −2 times its values
+
+
+@functools.cache
+def _tables(name: str, device: torch.device) -> _Tables:
+    kind = getattr(gguf.quants, name)
+    kind.init_grid()
+    grid, steps = torch.tensor(kind.grid[0, 0], device="cpu"), torch.tensor(kind.grid_map, device="cpu").float()
+    levels = (grid[..., None] == steps).float().argmax(-1)
+    entries = torch.zeros(len(steps) ** grid.shape[1], dtype=torch.int32, device="cpu")
+    entries[_as_digits(levels, len(steps))] = torch.arange(len(grid), dtype=torch.int32, device="cpu")
+    values = torch.cat([steps + _SHIFT, steps - _SHIFT] if steps[0] < 0 else [steps, -steps])
+    tables = (levels.to(torch.uint8), entries, values, torch.cat([grid.square(), -2 * grid], 1).T.contiguous())
+    return _Tables(*(table.to(device) for table in tables))
+
+
+def _as_digits(levels: Tensor, base: int) -> Tensor:
+    return (levels.int() * base ** torch.arange(levels.shape[-1], dtype=torch.int32, device=levels.device)).sum(-1)
+
+
+def _least(errors: Tensor) -> Tensor:
+    """argmin over [vectors, entries]. On a CPU, only amin is vectorized, so it does most of the work."""
+    if not errors.is_cpu:
+        return errors.argmin(-1)
+    runs = errors.unflatten(-1, (_RUNS, -1))
+    place = runs.amin(1).argmin(-1)
+    return runs.gather(2, place[:, None, None].expand(-1, _RUNS, 1))[..., 0].argmin(-1) * runs.shape[-1] + place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Codebook(Scheme):
+    """Its parameters are the super-blocks' fp16 units, and the groups' multiples. IQ1_S adds 8 for a negative shift."""
+
+    name: str
+    block_bytes: int
+    entry: int  # weights
+    step: float  # a group's scale is unit × step × (2 × multiple + 1)
+    typical: float  # a group's root mean square, in levels, near its best scale
+    has_even_signs: bool = False  # 8 weights store 7 signs
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def vector(self) -> int:  # type: ignore[override]
+        return 8 if self.has_even_signs else self.entry
+
+    @property
+    def width(self) -> str:
+        return self.name
+
+    @property
+    def block(self) -> int:
+        return SUPER_BLOCK
+
+    @property
+    def precision(self) -> float:
+        return 8 * self.block_bytes / SUPER_BLOCK - 0.25
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        return tuple(getattr(gguf.quants, self.name).grid_map)
+
+    @property
+    def trainable(self) -> int:
+        return 1
+
+    @property
+    def packing(self) -> Packing:
+        return CodebookPacking()
+
+    @property
+    def _is_ternary(self) -> bool:
+        return self.bits == 1
+
+    @property
+    def _shifts_groups(self) -> bool:
+        return self.name == "IQ1_S"
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        return {"bits": self.name}
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return rows * (columns // SUPER_BLOCK) * self.block_bytes
+
+    def entries_of(self, codes: Tensor) -> Tensor:
+        levels = (codes % len(self.levels)).unflatten(-1, (-1, self.entry))
+        return _tables(self.name, codes.device).entries[_as_digits(levels, len(self.levels))]
+
+    def levels_of(self, entries: Tensor) -> Tensor:
+        return _tables(self.name, entries.device).levels.index_select(0, entries.flatten()).view(*entries.shape, -1)
+
+    def _search(self, steps: Tensor, emphasis: Tensor) -> Tensor:
+        """The levels of the entries with the least weighted error, for [..., some multiple of an entry's width]."""
+        terms, weights = _tables(self.name, steps.device).terms, emphasis.expand_as(steps).reshape(-1, self.entry)
+        weights = weights / weights.amax(-1, keepdim=True).clamp_min(1e-30)
+        factors = torch.cat([weights, weights * steps.reshape(-1, self.entry)], 1)
+        with small_matmuls():
+            found = [_least(some @ terms) for some in factors.split(piece_size(steps) // terms.shape[1])]
+        return self.levels_of(torch.cat(found)).view(steps.shape)
+
+    def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None) -> Tensor:
+        """For weights over their scale. IQ1_S is told which shift to take."""
+        if is_lowered is not None:
+            return self._search(steps - _SHIFT + 2 * _SHIFT * is_lowered, emphasis) + 3 * is_lowered.to(torch.uint8)
+        if self._is_ternary:
+            return self._better(steps, emphasis, self.entry)
+        is_negative = steps < 0
+        if self.has_even_signs:  # where their count is odd, the sign that costs least is wrong
+            signs, costs = is_negative.unflatten(-1, (-1, 8)), (steps.abs() * emphasis).unflatten(-1, (-1, 8))
+            cheapest = costs.argmin(-1, keepdim=True) == torch.arange(8, device=steps.device)
+            is_negative = (signs ^ (cheapest & (signs.sum(-1, keepdim=True) % 2 == 1))).flatten(-2)
+        return self._search(steps.where(~is_negative, -steps), emphasis) + is_negative.to(torch.uint8) * len(
+            self.levels
+        )
+
+    def _better(self, steps: Tensor, emphasis: Tensor, span: int) -> Tensor:
+        """IQ1's codes, with the better shift for each `span` of weights."""
+        both = [self._codes(steps, emphasis, torch.full_like(steps, shift)) for shift in (0, 1)]
+        errors = [((self._values(one) - steps).square_() * emphasis).unflatten(-1, (-1, span)).sum(-1) for one in both]
+        return both[0].where((errors[0] <= errors[1]).repeat_interleave(span, -1), both[1])
+
+    def _values(self, codes: Tensor) -> Tensor:
+        return _tables(self.name, codes.device).values.index_select(0, codes.int().flatten()).view(codes.shape)
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        """A group tries a few scales near its size, each fitted to the entries that it finds."""
+        groups = groups.float()
+        emphasis = torch.ones_like(groups[..., :1, :, :]) if emphasis is None else emphasis
+        share = emphasis.pow(_SIZE_POWER)
+        size = ((groups.square() * share).sum(-1, keepdim=True) / share.sum(-1, keepdim=True)).sqrt_()
+        steps, fits, gains = groups * reciprocal(size), [], []
+        is_lowered = ((groups * emphasis).sum(-1, keepdim=True) < 0).float() if self._is_ternary else None
+        for start in _STARTS[self.bits]:
+            values = self._values(self._codes(steps * (self.typical * start), emphasis, is_lowered))
+            overlap, energy = ((values * emphasis * other).sum(-1) for other in (steps, values))
+            fits.append(overlap.clamp_min_(0) / energy)
+            gains.append(overlap * fits[-1])
+        best = torch.stack(fits).gather(0, torch.stack(gains).max(0, keepdim=True).indices)[0]
+        scales = (_WIDENING * best * size[..., 0]).unflatten(-1, (-1, SUPER_BLOCK // self.group_size))
+        unit = as_fp16(scales.amax(-1, keepdim=True) / (self.step * (2 * self._most + 1)))
+        odd = scales * reciprocal(unit.float()[..., None] * self.step)
+        multiples = ((odd - 1) / 2).round_().clamp_(0, self._most).flatten(-2)
+        if is_lowered is not None and self._shifts_groups:
+            multiples += 8 * is_lowered[..., 0]
+        return unit, multiples.to(torch.int8)
+
+    @property
+    def _most(self) -> int:
+        return 7 if self._is_ternary else 15
+
+    def _scales(self, params: Params) -> Tensor:
+        unit, odd = params[0].float(), 2 * (params[1] & self._most).float() + 1
+        return (odd.unflatten(-1, (unit.shape[-1], -1)) * (unit * self.step)[..., None]).flatten(-2)
+
+    def grid(self, params: Params) -> Grid:
+        scales = self._scales(params)
+        return scales, reciprocal(scales), *([(params[1] >> 3).float()] if self._shifts_groups else [])
+
+    def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
+        emphasis = torch.ones_like(groups[..., :1, :, :]) if emphasis is None else emphasis
+        return self._codes(groups * grid[1], emphasis, grid[2] if self._shifts_groups else None)
+
+    def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
+        """By the metric's diagonal: neighbouring channels are hardly correlated once the later ones have taken over."""
+        emphasis = metric.diagonal(dim1=-2, dim2=-1)[..., None, :]
+        codes = self._codes((weights * grid[1]).mT, emphasis, grid[2].mT if self._shifts_groups else None).mT
+        return codes, self._values(codes) * grid[0]
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        return self._values(codes) * self._scales(params)[..., None]
+
+
+TYPES = (
+    Codebook(1, 32, name="IQ1_S", block_bytes=50, entry=8, step=1, typical=0.75),
+    Codebook(1, 16, name="IQ1_M", block_bytes=56, entry=8, step=1, typical=0.75),
+    Codebook(2, 32, name="IQ2_XXS", block_bytes=66, entry=8, step=1 / 8, typical=22, has_even_signs=True),
+    Codebook(2, 16, name="IQ2_XS", block_bytes=74, entry=8, step=1 / 8, typical=22, has_even_signs=True),
+    Codebook(2, 16, name="IQ2_S", block_bytes=82, entry=8, step=1 / 8, typical=22),
+    Codebook(3, 32, name="IQ3_XXS", block_bytes=98, entry=4, step=1 / 4, typical=26, has_even_signs=True),
+    Codebook(3, 32, name="IQ3_S", block_bytes=110, entry=4, step=1, typical=6.5),
+)
+GGML_TYPES: dict[str, Scheme] = {scheme.name: scheme for scheme in TYPES} | SCALAR_TYPES

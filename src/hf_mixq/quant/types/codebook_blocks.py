@@ -1,0 +1,89 @@
+"""Between a codebook type's codes and the blocks in which ggml stores a row."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.types.ggml_blocks import BlockPacking
+
+if TYPE_CHECKING:
+    from hf_mixq.quant.types.codebook import Codebook
+
+# A block is a little-endian stream of bits. Each field is the next so many bits of one kind: of the fp16 scale `d`, the
+# groups' multiples `s`, the low byte and the `high` bits of the entries' numbers, and the weights' `sign`s or `shift`s.
+_D, _LOW, _SIGNS_AND_SCALE = ("d", 16), ("low", 256), (("sign", 28), ("s", 4))
+_LAYOUTS: dict[str, tuple[tuple[str, int], ...]] = {
+    "IQ1_S": (_D, _LOW, *(("high", 12), ("s", 4)) * 8),
+    "IQ1_M": (_LOW, *(("high", 3), ("shift", 1)) * 32, *(("s", 12), ("d", 4)) * 4),
+    "IQ2_XXS": (_D, *(("low", 32), *_SIGNS_AND_SCALE) * 8),
+    "IQ2_XS": (_D, *(("low", 8), ("high", 1), ("sign", 7)) * 32, ("s", 64)),
+    "IQ2_S": (_D, _LOW, ("sign", 256), ("high", 64), ("s", 64)),
+    "IQ3_XXS": (_D, ("low", 512), *_SIGNS_AND_SCALE * 8),
+    "IQ3_S": (_D, ("low", 512), ("high", 64), ("sign", 256), ("s", 32)),
+}
+
+
+@functools.cache
+def _places(name: str, device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
+    """Where each kind's bits lie in a block, and the order that takes all kinds, one after another, to a block."""
+    kinds = [kind for kind, bits in _LAYOUTS[name] for _ in range(bits)]
+    found = {kind: torch.tensor([at for at, own in enumerate(kinds) if own == kind]) for kind in Counter(kinds)}
+    return {kind: one.to(device) for kind, one in found.items()}, torch.cat([*found.values()]).argsort().to(device)
+
+
+def _to_bits(values: Tensor, each: int) -> Tensor:
+    return ((values[..., None] >> torch.arange(each, dtype=torch.uint8, device=values.device)) & 1).flatten(-2)
+
+
+def _from_bits(bits: Tensor, count: int) -> Tensor:
+    each = bits.unflatten(-1, (count, -1))
+    return (each << torch.arange(each.shape[-1], dtype=torch.uint8, device=bits.device)).sum(-1, dtype=torch.uint8)
+
+
+def _fields(data: Tensor, scheme: "Codebook") -> dict[str, Tensor]:
+    bits = _to_bits(data.unflatten(-1, (-1, scheme.block_bytes)), 8)
+    return {kind: bits[..., places] for kind, places in _places(scheme.name, data.device)[0].items()}
+
+
+@dataclass(frozen=True)
+class CodebookPacking(BlockPacking):
+    def scales(self, data: Tensor, scheme: Scheme) -> Tensor:
+        return _from_bits(_fields(data, cast("Codebook", scheme))["d"], 2).flatten(-2).view(torch.float16)
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        scheme, (unit, multiples) = cast("Codebook", matrix.scheme), matrix.params
+        codes, (places, order) = matrix.codes.unflatten(-1, (-1, scheme.block)), _places(scheme.name, unit.device)
+        entries, flags = scheme.entries_of(codes), codes // len(scheme.levels)
+        values = {
+            "d": unit.contiguous().view(torch.uint8).unflatten(-1, (-1, 2)),
+            "s": multiples.view(torch.uint8).unflatten(-1, (unit.shape[-1], -1)),
+            "low": (entries & 255).to(torch.uint8),
+            "high": (entries >> 8).to(torch.uint8),
+            "sign": flags.unflatten(-1, (-1, 8))[..., : 8 - scheme.has_even_signs].flatten(-2),
+            "shift": flags[..., ::8],
+        }
+        bits = [_to_bits(values[kind], len(own) // values[kind].shape[-1]) for kind, own in places.items()]
+        return {"blocks": _from_bits(torch.cat(bits, -1)[..., order], scheme.block_bytes).flatten(-2)}
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        scheme = cast("Codebook", scheme)
+        bits, count = _fields(parts["blocks"] if rows is None else parts["blocks"][rows], scheme), 256 // scheme.entry
+        multiples, entries = _from_bits(bits["s"], 256 // scheme.group_size), _from_bits(bits["low"], count).int()
+        entries += _from_bits(bits["high"], count).int() << 8 if "high" in bits else 0
+        if "sign" in bits:
+            flags = bits["sign"].unflatten(-1, (32, -1))
+            parity = [flags.sum(-1, keepdim=True, dtype=torch.uint8) & 1] if scheme.has_even_signs else []
+            flags = torch.cat([flags, *parity], -1).flatten(-2)
+        else:
+            flags = bits.get("shift", multiples >> 3)
+            flags = flags.repeat_interleave(256 // flags.shape[-1], -1)
+        codes = scheme.levels_of(entries).flatten(-2) + flags * len(scheme.levels)
+        unit = _from_bits(bits["d"], 2).flatten(-2).view(torch.float16)
+        return QTensor(scheme, codes.flatten(-2), (unit, multiples.flatten(-2).view(torch.int8)))
