@@ -1,4 +1,4 @@
-"""hf-mixq against auto-round on the same model, tokens, budget and threads."""
+"""hf-mixq against auto-round and llm-compressor on the same model, tokens, budget and threads."""
 
 import argparse
 import itertools
@@ -23,6 +23,9 @@ KEPT = HERE / "auto_round_quality.json"  # a tuned run takes about half an hour,
 METHODS = tuple(dict.fromkeys([*RIVALS, *itertools.chain(*RIVALS.values())]))
 USUAL = ("fast", "default", "best", *RIVALS["fast"], *RIVALS["best"])
 RUNS = [f"{method}:{bpw}" for bpw in (3.5, 4.3125, 5.0) for method in USUAL]
+FLOAT_TYPES = ("FP8", "NVFP4A16", "NVFP4")
+FLOAT_RUNS = [*(f"preset:{name}" for name in FLOAT_TYPES), "nvfp4-fp8:6"]
+PEER_RUNS = [f"gptq:{name}" for name in ("4.3125", *FLOAT_TYPES)]
 # Our command line held to torch's default matrix products, which are auto-round's.
 ON_MKL = (
     "import hf_mixq.utils.cpu_matmul as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
@@ -38,11 +41,11 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=32, help="calibration rows of 512 tokens")
     parser.add_argument("--rows", type=int, default=4, help="held-out rows of 512 tokens a domain")
     parser.add_argument("--runs", nargs="+", metavar="METHOD:BPW", help=f"methods: {', '.join(METHODS)}")
-    parser.add_argument("--gptq-python", help="a Python with llmcompressor, for the run gptq:4.3125")
+    parser.add_argument("--gptq-python", help="a Python with llmcompressor, for the runs against it")
     parser.add_argument("--time-peer", action="store_true", help="run auto-round even where its quality is kept")
     parser.add_argument("--work", type=Path, default=Path("out/bench"), help="finished runs in it are not repeated")
     args = parser.parse_args()
-    args.runs = args.runs or RUNS + ["gptq:4.3125"] * bool(args.gptq_python)
+    args.runs = args.runs or RUNS + FLOAT_RUNS + PEER_RUNS * bool(args.gptq_python)
     for method, _, bpw in (name.partition(":") for name in args.runs):
         if method not in METHODS or not bpw:
             parser.error(f"--runs takes METHOD:BPW, with a method from {', '.join(METHODS)}")
@@ -71,7 +74,8 @@ def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> 
         return [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows, *steps]
     start = ["-c", ON_MKL] if method.endswith("-mkl") else ["-m", "hf_mixq"]
     options = {"compressed-tensors": ["--format", method], "mlx": ["--runtime", method]}
-    options["uniform"] = widest_uniform(float(bpw))
+    options |= {"preset": [], "nvfp4-fp8": ["--bits", "nvfp4,fp8"]}
+    options["uniform"] = widest_uniform(float(bpw)) if method in ("uniform", "rtn") else []
     options["rtn"] = [*options["uniform"], "--rounding", "rtn"]
     common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
     common += ["--tensor-parallel", 1]  # the peers choose their groups with no regard for ranks
@@ -86,7 +90,13 @@ def write_rows(path: Path, rows: Iterable[torch.Tensor]) -> None:
 def quantize(args: argparse.Namespace, method: str, bpw: str, folder: Path) -> dict:
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as cache:
-        command = [*command_for(args, method, bpw, cache), "--bpw", bpw, "-o", folder]
+        command = [
+            *command_for(args, method, bpw, cache),
+            "--preset" if method == "preset" else "--bpw",
+            bpw,
+            "-o",
+            folder,
+        ]
         cost = processes.run(command, Path(f"{folder}.log"), AR_AUTO_SCHEME_CACHE=cache)
         if method == "best":
             written = [

@@ -1,5 +1,6 @@
 """Prints and plots what `compare.py` measured. Results are keyed by METHOD:BPW."""
 
+import re
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ RIVALS = {
     "rtn": (),
     "compressed-tensors": ("gptq", "default"),
     "mlx": ("mlx-convert",),
+    "preset": ("gptq",),
+    "nvfp4-fp8": (),
 }
 _LINES = {
     "auto-round-untuned": ("auto-round, untuned", "s--"),
@@ -68,7 +71,7 @@ def plot(results: Mapping[str, dict], path: Path) -> None:
     figure = Figure(figsize=(6.4, 4.8), dpi=110, layout="constrained")
     axes = figure.add_subplot(xlabel="size, bits per weight", ylabel="held-out KL", yscale="log")
     for method, (label, style) in _LINES.items():
-        runs = [name for name in results if name.split(":")[0] == method]
+        runs = [name for name in results if re.fullmatch(rf"{method}:[\d.]+", name)]
         if points := sorted((float(name.split(":")[1]), mean_kl(results[name])) for name in runs):
             axes.plot(*zip(*points, strict=True), style, label=label)
     axes.yaxis.set_major_formatter("{x:g}")

@@ -74,11 +74,12 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Run in", " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")))
     rows.append(("Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"))
     if needs["vllm_version"]:
-        kernels = "; ".join(needs["vllm_kernels"])
+        kernels = f" Kernels: {'; '.join(needs['vllm_kernels'])}." if needs["vllm_kernels"] else ""
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
-        rows.append(("vLLM", f"{needs['vllm_version']} or later. Kernels: {kernels}. Tensor-parallel sizes: {splits}"))
+        rows.append(("vLLM", f"{needs['vllm_version']} or later.{kernels} Tensor-parallel sizes: {splits}"))
         rows.append(("", "Other tensor-parallel sizes may give wrong output without an error."))
-        if "vllm-marlin" not in needs["runtimes"]:
+        rows += [("GPUs", line) for line in needs.get("gpus", ())]
+        if "vllm-marlin" not in needs["runtimes"] and not needs.get("gpus"):
             rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))
     return rows
 

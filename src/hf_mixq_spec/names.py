@@ -28,7 +28,13 @@ GGUF_PRESETS = (
     "IQ3_M", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_0", "Q5_K_S",
     "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
 )  # fmt: skip
-PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf")  # with the format that each chooses
+TENSOR_CORE_TYPES = ("FP8", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4")
+UNIFORM_PRESETS: dict[str, int | str] = {**{name: name for name in TENSOR_CORE_TYPES}, "W4A16": 4}  # with their widths
+# These three have the format that each name chooses.
+PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf") | dict.fromkeys(UNIFORM_PRESETS, "compressed-tensors")
+NAMED_TYPES = dict.fromkeys(BLOCK_TYPES, "gguf") | dict.fromkeys(TENSOR_CORE_TYPES, "compressed-tensors")
+KV_CACHES = {"fp8": "compressed-tensors", "q8_0": "gguf"}
+_OTHER_SPELLINGS = {"INT8": "W8A8", "FP8_DYNAMIC": "FP8"}
 GROUP_SIZES = (32, 64, 128)
 ROUNDINGS = ("gptq", "imatrix", "rtn", "autoround")
 SENSITIVITIES = ("fisher", "kl")
@@ -36,7 +42,8 @@ SENSITIVITIES = ("fisher", "kl")
 Width = int | str  # a number of bits, or a type's name
 FLOAT_WIDTH = 16
 _WIDTHS: dict[str, Width] = {str(bits): bits for bits in range(2, 9)}
-_WIDTHS |= {name.lower(): name for name in ("ternary", *BLOCK_TYPES)}
+_WIDTHS |= {name.lower(): name for name in ("ternary", *NAMED_TYPES)}
+_WIDTHS |= {other.lower(): name for other, name in _OTHER_SPELLINGS.items()}
 _WIDTHS |= dict.fromkeys(("float", "16", "32", "f16", "bf16", "f32"), FLOAT_WIDTH)
 
 
@@ -69,7 +76,7 @@ def parse_preset(value: str) -> str:
         raise MixqError(
             f"preset={value!r:.60} names several. A model takes one; `hf-mixq quantize --preset` takes more."
         )
-    name = value.strip().upper()
+    name = _OTHER_SPELLINGS.get(name := value.strip().upper().replace("-", "_"), name)
     return one_of("preset", f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name, PRESETS)
 
 
@@ -88,11 +95,15 @@ def whole_number(value: object) -> int | None:
 
 
 def parse_width(value: object, where: str) -> Width:
-    if (name := str(whole_number(value) or value).strip().lower()) not in _WIDTHS:
+    if (name := re.sub(r"(?<=\w)-", "_", str(whole_number(value) or value).strip().lower())) not in _WIDTHS:
         if name.upper() in PRESETS:
             raise MixqError(f"{where}: {value} is a preset, and no type. Give it as preset= (--preset).")
         if re.match(r"i?q\d", name):
             raise MixqError(f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(BLOCK_TYPES)}.")
+        if re.search(r"fp|int|w\d", name):
+            raise MixqError(
+                f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(TENSOR_CORE_TYPES)}."
+            )
         raise MixqError(f'{where}: {value!r:.60} is not a width. Use 2 to 8, "ternary", or 16 for float.')
     return _WIDTHS[name]
 
@@ -109,7 +120,7 @@ def parse_scheme_name(value: object, where: str, group_size: object = None, sym:
         value, group_size = value.split(":", 1)
     elif isinstance(value, tuple | list) and len(value) == 2:
         value, group_size = value
-    if (width := parse_width(value, where)) in (FLOAT_WIDTH, *BLOCK_TYPES):
+    if (width := parse_width(value, where)) in (FLOAT_WIDTH, *NAMED_TYPES):
         return SchemeName(width)
     group = 0 if group_size is None else whole_number(group_size)
     if group is None or group < -1:

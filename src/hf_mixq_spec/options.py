@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from hf_mixq_spec.errors import MixqError
-from hf_mixq_spec.names import GGUF_PRESETS, RUNTIMES, parse_preset
+from hf_mixq_spec.names import GGUF_PRESETS, KV_CACHES, RUNTIMES, one_of, parse_preset
 from hf_mixq_spec.sizes import parse_size
 
 StrPath = str | os.PathLike[str]
@@ -45,7 +45,7 @@ class Options:
     _: KW_ONLY
     target_size: int | str | None = _option(BUDGET, "size", "most bytes of the weight files, as in 4GB", flag="--size")
     preset: str | None = _option(
-        BUDGET, "text", "a budget by its usual name, such as Q4_K_M; it chooses the format too"
+        BUDGET, "text", "a budget by its usual name, such as Q4_K_M or NVFP4; it chooses the format too"
     )
     max_kl: float | None = _option(BUDGET, "number", "the smallest checkpoint whose measured KL stays under this")
     plan: StrPath | None = _option(BUDGET, "path", "apply a saved or imported bit map", metavar="FILE[:LABEL]")
@@ -62,8 +62,9 @@ class Options:
         CANDIDATES, "count", "keep to groups that survive an N-way split (default: each of 2, 4 and 8)", metavar="N"
     )
     bits: Iterable[int | str] | int | str | None = _option(
-        CANDIDATES, "list", "widths to choose from, as in 3,4,8 or Q4_K,Q6_K"
+        CANDIDATES, "list", "widths to choose from, as in 3,4,8 or Q4_K,Q6_K or nvfp4,fp8"
     )
+    kv_cache: str | None = _option(CANDIDATES, "text", "fp8, with calibrated scales for vLLM; or q8_0, for llama.cpp")
     group_sizes: Iterable[int] | int | None = _option(CANDIDATES, "list", "group sizes to choose from: 32,64,128")
     overrides: Mapping[str, Any] | None = _option(
         CANDIDATES, "pins", "pin layers; repeatable", flag="--override", metavar="PATTERN=BITS[:GROUP]"
@@ -125,6 +126,8 @@ def checked(name: str, value: Any) -> Any:
         return option.default
     if name == "preset" and isinstance(value, str):
         return parse_preset(value)
+    if name == "kv_cache" and isinstance(value, str):
+        return one_of(name, value.strip().lower(), KV_CACHES)
     if option.kind == "size":
         return parse_size(value, name)
     if option.kind in ("list", "patterns"):

@@ -21,6 +21,7 @@ class Requirements(TypedDict):
     vllm_kernels: list[str]
     vllm_version: str | None
     tensor_parallel_sizes: list[int]
+    gpus: NotRequired[list[str]]
     rehearsed_in: NotRequired[list[str]]
     exact_context: NotRequired[int | None]
 
@@ -62,6 +63,7 @@ class Summary(TypedDict, total=False):
     task: str
     runtime: str
     effort: str
+    preset: str | None
     method: str
     scaled_channels: bool
     changed_vectors: int

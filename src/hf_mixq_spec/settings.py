@@ -9,13 +9,15 @@ from typing import Any
 from hf_mixq_spec.datasets import require_dataset
 from hf_mixq_spec.errors import MixqError, listing, suggest
 from hf_mixq_spec.names import (
-    BLOCK_TYPES,
     FLOAT_WIDTH,
     GROUP_SIZES,
+    KV_CACHES,
+    NAMED_TYPES,
     PRESETS,
     ROUNDINGS,
     RUNTIMES,
     SENSITIVITIES,
+    UNIFORM_PRESETS,
     SchemeName,
     Width,
     format_for,
@@ -59,7 +61,7 @@ EFFORTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """Exactly one is set, until a preset has been given its size."""
+    """Exactly one is set, except that a preset comes to have a size or a bit rate."""
 
     bpw: float | None = None
     size: int | None = None
@@ -82,6 +84,7 @@ class Candidates:
     tensor_parallel: int | None
     weighs_speed: bool
     base_file: Path | None
+    is_uniform: bool = False  # then each layer takes the smallest scheme of the one width
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class RoundingSettings:
     refines: bool
     imatrix: Path | None
     seed: int
+    rounds_cache: bool
 
 
 @dataclass(frozen=True)
@@ -141,22 +145,34 @@ def plain(options: Options) -> Options:
     found = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
     if len(budgets := [name for name in BUDGETS if getattr(found, name) is not None]) > 1:
         raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.")
-    is_open = budgets or (_named_types(found) and len(checked("bits", found.bits)) == 1)
+    is_open = budgets or [width in NAMED_TYPES for width in _widths(found) or ()] == [True]  # one type needs no budget
     return replace(found, target_bpw=found.target_bpw if is_open else DEFAULT_BPW, effort=found.effort.strip().lower())
 
 
-def _named_types(given: Any) -> list[str]:
-    """Those of `bits` that are no plain widths. One alone needs no budget."""
-    return [name for value in given.bits or () if (name := str(value).strip().upper()) in BLOCK_TYPES]
+def _widths(given: Any) -> tuple[Width, ...] | None:
+    return None if given.bits is None else tuple(parse_width(value, "bits") for value in given.bits)
+
+
+def _format_choosers(given: Any) -> dict[str, str]:
+    """The choices that only one format has, each with that format."""
+    pins = given.overrides.items() if isinstance(given.overrides, Mapping) else ()
+    widths = (*(_widths(given) or ()), *(_pin(pattern, value).width for pattern, value in pins))
+    found = {f"preset={given.preset}": PRESETS[given.preset]} if given.preset else {}
+    found |= {str(width): NAMED_TYPES[str(width)] for width in widths if width in NAMED_TYPES}
+    return found | ({f"kv_cache={given.kv_cache}": KV_CACHES[given.kv_cache]} if given.kv_cache else {})
 
 
 def _with_format(given: Options) -> Options:
     """A preset, a named type or a format chooses the runtime, unless one is given."""
-    implied = PRESETS[given.preset] if given.preset else "gguf" if _named_types(given) else None
-    runtime = runtime_of(given.format or implied) if given.runtime is None else given.runtime
-    if given.preset and implied not in ([given.format] if given.format else RUNTIMES.get(runtime, [implied])):
-        raise MixqError(f"preset={given.preset!r} is a {implied} file. Leave runtime and format out.")
-    return replace(given, runtime=runtime, format=given.format or (implied if given.preset else None))
+    choosers = _format_choosers(given)
+    format = given.format or next(iter(choosers.values()), None)
+    runtime = runtime_of(format) if given.runtime is None else one_of("runtime", given.runtime, RUNTIMES)
+    for name, own in choosers.items():
+        if own != format and not given.format:
+            raise MixqError(f"{name} is for {own} files, and {next(iter(choosers))} for {format}. Leave one out.")
+        if own != format or own not in RUNTIMES[runtime]:
+            raise MixqError(f"{name} is for {own} files. Leave runtime and format out.")
+    return replace(given, runtime=runtime, format=format)
 
 
 def resolve(options: Options) -> Settings:
@@ -181,7 +197,12 @@ def resolve(options: Options) -> Settings:
         CalibrationSettings(given.dataset, given.text_column, count, written, *sampling),
         given.sensitivity,
         RoundingSettings(
-            method, scales, effort.samples_a_refining > 0, given.imatrix and Path(given.imatrix), given.seed
+            method,
+            scales,
+            effort.samples_a_refining > 0,
+            given.imatrix and Path(given.imatrix),
+            given.seed,
+            given.kv_cache == "fp8",
         ),
         EvaluationSettings(*held_out, bool(given.max_kl)) if given.evaluate else None,
         LoadingSettings(given.tokenizer, given.trust_remote_code, given.cache_dir),
@@ -192,7 +213,7 @@ def resolve(options: Options) -> Settings:
 
 def _target(given: Any) -> Target:
     target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset)
-    return Target(FLOAT_WIDTH) if target == Target() else target
+    return replace(target, bpw=FLOAT_WIDTH) if target == Target() or given.preset in UNIFORM_PRESETS else target
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -209,6 +230,14 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
         raise MixqError("A plan fixes every scheme, so bits and group_sizes have no effect. Edit it, or use overrides.")
     if method == "autoround" and given.runtime in ("llama.cpp", "mlx"):
         raise MixqError(f'rounding="autoround" tunes plain integers, not the types of {given.runtime}. Leave it out.')
+    if method == "autoround" and (others := [name for name in _format_choosers(given) if name != "preset=W4A16"]):
+        raise MixqError(
+            f'rounding="autoround" tunes plain integer weights only, which rules out {others[0]}. Leave it out.'
+        )
+    if given.preset in UNIFORM_PRESETS and given.bits:
+        raise MixqError(
+            f"preset={given.preset} is one type throughout. To mix types, give bits and a budget in its place."
+        )
     if given.imatrix and method != "imatrix":
         raise MixqError('An imatrix file is only used by rounding="imatrix". Set that, or leave imatrix out.')
     if not given.evaluate and (given.max_kl or given.eval_dataset is not None):
@@ -226,7 +255,7 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
 
 def _candidates(given: Any) -> Candidates:
     format = format_for(runtime := given.runtime, given.format)
-    widths = None if given.bits is None else tuple(parse_width(value, "bits") for value in given.bits)
+    widths = (UNIFORM_PRESETS[given.preset],) if given.preset in UNIFORM_PRESETS else _widths(given)
     groups = GROUP_SIZES if given.group_sizes is None else {whole_number(size) or 0 for size in given.group_sizes}
     if not groups or not set(groups) <= set(GROUP_SIZES):
         raise MixqError(f"group_sizes={given.group_sizes} must be chosen from {listing(GROUP_SIZES)}.")
@@ -253,6 +282,7 @@ def _candidates(given: Any) -> Candidates:
         given.tensor_parallel,
         given.weigh_speed,
         given.base_gguf and Path(given.base_gguf),
+        given.preset in UNIFORM_PRESETS,
     )
     return Candidates(runtime, given.format, widths, tuple(sorted(groups)), pins, skip, *rest)
 

@@ -1,8 +1,11 @@
 """The weights that a loaded vLLM model would hand its kernels, as floats. It shares no code with hf-mixq."""
 
+import re
+
 import torch
 
 PARTS = ("qweight", "scales", "qzeros", "g_idx", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape")
+PARTS += ("weight_global_scale",)
 
 
 def unpack(words, bits):
@@ -21,6 +24,25 @@ def dequantize(words, scales, zeros, bits, group_size):
         codes = codes - unpack(zeros.mT, bits).mT[..., : codes.shape[-2], groups]
     # A kernel would read past the end of too few scales.
     return codes * torch.nn.functional.pad(scales.float(), (0, len(groups)), value=torch.nan)[..., groups]
+
+
+def _spread(scales, shape):
+    """Each scale over its block of a matrix."""
+    rows, columns = (-(-size // count) for size, count in zip(shape[-2:], scales.shape[-2:], strict=True))
+    rows, columns = (128, 128) if rows > 1 else (rows, columns)
+    return scales.float().repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., : shape[-2], :]
+
+
+def _tensor_core_matrix(own, stem):
+    scales = own[f"{stem}weight_scale"]
+    if f"{stem}weight_packed" not in own:
+        return own[f"{stem}weight"].float() * _spread(scales, own[f"{stem}weight"].shape)
+    pairs, sizes = own[f"{stem}weight_packed"].long(), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([sizes, -sizes])[torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)]
+    if scales.dtype == torch.uint8:
+        return values * _spread((scales.float() - 127).exp2(), values.shape)
+    divisors = own[f"{stem}weight_global_scale"].view(*values.shape[:-2], -1)
+    return values * _spread(scales, values.shape) / divisors.amax(-1)[..., None, None]  # vLLM takes the largest
 
 
 def method_of(module):
@@ -46,6 +68,9 @@ def kernel_of(method):
 
 def _matrix(module, stem):
     method, own = method_of(module), dict(module.named_parameters(recurse=False))
+    codes = own.get(f"{stem}weight_packed", own.get(f"{stem}weight"))
+    if codes is not None and codes.itemsize == 1 and not re.search("WNA16|wNa16", type(method).__name__):
+        return _tensor_core_matrix(own, stem).half()
     if f"{stem}qweight" in own:  # these kernels take the zero point from the width
         words, scales, zeros = own[f"{stem}qweight"], own[f"{stem}scales"], None
         inputs_first = words.dtype != torch.uint8
@@ -59,14 +84,16 @@ def _matrix(module, stem):
 
 
 def read(model):
-    """Every parameter by the name that it has in a float model, and the kernel of each packed one."""
-    weights, kernels = {}, {}
+    """Every parameter by its name in a float model, the kernel of each packed one, and the scales of activations."""
+    weights, kernels, scales = {}, {}, {}
     for path, module in model.named_modules():
         own = dict(module.named_parameters(recurse=False))
-        stems = [stem for stem in ("", "w13_", "w2_") if {f"{stem}qweight", f"{stem}weight_packed"} & own.keys()]
+        stems = [stem for stem in ("", "w13_", "w2_") if {f"{stem}qweight", f"{stem}weight_scale"} & own.keys()]
+        for name in [name for name in own if name.endswith(("input_global_scale", "k_scale", "v_scale"))]:
+            scales[f"{path}.{name}"] = own.pop(name).data
         parts = {stem + part for stem in stems for part in PARTS}
         weights |= {f"{path}.{name}": one.data for name, one in own.items() if name not in parts}
         for stem in stems:
             weights[f"{path}.{stem}weight"] = _matrix(module, stem)
             kernels[f"{path}.{stem}weight"] = kernel_of(method_of(module))
-    return weights, kernels
+    return weights, kernels, scales

@@ -70,11 +70,11 @@ def load(settings, model_config):
 def run(job):
     pretend_cuda.become(job["rank"], job["ranks"], job["capability"])
     settings = configure(job)
-    weights, kernels = load(settings, settings.model_config)
+    weights, kernels, scales = load(settings, settings.model_config)
     if job["mtp"]:  # second, as in a server: both models read one quantization config, and the first one edits it
-        draft, _ = load(settings, settings.speculative_config.draft_model_config)
+        draft, *_ = load(settings, settings.speculative_config.draft_model_config)
         weights |= {f"draft.{name}": weight for name, weight in draft.items()}
-    return {"weights": weights, "kernels": kernels}
+    return {"weights": weights, "kernels": kernels, "scales": scales}
 
 
 def attempt(job):

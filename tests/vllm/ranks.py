@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from hf_mixq.formats import open_checkpoint
 
-A100, H100 = 80, 90
+A100, H100, B200 = 80, 90, 100
 
 
 class Refused(Exception):
@@ -24,6 +24,7 @@ class Refused(Exception):
 class Rank:
     weights: dict  # by vLLM's name. Those of the MTP model start with "draft."
     kernels: dict  # of the packed ones
+    scales: dict  # of activations and of the KV cache
 
     def differences(self, wanted):
         """The names of the weights that are absent, unloaded or not exactly those of `wanted`."""
@@ -59,7 +60,7 @@ def serving(python, packages, scratch):
 def float_twin(folder, twin):
     """A float checkpoint of the values that hf-mixq reads in `folder`. vLLM's slices of it are the ones to expect."""
     model = open_checkpoint(folder).model
-    tensors = {key: tensor.read() for key, tensor in model.floats.items()}
+    tensors = {key: tensor.read() for key, tensor in model.floats.items() if not key.endswith("_scale")}
     tensors |= {f"{name}.weight": one.matrix().dequantize().half().contiguous() for name, one in model.layers.items()}
     shutil.copytree(folder, twin, ignore=shutil.ignore_patterns("*.safetensors*"))
     save_file(tensors, twin / "model.safetensors", {"format": "pt"})

@@ -1,6 +1,7 @@
 """Checkpoints in the newest vLLM's model classes and loaders, up to what each rank would hand its kernels."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from safetensors.torch import save_file
 
 import hf_mixq
 from hf_mixq.formats import check, open_checkpoint
+from hf_mixq_spec.names import TENSOR_CORE_TYPES
 from tests import mtp, tiny
-from tests.vllm.ranks import H100, float_twin
+from tests.vllm.ranks import A100, B200, H100, float_twin
 
 pytestmark = pytest.mark.vllm
 
@@ -133,6 +135,39 @@ def test_an_h100_takes_machete_for_wide_groups_and_humming_for_the_rest(pack, co
     assert len(rank.kernels) == 8
     for name, kernel in rank.kernels.items():
         assert kernel == ("Machete" if ".1.self_attn." in name else "Humming")
+
+
+MIXED = {
+    "layers.0.self_attn": "nvfp4",
+    "layers.0.mlp": "fp8",
+    "layers.1.self_attn": "fp8_block",
+    "layers.1.mlp": "nvfp4",
+}
+MIXED |= {"layers.2.self_attn": "4:64", "layers.2.mlp": "w8a8"}
+
+
+@pytest.mark.parametrize("kind", [*TENSOR_CORE_TYPES, "mixed", "cache"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_fp8_and_fp4_reach_every_rank_of_every_generation_with_their_scales(pack, load, tmp_path, family, kind):
+    shape = SHAPE | {"head_dim": 128, "num_attention_heads": 2, "moe_intermediate_size": 256}
+    pins = {name.replace(".mlp", ".mlp" if family == "llama" else ".*.experts"): pin for name, pin in MIXED.items()}
+    options = {"mixed": {"overrides": pins}, "cache": {"bits": "fp8", "kv_cache": "fp8"}}.get(kind, {"bits": kind})
+    folder = pack(family, shape | {"num_hidden_layers": 3 if kind == "mixed" else 1}, **options, tensor_parallel=2)
+    stored, twin = open_checkpoint(folder).tensors, float_twin(folder, tmp_path / "twin")
+    scales = {
+        key: one.read() for key, one in stored.items() if key.endswith(("input_global_scale", "k_scale", "v_scale"))
+    }
+    for ranks in (1, 2):
+        wanted = load(twin, ranks)
+        for capability in (A100, H100, B200)[kind == "cache" :]:  # an A100 needs FlashInfer for that
+            for rank, other in zip(load(folder, ranks, capability), wanted, strict=True):
+                assert (rank.differences(other), len(rank.kernels) % 4) == ([], 0)
+                for key, scale in scales.items():
+                    name = re.sub(r"\.[qkv]_proj", ".qkv_proj", re.sub(r"mlp\.(gate|up)_proj", "mlp.gate_up_proj", key))
+                    name = re.sub(r"\.\d+\.(gate|up)_proj\.", ".w13_", re.sub(r"\.\d+\.down_proj\.", ".w2_", name))
+                    pattern = re.escape(name).replace(r"\.w", r"(\.\w+)?\.w").replace(r"attn\.", r"attn\.(attn\.)?")
+                    (found,) = (one for own, one in rank.scales.items() if re.fullmatch(pattern, own))
+                    assert (found == scale).all(), key
 
 
 @pytest.mark.parametrize("route", mtp.ROUTES, ids=" to ".join)

@@ -64,7 +64,7 @@ def finish(
     model, structure, origin, plan = opened.runner.model, opened.structure, opened.source.origin, found.plan
     rules, errors = rules_for(settings), results.errors(structure.by_block)
     layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
-    format = prepared.build(layout)
+    format = prepared.build(replace(layout, rounds_cache=found.inputs.rounds_cache))
     vectors = install_rounded(opened.runner, results, format.packing)
     record_ties(model, structure)
     state = SaveState(origin, opened.names, {layer.name: layer for layer, _ in plan}, format, {}, None, resume)
@@ -107,6 +107,7 @@ def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Find
         "command": quantize_command(origin.name, origin.revision, settings.given, model.dtype),
         "method": settings.rounding.method,
         "effort": settings.effort,
+        "preset": settings.target.preset,
         "scaled_channels": found.inputs.scales_channels,
         "runtime": settings.candidates.runtime,
         "source_coding": opened.source.coding,
@@ -141,7 +142,8 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel) -> Sum
 def _doubts(opened: FloatModel, found: Findings, server: str | None) -> list[str]:
     """What a publisher must not miss. Each is a warning now, and stands in the report and on the card."""
     doubts = []
-    if found.quality and found.estimates and opened.structure.task == Task.TEXT:
+    # The prediction leaves the KV cache out.
+    if found.quality and found.estimates and not found.inputs.rounds_cache and opened.structure.task == Task.TEXT:
         measured, predicted = found.quality["mean_kl_divergence"], found.plan.cost(found.estimates.predicted)
         if measured > _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
             doubts.append(

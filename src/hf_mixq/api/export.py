@@ -43,6 +43,10 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     require_output(output, [source], overwrite)
     if checkpoint.format.name == name:
         raise MixqError(f"{source} is in the {name} format already.")
+    if checkpoint.format.rounds_cache:
+        raise MixqError(
+            f"{source} has scales for an FP8 KV cache, which the {name} format can't hold. Quantize for it."
+        )
     if faults := verdict_on(checkpoint, OWN, 1).faults:
         raise MixqError(f"{source} can't be exported: {listing(faults, 2)}.")
     runtimes = [one for one in kind.runtimes if one.name != OWN and kind.export_runtime in (None, one.name)]

@@ -31,6 +31,7 @@ from hf_mixq.hf.model.key_mapping import map_keys, renamer
 from hf_mixq.hf.model.modules import is_dense, weight_shape
 from hf_mixq.hf.model.replace import install, share_table, unfuse_experts
 from hf_mixq.hf.model.structure import outline
+from hf_mixq.hf.nn.kv_cache import SCALES, attention_modules, round_cache
 from hf_mixq.hf.nn.qlinear import PackedLinear, PackedMatrix
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.folders import HubAccess
@@ -121,6 +122,12 @@ class PackedLoader(HfQuantizer):
             parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
             packed[loaded] = Packed(parts, layer.scheme, layer.packing)
         install(model, self.structure, packed)
+        scales = {rename(key)[0]: one for key, one in quantized.floats.items() if format.rounds_cache}
+        for name, attention in attention_modules(model).items():
+            if all(found := [scales.get(f"{name}.{scale}") for scale in SCALES]):
+                round_cache(
+                    attention, *(torch.empty(one.shape, dtype=one.dtype, device="meta") for one in found if one)
+                )
         for module in model.modules():
             # A parent must be initialized, or its computed buffers stay unset, and that may reach for a child's weight.
             if isinstance(module, PackedLinear):

@@ -83,7 +83,9 @@ def plan(
         problem = (goal := goal_for(opened, settings, prepared)).problem
         budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
         advise(packing_advice(problem, budgets[0], opened.structure))
-        measurement = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, rounder))
+        measurement = calibrate(
+            opened, encoder, gather_samples(opened, encoder, settings.calibration, rounder), problem.schemes
+        )
         estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
     allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]

@@ -63,12 +63,12 @@ def quantize(
             goal = goal if opened.structure is prepared.structure else goal_for(opened, settings, prepared)
 
         estimates, max_kl = None, settings.target.max_kl
-        if goal.problem.has_choices or max_kl or needs_calibration(settings.rounding):
+        if goal.problem.has_choices or max_kl or needs_calibration(settings.rounding, goal.problem.schemes):
             with watch("reading or writing text"):
                 samples = gather_samples(opened, encoder, sampling, rounder)
                 text = text and text.apart_from(samples.first)
             with watch("measuring"):
-                measurement = calibrate(opened, encoder, samples)
+                measurement = calibrate(opened, encoder, samples, goal.problem.schemes)
                 if text and len(seen := measurement.samples()) > len(samples.first):
                     text = text.apart_from(seen)
             with watch("allocating"):

@@ -10,6 +10,7 @@ from hf_mixq.formats.common.check import Verdict, verdict_on
 from hf_mixq.formats.common.checkpoint import Checkpoint
 from hf_mixq.formats.common.format import Format
 from hf_mixq.formats.compressed_tensors import CompressedTensorsFormat
+from hf_mixq.formats.compressed_tensors.relatives import Fp8Format, ModelOptFormat
 from hf_mixq.formats.gguf import GgufFormat
 from hf_mixq.formats.gguf.checkpoint import GgufFile
 from hf_mixq.formats.gguf.imatrix import describe_imatrix, import_imatrix, write_imatrix
@@ -26,6 +27,7 @@ __all__ = ["describe_imatrix", "import_imatrix", "source_folder", "write_imatrix
 
 # MLX is first because its config.json can also hold another format's section.
 _ALL = (MlxFormat, AutoRoundFormat, GptqFormat, NativeFormat, CompressedTensorsFormat, GgufFormat)
+_READ_ONLY = (Fp8Format, ModelOptFormat, Format)
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in _ALL}
 ModelFile = GgufFile  # the one format whose model is a file, and not a folder
 
@@ -36,7 +38,7 @@ def format_named(candidates: Candidates) -> type[Format]:
 
 def format_of(config: Mapping[str, Any], where: object) -> Format:
     """`config` is a checkpoint's config.json."""
-    if (found := next(filter(None, (kind.recognized(config, where) for kind in (*_ALL, Format))), None)) is None:
+    if (found := next(filter(None, (kind.recognized(config, where) for kind in (*_ALL, *_READ_ONLY))), None)) is None:
         raise MixqError(f"{where} is not quantized: its config.json has no quantization_config.")
     found.require_valid(where)
     return found

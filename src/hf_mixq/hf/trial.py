@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +32,9 @@ class Behaviour:
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel, must_generate: bool = False) -> "Behaviour":
+        """Activations stay float: after their rounding, sound loaders differ by as much as a fault would."""
+        for module in model.modules():
+            vars(module)["quantization_enabled"] = False
         text, stored = model.config.get_text_config(), model.state_dict()
         buffers = {name: buffer.float() for name, buffer in model.named_buffers() if name not in stored}
         ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
@@ -77,11 +79,15 @@ class Loader:
     run: Callable[..., Behaviour]  # takes a folder, its Transformers class, `must_generate`, and options for loading
 
 
-def stock_loader(**own: Any) -> Loader:
-    """`own` are the options that `from_pretrained` needs for a format."""
+def stock_loader(finish: Callable[[Any], object] = id, **own: Any) -> Loader:
+    """`own` are the options that `from_pretrained` needs for a format, and `finish` is given the loaded model."""
 
     def run(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
-        return loaded_behaviour(partial(opener.from_pretrained, folder, **own, **options), must_generate)
+        def load(**more: Any) -> Any:
+            finish((found := opener.from_pretrained(folder, **own, **options, **more))[0])
+            return found
+
+        return loaded_behaviour(load, must_generate)
 
     return Loader(STOCK_LOADER, STOCK, run)
 

@@ -30,6 +30,7 @@ from hf_mixq.publish.card_merge import (
 from hf_mixq.publish.quality import as_text, loses_to_uniform, output_rows, table, text_rows
 from hf_mixq.quant import QuantizedModel
 from hf_mixq_spec import Summary, format_size
+from hf_mixq_spec.names import UNIFORM_PRESETS
 from hf_mixq_spec.reports import TaskScore
 
 PICTURE = "bits.png"
@@ -71,6 +72,7 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
         end=END,
         marks=" ".join(map(mark, facts(metadata))),
         picture=PICTURE,
+        uniform_presets=UNIFORM_PRESETS,
         text=as_text,
         size=format_size,
         linked=_linked,

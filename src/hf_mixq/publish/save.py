@@ -67,7 +67,7 @@ class SaveState:
                 layer = self.layers.get(owner)
                 # A float part of an expert that was taken out of a fused tensor keeps that tensor's stored type.
                 fused = self.names.origins(layer) if layer and part in ("weight", "bias") else []
-                name = f"{self.names.stored_name(layer) if layer else owner}.{part}".lstrip(".")
+                name = f"{self.names.stored_name(layer) if layer else self._stored_module(owner)}.{part}".lstrip(".")
                 source = TensorInfo(name, tuple(tensor.shape), fused[0].dtype if fused else tensor.dtype)
             read = partial(read_tensor, module, part) if tensor.is_meta else tensor.detach
             lazy = LazyTensor(tuple(tensor.shape), source.dtype, partial(_as_in_source, read, source))
@@ -77,6 +77,11 @@ class SaveState:
             else:
                 floats[source.key] = lazy
         return QuantizedModel(edited_config(model, self.origin.config), layers, floats, self.reports)
+
+    def _stored_module(self, name: str) -> str:
+        """A module that had no tensors of its own, such as attention, goes by a layer within it."""
+        within = (one for key, one in self.layers.items() if key.rpartition(".")[0] == name)
+        return next((self.names.stored_name(layer).rpartition(".")[0] for layer in within), name)
 
     def side_files(self) -> dict[str, bytes]:
         if self.layers or not (place := self.origin.place):

@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_mixq.quant.hessian import Compensation, add_product, shifted, take_rows, upper_factor
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import QTensor, join_rows
-from hf_mixq.quant.scheme import Grid, Scheme
+from hf_mixq.quant.scheme import Grid, Params, Scheme
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.utils.cpu_matmul import small_matmuls
@@ -22,12 +22,11 @@ _COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
 
 
-def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, scale: Tensor | None = None) -> QTensor:
+def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, outer: Tensor | None = None) -> QTensor:
     """GPTQ (Frantar et al., 2022) with act-order, for [rows, columns] or a batch of matrices with a Hessian each."""
-    # Grids are fixed first, so the column order needs no g_idx in the checkpoint.
     compensation = compensation.for_vectors(scheme.vector)
-    params = choose_params(weight, scheme, compensation.importance, scale)
-    grid = tuple(constant.mT.contiguous() for constant in scheme.grid(params))
+    # Groups stay where they are, whatever the order of rounding, so the checkpoint needs no g_idx.
+    steps = (_LateGrids if scheme.fits_late else _FixedGrids)(weight, scheme, compensation, outer)
     columns = take_rows(weight.mT.contiguous(), compensation.order)
     errors = torch.empty_like(columns)
     codes = torch.empty_like(columns, dtype=torch.uint8)
@@ -37,22 +36,57 @@ def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, sc
         shares = compensation.shares[..., block, block]
         targets = columns[..., block, :] + shares @ columns[..., block, :]
         targets += compensation.shares[..., block, :start] @ errors[..., :start, :]
-        codes[..., block, :], rounded = _round_block(targets, scheme, grid, compensation, block)
+        with small_matmuls():
+            codes[..., block, :], rounded = steps.round(targets, shares, block)
         errors[..., block, :] = columns[..., block, :] - rounded
-    return QTensor(scheme, take_rows(codes, compensation.order.argsort(-1)).mT, params)
+    return QTensor(scheme, take_rows(codes, compensation.order.argsort(-1)).mT, steps.params())
 
 
-def _round_block(
-    targets: Tensor, scheme: Scheme, grid: Grid, plan: Compensation, block: slice
-) -> tuple[Tensor, Tensor]:
-    """Codes and rounded values, each [..., columns of the block, rows] as `targets` are."""
-    shares, groups = plan.shares[..., block, block], plan.order[..., block] // scheme.group_size
-    grid = tuple(take_rows(constant, groups) for constant in grid)
-    with small_matmuls():
-        if plan.metrics is not None:
-            return _vector_steps(targets, shares, scheme, grid, plan.metrics[..., block.start // scheme.vector :, :, :])
+class _FixedGrids:
+    """Fits every group before the first column is rounded."""
+
+    def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
+        self.scheme, self.plan, self._params = scheme, plan, choose_params(weight, scheme, plan.importance, outer)
+        shape = (*weight.shape[:-1], weight.shape[-1] // scheme.group_size)
+        self.grid = tuple(constant.expand(shape).mT.contiguous() for constant in scheme.grid(self._params))
+
+    def params(self) -> Params:
+        return self._params
+
+    def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
+        """Codes and rounded values, each [..., columns of the block, rows] as `targets` are."""
+        scheme, metrics = self.scheme, self.plan.metrics
+        grid = tuple(take_rows(one, self.plan.order[..., block] // scheme.group_size) for one in self.grid)
+        if metrics is not None:
+            return _vector_steps(targets, shares, scheme, grid, metrics[..., block.start // scheme.vector :, :, :])
         steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
         return steps(targets, shares, scheme, grid)
+
+
+class _LateGrids:
+    """Fits a group when its turn comes. In a small one, errors handed on afterwards would undo much of the search."""
+
+    def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
+        self.scheme, self.order, self.importance = scheme, plan.order, plan.importance.gather(-1, plan.order)
+        self.outer = scheme.outer_scales(weight, None) if outer is None else outer
+        self.scales: list[Tensor] = []
+
+    def params(self) -> Params:
+        places = self.order[..., :: self.scheme.group_size].argsort(-1)
+        scales = take_rows(torch.cat(self.scales, -1).mT, places).mT
+        return (scales,) if self.outer is None else (scales, self.outer)
+
+    def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
+        scheme, codes, rounded = self.scheme, torch.empty_like(targets), torch.empty_like(targets)
+        for start in range(0, targets.shape[-2], scheme.group_size):
+            own = slice(start, start + scheme.group_size)
+            waiting = targets[..., own, :] - shares[..., own, :start] @ rounded[..., :start, :]
+            weights = torch.linalg.solve_triangular(shares[..., own, own], waiting, upper=False, unitriangular=True)
+            params = choose_params(weights.mT, scheme, self.importance[..., block][..., own], self.outer)
+            self.scales.append(params[0])
+            grid = tuple(constant.mT.expand_as(waiting) for constant in scheme.grid(params))
+            codes[..., own, :], rounded[..., own, :] = _plain_steps(waiting, shares[..., own, own], scheme, grid)
+        return codes, rounded
 
 
 def _vector_steps(
@@ -116,6 +150,7 @@ class Rows:
 
     weight: Tensor
     covariance: Tensor | None = None  # of the loss gradients at these rows' outputs
+    outer: Tensor | None = None  # their `outer_scales`
 
 
 class _RowPasses:
@@ -129,6 +164,7 @@ class _RowPasses:
             self.order, self.factor = upper_factor(rows.covariance, ROW_DAMPING)
             self.weight = rows.weight[self.order]
         self.step = len(self.weight) if self.factor is None else -(-len(self.weight) // ROW_PASSES)
+        self.outer = None if rows.outer is None else rows.outer[self.order]
         self.done = 0
         self.parts: list[QTensor] = []
 
@@ -147,14 +183,13 @@ class _RowPasses:
         self.done += self.step
 
 
-def round_rows(
-    pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation, scale: Tensor | None = None
-) -> list[QTensor]:
+def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
     passes, compensation = [_RowPasses(rows) for rows in pieces], compensation.for_vectors(scheme.vector)
     while active := [one for one in passes if one.done < len(one.weight)]:
         targets = [one.targets() for one in active]
-        rounded = round_columns(torch.cat(targets), scheme, compensation, scale)
+        outer = [one.outer[one.done : one.done + one.step] for one in active if one.outer is not None]
+        rounded = round_columns(torch.cat(targets), scheme, compensation, torch.cat(outer) if outer else None)
         start = 0
         for one, target in zip(active, targets, strict=True):
             one.accept(rounded[start : start + len(target)])

@@ -66,13 +66,16 @@ def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
     return torch.linalg.cholesky(hessian)
 
 
-def upper_factor(hessian: Tensor, damping: float, vector: int = 1) -> tuple[Tensor, Tensor]:
+def upper_factor(hessian: Tensor, damping: float, run: int = 1, keeps_runs: bool = True) -> tuple[Tensor, Tensor]:
     """Act-order, and the upper triangular R with R·Rᵀ = the damped Hessian in that order.
 
-    Act-order is by falling variance. It moves runs of `vector` columns together.
+    Act-order is by falling variance. It moves each `run` of columns together, and unless it `keeps_runs`, sorts it.
     """
-    vectors = diagonal(hessian).unflatten(-1, (-1, vector)).sum(-1).argsort(dim=-1, stable=True)
-    rising = (vector * vectors[..., None] + torch.arange(vector - 1, -1, -1, device=hessian.device)).flatten(-2)
+    variances = diagonal(hessian).unflatten(-1, (-1, run))
+    runs = variances.sum(-1).argsort(dim=-1, stable=True)[..., None]
+    within = torch.arange(run - 1, -1, -1, device=hessian.device)
+    within = within if keeps_runs else variances.take_along_dim(runs, -2).argsort(dim=-1, stable=True)
+    rising = (run * runs + within).flatten(-2)
     lower = _damped_cholesky(take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping)
     return rising.flip(-1), lower.flip(-2, -1)
 
@@ -104,9 +107,11 @@ class Compensation:
 
 
 def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme] = ()) -> Compensation:
-    """In an order that keeps the vectors of all `schemes` whole."""
+    """In an order that keeps whole the vectors of all `schemes`, and the groups of those that are fitted late."""
+    schemes = list(schemes)
+    run = max((scheme.group_size if scheme.fits_late else scheme.vector for scheme in schemes), default=1)
     # R is the inverse of GPTQ's factor U. Working with R gives the same codes without inverting anything.
-    order, factor = upper_factor(hessian, ROUNDING_DAMPING, max((scheme.vector for scheme in schemes), default=1))
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING, run, not any(scheme.fits_late for scheme in schemes))
     pivots = diagonal(factor).clone()
     shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
     return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))

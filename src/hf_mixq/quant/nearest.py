@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Params, Scheme, piece_size
+from hf_mixq.quant.scheme import Params, Peaks, Scheme, piece_size
 
 
 def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
@@ -20,20 +20,19 @@ def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
 
 
 def choose_params(
-    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, scale: Tensor | None = None
+    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, outer: Tensor | None = None
 ) -> Params:
     """Those with the least importance-weighted error; without `importance`, those that span each group.
 
-    `weight` is [..., rows, columns] and `importance` is [..., columns]. `scale` is the tensor's, if `weight` is only
-    a part of it.
+    `weight` is [..., rows, columns] and `importance` is [..., columns]. `outer` are these rows' `outer_scales`.
     """
-    scale = scheme.tensor_scale(weight) if scale is None else scale
-    weight = weight if scale is None else weight / scale
+    outer = scheme.outer_scales(weight, None) if outer is None else outer
+    weight = weight if outer is None else weight / outer[..., :1]
     emphasis = None if importance is None else _emphasis(importance, scheme)
     rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
     found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
     params = tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
-    return params if scale is None else (*params, scale.expand(*weight.shape[:-1], 1))  # so that rows can be sliced
+    return params if outer is None else (*params, outer)
 
 
 def nearest(weight: Tensor, scheme: Scheme, params: Params, importance: Tensor | None = None) -> QTensor:
@@ -43,5 +42,8 @@ def nearest(weight: Tensor, scheme: Scheme, params: Params, importance: Tensor |
     return QTensor(scheme, codes.flatten(-2).to(torch.uint8), params)
 
 
-def round_to_nearest(weight: Tensor, scheme: Scheme, importance: Tensor | None = None) -> QTensor:
-    return nearest(weight, scheme, choose_params(weight, scheme, importance), importance)
+def round_to_nearest(
+    weight: Tensor, scheme: Scheme, importance: Tensor | None = None, peaks: Peaks | None = None
+) -> QTensor:
+    params = choose_params(weight, scheme, importance, scheme.outer_scales(weight, peaks))
+    return nearest(weight, scheme, params, importance)

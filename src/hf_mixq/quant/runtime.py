@@ -45,8 +45,9 @@ class Runtime:
         return any(scheme.width == one.width for one in self.widths + self.rare_widths)
 
     def spellings(self, width: Scheme) -> tuple[Scheme, ...]:
-        """What users mean by `width`. A number of bits stands for all of this runtime's types with such codes."""
+        """What users mean by `width`. A number of bits stands for integers, or else for all types with such codes."""
         own = tuple(one for one in self.widths + self.rare_widths if one.bits == width.bits)
+        own = tuple(one for one in own if isinstance(one, Integer)) or own
         return own if own and isinstance(width, Integer) else (width.grouped(),)
 
     def unit_name(self, layer_name: str) -> str:

@@ -1,12 +1,15 @@
 """How one matrix is stored: what every quantization type must answer. `types/` holds the types."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from hf_mixq.quant.activations import Activations
 
 if TYPE_CHECKING:
     from hf_mixq.quant.qtensor import Packed, QTensor
@@ -18,6 +21,14 @@ FP16_STEP = 2.0**-24  # its smallest value, and the distance between its values 
 _FEW_STEPS = 128
 Params = tuple[Tensor, ...]  # as stored: each [..., rows, some number of groups]
 Grid = tuple[Tensor, ...]  # what rounding needs of them, in fp32: each [..., rows, groups], or broadcast from that
+Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+class Peaks(NamedTuple):
+    """The magnitudes that a tensor's scales must cover. Layers that a runtime fuses have the same."""
+
+    weight: Tensor
+    inputs: Tensor
 
 
 class Packing(ABC):
@@ -29,7 +40,7 @@ class Packing(ABC):
     parts: ClassVar[tuple[str, ...]]  # the last parts of its tensors' names, the codes first
 
     @abstractmethod
-    def shapes(self, scheme: "Scheme", rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]: ...
+    def shapes(self, scheme: "Scheme", rows: int, columns: int) -> Shapes: ...
 
     def size(self, parts: Mapping[str, Any], scheme: "Scheme") -> tuple[int, int]:
         """The rows and columns of the matrix, from its parts' shapes."""
@@ -55,6 +66,9 @@ class Scheme:
     group_size: int = 0
     sym: bool = True
     vector: ClassVar[int] = 1  # how many neighbouring weights are rounded together, as one entry of a codebook
+    fits_late: ClassVar[bool] = (
+        False  # then GPTQ rounds group after group, and fits each as earlier errors have left it
+    )
 
     def __lt__(self, other: "Scheme") -> bool:
         return (self.bits, self.group_size, self.sym, str(self)) < (other.bits, other.group_size, other.sym, str(other))
@@ -104,13 +118,33 @@ class Scheme:
         """The very same values as a matrix of integers has. A format's `exact_scheme` says when that is possible."""
         raise NotImplementedError
 
-    def tensor_scale(self, weight: Tensor) -> Tensor | None:
-        """[..., 1, 1], from the extreme weights. `fit` sees weights divided by it, and it is the last parameter."""
+    def outer_scales(self, weight: Tensor, peaks: Peaks | None) -> Tensor | None:
+        """[..., rows, some], which are fixed from the whole matrix before any search, and are its last parameter.
+
+        `fit` sees the weights divided by the first of them.
+        """
         return None
 
-    def round_inputs(self, inputs: Tensor) -> Tensor:
-        """The activations as the type's kernels multiply them."""
-        return inputs
+    def scaled_together(self, columns: int) -> int:
+        """How many columns a large weight makes coarser."""
+        return self.group_size
+
+    @property
+    def inputs(self) -> Activations | None:
+        """How the type's kernels round activations, if they do."""
+        return None
+
+    @property
+    def has_input_scale(self) -> bool:
+        return self.inputs is not None and self.inputs.is_static
+
+    def input_scale(self, params: Params) -> Tensor | None:
+        return None
+
+    def input_rounding(self, peaks: Peaks) -> Callable[[Tensor], Tensor] | None:
+        """What a layer with these peaks will do to its inputs, once it is rounded."""
+        outer = self.outer_scales(peaks.weight.view(1, 1), peaks) if self.has_input_scale else None
+        return self.inputs and partial(self.inputs.round, scale=None if outer is None else self.input_scale((outer,)))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         """The parameters for weights [..., rows, groups, group size]; with `emphasis`, of least weighted error."""

@@ -48,10 +48,14 @@ def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, o
     if rules.runtime.needs_packed_experts and any(unit.layers[0].expert and unit.float_reason for unit in units):
         raise MixqError(f"{rules.runtime.name} loads no float experts in this format. Pack them, or leave format out.")
     problem = Problem(units, rules, other_bytes, top_k(text_config), structure.tied)
-    if not rules.chooses_split:
-        return problem
-    rules = replace(rules, tensor_parallel=widest_split(units, rules, heads))
+    rules = replace(rules, tensor_parallel=widest_split(units, rules, heads)) if rules.chooses_split else rules
     kept = surviving(units, rules)
+    if rules.is_uniform:
+        return replace(
+            problem,
+            rules=rules,
+            units=[replace(one, options=(min(one.options, key=one.stored_bytes),)) for one in kept],
+        )
     return replace(problem, units=kept, rules=rules, unsplit=units if kept != units else ())
 
 

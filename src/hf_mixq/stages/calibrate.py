@@ -1,8 +1,8 @@
 """The calibration stage: from the options to samples, and from samples to statistics."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -12,6 +12,8 @@ from hf_mixq.hf.data.tokenize import dataset_samples, passages
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.quant import Scheme
+from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.stages.calibration.collect import Sampling, measure
 from hf_mixq.stages.calibration.self_generation import generated_samples
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
@@ -107,8 +109,10 @@ def refining_samples(
     return list(itertools.islice(generated_samples(model, encoder, count, settings.seed + _SEEDS), count))
 
 
-def calibrate(model: FloatModel, encoder: Encoder, samples: Samples) -> Measurement:
+def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: Iterable[Scheme] = ()) -> Measurement:
+    """`schemes` are those that may be chosen."""
+    input_types = tuple(sorted({INPUT_TYPES.index(scheme.inputs) for scheme in schemes if scheme.inputs}))
     # An imatrix may go to other tools, so it is of the text as given. An embedding model fared worse with swaps.
     swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
     swappable = encoder.ordinary[: None if swaps else 0]
-    return measure(model, samples.supply, samples.sampling, swappable)
+    return measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)

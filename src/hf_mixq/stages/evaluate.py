@@ -21,7 +21,7 @@ from hf_mixq.stages.allocation.plans import Allocator, Plan, nearest_uniform
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.evaluation.data import HeldOut, held_out
 from hf_mixq.stages.evaluation.reference import Reference
-from hf_mixq.stages.rounding.results import RoundedModel
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
 from hf_mixq_spec import Figures, MixqError
 from hf_mixq_spec.reports import Uniform
@@ -71,8 +71,10 @@ def _judge_uniform(
 
     def opener(index: int) -> nn.Module:
         block, layers = runner.open(index), runner.structure.by_block[index]
+        rounder.find_peaks(index, block)
+        Rounded(caches=rounder.cache_scales).apply(block, runner)
         for stack, matrix in rounder.round_block(index, block, [one for one in layers if one.name in rounder.schemes]):
-            set_stack(runner.module_of(block, stack.first), stack, matrix.to(runner.devices[index]).dequantize())
+            set_stack(runner.module_of(block, stack.first), stack, matrix)
         return block
 
     try:

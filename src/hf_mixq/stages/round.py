@@ -1,6 +1,6 @@
 """The rounding stage. Its results go to disk, and the model stays float until they are installed in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from hf_mixq.hf.model.offload import home_device, write_parameter
 from hf_mixq.hf.model.replace import adjustable_vectors, install, unfuse_experts
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.nn.kv_cache import attention_modules, round_cache
 from hf_mixq.quant import ImportedImatrix, Packed, Scheme
 from hf_mixq.quant.scheme import Packing
 from hf_mixq.stages.allocation.plans import Plan
@@ -20,7 +21,7 @@ from hf_mixq.stages.rounding.results import ResumeState, Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 from hf_mixq.utils import fingerprint
-from hf_mixq_spec import __version__
+from hf_mixq_spec import MixqError, __version__
 from hf_mixq_spec.settings import RoundingSettings
 
 
@@ -29,13 +30,28 @@ def prepare_rounding(
 ) -> RoundingInputs:
     """Refuses a model that the rounder can't take. With `keeps_vectors`, no norm or bias may change."""
     ROUNDERS[settings.method].require_fit(model.runner, model.group)
+    if settings.rounds_cache:
+        _require_plain_caches(model.runner)
     adjusts = settings.refines and model.structure.task == Task.TEXT and not keeps_vectors
     vectors = adjustable_vectors(model.runner.model) if adjusts else frozenset()
-    return RoundingInputs(None, imported, settings.seed, settings.scales_channels, vectors)
+    return RoundingInputs(
+        None, imported, settings.seed, settings.scales_channels, vectors, rounds_cache=settings.rounds_cache
+    )
 
 
-def needs_calibration(settings: RoundingSettings) -> bool:
-    return settings.refines or (ROUNDERS[settings.method].needs is not Needs.NOTHING and not settings.imatrix)
+def _require_plain_caches(runner: Runner) -> None:
+    attending = {layer.block for layer in runner.structure.layers if layer.name.endswith((".k_proj", ".qkv_proj"))}
+    if not attending or not all(attention_modules(runner.blocks[index or 0]) for index in attending):
+        raise MixqError(
+            f'kv_cache="fp8": hf-mixq can\'t calibrate the cache of {type(runner.model).__name__}, which has no '
+            "self_attn modules with whole keys and values. Leave it out. vLLM's --kv-cache-dtype fp8 needs no scales."
+        )
+
+
+def needs_calibration(settings: RoundingSettings, schemes: Iterable[Scheme]) -> bool:
+    needs_peaks = settings.rounds_cache or any(scheme.has_input_scale for scheme in schemes)
+    needs_statistics = ROUNDERS[settings.method].needs is not Needs.NOTHING and not settings.imatrix
+    return settings.refines or needs_peaks or needs_statistics
 
 
 def round_by_plan(
@@ -44,7 +60,7 @@ def round_by_plan(
     measured = inputs.measurement
     text = measured and (measured.entry.folder.name, measured.entry.facts["rows"], measured.batch_size)
     settings = (rounder.name, inputs.seed, inputs.imported and inputs.imported.digest)
-    folding = (inputs.scales_channels, bool(inputs.vectors))
+    folding = (inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
     key = fingerprint(__version__, model.identity, text, settings, folding, plan.packed, model.group)
     results = resume.open(model.cache / "resume" / key, plan)
     round_model(rounder(model.runner, model.group, plan.packed, inputs), results)
@@ -71,6 +87,9 @@ def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable
             owner, _, name = key.rpartition(".")
             write_parameter(runner.model.get_submodule(owner), name, vector)
             changed += 1
+        for name, scales in rounded.caches.items():
+            attention = runner.model.get_submodule(name)
+            round_cache(attention, *scales.to(home_device(attention)).split(1))
         for stack, packed in rounded.stacks:
             home = home_device(runner.model.get_submodule(stack.first.name))
             packed = packed.repacked(packing_for(packed.scheme)).map(partial(Tensor.to, device=home))

@@ -17,6 +17,7 @@ from hf_mixq.quant import (
     FLOAT,
     MIXTRAL_PROJECTIONS,
     USUAL_SPLITS,
+    Integer,
     Layer,
     QuantizedModel,
     Runtime,
@@ -151,6 +152,9 @@ def _packed_faults(
         return
     if f"{name}.weight" in checkpoint.model.floats:
         yield "a float weight is saved beside the packed one"
+    if "codes" in own.packing.parts and len(getattr(own.parts.get("codes"), "shape", ())) != 2:
+        yield f"its codes are missing, or are not those of {scheme}"
+        return
     if "scales" not in own.parts or len(own.parts["scales"].shape) != 2 or scheme.group_size < 1:
         yield "its scales are missing, or have no groups"
         return
@@ -209,12 +213,13 @@ def requirements(
 
     # Only a plan that was made for a server keeps to the layers that the real model shows to be fused.
     others = [one for one in format.runtimes if own.server or not one.server]
-    widths = {scheme.bits for scheme in layout.packed.values()} if own.server else set()
+    widths = {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)} if own.server else set()
     kernels = {"Marlin, or Machete and Humming on sm90": widths & {4, 8}, "Humming": widths - {4, 8}}
     splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if own.server else []
     return {
         "runtimes": [one.name for one in others if one.name in (own.name, OWN) or loads(one)],
         "vllm_kernels": [name for name, used in kernels.items() if used],
+        "gpus": format.gpus() if own.server else [],
         "vllm_version": _TESTED_VLLM if own.server else None,
         "tensor_parallel_sizes": [ways for ways in splits if loads(own, ways)],
         "rehearsed_in": list(loaders),

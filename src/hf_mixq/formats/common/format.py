@@ -179,6 +179,11 @@ class Format:
         """Why hf-mixq can't unpack this checkpoint, if it can't."""
         return f"its quant_method is {self.method!r}, which hf-mixq doesn't know"
 
+    @property
+    def rounds_cache(self) -> bool:
+        """Whether attention modules have scales for an FP8 KV cache."""
+        return False
+
     def scheme(self, name: str) -> Scheme:
         """What the config says of a layer, read as loaders read it."""
         return FLOAT
@@ -221,6 +226,10 @@ class Format:
         return False
 
     # The card
+
+    def gpus(self) -> list[str]:
+        """For each type that needs more than the runtime's usual ones, where it runs."""
+        return []
 
     @property
     def loads_plainly(self) -> bool:

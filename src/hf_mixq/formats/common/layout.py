@@ -94,6 +94,7 @@ class ModelLayout:
     prefix: str = ""  # that `AutoModel` takes off the names
     task: Task = Task.TEXT
     expert_names: Mapping[str, str] = field(default_factory=dict)  # where Transformers knows them by others than ours
+    rounds_cache: bool = False
 
     @property
     def packed(self) -> dict[str, Scheme]:

@@ -34,6 +34,10 @@ _SPLIT_INPUTS = re.compile(
 )
 
 
+def splits_inputs(layer: Layer) -> bool:
+    return bool(_SPLIT_INPUTS.search(layer.name))
+
+
 @dataclass(frozen=True)
 class Server(Runtime):
     """vLLM or SGLang, which split layers between devices."""
@@ -46,7 +50,7 @@ class Server(Runtime):
         return self._split_objection(layer, scheme, tensor_parallel)
 
     def _split_objection(self, layer: Layer, scheme: Scheme, ways: int) -> str | None:
-        if _SPLIT_INPUTS.search(layer.name):
+        if splits_inputs(layer):
             fills = layer.columns % (ways * scheme.group_size) == 0
             why = f"its {layer.columns} inputs, split {ways} ways, do not fill groups of {scheme.group_size}"
             return None if fills else why

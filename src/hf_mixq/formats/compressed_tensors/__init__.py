@@ -1,43 +1,38 @@
-"""compressed-tensors' packed integers, vLLM's own format: our tensors transposed, and groups of layers by scheme."""
+"""compressed-tensors, vLLM's own format: integers, FP8 and FP4, with groups of layers by scheme."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format
 from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.formats.common.runtimes import VLLM
-from hf_mixq.formats.compressed_tensors.runtimes import READERS, with_limits
-from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.hf.trial import Loader, stock_loader
-from hf_mixq.quant import (
-    FLOAT,
-    MIXTRAL_PROJECTIONS,
-    WORD,
-    BitPacking,
-    Integer,
-    Layer,
-    QuantizedLayer,
-    QuantizedModel,
-    Runtime,
-    Scheme,
-    expert_part,
-    parse_scheme,
+from hf_mixq.formats.compressed_tensors.groups import (
+    CACHE_SCHEME,
+    INTEGER_PARTS,
+    SHAPE,
+    group_of,
+    scheme_of,
+    stored_parts,
+    take_layer,
 )
+from hf_mixq.formats.compressed_tensors.runtimes import GPUS, READERS, with_limits
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.nn.kv_cache import SCALES
+from hf_mixq.hf.trial import Loader, stock_loader
+from hf_mixq.quant import FLOAT, MIXTRAL_PROJECTIONS, Integer, Layer, QuantizedModel, Runtime, Scheme, expert_part
+from hf_mixq.quant.activations import NVFP4_GROUP
+from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.utils import LazyTensor, compiled
 from hf_mixq.utils.shards import header_bytes
 from hf_mixq_spec import STOCK, role_of
 
-_PACKED = "pack-quantized"
-_PARTS = {"qweight": "weight_packed", "scales": "weight_scale", "qzeros": "weight_zero_point"}
-_SHAPE = "weight_shape"
+_FP8_NAN = 127
 _OUR_PROJECTIONS = {theirs: ours for ours, theirs in MIXTRAL_PROJECTIONS.items()}
 
 
@@ -65,6 +60,15 @@ def _targets(name: str, runtime: Runtime, present: Mapping[str, int]) -> Iterato
         yield "Embedding"
 
 
+def _matches(spellings: Collection[str], target: str) -> bool:
+    return any(map(compiled(target[3:]).match, spellings)) if target.startswith("re:") else target in spellings
+
+
+def _is_positive(tensor: LazyTensor) -> bool:
+    values = tensor.read().float()
+    return bool(((values > 0) & values.isfinite()).all())
+
+
 class CompressedTensorsFormat(Format):
     name = "compressed-tensors"
     runtimes = READERS
@@ -80,7 +84,7 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def header_bytes(cls, layer: str) -> int:
-        return sum(header_bytes(f"{layer}.{part}") for part in (*_PARTS.values(), _SHAPE))
+        return sum(header_bytes(f"{layer}.{part}") for part in (*INTEGER_PARTS.values(), SHAPE))
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
@@ -99,26 +103,22 @@ class CompressedTensorsFormat(Format):
             # `AutoModel` would load random weights without these. One pattern, since each unmatched target warns.
             own = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]
             short = [f"re:({re.escape(prefix)})?({'|'.join(own)})$"] if own else []
-            weights = {"type": "int", "num_bits": scheme.width, "symmetric": scheme.sym, "strategy": "group"}
-            weights |= {"group_size": scheme.group_size, "dynamic": False}
-            groups[f"group_{number}"] = {"targets": [*targets[scheme], *short], "format": _PACKED, "weights": weights}
+            groups[f"group_{number}"] = {"targets": [*targets[scheme], *short], **group_of(scheme)}
+        first, *others = {group["format"] for group in groups.values()}
         fields = {
             "quant_method": cls.name,
-            "format": _PACKED,
+            "format": "mixed-precision" if others else first,
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": [f"re:{pattern}" for pattern in layout.mtp.patterns],
             "hf_mixq": layout.provenance | ({"expert_names": dict(layout.expert_names)} if layout.expert_names else {}),
         }
-        return cls(fields)
+        return cls(fields | ({"kv_cache_scheme": CACHE_SCHEME} if layout.rounds_cache else {}))
 
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
         stored = dict(model.floats)
         for name, layer in model.layers.items():
-            parts = layer.repacked(BitPacking()).parts
-            for ours, theirs in list(_PARTS.items())[: 2 if layer.scheme.sym else 3]:
-                stored[f"{name}.{theirs}"] = parts[ours].transposed()
-            stored[f"{name}.{_SHAPE}"] = LazyTensor((2,), torch.int64, partial(torch.tensor, layer.size))
+            stored |= {f"{name}.{part}": tensor for part, tensor in stored_parts(layer).items()}
         return {_with_projection(key, self.provenance.get("expert_names") or {}): one for key, one in stored.items()}
 
     @cached_property
@@ -131,83 +131,104 @@ class CompressedTensorsFormat(Format):
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             return " ".join(str(error).split())
 
-    @property
+    @cached_property
+    def _groups(self) -> list[tuple[list[str], Scheme | str]]:
+        groups = self._config.config_groups.items()
+        return [(one.targets, scheme_of(name, one, one.format or self._config.format)) for name, one in groups]
+
+    @cached_property
     def unreadable(self) -> str | None:
         if isinstance(self._config, str):
             return f"the compressed-tensors package refuses its config ({self._config:.200})"
-        for group in self._config.config_groups.values():
-            weights, layout = group.weights, group.format or self._config.format
-            if layout != _PACKED or not weights or weights.type != "int" or group.input_activations:
-                return f"its layout is {getattr(layout, 'value', layout)}, not packed integers with float activations"
-            if weights.actorder in ("group", "dynamic") or weights.strategy in ("block", "tensor"):
-                return "its groups are reordered, or are not runs of a row"
         if not self._config.config_groups or self.fields.get("transform_config") or self.fields.get("sparsity_config"):
             return "it has transforms or sparsity, or no config_groups"
-        return None
+        if (cache := self._config.kv_cache_scheme) and (cache.type, cache.num_bits, cache.dynamic) != (
+            "float",
+            8,
+            False,
+        ):
+            return "its KV cache is not FP8 with static scales"
+        return next((scheme for _, scheme in self._groups if isinstance(scheme, str)), None)
+
+    @property
+    def rounds_cache(self) -> bool:
+        return bool(self.fields.get("kv_cache_scheme"))
 
     @cached_property
     def _schemes(self) -> dict[str, Scheme]:
         """By target."""
-        return {
-            target: parse_scheme(group.weights.num_bits, key, group.weights.group_size or -1, group.weights.symmetric)
-            for key, group in ({} if self.unreadable else self._config.config_groups).items()
-            for target in group.targets
-        }
+        groups = () if self.unreadable else self._groups
+        return {target: scheme for targets, scheme in groups for target in targets if isinstance(scheme, Scheme)}
 
     @cached_property
     def _patterns(self) -> list[str]:
         return [target for target in self._schemes if target.startswith("re:")]
 
+    def _is_ignored(self, spellings: Collection[str]) -> bool:
+        return any(_matches(spellings, target) for target in self._config.ignore or ())
+
     def scheme(self, name: str) -> Scheme:
         name = f"{name}.0.down_proj" if name.endswith(".experts") else name
         spellings = {name, _with_projection(f"{name}.", MIXTRAL_PROJECTIONS)[:-1]}
 
-        def matches(target: str) -> bool:
-            return any(map(compiled(target[3:]).match, spellings)) if target.startswith("re:") else target in spellings
-
-        if not self._schemes or any(map(matches, self._config.ignore or ())) or role_of(name) == "router":
+        if not self._schemes or self._is_ignored(spellings) or role_of(name) == "router":
             return FLOAT
         kind = "Embedding" if role_of(name) == "embedding" else "Linear"
-        target = name if name in self._schemes else next(filter(matches, self._patterns), kind)
+        target = name if name in self._schemes else next(filter(partial(_matches, spellings), self._patterns), kind)
         return self._schemes.get(target, FLOAT)
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        floats, layers = {_with_projection(key, _OUR_PROJECTIONS): one for key, one in tensors.items()}, {}
-        codes = () if self.unreadable else [key for key in floats if key.endswith(f".{_PARTS['qweight']}")]
-        for name in (key.rpartition(".")[0] for key in codes):
-            floats.pop(f"{name}.{_SHAPE}", None)
-            found = ((part, floats.pop(f"{name}.{theirs}", None)) for part, theirs in _PARTS.items())
-            parts = {part: one.transposed(torch.float16 if part == "scales" else None) for part, one in found if one}
-            scheme = self.scheme(name)
-            if not scheme.is_float and all(
-                part in parts and len(parts[part].shape) == 2 for part in ("qweight", "scales")
-            ):
-                (groups, rows), bits = parts["scales"].shape, int(scheme.bits)
-                if scheme.group_size < 1:  # one group a row
-                    scheme = replace(scheme, group_size=parts["qweight"].shape[0] * WORD // bits)
-                if scheme.sym:
-                    shape = (groups, -(-rows // WORD) * bits)
-                    parts.setdefault("qzeros", LazyTensor(shape, torch.int32, partial(_middles, rows, groups, bits)))
-            layers[name] = QuantizedLayer(scheme, BitPacking(), parts)
+        floats = {_with_projection(key, _OUR_PROJECTIONS): one for key, one in tensors.items()}
+        parts = ((*key.rpartition(".")[::2], one.dtype.itemsize) for key, one in floats.items())
+        names = [name for name, part, size in parts if part == "weight_packed" or (part, size) == ("weight", 1)]
+        layers = {} if self.unreadable else {name: take_layer(name, self.scheme(name), floats) for name in names}
         return QuantizedModel(config, layers, floats)
 
     @classmethod
     def loader(cls) -> Loader:
-        return stock_loader(dtype=torch.float32)
+        # FP4 unpacks to bf16 at the first call, whatever the model's type, so that must come before any cast.
+        return stock_loader(lambda model: model.hf_quantizer.compressor.decompress_model(model), dtype=torch.float32)
 
     def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
-        for name in (key.rpartition(".")[0] for key in tensors if key.endswith(f".{_PARTS['qweight']}")):
-            if f"{name}.{_SHAPE}" not in tensors:
-                yield f"{name}: its {_SHAPE} is missing"
-            if f"{name}.{_PARTS['qzeros']}" in tensors and self.scheme(name).sym:
+        for name in (key.rpartition(".")[0] for key in tensors if key.endswith(".weight_packed")):
+            if f"{name}.{SHAPE}" not in tensors and not isinstance(self.scheme(name), TensorCoreType):
+                yield f"{name}: its {SHAPE} is missing"
+            if f"{name}.{INTEGER_PARTS['qzeros']}" in tensors and self.scheme(name).sym:
                 yield f"{name}: it has zero points, which loaders ignore since the config makes it symmetric"
+        readers = (re.match(r"(.*\.self_attn)\.(k|qkv)_proj\.", key) for key in tensors if self.rounds_cache)
+        blocks = tuple({key.partition(".layers.")[0] for key in tensors if key.endswith(".weight_scale")})
+        for key in dict.fromkeys(f"{found[1]}.{scale}" for found in readers if found for scale in SCALES):
+            if key in tensors and not _is_positive(tensors[key]):
+                yield f"{key}: it is not a positive number"
+            elif key not in tensors and key.startswith(blocks) and not self._is_ignored({key}):
+                yield f"{key}: it is missing, and vLLM would take it for 1"
+
+    def split_faults(self, model: QuantizedModel, ways: int) -> Iterator[str]:
+        firsts: dict[tuple[str, str], tuple[str, float]] = {}
+        for name, layer in model.layers.items():
+            expert = expert_part(name)
+            whole = f"{name.rpartition('.')[0]} {expert.projection == 'down_proj'}" if expert else VLLM.unit_name(name)
+            for part in ("global_scale", "input_scale"):
+                if part in layer.parts and layer.scheme.group_size == NVFP4_GROUP and layer.scheme.bits == 4:
+                    own = layer.parts[part].read().max().item()
+                    if (first := firsts.setdefault((whole, part), (name, own)))[1] != own:
+                        yield f"{name}: vLLM fuses it with {first[0]}, whose {part} differs, and uses one for both"
+
+    def gpus(self) -> list[str]:
+        names = {scheme.width if scheme.inputs else f"{scheme.width}A16" for scheme in self._schemes.values()}
+        return [f"{name} runs {where}" for name, where in GPUS.items() if name in names]
+
+    def notes(self, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
+        yield from (f"{line}." for line in self.gpus() if runtime.name == VLLM.name)
 
     def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
+        own = model.layers[layer.name]
+        for part in (part for part in ("global_scale", "input_scale") if part in own.parts):
+            if not _is_positive(own.parts[part]):
+                yield f"its {part} is not a positive number"
+        if own.scheme.width in ("NVFP4", "NVFP4A16") and (own.parts["scales"].read() >= _FP8_NAN).any():
+            yield "its scales are negative or not finite"
         if layer.expert and runtime.uniform_experts:
             taken = next((self._schemes[target] for target in self._patterns if "experts" in target), None)
             if taken not in (None, self.scheme(layer.name)):
                 yield f"{runtime.name} would take it for {taken}, the first group to name experts"
-
-
-def _middles(rows: int, groups: int, bits: int) -> Tensor:
-    return BitPacking().pack_zeros(torch.full((rows, 1), 2 ** (bits - 1)), bits).expand(groups, -1).contiguous()

@@ -7,9 +7,12 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_mixq.formats.common.layout import expert_names
-from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, TRANSFORMERS, VLLM, VLLM_CPU
+from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, TRANSFORMERS, VLLM, VLLM_CPU, Server, splits_inputs
 from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.quant import Integer, Layer, Runtime, SpecialCase
+from hf_mixq.quant import Integer, Layer, Runtime, Scheme, SpecialCase
+from hf_mixq.quant.activations import FP8_BLOCK
+from hf_mixq.quant.types.tensor_core import TYPES, TensorCoreType
+from hf_mixq_spec.names import TENSOR_CORE_TYPES
 
 # vLLM's other models never show their embedding the quantization config.
 _PACK_EMBEDDINGS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3")
@@ -24,22 +27,61 @@ class LeanInteger(Integer):
         return 16 + (codes_and_scales if self.sym else super().packed_bytes(rows, columns))
 
 
-def _lean(runtime: Runtime, **changes: Any) -> Runtime:
+@dataclass(frozen=True)
+class _Reader(Runtime):
+    """With the rules for FP8, INT8 and FP4."""
+
+    expert_types: tuple[str, ...] = ()  # those of them that it runs in routed experts
+
+    def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
+        if (found := super().objection(layer, scheme, tensor_parallel)) or not isinstance(scheme, TensorCoreType):
+            return found
+        if layer.role in ("embedding", "lm_head"):
+            return f"the embedding and the head take integers only, not {scheme}"
+        if layer.expert and scheme.name not in self.expert_types:
+            return f"{self.name} runs no {scheme} experts"
+        # A fused matrix has one grid of blocks, and each rank its own part of that.
+        is_joined = layer.expert or any(layer.name.rpartition(".")[2] in parts[:-1] for parts in self.fused.values())
+        ways = 1 if layer.role == "mla.a" or splits_inputs(layer) else tensor_parallel
+        if self.server and scheme.name == "FP8_BLOCK" and (is_joined or ways > 1) and layer.rows % (ways * FP8_BLOCK):
+            return f"its {layer.rows} rows{f', split {ways} ways,' * (ways > 1)} do not fill blocks of {FP8_BLOCK}"
+        return None
+
+
+@dataclass(frozen=True)
+class _Server(_Reader, Server): ...
+
+
+def _reader(runtime: Runtime, types: tuple[str, ...], **changes: Any) -> Runtime:
+    """`types` are the tensor-core types that it runs."""
     widths, rare = (tuple(LeanInteger(int(one.bits)) for one in own) for own in (runtime.widths, runtime.rare_widths))
-    return replace(replace(runtime, widths=widths, rare_widths=rare, special_cases=(SpecialCase.NO_LINEAR,)), **changes)
+    own = {"widths": widths, "rare_widths": (*rare, *(one for one in TYPES if one.name in types))}
+    kind = _Server if runtime.server else _Reader
+    return kind(**vars(runtime) | own | {"special_cases": (SpecialCase.NO_LINEAR,)} | changes)
 
 
 READERS = (
-    _lean(VLLM, widest_asymmetric=8, embedding_bits=(2, 4, 8)),
-    _lean(MARLIN, widest_asymmetric=4, asymmetric_experts=False),
-    _lean(VLLM_CPU, widest_asymmetric=4),
-    # Transformers unpacks all experts by one scheme, and without their zero points.
-    _lean(
-        TRANSFORMERS, widest_asymmetric=8, uniform_experts=True, needs_packed_experts=True, asymmetric_experts=False,
+    _reader(VLLM, TENSOR_CORE_TYPES, expert_types=TENSOR_CORE_TYPES, widest_asymmetric=8, embedding_bits=(2, 4, 8)),
+    _reader(MARLIN, (), widest_asymmetric=4, asymmetric_experts=False),
+    _reader(VLLM_CPU, ("FP8", "W8A8"), widest_asymmetric=4),
+    # Transformers unpacks all experts by one scheme, without their zero points, global scales or blocks.
+    _reader(
+        TRANSFORMERS, TENSOR_CORE_TYPES, expert_types=("FP8",), widest_asymmetric=8, uniform_experts=True,
+        needs_packed_experts=True, asymmetric_experts=False,
         special_cases=(SpecialCase.ENCODER, SpecialCase.FLOAT_HEAD),
     ),
-    OWN_MODULES,
+    replace(OWN_MODULES, rare_widths=(*OWN_MODULES.rare_widths, *TYPES)),
 )  # fmt: skip
+
+# From vLLM's source. With weights only, activations stay in 16 bits, and the KL is no higher than was measured.
+GPUS = {
+    "FP8": "natively on sm89 and later (RTX 40, L40S, H100, Blackwell); with weights only from sm75 (T4, A100)",
+    "FP8_BLOCK": "natively on sm90 and later (H100, Blackwell); with weights only from sm75 (T4, A100)",
+    "W8A8": "natively on sm75 and later (T4, A100, H100)",
+    "NVFP4": "natively on sm100 and later (Blackwell); with weights only from sm75 (T4, A100, H100)",
+    "NVFP4A16": "with weights only, on sm75 and later (T4, A100, H100, Blackwell)",
+    "MXFP4": "natively on sm100 and later (Blackwell); with weights only from sm80 (A100, H100)",
+}
 
 
 def with_limits(structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:

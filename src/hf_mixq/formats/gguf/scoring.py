@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, joined_mla, match_gguf, require_all_blocks, with_all_tables
 from hf_mixq.formats.gguf.placement import Placement
-from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_weights
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import Layer, Stack
 from hf_mixq_spec import MixqError, listing
@@ -47,7 +47,7 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             weights[layers[-1].name] = mla.values()
         for layer in layers:
             stack = Stack((layer,))
-            set_stack(
+            set_weights(
                 runner.module_of(block, layer), stack, stack.join([weights[layer.name]]).to(runner.devices[index])
             )
         return block

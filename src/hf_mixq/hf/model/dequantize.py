@@ -8,6 +8,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_mixq.hf.internals import declare_ties, hollow_copy
 from hf_mixq.hf.model.experts import layout_of
 from hf_mixq.hf.model.offload import home_device, is_offloaded, read_tensor, replace_module
+from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales
 from hf_mixq.hf.nn.moe import Experts, InputScaledMoe, with_children
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedMatrix
 from hf_mixq_spec import MixqError
@@ -33,6 +34,8 @@ def dequantize(model: PreTrainedModel) -> None:
             module = model.get_submodule(name)
         except AttributeError:  # a part that was taken out, or the activation within experts
             continue
+        for scale in SCALES if has_cache_scales(module) else ():
+            delattr(module, scale)
         if isinstance(module, InputScaledMoe):
             replace_module(model, name, with_children(hollow_copy(original), dict(module.named_children())))
         elif isinstance(module, Experts):

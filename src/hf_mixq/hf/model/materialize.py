@@ -17,8 +17,10 @@ from hf_mixq.hf.model.experts import layout_of, with_routing
 from hf_mixq.hf.model.modules import linear
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.nn.grouped import GroupedLinear
+from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales, round_cache
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
-from hf_mixq.quant import Packed, Stack
+from hf_mixq.quant import Packed, QTensor, Stack
+from hf_mixq.quant.activations import Activations
 
 _ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
 
@@ -55,6 +57,8 @@ class Materializer:
             return self._tied[key]
 
         twin = copy_members(module, parameter, partial(self.tensor, module), lambda child: self(child, special))
+        if has_cache_scales(twin):
+            round_cache(twin, *map(twin.get_buffer, SCALES))
         return with_routing(twin)
 
     def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
@@ -89,8 +93,22 @@ def storable(vector: Tensor) -> Tensor:
     return vector.bfloat16().half().float()
 
 
-def set_stack(module: nn.Module, stack: Stack, weight: Tensor) -> None:
+def set_weights(module: nn.Module, stack: Stack, weight: Tensor) -> None:
     if isinstance(module, GroupedLinear):
         module.overwrite(stack.experts(weight.device), weight)
     else:
         set_parameter(module, "weight", weight)
+
+
+def set_stack(module: nn.Module, stack: Stack, matrix: QTensor) -> None:
+    """Makes a working copy's float module compute what the packed one will."""
+    set_weights(module, stack, matrix.to(module.get_parameter("weight").device).dequantize())
+    round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
+
+
+def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | None) -> None:
+    """Experts come a stack at a time, all with the same rule, so a later call only replaces the earlier one's."""
+    if rule and "input_rounding" not in vars(module):
+        module.register_forward_pre_hook(lambda own, args: (vars(own)["input_rounding"](args[0]), *args[1:]))
+    if rule:
+        vars(module)["input_rounding"] = partial(rule.round, scale=scale)

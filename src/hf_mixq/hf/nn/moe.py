@@ -153,7 +153,9 @@ def _is_bare(layer: Any) -> bool:
     """Whether its weights alone tell what a call would give. An adapter or a hook needs the call itself."""
     if has_hooks(layer):
         return False
-    return type(layer) is PackedLinear or (type(layer) is FloatExpertLayer and not layer.weight.requires_grad)
+    if type(layer) is PackedLinear:
+        return not layer.scheme.inputs
+    return type(layer) is FloatExpertLayer and not layer.weight.requires_grad
 
 
 class _UnpackedProduct(torch.autograd.Function):

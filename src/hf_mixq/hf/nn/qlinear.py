@@ -41,15 +41,15 @@ class PackedMatrix(Convertible):
 
     @contextmanager
     def converting(self) -> Iterator[None]:
-        # `model.to(dtype)` would round the fp16 scales. Seen as integers, they only move between devices.
-        scales = [name for name in self.part_names if getattr(self, name).dtype == torch.float16]
-        for name in scales:
-            setattr(self, name, getattr(self, name).view(torch.int16))
+        # `model.to(dtype)` would round the scales. Seen as integers, they only move between devices.
+        scales = {name: part.dtype for name in self.part_names if (part := getattr(self, name)).is_floating_point()}
+        for name, dtype in scales.items():
+            setattr(self, name, getattr(self, name).view(torch.int16 if dtype.itemsize == 2 else torch.int32))
         try:
             yield
         finally:
-            for name in scales:
-                setattr(self, name, getattr(self, name).view(torch.float16))
+            for name, dtype in scales.items():
+                setattr(self, name, getattr(self, name).view(dtype))
 
     def extra_repr(self) -> str:
         return f"{self.rows}×{self.columns}, {self.scheme}"
@@ -92,6 +92,8 @@ class PackedLinear(PackedMatrix, nn.Linear):
     It is an `nn.Linear` so that PEFT puts adapters on it, but its `weight` has no values.
     """
 
+    quantization_enabled = True  # of activations; it is compressed-tensors' name for that switch
+
     def __init__(self, layer: Packed, bias: Tensor | None, shared: bool = False) -> None:
         super().__init__(layer, shared)
         self.in_features, self.out_features = self.columns, self.rows
@@ -107,7 +109,9 @@ class PackedLinear(PackedMatrix, nn.Linear):
         return self._cpu.matrix().to(device or "cpu") if self._cpu else super().matrix(device)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        flat = self.scheme.round_inputs(inputs.reshape(-1, self.columns))
+        flat = inputs.reshape(-1, self.columns)
+        if self.scheme.inputs and self.quantization_enabled:
+            flat = self.scheme.inputs.round(flat, self.input_scale if self.scheme.has_input_scale else None)
         if self._cpu is None and flat.is_cpu and cpu_kernel.supports(self.scheme, self.rows):
             self._enter_cpu_layout()
         if self._cpu and flat.is_cpu and not flat.requires_grad:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, Shapes, as_fp16
 from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
 from hf_mixq.quant.types.integer import Integer, reciprocal
 
@@ -108,7 +108,7 @@ class Affine(Scheme):
 class AffinePacking(Packing):
     parts = ("qweight", "scales", "biases")
 
-    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         codes, scales, _ = BitPacking().shapes(scheme, rows, columns).values()
         return dict(zip(self.parts, (codes, scales, scales), strict=True))
 

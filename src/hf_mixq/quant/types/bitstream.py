@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import Packed, QTensor
-from hf_mixq.quant.scheme import WORD, Packing, Scheme
+from hf_mixq.quant.scheme import WORD, Packing, Scheme, Shapes
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
@@ -43,7 +43,7 @@ class BitPacking(Packing):
     zero_offset: int = 0  # some formats store each zero point minus one
     parts = ("qweight", "scales", "qzeros")
 
-    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         groups, bits = columns // scheme.group_size, int(scheme.bits)
         return {
             "qweight": ((columns * bits // WORD, rows), torch.int32),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Packing, Scheme
+from hf_mixq.quant.scheme import Packing, Scheme, Shapes
 
 if TYPE_CHECKING:
     from hf_mixq.quant.types.ggml import Ggml
@@ -79,7 +79,7 @@ def _split(data: Tensor, scheme: "Ggml") -> Iterator[tuple[_Field, Tensor]]:
 class BlockPacking(Packing):
     parts = ("blocks",)
 
-    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         return {"blocks": ((rows, scheme.packed_bytes(1, columns)), torch.uint8)}
 
     def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:

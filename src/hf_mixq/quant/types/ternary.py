@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, Shapes, as_fp16
 
 TRITS_A_BYTE = 5
 _THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15, 1.3)  # times the group's mean magnitude
@@ -69,7 +69,7 @@ class Ternary(Scheme):
 class TritPacking(Packing):
     parts = ("trits", "scales", "negative_scales")
 
-    def shapes(self, scheme: Scheme, rows: int, columns: int) -> dict[str, tuple[tuple[int, int], torch.dtype]]:
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         scales = ((columns // scheme.group_size, rows), torch.float16)
         return dict(
             zip(self.parts, (((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8), scales, scales), strict=True)

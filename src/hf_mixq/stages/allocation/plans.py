@@ -125,6 +125,10 @@ class Problem:
     def has_choices(self) -> bool:
         return any(len(unit.options) > 1 for unit in self.units)
 
+    @property
+    def schemes(self) -> set[Scheme]:
+        return {scheme for options in {unit.options for unit in self.units} for scheme in options}
+
     def budget_for_bpw(self, bpw: float) -> int:
         budget = math.floor(Fraction(str(bpw)) * self.weights / 8)
         if budget < self.byte_range[0]:
@@ -180,7 +184,10 @@ class Budget:
             label = target.preset or format_size(size).replace(" ", "")
             return cls(problem.budget_for_size(size, target.preset), {"label": label, "target_size": size})
         assert target.bpw is not None
-        return cls(problem.budget_for_bpw(target.bpw), {"label": f"{target.bpw:.10g}", "target_bpw": target.bpw})
+        return cls(
+            problem.budget_for_bpw(target.bpw),
+            {"label": target.preset or f"{target.bpw:.10g}", "target_bpw": target.bpw},
+        )
 
 
 class Allocator:
@@ -252,7 +259,9 @@ def nearest_uniform(
     def takes(unit: Unit, scheme: Scheme) -> bool:
         return allows(unit, scheme) and scheme.bits >= unit.hard_floor and not unit.objection(scheme, rules)
 
-    schemes = dict.fromkeys(width.grouped(group) for width in rules.runtime.widths for group in GROUP_SIZES)
+    # Where activations are rounded, weight-only integers would be no fair baseline.
+    widths = (rules.bits if any(scheme.inputs for _, scheme in free) else None) or rules.runtime.widths
+    schemes = dict.fromkeys(width.grouped(group) for width in widths for group in GROUP_SIZES)
     for scheme in sorted(schemes, key=lambda one: abs(one.packed_bytes(_SIDE, _SIDE) / _SIDE**2 - size)):
         taking = {unit.name: unit.weights for unit, _ in free if takes(unit, scheme)}
         if 2 * sum(taking.values()) > weights:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from hf_mixq.quant import FLOAT, USUAL_SPLITS, WORD, Integer, Layer, Runtime, Scheme, head_split_objection
 from hf_mixq.quant.types import BY_WIDTH, scheme_named
+from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.utils import compiled
 from hf_mixq_spec import GROUP_SIZES, MixqError, Target, listing, suggest, warn
 from hf_mixq_spec.roles import HARD_FLOORS
@@ -15,6 +16,7 @@ from hf_mixq_spec.settings import Candidates
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6
+_MOST_LEFT_FLOAT = 0.05  # of the blocks' weights
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Rules:
     weighs_speed: bool = False
     fills_budget: bool = False
     chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
+    is_uniform: bool = False
 
     @classmethod
     def of(cls, given: Candidates, target: Target, runtime: Runtime) -> "Rules":
@@ -47,8 +50,9 @@ class Rules:
             given.skip,
             {role: int(BY_WIDTH[width].bits) for role, width in given.floors.items()},
             given.tensor_parallel or 1,
-            counts_whole_file=bool(target.size or target.max_kl or target.preset),
-            fills_budget=bool(target.preset),
+            counts_whole_file=bool(target.size or target.max_kl or target.preset) and not given.is_uniform,
+            fills_budget=bool(target.preset) and not given.is_uniform,
+            is_uniform=given.is_uniform,
             weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
             chooses_split=not (given.tensor_parallel or target.plan),  # a plan's groups are the user's choice
         )
@@ -99,7 +103,24 @@ def build_units(
         raise MixqError(
             f"No layer can be quantized ({reasons}). Skip fewer layers, or change the runtime or the group sizes."
         )
+    _require_named_types(units, rules)
     return units
+
+
+def _require_named_types(units: Sequence[Unit], rules: Rules) -> None:
+    """A few odd layers may stay float, but a file must be mostly what was asked for."""
+    if not rules.bits or not (rules.is_uniform or all(one.has_own_groups for one in rules.bits)):
+        return
+    blocks, plain = [unit for unit in units if unit.layers[0].block is not None], Integer(8, WORD)
+    unfit = [one for one in blocks if one.float_reason and not (one.pinned or one.objection(plain, rules))]
+    if sum(unit.weights for unit in unfit) > _MOST_LEFT_FLOAT * sum(unit.weights for unit in blocks):
+        first = max(unfit, key=lambda unit: unit.weights)
+        fitting = [one for one in rules.runtime.rare_widths if one.block and not first.objection(one, rules)]
+        way_out = f"Use {listing(fitting, 6)}, or keep" if fitting else "Keep"
+        raise MixqError(
+            f"{first.layers[0].name} can't be {' or '.join(map(str, rules.bits))}: {first.float_reason}. {way_out} "
+            "it and its like float with modules_to_not_convert."
+        )
 
 
 def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[Layer]]:
@@ -187,6 +208,8 @@ def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
     widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
     if (least := rules.runtime.narrowest_embedding) and unit.layers[0].role == "embedding" and not rules.bits:
         widths = [width for width in widths if width.precision >= least.precision]
+    if unit.layers[0].block is None:  # the head and the embedding have no kernels that round activations
+        widths = [width for width in widths if not isinstance(width, TensorCoreType)] or list(rules.runtime.widths)
     schemes = (
         width.grouped(group, sym)
         for width in widths or rules.runtime.spellings(Integer(unit.hard_floor))

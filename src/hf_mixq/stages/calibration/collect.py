@@ -52,6 +52,7 @@ class Sampling:
     seed: int
     batch_size: int | None
     for_gptq: bool
+    input_types: tuple[int, ...] = ()  # the places in `INPUT_TYPES` of the activations' roundings to price
 
 
 def digest(samples: Sequence[Tensor]) -> str:
@@ -160,7 +161,9 @@ def _measure_into(
         layers, lacking = [layer for layer in layers if layer.expert_group in still], lacking or still
 
     tokens = sum(map(len, samples))
-    backward = BackwardPass(runner, batches, sampling.for_gptq, group, rounds[0]["processed_samples"])
+    backward = BackwardPass(
+        runner, batches, sampling.for_gptq, group, rounds[0]["processed_samples"], sampling.input_types
+    )
     backward.run(entering, sampling.seed, sums, state)
     for name in map(part_name, structure.by_block):
         state.path(name).rename(draft.folder / state.path(name).name)

@@ -22,8 +22,9 @@ from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.tracing import StageTracer
-from hf_mixq.hf.nn.grouped import Routes
+from hf_mixq.hf.nn.grouped import Routes, grouped_product
 from hf_mixq.quant import Layer, add_gram, mirror
+from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.gptq import unabsorbed_row_share
 from hf_mixq.quant.hessian import unabsorbed_share
 from hf_mixq.stages.calibration.compensation import Discounts, Fold
@@ -46,12 +47,26 @@ class Batch:
 class _Tally:
     """One module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
 
-    def __init__(self, sizes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+    def __init__(
+        self, sizes: dict[str, tuple[int, ...]], device: torch.device, input_types: Sequence[int] = ()
+    ) -> None:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
+        self.input_types = input_types
 
-    def hook(self, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         if output.requires_grad:
             output.register_hook(partial(self._add, args[0].detach(), routes_of(args)))
+        if output.requires_grad and self.input_types:
+            weight = module.get_parameter("weight")
+            output.register_hook(partial(self._add_input_errors, weight, args[0].detach(), routes_of(args)))
+
+    def _add_input_errors(self, weight: Tensor, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
+        inputs, gradient = inputs.flatten(0, -2).float(), gradient.flatten(0, -2)
+        backward = gradient @ weight if routes is None else grouped_product(gradient, weight, routes.ends)
+        for place in self.input_types:
+            if inputs.shape[1] % (INPUT_TYPES[place].group_size or 1) == 0:
+                costs = INPUT_TYPES[place].round(inputs).sub_(inputs).mul_(backward).square_().sum(1, keepdim=True)
+                self.sums["input_errors"][..., place] += over_tokens(costs, routes)[..., 0]
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
         sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
@@ -104,8 +119,15 @@ def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
 
 class BackwardPass:
     def __init__(
-        self, runner: Runner, batches: Sequence[Batch], for_gptq: bool, group: ProcessGroup, num_samples: int
+        self,
+        runner: Runner,
+        batches: Sequence[Batch],
+        for_gptq: bool,
+        group: ProcessGroup,
+        num_samples: int,
+        input_types: Sequence[int],
     ) -> None:
+        self.input_types = input_types
         self.runner, self.batches, self.for_gptq, self.group = runner, batches, for_gptq, group
         fitted = sum(group.gather(sum(len(batch.samples) for batch in batches if batch.fold is Fold.FIT)))
         self.fitted_share = fitted / num_samples
@@ -215,7 +237,9 @@ class BackwardPass:
             # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
             if is_text and name in staged and (shape := _covariance_shape(layer)):
                 sizes["row_covariance"] = shape
-            tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device)
+            if self.input_types:
+                sizes["input_errors"] = (*batch_shape(module), len(INPUT_TYPES))
+            tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device, self.input_types)
             module.register_forward_hook(tallies[name].hook)
 
         discounts = Discounts(block, stages)

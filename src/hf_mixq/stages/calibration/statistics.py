@@ -42,6 +42,7 @@ class Statistics:
     weighted_inputs: Tensor | None = None  # Σ t·x² a column
     column_discount: Tensor | None = None  # the share of each column's error that GPTQ can't absorb
     column_importance: Tensor | None = None  # that share of Σ x², with outsized tokens scaled down; dense layers only
+    input_errors: Tensor | None = None  # Σ (gradient × rounding error)² over the inputs, for each of `INPUT_TYPES`
     row_discount: Tensor | None = None
     row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
     hessian: Tensor | None = None  # kept for the embedding and the head only

@@ -21,13 +21,15 @@ def round_model(rounder: Rounder, results: RoundedModel) -> None:
     if finished.issuperset(range(structure.depth)):
         return
     rounder.begin(results.read(None))
-    last = max(layer.block or 0 for layer in structure.layers if layer.name in rounder.schemes)
+    last = max(one.block or 0 for one in structure.layers if one.name in rounder.schemes or rounder.inputs.rounds_cache)
     for index in track(range(structure.depth), "Rounding"):
         if index > last:
             results.write(index, Rounded())
         elif index in finished:
             with cuda_precision("tf32"):
-                rounder.skip_block(index, results.read(index))
+                rounder.transform(index, block := rounder.runner.open(index))  # so that it gives the very same bytes
+                rounder.find_peaks(index, block)
+                rounder.skip_block(index, block, results.read(index))
         else:
             results.write(index, round_block(rounder, index))
 
@@ -38,6 +40,8 @@ def round_block(rounder: Rounder, index: int) -> Rounded:
     layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]
     block = runner.open(index)
     rounded.vectors.update(rounder.transform(index, block))
+    rounder.find_peaks(index, block)
+    rounded.caches.update(rounder.cache_scales)
     for stack, matrix in rounder.round_block(index, block, layers):
         rounded.add(stack, matrix.to(runner.devices[index]), runner.weight(block, stack))
     return rounded

@@ -1,7 +1,7 @@
 """GPTQ for linear layers that read the same input, from the float model's stream and the quantized one's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from hf_mixq.quant import QTensor, Scheme, add_gram, mirror
 from hf_mixq.quant.gptq import Rows, round_rows
 from hf_mixq.quant.hessian import calibrate_asymmetrically, plan_compensation, token_scales
 from hf_mixq.quant.qtensor import join_rows
+from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Statistics
 from hf_mixq.utils import ProcessGroup
 
@@ -33,7 +34,8 @@ class Twins:
     exact: StagedBlock
     actual: StagedBlock
 
-    def pairs(self, stage: Stage, batches: int) -> Iterator[Pair]:
+    def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor] | None) -> Iterator[Pair]:
+        """With rounded inputs, asymmetric calibration fits the weights to what they will really multiply."""
         for batch in range(batches):
             (exact, *_), exact_residual = self.exact.inputs(stage, batch)
             (actual, *routing), residual = self.actual.inputs(stage, batch)
@@ -42,6 +44,7 @@ class Twins:
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 states += [exact_residual, residual]
+            actual = round_inputs(actual) if round_inputs else actual
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))
 
 
@@ -49,6 +52,7 @@ def round_dense(
     weights: Mapping[str, Tensor],
     schemes: Mapping[str, Scheme],
     statistics: Mapping[str, Statistics],
+    peaks: Mapping[str, Peaks],
     pairs: Iterable[Pair],
     group: ProcessGroup,
 ) -> dict[str, QTensor]:
@@ -62,15 +66,15 @@ def round_dense(
 
     pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)
     for name, matrix in zip(weights, moved, strict=True):
-        if (covariances := statistics[name].row_covariance) is None:
-            pieces[schemes[name]] += [(name, Rows(rows)) for rows in matrix.chunk(group.size)]
-        else:
-            coupled = zip(matrix.chunk(len(covariances)), covariances.to(matrix.device), strict=True)
-            pieces[schemes[name]] += [(name, Rows(rows, covariance)) for rows, covariance in coupled]
+        covariances, outer = statistics[name].row_covariance, schemes[name].outer_scales(matrix, peaks.get(name))
+        count = group.size if covariances is None else len(covariances)
+        for number, rows in enumerate(matrix.chunk(count)):
+            covariance = None if covariances is None else covariances[number].to(matrix.device)
+            own = None if outer is None else outer.chunk(count)[number]
+            pieces[schemes[name]].append((name, Rows(rows, covariance, own)))
     parts = defaultdict(list)
     for scheme, named in pieces.items():
-        scale = scheme.tensor_scale(torch.cat([torch.stack(rows.weight.aminmax()) for _, rows in named])[None])
-        mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation, scale)
+        mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation)
         mine = [part.to("cpu") for part in mine] if group.size > 1 else mine
         for (name, _), part in zip(named, group.unshard(mine), strict=True):
             parts[name].append(part)

@@ -16,6 +16,7 @@ from hf_mixq.quant import Layer, QTensor, Scheme, Stack, add_gram, mirror
 from hf_mixq.quant.gptq import round_columns
 from hf_mixq.quant.hessian import calibrate_asymmetrically, diagonal, plan_compensation, token_scales
 from hf_mixq.quant.layer import PROJECTIONS
+from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.rounding.linear import Pair
 from hf_mixq.utils import ProcessGroup
 
@@ -113,12 +114,16 @@ class ExpertRounder:
         exact: GroupedExperts,
         actual: GroupedExperts,
         schemes: Mapping[str, Scheme],
+        peaks: Mapping[str, Peaks],
         group: ProcessGroup,
     ) -> None:
         self.exact, self.actual, self.schemes, self.group = exact, actual, schemes, group
         self.layers = {(layer.expert.index, layer.expert.projection): layer for layer in layers if layer.expert}
         self.name = layers[0].expert_group or ""
         self._share = slice(group.rank, None, group.size)
+        self.peaks = {projection: peaks[layer.module_name] for (_, projection), layer in self.layers.items()}
+        down = next((layer for layer in layers if layer.role == "expert.down"), None)
+        self._round_inner = down and schemes[down.name].input_rounding(peaks[down.module_name])
 
     def run(self, tokens: RoutedTokens) -> Iterator[tuple[Stack, QTensor]]:
         """The caller must put each result into the quantized block before it asks for the next."""
@@ -169,6 +174,7 @@ class ExpertRounder:
             )
             outputs = (both if bias is None else both.add_(bias[piece.experts]) for both in outputs)
             exact, actual = (combine(both.flatten(0, 1)).float() for both in outputs)
+            actual = self._round_inner(actual) if self._round_inner else actual
             exact, actual = (rows.unflatten(0, piece.scales.shape[:2]) for rows in (exact, actual))
             scales = piece.scales * token_scales(exact, actual, valid=piece.scales[..., 0] > 0)
             gap, down = exact.sub_(actual), weight[piece.experts].mT
@@ -199,8 +205,11 @@ class ExpertRounder:
             compensation = plan_compensation(hessians[self._share], (scheme for scheme, _ in jobs))
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
-                targets = torch.cat([moved[projections.index(name)][index] for name in together], 1)
-                rounded, rows = round_columns(targets, scheme, compensation[index]), moved[0].shape[1]
+                targets, rows = {name: moved[projections.index(name)][index] for name in together}, moved[0].shape[1]
+                found_outer = (scheme.outer_scales(one, self.peaks[name]) for name, one in targets.items())
+                outer = [one for one in found_outer if one is not None]
+                joined = torch.cat(list(targets.values()), 1)
+                rounded = round_columns(joined, scheme, compensation[index], torch.cat(outer, 1) if outer else None)
                 for number, name in enumerate(together):
                     stack = Stack(tuple(self.layers[mine[place], name] for place in places))
                     found.append((stack, rounded[:, number * rows : (number + 1) * rows]))

@@ -18,7 +18,7 @@ from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.internals import own_parameters
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.materialize import storable
+from hf_mixq.hf.model.materialize import round_inputs, storable
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.quant import Packed, QTensor, Stack
@@ -69,7 +69,9 @@ class Student:
         block, device = self.runner.open(index), self.runner.devices[index]
         self.parts[index].only(batched=True).apply(block, self.runner)
         for stack, packed in self.parts[index].only(batched=False).stacks:
-            _put(self.runner.module_of(block, stack.first), "weight", self._matrix(stack, packed, device).dequantize())
+            module, matrix = self.runner.module_of(block, stack.first), self._matrix(stack, packed, device)
+            _put(module, "weight", matrix.dequantize())
+            round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
         for key, vector in self._vectors(index).items():
             _put(block, self.structure.local_name(key), vector)
         return stream.calls[0][index].run(block, hidden.to(device), stream.shared[0])
@@ -108,7 +110,7 @@ class Student:
                 packed = Packed.of(replace(matrix, params=(*stored, *matrix.params[count:])))
             stacks.append((stack, packed))
         moved = {key: storable(one) for key, one in self._vectors(index).items() if self.factors[key][0].any()}
-        return Rounded(stacks, part.errors, part.vectors | moved)
+        return replace(part, stacks=stacks, vectors=part.vectors | moved)
 
 
 def _put(module: nn.Module, key: str, values: Tensor) -> None:
@@ -142,7 +144,7 @@ def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: 
     size = max(-(-len(training) // MOST_STEPS), group.size)
     groups = [aside, *(training[start : start + size] for start in range(0, len(training), size))]
     validation, *steps = _with_targets(runner, samples, list(map(group.shard, groups)), batch_size)
-    settings = [{"params": factors, "lr": student.rates[name]} for name, factors in student.factors.items()]
+    settings = [{"params": factors, "lr": student.rates[name]} for name, factors in student.factors.items() if factors]
     if not (settings and steps):
         return False
     optimizer = torch.optim.Adam(settings, betas=_BETAS, eps=1e-12)

@@ -11,9 +11,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from hf_mixq.hf.model.hidden_states import device_of
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import Layer, Packed, QTensor, Scheme, Stack
 from hf_mixq.stages.calibration.statistics import part_name
 from hf_mixq.utils import Entry, new_entry, open_entry
@@ -21,7 +23,7 @@ from hf_mixq.utils.cache import LockedFolder, clear_folders
 from hf_mixq_spec import MixqError
 
 _ROWS_AT_ONCE = 4096
-_VECTOR = "vector:"
+_VECTOR, _CACHE = "vector:", "cache:"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Rounded:
     stacks: list[tuple[Stack, Packed]] = field(default_factory=list)
     errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
     vectors: dict[str, Tensor] = field(default_factory=dict)  # norms and biases that differ from the model's
+    caches: dict[str, Tensor] = field(default_factory=dict)  # the keys' and values' scales, by attention module
 
     @property
     def layers(self) -> dict[str, Packed]:
@@ -57,10 +60,12 @@ class Rounded:
         for stack, packed in self.stacks:
             module = runner.module_of(block, stack.first)
             device = module.get_parameter("weight").device
-            set_stack(module, stack, packed.map(partial(Tensor.to, device=device)).matrix().dequantize())
+            set_stack(module, stack, packed.map(partial(Tensor.to, device=device)).matrix())
         for key, vector in self.vectors.items():
             owner, _, name = runner.structure.local_name(key).rpartition(".")
             set_parameter(block.get_submodule(owner), name, vector)
+        for name, scales in self.caches.items():
+            round_cache(block.get_submodule(runner.structure.local_name(name)), *scales.to(device_of(block)).split(1))
         return block
 
     def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:
@@ -100,6 +105,7 @@ class RoundedModel(LockedFolder):
             draft.facts["errors"] = rounded.errors
             draft.facts["stacks"] = [stack.names for stack, _ in rounded.stacks]
             parts = {f"{n}:{key}": part for n, (_, one) in enumerate(rounded.stacks) for key, part in one.parts.items()}
+            parts |= {f"{_CACHE}{name}": scales for name, scales in rounded.caches.items()}
             draft.write("packed", parts | {f"{_VECTOR}{name}": vector for name, vector in rounded.vectors.items()})
 
     def read(self, block: int | None) -> Rounded:
@@ -111,8 +117,11 @@ class RoundedModel(LockedFolder):
             scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
             packing = scheme.packing
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
-        vectors = {key.removeprefix(_VECTOR): one for key, one in tensors.items() if key.startswith(_VECTOR)}
-        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors)
+        vectors, caches = (
+            {key.removeprefix(kind): one for key, one in tensors.items() if key.startswith(kind)}
+            for kind in (_VECTOR, _CACHE)
+        )
+        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors, caches)
 
     def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:
         return {name: pair for part in parts for name, pair in self.read(part).errors.items()}

@@ -16,6 +16,7 @@ from hf_mixq.stages.calibration.statistics import Statistics
 
 _PROBE_OCTAVES = 7  # factors this large reach any clamp on an activation, and powers of two round nothing
 _TOLERANCE = 0.02
+_MOST_INPUT_SHARE = 4.0
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,11 @@ class ChannelScaler:
             columns, squares, steps = own.column_importance, own.input_squares, 4.0 ** -self.schemes[name].bits
             rows.append(own.output_energy * steps * (1 if own.row_discount is None else own.row_discount))
         weight = torch.cat([block.get_parameter(f"{name}.weight").float() for name in readers])
-        size = max(self.schemes[name].group_size for name in names)
-        scales = column_scales(weight, torch.cat(rows).to(weight.device), columns.to(weight.device), size)
+        if (size := max(self.schemes[name].scaled_together(len(columns)) for name in names)) == 1:
+            return None
+        # Inputs lose about as much as weights of their type would without compensation.
+        is_rounded, share = any(self.schemes[name].inputs for name in names), float(squares.sum() / columns.sum())
+        inputs = (squares.to(weight.device), min(max(share, 1), _MOST_INPUT_SHARE)) if is_rounded else None
+        scales = column_scales(weight, torch.cat(rows).to(weight.device), columns.to(weight.device), size, inputs)
         # No channel outgrows the largest, so that a model that ran in fp16 still does.
         return None if scales is None else scales.maximum((squares / squares.max()).sqrt().nan_to_num().to(scales))

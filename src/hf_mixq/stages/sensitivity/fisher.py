@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import Layer, Scheme, Stack, round_to_nearest
+from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
@@ -17,6 +18,7 @@ from hf_mixq.utils import track
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
+_CODEBOOK_STEP = 4
 _LEAST_SIBLINGS = 4
 _DOMINANCE, _MOST_DOMINANT = 3, 2  # times the median mass; matrices of a batch
 _TINY = 1e-36
@@ -68,12 +70,18 @@ def _sampled_errors(
         shares = total / count * rows.gather(-1, chosen) / chances.gather(-1, chosen).clamp_min(_TINY)
         sample = weight.take_along_dim(chosen[..., None], -2)
     sample, search = sample.float(), None if search is None else search.to(weight.device)
-    errors = [
-        shares[..., None, :]
-        @ (round_to_nearest(sample, one, search).dequantize() - sample).square()
-        @ columns[..., None]
-        for one in schemes
-    ]
+
+    def by_row(scheme: Scheme, step: int) -> Tensor:
+        some = sample[..., ::step, :]
+        squares = (round_to_nearest(some, scheme, search).dequantize() - some).square()
+        return shares[..., ::step] * (squares @ columns[..., None])[..., 0]
+
+    # Codebooks are slow to search, so they get some rows only. A scalar type tells those rows' share of the error.
+    scalar = {one: by_row(one, 1) for one in schemes if one.vector == 1}
+    step = min(_CODEBOOK_STEP, sample.shape[-2] // _LEAST_ROWS or 1) if scalar else 1
+    guide = scalar[min(scalar)] if scalar else shares
+    whole = guide.sum(-1) / guide[..., ::step].sum(-1).clamp_min(_TINY)
+    errors = [scalar[one].sum(-1) if one in scalar else by_row(one, step).sum(-1) * whole for one in schemes]
     table = torch.stack([part.flatten() for part in (*sizes, mass, *errors)], 1).tolist()
     scaled = [[value * first * second for value in found] for first, second, *found in table]
     return [dict(zip(schemes, found[1:], strict=True)) for found in scaled], [found[0] for found in scaled]
@@ -160,6 +168,10 @@ def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[d
         discount = torch.ones_like(columns) if statistics.column_discount is None else statistics.column_discount
         columns, search = columns * discount, search * discount
         rows = rows if statistics.row_discount is None else rows * statistics.row_discount
-    return weighted_errors(
+    found = weighted_errors(
         one.weight, one.schemes, rows, columns, None if needs is Needs.NOTHING else search, one.siblings
     )
+    if statistics.input_errors is not None:
+        for costs, of_inputs in zip(found, statistics.input_errors.view(len(found), -1).tolist(), strict=True):
+            costs |= {key: cost + of_inputs[INPUT_TYPES.index(key.inputs)] for key, cost in costs.items() if key.inputs}
+    return found

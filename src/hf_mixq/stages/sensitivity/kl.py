@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.materialize import Materializer, set_stack
+from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_stack
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.quant import Layer, Scheme, round_to_nearest
@@ -83,7 +83,8 @@ def _divergences(
                     weight, squares = runner.weight(block, stack).float(), statistics[stack.module_name].input_squares
                     importance = None if squares is None else stack.take(squares).to(weight.device)
                     rounded = round_to_nearest(weight, schemes[stack.first], importance)
-                    set_stack(runner.module_of(probed, stack.first), stack, rounded.dequantize())
+                    set_stack(module := runner.module_of(probed, stack.first), stack, rounded)
+                    round_inputs(module, rounded.scheme.inputs, None)  # no static scale is calibrated yet
                 changed[name] = plain.fork()
                 changed[name].advance(probed, index)
         plain.advance(block, index)

@@ -68,19 +68,19 @@ class GptqRounder(ImatrixRounder):
         folds = self.group.on_main(partial(self._scaler.folds, index, block, stages))
         return self._scaler.scale(index, block, folds, self.statistics(index))
 
-    def skip_block(self, index: int, rounded: Rounded) -> None:
+    def skip_block(self, index: int, block: nn.Module, rounded: Rounded) -> None:
         self._open_streams(index)
-        self.transform(index, block := self.runner.open(index))  # so that a resumed run gives the very same bytes
         self._exact.advance(block, index)
         self._actual.advance(rounded.apply(block, self.runner), index)
 
     def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
         self._open_streams(index)
         actual = Materializer(self.runner.devices[index], self.runner.dtype)(block)
+        Rounded(caches=self.cache_scales).apply(actual, self.runner)
         twins = Twins(StagedBlock(block, index, self._exact), StagedBlock(actual, index, self._actual))
         for stack, matrix in self._by_stage(index, twins, layers):
             matrix = matrix.to(self.runner.devices[index])
-            set_stack(self.runner.module_of(actual, stack.first), stack, matrix.dequantize())
+            set_stack(self.runner.module_of(actual, stack.first), stack, matrix)
             yield stack, matrix
         twins.exact.finish()
         twins.actual.finish()
@@ -100,13 +100,19 @@ class GptqRounder(ImatrixRounder):
             if members and isinstance(floats, GroupedExperts) and isinstance(packed, GroupedExperts):
                 lacking = self._lacking.get(members[0].expert_group or "", [])
                 batches = len(self._exact) if lacking else self._first_batches
-                tokens = RoutedTokens(
-                    twins.pairs(stage, batches), sum(self._tokens[:batches]), packed, self.runner.store
-                )
+                reader = next((layer for layer in members if layer.role != "expert.down"), None)
+                pairs = twins.pairs(stage, batches, reader and self._input_rounding(reader))
+                tokens = RoutedTokens(pairs, sum(self._tokens[:batches]), packed, self.runner.store)
                 tokens.select(sum(self._tokens[: self._first_batches]), lacking)
-                yield from ExpertRounder(members, floats, packed, self.schemes, self.group).run(tokens)
+                yield from ExpertRounder(members, floats, packed, self.schemes, self.peaks, self.group).run(tokens)
             elif members:
-                weights = {layer.name: self.runner.weight(block, Stack((layer,))) for layer in members}
-                pairs = twins.pairs(stage, self._first_batches)
-                rounded = round_dense(weights, self.schemes, statistics, pairs, self.group)
+                rounded: dict[str, QTensor] = {}
+                for rule in dict.fromkeys(self.schemes[layer.name].inputs for layer in members):
+                    alike = [layer for layer in members if self.schemes[layer.name].inputs == rule]
+                    weights = {layer.name: self.runner.weight(block, Stack((layer,))) for layer in alike}
+                    pairs = twins.pairs(stage, self._first_batches, self._input_rounding(alike[0]))
+                    rounded |= round_dense(weights, self.schemes, statistics, self.peaks, pairs, self.group)
                 yield from ((Stack((layer,)), rounded[layer.name]) for layer in members)
+
+    def _input_rounding(self, layer: Layer) -> Callable[[Tensor], Tensor] | None:
+        return self.schemes[layer.name].input_rounding(self.peaks[layer.module_name])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,9 @@ from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import ImportedImatrix, Layer, QTensor, Scheme, Stack, round_to_nearest
 from hf_mixq.quant.layer import stacks
+from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
+from hf_mixq.stages.rounding.peaks import PeakFinder
 from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.utils import ProcessGroup
 
@@ -24,6 +26,7 @@ class RoundingInputs:
     scales_channels: bool = False
     vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
     refining: Callable[[float], Sequence[Tensor]] = lambda _: ()  # writes the samples that a bit rate needs
+    rounds_cache: bool = False  # the keys and values, to FP8
 
 
 class Rounder:
@@ -38,6 +41,8 @@ class Rounder:
     ) -> None:
         self.runner, self.group, self.schemes, self.inputs = runner, group, schemes, inputs
         self.structure = runner.structure
+        self.peaks: dict[str, Peaks] = {}  # of the block at hand, by module
+        self.cache_scales: dict[str, Tensor] = {}
 
     @staticmethod
     def require_fit(runner: Runner, group: ProcessGroup) -> None:
@@ -50,12 +55,20 @@ class Rounder:
     def begin(self, embeddings: Rounded) -> None:
         """Called unless every block is finished already."""
 
-    def skip_block(self, index: int, rounded: Rounded) -> None:
-        """Called for a block that an earlier run finished."""
+    def skip_block(self, index: int, block: nn.Module, rounded: Rounded) -> None:
+        """Called in place of `round_block` for a block that an earlier run finished."""
 
     def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
         """May give a working copy other weights that compute the same. Returns the vectors among them, by name."""
         return {}
+
+    def find_peaks(self, index: int, block: nn.Module) -> None:
+        """Called for every block, once it is transformed."""
+        self.peaks, self.cache_scales = self._peak_finder(index, block)
+
+    @cached_property
+    def _peak_finder(self) -> PeakFinder:
+        return PeakFinder(self.runner, self.group, self.schemes, self.inputs.measurement, self.inputs.rounds_cache)
 
     def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
         statistics, mine = self.statistics(index), []
@@ -69,7 +82,9 @@ class Rounder:
     def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
         require_finite(weight.sum(), stack.module_name, "weights")
         importance = self.importance(stack, weight, squares)
-        return round_to_nearest(weight, self.schemes[stack.first.name], importance).to("cpu")
+        return round_to_nearest(
+            weight, self.schemes[stack.first.name], importance, self.peaks.get(stack.module_name)
+        ).to("cpu")
 
     def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor | None:
         """What each column counts for in the search for scales; None for no search."""

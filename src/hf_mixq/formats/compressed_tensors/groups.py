@@ -1,0 +1,143 @@
+"""A scheme as one of the config's groups, and a layer as the format's tensors; and the reverse of both."""
+
+from collections.abc import MutableMapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant import WORD, BitPacking, QuantizedLayer, Scheme, parse_scheme
+from hf_mixq.quant.activations import FP8_BLOCK, NVFP4_GROUP, Activations
+from hf_mixq.quant.minifloat import FP4, INT8
+from hf_mixq.quant.types.tensor_core import TYPES, EightBit, TensorCoreType
+from hf_mixq.utils import LazyTensor
+
+PACKED = "pack-quantized"
+INTEGER_PARTS = {"qweight": "weight_packed", "scales": "weight_scale", "qzeros": "weight_zero_point"}
+SHAPE = "weight_shape"
+_EIGHT_BIT_PARTS = {"codes": "weight", "scales": "weight_scale", "input_scale": "input_scale"}
+_FOUR_BIT_PARTS = {
+    "codes": "weight_packed",
+    "scales": "weight_scale",
+    "global_scale": "weight_global_scale",
+    "input_scale": "input_global_scale",
+}
+CACHE_SCHEME = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "tensor", "dynamic": False}
+
+
+def _arguments(scheme: TensorCoreType) -> dict[str, Any]:
+    """What its weights and its activations have in common."""
+    found = {"type": "int" if scheme.element == INT8 else "float", "num_bits": scheme.element.bits, "symmetric": True}
+    if scheme.element != FP4:
+        return found
+    strategy, kind = (
+        ("tensor_group", torch.float8_e4m3fn) if scheme.group_size == NVFP4_GROUP else ("group", torch.uint8)
+    )
+    return found | {
+        "strategy": strategy,
+        "group_size": scheme.group_size,
+        "scale_dtype": str(kind),
+        "zp_dtype": str(kind),
+    }
+
+
+def group_of(scheme: Scheme) -> dict[str, Any]:
+    """Without its targets."""
+    if not isinstance(scheme, TensorCoreType):
+        weights = {"type": "int", "num_bits": scheme.width, "symmetric": scheme.sym, "strategy": "group"}
+        return {"format": PACKED, "weights": weights | {"group_size": scheme.group_size, "dynamic": False}}
+    weights, inputs = _arguments(scheme) | {"dynamic": False}, _arguments(scheme) | {"dynamic": True}
+    if not isinstance(scheme, EightBit):
+        layout = f"{scheme.name[:2].lower()}fp4-{PACKED}"
+        inputs |= {"dynamic": "local"} if scheme.has_input_scale else {}
+    elif scheme.by_block:
+        layout = "float-quantized"
+        weights |= {"strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]}
+        inputs |= {"strategy": "group", "group_size": FP8_BLOCK}
+    else:
+        layout, weights["strategy"], inputs["strategy"] = f"{weights['type']}-quantized", "channel", "token"
+    return {"format": layout, "weights": weights, "input_activations": inputs if scheme.inputs else None}
+
+
+def scheme_of(name: str, group: Any, layout: str) -> Scheme | str:
+    """For a group as the compressed-tensors package has read it. A string says why we can't unpack it."""
+    weights, inputs, layout = group.weights, group.input_activations, getattr(layout, "value", layout)
+    if not weights or weights.actorder in ("group", "dynamic") or group.output_activations:
+        return "its groups are reordered, or its weights are float, or its outputs are rounded"
+    if layout == PACKED and weights.type == "int" and not inputs and weights.strategy in ("group", "channel"):
+        return parse_scheme(weights.num_bits, name, weights.group_size or -1, weights.symmetric)
+    for scheme in TYPES:
+        own = group_of(scheme)
+        is_stored_alike = own["format"] == layout or (layout == "naive-quantized" and isinstance(scheme, EightBit))
+        if not (is_stored_alike and _fits(weights, own["weights"])):
+            continue
+        if own["input_activations"] and inputs and _fits(inputs, own["input_activations"]):
+            return scheme
+        if not inputs and scheme.name != "NVFP4":
+            return replace(scheme, inputs=None)
+        if inputs and isinstance(scheme, EightBit) and _fits(inputs, CACHE_SCHEME | _arguments(scheme)):
+            return replace(scheme, inputs=Activations(scheme.element, is_static=True))
+    return f"its layout is {layout}, with a kind of weights or activations that hf-mixq doesn't have"
+
+
+def _fits(given: Any, wanted: dict[str, Any]) -> bool:
+    """One scale for a tensor's weights is read as the same scale for every row."""
+    found = {key: getattr(given, key) for key in wanted if not key.endswith("_dtype")}
+    found |= {"strategy": "channel"} if (given.strategy, wanted["strategy"]) == ("tensor", "channel") else {}
+    return all(value == wanted[key] for key, value in found.items())
+
+
+def _viewed(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    return tensor.then(lambda one: one.view(dtype), dtype=dtype) if tensor.dtype.itemsize == 1 else tensor
+
+
+def stored_parts(layer: QuantizedLayer) -> dict[str, LazyTensor]:
+    if not isinstance(scheme := layer.scheme, TensorCoreType):
+        parts = layer.repacked(BitPacking()).parts
+        found = {theirs: parts[ours].transposed() for ours, theirs in list(INTEGER_PARTS.items())[: 3 - scheme.sym]}
+        return found | {SHAPE: LazyTensor((2,), torch.int64, partial(torch.tensor, layer.size))}
+    parts, is_eight = dict(layer.parts), isinstance(scheme, EightBit)
+    if is_eight:
+        parts["codes"] = _viewed(parts["codes"], torch.int8 if scheme.element == INT8 else torch.float8_e4m3fn)
+    elif scheme.group_size == NVFP4_GROUP:
+        parts["scales"] = _viewed(parts["scales"], torch.float8_e4m3fn)
+    return {(_EIGHT_BIT_PARTS if is_eight else _FOUR_BIT_PARTS)[name]: part for name, part in parts.items()}
+
+
+def take_layer(name: str, scheme: Scheme, tensors: MutableMapping[str, LazyTensor]) -> QuantizedLayer:
+    """Removes the layer's parts from `tensors`. It takes damaged ones as they are, for `check` to judge."""
+    tensors.pop(f"{name}.{SHAPE}", None)
+    if isinstance(scheme, TensorCoreType):
+        names = _EIGHT_BIT_PARTS if isinstance(scheme, EightBit) else _FOUR_BIT_PARTS
+        found = {part: tensors.pop(f"{name}.{names[part]}", None) for part in scheme.packing.parts}
+        return as_layer(scheme, {part: one for part, one in found.items() if one})
+    found = {part: tensors.pop(f"{name}.{theirs}", None) for part, theirs in INTEGER_PARTS.items()}
+    parts = {part: one.transposed(torch.float16 if part == "scales" else None) for part, one in found.items() if one}
+    if not scheme.is_float and all(part in parts and len(parts[part].shape) == 2 for part in ("qweight", "scales")):
+        (groups, rows), bits = parts["scales"].shape, int(scheme.bits)
+        if scheme.group_size < 1:  # one group a row
+            scheme = replace(scheme, group_size=parts["qweight"].shape[0] * WORD // bits)
+        if scheme.sym:
+            shape = (groups, -(-rows // WORD) * bits)
+            parts.setdefault("qzeros", LazyTensor(shape, torch.int32, partial(_middles, rows, groups, bits)))
+    return QuantizedLayer(scheme, BitPacking(), parts)
+
+
+def as_layer(scheme: TensorCoreType, parts: dict[str, LazyTensor]) -> QuantizedLayer:
+    """With 8-bit floats as bytes, and all other scales in fp32 and in our shapes."""
+
+    def own(part: str, tensor: LazyTensor) -> LazyTensor:
+        if tensor.dtype.itemsize == 1 or part == "codes":
+            return _viewed(tensor, torch.uint8)
+        shape = tensor.shape or (1,)
+        if part == "scales" and scheme.name != "FP8_BLOCK" and shape == (1,) and "codes" in parts:
+            shape = (*parts["codes"].shape[:1], 1)
+        return tensor.then(lambda one: one.float().expand(shape).contiguous(), shape=shape, dtype=torch.float32)
+
+    return QuantizedLayer(scheme, scheme.packing, {part: own(part, tensor) for part, tensor in parts.items()})
+
+
+def _middles(rows: int, groups: int, bits: int) -> Tensor:
+    return BitPacking().pack_zeros(torch.full((rows, 1), 2 ** (bits - 1)), bits).expand(groups, -1).contiguous()

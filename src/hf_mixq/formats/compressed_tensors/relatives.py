@@ -1,0 +1,75 @@
+"""Other tools' formats for the same FP8 and NVFP4 types. They are only read, so that `eval` can score them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.formats.common.format import Format
+from hf_mixq.formats.compressed_tensors.groups import as_layer
+from hf_mixq.quant import QuantizedModel, Runtime
+from hf_mixq.quant.activations import FP8_BLOCK, Activations
+from hf_mixq.quant.minifloat import FP8
+from hf_mixq.quant.types.tensor_core import TYPES
+from hf_mixq.utils import LazyTensor
+
+_TYPES = {scheme.name: scheme for scheme in TYPES}
+
+
+class Fp8Format(Format):
+    """DeepSeek's and Qwen's own releases. The tensors tell each layer's scheme."""
+
+    name = "fp8"
+    is_translated = has_own_models = True
+
+    @property
+    def unreadable(self) -> str | None:
+        block = self.fields.get("weight_block_size")
+        return None if block in (None, [FP8_BLOCK, FP8_BLOCK]) else f"its blocks are {block}, not 128 by 128"
+
+    @property
+    def rounds_cache(self) -> bool:
+        return True  # wherever it has scales
+
+    def config_faults(self, runtime: Runtime) -> Iterator[str]:
+        yield f"hf-mixq only scores the {self.method} format, with `eval`"
+
+    def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
+        floats, layers = (
+            {re.sub(r"\.(k_proj\.(?=k_scale)|v_proj\.(?=v_scale))", ".", k): t for k, t in tensors.items()},
+            {},
+        )
+        for key in [key for key, one in floats.items() if key.endswith(".weight") and one.dtype.itemsize == 1]:
+            name, codes = key.removesuffix(".weight"), floats.pop(key)
+            scales, inverse, tensor_scale, input_scale = (
+                floats.pop(f"{name}.{part}", None)
+                for part in ("weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale")
+            )
+            if codes.dtype == torch.uint8:
+                scheme = _TYPES["NVFP4" if input_scale else "NVFP4A16"]
+                tensor_scale, input_scale = (one and one.then(Tensor.reciprocal) for one in (tensor_scale, input_scale))
+            else:
+                scheme = _TYPES["FP8_BLOCK" if self.fields.get("weight_block_size") else "FP8"]
+                scheme = replace(scheme, inputs=Activations(FP8, is_static=True)) if input_scale else scheme
+            parts = {
+                "codes": codes,
+                "scales": scales or inverse,
+                "global_scale": tensor_scale,
+                "input_scale": input_scale,
+            }
+            layers[name] = as_layer(scheme, {part: one for part, one in parts.items() if one})
+        return QuantizedModel(config, layers, floats)
+
+
+class ModelOptFormat(Fp8Format):
+    """NVIDIA's. Its scales for a tensor multiply, where compressed-tensors' divide."""
+
+    name = "modelopt"
+
+    @property
+    def unreadable(self) -> str | None:
+        kind = self.fields.get("quant_algo")
+        return None if kind in ("FP8", "NVFP4", "FP8_PER_CHANNEL_PER_TOKEN") else f"its quant_algo is {kind!r:.60}"

@@ -1,0 +1,162 @@
+"""The types that tensor cores multiply directly, together with rounded activations: FP8, INT8, NVFP4 and MXFP4."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_mixq.quant import activations
+from hf_mixq.quant.activations import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, NVFP4_RANGE, Activations
+from hf_mixq.quant.minifloat import FP4, FP8, INT8, Minifloat, power_of_two
+from hf_mixq.quant.scheme import Grid, Packing, Params, Peaks, Scheme, piece_size
+from hf_mixq.quant.types.integer import reciprocal
+from hf_mixq.quant.types.tensor_core_packing import BytePacking, NibblePacking
+
+_ALIGNMENT = 16  # of the inputs, in the 8-bit kernels
+_NVFP4_TRIES = (-2, 7)  # FP8 scales, counted from the one that takes a group's largest weight to 6. Near 5 it goes to 4
+_MXFP4_TRIES = (-1, 2)
+_ROOM = 3  # above a tensor's largest weight: compensation moves weights, and the search widens scales
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorCoreType(Scheme):
+    """A weight is an element times a scale. The last parameter is `outer_scales`, with the inputs' scale at its end."""
+
+    name: str
+    element: Minifloat
+    inputs: Activations | None = None
+
+    def __str__(self) -> str:
+        is_usual = self.inputs == next(one.inputs for one in TYPES if one.name == self.name)
+        return self.name + ("" if is_usual else ", static inputs" if self.inputs else ", weights only")
+
+    @property
+    def width(self) -> str:
+        return self.name
+
+    @property
+    def precision(self) -> float:
+        return 5.8 if self.element == FP8 else self.bits
+
+    @property
+    def trainable(self) -> int:
+        return 0
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        return {"bits": self.name}
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        shapes = self.packing.shapes(self, rows, columns).values()
+        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in shapes)
+
+    def input_scale(self, params: Params) -> Tensor | None:
+        return params[-1][..., 0, -1].flatten()[0] if self.has_input_scale else None
+
+    def steps(self, params: Params) -> Tensor:
+        """[..., rows, groups or 1]"""
+        raise NotImplementedError
+
+    def grid(self, params: Params) -> Grid:
+        return (steps := self.steps(params)), reciprocal(steps)
+
+    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+        self.element.round_(weights.mul_(grid[1]))
+        if out is not None:
+            torch.mul(weights, grid[0], out=out)
+
+    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
+        return self.element.codes(levels)
+
+    def values(self, codes: Tensor, params: Params) -> Tensor:
+        return self.element.values(codes) * self.steps(params)[..., None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EightBit(TensorCoreType):
+    """With a scale for each row, or for each square block. No search would gain anything at this width."""
+
+    by_block: bool = False
+
+    @property
+    def packing(self) -> Packing:
+        return BytePacking(self.has_input_scale, FP8_BLOCK if self.by_block else 0)
+
+    def scaled_together(self, columns: int) -> int:
+        return columns if self.element == INT8 else 1
+
+    def outer_scales(self, weight: Tensor, peaks: Peaks | None) -> Tensor:
+        largest = weight.abs().amax(-1, keepdim=True).float()
+        if self.by_block:
+            groups = weight.abs().unflatten(-1, (-1, FP8_BLOCK)).amax(-1).float()
+            blocks = torch.nn.functional.pad(groups, (0, 0, 0, -groups.shape[-2] % FP8_BLOCK))
+            largest = blocks.unflatten(-2, (-1, FP8_BLOCK)).amax(-2).repeat_interleave(FP8_BLOCK, -2)
+        steps = largest[..., : weight.shape[-2], :].clamp_min(1e-30) / (self.element.largest - 0.5)
+        # Transformers loads scales in the model's type, and DeepGEMM on Blackwell as powers of two. Neither may round.
+        return 2 * power_of_two(steps) if self.element == FP8 else (steps * (1 + 2**-8)).bfloat16().float()
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        return ()
+
+    def steps(self, params: Params) -> Tensor:
+        return params[0][..., :-1] if self.has_input_scale else params[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FourBit(TensorCoreType):
+    """Its first parameter is each group's scale as a byte: FP8 in NVFP4, and a power of two in MXFP4."""
+
+    fits_late = True
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.group_size == NVFP4_GROUP
+
+    @property
+    def packing(self) -> Packing:
+        return NibblePacking(self.has_input_scale, self.has_tensor_scale)
+
+    def outer_scales(self, weight: Tensor, peaks: Peaks | None) -> Tensor | None:
+        """The tensor's is a power of two, so that every weight is exact in the bf16 that loaders unpack to."""
+        if not self.has_tensor_scale:
+            return None
+        largest = weight.abs().amax().float() if peaks is None else peaks.weight.to(weight.device)
+        scales = [power_of_two(largest.clamp_min(1e-20) * (2 * _ROOM / NVFP4_RANGE))]
+        if self.has_input_scale:
+            scales.append(torch.ones_like(largest) if peaks is None else NVFP4_RANGE / peaks.inputs.to(largest))
+        return torch.stack(scales).expand(*weight.shape[:-1], -1)
+
+    def _scales(self, codes: Tensor) -> Tensor:
+        return FP8.values(codes) if self.has_tensor_scale else (codes.float() - 127).exp2()
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        """Tries the stored scales around the plain one."""
+        groups = groups.float().contiguous()
+        largest = groups.abs().amax(-1, keepdim=True)
+        if self.has_tensor_scale:
+            plain, tries, limits = FP8.codes(FP8.round_(largest / FP4.largest)), _NVFP4_TRIES, (1, 126)
+        else:
+            plain, tries, limits = (power_of_two(largest).log2() + 125).round_(), _MXFP4_TRIES, (1, 254)
+        offsets = torch.arange(*tries if emphasis is not None else (1,), device=groups.device)
+        codes, errors = (plain + offsets.view(-1, *[1] * groups.ndim)).clamp_(*limits), []
+        for scales in self._scales(codes).split(max(1, piece_size(groups) // groups.numel())):
+            squares = FP4.round_(groups / scales).mul_(scales).sub_(groups).square_()
+            errors.append((squares if emphasis is None else squares.mul_(emphasis)).sum(-1))
+        return (codes[..., 0].gather(0, torch.cat(errors).min(0, keepdim=True).indices)[0].to(torch.uint8),)
+
+    def steps(self, params: Params) -> Tensor:
+        return self._scales(params[0]) * (params[1][..., :1] if self.has_tensor_scale else 1)
+
+
+_NVFP4 = FourBit(4, NVFP4_GROUP, name="NVFP4", element=FP4, inputs=activations.NVFP4_INPUTS)
+TYPES: tuple[TensorCoreType, ...] = (
+    EightBit(8, _ALIGNMENT, name="FP8", element=FP8, inputs=activations.FP8_TOKENS),
+    EightBit(8, FP8_BLOCK, name="FP8_BLOCK", element=FP8, inputs=activations.FP8_GROUPS, by_block=True),
+    EightBit(8, _ALIGNMENT, name="W8A8", element=INT8, inputs=activations.INT8_TOKENS),
+    _NVFP4,
+    replace(_NVFP4, name="NVFP4A16", inputs=None),
+    FourBit(4, MXFP4_GROUP, name="MXFP4", element=FP4, inputs=activations.MXFP4_INPUTS),
+)

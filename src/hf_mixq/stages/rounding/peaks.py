@@ -1,0 +1,89 @@
+"""What the scales that a whole tensor shares must cover: the largest weights, inputs, keys and values."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.hf.data.tokenize import batch_indices, stacked
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.nn.kv_cache import attention_modules, intercept_cache
+from hf_mixq.quant import Layer, Scheme
+from hf_mixq.quant.minifloat import FP8, power_of_two
+from hf_mixq.quant.scheme import Peaks
+from hf_mixq.stages.calibration.statistics import Measurement
+from hf_mixq.utils import ProcessGroup
+
+_TOKENS = 4096
+_LEAST_ROOM, _MOST_ROOM = 1.1, 4.0  # above the largest value that was seen, for other text
+_RANGE = 2000  # from a typical input up to the largest, within which NVFP4's scales lose no precision
+
+
+def _sharing(layer: Layer) -> Hashable:
+    """vLLM gives fused layers, and in some kernels all experts, one scale. They have one parent and the same inputs."""
+    return layer.expert_group or layer.name.rpartition(".")[0], layer.columns, layer.role.endswith(".down")
+
+
+class PeakFinder:
+    """Takes every block in order. Inputs are measured, on a little of the text, only if a scale needs them."""
+
+    def __init__(
+        self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], text: Measurement | None, caches: bool
+    ) -> None:
+        self.runner, self.group, self.schemes, self.caches = runner, group, schemes, caches
+        self._stream: HiddenStates | None = None
+        if text and (caches or any(scheme.has_input_scale for scheme in schemes.values())):
+            samples = text.samples(swapped=True)[: text.first_round]
+            chosen = range(0, len(samples), max(min(sum(map(len, samples)) // _TOKENS, len(samples) // group.size), 1))
+            with runner.shell() as shell:
+                self._stream = shell.enter(
+                    stacked(samples, batch_indices(samples, group.shard(chosen), text.batch_size))
+                )
+
+    def __call__(self, index: int, block: nn.Module) -> tuple[dict[str, Peaks], dict[str, Tensor]]:
+        """The peaks by module, and the scales of the keys and the values by attention module."""
+        layers = {one.module_name: one for one in self.runner.structure.by_block[index] if one.name in self.schemes}
+        alike = defaultdict(list)
+        for layer in layers.values():
+            alike[_sharing(layer)].append(layer)
+        seen, peaks = self._run(index, block, list(layers.values())), {}
+        for members in alike.values():
+            weights = (self.runner.module_of(block, one).get_parameter("weight") for one in members)
+            weight = torch.stack([bound for one in weights for bound in one.aminmax()]).abs().max().float()
+            largest, typical = torch.stack([seen.pop(one.module_name, torch.ones(2)) for one in members]).amax(0)
+            inputs = (_RANGE * typical).clamp(_LEAST_ROOM * largest, _MOST_ROOM * largest).clamp_min(1e-20)
+            peaks |= dict.fromkeys((one.module_name for one in members), Peaks(weight, inputs))
+        # As a power of two, a scale is the same in whichever float type it is loaded.
+        return peaks, {
+            name: power_of_two(both * (_MOST_ROOM / FP8.largest)).clamp_min(2.0**-14) for name, both in seen.items()
+        }
+
+    def _run(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> dict[str, Tensor]:
+        if self._stream is None:
+            return {}
+        seen: dict[str, list[Tensor]] = defaultdict(list)
+
+        def of_inputs(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+            sizes = args[0].abs()
+            seen[name].append(torch.stack([sizes.max(), sizes.mean(-1, dtype=torch.float32).median()]))
+
+        def of_cache(name: str, _: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            seen[name].append(torch.stack([keys.abs().max(), values.abs().max()]))
+            return keys, values
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                module = self.runner.module_of(block, layer)
+                hooks.enter_context(module.register_forward_pre_hook(partial(of_inputs, layer.module_name)))
+            for name, module in attention_modules(block).items() if self.caches else ():
+                whole = f"{self.runner.structure.block_name(index)}.{name}"
+                hooks.enter_context(intercept_cache(module, partial(of_cache, whole)))
+            self._stream.advance(block, index)
+        shares = self.group.gather({name: torch.stack(found).float().amax(0).cpu() for name, found in seen.items()})
+        names = dict.fromkeys(name for share in shares for name in share)
+        return {name: torch.stack([share[name] for share in shares if name in share]).amax(0) for name in names}

@@ -1,0 +1,42 @@
+"""GPTQ on vectors of weights, with a type whose best vector can be found by trying."""
+
+from dataclasses import dataclass
+
+import torch
+
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.integer import Integer
+
+
+@dataclass(frozen=True)
+class Pairs(Integer):
+    """Rounds two columns together, by trying the four corners around them."""
+
+    vector = 2
+
+    def round_vectors(self, weights, grid, metric):
+        scales, lowest, highest, inverse = grid
+        corners = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])[..., None]
+        levels = ((weights * inverse).floor() + corners).clamp(lowest, highest)
+        errors = levels * scales - weights
+        best = levels.take_along_dim((errors * (metric @ errors)).sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0]
+        return self.codes(best, grid), best * scales
+
+
+def problem():
+    torch.manual_seed(0)
+    inputs = torch.randn(4096, 256) @ (torch.randn(256, 256) * torch.logspace(0, -2, 256)[:, None])
+    return torch.randn(48, 256), inputs
+
+
+def test_gptq_rounds_vectors_as_well_as_single_columns():
+    (weight, inputs), pairs, single = problem(), Pairs(3, 32), Integer(3, 32)
+    compensation = plan_compensation(inputs.T @ inputs, [pairs])
+    assert (compensation.order.view(-1, 2).diff() == 1).all()
+    results = round_columns(weight, pairs, compensation), round_columns(weight, single, compensation)
+    together, alone, nearest = (
+        (inputs @ (one.dequantize() - weight).T).square().sum() for one in (*results, round_to_nearest(weight, single))
+    )
+    assert together < 1.03 * alone < 0.6 * nearest
