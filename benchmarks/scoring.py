@@ -1,6 +1,5 @@
 """Scores any checkpoint against its base on several held-out texts, the same way for every tool."""
 
-import copy
 import functools
 import time
 from dataclasses import replace
@@ -48,13 +47,6 @@ class Scorer:
             self.model(batch.to(DEVICE), use_cache=False).logits[0, 0, 0].item()  # waits for a GPU to finish
         return time.perf_counter() - start
 
-    def _open(self, folder: Path) -> torch.nn.Module:
-        if not (rounded := folder / "rounded.pt").exists():
-            return hf_mixq.load(folder)
-        model = copy.deepcopy(self.model)
-        model.load_state_dict(torch.load(rounded, map_location=DEVICE))
-        return model
-
     @torch.no_grad()
     @fast_matmuls()
     def score(self, folder: Path) -> dict:
@@ -64,7 +56,7 @@ class Scorer:
             ends, opener = ModelFile.open(folder).as_candidate(floats, "the model")
             candidate = (floats, ends, functools.cache(opener))
         else:
-            candidate = (Runner(model := self._open(folder), outline(model), floats.store),)
+            candidate = (Runner(model := hf_mixq.load(folder, device_map=DEVICE), outline(model), floats.store),)
         found = {name: reference.judge(*candidate) for name, reference in self.references.items()}
         first = next(iter(found.values()))
         return {

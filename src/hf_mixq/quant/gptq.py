@@ -16,7 +16,7 @@ from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.utils.cpu_matmul import small_matmuls
 from hf_mixq_spec import first_line, warn
 
-ROW_DAMPING = 0.2
+ROW_DAMPING = 0.4
 ROW_PASSES = 8
 _COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache

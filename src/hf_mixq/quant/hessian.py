@@ -1,5 +1,6 @@
 """Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,14 +9,16 @@ from torch import Tensor
 
 from hf_mixq.quant.scheme import Scheme
 
-ROUNDING_DAMPING = 0.1
-ASYMMETRIC_DAMPING = 0.3
+ROUNDING_DAMPING = 0.05
+SHRINKAGE, _MOST_SHRINKAGE = 4.0, 2.0  # times columns over tokens, of the median variance
+ASYMMETRIC_DAMPING = 0.25
 ASYMMETRIC_SHARE = 0.75
 _LARGEST_TOKEN = 3.0  # times the median
 _LONGEST_SHIFT = 0.75
 _BAND = 384
 _MOST_DISCOUNT = 1.2
 _TRACE_PROBES = 64
+Tokens = float | Tensor  # how many a Hessian sums; [batch, 1] for a batch of them
 
 
 def add_gram(total: Tensor, rows: Tensor) -> None:
@@ -57,16 +60,25 @@ def token_scales(*states: Tensor, valid: Tensor | None = None) -> Tensor:
     return (torch.where((sizes > ceilings) & (ceilings > 0), ceilings / sizes, 1.0).amin(0) * valid)[..., None]
 
 
-def _damped_cholesky(hessian: Tensor, damping: float) -> Tensor:
-    """The lower factor of a damped Hessian. Overwrites its argument, which may take gigabytes."""
+def _damped_cholesky(hessian: Tensor, damping: float, tokens: Tokens) -> Tensor:
+    """The lower factor of a damped Hessian. Overwrites its argument, which may take gigabytes.
+
+    The fewer tokens a column it sums, the more of its small eigenvalues are chance, which compensation would fit.
+    """
+    shrinkage = SHRINKAGE * hessian.shape[-1] / (tokens + 1)
+    shrinkage = (
+        shrinkage.clamp_max(_MOST_SHRINKAGE) if isinstance(shrinkage, Tensor) else min(shrinkage, _MOST_SHRINKAGE)
+    )
     variances = diagonal(hessian).clone()
     mean = variances.mean(-1, keepdim=True)
-    floor = torch.maximum(0.01 * variances.median(-1, keepdim=True).values, 1e-6 * mean) + (mean == 0)
+    floor = torch.maximum((0.01 + shrinkage) * variances.median(-1, keepdim=True).values, 1e-6 * mean) + (mean == 0)
     diagonal(hessian).add_(damping * variances + floor)
     return torch.linalg.cholesky(hessian)
 
 
-def upper_factor(hessian: Tensor, damping: float, run: int = 1, keeps_runs: bool = True) -> tuple[Tensor, Tensor]:
+def upper_factor(
+    hessian: Tensor, damping: float, tokens: Tokens = math.inf, run: int = 1, keeps_runs: bool = True
+) -> tuple[Tensor, Tensor]:
     """Act-order, and the upper triangular R with R·Rᵀ = the damped Hessian in that order.
 
     Act-order is by falling variance. It moves each `run` of columns together, and unless it `keeps_runs`, sorts it.
@@ -76,7 +88,9 @@ def upper_factor(hessian: Tensor, damping: float, run: int = 1, keeps_runs: bool
     within = torch.arange(run - 1, -1, -1, device=hessian.device)
     within = within if keeps_runs else variances.take_along_dim(runs, -2).argsort(dim=-1, stable=True)
     rising = (run * runs + within).flatten(-2)
-    lower = _damped_cholesky(take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping)
+    lower = _damped_cholesky(
+        take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping, tokens
+    )
     return rising.flip(-1), lower.flip(-2, -1)
 
 
@@ -106,30 +120,32 @@ class Compensation:
         )
 
 
-def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme] = ()) -> Compensation:
+def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme] = (), tokens: Tokens = math.inf) -> Compensation:
     """In an order that keeps whole the vectors of all `schemes`, and the groups of those that are fitted late."""
     schemes = list(schemes)
     run = max((scheme.group_size if scheme.fits_late else scheme.vector for scheme in schemes), default=1)
     # R is the inverse of GPTQ's factor U. Working with R gives the same codes without inverting anything.
-    order, factor = upper_factor(hessian, ROUNDING_DAMPING, run, not any(scheme.fits_late for scheme in schemes))
+    order, factor = upper_factor(
+        hessian, ROUNDING_DAMPING, tokens, run, not any(scheme.fits_late for scheme in schemes)
+    )
     pivots = diagonal(factor).clone()
     shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
     return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))
 
 
-def unabsorbed_share(hessian: Tensor, damping: float = ROUNDING_DAMPING) -> Tensor:
+def unabsorbed_share(hessian: Tensor, tokens: Tokens = math.inf) -> Tensor:
     """For each channel, the share of its rounding error's cost that is left after error compensation."""
-    order, factor = upper_factor(hessian, damping)
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING, tokens)
     left = diagonal(factor).square().gather(-1, order.argsort(-1))
     return (left / diagonal(hessian).clamp_min(1e-30)).clamp_max(_MOST_DISCOUNT)
 
 
-def unabsorbed_energy(hessian: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
+def unabsorbed_energy(hessian: Tensor, unseen: Tensor, tokens: Tokens = math.inf) -> tuple[Tensor, Tensor]:
     """The output error that compensation leaves of a unit error in every weight of a row.
 
     First on the inputs that `hessian` sums, and then on the rows of `unseen`. Without compensation, each is Σx².
     """
-    order, factor = upper_factor(hessian, ROUNDING_DAMPING)
+    order, factor = upper_factor(hessian, ROUNDING_DAMPING, tokens)
     pivots = diagonal(factor)
 
     def energy(columns: Tensor) -> Tensor:
@@ -143,13 +159,13 @@ def unabsorbed_energy(hessian: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
     return (pivots.square().sum(-1) - of_damping).clamp_min(0), energy(take_rows(unseen.mT, order))
 
 
-def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor) -> Tensor:
+def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor, tokens: Tokens = math.inf) -> Tensor:
     """Shift weights so that, on the quantized model's inputs, they come nearer to the float model's outputs.
 
     After GPTAQ (Li et al., 2025) and QEP (Arai and Ichikawa, 2025).
     `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
-    factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING)
+    factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING, tokens)
     # Not cholesky_solve, which MPS lacks, and which copies the factor.
     half = torch.linalg.solve_triangular(factor.mT, drift, upper=True, left=False)
     return shifted(weight, torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE))

@@ -1,5 +1,6 @@
 """Finds what GPTQ will absorb, from Hessians that last only as long as their block is open."""
 
+import math
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
@@ -60,20 +61,20 @@ class Discounts:
         module.register_forward_pre_hook(add)
         self._inputs.append((names, total, unseen))
 
-    def finish(self, group: ProcessGroup, fitted_share: float) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def finish(self, group: ProcessGroup, fitted_share: float, tokens: int) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each module, with the share of each column's error that is left, and that share of its Hessian's diagonal.
 
-        `fitted_share` is the fitted fold's part of the samples that rounding will see.
+        `fitted_share` is the fitted fold's part of the `tokens` that rounding will see.
         """
         while self._inputs:
             names, hessian, rows = self._inputs.pop()
-            shares, variances = validated_shares(hessian, torch.cat(rows, -2), fitted_share, group)
+            shares, variances = validated_shares(hessian, torch.cat(rows, -2), fitted_share, group, tokens)
             rows.clear()
             yield from ((name, shares if shares.ndim == 1 else shares.mean(), shares * variances) for name in names)
 
 
 def validated_shares(
-    hessian: Tensor, unseen: Tensor, fitted_share: float, group: ProcessGroup
+    hessian: Tensor, unseen: Tensor, fitted_share: float, group: ProcessGroup, tokens: float = math.inf
 ) -> tuple[Tensor, Tensor]:
     """Each column's unabsorbed share on other text, and its Σx². Overwrites `hessian`, this process's part of the sum.
 
@@ -81,11 +82,11 @@ def validated_shares(
     e + c/n on others. The two folds give e and c, and so what is left on other text once all N tokens are used.
     """
     group.sum(hessian)
-    on_fitted, on_unseen = unabsorbed_energy(mirror(hessian), unseen)
+    on_fitted, on_unseen = unabsorbed_energy(mirror(hessian), unseen, tokens)
     fitted, validated = diagonal(hessian).sum(-1), unseen.square().sum((-2, -1))
     add_gram(hessian.div_(group.size), unseen)
     group.sum(hessian, on_unseen, validated)
-    shares, variances = unabsorbed_share(mirror(hessian)), diagonal(hessian).clone()
+    shares, variances = unabsorbed_share(mirror(hessian), tokens), diagonal(hessian).clone()
     left = torch.lerp(on_fitted / fitted, on_unseen / validated, (1 + fitted_share) / 2)
     # One factor a layer, since the validation fold is too small to tell its columns apart.
     factor = left * variances.sum(-1) / (shares * variances).sum(-1)

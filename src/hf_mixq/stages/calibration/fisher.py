@@ -5,6 +5,7 @@ The pass runs a block at a time from stored inputs, so each block's weights are 
 """
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -131,6 +132,9 @@ class BackwardPass:
         self.runner, self.batches, self.for_gptq, self.group = runner, batches, for_gptq, group
         fitted = sum(group.gather(sum(len(batch.samples) for batch in batches if batch.fold is Fold.FIT)))
         self.fitted_share = fitted / num_samples
+        counts = group.gather([(batch.ids.numel(), len(batch.samples)) for batch in batches])
+        self._tokens, samples = map(sum, zip(*itertools.chain(*counts), strict=True))
+        self._rounding_tokens = self._tokens * num_samples // samples
         self._gradients: list[CachedTensor] = []
         self._shared_gradients: dict[int, Tensor] = {}  # by the id of a tensor that one block left for another
         self._tracer = StageTracer()
@@ -222,7 +226,7 @@ class BackwardPass:
 
     def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         self.group.sum(*sums.values())
-        return sums | {"column_discount": unabsorbed_share(mirror(sums["hessian"]))}
+        return sums | {"column_discount": unabsorbed_share(mirror(sums["hessian"]), self._tokens)}
 
     def _block(self, index: int, before: HiddenStates, after: HiddenStates) -> Sums:
         structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)
@@ -257,7 +261,7 @@ class BackwardPass:
                 fields["row_discount"] = torch.cat(
                     [unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])]
                 )
-        for name, discount, importance in discounts.finish(self.group, self.fitted_share):
+        for name, discount, importance in discounts.finish(self.group, self.fitted_share, self._rounding_tokens):
             if name in sums:
                 sums[name]["column_discount"] = discount.expand_as(sums[name]["weighted_inputs"])
                 if sums[name]["weighted_inputs"].ndim == 1:

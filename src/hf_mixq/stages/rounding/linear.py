@@ -57,11 +57,11 @@ def round_dense(
     group: ProcessGroup,
 ) -> dict[str, QTensor]:
     weight = torch.cat([matrix.float() for matrix in weights.values()])
-    hessian, drift = _moments(weight, pairs, group)
+    hessian, drift, tokens = _moments(weight, pairs, group)
     require_finite(hessian.diagonal() + drift[0], next(iter(weights)), "input activations")
-    moved = calibrate_asymmetrically(weight, hessian, drift).split([len(matrix) for matrix in weights.values()])
+    moved = calibrate_asymmetrically(weight, hessian, drift, tokens).split([len(matrix) for matrix in weights.values()])
     del weight, drift
-    compensation = plan_compensation(hessian, map(schemes.__getitem__, weights))
+    compensation = plan_compensation(hessian, map(schemes.__getitem__, weights), tokens)
     del hessian
 
     pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)
@@ -81,13 +81,15 @@ def round_dense(
     return {name: join_rows(parts[name]).to(matrix.device) for name, matrix in weights.items()}
 
 
-def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tuple[Tensor, Tensor]:
-    """The Hessian of the quantized stream's inputs, and the drift that `calibrate_asymmetrically` takes."""
+def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tuple[Tensor, Tensor, int]:
+    """The Hessian of the quantized stream's inputs, the drift that `calibrate_asymmetrically` takes, and the tokens."""
     rows, columns = weight.shape
     hessian, drift = weight.new_zeros(columns, columns), torch.zeros_like(weight)
     # Multiplying by the weight once at the end is cheaper unless the layer is much wider than it is tall.
     late = weight.new_zeros(columns, columns) if 2 * rows > columns else None
+    tokens = 0
     for pair in pairs:
+        tokens += len(pair.actual)
         inputs, gap = pair.actual * pair.scales, (pair.exact - pair.actual).mul_(pair.scales)
         add_gram(hessian, inputs)
         if late is not None and pair.owed is None:
@@ -98,4 +100,4 @@ def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tupl
     if late is not None:
         drift.addmm_(weight, late)
     group.sum(hessian, drift)
-    return mirror(hessian), drift
+    return mirror(hessian), drift, sum(group.gather(tokens))

@@ -22,6 +22,7 @@ from hf_mixq.utils import ProcessGroup
 
 _PIECE = 512  # tokens of each expert at a time
 POOL_TOKENS_A_COLUMN = 0.25  # how much of the pooled Hessian each expert gets, counted in its own tokens
+_POOL_WORTH = 8  # how many times its own tokens that makes its Hessian as good as
 _WRITER = PROJECTIONS[2:]
 
 
@@ -135,17 +136,17 @@ class ExpertRounder:
         size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
         # Inner channels differ from expert to expert, so a down projection's prior is the identity.
         steps = (
-            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled)),
-            (_WRITER, self._at_down, torch.eye(inner, device=tokens.device)),
+            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled), _POOL_WORTH),
+            (_WRITER, self._at_down, torch.eye(inner, device=tokens.device), 1),
         )
         for chunk in (order[start : start + size] for start in range(0, len(order), size)):
             seen = torch.tensor([float(counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
-            for projections, moments, prior in steps:
+            for projections, moments, prior, worth in steps:
                 hessians, drifts = moments(tokens, chunk)
                 self.group.sum(hessians, drifts)
                 require_finite(drifts.sum(), self.name, "input activations")
                 drifts *= _shrink_toward(prior, mirror(hessians), seen)
-                yield from self._round(chunk, projections, hessians, drifts)
+                yield from self._round(chunk, projections, hessians, drifts, worth * seen[self._share, 0])
                 del hessians, drifts
 
     def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -184,7 +185,7 @@ class ExpertRounder:
         return hessians, drifts
 
     def _round(
-        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, drifts: Tensor
+        self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, drifts: Tensor, seen: Tensor
     ) -> Iterator[tuple[Stack, QTensor]]:
         """Each process factorizes for its share of the experts, then rounds those that have the same scheme at once."""
         jobs: dict[tuple[Scheme, tuple[str, ...]], list[int]] = defaultdict(list)
@@ -199,10 +200,10 @@ class ExpertRounder:
         if jobs:
             mine = self.group.shard(chunk)
             weight = _weights(self.exact, projections, mine).float()
-            moved = calibrate_asymmetrically(weight, hessians[self._share], drifts[self._share]).chunk(
+            moved = calibrate_asymmetrically(weight, hessians[self._share], drifts[self._share], seen).chunk(
                 len(projections), 1
             )
-            compensation = plan_compensation(hessians[self._share], (scheme for scheme, _ in jobs))
+            compensation = plan_compensation(hessians[self._share], (scheme for scheme, _ in jobs), seen)
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
                 targets, rows = {name: moved[projections.index(name)][index] for name in together}, moved[0].shape[1]

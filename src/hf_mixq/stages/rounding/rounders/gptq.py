@@ -29,7 +29,10 @@ class GptqRounder(ImatrixRounder):
     def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
         if hessian is None:
             return super().table_rounder(stack, hessian)
-        compensation = plan_compensation(hessian, [self.schemes[stack.first.name]])
+        assert self.inputs.measurement is not None
+        compensation = plan_compensation(
+            hessian, [self.schemes[stack.first.name]], self.inputs.measurement.gradient_tokens
+        )
         return lambda rows: round_columns(rows, self.schemes[stack.first.name], compensation).to("cpu")
 
     def begin(self, embeddings: Rounded) -> None:
