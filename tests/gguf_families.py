@@ -100,8 +100,8 @@ FAMILIES = {
 }
 
 
-def build(family, folder):
-    words, config = FAMILIES[family]
+def build(family, folder, config=None):
+    words, config = FAMILIES[family][0], config or FAMILIES[family][1]
     torch.manual_seed(0)
     model = tiny.auto_class(family).from_config(config(), dtype=torch.float32)
     tiny.randomized(model).to(torch.bfloat16).save_pretrained(folder)

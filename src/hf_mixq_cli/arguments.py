@@ -13,8 +13,8 @@ from hf_mixq_spec.names import EXPORT_FORMATS, RUNTIMES, one_of
 from hf_mixq_spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, RUN
 from hf_mixq_spec.settings import targets_of
 
-_COMMON = ("runtime", "effort", "dataset")
-_LISTS = ("target_bpw", "target_size", "preset")  # on the command line, they may be several
+_COMMON = ("context", "runtime", "effort", "dataset")
+_LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, they may be several
 EXAMPLES = {
     "": (
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 -o out",
@@ -22,6 +22,7 @@ EXAMPLES = {
         "push out me/Qwen3-8B",
     ),
     "quantize": (
+        "quantize Qwen/Qwen3-32B --vram 24GB --context 32768 -o out",
         "quantize Qwen/Qwen3-8B --bpw 4.5 -o out",
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 --effort best -o out",
         "quantize Qwen/Qwen3-8B --preset Q3_K_M,Q4_K_M,Q6_K,Q8_0 -o out",
@@ -80,6 +81,14 @@ def _numbers(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 3,4,4.5") from None
 
 
+def _count(text: str) -> int:
+    """People write a context as 32k."""
+    try:
+        return 1024 * int(text[:-1]) if text[-1:] in ("k", "K") else int(text.replace(",", ""))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
+
+
 def _pair(text: str) -> dict[str, str]:
     key, equals, value = text.rpartition("=")
     if not equals:
@@ -113,7 +122,7 @@ def _add_output(command: _Command, what: str, required: bool = True) -> None:
 
 _READ_AS: dict[str, dict[str, Any]] = {
     "number": {"type": float},
-    "count": {"type": int},
+    "count": {"type": _count},
     "list": {"type": _words},
     "patterns": {"action": "append"},
     "pins": {"type": _pair, "action": _Pairs},
@@ -177,7 +186,7 @@ def build_parser() -> argparse.ArgumentParser:
         "quantize", "Quantize a model and save it, in one size or several.", model=f"{model}, or a float GGUF"
     )
     _add_output(quantize, "the folder to write (required); several sizes each get a folder under it")
-    for name, word in zip(_LISTS, ("BPW", "SIZE", "NAME"), strict=True):
+    for name, word in zip(_LISTS, ("BPW", "SIZE", "SIZE", "NAME"), strict=True):
         _add_option(
             quantize.common, name, type=_numbers if word == "BPW" else _some_words, metavar=f"{word}[,{word}...]"
         )
@@ -187,6 +196,7 @@ def build_parser() -> argparse.ArgumentParser:
     plan = command("plan", "Measure once, and compare sizes by predicted KL.", model=model)
     plan.common("--bpw", type=_numbers, help="targets, as in 3,4,4.5,5 (default 4.5)")
     plan.common("--size", dest="sizes", type=_words, help="targets as sizes, as in 4GB,5GB")
+    plan.common("--vram", type=_words, help="targets as the memory that serves --context, as in 12GB,24GB")
     plan.common("--dry-run", action="store_true", help="sizes, memory and time, without reading any weights")
     _add_output(plan, "the plan file to write; a plot goes beside it", required=False)
     _add_sections(plan, CANDIDATES, CALIBRATION, LOADING)
@@ -256,5 +266,5 @@ def configs_of(args: argparse.Namespace) -> list[Options]:
     configs = [Options(**given | dict(zip(_LISTS, budget, strict=True))) for budget in budgets]
     targets = [resolve(config).target for config in configs]
     if args.command == "plan":
-        targets_of(args.bpw, args.sizes, targets[0])
+        targets_of(targets[0], bpw=args.bpw, size=args.sizes, vram=args.vram)
     return configs

@@ -141,7 +141,14 @@ def _plan(args: Namespace) -> Result:
     with _load_options(args) as options:
         switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
         document = plan(
-            args.model, args.bpw, args.output, sizes=args.sizes, config=args.configs[0], **switches, **options
+            args.model,
+            args.bpw,
+            args.output,
+            sizes=args.sizes,
+            vram=args.vram,
+            config=args.configs[0],
+            **switches,
+            **options,
         )
     return Result(document, console.dry_run_text(document) if args.dry_run else console.plan_text(document))
 

@@ -147,18 +147,28 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
     def by_device(key: str) -> str:
         return f"{format_size(document[key]['gpu'])} on a GPU, {format_size(document[key]['cpu'])} on a CPU"
 
-    seconds, advice = document["seconds"], document["advice"]
+    sizes, seconds = ("file_bytes", "float_bytes", "kv_cache_bytes", "serving_bytes"), document["seconds"]
+    targets: list[tuple[str, ...]] = [
+        ("Target", "Bits per weight", "File", "Float in it", "Cache", f"To serve {document['context_tokens']:,} tokens")
+    ]
+    for label, bpw in document["bpw"].items():
+        targets.append((label, f"{bpw:.2f}", *(format_size(document[key][label]) for key in sizes)))
+    reasons = {reason: size for found in document["float_reasons"].values() for reason, size in found.items()}
+    floats = [
+        ("Stays float" * (not place), format_size(size), why) for place, (why, size) in enumerate(reasons.items())
+    ]
+    ranges = [
+        ("Float weights", format_size(document["source_bytes"])),
+        ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
+        ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
+    ]
     time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
-    lines = table(
-        [
-            ("Float weights", format_size(document["source_bytes"])),
-            ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
-            ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
-            *((f"Size at {label}", format_size(size)) for label, size in document["file_bytes"].items()),
-            ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
-            ("Stored activations", f"{by_device('activation_bytes')}; they spill to the cache folder"),
-            ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded"),
-            ("Time", time),
-        ]
-    )
-    return f"{lines}\n\n{advice}" if advice else lines
+    work = [
+        ("Calibration", f"{document['calibration_tokens']:,} tokens"),
+        ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
+        ("Stored activations", f"{by_device('activation_bytes')}; they spill to the cache folder"),
+        ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded"),
+        ("Time", time),
+    ]
+    parts = (table(targets), table(floats), table(ranges), f"To quantize:\n{table(work)}")
+    return "\n\n".join(filter(None, (*parts, document["format_advice"], document["advice"])))

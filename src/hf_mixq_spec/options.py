@@ -44,11 +44,17 @@ class Options:
     )
     _: KW_ONLY
     target_size: int | str | None = _option(BUDGET, "size", "most bytes of the weight files, as in 4GB", flag="--size")
+    target_vram: int | str | None = _option(
+        BUDGET, "size", "the best file that serves --context in this much memory, as in 24GB", flag="--vram"
+    )
     preset: str | None = _option(
         BUDGET, "text", "a budget by its usual name, such as Q4_K_M or NVFP4; it chooses the format too"
     )
     max_kl: float | None = _option(BUDGET, "number", "the smallest checkpoint whose measured KL stays under this")
     plan: StrPath | None = _option(BUDGET, "path", "apply a saved or imported bit map", metavar="FILE[:LABEL]")
+    context: int | None = _option(
+        CANDIDATES, "count", "tokens to serve, for --vram and the card (default: 8192)", metavar="TOKENS"
+    )
     effort: str = _option(CANDIDATES, "text", "fast, default or best: more time for a lower KL", "default")
     runtime: str | None = _option(CANDIDATES, "text", f"where it must load: {', '.join(RUNTIMES)} (default: vllm)")
     format: str | None = _option(CANDIDATES, "text", "auto-round (default), gptq, compressed-tensors, gguf or mlx")
@@ -97,7 +103,7 @@ class Options:
     scale_channels: bool = _option(
         CANDIDATES,
         "switch",
-        "with --effort best: keep each channel's size, for the float model's adapters",
+        "with --effort best or rounded activations: keep each channel's size, for the float model's adapters",
         True,
         flag="--no-scale-channels",
     )

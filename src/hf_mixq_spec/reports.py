@@ -38,6 +38,10 @@ class Serving(TypedDict):
     context_tokens: int
     kv_cache_bytes: int
     total_bytes: int
+    working_bytes: NotRequired[int]
+    kv_cache: NotRequired[str | None]
+    devices: NotRequired[int]  # the figures are for each
+    is_requested: NotRequired[bool]  # then the card's command sets the context
 
 
 class TaskScore(TypedDict):

@@ -68,6 +68,12 @@ class Target:
     max_kl: float | None = None
     plan: str | None = None
     preset: str | None = None
+    vram: int | None = None
+
+    @property
+    def counts_bytes(self) -> bool:
+        """Whether everything in the file competes for a number of bytes that the user gave."""
+        return bool((self.size or self.vram) and not self.preset)
 
 
 @dataclass(frozen=True)
@@ -121,6 +127,12 @@ class EvaluationSettings:
 
 
 @dataclass(frozen=True)
+class ServingSettings:
+    context: int | None
+    kv_cache: str | None
+
+
+@dataclass(frozen=True)
 class LoadingSettings:
     tokenizer: Any
     trust_remote_code: bool
@@ -136,6 +148,7 @@ class Settings:
     rounding: RoundingSettings
     evaluation: EvaluationSettings | None
     loading: LoadingSettings
+    serving: ServingSettings
     effort: str
     given: Mapping[str, Any]  # the options that differ from their defaults
 
@@ -189,7 +202,7 @@ def resolve(options: Options) -> Settings:
     written = written if given.written_samples is None else given.written_samples
     _require_agreement(given, method, count)
     sampling = (given.max_samples, given.gradient_samples, given.seq_len, given.batch_size, given.seed, effort)
-    scales = given.scale_channels and method == "gptq" and effort.scales_channels
+    scales = given.scale_channels and method == "gptq" and (effort.scales_channels or _has_coarse_inputs(given))
     held_out = (given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples)
     return Settings(
         _target(given),
@@ -206,13 +219,19 @@ def resolve(options: Options) -> Settings:
         ),
         EvaluationSettings(*held_out, bool(given.max_kl)) if given.evaluate else None,
         LoadingSettings(given.tokenizer, given.trust_remote_code, given.cache_dir),
+        ServingSettings(given.context, given.kv_cache),
         given.effort,
         {name: value for name, value in vars(stated).items() if not _is_default(name, value)},
     )
 
 
+def _has_coarse_inputs(given: Any) -> bool:
+    """Whether activations are rounded so that one large channel harms its neighbours."""
+    return any(name.removeprefix("preset=") in ("NVFP4", "MXFP4", "W8A8") for name in _format_choosers(given))
+
+
 def _target(given: Any) -> Target:
-    target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset)
+    target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram)
     return replace(target, bpw=FLOAT_WIDTH) if target == Target() or given.preset in UNIFORM_PRESETS else target
 
 
@@ -296,15 +315,14 @@ def _pin(pattern: str, value: object) -> SchemeName:
     return name
 
 
-def targets_of(bpw: Any, sizes: Any, default: Target) -> list[Target]:
-    """From one or several bit rates or sizes."""
+def targets_of(default: Target, **several: Any) -> list[Target]:
+    """From one or several values of `bpw`, `size` or `vram`."""
     if default.max_kl or default.plan:
         raise MixqError("Planning takes bits per weight or sizes, not max_kl or plan. Leave those out.")
-    if bpw is not None and sizes is not None:
-        raise MixqError("Give targets as bits per weight or as sizes, not both.")
-    if bpw is None and sizes is None:
-        return [default]
-    option, given = ("bpw", bpw) if sizes is None else ("size", sizes)
-    if not (values := list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]):
-        raise MixqError("Give at least one target.")
-    return [Target(**{option: checked(f"target_{option}", value)}) for value in values]
+    if len(chosen := {option: given for option, given in several.items() if given is not None}) > 1:
+        raise MixqError("Give targets as bits per weight, as sizes or as memory, not as several of those.")
+    for option, given in chosen.items():
+        if not (values := list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]):
+            raise MixqError("Give at least one target.")
+        return [Target(**{option: checked(f"target_{option}", value)}) for value in values]
+    return [default]

@@ -7,10 +7,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hf_mixq.hf.nn import dequantize_triton, grouped_triton
-from hf_mixq.quant import gptq, gptq_triton
-from hf_mixq.quant.types.integer import Integer
-from hf_mixq.quant.types.ternary import Ternary
-from tests.gpu.kernels import every_packing
+from hf_mixq.quant import steps, steps_triton
+from tests.gpu.kernels import SCHEMES, every_packing
 
 TARGETS = [GPUTarget("cuda", 80, 32), GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)]
 
@@ -22,14 +20,15 @@ def compile_only(kernel, compiled):
 
 if __name__ == "__main__":
     compiled, block = [], torch.ones(128, 128)
-    compile_only(gptq_triton._steps, compiled)
+    compile_only(steps_triton._scalar_steps, compiled)
+    compile_only(steps_triton._vector_steps, compiled)
     compile_only(dequantize_triton._dequantize, compiled)
     compile_only(grouped_triton._product, compiled)
     for number, target in enumerate(TARGETS):
         answers = {"get_current_target": target, "get_current_device": number, "get_current_stream": 0}
         triton.runtime.driver.set_active(SimpleNamespace(**{k: lambda *_, v=v: v for k, v in answers.items()}))
-        for scheme in (Integer(4, 32), Ternary(32)):
-            gptq_triton.round_block(block, block, scheme, scheme.grid((block, block)), gptq._COLUMN_BLOCK)
+        for scheme in SCHEMES:
+            steps_triton.fused_steps(steps.sample_block(scheme, torch.device("cpu")))
         grouped_triton.product(block.bfloat16(), block.bfloat16()[None].mT, torch.tensor([128], dtype=torch.int32))
         for packed in every_packing((128, 64), "cpu"):
             if packed.scheme.width in (3, 4, "ternary"):  # one for each branch

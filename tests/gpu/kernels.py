@@ -6,12 +6,18 @@ import torch
 
 from hf_mixq.hf.nn import dequantize, grouped
 from hf_mixq.hf.nn.grouped import Routes, grouped_linear
-from hf_mixq.quant import gptq
+from hf_mixq.quant import steps
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.qtensor import Packed
+from hf_mixq.quant.types import BY_WIDTH
+from hf_mixq.quant.types.affine import Affine
 from hf_mixq.quant.types.bitstream import BitPacking
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.quant.types.ternary import Ternary
+
+# One for each branch of GPTQ's kernels.
+_NAMES = ("ternary", "Q4_K", "IQ4_XS", "FP8", "W8A8", "NVFP4", "IQ1_S", "IQ1_M", "IQ2_S", "IQ3_XXS", "IQ3_S")
+SCHEMES = (Integer(4, 32, False), Affine(4, 32), *(BY_WIDTH[name].grouped(32) for name in _NAMES))
 
 
 def every_packing(shape, device):
@@ -52,16 +58,17 @@ def compare(device, toy):
     )
     grouped_products(device, *((4, 32, 64) if toy else (64, 512, 2048)))
     if device.type == "cuda":
-        assert gptq._fastest_steps(device) is not gptq._plain_steps, "GPTQ's Triton kernel is not in use"
+        for scheme in SCHEMES:
+            assert steps.fastest_steps(scheme, device) is not steps.plain_steps, f"{scheme} has no Triton kernel"
         assert grouped.uses_kernel(device, torch.float16), "the grouped product's Triton kernel is not in use"
     return "unpacking and grouped products" + (", with Triton" if device.type == "cuda" else "")
 
 
 if __name__ == "__main__":
-    from hf_mixq.quant.gptq_triton import round_block
+    from hf_mixq.quant.steps_triton import fused_steps
 
     host = torch.device("cpu")
     unpacking(host, [(139, 64), (2, 75, 64)], [torch.float32], dequantize._kernel)
-    assert gptq._matches_plain_steps(lambda *given: round_block(*given, most=64), host)
+    assert [scheme for scheme in SCHEMES if not steps.matches_plain_steps(fused_steps, scheme, host)] == []
     assert grouped.kernel_matches(host, torch.float16)
     print("The Triton kernels match.")

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from hf_mixq.quant import gptq
+from hf_mixq.quant import steps
 from hf_mixq.quant.gptq import Rows, round_columns, round_rows
 from hf_mixq.quant.hessian import (
     ROUNDING_DAMPING,
@@ -16,6 +16,7 @@ from hf_mixq.quant.hessian import (
 from hf_mixq.quant.nearest import choose_params, round_to_nearest
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.quant.types.ternary import Ternary
+from tests.gpu import kernels
 
 SCHEMES = [Integer(bits, 32) for bits in range(2, 9)] + [Ternary(32), Integer(3, 64, sym=False)]
 
@@ -85,23 +86,36 @@ def test_the_gpu_kernel_gives_the_codes_of_the_plain_steps(monkeypatch, scheme, 
     weight[..., 0, :] = 0
     plan = plan_compensation(correlated(192).cuda().expand(*batch, -1, -1))
     fast = round_columns(weight, scheme, plan)
-    monkeypatch.setattr(gptq, "_fastest_steps", lambda _: gptq._plain_steps)
+    monkeypatch.setattr(steps, "fastest_steps", lambda *_: steps.plain_steps)
     # A near tie may fall the other way, and the rest of its row then differs.
     assert (fast.codes == round_columns(weight, scheme, plan).codes).all(-1).float().mean() > 0.95
 
 
 def test_without_triton_rounding_warns_and_takes_the_plain_steps(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hf_mixq.quant.gptq_triton", None)
+    monkeypatch.setitem(sys.modules, "hf_mixq.quant.steps_triton", None)
     with pytest.warns(UserWarning, match="Triton is unusable"):
-        assert gptq._fastest_steps.__wrapped__(torch.device("cuda")) is gptq._plain_steps
+        assert steps.fastest_steps.__wrapped__(SCHEMES[0], torch.device("cuda")) is steps.plain_steps
 
 
-def test_a_kernel_that_skips_the_compensation_is_not_trusted():
-    def without_gptq(targets, shares, *rest):
-        return gptq._plain_steps(targets, 0 * shares, *rest)
+@pytest.mark.parametrize("scheme", kernels.SCHEMES, ids=str)
+def test_a_kernel_that_skips_the_compensation_is_not_trusted(scheme):
+    def without_gptq(block):
+        return steps.plain_steps(block._replace(shares=0 * block.shares))
 
-    assert gptq._matches_plain_steps(gptq._plain_steps, torch.device("cpu"))
-    assert not gptq._matches_plain_steps(without_gptq, torch.device("cpu"))
+    assert steps.matches_plain_steps(steps.plain_steps, scheme, torch.device("cpu"))
+    assert not steps.matches_plain_steps(without_gptq, scheme, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("scheme", [one for one in kernels.SCHEMES if one.vector == 1], ids=str)
+def test_numpys_steps_give_the_codes_of_torchs(scheme):
+    def one_by_one(block):
+        parts = zip(block.targets, block.shares, *block.grid, strict=True)
+        found = [
+            steps.round_block(steps.Block(targets, shares, scheme, tuple(grid))) for targets, shares, *grid in parts
+        ]
+        return map(torch.stack, zip(*found, strict=True))
+
+    assert steps.matches_plain_steps(one_by_one, scheme, torch.device("cpu"))
 
 
 def test_row_compensation_lowers_the_two_sided_error():

@@ -36,7 +36,7 @@ def configure(job):
     from vllm import config
 
     model = config.ModelConfig(
-        job["folder"], dtype=DTYPE, enforce_eager=True, max_model_len=128, skip_tokenizer_init=True
+        job["folder"], dtype=DTYPE, enforce_eager=True, max_model_len=job["context"] or 128, skip_tokenizer_init=True
     )
     parallel = config.ParallelConfig(tensor_parallel_size=job["ranks"], distributed_executor_backend="mp")
     speculative = None
@@ -49,6 +49,7 @@ def configure(job):
         parallel_config=parallel,
         device_config=config.DeviceConfig("cpu"),
         speculative_config=speculative,
+        cache_config=config.CacheConfig(cache_dtype=job["cache"]),
     )
 
 
@@ -67,9 +68,25 @@ def load(settings, model_config):
         return kernel_inputs.read(model)
 
 
+def cache_bytes(settings):
+    """What one sequence of the whole context takes. It needs no weights."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.platforms import current_platform
+    from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+
+    with set_default_torch_dtype(DTYPE), set_current_vllm_config(settings):
+        initialize_model(settings)
+        current_platform.update_block_size_for_backend(settings)
+        return sum(layer.max_memory_usage_bytes(settings) for layer in get_kv_cache_layer_configs(settings).values())
+
+
 def run(job):
     pretend_cuda.become(job["rank"], job["ranks"], job["capability"])
     settings = configure(job)
+    if job["context"]:
+        return {"weights": {}, "kernels": {}, "scales": {}, "cache_bytes": cache_bytes(settings)}
     weights, kernels, scales = load(settings, settings.model_config)
     if job["mtp"]:  # second, as in a server: both models read one quantization config, and the first one edits it
         draft, *_ = load(settings, settings.speculative_config.draft_model_config)

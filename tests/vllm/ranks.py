@@ -25,6 +25,7 @@ class Rank:
     weights: dict  # by vLLM's name. Those of the MTP model start with "draft."
     kernels: dict  # of the packed ones
     scales: dict  # of activations and of the KV cache
+    cache_bytes: int = 0  # if a context is given, and then nothing is loaded
 
     def differences(self, wanted):
         """The names of the weights that are absent, unloaded or not exactly those of `wanted`."""
@@ -49,8 +50,9 @@ def serving(python, packages, scratch):
             raise Refused(found["error"])
         return Rank(**found)
 
-    def load(folder, ranks, capability=A100, mtp=False):
+    def load(folder, ranks, capability=A100, mtp=False, context=None, cache="auto"):
         job = {"folder": str(folder), "ranks": ranks, "capability": capability, "mtp": mtp}
+        job |= {"context": context, "cache": cache}
         return [load_rank(rank=rank, **job) for rank in range(ranks)]
 
     with log.open("w") as errors, subprocess.Popen(command, env=environment, stderr=errors, **pipes) as process:

@@ -8,9 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 import hf_mixq
+from hf_mixq import MixedQuantConfig
 from hf_mixq.formats import check, open_checkpoint
+from hf_mixq.formats.compressed_tensors.runtimes import PACK_TOWERS
 from hf_mixq_spec.names import TENSOR_CORE_TYPES
-from tests import mtp, tiny
+from tests import mtp, shapes, tiny, towers
 from tests.vllm.ranks import A100, B200, H100, float_twin
 
 pytestmark = pytest.mark.vllm
@@ -182,3 +184,59 @@ def test_mtp_blocks_arrive_unchanged(with_mtp, compare, family, route):
         assert torch.cat([rank.weights[name] for rank in found], dim=1).equal(source)
     stored = open_checkpoint(folder).tensors
     assert all(stored[key].read().equal(tensor) for key, tensor in added.items())
+
+
+@pytest.mark.parametrize("family", shapes.SHAPES)
+def test_the_cache_is_that_of_vllms_own_spec(load, tmp_path, family):
+    folder = shapes.write_config(family, tmp_path / family)
+    for context, ranks, cache in ((4096, 1, None), (32768, 1, None), (32768, 2, "fp8")):
+        config = MixedQuantConfig(context=context, tensor_parallel=ranks, kv_cache=cache)
+        with pytest.warns(UserWarning, match="headers"):
+            ours = hf_mixq.plan(folder, config=config, dry_run=True)["kv_cache_bytes"]["4.5"]
+        assert ours == load(folder, ranks, H100, context=context, cache=cache or "auto")[0].cache_bytes, (
+            context,
+            ranks,
+        )
+
+
+def sized(quantize, source, folder, share=0.4, **options):
+    """As compressed-tensors, in a share of the source's bytes."""
+    size = int(share * sum(file.stat().st_size for file in source.glob("*.safetensors")))
+    model = quantize(source, format=COMPRESSED, rounding="rtn", target_size=size, **{"tensor_parallel": 2} | options)
+    model.save_pretrained(folder)
+    return open_checkpoint(folder).model.schemes
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gemma4"])
+def test_an_untied_table_arrives_packed_on_both_sides(quantize, compare, tmp_path, family):
+    shape = {
+        "vocab_size": 4096,
+        "vocab_size_per_layer_input": 4096,
+        "tie_word_embeddings": True,
+        "num_key_value_heads": 2,
+    }
+    source = tiny.build(family, tmp_path / family, torch.float16, **shape, hidden_size=128)
+    schemes = sized(quantize, source, tmp_path / "packed", 0.6)
+    assert {"lm_head", "model.embed_tokens"} <= schemes.keys()
+    assert ("model.embed_tokens_per_layer" in schemes) == (family == "gemma4")
+    for ranks in (1, 2):
+        assert compare(tmp_path / "packed", ranks)[1] == [[]] * ranks
+
+
+@pytest.mark.parametrize("family", PACK_TOWERS)
+def test_towers_arrive_packed(quantize, compare, tmp_path, family):
+    source = towers.build(family, tmp_path / f"{family}_vision")
+    schemes = sized(quantize, source, tmp_path / "packed", 0.62)
+    assert {scheme.bits for name, scheme in schemes.items() if "vis" in name} == {8}
+    for ranks in (1, 2):
+        found, wrong = compare(tmp_path / "packed", ranks)
+        assert (wrong, any("vis" in name for name in found[0].kernels)) == ([[]] * ranks, True)
+
+
+@pytest.mark.parametrize("family", mtp.FAMILIES)
+def test_under_a_size_mtp_blocks_arrive_at_eight_bits(quantize, compare, tmp_path, family):
+    added = mtp.build(family, tmp_path / family)
+    schemes = sized(quantize, tmp_path / family, tmp_path / "packed", 0.65, bits=[4, 8])
+    (name,) = (key.removesuffix(".weight") for key in added if key.endswith(".o_proj.weight"))
+    assert schemes[name].bits == 8
+    assert compare(tmp_path / "packed", 1, mtp=True)[1] == [[]]

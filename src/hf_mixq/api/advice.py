@@ -29,7 +29,11 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
     if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:
         return None
     size, rules = problem.fixed_bytes + budget.nbytes, problem.rules
-    floats = [unit for unit in problem.units if unit.layers[0].block is None and unit.float_reason and not unit.pinned]
+    floats = [
+        unit
+        for unit in problem.units
+        if unit.layers[0].role in ("embedding", "lm_head") and unit.float_reason and not unit.pinned
+    ]
 
     def sentence(units: list[Unit], rules: Rules, least: float, flags: str) -> str | None:
         fitting = [unit for unit in units if not unit.objection(_HARMLESS, rules)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.load import Outcome, mark_quantized
 from hf_mixq.api.opening import rules_for
 from hf_mixq.formats.common.check import requirements
@@ -12,7 +13,6 @@ from hf_mixq.formats.common.layout import layout_for
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.auto import has_own_code
-from hf_mixq.hf.model.memory import kv_cache_bytes
 from hf_mixq.hf.model.replace import record_ties
 from hf_mixq.hf.model.structure import is_tower
 from hf_mixq.hf.model.tasks import Task
@@ -33,10 +33,9 @@ from hf_mixq.stages.rounding.results import ResumeState, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import RoundingInputs
 from hf_mixq_spec import Figures, Reports, Settings, Summary, warn
 from hf_mixq_spec.command import quantize_command
-from hf_mixq_spec.reports import Serving, Uniform
+from hf_mixq_spec.reports import Uniform
 
 _SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
-_SERVED_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -64,13 +63,23 @@ def finish(
     model, structure, origin, plan = opened.runner.model, opened.structure, opened.source.origin, found.plan
     rules, errors = rules_for(settings), results.errors(structure.by_block)
     layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
+    memory = ServingMemory.of(model, prepared, settings)
     format = prepared.build(replace(layout, rounds_cache=found.inputs.rounds_cache))
     vectors = install_rounded(opened.runner, results, format.packing)
     record_ties(model, structure)
-    state = SaveState(origin, opened.names, {layer.name: layer for layer, _ in plan}, format, {}, None, resume)
+    state = SaveState(
+        origin,
+        opened.names,
+        {layer.name: layer for layer, _ in plan},
+        format,
+        {},
+        None,
+        resume,
+        prepared.unloaded_layers,
+    )
     quantized = state.quantized(model)
 
-    facts = _facts(opened, encoder, settings, found) | _sizes(opened, format, quantized)
+    facts = _facts(opened, encoder, settings, found) | _sizes(opened, format, quantized, memory)
     facts["changed_vectors"], facts["warnings"] = vectors, _doubts(opened, found, rules.runtime.server)
     facts["requirements"] = requirements(format, layout, quantized, opened.runner.text_config, found.loaders)
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
@@ -123,19 +132,16 @@ def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Find
     }
 
 
-def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel) -> Summary:
+def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory: ServingMemory) -> Summary:
     """Of the source's tensors, only those count that the checkpoint has in some form."""
-    runner, structure, names = opened.runner, opened.structure, opened.names
+    structure, names = opened.structure, opened.names
     loaded = (one for found in (*names.direct.values(), *names.merged.values()) for one in found)
     saved = {one.key: one for one in (*loaded, *names.unloaded) if not (format.is_single_file and is_tower(one.key))}
     copies = names.direct.get(f"{structure.head}.weight", []) if structure.tied and not format.keeps_tied_copies else []
     floats = sum(math.prod(one.shape) for one in saved.values() if one.dtype.is_floating_point and one not in copies)
     nbytes, weights = format.size(quantized)
     figures = size_figures(sum(one.source_bytes for one in saved.values()), nbytes, weights or floats)
-    tokens = min(_SERVED_TOKENS, runner.context or _SERVED_TOKENS)
-    cache = kv_cache_bytes(structure, runner.text_config, tokens)
-    serving = Serving(context_tokens=tokens, kv_cache_bytes=cache, total_bytes=nbytes + cache)
-    figures["serving"] = serving if structure.task == Task.TEXT else None
+    figures["serving"] = memory.figures(nbytes) if structure.task == Task.TEXT else None
     return figures
 
 

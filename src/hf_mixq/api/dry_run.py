@@ -13,8 +13,8 @@ from huggingface_hub import get_safetensors_metadata
 from transformers.utils import cached_file
 
 from hf_mixq.api.advice import packing_advice
-from hf_mixq.api.opening import open_empty, rules_for, with_runtime
-from hf_mixq.formats import format_named
+from hf_mixq.api.opening import open_empty, with_runtime
+from hf_mixq.api.outcome import format_advice, outcome_of
 from hf_mixq.hf.float_model import without_leftovers
 from hf_mixq.hf.internals import optional_file
 from hf_mixq.hf.model.activation_cache import HOST_BYTES
@@ -27,8 +27,6 @@ from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.loading import base_of
 from hf_mixq.hf.sources.origin import Origin, quantization_of
 from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.stages.allocate import pose_problem
-from hf_mixq.stages.allocation.plans import Budget
 from hf_mixq.stages.calibration.statistics import Needs
 from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS
 from hf_mixq.stages.rounding.rounders import ROUNDERS
@@ -61,27 +59,17 @@ def dry_run(
         structure = as_stored(structure, names)
     elif estimates:
         warn("The weight files' headers can't be read. Any tensor that the model doesn't load adds to these sizes.")
-    found = (format := format_named(settings.candidates)).outline(model, structure, names, {})
-    others = found.other_bytes + format.tokenizer_bytes(partial(optional_file, base, **hub_options(base_options)))
-    problem = pose_problem(found.structure, text, rules_for(settings), others)
+    find_file = partial(optional_file, base, **hub_options(base_options))
+    outcomes = [outcome_of(model, structure, names, replace(settings, target=one), find_file) for one in targets]
+    problem, by_label = outcomes[0].problem, {one.budget.target["label"]: one for one in outcomes}
     least, most = problem.byte_range
-
-    def estimated(target: Target) -> Target:
-        size = target.preset and found.sized(target).size
-        return (
-            replace(target, size=max(size + others - found.other_bytes, problem.fixed_bytes + least))
-            if size
-            else target
-        )
-
-    budgets = [Budget.of(problem, estimated(target)) for target in targets]
     hidden = (sampling.num_samples + sampling.written_samples) * sampling.seq_len * text.hidden_size
     source = sum(one.nbytes for one in (tensors.values() if tensors else model.parameters()))
     working = {
         "gpu": working_bytes(structure, text, sampling.seq_len, 2) + SEARCH_BYTES,
         "cpu": working_bytes(structure, text, sampling.seq_len, 4),
     }
-    lowest = 8 * min((budget.nbytes for budget in budgets), default=least) / problem.weights
+    lowest, serving = min(one.bpw for one in outcomes), {label: one.serving for label, one in by_label.items()}
     return {
         "schema": DRY_RUN_SCHEMA,
         "model": Path(name).resolve().name if Path(name).exists() else name,
@@ -90,12 +78,22 @@ def dry_run(
         "source_bytes": source,
         "bpw_range": [8 * size / problem.weights for size in (least, most)],
         "file_bytes_range": [problem.fixed_bytes + size for size in (least, most)],
-        "file_bytes": {budget.target["label"]: problem.fixed_bytes + min(budget.nbytes, most) for budget in budgets},
+        "file_bytes": {label: one.file_bytes for label, one in by_label.items()},
+        "bpw": {label: one.bpw for label, one in by_label.items()},
+        "float_bytes": {label: sum(one.floats.values()) for label, one in by_label.items()},
+        "float_reasons": {label: one.floats for label, one in by_label.items()},
+        "context_tokens": outcomes[0].serving["context_tokens"],
+        "kv_cache_bytes": {label: one["kv_cache_bytes"] for label, one in serving.items()},
+        "serving_bytes": {label: one["total_bytes"] for label, one in serving.items()},
+        "calibration_tokens": (sampling.num_samples + sampling.written_samples) * sampling.seq_len,
         "working_bytes": working,
         "activation_bytes": {"gpu": 2 * hidden * (structure.depth + 2), "cpu": 4 * hidden * (structure.depth + 2)},
         "peak_bytes": {"gpu": source + working["gpu"], "cpu": _LIBRARY_BYTES + source + working["cpu"] + HOST_BYTES},
         **(estimate_seconds(structure, text, settings, lowest) if estimates else {}),
-        "advice": next(filter(None, (packing_advice(problem, one, structure) for one in budgets)), None),
+        "advice": next(
+            filter(None, (packing_advice(one.problem, one.budget, one.structure) for one in outcomes)), None
+        ),
+        "format_advice": format_advice(model, structure, names, settings, outcomes[0]) if estimates else None,
     }
 
 

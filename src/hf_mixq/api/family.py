@@ -39,7 +39,7 @@ _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_
 
 def refuse_family(output: Path, target: Target) -> None:
     if (output / STATE).exists():
-        own = output / (folder_name(target) if target.bpw or target.size or target.preset else "NAME")
+        own = output / (folder_name(target) if target.bpw or target.size or target.vram or target.preset else "NAME")
         raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {own}.")
 
 
@@ -48,10 +48,10 @@ def folder_name(target: Target) -> str:
         return target.preset
     if target.bpw:
         return f"{target.bpw:.10g}bpw"
-    size = target.size or 0
+    size = target.size or target.vram or 0
     units = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("B", 1))
     unit, factor = next(pair for pair in units if size >= pair[1])
-    return f"{size / factor:.4g}{unit}"
+    return f"{size / factor:.4g}{unit}{'-vram' if target.vram else ''}"
 
 
 def _is_whole(folder: Path) -> bool:

@@ -18,6 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.formats import ModelFile, format_of, open_checkpoint
 from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.formats.common.layout import is_mtp
 from hf_mixq.hf.internals import (
     LoadingCall,
     ignore_unexpected,
@@ -30,7 +31,7 @@ from hf_mixq.hf.model.dequantize import dequantize
 from hf_mixq.hf.model.key_mapping import map_keys, renamer
 from hf_mixq.hf.model.modules import is_dense, weight_shape
 from hf_mixq.hf.model.replace import install, share_table, unfuse_experts
-from hf_mixq.hf.model.structure import outline
+from hf_mixq.hf.model.structure import is_tower, outline
 from hf_mixq.hf.nn.kv_cache import SCALES, attention_modules, round_cache
 from hf_mixq.hf.nn.qlinear import PackedLinear, PackedMatrix
 from hf_mixq.hf.sources.files import FileSource
@@ -104,6 +105,7 @@ class PackedLoader(HfQuantizer):
         if self.unfused:
             unfuse_experts(model)
         packed, located, rename = {}, self._locate(model, quantized.layers), renamer(model, converts=False)
+        self.unloaded = {name: layer for name, layer in quantized.layers.items() if name not in located}
         # A renaming that spells out `weight` misses the tensors that stand in its place.
         self.renamings = [
             WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
@@ -140,17 +142,24 @@ class PackedLoader(HfQuantizer):
     def _locate(self, model: PreTrainedModel, stored: Iterable[str]) -> dict[str, str]:
         """Each packed layer's name in the model, by its stored name."""
         structure, rename = self.structure, renamer(model, converts=False)
-        ends = (structure.embedding, structure.head)
+        ends, lists = (structure.embedding, structure.head), tuple(f"{name}." for name in structure.block_lists)
         layers = {
             portable_name(name): name
             for name, module in model.named_modules()
-            if name in ends or (is_dense(module) and name.startswith(f"{structure.block_list}."))
+            if name in ends or name.endswith(".embed_tokens_per_layer") or (is_dense(module) and name.startswith(lists))
         }
         found = {
             name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
             for name in stored
         }
-        is_spare = {name: not structure.head and role_of(name) == "lm_head" for name in found}  # as under AutoModel
+        # `AutoModel` has no head, and a language model opened alone has no towers.
+        absent = {"head": not structure.head, "towers": not any(map(is_tower, structure.modules))}
+        is_spare = {
+            name: (absent["head"] and role_of(name) == "lm_head")
+            or (absent["towers"] and is_tower(name))
+            or is_mtp(name, structure.depth)
+            for name in found
+        }
         if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:
             where = self.source.origin.name
             raise ForeignFormat(
@@ -176,7 +185,10 @@ class PackedLoader(HfQuantizer):
             raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.structure)
         origin = self.source.origin
-        attach(model, SaveState(origin, names, {}, format_of(origin.config, origin.name), {}))
+        attach(
+            model,
+            SaveState(origin, names, {}, format_of(origin.config, origin.name), {}, unloaded_layers=self.unloaded),
+        )
         return model
 
 

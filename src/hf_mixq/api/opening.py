@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 from accelerate.utils import get_max_memory
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_mixq.api.budget import ServingMemory, with_everything
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.data.sample import has_images
 from hf_mixq.hf.float_model import FloatModel, encoder_for, open_float_model, reserve_for, saved_side_files
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, empty_model, explained, read_config, stated_task
@@ -63,11 +66,22 @@ def rules_for(settings: Settings) -> Rules:
     return Rules.of(candidates, settings.target, format_named(candidates).target(candidates.runtime))
 
 
+def problem_for(
+    model: PreTrainedModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
+) -> Problem:
+    """Until the `samples` have been read, any dataset may have images."""
+    sees = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
+    rules = replace(rules_for(settings), has_images=sees)
+    problem = pose_problem(prepared.structure, model.config.get_text_config(), rules, prepared.other_bytes)
+    memory = ServingMemory.of(model, prepared, settings)
+    return replace(problem, usual_time=prepared.usual_time, largest_file=memory.largest_file)
+
+
 def rough_problem(model: PreTrainedModel, settings: Settings, stored_config: Mapping[str, Any]) -> Problem:
     """From the architecture alone."""
     settings = with_runtime(settings, structure := find_structure(model), quietly=True)
     found = format_named(settings.candidates).outline(model, structure, KeyMapping({}, {}, []), stored_config)
-    return pose_problem(found.structure, model.config.get_text_config(), rules_for(settings), found.other_bytes)
+    return problem_for(model, settings, with_everything(model, structure, found, settings))
 
 
 def preflight(
@@ -145,15 +159,17 @@ def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settin
 def prepare_format(model: FloatModel, settings: Settings) -> tuple[FloatModel, Settings, Prepared]:
     """The settings gain the runtime and the size that depend on the model."""
     candidates = (settings := with_runtime(settings, model.structure)).candidates
-    prepared = format_named(candidates).prepare(model, candidates.base_file, preset=settings.target.preset)
+    prepared = format_named(candidates).prepare(model, candidates.base_file, target=settings.target)
+    prepared = with_everything(model.runner.model, model.structure, prepared, settings)
     model = replace(model.with_structure(prepared.structure), names=prepared.names)
     return model, replace(settings, target=prepared.sized(settings.target)), prepared
 
 
-def goal_for(model: FloatModel, settings: Settings, prepared: Prepared) -> Goal:
-    problem = pose_problem(model.structure, model.runner.text_config, rules_for(settings), prepared.other_bytes)
+def goal_for(
+    model: FloatModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
+) -> Goal:
+    problem = problem_for(model.runner.model, settings, replace(prepared, structure=model.structure), samples)
     bit_map = load_map(settings.target.plan) if settings.target.plan else None
-    problem = replace(problem, usual_time=prepared.usual_time)
     return set_goal(model, problem, settings.target, bit_map, settings.sensitivity)
 
 

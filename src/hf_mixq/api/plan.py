@@ -31,6 +31,7 @@ def plan(
     output: str | os.PathLike[str] | None = None,
     *,
     sizes: Iterable[int | str] | int | str | None = None,
+    vram: Iterable[int | str] | int | str | None = None,
     config: Options | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -43,6 +44,7 @@ def plan(
         bpw: The targets, in bits per weight.
         output: A .json file for the result. A plot goes beside it.
         sizes: The targets as file sizes, in place of `bpw`.
+        vram: The targets as the memory that serves the config's `context`, in place of `bpw`.
         config: The other options.
         dry_run: Read no weights, and give the sizes, and the memory and time needed.
         overwrite: Replace `output` if it exists.
@@ -61,7 +63,7 @@ def plan(
         raise MixqError(f"{misplaced[0]} is an option of the config. Pass config=MixedQuantConfig({misplaced[0]}=...).")
     name, settings = os.fspath(model), resolve(Options() if config is None else config)
     load_options = {"trust_remote_code": settings.loading.trust_remote_code, **load_options}
-    targets = targets_of(bpw, sizes, settings.target)
+    targets = targets_of(settings.target, bpw=bpw, size=sizes, vram=vram)
     settings, rounder = replace(settings, target=targets[0]), ROUNDERS[settings.rounding.method]
     path = None if output is None else Path(output).expanduser()
     if path:
@@ -80,12 +82,11 @@ def plan(
         opened, encoder = open_for_work(*open_float(name, settings, **load_options), settings)
         opened, settings, prepared = prepare_format(opened, settings)
         opened, _ = rehearsed(opened, settings, goal_for(opened, settings, prepared).problem)
-        problem = (goal := goal_for(opened, settings, prepared)).problem
+        samples = gather_samples(opened, encoder, settings.calibration, rounder)
+        problem = (goal := goal_for(opened, settings, prepared, samples.first)).problem
         budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
         advise(packing_advice(problem, budgets[0], opened.structure))
-        measurement = calibrate(
-            opened, encoder, gather_samples(opened, encoder, settings.calibration, rounder), problem.schemes
-        )
+        measurement = calibrate(opened, encoder, samples, problem.schemes)
         estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
     allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]

@@ -13,6 +13,7 @@ from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.formats import format_named, import_imatrix
 from hf_mixq.hf.sources.live import live_source
 from hf_mixq.hf.sources.origin import WeightSource
+from hf_mixq.quant.layer import TOWER
 from hf_mixq.stages.allocate import allocate, estimate_sensitivity
 from hf_mixq.stages.calibrate import calibrate, gather_samples, refining_samples
 from hf_mixq.stages.evaluate import evaluate, held_out_text, search_plan
@@ -67,6 +68,8 @@ def quantize(
             with watch("reading or writing text"):
                 samples = gather_samples(opened, encoder, sampling, rounder)
                 text = text and text.apart_from(samples.first)
+                if any(layer.role == TOWER for layer in opened.structure.layers):
+                    goal = goal_for(opened, settings, prepared, samples.first)
             with watch("measuring"):
                 measurement = calibrate(opened, encoder, samples, goal.problem.schemes)
                 if text and len(seen := measurement.samples()) > len(samples.first):

@@ -30,7 +30,7 @@ from hf_mixq.hf.model.experts import layout_of
 from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
 from hf_mixq.hf.model.miniature import NoMiniature, miniature, whole_miniature
 from hf_mixq.hf.model.replace import install, record_ties, unfuse_experts
-from hf_mixq.hf.model.structure import ModelStructure, find_structure
+from hf_mixq.hf.model.structure import ModelStructure, find_structure, untied, with_all_tables, with_towers
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
 from hf_mixq.publish.save import SaveState, write_checkpoint
@@ -131,7 +131,7 @@ class _Rehearsal:
             self.rules = replace(self.rules, runtime=replace(self.rules.runtime, uniform_experts=uniform, **limits))
             self.loaders.append(loader)
         self.judges = () if is_stand_in else tuple(loader.name for loader in self.loaders)
-        self.structure = _like(find_structure(self.model), real)
+        self.structure = _like(self.model, real)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
         experts = self.units if self.rules.runtime.needs_packed_experts else ()
@@ -217,9 +217,14 @@ def _may_load(stock: Runtime, problem: Problem) -> bool:
     return packed <= {None, *stock.special_cases} and not (has_float_experts and stock.needs_packed_experts)
 
 
-def _like(small: ModelStructure, real: ModelStructure) -> ModelStructure:
+def _like(model: PreTrainedModel, real: ModelStructure) -> ModelStructure:
     """With what the real model's forward pass taught, so that its layers fall into the same units."""
-    twins = {layer.name: layer for layer in real.layers}
+    twins, small = {layer.name: layer for layer in real.layers}, find_structure(model)
+    if small.tied and not real.tied:
+        small, head = untied(small, model), model.get_submodule(small.head)
+        head.weight = torch.nn.Parameter(head.get_parameter("weight").clone())
+    own, small = {layer.name for layer in small.layers}, with_towers(with_all_tables(small, model), model)
+    small = replace(small, layers=tuple(layer for layer in small.layers if layer.name in own or layer.name in twins))
 
     def taught(layer: Layer) -> Layer:
         twin = twins.get(layer.name, layer)

@@ -14,7 +14,7 @@ from hf_mixq.hf.internals import original_conversions, unpatched_models
 from hf_mixq.hf.model.key_mapping import is_pooler
 from hf_mixq.hf.model.miniature import VOCABULARY
 from hf_mixq.hf.model.probe import probe_ids
-from hf_mixq.hf.model.structure import context_length
+from hf_mixq.hf.model.structure import context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of
 from hf_mixq.utils import preserved_randomness
 from hf_mixq_spec import STOCK
@@ -101,6 +101,12 @@ def loaded_behaviour(load: Callable[..., Any], must_generate: bool) -> Behaviour
             keys = [key for key in keys if not is_pooler(str(key))]
             if keys and kind != "unexpected_keys":
                 raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
-        if stray := [key for key in info["unexpected_keys"] if key.endswith((".qweight", ".weight_packed"))]:
+        depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        beyond = f"model.layers.{depth}."  # an MTP block
+        if stray := [
+            key
+            for key in info["unexpected_keys"]
+            if key.endswith((".qweight", ".weight_packed")) and not is_other_sense(key) and not key.startswith(beyond)
+        ]:
             raise ValueError(f"it has no place for {min(stray)}")
         return Behaviour.of(nn.Module.float(model), must_generate)

@@ -69,7 +69,9 @@ def files_section(sizes: Sequence[Size], best: Size, link: Callable[[Size, str],
         rows.append((other["file_bytes"], (as_text(other["name"]), format_size(other["file_bytes"]), "", *cells)))
     advice = "Take the largest that fits your memory."
     if serving := best.summary.get("serving"):
-        advice += f" That is for {serving['context_tokens']:,} tokens of context, without the runtime's own buffers."
+        advice += (
+            f" That is for {serving['context_tokens']:,} tokens of context, with the cache and llama.cpp's buffers."
+        )
     if best.kl is not None:
         advice += " KL divergence says how far a file's predictions are from the float model's; lower is better."
     header = ("File", "Size", "Memory", headline(text)[0], "Which to take")

@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 from hf_mixq.formats.common.format import most_common
 from hf_mixq.quant import ImportedImatrix
+from hf_mixq.quant.layer import TOWER
 from hf_mixq.stages.allocation.plans import Plan, Sensitivities
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
@@ -33,7 +34,7 @@ def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sen
     total = sum(layer.weights for layer in budgeted)
     return {
         "target_label": plan.target["label"],
-        **{key: plan.target.get(key) for key in ("target_bpw", "target_size", "max_kl")},
+        **{key: plan.target.get(key) for key in ("target_bpw", "target_size", "target_vram", "max_kl")},
         "achieved_bpw": plan.bpw,
         "average_bits": 8 * sum(layer.stored_bytes(s) for layer, s in plan) / sum(layer.weights for layer, _ in plan),
         "nbytes": plan.packed_bytes,
@@ -72,7 +73,7 @@ def allocation_report(
 def imatrix_report(
     plan: Plan, measurement: Measurement | None, imported: ImportedImatrix | None, dataset: str
 ) -> Figures:
-    layers = [layer for layer, scheme in plan if not scheme.is_float]
+    layers = [layer for layer, scheme in plan if not scheme.is_float and layer.role != TOWER]
     own = measurement.counts if measurement else {}
     counts = imported.counts if imported else own
     mismatched = set(imported.mismatched) if imported else set()

@@ -48,6 +48,7 @@ class SaveState:
     files: dict[str, bytes] = field(repr=False)  # likewise, since its own are fetched only if it is saved again
     reports: Reports | None = field(default=None, repr=False)
     resume: ResumeState = field(default_factory=ResumeState)
+    unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
         return self
@@ -55,7 +56,10 @@ class SaveState:
     def quantized(self, model: PreTrainedModel) -> QuantizedModel:
         """The model as it is in memory, with the source's tensors that it doesn't hold."""
         floats = {one.key: LazyTensor(one.shape, one.dtype, partial(_unloaded, one)) for one in self.names.unloaded}
-        layers: dict[str, QuantizedLayer] = {}
+        layers = dict(self.unloaded_layers)
+        for name, layer_left in layers.items():
+            for part in ("weight", *layer_left.parts):
+                floats.pop(f"{name}.{part}", None)
         for key, tensor in model.state_dict().items():
             owner, _, part = key.rpartition(".")
             module, source = model.get_submodule(owner), next(iter(self.names.direct.get(key, ())), None)

@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_mixq.quant.minifloat import FP4, FP8, INT8, Minifloat, power_of_two
 
 NVFP4_GROUP, MXFP4_GROUP, FP8_BLOCK = 16, 32, 128
+_HOST_PIECE = 1 << 16
 NVFP4_RANGE = FP8.largest * FP4.largest  # of a code times its group's scale
 
 
@@ -19,17 +20,32 @@ class Activations:
 
     def round(self, inputs: Tensor, scale: Tensor | None = None) -> Tensor:
         """`scale` is the stored one; without it, the one that suits these inputs. Gradients pass straight through."""
-        groups = inputs.detach().float().unflatten(-1, (-1, self.group_size or inputs.shape[-1]))
-        steps = self._steps(groups.abs().amax(-1, keepdim=True), scale).clamp_min(1e-30) if groups.numel() else 1.0
-        rounded = self.element.round_(groups / steps).mul_(steps).flatten(-2).to(inputs.dtype)
-        return inputs + (rounded - inputs).detach() if inputs.requires_grad else rounded
+        if not inputs.numel():
+            return inputs
+        rows = inputs.detach().float()
+        if self.element == FP4 and self.is_static and scale is None:
+            scale = NVFP4_RANGE / rows.abs().max().clamp_min(1e-30)
+        if scale is None or scale.numel() == 1:  # on a CPU, in pieces that stay in its cache
+            size = max(_HOST_PIECE // rows.shape[-1], 1) if rows.is_cpu else rows.numel()
+            rounded = torch.cat([self._rounded(piece, scale) for piece in rows.flatten(0, -2).split(size)]).view_as(
+                rows
+            )
+        else:
+            rounded = self._rounded(rows, scale)
+        return (
+            inputs + (rounded - inputs).detach().to(inputs.dtype) if inputs.requires_grad else rounded.to(inputs.dtype)
+        )
+
+    def _rounded(self, rows: Tensor, scale: Tensor | None) -> Tensor:
+        groups = rows.unflatten(-1, (-1, self.group_size or rows.shape[-1]))
+        steps = self._steps(groups.abs().amax(-1, keepdim=True), None if scale is None else scale.to(rows.device))
+        return self.element.round_(groups / steps.clamp_min(1e-30)).mul_(steps).flatten(-2)
 
     def _steps(self, peaks: Tensor, scale: Tensor | None) -> Tensor:
         if self.element != FP4:
-            return peaks / self.element.largest if scale is None else scale.to(peaks.device)
-        if self.group_size == MXFP4_GROUP:  # from 7 steps on, the next power of two is taken
+            return peaks / self.element.largest if scale is None else scale
+        if scale is None:  # MXFP4 takes the next power of two from 7 steps on
             return power_of_two((peaks.view(torch.int32) + (1 << 21)).view(torch.float32)) / 4
-        scale = NVFP4_RANGE / peaks.max().clamp_min(1e-30) if scale is None else scale.to(peaks.device)
         return FP8.round_(peaks / FP4.largest * scale) / scale
 
 

@@ -1,25 +1,20 @@
 """Rounding that hands each error on to the weights not yet rounded: across columns (GPTQ), and across rows."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.hessian import Compensation, add_product, shifted, take_rows, upper_factor
+from hf_mixq.quant.hessian import Compensation, shifted, take_rows, upper_factor
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import QTensor, join_rows
-from hf_mixq.quant.scheme import Grid, Params, Scheme
-from hf_mixq.quant.types.integer import Integer
-from hf_mixq.quant.types.ternary import Ternary
+from hf_mixq.quant.scheme import Params, Scheme
+from hf_mixq.quant.steps import COLUMN_BLOCK, Block, round_block
 from hf_mixq.utils.cpu_matmul import small_matmuls
-from hf_mixq_spec import first_line, warn
 
 ROW_DAMPING = 0.4
 ROW_PASSES = 8
-_COLUMN_BLOCK = 128
-_COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
 
 
 def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, outer: Tensor | None = None) -> QTensor:
@@ -30,8 +25,8 @@ def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, ou
     columns = take_rows(weight.mT.contiguous(), compensation.order)
     errors = torch.empty_like(columns)
     codes = torch.empty_like(columns, dtype=torch.uint8)
-    for start in range(0, weight.shape[-1], _COLUMN_BLOCK):
-        block = slice(start, start + _COLUMN_BLOCK)
+    for start in range(0, weight.shape[-1], COLUMN_BLOCK):
+        block = slice(start, start + COLUMN_BLOCK)
         # Within a block, the error of column j is (original − rounded); only the rounded part is still unknown.
         shares = compensation.shares[..., block, block]
         targets = columns[..., block, :] + shares @ columns[..., block, :]
@@ -57,10 +52,10 @@ class _FixedGrids:
         """Codes and rounded values, each [..., columns of the block, rows] as `targets` are."""
         scheme, metrics = self.scheme, self.plan.metrics
         grid = tuple(take_rows(one, self.plan.order[..., block] // scheme.group_size) for one in self.grid)
-        if metrics is not None:
-            return _vector_steps(targets, shares, scheme, grid, metrics[..., block.start // scheme.vector :, :, :])
-        steps = _fastest_steps(targets.device) if isinstance(scheme, Integer | Ternary) else _plain_steps
-        return steps(targets, shares, scheme, grid)
+        own = (
+            None if metrics is None else metrics[..., block.start // scheme.vector : block.stop // scheme.vector, :, :]
+        )
+        return round_block(Block(targets, shares, scheme, grid, own))
 
 
 class _LateGrids:
@@ -85,63 +80,8 @@ class _LateGrids:
             params = choose_params(weights.mT, scheme, self.importance[..., block][..., own], self.outer)
             self.scales.append(params[0])
             grid = tuple(constant.mT.expand_as(waiting) for constant in scheme.grid(params))
-            codes[..., own, :], rounded[..., own, :] = _plain_steps(waiting, shares[..., own, own], scheme, grid)
+            codes[..., own, :], rounded[..., own, :] = round_block(Block(waiting, shares[..., own, own], scheme, grid))
         return codes, rounded
-
-
-def _vector_steps(
-    targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid, metrics: Tensor
-) -> tuple[Tensor, Tensor]:
-    codes, rounded = torch.empty_like(targets), torch.empty_like(targets)
-    for start, metric in zip(range(0, targets.shape[-2], scheme.vector), metrics.unbind(-3), strict=False):
-        own = slice(start, start + scheme.vector)
-        waiting = targets[..., own, :] - shares[..., own, :start] @ rounded[..., :start, :]
-        constants = tuple(constant[..., own, :] for constant in grid)
-        codes[..., own, :], rounded[..., own, :] = scheme.round_vectors(waiting, constants, metric)
-    return codes, rounded
-
-
-@functools.cache
-def _fastest_steps(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]]:
-    if device.type != "cuda":
-        return _plain_steps
-    try:
-        from hf_mixq.quant.gptq_triton import round_block
-
-        steps = functools.partial(round_block, most=_COLUMN_BLOCK)
-        if _matches_plain_steps(steps, device):
-            return steps
-        cause = "its results differ"
-    except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
-        cause = first_line(error)
-    warn(f"Triton is unusable ({cause}), so rounding is slower. It needs Linux and a C compiler.")
-    return _plain_steps
-
-
-def _matches_plain_steps(steps: Callable[..., tuple[Tensor, Tensor]], device: torch.device) -> bool:
-    # Quarters add up exactly in any order, and the added eighth keeps every target away from a tie.
-    quarters = (torch.arange(2 * 40 * 40, device=device).view(2, 40, 40) ** 2 % 23 - 11) / 4
-    targets, shares, scales = quarters + 1 / 8, quarters.tril(-1), torch.ones_like(quarters)
-    for scheme, second in ((Integer(4, 32), 8 * scales), (Ternary(32), 2 * scales)):
-        grid = scheme.grid((scales, second))
-        ours, plain = (way(targets.clone(), shares, scheme, grid) for way in (steps, _plain_steps))
-        if not all(map(torch.equal, ours, plain)):
-            return False
-    return True
-
-
-def _plain_steps(targets: Tensor, shares: Tensor, scheme: Scheme, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Rounds one column after another. `targets` is overwritten."""
-    rounded = torch.zeros_like(targets)
-    for start in range(0, targets.shape[-2], _COLUMN_RUN):
-        run = slice(start, start + _COLUMN_RUN)
-        add_product(targets[..., run, :], shares[..., run, :start], rounded[..., :start, :], -1)
-        waiting, done = targets[..., run, :].contiguous(), torch.zeros_like(targets[..., run, :])
-        tensors = (waiting, shares[..., run, run], done, *(constant[..., run, :] for constant in grid))
-        for column in zip(*(tensor.split(1, -2) for tensor in tensors), strict=True):
-            scheme.round_(column[0].sub_(column[1] @ done), column[3:], out=column[2])
-        targets[..., run, :], rounded[..., run, :] = waiting, done
-    return scheme.codes(targets, grid), rounded
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from hf_mixq.quant.scheme import Scheme
 from hf_mixq_spec import role_of
 
+TOWER = "tower"  # the role of a vision or audio encoder's layers
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
@@ -65,7 +66,7 @@ class Layer:
     rows: int
     columns: int
     role: str
-    block: int | None  # None for the embedding and the head
+    block: int | None  # None for the embedding, the head and the towers
     float_size: int = 2  # bytes per weight in the source
     expert: ExpertPart | None = None
     fused_in: str | None = None  # the model's parameter that holds it together with others

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_EXPONENT_BITS = 0x7F800000  # of an fp32
+EXPONENT_BITS = 0x7F800000  # of an fp32
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,18 @@ class Minifloat:
     def name(self) -> str:
         return f"FP{self.bits}"
 
+    @property
+    def swamping(self) -> float:
+        """Added to a value of exponent 0, this makes fp32 itself drop the bits that must go."""
+        return float(1.5 * 2 ** (23 - self.mantissa))
+
     def _power(self, values: Tensor) -> Tensor:
         """The power of two that sets the spacing at each value."""
-        return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_min_(self.least_normal)
+        return (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min_(self.least_normal)
 
     def round_(self, values: Tensor) -> Tensor:
-        """Ties go to the even code. Adding a large enough number makes fp32 itself drop the bits that must go."""
-        large = self._power(values.clamp_(-self.largest, self.largest)).mul_(1.5 * 2 ** (23 - self.mantissa))
+        """Ties go to the even code."""
+        large = self._power(values.clamp_(-self.largest, self.largest)).mul_(self.swamping)
         return values.add_(large).sub_(large)
 
     def codes(self, values: Tensor) -> Tensor:
@@ -70,7 +75,7 @@ def _table(kind: Minifloat, device: torch.device) -> Tensor:
 
 def power_of_two(values: Tensor) -> Tensor:
     """The largest one that is no more than each fp32 value, and at least fp32's least normal number."""
-    return (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32).clamp_min(2.0**-126)
+    return (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min(2.0**-126)
 
 
 FP4 = Minifloat(4, 1, 1.0, 6.0)  # E2M1

@@ -1,6 +1,6 @@
 """The one product of quantizing. Every format writes it, and reads it back."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -34,22 +34,25 @@ class QuantizedLayer:
     def repacked(self, packing: Packing) -> "QuantizedLayer":
         if packing == self.packing:
             return self
-        return self._derived(self.scheme, packing, lambda: self.packed().repacked(packing))
+        return self.made(self.scheme, packing, self.size, lambda: self.packed().repacked(packing))
 
     def recoded(self, scheme: Scheme) -> "QuantizedLayer":
         """The same values in a scheme that holds them all."""
         if scheme == self.scheme:
             return self
-        return self._derived(scheme, scheme.packing, lambda: Packed.of(scheme.holding(self.matrix())))
+        return self.made(scheme, scheme.packing, self.size, lambda: Packed.of(scheme.holding(self.matrix())))
 
-    def _derived(self, scheme: Scheme, packing: Packing, make: Callable[[], Packed]) -> "QuantizedLayer":
+    @classmethod
+    def made(
+        cls, scheme: Scheme, packing: Packing, size: Sequence[int], make: Callable[[], Packed]
+    ) -> "QuantizedLayer":
+        """`make` is called when a part is first read."""
+
         def read(name: str) -> Tensor:
             return _made(make).parts[name]
 
-        shapes = packing.shapes(scheme, *self.size)
-        return QuantizedLayer(
-            scheme, packing, {name: LazyTensor(*shapes[name], partial(read, name)) for name in shapes}
-        )
+        shapes = packing.shapes(scheme, *size)
+        return cls(scheme, packing, {name: LazyTensor(*shapes[name], partial(read, name)) for name in shapes})
 
 
 @lru_cache(maxsize=1)  # a layer's parts are written one after another

@@ -9,6 +9,7 @@ from torch import Tensor
 # Estimated from a few thousand tokens, the differences in importance hold only in part on other text.
 IMPORTANCE_POWER = 0.7
 LARGEST_SCALE = 2.0
+_LARGEST_WITH_INPUTS = 4.0  # their outliers are far larger than the weights'
 _ROUNDS = 12
 _LEAST_GAIN = 0.03
 _TINY = 1e-20
@@ -53,10 +54,10 @@ def column_scales(
         input_errors, input_steps = of_inputs.parts(1 / scales) if of_inputs else (torch.zeros_like(scales),) * 2
         return errors + share * input_steps, steps + share * input_errors, (errors + share * input_errors).sum()
 
-    scales = torch.ones_like(of_weights.columns)
+    scales, largest = torch.ones_like(of_weights.columns), _LARGEST_WITH_INPUTS if inputs else LARGEST_SCALE
     for _ in range(_ROUNDS):
         up, down = pulls(scales)[:2]
         logarithms = scales.log() + (up.clamp_min(1e-37).log() - down.clamp_min(1e-37).log()) / 6
         middle = logarithms.sort(1).values[:, group_size // 2, None]
-        scales = (logarithms - middle).exp().clamp(1 / LARGEST_SCALE, LARGEST_SCALE)
+        scales = (logarithms - middle).exp().clamp(1 / largest, largest)
     return scales.flatten() if pulls(scales)[2] < (1 - _LEAST_GAIN) * (1 + share) else None

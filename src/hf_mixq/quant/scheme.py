@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.activations import Activations
+from hf_mixq.quant.minifloat import Minifloat
 
 if TYPE_CHECKING:
     from hf_mixq.quant.qtensor import Packed, QTensor
@@ -29,6 +30,26 @@ class Peaks(NamedTuple):
 
     weight: Tensor
     inputs: Tensor
+
+
+class Rule(NamedTuple):
+    """How a scalar type rounds, as data that fused loops can read: offset + scale × the level nearest to a weight."""
+
+    scales: Tensor
+    inverse: Tensor
+    lowest: Tensor | float = 0  # of evenly spaced levels
+    highest: Tensor | float = 0
+    offsets: Tensor | None = None
+    table: Tensor | None = None  # for uneven levels: the nearest one, by half steps from −128
+    element: Minifloat | None = None  # for levels that are floats
+
+    def levels_(self, steps: Tensor) -> Tensor:
+        if self.element:
+            return self.element.round_(steps)
+        if self.table is None:
+            return steps.round_().clamp_(self.lowest, self.highest)  # type: ignore[arg-type]
+        places = steps.mul_(2).add_(len(self.table) // 2).clamp_(0, len(self.table) - 1)
+        return steps.copy_(self.table.index_select(0, places.int().flatten()).view(steps.shape))
 
 
 class Packing(ABC):
@@ -162,9 +183,19 @@ class Scheme:
     def grid(self, params: Params) -> Grid:
         return tuple(param.float() for param in params)
 
+    def rule(self, grid: Grid) -> Rule | None:
+        """None for a type that has a `round_` or `round_vectors` of its own."""
+        return None
+
     def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
         """Overwrite weights with their nearest levels, and `out` with the values of those. GPTQ's inner loop."""
-        raise NotImplementedError
+        rule = self.rule(grid)
+        assert rule is not None
+        rule.levels_((weights if rule.offsets is None else weights.sub_(rule.offsets)).mul_(rule.inverse))
+        if out is not None and rule.offsets is not None:
+            torch.addcmul(rule.offsets, weights, rule.scales, out=out)
+        elif out is not None:
+            torch.mul(weights, rule.scales, out=out)
 
     def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
         """For fp32 weights [..., rows, groups, group size], which may be overwritten. `emphasis` counts in vectors."""

@@ -32,7 +32,7 @@ def prepare_rounding(
     ROUNDERS[settings.method].require_fit(model.runner, model.group)
     if settings.rounds_cache:
         _require_plain_caches(model.runner)
-    adjusts = settings.refines and model.structure.task == Task.TEXT and not keeps_vectors
+    adjusts = (settings.refines or settings.scales_channels) and model.structure.task == Task.TEXT and not keeps_vectors
     vectors = adjustable_vectors(model.runner.model) if adjusts else frozenset()
     return RoundingInputs(
         None, imported, settings.seed, settings.scales_channels, vectors, rounds_cache=settings.rounds_cache

@@ -6,12 +6,15 @@ import pytest
 import torch
 import transformers as tf
 
+import hf_mixq
+from hf_mixq import MixedQuantConfig
 from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq_spec.names import GGUF_PRESETS
 from tests import gguf_families, tiny
+from tests import shapes as served
 from tests.llama_cpp import run, tensors_of, write_gguf_model
 
 pytestmark = pytest.mark.llama_cpp
@@ -76,3 +79,21 @@ def test_a_presets_file_is_just_under_llama_quantizes(quantize, tmp_path, preset
     run("llama-quantize", base, theirs := tmp_path / "theirs.gguf", preset, 1)
     quantize(folder, preset=preset, effort="fast", base_gguf=base).save_pretrained(tmp_path / "out")
     assert 0.99 <= (tmp_path / f"out/llama-mixq-{preset}.gguf").stat().st_size / theirs.stat().st_size <= 1
+
+
+@pytest.mark.parametrize("family", served.SHAPES)
+def test_the_memory_to_serve_is_that_of_llama_cpps_buffers(quantize, tmp_path, family):
+    folder = gguf_families.build(family, tmp_path / family, served.SHAPES[family])
+    quantize(folder, bits="Q4_0", rounding="rtn").save_pretrained(tmp_path / "out")
+    for context, cache in ((4096, None), (32768, None), (32768, "q8_0")):
+        words = ["-c", context, "-n", 1, "-p", "a", "-no-cnv", "--no-warmup", "--no-repack", "-fit", "off", "-v"]
+        words += ["-ctk", cache, "-ctv", cache] if cache else []
+        printed = run("llama-completion", "-m", next((tmp_path / "out").glob("*.gguf")), *words)
+        buffers = [
+            (kind, float(size) * 2**20) for kind, size in re.findall(r"(\w+) buffer size = +([\d.]+) MiB", printed)
+        ]
+        config = MixedQuantConfig(bits="Q4_0", context=context, kv_cache=cache)
+        ours = hf_mixq.plan(folder, config=config, dry_run=True)
+        cached = sum(size for kind, size in buffers if kind in ("KV", "RS"))
+        assert ours["kv_cache_bytes"]["16"] == pytest.approx(cached, rel=0.002), buffers
+        assert ours["serving_bytes"]["16"] == pytest.approx(sum(size for _, size in buffers), rel=0.05), buffers

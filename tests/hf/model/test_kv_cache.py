@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from hf_mixq.hf.model.memory import kv_cache_bytes
+from hf_mixq.formats.common.serving import plain_cache_bytes
+from hf_mixq.hf.model.caches import served_shape
 from hf_mixq.hf.model.structure import find_structure
 from tests import tiny
 
@@ -19,4 +22,5 @@ def test_it_is_what_transformers_own_cache_holds(family):
     values = sum(layer.keys.numel() + layer.values.numel() for layer in held)
     # Transformers keeps one token less than a sliding window.
     spare = sum(2 * layer.keys[:, :, 0].numel() for layer in held if layer.keys.shape[2] < TOKENS)
-    assert kv_cache_bytes(find_structure(model), model.config, TOKENS) == 2 * (values + spare) > 0
+    shape = replace(served_shape(model, find_structure(model), model.config), states=())
+    assert plain_cache_bytes(shape, TOKENS) == 2 * (values + spare) > 0

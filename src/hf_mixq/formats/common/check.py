@@ -11,8 +11,10 @@ import torch
 
 from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, Unsupported, expect
 from hf_mixq.formats.common.format import Format
-from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.layout import ModelLayout, is_mtp
 from hf_mixq.hf.model.structure import head_counts
+from hf_mixq.hf.sources.origin import text_section
+from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant import (
     FLOAT,
     MIXTRAL_PROJECTIONS,
@@ -131,11 +133,16 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         for key, wanted in expected.misshapen.items():
             yield f"{key}: it is {list(model.floats[key].shape)}, but config.json makes it {list(wanted)}"
         if format.provenance:  # other tools pack layers that only a server loads, such as those for speculation
-            stray = (name for name in model.layers if f"{name}.weight" in unused)
+            stray = (name for name in model.layers if f"{name}.weight" in unused and not _is_mtp(name, checkpoint))
             yield from (f"{name}: it is packed, but config.json's model has no such layer" for name in stray)
     if runtime.server:
         yield from _fusion_faults(format, schemes, runtime)
         yield from format.split_faults(model, ways)
+
+
+def _is_mtp(name: str, checkpoint: Checkpoint) -> bool:
+    depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
+    return is_mtp(name, depth)
 
 
 def block_lists_of(model: QuantizedModel) -> list[str]:

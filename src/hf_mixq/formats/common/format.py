@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,13 +10,15 @@ from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, SGLANG, TRANSFORMERS, VLLM, VLLM_CPU, with_float_head
+from hf_mixq.formats.common.serving import Beside, Use, in_server, in_transformers
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Loader
-from hf_mixq.quant import FLOAT, BitMap, Layer, QuantizedModel, Runtime, Scheme
+from hf_mixq.quant import FLOAT, BitMap, Layer, QuantizedLayer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.scheme import Packing
 from hf_mixq.utils import LazyTensor, to_json
 from hf_mixq.utils.shards import SHARD_BYTES, header_bytes, write_shards
@@ -38,6 +40,8 @@ class Prepared:
     preset_bytes: Callable[[str], int] | None = None  # if the format's presets are sizes
     usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
+    side_bytes: int = 0  # of weights in other files, which no size counts but the runtime loads
+    unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
 
     def sized(self, target: Target) -> Target:
         return replace(target, size=self.preset_bytes(target.preset)) if target.preset and self.preset_bytes else target
@@ -98,10 +102,21 @@ class Format:
 
     @classmethod
     def prepare(
-        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), preset: str | None = None
+        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), target: Target | None = None
     ) -> Prepared:
         """With the weights at hand. `base` is a file to start from, in which the `rounded` layers may differ."""
         return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
+
+    @classmethod
+    def packing_more(
+        cls, model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, runtime: Runtime, unties: bool
+    ) -> Prepared:
+        """For a budget of bytes, with all else that `runtime` loads packed. `unties` says whether that would pay."""
+        return prepared
+
+    @classmethod
+    def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
+        return in_server(shape, use, runtime.name != VLLM_CPU.name) if runtime.server else in_transformers(shape, use)
 
     @classmethod
     def header_bytes(cls, layer: str) -> int:

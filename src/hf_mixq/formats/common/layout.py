@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.hf.model.auto import opens_both_ways, other_class
 from hf_mixq.hf.model.key_mapping import KeyMapping, renamer
-from hf_mixq.hf.model.structure import ModelStructure, find_block_lists
+from hf_mixq.hf.model.structure import ModelStructure, find_block_lists, is_tower
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.origin import Origin, text_section
 from hf_mixq.hf.sources.side_files import CONFIG
@@ -57,9 +57,17 @@ def _either(choices: Iterable[str] | Iterable[int]) -> str:
     return f"({'|'.join(map(str, sorted(choices)))})"
 
 
+def is_mtp(name: str, depth: object) -> bool:
+    number = re.search(r"\.layers\.(\d+)\.", name)
+    return bool(
+        re.match(_BY_NAME, name)
+        or (number and isinstance(depth, int) and int(number[1]) >= depth and not is_tower(name))
+    )
+
+
 def find_mtp(tensors: Iterable[str], schemes: Mapping[str, Scheme], depth: object) -> MtpBlocks:
     """From the names of the stored tensors, the layers' schemes, and the number of blocks, if that is known."""
-    packed = [name for name, scheme in schemes.items() if not scheme.is_float]
+    packed = [name for name, scheme in schemes.items() if not (scheme.is_float or is_tower(name))]
     stored, own = _parts(tensors), _parts(packed)
     block_lists = {part.block_list for part in own}
     end = depth if isinstance(depth, int) else max((part.block + 1 for part in own), default=0)

@@ -25,8 +25,10 @@ FUSED = {
 # Tensor parallelism cuts these along their inputs, and so through their groups. Stored and loaded names are both here.
 _SPLIT_INPUTS = re.compile(
     r"""\.(
-        o_proj(\.linear)? | out_proj | o_b_proj | wo | wo_b | wo_ud | (?<!intermediate\.)dense  # attention
+        o_proj(\.linear)? | out_proj | o_b_proj | wo | wo_b | wo_ud  # attention
+        | attn\.proj | (?<!intermediate\.)dense
         | (shared_)?down_proj | feed_forward\.down | c_proj | dense_4h_to_h | fc2 | fc_out | w2 | w2_md  # MLPs
+        | linear_fc2
         | output_linear | (pre|post)_expert_proj  # beside experts
         | x_proj | self_attn\.dt_proj | linear_right | input_mix_weight_down  # Mamba, Doge, Gemma 3n and Qwen4
     )$""",

@@ -3,15 +3,18 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.formats.common.format import Format
-from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.format import Format, Prepared
+from hf_mixq.formats.common.layout import ModelLayout, find_mtp
 from hf_mixq.formats.common.runtimes import VLLM
+from hf_mixq.formats.common.serving import Beside, Use
+from hf_mixq.formats.compressed_tensors import mtp
 from hf_mixq.formats.compressed_tensors.groups import (
     CACHE_SCHEME,
     INTEGER_PARTS,
@@ -21,11 +24,23 @@ from hf_mixq.formats.compressed_tensors.groups import (
     stored_parts,
     take_layer,
 )
-from hf_mixq.formats.compressed_tensors.runtimes import GPUS, READERS, with_limits
-from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.formats.compressed_tensors.runtimes import GPUS, PACK_TOWERS, READERS, packs_embeddings, with_limits
+from hf_mixq.hf.model.caches import ServedShape
+from hf_mixq.hf.model.structure import ModelStructure, head_counts, untied, with_all_tables, with_towers
 from hf_mixq.hf.nn.kv_cache import SCALES
 from hf_mixq.hf.trial import Loader, stock_loader
-from hf_mixq.quant import FLOAT, MIXTRAL_PROJECTIONS, Integer, Layer, QuantizedModel, Runtime, Scheme, expert_part
+from hf_mixq.quant import (
+    FLOAT,
+    MIXTRAL_PROJECTIONS,
+    USUAL_SPLITS,
+    Integer,
+    Layer,
+    QuantizedModel,
+    Runtime,
+    Scheme,
+    expert_part,
+    head_split_objection,
+)
 from hf_mixq.quant.activations import NVFP4_GROUP
 from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.utils import LazyTensor, compiled
@@ -56,7 +71,9 @@ def _targets(name: str, runtime: Runtime, present: Mapping[str, int]) -> Iterato
     # vLLM looks a fused layer up by its parts, and finds none if the model lacks one, as Gemma 4 lacks v_proj.
     if whole != name and present[whole] < len(runtime.fused.get(whole.rpartition(".")[2], ())):
         yield whole
-    if role_of(name) == "embedding":  # some of vLLM's models don't tell their embedding its name
+    if (
+        role_of(name) == "embedding" and "per_layer" not in name
+    ):  # some of vLLM's models don't tell their embedding its name
         yield "Embedding"
 
 
@@ -83,6 +100,37 @@ class CompressedTensorsFormat(Format):
         return with_limits(super().limited(structure, model), model)
 
     @classmethod
+    def packing_more(
+        cls, model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, runtime: Runtime, unties: bool
+    ) -> Prepared:
+        if runtime.embedding_bits and packs_embeddings(model):
+            head = next(one for one in cls.limited(untied(structure, model), model).layers if one.role == "lm_head")
+            pays = unties and structure.tied and not runtime.objection(head, mtp.SCHEME)
+            structure = with_all_tables(untied(structure, model) if pays else structure, model)
+        if not runtime.server or model.config.model_type in PACK_TOWERS:
+            structure = with_towers(structure, model)
+        prepared, unloaded = cls.outline(model, structure, prepared.names, {}), prepared.names.unloaded
+        stored = {
+            prepared.names.stored_name(layer): mtp.SCHEME for layer in structure.layers if layer.block is not None
+        }
+        blocks = find_mtp((one.key for one in unloaded), stored, structure.depth)
+        ways = max(
+            ways
+            for ways in USUAL_SPLITS
+            if not head_split_objection(*head_counts(model.config.get_text_config()), ways=ways)
+        )
+        layers = mtp.packed_mtp(unloaded, blocks, runtime, ways) if runtime.server else {}
+        freed = sum(one.nbytes for one in unloaded if one.key.removesuffix(".weight") in layers)
+        freed -= sum(one.scheme.packed_bytes(*one.size) + cls.header_bytes(name) for name, one in layers.items())
+        build = partial(cls.build, packs_mtp=bool(layers))
+        return replace(prepared, other_bytes=prepared.other_bytes - freed, build=build, unloaded_layers=layers)
+
+    @classmethod
+    def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
+        found = super().beside_weights(runtime, shape, use)
+        return found._replace(is_unpacked=runtime.name == STOCK)
+
+    @classmethod
     def header_bytes(cls, layer: str) -> int:
         return sum(header_bytes(f"{layer}.{part}") for part in (*INTEGER_PARTS.values(), SHAPE))
 
@@ -91,7 +139,7 @@ class CompressedTensorsFormat(Format):
         return scheme if isinstance(scheme, Integer) else None
 
     @classmethod
-    def build(cls, layout: ModelLayout) -> Self:
+    def build(cls, layout: ModelLayout, packs_mtp: bool = False) -> Self:
         packed, prefix = layout.packed, layout.prefix
         present = Counter(map(layout.runtime.unit_name, packed))
         targets: dict[Scheme, dict[str, None]] = defaultdict(dict)
@@ -99,6 +147,17 @@ class CompressedTensorsFormat(Format):
             targets[scheme] |= dict.fromkeys(_targets(name, layout.runtime, present))
         # Transformers gives all routed experts the first group whose patterns mention experts, shared ones too.
         routed, groups = {scheme for name, scheme in packed.items() if expert_part(name)}, {}
+        ignored = [f"re:{pattern}" for pattern in layout.mtp.patterns]
+        if packs_mtp:  # first, since the patterns for experts would match theirs too
+            groups["mtp"] = {"targets": [start + mtp.LAYERS for start in ignored], **group_of(mtp.SCHEME)}
+            ignored = [f"(?!{mtp.LAYERS})".join(("re:", pattern)) for pattern in layout.mtp.patterns]
+        # Otherwise the class of a packed table would stand for this one too.
+        ignored += [
+            name
+            for layer, one in layout.layers.items()
+            if one.is_float and layer.role == "embedding" and any("Embedding" in own for own in targets.values())
+            for name in {layer.name: 0, layout.stored_names[layer.name]: 0}
+        ]
         for number, scheme in enumerate(sorted(targets, key=lambda scheme: (scheme not in routed, scheme))):
             # `AutoModel` would load random weights without these. One pattern, since each unmatched target warns.
             own = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]
@@ -110,7 +169,7 @@ class CompressedTensorsFormat(Format):
             "format": "mixed-precision" if others else first,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": [f"re:{pattern}" for pattern in layout.mtp.patterns],
+            "ignore": ignored,
             "hf_mixq": layout.provenance | ({"expert_names": dict(layout.expert_names)} if layout.expert_names else {}),
         }
         return cls(fields | ({"kv_cache_scheme": CACHE_SCHEME} if layout.rounds_cache else {}))

@@ -11,11 +11,25 @@ from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, TRANSFORMERS, V
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Integer, Layer, Runtime, Scheme, SpecialCase
 from hf_mixq.quant.activations import FP8_BLOCK
+from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.types.tensor_core import TYPES, TensorCoreType
 from hf_mixq_spec.names import TENSOR_CORE_TYPES
 
 # vLLM's other models never show their embedding the quantization config.
 _PACK_EMBEDDINGS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3")
+_PACK_EMBEDDINGS += ("gemma3_text", "gemma4_text", "qwen2_5_vl_text", "qwen3_vl_text")
+PACK_TOWERS = (
+    "gemma3",
+    "gemma4",
+    "idefics3",
+    "smolvlm",
+    "llava",
+    "mistral3",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
 
 
 @dataclass(frozen=True)
@@ -36,8 +50,8 @@ class _Reader(Runtime):
     def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
         if (found := super().objection(layer, scheme, tensor_parallel)) or not isinstance(scheme, TensorCoreType):
             return found
-        if layer.role in ("embedding", "lm_head"):
-            return f"the embedding and the head take integers only, not {scheme}"
+        if layer.role in ("embedding", "lm_head", TOWER):
+            return f"layers outside the blocks take integers only, not {scheme}"
         if layer.expert and scheme.name not in self.expert_types:
             return f"{self.name} runs no {scheme} experts"
         # A fused matrix has one grid of blocks, and each rank its own part of that.
@@ -84,12 +98,17 @@ GPUS = {
 }
 
 
+def packs_embeddings(model: PreTrainedModel) -> bool:
+    return model.config.get_text_config().model_type in _PACK_EMBEDDINGS
+
+
 def with_limits(structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
     are_fused, kind = expert_names(model, structure) is None, model.config.model_type
 
     def limited(layer: Layer) -> Layer:
-        if layer.role == "embedding" and (structure.tied or kind not in _PACK_EMBEDDINGS):
-            which = "embedding that is tied to the head" if structure.tied else f"embedding of a {kind} model"
+        is_tied = structure.tied and layer.name == structure.embedding
+        if layer.role == "embedding" and (is_tied or not packs_embeddings(model)):
+            which = "embedding that is tied to the head" if is_tied else f"embedding of a {kind} model"
             return replace(layer, float_reason=f"no loader of this format takes a packed {which}")
         is_other = are_fused if layer.fused_in else type(model.get_submodule(layer.name)) is Conv1D
         return replace(layer, special_case=layer.special_case or SpecialCase.NO_LINEAR) if is_other else layer

@@ -1,5 +1,6 @@
 """GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
 
+import math
 import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,23 +16,25 @@ from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
+from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.formats.gguf.converter import convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
-from hf_mixq.formats.gguf.matching import with_all_tables
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
 from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
+from hf_mixq.formats.gguf.serving import in_llama_cpp
 from hf_mixq.formats.gguf.template import as_in_template, find_template
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
-from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower
+from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower, with_all_tables
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
 from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.utils import read_json
-from hf_mixq_spec import MixqError, warn
+from hf_mixq_spec import MixqError, Target, warn
 
 _LLAMA_CPP = Runtime(
     LLAMA_CPP, tuple(GGML_TYPES.values()), stacks_experts=True, packs_embedding=True, packs_subclasses=True,
@@ -62,7 +65,15 @@ class GgufFormat(Format):
         own = {layer.parameter for layer in structure.layers}
         total = sum(4 * one.numel() for key, one in model.named_parameters() if not (key in own or is_other_sense(key)))
         shapes = Shapes.of_layers(structure, model.config.get_text_config(), total)
-        return Prepared(structure, names, total, cls.build, shapes.file_bytes)
+        towers = {key: one.numel() for key, one in model.named_parameters()} | {
+            one.key: math.prod(one.shape) for one in names.unloaded
+        }
+        projector = GGML_TYPES["Q8_0"].packed_bytes(1, sum(count for key, count in towers.items() if is_tower(key)))
+        return Prepared(structure, names, total, cls.build, shapes.file_bytes, side_bytes=projector)
+
+    @classmethod
+    def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
+        return in_llama_cpp(shape, use)
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
@@ -74,10 +85,11 @@ class GgufFormat(Format):
 
     @classmethod
     def prepare(
-        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), preset: str | None = None
+        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), target: Target | None = None
     ) -> Prepared:
+        preset, counts_bytes = target and target.preset, bool(target and target.counts_bytes)
         model = model.with_structure(with_all_tables(model.structure, model.runner.model))
-        template, projector = find_template(model, base, rounded, preset), _projector(model, base)
+        template, projector = find_template(model, base, rounded, preset), _projector(model, base, counts_bytes)
         assert template.shapes is not None
 
         def build(layout: ModelLayout) -> GgufFormat:
@@ -92,7 +104,15 @@ class GgufFormat(Format):
 
         structure = as_in_template(model.structure, template)
         presets = template.shapes.file_bytes, template.shapes.usual_time
-        return Prepared(structure, model.names, template.other_bytes, build, *presets, template.tried_in)
+        return Prepared(
+            structure,
+            model.names,
+            template.other_bytes,
+            build,
+            *presets,
+            template.tried_in,
+            projector.file_bytes if projector else 0,
+        )
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
@@ -152,12 +172,12 @@ class GgufFormat(Format):
         return found
 
 
-def _projector(model: FloatModel, base: Path | None) -> GgufModel | None:
+def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufModel | None:
     if not any(map(is_tower, model.source.tensors)):
         return None
     try:
         return GgufModel.open(
-            model.group.on_main(partial(convert, model, base if base and base.is_dir() else None, True))
+            model.group.on_main(partial(convert, model, base if base and base.is_dir() else None, True, is_packed))
         )
     except MixqError as error:
         warn(f"{error} The GGUF will be the language model alone.")

@@ -52,19 +52,20 @@ def _command(checkout: Path | None) -> tuple[list[str | Path], object]:
     return [sys.executable, script], [(str(file), file.stat().st_mtime_ns) for file in files]
 
 
-def convert(model: FloatModel, checkout: Path | None, projector: bool = False) -> Path:
-    """The language model's file, or with `projector` the towers'. It stays in the cache."""
+def convert(model: FloatModel, checkout: Path | None, projector: bool = False, is_packed: bool = False) -> Path:
+    """The language model's file, or with `projector` the towers', perhaps as Q8_0. It stays in the cache."""
     (start, converter), source, name = _command(checkout), model.source, model.source.origin.name
     sizes: Counter[torch.dtype] = Counter()
     for tensor in source.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes * (is_tower(tensor.key) == projector)
     identity = (source.fingerprint, edited_config(model.runner.model, source.origin.config), model.side_files)
-    path = model.cache / "gguf" / f"{fingerprint(identity, converter, name, projector)}.gguf"
+    path = model.cache / "gguf" / f"{fingerprint(identity, converter, name, projector, is_packed)}.gguf"
     seal = path.with_suffix(".sha256")
     if path.exists() and seal.exists() and seal.read_bytes() == file_digest(path).encode():
         return path
 
-    options = ["--outtype", _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32"), *["--mmproj"] * projector]
+    kind = "q8_0" if is_packed else _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32")
+    options = ["--outtype", kind, *["--mmproj"] * projector]
     if "modules.json" in model.side_files:
         options.append("--sentence-transformers-dense-modules")
     with scratch_path(path.parent, path) as scratch:

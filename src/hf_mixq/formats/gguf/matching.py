@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
 from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.formats.gguf.rows import apartness, is_related, match_rows, probe_rows
-from hf_mixq.hf.model.modules import as_layer
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
@@ -186,11 +185,3 @@ def joined_mla(tensors: Mapping[str, GgufTensor], block: int | None) -> GgufTens
         return None
     data = torch.cat([keys.values().mT, values.values()], 1).flatten(0, 1).numpy()
     return GgufTensor(f"blk.{block}.attn_kv_b.weight", "F32", data.shape, data.nbytes, lambda: data.view("uint8"))
-
-
-def with_all_tables(structure: ModelStructure, model: nn.Module) -> ModelStructure:
-    """With the per-layer embeddings of Gemma 3n and 4, which only llama.cpp loads packed."""
-    names = [name for name in structure.modules if name.endswith(".embed_tokens_per_layer")]
-    tables = tuple(as_layer(name, model.get_submodule(name), None, "embedding") for name in names)
-    size = structure.layers[0].float_size
-    return replace(structure, layers=(*structure.layers, *(replace(one, float_size=size) for one in tables)))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
-from hf_mixq.formats.gguf.matching import SPLIT_MLA, joined_mla, match_gguf, require_all_blocks, with_all_tables
+from hf_mixq.formats.gguf.matching import SPLIT_MLA, joined_mla, match_gguf, require_all_blocks
 from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_weights
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import with_all_tables
 from hf_mixq.quant import Layer, Stack
 from hf_mixq_spec import MixqError, listing
 

@@ -17,8 +17,10 @@ from transformers import PreTrainedModel
 from hf_mixq.formats.common.format import Format, Prepared, most_common
 from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.formats.common.runtimes import OWN_MODULES, USUAL_BITS
+from hf_mixq.formats.common.serving import HALF, Beside, Use, plain_cache_bytes
 from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, require_faithful, with_older_keys
 from hf_mixq.hf.model.auto import read_config
+from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.miniature import VOCABULARY
 from hf_mixq.hf.model.probe import probe_ids
@@ -40,6 +42,8 @@ from hf_mixq.quant.types.affine import Affine, AffinePacking
 from hf_mixq.utils import LazyTensor
 from hf_mixq.utils.shards import header_bytes
 from hf_mixq_spec import GROUP_SIZES, MixqError
+
+_PROMPT_STEP = 2048  # tokens
 
 _PARAMS = ("scales", "biases")
 _DEFAULTS = ("group_size", "bits", "mode")
@@ -76,6 +80,12 @@ class MlxFormat(Format):
         # mlx-lm runs no MTP block, and refuses a tensor that it has no place for.
         names = replace(names, unloaded=[one for one in names.unloaded if is_tower(one.key)])
         return super().outline(model, structure, names, stored)
+
+    @classmethod
+    def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
+        """It reads a prompt in steps, and gives logits for every token of one."""
+        working = HALF * min(use.context, _PROMPT_STEP) * (3 * shape.inner // 2 + 4 * shape.hidden + shape.vocabulary)
+        return Beside(plain_cache_bytes(shape, use.context), working)
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:

@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
+from transformers import PreTrainedModel
+
+from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
 from hf_mixq.formats.common.runtimes import OWN_MODULES
 from hf_mixq.formats.common.table import TableFormat
+from hf_mixq.hf.model.structure import ModelStructure, with_all_tables, with_towers
+from hf_mixq.quant import Runtime
 from hf_mixq_spec import OWN, MixqError
 
 
@@ -17,6 +22,12 @@ class NativeFormat(TableFormat):
     required = ()
     keeps_tied_copies = False
     usage = "native/usage.md.jinja"
+
+    @classmethod
+    def packing_more(
+        cls, model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, runtime: Runtime, unties: bool
+    ) -> Prepared:
+        return cls.outline(model, with_towers(with_all_tables(structure, model), model), prepared.names, {})
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:

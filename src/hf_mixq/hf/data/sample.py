@@ -59,3 +59,7 @@ def blended(given: SampleBuffer, count: int, added: Iterable[Tensor]) -> Iterato
         if not (following := given.first(done + 1)[done:]):
             return
         yield from following
+
+
+def has_images(sample: Tensor) -> bool:
+    return bool((extras := extras_of(sample)) and extras.has_images)

@@ -91,13 +91,16 @@ def _one_by_one(grouped: GroupedExperts) -> Experts:
     return Experts(experts, grouped.arithmetic)
 
 
-def install(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
+def install(model: PreTrainedModel, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
     for name, module in packed_modules(model, structure, packed).items():
         replace_module(model, name, module)
     for module in model.get_submodule(within).modules():
         if isinstance(module, Experts):
             _settle_float_experts(module)
-    if structure.embedding in packed and structure.tied:
+    is_untied = not structure.tied and f"{structure.head}.weight" in model.all_tied_weights_keys
+    if is_untied:
+        record_ties(model, structure)
+    if is_untied or (structure.embedding in packed and structure.tied):
         _forget_ties(model, structure)
 
 

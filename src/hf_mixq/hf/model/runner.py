@@ -90,12 +90,13 @@ class ModelShell:
         self.runner = runner
         self._handler: BlockHandler = self._live
         self._towers: list[str] = []
+        self._replaced: dict[nn.Module, nn.Module] = {}
         model, structure = runner.model, runner.structure
         materializer = Materializer(runner.device, runner.dtype)
         special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
         for name, module in model.named_modules():
             if name in replacements:
-                special[module] = materializer(replacements[name])
+                special[module] = self._replaced[module] = materializer(replacements[name])
             elif is_other_sense(name):
                 special[module] = module  # never called on text
                 self._towers += [name] * (not is_other_sense(name.rpartition(".")[0]))
@@ -142,16 +143,16 @@ class ModelShell:
         inputs = {"input_ids": ids.to(self.runner.device)}
         if extras := extras_of(ids):
             if extras.has_images:
-                self._open_towers()
+                self.open_towers()
             for name, fetch in extras.inputs.items():
                 tensor = fetch()
                 inputs[name] = tensor.to(self.runner.device, self.runner.dtype if tensor.is_floating_point() else None)
         return output_of(self.model(**inputs, use_cache=False))
 
-    def _open_towers(self) -> None:
+    def open_towers(self) -> None:
         while self._towers:
             tower = self.runner.model.get_submodule(name := self._towers.pop())
-            self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower))
+            self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower, self._replaced))
 
     @property
     def signature(self) -> BlockSignature:
@@ -206,6 +207,18 @@ class ModelShell:
             self.forward(ids, capture)
         calls += [skipped] * (self.runner.structure.depth - len(calls))
         return HiddenStates(self.runner.store, [calls], held, [calls[0].shared_state()])
+
+    def embedded(self, ids: Tensor) -> Tensor:
+        """The first block's input, with its way back into the towers."""
+        found, streams_first = [], self.signature.streams_first
+
+        def capture(_: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            found.append(split_hidden(args, kwargs)[0])
+            raise Stop
+
+        with suppress(Stop):
+            self.forward(ids, capture)
+        return as_held(found[0], streams_first)
 
     def logits(self, hidden: Tensor, ids: Tensor | None = None) -> Tensor:
         """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them.

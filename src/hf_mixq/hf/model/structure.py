@@ -1,7 +1,7 @@
 """Finds a model's blocks and lists the matrices that can be packed. Works on a model without weights."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from hf_mixq.hf.model.experts import layout_of
 from hf_mixq.hf.model.modules import as_layer, is_dense
 from hf_mixq.hf.model.tasks import Task, is_encoder, task_of
 from hf_mixq.quant import Layer, SpecialCase
+from hf_mixq.quant.layer import TOWER
 from hf_mixq_spec import MixqError, role_of
 
 _TOWERS = re.compile(r"vision|visual|audio|image|speech|talker|multi_modal_projector|(^|\.)connector\.")
@@ -129,6 +130,31 @@ def find_structure(model: PreTrainedModel, block_list: str | None = None) -> Mod
         layers = [replace(layer, special_case=SpecialCase.ENCODER) for layer in layers]
     is_main = structure.block_list == structure.block_lists[0]
     return replace(structure, layers=tuple(layer for layer in layers if is_main or layer.block is not None))
+
+
+def _with_layers(structure: ModelStructure, model: nn.Module, names: Iterable[str], role: str) -> ModelStructure:
+    """With further layers outside the blocks, stored in the type of the others."""
+    size = structure.layers[0].float_size
+    added = (replace(as_layer(name, model.get_submodule(name), None, role), float_size=size) for name in names)
+    return replace(structure, layers=(*structure.layers, *added))
+
+
+def with_all_tables(structure: ModelStructure, model: nn.Module) -> ModelStructure:
+    """With the per-layer embeddings of Gemma 3n and 4."""
+    names = (name for name in structure.modules if name.endswith(".embed_tokens_per_layer"))
+    return _with_layers(structure, model, names, "embedding")
+
+
+def with_towers(structure: ModelStructure, model: nn.Module) -> ModelStructure:
+    """With the linear layers of the towers' blocks. What leads into and out of those is small, and stays float."""
+    lists = tuple(f"{name}." for name in structure.block_lists if is_tower(name))
+    names = (name for name, module in model.named_modules() if name.startswith(lists) and type(module) is nn.Linear)
+    return _with_layers(structure, model, names, TOWER)
+
+
+def untied(structure: ModelStructure, model: nn.Module) -> ModelStructure:
+    """With the head as a layer of its own. The model's own parameter stays shared until packed modules replace it."""
+    return replace(_with_layers(structure, model, [structure.head], "lm_head"), tied=False)
 
 
 def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, Shapes, as_fp16
+from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, Shapes, as_fp16
 from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
 from hf_mixq.quant.types.integer import Integer, reciprocal
 
@@ -90,11 +90,9 @@ class Affine(Scheme):
         scales, offsets = super().grid(params)
         return scales, offsets, reciprocal(scales)
 
-    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+    def rule(self, grid: Grid) -> Rule:
         scales, offsets, inverse = grid
-        weights.sub_(offsets).mul_(inverse).round_().clamp_(0, 2**self.bits - 1)
-        if out is not None:
-            torch.addcmul(offsets, weights, scales, out=out)
+        return Rule(scales, inverse, 0, 2**self.bits - 1, offsets)
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
         return levels

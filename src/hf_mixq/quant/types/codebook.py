@@ -19,31 +19,32 @@ from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK
 from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
-_SHIFT = 1 / 8
+SHIFT = 1 / 8
 _SIZE_POWER = 0.4  # of the emphasis, in a group's size. In full, one important weight would clip all the others
 _STARTS: dict[float, tuple[float, ...]] = {1: (1.05,), 2: (0.95, 1.15), 3: (0.9, 1.05, 1.2)}  # by bits, times `typical`
 _WIDENING = 1.02  # of the fitted scales: compensation spreads the weights, and the nearest entries shrink the output
 _RUNS = 16  # see `_least`
 
 
-class _Tables(NamedTuple):
+class Tables(NamedTuple):
     levels: Tensor  # uint8 [entries, width]: each entry as the numbers of its levels
     entries: Tensor  # the reverse, by those numbers read as digits
     values: Tensor  # by code
     terms: Tensor  # [2 × width, entries]: each entry's squares, and −2 times its values
+    grid: Tensor  # [entries, width]
 
 
 @functools.cache
-def _tables(name: str, device: torch.device) -> _Tables:
+def tables(name: str, device: torch.device) -> Tables:
     kind = getattr(gguf.quants, name)
     kind.init_grid()
     grid, steps = torch.tensor(kind.grid[0, 0], device="cpu"), torch.tensor(kind.grid_map, device="cpu").float()
     levels = (grid[..., None] == steps).float().argmax(-1)
     entries = torch.zeros(len(steps) ** grid.shape[1], dtype=torch.int32, device="cpu")
     entries[_as_digits(levels, len(steps))] = torch.arange(len(grid), dtype=torch.int32, device="cpu")
-    values = torch.cat([steps + _SHIFT, steps - _SHIFT] if steps[0] < 0 else [steps, -steps])
-    tables = (levels.to(torch.uint8), entries, values, torch.cat([grid.square(), -2 * grid], 1).T.contiguous())
-    return _Tables(*(table.to(device) for table in tables))
+    values = torch.cat([steps + SHIFT, steps - SHIFT] if steps[0] < 0 else [steps, -steps])
+    found = (levels.to(torch.uint8), entries, values, torch.cat([grid.square(), -2 * grid], 1).T, grid)
+    return Tables(*(table.contiguous().to(device) for table in found))
 
 
 def _as_digits(levels: Tensor, base: int) -> Tensor:
@@ -120,14 +121,14 @@ class Codebook(Scheme):
 
     def entries_of(self, codes: Tensor) -> Tensor:
         levels = (codes % len(self.levels)).unflatten(-1, (-1, self.entry))
-        return _tables(self.name, codes.device).entries[_as_digits(levels, len(self.levels))]
+        return tables(self.name, codes.device).entries[_as_digits(levels, len(self.levels))]
 
     def levels_of(self, entries: Tensor) -> Tensor:
-        return _tables(self.name, entries.device).levels.index_select(0, entries.flatten()).view(*entries.shape, -1)
+        return tables(self.name, entries.device).levels.index_select(0, entries.flatten()).view(*entries.shape, -1)
 
     def _search(self, steps: Tensor, emphasis: Tensor) -> Tensor:
         """The levels of the entries with the least weighted error, for [..., some multiple of an entry's width]."""
-        terms, weights = _tables(self.name, steps.device).terms, emphasis.expand_as(steps).reshape(-1, self.entry)
+        terms, weights = tables(self.name, steps.device).terms, emphasis.expand_as(steps).reshape(-1, self.entry)
         weights = weights / weights.amax(-1, keepdim=True).clamp_min(1e-30)
         factors = torch.cat([weights, weights * steps.reshape(-1, self.entry)], 1)
         with small_matmuls():
@@ -137,7 +138,7 @@ class Codebook(Scheme):
     def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None) -> Tensor:
         """For weights over their scale. IQ1_S is told which shift to take."""
         if is_lowered is not None:
-            return self._search(steps - _SHIFT + 2 * _SHIFT * is_lowered, emphasis) + 3 * is_lowered.to(torch.uint8)
+            return self._search(steps - SHIFT + 2 * SHIFT * is_lowered, emphasis) + 3 * is_lowered.to(torch.uint8)
         if self._is_ternary:
             return self._better(steps, emphasis, self.entry)
         is_negative = steps < 0
@@ -156,7 +157,7 @@ class Codebook(Scheme):
         return both[0].where((errors[0] <= errors[1]).repeat_interleave(span, -1), both[1])
 
     def _values(self, codes: Tensor) -> Tensor:
-        return _tables(self.name, codes.device).values.index_select(0, codes.int().flatten()).view(codes.shape)
+        return tables(self.name, codes.device).values.index_select(0, codes.int().flatten()).view(codes.shape)
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         """A group tries a few scales near its size, each fitted to the entries that it finds."""

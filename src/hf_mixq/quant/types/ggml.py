@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16
+from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, as_fp16
 from hf_mixq.quant.types.affine import fit_affine
 from hf_mixq.quant.types.ggml_blocks import BlockPacking
 from hf_mixq.quant.types.integer import Integer, reciprocal
@@ -180,13 +180,9 @@ class Ggml(Scheme):
         scales, *offsets = self._per_group(params)
         return scales, reciprocal(scales), *offsets
 
-    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
-        scales, inverse, *offsets = grid
-        weights.copy_(self._levels((weights.sub_(offsets[0]) if offsets else weights).mul_(inverse)))
-        if out is not None and offsets:
-            torch.addcmul(offsets[0], weights, scales, out=out)
-        elif out is not None:
-            torch.mul(weights, scales, out=out)
+    def rule(self, grid: Grid) -> Rule:
+        table = _tables(grid[0].device)[1] if self.has_table else None
+        return Rule(grid[0], grid[1], -self.zero, 2**self.bits - 1 - self.zero, None if self.sym else grid[2], table)
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
         if self.has_table:

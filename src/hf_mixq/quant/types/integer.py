@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import WORD, Grid, Packing, Params, Scheme, as_fp16, piece_size
+from hf_mixq.quant.scheme import WORD, Grid, Packing, Params, Rule, Scheme, as_fp16, piece_size
 from hf_mixq.quant.types.bitstream import BitPacking
 
 _TRIES = 10
@@ -77,11 +77,9 @@ class Integer(Scheme):
         scales, zeros = super().grid(params)
         return scales, -zeros, 2**self.bits - 1 - zeros, reciprocal(scales)
 
-    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
+    def rule(self, grid: Grid) -> Rule:
         scales, lowest, highest, inverse = grid
-        weights.mul_(inverse).round_().clamp_(lowest, highest)
-        if out is not None:
-            torch.mul(weights, scales, out=out)
+        return Rule(scales, inverse, lowest, highest)
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
         return levels - grid[1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_mixq.quant import activations
 from hf_mixq.quant.activations import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, NVFP4_RANGE, Activations
 from hf_mixq.quant.minifloat import FP4, FP8, INT8, Minifloat, power_of_two
-from hf_mixq.quant.scheme import Grid, Packing, Params, Peaks, Scheme, piece_size
+from hf_mixq.quant.scheme import Grid, Packing, Params, Peaks, Rule, Scheme, piece_size
 from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.quant.types.tensor_core_packing import BytePacking, NibblePacking
 
@@ -63,10 +63,10 @@ class TensorCoreType(Scheme):
     def grid(self, params: Params) -> Grid:
         return (steps := self.steps(params)), reciprocal(steps)
 
-    def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
-        self.element.round_(weights.mul_(grid[1]))
-        if out is not None:
-            torch.mul(weights, grid[0], out=out)
+    def rule(self, grid: Grid) -> Rule:
+        return (
+            Rule(grid[0], grid[1], -128, 127) if self.element == INT8 else Rule(grid[0], grid[1], element=self.element)
+        )
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
         return self.element.codes(levels)

@@ -102,6 +102,7 @@ class Problem:
     tied: bool = False
     unsplit: Sequence[Unit] = ()  # with the schemes that one rank would allow, if the default split rules some out
     usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
+    largest_file: Callable[[int, int], int] | None = None  # that some memory serves; it refuses one under a least size
 
     @cached_property
     def budgeted(self) -> list[Unit]:
@@ -180,6 +181,12 @@ class Budget:
 
     @classmethod
     def of(cls, problem: Problem, target: Target) -> "Budget":
+        if target.vram and problem.largest_file:
+            fitting = problem.largest_file(target.vram, problem.fixed_bytes + problem.byte_range[0])
+            label = format_size(target.vram).replace(" ", "")
+            return cls(
+                problem.budget_for_size(fitting), {"label": label, "target_size": fitting, "target_vram": target.vram}
+            )
         if size := target.size:
             label = target.preset or format_size(size).replace(" ", "")
             return cls(problem.budget_for_size(size, target.preset), {"label": label, "target_size": size})

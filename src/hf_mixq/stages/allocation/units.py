@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from hf_mixq.quant import FLOAT, USUAL_SPLITS, WORD, Integer, Layer, Runtime, Scheme, head_split_objection
+from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.types import BY_WIDTH, scheme_named
 from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.utils import compiled
@@ -16,6 +17,7 @@ from hf_mixq_spec.settings import Candidates
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6
+_UNSEEN_BITS = 8  # for a tower that calibration doesn't run
 _MOST_LEFT_FLOAT = 0.05  # of the blocks' weights
 
 
@@ -33,6 +35,7 @@ class Rules:
     fills_budget: bool = False
     chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
     is_uniform: bool = False
+    has_images: bool = False  # to calibrate vision towers on
 
     @classmethod
     def of(cls, given: Candidates, target: Target, runtime: Runtime) -> "Rules":
@@ -50,7 +53,8 @@ class Rules:
             given.skip,
             {role: int(BY_WIDTH[width].bits) for role, width in given.floors.items()},
             given.tensor_parallel or 1,
-            counts_whole_file=bool(target.size or target.max_kl or target.preset) and not given.is_uniform,
+            counts_whole_file=bool(target.size or target.vram or target.max_kl or target.preset)
+            and not given.is_uniform,
             fills_budget=bool(target.preset) and not given.is_uniform,
             is_uniform=given.is_uniform,
             weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
@@ -94,7 +98,7 @@ def build_units(
     for pattern in rules.skip:
         pins |= dict.fromkeys(matching(pattern, [*names, *other_modules], "modules_to_not_convert"), FLOAT)
     if tied_head in pins:
-        pins |= {layer.name: FLOAT for layer in layers if layer.role == "embedding"}
+        pins |= {layer.name: FLOAT for layer in layers if layer.role == "embedding" and "per_layer" not in layer.name}
 
     members = group_layers(layers, rules.runtime)
     units = [_with_options(Unit(name, tuple(group), ()), pins, rules) for name, group in members.items()]
@@ -208,8 +212,10 @@ def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
     widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
     if (least := rules.runtime.narrowest_embedding) and unit.layers[0].role == "embedding" and not rules.bits:
         widths = [width for width in widths if width.precision >= least.precision]
-    if unit.layers[0].block is None:  # the head and the embedding have no kernels that round activations
+    if unit.layers[0].block is None:  # activations are calibrated within the blocks only
         widths = [width for width in widths if not isinstance(width, TensorCoreType)] or list(rules.runtime.widths)
+    if unit.layers[0].role == TOWER and not (rules.has_images and re.search("vis|image", unit.name)):
+        widths = list(rules.runtime.spellings(Integer(_UNSEEN_BITS)))
     schemes = (
         width.grouped(group, sym)
         for width in widths or rules.runtime.spellings(Integer(unit.hard_floor))

@@ -20,6 +20,7 @@ from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
+from hf_mixq.quant.layer import TOWER
 from hf_mixq.stages.calibration.compensation import Fold
 from hf_mixq.stages.calibration.fisher import BackwardPass, Batch
 from hf_mixq.stages.calibration.imatrix import Sums, block_imatrix, token_counts
@@ -64,7 +65,8 @@ def digest(samples: Sequence[Tensor]) -> str:
 def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Measurement:
     """`swappable` are the token ids that may be swapped in and out of the samples before the model sees them."""
     runner, identity, cache, group = model.runner, model.identity, model.cache, model.group
-    request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]))
+    has_towers = any(layer.role == TOWER for layer in model.structure.layers)
+    request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]), has_towers)
     if any(other != request for other in group.gather(request)):
         raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
     folder = cache / "measurements" / fingerprint(METHOD_VERSION, identity, *request)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.data.sample import extras_of, has_images
 from hf_mixq.hf.internals import tree_flatten, tree_unflatten
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_all_finite
@@ -28,6 +28,7 @@ from hf_mixq.quant import Layer, add_gram, mirror
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.gptq import unabsorbed_row_share
 from hf_mixq.quant.hessian import unabsorbed_share
+from hf_mixq.quant.layer import TOWER
 from hf_mixq.stages.calibration.compensation import Discounts, Fold
 from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, measured_modules, over_tokens, routes_of
 from hf_mixq.stages.calibration.resume import MeasuringState
@@ -47,6 +48,8 @@ class Batch:
 
 class _Tally:
     """One module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
+
+    emphasis = 0.5  # the power of a token's gradient energy that its row has in the Hessian
 
     def __init__(
         self, sizes: dict[str, tuple[int, ...]], device: torch.device, input_types: Sequence[int] = ()
@@ -81,12 +84,22 @@ class _Tally:
             sums["gradient_tokens"] += routes.counts
             sums["weighted_inputs"] += routes.sum(inputs.square().mul_(energy[:, None]))
         if "hessian" in sums:
-            add_gram(sums["hessian"], inputs * energy.sqrt()[:, None])
+            add_gram(sums["hessian"], inputs * energy.pow(self.emphasis)[:, None])
         if "row_covariance" in sums:
             # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
             tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
             for total, rows in zip(sums["row_covariance"], tempered.chunk(len(sums["row_covariance"]), 1), strict=True):
                 add_gram(total, rows)
+
+
+class _TowerTally(_Tally):
+    emphasis = 0.25  # a few patches have nearly all of an image's gradient
+
+    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:  # type: ignore[override]
+        """Nothing before a tower's first layer asks for a gradient."""
+        output = output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
+        super().hook(module, args, output)
+        return output
 
 
 class _TextTally(_Tally):
@@ -156,7 +169,7 @@ class BackwardPass:
         embeddings = state.read("head")
         if any(layer.name == structure.embedding for layer in structure.by_block[None]):
             embeddings[structure.embedding] = self._embedding(after)
-        state.write(part_name(None), embeddings)
+        state.write(part_name(None), embeddings | self._towers())
 
     def _head(self, final: HiddenStates, seed: int) -> dict[str, Tensor]:
         with self.runner.shell() as shell:
@@ -224,9 +237,35 @@ class BackwardPass:
             "weighted_inputs": sums["hessian"].diag(),
         }
 
+    def _towers(self) -> Sums:
+        """Carries the gradients on from the first block's input, into the towers that gave an image's part of it."""
+        layers = [layer for layer in self.runner.structure.by_block[None] if layer.role == TOWER]
+        seeing = [pair for pair in zip(self.batches, self._gradients, strict=True) if has_images(pair[0].ids)]
+        if not (layers and any(self.group.gather(bool(seeing)))):
+            return {}
+        tallies = {
+            one.name: _TowerTally(
+                {**_fisher_fields(one.rows, one.columns), "hessian": (one.columns,) * 2}, self.runner.device
+            )
+            for one in layers
+        }
+        with self.runner.shell() as shell:
+            shell.open_towers()
+            for name, tally in tallies.items():
+                shell.model.get_submodule(name).register_forward_hook(tally.hook)
+            for batch, gradient in track(seeing, "Measuring towers"):
+                with torch.enable_grad():
+                    hidden = shell.embedded(batch.ids)
+                if hidden.requires_grad:
+                    hidden.backward(gradient.get().to(hidden))
+        found = {name: self._with_hessian(tally.sums) for name, tally in tallies.items()}
+        return {name: sums for name, sums in found.items() if sums["output_energy"].any()}
+
     def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         self.group.sum(*sums.values())
-        return sums | {"column_discount": unabsorbed_share(mirror(sums["hessian"]), self._tokens)}
+        return sums | {
+            "column_discount": unabsorbed_share(mirror(sums["hessian"]), int(sums.get("gradient_tokens", self._tokens)))
+        }
 
     def _block(self, index: int, before: HiddenStates, after: HiddenStates) -> Sums:
         structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)

@@ -57,7 +57,9 @@ def round_embeddings(rounder: Rounder) -> Rounded:
         # A tied table answers for its errors twice, so the Hessians of both uses add up.
         uses = [name, structure.head] if structure.tied and name == structure.embedding else [name]
         hessians = [found for use in uses if (found := statistics.get(use, Statistics()).hessian) is not None]
-        round_rows = rounder.table_rounder(stack, torch.stack(hessians).sum(0).to(runner.device) if hessians else None)
+        tokens = statistics.get(uses[-1], Statistics()).gradient_tokens
+        hessian = torch.stack(hessians).sum(0).to(runner.device) if hessians else None
+        round_rows = rounder.table_rounder(stack, hessian, 0 if tokens is None else int(tokens))
         size = _HOST_WEIGHTS if runner.device.type == "cpu" else _ACCELERATOR_WEIGHTS
         slices = group.shard(table.split(max(size // table.shape[1], 1)))
         parts = [round_rows(rows.to(runner.device, torch.float32)) for rows in slices]

@@ -26,13 +26,10 @@ class GptqRounder(ImatrixRounder):
     name = "gptq"
     needs = Needs.HESSIANS
 
-    def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
+    def table_rounder(self, stack: Stack, hessian: Tensor | None, tokens: int) -> Callable[[Tensor], QTensor]:
         if hessian is None:
-            return super().table_rounder(stack, hessian)
-        assert self.inputs.measurement is not None
-        compensation = plan_compensation(
-            hessian, [self.schemes[stack.first.name]], self.inputs.measurement.gradient_tokens
-        )
+            return super().table_rounder(stack, hessian, tokens)
+        compensation = plan_compensation(hessian, [self.schemes[stack.first.name]], tokens)
         return lambda rows: round_columns(rows, self.schemes[stack.first.name], compensation).to("cpu")
 
     def begin(self, embeddings: Rounded) -> None:
@@ -55,7 +52,7 @@ class GptqRounder(ImatrixRounder):
         with self.runner.shell() as shell:
             self._exact = shell.enter(batches)  # through the float model
         self._actual = self._exact.fork()  # through the quantized one
-        if self.structure.embedding in embeddings.layers:
+        if embeddings.layers.keys() - {self.structure.head}:
             with self.runner.shell(packed_modules(self.runner.model, self.structure, embeddings.layers)) as shell:
                 self._actual = shell.enter(batches)
 

@@ -48,8 +48,8 @@ class Rounder:
     def require_fit(runner: Runner, group: ProcessGroup) -> None:
         """Refuse, before the long work, a model that this rounder can't take."""
 
-    def table_rounder(self, stack: Stack, hessian: Tensor | None) -> Callable[[Tensor], QTensor]:
-        """What rounds a slice of rows of the embedding or the head."""
+    def table_rounder(self, stack: Stack, hessian: Tensor | None, tokens: int) -> Callable[[Tensor], QTensor]:
+        """What rounds a slice of rows of a layer outside the blocks. `hessian` sums `tokens`."""
         return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag())
 
     def begin(self, embeddings: Rounded) -> None:

@@ -1,0 +1,120 @@
+"""Budgets of bytes: the memory that serving takes, the file that fits in some, and what else is packed for them."""
+
+import bisect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedModel
+
+from hf_mixq.api.plan_files import load_map
+from hf_mixq.formats import format_named
+from hf_mixq.formats.common.format import Prepared
+from hf_mixq.formats.common.serving import Beside, Use
+from hf_mixq.hf.model.caches import ServedShape, served_shape
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.quant import portable_name
+from hf_mixq_spec import MixqError, Settings, format_size
+from hf_mixq_spec.reports import Serving
+
+DEFAULT_CONTEXT = 8192
+_UNTIED_BITS = 12.5  # an 8-bit head and a 4-bit embedding
+_LEAST_GAIN, _AMPLE = 0.1, 6  # bits per weight of the blocks; with more than that, they lose no more than the tables
+
+
+@dataclass(frozen=True)
+class ServingMemory:
+    """For one sequence, on each device."""
+
+    shape: ServedShape
+    use: Use
+    beside: Callable[[ServedShape, Use], Beside]
+    side_bytes: int
+    float_bytes: int
+    is_requested: bool
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, prepared: Prepared, settings: Settings) -> "ServingMemory":
+        format, given, structure = format_named(settings.candidates), settings.serving, prepared.structure
+        shape, runtime = (
+            served_shape(model, structure, model.config.get_text_config()),
+            format.target(settings.candidates.runtime),
+        )
+        if (longest := shape.longest_context) and (given.context or 0) > longest:
+            raise MixqError(f"context={given.context} is past the model's own, {longest}. Give that, or less.")
+        if structure.task != Task.TEXT:  # it keeps nothing from token to token
+            shape = replace(shape, attention=(), states=(), vocabulary=0)
+        context = given.context or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
+        use = Use(context, given.kv_cache, (runtime.server and settings.candidates.tensor_parallel) or 1)
+        floats = prepared.other_bytes + sum(2 * layer.weights for layer in structure.layers)
+        is_requested = bool(given.context or settings.target.vram)
+        return cls(
+            shape, use, lambda *both: format.beside_weights(runtime, *both), prepared.side_bytes, floats, is_requested
+        )
+
+    def figures(self, file_bytes: int, context: int | None = None) -> Serving:
+        use = replace(self.use, context=context or self.use.context)
+        beside = self.beside(self.shape, use)
+        weights = -(-(self.float_bytes if beside.is_unpacked else file_bytes + self.side_bytes) // use.ways)
+        total = math.ceil((weights + beside.cache_bytes + beside.working_bytes) / beside.used_share)
+        return {
+            "context_tokens": use.context,
+            "kv_cache_bytes": beside.cache_bytes,
+            "working_bytes": total - weights - beside.cache_bytes,
+            "total_bytes": total,
+            "kv_cache": use.kv_cache,
+            "devices": use.ways,
+            "is_requested": self.is_requested,
+        }
+
+    def largest_file(self, vram: int, least: int = 0) -> int:
+        """Refuses memory that doesn't serve a file of `least` bytes."""
+        if self.beside(self.shape, self.use).is_unpacked:
+            raise MixqError(
+                "Transformers unpacks this format to float, so no size of it saves memory. Leave format out."
+            )
+        sizes = range(vram * self.use.ways + 1)
+        largest = bisect.bisect_right(sizes, vram, key=lambda size: self.figures(size)["total_bytes"]) - 1
+        if not least or largest >= least:
+            return largest
+        contexts, needs = range(1, self.use.context), self.figures(least)
+        longest = bisect.bisect_right(contexts, vram, key=lambda context: self.figures(least, context)["total_bytes"])
+        way_out = f"The longest context that fits is {longest} tokens." if longest else "No context would fit."
+        raise MixqError(
+            f"target_vram={format_size(vram)} is too little: the smallest file, {format_size(least)}, takes "
+            f"{format_size(needs['total_bytes'])} to serve {self.use.context} tokens, with "
+            f"{format_size(needs['kv_cache_bytes'])} of cache. {way_out} A smaller kv_cache, tensor_parallel or "
+            'runtime="llama.cpp" may also help.'
+        )
+
+
+def with_everything(
+    model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, settings: Settings
+) -> Prepared:
+    """Under a budget of bytes, or a plan that was made for one. `structure` is the one that `prepared` came from."""
+    target, given = settings.target, settings.candidates
+    if not (target.counts_bytes or target.plan):
+        return prepared
+    format = format_named(given)
+
+    def packing_more(unties: bool) -> Prepared:
+        return format.packing_more(model, structure, prepared, format.target(given.runtime), unties)
+
+    if target.plan:
+        named = {portable_name(name) for name, scheme in load_map(target.plan).schemes.items() if not scheme.is_float}
+        found = packing_more(portable_name(structure.head) in named)
+        added = {layer.name for layer in found.structure.layers} - {layer.name for layer in structure.layers}
+        return found if named.intersection(map(portable_name, added)) else prepared
+    tied = packing_more(False)
+    if not structure.tied or any(
+        word.strip(".*") in name for word in given.skip for name in (structure.head, structure.embedding)
+    ):
+        return tied
+    size = target.size or ServingMemory.of(model, tied, settings).largest_file(target.vram or 0)
+    table = next(layer for layer in structure.layers if layer.name == structure.embedding)
+    blocks = sum(layer.weights for layer in structure.layers if layer.block is not None)
+    others = sum(layer.weights for layer in tied.structure.layers if layer.block is None and layer.name != table.name)
+    bits = 8 * (size - tied.other_bytes - others - table.weights * table.float_size) / blocks
+    gain = (8 * table.float_size - _UNTIED_BITS) * table.weights / blocks
+    return packing_more(True) if bits < _AMPLE and gain > _LEAST_GAIN else tied

@@ -1,0 +1,117 @@
+"""What one target would give, from the architecture alone."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedModel
+
+from hf_mixq.api.budget import ServingMemory, with_everything
+from hf_mixq.api.opening import problem_for
+from hf_mixq.formats import format_named
+from hf_mixq.formats.common.format import Prepared
+from hf_mixq.formats.common.layout import is_mtp
+from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.structure import ModelStructure, is_tower
+from hf_mixq.stages.allocation.plans import Budget, Problem
+from hf_mixq_spec import MixqError, Settings, Target, format_size
+from hf_mixq_spec.names import RUNTIMES
+from hf_mixq_spec.reports import Serving
+
+_CLEARLY = 0.25  # bits per weight of the blocks, which is about 30% of the KL
+_NAMES = {"embedding": "the embedding", "lm_head": "the head", "tower": "towers", "router": "routers"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    structure: ModelStructure
+    problem: Problem
+    budget: Budget
+    file_bytes: int
+    floats: dict[str, int]  # bytes, by what they are and why they stay float
+    serving: Serving
+
+    @property
+    def bpw(self) -> float:
+        return 8 * (self.file_bytes - self.problem.fixed_bytes) / self.problem.weights
+
+    @property
+    def blocks_bpw(self) -> float:
+        """Roughly: the allocator seldom gives an embedding more than 4 bits, or a head or a tower more than 8."""
+        left, weights = self.file_bytes - self.problem.fixed_bytes, 0
+        for unit in self.problem.budgeted:
+            if unit.layers[0].block is None:
+                bits = 4 if unit.layers[0].role == "embedding" and not self.structure.tied else 8
+                left -= unit.stored_bytes(min(unit.options, key=lambda one: abs(one.bits - bits)))
+            else:
+                weights += unit.weights
+        return 8 * left / max(weights, 1)
+
+
+def outcome_of(
+    model: PreTrainedModel,
+    structure: ModelStructure,
+    names: KeyMapping,
+    settings: Settings,
+    find_file: Callable[[str], str | None],
+) -> Outcome:
+    """Refuses a target that is out of reach."""
+    format, target = format_named(settings.candidates), settings.target
+    found = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
+    tokenizer = format.tokenizer_bytes(find_file)
+    problem = problem_for(model, settings, replace(found, other_bytes=found.other_bytes + tokenizer))
+    least, most = (problem.fixed_bytes + size for size in problem.byte_range)
+    if size := target.preset and found.sized(target).size:  # an estimate, which must not refuse what a run would take
+        target = replace(target, size=max(size + tokenizer, least))
+    budget = Budget.of(problem, target if target.bpw or target.size or target.vram else Target(size=most))
+    size = min(problem.fixed_bytes + budget.nbytes, most)
+    serving = ServingMemory.of(model, found, settings).figures(size)
+    return Outcome(
+        found.structure, problem, budget, size, _floats(model, found, problem, not format.is_single_file), serving
+    )
+
+
+def _floats(model: PreTrainedModel, prepared: Prepared, problem: Problem, has_towers: bool) -> dict[str, int]:
+    found: Counter[str] = Counter()
+    for unit in (unit for unit in problem.units if unit.float_reason):
+        found[f"{_NAMES.get(unit.layers[0].role, 'layers')}: {unit.float_reason}"] += unit.stored_bytes(unit.options[0])
+    names, own = prepared.names, {layer.parameter for layer in prepared.structure.layers}
+    sizes = {key: names.direct.get(key, [one])[0].nbytes for key, one in model.named_parameters() if key not in own}
+    sizes |= {one.key: one.nbytes for one in names.unloaded}
+    packed = {f"{name}.weight" for name in prepared.unloaded_layers}
+    mtp = sum(size for key, size in sizes.items() if is_mtp(key, prepared.structure.depth) and key not in packed)
+    towers = sum(size for key, size in sizes.items() if is_tower(key)) * has_towers
+    why = "they are packed only in a budget of bytes, where the format's runtime loads that"
+    is_packed = any(layer.role == "tower" for layer in prepared.structure.layers)
+    found[f"towers: {'what is outside their blocks' if is_packed else why}"] += towers
+    found[f"MTP blocks: {'what joins them to the model' if packed else why}"] += mtp * has_towers
+    rest = prepared.other_bytes - towers - mtp * has_towers
+    rest -= sum(layer.scheme.packed_bytes(*layer.size) for layer in prepared.unloaded_layers.values())
+    found["norms, biases and headers"] += max(rest, 0)
+    return {reason: size for reason, size in found.most_common() if size}
+
+
+def format_advice(
+    model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, settings: Settings, own: Outcome
+) -> str | None:
+    """Another format of the same runtime, if it would leave the blocks clearly more of the same bytes."""
+    given, others = settings.candidates, {}
+    for format in (
+        name for name in RUNTIMES[given.runtime] if name != format_named(given).name and not settings.target.preset
+    ):
+        changed = replace(settings, target=Target(size=own.file_bytes), candidates=replace(given, format=format))
+        try:
+            others[format] = outcome_of(model, structure, names, changed, lambda _: None).blocks_bpw
+        except MixqError:
+            continue
+    if (
+        not others
+        or others[best := max(others, key=others.__getitem__)] < own.blocks_bpw + _CLEARLY
+        or own.blocks_bpw > 7
+    ):
+        return None
+    size = "" if settings.target.counts_bytes else f" --size {format_size(own.file_bytes).replace(' ', '')}"
+    return (
+        f"With `--format {best}{size}`, the same bytes give the blocks about {min(others[best], 8.5):.1f} "
+        f"bits per weight, not {own.blocks_bpw:.1f}."
+    )
