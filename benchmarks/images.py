@@ -1,4 +1,4 @@
-"""A vision-language model's KL on image prompts, calibrated with and without images."""
+"""A vision-language model's KL on image prompts, calibrated with and without images, and with its tower packed."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from hf_mixq import MixedQuantConfig
 
 QUESTIONS = ("Describe this image in detail.", "What stands out in this picture, and why?")
+RUNS = ("text", "images", "size")
 ANSWER_TOKENS, TEXT_SAMPLES, LENGTH = 64, 16, 512
 
 
@@ -38,6 +39,9 @@ def main() -> None:
     parser.add_argument("pictures", type=Path, nargs="+", help="every third is held out")
     parser.add_argument("--text", type=Path, required=True, help="JSON Lines of calibration text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--size", default="230MB", help="of the run whose tower, head and embedding are packed too")
+    parser.add_argument("-o", "--output", type=Path, help="a folder for the checkpoints")
     args = parser.parse_args()
     torch.manual_seed(0)
     processor = AutoProcessor.from_pretrained(args.model, do_image_splitting=False)
@@ -47,15 +51,31 @@ def main() -> None:
     text = [json.loads(line) for line in args.text.read_text("utf-8").splitlines()]
     # Images take the place of as many tokens of text, at about a quarter of a sample each.
     count = len(seen) + TEXT_SAMPLES - len(seen) // 4
-    for run, dataset, samples in (("text", text, TEXT_SAMPLES), ("images and text", seen + text, count)):
+    for run in args.runs:
+        dataset, samples = (text, TEXT_SAMPLES) if run == "text" else (seen + text, count)
+        budget = {"target_size": args.size, "format": "compressed-tensors"} if run == "size" else {"target_bpw": 4.5}
         given = {"dataset": dataset, "num_samples": samples, "gradient_samples": samples, "seq_len": LENGTH}
-        config = MixedQuantConfig(4.5, tokenizer=processor, eval_dataset=held_out, eval_samples=len(held_out), **given)
+        config = MixedQuantConfig(
+            **budget, tokenizer=processor, eval_dataset=held_out, eval_samples=len(held_out), **given
+        )
         packed = AutoModelForImageTextToText.from_pretrained(
             args.model, dtype=torch.float32, quantization_config=config
         )
         outcome = packed.hf_quantizer.outcome
+        if args.output:
+            packed.save_pretrained(args.output / run, overwrite=True)
         tokens = outcome.state.reports.imatrix["collection"]["processed_tokens"]
-        print(json.dumps({"run": run, "calibration_tokens": tokens, **outcome.summary["quality"]}), flush=True)
+        print(
+            json.dumps(
+                {
+                    "run": run,
+                    "calibration_tokens": tokens,
+                    "bytes": outcome.summary["result_bytes"],
+                    **outcome.summary["quality"],
+                }
+            ),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

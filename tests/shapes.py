@@ -11,7 +11,8 @@ MLA = {"q_lora_rank": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope
 MLA |= {"num_key_value_heads": 8, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [6, 5, 5]}
 LINEAR = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 8, "rope_parameters": MROPE}
-MAMBA = {"mamba_n_heads": 16, "mamba_d_state": 128, "num_local_experts": 0, "shared_intermediate_size": 1536}
+MAMBA = {"mamba_n_heads": 16, "mamba_d_state": 128, "num_local_experts": 0, "num_experts_per_tok": 0}
+MAMBA |= {"shared_intermediate_size": 1536}
 SHARED = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2}
 SHARED |= {"global_head_dim": 256, "vocab_size_per_layer_input": 32000, "hidden_size_per_layer_input": 32}
 # By the family of gguf_families that has a tokenizer for it.

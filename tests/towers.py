@@ -1,9 +1,11 @@
 """Tiny multimodal models whose towers are wide enough to be packed."""
 
 import json
+import re
 
 import torch
 import transformers as tf
+from safetensors.torch import load_file, save_file
 
 from tests import tiny
 
@@ -22,10 +24,6 @@ CONFIGS = {
     ),
     "idefics3": lambda: tf.Idefics3Config(text_config=LLAMA, vision_config=VIT, pad_token_id=0, **IMAGE),
     "smolvlm": lambda: tf.SmolVLMConfig(text_config=LLAMA, vision_config=VIT, pad_token_id=0, **IMAGE),
-    "llava": lambda: tf.LlavaConfig(
-        text_config=LLAMA, vision_config=VIT, vision_feature_layer=-1, image_token_index=319
-    ),
-    "mistral3": lambda: tf.Mistral3Config(text_config=TEXT | {"model_type": "mistral"}, vision_config=VIT),
     "qwen2_5_vl": lambda: tf.Qwen2_5_VLConfig(text_config=TEXT | ROPE, vision_config=QWEN_VIT),
     "qwen3_vl": lambda: tf.Qwen3VLConfig(
         text_config=TEXT | ROPE, vision_config=QWEN_VIT | {"deepstack_visual_indexes": [0]}
@@ -39,6 +37,13 @@ def build(family, folder):
     torch.manual_seed(0)
     model = tf.AutoModelForImageTextToText.from_config(CONFIGS[family](), dtype=torch.float32)
     tiny.randomized(model).half().save_pretrained(folder)
+    if family == "gemma3":  # as in Google's files; vLLM doesn't know the shorter names that Transformers 5 saves
+        stored = load_file(file := folder / "model.safetensors")
+        save_file(
+            {re.sub(r"^vision_tower\.", r"\g<0>vision_model.", key): one for key, one in stored.items()},
+            file,
+            {"format": "pt"},
+        )
     tiny.tokenizer().save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"do_resize": True}))
     return folder

@@ -10,11 +10,13 @@ import torch
 import transformers as tf
 from PIL import Image
 
+import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.data.tokenize import stacked
 from tests import tiny
 from tests.first_stages import Stages
+from tests.quality import kl
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
@@ -39,7 +41,7 @@ def chat(*parts):
 def llava(tmp_path_factory):
     folder, words = tmp_path_factory.mktemp("llava"), tiny.tokenizer()
     words.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    vision = tf.CLIPVisionConfig(**tiny.SIGLIP, image_size=28, patch_size=7)
+    vision = tf.CLIPVisionConfig(**tiny.SIGLIP | {"num_hidden_layers": 2}, image_size=28, patch_size=7)
     mark = words.convert_tokens_to_ids("<image>")
     config = tf.LlavaConfig(vision_config=vision, text_config=tf.LlamaConfig(**tiny.TEXT), image_token_index=mark)
     torch.manual_seed(0)
@@ -135,3 +137,27 @@ def test_features_that_a_model_adds_between_its_blocks_are_replayed(tmp_path):
     with (runner := found.opened.runner).shell() as shell:
         runner.run_blocks(stream := shell.enter(stacked([found.encoder.attach(ids, extras)], [[0]])), "")
         torch.testing.assert_close(shell.logits(stream.hidden[0].get()[0]), found.model(ids[None], **extras).logits[0])
+
+
+def test_under_a_size_the_tower_is_calibrated_on_images_and_without_them_keeps_eight_bits(llava, tmp_path):
+    rows = [{"image": picture(seed), "caption": text} for seed, text in enumerate(tiny.texts(16))]
+    held_out = [chat({"type": "image", "image": picture(seed)}) for seed in range(90, 98)]
+
+    def quantized(dataset, **options):
+        given = {"dataset": dataset, "num_samples": 16, "seq_len": 32, "eval_dataset": held_out, "cache_dir": tmp_path}
+        config = MixedQuantConfig(runtime="hf-mixq", **given, **{"target_size": 134_000} | options)
+        return tf.AutoModelForImageTextToText.from_pretrained(llava, quantization_config=config)
+
+    def tower(model):
+        return {one.scheme.bits for one in model.model.vision_tower.modules() if hasattr(one, "scheme")}
+
+    assert tower(quantized(tiny.texts())) == {8}
+    assert min(tower(quantized(rows))) < 8
+    pins = {"overrides": {"vision_tower": 2, "language_model": 8, "lm_head": 8}, "target_size": "1GB"}
+    model, nearest = (quantized(rows, **pins, rounding=method) for method in ("gptq", "rtn"))
+    assert kl(model) < 0.8 * kl(nearest)
+    assert 0.2 < model.hf_quantizer.outcome.summary["predicted_kl"] / kl(model) < 5
+
+    model.save_pretrained(tmp_path / "out")
+    inputs = tf.AutoProcessor.from_pretrained(llava)(picture(99), "<user><image>the cat", return_tensors="pt")
+    torch.testing.assert_close(hf_mixq.load(tmp_path / "out")(**inputs).logits, model(**inputs).logits)

@@ -35,10 +35,14 @@ SLOW_IMPORTS = (
 def configure(job):
     from vllm import config
 
+    config.model._FLOAT16_NOT_SUPPORTED_MODELS.clear()  # nothing is computed here
     model = config.ModelConfig(
         job["folder"], dtype=DTYPE, enforce_eager=True, max_model_len=job["context"] or 128, skip_tokenizer_init=True
     )
     parallel = config.ParallelConfig(tensor_parallel_size=job["ranks"], distributed_executor_backend="mp")
+    window = (
+        None if getattr(model.hf_text_config, "layer_types", None) else model.get_sliding_window()
+    )  # as `vllm serve`
     speculative = None
     if job["mtp"]:
         speculative = config.SpeculativeConfig(
@@ -49,7 +53,7 @@ def configure(job):
         parallel_config=parallel,
         device_config=config.DeviceConfig("cpu"),
         speculative_config=speculative,
-        cache_config=config.CacheConfig(cache_dtype=job["cache"]),
+        cache_config=config.CacheConfig(cache_dtype=job["cache"], sliding_window=window),
     )
 
 

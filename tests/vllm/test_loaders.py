@@ -199,11 +199,13 @@ def test_the_cache_is_that_of_vllms_own_spec(load, tmp_path, family):
         )
 
 
-def sized(quantize, source, folder, share=0.4, **options):
-    """As compressed-tensors, in a share of the source's bytes."""
-    size = int(share * sum(file.stat().st_size for file in source.glob("*.safetensors")))
-    model = quantize(source, format=COMPRESSED, rounding="rtn", target_size=size, **{"tensor_parallel": 2} | options)
-    model.save_pretrained(folder)
+def sized(quantize, source, folder, share, **options):
+    """As compressed-tensors, at `share` of the way from the smallest size to the largest."""
+    options |= {"format": COMPRESSED, "rounding": "rtn", "tensor_parallel": 2}
+    least, most = hf_mixq.plan(source, sizes="1GB", config=MixedQuantConfig(**options), dry_run=True)[
+        "file_bytes_range"
+    ]
+    quantize(source, target_size=int(least + share * (most - least)), **options).save_pretrained(folder)
     return open_checkpoint(folder).model.schemes
 
 
@@ -216,7 +218,7 @@ def test_an_untied_table_arrives_packed_on_both_sides(quantize, compare, tmp_pat
         "num_key_value_heads": 2,
     }
     source = tiny.build(family, tmp_path / family, torch.float16, **shape, hidden_size=128)
-    schemes = sized(quantize, source, tmp_path / "packed", 0.6)
+    schemes = sized(quantize, source, tmp_path / "packed", 0)
     assert {"lm_head", "model.embed_tokens"} <= schemes.keys()
     assert ("model.embed_tokens_per_layer" in schemes) == (family == "gemma4")
     for ranks in (1, 2):
@@ -226,7 +228,7 @@ def test_an_untied_table_arrives_packed_on_both_sides(quantize, compare, tmp_pat
 @pytest.mark.parametrize("family", PACK_TOWERS)
 def test_towers_arrive_packed(quantize, compare, tmp_path, family):
     source = towers.build(family, tmp_path / f"{family}_vision")
-    schemes = sized(quantize, source, tmp_path / "packed", 0.62)
+    schemes = sized(quantize, source, tmp_path / "packed", 0.05)
     assert {scheme.bits for name, scheme in schemes.items() if "vis" in name} == {8}
     for ranks in (1, 2):
         found, wrong = compare(tmp_path / "packed", ranks)
@@ -236,7 +238,7 @@ def test_towers_arrive_packed(quantize, compare, tmp_path, family):
 @pytest.mark.parametrize("family", mtp.FAMILIES)
 def test_under_a_size_mtp_blocks_arrive_at_eight_bits(quantize, compare, tmp_path, family):
     added = mtp.build(family, tmp_path / family)
-    schemes = sized(quantize, tmp_path / family, tmp_path / "packed", 0.65, bits=[4, 8])
+    schemes = sized(quantize, tmp_path / family, tmp_path / "packed", 0.05, bits=[4, 8])
     (name,) = (key.removesuffix(".weight") for key in added if key.endswith(".o_proj.weight"))
     assert schemes[name].bits == 8
     assert compare(tmp_path / "packed", 1, mtp=True)[1] == [[]]

@@ -99,7 +99,9 @@ def with_everything(
     format = format_named(given)
 
     def packing_more(unties: bool) -> Prepared:
-        return format.packing_more(model, structure, prepared, format.target(given.runtime), unties)
+        return format.packing_more(
+            model, structure, prepared, format.target(given.runtime), given.tensor_parallel, unties
+        )
 
     if target.plan:
         named = {portable_name(name) for name, scheme in load_map(target.plan).schemes.items() if not scheme.is_float}

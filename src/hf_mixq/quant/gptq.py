@@ -139,7 +139,7 @@ def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensatio
 
 def unabsorbed_row_share(covariance: Tensor) -> Tensor:
     """For each row, the share of its error's cost that later passes can't absorb."""
-    order, factor = upper_factor(covariance, ROW_DAMPING)
+    order, factor = upper_factor(covariance, ROW_DAMPING / 2)  # the factor counts all of its damping as error
     passes = torch.arange(len(order), device=order.device) // -(-len(order) // ROW_PASSES)
     left = (factor.square() * (passes[:, None] == passes)).sum(1)[order.argsort()]
     return (left / covariance.diagonal().clamp_min(1e-30)).clamp_max(1.0)

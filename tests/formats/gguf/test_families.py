@@ -82,7 +82,8 @@ def test_a_presets_file_is_just_under_llama_quantizes(quantize, tmp_path, preset
 
 
 @pytest.mark.parametrize("family", served.SHAPES)
-def test_the_memory_to_serve_is_that_of_llama_cpps_buffers(quantize, tmp_path, family):
+def test_the_memory_to_serve_is_that_of_llama_cpps_buffers(quantize, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(programs, "_PROGRAMS", ("no such program",))  # random weights this wide predict chaotically
     folder = gguf_families.build(family, tmp_path / family, served.SHAPES[family])
     quantize(folder, bits="Q4_0", rounding="rtn").save_pretrained(tmp_path / "out")
     for context, cache in ((4096, None), (32768, None), (32768, "q8_0")):

@@ -109,7 +109,13 @@ class Format:
 
     @classmethod
     def packing_more(
-        cls, model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, runtime: Runtime, unties: bool
+        cls,
+        model: PreTrainedModel,
+        structure: ModelStructure,
+        prepared: Prepared,
+        runtime: Runtime,
+        ways: int | None,
+        unties: bool,
     ) -> Prepared:
         """For a budget of bytes, with all else that `runtime` loads packed. `unties` says whether that would pay."""
         return prepared

@@ -11,6 +11,7 @@ from hf_mixq.quant.runtime import STOCK_CASES
 from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq_spec import GROUP_SIZES, OWN, STOCK
 
+_QKV_PARTS = 4  # as many of the smallest as there are in the usual proportions
 HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, which a packed head must not need
 
 # vLLM multiplies each of these sets as one matrix, under the name on the left.
@@ -62,6 +63,8 @@ class Server(Runtime):
             return f"{self.server} would pad its {layer.rows} rows"
         # Zero points are packed along the rows, and vLLM cuts them between words only. Kernels ignore symmetric ones.
         parts = ways * (2 if layer.name.endswith(".gate_up_proj") else 1)
+        if ways > 1 and "qkv" in layer.name.rpartition(".")[2]:  # each rank takes its share of three unequal parts
+            parts *= _QKV_PARTS * int(scheme.bits)
         is_whole = layer.role == "mla.a"  # on every rank
         if not scheme.sym and not is_whole and layer.rows * scheme.bits % (parts * WORD):
             return f"its {layer.rows} rows, split {ways} ways, do not fill words of {scheme.bits}-bit zero points"

@@ -8,7 +8,7 @@ from hf_mixq.hf.model.caches import KeysAndValues, ServedShape
 HALF, SINGLE = 2, 4  # bytes
 BATCHED_TOKENS, SEQUENCES = 2048, 16  # as the card's command sets them
 _BLOCK, _MLA_BLOCK = 64, 128  # tokens a page of vLLM's cache, at least
-_STEPS_IN_FLIGHT, _STATE_PAGES = 2, 2  # with its defaults: asynchronous scheduling and prefix caching
+_STEPS_IN_FLIGHT, _STATE_PAGES = 2, 3  # with its defaults: asynchronous scheduling and prefix caching
 _GRAPHS = 600_000_000  # CUDA's context, libraries and graphs; an allowance, not a measurement
 _USED_SHARE = 0.92  # of a GPU, by default, up to vLLM 0.35
 

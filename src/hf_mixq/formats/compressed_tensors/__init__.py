@@ -71,9 +71,10 @@ def _targets(name: str, runtime: Runtime, present: Mapping[str, int]) -> Iterato
     # vLLM looks a fused layer up by its parts, and finds none if the model lacks one, as Gemma 4 lacks v_proj.
     if whole != name and present[whole] < len(runtime.fused.get(whole.rpartition(".")[2], ())):
         yield whole
-    if (
-        role_of(name) == "embedding" and "per_layer" not in name
-    ):  # some of vLLM's models don't tell their embedding its name
+    if role_of(name) == "lm_head":  # vLLM's multimodal models keep it under their language model
+        yield rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$"
+    # Some of vLLM's models don't tell their embedding its name.
+    if role_of(name) == "embedding" and "per_layer" not in name:
         yield "Embedding"
 
 
@@ -101,7 +102,13 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def packing_more(
-        cls, model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, runtime: Runtime, unties: bool
+        cls,
+        model: PreTrainedModel,
+        structure: ModelStructure,
+        prepared: Prepared,
+        runtime: Runtime,
+        ways: int | None,
+        unties: bool,
     ) -> Prepared:
         if runtime.embedding_bits and packs_embeddings(model):
             head = next(one for one in cls.limited(untied(structure, model), model).layers if one.role == "lm_head")
@@ -114,11 +121,8 @@ class CompressedTensorsFormat(Format):
             prepared.names.stored_name(layer): mtp.SCHEME for layer in structure.layers if layer.block is not None
         }
         blocks = find_mtp((one.key for one in unloaded), stored, structure.depth)
-        ways = max(
-            ways
-            for ways in USUAL_SPLITS
-            if not head_split_objection(*head_counts(model.config.get_text_config()), ways=ways)
-        )
+        heads = head_counts(model.config.get_text_config())
+        ways = ways or max(count for count in USUAL_SPLITS if not head_split_objection(*heads, ways=count))
         layers = mtp.packed_mtp(unloaded, blocks, runtime, ways) if runtime.server else {}
         freed = sum(one.nbytes for one in unloaded if one.key.removesuffix(".weight") in layers)
         freed -= sum(one.scheme.packed_bytes(*one.size) + cls.header_bytes(name) for name, one in layers.items())
@@ -151,13 +155,9 @@ class CompressedTensorsFormat(Format):
         if packs_mtp:  # first, since the patterns for experts would match theirs too
             groups["mtp"] = {"targets": [start + mtp.LAYERS for start in ignored], **group_of(mtp.SCHEME)}
             ignored = [f"(?!{mtp.LAYERS})".join(("re:", pattern)) for pattern in layout.mtp.patterns]
-        # Otherwise the class of a packed table would stand for this one too.
-        ignored += [
-            name
-            for layer, one in layout.layers.items()
-            if one.is_float and layer.role == "embedding" and any("Embedding" in own for own in targets.values())
-            for name in {layer.name: 0, layout.stored_names[layer.name]: 0}
-        ]
+        if any("Embedding" in own for own in targets.values()):  # that class would stand for the float tables too
+            tables = (layer.name for layer, one in layout.layers.items() if one.is_float and layer.role == "embedding")
+            ignored += [rf"re:.*\.{name.rpartition('.')[2]}$" for name in tables]
         for number, scheme in enumerate(sorted(targets, key=lambda scheme: (scheme not in routed, scheme))):
             # `AutoModel` would load random weights without these. One pattern, since each unmatched target warns.
             own = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]

@@ -10,7 +10,7 @@ from hf_mixq.quant import WORD, Layer, Packed, QuantizedLayer, Runtime, Scheme, 
 from hf_mixq.utils import StoredTensor, TensorInfo
 
 # vLLM has other names for these blocks, and fuses their layers, so the config names them all by one pattern.
-LAYERS = r"(.*\.)?(self_attn|mlp)\.(.*\.)?(\w+_proj(_with_mqa)?)$"
+LAYERS = r"(.*\.)?(self_attn|mlp)\.(.*\.)?(\w+_proj(_with_mqa)?|w[123])$"
 SCHEME = LeanInteger(8, WORD)
 
 

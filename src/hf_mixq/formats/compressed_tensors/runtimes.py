@@ -23,8 +23,6 @@ PACK_TOWERS = (
     "gemma4",
     "idefics3",
     "smolvlm",
-    "llava",
-    "mistral3",
     "qwen2_5_vl",
     "qwen3_vl",
     "qwen3_5",

@@ -23,6 +23,10 @@ def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
         max((SINGLE + HALF) * masks, HALF * masks + SINGLE * _BATCH * 3 * shape.inner // 2)
         + SINGLE * _BATCH * 4 * shape.hidden
     )
+    if latent := max(
+        (one.width for one in shape.attention if one.is_latent), default=0
+    ):  # queries and outputs that wide
+        blocks += SINGLE * _BATCH * 2 * latent * shape.config.num_attention_heads
     logits = SINGLE * _BATCH * (shape.vocabulary + 2 * shape.hidden)
     cache = round(values * (_Q8_0 if use.kv_cache else HALF)) + states
     return Beside(cache, max(blocks, logits) + SINGLE * shape.vocabulary)

@@ -25,7 +25,13 @@ class NativeFormat(TableFormat):
 
     @classmethod
     def packing_more(
-        cls, model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, runtime: Runtime, unties: bool
+        cls,
+        model: PreTrainedModel,
+        structure: ModelStructure,
+        prepared: Prepared,
+        runtime: Runtime,
+        ways: int | None,
+        unties: bool,
     ) -> Prepared:
         return cls.outline(model, with_towers(with_all_tables(structure, model), model), prepared.names, {})
 

@@ -18,6 +18,9 @@ from hf_mixq_spec import GROUP_SIZES, MixqError, Target, format_size
 from hf_mixq_spec.roles import HARD_FLOORS
 
 _UNSPENT = 0.001
+# An embedding's errors cost a rare token about three times what they cost the calibration text's usual ones, and in
+# another language most tokens are rare.
+_RARE_TOKENS, _EMBEDDING_BITS = 3.0, 3
 _SIDE = 1024  # of a matrix that every scheme fits
 
 
@@ -205,13 +208,16 @@ class Allocator:
         units, floors = problem.budgeted, problem.rules.floors
         shape = (len(units), max(len(unit.options) for unit in units))
         self.costs, self.sizes = np.full(shape, np.inf), np.zeros(shape, np.int64)
-        self.shortfalls = np.zeros(shape)
+        self.shortfalls, self.are_harsh = np.zeros(shape), np.zeros(shape, bool)
         times = problem.rules.runtime.kernel_times
         self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
         for row, unit in enumerate(units):
             columns = slice(len(unit.options))
             self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
             self.sizes[row, columns] = [unit.stored_bytes(scheme) for scheme in unit.options]
+            if unit.layers[0].role == "embedding" and not problem.tied:
+                self.costs[row] *= _RARE_TOKENS
+                self.are_harsh[row, columns] = [scheme.bits < _EMBEDDING_BITS for scheme in unit.options]
             if floors:
                 missing = [
                     sum(max(floors.get(layer.role, 0) - int(scheme.bits), 0) * layer.weights for layer in unit.layers)
@@ -221,7 +227,10 @@ class Allocator:
 
     def allocate(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
         costs = np.where(self.shortfalls > 0, np.inf, self.costs)
-        if np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum() > budget_bytes:
+        kinder = np.where(self.are_harsh, np.inf, costs)
+        if 8 * budget_bytes >= _EMBEDDING_BITS * self.problem.weights and self._least_bytes(kinder) <= budget_bytes:
+            costs = kinder
+        if self._least_bytes(costs) > budget_bytes:
             # The floors don't fit. Make the smallest breach dearer than any loss of quality.
             worst = np.where(np.isfinite(self.costs), self.costs, 0).max(1).sum() or 1.0
             costs = self.costs + worst * self.shortfalls / self.shortfalls[self.shortfalls > 0].min()
@@ -237,6 +246,9 @@ class Allocator:
         columns = iter(self._filled(solution.choices, costs, budget_bytes))
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
         return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
+
+    def _least_bytes(self, costs: Any) -> float:
+        return float(np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum())
 
     def _filled(self, choices: Any, costs: Any, budget_bytes: int) -> Any:
         """A preset promises its size, so what speed has left unspent goes to the layers that gain most for it."""

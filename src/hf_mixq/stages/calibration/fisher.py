@@ -97,6 +97,7 @@ class _TowerTally(_Tally):
 
     def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:  # type: ignore[override]
         """Nothing before a tower's first layer asks for a gradient."""
+        self.sums["gradient_tokens"].clamp_min_(1)  # a layer that runs and gets no gradient is measured, at no cost
         output = output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
         super().hook(module, args, output)
         return output
@@ -259,7 +260,7 @@ class BackwardPass:
                 if hidden.requires_grad:
                     hidden.backward(gradient.get().to(hidden))
         found = {name: self._with_hessian(tally.sums) for name, tally in tallies.items()}
-        return {name: sums for name, sums in found.items() if sums["output_energy"].any()}
+        return {name: sums for name, sums in found.items() if sums["gradient_tokens"]}
 
     def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
         self.group.sum(*sums.values())
