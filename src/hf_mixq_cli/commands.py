@@ -111,7 +111,7 @@ def _quantize(args: Namespace) -> Result:
     output, first, group = Path(args.output), resolve(args.configs[0]), process_group()
     if args.dry_run:
         with _load_options(args) as options:
-            document = dry_run(args.model, first, [resolve(config).target for config in args.configs], options)
+            document = dry_run(args.model, [*map(resolve, args.configs)], options)
         return Result(document, console.dry_run_text(document))
 
     def run(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:

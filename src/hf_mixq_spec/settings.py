@@ -32,6 +32,7 @@ from hf_mixq_spec.roles import soft_floors
 
 _REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
 DEFAULT_BPW = 4.5
+COARSE_INPUTS = frozenset({"NVFP4", "MXFP4", "W8A8"})  # where one large channel harms its neighbours
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,14 @@ def plain(options: Options) -> Options:
     """A copy with each value checked, and with the default budget if none is given."""
     found = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
     if len(budgets := [name for name in BUDGETS if getattr(found, name) is not None]) > 1:
-        raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.")
+        way_out = " To fit a budget with its types, give those as bits, as in nvfp4,fp8." * (
+            found.preset in UNIFORM_PRESETS
+        )
+        raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.{way_out}")
+    if found.target_vram and int(found.target_vram) < 1000:
+        raise MixqError(
+            f"target_vram={found.target_vram} is a number of bytes. Give a unit, as in {found.target_vram}GB."
+        )
     is_open = budgets or [width in NAMED_TYPES for width in _widths(found) or ()] == [True]  # one type needs no budget
     return replace(found, target_bpw=found.target_bpw if is_open else DEFAULT_BPW, effort=found.effort.strip().lower())
 
@@ -226,8 +234,7 @@ def resolve(options: Options) -> Settings:
 
 
 def _has_coarse_inputs(given: Any) -> bool:
-    """Whether activations are rounded so that one large channel harms its neighbours."""
-    return any(name.removeprefix("preset=") in ("NVFP4", "MXFP4", "W8A8") for name in _format_choosers(given))
+    return any(name.removeprefix("preset=") in COARSE_INPUTS for name in _format_choosers(given))
 
 
 def _target(given: Any) -> Target:

@@ -111,6 +111,29 @@ def test_types_mix_within_a_budget_and_pass_the_rehearsal(quantize, rehearsing, 
     assert (status, "stock Transformers, which agree" in printed) == (0, family != "mixtral"), printed
 
 
+@pytest.mark.parametrize(
+    ("family", "options"), [("qwen3_moe", {"preset": "NVFP4"}), ("gemma4", {"preset": "FP8", "kv_cache": "fp8"})]
+)
+def test_what_only_vllm_loads_passes_the_rehearsal_and_says_so(quantize, rehearsing, cli, tmp_path, family, options):
+    model = quantize(family, **options, rounding="rtn")
+    model.save_pretrained(tmp_path / "out")
+    assert {"vllm", "transformers"} & {*model.hf_quantizer.outcome.summary["requirements"]["runtimes"]} == {"vllm"}
+    assert cli("check", tmp_path / "out")[0] == 0
+
+
+def test_a_plan_brings_its_format(made, wide, quantize, tmp_path):
+    model, folder = made("NVFP4")
+    assert logits(quantize(wide("llama"), FP32, plan=folder)).equal(logits(model))
+    quantize("llama", format="compressed-tensors").save_pretrained(tmp_path / "first")
+    quantize("llama", plan=tmp_path / "first").save_pretrained(tmp_path / "second")
+    assert open_checkpoint(tmp_path / "second").format.name == "compressed-tensors"
+
+
+def test_a_dry_run_gives_each_preset_its_own_type(wide, cli):
+    status, printed, _ = cli("quantize", wide("llama"), "--preset", "FP8,NVFP4", "--dry-run", "--json", "-o", "out")
+    assert (status, json.loads(printed)["bpw"]) == (0, pytest.approx({"FP8": 8.2, "NVFP4": 4.5}, abs=0.1))
+
+
 def test_the_kv_cache_has_calibrated_scales_and_its_cost_is_measured(made, wide, cli, tmp_path):
     (model, folder), (plain, _) = made("W8A8", kv_cache="fp8"), made("W8A8")
     assert kl(model) > 1.5 * kl(plain)

@@ -154,7 +154,7 @@ def _doubts(opened: FloatModel, found: Findings, server: str | None) -> list[str
         if measured > _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
             doubts.append(
                 f"The measured KL, {measured:.3g}, is far above the predicted {predicted:.3g}. The calibration text "
-                "may be unlike the held-out text, or too short. Try the model before you publish it."
+                "may be unlike the held-out text, or too short. Try the model before you rely on it."
             )
     blocks = opened.runner.model.get_submodule(opened.structure.block_list)
     listed = sum(layer.weights for layer, _ in found.plan if layer.block is not None)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,7 @@ from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import TensorInfo, cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import accelerator
 from hf_mixq.utils.shards import DTYPES
-from hf_mixq_spec import Figures, MixqError, Settings, Target, warn
+from hf_mixq_spec import Figures, MixqError, Settings, warn
 from hf_mixq_spec.reports import DRY_RUN_SCHEMA
 
 _LIBRARY_BYTES = 600_000_000  # Python, torch and Transformers
@@ -45,13 +44,12 @@ _A_BLOCK_STEP, _TOKENS_A_STEP = 5e-4, 64  # in decoding
 _NARROW = 2.2  # how much longer a token takes there: so few rows leave a matmul waiting for memory
 
 
-def dry_run(
-    name: str, settings: Settings, targets: Sequence[Target], options: dict[str, Any], estimates: bool = True
-) -> Figures:
-    """Refuses a target that is out of reach."""
+def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estimates: bool = True) -> Figures:
+    """`runs` differ in their targets, and in the types and formats that presets bring. Refuses one out of reach."""
     model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
-    structure, text, sampling = find_structure(model), model.config.get_text_config(), settings.calibration
-    settings = with_runtime(replace(settings, target=targets[0]), structure, quietly=not estimates)
+    structure, text, sampling = find_structure(model), model.config.get_text_config(), runs[0].calibration
+    runs = [with_runtime(one, structure, quietly=bool(place) or not estimates) for place, one in enumerate(runs)]
+    settings = runs[0]
     _, base, base_options = base_of(name, **options)
     folder, names = Path(cached_file(base, CONFIG, **hub_options(base_options))).parent, KeyMapping({}, {}, [])
     if tensors := _stored_tensors(base, folder, base_options):
@@ -60,7 +58,7 @@ def dry_run(
     elif estimates:
         warn("The weight files' headers can't be read. Any tensor that the model doesn't load adds to these sizes.")
     find_file = partial(optional_file, base, **hub_options(base_options))
-    outcomes = [outcome_of(model, structure, names, replace(settings, target=one), find_file) for one in targets]
+    outcomes = [outcome_of(model, structure, names, one, find_file) for one in runs]
     problem, by_label = outcomes[0].problem, {one.budget.target["label"]: one for one in outcomes}
     least, most = problem.byte_range
     hidden = (sampling.num_samples + sampling.written_samples) * sampling.seq_len * text.hidden_size

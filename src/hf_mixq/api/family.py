@@ -82,7 +82,9 @@ def quantize_family(
         if (output / CONFIG).exists() or any(ModelFile.is_one(path.name) for path in output.glob("*")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
         require_output(output, sources := source_folders(name, options), False)
-        found = dry_run(name, first, targets, dict(options), estimates=False)  # refuses a size that is too small
+        found = dry_run(
+            name, [*map(resolve, configs)], dict(options), estimates=False
+        )  # refuses a size that is too small
         if not first.target.preset and [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
             most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")

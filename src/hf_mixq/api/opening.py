@@ -23,6 +23,7 @@ from hf_mixq.hf.data.sample import has_images
 from hf_mixq.hf.float_model import FloatModel, encoder_for, open_float_model, reserve_for, saved_side_files
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, empty_model, explained, read_config, stated_task
+from hf_mixq.hf.model.caches import require_plain_caches
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.memory import with_reserve
 from hf_mixq.hf.model.runner import Runner
@@ -42,8 +43,9 @@ from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.utils import cache_root
 from hf_mixq.utils.devices import total_bytes
-from hf_mixq_spec import OPTIONS, MixqError, Settings, Target, format_size, listing, warn
-from hf_mixq_spec.names import runtime_of
+from hf_mixq_spec import OPTIONS, MixqError, Options, Settings, Target, format_size, listing, resolve, warn
+from hf_mixq_spec.names import NAMED_TYPES, runtime_of
+from hf_mixq_spec.settings import COARSE_INPUTS
 
 MaxMemory = dict[Any, Any]
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.safetensors", "*model*.bin")
@@ -51,6 +53,7 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.s
 
 def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = False) -> Settings:
     """If the user chose no runtime, and the default one can't load this architecture, the same with one that can."""
+    settings = _as_planned(settings)
     cases = sorted({layer.special_case for layer in structure.layers if layer.special_case})
     if not cases or "runtime" in settings.given or settings.candidates.runtime != runtime_of(None):
         return settings
@@ -59,6 +62,21 @@ def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = 
         warn(f'{default} loads no packed {cases[0]}, so this checkpoint is made for runtime="{runtime}".')
     candidates = replace(settings.candidates, runtime=runtime)
     return replace(settings, candidates=candidates, given={**settings.given, "runtime": runtime})
+
+
+def _as_planned(settings: Settings) -> Settings:
+    """A plan keeps the format that it was made for, unless the user chose a runtime or a format."""
+    if not settings.target.plan or {"runtime", "format"} & settings.given.keys():
+        return settings
+    bit_map = load_map(settings.target.plan)
+    types = {str(scheme.width) for scheme in bit_map.schemes.values()}
+    stated = (bit_map.facts or {}).get("format") if bit_map.tool == "hf-mixq" else None
+    if not (format := stated or next((own for name, own in NAMED_TYPES.items() if name in types), None)):
+        return settings
+    found = resolve(Options(**settings.given, format=format))
+    if types & COARSE_INPUTS and found.rounding.method == "gptq" and found.given.get("scale_channels", True):
+        return replace(found, rounding=replace(found.rounding, scales_channels=True))
+    return found
 
 
 def rules_for(settings: Settings) -> Rules:
@@ -70,6 +88,8 @@ def problem_for(
     model: PreTrainedModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
 ) -> Problem:
     """Until the `samples` have been read, any dataset may have images."""
+    if settings.rounding.rounds_cache:
+        require_plain_caches(model, prepared.structure)
     sees = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
     rules = replace(rules_for(settings), has_images=sees)
     problem = pose_problem(prepared.structure, model.config.get_text_config(), rules, prepared.other_bytes)

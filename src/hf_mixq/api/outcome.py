@@ -113,5 +113,5 @@ def format_advice(
     size = "" if settings.target.counts_bytes else f" --size {format_size(own.file_bytes).replace(' ', '')}"
     return (
         f"With `--format {best}{size}`, the same bytes give the blocks about {min(others[best], 8.5):.1f} "
-        f"bits per weight, not {own.blocks_bpw:.1f}."
+        f"bits per weight, where this leaves them about {own.blocks_bpw:.1f}."
     )

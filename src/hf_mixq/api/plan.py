@@ -72,7 +72,7 @@ def plan(
         for written in [path] if dry_run else [path, path.with_suffix(".png")]:
             require_new_file(written, overwrite, input_paths(name, settings))
     if dry_run:
-        document = sizes_and_costs(name, settings, targets, load_options)
+        document = sizes_and_costs(name, [replace(settings, target=one) for one in targets], load_options)
         if path:
             write_text(path, to_json(document))
         return document

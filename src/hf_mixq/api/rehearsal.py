@@ -31,6 +31,7 @@ from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
 from hf_mixq.hf.model.miniature import NoMiniature, miniature, whole_miniature
 from hf_mixq.hf.model.replace import install, record_ties, unfuse_experts
 from hf_mixq.hf.model.structure import ModelStructure, find_structure, untied, with_all_tables, with_towers
+from hf_mixq.hf.nn.kv_cache import attention_modules, round_cache
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
 from hf_mixq.publish.save import SaveState, write_checkpoint
@@ -130,6 +131,7 @@ class _Rehearsal:
             }
             self.rules = replace(self.rules, runtime=replace(self.rules.runtime, uniform_experts=uniform, **limits))
             self.loaders.append(loader)
+        self.rounds_cache, self.needs_stock = settings.rounding.rounds_cache, problem.rules.runtime.name == STOCK
         self.judges = () if is_stand_in else tuple(loader.name for loader in self.loaders)
         self.structure = _like(self.model, real)
         layers = group_layers(self.structure.layers, self.rules.runtime)
@@ -138,6 +140,14 @@ class _Rehearsal:
         self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # that no attempt leaves float
 
     def run(self) -> Outcome:
+        """Transformers reads the cache's scales for fewer models than vLLM does, which then only vLLM need load."""
+        outcome = self._run()
+        if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and not self.needs_stock:
+            self.loaders, self.judges = [OUR_LOADER], (OUR_LOADER.name,)
+            return self._run()
+        return outcome
+
+    def _run(self) -> Outcome:
         kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
         if not kinds or not (fault := self._fault(kinds)):
             return Outcome(loaders=self.judges if kinds else ())
@@ -193,7 +203,7 @@ class _Rehearsal:
         """Returns what loaders should compute: the model's own float code on the rounded weights."""
         model, structure = copy.deepcopy(self.model), self.structure
         layout = layout_for(model, structure, self.names, self.origin, self.rules.runtime, 1, chosen)
-        format, packed = self.format.build(layout), {}
+        format, packed = self.format.build(replace(layout, rounds_cache=self.rounds_cache)), {}
         for layer, scheme in chosen.items():
             if not scheme.is_float:
                 weight = _weight(model, layer)
@@ -201,6 +211,9 @@ class _Rehearsal:
                 weight.copy_(matrix.dequantize())
                 packed[layer.name] = Packed.of(matrix, format.packing(scheme))
         meant = Behaviour.of(model)
+        for block in model.get_submodule(structure.block_list) if self.rounds_cache else ():
+            for attention in attention_modules(block).values():
+                round_cache(attention, torch.ones(1), torch.ones(1))
         unfuse_experts(model)
         install(model, structure, packed)
         record_ties(model, structure)
@@ -214,6 +227,11 @@ def _may_load(stock: Runtime, problem: Problem) -> bool:
     """Whether Transformers loads any plan for this problem."""
     packed = {unit.layers[0].special_case for unit in problem.budgeted}
     has_float_experts = any(unit.layers[0].expert and unit.float_reason for unit in problem.units)
+    experts = {
+        (unit.layers[0], scheme) for unit in problem.budgeted if unit.layers[0].expert for scheme in unit.options
+    }
+    if any(scheme.has_own_groups and stock.objection(layer, scheme) for layer, scheme in experts):
+        return False
     return packed <= {None, *stock.special_cases} and not (has_float_experts and stock.needs_packed_experts)
 
 

@@ -60,7 +60,8 @@ def files_section(sizes: Sequence[Size], best: Size, link: Callable[[Size, str],
         summary, serving = size.summary, size.summary.get("serving")
         names = "<br>".join(f"[{as_text(name)}]({link(size, name)})" for name in size.files)
         memory = format_size(serving["total_bytes"]) if serving else ""
-        notes = ["**Recommended**"] * (size is best and len(sizes) > 1) + _loss(size.kl)
+        praise = "**Recommended**" if (size.kl or 0) <= _GOOD_KL else "**The best of these**"
+        notes = [praise] * (size is best and len(sizes) > 1) + _loss(size.kl)
         notes += ["Uniform quantization is better"] * loses_to_uniform(summary)
         cells = (compared(summary["quality"], text), ". ".join([*notes, f"[Report]({link(size, CARD)})"]))
         rows.append((summary["result_bytes"], (names, format_size(summary["result_bytes"]), memory, *cells)))

@@ -79,7 +79,9 @@ class Runtime:
         if layer.float_reason:
             return layer.float_reason
         if (case := layer.special_case) and case not in self.special_cases:
-            return f'{self.name} loads no packed {case}; runtime="{runtime_for([case])}" does'
+            if (other := runtime_for([case])) == self.name:
+                return f"{self.name} loads a packed {case} only in its default format, of plain integers"
+            return f'{self.name} loads no packed {case}; runtime="{other}" does'
         if layer.subclass and not self.packs_subclasses:
             return f'Transformers loads no packed {layer.subclass}, a subclass of nn.Linear; runtime="{OWN}" does'
         if layer.role == "embedding" and not (self.packs_embedding or self.embedding_bits):

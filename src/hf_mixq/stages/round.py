@@ -10,7 +10,7 @@ from hf_mixq.hf.model.offload import home_device, write_parameter
 from hf_mixq.hf.model.replace import adjustable_vectors, install, unfuse_experts
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.nn.kv_cache import attention_modules, round_cache
+from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import ImportedImatrix, Packed, Scheme
 from hf_mixq.quant.scheme import Packing
 from hf_mixq.stages.allocation.plans import Plan
@@ -21,7 +21,7 @@ from hf_mixq.stages.rounding.results import ResumeState, Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 from hf_mixq.utils import fingerprint
-from hf_mixq_spec import MixqError, __version__
+from hf_mixq_spec import __version__
 from hf_mixq_spec.settings import RoundingSettings
 
 
@@ -30,22 +30,11 @@ def prepare_rounding(
 ) -> RoundingInputs:
     """Refuses a model that the rounder can't take. With `keeps_vectors`, no norm or bias may change."""
     ROUNDERS[settings.method].require_fit(model.runner, model.group)
-    if settings.rounds_cache:
-        _require_plain_caches(model.runner)
     adjusts = (settings.refines or settings.scales_channels) and model.structure.task == Task.TEXT and not keeps_vectors
     vectors = adjustable_vectors(model.runner.model) if adjusts else frozenset()
     return RoundingInputs(
         None, imported, settings.seed, settings.scales_channels, vectors, rounds_cache=settings.rounds_cache
     )
-
-
-def _require_plain_caches(runner: Runner) -> None:
-    attending = {layer.block for layer in runner.structure.layers if layer.name.endswith((".k_proj", ".qkv_proj"))}
-    if not attending or not all(attention_modules(runner.blocks[index or 0]) for index in attending):
-        raise MixqError(
-            f'kv_cache="fp8": hf-mixq can\'t calibrate the cache of {type(runner.model).__name__}, which has no '
-            "self_attn modules with whole keys and values. Leave it out. vLLM's --kv-cache-dtype fp8 needs no scales."
-        )
 
 
 def needs_calibration(settings: RoundingSettings, schemes: Iterable[Scheme]) -> bool:

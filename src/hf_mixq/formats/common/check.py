@@ -15,6 +15,7 @@ from hf_mixq.formats.common.layout import ModelLayout, is_mtp
 from hf_mixq.hf.model.structure import head_counts
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.hf.trial import STOCK_LOADER
 from hf_mixq.quant import (
     FLOAT,
     MIXTRAL_PROJECTIONS,
@@ -28,7 +29,7 @@ from hf_mixq.quant import (
     head_split_objection,
     portable_name,
 )
-from hf_mixq_spec import OWN, MixqError, listing
+from hf_mixq_spec import OWN, STOCK, MixqError, listing
 from hf_mixq_spec.names import EXPORT_FORMATS, RUNTIMES, one_of
 from hf_mixq_spec.reports import Requirements
 
@@ -216,7 +217,8 @@ def requirements(
 
     def loads(runtime: Runtime, ways: int = 1) -> bool:
         faults = chain(runtime.misfits(layout.layers, ways), format.split_faults(model, ways) if runtime.server else ())
-        return not head_split_objection(*heads, ways=ways) and not any(faults)
+        is_unproven = runtime.name == STOCK and format.rounds_cache and STOCK_LOADER not in loaders
+        return not (is_unproven or head_split_objection(*heads, ways=ways) or any(faults))
 
     # Only a plan that was made for a server keeps to the layers that the real model shows to be fused.
     others = [one for one in format.runtimes if own.server or not one.server]

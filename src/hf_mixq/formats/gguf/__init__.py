@@ -20,6 +20,7 @@ from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.formats.gguf.converter import convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
+from hf_mixq.formats.gguf.ollama import go_template
 from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
@@ -34,13 +35,15 @@ from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, Spec
 from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.utils import read_json
-from hf_mixq_spec import MixqError, Target, warn
+from hf_mixq_spec import MixqError, Target, note, warn
 
 _LLAMA_CPP = Runtime(
     LLAMA_CPP, tuple(GGML_TYPES.values()), stacks_experts=True, packs_embedding=True, packs_subclasses=True,
     special_cases=tuple(SpecialCase), kernel_times=KERNEL_TIMES, to_go_smaller="",
     narrowest_embedding=GGML_TYPES["Q2_K"],
 )  # fmt: skip
+
+_SUPER_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,20 @@ class GgufFormat(Format):
         model = model.with_structure(with_all_tables(model.structure, model.runner.model))
         template, projector = find_template(model, base, rounded, preset), _projector(model, base, counts_bytes)
         assert template.shapes is not None
+        layers = [layer for layer in model.structure.layers if layer.block is not None]
+        unfit = sum(layer.weights for layer in layers if layer.columns % _SUPER_BLOCK)
+        if preset and not preset.endswith(("_0", "_1", "_NL")) and 2 * unfit > sum(layer.weights for layer in layers):
+            note(
+                f"Most of this model's rows are no multiple of {_SUPER_BLOCK} long, which types under 4.5 bits and K "
+                f"types need. So {preset} is larger than its name suggests, as llama-quantize's is."
+            )
 
         def build(layout: ModelLayout) -> GgufFormat:
             packed = {
                 layer.name: layout.stored_names[layer.name] for layer, one in layout.layers.items() if not one.is_float
             }
             fields = {"quant_method": cls.name, "weights_file": file_name(layout.name, layout.layers, preset)}
+            fields["ollama_template"] = go_template(template.model) or ""
             if projector:
                 kind = max(projector.tensors.values(), key=lambda tensor: tensor.weights).type
                 fields["projector_file"] = projector_name(layout.name, kind)

@@ -8,7 +8,9 @@ from torch import nn
 
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.structure import ModelStructure, context_length, head_counts
+from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant import Layer
+from hf_mixq_spec import MixqError
 
 
 @dataclass(frozen=True)
@@ -91,3 +93,13 @@ def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: An
     output = next((one for one in reversed(attention) if one.rows <= one.columns), attention[-1])
     width = max(sum(layer.rows for layer in attention if layer is not output) - output.columns, 0)
     return KeysAndValues(width, heads or queries or 1, *window)
+
+
+def require_plain_caches(model: nn.Module, structure: ModelStructure) -> None:
+    attending = {layer.block for layer in structure.layers if layer.name.endswith((".k_proj", ".qkv_proj"))} - {None}
+    blocks = model.get_submodule(structure.block_list)
+    if not attending or not all(attention_modules(blocks.get_submodule(str(index))) for index in attending):
+        raise MixqError(
+            f'kv_cache="fp8": hf-mixq can\'t calibrate the cache of {type(model).__name__}, which has no '
+            "self_attn modules with whole keys and values. Leave it out. vLLM's --kv-cache-dtype fp8 needs no scales."
+        )

@@ -36,6 +36,7 @@ class Rules:
     chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
     is_uniform: bool = False
     has_images: bool = False  # to calibrate vision towers on
+    format: str | None = None  # if it is not the runtime's default
 
     @classmethod
     def of(cls, given: Candidates, target: Target, runtime: Runtime) -> "Rules":
@@ -58,6 +59,7 @@ class Rules:
             fills_budget=bool(target.preset) and not given.is_uniform,
             is_uniform=given.is_uniform,
             weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
+            format=given.format,
             chooses_split=not (given.tensor_parallel or target.plan),  # a plan's groups are the user's choice
         )
 
@@ -183,7 +185,7 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
         return left_float(reason)
     is_end = first.block is None
     if not pin and is_end and not rules.counts_whole_file and not runtime.packs_embedding:
-        return left_float(BLOCKS_ONLY)
+        return left_float("a preset of one type covers the blocks only" if rules.is_uniform else BLOCKS_ONLY)
     if not pin and ((is_end and rules.counts_whole_file) or (runtime.mixes_float and not rules.bits)):
         options.append(FLOAT)
     return Unit(unit.name, unit.layers, tuple(options), pinned=pin is not None)
