@@ -55,8 +55,13 @@ def examine(
         return replace(verdict, notes=[*verdict.notes, *notes, f"No loader was run: {reason}."])
     loaders = [one for one in (OUR_LOADER, format.loader()) if one and not others.get(one.runtime)]
     ran, failures = _run_loaders(folder, loaders)
-    # Our own checkpoints' cards promise every loader.
-    judges = [one.name for one in loaders if one.runtime == target or (runtime is None and format.provenance)]
+    # Our own checkpoints' cards promise every loader, except that Transformers reads only some models' cache scales.
+    promised = loaders[:1] if format.rounds_cache else loaders
+    judges = [
+        one.name for one in loaders if one.runtime == target or (not runtime and format.provenance and one in promised)
+    ]
+    failed = [one.runtime for one in loaders if one.name in failures]
+    notes = [note for name, note in zip(others, notes, strict=True) if name not in failed]
     faults = [f"{loader}: {why}" for loader, why in failures.items() if loader in judges]
     notes += [f"It fails in {loader}: {why}" for loader, why in failures.items() if loader not in judges]
     return replace(verdict, faults=faults, notes=verdict.notes + notes, ran=ran)

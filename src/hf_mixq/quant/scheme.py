@@ -164,8 +164,10 @@ class Scheme:
 
     def input_rounding(self, peaks: Peaks) -> Callable[[Tensor], Tensor] | None:
         """What a layer with these peaks will do to its inputs, once it is rounded."""
+        if self.inputs is None:
+            return None
         outer = self.outer_scales(peaks.weight.view(1, 1), peaks) if self.has_input_scale else None
-        return self.inputs and partial(self.inputs.round, scale=None if outer is None else self.input_scale((outer,)))
+        return partial(self.inputs.round, scale=None if outer is None else self.input_scale((outer,)))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         """The parameters for weights [..., rows, groups, group size]; with `emphasis`, of least weighted error."""

@@ -1,13 +1,14 @@
 """The card's command for Ollama, run against a server of our own. The judge is the prompt that it renders."""
 
+import json
 import os
 import re
 import shutil
 import socket
 import subprocess
 import time
+from http.client import HTTPConnection
 
-import httpx
 import pytest
 
 from tests import tiny
@@ -48,9 +49,10 @@ def test_ollama_prompts_as_the_chat_template_does(server, quantize, tmp_path, ki
     for chat in (CHAT, CHAT[1:], CHAT[1:2]):
         messages = [{"role": role, "content": text} for role, text in chat]
         request = {"model": "mixq", "messages": messages, "stream": False, "_debug_render_only": True}
-        answer = httpx.post(f"http://{server['OLLAMA_HOST']}/api/chat", json=request, timeout=60, trust_env=False)
+        connection = HTTPConnection(server["OLLAMA_HOST"], timeout=60)
+        connection.request("POST", "/api/chat", json.dumps(request))
         parts = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in chat]
         wanted = tokenizer.apply_chat_template(
             parts if kind == "parts" else messages, chat_template=TEMPLATES[kind], tokenize=False
         )
-        assert answer.json()["_debug_info"]["rendered_template"] == wanted
+        assert json.load(connection.getresponse())["_debug_info"]["rendered_template"] == wanted

@@ -46,9 +46,10 @@ def _arguments(scheme: TensorCoreType) -> dict[str, Any]:
 def group_of(scheme: Scheme) -> dict[str, Any]:
     """Without its targets."""
     if not isinstance(scheme, TensorCoreType):
-        weights = {"type": "int", "num_bits": scheme.width, "symmetric": scheme.sym, "strategy": "group"}
-        return {"format": PACKED, "weights": weights | {"group_size": scheme.group_size, "dynamic": False}}
-    weights, inputs = _arguments(scheme) | {"dynamic": False}, _arguments(scheme) | {"dynamic": True}
+        integers = {"type": "int", "num_bits": scheme.width, "symmetric": scheme.sym, "strategy": "group"}
+        return {"format": PACKED, "weights": integers | {"group_size": scheme.group_size, "dynamic": False}}
+    weights = _arguments(scheme) | {"dynamic": False}
+    inputs = _arguments(scheme) | {"dynamic": True}
     if not isinstance(scheme, EightBit):
         layout = f"{scheme.name[:2].lower()}fp4-{PACKED}"
         inputs |= {"dynamic": "local"} if scheme.has_input_scale else {}

@@ -16,8 +16,10 @@ from hf_mixq.quant.types.tensor_core import TYPES, TensorCoreType
 from hf_mixq_spec.names import TENSOR_CORE_TYPES
 
 # vLLM's other models never show their embedding the quantization config.
-_PACK_EMBEDDINGS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3")
-_PACK_EMBEDDINGS += ("gemma3_text", "gemma4_text", "qwen2_5_vl_text", "qwen3_vl_text")
+_PACK_EMBEDDINGS = (
+    "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3", "gemma3_text",
+    "gemma4_text", "qwen2_5_vl_text", "qwen3_vl_text",
+)  # fmt: skip
 PACK_TOWERS = (
     "gemma3",
     "gemma4",
@@ -67,9 +69,10 @@ class _Server(_Reader, Server): ...
 def _reader(runtime: Runtime, types: tuple[str, ...], **changes: Any) -> Runtime:
     """`types` are the tensor-core types that it runs."""
     widths, rare = (tuple(LeanInteger(int(one.bits)) for one in own) for own in (runtime.widths, runtime.rare_widths))
-    own = {"widths": widths, "rare_widths": (*rare, *(one for one in TYPES if one.name in types))}
+    own: dict[str, Any] = {"widths": widths, "rare_widths": (*rare, *(one for one in TYPES if one.name in types))}
     kind = _Server if runtime.server else _Reader
-    return kind(**vars(runtime) | own | {"special_cases": (SpecialCase.NO_LINEAR,)} | changes)
+    own["special_cases"] = (SpecialCase.NO_LINEAR,)
+    return kind(**vars(runtime) | own | changes)
 
 
 READERS = (

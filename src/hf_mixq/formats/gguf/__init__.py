@@ -90,7 +90,7 @@ class GgufFormat(Format):
     def prepare(
         cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), target: Target | None = None
     ) -> Prepared:
-        preset, counts_bytes = target and target.preset, bool(target and target.counts_bytes)
+        preset, counts_bytes = target.preset if target else None, bool(target and target.counts_bytes)
         model = model.with_structure(with_all_tables(model.structure, model.runner.model))
         template, projector = find_template(model, base, rounded, preset), _projector(model, base, counts_bytes)
         assert template.shapes is not None

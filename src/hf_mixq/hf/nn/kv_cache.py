@@ -29,11 +29,9 @@ class _StandIn:
 
 
 @cache
-def _argument(kind: type[nn.Module]) -> str | None:
+def _argument(forward: Callable[..., Any]) -> str | None:
     """A model with its own code may still use the older name."""
-    return next(
-        (name for name in ("cache", "past_key_values") if name in inspect.signature(kind.forward).parameters), None
-    )
+    return next((name for name in ("cache", "past_key_values") if name in inspect.signature(forward).parameters), None)
 
 
 def attention_modules(root: nn.Module) -> dict[str, nn.Module]:
@@ -42,12 +40,12 @@ def attention_modules(root: nn.Module) -> dict[str, nn.Module]:
         name: module
         for name, module in root.named_modules()
         if name.rpartition(".")[2] == "self_attn" and (hasattr(module, "k_proj") or hasattr(module, "qkv_proj"))
-        if _argument(type(module))
+        if _argument(type(module).forward)
     }
 
 
 def _with_stand_in(change: Change, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    name = _argument(type(module)) or ""
+    name = _argument(type(module).forward) or ""
     return args, {**kwargs, name: _StandIn(kwargs.get(name), partial(change, module))}
 
 

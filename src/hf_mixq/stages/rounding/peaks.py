@@ -51,7 +51,7 @@ class PeakFinder:
         alike = defaultdict(list)
         for layer in layers.values():
             alike[_sharing(layer)].append(layer)
-        seen, peaks = self._run(index, block, list(layers.values())), {}
+        seen, peaks = self._run(index, block, list(layers.values())), dict[str, Peaks]()
         for members in alike.values():
             weights = (self.runner.module_of(block, one).get_parameter("weight") for one in members)
             weight = torch.stack([bound for one in weights for bound in one.aminmax()]).abs().max().float()

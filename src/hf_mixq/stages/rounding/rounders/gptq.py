@@ -101,7 +101,7 @@ class GptqRounder(ImatrixRounder):
                 lacking = self._lacking.get(members[0].expert_group or "", [])
                 batches = len(self._exact) if lacking else self._first_batches
                 reader = next((layer for layer in members if layer.role != "expert.down"), None)
-                pairs = twins.pairs(stage, batches, reader and self._input_rounding(reader))
+                pairs = twins.pairs(stage, batches, self._input_rounding(reader) if reader else None)
                 tokens = RoutedTokens(pairs, sum(self._tokens[:batches]), packed, self.runner.store)
                 tokens.select(sum(self._tokens[: self._first_batches]), lacking)
                 yield from ExpertRounder(members, floats, packed, self.schemes, self.peaks, self.group).run(tokens)
