@@ -74,7 +74,7 @@ def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> 
         return [sys.executable, HERE / "run_auto_round.py", args.model, "--rows", rows, *steps]
     start = ["-c", ON_MKL] if method.endswith("-mkl") else ["-m", "hf_mixq"]
     options = {"compressed-tensors": ["--format", method], "mlx": ["--runtime", method]}
-    options |= {"preset": [], "nvfp4-fp8": ["--bits", "nvfp4,fp8"]}
+    options |= {"preset": [], "size": ["--format", "compressed-tensors"], "nvfp4-fp8": ["--bits", "nvfp4,fp8"]}
     options["uniform"] = widest_uniform(float(bpw)) if method in ("uniform", "rtn") else []
     options["rtn"] = [*options["uniform"], "--rounding", "rtn"]
     common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
@@ -92,7 +92,7 @@ def quantize(args: argparse.Namespace, method: str, bpw: str, folder: Path) -> d
     with tempfile.TemporaryDirectory() as cache:
         command = [
             *command_for(args, method, bpw, cache),
-            "--preset" if method == "preset" else "--bpw",
+            {"preset": "--preset", "size": "--size"}.get(method, "--bpw"),
             bpw,
             "-o",
             folder,

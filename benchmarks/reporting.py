@@ -24,6 +24,7 @@ RIVALS = {
     "mlx": ("mlx-convert",),
     "preset": ("gptq",),
     "nvfp4-fp8": (),
+    "size": (),  # compressed-tensors, where size:116MB names the whole file
 }
 _LINES = {
     "auto-round-untuned": ("auto-round, untuned", "s--"),

@@ -119,3 +119,10 @@ def test_channel_scales_that_weigh_the_activations_lower_the_error_of_both():
 
     blind, aware = (column_scales(weight, torch.ones(64), squares, 16, given) for given in (None, (squares, 1.0)))
     assert error(aware) < min(0.9 * error(torch.ones(256)), error(blind))
+
+
+def test_fp8_gains_from_moving_each_rows_grid_and_stays_exact_in_bf16():
+    (weight, _), scheme, importance = correlated()[0], next(one for one in TYPES if one.name == "FP8"), torch.rand(256)
+    searched, plain = (round_to_nearest(weight, scheme, one).dequantize() for one in (importance, None))
+    assert ((searched - weight).square() @ importance).sum() < 0.9 * ((plain - weight).square() @ importance).sum()
+    assert searched.equal(searched.bfloat16().float())

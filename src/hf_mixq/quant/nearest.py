@@ -26,7 +26,7 @@ def choose_params(
 
     `weight` is [..., rows, columns] and `importance` is [..., columns]. `outer` are these rows' `outer_scales`.
     """
-    outer = scheme.outer_scales(weight, None) if outer is None else outer
+    outer = scheme.outer_scales(weight, None, importance) if outer is None else outer
     weight = weight if outer is None else weight / outer[..., :1]
     emphasis = None if importance is None else _emphasis(importance, scheme)
     rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
@@ -45,5 +45,5 @@ def nearest(weight: Tensor, scheme: Scheme, params: Params, importance: Tensor |
 def round_to_nearest(
     weight: Tensor, scheme: Scheme, importance: Tensor | None = None, peaks: Peaks | None = None
 ) -> QTensor:
-    params = choose_params(weight, scheme, importance, scheme.outer_scales(weight, peaks))
+    params = choose_params(weight, scheme, importance, scheme.outer_scales(weight, peaks, importance))
     return nearest(weight, scheme, params, importance)

@@ -139,7 +139,7 @@ class Scheme:
         """The very same values as a matrix of integers has. A format's `exact_scheme` says when that is possible."""
         raise NotImplementedError
 
-    def outer_scales(self, weight: Tensor, peaks: Peaks | None) -> Tensor | None:
+    def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor | None:
         """[..., rows, some], which are fixed from the whole matrix before any search, and are its last parameter.
 
         `fit` sees the weights divided by the first of them.

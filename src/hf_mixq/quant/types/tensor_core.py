@@ -77,7 +77,7 @@ class TensorCoreType(Scheme):
 
 @dataclass(frozen=True, kw_only=True)
 class EightBit(TensorCoreType):
-    """With a scale for each row, or for each square block. No search would gain anything at this width."""
+    """With a scale for each row, or for each square block."""
 
     by_block: bool = False
 
@@ -88,7 +88,7 @@ class EightBit(TensorCoreType):
     def scaled_together(self, columns: int) -> int:
         return columns if self.element == INT8 else 1
 
-    def outer_scales(self, weight: Tensor, peaks: Peaks | None) -> Tensor:
+    def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor:
         largest = weight.abs().amax(-1, keepdim=True).float()
         if self.by_block:
             groups = weight.abs().unflatten(-1, (-1, FP8_BLOCK)).amax(-1).float()
@@ -96,7 +96,15 @@ class EightBit(TensorCoreType):
             largest = blocks.unflatten(-2, (-1, FP8_BLOCK)).amax(-2).repeat_interleave(FP8_BLOCK, -2)
         steps = largest[..., : weight.shape[-2], :].clamp_min(1e-30) / (self.element.largest - 0.5)
         # Transformers loads scales in the model's type, and DeepGEMM on Blackwell as powers of two. Neither may round.
-        return 2 * power_of_two(steps) if self.element == FP8 else (steps * (1 + 2**-8)).bfloat16().float()
+        if self.element == INT8:
+            return (steps * (1 + 2**-8)).bfloat16().float()
+        least = 2 * power_of_two(steps)
+        if self.by_block or importance is None:
+            return least
+        # A larger scale costs a float type nothing, and moves its grid. With three bits, products are exact in bf16.
+        scales = torch.stack([least * (1 + step / 8) for step in range(8)])
+        errors = [(FP8.round_(weight / one).mul_(one) - weight).square_() @ importance[..., None] for one in scales]
+        return scales.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         return ()
@@ -119,7 +127,7 @@ class FourBit(TensorCoreType):
     def packing(self) -> Packing:
         return NibblePacking(self.has_input_scale, self.has_tensor_scale)
 
-    def outer_scales(self, weight: Tensor, peaks: Peaks | None) -> Tensor | None:
+    def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor | None:
         """The tensor's is a power of two, so that every weight is exact in the bf16 that loaders unpack to."""
         if not self.has_tensor_scale:
             return None

@@ -66,7 +66,8 @@ def round_dense(
 
     pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)
     for name, matrix in zip(weights, moved, strict=True):
-        covariances, outer = statistics[name].row_covariance, schemes[name].outer_scales(matrix, peaks.get(name))
+        covariances = statistics[name].row_covariance
+        outer = schemes[name].outer_scales(matrix, peaks.get(name), compensation.importance)
         count = group.size if covariances is None else len(covariances)
         for number, rows in enumerate(matrix.chunk(count)):
             covariance = None if covariances is None else covariances[number].to(matrix.device)

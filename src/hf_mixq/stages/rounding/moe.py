@@ -207,7 +207,8 @@ class ExpertRounder:
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
                 targets, rows = {name: moved[projections.index(name)][index] for name in together}, moved[0].shape[1]
-                found_outer = (scheme.outer_scales(one, self.peaks[name]) for name, one in targets.items())
+                importance = compensation.importance[index]
+                found_outer = (scheme.outer_scales(one, self.peaks[name], importance) for name, one in targets.items())
                 outer = [one for one in found_outer if one is not None]
                 joined = torch.cat(list(targets.values()), 1)
                 rounded = round_columns(joined, scheme, compensation[index], torch.cat(outer, 1) if outer else None)
