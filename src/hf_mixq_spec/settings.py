@@ -186,7 +186,7 @@ def _format_choosers(given: Any) -> dict[str, str]:
 def _with_format(given: Options) -> Options:
     """A preset, a named type or a format chooses the runtime, unless one is given."""
     choosers = _format_choosers(given)
-    format = given.format or next(iter(choosers.values()), None)
+    format = next(iter(choosers.values()), None) if given.format is None else given.format
     runtime = runtime_of(format) if given.runtime is None else one_of("runtime", given.runtime, RUNTIMES)
     for name, own in choosers.items():
         if own != format and not given.format:

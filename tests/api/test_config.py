@@ -63,7 +63,7 @@ ACCEPTED = {
     "written_samples": "0", "weigh_speed": "True", "evaluate": "True", "trust_remote_code": "True",
     "scale_channels": "True", "tokenizer": "word",
     **dict.fromkeys(("num_samples", "max_samples", "gradient_samples", "seq_len", "batch_size"), "huge"),
-    **dict.fromkeys(("tensor_parallel", "eval_samples"), "huge"),
+    **dict.fromkeys(("tensor_parallel", "eval_samples", "context"), "huge"),
 }  # fmt: skip
 
 

@@ -104,7 +104,11 @@ class PackedLoader(HfQuantizer):
         self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
             unfuse_experts(model)
-        packed, located, rename = {}, self._locate(model, quantized.layers), renamer(model, converts=False)
+        packed, located, rename = (
+            {},
+            self._locate(model, quantized.layers, format.provenance.get("packs_mtp", not format.provenance)),
+            renamer(model, converts=False),
+        )
         self.unloaded = {name: layer for name, layer in quantized.layers.items() if name not in located}
         # A renaming that spells out `weight` misses the tensors that stand in its place.
         self.renamings = [
@@ -139,7 +143,7 @@ class PackedLoader(HfQuantizer):
         ignore_unexpected(model, r"\.g_idx$")
         return model
 
-    def _locate(self, model: PreTrainedModel, stored: Iterable[str]) -> dict[str, str]:
+    def _locate(self, model: PreTrainedModel, stored: Iterable[str], may_have_mtp: bool) -> dict[str, str]:
         """Each packed layer's name in the model, by its stored name."""
         structure, rename = self.structure, renamer(model, converts=False)
         ends, lists = (structure.embedding, structure.head), tuple(f"{name}." for name in structure.block_lists)
@@ -157,7 +161,7 @@ class PackedLoader(HfQuantizer):
         is_spare = {
             name: (absent["head"] and role_of(name) == "lm_head")
             or (absent["towers"] and is_tower(name))
-            or is_mtp(name, structure.depth)
+            or (may_have_mtp and is_mtp(name, structure.depth))
             for name in found
         }
         if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:

@@ -71,7 +71,7 @@ def files_section(sizes: Sequence[Size], best: Size, link: Callable[[Size, str],
     advice = "Take the largest that fits your memory."
     if serving := best.summary.get("serving"):
         advice += (
-            f" That is for {serving['context_tokens']:,} tokens of context, with the cache and llama.cpp's buffers."
+            f" That is for {serving['context_tokens']:,} tokens of context, with the cache and the runtime's buffers."
         )
     if best.kl is not None:
         advice += " KL divergence says how far a file's predictions are from the float model's; lower is better."

@@ -91,7 +91,7 @@ def gather_samples(
     counts = wanted + added, most + added, min(gradients, wanted + added)
     if for_gptq and min(gradients, count) == 1:
         warn(
-            "With one sample for gradients, none is left to validate on, so the predicted KL will be far too low and "
+            "With one sample for gradients, none is left to validate on, so the predicted KL may be far off and "
             "the widths poorly chosen. Give more text, raise num_samples or gradient_samples, or lower seq_len."
         )
     given.first(wanted + added)  # so that generating them is timed with this stage

@@ -198,7 +198,7 @@ def test_unusable_options_and_files_are_refused(base, quantize, tmp_path):
         ({"group_sizes": 64}, "its own groups"),
         ({"overrides": {"v_proj": "4:64"}}, "its own groups"),
         ({"rounding": "autoround"}, "not the types of llama.cpp"),
-        ({"runtime": "vllm"}, "only used by"),
+        ({"runtime": "vllm", "bits": 4}, "only used by"),
         ({"base_gguf": tmp_path / "nothing"}, "is not there"),
         ({"base_gguf": tmp_path}, "has no convert_hf_to_gguf.py"),
         ({"base_gguf": cut}, "damaged"),

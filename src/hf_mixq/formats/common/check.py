@@ -143,7 +143,7 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
 
 def _is_mtp(name: str, checkpoint: Checkpoint) -> bool:
     depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
-    return is_mtp(name, depth)
+    return bool(checkpoint.format.provenance.get("packs_mtp")) and is_mtp(name, depth)
 
 
 def block_lists_of(model: QuantizedModel) -> list[str]:

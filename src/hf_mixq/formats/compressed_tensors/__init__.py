@@ -164,7 +164,7 @@ class CompressedTensorsFormat(Format):
             short = [f"re:({re.escape(prefix)})?({'|'.join(own)})$"] if own else []
             groups[f"group_{number}"] = {"targets": [*targets[scheme], *short], **group_of(scheme)}
         first, *others = {group["format"] for group in groups.values()}
-        fields = {
+        fields: dict[str, Any] = {
             "quant_method": cls.name,
             "format": "mixed-precision" if others else first,
             "quantization_status": "compressed",
@@ -172,6 +172,7 @@ class CompressedTensorsFormat(Format):
             "ignore": ignored,
             "hf_mixq": layout.provenance | ({"expert_names": dict(layout.expert_names)} if layout.expert_names else {}),
         }
+        fields["hf_mixq"] |= {"packs_mtp": True} if packs_mtp else {}
         return cls(fields | ({"kv_cache_scheme": CACHE_SCHEME} if layout.rounds_cache else {}))
 
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
