@@ -24,7 +24,7 @@ STOCK_LOADER = {"runtime": "transformers"}
 # For each: the family, the options, and whether Transformers loads it.
 CASES = {
     "every_width": ("llama", STOCK_LOADER | {"overrides": EVERY_WIDTH, "target_bpw": 7}, True),
-    "allocated": ("llama_tied", {"target_size": 85_000, "overrides": {"o_proj": "3:32:asym"}}, True),
+    "allocated": ("llama_tied", STOCK_LOADER | {"target_size": 85_000, "overrides": {"o_proj": "3:32:asym"}}, True),
     "float_layers": ("qwen2", {"modules_to_not_convert": ["layers.0.mlp"]}, True),
     "qwen3_moe": ("qwen3_moe", STOCK_LOADER, True),
     "mixtral": ("mixtral", STOCK_LOADER, True),
