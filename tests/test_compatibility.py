@@ -22,29 +22,29 @@ FIXTURES = Path(__file__).with_name("fixtures")
 RELEASES = ("0.1.0", "0.2.0", "0.3.0")
 CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
-    "MixedQuantConfig": "target_bpw target_size max_kl plan effort runtime format base_gguf weigh_speed "
-    "tensor_parallel bits "
+    "MixedQuantConfig": "target_bpw target_size target_vram preset max_kl plan context effort runtime format "
+    "base_gguf weigh_speed tensor_parallel bits kv_cache "
     "group_sizes overrides modules_to_not_convert floors dataset text_column num_samples written_samples max_samples "
     "gradient_samples seq_len batch_size seed evaluate "
     "eval_dataset eval_text_column eval_samples tokenizer trust_remote_code sensitivity rounding "
     "scale_channels imatrix cache_dir",
     "SensitivityCallback": "path every",
     "load": "checkpoint",
-    "plan": "model bpw output sizes config dry_run overwrite",
+    "plan": "model bpw output sizes vram config dry_run overwrite",
     "quantize": "model config source",
     "push_to_hub": "folder repo_id private revision token create_pr commit_message overwrite dry_run",
 }
 OUTPUT = "output overwrite"
 CANDIDATES = (
     "effort runtime format base-gguf tensor-parallel bits group-sizes override skip floors sensitivity rounding "
-    "no-scale-channels no-weigh-speed"
+    "no-scale-channels no-weigh-speed vram context kv-cache"
 )
 SAMPLES = "num-samples written-samples max-samples gradient-samples"
 CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir revision"
 HELD_OUT = "eval-dataset eval-text-column eval-samples"
 LOADING = "tokenizer dtype device-map max-memory offload-folder trust-remote-code"
 FLAGS = {
-    "quantize": f"{OUTPUT} bpw size max-kl plan imatrix no-eval {CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
+    "quantize": f"{OUTPUT} bpw size preset max-kl plan imatrix no-eval {CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
     "plan": f"{OUTPUT} bpw size dry-run {CANDIDATES} {CALIBRATION} {LOADING}",
     "imatrix": f"{OUTPUT} {CALIBRATION} {LOADING}",
     "eval": f"{OUTPUT} tasks limit base seq-len dataset text-column num-samples {HELD_OUT} {LOADING}",

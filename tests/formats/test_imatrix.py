@@ -295,7 +295,7 @@ def test_damaged_files_give_our_error_or_usable_values(ours, tmp_path, kind):
 
 
 @pytest.fixture(scope="module", params=["llama", "mixtral"])
-def llama_cpp(request, source, tmp_path_factory):
+def their_imatrix(request, source, tmp_path_factory):
     """A family, its model as GGUF, and the imatrix that llama-imatrix measures on `rows()`."""
     root = tmp_path_factory.mktemp("llama-cpp")
     model = write_gguf_model(source(request.param), root / "model.gguf")
@@ -307,8 +307,8 @@ def llama_cpp(request, source, tmp_path_factory):
 
 
 @pytest.mark.llama_cpp
-def test_llama_imatrix_measures_what_we_do(llama_cpp, ours):
-    family, _, path = llama_cpp
+def test_llama_imatrix_measures_what_we_do(their_imatrix, ours):
+    family, _, path = their_imatrix
     theirs, mine = read_entries(path), read_entries(ours(family))
     assert {name for name in theirs if "ffn_gate_inp" not in name} <= mine.keys()  # our routers stay float
     worst = 0.0
@@ -320,16 +320,16 @@ def test_llama_imatrix_measures_what_we_do(llama_cpp, ours):
 
 
 @pytest.mark.llama_cpp
-def test_we_round_with_llama_imatrix_s_file(llama_cpp, quantize, tmp_path):
-    family, _, path = llama_cpp
+def test_we_round_with_llama_imatrix_s_file(their_imatrix, quantize, tmp_path):
+    family, _, path = their_imatrix
     report = report_of(quantize(family, imatrix=path, **FIXED), tmp_path / "out")
     assert len(report["applied"]) == {"llama": 14, "mixtral": 32}[family]
     assert report["missing"] == report["mismatched"] == []
 
 
 @pytest.mark.llama_cpp
-def test_llama_quantize_rounds_with_our_file_as_with_its_own(llama_cpp, ours, tmp_path):
-    family, model, path = llama_cpp
+def test_llama_quantize_rounds_with_our_file_as_with_its_own(their_imatrix, ours, tmp_path):
+    family, model, path = their_imatrix
 
     def quantized(name, *options):
         run("llama-quantize", *options, "--pure", model, tmp_path / name, "Q4_0", 1)
