@@ -44,7 +44,8 @@ CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir 
 HELD_OUT = "eval-dataset eval-text-column eval-samples"
 LOADING = "tokenizer dtype device-map max-memory offload-folder trust-remote-code"
 FLAGS = {
-    "quantize": f"{OUTPUT} bpw size preset max-kl plan imatrix no-eval {CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
+    "quantize": f"{OUTPUT} bpw size preset dry-run max-kl plan imatrix no-eval "
+    f"{CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
     "plan": f"{OUTPUT} bpw size dry-run {CANDIDATES} {CALIBRATION} {LOADING}",
     "imatrix": f"{OUTPUT} {CALIBRATION} {LOADING}",
     "eval": f"{OUTPUT} tasks limit base seq-len dataset text-column num-samples {HELD_OUT} {LOADING}",

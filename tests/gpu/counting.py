@@ -22,7 +22,7 @@ from tests import tiny
 from tests.gpu import models, pretend
 
 # These wait once a batch for the whole model, as Transformers builds its masks, or once a file.
-_OUTER = ("model/runner.py", "model/materialize.py", "utils/shards.py")
+_OUTER = ("hf/model/runner.py", "hf/model/materialize.py", "utils/shards.py")
 
 
 def counted(config, device, count=4, length=32, **more):

@@ -91,7 +91,7 @@ def _vector_steps(  # type: ignore[no-untyped-def]
         elif kind == "free shifts":
             raised, above = _nearest_entries(steps - shift, weights, grid, entries, entry, vector, chunk)
             dropped, below = _nearest_entries(steps + shift, weights, grid, entries, entry, vector, chunk)
-            is_negative = (lanes >= 0) & (below < above)
+            is_negative = tl.zeros_like(steps) + below < above
             places = tl.where(is_negative, dropped, raised)
         else:
             is_negative = steps < 0
