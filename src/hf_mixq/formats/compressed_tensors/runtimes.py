@@ -78,7 +78,8 @@ def _reader(runtime: Runtime, types: tuple[str, ...], **changes: Any) -> Runtime
 READERS = (
     _reader(VLLM, TENSOR_CORE_TYPES, expert_types=TENSOR_CORE_TYPES, widest_asymmetric=8, embedding_bits=(2, 4, 8)),
     _reader(MARLIN, (), widest_asymmetric=4, asymmetric_experts=False),
-    _reader(VLLM_CPU, ("FP8", "W8A8"), widest_asymmetric=4),
+    # Not W8A8: on a CPU without VNNI, its sums of products saturate.
+    _reader(VLLM_CPU, ("FP8",), widest_asymmetric=4),
     # Transformers unpacks all experts by one scheme, without their zero points, global scales or blocks.
     _reader(
         TRANSFORMERS, TENSOR_CORE_TYPES, expert_types=("FP8",), widest_asymmetric=8, uniform_experts=True,

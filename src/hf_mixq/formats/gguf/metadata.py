@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gguf import PoolingType
+from gguf import ExpertGatingFuncType, PoolingType
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
@@ -25,13 +25,20 @@ _FACTORS = "rope_freqs.weight"
 
 def mended(gguf: GgufModel, model: FloatModel) -> GgufModel:
     config = model.runner.text_config
-    gguf = _with_rope_factors(gguf.changed(_rope_keys(gguf, config) | _pooling_keys(gguf, model)), config)
+    keys = _rope_keys(gguf, config) | _pooling_keys(gguf, model) | _routing_keys(gguf)
+    gguf = _with_rope_factors(gguf.changed(keys), config)
     if (tokenizer := model.tokenizer) is None:
         return gguf
     gguf = gguf.changed(vocabulary_keys(gguf, tokenizer))
     if gguf.get("{}.vocab_size") and (tokens := gguf.get("tokenizer.ggml.tokens")):
         gguf = gguf.changed({"{}.vocab_size": len(tokens)})
     return gguf.changed(special_keys(gguf, tokenizer, _stops(model)))
+
+
+def _routing_keys(gguf: GgufModel) -> dict[str, Any]:
+    """DeepSeek-V3's routers use a sigmoid, which its config need not say. llama.cpp would take V2's softmax."""
+    is_v3 = gguf.get("general.architecture") == "deepseek2" and any("exp_probs_b" in name for name in gguf.tensors)
+    return {"{}.expert_gating_func": int(ExpertGatingFuncType.SIGMOID)} if is_v3 else {}
 
 
 def _stops(model: FloatModel) -> list[int]:
