@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.api.opening import rules_for
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.publish.quality import loses_to_uniform
@@ -37,6 +38,12 @@ def test_a_preset_gives_the_name_the_label_and_the_size(built, preset):
     file = GgufModel.open(built / f"out/{preset}/llama-mixq-{preset}.gguf")
     assert gguf.LlamaFileType(file.get("general.file_type")).name == f"MOSTLY_{preset}"
     assert 0.99 <= file.file_bytes / Shapes.of_file(GgufModel.open(built / "llama-BF16.gguf")).file_bytes(preset) <= 1
+
+
+def test_types_whose_kernels_overflow_are_candidates_only_if_named():
+    rules = rules_for(resolve(MixedQuantConfig(preset="Q5_1")))
+    assert {"Q4_1", "Q5_0", "Q5_1"} & set(map(str, rules.bits or rules.runtime.widths)) == {"Q5_0"}
+    assert [*map(str, rules_for(resolve(MixedQuantConfig(bits="Q5_1"))).bits)] == ["Q5_1"]
 
 
 def test_a_preset_a_type_or_the_format_chooses_the_runtime():

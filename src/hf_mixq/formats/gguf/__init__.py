@@ -37,10 +37,12 @@ from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.utils import read_json
 from hf_mixq_spec import MixqError, Target, note, warn
 
+# Their kernels keep the sum of 32 inputs in fp16, which one massive activation overflows.
+_ONLY_IF_NAMED = (GGML_TYPES["Q4_1"], GGML_TYPES["Q5_1"])
 _LLAMA_CPP = Runtime(
-    LLAMA_CPP, tuple(GGML_TYPES.values()), stacks_experts=True, packs_embedding=True, packs_subclasses=True,
-    special_cases=tuple(SpecialCase), kernel_times=KERNEL_TIMES, to_go_smaller="",
-    narrowest_embedding=GGML_TYPES["Q2_K"],
+    LLAMA_CPP, tuple(one for one in GGML_TYPES.values() if one not in _ONLY_IF_NAMED), _ONLY_IF_NAMED,
+    stacks_experts=True, packs_embedding=True, packs_subclasses=True, special_cases=tuple(SpecialCase),
+    kernel_times=KERNEL_TIMES, to_go_smaller="", narrowest_embedding=GGML_TYPES["Q2_K"],
 )  # fmt: skip
 
 _SUPER_BLOCK = 256
