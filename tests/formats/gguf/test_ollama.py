@@ -11,6 +11,7 @@ from http.client import HTTPConnection
 
 import pytest
 
+from hf_mixq.formats.gguf.ollama import go_template
 from tests import tiny
 from tests.llama_cpp import write_gguf_model
 
@@ -20,6 +21,11 @@ TEMPLATES = {
     "parts": TURNS.replace("CONTENT", "{% for part in m.content %}{{ part.text }}{% endfor %}"),
 }
 CHAT = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Why?")]
+
+
+def test_the_date_is_left_to_ollama():
+    template = "It is {{ strftime_now('%B %d') + '.' }}" + TEMPLATES["plain"]
+    assert go_template({"tokenizer.chat_template": template}).count('{{ "It is " }}{{ currentDate }}{{ ".') == 2
 
 
 @pytest.fixture

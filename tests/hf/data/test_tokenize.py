@@ -26,6 +26,19 @@ def test_a_chat_has_exactly_one_bos(start):
     assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi"
 
 
+@pytest.mark.parametrize(
+    ("clock", "date"),
+    [
+        ("{{ 'On ' + strftime_now('%B %d, %Y') }}", "On January 15, 2025"),
+        ('{% if strftime_now is defined %}{{ strftime_now( "%d %b" ) }}{% endif %}', "15 Jan"),
+        ("{% set form = '%%' %}{{ strftime_now(form) }}", "%"),
+    ],
+)
+def test_a_template_that_tells_the_date_always_tells_the_same(clock, date):
+    encoder = encoder_with(clock + "{{ messages[0].content }}")
+    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == f"<s>{date}Hi"
+
+
 def test_a_chat_without_a_template_is_plain_text():
     encoder = encoder_with(None)
     assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi\n\n"

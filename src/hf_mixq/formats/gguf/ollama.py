@@ -6,6 +6,7 @@ import re
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq.hf.data.dates import with_fixed_date
 
 _TURN, _DATE = "MixqTurn", "MixqDate"  # words that no filter of a template changes
 _ROLES = ("user", "assistant", "user")
@@ -35,8 +36,8 @@ def _around_turns(gguf: GgufModel, roles: tuple[str, ...]) -> list[str] | None:
     for content in (_TURN, [{"type": "text", "text": _TURN}]) if source else ():
         try:
             (text,), _ = render_jinja_template(
-                [[{"role": role, "content": content} for role in roles]], chat_template=source,
-                add_generation_prompt=True, strftime_now=lambda _: _DATE, **special,
+                [[{"role": role, "content": content} for role in roles]], add_generation_prompt=True,
+                chat_template=with_fixed_date(source, lambda _: _DATE), **special,
             )  # fmt: skip
         except Exception:  # a template raises what it likes
             continue

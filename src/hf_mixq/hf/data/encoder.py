@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,13 +15,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hf_mixq.hf.data.columns import Conversation, Document, to_document
+from hf_mixq.hf.data.dates import with_fixed_date
 from hf_mixq.hf.data.sample import Extras, with_extras
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq_spec import MixqError, first_line, warn
 
 _LEAST_TOKENS = 2  # one token to read, and one to predict
 _SPARE_TOKENS = 1024  # those next to a cut may differ from the whole text's
-_TEMPLATE_DATE = datetime(2025, 1, 15)  # some templates tell the model the date, and equal runs must give equal files
 Message = dict[str, Any]
 
 
@@ -79,12 +78,12 @@ class Encoder:
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
         """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
         render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
-        render = partial(render, strftime_now=_TEMPLATE_DATE.strftime)
         refusals = []
         texts: dict[tuple[int, int], str] = {}
         for messages in message_forms(chat.messages):
             try:
-                text = str(render(messages, add_generation_prompt=as_prompt))
+                template = with_fixed_date(self.tokenizer.get_chat_template(tools=chat.tools))
+                text = str(render(messages, chat_template=template, add_generation_prompt=as_prompt))
             except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
                 refusals.append(error)
                 continue
@@ -142,8 +141,9 @@ class Encoder:
         assert self.processor is not None
         processor = self.processor()
         try:
-            if processor.chat_template:
-                text = processor.apply_chat_template(messages, tokenize=False)
+            if template := processor.chat_template:
+                template = with_fixed_date(template if isinstance(template, str) else template["default"])
+                text = processor.apply_chat_template(messages, chat_template=template, tokenize=False)
             else:
                 mark = getattr(processor, "boi_token", None) or str(processor.image_token)
                 text = "".join(part.get("text", mark) for message in messages for part in message["content"])

@@ -1,0 +1,13 @@
+"""Some chat templates tell the model the date, and equal runs must give equal files."""
+
+import json
+import re
+from collections.abc import Callable
+from datetime import datetime
+
+_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+
+
+def with_fixed_date(template: str, date: Callable[[str], str] = datetime(2025, 1, 15).strftime) -> str:
+    """The template with `date(format)` for each look at the clock. Transformers passes no function into a template."""
+    return _CALL.sub(lambda call: json.dumps(date(call[2])), template)
