@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from hf_mixq import MixedQuantConfig
+from hf_mixq.api import artifacts
 from hf_mixq.api import rehearsal as rehearse
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import programs
@@ -19,6 +21,12 @@ from tests import loopback, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settled_heap():
+    """auto-round and accelerate collect garbage at every load, and would visit every imported object each time."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -67,8 +75,18 @@ def rehearsal():
         yield real
 
 
+@pytest.fixture(scope="session", autouse=True)
+def picture():
+    """What draws a card's picture, for `rehearsing`. Elsewhere it is left out: it takes a sixth of a tiny run."""
+    real = artifacts.bits_picture
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(artifacts, "bits_picture", lambda *_: b"\x89PNG")
+        yield real
+
+
 @pytest.fixture
-def rehearsing(rehearsal, monkeypatch):
+def rehearsing(rehearsal, picture, monkeypatch):
+    monkeypatch.setattr(artifacts, "bits_picture", picture)
     FORMATS["auto-round"].loader()  # once, and not in each fork
     monkeypatch.setattr(rehearse, "rehearse", rehearsal)
 

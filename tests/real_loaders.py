@@ -1,5 +1,6 @@
 """Run as a script: opens checkpoints in mlx-lm or in Transformers, without hf-mixq, and saves their logits."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -44,7 +45,9 @@ def open_all(loader, jobs, **options):
 
 
 if __name__ == "__main__":
+    gc.disable()  # it only slows the imports
     for file, *job in json.loads(sys.argv[2]):
+        gc.freeze()
         try:
             result = {"mlx": in_mlx, "transformers": in_transformers}[sys.argv[1]](*job, **json.loads(sys.argv[3]))
         except Exception:

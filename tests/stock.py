@@ -1,12 +1,10 @@
 """Run as a script: loads checkpoints in stock Transformers, without hf-mixq, and saves their logits."""
 
+import gc
 import json
 import os
 import sys
 import traceback
-
-import torch
-import transformers
 
 
 def load(folder, loader):
@@ -18,7 +16,12 @@ def load(folder, loader):
 
 
 if __name__ == "__main__":
+    gc.disable()  # it only slows the imports
     import auto_round.inference.convert_model  # noqa: F401 (imported once, before the forks)
+    import torch
+    import transformers
+
+    gc.freeze()
 
     for folder, loader in json.loads(sys.argv[1]):
         # Loading a quantized MoE changes a global name mapping, so each checkpoint gets its own process.

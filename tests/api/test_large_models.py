@@ -1,13 +1,9 @@
 """Offloading, resuming and several processes."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from accelerate.utils import OffloadedWeightsLoader
@@ -18,6 +14,7 @@ from hf_mixq.stages.rounding import driver
 from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.utils.cache import clear_folders
 from tests import tiny
+from tests.forked import Forked
 
 
 def weights_of(folder):
@@ -78,17 +75,10 @@ def arguments(tmp_path):
     ]
 
 
-def start(arguments, **environment):
-    command = [sys.executable, Path(__file__).with_name("worker.py"), *map(str, arguments)]
-    environment = os.environ | {key: str(value) for key, value in environment.items()}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
 def test_a_killed_run_resumes_to_the_same_bytes(source, arguments, cli, tmp_path, monkeypatch):
-    killed = start(arguments(source("gemma4"), "resumed"), DIE_AT_BLOCK=3)
+    killed = Forked(arguments(source("gemma4"), "resumed"), die_at_block=3)
     assert cli(*arguments(source("gemma4"), "straight"))[0] == 0
-    killed.communicate(timeout=300)
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.wait()[0] == -signal.SIGKILL
     assert not (tmp_path / "resumed").exists()
     (damaged,) = (tmp_path / "resumed-cache").glob("resume/*/block-0001/packed.safetensors")
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
@@ -115,7 +105,7 @@ def pair(arguments, **second):
         probe.bind(("127.0.0.1", 0))
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
     meeting |= {"WORLD_SIZE": 2, "CUDA_VISIBLE_DEVICES": ""}
-    return [start(arguments, RANK=rank, LOCAL_RANK=rank, **meeting, **more) for rank, more in enumerate(({}, second))]
+    return [Forked(arguments, RANK=rank, LOCAL_RANK=rank, **meeting, **more) for rank, more in enumerate(({}, second))]
 
 
 def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments, cli, tmp_path, monkeypatch):
@@ -127,8 +117,8 @@ def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments,
         ]
     )
     alone = json.loads(cli(*arguments(source("deepseek_v3"), "one"), *best)[1])
-    (first, errors), (second, its_errors) = (process.communicate(timeout=300) for process in processes)
-    assert [process.returncode for process in processes] == [0, 0], errors + its_errors
+    (status, first, errors), (its_status, second, its_errors) = (process.wait() for process in processes)
+    assert (status, its_status) == (0, 0), errors + its_errors
     assert second == ""
     one, two = (load_file(*(tmp_path / f"{name}-cache").glob("measurements/*/block-0001.*")) for name in ("one", "two"))
     assert one.keys() == two.keys()
@@ -140,9 +130,8 @@ def test_two_processes_give_the_statistics_and_quality_of_one(source, arguments,
 
 
 def test_when_one_process_dies_the_other_exits_with_an_error(source, arguments, tmp_path):
-    survivor, victim = pair([*arguments(source("llama"), "out"), "--no-eval"], DIE_AT_BLOCK=1)
-    errors = survivor.communicate(timeout=300)[1]
-    victim.communicate(timeout=10)
-    assert survivor.returncode == 1
+    survivor, victim = pair([*arguments(source("llama"), "out"), "--no-eval"], die_at_block=1)
+    status, _, errors = survivor.wait()
+    assert (status, victim.wait()[0]) == (1, -signal.SIGKILL)
     assert "Lost contact with another process" in errors and "Traceback" not in errors
     assert not (tmp_path / "out").exists()

@@ -1,5 +1,6 @@
 """What a run would give and take, from the model's config, its files' headers and this machine's speed."""
 
+import functools
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -114,6 +115,7 @@ def _stored_tensors(name: str, folder: Path, options: Mapping[str, Any]) -> Mapp
         return None
 
 
+@functools.cache
 @cuda_precision("tf32")
 @fast_matmuls()
 def _flops(device: torch.device) -> float:

@@ -1,6 +1,7 @@
 """Runs a function in a copy of this process, so that nothing that it changes stays changed."""
 
 import errno
+import gc
 import os
 import pickle
 import select
@@ -98,6 +99,7 @@ def _serve(work: Callable[[], object], writer: int) -> None:
         # Neither the parent's thread pool nor its CUDA context survives a fork.
         torch.set_num_threads(1)
         hide_cuda()
+        gc.freeze()  # a collection would write to every object's page, which the system must then copy
         with os.fdopen(writer, "wb") as pipe:
             pipe.write(pickle.dumps(_attempt(work)))
     finally:

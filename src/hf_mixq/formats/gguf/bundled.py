@@ -4,6 +4,7 @@ That copy is newer than the gguf package, and this fills the gaps between them.
 """
 
 import argparse
+import gc
 import importlib
 import json
 import re
@@ -98,8 +99,10 @@ def main() -> None:
         text |= dict.fromkeys(text.keys() & {"num_nextn_predict_layers"}, 0)
     kind = gguf.LlamaFileType["ALL_F32" if args.outtype == "f32" else f"MOSTLY_{args.outtype.upper()}"]
     options = {"sentence_transformers_dense_modules": args.sentence_transformers_dense_modules}
+    gc.enable()
     converter(args.folder, kind, args.outfile, hparams=settings, model_name=args.model_name, **options).write()
 
 
 if __name__ == "__main__":
+    gc.disable()  # the imports make millions of objects that last
     main()
