@@ -15,12 +15,16 @@ from transformers import AutoTokenizer
 import hf_mixq
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.origin import Origin
+from hf_mixq.quant import gptq, steps
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.quant.types import parse_scheme
 from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.progress import Stopwatch
 from tests.gpu import models
 
 DENSE_DEPTH, SPARSE_DEPTH = 32, 48
 FORWARD_BATCH = 16
+FAMILIES = [parse_scheme(name, "a type") for name in ("4:128", "Q4_K", "IQ4_XS", "IQ3_XXS", "IQ1_S", "FP8", "NVFP4")]
 
 
 def now() -> float:
@@ -69,6 +73,21 @@ def run_ours(title: str, config: object, device: torch.device, count: int, lengt
     return total
 
 
+def run_types(device: torch.device, rows: int, columns: int) -> None:
+    """GPTQ on one matrix, for a type of each family: with the fused kernel, and with the plain steps."""
+    seeded = torch.Generator().manual_seed(0)
+    weight, inputs = (torch.randn(count, columns, generator=seeded).to(device) for count in (rows, 2 * columns))
+    print(f"\nGPTQ on {rows} × {columns} weights\n\n| Type | Seconds | With plain steps |\n|---|---|---|")
+    for scheme in FAMILIES:
+        plan, seconds = plan_compensation(inputs.T @ inputs, [scheme]), []
+        for way in (steps.round_block, steps.round_block, steps.plain_steps):  # the first compiles
+            with patch.object(gptq, "round_block", way):
+                start = now()
+                gptq.round_columns(weight, scheme, plan)
+                seconds.append(now() - start)
+        print(f"| {scheme} | {seconds[1]:.2f} | {seconds[2]:.2f} |", flush=True)
+
+
 def run_peer(config: object, device: torch.device, count: int, length: int, steps: int) -> float:
     """At one width and without AutoScheme, which is its fastest tuned setting."""
     from auto_round import AutoRound
@@ -93,6 +112,7 @@ def main() -> None:
     size = (4, 32) if args.toy else (128, 512)
     depth = 2 if args.toy else DENSE_DEPTH
     with models.chosen_device(args.device) as device:
+        run_types(device, *((8, 256) if args.toy else (4096, 4096)))
         ours = run_ours("Llama-3-8B's shape", models.dense(depth, args.toy), device, *size)
         two = run_ours("Two blocks of Qwen3-Next-80B", models.sparse(8 if args.toy else 512, args.toy), device, *size)
         print(f"\nAll {SPARSE_DEPTH} blocks: at most {two * SPARSE_DEPTH / 2 / 60:.0f} minutes, extrapolated.")

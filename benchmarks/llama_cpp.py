@@ -23,7 +23,8 @@ THREADS = torch.get_num_threads()
 CHUNKS, SPEED_TURNS = 4, 3
 TOOLS = {"theirs": "llama-quantize", "ours": "hf-mixq"}
 STEPS = (*TOOLS, "kl", "speed")
-BUDGETS = ["IQ3_XXS", "IQ2_XXS", "115000000", "IQ1_S", "IQ2_M", "Q4_K_M", "Q6_K"]
+BUDGETS = ["IQ3_XXS", "IQ3_XXS:scalar", "IQ2_XXS", "IQ2_XXS:best", "115000000", "IQ1_S", "Q6_K"]
+SCALAR_TYPES = "Q2_K,Q3_K,IQ4_XS,IQ4_NL,Q4_0,Q4_K,Q5_0,Q5_K,Q6_K,Q8_0"
 
 
 def parse() -> argparse.Namespace:
@@ -31,7 +32,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--calibration", type=Path, required=True, help="a .jsonl file")
     parser.add_argument("--encyclopedia", type=Path, required=True, help="held-out plain text")
-    parser.add_argument("--budgets", nargs="+", default=BUDGETS, help="presets or bytes, each with an optional :effort")
+    parser.add_argument(
+        "--budgets", nargs="+", default=BUDGETS, help="presets or bytes, each with an optional :EFFORT or :scalar"
+    )
     parser.add_argument("--samples", type=int, default=16, help="calibration rows of 512 tokens")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="speed needs an idle machine")
     parser.add_argument("--work", type=Path, default=Path("out/bench-gguf"), help="finished steps are not repeated")
@@ -41,6 +44,10 @@ def parse() -> argparse.Namespace:
 
 def output_of(*command: object) -> str:
     return subprocess.run([*map(str, command), "-t", str(THREADS)], capture_output=True, text=True, check=True).stdout
+
+
+def effort_of(budget: str) -> str:
+    return budget.partition(":")[2].removeprefix("scalar") or "default"
 
 
 class Bench:
@@ -88,11 +95,12 @@ class Bench:
 
     def ours(self, budget: str) -> float:
         """Sizes after the first reuse its measurement, so that stage's time is added to theirs."""
-        size, _, effort = budget.partition(":")
-        options = ["--size" if size.isdigit() else "--preset", size, "--effort", effort or "default"]
+        size, _, variant = budget.partition(":")
+        options = ["--size" if size.isdigit() else "--preset", size, "--effort", effort_of(budget)]
+        options += ["--bits", SCALAR_TYPES] if variant == "scalar" else []
         options += ["--dataset", self.work / "rows.jsonl", "--num-samples", self.args.samples, "--base-gguf", self.base]
         seconds = self.hf_mixq(f"ours-{budget}", *options, "-o", self.work / budget)
-        logs = (log for log in self.work.glob("ours-*.log") if log.stem.partition(":")[2] == effort)
+        logs = (log for log in self.work.glob("ours-*.log") if effort_of(log.stem) == effort_of(budget))
         stages = {log.stem: re.search(r"measuring (\d+)", log.read_text()) for log in logs}
         measuring = {name: THREADS * int(found[1]) if found else 0 for name, found in stages.items()}
         return seconds - measuring[f"ours-{budget}"] + max(measuring.values())

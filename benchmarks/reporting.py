@@ -44,11 +44,16 @@ def mean_kl(result: dict, domains: tuple[str, ...] = DOMAINS[:3]) -> float:
 
 
 def print_table(results: Mapping[str, dict], forward_seconds: float) -> None:
-    rows = [("Run", "MB", *DOMAINS, "KL", "Perplexity", "Seconds", "Forward passes", "Peak MB")]
+    rows = [("Run", "MB", *DOMAINS, "KL", "Perplexity", "Seconds", "CPU seconds", "Forward passes", "Peak MB")]
     for name, result in results.items():
-        cost = ("",) * 3
+        cost = ("",) * 4
         if seconds := result.get("seconds"):
-            cost = (f"{seconds:.0f}", f"{seconds / forward_seconds:.1f}", f"{result['peak_bytes'] / 1e6:.0f}")
+            cost = (
+                f"{seconds:.0f}",
+                f"{result['cpu_seconds']:.0f}",
+                f"{seconds / forward_seconds:.1f}",
+                f"{result['peak_bytes'] / 1e6:.0f}",
+            )
         divergences = (f"{value:.4f}" for value in (*result["kl"].values(), mean_kl(result)))
         rows.append((name, f"{result['bytes'] / 1e6:.1f}", *divergences, result["perplexity"], *cost))
     print(table(rows))
@@ -63,6 +68,7 @@ def print_ratios(results: Mapping[str, dict]) -> None:
             line += f" ({mean_kl(ours, DOMAINS) / mean_kl(theirs, DOMAINS):.2f} × with multilingual text)"
             if "seconds" in ours and "seconds" in theirs:
                 line += f", {theirs['seconds'] / ours['seconds']:.1f} × as fast"
+                line += f", {ours['cpu_seconds'] / theirs['cpu_seconds']:.2f} × the CPU time"
                 line += f", {ours['peak_bytes'] / theirs['peak_bytes']:.2f} × the peak memory"
             print(line)
 

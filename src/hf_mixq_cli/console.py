@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_mixq.formats.common.check import Verdict
 from hf_mixq.publish.card import with_error
-from hf_mixq.publish.quality import loses_to_uniform, output_rows, with_interval
+from hf_mixq.publish.quality import loop_rows, loses_to_uniform, output_rows, position_rows, with_interval
 from hf_mixq_spec import format_size
 
 
@@ -37,8 +37,10 @@ def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
         ("KL", f"{with_interval(quality)}; 99th percentile {quality['p99_kl_divergence']:.3f}"),
         *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        *position_rows(quality),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
         ("Perplexity", perplexity),
+        *loop_rows(quality),
     ]
 
 
@@ -64,6 +66,8 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
         if loses_to_uniform(summary):
             rows.append(("", "That is better than this result. More calibration text, or more like its use, may help."))
+    if (overfit := summary.get("overfit")) is not None:
+        rows.append(("Overfit", f"{overfit:.0%} of the KL, which four times the text would cut to {overfit / 4:.0%}"))
     if not summary["quality"] and summary.get("predicted_kl") is not None:
         rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
     if serving := summary.get("serving"):
@@ -163,11 +167,12 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
     time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
+    grows = document["least_calibration_tokens"] < document["calibration_tokens"]
     work = [
-        ("Calibration", f"{document['calibration_tokens']:,} tokens"),
+        ("Calibration", f"{'up to ' * grows}{document['calibration_tokens']:,} tokens"),
         ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
-        ("Stored activations", f"{by_device('activation_bytes')}; they spill to the cache folder"),
-        ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded"),
+        ("Stored activations", f"{by_device('activation_bytes')}; what memory can't hold goes to the cache folder"),
+        ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded; it uses more if that is free"),
         ("Time", time),
     ]
     parts = (table(targets), table(floats), table(ranges), f"To quantize:\n{table(work)}")

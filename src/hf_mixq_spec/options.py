@@ -83,9 +83,13 @@ class Options:
         CALIBRATION, "source", "file, folder, Hub id (owner/name[:config[:split]]) or preset; by default self-generated"
     )
     text_column: str | None = _option(CALIBRATION, "text", "the column that holds the text")
-    num_samples: int | None = _option(CALIBRATION, "count", "samples of text (default: 128; --effort changes that)")
-    written_samples: int | None = _option(CALIBRATION, "count", "self-generated ones to add, for a lower KL", least=0)
-    max_samples: int | None = _option(CALIBRATION, "count", "while experts lack coverage (default 8 × --num-samples)")
+    num_samples: int | None = _option(
+        CALIBRATION, "count", "samples of text (default: 128, and more while rounding would overfit)"
+    )
+    written_samples: int | None = _option(
+        CALIBRATION, "count", "self-generated ones to add (default: what the dataset lacks)", least=0
+    )
+    max_samples: int | None = _option(CALIBRATION, "count", "the most samples, for wide layers and rare experts")
     gradient_samples: int | None = _option(CALIBRATION, "count", "samples for gradients; fewer are faster, less exact")
     seq_len: int = _option(CALIBRATION, "count", "tokens per sample", 512, least=2)
     batch_size: int | None = _option(CALIBRATION, "count", "samples at a time (default: planned from free memory)")
@@ -94,7 +98,7 @@ class Options:
     eval_dataset: Any = _option(HELD_OUT, "source", "as for calibration; by default the package's own text")
     eval_text_column: str | None = _option(HELD_OUT, "text", "the column that holds the text")
     eval_samples: int | None = _option(
-        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; all of the package's own)"
+        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; of the package's own, as needed)"
     )
     tokenizer: Any = _option(LOADING, "source", "a tokenizer other than the model's own")
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)

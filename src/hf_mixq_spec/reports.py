@@ -89,6 +89,7 @@ class Summary(TypedDict, total=False):
     mean_relative_error: float
     mean_zero_fraction: float
     predicted_kl: float | None
+    overfit: float | None  # the share of the KL that unlimited text would remove
     quality: Figures | None
     uniform: Uniform | None
     tasks: list[TaskScore]

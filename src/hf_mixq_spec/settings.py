@@ -35,28 +35,40 @@ DEFAULT_BPW = 4.5
 COARSE_INPUTS = frozenset({"NVFP4", "MXFP4", "W8A8"})  # where one large channel harms its neighbours
 
 
+_SAMPLES_A_GRADIENT = 8
+
+
 @dataclass(frozen=True)
 class Effort:
     rounding: str = "gptq"
-    samples: int = 128
+    samples: int = 128  # to start with
+    overfit: float = 0.1  # c/N over e, until which more are drawn
+    tokens_a_column: int = 16  # at most, for the widest layer
     written_share: int = 0  # self-generated samples to add, for each sample
-    gradient_tokens: int = 4096  # the fewest that go through the backward pass
-    samples_a_gradient: int = 4
+    gradient_tokens: tuple[int, int] = (4096, 16_384)  # the fewest and the most that go through the backward pass
     scales_channels: bool = False
-    held_out_samples: int | None = None  # of the package's own text; None for all
+    held_out_samples: int | None = None  # of the package's own text; None for as many as are needed
     samples_a_refining: int = 0  # calibration samples for each sample that refinement trains on; 0 for no refinement
 
     def gradient_samples(self, samples: int, length: int) -> int:
-        return max(-(-self.gradient_tokens // length), samples // self.samples_a_gradient, 2)
+        least, most = (-(-tokens // length) for tokens in self.gradient_tokens)
+        return max(least, min(samples // _SAMPLES_A_GRADIENT, most), 2)
 
     def refining_samples(self, samples: int, bpw: float) -> int:
         return max(samples // self.samples_a_refining, 1) if self.samples_a_refining and bpw < _REFINED_BELOW else 0
 
 
 EFFORTS = {
-    "fast": Effort("imatrix", samples=32, gradient_tokens=2048, samples_a_gradient=8, held_out_samples=16),
+    "fast": Effort("imatrix", samples=32, tokens_a_column=0, gradient_tokens=(2048, 16_384), held_out_samples=16),
     "default": Effort(),
-    "best": Effort(written_share=5, samples_a_gradient=6, scales_channels=True, samples_a_refining=3),
+    "best": Effort(
+        overfit=0.025,
+        tokens_a_column=64,
+        written_share=5,
+        gradient_tokens=(4096, 32_768),
+        scales_channels=True,
+        samples_a_refining=3,
+    ),
 }
 
 
@@ -106,6 +118,8 @@ class CalibrationSettings:
     batch_size: int | None
     seed: int
     effort: Effort
+    grows: bool = False  # past `num_samples`, while rounding would overfit
+    fills: bool = False  # a dataset that is too short, with self-generated text
 
 
 @dataclass(frozen=True)
@@ -123,7 +137,7 @@ class EvaluationSettings:
     dataset: Any
     text_column: str | None
     samples: int | None
-    own_samples: int | None  # of the package's own text, unless `samples` is given; None for all
+    own_samples: int | None  # of the package's own text, unless `samples` is given; None for as many as are needed
     steers_search: bool  # for `max_kl`
 
 
@@ -210,12 +224,13 @@ def resolve(options: Options) -> Settings:
     written = written if given.written_samples is None else given.written_samples
     _require_agreement(given, method, count)
     sampling = (given.max_samples, given.gradient_samples, given.seq_len, given.batch_size, given.seed, effort)
+    grows, fills = (method == "gptq" and number is None for number in (given.num_samples, given.written_samples))
     scales = given.scale_channels and method == "gptq" and (effort.scales_channels or _has_coarse_inputs(given))
     held_out = (given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples)
     return Settings(
         _target(given),
         _candidates(given),
-        CalibrationSettings(given.dataset, given.text_column, count, written, *sampling),
+        CalibrationSettings(given.dataset, given.text_column, count, written, *sampling, grows, fills),
         given.sensitivity,
         RoundingSettings(
             method,

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.compare import compare
-from hf_mixq.stages.rounding import refine
+from hf_mixq.stages.calibration import resume
+from hf_mixq.stages.rounding import refine, snapshots
 from hf_mixq_spec.command import quantize_command
 from hf_mixq_spec.settings import EFFORTS, resolve
 from tests import tiny
@@ -17,6 +18,10 @@ from tests.quality import kl
 
 IDS = torch.arange(5, 45)[None]
 LOW = {"effort": "best", "target_bpw": 2.7, "evaluate": True, "eval_samples": 6}
+NOISE = torch.randint(
+    3, tiny.VOCABULARY, (24, 64), generator=torch.Generator().manual_seed(1)
+)  # as a tiny model writes
+HELD_OUT = {"eval_dataset": NOISE, "eval_samples": 24, "seq_len": 64}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +58,7 @@ def test_effort_can_be_set_later_and_stands_in_the_command():
 def kl_of_saved(model, folder, source):
     """On the text that the run was evaluated on."""
     model.save_pretrained(folder)
-    return compare([str(folder)], str(source), resolve(MixedQuantConfig(eval_samples=6)))["checkpoints"][0]["quality"]
+    return compare([str(folder)], str(source), resolve(MixedQuantConfig(**HELD_OUT)))["checkpoints"][0]["quality"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +66,7 @@ def kl_of_saved(model, folder, source):
     [("llama", "vllm"), ("gpt2", "hf-mixq"), ("gemma4", "transformers"), ("qwen3_moe", "vllm"), ("llama_tied", "mlx")],
 )
 def test_refining_lowers_the_kl_and_the_saved_model_has_it(quantize, source, tmp_path, monkeypatch, family, runtime):
-    options = LOW | {"runtime": runtime, "num_samples": 32, "written_samples": 0}
+    options = LOW | HELD_OUT | {"runtime": runtime, "num_samples": 32, "written_samples": 0}
     monkeypatch.setitem(EFFORTS, "best", replace(EFFORTS["best"], samples_a_refining=1))
     refined = quantize(family, **options)
     assert kl_of_saved(refined, tmp_path, source(family))["mean_kl_divergence"] == pytest.approx(kl(refined), rel=0.01)
@@ -84,6 +89,25 @@ def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch):
         monkeypatch.setattr(refine, "LEARNING_RATE", rate)
         found.append(quantize("llama", **LOW | {"written_samples": 0}).state_dict())
     assert all(tensor.equal(found[1][key]) for key, tensor in found[0].items())
+
+
+def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, tmp_path):
+    def save(self, done, real=snapshots.Snapshots.save):
+        real(self, done)
+        steps.append(done)
+        if steps == [1, 2]:
+            raise KeyboardInterrupt
+
+    options, steps = LOW | {"written_samples": 0, "evaluate": False, "num_samples": 16, "seq_len": 32}, []
+    monkeypatch.setattr(sys.modules["hf_mixq.stages.round"], "refine", lambda *given: refine.refine(*given) or True)
+    straight = quantize("llama", **options).state_dict()
+    monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
+    monkeypatch.setattr(snapshots.Snapshots, "save", save)
+    with pytest.raises(KeyboardInterrupt):
+        quantize("llama", cache_dir=tmp_path, **options)
+    resumed = quantize("llama", cache_dir=tmp_path, **options).state_dict()
+    assert steps == [1, 2, 3, 4]
+    assert all(tensor.equal(resumed[key]) for key, tensor in straight.items())
 
 
 def test_an_offloaded_model_gets_the_same_norms_and_leaves_its_source_alone(quantize, source, tmp_path, monkeypatch):

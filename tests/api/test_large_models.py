@@ -37,7 +37,7 @@ def offloaded(tmp_path):
 )
 def test_a_run_from_disk_gives_the_same_checkpoint(quantize, tmp_path, monkeypatch, family, options):
     quantize(family, **options).save_pretrained(tmp_path / "memory")
-    monkeypatch.setattr(activation_cache, "HOST_BYTES", 0)
+    monkeypatch.setattr(activation_cache, "SPARING_BYTES", 0)
     model = quantize(family, load=offloaded(tmp_path), cache_dir=tmp_path / "cache", **options)
     assert set(model.hf_device_map.values()) == {"disk"}
     model.generate(**tiny.tokenizer()("the cat", return_tensors="pt"), max_new_tokens=2)

@@ -85,7 +85,9 @@ def finish(
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
     shapes = {one.key: one.shape for one in shown if not (format.is_single_file and is_tower(one.key))}
     sensitivities = (found.estimates.deciding, found.estimates.predicted) if found.estimates else None
-    text = dataset_name(settings.calibration, structure.task)
+    text = dataset_name(
+        settings.calibration, structure.task, found.inputs.measurement.written if found.inputs.measurement else 0
+    )
     reports = Reports(
         allocation_report(
             origin.name, rules, sensitivities and sensitivities[0], [map_report(plan, rules, sensitivities)]
@@ -107,6 +109,7 @@ def finish(
 
 def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Findings) -> Summary:
     model, origin, is_text = opened.runner.model, opened.source.origin, opened.structure.task == Task.TEXT
+    overfit = found.inputs.measurement.overfit if found.inputs.measurement else None
     return {
         "base_model": origin.name,
         "base_revision": origin.revision,
@@ -122,6 +125,7 @@ def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Find
         "source_coding": opened.source.coding,
         "task": opened.structure.task.value,
         "predicted_kl": found.plan.cost(found.estimates.predicted) if found.estimates and is_text else None,
+        "overfit": overfit and overfit / (1 + overfit),
         "quality": found.quality,
         "uniform": found.uniform,
         "prompt_format": encoder.prompt_format() if is_text else None,

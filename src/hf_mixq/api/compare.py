@@ -118,7 +118,7 @@ def compare(
             own, parts = reference.runner, candidate.file.as_candidate(reference.runner, base)
         else:
             own, parts = _runner_of(candidate, runner, base, options), ()
-        found: dict[str, Any] = {"quality": reference.judge(in_fp32(own), *parts)}
+        found: dict[str, Any] = {"quality": reference.judge(in_fp32(own), *parts) | reference.loops(own, *parts)}
         if tasks:
             floats = floats or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
             found["tasks"] = beside_float(tasks.score(whole_model(own, *parts), encoder.tokenizer, _TASK_BATCH), floats)

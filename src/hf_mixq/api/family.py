@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 from hf_mixq.api.dry_run import dry_run
 from hf_mixq.api.opening import open_empty, source_folders
 from hf_mixq.formats import ModelFile
+from hf_mixq.hf.data.sample import digest
 from hf_mixq.hf.float_model import encoder_for, saved_side_files
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import hub_options
@@ -29,7 +30,6 @@ from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.record import Record, read_record
 from hf_mixq.stages.calibrate import dataset_supply
-from hf_mixq.stages.calibration.collect import digest
 from hf_mixq.stages.evaluate import held_out_text
 from hf_mixq.utils import ProcessGroup
 from hf_mixq_spec import MixqError, Options, Settings, Target, __version__, first_line, format_size, note, resolve
@@ -72,8 +72,9 @@ def quantize_family(
     run: Callable[[Options, Path, bool], dict[str, Any]],
 ) -> dict[str, dict[str, Any]]:
     """Each size's summary, or its `error`. `run` quantizes one and saves it, over another model if it is told to."""
-    first, targets = resolve(configs[0]), [resolve(config).target for config in configs]
-    if len(set(targets)) > len(sizes := dict(zip(map(folder_name, targets), configs, strict=True))):
+    resolved = [resolve(config) for config in configs]
+    first, labels = resolved[0], [folder_name(one.target) for one in resolved]
+    if len({one.target for one in resolved}) > len(sizes := dict(zip(labels, configs, strict=True))):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
     state, requests = FamilyState(output), dict[str, str]()
 
@@ -82,17 +83,13 @@ def quantize_family(
         if (output / CONFIG).exists() or any(ModelFile.is_one(path.name) for path in output.glob("*")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
         require_output(output, sources := source_folders(name, options), False)
-        found = dry_run(
-            name, [*map(resolve, configs)], dict(options), estimates=False
-        )  # refuses a size that is too small
+        found = dry_run(name, resolved, dict(options), estimates=False)  # refuses a size that is too small
         if not first.target.preset and [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
             most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
         (source, others), waiting = family_inputs(name, first, options), {}
-        for label, config in sizes.items():
-            settings = {
-                key: value for key, value in {**resolve(config).given, **options}.items() if key not in _PLACEMENT
-            }
+        for label, own in zip(labels, resolved, strict=True):
+            settings = {key: value for key, value in {**own.given, **options}.items() if key not in _PLACEMENT}
             requests[label] = request = request_mark(source, others, os.path.normpath(name), settings)
             if not ((is_own := state.was_finished(label, request)) and _is_whole(output / label)):
                 waiting[label] = overwrite or is_own  # it has been damaged since
@@ -136,7 +133,7 @@ def family_inputs(name: str, settings: Settings, options: Mapping[str, Any]) -> 
     sampling = settings.calibration
     encoder = encoder_for(runner, origin, settings.loading, min(sampling.seq_len, runner.context or sampling.seq_len))
     # The samples stand for a dataset of any kind, with its subfolders, its images and its revision on the Hub.
-    samples = [] if sampling.dataset is None else list(dataset_supply(runner.structure, encoder, sampling))
+    samples = [] if sampling.dataset is None else list(dataset_supply(runner, encoder, sampling))
     text, paths = (
         held_out_text(encoder, settings.evaluation),
         (settings.rounding.imatrix, settings.candidates.base_file),

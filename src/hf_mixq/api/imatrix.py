@@ -22,5 +22,9 @@ def measure_imatrix(name: str, output: Path, settings: Settings, **options: Any)
     structure, collection = opened.structure, measured.collection
     blocks = map(measured.as_measured, range(structure.depth))
     sums = {layer: (one.input_squares, one.tokens) for block in blocks for layer, one in block.items()}
-    text = dataset_name(settings.calibration, structure.task), collection["processed_samples"], collection["seq_length"]
+    text = (
+        dataset_name(settings.calibration, structure.task, measured.written),
+        collection["processed_samples"],
+        collection["seq_length"],
+    )
     opened.group.on_main(partial(write_imatrix, output, sums, structure, opened.runner.model.config.model_type, text))

@@ -1,5 +1,6 @@
 """The stages in order. Every entry point ends up here."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
 from hf_mixq.api.artifacts import Findings, finish
+from hf_mixq.api.costs import Workload
 from hf_mixq.api.opening import goal_for, open_for_work, prepare_format, require_disk_room
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.formats import format_named, import_imatrix
@@ -21,8 +23,9 @@ from hf_mixq.stages.round import needs_calibration, prepare_rounding, round_by_p
 from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import fast_matmuls
-from hf_mixq.utils.progress import Stopwatch
+from hf_mixq.utils.progress import Stopwatch, overall
 from hf_mixq_spec import Options, resolve
+from hf_mixq_spec.settings import DEFAULT_BPW
 
 
 def quantize(
@@ -48,7 +51,7 @@ def quantize(
     """
     settings, watch = resolve(Options() if config is None else config), Stopwatch()
     rounder, sampling = ROUNDERS[settings.rounding.method], settings.calibration
-    with torch.no_grad(), fast_matmuls(), ResumeState() as resume:
+    with torch.no_grad(), fast_matmuls(), ResumeState() as resume, ExitStack() as progress:
         with watch("preparing"):
             opened, encoder = open_for_work(model, source or live_source(model), settings)
             opened, settings, prepared = prepare_format(opened, settings)
@@ -63,6 +66,9 @@ def quantize(
             opened, loaders = rehearsed(opened, settings, goal.problem)
             goal = goal if opened.structure is prepared.structure else goal_for(opened, settings, prepared)
 
+        work = Workload(opened.structure, opened.runner.text_config, settings)
+        bpw = 8 * goal.budget.nbytes / goal.problem.weights if goal.budget else DEFAULT_BPW
+        progress.enter_context(overall(work.steps(opened.runner.device, bpw)))
         estimates, max_kl = None, settings.target.max_kl
         if goal.problem.has_choices or max_kl or needs_calibration(settings.rounding, goal.problem.schemes):
             with watch("reading or writing text"):
@@ -91,6 +97,7 @@ def quantize(
             results = round_by(plan)
         with watch("evaluating"):
             quality, uniform = evaluate(opened, goal.problem.rules, text, plan, inputs, results)
+        progress.close()
         found = Findings(plan, estimates, inputs, quality, uniform, trials, loaders + prepared.tried_in, watch.seconds)
         finish(opened, encoder, settings, prepared, found, results, resume)
     return model

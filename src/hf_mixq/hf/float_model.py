@@ -23,6 +23,7 @@ from hf_mixq.hf.model.memory import device_reserve
 from hf_mixq.hf.model.offload import compute_device
 from hf_mixq.hf.model.probe import as_observed, probe_ids
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.sharing import share_host_weights
 from hf_mixq.hf.model.structure import ModelStructure, context_length, find_structure, is_other_sense
 from hf_mixq.hf.model.tasks import Task, pooling_of
 from hf_mixq.hf.model.verify import verified
@@ -69,7 +70,9 @@ def open_float_model(
     require_writable(cache := cache_root(loading.cache_dir))
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.block_list).children()))
-    store = ActivationCache(cache, max(map(reserve_for(model, structure, seq_len, for_gptq), devices)))
+    reserve = max(map(reserve_for(model, structure, seq_len, for_gptq), devices))
+    store = ActivationCache(cache, reserve, "disk" in getattr(model, "hf_device_map", {}).values())
+    share_host_weights(model, cache, process_group())
     encoder = encoder_for(
         runner := Runner(model, structure, store), origin, loading, fitted_length(seq_len, runner.context)
     )

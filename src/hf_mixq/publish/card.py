@@ -150,7 +150,7 @@ def _quality_table(summary: Summary) -> str:
         bits = f" ({uniform['bpw']:.2f} bits per weight)" if "bpw" in uniform else ""  # an older report lacks it
         columns[f"Uniform {uniform['scheme']}{bits}, {size}"] = uniform["quality"]
     cells = [dict(text_rows(quality)) for quality in columns.values()]
-    return table([("", *columns), *((title, *(own[title] for own in cells)) for title in cells[0])])
+    return table([("", *columns), *((title, *(own.get(title, "") for own in cells)) for title in cells[0])])
 
 
 def _is_plain(value: object) -> bool:

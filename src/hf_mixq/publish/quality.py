@@ -37,15 +37,30 @@ def with_interval(quality: Mapping[str, Any]) -> str:
     return "{:.4f} ({:.4f} to {:.4f})".format(quality["mean_kl_divergence"], *quality["mean_kl_ci95"])
 
 
+def position_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = [
+        ("KL, tokens {first:,} to {last:,}".format(**own), with_interval(own)) for own in quality.get("by_position", ())
+    ]
+    return rows if len(rows) > 1 else []
+
+
+def loop_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
+    if not (loops := quality.get("loops")):
+        return []
+    return [("Long answers that loop", "{candidate} of {answers}; {reference} for the float model".format(**loops))]
+
+
 def text_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     perplexity = "{candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
     return [
         ("Mean KL divergence", with_interval(quality)),
         *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        *position_rows(quality),
         ("99th-percentile KL", f"{quality['p99_kl_divergence']:.3f}"),
         ("Same first choice", f"{quality['top1_agreement']:.1%}"),
         ("First choice in the float model's top five", f"{quality['top5_agreement']:.1%}"),
         (f"Perplexity; the float model has {quality['reference_perplexity']:.2f}", perplexity),
+        *loop_rows(quality),
     ]
 
 
@@ -59,7 +74,9 @@ def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
 def compared(quality: Mapping[str, Any] | None, first: Mapping[str, Any] | None) -> str:
     """The headline figure, for a table whose `first` may have been measured on other text."""
     texts = [
-        [one.get(key) for key in ("dataset", "tokens_compared", "texts_compared")] for one in (quality, first) if one
+        (one.get("dataset"), one.get("tokens_available", one.get("tokens_compared")), one.get("texts_compared"))
+        for one in (quality, first)
+        if one
     ]
     return headline(quality)[1] + (", on other text" if quality and (not first or texts[0] != texts[1]) else "")
 

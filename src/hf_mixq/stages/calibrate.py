@@ -1,6 +1,7 @@
 """The calibration stage: from the options to samples, and from samples to statistics."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -10,19 +11,23 @@ from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.sample import SampleBuffer, blended, extras_of
 from hf_mixq.hf.data.tokenize import dataset_samples, passages
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.memory import top_k
+from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Scheme
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.stages.calibration.collect import Sampling, measure
+from hf_mixq.stages.calibration.overfit import measured_overfit, most_samples
+from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.self_generation import generated_samples
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
-from hf_mixq_spec import MixqError, warn
+from hf_mixq_spec import MixqError, note, warn
 from hf_mixq_spec.datasets import describe
 from hf_mixq_spec.settings import CalibrationSettings
 
 _MOST_ROUNDS = 8
+_STEP = 16  # samples; so that slightly other sums on another machine seldom change how many are drawn
 _SEEDS = 2**32  # that users can give
 
 
@@ -30,6 +35,10 @@ _SEEDS = 2**32  # that users can give
 class Samples:
     sampling: Sampling
     supply: SampleBuffer
+    settings: CalibrationSettings
+    most: int  # that every layer may be rounded on
+    written: int  # of the first round
+    writes: bool  # whether the model may write what else is needed
 
     @property
     def first(self) -> list[Tensor]:
@@ -37,25 +46,37 @@ class Samples:
         return self.supply.first(self.sampling.num_samples)
 
 
-def dataset_name(settings: CalibrationSettings, task: Task) -> str:
-    is_text = task == Task.TEXT
-    own = "written by the model itself" if is_text else "model-written passages and queries that come with hf-mixq"
-    added = f" and {settings.written_samples} samples {own}" if settings.written_samples and is_text else ""
+def dataset_name(settings: CalibrationSettings, task: Task, written: int) -> str:
+    own = (
+        "written by the model itself"
+        if task == Task.TEXT
+        else "model-written passages and queries that come with hf-mixq"
+    )
+    added = f" and {written} samples {own}" if written else ""
     return own if settings.dataset is None else describe(settings.dataset) + added
 
 
-def dataset_supply(structure: ModelStructure, encoder: Encoder, settings: CalibrationSettings) -> Iterator[Tensor]:
+def _most(runner: Runner, encoder: Encoder, settings: CalibrationSettings) -> int:
+    settings = replace(settings, grows=settings.grows and encoder.task == Task.TEXT)
+    return most_samples(runner.structure, top_k(runner.text_config), settings, encoder.length)
+
+
+def dataset_supply(runner: Runner, encoder: Encoder, settings: CalibrationSettings) -> Iterator[Tensor]:
     """As many of the dataset's samples as a run may ask for."""
-    has_experts = any(layer.expert_group for layer in structure.layers)
+    has_experts = any(layer.expert_group for layer in runner.structure.layers)
     most = (settings.max_samples or _MOST_ROUNDS * settings.num_samples) if has_experts else settings.num_samples
-    column, seed = settings.text_column, settings.seed
-    return dataset_samples(settings.dataset, encoder, column=column, most=most, seed=seed)
+    most = max(most, _most(runner, encoder, settings) - settings.written_samples)
+    return dataset_samples(settings.dataset, encoder, column=settings.text_column, most=most, seed=settings.seed)
+
+
+def _written(model: FloatModel, encoder: Encoder, count: int, seed: int, title: str) -> list[Tensor]:
+    return list(itertools.islice(generated_samples(model, encoder, count, seed, title), count))
 
 
 def gather_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, rounder: type[Rounder]
 ) -> Samples:
-    is_text = model.structure.task == Task.TEXT
+    is_text, for_gptq = model.structure.task == Task.TEXT, rounder.needs is Needs.HESSIANS
     wanted, added, length = settings.num_samples, settings.written_samples * is_text, encoder.length
     most, effort = settings.max_samples or _MOST_ROUNDS * wanted, settings.effort
     if settings.dataset is None and not is_text:
@@ -63,39 +84,46 @@ def gather_samples(
     elif settings.dataset is None:
         given = SampleBuffer(generated_samples(model, encoder, wanted, settings.seed))
     else:
-        given = SampleBuffer(dataset_supply(model.structure, encoder, settings))
+        given = SampleBuffer(dataset_supply(model.runner, encoder, settings))
     if not (first := given.first(wanted)):
         raise MixqError(
             f"dataset ({describe(settings.dataset)}) holds no text. Give some, or leave it out and the model "
             "writes its own."
         )
+    is_plain = is_text and not any(map(extras_of, first))  # otherwise each sample is as long as its record
+    writes = is_plain and for_gptq and (settings.fills or settings.dataset is None)
+    total, added = wanted + added, added + (wanted - len(first)) * writes
     if (count := len(first) + added) < model.group.size:
         raise MixqError(f"{count} samples can't be shared by {model.group.size} processes. Give more samples.")
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{rounder.name}" takes no images. Use rounding="gptq", or text alone.')
-    if not is_text or any(map(extras_of, first)):  # each sample is as long as its record
+    if writes and len(first) < wanted:
+        note(
+            f"The dataset gives {len(first)} of {wanted} samples. The model writes the rest, unless written_samples=0."
+        )
+    elif not is_plain:
         if len(first) < (wanted if settings.dataset is not None else min(wanted, effort.samples)):
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
-    elif (tokens := sum(map(len, first))) < wanted * length:
+    elif (tokens := sum(map(len, first))) < wanted * length and not writes:
         warn(
             f"The dataset gives {tokens} tokens, where {wanted} × {length} = "
             f"{wanted * length} were asked for. Quality may suffer."
         )
     if added:
         given = SampleBuffer(
-            blended(given, wanted, itertools.islice(generated_samples(model, encoder, added, settings.seed), added))
+            blended(given, len(first), _written(model, encoder, added, settings.seed, "Generating text"))
         )
     # A text that has one output gives one probe, not one a token, so all of them are needed.
-    enough = effort.gradient_samples(wanted + added, length) if is_text else wanted
-    gradients, for_gptq = settings.gradient_samples or enough, rounder.needs is Needs.HESSIANS
-    counts = wanted + added, most + added, min(gradients, wanted + added)
+    largest = _most(model.runner, encoder, settings) if is_plain and for_gptq else total
+    gradients = settings.gradient_samples or (effort.gradient_samples(largest, length) if is_text else wanted)
     if for_gptq and min(gradients, count) == 1:
         warn(
             "With one sample for gradients, none is left to validate on, so the predicted KL may be far off and "
             "the widths poorly chosen. Give more text, raise num_samples or gradient_samples, or lower seq_len."
         )
-    given.first(wanted + added)  # so that generating them is timed with this stage
-    return Samples(Sampling(*counts, length, settings.seed, settings.batch_size, for_gptq), given)
+    counts = total, most + total - wanted, min(gradients, total)
+    sampling = Sampling(*counts, length, settings.seed, settings.batch_size, for_gptq)
+    return Samples(sampling, given, settings, largest, added, writes)
 
 
 def refining_samples(
@@ -105,8 +133,7 @@ def refining_samples(
     count = settings.effort.refining_samples(samples.sampling.num_samples, bpw)
     if not count or model.structure.task != Task.TEXT or any(map(extras_of, samples.first)):
         return []
-    count = max(count, 2 * model.group.size)
-    return list(itertools.islice(generated_samples(model, encoder, count, settings.seed + _SEEDS), count))
+    return _written(model, encoder, max(count, 2 * model.group.size), settings.seed + _SEEDS, "Generating to refine")
 
 
 def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: Iterable[Scheme] = ()) -> Measurement:
@@ -115,4 +142,24 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     # An imatrix may go to other tools, so it is of the text as given. An embedding model fared worse with swaps.
     swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
     swappable = encoder.ordinary[: None if swaps else 0]
-    return measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
+    found = measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
+    found = replace(found, written=samples.written)
+    overfit = measured_overfit(found, model.structure, top_k(model.runner.text_config)) if swaps else None
+    return found if overfit is None else _with_more_text(model, encoder, samples, found, overfit)
+
+
+def _with_more_text(
+    model: FloatModel, encoder: Encoder, samples: Samples, measured: Measurement, overfit: float
+) -> Measurement:
+    """From the dataset while it lasts, and then self-generated."""
+    settings, first, read = samples.settings, measured.first_round, measured.collection["processed_samples"]
+    lacking = _STEP * math.ceil(first * (overfit / settings.effort.overfit - 1) / _STEP)
+    count = model.group.gather(max(min(lacking, samples.most - samples.sampling.num_samples), 0))[0]
+    given = [] if settings.dataset is None else samples.supply.first(read + count)[read:]
+    given = [sample for sample in given if not extras_of(sample)]
+    rest = count - len(given) if samples.writes else 0
+    written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text")
+    if added := given + written:
+        swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]
+        measured = replace(measured, added=added, added_swapped=swapped, written=measured.written + len(written))
+    return replace(measured, overfit=overfit * first / measured.first_round)

@@ -48,10 +48,15 @@ def evaluate(
         _require_finite(model.runner, results)
     if text is None:
         return None, None
-    quality = _judge(reference := Reference(model.runner, text), results)
+    quality = _judge(reference := _reference(model, text), results)
+    quality |= reference.loops(model.runner, *_shipped(model.runner, results))
     if model.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules)):
         return quality, None
     return quality, _judge_uniform(model, reference, inputs, *found, plan, results)
+
+
+def _reference(model: FloatModel, text: HeldOut) -> Reference:
+    return Reference(model.runner, text, model.cache / "references" / model.identity, model.group)
 
 
 def _judge_uniform(
@@ -78,7 +83,8 @@ def _judge_uniform(
         return block
 
     try:
-        quality = reference.judge(runner, replace(results.read(None), vectors={}).around_blocks(runner), opener)
+        ends = replace(results.read(None), vectors={}).around_blocks(runner)
+        quality = reference.judge(runner, ends, opener, "Evaluating uniform")
     except MixqError:  # its logits are not finite, which is no reason to lose the run
         return None
     return {
@@ -124,7 +130,7 @@ def search_plan(
     round_by: Callable[[Plan], RoundedModel],
 ) -> tuple[Plan, list[Trial]]:
     """The first half of `text` steers the search. A plan passes only if the other, which is reported, agrees."""
-    searched, reported = (Reference(model.runner, replace(half, prompts=())) for half in text.halves())
+    searched, reported = (_reference(model, replace(half, prompts=())) for half in text.halves())
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:

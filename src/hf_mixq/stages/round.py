@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from hf_mixq.hf.data.sample import digest
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import home_device, write_parameter
 from hf_mixq.hf.model.replace import adjustable_vectors, install, unfuse_experts
@@ -47,7 +48,12 @@ def round_by_plan(
     model: FloatModel, rounder: type[Rounder], inputs: RoundingInputs, resume: ResumeState, plan: Plan
 ) -> RoundedModel:
     measured = inputs.measurement
-    text = measured and (measured.entry.folder.name, measured.entry.facts["rows"], measured.batch_size)
+    text = measured and (
+        measured.entry.folder.name,
+        measured.entry.facts["rows"],
+        digest(measured.added),
+        measured.batch_size,
+    )
     settings = (rounder.name, inputs.seed, inputs.imported and inputs.imported.digest)
     folding = (inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
     key = fingerprint(__version__, model.identity, text, settings, folding, plan.packed, model.group)
@@ -58,7 +64,7 @@ def round_by_plan(
     refined, parts = resume.open(model.cache / "resume" / f"{key}-refined", plan), model.runner.structure.by_block
     if not all(model.group.gather(all(map(refined.has, parts)))):
         student = Student(model.runner, results, inputs.vectors)
-        if not refine(student, samples, measured.batch_size, model.group):
+        if not refine(student, samples, measured.batch_size, model.group, refined.folder):
             return results
         for index in parts:
             refined.write(index, student.rounded(index))

@@ -1,13 +1,17 @@
 """How much memory a device has, how precisely it multiplies, and the state of its random numbers."""
 
+import os
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import psutil
 import torch
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def accelerator(index: int | None = None) -> torch.device:
@@ -24,11 +28,15 @@ def _memory(device: torch.device) -> tuple[int, int]:
             free, total = torch.accelerator.get_memory_info(device)
             return free + torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device), total
     host = psutil.virtual_memory()
+    with suppress(OSError, ValueError):  # psutil doesn't see a container's limit, past which the process is killed
+        limit = int(_CONTAINER_LIMIT.read_text())
+        return min(int(host.available), max(limit - psutil.Process().memory_info().rss, 0)), int(host.total)
     return int(host.available), int(host.total)
 
 
 def free_bytes(device: torch.device) -> int:
-    return _memory(device)[0]
+    """For this process. Those that were launched together on a machine each get their share of the host's."""
+    return _memory(device)[0] // (int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if device.type == "cpu" else 1)
 
 
 def total_bytes(device: torch.device) -> int:

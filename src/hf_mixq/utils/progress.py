@@ -1,24 +1,86 @@
-"""Progress bars on stderr, and the time that each stage took."""
+"""Progress on stderr, and the time that each stage took."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from huggingface_hub.utils import are_progress_bars_disabled
 from tqdm.auto import tqdm
 
 T = TypeVar("T")
+Advance = Callable[[float], object]
 
 
-def track(items: Iterable[T], stage: str, total: int | None = None) -> Iterable[T]:
-    return bar(stage, total, items)
+def _bar(title: str, total: float) -> tqdm:
+    layout = "{desc:<24} {percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left"
+    return tqdm(
+        desc=title,
+        total=total,
+        bar_format=layout,
+        mininterval=1,
+        miniters=0,
+        smoothing=0,
+        disable=are_progress_bars_disabled(),
+    )
 
 
-def bar(stage: str, total: int | None, items: Iterable[T] | None = None) -> tqdm:
-    layout = "{desc:<22} {percentage:3.0f}% |{bar:24}| {n_fmt}/{total_fmt}, {elapsed} gone, {remaining} left"
-    return tqdm(items, desc=stage, total=total, bar_format=layout, mininterval=1, disable=are_progress_bars_disabled())
+class _Overall:
+    def __init__(self, expected: Mapping[str, float]) -> None:
+        self.bar, self._expected, self._ahead = _bar("", sum(expected.values())), expected, list(expected)
+
+    @contextmanager
+    def step(self, title: str, total: int) -> Iterator[Advance]:
+        share = self._expected.get(title, 0.0)
+        if title in self._ahead:  # those before it were found in the cache, or are not needed
+            place = self._ahead.index(title)
+            self.bar.total -= sum(map(self._expected.__getitem__, self._ahead[:place]))
+            del self._ahead[: place + 1]
+        else:
+            self.bar.total += share
+        self.bar.set_description_str(title)
+        try:
+            yield lambda count: self.bar.update(min(share * count / total, self.bar.total - self.bar.n))
+        finally:
+            self.bar.clear()  # so that a warning gets a line of its own
+
+
+_OVERALL: ContextVar[_Overall | None] = ContextVar("overall", default=None)
+
+
+@contextmanager
+def overall(expected: Mapping[str, float]) -> Iterator[None]:
+    """One bar for all steps within. `expected` gives their times in order, by title; only the ratios matter."""
+    if are_progress_bars_disabled():
+        yield
+        return
+    token = _OVERALL.set(own := _Overall(expected))
+    with own.bar:
+        try:
+            yield
+        finally:
+            _OVERALL.reset(token)
+        own.bar.total = own.bar.n = 1
+        own.bar.set_description_str("Finished", refresh=False)
+
+
+@contextmanager
+def step(title: str, total: int) -> Iterator[Advance]:
+    if own := _OVERALL.get():
+        with own.step(title, total) as advance:
+            yield advance
+    else:
+        with _bar(title, total) as bar:
+            yield bar.update
+
+
+def track(items: Collection[T], title: str) -> Iterator[T]:
+    with step(title, len(items)) as advance:
+        for item in items:
+            yield item
+            advance(1)
 
 
 class Stopwatch:

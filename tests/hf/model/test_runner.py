@@ -3,11 +3,11 @@ import torch
 import transformers as tf
 
 from hf_mixq import MixqError
-from hf_mixq.hf.model import activation_cache
+from hf_mixq.hf.model import activation_cache, staging
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
-from hf_mixq.hf.model.tracing import StagedBlock, trace_stages
+from hf_mixq.hf.model.tracing import trace_stages
 from hf_mixq.hf.model.verify import verified
 from hf_mixq.quant.layer import Stack
 from tests import tiny
@@ -26,17 +26,20 @@ def runner_for(source, family):
     return Runner(model, find_structure(model), ActivationCache())
 
 
+@pytest.mark.parametrize(("kept", "is_final"), [(1000, False), (0, False), (0, True)])
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_replay_in_stages_equals_the_plain_forward_pass(source, family):
+def test_replay_in_stages_equals_the_plain_forward_pass(source, monkeypatch, family, kept, is_final):
+    monkeypatch.setattr(staging, "KEPT_TOKENS", kept)
     runner = runner_for(source, family)
     with runner.shell() as shell:
         plain = shell.enter([IDS])
         staged = plain.fork()
         for index in range(runner.structure.depth):
             block = runner.open(index)
-            stepped, seen = StagedBlock(block, index, staged), set()
-            for stage in trace_stages(block, index, staged):
-                stepped.inputs(stage, 0)
+            stages, seen = trace_stages(block, index, staged), set()
+            stepped = staging.StagedBlock(block, index, staged, stages, [IDS.numel()])
+            for stage in stages:
+                stepped.reach(stage, 0, is_final)
                 seen.update(stage.names)
             stepped.finish()
             plain.advance(block, index)
@@ -58,6 +61,23 @@ def test_tracing_finds_the_layers_that_add_straight_into_the_residual_stream(sou
     with runner.shell() as shell:
         stages = trace_stages(runner.open(0), 0, shell.enter([IDS]))
     assert [stage.multiplier for stage in stages if stage.residual is not None] == pytest.approx(multipliers, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "resumes"),
+    [
+        ("llama", "post_attention_layernorm"),
+        ("mixtral", "post_attention_layernorm"),
+        ("gemma3", "pre_feedforward_layernorm"),
+        ("gpt_neox", None),
+    ],
+)
+def test_a_block_resumes_after_its_attention_unless_that_runs_beside_the_mlp(source, family, resumes):
+    runner = runner_for(source, family)
+    for parameter in (block := runner.open(0)).parameters():
+        parameter.mul_(1e-6 if parameter.ndim == 2 else 1)
+    with runner.shell() as shell:
+        assert next(stage for stage in trace_stages(block, 0, shell.enter([IDS])) if stage.closes).resumes == resumes
 
 
 def test_a_model_that_works_between_its_blocks_is_refused(source):
@@ -87,7 +107,7 @@ def test_missing_blocks_head_or_unusual_experts_are_named():
 
 
 def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_path):
-    monkeypatch.setattr(activation_cache, "HOST_BYTES", 100)
+    monkeypatch.setattr(activation_cache, "free_bytes", lambda _: 400)
     store, tensors = ActivationCache(tmp_path), [torch.full((4, 10), n, dtype=torch.bfloat16) for n in range(3)]
     for _ in range(3):
         held = None

@@ -41,7 +41,7 @@ def test_the_unabsorbed_energy_is_that_of_gptqs_real_errors():
 def test_validated_shares_foretell_the_error_on_other_text(used):
     rounding, other = tokens(used + 4000).split([used, 4000])
     real, seen = left_by_gptq(rounding, other), gram(rounding[:512])
-    shares, variances = validated_shares(gram(rounding[:384]).triu(), rounding[384:512], 384 / used, ProcessGroup())
+    shares, variances, _ = validated_shares(gram(rounding[:384]).triu(), rounding[384:512], 384 / used, ProcessGroup())
     torch.testing.assert_close(variances, seen.diag())
     assert mean_share(shares, variances) == pytest.approx(real, rel=0.05)
 
@@ -54,6 +54,6 @@ def test_fitted_shares_alone_fall_short_for_a_layer_that_is_wide_for_its_tokens(
 def test_experts_are_validated_one_by_one_and_those_that_lack_a_fold_keep_their_fitted_shares():
     rows = tokens(2048).view(4, 512, WIDTH)
     rows[1, 384:], rows[2, :384], rows[3] = 0, 0, 0
-    shares, _ = validated_shares(gram(rows[:, :384]), rows[:, 384:], 0.25, ProcessGroup())
-    alone, _ = validated_shares(gram(rows[0, :384]), rows[0, 384:], 0.25, ProcessGroup())
+    shares, *_ = validated_shares(gram(rows[:, :384]), rows[:, 384:], 0.25, ProcessGroup())
+    alone, *_ = validated_shares(gram(rows[0, :384]), rows[0, 384:], 0.25, ProcessGroup())
     torch.testing.assert_close(shares, torch.cat([alone[None], unabsorbed_share(gram(rows[1:]))]), rtol=1e-3, atol=1e-5)

@@ -8,7 +8,10 @@ from hf_mixq import MixqError
 from hf_mixq.api import quantize as pipeline
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import packaged_lines
+from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.qlinear import PackedLinear
+from hf_mixq.publish.quality import compared
+from hf_mixq.stages.evaluation import reference
 from hf_mixq.stages.evaluation.data import OWN_SAMPLES, held_out
 from hf_mixq.stages.evaluation.metrics import Comparison
 from hf_mixq_spec.settings import EvaluationSettings
@@ -153,7 +156,7 @@ def test_the_interval_leaves_out_the_differences_between_domains():
     apart, together = Comparison(), Comparison()
     for comparison, names in ((apart, ("easy", "hard")), (together, ("", ""))):
         for name, exact, error in zip(names, logits, (0.1 * noise[0], noise[1]), strict=True):
-            comparison.add(exact, exact + error, torch.zeros(1024, dtype=torch.long), name)
+            comparison.add(exact, exact + error, torch.zeros(1024, dtype=torch.long), torch.arange(1024), name)
     (low, high), (wide_low, wide_high) = (one.summary()["mean_kl_ci95"] for one in (apart, together))
     assert high - low < 0.5 * (wide_high - wide_low)
     means = [own["mean_kl_divergence"] for own in apart.summary()["by_domain"].values()]
@@ -162,3 +165,38 @@ def test_the_interval_leaves_out_the_differences_between_domains():
 
 def test_the_packages_own_text_is_as_long_as_the_estimates_assume():
     assert len(packaged_lines("held_out.jsonl")) == OWN_SAMPLES
+
+
+PLAIN = {"evaluate": True, "rounding": "rtn", "bits": 4, "group_sizes": 64}
+
+
+def test_evaluation_goes_on_until_the_interval_is_narrow_and_the_baseline_gets_the_same_text(quantize, monkeypatch):
+    quick = quantize("llama", **PLAIN).hf_quantizer.outcome.summary
+    first = quick["quality"]
+    assert first["mean_kl_ci95"][1] <= 1.1 * first["mean_kl_divergence"] and len(first["by_domain"]) == 5
+    assert quick["uniform"]["quality"]["tokens_compared"] == first["tokens_compared"] < first["tokens_available"] / 3
+    monkeypatch.setattr(reference, "NARROW", 0)
+    whole = quantize("llama", **PLAIN).hf_quantizer.outcome.summary["quality"]
+    assert whole["tokens_compared"] == first["tokens_available"]
+    assert whole["mean_kl_divergence"] == pytest.approx(first["mean_kl_divergence"], rel=0.1)
+    assert "other text" not in compared(whole, first)
+
+
+def test_a_second_size_runs_no_float_pass(quantize, monkeypatch, tmp_path):
+    titles, real = [], Runner.run_blocks
+    monkeypatch.setattr(Runner, "run_blocks", lambda *given: titles.append(given[2]) or real(*given))
+    runs = (quantize("llama", **PLAIN, eval_samples=2, cache_dir=tmp_path) for _ in range(2))
+    first, second = (run.hf_quantizer.outcome.summary["quality"] for run in runs)
+    assert (titles.count("Running float model"), titles.count("Evaluating"), first) == (1, 2, second)
+
+
+def test_the_kl_is_given_by_position():
+    logits, comparison = torch.randn(600, 8, generator=torch.Generator().manual_seed(0)), Comparison()
+    errors = (torch.arange(600) >= 128)[:, None] * logits.flip(1)
+    comparison.add(logits, logits + errors, torch.zeros(600, dtype=torch.long), torch.arange(600))
+    found = comparison.summary()["by_position"]
+    assert [(one["first"], one["last"], one["mean_kl_divergence"] > 0.1) for one in found] == [
+        (1, 128, False),
+        (129, 512, True),
+        (513, 600, True),
+    ]

@@ -11,7 +11,7 @@ from hf_mixq.utils.distributed import ProcessGroup
 
 
 def stream_of(inputs):
-    return SimpleNamespace(inputs=lambda stage, batch: ((inputs,), None))
+    return SimpleNamespace(reach=lambda *_, **__: ((inputs,), None, None))
 
 
 @pytest.mark.parametrize("stream", ["exact", "actual"])

@@ -16,6 +16,7 @@ from hf_mixq_spec import MixqError, listing
 class Conversation:
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    thinks: bool = False  # asks for reasoning, from a template that has a switch for it
 
 
 class Message(dict[str, Any]):

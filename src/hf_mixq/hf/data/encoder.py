@@ -78,6 +78,7 @@ class Encoder:
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
         """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
         render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
+        render = partial(render, enable_thinking=True, thinking=True) if chat.thinks else render
         refusals = []
         texts: dict[tuple[int, int], str] = {}
         for messages in message_forms(chat.messages):

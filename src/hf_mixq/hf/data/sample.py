@@ -1,9 +1,11 @@
 """Samples: token ids, with any further inputs such as an image's pixels, fetched as late as possible."""
 
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from hf_mixq.hf.internals import Tagged
@@ -63,3 +65,9 @@ def blended(given: SampleBuffer, count: int, added: Iterable[Tensor]) -> Iterato
 
 def has_images(sample: Tensor) -> bool:
     return bool((extras := extras_of(sample)) and extras.has_images)
+
+
+def digest(samples: Sequence[Tensor]) -> str:
+    lengths = torch.tensor([len(sample) for sample in samples], dtype=torch.long)
+    extras = "".join(found.digest for found in map(extras_of, samples) if found)
+    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + extras.encode()).hexdigest()

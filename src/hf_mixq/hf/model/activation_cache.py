@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_mixq.utils.devices import free_bytes
 from hf_mixq_spec import MixqError
 
-HOST_BYTES = 256 << 20  # the operating system's page cache serves the rest at nearly the same speed
+SPARING_BYTES = 256 << 20  # of the host's memory, where that is short
 _FREE_SHARE = 4
 _HOST = torch.device("cpu")
 
@@ -23,8 +23,8 @@ _HOST = torch.device("cpu")
 class CachedTensor:
     """One stored tensor. Its room is given back when the last reference goes."""
 
-    def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], nbytes: int) -> None:
-        self._fetch, self.nbytes = fetch, nbytes
+    def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], like: Tensor) -> None:
+        self._fetch, self.nbytes, self.shape, self.dtype = fetch, like.nbytes, like.shape, like.dtype
         weakref.finalize(self, release)
 
     def get(self) -> Tensor:
@@ -32,9 +32,9 @@ class CachedTensor:
 
 
 class ActivationCache:
-    def __init__(self, folder: Path | None = None, reserve: int = 0) -> None:
-        """`reserve` bytes of an accelerator are left for the work itself."""
-        self._folder, self._reserve = folder, reserve
+    def __init__(self, folder: Path | None = None, reserve: int = 0, is_sparing: bool = False) -> None:
+        """`reserve` bytes are left for the work itself. It `is_sparing` of the host's memory if weights didn't fit."""
+        self._folder, self._reserve, self._is_sparing = folder, reserve, is_sparing
         self._room: dict[torch.device, int] = {}
         self._file: IO[bytes] | None = None
         self._end = 0
@@ -63,8 +63,8 @@ class ActivationCache:
         for device in (wanted, _HOST):
             if device not in self._room:
                 free = free_bytes(device)
-                share = min(free // _FREE_SHARE, HOST_BYTES if device == _HOST else free - self._reserve)
-                self._room[device] = max(share, 0)
+                most = SPARING_BYTES if device == _HOST and self._is_sparing else free - self._reserve
+                self._room[device] = max(min(free // _FREE_SHARE, most), 0)
             if size <= self._room[device]:
                 return device
         return None
@@ -85,7 +85,7 @@ class ActivationCache:
     def _keep(self, tensor: Tensor) -> CachedTensor:
         room, device, size = self._room, tensor.device, tensor.nbytes
         room[device] -= size
-        return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}), size)
+        return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}), tensor)
 
     def _spill(self, tensor: Tensor) -> CachedTensor:
         size, shape, dtype = tensor.nbytes, tensor.shape, tensor.dtype
@@ -107,4 +107,4 @@ class ActivationCache:
             file.readinto(raw.numpy().data)  # type: ignore[attr-defined]
             return raw.view(dtype).view(shape)
 
-        return CachedTensor(fetch, lambda: holes.append(offset), size)
+        return CachedTensor(fetch, lambda: holes.append(offset), tensor)

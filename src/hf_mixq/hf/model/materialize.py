@@ -112,3 +112,15 @@ def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | No
         module.register_forward_pre_hook(lambda own, args: (vars(own)["input_rounding"](args[0]), *args[1:]))
     if rule:
         vars(module)["input_rounding"] = partial(rule.round, scale=scale)
+
+
+def unpacked(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A working copy with float layers for its packed ones, which would unpack their weights at every call."""
+    if isinstance(module, PackedLinear):
+        matrix = module.matrix()
+        layer = linear(matrix.dequantize().to(dtype), None if module.bias is None else module.bias.to(dtype))
+        round_inputs(layer, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
+        return layer
+    for name, child in module.named_children():
+        module.add_module(name, unpacked(child, dtype))
+    return module

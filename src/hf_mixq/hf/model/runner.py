@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.internals import hollow_copy
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.hf.model.hidden_states import Call, HiddenStates, as_given, as_held, first_output, split_hidden
-from hf_mixq.hf.model.materialize import Materializer, with_forward
+from hf_mixq.hf.model.materialize import Materializer, unpacked, with_forward
 from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of, pooled
 from hf_mixq.hf.nn.moe import with_children
+from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.quant import Layer, Stack
 from hf_mixq.utils import track
+from hf_mixq.utils.devices import free_bytes
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 _LOGITS_A_SLICE = 8_000_000  # just under the 32 MB from which the C library maps fresh pages for every tensor
@@ -53,6 +56,16 @@ class Runner:
 
     def open(self, index: int) -> nn.Module:
         return Materializer(self.devices[index], self.dtype)(self.blocks[index])
+
+    @cached_property
+    def opened_bytes(self) -> int:
+        """Of working copies of all blocks, with their layers unpacked."""
+        packed = (one for block in self.blocks for one in block.modules() if isinstance(one, PackedLinear))
+        floats = sum(one.numel() for block in self.blocks for one in block.parameters())
+        return self.dtype.itemsize * (floats + sum(one.rows * one.columns for one in packed))
+
+    def has_room_for_blocks(self) -> bool:
+        return not self.fetches_weights and 2 * self.opened_bytes <= min(map(free_bytes, set(self.devices)))
 
     def predicting(self, ids: Tensor) -> Tensor:
         """Which of a batch's tokens have logits that are ever read. Those of an image have none."""
@@ -148,6 +161,16 @@ class ModelShell:
                 tensor = fetch()
                 inputs[name] = tensor.to(self.runner.device, self.runner.dtype if tensor.is_floating_point() else None)
         return output_of(self.model(**inputs, use_cache=False))
+
+    def unpack_head(self) -> None:
+        if isinstance(self.head, PackedLinear):
+            self.head = unpacked(self.head, self.runner.dtype)
+            self.model.set_submodule(self.runner.structure.head, self.head)
+
+    def hold_blocks(self, opener: Callable[[int], nn.Module] | None = None) -> None:
+        """For `generate`, which would otherwise convert or unpack all weights for each token."""
+        for index in range(self.runner.structure.depth):
+            self._opened[index] = unpacked((opener or self.runner.open)(index), self.runner.dtype)
 
     def open_towers(self) -> None:
         while self._towers:
@@ -253,6 +276,8 @@ class ModelShell:
             return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
         self._handler = self._live
+        if not self._opened and self.runner.device.type == "cpu" and self.runner.has_room_for_blocks():
+            self.hold_blocks()
         self.model.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0, use_cache=True)
         device = self.runner.device
         # The prompts' last tokens reach the head as a strided view, for which torch may copy the head once a prompt.

@@ -1,18 +1,18 @@
-"""Learns a block's order of work from one traced call, and runs it in stages without repeating work."""
+"""Learns a block's order of work from one traced call."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.activation_cache import CachedTensor
-from hf_mixq.hf.model.hidden_states import HiddenStates, first_output, split_hidden
+from hf_mixq.hf.model.hidden_states import HiddenStates, device_of, first_output, split_hidden
 from hf_mixq.hf.model.materialize import with_forward
 from hf_mixq.hf.model.modules import is_dense
-from hf_mixq.hf.model.runner import Stop
 from hf_mixq.hf.nn.moe import GroupedExperts
 
 
@@ -25,6 +25,10 @@ class Stage:
     closed_rest: tuple[None, ...] | None = None  # what it returns after that output; None for a bare tensor
     residual: str | None = None  # the module whose input this stage's output is added to; "" is the block
     multiplier: float = 1.0  # what the output is multiplied by before that
+    resumes: str | None = None  # a later module, whose input is all that the rest of the block needs
+
+    def as_closed(self, output: Tensor) -> Any:
+        return output if self.closed_rest is None else (output, *self.closed_rest)
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,48 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
             if isinstance(block.get_submodule(group[0].name), nn.Linear):
                 stage = _with_closed(stage, group[0].output, events)
         stages.append(stage)
+    if first := next((stage for stage in stages[:-1] if stage.closes), None):
+        stages[stages.index(first)] = _with_resumption(first, block, index, stream, events)
     return stages
+
+
+def _with_resumption(stage: Stage, block: nn.Module, index: int, stream: HiddenStates, events: list[_Event]) -> Stage:
+    """Look for a state from which the block gives its usual output if the closed module gives zeros.
+
+    Noise stands in for that module's output, which in the traced block may be too small to show.
+    """
+    place, closed = [event.name for event in events].index(stage.closes or ""), block.get_submodule(stage.closes or "")
+    hidden, shape = stream.hidden[0].get().to(device_of(block)), first_output(events[place].output).shape
+    later = [event for event in events[place + 1 :] if event.name and "." not in event.name]
+    counts = Counter(event.name for event in events)
+    names = [event.name for event in later if event.input.shape == hidden.shape == shape and counts[event.name] == 1]
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(hidden) * hidden.std()
+    states: dict[str, Tensor] = {}
+
+    def run(start: Tensor, stand_in: Tensor) -> Tensor:
+        with standing_in(closed, lambda *_, **__: stage.as_closed(stand_in.clone())):
+            return replace(stream.calls[0][index], added=None).run(block, start, stream.fork().shared[0]).float()
+
+    def tap(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        states[name] = split_hidden(args, kwargs)[0].clone()
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(
+                block.get_submodule(name).register_forward_pre_hook(partial(tap, name), with_kwargs=True)
+            )
+        whole = run(hidden, noise)
+    gaps = ((name, (run(state, torch.zeros_like(noise)) - whole).norm()) for name, state in states.items())
+    return replace(stage, resumes=next((name for name, gap in gaps if gap <= 1e-3 * whole.norm()), None))
+
+
+@contextmanager
+def standing_in(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    try:
+        with_forward(module, forward)
+        yield
+    finally:
+        del vars(module)["forward"]
 
 
 def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stage:
@@ -82,7 +127,7 @@ def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stag
             returned = first_output(event.output)
             rest = () if returned is event.output else event.output[1:]
             same = isinstance(returned, Tensor) and returned.data_ptr() == output.data_ptr()
-            is_plain = type(rest) is tuple and all(item is None for item in rest)  # so that `_recall` can stand in
+            is_plain = type(rest) is tuple and all(item is None for item in rest)  # so that `as_closed` can stand in
             if same and returned.shape == output.shape and is_plain:
                 return replace(stage, closes=event.name, closed_rest=None if returned is event.output else rest)
     return stage
@@ -114,64 +159,3 @@ class StageTracer:
         if kind not in self._known:
             self._known[kind] = trace_stages(block, index, stream)
         return self._known[kind]
-
-
-class StagedBlock:
-    """One stream's way through one block, stopping before each stage so that its weights can be changed.
-
-    Once a stage that closes a module has been seen, that module is never run again: its last layer is applied to the
-    stored input instead. So all stages together cost about one forward pass.
-    """
-
-    def __init__(self, block: nn.Module, index: int, stream: HiddenStates) -> None:
-        self.block, self._index, self._stream = block, index, stream
-        self._batch = 0
-        # By batch: the input, or (True) the output.
-        self._closed: dict[Stage, dict[int, tuple[CachedTensor, bool]]] = {}
-
-    def inputs(self, stage: Stage, batch: int) -> tuple[tuple[Tensor, ...], Tensor | None]:
-        """The stage's arguments as rows of tokens, and the residual stream that its output will join."""
-        given: list[Tensor] = []
-        residuals: list[Tensor] = []
-
-        def stop(_: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-            given.extend([*args, *kwargs.values()])
-            raise Stop
-
-        def tap(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            residuals.append(split_hidden(args, kwargs)[0].flatten(0, -2))
-
-        with ExitStack() as hooks, suppress(Stop):
-            if stage.residual is not None:
-                tapped = self.block.get_submodule(stage.residual)
-                hooks.enter_context(tapped.register_forward_pre_hook(tap, with_kwargs=True))
-            first = self.block.get_submodule(stage.names[0])
-            hooks.enter_context(first.register_forward_pre_hook(stop, with_kwargs=True))
-            self._run(batch)
-        if stage.closes:
-            self._closed.setdefault(stage, {})[batch] = (self._stream.store.put(given[0]), False)
-        return tuple(tensor.flatten(0, -2) for tensor in given), residuals[0] if residuals else None
-
-    def finish(self) -> None:
-        for batch in range(len(self._stream)):
-            self._stream.hidden[batch] = self._stream.store.put(self._run(batch))
-
-    def _run(self, batch: int) -> Tensor:
-        self._batch = batch
-        closed = [stage for stage, batches in self._closed.items() if batch in batches]
-        modules = [with_forward(self.block.get_submodule(s.closes or ""), partial(self._recall, s)) for s in closed]
-        try:
-            return self._stream.run(self.block, self._index, batch)
-        finally:
-            for module in modules:
-                del vars(module)["forward"]
-
-    def _recall(self, stage: Stage, *_: Any, **__: Any) -> Any:
-        layer = self.block.get_submodule(stage.names[0])
-        held, is_output = self._closed[stage][self._batch]
-        output = held.get().to(layer.get_parameter("weight").device)
-        if not is_output:
-            output = layer(output)
-            self._closed[stage][self._batch] = (self._stream.store.put(output), True)
-        output = output.clone()
-        return output if stage.closed_rest is None else (output, *stage.closed_rest)

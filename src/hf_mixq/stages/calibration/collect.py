@@ -1,6 +1,5 @@
 """Measures a model, in rounds until its experts are covered, or finds the measurement in the cache."""
 
-import hashlib
 import itertools
 import math
 from collections import defaultdict
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mixq.hf.data.sample import SampleBuffer, extras_of, with_extras
+from hf_mixq.hf.data.sample import SampleBuffer, digest, extras_of, with_extras
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.hidden_states import HiddenStates
@@ -38,7 +37,7 @@ from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, fingerprint, new_
 from hf_mixq.utils.io import remove
 from hf_mixq_spec import MixqError, warn
 
-METHOD_VERSION = 13  # raise it when the same settings would give other statistics
+METHOD_VERSION = 14  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 _MOST_VALIDATION_TOKENS = 8192  # they are kept as they are, not summed
@@ -54,12 +53,6 @@ class Sampling:
     batch_size: int | None
     for_gptq: bool
     input_types: tuple[int, ...] = ()  # the places in `INPUT_TYPES` of the activations' roundings to price
-
-
-def digest(samples: Sequence[Tensor]) -> str:
-    lengths = torch.tensor([len(sample) for sample in samples])
-    extras = "".join(found.digest for found in map(extras_of, samples) if found)
-    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + extras.encode()).hexdigest()
 
 
 def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Measurement:

@@ -61,22 +61,27 @@ class Discounts:
         module.register_forward_pre_hook(add)
         self._inputs.append((names, total, unseen))
 
-    def finish(self, group: ProcessGroup, fitted_share: float, tokens: int) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each module, with the share of each column's error that is left, and that share of its Hessian's diagonal.
+    def finish(
+        self, group: ProcessGroup, fitted_share: float, tokens: int
+    ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+        """Each module, the share of each column's error that is left, that of its Hessian's diagonal, and its overfit.
 
         `fitted_share` is the fitted fold's part of the `tokens` that rounding will see.
         """
         while self._inputs:
             names, hessian, rows = self._inputs.pop()
-            shares, variances = validated_shares(hessian, torch.cat(rows, -2), fitted_share, group, tokens)
+            shares, variances, overfit = validated_shares(hessian, torch.cat(rows, -2), fitted_share, group, tokens)
             rows.clear()
-            yield from ((name, shares if shares.ndim == 1 else shares.mean(), shares * variances) for name in names)
+            yield from (
+                (name, shares if shares.ndim == 1 else shares.mean(), shares * variances, overfit.mean())
+                for name in names
+            )
 
 
 def validated_shares(
     hessian: Tensor, unseen: Tensor, fitted_share: float, group: ProcessGroup, tokens: float = math.inf
-) -> tuple[Tensor, Tensor]:
-    """Each column's unabsorbed share on other text, and its Σx². Overwrites `hessian`, this process's part of the sum.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each column's unabsorbed share on other text, its Σx², and c/N over e. Overwrites `hessian`, this process's part.
 
     Compensation overfits, the more so the wider the layer. Fitted to n tokens, it leaves about e − c/n on those and
     e + c/n on others. The two folds give e and c, and so what is left on other text once all N tokens are used.
@@ -87,7 +92,10 @@ def validated_shares(
     add_gram(hessian.div_(group.size), unseen)
     group.sum(hessian, on_unseen, validated)
     shares, variances = unabsorbed_share(mirror(hessian), tokens), diagonal(hessian).clone()
-    left = torch.lerp(on_fitted / fitted, on_unseen / validated, (1 + fitted_share) / 2)
+    left, limit = (
+        torch.lerp(on_fitted / fitted, on_unseen / validated, (1 + share) / 2) for share in (fitted_share, 0)
+    )
+    is_validated = (fitted > 0) & (validated > 0) & (limit > 0)
     # One factor a layer, since the validation fold is too small to tell its columns apart.
     factor = left * variances.sum(-1) / (shares * variances).sum(-1)
-    return shares * factor.where((fitted > 0) & (validated > 0), 1.0)[..., None], variances
+    return shares * factor.where(is_validated, 1.0)[..., None], variances, (left / limit - 1).where(is_validated, 0.0)

@@ -301,11 +301,12 @@ class BackwardPass:
                 fields["row_discount"] = torch.cat(
                     [unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])]
                 )
-        for name, discount, importance in discounts.finish(self.group, self.fitted_share, self._rounding_tokens):
+        found = discounts.finish(self.group, self.fitted_share, self._rounding_tokens)
+        for name, discount, importance, overfit in found:
             if name in sums:
                 sums[name]["column_discount"] = discount.expand_as(sums[name]["weighted_inputs"])
                 if sums[name]["weighted_inputs"].ndim == 1:
-                    sums[name]["column_importance"] = importance
+                    sums[name] |= {"column_importance": importance, "overfit": overfit}
         return {f"{prefix}.{name}": fields for name, fields in sums.items()}
 
     def _backward(self, block: nn.Module, index: int, batch: int, before: HiddenStates, after: HiddenStates) -> None:

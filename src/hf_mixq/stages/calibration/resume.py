@@ -13,7 +13,7 @@ from hf_mixq.utils.io import remove
 from hf_mixq.utils.shards import save_tensors
 
 WORK_TO_SAVING = 20  # so snapshots take a twentieth of the time at most
-_BYTES_A_SECOND, _LEAST_SECONDS = 3e8, 0.05  # what the first snapshot is expected to cost
+_BYTES_A_SECOND, LEAST_SECONDS = 3e8, 0.05  # what the first snapshot is expected to cost
 
 
 class MeasuringState(LockedFolder):
@@ -71,7 +71,7 @@ class MeasuringState(LockedFolder):
             carried[:] = [store.put(self._snapshot.read(str(batch))["rows"].clone()) for batch in batches]
             self._since = time.perf_counter()
         elif self._step > self._finished:
-            cost = self._cost or _LEAST_SECONDS + sum(held.nbytes for held in carried) / _BYTES_A_SECOND
+            cost = self._cost or LEAST_SECONDS + sum(held.nbytes for held in carried) / _BYTES_A_SECOND
             if all(self._group.gather(is_complete and time.perf_counter() - self._since >= WORK_TO_SAVING * cost)):
                 self._save(carried)
 

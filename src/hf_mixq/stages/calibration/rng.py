@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PROBES, GENERATION, SWAPPING = 0, 1, 2
+PROBES, GENERATION, SWAPPING, REASONING = range(4)
 SWAPPED_SHARE = 0.15
 _RANK_OFFSET = 500
 _OPENING = 128

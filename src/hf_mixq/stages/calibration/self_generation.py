@@ -1,88 +1,117 @@
 """Calibration text that the model writes itself, from the package's prompts."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from hf_mixq.hf.data.columns import Conversation
 from hf_mixq.hf.data.encoder import Encoder
-from hf_mixq.hf.data.tokenize import packaged
+from hf_mixq.hf.data.tokenize import packaged, packaged_lines
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import is_out_of_memory
-from hf_mixq.hf.model.runner import Runner
-from hf_mixq.stages.calibration.rng import GENERATION, draw, uniforms
+from hf_mixq.hf.model.runner import ModelShell, Runner
+from hf_mixq.stages.calibration.rng import GENERATION, REASONING, draw, uniforms
 from hf_mixq.utils import fingerprint, new_entry, open_entry
 from hf_mixq.utils.devices import free_bytes
-from hf_mixq.utils.progress import bar
+from hf_mixq.utils.progress import Advance, step
+from hf_mixq_spec import MixqError
 
 PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
 _HOST_WIDTH, _ACCELERATOR_WIDTH = 64, 512  # there, a step's launches take longer than its arithmetic
 _FREE_SHARE = 4
+_SAMPLES_A_TASK = 8  # one of so many is a single answer with reasoning or tools
 
 
-def generated_samples(model: FloatModel, encoder: Encoder, count: int, seed: int) -> Iterator[Tensor]:
+def generated_samples(
+    model: FloatModel, encoder: Encoder, count: int, seed: int, title: str = "Generating text"
+) -> Iterator[Tensor]:
     """Samples without end. They are written, and cached, `count` at a time."""
     runner, group, length = model.runner, model.group, encoder.length
-    prompts = packaged("prompts.jsonl", encoder, as_prompt=True)
     piece = min(PIECE_TOKENS, length, runner.context or PIECE_TOKENS)
     prompts = [
         prompt if len(prompt) <= piece // 2 else encoder.with_bos(prompt[-max(piece // 2 - 1, 1) :])
-        for prompt in prompts
+        for prompt in packaged("prompts.jsonl", encoder, as_prompt=True)
     ]
     new_tokens = piece - min(map(len, prompts))
     if prefills := any(group.gather(runner.fetches_weights)):
         new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
         new_tokens = max(1, min(new_tokens, (runner.context or 2 * piece) - max(map(len, prompts))))
+    tasks = [] if prefills else [prompt for prompt in reasoning_prompts(encoder) if len(prompt) <= 3 * length // 4]
+    places = range(1, count, _SAMPLES_A_TASK) if tasks else range(0)
     numbers = itertools.count()
     for round_ in itertools.count():
         chosen, tokens = [], 0
-        while tokens < count * length:
+        while tokens < (count - len(places)) * length:
             chosen.append(next(numbers))
             tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
-        folder = (
-            model.cache
-            / "texts"
-            / fingerprint(model.identity, prompts, count, length, new_tokens, prefills, seed, round_)
-        )
-        entry = open_entry(folder)
+        key = fingerprint(model.identity, prompts, tasks, count, length, new_tokens, prefills, seed, round_)
+        entry = open_entry(folder := model.cache / "texts" / key)
         if all(group.gather(entry is not None)) and entry:
-            samples = entry.read("tokens")["rows"]
-        else:
-            pieces = group.unshard(_write(runner, prompts, group.shard(chosen), new_tokens, seed, prefills))
-            samples = torch.stack(list(encoder.pack((ids[:piece] for ids in pieces), length))[:count])
-            with new_entry(folder) as draft:
-                draft.write("tokens", {"rows": samples})
+            yield from entry.read("tokens")["rows"]
+            continue
+        with runner.shell() as shell, step(title, len(chosen) * new_tokens + len(places) * length) as advance:
+            write = partial(_write, shell, lambda done: advance(done * group.size), seed, prefills)
+            pieces = group.unshard(write(prompts, group.shard(chosen), new_tokens, GENERATION))
+            samples = list(encoder.pack((ids[:piece] for ids in pieces), length))[: count - len(places)]
+            if places:
+                own = group.shard(range(round_ * len(places), (round_ + 1) * len(places)))
+                answers = group.unshard(write(tasks, own, length - min(map(len, tasks)), REASONING))
+                for place, ids in zip(places, answers, strict=True):
+                    samples.insert(place, torch.tensor(ids))
+        with new_entry(folder) as draft:
+            draft.write("tokens", {"rows": torch.stack(samples)})
         yield from samples
 
 
+def reasoning_prompts(encoder: Encoder) -> list[list[int]]:
+    """Problems for a model whose chat template has reasoning, and requests with tools for one that takes those."""
+    template, found = str(encoder.tokenizer.chat_template or ""), []
+    for record in packaged_lines("reasoning_prompts.jsonl"):
+        chat = Conversation(record["messages"], record.get("tools"), thinks=True)
+        if re.search("tools" if chat.tools else "think|reasoning", template):
+            with suppress(MixqError):  # it wants tools in a form of its own
+                found.append(encoder.encode(chat, "a prompt", as_prompt=True))
+    return found
+
+
 def _write(
-    runner: Runner, prompts: list[list[int]], numbers: Sequence[int], length: int, seed: int, prefills: bool
+    shell: ModelShell,
+    advance: Advance,
+    seed: int,
+    prefills: bool,
+    prompts: list[list[int]],
+    numbers: Sequence[int],
+    length: int,
+    purpose: int,
 ) -> list[list[int]]:
     """Unless it `prefills`, longer prompts are fed a token a step. Then attention needs no padding or mask."""
-    shared = (max if prefills else min)(map(len, prompts))
+    runner, shared = shell.runner, (max if prefills else min)(map(len, prompts))
     width = _width(runner, len(numbers), length + shared)
     pieces: list[list[int]] = []
-    with runner.shell() as shell, bar("Generating text", len(numbers) * length) as progress:
-        while batch := numbers[len(pieces) : len(pieces) + width]:
-            starts = [prompts[number % len(prompts)][:shared] for number in batch]
-            rests = [prompts[number % len(prompts)][shared:] for number in batch]
-            forced = torch.tensor([(rest + [-1] * length)[:length] for rest in rests], device=runner.device)
-            points = torch.stack([uniforms(seed, GENERATION, number, length) for number in batch])
+    while batch := numbers[len(pieces) : len(pieces) + width]:
+        starts = [prompts[number % len(prompts)][:shared] for number in batch]
+        rests = [prompts[number % len(prompts)][shared:] for number in batch]
+        forced = torch.tensor([(rest + [-1] * length)[:length] for rest in rests], device=runner.device)
+        points = torch.stack([uniforms(seed, purpose, number, length) for number in batch])
 
-            def choose(step: int, logits: Tensor, points: Tensor = points, forced: Tensor = forced) -> Tensor:
-                progress.update(len(points))
-                return draw(logits.float().softmax(-1), points[:, step]).where(forced[:, step] < 0, forced[:, step])
+        def choose(step: int, logits: Tensor, points: Tensor = points, forced: Tensor = forced) -> Tensor:
+            advance(len(points))
+            return draw(logits.float().softmax(-1), points[:, step]).where(forced[:, step] < 0, forced[:, step])
 
-            try:
-                written = shell.generate(starts, length, choose).tolist()
-            except (MemoryError, RuntimeError) as error:
-                if width == 1 or not is_out_of_memory(error):
-                    raise
-                width //= 2
-            else:
-                pieces += [start + rest for start, rest in zip(starts, written, strict=True)]
+        try:
+            written = shell.generate(starts, length, choose).tolist()
+        except (MemoryError, RuntimeError) as error:
+            if width == 1 or not is_out_of_memory(error):
+                raise
+            width //= 2
+        else:
+            pieces += [start + rest for start, rest in zip(starts, written, strict=True)]
     return pieces
 
 
@@ -94,4 +123,4 @@ def _width(runner: Runner, numbers: int, length: int) -> int:
     a_piece = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)
     fitting = max(1, free_bytes(runner.device) // _FREE_SHARE // a_piece)
     enough = _HOST_WIDTH if runner.device.type == "cpu" else _ACCELERATOR_WIDTH
-    return min(fitting, max(numbers, 1) if runner.fetches_weights else enough)
+    return min(fitting, max(numbers if runner.fetches_weights else -(-numbers // max(round(numbers / enough), 1)), 1))

@@ -42,6 +42,7 @@ class Statistics:
     weighted_inputs: Tensor | None = None  # Σ t·x² a column
     column_discount: Tensor | None = None  # the share of each column's error that GPTQ can't absorb
     column_importance: Tensor | None = None  # that share of Σ x², with outsized tokens scaled down; dense layers only
+    overfit: Tensor | None = None  # how much larger that share is than with unlimited text; dense layers only
     input_errors: Tensor | None = None  # Σ (gradient × rounding error)² over the inputs, for each of `INPUT_TYPES`
     row_discount: Tensor | None = None
     row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
@@ -79,10 +80,15 @@ class Measurement:
     entry: Entry
     reused: bool
     extras: Sequence[Extras | None] = ()  # by sample; they come from the dataset, since images would fill the cache
+    added: Sequence[Tensor] = ()  # samples that were drawn afterwards, for rounding alone
+    added_swapped: Sequence[Tensor] = ()
+    written: int = 0  # how many of all samples the model wrote itself
+    overfit: float | None = None  # c/N over e for the whole model, with all samples
 
     @property
     def collection(self) -> dict[str, Any]:
-        return self.entry.facts["collection"]
+        own, added = self.entry.facts["collection"], {"samples": len(self.added), "tokens": sum(map(len, self.added))}
+        return own | {f"processed_{unit}": own[f"processed_{unit}"] + count for unit, count in added.items()}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -101,12 +107,17 @@ class Measurement:
         """The calibration text as given, or as the model saw it."""
         stored = self.entry.read("tokens")
         samples = stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist())
-        return list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
+        found = list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
+        return [*found[: self._measured], *(self.added_swapped if swapped else self.added), *found[self._measured :]]
+
+    @property
+    def _measured(self) -> int:
+        return self.collection["rounds"][0]["processed_samples"]
 
     @property
     def first_round(self) -> int:
-        """How many samples every layer saw."""
-        return self.collection["rounds"][0]["processed_samples"]
+        """How many samples every layer is rounded on."""
+        return self._measured + len(self.added)
 
     @property
     def lacking(self) -> dict[str, list[int]]:
@@ -128,6 +139,10 @@ class Measurement:
     def of_block(self, block: int | None, layers: Sequence[Layer]) -> dict[str, Statistics]:
         """Statistics by module. An expert's are shrunk toward the mean of its block."""
         statistics = unflatten(self.entry.read(part_name(block)))
+        for name, one in statistics.items():
+            if self.added and one.overfit is not None and one.column_discount is not None:
+                change = (1 + one.overfit * self._measured / self.first_round) / (1 + one.overfit)
+                statistics[name] = replace(one, column_discount=one.column_discount * change)
         peers: dict[tuple[object, ...], dict[str, Layer]] = defaultdict(dict)
         for layer in layers:
             if layer.expert_group and layer.module_name in statistics:

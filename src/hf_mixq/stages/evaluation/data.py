@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, passages
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.sources.tokenizers import stop_tokens
 from hf_mixq_spec import MixqError, warn
 from hf_mixq_spec.datasets import describe
 from hf_mixq_spec.settings import EvaluationSettings
@@ -21,6 +23,7 @@ DEFAULT_SAMPLES = 8
 DEFAULT_TEXTS = 256  # for models with one output a text
 SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
 GREEDY_TOKENS = 24
+ANSWER_TOKENS, _TOO_SHORT = 256, 64  # of answers in which to look for loops
 _RUN = 64  # tokens in a row that two texts share only if one quotes the other
 _WORRYING_OVERLAP = 0.05
 
@@ -33,6 +36,15 @@ class HeldOut:
     prompts: Sequence[list[int]]  # for greedy answers
     overlap: float = 0.0  # the share of it that is also in the calibration text
     domains: Sequence[str] = ()  # by sample, for the package's own text
+    may_stop_early: bool = False
+    questions: Sequence[list[int]] = ()  # for long answers
+    answer_tokens: int = 0
+    stops: Sequence[int] = ()  # the tokens that end an answer
+
+    def parts(self) -> list["HeldOut"]:
+        """In the order of evaluation: a quarter, another, and then the rest. The text is in order of kind."""
+        places = range(len(self.samples))
+        return list(map(self.only, (places[::4], places[2::4], places[1::2]))) if self.may_stop_early else [self]
 
     def halves(self) -> tuple["HeldOut", "HeldOut"]:
         """One part to search with, and one of the same kind to report on."""
@@ -45,7 +57,7 @@ class HeldOut:
 
     def only(self, places: Sequence[int]) -> "HeldOut":
         domains = [self.domains[place] for place in places if self.domains]
-        return replace(self, samples=[self.samples[place] for place in places], domains=domains)
+        return replace(self, samples=[self.samples[place] for place in places], domains=domains, may_stop_early=False)
 
     def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
         if _identity(self.samples[0]) == _identity(calibration[0]) and not self.model_written:
@@ -78,10 +90,13 @@ def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
     default = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
     if encoder.task != Task.TEXT and dataset is None:
         return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[:count], ())
-    room = (context or 1 << 20) - GREEDY_TOKENS
-    prompts = [ids[-room:] for ids in packaged("greedy_prompts.jsonl", encoder, as_prompt=True)] if room > 0 else []
-    if encoder.task != Task.TEXT:
-        prompts, default = [], DEFAULT_TEXTS
+    prompts, default = (
+        _prompts("greedy_prompts.jsonl", encoder, GREEDY_TOKENS),
+        default if encoder.task == Task.TEXT else DEFAULT_TEXTS,
+    )
+    length, answers = answer_tokens(encoder.length, context, settings), dict[str, Any]()
+    if questions := length and _prompts("long_answer_prompts.jsonl", encoder, length):
+        answers = {"questions": questions, "answer_tokens": length, "stops": stop_tokens(encoder.tokenizer)}
     if dataset is None:
         samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
         if count and count > len(samples):
@@ -89,10 +104,26 @@ def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
         # The text is in order of kind, so a part of it is taken evenly.
         kept = min(count or len(samples), len(samples))
         domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
-        whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains)
-        return whole.only([place * len(samples) // kept for place in range(kept)])
+        whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains, **answers)
+        chosen = whole.only([place * len(samples) // kept for place in range(kept)])
+        return replace(chosen, may_stop_early=is_own and not count)
     count = count or default
     samples = list(dataset_samples(dataset, encoder, column=column, most=count, held_out=True))
     if not samples:
         raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
-    return HeldOut(describe(dataset), False, samples, prompts)
+    return HeldOut(describe(dataset), False, samples, prompts, **answers)
+
+
+def answer_tokens(seq_len: int, context: int | None, settings: EvaluationSettings) -> int:
+    """As long as a calibration sample at most, so that a short run stays short. 0 for no long answers."""
+    length = min(ANSWER_TOKENS, seq_len, (context or 1 << 20) // 2)
+    return length if length > _TOO_SHORT and settings.own_samples is None else 0
+
+
+def _prompts(name: str, encoder: Encoder, answer: int) -> list[list[int]]:
+    room = (encoder.context or 1 << 20) - answer
+    return (
+        [ids[-room:] for ids in packaged(name, encoder, as_prompt=True)]
+        if room > 0 and encoder.task == Task.TEXT
+        else []
+    )

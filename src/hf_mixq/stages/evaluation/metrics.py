@@ -1,5 +1,6 @@
 """Compares two models' predictions, embeddings or scores. A figure that too few texts leave undefined is None."""
 
+import itertools
 import math
 from collections import defaultdict
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 _SPAN = 64  # neighbouring tokens err together, so the interval treats a span of them as one observation
 _Z95 = 1.96
+_POSITIONS = (0, *(128 * 4**power for power in range(9)))
 NEIGHBOURS = 10
 _TEXTS_A_NEIGHBOUR = 5  # among fewer, most would be neighbours by chance
 _ROWS_AT_ONCE = 1024
@@ -18,25 +20,26 @@ class Comparison:
     def __init__(self) -> None:
         self._columns: dict[str, list[Tensor]] = defaultdict(list)  # by domain
 
-    def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor, domain: str = "") -> None:
+    def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor, positions: Tensor, domain: str = "") -> None:
         """Logits [tokens, vocabulary]; `next_ids` is −1 where a sample ends."""
         reference, candidate = reference.log_softmax(-1), candidate.to(reference.device).log_softmax(-1)
-        next_ids = next_ids.to(reference.device)[:, None]
-        choice = candidate.argmax(-1, keepdim=True)
-        rank = (reference > reference.gather(1, choice)).sum(-1)
+        next_ids, positions = next_ids.to(reference.device)[:, None], positions.to(reference.device)
+        rank = (reference > reference.gather(1, candidate.argmax(-1, keepdim=True))).sum(-1)
         losses = [-both.gather(1, next_ids.clamp_min(0))[:, 0] for both in (reference, candidate)]
-        probabilities = reference.exp()
-        divergence = torch.where(probabilities > 0, probabilities * (reference - candidate), 0).sum(-1)
-        self._columns[domain].append(torch.stack([divergence, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]))
+        gaps = candidate.neg_().add_(reference)
+        divergence = gaps.masked_fill_(reference.exp_() == 0, 0).mul_(reference).sum(-1)
+        columns = [divergence, positions, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]
+        self._columns[domain].append(torch.stack(columns))
 
     def summary(self) -> dict[str, Any]:
         tables = {domain: torch.cat(columns, 1).cpu().double() for domain, columns in self._columns.items()}
-        divergence, top1, top5, scored, *losses = torch.cat(list(tables.values()), 1)
+        divergence, _, top1, top5, scored, *losses = torch.cat(list(tables.values()), 1)
         by_domain = {domain: _divergence([table[0]]) for domain, table in tables.items() if domain}
         reference, candidate = (float(loss[scored > 0].mean().clamp_max(700).exp()) for loss in losses)
         return {
             **_divergence([table[0] for table in tables.values()]),
             **({"by_domain": by_domain} if by_domain else {}),
+            "by_position": _by_position(list(tables.values())),
             "p99_kl_divergence": float(divergence.quantile(0.99)),
             "top1_agreement": float(top1.mean()),
             "top5_agreement": float(top5.mean()),
@@ -44,6 +47,15 @@ class Comparison:
             "candidate_perplexity": candidate,
             "perplexity_ratio": candidate / reference,
         }
+
+
+def _by_position(tables: list[Tensor]) -> list[dict[str, Any]]:
+    found, last = [], int(max(table[1].max() for table in tables))
+    for start, stop in itertools.pairwise(_POSITIONS):
+        own = [part for table in tables if len(part := table[0, (table[1] >= start) & (table[1] < stop)])]
+        if sum(map(len, own)) >= _SPAN:
+            found.append({"first": start + 1, "last": min(stop, last + 1), **_divergence(own)})
+    return found
 
 
 def _divergence(domains: list[Tensor]) -> dict[str, Any]:

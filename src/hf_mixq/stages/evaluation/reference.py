@@ -1,95 +1,128 @@
 """What is kept of the float model to judge a quantized one: its last hidden states, its head and its answers."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.data.sample import digest, extras_of
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_finite
-from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
+from hf_mixq.stages.evaluation.loops import count_loops
 from hf_mixq.stages.evaluation.metrics import Comparison, compare_embeddings, compare_scores
-from hf_mixq.utils import cuda_precision
-from hf_mixq_spec import MixqError
+from hf_mixq.utils import ProcessGroup, cuda_precision, fingerprint, new_entry, open_entry, track
+from hf_mixq_spec import Figures, MixqError
 
+NARROW = 0.1  # half of the 95% interval, as a share of the KL
 _BATCH_TOKENS = 1024
+Modules = Mapping[str, nn.Module]
+Opener = Callable[[int], nn.Module]
+
+
+class _Batch(NamedTuple):
+    ids: Tensor
+    domain: str
+    hidden: CachedTensor  # the float model's last
 
 
 class Reference:
+    """The first model that it judges decides how much of the text is needed. Later ones get the same."""
+
     @cuda_precision("ieee")
-    def __init__(self, runner: Runner, text: HeldOut) -> None:
-        """The runner's blocks may change afterwards, but not its embedding or head."""
-        runner = in_fp32(runner)
-        self.runner, self.text = runner, text
-        size = max(_BATCH_TOKENS // len(text.samples[0]), 1)
-        domains = text.domains or [""] * len(text.samples)
+    def __init__(
+        self, runner: Runner, text: HeldOut, home: Path | None = None, group: ProcessGroup | None = None
+    ) -> None:
+        """`home` is a folder for this float model's results, where later runs find them."""
+        self.runner, self.text, self._home, self._group = in_fp32(runner), text, home, group or ProcessGroup()
+        self._own, self._parts, self._batches = runner, text.parts(), list[_Batch]()
+        self._float_loops: dict[str, Tensor] = {}
+        self._answers = self._remembered(self._greedy_answers, text.prompts)["answers"]
+
+    def _remembered(self, work: Callable[[], dict[str, Tensor]], *key: object) -> dict[str, Tensor]:
+        if self._home is None:
+            return work()
+        if entry := open_entry(folder := self._home / fingerprint(self.runner.dtype, *key)):
+            return entry.read("float")
+        if found := work():
+            with new_entry(folder) as draft:
+                draft.write("float", found)
+        return found
+
+    def _greedy_answers(self) -> dict[str, Tensor]:
+        if not self.text.prompts:
+            return {"answers": torch.empty(0, GREEDY_TOKENS, dtype=torch.long)}
+        with self.runner.shell() as shell:
+            return {"answers": shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))}
+
+    def _next_part(self) -> list[_Batch]:
+        part = self._parts.pop(0)
+        size, domains = max(_BATCH_TOKENS // len(part.samples[0]), 1), part.domains or [""] * len(part.samples)
         alike = itertools.groupby(range(len(domains)), domains.__getitem__)
-        groups = [group for _, places in alike for group in batch_indices(text.samples, places, size)]
-        self._batches, self._domains = stacked(text.samples, groups), [domains[group[0]] for group in groups]
-        with runner.shell() as shell:
-            self._answers = torch.empty(0, GREEDY_TOKENS, dtype=torch.long)
-            if text.prompts:
-                self._answers = shell.generate(text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))
-            stream = shell.enter(self._batches)
-        runner.run_blocks(stream, "Running float model")
-        self._hidden = stream.hidden
+        groups = [group for _, places in alike for group in batch_indices(part.samples, places, size)]
+        batches = stacked(part.samples, groups)
+
+        def run() -> dict[str, Tensor]:
+            with self.runner.shell() as shell:
+                stream = shell.enter(batches)
+            self.runner.run_blocks(stream, "Running float model")
+            return {str(number): held.get() for number, held in enumerate(stream.hidden)}
+
+        hidden = self._remembered(run, digest(part.samples), groups)
+        found = [
+            _Batch(ids, domains[group[0]], self.runner.store.put(hidden[str(number)].clone()))
+            for number, (ids, group) in enumerate(zip(batches, groups, strict=True))
+        ]
+        self._batches += found
+        return found
 
     @cuda_precision("ieee")
     def judge(
         self,
         candidate: Runner,
-        embeddings: Mapping[str, nn.Module] | None = None,
-        opener: Callable[[int], nn.Module] | None = None,
-    ) -> dict[str, Any]:
+        embeddings: Modules | None = None,
+        opener: Opener | None = None,
+        title: str = "Evaluating",
+    ) -> Figures:
         """The quality of `candidate`, with other `embeddings` and other blocks in its place if they are given."""
+        decides, run = not self._batches, partial(_last_states, candidate, embeddings, opener, title)
+        batches = self._next_part() if decides else self._batches
         # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
             for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
         ]
-        with candidate.shell(embeddings) as shell:
-            stream = shell.enter(self._batches + answered)
-        candidate.run_blocks(stream, "Evaluating", opener)
-
-        about: dict[str, Any] = {"dataset": self.text.name, "model_written": self.text.model_written}
+        hidden = run([*answered, *(batch.ids for batch in batches)])
+        about: Figures = {"dataset": self.text.name, "model_written": self.text.model_written}
         about |= {"calibration_overlap": self.text.overlap}
         if (task := self.runner.structure.task) != Task.TEXT:
-            floats, packed = (
-                self._outputs(self.runner, None, self._hidden),
-                self._outputs(candidate, embeddings, stream.hidden),
+            floats = self._outputs(self.runner, None, [batch.hidden for batch in batches])
+            require_finite(
+                packed := self._outputs(candidate, embeddings, hidden), "the model", "outputs on the held-out text"
             )
-            require_finite(packed, "the model", "outputs on the held-out text")
             return about | (compare_embeddings if task == Task.EMBEDDING else compare_scores)(floats, packed)
 
-        comparison = Comparison()
-        with ExitStack() as shells:
-            theirs = shells.enter_context(candidate.shell(embeddings))
-            ours = shells.enter_context(self.runner.shell()) if embeddings or candidate is not self.runner else theirs
-            for ids, domain, exact, actual in zip(
-                self._batches, self._domains, self._hidden, stream.hidden, strict=False
-            ):
-                next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
-                first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
-                if extras_of(ids):
-                    read = self.runner.predicting(ids)
-                    first, second, next_ids = first[read], second[read], next_ids[read].where(read.roll(-1)[read], -1)
-                for run in ours.slices(len(next_ids)):
-                    comparison.add(ours.logits(first[run]), theirs.logits(second[run]), next_ids[run], domain)
+        with candidate.shell(embeddings) as shell:
+            shell.unpack_head()
             prefixes = [
-                _common_prefix(theirs.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
-                for held, answer in zip(stream.hidden[len(self._batches) :], self._answers, strict=True)
+                _common_prefix(shell.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
+                for held, answer in zip(hidden, self._answers, strict=False)
             ]
-        summary = comparison.summary()
-        if not torch.tensor(summary["mean_kl_divergence"]).isfinite():
-            raise MixqError("The logits on the held-out text are not finite. Run `hf-mixq check`, or use bfloat16.")
+        compare = partial(self._compare, Comparison(), candidate, embeddings)
+        summary = compare(batches, hidden[len(answered) :])
+        while decides and self._parts and not self._group.gather(_is_narrow(summary))[0]:
+            summary = compare(batches := self._next_part(), run([batch.ids for batch in batches]))
+        if self.text.may_stop_early:
+            about["tokens_available"] = sum(map(len, self.text.samples))
         return {
             **about,
             **summary,
@@ -99,12 +132,66 @@ class Reference:
             "greedy_identical_answers": f"{prefixes.count(GREEDY_TOKENS)}/{len(prefixes)}",
         }
 
-    def _outputs(
-        self, runner: Runner, embeddings: Mapping[str, nn.Module] | None, hidden: list[CachedTensor]
-    ) -> Tensor:
+    def loops(self, candidate: Runner, embeddings: Modules | None = None, opener: Opener | None = None) -> Figures:
+        """The part of the quality that takes generating. It is empty if either model can't do that quickly."""
+        text = self.text
+
+        def of_floats() -> dict[str, Tensor]:
+            return {} if (count := count_loops(self._own, text)) is None else {"count": torch.tensor(count)}
+
+        key = text.questions, text.answer_tokens, text.stops
+        if (ours := count_loops(candidate, text, embeddings, opener)) is None:
+            return {}
+        self._float_loops = self._float_loops or self._remembered(of_floats, *key)
+        if not self._float_loops:
+            return {}
+        counts = {"reference": int(self._float_loops["count"]), "candidate": ours}
+        return {"loops": {"answers": len(text.questions), "tokens": text.answer_tokens, **counts}}
+
+    def _compare(
+        self,
+        comparison: Comparison,
+        candidate: Runner,
+        embeddings: Modules | None,
+        batches: Sequence[_Batch],
+        hidden: Sequence[CachedTensor],
+    ) -> dict[str, Any]:
+        with ExitStack() as shells:
+            theirs: ModelShell = shells.enter_context(candidate.shell(embeddings))
+            theirs.unpack_head()
+            ours = shells.enter_context(self.runner.shell()) if embeddings or candidate is not self.runner else theirs
+            for (ids, domain, exact), actual in zip(track(batches, "Comparing logits"), hidden, strict=True):
+                next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
+                first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
+                positions = torch.arange(ids.shape[1]).repeat(len(ids))
+                if extras_of(ids):
+                    read = self.runner.predicting(ids)
+                    first, second, positions = first[read], second[read], positions[read]
+                    next_ids = next_ids[read].where(read.roll(-1)[read], -1)
+                for run in ours.slices(len(next_ids)):
+                    logits = ours.logits(first[run]), theirs.logits(second[run])
+                    comparison.add(*logits, next_ids[run], positions[run], domain)
+        if not torch.tensor((summary := comparison.summary())["mean_kl_divergence"]).isfinite():
+            raise MixqError("The logits on the held-out text are not finite. Run `hf-mixq check`, or use bfloat16.")
+        return summary
+
+    def _outputs(self, runner: Runner, embeddings: Modules | None, hidden: list[CachedTensor]) -> Tensor:
         with runner.shell(embeddings) as shell:
-            found = [shell.outputs(held.get(), ids) for held, ids in zip(hidden, self._batches, strict=True)]
+            found = [shell.outputs(held.get(), batch.ids) for held, batch in zip(hidden, self._batches, strict=True)]
         return torch.cat(found).cpu().double()
+
+
+def _last_states(
+    runner: Runner, embeddings: Modules | None, opener: Opener | None, title: str, batches: Sequence[Tensor]
+) -> list[CachedTensor]:
+    with runner.shell(embeddings) as shell:
+        stream = shell.enter(batches)
+    runner.run_blocks(stream, title, opener)
+    return stream.hidden
+
+
+def _is_narrow(summary: Figures) -> bool:
+    return bool(summary["mean_kl_ci95"][1] <= (1 + NARROW) * summary["mean_kl_divergence"])
 
 
 def _common_prefix(first: Tensor, second: Tensor) -> int:

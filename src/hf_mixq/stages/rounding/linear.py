@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_mixq.hf.model.finite import require_finite
-from hf_mixq.hf.model.tracing import Stage, StagedBlock
+from hf_mixq.hf.model.staging import StagedBlock
+from hf_mixq.hf.model.tracing import Stage
 from hf_mixq.quant import QTensor, Scheme, add_gram, mirror
 from hf_mixq.quant.gptq import Rows, round_rows
 from hf_mixq.quant.hessian import calibrate_asymmetrically, plan_compensation, token_scales
@@ -27,6 +28,7 @@ class Pair:
     routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
     owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
     scales: Tensor  # what each token's rows are multiplied by before they are summed
+    product: Tensor | None = None  # of `exact` and the float weights, where the float stream has it already
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,17 @@ class Twins:
     def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor] | None) -> Iterator[Pair]:
         """With rounded inputs, asymmetric calibration fits the weights to what they will really multiply."""
         for batch in range(batches):
-            (exact, *_), exact_residual = self.exact.inputs(stage, batch)
-            (actual, *routing), residual = self.actual.inputs(stage, batch)
+            (exact, *_), exact_residual, product = self.exact.reach(stage, batch, is_final=True)
+            (actual, *routing), residual, _ = self.actual.reach(stage, batch)
             # A token can become an attention sink in one stream alone, so its size counts in both.
             owed, states = None, [exact, actual]
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 states += [exact_residual, residual]
             actual = round_inputs(actual) if round_inputs else actual
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states))
+            # The drift is a small difference of such products, which takes all the digits of a CPU's fp32.
+            product = product if exact.is_cpu else None
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states), product)
 
 
 def round_dense(
@@ -86,19 +90,23 @@ def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tupl
     """The Hessian of the quantized stream's inputs, the drift that `calibrate_asymmetrically` takes, and the tokens."""
     rows, columns = weight.shape
     hessian, drift = weight.new_zeros(columns, columns), torch.zeros_like(weight)
-    # Multiplying by the weight once at the end is cheaper unless the layer is much wider than it is tall.
-    late = weight.new_zeros(columns, columns) if 2 * rows > columns else None
-    tokens = 0
+    late, tokens, has_products = None, 0, False
     for pair in pairs:
         tokens += len(pair.actual)
-        inputs, gap = pair.actual * pair.scales, (pair.exact - pair.actual).mul_(pair.scales)
-        add_gram(hessian, inputs)
-        if late is not None and pair.owed is None:
-            late.addmm_(gap.T, inputs)
+        add_gram(hessian, inputs := pair.actual * pair.scales)
+        if pair.product is not None:
+            missed, has_products = pair.product * pair.scales, True
+        elif pair.owed is None and 2 * rows > columns:  # then it is cheaper to multiply by the weight once, at the end
+            late = weight.new_zeros(columns, columns) if late is None else late
+            late.addmm_((pair.exact - pair.actual).mul_(pair.scales).T, inputs)
+            continue
         else:
-            missed = gap @ weight.T
-            drift.addmm_((missed if pair.owed is None else missed.addcmul_(pair.owed, pair.scales)).T, inputs)
+            missed = (pair.exact - pair.actual).mul_(pair.scales) @ weight.T
+        drift.addmm_((missed if pair.owed is None else missed.addcmul_(pair.owed, pair.scales)).T, inputs)
     if late is not None:
         drift.addmm_(weight, late)
+    mirror(hessian)
+    if has_products:
+        drift.addmm_(weight, hessian, alpha=-1)
     group.sum(hessian, drift)
-    return mirror(hessian), drift, sum(group.gather(tokens))
+    return hessian, drift, sum(group.gather(tokens))

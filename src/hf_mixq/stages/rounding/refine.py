@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.quant import Packed, QTensor, Stack
 from hf_mixq.stages.rounding.results import Rounded, RoundedModel
+from hf_mixq.stages.rounding.snapshots import Snapshots
 from hf_mixq.utils import ProcessGroup, cuda_precision, track
 
 LEARNING_RATE = 0.003  # times a layer's relative error, for the logarithm of a factor on each parameter
@@ -127,16 +129,17 @@ def _with_targets(
     batches = [stacked(samples, batch_indices(samples, group, size)) for group in groups]
     with runner.shell() as shell:
         stream = shell.enter([ids for own in batches for ids in own])
-    runner.run_blocks(stream, "Running float model")
+    runner.run_blocks(stream, "Preparing to refine")
     hidden = iter(stream.hidden)
     return ([(ids, next(hidden)) for ids in own] for own in batches)
 
 
 @cuda_precision("tf32")
-def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: ProcessGroup) -> bool:
+def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: ProcessGroup, folder: Path) -> bool:
     """One pass over the samples. Gives whether the KL fell on those that it kept aside.
 
     They must be new to the model: on the text that it was rounded on, its KL is a third of that on any other.
+    A killed run goes on from its last snapshot in `folder`.
     """
     runner, numbers = student.runner, range(len(samples))
     aside, training = numbers[_VALIDATING // 2 :: _VALIDATING] or numbers[-1:], list(numbers)
@@ -148,7 +151,7 @@ def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: 
     if not (settings and steps):
         return False
     optimizer = torch.optim.Adam(settings, betas=_BETAS, eps=1e-12)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(steps))
+    rates, snapshots = [own["lr"] for own in optimizer.param_groups], Snapshots(folder, optimizer, group)
     with ExitStack() as shells:
         shell = shells.enter_context(runner.shell(student.parts[None].around_blocks(runner)))
         divergence = partial(student.divergence, shell, shells.enter_context(runner.shell()))
@@ -157,13 +160,15 @@ def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: 
             return sum(group.gather(sum(divergence(batch, learning=False) for batch in validation)))
 
         before = validate()
-        for batches in track(steps, "Refining"):
-            for batch in batches:
+        for number in track(range(snapshots.restore(), len(steps)), "Refining"):
+            for own, rate in zip(optimizer.param_groups, rates, strict=True):
+                own["lr"] = rate * (1 - number / len(steps))
+            for batch in steps[number]:
                 divergence(batch, learning=True)
             for factor in (factor for factors in student.factors.values() for factor in factors):
                 factor.grad = torch.zeros_like(factor) if factor.grad is None else factor.grad.nan_to_num_(0, 0, 0)
                 group.sum(factor.grad)
             optimizer.step()
             optimizer.zero_grad()
-            schedule.step()
+            snapshots.save(number + 1)
         return validate() < before

@@ -92,7 +92,7 @@ def _divergences(
     counted = [runner.predicting(ids).to(runner.device) for ids in batches]
     totals, tokens = {name: torch.zeros((), device=runner.device) for name in changed}, sum(map(Tensor.sum, counted))
     with runner.shell() as shell:
-        for batch in track(range(len(plain)), "Comparing"):
+        for batch in track(range(len(plain)), "Comparing each layer"):
             for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
 
                 def log_probs(stream: HiddenStates, batch: int = batch, run: slice = run) -> Tensor:

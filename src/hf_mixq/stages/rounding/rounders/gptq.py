@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.materialize import Materializer, set_stack
 from hf_mixq.hf.model.replace import packed_modules
-from hf_mixq.hf.model.tracing import StagedBlock, StageTracer
+from hf_mixq.hf.model.staging import StagedBlock
+from hf_mixq.hf.model.tracing import Stage, StageTracer
 from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.quant import Layer, QTensor, Stack
 from hf_mixq.quant.gptq import round_columns
@@ -77,22 +78,25 @@ class GptqRounder(ImatrixRounder):
         self._open_streams(index)
         actual = Materializer(self.runner.devices[index], self.runner.dtype)(block)
         Rounded(caches=self.cache_scales).apply(actual, self.runner)
-        twins = Twins(StagedBlock(block, index, self._exact), StagedBlock(actual, index, self._actual))
-        for stack, matrix in self._by_stage(index, twins, layers):
+        stages, streams = self._tracer(block, index, self._exact), ((block, self._exact), (actual, self._actual))
+        twins = Twins(*(StagedBlock(own, index, stream, stages, self._tokens) for own, stream in streams))
+        for stack, matrix in self._by_stage(index, twins, stages, layers):
             matrix = matrix.to(self.runner.devices[index])
             set_stack(self.runner.module_of(actual, stack.first), stack, matrix)
             yield stack, matrix
-        twins.exact.finish()
-        twins.actual.finish()
+        if index + 1 < self.structure.depth:
+            twins.exact.finish()
+            twins.actual.finish()
 
-    def _by_stage(self, index: int, twins: Twins, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
+    def _by_stage(
+        self, index: int, twins: Twins, order: Sequence[Stage], layers: Sequence[Layer]
+    ) -> Iterator[tuple[Stack, QTensor]]:
         prefix, statistics, block = self.structure.block_name(index), self.statistics(index), twins.exact.block
         owned = defaultdict(list)
         for layer in layers:
             owned[layer.expert_group or layer.name].append(layer)
         stages = {
-            stage: [layer for name in stage.names for layer in owned.pop(f"{prefix}.{name}", [])]
-            for stage in self._tracer(block, index, self._exact)
+            stage: [layer for name in stage.names for layer in owned.pop(f"{prefix}.{name}", [])] for stage in order
         }
         yield from super().round_block(index, block, [layer for unstaged in owned.values() for layer in unstaged])
         for stage, members in stages.items():

@@ -1,0 +1,40 @@
+"""Lets the processes on a machine hold one copy of a model's weights between them."""
+
+import socket
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from hf_mixq.utils import ProcessGroup, scratch_path
+from hf_mixq.utils.shards import save_tensors
+
+_LEAST_BYTES = 1 << 20
+
+
+def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> None:
+    """Maps each large weight that loading has copied, as it does to merge experts, from a file that has no name.
+
+    The other weights are mapped from the source's files already. Each process keeps its own where its values differ.
+    """
+    if group.size == 1:
+        return
+    copies = {
+        name: one
+        for name, one in model.named_parameters()
+        if one.is_cpu and one.nbytes >= _LEAST_BYTES and one.untyped_storage().resizable()
+    }
+    machines = group.gather((socket.gethostname(), list(copies)))
+    first = machines.index(machines[group.rank])
+    if len(set(map(str, machines))) == group.size:
+        return
+    with scratch_path(folder, folder) as scratch:
+        path = group.gather(scratch)[first]
+        if group.rank == first:
+            save_tensors(path, {name: one.detach() for name, one in copies.items()})
+        group.gather(None)
+        for name, mapped in load_file(path).items() if path.exists() else ():
+            if torch.equal(mapped, copies[name]):
+                copies[name].data = mapped
+        group.gather(None)

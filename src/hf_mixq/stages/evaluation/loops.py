@@ -1,0 +1,67 @@
+"""How often a model's long, greedy answers fall into a loop. KL sees only text that the model did not write."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.hf.model.offload import is_out_of_memory
+from hf_mixq.hf.model.runner import Runner, Stop
+from hf_mixq.stages.evaluation.data import HeldOut
+from hf_mixq.utils.progress import step
+
+_LEAST_TOKENS, _LEAST_TURNS = 32, 3  # of a loop; a ruler or a table's row repeats for less
+
+
+class LoopFinder:
+    """Takes a batch of answers a token at a time."""
+
+    def __init__(self, count: int, length: int) -> None:
+        self._periods = torch.arange(1, length // _LEAST_TURNS + 1)
+        self._earlier = torch.full((count, len(self._periods)), -1)  # the latest first
+        self._runs = torch.zeros_like(self._earlier)  # by period: the tokens in a row that equal those a period before
+
+    def add(self, tokens: Tensor) -> Tensor:
+        """Which answers now end in a loop."""
+        self._runs = (self._runs + 1) * (self._earlier == tokens[:, None])
+        self._earlier = torch.cat([tokens[:, None], self._earlier[:, :-1]], 1)
+        return (self._runs + self._periods >= (_LEAST_TURNS * self._periods).clamp_min(_LEAST_TOKENS)).any(1)
+
+
+def count_loops(
+    runner: Runner,
+    text: HeldOut,
+    embeddings: Mapping[str, nn.Module] | None = None,
+    opener: Callable[[int], nn.Module] | None = None,
+) -> int | None:
+    """None unless all blocks fit in memory unpacked, since each token would otherwise read them anew."""
+    if not text.questions or not runner.has_room_for_blocks():
+        return None
+    stated = getattr(getattr(runner.model, "generation_config", None), "eos_token_id", None)
+    stops = torch.tensor([*text.stops, *([stated] if isinstance(stated, int) else stated or ())], dtype=torch.long)
+    finder = LoopFinder(len(text.questions), text.answer_tokens)
+    has_ended, has_looped = torch.zeros(2, len(text.questions), dtype=torch.bool)
+
+    def choose(_: int, logits: Tensor) -> Tensor:
+        has_ended.logical_or_(torch.isin(tokens := (chosen := logits.argmax(-1)).cpu(), stops))
+        has_looped.logical_or_(finder.add(tokens) & ~has_ended)
+        advance(1)
+        if (has_ended | has_looped).all():
+            raise Stop
+        return chosen
+
+    try:
+        with (
+            runner.shell(embeddings) as shell,
+            step("Writing long answers", text.answer_tokens) as advance,
+            suppress(Stop),
+        ):
+            shell.unpack_head()
+            shell.hold_blocks(opener)
+            shell.generate(text.questions, text.answer_tokens, choose)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+    return int(has_looped.sum())
