@@ -16,6 +16,7 @@ from hf_mixq.api import rehearsal as rehearse
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import programs
 from hf_mixq.hf.internals import original_conversions
+from hf_mixq.stages.evaluation import data
 from hf_mixq_cli import main
 from tests import loopback, tiny
 
@@ -89,6 +90,22 @@ def rehearsing(rehearsal, picture, monkeypatch):
     monkeypatch.setattr(artifacts, "bits_picture", picture)
     FORMATS["auto-round"].loader()  # once, and not in each fork
     monkeypatch.setattr(rehearse, "rehearse", rehearsal)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_text():
+    """Evaluation is cut short, except with `whole_text`: with a token for each byte, it takes longer than all else."""
+    real = data.packaged
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(data, "packaged", lambda *given, **options: [ids[:48] for ids in real(*given, **options)])
+        patch.setattr(data, "ANSWER_TOKENS", 0)
+        yield real
+
+
+@pytest.fixture
+def whole_text(short_text, monkeypatch):
+    monkeypatch.setattr(data, "packaged", short_text)
+    monkeypatch.setattr(data, "ANSWER_TOKENS", 72)
 
 
 @pytest.fixture(autouse=True)

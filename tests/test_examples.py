@@ -23,7 +23,7 @@ def run(monkeypatch, tmp_path, capsys):
     return script
 
 
-def test_quantize_and_chat(run, source, tmp_path):
+def test_quantize_and_chat(run, whole_text, source, tmp_path):
     assert "Saved 0.1 MB" in run("quantize.py", source("llama"), tmp_path / "out", 2)
     assert run("chat.py", tmp_path / "out").partition("\nA: ")[2].strip()
 

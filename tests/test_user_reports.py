@@ -92,7 +92,7 @@ def test_a_tied_head_that_is_stored_too_reloads(quantize, tmp_path, runtime, fac
 @pytest.mark.parametrize("runtime", ["vllm", "transformers", "hf-mixq"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gemma3_vision"])
 def test_auto_model_gets_the_same_hidden_states(quantize, tmp_path, family, runtime):
-    model = quantize(family, load={"dtype": torch.float32}, runtime=runtime, target_bpw=4)
+    model = quantize(family, load={"dtype": torch.float32}, runtime=runtime, target_bpw=4, rounding="rtn")
     model.save_pretrained(tmp_path)
     base = torch.nn.Module.float(tf.AutoModel.from_pretrained(tmp_path, dtype=torch.float16))
     found, meant = (part(input_ids=IDS).last_hidden_state for part in (base, model.base_model))

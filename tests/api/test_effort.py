@@ -70,7 +70,7 @@ def test_refining_lowers_the_kl_and_the_saved_model_has_it(quantize, source, tmp
     monkeypatch.setitem(EFFORTS, "best", replace(EFFORTS["best"], samples_a_refining=1))
     refined = quantize(family, **options)
     assert kl_of_saved(refined, tmp_path, source(family))["mean_kl_divergence"] == pytest.approx(kl(refined), rel=0.01)
-    monkeypatch.setattr(refine, "LEARNING_RATE", 0.0)
+    monkeypatch.setattr(sys.modules["hf_mixq.stages.round"], "refine", lambda *_: False)
     plain = quantize(family, **options)
     assert kl(refined) < kl(plain)
     for (name, one), (_, other) in zip(refined.named_buffers(), plain.named_buffers(), strict=True):

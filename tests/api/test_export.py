@@ -121,7 +121,7 @@ def test_the_rules_name_single_and_fused_layers(exported):
 def test_stock_transformers_gives_the_same_logits(packed, exported, tmp_path):
     # In another process, because auto-round changes how Transformers loads every later model with experts.
     torch.save(TOKENS, file := tmp_path / "tokens.pt")
-    command = [sys.executable, "-c", STOCK_LOADER, file, *map(exported, EXPORTABLE)]
+    command = [sys.executable, "-c", f"import gc; gc.disable()\n{STOCK_LOADER}", file, *map(exported, EXPORTABLE)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     results = torch.load(file)

@@ -68,7 +68,9 @@ def test_a_vocabulary_of_any_size_packs_and_shards_load(quantize, tmp_path):
 
 def test_it_fails_loudly_without_hf_mixq(quantize, tmp_path):
     quantize("llama_tied", runtime="hf-mixq", target_bpw=4).save_pretrained(tmp_path)
-    code = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    code = (
+        "import gc, sys; gc.disable(); import transformers as tf; tf.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+    )
     stock = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert stock.returncode == 1
     assert "no file named model.safetensors" in stock.stderr

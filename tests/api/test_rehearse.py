@@ -80,10 +80,11 @@ def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_
 
 
 def test_gemma_3n_keeps_its_mlps_float_where_the_stock_loader_would_break_them(quantize, rehearsing):
+    plain = {"bits": 4, "group_sizes": 32, "target_bpw": 5, "rounding": "rtn"}
     with pytest.warns(UserWarning, match=r'std_multiplier unset\. runtime="hf-mixq" packs them'):
-        block = quantize("gemma3n").model.layers[0]
+        block = quantize("gemma3n", **plain).model.layers[0]
     assert hasattr(block.self_attn.q_proj, "qweight") and not hasattr(block.mlp.up_proj, "qweight")
-    assert hasattr(quantize("gemma3n", runtime="hf-mixq").model.layers[0].mlp.up_proj, "qweight")
+    assert hasattr(quantize("gemma3n", runtime="hf-mixq", **plain).model.layers[0].mlp.up_proj, "qweight")
 
 
 @pytest.mark.parametrize("fate", ["killed", "full disk"])

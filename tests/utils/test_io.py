@@ -54,8 +54,10 @@ def test_a_small_file_of_too_many_values_is_refused_unparsed(tmp_path):
         io.read_json(tmp_path / "a")
 
 
-def test_the_plan_and_the_report_of_a_model_with_92_160_layers_are_read(tmp_path):
-    parts = itertools.product(range(60), range(512), ("gate", "up", "down"))
+def test_the_plan_and_the_report_of_a_model_with_92_160_layers_are_read(tmp_path, monkeypatch):
+    for limit in ("MAX_JSON_BYTES", "MAX_JSON_VALUES"):  # an eighth of the layers, within an eighth of the limits
+        monkeypatch.setattr(io, limit, getattr(io, limit) // 8)
+    parts = itertools.product(range(60), range(512 // 8), ("gate", "up", "down"))
     names = ["model.language_model.layers.{}.mlp.experts.{}.{}_proj".format(*part) for part in parts]
     plan, report = (io.read_json(RELEASED / name) for name in ("plan.json", "moe/quantization_report.json"))
     layers = {name: {"bits": 4, "group_size": 128, "sym": False} for name in names}

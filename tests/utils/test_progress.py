@@ -18,7 +18,7 @@ def test_steps_fill_their_shares_of_one_bar_and_a_skipped_one_takes_no_time(bars
     assert len(bars) == 1
 
 
-def test_a_whole_run_has_one_bar_and_expects_each_of_its_steps(bars, quantize, monkeypatch, tmp_path):
+def test_a_whole_run_has_one_bar_and_expects_each_of_its_steps(bars, quantize, whole_text, monkeypatch, tmp_path):
     titles, real = {}, progress._Overall.step
     monkeypatch.setattr(
         progress._Overall,

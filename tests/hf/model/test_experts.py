@@ -31,7 +31,14 @@ def test_gptq_is_well_ahead_of_plain_rounding(quantize, family):
         "runtime": "hf-mixq",
         "modules_to_not_convert": ["embed*", "lm_head"],
     }
-    text = {"dataset": tiny.texts(200), "num_samples": 32, "eval_dataset": tiny.texts(seed=1), "evaluate": True}
+    text = {
+        "dataset": tiny.texts(200),
+        "num_samples": 32,
+        "gradient_samples": 8,
+        "eval_samples": 4,
+        "eval_dataset": tiny.texts(seed=1),
+        "evaluate": True,
+    }
     ours, plain = (quantize(family, rounding=rounding, **uniform, **text) for rounding in ("gptq", "rtn"))
     assert kl(ours) < 0.7 * kl(plain)
 

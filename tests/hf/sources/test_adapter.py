@@ -46,10 +46,10 @@ def test_an_adapter_gives_what_its_merged_model_gives(source, quantize, tmp_path
     trained(source(family), tmp_path / "adapter", **options).merge_and_unload().save_pretrained(tmp_path / "merged")
     tiny.tokenizer().save_pretrained(tmp_path / "merged")
     load = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"} if offloaded else {}
-    model = quantize(tmp_path / "adapter", load=load)
+    model = quantize(tmp_path / "adapter", load=load, bits=(3, 5))
     assert not any("lora" in name for name, _ in model.named_modules())
     model.save_pretrained(tmp_path / "first")
-    quantize(tmp_path / "merged").save_pretrained(tmp_path / "second")
+    quantize(tmp_path / "merged", bits=(3, 5)).save_pretrained(tmp_path / "second")
     assert (tmp_path / "first/model.safetensors").read_bytes() == (tmp_path / "second/model.safetensors").read_bytes()
     assert not list(tmp_path.glob("first/adapter*"))
     assert "hf-mixq quantize adapter " in (tmp_path / "first/README.md").read_text()

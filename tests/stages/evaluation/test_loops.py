@@ -9,6 +9,7 @@ from hf_mixq.stages.evaluation.loops import LoopFinder
 from hf_mixq_spec.settings import EvaluationSettings
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("whole_text")
 LONG = {"evaluate": True, "eval_samples": 1, "seq_len": 72, "rounding": "rtn", "bits": 2, "group_sizes": 64}
 
 

@@ -170,7 +170,9 @@ def test_the_packages_own_text_is_as_long_as_the_estimates_assume():
 PLAIN = {"evaluate": True, "rounding": "rtn", "bits": 4, "group_sizes": 64}
 
 
-def test_evaluation_goes_on_until_the_interval_is_narrow_and_the_baseline_gets_the_same_text(quantize, monkeypatch):
+def test_evaluation_goes_on_until_the_interval_is_narrow_and_the_baseline_gets_the_same_text(
+    quantize, whole_text, monkeypatch
+):
     quick = quantize("llama", **PLAIN).hf_quantizer.outcome.summary
     first = quick["quality"]
     assert first["mean_kl_ci95"][1] <= 1.1 * first["mean_kl_divergence"] and len(first["by_domain"]) == 5
