@@ -20,7 +20,7 @@ def run(command: list[object], log: Path, **environment: str) -> dict[str, float
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         status = Path(f"/proc/{process.pid}/status").read_text()
         anonymous, peak = max(anonymous, _bytes(status, "RssAnon:")), max(peak, _bytes(status, "VmHWM:"))
-        time.sleep(0.02)
+        time.sleep(0.1)
     _, code, usage = ended
     if code:
         raise SystemExit(f"{command[:3]} failed; see {log}")

@@ -23,7 +23,7 @@ from hf_mixq_spec import MixqError
 
 PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
-_HOST_WIDTH, _ACCELERATOR_WIDTH = 64, 512  # there, a step's launches take longer than its arithmetic
+_HOST_WIDTH, _ACCELERATOR_WIDTH = 128, 512  # there, a step's launches take longer than its arithmetic
 _FREE_SHARE = 4
 _SAMPLES_A_TASK = 8  # one of so many is a single answer with reasoning or tools
 
