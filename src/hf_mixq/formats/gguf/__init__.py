@@ -108,11 +108,15 @@ class GgufFormat(Format):
             packed = {
                 layer.name: layout.stored_names[layer.name] for layer, one in layout.layers.items() if not one.is_float
             }
-            fields = {"quant_method": cls.name, "weights_file": file_name(layout.name, layout.layers, preset)}
+            fields: dict[str, Any] = {
+                "quant_method": cls.name,
+                "weights_file": file_name(layout.name, layout.layers, preset),
+            }
             fields["ollama_template"] = go_template(template.model) or ""
             if projector:
                 kind = max(projector.tensors.values(), key=lambda tensor: tensor.weights).type
                 fields["projector_file"] = projector_name(layout.name, kind)
+                fields["projector_bytes"] = projector.file_bytes
             return cls({**fields, "hf_mixq": layout.provenance}, template, packed, projector)
 
         structure = as_in_template(model.structure, template)

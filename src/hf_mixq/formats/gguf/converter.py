@@ -65,6 +65,8 @@ def convert(model: FloatModel, checkout: Path | None, projector: bool = False, i
         return path
 
     kind = "q8_0" if is_packed else _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32")
+    if projector and kind == "bf16":  # llama.cpp multiplies that several times slower on most CPUs
+        kind = "f16"
     options = ["--outtype", kind, *["--mmproj"] * projector]
     if "modules.json" in model.side_files:
         options.append("--sentence-transformers-dense-modules")
