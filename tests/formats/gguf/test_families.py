@@ -33,10 +33,13 @@ def test_llama_cpp_reads_and_predicts_as_transformers_does(quantize, tmp_path, f
     assert left <= {"per_layer_model_proj.weight"}
 
     assert programs.token_ids(file, PROBE, tmp_path) == tokenizer(PROBE, add_special_tokens=False).input_ids
-    ids, theirs = programs.log_probabilities(file, PROBE * 3, tmp_path)
-    assert ids.tolist() == tokenizer(PROBE * 3).input_ids[:64]
-    ours = model(ids[None]).logits[0, 32:-1].log_softmax(-1)
-    assert ((ours - theirs).std(-1) / ours.std(-1)).median() < 0.06  # llama.cpp rounds each layer's inputs to 8 bits
+    # llama.cpp rounds a packed layer's inputs to 8 bits, which Gemma 4's unscaled attention magnifies.
+    run("llama-quantize", "--allow-requantize", file, unpacked := tmp_path / "unpacked.gguf", "F32", 1)
+    for one, tolerance in ((unpacked, 0.02), (file, 0.1)):
+        ids, theirs = programs.log_probabilities(one, PROBE * 3, tmp_path)
+        assert ids.tolist() == tokenizer(PROBE * 3).input_ids[:64]
+        ours = model(ids[None]).logits[0, 32:-1].log_softmax(-1)
+        assert ((ours - theirs).std(-1) / ours.std(-1)).median() < tolerance
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3", "qwen3_moe", "qwen3_5"])
