@@ -23,7 +23,6 @@ SHIFT = 1 / 8
 _SIZE_POWER = 0.4  # of the emphasis, in a group's size. In full, one important weight would clip all the others
 _STARTS: dict[float, tuple[float, ...]] = {1: (1.05,), 2: (0.95, 1.15), 3: (0.9, 1.05, 1.2)}  # by bits, times `typical`
 _WIDENING = 1.02  # of the fitted scales: compensation spreads the weights, and the nearest entries shrink the output
-_RUNS = 16  # see `_least`
 
 
 class Tables(NamedTuple):
@@ -52,12 +51,8 @@ def _as_digits(levels: Tensor, base: int) -> Tensor:
 
 
 def _least(errors: Tensor) -> Tensor:
-    """argmin over [vectors, entries]. On a CPU, only amin is vectorized, so it does most of the work."""
-    if not errors.is_cpu:
-        return errors.argmin(-1)
-    runs = errors.unflatten(-1, (_RUNS, -1))
-    place = runs.amin(1).argmin(-1)
-    return runs.gather(2, place[:, None, None].expand(-1, _RUNS, 1))[..., 0].argmin(-1) * runs.shape[-1] + place
+    """argmin over [vectors, entries]. On a CPU, NumPy's is vectorized and torch's is not."""
+    return torch.from_numpy(errors.detach().numpy().argmin(-1)) if errors.is_cpu else errors.argmin(-1)
 
 
 @dataclass(frozen=True, kw_only=True)
