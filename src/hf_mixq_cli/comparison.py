@@ -42,6 +42,8 @@ def _figures(quality: Mapping[str, Any]) -> dict[str, str]:
         return dict(rows)
     domains = {name: f"{own['mean_kl_divergence']:.4f}" for name, own in quality.get("by_domain", {}).items()}
     rest = {"Top-1": f"{quality['top1_agreement']:.1%}", "Perplexity": f"× {quality['perplexity_ratio']:.3f}"}
+    if loops := quality.get("loops"):
+        rest[f"Loops (float: {loops['reference']})"] = "{candidate} of {answers}".format(**loops)
     return {"KL (95% interval)": headline(quality)[1], **domains, **rest}
 
 
@@ -68,12 +70,13 @@ def comparison_text(document: Mapping[str, Any]) -> str:
     marks, parts = {one["name"]: chr(ord("A") + number % 26) for number, one in enumerate(entries)}, []
     if entries:
         figures = [_figures(one["quality"]) for one in entries]
+        titles = dict.fromkeys(title for own in figures for title in own)
         rows = [
-            (marks[one["name"]], one["name"], format_size(one["file_bytes"]), *own.values())
+            (marks[one["name"]], one["name"], format_size(one["file_bytes"]), *(own.get(key, "") for key in titles))
             for one, own in zip(entries, figures, strict=True)
         ]
         parts.append(table([("Base", document["base"]), quality_rows(entries[0]["quality"])[0]]))
-        parts.append(table([("", "Checkpoint", "Size", *figures[0]), *rows]))
+        parts.append(table([("", "Checkpoint", "Size", *titles), *rows]))
     if len(points := points_of(entries)) > 1:
         parts.append(_plot(points, marks))
     if entries and "tasks" in entries[0]:

@@ -66,8 +66,14 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
         if loses_to_uniform(summary):
             rows.append(("", "That is better than this result. More calibration text, or more like its use, may help."))
+    rows += [("Calibration", summary["calibration"])] if "calibration" in summary else []
     if (overfit := summary.get("overfit")) is not None:
-        rows.append(("Overfit", f"{overfit:.0%} of the KL, which four times the text would cut to {overfit / 4:.0%}"))
+        rows.append(
+            (
+                "Overfit",
+                f"{overfit:.0%} of the KL. Four times the text would lower the KL by about {0.75 * overfit:.0%}",
+            )
+        )
     if not summary["quality"] and summary.get("predicted_kl") is not None:
         rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
     if serving := summary.get("serving"):
@@ -167,6 +173,7 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
     time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
+    time += ", and more if the model must write what a dataset lacks" * ("writing text" not in seconds)
     grows = document["least_calibration_tokens"] < document["calibration_tokens"]
     work = [
         ("Calibration", f"{'up to ' * grows}{document['calibration_tokens']:,} tokens"),

@@ -263,7 +263,9 @@ def _is_default(name: str, value: object) -> bool:
 
 def _require_agreement(given: Options, method: str, samples: int) -> None:
     if given.max_samples and given.max_samples < samples:
-        raise MixqError(f"max_samples={given.max_samples} must be at least {samples}, as num_samples is.")
+        raise MixqError(
+            f"max_samples={given.max_samples} must be at least {samples}, as num_samples is. Lower that too."
+        )
     if given.sensitivity not in SENSITIVITIES and not os.path.isfile(given.sensitivity):
         near = suggest(str(given.sensitivity), SENSITIVITIES)
         raise MixqError(f'sensitivity={given.sensitivity!r} is not "fisher", "kl" or a file.{near}')

@@ -104,6 +104,8 @@ def finish(
     marks = {name: "".join(map(width_mark, row)) for name, row in width_table(plan, structure.local_name).items()}
     reused = bool(found.inputs.measurement and found.inputs.measurement.reused)
     summary = {**reports.summary, "histogram": plan.histogram, "bits_by_layer": marks, "cache_reused": reused}
+    if measured := found.inputs.measurement:
+        summary["calibration"] = f"{measured.collection['processed_tokens']:,} tokens ({text})"
     mark_quantized(model, Outcome(replace(state, files=files, reports=reports), summary, found.seconds))
 
 

@@ -37,6 +37,7 @@ _STAGES = {
         "Evaluating",
         "Comparing logits",
         "Writing long answers",
+        "Writing float answers",
         "Evaluating uniform",
     ),
 }
@@ -65,7 +66,10 @@ class Workload:
         return max(measuring, (rounding + routed) * self.is_gptq)
 
     def steps(self, device: torch.device, bpw: float, flops: float | None = None) -> dict[str, float]:
-        """Seconds by the title of each step's progress, in order. Caches are empty, and no weight is offloaded."""
+        """Seconds by the title of each step's progress, in order. Caches are empty, and no weight is offloaded.
+
+        Without measured `flops`, it is for a progress bar, and has the writing that a short dataset would need.
+        """
         kind = "cpu" if device.type == "cpu" else "accelerator"
         rate, (search, gptq) = (flops or _USUAL_FLOPS[kind]) / _BESIDE_MATMULS, _A_WEIGHT[kind]
         sampling, layers, tokens, gradients = self.settings.calibration, self.layers, self.tokens, self.gradients
@@ -77,7 +81,7 @@ class Workload:
         head = 2 * table * self.is_text / rate
         writing = self.is_text * (_NARROW * (blocks + head) + _A_BLOCK_STEP * self.structure.depth / _TOKENS_A_STEP)
         refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length * self.is_text
-        is_written = sampling.dataset is None
+        is_written = sampling.dataset is None or (sampling.fills and flops is None)
         rounding = search * weights
         if self.is_gptq:  # two streams, Hessians and drifts
             factorizing = sum(one.columns**2 * (one.columns / 2 + 3 * one.rows) for one in layers) / rate
@@ -99,12 +103,13 @@ class Workload:
             held_out = OWN_TOKENS * min(count / OWN_SAMPLES, 1)
             held_out = held_out if evaluation.dataset is None else (evaluation.samples or DEFAULT_SAMPLES) * self.length
             answers = answer_tokens(self.length, context_length(self.config), evaluation) * self.is_text
+            answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + _A_BLOCK_STEP * self.structure.depth)
             found |= {
                 "Running float model": blocks * held_out,
                 "Evaluating": blocks * held_out,
                 "Comparing logits": 2.6 * head * held_out,
-                "Writing long answers": answers
-                * (_A_STEP_OF_ANSWERS * (blocks + head) + _A_BLOCK_STEP * self.structure.depth),
+                "Writing long answers": answering,
+                "Writing float answers": answering,
                 "Evaluating uniform": blocks * held_out + search * weights,
             }
         return {title: seconds for title, seconds in found.items() if seconds}

@@ -34,7 +34,8 @@ def output_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def with_interval(quality: Mapping[str, Any]) -> str:
-    return "{:.4f} ({:.4f} to {:.4f})".format(quality["mean_kl_divergence"], *quality["mean_kl_ci95"])
+    digits = 6 if 0 < (mean := quality["mean_kl_divergence"]) < 0.0005 else 4
+    return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(mean, *quality["mean_kl_ci95"], n=digits)
 
 
 def position_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -47,7 +48,12 @@ def position_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
 def loop_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     if not (loops := quality.get("loops")):
         return []
-    return [("Long answers that loop", "{candidate} of {answers}; {reference} for the float model".format(**loops))]
+    return [
+        (
+            "Answers of {tokens} tokens that loop".format(**loops),
+            "{candidate} of {answers}; {reference} for the float model".format(**loops),
+        )
+    ]
 
 
 def text_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:

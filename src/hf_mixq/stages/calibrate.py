@@ -98,9 +98,7 @@ def gather_samples(
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{rounder.name}" takes no images. Use rounding="gptq", or text alone.')
     if writes and len(first) < wanted:
-        note(
-            f"The dataset gives {len(first)} of {wanted} samples. The model writes the rest, unless written_samples=0."
-        )
+        note(f"The model writes {wanted - len(first)} samples that the dataset lacks, unless written_samples=0.")
     elif not is_plain:
         if len(first) < (wanted if settings.dataset is not None else min(wanted, effort.samples)):
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
@@ -158,6 +156,8 @@ def _with_more_text(
     given = [] if settings.dataset is None else samples.supply.first(read + count)[read:]
     given = [sample for sample in given if not extras_of(sample)]
     rest = count - len(given) if samples.writes else 0
+    if rest and settings.dataset is not None:
+        note(f"The model writes {rest} samples that the dataset lacks, unless written_samples=0.")
     written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text")
     if added := given + written:
         swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]

@@ -67,7 +67,7 @@ def test_the_card_names_all_of_the_text_and_the_report_its_overfit(quantize, mon
     monkeypatch.setitem(EFFORTS, "default", replace(EFFORTS["default"], samples=4, overfit=1e-6))
     model = quantize("mixtral", dataset=ROWS, seq_len=32, num_samples=None, max_samples=16)
     model.save_pretrained(tmp_path)
-    assert "512 tokens, in-memory list and 4 samples written by" in (tmp_path / "README.md").read_text()
+    assert "512 tokens in 16 samples (in-memory list and 4 samples written by" in (tmp_path / "README.md").read_text()
     assert 0 < model.hf_quantizer.outcome.summary["overfit"] < 1
 
 

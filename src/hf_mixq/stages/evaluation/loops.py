@@ -32,6 +32,7 @@ class LoopFinder:
 def count_loops(
     runner: Runner,
     text: HeldOut,
+    title: str,
     embeddings: Mapping[str, nn.Module] | None = None,
     opener: Callable[[int], nn.Module] | None = None,
 ) -> int | None:
@@ -54,7 +55,7 @@ def count_loops(
     try:
         with (
             runner.shell(embeddings) as shell,
-            step("Writing long answers", text.answer_tokens) as advance,
+            step(title, text.answer_tokens) as advance,
             suppress(Stop),
         ):
             shell.unpack_head()

@@ -137,10 +137,14 @@ class Reference:
         text = self.text
 
         def of_floats() -> dict[str, Tensor]:
-            return {} if (count := count_loops(self._own, text)) is None else {"count": torch.tensor(count)}
+            return (
+                {}
+                if (count := count_loops(self._own, text, "Writing float answers")) is None
+                else {"count": torch.tensor(count)}
+            )
 
         key = text.questions, text.answer_tokens, text.stops
-        if (ours := count_loops(candidate, text, embeddings, opener)) is None:
+        if (ours := count_loops(candidate, text, "Writing long answers", embeddings, opener)) is None:
             return {}
         self._float_loops = self._float_loops or self._remembered(of_floats, *key)
         if not self._float_loops:
