@@ -277,7 +277,8 @@ def test_a_large_model_is_split_and_the_commands_open_it(base, quantize, cli, tm
     assert (status, parts[2].name in errors) == (1, True)
 
 
-def test_other_peoples_files_are_judged_too(base, cli, tmp_path):
+def test_other_peoples_files_are_judged_too(base, cli, whole_text, tmp_path):
+    """On little text, the few tokens that go to another expert would decide the KL."""
     folder = base("mixtral")[0]
     files = [write_gguf_model(folder, tmp_path / f"{kind}.gguf", kind) for kind in ("F32", "Q8_0", "Q4_0")]
     results = [cli("eval", file, "--base", folder, "--num-samples", 2, "--seq-len", 32, "--json") for file in files]
