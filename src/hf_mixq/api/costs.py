@@ -49,7 +49,7 @@ class Workload:
         self.is_text = structure.task == Task.TEXT
         self.length = length = min(sampling.seq_len, context_length(text_config) or sampling.seq_len)
         least = sampling.num_samples + sampling.written_samples
-        most = most_samples(structure, top_k(text_config), sampling, length) if self.is_text else least
+        most = most_samples(structure, top_k(text_config), sampling, length)
         gradients = sampling.gradient_samples or (
             sampling.effort.gradient_samples(most, length) if self.is_text else least
         )

@@ -26,6 +26,7 @@ from hf_mixq_spec import MixqError, note, warn
 from hf_mixq_spec.datasets import describe
 from hf_mixq_spec.settings import CalibrationSettings
 
+_FILLING = "The model writes {} samples that the dataset lacks, unless written_samples=0."
 _MOST_ROUNDS = 8
 _STEP = 16  # samples; so that slightly other sums on another machine seldom change how many are drawn
 _SEEDS = 2**32  # that users can give
@@ -57,7 +58,6 @@ def dataset_name(settings: CalibrationSettings, task: Task, written: int) -> str
 
 
 def _most(runner: Runner, encoder: Encoder, settings: CalibrationSettings) -> int:
-    settings = replace(settings, grows=settings.grows and encoder.task == Task.TEXT)
     return most_samples(runner.structure, top_k(runner.text_config), settings, encoder.length)
 
 
@@ -98,7 +98,7 @@ def gather_samples(
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{rounder.name}" takes no images. Use rounding="gptq", or text alone.')
     if writes and len(first) < wanted:
-        note(f"The model writes {wanted - len(first)} samples that the dataset lacks, unless written_samples=0.")
+        note(_FILLING.format(wanted - len(first)))
     elif not is_plain:
         if len(first) < (wanted if settings.dataset is not None else min(wanted, effort.samples)):
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
@@ -157,7 +157,7 @@ def _with_more_text(
     given = [sample for sample in given if not extras_of(sample)]
     rest = count - len(given) if samples.writes else 0
     if rest and settings.dataset is not None:
-        note(f"The model writes {rest} samples that the dataset lacks, unless written_samples=0.")
+        note(_FILLING.format(rest))
     written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text")
     if added := given + written:
         swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
 from hf_mixq.stages.calibration.statistics import Measurement
+from hf_mixq.stages.rounding.moe import POOL_WORTH
 from hf_mixq_spec.settings import CalibrationSettings
 
 # Only GPTQ's compensation is validated, but asymmetric calibration and the scales overfit too.
 AMPLIFICATION = 2.0
-_POOL_WORTH = 8  # how many times its own tokens the pooled Hessian makes those of an expert's gate and up as good as
 _MOST_COLUMNS = 32_768
 
 
@@ -21,14 +22,14 @@ def _widths(layers: Sequence[Layer], top_k: int) -> dict[str, float]:
     for layer in layers:
         if layer.block is not None and layer.role != "router":
             rarity = experts[layer.expert_group] / top_k if layer.expert_group else 1
-            found[layer.name] = layer.columns * max(rarity / (1 if layer.role == "expert.down" else _POOL_WORTH), 1)
+            found[layer.name] = layer.columns * max(rarity / (1 if layer.role == "expert.down" else POOL_WORTH), 1)
     return found
 
 
 def most_samples(structure: ModelStructure, top_k: int, settings: CalibrationSettings, length: int) -> int:
     """That every layer may be rounded on."""
     least = settings.num_samples + settings.written_samples
-    if not settings.grows:
+    if not settings.grows or structure.task != Task.TEXT:
         return least
     widest = min(max(_widths(structure.layers, top_k).values()), _MOST_COLUMNS)
     most = int(settings.effort.tokens_a_column * widest / length)

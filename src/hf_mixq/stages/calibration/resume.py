@@ -16,6 +16,15 @@ WORK_TO_SAVING = 20  # so snapshots take a twentieth of the time at most
 _BYTES_A_SECOND, LEAST_SECONDS = 3e8, 0.05  # what the first snapshot is expected to cost
 
 
+def latest_snapshot(folder: Path) -> Entry | None:
+    return next(filter(None, map(open_entry, sorted(folder.glob("snapshot-*"), reverse=True))), None)
+
+
+def drop_snapshots(folder: Path, but: Path | None = None) -> None:
+    for snapshot in set(folder.glob("snapshot-*")) - {but}:
+        remove(snapshot)
+
+
 class MeasuringState(LockedFolder):
     """Each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
 
@@ -32,7 +41,7 @@ class MeasuringState(LockedFolder):
         self.batch_size: int = self._snapshot.facts["batch_size"] if self._snapshot else batch_size
 
     def _last_snapshot(self) -> Entry | None:
-        found = next(filter(None, map(open_entry, sorted(self.folder.glob("snapshot-*"), reverse=True))), None)
+        found = latest_snapshot(self.folder)
         is_whole = found and all(
             self.path(name).exists() and file_digest(self.path(name)) == digest
             for name, digest in found.facts["results"].items()
@@ -40,12 +49,8 @@ class MeasuringState(LockedFolder):
         steps = self._group.gather(found.facts["steps"] if found and is_whole else 0)
         if found and min(steps) == max(steps) > 0 and found.facts["text"] == self._text_digest(found.facts["samples"]):
             return found
-        self._drop_snapshots()
+        drop_snapshots(self.folder)
         return None
-
-    def _drop_snapshots(self, but: Path | None = None) -> None:
-        for folder in set(self.folder.glob("snapshot-*")) - {but}:
-            remove(folder)
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
@@ -83,7 +88,7 @@ class MeasuringState(LockedFolder):
             draft.facts.update(samples=self.samples, text=self._text_digest(self.samples), batch_size=self.batch_size)
             for batch, held in enumerate(carried):
                 draft.write(str(batch), {"rows": held.get()})
-        self._drop_snapshots(but=folder)
+        drop_snapshots(self.folder, but=folder)
         self._since = time.perf_counter()
         self._cost = self._since - start
 

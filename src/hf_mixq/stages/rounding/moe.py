@@ -22,7 +22,7 @@ from hf_mixq.utils import ProcessGroup
 
 _PIECE = 512  # tokens of each expert at a time
 POOL_TOKENS_A_COLUMN = 0.25  # how much of the pooled Hessian each expert gets, counted in its own tokens
-_POOL_WORTH = 8  # how many times its own tokens that makes its Hessian as good as
+POOL_WORTH = 8  # how many times its own tokens that makes its Hessian as good as
 _WRITER = PROJECTIONS[2:]
 
 
@@ -136,7 +136,7 @@ class ExpertRounder:
         size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
         # Inner channels differ from expert to expert, so a down projection's prior is the identity.
         steps = (
-            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled), _POOL_WORTH),
+            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled), POOL_WORTH),
             (_WRITER, self._at_down, torch.eye(inner, device=tokens.device), 1),
         )
         for chunk in (order[start : start + size] for start in range(0, len(order), size)):

@@ -7,8 +7,7 @@ import torch
 
 from hf_mixq.stages.calibration import resume
 from hf_mixq.stages.calibration.statistics import flatten, nested
-from hf_mixq.utils import ProcessGroup, new_entry, open_entry
-from hf_mixq.utils.io import remove
+from hf_mixq.utils import ProcessGroup, new_entry
 
 
 class Snapshots:
@@ -19,7 +18,7 @@ class Snapshots:
 
     def restore(self) -> int:
         """Gives the number of finished steps."""
-        found = next(filter(None, map(open_entry, sorted(self._folder.glob("snapshot-*"), reverse=True))), None)
+        found = resume.latest_snapshot(self._folder)
         steps = self._group.gather(found.facts["steps"] if found else 0)
         if not found or min(steps) != max(steps):
             return 0
@@ -37,7 +36,6 @@ class Snapshots:
         with new_entry(folder := self._folder / f"snapshot-{steps:06}") as draft:
             draft.facts["steps"] = steps
             draft.write("state", flatten(states))
-        for older in set(self._folder.glob("snapshot-*")) - {folder}:
-            remove(older)
+        resume.drop_snapshots(self._folder, but=folder)
         self._since = time.perf_counter()
         self._cost = self._since - start
