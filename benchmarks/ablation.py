@@ -20,8 +20,8 @@ from hf_mixq.stages.rounding import linear, moe
 from hf_mixq_spec.options import BUDGETS
 
 
-def without_row_covariance(weight, covariance=None):
-    return gptq.Rows(weight)
+def without_row_covariance(weight, covariances, *rest):
+    return gptq.split_rows(weight, None, *rest)
 
 
 def without_gate_weights(pairs, *rest):
@@ -42,7 +42,9 @@ def measuring_with(module, name, value):
 PATCHES = {
     "full": list,
     "no-refinement": lambda: [patch("hf_mixq.stages.round.refine", lambda *_: False)],
-    "no-output-compensation": lambda: [patch.object(linear, "Rows", without_row_covariance)],
+    "no-output-compensation": lambda: [
+        patch.object(one, "split_rows", without_row_covariance) for one in (linear, moe)
+    ],
     "no-token-weights": lambda: [patch.object(linear, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
     "no-swap": lambda: measuring_with(rng, "SWAPPED_SHARE", 0.0),
     "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],

@@ -42,6 +42,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--rows", type=int, default=4, help="held-out rows of 512 tokens a domain")
     parser.add_argument("--runs", nargs="+", metavar="METHOD:BPW", help=f"methods: {', '.join(METHODS)}")
     parser.add_argument("--gptq-python", help="a Python with llmcompressor, for the runs against it")
+    parser.add_argument("--baseline", type=Path, help="the src folder of another release, for the baseline runs")
     parser.add_argument("--time-peer", action="store_true", help="run auto-round even where its quality is kept")
     parser.add_argument("--work", type=Path, default=Path("out/bench"), help="finished runs in it are not repeated")
     args = parser.parse_args()
@@ -51,6 +52,8 @@ def parse() -> argparse.Namespace:
             parser.error(f"--runs takes METHOD:BPW, with a method from {', '.join(METHODS)}")
         if method == "gptq" and not args.gptq_python:
             parser.error("a gptq run needs --gptq-python")
+        if method == "baseline" and not args.baseline:
+            parser.error("a baseline run needs --baseline")
     return args
 
 
@@ -63,6 +66,9 @@ def widest_uniform(bpw: float) -> list[object]:
 
 def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> list[object]:
     rows = args.work / "rows.jsonl"
+    common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
+    if method == "baseline":
+        return ["env", f"PYTHONPATH={args.baseline}", sys.executable, "-m", "hf_mixq", "quantize", args.model, *common]
     if method == "gptq":
         return [args.gptq_python, HERE / "run_gptq.py", args.model, "--rows", rows]
     if method == "mlx-convert":
@@ -77,7 +83,6 @@ def command_for(args: argparse.Namespace, method: str, bpw: str, cache: str) -> 
     options |= {"preset": [], "size": ["--format", "compressed-tensors"], "nvfp4-fp8": ["--bits", "nvfp4,fp8"]}
     options["uniform"] = widest_uniform(float(bpw)) if method in ("uniform", "rtn") else []
     options["rtn"] = [*options["uniform"], "--rounding", "rtn"]
-    common = ["--dataset", rows, "--num-samples", args.samples, "--cache-dir", cache, "--no-eval"]
     common += ["--tensor-parallel", 1]  # the peers choose their groups with no regard for ranks
     own = options.get(method, ["--effort", method.removesuffix("-mkl")])
     return [sys.executable, *start, "quantize", args.model, *common, *own]
@@ -131,7 +136,7 @@ def main() -> None:
             record.write_text(json.dumps(result))
             quality = scorer.score(next(folder.rglob("config.json")).parent)
             record.write_text(json.dumps(result := result | quality))
-            if method not in RIVALS:
+            if method not in (*RIVALS, "baseline"):
                 kept.setdefault(setup, {})[name] = quality
                 KEPT.write_text(json.dumps(kept, indent=2) + "\n")
         results[name] = result

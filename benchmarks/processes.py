@@ -29,4 +29,5 @@ def run(command: list[object], log: Path, **environment: str) -> dict[str, float
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
         "peak_bytes": peak,
         "anonymous_bytes": anonymous,
+        "written_bytes": 512 * usage.ru_oublock,
     }

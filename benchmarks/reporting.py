@@ -15,7 +15,7 @@ _TUNED = ("auto-round-tuned", "auto-round-ext")
 RIVALS = {
     "fast": ("auto-round-untuned",),
     "fast-mkl": ("auto-round-untuned",),
-    "default": (*_TUNED, "uniform", "rtn"),
+    "default": (*_TUNED, "uniform", "rtn", "baseline"),
     "default-mkl": _TUNED,
     "best": (*_TUNED, "auto-round-ext-more-text"),
     "uniform": (),

@@ -121,6 +121,12 @@ class CalibrationSettings:
     grows: bool = False  # past `num_samples`, while rounding would overfit
     fills: bool = False  # a dataset that is too short, with self-generated text
 
+    def for_gradients(self, most: int, length: int, is_text: bool) -> int:
+        """The samples of the backward pass, where rounding may get the `most`."""
+        first = self.num_samples + self.written_samples * is_text
+        # A text that has one output gives one probe, not one a token, so all of them are needed.
+        return min(self.gradient_samples or (self.effort.gradient_samples(most, length) if is_text else first), first)
+
 
 @dataclass(frozen=True)
 class RoundingSettings:

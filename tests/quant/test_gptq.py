@@ -14,6 +14,7 @@ from hf_mixq.quant.hessian import (
     token_scales,
 )
 from hf_mixq.quant.nearest import choose_params, round_to_nearest
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.quant.types.ternary import Ternary
 from tests.gpu import kernels
@@ -173,3 +174,19 @@ def test_gram_of_bands_is_the_whole_gram():
     rows, total = torch.randn(50, 900), torch.zeros(900, 900)
     add_gram(total, rows)
     torch.testing.assert_close(mirror(total), rows.T @ rows, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scheme", [Integer(4, 32), GGML_TYPES["IQ3_XXS"], GGML_TYPES["Q4_K"]], ids=str)
+def test_a_batch_that_shares_a_covariance_is_rounded_as_well_as_each_matrix_alone(scheme):
+    weights, hessians, covariance = (
+        torch.randn(3, 50, 256),
+        torch.stack([correlated(256) for _ in range(3)]),
+        correlated(50),
+    )
+    (batch,) = round_rows([Rows(weights, covariance)], scheme, plan_compensation(hessians, [scheme]))
+    for weight, hessian, found in zip(weights, hessians, batch.dequantize(), strict=True):
+        alone, coupled = round_rows(
+            [Rows(weight), Rows(weight, covariance)], scheme, plan_compensation(hessian, [scheme])
+        )
+        errors = [loss(one - weight, hessian, covariance) for one in (found, coupled.dequantize(), alone.dequantize())]
+        assert errors[0] == pytest.approx(errors[1], rel=0.25) and errors[0] < 0.7 * errors[2]

@@ -50,10 +50,8 @@ class Workload:
         self.length = length = min(sampling.seq_len, context_length(text_config) or sampling.seq_len)
         least = sampling.num_samples + sampling.written_samples
         most = most_samples(structure, top_k(text_config), sampling, length)
-        gradients = sampling.gradient_samples or (
-            sampling.effort.gradient_samples(most, length) if self.is_text else least
-        )
-        self.least_tokens, self.tokens, self.gradients = least * length, most * length, min(gradients, least) * length
+        self.least_tokens, self.tokens = least * length, most * length
+        self.gradients = sampling.for_gradients(most, length, self.is_text) * length
         self.is_gptq = ROUNDERS[settings.rounding.method].needs is Needs.HESSIANS
         self.layers = [layer for layer in structure.layers if layer.block is not None]
 
@@ -65,10 +63,12 @@ class Workload:
         routed = 3 * 4 * hidden * self.tokens * any(one.expert for one in self.layers)
         return max(measuring, (rounding + routed) * self.is_gptq)
 
-    def steps(self, device: torch.device, bpw: float, flops: float | None = None) -> dict[str, float]:
+    def steps(
+        self, device: torch.device, bpw: float, flops: float | None = None, may_fill: bool = True
+    ) -> dict[str, float]:
         """Seconds by the title of each step's progress, in order. Caches are empty, and no weight is offloaded.
 
-        Without measured `flops`, it is for a progress bar, and has the writing that a short dataset would need.
+        If it `may_fill`, it has the writing that a short dataset would need.
         """
         kind = "cpu" if device.type == "cpu" else "accelerator"
         rate, (search, gptq) = (flops or _USUAL_FLOPS[kind]) / _BESIDE_MATMULS, _A_WEIGHT[kind]
@@ -81,7 +81,7 @@ class Workload:
         head = 2 * table * self.is_text / rate
         writing = self.is_text * (_NARROW * (blocks + head) + _A_BLOCK_STEP * self.structure.depth / _TOKENS_A_STEP)
         refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length * self.is_text
-        is_written = sampling.dataset is None or (sampling.fills and flops is None)
+        is_written = sampling.dataset is None or (sampling.fills and may_fill)
         rounding = search * weights
         if self.is_gptq:  # two streams, Hessians and drifts
             factorizing = sum(one.columns**2 * (one.columns / 2 + 3 * one.rows) for one in layers) / rate
@@ -116,7 +116,7 @@ class Workload:
 
     def on_this_machine(self, bpw: float) -> Figures:
         device = accelerator() if torch.accelerator.is_available() else torch.device("cpu")
-        steps, seconds = self.steps(device, bpw, _flops(device)), {"preparing": float(_A_RUN)}
+        steps, seconds = self.steps(device, bpw, _flops(device), may_fill=False), {"preparing": float(_A_RUN)}
         seconds |= {stage: sum(steps.get(title, 0) for title in titles) for stage, titles in _STAGES.items()}
         stages = {stage: round(spent) for stage, spent in seconds.items() if spent}
         return {"device": device.type, "seconds": stages | {"total": round(sum(seconds.values()))}}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -86,7 +87,7 @@ class _LateGrids:
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows of a matrix whose errors interact only with each other."""
+    """Rows of a matrix whose errors interact only with each other. A batch of matrices shares one covariance."""
 
     weight: Tensor
     covariance: Tensor | None = None  # of the loss gradients at these rows' outputs
@@ -97,44 +98,51 @@ class _RowPasses:
     """Splits rows into passes, the most sensitive first. Each pass is corrected for the errors of the earlier ones."""
 
     def __init__(self, rows: Rows) -> None:
-        self.factor = None
-        self.order = torch.arange(len(rows.weight), device=rows.weight.device)
+        self.factor, self.count = None, rows.weight.shape[-2]
+        self.order = torch.arange(self.count, device=rows.weight.device)
         self.weight = rows.weight
         if rows.covariance is not None:
             self.order, self.factor = upper_factor(rows.covariance, ROW_DAMPING)
-            self.weight = rows.weight[self.order]
-        self.step = len(self.weight) if self.factor is None else -(-len(self.weight) // ROW_PASSES)
-        self.outer = None if rows.outer is None else rows.outer[self.order]
-        self.done = 0
+            self.weight = rows.weight.index_select(-2, self.order)
+        self.outer = None if rows.outer is None else rows.outer.index_select(-2, self.order)
+        self.now = slice(0, self.count if self.factor is None else -(-self.count // ROW_PASSES))
         self.parts: list[QTensor] = []
 
     def targets(self) -> Tensor:
-        now = slice(self.done, self.done + self.step)
-        if self.factor is None or not self.done:
-            return self.weight[now]
-        pushed = self.factor[: self.done, now].T @ self.weight[: self.done]
-        return shifted(self.weight[now], torch.linalg.solve_triangular(self.factor[now, now].T, pushed, upper=False))
+        now, weight = self.now, self.weight[..., self.now, :]
+        if self.factor is None or not now.start:
+            return weight
+        shares = torch.linalg.solve_triangular(self.factor[now, now].T, self.factor[: now.start, now].T, upper=False)
+        return shifted(weight, shares @ self.weight[..., : now.start, :])
 
     def accept(self, part: QTensor) -> None:
         if self.factor is not None:
             # Finished rows of the private, reordered copy hold their errors from here on.
-            self.weight[self.done : self.done + self.step] -= part.dequantize()
+            self.weight[..., self.now, :] -= part.dequantize()
         self.parts.append(part)
-        self.done += self.step
+        self.now = slice(self.now.stop, 2 * self.now.stop - self.now.start)
 
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
     passes, compensation = [_RowPasses(rows) for rows in pieces], compensation.for_vectors(scheme.vector)
-    while active := [one for one in passes if one.done < len(one.weight)]:
+    while active := [one for one in passes if one.now.start < one.count]:
         targets = [one.targets() for one in active]
-        outer = [one.outer[one.done : one.done + one.step] for one in active if one.outer is not None]
-        rounded = round_columns(torch.cat(targets), scheme, compensation, torch.cat(outer) if outer else None)
+        outer = [one.outer[..., one.now, :] for one in active if one.outer is not None]
+        rounded = round_columns(torch.cat(targets, -2), scheme, compensation, torch.cat(outer, -2) if outer else None)
         start = 0
         for one, target in zip(active, targets, strict=True):
-            one.accept(rounded[start : start + len(target)])
-            start += len(target)
-    return [join_rows(one.parts)[one.order.argsort()] for one in passes]
+            one.accept(rounded[..., start : start + target.shape[-2], :])
+            start += target.shape[-2]
+    return [join_rows(one.parts).map(partial(Tensor.index_select, dim=-2, index=one.order.argsort())) for one in passes]
+
+
+def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None, count: int = 1) -> list[Rows]:
+    """A piece for each diagonal block of the covariance, or `count` pieces without one."""
+    parts = weight.chunk(count if covariances is None else len(covariances), -2)
+    blocks = [None] * len(parts) if covariances is None else covariances.to(weight.device)
+    outers = [None] * len(parts) if outer is None else outer.split([part.shape[-2] for part in parts], -2)
+    return list(map(Rows, parts, blocks, outers))
 
 
 def unabsorbed_row_share(covariance: Tensor) -> Tensor:

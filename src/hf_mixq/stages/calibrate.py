@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -40,6 +40,7 @@ class Samples:
     most: int  # that every layer may be rounded on
     written: int  # of the first round
     writes: bool  # whether the model may write what else is needed
+    given: Sequence[Tensor]  # the dataset's plain text in the first round, which written text goes on from
 
     @property
     def first(self) -> list[Tensor]:
@@ -69,59 +70,69 @@ def dataset_supply(runner: Runner, encoder: Encoder, settings: CalibrationSettin
     return dataset_samples(settings.dataset, encoder, column=settings.text_column, most=most, seed=settings.seed)
 
 
-def _written(model: FloatModel, encoder: Encoder, count: int, seed: int, title: str) -> list[Tensor]:
-    return list(itertools.islice(generated_samples(model, encoder, count, seed, title), count))
+def _written(
+    model: FloatModel, encoder: Encoder, count: int, seed: int, title: str, given: Sequence[Tensor]
+) -> list[Tensor]:
+    return list(itertools.islice(generated_samples(model, encoder, count, seed, title, given), count))
+
+
+def _supply(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Iterator[Tensor]:
+    if settings.dataset is not None:
+        return dataset_supply(model.runner, encoder, settings)
+    if model.structure.task == Task.TEXT:
+        return generated_samples(model, encoder, settings.num_samples, settings.seed)
+    return iter(passages("passages.jsonl", encoder))
+
+
+def _tell_if_short(first: Sequence[Tensor], settings: CalibrationSettings, length: int | None, is_filled: bool) -> None:
+    """Samples have no fixed `length` if each is one record."""
+    wanted = settings.num_samples
+    if is_filled:
+        if len(first) < wanted:
+            note(_FILLING.format(wanted - len(first)))
+    elif length is None:
+        if len(first) < (wanted if settings.dataset is not None else min(wanted, settings.effort.samples)):
+            warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
+    elif (tokens := sum(map(len, first))) < wanted * length:
+        warn(
+            f"The dataset gives {tokens} tokens, where {wanted} × {length} = "
+            f"{wanted * length} were asked for. Quality may suffer."
+        )
 
 
 def gather_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, rounder: type[Rounder]
 ) -> Samples:
     is_text, for_gptq = model.structure.task == Task.TEXT, rounder.needs is Needs.HESSIANS
-    wanted, added, length = settings.num_samples, settings.written_samples * is_text, encoder.length
-    most, effort = settings.max_samples or _MOST_ROUNDS * wanted, settings.effort
-    if settings.dataset is None and not is_text:
-        given = SampleBuffer(iter(passages("passages.jsonl", encoder)))
-    elif settings.dataset is None:
-        given = SampleBuffer(generated_samples(model, encoder, wanted, settings.seed))
-    else:
-        given = SampleBuffer(dataset_supply(model.runner, encoder, settings))
-    if not (first := given.first(wanted)):
+    wanted, length, supply = settings.num_samples, encoder.length, SampleBuffer(_supply(model, encoder, settings))
+    if not (first := supply.first(wanted)):
         raise MixqError(
             f"dataset ({describe(settings.dataset)}) holds no text. Give some, or leave it out and the model "
             "writes its own."
         )
-    is_plain = is_text and not any(map(extras_of, first))  # otherwise each sample is as long as its record
+    is_plain = is_text and not any(map(extras_of, first))
     writes = is_plain and for_gptq and (settings.fills or settings.dataset is None)
-    total, added = wanted + added, added + (wanted - len(first)) * writes
+    total = wanted + settings.written_samples * is_text
+    added = total - (len(first) if writes else wanted)
     if (count := len(first) + added) < model.group.size:
         raise MixqError(f"{count} samples can't be shared by {model.group.size} processes. Give more samples.")
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{rounder.name}" takes no images. Use rounding="gptq", or text alone.')
-    if writes and len(first) < wanted:
-        note(_FILLING.format(wanted - len(first)))
-    elif not is_plain:
-        if len(first) < (wanted if settings.dataset is not None else min(wanted, effort.samples)):
-            warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
-    elif (tokens := sum(map(len, first))) < wanted * length and not writes:
-        warn(
-            f"The dataset gives {tokens} tokens, where {wanted} × {length} = "
-            f"{wanted * length} were asked for. Quality may suffer."
-        )
+    _tell_if_short(first, settings, length if is_plain else None, writes)
+    given = first if is_plain and settings.dataset is not None else []
     if added:
-        given = SampleBuffer(
-            blended(given, len(first), _written(model, encoder, added, settings.seed, "Generating text"))
-        )
-    # A text that has one output gives one probe, not one a token, so all of them are needed.
+        written = _written(model, encoder, added, settings.seed, "Generating text", given)
+        supply = SampleBuffer(blended(supply, len(first), written))
     largest = _most(model.runner, encoder, settings) if is_plain and for_gptq else total
-    gradients = settings.gradient_samples or (effort.gradient_samples(largest, length) if is_text else wanted)
+    gradients = settings.for_gradients(largest, length, is_text)
     if for_gptq and min(gradients, count) == 1:
         warn(
             "With one sample for gradients, none is left to validate on, so the predicted KL may be far off and "
             "the widths poorly chosen. Give more text, raise num_samples or gradient_samples, or lower seq_len."
         )
-    counts = total, most + total - wanted, min(gradients, total)
-    sampling = Sampling(*counts, length, settings.seed, settings.batch_size, for_gptq)
-    return Samples(sampling, given, settings, largest, added, writes)
+    most = (settings.max_samples or _MOST_ROUNDS * wanted) + total - wanted
+    sampling = Sampling(total, most, gradients, length, settings.seed, settings.batch_size, for_gptq)
+    return Samples(sampling, supply, settings, largest, added, writes, given)
 
 
 def refining_samples(
@@ -131,7 +142,8 @@ def refining_samples(
     count = settings.effort.refining_samples(samples.sampling.num_samples, bpw)
     if not count or model.structure.task != Task.TEXT or any(map(extras_of, samples.first)):
         return []
-    return _written(model, encoder, max(count, 2 * model.group.size), settings.seed + _SEEDS, "Generating to refine")
+    count = max(count, 2 * model.group.size)
+    return _written(model, encoder, count, settings.seed + _SEEDS, "Generating to refine", samples.given)
 
 
 def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: Iterable[Scheme] = ()) -> Measurement:
@@ -158,7 +170,7 @@ def _with_more_text(
     rest = count - len(given) if samples.writes else 0
     if rest and settings.dataset is not None:
         note(_FILLING.format(rest))
-    written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text")
+    written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text", samples.given)
     if added := given + written:
         swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]
         measured = replace(measured, added=added, added_swapped=swapped, written=measured.written + len(written))

@@ -7,6 +7,8 @@ from hf_mixq import MixqError
 from hf_mixq.formats import check
 from hf_mixq.hf.model.materialize import Materializer
 from hf_mixq.hf.model.replace import unfuse_experts
+from hf_mixq.quant.gptq import Rows
+from hf_mixq.stages.rounding import moe
 from tests import tiny
 from tests.quality import kl
 
@@ -54,3 +56,13 @@ def test_a_chosen_runtime_is_refused_and_the_default_gives_way(quantize, rehears
     assert "vllm serve" not in (tmp_path / "out/README.md").read_text()
     assert check(tmp_path / "out", "vllm").faults and not check(tmp_path / "out").faults
     torch.testing.assert_close(hf_mixq.load(tmp_path / "out")(IDS).logits, model(IDS).logits)
+
+
+def test_experts_down_projections_compensate_across_rows(quantize, monkeypatch, tmp_path):
+    options = {"bits": 3, "group_sizes": 32, "modules_to_not_convert": ["self_attn", "gate_proj", "up_proj"]}
+    options |= {"dataset": tiny.texts(200), "num_samples": 32, "gradient_samples": 32}
+    options |= {"evaluate": True, "eval_samples": 16, "eval_dataset": tiny.texts(200, seed=1), "runtime": "hf-mixq"}
+    options["modules_to_not_convert"] += ["embed*", "lm_head"]
+    coupled = quantize("qwen3_moe", cache_dir=tmp_path / "coupled", **options)
+    monkeypatch.setattr(moe, "split_rows", lambda weight, _, outer: [Rows(weight, None, outer)])
+    assert kl(coupled) < 0.9 * kl(quantize("qwen3_moe", cache_dir=tmp_path / "alone", **options))

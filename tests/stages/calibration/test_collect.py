@@ -160,6 +160,14 @@ def test_written_text_follows_the_seed_and_not_the_batch(job, monkeypatch, tmp_p
     assert text("narrow").equal(first)
 
 
+@pytest.mark.parametrize(("tokens", "continued"), [(100, 4), (9, 2), (3, 0)])
+def test_up_to_half_of_the_written_text_goes_on_from_the_dataset(job, tokens, continued):
+    given = list(range(150, 150 + tokens))
+    samples = job("llama", dataset=[given], num_samples=1, seq_len=32, written_samples=8).first_samples()
+    starts = [tuple(sample[1:5].tolist()) for sample in samples[1:]]
+    assert len({start for start in starts if start == tuple(given[start[0] - 150 :][:4])}) == continued
+
+
 def test_each_experts_statistics_are_those_of_its_own_tokens(job):
     found = job("mixtral", batch_size=3, max_samples=4)
     measurement, experts, seen = found.measure(), found.model.model.layers[1].mlp.experts, []
@@ -184,6 +192,10 @@ def test_each_experts_statistics_are_those_of_its_own_tokens(job):
         pairs = [(reader.input_squares, inputs[tokens].square().sum(0)), (down.input_squares, inner.sum(0))]
         pairs += [(down.output_energy, gradients.sum(0)), (down.weighted_inputs, gradients.sum(1) @ inner)]
         assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), index
+    tempered = output.grad / output.grad.norm(dim=1, keepdim=True).clamp_min(1e-15).sqrt()
+    (shared,) = measurement.as_measured(1)["model.layers.1.mlp.experts"].row_covariance
+    assert (shared - tempered.T @ tempered).norm() <= 2e-3 * shared.norm()
+    assert reader.row_discount is None and 0 < down.row_discount.mean() < 1
 
 
 def test_rounds_stop_when_they_bring_the_lacking_experts_nothing(job, tmp_path):

@@ -86,10 +86,21 @@ class _Tally:
         if "hessian" in sums:
             add_gram(sums["hessian"], inputs * energy.pow(self.emphasis)[:, None])
         if "row_covariance" in sums:
-            # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
-            tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
-            for total, rows in zip(sums["row_covariance"], tempered.chunk(len(sums["row_covariance"]), 1), strict=True):
-                add_gram(total, rows)
+            self._add_covariance(gradient, energy)
+
+    def _add_covariance(self, gradient: Tensor, energy: Tensor) -> None:
+        # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
+        tempered, blocks = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None], self.sums["row_covariance"]
+        for total, rows in zip(blocks, tempered.chunk(len(blocks), 1), strict=True):
+            add_gram(total, rows)
+
+
+class _ExpertsTally(_Tally):
+    """Of a whole module of experts. They all write to its output, so one covariance serves them."""
+
+    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(lambda gradient: self._add_covariance(rows := gradient.float(), rows.square().sum(1)))
 
 
 class _TowerTally(_Tally):
@@ -126,7 +137,7 @@ def _fisher_fields(rows: int, columns: int, batch: tuple[int, ...] = ()) -> dict
 
 def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
     # Each inner channel of an MLP has its own gate, which leaves their gradients all but uncorrelated.
-    if layer.role in ("mlp.gate", "mlp.up", "router") or layer.expert_group:
+    if layer.role in ("mlp.gate", "mlp.up", "router") or (layer.expert_group and layer.role != "expert.down"):
         return None
     size = max(size for size in range(1, _MOST_COUPLED_ROWS + 1) if layer.rows % size == 0)
     return (layer.rows // size, size, size) if size >= 32 else None
@@ -273,14 +284,20 @@ class BackwardPass:
         stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
         tallies, is_text = dict[str, _Tally](), structure.task == Task.TEXT
+        writers: dict[str, str] = {}  # the down projection of each module of experts
         for layer, module in measured_modules(self.runner, block, structure.by_block[index]).items():
             name, sizes = (
                 structure.local_name(layer.module_name),
                 _fisher_fields(layer.rows, layer.columns, batch_shape(module)),
             )
             # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
-            if is_text and name in staged and (shape := _covariance_shape(layer)):
-                sizes["row_covariance"] = shape
+            owner = structure.local_name(layer.expert_group or layer.module_name)
+            if shape := _covariance_shape(layer) if is_text and owner in staged else None:
+                if layer.expert_group:
+                    tallies[owner], writers[owner] = _ExpertsTally({"row_covariance": shape}, device), name
+                    block.get_submodule(owner).register_forward_hook(tallies[owner].hook)
+                else:
+                    sizes["row_covariance"] = shape
             if self.input_types:
                 sizes["input_errors"] = (*batch_shape(module), len(INPUT_TYPES))
             tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device, self.input_types)
@@ -296,11 +313,11 @@ class BackwardPass:
             self.group.sum(*fields.values())
         prefix = structure.block_name(index)
         require_all_finite((f"{prefix}.{name}", "gradients", one) for name in sums for one in sums[name].values())
-        for fields in sums.values():
+        for name, fields in sums.items():
             if "row_covariance" in fields:
-                fields["row_discount"] = torch.cat(
-                    [unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])]
-                )
+                shares = torch.cat([unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])])
+                writer = sums[writers.get(name, name)]
+                writer["row_discount"] = shares.expand_as(writer["output_energy"])
         found = discounts.finish(self.group, self.fitted_share, self._rounding_tokens)
         for name, discount, importance, overfit in found:
             if name in sums:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-PROBES, GENERATION, SWAPPING, REASONING = range(4)
+PROBES, GENERATION, SWAPPING, REASONING, EXCERPTS = range(5)
 SWAPPED_SHARE = 0.15
 _RANK_OFFSET = 500
 _OPENING = 128

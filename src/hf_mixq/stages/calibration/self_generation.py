@@ -15,7 +15,7 @@ from hf_mixq.hf.data.tokenize import packaged, packaged_lines
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import ModelShell, Runner
-from hf_mixq.stages.calibration.rng import GENERATION, REASONING, draw, uniforms
+from hf_mixq.stages.calibration.rng import EXCERPTS, GENERATION, REASONING, draw, uniforms
 from hf_mixq.utils import fingerprint, new_entry, open_entry
 from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.progress import Advance, step
@@ -25,19 +25,30 @@ PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
 _HOST_WIDTH, _ACCELERATOR_WIDTH = 128, 512  # there, a step's launches take longer than its arithmetic
 _FREE_SHARE = 4
+EXCERPT_SHARE = 0.5  # of the pieces
 _SAMPLES_A_TASK = 8  # one of so many is a single answer with reasoning or tools
 
 
 def generated_samples(
-    model: FloatModel, encoder: Encoder, count: int, seed: int, title: str = "Generating text"
+    model: FloatModel,
+    encoder: Encoder,
+    count: int,
+    seed: int,
+    title: str = "Generating text",
+    given: Sequence[Tensor] = (),
 ) -> Iterator[Tensor]:
-    """Samples without end. They are written, and cached, `count` at a time."""
+    """Samples without end. They are written, and cached, `count` at a time. Up to half go on from the `given` ones."""
     runner, group, length = model.runner, model.group, encoder.length
     piece = min(PIECE_TOKENS, length, runner.context or PIECE_TOKENS)
     prompts = [
         prompt if len(prompt) <= piece // 2 else encoder.with_bos(prompt[-max(piece // 2 - 1, 1) :])
         for prompt in packaged("prompts.jsonl", encoder, as_prompt=True)
     ]
+    excerpts = _excerpts(given, encoder, int(EXCERPT_SHARE * count * length / piece), -(-piece // 8), seed)
+    others = itertools.islice(
+        itertools.cycle(prompts), max(len(prompts), count * length // piece) if excerpts else len(prompts)
+    )
+    prompts = [prompt for pair in itertools.zip_longest(excerpts, others) for prompt in pair if prompt]
     new_tokens = piece - min(map(len, prompts))
     if prefills := any(group.gather(runner.fetches_weights)):
         new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
@@ -67,6 +78,13 @@ def generated_samples(
         with new_entry(folder) as draft:
             draft.write("tokens", {"rows": torch.stack(samples)})
         yield from samples
+
+
+def _excerpts(samples: Sequence[Tensor], encoder: Encoder, most: int, length: int, seed: int) -> list[list[int]]:
+    """Prompts from random places of the user's text, which the package's prompts alone would dilute."""
+    ids = [token for sample in samples for token in sample[len(encoder.bos) :].tolist()]
+    starts = length * uniforms(seed, EXCERPTS, 0, len(ids) // length).argsort()[:most]
+    return [encoder.with_bos(ids[start : start + length]) for start in starts.tolist()]
 
 
 def reasoning_prompts(encoder: Encoder) -> list[list[int]]:

@@ -45,7 +45,7 @@ class Statistics:
     overfit: Tensor | None = None  # how much larger that share is than with unlimited text; dense layers only
     input_errors: Tensor | None = None  # Σ (gradient × rounding error)² over the inputs, for each of `INPUT_TYPES`
     row_discount: Tensor | None = None
-    row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal
+    row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal; experts' is under their module's name
     hessian: Tensor | None = None  # kept for the embedding and the head only
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Statistics":

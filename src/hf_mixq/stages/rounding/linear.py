@@ -11,7 +11,7 @@ from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.staging import StagedBlock
 from hf_mixq.hf.model.tracing import Stage
 from hf_mixq.quant import QTensor, Scheme, add_gram, mirror
-from hf_mixq.quant.gptq import Rows, round_rows
+from hf_mixq.quant.gptq import Rows, round_rows, split_rows
 from hf_mixq.quant.hessian import calibrate_asymmetrically, plan_compensation, token_scales
 from hf_mixq.quant.qtensor import join_rows
 from hf_mixq.quant.scheme import Peaks
@@ -70,13 +70,10 @@ def round_dense(
 
     pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)
     for name, matrix in zip(weights, moved, strict=True):
-        covariances = statistics[name].row_covariance
         outer = schemes[name].outer_scales(matrix, peaks.get(name), compensation.importance)
-        count = group.size if covariances is None else len(covariances)
-        for number, rows in enumerate(matrix.chunk(count)):
-            covariance = None if covariances is None else covariances[number].to(matrix.device)
-            own = None if outer is None else outer.chunk(count)[number]
-            pieces[schemes[name]].append((name, Rows(rows, covariance, own)))
+        pieces[schemes[name]] += (
+            (name, rows) for rows in split_rows(matrix, statistics[name].row_covariance, outer, group.size)
+        )
     parts = defaultdict(list)
     for scheme, named in pieces.items():
         mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation)

@@ -13,9 +13,10 @@ from hf_mixq.hf.model.memory import experts_at_once
 from hf_mixq.hf.nn.grouped import Routes
 from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.quant import Layer, QTensor, Scheme, Stack, add_gram, mirror
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import round_rows, split_rows
 from hf_mixq.quant.hessian import calibrate_asymmetrically, diagonal, plan_compensation, token_scales
 from hf_mixq.quant.layer import PROJECTIONS
+from hf_mixq.quant.qtensor import join_rows
 from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.rounding.linear import Pair
 from hf_mixq.utils import ProcessGroup
@@ -116,8 +117,11 @@ class ExpertRounder:
         actual: GroupedExperts,
         schemes: Mapping[str, Scheme],
         peaks: Mapping[str, Peaks],
+        covariances: Tensor | None,
         group: ProcessGroup,
     ) -> None:
+        """`covariances` are those of the gradients at the module's output, which all down projections write to."""
+        self.covariances = covariances
         self.exact, self.actual, self.schemes, self.group = exact, actual, schemes, group
         self.layers = {(layer.expert.index, layer.expert.projection): layer for layer in layers if layer.expert}
         self.name = layers[0].expert_group or ""
@@ -210,8 +214,11 @@ class ExpertRounder:
                 importance = compensation.importance[index]
                 found_outer = (scheme.outer_scales(one, self.peaks[name], importance) for name, one in targets.items())
                 outer = [one for one in found_outer if one is not None]
-                joined = torch.cat(list(targets.values()), 1)
-                rounded = round_columns(joined, scheme, compensation[index], torch.cat(outer, 1) if outer else None)
+                covariances = self.covariances if projections == _WRITER else None
+                joined = split_rows(
+                    torch.cat(list(targets.values()), 1), covariances, torch.cat(outer, 1) if outer else None
+                )
+                rounded = join_rows(round_rows(joined, scheme, compensation[index]))
                 for number, name in enumerate(together):
                     stack = Stack(tuple(self.layers[mine[place], name] for place in places))
                     found.append((stack, rounded[:, number * rows : (number + 1) * rows]))

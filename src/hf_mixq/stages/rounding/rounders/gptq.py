@@ -15,7 +15,7 @@ from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.quant import Layer, QTensor, Stack
 from hf_mixq.quant.gptq import round_columns
 from hf_mixq.quant.hessian import plan_compensation
-from hf_mixq.stages.calibration.statistics import Needs
+from hf_mixq.stages.calibration.statistics import Needs, Statistics
 from hf_mixq.stages.rounding.linear import Twins, round_dense
 from hf_mixq.stages.rounding.moe import ExpertRounder, RoutedTokens
 from hf_mixq.stages.rounding.results import Rounded
@@ -108,7 +108,9 @@ class GptqRounder(ImatrixRounder):
                 pairs = twins.pairs(stage, batches, self._input_rounding(reader) if reader else None)
                 tokens = RoutedTokens(pairs, sum(self._tokens[:batches]), packed, self.runner.store)
                 tokens.select(sum(self._tokens[: self._first_batches]), lacking)
-                yield from ExpertRounder(members, floats, packed, self.schemes, self.peaks, self.group).run(tokens)
+                covariances = statistics.get(members[0].expert_group or "", Statistics()).row_covariance
+                rounder = ExpertRounder(members, floats, packed, self.schemes, self.peaks, covariances, self.group)
+                yield from rounder.run(tokens)
             elif members:
                 rounded: dict[str, QTensor] = {}
                 for rule in dict.fromkeys(self.schemes[layer.name].inputs for layer in members):
