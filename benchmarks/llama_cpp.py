@@ -94,15 +94,15 @@ class Bench:
         return seconds + self.timed(f"theirs-{preset}", *command)
 
     def ours(self, budget: str) -> float:
-        """Sizes after the first reuse its measurement, so that stage's time is added to theirs."""
+        """Sizes after the first reuse its measurement and sensitivities, so the time for those is added to theirs."""
         size, _, variant = budget.partition(":")
         options = ["--size" if size.isdigit() else "--preset", size, "--effort", effort_of(budget)]
         options += ["--bits", SCALAR_TYPES] if variant == "scalar" else []
         options += ["--dataset", self.work / "rows.jsonl", "--num-samples", self.args.samples, "--base-gguf", self.base]
         seconds = self.hf_mixq(f"ours-{budget}", *options, "-o", self.work / budget)
         logs = (log for log in self.work.glob("ours-*.log") if effort_of(log.stem) == effort_of(budget))
-        stages = {log.stem: re.search(r"measuring (\d+)", log.read_text()) for log in logs}
-        measuring = {name: THREADS * int(found[1]) if found else 0 for name, found in stages.items()}
+        stages = {log.stem: re.findall(r"(?:measuring|allocating) (\d+)", log.read_text()) for log in logs}
+        measuring = {name: THREADS * sum(map(int, found)) for name, found in stages.items()}
         return seconds - measuring[f"ours-{budget}"] + max(measuring.values())
 
     def kl(self, path: Path) -> dict:

@@ -79,7 +79,7 @@ def estimate_sensitivity(
     model: FloatModel, goal: Goal, measurement: Measurement, sensitivity: str, needs: Needs
 ) -> Estimates:
     runner, units = model.runner, goal.problem.unsplit or goal.problem.units
-    predicted = fisher_sensitivities(runner, units, measurement, needs)
+    predicted = fisher_sensitivities(runner, units, measurement, needs, model.cache)
     if sensitivity == "kl":
         predicted = kl_sensitivities(runner, units, measurement, predicted, model.cache)
     deciding = predicted if goal.trained is None else training_sensitivities(runner, units, goal.trained)

@@ -90,6 +90,17 @@ def test_a_second_budget_measures_nothing_but_other_tokens_and_weights_do(job, t
     assert not job(folder).measure().reused
 
 
+def test_a_second_budget_takes_the_sensitivities_from_the_cache_unless_its_candidates_differ(job, monkeypatch):
+    def predicted(**options):
+        found = job("mixtral", **options)
+        return found.estimate(found.measure()).predicted
+
+    first = predicted(target_bpw=4)
+    monkeypatch.setattr("hf_mixq.stages.sensitivity.fisher._costs", lambda *_: {})
+    assert predicted(target_bpw=5) == first and not first.proxied
+    assert predicted(target_bpw=5, group_sizes=32).proxied
+
+
 @pytest.mark.parametrize("name", ["block-0001.safetensors", "tokens.safetensors", "manifest.json"])
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
 def test_a_damaged_entry_is_recomputed(job, name, damage):

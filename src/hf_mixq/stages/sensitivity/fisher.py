@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
-from hf_mixq.utils import track
+from hf_mixq.utils import fingerprint, new_entry, open_entry, track
+from hf_mixq_spec import __version__
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
@@ -139,8 +141,26 @@ def with_proxies(
 
 
 def fisher_sensitivities(
-    runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs
+    runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs, cache: Path
 ) -> Sensitivities:
+    """Other sizes with the same candidates find them in the cache."""
+    options = {layer.name: packed_options(unit) for unit in units if not unit.float_reason for layer in unit.layers}
+    text = measurement.entry.folder.name, measurement.entry.facts["rows"], measurement.first_round
+    candidates = [(unit.name, len(unit.layers), repr(unit.options)) for unit in units if not unit.float_reason]
+    folder = cache / "sensitivities" / fingerprint(__version__, text, needs, list(options), candidates)
+    if entry := open_entry(folder):
+        stored = iter(entry.read("costs")["costs"].tolist())
+        costs = {name: dict(zip(options[name], stored, strict=False)) for name in entry.facts["layers"]}
+    else:
+        costs = _costs(runner, units, measurement, needs)
+        with new_entry(folder) as draft:
+            values = [costs[name][scheme] for name in costs for scheme in options[name]]
+            draft.write("costs", {"costs": torch.tensor(values, dtype=torch.float64)})
+            draft.facts["layers"] = list(costs)
+    return with_proxies("fisher", units, costs)
+
+
+def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs) -> Costs:
     structure = runner.structure
     costs: Costs = {}
     for index, block in budgeted_stacks(runner, units):
@@ -153,7 +173,7 @@ def fisher_sensitivities(
             for name, *known in zip(one.stack.names, *filter(None, found), strict=True):
                 if known:
                     costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in one.schemes}
-    return with_proxies("fisher", units, costs)
+    return costs
 
 
 def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:

@@ -40,7 +40,7 @@ def kl_sensitivities(
             for layer in unit.layers:
                 # One expert alone changes the output too little to measure, so they go a module at a time.
                 probes[layer.expert_group or unit.name].append((layer, scheme))
-    expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX)
+    expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX, cache)
     costs: Costs = {
         layer.name: dict(predicted.costs[layer.name])
         for layer in runner.structure.by_block[None]
