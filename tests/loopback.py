@@ -95,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def preupload(self, hub, name, ref):
         paths = [file["path"] for file in json.loads(self.body)["files"]]
-        modes = {path: "lfs" if path.endswith((".safetensors", ".png")) else "regular" for path in paths}
+        modes = {path: "lfs" if path.endswith((".safetensors", ".gguf", ".png")) else "regular" for path in paths}
         self.answer({"files": [{"path": path, "uploadMode": modes[path], "shouldIgnore": False} for path in paths]})
 
     def batch(self, hub, name):
