@@ -154,6 +154,7 @@ def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: 
     rates, snapshots = [own["lr"] for own in optimizer.param_groups], Snapshots(folder, optimizer, group)
     with ExitStack() as shells:
         shell = shells.enter_context(runner.shell(student.parts[None].around_blocks(runner)))
+        shell.unpack_head()  # once, and not twice for each slice of tokens
         divergence = partial(student.divergence, shell, shells.enter_context(runner.shell()))
 
         def validate() -> float:
