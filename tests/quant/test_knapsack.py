@@ -58,3 +58,17 @@ def test_the_reported_gap_bounds_the_lagrangian_answer(monkeypatch):
     assert total(sizes, rough.choices) <= budget
     assert total(costs, rough.choices) * (1 - rough.gap) <= best <= total(costs, rough.choices)
     assert rough.gap < 0.005
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 0.5, 0.7, 0.9])
+def test_bytes_that_a_large_embedding_leaves_are_spent_well_without_the_exact_search(monkeypatch, share):
+    chance, bits = np.random.default_rng(0), np.array([2, 3, 4, 6, 8])
+    sizes, costs = chance.integers(50, 90, (100, 1)) * bits, chance.lognormal(0, 0.3, (100, 1)) * 4.0**-bits
+    sizes[0], costs[0] = 3000 * bits, 20 * 4.0**-bits
+    budget = int(sizes[1:, 1].sum() + sizes[0, 0] + share * 3000)
+    best = total(costs, knapsack.solve(costs, sizes, budget).choices)
+    monkeypatch.setattr(knapsack, "_MOST_STATES", 0)
+    rough = knapsack.solve(costs, sizes, budget)
+    assert total(sizes, rough.choices) <= budget
+    assert total(costs, rough.choices) * (1 - rough.gap) <= best * (1 + 1e-9)
+    assert total(costs, rough.choices) < 1.005 * best

@@ -12,6 +12,7 @@ Integers = NDArray[np.int64]
 _MOST_EXACT_ROWS = 3000
 _MOST_STATES = 20_000_000
 _TOP_UPS = 16
+_WIDE_GAP, _MOST_BRANCHINGS = 0.002, 3
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Solution:
     gap: float  # the cost is at most this share above the optimum; 0 when it is proven optimal
 
 
-def solve(costs: Costs, sizes: Integers, budget: int) -> Solution:
+def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BRANCHINGS) -> Solution:
     """An infinite cost marks a column that its row may not take. The smallest choices must fit the budget."""
     rows = np.arange(len(costs))
     allowed = np.isfinite(costs)
@@ -47,9 +48,32 @@ def solve(costs: Costs, sizes: Integers, budget: int) -> Solution:
     penalized = costs + high * extra
     bound = penalized.min(1).sum() - high * spare
     total = costs[rows, choices].sum()
+    if branchings and total - bound > _WIDE_GAP * total:
+        torn = int((extra[rows, overflowing] - extra[rows, fitting]).argmax())
+        return _branch(costs, extra, spare, torn, extra[torn] > extra[torn, fitting[torn]], branchings - 1)
     margin = max(total - bound, 0.0) + 1e-9 * penalized.min(1).sum()
     exact = _search(costs, extra, spare, penalized - penalized.min(1, keepdims=True), margin)
     return Solution(choices, max(total - bound, 0.0) / total) if exact is None else Solution(exact, 0.0)
+
+
+def _branch(
+    costs: Costs, sizes: Integers, budget: int, row: int, is_larger: NDArray[np.bool_], branchings: int
+) -> Solution:
+    """Solves with the row's smaller choices, and with its larger ones. Each row's least size is 0.
+
+    One step of an embedding can be worth dozens of layers. No multiplier then fills the budget, and the bound is too
+    loose for the exact search.
+    """
+    found = []
+    for barred in (is_larger, ~is_larger):
+        part = costs.copy()
+        part[row, barred] = np.inf
+        if (sizes[row, np.isfinite(part[row])] <= budget).any():
+            solution = solve(part, sizes, budget, branchings)
+            found.append((costs[np.arange(len(costs)), solution.choices].sum(), solution))
+    total, best = min(found, key=lambda pair: pair[0])
+    bound = min(cost * (1 - solution.gap) for cost, solution in found)
+    return Solution(best.choices, 1 - bound / total if bound < total else 0.0)
 
 
 def _least(values: Costs | Integers, among: NDArray[np.bool_]) -> Integers:
