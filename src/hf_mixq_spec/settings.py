@@ -45,6 +45,7 @@ class Effort:
     overfit: float = 0.1  # c/N over e, until which more are drawn
     tokens_a_column: int = 16  # at most, for the widest layer
     written_share: int = 0  # self-generated samples to add, for each sample
+    dataset_weight: int = 1  # of a dataset's sample, beside a self-generated one
     gradient_tokens: tuple[int, int] = (4096, 16_384)  # the fewest and the most that go through the backward pass
     scales_channels: bool = False
     held_out_samples: int | None = None  # of the package's own text; None for as many as are needed
@@ -65,7 +66,8 @@ EFFORTS = {
         overfit=0.025,
         tokens_a_column=64,
         written_share=5,
-        gradient_tokens=(4096, 32_768),
+        dataset_weight=3,
+        gradient_tokens=(16_384, 32_768),
         scales_channels=True,
         samples_a_refining=3,
     ),

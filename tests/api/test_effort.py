@@ -10,7 +10,7 @@ import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.compare import compare
 from hf_mixq.stages.calibration import resume
-from hf_mixq.stages.rounding import refine, snapshots
+from hf_mixq.stages.rounding import linear, refine, snapshots
 from hf_mixq_spec.command import quantize_command
 from hf_mixq_spec.settings import EFFORTS, resolve
 from tests import tiny
@@ -124,6 +124,28 @@ def test_an_offloaded_model_gets_the_same_norms_and_leaves_its_source_alone(quan
     assert (source("llama") / "model.safetensors").read_bytes() == before
     assert not held["model.norm.weight"].equal(load_file(source("llama") / "model.safetensors")["model.norm.weight"])
     torch.testing.assert_close(model(IDS).logits, hf_mixq.load(tmp_path / "disk", dtype="auto")(IDS).logits)
+
+
+def test_the_best_effort_alone_counts_a_datasets_sample_thrice(quantize, monkeypatch):
+    def first_pairs(**options):
+        """What the first layers are rounded on, from the lightest sample to the heaviest."""
+        stages.clear()
+        quantize("llama", dataset=NOISE, num_samples=2, seq_len=64, batch_size=1, scale_channels=False, **options)
+        pairs = sorted(stages[0], key=lambda pair: pair.scales.max())
+        return [pair.scales.max().item() ** 2 for pair in pairs], [pair.exact for pair in pairs]
+
+    def moments(weight, pairs, group, real=linear._moments):
+        stages.append(list(pairs))
+        return real(weight, stages[-1], group)
+
+    stages = []
+    monkeypatch.setattr(linear, "_moments", moments)
+    weights, inputs = first_pairs(effort="best", written_samples=2)
+    assert weights == pytest.approx([0.5, 0.5, 1.5, 1.5])
+    weights, given = first_pairs(effort="best", written_samples=0)
+    assert weights == [1, 1]
+    assert inputs[2].isclose(given[0]).all(-1).float().mean() > 0.5  # but for swapped tokens
+    assert first_pairs(written_samples=2)[0] == [1, 1, 1, 1]
 
 
 def test_the_best_effort_writes_five_times_the_text_again(quantize, tmp_path):

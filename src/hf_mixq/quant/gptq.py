@@ -98,13 +98,12 @@ class _RowPasses:
     """Splits rows into passes, the most sensitive first. Each pass is corrected for the errors of the earlier ones."""
 
     def __init__(self, rows: Rows) -> None:
-        self.factor, self.count = None, rows.weight.shape[-2]
-        self.order = torch.arange(self.count, device=rows.weight.device)
-        self.weight = rows.weight
+        self.weight, self.outer, self.count = rows.weight, rows.outer, rows.weight.shape[-2]
+        self.order = self.factor = None
         if rows.covariance is not None:
             self.order, self.factor = upper_factor(rows.covariance, ROW_DAMPING)
             self.weight = rows.weight.index_select(-2, self.order)
-        self.outer = None if rows.outer is None else rows.outer.index_select(-2, self.order)
+            self.outer = None if rows.outer is None else rows.outer.index_select(-2, self.order)
         self.now = slice(0, self.count if self.factor is None else -(-self.count // ROW_PASSES))
         self.parts: list[QTensor] = []
 
@@ -122,6 +121,14 @@ class _RowPasses:
         self.parts.append(part)
         self.now = slice(self.now.stop, 2 * self.now.stop - self.now.start)
 
+    def result(self) -> QTensor:
+        joined = join_rows(self.parts)
+        return (
+            joined
+            if self.order is None
+            else joined.map(partial(Tensor.index_select, dim=-2, index=self.order.argsort()))
+        )
+
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
@@ -134,7 +141,7 @@ def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensatio
         for one, target in zip(active, targets, strict=True):
             one.accept(rounded[..., start : start + target.shape[-2], :])
             start += target.shape[-2]
-    return [join_rows(one.parts).map(partial(Tensor.index_select, dim=-2, index=one.order.argsort())) for one in passes]
+    return [one.result() for one in passes]
 
 
 def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None, count: int = 1) -> list[Rows]:

@@ -122,7 +122,7 @@ def gather_samples(
     given = first if is_plain and settings.dataset is not None else []
     if added:
         written = _written(model, encoder, added, settings.seed, "Generating text", given)
-        supply = SampleBuffer(blended(supply, len(first), written))
+        supply = SampleBuffer(blended(supply, len(first), written, settings.effort.dataset_weight))
     largest = _most(model.runner, encoder, settings) if is_plain and for_gptq else total
     gradients = settings.for_gradients(largest, length, is_text)
     if for_gptq and min(gradients, count) == 1:
@@ -153,7 +153,10 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
     swappable = encoder.ordinary[: None if swaps else 0]
     found = measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
-    found = replace(found, written=samples.written)
+    given, weight = set(map(id, samples.given)), samples.settings.effort.dataset_weight
+    found = replace(
+        found, written=samples.written, weights=[weight if id(one) in given else 1 for one in samples.first]
+    )
     overfit = measured_overfit(found, model.structure, top_k(model.runner.text_config)) if swaps else None
     return found if overfit is None else _with_more_text(model, encoder, samples, found, overfit)
 
@@ -174,4 +177,6 @@ def _with_more_text(
     if added := given + written:
         swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]
         measured = replace(measured, added=added, added_swapped=swapped, written=measured.written + len(written))
+        weights = [settings.effort.dataset_weight] * len(given) + [1] * len(written)
+        measured = replace(measured, weights=[*measured.weights, *weights])
     return replace(measured, overfit=overfit * first / measured.first_round)

@@ -53,6 +53,7 @@ def round_by_plan(
         measured.entry.facts["rows"],
         digest(measured.added),
         measured.batch_size,
+        measured.weights,
     )
     settings = (rounder.name, inputs.seed, inputs.imported and inputs.imported.digest)
     folding = (inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)

@@ -19,6 +19,11 @@ def test_added_rows_are_spread_among_the_first_given_ones(given, expected):
     assert list(map(int, rows)) == expected
 
 
+def test_given_rows_of_more_weight_come_sooner():
+    rows = blended(SampleBuffer(iter(torch.arange(3))), 2, -torch.arange(1, 7), weight=3)
+    assert list(map(int, rows)) == [0, -1, 1, -2, -3, -4, -5, -6, 2]
+
+
 def test_written_samples_are_measured_and_declared(quantize):
     model = quantize("llama", num_samples=2, written_samples=3)
     report = report_of(model)

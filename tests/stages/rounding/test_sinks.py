@@ -22,7 +22,7 @@ def test_a_token_that_is_a_sink_in_one_stream_alone_leaves_the_true_sinks_intact
     exact[::32, 0] = 3000
     streams = {"exact": exact, "actual": exact.clone()}
     streams[stream][5, 0] = 3000
-    pairs = Twins(stream_of(streams["exact"]), stream_of(streams["actual"])).pairs(Stage(("down",)), 1, None)
+    pairs = Twins(stream_of(streams["exact"]), stream_of(streams["actual"]), [1.0]).pairs(Stage(("down",)), 1, None)
     rounded = round_dense(
         {"down": weight}, {"down": Integer(8, 64)}, {"down": Statistics()}, {}, pairs, ProcessGroup()
     )["down"]

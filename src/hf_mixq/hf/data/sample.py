@@ -49,13 +49,14 @@ class SampleBuffer:
         return self._samples[:count]
 
 
-def blended(given: SampleBuffer, count: int, added: Iterable[Tensor]) -> Iterator[Tensor]:
+def blended(given: SampleBuffer, count: int, added: Iterable[Tensor], weight: int = 1) -> Iterator[Tensor]:
     """`count` given samples with the added ones spread evenly among them, and then the rest of the given ones.
 
-    Gradients are taken on the first samples only, so those must hold both kinds.
+    Gradients are taken on the first samples only, so those must hold both kinds. The given ones come `weight` times
+    as often, while they last.
     """
-    kinds = given.first(count), list(added)
-    placed = [(place / len(samples), sample) for samples in kinds for place, sample in enumerate(samples)]
+    kinds = (given.first(count), weight), (list(added), 1)
+    placed = [(place / (pace * len(own)), sample) for own, pace in kinds for place, sample in enumerate(own)]
     yield from (sample for _, sample in sorted(placed, key=lambda pair: pair[0]))
     for done in itertools.count(count):
         if not (following := given.first(done + 1)[done:]):

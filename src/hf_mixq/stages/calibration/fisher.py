@@ -292,12 +292,12 @@ class BackwardPass:
             )
             # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
             owner = structure.local_name(layer.expert_group or layer.module_name)
-            if shape := _covariance_shape(layer) if is_text and owner in staged else None:
-                if layer.expert_group:
-                    tallies[owner], writers[owner] = _ExpertsTally({"row_covariance": shape}, device), name
-                    block.get_submodule(owner).register_forward_hook(tallies[owner].hook)
-                else:
-                    sizes["row_covariance"] = shape
+            shape = _covariance_shape(layer) if is_text and owner in staged else None
+            if shape and layer.expert_group:
+                tallies[owner], writers[owner] = _ExpertsTally({"row_covariance": shape}, device), name
+                block.get_submodule(owner).register_forward_hook(tallies[owner].hook)
+            elif shape:
+                sizes["row_covariance"] = shape
             if self.input_types:
                 sizes["input_errors"] = (*batch_shape(module), len(INPUT_TYPES))
             tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device, self.input_types)

@@ -44,11 +44,8 @@ def generated_samples(
         prompt if len(prompt) <= piece // 2 else encoder.with_bos(prompt[-max(piece // 2 - 1, 1) :])
         for prompt in packaged("prompts.jsonl", encoder, as_prompt=True)
     ]
-    excerpts = _excerpts(given, encoder, int(EXCERPT_SHARE * count * length / piece), -(-piece // 8), seed)
-    others = itertools.islice(
-        itertools.cycle(prompts), max(len(prompts), count * length // piece) if excerpts else len(prompts)
-    )
-    prompts = [prompt for pair in itertools.zip_longest(excerpts, others) for prompt in pair if prompt]
+    if excerpts := _excerpts(given, encoder, int(EXCERPT_SHARE * count * length / piece), -(-piece // 8), seed):
+        prompts = _alternating(excerpts, prompts, count * length // piece)
     new_tokens = piece - min(map(len, prompts))
     if prefills := any(group.gather(runner.fetches_weights)):
         new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
@@ -85,6 +82,12 @@ def _excerpts(samples: Sequence[Tensor], encoder: Encoder, most: int, length: in
     ids = [token for sample in samples for token in sample[len(encoder.bos) :].tolist()]
     starts = length * uniforms(seed, EXCERPTS, 0, len(ids) // length).argsort()[:most]
     return [encoder.with_bos(ids[start : start + length]) for start in starts.tolist()]
+
+
+def _alternating(excerpts: list[list[int]], prompts: list[list[int]], pieces: int) -> list[list[int]]:
+    """The prompts come round again until there are enough for all `pieces`, so that no excerpt does."""
+    repeated = itertools.islice(itertools.cycle(prompts), max(len(prompts), pieces))
+    return [prompt for pair in itertools.zip_longest(excerpts, repeated) for prompt in pair if prompt]
 
 
 def reasoning_prompts(encoder: Encoder) -> list[list[int]]:

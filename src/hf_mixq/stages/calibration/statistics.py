@@ -84,6 +84,7 @@ class Measurement:
     added_swapped: Sequence[Tensor] = ()
     written: int = 0  # how many of all samples the model wrote itself
     overfit: float | None = None  # c/N over e for the whole model, with all samples
+    weights: Sequence[float] = ()  # in GPTQ's Hessians, for each sample of the first round
 
     @property
     def collection(self) -> dict[str, Any]:
@@ -109,6 +110,11 @@ class Measurement:
         samples = stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist())
         found = list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
         return [*found[: self._measured], *(self.added_swapped if swapped else self.added), *found[self._measured :]]
+
+    def relative_weights(self) -> list[float]:
+        """For each of `samples`. Their mean is 1."""
+        total, others = sum(self.weights), self.collection["processed_samples"] - len(self.weights)
+        return [weight * len(self.weights) / total for weight in self.weights] + [1.0] * others
 
     @property
     def _measured(self) -> int:

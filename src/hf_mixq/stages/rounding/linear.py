@@ -1,7 +1,7 @@
 """GPTQ for linear layers that read the same input, from the float model's stream and the quantized one's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +35,7 @@ class Pair:
 class Twins:
     exact: StagedBlock
     actual: StagedBlock
+    weights: Sequence[float]  # of each batch
 
     def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor] | None) -> Iterator[Pair]:
         """With rounded inputs, asymmetric calibration fits the weights to what they will really multiply."""
@@ -49,7 +50,8 @@ class Twins:
             actual = round_inputs(actual) if round_inputs else actual
             # The drift is a small difference of such products, which takes all the digits of a CPU's fp32.
             product = product if exact.is_cpu else None
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed, token_scales(*states), product)
+            scales = token_scales(*states) * self.weights[batch] ** 0.5
+            yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales, product)
 
 
 def round_dense(

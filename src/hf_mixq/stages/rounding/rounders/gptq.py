@@ -38,12 +38,13 @@ class GptqRounder(ImatrixRounder):
         assert measurement is not None
         samples = measurement.samples(swapped=True)
         # Samples past the first round are there for the experts that it didn't cover, and only those get them.
-        mine, size = self.group.shard(range(len(samples))), measurement.batch_size
-        first, further = (
-            stacked(samples, batch_indices(samples, (n for n in mine if (n >= measurement.first_round) == later), size))
-            for later in (False, True)
-        )
-        batches, self._first_batches, self._lacking = first + further, len(first), measurement.lacking
+        weights, alike = measurement.relative_weights(), defaultdict(list)
+        for number in self.group.shard(range(len(samples))):
+            alike[number >= measurement.first_round, weights[number]].append(number)
+        groups = [group for own in alike.values() for group in batch_indices(samples, own, measurement.batch_size)]
+        batches, self._lacking = stacked(samples, groups), measurement.lacking
+        self._first_batches = sum(group[0] < measurement.first_round for group in groups)
+        self._weights = [weights[group[0]] for group in groups]
         self._tokens = [batch.numel() for batch in batches]
         needy = [layer.block or 0 for layer in self.structure.layers if layer.expert_group in self._lacking]
         self._last_lacking = max(needy, default=-1)
@@ -79,7 +80,8 @@ class GptqRounder(ImatrixRounder):
         actual = Materializer(self.runner.devices[index], self.runner.dtype)(block)
         Rounded(caches=self.cache_scales).apply(actual, self.runner)
         stages, streams = self._tracer(block, index, self._exact), ((block, self._exact), (actual, self._actual))
-        twins = Twins(*(StagedBlock(own, index, stream, stages, self._tokens) for own, stream in streams))
+        exact, quantized = (StagedBlock(own, index, stream, stages, self._tokens) for own, stream in streams)
+        twins = Twins(exact, quantized, self._weights)
         for stack, matrix in self._by_stage(index, twins, stages, layers):
             matrix = matrix.to(self.runner.devices[index])
             set_stack(self.runner.module_of(actual, stack.first), stack, matrix)
