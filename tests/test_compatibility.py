@@ -13,13 +13,17 @@ from safetensors.torch import load_file
 import hf_mixq
 from hf_mixq.api.inspect import summarize
 from hf_mixq.formats import check
+from hf_mixq.formats.gguf.checkpoint import faults_of
+from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.publish.family import FamilyState
+from hf_mixq.publish.record import read_record
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils.cache import open_entry
 from hf_mixq_cli.arguments import build_parser
 
 FIXTURES = Path(__file__).with_name("fixtures")
-RELEASES = ("0.1.0", "0.2.0", "0.3.0")
+RELEASES = ("0.1.0", "0.2.0", "0.3.0", "0.4.0")
 CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
     "MixedQuantConfig": "target_bpw target_size target_vram preset max_kl plan context effort runtime format "
@@ -76,7 +80,9 @@ def test_released_checkpoints_give_the_same_logits(name):
     assert check(folder).faults == []
     logits = hf_mixq.load(folder)(torch.arange(5, 25)[None]).logits[0, -1]
     expected = load_file(folder.with_name("logits.safetensors"))[folder.name]
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+    # Where activations are rounded, another CPU's sums may tip one of them.
+    tolerance = 0.05 * float(expected.std()) if folder.name in ("floats", "mxfp4", "int8") else 1e-4
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +107,34 @@ def test_released_checkpoints_give_the_same_logits(name):
         ("0.3.0/model.gguf", "made_by_hf_mixq", True),
         ("0.3.0/comparison.json", "kind", "comparison"),
         ("0.3.0/dry-run.json", "kind", "dry run"),
+        ("0.4.0/moe/allocation.json", "kind", "hf-mixq bit map"),
+        ("0.4.0/moe/imatrix_report.json", "applied", 32),
+        ("0.4.0/moe/quantization_report.json", "tensors_quantized", 32),
+        ("0.4.0/imatrix.gguf", "most_tokens", 256),
+        ("0.4.0/statistics.safetensors", "with_moments", 15),
+        ("0.4.0/model.gguf", "made_by_hf_mixq", True),
+        ("0.4.0/comparison.json", "kind", "comparison"),
+        ("0.4.0/dry-run.json", "kind", "dry run"),
     ],
 )
 def test_released_reports_and_statistics_open(name, key, value):
     assert summarize(FIXTURES / name)[key] == value
 
 
-def test_a_released_familys_progress_opens(tmp_path):
-    shutil.copy(FIXTURES / "0.3.0/family.json", tmp_path / ".hf-mixq-family.json")
+def test_a_released_gguf_of_every_codebook_type_opens():
+    types = summarize(FIXTURES / "0.4.0/codebooks.gguf")["tensors_by_type"]
+    assert {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"} <= types.keys()
+    assert list(faults_of(GgufModel.open(FIXTURES / "0.4.0/codebooks.gguf"))) == []
+
+
+def test_a_released_list_of_files_opens():
+    record = read_record(LocalFolder(FIXTURES / "0.4.0/moe"), "moe")
+    assert {"model.safetensors", "README.md", "tokenizer.json"} <= record.files.keys()
+
+
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_a_released_familys_progress_opens(tmp_path, release):
+    shutil.copy(FIXTURES / release / "family.json", tmp_path / ".hf-mixq-family.json")
     assert list(FamilyState(tmp_path).sizes) == ["4bpw", "5bpw"]
 
 
