@@ -83,12 +83,13 @@ def test_text_to_refine_on_is_written_only_under_four_bits(quantize, tmp_path, b
     assert len(list(tmp_path.glob("texts/*"))) == texts
 
 
-def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch):
+def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch, capsys):
     found = []
     for rate in (0.0, 10.0):
         monkeypatch.setattr(refine, "LEARNING_RATE", rate)
         found.append(quantize("llama", **LOW | {"written_samples": 0}).state_dict())
     assert all(tensor.equal(found[1][key]) for key, tensor in found[0].items())
+    assert "Refining did not lower the KL" in capsys.readouterr().err
 
 
 def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, tmp_path):

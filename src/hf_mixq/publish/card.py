@@ -27,7 +27,7 @@ from hf_mixq.publish.card_merge import (
     with_section,
     without_scores,
 )
-from hf_mixq.publish.quality import as_text, loses_to_uniform, output_rows, table, text_rows
+from hf_mixq.publish.quality import as_text, is_uniform_within_noise, loses_to_uniform, output_rows, table, text_rows
 from hf_mixq.quant import QuantizedModel
 from hf_mixq_spec import Summary, format_size
 from hf_mixq_spec.names import UNIFORM_PRESETS
@@ -134,6 +134,7 @@ def _quality(summary: Summary) -> str:
         return _UNMEASURED
     rows, loses = output_rows(quality), loses_to_uniform(summary)
     parts = {"output_rows": rows, "quality_table": not rows and _quality_table(summary), "loses": loses}
+    parts["is_noise"] = loses and is_uniform_within_noise(summary)
     text = _TEMPLATES.get_template("quality.md.jinja").render(summary=summary, quality=quality, text=as_text, **parts)
     return re.sub(r"\n{3,}", "\n\n", text)
 

@@ -87,6 +87,12 @@ def compared(quality: Mapping[str, Any] | None, first: Mapping[str, Any] | None)
     return headline(quality)[1] + (", on other text" if quality and (not first or texts[0] != texts[1]) else "")
 
 
+def is_uniform_within_noise(summary: Mapping[str, Any]) -> bool:
+    """Whether uniform quantization's KL lies within the result's own 95% interval."""
+    low, high = summary["quality"]["mean_kl_ci95"]
+    return bool(low <= summary["uniform"]["quality"]["mean_kl_divergence"] <= high)
+
+
 def loses_to_uniform(summary: Mapping[str, Any]) -> bool:
     """Whether uniform quantization, at about this size or less, has a clearly lower KL."""
     if not (uniform := summary.get("uniform")) or uniform["added_bytes"] > _SAME_SIZE * summary["result_bytes"]:

@@ -26,7 +26,7 @@ from hf_mixq_spec import MixqError, note, warn
 from hf_mixq_spec.datasets import describe
 from hf_mixq_spec.settings import CalibrationSettings
 
-_FILLING = "The model writes {} samples that the dataset lacks, unless written_samples=0."
+_FILLING = "The model writes the {} samples that the dataset lacks, unless written_samples=0 (--written-samples 0)."
 _MOST_ROUNDS = 8
 _STEP = 16  # samples; so that slightly other sums on another machine seldom change how many are drawn
 _SEEDS = 2**32  # that users can give

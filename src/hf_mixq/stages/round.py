@@ -22,7 +22,7 @@ from hf_mixq.stages.rounding.results import ResumeState, Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 from hf_mixq.utils import fingerprint
-from hf_mixq_spec import __version__
+from hf_mixq_spec import __version__, note
 from hf_mixq_spec.settings import RoundingSettings
 
 
@@ -66,6 +66,7 @@ def round_by_plan(
     if not all(model.group.gather(all(map(refined.has, parts)))):
         student = Student(model.runner, results, inputs.vectors)
         if not refine(student, samples, measured.batch_size, model.group, refined.folder):
+            note("Refining did not lower the KL on the text that it kept aside, so its changes are left out.")
             return results
         for index in parts:
             refined.write(index, student.rounded(index))

@@ -1,6 +1,8 @@
 """How much memory a device has, how precisely it multiplies, and the state of its random numbers."""
 
+import ctypes
 import os
+import platform
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -91,3 +93,13 @@ def preserved_randomness() -> Iterator[None]:
             torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0))
         )
         yield
+
+
+def trim_heap() -> None:
+    """Gives the system the pages of freed tensors.
+
+    glibc can't put an aligned tensor in the hole that one of the same size left, so a stream whose batches are
+    replaced one by one would come to take twice its size.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

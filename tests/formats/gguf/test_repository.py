@@ -12,6 +12,8 @@ from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.opening import rules_for
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
+from hf_mixq.publish.card import _quality
+from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.quality import loses_to_uniform
 from hf_mixq_cli import main
 from hf_mixq_spec import resolve
@@ -116,3 +118,14 @@ def test_a_size_that_is_pushed_later_joins_the_table(built, cli, hub):
 def test_a_result_loses_to_a_uniform_one_that_is_better_and_no_larger(added, kl, loses):
     uniform = {"added_bytes": added, "quality": {"mean_kl_divergence": kl}}
     assert loses_to_uniform({"result_bytes": 1000, "quality": {"mean_kl_divergence": 0.1}, "uniform": uniform}) == loses
+
+
+@pytest.mark.parametrize(("interval", "is_advised"), [([0.095, 0.105], True), ([0.07, 0.13], False)])
+def test_a_card_advises_uniform_quantization_only_beyond_noise(built, interval, is_advised):
+    summary = read_summary(built / "out" / PRESETS[0])
+    summary["quality"] |= {"mean_kl_divergence": 0.1, "mean_kl_ci95": interval}
+    uniform = {"scheme": "Q3_K", "method": "imatrix", "bpw": 3.4, "added_bytes": 0}
+    summary["uniform"] = uniform | {"quality": summary["quality"] | {"mean_kl_divergence": 0.08}}
+    text = _quality(summary)
+    assert "Uniform quantization has a lower KL" in text
+    assert ("take that" in text) == is_advised

@@ -137,3 +137,19 @@ def test_a_tower_is_a_list_of_blocks_with_its_own_layers(source):
     assert len(structure.layers) == 6 and all(layer.name.startswith(f"{tower}.0.") for layer in structure.layers)
     for layer in structure.layers:
         assert runner.weight(runner.open(0), Stack((layer,))).equal(model.get_parameter(f"{layer.name}.weight"))
+
+
+def test_batches_of_one_length_hold_their_rotary_tables_once(source):
+    with runner_for(source, "llama").shell() as shell:
+        stream = shell.enter([IDS[:1], IDS[1:], IDS[:1, :9]])
+    first, second, short = (calls[-1].kwargs["position_embeddings"][0] for calls in stream.calls)
+    assert first is second
+    assert short.shape[1] == 9
+
+
+def test_the_heap_is_trimmed_as_activations_replace_each_other(monkeypatch):
+    trims, store = [], ActivationCache()
+    monkeypatch.setattr(activation_cache, "_TRIM_BYTES", 1000)
+    monkeypatch.setattr(activation_cache, "trim_heap", lambda real=activation_cache.trim_heap: trims.append(real()))
+    assert [int(store.put(torch.full((100,), number)).get()[0]) for number in range(6)] == list(range(6))
+    assert len(trims) == 3

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_mixq.utils.devices import free_bytes
+from hf_mixq.utils.devices import free_bytes, trim_heap
 from hf_mixq_spec import MixqError
 
 SPARING_BYTES = 256 << 20  # of the host's memory, where that is short
 _FREE_SHARE = 4
+_TRIM_BYTES = 128 << 20
 _HOST = torch.device("cpu")
 
 
@@ -37,7 +38,7 @@ class ActivationCache:
         self._folder, self._reserve, self._is_sparing = folder, reserve, is_sparing
         self._room: dict[torch.device, int] = {}
         self._file: IO[bytes] | None = None
-        self._end = 0
+        self._end = self._untrimmed = 0
         self._holes: dict[int, list[int]] = defaultdict(list)
 
     def put(self, tensor: Tensor) -> CachedTensor:
@@ -85,6 +86,10 @@ class ActivationCache:
     def _keep(self, tensor: Tensor) -> CachedTensor:
         room, device, size = self._room, tensor.device, tensor.nbytes
         room[device] -= size
+        self._untrimmed += size * (device == _HOST)
+        if self._untrimmed > _TRIM_BYTES:
+            self._untrimmed = 0
+            trim_heap()
         return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}), tensor)
 
     def _spill(self, tensor: Tensor) -> CachedTensor:

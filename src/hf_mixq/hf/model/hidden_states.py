@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -64,6 +64,29 @@ class Call:
         hidden = hidden.clone() if self.added is None else hidden + self.added.get().to(hidden)
         output = block(as_given(hidden, self.streams_first), *map(place, self.args), **kwargs)
         return as_held(first_output(output), self.streams_first)
+
+
+def sharing_tensors(calls: Sequence[Call], earlier: Sequence[Call]) -> list[Call]:
+    """One batch's calls, with another's rotary tables and masks where they are equal, so that they are held once."""
+    shared: dict[int, Tensor] = {}
+
+    def share(own: Any, other: Any) -> Any:
+        if type(own) is type(other) is tuple and len(own) == len(other):
+            return tuple(map(share, own, other))
+        if not (type(own) is type(other) is Tensor and (own.dtype, own.device) == (other.dtype, other.device)):
+            return own
+        if id(own) not in shared:
+            shared[id(own)] = other if own.equal(other) else own
+        return shared[id(own)]
+
+    return [
+        replace(
+            call,
+            args=share(call.args, other.args),
+            kwargs={key: share(value, other.kwargs.get(key)) for key, value in call.kwargs.items()},
+        )
+        for call, other in zip(calls, earlier, strict=True)
+    ]
 
 
 @dataclass

@@ -14,7 +14,15 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.internals import hollow_copy
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
-from hf_mixq.hf.model.hidden_states import Call, HiddenStates, as_given, as_held, first_output, split_hidden
+from hf_mixq.hf.model.hidden_states import (
+    Call,
+    HiddenStates,
+    as_given,
+    as_held,
+    first_output,
+    sharing_tensors,
+    split_hidden,
+)
 from hf_mixq.hf.model.materialize import Materializer, unpacked, with_forward
 from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
@@ -202,7 +210,10 @@ class ModelShell:
         """Embed batches of token ids, and capture what each block would be called with."""
         stream = HiddenStates(self.runner.store, [], [], [])
         for ids in batches:
-            stream += self._enter(ids)
+            entered = self._enter(ids)
+            if stream:
+                entered.calls = [sharing_tensors(entered.calls[0], stream.calls[-1])]
+            stream += entered
         return stream.fork()
 
     def _enter(self, ids: Tensor) -> HiddenStates:
