@@ -30,7 +30,7 @@ _LINES = {
     "auto-round-untuned": ("auto-round, untuned", "s--"),
     "auto-round-tuned": ("auto-round, tuned", "s--"),
     "auto-round-ext": ("auto-round, enable_alg_ext", "s--"),
-    "auto-round-ext-more-text": ("auto-round, enable_alg_ext, our best run's text", "s--"),
+    "auto-round-ext-more-text": ("auto-round, enable_alg_ext, more text", "s--"),
     "gptq": ("GPTQ", "D"),
     "fast": ("hf-mixq, fast", "o-"),
     "default": ("hf-mixq, default", "o-"),
