@@ -38,6 +38,7 @@ EXAMPLES = {
     "export": ("export out --format compressed-tensors -o out-ct",),
     "inspect": ("inspect out", "inspect theirs.gguf"),
     "push": ("push out me/Qwen3-8B-4.5bpw --private",),
+    "cache": ("cache", "cache --clear"),
 }
 
 
@@ -245,6 +246,10 @@ def build_parser() -> argparse.ArgumentParser:
     push.advanced("--token", help="default: the saved login, or HF_TOKEN")
     push.advanced("--create-pr", action="store_true", help="open a pull request")
     push.advanced("--commit-message", help="in place of ours")
+
+    cache = command("cache", "Show what the cache holds, or empty it.")
+    cache.common("--clear", action="store_true", help="remove all of it")
+    _add_option(cache.common, "cache_dir")
     return parser
 
 

@@ -30,6 +30,7 @@ from hf_mixq.publish.plots import comparison_picture
 from hf_mixq.publish.save import push_folder
 from hf_mixq.stages.evaluation.tasks import Tasks
 from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
+from hf_mixq.utils.cache_index import contents, prune
 from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
@@ -230,6 +231,21 @@ def _push(args: Namespace) -> Result:
     return Result({"urls": urls} if len(urls) > 1 else {"url": urls[0]}, text)
 
 
+def _cache(args: Namespace) -> Result:
+    root = cache_root(args.cache_dir)
+    before = contents(root)
+    if args.clear:
+        prune(root, everything=True)
+    models = contents(root)
+    total = _total_bytes(models)
+    document = {"folder": str(root), "bytes": total, "freed_bytes": _total_bytes(before) - total, "models": models}
+    return Result(document, console.cache_text(document))
+
+
+def _total_bytes(models: dict[str, dict[str, int]]) -> int:
+    return sum(sum(by_kind.values()) for by_kind in models.values())
+
+
 COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "quantize": _quantize,
     "plan": _plan,
@@ -239,4 +255,5 @@ COMMANDS: dict[str, Callable[[Namespace], Result]] = {
     "export": _export,
     "inspect": _inspect,
     "push": _push,
+    "cache": _cache,
 }

@@ -184,3 +184,15 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
     ]
     parts = (table(targets), table(floats), table(ranges), f"To quantize:\n{table(work)}")
     return "\n\n".join(filter(None, (*parts, document["format_advice"], document["advice"])))
+
+
+def cache_text(document: Mapping[str, Any]) -> str:
+    lines = [f"Removed {format_size(document['freed_bytes'])}."] if document["freed_bytes"] else []
+    if not document["models"]:
+        return "\n".join([*lines, f"The cache in {document['folder']} is empty."])
+    rows = [("Model", "Size", "Of which")]
+    for name, by_kind in document["models"].items():
+        parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in by_kind.items())
+        rows.append((name, format_size(sum(by_kind.values())), parts))
+    lines.append(f"The cache in {document['folder']} holds {format_size(document['bytes'])}. --clear empties it.")
+    return "\n".join([*lines, "", table(rows)])

@@ -30,6 +30,7 @@ GGUF_PRESETS = (
 )  # fmt: skip
 TENSOR_CORE_TYPES = ("FP8", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4")
 UNIFORM_PRESETS: dict[str, int | str] = {**{name: name for name in TENSOR_CORE_TYPES}, "W4A16": 4}  # with their widths
+ONE_TYPE_PRESETS = UNIFORM_PRESETS | {"Q8_0": "Q8_0"}  # the other GGUF presets are sizes
 # These three have the format that each name chooses.
 PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf") | dict.fromkeys(UNIFORM_PRESETS, "compressed-tensors")
 NAMED_TYPES = dict.fromkeys(BLOCK_TYPES, "gguf") | dict.fromkeys(TENSOR_CORE_TYPES, "compressed-tensors")

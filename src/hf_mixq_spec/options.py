@@ -61,6 +61,13 @@ class Options:
     base_gguf: StrPath | None = _option(
         CANDIDATES, "path", "for llama.cpp: the model as a float GGUF, or a llama.cpp checkout", metavar="PATH"
     )
+    projector: bool = _option(
+        CANDIDATES,
+        "switch",
+        "for llama.cpp: the language model alone, without images or sound",
+        True,
+        flag="--no-projector",
+    )
     weigh_speed: bool = _option(
         CANDIDATES, "switch", "for llama.cpp: the lowest KL, however slow on a CPU", True, flag="--no-weigh-speed"
     )
@@ -98,7 +105,7 @@ class Options:
     eval_dataset: Any = _option(HELD_OUT, "source", "as for calibration; by default the package's own text")
     eval_text_column: str | None = _option(HELD_OUT, "text", "the column that holds the text")
     eval_samples: int | None = _option(
-        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; of the package's own, as needed)"
+        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; of the package's own, 35)"
     )
     tokenizer: Any = _option(LOADING, "source", "a tokenizer other than the model's own")
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)

@@ -41,7 +41,7 @@ class Serving(TypedDict):
     working_bytes: NotRequired[int]
     kv_cache: NotRequired[str | None]
     devices: NotRequired[int]  # the figures are for each
-    is_requested: NotRequired[bool]  # then the card's command sets the context
+    is_requested: NotRequired[bool]  # by the user, and not by default
 
 
 class TaskScore(TypedDict):
@@ -60,6 +60,8 @@ class Summary(TypedDict, total=False):
     hf_mixq_version: str
     base_model: str
     base_revision: str | None
+    base_weights: str | None  # a digest of them
+    large_activations: dict[str, list[float]]  # by module, where they are near the end of fp16 or past it
     merged_into: dict[str, Any] | None
     config_edited: bool
     remote_code: bool

@@ -13,6 +13,7 @@ from hf_mixq_spec.names import (
     GROUP_SIZES,
     KV_CACHES,
     NAMED_TYPES,
+    ONE_TYPE_PRESETS,
     PRESETS,
     ROUNDINGS,
     RUNTIMES,
@@ -48,7 +49,7 @@ class Effort:
     dataset_weight: int = 1  # of a dataset's sample, beside a self-generated one
     gradient_tokens: tuple[int, int] = (4096, 16_384)  # the fewest and the most that go through the backward pass
     scales_channels: bool = False
-    held_out_samples: int | None = None  # of the package's own text; None for as many as are needed
+    held_out_samples: int | None = None  # of the package's own text; None for the usual number
     samples_a_refining: int = 0  # calibration samples for each sample that refinement trains on; 0 for no refinement
 
     def gradient_samples(self, samples: int, length: int) -> int:
@@ -106,6 +107,7 @@ class Candidates:
     weighs_speed: bool
     base_file: Path | None
     is_uniform: bool = False  # then each layer takes the smallest scheme of the one width
+    has_projector: bool = True
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class EvaluationSettings:
     dataset: Any
     text_column: str | None
     samples: int | None
-    own_samples: int | None  # of the package's own text, unless `samples` is given; None for as many as are needed
+    own_samples: int | None  # of the package's own text, unless `samples` is given; None for the usual number
     steers_search: bool  # for `max_kl`
 
 
@@ -262,7 +264,7 @@ def _has_coarse_inputs(given: Any) -> bool:
 
 def _target(given: Any) -> Target:
     target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram)
-    return replace(target, bpw=FLOAT_WIDTH) if target == Target() or given.preset in UNIFORM_PRESETS else target
+    return replace(target, bpw=FLOAT_WIDTH) if target == Target() or given.preset in ONE_TYPE_PRESETS else target
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -285,7 +287,7 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
         raise MixqError(
             f'rounding="autoround" tunes plain integer weights only, which rules out {others[0]}. Leave it out.'
         )
-    if given.preset in UNIFORM_PRESETS and given.bits:
+    if given.preset in ONE_TYPE_PRESETS and given.bits:
         raise MixqError(
             f"preset={given.preset} is one type throughout. To mix types, give bits and a budget in its place."
         )
@@ -306,7 +308,7 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
 
 def _candidates(given: Any) -> Candidates:
     format = format_for(runtime := given.runtime, given.format)
-    widths = (UNIFORM_PRESETS[given.preset],) if given.preset in UNIFORM_PRESETS else _widths(given)
+    widths = (ONE_TYPE_PRESETS[given.preset],) if given.preset in ONE_TYPE_PRESETS else _widths(given)
     groups = GROUP_SIZES if given.group_sizes is None else {whole_number(size) or 0 for size in given.group_sizes}
     if not groups or not set(groups) <= set(GROUP_SIZES):
         raise MixqError(f"group_sizes={given.group_sizes} must be chosen from {listing(GROUP_SIZES)}.")
@@ -320,6 +322,8 @@ def _candidates(given: Any) -> Candidates:
         raise MixqError('base_gguf is only used by runtime="llama.cpp". Set that, or leave base_gguf out.')
     if format != "gguf" and not given.weigh_speed:
         raise MixqError('Only runtime="llama.cpp" weighs decoding speed. Set that, or leave weigh_speed out.')
+    if format != "gguf" and not given.projector:
+        raise MixqError('Only runtime="llama.cpp" has a projector. Set that, or leave projector out.')
     has_groups = given.group_sizes or any(pin.group_size or not pin.sym for pin in pins.values())
     if format == "gguf" and (has_groups or (given.tensor_parallel or 1) > 1):
         raise MixqError(
@@ -333,7 +337,8 @@ def _candidates(given: Any) -> Candidates:
         given.tensor_parallel,
         given.weigh_speed,
         given.base_gguf and Path(given.base_gguf),
-        given.preset in UNIFORM_PRESETS,
+        given.preset in ONE_TYPE_PRESETS,
+        given.projector,
     )
     return Candidates(runtime, given.format, widths, tuple(sorted(groups)), pins, skip, *rest)
 

@@ -20,10 +20,10 @@ from hf_mixq.hf.saved_config import is_edited
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card import PICTURE, render_card
 from hf_mixq.publish.plots import bits_picture, width_mark, width_table
-from hf_mixq.publish.quality import as_text
 from hf_mixq.publish.reports import allocation_report, imatrix_report, map_report, quantization_report, size_figures
 from hf_mixq.publish.save import SaveState
 from hf_mixq.quant import QuantizedModel
+from hf_mixq.quant.ranges import Ranges, largest_activation, overflows_fp16
 from hf_mixq.stages.allocate import Estimates
 from hf_mixq.stages.allocation.kl_search import Trial
 from hf_mixq.stages.allocation.plans import Plan
@@ -48,6 +48,7 @@ class Findings:
     trials: Sequence[Trial]
     loaders: Sequence[str]  # that ran the rehearsal
     seconds: Mapping[str, float]
+    ranges: Ranges
 
 
 def finish(
@@ -64,7 +65,8 @@ def finish(
     rules, errors = rules_for(settings), results.errors(structure.by_block)
     layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
     memory = ServingMemory.of(model, prepared, settings)
-    format = prepared.build(replace(layout, rounds_cache=found.inputs.rounds_cache))
+    needs_bfloat16 = overflows_fp16(largest_activation(found.ranges))
+    format = prepared.build(replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16))
     vectors = install_rounded(opened.runner, results, format.packing)
     record_ties(model, structure)
     state = SaveState(
@@ -80,7 +82,7 @@ def finish(
     quantized = state.quantized(model)
 
     facts = _facts(opened, encoder, settings, found) | _sizes(opened, format, quantized, memory)
-    facts["changed_vectors"], facts["warnings"] = vectors, _doubts(opened, found, rules.runtime.server)
+    facts["changed_vectors"], facts["warnings"] = vectors, _doubts(opened, found)
     facts["requirements"] = requirements(format, layout, quantized, opened.runner.text_config, found.loaders)
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
     shapes = {one.key: one.shape for one in shown if not (format.is_single_file and is_tower(one.key))}
@@ -115,6 +117,8 @@ def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Find
     return {
         "base_model": origin.name,
         "base_revision": origin.revision,
+        "base_weights": opened.weights_digest,
+        "large_activations": {name: list(own) for name, own in found.ranges.items() if overflows_fp16(max(own))},
         "merged_into": {"name": origin.base.name, "revision": origin.base.revision} if origin.base else None,
         "config_edited": bool(origin.config) and is_edited(model, origin.config),
         "remote_code": settings.loading.trust_remote_code or has_own_code(model),
@@ -151,7 +155,7 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
     return figures
 
 
-def _doubts(opened: FloatModel, found: Findings, server: str | None) -> list[str]:
+def _doubts(opened: FloatModel, found: Findings) -> list[str]:
     """What a publisher must not miss. Each is a warning now, and stands in the report and on the card."""
     doubts = []
     # The prediction leaves the KV cache out.
@@ -162,16 +166,6 @@ def _doubts(opened: FloatModel, found: Findings, server: str | None) -> list[str
                 f"The measured KL, {measured:.3g}, is far above the predicted {predicted:.3g}. The calibration text "
                 "may be unlike the held-out text, or too short. Try the model before you rely on it."
             )
-    blocks = opened.runner.model.get_submodule(opened.structure.block_list)
-    listed = sum(layer.weights for layer, _ in found.plan if layer.block is not None)
-    packed = sum(layer.weights for layer, scheme in found.plan if layer.block is not None and not scheme.is_float)
-    if (others := 1 - listed / (packed + sum(parameter.numel() for parameter in blocks.parameters()))) > 0.5:
-        doubts.append(f"{others:.0%} of the blocks' weights are in no linear layer, so they stay float.")
-    if server and opened.names.rearranged:
-        doubts.append(
-            f"{server} may not load it. Tensors such as {as_text(min(opened.names.rearranged))} are saved as "
-            "Transformers rearranges them, since its loader reads no other form."
-        )
     for doubt in doubts:
         warn(doubt)
     return doubts

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from transformers import PreTrainedModel
 
@@ -12,6 +13,7 @@ from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.hf.model.caches import ServedShape, served_shape
+from hf_mixq.hf.model.settings import rope_of, rope_switch
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import portable_name
@@ -45,13 +47,22 @@ class ServingMemory:
             raise MixqError(f"context={given.context} is past the model's own, {longest}. Give that, or less.")
         if structure.task != Task.TEXT:  # it keeps nothing from token to token
             shape = replace(shape, attention=(), states=(), vocabulary=0)
-        context = given.context or min(DEFAULT_CONTEXT, longest or DEFAULT_CONTEXT)
+        exact = format.exact_context(shape.config)
+        if exact and (given.context or 0) > exact:
+            raise MixqError(
+                f"context={given.context}: {runtime.name} ignores this model's sliding window, and is wrong past "
+                f"{exact} tokens. Give that, or use another runtime."
+            )
+        # With a longer context, servers give short texts LongRoPE's long factors too.
+        switch = rope_switch(shape.config) if rope_of(shape.config).get("rope_type") == "longrope" else None
+        context = given.context or min(filter(None, (DEFAULT_CONTEXT, longest, exact, switch)))
         use = Use(context, given.kv_cache, (runtime.server and settings.candidates.tensor_parallel) or 1)
         floats = prepared.other_bytes + sum(2 * layer.weights for layer in structure.layers)
         is_requested = bool(given.context or settings.target.vram)
-        return cls(
-            shape, use, lambda *both: format.beside_weights(runtime, *both), prepared.side_bytes, floats, is_requested
-        )
+        side_bytes = prepared.side_bytes if settings.candidates.has_projector else 0
+        beside = partial(format.beside_weights, runtime)
+        beside(shape, use)  # it refuses a cache that the runtime can't have
+        return cls(shape, use, beside, side_bytes, floats, is_requested)
 
     def figures(self, file_bytes: int, context: int | None = None) -> Serving:
         use = replace(self.use, context=context or self.use.context)

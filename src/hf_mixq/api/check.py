@@ -54,6 +54,11 @@ def examine(
     if reason := _reason_not_to_run(checkpoint, run):
         return replace(verdict, notes=[*verdict.notes, *notes, f"No loader was run: {reason}."])
     loaders = [one for one in (OUR_LOADER, format.loader()) if one and not others.get(one.runtime)]
+    schemes = set(checkpoint.model.schemes.values())
+    for loader in list(loaders):
+        if objection := next(filter(None, map(loader.objection, schemes)), None):
+            verdict = replace(verdict, notes=[*verdict.notes, f"{loader.name} was not run. {objection}."])
+            loaders.remove(loader)
     ran, failures = _run_loaders(folder, loaders)
     # Our own checkpoints' cards promise every loader, except that Transformers reads only some models' cache scales.
     promised = loaders[:1] if format.rounds_cache else loaders

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_mixq.api.load import ForeignFormat, load
 from hf_mixq.formats import ModelFile, format_of
 from hf_mixq.hf.float_model import encoder_for, fitted_length, with_pooling
+from hf_mixq.hf.identity import weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, explained, open_model, read_config
 from hf_mixq.hf.model.runner import Runner
@@ -21,12 +22,12 @@ from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import coding_of, quantization_of
 from hf_mixq.publish.family import STATE, link_cards, members
-from hf_mixq.publish.provenance import described_folder, named_base, read_summary, record_results
+from hf_mixq.publish.provenance import described_folder, have_one_base, named_base, read_summary, record_results
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
 from hf_mixq.utils import fast_matmuls, weight_files
-from hf_mixq_spec import Figures, MixqError, Settings, first_line, listing, warn
+from hf_mixq_spec import Figures, MixqError, Settings, Summary, first_line, listing, warn
 from hf_mixq_spec.reports import COMPARISON_SCHEMA
 
 _TASK_BATCH = 8
@@ -86,6 +87,7 @@ def compare(
     """A folder of sizes stands for them all. Where one of several checkpoints fails, its entry has an `error`."""
     names = [one for name in checkpoints for one in [str(member.folder) for member in members(Path(name))] or [name]]
     candidates = [Candidate.of(name, options) for name in dict.fromkeys(names)]
+    is_given = base is not None
     base, revision = (base, None) if base else _find_base(candidates)
     for summary in filter(None, (read_summary(one.folder) for one in candidates)):
         if Path(base).name == Path((summary.get("merged_into") or {}).get("name", "")).name:
@@ -101,6 +103,13 @@ def compare(
         # The checkpoint knows what it was quantized as, where its base could be opened as several things.
         made_for = made_for or (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
     model, source = open_source(base, made_for and Task(made_for), **base_options)
+    identity: Summary = {"base_model": source.origin.name, "base_weights": weights_digest(model)}
+    for candidate in candidates if not is_given else ():
+        reported = read_summary(candidate.folder)
+        if reported and not have_one_base(reported, identity):
+            raise MixqError(
+                f"{base} has other weights than the model that {candidate.name} was made from. Give --base."
+            )
     structure = (find_structure if any(one.file for one in candidates) else outline)(model)
     runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
     if tasks and structure.task != Task.TEXT:
@@ -132,11 +141,11 @@ def compare(
             if len(candidates) == 1:
                 raise
             entries.append({"name": candidate.name, "error": str(error)})
-    _record([pair for pair in zip(candidates, entries, strict=True) if "error" not in pair[1]], source.origin.name)
+    _record([pair for pair in zip(candidates, entries, strict=True) if "error" not in pair[1]], identity)
     return {"schema": COMPARISON_SCHEMA, "base": source.origin.name, "checkpoints": entries}
 
 
-def _record(judged: Sequence[tuple[Candidate, Figures]], base: str) -> None:
+def _record(judged: Sequence[tuple[Candidate, Figures]], base: Summary) -> None:
     others = [
         {"name": one.public_name, "file_bytes": entry["file_bytes"], "quality": entry["quality"]}
         for one, entry in judged

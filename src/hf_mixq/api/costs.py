@@ -12,7 +12,7 @@ from hf_mixq.hf.model.structure import ModelStructure, context_length
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.stages.calibration.overfit import most_samples
 from hf_mixq.stages.calibration.statistics import Needs
-from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS, answer_tokens
+from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS, USUAL_OWN_SAMPLES, answer_tokens
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import accelerator
@@ -26,10 +26,15 @@ _A_LAYER, _A_RUN = 0.03, 15  # seconds: for a dense layer's sensitivities; for i
 _A_BLOCK_STEP, _TOKENS_A_STEP = 5e-4, 128  # in decoding
 _NARROW = 1.6  # how much longer a token takes there: so few rows leave a matmul waiting for memory
 _A_STEP_OF_ANSWERS = 28  # tokens that take as long
-_USUAL_SHARE = 0.5  # of the package's held-out text, until the interval is narrow
 _STAGES = {
     "writing text": ("Generating text", "Generating more text", "Generating to refine"),
-    "measuring": ("Measuring inputs", "Probing the head", "Measuring gradients", "Estimating sensitivity"),
+    "measuring": (
+        "Measuring inputs",
+        "Probing the head",
+        "Measuring gradients",
+        "Measuring ranges",
+        "Estimating sensitivity",
+    ),
     "rounding": ("Rounding",),
     "refining": ("Preparing to refine", "Refining"),
     "evaluating": (
@@ -88,10 +93,11 @@ class Workload:
             rounding += (2.9 * tokens + 0.7 * max(tokens - KEPT_TOKENS, 0)) * blocks + factorizing + gptq * weights
         found = {
             "Generating text": writing * (self.least_tokens if is_written else sampling.written_samples * self.length),
-            "Measuring inputs": blocks * (gradients if self.is_gptq else tokens),
+            "Measuring inputs": blocks * self.least_tokens,
             "Probing the head": 2 * head * gradients,
             "Measuring gradients": (2.6 if self.is_gptq else 3) * blocks * gradients,
             "Generating more text": writing * (tokens - self.least_tokens) * is_written,
+            "Measuring ranges": blocks * (tokens - self.least_tokens),
             "Estimating sensitivity": _A_LAYER * sum(not one.expert for one in layers),
             "Rounding": rounding,
             "Generating to refine": writing * refining,
@@ -99,7 +105,7 @@ class Workload:
             "Refining": (4 * blocks + 3 * head) * refining,
         }
         if evaluation := self.settings.evaluation:
-            count = evaluation.samples or evaluation.own_samples or _USUAL_SHARE * OWN_SAMPLES
+            count = evaluation.samples or evaluation.own_samples or USUAL_OWN_SAMPLES
             held_out = OWN_TOKENS * min(count / OWN_SAMPLES, 1)
             held_out = held_out if evaluation.dataset is None else (evaluation.samples or DEFAULT_SAMPLES) * self.length
             answers = answer_tokens(self.length, context_length(self.config), evaluation) * self.is_text

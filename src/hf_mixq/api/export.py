@@ -1,7 +1,6 @@
 """Writes a checkpoint's very values in another format: one format reads them, and the other writes them."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
@@ -15,7 +14,7 @@ from hf_mixq.formats.common.check import block_lists_of, requirements, verdict_o
 from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, expect
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import ModelLayout, layout_for, unknown_layout
-from hf_mixq.hf.float_model import FloatModel, with_pooling
+from hf_mixq.hf.float_model import FloatModel, encoder_for, with_pooling
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.runner import Runner
@@ -31,9 +30,16 @@ from hf_mixq.publish.record import checkpoint_files, is_weights
 from hf_mixq.publish.reports import report_files, size_figures
 from hf_mixq.publish.save import kept_files, write_checkpoint
 from hf_mixq.quant import FLOAT, Runtime, Scheme
+from hf_mixq.quant.ranges import Ranges, largest_activation, overflows_fp16, widest
+from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, read_text, scratch_path
+from hf_mixq.utils.cache_index import ModelCache
 from hf_mixq_spec import OWN, Figures, MixqError, Summary, listing
+from hf_mixq_spec.names import EXPORT_FORMATS
 from hf_mixq_spec.reports import Requirements
+from hf_mixq_spec.settings import LoadingSettings
+
+_SAMPLE_TOKENS = 512
 
 
 @torch.no_grad()
@@ -54,15 +60,26 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     model = replace(checkpoint.model, reports=read_reports(source))
     schemes = {key: exact for key, scheme in model.schemes.items() if (exact := kind.exact_scheme(scheme))}
     if odd := [f"{key} ({scheme})" for key, scheme in model.schemes.items() if key not in schemes]:
-        raise MixqError(f"The {name} format can't hold the values of {listing(odd, 3)}. {remedy}")
+        others = [other for other in EXPORT_FORMATS if all(map(FORMATS[other].exact_scheme, model.schemes.values()))]
+        flags = " or ".join(f"--format {other}" for other in others if other != checkpoint.format.name)
+        way_out = f"Export it with {flags}, or quantize" if flags else "Quantize"
+        raise MixqError(
+            f"The {name} format can't hold the values of {listing(odd, 3)}. {way_out}{remedy.removeprefix('Quantize')}"
+        )
     if base and base.is_file() and model.reports and model.reports.summary.get("changed_vectors"):
         raise MixqError(f'{source} was made with effort="best", which changes norms, so {base} lacks them. {remedy}')
 
-    with scratch_path(cache_root(None), output) if kind.is_single_file else nullcontext(Path()) as scratch:
+    with scratch_path(cache_root(None), output) as scratch:
         expected = expect(checkpoint)
         if expected is None and kind.is_translated:
             raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
-        layout, prepared = _lay_out(checkpoint, expected, kind, schemes, runtimes[0], base, scratch)
+        is_unmeasured = "large_activations" not in (read_summary(source) or {})
+        opened = (
+            _as_float(checkpoint, scratch) if kind.is_single_file or (kind.has_own_models and is_unmeasured) else None
+        )
+        ranges = _ranges(checkpoint, opened)
+        layout, prepared = _lay_out(checkpoint, expected, kind, schemes, runtimes[0], base, opened)
+        layout = _within_ranges(layout, ranges)
         misfits = [list(runtime.misfits(layout.layers)) for runtime in runtimes]
         if all(misfits):
             fewest = min(misfits, key=len)
@@ -96,6 +113,49 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     return {"widened_layers": widened, "file_bytes": size, "loads_in": ", ".join(needs["runtimes"])}
 
 
+def _origin(checkpoint: Checkpoint) -> Origin:
+    summary = read_summary(checkpoint.folder)
+    return Origin(summary["base_model"] if summary else checkpoint.folder.resolve().name, None, dict(checkpoint.config))
+
+
+def _as_float(checkpoint: Checkpoint, scratch: Path) -> FloatModel:
+    model = load(checkpoint.folder, dtype="auto").dequantize()
+    held = {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in model.state_dict().items()}
+    saved = Origin.of(checkpoint.folder)
+    runner = Runner(model, with_pooling(find_structure(model), model, saved), ActivationCache())
+    source = WeightSource(_origin(checkpoint), held)
+    cache = ModelCache(scratch, "export")
+    return FloatModel(
+        runner, source, KeyMapping({}, {}, []), saved.side_files, cache, ProcessGroup(), saved.tokenizer(False)
+    )
+
+
+def _ranges(checkpoint: Checkpoint, opened: FloatModel | None) -> Ranges:
+    """Those that its run found too large. Older checkpoints and other tools' have none, so those are measured now."""
+    recorded = (read_summary(checkpoint.folder) or {}).get("large_activations")
+    if recorded is not None or opened is None:
+        return widest(recorded or {})
+    runner = opened.runner
+    length = min(_SAMPLE_TOKENS, runner.context or _SAMPLE_TOKENS)
+    encoder = encoder_for(runner, Origin.of(checkpoint.folder), LoadingSettings(None, False, None), length)
+    return measure_ranges(opened, own_samples(encoder))
+
+
+def _within_ranges(layout: ModelLayout, ranges: Ranges) -> ModelLayout:
+    """Layers whose kernels would overflow take the format's widest type, which holds the same values."""
+    runtime = layout.runtime
+    overflowing = {
+        layer.storage.unit
+        for layer, scheme in layout.layers.items()
+        if layer.storage and layer.module_name in ranges and runtime.overflows(scheme, ranges[layer.module_name])
+    }
+    layers = {
+        layer: max(runtime.widths) if layer.storage and layer.storage.unit in overflowing else scheme
+        for layer, scheme in layout.layers.items()
+    }
+    return replace(layout, layers=layers, needs_bfloat16=overflows_fp16(largest_activation(ranges)))
+
+
 def _lay_out(
     checkpoint: Checkpoint,
     expected: Expected | None,
@@ -103,10 +163,9 @@ def _lay_out(
     schemes: Mapping[str, Scheme],
     runtime: Runtime,
     base: Path | None,
-    scratch: Path,
+    opened: FloatModel | None,
 ) -> tuple[ModelLayout, Prepared | None]:
-    model, summary = checkpoint.model, read_summary(checkpoint.folder)
-    origin = Origin(summary["base_model"] if summary else checkpoint.folder.resolve().name, None, dict(model.config))
+    model, origin = checkpoint.model, _origin(checkpoint)
     ways = checkpoint.format.provenance.get("tensor_parallel", 1) if runtime.server else 1
     shapes = {key: one.shape for key, one in model.floats.items()}
     shapes |= {f"{key}.weight": layer.size for key, layer in model.layers.items()}
@@ -119,15 +178,9 @@ def _lay_out(
     direct |= {f"{loaded}.weight": [tensors[f"{key}.weight"]] for loaded, key in stored.items()}
     unloaded = [checkpoint.stored.get(key, tensors[key]) for key in sorted(expected.unused & model.floats.keys())]
     names = KeyMapping(direct, {}, [one for one in unloaded if one.key.rpartition(".")[0] not in schemes])
-    if kind.is_single_file:  # it finds each row's place by its values
-        floats = load(checkpoint.folder, dtype="auto").dequantize()
-        held = {key: TensorInfo(key, tuple(one.shape), one.dtype) for key, one in floats.state_dict().items()}
-        saved, source = Origin.of(checkpoint.folder), WeightSource(origin, held)
-        runner = Runner(floats, with_pooling(find_structure(floats), floats, saved), ActivationCache())
-        opened = FloatModel(
-            runner, source, names, saved.side_files, "", scratch, ProcessGroup(), saved.tokenizer(False)
-        )
-        prepared = kind.prepare(opened, base, [loaded for loaded, key in stored.items() if key in schemes])
+    if opened and kind.is_single_file:  # it finds each row's place by its values
+        rounded = [loaded for loaded, key in stored.items() if key in schemes]
+        prepared = kind.prepare(replace(opened, names=names), base, rounded)
     else:
         prepared = kind.outline(expected.model, find_structure(expected.model), names, model.config)
     layers = {layer: schemes.get(stored.get(layer.name, ""), FLOAT) for layer in prepared.structure.layers}

@@ -88,6 +88,7 @@ def problem_for(
     model: PreTrainedModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
 ) -> Problem:
     """Until the `samples` have been read, any dataset may have images."""
+    _require_linear_blocks(model, prepared.structure)
     if settings.rounding.rounds_cache:
         require_plain_caches(model, prepared.structure)
     sees = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
@@ -95,6 +96,19 @@ def problem_for(
     problem = pose_problem(prepared.structure, model.config.get_text_config(), rules, prepared.other_bytes)
     memory = ServingMemory.of(model, prepared, settings)
     return replace(problem, usual_time=prepared.usual_time, largest_file=memory.largest_file)
+
+
+def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) -> None:
+    listed = sum(layer.weights for layer in structure.layers if layer.block is not None)
+    parameters = dict(model.get_submodule(structure.block_list).named_parameters(structure.block_list))
+    share = 1 - listed / sum(parameter.numel() for parameter in parameters.values())
+    if share > 0.5:
+        packable = {layer.parameter for layer in structure.layers}
+        largest = max(parameters.keys() - packable, key=lambda name: (parameters[name].numel(), name))
+        raise MixqError(
+            f"{share:.0%} of the blocks' weights, such as {largest}, are in no linear layer and no layout of experts "
+            "that hf-mixq knows, so they would stay float. Use another tool for this architecture."
+        )
 
 
 def rough_problem(model: PreTrainedModel, settings: Settings, stored_config: Mapping[str, Any]) -> Problem:
@@ -179,7 +193,9 @@ def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settin
 def prepare_format(model: FloatModel, settings: Settings) -> tuple[FloatModel, Settings, Prepared]:
     """The settings gain the runtime and the size that depend on the model."""
     candidates = (settings := with_runtime(settings, model.structure)).candidates
-    prepared = format_named(candidates).prepare(model, candidates.base_file, target=settings.target)
+    prepared = format_named(candidates).prepare(
+        model, candidates.base_file, target=settings.target, has_projector=candidates.has_projector
+    )
     prepared = with_everything(model.runner.model, model.structure, prepared, settings)
     model = replace(model.with_structure(prepared.structure), names=prepared.names)
     return model, replace(settings, target=prepared.sized(settings.target)), prepared

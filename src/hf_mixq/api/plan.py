@@ -14,7 +14,7 @@ from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
-from hf_mixq.stages.allocate import estimate_sensitivity
+from hf_mixq.stages.allocate import estimate_sensitivity, within_ranges
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities, nearest_uniform
 from hf_mixq.stages.calibrate import calibrate, gather_samples
 from hf_mixq.stages.rounding.rounders import ROUNDERS
@@ -81,12 +81,15 @@ def plan(
         process_group()  # so that each process loads onto its own GPU
         opened, encoder = open_for_work(*open_float(name, settings, **load_options), settings)
         opened, settings, prepared = prepare_format(opened, settings)
-        opened, _ = rehearsed(opened, settings, goal_for(opened, settings, prepared).problem)
+        rehearsed(opened, settings, goal_for(opened, settings, prepared).problem)
         samples = gather_samples(opened, encoder, settings.calibration, rounder)
         problem = (goal := goal_for(opened, settings, prepared, samples.first)).problem
         budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
         advise(packing_advice(problem, budgets[0], opened.structure))
         measurement = calibrate(opened, encoder, samples, problem.schemes)
+        goal = within_ranges(goal, measurement.ranges, settings.target)
+        problem = goal.problem
+        budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
         estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
     allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]

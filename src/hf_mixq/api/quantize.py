@@ -16,8 +16,8 @@ from hf_mixq.formats import format_named, import_imatrix
 from hf_mixq.hf.sources.live import live_source
 from hf_mixq.hf.sources.origin import WeightSource
 from hf_mixq.quant.layer import TOWER
-from hf_mixq.stages.allocate import allocate, estimate_sensitivity
-from hf_mixq.stages.calibrate import calibrate, gather_samples, refining_samples
+from hf_mixq.stages.allocate import allocate, estimate_sensitivity, within_ranges
+from hf_mixq.stages.calibrate import calibrate, gather_samples, ranges_alone, refining_samples
 from hf_mixq.stages.evaluate import evaluate, held_out_text, search_plan
 from hf_mixq.stages.round import needs_calibration, prepare_rounding, round_by_plan
 from hf_mixq.stages.rounding.results import ResumeState
@@ -60,11 +60,10 @@ def quantize(
             keeps_vectors = format_named(settings.candidates).is_single_file  # it takes them from its float file
             inputs = prepare_rounding(opened, settings.rounding, imported, keeps_vectors)
             text = held_out_text(encoder, settings.evaluation)
-            require_disk_room(goal.problem, settings.target, opened.cache)
+            require_disk_room(goal.problem, settings.target, opened.cache.root)
             advise(packing_advice(goal.problem, goal.budget, opened.structure))
         with watch("rehearsing"):
-            opened, loaders = rehearsed(opened, settings, goal.problem)
-            goal = goal if opened.structure is prepared.structure else goal_for(opened, settings, prepared)
+            loaders = rehearsed(opened, settings, goal.problem)
 
         work = Workload(opened.structure, opened.runner.text_config, settings)
         bpw = 8 * goal.budget.nbytes / goal.problem.weights if goal.budget else DEFAULT_BPW
@@ -80,10 +79,16 @@ def quantize(
                 measurement = calibrate(opened, encoder, samples, goal.problem.schemes)
                 if text and len(seen := measurement.samples()) > len(samples.first):
                     text = text.apart_from(seen)
+                ranges = measurement.ranges
+                goal = within_ranges(goal, ranges, settings.target)
             with watch("allocating"):
                 estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
             refining = partial(refining_samples, opened, encoder, sampling, samples)
             inputs = replace(inputs, measurement=measurement, refining=refining)
+        else:
+            with watch("measuring"):
+                ranges = ranges_alone(opened, encoder, sampling)
+                goal = within_ranges(goal, ranges, settings.target)
 
         round_by = partial(round_by_plan, opened, rounder, inputs, resume)
         with watch("searching" if max_kl else "allocating"):
@@ -98,6 +103,8 @@ def quantize(
         with watch("evaluating"):
             quality, uniform = evaluate(opened, goal.problem.rules, text, plan, inputs, results)
         progress.close()
-        found = Findings(plan, estimates, inputs, quality, uniform, trials, loaders + prepared.tried_in, watch.seconds)
+        found = Findings(
+            plan, estimates, inputs, quality, uniform, trials, loaders + prepared.tried_in, watch.seconds, ranges
+        )
         finish(opened, encoder, settings, prepared, found, results, resume)
     return model

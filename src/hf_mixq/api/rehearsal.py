@@ -36,43 +36,38 @@ from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
 from hf_mixq.publish.save import SaveState, write_checkpoint
 from hf_mixq.quant import FLOAT, WORD, Integer, Layer, Packed, Runtime, Scheme, round_to_nearest
+from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
 from hf_mixq.utils import StoredTensor, TensorInfo, TranslatedTensor, scratch_path
 from hf_mixq.utils.shards import SHARD_BYTES
-from hf_mixq_spec import OWN, STOCK, MixqError, Settings, first_line, listing, warn
+from hf_mixq_spec import OWN, STOCK, MixqError, Settings, first_line
 
 _SECONDS = 600
 
 
 @dataclass(frozen=True)
 class Outcome:
-    fault: str | None = None  # that no choice of layers avoids
-    float_reasons: Mapping[str, str] | None = None  # by kind of layer
+    fault: str | None = None
+    failing_kinds: tuple[str, ...] = ()  # of layer, if the checkpoint would be sound with those left float
     loaders: tuple[str, ...] = ()  # that ran the small copy, in the format that will be saved
 
 
-def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[FloatModel, tuple[str, ...]]:
-    """Refuses a model whose checkpoint would be wrong. If only some kinds of layer make it so, those stay float."""
-    runner, structure = model.runner, model.structure
+def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[str, ...]:
+    """Refuses a model whose checkpoint would be wrong. Gives the loaders that ran its small copy."""
     outcome = model.group.on_main(lambda: rehearse(model, settings, problem))
-    if outcome.fault:
-        way_out = "Keep the layers that it names float with modules_to_not_convert."
-        if outcome.fault.startswith(STOCK_LOADER):
-            way_out = 'runtime="hf-mixq" works: it needs only our own loader.'
-        raise MixqError(
-            f"A checkpoint of {type(runner.model).__name__} for {problem.rules.runtime.name} would not work, "
-            "as a small copy with "
-            f"{next(layer.name for layer in structure.layers if layer.block is not None)} and its like packed shows. "
-            f"{outcome.fault.rstrip('.!')}. {way_out}"
-        )
-    if not (kinds := outcome.float_reasons):
-        return model, outcome.loaders
-    cause = next(iter(kinds.values())).rstrip(".!")
-    way_out = ' runtime="hf-mixq" packs them.' * all(STOCK_LOADER in reason for reason in kinds.values())
-    warn(f"Layers named {listing(map(repr, kinds))} stay float: {cause}.{way_out}")
-    reasons = {layer.name: kinds[kind] for layer in structure.layers if (kind := structure.kind(layer)) in kinds}
-    return model.with_structure(structure.keeping_float(reasons)), outcome.loaders
+    if not outcome.fault:
+        return outcome.loaders
+    ways_out = []
+    if outcome.fault.startswith(STOCK_LOADER):
+        ways_out.append('runtime="hf-mixq" works: it needs only our own loader.')
+    if outcome.failing_kinds:
+        flags = " ".join(f"--skip {kind}" for kind in outcome.failing_kinds)
+        ways_out.append(f"To keep the failing layers float, pass {flags} (modules_to_not_convert=).")
+    raise MixqError(
+        f"A checkpoint of {type(model.runner.model).__name__} for {problem.rules.runtime.name} would not work, as a "
+        f"small copy shows. {outcome.fault.rstrip('.!')}. {' '.join(ways_out) or 'Use another runtime or format.'}"
+    )
 
 
 def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Outcome:
@@ -84,16 +79,26 @@ def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Outcome
                 return Outcome()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
-    with scratch_path(model.cache, model.cache) as folder:
+    _require_loader_version(settings, problem)
+    cache = model.cache.root
+    with scratch_path(cache, cache) as folder:
         folder.mkdir()
         try:
             return isolated(partial(run, folder), _SECONDS)
         except Unfinished as error:
             raise MixqError(
-                f"The rehearsal, which saves and loads a small copy of the model in {model.cache}, stopped: {error}. "
+                f"The rehearsal, which saves and loads a small copy of the model in {cache}, stopped: {error}. "
                 "Without it, nothing shows that the checkpoint would be right. If memory or disk space ran out, make "
                 "room or give another cache_dir, and run again."
             ) from error
+
+
+def _require_loader_version(settings: Settings, problem: Problem) -> None:
+    """A checkpoint for Transformers must load with the libraries that are installed beside it."""
+    loader = format_named(settings.candidates).loader()
+    if loader and problem.rules.runtime.name == STOCK:
+        if objection := next(filter(None, map(loader.objection, problem.schemes)), None):
+            raise MixqError(f'{objection}. Upgrade it, or quantize for runtime="vllm".')
 
 
 class _Rehearsal:
@@ -101,7 +106,8 @@ class _Rehearsal:
         torch.manual_seed(0)
         real, self.folder, self.origin = model.structure, folder, model.source.origin
         self.rules: Rules = replace(problem.rules, tensor_parallel=1)
-        self.model = miniature(model.runner.model, real)
+        self.format = format_named(settings.candidates)
+        self.model = miniature(model.runner.model, real, self.format.cutting(model.runner.text_config))
         self.code = {name: data for name, data in self.origin.side_files.items() if name.endswith(".py")}
         self.names, self.config = _names(self.model, model.names), self.origin.config
         self.openers = [_opener(self.model)]
@@ -118,12 +124,16 @@ class _Rehearsal:
         for unit in problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        self.format = format_named(settings.candidates)
         if is_stand_in := self.format.is_single_file:  # it takes no small copy, but our modules must run in this model
             self.format, self.rules = FORMATS[OWN], replace(self.rules, runtime=FORMATS[OWN].target(OWN))
             self.offered.update({kind: {Integer(4, WORD): None} for kind, found in self.offered.items() if found})
         self.loaders = [OUR_LOADER]
-        if (stock := self.format.runtime(STOCK)) and _may_load(stock, problem) and (loader := self.format.loader()):
+        stock, loader = self.format.runtime(STOCK), self.format.loader()
+        if loader and not stock:
+            self.loaders.append(loader)
+        elif loader and stock and _may_load(stock, problem):
+            for kind, schemes in self.offered.items():  # an older library may lack some that the runtime has
+                self.offered[kind] = {scheme: None for scheme in schemes if not loader.objection(scheme)} or schemes
             # Whatever the plan allows Transformers to load must work there, since the card will say so.
             uniform = self.rules.runtime.uniform_experts or stock.uniform_experts
             limits = {
@@ -149,18 +159,14 @@ class _Rehearsal:
 
     def _run(self) -> Outcome:
         kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
-        if not kinds or not (fault := self._fault(kinds)):
+        fault = self._fault(kinds) if kinds else None
+        if not fault:
             return Outcome(loaders=self.judges if kinds else ())
-        faults = {kind: self._fault({kind}) for kind in sorted(kinds)}
-        sound = {kind for kind, found in faults.items() if not found}
-        if not any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units):
+        sound = {kind for kind in kinds if not self._fault({kind})}
+        has_sound_blocks = any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units)
+        if not has_sound_blocks or self._fault(sound):
             return Outcome(fault)
-        if left := self._fault(sound):
-            return Outcome(left)
-        float_reasons = {
-            part: f"packed, it fails in {found}" for kind, found in faults.items() if found for part in kind
-        }
-        return Outcome(None, float_reasons, self.judges)
+        return Outcome(fault, tuple(part for kind in sorted(kinds - sound) for part in kind))
 
     def _kinds(self, unit: Unit) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))
@@ -204,10 +210,12 @@ class _Rehearsal:
         model, structure = copy.deepcopy(self.model), self.structure
         layout = layout_for(model, structure, self.names, self.origin, self.rules.runtime, 1, chosen)
         format, packed = self.format.build(replace(layout, rounds_cache=self.rounds_cache)), {}
+        # Layers that a server fuses must have the same scale for the whole tensor, so here all have one.
+        peaks = Peaks(max(_weight(model, layer).abs().max() for layer in chosen), torch.ones(()))
         for layer, scheme in chosen.items():
             if not scheme.is_float:
                 weight = _weight(model, layer)
-                matrix = round_to_nearest(weight, scheme)
+                matrix = round_to_nearest(weight, scheme, peaks=peaks)
                 weight.copy_(matrix.dequantize())
                 packed[layer.name] = Packed.of(matrix, format.packing(scheme))
         meant = Behaviour.of(model)

@@ -15,6 +15,7 @@ import transformers
 from transformers import AutoProcessor, PreTrainedModel
 
 from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.identity import code_digest, weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import refuse_encoder_decoder
 from hf_mixq.hf.model.finite import require_finite_weights
@@ -32,6 +33,7 @@ from hf_mixq.hf.sources.origin import Origin, WeightSource, overlaid
 from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
 from hf_mixq.hf.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, fingerprint
+from hf_mixq.utils.cache_index import ModelCache, prune
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_writable
 from hf_mixq_spec import MixqError, first_line, listing, warn
@@ -44,10 +46,10 @@ class FloatModel:
     source: WeightSource
     names: KeyMapping
     side_files: Mapping[str, bytes]  # as they will be saved
-    identity: str  # stands for the weights, and for everything else that decides what the model computes
-    cache: Path
+    cache: ModelCache  # its owner stands for the weights, and for all else that decides what the model computes
     group: ProcessGroup
     tokenizer: Any = None
+    weights_digest: str | None = None
 
     @property
     def structure(self) -> ModelStructure:
@@ -81,10 +83,23 @@ def open_float_model(
     follow_stop_tokens(model, origin, encoder, loading)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
-    identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic)
+    code = code_digest(model, origin.side_files)
+    identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic, code)
+    own_cache = ModelCache(cache, identity)
+    own_cache.register(origin.name, _deciding_files(origin))
+    prune(cache)
     files = saved_side_files(origin, encoder, loading.tokenizer)
     runner = Runner(model, structure, store)
-    return FloatModel(runner, source, names, files, identity, cache, process_group(), encoder.tokenizer), encoder
+    opened = FloatModel(
+        runner, source, names, files, own_cache, process_group(), encoder.tokenizer, weights_digest(model)
+    )
+    return opened, encoder
+
+
+def _deciding_files(origin: Origin) -> list[Path]:
+    """The files of the source whose change makes it another model."""
+    patterns = ("*.safetensors", "*model*.bin", "*.py", "config.json", "adapter_config.json")
+    return [file for folder in origin.folders for pattern in patterns for file in folder.glob(pattern)]
 
 
 def without_leftovers(names: KeyMapping, model: PreTrainedModel, task: Task) -> KeyMapping:

@@ -16,11 +16,17 @@ from hf_mixq.hf.model.miniature import VOCABULARY
 from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.structure import context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of
+from hf_mixq.quant import Scheme
 from hf_mixq.utils import preserved_randomness
 from hf_mixq_spec import STOCK
 
 STOCK_LOADER = "stock Transformers"
 _TOLERANCE = 0.03  # of a token's logits; the int4 kernels take bf16 or int8 inputs
+TRIAL_TOKENS = 64
+
+
+def trial_ids(text_config: Any) -> Tensor:
+    return probe_ids(min(text_config.vocab_size, VOCABULARY), context_length(text_config), TRIAL_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Behaviour:
     logits: Tensor
     buffers: dict[str, Tensor]  # those that are in no file, which a loader must work out
     generates: bool
+    tolerance: float = _TOLERANCE
 
     @classmethod
     @torch.no_grad()
@@ -37,7 +44,7 @@ class Behaviour:
             vars(module)["quantization_enabled"] = False
         text, stored = model.config.get_text_config(), model.state_dict()
         buffers = {name: buffer.float() for name, buffer in model.named_buffers() if name not in stored}
-        ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
+        ids = trial_ids(text)
         logits = output_of(model(input_ids=ids, use_cache=False))[0].float()
         model.generation_config = GenerationConfig(max_new_tokens=2, pad_token_id=0)
         try:
@@ -60,8 +67,9 @@ class Behaviour:
         if meant is None:
             return None
         # A near-tie in a router can send a few tokens to other experts.
-        gap = ((self.logits - meant.logits).norm(dim=-1) / meant.logits.norm(dim=-1)).median()
-        return f"its logits are off by {gap:.0%}" if gap > _TOLERANCE else None
+        wanted = meant.logits[: len(self.logits)]
+        gap = ((self.logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median()
+        return f"its logits are off by {gap:.0%}" if gap > self.tolerance else None
 
 
 @contextmanager
@@ -77,6 +85,7 @@ class Loader:
     name: str
     runtime: str  # whose judge it is
     run: Callable[..., Behaviour]  # takes a folder, its Transformers class, `must_generate`, and options for loading
+    objection: Callable[[Scheme], str | None] = lambda _: None  # why its installed version can't load a scheme
 
 
 def stock_loader(finish: Callable[[Any], object] = id, **own: Any) -> Loader:

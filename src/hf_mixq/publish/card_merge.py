@@ -18,8 +18,11 @@ BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside 
 END = "<!-- hf-mixq: end -->"
 SCORES_SOURCE = "hf-mixq eval"
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
+# The model's name in a snippet, with its revision. A server's other flags stay.
 _MODEL_LINE = re.compile(
-    r"^(model_id, revision = |vllm serve |python -m sglang.launch_server --model-path ).*$", re.MULTILINE
+    r"^(model_id, revision = ).*$"
+    r"|^(vllm serve |python -m sglang.launch_server --model-path )\S+(?: --revision (?:'.*'|\S+))?",
+    re.MULTILINE,
 )
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
 _AFTER_QUALITY = re.compile(r"^## (Prompt format|Running it)$", re.MULTILINE)
@@ -174,7 +177,11 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
         before, snippets, after = _around(ours, "## Running it")  # other sections quote the user's text
         if not revision:  # their commands take no branch
             snippets = ModelFile.for_repository(snippets, repo_id)
-        return before + _MODEL_LINE.sub(lambda match: match[1] + lines[match[1]], snippets) + after
+        return (
+            before
+            + _MODEL_LINE.sub(lambda match: (match[1] or match[2]) + lines[match[1] or match[2]], snippets)
+            + after
+        )
 
     is_local = "](../" in section_of(card, "sizes")  # siblings that are not being pushed with it
     return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)

@@ -14,14 +14,13 @@ from hf_mixq.hf.sources.side_files import CARD, CONFIG
 from hf_mixq.publish.card_merge import with_section
 from hf_mixq.publish.front_page import Size, push_sizes
 from hf_mixq.publish.hub import Commit, Destination, full_name, upload
-from hf_mixq.publish.provenance import read_summary
+from hf_mixq.publish.provenance import have_one_base, read_summary
 from hf_mixq.publish.quality import as_text, compared, headline, table
 from hf_mixq.utils import fingerprint, read_json, read_text, require_schema, to_json, write_text
 from hf_mixq_spec import MixqError, Summary, format_size, listing
 
 STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
 _OF_EVAL = ("tasks", "others", "measured_later")
-_IN_COMMON = ("base_model", "runtime")  # among siblings
 
 
 def request_mark(source: object, *others: object) -> str:
@@ -87,7 +86,8 @@ def members(folder: Path) -> list[Member]:
 
 
 def _siblings(family: Sequence[Member], own: Member, link: Callable[[Member], str]) -> str:
-    family = [one for one in family if all(one.summary.get(key) == own.summary.get(key) for key in _IN_COMMON)]
+    family = [member for member in family if have_one_base(member.summary, own.summary)]
+    family = [member for member in family if member.summary.get("runtime") == own.summary.get("runtime")]
     title, rows = headline(text := own.summary["quality"])[0], []
     for member in family:
         summary, name = member.summary, as_text(member.file.name if member.file else member.label)
@@ -135,7 +135,10 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[Comm
     destination.validate()
     if len(bases := {member.summary["base_model"] for member in family}) > 1:
         raise MixqError(f"{family[0].folder.parent} holds several models: {listing(sorted(bases))}. Push each folder.")
-    if not FamilyState(family[0].folder.parent).have_one_source([member.label for member in family]):
+    has_one_base = all(have_one_base(member.summary, family[0].summary) for member in family)
+    if not has_one_base or not FamilyState(family[0].folder.parent).have_one_source(
+        [member.label for member in family]
+    ):
         raise MixqError(
             f"The source changed between the sizes in {family[0].folder.parent}. Make them all in one command with "
             "--overwrite, or push each folder."

@@ -13,7 +13,7 @@ from hf_mixq.formats import ModelFile
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card_merge import edit_ours, for_repository, with_section, with_tags
 from hf_mixq.publish.hub import Commit, Destination, Repository, full_name, upload_contents
-from hf_mixq.publish.provenance import read_summary, summary_in
+from hf_mixq.publish.provenance import have_one_base, read_summary, summary_in
 from hf_mixq.publish.quality import as_text, compared, headline, loses_to_uniform, table
 from hf_mixq.publish.record import DESCRIPTIONS, checkpoint_files
 from hf_mixq.utils import read_text
@@ -83,18 +83,18 @@ def _loss(kl: float | None) -> list[str]:
     return [] if kl is None else [next(word for most, word in _LOSSES.items() if kl <= most)]
 
 
-def _published(there: Repository, base: str) -> list[Size]:
+def _published(there: Repository, shown: Summary) -> list[Size]:
     found = []
     for first in dict.fromkeys(ModelFile.part_names(name)[0] for name in there.names() if ModelFile.is_ours(name)):
         if data := there.read(name := f"{REPORTS}/{ModelFile.label_of(first)}/{REPORT_FILE}"):
             summary = summary_in(parse_json(decode_text(data, name), name), name)
-            found += [Size(ModelFile.part_names(first), summary)] if summary and summary["base_model"] == base else []
+            found += [Size(ModelFile.part_names(first), summary)] if summary and have_one_base(summary, shown) else []
     return found
 
 
 def _front_page(sizes: Sequence[Size], shown: Size, home: str, revision: str, card: str, there: Repository) -> str:
     """The card of `shown`, under a table of all the sizes: those that are pushed, and those that are there."""
-    every = {size.label: size for size in (*_published(there, shown.summary["base_model"]), *sizes)}
+    every = {size.label: size for size in (*_published(there, shown.summary), *sizes)}
     ordered = sorted(every.values(), key=lambda size: size.summary["result_bytes"])
 
     def link(size: Size, name: str) -> str:

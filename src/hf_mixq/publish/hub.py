@@ -29,7 +29,8 @@ from hf_mixq.hf.sources.side_files import CARD, CONFIG, SideFiles
 from hf_mixq.publish.card import inherited_metadata
 from hf_mixq.publish.card_merge import for_repository, join_card, merge_cards, with_tags
 from hf_mixq.publish.record import DESCRIPTIONS, RECORD, Record, checkpoint_files, is_weights, read_record, replaceable
-from hf_mixq.utils import read_text, write_text
+from hf_mixq.utils import read_json, read_text, write_text
+from hf_mixq.utils.io import decode_text, parse_json
 from hf_mixq_spec import REPORT_FILE, MixqError, first_line, format_size, warn
 
 Contents = Mapping[str, Path | bytes]
@@ -93,11 +94,12 @@ def plan_commit(
     """`record` lists `contents`, and `card` stands in for the one among them."""
     refuse_source(repo_id := there.repo_id, record)
     published = read_record(there, repo_id)
-    if published and None not in (models := (published.model, record.model)) and models[0] != models[1]:
-        if not overwrite and any(map(is_weights, published.files.keys() & there.files)):
+    if published and not overwrite and any(map(is_weights, published.files.keys() & there.files)):
+        if published.has_other_base(record) or _has_other_architecture(there, contents):
+            other = "other weights of the same name" if published.model == record.model else record.model
             raise MixqError(
-                f"{repo_id} already holds a model, made from {models[0]} and not from {models[1]}. Choose another "
-                "repository, or pass overwrite=True (--overwrite)."
+                f"{repo_id} already holds a model, made from {published.model}, and this one is made from {other}. "
+                "Choose another repository, or pass overwrite=True (--overwrite)."
             )
     published = published and _with_sizes(published, there)
     small = {name: one for name, one in contents.items() if not is_weights(name)}
@@ -115,6 +117,16 @@ def plan_commit(
     staying = {name: None for name in sorted(old.difference(deletions)) if published and name in published.files}
     listed = record.files | {name: None for name in uploads if name not in record.files} | staying
     return Commit(repo_id, uploads | {RECORD: replace(record, files=listed).to_bytes()}, deletions)
+
+
+def _has_other_architecture(there: Repository, contents: Contents) -> bool:
+    """It tells two bases of one name apart where a release without digests pushed the first."""
+    theirs, ours = there.read(CONFIG), contents.get(CONFIG)
+    if not (theirs and isinstance(ours, Path)):
+        return False
+    configs = parse_json(decode_text(theirs, CONFIG), CONFIG), read_json(ours)
+    keys = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
+    return any(configs[0].get(key) != configs[1].get(key) for key in keys)
 
 
 def _with_sizes(record: Record, there: Repository) -> Record:

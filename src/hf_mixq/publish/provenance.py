@@ -33,6 +33,13 @@ def summary_in(report: Mapping[str, Any], path: object) -> Summary | None:
     return cast(Summary, {"task": "text", **summary, **method})
 
 
+def have_one_base(first: Summary, second: Summary) -> bool:
+    """By their weights. Reports up to 0.4.0 give only a name."""
+    if first.get("base_weights") and second.get("base_weights"):
+        return first["base_weights"] == second["base_weights"]
+    return first["base_model"].rpartition("/")[2] == second["base_model"].rpartition("/")[2]
+
+
 def read_reports(folder: Path) -> Reports | None:
     if not (summary := read_summary(folder)) or not all((folder / name).is_file() for name in REPORTS):
         return None
@@ -66,7 +73,7 @@ def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] |
     return (repository, None) if file and (repository := file.source_repository) else None
 
 
-def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base: str) -> bool:
+def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base: Summary) -> bool:
     """What eval found goes into the report and the card: task scores, `others`, and the quality if they have none."""
     report = read_json(folder / REPORT_FILE)
     summary, added = report["summary"], dict[str, Any]()
@@ -77,8 +84,8 @@ def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base
     if not added:
         return False
     try:
-        if (own := str(summary["base_model"])).rpartition("/")[2] != base.rpartition("/")[2]:
-            raise MixqError(f"it was made from {own}, not from {base}.")
+        if not have_one_base(summary, base):
+            raise MixqError(f"it was made from {summary['base_model']}, whose weights are not those of the given base.")
         write_text(folder / REPORT_FILE, to_json(report | {"summary": summary | added}))
         if (folder / CARD).is_file() and (summary := read_summary(folder)):
             write_text(folder / CARD, with_scores(with_quality(read_text(folder / CARD), summary), summary))

@@ -80,9 +80,7 @@ def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
 def compared(quality: Mapping[str, Any] | None, first: Mapping[str, Any] | None) -> str:
     """The headline figure, for a table whose `first` may have been measured on other text."""
     texts = [
-        (one.get("dataset"), one.get("tokens_available", one.get("tokens_compared")), one.get("texts_compared"))
-        for one in (quality, first)
-        if one
+        (one.get("dataset"), one.get("tokens_compared"), one.get("texts_compared")) for one in (quality, first) if one
     ]
     return headline(quality)[1] + (", on other text" if quality and (not first or texts[0] != texts[1]) else "")
 

@@ -43,10 +43,16 @@ class Record:
     sources: list[str] = field(default_factory=list)  # the Hub repositories that it was made from
     unfetched: list[list[str]] = field(default_factory=list)  # those, with a revision, whose licence was out of reach
     files: dict[str, str | None] = field(default_factory=dict)  # with the SHA-256 of those that users edit
+    weights: str | None = None  # a digest of the base's; releases up to 0.4.0 have none
 
     @classmethod
-    def of(cls, origin: Origin) -> "Record":
-        return cls(origin.name, [place.repo_id for place in origin.snapshots], origin.unfetched)
+    def of(cls, origin: Origin, weights: str | None = None) -> "Record":
+        return cls(origin.name, [place.repo_id for place in origin.snapshots], origin.unfetched, weights=weights)
+
+    def has_other_base(self, other: "Record") -> bool:
+        if self.weights and other.weights:
+            return self.weights != other.weights
+        return None not in (self.model, other.model) and self.model != other.model
 
     def listing_all(self, folder: Path) -> "Record":
         """For a folder that holds nothing but what was just saved."""
@@ -90,6 +96,7 @@ def read_record(folder: Folder, where: object) -> Record | None:
         record = Record(document["model"], [*document["sources"]], [*document["unfetched"]], {**document["files"]})
     except (KeyError, TypeError) as error:
         raise MixqError(f"{where} is damaged. Put it back as it was, or remove it.") from error
+    record = replace(record, weights=document.get("weights"))
     if outside := [name for name in record.files if not is_inside(name)]:
         raise MixqError(f"{where} names {outside[0]!r:.100}, which is outside its folder. Remove that entry.")
     if "model_type" in config and record.was_edited(CONFIG, folder) and not _is_our_config(config):

@@ -81,8 +81,6 @@ def imatrix_report(
     absent = [layer.name for layer in layers if not counts.get(layer.name)]
     found = coverage(layers, counts)
     collection = {"dataset": dataset, **measurement.collection} if measurement else {"rounds": []}
-    counted = measurement and not imported and collection["counted_tokens"] / collection["processed_tokens"]
-    enough = ENOUGH_TOKENS * (counted or 1)
     # A round is only as sufficient as the whole: with a layer missing, none is.
     rounds = [
         {**one, "coverage_sufficient": one["collection_sufficient"] and not absent} for one in collection["rounds"]
@@ -108,7 +106,7 @@ def imatrix_report(
         "missing": [name for name in absent if name not in mismatched],
         "mismatched": [name for name in absent if name in mismatched],
         "zero_count_experts": found["zero_count_experts"],
-        "pooled_experts": {name: seen for name, seen in expert_counts(layers, counts).items() if seen < enough},
+        "pooled_experts": {name: seen for name, seen in expert_counts(layers, counts).items() if seen < ENOUGH_TOKENS},
     }
 
 

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -96,9 +96,10 @@ class SaveState:
 
     def record(self) -> Record:
         """A checkpoint that was loaded packed keeps the sources that it was made from."""
-        own, place = Record.of(self.origin), self.origin.place
+        own = Record.of(self.origin, self.reports.summary.get("base_weights") if self.reports else None)
+        place = self.origin.place
         earlier = read_record(place, self.origin.name) if place and not self.layers else None
-        return Record(earlier.model, earlier.sources + own.sources, earlier.unfetched) if earlier else own
+        return replace(earlier, sources=earlier.sources + own.sources, files={}) if earlier else own
 
 
 def _unloaded(tensor: TensorInfo) -> Tensor:

@@ -49,10 +49,11 @@ class Activations:
         return FP8.round_(peaks / FP4.largest * scale) / scale
 
 
-INPUT_TYPES = FP8_TOKENS, FP8_GROUPS, INT8_TOKENS, NVFP4_INPUTS, MXFP4_INPUTS = (
-    Activations(FP8),
-    Activations(FP8, FP8_BLOCK),
-    Activations(INT8),
-    Activations(FP4, NVFP4_GROUP, is_static=True),
-    Activations(FP4, MXFP4_GROUP),
-)
+FP8_TOKENS = Activations(FP8)
+FP8_GROUPS = Activations(FP8, FP8_BLOCK)
+INT8_TOKENS = Activations(INT8)
+NVFP4_INPUTS = Activations(FP4, NVFP4_GROUP, is_static=True)
+MXFP4_INPUTS = Activations(FP4, MXFP4_GROUP)
+# By the size of the weights' blocks: on a CPU, llama.cpp gives as many inputs one scale. A GPU's are never coarser.
+GGML_INPUTS = {block: Activations(INT8, block) for block in (32, 256)}
+INPUT_TYPES = (FP8_TOKENS, FP8_GROUPS, INT8_TOKENS, NVFP4_INPUTS, MXFP4_INPUTS, *GGML_INPUTS.values())

@@ -34,6 +34,7 @@ class SpecialCase(StrEnum):
     REARRANGED = "experts with biases or transposed weights"
     SCALED_INPUTS = "experts whose routing weights scale their inputs"
     ENCODER = "encoders"
+    JOINED = "model whose tensors Transformers joins or splits as it loads them"
     FLOAT_HEAD = "head in this architecture"
     NO_LINEAR = "Conv1D layers or experts that it reads only as one tensor, in this format"
 
@@ -71,6 +72,7 @@ class Layer:
     expert: ExpertPart | None = None
     fused_in: str | None = None  # the model's parameter that holds it together with others
     float_reason: str | None = None  # why it must stay float in every runtime
+    refusal: str | None = None  # why hf-mixq can't pack what the runtime could; only the user may leave it float
     subclass: str | None = None  # of nn.Linear, with the same arithmetic
     special_case: SpecialCase | None = None
     first_reader: str | None = None  # of the layers of its module that share one input, if there are several

@@ -5,12 +5,18 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from hf_mixq.quant.layer import Layer, SpecialCase, expert_part
+from hf_mixq.quant.ranges import ActivationRange, overflows_fp16
 from hf_mixq.quant.scheme import WORD, Scheme
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq_spec import OWN, STOCK, listing
 
 USUAL_SPLITS = (1, 2, 4, 8)  # tensor-parallel sizes
-STOCK_CASES = (SpecialCase.REARRANGED, SpecialCase.ENCODER, SpecialCase.FLOAT_HEAD)  # that Transformers loads packed
+STOCK_CASES = (
+    SpecialCase.REARRANGED,
+    SpecialCase.JOINED,
+    SpecialCase.ENCODER,
+    SpecialCase.FLOAT_HEAD,
+)  # that Transformers loads packed
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Runtime:
     packs_subclasses: bool = False  # of nn.Linear
     special_cases: tuple[SpecialCase, ...] = ()  # that it loads
     kernel_times: Mapping[str, float] = field(default_factory=dict)  # for a weight, by type, if they differ much
+    fp16_sums: tuple[str, ...] = ()  # types whose kernels, on some device, keep the sum of 32 inputs in fp16
+    fp16_inputs: tuple[str, ...] = ()  # and those whose kernels convert the inputs themselves to it
     to_go_smaller: str = f'use runtime="{OWN}" for ternary layers and packed embeddings'
 
     def loads(self, scheme: Scheme) -> bool:
@@ -72,6 +80,12 @@ class Runtime:
     def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
         """Why this runtime can't load the layer in this scheme, if it can't."""
         return None if scheme.is_float else self._layer_objection(layer) or self._scheme_objection(layer, scheme)
+
+    def overflows(self, scheme: Scheme, found: ActivationRange) -> bool:
+        """Whether a kernel for this scheme would give infinity on activations of this range."""
+        if str(scheme) in self.fp16_sums:
+            return overflows_fp16(found.input_sums)
+        return str(scheme) in self.fp16_inputs and overflows_fp16(max(found.inputs, found.outputs))
 
     def _layer_objection(self, layer: Layer) -> str | None:
         if layer.role == "router":

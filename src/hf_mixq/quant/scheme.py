@@ -155,6 +155,10 @@ class Scheme:
         """How the type's kernels round activations, if they do."""
         return None
 
+    def as_served(self) -> Self:
+        """With the rounding of activations that its runtime adds, and that the checkpoint says nothing of."""
+        return self
+
     @property
     def has_input_scale(self) -> bool:
         return self.inputs is not None and self.inputs.is_static

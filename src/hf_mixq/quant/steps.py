@@ -12,6 +12,7 @@ from hf_mixq.quant.hessian import add_product
 from hf_mixq.quant.minifloat import EXPONENT_BITS
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.scheme import Grid, Rule, Scheme
+from hf_mixq.utils import cuda_precision
 from hf_mixq_spec import first_line, warn
 
 COLUMN_BLOCK = 128
@@ -107,8 +108,9 @@ def fastest_steps(scheme: Scheme, device: torch.device) -> Steps:
     try:
         from hf_mixq.quant.steps_triton import fused_steps
 
-        if matches_plain_steps(fused_steps, scheme, device):
-            return fused_steps
+        with cuda_precision("ieee"):  # the plain steps multiply matrices, and in TF32 they would differ from any kernel
+            if matches_plain_steps(fused_steps, scheme, device):
+                return fused_steps
         cause = "its results differ"
     except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
         cause = first_line(error)

@@ -8,9 +8,10 @@ from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
 from hf_mixq.quant import BitMap, head_split_objection
+from hf_mixq.quant.ranges import Ranges
 from hf_mixq.stages.allocation.importing import apply_map
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
-from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split
+from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split, without_overflows
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.stages.sensitivity.fisher import fisher_sensitivities
 from hf_mixq.stages.sensitivity.kl import kl_sensitivities
@@ -73,6 +74,16 @@ def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMa
             f"{listing((change['name'] for change in plan.changes), 3)}. allocation.json lists them."
         )
     return Goal(replace(problem, units=plan.units), None, plan, trained)
+
+
+def within_ranges(goal: Goal, ranges: Ranges, target: Target) -> Goal:
+    """Without the schemes whose kernels the activations would overflow."""
+    problem = goal.problem
+    units = [without_overflows(unit, ranges, problem.rules) for unit in problem.units]
+    if units == list(problem.units):
+        return goal
+    problem = replace(problem, units=units)
+    return replace(goal, problem=problem, budget=goal.budget and Budget.of(problem, target))
 
 
 def estimate_sensitivity(

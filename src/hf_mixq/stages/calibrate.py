@@ -14,10 +14,13 @@ from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.verify import require_gradients
 from hf_mixq.quant import Scheme
 from hf_mixq.quant.activations import INPUT_TYPES
+from hf_mixq.quant.ranges import Ranges, widest
 from hf_mixq.stages.calibration.collect import Sampling, measure
 from hf_mixq.stages.calibration.overfit import measured_overfit, most_samples
+from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
 from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.self_generation import generated_samples
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
@@ -103,6 +106,7 @@ def _tell_if_short(first: Sequence[Tensor], settings: CalibrationSettings, lengt
 def gather_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, rounder: type[Rounder]
 ) -> Samples:
+    require_gradients(model.runner)
     is_text, for_gptq = model.structure.task == Task.TEXT, rounder.needs is Needs.HESSIANS
     wanted, length, supply = settings.num_samples, encoder.length, SampleBuffer(_supply(model, encoder, settings))
     if not (first := supply.first(wanted)):
@@ -148,7 +152,8 @@ def refining_samples(
 
 def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: Iterable[Scheme] = ()) -> Measurement:
     """`schemes` are those that may be chosen."""
-    input_types = tuple(sorted({INPUT_TYPES.index(scheme.inputs) for scheme in schemes if scheme.inputs}))
+    roundings = {scheme.as_served().inputs for scheme in schemes}
+    input_types = tuple(place for place, rounding in enumerate(INPUT_TYPES) if rounding in roundings)
     # An imatrix may go to other tools, so it is of the text as given. An embedding model fared worse with swaps.
     swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
     swappable = encoder.ordinary[: None if swaps else 0]
@@ -159,6 +164,14 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     )
     overfit = measured_overfit(found, model.structure, top_k(model.runner.text_config)) if swaps else None
     return found if overfit is None else _with_more_text(model, encoder, samples, found, overfit)
+
+
+def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Ranges:
+    """For a run that rounds without statistics. Its types must still hold the activations."""
+    if settings.dataset is None:
+        return measure_ranges(model, own_samples(encoder))
+    given = itertools.islice(dataset_supply(model.runner, encoder, settings), settings.num_samples)
+    return measure_ranges(model, list(given) or own_samples(encoder))
 
 
 def _with_more_text(
@@ -178,5 +191,6 @@ def _with_more_text(
         swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]
         measured = replace(measured, added=added, added_swapped=swapped, written=measured.written + len(written))
         weights = [settings.effort.dataset_weight] * len(given) + [1] * len(written)
-        measured = replace(measured, weights=[*measured.weights, *weights])
+        ranges = widest(measured.ranges, measure_ranges(model, swapped, measured.batch_size))
+        measured = replace(measured, weights=[*measured.weights, *weights], ranges=ranges)
     return replace(measured, overfit=overfit * first / measured.first_round)

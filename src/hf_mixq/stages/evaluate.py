@@ -56,7 +56,7 @@ def evaluate(
 
 
 def _reference(model: FloatModel, text: HeldOut) -> Reference:
-    return Reference(model.runner, text, model.cache / "references" / model.identity, model.group)
+    return Reference(model.runner, text, model.cache)
 
 
 def _judge_uniform(
@@ -79,11 +79,11 @@ def _judge_uniform(
         rounder.find_peaks(index, block)
         Rounded(caches=rounder.cache_scales).apply(block, runner)
         for stack, matrix in rounder.round_block(index, block, [one for one in layers if one.name in rounder.schemes]):
-            set_stack(runner.module_of(block, stack.first), stack, matrix)
+            set_stack(runner.module_of(block, stack.first), stack, replace(matrix, scheme=matrix.scheme.as_served()))
         return block
 
     try:
-        ends = replace(results.read(None), vectors={}).around_blocks(runner)
+        ends = replace(results.read(None).as_served(), vectors={}).around_blocks(runner)
         quality = reference.judge(runner, ends, opener, "Evaluating uniform")
     except MixqError:  # its logits are not finite, which is no reason to lose the run
         return None
@@ -100,11 +100,11 @@ def _shipped(runner: Runner, results: RoundedModel) -> tuple[dict[str, nn.Module
     """The modules that change outside the blocks, and what opens each packed block."""
 
     def opener(index: int) -> nn.Module:
-        rounded = results.read(index)
+        rounded = results.read(index).as_served()
         block = rounded.only(batched=True).apply(runner.open(index), runner)
         return packed_block(block, runner.structure, rounded.only(batched=False).layers)
 
-    return results.read(None).around_blocks(runner), opener
+    return results.read(None).as_served().around_blocks(runner), opener
 
 
 def _judge(reference: Reference, results: RoundedModel) -> Figures:

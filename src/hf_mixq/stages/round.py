@@ -21,8 +21,7 @@ from hf_mixq.stages.rounding.refine import Student, refine
 from hf_mixq.stages.rounding.results import ResumeState, Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
-from hf_mixq.utils import fingerprint
-from hf_mixq_spec import __version__, note
+from hf_mixq_spec import note
 from hf_mixq_spec.settings import RoundingSettings
 
 
@@ -57,12 +56,12 @@ def round_by_plan(
     )
     settings = (rounder.name, inputs.seed, inputs.imported and inputs.imported.digest)
     folding = (inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
-    key = fingerprint(__version__, model.identity, text, settings, folding, plan.packed, model.group)
-    results = resume.open(model.cache / "resume" / key, plan)
+    key = (text, settings, folding, plan.packed, model.group)
+    results = resume.open(model.cache.path("resume", *key), plan)
     round_model(rounder(model.runner, model.group, plan.packed, inputs), results)
     if not measured or not (samples := inputs.refining(plan.bpw)):
         return results
-    refined, parts = resume.open(model.cache / "resume" / f"{key}-refined", plan), model.runner.structure.by_block
+    refined, parts = resume.open(model.cache.path("resume", *key, "refined"), plan), model.runner.structure.by_block
     if not all(model.group.gather(all(map(refined.has, parts)))):
         student = Student(model.runner, results, inputs.vectors)
         if not refine(student, samples, measured.batch_size, model.group, refined.folder):

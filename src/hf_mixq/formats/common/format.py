@@ -14,6 +14,7 @@ from hf_mixq.formats.common.serving import Beside, Use, in_server, in_transforme
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.miniature import Cutting
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
@@ -29,6 +30,15 @@ def most_common(schemes: Iterable[Scheme]) -> Scheme:
     return Counter(scheme for scheme in schemes if not scheme.is_float).most_common(1)[0][0]
 
 
+def _in_bfloat16(config: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {**config, "dtype": "bfloat16"}
+    if "torch_dtype" in config:
+        changed["torch_dtype"] = "bfloat16"
+    if isinstance(config.get("text_config"), dict):
+        changed["text_config"] = _in_bfloat16(config["text_config"])
+    return changed
+
+
 @dataclass(frozen=True)
 class Prepared:
     """What a format makes of a model before the work."""
@@ -40,11 +50,13 @@ class Prepared:
     preset_bytes: Callable[[str], int] | None = None  # if the format's presets are sizes
     usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
-    side_bytes: int = 0  # of weights in other files, which no size counts but the runtime loads
+    side_bytes: int = 0  # of memory for a projector, which no size counts but the runtime loads
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
 
     def sized(self, target: Target) -> Target:
-        return replace(target, size=self.preset_bytes(target.preset)) if target.preset and self.preset_bytes else target
+        if target.preset and self.preset_bytes and not target.bpw:  # a preset of one type has a bit rate already
+            return replace(target, size=self.preset_bytes(target.preset))
+        return target
 
 
 @dataclass(frozen=True)
@@ -102,7 +114,12 @@ class Format:
 
     @classmethod
     def prepare(
-        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), target: Target | None = None
+        cls,
+        model: FloatModel,
+        base: Path | None,
+        rounded: Collection[str] = (),
+        target: Target | None = None,
+        has_projector: bool = True,
     ) -> Prepared:
         """With the weights at hand. `base` is a file to start from, in which the `rounded` layers may differ."""
         return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
@@ -166,6 +183,8 @@ class Format:
         settings = {
             key: one for key, one in model.config.items() if key not in ("quantization", "transformers_weights")
         }
+        if self.needs_bfloat16:  # loaders run a checkpoint that says float32 in fp16
+            settings = _in_bfloat16(settings)
         (folder / CONFIG).write_text(to_json(self.config(settings, first)), "utf-8")
 
     def transformers_config(self) -> Any:
@@ -196,6 +215,10 @@ class Format:
         return self.fields.get("hf_mixq") or {}
 
     @property
+    def needs_bfloat16(self) -> bool:
+        return bool(self.provenance.get("needs_bfloat16"))
+
+    @property
     def unreadable(self) -> str | None:
         """Why hf-mixq can't unpack this checkpoint, if it can't."""
         return f"its quant_method is {self.method!r}, which hf-mixq doesn't know"
@@ -219,6 +242,11 @@ class Format:
     def loader(cls) -> Loader | None:
         """The real one, if it is installed."""
         return None
+
+    @classmethod
+    def cutting(cls, text_config: Any) -> Cutting:
+        """What its loader needs of a small copy."""
+        return Cutting()
 
     def config_faults(self, runtime: Runtime) -> Iterator[str]:
         yield from filter(None, [self.unreadable])

@@ -103,6 +103,7 @@ class ModelLayout:
     task: Task = Task.TEXT
     expert_names: Mapping[str, str] = field(default_factory=dict)  # where Transformers knows them by others than ours
     rounds_cache: bool = False
+    needs_bfloat16: bool = False  # its activations overflow fp16
 
     @property
     def packed(self) -> dict[str, Scheme]:
@@ -115,6 +116,7 @@ class ModelLayout:
             "runtime": self.runtime.name,
             "tensor_parallel": self.tensor_parallel,
         }
+        found |= {"needs_bfloat16": True} if self.needs_bfloat16 else {}
         return found | ({} if self.task == Task.TEXT else {"task": self.task.value})
 
 

@@ -5,9 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from importlib.metadata import version
 from typing import Any, Self
 
 import torch
+from packaging.version import Version
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared
@@ -85,6 +87,14 @@ def _matches(spellings: Collection[str], target: str) -> bool:
 def _is_positive(tensor: LazyTensor) -> bool:
     values = tensor.read().float()
     return bool(((values > 0) & values.isfinite()).all())
+
+
+def _installed_objection(scheme: Scheme) -> str | None:
+    """vLLM has its own loader, and pins a version in which Transformers' can't read zero points."""
+    installed = version("compressed-tensors")
+    if not scheme.sym and Version(installed) < Version("0.21"):
+        return f"With compressed-tensors {installed}, Transformers loads no asymmetric layers; that takes 0.21"
+    return None
 
 
 class CompressedTensorsFormat(Format):
@@ -247,7 +257,8 @@ class CompressedTensorsFormat(Format):
     @classmethod
     def loader(cls) -> Loader:
         # FP4 unpacks to bf16 at the first call, whatever the model's type, so that must come before any cast.
-        return stock_loader(lambda model: model.hf_quantizer.compressor.decompress_model(model), dtype=torch.float32)
+        loader = stock_loader(lambda model: model.hf_quantizer.compressor.decompress_model(model), dtype=torch.float32)
+        return replace(loader, objection=_installed_objection)
 
     def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
         for name in (key.rpartition(".")[0] for key in tensors if key.endswith(".weight_packed")):

@@ -84,7 +84,7 @@ READERS = (
     _reader(
         TRANSFORMERS, TENSOR_CORE_TYPES, expert_types=("FP8",), widest_asymmetric=8, uniform_experts=True,
         needs_packed_experts=True, asymmetric_experts=False,
-        special_cases=(SpecialCase.ENCODER, SpecialCase.FLOAT_HEAD),
+        special_cases=(SpecialCase.JOINED, SpecialCase.ENCODER, SpecialCase.FLOAT_HEAD),
     ),
     replace(OWN_MODULES, rare_widths=(*OWN_MODULES.rare_widths, *TYPES)),
 )  # fmt: skip
@@ -93,7 +93,7 @@ READERS = (
 GPUS = {
     "FP8": "natively on sm89 and later (RTX 40, L40S, H100, Blackwell); with weights only from sm75 (T4, A100)",
     "FP8_BLOCK": "natively on sm90 and later (H100, Blackwell); with weights only from sm75 (T4, A100)",
-    "W8A8": "natively on sm75 and later (T4, A100, H100)",
+    "W8A8": "natively on sm75 to sm90 (T4, A100, H100), and not on Blackwell",
     "NVFP4": "natively on sm100 and later (Blackwell); with weights only from sm75 (T4, A100, H100)",
     "NVFP4A16": "with weights only, on sm75 and later (T4, A100, H100, Blackwell)",
     "MXFP4": "natively on sm100 and later (Blackwell); with weights only from sm80 (A100, H100)",

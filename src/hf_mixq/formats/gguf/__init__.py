@@ -1,7 +1,6 @@
 """GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
 
 import math
-import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,32 +16,36 @@ from transformers import PreTrainedModel
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
 from hf_mixq.formats.common.serving import Beside, Use
-from hf_mixq.formats.gguf.converter import convert
+from hf_mixq.formats.gguf.converter import Converter, convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
+from hf_mixq.formats.gguf.metadata import without_local_paths
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
-from hf_mixq.formats.gguf.ollama import go_template
-from hf_mixq.formats.gguf.placement import PART_BYTES, Placement, Template
+from hf_mixq.formats.gguf.placement import PART_BYTES, SPLIT_BYTES, Placement, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
-from hf_mixq.formats.gguf.serving import in_llama_cpp
+from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_flags
+from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
 from hf_mixq.formats.gguf.template import as_in_template, find_template
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower, with_all_tables
+from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
 from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.utils import read_json
-from hf_mixq_spec import MixqError, Target, note, warn
+from hf_mixq_spec import Target, note
 
-# Their kernels keep the sum of 32 inputs in fp16, which one massive activation overflows.
+# Q4_K and Q5_K are as good in fewer bytes, and the kernels for these keep sums in fp16 even on a CPU.
 _ONLY_IF_NAMED = (GGML_TYPES["Q4_1"], GGML_TYPES["Q5_1"])
 _LLAMA_CPP = Runtime(
     LLAMA_CPP, tuple(one for one in GGML_TYPES.values() if one not in _ONLY_IF_NAMED), _ONLY_IF_NAMED,
     stacks_experts=True, packs_embedding=True, packs_subclasses=True, special_cases=tuple(SpecialCase),
     kernel_times=KERNEL_TIMES, to_go_smaller="", narrowest_embedding=GGML_TYPES["Q2_K"],
+    fp16_sums=("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "IQ1_S"),  # on CUDA and Vulkan
+    fp16_inputs=("IQ1_M",),  # CUDA has no batched kernel for it
 )  # fmt: skip
 
 _SUPER_BLOCK = 256
@@ -66,6 +69,7 @@ class GgufFormat(Format):
         cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
     ) -> Prepared:
         """All tensors besides the layers are in fp32."""
+        require_followed(model.config.get_text_config(), predicts_tokens=structure.task == Task.TEXT)
         structure = with_all_tables(structure, model)
         own = {layer.parameter for layer in structure.layers}
         total = sum(4 * one.numel() for key, one in model.named_parameters() if not (key in own or is_other_sense(key)))
@@ -74,11 +78,17 @@ class GgufFormat(Format):
             one.key: math.prod(one.shape) for one in names.unloaded
         }
         projector = GGML_TYPES["Q8_0"].packed_bytes(1, sum(count for key, count in towers.items() if is_tower(key)))
+        projector += projector_buffer(stored or model.config.to_dict()) if projector else 0
         return Prepared(structure, names, total, cls.build, shapes.file_bytes, side_bytes=projector)
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
         return in_llama_cpp(shape, use)
+
+    @classmethod
+    def exact_context(cls, text_config: Any) -> int | None:
+        window = ignored_window(text_config)
+        return window and (window - window % SHORTEST_CONTEXT or window)
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
@@ -90,11 +100,19 @@ class GgufFormat(Format):
 
     @classmethod
     def prepare(
-        cls, model: FloatModel, base: Path | None, rounded: Collection[str] = (), target: Target | None = None
+        cls,
+        model: FloatModel,
+        base: Path | None,
+        rounded: Collection[str] = (),
+        target: Target | None = None,
+        has_projector: bool = True,
     ) -> Prepared:
-        preset, counts_bytes = target.preset if target else None, bool(target and target.counts_bytes)
+        require_followed(model.runner.text_config, predicts_tokens=model.structure.task == Task.TEXT)
+        preset = target.preset if target else None
+        counts_bytes = bool(target and target.counts_bytes)
         model = model.with_structure(with_all_tables(model.structure, model.runner.model))
-        template, projector = find_template(model, base, rounded, preset), _projector(model, base, counts_bytes)
+        template = find_template(model, base, rounded, preset)
+        projector = _projector(model, base, counts_bytes) if has_projector else None
         assert template.shapes is not None
         layers = [layer for layer in model.structure.layers if layer.block is not None]
         unfit = sum(layer.weights for layer in layers if layer.columns % _SUPER_BLOCK)
@@ -112,7 +130,7 @@ class GgufFormat(Format):
                 "quant_method": cls.name,
                 "weights_file": file_name(layout.name, layout.layers, preset),
             }
-            fields["ollama_template"] = go_template(template.model) or ""
+            fields["server_flags"] = server_flags(model.source.origin.config if projector else {})
             if projector:
                 kind = max(projector.tensors.values(), key=lambda tensor: tensor.weights).type
                 fields["projector_file"] = projector_name(layout.name, kind)
@@ -124,11 +142,11 @@ class GgufFormat(Format):
         return Prepared(
             structure,
             model.names,
-            template.other_bytes,
+            template.other_bytes + SPLIT_BYTES * len(template.model.tensors) * counts_bytes,  # saving may split it
             build,
             *presets,
             template.tried_in,
-            projector.file_bytes if projector else 0,
+            projector.file_bytes + projector_buffer(model.source.origin.config) if projector else 0,
         )
 
     @classmethod
@@ -149,9 +167,6 @@ class GgufFormat(Format):
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
         path, template = folder / self.fields["weights_file"], self.template
-        sources = [*template.model.files, *(self.projector.files if self.projector else ())]
-        if gone := [file for file in sources if not file.exists()]:
-            raise MixqError(f"The float GGUF {gone[0]} is gone. Put it back, and save again.")
         assert template.shapes is not None
         numbers = {
             "general.file_type": file_type(path.name, template.shapes, self.size(model)[0]),
@@ -164,7 +179,8 @@ class GgufFormat(Format):
         if first != path and (card := folder / CARD).exists():  # it was split
             card.write_text(card.read_text("utf-8").replace(path.name, first.name), "utf-8")
         if self.projector:
-            shutil.copyfile(self.projector.files[0], folder / self.fields["projector_file"])
+            tensors = list(self.projector.tensors.values())
+            write_model(folder / self.fields["projector_file"], self.projector.metadata, tensors, PART_BYTES)
         if template.tried_in and is_installed():
             run_briefly(first)
 
@@ -192,13 +208,9 @@ class GgufFormat(Format):
 def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufModel | None:
     if not any(map(is_tower, model.source.tensors)):
         return None
-    try:
-        return GgufModel.open(
-            model.group.on_main(partial(convert, model, base if base and base.is_dir() else None, True, is_packed))
-        )
-    except MixqError as error:
-        warn(f"{error} The GGUF will be the language model alone.")
-        return None
+    converter = Converter(base if base and base.is_dir() else None)
+    path = model.group.on_main(partial(convert, model, converter, True, is_packed))
+    return without_local_paths(GgufModel.open(path), is_public=bool(model.source.origin.repo_id))
 
 
 def _rounded(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:

@@ -1,6 +1,7 @@
-"""A command line for the copy of llama.cpp's converter that auto-round bundles. It is run as a script, never imported.
+"""A command line for the copy of llama.cpp's converter that auto-round bundles.
 
-That copy is newer than the gguf package, and this fills the gaps between them.
+That copy is newer than the gguf package, and this fills the gaps between them. It changes that package for good, so
+`main` needs a process of its own.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import importlib
 import json
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,7 @@ def _has_mtp(folder: Path, depth: object) -> bool:
     return any(re.search(rf"(^|\.)mtp\.|(?<!visual)(^|model\.)layers\.{depth}\.", name) for name in names)
 
 
-def main() -> None:
+def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser()
     for name in ("home", "folder", "--outfile"):
         parser.add_argument(name, type=Path)
@@ -75,7 +77,7 @@ def main() -> None:
         parser.add_argument(name)
     for name in ("--mmproj", "--sentence-transformers-dense-modules"):
         parser.add_argument(name, action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     _fill_gaps(gguf)
     sys.path.append(str(args.home))
     conversion = importlib.import_module("conversion")
@@ -105,4 +107,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     gc.disable()  # the imports make millions of objects that last
-    main()
+    main(sys.argv[1:])

@@ -43,7 +43,9 @@ _IN_REPOSITORY = re.compile(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)")
 _LLAMA_LINE = re.compile(
     r"^(llama-cli|llama-server) (?:-m|--hf-repo \S+ --hf-file) (\S+)(?: --mmproj \S+)?", re.MULTILINE
 )
-_OLLAMA_LINE = re.compile(r"^(?:printf 'FROM \S+ |echo .FROM \./|ollama run hf\.co/\S+:)([\w.-]+).*$", re.MULTILINE)
+_OLLAMA_LINE = re.compile(
+    r"^(?:printf 'FROM \S+ |echo .FROM \./|echo FROM hf\.co/\S+:|ollama run hf\.co/\S+:)([\w.-]+).*$", re.MULTILINE
+)
 _LM_STUDIO_LINE = re.compile(r"^lms (import|get) .*$", re.MULTILINE)
 
 
@@ -161,7 +163,9 @@ class GgufFile(GgufModel):
 
         def for_ollama(match: re.Match[str]) -> str:
             label = label_of(match[1])
-            return f"ollama run hf.co/{repo_id}:{label if label in GGUF_PRESETS else match[1]}"
+            source = f"hf.co/{repo_id}:{label if label in GGUF_PRESETS else match[1]}"
+            context = re.search(r"echo PARAMETER num_ctx \d+ .*", match[0])
+            return f"echo FROM {source} > Modelfile && {context[0]}" if context else f"ollama run {source}"
 
         usage = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", usage)
         return _LM_STUDIO_LINE.sub(f"lms get https://huggingface.co/{repo_id}", _OLLAMA_LINE.sub(for_ollama, usage))

@@ -55,6 +55,11 @@ class GgufTensor:
     nbytes: int
     read: Callable[[], NDArray[np.uint8]]  # [..., bytes of a row]
 
+    @classmethod
+    def of(cls, name: str, values: Tensor) -> Self:
+        data = values.float().contiguous().numpy().view(np.uint8)
+        return cls(name, "F32", tuple(values.shape), data.nbytes, lambda: data)
+
     @property
     def weights(self) -> int:
         return math.prod(self.shape)

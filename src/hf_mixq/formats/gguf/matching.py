@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
 from hf_mixq.formats.gguf.placement import Placement
+from hf_mixq.formats.gguf.presets import is_packable
 from hf_mixq.formats.gguf.rows import apartness, is_related, match_rows, probe_rows
+from hf_mixq.hf.model.key_mapping import is_pooler
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
+from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower
 from hf_mixq.quant import Layer, Stack
 from hf_mixq.utils import track
 from hf_mixq_spec import MixqError
@@ -28,6 +30,7 @@ _WEIGHTS_AT_ONCE = 1 << 24
 class Match:
     placements: dict[str, list[Placement]] = field(default_factory=dict)  # by tensor
     differing: list[str] = field(default_factory=list)  # layers whose values the GGUF has only roughly, or not at all
+    absent: list[str] = field(default_factory=list)  # the model's layers, norms and biases that it has in no form
     foreign: list[str] = field(default_factory=list)  # its norms and biases that are not the model's
 
     @property
@@ -51,7 +54,9 @@ class _Part:
     def __init__(self, runner: Runner, index: int | None, match: Match) -> None:
         self.runner, self.match, self.layers = runner, match, runner.structure.by_block[index]
         self.block = None if index is None else runner.open(index)
+        self.index = index
         self.taken: set[str] = set()
+        self.unexplained: list[str] = []
         self.by_expert: dict[int | None, list[Layer]] = defaultdict(list)
         for layer in self.layers:
             self.by_expert[layer.expert.index if layer.expert else None].append(layer)
@@ -76,7 +81,26 @@ class _Part:
                 self._is_same(values, t.values().flatten().sort().values, t) for t in twins
             ):
                 self.match.differing.append(layer.name)
-        self.match.foreign += self._foreign([tensor for tensor in left if len(tensor.shape) == 1])
+        self._compare_vectors([tensor for tensor in left if len(tensor.shape) == 1])
+        self._find_absent(left)
+
+    def _find_absent(self, left: Sequence[GgufTensor]) -> None:
+        """The converter may change values in any way, so only a lack of room for them shows that some are missing."""
+        unplaced = {
+            layer.name: layer.weights
+            for layer in self.layers
+            if layer.name not in self.taken and not layer.float_reason
+        }
+        if sum(unplaced.values()) > sum(tensor.weights for tensor in left if len(tensor.shape) > 1):
+            self.match.absent += unplaced
+        vectors = {name: len(vector) for name, vector in self._vectors().items() if vector.any() or "norm" in name}
+        room = sum(
+            tensor.weights
+            for tensor in left
+            if "weight" not in tensor.name or not is_packable(tensor.name, tensor.shape)
+        )
+        if sum(vectors.values()) > room:
+            self.match.absent += [name for name in vectors if name in self.unexplained]
 
     def weight(self, layer: Layer) -> Tensor:
         return (stack := Stack((layer,))).each(self.runner.weight(self.block, stack))[0].cpu()
@@ -134,32 +158,43 @@ class _Part:
             self.match.differing.append(layer.name)
         return Placement((layer.name,), None if len(rows) == layer.rows else rows.where(rows < shared, -1))
 
-    def _vectors(self) -> Iterator[Tensor]:
-        model, blocks = self.runner.model, f"{self.runner.structure.block_list}."
-        module: nn.Module = model if self.block is None else self.block
-        for key, tensor in module.state_dict().items():
-            if tensor.ndim == 1 and (self.block is not None or not (key.startswith(blocks) or is_other_sense(key))):
+    def _vectors(self) -> dict[str, Tensor]:
+        """The norms and biases, each with its values sorted."""
+        structure = self.runner.structure
+        module: nn.Module = self.runner.model if self.block is None else self.block
+        prefix = "" if self.index is None else f"{structure.block_name(self.index)}."
+        vectors = {}
+        for key, tensor in module.named_parameters():
+            is_elsewhere = (
+                key.startswith(f"{structure.block_list}.") or is_other_sense(key) or is_tower(key) or is_pooler(key)
+            )
+            if tensor.ndim == 1 and not is_elsewhere:
                 owner, _, name = key.rpartition(".")
-                yield read_tensor(module.get_submodule(owner), name).cpu().float().sort().values
+                vectors[prefix + key] = read_tensor(module.get_submodule(owner), name).cpu().float().sort().values
+        return vectors
 
-    def _foreign(self, tensors: Sequence[GgufTensor]) -> list[str]:
-        """Those that equal none of the model's vectors, where the model has one of that length that equals none."""
-        ours, loaded = list(self._vectors()), self.runner.model.dtype
-        unexplained, found = set(range(len(ours))), []
+    def _compare_vectors(self, tensors: Sequence[GgufTensor]) -> None:
+        """A tensor is foreign if it equals none of the model's vectors, and one of that length equals no tensor."""
+        loaded = self.runner.model.dtype
+        ours = {name: vector.to(loaded).float() for name, vector in self._vectors().items()}
+        self.unexplained = list(ours)
+        strangers = []
         for tensor in (tensor for tensor in tensors if tensor.type in FLOAT_TYPES):
             values = tensor.values()
             # Converters add 1 to some norms, and store a decay rate in place of its logarithm.
             forms = [(values, 0.0), (values - 1, 1e-3), (values.neg().log(), 1e-3)]
             twins = {
-                number
+                name
                 for form, slack in forms
-                for number, vector in enumerate(ours)
-                if len(vector) == len(form)
-                and form.sort().values.to(loaded).float().allclose(vector.to(loaded).float(), 1e-6, slack)
+                for name, vector in ours.items()
+                if len(vector) == len(form) and form.sort().values.to(loaded).float().allclose(vector, 1e-6, slack)
             }
-            unexplained.discard(min(twins & unexplained, default=-1))
-            found += [] if twins else [tensor]
-        return [tensor.name for tensor in found if any(len(ours[number]) == tensor.weights for number in unexplained)]
+            if explained := [name for name in self.unexplained if name in twins]:
+                self.unexplained.remove(explained[0])
+            if not twins:
+                strangers.append(tensor)
+        lengths = {len(ours[name]) for name in self.unexplained}
+        self.match.foreign += [tensor.name for tensor in strangers if tensor.weights in lengths]
 
 
 def column_run(columns: Tensor | None) -> int:
@@ -183,5 +218,6 @@ def joined_mla(tensors: Mapping[str, GgufTensor], block: int | None) -> GgufTens
     keys, values = (tensors.get(f"blk.{block}.attn_{part}_b.weight") for part in "kv")
     if not (keys and values):
         return None
-    data = torch.cat([keys.values().mT, values.values()], 1).flatten(0, 1).numpy()
-    return GgufTensor(f"blk.{block}.attn_kv_b.weight", "F32", data.shape, data.nbytes, lambda: data.view("uint8"))
+    return GgufTensor.of(
+        f"blk.{block}.attn_kv_b.weight", torch.cat([keys.values().mT, values.values()], 1).flatten(0, 1)
+    )

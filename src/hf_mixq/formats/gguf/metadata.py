@@ -1,38 +1,125 @@
 """Holds a float GGUF's metadata against the model, and mends what differs. What can't be mended is refused."""
 
 import json
+import math
 import re
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from gguf import ExpertGatingFuncType, PoolingType
+from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
+from hf_mixq.formats.gguf.settings import has_windows
 from hf_mixq.formats.gguf.vocabulary import special_keys, vocabulary_keys
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.settings import full_attention_period, local_rope_of, rope_of
+from hf_mixq.hf.model.structure import context_length
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.tokenizers import stop_tokens
 from hf_mixq_spec import MixqError
 
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
-_USUAL_THETA, _GEMMA3_PERIOD = 10_000.0, 6  # what llama.cpp assumes
+_USUAL_THETA = 10_000.0  # what llama.cpp assumes
+_USUAL_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "cohere2": 4, "olmo2": 4}  # of the blocks with full attention
 _FACTORS = "rope_freqs.weight"
+# Settings that mean the same on both sides: the key of the metadata, by the config's name.
+PLAIN_SETTINGS = {
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_eps": "attention.layer_norm_epsilon",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "logit_scale": "logit_scale",
+    "clip_qkv": "attention.clamp_kqv",
+    "use_parallel_residual": "use_parallel_residual",
+    "num_experts_per_tok": "expert_used_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_topk_prob": "expert_weights_norm",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+}
+_ADDED_IF_ABSENT = ("final_logit_softcapping", "norm_topk_prob", "routed_scaling_factor")
+_LOCAL_PATH = re.compile(r"^(/|~|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file:)|huggingface\.co/([/~.]|[A-Za-z]:)")
+_LINEAGE = ("general.base_model.", "general.dataset.")
 
 
-def mended(gguf: GgufModel, model: FloatModel) -> GgufModel:
-    config = model.runner.text_config
-    keys = _rope_keys(gguf, config) | _pooling_keys(gguf, model) | _routing_keys(gguf)
-    gguf = _with_rope_factors(gguf.changed(keys), config)
-    if (tokenizer := model.tokenizer) is None:
+def mended(gguf: GgufModel, model: FloatModel, config: Any) -> GgufModel:
+    """`config` is that of the language model, or of a small copy of it."""
+    gguf = with_settings(gguf.changed(_pooling_keys(gguf, model) | _routing_keys(gguf)), config)
+    tokenizer = model.tokenizer
+    if tokenizer is None:
         return gguf
-    gguf = gguf.changed(vocabulary_keys(gguf, tokenizer))
-    if gguf.get("{}.vocab_size") and (tokens := gguf.get("tokenizer.ggml.tokens")):
+    gguf = gguf.changed(vocabulary_keys(gguf, tokenizer, predicts_tokens=model.structure.task == Task.TEXT))
+    tokens = gguf.get("tokenizer.ggml.tokens")
+    if tokens and gguf.get("{}.vocab_size"):
         gguf = gguf.changed({"{}.vocab_size": len(tokens)})
     return gguf.changed(special_keys(gguf, tokenizer, _stops(model)))
+
+
+def with_settings(gguf: GgufModel, config: Any) -> GgufModel:
+    """With all of the config that decides what is computed from given tokens."""
+    keys = _plain_keys(gguf, config) | _window_keys(gguf, config) | _rope_keys(gguf, config)
+    return _with_rope_factors(gguf.changed(keys), config)
+
+
+def without_local_paths(gguf: GgufModel, is_public: bool) -> GgufModel:
+    """The converter copies a fine-tune's card, where trainers name the base and the data by their folders."""
+
+    def holds_path(value: object) -> bool:
+        return any(_LOCAL_PATH.search(str(item)) for item in (value if isinstance(value, list) else [value]))
+
+    leaking = [key for key, datum in gguf.metadata.items() if key.startswith("general.") and holds_path(datum.value)]
+    # The converter spreads a path over several keys, and a relative one looks like a name on the Hub.
+    lineage = [] if is_public and not leaking else [key for key in gguf.metadata if key.startswith(_LINEAGE)]
+    return gguf.changed(dict.fromkeys([*leaking, *lineage]))
+
+
+def _plain_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
+    keys = {}
+    for name, suffix in PLAIN_SETTINGS.items():
+        key, value = f"{{}}.{suffix}", getattr(config, name, None)
+        stored = gguf.get(key)
+        if isinstance(stored, int | float) and isinstance(value, int | float):
+            keys[key] = type(stored)(value)
+        elif stored is None and value and name in _ADDED_IF_ABSENT and _reads(gguf, name):
+            keys[key] = value if isinstance(value, bool) else float(value)
+        elif stored and value is None and hasattr(config, name) and name == "final_logit_softcapping":
+            keys[key] = 0.0
+    return keys
+
+
+def _reads(gguf: GgufModel, setting: str) -> bool:
+    """Whether llama.cpp looks for a setting that the converter leaves out when it is off."""
+    readers = ("gemma3", "gemma4") if "softcapping" in setting else ("deepseek2", "glm4moe")
+    return gguf.get("general.architecture") in readers
+
+
+def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    period = full_attention_period(config)
+    if period and gguf.get("{}.full_attention_interval"):
+        keys["{}.full_attention_interval"] = period
+    kinds = getattr(config, "layer_types", None) or ()
+    is_causal = gguf.get("{}.attention.causal") is not False  # an encoder's window has two sides, counted otherwise
+    if "sliding_attention" not in kinds or not (is_causal and has_windows(config)):
+        return keys
+    keys["{}.attention.sliding_window"] = config.sliding_window
+    pattern = gguf.get("{}.attention.sliding_window_pattern")
+    usual = _USUAL_PERIODS.get(gguf.get("general.architecture"))
+    if isinstance(pattern, list):
+        keys["{}.attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds] + pattern[
+            len(kinds) :
+        ]
+    elif usual and period and period != min(pattern or usual, len(kinds) + 1):
+        keys["{}.attention.sliding_window_pattern"] = period
+    return keys
 
 
 def _routing_keys(gguf: GgufModel) -> dict[str, Any]:
@@ -50,42 +137,65 @@ def _stops(model: FloatModel) -> list[int]:
 
 def _rope_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
     """Other kinds of scaling than these become tensors or a changed base, which only the converter knows."""
-    every = getattr(config, "rope_parameters", None) or {}
-    rope, local = every.get("full_attention", every), every.get("sliding_attention") or {}
-    if (kind := rope.get("rope_type")) not in ("default", "linear", "yarn", "llama3") or "rope_theta" not in rope:
+    rope = rope_of(config)
+    kind = rope.get("rope_type")
+    if kind not in ("default", "linear", "yarn", "llama3", "longrope") or "rope_theta" not in rope:
         return {}
     keys: dict[str, Any] = {}
-    for key, theta in (("{}.rope.freq_base", rope["rope_theta"]), ("{}.rope.freq_base_swa", local.get("rope_theta"))):
+    bases = {"{}.rope.freq_base": rope["rope_theta"], "{}.rope.freq_base_swa": local_rope_of(config).get("rope_theta")}
+    for key, theta in bases.items():
         if theta and (gguf.get(key) or theta != _USUAL_THETA):
             keys[key] = float(theta)
     if kind in ("linear", "yarn") and rope.get("factor"):
         keys |= {"{}.rope.scaling.type": kind, "{}.rope.scaling.factor": float(rope["factor"])}
-        if kind == "yarn":
-            keys["{}.rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     elif gguf.get("{}.rope.scaling.type") in ("linear", "yarn"):
         keys |= {key: None for key in gguf.metadata if re.search(r"\.rope\.scaling\.(?!finetuned)", key)}
-    if gguf.changed(keys).metadata != gguf.metadata and (context := getattr(config, "max_position_embeddings", None)):
-        keys["{}.context_length"] = context
-    kinds = getattr(config, "layer_types", None) or ()
-    if gguf.get("general.architecture") == "gemma3" and "full_attention" in kinds:
-        period = kinds.index("full_attention") + 1
-        keys |= {"{}.attention.sliding_window_pattern": period} if period != _GEMMA3_PERIOD else {}
+    if kind in ("yarn", "longrope"):
+        keys["{}.rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    keys |= _attention_factor_keys(gguf, config)
+    if gguf.changed(keys).metadata != gguf.metadata and context_length(config):
+        keys["{}.context_length"] = context_length(config)
     return keys
 
 
+def _attention_factor_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
+    """llama.cpp multiplies the rope's sines and cosines by this, and under YaRN by the usual factor too."""
+    rope, key = rope_of(config), "{}.rope.scaling.attn_factor"
+    wanted = 1.0
+    if gguf.get("{}.rope.scaling.yarn_log_multiplier") and rope["rope_type"] == "yarn":
+        return {}  # then it follows mscale_all_dim by itself
+    if rope["rope_type"] in ("yarn", "longrope"):
+        layer_type = "full_attention" if "full_attention" in config.rope_parameters else None
+        _, wanted = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
+    if rope["rope_type"] == "yarn":
+        wanted /= 1 + 0.1 * math.log(max(rope.get("factor") or 1, 1))
+    return {} if math.isclose(wanted, gguf.get(key) or 1.0, rel_tol=1e-4) else {key: float(wanted)}
+
+
 def _with_rope_factors(gguf: GgufModel, config: Any) -> GgufModel:
-    """Llama 3's scaling is a tensor: what each frequency is divided by."""
-    if gguf.get("general.architecture") != "llama" or not (rope := getattr(config, "rope_parameters", None)):
+    """Llama 3's scaling and LongRoPE are tensors: what each frequency is divided by."""
+    rope = rope_of(config)
+    if not rope or gguf.get("general.architecture") not in ("llama", "phi3"):
         return gguf
-    if rope.get("rope_type") != "llama3":
-        return replace(gguf, tensors={name: one for name, one in gguf.tensors.items() if name != _FACTORS})
-    scaled = ROPE_INIT_FUNCTIONS["llama3"](config)[0]
-    factors = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled
-    if (own := gguf.tensors.get(_FACTORS)) and own.shape == factors.shape and own.values().allclose(factors, 1e-4):
-        return gguf
-    data = factors.float().numpy().view(np.uint8)
-    tensor = GgufTensor(_FACTORS, "F32", (len(factors),), data.nbytes, lambda: data)
-    return replace(gguf, tensors=gguf.tensors | {_FACTORS: tensor})
+    wanted = {}
+    if rope.get("rope_type") == "llama3":
+        wanted[_FACTORS] = llama3_factors(config)
+    if rope.get("rope_type") == "longrope":
+        wanted = {
+            f"rope_factors_{kind}.weight": torch.tensor(rope[f"{kind}_factor"]).float() for kind in ("long", "short")
+        }
+    tensors = {name: tensor for name, tensor in gguf.tensors.items() if name in wanted or not name.startswith("rope_f")}
+    for name, factors in wanted.items():
+        stored = tensors.get(name)
+        if not (stored and stored.shape == factors.shape and stored.values().allclose(factors, 1e-4)):
+            tensors[name] = GgufTensor.of(name, factors)
+    return replace(gguf, tensors=tensors)
+
+
+def llama3_factors(config: Any) -> Tensor:
+    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
+    plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
+    return (plain / scaled).float()
 
 
 def _pooling_keys(gguf: GgufModel, model: FloatModel) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How the tensors of a float GGUF are made from a model's layers."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,6 +12,7 @@ from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.quant import Scheme
 
 PART_BYTES = 48_000_000_000  # the Hub's advice is 50 GB at most, and Ollama reads no split model
+SPLIT_BYTES = 144  # at least what one more part adds: its header, its keys and its padding
 _FRAME_BYTES = 256  # at least a file's header, its padding and the keys that we or a split add
 REWRITTEN = re.compile(r"split\.|quantize\.|general\.(alignment|file_type|quantization_version)$")
 
@@ -43,6 +44,7 @@ class Template:
     fixed: Mapping[str, Scheme] = field(default_factory=dict)  # tensors that are rounded to nearest as they are saved
     shapes: Shapes | None = None  # of the file that llama-quantize would be given
     tried_in: tuple[str, ...] = ()  # the build of llama.cpp that ran it
+    unfollowed: Collection[str] = ()  # layers that llama.cpp would take packed, if we knew their place
 
     def layers_of(self, tensor: str) -> list[str]:
         return [name for placement in self.placements.get(tensor, ()) for name in placement.layers]

@@ -1,5 +1,6 @@
 """Finds which rows of some matrices another matrix is made of, from their values. Either side may be quantized."""
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,7 @@ _PROBES = 64
 _COLUMNS = 2048  # that are compared
 _ROWS_AT_ONCE = 2048
 _MOST_ROUNDS = 64
+_VANISHING = 1e-12
 # A squared distance as a share of both squared lengths. Unrelated rows give 1, and a row rounded to 2 bits about 0.1.
 _RELATED = 0.35
 
@@ -35,9 +37,23 @@ def _nearest(rows: Tensor, among: Tensor) -> Tensor:
     return torch.cat([torch.addmm(halves, some, among.T, alpha=-1).argmin(1) for some in rows.split(_ROWS_AT_ONCE)])
 
 
+def _pair_equal(rows: Tensor, among: Tensor) -> Tensor:
+    """A place of its own for each row that `among` has exactly, or −1. Copies, such as dead rows, pair up in order."""
+    free: dict[bytes, deque[int]] = defaultdict(deque)
+    for place, row in enumerate(among.numpy()):
+        free[row.tobytes()].append(place)
+    twins = (free.get(row.tobytes()) for row in rows.numpy())
+    return torch.tensor([places.popleft() if places else -1 for places in twins])
+
+
+def _without_vanishing(matrix: Tensor) -> Tensor:
+    """Rows so small that no type stores them become zeros, since their distances would underflow."""
+    return matrix.where(matrix.abs().amax(1, keepdim=True) > _VANISHING, 0.0) + 0.0  # the sum turns −0 into 0
+
+
 def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
     """A place of its own in `among` for each row, or −1. Of the rows that want one place, the nearest gets it."""
-    places = torch.full((len(rows),), -1)
+    places = _pair_equal(rows, among)
     for _ in range(_MOST_ROUNDS):
         waiting, free = (places < 0).nonzero()[:, 0], torch.ones(len(among) + 1, dtype=torch.bool)
         free[places] = False
@@ -48,10 +64,6 @@ def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
         first = torch.full((len(among),), len(rows)).scatter_reduce_(0, wanted[order], torch.arange(len(order)), "amin")
         winners = order[first[first < len(rows)]]
         places[waiting[winners]] = wanted[winners]
-        # Dead rows all want the same place, and any order serves them.
-        dead = [side[~matrix[side].any(1)] for side, matrix in (((places < 0).nonzero()[:, 0], rows), (left, among))]
-        dead[1] = dead[1][~torch.isin(dead[1], places)]
-        places[dead[0][: len(dead[1])]] = dead[1][: len(dead[0])]
     return places
 
 
@@ -61,7 +73,8 @@ def match_rows(target: Tensor, candidates: Sequence[Tensor]) -> tuple[list[int],
     Of candidates that are alike, the first is taken.
     """
     step = -(-target.shape[1] // _COLUMNS)
-    target, candidates, probed = target[:, ::step], [one[:, ::step] for one in candidates], probe_rows(len(target))
+    target, *candidates = (_without_vanishing(matrix[:, ::step]) for matrix in (target, *candidates))
+    probed = probe_rows(len(target))
     probes = target[probed]
     if not candidates:
         return None

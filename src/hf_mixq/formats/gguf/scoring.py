@@ -3,15 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor, nn
 
-from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, joined_mla, match_gguf, require_all_blocks
 from hf_mixq.formats.gguf.placement import Placement
-from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_weights
+from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_parameter, set_weights
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import with_all_tables
 from hf_mixq.quant import Layer, Stack
+from hf_mixq.quant.activations import GGML_INPUTS, Activations
 from hf_mixq_spec import MixqError, listing
 
 
@@ -39,6 +41,12 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
         )
 
     placed = match.layers
+    roundings = {
+        layer: _input_rounding(gguf.tensors[tensor])
+        for tensor, placements in match.placements.items()
+        for placement in placements
+        for layer in placement.layers
+    }
 
     def opener(index: int) -> nn.Module:
         block, layers = runner.open(index), [one for one in structure.by_block[index] if one.name in placed]
@@ -51,6 +59,7 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             set_weights(
                 runner.module_of(block, layer), stack, stack.join([weights[layer.name]]).to(runner.devices[index])
             )
+            round_inputs(runner.module_of(block, layer), roundings.get(layer.name), None)
         return block
 
     def end(module: str, layer: Layer, tensor: str) -> nn.Module:
@@ -59,6 +68,8 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
         set_parameter(
             twin, "weight", _weights(runner, None, [layer], gguf, {tensor: match.placements[tensor]})[layer.name]
         )
+        if module == structure.head:
+            round_inputs(twin, _input_rounding(gguf.tensors[tensor]), None)
         return twin
 
     ends = {}
@@ -70,6 +81,11 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             if structure.tied and layer.name == structure.embedding:
                 ends[structure.head] = end(structure.head, layer, own[-1])
     return ends, opener
+
+
+def _input_rounding(tensor: GgufTensor) -> Activations | None:
+    block, _ = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.type]]
+    return GGML_INPUTS.get(block)
 
 
 def _weights(

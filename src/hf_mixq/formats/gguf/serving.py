@@ -1,15 +1,24 @@
 """The buffers that llama.cpp allocates beside the weights, for one sequence, with flash attention."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from hf_mixq.formats.common.serving import HALF, SINGLE, Beside, Use, whole
+from hf_mixq.formats.gguf.settings import has_windows
 from hf_mixq.hf.model.caches import ServedShape
+from hf_mixq_spec import MixqError
 
 _BATCH, _PADDING = 512, 256  # tokens
 _Q8_0 = 34 / 32  # bytes a value
+_Q8_0_BLOCK = 32
+# For towers that take images of any size: the tokens of the one that llama.cpp reserves memory for.
+_IMAGE_TOKENS = {"qwen": 46 * 46, "glm": 46 * 46, "gemma4": 256, "pixtral": 256}
 
 
 def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
-    # It has no window for the architectures where every block would slide, such as Mistral's and Qwen2's.
-    slides = getattr(shape.config, "layer_types", None) and not shape.config.model_type.startswith(("qwen", "mi"))
+    if use.kv_cache:
+        _require_whole_blocks(shape)
+    slides = has_windows(shape.config) or shape.config.model_type.startswith("llama4")
     context = whole(use.context, _PADDING)
     cells = [
         whole(min(context, one.window + _BATCH), _PADDING) if one.window and slides else context
@@ -30,3 +39,44 @@ def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
     logits = SINGLE * _BATCH * (shape.vocabulary + 2 * shape.hidden)
     cache = round(values * (_Q8_0 if use.kv_cache else HALF)) + states
     return Beside(cache, max(blocks, logits) + SINGLE * shape.vocabulary)
+
+
+def _require_whole_blocks(shape: ServedShape) -> None:
+    for cache in shape.attention:
+        head_size = cache.width if cache.is_latent else cache.width // (2 * cache.heads)
+        if head_size % _Q8_0_BLOCK:
+            raise MixqError(
+                f'kv_cache="q8_0": llama.cpp needs heads in multiples of {_Q8_0_BLOCK} for that cache, and this '
+                f"model's are {head_size} wide. Leave it out."
+            )
+
+
+def _image_tokens(vision: Mapping[str, Any]) -> int | None:
+    kind = str(vision.get("model_type"))
+    return next((count for family, count in _IMAGE_TOKENS.items() if kind.startswith(family)), None)
+
+
+def projector_buffer(config: Mapping[str, Any]) -> int:
+    """The working memory for one image. `config` is the whole model's config.json."""
+    vision = config.get("vision_config") or {}
+    hidden = vision.get("embed_dim") or vision.get("hidden_size") or 0
+    inner = vision.get("intermediate_size") or 4 * hidden
+    side = vision.get("patch_size") or 14
+    if tokens := _image_tokens(vision):
+        merged = (
+            vision.get("spatial_merge_size") or vision.get("pooling_kernel_size") or config.get("spatial_merge_size")
+        )
+        patches = tokens * (merged or 1) ** 2
+    else:
+        patches = ((vision.get("image_size") or 224) // side) ** 2
+    is_gated = vision.get("hidden_act") == "silu" or "gemma4" in str(vision.get("model_type"))
+    pixels = 3 * side**2
+    return (
+        SINGLE * patches * (pixels + max(pixels + 2 * hidden, (3 if is_gated else 1) * inner + 3 * hidden, 7 * hidden))
+    )
+
+
+def server_flags(config: Mapping[str, Any]) -> str:
+    """Otherwise llama-server keeps up to 8 GB of past prompts and 32 copies of a state, and takes larger images."""
+    tokens = _image_tokens(config.get("vision_config") or {})
+    return "--cache-ram 0 --ctx-checkpoints 0" + (f" --image-max-tokens {tokens}" if tokens else "")

@@ -1,32 +1,49 @@
 """A float GGUF as the source of a run: Transformers reads it, and the cache keeps it as a model's folder."""
 
 from pathlib import Path
+from typing import Any, cast
 
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
+from hf_mixq.formats.gguf.damage import zeroed_tensor
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
+from hf_mixq.formats.gguf.metadata import PLAIN_SETTINGS, llama3_factors, with_settings
+from hf_mixq.formats.gguf.settings import gemma_query_scalar
 from hf_mixq.formats.gguf.template import open_float_gguf
+from hf_mixq.hf.model.settings import rope_of
 from hf_mixq.hf.sources.loading import as_float
 from hf_mixq.utils import fingerprint, new_entry, open_entry
+from hf_mixq.utils.cache_index import ModelCache
 from hf_mixq_spec import MixqError, first_line
+
+_LLAMA3_CONTEXTS = [2**power for power in range(4, 21)]
 
 
 def source_folder(path: Path, cache: Path) -> Path:
     """It has the file's name, by which a run knows that the file's metadata is the truth."""
     status = path.stat() if path.is_file() else None
     identity = fingerprint(str(path.resolve()), status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    if open_entry(folder := cache / "gguf" / identity / path.name):
+    own_cache = ModelCache(cache, identity)
+    own_cache.register(path.name, [path])
+    folder = own_cache.path("gguf", "source") / path.name
+    if open_entry(folder):
         return folder
-    if len((gguf := open_float_gguf(path)).files) > 1:
+    gguf = open_float_gguf(path)
+    if len(gguf.files) > 1:
         raise MixqError(f"Transformers reads no split GGUF. Join {path.name} with `llama-gguf-split --merge` first.")
+    if zeroed := zeroed_tensor(gguf):
+        raise MixqError(f"{path} has a run of zeros in {zeroed}, as an unfinished download leaves. Download it again.")
     dtype = FLOAT_TYPES.get(gguf.tensors["token_embd.weight"].type)
     try:
         tokenizer = AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+        config = _config(path, gguf)
+        _require_same_settings(gguf, config)
         model, info = AutoModelForCausalLM.from_pretrained(
-            path.parent, gguf_file=path.name, config=_config(path, gguf), dtype=dtype, output_loading_info=True
+            path.parent, gguf_file=path.name, config=config, dtype=dtype, output_loading_info=True
         )
         if info["missing_keys"]:
             raise ValueError(f"it finds no {min(info['missing_keys'])}")
+        _require_all_weights(gguf, model)
     except MemoryError:
         raise
     except Exception as error:  # its reader fails in any way on an architecture that it half knows
@@ -41,13 +58,67 @@ def source_folder(path: Path, cache: Path) -> Path:
 
 
 def _config(path: Path, gguf: GgufModel) -> PreTrainedConfig:
-    """Transformers leaves these at its defaults, and takes a Llama for another type if its name says Mistral."""
+    """Transformers leaves many settings at its defaults, and takes a Llama for a Mistral if its name says so."""
     fields = AutoConfig.from_pretrained(path.parent, gguf_file=path.name).to_dict()
-    sizes = {"head_dim": "attention.key_length", "moe_intermediate_size": "expert_feed_forward_length"}
-    fields |= {name: size for name, key in sizes.items() if fields.get(name) and (size := gguf.get(f"{{}}.{key}"))}
+    keys = PLAIN_SETTINGS | {"head_dim": "attention.key_length", "moe_intermediate_size": "expert_feed_forward_length"}
+    for name, key in keys.items():
+        value = gguf.get(f"{{}}.{key}")
+        if name in fields and isinstance(value, int | float):
+            fields[name] = value
     if fields["model_type"] == "qwen3_moe":
-        fields |= {
-            "head_dim": gguf.get("{}.attention.key_length") or fields["hidden_size"] // fields["num_attention_heads"],
-            "norm_topk_prob": True,
+        head_size = fields["hidden_size"] // fields["num_attention_heads"]
+        fields |= {"head_dim": gguf.get("{}.attention.key_length") or head_size, "norm_topk_prob": True}
+    if fields["model_type"] in ("gemma2", "gemma3_text"):
+        fields["query_pre_attn_scalar"] = gemma_query_scalar(fields)
+    if fields["model_type"] == "mistral":
+        fields |= {"model_type": "llama", "sliding_window": None}
+    config = AutoConfig.for_model(**fields)
+    _follow_rope_scaling(config, gguf)
+    return config
+
+
+def _follow_rope_scaling(config: PreTrainedConfig, gguf: GgufModel) -> None:
+    """Changes the config's rope in place."""
+    rope = cast(dict[str, Any], rope_of(config))
+    kind = gguf.get("{}.rope.scaling.type")
+    original = gguf.get("{}.rope.scaling.original_context_length")
+    if kind in ("linear", "yarn") and rope:
+        rope |= {"rope_type": kind, "factor": gguf.get("{}.rope.scaling.factor")}
+        if kind == "yarn":
+            rope["original_max_position_embeddings"] = original or config.max_position_embeddings
+    elif "rope_factors_long.weight" in gguf.tensors:
+        rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
+        rope |= {
+            f"{kind}_factor": gguf.tensors[f"rope_factors_{kind}.weight"].values().tolist()
+            for kind in ("long", "short")
         }
-    return AutoConfig.for_model(**fields | ({"model_type": "llama"} if fields["model_type"] == "mistral" else {}))
+        config.original_max_position_embeddings = original
+    elif "rope_freqs.weight" in gguf.tensors and rope.get("rope_type") == "default":
+        # The file holds only the result of Llama 3's scaling. Released models differ in the factor and the context.
+        stored = gguf.tensors["rope_freqs.weight"].values()
+        rope |= {"rope_type": "llama3", "factor": float(stored.max()), "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        for context in _LLAMA3_CONTEXTS:
+            rope["original_max_position_embeddings"] = context
+            if llama3_factors(config).allclose(stored, 1e-4):
+                return
+        raise ValueError("it has no kind of rope scaling that gives rope_freqs.weight")
+
+
+def _require_same_settings(gguf: GgufModel, config: PreTrainedConfig) -> None:
+    """If a GGUF of the opened model had other metadata, calibration and evaluation would not be of this file."""
+    expected = with_settings(gguf, config).metadata
+    differing = [key for key in (*gguf.metadata, *expected) if gguf.metadata.get(key) != expected.get(key)]
+    if differing:
+        raise ValueError(f"it doesn't follow {differing[0]}")
+
+
+def _require_all_weights(gguf: GgufModel, model: PreTrainedModel) -> None:
+    depth = model.config.get_text_config().num_hidden_layers
+    used = (
+        tensor
+        for tensor in gguf.tensors.values()
+        if (tensor.block or 0) < depth and not tensor.name.startswith("rope_f")
+    )
+    lost = sum(tensor.weights for tensor in used) - model.num_parameters()
+    if lost > 0:
+        raise ValueError(f"it has no place for {lost:,} of the file's values")

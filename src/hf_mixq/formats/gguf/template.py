@@ -9,58 +9,76 @@ from pathlib import Path
 import torch
 
 from hf_mixq.formats.gguf.checkpoint import layout_faults
-from hf_mixq.formats.gguf.converter import convert
+from hf_mixq.formats.gguf.converter import Converter, convert
+from hf_mixq.formats.gguf.damage import unknown_tensor
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, Match, column_run, match_gguf, require_all_blocks
-from hf_mixq.formats.gguf.metadata import mended
+from hf_mixq.formats.gguf.metadata import mended, without_local_paths
 from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.formats.gguf.presets import NEVER_PACKED, Shapes, is_packable
-from hf_mixq.formats.gguf.programs import rehearse
+from hf_mixq.formats.gguf.rehearsal import rehearse
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.layer import Storage
 from hf_mixq.quant.types.codebook import GGML_TYPES
-from hf_mixq_spec import MixqError, format_size, listing, note, warn
+from hf_mixq_spec import MixqError, listing, note
 
 # These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.
 _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite", "granitemoe", "smollm3")
-_UNPLACED = "the GGUF holds it in a form that hf-mixq can't follow, or not at all"
+_STAYS = "llama.cpp takes it only as the converter wrote it"
+_UNFOLLOWED = "the converter rearranges or changes it in a way that hf-mixq can't follow"
 
 
 def find_template(model: FloatModel, base: Path | None, rounded: Collection[str], preset: str | None) -> Template:
     """`base` is a float GGUF or a llama.cpp checkout. The `rounded` layers may differ from the former's."""
-    is_given, name = bool(base and not base.is_dir()), model.source.origin.name
-    path = base if base and is_given else model.group.on_main(partial(convert, model, base))
-    gguf = unmended = open_float_gguf(path)
-    match = model.group.on_main(lambda: match_gguf(model.runner, gguf))
+    origin = model.source.origin
+    given = base if base and not base.is_dir() else None
+    converter = None if given else Converter(base)
+    path = given or model.group.on_main(partial(convert, model, Converter(base)))
+    unmended = open_float_gguf(path)
+    match = model.group.on_main(lambda: match_gguf(model.runner, unmended))
+    _require_same_model(path, unmended, match, model, converter, rounded)
+
+    is_source = given is not None and given.name == origin.name
+    gguf = unmended if is_source else mended(unmended, model, model.runner.text_config)
+    if fault := next(layout_faults(gguf), None):
+        raise MixqError(f"{path} would not load in {LLAMA_CPP}: {fault}. Convert the model again.")
+    changed = [key for key, datum in unmended.metadata.items() if gguf.metadata.get(key) != datum]
+    if given and changed:
+        note(f"{path.name} differs from the model in {listing(changed, 6)}. The saved file has the model's values.")
+    # An export's model has been rounded, and a GGUF source has its own tokenizer.
+    judge = replace(model, tokenizer=None) if is_source else model
+    build = () if given and rounded else model.group.on_main(partial(rehearse, gguf, unmended, judge, converter))
+
+    gguf = without_local_paths(gguf, is_public=bool(origin.repo_id))
+    template = template_of(gguf, match, model.structure, set(match.differing) - set(rounded))
+    template = replace(template, shapes=Shapes.of_file(unmended), tried_in=build)
+    return replace(template, fixed=_fixed_types(template, model.structure.depth, preset))
+
+
+def _require_same_model(
+    path: Path, gguf: GgufModel, match: Match, model: FloatModel, converter: Converter | None, rounded: Collection[str]
+) -> None:
+    name = model.source.origin.name
     way_out = "Convert this very model, or give a llama.cpp checkout as base_gguf."
     require_all_blocks(match, model.structure, f"{path} is not a GGUF of {name}", way_out)
-    differing = [one for one in dict.fromkeys(match.differing + match.foreign) if one not in rounded]
-    if is_given and differing:
+    if converter:
+        if match.absent:
+            raise MixqError(
+                f"{converter} leaves {listing(match.absent, 3)} of {name} out, so {LLAMA_CPP} would compute another "
+                'model. Give a current llama.cpp checkout as base_gguf, or use runtime="vllm" or "transformers".'
+            )
+        return
+    differing = [layer for layer in dict.fromkeys(match.differing + match.foreign) if layer not in rounded]
+    if differing:
         raise MixqError(
             f"{path} is a GGUF of another version of {name}: the values of {listing(differing, 3)} differ. {way_out}"
         )
-    is_source = is_given and path.name == name
-    gguf = gguf if is_source else mended(gguf, model)
-    if fault := next(layout_faults(gguf), None):
-        raise MixqError(f"{path} would not load in {LLAMA_CPP}: {fault}. Convert the model again.")
-    if is_given and (keys := [key for key, one in unmended.metadata.items() if gguf.metadata.get(key) != one]):
-        note(f"{path.name} differs from the model in {listing(keys, 6)}. The saved file has the model's values.")
-    # An export's model has been rounded, and a GGUF source has its own tokenizer.
-    judge = replace(model, tokenizer=None) if is_source else model
-    build = () if is_given and rounded else model.group.on_main(partial(rehearse, gguf, unmended, judge))
-
-    template = template_of(gguf, match, model.structure)
-    template = replace(template, shapes=Shapes.of_file(unmended), tried_in=build)
-    template = replace(template, fixed=_fixed_types(template, model.structure.depth, preset))
-    layers, has_mla = as_in_template(model.structure, template).layers, any(map(SPLIT_MLA.search, template.fixed))
-    left = [layer for layer in layers if layer.float_reason == _UNPLACED and layer.role != "router"]
-    if left := [layer for layer in left if not (has_mla and layer.name.endswith("kv_b_proj"))]:
-        size = format_size(sum(layer.weights * layer.float_size for layer in left))
-        kinds = listing(map(repr, dict.fromkeys(map(model.structure.kind, left))))
-        warn(f"Layers named {kinds} ({size}) stay as the float GGUF has them: {_UNPLACED}.")
-    return template
+    if match.absent:
+        raise MixqError(f"{path} lacks {listing(match.absent, 3)} of {name}. {way_out}")
+    if unknown := unknown_tensor(gguf):
+        raise MixqError(f"{path} holds {unknown!r:.100}, which {LLAMA_CPP} has no place for. {way_out}")
 
 
 def _fixed_types(template: Template, depth: int, preset: str | None) -> dict[str, Scheme]:
@@ -116,21 +134,39 @@ def _sharing(template: Template) -> dict[str, str]:
     return {name: leader(name) for name in leaders}
 
 
-def template_of(gguf: GgufModel, match: Match, structure: ModelStructure) -> Template:
-    """With only those tensors placed that can be packed: all their layers are in the file whole, and in one order."""
+def template_of(gguf: GgufModel, match: Match, structure: ModelStructure, changed: Collection[str] = ()) -> Template:
+    """With only those tensors placed that can be packed: all their layers are in the file whole, and in one order.
+
+    The converter has `changed` the values of some layers.
+    """
     placements, tensors = dict(match.placements), dict(gguf.tensors)
-    ends = [placements.get(f"{name}.weight") for name in ("token_embd", "output")]
-    if ends[0] and ends[1] and ends[0][0].layers == ends[1][0].layers and structure.tied:
+    embedding, head = (placements.get(f"{name}.weight") for name in ("token_embd", "output"))
+    if embedding and head and embedding[0].layers == head[0].layers and structure.tied:
         if gguf.get("general.architecture") in _TIE_BY_THEMSELVES:
             del placements["output.weight"], tensors["output.weight"]
+    units = _sharing(Template(gguf, placements))
+    rows = _stored_rows(structure, Template(gguf, placements))
+
     is_mixed = any(tensors[name].type != "F32" for name in placements)
-    units, rows = _sharing(Template(gguf, placements)), _stored_rows(structure, Template(gguf, placements))
-    unfit = {units[one.name] for one in structure.layers if one.block is not None and 0 < rows[one.name] < one.rows}
+    staying = set()
     for name in placements:
         kind = tensors[name].type  # the converter's choice of F32 beside narrower types has a reason
         if NEVER_PACKED.search(name) or kind not in FLOAT_TYPES or (is_mixed and kind == "F32"):
-            unfit.add(units[name])
-    return Template(replace(gguf, tensors=tensors), {k: v for k, v in placements.items() if units[k] not in unfit})
+            staying.add(units[name])
+    partial_layers = [
+        layer.name for layer in structure.layers if layer.block is not None and 0 < rows[layer.name] < layer.rows
+    ]
+    unfit = staying | {units[name] for name in (*partial_layers, *changed) if name in units}
+
+    has_split_mla = any(map(SPLIT_MLA.search, tensors))
+    unfollowed = set()
+    for layer in structure.layers:
+        unit = units.get(layer.name)
+        is_meant = unit in staying or layer.role == "router" or (has_split_mla and layer.name.endswith("kv_b_proj"))
+        if (unit is None or unit in unfit) and not is_meant:
+            unfollowed.add(layer.name)
+    packed = {name: found for name, found in placements.items() if units[name] not in unfit}
+    return Template(replace(gguf, tensors=tensors), packed, unfollowed=unfollowed)
 
 
 def _stored_rows(structure: ModelStructure, template: Template) -> Counter[str]:
@@ -157,7 +193,9 @@ def as_in_template(structure: ModelStructure, template: Template) -> ModelStruct
 
     def stored(layer: Layer) -> Layer:
         if layer.name not in units:  # its bytes are among the template's own
-            return replace(layer, float_reason=layer.float_reason or _UNPLACED, storage=Storage(layer.module_name, 0))
+            refusal = _UNFOLLOWED if layer.name in template.unfollowed and not layer.float_reason else None
+            reason = layer.float_reason or refusal or _STAYS
+            return replace(layer, float_reason=reason, refusal=refusal, storage=Storage(layer.module_name, 0))
         run, size = facts[name := layer.name]
         return replace(layer, storage=Storage(units[name], rows[name], run), float_size=size)
 

@@ -51,9 +51,10 @@ _PRE_TOKENIZERS: dict[str, tuple[bool, Sequence[str]]] = {
 # llama.cpp stops at these by their text, and at the tokens of its keys for an end, a turn, a message and a file.
 _STOPS_BY_TEXT = (
     "<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>", "<|eom_id|>",
-    "<|end_of_text|>", "<end_of_utterance>",
+    "<|end_of_text|>", "<end_of_utterance>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
 )  # fmt: skip
-_STOP_KEYS = ("eot", "eom", "fim_sep", "fim_rep", "fim_pad")
+_STOP_KEYS = ("eot", "eom", "fim_pad", "fim_sep", "fim_rep")
+_INFILL_START = re.compile(r"▁?<[|｜]?(fim.?(prefix|begin)|code_prefix|prefix|PRE)[|｜]?>")
 
 
 def _bpe(tokenizer: Any) -> Mapping[str, Any] | None:
@@ -96,7 +97,7 @@ def sentencepiece_file(tokenizer: Any) -> bytes | None:
     return bytes(model.SerializeToString())
 
 
-def vocabulary_keys(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
+def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> dict[str, Any]:
     """What the `tokenizer.ggml` keys should hold. Other kinds than BPE stay as the converter wrote them."""
     kind, bpe = gguf.get("tokenizer.ggml.model"), _bpe(tokenizer)
     if not bpe or kind not in ("llama", "gpt2", "gemma4") or "token_embd.weight" not in gguf.tensors:
@@ -124,6 +125,13 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
         ]
     else:
         keys |= _framing(tokenizer)
+    if predicts_tokens:  # a tokenizer that was saved for training ends every text, and llama.cpp would end every prompt
+        keys["add_eos_token"] = None if gguf.get("tokenizer.ggml.add_eos_token") is None else False
+    if kind != "gpt2":  # llama.cpp prints a user-defined token as it stands, and looks for it in the text that way
+        is_defined = [own == TokenType.USER_DEFINED for own in types]
+        keys["tokens"] = [
+            token.replace("▁", " ") if as_is else token for token, as_is in zip(tokens, is_defined, strict=True)
+        ]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _name(gguf, tokenizer)
 
 
@@ -176,7 +184,11 @@ def special_keys(gguf: GgufModel, tokenizer: Any, stops: Sequence[int]) -> dict[
     if (end := gguf.get("tokenizer.ggml.eos_token_id")) in stops and not gguf.get("tokenizer.ggml.add_eos_token"):
         ids["eos"] = end
     ids["eos"] = next(iter(stops), None) if ids["eos"] is None else ids["eos"]
-    held = {key: gguf.get(f"tokenizer.ggml.{key}_token_id") for key in _STOP_KEYS}
+    # llama.cpp writes the tokens of the last two keys into every prompt for infill.
+    can_infill = gguf.get("tokenizer.ggml.fim_pre_token_id") or any(
+        map(_INFILL_START.fullmatch, tokenizer.get_added_vocab())
+    )
+    held = {key: gguf.get(f"tokenizer.ggml.{key}_token_id") for key in _STOP_KEYS[: -2 if can_infill else None]}
     covered = (ids["eos"], *held.values())
     left = [one for one in stops if one not in covered and tokenizer.convert_ids_to_tokens(one) not in _STOPS_BY_TEXT]
     if len(left) > len(free := [key for key, token in held.items() if token not in stops]):

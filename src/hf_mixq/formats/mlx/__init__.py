@@ -1,6 +1,9 @@
 """mlx-lm's format: our codes transposed, a scale and a bias for each group, and each projection's experts stacked."""
 
 import importlib.util
+import subprocess
+import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,11 +25,13 @@ from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, requ
 from hf_mixq.hf.model.auto import read_config
 from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
-from hf_mixq.hf.model.miniature import VOCABULARY
-from hf_mixq.hf.model.probe import probe_ids
-from hf_mixq.hf.model.structure import ModelStructure, context_length, is_tower
+from hf_mixq.hf.model.miniature import VOCABULARY as VOCABULARY
+from hf_mixq.hf.model.miniature import Cutting
+from hf_mixq.hf.model.probe import probe_ids as probe_ids
+from hf_mixq.hf.model.structure import ModelStructure, is_tower
+from hf_mixq.hf.model.structure import context_length as context_length
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.trial import Behaviour, Loader
+from hf_mixq.hf.trial import TRIAL_TOKENS, Behaviour, Loader, trial_ids
 from hf_mixq.quant import (
     FLOAT,
     Integer,
@@ -45,6 +50,7 @@ from hf_mixq_spec import GROUP_SIZES, MixqError
 
 _PROMPT_STEP = 2048  # tokens
 
+_TOLERANCE = 0.01  # of the logits; in a trained model, that is a KL of under 0.001
 _PARAMS = ("scales", "biases")
 _DEFAULTS = ("group_size", "bits", "mode")
 
@@ -152,8 +158,12 @@ class MlxFormat(Format):
 
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
         dtype, tensors = getattr(torch, self.provenance.get("scale_dtype", "float16")), dict(model.floats)
-        # Beside fp16 scales, bf16 tensors make MLX compute in fp32. Gemma needs that, since it overflows fp16.
-        if dtype == torch.float16 and "gemma" not in self.fields["model_type"]:
+        # Beside fp16 scales, bf16 tensors make MLX compute in fp32, which only large activations are worth.
+        if dtype == torch.float16 and self.needs_bfloat16:
+            tensors |= {
+                key: one.then(Tensor.float, dtype=torch.float32) for key, one in tensors.items() if one.dtype == dtype
+            }
+        elif dtype == torch.float16 and "gemma" not in self.fields["model_type"]:  # Gemma overflows fp16 on most text
             tensors |= {key: one.then(_half_if_it_fits) for key, one in tensors.items() if one.dtype == torch.bfloat16}
         for name, layer in model.layers.items():
             tensors[f"{name}.weight"] = layer.parts["qweight"].transposed(torch.uint32)
@@ -199,6 +209,11 @@ class MlxFormat(Format):
     def loader(cls) -> Loader | None:
         return Loader("mlx-lm", cls.name, _run) if importlib.util.find_spec("mlx_lm") else None
 
+    @classmethod
+    def cutting(cls, text_config: Any) -> Cutting:
+        window = None if ignored_window(text_config) else TRIAL_TOKENS // 4
+        return Cutting(window, rope_switch=TRIAL_TOKENS // 4)
+
     def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
         for name in (key.removesuffix(".scales") for key in tensors if key.endswith(".scales")):
             if expert_part(name):
@@ -216,13 +231,15 @@ class MlxFormat(Format):
 
 
 def _run(folder: Path, *_: object, **__: object) -> Behaviour:
-    import mlx.core as mx
-    from mlx_lm.utils import load_model
-
-    model, text = load_model(folder)[0], read_config(folder).get_text_config()
-    model.set_dtype(mx.float32)
-    ids = probe_ids(min(text.vocab_size, VOCABULARY), context_length(text))
-    return Behaviour(torch.tensor(np.array(model(mx.array(ids.numpy()))[0])), {}, True)
+    text = read_config(folder).get_text_config()
+    with tempfile.TemporaryDirectory() as scratch:
+        ids, logits = Path(scratch, "ids.npy"), Path(scratch, "logits.npy")
+        np.save(ids, trial_ids(text)[:, : ignored_window(text)].numpy())
+        command = [sys.executable, "-P", str(Path(__file__).with_name("logits.py")), str(folder), str(ids), str(logits)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode:
+            raise ValueError((done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1])
+        return Behaviour(torch.tensor(np.load(logits)), {}, True, _TOLERANCE)
 
 
 def _half_if_it_fits(tensor: Tensor) -> Tensor:

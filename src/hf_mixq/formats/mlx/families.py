@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hf_mixq.hf.model.settings import changed_activations, other_values, sliding_window
 from hf_mixq.hf.saved_config import older_rope
 from hf_mixq.quant import expert_part
 from hf_mixq_spec import MixqError
@@ -67,7 +68,7 @@ _SCALINGS = {
     "phi3": ("longrope",),
 }
 _WINDOWLESS = "gemma2 ministral3 mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"
-_ACTIVATIONS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")  # fixed in its code
+_BUILT_IN: dict[str, dict[str, object]] = {}
 
 
 def naming_of(model_type: str) -> Naming:
@@ -123,13 +124,13 @@ def require_faithful(model_type: str, text: Any) -> None:
 
 def _ignored_settings(text: Any) -> Iterator[str]:
     kind, ropes = text.model_type.removesuffix("_text"), getattr(text, "rope_parameters", None) or {}
-    for key in _ACTIVATIONS:
-        given, usual = getattr(text, key, None), getattr(type(text), key, None)
-        if given and usual and given != usual and not ("gelu" in given and "gelu" in usual):
-            yield f"{key}={given!r}"
+    yield from changed_activations(text)
+    yield from other_values(text, _BUILT_IN)
     for rope in [one for one in ropes.values() if isinstance(one, dict)] or [ropes]:
         if (scaling := rope.get("rope_type", "default")) not in ("default", *_SCALINGS.get(kind, ())):
             yield f"{scaling} rope scaling"
+        elif scaling == "longrope" and rope["short_factor"] != rope["long_factor"]:
+            yield "LongRoPE's short_factor"
         elif scaling == "yarn" and not _is_plain_yarn(rope):
             yield "YaRN's attention_factor and truncate"
     if kind == "olmo3" and len({rope["rope_theta"] for rope in ropes.values() if isinstance(rope, dict)}) > 1:
@@ -144,7 +145,4 @@ def _is_plain_yarn(rope: Mapping[str, Any]) -> bool:
 
 def ignored_window(text: Any) -> int | None:
     """How many tokens mlx-lm computes rightly, where it ignores the model's sliding window."""
-    window = getattr(text, "sliding_window", None)
-    slides = window and "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    is_ignored = text.model_type in _WINDOWLESS.split()
-    return window if slides and is_ignored and window < text.max_position_embeddings else None
+    return sliding_window(text) if text.model_type in _WINDOWLESS.split() else None

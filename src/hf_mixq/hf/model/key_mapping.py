@@ -3,14 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hf_mixq.hf.internals import conversions_of, optional_keys
 from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.quant import Layer
+from hf_mixq.quant import Layer, SpecialCase
 from hf_mixq.utils import TensorInfo
 
 
@@ -90,10 +90,11 @@ def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
 
 
 def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
-    """The structure with each layer's float size as in the source, whatever type the model was loaded in."""
-    return structure.with_float_sizes(
-        {
-            layer.name: next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
-            for layer in structure.layers
-        }
-    )
+    """The structure with what only the source's files tell: each layer's float size, and whether loading joins any."""
+    case = SpecialCase.JOINED if names.rearranged else None
+
+    def stored(layer: Layer) -> Layer:
+        size = next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
+        return replace(layer, float_size=size, special_case=layer.special_case or case)
+
+    return replace(structure, layers=tuple(map(stored, structure.layers)))

@@ -57,6 +57,8 @@ class Materializer:
             return self._tied[key]
 
         twin = copy_members(module, parameter, partial(self.tensor, module), lambda child: self(child, special))
+        if "input_rounding" in vars(twin):
+            twin.register_forward_pre_hook(_with_rounded_inputs)
         if has_cache_scales(twin):
             round_cache(twin, *map(twin.get_buffer, SCALES))
         return with_routing(twin)
@@ -109,9 +111,13 @@ def set_stack(module: nn.Module, stack: Stack, matrix: QTensor) -> None:
 def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | None) -> None:
     """Experts come a stack at a time, all with the same rule, so a later call only replaces the earlier one's."""
     if rule and "input_rounding" not in vars(module):
-        module.register_forward_pre_hook(lambda own, args: (vars(own)["input_rounding"](args[0]), *args[1:]))
+        module.register_forward_pre_hook(_with_rounded_inputs)
     if rule:
         vars(module)["input_rounding"] = partial(rule.round, scale=scale)
+
+
+def _with_rounded_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return vars(module)["input_rounding"](args[0]), *args[1:]
 
 
 def unpacked(module: nn.Module, dtype: torch.dtype) -> nn.Module:

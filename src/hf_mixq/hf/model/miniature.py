@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import PreTrainedModel
 from hf_mixq.hf.isolation import is_shortage
 from hf_mixq.hf.model.auto import other_class
 from hf_mixq.hf.model.probe import probe_ids
+from hf_mixq.hf.model.settings import rope_switch, sliding_window
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import output_of
 from hf_mixq_spec import MixqError, first_line
@@ -19,6 +21,8 @@ from hf_mixq_spec import MixqError, first_line
 Fields = dict[str, Any]
 SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second
 VOCABULARY = 256
+_ATTENTION_GAIN = 1.2  # with evenly spread attention, a wrong rope or window would hardly show
+_QUERIES_OR_KEYS = re.compile(r"\.(q|k|qkv|q_b|kv_b|kv_a)_proj|query_key_value|c_attn")
 _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers"
 _WIDTH = r"hidden_size|n_embd|d_model|embed_dim"
@@ -29,13 +33,25 @@ class NoMiniature(MixqError):
     """No cut of the config gives a small model that runs."""
 
 
-def miniature(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedModel:
+@dataclass(frozen=True)
+class Cutting:
+    """What a small copy needs, so that a runtime's arithmetic can be held against it on a short text."""
+
+    window: int | None = None  # in place of a longer sliding window
+    rope_switch: int | None = None  # in place of a greater length at which the rope changes
+    keeps_depth_and_vocabulary: bool = False
+    finish: Callable[[Fields], Fields] = dict  # changes the language model's config once it has been cut
+
+
+def miniature(model: PreTrainedModel, structure: ModelStructure, cutting: Cutting | None = None) -> PreTrainedModel:
     """Config fields have no common meaning, so each cut is a guess. It counts if the result has the same modules."""
+    cutting = cutting or Cutting()
     fields = {key: value for key, value in model.config.to_dict().items() if key != "quantization_config"}
+    fields = _in_text(fields, partial(_with_short_reach, model.config.get_text_config(), cutting))
     shape = _Shape(model, structure)
-    cuts: list[Callable[[Fields], Iterator[Fields]]] = [
-        _fewer_experts, partial(_shallower, structure.depth), _smaller_towers, _smaller_vocabulary, _thinner
-    ]  # fmt: skip
+    cuts: list[Callable[[Fields], Iterator[Fields]]] = [_fewer_experts, _smaller_towers, _thinner]
+    if not cutting.keeps_depth_and_vocabulary:
+        cuts[1:1] = [partial(_shallower, structure.depth), _smaller_vocabulary]
     problem = f"no cut brings it under {LARGEST:,} weights"
     for spared in (None, *cuts):
         small = fields
@@ -46,7 +62,7 @@ def miniature(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedMo
         for candidate in (*narrower, small):
             if shape.weights(candidate) <= LARGEST:
                 try:
-                    return _filled(shape.build(candidate))
+                    return _filled(shape.build(_in_text(candidate, cutting.finish)))
                 except Exception as error:  # each architecture fails in its own way on sizes that don't agree
                     if is_shortage(error):
                         raise
@@ -94,9 +110,10 @@ class _Shape:
 @torch.no_grad()
 def _filled(model: PreTrainedModel) -> PreTrainedModel:
     """Weights that fp16 holds exactly, and large enough that a fault in any layer shows in the logits."""
-    for parameter in model.float().eval().parameters():
+    for name, parameter in model.float().eval().named_parameters():
         if parameter.ndim >= 2:
-            parameter.normal_(0, 0.6 / max(parameter.shape[-1], 64) ** 0.5)
+            gain = _ATTENTION_GAIN if _QUERIES_OR_KEYS.search(name) else 0.6
+            parameter.normal_(0, gain / max(parameter.shape[-1], 64) ** 0.5)
         elif not parameter.any():
             parameter.normal_(0, 0.02)
         parameter.copy_(parameter.half())
@@ -134,6 +151,17 @@ def _in_text(fields: Fields, change: Callable[[Fields], Fields]) -> Fields:
     return fields | {"text_config": change(text)} if isinstance(text, dict) else change(fields)
 
 
+def _with_short_reach(config: object, cutting: Cutting, fields: Fields) -> Fields:
+    if cutting.window and sliding_window(config):
+        fields = _at_most(fields, "sliding_window", cutting.window)
+    switch = rope_switch(config)
+    if cutting.rope_switch and switch and switch > cutting.rope_switch:
+        # Both lengths shrink alike, since LongRoPE goes by their ratio.
+        shrink = partial(_divided, switch // cutting.rope_switch)
+        fields = _changed(fields, "(original_)?max_position_embeddings", shrink)
+    return fields
+
+
 def _fewer_experts(fields: Fields) -> Iterator[Fields]:
     fields = _at_most(fields, r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num", 4)
     yield _at_most(_at_most(fields, r"num_experts_per_tok|top_k_experts|moe_(k|top_?k)", 2), r"n_group|topk_group", 1)
@@ -145,7 +173,8 @@ def _smaller_vocabulary(fields: Fields) -> Iterator[Fields]:
 
 
 def _thinner(fields: Fields) -> Iterator[Fields]:
-    yield _at_most(fields, r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner", 128)
+    fields = _at_most(fields, "hidden_size_per_layer_input", 32)
+    yield _at_most(fields, r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|(q|kv)_lora_rank", 128)
 
 
 def _with_depth(section: Fields, depth: int, kept: int) -> Fields:

@@ -41,9 +41,9 @@ class Observation:
     first_readers: dict[str, str] = field(default_factory=dict)
 
 
-def probe_ids(vocabulary: int, most: int | None = None) -> Tensor:
+def probe_ids(vocabulary: int, most: int | None = None, count: int = _PROBE_TOKENS) -> Tensor:
     """One row, long enough that a packed layer multiplies it exactly."""
-    return (torch.arange(min(_PROBE_TOKENS, most or _PROBE_TOKENS))[None] * 7 + 11) % vocabulary
+    return (torch.arange(min(count, most or count))[None] * 7 + 11) % vocabulary
 
 
 def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> Observation:

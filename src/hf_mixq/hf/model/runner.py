@@ -24,9 +24,11 @@ from hf_mixq.hf.model.hidden_states import (
     split_hidden,
 )
 from hf_mixq.hf.model.materialize import Materializer, unpacked, with_forward
+from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of, pooled
+from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.moe import with_children
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.quant import Layer, Stack
@@ -84,6 +86,14 @@ class Runner:
     def module_of(self, block: nn.Module, layer: Layer) -> nn.Module:
         """The module with a layer's weight, in a working copy of its block."""
         return block.get_submodule(self.structure.local_name(layer.module_name))
+
+    def matmul_modules(self, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
+        """The modules whose inputs and outputs are those of a matrix product, each under its first layer."""
+        firsts = {layer.module_name: layer for layer in reversed(layers)}
+        modules = {layer: self.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
+        return {
+            layer: module for layer, module in modules.items() if isinstance(module, GroupedLinear) or is_dense(module)
+        }
 
     def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
         """[..., rows, columns]. The embedding and the head have no block, and stay as they are stored."""

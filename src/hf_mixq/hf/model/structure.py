@@ -1,7 +1,7 @@
 """Finds a model's blocks and lists the matrices that can be packed. Works on a model without weights."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -48,13 +48,6 @@ class ModelStructure:
         for layer in self.layers:
             blocks[layer.block].append(layer)
         return blocks
-
-    def with_float_sizes(self, sizes: dict[str, int]) -> "ModelStructure":
-        return replace(self, layers=tuple(replace(layer, float_size=sizes[layer.name]) for layer in self.layers))
-
-    def keeping_float(self, reasons: Mapping[str, str]) -> "ModelStructure":
-        layers = (replace(layer, float_reason=layer.float_reason or reasons.get(layer.name)) for layer in self.layers)
-        return replace(self, layers=tuple(layers))
 
     def kind(self, layer: Layer) -> str:
         """What the same layer of every block has in common, and all of a block's routed experts."""

@@ -1,15 +1,16 @@
 """Checks that a model's blocks, replayed one by one on working copies, give what the model itself gives."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.hf.model.hidden_states import as_held
+from hf_mixq.hf.model.hidden_states import HiddenStates, as_held
 from hf_mixq.hf.model.offload import is_out_of_memory
-from hf_mixq.hf.model.probe import Observation, observe
+from hf_mixq.hf.model.probe import Observation, observe, probe_ids
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq_spec import MixqError, first_line, warn
 
@@ -85,6 +86,36 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
     return next(iter(problems), None)
 
 
+def _one_of_each_kind(runner: Runner, stream: HiddenStates) -> Sequence[int]:
+    """Blocks that stand for all. Where one block leaves state for another, none can be left out."""
+    if stream.shared[0] is not None:
+        return range(len(runner.blocks))
+    kinds = {tuple(map(type, block.modules())): index for index, block in reversed(list(enumerate(runner.blocks)))}
+    return sorted(kinds.values())
+
+
+def require_gradients(runner: Runner) -> None:
+    """Some kernels for GPUs have no backward pass, which would otherwise show only once the text has been written."""
+    if runner.device.type == "cpu":
+        return
+    with runner.shell() as shell:
+        stream = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
+    for index in _one_of_each_kind(runner, stream):
+        block = runner.open(index)
+        hidden = stream.hidden[0].get().detach().to(runner.devices[index]).requires_grad_()
+        try:
+            with torch.enable_grad():
+                stream.calls[0][index].run(block, hidden, copy.copy(stream.shared[0])).sum().backward()
+        except (AssertionError, NotImplementedError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise MixqError(
+                f"{runner.structure.block_name(index)} gives no gradients on this device ({first_line(error):.200}). "
+                "Upgrade or uninstall the package whose kernel fails, such as fla, and Transformers uses its own code."
+            ) from error
+        stream.advance(block, index)
+
+
 def in_fp32(runner: Runner) -> Runner:
     """A runner of the same model whose working copies are in fp32, unless the model's kernels refuse that.
 
@@ -94,11 +125,10 @@ def in_fp32(runner: Runner) -> Runner:
         return runner
     precise = copy.copy(runner)
     precise.dtype = torch.float32
-    kinds = {tuple(map(type, block.modules())): index for index, block in reversed(list(enumerate(runner.blocks)))}
     try:
         with precise.shell() as shell:
             stream = shell.enter([torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)])
-        for index in sorted(kinds.values()) if stream.shared[0] is None else range(len(runner.blocks)):
+        for index in _one_of_each_kind(runner, stream):
             stream.advance(precise.open(index), index)
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # as FlashAttention does
         warn(

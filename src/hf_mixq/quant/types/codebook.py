@@ -6,13 +6,14 @@ levels if its sign or shift is negative.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import gguf
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.activations import GGML_INPUTS, Activations
 from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16, piece_size
 from hf_mixq.quant.types.codebook_blocks import CodebookPacking
 from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK
@@ -65,6 +66,7 @@ class Codebook(Scheme):
     step: float  # a group's scale is unit × step × (2 × multiple + 1)
     typical: float  # a group's root mean square, in levels, near its best scale
     has_even_signs: bool = False  # 8 weights store 7 signs
+    inputs: Activations | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -107,6 +109,9 @@ class Codebook(Scheme):
 
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return self
+
+    def as_served(self) -> Self:
+        return replace(self, inputs=GGML_INPUTS[self.block])
 
     def to_json(self) -> dict[str, Any]:
         return {"bits": self.name}

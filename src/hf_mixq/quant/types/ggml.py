@@ -5,12 +5,13 @@ fp16, and its groups store small whole multiples of them.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.activations import GGML_INPUTS, Activations
 from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, as_fp16
 from hf_mixq.quant.types.affine import fit_affine
@@ -57,6 +58,7 @@ class Ggml(Scheme):
     block_bytes: int
     multiple_bits: int = 0  # 0 without super-blocks
     has_table: bool = False
+    inputs: Activations | None = None
 
     def __str__(self) -> str:
         return self.name
@@ -80,6 +82,9 @@ class Ggml(Scheme):
 
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return self
+
+    def as_served(self) -> Self:
+        return replace(self, inputs=GGML_INPUTS[self.block])
 
     def to_json(self) -> dict[str, Any]:
         return {"bits": self.name}

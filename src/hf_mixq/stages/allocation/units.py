@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from hf_mixq.quant import FLOAT, USUAL_SPLITS, WORD, Integer, Layer, Runtime, Scheme, head_split_objection
 from hf_mixq.quant.layer import TOWER
+from hf_mixq.quant.ranges import Ranges
+from hf_mixq.quant.scheme import FP16_MAX
 from hf_mixq.quant.types import BY_WIDTH, scheme_named
 from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.utils import compiled
@@ -161,6 +163,11 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
     pin = _shared_pin(unit, pins, runtime)
     if pin == FLOAT:
         return left_float("kept float on request")
+    if first.refusal:
+        raise MixqError(
+            f"{first.name} can't be packed for {runtime.name}: {first.refusal}. Use another runtime, or keep it and "
+            f"its like float with --skip {first.module_name.rpartition('.')[2]} (modules_to_not_convert=)."
+        )
     if pin and pin.bits < unit.hard_floor:
         raise MixqError(
             f"overrides: {first.name} is pinned to {pin}, under the hard floor of {unit.hard_floor} bits for "
@@ -251,6 +258,25 @@ def surviving(units: Sequence[Unit], rules: Rules) -> list[Unit]:
     vLLM computes nonsense if a group straddles two ranks.
     """
     return [replace(unit, options=tuple(s for s in unit.options if not unit.objection(s, rules))) for unit in units]
+
+
+def without_overflows(unit: Unit, ranges: Ranges, rules: Rules) -> Unit:
+    found = [ranges[name] for name in {layer.module_name for layer in unit.layers} if name in ranges]
+
+    def is_safe(scheme: Scheme) -> bool:
+        return not any(rules.runtime.overflows(scheme, own) for own in found)
+
+    safe = tuple(filter(is_safe, unit.options))
+    if not safe:
+        name = unit.layers[0].module_name
+        others = [width for width in rules.runtime.widths if is_safe(width) and not unit.objection(width, rules)]
+        nearest = min(others, key=lambda other: abs(other.precision - unit.options[0].precision))
+        raise MixqError(
+            f"{name} can't be {listing(unit.options)}: its inputs add up to {max(own.input_sums for own in found):,.0f}"
+            f", and on a GPU, {rules.runtime.name} keeps those sums in fp16, which ends at {FP16_MAX:,.0f}. Pin it to "
+            f"another type, as in --override {name}={nearest} (overrides=)."
+        )
+    return replace(unit, options=safe)
 
 
 def widest_split(units: Sequence[Unit], rules: Rules, heads: Sequence[int | None]) -> int:

@@ -20,9 +20,10 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
 from hf_mixq.quant.layer import TOWER
+from hf_mixq.quant.ranges import widest
 from hf_mixq.stages.calibration.compensation import Fold
 from hf_mixq.stages.calibration.fisher import BackwardPass, Batch
-from hf_mixq.stages.calibration.imatrix import Sums, block_imatrix, token_counts
+from hf_mixq.stages.calibration.imatrix import RANGES, Sums, block_imatrix, token_counts
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.statistics import (
@@ -33,11 +34,11 @@ from hf_mixq.stages.calibration.statistics import (
     part_name,
     shortfall,
 )
-from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, fingerprint, new_entry, open_entry, track
+from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.io import remove
 from hf_mixq_spec import MixqError, warn
 
-METHOD_VERSION = 15  # raise it when the same settings would give other statistics
+METHOD_VERSION = 16  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 _MOST_VALIDATION_TOKENS = 8192  # they are kept as they are, not summed
@@ -57,12 +58,12 @@ class Sampling:
 
 def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Measurement:
     """`swappable` are the token ids that may be swapped in and out of the samples before the model sees them."""
-    runner, identity, cache, group = model.runner, model.identity, model.cache, model.group
+    runner, cache, group = model.runner, model.cache, model.group
     has_towers = any(layer.role == TOWER for layer in model.structure.layers)
     request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]), has_towers)
     if any(other != request for other in group.gather(request)):
         raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
-    folder = cache / "measurements" / fingerprint(METHOD_VERSION, identity, *request)
+    folder = cache.path("measurements", METHOD_VERSION, *request)
     entry = open_entry(folder)
     # Reading further samples may have the model write them, which all processes must do together.
     if all(group.gather(entry is not None)) and entry:
@@ -73,7 +74,7 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
     plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
     plan = replace(plan, micro_batch_size=min(group.gather(plan.micro_batch_size)))
     while True:
-        place = cache / "resume" / fingerprint(folder.name, group)
+        place = cache.path("resume", folder.name, group)
         state = MeasuringState(place, group, lambda count: digest(supply.first(count)), plan.micro_batch_size)
         plan, is_over = replace(plan, micro_batch_size=state.batch_size), False
         try:
@@ -101,7 +102,8 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
 
 
 def _opened(entry: Entry, supply: SampleBuffer, reused: bool) -> Measurement:
-    return Measurement(entry, reused, [extras_of(sample) for sample in supply.first(entry.facts["asked_rows"])])
+    extras = [extras_of(sample) for sample in supply.first(entry.facts["asked_rows"])]
+    return Measurement(entry, reused, extras, ranges=widest(entry.facts["ranges"]))
 
 
 @cuda_precision("tf32")
@@ -122,7 +124,7 @@ def _measure_into(
     samples: list[Tensor] = []
     swapped: list[Tensor] = []
     lacking: dict[str, list[int]] = {}
-    layers, micro_batches, missing, uncounted = list(structure.layers), 0, math.inf, 0
+    layers, micro_batches, missing = list(structure.layers), 0, math.inf
     while True:
         done, asked = len(samples), min(len(samples) + sampling.num_samples, sampling.max_samples)
         samples, state.samples = supply.first(asked), asked
@@ -131,16 +133,7 @@ def _measure_into(
         changed = with_unseen_tokens(samples, swappable, sampling.seed)
         swapped += map(with_extras, changed[done:], map(extras_of, samples[done:]))
         fresh, kept = _batches(swapped, done, sampling, plan.micro_batch_size, group)
-        name = f"round-{len(rounds)}"
-        if sampling.for_gptq and all(group.gather(0 < kept < len(fresh))):
-            # GPTQ sums its Hessians as it rounds, so here the other samples could only tell that experts are covered.
-            entering += _forward(runner, state, f"{name}-first", fresh[:kept], kept, layers, sums, group)
-            if not is_covered(coverage(structure.layers, token_counts(structure.layers, sums))):
-                _forward(runner, state, name, fresh[kept:], 0, layers, sums, group)
-            else:
-                uncounted = sum(group.gather(sum(batch.ids.numel() for batch in fresh[kept:])))
-        else:
-            entering += _forward(runner, state, name, fresh, kept, layers, sums, group)
+        entering += _forward(runner, state, f"round-{len(rounds)}", fresh, kept, layers, sums, group)
         batches += fresh[:kept]
         micro_batches += len(fresh)
         counts = token_counts(structure.layers, sums)
@@ -176,7 +169,7 @@ def _measure_into(
         "batch_plan": asdict(plan),
         "processed_samples": len(samples),
         "processed_tokens": tokens,
-        "counted_tokens": tokens - uncounted,
+        "counted_tokens": tokens,
         "installed_modules": len(counts),
         "requires_expert_counts": plan.num_experts > 0,
         "rounds": rounds,
@@ -188,6 +181,7 @@ def _measure_into(
         rows=digest(samples),
         asked_rows=asked,
         lacking=lacking,
+        ranges={name: largest.tolist() for name, largest in sums[RANGES].items()},
     )
 
 
@@ -209,10 +203,9 @@ def _forward(
     by_block, entering = defaultdict(list), []
     for layer in layers:
         by_block[layer.block].append(layer)
-    depth = runner.structure.depth if kept else 1 + max(index or 0 for index in by_block)
     with runner.shell() as shell:
         stream = shell.enter([batch.ids for batch in batches])
-    for index in track(range(depth), "Measuring inputs"):
+    for index in track(range(runner.structure.depth), "Measuring inputs"):
         entering.append(stream.only(range(kept)))
         if state.is_replaying:
             found, again = state.read(f"{name}-{index}"), stream.only(range(kept))
@@ -222,7 +215,9 @@ def _forward(
         else:
             state.write(f"{name}-{index}", found := block_imatrix(runner, index, by_block[index], stream, group))
         for holder, fields in found.items():
-            sums[holder] = {field: sums.get(holder, {}).get(field, 0) + total for field, total in fields.items()}
+            join = torch.maximum if holder == RANGES else torch.add
+            earlier = sums.setdefault(holder, {})
+            earlier |= {field: join(earlier[field], new) if field in earlier else new for field, new in fields.items()}
         state.end_step(stream.hidden, runner.store, is_complete=not any(stream.shared))
     return [*entering, stream.only(range(kept))] if kept else []
 

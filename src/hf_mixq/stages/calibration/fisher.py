@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from hf_mixq.hf.data.sample import extras_of, has_images
-from hf_mixq.hf.internals import tree_flatten, tree_unflatten
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_all_finite
 from hf_mixq.hf.model.hidden_states import HiddenStates
@@ -23,14 +23,14 @@ from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.tracing import StageTracer
-from hf_mixq.hf.nn.grouped import Routes, grouped_product
+from hf_mixq.hf.nn.grouped import Routes
 from hf_mixq.quant import Layer, add_gram, mirror
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.gptq import unabsorbed_row_share
 from hf_mixq.quant.hessian import unabsorbed_share
 from hf_mixq.quant.layer import TOWER
 from hf_mixq.stages.calibration.compensation import Discounts, Fold
-from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, measured_modules, over_tokens, routes_of
+from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, over_tokens, routes_of
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
 from hf_mixq.stages.calibration.statistics import part_name
@@ -57,19 +57,29 @@ class _Tally:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
         self.input_types = input_types
 
+    def watch(self, module: nn.Module) -> None:
+        module.register_forward_hook(self.hook)
+        if self.input_types:
+            module.register_forward_pre_hook(self._tap_inputs)
+
     def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
         if output.requires_grad:
             output.register_hook(partial(self._add, args[0].detach(), routes_of(args)))
-        if output.requires_grad and self.input_types:
-            weight = module.get_parameter("weight")
-            output.register_hook(partial(self._add_input_errors, weight, args[0].detach(), routes_of(args)))
 
-    def _add_input_errors(self, weight: Tensor, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
-        inputs, gradient = inputs.flatten(0, -2).float(), gradient.flatten(0, -2)
-        backward = gradient @ weight if routes is None else grouped_product(gradient, weight, routes.ends)
+    def _tap_inputs(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Other layers may read the same tensor, so this one gets a view, whose gradient is its own."""
+        inputs = args[0].view_as(args[0])
+        if inputs.requires_grad:
+            inputs.register_hook(partial(self._add_input_errors, inputs.detach(), routes_of(args)))
+        return inputs, *args[1:]
+
+    def _add_input_errors(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
+        inputs = inputs.flatten(0, -2).float()
         for place in self.input_types:
-            if inputs.shape[1] % (INPUT_TYPES[place].group_size or 1) == 0:
-                costs = INPUT_TYPES[place].round(inputs).sub_(inputs).mul_(backward).square_().sum(1, keepdim=True)
+            rounding = INPUT_TYPES[place]
+            if inputs.shape[1] % (rounding.group_size or 1) == 0:
+                errors = rounding.round(inputs).sub_(inputs).mul_(gradient.flatten(0, -2))
+                costs = errors.square_().sum(1, keepdim=True)
                 self.sums["input_errors"][..., place] += over_tokens(costs, routes)[..., 0]
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
@@ -186,8 +196,9 @@ class BackwardPass:
     def _head(self, final: HiddenStates, seed: int) -> dict[str, Tensor]:
         with self.runner.shell() as shell:
             rows, columns = shell.head.get_parameter("weight").shape
-            tally = _Tally({**_fisher_fields(rows, columns), "hessian": (columns, columns)}, self.runner.device)
-            shell.head.register_forward_hook(tally.hook)
+            sizes = _fisher_fields(rows, columns) | {"hessian": (columns, columns), "input_errors": (len(INPUT_TYPES),)}
+            tally = _Tally(sizes, self.runner.device, self.input_types)
+            tally.watch(shell.head)
             for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
                 hidden, length = held.get().to(self.runner.device), batch.ids.shape[1]
                 points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples]).to(
@@ -285,7 +296,7 @@ class BackwardPass:
         staged = {name for stage in stages for name in stage.names}
         tallies, is_text = dict[str, _Tally](), structure.task == Task.TEXT
         writers: dict[str, str] = {}  # the down projection of each module of experts
-        for layer, module in measured_modules(self.runner, block, structure.by_block[index]).items():
+        for layer, module in self.runner.matmul_modules(block, structure.by_block[index]).items():
             name, sizes = (
                 structure.local_name(layer.module_name),
                 _fisher_fields(layer.rows, layer.columns, batch_shape(module)),
@@ -301,7 +312,7 @@ class BackwardPass:
             if self.input_types:
                 sizes["input_errors"] = (*batch_shape(module), len(INPUT_TYPES))
             tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device, self.input_types)
-            module.register_forward_hook(tallies[name].hook)
+            tallies[name].watch(module)
 
         discounts = Discounts(block, stages)
         for number, batch in enumerate(self.batches):

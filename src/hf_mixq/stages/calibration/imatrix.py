@@ -8,20 +8,14 @@ from torch import Tensor, nn
 
 from hf_mixq.hf.model.finite import require_all_finite
 from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
+from hf_mixq.hf.nn.grouped import Routes
 from hf_mixq.quant import Layer
+from hf_mixq.stages.calibration.ranges import RangeFinder
 from hf_mixq.utils import ProcessGroup
 
 Sums = dict[str, dict[str, Tensor]]  # by module, then by field of `Statistics`
-
-
-def measured_modules(runner: Runner, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
-    """The modules whose inputs and outputs are those of a matrix product, each under its first layer."""
-    firsts = {layer.module_name: layer for layer in reversed(layers)}
-    modules = {layer: runner.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
-    return {layer: one for layer, one in modules.items() if isinstance(one, GroupedLinear) or is_dense(one)}
+RANGES = "ranges"  # in the place of a module: then each field is a module, with its largest activations
 
 
 def batch_shape(module: nn.Module) -> tuple[int, ...]:
@@ -52,23 +46,25 @@ def block_imatrix(
 ) -> Sums:
     """Advances `stream` through one block, and gives the sums for `layers`."""
     block, found = runner.open(index), dict[str, _Squares]()
-    for layer, module in measured_modules(runner, block, layers).items():
+    for layer, module in runner.matmul_modules(block, layers).items():
         gate = f"{layer.expert_group}.gate_proj"
         if layer.role == "expert.up" and gate in found:  # it reads the same rows
             found[layer.module_name] = found[gate]
         else:
             found[layer.module_name] = _Squares(batch_shape(module), layer.columns, runner.devices[index])
             module.register_forward_pre_hook(found[layer.module_name].hook)
+    finder = RangeFinder(runner, block, index)
     stream.advance(block, index)
     for one in dict.fromkeys(found.values()):
         group.sum(one.squares, one.tokens)
     _require_finite_block(found, stream, runner.structure.block_name(index), block)
-    return {name: {"input_squares": one.squares.cpu(), "tokens": one.tokens.cpu()} for name, one in found.items()}
+    sums = {name: {"input_squares": one.squares.cpu(), "tokens": one.tokens.cpu()} for name, one in found.items()}
+    return sums | {RANGES: {name: torch.tensor(largest) for name, largest in finder.finish(group).items()}}
 
 
 def token_counts(layers: Sequence[Layer], sums: Sums) -> dict[str, int]:
     """By layer."""
-    held: dict[str, Any] = {name: fields["tokens"].tolist() for name, fields in sums.items()}
+    held: dict[str, Any] = {name: fields["tokens"].tolist() for name, fields in sums.items() if name != RANGES}
     return {
         layer.name: count[layer.expert.index] if layer.expert and isinstance(count, list) else count
         for layer in layers

@@ -16,7 +16,7 @@ from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.stages.calibration.rng import EXCERPTS, GENERATION, REASONING, draw, uniforms
-from hf_mixq.utils import fingerprint, new_entry, open_entry
+from hf_mixq.utils import new_entry, open_entry
 from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.progress import Advance, step
 from hf_mixq_spec import MixqError
@@ -58,8 +58,8 @@ def generated_samples(
         while tokens < (count - len(places)) * length:
             chosen.append(next(numbers))
             tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
-        key = fingerprint(model.identity, prompts, tasks, count, length, new_tokens, prefills, seed, round_)
-        entry = open_entry(folder := model.cache / "texts" / key)
+        folder = model.cache.path("texts", prompts, tasks, count, length, new_tokens, prefills, seed, round_)
+        entry = open_entry(folder)
         if all(group.gather(entry is not None)) and entry:
             yield from entry.read("tokens")["rows"]
             continue

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from operator import itemgetter
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hf_mixq.hf.data.sample import Extras, with_extras
 from hf_mixq.quant import Layer
+from hf_mixq.quant.ranges import Ranges
 from hf_mixq.utils import Entry
 
 ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
@@ -49,19 +50,19 @@ class Statistics:
     hessian: Tensor | None = None  # kept for the embedding and the head only
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Statistics":
-        return Statistics(**{field: change(value) for field, value in vars(self).items() if value is not None})
+        return Statistics(**{name: change(value) for name, value in vars(self).items() if value is not None})
 
 
 def flatten(statistics: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    return {f"{name}:{field}": value for name, fields in statistics.items() for field, value in fields.items()}
+    return {f"{name}:{part}": value for name, fields in statistics.items() for part, value in fields.items()}
 
 
 def nested(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
-        name, _, field = key.rpartition(":")
-        if field != "token_energy":  # entries of 0.1 hold it, and nothing reads it
-            fields[name][field] = value
+        name, _, part = key.rpartition(":")
+        if part != "token_energy":  # entries of 0.1 hold it, and nothing reads it
+            fields[name][part] = value
     return dict(fields)
 
 
@@ -85,6 +86,7 @@ class Measurement:
     written: int = 0  # how many of all samples the model wrote itself
     overfit: float | None = None  # c/N over e for the whole model, with all samples
     weights: Sequence[float] = ()  # in GPTQ's Hessians, for each sample of the first round
+    ranges: Ranges = field(default_factory=dict)  # on all samples
 
     @property
     def collection(self) -> dict[str, Any]:
@@ -155,11 +157,11 @@ class Measurement:
                 peers[layer.expert_group, layer.role, layer.rows, layer.columns][layer.module_name] = layer
         for modules in peers.values():
             own, layer = [statistics[name] for name in modules], next(iter(modules.values()))
-            for field, counter, shares_channels in _pooled_fields(reads_hidden=layer.role != "expert.down"):
-                pool = torch.cat([getattr(one, field).view(-1, getattr(one, field).shape[-1]) for one in own]).sum(0)
+            for sums, counter, shares_channels in _pooled_fields(reads_hidden=layer.role != "expert.down"):
+                pool = torch.cat([getattr(one, sums).view(-1, getattr(one, sums).shape[-1]) for one in own]).sum(0)
                 pool *= ENOUGH_TOKENS / max(sum(int(getattr(one, counter).sum()) for one in own), 1)
                 pool = pool if shares_channels else pool.mean()
-                own = [replace(one, **{field: getattr(one, field) + pool}) for one in own]
+                own = [replace(one, **{sums: getattr(one, sums) + pool}) for one in own]
             statistics.update(zip(modules, own, strict=True))
         return statistics
 

@@ -19,6 +19,7 @@ from hf_mixq_spec.settings import EvaluationSettings
 DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"
 OWN_SAMPLES, OWN_TOKENS = 69, 15_000  # the latter roughly, since it depends on the tokenizer
+USUAL_OWN_SAMPLES = 35  # always the same ones, so that any two checkpoints can be compared
 DEFAULT_SAMPLES = 8
 DEFAULT_TEXTS = 256  # for models with one output a text
 SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
@@ -36,15 +37,9 @@ class HeldOut:
     prompts: Sequence[list[int]]  # for greedy answers
     overlap: float = 0.0  # the share of it that is also in the calibration text
     domains: Sequence[str] = ()  # by sample, for the package's own text
-    may_stop_early: bool = False
     questions: Sequence[list[int]] = ()  # for long answers
     answer_tokens: int = 0
     stops: Sequence[int] = ()  # the tokens that end an answer
-
-    def parts(self) -> list["HeldOut"]:
-        """In the order of evaluation: a quarter, another, and then the rest. The text is in order of kind."""
-        places = range(len(self.samples))
-        return list(map(self.only, (places[::4], places[2::4], places[1::2]))) if self.may_stop_early else [self]
 
     def halves(self) -> tuple["HeldOut", "HeldOut"]:
         """One part to search with, and one of the same kind to report on."""
@@ -57,7 +52,7 @@ class HeldOut:
 
     def only(self, places: Sequence[int]) -> "HeldOut":
         domains = [self.domains[place] for place in places if self.domains]
-        return replace(self, samples=[self.samples[place] for place in places], domains=domains, may_stop_early=False)
+        return replace(self, samples=[self.samples[place] for place in places], domains=domains)
 
     def apart_from(self, calibration: Sequence[Tensor]) -> "HeldOut":
         if _identity(self.samples[0]) == _identity(calibration[0]) and not self.model_written:
@@ -86,7 +81,7 @@ def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
 def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
     dataset, column, context = settings.dataset, settings.text_column, encoder.context
     is_own = dataset is None and not settings.steers_search and encoder.task == Task.TEXT
-    count = settings.samples or (settings.own_samples if is_own else None)
+    count = settings.samples or ((settings.own_samples or USUAL_OWN_SAMPLES) if is_own else None)
     default = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
     if encoder.task != Task.TEXT and dataset is None:
         return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[:count], ())
@@ -100,13 +95,14 @@ def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
     if dataset is None:
         samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
         if count and count > len(samples):
-            warn(f"eval_samples={count}, but the package's own text has {len(samples)}. For more, give eval_dataset.")
+            raise MixqError(
+                f"eval_samples={count}, but the package's text has {len(samples)}. For more, give eval_dataset."
+            )
         # The text is in order of kind, so a part of it is taken evenly.
         kept = min(count or len(samples), len(samples))
         domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
         whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains, **answers)
-        chosen = whole.only([place * len(samples) // kept for place in range(kept)])
-        return replace(chosen, may_stop_early=is_own and not count)
+        return whole.only([place * len(samples) // kept for place in range(kept)])
     count = count or default
     samples = list(dataset_samples(dataset, encoder, column=column, most=count, held_out=True))
     if not samples:

@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +18,10 @@ from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.stages.evaluation.loops import count_loops
 from hf_mixq.stages.evaluation.metrics import Comparison, compare_embeddings, compare_scores
-from hf_mixq.utils import ProcessGroup, cuda_precision, fingerprint, new_entry, open_entry, track
+from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
+from hf_mixq.utils.cache_index import ModelCache
 from hf_mixq_spec import Figures, MixqError
 
-NARROW = 0.1  # half of the 95% interval, as a share of the KL
 _BATCH_TOKENS = 1024
 Modules = Mapping[str, nn.Module]
 Opener = Callable[[int], nn.Module]
@@ -36,22 +34,19 @@ class _Batch(NamedTuple):
 
 
 class Reference:
-    """The first model that it judges decides how much of the text is needed. Later ones get the same."""
-
     @cuda_precision("ieee")
-    def __init__(
-        self, runner: Runner, text: HeldOut, home: Path | None = None, group: ProcessGroup | None = None
-    ) -> None:
-        """`home` is a folder for this float model's results, where later runs find them."""
-        self.runner, self.text, self._home, self._group = in_fp32(runner), text, home, group or ProcessGroup()
-        self._own, self._parts, self._batches = runner, text.parts(), list[_Batch]()
+    def __init__(self, runner: Runner, text: HeldOut, cache: ModelCache | None = None) -> None:
+        """`cache` keeps the float model's results for later runs."""
+        self.runner, self.text, self._cache = in_fp32(runner), text, cache
+        self._own = runner
+        self._batches = self._float_batches()
         self._float_loops: dict[str, Tensor] = {}
         self._answers = self._remembered(self._greedy_answers, text.prompts)["answers"]
 
     def _remembered(self, work: Callable[[], dict[str, Tensor]], *key: object) -> dict[str, Tensor]:
-        if self._home is None:
+        if self._cache is None:
             return work()
-        if entry := open_entry(folder := self._home / fingerprint(self.runner.dtype, *key)):
+        if entry := open_entry(folder := self._cache.path("references", self.runner.dtype, *key)):
             return entry.read("float")
         if found := work():
             with new_entry(folder) as draft:
@@ -64,8 +59,8 @@ class Reference:
         with self.runner.shell() as shell:
             return {"answers": shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))}
 
-    def _next_part(self) -> list[_Batch]:
-        part = self._parts.pop(0)
+    def _float_batches(self) -> list[_Batch]:
+        part = self.text
         size, domains = max(_BATCH_TOKENS // len(part.samples[0]), 1), part.domains or [""] * len(part.samples)
         alike = itertools.groupby(range(len(domains)), domains.__getitem__)
         groups = [group for _, places in alike for group in batch_indices(part.samples, places, size)]
@@ -78,12 +73,10 @@ class Reference:
             return {str(number): held.get() for number, held in enumerate(stream.hidden)}
 
         hidden = self._remembered(run, digest(part.samples), groups)
-        found = [
+        return [
             _Batch(ids, domains[group[0]], self.runner.store.put(hidden[str(number)].clone()))
             for number, (ids, group) in enumerate(zip(batches, groups, strict=True))
         ]
-        self._batches += found
-        return found
 
     @cuda_precision("ieee")
     def judge(
@@ -94,14 +87,13 @@ class Reference:
         title: str = "Evaluating",
     ) -> Figures:
         """The quality of `candidate`, with other `embeddings` and other blocks in its place if they are given."""
-        decides, run = not self._batches, partial(_last_states, candidate, embeddings, opener, title)
-        batches = self._next_part() if decides else self._batches
+        batches = self._batches
         # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
             for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
         ]
-        hidden = run([*answered, *(batch.ids for batch in batches)])
+        hidden = _last_states(candidate, embeddings, opener, title, [*answered, *(batch.ids for batch in batches)])
         about: Figures = {"dataset": self.text.name, "model_written": self.text.model_written}
         about |= {"calibration_overlap": self.text.overlap}
         if (task := self.runner.structure.task) != Task.TEXT:
@@ -117,12 +109,7 @@ class Reference:
                 _common_prefix(shell.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
                 for held, answer in zip(hidden, self._answers, strict=False)
             ]
-        compare = partial(self._compare, Comparison(), candidate, embeddings)
-        summary = compare(batches, hidden[len(answered) :])
-        while decides and self._parts and not self._group.gather(_is_narrow(summary))[0]:
-            summary = compare(batches := self._next_part(), run([batch.ids for batch in batches]))
-        if self.text.may_stop_early:
-            about["tokens_available"] = sum(map(len, self.text.samples))
+        summary = self._compare(Comparison(), candidate, embeddings, batches, hidden[len(answered) :])
         return {
             **about,
             **summary,
@@ -192,10 +179,6 @@ def _last_states(
         stream = shell.enter(batches)
     runner.run_blocks(stream, title, opener)
     return stream.hidden
-
-
-def _is_narrow(summary: Figures) -> bool:
-    return bool(summary["mean_kl_ci95"][1] <= (1 + NARROW) * summary["mean_kl_divergence"])
 
 
 def _common_prefix(first: Tensor, second: Tensor) -> int:

@@ -19,7 +19,6 @@ from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils import ProcessGroup
 
-_TOKENS = 4096
 _LEAST_ROOM, _MOST_ROOM = 1.1, 4.0  # above the largest value that was seen, for other text
 _RANGE = 2000  # from a typical input up to the largest, within which NVFP4's scales lose no precision
 
@@ -30,7 +29,7 @@ def _sharing(layer: Layer) -> Hashable:
 
 
 class PeakFinder:
-    """Takes every block in order. Inputs are measured, on a little of the text, only if a scale needs them."""
+    """Takes every block in order. Inputs are measured only if a scale needs them, and then on all of the text."""
 
     def __init__(
         self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], text: Measurement | None, caches: bool
@@ -38,12 +37,10 @@ class PeakFinder:
         self.runner, self.group, self.schemes, self.caches = runner, group, schemes, caches
         self._stream: HiddenStates | None = None
         if text and (caches or any(scheme.has_input_scale for scheme in schemes.values())):
-            samples = text.samples(swapped=True)[: text.first_round]
-            chosen = range(0, len(samples), max(min(sum(map(len, samples)) // _TOKENS, len(samples) // group.size), 1))
+            samples = text.samples(swapped=True)
+            batches = batch_indices(samples, group.shard(range(len(samples))), text.batch_size)
             with runner.shell() as shell:
-                self._stream = shell.enter(
-                    stacked(samples, batch_indices(samples, group.shard(chosen), text.batch_size))
-                )
+                self._stream = shell.enter(stacked(samples, batches))
 
     def __call__(self, index: int, block: nn.Module) -> tuple[dict[str, Peaks], dict[str, Tensor]]:
         """The peaks by module, and the scales of the keys and the values by attention module."""

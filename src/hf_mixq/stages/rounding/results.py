@@ -78,6 +78,11 @@ class Rounded:
             set_parameter(modules[owner], name, vector)
         return modules
 
+    def as_served(self) -> "Rounded":
+        """With the rounding of activations that the runtime adds."""
+        served = [(stack, replace(packed, scheme=packed.scheme.as_served())) for stack, packed in self.stacks]
+        return replace(self, stacks=served)
+
     def only(self, batched: bool) -> "Rounded":
         return replace(self, stacks=[(stack, packed) for stack, packed in self.stacks if stack.is_batched == batched])
 

@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
-from hf_mixq.utils import fingerprint, new_entry, open_entry, track
-from hf_mixq_spec import __version__
+from hf_mixq.utils import new_entry, open_entry, track
+from hf_mixq.utils.cache_index import ModelCache
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
@@ -141,13 +140,13 @@ def with_proxies(
 
 
 def fisher_sensitivities(
-    runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs, cache: Path
+    runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs, cache: ModelCache
 ) -> Sensitivities:
     """Other sizes with the same candidates find them in the cache."""
     options = {layer.name: packed_options(unit) for unit in units if not unit.float_reason for layer in unit.layers}
     text = measurement.entry.folder.name, measurement.entry.facts["rows"], measurement.first_round
     candidates = [(unit.name, len(unit.layers), repr(unit.options)) for unit in units if not unit.float_reason]
-    folder = cache / "sensitivities" / fingerprint(__version__, text, needs, list(options), candidates)
+    folder = cache.path("sensitivities", text, needs, list(options), candidates)
     if entry := open_entry(folder):
         stored = iter(entry.read("costs")["costs"].tolist())
         costs = {name: dict(zip(options[name], stored, strict=False)) for name in entry.facts["layers"]}
@@ -193,5 +192,7 @@ def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[d
     )
     if statistics.input_errors is not None:
         for costs, of_inputs in zip(found, statistics.input_errors.view(len(found), -1).tolist(), strict=True):
-            costs |= {key: cost + of_inputs[INPUT_TYPES.index(key.inputs)] for key, cost in costs.items() if key.inputs}
+            for scheme in costs:
+                if rounding := scheme.as_served().inputs:
+                    costs[scheme] += of_inputs[INPUT_TYPES.index(rounding)]
     return found

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,15 +19,15 @@ from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.stages.sensitivity.fisher import Costs, fisher_sensitivities, packed_options, with_proxies
-from hf_mixq.utils import cuda_precision, fingerprint, new_entry, open_entry, track
-from hf_mixq_spec import __version__
+from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
+from hf_mixq.utils.cache_index import ModelCache
 
 _SAMPLES, _LENGTH = 4, 256
 _PROBE_BITS = 4
 
 
 def kl_sensitivities(
-    runner: Runner, units: Sequence[Unit], measurement: Measurement, predicted: Sensitivities, cache: Path
+    runner: Runner, units: Sequence[Unit], measurement: Measurement, predicted: Sensitivities, cache: ModelCache
 ) -> Sensitivities:
     """Each unit is measured at one width. Its other sensitivities keep the proportions of the `predicted` ones."""
     probes: dict[str, list[tuple[Layer, Scheme]]] = defaultdict(list)
@@ -46,8 +45,7 @@ def kl_sensitivities(
         for layer in runner.structure.by_block[None]
         if layer.name in predicted.costs
     }
-    key = fingerprint(__version__, measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
-    folder = cache / "kl" / key
+    folder = cache.path("kl", measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
     if (entry := open_entry(folder)) is None:
         with new_entry(folder) as entry:
             entry.facts.update(_divergences(in_fp32(runner), probes, measurement))

@@ -1,0 +1,188 @@
+"""Holds llama.cpp's tokens and predictions against the model's, before the long work."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_mixq.formats.gguf import programs
+from hf_mixq.formats.gguf.converter import Converter, ConverterFailed, convert_small_copy
+from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel, write_model
+from hf_mixq.formats.gguf.metadata import mended
+from hf_mixq.formats.gguf.placement import Template
+from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, gemma_query_scalar, has_windows, ignored_window
+from hf_mixq.formats.gguf.vocabulary import PROBE
+from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.miniature import Cutting, NoMiniature, miniature
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.settings import rope_switch, sliding_window
+from hf_mixq.hf.model.structure import context_length
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.verify import in_fp32
+from hf_mixq.utils import cuda_precision, preserved_randomness, scratch_path
+from hf_mixq_spec import MixqError, note
+
+_MOST_KL = 0.001
+_MOST_MISFIT = 0.015  # as a share of the logits' spread; in a trained model, that is a KL of under 0.001
+_CHANCE = 4  # how many times the KL of one rounding to 16 bits another may have
+_SHORT, _LONG = 128, 384  # tokens: on either side of the small copy's rope switch
+_WINDOW = 48
+_MARKERS = 64
+_UNBOUNDED = 1 << 62
+_SECONDS = 3600
+
+
+def rehearse(gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter: Converter | None) -> tuple[str, ...]:
+    """Refuses a model that llama.cpp would read or compute wrongly. Returns the build that ran it, if one did.
+
+    `converter` is the one that made the float GGUF, unless the user gave that.
+    """
+    if not programs.is_installed():
+        return ()
+    with scratch_path(model.cache.root, model.cache.root) as scratch:
+        scratch.mkdir(parents=True)
+        try:
+            fault = _token_fault(gguf, model, scratch) or _output_fault(gguf, unmended, model, converter, scratch)
+        except programs.Failed as error:
+            if error.is_too_old:
+                note(f"The {LLAMA_CPP} on the PATH is older than this model, so the file is not tried in it ({error}).")
+                return ()
+            fault = str(error)
+    if fault:
+        raise MixqError(
+            f"A GGUF of {model.source.origin.name} would not work in {programs.build_name()}, as a rehearsal shows: "
+            f"{fault}. Upgrade {LLAMA_CPP}, give its newest checkout as base_gguf, or use another runtime."
+        )
+    return (programs.build_name(),)
+
+
+def _token_fault(gguf: GgufModel, model: FloatModel, scratch: Path) -> str | None:
+    tokenizer = model.tokenizer
+    if tokenizer is None or gguf.get("tokenizer.ggml.model") not in ("llama", "gpt2", "gemma4"):
+        return None
+    file = scratch / "vocabulary.gguf"
+    write_model(file, Template(gguf, {}).metadata, [], _UNBOUNDED)
+    count = len(gguf.get("tokenizer.ggml.tokens"))
+    added = tokenizer.added_tokens_decoder.items()
+    markers = [token.content for number, token in added if token.special and number < count]
+    text = PROBE + "".join(markers[:_MARKERS])
+    ours = tokenizer(text, add_special_tokens=False)["input_ids"]
+    theirs = programs.token_ids(file, text, scratch)
+    if ours == theirs:
+        return None
+    at = next(index for index, pair in enumerate(zip([*ours, -1], [*theirs, -2], strict=False)) if pair[0] != pair[1])
+    shown = [tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (ours, theirs)]
+    return f"where Transformers reads {shown[0]}, it reads {shown[1]}"
+
+
+def _output_fault(
+    gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter: Converter | None, scratch: Path
+) -> str | None:
+    """A small copy is quick and exact at any size. The float file is run where no small copy can stand for it."""
+    if converter and model.structure.task == Task.TEXT:
+        with suppress(NoMiniature, ConverterFailed):
+            return _small_copys_fault(model, converter, scratch)
+    file = _as_file(gguf, unmended, scratch)
+    if model.structure.task != Task.TEXT:
+        programs.run_briefly(file)
+        return None
+    for count in _lengths(model.runner.text_config):
+        ids, theirs = programs.log_probabilities(file, _text(count), scratch, count)
+        ours, noisy = _predictions(model.runner, ids, FLOAT_TYPES[gguf.tensors["token_embd.weight"].type])
+        divergence = _divergence(ours, theirs)
+        if not divergence < _MOST_KL + _CHANCE * _divergence(ours, noisy):
+            return f"its predictions are off by a KL of {divergence:.2g}"
+    return None
+
+
+@torch.no_grad()
+def _small_copys_fault(model: FloatModel, converter: Converter, scratch: Path) -> str | None:
+    window = _WINDOW if has_windows(model.runner.text_config) else None
+    # llama.cpp knows some models by their depth, and the converter needs the real tokenizer.
+    cutting = Cutting(window, SHORTEST_CONTEXT, keeps_depth_and_vocabulary=True, finish=_as_llama_cpp_runs_it)
+    with preserved_randomness():
+        torch.manual_seed(0)
+        small = miniature(model.runner.model, model.structure, cutting)
+    config = small.config.get_text_config()
+    unmended = GgufModel.open(convert_small_copy(small, model, converter, scratch))
+    file = _as_file(mended(unmended, model, config), unmended, scratch)
+    for count in _lengths(config):
+        ids, theirs = programs.log_probabilities(file, _text(count), scratch, count)
+        ours = small(input_ids=ids[None], use_cache=False).logits[0, count // 2 : -1]
+        misfit = _misfit(ours, theirs)
+        if not misfit < _MOST_MISFIT:
+            return f"its logits for a small copy of the model are off by {misfit:.1%}"
+    return None
+
+
+def _as_llama_cpp_runs_it(config: dict[str, Any]) -> dict[str, Any]:
+    """For settings that were accepted in the real model, and that the small copy's shape would make matter."""
+    if "query_pre_attn_scalar" in config and config["model_type"].startswith(("gemma2", "gemma3_")):
+        return config | {"query_pre_attn_scalar": gemma_query_scalar(config)}
+    if config["model_type"] == "gpt_oss":
+        return config | {"rope_parameters": config["rope_parameters"] | {"truncate": True}}
+    return config
+
+
+def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
+    """A copy may take a hundred gigabytes, so one is written only if the mending changed what is computed."""
+
+    def essence(file: GgufModel) -> object:
+        keys = {key: value for key, value in file.metadata.items() if not key.startswith(("tokenizer.", "general."))}
+        names = ("model", "pre", "merges", "add_bos_token", "add_eos_token")
+        words = [file.get(f"tokenizer.ggml.{name}") for name in names]
+        return keys, words, len(file.get("tokenizer.ggml.tokens") or ()), file.tensors
+
+    if essence(gguf) == essence(unmended):
+        return gguf.files[0]
+    write_model(scratch / "mended.gguf", Template(gguf, {}).metadata, list(gguf.tensors.values()), _UNBOUNDED)
+    return scratch / "mended.gguf"
+
+
+def _lengths(config: Any) -> list[int]:
+    """A short text, and a longer one if that goes past a window or a rope switch."""
+    switches = (sliding_window(config), rope_switch(config))
+    is_worth_more = any(switch and _SHORT // 2 < switch < _LONG for switch in switches)
+    most = ignored_window(config) or context_length(config) or _LONG
+    return sorted({min(count, most) for count in ((_SHORT, _LONG) if is_worth_more else (_SHORT,))})
+
+
+def _text(count: int) -> str:
+    """llama-perplexity wants twice the tokens that it runs."""
+    return f"{PROBE} " * (2 + count // 32)
+
+
+@cuda_precision("ieee")
+def _predictions(runner: Runner, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """The model's logits in fp32, and with each layer's inputs rounded to `dtype`, as llama.cpp rounds them."""
+    runner = in_fp32(runner)
+    with runner.shell() as shell:
+        exact = shell.enter([ids[None]])
+        noisy = exact.fork()
+        for index in range(runner.structure.depth):
+            block = runner.open(index)
+            exact.advance(block, index)
+            for module in runner.matmul_modules(block, runner.structure.by_block[index]).values():
+                module.register_forward_pre_hook(lambda _, args: (args[0].to(dtype).to(args[0].dtype), *args[1:]))
+            noisy.advance(block, index)
+        last_states = (stream.hidden[0].get()[0, len(ids) // 2 : -1] for stream in (exact, noisy))
+        return [shell.logits(hidden).cpu() for hidden in last_states]
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> float:
+    width = min(ours.shape[1], theirs.shape[1])
+    ours = ours[:, :width]
+    floor = ours.amax(-1, keepdim=True) - 16  # as llama.cpp stores them
+    ours = ours.maximum(floor).log_softmax(-1)
+    theirs = theirs[:, :width]
+    theirs = theirs.maximum(theirs.amax(-1, keepdim=True) - 16).log_softmax(-1)
+    return float((ours.exp() * (ours - theirs)).sum(-1).mean())
+
+
+def _misfit(ours: Tensor, theirs: Tensor) -> float:
+    """It leaves out the worst tokens, which a near-tie in a router may have sent to other experts."""
+    width = min(ours.shape[1], theirs.shape[1])
+    ours = ours[:, :width].maximum(ours[:, :width].amax(-1, keepdim=True) - 16)
+    return float(((ours - theirs[:, :width]).std(-1) / ours.std(-1)).quantile(0.8))

@@ -1,0 +1,45 @@
+"""Tells models apart: by their weights, for publishing, and by the code that runs them, for the cache."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from hf_mixq.hf.model.key_mapping import is_pooler
+from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.structure import is_other_sense, is_tower
+from hf_mixq.utils import file_digest, fingerprint
+
+_VALUES_AT_ONCE = 1 << 24
+_LIBRARIES = ("builtins", "abc", "typing", "torch", "transformers", "hf_mixq")
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Stands for the language model's weights, whatever its folder is called and whichever class or type loaded it."""
+    checksums = []
+    for key, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not (is_other_sense(key) or is_tower(key) or is_pooler(key)):
+            owner, _, name = key.rpartition(".")
+            checksums.append(_checksum(read_tensor(model.get_submodule(owner), name)))
+    return fingerprint(sorted(checksums))[:16]
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Only the digits that both 16-bit types keep count."""
+    pieces = tensor.detach().flatten().split(_VALUES_AT_ONCE)
+    return sum(int(piece.bfloat16().half().view(torch.int16).sum()) for piece in pieces)
+
+
+def code_digest(model: nn.Module, side_files: Mapping[str, bytes]) -> str:
+    """Stands for the code that came with the model, and for any classes of the user's own."""
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in side_files.items() if name.endswith(".py")}
+    classes = {parent for module in model.modules() for parent in type(module).__mro__}
+    for kind in classes:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        if file and kind.__module__.partition(".")[0] not in _LIBRARIES and os.path.isfile(file):
+            digests[kind.__qualname__] = file_digest(Path(file))
+    return fingerprint(digests)

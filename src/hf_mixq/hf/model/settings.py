@@ -1,0 +1,68 @@
+"""Reads the settings of a language model's config that a runtime must follow."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hf_mixq.hf.model.structure import context_length
+
+_ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")
+_SAME_ACTIVATION = {"swish": "silu"} | dict.fromkeys(
+    ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python"), "gelu"
+)
+
+
+def rope_of(config: object) -> Mapping[str, Any]:
+    """The rope's parameters. Where the blocks differ, those of the ones with full attention."""
+    every = getattr(config, "rope_parameters", None) or {}
+    return every.get("full_attention", every) or {}
+
+
+def local_rope_of(config: object) -> Mapping[str, Any]:
+    """The parameters of the sliding blocks' rope, if they have their own."""
+    return (getattr(config, "rope_parameters", None) or {}).get("sliding_attention") or {}
+
+
+def rope_switch(config: object) -> int | None:
+    """The length past which the rope computes otherwise, if a text can get that long."""
+    rope = rope_of(config)
+    switches = rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta")
+    length = rope.get("original_max_position_embeddings")
+    return length if switches and length and length < (context_length(config) or math.inf) else None
+
+
+def sliding_window(config: object) -> int | None:
+    """The window of the blocks that slide, if any do and a text can be longer than that."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if not isinstance(window, int) or "sliding_attention" not in kinds:
+        return None
+    return window if 0 < window < (context_length(config) or math.inf) else None
+
+
+def full_attention_period(config: object) -> int | None:
+    """N, if exactly every Nth block has full attention. With none, N is one more than the depth."""
+    kinds = list(getattr(config, "layer_types", None) or ())
+    period = [*kinds, "full_attention"].index("full_attention") + 1
+    is_regular = all((kind == "full_attention") == ((index + 1) % period == 0) for index, kind in enumerate(kinds))
+    return period if is_regular else None
+
+
+def changed_activations(config: object) -> Iterator[str]:
+    """Those that are not the architecture's usual ones, which other runtimes have built in."""
+    for key in _ACTIVATION_KEYS:
+        given = getattr(config, key, None)
+        usual = getattr(type(config), key, None)
+        if isinstance(given, str) and isinstance(usual, str):
+            if _SAME_ACTIVATION.get(given, given) != _SAME_ACTIVATION.get(usual, usual):
+                yield f"{key}={given!r}"
+
+
+def other_values(config: Any, built_in: Mapping[str, Mapping[str, object]]) -> Iterator[str]:
+    """`built_in` gives the values that a runtime takes for granted, each set under the model types that it is for."""
+    kind = config.model_type.removesuffix("_text")
+    for kinds, values in built_in.items():
+        for key, value in values.items() if kind in kinds.split() else ():
+            given = getattr(config, key, value)
+            if (given or None) != (value or None):
+                yield f"{key}={given!r}"
