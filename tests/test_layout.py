@@ -38,7 +38,8 @@ def words_of(path):
 @pytest.mark.parametrize("folder", MARKS)
 def test_no_format_is_named_outside_its_folder_the_registry_and_the_options(folder):
     free = (f"formats/{folder}/", *MAY_NAME_ALL, *(MAY_NAME_AUTO_ROUND if folder == "auto_round" else ()))
-    free += ("types/codebook.py",) * (folder == "gguf")  # its grids are in the gguf package
+    # The codebooks' grids are in the gguf package, and one of the cache's folders has the format's name.
+    free += ("types/codebook.py", "utils/cache_index.py") * (folder == "gguf")
     paths = (path for path in SOURCE.rglob("*.py") if not any(part in path.as_posix() for part in free))
     found = [(path.name, word) for path in paths for word in words_of(path) if re.search(MARKS[folder], word, re.I)]
     # A message may point to the runtime of another format as the way out.

@@ -9,6 +9,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import hf_mixq
+from hf_mixq import MixqError
 from hf_mixq.api.export import export
 from hf_mixq.formats import check
 from hf_mixq.formats.auto_round.gptq import GptqFormat
@@ -144,8 +145,10 @@ def test_sglang_finds_each_layers_scheme_under_its_own_module_name(quantize, tmp
 
 
 def test_a_model_with_rearranged_tensors_is_not_promised_to_vllm(quantize, tmp_path):
-    with pytest.warns(UserWarning, match="vLLM may not load it. Tensors such as .*conv1d"):
-        quantize(saved(tiny_config("olmo_hybrid"), tmp_path / "source")).save_pretrained(tmp_path / "out")
-    (note,) = check(tmp_path / "out").notes
-    assert "linear_attn.conv1d.weight" in note
-    assert check(tmp_path / "out", "transformers").notes == []
+    source = saved(tiny_config("olmo_hybrid"), tmp_path / "source")
+    with pytest.raises(MixqError, match="joins or splits"):
+        quantize(source, runtime="vllm")
+    with pytest.warns(UserWarning, match='made for runtime="transformers"'):
+        quantize(source).save_pretrained(tmp_path / "out")
+    assert "vllm serve" not in (tmp_path / "out/README.md").read_text()
+    assert check(tmp_path / "out", "transformers").faults == []

@@ -61,7 +61,7 @@ ACCEPTED = {
     "target_bpw": "2.5", "target_size": "2.5", "max_kl": "2.5", "plan": "word", "cache_dir": "word",
     "modules_to_not_convert": "word []", "dataset": "[] [[]] dict", "eval_dataset": "[] [[]] dict", "seed": "0",
     "written_samples": "0", "weigh_speed": "True", "evaluate": "True", "trust_remote_code": "True",
-    "scale_channels": "True", "tokenizer": "word",
+    "scale_channels": "True", "projector": "True", "tokenizer": "word",
     **dict.fromkeys(("num_samples", "max_samples", "gradient_samples", "seq_len", "batch_size"), "huge"),
     **dict.fromkeys(("tensor_parallel", "eval_samples", "context"), "huge"),
 }  # fmt: skip

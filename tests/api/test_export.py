@@ -164,7 +164,7 @@ def test_float_layers_that_another_tool_names_by_pattern(packed, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "why"),
     [
-        ("five", "can't hold the values of model.layers.0.mlp.down_proj (5-bit g32). Quantize the float"),
+        ("five", "can't hold the values of model.layers.0.mlp.down_proj (5-bit g32). Export it with --format compr"),
         ("six", "can't hold the values of model.layers.0.mlp.down_proj (6-bit g32)"),
         ("asymmetric", "can't hold the values of model.layers.0.mlp.down_proj (4-bit g32 asym)"),
         ("unfusable", "needs it to have the scheme of model.layers.0.self_attn.q_proj"),
@@ -176,7 +176,7 @@ def test_what_the_format_cannot_hold_is_refused_and_nothing_is_left(cli, packed,
     status, out, err = cli("export", packed(kind), "-o", tmp_path / "out")
     assert (status, out) == (1, "")
     assert why in err
-    assert list(tmp_path.iterdir()) == []
+    assert (tiny.contents(tmp_path), (tmp_path / "out").exists()) == ({}, False)
 
 
 def test_an_export_is_not_exported_again(cli, exported, tmp_path):

@@ -28,11 +28,11 @@ pytestmark = pytest.mark.usefixtures("rehearsing")
 def test_a_wrong_file_is_refused_before_measuring(quantize, monkeypatch):
     monkeypatch.setattr(AutoRoundFormat, "has_gptq_zeros", False)  # the zero points are then all one too high
     monkeypatch.setattr(pipeline, "calibrate", None)
-    with pytest.raises(MixqError, match=r"model.layers.0.self_attn.q_proj.*stock Transformers: its logits are off"):
+    with pytest.raises(MixqError, match=r"would not work.*stock Transformers: its logits are off"):
         quantize("llama", runtime="transformers", overrides={"layers": "4:32"}, target_bpw=9)
 
 
-def test_a_kind_of_layer_that_fails_stays_float_with_the_reason(quantize, monkeypatch, tmp_path):
+def test_a_kind_of_layer_that_fails_stops_the_run_and_the_way_out_works(quantize, monkeypatch):
     def install(model, structure, packed, real=rehearse.install):
         for name in packed:
             if name.endswith("o_proj"):
@@ -40,14 +40,14 @@ def test_a_kind_of_layer_that_fails_stays_float_with_the_reason(quantize, monkey
         real(model, structure, packed)
 
     monkeypatch.setattr(rehearse, "install", install)
-    with pytest.warns(UserWarning, match="'self_attn.o_proj' stay float"):
-        quantize("llama", runtime="hf-mixq").save_pretrained(tmp_path)
-    tensors = json.loads((tmp_path / "quantization_report.json").read_text())["tensors"]
-    failing = [tensor["name"] for tensor in tensors if "it fails in hf_mixq.load" in str(tensor["reason"])]
-    assert len(failing) == 2 and all("o_proj" in name for name in failing)
+    with pytest.raises(MixqError, match=r"pass --skip self_attn\.o_proj \("):
+        quantize("llama", runtime="hf-mixq")
+    attention = (
+        quantize("llama", runtime="hf-mixq", modules_to_not_convert="self_attn.o_proj").model.layers[0].self_attn
+    )
+    assert (hasattr(attention.q_proj, "qweight"), hasattr(attention.o_proj, "qweight")) == (True, False)
 
 
-@pytest.mark.filterwarnings("error:Could not rehearse")
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_the_process_is_left_as_it_was(quantize, source, monkeypatch, can_fork):
     def state():
@@ -79,11 +79,10 @@ def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_
     assert set(map(cut.kind, cut.layers)) == set(map(structure.kind, structure.layers))
 
 
-def test_gemma_3n_keeps_its_mlps_float_where_the_stock_loader_would_break_them(quantize, rehearsing):
+def test_gemma_3n_is_refused_where_the_stock_loader_would_break_its_mlps(quantize, rehearsing):
     plain = {"bits": 4, "group_sizes": 32, "target_bpw": 5, "rounding": "rtn"}
-    with pytest.warns(UserWarning, match=r'std_multiplier unset\. runtime="hf-mixq" packs them'):
-        block = quantize("gemma3n", **plain).model.layers[0]
-    assert hasattr(block.self_attn.q_proj, "qweight") and not hasattr(block.mlp.up_proj, "qweight")
+    with pytest.raises(MixqError, match=r'std_multiplier unset\. runtime="hf-mixq" works'):
+        quantize("gemma3n", **plain)
     assert hasattr(quantize("gemma3n", runtime="hf-mixq", **plain).model.layers[0].mlp.up_proj, "qweight")
 
 
@@ -121,7 +120,7 @@ def test_the_shipped_path_of_every_format(source, cli, tmp_path, format, family)
     words += ["--base-gguf", write_gguf_model(source(family), tmp_path / "float.gguf")] if format == "gguf" else []
     status, printed, errors = cli("quantize", source(family), "-o", tmp_path / "out", "--json", *words)
     assert status == 0, errors
-    summary, stock = json.loads(printed), ["stock Transformers"] * (runtime == "vllm")
+    summary, stock = json.loads(printed), {"vllm": ["stock Transformers"], "mlx": ["mlx-lm"]}.get(runtime, [])
     assert summary["requirements"]["rehearsed_in"] == ([] if format == "gguf" else ["hf_mixq.load", *stock])
     assert summary["quality"]["mean_kl_divergence"] < 0.02
     assert cli("check", tmp_path / "out", "--no-run")[0] == 0

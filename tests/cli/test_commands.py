@@ -202,4 +202,4 @@ def test_each_help_has_examples_that_parse(cli, command):
     printed = cli(*command.split(), "--help")[1]
     for line in EXAMPLES[command]:
         assert f"hf-mixq {line}" in printed and build_parser().parse_args(line.split()).command.startswith(command)
-    assert command in ("", "inspect") or printed.index("common options") < printed.index("advanced")
+    assert command in ("", "inspect", "cache") or printed.index("common options") < printed.index("advanced")

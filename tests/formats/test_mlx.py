@@ -32,6 +32,8 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", {}),
     "gemma4": ("gemma4", {}),
 }
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+LONGROPE |= {"original_max_position_embeddings": 128}
 EXPORTS = {
     "from_auto_round": ("qwen3_moe", {"overrides": {"self_attn": 7}, "target_bpw": 6}),
     "from_native": ("llama_tied", {"runtime": "hf-mixq", "overrides": {"*": "3:32"}}),
@@ -139,6 +141,7 @@ def test_what_mlx_cant_take_is_refused(quantize, cli, tmp_path):
             "YaRN's",
         ),
         ("llama", {"hidden_act": "relu"}, "hidden_act='relu'"),
+        ("phi3", {"rope_parameters": LONGROPE}, "LongRoPE's short_factor"),
     ],
 )
 def test_a_setting_that_mlx_lm_ignores_is_refused(quantize, family, settings, ignored):

@@ -26,7 +26,10 @@ def test_a_ggufs_figures_leave_out_the_tower_that_it_lacks_and_claim_no_run(sour
     tiny.tokenizer().save_pretrained(tmp_path / "llava")
     base = write_gguf_model(source("llama"), tmp_path / "float.gguf", "BF16")
     flags = ["--runtime", "llama.cpp", "--base-gguf", base, "--bits", "Q8_0", "--bpw", 9, "--rounding", "rtn"]
-    status, printed, errors = cli("quantize", tmp_path / "llava", "-o", out := tmp_path / "out", *flags, "--no-eval")
+    words = ["quantize", tmp_path / "llava", "-o", out := tmp_path / "out", *flags, "--no-eval"]
+    status, _, errors = cli(*words)
+    assert (status, "--no-projector" in errors) == (1, True)  # the converter knows no such tower
+    status, printed, errors = cli(*words, "--no-projector")
     assert status == 0, errors
     summary, (file,) = json.loads((out / "quantization_report.json").read_text())["summary"], out.glob("*.gguf")
     weights = sum(values.numel() for _, values in tensors_of(file).values())

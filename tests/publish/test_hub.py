@@ -75,7 +75,7 @@ def test_every_entry_point_takes_private_revision_token_and_message(hub, push):
     push(private=True, revision="q4", token=hub.token, commit_message="Four bits")
     assert (hub.repos[REPO].private, hub.repos[REPO].messages, hub.files(REPO)) == (True, ["Four bits"], {})
     assert '= "me/tiny", "q4"\n' in published_card(hub, "q4")
-    assert "vllm serve me/tiny --revision q4\n" in published_card(hub, "q4")
+    assert "vllm serve me/tiny --revision q4 --max-model-len" in published_card(hub, "q4")
     assert not any(hub.token.encode() in data for data in hub.files(REPO, "q4").values())
 
 

@@ -111,7 +111,7 @@ def test_a_model_from_the_hub_takes_its_licence_and_never_goes_back_there(source
 
 def test_a_checkpoint_of_another_base_is_replaced_only_on_request(model, other, hub):
     other.push_to_hub("me/tiny")
-    with pytest.raises(MixqError, match="made from qwen2 and not from llama"):
+    with pytest.raises(MixqError, match="made from qwen2, and this one is made from llama"):
         model.push_to_hub("me/tiny")
     model.push_to_hub("me/tiny", overwrite=True)
     assert json.loads(hub.files("me/tiny")["config.json"])["model_type"] == "llama"
@@ -154,3 +154,13 @@ def test_a_stop_token_that_is_no_number_is_refused(own_source, quantize):
     tiny.edit_json((folder := own_source("llama")) / "generation_config.json", eos_token_id="x")
     with pytest.raises(MixqError, match="eos_token_id is 'x'"):
         quantize(folder, **PLAIN)
+
+
+def test_a_base_is_known_by_its_weights_and_not_by_its_folder(quantize, source, hub, tmp_path):
+    def push(family, place):
+        quantize(shutil.copytree(source(family), tmp_path / place), bits=4, rounding="rtn").push_to_hub("me/tiny")
+
+    push("llama", "first/merged")
+    push("llama", "renamed")
+    with pytest.raises(MixqError, match="already holds a model"):
+        push("qwen2", "second/renamed")

@@ -32,9 +32,7 @@ def one(model_type):
 def table(results):
     rows = defaultdict(list)
     for model_type, findings in results.items():
-        words = [
-            "works, with a warning" if f.verdict == judge.WORKS and f.detail else f.verdict for f in findings.values()
-        ]
+        words = [finding.verdict for finding in findings.values()]
         rows[tuple(words)].append(f"`{model_type}`")
     order = sorted(rows, key=lambda words: (judge.UNTRIED in words, -len(rows[words])))
     lines = [f"| {' | '.join(words)} | {len(rows[words])} | {', '.join(rows[words])} |" for words in order]

@@ -1,7 +1,6 @@
 """Quantizes a tiny model of one type, and judges the result by the real loaders' logits."""
 
 import json
-import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -61,15 +60,13 @@ def _quantize(source, folder, runtime):
         runtime=runtime, dataset=CALIBRATION.tolist(), num_samples=8, seq_len=48, eval_dataset=HELD_OUT.tolist(),
         tokenizer=tiny.tokenizer(), cache_dir=cache,
     )  # fmt: skip
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        try:
-            model = _open(source, quantization_config=config, dtype=torch.float32)
-        except hf_mixq.MixqError as error:
-            is_late = any(cache.rglob("*.safetensors"))
-            return Finding(BROKEN, f"refused after measuring: {error}") if is_late else Finding(REFUSED, str(error))
+    try:
+        model = _open(source, quantization_config=config, dtype=torch.float32)
+    except hf_mixq.MixqError as error:
+        is_late = any(cache.rglob("*.safetensors"))
+        return Finding(BROKEN, f"refused after measuring: {error}") if is_late else Finding(REFUSED, str(error))
     model.save_pretrained(folder)
-    return _scores(model), [str(item.message) for item in said]
+    return _scores(model)
 
 
 def _reload(folder, is_stock):
@@ -84,9 +81,7 @@ def _reload(folder, is_stock):
 def _judge(source, folder, runtime, reference):
     if isinstance(result := isolated(partial(_quantize, source, folder, runtime), SECONDS), Finding):
         return result
-    meant, said = result
-    if unrehearsed := [text for text in said if "rehearse" in text]:
-        return Finding(BROKEN, unrehearsed[0])
+    meant = result
     for is_stock in (False,) if runtime == "hf-mixq" else (False, True):
         found = isolated(partial(_reload, folder, is_stock), SECONDS)
         # Not the worst token: a near-tie in a router can send it to another expert.
@@ -97,7 +92,7 @@ def _judge(source, folder, runtime, reference):
     kl = (reference.softmax(-1) * (reference.log_softmax(-1) - meant.log_softmax(-1))).sum(-1).mean()
     if abs((reported := summary["quality"]["mean_kl_divergence"]) - kl) > 0.2 * kl + 1e-7:
         return Finding(BROKEN, f"it reports a KL of {reported:.2g}, but has {kl:.2g}")
-    return Finding(WORKS, " ".join(text for text in said if "stay float" in text or "may not load" in text))
+    return Finding(WORKS)
 
 
 def judge(model_type, root, runtimes=("vllm", "hf-mixq")):

@@ -5,7 +5,7 @@ import pytest
 from tests.sweep.judge import REFUSED, WORKS, judge
 
 SAMPLE = [
-    ("gpt_neo", "vllm", WORKS, "attn.attention"),  # the stock loader misreads its attention
+    ("gpt_neo", "vllm", REFUSED, "attn.attention"),  # the stock loader misreads its attention
     ("falcon_h1", "hf-mixq", WORKS, ""),  # buffers that the loader must compute
     ("mamba", "hf-mixq", WORKS, ""),  # reads the weights of dt_proj and of its head
     ("nemotron_h", "vllm", WORKS, ""),  # renamed on loading, and an infinity in its config

@@ -23,7 +23,7 @@ from hf_mixq.publish.plots import bits_picture, width_mark, width_table
 from hf_mixq.publish.reports import allocation_report, imatrix_report, map_report, quantization_report, size_figures
 from hf_mixq.publish.save import SaveState
 from hf_mixq.quant import QuantizedModel
-from hf_mixq.quant.ranges import Ranges, largest_activation, overflows_fp16
+from hf_mixq.quant.ranges import Ranges, large_ranges, needs_bfloat16
 from hf_mixq.stages.allocate import Estimates
 from hf_mixq.stages.allocation.kl_search import Trial
 from hf_mixq.stages.allocation.plans import Plan
@@ -65,8 +65,8 @@ def finish(
     rules, errors = rules_for(settings), results.errors(structure.by_block)
     layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
     memory = ServingMemory.of(model, prepared, settings)
-    needs_bfloat16 = overflows_fp16(largest_activation(found.ranges))
-    format = prepared.build(replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16))
+    layout = replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16(found.ranges))
+    format = prepared.build(layout)
     vectors = install_rounded(opened.runner, results, format.packing)
     record_ties(model, structure)
     state = SaveState(
@@ -118,7 +118,7 @@ def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Find
         "base_model": origin.name,
         "base_revision": origin.revision,
         "base_weights": opened.weights_digest,
-        "large_activations": {name: list(own) for name, own in found.ranges.items() if overflows_fp16(max(own))},
+        "large_activations": {name: list(own) for name, own in large_ranges(found.ranges).items()},
         "merged_into": {"name": origin.base.name, "revision": origin.base.revision} if origin.base else None,
         "config_edited": bool(origin.config) and is_edited(model, origin.config),
         "remote_code": settings.loading.trust_remote_code or has_own_code(model),

@@ -15,6 +15,7 @@ from hf_mixq.hf.float_model import encoder_for, fitted_length, with_pooling
 from hf_mixq.hf.identity import weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, explained, open_model, read_config
+from hf_mixq.hf.model.offload import read_parameters
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
 from hf_mixq.hf.model.tasks import Task
@@ -103,7 +104,7 @@ def compare(
         # The checkpoint knows what it was quantized as, where its base could be opened as several things.
         made_for = made_for or (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
     model, source = open_source(base, made_for and Task(made_for), **base_options)
-    identity: Summary = {"base_model": source.origin.name, "base_weights": weights_digest(model)}
+    identity: Summary = {"base_model": source.origin.name, "base_weights": weights_digest(read_parameters(model))}
     for candidate in candidates if not is_given else ():
         reported = read_summary(candidate.folder)
         if reported and not have_one_base(reported, identity):

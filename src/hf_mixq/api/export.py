@@ -30,7 +30,7 @@ from hf_mixq.publish.record import checkpoint_files, is_weights
 from hf_mixq.publish.reports import report_files, size_figures
 from hf_mixq.publish.save import kept_files, write_checkpoint
 from hf_mixq.quant import FLOAT, Runtime, Scheme
-from hf_mixq.quant.ranges import Ranges, largest_activation, overflows_fp16, widest
+from hf_mixq.quant.ranges import Ranges, needs_bfloat16, widest
 from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, read_text, scratch_path
 from hf_mixq.utils.cache_index import ModelCache
@@ -153,7 +153,7 @@ def _within_ranges(layout: ModelLayout, ranges: Ranges) -> ModelLayout:
         layer: max(runtime.widths) if layer.storage and layer.storage.unit in overflowing else scheme
         for layer, scheme in layout.layers.items()
     }
-    return replace(layout, layers=layers, needs_bfloat16=overflows_fp16(largest_activation(ranges)))
+    return replace(layout, layers=layers, needs_bfloat16=needs_bfloat16(ranges))
 
 
 def _lay_out(

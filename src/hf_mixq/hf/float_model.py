@@ -18,7 +18,7 @@ from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.identity import code_digest, weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import refuse_encoder_decoder
-from hf_mixq.hf.model.finite import require_finite_weights
+from hf_mixq.hf.model.finite import checked_parameters
 from hf_mixq.hf.model.key_mapping import KeyMapping, as_stored, map_keys
 from hf_mixq.hf.model.memory import device_reserve
 from hf_mixq.hf.model.offload import compute_device
@@ -78,7 +78,7 @@ def open_float_model(
     encoder = encoder_for(
         runner := Runner(model, structure, store), origin, loading, fitted_length(seq_len, runner.context)
     )
-    require_finite_weights(model, names.unloaded)
+    digest = weights_digest(checked_parameters(model, names.unloaded))
     structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, encoder.length)))
     follow_stop_tokens(model, origin, encoder, loading)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
@@ -90,9 +90,7 @@ def open_float_model(
     prune(cache)
     files = saved_side_files(origin, encoder, loading.tokenizer)
     runner = Runner(model, structure, store)
-    opened = FloatModel(
-        runner, source, names, files, own_cache, process_group(), encoder.tokenizer, weights_digest(model)
-    )
+    opened = FloatModel(runner, source, names, files, own_cache, process_group(), encoder.tokenizer, digest)
     return opened, encoder
 
 

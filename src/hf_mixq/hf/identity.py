@@ -3,14 +3,13 @@
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from hf_mixq.hf.model.key_mapping import is_pooler
-from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.structure import is_other_sense, is_tower
 from hf_mixq.utils import file_digest, fingerprint
 
@@ -18,13 +17,13 @@ _VALUES_AT_ONCE = 1 << 24
 _LIBRARIES = ("builtins", "abc", "typing", "torch", "transformers", "hf_mixq")
 
 
-def weights_digest(model: nn.Module) -> str:
+def weights_digest(parameters: Iterable[tuple[str, Tensor]]) -> str:
     """Stands for the language model's weights, whatever its folder is called and whichever class or type loaded it."""
-    checksums = []
-    for key, parameter in model.named_parameters():
-        if parameter.is_floating_point() and not (is_other_sense(key) or is_tower(key) or is_pooler(key)):
-            owner, _, name = key.rpartition(".")
-            checksums.append(_checksum(read_tensor(model.get_submodule(owner), name)))
+    checksums = [
+        _checksum(parameter)
+        for key, parameter in parameters
+        if parameter.is_floating_point() and not (is_other_sense(key) or is_tower(key) or is_pooler(key))
+    ]
     return fingerprint(sorted(checksums))[:16]
 
 

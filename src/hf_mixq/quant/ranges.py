@@ -6,7 +6,9 @@ from typing import NamedTuple
 from hf_mixq.quant.scheme import FP16_MAX
 
 SUMMED_INPUTS = 32  # llama.cpp's kernels for several types keep the sum of so many inputs in fp16
-_ROOM = 1.25  # for other text, and for what rounding the weights adds
+# Other text may give larger activations than the calibration text, by these factors.
+_ROOM_IN_KERNELS = 1.5  # barring a type costs KL, or a run that asked for it
+_ROOM_IN_LOADERS = 4  # running in bfloat16 costs next to nothing
 
 
 class ActivationRange(NamedTuple):
@@ -21,11 +23,18 @@ Ranges = Mapping[str, ActivationRange]  # by module
 
 
 def overflows_fp16(magnitude: float) -> bool:
-    return _ROOM * magnitude > FP16_MAX
+    """Whether a kernel that keeps this value in fp16 is unsafe."""
+    return _ROOM_IN_KERNELS * magnitude > FP16_MAX
 
 
-def largest_activation(ranges: Ranges) -> float:
-    return max((max(found.inputs, found.outputs) for found in ranges.values()), default=0.0)
+def large_ranges(ranges: Ranges) -> Ranges:
+    """Those that rule anything out."""
+    return {name: found for name, found in ranges.items() if _ROOM_IN_LOADERS * max(found) > FP16_MAX}
+
+
+def needs_bfloat16(ranges: Ranges) -> bool:
+    """Whether it is unsafe to run the whole model in fp16."""
+    return any(_ROOM_IN_LOADERS * max(found.inputs, found.outputs) > FP16_MAX for found in ranges.values())
 
 
 def widest(*several: Mapping[str, Sequence[float]]) -> dict[str, ActivationRange]:

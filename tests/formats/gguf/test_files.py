@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.formats.gguf.placement import SPLIT_BYTES
 from hf_mixq.formats.gguf.programs import log_probabilities
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.stages import round as rounding
@@ -81,11 +82,8 @@ def test_the_file_holds_the_rounded_model_and_fills_its_size(base, quantize, cli
     reports = {"allocation.json", "imatrix_report.json", "quantization_report.json"}
     assert {path.name for path in out.iterdir()} == {file.name, "README.md", "bits.png", "hf-mixq-files.json", *reports}
     assert 0.99 * size < file.stat().st_size <= size
-    assert (
-        0
-        <= json.loads((out / "allocation.json").read_text())["maps"].popitem()[1]["file_bytes"] - file.stat().st_size
-        < 400
-    )
+    planned = json.loads((out / "allocation.json").read_text())["maps"].popitem()[1]["file_bytes"]
+    assert 0 <= planned - file.stat().st_size < 400 + SPLIT_BYTES * len(tensors_of(file))
     kinds = assert_holds([file], model, tmp_path / "meant")
     assert {kind for name, kind in kinds.items() if "norm" not in name and "gate_inp" not in name} <= set(GGML_TYPES)
     assert len(set(kinds.values())) > 3
@@ -134,7 +132,9 @@ def test_a_run_that_is_offloaded_and_resumed_gives_the_same_file(base, quantize,
 
 def fuse_and_split(tensors):
     tensors["blk.0.attn_qkv"] = torch.cat([tensors.pop(f"blk.0.attn_{name}") for name in "vqk"])
-    tensors["blk.1.even"], tensors["blk.1.odd"] = tensors.pop("blk.1.ffn_up").unflatten(0, (-1, 2)).unbind(1)
+    tensors["blk.1.ffn_gate_shexp"], tensors["blk.1.ffn_up_shexp"] = (
+        tensors.pop("blk.1.ffn_up").unflatten(0, (-1, 2)).unbind(1)
+    )
     tensors["output"] = torch.cat([tensors["output"], torch.zeros(3, 256)])
 
 
@@ -155,13 +155,14 @@ def test_it_follows_the_converters_rearrangements(base, quantize, tmp_path, edit
     assert (GGML_TYPES[kinds["blk.0.attn_output"]].block == 32) == (edit is move_columns)
 
 
-def test_a_tensor_that_cant_be_mapped_stays_float_with_a_warning(base, quantize, tmp_path):
+def test_a_tensor_that_cant_be_mapped_is_refused_unless_it_is_skipped(base, quantize, tmp_path):
     def transpose(tensors):
         tensors["blk.1.ffn_down"] = tensors["blk.1.ffn_down"].T
 
     template = write_gguf_model(folder := base("llama")[0], tmp_path / "float.gguf", "BF16", transpose)
-    with pytest.warns(UserWarning, match="'mlp.down_proj' .* stay as the float GGUF has them"):
-        model = quantize(folder, {"dtype": torch.float32}, **QUICK, base_gguf=template)
+    with pytest.raises(MixqError, match=r"can't follow.*--skip down_proj"):
+        quantize(folder, **QUICK, base_gguf=template)
+    model = quantize(folder, {"dtype": torch.float32}, **QUICK, base_gguf=template, modules_to_not_convert="down_proj")
     assert (
         assert_holds(saved(model, tmp_path / "out"), model, tmp_path / "meant", transpose)["blk.1.ffn_down"] == "BF16"
     )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -135,8 +136,9 @@ def test_an_embedding_model_keeps_its_pooling_and_one_with_a_module_that_would_b
 
 
 def test_a_damaged_file_in_the_cache_is_made_again(folder, quantize, tmp_path, monkeypatch):
-    script = f"import shutil, sys; shutil.copy({str(tmp_path / 'float.gguf')!r}, sys.argv[3])"
-    monkeypatch.setattr(converter, "_command", lambda _: ([converter.sys.executable, "-c", script], 0))
+    monkeypatch.setattr(
+        converter.Converter, "run", lambda _, __, output, *___: shutil.copy(tmp_path / "float.gguf", output)
+    )
     quantize(folder, **OPTIONS, cache_dir=tmp_path / "cache")
     whole = (file := next((tmp_path / "cache/gguf").glob("*.gguf"))).read_bytes()
     file.write_bytes(whole[:-64] + bytes(64))

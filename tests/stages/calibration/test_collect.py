@@ -217,7 +217,9 @@ def test_rounds_stop_when_they_bring_the_lacking_experts_nothing(job, tmp_path):
 
 def test_further_rounds_pass_over_blocks_whose_experts_are_covered(job, monkeypatch):
     visited, original = [], collect.block_imatrix
-    monkeypatch.setattr(collect, "block_imatrix", lambda *given: visited.append(given[1]) or original(*given))
+    monkeypatch.setattr(
+        collect, "block_imatrix", lambda *given: visited.extend([given[1]] if given[2] else []) or original(*given)
+    )
     monkeypatch.setattr(collect, "lacking_experts", lambda *_: {"model.layers.0.mlp.experts": [1]})
     job("mixtral", num_samples=1, seq_len=8, max_samples=2).measure()
     assert visited == [0, 1, 0]
@@ -252,17 +254,7 @@ def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypat
     assert not list((tmp_path / "cache" / "resume").iterdir())
 
 
-@pytest.mark.parametrize(("rounding", "length", "counted"), [("gptq", 96, 2), ("gptq", 8, 8), ("imatrix", 96, 8)])
-def test_gptq_measures_no_more_than_the_gradient_samples_if_they_cover_the_experts(job, rounding, length, counted):
-    found = job(
-        "mixtral", num_samples=8, max_samples=8, gradient_samples=2, seq_len=length, rounding=rounding
-    ).measure()
-    assert found.counts["model.layers.1.self_attn.q_proj"] == found.collection["counted_tokens"] == counted * length
-    assert len(found.samples()) == 8
-
-
-def test_an_expert_is_not_called_rare_because_only_some_samples_were_counted(quantize, monkeypatch):
-    monkeypatch.setattr(collect, "is_covered", lambda _: True)
-    report = report_of(quantize("mixtral", num_samples=32, gradient_samples=1, seq_len=24))
-    assert 0 < report["expert_coverage"]["min_count"] < 16
-    assert report["pooled_experts"] == {}
+@pytest.mark.parametrize("rounding", ["gptq", "imatrix"])
+def test_inputs_are_measured_on_all_samples_and_not_only_on_those_for_gradients(job, rounding):
+    found = job("mixtral", num_samples=8, max_samples=8, gradient_samples=2, seq_len=96, rounding=rounding).measure()
+    assert found.counts["model.layers.1.self_attn.q_proj"] == 8 * 96

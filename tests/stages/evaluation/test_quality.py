@@ -11,7 +11,6 @@ from hf_mixq.hf.data.tokenize import packaged_lines
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.publish.quality import compared
-from hf_mixq.stages.evaluation import reference
 from hf_mixq.stages.evaluation.data import OWN_SAMPLES, held_out
 from hf_mixq.stages.evaluation.metrics import Comparison
 from hf_mixq_spec.settings import EvaluationSettings
@@ -170,18 +169,14 @@ def test_the_packages_own_text_is_as_long_as_the_estimates_assume():
 PLAIN = {"evaluate": True, "rounding": "rtn", "bits": 4, "group_sizes": 64}
 
 
-def test_evaluation_goes_on_until_the_interval_is_narrow_and_the_baseline_gets_the_same_text(
-    quantize, whole_text, monkeypatch
-):
-    quick = quantize("llama", **PLAIN).hf_quantizer.outcome.summary
-    first = quick["quality"]
-    assert first["mean_kl_ci95"][1] <= 1.1 * first["mean_kl_divergence"] and len(first["by_domain"]) == 5
-    assert quick["uniform"]["quality"]["tokens_compared"] == first["tokens_compared"] < first["tokens_available"] / 3
-    monkeypatch.setattr(reference, "NARROW", 0)
-    whole = quantize("llama", **PLAIN).hf_quantizer.outcome.summary["quality"]
-    assert whole["tokens_compared"] == first["tokens_available"]
-    assert whole["mean_kl_divergence"] == pytest.approx(first["mean_kl_divergence"], rel=0.1)
-    assert "other text" not in compared(whole, first)
+def test_every_size_and_the_baseline_are_judged_on_the_same_text(quantize, whole_text):
+    narrow, wide = (
+        quantize("llama", **PLAIN | {"bits": bits}, target_bpw=9).hf_quantizer.outcome.summary for bits in (2, 8)
+    )
+    qualities = narrow["quality"], narrow["uniform"]["quality"], wide["quality"]
+    assert len({quality["tokens_compared"] for quality in qualities}) == 1
+    assert len(wide["quality"]["by_domain"]) == 5
+    assert "other text" not in compared(narrow["quality"], wide["quality"])
 
 
 def test_a_second_size_runs_no_float_pass(quantize, monkeypatch, tmp_path):

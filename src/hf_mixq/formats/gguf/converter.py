@@ -194,7 +194,9 @@ def _side_files(model: FloatModel) -> dict[str, bytes]:
     card = files.pop(CARD, b"").decode(errors="replace")
     if model.source.origin.repo_id:
         return files | {CARD: card.encode()}
-    licence = re.findall(r"^license(?:_name)?: *[\w.-]+ *$", card.replace("\r", ""), re.MULTILINE)
+    licence = re.findall(
+        r"^license(?:_name)?: *[\w.-]+ *$|^license_link: *https://\S+ *$", card.replace("\r", ""), re.MULTILINE
+    )
     return files | ({CARD: "\n".join(["---", *licence, "---", ""]).encode()} if licence else {})
 
 

@@ -31,7 +31,6 @@ _SHORT, _LONG = 128, 384  # tokens: on either side of the small copy's rope swit
 _WINDOW = 48
 _MARKERS = 64
 _UNBOUNDED = 1 << 62
-_SECONDS = 3600
 
 
 def rehearse(gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter: Converter | None) -> tuple[str, ...]:

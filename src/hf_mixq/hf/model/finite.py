@@ -5,26 +5,28 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.offload import read_parameters, read_tensor
 from hf_mixq.utils import StoredTensor, TensorInfo
 from hf_mixq_spec import MixqError
 
 
-def require_finite_weights(model: nn.Module, unloaded: Sequence[TensorInfo]) -> None:
-    """`unloaded` are the source's tensors that the model doesn't hold, and that will be saved with it.
+def checked_parameters(model: nn.Module, unloaded: Sequence[TensorInfo]) -> Iterator[tuple[str, Tensor]]:
+    """Reads each parameter once, and at the end refuses any weights that are not finite.
 
-    Calibration alone would miss a row or an expert that it never reaches.
+    Calibration alone would miss a row or an expert that it never reaches. `unloaded` are the source's tensors that the
+    model doesn't hold, and that will be saved with it.
     """
-
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        parameters = dict(model.named_parameters())
-        for key in (*parameters, *dict(model.named_buffers())):
-            owner, _, name = key.rpartition(".")
-            yield key, _extremes(read_tensor(model.get_submodule(owner), name), key in parameters)
-        for one in (one for one in unloaded if isinstance(one, StoredTensor) and one.dtype.is_floating_point):
-            yield one.key, _extremes(one.read(), one.key.endswith("weight"))
-
-    require_all_finite((key.removesuffix(".weight"), "weights", found) for key, found in tensors())
+    extremes = {}
+    for key, parameter in read_parameters(model):
+        extremes[key] = _extremes(parameter, is_weight=True)
+        yield key, parameter
+    for key in dict(model.named_buffers()):
+        owner, _, name = key.rpartition(".")
+        extremes[key] = _extremes(read_tensor(model.get_submodule(owner), name), is_weight=False)
+    for tensor in unloaded:
+        if isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point:
+            extremes[tensor.key] = _extremes(tensor.read(), tensor.key.endswith("weight"))
+    require_all_finite((key.removesuffix(".weight"), "weights", found) for key, found in extremes.items())
 
 
 def _extremes(tensor: Tensor, is_weight: bool) -> Tensor:

@@ -107,3 +107,10 @@ def supply(module: nn.Module, name: str, read: Callable[[], Tensor], computes_on
         add_hook_to_module(module, hook)
     dtype = old.dtype
     hook.weights_map = _Weights(name, lambda: read().to(dtype), hook.weights_map)
+
+
+def read_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, wherever they are offloaded to."""
+    for key in dict(model.named_parameters()):
+        owner, _, name = key.rpartition(".")
+        yield key, read_tensor(model.get_submodule(owner), name)

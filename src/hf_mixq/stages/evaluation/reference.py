@@ -114,6 +114,7 @@ class Reference:
             **about,
             **summary,
             "samples_with_images": sum(extras_of(sample) is not None for sample in self.text.samples),
+            "tokens_available": summary["tokens_compared"],
             "greedy_tokens": GREEDY_TOKENS,
             "greedy_identical_prefix": prefixes,
             "greedy_identical_answers": f"{prefixes.count(GREEDY_TOKENS)}/{len(prefixes)}",
