@@ -100,11 +100,11 @@ FAMILIES = {
 }
 
 
-def build(family, folder, config=None):
+def build(family, folder, config=None, fill=tiny.randomized):
     words, config = FAMILIES[family][0], config or FAMILIES[family][1]
     torch.manual_seed(0)
     model = tiny.auto_class(family).from_config(config(), dtype=torch.float32)
-    tiny.randomized(model).to(torch.bfloat16).save_pretrained(folder)
+    fill(model).to(torch.bfloat16).save_pretrained(folder)
     words = words()
     if family.startswith("glm"):  # the converter looks these up
         words.add_tokens(["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"], special_tokens=True)

@@ -141,6 +141,8 @@ def test_what_mlx_cant_take_is_refused(quantize, cli, tmp_path):
             "YaRN's",
         ),
         ("llama", {"hidden_act": "relu"}, "hidden_act='relu'"),
+        ("qwen3", {"attention_bias": True}, "attention_bias=True"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("phi3", {"rope_parameters": LONGROPE}, "LongRoPE's short_factor"),
     ],
 )

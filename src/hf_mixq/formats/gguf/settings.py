@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hf_mixq.hf.model.settings import (
+    NEGLIGIBLE_EPSILON,
     changed_activations,
     full_attention_period,
     local_rope_of,
@@ -44,7 +45,6 @@ _WITH_LLAMA3_ROPE = "apertus arcee exaone exaone4 llama llama4 mistral mixtral"
 _WITH_LONGROPE = "minicpm minicpm3 phi3 phimoe"
 _WITH_REGULAR_BLOCKS = "cohere2 exaone4 gemma2 gemma3 gemma3n gpt_oss olmo3 qwen3_next qwen3_5 qwen3_5_moe"
 _GEMMA_27B_DEPTHS = {"gemma2": 46, "gemma3": 62}
-_NEGLIGIBLE_EPSILON = 1e-4
 
 
 def _kind(config: Any) -> str:
@@ -94,7 +94,7 @@ def _ignored_settings(config: Any, predicts_tokens: bool) -> Iterator[str]:
     if kind == "exaone4" and bool(config.sliding_window) != (config.num_hidden_layers == 64):
         yield f"sliding_window={config.sliding_window} at this depth"
     # In Transformers, these keep a fixed epsilon in the norms within attention.
-    if kind in (*_DEEPSEEKS.split(), "olmoe") and config.rms_norm_eps > _NEGLIGIBLE_EPSILON:
+    if kind in (*_DEEPSEEKS.split(), "olmoe") and config.rms_norm_eps > NEGLIGIBLE_EPSILON:
         yield f"rms_norm_eps={config.rms_norm_eps}"
 
 

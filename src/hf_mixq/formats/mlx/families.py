@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hf_mixq.hf.model.settings import changed_activations, other_values, sliding_window
+from hf_mixq.hf.model.settings import NEGLIGIBLE_EPSILON, changed_activations, other_values, sliding_window
 from hf_mixq.hf.saved_config import older_rope
 from hf_mixq.quant import expert_part
 from hf_mixq_spec import MixqError
@@ -68,7 +68,20 @@ _SCALINGS = {
     "phi3": ("longrope",),
 }
 _WINDOWLESS = "gemma2 ministral3 mistral mixtral phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"
-_BUILT_IN: dict[str, dict[str, object]] = {}
+# The values that mlx-lm takes for granted, by model type.
+_BUILT_IN: dict[str, dict[str, object]] = {
+    "gemma gemma2 gemma3 gemma4 laguna mellum nemotron_h qwen3 qwen3_moe": {"attention_bias": False},
+    "deepseek_v3 glm4_moe_lite": {"rope_interleave": True},
+    "falcon_mamba mamba": {"layer_norm_epsilon": 1e-5},
+    "gemma3": {"final_logit_softcapping": None, "use_bidirectional_attention": False},
+    "gpt_bigcode": {"scale_attn_weights": True, "multi_query": True},
+    "gpt_neox": {"attention_bias": True},
+    "nemotron_h": {"mamba_proj_bias": False, "use_bias": False},
+    "olmoe": {"clip_qkv": None},
+    "phi": {"qk_layernorm": False},
+    "qwen2_moe": {"norm_topk_prob": False, "qkv_bias": True},
+    "starcoder2": {"use_bias": True},
+}
 
 
 def naming_of(model_type: str) -> Naming:
@@ -133,6 +146,10 @@ def _ignored_settings(text: Any) -> Iterator[str]:
             yield "LongRoPE's short_factor"
         elif scaling == "yarn" and not _is_plain_yarn(rope):
             yield "YaRN's attention_factor and truncate"
+    if kind == "glm4_moe_lite" and text.rms_norm_eps > NEGLIGIBLE_EPSILON:
+        yield f"rms_norm_eps={text.rms_norm_eps}"
+    if kind == "laguna" and not text.gating:
+        yield "gating=False"
     if kind == "olmo3" and len({rope["rope_theta"] for rope in ropes.values() if isinstance(rope, dict)}) > 1:
         yield "a separate rope_theta for sliding blocks"
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hf_mixq.hf.model.structure import context_length
 
+NEGLIGIBLE_EPSILON = 1e-4  # below it, a norm gives nearly the same with any epsilon
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act")
 _SAME_ACTIVATION = {"swish": "silu"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python"), "gelu"

@@ -1,0 +1,155 @@
+"""Quantizes a few blocks of real shape through the shipped path, and judges the files by their real loader."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from functools import partial
+
+import gguf
+import torch
+import transformers as tf
+
+import hf_mixq
+from hf_mixq.formats.gguf import programs
+from hf_mixq.formats.gguf.vocabulary import PROBE
+from hf_mixq.hf.isolation import isolated
+from hf_mixq.hf.model.miniature import _filled
+from hf_mixq.utils.shards import read_headers
+from tests import gguf_families, real_loaders, tiny
+from tests.llama_cpp import run
+from tests.real_shapes.models import MODELS
+
+SECONDS = 3600
+MOST_WEIGHTS_FOR_GPTQ = 50e6  # larger ones take effort="fast", or the suite would run for hours
+TEXT = {
+    "dataset": PROBE.splitlines() * 4,
+    "num_samples": 2,
+    "seq_len": 64,
+    "eval_dataset": tiny.texts(),
+    "eval_samples": 1,
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    options: dict
+    loader: str
+    bpw: float | None = None  # at most, over the packed layers; llama-quantize decides a GGUF's size
+    rounds_inputs: bool = False
+
+
+TARGETS = {
+    "Default": Target({}, "transformers", 4.5),
+    "Q4_K_M": Target({"preset": "Q4_K_M"}, "llama.cpp"),
+    "IQ3_XXS": Target({"preset": "IQ3_XXS"}, "llama.cpp"),
+    "FP8": Target({"preset": "FP8"}, "transformers", 8.05, rounds_inputs=True),
+    "NVFP4": Target({"preset": "NVFP4"}, "transformers", 4.51, rounds_inputs=True),
+    "MLX": Target({"runtime": "mlx"}, "mlx", 4.5),
+}
+REFUSALS = {}
+# What the runtimes themselves keep float: routers, convolutions, and for a budget in bits the tables and the towers.
+MAY_STAY_FLOAT = {
+    "llama.cpp": r"ffn_gate_inp|ssm_conv1d|per_layer_model_proj|\.bias$",
+    "transformers": r"\.gate\.|router|shared_expert_gate|conv1d|bias$|embed_tokens|lm_head|visual|per_layer_model_proj",
+}
+MAY_STAY_FLOAT["mlx"] = MAY_STAY_FLOAT["transformers"] + "|kv_b_proj"
+
+
+def build(name, folder):
+    family, config = MODELS[name]
+    return gguf_families.build(family, folder, config, fill=_filled)
+
+
+def open_model(folder, **options):
+    has_tower = hasattr(tf.AutoConfig.from_pretrained(folder), "vision_config")
+    opener = tf.AutoModelForImageTextToText if has_tower else tf.AutoModelForCausalLM
+    return opener.from_pretrained(folder, **options)
+
+
+def weights_of(source):
+    return sum(file.stat().st_size for file in source.glob("*.safetensors")) // 2
+
+
+@torch.no_grad()
+def _quantize(source, target, out, ids):
+    effort = {} if weights_of(source) < MOST_WEIGHTS_FOR_GPTQ else {"effort": "fast"}
+    config = hf_mixq.MixedQuantConfig(**target.options, **effort, **TEXT, cache_dir=source.parent / "cache")
+    warnings.simplefilter("ignore")
+    try:
+        model = open_model(source, quantization_config=config)
+    except hf_mixq.MixqError as error:
+        return str(error)
+    model.save_pretrained(out)
+    return torch.nn.Module.float(model)(input_ids=ids).logits[0]
+
+
+@torch.no_grad()
+def _float_logits(source, ids):
+    return open_model(source, dtype=torch.float32)(input_ids=ids).logits[0]
+
+
+def _judge_gguf(source, target, out):
+    (file,) = out.glob("*-mixq-*.gguf")
+    tensors = gguf.GGUFReader(file).tensors
+    floats = [
+        t.name for t in tensors if t.tensor_type.name in ("F32", "F16", "BF16") and min(t.shape) > 1 < len(t.shape)
+    ]
+    assert not [name for name in floats if not re.search(MAY_STAY_FLOAT[target.loader], name)], floats
+    base = max((source.parent / "cache/gguf").glob("*.gguf"), key=lambda path: path.stat().st_size)
+    printed = run("llama-quantize", "--dry-run", base, target.options["preset"])
+    share = sum(tensor.n_bytes for tensor in tensors) / (
+        2**20 * float(re.search(r"quant size += +([\d.]+)", printed)[1])
+    )
+    assert 0.95 < share < 1.002, f"it has {share:.3f} times the bytes of llama-quantize's"
+    _, logits = programs.log_probabilities(file, PROBE * 3, source.parent)
+    return logits
+
+
+def _judge_folder(source, target, out):
+    stored = read_headers(sorted(out.glob("*.safetensors"))).values()
+    floats = [
+        t for t in stored if t.dtype.is_floating_point and t.dtype.itemsize > 1 and not re.search("scale|biases", t.key)
+    ]
+    matrices = [tensor.key for tensor in floats if len(tensor.shape) > 1]
+    assert not [key for key in matrices if not re.search(MAY_STAY_FLOAT[target.loader], key)], matrices
+    packed_bytes = sum(tensor.nbytes for tensor in stored) - sum(tensor.nbytes for tensor in floats)
+    bpw = 8 * packed_bytes / (weights_of(source) - sum(tensor.nbytes // tensor.dtype.itemsize for tensor in floats))
+    assert 0.93 * target.bpw < bpw < 1.001 * target.bpw, f"it has {bpw:.3f} bits per weight"
+    dtype = "float32" if target.loader == "mlx" else "bfloat16" if target.rounds_inputs else "float16"
+    found = real_loaders.open_all(target.loader, {out: (out, dtype)})[out]
+    assert not found["problems"], found["problems"]
+    return found["logits"][0]
+
+
+def _distance(first, second):
+    """The median token's, since a near-tie in a router can send a token to another expert."""
+    return float((first - second).std(-1).median())
+
+
+def judge(name, source, label):
+    """Returns the cell of the table: the real loader's distance from our logits, as a share of the rounding's."""
+    target, out = TARGETS[label], source.parent / label
+    ids, compared = real_loaders.IDS, slice(None)
+    if target.loader == "llama.cpp":
+        ids, compared = (
+            tf.AutoTokenizer.from_pretrained(source)(PROBE * 3, return_tensors="pt").input_ids[:, :64],
+            slice(32, -1),
+        )
+    meant = isolated(partial(_quantize, source, target, out, ids), SECONDS)
+    refusal = REFUSALS.get((name, label))
+    if isinstance(meant, str) or refusal:
+        assert isinstance(meant, str) and refusal and refusal in meant, meant
+        return "refused"
+    found = (_judge_gguf if target.loader == "llama.cpp" else _judge_folder)(source, target, out)
+    exact, meant = isolated(partial(_float_logits, source, ids), SECONDS)[compared], meant[compared]
+    # Rounding the inputs turns the slightest difference into other noise of the same size.
+    if target.rounds_inputs:
+        growth = _distance(found, exact) / _distance(meant, exact)
+        assert 0.8 < growth < 1.2, f"its error is {growth:.2f} times ours"
+    else:
+        # llama.cpp rounds inputs to 8 bits, which the model in memory doesn't.
+        gap = _distance(found, meant) / _distance(meant, exact)
+        assert gap < (0.4 if target.loader == "llama.cpp" else 0.1), (
+            f"its logits are off by {gap:.0%} of the rounding error"
+        )
+    return f"{_distance(found, exact) / _distance(meant, exact):.2f}"
