@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test test-pretend-gpu lint test-families test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
+.PHONY: run test test-pretend-gpu lint test-families test-shapes test-runtimes-quick test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -13,7 +13,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 
 # For its interpreter, on Linux. It stands apart, or torch would import it into every run, and it is noisy at exit.
 $(VENV)/triton/.ready: $(VENV)/.ready
-	-$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'triton; sys_platform == "linux"'
 	mkdir -p $(@D) && touch $@
 
 .venv-vllm/.ready: tests/vllm/install.sh
@@ -43,11 +43,19 @@ lint: $(VENV)/.ready
 test-families: $(VENV)/.ready
 	$(BIN)/python -m tests.sweep $(TYPES)
 
+test-shapes: $(VENV)/.ready .venv-vllm/.ready .venv-vllm-newest/.ready
+	$(BIN)/python -m tests.real_shapes $(SHAPES)
+
+# The part of test-shapes and test-llama-cpp that CI runs.
+test-runtimes-quick: $(VENV)/.ready
+	$(BIN)/python -m tests.real_shapes Qwen3-0.6B
+	$(BIN)/pytest -n 2 -m quick
+
 test-vllm: $(VENV)/.ready .venv-vllm/.ready .venv-vllm-newest/.ready
 	$(BIN)/pytest -m vllm
 
 test-llama-cpp: $(VENV)/.ready
-	$(BIN)/pytest -m llama_cpp
+	$(BIN)/pytest -n 2 -m llama_cpp
 
 test-mlx: $(VENV)/.ready
 	$(BIN)/pytest -m mlx_families

@@ -23,7 +23,7 @@ def in_mlx(folder, dtype):
     return {"problems": [], "logits": torch.tensor(np.array(logits.astype(mx.float32))), "dtype": str(logits.dtype)}
 
 
-def in_transformers(folder, dtype, auto_class=None, **options):
+def in_transformers(folder, dtype, auto_class=None, in_fp32=False, **options):
     import transformers
 
     opener = transformers.AutoModelForCausalLM
@@ -31,6 +31,8 @@ def in_transformers(folder, dtype, auto_class=None, **options):
         opener = transformers.AutoModelForImageTextToText
     opener = getattr(transformers, auto_class) if auto_class else opener
     model, info = opener.from_pretrained(folder, output_loading_info=True, dtype=dtype, **options)
+    if in_fp32:  # auto-round forces half precision, which is slow on a CPU and hides small faults
+        torch.nn.Module.float(model)
     with torch.no_grad():
         logits = model(input_ids=IDS.to(model.device)).logits.float().cpu()
     return {"problems": sorted(str(item) for found in info.values() for item in found), "logits": logits}

@@ -1,6 +1,5 @@
 """What can be known of an accelerator without one. Each script changes torch for good, so it gets a process."""
 
-import importlib.util
 import json
 import os
 import re
@@ -86,9 +85,9 @@ def test_the_benchmark_for_a_gpu_runs_at_toy_size():
 
 @pytest.fixture
 def triton_path():
-    apart = Path(sys.prefix, "triton")  # where `make test` puts it
-    if not ((apart / "triton").exists() or importlib.util.find_spec("triton")):
-        pytest.skip("Triton is not installed")
+    apart = Path(sys.prefix, "triton")  # where `make test-pretend-gpu` puts it
+    if sys.platform != "linux":
+        pytest.skip("Triton is for Linux only")
     return os.pathsep.join([str(apart), *sys.path])
 
 

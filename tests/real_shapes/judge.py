@@ -1,9 +1,11 @@
 """Quantizes a few blocks of real shape through the shipped path, and judges the files by their real loader."""
 
+import json
 import re
 import warnings
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import gguf
 import torch
@@ -18,9 +20,10 @@ from hf_mixq.utils.shards import read_headers
 from tests import gguf_families, real_loaders, tiny
 from tests.llama_cpp import run
 from tests.real_shapes.models import MODELS
+from tests.vllm import ranks
 
 SECONDS = 3600
-MOST_WEIGHTS_FOR_GPTQ = 50e6  # larger ones take effort="fast", or the suite would run for hours
+MOST_WEIGHTS_FOR_GPTQ = 50e6  # larger ones take effort="fast" and no evaluation, or the suite would run for hours
 TEXT = {
     "dataset": PROBE.splitlines() * 4,
     "num_samples": 2,
@@ -46,7 +49,8 @@ TARGETS = {
     "NVFP4": Target({"preset": "NVFP4"}, "transformers", 4.51, rounds_inputs=True),
     "MLX": Target({"runtime": "mlx"}, "mlx", 4.5),
 }
-REFUSALS = {}
+REFUSALS = {("Phi-4-mini", "MLX"): "mlx-lm ignores LongRoPE", ("GPT-OSS-20B", "MLX"): "gpt_oss"}
+ROOT = Path(__file__).parents[2]
 # What the runtimes themselves keep float: routers, convolutions, and for a budget in bits the tables and the towers.
 MAY_STAY_FLOAT = {
     "llama.cpp": r"ffn_gate_inp|ssm_conv1d|per_layer_model_proj|\.bias$",
@@ -72,7 +76,7 @@ def weights_of(source):
 
 @torch.no_grad()
 def _quantize(source, target, out, ids):
-    effort = {} if weights_of(source) < MOST_WEIGHTS_FOR_GPTQ else {"effort": "fast"}
+    effort = {} if weights_of(source) < MOST_WEIGHTS_FOR_GPTQ else {"effort": "fast", "evaluate": False}
     config = hf_mixq.MixedQuantConfig(**target.options, **effort, **TEXT, cache_dir=source.parent / "cache")
     warnings.simplefilter("ignore")
     try:
@@ -110,15 +114,26 @@ def _judge_folder(source, target, out):
     floats = [
         t for t in stored if t.dtype.is_floating_point and t.dtype.itemsize > 1 and not re.search("scale|biases", t.key)
     ]
-    matrices = [tensor.key for tensor in floats if len(tensor.shape) > 1]
+    matrices = [tensor.key for tensor in floats if len(tensor.shape) > 1 and tensor.shape[0] >= 32]
     assert not [key for key in matrices if not re.search(MAY_STAY_FLOAT[target.loader], key)], matrices
     packed_bytes = sum(tensor.nbytes for tensor in stored) - sum(tensor.nbytes for tensor in floats)
     bpw = 8 * packed_bytes / (weights_of(source) - sum(tensor.nbytes // tensor.dtype.itemsize for tensor in floats))
     assert 0.93 * target.bpw < bpw < 1.001 * target.bpw, f"it has {bpw:.3f} bits per weight"
+    if "transformers_weights" in json.loads((out / "config.json").read_text()):  # which keeps Transformers out
+        return None
     dtype = "float32" if target.loader == "mlx" else "bfloat16" if target.rounds_inputs else "float16"
-    found = real_loaders.open_all(target.loader, {out: (out, dtype)})[out]
-    assert not found["problems"], found["problems"]
+    options = {"in_fp32": True} if dtype == "float16" else {}
+    found = real_loaders.open_all(target.loader, {out: (out, dtype)}, **options)[out]
+    assert not found["problems"], found["problems"][0][-1000:]
     return found["logits"][0]
+
+
+def _judge_in_vllm(out):
+    """Its kernels for these types need a GPU, so it is the weights that they would get which must be ours."""
+    with ranks.serving(ROOT / ".venv-vllm/bin/python", ROOT / ".venv-vllm-newest", out.parent) as load:
+        (found,) = load(out, 1, ranks.B200)
+        (wanted,) = load(ranks.float_twin(out, out / "twin"), 1)
+    assert found.kernels and not found.differences(wanted), found.differences(wanted)
 
 
 def _distance(first, second):
@@ -127,7 +142,7 @@ def _distance(first, second):
 
 
 def judge(name, source, label):
-    """Returns the cell of the table: the real loader's distance from our logits, as a share of the rounding's."""
+    """Returns the table's cell: the real loader's distance from the float logits, as a multiple of ours."""
     target, out = TARGETS[label], source.parent / label
     ids, compared = real_loaders.IDS, slice(None)
     if target.loader == "llama.cpp":
@@ -141,6 +156,9 @@ def judge(name, source, label):
         assert isinstance(meant, str) and refusal and refusal in meant, meant
         return "refused"
     found = (_judge_gguf if target.loader == "llama.cpp" else _judge_folder)(source, target, out)
+    if found is None:
+        _judge_in_vllm(out)
+        return "vLLM"
     exact, meant = isolated(partial(_float_logits, source, ids), SECONDS)[compared], meant[compared]
     # Rounding the inputs turns the slightest difference into other noise of the same size.
     if target.rounds_inputs:

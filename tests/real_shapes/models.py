@@ -23,6 +23,10 @@ def llama3(factor):
     return rope(5e5, "llama3", factor=factor, **frequencies)
 
 
+LONGROPE = rope(1e4, "longrope", partial_rotary_factor=0.75, original_max_position_embeddings=4096)
+LONGROPE |= {"short_factor": [1.0] * 48, "long_factor": [1.08**index for index in range(48)]}
+
+
 def qwen3_5(text):
     vision = tiny.QWEN_VISION | {"out_hidden_size": text["hidden_size"]}
     mrope = rope(1e7, partial_rotary_factor=0.25, mrope_section=[11, 11, 10], mrope_interleaved=True)
@@ -93,14 +97,17 @@ MODELS = {
             vocab_size_per_layer_input=gguf_families.SIZE,
         ),
     ),
-    "Mistral-7B": (
-        "mistral",
-        lambda: tf.MistralConfig(**shape(4096, 14336, 32, 8, 32768), sliding_window=4096, rms_norm_eps=1e-5),
+    "Ministral-3-3B": (
+        "llama3",
+        lambda: tf.Ministral3Config(**shape(3072, 9216, 32, 8, 262144), tie_word_embeddings=True),
     ),
-    "Phi-4": (
+    "Phi-4-mini": (
         "llama3",
         lambda: tf.Phi3Config(
-            **shape(5120, 17920, 40, 10, 16384), original_max_position_embeddings=16384, rope_parameters=rope(2.5e5)
+            **shape(3072, 8192, 24, 8, 131072),
+            sliding_window=262144,
+            rope_parameters=LONGROPE,
+            tie_word_embeddings=True,
         ),
     ),
     "GLM-4.5-Air": (

@@ -18,10 +18,13 @@ from tests import shapes as served
 from tests.llama_cpp import run, tensors_of, write_gguf_model
 
 pytestmark = pytest.mark.llama_cpp
+IN_CI = ("llama3", "qwen3_moe", "qwen3_5", "gemma4")
 OPTIONS = {"bits": "Q8_0", "rounding": "rtn"}
 
 
-@pytest.mark.parametrize("family", gguf_families.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=[pytest.mark.quick] * (name in IN_CI)) for name in gguf_families.FAMILIES]
+)
 def test_llama_cpp_reads_and_predicts_as_transformers_does(quantize, tmp_path, family):
     folder = gguf_families.build(family, tmp_path / family)
     model, tokenizer = quantize(folder, {"dtype": torch.float32}, **OPTIONS), tf.AutoTokenizer.from_pretrained(folder)

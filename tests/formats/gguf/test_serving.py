@@ -12,7 +12,7 @@ from hf_mixq.formats.gguf.vocabulary import PROBE
 from tests import gguf_families, tiny
 from tests.llama_server import serving
 
-pytestmark = pytest.mark.llama_cpp
+pytestmark = [pytest.mark.llama_cpp, pytest.mark.quick]
 CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Who keeps the lamp?"}]
 
 
