@@ -24,13 +24,9 @@ from tests.vllm import ranks
 
 SECONDS = 3600
 MOST_WEIGHTS_FOR_GPTQ = 50e6  # larger ones take effort="fast" and no evaluation, or the suite would run for hours
-TEXT = {
-    "dataset": PROBE.splitlines() * 4,
-    "num_samples": 2,
-    "seq_len": 64,
-    "eval_dataset": tiny.texts(),
-    "eval_samples": 1,
-}
+TEXT = {"dataset": PROBE.splitlines() * 4, "num_samples": 2, "seq_len": 64}
+IN_FULL = {"eval_dataset": tiny.texts(), "eval_samples": 1}
+IN_SHORT = {"effort": "fast", "evaluate": False}
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ def weights_of(source):
 
 @torch.no_grad()
 def _quantize(source, target, out, ids):
-    effort = {} if weights_of(source) < MOST_WEIGHTS_FOR_GPTQ else {"effort": "fast", "evaluate": False}
+    effort = IN_FULL if weights_of(source) < MOST_WEIGHTS_FOR_GPTQ else IN_SHORT
     config = hf_mixq.MixedQuantConfig(**target.options, **effort, **TEXT, cache_dir=source.parent / "cache")
     warnings.simplefilter("ignore")
     try:

@@ -6,11 +6,11 @@ import transformers as tf
 
 from hf_mixq import MixedQuantConfig
 from hf_mixq.formats.gguf import programs
-from hf_mixq.hf.data.encoder import packaged_lines
+from hf_mixq.hf.data.tokenize import packaged_lines
 
 pytestmark = [pytest.mark.llama_cpp, pytest.mark.quick]
 MODEL = "EleutherAI/pythia-70m"
-MOST_KL = 9.0
+MOST_KL = 0.032  # a fifth above what it measures, since other CPUs write other calibration text
 
 
 def test_its_kl_in_llama_cpp_stays_under_a_bound(rehearsing, tmp_path):
@@ -26,5 +26,4 @@ def test_its_kl_in_llama_cpp_stays_under_a_bound(rehearsing, tmp_path):
         exact = tf.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)(ids[None]).logits[0, 512:-1]
     exact = exact.log_softmax(-1)
     divergence = (exact.exp() * (exact - found)).sum(-1).mean()
-    print("KL", divergence)
-    assert divergence < 0
+    assert divergence < MOST_KL
