@@ -1,5 +1,7 @@
 """GPTQ on vectors of weights, with a type whose best vector can be found by trying."""
 
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -40,3 +42,17 @@ def test_gptq_rounds_vectors_as_well_as_single_columns():
         (inputs @ (one.dequantize() - weight).T).square().sum() for one in (*results, round_to_nearest(weight, single))
     )
     assert together < 1.03 * alone < 0.6 * nearest
+
+
+def test_a_codebook_search_takes_memory_by_the_piece_and_not_by_the_matrix():
+    program = """
+import resource, torch
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types.codebook import GGML_TYPES
+
+weight = torch.randn(2048, 2048)
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+round_to_nearest(weight, GGML_TYPES["IQ3_XXS"])
+print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / weight.nbytes)
+"""
+    assert float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout) < 4

@@ -46,6 +46,7 @@ TARGETS = {
     "MLX": Target({"runtime": "mlx"}, "mlx", 4.5),
 }
 REFUSALS = {("Phi-4-mini", "MLX"): "mlx-lm ignores LongRoPE", ("GPT-OSS-20B", "MLX"): "gpt_oss"}
+REFUSALS |= {("GPT-OSS-20B", label): "experts with biases" for label in ("FP8", "NVFP4")}
 ROOT = Path(__file__).parents[2]
 # What the runtimes themselves keep float: routers, convolutions, and for a budget in bits the tables and the towers.
 MAY_STAY_FLOAT = {
@@ -115,7 +116,8 @@ def _judge_folder(source, target, out):
     packed_bytes = sum(tensor.nbytes for tensor in stored) - sum(tensor.nbytes for tensor in floats)
     bpw = 8 * packed_bytes / (weights_of(source) - sum(tensor.nbytes // tensor.dtype.itemsize for tensor in floats))
     assert 0.93 * target.bpw < bpw < 1.001 * target.bpw, f"it has {bpw:.3f} bits per weight"
-    if "transformers_weights" in json.loads((out / "config.json").read_text()):  # which keeps Transformers out
+    keeps_transformers_out = "transformers_weights" in json.loads((out / "config.json").read_text())
+    if target.loader == "transformers" and keeps_transformers_out:
         return None
     dtype = "float32" if target.loader == "mlx" else "bfloat16" if target.rounds_inputs else "float16"
     options = {"in_fp32": True} if dtype == "float16" else {}
@@ -127,7 +129,7 @@ def _judge_folder(source, target, out):
 def _judge_in_vllm(out):
     """Its kernels for these types need a GPU, so it is the weights that they would get which must be ours."""
     with ranks.serving(ROOT / ".venv-vllm/bin/python", ROOT / ".venv-vllm-newest", out.parent) as load:
-        (found,) = load(out, 1, ranks.B200)
+        (found,) = load(out, 1)
         (wanted,) = load(ranks.float_twin(out, out / "twin"), 1)
     assert found.kernels and not found.differences(wanted), found.differences(wanted)
 

@@ -125,7 +125,10 @@ MODELS = {
     "GPT-OSS-20B": (
         "llama3",
         lambda: tf.GptOssConfig(
-            **shape(2880, 2880, 64, 8, 131072), layer_types=SLIDING[:1], num_local_experts=2, num_experts_per_tok=2
+            **shape(2880, 2880, 64, 8, 131072, blocks=2),
+            layer_types=SLIDING,
+            num_local_experts=2,
+            num_experts_per_tok=2,
         ),
     ),
     "DeepSeek-V3": (

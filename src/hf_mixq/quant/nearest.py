@@ -19,6 +19,10 @@ def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
     return emphasis
 
 
+def _rows_at_once(weight: Tensor) -> int:
+    return max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
+
+
 def choose_params(
     weight: Tensor, scheme: Scheme, importance: Tensor | None = None, outer: Tensor | None = None
 ) -> Params:
@@ -29,17 +33,22 @@ def choose_params(
     outer = scheme.outer_scales(weight, None, importance) if outer is None else outer
     weight = weight if outer is None else weight / outer[..., :1]
     emphasis = None if importance is None else _emphasis(importance, scheme)
-    rows = max(1, piece_size(weight) * weight.shape[-2] // weight.numel())
+    rows = _rows_at_once(weight)
     found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
     params = tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
     return params if outer is None else (*params, outer)
 
 
 def nearest(weight: Tensor, scheme: Scheme, params: Params, importance: Tensor | None = None) -> QTensor:
-    groups = weight.unflatten(-1, (-1, scheme.group_size)).to(torch.float32, copy=True)
     emphasis = None if importance is None or scheme.vector == 1 else _emphasis(importance, scheme)
-    codes = scheme.nearest_codes(groups, tuple(constant[..., None] for constant in scheme.grid(params)), emphasis)
-    return QTensor(scheme, codes.flatten(-2).to(torch.uint8), params)
+    codes = torch.empty_like(weight, dtype=torch.uint8, memory_format=torch.contiguous_format)
+    step = _rows_at_once(weight)
+    for start in range(0, weight.shape[-2], step):
+        rows = (..., slice(start, start + step), slice(None))
+        groups = weight[rows].unflatten(-1, (-1, scheme.group_size)).to(torch.float32, copy=True)
+        grid = tuple(constant[..., None] for constant in scheme.grid(tuple(param[rows] for param in params)))
+        codes[rows] = scheme.nearest_codes(groups, grid, emphasis).flatten(-2)
+    return QTensor(scheme, codes, params)
 
 
 def round_to_nearest(

@@ -51,9 +51,18 @@ def _as_digits(levels: Tensor, base: int) -> Tensor:
     return (levels.int() * base ** torch.arange(levels.shape[-1], dtype=torch.int32, device=levels.device)).sum(-1)
 
 
-def _least(errors: Tensor) -> Tensor:
-    """argmin over [vectors, entries]. On a CPU, NumPy's is vectorized and torch's is not."""
-    return torch.from_numpy(errors.detach().numpy().argmin(-1)) if errors.is_cpu else errors.argmin(-1)
+def _least(factors: Tensor, terms: Tensor) -> Tensor:
+    """The argmin of each row of their product, which is made a piece at a time."""
+    rows = piece_size(factors) // terms.shape[1]
+    if not factors.is_cpu:
+        return torch.cat([(piece @ terms).argmin(-1) for piece in factors.split(rows)])
+    # NumPy's argmin is vectorized, and torch's is not. One buffer serves all pieces: small results between
+    # short-lived large ones would fragment the heap, by hundreds of bytes for each weight.
+    errors = factors.new_empty(min(rows, len(factors)), terms.shape[1])
+    found = torch.empty(len(factors), dtype=torch.long)
+    for piece, places in zip(factors.detach().split(rows), found.split(rows), strict=True):
+        torch.mm(piece, terms, out=errors[: len(piece)]).numpy().argmin(-1, out=places.numpy())
+    return found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,8 +141,8 @@ class Codebook(Scheme):
         weights = weights / weights.amax(-1, keepdim=True).clamp_min(1e-30)
         factors = torch.cat([weights, weights * steps.reshape(-1, self.entry)], 1)
         with small_matmuls():
-            found = [_least(some @ terms) for some in factors.split(piece_size(steps) // terms.shape[1])]
-        return self.levels_of(torch.cat(found)).view(steps.shape)
+            found = _least(factors, terms)
+        return self.levels_of(found).view(steps.shape)
 
     def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None) -> Tensor:
         """For weights over their scale. IQ1_S is told which shift to take."""

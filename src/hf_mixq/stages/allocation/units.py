@@ -193,7 +193,8 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
     is_end = first.block is None
     if not pin and is_end and not rules.counts_whole_file and not runtime.packs_embedding:
         return left_float("a preset of one type covers the blocks only" if rules.is_uniform else BLOCKS_ONLY)
-    if not pin and ((is_end and rules.counts_whole_file) or (runtime.mixes_float and not rules.bits)):
+    is_optional = is_end and rules.counts_whole_file and not rules.fills_budget  # a preset packs all that it can
+    if not pin and (is_optional or (runtime.mixes_float and not rules.bits)):
         options.append(FLOAT)
     return Unit(unit.name, unit.layers, tuple(options), pinned=pin is not None)
 
