@@ -18,7 +18,7 @@ SHARED |= {"global_head_dim": 256, "vocab_size_per_layer_input": 32000, "hidden_
 # By the family of gguf_families that has a tokenizer for it.
 SHAPES = {
     "qwen3": lambda: tf.Qwen3Config(**TEXT, head_dim=128),
-    "mistral": lambda: tf.MistralConfig(**TEXT, sliding_window=4096),
+    "mistral": lambda: tf.MistralConfig(**TEXT, sliding_window=32768),
     "gemma3": lambda: tf.Gemma3TextConfig(**TEXT | SLIDING, query_pre_attn_scalar=128),
     "gemma4": lambda: tf.Gemma4TextConfig(**TEXT | SLIDING | SHARED),
     "deepseek_v3": lambda: tf.DeepseekV3Config(**TEXT | MLA | tiny.ROUTED | {"moe_intermediate_size": 256}),

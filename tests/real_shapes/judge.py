@@ -42,7 +42,7 @@ TARGETS = {
     "Q4_K_M": Target({"preset": "Q4_K_M"}, "llama.cpp"),
     "IQ3_XXS": Target({"preset": "IQ3_XXS"}, "llama.cpp"),
     "FP8": Target({"preset": "FP8"}, "transformers", 8.05, rounds_inputs=True),
-    "NVFP4": Target({"preset": "NVFP4"}, "transformers", 4.51, rounds_inputs=True),
+    "NVFP4": Target({"preset": "NVFP4"}, "transformers", 4.7, rounds_inputs=True),  # MLA has layers of 8 bits
     "MLX": Target({"runtime": "mlx"}, "mlx", 4.5),
 }
 REFUSALS = {("Phi-4-mini", "MLX"): "mlx-lm ignores LongRoPE", ("GPT-OSS-20B", "MLX"): "gpt_oss"}

@@ -100,12 +100,15 @@ def _deciding_files(origin: Origin) -> list[Path]:
     return [file for folder in origin.folders for pattern in patterns for file in folder.glob(pattern)]
 
 
+def is_causal_mask(tensor: TensorInfo) -> bool:
+    return len(tensor.shape) == 4 and tensor.shape[:2] == (1, 1) and "bias" in tensor.key
+
+
 def without_leftovers(names: KeyMapping, model: PreTrainedModel, task: Task) -> KeyMapping:
     """Without the stored tensors that no runtime reads: causal masks, and a classifier's former language head."""
 
     def is_kept(one: TensorInfo) -> bool:
-        is_mask = len(one.shape) == 4 and one.shape[:2] == (1, 1) and "bias" in one.key
-        return not is_mask and (task != Task.SCORE or one.key.startswith(model.base_model_prefix))
+        return not is_causal_mask(one) and (task != Task.SCORE or one.key.startswith(model.base_model_prefix))
 
     return replace(names, unloaded=list(filter(is_kept, names.unloaded)))
 

@@ -96,6 +96,8 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
 
 def inherited_metadata(base_card: str) -> dict[str, Any]:
     base = split_card(base_card, yaml.BaseLoader)[0]  # all as strings: Norwegian is `no`
+    if re.match(r"[/~\\]|\.\.|[A-Za-z]:[/\\]|file:", str(base.get("license_link"))):  # a path on the user's machine
+        del base["license_link"]
     return {key: base[key] for key in _INHERITED if _is_plain(base.get(key))}
 
 

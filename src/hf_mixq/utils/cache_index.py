@@ -114,9 +114,9 @@ def _size(path: Path) -> int:
 
 
 def contents(root: Path) -> dict[str, dict[str, int]]:
-    """The bytes by model, and then by kind of entry."""
+    """The bytes by model, the largest first, and then by kind of entry."""
     names = _usable_owners(root)
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for owner, path in _entries(root):
         sizes[names.get(owner, "(no longer usable)")][path.parent.name] += _size(path)
-    return {name: dict(by_kind) for name, by_kind in sizes.items()}
+    return {name: dict(by_kind) for name, by_kind in sorted(sizes.items(), key=lambda pair: -pair[1].total())}

@@ -9,6 +9,7 @@ import transformers as tf
 
 from hf_mixq import MixqError
 from hf_mixq.formats.gguf.files import GgufModel
+from hf_mixq.formats.gguf.settings import require_followed
 from tests import gguf_families, tiny
 from tests.llama_cpp import tensors_of, write_gguf_model
 
@@ -28,12 +29,25 @@ def saved(model, folder, **options):
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen2", {"rope_parameters": gguf_families.LLAMA3}, "llama3 rope"),
         ("qwen3", {"rope_parameters": gguf_families.YARN | {"beta_fast": 8}}, "beta_fast"),
+        ("mixtral", {"sliding_window": 32}, "sliding_window=32"),
         ("gemma3", {"query_pre_attn_scalar": 7}, "query_pre_attn_scalar=7"),
     ],
 )
 def test_a_setting_that_llama_cpp_ignores_is_refused(quantize, family, settings, named):
     with pytest.raises(MixqError, match=f"llama.cpp doesn't follow .*{named}"):
         quantize(family, settings, **Q8)
+
+
+@pytest.mark.parametrize("change", ["layer_types", "rope_theta"])
+def test_olmo_3s_sliding_blocks_must_be_the_usual_ones(change):
+    config = tf.Olmo3Config()
+    require_followed(config, predicts_tokens=True)
+    if change == "layer_types":
+        config.layer_types = ["sliding_attention", "full_attention"] * (config.num_hidden_layers // 2)
+    else:
+        config.rope_parameters["sliding_attention"]["rope_theta"] = 100.0
+    with pytest.raises(MixqError, match=change):
+        require_followed(config, predicts_tokens=True)
 
 
 def test_a_given_base_gets_the_models_epsilon(quantize, source, tmp_path):
@@ -110,11 +124,11 @@ def test_a_packed_cache_is_refused_for_heads_that_it_cant_hold(quantize, tmp_pat
 
 
 def test_no_local_path_and_no_template_reach_what_is_published(quantize, own_source, tmp_path):
-    card = "---\nlicense: mit\nbase_model: /srv/secret/stage1\ndatasets:\n- data/secret.jsonl\n---\n"
+    card = "---\nlicense: mit\nlicense_link: /srv/secret/LICENSE\nbase_model: /srv/secret/stage1\ndatasets:\n- data/secret.jsonl\n---\n"
     template = "```\necho escaped\n" + tiny.TEMPLATE
     folder = tiny.add_files(own_source("llama"), {"README.md": card, "chat_template.jinja": template})
     file = saved(quantize(folder, **Q8), tmp_path / "out")
-    assert b"secret" not in file.read_bytes().lower()
+    assert not any(b"secret" in data.lower() for data in tiny.contents(tmp_path / "out").values())
     assert GgufModel.open(file).get("general.license") == "mit"
     commands = re.findall(r"^```sh\n(.*?)^```$", (tmp_path / "out/README.md").read_text(), re.DOTALL | re.MULTILINE)
     assert commands and "escaped" not in "".join(commands)

@@ -115,7 +115,7 @@ def test_the_rehearsal_in_llama_cpp_finds_what_was_not_mended(folder, saved, tmp
     write_gguf_model(folder, tmp_path / "float.gguf", "BF16")
     with_stops(folder, 1)
     tiny.edit_json(folder / "config.json", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0})
-    monkeypatch.setattr(metadata, keys, lambda *_: {})
+    monkeypatch.setattr(metadata, keys, lambda *_, **__: {})
     with pytest.raises(MixqError, match=fault):
         saved()
 

@@ -88,7 +88,7 @@ class GgufFormat(Format):
     @classmethod
     def exact_context(cls, text_config: Any) -> int | None:
         window = ignored_window(text_config)
-        return window and (window - window % SHORTEST_CONTEXT or window)
+        return window and window - window % SHORTEST_CONTEXT
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from hf_mixq.formats.gguf import bundled
 from hf_mixq.formats.gguf.vocabulary import sentencepiece_file
 from hf_mixq.hf import isolation
-from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.float_model import FloatModel, is_causal_mask
 from hf_mixq.hf.internals import original_conversions
 from hf_mixq.hf.isolation import Unfinished, isolated
 from hf_mixq.hf.model.structure import is_tower
@@ -207,6 +207,7 @@ def _fill(folder: Path, opened: FloatModel, projector: bool) -> Path | None:
     stored = found.decoded().tensors if found else {}
     wanted = {key: one for key, one in source.tensors.items() if is_tower(key) or not projector}
     is_same = all(stored.get(key) == one for key, one in wanted.items()) and (projector or stored == wanted)
+    is_same = is_same and not any(map(is_causal_mask, stored.values()))  # the converter finds no place for those
     if found and is_same and (projector or not (origin.adapter or is_edited(model, origin.config))):
         files = sorted({one.file for one in found.tensors.values()})
         if all(file.suffix == ".safetensors" for file in files):

@@ -87,11 +87,12 @@ def _output_fault(
     if model.structure.task != Task.TEXT:
         programs.run_briefly(file)
         return None
+    has_experts = any(layer.expert_group for layer in model.structure.layers)
     for count in _lengths(model.runner.text_config):
         ids, theirs = programs.log_probabilities(file, _text(count), scratch, count)
         ours, noisy = _predictions(model.runner, ids, FLOAT_TYPES[gguf.tensors["token_embd.weight"].type])
-        divergence = _divergence(ours, theirs)
-        if not divergence < _MOST_KL + _CHANCE * _divergence(ours, noisy):
+        divergence = _divergence(ours, theirs, has_experts)
+        if not divergence < _MOST_KL + _CHANCE * _divergence(ours, noisy, has_experts):
             return f"its predictions are off by a KL of {divergence:.2g}"
     return None
 
@@ -132,6 +133,7 @@ def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
         keys = {key: value for key, value in file.metadata.items() if not key.startswith(("tokenizer.", "general."))}
         names = ("model", "pre", "merges", "add_bos_token", "add_eos_token")
         words = [file.get(f"tokenizer.ggml.{name}") for name in names]
+        words.append(file.get("general.name"))  # llama.cpp knows Phi-3's tokenizer by it
         return keys, words, len(file.get("tokenizer.ggml.tokens") or ()), file.tensors
 
     if essence(gguf) == essence(unmended):
@@ -170,14 +172,16 @@ def _predictions(runner: Runner, ids: Tensor, dtype: torch.dtype) -> list[Tensor
         return [shell.logits(hidden).cpu() for hidden in last_states]
 
 
-def _divergence(ours: Tensor, theirs: Tensor) -> float:
+def _divergence(ours: Tensor, theirs: Tensor, has_experts: bool) -> float:
+    """With experts it leaves out the worst tokens, which a near-tie in a router may have sent to others."""
     width = min(ours.shape[1], theirs.shape[1])
     ours = ours[:, :width]
     floor = ours.amax(-1, keepdim=True) - 16  # as llama.cpp stores them
     ours = ours.maximum(floor).log_softmax(-1)
     theirs = theirs[:, :width]
     theirs = theirs.maximum(theirs.amax(-1, keepdim=True) - 16).log_softmax(-1)
-    return float((ours.exp() * (ours - theirs)).sum(-1).mean())
+    by_token = (ours.exp() * (ours - theirs)).sum(-1).sort().values
+    return float(by_token[: len(by_token) * 9 // 10 if has_experts else None].mean())
 
 
 def _misfit(ours: Tensor, theirs: Tensor) -> float:

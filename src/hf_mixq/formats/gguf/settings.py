@@ -44,6 +44,7 @@ _BUILT_IN: dict[str, dict[str, object]] = {
 _WITH_LLAMA3_ROPE = "apertus arcee exaone exaone4 llama llama4 mistral mixtral"
 _WITH_LONGROPE = "minicpm minicpm3 phi3 phimoe"
 _WITH_REGULAR_BLOCKS = "cohere2 exaone4 gemma2 gemma3 gemma3n gpt_oss olmo3 qwen3_next qwen3_5 qwen3_5_moe"
+_FIXED_PERIODS = {"exaone4": 4, "gemma3n": 5, "olmo3": 4}  # builds such as b9222 read no other from the file
 _GEMMA_27B_DEPTHS = {"gemma2": 46, "gemma3": 62}
 
 
@@ -70,7 +71,7 @@ def require_followed(config: Any, predicts_tokens: bool) -> None:
     ignored = next(_ignored_settings(config, predicts_tokens), None)
     if ignored:
         raise MixqError(
-            f"llama.cpp doesn't follow {ignored} in a {config.model_type} model, so its output would be wrong. "
+            f"llama.cpp doesn't follow {ignored} in {config.model_type} models, so its output would be wrong. "
             'Quantize the model without that setting, or for runtime="vllm" or "transformers".'
         )
 
@@ -87,6 +88,14 @@ def _ignored_settings(config: Any, predicts_tokens: bool) -> Iterator[str]:
         yield f"query_pre_attn_scalar={config.query_pre_attn_scalar}"
     if kind in _WITH_REGULAR_BLOCKS.split() and not full_attention_period(config):
         yield "layer_types without a regular pattern"
+    usual_period = _FIXED_PERIODS.get(kind)
+    if usual_period and full_attention_period(config) != min(usual_period, config.num_hidden_layers + 1):
+        if sliding_window(config):
+            yield f"layer_types with full attention other than in every {usual_period}th block"
+    if kind == "olmo3" and local_rope_of(config).get("rope_theta") not in (None, rope_of(config).get("rope_theta")):
+        yield "a separate rope_theta for sliding blocks"
+    if (ignored_window(config) or SHORTEST_CONTEXT) < SHORTEST_CONTEXT:  # no context is short enough to stay inside it
+        yield f"sliding_window={config.sliding_window}"
     if kind == "smollm3" and any(
         has_rope != ((index + 1) % 4 > 0) for index, has_rope in enumerate(config.no_rope_layers)
     ):

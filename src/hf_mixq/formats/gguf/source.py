@@ -49,7 +49,7 @@ def source_folder(path: Path, cache: Path) -> Path:
     except Exception as error:  # its reader fails in any way on an architecture that it half knows
         raise MixqError(
             f"Transformers can't open {path.name}, a {gguf.get('general.architecture')} model "
-            f"({first_line(error):.200}). Quantize the model that it was made from, with --base-gguf {path.name}."
+            f"({first_line(error):.200}). Quantize the model that it was made from, with --base-gguf {path}."
         ) from error
     with new_entry(folder) as entry:
         as_float(model).save_pretrained(entry.folder, save_original_format=False)

@@ -130,8 +130,8 @@ def require_faithful(model_type: str, text: Any) -> None:
     require_family(model_type)
     if ignored := next(_ignored_settings(text), None):
         raise MixqError(
-            f"mlx-lm ignores {ignored} in a {model_type} model, so its output would be wrong. Quantize the model "
-            'without that setting, or for runtime="llama.cpp", which runs on a Mac too.'
+            f"mlx-lm ignores {ignored} in {model_type} models, so its output would be wrong. Quantize the model "
+            'without that setting, or try runtime="llama.cpp" or "transformers", which run on a Mac too.'
         )
 
 
