@@ -40,7 +40,7 @@ def test_a_setting_that_llama_cpp_ignores_is_refused(quantize, family, settings,
 
 @pytest.mark.parametrize("change", ["layer_types", "rope_theta"])
 def test_olmo_3s_sliding_blocks_must_be_the_usual_ones(change):
-    config = tf.Olmo3Config()
+    config = tf.Olmo3Config(max_position_embeddings=65536)
     require_followed(config, predicts_tokens=True)
     if change == "layer_types":
         config.layer_types = ["sliding_attention", "full_attention"] * (config.num_hidden_layers // 2)
@@ -124,7 +124,8 @@ def test_a_packed_cache_is_refused_for_heads_that_it_cant_hold(quantize, tmp_pat
 
 
 def test_no_local_path_and_no_template_reach_what_is_published(quantize, own_source, tmp_path):
-    card = "---\nlicense: mit\nlicense_link: /srv/secret/LICENSE\nbase_model: /srv/secret/stage1\ndatasets:\n- data/secret.jsonl\n---\n"
+    paths = "license_link: /srv/secret/LICENSE\nbase_model: /srv/secret/stage1\ndatasets:\n- data/secret.jsonl"
+    card = f"---\nlicense: mit\n{paths}\n---\n"
     template = "```\necho escaped\n" + tiny.TEMPLATE
     folder = tiny.add_files(own_source("llama"), {"README.md": card, "chat_template.jinja": template})
     file = saved(quantize(folder, **Q8), tmp_path / "out")
