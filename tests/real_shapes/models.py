@@ -141,6 +141,8 @@ MODELS = {
             n_routed_experts=2,
             num_experts_per_tok=2,
             n_group=1,
+            topk_method="noaux_tc",
+            scoring_func="sigmoid",
             topk_group=1,
             first_k_dense_replace=0,
         ),
