@@ -189,7 +189,8 @@ def test_mtp_blocks_arrive_unchanged(with_mtp, compare, family, route):
 @pytest.mark.parametrize("family", shapes.SHAPES)
 def test_the_cache_is_that_of_vllms_own_spec(load, tmp_path, family):
     folder = shapes.write_config(family, tmp_path / family)
-    for context, ranks, cache in ((4096, 1, None), (32768, 1, None), (32768, 2, "fp8")):
+    packed = None if family == "deepseek_v3" else "fp8"  # which is refused for MLA
+    for context, ranks, cache in ((4096, 1, None), (32768, 1, None), (32768, 2, packed)):
         config = MixedQuantConfig(context=context, tensor_parallel=ranks, kv_cache=cache)
         with pytest.warns(UserWarning, match="headers"):
             ours = hf_mixq.plan(folder, config=config, dry_run=True)["kv_cache_bytes"]["4.5"]
