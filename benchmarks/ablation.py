@@ -45,7 +45,10 @@ PATCHES = {
     "no-output-compensation": lambda: [
         patch.object(one, "split_rows", without_row_covariance) for one in (linear, moe)
     ],
-    "no-token-weights": lambda: [patch.object(linear, "token_scales", lambda state, *_: torch.ones_like(state[:, :1]))],
+    "no-token-weights": lambda: [
+        patch.object(linear, "token_scales", lambda state, *_, **__: torch.ones_like(state[:, :1]))
+    ],
+    "no-sweep": lambda: [patch("hf_mixq.quant.search.Sweep.run")],
     "no-swap": lambda: measuring_with(rng, "SWAPPED_SHARE", 0.0),
     "no-residual": lambda: [patch.object(tracing, "_with_residual", lambda stage, *_: stage)],
     "no-asymmetric": lambda: [patch.object(hessian, "ASYMMETRIC_SHARE", 0.0)],

@@ -41,7 +41,7 @@ def test_each_method_beats_the_simpler_one(scheme):
     weight, hessian = torch.randn(64, 192), correlated(192)
     plain = round_to_nearest(weight, scheme).dequantize() - weight
     searched = round_to_nearest(weight, scheme, hessian.diag()).dequantize() - weight
-    compensated = round_columns(weight, scheme, plan_compensation(hessian)).dequantize() - weight
+    compensated = round_columns(weight, scheme, plan_compensation(hessian, [scheme])).dequantize() - weight
     assert loss(searched, hessian.diag().diag()) <= 1.001 * loss(plain, hessian.diag().diag())
     assert loss(compensated, hessian) < 0.6 * loss(searched, hessian)
 
@@ -54,9 +54,10 @@ def test_a_large_weight_whose_channel_outweighs_its_group_comes_out_exact(bits):
     torch.testing.assert_close(rounded[:, 5], weight[:, 5], rtol=1e-3, atol=0)
 
 
-def test_the_codes_are_those_of_textbook_gptq():
+def test_without_the_search_the_codes_are_those_of_textbook_gptq(monkeypatch):
+    monkeypatch.setattr(Integer, "is_searched", False)
     weight, hessian, scheme = torch.randn(8, 192), correlated(192), Integer(4, 32)
-    plan = plan_compensation(hessian)
+    plan = plan_compensation(hessian, [scheme])
     scales = choose_params(weight, scheme, plan.importance)[0].repeat_interleave(32, 1).double()
     order, variances = plan.order, hessian.diag()
     damped = (hessian + (ROUNDING_DAMPING * variances + 0.01 * variances.median()).diag()).double()
@@ -73,9 +74,9 @@ def test_the_codes_are_those_of_textbook_gptq():
 
 def test_a_batch_rounds_as_its_members_do():
     weights, batch = torch.randn(3, 32, 64), torch.stack([correlated(64) for _ in range(3)])
-    together = round_columns(weights, Integer(3, 32), plan_compensation(batch))
+    together = round_columns(weights, Integer(3, 32), plan_compensation(batch, [Integer(3, 32)]))
     for weight, hessian, codes in zip(weights, batch, together.codes, strict=True):
-        assert round_columns(weight, Integer(3, 32), plan_compensation(hessian)).codes.equal(codes)
+        assert round_columns(weight, Integer(3, 32), plan_compensation(hessian, [Integer(3, 32)])).codes.equal(codes)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -85,7 +86,7 @@ def test_a_batch_rounds_as_its_members_do():
 def test_the_gpu_kernel_gives_the_codes_of_the_plain_steps(monkeypatch, scheme, batch):
     weight = torch.randn(*batch, 75, 192, device="cuda")
     weight[..., 0, :] = 0
-    plan = plan_compensation(correlated(192).cuda().expand(*batch, -1, -1))
+    plan = plan_compensation(correlated(192).cuda().expand(*batch, -1, -1), [scheme])
     fast = round_columns(weight, scheme, plan)
     monkeypatch.setattr(steps, "fastest_steps", lambda *_: steps.plain_steps)
     # A near tie may fall the other way, and the rest of its row then differs.
@@ -122,7 +123,9 @@ def test_numpys_steps_give_the_codes_of_torchs(scheme):
 def test_row_compensation_lowers_the_two_sided_error():
     weight, hessian, covariance = torch.randn(96, 64), correlated(64), correlated(96)
     kept = weight.clone()
-    alone, coupled = round_rows([Rows(weight), Rows(weight, covariance)], Integer(4, 32), plan_compensation(hessian))
+    alone, coupled = round_rows(
+        [Rows(weight), Rows(weight, covariance)], Integer(4, 32), plan_compensation(hessian, [Integer(4, 32)])
+    )
     assert loss(coupled.dequantize() - weight, hessian, covariance) < 0.5 * loss(
         alone.dequantize() - weight, hessian, covariance
     )
@@ -139,7 +142,7 @@ def test_dead_channels_and_zero_groups_stay_finite(scheme, dead):
     assert moved.equal(weight)
     for matrix in (
         round_to_nearest(weight, scheme, hessian.diag()),
-        round_columns(moved, scheme, plan_compensation(hessian)),
+        round_columns(moved, scheme, plan_compensation(hessian, [scheme])),
     ):
         assert matrix.dequantize().isfinite().all()
         assert not matrix.dequantize()[2:, 64:].any()
@@ -163,10 +166,10 @@ def test_ternary_has_separate_scales_for_each_sign():
     assert round_to_nearest(weight, Ternary(32)).dequantize().equal(weight)
 
 
-def test_only_massive_tokens_are_scaled_down():
+def test_tokens_are_evened_out_and_sinks_in_the_residual_stream_are_scaled_down():
     inputs, residual = torch.ones(9, 4), torch.ones(9, 4)
-    inputs[0], residual[1], inputs[2] = 300, 30, 2
-    assert token_scales(inputs, residual)[:, 0].tolist() == pytest.approx([0.01, 0.1] + [1] * 7)
+    inputs[0], residual[1], inputs[2], inputs[3], residual[4] = 300, 30, 2, 0.01, 2
+    assert token_scales(inputs, others=[residual])[:, 0].tolist() == pytest.approx([1 / 300, 0.1, 0.5, 3] + [1] * 5)
     assert token_scales(torch.zeros(3, 4)).equal(torch.ones(3, 1))
 
 

@@ -20,7 +20,7 @@ from hf_mixq_spec import Figures, Settings
 
 _BESIDE_MATMULS = 1.2  # attention, norms and copies
 # Seconds a weight for all that is no matmul: the search for scales and packing, then GPTQ's steps.
-_A_WEIGHT = {"cpu": (5e-8, 1e-7), "accelerator": (2e-9, 4e-9)}
+_A_WEIGHT = {"cpu": (5e-8, 3.5e-7), "accelerator": (2e-9, 1.4e-8)}
 _USUAL_FLOPS = {"cpu": 1e11, "accelerator": 2e14}
 _A_LAYER, _A_RUN = 0.03, 15  # seconds: for a dense layer's sensitivities; for imports, loading and the rehearsal
 _A_BLOCK_STEP, _TOKENS_A_STEP = 5e-4, 128  # in decoding

@@ -11,6 +11,7 @@ from hf_mixq.quant.hessian import Compensation, shifted, take_rows, upper_factor
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import QTensor, join_rows
 from hf_mixq.quant.scheme import Params, Scheme
+from hf_mixq.quant.search import SearchedGrids, Sweep
 from hf_mixq.quant.steps import COLUMN_BLOCK, Block, round_block
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
@@ -18,24 +19,39 @@ ROW_DAMPING = 0.4
 ROW_PASSES = 8
 
 
+class ColumnRounder:
+    """GPTQ (Frantar et al., 2022) with act-order, for any rows that have the same scheme and inputs."""
+
+    def __init__(self, scheme: Scheme, compensation: Compensation) -> None:
+        self._scheme = scheme
+        self._plan = compensation.for_vectors(scheme.vector)
+        self._sweep = Sweep(scheme, compensation) if scheme.is_searched else None
+
+    def __call__(self, weight: Tensor, outer: Tensor | None = None) -> QTensor:
+        """For [rows, columns], or a batch of matrices with a Hessian each."""
+        scheme, plan = self._scheme, self._plan
+        # Groups stay where they are, whatever the order of rounding, so the checkpoint needs no g_idx.
+        kind = SearchedGrids if scheme.is_searched else _LateGrids if scheme.fits_late else _FixedGrids
+        grids = kind(weight, scheme, plan, outer)
+        columns = take_rows(weight.mT.contiguous(), plan.order)
+        errors = torch.empty_like(columns)
+        codes = torch.empty_like(columns, dtype=torch.uint8)
+        for start in range(0, weight.shape[-1], COLUMN_BLOCK):
+            block = slice(start, start + COLUMN_BLOCK)
+            # Within a block, the error of column j is (original − rounded); only the rounded part is still unknown.
+            shares = plan.shares[..., block, block]
+            targets = columns[..., block, :] + shares @ columns[..., block, :]
+            targets += plan.shares[..., block, :start] @ errors[..., :start, :]
+            with small_matmuls():
+                codes[..., block, :], rounded = grids.round(targets, shares, block)
+            errors[..., block, :] = columns[..., block, :] - rounded
+        if self._sweep and isinstance(grids, SearchedGrids):
+            self._sweep.run(columns, errors, codes, grids)
+        return QTensor(scheme, take_rows(codes, plan.order.argsort(-1)).mT, grids.params())
+
+
 def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, outer: Tensor | None = None) -> QTensor:
-    """GPTQ (Frantar et al., 2022) with act-order, for [rows, columns] or a batch of matrices with a Hessian each."""
-    compensation = compensation.for_vectors(scheme.vector)
-    # Groups stay where they are, whatever the order of rounding, so the checkpoint needs no g_idx.
-    steps = (_LateGrids if scheme.fits_late else _FixedGrids)(weight, scheme, compensation, outer)
-    columns = take_rows(weight.mT.contiguous(), compensation.order)
-    errors = torch.empty_like(columns)
-    codes = torch.empty_like(columns, dtype=torch.uint8)
-    for start in range(0, weight.shape[-1], COLUMN_BLOCK):
-        block = slice(start, start + COLUMN_BLOCK)
-        # Within a block, the error of column j is (original − rounded); only the rounded part is still unknown.
-        shares = compensation.shares[..., block, block]
-        targets = columns[..., block, :] + shares @ columns[..., block, :]
-        targets += compensation.shares[..., block, :start] @ errors[..., :start, :]
-        with small_matmuls():
-            codes[..., block, :], rounded = steps.round(targets, shares, block)
-        errors[..., block, :] = columns[..., block, :] - rounded
-    return QTensor(scheme, take_rows(codes, compensation.order.argsort(-1)).mT, steps.params())
+    return ColumnRounder(scheme, compensation)(weight, outer)
 
 
 class _FixedGrids:
@@ -132,11 +148,12 @@ class _RowPasses:
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
-    passes, compensation = [_RowPasses(rows) for rows in pieces], compensation.for_vectors(scheme.vector)
+    passes = [_RowPasses(rows) for rows in pieces]
+    rounder = ColumnRounder(scheme, compensation)
     while active := [one for one in passes if one.now.start < one.count]:
         targets = [one.targets() for one in active]
         outer = [one.outer[..., one.now, :] for one in active if one.outer is not None]
-        rounded = round_columns(torch.cat(targets, -2), scheme, compensation, torch.cat(outer, -2) if outer else None)
+        rounded = rounder(torch.cat(targets, -2), torch.cat(outer, -2) if outer else None)
         start = 0
         for one, target in zip(active, targets, strict=True):
             one.accept(rounded[..., start : start + target.shape[-2], :])

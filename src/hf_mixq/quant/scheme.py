@@ -1,5 +1,6 @@
 """How one matrix is stored: what every quantization type must answer. `types/` holds the types."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -178,6 +179,15 @@ class Scheme:
         raise NotImplementedError
 
     @property
+    def is_searched(self) -> bool:
+        """Whether GPTQ tries the `nearby` parameters of each group when its turn comes, and again in a sweep."""
+        return False
+
+    def nearby(self, params: Params) -> Params:
+        """For one group's parameters, each [..., rows, 1]: those worth trying, on a new first axis, and these first."""
+        raise NotImplementedError
+
+    @property
     def trainable(self) -> int:
         """How many of its first parameters are floats, which refinement may train."""
         return 2
@@ -251,3 +261,13 @@ def as_fp16(values: Tensor) -> Tensor:
 def piece_size(weights: Tensor) -> int:
     """How many weights to work on at once: on a CPU, what stays in its cache."""
     return _HOST_PIECE if weights.is_cpu else ACCELERATOR_PIECE
+
+
+def steps_like(param: Tensor, steps: tuple[float, ...]) -> Tensor:
+    """`steps` on an axis in front of those of `param`."""
+    return _on_device(steps, param.device).view(-1, *[1] * param.ndim)
+
+
+@functools.cache
+def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=device)

@@ -17,7 +17,7 @@ from hf_mixq_spec import first_line, warn
 
 COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
-_MOST_NUMPY_ROWS = 4096  # with more, torch's threads gain more than its calls cost
+_MOST_NUMPY_ROWS = 8192  # with more, torch's threads gain more than its calls cost
 
 
 class Block(NamedTuple):

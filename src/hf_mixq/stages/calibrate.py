@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.sample import SampleBuffer, blended, extras_of
-from hf_mixq.hf.data.tokenize import dataset_samples, passages
+from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, passages
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.runner import Runner
@@ -162,8 +163,19 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     found = replace(
         found, written=samples.written, weights=[weight if id(one) in given else 1 for one in samples.first]
     )
+    if model.structure.task == Task.TEXT:
+        found = replace(found, other_languages=_other_languages(encoder))
     overfit = measured_overfit(found, model.structure, top_k(model.runner.text_config)) if swaps else None
     return found if overfit is None else _with_more_text(model, encoder, samples, found, overfit)
+
+
+def _other_languages(encoder: Encoder) -> list[Tensor]:
+    """Two short samples of the package's prompts that are not in plain ASCII."""
+    prompts = packaged("prompts.jsonl", encoder, as_prompt=True)
+    records = packaged_lines("prompts.jsonl")
+    foreign = [ids for ids, record in zip(prompts, records, strict=True) if not str(record).isascii()]
+    halves = (list(itertools.chain.from_iterable(foreign[start::2])) for start in range(2))
+    return [torch.tensor(ids[: min(encoder.length, 256)]) for ids in halves]
 
 
 def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Ranges:

@@ -6,6 +6,7 @@ from hf_mixq.api.opening import rules_for
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Matrix, Shapes
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
+from hf_mixq.stages.allocation import speed
 from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.stages.allocation.speed import FAST_ENOUGH, KL_FOR_TIME, kernel_times
 from hf_mixq.stages.allocation.units import build_units
@@ -31,14 +32,15 @@ def test_every_type_has_a_time():
     assert set(KERNEL_TIMES) == {*GGML_TYPES, "float"}
 
 
-def test_a_four_bit_plan_gives_up_no_more_kl_than_it_takes_to_be_fast():
+def test_a_four_bit_plan_gives_up_little_kl_for_speed():
     (_, kl, time), (_, least_kl, slow) = planned(4.7), planned(4.7, weigh_speed=False)
-    assert FAST_ENOUGH - 0.05 < time <= FAST_ENOUGH < slow
-    assert least_kl < kl < 1.1 * least_kl
+    assert time < slow
+    assert least_kl < kl < 1.03 * least_kl
 
 
-def test_the_trade_is_recorded_and_told():
-    (plan, kl, time), (plain, least_kl, slow) = planned(5), planned(5, weigh_speed=False)
+def test_the_trade_is_recorded_and_told(monkeypatch):
+    monkeypatch.setattr(speed, "KL_FOR_TIME", 3)
+    (plan, kl, time), (plain, least_kl, slow) = planned(4.7), planned(4.7, weigh_speed=False)
     assert (plan.speed_trade.kl_ratio, plan.speed_trade.time_ratio) == pytest.approx((kl / least_kl, time / slow))
     assert f"{slow / time - 1:.0%} faster on a CPU, for {kl / least_kl - 1:.0%} more" in speed_advice(plan)
     assert speed_advice(plain) is None and speed_advice(planned(8.5)[0]) is None

@@ -26,7 +26,7 @@ def mean_share(shares, variances):
 
 def left_by_gptq(fitted, judged):
     weight, scheme = torch.randn(256, WIDTH), Integer(8, 32)
-    compensated = round_columns(weight, scheme, plan_compensation(gram(fitted))).dequantize() - weight
+    compensated = round_columns(weight, scheme, plan_compensation(gram(fitted), [scheme])).dequantize() - weight
     plain = round_to_nearest(weight, scheme, gram(fitted).diag()).dequantize() - weight
     return float((judged @ compensated.T).square().sum() / (judged @ plain.T).square().sum())
 

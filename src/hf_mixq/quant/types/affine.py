@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, Shapes, as_fp16
+from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, Shapes, as_fp16, steps_like
 from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
 from hf_mixq.quant.types.integer import Integer, reciprocal
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
 _LARGEST = 65280.0  # that both fp16 and bf16 hold
+# The steps that GPTQ tries from a group's scale and offset: each of five with each of three.
+WIDENINGS = (0, -1, 1, -2, 2) * 3
+SHIFTS = (0,) * 5 + (-1,) * 5 + (1,) * 5
 _FACTORS = 5
 _PHASES = (-0.3, 0, 0.3)  # in steps
 
@@ -47,6 +50,12 @@ def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: b
     scale, offset, _ = regress((groups - offset).mul_(reciprocal(scale)))
     is_sound = (scale > 0) & (offset <= 0) if holds_zero else scale > 0
     return scale.where(is_sound, span), offset.where(is_sound, low)
+
+
+def nearby_affine(scales: Tensor, offsets: Tensor, bits: float) -> tuple[Tensor, Tensor]:
+    """Not yet rounded. A wider grid keeps its middle, and then moves a little."""
+    widening = scales * steps_like(scales, WIDENINGS) * min(0.3 / 2**bits, 0.04)
+    return scales + widening, offsets - widening * (2**bits - 1) / 2 + scales * steps_like(scales, SHIFTS) / 6
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,13 @@ class Affine(Scheme):
         weighted, offsets = codes * emphasis, self.stored(offsets)
         overlap, size = ((weighted * one).sum(-1, keepdim=True) for one in (groups - offsets[..., None], codes))
         return self.stored(torch.where(size > 0, overlap / size, scales)), offsets
+
+    @property
+    def is_searched(self) -> bool:
+        return self.bits < 8
+
+    def nearby(self, params: Params) -> Params:
+        return tuple(self.stored(tried[..., None]) for tried in nearby_affine(params[0], params[1], self.bits))
 
     def grid(self, params: Params) -> Grid:
         scales, offsets = super().grid(params)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.activations import GGML_INPUTS, Activations
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16, piece_size
+from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16, piece_size, steps_like
 from hf_mixq.quant.types.codebook_blocks import CodebookPacking
 from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK
 from hf_mixq.quant.types.integer import reciprocal
@@ -189,6 +189,16 @@ class Codebook(Scheme):
         if is_lowered is not None and self._shifts_groups:
             multiples += 8 * is_lowered[..., 0]
         return unit, multiples.to(torch.int8)
+
+    @property
+    def is_searched(self) -> bool:
+        return True
+
+    def nearby(self, params: Params) -> Params:
+        unit, stored = params
+        multiple = stored & self._most
+        multiples = (multiple + steps_like(multiple, (0, -1, 1))).clamp_(0, self._most).to(torch.int8)
+        return unit.expand_as(multiples), multiples + (stored - multiple)
 
     @property
     def _most(self) -> int:

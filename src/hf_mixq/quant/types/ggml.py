@@ -13,16 +13,17 @@ from torch import Tensor
 
 from hf_mixq.quant.activations import GGML_INPUTS, Activations
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, as_fp16
-from hf_mixq.quant.types.affine import fit_affine
+from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, as_fp16, steps_like
+from hf_mixq.quant.types.affine import SHIFTS, WIDENINGS, fit_affine, nearby_affine
 from hf_mixq.quant.types.ggml_blocks import BlockPacking
-from hf_mixq.quant.types.integer import Integer, reciprocal
+from hf_mixq.quant.types.integer import SCALE_STEPS, Integer, nearby_scales, reciprocal
 
 SUPER_BLOCK = 256
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL and IQ4_XS
 # Where a group's largest weight may land among them. The table is lopsided, so both of its ends are tried.
 _EXTREMES = (-148, -141, -134, -127, -121, -115, 103, 108, 113, 119, 125, 132)
 _HALF_STEPS = 512
+_FINE_STEPS = (*SCALE_STEPS, -4, 4, -5, 5)  # for multiples of 8 bits
 
 
 @functools.cache
@@ -163,6 +164,31 @@ class Ggml(Scheme):
         units = (torch.where(size > 0, overlap / size, unit), drop_unit)[: 1 + len(offsets)]
         multiples = (one.flatten(-3).to(torch.int8) for one in (multiple, drop)[: len(units)])
         return *(as_fp16(one[..., 0]) for one in units), *multiples
+
+    @property
+    def is_searched(self) -> bool:
+        return self.bits < 8
+
+    def nearby(self, params: Params) -> Params:
+        if not self.multiple_bits:
+            tries = (
+                (nearby_scales(params[0], self.bits),) if self.sym else nearby_affine(params[0], params[1], self.bits)
+            )
+            return tuple(as_fp16(tried[..., None]) for tried in tries)
+
+        count = 2**self.multiple_bits
+        if self.sym:
+            unit, multiple = params
+            multiples = multiple + steps_like(multiple, _FINE_STEPS if self.multiple_bits == 8 else SCALE_STEPS)
+            if self.has_table:  # it is lopsided, so its mirror image is another grid
+                multiples = torch.cat([multiples, -multiples])
+            return unit.expand_as(multiples), multiples.clamp_(-count // 2, count // 2 - 1).to(torch.int8)
+
+        unit, drop_unit, multiple, drop = params
+        multiples = (multiple + steps_like(multiple, WIDENINGS)).clamp_(0, count - 1)
+        centring = (multiples - multiple) * unit * (2**self.bits - 1) / 2 * reciprocal(drop_unit.float())
+        drops = (drop + centring.round_() + steps_like(drop, SHIFTS)).clamp_(0, count - 1)
+        return unit.expand_as(drops), drop_unit.expand_as(drops), multiples.to(torch.int8), drops.to(torch.int8)
 
     def _levels(self, steps: Tensor) -> Tensor:
         """The nearest ones. `steps` is overwritten."""

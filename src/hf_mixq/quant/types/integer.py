@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import WORD, Grid, Packing, Params, Rule, Scheme, as_fp16, piece_size
+from hf_mixq.quant.scheme import WORD, Grid, Packing, Params, Rule, Scheme, as_fp16, piece_size, steps_like
 from hf_mixq.quant.types.bitstream import BitPacking
 
+SCALE_STEPS = (0, -1, 1, -2, 2, -3, 3)
 _TRIES = 10
 _LARGEST_FACTOR = 1.12
 _SMALLEST_FACTOR = {2: 0.45, 3: 0.65, 4: 0.8, 5: 0.9, 6: 0.9, 7: 0.95}
@@ -18,6 +19,11 @@ _SMALLEST_FACTOR = {2: 0.45, 3: 0.65, 4: 0.8, 5: 0.9, 6: 0.9, 7: 0.95}
 def reciprocal(scales: Tensor) -> Tensor:
     """1/scale, with 0 for the scale of an all-zero group."""
     return scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
+
+
+def nearby_scales(scales: Tensor, bits: float) -> Tensor:
+    """Each step moves the outermost level by a third of the distance between levels."""
+    return scales * (1 + steps_like(scales, SCALE_STEPS) * min(0.3 / 2 ** (bits - 1), 0.05))
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,14 @@ class Integer(Scheme):
             gains.append(overlap * fits[-1])
         best = torch.cat(fits).gather(0, torch.cat(gains).max(0, keepdim=True).indices)[0]
         return as_fp16(span * best), as_fp16(zeros)
+
+    @property
+    def is_searched(self) -> bool:
+        return self.bits < 8
+
+    def nearby(self, params: Params) -> Params:
+        scales = as_fp16(nearby_scales(params[0], self.bits)[..., None])
+        return scales, params[1].expand_as(scales)
 
     @property
     def trainable(self) -> int:

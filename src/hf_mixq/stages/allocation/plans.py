@@ -18,9 +18,7 @@ from hf_mixq_spec import GROUP_SIZES, MixqError, Target, format_size
 from hf_mixq_spec.roles import HARD_FLOORS
 
 _UNSPENT = 0.001
-# An embedding's errors cost a rare token about three times what they cost the calibration text's usual ones, and in
-# another language most tokens are rare.
-_RARE_TOKENS, _EMBEDDING_BITS = 3.0, 3
+_EMBEDDING_BITS = 3  # under it, a few rare tokens lose their meaning, which a mean KL hardly shows
 _SIDE = 1024  # of a matrix that every scheme fits
 
 
@@ -216,7 +214,6 @@ class Allocator:
             self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
             self.sizes[row, columns] = [unit.stored_bytes(scheme) for scheme in unit.options]
             if unit.layers[0].role == "embedding" and not problem.tied:
-                self.costs[row] *= _RARE_TOKENS
                 self.are_harsh[row, columns] = [scheme.bits < _EMBEDDING_BITS for scheme in unit.options]
             if floors:
                 missing = [

@@ -37,6 +37,7 @@ from hf_mixq.stages.calibration.statistics import part_name
 from hf_mixq.utils import ProcessGroup, track
 
 _MOST_COUPLED_ROWS = 1024
+_SHORTEST_ROW = 16  # times shorter than the mean; an embedding has rows of zeros too
 
 
 @dataclass(frozen=True)
@@ -234,29 +235,33 @@ class BackwardPass:
         return {}
 
     def _embedding(self, first: HiddenStates) -> dict[str, Tensor]:
-        """An embedding's rows are its tokens, and its errors reach the loss through the first block's input."""
+        """An embedding's rows are its tokens, and its errors reach the loss through the first block's input.
+
+        A norm makes the gradient of a short row large, but that row's errors are small. So both are taken relative to
+        the row's length, or the gradients of short, frequent rows would be multiplied by the errors of long, rare ones.
+        """
         table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
         device = self.runner.device
         counts, fit = torch.zeros(len(table)), torch.zeros(2, device=device)
         hessian = torch.zeros(table.shape[1], table.shape[1], device=device)
-        small = (table[:: -(-len(table) // 4096)].float().norm(dim=-1).mean().to(device) / 4).clamp_min(1e-30)
         for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
             counts += batch.ids.flatten().bincount(minlength=len(table))
             rows, hidden = table[batch.ids.to(table.device)].to(device).float(), held.get().to(device).float()
             if hidden.shape == rows.shape:
                 fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
-                # A norm blows up the gradient of a row near zero, such as padding's, but its errors are as small as it.
-                shares = (rows.norm(dim=-1, keepdim=True) / small).clamp_max(1)
-                add_gram(hessian, (gradient.get().to(device).float() * shares).flatten(0, 1))
+                add_gram(hessian, (gradient.get().to(device).float() * rows.norm(dim=-1, keepdim=True)).flatten(0, 1))
         self.group.sum(counts, fit)
         if not fit[1]:
             return {}
-        sums = self._with_hessian({"hessian": hessian * (fit[0] / fit[1]) ** 2})
+        lengths = torch.cat([part.float().norm(dim=-1).cpu() for part in table.split(4096)])
         # Other text has other tokens, so half of the weight is spread over the whole vocabulary.
-        rows = counts + counts.mean()
+        energies = (counts + counts.mean()) / lengths.clamp_min(lengths.mean() / _SHORTEST_ROW).square()
+        sums = self._with_hessian(
+            {"hessian": hessian * (fit[0] / fit[1]) ** 2 * float(energies.sum() / (2 * counts.sum()))}
+        )
         return sums | {
             "gradient_tokens": counts.sum(),
-            "output_energy": rows,
+            "output_energy": energies,
             "weighted_inputs": sums["hessian"].diag(),
         }
 

@@ -86,6 +86,7 @@ class Measurement:
     written: int = 0  # how many of all samples the model wrote itself
     overfit: float | None = None  # c/N over e for the whole model, with all samples
     weights: Sequence[float] = ()  # in GPTQ's Hessians, for each sample of the first round
+    other_languages: Sequence[Tensor] = ()  # samples of the package's prompts, to measure the embedding on
     ranges: Ranges = field(default_factory=dict)  # on all samples
 
     @property

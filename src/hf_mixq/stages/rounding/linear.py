@@ -43,14 +43,14 @@ class Twins:
             (exact, *_), exact_residual, product = self.exact.reach(stage, batch, is_final=True)
             (actual, *routing), residual, _ = self.actual.reach(stage, batch)
             # A token can become an attention sink in one stream alone, so its size counts in both.
-            owed, states = None, [exact, actual]
+            owed, residuals = None, []
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
-                states += [exact_residual, residual]
+                residuals = [exact_residual, residual]
+            scales = token_scales(exact, actual, others=residuals) * self.weights[batch] ** 0.5
             actual = round_inputs(actual) if round_inputs else actual
             # The drift is a small difference of such products, which takes all the digits of a CPU's fp32.
             product = product if exact.is_cpu else None
-            scales = token_scales(*states) * self.weights[batch] ** 0.5
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales, product)
 
 

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer, Scheme, Stack, round_to_nearest
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
+from hf_mixq.stages.sensitivity.measured import embedding_divergence
 from hf_mixq.utils import new_entry, open_entry, track
 from hf_mixq.utils.cache_index import ModelCache
 
@@ -22,6 +25,7 @@ _LEAST_ROWS = 4
 _CODEBOOK_STEP = 4
 _LEAST_SIBLINGS = 4
 _DOMINANCE, _MOST_DOMINANT = 3, 2  # times the median mass; matrices of a batch
+_MEASURED_SHARE = 0.04  # of all weights; a smaller embedding is not worth a pass over the model
 _TINY = 1e-36
 Costs = dict[str, dict[Scheme, float]]
 
@@ -168,11 +172,30 @@ def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, need
             is_tied = structure.tied and one.stack.module_name == structure.embedding
             uses = [one.stack.module_name, structure.head] if is_tied else [one.stack.module_name]
             found = [_predicted_kl(one, statistics.get(use, Statistics()).map(one.stack.take), needs) for use in uses]
+            if one.stack.module_name == structure.embedding and found[0] and _is_worth_measuring(one, structure):
+                found[0] = [_as_measured(found[0][0], runner, measurement, needs)]
             factor = 1 / (2 * measurement.gradient_tokens)
             for name, *known in zip(one.stack.names, *filter(None, found), strict=True):
                 if known:
                     costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in one.schemes}
     return costs
+
+
+def _is_worth_measuring(table: Budgeted, structure: ModelStructure) -> bool:
+    is_large = table.stack.first.weights > _MEASURED_SHARE * sum(layer.weights for layer in structure.layers)
+    return is_large and len(table.schemes) > 1 and structure.task == Task.TEXT
+
+
+def _as_measured(
+    costs: dict[Scheme, float], runner: Runner, measurement: Measurement, needs: Needs
+) -> dict[Scheme, float]:
+    """The embedding's costs, scaled to its measured KL at about 4 bits."""
+    probe = min(costs, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
+    divergence = embedding_divergence(runner, measurement, probe, is_searched=needs is not Needs.NOTHING)
+    if not (divergence > 0 and costs[probe] > 0):
+        return costs
+    factor = 2 * measurement.gradient_tokens * divergence / costs[probe]
+    return {scheme: factor * cost for scheme, cost in costs.items()}
 
 
 def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:

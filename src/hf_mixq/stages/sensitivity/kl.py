@@ -4,11 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from hf_mixq.hf.data.sample import extras_of
-from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_stack
 from hf_mixq.hf.model.runner import Runner
@@ -19,10 +14,10 @@ from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.stages.sensitivity.fisher import Costs, fisher_sensitivities, packed_options, with_proxies
+from hf_mixq.stages.sensitivity.measured import as_batches, divergences, probe_samples
 from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.cache_index import ModelCache
 
-_SAMPLES, _LENGTH = 4, 256
 _PROBE_BITS = 4
 
 
@@ -63,10 +58,7 @@ def _divergences(
 ) -> dict[str, float]:
     """Every unit's stream branches from the float one at its block, and all share one reading of each later block."""
     structure = runner.structure
-    samples = measurement.samples()
-    samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
-    samples = [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
-    batches = stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES))
+    batches = as_batches(probe_samples(measurement))
     with runner.shell() as shell:
         plain = shell.enter(batches)
     changed: dict[str, HiddenStates] = {}
@@ -87,17 +79,4 @@ def _divergences(
                 changed[name].advance(probed, index)
         plain.advance(block, index)
 
-    counted = [runner.predicting(ids).to(runner.device) for ids in batches]
-    totals, tokens = {name: torch.zeros((), device=runner.device) for name in changed}, sum(map(Tensor.sum, counted))
-    with runner.shell() as shell:
-        for batch in track(range(len(plain)), "Comparing each layer"):
-            for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
-
-                def log_probs(stream: HiddenStates, batch: int = batch, run: slice = run) -> Tensor:
-                    return shell.logits(stream.hidden[batch].get().flatten(0, 1)[run]).log_softmax(-1)
-
-                reference = log_probs(plain)
-                probabilities = reference.exp() * counted[batch][run, None]
-                for name, stream in changed.items():
-                    totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
-    return {name: max(float(total), 0.0) for name, total in totals.items()}
+    return divergences(runner, batches, plain, changed)

@@ -13,7 +13,7 @@ from hf_mixq.hf.model.staging import StagedBlock
 from hf_mixq.hf.model.tracing import Stage, StageTracer
 from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.quant import Layer, QTensor, Stack
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.stages.calibration.statistics import Needs, Statistics
 from hf_mixq.stages.rounding.linear import Twins, round_dense
@@ -30,8 +30,9 @@ class GptqRounder(ImatrixRounder):
     def table_rounder(self, stack: Stack, hessian: Tensor | None, tokens: int) -> Callable[[Tensor], QTensor]:
         if hessian is None:
             return super().table_rounder(stack, hessian, tokens)
-        compensation = plan_compensation(hessian, [self.schemes[stack.first.name]], tokens)
-        return lambda rows: round_columns(rows, self.schemes[stack.first.name], compensation).to("cpu")
+        scheme = self.schemes[stack.first.name]
+        rounder = ColumnRounder(scheme, plan_compensation(hessian, [scheme], tokens))
+        return lambda rows: rounder(rows).to("cpu")
 
     def begin(self, embeddings: Rounded) -> None:
         measurement = self.inputs.measurement

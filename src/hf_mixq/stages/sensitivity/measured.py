@@ -1,0 +1,75 @@
+"""Measures the KL that a change causes, where a prediction won't do."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.data.tokenize import batch_indices, stacked
+from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.verify import in_fp32
+from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.stages.calibration.statistics import Measurement
+from hf_mixq.utils import cuda_precision, track
+
+_SAMPLES, _LENGTH = 4, 256
+
+
+def probe_samples(measurement: Measurement, swapped: bool = False) -> list[Tensor]:
+    """The starts of a few samples from all over the calibration text."""
+    samples = measurement.samples(swapped)
+    samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
+    return [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
+
+
+def as_batches(samples: Sequence[Tensor]) -> list[Tensor]:
+    return stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES))
+
+
+@cuda_precision("ieee")
+def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, is_searched: bool) -> float:
+    """The KL with only the embedding rounded, on text with rare tokens and other languages.
+
+    A few tokens, such as attention sinks, have most of its gradient, and they respond far from linearly.
+    """
+    runner = in_fp32(runner)
+    batches = as_batches([*probe_samples(measurement, swapped=True), *measurement.other_languages])
+
+    def rounded(_: object, __: object, output: Tensor) -> Tensor:
+        """Rounding the rows that are looked up is as good as rounding the table."""
+        importance = output.new_ones(output.shape[-1]) if is_searched else None
+        return round_to_nearest(output.flatten(0, -2), scheme, importance).dequantize().view_as(output)
+
+    with runner.shell() as shell:
+        plain = shell.enter(batches)
+        with shell.model.get_submodule(runner.structure.embedding).register_forward_hook(rounded):
+            changed = shell.enter(batches)
+    for index in track(range(runner.structure.depth), "Measuring the embedding"):
+        block = runner.open(index)
+        plain.advance(block, index)
+        changed.advance(block, index)
+    return divergences(runner, batches, plain, {"embedding": changed})["embedding"]
+
+
+def divergences(
+    runner: Runner, batches: Sequence[Tensor], plain: HiddenStates, changed: Mapping[str, HiddenStates]
+) -> dict[str, float]:
+    """The mean KL of each changed stream from the plain one. All have left the last block."""
+    counted = [runner.predicting(ids).to(runner.device) for ids in batches]
+    tokens = sum(map(Tensor.sum, counted))
+    totals = {name: torch.zeros((), device=runner.device) for name in changed}
+    with runner.shell() as shell:
+        for batch in track(range(len(plain)), "Comparing each layer"):
+            for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
+
+                def log_probs(stream: HiddenStates, batch: int = batch, run: slice = run) -> Tensor:
+                    return shell.logits(stream.hidden[batch].get().flatten(0, 1)[run]).log_softmax(-1)
+
+                reference = log_probs(plain)
+                probabilities = reference.exp() * counted[batch][run, None]
+                for name, stream in changed.items():
+                    totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
+    return {name: max(float(total), 0.0) for name, total in totals.items()}

@@ -1,0 +1,55 @@
+"""Late scales and the sweep."""
+
+import pytest
+import torch
+
+from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.hessian import plan_compensation
+from hf_mixq.quant.nearest import choose_params
+from hf_mixq.quant.qtensor import Packed
+from hf_mixq.quant.search import Sweep
+from hf_mixq.quant.types.affine import Affine
+from hf_mixq.quant.types.codebook import GGML_TYPES
+from hf_mixq.quant.types.integer import Integer
+
+SCHEMES = [scheme for scheme in GGML_TYPES.values() if scheme.is_searched]
+SCHEMES += [Integer(4, 32), Integer(3, 64, sym=False), Integer(4, 128), Affine(4, 64)]
+
+
+@pytest.fixture
+def layer():
+    torch.manual_seed(0)
+    inputs = (torch.randn(2000, 256) + 0.2 * torch.randn(2000, 64) @ torch.randn(64, 256)) * torch.rand(256).add(0.5)
+    return torch.randn(64, 256), inputs.T @ inputs
+
+
+def errors_by_row(layer, scheme, plan):
+    """Under the damped Hessian that `plan` stands for, and after a round trip through the stored bytes."""
+    error = (layer[0] - Packed.of(round_columns(layer[0], scheme, plan)).matrix().dequantize()).T[plan.order]
+    return plan.importance[plan.order] @ (error + plan.shares @ error).square()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_the_search_lowers_the_error_and_the_sweep_raises_that_of_no_row(layer, scheme, monkeypatch):
+    plan = plan_compensation(layer[1], [scheme])
+    swept = errors_by_row(layer, scheme, plan)
+    monkeypatch.setattr(Sweep, "run", lambda *_: None)
+    late = errors_by_row(layer, scheme, plan)
+    monkeypatch.setattr(type(scheme), "is_searched", False)
+    fixed = errors_by_row(layer, scheme, plan)
+    assert (swept <= 1.001 * late).all()
+    assert swept.sum() < late.sum() and swept.sum() < 0.98 * fixed.sum()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_a_groups_own_parameters_are_the_first_that_it_tries(layer, scheme):
+    own = tuple(param[:, :1] for param in choose_params(layer[0], scheme, layer[1].diag()))
+    assert all(tried[0].equal(param) for tried, param in zip(scheme.nearby(own), own, strict=True))
+
+
+def test_one_order_keeps_the_groups_of_several_schemes_whole(layer):
+    schemes = [GGML_TYPES["Q6_K"], GGML_TYPES["Q4_K"], GGML_TYPES["IQ3_S"]]
+    order = plan_compensation(layer[1], schemes).order
+    for size in (4, 16, 32):
+        runs = order.view(-1, size) // size
+        assert (runs == runs[:, :1]).all()
