@@ -166,10 +166,11 @@ def test_ternary_has_separate_scales_for_each_sign():
     assert round_to_nearest(weight, Ternary(32)).dequantize().equal(weight)
 
 
-def test_tokens_are_evened_out_and_sinks_in_the_residual_stream_are_scaled_down():
+def test_massive_tokens_are_scaled_down_and_on_request_all_are_evened_out():
     inputs, residual = torch.ones(9, 4), torch.ones(9, 4)
-    inputs[0], residual[1], inputs[2], inputs[3], residual[4] = 300, 30, 2, 0.01, 2
-    assert token_scales(inputs, others=[residual])[:, 0].tolist() == pytest.approx([1 / 300, 0.1, 0.5, 3] + [1] * 5)
+    inputs[0], residual[1], inputs[2], inputs[3] = 300, 30, 2, 0.01
+    assert token_scales(inputs, residual)[:, 0].tolist() == pytest.approx([0.01, 0.1] + [1] * 7)
+    assert token_scales(inputs, evens=True)[:, 0].tolist() == pytest.approx([0.01, 1, 0.5, 3] + [1] * 5)
     assert token_scales(torch.zeros(3, 4)).equal(torch.ones(3, 1))
 
 

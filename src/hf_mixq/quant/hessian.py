@@ -1,7 +1,7 @@
 """Second moments of activations: summing, damping and factorizing them. Leading axes are batches."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,13 +10,10 @@ from torch import Tensor
 from hf_mixq.quant.scheme import Scheme
 
 ROUNDING_DAMPING = 0.05
-SHRINKAGE = 2.5  # times columns over tokens, of the geometric mean of a column's variance and the median one
-ASYMMETRIC_SHRINKAGE = 4.0  # a regression overfits more than compensation does
-_MOST_SHRINKAGE = 2.5
+SHRINKAGE, _MOST_SHRINKAGE = 4.0, 2.0  # times columns over tokens, of the median variance
 ASYMMETRIC_DAMPING = 0.25
 ASYMMETRIC_SHARE = 0.75
 _TOKEN_RANGE = 3.0  # times the median size, either way
-EVENING = 1.0
 _LONGEST_SHIFT = 0.75
 _BAND = 192
 _MOST_DISCOUNT = 1.2
@@ -50,36 +47,37 @@ def diagonal(matrix: Tensor) -> Tensor:
     return matrix.diagonal(dim1=-2, dim2=-1)
 
 
-def token_scales(*inputs: Tensor, others: Sequence[Tensor] = (), valid: Tensor | None = None) -> Tensor:
-    """[..., tokens, 1] factors that give each token's `inputs` about the typical size; 0 if it is not `valid`.
+def token_scales(*states: Tensor, valid: Tensor | None = None, evens: bool = False) -> Tensor:
+    """[..., tokens, 1] factors that bring the rows of `states` down to a few times the typical size; 0 if not `valid`.
 
-    The loss depends less on a token's errors the larger its activations are, since a norm divides them out again. Even
-    weights also make the most of few tokens. Attention sinks, which are hundreds of times larger, would otherwise draw
-    the fit away from every other token. A token that is outsized in any of the `others` is scaled down too.
+    Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
+    weight, their errors can draw the fit away from every other token.
+
+    With `evens`, all other rows get the typical size. That suits a layer whose output meets a norm before it reaches
+    the residual stream, since the loss then depends on its relative errors.
     """
-    sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in (*inputs, *others)])
+    sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
     valid = torch.ones_like(sizes[0], dtype=torch.bool) if valid is None else valid
     middle = (valid.sum(-1, keepdim=True) - 1).clamp_min(0) // 2
     medians = sizes.where(valid, torch.inf).sort(-1).values.take_along_dim(middle[None], -1)
-    relative = torch.where(medians > 0, sizes / medians, 1.0)
-    largest = relative[: len(inputs)].amax(0).clamp_min(1 / _TOKEN_RANGE)
-    factors = (largest**-EVENING).minimum(_TOKEN_RANGE / relative.amax(0))
+    relative = torch.where(medians > 0, sizes / medians, 1.0).amax(0)
+    evening = 1 / relative.clamp(1 / _TOKEN_RANGE, _TOKEN_RANGE) if evens else torch.ones_like(relative)
+    factors = evening * _TOKEN_RANGE / (evening * relative).clamp_min(_TOKEN_RANGE)
     return (factors * valid)[..., None]
 
 
-def _damped_cholesky(hessian: Tensor, damping: float, shrinkage: float, tokens: Tokens) -> Tensor:
+def _damped_cholesky(hessian: Tensor, damping: float, tokens: Tokens) -> Tensor:
     """The lower factor of a damped Hessian. Overwrites its argument, which may take gigabytes.
 
     The fewer tokens a column it sums, the more of its small eigenvalues are chance, which compensation would fit.
     """
-    share = shrinkage * hessian.shape[-1] / (tokens + 1)
-    share = share.clamp_max(_MOST_SHRINKAGE) if isinstance(share, Tensor) else min(share, _MOST_SHRINKAGE)
+    shrinkage = SHRINKAGE * hessian.shape[-1] / (tokens + 1)
+    shrinkage = (
+        shrinkage.clamp_max(_MOST_SHRINKAGE) if isinstance(shrinkage, Tensor) else min(shrinkage, _MOST_SHRINKAGE)
+    )
     variances = diagonal(hessian).clone()
     mean = variances.mean(-1, keepdim=True)
-    median = variances.median(-1, keepdim=True).values
-    # A channel that this text hardly wakes keeps half of the median's share, since other text may wake it.
-    prior = variances.maximum(median / 4).sqrt() * median.sqrt()
-    floor = torch.maximum(0.01 * median + share * prior, 1e-6 * mean) + (mean == 0)
+    floor = torch.maximum((0.01 + shrinkage) * variances.median(-1, keepdim=True).values, 1e-6 * mean) + (mean == 0)
     diagonal(hessian).add_(damping * variances + floor)
     return torch.linalg.cholesky(hessian)
 
@@ -97,7 +95,7 @@ def upper_factor(
     within = within if keeps_runs else variances.take_along_dim(runs, -2).argsort(dim=-1, stable=True)
     rising = (run * runs + within).flatten(-2)
     lower = _damped_cholesky(
-        take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping, SHRINKAGE, tokens
+        take_rows(hessian, rising).gather(-1, rising.unsqueeze(-2).expand_as(hessian)), damping, tokens
     )
     return rising.flip(-1), lower.flip(-2, -1)
 
@@ -178,7 +176,7 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor, tok
     After GPTAQ (Li et al., 2025) and QEP (Arai and Ichikawa, 2025).
     `drift` is (float output − output on quantized inputs)ᵀ · quantized inputs.
     """
-    factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING, ASYMMETRIC_SHRINKAGE, tokens)
+    factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING, tokens)
     # Not cholesky_solve, which MPS lacks, and which copies the factor.
     half = torch.linalg.solve_triangular(factor.mT, drift, upper=True, left=False)
     return shifted(weight, torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE))

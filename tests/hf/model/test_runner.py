@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers as tf
+from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
 from hf_mixq.hf.model import activation_cache, staging
@@ -153,3 +154,12 @@ def test_the_heap_is_trimmed_as_activations_replace_each_other(monkeypatch):
     monkeypatch.setattr(activation_cache, "trim_heap", lambda real=activation_cache.trim_heap: trims.append(real()))
     assert [int(store.put(torch.full((100,), number)).get()[0]) for number in range(6)] == list(range(6))
     assert len(trims) == 3
+
+
+@pytest.mark.parametrize(("family", "is_relative"), [("llama", False), ("gpt_neox", False), ("gemma3", True)])
+def test_a_block_that_normalizes_its_branches_is_told_apart(source, family, is_relative):
+    model = AutoModelForCausalLM.from_pretrained(source(family))
+    runner = Runner(model, find_structure(model), ActivationCache())
+    with torch.no_grad(), runner.shell() as shell:
+        stages = trace_stages(runner.open(0), 0, shell.enter([torch.arange(5, 45)[None]]))
+    assert {stage.is_relative for stage in stages} == {is_relative}

@@ -27,6 +27,8 @@ class Stage:
     multiplier: float = 1.0  # what the output is multiplied by before that
     resumes: str | None = None  # a later module, whose input is all that the rest of the block needs
 
+    is_relative: bool = False  # its block normalizes what it adds to the residual stream
+
     def as_closed(self, output: Tensor) -> Any:
         return output if self.closed_rest is None else (output, *self.closed_rest)
 
@@ -77,9 +79,17 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
             if isinstance(block.get_submodule(group[0].name), nn.Linear):
                 stage = _with_closed(stage, group[0].output, events)
         stages.append(stage)
+    if stages and _is_normalized(list(groups.values())[-1][0].output, block, events):
+        stages = [replace(stage, is_relative=True) for stage in stages]
     if first := next((stage for stage in stages[:-1] if stage.closes), None):
         stages[stages.index(first)] = _with_resumption(first, block, index, stream, events)
     return stages
+
+
+def _is_normalized(output: Tensor, block: nn.Module, events: Sequence[_Event]) -> bool:
+    """Whether a layer's output goes straight into a norm."""
+    readers = (event.name for event in events if event.input.data_ptr() == output.data_ptr())
+    return any("Norm" in type(block.get_submodule(name)).__name__ for name in readers)
 
 
 def _with_resumption(stage: Stage, block: nn.Module, index: int, stream: HiddenStates, events: list[_Event]) -> Stage:

@@ -37,9 +37,11 @@ class Discounts:
                 sampled = min(_SAMPLED_EXPERTS, module.num_experts)
                 self._watch([f"{name}.down_proj"], module.down_proj, module.down_proj, sampled)
             else:
-                self._watch(list(stage.names), module, module)
+                self._watch(list(stage.names), module, module, evens=stage.is_relative)
 
-    def _watch(self, names: list[str], module: nn.Module, reader: nn.Module, *experts: int) -> None:
+    def _watch(
+        self, names: list[str], module: nn.Module, reader: nn.Module, *experts: int, evens: bool = False
+    ) -> None:
         weight = reader.get_parameter("weight")
         total = torch.zeros(*experts, weight.shape[-1], weight.shape[-1], device=weight.device)
         unseen = [total[..., :0, :]]
@@ -51,7 +53,7 @@ class Discounts:
                     length = min(len(inputs), -(-_MOST_SHARES * len(inputs) // len(weight)))
                     rows, valid = args[1].padded(slice(*experts), 0, length)
                     inputs = inputs[rows]
-                inputs = inputs.float() * token_scales(inputs, valid=valid)
+                inputs = inputs.float() * token_scales(inputs, valid=valid, evens=evens)
                 # Rounding pools an expert's Hessian with the other experts' tokens, which validation would not see.
                 if experts or self.fold is Fold.FIT:
                     add_gram(total, inputs)

@@ -47,7 +47,7 @@ class Twins:
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 residuals = [exact_residual, residual]
-            scales = token_scales(exact, actual, others=residuals) * self.weights[batch] ** 0.5
+            scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.weights[batch] ** 0.5
             actual = round_inputs(actual) if round_inputs else actual
             # The drift is a small difference of such products, which takes all the digits of a CPU's fp32.
             product = product if exact.is_cpu else None
