@@ -47,7 +47,7 @@ def counted(config, device, count=4, length=32, **more):
 def other_types(device):
     """Those of GGUF and MLX, from rounding to unpacking."""
     weight, inputs = torch.randn(2, 8, 256).to(device), torch.randn(2, 512, 256).to(device)
-    compensation = plan_compensation(inputs.mT @ inputs, GGML_TYPES.values())
+    compensation = plan_compensation(inputs.mT @ inputs, [*GGML_TYPES.values(), Affine(4, 64)])
     pretend.LEDGER.reset()
     for one in (*map(GGML_TYPES.get, ("Q3_K", "IQ4_XS", "Q4_K", "Q5_1", "IQ3_XXS", "IQ2_S", "IQ1_S")), Affine(4, 64)):
         values = Packed.of(round_columns(weight, one, compensation)).matrix().dequantize()

@@ -40,7 +40,7 @@ def test_a_four_bit_plan_gives_up_little_kl_for_speed():
 
 def test_the_trade_is_recorded_and_told(monkeypatch):
     monkeypatch.setattr(speed, "KL_FOR_TIME", 3)
-    (plan, kl, time), (plain, least_kl, slow) = planned(4.7), planned(4.7, weigh_speed=False)
+    (plan, kl, time), (plain, least_kl, slow) = planned(5), planned(5, weigh_speed=False)
     assert (plan.speed_trade.kl_ratio, plan.speed_trade.time_ratio) == pytest.approx((kl / least_kl, time / slow))
     assert f"{slow / time - 1:.0%} faster on a CPU, for {kl / least_kl - 1:.0%} more" in speed_advice(plan)
     assert speed_advice(plain) is None and speed_advice(planned(8.5)[0]) is None
