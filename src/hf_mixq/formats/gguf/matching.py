@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -93,7 +94,7 @@ class _Part:
         }
         if sum(unplaced.values()) > sum(tensor.weights for tensor in left if len(tensor.shape) > 1):
             self.match.absent += unplaced
-        vectors = {name: len(vector) for name, vector in self._vectors().items() if vector.any() or "norm" in name}
+        vectors = {name: len(vector) for name, vector in self._vectors.items() if vector.any() or "norm" in name}
         room = sum(
             tensor.weights
             for tensor in left
@@ -158,6 +159,7 @@ class _Part:
             self.match.differing.append(layer.name)
         return Placement((layer.name,), None if len(rows) == layer.rows else rows.where(rows < shared, -1))
 
+    @cached_property
     def _vectors(self) -> dict[str, Tensor]:
         """The norms and biases, each with its values sorted."""
         structure = self.runner.structure
@@ -176,7 +178,7 @@ class _Part:
     def _compare_vectors(self, tensors: Sequence[GgufTensor]) -> None:
         """A tensor is foreign if it equals none of the model's vectors, and one of that length equals no tensor."""
         loaded = self.runner.model.dtype
-        ours = {name: vector.to(loaded).float() for name, vector in self._vectors().items()}
+        ours = {name: vector.to(loaded).float() for name, vector in self._vectors.items()}
         self.unexplained = list(ours)
         strangers = []
         for tensor in (tensor for tensor in tensors if tensor.type in FLOAT_TYPES):

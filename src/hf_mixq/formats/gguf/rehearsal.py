@@ -172,14 +172,16 @@ def _predictions(runner: Runner, ids: Tensor, dtype: torch.dtype) -> list[Tensor
         return [shell.logits(hidden).cpu() for hidden in last_states]
 
 
+def _floored(logits: Tensor) -> Tensor:
+    """As llama.cpp stores them."""
+    return logits.maximum(logits.amax(-1, keepdim=True) - 16)
+
+
 def _divergence(ours: Tensor, theirs: Tensor, has_experts: bool) -> float:
     """With experts it leaves out the worst tokens, which a near-tie in a router may have sent to others."""
     width = min(ours.shape[1], theirs.shape[1])
-    ours = ours[:, :width]
-    floor = ours.amax(-1, keepdim=True) - 16  # as llama.cpp stores them
-    ours = ours.maximum(floor).log_softmax(-1)
-    theirs = theirs[:, :width]
-    theirs = theirs.maximum(theirs.amax(-1, keepdim=True) - 16).log_softmax(-1)
+    ours = _floored(ours[:, :width]).log_softmax(-1)
+    theirs = _floored(theirs[:, :width]).log_softmax(-1)
     by_token = (ours.exp() * (ours - theirs)).sum(-1).sort().values
     return float(by_token[: len(by_token) * 9 // 10 if has_experts else None].mean())
 
@@ -187,5 +189,5 @@ def _divergence(ours: Tensor, theirs: Tensor, has_experts: bool) -> float:
 def _misfit(ours: Tensor, theirs: Tensor) -> float:
     """It leaves out the worst tokens, which a near-tie in a router may have sent to other experts."""
     width = min(ours.shape[1], theirs.shape[1])
-    ours = ours[:, :width].maximum(ours[:, :width].amax(-1, keepdim=True) - 16)
+    ours = _floored(ours[:, :width])
     return float(((ours - theirs[:, :width]).std(-1) / ours.std(-1)).quantile(0.8))

@@ -87,17 +87,18 @@ class Reference:
         title: str = "Evaluating",
     ) -> Figures:
         """The quality of `candidate`, with other `embeddings` and other blocks in its place if they are given."""
-        batches = self._batches
         # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
             for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
         ]
-        hidden = _last_states(candidate, embeddings, opener, title, [*answered, *(batch.ids for batch in batches)])
+        hidden = _last_states(
+            candidate, embeddings, opener, title, [*answered, *(batch.ids for batch in self._batches)]
+        )
         about: Figures = {"dataset": self.text.name, "model_written": self.text.model_written}
         about |= {"calibration_overlap": self.text.overlap}
         if (task := self.runner.structure.task) != Task.TEXT:
-            floats = self._outputs(self.runner, None, [batch.hidden for batch in batches])
+            floats = self._outputs(self.runner, None, [batch.hidden for batch in self._batches])
             require_finite(
                 packed := self._outputs(candidate, embeddings, hidden), "the model", "outputs on the held-out text"
             )
@@ -109,7 +110,7 @@ class Reference:
                 _common_prefix(shell.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
                 for held, answer in zip(hidden, self._answers, strict=False)
             ]
-        summary = self._compare(Comparison(), candidate, embeddings, batches, hidden[len(answered) :])
+        summary = self._compare(candidate, embeddings, hidden[len(answered) :])
         return {
             **about,
             **summary,
@@ -140,19 +141,13 @@ class Reference:
         counts = {"reference": int(self._float_loops["count"]), "candidate": ours}
         return {"loops": {"answers": len(text.questions), "tokens": text.answer_tokens, **counts}}
 
-    def _compare(
-        self,
-        comparison: Comparison,
-        candidate: Runner,
-        embeddings: Modules | None,
-        batches: Sequence[_Batch],
-        hidden: Sequence[CachedTensor],
-    ) -> dict[str, Any]:
+    def _compare(self, candidate: Runner, embeddings: Modules | None, hidden: Sequence[CachedTensor]) -> dict[str, Any]:
+        comparison = Comparison()
         with ExitStack() as shells:
             theirs: ModelShell = shells.enter_context(candidate.shell(embeddings))
             theirs.unpack_head()
             ours = shells.enter_context(self.runner.shell()) if embeddings or candidate is not self.runner else theirs
-            for (ids, domain, exact), actual in zip(track(batches, "Comparing logits"), hidden, strict=True):
+            for (ids, domain, exact), actual in zip(track(self._batches, "Comparing logits"), hidden, strict=True):
                 next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
                 first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
                 positions = torch.arange(ids.shape[1]).repeat(len(ids))
