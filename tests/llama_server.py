@@ -8,6 +8,9 @@ from pathlib import Path
 
 import httpx2
 
+# A random model may write half of a character, which older servers answer with an error.
+_PLAIN_ANSWER = {"grammar": 'root ::= "a"+', "temperature": 0}
+
 
 @contextlib.contextmanager
 def serving(file, *options):
@@ -25,7 +28,7 @@ def serving(file, *options):
             while not (address.exists() and _is_ready(client)):
                 assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")[-2000:]
                 time.sleep(0.1)
-            yield lambda route, **fields: client.post(route, json=fields).raise_for_status().json()
+            yield lambda route, **fields: client.post(route, json=_PLAIN_ANSWER | fields).raise_for_status().json()
         finally:
             server.kill()
             server.wait()

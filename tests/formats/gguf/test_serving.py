@@ -28,8 +28,6 @@ def served(quantize, tmp_path):
         quantize(folder, bits="Q8_0", rounding="rtn", **options).save_pretrained(tmp_path / "out")
         command = re.search(r"^llama-server -m (.*)", (tmp_path / "out/README.md").read_text(), re.MULTILINE)
         file, *flags = shlex.split(command[1])
-        # A random model may write half of a character, which llama-server answers with an error.
-        flags += ["--logit-bias", f"{tokenizer.convert_tokens_to_ids('a')}+100"]
         return tf.AutoTokenizer.from_pretrained(folder), serving(tmp_path / "out" / file, *flags)
 
     return start
@@ -61,8 +59,9 @@ def test_stop_tokens_stay_out_of_a_prompt_for_infill(served):
 
     _, server = served("qwen3", with_infill)
     with server as ask:
-        prompt = ask("/infill", input_prefix="the", input_suffix="lamp", n_predict=1)["prompt"]
-    assert prompt == "<|fim_prefix|>the<|fim_suffix|>lamp<|fim_middle|>"
+        reply = ask("/infill", input_prefix="the", input_suffix="lamp", n_predict=1)
+    assert set(reply["content"]) == {"a"}
+    assert reply["prompt"] == "<|fim_prefix|>the<|fim_suffix|>lamp<|fim_middle|>"
 
 
 def test_the_cards_command_keeps_the_context_that_its_memory_is_for(served):
