@@ -70,6 +70,14 @@ def speed_advice(plan: Plan) -> str | None:
     )
 
 
+def padding_advice(plan: Plan) -> str | None:
+    padded = next((layer for layer, _ in plan if layer.expert and layer.dead_columns), None)
+    return padded and (
+        f"At {plan.bpw:.2f} bits per weight, the experts are padded with dead neurons from {padded.columns} to "
+        f"{padded.columns + padded.dead_columns}, so that they can take smaller types. A LoRA of the experts won't fit."
+    )
+
+
 def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | None:
     """What the same bytes would give if fewer ranks had to be served."""
     if not (problem := goal.problem).unsplit or estimates is None or not (cost := plan.cost(estimates.predicted)):

@@ -85,7 +85,11 @@ def rules_for(settings: Settings) -> Rules:
 
 
 def problem_for(
-    model: PreTrainedModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
+    model: PreTrainedModel,
+    settings: Settings,
+    prepared: Prepared,
+    samples: Sequence[Tensor] | None = None,
+    tokenizer_bytes: int = 0,
 ) -> Problem:
     """Until the `samples` have been read, any dataset may have images."""
     _require_linear_blocks(model, prepared.structure)
@@ -93,9 +97,21 @@ def problem_for(
         require_plain_caches(model, prepared.structure)
     sees = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
     rules = replace(rules_for(settings), has_images=sees)
-    problem = pose_problem(prepared.structure, model.config.get_text_config(), rules, prepared.other_bytes)
     memory = ServingMemory.of(model, prepared, settings)
-    return replace(problem, usual_time=prepared.usual_time, largest_file=memory.largest_file)
+
+    def posed(variant: Prepared) -> Problem:
+        problem = pose_problem(
+            variant.structure, model.config.get_text_config(), rules, variant.other_bytes + tokenizer_bytes
+        )
+        return replace(problem, usual_time=prepared.usual_time, largest_file=memory.largest_file)
+
+    if prepared.padded is None:
+        return posed(prepared)
+    padded = posed(prepared.padded)
+    try:
+        return replace(posed(prepared), padded=padded)
+    except MixqError:  # the types that the user named fit the experts only if those are padded
+        return padded
 
 
 def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) -> None:

@@ -59,7 +59,7 @@ def outcome_of(
     format, target = format_named(settings.candidates), settings.target
     found = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
     tokenizer = format.tokenizer_bytes(find_file)
-    problem = problem_for(model, settings, replace(found, other_bytes=found.other_bytes + tokenizer))
+    problem = problem_for(model, settings, found, tokenizer_bytes=tokenizer)
     least, most = (problem.fixed_bytes + size for size in problem.byte_range)
     if size := target.preset and found.sized(target).size:  # an estimate, which must not refuse what a run would take
         target = replace(target, size=max(size + tokenizer, least))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
+from hf_mixq.api.advice import advise, packing_advice, padding_advice, speed_advice, split_advice
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
 from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work, prepare_format
 from hf_mixq.api.rehearsal import rehearsed
@@ -95,7 +95,7 @@ def plan(
     plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
     maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
     for one, found in zip(plans, maps, strict=True):
-        advise(speed_advice(one), split_advice(goal, estimates, one))
+        advise(speed_advice(one), padding_advice(one), split_advice(goal, estimates, one))
         nearest = nearest_uniform(one, problem.rules, lambda unit, scheme: scheme in unit.options)
         found["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], predicted)
     report = allocation_report(opened.source.origin.name, problem.rules, estimates.deciding, maps)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.api.advice import advise, packing_advice, speed_advice, split_advice
+from hf_mixq.api.advice import advise, packing_advice, padding_advice, speed_advice, split_advice
 from hf_mixq.api.artifacts import Findings, finish
 from hf_mixq.api.costs import Workload
 from hf_mixq.api.opening import goal_for, open_for_work, prepare_format, require_disk_room
@@ -97,7 +97,7 @@ def quantize(
                 text = text.halves()[1]
             else:
                 plan, trials = allocate(goal, estimates), []
-        advise(speed_advice(plan), split_advice(goal, estimates, plan))
+        advise(speed_advice(plan), padding_advice(plan), split_advice(goal, estimates, plan))
         with watch("rounding"):
             results = round_by(plan)
         with watch("evaluating"):

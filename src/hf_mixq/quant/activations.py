@@ -37,7 +37,11 @@ class Activations:
         )
 
     def _rounded(self, rows: Tensor, scale: Tensor | None) -> Tensor:
-        groups = rows.unflatten(-1, (-1, self.group_size or rows.shape[-1]))
+        size = self.group_size or rows.shape[-1]
+        dead_columns = -rows.shape[-1] % size
+        if dead_columns:  # a file pads the layer, whose further inputs are zeros
+            return self._rounded(torch.nn.functional.pad(rows, (0, dead_columns)), scale)[..., :-dead_columns]
+        groups = rows.unflatten(-1, (-1, size))
         steps = self._steps(groups.abs().amax(-1, keepdim=True), None if scale is None else scale.to(rows.device))
         return self.element.round_(groups / steps.clamp_min(1e-30)).mul_(steps).flatten(-2)
 

@@ -77,6 +77,8 @@ class Layer:
     special_case: SpecialCase | None = None
     first_reader: str | None = None  # of the layers of its module that share one input, if there are several
     storage: Storage | None = None
+    dead_rows: int = 0  # of zeros, which the file adds to give an expert a width that more types fit
+    dead_columns: int = 0  # that read such rows' outputs
 
     @classmethod
     def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":
@@ -103,15 +105,16 @@ class Layer:
     def signature(self) -> tuple[object, ...]:
         """All that a runtime's objection depends on. Thousands of experts have only a few between them."""
         facts = (self.role, self.rows, self.columns, self.float_reason, self.subclass, self.special_case)
-        return (self.name.rpartition(".")[2], *facts, self.storage and self.storage.column_run)
+        return (self.name.rpartition(".")[2], *facts, self.dead_columns, self.storage and self.storage.column_run)
 
     def counts_as_active(self, top_k: int) -> bool:
         """For the work on one token, where a block's first `top_k` experts stand for those that it is routed to."""
         return not self.expert or self.expert.index < top_k
 
     def stored_bytes(self, scheme: Scheme) -> int:
-        rows = self.storage.rows if self.storage else self.rows
-        return rows * self.columns * self.float_size if scheme.is_float else scheme.packed_bytes(rows, self.columns)
+        rows = self.dead_rows + (self.storage.rows if self.storage else self.rows)
+        columns = self.columns + self.dead_columns
+        return rows * columns * self.float_size if scheme.is_float else scheme.packed_bytes(rows, columns)
 
 
 @dataclass(frozen=True)

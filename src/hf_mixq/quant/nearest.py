@@ -1,19 +1,26 @@
 """Choosing each group's parameters, and rounding to the nearest point of their grid."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import Params, Peaks, Scheme, piece_size
 
 
+def _in_whole_blocks(columns: Tensor, scheme: Scheme) -> Tensor:
+    """Adds zeros where the last super-block is not full."""
+    missing = -columns.shape[-1] % scheme.block
+    return F.pad(columns, (0, missing)) if missing else columns
+
+
 def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
     """[..., 1, groups, group size]"""
-    emphasis = importance.unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
+    emphasis = _in_whole_blocks(importance, scheme).unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
     # A dead channel still gets a little weight: other text may wake it.
     means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
     emphasis = emphasis / means + 1e-4
-    if scheme.block != scheme.group_size:  # the groups of a super-block compete for its scale
+    if scheme.has_super_blocks:  # the groups of a super-block compete for its scale
         means = means.unflatten(-2, (-1, scheme.block // scheme.group_size))
         emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
     return emphasis
@@ -33,14 +40,17 @@ def choose_params(
     outer = scheme.outer_scales(weight, None, importance) if outer is None else outer
     weight = weight if outer is None else weight / outer[..., :1]
     emphasis = None if importance is None else _emphasis(importance, scheme)
-    rows = _rows_at_once(weight)
-    found = [scheme.fit(piece, emphasis) for piece in weight.unflatten(-1, (-1, scheme.group_size)).split(rows, -3)]
-    params = tuple(torch.cat(pieces, -2) for pieces in zip(*found, strict=True))
+    groups = _in_whole_blocks(weight, scheme).unflatten(-1, (-1, scheme.group_size))
+    found = [scheme.fit(piece, emphasis) for piece in groups.split(_rows_at_once(weight), -3)]
+    live_groups = weight.shape[-1] // scheme.group_size
+    params = tuple(torch.cat(pieces, -2)[..., :live_groups] for pieces in zip(*found, strict=True))
     return params if outer is None else (*params, outer)
 
 
 def nearest(weight: Tensor, scheme: Scheme, params: Params, importance: Tensor | None = None) -> QTensor:
-    emphasis = None if importance is None or scheme.vector == 1 else _emphasis(importance, scheme)
+    emphasis = None
+    if importance is not None and scheme.vector > 1:
+        emphasis = _emphasis(importance, scheme)[..., : weight.shape[-1] // scheme.group_size, :]
     codes = torch.empty_like(weight, dtype=torch.uint8, memory_format=torch.contiguous_format)
     step = _rows_at_once(weight)
     for start in range(0, weight.shape[-2], step):

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from hf_mixq.quant.scheme import Packing, Params, Scheme
+from hf_mixq.quant.scheme import Packing, Params, Scheme, Shapes
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Packed:
 
     @classmethod
     def of(cls, matrix: QTensor, packing: Packing | None = None) -> "Packed":
-        packing = packing or matrix.scheme.packing
+        packing = packing_for(packing or matrix.scheme.packing, matrix.scheme, matrix.codes.shape[-1])
         return cls(packing.pack(matrix), matrix.scheme, packing)
 
     @property
@@ -66,4 +68,41 @@ class Packed:
         return replace(self, parts={name: change(part) for name, part in self.parts.items()})
 
     def repacked(self, packing: Packing) -> "Packed":
+        packing = packing_for(packing, self.scheme, self.size[1])
         return self if packing == self.packing else Packed(packing.repack(self), self.scheme, packing)
+
+
+@dataclass(frozen=True)
+class RaggedPacking(Packing):
+    """For rows that end inside a super-block. The rest of it is stored as dead columns, which only ever meet zeros."""
+
+    whole: Packing
+    columns: int
+
+    parts = ("blocks",)
+
+    def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
+        return self.whole.shapes(scheme, rows, columns + -columns % scheme.block)
+
+    def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
+        return self.whole.size(parts, scheme)[0], self.columns
+
+    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+        scheme = matrix.scheme
+        dead_columns = -self.columns % scheme.block
+        # A super-block's own scales are fp16, and its groups' multiples of them are integers.
+        params = tuple(
+            param if param.is_floating_point() else F.pad(param, (0, dead_columns // scheme.group_size))
+            for param in matrix.params
+        )
+        return self.whole.pack(QTensor(scheme, F.pad(matrix.codes, (0, dead_columns)), params))
+
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+        matrix = self.whole.unpack(parts, scheme, rows)
+        params = tuple(param[..., : self.columns // scheme.group_size] for param in matrix.params)
+        return QTensor(scheme, matrix.codes[..., : self.columns], params)
+
+
+def packing_for(packing: Packing, scheme: Scheme, columns: int) -> Packing:
+    """The packing itself, unless rows of that length end inside a super-block."""
+    return RaggedPacking(packing, columns) if scheme.has_super_blocks and columns % scheme.block else packing

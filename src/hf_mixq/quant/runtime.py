@@ -110,7 +110,7 @@ class Runtime:
         if not self.loads(scheme):
             return f"{self.name} runs no {scheme.grouped()} layers"
         if scheme.has_own_groups:
-            if layer.columns % scheme.block:
+            if (layer.columns + layer.dead_columns) % scheme.block:
                 return f"its {layer.columns} inputs are not a multiple of {scheme}'s {scheme.block}"
             if layer.storage and (run := layer.storage.column_run) % scheme.block:
                 return f"the file reorders its inputs in runs of {run}, which would split {scheme}'s {scheme.block}"

@@ -119,6 +119,10 @@ class Scheme:
         return self.group_size
 
     @property
+    def has_super_blocks(self) -> bool:
+        return self.block != self.group_size
+
+    @property
     def has_own_groups(self) -> bool:
         """Whether the type fixes its group size."""
         return self.grouped().group_size > 0

@@ -63,8 +63,10 @@ class SearchedGrids:
         self._first_fit = choose_params(weight, scheme, plan.importance, outer)
         self._groups = plan.order[..., :: scheme.group_size] // scheme.group_size
         count = self._groups.shape[-1]
+        super_blocks = self._groups // (scheme.block // scheme.group_size)
         self._by_group = [
-            take_rows(param.mT.contiguous(), self._groups // (count // param.shape[-1])) for param in self._first_fit
+            take_rows(param.mT.contiguous(), self._groups if param.shape[-1] == count else super_blocks)
+            for param in self._first_fit
         ]
 
     def params(self) -> Params:

@@ -66,30 +66,36 @@ def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMa
         trained = match_layers(read_training_statistics(Path(sensitivity)), structure.layers, structure.modules)
     if bit_map is None:
         return Goal(problem, None if target.max_kl else Budget.of(problem, target), None, trained)
-    plan = apply_map(bit_map, problem, [*structure.modules, *(tensor.key for tensor in model.names.unloaded)])
+    other_modules = [*structure.modules, *(tensor.key for tensor in model.names.unloaded)]
+    plan = apply_map(bit_map, problem, other_modules)
+    if plan.changes and problem.padded:
+        padded_plan = apply_map(bit_map, problem.padded, other_modules)
+        if len(padded_plan.changes) < len(plan.changes):
+            problem, plan = problem.padded, padded_plan
     if plan.changes:
         warn(
             f"{len(plan.changes)} layers of the plan were changed to suit {problem.rules.runtime.name}, for "
             f"{sum(change['added_bytes'] for change in plan.changes):+} bytes: "
             f"{listing((change['name'] for change in plan.changes), 3)}. allocation.json lists them."
         )
-    return Goal(replace(problem, units=plan.units), None, plan, trained)
+    return Goal(replace(problem, units=plan.units, padded=None), None, plan, trained)
 
 
 def within_ranges(goal: Goal, ranges: Ranges, target: Target) -> Goal:
     """Without the schemes whose kernels the activations would overflow."""
-    problem = goal.problem
-    units = [without_overflows(unit, ranges, problem.rules) for unit in problem.units]
-    if units == list(problem.units):
-        return goal
-    problem = replace(problem, units=units)
+
+    def safe(problem: Problem) -> Problem:
+        units = [without_overflows(unit, ranges, problem.rules) for unit in problem.units]
+        return replace(problem, units=units, padded=problem.padded and safe(problem.padded))
+
+    problem = safe(goal.problem)
     return replace(goal, problem=problem, budget=goal.budget and Budget.of(problem, target))
 
 
 def estimate_sensitivity(
     model: FloatModel, goal: Goal, measurement: Measurement, sensitivity: str, needs: Needs
 ) -> Estimates:
-    runner, units = model.runner, goal.problem.unsplit or goal.problem.units
+    runner, units = model.runner, goal.problem.freest_units
     predicted = fisher_sensitivities(runner, units, measurement, needs, model.cache)
     if sensitivity == "kl":
         predicted = kl_sensitivities(runner, units, measurement, predicted, model.cache)

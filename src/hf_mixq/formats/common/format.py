@@ -52,6 +52,7 @@ class Prepared:
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
     side_bytes: int = 0  # of memory for a projector, which no size counts but the runtime loads
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
+    padded: "Prepared | None" = None  # the same with dead neurons in its experts, if that lets them take more types
 
     def sized(self, target: Target) -> Target:
         if target.preset and self.preset_bytes and not target.bpw:  # a preset of one type has a bit rate already

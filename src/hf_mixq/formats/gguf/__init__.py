@@ -1,7 +1,7 @@
 """GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,8 @@ from hf_mixq.formats.gguf.converter import Converter, convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
 from hf_mixq.formats.gguf.metadata import without_local_paths
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
-from hf_mixq.formats.gguf.placement import PART_BYTES, SPLIT_BYTES, Placement, Template
+from hf_mixq.formats.gguf.padding import Padding, zero_padded
+from hf_mixq.formats.gguf.placement import PART_BYTES, SPLIT_BYTES, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
 from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_flags
@@ -79,7 +80,9 @@ class GgufFormat(Format):
         }
         projector = GGML_TYPES["Q8_0"].packed_bytes(1, sum(count for key, count in towers.items() if is_tower(key)))
         projector += projector_buffer(stored or model.config.to_dict()) if projector else 0
-        return Prepared(structure, names, total, cls.build, shapes.file_bytes, side_bytes=projector)
+        prepared = Prepared(structure, names, total, cls.build, shapes.file_bytes, side_bytes=projector)
+        padding = Padding.of(structure, model.config.get_text_config())
+        return replace(prepared, padded=padding and replace(prepared, structure=padding.added_to_layers(structure)))
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
@@ -122,7 +125,13 @@ class GgufFormat(Format):
                 f"types need. So {preset} is larger than its name suggests, as llama-quantize's is."
             )
 
+        padding = Padding.of(model.structure, model.runner.text_config)
+        padded_template = template
+        if padding and padding.fits(template.model):
+            padded_template = replace(template, model=padding.added_to_file(template.model))
+
         def build(layout: ModelLayout) -> GgufFormat:
+            is_padded = any(layer.dead_columns for layer in layout.layers)
             packed = {
                 layer.name: layout.stored_names[layer.name] for layer, one in layout.layers.items() if not one.is_float
             }
@@ -135,11 +144,13 @@ class GgufFormat(Format):
                 kind = max(projector.tensors.values(), key=lambda tensor: tensor.weights).type
                 fields["projector_file"] = projector_name(layout.name, kind)
                 fields["projector_bytes"] = projector.file_bytes
-            return cls({**fields, "hf_mixq": layout.provenance}, template, packed, projector)
+            return cls(
+                {**fields, "hf_mixq": layout.provenance}, padded_template if is_padded else template, packed, projector
+            )
 
         structure = as_in_template(model.structure, template)
         presets = template.shapes.file_bytes, template.shapes.usual_time
-        return Prepared(
+        prepared = Prepared(
             structure,
             model.names,
             template.other_bytes + SPLIT_BYTES * len(template.model.tensors) * counts_bytes,  # saving may split it
@@ -148,6 +159,11 @@ class GgufFormat(Format):
             template.tried_in,
             projector.file_bytes + projector_buffer(model.source.origin.config) if projector else 0,
         )
+        if padding is None or padded_template is template:
+            return prepared
+        other_bytes = prepared.other_bytes + padded_template.other_bytes - template.other_bytes
+        padded = replace(prepared, structure=padding.added_to_layers(structure), other_bytes=other_bytes)
+        return replace(prepared, padded=padded)
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
@@ -185,18 +201,19 @@ class GgufFormat(Format):
             run_briefly(first)
 
     def _tensors(self, model: QuantizedModel) -> list[GgufTensor]:
-        def blocks(placements: Sequence[Placement], scheme: Scheme) -> NDArray[np.uint8]:
-            each = ([model.layers[self.stored_names[name]].packed().codes for name in one.layers] for one in placements)
-            return torch.stack(
-                [one.arrange(own, scheme.block) for one, own in zip(placements, each, strict=True)]
-            ).numpy()
+        def blocks(tensor: GgufTensor, scheme: Scheme, nbytes: int) -> NDArray[np.uint8]:
+            matrices = []
+            for placement in self.template.placements[tensor.name]:
+                codes = [model.layers[self.stored_names[name]].packed().codes for name in placement.layers]
+                matrices.append(placement.arrange(codes, scheme.block))
+            return zero_padded(torch.stack(matrices).numpy(), tensor.shape, nbytes)
 
         found = []
         for name, tensor in self.template.model.tensors.items():
             if (layers := self.template.layers_of(name)) and layers[0] in self.stored_names:
                 scheme, columns = model.layers[self.stored_names[layers[0]]].scheme, tensor.shape[-1]
                 nbytes = scheme.packed_bytes(tensor.weights // columns, columns)
-                read = partial(blocks, self.template.placements[name], scheme)
+                read = partial(blocks, tensor, scheme, nbytes)
                 tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=read)
             elif fixed := self.template.fixed.get(name):
                 nbytes = fixed.packed_bytes(tensor.weights // tensor.shape[-1], tensor.shape[-1])

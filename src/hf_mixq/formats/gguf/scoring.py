@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, joined_mla, match_gguf, require_all_blocks
+from hf_mixq.formats.gguf.padding import Padding
 from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_parameter, set_weights
 from hf_mixq.hf.model.runner import Runner
@@ -20,6 +21,8 @@ from hf_mixq_spec import MixqError, listing
 def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
     """Its embedding and head, and what opens each of its blocks. `runner` runs the base."""
     runner = Runner(runner.model, with_all_tables(runner.structure, runner.model), runner.store)
+    padding = Padding.of(runner.structure, runner.text_config)
+    gguf = padding.removed_from_file(gguf) if padding else gguf
     match, structure, name = match_gguf(runner, gguf), runner.structure, gguf.files[0].name
     require_all_blocks(match, structure, f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
     if match.foreign:

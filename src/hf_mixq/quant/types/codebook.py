@@ -16,7 +16,7 @@ from torch import Tensor
 from hf_mixq.quant.activations import GGML_INPUTS, Activations
 from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16, piece_size, steps_like
 from hf_mixq.quant.types.codebook_blocks import CodebookPacking
-from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK
+from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK, times_units
 from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
@@ -206,7 +206,7 @@ class Codebook(Scheme):
 
     def _scales(self, params: Params) -> Tensor:
         unit, odd = params[0].float(), 2 * (params[1] & self._most).float() + 1
-        return (odd.unflatten(-1, (unit.shape[-1], -1)) * (unit * self.step)[..., None]).flatten(-2)
+        return times_units(odd, unit * self.step, self.group_size)
 
     def grid(self, params: Params) -> Grid:
         scales = self._scales(params)

@@ -43,6 +43,13 @@ def _half_steps_(steps: Tensor) -> Tensor:
     return steps.mul_(2).add_(_HALF_STEPS // 2).clamp_(0, _HALF_STEPS - 1)
 
 
+def times_units(multiples: Tensor, units: Tensor, group_size: int) -> Tensor:
+    """Multiplies each group's multiple by its super-block's unit. The last super-block may lack some groups."""
+    if units.shape[-1] > 1:
+        units = units.repeat_interleave(SUPER_BLOCK // group_size, -1)[..., : multiples.shape[-1]]
+    return multiples * units
+
+
 def _extreme(values: Tensor, axis: int) -> Tensor:
     low, high = values.amin(axis, keepdim=True), values.amax(axis, keepdim=True)
     return torch.where(high > -low, high, low)
@@ -203,7 +210,7 @@ class Ggml(Scheme):
             return found
         units, multiples = found[: len(found) // 2], found[len(found) // 2 :]
         return [
-            (multiple.unflatten(-1, (unit.shape[-1], -1)) * (sign * unit)[..., None]).flatten(-2)
+            times_units(multiple, sign * unit, self.group_size)
             for sign, unit, multiple in zip((1, -1), units, multiples, strict=False)
         ]
 

@@ -104,6 +104,7 @@ class Problem:
     unsplit: Sequence[Unit] = ()  # with the schemes that one rank would allow, if the default split rules some out
     usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
     largest_file: Callable[[int, int], int] | None = None  # that some memory serves; it refuses one under a least size
+    padded: "Problem | None" = None  # the same with dead neurons in the experts, which then have more options
 
     @cached_property
     def budgeted(self) -> list[Unit]:
@@ -119,17 +120,30 @@ class Problem:
         return self.other_bytes + sum(kept)
 
     @cached_property
-    def byte_range(self) -> tuple[int, int]:
+    def unpadded_range(self) -> tuple[int, int]:
         sizes = [[unit.stored_bytes(scheme) for scheme in unit.options] for unit in self.budgeted]
         return sum(map(min, sizes)), sum(map(max, sizes))
 
     @property
+    def byte_range(self) -> tuple[int, int]:
+        """The least and the most bytes that the budgeted units can take."""
+        least, most = self.unpadded_range
+        if self.padded:
+            least = min(least, self.padded.byte_range[0] + self.padded.fixed_bytes - self.fixed_bytes)
+        return least, most
+
+    @property
+    def freest_units(self) -> Sequence[Unit]:
+        """The units with every option that they have in some form of this problem."""
+        return self.padded.units if self.padded else self.unsplit or self.units
+
+    @property
     def has_choices(self) -> bool:
-        return any(len(unit.options) > 1 for unit in self.units)
+        return any(len(unit.options) > 1 for unit in (self.padded or self).units)
 
     @property
     def schemes(self) -> set[Scheme]:
-        return {scheme for options in {unit.options for unit in self.units} for scheme in options}
+        return {scheme for options in {unit.options for unit in (self.padded or self).units} for scheme in options}
 
     def budget_for_bpw(self, bpw: float) -> int:
         budget = math.floor(Fraction(str(bpw)) * self.weights / 8)
@@ -203,6 +217,8 @@ class Allocator:
 
     def __init__(self, problem: Problem, sensitivities: Sensitivities) -> None:
         self.problem = problem
+        self._sensitivities = sensitivities
+        self._padded = Allocator(problem.padded, sensitivities) if problem.padded else None
         units, floors = problem.budgeted, problem.rules.floors
         shape = (len(units), max(len(unit.options) for unit in units))
         self.costs, self.sizes = np.full(shape, np.inf), np.zeros(shape, np.int64)
@@ -223,6 +239,17 @@ class Allocator:
                 self.shortfalls[row, columns] = np.array(missing) - min(missing)
 
     def allocate(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
+        """A file has one width for all experts, so the plans with and without padding are solved apart."""
+        plans = []
+        if not self._padded or budget_bytes >= self.problem.unpadded_range[0]:
+            plans.append(self._solve(budget_bytes, target))
+        if self._padded:
+            room = budget_bytes + self.problem.fixed_bytes - self._padded.problem.fixed_bytes
+            if room >= self._padded.problem.byte_range[0]:
+                plans.append(self._padded.allocate(room, target))
+        return min(plans, key=lambda plan: plan.cost(self._sensitivities))
+
+    def _solve(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
         costs = np.where(self.shortfalls > 0, np.inf, self.costs)
         kinder = np.where(self.are_harsh, np.inf, costs)
         if 8 * budget_bytes >= _EMBEDDING_BITS * self.problem.weights and self._least_bytes(kinder) <= budget_bytes:

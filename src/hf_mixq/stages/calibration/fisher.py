@@ -77,11 +77,9 @@ class _Tally:
     def _add_input_errors(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
         inputs = inputs.flatten(0, -2).float()
         for place in self.input_types:
-            rounding = INPUT_TYPES[place]
-            if inputs.shape[1] % (rounding.group_size or 1) == 0:
-                errors = rounding.round(inputs).sub_(inputs).mul_(gradient.flatten(0, -2))
-                costs = errors.square_().sum(1, keepdim=True)
-                self.sums["input_errors"][..., place] += over_tokens(costs, routes)[..., 0]
+            errors = INPUT_TYPES[place].round(inputs).sub_(inputs).mul_(gradient.flatten(0, -2))
+            costs = errors.square_().sum(1, keepdim=True)
+            self.sums["input_errors"][..., place] += over_tokens(costs, routes)[..., 0]
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
         sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()

@@ -17,6 +17,7 @@ from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import Layer, Packed, QTensor, Scheme, Stack
+from hf_mixq.quant.qtensor import packing_for
 from hf_mixq.stages.calibration.statistics import part_name
 from hf_mixq.utils import Entry, new_entry, open_entry
 from hf_mixq.utils.cache import LockedFolder, clear_folders
@@ -120,7 +121,7 @@ class RoundedModel(LockedFolder):
         tensors, stacks = entry.read("packed"), []
         for number, names in enumerate(entry.facts["stacks"]):
             scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
-            packing = scheme.packing
+            packing = packing_for(scheme.packing, scheme, stack.first.columns)
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
         vectors, caches = (
             {key.removeprefix(kind): one for key, one in tensors.items() if key.startswith(kind)}

@@ -1,0 +1,129 @@
+"""Pads experts of odd widths with dead neurons, so that their down projections can take types of 256 weights.
+
+A dead neuron's rows are zeros, so its output is zero, and the model computes exactly what it did without it.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
+from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.quant.layer import Layer
+from hf_mixq.quant.scheme import WORD
+from hf_mixq.quant.types.ggml import SUPER_BLOCK
+
+# The model types whose experts' width llama.cpp reads from `_WIDTH_KEY` alone. For some, it takes the shared experts'
+# width to be a multiple of that, so those must be padded too.
+PADS_SHARED_EXPERTS = {
+    "deepseek_v2": True,
+    "deepseek_v3": True,
+    "glm4_moe": True,
+    "qwen2_moe": False,
+    "qwen3_5_moe_text": False,
+    "qwen3_moe": False,
+    "qwen3_next": False,
+}
+_WIDTH_KEY = "{}.expert_feed_forward_length"
+_SHARED_WIDTH_KEY = "{}.expert_shared_feed_forward_length"
+_EXPERT_TENSOR = re.compile(r"blk\.\d+\.ffn_(?P<projection>gate|up|down)_(?P<kind>exps|shexp)\.weight")
+_OTHER_EXPERT_TENSOR = re.compile(r".*\.ffn_(gate_up_exps\.weight|(gate|up)_exps\.bias)")
+
+
+@dataclass(frozen=True)
+class Padding:
+    width: int  # of the model's experts
+    has_shared_experts: bool  # whether those are padded too
+
+    @classmethod
+    def of(cls, structure: ModelStructure, text_config: Any) -> "Padding | None":
+        """None if the model needs none, or llama.cpp would not load it."""
+        widths = {layer.columns for layer in structure.layers if layer.role == "expert.down"}
+        if len(widths) != 1 or text_config.model_type not in PADS_SHARED_EXPERTS:
+            return None
+        width = widths.pop()
+        if width % SUPER_BLOCK == 0 or width % WORD:
+            return None
+        return cls(width, PADS_SHARED_EXPERTS[text_config.model_type])
+
+    @property
+    def padded_width(self) -> int:
+        return self.width + -self.width % SUPER_BLOCK
+
+    def fits(self, gguf: GgufModel) -> bool:
+        """A file that we were given may hold its experts in another way than the converter does."""
+        return gguf.get(_WIDTH_KEY) == self.width and not any(map(_OTHER_EXPERT_TENSOR.match, gguf.tensors))
+
+    def added_to_layers(self, structure: ModelStructure) -> ModelStructure:
+        return replace(structure, layers=tuple(map(self._padded_layer, structure.layers)))
+
+    def _padded_layer(self, layer: Layer) -> Layer:
+        is_shared = self.has_shared_experts and ".shared_experts." in layer.name
+        is_in_template = layer.storage is not None and layer.storage.rows == 0  # then its bytes are counted there
+        if is_in_template or not (layer.expert or is_shared):
+            return layer
+        if layer.name.endswith("down_proj"):
+            return replace(layer, dead_columns=self._widened(layer.columns) - layer.columns)
+        return replace(layer, dead_rows=self._widened(layer.rows) - layer.rows)
+
+    def _widened(self, neurons: int) -> int:
+        return neurons // self.width * self.padded_width
+
+    def added_to_file(self, gguf: GgufModel) -> GgufModel:
+        widths = {_WIDTH_KEY: self.padded_width}
+        if self.has_shared_experts and gguf.get(_SHARED_WIDTH_KEY):
+            widths[_SHARED_WIDTH_KEY] = self._widened(gguf.get(_SHARED_WIDTH_KEY))
+        return self._resized(gguf.changed(widths), self._widened, _padded_tensor)
+
+    def removed_from_file(self, gguf: GgufModel) -> GgufModel:
+        """Gives a file the model's own shapes, to compare the two."""
+        if gguf.get(_WIDTH_KEY) != self.padded_width:
+            return gguf
+        return self._resized(gguf, lambda neurons: neurons // self.padded_width * self.width, _cropped_tensor)
+
+    def _resized(
+        self,
+        gguf: GgufModel,
+        new_width: Callable[[int], int],
+        resize: Callable[[GgufTensor, tuple[int, ...]], GgufTensor],
+    ) -> GgufModel:
+        tensors = dict(gguf.tensors)
+        for name, tensor in gguf.tensors.items():
+            match = _EXPERT_TENSOR.fullmatch(name)
+            if match and (match["kind"] == "exps" or self.has_shared_experts):
+                shape = list(tensor.shape)
+                axis = -1 if match["projection"] == "down" else -2
+                shape[axis] = new_width(shape[axis])
+                tensors[name] = resize(tensor, tuple(shape))
+        return replace(gguf, tensors=tensors)
+
+
+def zero_padded(data: NDArray[np.uint8], shape: tuple[int, ...], nbytes: int) -> NDArray[np.uint8]:
+    """Fills rows of bytes up to those of a tensor with this shape and size. In every type, zero bytes mean zeros."""
+    wanted = (*shape[:-1], nbytes // math.prod(shape[:-1]))
+    if data.size == nbytes:
+        return data
+    data = data.reshape(*shape[:-2], *data.shape[-2:])
+    return np.pad(data, [(0, size - present) for size, present in zip(wanted, data.shape, strict=True)])
+
+
+def _padded_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
+    nbytes = tensor.nbytes * math.prod(shape) // tensor.weights
+    return replace(tensor, shape=shape, nbytes=nbytes, read=lambda: zero_padded(tensor.read(), shape, nbytes))
+
+
+class _CroppedTensor(GgufTensor):
+    """Its rows may end inside a block, so they are cut only once they are unpacked."""
+
+    def values(self, index: Any = ...) -> Tensor:
+        return super().values(index)[..., : self.shape[-1]]
+
+
+def _cropped_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
+    return _CroppedTensor(tensor.name, tensor.type, shape, tensor.nbytes, lambda: tensor.read()[..., : shape[-2], :])
