@@ -82,7 +82,9 @@ class GgufFormat(Format):
         projector += projector_buffer(stored or model.config.to_dict()) if projector else 0
         prepared = Prepared(structure, names, total, cls.build, shapes.file_bytes, side_bytes=projector)
         padding = Padding.of(structure, model.config.get_text_config())
-        return replace(prepared, padded=padding and replace(prepared, structure=padding.added_to_layers(structure)))
+        if padding is None:
+            return prepared
+        return replace(prepared, padded=replace(prepared, structure=padding.added_to_layers(structure)))
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
