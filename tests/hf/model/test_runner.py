@@ -55,13 +55,15 @@ def test_replay_in_stages_equals_the_plain_forward_pass(source, monkeypatch, fam
 
 @pytest.mark.parametrize(
     ("family", "multipliers"),
-    [("llama", [1, 1]), ("gpt2", [1, 1]), ("granitemoe", [0.22, 0.22]), ("gemma3", []), ("gpt_neox", [])],
+    [("llama", [1, 1]), ("gpt2", [1, 1]), ("granitemoe", [0.22, 0.22]), ("gemma3", [1, 1]), ("gpt_neox", [])],
 )
-def test_tracing_finds_the_layers_that_add_straight_into_the_residual_stream(source, family, multipliers):
+def test_tracing_finds_the_layers_that_add_into_the_residual_stream(source, family, multipliers):
     runner = runner_for(source, family)
     with runner.shell() as shell:
         stages = trace_stages(runner.open(0), 0, shell.enter([IDS]))
     assert [stage.multiplier for stage in stages if stage.residual is not None] == pytest.approx(multipliers, rel=1e-3)
+    norms = ["post_attention_layernorm", "post_feedforward_layernorm"] if family == "gemma3" else []
+    assert [stage.norm for stage in stages if stage.norm] == norms
 
 
 @pytest.mark.parametrize(

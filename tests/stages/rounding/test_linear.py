@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hf_mixq.hf.model import activation_cache, staging
+from hf_mixq.hf.model import activation_cache, staging, tracing
 from hf_mixq.stages.rounding.linear import Pair, _moments
 from hf_mixq.utils.distributed import ProcessGroup
 from tests import tiny
@@ -45,3 +45,18 @@ def test_running_modules_again_gives_the_same_weights_as_keeping_their_inputs(qu
     monkeypatch.setattr(staging, "KEPT_TOKENS", 128)
     again = quantize("gemma4", cache_dir=tmp_path / "again", batch_size=2).state_dict()
     assert all(tensor.equal(again[key]) for key, tensor in kept.items())
+
+
+def test_a_layer_before_a_norm_makes_up_for_the_residual_streams_error(quantize, source, monkeypatch, tmp_path):
+    ids = torch.tensor(tiny.tokenizer()(" ".join(tiny.texts(seed=1))).input_ids[:512]).view(8, 64)
+    expected = tiny.auto_class("gemma3").from_pretrained(source("gemma3"), dtype=torch.float32)(ids).logits
+
+    def error(name):
+        options = {"bits": 3, "group_sizes": 32, "num_samples": 32, "cache_dir": tmp_path / name}
+        model = quantize("gemma3", {"dtype": torch.float32}, **options)
+        return (model(ids).logits - expected).square().mean()
+
+    corrected = error("with")
+    monkeypatch.setattr(tracing, "_with_normalized_residual", lambda stage, *_: stage)
+    plain = error("without")
+    assert corrected < 0.97 * plain

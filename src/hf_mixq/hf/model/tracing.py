@@ -25,6 +25,7 @@ class Stage:
     closed_rest: tuple[None, ...] | None = None  # what it returns after that output; None for a bare tensor
     residual: str | None = None  # the module whose input this stage's output is added to; "" is the block
     multiplier: float = 1.0  # what the output is multiplied by before that
+    norm: str | None = None  # an RMS norm that the output passes first, as in OLMo 2 and Gemma
     resumes: str | None = None  # a later module, whose input is all that the rest of the block needs
 
     is_relative: bool = False  # its block normalizes what it adds to the residual stream
@@ -78,18 +79,43 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
             stage = _with_residual(stage, group[0].output, taps)
             if isinstance(block.get_submodule(group[0].name), nn.Linear):
                 stage = _with_closed(stage, group[0].output, events)
+            if stage.closes and stage.residual is None:
+                stage = _with_normalized_residual(stage, group[0].output, block, events, taps)
         stages.append(stage)
-    if stages and _is_normalized(list(groups.values())[-1][0].output, block, events):
+    if stages and _norm_after(list(groups.values())[-1][0].output, block, events):
         stages = [replace(stage, is_relative=True) for stage in stages]
     if first := next((stage for stage in stages[:-1] if stage.closes), None):
         stages[stages.index(first)] = _with_resumption(first, block, index, stream, events)
     return stages
 
 
-def _is_normalized(output: Tensor, block: nn.Module, events: Sequence[_Event]) -> bool:
-    """Whether a layer's output goes straight into a norm."""
-    readers = (event.name for event in events if event.input.data_ptr() == output.data_ptr())
-    return any("Norm" in type(block.get_submodule(name)).__name__ for name in readers)
+def _norm_after(output: Tensor, block: nn.Module, events: Sequence[_Event]) -> _Event | None:
+    """The call of the norm that a layer's output goes straight into, if there is one."""
+    readers = (event for event in events if event.input.data_ptr() == output.data_ptr())
+    return next((event for event in readers if "Norm" in type(block.get_submodule(event.name)).__name__), None)
+
+
+def _with_normalized_residual(
+    stage: Stage, output: Tensor, block: nn.Module, events: Sequence[_Event], taps: Sequence[tuple[str, Tensor]]
+) -> Stage:
+    """Looks for an RMS norm between the stage's output and the residual stream."""
+    call = _norm_after(output, block, events)
+    if call is None or not isinstance(call.output, Tensor) or call.output.shape != output.shape:
+        return stage
+    expected = norm_gains(block.get_submodule(call.name), output) * output.float() / root_mean_square(output)
+    if not (call.output - expected).norm() < 0.05 * expected.norm():
+        return stage
+    found = _with_residual(stage, call.output, taps)
+    return stage if found.residual is None else replace(found, norm=call.name)
+
+
+def norm_gains(norm: nn.Module, inputs: Tensor) -> Tensor:
+    """What an RMS norm multiplies each channel by. Some norms add one to their weight, so this calls it."""
+    return norm(inputs.new_ones(1, 1, inputs.shape[-1])).flatten().float()
+
+
+def root_mean_square(rows: Tensor) -> Tensor:
+    return rows.float().square().mean(-1, keepdim=True).sqrt().clamp_min(1e-30)
 
 
 def _with_resumption(stage: Stage, block: nn.Module, index: int, stream: HiddenStates, events: list[_Event]) -> Stage:

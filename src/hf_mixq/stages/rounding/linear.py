@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.staging import StagedBlock
-from hf_mixq.hf.model.tracing import Stage
+from hf_mixq.hf.model.tracing import Stage, norm_gains, root_mean_square
 from hf_mixq.quant import QTensor, Scheme, add_gram, mirror
 from hf_mixq.quant.gptq import Rows, round_rows, split_rows
 from hf_mixq.quant.hessian import calibrate_asymmetrically, plan_compensation, token_scales
@@ -17,6 +17,8 @@ from hf_mixq.quant.qtensor import join_rows
 from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Statistics
 from hf_mixq.utils import ProcessGroup
+
+_SMALL_GAIN = 0.3  # of a norm's median gain
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,21 @@ class Twins:
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 residuals = [exact_residual, residual]
+                if stage.norm and product is not None:
+                    owed = _before_norm(owed, self.exact.block.get_submodule(stage.norm), product)
             scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.weights[batch] ** 0.5
             actual = round_inputs(actual) if round_inputs else actual
             # The drift is a small difference of such products, which takes all the digits of a CPU's fp32.
             product = product if exact.is_cpu else None
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales, product)
+
+
+def _before_norm(change: Tensor, norm: nn.Module, inputs: Tensor) -> Tensor:
+    """What the inputs of an RMS norm must gain for its outputs to gain `change`, to first order."""
+    gains = norm_gains(norm, inputs)
+    # A channel that the norm all but shuts can't carry a correction, and trying would blow its row up.
+    damping = (_SMALL_GAIN * gains.abs().median()).square().clamp_min(1e-30)
+    return change * root_mean_square(inputs) * (gains / (gains.square() + damping))
 
 
 def round_dense(
