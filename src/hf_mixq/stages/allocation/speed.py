@@ -9,7 +9,7 @@ from hf_mixq.quant.knapsack import Costs, Integers, Solution, solve
 from hf_mixq.stages.allocation.units import Unit
 
 FAST_ENOUGH = 1.18  # against Q4_0. llama-quantize's 3- and 4-bit files take 1.08 to 1.29
-KL_FOR_TIME = 0.3  # the most percent of KL to give for 1% of a CPU's time. It is little, since most users have a GPU
+KL_FOR_TIME = 0.1  # the most percent of KL to give for 1% of a CPU's time. It is little, since most users have a GPU
 _STEPS, _HALVINGS = 4, 7
 
 

@@ -38,7 +38,7 @@ from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, new_entry, open_e
 from hf_mixq.utils.io import remove
 from hf_mixq_spec import MixqError, warn
 
-METHOD_VERSION = 17  # raise it when the same settings would give other statistics
+METHOD_VERSION = 18  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
 _MOST_VALIDATION_TOKENS = 8192  # they are kept as they are, not summed

@@ -27,9 +27,8 @@ from hf_mixq.hf.nn.grouped import Routes
 from hf_mixq.quant import Layer, add_gram, mirror
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.gptq import unabsorbed_row_share
-from hf_mixq.quant.hessian import unabsorbed_share
 from hf_mixq.quant.layer import TOWER
-from hf_mixq.stages.calibration.compensation import Discounts, Fold
+from hf_mixq.stages.calibration.compensation import Discounts, Fold, validated_shares
 from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, over_tokens, routes_of
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
@@ -57,6 +56,8 @@ class _Tally:
     ) -> None:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
         self.input_types = input_types
+        self.fold: Fold | None = None  # of the batch that is running
+        self.unseen: list[Tensor] = []  # the validation fold's rows, which the Hessian doesn't hold yet
 
     def watch(self, module: nn.Module) -> None:
         module.register_forward_hook(self.hook)
@@ -93,9 +94,15 @@ class _Tally:
             sums["gradient_tokens"] += routes.counts
             sums["weighted_inputs"] += routes.sum(inputs.square().mul_(energy[:, None]))
         if "hessian" in sums:
-            add_gram(sums["hessian"], inputs * energy.pow(self.emphasis)[:, None])
+            self.add_rows(inputs * energy.pow(self.emphasis)[:, None])
         if "row_covariance" in sums:
             self._add_covariance(gradient, energy)
+
+    def add_rows(self, rows: Tensor) -> None:
+        if self.fold is Fold.VALIDATION:
+            self.unseen.append(rows)
+        else:
+            add_gram(self.sums["hessian"], rows)
 
     def _add_covariance(self, gradient: Tensor, energy: Tensor) -> None:
         # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
@@ -199,6 +206,7 @@ class BackwardPass:
             tally = _Tally(sizes, self.runner.device, self.input_types)
             tally.watch(shell.head)
             for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
+                tally.fold = batch.fold
                 hidden, length = held.get().to(self.runner.device), batch.ids.shape[1]
                 points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples]).to(
                     self.runner.device
@@ -214,7 +222,7 @@ class BackwardPass:
                     gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
                 self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
         require_all_finite((self.runner.structure.head, "activations", held.get()) for held in self._gradients)
-        return self._with_hessian(tally.sums)
+        return self._with_discount(tally)
 
     def _outputs(self, final: HiddenStates, seed: int) -> Sums:
         """Random signs at an embedding or a score give the curvature of half its squared error.
@@ -241,22 +249,22 @@ class BackwardPass:
         table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
         device = self.runner.device
         counts, fit = torch.zeros(len(table)), torch.zeros(2, device=device)
-        hessian = torch.zeros(table.shape[1], table.shape[1], device=device)
+        tally = _Tally({"hessian": (table.shape[1], table.shape[1])}, device)
         for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
             counts += batch.ids.flatten().bincount(minlength=len(table))
             rows, hidden = table[batch.ids.to(table.device)].to(device).float(), held.get().to(device).float()
             if hidden.shape == rows.shape:
                 fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
-                add_gram(hessian, (gradient.get().to(device).float() * rows.norm(dim=-1, keepdim=True)).flatten(0, 1))
+                tally.fold = batch.fold
+                tally.add_rows((gradient.get().to(device).float() * rows.norm(dim=-1, keepdim=True)).flatten(0, 1))
         self.group.sum(counts, fit)
         if not fit[1]:
             return {}
         lengths = torch.cat([part.float().norm(dim=-1).cpu() for part in table.split(4096)])
         # Other text has other tokens, so half of the weight is spread over the whole vocabulary.
         energies = (counts + counts.mean()) / lengths.clamp_min(lengths.mean() / _SHORTEST_ROW).square()
-        sums = self._with_hessian(
-            {"hessian": hessian * (fit[0] / fit[1]) ** 2 * float(energies.sum() / (2 * counts.sum()))}
-        )
+        sums = self._with_discount(tally)
+        sums["hessian"] *= (fit[0] / fit[1]) ** 2 * float(energies.sum() / (2 * counts.sum()))
         return sums | {
             "gradient_tokens": counts.sum(),
             "output_energy": energies,
@@ -284,14 +292,19 @@ class BackwardPass:
                     hidden = shell.embedded(batch.ids)
                 if hidden.requires_grad:
                     hidden.backward(gradient.get().to(hidden))
-        found = {name: self._with_hessian(tally.sums) for name, tally in tallies.items()}
+        found = {name: self._with_discount(tally) for name, tally in tallies.items()}
         return {name: sums for name, sums in found.items() if sums["gradient_tokens"]}
 
-    def _with_hessian(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _with_discount(self, tally: _Tally) -> dict[str, Tensor]:
+        """The sums of all processes, with the share of each column's error that GPTQ leaves on other text."""
+        sums = dict(tally.sums)
+        hessian = sums.pop("hessian")
         self.group.sum(*sums.values())
-        return sums | {
-            "column_discount": unabsorbed_share(mirror(sums["hessian"]), int(sums.get("gradient_tokens", self._tokens)))
-        }
+        tokens = int(sums.get("gradient_tokens", self._tokens))
+        unseen = torch.cat([hessian[:0], *tally.unseen])
+        fitted_share = 1 - sum(self.group.gather(len(unseen))) / max(tokens, 1)
+        shares, _, _ = validated_shares(hessian, unseen, fitted_share, self.group, tokens)
+        return sums | {"hessian": hessian, "column_discount": shares}
 
     def _block(self, index: int, before: HiddenStates, after: HiddenStates) -> Sums:
         structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)

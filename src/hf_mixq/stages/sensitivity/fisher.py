@@ -173,7 +173,11 @@ def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, need
             uses = [one.stack.module_name, structure.head] if is_tied else [one.stack.module_name]
             found = [_predicted_kl(one, statistics.get(use, Statistics()).map(one.stack.take), needs) for use in uses]
             if one.stack.module_name == structure.embedding and found[0] and _is_worth_measuring(one, structure):
-                found[0] = [_as_measured(found[0][0], runner, measurement, needs)]
+                # The measurement rounds to nearest. A tied table's compensation serves the head far more.
+                plain_needs = Needs.IMATRIX if needs is Needs.HESSIANS else needs
+                (plain,) = _predicted_kl(one, statistics[structure.embedding], plain_needs) or found[0]
+                scale = _measured_over_predicted(plain, runner, measurement, needs)
+                found[0] = [{scheme: scale * cost for scheme, cost in (plain if is_tied else found[0][0]).items()}]
             factor = 1 / (2 * measurement.gradient_tokens)
             for name, *known in zip(one.stack.names, *filter(None, found), strict=True):
                 if known:
@@ -186,16 +190,15 @@ def _is_worth_measuring(table: Budgeted, structure: ModelStructure) -> bool:
     return is_large and len(table.schemes) > 1 and structure.task == Task.TEXT
 
 
-def _as_measured(
+def _measured_over_predicted(
     costs: dict[Scheme, float], runner: Runner, measurement: Measurement, needs: Needs
-) -> dict[Scheme, float]:
-    """The embedding's costs, scaled to its measured KL at about 4 bits."""
+) -> float:
+    """Compares the embedding's costs with its measured KL, at about 4 bits."""
     probe = min(costs, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
     divergence = embedding_divergence(runner, measurement, probe, is_searched=needs is not Needs.NOTHING)
     if not (divergence > 0 and costs[probe] > 0):
-        return costs
-    factor = 2 * measurement.gradient_tokens * divergence / costs[probe]
-    return {scheme: factor * cost for scheme, cost in costs.items()}
+        return 1.0
+    return 2 * measurement.gradient_tokens * divergence / costs[probe]
 
 
 def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:

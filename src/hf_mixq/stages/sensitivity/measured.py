@@ -16,6 +16,8 @@ from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils import cuda_precision, track
 
 _SAMPLES, _LENGTH = 4, 256
+# An embedding can lose ten times as much there, but the blocks lose more too, and are not priced for it.
+_OTHER_LANGUAGES_SHARE = 0.1
 
 
 def probe_samples(measurement: Measurement, swapped: bool = False) -> list[Tensor]:
@@ -36,7 +38,8 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
     A few tokens, such as attention sinks, have most of its gradient, and they respond far from linearly.
     """
     runner = in_fp32(runner)
-    batches = as_batches([*probe_samples(measurement, swapped=True), *measurement.other_languages])
+    usual = as_batches(probe_samples(measurement, swapped=True))
+    batches = [*usual, *as_batches(measurement.other_languages)]
 
     def rounded(_: object, __: object, output: Tensor) -> Tensor:
         """Rounding the rows that are looked up is as good as rounding the table."""
@@ -51,7 +54,14 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
         block = runner.open(index)
         plain.advance(block, index)
         changed.advance(block, index)
-    return divergences(runner, batches, plain, {"embedding": changed})["embedding"]
+
+    def divergence(numbers: range) -> float:
+        own = [batches[number] for number in numbers]
+        return divergences(runner, own, plain.only(numbers), {"embedding": changed.only(numbers)})["embedding"]
+
+    on_usual_text = divergence(range(len(usual)))
+    on_other_languages = divergence(range(len(usual), len(batches)))
+    return on_usual_text + _OTHER_LANGUAGES_SHARE * (on_other_languages - on_usual_text)
 
 
 def divergences(
