@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM
 from hf_mixq import MixedQuantConfig
 from hf_mixq.hf.model import tracing
 from hf_mixq.quant import gptq, hessian
+from hf_mixq.spec.options import BUDGETS
 from hf_mixq.stages.calibration import collect, rng
 from hf_mixq.stages.rounding import linear, moe
-from hf_mixq_spec.options import BUDGETS
 
 
 def without_row_covariance(weight, covariances, *rest):

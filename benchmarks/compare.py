@@ -28,7 +28,7 @@ FLOAT_RUNS = [*(f"preset:{name}" for name in FLOAT_TYPES), "nvfp4-fp8:6"]
 PEER_RUNS = [f"gptq:{name}" for name in ("4.3125", *FLOAT_TYPES)]
 # Our command line held to torch's default matrix products, which are auto-round's.
 ON_MKL = (
-    "import hf_mixq.utils.cpu_matmul as p, hf_mixq_cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq_cli.main())"
+    "import hf_mixq.utils.cpu_matmul as p, hf_mixq.cli; p._is_wide_amd = bool; raise SystemExit(hf_mixq.cli.main())"
 )
 
 

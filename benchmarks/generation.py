@@ -9,9 +9,9 @@ import torch
 
 from hf_mixq import MixedQuantConfig
 from hf_mixq.api.opening import open_float, open_for_work
+from hf_mixq.spec.settings import resolve
 from hf_mixq.stages.calibration.self_generation import PIECE_TOKENS, generated_samples
 from hf_mixq.utils import fast_matmuls
-from hf_mixq_spec.settings import resolve
 
 
 @torch.no_grad()

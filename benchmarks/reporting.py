@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hf_mixq_cli.console import table
+from hf_mixq.cli.console import table
 
 DOMAINS = ("encyclopedia", "chat", "code", "multilingual")
 # "ext" is tuned with enable_alg_ext, and "ext-more-text" has the tokens of our best run too.

@@ -14,12 +14,12 @@ from unittest.mock import patch
 import torch
 
 from hf_mixq.api import artifacts
+from hf_mixq.cli import main as run_command
 from hf_mixq.hf.data.tokenize import dataset_samples
 from hf_mixq.hf.model.materialize import round_inputs, set_weights
 from hf_mixq.quant.hessian import calibrate_asymmetrically
 from hf_mixq.stages.rounding import linear, moe
 from hf_mixq.stages.rounding.results import Rounded
-from hf_mixq_cli import main as run_command
 
 SAMPLES, LENGTH = 4, 256
 ROWS = 32  # every layer's rows are a multiple of this

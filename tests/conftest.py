@@ -13,11 +13,11 @@ from hypothesis import settings
 from hf_mixq import MixedQuantConfig
 from hf_mixq.api import artifacts
 from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.cli import main
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import programs
 from hf_mixq.hf.internals import original_conversions
 from hf_mixq.stages.evaluation import data
-from hf_mixq_cli import main
 from tests import loopback, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -4,10 +4,10 @@ import torch
 
 from hf_mixq.api.opening import goal_for, open_float, open_for_work
 from hf_mixq.formats.common.format import Prepared
+from hf_mixq.spec.settings import resolve
 from hf_mixq.stages.allocate import estimate_sensitivity
 from hf_mixq.stages.calibrate import calibrate, gather_samples
 from hf_mixq.stages.rounding.rounders import ROUNDERS
-from hf_mixq_spec.settings import resolve
 
 
 class Stages:

@@ -8,8 +8,8 @@ import tempfile
 
 from accelerate import PartialState
 
+from hf_mixq.cli import main
 from hf_mixq.stages.rounding import driver
-from hf_mixq_cli import main
 
 
 class Forked:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import hf_mixq
 from hf_mixq.api.inspect import summarize
+from hf_mixq.cli.arguments import build_parser
 from hf_mixq.formats import check
 from hf_mixq.formats.gguf.checkpoint import faults_of
 from hf_mixq.formats.gguf.files import GgufModel
@@ -20,7 +21,6 @@ from hf_mixq.publish.family import FamilyState
 from hf_mixq.publish.record import read_record
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils.cache import open_entry
-from hf_mixq_cli.arguments import build_parser
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RELEASES = ("0.1.0", "0.2.0", "0.3.0", "0.4.0")

@@ -10,8 +10,8 @@ import pytest
 
 from hf_mixq.formats import FORMATS
 from hf_mixq.quant.types import BY_WIDTH
+from hf_mixq.spec import names
 from hf_mixq.stages.rounding.rounders import ROUNDERS
-from hf_mixq_spec import names
 
 SOURCE = Path(__file__).parents[1] / "src"
 MARKS = {
@@ -21,7 +21,7 @@ MARKS = {
     "auto_round": r"auto[_-]round|AutoRound(Format|Config)|GptqFormat",
     "native": r"NativeFormat",
 }
-MAY_NAME_ALL = ("hf_mixq_spec/", "hf_mixq_cli/arguments.py", "hf_mixq/formats/__init__.py")
+MAY_NAME_ALL = ("hf_mixq/spec/", "hf_mixq/cli/arguments.py", "hf_mixq/formats/__init__.py")
 # auto-round is a library too, and version 1 of the native config has its word for a layout.
 MAY_NAME_AUTO_ROUND = ("rounders/autoround.py", "sources/live.py", "gguf/converter.py", "native/__init__.py")
 
@@ -58,8 +58,19 @@ def test_a_mistyped_value_is_refused_without_importing_torch():
         "--runtime=vlm --bits=9 --size=4gigs --effort=fats --rounding=rtm --floors=x=4 --override=a=4:48 --bpw=-1"
     )
     program = f"""
-import sys, hf_mixq_cli
-statuses = {{hf_mixq_cli.main(["quantize", "model", "-o", "out", word]) for word in {mistakes.split()}}}
+import sys, hf_mixq.cli
+statuses = {{hf_mixq.cli.main(["quantize", "model", "-o", "out", word]) for word in {mistakes.split()}}}
 print(statuses, "torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "{1} False\n"
+
+
+@pytest.mark.parametrize("imports", ["hf_mixq, transformers", "transformers.modeling_utils, hf_mixq"])
+def test_importing_the_package_lets_transformers_open_a_native_checkpoint(quantize, tmp_path, imports):
+    quantize("llama", runtime="hf-mixq", rounding="rtn", bits=4).save_pretrained(tmp_path / "out")
+    program = f"""
+import {imports}
+model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path / "out")!r})
+print(type(model.model.layers[0].mlp.up_proj).__name__)
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "PackedLinear\n"

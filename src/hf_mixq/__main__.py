@@ -1,5 +1,5 @@
 import sys
 
-from hf_mixq_cli import main
+from hf_mixq.cli import main
 
 sys.exit(main())

@@ -10,7 +10,7 @@ import transformers as tf
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.formats import check, open_checkpoint
-from hf_mixq_spec.names import RUNTIMES
+from hf_mixq.spec.names import RUNTIMES
 from tests import mtp, shapes, tiny, towers
 from tests.quality import gap, kl
 

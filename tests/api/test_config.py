@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq_spec.options import OPTIONS
-from hf_mixq_spec.sizes import format_size, parse_size
+from hf_mixq.spec.options import OPTIONS
+from hf_mixq.spec.sizes import format_size, parse_size
 
 
 def test_the_budget_is_four_and_a_half_bits_unless_another_is_given():

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.compare import compare
+from hf_mixq.spec.command import quantize_command
+from hf_mixq.spec.settings import EFFORTS, resolve
 from hf_mixq.stages.calibration import resume
 from hf_mixq.stages.rounding import linear, refine, snapshots
-from hf_mixq_spec.command import quantize_command
-from hf_mixq_spec.settings import EFFORTS, resolve
 from tests import tiny
 from tests.quality import kl
 

@@ -19,7 +19,7 @@ from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.hf import isolation
 from hf_mixq.hf.model.miniature import miniature
 from hf_mixq.hf.model.structure import find_structure
-from hf_mixq_spec.names import RUNTIMES
+from hf_mixq.spec.names import RUNTIMES
 from tests.llama_cpp import write_gguf_model
 
 pytestmark = pytest.mark.usefixtures("rehearsing")

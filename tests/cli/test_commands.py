@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from hf_mixq import MixqError
+from hf_mixq.cli import commands
+from hf_mixq.cli.arguments import EXAMPLES, build_parser
 from hf_mixq.utils.distributed import ProcessGroup
-from hf_mixq_cli import commands
-from hf_mixq_cli.arguments import EXAMPLES, build_parser
 from tests import loopback, tiny
 
 SMALL = "--dataset text.txt --num-samples 2 --seq-len 32"
@@ -167,7 +167,7 @@ def test_remote_code_runs_only_when_trusted(run, workshop, tmp_path, monkeypatch
 def test_help_and_a_mistyped_option_import_nothing_heavy():
     script = """
 import contextlib, sys
-from hf_mixq_cli import main
+from hf_mixq.cli import main
 for arguments in (["--help"], ["quantize", "--help"], ["--version"], ["quantize", "--bwp"]):
     with contextlib.suppress(SystemExit):
         main(arguments)

@@ -9,10 +9,10 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixqError
+from hf_mixq.cli import commands, main
 from hf_mixq.publish.card_merge import split_card
 from hf_mixq.stages.calibration import collect
 from hf_mixq.stages.evaluation.reference import Reference
-from hf_mixq_cli import commands, main
 from tests import loopback, tiny
 from tests.llama_cpp import write_gguf_model
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from hf_mixq import MixqError
 from hf_mixq.api.inspect import summarize
+from hf_mixq.cli.console import outline_text
 from hf_mixq.stages.sensitivity.training import read_training_statistics, write_training_statistics
-from hf_mixq_cli.console import outline_text
 
 TRAINED = {"a": {"activation_rms_ema": 1.5, "grad_norm_var": 0}}
 FILES = {

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.formats import check, open_checkpoint
+from hf_mixq.spec.names import UNIFORM_PRESETS
 from hf_mixq.stages.rounding import driver
-from hf_mixq_spec.names import UNIFORM_PRESETS
 from tests import tiny
 from tests.quality import kl
 

@@ -14,11 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
+from hf_mixq.cli import main
 from hf_mixq.formats.gguf import imatrix as imatrix_io
 from hf_mixq.formats.gguf.imatrix import import_imatrix, read_entries
 from hf_mixq.hf.model.auto import empty_model
 from hf_mixq.hf.model.structure import find_structure
-from hf_mixq_cli import main
 from tests import tiny
 from tests.llama_cpp import MLP, run, write_gguf_model
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers as tf
 
-from hf_mixq_spec.sizes import format_size
+from hf_mixq.spec.sizes import format_size
 from tests import tiny
 from tests.llama_cpp import tensors_of, write_gguf_model
 

@@ -10,12 +10,12 @@ from huggingface_hub import ModelCard, RepoCard
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.opening import rules_for
+from hf_mixq.cli.arguments import build_parser
 from hf_mixq.publish.card_merge import BEGIN, END, merge_cards
 from hf_mixq.publish.quality import as_text
-from hf_mixq_cli.arguments import build_parser
-from hf_mixq_spec.command import quantize_command
-from hf_mixq_spec.options import OPTIONS
-from hf_mixq_spec.settings import resolve
+from hf_mixq.spec.command import quantize_command
+from hf_mixq.spec.options import OPTIONS
+from hf_mixq.spec.settings import resolve
 from tests import tiny
 
 QUICK = {"rounding": "rtn", "bits": 4, "group_sizes": 64}

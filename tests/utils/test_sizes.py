@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from accelerate.utils import convert_file_size_to_int
 
-from hf_mixq_spec.sizes import parse_size
+from hf_mixq.spec.sizes import parse_size
 
 
 @pytest.mark.parametrize(

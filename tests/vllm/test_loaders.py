@@ -11,7 +11,7 @@ import hf_mixq
 from hf_mixq import MixedQuantConfig
 from hf_mixq.formats import check, open_checkpoint
 from hf_mixq.formats.compressed_tensors.runtimes import PACK_TOWERS
-from hf_mixq_spec.names import TENSOR_CORE_TYPES
+from hf_mixq.spec.names import TENSOR_CORE_TYPES
 from tests import mtp, shapes, tiny, towers
 from tests.vllm.ranks import A100, B200, H100, float_twin
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from hf_mixq.formats import FORMATS
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import USUAL_SPLITS, WORD, Integer
+from hf_mixq.spec import OWN, Target, format_size, note
+from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.stages.allocate import Estimates, Goal
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem
 from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit, surviving
 from hf_mixq.utils.distributed import is_main_process
-from hf_mixq_spec import OWN, Target, format_size, note
-from hf_mixq_spec.names import RUNTIMES
 
 _HARMLESS = Integer(8, WORD)
 _MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits

@@ -24,6 +24,9 @@ from hf_mixq.publish.reports import allocation_report, imatrix_report, map_repor
 from hf_mixq.publish.save import SaveState
 from hf_mixq.quant import QuantizedModel
 from hf_mixq.quant.ranges import Ranges, large_ranges, needs_bfloat16
+from hf_mixq.spec import Figures, Reports, Settings, Summary, warn
+from hf_mixq.spec.command import quantize_command
+from hf_mixq.spec.reports import Uniform
 from hf_mixq.stages.allocate import Estimates
 from hf_mixq.stages.allocation.kl_search import Trial
 from hf_mixq.stages.allocation.plans import Plan
@@ -31,9 +34,6 @@ from hf_mixq.stages.calibrate import dataset_name
 from hf_mixq.stages.round import install_rounded
 from hf_mixq.stages.rounding.results import ResumeState, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import RoundingInputs
-from hf_mixq_spec import Figures, Reports, Settings, Summary, warn
-from hf_mixq_spec.command import quantize_command
-from hf_mixq_spec.reports import Uniform
 
 _SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
 

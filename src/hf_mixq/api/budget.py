@@ -17,8 +17,8 @@ from hf_mixq.hf.model.settings import rope_of, rope_switch
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import portable_name
-from hf_mixq_spec import MixqError, Settings, format_size
-from hf_mixq_spec.reports import Serving
+from hf_mixq.spec import MixqError, Settings, format_size
+from hf_mixq.spec.reports import Serving
 
 DEFAULT_CONTEXT = 8192
 _UNTIED_BITS = 12.5  # an 8-bit head and a 4-bit embedding

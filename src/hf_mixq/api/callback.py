@@ -12,10 +12,10 @@ from transformers import TrainerCallback, TrainerState
 
 from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.quant import portable_name
+from hf_mixq.spec import MixqError, warn
 from hf_mixq.stages.sensitivity.training import holds_training_statistics, write_training_statistics
 from hf_mixq.utils.distributed import current_group
 from hf_mixq.utils.io import require_new_file
-from hf_mixq_spec import MixqError, warn
 
 
 class SensitivityCallback(TrainerCallback):

@@ -18,8 +18,8 @@ from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
 from hf_mixq.hf.model.auto import auto_class, explained, read_config
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Behaviour, Loader
+from hf_mixq.spec import MixqError, first_line, format_size
 from hf_mixq.utils.shards import WEIGHT_FILES
-from hf_mixq_spec import MixqError, first_line, format_size
 
 RUN_BYTES = 500_000_000  # a larger model takes minutes on the one core that a trial has
 _MEMORY_FACTOR = 4  # float tensors double in fp32, and each layer is unpacked to run

@@ -24,12 +24,12 @@ from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import coding_of, quantization_of
 from hf_mixq.publish.family import STATE, link_cards, members
 from hf_mixq.publish.provenance import described_folder, have_one_base, named_base, read_summary, record_results
+from hf_mixq.spec import Figures, MixqError, Settings, Summary, first_line, listing, warn
+from hf_mixq.spec.reports import COMPARISON_SCHEMA
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
 from hf_mixq.utils import fast_matmuls, weight_files
-from hf_mixq_spec import Figures, MixqError, Settings, Summary, first_line, listing, warn
-from hf_mixq_spec.reports import COMPARISON_SCHEMA
 
 _TASK_BATCH = 8
 

@@ -1,4 +1,4 @@
-"""`MixedQuantConfig`, and the hook through which `from_pretrained` quantizes. `hf_mixq_spec` has the options."""
+"""`MixedQuantConfig`, and the hook through which `from_pretrained` quantizes. `hf_mixq.spec` has the options."""
 
 import copy
 import functools
@@ -6,20 +6,17 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedModel
-from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.api.opening import MaxMemory, preflight, rules_for
 from hf_mixq.api.quantize import quantize
 from hf_mixq.hf.sources.loading import SourceLoader
-from hf_mixq_spec import OPTIONS, MixqError, Options, resolve, suggest
-from hf_mixq_spec.datasets import describe
-from hf_mixq_spec.settings import plain
+from hf_mixq.registration import QUANT_METHOD
+from hf_mixq.spec import OPTIONS, MixqError, Options, resolve, suggest
+from hf_mixq.spec.datasets import describe
+from hf_mixq.spec.settings import plain
 
-QUANT_METHOD = "mixq"
 
-
-@register_quantization_config(QUANT_METHOD)
 class MixedQuantConfig(Options, QuantizationConfigMixin):
     """The budget, the runtime and the calibration of a run, for `from_pretrained` or `hf_mixq.quantize`.
 
@@ -80,7 +77,6 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
         return f"MixedQuantConfig({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
-@register_quantizer(QUANT_METHOD)
 class MixedQuantizer(SourceLoader):
     def examine(self, empty: PreTrainedModel) -> None:
         self._leave_room = preflight(empty, resolve(self.quantization_config), self.source.origin.config)

@@ -10,13 +10,13 @@ from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.spec import Figures, Settings
 from hf_mixq.stages.calibration.overfit import most_samples
 from hf_mixq.stages.calibration.statistics import Needs
 from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS, USUAL_OWN_SAMPLES, answer_tokens
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import accelerator
-from hf_mixq_spec import Figures, Settings
 
 _BESIDE_MATMULS = 1.2  # attention, norms and copies
 # Seconds a weight for all that is no matmul: the search for scales and packing, then GPTQ's steps.

@@ -24,10 +24,10 @@ from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.loading import base_of
 from hf_mixq.hf.sources.origin import Origin, quantization_of
 from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.spec import Figures, MixqError, Settings, warn
+from hf_mixq.spec.reports import DRY_RUN_SCHEMA
 from hf_mixq.utils import TensorInfo
 from hf_mixq.utils.shards import DTYPES
-from hf_mixq_spec import Figures, MixqError, Settings, warn
-from hf_mixq_spec.reports import DRY_RUN_SCHEMA
 
 _LIBRARY_BYTES = 600_000_000  # Python, torch and Transformers
 

@@ -31,13 +31,13 @@ from hf_mixq.publish.reports import report_files, size_figures
 from hf_mixq.publish.save import kept_files, write_checkpoint
 from hf_mixq.quant import FLOAT, Runtime, Scheme
 from hf_mixq.quant.ranges import Ranges, needs_bfloat16, widest
+from hf_mixq.spec import OWN, Figures, MixqError, Summary, listing
+from hf_mixq.spec.names import EXPORT_FORMATS
+from hf_mixq.spec.reports import Requirements
+from hf_mixq.spec.settings import LoadingSettings
 from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, read_text, scratch_path
 from hf_mixq.utils.cache_index import ModelCache
-from hf_mixq_spec import OWN, Figures, MixqError, Summary, listing
-from hf_mixq_spec.names import EXPORT_FORMATS
-from hf_mixq_spec.reports import Requirements
-from hf_mixq_spec.settings import LoadingSettings
 
 _SAMPLE_TOKENS = 512
 

@@ -29,10 +29,10 @@ from hf_mixq.publish.family import STATE, FamilyState, link_cards, request_mark,
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.record import Record, read_record
+from hf_mixq.spec import MixqError, Options, Settings, Target, __version__, first_line, format_size, note, resolve
 from hf_mixq.stages.calibrate import dataset_supply
 from hf_mixq.stages.evaluate import held_out_text
 from hf_mixq.utils import ProcessGroup
-from hf_mixq_spec import MixqError, Options, Settings, Target, __version__, first_line, format_size, note, resolve
 
 _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")  # a run may resume with others
 

@@ -8,10 +8,10 @@ import torch
 
 from hf_mixq.api.opening import open_float, open_for_work
 from hf_mixq.formats import write_imatrix
+from hf_mixq.spec import Settings
 from hf_mixq.stages.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
 from hf_mixq.utils import fast_matmuls
-from hf_mixq_spec import Settings
 
 
 @torch.no_grad()

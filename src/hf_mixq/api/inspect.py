@@ -10,10 +10,10 @@ from hf_mixq.api.plan_files import read_maps
 from hf_mixq.formats import FORMATS, ModelFile, describe_imatrix, open_checkpoint
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.quant import BitMap
+from hf_mixq.spec import Figures, MixqError
+from hf_mixq.spec.reports import ALLOCATION_FILE, COMPARISON_SCHEMA, DRY_RUN_SCHEMA, IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 from hf_mixq.stages.sensitivity.training import is_safetensors, read_training_statistics
 from hf_mixq.utils import read_json, require_file, require_schema, weight_files
-from hf_mixq_spec import Figures, MixqError
-from hf_mixq_spec.reports import ALLOCATION_FILE, COMPARISON_SCHEMA, DRY_RUN_SCHEMA, IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 
 _MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bits", "nbytes", "file_bytes")
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers import HfQuantizer
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -40,16 +40,15 @@ from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
 from hf_mixq.publish.save import SaveState, attach, detach
 from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, expert_part, portable_name
+from hf_mixq.spec import OWN, MixqError, listing, role_of
 from hf_mixq.utils import TranslatedTensor, weight_files
 from hf_mixq.utils.shards import indexed_files
-from hf_mixq_spec import OWN, MixqError, listing, role_of
 
 
 class ForeignFormat(MixqError):
     """The checkpoint may be sound, but our modules can't hold it."""
 
 
-@register_quantization_config(OWN)
 class PackedConfig(QuantizationConfigMixin):
     """A saved `quantization_config` as it is, which routes `from_pretrained` to `PackedLoader`."""
 
@@ -64,7 +63,6 @@ class Outcome:
     seconds: Mapping[str, float]
 
 
-@register_quantizer(OWN)
 class PackedLoader(HfQuantizer):
     requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
     is_trainable = True  # with adapters

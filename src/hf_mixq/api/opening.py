@@ -38,14 +38,14 @@ from hf_mixq.publish.card_merge import split_card
 from hf_mixq.publish.output import require_clear_way
 from hf_mixq.publish.save import kept_files
 from hf_mixq.quant.runtime import runtime_for
+from hf_mixq.spec import OPTIONS, MixqError, Options, Settings, Target, format_size, listing, resolve, warn
+from hf_mixq.spec.names import NAMED_TYPES, runtime_of
+from hf_mixq.spec.settings import COARSE_INPUTS
 from hf_mixq.stages.allocate import Goal, pose_problem, set_goal
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.utils import cache_root
 from hf_mixq.utils.devices import total_bytes
-from hf_mixq_spec import OPTIONS, MixqError, Options, Settings, Target, format_size, listing, resolve, warn
-from hf_mixq_spec.names import NAMED_TYPES, runtime_of
-from hf_mixq_spec.settings import COARSE_INPUTS
 
 MaxMemory = dict[Any, Any]
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.safetensors", "*model*.bin")

@@ -13,10 +13,10 @@ from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import is_mtp
 from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.structure import ModelStructure, is_tower
+from hf_mixq.spec import MixqError, Settings, Target, format_size
+from hf_mixq.spec.names import RUNTIMES
+from hf_mixq.spec.reports import Serving
 from hf_mixq.stages.allocation.plans import Budget, Problem
-from hf_mixq_spec import MixqError, Settings, Target, format_size
-from hf_mixq_spec.names import RUNTIMES
-from hf_mixq_spec.reports import Serving
 
 _CLEARLY = 0.25  # bits per weight of the blocks, which is about 30% of the KL
 _NAMES = {"embedding": "the embedding", "lm_head": "the head", "tower": "towers", "router": "routers"}

@@ -14,6 +14,8 @@ from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
+from hf_mixq.spec import GROUP_SIZES, OPTIONS, MixqError, Options, resolve
+from hf_mixq.spec.settings import targets_of
 from hf_mixq.stages.allocate import estimate_sensitivity, within_ranges
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities, nearest_uniform
 from hf_mixq.stages.calibrate import calibrate, gather_samples
@@ -21,8 +23,6 @@ from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import fast_matmuls, replacing, to_json, write_text
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
-from hf_mixq_spec import GROUP_SIZES, OPTIONS, MixqError, Options, resolve
-from hf_mixq_spec.settings import targets_of
 
 
 def plan(

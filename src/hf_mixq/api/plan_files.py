@@ -7,9 +7,9 @@ from typing import Any
 from hf_mixq.formats import FORMATS
 from hf_mixq.quant import BitMap
 from hf_mixq.quant.imported import filled_section, read_schemes
+from hf_mixq.spec import MixqError, listing, parse_size
+from hf_mixq.spec.reports import ALLOCATION_SCHEMA
 from hf_mixq.utils import read_json, require_schema
-from hf_mixq_spec import MixqError, listing, parse_size
-from hf_mixq_spec.reports import ALLOCATION_SCHEMA
 
 
 def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:

@@ -16,6 +16,8 @@ from hf_mixq.formats import format_named, import_imatrix
 from hf_mixq.hf.sources.live import live_source
 from hf_mixq.hf.sources.origin import WeightSource
 from hf_mixq.quant.layer import TOWER
+from hf_mixq.spec import Options, resolve
+from hf_mixq.spec.settings import DEFAULT_BPW
 from hf_mixq.stages.allocate import allocate, estimate_sensitivity, within_ranges
 from hf_mixq.stages.calibrate import calibrate, gather_samples, ranges_alone, refining_samples
 from hf_mixq.stages.evaluate import evaluate, held_out_text, search_plan
@@ -24,8 +26,6 @@ from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import fast_matmuls
 from hf_mixq.utils.progress import Stopwatch, overall
-from hf_mixq_spec import Options, resolve
-from hf_mixq_spec.settings import DEFAULT_BPW
 
 
 def quantize(

@@ -37,11 +37,11 @@ from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
 from hf_mixq.publish.save import SaveState, write_checkpoint
 from hf_mixq.quant import FLOAT, WORD, Integer, Layer, Packed, Runtime, Scheme, round_to_nearest
 from hf_mixq.quant.scheme import Peaks
+from hf_mixq.spec import OWN, STOCK, MixqError, Settings, first_line
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
 from hf_mixq.utils import StoredTensor, TensorInfo, TranslatedTensor, scratch_path
 from hf_mixq.utils.shards import SHARD_BYTES
-from hf_mixq_spec import OWN, STOCK, MixqError, Settings, first_line
 
 _SECONDS = 600
 

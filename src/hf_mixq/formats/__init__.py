@@ -18,10 +18,10 @@ from hf_mixq.formats.gguf.source import source_folder
 from hf_mixq.formats.mlx import MlxFormat
 from hf_mixq.formats.native import NativeFormat
 from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.spec import STOCK, MixqError, listing
+from hf_mixq.spec.names import format_for
+from hf_mixq.spec.settings import Candidates
 from hf_mixq.utils import read_headers, read_json, weight_files
-from hf_mixq_spec import STOCK, MixqError, listing
-from hf_mixq_spec.names import format_for
-from hf_mixq_spec.settings import Candidates
 
 __all__ = ["describe_imatrix", "import_imatrix", "source_folder", "write_imatrix"]
 

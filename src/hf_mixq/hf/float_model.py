@@ -32,12 +32,12 @@ from hf_mixq.hf.saved_config import add_stop_tokens
 from hf_mixq.hf.sources.origin import Origin, WeightSource, overlaid
 from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
 from hf_mixq.hf.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
+from hf_mixq.spec import MixqError, first_line, listing, warn
+from hf_mixq.spec.settings import LoadingSettings
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, fingerprint
 from hf_mixq.utils.cache_index import ModelCache, prune
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_writable
-from hf_mixq_spec import MixqError, first_line, listing, warn
-from hf_mixq_spec.settings import LoadingSettings
 
 
 @dataclass(frozen=True)

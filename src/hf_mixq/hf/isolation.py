@@ -14,8 +14,8 @@ from typing import TypeVar
 import torch
 
 from hf_mixq.hf.internals import hide_cuda
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import preserved_randomness
-from hf_mixq_spec import MixqError, first_line
 
 T = TypeVar("T")
 CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a forked child

@@ -17,8 +17,8 @@ from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.structure import context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of
 from hf_mixq.quant import Scheme
+from hf_mixq.spec import STOCK
 from hf_mixq.utils import preserved_randomness
-from hf_mixq_spec import STOCK
 
 STOCK_LOADER = "stock Transformers"
 _TOLERANCE = 0.03  # of a token's logits; the int4 kernels take bf16 or int8 inputs

@@ -29,9 +29,9 @@ from hf_mixq.publish.card_merge import (
 )
 from hf_mixq.publish.quality import as_text, is_uniform_within_noise, loses_to_uniform, output_rows, table, text_rows
 from hf_mixq.quant import QuantizedModel
-from hf_mixq_spec import Summary, format_size
-from hf_mixq_spec.names import UNIFORM_PRESETS
-from hf_mixq_spec.reports import TaskScore
+from hf_mixq.spec import Summary, format_size
+from hf_mixq.spec.names import UNIFORM_PRESETS
+from hf_mixq.spec.reports import TaskScore
 
 PICTURE = "bits.png"
 _UNMEASURED = "Quality was not measured. `hf-mixq eval` measures it.\n"

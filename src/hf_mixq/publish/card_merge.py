@@ -11,8 +11,8 @@ import yaml
 
 from hf_mixq.formats import ModelFile
 from hf_mixq.hf.sources.side_files import CARD
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import fingerprint
-from hf_mixq_spec import MixqError, first_line
 
 BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside it is kept. -->"
 END = "<!-- hf-mixq: end -->"

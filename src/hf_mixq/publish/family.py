@@ -16,8 +16,8 @@ from hf_mixq.publish.front_page import Size, push_sizes
 from hf_mixq.publish.hub import Commit, Destination, full_name, upload
 from hf_mixq.publish.provenance import have_one_base, read_summary
 from hf_mixq.publish.quality import as_text, compared, headline, table
+from hf_mixq.spec import MixqError, Summary, format_size, listing
 from hf_mixq.utils import fingerprint, read_json, read_text, require_schema, to_json, write_text
-from hf_mixq_spec import MixqError, Summary, format_size, listing
 
 STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
 _OF_EVAL = ("tasks", "others", "measured_later")

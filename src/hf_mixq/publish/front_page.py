@@ -16,9 +16,9 @@ from hf_mixq.publish.hub import Commit, Destination, Repository, full_name, uplo
 from hf_mixq.publish.provenance import have_one_base, read_summary, summary_in
 from hf_mixq.publish.quality import as_text, compared, headline, loses_to_uniform, table
 from hf_mixq.publish.record import DESCRIPTIONS, checkpoint_files
+from hf_mixq.spec import REPORT_FILE, Summary, format_size
 from hf_mixq.utils import read_text
 from hf_mixq.utils.io import decode_text, parse_json
-from hf_mixq_spec import REPORT_FILE, Summary, format_size
 
 REPORTS = "reports"
 _GOOD_KL = 0.05

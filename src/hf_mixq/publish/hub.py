@@ -29,9 +29,9 @@ from hf_mixq.hf.sources.side_files import CARD, CONFIG, SideFiles
 from hf_mixq.publish.card import inherited_metadata
 from hf_mixq.publish.card_merge import for_repository, join_card, merge_cards, with_tags
 from hf_mixq.publish.record import DESCRIPTIONS, RECORD, Record, checkpoint_files, is_weights, read_record, replaceable
+from hf_mixq.spec import REPORT_FILE, MixqError, first_line, format_size, warn
 from hf_mixq.utils import read_json, read_text, write_text
 from hf_mixq.utils.io import decode_text, parse_json
-from hf_mixq_spec import REPORT_FILE, MixqError, first_line, format_size, warn
 
 Contents = Mapping[str, Path | bytes]
 T = TypeVar("T")

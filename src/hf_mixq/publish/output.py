@@ -25,9 +25,9 @@ from hf_mixq.publish.record import (
     replaceable,
     same_tokenizer_files,
 )
+from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import read_text, scratch_path, write_files
 from hf_mixq.utils.io import remove, remove_leftovers, require_writable
-from hf_mixq_spec import MixqError, note
 
 _LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
 

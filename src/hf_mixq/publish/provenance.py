@@ -13,9 +13,9 @@ from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
 from hf_mixq.hf.sources.side_files import CARD, CONFIG
 from hf_mixq.publish.card import with_quality, with_scores
 from hf_mixq.publish.card_merge import split_card
+from hf_mixq.spec import REPORT_FILE, Figures, MixqError, Reports, Summary, warn
+from hf_mixq.spec.reports import QUANTIZATION_SCHEMA, REPORTS
 from hf_mixq.utils import read_json, read_text, to_json, write_text
-from hf_mixq_spec import REPORT_FILE, Figures, MixqError, Reports, Summary, warn
-from hf_mixq_spec.reports import QUANTIZATION_SCHEMA, REPORTS
 
 
 def read_summary(folder: Path) -> Summary | None:

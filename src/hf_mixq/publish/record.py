@@ -21,11 +21,11 @@ from hf_mixq.hf.sources.side_files import CARD, CONFIG, GENERATION, Folder, Side
 from hf_mixq.hf.sources.tokenizers import are_same_tokenizer
 from hf_mixq.publish.card import PICTURE
 from hf_mixq.publish.card_merge import BEGIN
+from hf_mixq.spec import REPORT_FILE, MixqError, listing
+from hf_mixq.spec.reports import REPORTS
 from hf_mixq.utils import file_digest, read_headers, require_schema, to_json
 from hf_mixq.utils.io import decode_text, parse_json
 from hf_mixq.utils.shards import is_weight_file
-from hf_mixq_spec import REPORT_FILE, MixqError, listing
-from hf_mixq_spec.reports import REPORTS
 
 RECORD, SCHEMA = "hf-mixq-files.json", "hf_mixq_files_v1"
 DESCRIPTIONS = (CARD, PICTURE, *REPORTS)

@@ -8,12 +8,8 @@ from dataclasses import asdict
 from hf_mixq.formats.common.format import most_common
 from hf_mixq.quant import ImportedImatrix
 from hf_mixq.quant.layer import TOWER
-from hf_mixq.stages.allocation.plans import Plan, Sensitivities
-from hf_mixq.stages.allocation.units import Rules
-from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
-from hf_mixq.utils import to_json
-from hf_mixq_spec import Figures, Reports, Summary, __version__
-from hf_mixq_spec.reports import (
+from hf_mixq.spec import Figures, Reports, Summary, __version__
+from hf_mixq.spec.reports import (
     ALLOCATION_SCHEMA,
     IMATRIX_SCHEMA,
     QUANTIZATION_SCHEMA,
@@ -21,6 +17,10 @@ from hf_mixq_spec.reports import (
     AllocationReport,
     QuantizationReport,
 )
+from hf_mixq.stages.allocation.plans import Plan, Sensitivities
+from hf_mixq.stages.allocation.units import Rules
+from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
+from hf_mixq.utils import to_json
 
 # Version 1 has these fields. They stay null, since they would differ between equal runs.
 _OF_THE_CACHE = ("cache_path", "cache_reused")

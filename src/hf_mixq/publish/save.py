@@ -28,9 +28,9 @@ from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_ou
 from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
 from hf_mixq.publish.reports import report_files
 from hf_mixq.quant import Layer, QuantizedLayer, QuantizedModel
+from hf_mixq.spec import REPORT_FILE, STOCK, MixqError, Reports, parse_size, suggest
 from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.utils import LazyTensor, StoredTensor, TensorInfo, distributed, read_json, to_json, write_files, write_text
-from hf_mixq_spec import REPORT_FILE, STOCK, MixqError, Reports, parse_size, suggest
 
 _IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' own; moot here
 # Only Transformers looks for this file, and it quotes the name in its error.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_mixq.quant.scheme import Scheme
 from hf_mixq.quant.types import parse_scheme
-from hf_mixq_spec import MixqError, suggest
+from hf_mixq.spec import MixqError, suggest
 
 _SCHEME_KEYS = ("bits", "group_size", "sym")
 

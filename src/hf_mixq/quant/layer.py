@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.scheme import Scheme
-from hf_mixq_spec import role_of
+from hf_mixq.spec import role_of
 
 TOWER = "tower"  # the role of a vision or audio encoder's layers
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")

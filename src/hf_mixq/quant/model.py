@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hf_mixq.quant.qtensor import Packed, QTensor
 from hf_mixq.quant.scheme import Packing, Scheme
+from hf_mixq.spec import Reports
 from hf_mixq.utils import LazyTensor
-from hf_mixq_spec import Reports
 
 
 @dataclass(frozen=True)

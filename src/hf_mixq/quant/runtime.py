@@ -8,7 +8,7 @@ from hf_mixq.quant.layer import Layer, SpecialCase, expert_part
 from hf_mixq.quant.ranges import ActivationRange, overflows_fp16
 from hf_mixq.quant.scheme import WORD, Scheme
 from hf_mixq.quant.types.integer import Integer
-from hf_mixq_spec import OWN, STOCK, listing
+from hf_mixq.spec import OWN, STOCK, listing
 
 USUAL_SPLITS = (1, 2, 4, 8)  # tensor-parallel sizes
 STOCK_CASES = (

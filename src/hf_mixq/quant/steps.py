@@ -12,8 +12,8 @@ from hf_mixq.quant.hessian import add_product
 from hf_mixq.quant.minifloat import EXPONENT_BITS
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.scheme import Grid, Rule, Scheme
+from hf_mixq.spec import first_line, warn
 from hf_mixq.utils import cuda_precision
-from hf_mixq_spec import first_line, warn
 
 COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache

@@ -9,6 +9,8 @@ from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
 from hf_mixq.quant import BitMap, head_split_objection
 from hf_mixq.quant.ranges import Ranges
+from hf_mixq.spec import OWN, MixqError, Target, listing, warn
+from hf_mixq.spec.names import SENSITIVITIES
 from hf_mixq.stages.allocation.importing import apply_map
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
 from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split, without_overflows
@@ -21,8 +23,6 @@ from hf_mixq.stages.sensitivity.training import (
     read_training_statistics,
     training_sensitivities,
 )
-from hf_mixq_spec import OWN, MixqError, Target, listing, warn
-from hf_mixq_spec.names import SENSITIVITIES
 
 
 @dataclass(frozen=True)

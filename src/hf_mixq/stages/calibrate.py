@@ -19,6 +19,9 @@ from hf_mixq.hf.model.verify import require_gradients
 from hf_mixq.quant import Scheme
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.ranges import Ranges, widest
+from hf_mixq.spec import MixqError, note, warn
+from hf_mixq.spec.datasets import describe
+from hf_mixq.spec.settings import CalibrationSettings
 from hf_mixq.stages.calibration.collect import Sampling, measure
 from hf_mixq.stages.calibration.overfit import measured_overfit, most_samples
 from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
@@ -26,9 +29,6 @@ from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.self_generation import generated_samples
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
-from hf_mixq_spec import MixqError, note, warn
-from hf_mixq_spec.datasets import describe
-from hf_mixq_spec.settings import CalibrationSettings
 
 _FILLING = "The model writes the {} samples that the dataset lacks, unless written_samples=0 (--written-samples 0)."
 _MOST_ROUNDS = 8

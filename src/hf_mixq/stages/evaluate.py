@@ -15,6 +15,9 @@ from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Scheme
+from hf_mixq.spec import Figures, MixqError
+from hf_mixq.spec.reports import Uniform
+from hf_mixq.spec.settings import EvaluationSettings
 from hf_mixq.stages.allocate import Estimates, Goal
 from hf_mixq.stages.allocation.kl_search import Trial, search_for_kl
 from hf_mixq.stages.allocation.plans import Allocator, Plan, nearest_uniform
@@ -23,9 +26,6 @@ from hf_mixq.stages.evaluation.data import HeldOut, held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
-from hf_mixq_spec import Figures, MixqError
-from hf_mixq_spec.reports import Uniform
-from hf_mixq_spec.settings import EvaluationSettings
 
 
 def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:

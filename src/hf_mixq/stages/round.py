@@ -14,6 +14,8 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import ImportedImatrix, Packed, Scheme
 from hf_mixq.quant.scheme import Packing
+from hf_mixq.spec import note
+from hf_mixq.spec.settings import RoundingSettings
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibration.statistics import Needs
 from hf_mixq.stages.rounding.driver import round_model
@@ -21,8 +23,6 @@ from hf_mixq.stages.rounding.refine import Student, refine
 from hf_mixq.stages.rounding.results import ResumeState, Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
-from hf_mixq_spec import note
-from hf_mixq_spec.settings import RoundingSettings
 
 
 def prepare_rounding(

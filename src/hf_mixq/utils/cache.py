@@ -13,9 +13,9 @@ from huggingface_hub.constants import HF_HOME
 from safetensors.torch import load_file
 from torch import Tensor
 
+from hf_mixq.spec import MixqError
 from hf_mixq.utils.io import file_digest, fingerprint, read_json, remove, scratch_path, to_json
 from hf_mixq.utils.shards import save_tensors
-from hf_mixq_spec import MixqError
 
 SCHEMA = "hf_mixq_cache_v1"
 _MANIFEST = "manifest.json"

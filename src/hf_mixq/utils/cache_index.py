@@ -14,9 +14,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from hf_mixq.spec import MixqError, __version__
 from hf_mixq.utils.cache import clear_folders
 from hf_mixq.utils.io import fingerprint, read_json, remove, remove_leftovers, to_json, write_text
-from hf_mixq_spec import MixqError, __version__
 
 KINDS = ("gguf", "texts", "measurements", "sensitivities", "kl", "references", "resume")
 UNUSED_DAYS = 30

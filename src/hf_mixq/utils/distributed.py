@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_mixq_spec import MixqError, first_line
+from hf_mixq.spec import MixqError, first_line
 
 T = TypeVar("T")
 _PATIENCE = timedelta(hours=6)  # the others wait while one process loads or saves; a dead one is noticed at once

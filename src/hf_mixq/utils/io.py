@@ -15,7 +15,7 @@ from typing import Any, TextIO
 from filelock import FileLock
 from safetensors import SafetensorError
 
-from hf_mixq_spec import MixqError, first_line, format_size
+from hf_mixq.spec import MixqError, first_line, format_size
 
 # For a model of 92,160 layers, a report is about 35 MB and 1.3 million values, and a plan's map 13 MB and 370,000.
 MAX_JSON_BYTES = 100_000_000

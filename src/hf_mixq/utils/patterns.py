@@ -6,7 +6,7 @@ import time
 
 import regex
 
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 _SECONDS, _SECONDS_A_MATCH = 2.0, 1e-3
 _MOST_REPEATS = 100_000  # compiling unrolls counted repeats, and nested ones multiply

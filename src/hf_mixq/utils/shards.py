@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils.io import read_json, to_json
-from hf_mixq_spec import MixqError, first_line
 
 WEIGHT_FILES = "model*.safetensors*"
 _WEIGHT_FILE = re.compile(r"model(\.hf-mixq)?((-\d+-of-\d+)?\.safetensors|\.safetensors\.index\.json)")

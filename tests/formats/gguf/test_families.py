@@ -12,7 +12,7 @@ from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.formats.gguf.vocabulary import PROBE
-from hf_mixq_spec.names import GGUF_PRESETS
+from hf_mixq.spec.names import GGUF_PRESETS
 from tests import gguf_families, tiny
 from tests import shapes as served
 from tests.llama_cpp import run, tensors_of, write_gguf_model

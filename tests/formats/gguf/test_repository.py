@@ -10,13 +10,13 @@ from huggingface_hub import ModelCard
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.opening import rules_for
+from hf_mixq.cli import main
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.publish.card import _quality
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.quality import loses_to_uniform
-from hf_mixq_cli import main
-from hf_mixq_spec import resolve
+from hf_mixq.spec import resolve
 from tests import tiny
 from tests.llama_cpp import tensors_of, write_gguf_model
 

@@ -4,7 +4,7 @@ import pytest
 
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
-from hf_mixq_spec.datasets import require_dataset
+from hf_mixq.spec.datasets import require_dataset
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_mixq import MixqError
-from hf_mixq_spec.datasets import describe
+from hf_mixq.spec.datasets import describe
 
 TEXTS = ["ab", None, "c"]
 EXPECTED = "<s>ab\n\n<s>c\n\n"

@@ -4,10 +4,10 @@ from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.opening import rules_for
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.integer import Integer
+from hf_mixq.spec.settings import resolve
 from hf_mixq.stages.allocation.kl_search import search_for_kl
 from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.stages.allocation.units import build_units
-from hf_mixq_spec.settings import resolve
 
 PARTS = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.kv_a_proj_with_mqa", "mlp.up_proj", "mlp.down_proj"]
 NAMES = {f"model.layers.{block}.{part}": block for block in range(12) for part in PARTS}

@@ -4,9 +4,9 @@ from transformers import AutoModelForCausalLM
 
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.model import runner
+from hf_mixq.spec.settings import EvaluationSettings
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.loops import LoopFinder
-from hf_mixq_spec.settings import EvaluationSettings
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("whole_text")

@@ -11,9 +11,9 @@ from hf_mixq.hf.data.tokenize import packaged_lines
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.publish.quality import compared
+from hf_mixq.spec.settings import EvaluationSettings
 from hf_mixq.stages.evaluation.data import OWN_SAMPLES, held_out
 from hf_mixq.stages.evaluation.metrics import Comparison
-from hf_mixq_spec.settings import EvaluationSettings
 from tests import tiny
 
 HELD_OUT = {"evaluate": True, "eval_dataset": tiny.texts(seed=1), "eval_samples": 4}

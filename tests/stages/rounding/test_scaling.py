@@ -8,8 +8,8 @@ from hf_mixq.hf.model.tracing import trace_stages
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.scaling import LARGEST_SCALE, column_scales
 from hf_mixq.quant.types.integer import Integer
+from hf_mixq.spec.settings import EFFORTS, Effort
 from hf_mixq.stages.rounding.scaling import ChannelScaler
-from hf_mixq_spec.settings import EFFORTS, Effort
 from tests import tiny
 from tests.first_stages import Stages
 

@@ -16,8 +16,8 @@ from hf_mixq.formats.common.runtimes import MARLIN
 from hf_mixq.formats.common.table import TableFormat
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant import FLOAT, WORD, Integer, Layer, QuantizedModel, Runtime, Scheme, expert_part
+from hf_mixq.spec import role_of
 from hf_mixq.utils import compiled
-from hf_mixq_spec import role_of
 
 _WIDER = {2: 4, 3: 4, 4: 4, 8: 8}
 _MARLIN_EXPERT_TILE = 128

@@ -29,9 +29,9 @@ from hf_mixq.quant import (
     head_split_objection,
     portable_name,
 )
-from hf_mixq_spec import OWN, STOCK, MixqError, listing
-from hf_mixq_spec.names import EXPORT_FORMATS, RUNTIMES, one_of
-from hf_mixq_spec.reports import Requirements
+from hf_mixq.spec import OWN, STOCK, MixqError, listing
+from hf_mixq.spec.names import EXPORT_FORMATS, RUNTIMES, one_of
+from hf_mixq.spec.reports import Requirements
 
 _TESTED_VLLM = "0.32"
 

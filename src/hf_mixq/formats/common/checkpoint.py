@@ -22,8 +22,8 @@ from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant import Layer, QuantizedModel, expert_part, portable_name
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import LazyTensor, StoredTensor
-from hf_mixq_spec import MixqError, first_line
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant import FLOAT, BitMap, Layer, QuantizedLayer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.scheme import Packing
+from hf_mixq.spec import MixqError, Target
 from hf_mixq.utils import LazyTensor, to_json
 from hf_mixq.utils.shards import SHARD_BYTES, header_bytes, write_shards
-from hf_mixq_spec import MixqError, Target
 
 
 def most_common(schemes: Iterable[Scheme]) -> Scheme:

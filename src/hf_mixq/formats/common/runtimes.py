@@ -9,7 +9,7 @@ from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import WORD, Integer, Layer, Runtime, Scheme, SpecialCase
 from hf_mixq.quant.runtime import STOCK_CASES
 from hf_mixq.quant.types.ternary import Ternary
-from hf_mixq_spec import GROUP_SIZES, OWN, STOCK
+from hf_mixq.spec import GROUP_SIZES, OWN, STOCK
 
 _QKV_PARTS = 4  # as many of the smallest as there are in the usual proportions
 HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, which a packed head must not need

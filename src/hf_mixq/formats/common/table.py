@@ -24,8 +24,8 @@ from hf_mixq.quant import (
     portable_name,
 )
 from hf_mixq.quant.types.ternary import TritPacking
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import LazyTensor, compiled
-from hf_mixq_spec import MixqError
 
 _REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
 _CODES = (f".{BitPacking.parts[0]}", f".{TritPacking.parts[0]}")

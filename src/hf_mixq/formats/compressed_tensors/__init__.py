@@ -45,9 +45,9 @@ from hf_mixq.quant import (
 )
 from hf_mixq.quant.activations import NVFP4_GROUP
 from hf_mixq.quant.types.tensor_core import TensorCoreType
+from hf_mixq.spec import STOCK, role_of
 from hf_mixq.utils import LazyTensor, compiled
 from hf_mixq.utils.shards import header_bytes
-from hf_mixq_spec import STOCK, role_of
 
 _FP8_NAN = 127
 _OUR_PROJECTIONS = {theirs: ours for ours, theirs in MIXTRAL_PROJECTIONS.items()}

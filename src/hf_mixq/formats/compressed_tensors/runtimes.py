@@ -13,7 +13,7 @@ from hf_mixq.quant import Integer, Layer, Runtime, Scheme, SpecialCase
 from hf_mixq.quant.activations import FP8_BLOCK
 from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.types.tensor_core import TYPES, TensorCoreType
-from hf_mixq_spec.names import TENSOR_CORE_TYPES
+from hf_mixq.spec.names import TENSOR_CORE_TYPES
 
 # vLLM's other models never show their embedding the quantization config.
 _PACK_EMBEDDINGS = (

@@ -36,8 +36,8 @@ from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
 from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
+from hf_mixq.spec import Target, note
 from hf_mixq.utils import read_json
-from hf_mixq_spec import Target, note
 
 # Q4_K and Q5_K are as good in fewer bytes, and the kernels for these keep sums in fp16 even on a CPU.
 _ONLY_IF_NAMED = (GGML_TYPES["Q4_1"], GGML_TYPES["Q5_1"])

@@ -34,8 +34,8 @@ from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant import Scheme
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.ggml_blocks import BlockPacking
-from hf_mixq_spec import MixqError, listing
-from hf_mixq_spec.names import GGUF_PRESETS
+from hf_mixq.spec import MixqError, listing
+from hf_mixq.spec.names import GGUF_PRESETS
 
 _ROWS_AT_ONCE = 8192
 _NO_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)

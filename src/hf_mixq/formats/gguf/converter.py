@@ -28,6 +28,7 @@ from hf_mixq.hf.model.structure import is_tower
 from hf_mixq.hf.saved_config import edited_config, is_edited, older_rope
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.side_files import CARD, CONFIG, without_host_facts
+from hf_mixq.spec import MixqError, format_size
 from hf_mixq.utils import (
     StoredTensor,
     TensorInfo,
@@ -42,7 +43,6 @@ from hf_mixq.utils import (
 )
 from hf_mixq.utils.cache_index import mark_used
 from hf_mixq.utils.shards import save_tensors
-from hf_mixq_spec import MixqError, format_size
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _INDEX = "model.safetensors.index.json"

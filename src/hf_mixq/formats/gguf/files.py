@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hf_mixq.hf.internals import bounded_reader
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import require_file
-from hf_mixq_spec import MixqError, first_line
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 ALIGNMENT = 32

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from hf_mixq.formats.gguf.files import open_reader
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import ImportedImatrix, Layer, portable_name
+from hf_mixq.spec import MixqError, first_line, format_size, listing, warn
 from hf_mixq.utils import file_digest, replacing, require_file
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES
-from hf_mixq_spec import MixqError, first_line, format_size, listing, warn
 
 MOST_ENTRIES = 1_000_000
 _MOST_READS = 200_000

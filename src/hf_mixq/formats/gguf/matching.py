@@ -19,8 +19,8 @@ from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower
 from hf_mixq.quant import Layer, Stack
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import track
-from hf_mixq_spec import MixqError
 
 SPLIT_MLA = re.compile(r"attn_[kv]_b\.weight")  # kv_b_proj by heads, with its keys' part transposed
 _SAME = 1e-9  # as `apartness`; it allows for two rows that are nearly equal changing places

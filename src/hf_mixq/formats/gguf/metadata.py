@@ -19,7 +19,7 @@ from hf_mixq.hf.model.settings import full_attention_period, local_rope_of, rope
 from hf_mixq.hf.model.structure import context_length
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.tokenizers import stop_tokens
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")

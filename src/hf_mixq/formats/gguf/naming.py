@@ -8,7 +8,7 @@ import gguf
 from hf_mixq.formats.gguf.files import whole_name
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.quant import Layer, Scheme
-from hf_mixq_spec.names import GGUF_PRESETS
+from hf_mixq.spec.names import GGUF_PRESETS
 
 PROJECTOR = "mmproj-"
 _LABEL = re.compile(r"[\w.-]+-mixq-((?:\d+\.\d\dbpw-)?I?Q\d\w+|\d+\.\d\dbpw)\.gguf")

@@ -10,7 +10,7 @@ import gguf
 
 from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
-from hf_mixq_spec.names import GGUF_PRESETS
+from hf_mixq.spec.names import GGUF_PRESETS
 
 # llama.cpp does more with these than multiply, so they stay float.
 NEVER_PACKED = re.compile(

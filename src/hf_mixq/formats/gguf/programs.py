@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.formats.gguf.files import LLAMA_CPP
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 BENCH = "llama-bench"
 _PROGRAMS = (BENCH, "llama-tokenize", "llama-perplexity")

@@ -21,8 +21,8 @@ from hf_mixq.hf.model.settings import rope_switch, sliding_window
 from hf_mixq.hf.model.structure import context_length
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.verify import in_fp32
+from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import cuda_precision, preserved_randomness, scratch_path
-from hf_mixq_spec import MixqError, note
 
 _MOST_KL = 0.001
 _MOST_MISFIT = 0.015  # as a share of the logits' spread; in a trained model, that is a KL of under 0.001

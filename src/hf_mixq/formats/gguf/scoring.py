@@ -15,7 +15,7 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import with_all_tables
 from hf_mixq.quant import Layer, Stack
 from hf_mixq.quant.activations import GGML_INPUTS, Activations
-from hf_mixq_spec import MixqError, listing
+from hf_mixq.spec import MixqError, listing
 
 
 def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:

@@ -6,7 +6,7 @@ from typing import Any
 from hf_mixq.formats.common.serving import HALF, SINGLE, Beside, Use, whole
 from hf_mixq.formats.gguf.settings import has_windows
 from hf_mixq.hf.model.caches import ServedShape
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 _BATCH, _PADDING = 512, 256  # tokens
 _Q8_0 = 34 / 32  # bytes a value

@@ -13,7 +13,7 @@ from hf_mixq.hf.model.settings import (
     rope_switch,
     sliding_window,
 )
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 SHORTEST_CONTEXT = 256  # it pads every context to a multiple of this
 

@@ -12,9 +12,9 @@ from hf_mixq.formats.gguf.settings import gemma_query_scalar
 from hf_mixq.formats.gguf.template import open_float_gguf
 from hf_mixq.hf.model.settings import rope_of
 from hf_mixq.hf.sources.loading import as_float
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import fingerprint, new_entry, open_entry
 from hf_mixq.utils.cache_index import ModelCache
-from hf_mixq_spec import MixqError, first_line
 
 _LLAMA3_CONTEXTS = [2**power for power in range(4, 21)]
 

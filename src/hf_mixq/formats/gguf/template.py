@@ -22,7 +22,7 @@ from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.layer import Storage
 from hf_mixq.quant.types.codebook import GGML_TYPES
-from hf_mixq_spec import MixqError, listing, note
+from hf_mixq.spec import MixqError, listing, note
 
 # These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.
 _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite", "granitemoe", "smollm3")

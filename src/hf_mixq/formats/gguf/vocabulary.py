@@ -10,7 +10,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, pre_tokenizers
 
 from hf_mixq.formats.gguf.files import GgufModel
-from hf_mixq_spec import MixqError, listing
+from hf_mixq.spec import MixqError, listing
 
 # It starts with a letter: SentencePiece tokenizers and llama.cpp differ over a space at the start of a text.
 PROBE = (

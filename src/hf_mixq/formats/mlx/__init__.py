@@ -44,9 +44,9 @@ from hf_mixq.quant import (
     parse_scheme,
 )
 from hf_mixq.quant.types.affine import Affine, AffinePacking
+from hf_mixq.spec import GROUP_SIZES, MixqError
 from hf_mixq.utils import LazyTensor
 from hf_mixq.utils.shards import header_bytes
-from hf_mixq_spec import GROUP_SIZES, MixqError
 
 _PROMPT_STEP = 2048  # tokens
 

@@ -9,7 +9,7 @@ from typing import Any
 from hf_mixq.hf.model.settings import NEGLIGIBLE_EPSILON, changed_activations, other_values, sliding_window
 from hf_mixq.hf.saved_config import older_rope
 from hf_mixq.quant import expert_part
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hf_mixq.formats.common.runtimes import OWN_MODULES
 from hf_mixq.formats.common.table import TableFormat
 from hf_mixq.hf.model.structure import ModelStructure, with_all_tables, with_towers
 from hf_mixq.quant import Runtime
-from hf_mixq_spec import OWN, MixqError
+from hf_mixq.spec import OWN, MixqError
 
 
 class NativeFormat(TableFormat):

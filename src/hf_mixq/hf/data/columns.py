@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hf_mixq_spec import MixqError, listing
+from hf_mixq.spec import MixqError, listing
 
 
 @dataclass(frozen=True)

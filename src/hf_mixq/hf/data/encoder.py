@@ -18,7 +18,7 @@ from hf_mixq.hf.data.columns import Conversation, Document, to_document
 from hf_mixq.hf.data.dates import with_fixed_date
 from hf_mixq.hf.data.sample import Extras, with_extras
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq_spec import MixqError, first_line, warn
+from hf_mixq.spec import MixqError, first_line, warn
 
 _LEAST_TOKENS = 2  # one token to read, and one to predict
 _SPARE_TOKENS = 1024  # those next to a cut may differ from the whole text's

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 from hf_mixq.hf.data.columns import Conversation, Document, Message, is_empty, json_list, normal
-from hf_mixq_spec import MixqError, first_line
+from hf_mixq.spec import MixqError, first_line
 
 Parts = list[dict[str, Any]]  # as processors take a message's content
 _COLUMNS = {f"{kind}{ending}": kind for kind in ("image", "audio", "video") for ending in ("", "s")}

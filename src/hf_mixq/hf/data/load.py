@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hf_mixq.hf.data.columns import PICK_A_COLUMN, Record, is_header, normal
+from hf_mixq.spec import MixqError, first_line, listing, warn
+from hf_mixq.spec.datasets import SUFFIXES, is_hub_id
 from hf_mixq.utils import require_file
 from hf_mixq.utils.io import reading_text, require_text, unique_keys
-from hf_mixq_spec import MixqError, first_line, listing, warn
-from hf_mixq_spec.datasets import SUFFIXES, is_hub_id
 
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _SPLITS = {"train": ("train", "training"), "test": ("test", "validation", "valid", "val", "dev", "eval")}

@@ -17,9 +17,9 @@ from hf_mixq.hf.data.images import illustrated, media_kinds, split_media
 from hf_mixq.hf.data.load import read_records
 from hf_mixq.hf.data.sample import extras_of, with_extras
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.spec import MixqError, first_line
+from hf_mixq.spec.datasets import PRESETS
 from hf_mixq.utils import preserved_randomness
-from hf_mixq_spec import MixqError, first_line
-from hf_mixq_spec.datasets import PRESETS
 
 _QUERY_EVERY = 4
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_mixq.spec import MixqError
 from hf_mixq.utils.devices import free_bytes, trim_heap
-from hf_mixq_spec import MixqError
 
 SPARING_BYTES = 256 << 20  # of the host's memory, where that is short
 _FREE_SHARE = 4

@@ -29,8 +29,8 @@ from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from hf_mixq.hf.internals import optional_file, original_conversions
 from hf_mixq.hf.model.tasks import KINDS, Task, is_encoder
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import read_json
-from hf_mixq_spec import MixqError
 
 HUB_OPTIONS = ("revision", "token", "trust_remote_code", "cache_dir", "local_files_only", "subfolder")
 

@@ -10,7 +10,7 @@ from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.structure import ModelStructure, context_length, head_counts
 from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant import Layer
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from hf_mixq.hf.model.offload import home_device, is_offloaded, read_tensor, rep
 from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales
 from hf_mixq.hf.nn.moe import Experts, InputScaledMoe, with_children
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedMatrix
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 
 @torch.no_grad()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixq.hf.model.offload import read_parameters, read_tensor
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import StoredTensor, TensorInfo
-from hf_mixq_spec import MixqError
 
 
 def checked_parameters(model: nn.Module, unloaded: Sequence[TensorInfo]) -> Iterator[tuple[str, Tensor]]:

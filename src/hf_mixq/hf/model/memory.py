@@ -11,8 +11,8 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer
 from hf_mixq.quant.scheme import ACCELERATOR_PIECE
+from hf_mixq.spec import MixqError, format_size
 from hf_mixq.utils.devices import accelerator, free_bytes, total_bytes
-from hf_mixq_spec import MixqError, format_size
 
 # Larger batches are no faster. Staying at these where they fit also keeps the output independent of free memory.
 _BATCH_TOKENS = {"cpu": 1024}

@@ -16,7 +16,7 @@ from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.settings import rope_switch, sliding_window
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import output_of
-from hf_mixq_spec import MixqError, first_line
+from hf_mixq.spec import MixqError, first_line
 
 Fields = dict[str, Any]
 SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second

@@ -14,7 +14,7 @@ from hf_mixq.hf.model.modules import as_layer, is_dense
 from hf_mixq.hf.model.tasks import Task, is_encoder, task_of
 from hf_mixq.quant import Layer, SpecialCase
 from hf_mixq.quant.layer import TOWER
-from hf_mixq_spec import MixqError, role_of
+from hf_mixq.spec import MixqError, role_of
 
 _TOWERS = re.compile(r"vision|visual|audio|image|speech|talker|multi_modal_projector|(^|\.)connector\.")
 _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 KINDS = "hf-mixq quantizes causal language models, and models for text embeddings or sequence classification."
 _POOLINGS = {

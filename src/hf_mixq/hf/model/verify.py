@@ -12,7 +12,7 @@ from hf_mixq.hf.model.hidden_states import HiddenStates, as_held
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.probe import Observation, observe, probe_ids
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq_spec import MixqError, first_line, warn
+from hf_mixq.spec import MixqError, first_line, warn
 
 _TOLERANCE = 0.01
 _HALF_TOLERANCE = 0.2  # for one block in half precision against the same in fp32; large attention scores cost this much

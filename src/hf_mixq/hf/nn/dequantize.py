@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_mixq.quant import BitPacking, Packed
 from hf_mixq.quant.types.ternary import TritPacking
-from hf_mixq_spec import first_line, warn
+from hf_mixq.spec import first_line, warn
 
 _PROBED_ROWS = 160
 _trusted: dict[tuple[object, ...], bool] = {}

@@ -13,7 +13,7 @@ from hf_mixq.hf.internals import Convertible
 from hf_mixq.hf.nn import cpu_kernel
 from hf_mixq.hf.nn.dequantize import dequantized
 from hf_mixq.quant import WORD, Packed, QTensor
-from hf_mixq_spec import MixqError
+from hf_mixq.spec import MixqError
 
 _WEIGHTS_AT_ONCE = 1 << 26  # a whole head, unpacked, could take more memory than was left free for it
 _FACTS = ("shape", "size", "ndim", "dim", "numel", "dtype", "is_floating_point", "device", "is_meta", "requires_grad")

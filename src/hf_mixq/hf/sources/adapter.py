@@ -24,6 +24,7 @@ from hf_mixq.hf.model.structure import find_block_lists
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.origin import Origin, WeightSource
+from hf_mixq.spec import MixqError, first_line, listing
 from hf_mixq.utils import (
     StoredTensor,
     TensorInfo,
@@ -33,7 +34,6 @@ from hf_mixq.utils import (
     preserved_randomness,
     read_json,
 )
-from hf_mixq_spec import MixqError, first_line, listing
 
 ADAPTER_CONFIG = "adapter_config.json"
 _CHANGE_THEIR_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import StoredTensor
-from hf_mixq_spec import MixqError
 
 _SCALES = ("_scale_inv", "_scale")  # both multiply the codes
 _OF_ACTIVATIONS = re.compile(r"[._](input_scale(_ub)?|activation_scale|output_scale)$|\.(k|v|q|kv|prob)_scale$")

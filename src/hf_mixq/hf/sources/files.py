@@ -13,9 +13,9 @@ from torch import Tensor
 from hf_mixq.hf.sources.decoded import from_fp8, from_mxfp4, is_fp8
 from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, quantization_of
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import StoredTensor, read_headers
 from hf_mixq.utils.shards import indexed_files
-from hf_mixq_spec import MixqError, first_line
 
 
 @dataclass(frozen=True)

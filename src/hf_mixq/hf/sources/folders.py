@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-from hf_mixq_spec import MixqError, first_line
+from hf_mixq.spec import MixqError, first_line
 
 _SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<repo>[^/]+)/snapshots/(?P<commit>[^/]+)(/(?P<subfolder>.+))?$")
 

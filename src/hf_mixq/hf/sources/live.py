@@ -20,8 +20,8 @@ from hf_mixq.hf.model.replace import follow_real_ties
 from hf_mixq.hf.model.structure import find_block_lists
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, text_section
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import StoredTensor, TensorInfo
-from hf_mixq_spec import MixqError
 
 
 def live_source(model: PreTrainedModel) -> WeightSource:

@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from hf_mixq.hf.sources.folders import HubAccess, LocalFolder, MemoryFolder, Snapshot, open_folder
 from hf_mixq.hf.sources.side_files import CARD, CONFIG, PROCESSOR_TEMPLATE, SideFiles
 from hf_mixq.hf.sources.tokenizers import folder_with, has_template, load_tokenizer, with_tokenizer_template
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import TensorInfo, read_json, to_json
-from hf_mixq_spec import MixqError
 
 
 @dataclass(frozen=True)

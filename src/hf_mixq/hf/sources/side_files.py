@@ -14,9 +14,9 @@ from typing import Any, Protocol
 import yaml
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES, tokenizer_class_from_name
 
+from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import to_json
 from hf_mixq.utils.io import decode_text, parse_json
-from hf_mixq_spec import MixqError, note
 
 CARD, CONFIG, GENERATION = "README.md", "config.json", "generation_config.json"
 TEMPLATE, TEMPLATE_FOLDER, TOKENIZER_CONFIG = (

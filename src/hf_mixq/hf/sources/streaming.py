@@ -15,8 +15,8 @@ from hf_mixq.hf.internals import conversions_of, ignore_unexpected, own_paramete
 from hf_mixq.hf.model.offload import compute_device, supply
 from hf_mixq.hf.model.structure import find_block_lists
 from hf_mixq.hf.sources.decoded import DecodedTensor
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import StoredTensor
-from hf_mixq_spec import MixqError, first_line
 
 
 class Streaming:

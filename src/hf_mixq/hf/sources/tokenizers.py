@@ -13,8 +13,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.side_files import PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG, SideFiles, is_template
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import write_files
-from hf_mixq_spec import MixqError, first_line
 
 _EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 

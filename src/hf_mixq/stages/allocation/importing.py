@@ -7,11 +7,11 @@ from typing import Any
 
 from hf_mixq.quant import FLOAT, BitMap, Integer, Layer, Scheme, portable_name
 from hf_mixq.quant.types.ternary import Ternary
+from hf_mixq.spec import GROUP_SIZES, MixqError, listing
 from hf_mixq.stages.allocation.plans import Plan, Problem
 from hf_mixq.stages.allocation.units import Rules, Unit
 from hf_mixq.utils import compiled
 from hf_mixq.utils.patterns import Pattern
-from hf_mixq_spec import GROUP_SIZES, MixqError, listing
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:

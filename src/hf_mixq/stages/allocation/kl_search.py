@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from hf_mixq.spec import MixqError, format_size
 from hf_mixq.stages.allocation.plans import Allocator, Plan, Sensitivities
-from hf_mixq_spec import MixqError, format_size
 
 MOST_RUNS = 3
 _AIM = 0.9  # of the limit, which leaves room for the difference between one text and another

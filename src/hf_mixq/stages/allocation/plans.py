@@ -12,10 +12,10 @@ import numpy as np
 
 from hf_mixq.quant import FLOAT, Layer, Scheme
 from hf_mixq.quant.knapsack import solve
+from hf_mixq.spec import GROUP_SIZES, MixqError, Target, format_size
+from hf_mixq.spec.roles import HARD_FLOORS
 from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with_times
 from hf_mixq.stages.allocation.units import Rules, Unit
-from hf_mixq_spec import GROUP_SIZES, MixqError, Target, format_size
-from hf_mixq_spec.roles import HARD_FLOORS
 
 _UNSPENT = 0.001
 _EMBEDDING_BITS = 3  # under it, a few rare tokens lose their meaning, which a mean KL hardly shows

@@ -12,10 +12,10 @@ from hf_mixq.quant.ranges import Ranges
 from hf_mixq.quant.scheme import FP16_MAX
 from hf_mixq.quant.types import BY_WIDTH, scheme_named
 from hf_mixq.quant.types.tensor_core import TensorCoreType
+from hf_mixq.spec import GROUP_SIZES, MixqError, Target, listing, suggest, warn
+from hf_mixq.spec.roles import HARD_FLOORS
+from hf_mixq.spec.settings import Candidates
 from hf_mixq.utils import compiled
-from hf_mixq_spec import GROUP_SIZES, MixqError, Target, listing, suggest, warn
-from hf_mixq_spec.roles import HARD_FLOORS
-from hf_mixq_spec.settings import Candidates
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6

@@ -21,6 +21,7 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
 from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.ranges import widest
+from hf_mixq.spec import MixqError, warn
 from hf_mixq.stages.calibration.compensation import Fold
 from hf_mixq.stages.calibration.fisher import BackwardPass, Batch
 from hf_mixq.stages.calibration.imatrix import RANGES, Sums, block_imatrix, token_counts
@@ -36,7 +37,6 @@ from hf_mixq.stages.calibration.statistics import (
 )
 from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.io import remove
-from hf_mixq_spec import MixqError, warn
 
 METHOD_VERSION = 18  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
+from hf_mixq.spec.settings import CalibrationSettings
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.stages.rounding.moe import POOL_WORTH
-from hf_mixq_spec.settings import CalibrationSettings
 
 # Only GPTQ's compensation is validated, but asymmetric calibration and the scales overfit too.
 AMPLIFICATION = 2.0

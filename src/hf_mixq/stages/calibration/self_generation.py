@@ -15,11 +15,11 @@ from hf_mixq.hf.data.tokenize import packaged, packaged_lines
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import ModelShell, Runner
+from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.rng import EXCERPTS, GENERATION, REASONING, draw, uniforms
 from hf_mixq.utils import new_entry, open_entry
 from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.progress import Advance, step
-from hf_mixq_spec import MixqError
 
 PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more

@@ -12,9 +12,9 @@ from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, passages
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.tokenizers import stop_tokens
-from hf_mixq_spec import MixqError, warn
-from hf_mixq_spec.datasets import describe
-from hf_mixq_spec.settings import EvaluationSettings
+from hf_mixq.spec import MixqError, warn
+from hf_mixq.spec.datasets import describe
+from hf_mixq.spec.settings import EvaluationSettings
 
 DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"

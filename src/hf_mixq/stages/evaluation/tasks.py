@@ -13,9 +13,9 @@ from torch import nn
 
 from hf_mixq.hf.model.materialize import Materializer
 from hf_mixq.hf.model.runner import ModelShell, Runner
+from hf_mixq.spec import MixqError, first_line, suggest
+from hf_mixq.spec.reports import TaskScore
 from hf_mixq.utils import preserved_randomness, read_text
-from hf_mixq_spec import MixqError, first_line, suggest
-from hf_mixq_spec.reports import TaskScore
 
 Scores = dict[tuple[str, str], Any]  # by task and metric
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")

@@ -18,10 +18,10 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import Layer, Packed, QTensor, Scheme, Stack
 from hf_mixq.quant.qtensor import packing_for
+from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.statistics import part_name
 from hf_mixq.utils import Entry, new_entry, open_entry
 from hf_mixq.utils.cache import LockedFolder, clear_folders
-from hf_mixq_spec import MixqError
 
 _ROWS_AT_ONCE = 4096
 _VECTOR, _CACHE = "vector:", "cache:"

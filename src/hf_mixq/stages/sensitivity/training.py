@@ -12,13 +12,13 @@ from torch import Tensor
 
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import Layer, portable_name
+from hf_mixq.spec import MixqError, first_line, listing
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.sensitivity.fisher import Costs, budgeted_stacks, weighted_errors, with_proxies
 from hf_mixq.utils import read_json, replacing, require_file, require_schema, to_json
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, parse_json
 from hf_mixq.utils.shards import save_tensors
-from hf_mixq_spec import MixqError, first_line, listing
 
 SCHEMA = "hf_mixq_training_stats_v1"
 _SUMMARY_KEY = "hf_mixq"

@@ -16,10 +16,10 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Integer, QTensor, Scheme, Stack
 from hf_mixq.quant.nearest import nearest
+from hf_mixq.spec import MixqError, first_line
 from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
 from hf_mixq.utils import ProcessGroup, preserved_randomness
-from hf_mixq_spec import MixqError, first_line
 
 ITERATIONS = 200
 _GPU_BATCH = 8

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hf_mixq_spec.errors import MixqError, listing, suggest
+from hf_mixq.spec.errors import MixqError, listing, suggest
 
 OWN, STOCK = "hf-mixq", "transformers"  # the runtimes with our modules and with Transformers' own
 _SERVED = ("auto-round", "gptq", "compressed-tensors")

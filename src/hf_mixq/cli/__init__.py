@@ -1,6 +1,6 @@
 """The `hf-mixq` command.
 
-Importing `hf_mixq` takes seconds, so it waits until the arguments have been checked.
+Importing torch takes seconds, so the commands are not imported until the arguments have been checked.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
-from hf_mixq_cli.arguments import build_parser, configs_of
-from hf_mixq_spec import MixqError
+from hf_mixq.cli.arguments import build_parser, configs_of
+from hf_mixq.spec import MixqError
 
 # Faults of a path or a disk.
 _USERS_TO_MEND = (
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> int:
     try:
         args.configs = configs_of(args)
-        from hf_mixq_cli.commands import COMMANDS
+        from hf_mixq.cli.commands import COMMANDS
 
         # Libraries print too, and stdout is for the result alone.
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):

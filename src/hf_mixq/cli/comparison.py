@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from hf_mixq.cli.console import quality_rows, score_rows, table
 from hf_mixq.publish.quality import headline, output_rows
-from hf_mixq_cli.console import quality_rows, score_rows, table
-from hf_mixq_spec import format_size
+from hf_mixq.spec import format_size
 
 _WIDTH, _HEIGHT = 56, 12
 Point = tuple[str, int, float, Sequence[float]]

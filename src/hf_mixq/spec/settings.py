@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hf_mixq_spec.datasets import require_dataset
-from hf_mixq_spec.errors import MixqError, listing, suggest
-from hf_mixq_spec.names import (
+from hf_mixq.spec.datasets import require_dataset
+from hf_mixq.spec.errors import MixqError, listing, suggest
+from hf_mixq.spec.names import (
     FLOAT_WIDTH,
     GROUP_SIZES,
     KV_CACHES,
@@ -28,8 +28,8 @@ from hf_mixq_spec.names import (
     runtime_of,
     whole_number,
 )
-from hf_mixq_spec.options import BUDGETS, OPTIONS, Options, checked
-from hf_mixq_spec.roles import soft_floors
+from hf_mixq.spec.options import BUDGETS, OPTIONS, Options, checked
+from hf_mixq.spec.roles import soft_floors
 
 _REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
 DEFAULT_BPW = 4.5

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from hf_mixq_spec.datasets import describe
-from hf_mixq_spec.names import parse_scheme_name
-from hf_mixq_spec.options import DTYPES, OPTIONS
+from hf_mixq.spec.datasets import describe
+from hf_mixq.spec.names import parse_scheme_name
+from hf_mixq.spec.options import DTYPES, OPTIONS
 
 
 def quantize_command(model: str, revision: str | None, options: Mapping[str, Any], dtype: object = None) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 
-from hf_mixq_spec.errors import MixqError
+from hf_mixq.spec.errors import MixqError
 
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from hf_mixq_spec.errors import MixqError
-from hf_mixq_spec.names import GGUF_PRESETS, KV_CACHES, RUNTIMES, one_of, parse_preset
-from hf_mixq_spec.sizes import parse_size
+from hf_mixq.spec.errors import MixqError
+from hf_mixq.spec.names import GGUF_PRESETS, KV_CACHES, RUNTIMES, one_of, parse_preset
+from hf_mixq.spec.sizes import parse_size
 
 StrPath = str | os.PathLike[str]
 Kind = Literal["number", "size", "count", "switch", "text", "list", "patterns", "pins", "floors", "path", "source"]

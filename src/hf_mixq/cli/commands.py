@@ -22,21 +22,21 @@ from hf_mixq.api.inspect import describe_checkpoint, summarize
 from hf_mixq.api.opening import input_paths, open_float, require_output_room, rules_for, source_folders
 from hf_mixq.api.plan import plan
 from hf_mixq.api.quantize import quantize
+from hf_mixq.cli import console
+from hf_mixq.cli.comparison import comparison_text, family_text, points_of, without_folders
 from hf_mixq.formats import ModelFile, source_folder
 from hf_mixq.publish.family import members
 from hf_mixq.publish.hub import Destination
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.plots import comparison_picture
 from hf_mixq.publish.save import push_folder
+from hf_mixq.spec import MixqError, Options, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
 from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
 from hf_mixq.utils.cache_index import contents, prune
 from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
-from hf_mixq_cli import console
-from hf_mixq_cli.comparison import comparison_text, family_text, points_of, without_folders
-from hf_mixq_spec import MixqError, Options, parse_size, resolve
 
 
 @dataclass(frozen=True)

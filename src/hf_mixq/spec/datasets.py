@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from hf_mixq_spec.errors import MixqError, suggest
+from hf_mixq.spec.errors import MixqError, suggest
 
 PRESETS = ("wikitext2", "c4", "c4-new")
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from hf_mixq_spec.errors import MixqError, suggest
-from hf_mixq_spec.names import Width, parse_width
+from hf_mixq.spec.errors import MixqError, suggest
+from hf_mixq.spec.names import Width, parse_width
 
 # The first match wins.
 _ROLES = {
