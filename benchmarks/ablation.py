@@ -41,7 +41,7 @@ def measuring_with(module, name, value):
 
 PATCHES = {
     "full": list,
-    "no-refinement": lambda: [patch("hf_mixq.stages.round.refine", lambda *_: False)],
+    "no-refinement": lambda: [patch("hf_mixq.stages.refine.refine", lambda *_: False)],
     "no-output-compensation": lambda: [
         patch.object(one, "split_rows", without_row_covariance) for one in (linear, moe)
     ],

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 
-from hf_mixq.api import artifacts
+from hf_mixq.api import result
 from hf_mixq.cli import main as run_command
 from hf_mixq.hf.data.tokenize import dataset_samples
 from hf_mixq.hf.model.materialize import round_inputs, set_weights
@@ -92,9 +92,10 @@ def main() -> None:
     args, command = parser.parse_known_args()
     shifts = Shifts()
 
-    def compare_and_finish(opened, encoder, settings, prepared, found, results, resume):
+    def compare_and_describe(job, found, results, resume):
+        opened = job.model
         start = time.process_time()
-        samples = dataset_samples(args.development, encoder, column=None, most=SAMPLES)
+        samples = dataset_samples(args.development, job.encoder, column=None, most=SAMPLES)
         ids = torch.stack([sample[:LENGTH] for sample in itertools.islice(samples, SAMPLES)])
         groups, predicted = defaultdict(list), defaultdict(float)
         for layer, scheme in found.plan:
@@ -109,12 +110,12 @@ def main() -> None:
             cells += [f"{predicted[group]:.2g}", f"{measured:.2g}", f"{predicted[group] / measured:.2f}"]
             print("|", " | ".join(map(str, cells)), "|", flush=True)
         print(f"Comparing took {time.process_time() - start:.0f} CPU seconds.")
-        artifacts.finish(opened, encoder, settings, prepared, found, results, resume)
+        return result.describe(job, found, results, resume)
 
     with (
         patch.object(linear, "calibrate_asymmetrically", shifts.calibrate),
         patch.object(moe, "calibrate_asymmetrically", shifts.calibrate),
-        patch("hf_mixq.api.quantize.finish", compare_and_finish),
+        patch("hf_mixq.api.pipeline.describe", compare_and_describe),
     ):
         raise SystemExit(run_command(["quantize", *command]))
 

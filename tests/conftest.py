@@ -11,8 +11,8 @@ import pytest
 from hypothesis import settings
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.api import artifacts
 from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.api import result
 from hf_mixq.cli import main
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import programs
@@ -72,22 +72,22 @@ def rehearsal():
     """The real rehearsal, for `rehearsing`. Elsewhere it is left out: it takes longer than a tiny model's whole run."""
     real = rehearse.rehearse
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rehearse, "rehearse", lambda *_: rehearse.Outcome())
+        patch.setattr(rehearse, "rehearse", lambda *_: rehearse.RehearsalResult())
         yield real
 
 
 @pytest.fixture(scope="session", autouse=True)
 def picture():
     """What draws a card's picture, for `rehearsing`. Elsewhere it is left out: it takes a sixth of a tiny run."""
-    real = artifacts.bits_picture
+    real = result.bits_picture
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(artifacts, "bits_picture", lambda *_: b"\x89PNG")
+        patch.setattr(result, "bits_picture", lambda *_: b"\x89PNG")
         yield real
 
 
 @pytest.fixture
 def rehearsing(rehearsal, picture, monkeypatch):
-    monkeypatch.setattr(artifacts, "bits_picture", picture)
+    monkeypatch.setattr(result, "bits_picture", picture)
     FORMATS["auto-round"].loader()  # once, and not in each fork
     monkeypatch.setattr(rehearse, "rehearse", rehearsal)
 

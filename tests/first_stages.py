@@ -2,7 +2,8 @@
 
 import torch
 
-from hf_mixq.api.opening import goal_for, open_float, open_for_work
+from hf_mixq.api.job import goal_for, open_for_work
+from hf_mixq.api.source import open_float
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.spec.settings import resolve
 from hf_mixq.stages.allocate import estimate_sensitivity

@@ -19,7 +19,7 @@ ENDLESS = r"(.*)*(.*)*(.*)*\1\2\3\d{9}"
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr("hf_mixq.api.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.pipeline.gather_samples", lambda *_: pytest.fail("calibration started"))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_refining_lowers_the_kl_and_the_saved_model_has_it(quantize, source, tmp
     monkeypatch.setitem(EFFORTS, "best", replace(EFFORTS["best"], samples_a_refining=1))
     refined = quantize(family, **options)
     assert kl_of_saved(refined, tmp_path, source(family))["mean_kl_divergence"] == pytest.approx(kl(refined), rel=0.01)
-    monkeypatch.setattr(sys.modules["hf_mixq.stages.round"], "refine", lambda *_: False)
+    monkeypatch.setattr(sys.modules["hf_mixq.stages.refine"], "refine", lambda *_: False)
     plain = quantize(family, **options)
     assert kl(refined) < kl(plain)
     for (name, one), (_, other) in zip(refined.named_buffers(), plain.named_buffers(), strict=True):
@@ -100,7 +100,7 @@ def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, 
             raise KeyboardInterrupt
 
     options, steps = LOW | {"written_samples": 0, "evaluate": False, "num_samples": 16, "seq_len": 32}, []
-    monkeypatch.setattr(sys.modules["hf_mixq.stages.round"], "refine", lambda *given: refine.refine(*given) or True)
+    monkeypatch.setattr(sys.modules["hf_mixq.stages.refine"], "refine", lambda *given: refine.refine(*given) or True)
     straight = quantize("llama", **options).state_dict()
     monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
     monkeypatch.setattr(snapshots.Snapshots, "save", save)
@@ -114,7 +114,7 @@ def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, 
 def test_an_offloaded_model_gets_the_same_norms_and_leaves_its_source_alone(quantize, source, tmp_path, monkeypatch):
     # An offloaded model writes shorter pieces, so both get the same text here.
     fresh = list(torch.randint(300, (24, 64), generator=torch.Generator().manual_seed(0)))
-    monkeypatch.setattr(sys.modules["hf_mixq.api.quantize"], "refining_samples", lambda *_: fresh)
+    monkeypatch.setattr(sys.modules["hf_mixq.api.pipeline"], "refining_samples", lambda *_: fresh)
     before = (source("llama") / "model.safetensors").read_bytes()
     disk = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"}
     for name, load in (("memory", {}), ("disk", disk)):

@@ -49,7 +49,7 @@ def test_target_size_is_a_ceiling_on_the_files(quantize, tmp_path, family, size,
 
 @pytest.mark.parametrize("options", [{"target_bpw": 1.5}, {"target_size": "10kB"}, {"overrides": {"nowhere": 8}}])
 def test_impossible_requests_fail_before_calibration(quantize, monkeypatch, options):
-    monkeypatch.setattr("hf_mixq.api.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.pipeline.gather_samples", lambda *_: pytest.fail("calibration started"))
     with pytest.raises(MixqError, match=r"range is|matches no layer"):
         quantize("llama", **options)
 

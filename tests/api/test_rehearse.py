@@ -12,7 +12,7 @@ import transformers as tf
 from transformers import conversion_mapping
 
 from hf_mixq import MixqError
-from hf_mixq.api import quantize as pipeline
+from hf_mixq.api import pipeline
 from hf_mixq.api import rehearsal as rehearse
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.auto_round import AutoRoundFormat

@@ -92,15 +92,15 @@ def test_the_uniform_figure_is_that_of_a_uniform_run(built, cli, tmp_path):
 
 
 def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli, tmp_path, monkeypatch):
-    real, made = commands.quantize, []
+    real, made = commands.run, []
 
-    def failing(model, config, source):
-        made.append(config.target_size)
+    def failing(model, source, settings, resume):
+        made.append(settings.target.size)
         if len(made) == 1:
             raise MixqError("The disk is full.")
-        return real(model, config, source=source)
+        return real(model, source, settings, resume)
 
-    monkeypatch.setattr(commands, "quantize", failing)
+    monkeypatch.setattr(commands, "run", failing)
     words = ["quantize", built / "llama", "--size", "125kB,0.14MB", "-o", out := tmp_path / "out", *QUICK]
     status, printed, _ = cli(*words)
     assert (status, [path.name for path in out.glob("[!.]*")]) == (1, ["140kB"])

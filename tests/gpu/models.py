@@ -9,8 +9,8 @@ import transformers as tf
 from tokenizers import Tokenizer, models
 
 from hf_mixq import MixedQuantConfig
-from hf_mixq.api import artifacts
 from hf_mixq.api import rehearsal as rehearse
+from hf_mixq.api import result
 
 _TOY = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256, "head_dim": 32}
 
@@ -66,9 +66,9 @@ def load(folder, device, **more):
 def chosen_device(name):
     """A context that gives the device."""
     if not importlib.util.find_spec("matplotlib"):
-        artifacts.bits_picture = lambda *_: b""
+        result.bits_picture = lambda *_: b""
     if not importlib.util.find_spec("auto_round"):  # it runs on the CPU, so nothing about the GPU is missed
-        rehearse.rehearse = lambda *_: rehearse.Outcome()
+        rehearse.rehearse = lambda *_: rehearse.RehearsalResult()
     if name == "pretend":
         from tests.gpu import pretend
 

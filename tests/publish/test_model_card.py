@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import ModelCard, RepoCard
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.api.opening import rules_for
+from hf_mixq.api.problem import rules_for
 from hf_mixq.cli.arguments import build_parser
 from hf_mixq.publish.card_merge import BEGIN, END, merge_cards
 from hf_mixq.publish.quality import as_text

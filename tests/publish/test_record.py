@@ -55,7 +55,7 @@ def test_another_file_in_the_way_is_named_and_kept(model, tmp_path, name):
 
 
 def test_the_command_names_it_before_the_work(source, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_mixq.api.quantize.gather_samples", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.pipeline.gather_samples", lambda *_: pytest.fail("calibration started"))
     out = tiny.add_files(tmp_path / "out", {"allocation.json": "mine"})
     assert "allocation.json" in cli("quantize", source("llama"), "-o", out, "--overwrite")[2]
 

@@ -24,6 +24,10 @@ def advise(*advice: str | None) -> None:
         note(text)
 
 
+def advise_on(plan: Plan, goal: Goal, estimates: Estimates | None) -> None:
+    advise(speed_advice(plan), padding_advice(plan), split_advice(goal, estimates, plan))
+
+
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
     """Of what 8 bits would free in a float embedding or head, half can go to the blocks, and half be saved."""
     if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from transformers import PreTrainedModel
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_mixq.api.opening import MaxMemory, preflight, rules_for
+from hf_mixq.api.problem import rules_for
 from hf_mixq.api.quantize import quantize
+from hf_mixq.api.source import MaxMemory, preflight
 from hf_mixq.hf.sources.loading import SourceLoader
 from hf_mixq.registration import QUANT_METHOD
 from hf_mixq.spec import OPTIONS, MixqError, Options, resolve, suggest

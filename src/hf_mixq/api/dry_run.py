@@ -11,8 +11,9 @@ from transformers.utils import cached_file
 
 from hf_mixq.api.advice import packing_advice
 from hf_mixq.api.costs import Workload
-from hf_mixq.api.opening import open_empty, with_runtime
-from hf_mixq.api.outcome import format_advice, outcome_of
+from hf_mixq.api.problem import with_runtime
+from hf_mixq.api.size_estimate import estimate_size, format_advice
+from hf_mixq.api.source import open_empty
 from hf_mixq.hf.float_model import without_leftovers
 from hf_mixq.hf.internals import optional_file
 from hf_mixq.hf.model.activation_cache import SPARING_BYTES
@@ -46,8 +47,8 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
     elif estimates:
         warn("The weight files' headers can't be read. Any tensor that the model doesn't load adds to these sizes.")
     find_file = partial(optional_file, base, **hub_options(base_options))
-    outcomes = [outcome_of(model, structure, names, one, find_file) for one in runs]
-    problem, by_label = outcomes[0].problem, {one.budget.target["label"]: one for one in outcomes}
+    estimated = [estimate_size(model, structure, names, one, find_file) for one in runs]
+    problem, by_label = estimated[0].problem, {one.budget.target["label"]: one for one in estimated}
     least, most = problem.byte_range
     work = Workload(structure, text, settings)
     source = sum(one.nbytes for one in (tensors.values() if tensors else model.parameters()))
@@ -55,7 +56,7 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "gpu": working_bytes(structure, text, sampling.seq_len, 2) + SEARCH_BYTES,
         "cpu": working_bytes(structure, text, sampling.seq_len, 4),
     }
-    lowest, serving = min(one.bpw for one in outcomes), {label: one.serving for label, one in by_label.items()}
+    lowest, serving = min(one.bpw for one in estimated), {label: one.serving for label, one in by_label.items()}
     return {
         "schema": DRY_RUN_SCHEMA,
         "model": Path(name).resolve().name if Path(name).exists() else name,
@@ -68,7 +69,7 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "bpw": {label: one.bpw for label, one in by_label.items()},
         "float_bytes": {label: sum(one.floats.values()) for label, one in by_label.items()},
         "float_reasons": {label: one.floats for label, one in by_label.items()},
-        "context_tokens": outcomes[0].serving["context_tokens"],
+        "context_tokens": estimated[0].serving["context_tokens"],
         "kv_cache_bytes": {label: one["kv_cache_bytes"] for label, one in serving.items()},
         "serving_bytes": {label: one["total_bytes"] for label, one in serving.items()},
         "calibration_tokens": work.tokens,
@@ -78,9 +79,9 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "peak_bytes": {"gpu": source + working["gpu"], "cpu": _LIBRARY_BYTES + source + working["cpu"] + SPARING_BYTES},
         **(work.on_this_machine(lowest) if estimates else {}),
         "advice": next(
-            filter(None, (packing_advice(one.problem, one.budget, one.structure) for one in outcomes)), None
+            filter(None, (packing_advice(one.problem, one.budget, one.structure) for one in estimated)), None
         ),
-        "format_advice": format_advice(model, structure, names, settings, outcomes[0]) if estimates else None,
+        "format_advice": format_advice(model, structure, names, settings, estimated[0]) if estimates else None,
     }
 
 

@@ -12,7 +12,7 @@ import transformers
 from transformers.utils import cached_file
 
 from hf_mixq.api.dry_run import dry_run
-from hf_mixq.api.opening import open_empty, source_folders
+from hf_mixq.api.source import open_empty, source_folders
 from hf_mixq.formats import ModelFile
 from hf_mixq.hf.data.sample import digest
 from hf_mixq.hf.float_model import encoder_for, saved_side_files
@@ -115,7 +115,7 @@ def quantize_family(
         if group.is_main and "error" not in results[label]:
             state.mark(label, requests[label], is_done=True)
             link_cards(output)
-        gc.collect()  # a packed model refers to itself, and the next size needs its memory
+        gc.collect()  # a run's working copies may refer to each other, and the next size needs their memory
     if group.is_main:
         link_cards(output)
     return results

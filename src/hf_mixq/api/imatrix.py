@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from hf_mixq.api.opening import open_float, open_for_work
+from hf_mixq.api.job import open_for_work
+from hf_mixq.api.source import open_float
 from hf_mixq.formats import write_imatrix
 from hf_mixq.spec import Settings
 from hf_mixq.stages.calibrate import calibrate, dataset_name, gather_samples

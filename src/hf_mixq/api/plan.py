@@ -1,28 +1,28 @@
 """Plans for several budgets from one measurement, before anything is rounded."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hf_mixq.api.advice import advise, packing_advice, padding_advice, speed_advice, split_advice
+from hf_mixq.api.advice import advise_on
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
-from hf_mixq.api.opening import goal_for, input_paths, open_float, open_for_work, prepare_format
+from hf_mixq.api.job import Job, open_job
+from hf_mixq.api.pipeline import measure
 from hf_mixq.api.rehearsal import rehearsed
+from hf_mixq.api.source import input_paths, open_float
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
-from hf_mixq.spec import GROUP_SIZES, OPTIONS, MixqError, Options, resolve
+from hf_mixq.spec import GROUP_SIZES, OPTIONS, MixqError, Options, Settings, Target, resolve
 from hf_mixq.spec.settings import targets_of
-from hf_mixq.stages.allocate import estimate_sensitivity, within_ranges
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities, nearest_uniform
-from hf_mixq.stages.calibrate import calibrate, gather_samples
-from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import fast_matmuls, replacing, to_json, write_text
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
+from hf_mixq.utils.progress import Stopwatch
 
 
 def plan(
@@ -59,12 +59,14 @@ def plan(
     Example:
         >>> hf_mixq.plan("Qwen/Qwen3-8B", [3.5, 4.5], "plan.json")["maps"]["4.5"]["predicted_kl"]
     """
-    if misplaced := sorted(load_options.keys() & OPTIONS.keys() - {"cache_dir", "trust_remote_code"}):
+    misplaced = sorted(load_options.keys() & OPTIONS.keys() - {"cache_dir", "trust_remote_code"})
+    if misplaced:
         raise MixqError(f"{misplaced[0]} is an option of the config. Pass config=MixedQuantConfig({misplaced[0]}=...).")
-    name, settings = os.fspath(model), resolve(Options() if config is None else config)
+    name = os.fspath(model)
+    settings = resolve(Options() if config is None else config)
     load_options = {"trust_remote_code": settings.loading.trust_remote_code, **load_options}
     targets = targets_of(settings.target, bpw=bpw, size=sizes, vram=vram)
-    settings, rounder = replace(settings, target=targets[0]), ROUNDERS[settings.rounding.method]
+    settings = replace(settings, target=targets[0])
     path = None if output is None else Path(output).expanduser()
     if path:
         if path.suffix == ".png":
@@ -72,44 +74,54 @@ def plan(
         for written in [path] if dry_run else [path, path.with_suffix(".png")]:
             require_new_file(written, overwrite, input_paths(name, settings))
     if dry_run:
-        document = sizes_and_costs(name, [replace(settings, target=one) for one in targets], load_options)
+        document = sizes_and_costs(name, [replace(settings, target=target) for target in targets], load_options)
         if path:
             write_text(path, to_json(document))
         return document
-
-    with torch.no_grad(), fast_matmuls():
-        process_group()  # so that each process loads onto its own GPU
-        opened, encoder = open_for_work(*open_float(name, settings, **load_options), settings)
-        opened, settings, prepared = prepare_format(opened, settings)
-        rehearsed(opened, settings, goal_for(opened, settings, prepared).problem)
-        samples = gather_samples(opened, encoder, settings.calibration, rounder)
-        problem = (goal := goal_for(opened, settings, prepared, samples.first)).problem
-        budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
-        advise(packing_advice(problem, budgets[0], opened.structure))
-        measurement = calibrate(opened, encoder, samples, problem.schemes)
-        goal = within_ranges(goal, measurement.ranges, settings.target)
-        problem = goal.problem
-        budgets = [Budget.of(problem, prepared.sized(target)) for target in targets]
-        estimates = estimate_sensitivity(opened, goal, measurement, settings.sensitivity, rounder.needs)
-    allocator, predicted = Allocator(problem, estimates.deciding), estimates.predicted
-    plans = [allocator.allocate(budget.nbytes, budget.target) for budget in budgets]
-    maps = [map_report(one, problem.rules, (estimates.deciding, predicted)) for one in plans]
-    for one, found in zip(plans, maps, strict=True):
-        advise(speed_advice(one), padding_advice(one), split_advice(goal, estimates, one))
-        nearest = nearest_uniform(one, problem.rules, lambda unit, scheme: scheme in unit.options)
-        found["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], predicted)
-    report = allocation_report(opened.source.origin.name, problem.rules, estimates.deciding, maps)
-    report["uniform"] = [_uniform_entry(label, one, predicted) for label, one in _uniform_plans(problem).items()]
-    document = dict(report)
-    if path and opened.group.is_main:
+    group = process_group()  # before loading, so that each process loads onto its own GPU
+    document = _plans(name, replace(settings, evaluation=None), targets, load_options)
+    if path and group.is_main:
         write_text(path, to_json(document))
         with replacing(path.with_suffix(".png")) as scratch:
             scratch.write_bytes(trade_off_picture(document))
     return document
 
 
-def _uniform_entry(label: str, one: Plan, predicted: Sensitivities) -> dict[str, Any]:
-    return {"scheme": label, "achieved_bpw": one.bpw, "file_bytes": one.file_bytes, "predicted_kl": one.cost(predicted)}
+@torch.no_grad()
+@fast_matmuls()
+def _plans(name: str, settings: Settings, targets: Sequence[Target], load_options: dict[str, Any]) -> dict[str, Any]:
+    def budgets(job: Job) -> list[Budget]:
+        return [Budget.of(job.goal.problem, job.prepared.sized(target)) for target in targets]
+
+    job = open_job(*open_float(name, settings, **load_options), settings)
+    budgets(job)  # a target that is out of reach is refused before the long work
+    rehearsed(job.model, job.settings, job.goal.problem)
+    measured = measure(job, Stopwatch())
+    job, estimates = measured.job, measured.estimates
+    assert estimates is not None
+    problem = job.goal.problem
+    allocator = Allocator(problem, estimates.deciding)
+    maps = []
+    for budget in budgets(job):
+        chosen = allocator.allocate(budget.nbytes, budget.target)
+        advise_on(chosen, job.goal, estimates)
+        maps.append(map_report(chosen, problem.rules, (estimates.deciding, estimates.predicted)))
+        nearest = nearest_uniform(chosen, problem.rules, lambda unit, scheme: scheme in unit.options)
+        maps[-1]["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], estimates.predicted)
+    report = allocation_report(job.model.source.origin.name, problem.rules, estimates.deciding, maps)
+    report["uniform"] = [
+        _uniform_entry(label, uniform, estimates.predicted) for label, uniform in _uniform_plans(problem).items()
+    ]
+    return dict(report)
+
+
+def _uniform_entry(label: str, uniform: Plan, predicted: Sensitivities) -> dict[str, Any]:
+    return {
+        "scheme": label,
+        "achieved_bpw": uniform.bpw,
+        "file_bytes": uniform.file_bytes,
+        "predicted_kl": uniform.cost(predicted),
+    }
 
 
 def _uniform_plans(problem: Problem) -> dict[str, Any]:

@@ -47,7 +47,7 @@ _SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RehearsalResult:
     fault: str | None = None
     failing_kinds: tuple[str, ...] = ()  # of layer, if the checkpoint would be sound with those left float
     loaders: tuple[str, ...] = ()  # that ran the small copy, in the format that will be saved
@@ -70,13 +70,13 @@ def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[
     )
 
 
-def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Outcome:
-    def run(folder: Path) -> Outcome:
+def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> RehearsalResult:
+    def run(folder: Path) -> RehearsalResult:
         try:
             return _Rehearsal(model, settings, problem, folder).run()
         except NoMiniature as error:
             if problem.rules.runtime.packs_embedding:  # only our own modules would have run, as evaluating does
-                return Outcome()
+                return RehearsalResult()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
     _require_loader_version(settings, problem)
@@ -149,7 +149,7 @@ class _Rehearsal:
         experts = self.units if self.rules.runtime.needs_packed_experts else ()
         self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # that no attempt leaves float
 
-    def run(self) -> Outcome:
+    def run(self) -> RehearsalResult:
         """Transformers reads the cache's scales for fewer models than vLLM does, which then only vLLM need load."""
         outcome = self._run()
         if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and not self.needs_stock:
@@ -157,16 +157,16 @@ class _Rehearsal:
             return self._run()
         return outcome
 
-    def _run(self) -> Outcome:
+    def _run(self) -> RehearsalResult:
         kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
         fault = self._fault(kinds) if kinds else None
         if not fault:
-            return Outcome(loaders=self.judges if kinds else ())
+            return RehearsalResult(loaders=self.judges if kinds else ())
         sound = {kind for kind in kinds if not self._fault({kind})}
         has_sound_blocks = any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units)
         if not has_sound_blocks or self._fault(sound):
-            return Outcome(fault)
-        return Outcome(fault, tuple(part for kind in sorted(kinds - sound) for part in kind))
+            return RehearsalResult(fault)
+        return RehearsalResult(fault, tuple(part for kind in sorted(kinds - sound) for part in kind))
 
     def _kinds(self, unit: Unit) -> tuple[str, ...]:
         return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))

@@ -1,5 +1,6 @@
 """What each command does."""
 
+import functools
 import sys
 import time
 from argparse import Namespace
@@ -19,9 +20,11 @@ from hf_mixq.api.export import export
 from hf_mixq.api.family import quantize_family, refuse_family
 from hf_mixq.api.imatrix import measure_imatrix
 from hf_mixq.api.inspect import describe_checkpoint, summarize
-from hf_mixq.api.opening import input_paths, open_float, require_output_room, rules_for, source_folders
+from hf_mixq.api.pipeline import run
 from hf_mixq.api.plan import plan
-from hf_mixq.api.quantize import quantize
+from hf_mixq.api.problem import rules_for
+from hf_mixq.api.room import require_output_room
+from hf_mixq.api.source import input_paths, open_float, source_folders
 from hf_mixq.cli import console
 from hf_mixq.cli.comparison import comparison_text, family_text, points_of, without_folders
 from hf_mixq.formats import ModelFile, source_folder
@@ -32,6 +35,7 @@ from hf_mixq.publish.plots import comparison_picture
 from hf_mixq.publish.save import push_folder
 from hf_mixq.spec import MixqError, Options, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
+from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
 from hf_mixq.utils.cache_index import contents, prune
 from hf_mixq.utils.devices import peak_bytes
@@ -115,24 +119,29 @@ def _quantize(args: Namespace) -> Result:
             document = dry_run(args.model, [*map(resolve, args.configs)], options)
         return Result(document, console.dry_run_text(document))
 
-    def run(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:
-        start = time.perf_counter()
-        with _load_options(args) as options:
-            model, source = open_float(args.model, settings := resolve(config), **options)
-            group.on_main(lambda: require_output_room(folder, model, source.origin, settings))
-            outcome = quantize(model, config, source=source).hf_quantizer.outcome
-            with outcome.state.resume.saving():  # each process has resume state of its own
-                group.on_main(lambda: model.save_pretrained(folder, overwrite=overwrite))
-        seconds = {**outcome.seconds, "total": time.perf_counter() - start}
-        return {**outcome.summary, "output": str(folder), "seconds": seconds, "peak_memory_bytes": _peak_memory()}
-
-    if len(args.configs) == 1:
-        refuse_family(output, first.target)
-        sources = source_folders(args.model, {"revision": args.revision})
-        group.on_main(lambda: require_output(output, sources, args.overwrite))
-        return Result(summary := run(args.configs[0], output, args.overwrite), console.summary_text(summary))
     with _load_options(args) as options:
-        sizes = quantize_family(args.model, args.configs, output, args.overwrite, options, group, run)
+        # A run leaves the model float, so all sizes of a family share one copy. None is loaded if all are finished.
+        load = functools.cache(lambda: open_float(args.model, first, **options))
+
+        def make(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:
+            start = time.perf_counter()
+            settings = resolve(config)
+            model, source = load()
+            group.on_main(lambda: require_output_room(folder, model, source.origin, settings))
+            with ResumeState() as resume:
+                result = run(model, source, settings, resume)
+            result.save(folder.expanduser(), overwrite)
+            seconds = {**result.outcome.seconds, "total": time.perf_counter() - start}
+            summary = {**result.outcome.summary, "output": str(folder), "seconds": seconds}
+            return summary | {"peak_memory_bytes": _peak_memory()}
+
+        if len(args.configs) == 1:
+            refuse_family(output, first.target)
+            sources = source_folders(args.model, {"revision": args.revision})
+            group.on_main(lambda: require_output(output, sources, args.overwrite))
+            summary = make(args.configs[0], output, args.overwrite)
+            return Result(summary, console.summary_text(summary))
+        sizes = quantize_family(args.model, args.configs, output, args.overwrite, options, group, make)
     has_failed = any("error" in size for size in sizes.values())
     return Result({"output": str(output), "sizes": sizes}, family_text(sizes), int(has_failed))
 

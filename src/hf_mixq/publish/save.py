@@ -15,9 +15,7 @@ from hf_mixq.formats import check, require_loadable
 from hf_mixq.formats.common.format import Format
 from hf_mixq.hf.internals import has_adapter, keep_experts_apart
 from hf_mixq.hf.model.key_mapping import KeyMapping, is_pooler
-from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.nn.moe import Experts
-from hf_mixq.hf.nn.qlinear import PackedMatrix
 from hf_mixq.hf.saved_config import edited_config, edited_generation_config
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin
@@ -27,6 +25,7 @@ from hf_mixq.publish.hub import Commit, Destination
 from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_output
 from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
 from hf_mixq.publish.reports import report_files
+from hf_mixq.publish.tensors import ModelTensors, of_packed_model
 from hf_mixq.quant import Layer, QuantizedLayer, QuantizedModel
 from hf_mixq.spec import REPORT_FILE, STOCK, MixqError, Reports, parse_size, suggest
 from hf_mixq.stages.rounding.results import ResumeState
@@ -53,38 +52,48 @@ class SaveState:
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
         return self
 
-    def quantized(self, model: PreTrainedModel) -> QuantizedModel:
-        """The model as it is in memory, with the source's tensors that it doesn't hold."""
-        floats = {one.key: LazyTensor(one.shape, one.dtype, partial(_unloaded, one)) for one in self.names.unloaded}
+    def quantized(self, model: PreTrainedModel, tensors: ModelTensors | None = None) -> QuantizedModel:
+        """Gives the tensors their stored names and types, and adds the source's tensors that the model doesn't hold.
+
+        By default, the `tensors` are those of the packed `model` as it is now.
+        """
+        tensors = tensors or of_packed_model(model)
+        floats = {
+            tensor.key: LazyTensor(tensor.shape, tensor.dtype, partial(_unloaded, tensor))
+            for tensor in self.names.unloaded
+        }
         layers = dict(self.unloaded_layers)
-        for name, layer_left in layers.items():
-            for part in ("weight", *layer_left.parts):
+        for name, layer in layers.items():
+            for part in ("weight", *layer.parts):
                 floats.pop(f"{name}.{part}", None)
-        for key, tensor in model.state_dict().items():
-            owner, _, part = key.rpartition(".")
-            module, source = model.get_submodule(owner), next(iter(self.names.direct.get(key, ())), None)
-            if is_pooler(key) and source is None and self.origin.folder:  # it is random
+        for key, tensor in tensors.floats.items():
+            is_stored = key in self.names.direct
+            if is_pooler(key) and not is_stored and self.origin.folder:  # it is random
                 continue
-            if key in model.all_tied_weights_keys and (source is None or not self.format.keeps_tied_copies):
+            if key in tensors.tied and not (is_stored and self.format.keeps_tied_copies):
                 continue
-            if source is None:
-                layer = self.layers.get(owner)
-                # A float part of an expert that was taken out of a fused tensor keeps that tensor's stored type.
-                fused = self.names.origins(layer) if layer and part in ("weight", "bias") else []
-                name = f"{self.names.stored_name(layer) if layer else self._stored_module(owner)}.{part}".lstrip(".")
-                source = TensorInfo(name, tuple(tensor.shape), fused[0].dtype if fused else tensor.dtype)
-            read = partial(read_tensor, module, part) if tensor.is_meta else tensor.detach
-            lazy = LazyTensor(tuple(tensor.shape), source.dtype, partial(_as_in_source, read, source))
-            if isinstance(module, PackedMatrix) and part in module.part_names:
-                known = layers[name].parts if (name := source.key.rpartition(".")[0]) in layers else {}
-                layers[name] = QuantizedLayer(module.scheme, module.packing, {**known, part: lazy})
-            else:
-                floats[source.key] = lazy
+            stored_key, stored = self._as_stored(key, tensor)
+            floats[stored_key] = stored
+        for name, layer in tensors.layers.items():
+            parts = dict(self._as_stored(f"{name}.{part}", tensor) for part, tensor in layer.parts.items())
+            stored_name = next(iter(parts)).rpartition(".")[0]
+            layers[stored_name] = replace(layer, parts=dict(zip(layer.parts, parts.values(), strict=True)))
         return QuantizedModel(edited_config(model, self.origin.config), layers, floats, self.reports)
+
+    def _as_stored(self, key: str, tensor: LazyTensor) -> tuple[str, LazyTensor]:
+        source = next(iter(self.names.direct.get(key, ())), None)
+        if source is None:
+            owner, _, part = key.rpartition(".")
+            layer = self.layers.get(owner)
+            # A float part of an expert that was taken out of a fused tensor keeps that tensor's stored type.
+            fused = self.names.origins(layer) if layer and part in ("weight", "bias") else []
+            name = f"{self.names.stored_name(layer) if layer else self._stored_module(owner)}.{part}".lstrip(".")
+            source = TensorInfo(name, tensor.shape, fused[0].dtype if fused else tensor.dtype)
+        return source.key, LazyTensor(tensor.shape, source.dtype, partial(_as_in_source, tensor.read, source))
 
     def _stored_module(self, name: str) -> str:
         """A module that had no tensors of its own, such as attention, goes by a layer within it."""
-        within = (one for key, one in self.layers.items() if key.rpartition(".")[0] == name)
+        within = (layer for key, layer in self.layers.items() if key.rpartition(".")[0] == name)
         return next((self.names.stored_name(layer).rpartition(".")[0] for layer in within), name)
 
     def side_files(self) -> dict[str, bytes]:
@@ -153,7 +162,7 @@ def save_pretrained(
     if is_main_process and distributed.is_main_process():
         with state.resume.saving():
             shard_bytes = parse_size(max_shard_size or state.format.shard_bytes, "max_shard_size")
-            _write(model, state, folder, shard_bytes, overwrite)
+            save_folder(model, state, state.quantized(model), folder, shard_bytes, overwrite)
         if push_to_hub:
             push_checkpoint(folder, destination)
 
@@ -165,7 +174,9 @@ def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
     return Destination(repo_id, **options)
 
 
-def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: int, overwrite: bool) -> None:
+def save_folder(
+    model: PreTrainedModel, state: SaveState, quantized: QuantizedModel, folder: Path, shard_bytes: int, overwrite: bool
+) -> None:
     files = state.side_files() | report_files(state.reports)
     # Saving the same model to the same place again, as after a failed upload, loses nothing. Its weights will tell.
     may_be_same = LocalFolder(folder).read(REPORT_FILE) == files.get(REPORT_FILE, b"")
@@ -174,7 +185,7 @@ def _write(model: PreTrainedModel, state: SaveState, folder: Path, shard_bytes: 
     if not may_be_same:
         require_clear_way(folder, files, has_config=not state.format.is_single_file)
     with new_checkpoint(folder, overwrite, state.record()) as draft:
-        write_checkpoint(draft, state.quantized(model), state.format, files, shard_bytes)
+        write_checkpoint(draft, quantized, state.format, files, shard_bytes)
 
 
 def kept_files(format: type[Format], side_files: Mapping[str, bytes]) -> dict[str, bytes]:

@@ -14,13 +14,10 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import ImportedImatrix, Packed, Scheme
 from hf_mixq.quant.scheme import Packing
-from hf_mixq.spec import note
 from hf_mixq.spec.settings import RoundingSettings
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibration.statistics import Needs
-from hf_mixq.stages.rounding.driver import round_model
-from hf_mixq.stages.rounding.refine import Student, refine
-from hf_mixq.stages.rounding.results import ResumeState, Rounded, RoundedModel
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 
@@ -43,9 +40,8 @@ def needs_calibration(settings: RoundingSettings, schemes: Iterable[Scheme]) -> 
     return settings.refines or needs_peaks or needs_statistics
 
 
-def round_by_plan(
-    model: FloatModel, rounder: type[Rounder], inputs: RoundingInputs, resume: ResumeState, plan: Plan
-) -> RoundedModel:
+def rounding_key(model: FloatModel, rounder: type[Rounder], inputs: RoundingInputs, plan: Plan) -> tuple[object, ...]:
+    """Everything that decides the rounded weights. A killed run finds its finished blocks by it."""
     measured = inputs.measurement
     text = measured and (
         measured.entry.folder.name,
@@ -56,33 +52,19 @@ def round_by_plan(
     )
     settings = (rounder.name, inputs.seed, inputs.imported and inputs.imported.digest)
     folding = (inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
-    key = (text, settings, folding, plan.packed, model.group)
-    results = resume.open(model.cache.path("resume", *key), plan)
-    round_model(rounder(model.runner, model.group, plan.packed, inputs), results)
-    if not measured or not (samples := inputs.refining(plan.bpw)):
-        return results
-    refined, parts = resume.open(model.cache.path("resume", *key, "refined"), plan), model.runner.structure.by_block
-    if not all(model.group.gather(all(map(refined.has, parts)))):
-        student = Student(model.runner, results, inputs.vectors)
-        if not refine(student, samples, measured.batch_size, model.group, refined.folder):
-            note("Refining did not lower the KL on the text that it kept aside, so its changes are left out.")
-            return results
-        for index in parts:
-            refined.write(index, student.rounded(index))
-    return refined
+    return text, settings, folding, plan.packed, model.group
 
 
-def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable[[Scheme], Packing]) -> int:
-    """Gives how many norms and biases it changed."""
-    changed = 0
+def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable[[Scheme], Packing]) -> None:
+    """Puts packed modules into the user's model, with the norms, biases and cache scales that belong to them."""
     for index in runner.structure.by_block:
         within = "" if index is None else runner.structure.block_name(index)
         unfuse_experts(runner.model, within)
         layers: dict[str, Packed] = {}
-        for key, vector in (rounded := results.read(index)).vectors.items():
+        rounded = results.read(index)
+        for key, vector in rounded.vectors.items():
             owner, _, name = key.rpartition(".")
             write_parameter(runner.model.get_submodule(owner), name, vector)
-            changed += 1
         for name, scales in rounded.caches.items():
             attention = runner.model.get_submodule(name)
             round_cache(attention, *scales.to(home_device(attention)).split(1))
@@ -95,4 +77,3 @@ def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable
                 found = {name: layer.map(Tensor.clone) for name, layer in found.items()}
             layers |= found
         install(runner.model, runner.structure, layers, within)
-    return changed

@@ -16,7 +16,7 @@ from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.formats.gguf.placement import SPLIT_BYTES
 from hf_mixq.formats.gguf.programs import log_probabilities
 from hf_mixq.quant.types.codebook import GGML_TYPES
-from hf_mixq.stages import round as rounding
+from hf_mixq.stages import refine as refining
 from hf_mixq.stages.rounding import driver
 from hf_mixq.utils.shards import read_headers, weight_files
 from tests import tiny
@@ -56,8 +56,8 @@ def assert_holds(files, model, folder, edit=None):
 
 
 def test_the_best_effort_refines_super_blocks_and_keeps_the_float_ggufs_norms(base, quantize, tmp_path, monkeypatch):
-    real, kept = rounding.refine, []
-    monkeypatch.setattr(rounding, "refine", lambda *given: kept.append(real(*given)) or True)
+    real, kept = refining.refine, []
+    monkeypatch.setattr(refining, "refine", lambda *given: kept.append(real(*given)) or True)
     folder, template = base("llama", True)
     options = QUICK | {"bits": "Q2_K", "rounding": "gptq", "effort": "best", "written_samples": 0, "seq_len": 16}
     model = quantize(folder, {"dtype": torch.float32}, **options, base_gguf=template)

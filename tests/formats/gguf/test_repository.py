@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.api.opening import rules_for
+from hf_mixq.api.problem import rules_for
 from hf_mixq.cli import main
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes

@@ -72,6 +72,6 @@ def test_a_template_that_only_the_processor_has_reaches_the_tokenizer(own_source
     ],
 )
 def test_a_broken_one_is_named_before_measuring(own_source, quantize, monkeypatch, name, text, cause):
-    monkeypatch.setattr("hf_mixq.api.quantize.calibrate", lambda *_: pytest.fail("calibration started"))
+    monkeypatch.setattr("hf_mixq.api.pipeline.calibrate", lambda *_: pytest.fail("calibration started"))
     with pytest.raises(MixqError, match=cause):
         quantize(tiny.add_files(own_source("llama"), {name: text}))

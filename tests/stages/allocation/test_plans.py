@@ -1,7 +1,7 @@
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.api.opening import rules_for
+from hf_mixq.api.problem import rules_for
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.spec.settings import resolve

@@ -2,7 +2,7 @@ import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.advice import speed_advice
-from hf_mixq.api.opening import rules_for
+from hf_mixq.api.problem import rules_for
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Matrix, Shapes
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_mixq import MixqError
-from hf_mixq.api import quantize as pipeline
+from hf_mixq.api import pipeline
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import packaged_lines
 from hf_mixq.hf.model.runner import Runner

@@ -129,9 +129,6 @@ class RoundedModel(LockedFolder):
         )
         return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors, caches)
 
-    def errors(self, parts: Iterable[int | None]) -> dict[str, tuple[float, float]]:
-        return {name: pair for part in parts for name, pair in self.read(part).errors.items()}
-
 
 class ResumeState:
     """A run's rounded models. They stay on disk if the run or its saving fails, and otherwise until they are saved."""

@@ -25,7 +25,6 @@ class RoundingInputs:
     seed: int
     scales_channels: bool = False
     vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
-    refining: Callable[[float], Sequence[Tensor]] = lambda _: ()  # writes the samples that a bit rate needs
     rounds_cache: bool = False  # the keys and values, to FP8
 
 

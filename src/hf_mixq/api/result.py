@@ -1,30 +1,37 @@
-"""The last stage: the packed model, its config, and the reports and card that are saved beside it."""
+"""The last stage: the quantized model with its config, its reports and its card, ready to save or to install."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
 
 from hf_mixq.api.budget import ServingMemory
+from hf_mixq.api.job import Job
 from hf_mixq.api.load import Outcome, mark_quantized
-from hf_mixq.api.opening import rules_for
+from hf_mixq.api.problem import rules_for
 from hf_mixq.formats.common.check import requirements
-from hf_mixq.formats.common.format import Format, Prepared
+from hf_mixq.formats.common.format import Format
 from hf_mixq.formats.common.layout import layout_for
-from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.auto import has_own_code
 from hf_mixq.hf.model.replace import record_ties
-from hf_mixq.hf.model.structure import is_tower
+from hf_mixq.hf.model.structure import ModelStructure, is_tower
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.saved_config import is_edited
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card import PICTURE, render_card
 from hf_mixq.publish.plots import bits_picture, width_mark, width_table
 from hf_mixq.publish.reports import allocation_report, imatrix_report, map_report, quantization_report, size_figures
-from hf_mixq.publish.save import SaveState
+from hf_mixq.publish.save import SaveState, save_folder
+from hf_mixq.publish.tensors import of_rounded_model
 from hf_mixq.quant import QuantizedModel
 from hf_mixq.quant.ranges import Ranges, large_ranges, needs_bfloat16
-from hf_mixq.spec import Figures, Reports, Settings, Summary, warn
+from hf_mixq.spec import Figures, Reports, Summary, warn
 from hf_mixq.spec.command import quantize_command
 from hf_mixq.spec.reports import Uniform
 from hf_mixq.stages.allocate import Estimates
@@ -51,68 +58,95 @@ class Findings:
     ranges: Ranges
 
 
-def finish(
-    opened: FloatModel,
-    encoder: Encoder,
-    settings: Settings,
-    prepared: Prepared,
-    found: Findings,
-    results: RoundedModel,
-    resume: ResumeState,
-) -> None:
-    """Packs the model, and gives it what it needs to save itself."""
-    model, structure, origin, plan = opened.runner.model, opened.structure, opened.source.origin, found.plan
-    rules, errors = rules_for(settings), results.errors(structure.by_block)
-    layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
-    memory = ServingMemory.of(model, prepared, settings)
-    layout = replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16(found.ranges))
-    format = prepared.build(layout)
-    vectors = install_rounded(opened.runner, results, format.packing)
-    record_ties(model, structure)
-    state = SaveState(
-        origin,
-        opened.names,
-        {layer.name: layer for layer, _ in plan},
-        format,
-        {},
-        None,
-        resume,
-        prepared.unloaded_layers,
-    )
-    quantized = state.quantized(model)
+@dataclass(frozen=True)
+class Result:
+    """A finished run. Its packed layers are in the cache, and the model is still float."""
 
-    facts = _facts(opened, encoder, settings, found) | _sizes(opened, format, quantized, memory)
-    facts["changed_vectors"], facts["warnings"] = vectors, _doubts(opened, found)
-    facts["requirements"] = requirements(format, layout, quantized, opened.runner.text_config, found.loaders)
+    model: FloatModel
+    rounded: RoundedModel
+    quantized: QuantizedModel
+    outcome: Outcome
+
+    def save(self, folder: Path, overwrite: bool) -> None:
+        """Every process must call this, since each has resume state of its own to clear."""
+        state = self.outcome.state
+        write = partial(
+            save_folder, self.model.runner.model, state, self.quantized, folder, state.format.shard_bytes, overwrite
+        )
+        with state.resume.saving():
+            self.model.group.on_main(write)
+
+    @torch.no_grad()
+    def install(self) -> None:
+        """Packs the model in place, and gives it what it needs to save itself."""
+        runner = self.model.runner
+        install_rounded(runner, self.rounded, self.outcome.state.format.packing)
+        record_ties(runner.model, runner.structure)
+        mark_quantized(runner.model, self.outcome)
+
+
+def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeState) -> Result:
+    opened = job.model
+    structure = opened.structure
+    origin = opened.source.origin
+    plan = found.plan
+    model = _as_saved(opened.runner.model, structure)
+    rules = rules_for(job.settings)
+    layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
+    layout = replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16(found.ranges))
+    format = job.prepared.build(layout)
+    layers = {layer.name: layer for layer, _ in plan}
+    state = SaveState(origin, opened.names, layers, format, {}, None, resume, job.prepared.unloaded_layers)
+    parts = [rounded.read(index) for index in structure.by_block]
+    quantized = state.quantized(model, of_rounded_model(model, structure, parts))
+
+    facts = _facts(job, model, found)
+    facts |= _sizes(opened, format, quantized, ServingMemory.of(model, job.prepared, job.settings))
+    facts["changed_vectors"] = sum(len(part.vectors) for part in parts)
+    facts["warnings"] = _doubts(opened, found)
+    loaders = (*found.loaders, *job.prepared.tried_in)
+    facts["requirements"] = requirements(format, layout, quantized, model.config.get_text_config(), loaders)
+    measured = found.inputs.measurement
+    text = dataset_name(job.settings.calibration, structure.task, measured.written if measured else 0)
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
-    shapes = {one.key: one.shape for one in shown if not (format.is_single_file and is_tower(one.key))}
+    shapes = {tensor.key: tensor.shape for tensor in shown if not (format.is_single_file and is_tower(tensor.key))}
+    errors = {name: error for part in parts for name, error in part.errors.items()}
     sensitivities = (found.estimates.deciding, found.estimates.predicted) if found.estimates else None
-    text = dataset_name(
-        settings.calibration, structure.task, found.inputs.measurement.written if found.inputs.measurement else 0
-    )
+    maps = [map_report(plan, rules, sensitivities)]
     reports = Reports(
-        allocation_report(
-            origin.name, rules, sensitivities and sensitivities[0], [map_report(plan, rules, sensitivities)]
-        ),
-        imatrix_report(plan, found.inputs.measurement, found.inputs.imported, text),
+        allocation_report(origin.name, rules, sensitivities and sensitivities[0], maps),
+        imatrix_report(plan, measured, found.inputs.imported, text),
         quantization_report(plan, errors, layout.stored_names, shapes, facts),
     )
-    is_short = found.inputs.measurement and not reports.imatrix["collection"]["collection_sufficient"]
-    if is_short and (count := len(reports.imatrix["pooled_experts"])):
+    if measured and not reports.imatrix["collection"]["collection_sufficient"] and reports.imatrix["pooled_experts"]:
+        count = len(reports.imatrix["pooled_experts"])
         warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
 
-    card = render_card(replace(quantized, reports=reports), format, opened.side_files)
+    quantized = replace(quantized, reports=reports)
+    card = render_card(quantized, format, opened.side_files)
     files = {**opened.side_files, CARD: card.encode(), PICTURE: bits_picture(plan, structure.local_name)}
     marks = {name: "".join(map(width_mark, row)) for name, row in width_table(plan, structure.local_name).items()}
-    reused = bool(found.inputs.measurement and found.inputs.measurement.reused)
-    summary = {**reports.summary, "histogram": plan.histogram, "bits_by_layer": marks, "cache_reused": reused}
-    if measured := found.inputs.measurement:
+    summary = {**reports.summary, "histogram": plan.histogram, "bits_by_layer": marks}
+    summary["cache_reused"] = bool(measured and measured.reused)
+    if measured:
         summary["calibration"] = f"{measured.collection['processed_tokens']:,} tokens ({text})"
-    mark_quantized(model, Outcome(replace(state, files=files, reports=reports), summary, found.seconds))
+    outcome = Outcome(replace(state, files=files, reports=reports), summary, found.seconds)
+    return Result(opened, rounded, quantized, outcome)
 
 
-def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Findings) -> Summary:
-    model, origin, is_text = opened.runner.model, opened.source.origin, opened.structure.task == Task.TEXT
+def _as_saved(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedModel:
+    """Returns the same modules under the checkpoint's config, which may untie the head. The model keeps its own."""
+    twin = copy.copy(model)
+    twin.config = copy.deepcopy(model.config)
+    record_ties(twin, structure)
+    return twin
+
+
+def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
+    opened = job.model
+    settings = job.settings
+    origin = opened.source.origin
+    is_text = opened.structure.task == Task.TEXT
     overfit = found.inputs.measurement.overfit if found.inputs.measurement else None
     return {
         "base_model": origin.name,
@@ -134,7 +168,7 @@ def _facts(opened: FloatModel, encoder: Encoder, settings: Settings, found: Find
         "overfit": overfit and overfit / (1 + overfit),
         "quality": found.quality,
         "uniform": found.uniform,
-        "prompt_format": encoder.prompt_format() if is_text else None,
+        "prompt_format": job.encoder.prompt_format() if is_text else None,
         "max_kl_search": [
             {"file_bytes": one.plan.file_bytes, "predicted_kl": one.predicted, "measured_kl": one.measured}
             for one in found.trials

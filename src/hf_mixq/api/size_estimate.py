@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from transformers import PreTrainedModel
 
 from hf_mixq.api.budget import ServingMemory, with_everything
-from hf_mixq.api.opening import problem_for
+from hf_mixq.api.problem import problem_for
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import is_mtp
@@ -23,7 +23,7 @@ _NAMES = {"embedding": "the embedding", "lm_head": "the head", "tower": "towers"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SizeEstimate:
     structure: ModelStructure
     problem: Problem
     budget: Budget
@@ -48,13 +48,13 @@ class Outcome:
         return 8 * left / max(weights, 1)
 
 
-def outcome_of(
+def estimate_size(
     model: PreTrainedModel,
     structure: ModelStructure,
     names: KeyMapping,
     settings: Settings,
     find_file: Callable[[str], str | None],
-) -> Outcome:
+) -> SizeEstimate:
     """Refuses a target that is out of reach."""
     format, target = format_named(settings.candidates), settings.target
     found = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
@@ -66,7 +66,7 @@ def outcome_of(
     budget = Budget.of(problem, target if target.bpw or target.size or target.vram else Target(size=most))
     size = min(problem.fixed_bytes + budget.nbytes, most)
     serving = ServingMemory.of(model, found, settings).figures(size)
-    return Outcome(
+    return SizeEstimate(
         found.structure, problem, budget, size, _floats(model, found, problem, not format.is_single_file), serving
     )
 
@@ -92,7 +92,7 @@ def _floats(model: PreTrainedModel, prepared: Prepared, problem: Problem, has_to
 
 
 def format_advice(
-    model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, settings: Settings, own: Outcome
+    model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, settings: Settings, own: SizeEstimate
 ) -> str | None:
     """Another format of the same runtime, if it would leave the blocks clearly more of the same bytes."""
     given, others = settings.candidates, {}
@@ -101,7 +101,7 @@ def format_advice(
     ):
         changed = replace(settings, target=Target(size=own.file_bytes), candidates=replace(given, format=format))
         try:
-            others[format] = outcome_of(model, structure, names, changed, lambda _: None).blocks_bpw
+            others[format] = estimate_size(model, structure, names, changed, lambda _: None).blocks_bpw
         except MixqError:
             continue
     if (

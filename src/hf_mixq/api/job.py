@@ -1,0 +1,81 @@
+"""A job is a float model with everything about its target that can be settled before the long work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_mixq.api.advice import advise, packing_advice
+from hf_mixq.api.budget import with_everything
+from hf_mixq.api.plan_files import load_map
+from hf_mixq.api.problem import problem_for, with_runtime
+from hf_mixq.formats import format_named
+from hf_mixq.formats.common.format import Prepared
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.float_model import FloatModel, open_float_model
+from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.sources.origin import WeightSource
+from hf_mixq.hf.sources.side_files import CARD
+from hf_mixq.publish.card_merge import split_card
+from hf_mixq.spec import MixqError, Settings
+from hf_mixq.stages.allocate import Goal, set_goal
+from hf_mixq.stages.evaluate import held_out_text
+from hf_mixq.stages.evaluation.data import HeldOut
+from hf_mixq.stages.rounding.rounders import ROUNDERS
+from hf_mixq.stages.rounding.rounders.rtn import Rounder
+
+
+@dataclass(frozen=True)
+class Job:
+    model: FloatModel
+    encoder: Encoder
+    settings: Settings  # with the runtime and the preset's size, which depend on the model
+    prepared: Prepared
+    goal: Goal
+    held_out: HeldOut | None  # the text to evaluate on
+
+    @property
+    def rounder(self) -> type[Rounder]:
+        return ROUNDERS[self.settings.rounding.method]
+
+
+def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings) -> Job:
+    opened, encoder = open_for_work(model, source, settings)
+    settings = with_runtime(settings, opened.structure)
+    candidates = settings.candidates
+    prepared = format_named(candidates).prepare(
+        opened, candidates.base_file, target=settings.target, has_projector=candidates.has_projector
+    )
+    prepared = with_everything(model, opened.structure, prepared, settings)
+    opened = replace(opened.with_structure(prepared.structure), names=prepared.names)
+    settings = replace(settings, target=prepared.sized(settings.target))
+    goal = goal_for(opened, settings, prepared)
+    advise(packing_advice(goal.problem, goal.budget, opened.structure))
+    return Job(opened, encoder, settings, prepared, goal, held_out_text(encoder, settings.evaluation))
+
+
+def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settings) -> tuple[FloatModel, Encoder]:
+    for_gptq = settings.rounding.method == "gptq"
+    opened, encoder = open_float_model(model, source, settings.loading, settings.calibration.seq_len, for_gptq)
+    try:
+        split_card(opened.side_files.get(CARD, b"").decode(errors="replace"))  # our card inherits its licence
+    except MixqError as error:
+        raise MixqError(f"{source.origin.name}: its {error}") from error
+    need_tokens = [name for name in ("max_kl", "written_samples") if settings.given.get(name)]
+    if settings.sensitivity == "kl":
+        need_tokens.append('sensitivity="kl"')
+    task = opened.structure.task
+    if need_tokens and task != Task.TEXT:
+        raise MixqError(
+            f"{need_tokens[0]} needs a model that predicts tokens, and this one gives {task}s. Leave it out."
+        )
+    return opened, encoder
+
+
+def goal_for(
+    model: FloatModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
+) -> Goal:
+    problem = problem_for(model.runner.model, settings, prepared, samples)
+    bit_map = load_map(settings.target.plan) if settings.target.plan else None
+    return set_goal(model, problem, settings.target, bit_map, settings.sensitivity)

@@ -1,0 +1,109 @@
+"""Poses the allocation problem of a model: its runtime, its units, and the schemes that each unit may take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from hf_mixq.api.budget import ServingMemory, with_everything
+from hf_mixq.api.plan_files import load_map
+from hf_mixq.formats import format_named
+from hf_mixq.formats.common.format import Prepared
+from hf_mixq.hf.data.sample import has_images
+from hf_mixq.hf.model.caches import require_plain_caches
+from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.structure import ModelStructure, find_structure
+from hf_mixq.quant.runtime import runtime_for
+from hf_mixq.spec import MixqError, Options, Settings, resolve, warn
+from hf_mixq.spec.names import NAMED_TYPES, runtime_of
+from hf_mixq.spec.settings import COARSE_INPUTS
+from hf_mixq.stages.allocate import pose_problem
+from hf_mixq.stages.allocation.plans import Problem
+from hf_mixq.stages.allocation.units import Rules
+
+
+def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = False) -> Settings:
+    """Switches to a runtime that loads this architecture, if the user chose none and the default one doesn't."""
+    settings = _as_planned(settings)
+    cases = sorted({layer.special_case for layer in structure.layers if layer.special_case})
+    default = settings.candidates.runtime
+    if not cases or "runtime" in settings.given or default != runtime_of(None):
+        return settings
+    runtime = runtime_for(cases)
+    if not quietly:
+        warn(f'{default} loads no packed {cases[0]}, so this checkpoint is made for runtime="{runtime}".')
+    candidates = replace(settings.candidates, runtime=runtime)
+    return replace(settings, candidates=candidates, given={**settings.given, "runtime": runtime})
+
+
+def _as_planned(settings: Settings) -> Settings:
+    """A plan keeps the format that it was made for, unless the user chose a runtime or a format."""
+    if not settings.target.plan or {"runtime", "format"} & settings.given.keys():
+        return settings
+    bit_map = load_map(settings.target.plan)
+    types = {str(scheme.width) for scheme in bit_map.schemes.values()}
+    stated = (bit_map.facts or {}).get("format") if bit_map.tool == "hf-mixq" else None
+    format = stated or next((owner for name, owner in NAMED_TYPES.items() if name in types), None)
+    if not format:
+        return settings
+    planned = resolve(Options(**settings.given, format=format))
+    if types & COARSE_INPUTS and planned.rounding.method == "gptq" and planned.given.get("scale_channels", True):
+        return replace(planned, rounding=replace(planned.rounding, scales_channels=True))
+    return planned
+
+
+def rules_for(settings: Settings) -> Rules:
+    candidates = settings.candidates
+    return Rules.of(candidates, settings.target, format_named(candidates).target(candidates.runtime))
+
+
+def problem_for(
+    model: PreTrainedModel,
+    settings: Settings,
+    prepared: Prepared,
+    samples: Sequence[Tensor] | None = None,
+    tokenizer_bytes: int = 0,
+) -> Problem:
+    """Until the `samples` have been read, this assumes that any dataset has images."""
+    _require_linear_blocks(model, prepared.structure)
+    if settings.rounding.rounds_cache:
+        require_plain_caches(model, prepared.structure)
+    sees_images = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
+    rules = replace(rules_for(settings), has_images=sees_images)
+    memory = ServingMemory.of(model, prepared, settings)
+
+    def posed(variant: Prepared) -> Problem:
+        other_bytes = variant.other_bytes + tokenizer_bytes
+        problem = pose_problem(variant.structure, model.config.get_text_config(), rules, other_bytes)
+        return replace(problem, usual_time=prepared.usual_time, largest_file=memory.largest_file)
+
+    if prepared.padded is None:
+        return posed(prepared)
+    padded = posed(prepared.padded)
+    try:
+        return replace(posed(prepared), padded=padded)
+    except MixqError:  # the types that the user named fit the experts only if those are padded
+        return padded
+
+
+def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) -> None:
+    listed = sum(layer.weights for layer in structure.layers if layer.block is not None)
+    parameters = dict(model.get_submodule(structure.block_list).named_parameters(structure.block_list))
+    share = 1 - listed / sum(parameter.numel() for parameter in parameters.values())
+    if share > 0.5:
+        packable = {layer.parameter for layer in structure.layers}
+        largest = max(parameters.keys() - packable, key=lambda name: (parameters[name].numel(), name))
+        raise MixqError(
+            f"{share:.0%} of the blocks' weights, such as {largest}, are in no linear layer and no layout of experts "
+            "that hf-mixq knows, so they would stay float. Use another tool for this architecture."
+        )
+
+
+def rough_problem(model: PreTrainedModel, settings: Settings, stored_config: Mapping[str, Any]) -> Problem:
+    """Poses the problem from the architecture alone, before any weight has been read."""
+    structure = find_structure(model)
+    settings = with_runtime(settings, structure, quietly=True)
+    outline = format_named(settings.candidates).outline(model, structure, KeyMapping({}, {}, []), stored_config)
+    return problem_for(model, settings, with_everything(model, structure, outline, settings))
