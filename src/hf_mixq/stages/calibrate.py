@@ -32,8 +32,8 @@ from hf_mixq.stages.rounding.rounders.rtn import Rounder
 
 _FILLING = "The model writes the {} samples that the dataset lacks, unless written_samples=0 (--written-samples 0)."
 _MOST_ROUNDS = 8
-_STEP = 16  # samples; so that slightly other sums on another machine seldom change how many are drawn
-_SEEDS = 2**32  # that users can give
+_STEP = 16  # samples are added in multiples of this, so that float noise between machines seldom changes how many
+_SEEDS = 2**32  # users' seeds are below this, so adding a multiple of it gives a seed that no user can give
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,25 @@ class Samples:
     sampling: Sampling
     supply: SampleBuffer
     settings: CalibrationSettings
-    most: int  # that every layer may be rounded on
-    written: int  # of the first round
+    most: int  # the most samples that rounding may use, apart from further rounds for experts
+    written: int  # how many samples the model wrote to add to the first round
     writes: bool  # whether the model may write what else is needed
-    given: Sequence[Tensor]  # the dataset's plain text in the first round, which written text goes on from
+    given: Sequence[Tensor]  # the dataset's plain text in the first round, which generated text continues
 
     @property
     def first(self) -> list[Tensor]:
-        """Those of the first round. Further rounds follow only while experts lack coverage."""
+        """The samples of the first round. Further rounds follow only while experts lack coverage."""
         return self.supply.first(self.sampling.num_samples)
 
 
 def dataset_name(settings: CalibrationSettings, task: Task, written: int) -> str:
-    own = (
+    origin = (
         "written by the model itself"
         if task == Task.TEXT
         else "model-written passages and queries that come with hf-mixq"
     )
-    added = f" and {written} samples {own}" if written else ""
-    return own if settings.dataset is None else describe(settings.dataset) + added
+    added = f" and {written} samples {origin}" if written else ""
+    return origin if settings.dataset is None else describe(settings.dataset) + added
 
 
 def _most(runner: Runner, encoder: Encoder, settings: CalibrationSettings) -> int:
@@ -67,7 +67,7 @@ def _most(runner: Runner, encoder: Encoder, settings: CalibrationSettings) -> in
 
 
 def dataset_supply(runner: Runner, encoder: Encoder, settings: CalibrationSettings) -> Iterator[Tensor]:
-    """As many of the dataset's samples as a run may ask for."""
+    """Yields as many of the dataset's samples as a run may ask for."""
     has_experts = any(layer.expert_group for layer in runner.structure.layers)
     most = (settings.max_samples or _MOST_ROUNDS * settings.num_samples) if has_experts else settings.num_samples
     most = max(most, _most(runner, encoder, settings) - settings.written_samples)
@@ -89,7 +89,7 @@ def _supply(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) 
 
 
 def _tell_if_short(first: Sequence[Tensor], settings: CalibrationSettings, length: int | None, is_filled: bool) -> None:
-    """Samples have no fixed `length` if each is one record."""
+    """Tells the user if the dataset is too short. `length` is None if each sample is one record, of any length."""
     wanted = settings.num_samples
     if is_filled:
         if len(first) < wanted:
@@ -97,29 +97,36 @@ def _tell_if_short(first: Sequence[Tensor], settings: CalibrationSettings, lengt
     elif length is None:
         if len(first) < (wanted if settings.dataset is not None else min(wanted, settings.effort.samples)):
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
-    elif (tokens := sum(map(len, first))) < wanted * length:
-        warn(
-            f"The dataset gives {tokens} tokens, where {wanted} × {length} = "
-            f"{wanted * length} were asked for. Quality may suffer."
-        )
+    else:
+        tokens = sum(map(len, first))
+        if tokens < wanted * length:
+            warn(
+                f"The dataset gives {tokens} tokens, where {wanted} × {length} = "
+                f"{wanted * length} were asked for. Quality may suffer."
+            )
 
 
 def gather_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, rounder: type[Rounder]
 ) -> Samples:
     require_gradients(model.runner)
-    is_text, for_gptq = model.structure.task == Task.TEXT, rounder.needs is Needs.HESSIANS
-    wanted, length, supply = settings.num_samples, encoder.length, SampleBuffer(_supply(model, encoder, settings))
-    if not (first := supply.first(wanted)):
+    is_text = model.structure.task == Task.TEXT
+    for_gptq = rounder.needs is Needs.HESSIANS
+    wanted = settings.num_samples
+    length = encoder.length
+    supply = SampleBuffer(_supply(model, encoder, settings))
+    first = supply.first(wanted)
+    if not first:
         raise MixqError(
             f"dataset ({describe(settings.dataset)}) holds no text. Give some, or leave it out and the model "
             "writes its own."
         )
     is_plain = is_text and not any(map(extras_of, first))
     writes = is_plain and for_gptq and (settings.fills or settings.dataset is None)
-    total = wanted + settings.written_samples * is_text
+    total = wanted + settings.written_samples if is_text else wanted
     added = total - (len(first) if writes else wanted)
-    if (count := len(first) + added) < model.group.size:
+    count = len(first) + added
+    if count < model.group.size:
         raise MixqError(f"{count} samples can't be shared by {model.group.size} processes. Give more samples.")
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{rounder.name}" takes no images. Use rounding="gptq", or text alone.')
@@ -143,7 +150,7 @@ def gather_samples(
 def refining_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, samples: Samples, bpw: float
 ) -> list[Tensor]:
-    """Self-generated text that rounding doesn't see. There is none with images, whose calibration it could undo."""
+    """Generates text that rounding doesn't see. Runs with images get none, as refining could undo their calibration."""
     count = settings.effort.refining_samples(samples.sampling.num_samples, bpw)
     if not count or model.structure.task != Task.TEXT or any(map(extras_of, samples.first)):
         return []
@@ -152,25 +159,24 @@ def refining_samples(
 
 
 def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: Iterable[Scheme] = ()) -> Measurement:
-    """`schemes` are those that may be chosen."""
+    """Measures the model on `samples`, and adds more if GPTQ would overfit. `schemes` are the candidates."""
     roundings = {scheme.as_served().inputs for scheme in schemes}
     input_types = tuple(place for place, rounding in enumerate(INPUT_TYPES) if rounding in roundings)
     # An imatrix may go to other tools, so it is of the text as given. An embedding model fared worse with swaps.
     swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
     swappable = encoder.ordinary[: None if swaps else 0]
-    found = measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
-    given, weight = set(map(id, samples.given)), samples.settings.effort.dataset_weight
-    found = replace(
-        found, written=samples.written, weights=[weight if id(one) in given else 1 for one in samples.first]
-    )
+    measured = measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
+    given = set(map(id, samples.given))
+    weights = [samples.settings.effort.dataset_weight if id(sample) in given else 1 for sample in samples.first]
+    measured = replace(measured, written=samples.written, weights=weights)
     if model.structure.task == Task.TEXT:
-        found = replace(found, other_languages=_other_languages(encoder))
-    overfit = measured_overfit(found, model.structure, top_k(model.runner.text_config)) if swaps else None
-    return found if overfit is None else _with_more_text(model, encoder, samples, found, overfit)
+        measured = replace(measured, other_languages=_other_languages(encoder))
+    overfit = measured_overfit(measured, model.structure, top_k(model.runner.text_config)) if swaps else None
+    return measured if overfit is None else _with_more_text(model, encoder, samples, measured, overfit)
 
 
 def _other_languages(encoder: Encoder) -> list[Tensor]:
-    """Two short samples of the package's prompts that are not in plain ASCII."""
+    """Returns two short samples of the package's prompts that are not in plain ASCII."""
     prompts = packaged("prompts.jsonl", encoder, as_prompt=True)
     records = packaged_lines("prompts.jsonl")
     foreign = [ids for ids, record in zip(prompts, records, strict=True) if not str(record).isascii()]
@@ -179,7 +185,7 @@ def _other_languages(encoder: Encoder) -> list[Tensor]:
 
 
 def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Ranges:
-    """For a run that rounds without statistics. Its types must still hold the activations."""
+    """Measures the activations' ranges for a run without statistics, whose types must still not overflow."""
     if settings.dataset is None:
         return measure_ranges(model, own_samples(encoder))
     given = itertools.islice(dataset_supply(model.runner, encoder, settings), settings.num_samples)
@@ -189,8 +195,10 @@ def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSetti
 def _with_more_text(
     model: FloatModel, encoder: Encoder, samples: Samples, measured: Measurement, overfit: float
 ) -> Measurement:
-    """From the dataset while it lasts, and then self-generated."""
-    settings, first, read = samples.settings, measured.first_round, measured.collection["processed_samples"]
+    """Adds samples until the overfit is small enough: the dataset's while it lasts, and then generated ones."""
+    settings = samples.settings
+    first = measured.first_round
+    read = measured.collection["processed_samples"]
     lacking = _STEP * math.ceil(first * (overfit / settings.effort.overfit - 1) / _STEP)
     count = model.group.gather(max(min(lacking, samples.most - samples.sampling.num_samples), 0))[0]
     given = [] if settings.dataset is None else samples.supply.first(read + count)[read:]
@@ -199,7 +207,8 @@ def _with_more_text(
     if rest and settings.dataset is not None:
         note(_FILLING.format(rest))
     written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text", samples.given)
-    if added := given + written:
+    added = given + written
+    if added:
         swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]
         measured = replace(measured, added=added, added_swapped=swapped, written=measured.written + len(written))
         weights = [settings.effort.dataset_weight] * len(given) + [1] * len(written)

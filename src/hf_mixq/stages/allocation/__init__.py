@@ -1,1 +1,1 @@
-"""Tables in, a plan out."""
+"""Chooses a scheme for each unit, from tables of sizes and sensitivities."""

@@ -15,9 +15,10 @@ from hf_mixq.utils.patterns import Pattern
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
-    """The map as it is where the runtime allows; elsewhere the nearest scheme that is no narrower."""
+    """Follows the map where the runtime allows. Elsewhere it takes the nearest scheme that is no narrower."""
     asked = _match_names(bit_map, problem, other_modules)
-    units, choices = [], []
+    units = []
+    choices = []
     changes: list[dict[str, Any]] = []
     for unit in problem.units:
         wishes = [_spelt(asked[layer.name], problem.rules) for layer in unit.layers]
@@ -40,17 +41,18 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
 
 
 def _spelt(wish: Scheme, rules: Rules) -> Scheme:
-    """A number of bits in the runtime's own type of that width, if it has one."""
-    own = rules.runtime.spellings(wish)[0]
-    return own.grouped(wish.group_size, wish.sym) if own.width == wish.width and not wish.is_float else wish
+    """Translates a plain bit width into the runtime's own type of that width, if it has one."""
+    native = rules.runtime.spellings(wish)[0]
+    return native.grouped(wish.group_size, wish.sym) if native.width == wish.width and not wish.is_float else wish
 
 
 def _spellings(layer: Layer, bit_map: BitMap) -> Iterator[str]:
-    """Names that can stand for this layer in a map, the most exact first."""
+    """Yields the names that can stand for this layer in a map, the most exact first."""
     name = portable_name(layer.name)
     yield name
     if layer.expert_group:
-        expert_group, projection = portable_name(layer.expert_group), name.rpartition(".")[2]
+        expert_group = portable_name(layer.expert_group)
+        projection = name.rpartition(".")[2]
         yield f"{expert_group}.{projection}"
         if projection != "down_proj":
             yield f"{expert_group}.gate_up_proj"
@@ -63,15 +65,16 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
     entries = _portable_entries(bit_map)
     known = {portable_name(name) for name in other_modules}
     patterns = _regex_entries(bit_map)
-    asked, absent = {}, []
+    asked = {}
+    absent = []
     for unit in problem.units:
         for layer in unit.layers:
             spellings = list(_spellings(layer, bit_map))
             known.update(spellings)
-            found = [entries[name] for name in spellings if name in entries]
-            found += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]
-            if found:
-                asked[layer.name] = found[0]
+            matches = [entries[name] for name in spellings if name in entries]
+            matches += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]
+            if matches:
+                asked[layer.name] = matches[0]
             elif layer.block is None or unit.float_reason:
                 asked[layer.name] = FLOAT
             elif bit_map.default:
@@ -81,8 +84,9 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
     regexes = {pattern.text for pattern in patterns}
     foreign = [name for name in bit_map.schemes if portable_name(name) not in known and name not in regexes]
     if absent or foreign:
-        sides = [f"Only in the map: {listing(foreign)}."] * bool(foreign)
-        sides += [f"Only in the model: {listing(absent)}."] * bool(absent)
+        sides = [f"Only in the map: {listing(foreign)}."] if foreign else []
+        if absent:
+            sides.append(f"Only in the model: {listing(absent)}.")
         raise MixqError(f"This {bit_map.tool} map is for another model. {' '.join(sides)} Make a plan for this one.")
     return asked
 
@@ -90,7 +94,8 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
 def _portable_entries(bit_map: BitMap) -> dict[str, Scheme]:
     names: dict[str, str] = {}
     for name, scheme in bit_map.schemes.items():
-        if bit_map.schemes[twin := names.setdefault(portable_name(name), name)] != scheme:
+        twin = names.setdefault(portable_name(name), name)
+        if bit_map.schemes[twin] != scheme:
             raise MixqError(f"The map's {twin} and {name} are one layer, with different schemes. Remove one.")
     return {portable: bit_map.schemes[name] for portable, name in names.items()}
 
@@ -102,6 +107,7 @@ def _regex_entries(bit_map: BitMap) -> dict[Pattern, Scheme]:
 
 
 def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str]:
+    """Returns the unit's scheme, and the reason to report for a layer that asked for another."""
     widest = max(wishes, key=lambda scheme: (scheme.bits, -scheme.group_size))
     reason = "fused with a wider layer" if len(set(wishes)) > 1 else "hf-mixq scales by group, not by row"
     if unit.pinned:
@@ -109,17 +115,23 @@ def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str
     if widest.is_float:
         return FLOAT, reason
     if widest.bits < unit.hard_floor:
-        widest, reason = _spelt(Integer(unit.hard_floor, widest.group_size), rules), "hard floor"
+        widest = _spelt(Integer(unit.hard_floor, widest.group_size), rules)
+        reason = "hard floor"
     size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
     groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
     if widest.group_size > 0 and not widest.has_own_groups:
         groups.insert(0, size)
-    if not (objection := unit.objection(scheme := widest.grouped(groups[0], widest.sym), rules)):
+    scheme = widest.grouped(groups[0], widest.sym)
+    objection = unit.objection(scheme, rules)
+    if not objection:
         return scheme, reason
-    for width in (one for one in (Ternary(), *map(Integer, range(2, 9))) if one.bits >= widest.bits):
+    for width in (Ternary(), *map(Integer, range(2, 9))):
+        if width.bits < widest.bits:
+            continue
         for group in groups:
             for sym in (widest.sym, True):
-                schemes = (one.grouped(group, sym) for one in rules.runtime.spellings(width))
-                if fitting := next((one for one in schemes if not unit.objection(one, rules)), None):
-                    return fitting, objection
+                for spelling in rules.runtime.spellings(width):
+                    scheme = spelling.grouped(group, sym)
+                    if not unit.objection(scheme, rules):
+                        return scheme, objection
     return FLOAT, objection

@@ -8,10 +8,10 @@ from hf_mixq.spec import MixqError, format_size
 from hf_mixq.stages.allocation.plans import Allocator, Plan, Sensitivities
 
 MOST_RUNS = 3
-_AIM = 0.9  # of the limit, which leaves room for the difference between one text and another
-_NEAR_ENOUGH = 0.8
+_AIM = 0.9  # a run aims at this share of the limit, since the KL differs from one text to another
+_NEAR_ENOUGH = 0.8  # a KL between this share of the limit and the limit ends the search
 _LAST_AIM = 0.75  # when no run has passed yet, the last must not miss
-_FIRST_RATIO = 1.1  # of measured to predicted KL, until one has been measured
+_FIRST_RATIO = 1.1  # the assumed ratio of measured to predicted KL, until a run has measured it
 _PRECISION = 1e-4
 
 
@@ -36,11 +36,12 @@ def search_for_kl(
         trials.append(Trial(plan, plan.cost(predicted), run(plan)))
         if _NEAR_ENOUGH * limit <= trials[-1].measured <= limit:
             break
-    if all(trial.measured > limit for trial in trials):  # a forecast can be far off, and only this plan settles it
+    if all(trial.measured > limit for trial in trials):  # a forecast can be far off, so try the largest plan too
         widest = _smallest(allocator, predicted, -math.inf, limit)
         if all(trial.plan.choices != widest.choices for trial in trials):
             trials.append(Trial(widest, widest.cost(predicted), run(widest)))
-    if passing := [trial.plan for trial in trials if trial.measured <= limit]:
+    passing = [trial.plan for trial in trials if trial.measured <= limit]
+    if passing:
         return min(passing, key=lambda plan: plan.file_bytes), trials
     best = min(trials, key=lambda trial: trial.measured)
     raise MixqError(
@@ -51,7 +52,7 @@ def search_for_kl(
 
 
 def _forecast(trials: list[Trial], aim: float) -> float:
-    """The predicted KL that should measure as `aim`."""
+    """Returns the predicted KL that should measure as `aim`, by a power law through the two nearest trials."""
     usable = [trial for trial in trials if trial.predicted > 0 and trial.measured > 0]
     if not usable:
         return aim / _FIRST_RATIO
@@ -63,6 +64,7 @@ def _forecast(trials: list[Trial], aim: float) -> float:
 
 
 def _smallest(allocator: Allocator, predicted: Sensitivities, forecast: float, limit: float) -> Plan:
+    """Bisects the budget for the smallest plan whose predicted KL is within `forecast`, or gives the largest."""
     target = {"label": f"KL {limit:g}", "max_kl": limit}
     low, high = allocator.problem.byte_range
     best = allocator.allocate(low, target)
@@ -70,9 +72,11 @@ def _smallest(allocator: Allocator, predicted: Sensitivities, forecast: float, l
         return best
     best = allocator.allocate(high, target)
     while high - low > max(_PRECISION * high, 1) and best.cost(predicted) <= forecast:
-        plan = allocator.allocate(middle := (low + high) // 2, target)
+        middle = (low + high) // 2
+        plan = allocator.allocate(middle, target)
         if plan.cost(predicted) <= forecast:
-            high, best = middle, plan
+            high = middle
+            best = plan
         else:
             low = middle
     return best

@@ -17,19 +17,19 @@ from hf_mixq.spec.roles import HARD_FLOORS
 from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with_times
 from hf_mixq.stages.allocation.units import Rules, Unit
 
-_UNSPENT = 0.001
+_UNSPENT = 0.001  # the share of its budget that a preset may leave unused
 _EMBEDDING_BITS = 3  # under it, a few rare tokens lose their meaning, which a mean KL hardly shows
-_SIDE = 1024  # of a matrix that every scheme fits
+_SIDE = 1024  # schemes' sizes are compared on a square matrix of this side, which all of them fit
 
 
 @dataclass(frozen=True)
 class Sensitivities:
-    """What each scheme costs each layer. Float costs nothing."""
+    """Holds the cost of each scheme for each layer. Float costs nothing."""
 
     source: str
     costs: Mapping[str, Mapping[Scheme, float]]
     proxied: frozenset[str] = frozenset()  # layers without a measurement of their own
-    scale: float = 1.0  # what put the proxied sensitivities on the scale of the measured ones
+    scale: float = 1.0  # the factor that put the proxied sensitivities on the scale of the measured ones
 
     def of(self, unit: Unit, scheme: Scheme) -> float:
         return 0.0 if scheme.is_float else sum(self.costs[layer.name][scheme] for layer in unit.layers)
@@ -38,7 +38,7 @@ class Sensitivities:
 @dataclass(frozen=True)
 class Plan:
     units: Sequence[Unit]
-    choices: Sequence[Scheme]  # one a unit
+    choices: Sequence[Scheme]  # one for each unit
     other_bytes: int  # what the weight files hold besides the units' layers, headers included
     target: Mapping[str, Any] = field(default_factory=dict)
     gap: float = 0.0
@@ -94,17 +94,21 @@ class Plan:
 
 @dataclass(frozen=True)
 class Problem:
-    """Everything about an allocation that is known before measuring."""
+    """Holds everything about an allocation that is known before measuring."""
 
     units: Sequence[Unit]
     rules: Rules
     other_bytes: int
     top_k: int = 1  # experts that a token runs
     tied: bool = False
-    unsplit: Sequence[Unit] = ()  # with the schemes that one rank would allow, if the default split rules some out
-    usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
-    largest_file: Callable[[int, int], int] | None = None  # that some memory serves; it refuses one under a least size
-    padded: "Problem | None" = None  # the same with dead neurons in the experts, which then have more options
+    # The units with all the options of a single rank, if the default tensor-parallel split rules some out.
+    unsplit: Sequence[Unit] = ()
+    # Gives the decoding time that is usual for other tools' files, from the file's size and its preset.
+    usual_time: Callable[[int, str | None], float] | None = None
+    # Gives the largest file that so much memory can serve. It raises if that is under the second argument.
+    largest_file: Callable[[int, int], int] | None = None
+    # The same problem with the experts padded by dead neurons, so that more schemes fit them.
+    padded: "Problem | None" = None
 
     @cached_property
     def budgeted(self) -> list[Unit]:
@@ -134,7 +138,7 @@ class Problem:
 
     @property
     def freest_units(self) -> Sequence[Unit]:
-        """The units with every option that they have in some form of this problem."""
+        """The units with their widest choice of options: padded if possible, or else without the split's limits."""
         return self.padded.units if self.padded else self.unsplit or self.units
 
     @property
@@ -174,13 +178,14 @@ class Problem:
             )
         if rules.bits or rules.overrides:
             return "Raise it, or loosen `bits` and `overrides`."
-        return f"Raise it, or {way}." if (way := rules.runtime.to_go_smaller) else "Raise it."
+        way = rules.runtime.to_go_smaller
+        return f"Raise it, or {way}." if way else "Raise it."
 
     def plan(self, choices: Sequence[Scheme], **details: Any) -> Plan:
         return Plan(self.units, choices, self.other_bytes, **details)
 
     def uniform(self, scheme: Scheme) -> Plan:
-        """Every unit at the option nearest to `scheme`, and no narrower if it can be helped."""
+        """Gives every unit its option nearest to `scheme`, and a narrower one only if it has no other."""
 
         def distance(option: Scheme) -> tuple[bool, bool, float, int, bool]:
             apart = abs(option.group_size - scheme.group_size)
@@ -202,7 +207,8 @@ class Budget:
             return cls(
                 problem.budget_for_size(fitting), {"label": label, "target_size": fitting, "target_vram": target.vram}
             )
-        if size := target.size:
+        size = target.size
+        if size:
             label = target.preset or format_size(size).replace(" ", "")
             return cls(problem.budget_for_size(size, target.preset), {"label": label, "target_size": size})
         assert target.bpw is not None
@@ -219,10 +225,13 @@ class Allocator:
         self.problem = problem
         self._sensitivities = sensitivities
         self._padded = Allocator(problem.padded, sensitivities) if problem.padded else None
-        units, floors = problem.budgeted, problem.rules.floors
+        units = problem.budgeted
+        floors = problem.rules.floors
         shape = (len(units), max(len(unit.options) for unit in units))
-        self.costs, self.sizes = np.full(shape, np.inf), np.zeros(shape, np.int64)
-        self.shortfalls, self.are_harsh = np.zeros(shape), np.zeros(shape, bool)
+        self.costs = np.full(shape, np.inf)
+        self.sizes = np.zeros(shape, np.int64)
+        self.shortfalls = np.zeros(shape)  # bits under the floors, beyond those that the unit can't avoid
+        self.are_harsh = np.zeros(shape, bool)  # options that put an untied embedding under `_EMBEDDING_BITS`
         times = problem.rules.runtime.kernel_times
         self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
         for row, unit in enumerate(units):
@@ -251,22 +260,27 @@ class Allocator:
 
     def _solve(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
         costs = np.where(self.shortfalls > 0, np.inf, self.costs)
-        kinder = np.where(self.are_harsh, np.inf, costs)
-        if 8 * budget_bytes >= _EMBEDDING_BITS * self.problem.weights and self._least_bytes(kinder) <= budget_bytes:
-            costs = kinder
+        without_harsh = np.where(self.are_harsh, np.inf, costs)
+        if (
+            8 * budget_bytes >= _EMBEDDING_BITS * self.problem.weights
+            and self._least_bytes(without_harsh) <= budget_bytes
+        ):
+            costs = without_harsh
         if self._least_bytes(costs) > budget_bytes:
-            # The floors don't fit. Make the smallest breach dearer than any loss of quality.
+            # The floors don't fit. Make the smallest violation cost more than any loss of quality.
             worst = np.where(np.isfinite(self.costs), self.costs, 0).max(1).sum() or 1.0
             costs = self.costs + worst * self.shortfalls / self.shortfalls[self.shortfalls > 0].min()
         # One byte under the largest size keeps at least one layer packed where float is a choice for all of them.
         if all(FLOAT in unit.options for unit in self.problem.budgeted):
             budget_bytes = min(budget_bytes, self.problem.byte_range[1] - 1)
         if self.times is None:
-            solution, trade = solve(costs, self.sizes, budget_bytes), None
+            solution = solve(costs, self.sizes, budget_bytes)
+            trade = None
         else:
             preset = target["label"] if self.problem.rules.fills_budget else None
-            usual = (time := self.problem.usual_time) and time(self.problem.fixed_bytes + budget_bytes, preset)
-            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs, usual or 0)
+            usual_time = self.problem.usual_time
+            usual = usual_time(self.problem.fixed_bytes + budget_bytes, preset) if usual_time else 0
+            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs, usual)
         columns = iter(self._filled(solution.choices, costs, budget_bytes))
         choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
         return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
@@ -275,22 +289,25 @@ class Allocator:
         return float(np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum())
 
     def _filled(self, choices: Any, costs: Any, budget_bytes: int) -> Any:
-        """A preset promises its size, so what speed has left unspent goes to the layers that gain most for it."""
-        choices, rows = np.array(choices), np.arange(len(costs))
+        """Spends the bytes that favouring fast types left over, best gain per byte first: a preset promises a size."""
+        choices = np.array(choices)
+        rows = np.arange(len(costs))
         while self.problem.rules.fills_budget:
             room = budget_bytes - self.sizes[rows, choices].sum()
-            added, gains = self.sizes - self.sizes[rows, choices, None], costs[rows, choices, None] - costs
+            added = self.sizes - self.sizes[rows, choices, None]
+            gains = costs[rows, choices, None] - costs
             worth = np.where((added > 0) & (added <= room) & (gains > 0), gains / np.maximum(added, 1), 0)
             if room <= _UNSPENT * budget_bytes or not worth.any():
                 break
-            row, choices[row] = np.unravel_index(worth.argmax(), worth.shape)
+            row, column = np.unravel_index(worth.argmax(), worth.shape)
+            choices[row] = column
         return choices
 
 
 def nearest_uniform(
     plan: Plan, rules: Rules, allows: Callable[[Unit, Scheme], bool] = lambda *_: True
 ) -> tuple[Scheme, Plan] | None:
-    """Of the schemes that most of the blocks' weights can take, the one whose size is nearest to the plan's.
+    """Finds the scheme that is nearest to the plan in size, among those that most of the blocks' weights can take.
 
     The embedding, the head and the layers that can't take it stay as the plan has them.
     """
@@ -305,8 +322,10 @@ def nearest_uniform(
     # Where activations are rounded, weight-only integers would be no fair baseline.
     widths = (rules.bits if any(scheme.inputs for _, scheme in free) else None) or rules.runtime.widths
     schemes = dict.fromkeys(width.grouped(group) for width in widths for group in GROUP_SIZES)
-    for scheme in sorted(schemes, key=lambda one: abs(one.packed_bytes(_SIDE, _SIDE) / _SIDE**2 - size)):
+    for scheme in sorted(schemes, key=lambda candidate: abs(candidate.packed_bytes(_SIDE, _SIDE) / _SIDE**2 - size)):
         taking = {unit.name: unit.weights for unit, _ in free if takes(unit, scheme)}
         if 2 * sum(taking.values()) > weights:
-            return scheme, replace(plan, choices=[scheme if unit.name in taking else own for unit, own in chosen])
+            return scheme, replace(
+                plan, choices=[scheme if unit.name in taking else planned for unit, planned in chosen]
+            )
     return None

@@ -20,7 +20,7 @@ from hf_mixq.utils import compiled
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6
 _UNSEEN_BITS = 8  # for a tower that calibration doesn't run
-_MOST_LEFT_FLOAT = 0.05  # of the blocks' weights
+_MOST_LEFT_FLOAT = 0.05  # the share of the blocks' weights that may stay float because no named type fits
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Rules:
     fills_budget: bool = False
     chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
     is_uniform: bool = False
-    has_images: bool = False  # to calibrate vision towers on
-    format: str | None = None  # if it is not the runtime's default
+    has_images: bool = False  # whether the calibration data has images, which vision towers need
+    format: str | None = None  # None for the runtime's default
 
     @classmethod
     def of(cls, given: Candidates, target: Target, runtime: Runtime) -> "Rules":
-        bits = tuple(sorted({one for width in given.widths or () for one in runtime.spellings(BY_WIDTH[width])}))
+        bits = tuple(sorted({scheme for width in given.widths or () for scheme in runtime.spellings(BY_WIDTH[width])}))
         if given.widths is not None and (not bits or not all(map(runtime.loads, bits))):
             known = listing((width.width for width in sorted(runtime.widths + runtime.rare_widths)), 20)
             raise MixqError(
@@ -87,14 +87,14 @@ class Unit:
 
     def objection(self, scheme: Scheme, rules: Rules) -> str | None:
         kinds = {layer.signature: layer for layer in self.layers}
-        found = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
-        return next(filter(None, found), None)
+        objections = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
+        return next(filter(None, objections), None)
 
 
 def build_units(
     layers: Sequence[Layer], rules: Rules, other_modules: Collection[str] = (), tied_head: str | None = None
 ) -> list[Unit]:
-    """`other_modules` stay float anyway, so asking for that is no error."""
+    """`other_modules` stay float anyway, so a skip pattern that matches only them is no error."""
     names = [layer.name for layer in layers]
     pins: dict[str, Scheme] = {}
     for pattern, scheme in rules.overrides.items():
@@ -117,13 +117,14 @@ def build_units(
 
 def _require_named_types(units: Sequence[Unit], rules: Rules) -> None:
     """A few odd layers may stay float, but a file must be mostly what was asked for."""
-    if not rules.bits or not (rules.is_uniform or all(one.has_own_groups for one in rules.bits)):
+    if not rules.bits or not (rules.is_uniform or all(width.has_own_groups for width in rules.bits)):
         return
-    blocks, plain = [unit for unit in units if unit.layers[0].block is not None], Integer(8, WORD)
-    unfit = [one for one in blocks if one.float_reason and not (one.pinned or one.objection(plain, rules))]
+    blocks = [unit for unit in units if unit.layers[0].block is not None]
+    plain = Integer(8, WORD)
+    unfit = [unit for unit in blocks if unit.float_reason and not (unit.pinned or unit.objection(plain, rules))]
     if sum(unit.weights for unit in unfit) > _MOST_LEFT_FLOAT * sum(unit.weights for unit in blocks):
         first = max(unfit, key=lambda unit: unit.weights)
-        fitting = [one for one in rules.runtime.rare_widths if one.block and not first.objection(one, rules)]
+        fitting = [width for width in rules.runtime.rare_widths if width.block and not first.objection(width, rules)]
         way_out = f"Use {listing(fitting, 6)}, or keep" if fitting else "Keep"
         raise MixqError(
             f"{first.layers[0].name} can't be {' or '.join(map(str, rules.bits))}: {first.float_reason}. {way_out} "
@@ -132,10 +133,10 @@ def _require_named_types(units: Sequence[Unit], rules: Rules) -> None:
 
 
 def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[Layer]]:
-    """The layers that must share a scheme, by their unit's name.
+    """Returns the layers that must share a scheme, by their unit's name.
 
-    Servers fuse layers that read one input, in other ways for each new architecture. So a layer that our table
-    doesn't know goes with those that read the same input, where that can mean only one unit.
+    Servers fuse layers that read the same input, and each new architecture does so differently. So a layer that the
+    runtime's table doesn't list joins the others that read its input, unless they belong to several units.
     """
     names = {layer.name: layer.storage.unit if layer.storage else runtime.unit_name(layer.name) for layer in layers}
     readers = defaultdict(list)
@@ -159,7 +160,8 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
     def left_float(reason: str) -> Unit:
         return Unit(unit.name, unit.layers, (FLOAT,), reason, pinned=pin is not None)
 
-    first, runtime = unit.layers[0], rules.runtime
+    first = unit.layers[0]
+    runtime = rules.runtime
     pin = _shared_pin(unit, pins, runtime)
     if pin == FLOAT:
         return left_float("kept float on request")
@@ -179,11 +181,13 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
         reason = unit.objection(wanted[0], rules) or ""
         if pin:
             raise MixqError(f"overrides: {first.name} can't be {pin}: {reason}. Change the pattern or the runtime.")
-        if rules.bits and (fitting := [one for one in runtime.widths if one.block and not unit.objection(one, rules)]):
-            raise MixqError(
-                f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
-                "float with modules_to_not_convert."
-            )
+        if rules.bits:
+            fitting = [width for width in runtime.widths if width.block and not unit.objection(width, rules)]
+            if fitting:
+                raise MixqError(
+                    f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
+                    "float with modules_to_not_convert."
+                )
         if first.expert_group and not first.storage:
             raise MixqError(
                 f"The experts in {first.expert_group} can't be packed: {reason}. Change the runtime or the group "
@@ -218,9 +222,11 @@ def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Sch
 def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
     if pin:
         groups = (pin.group_size,) if pin.group_size else rules.group_sizes
-        return list(dict.fromkeys(one.grouped(g, pin.sym) for one in rules.runtime.spellings(pin) for g in groups))
+        spellings = rules.runtime.spellings(pin)
+        return list(dict.fromkeys(width.grouped(group, pin.sym) for width in spellings for group in groups))
     widths = [width for width in rules.bits or rules.runtime.widths if width.bits >= unit.hard_floor]
-    if (least := rules.runtime.narrowest_embedding) and unit.layers[0].role == "embedding" and not rules.bits:
+    least = rules.runtime.narrowest_embedding
+    if least and unit.layers[0].role == "embedding" and not rules.bits:
         widths = [width for width in widths if width.precision >= least.precision]
     if unit.layers[0].block is None:  # activations are calibrated within the blocks only
         widths = [width for width in widths if not isinstance(width, TensorCoreType)] or list(rules.runtime.widths)
@@ -237,24 +243,24 @@ def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
 
 
 def matching(pattern: str, names: Collection[str], option: str) -> set[str]:
-    """Names that hold the pattern as whole dotted parts, with shell wildcards; failing that, as a regex."""
+    """Returns the names that hold the pattern as whole dotted parts, with shell wildcards, or else as a regex."""
     wildcard = re.compile(fnmatch.translate(f"*.{pattern.strip('.')}.*"))
-    found = {name for name in names if wildcard.match(f".{name}.")}
-    if not found and re.search(r"[\\^$(|+*\[]", pattern):
+    matches = {name for name in names if wildcard.match(f".{name}.")}
+    if not matches and re.search(r"[\\^$(|+*\[]", pattern):
         try:
-            found = set(filter(compiled(pattern).search, names))
+            matches = set(filter(compiled(pattern).search, names))
         except MixqError as error:
             raise MixqError(f"{option}: {pattern!r:.100} matches no layer by name. {error}") from None
-    if not found:
+    if not matches:
         parts = pattern.count(".") + 1
         endings = {".".join(name.split(".")[-parts:]) for name in names}
         hint = suggest(pattern, endings) or f" Names look like {max(names, key=len)!r}."
         raise MixqError(f"{option}: {pattern!r} matches no layer.{hint}")
-    return found
+    return matches
 
 
 def surviving(units: Sequence[Unit], rules: Rules) -> list[Unit]:
-    """With only the schemes that survive `rules.tensor_parallel` ranks. A unit may be left with none.
+    """Keeps only the options that work on `rules.tensor_parallel` ranks. A unit may be left with none.
 
     vLLM computes nonsense if a group straddles two ranks.
     """
@@ -262,18 +268,19 @@ def surviving(units: Sequence[Unit], rules: Rules) -> list[Unit]:
 
 
 def without_overflows(unit: Unit, ranges: Ranges, rules: Rules) -> Unit:
-    found = [ranges[name] for name in {layer.module_name for layer in unit.layers} if name in ranges]
+    measured = [ranges[name] for name in {layer.module_name for layer in unit.layers} if name in ranges]
 
     def is_safe(scheme: Scheme) -> bool:
-        return not any(rules.runtime.overflows(scheme, own) for own in found)
+        return not any(rules.runtime.overflows(scheme, peaks) for peaks in measured)
 
     safe = tuple(filter(is_safe, unit.options))
     if not safe:
         name = unit.layers[0].module_name
         others = [width for width in rules.runtime.widths if is_safe(width) and not unit.objection(width, rules)]
         nearest = min(others, key=lambda other: abs(other.precision - unit.options[0].precision))
+        largest = max(peaks.input_sums for peaks in measured)
         raise MixqError(
-            f"{name} can't be {listing(unit.options)}: its inputs add up to {max(own.input_sums for own in found):,.0f}"
+            f"{name} can't be {listing(unit.options)}: its inputs add up to {largest:,.0f}"
             f", and on a GPU, {rules.runtime.name} keeps those sums in fp16, which ends at {FP16_MAX:,.0f}. Pin it to "
             f"another type, as in --override {name}={nearest} (overrides=)."
         )
@@ -281,7 +288,7 @@ def without_overflows(unit: Unit, ranges: Ranges, rules: Rules) -> Unit:
 
 
 def widest_split(units: Sequence[Unit], rules: Rules, heads: Sequence[int | None]) -> int:
-    """The most ranks that the attention heads and each unit's choices allow. Groups that survive it survive fewer."""
+    """Returns the most tensor-parallel ranks that the heads and units allow. Groups that fit those fit fewer too."""
 
     def fits(ways: int) -> bool:
         kept = surviving(units, replace(rules, tensor_parallel=ways))

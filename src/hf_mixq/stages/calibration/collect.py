@@ -40,25 +40,26 @@ from hf_mixq.utils.io import remove
 
 METHOD_VERSION = 18  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
-_DISCOUNT_TOKENS = 4096  # or a quarter of the samples, if that is more
-_MOST_VALIDATION_TOKENS = 8192  # they are kept as they are, not summed
+_DISCOUNT_TOKENS = 4096  # to estimate what GPTQ absorbs; a quarter of the samples is used if that is more
+_MOST_VALIDATION_TOKENS = 8192  # limited, since their activations are stored and not summed
 
 
 @dataclass(frozen=True)
 class Sampling:
     num_samples: int
     max_samples: int
-    gradient_samples: int  # of the first round
+    gradient_samples: int  # how many of the first round's samples go through the backward pass
     seq_len: int
     seed: int
     batch_size: int | None
     for_gptq: bool
-    input_types: tuple[int, ...] = ()  # the places in `INPUT_TYPES` of the activations' roundings to price
+    input_types: tuple[int, ...] = ()  # indices into `INPUT_TYPES`: the activation types whose error is measured
 
 
 def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Measurement:
     """`swappable` are the token ids that may be swapped in and out of the samples before the model sees them."""
-    runner, cache, group = model.runner, model.cache, model.group
+    cache = model.cache
+    group = model.group
     has_towers = any(layer.role == TOWER for layer in model.structure.layers)
     request = (digest(supply.first(sampling.num_samples)), asdict(sampling), digest([swappable]), has_towers)
     if any(other != request for other in group.gather(request)):
@@ -71,12 +72,13 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
             return _opened(entry, supply, reused=True)
         remove(folder)  # the data has changed beyond its first round
 
-    plan = plan_batches(runner, sampling.seq_len, sampling.batch_size)
+    plan = plan_batches(model.runner, sampling.seq_len, sampling.batch_size)
     plan = replace(plan, micro_batch_size=min(group.gather(plan.micro_batch_size)))
     while True:
         place = cache.path("resume", folder.name, group)
         state = MeasuringState(place, group, lambda count: digest(supply.first(count)), plan.micro_batch_size)
-        plan, is_over = replace(plan, micro_batch_size=state.batch_size), False
+        plan = replace(plan, micro_batch_size=state.batch_size)
+        is_over = False
         try:
             with new_entry(folder) as draft:
                 _measure_into(draft, state, model, supply, sampling, swappable, plan)
@@ -96,7 +98,8 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
             state.close(keep=not is_over)
         plan = replace(plan, micro_batch_size=plan.micro_batch_size // 2)
         warn(f"Out of memory; measuring again with {plan.micro_batch_size} samples a batch.")
-    if (entry := open_entry(folder)) is None:
+    entry = open_entry(folder)
+    if entry is None:
         raise MixqError(f"The cache entry {folder} was removed while in use. Run again.")
     return _opened(entry, supply, reused=False)
 
@@ -116,7 +119,9 @@ def _measure_into(
     swappable: Tensor,
     plan: BatchPlan,
 ) -> None:
-    runner, structure, group = model.runner, model.structure, model.group
+    runner = model.runner
+    structure = model.structure
+    group = model.group
     sums: Sums = {}
     entering: list[HiddenStates] = []
     batches: list[Batch] = []
@@ -124,10 +129,14 @@ def _measure_into(
     samples: list[Tensor] = []
     swapped: list[Tensor] = []
     lacking: dict[str, list[int]] = {}
-    layers, micro_batches, missing = list(structure.layers), 0, math.inf
+    layers = list(structure.layers)
+    micro_batches = 0
+    missing = math.inf
     while True:
-        done, asked = len(samples), min(len(samples) + sampling.num_samples, sampling.max_samples)
-        samples, state.samples = supply.first(asked), asked
+        done = len(samples)
+        asked = min(len(samples) + sampling.num_samples, sampling.max_samples)
+        samples = supply.first(asked)
+        state.samples = asked
         if len(samples) == done:
             break
         changed = with_unseen_tokens(samples, swappable, sampling.seed)
@@ -137,16 +146,18 @@ def _measure_into(
         batches += fresh[:kept]
         micro_batches += len(fresh)
         counts = token_counts(structure.layers, sums)
-        found = coverage(structure.layers, counts)
+        covered = coverage(structure.layers, counts)
         rounds.append(
-            {"processed_samples": len(samples), "collection_sufficient": is_covered(found), "coverage": found}
+            {"processed_samples": len(samples), "collection_sufficient": is_covered(covered), "coverage": covered}
         )
-        before, missing = missing, shortfall(structure.layers, counts)
+        missed_before = missing
+        missing = shortfall(structure.layers, counts)
         # A router that never picks some experts on this kind of text won't on more of it.
-        if is_covered(found) or missing > (1 - _LEAST_PROGRESS) * before:
+        if is_covered(covered) or missing > (1 - _LEAST_PROGRESS) * missed_before:
             break
-        still = lacking_experts(structure.layers, counts)
-        layers, lacking = [layer for layer in layers if layer.expert_group in still], lacking or still
+        still_lacking = lacking_experts(structure.layers, counts)
+        layers = [layer for layer in layers if layer.expert_group in still_lacking]
+        lacking = lacking or still_lacking
 
     tokens = sum(map(len, samples))
     backward = BackwardPass(
@@ -200,7 +211,8 @@ def _forward(
     group: ProcessGroup,
 ) -> list[HiddenStates]:
     """Adds to the `sums` of `layers`. Returns the first `kept` batches as they enter each block and leave the last."""
-    by_block, entering = defaultdict(list), []
+    by_block = defaultdict(list)
+    entering = []
     for layer in layers:
         by_block[layer.block].append(layer)
     with runner.shell() as shell:
@@ -208,13 +220,16 @@ def _forward(
     for index in track(range(runner.structure.depth), "Measuring inputs"):
         entering.append(stream.only(range(kept)))
         if state.is_replaying:
-            found, again = state.read(f"{name}-{index}"), stream.only(range(kept))
+            block_sums = state.read(f"{name}-{index}")
+            replayed = stream.only(range(kept))
             if kept:
-                again.advance(runner.open(index), index)
-            stream.hidden[:kept], stream.shared[:kept] = again.hidden, again.shared
+                replayed.advance(runner.open(index), index)
+            stream.hidden[:kept] = replayed.hidden
+            stream.shared[:kept] = replayed.shared
         else:
-            state.write(f"{name}-{index}", found := block_imatrix(runner, index, by_block[index], stream, group))
-        for holder, fields in found.items():
+            block_sums = block_imatrix(runner, index, by_block[index], stream, group)
+            state.write(f"{name}-{index}", block_sums)
+        for holder, fields in block_sums.items():
             join = torch.maximum if holder == RANGES else torch.add
             earlier = sums.setdefault(holder, {})
             earlier |= {field: join(earlier[field], new) if field in earlier else new for field, new in fields.items()}
@@ -225,16 +240,22 @@ def _forward(
 def _batches(
     samples: Sequence[Tensor], first: int, sampling: Sampling, size: int, group: ProcessGroup
 ) -> tuple[list[Batch], int]:
-    """This process's batches of the samples from `first` on, and how many of them go through the backward pass."""
+    """Returns this process's batches of the samples from `first` on, and how many of them the backward pass takes."""
     gradients = 0 if first else max(sampling.gradient_samples, group.size)
-    discounts = max(-(-_DISCOUNT_TOKENS // sampling.seq_len), sampling.num_samples // 4, group.size, 2)
+    discounts = max(math.ceil(_DISCOUNT_TOKENS / sampling.seq_len), sampling.num_samples // 4, group.size, 2)
     discounts = min(discounts, gradients, len(samples))
-    validating = min(-(-(discounts - 1) // 4), -(-_MOST_VALIDATION_TOKENS // sampling.seq_len)) * sampling.for_gptq
-    mine, batches, kept = group.shard(range(first, len(samples))), [], 0
+    validating = 0
+    if sampling.for_gptq:
+        validating = min(math.ceil((discounts - 1) / 4), math.ceil(_MOST_VALIDATION_TOKENS / sampling.seq_len))
+    mine = group.shard(range(first, len(samples)))
+    batches = []
+    kept = 0
+    # The samples come in four spans: the two folds, the rest of the backward pass, and those that only go forward.
     spans = itertools.pairwise((0, discounts - validating, discounts, gradients, len(samples)))
     for fold, (low, high) in zip((Fold.FIT, Fold.VALIDATION, None, None), spans, strict=True):
         groups = batch_indices(samples, (sample for sample in mine if low <= sample - first < high), size)
         for numbers, ids in zip(groups, stacked(samples, groups), strict=True):
             batches.append(Batch(ids, numbers, fold))
-        kept += len(groups) * (low < gradients)
+        if low < gradients:
+            kept += len(groups)
     return batches, kept

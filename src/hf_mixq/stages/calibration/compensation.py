@@ -14,8 +14,8 @@ from hf_mixq.quant import add_gram, mirror
 from hf_mixq.quant.hessian import diagonal, token_scales, unabsorbed_energy, unabsorbed_share
 from hf_mixq.utils import ProcessGroup
 
-_SAMPLED_EXPERTS = 2  # whose down projections stand for all
-_MOST_SHARES = 4  # of a batch's tokens that are read for each of those, counted in even shares
+_SAMPLED_EXPERTS = 2  # the down projections of this many experts stand for those of all
+_MOST_SHARES = 4  # each of them reads at most this many times the average expert's tokens from a batch
 
 
 class Fold(Enum):
@@ -26,8 +26,10 @@ class Fold(Enum):
 
 
 class Discounts:
+    """Hooks a block's inputs, to estimate the share of each column's rounding error that GPTQ can't absorb."""
+
     def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
-        self.fold: Fold | None = None  # of the batch that the block is running
+        self.fold: Fold | None = None  # the fold of the batch that the block is running
         self._inputs: list[tuple[list[str], Tensor, list[Tensor]]] = []  # modules, fitted Hessian, validation rows
         for stage in stages:
             name = stage.names[0]
@@ -48,7 +50,8 @@ class Discounts:
 
         def add(_: nn.Module, args: tuple[Any, ...]) -> None:
             if self.fold:
-                inputs, valid = args[0].detach().flatten(0, -2), None
+                inputs = args[0].detach().flatten(0, -2)
+                valid = None
                 if experts:
                     length = min(len(inputs), -(-_MOST_SHARES * len(inputs) // len(weight)))
                     rows, valid = args[1].padded(slice(*experts), 0, length)
@@ -66,7 +69,7 @@ class Discounts:
     def finish(
         self, group: ProcessGroup, fitted_share: float, tokens: int
     ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-        """Each module, the share of each column's error that is left, that of its Hessian's diagonal, and its overfit.
+        """Yields each module's name, `column_discount`, `column_importance` and `overfit`, as `Statistics` has them.
 
         `fitted_share` is the fitted fold's part of the `tokens` that rounding will see.
         """
@@ -83,21 +86,26 @@ class Discounts:
 def validated_shares(
     hessian: Tensor, unseen: Tensor, fitted_share: float, group: ProcessGroup, tokens: float = math.inf
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column's unabsorbed share on other text, its Σx², and c/N over e. Overwrites `hessian`, this process's part.
+    """Returns the share of each column's error that GPTQ leaves on other text, each column's Σx², and the overfit.
 
     Compensation overfits, the more so the wider the layer. Fitted to n tokens, it leaves about e − c/n on those and
-    e + c/n on others. The two folds give e and c, and so what is left on other text once all N tokens are used.
+    e + c/n on others. The two folds give e and c, and so what is left on other text once all N tokens are used. The
+    overfit is c/N ÷ e: the excess over the error that unlimited text would leave.
+
+    `hessian` is this process's part of the fitted fold, and is overwritten. `unseen` has its validation rows.
     """
     group.sum(hessian)
     on_fitted, on_unseen = unabsorbed_energy(mirror(hessian), unseen, tokens)
-    fitted, validated = diagonal(hessian).sum(-1), unseen.square().sum((-2, -1))
+    fitted = diagonal(hessian).sum(-1)
+    validated = unseen.square().sum((-2, -1))
     add_gram(hessian.div_(group.size), unseen)
     group.sum(hessian, on_unseen, validated)
-    shares, variances = unabsorbed_share(mirror(hessian), tokens), diagonal(hessian).clone()
+    shares = unabsorbed_share(mirror(hessian), tokens)
+    variances = diagonal(hessian).clone()
     left, limit = (
         torch.lerp(on_fitted / fitted, on_unseen / validated, (1 + share) / 2) for share in (fitted_share, 0)
     )
     is_validated = (fitted > 0) & (validated > 0) & (limit > 0)
-    # One factor a layer, since the validation fold is too small to tell its columns apart.
+    # The whole layer gets one factor, since the validation fold is too small to tell its columns apart.
     factor = left * variances.sum(-1) / (shares * variances).sum(-1)
     return shares * factor.where(is_validated, 1.0)[..., None], variances, (left / limit - 1).where(is_validated, 0.0)

@@ -36,7 +36,7 @@ from hf_mixq.stages.calibration.statistics import part_name
 from hf_mixq.utils import ProcessGroup, track
 
 _MOST_COUPLED_ROWS = 1024
-_SHORTEST_ROW = 16  # times shorter than the mean; an embedding has rows of zeros too
+_SHORTEST_ROW = 16  # no embedding row counts as more than this many times shorter than the mean, as some are zero
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,16 @@ class Batch:
 
 
 class _Tally:
-    """One module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
+    """Accumulates one module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
 
-    emphasis = 0.5  # the power of a token's gradient energy that its row has in the Hessian
+    emphasis = 0.5  # in the Hessian, a token's input is multiplied by its squared gradient norm to this power
 
     def __init__(
         self, sizes: dict[str, tuple[int, ...]], device: torch.device, input_types: Sequence[int] = ()
     ) -> None:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
         self.input_types = input_types
-        self.fold: Fold | None = None  # of the batch that is running
+        self.fold: Fold | None = None  # the fold of the batch that is running
         self.unseen: list[Tensor] = []  # the validation fold's rows, which the Hessian doesn't hold yet
 
     def watch(self, module: nn.Module) -> None:
@@ -83,7 +83,9 @@ class _Tally:
             self.sums["input_errors"][..., place] += over_tokens(costs, routes)[..., 0]
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
-        sums, inputs, gradient = self.sums, inputs.flatten(0, -2).float(), gradient.flatten(0, -2).float()
+        sums = self.sums
+        inputs = inputs.flatten(0, -2).float()
+        gradient = gradient.flatten(0, -2).float()
         squares = gradient.square()
         energy = squares.sum(1)
         sums["output_energy"] += over_tokens(squares, routes)
@@ -106,34 +108,40 @@ class _Tally:
 
     def _add_covariance(self, gradient: Tensor, energy: Tensor) -> None:
         # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
-        tempered, blocks = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None], self.sums["row_covariance"]
+        tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
+        blocks = self.sums["row_covariance"]
         for total, rows in zip(blocks, tempered.chunk(len(blocks), 1), strict=True):
             add_gram(total, rows)
 
 
 class _ExpertsTally(_Tally):
-    """Of a whole module of experts. They all write to its output, so one covariance serves them."""
+    """Watches a whole module of experts. They all write to its output, so one covariance serves them."""
 
     def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        def add(gradient: Tensor) -> None:
+            rows = gradient.float()
+            self._add_covariance(rows, rows.square().sum(1))
+
         if output.requires_grad:
-            output.register_hook(lambda gradient: self._add_covariance(rows := gradient.float(), rows.square().sum(1)))
+            output.register_hook(add)
 
 
 class _TowerTally(_Tally):
     emphasis = 0.25  # a few patches have nearly all of an image's gradient
 
     def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:  # type: ignore[override]
-        """Nothing before a tower's first layer asks for a gradient."""
-        self.sums["gradient_tokens"].clamp_min_(1)  # a layer that runs and gets no gradient is measured, at no cost
+        """Makes the output require a gradient, since nothing before a tower's first layer does."""
+        self.sums["gradient_tokens"].clamp_min_(1)  # if it runs but gets no gradient, it is measured as costing zero
         output = output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
         super().hook(module, args, output)
         return output
 
 
 class _TextTally(_Tally):
-    """Forms each text's weight gradient, for where its tokens' errors add up before they are squared.
+    """Squares each text's whole weight gradient, for cases where its tokens' errors add up before they are squared.
 
-    They do if the model has one output a text. They also do in attention, unless GPTQ absorbs what they have in common.
+    They add up if the model has one output for each text. They also add up in attention, unless GPTQ absorbs what they
+    have in common.
     """
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
@@ -170,7 +178,10 @@ class BackwardPass:
         input_types: Sequence[int],
     ) -> None:
         self.input_types = input_types
-        self.runner, self.batches, self.for_gptq, self.group = runner, batches, for_gptq, group
+        self.runner = runner
+        self.batches = batches
+        self.for_gptq = for_gptq
+        self.group = group
         fitted = sum(group.gather(sum(len(batch.samples) for batch in batches if batch.fold is Fold.FIT)))
         self.fitted_share = fitted / num_samples
         counts = group.gather([(batch.ids.numel(), len(batch.samples)) for batch in batches])
@@ -190,8 +201,10 @@ class BackwardPass:
         for index in track(range(structure.depth - 1, -1, -1), "Measuring gradients"):
             before = entering.pop()
             if not state.is_replaying:
-                found = self._block(index, before, after)
-                state.write(part_name(index), {name: forward.pop(name, {}) | own for name, own in found.items()})
+                block_sums = self._block(index, before, after)
+                state.write(
+                    part_name(index), {name: forward.pop(name, {}) | fields for name, fields in block_sums.items()}
+                )
             state.end_step(self._gradients, self.runner.store, is_complete=not self._shared_gradients)
             after = before
         embeddings = state.read("head")
@@ -205,23 +218,23 @@ class BackwardPass:
             sizes = _fisher_fields(rows, columns) | {"hessian": (columns, columns), "input_errors": (len(INPUT_TYPES),)}
             tally = _Tally(sizes, self.runner.device, self.input_types)
             tally.watch(shell.head)
-            for batch, held in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
+            for batch, cached in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
                 tally.fold = batch.fold
-                hidden, length = held.get().to(self.runner.device), batch.ids.shape[1]
-                points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples]).to(
-                    self.runner.device
-                )
+                hidden = cached.get().to(self.runner.device)
+                length = batch.ids.shape[1]
+                points = torch.cat([uniforms(seed, PROBES, sample, length) for sample in batch.samples])
+                points = points.to(self.runner.device)
                 gradient = torch.empty_like(hidden).flatten(0, 1)
-                counts = self.runner.predicting(batch.ids).to(self.runner.device) if extras_of(batch.ids) else None
-                for run in shell.slices(len(points)):
+                counted = self.runner.predicting(batch.ids).to(self.runner.device) if extras_of(batch.ids) else None
+                for span in shell.slices(len(points)):
                     with torch.enable_grad():
-                        leaf = hidden.flatten(0, 1)[run].detach().requires_grad_()
+                        leaf = hidden.flatten(0, 1)[span].detach().requires_grad_()
                         logits = shell.logits(leaf)
-                    probes = logit_probes(logits.detach().softmax(-1), points[run])
-                    probes = probes if counts is None else probes.mul_(counts[run, None])
-                    gradient[run] = torch.autograd.grad(logits, leaf, probes)[0]
+                    probes = logit_probes(logits.detach().softmax(-1), points[span])
+                    probes = probes if counted is None else probes.mul_(counted[span, None])
+                    gradient[span] = torch.autograd.grad(logits, leaf, probes)[0]
                 self._gradients.append(self.runner.store.put(gradient.view_as(hidden)))
-        require_all_finite((self.runner.structure.head, "activations", held.get()) for held in self._gradients)
+        require_all_finite((self.runner.structure.head, "activations", cached.get()) for cached in self._gradients)
         return self._with_discount(tally)
 
     def _outputs(self, final: HiddenStates, seed: int) -> Sums:
@@ -230,11 +243,10 @@ class BackwardPass:
         For embeddings of unit length, that is one minus their cosine.
         """
         with self.runner.shell() as shell:
-            for batch, held in zip(track(self.batches, "Probing the outputs"), final.hidden, strict=True):
+            for batch, cached in zip(track(self.batches, "Probing the outputs"), final.hidden, strict=True):
                 with torch.enable_grad():
-                    outputs = shell.outputs(
-                        leaf := held.get().detach().to(self.runner.device).requires_grad_(), batch.ids
-                    )
+                    leaf = cached.get().detach().to(self.runner.device).requires_grad_()
+                    outputs = shell.outputs(leaf, batch.ids)
                 points = torch.stack([uniforms(seed, PROBES, sample, outputs.shape[1]) for sample in batch.samples])
                 signs = torch.where(points < 0.5, -1.0, 1.0).to(outputs)
                 self._gradients.append(self.runner.store.put(torch.autograd.grad(outputs, leaf, signs)[0]))
@@ -248,11 +260,14 @@ class BackwardPass:
         """
         table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
         device = self.runner.device
-        counts, fit = torch.zeros(len(table)), torch.zeros(2, device=device)
+        counts = torch.zeros(len(table))
+        # A model may scale the rows that it looks up. The ratio of these two sums is that factor, by least squares.
+        fit = torch.zeros(2, device=device)
         tally = _Tally({"hessian": (table.shape[1], table.shape[1])}, device)
-        for batch, held, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
+        for batch, cached, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
             counts += batch.ids.flatten().bincount(minlength=len(table))
-            rows, hidden = table[batch.ids.to(table.device)].to(device).float(), held.get().to(device).float()
+            rows = table[batch.ids.to(table.device)].to(device).float()
+            hidden = cached.get().to(device).float()
             if hidden.shape == rows.shape:
                 fit += torch.stack([(hidden * rows).sum(), rows.square().sum()])
                 tally.fold = batch.fold
@@ -274,29 +289,29 @@ class BackwardPass:
     def _towers(self) -> Sums:
         """Carries the gradients on from the first block's input, into the towers that gave an image's part of it."""
         layers = [layer for layer in self.runner.structure.by_block[None] if layer.role == TOWER]
-        seeing = [pair for pair in zip(self.batches, self._gradients, strict=True) if has_images(pair[0].ids)]
-        if not (layers and any(self.group.gather(bool(seeing)))):
+        with_images = [pair for pair in zip(self.batches, self._gradients, strict=True) if has_images(pair[0].ids)]
+        if not (layers and any(self.group.gather(bool(with_images)))):
             return {}
         tallies = {
-            one.name: _TowerTally(
-                {**_fisher_fields(one.rows, one.columns), "hessian": (one.columns,) * 2}, self.runner.device
+            layer.name: _TowerTally(
+                {**_fisher_fields(layer.rows, layer.columns), "hessian": (layer.columns,) * 2}, self.runner.device
             )
-            for one in layers
+            for layer in layers
         }
         with self.runner.shell() as shell:
             shell.open_towers()
             for name, tally in tallies.items():
                 shell.model.get_submodule(name).register_forward_hook(tally.hook)
-            for batch, gradient in track(seeing, "Measuring towers"):
+            for batch, gradient in track(with_images, "Measuring towers"):
                 with torch.enable_grad():
                     hidden = shell.embedded(batch.ids)
                 if hidden.requires_grad:
                     hidden.backward(gradient.get().to(hidden))
-        found = {name: self._with_discount(tally) for name, tally in tallies.items()}
-        return {name: sums for name, sums in found.items() if sums["gradient_tokens"]}
+        tower_sums = {name: self._with_discount(tally) for name, tally in tallies.items()}
+        return {name: sums for name, sums in tower_sums.items() if sums["gradient_tokens"]}
 
     def _with_discount(self, tally: _Tally) -> dict[str, Tensor]:
-        """The sums of all processes, with the share of each column's error that GPTQ leaves on other text."""
+        """Returns the sums of all processes, with the share of each column's error that GPTQ leaves on other text."""
         sums = dict(tally.sums)
         hessian = sums.pop("hessian")
         self.group.sum(*sums.values())
@@ -307,27 +322,30 @@ class BackwardPass:
         return sums | {"hessian": hessian, "column_discount": shares}
 
     def _block(self, index: int, before: HiddenStates, after: HiddenStates) -> Sums:
-        structure, device, block = self.runner.structure, self.runner.devices[index], self.runner.open(index)
+        structure = self.runner.structure
+        device = self.runner.devices[index]
+        block = self.runner.open(index)
         stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
-        tallies, is_text = dict[str, _Tally](), structure.task == Task.TEXT
+        tallies: dict[str, _Tally] = {}
+        is_text = structure.task == Task.TEXT
         writers: dict[str, str] = {}  # the down projection of each module of experts
         for layer, module in self.runner.matmul_modules(block, structure.by_block[index]).items():
-            name, sizes = (
-                structure.local_name(layer.module_name),
-                _fisher_fields(layer.rows, layer.columns, batch_shape(module)),
-            )
-            # With one probe a text, the gradients' covariance has too low a rank to hold on other text.
+            name = structure.local_name(layer.module_name)
+            sizes = _fisher_fields(layer.rows, layer.columns, batch_shape(module))
             owner = structure.local_name(layer.expert_group or layer.module_name)
+            # Other tasks have one probe for each text, so their covariance has too low a rank to hold on other text.
             shape = _covariance_shape(layer) if is_text and owner in staged else None
             if shape and layer.expert_group:
-                tallies[owner], writers[owner] = _ExpertsTally({"row_covariance": shape}, device), name
+                tallies[owner] = _ExpertsTally({"row_covariance": shape}, device)
+                writers[owner] = name
                 block.get_submodule(owner).register_forward_hook(tallies[owner].hook)
             elif shape:
                 sizes["row_covariance"] = shape
             if self.input_types:
                 sizes["input_errors"] = (*batch_shape(module), len(INPUT_TYPES))
-            tallies[name] = (_Tally if is_text and self.for_gptq else _TextTally)(sizes, device, self.input_types)
+            tally_type = _Tally if is_text and self.for_gptq else _TextTally
+            tallies[name] = tally_type(sizes, device, self.input_types)
             tallies[name].watch(module)
 
         discounts = Discounts(block, stages)
@@ -339,14 +357,16 @@ class BackwardPass:
         for fields in sums.values():
             self.group.sum(*fields.values())
         prefix = structure.block_name(index)
-        require_all_finite((f"{prefix}.{name}", "gradients", one) for name in sums for one in sums[name].values())
+        require_all_finite((f"{prefix}.{name}", "gradients", total) for name in sums for total in sums[name].values())
         for name, fields in sums.items():
             if "row_covariance" in fields:
-                shares = torch.cat([unabsorbed_row_share(one) for one in mirror(fields["row_covariance"])])
+                shares = torch.cat(
+                    [unabsorbed_row_share(covariance) for covariance in mirror(fields["row_covariance"])]
+                )
                 writer = sums[writers.get(name, name)]
                 writer["row_discount"] = shares.expand_as(writer["output_energy"])
-        found = discounts.finish(self.group, self.fitted_share, self._rounding_tokens)
-        for name, discount, importance, overfit in found:
+        estimates = discounts.finish(self.group, self.fitted_share, self._rounding_tokens)
+        for name, discount, importance, overfit in estimates:
             if name in sums:
                 sums[name]["column_discount"] = discount.expand_as(sums[name]["weighted_inputs"])
                 if sums[name]["weighted_inputs"].ndim == 1:
@@ -354,9 +374,11 @@ class BackwardPass:
         return {f"{prefix}.{name}": fields for name, fields in sums.items()}
 
     def _backward(self, block: nn.Module, index: int, batch: int, before: HiddenStates, after: HiddenStates) -> None:
+        """Takes one batch's gradient back through a block, and those of any tensors that it left for later blocks."""
         device = self.runner.devices[index]
         hidden = before.hidden[batch].get().detach().to(device).requires_grad_()
-        shared, left = copy.copy(before.shared[batch]), after.shared[batch] or {}
+        shared = copy.copy(before.shared[batch])
+        handed_on = after.shared[batch] or {}
         inherited = dict(shared or {})
         originals, layout = tree_flatten(inherited)
         leaves = [tensor.detach().to(device).requires_grad_() for tensor in originals]
@@ -366,8 +388,8 @@ class BackwardPass:
             outputs = [before.calls[batch][index].run(block, hidden, shared)]
         gradients = [self._gradients[batch].get().to(device)]
         for key, value in (shared or {}).items():
-            for fresh, stored in zip(tree_flatten(value)[0], tree_flatten(left[key])[0], strict=True):
-                if left[key] is not inherited.get(key) and id(stored) in self._shared_gradients:
+            for fresh, stored in zip(tree_flatten(value)[0], tree_flatten(handed_on[key])[0], strict=True):
+                if handed_on[key] is not inherited.get(key) and id(stored) in self._shared_gradients:
                     outputs.append(fresh)
                     gradients.append(self._shared_gradients.pop(id(stored)).to(device))
         torch.autograd.backward(outputs, gradients)

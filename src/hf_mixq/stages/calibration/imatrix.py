@@ -15,7 +15,7 @@ from hf_mixq.stages.calibration.ranges import RangeFinder
 from hf_mixq.utils import ProcessGroup
 
 Sums = dict[str, dict[str, Tensor]]  # by module, then by field of `Statistics`
-RANGES = "ranges"  # in the place of a module: then each field is a module, with its largest activations
+RANGES = "ranges"  # a special key of `Sums`, whose value maps each module to its largest activations
 
 
 def batch_shape(module: nn.Module) -> tuple[int, ...]:
@@ -36,7 +36,8 @@ class _Squares:
         self.tokens = torch.zeros(shape, dtype=torch.long, device=device)
 
     def hook(self, _: nn.Module, args: tuple[Any, ...]) -> None:
-        inputs, routes = args[0].flatten(0, -2).float(), routes_of(args)
+        inputs = args[0].flatten(0, -2).float()
+        routes = routes_of(args)
         self.squares += over_tokens(inputs.square(), routes)
         self.tokens += len(inputs) if routes is None else routes.counts
 
@@ -45,36 +46,39 @@ def block_imatrix(
     runner: Runner, index: int, layers: Sequence[Layer], stream: HiddenStates, group: ProcessGroup
 ) -> Sums:
     """Advances `stream` through one block, and gives the sums for `layers`."""
-    block, found = runner.open(index), dict[str, _Squares]()
+    block = runner.open(index)
+    tallies: dict[str, _Squares] = {}
     for layer, module in runner.matmul_modules(block, layers).items():
         gate = f"{layer.expert_group}.gate_proj"
-        if layer.role == "expert.up" and gate in found:  # it reads the same rows
-            found[layer.module_name] = found[gate]
+        if layer.role == "expert.up" and gate in tallies:  # it reads the same rows
+            tallies[layer.module_name] = tallies[gate]
         else:
-            found[layer.module_name] = _Squares(batch_shape(module), layer.columns, runner.devices[index])
-            module.register_forward_pre_hook(found[layer.module_name].hook)
+            tallies[layer.module_name] = _Squares(batch_shape(module), layer.columns, runner.devices[index])
+            module.register_forward_pre_hook(tallies[layer.module_name].hook)
     finder = RangeFinder(runner, block, index)
     stream.advance(block, index)
-    for one in dict.fromkeys(found.values()):
-        group.sum(one.squares, one.tokens)
-    _require_finite_block(found, stream, runner.structure.block_name(index), block)
-    sums = {name: {"input_squares": one.squares.cpu(), "tokens": one.tokens.cpu()} for name, one in found.items()}
+    for tally in dict.fromkeys(tallies.values()):
+        group.sum(tally.squares, tally.tokens)
+    _require_finite_block(tallies, stream, runner.structure.block_name(index), block)
+    sums = {
+        name: {"input_squares": tally.squares.cpu(), "tokens": tally.tokens.cpu()} for name, tally in tallies.items()
+    }
     return sums | {RANGES: {name: torch.tensor(largest) for name, largest in finder.finish(group).items()}}
 
 
 def token_counts(layers: Sequence[Layer], sums: Sums) -> dict[str, int]:
-    """By layer."""
-    held: dict[str, Any] = {name: fields["tokens"].tolist() for name, fields in sums.items() if name != RANGES}
+    """Returns how many tokens each layer saw. A module of experts has a count for each expert."""
+    by_module: dict[str, Any] = {name: fields["tokens"].tolist() for name, fields in sums.items() if name != RANGES}
     return {
         layer.name: count[layer.expert.index] if layer.expert and isinstance(count, list) else count
         for layer in layers
-        if (count := held.get(layer.module_name)) is not None
+        if (count := by_module.get(layer.module_name)) is not None
     }
 
 
-def _require_finite_block(found: Mapping[str, _Squares], stream: HiddenStates, name: str, block: nn.Module) -> None:
-    """Blames the earliest thing that can be blamed: a weight, then a layer's input, then the block's output."""
-    weights = ((f"{name}.{key.removesuffix('.weight')}", "weights", one) for key, one in block.named_parameters())
-    inputs = ((layer, "input activations", one.squares) for layer, one in found.items())
-    outputs = ((name, "output activations", held.get()) for held in stream.hidden)
+def _require_finite_block(tallies: Mapping[str, _Squares], stream: HiddenStates, name: str, block: nn.Module) -> None:
+    """Reports the earliest cause of a non-finite value: a weight, then a layer's input, then the block's output."""
+    weights = ((f"{name}.{key.removesuffix('.weight')}", "weights", tensor) for key, tensor in block.named_parameters())
+    inputs = ((layer, "input activations", tally.squares) for layer, tally in tallies.items())
+    outputs = ((name, "output activations", cached.get()) for cached in stream.hidden)
     require_all_finite(suspect for suspects in (weights, inputs, outputs) for suspect in suspects)

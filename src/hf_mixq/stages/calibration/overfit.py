@@ -1,4 +1,4 @@
-"""How much text a model needs. On text that it wasn't fitted to, rounding on N tokens leaves an error of e + c/N."""
+"""Estimates how much text a model needs. GPTQ, fitted to N tokens, leaves an error of e + c/N on other text."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,18 +16,18 @@ _MOST_COLUMNS = 32_768
 
 
 def _widths(layers: Sequence[Layer], top_k: int) -> dict[str, float]:
-    """For the blocks' layers, the columns that a dense layer with as few tokens for each would have."""
+    """Returns each block layer's effective width: its columns, scaled up for an expert, which sees fewer tokens."""
     experts = Counter(layer.expert_group for layer in layers if layer.role == "expert.down")
-    found = {}
+    widths = {}
     for layer in layers:
         if layer.block is not None and layer.role != "router":
             rarity = experts[layer.expert_group] / top_k if layer.expert_group else 1
-            found[layer.name] = layer.columns * max(rarity / (1 if layer.role == "expert.down" else POOL_WORTH), 1)
-    return found
+            widths[layer.name] = layer.columns * max(rarity / (1 if layer.role == "expert.down" else POOL_WORTH), 1)
+    return widths
 
 
 def most_samples(structure: ModelStructure, top_k: int, settings: CalibrationSettings, length: int) -> int:
-    """That every layer may be rounded on."""
+    """Returns the most samples that rounding may use, apart from further rounds for experts."""
     least = settings.num_samples + settings.written_samples
     if not settings.grows or structure.task != Task.TEXT:
         return least
@@ -37,18 +37,23 @@ def most_samples(structure: ModelStructure, top_k: int, settings: CalibrationSet
 
 
 def measured_overfit(measurement: Measurement, structure: ModelStructure, top_k: int) -> float | None:
-    """c/N over e for the whole model, with the measurement's own samples. None if no layer was validated.
+    """Returns the whole model's overfit, c/N ÷ e, with the measured samples, or None if no layer was validated.
+
+    That is the rounding error that more text would remove, relative to the error that would remain.
 
     A good allocation leaves about the same KL for each weight, so layers count by their weights, whatever the plan.
     Experts are taken to overfit as the dense layers do for each column.
     """
-    widths, found = _widths(structure.layers, top_k), dict[str, float]()
+    widths = _widths(structure.layers, top_k)
+    overfits: dict[str, float] = {}
     for index in range(structure.depth):
-        parts = measurement.as_measured(index).items()
-        found |= {name: float(one.overfit) for name, one in parts if one.overfit is not None and name in widths}
-    if not any(found.values()):
+        for name, statistics in measurement.as_measured(index).items():
+            if statistics.overfit is not None and name in widths:
+                overfits[name] = float(statistics.overfit)
+    if not any(overfits.values()):
         return None
     weights = {layer.name: layer.weights for layer in structure.layers if layer.name in widths}
-    a_column = sum(weights[name] * found[name] for name in found) / sum(weights[name] * widths[name] for name in found)
-    total = sum(weight * found.get(name, min(a_column * widths[name], 1.0)) for name, weight in weights.items())
+    weighted_overfit = sum(weights[name] * overfits[name] for name in overfits)
+    per_column = weighted_overfit / sum(weights[name] * widths[name] for name in overfits)
+    total = sum(weight * overfits.get(name, min(per_column * widths[name], 1.0)) for name, weight in weights.items())
     return max(AMPLIFICATION * total / sum(weights.values()), 0.0)

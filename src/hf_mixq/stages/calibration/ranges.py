@@ -19,7 +19,7 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant.ranges import SUMMED_INPUTS, ActivationRange, widest
 from hf_mixq.utils import ProcessGroup, cuda_precision, new_entry, open_entry, track
 
-_OWN_SAMPLES = 8  # of each of the package's texts; massive activations sit on first tokens and delimiters
+_OWN_SAMPLES = 8  # passages, and prompts. A few suffice, as massive activations sit on first tokens and delimiters
 
 
 class RangeFinder:
@@ -38,8 +38,8 @@ class RangeFinder:
             return
         runs = inputs.unflatten(-1, (-1, math.gcd(inputs.shape[-1], SUMMED_INPUTS)))
         tensors = (inputs, runs.sum(-1, dtype=torch.float32), output)
-        found = torch.stack([torch.stack(tensor.aminmax()).abs().max().float() for tensor in tensors])
-        self._largest[name] = found.maximum(self._largest.get(name, found))
+        largest = torch.stack([torch.stack(tensor.aminmax()).abs().max().float() for tensor in tensors])
+        self._largest[name] = largest.maximum(self._largest.get(name, largest))
 
     def finish(self, group: ProcessGroup) -> dict[str, ActivationRange]:
         rows = torch.stack(list(self._largest.values())).tolist() if self._largest else []
@@ -48,30 +48,30 @@ class RangeFinder:
 
 @cuda_precision("tf32")
 def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int = 1) -> dict[str, ActivationRange]:
-    """For text that no other pass of calibration sees."""
+    """Measures the ranges on text that no other pass of calibration sees."""
     runner = model.runner
     folder = model.cache.path("measurements", "ranges", digest(samples))
     entry = open_entry(folder)
     if all(model.group.gather(entry is not None)) and entry:
         return widest(entry.facts)
-    own = model.group.shard(range(len(samples)))
+    shard = model.group.shard(range(len(samples)))
     with runner.shell() as shell:
-        stream = shell.enter(stacked(samples, batch_indices(samples, own, batch_size)))
+        stream = shell.enter(stacked(samples, batch_indices(samples, shard, batch_size)))
     ranges: dict[str, ActivationRange] = {}
     for index in track(range(runner.structure.depth), "Measuring ranges"):
         block = runner.open(index)
         finder = RangeFinder(runner, block, index)
         stream.advance(block, index)
         ranges |= finder.finish(model.group)
-    for name, found in ranges.items():
-        require_finite(torch.tensor(found), name)
+    for name, largest in ranges.items():
+        require_finite(torch.tensor(largest), name)
     with new_entry(folder) as draft:
-        draft.facts.update({name: list(found) for name, found in ranges.items()})
+        draft.facts.update({name: list(largest) for name, largest in ranges.items()})
     return ranges
 
 
 def own_samples(encoder: Encoder) -> list[Tensor]:
-    """Some of the package's passages and prompts, for a run that has no calibration text."""
+    """Returns some of the package's passages and prompts, for a run that has no calibration text."""
     samples = passages("passages.jsonl", encoder)[:_OWN_SAMPLES]
     if encoder.task == Task.TEXT:
         prompts = packaged("prompts.jsonl", encoder, as_prompt=True)

@@ -13,7 +13,9 @@ from hf_mixq.utils.io import remove
 from hf_mixq.utils.shards import save_tensors
 
 WORK_TO_SAVING = 20  # so snapshots take a twentieth of the time at most
-_BYTES_A_SECOND, LEAST_SECONDS = 3e8, 0.05  # what the first snapshot is expected to cost
+# These two estimate how long the first snapshot will take. Later ones go by the last.
+_BYTES_A_SECOND = 3e8
+LEAST_SECONDS = 0.05
 
 
 def latest_snapshot(folder: Path) -> Entry | None:
@@ -26,29 +28,33 @@ def drop_snapshots(folder: Path, but: Path | None = None) -> None:
 
 
 class MeasuringState(LockedFolder):
-    """Each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
+    """Stores each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
 
     def __init__(self, folder: Path, group: ProcessGroup, text_digest: Callable[[int], str], batch_size: int) -> None:
-        """`text_digest` stands for so many samples, which may have changed past those that `folder` is named for."""
+        """`text_digest(n)` hashes the first n samples. The name of `folder` covers only those of the first round."""
         super().__init__(folder)
-        self._group, self._text_digest = group, text_digest
-        self.samples = 0  # that the steps so far have read
-        self._step, self._since, self._cost = 0, time.perf_counter(), 0.0
+        self._group = group
+        self._text_digest = text_digest
+        self.samples = 0  # how many the steps so far have read
+        self._step = 0
+        self._since = time.perf_counter()
+        self._cost = 0.0  # the seconds that the last snapshot took
         self._snapshot = self._last_snapshot()
         self._digests: dict[str, str | None] = dict(self._snapshot.facts["results"]) if self._snapshot else {}
         self._finished: int = self._snapshot.facts["steps"] if self._snapshot else 0
-        # The planned size goes by free memory, which is never quite the same twice.
+        # A resumed run keeps its batch size, since the planned one depends on free memory, which varies.
         self.batch_size: int = self._snapshot.facts["batch_size"] if self._snapshot else batch_size
 
     def _last_snapshot(self) -> Entry | None:
-        found = latest_snapshot(self.folder)
-        is_whole = found and all(
+        snapshot = latest_snapshot(self.folder)
+        is_whole = snapshot and all(
             self.path(name).exists() and file_digest(self.path(name)) == digest
-            for name, digest in found.facts["results"].items()
+            for name, digest in snapshot.facts["results"].items()
         )
-        steps = self._group.gather(found.facts["steps"] if found and is_whole else 0)
-        if found and min(steps) == max(steps) > 0 and found.facts["text"] == self._text_digest(found.facts["samples"]):
-            return found
+        steps = self._group.gather(snapshot.facts["steps"] if snapshot and is_whole else 0)
+        if snapshot and min(steps) == max(steps) > 0:
+            if snapshot.facts["text"] == self._text_digest(snapshot.facts["samples"]):
+                return snapshot
         drop_snapshots(self.folder)
         return None
 
@@ -69,25 +75,29 @@ class MeasuringState(LockedFolder):
         return self._step < self._finished
 
     def end_step(self, carried: list[CachedTensor], store: ActivationCache, is_complete: bool) -> None:
-        """Saves `carried` if that is due and it `is_complete`, or fills it if the snapshot was taken here."""
+        """Saves `carried` if a snapshot is due, or restores it if the snapshot being resumed was taken at this step.
+
+        `is_complete` says that the next step needs nothing but `carried`. Otherwise no snapshot is taken.
+        """
         self._step += 1
         if self._snapshot and self._step == self._finished:
             batches = range(self._snapshot.facts["batches"])
             carried[:] = [store.put(self._snapshot.read(str(batch))["rows"].clone()) for batch in batches]
             self._since = time.perf_counter()
         elif self._step > self._finished:
-            cost = self._cost or LEAST_SECONDS + sum(held.nbytes for held in carried) / _BYTES_A_SECOND
+            cost = self._cost or LEAST_SECONDS + sum(cached.nbytes for cached in carried) / _BYTES_A_SECOND
             if all(self._group.gather(is_complete and time.perf_counter() - self._since >= WORK_TO_SAVING * cost)):
                 self._save(carried)
 
     def _save(self, carried: Sequence[CachedTensor]) -> None:
-        start, folder = time.perf_counter(), self.folder / f"snapshot-{self._step:06}"
+        start = time.perf_counter()
+        folder = self.folder / f"snapshot-{self._step:06}"
         self._digests = {name: digest or file_digest(self.path(name)) for name, digest in self._digests.items()}
         with new_entry(folder) as draft:
             draft.facts.update(steps=self._step, batches=len(carried), results=self._digests)
             draft.facts.update(samples=self.samples, text=self._text_digest(self.samples), batch_size=self.batch_size)
-            for batch, held in enumerate(carried):
-                draft.write(str(batch), {"rows": held.get()})
+            for batch, cached in enumerate(carried):
+                draft.write(str(batch), {"rows": cached.get()})
         drop_snapshots(self.folder, but=folder)
         self._since = time.perf_counter()
         self._cost = self._since - start

@@ -1,4 +1,4 @@
-"""Random draws that belong to a sample, so that batching and sharing out change nothing."""
+"""Seeds random draws by sample, so that they don't depend on the batches or on the number of processes."""
 
 from collections.abc import Sequence
 
@@ -23,16 +23,19 @@ def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
 
 
 def logit_probes(probabilities: Tensor, uniform: Tensor) -> Tensor:
-    """The loss's gradients for labels drawn from the model. Their covariance, diag(p) − ppᵀ, is the KL's curvature."""
+    """Returns the loss's gradients at the logits, for labels drawn from the model.
+
+    Their covariance, diag(p) − ppᵀ, is the KL's curvature.
+    """
     labels = draw(probabilities, uniform)[:, None]
     return probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
 
 
 def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -> list[Tensor]:
-    """Swaps some repeats of `ordinary` tokens for those of them that no sample holds.
+    """Swaps some repeated tokens for tokens that no sample holds. Only `ordinary` ids are swapped in or out.
 
     Rounding is then not fitted to the text's vocabulary alone. Each sample keeps its first token.
-    The opening of the first stays whole, so that a short text is seen as it is.
+    The opening of the first sample stays whole, so that a short text is seen as it is.
     """
     ids = torch.cat(list(samples))
     unseen = ordinary[~torch.isin(ordinary, ids)]
@@ -41,11 +44,10 @@ def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -
     places = torch.arange(len(ids))
     first_places = torch.full((int(ids.max()) + 1,), len(ids)).scatter_reduce(0, ids, places, "amin")
     spare = (places > first_places[ids]) & torch.isin(ids, ordinary)
-    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples]) & (
-        places >= min(len(samples[0]), _OPENING)
-    )
+    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples])
+    spare &= places >= min(len(samples[0]), _OPENING)
     chance, pick = torch.cat(
-        [uniforms(seed, SWAPPING, n, 2 * len(sample)).view(-1, 2) for n, sample in enumerate(samples)]
+        [uniforms(seed, SWAPPING, number, 2 * len(sample)).view(-1, 2) for number, sample in enumerate(samples)]
     ).T
     # Tokenizers number their tokens roughly from common to rare, so this follows Zipf's law.
     cumulative = (unseen.double() + _RANK_OFFSET).reciprocal().cumsum(0)

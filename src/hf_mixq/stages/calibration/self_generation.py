@@ -1,6 +1,7 @@
 """Calibration text that the model writes itself, from the package's prompts."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -23,10 +24,11 @@ from hf_mixq.utils.progress import Advance, step
 
 PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
-_HOST_WIDTH, _ACCELERATOR_WIDTH = 128, 512  # there, a step's launches take longer than its arithmetic
-_FREE_SHARE = 4
-EXCERPT_SHARE = 0.5  # of the pieces
-_SAMPLES_A_TASK = 8  # one of so many is a single answer with reasoning or tools
+_HOST_WIDTH = 128  # pieces in a batch
+_ACCELERATOR_WIDTH = 512  # larger, since a step's kernel launches take longer there than its arithmetic
+_FREE_SHARE = 4  # a batch may take the free memory divided by this
+EXCERPT_SHARE = 0.5  # the share of the pieces that may start from an excerpt of the user's text
+_SAMPLES_A_TASK = 8  # one sample in this many is a single answer with reasoning or tools
 
 
 def generated_samples(
@@ -37,24 +39,33 @@ def generated_samples(
     title: str = "Generating text",
     given: Sequence[Tensor] = (),
 ) -> Iterator[Tensor]:
-    """Samples without end. They are written, and cached, `count` at a time. Up to half go on from the `given` ones."""
-    runner, group, length = model.runner, model.group, encoder.length
+    """Yields samples without end. They are generated, and cached, `count` at a time.
+
+    A sample is packed from short pieces, each a prompt and its continuation. Up to half of the prompts are excerpts of
+    the `given` samples.
+    """
+    runner = model.runner
+    group = model.group
+    length = encoder.length
     piece = min(PIECE_TOKENS, length, runner.context or PIECE_TOKENS)
     prompts = [
         prompt if len(prompt) <= piece // 2 else encoder.with_bos(prompt[-max(piece // 2 - 1, 1) :])
         for prompt in packaged("prompts.jsonl", encoder, as_prompt=True)
     ]
-    if excerpts := _excerpts(given, encoder, int(EXCERPT_SHARE * count * length / piece), -(-piece // 8), seed):
+    excerpts = _excerpts(given, encoder, int(EXCERPT_SHARE * count * length / piece), math.ceil(piece / 8), seed)
+    if excerpts:
         prompts = _alternating(excerpts, prompts, count * length // piece)
     new_tokens = piece - min(map(len, prompts))
-    if prefills := any(group.gather(runner.fetches_weights)):
+    prefills = any(group.gather(runner.fetches_weights))
+    if prefills:
         new_tokens = min(new_tokens, OFFLOADED_NEW_TOKENS)
         new_tokens = max(1, min(new_tokens, (runner.context or 2 * piece) - max(map(len, prompts))))
     tasks = [] if prefills else [prompt for prompt in reasoning_prompts(encoder) if len(prompt) <= 3 * length // 4]
     places = range(1, count, _SAMPLES_A_TASK) if tasks else range(0)
     numbers = itertools.count()
     for round_ in itertools.count():
-        chosen, tokens = [], 0
+        chosen = []
+        tokens = 0
         while tokens < (count - len(places)) * length:
             chosen.append(next(numbers))
             tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
@@ -68,8 +79,8 @@ def generated_samples(
             pieces = group.unshard(write(prompts, group.shard(chosen), new_tokens, GENERATION))
             samples = list(encoder.pack((ids[:piece] for ids in pieces), length))[: count - len(places)]
             if places:
-                own = group.shard(range(round_ * len(places), (round_ + 1) * len(places)))
-                answers = group.unshard(write(tasks, own, length - min(map(len, tasks)), REASONING))
+                shard = group.shard(range(round_ * len(places), (round_ + 1) * len(places)))
+                answers = group.unshard(write(tasks, shard, length - min(map(len, tasks)), REASONING))
                 for place, ids in zip(places, answers, strict=True):
                     samples.insert(place, torch.tensor(ids))
         with new_entry(folder) as draft:
@@ -78,27 +89,28 @@ def generated_samples(
 
 
 def _excerpts(samples: Sequence[Tensor], encoder: Encoder, most: int, length: int, seed: int) -> list[list[int]]:
-    """Prompts from random places of the user's text, which the package's prompts alone would dilute."""
+    """Cuts prompts from random places in the user's text, which the package's prompts alone would dilute."""
     ids = [token for sample in samples for token in sample[len(encoder.bos) :].tolist()]
     starts = length * uniforms(seed, EXCERPTS, 0, len(ids) // length).argsort()[:most]
     return [encoder.with_bos(ids[start : start + length]) for start in starts.tolist()]
 
 
 def _alternating(excerpts: list[list[int]], prompts: list[list[int]], pieces: int) -> list[list[int]]:
-    """The prompts come round again until there are enough for all `pieces`, so that no excerpt does."""
+    """Interleaves excerpts and prompts. The prompts repeat to cover all `pieces`, so that no excerpt has to."""
     repeated = itertools.islice(itertools.cycle(prompts), max(len(prompts), pieces))
     return [prompt for pair in itertools.zip_longest(excerpts, repeated) for prompt in pair if prompt]
 
 
 def reasoning_prompts(encoder: Encoder) -> list[list[int]]:
-    """Problems for a model whose chat template has reasoning, and requests with tools for one that takes those."""
-    template, found = str(encoder.tokenizer.chat_template or ""), []
+    """Returns problems to solve if the chat template supports reasoning, and tool requests if it supports tools."""
+    template = str(encoder.tokenizer.chat_template or "")
+    prompts = []
     for record in packaged_lines("reasoning_prompts.jsonl"):
         chat = Conversation(record["messages"], record.get("tools"), thinks=True)
         if re.search("tools" if chat.tools else "think|reasoning", template):
-            with suppress(MixqError):  # it wants tools in a form of its own
-                found.append(encoder.encode(chat, "a prompt", as_prompt=True))
-    return found
+            with suppress(MixqError):  # a template may want tools in a form of its own
+                prompts.append(encoder.encode(chat, "a prompt", as_prompt=True))
+    return prompts
 
 
 def _write(
@@ -111,13 +123,19 @@ def _write(
     length: int,
     purpose: int,
 ) -> list[list[int]]:
-    """Unless it `prefills`, longer prompts are fed a token a step. Then attention needs no padding or mask."""
-    runner, shared = shell.runner, (max if prefills else min)(map(len, prompts))
-    width = _width(runner, len(numbers), length + shared)
+    """Generates a piece for each of `numbers`: its prompt, continued for `length` steps.
+
+    With `prefills`, whole prompts are read at once. Otherwise all are cut to the shortest, and the rest of each is fed
+    a token at a time, so that attention needs no padding or mask.
+    """
+    runner = shell.runner
+    pick = max if prefills else min
+    prefix_length = pick(map(len, prompts))
+    width = _width(runner, len(numbers), length + prefix_length)
     pieces: list[list[int]] = []
     while batch := numbers[len(pieces) : len(pieces) + width]:
-        starts = [prompts[number % len(prompts)][:shared] for number in batch]
-        rests = [prompts[number % len(prompts)][shared:] for number in batch]
+        starts = [prompts[number % len(prompts)][:prefix_length] for number in batch]
+        rests = [prompts[number % len(prompts)][prefix_length:] for number in batch]
         forced = torch.tensor([(rest + [-1] * length)[:length] for rest in rests], device=runner.device)
         points = torch.stack([uniforms(seed, purpose, number, length) for number in batch])
 
@@ -137,11 +155,12 @@ def _write(
 
 
 def _width(runner: Runner, numbers: int, length: int) -> int:
-    """How many pieces to write at once: all that fit if the weights are offloaded, since each batch rereads them."""
+    """Returns how many pieces to generate at once: all that fit if weights are offloaded, as batches reread them."""
     blocks = [runner.structure.by_block[index] for index in range(runner.structure.depth)]
     cached = sum(2 * min(layer.rows for layer in layers if layer.role != "router") for layers in blocks if layers)
     widest = max(layer.rows for layers in blocks for layer in layers)
-    a_piece = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)
-    fitting = max(1, free_bytes(runner.device) // _FREE_SHARE // a_piece)
+    piece_bytes = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)
+    fitting = max(1, free_bytes(runner.device) // _FREE_SHARE // piece_bytes)
     enough = _HOST_WIDTH if runner.device.type == "cpu" else _ACCELERATOR_WIDTH
-    return min(fitting, max(numbers if runner.fetches_weights else -(-numbers // max(round(numbers / enough), 1)), 1))
+    batches = 1 if runner.fetches_weights else max(round(numbers / enough), 1)
+    return min(fitting, max(math.ceil(numbers / batches), 1))

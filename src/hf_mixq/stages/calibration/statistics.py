@@ -31,16 +31,16 @@ class Needs(Enum):
 
 @dataclass(frozen=True)
 class Statistics:
-    """Sums over tokens. x is the layer's input, δ the loss gradient at its output, and t = ‖δ‖².
+    """Holds a layer's sums over tokens. x is the layer's input, δ the loss gradient at its output, and t = ‖δ‖².
 
-    Those of a projection of experts have a first axis of experts.
+    For a projection of experts, the first axis runs over the experts.
     """
 
     tokens: Tensor | None = None
-    input_squares: Tensor | None = None  # Σ x² a column: the imatrix
+    input_squares: Tensor | None = None  # Σ x² for each column: the imatrix
     gradient_tokens: Tensor | None = None
-    output_energy: Tensor | None = None  # Σ δ² a row
-    weighted_inputs: Tensor | None = None  # Σ t·x² a column
+    output_energy: Tensor | None = None  # Σ δ² for each row
+    weighted_inputs: Tensor | None = None  # Σ t·x² for each column
     column_discount: Tensor | None = None  # the share of each column's error that GPTQ can't absorb
     column_importance: Tensor | None = None  # that share of Σ x², with outsized tokens scaled down; dense layers only
     overfit: Tensor | None = None  # how much larger that share is than with unlimited text; dense layers only
@@ -61,7 +61,7 @@ def nested(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     fields: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         name, _, part = key.rpartition(":")
-        if part != "token_energy":  # entries of 0.1 hold it, and nothing reads it
+        if part != "token_energy":  # cache entries of version 0.1 hold it, and nothing reads it
             fields[name][part] = value
     return dict(fields)
 
@@ -76,7 +76,7 @@ def part_name(block: int | None) -> str:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Statistics on disk, read a block at a time."""
+    """Reads the statistics from disk, a block at a time."""
 
     entry: Entry
     reused: bool
@@ -84,15 +84,16 @@ class Measurement:
     added: Sequence[Tensor] = ()  # samples that were drawn afterwards, for rounding alone
     added_swapped: Sequence[Tensor] = ()
     written: int = 0  # how many of all samples the model wrote itself
-    overfit: float | None = None  # c/N over e for the whole model, with all samples
-    weights: Sequence[float] = ()  # in GPTQ's Hessians, for each sample of the first round
+    overfit: float | None = None  # with all samples, the error that more text would remove, relative to the rest
+    weights: Sequence[float] = ()  # the weight in GPTQ's Hessians of each sample of the first round
     other_languages: Sequence[Tensor] = ()  # samples of the package's prompts, to measure the embedding on
-    ranges: Ranges = field(default_factory=dict)  # on all samples
+    ranges: Ranges = field(default_factory=dict)  # the largest activations, over all samples
 
     @property
     def collection(self) -> dict[str, Any]:
-        own, added = self.entry.facts["collection"], {"samples": len(self.added), "tokens": sum(map(len, self.added))}
-        return own | {f"processed_{unit}": own[f"processed_{unit}"] + count for unit, count in added.items()}
+        stored = self.entry.facts["collection"]
+        added = {"samples": len(self.added), "tokens": sum(map(len, self.added))}
+        return stored | {f"processed_{unit}": stored[f"processed_{unit}"] + count for unit, count in added.items()}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -108,15 +109,20 @@ class Measurement:
         return self.collection["micro_batch_size"]
 
     def samples(self, swapped: bool = False) -> list[Tensor]:
-        """The calibration text as given, or as the model saw it."""
+        """Returns the calibration text as given, or as the model saw it."""
         stored = self.entry.read("tokens")
         samples = stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist())
-        found = list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
-        return [*found[: self._measured], *(self.added_swapped if swapped else self.added), *found[self._measured :]]
+        measured = list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
+        return [
+            *measured[: self._measured],
+            *(self.added_swapped if swapped else self.added),
+            *measured[self._measured :],
+        ]
 
     def relative_weights(self) -> list[float]:
-        """For each of `samples`. Their mean is 1."""
-        total, others = sum(self.weights), self.collection["processed_samples"] - len(self.weights)
+        """Returns a weight for each of `samples`. Their mean is 1."""
+        total = sum(self.weights)
+        others = self.collection["processed_samples"] - len(self.weights)
         return [weight * len(self.weights) / total for weight in self.weights] + [1.0] * others
 
     @property
@@ -134,41 +140,46 @@ class Measurement:
         return self.entry.facts["lacking"]
 
     def as_measured(self, block: int | None) -> dict[str, Statistics]:
-        """By layer."""
-        found = {}
-        for name, held in unflatten(self.entry.read(part_name(block))).items():
-            if held.tokens is None or not held.tokens.ndim:
-                found[name] = held
+        """Returns a block's statistics by layer, with each expert apart and nothing pooled."""
+        by_layer = {}
+        for name, statistics in unflatten(self.entry.read(part_name(block))).items():
+            if statistics.tokens is None or not statistics.tokens.ndim:
+                by_layer[name] = statistics
             else:
                 group, _, projection = name.rpartition(".")
-                for expert in range(len(held.tokens)):
-                    found[f"{group}.{expert}.{projection}"] = held.map(itemgetter(expert))
-        return found
+                for expert in range(len(statistics.tokens)):
+                    by_layer[f"{group}.{expert}.{projection}"] = statistics.map(itemgetter(expert))
+        return by_layer
 
     def of_block(self, block: int | None, layers: Sequence[Layer]) -> dict[str, Statistics]:
-        """Statistics by module. An expert's are shrunk toward the mean of its block."""
+        """Returns a block's statistics by module. An expert's are shrunk toward the mean of its block."""
         statistics = unflatten(self.entry.read(part_name(block)))
-        for name, one in statistics.items():
-            if self.added and one.overfit is not None and one.column_discount is not None:
-                change = (1 + one.overfit * self._measured / self.first_round) / (1 + one.overfit)
-                statistics[name] = replace(one, column_discount=one.column_discount * change)
+        for name, stored in statistics.items():
+            if self.added and stored.overfit is not None and stored.column_discount is not None:
+                # Rounding sees the added samples too, so it overfits less than was measured.
+                change = (1 + stored.overfit * self._measured / self.first_round) / (1 + stored.overfit)
+                statistics[name] = replace(stored, column_discount=stored.column_discount * change)
         peers: dict[tuple[object, ...], dict[str, Layer]] = defaultdict(dict)
         for layer in layers:
             if layer.expert_group and layer.module_name in statistics:
                 peers[layer.expert_group, layer.role, layer.rows, layer.columns][layer.module_name] = layer
         for modules in peers.values():
-            own, layer = [statistics[name] for name in modules], next(iter(modules.values()))
+            parts = [statistics[name] for name in modules]
+            layer = next(iter(modules.values()))
             for sums, counter, shares_channels in _pooled_fields(reads_hidden=layer.role != "expert.down"):
-                pool = torch.cat([getattr(one, sums).view(-1, getattr(one, sums).shape[-1]) for one in own]).sum(0)
-                pool *= ENOUGH_TOKENS / max(sum(int(getattr(one, counter).sum()) for one in own), 1)
+                pool = torch.cat([getattr(part, sums).view(-1, getattr(part, sums).shape[-1]) for part in parts]).sum(0)
+                pool *= ENOUGH_TOKENS / max(sum(int(getattr(part, counter).sum()) for part in parts), 1)
                 pool = pool if shares_channels else pool.mean()
-                own = [replace(one, **{sums: getattr(one, sums) + pool}) for one in own]
-            statistics.update(zip(modules, own, strict=True))
+                parts = [replace(part, **{sums: getattr(part, sums) + pool}) for part in parts]
+            statistics.update(zip(modules, parts, strict=True))
         return statistics
 
 
 def _pooled_fields(reads_hidden: bool) -> list[tuple[str, str, bool]]:
-    """Experts share the channels of the hidden state, but each has its own inner ones: only their mean carries over."""
+    """Lists each pooled field, the field that counts its tokens, and whether the experts share its channels.
+
+    They share the channels of the hidden state. Each has its own inner channels, so only the mean of those is pooled.
+    """
     return [
         ("input_squares", "tokens", reads_hidden),
         ("weighted_inputs", "gradient_tokens", reads_hidden),
@@ -200,18 +211,18 @@ def coverage(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, An
     }
 
 
-def is_covered(found: Mapping[str, Any]) -> bool:
-    return not found["has_expert_counts"] or (found["min_count"] > 0 and found["p05_count"] >= ENOUGH_TOKENS)
+def is_covered(summary: Mapping[str, Any]) -> bool:
+    return not summary["has_expert_counts"] or (summary["min_count"] > 0 and summary["p05_count"] >= ENOUGH_TOKENS)
 
 
 def shortfall(layers: Sequence[Layer], counts: Mapping[str, int]) -> int:
-    """How many tokens the experts lack between them."""
+    """Returns how many tokens the experts lack in total."""
     return sum(max(ENOUGH_TOKENS - count, 0) for count in expert_counts(layers, counts).values())
 
 
 def lacking_experts(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, list[int]]:
-    found = defaultdict(list)
+    lacking = defaultdict(list)
     for layer in layers:
         if layer.expert and layer.role == "expert.down" and counts.get(layer.name, 0) < ENOUGH_TOKENS:
-            found[layer.expert.group].append(layer.expert.index)
-    return dict(found)
+            lacking[layer.expert.group].append(layer.expert.index)
+    return dict(lacking)

@@ -1,1 +1,1 @@
-"""The KL that each scheme is predicted to cost each layer."""
+"""Predicts the KL that each scheme costs each layer."""

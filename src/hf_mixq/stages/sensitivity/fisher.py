@@ -24,8 +24,9 @@ _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
 _CODEBOOK_STEP = 4
 _LEAST_SIBLINGS = 4
-_DOMINANCE, _MOST_DOMINANT = 3, 2  # times the median mass; matrices of a batch
-_MEASURED_SHARE = 0.04  # of all weights; a smaller embedding is not worth a pass over the model
+_DOMINANCE = 3  # a matrix with over this many times its batch's median mass is sampled again, more finely
+_MOST_DOMINANT = 2  # matrices in one batch
+_MEASURED_SHARE = 0.04  # an embedding with a smaller share of all weights is not worth a pass over the model
 _TINY = 1e-36
 Costs = dict[str, dict[Scheme, float]]
 
@@ -33,48 +34,54 @@ Costs = dict[str, dict[Scheme, float]]
 def weighted_errors(
     weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int = 1
 ) -> list[dict[Scheme, float]]:
-    """Σ rows_i × columns_j × (W − Q)²_ij for a matrix, or for each of a batch of them.
+    """Estimates Σ rows_i × columns_j × (W − Q)²_ij from a sample of rows, for a matrix or for each of a batch of them.
 
-    `search` weights the scale search, and `siblings` share one sample's size.
+    `search` weights the columns in the scale search. The sample's size is divided among `siblings` layers.
     """
     errors, masses = _sampled_errors(weight, schemes, rows, columns, search, siblings)
     # An attention sink's expert can cost more than all others together, and a few rows misjudge it severalfold.
     heaviest = sorted(range(len(masses)), key=masses.__getitem__)[-_MOST_DOMINANT:]
-    if dominant := [index for index in heaviest if masses[index] > _DOMINANCE * statistics.median_low(masses)]:
+    dominant = [index for index in heaviest if masses[index] > _DOMINANCE * statistics.median_low(masses)]
+    if dominant:
 
-        def own(tensor: Tensor) -> Tensor:
+        def select(tensor: Tensor) -> Tensor:
             return torch.stack([tensor[index] for index in dominant])
 
-        search = None if search is None else own(search)
-        again, _ = _sampled_errors(own(weight), schemes, own(rows), own(columns), search, 1)
-        for index, found in zip(dominant, again, strict=True):
-            errors[index] = found
+        search = None if search is None else select(search)
+        resampled, _ = _sampled_errors(select(weight), schemes, select(rows), select(columns), search, 1)
+        for index, costs in zip(dominant, resampled, strict=True):
+            errors[index] = costs
     return errors
 
 
 def _sampled_errors(
     weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int
 ) -> tuple[list[dict[Scheme, float]], list[float]]:
-    """Each matrix's errors, and its mass: the error of rounding it all to zero, or 0 if it needs no sampling."""
-    # Products of the sums can leave the range of fp32, so their sizes are multiplied back in on the host.
+    """Returns each matrix's errors, and its mass: the error of rounding it all to zero, or 0 if it isn't sampled."""
+    # Products of the sums can leave the range of fp32, so they are normalized here and scaled back on the host.
     given = [sums.to(weight.device) for sums in (rows, columns)]
     sizes = [sums.amax(-1, keepdim=True).clamp_min(_TINY) for sums in given]
     rows, columns = (sums / size for sums, size in zip(given, sizes, strict=True))
-    sample, shares, count = weight, rows, max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
+    sample = weight
+    shares = rows
+    count = max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
     mass = torch.zeros_like(sizes[0])
     if count < weight.shape[-2]:
-        # A row's error goes with its size, taken by the columns' importance or plainly. By importance alone, the few
-        # rows with an attention sink's huge weights would fill the sample, though they are the ones that round exactly.
+        # A row's error grows with its squared norm, so rows are drawn by that: half weighted by the columns'
+        # importance, and half unweighted. By importance alone, the few rows with an attention sink's huge weights
+        # would fill the sample, though they are the ones that round exactly.
         measures = torch.stack([columns, torch.ones_like(columns)], -1)
         masses = rows[..., None] * torch.cat([part.float().square() @ measures for part in weight.split(4096, -2)], -2)
         chances = (masses / masses.sum(-2, keepdim=True).clamp_min(_TINY)).mean(-1)
-        cumulative, mass = chances.cumsum(-1), masses[..., 0].sum(-1)
+        cumulative = chances.cumsum(-1)
+        mass = masses[..., 0].sum(-1)
         total = cumulative[..., -1:]
         points = (torch.arange(count, device=weight.device) + 0.5) / count * total
         chosen = torch.searchsorted(cumulative, points).clamp_max(weight.shape[-2] - 1)
         shares = total / count * rows.gather(-1, chosen) / chances.gather(-1, chosen).clamp_min(_TINY)
         sample = weight.take_along_dim(chosen[..., None], -2)
-    sample, search = sample.float(), None if search is None else search.to(weight.device)
+    sample = sample.float()
+    search = None if search is None else search.to(weight.device)
 
     def by_row(scheme: Scheme, step: int) -> Tensor:
         some = sample[..., ::step, :]
@@ -82,14 +89,16 @@ def _sampled_errors(
         return shares[..., ::step] * (squares @ columns[..., None])[..., 0]
 
     # Codebooks are slow to search, so they get some rows only. A scalar type tells those rows' share of the error.
-    scalar = {one: by_row(one, 1) for one in schemes if one.vector == 1}
+    scalar = {scheme: by_row(scheme, 1) for scheme in schemes if scheme.vector == 1}
     step = min(_CODEBOOK_STEP, sample.shape[-2] // _LEAST_ROWS or 1) if scalar else 1
     guide = scalar[min(scalar)] if scalar else shares
     whole = guide.sum(-1) / guide[..., ::step].sum(-1).clamp_min(_TINY)
-    errors = [scalar[one].sum(-1) if one in scalar else by_row(one, step).sum(-1) * whole for one in schemes]
+    errors = [
+        scalar[scheme].sum(-1) if scheme in scalar else by_row(scheme, step).sum(-1) * whole for scheme in schemes
+    ]
     table = torch.stack([part.flatten() for part in (*sizes, mass, *errors)], 1).tolist()
-    scaled = [[value * first * second for value in found] for first, second, *found in table]
-    return [dict(zip(schemes, found[1:], strict=True)) for found in scaled], [found[0] for found in scaled]
+    scaled = [[value * row_size * column_size for value in values] for row_size, column_size, *values in table]
+    return [dict(zip(schemes, values[1:], strict=True)) for values in scaled], [values[0] for values in scaled]
 
 
 @dataclass(frozen=True)
@@ -101,7 +110,7 @@ class Budgeted:
 
 
 def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[tuple[int | None, Iterator[Budgeted]]]:
-    """Each block's budgeted layers, then the embedding and the head."""
+    """Yields each block's budgeted layers, then the embedding and the head."""
     owners = {layer.name: unit for unit in units if not unit.float_reason for layer in unit.layers}
 
     def of_block(index: int | None) -> Iterator[Budgeted]:
@@ -146,7 +155,7 @@ def with_proxies(
 def fisher_sensitivities(
     runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs, cache: ModelCache
 ) -> Sensitivities:
-    """Other sizes with the same candidates find them in the cache."""
+    """Predicts each layer's KL under each option. The result is cached for other sizes with the same candidates."""
     options = {layer.name: packed_options(unit) for unit in units if not unit.float_reason for layer in unit.layers}
     text = measurement.entry.folder.name, measurement.entry.facts["rows"], measurement.first_round
     candidates = [(unit.name, len(unit.layers), repr(unit.options)) for unit in units if not unit.float_reason]
@@ -168,20 +177,23 @@ def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, need
     costs: Costs = {}
     for index, block in budgeted_stacks(runner, units):
         statistics = measurement.of_block(index, structure.by_block[index])
-        for one in block:
-            is_tied = structure.tied and one.stack.module_name == structure.embedding
-            uses = [one.stack.module_name, structure.head] if is_tied else [one.stack.module_name]
-            found = [_predicted_kl(one, statistics.get(use, Statistics()).map(one.stack.take), needs) for use in uses]
-            if one.stack.module_name == structure.embedding and found[0] and _is_worth_measuring(one, structure):
-                # The measurement rounds to nearest. A tied table's compensation serves the head far more.
+        for budgeted in block:
+            stack = budgeted.stack
+            is_embedding = stack.module_name == structure.embedding
+            is_tied = structure.tied and is_embedding
+            uses = [stack.module_name, structure.head] if is_tied else [stack.module_name]
+            by_use = [_predicted_kl(budgeted, statistics.get(use, Statistics()).map(stack.take), needs) for use in uses]
+            if is_embedding and by_use[0] and _is_worth_measuring(budgeted, structure):
+                # The measurement rounds to nearest, so it is compared with a prediction without GPTQ. A tied table
+                # keeps that prediction for its lookups, since its compensation serves the head far more.
                 plain_needs = Needs.IMATRIX if needs is Needs.HESSIANS else needs
-                (plain,) = _predicted_kl(one, statistics[structure.embedding], plain_needs) or found[0]
+                (plain,) = _predicted_kl(budgeted, statistics[structure.embedding], plain_needs) or by_use[0]
                 scale = _measured_over_predicted(plain, runner, measurement, needs)
-                found[0] = [{scheme: scale * cost for scheme, cost in (plain if is_tied else found[0][0]).items()}]
+                by_use[0] = [{scheme: scale * cost for scheme, cost in (plain if is_tied else by_use[0][0]).items()}]
             factor = 1 / (2 * measurement.gradient_tokens)
-            for name, *known in zip(one.stack.names, *filter(None, found), strict=True):
+            for name, *known in zip(stack.names, *filter(None, by_use), strict=True):
                 if known:
-                    costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in one.schemes}
+                    costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in budgeted.schemes}
     return costs
 
 
@@ -193,7 +205,7 @@ def _is_worth_measuring(table: Budgeted, structure: ModelStructure) -> bool:
 def _measured_over_predicted(
     costs: dict[Scheme, float], runner: Runner, measurement: Measurement, needs: Needs
 ) -> float:
-    """Compares the embedding's costs with its measured KL, at about 4 bits."""
+    """Returns the ratio of the embedding's measured KL to its predicted one, at about 4 bits."""
     probe = min(costs, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
     divergence = embedding_divergence(runner, measurement, probe, is_searched=needs is not Needs.NOTHING)
     if not (divergence > 0 and costs[probe] > 0):
@@ -201,7 +213,7 @@ def _measured_over_predicted(
     return 2 * measurement.gradient_tokens * divergence / costs[probe]
 
 
-def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:
+def _predicted_kl(budgeted: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:
     if statistics.output_energy is None or statistics.weighted_inputs is None or statistics.gradient_tokens is None:
         return None
     if not (statistics.output_energy.any() or statistics.gradient_tokens.any()):
@@ -211,14 +223,15 @@ def _predicted_kl(one: Budgeted, statistics: Statistics, needs: Needs) -> list[d
     search = columns if statistics.input_squares is None else statistics.input_squares
     if needs is Needs.HESSIANS:
         discount = torch.ones_like(columns) if statistics.column_discount is None else statistics.column_discount
-        columns, search = columns * discount, search * discount
+        columns = columns * discount
+        search = search * discount
         rows = rows if statistics.row_discount is None else rows * statistics.row_discount
-    found = weighted_errors(
-        one.weight, one.schemes, rows, columns, None if needs is Needs.NOTHING else search, one.siblings
+    errors = weighted_errors(
+        budgeted.weight, budgeted.schemes, rows, columns, None if needs is Needs.NOTHING else search, budgeted.siblings
     )
     if statistics.input_errors is not None:
-        for costs, of_inputs in zip(found, statistics.input_errors.view(len(found), -1).tolist(), strict=True):
+        for costs, of_inputs in zip(errors, statistics.input_errors.view(len(errors), -1).tolist(), strict=True):
             for scheme in costs:
                 if rounding := scheme.as_served().inputs:
                     costs[scheme] += of_inputs[INPUT_TYPES.index(rounding)]
-    return found
+    return errors

@@ -32,7 +32,7 @@ def kl_sensitivities(
             scheme = min(packed_options(unit), key=lambda option: (abs(option.bits - _PROBE_BITS), -option.group_size))
             probe_units.append(replace(unit, options=(scheme,)))
             for layer in unit.layers:
-                # One expert alone changes the output too little to measure, so they go a module at a time.
+                # One expert alone changes the output too little to measure, so a module's are probed together.
                 probes[layer.expert_group or unit.name].append((layer, scheme))
     expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX, cache)
     costs: Costs = {
@@ -41,7 +41,8 @@ def kl_sensitivities(
         if layer.name in predicted.costs
     }
     folder = cache.path("kl", measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
-    if (entry := open_entry(folder)) is None:
+    entry = open_entry(folder)
+    if entry is None:
         with new_entry(folder) as entry:
             entry.facts.update(_divergences(in_fp32(runner), probes, measurement))
     for name, divergence in entry.facts.items():
@@ -63,17 +64,21 @@ def _divergences(
         plain = shell.enter(batches)
     changed: dict[str, HiddenStates] = {}
     for index in track(range(structure.depth), "Measuring KL"):
-        block, statistics = runner.open(index), measurement.of_block(index, structure.by_block[index])
+        block = runner.open(index)
+        statistics = measurement.of_block(index, structure.by_block[index])
         for stream in changed.values():
             stream.advance(block, index)
         for name, members in probes.items():
             if members[0][0].block == index:
-                probed, schemes = Materializer(runner.devices[index], runner.dtype)(block), dict(members)
+                probed = Materializer(runner.devices[index], runner.dtype)(block)
+                schemes = dict(members)
                 for stack in stacks(schemes, schemes.get, runner.devices[index]):
-                    weight, squares = runner.weight(block, stack).float(), statistics[stack.module_name].input_squares
+                    weight = runner.weight(block, stack).float()
+                    squares = statistics[stack.module_name].input_squares
                     importance = None if squares is None else stack.take(squares).to(weight.device)
                     rounded = round_to_nearest(weight, schemes[stack.first], importance)
-                    set_stack(module := runner.module_of(probed, stack.first), stack, rounded)
+                    module = runner.module_of(probed, stack.first)
+                    set_stack(module, stack, rounded)
                     round_inputs(module, rounded.scheme.inputs, None)  # no static scale is calibrated yet
                 changed[name] = plain.fork()
                 changed[name].advance(probed, index)

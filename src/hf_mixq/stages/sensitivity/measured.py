@@ -15,13 +15,15 @@ from hf_mixq.quant.scheme import Scheme
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils import cuda_precision, track
 
-_SAMPLES, _LENGTH = 4, 256
-# An embedding can lose ten times as much there, but the blocks lose more too, and are not priced for it.
+_SAMPLES = 4
+_LENGTH = 256
+# The weight of other languages in the embedding's KL. An embedding can lose ten times as much on them, but the blocks
+# lose more there too, and their costs leave that out.
 _OTHER_LANGUAGES_SHARE = 0.1
 
 
 def probe_samples(measurement: Measurement, swapped: bool = False) -> list[Tensor]:
-    """The starts of a few samples from all over the calibration text."""
+    """Returns the starts of a few samples from all over the calibration text."""
     samples = measurement.samples(swapped)
     samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
     return [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
@@ -33,7 +35,7 @@ def as_batches(samples: Sequence[Tensor]) -> list[Tensor]:
 
 @cuda_precision("ieee")
 def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, is_searched: bool) -> float:
-    """The KL with only the embedding rounded, on text with rare tokens and other languages.
+    """Measures the KL with only the embedding rounded, on text with rare tokens and other languages.
 
     A few tokens, such as attention sinks, have most of its gradient, and they respond far from linearly.
     """
@@ -56,8 +58,8 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
         changed.advance(block, index)
 
     def divergence(numbers: range) -> float:
-        own = [batches[number] for number in numbers]
-        return divergences(runner, own, plain.only(numbers), {"embedding": changed.only(numbers)})["embedding"]
+        chosen = [batches[number] for number in numbers]
+        return divergences(runner, chosen, plain.only(numbers), {"embedding": changed.only(numbers)})["embedding"]
 
     on_usual_text = divergence(range(len(usual)))
     on_other_languages = divergence(range(len(usual), len(batches)))
@@ -67,19 +69,19 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
 def divergences(
     runner: Runner, batches: Sequence[Tensor], plain: HiddenStates, changed: Mapping[str, HiddenStates]
 ) -> dict[str, float]:
-    """The mean KL of each changed stream from the plain one. All have left the last block."""
+    """Returns the mean KL of each changed stream from the plain one. All must have passed the last block."""
     counted = [runner.predicting(ids).to(runner.device) for ids in batches]
     tokens = sum(map(Tensor.sum, counted))
     totals = {name: torch.zeros((), device=runner.device) for name in changed}
     with runner.shell() as shell:
         for batch in track(range(len(plain)), "Comparing each layer"):
-            for run in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
+            for span in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
 
-                def log_probs(stream: HiddenStates, batch: int = batch, run: slice = run) -> Tensor:
-                    return shell.logits(stream.hidden[batch].get().flatten(0, 1)[run]).log_softmax(-1)
+                def log_probs(stream: HiddenStates, batch: int = batch, span: slice = span) -> Tensor:
+                    return shell.logits(stream.hidden[batch].get().flatten(0, 1)[span]).log_softmax(-1)
 
                 reference = log_probs(plain)
-                probabilities = reference.exp() * counted[batch][run, None]
+                probabilities = reference.exp() * counted[batch][span, None]
                 for name, stream in changed.items():
                     totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
     return {name: max(float(total), 0.0) for name, total in totals.items()}

@@ -1,5 +1,6 @@
 """Statistics from a fine-tuning run, in our file or DynQuant's, and the sensitivities that they give."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,8 +30,8 @@ _MIDDLE_SCORE = 0.25  # the product of two middle ranks
 class TrainedLayer:
     activation_rms: float
     grad_norm_var: float
-    input_moments: Tensor | None = None  # E[x²] a column
-    output_moments: Tensor | None = None  # E[δ²] a row
+    input_moments: Tensor | None = None  # E[x²] for each column
+    output_moments: Tensor | None = None  # E[δ²] for each row
 
 
 def write_training_statistics(
@@ -55,7 +56,7 @@ def holds_training_statistics(path: Path) -> bool:
 
 
 def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
-    """By portable layer name."""
+    """Returns the statistics by portable layer name."""
     require_file(path, MAX_TENSOR_FILE_BYTES)
     moments: dict[str, Tensor] = {}
     if is_safetensors(path):
@@ -69,8 +70,9 @@ def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
     else:
         document = read_json(path)
         require_schema(document, "dynquant_stats_v2", path)
-    if bad := [key for key, values in moments.items() if not (values.isfinite() & (values >= 0)).all()]:
-        raise MixqError(f"{path}: {bad[0]} is negative or not finite. Record the statistics again.")
+    for key, values in moments.items():
+        if not (values.isfinite() & (values >= 0)).all():
+            raise MixqError(f"{path}: {key} is negative or not finite. Record the statistics again.")
     layers = document.get("layers")
     if not isinstance(layers, dict) or not layers:
         raise MixqError(f'{path} has no "layers". Record the statistics again.')
@@ -95,37 +97,45 @@ def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
 def match_layers(
     trained: Mapping[str, TrainedLayer], layers: Sequence[Layer], modules: Sequence[str]
 ) -> dict[str, TrainedLayer]:
-    """The statistics by this model's layer names."""
-    found = {layer.name: trained[key] for layer in layers if (key := portable_name(layer.name)) in trained}
-    known = {portable_name(name) for name in (*modules, *found)}
-    odd = [name for name in trained if name not in known and name.rpartition(".")[0] not in known]
+    """Returns the statistics by this model's layer names."""
+    matched = {}
     for layer in layers:
-        entry = found.get(layer.name)
+        key = portable_name(layer.name)
+        if key in trained:
+            matched[layer.name] = trained[key]
+    known = {portable_name(name) for name in (*modules, *matched)}
+    unfit = [name for name in trained if name not in known and name.rpartition(".")[0] not in known]
+    for layer in layers:
+        entry = matched.get(layer.name)
         if entry and entry.input_moments is not None and entry.output_moments is not None:
             if (entry.output_moments.shape, entry.input_moments.shape) != ((layer.rows,), (layer.columns,)):
-                odd.append(layer.name)
-    if odd or not found:
+                unfit.append(layer.name)
+    if unfit or not matched:
         raise MixqError(
-            f"The training statistics are for another model: {listing(odd or trained)} fit no layer of this one. "
+            f"The training statistics are for another model: {listing(unfit or trained)} fit no layer of this one. "
             "Record them while fine-tuning this model."
         )
-    return found
+    return matched
 
 
 def training_sensitivities(runner: Runner, units: Sequence[Unit], trained: Mapping[str, TrainedLayer]) -> Sensitivities:
     costs: Costs = {}
     if any(entry.input_moments is not None for entry in trained.values()):
-        for one in (one for _, block in budgeted_stacks(runner, units) for one in block):
-            for name, weight in zip(one.stack.names, one.stack.each(one.weight), strict=True):
+        for budgeted in itertools.chain.from_iterable(block for _, block in budgeted_stacks(runner, units)):
+            for name, weight in zip(budgeted.stack.names, budgeted.stack.each(budgeted.weight), strict=True):
                 entry = trained.get(name)
-                if entry and (columns := entry.input_moments) is not None and entry.output_moments is not None:
-                    (costs[name],) = weighted_errors(weight, one.schemes, entry.output_moments, columns, columns)
+                if entry and entry.input_moments is not None and entry.output_moments is not None:
+                    columns = entry.input_moments
+                    (costs[name],) = weighted_errors(weight, budgeted.schemes, entry.output_moments, columns, columns)
     scores = rank_products(runner.structure.layers, trained)
     return with_proxies("training_moments" if costs else "rank_product", units, costs, scores)
 
 
 def rank_products(layers: Sequence[Layer], trained: Mapping[str, TrainedLayer]) -> dict[str, float]:
-    """rank(activation RMS) × rank(log1p(variance of the gradient norm)) within each role, with ranks in (0, 1)."""
+    """Scores each layer by rank(activation RMS) × rank(log1p(variance of the gradient norm)).
+
+    Ranks are taken within each role, and lie in (0, 1).
+    """
     scores = dict.fromkeys((layer.name for layer in layers), _MIDDLE_SCORE)
     roles = defaultdict(list)
     for layer in layers:
