@@ -37,19 +37,22 @@ def format_named(candidates: Candidates) -> type[Format]:
 
 
 def format_of(config: Mapping[str, Any], where: object) -> Format:
-    """`config` is a checkpoint's config.json."""
-    if (found := next(filter(None, (kind.recognized(config, where) for kind in (*_ALL, *_READ_ONLY))), None)) is None:
+    """Returns the first format that recognizes `config`, a checkpoint's config.json. Errors name `where`."""
+    format = next(filter(None, (kind.recognized(config, where) for kind in (*_ALL, *_READ_ONLY))), None)
+    if format is None:
         raise MixqError(f"{where} is not quantized: its config.json has no quantization_config.")
-    found.require_valid(where)
-    return found
+    format.require_valid(where)
+    return format
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
     ModelFile.refuse(folder)
     if not (folder / CONFIG).is_file():
         raise MixqError(f"{folder} is not a checkpoint folder: it has no config.json. Check the path.")
-    format = format_of(config := read_json(folder / CONFIG), folder)
-    if not (files := weight_files(folder)):
+    config = read_json(folder / CONFIG)
+    format = format_of(config, folder)
+    files = weight_files(folder)
+    if not files:
         raise MixqError(f"{folder} has no safetensors weights. Check the path.")
     return Checkpoint(folder, config, format, read_headers(files))
 
@@ -61,7 +64,8 @@ def check(folder: Path, runtime: str | None = None, tensor_parallel: int | None 
 def require_loadable(folder: Path) -> None:
     if file := ModelFile.find(folder):
         return ModelFile.open(file).require_sound()
-    format = (checkpoint := open_checkpoint(folder)).format
+    checkpoint = open_checkpoint(folder)
+    format = checkpoint.format
     verdict = verdict_on(checkpoint, None if format.is_translated or "runtime" in format.provenance else STOCK)
     if verdict.faults:
         raise MixqError(f"The checkpoint would not load in {verdict.runtime}: {listing(verdict.faults, 3)}.")

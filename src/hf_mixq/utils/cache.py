@@ -38,18 +38,18 @@ class Entry:
 
 
 def open_entry(folder: Path) -> Entry | None:
-    """None if the entry is absent, damaged, or from a release with another cache format."""
+    """Returns None if the entry is absent, damaged, or from a release with another cache format."""
     try:
         manifest = read_json(folder / _MANIFEST)
-        whole = manifest.get("facts") is not None and manifest == _manifest(folder, folder.name, manifest["facts"])
+        is_intact = manifest.get("facts") is not None and manifest == _manifest(folder, folder.name, manifest["facts"])
     except (MixqError, OSError):
         return None
-    return Entry(folder, manifest["facts"]) if whole else None
+    return Entry(folder, manifest["facts"]) if is_intact else None
 
 
 @contextmanager
 def new_entry(folder: Path) -> Iterator[Entry]:
-    """Write files and facts to the entry that this gives; it moves to `folder` at the end."""
+    """Yields a draft entry to write files and facts to, and moves it to `folder` at the end."""
     with scratch_path(folder.parent, folder) as scratch:
         scratch.mkdir()
         draft = Entry(scratch)
@@ -70,7 +70,7 @@ def _manifest(folder: Path, key: str, facts: dict[str, Any]) -> dict[str, Any]:
 
 
 class LockedFolder:
-    """Where one run keeps what it would resume from."""
+    """Holds the state that a run would resume from, and locks other runs out of it."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,7 @@ class ModelCache:
     owner: str
 
     def path(self, kind: str, *key: object) -> Path:
-        """The place of the entry for `key`. Asking for it counts as a use."""
+        """Returns the path of the entry for `key`. Asking for it counts as a use."""
         assert kind in KINDS
         path = self.root / kind / f"{self.owner}-{fingerprint(__version__, *key)}"
         mark_used(path)
@@ -61,7 +61,7 @@ def _status(file: Path) -> list[int] | None:
 
 
 def _entries(root: Path) -> Iterator[tuple[str, Path]]:
-    """Each entry with its owner."""
+    """Yields each entry's owner and path."""
     for kind in KINDS:
         for path in sorted((root / kind).glob("*")):
             if owner := _OWNER_NAME.match(path.name):
@@ -69,7 +69,7 @@ def _entries(root: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _usable_owners(root: Path) -> dict[str, str]:
-    """The names of the models whose files are as they were, by owner."""
+    """Maps owners to their models' names, leaving out changed models and the records of older releases."""
     names = {}
     for path in (root / _OWNERS).glob("*.json"):
         with suppress(MixqError, KeyError, ValueError):  # a damaged record stands for no model
@@ -88,7 +88,7 @@ def _days_unused(path: Path) -> float:
 
 
 def _drop(path: Path) -> None:
-    if path.parent.name == "resume":  # a run that is under way holds a lock on its own
+    if path.parent.name == "resume":  # a run that is under way holds a lock on its folder
         clear_folders([path])
     else:
         with suppress(OSError):
@@ -114,7 +114,7 @@ def _size(path: Path) -> int:
 
 
 def contents(root: Path) -> dict[str, dict[str, int]]:
-    """The bytes by model, the largest first, and then by kind of entry."""
+    """Returns the cache's bytes by model, the largest first, and then by kind of entry."""
     names = _usable_owners(root)
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
     for owner, path in _entries(root):

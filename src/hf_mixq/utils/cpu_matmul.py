@@ -12,7 +12,8 @@ from hf_mixq.utils.devices import matmul_precision
 
 # Allowing bf16 is torch's only switch that sends fp32 matmuls to oneDNN. Unless the CPU has Intel's AMX, oneDNN makes
 # no use of the permission, and computes in fp32.
-_ONEDNN, _DEFAULT = "bf16", "ieee"
+_ONEDNN = "bf16"
+_DEFAULT = "ieee"
 # oneDNN and torch each keep a kernel for the last 1,024 shapes, at 0.7 MB a shape. Experts bring ever new shapes.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
@@ -23,7 +24,7 @@ def _precision(name: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def _small_kernel_caches() -> Iterator[None]:
-    """The sizes are read once, at the first matmul."""
+    """Sets the kernel caches' sizes in the environment. They are read only once, at the first matmul."""
     unset = {name: size for name, size in _KERNEL_CACHES.items() if name not in os.environ}
     os.environ.update(unset)
     try:
@@ -66,5 +67,5 @@ def fast_matmuls() -> Iterator[None]:
 
 
 def small_matmuls() -> AbstractContextManager[None]:
-    """For loops over many small matmuls, where oneDNN's cost for each call outweighs its speed."""
+    """Turns oneDNN off for a loop of many small matmuls, where its cost for each call outweighs its speed."""
     return _precision(_DEFAULT) if _prefers_onednn() else nullcontext()

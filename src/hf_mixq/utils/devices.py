@@ -17,14 +17,14 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def accelerator(index: int | None = None) -> torch.device:
-    """What accelerate means by a device's number."""
-    found = torch.accelerator.current_accelerator()
-    kind = "cuda" if found is None else found.type
+    """Returns the device that accelerate means by a bare number."""
+    current = torch.accelerator.current_accelerator()
+    kind = "cuda" if current is None else current.type
     return torch.device(kind) if index is None else torch.device(kind, index)
 
 
 def _memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes. What torch holds for reuse counts as free."""
+    """Returns the free and total bytes. What torch holds for reuse counts as free."""
     if device.type != "cpu":
         with suppress(RuntimeError):  # not every release of torch can tell for MPS, which shares the host's memory
             free, total = torch.accelerator.get_memory_info(device)
@@ -37,7 +37,7 @@ def _memory(device: torch.device) -> tuple[int, int]:
 
 
 def free_bytes(device: torch.device) -> int:
-    """For this process. Those that were launched together on a machine each get their share of the host's."""
+    """Returns the bytes that this process may use. Processes launched together on a machine share host memory."""
     return _memory(device)[0] // (int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if device.type == "cpu" else 1)
 
 
@@ -46,7 +46,7 @@ def total_bytes(device: torch.device) -> int:
 
 
 def peak_bytes() -> dict[str, int]:
-    """By accelerator, where torch can tell."""
+    """Returns the peak of allocated memory on each accelerator, where torch can tell."""
     with suppress(RuntimeError):
         numbers = range(torch.accelerator.device_count())
         return {str(accelerator(number)): torch.accelerator.max_memory_allocated(number) for number in numbers}
@@ -55,7 +55,10 @@ def peak_bytes() -> dict[str, int]:
 
 @contextmanager
 def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
-    """Of fp32 matmuls. torch has an older switch too, and reading that, as Inductor does, raises unless both agree."""
+    """Sets the precision of fp32 matmuls within the block.
+
+    torch's older switch is set too, since reading it, as Inductor does, raises unless the two agree.
+    """
     backends: list[Any] = [torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul]
     with ExitStack() as undo:
         for backend in backends:
@@ -72,7 +75,10 @@ def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
 
 @contextmanager
 def cuda_precision(name: str) -> Iterator[None]:
-    """Of fp32 matmuls: "ieee", or "tf32", which is several times faster and keeps more digits than bf16 inputs have."""
+    """Sets the precision of fp32 matmuls on CUDA to "ieee" or "tf32".
+
+    "tf32" is several times faster, and keeps more digits than bf16 inputs have.
+    """
     cpu = cast(Any, torch.backends.mkldnn).matmul.fp32_precision
     with matmul_precision(name, "ieee" if torch.cuda.is_available() or cpu != "bf16" else cpu):
         yield
@@ -80,7 +86,10 @@ def cuda_precision(name: str) -> Iterator[None]:
 
 @contextmanager
 def preserved_randomness() -> Iterator[None]:
-    """optimum and auto-round reseed all three generators, and auto-round makes torch deterministic."""
+    """Restores the random generators of Python, NumPy and torch, and torch's deterministic mode, after the block.
+
+    optimum and auto-round reseed all three generators, and auto-round makes torch deterministic.
+    """
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -96,10 +105,10 @@ def preserved_randomness() -> Iterator[None]:
 
 
 def trim_heap() -> None:
-    """Gives the system the pages of freed tensors.
+    """Returns the memory of freed tensors to the operating system.
 
-    glibc can't put an aligned tensor in the hole that one of the same size left, so a stream whose batches are
-    replaced one by one would come to take twice its size.
+    glibc can't put an aligned tensor in the hole that one of the same size left, so cached activations whose
+    batches are replaced one by one would come to take twice their size.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

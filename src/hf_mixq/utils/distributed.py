@@ -1,4 +1,4 @@
-"""The processes that torchrun or `accelerate launch` started. Alone, every method is a no-op."""
+"""The processes that torchrun or `accelerate launch` started. In a single process, every method is a no-op."""
 
 import atexit
 import os
@@ -47,7 +47,7 @@ class ProcessGroup:
         return values
 
     def unshard(self, mine: Sequence[T]) -> list[T]:
-        """The results for all items, in order, given this process's results for its `shard` of them."""
+        """Returns the results for all items, in order, given this process's results for its `shard` of them."""
         shares = self.gather(mine)
         return [shares[index % self.size][index // self.size] for index in range(sum(map(len, shares)))]
 
@@ -77,7 +77,7 @@ def _collective(operation: Callable[..., object], *arguments: object) -> None:
 
 
 def current_group() -> ProcessGroup:
-    """The group that has been started, if one has."""
+    """Returns the group that has been started, or else a group of this process alone."""
     is_started = dist.is_available() and dist.is_initialized()
     return ProcessGroup(dist.get_rank(), dist.get_world_size()) if is_started else ProcessGroup()
 
@@ -91,7 +91,7 @@ def is_main_process() -> bool:
 
 
 def process_group() -> ProcessGroup:
-    """The caller's group if it has started one. Otherwise the launched processes form one."""
+    """Returns the caller's group if it has started one. Otherwise the launched processes form one."""
     if _is_launched():
         from accelerate import PartialState
 

@@ -28,7 +28,10 @@ _UNDECODED = re.compile("[\0\udc80-\udcff]")
 def require_file(path: Path, limit: int | None = None, way_out: str = "Check the path.") -> None:
     if not os.path.isfile(path):
         raise MixqError(f"{path} is {'a folder, not a file' if os.path.isdir(path) else 'not there'}. Check the path.")
-    if limit is not None and (size := path.stat().st_size) > limit:
+    if limit is None:
+        return
+    size = path.stat().st_size
+    if size > limit:
         raise MixqError(f"{path} is {format_size(size)}, over the limit of {format_size(limit)}. {way_out}")
 
 
@@ -46,8 +49,8 @@ def reading_text(path: Path) -> Iterator[TextIO]:
 
 def require_text(text: str, path: Path, line: int = 1) -> str:
     """Return `text`, which starts at `line` of the file, unless it holds bytes that were not text."""
-    if found := _UNDECODED.search(text):
-        line += text.count("\n", 0, found.start())
+    if bad_byte := _UNDECODED.search(text):
+        line += text.count("\n", 0, bad_byte.start())
         raise MixqError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     return text
 
@@ -65,16 +68,16 @@ def decode_text(data: bytes, where: object) -> str:
 
 
 def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
-    """JSON parsers keep the last of two equal keys without a word."""
-    found: dict[str, Any] = {}
+    """Refuses a key that has two different values, of which JSON parsers would silently keep the last."""
+    members: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value and found[key] is not value:
+        if members.setdefault(key, value) != value and members[key] is not value:
             raise MixqError(f"{where}: {key!r:.200} stands twice, with different values. Remove one.")
-    return found
+    return members
 
 
 def parse_json(text: str, where: object, allows_repeats: bool = False) -> dict[str, Any]:
-    # Bytes alone don't bound the memory: three of them make an empty list, which takes seventy.
+    # The file's size doesn't bound the memory: the 3 bytes of "[]," become a list that takes about 70.
     if sum(map(text.count, ",[{")) > MAX_JSON_VALUES:
         raise MixqError(f"{where} is over the limit of {MAX_JSON_VALUES:,} values. Check the path, or split the file.")
     too_deep = MixqError(f"{where} is nested over the limit of {MAX_DEPTH} levels. Check the path.")
@@ -134,7 +137,7 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def scratch_path(folder: Path, purpose: Path) -> Iterator[Path]:
-    """An unused hidden name in `folder` for work on `purpose`. Whatever is left there is removed."""
+    """Yields an unused hidden path in `folder` for work on `purpose`. Whatever is left there is removed."""
     path = folder / f".partial-{uuid.uuid4().hex}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -150,7 +153,7 @@ def scratch_path(folder: Path, purpose: Path) -> Iterator[Path]:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """The scratch paths of runs that were killed. A live run holds a lock on its own."""
+    """Removes the scratch paths of runs that were killed. A live run holds a lock on its path, which then stays."""
     for path in folder.glob(".partial-" + "[0-9a-f]" * 32):
         with suppress(OSError), FileLock(f"{path}.lock", timeout=0):  # a `Timeout` is an OSError too
             remove(path)
@@ -159,7 +162,7 @@ def remove_leftovers(folder: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is complete."""
+    """Yields a path to write to, which takes the place of `path` once it is complete."""
     with scratch_path(path.parent, path) as scratch:
         yield scratch
         scratch.replace(path)
@@ -186,7 +189,7 @@ def require_writable(path: Path) -> None:
 def require_new_file(path: Path, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
     if path.is_dir():
         raise MixqError(f"{path} is a folder. Give a file name.")
-    if path.exists() and any(os.path.exists(one) and path.samefile(one) for one in inputs):
+    if path.exists() and any(os.path.exists(source) and path.samefile(source) for source in inputs):
         raise MixqError(f"{path} is an input of this run, which is never overwritten. Choose another name.")
     if path.exists() and not overwrite:
         raise MixqError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")

@@ -8,15 +8,17 @@ import regex
 
 from hf_mixq.spec import MixqError
 
-_SECONDS, _SECONDS_A_MATCH = 2.0, 1e-3
+_SECONDS = 2.0  # a pattern's full time budget
+_SECONDS_A_MATCH = 1e-3  # what each match adds back to the budget
 _MOST_REPEATS = 100_000  # compiling unrolls counted repeats, and nested ones multiply
 
 
 class Pattern:
-    """It has a reserve of time, which each match tops up a little. Unlike `re`, `regex` can be stopped."""
+    """Matches within a time budget, which each match tops up a little. It uses `regex`, since `re` has no timeout."""
 
     def __init__(self, text: str) -> None:
-        self.text, self._left = text, _SECONDS
+        self.text = text
+        self._left = _SECONDS
         if math.prod(max(int(count), 1) for count in regex.findall(r"\{(\d{1,20})", text)) > _MOST_REPEATS:
             raise self._too_slow()
         try:
@@ -30,13 +32,13 @@ class Pattern:
     def _run(self, method: str, name: str) -> bool:
         start = time.process_time()
         try:
-            found = getattr(self._compiled, method)(name, timeout=_SECONDS)
+            match = getattr(self._compiled, method)(name, timeout=_SECONDS)
         except TimeoutError:
             raise self._too_slow() from None
         self._left = min(self._left + _SECONDS_A_MATCH - (time.process_time() - start), _SECONDS)
         if self._left < 0:
             raise self._too_slow()
-        return found is not None
+        return match is not None
 
     def search(self, name: str) -> bool:
         return self._run("search", name)

@@ -29,12 +29,14 @@ def _bar(title: str, total: float) -> tqdm:
 
 class _Overall:
     def __init__(self, expected: Mapping[str, float]) -> None:
-        self.bar, self._expected, self._ahead = _bar("", sum(expected.values())), expected, list(expected)
+        self.bar = _bar("", sum(expected.values()))
+        self._expected = expected
+        self._ahead = list(expected)
 
     @contextmanager
     def step(self, title: str, total: int) -> Iterator[Advance]:
         share = self._expected.get(title, 0.0)
-        if title in self._ahead:  # those before it were found in the cache, or are not needed
+        if title in self._ahead:  # the steps before it were found in the cache, or are not needed
             place = self._ahead.index(title)
             self.bar.total -= sum(map(self._expected.__getitem__, self._ahead[:place]))
             del self._ahead[: place + 1]
@@ -52,24 +54,25 @@ _OVERALL: ContextVar[_Overall | None] = ContextVar("overall", default=None)
 
 @contextmanager
 def overall(expected: Mapping[str, float]) -> Iterator[None]:
-    """One bar for all steps within. `expected` gives their times in order, by title; only the ratios matter."""
+    """Shows one bar for all steps in the block. `expected` gives their relative times in order, by title."""
     if are_progress_bars_disabled():
         yield
         return
-    token = _OVERALL.set(own := _Overall(expected))
-    with own.bar:
+    progress = _Overall(expected)
+    token = _OVERALL.set(progress)
+    with progress.bar:
         try:
             yield
         finally:
             _OVERALL.reset(token)
-        own.bar.total = own.bar.n = 1
-        own.bar.set_description_str("Finished", refresh=False)
+        progress.bar.total = progress.bar.n = 1
+        progress.bar.set_description_str("Finished", refresh=False)
 
 
 @contextmanager
 def step(title: str, total: int) -> Iterator[Advance]:
-    if own := _OVERALL.get():
-        with own.step(title, total) as advance:
+    if progress := _OVERALL.get():
+        with progress.step(title, total) as advance:
             yield advance
     else:
         with _bar(title, total) as bar:

@@ -51,7 +51,7 @@ class TensorInfo:
 
     @property
     def source_bytes(self) -> int:
-        """Fewer than `nbytes` if it is decoded from a narrower type."""
+        """Returns its size in the source, which is under `nbytes` if it is decoded from a narrower type."""
         return self.nbytes
 
 
@@ -64,7 +64,7 @@ class StoredTensor(TensorInfo):
         return (self.file,)
 
     def values(self) -> Tensor:
-        """As `read`, but not yet rounded to `dtype` if they are decoded."""
+        """Reads the tensor like `read`, but doesn't round decoded values to `dtype`."""
         return self.read()
 
     def read(self) -> Tensor:
@@ -74,7 +74,7 @@ class StoredTensor(TensorInfo):
 
 @dataclass(frozen=True)
 class TranslatedTensor(StoredTensor):
-    """What a file holds under another name, or in another layout."""
+    """Stands for a tensor that its file holds under another name, or in another layout."""
 
     make: Callable[[], Tensor] = field(compare=False)
 
@@ -84,33 +84,37 @@ class TranslatedTensor(StoredTensor):
 
 @lru_cache(maxsize=1)
 def _opened(path: Path, *identity: int) -> Any:
-    """Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor."""
+    """Keeps the last file open. `identity` is part of the cache's key, so that a changed file is opened again.
+
+    Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor.
+    """
     return safe_open(path, "pt")
 
 
 def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
-    found = {}
+    tensors = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(key)
-                    found[key] = StoredTensor(key, tuple(view.get_shape()), DTYPES[view.get_dtype()], path)
+                    tensors[key] = StoredTensor(key, tuple(view.get_shape()), DTYPES[view.get_dtype()], path)
         except (OSError, SafetensorError, KeyError) as error:
             raise MixqError(
                 f"{path} is missing or damaged ({first_line(error)}). Copy or download it again."
             ) from error
-    return found
+    return tensors
 
 
 def indexed_files(index: Path) -> list[Path]:
-    if not isinstance(names := read_json(index).get("weight_map"), dict):
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict):
         raise MixqError(f'{index} has no "weight_map". Copy or download it again.')
     return [index.with_name(Path(name).name) for name in sorted(set(map(str, names.values())))]
 
 
 def is_weight_file(name: str) -> bool:
-    """By the exact names that Transformers and hf-mixq write."""
+    """Accepts only the exact names that Transformers and hf-mixq write."""
     return _WEIGHT_FILE.fullmatch(name) is not None
 
 
@@ -121,7 +125,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def header_bytes(key: str, dimensions: int = 2) -> int:
-    """An upper bound on what one tensor adds to a header, with its share of the header's own frame."""
+    """Returns an upper bound on what one tensor adds to a header, with its share of the header's fixed bytes."""
     return len(key.encode()) + 84 + 8 * dimensions
 
 
@@ -142,14 +146,14 @@ class LazyTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def then(self, change: Callable[[Tensor], Tensor], **facts: Any) -> "LazyTensor":
-        """`facts` are the result's shape and dtype, where they differ."""
+        """Applies `change` lazily. `facts` are the result's shape and dtype, where they differ."""
         return replace(self, read=lambda: change(self.read()), **facts)
 
     def transposed(self, dtype: torch.dtype | None = None) -> "LazyTensor":
-        """Floats are converted to `dtype`, and integers keep their bits."""
+        """Transposes lazily. Floats are converted to `dtype`, and integers keep their bits."""
         dtype = dtype or self.dtype
         convert: Any = Tensor.to if dtype.is_floating_point else Tensor.view
-        return self.then(lambda one: convert(one.t().contiguous(), dtype), shape=self.shape[::-1], dtype=dtype)
+        return self.then(lambda tensor: convert(tensor.t().contiguous(), dtype), shape=self.shape[::-1], dtype=dtype)
 
 
 def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], stem: str, shard_bytes: int) -> str:
@@ -163,10 +167,8 @@ def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], stem: str, sha
     for name, keys in split.filename_to_tensors.items():
         save_tensors(folder / name, {key: tensors[key].read() for key in keys}, {"format": "pt"})
     if split.is_sharded:
-        name, index = (
-            f"{stem}.safetensors.index.json",
-            {"metadata": split.metadata, "weight_map": split.tensor_to_filename},
-        )
+        name = f"{stem}.safetensors.index.json"
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / name).write_text(to_json(index), "utf-8")
     return name
 

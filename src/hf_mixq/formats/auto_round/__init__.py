@@ -28,7 +28,9 @@ from hf_mixq.quant import (
 from hf_mixq.quant.imported import read_schemes
 from hf_mixq.quant.scheme import Packing
 
-_LESS_ONE, _AS_IS = "auto_round:auto_gptq", "auto_round"  # how zero points are stored
+# These values of `packing_format` store each zero point minus one, as GPTQ does, or unchanged.
+_LESS_ONE = "auto_round:auto_gptq"
+_AS_IS = "auto_round"
 
 
 class AutoRoundFormat(TableFormat):
@@ -38,10 +40,11 @@ class AutoRoundFormat(TableFormat):
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
-        # A zero point minus one can't express an asymmetric layer's zero of 0.
-        fields = cls.table(layout, _LESS_ONE if all(one.sym for one in layout.schemes.values()) else _AS_IS)
+        # An asymmetric layer can have a zero point of 0, which can't be stored minus one.
+        fields = cls.table(layout, _LESS_ONE if all(scheme.sym for scheme in layout.schemes.values()) else _AS_IS)
         entries = _with_short_names(fields["extra_config"], layout.block_lists[0], layout.prefix)
-        # vLLM prefers a key that a layer's name ends in to a pattern, and only the layer's very name to that key.
+        # vLLM tries a layer's exact name, then keys that the name ends in, and then patterns. So an MTP layer whose
+        # name ends in another layer's key needs an entry under its exact name.
         mtp = (*layout.mtp.namesakes(entries), *(f"^{pattern}" for pattern in layout.mtp.patterns))
         lists = ",".join(dict.fromkeys((*layout.block_lists, layout.block_lists[0].removeprefix(layout.prefix))))
         entries |= {key: FLOAT.to_json() for key in mtp}
@@ -57,7 +60,7 @@ class AutoRoundFormat(TableFormat):
 
     @classmethod
     def loader(cls) -> Loader:
-        importlib.import_module("auto_round.inference.convert_model")  # it takes seconds, which all trials then share
+        importlib.import_module("auto_round.inference.convert_model")  # takes seconds, so do it once for all trials
         return stock_loader(dtype=torch.float16)  # as auto-round would force
 
     def transformers_config(self) -> Any:
@@ -94,14 +97,21 @@ class AutoRoundFormat(TableFormat):
 
 
 def _with_short_names(entries: Mapping[str, Any], block_list: str, prefix: str) -> dict[str, Any]:
-    """With entries for the names in the base model too. `AutoModel` would otherwise load random weights.
+    """Adds entries under the base model's names, without `prefix`. `AutoModel` would otherwise load random weights.
 
-    auto-round searches all layers for each key that names none, so single experts share one pattern a scheme.
+    auto-round searches all layers for each key that isn't a layer's name, so experts share one pattern per scheme.
     """
-    found, experts = dict(entries), defaultdict(list)
-    for name, entry in ((name, entry) for name, entry in entries.items() if name.startswith(f"{block_list}.")):
-        if (expert := expert_part(short := name.removeprefix(prefix))) is None:
-            found.setdefault(short, entry)
+    extended = dict(entries)
+    experts = defaultdict(list)
+    for name, entry in entries.items():
+        if not name.startswith(f"{block_list}."):
+            continue
+        short = name.removeprefix(prefix)
+        expert = expert_part(short)
+        if expert is None:
+            extended.setdefault(short, entry)
         elif prefix + expert.group not in entries:
             experts[expert.group, tuple(entry.items())].append(rf"{expert.index}\.{expert.projection}")
-    return found | {rf"^{re.escape(group)}\.({'|'.join(parts)})$": dict(own) for (group, own), parts in experts.items()}
+    for (group, settings), parts in experts.items():
+        extended[rf"^{re.escape(group)}\.({'|'.join(parts)})$"] = dict(settings)
+    return extended

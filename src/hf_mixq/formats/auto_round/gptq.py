@@ -43,7 +43,8 @@ class GptqFormat(AutoRoundFormat):
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
-        packed, runtime = layout.packed, layout.runtime
+        packed = layout.packed
+        runtime = layout.runtime
         heads = {name: scheme.to_json() for name, scheme in packed.items() if role_of(name) == "lm_head"}
         default = most_common([scheme for name, scheme in packed.items() if expert_part(name)] or packed.values())
         special = {name: scheme for name, scheme in layout.schemes.items() if scheme != default or name in heads}
@@ -69,10 +70,11 @@ class GptqFormat(AutoRoundFormat):
 
     @classmethod
     def loader(cls) -> Loader:
-        return replace(plain := super().loader(), run=partial(plain.run, quantization_config=AutoRoundConfig()))
+        plain = super().loader()
+        return replace(plain, run=partial(plain.run, quantization_config=AutoRoundConfig()))
 
     def transformers_config(self) -> None:
-        return None  # its GPTQConfig has no `dynamic`
+        return None  # Transformers' GPTQConfig has no `dynamic`
 
     def require_valid(self, where: object) -> None:
         super().require_valid(where)
@@ -108,7 +110,7 @@ class GptqFormat(AutoRoundFormat):
             yield "the head is packed, but the config's `lm_head` is not true"
 
     def _dynamic_experts(self, model: QuantizedModel) -> dict[str, str]:
-        """Each set of packed experts whose scheme is not the default, and one of its down projections."""
+        """Maps each set of packed experts whose scheme is not the default to one of its down projections."""
         downs = {
             part.group: name for name in model.layers if (part := expert_part(name)) and role_of(name) == "expert.down"
         }
@@ -117,7 +119,9 @@ class GptqFormat(AutoRoundFormat):
     def split_faults(self, model: QuantizedModel, ways: int) -> Iterator[str]:
         """Where Marlin can't run experts, vLLM falls back on a kernel whose loader ignores `dynamic`."""
         for experts, name in self._dynamic_experts(model).items():
-            scheme, shape, size = self.scheme(name), model.layers[name].parts["qweight"].shape, self.default.group_size
+            scheme = self.scheme(name)
+            shape = model.layers[name].parts["qweight"].shape
+            size = self.default.group_size
             if not scheme.is_float and len(shape) == 2:  # otherwise it has a fault already
                 if shape[1] % _MARLIN_EXPERT_TILE or (size > 0 and shape[0] * WORD // scheme.bits % (ways * size)):
                     yield f"{experts}: at this shape vLLM ignores `dynamic`, and takes {scheme} for {self.default}"
@@ -146,7 +150,10 @@ def _in_vllm(name: str) -> str:
 
 
 def _absent_parts(schemes: Mapping[str, Scheme], runtime: Runtime) -> list[str]:
-    """Parts that a packed fused layer lacks, as Gemma 4's v_proj. vLLM refuses it unless all parts count as packed."""
+    """Returns the parts that packed fused layers lack, such as Gemma 4's v_proj.
+
+    vLLM refuses a fused layer unless all of its parts count as packed.
+    """
     present = Counter(runtime.unit_name(name) for name, scheme in schemes.items() if not scheme.is_float)
     wholes = (whole.rpartition(".") for whole, count in present.items() if count > 1)
     parts = (f"{parent}.{part}" for parent, _, last in wholes for part in runtime.fused.get(last, ()))
@@ -155,13 +162,15 @@ def _absent_parts(schemes: Mapping[str, Scheme], runtime: Runtime) -> list[str]:
 
 def _rule(name: str, scheme: Scheme, runtime: Runtime) -> tuple[str, dict[str, Any]]:
     """vLLM matches `dynamic` against its fused modules and auto-round against single layers, so a rule names both."""
-    whole = expert.group if (expert := expert_part(name)) else runtime.unit_name(name)
+    expert = expert_part(name)
+    whole = expert.group if expert else runtime.unit_name(name)
     parent, dot, last = whole.rpartition(".")
     spellings = [fused.rpartition(".")[2] for fused in runtime.fused_names(name)] or [last]
     if last == "experts":
         pattern = rf"{re.escape(whole)}(\.|$)"
     else:
-        pattern = f"{re.escape(parent + dot)}({'|'.join(map(re.escape, (*runtime.fused.get(last, ()), *spellings)))})$"
+        choices = "|".join(map(re.escape, (*runtime.fused.get(last, ()), *spellings)))
+        pattern = f"{re.escape(parent + dot)}({choices})$"
     if scheme.is_float:
         return f"-:{pattern}", {}
     return f"+:{pattern}", {"bits": scheme.bits, "group_size": scheme.group_size}

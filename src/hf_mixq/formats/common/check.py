@@ -43,7 +43,7 @@ class Verdict:
     faults: list[str]  # each as "layer: why"
     notes: list[str]
     supported: bool = True
-    known: bool = True  # to Transformers, without code of its own
+    known: bool = True  # Transformers has the architecture, without custom code
     ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
     wrong_splits: tuple[int, ...] = ()  # tensor-parallel sizes that the heads allow, and the groups don't
     server: str | None = None
@@ -51,15 +51,22 @@ class Verdict:
 
 
 def verdict_on(checkpoint: Checkpoint, name: str | None = None, tensor_parallel: int | None = None) -> Verdict:
-    """Without a runtime or a split, those that it was made for; for other tools' checkpoints, the format's first."""
-    format, model, folder = checkpoint.format, checkpoint.model, checkpoint.folder
+    """Checks a checkpoint for the runtime `name` and a tensor-parallel size, by default those that it was made for.
+
+    For other tools' checkpoints, the default is the format's first runtime on one device.
+    """
+    format = checkpoint.format
+    model = checkpoint.model
+    folder = checkpoint.folder
     name = one_of("runtime", name or format.provenance.get("runtime", format.runtimes[0].name), RUNTIMES)
     ways = format.provenance.get("tensor_parallel", 1) if tensor_parallel is None else tensor_parallel
     if type(ways) is not int or ways < 1:
         raise MixqError(f"tensor_parallel={ways!r} must be a whole number, at least 1.")
-    if (runtime := format.runtime(name)) is None:
-        readers, theirs = listing((one.name for one in format.runtimes), 8), RUNTIMES[name][0]
-        way_out = f". `hf-mixq export --format {theirs}` may convert it" if theirs in EXPORT_FORMATS else ""
+    runtime = format.runtime(name)
+    if runtime is None:
+        readers = listing((reader.name for reader in format.runtimes), 8)
+        usual_format = RUNTIMES[name][0]
+        way_out = f". `hf-mixq export --format {usual_format}` may convert it" if usual_format in EXPORT_FORMATS else ""
         fault = f"config.json: {name} loads no {format.method} format, which only loads with {readers}{way_out}"
         return Verdict(name, ways, [fault], [])
     try:
@@ -86,26 +93,32 @@ def verdict_on(checkpoint: Checkpoint, name: str | None = None, tensor_parallel:
 
 def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Iterator[str]:
     yield from checkpoint.format.config_faults(runtime)
-    if runtime.server and (objection := head_split_objection(*checkpoint.heads, ways=ways)):
+    objection = runtime.server and head_split_objection(*checkpoint.heads, ways=ways)
+    if objection:
         yield objection
     if not checkpoint.model.layers and not checkpoint.format.unreadable:
         yield "it says that the model is quantized, but no tensor is packed"
 
 
 def split_faults(checkpoint: Checkpoint, runtime: Runtime) -> dict[int, str]:
-    """For each usual tensor-parallel size that the attention heads allow, the first layer that doesn't, if any."""
-    model, faults = checkpoint.model, {}
+    """Maps each usual tensor-parallel size that the attention heads allow to its first fault, or to "" for none."""
+    model = checkpoint.model
+    faults = {}
     schemes = {Layer.named(name, *layer.size, None): layer.scheme for name, layer in model.layers.items()}
     kinds = {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}
-    whole = dict(pair for pair in kinds.values() if not runtime.objection(*pair))
+    loadable = dict(pair for pair in kinds.values() if not runtime.objection(*pair))
     for ways in (ways for ways in USUAL_SPLITS if not head_split_objection(*checkpoint.heads, ways=ways)):
-        faults[ways] = next(runtime.misfits(whole, ways), None) or next(checkpoint.format.split_faults(model, ways), "")
+        misfit = next(runtime.misfits(loadable, ways), None)
+        faults[ways] = misfit or next(checkpoint.format.split_faults(model, ways), "")
     return faults
 
 
 def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected: Expected | None) -> Iterator[str]:
-    format, model, unused = checkpoint.format, checkpoint.model, expected.unused if expected else set()
-    schemes, floats = model.schemes, {key: one for key, one in model.floats.items() if key not in unused}
+    format = checkpoint.format
+    model = checkpoint.model
+    unused = expected.unused if expected else set()
+    schemes = model.schemes
+    floats = {key: tensor for key, tensor in model.floats.items() if key not in unused}
     if runtime.uniform_experts:
         owners = (*schemes, *(key.rpartition(".")[0] for key in floats))
         kinds = sorted({schemes.get(name, FLOAT) for name in owners if expert_part(name)})
@@ -114,7 +127,7 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
             return
     for name in model.layers:
         yield from (f"{name}: {fault}" for fault in _packed_faults(checkpoint, name, runtime, ways, expected))
-    lists = tuple(f"{one}." for one in block_lists_of(model))
+    lists = tuple(f"{block_list}." for block_list in block_lists_of(model))
     for key, tensor in ((key, tensor) for key, tensor in floats.items() if key.startswith(lists)):
         name = key.removesuffix(".weight")
         owner = portable_name(expected.loaded(key) if expected else key).rpartition(".")[0]
@@ -125,9 +138,11 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
             if expected and not expected.shape(name):
                 continue  # no linear layer, so no loader tries to unpack it
             schemes[name] = FLOAT
-            if expected and expert_part(name) and tensor.shape != (shape := expected.shape(name) or ()):
-                yield f"{key}: it is {list(tensor.shape)}, but config.json makes it {list(shape)}"
-            if not format.keeps_float(name, runtime) and not name.endswith(".router.layer"):  # never replaced
+            if expected and expert_part(name):
+                shape = expected.shape(name) or ()
+                if tensor.shape != shape:
+                    yield f"{key}: it is {list(tensor.shape)}, but config.json makes it {list(shape)}"
+            if not format.keeps_float(name, runtime) and not name.endswith(".router.layer"):  # loaders never replace it
                 yield f"{name}: it is float, but the config doesn't list it with 16 bits, so it would load as garbage"
     if expected:
         yield from (f"{name}: it is missing from the weight files" for name in expected.missing)
@@ -147,42 +162,44 @@ def _is_mtp(name: str, checkpoint: Checkpoint) -> bool:
 
 
 def block_lists_of(model: QuantizedModel) -> list[str]:
-    """Those that hold a packed layer."""
-    return list(dict.fromkeys(found[1] for name in model.layers if (found := re.match(r"(.+?)\.\d+\.", name))))
+    """Returns the names of the block lists that hold a packed layer."""
+    matches = (re.match(r"(.+?)\.\d+\.", name) for name in model.layers)
+    return list(dict.fromkeys(match[1] for match in matches if match))
 
 
 def _packed_faults(
     checkpoint: Checkpoint, name: str, runtime: Runtime, ways: int, expected: Expected | None
 ) -> Iterator[str]:
-    own, scheme = checkpoint.model.layers[name], checkpoint.model.layers[name].scheme
+    packed = checkpoint.model.layers[name]
+    scheme = packed.scheme
     if scheme.is_float:
         yield "it is packed, but the config makes it float, or leaves it out of block_name_to_quantize"
         return
     if f"{name}.weight" in checkpoint.model.floats:
         yield "a float weight is saved beside the packed one"
-    if "codes" in own.packing.parts and len(getattr(own.parts.get("codes"), "shape", ())) != 2:
+    if "codes" in packed.packing.parts and len(getattr(packed.parts.get("codes"), "shape", ())) != 2:
         yield f"its codes are missing, or are not those of {scheme}"
         return
-    if "scales" not in own.parts or len(own.parts["scales"].shape) != 2 or scheme.group_size < 1:
+    if "scales" not in packed.parts or len(packed.parts["scales"].shape) != 2 or scheme.group_size < 1:
         yield "its scales are missing, or have no groups"
         return
     known = expected.layer(name) if expected else None
-    shape = (known.rows, known.columns) if known else own.size
+    shape = (known.rows, known.columns) if known else packed.size
     layer = replace(Layer.named(name, *shape, None), special_case=known.special_case if known else None)
     if known and known.role == "embedding" and runtime.embedding_bits:
         layer = replace(layer, role=known.role, float_reason=known.float_reason)
     if objection := runtime.objection(layer, scheme, ways):
         yield objection
         return
-    for part, (wanted, dtype) in own.packing.shapes(scheme, *shape).items():
-        found = own.parts.get(part)
+    for part, (wanted, dtype) in packed.packing.shapes(scheme, *shape).items():
+        tensor = packed.parts.get(part)
         # Loaders convert between float types.
-        fits = found and (found.dtype == dtype or (found.dtype.is_floating_point and dtype.is_floating_point))
-        if not (found and fits and found.shape == wanted):
-            actual = f"{list(found.shape)} of {found.dtype}" if found else "missing"
+        fits = tensor and (tensor.dtype == dtype or (tensor.dtype.is_floating_point and dtype.is_floating_point))
+        if not (tensor and fits and tensor.shape == wanted):
+            actual = f"{list(tensor.shape)} of {tensor.dtype}" if tensor else "missing"
             yield f"its {part} is {actual}, but {scheme} needs {list(wanted)} of {dtype}"
             return
-    if not math.isfinite(own.parts["scales"].read().sum(dtype=torch.float64)):
+    if not math.isfinite(packed.parts["scales"].read().sum(dtype=torch.float64)):
         yield "its scales are not finite"
     yield from checkpoint.format.layer_faults(layer, checkpoint.model, runtime)
     if layer.role == "lm_head" and expected and expected.tied:
@@ -196,8 +213,9 @@ def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime)
     for name, scheme in schemes.items():
         members[runtime.unit_name(name)][name] = scheme
     for fused, parts in members.items():
-        kinds, first = sorted(set(parts.values())), next(iter(parts))
-        # A part that the model lacks, as Gemma 4's v_proj, counts as default if vLLM looks the parts up.
+        kinds = sorted(set(parts.values()))
+        first = next(iter(parts))
+        # When vLLM looks the parts up, it gives the default scheme to any that the model lacks, like Gemma 4's v_proj.
         is_short = len(parts) < len(runtime.fused.get(fused.rpartition(".")[2], ()))
         is_looked_up = format.has_entry(fused) or expert_part(first) or is_short or runtime.needs_fused_entries
         if len(kinds) > 1:
@@ -212,25 +230,29 @@ def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime)
 def requirements(
     format: Format, layout: ModelLayout, model: QuantizedModel, text_config: object, loaders: Sequence[str]
 ) -> Requirements:
-    """What it takes to run a checkpoint, by our tables. `loaders` have really run a small copy of it."""
-    own, heads = format.runtime(layout.runtime.name) or layout.runtime, head_counts(text_config)
+    """Works out from our tables what it takes to run a checkpoint. `loaders` have really run a small copy of it."""
+    target = format.runtime(layout.runtime.name) or layout.runtime
+    heads = head_counts(text_config)
 
     def loads(runtime: Runtime, ways: int = 1) -> bool:
         faults = chain(runtime.misfits(layout.layers, ways), format.split_faults(model, ways) if runtime.server else ())
         is_unproven = runtime.name == STOCK and format.rounds_cache and STOCK_LOADER not in loaders
         return not (is_unproven or head_split_objection(*heads, ways=ways) or any(faults))
 
-    # Only a plan that was made for a server keeps to the layers that the real model shows to be fused.
-    others = [one for one in format.runtimes if own.server or not one.server]
-    widths = {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)} if own.server else set()
+    # Servers are listed only for a plan that was made for one. Other plans may give different schemes to layers that
+    # the real model shows to be fused.
+    candidates = [runtime for runtime in format.runtimes if target.server or not runtime.server]
+    widths = (
+        {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)} if target.server else set()
+    )
     kernels = {"Marlin, or Machete and Humming on sm90": widths & {4, 8}, "Humming": widths - {4, 8}}
-    splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if own.server else []
+    splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if target.server else []
     return {
-        "runtimes": [one.name for one in others if one.name in (own.name, OWN) or loads(one)],
+        "runtimes": [runtime.name for runtime in candidates if runtime.name in (target.name, OWN) or loads(runtime)],
         "vllm_kernels": [name for name, used in kernels.items() if used],
-        "gpus": format.gpus() if own.server else [],
-        "vllm_version": _TESTED_VLLM if own.server else None,
-        "tensor_parallel_sizes": [ways for ways in splits if loads(own, ways)],
+        "gpus": format.gpus() if target.server else [],
+        "vllm_version": _TESTED_VLLM if target.server else None,
+        "tensor_parallel_sizes": [ways for ways in splits if loads(target, ways)],
         "rehearsed_in": list(loaders),
         "exact_context": format.exact_context(text_config),
     }

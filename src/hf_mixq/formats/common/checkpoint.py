@@ -49,7 +49,7 @@ class Checkpoint:
     def heads(self) -> list[int | None]:
         text = text_section(self.config, CONFIG)
         counts = text.get("num_attention_heads", text.get("n_head")), text.get("num_key_value_heads")
-        return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
+        return [count if isinstance(count, int) else None for count in counts]  # some models list a count per block
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -70,7 +70,7 @@ class Expected:
     layers: dict[str, Layer]  # the matrices that can be packed, by portable name
     tied: bool
     missing: list[str]  # tensors that the model has and the files lack
-    unused: set[str]  # the reverse
+    unused: set[str]  # tensors that the files have and the model lacks
     misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
     rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
@@ -81,12 +81,15 @@ class Expected:
         return next(filter(None, (self.layers.get(portable_name(name)) for name in names)), None)
 
     def shape(self, stored_layer: str) -> tuple[int, int] | None:
-        return (layer.rows, layer.columns) if (layer := self.layer(stored_layer)) else None
+        layer = self.layer(stored_layer)
+        return (layer.rows, layer.columns) if layer else None
 
 
 def _architecture(checkpoint: Checkpoint) -> PreTrainedModel | None:
-    fields, where = checkpoint.config, checkpoint.folder / CONFIG
-    if not isinstance(kind := fields.get("model_type"), str):
+    fields = checkpoint.config
+    where = checkpoint.folder / CONFIG
+    kind = fields.get("model_type")
+    if not isinstance(kind, str):
         raise MixqError(f'{where} has no "model_type". Copy or download it again.')
     generates = kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if not (generates or (kind in CONFIG_MAPPING and "task" in checkpoint.format.provenance)):
@@ -102,7 +105,8 @@ def _architecture(checkpoint: Checkpoint) -> PreTrainedModel | None:
         raise MixqError(f"{where} names {depth} blocks, but the weight files hold {len(checkpoint.tensors)} tensors.")
     try:
         config = read_config(checkpoint.folder)
-        loader, config.quantization_config = auto_class(config), None
+        loader = auto_class(config)
+        config.quantization_config = None
         return empty_model(config, loader=loader)
     except Exception as error:  # each architecture fails in its own way on a value that makes no sense
         if isinstance(error, ImportError) or fields.get("auto_map"):
@@ -112,16 +116,20 @@ def _architecture(checkpoint: Checkpoint) -> PreTrainedModel | None:
 
 
 def expect(checkpoint: Checkpoint) -> Expected | None:
-    """None for an architecture that Transformers doesn't have."""
-    floats, packed = checkpoint.model.floats, checkpoint.model.layers
+    """Compares the files' tensors with the model that the config describes. Returns None if Transformers lacks it."""
+    floats = checkpoint.model.floats
+    packed = checkpoint.model.layers
     keys = [*floats, *(f"{name}.weight" for name in packed)]
-    if (model := _architecture(checkpoint)) is None:
+    model = _architecture(checkpoint)
+    if model is None:
         return None
     try:
         structure = checkpoint.format.limited(find_structure(model), model)
     except MixqError as error:
         raise Unsupported(str(error).rstrip(".")) from error
-    state, convert, rename = model.state_dict(), cache(renamer(model)), cache(renamer(model, converts=False))
+    state = model.state_dict()
+    convert = cache(renamer(model))
+    rename = cache(renamer(model, converts=False))
 
     def loaded(key: str) -> str:
         return (rename if expert_part(key.rpartition(".")[0]) else convert)(key)[0]
@@ -131,7 +139,9 @@ def expect(checkpoint: Checkpoint) -> Expected | None:
     wanted = [key for key in state if key.removesuffix("_bias") not in fused]
     for layer in structure.layers:
         if layer.fused_in and portable_name(layer.fused_in) not in present:
-            wanted += [layer.name] + [f"{layer.name}.bias"] * (f"{layer.fused_in}_bias" in state)
+            wanted.append(layer.name)
+            if f"{layer.fused_in}_bias" in state:
+                wanted.append(f"{layer.name}.bias")
     spare = {*filter(is_pooler, state), *model.all_tied_weights_keys, *optional_keys(model)[1]}
     if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
         spare |= {key for key in model.all_tied_weights_keys.values() if structure.head not in packed}

@@ -1,4 +1,4 @@
-"""What every format answers. A class stands for the format, and an instance for one checkpoint's config in it."""
+"""The base class of formats. A subclass stands for a format, and an instance for one checkpoint's config in it."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -41,18 +41,19 @@ def _in_bfloat16(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a format makes of a model before the work."""
+    """Holds what a format knows about a model before it is quantized: its layers, sizes and config builder."""
 
     structure: ModelStructure  # with the format's limits on its layers
     names: KeyMapping  # with only those unloaded tensors that are kept
     other_bytes: int  # an upper bound on the weight files' bytes besides the layers
     build: Callable[[ModelLayout], "Format"]
-    preset_bytes: Callable[[str], int] | None = None  # if the format's presets are sizes
-    usual_time: Callable[[int, str | None], float] | None = None  # for a weight, by the file's size or preset
+    preset_bytes: Callable[[str], int] | None = None  # a preset's file size, if the format's presets are sizes
+    # The decoding time per weight that users expect of a file with this size or preset.
+    usual_time: Callable[[int, str | None], float] | None = None
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
-    side_bytes: int = 0  # of memory for a projector, which no size counts but the runtime loads
+    side_bytes: int = 0  # memory for a multimodal projector, which the runtime loads but no size target counts
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
-    padded: "Prepared | None" = None  # the same with dead neurons in its experts, if that lets them take more types
+    padded: "Prepared | None" = None  # a variant with experts padded by dead neurons, if that lets them take more types
 
     def sized(self, target: Target) -> Target:
         if target.preset and self.preset_bytes and not target.bpw:  # a preset of one type has a bit rate already
@@ -62,55 +63,60 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Format:
-    """By itself, this stands for a `quant_method` that hf-mixq doesn't know."""
+    """Writes, reads and checks a format. The base class itself stands for a `quant_method` that hf-mixq lacks."""
 
     fields: Mapping[str, Any]  # the `quantization_config`
 
     name: ClassVar[str] = ""
-    runtimes: ClassVar[tuple[Runtime, ...]] = (VLLM, MARLIN, VLLM_CPU, SGLANG, TRANSFORMERS, OWN_MODULES)  # read it
-    export_runtime: ClassVar[str | None] = None  # that an export must suit; by default any
-    compared_runtimes: ClassVar[tuple[str, ...]] = ()  # that take different checkpoints, so `check` speaks of each
-    stem: ClassVar[str] = "model"  # of the weight files' names
+    # The runtimes that load this format.
+    runtimes: ClassVar[tuple[Runtime, ...]] = (VLLM, MARLIN, VLLM_CPU, SGLANG, TRANSFORMERS, OWN_MODULES)
+    export_runtime: ClassVar[str | None] = None  # the runtime that an export must suit; by default any will do
+    compared_runtimes: ClassVar[tuple[str, ...]] = ()  # these accept different checkpoints, so `check` reports on each
+    stem: ClassVar[str] = "model"  # the start of the weight files' names
     shard_bytes: ClassVar[int] = SHARD_BYTES
-    required: ClassVar[tuple[str, ...]] = ()  # keys of the config
-    keeps_tied_copies: ClassVar[bool] = True  # where the source has them
-    is_single_file: ClassVar[bool] = False  # then that holds the config and the tokenizer too
-    is_translated: ClassVar[bool] = False  # then its files have other names or layouts than our modules
-    has_own_models: ClassVar[bool] = False  # then its runtime may lay an architecture out unlike Transformers
+    required: ClassVar[tuple[str, ...]] = ()  # the keys that `quantization_config` must have
+    keeps_tied_copies: ClassVar[bool] = True  # a tied weight is saved twice if the source has both copies
+    is_single_file: ClassVar[bool] = False  # one file holds the weights, the config and the tokenizer
+    is_translated: ClassVar[bool] = False  # the files have other tensor names or layouts than our modules
+    has_own_models: ClassVar[bool] = False  # the runtime may lay an architecture out differently from Transformers
     tags: ClassVar[tuple[str, ...]] = ()  # for the card
-    library: ClassVar[str] = ""  # that the Hub shows, if Transformers doesn't load it
+    library: ClassVar[str] = ""  # the library that the Hub shows, if Transformers doesn't load the format
     usage: ClassVar[str] = "common/usage.md.jinja"  # the card's section on running it
 
-    # Before the work
+    # Before quantizing
 
     @classmethod
     def runtime(cls, name: str) -> Runtime | None:
-        return next((one for one in cls.runtimes if one.name == name), None)
+        return next((runtime for runtime in cls.runtimes if runtime.name == name), None)
 
     @classmethod
     def target(cls, name: str) -> Runtime:
-        """The runtime, narrowed to what we write for it."""
-        return next(one for one in cls.runtimes if one.name == name)
+        """Returns the named runtime, narrowed to the schemes that we write for it in this format."""
+        return next(runtime for runtime in cls.runtimes if runtime.name == name)
 
     @classmethod
     def limited(cls, structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
-        """With what the architecture means for the format's loaders."""
+        """Returns `structure` with marks on the layers that this format's loaders can't take packed."""
         return with_float_head(structure, model)
 
     @classmethod
     def outline(
         cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
     ) -> Prepared:
-        """From the architecture alone, and its `stored` config.json. Refuses one that the format can't hold."""
-        own, tied = {layer.parameter for layer in structure.layers}, model.all_tied_weights_keys
+        """Prepares from the architecture and its `stored` config.json alone. Raises if the format can't hold it."""
+        layer_weights = {layer.parameter for layer in structure.layers}
+        tied = model.all_tied_weights_keys
         total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
-        for key, tensor in (state := model.state_dict()).items():
-            if key not in own and (key not in tied or (cls.keeps_tied_copies and key in names.direct)):
+        state = model.state_dict()
+        for key, tensor in state.items():
+            if key not in layer_weights and (key not in tied or (cls.keeps_tied_copies and key in names.direct)):
                 source = next(iter(names.direct.get(key, ())), None)
                 total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
         for layer in structure.layers:
-            name = names.stored_name(layer)  # fused experts' biases are stored one by one
-            total += cls.header_bytes(name) + header_bytes(f"{name}.bias") * (f"{layer.fused_in}_bias" in state)
+            name = names.stored_name(layer)
+            total += cls.header_bytes(name)
+            if f"{layer.fused_in}_bias" in state:  # a fused bias is stored as one tensor for each expert
+                total += header_bytes(f"{name}.bias")
         return Prepared(cls.limited(structure, model), names, total, cls.build)
 
     @classmethod
@@ -122,7 +128,7 @@ class Format:
         target: Target | None = None,
         has_projector: bool = True,
     ) -> Prepared:
-        """With the weights at hand. `base` is a file to start from, in which the `rounded` layers may differ."""
+        """Prepares with the weights at hand. `base` is a file to start from, whose `rounded` layers may differ."""
         return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
 
     @classmethod
@@ -135,7 +141,10 @@ class Format:
         ways: int | None,
         unties: bool,
     ) -> Prepared:
-        """For a budget of bytes, with all else that `runtime` loads packed. `unties` says whether that would pay."""
+        """Extends `prepared` to everything else that `runtime` loads packed, for a budget in bytes.
+
+        `unties` says whether to untie the head from the embedding, so that both can be packed.
+        """
         return prepared
 
     @classmethod
@@ -144,17 +153,17 @@ class Format:
 
     @classmethod
     def header_bytes(cls, layer: str) -> int:
-        """An upper bound on what a packed layer's tensors add to a header."""
+        """Returns an upper bound on the bytes that a packed layer's tensors add to a file's header."""
         return 3 * header_bytes(f"{layer}.negative_scales")
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
-        """What the weight files spend on the tokenizer."""
+        """Returns the bytes that the tokenizer takes inside the weight files."""
         return 0
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
-        """The narrowest of the format's own that holds all values of `scheme`."""
+        """Returns the format's narrowest scheme that holds every value of `scheme` exactly, if it has one."""
         return None
 
     # Writing
@@ -167,29 +176,29 @@ class Format:
         return scheme.packing
 
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
-        """The files' tensors."""
+        """Returns the tensors as the files hold them."""
         layers = {name: layer.repacked(self.packing(layer.scheme)) for name, layer in model.layers.items()}
         return replace(model, layers=layers).tensors
 
     def size(self, model: QuantizedModel) -> tuple[int, int | None]:
-        """The bytes that `write` stores, without headers; and how many weights those are, if not all the model's."""
+        """Returns the bytes that `write` stores, without headers, and their number of weights (None for all)."""
         return sum(tensor.nbytes for tensor in self.stored(model).values()), None
 
     def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
-        """config.json"""
+        """Returns the contents of config.json."""
         return {**settings, "quantization_config": dict(self.fields)}
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
         first = write_shards(folder, self.stored(model), self.stem, shard_bytes)
         settings = {
-            key: one for key, one in model.config.items() if key not in ("quantization", "transformers_weights")
+            key: value for key, value in model.config.items() if key not in ("quantization", "transformers_weights")
         }
         if self.needs_bfloat16:  # loaders run a checkpoint that says float32 in fp16
             settings = _in_bfloat16(settings)
         (folder / CONFIG).write_text(to_json(self.config(settings, first)), "utf-8")
 
     def transformers_config(self) -> Any:
-        """What a loaded model's config holds, if Transformers has a class for it."""
+        """Returns the `quantization_config` object for a loaded model, if Transformers has a class for it."""
 
     # Reading
 
@@ -200,7 +209,7 @@ class Format:
 
     @classmethod
     def bit_map(cls, document: Mapping[str, Any], where: object) -> BitMap | None:
-        """If a config in this format can serve as a plan."""
+        """Reads a config in this format as a plan. Returns None if `document` can't serve as one."""
         return None
 
     def require_valid(self, where: object) -> None:
@@ -221,32 +230,32 @@ class Format:
 
     @property
     def unreadable(self) -> str | None:
-        """Why hf-mixq can't unpack this checkpoint, if it can't."""
+        """Says why hf-mixq can't unpack this checkpoint, if it can't."""
         return f"its quant_method is {self.method!r}, which hf-mixq doesn't know"
 
     @property
     def rounds_cache(self) -> bool:
-        """Whether attention modules have scales for an FP8 KV cache."""
+        """Says whether attention modules have scales for an FP8 KV cache."""
         return False
 
     def scheme(self, name: str) -> Scheme:
-        """What the config says of a layer, read as loaders read it."""
+        """Returns the layer's scheme, reading the config as loaders do."""
         return FLOAT
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        """The reverse of `stored`. It takes damaged files as they are, for `check` to judge."""
+        """Reverses `stored`. Damaged files are taken as they are, for `check` to judge."""
         return QuantizedModel(config, {}, tensors)
 
     # Checking
 
     @classmethod
     def loader(cls) -> Loader | None:
-        """The real one, if it is installed."""
+        """Returns the format's real loader, if it is installed."""
         return None
 
     @classmethod
     def cutting(cls, text_config: Any) -> Cutting:
-        """What its loader needs of a small copy."""
+        """Says how to cut the rehearsal's small copy of the model so that it suits this format's loader."""
         return Cutting()
 
     def config_faults(self, runtime: Runtime) -> Iterator[str]:
@@ -254,39 +263,39 @@ class Format:
         yield from (f"the {self.method} format needs `{key}`" for key in self.required if key not in self.fields)
 
     def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
-        """What `read` would hide, each as "layer: why"."""
+        """Yields the faults in the stored tensors that `read` would hide, each as "layer: why"."""
         yield from ()
 
     def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
         yield from ()
 
     def split_faults(self, model: QuantizedModel, ways: int) -> Iterator[str]:
-        """In a server with so many tensor-parallel ranks, each as "layer: why"."""
+        """Yields the faults that show in a server with `ways` tensor-parallel ranks, each as "layer: why"."""
         yield from ()
 
     def notes(self, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
         yield from ()
 
     def keeps_float(self, name: str, runtime: Runtime) -> bool:
-        """Whether loaders know that this layer is float."""
+        """Says whether loaders know that this layer is float."""
         return self.scheme(name).is_float
 
     def has_entry(self, fused: str) -> bool:
-        """Whether a server finds a fused layer by its own name, and so doesn't look its parts up."""
+        """Says whether a server finds a fused layer by its own name, and so doesn't look its parts up."""
         return False
 
     # The card
 
     def gpus(self) -> list[str]:
-        """For each type that needs more than the runtime's usual ones, where it runs."""
+        """Says which GPUs run each type that needs more than the runtime's usual ones."""
         return []
 
     @property
     def loads_plainly(self) -> bool:
-        """Whether `from_pretrained` gives the right model without further arguments."""
+        """Says whether `from_pretrained` gives the right model without further arguments."""
         return True
 
     @classmethod
     def exact_context(cls, text_config: Any) -> int | None:
-        """How many tokens its runtime computes rightly, if not all."""
+        """Returns the longest context that the runtime computes correctly, or None if there is no such limit."""
         return None

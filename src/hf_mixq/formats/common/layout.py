@@ -33,15 +33,15 @@ class MtpBlocks:
     blocks: tuple[str, ...] = ()  # those that are numbered apart from the model's own, such as mtp.layers.0
 
     def namesakes(self, names: Iterable[str]) -> Iterator[str]:
-        """The layers of these blocks whose names end in one of `names`, as mtp.layers.0.mlp ends in layers.0.mlp."""
+        """Yields the MTP layers whose names end in one of `names`, as mtp.layers.0.mlp ends in layers.0.mlp."""
         for name in names:
-            for owner, mark, block in (one.rpartition("mtp.") for one in self.blocks):
+            for owner, mark, block in (path.rpartition("mtp.") for path in self.blocks):
                 if mark and name.startswith(f"{block}."):
                     yield from (mark + name, owner + mark + name)
 
 
 class _Part(NamedTuple):
-    """A module right under a block: model.layers, 3 and self_attn."""
+    """Names a direct child of a block, such as ("model.layers", 3, "self_attn")."""
 
     block_list: str
     block: int
@@ -66,20 +66,21 @@ def is_mtp(name: str, depth: object) -> bool:
 
 
 def find_mtp(tensors: Iterable[str], schemes: Mapping[str, Scheme], depth: object) -> MtpBlocks:
-    """From the names of the stored tensors, the layers' schemes, and the number of blocks, if that is known."""
+    """Finds the MTP blocks by the stored tensors' names. `depth` is the model's number of blocks, if it is known."""
     packed = [name for name, scheme in schemes.items() if not (scheme.is_float or is_tower(name))]
-    stored, own = _parts(tensors), _parts(packed)
-    block_lists = {part.block_list for part in own}
-    end = depth if isinstance(depth, int) else max((part.block + 1 for part in own), default=0)
+    stored = _parts(tensors)
+    quantized = _parts(packed)
+    block_lists = {part.block_list for part in quantized}
+    end = depth if isinstance(depth, int) else max((part.block + 1 for part in quantized), default=0)
     apart = {part for part in stored if re.match(_BY_NAME, f"{part.block_list}.")}
     appended = {part for part in stored if part.block_list in block_lists and part.block >= end}
     if not (apart or appended):
         return MtpBlocks()
-    # However they are stored, most of vLLM's models count them on from the last block.
+    # However MTP blocks are stored, most of vLLM's models number them on from the model's last block.
     numbers = {part.block for part in appended} | {end + part.block for part in apart}
     patterns = [_BY_NAME, rf"(.*\.)?layers\.{_either(numbers)}\."]
     # Others count from 0 again. Then only the parts that no other block has, such as eh_proj, tell them apart.
-    usual = {part.name for part in own | (stored - apart - appended)}
+    usual = {part.name for part in quantized | (stored - apart - appended)}
     if unusual := {part.name for part in apart | appended} - usual:
         patterns.append(rf"(.*\.)?layers\.\d+\.{_either(unusual)}(\.|$)")
     # A checkpoint from another tool may have packed them.
@@ -93,15 +94,15 @@ class ModelLayout:
     runtime: Runtime
     tensor_parallel: int
     layers: Mapping[Layer, Scheme]  # as Transformers loads them
-    stored_names: Mapping[str, str]  # of those
+    stored_names: Mapping[str, str]  # each layer's name in the files, by its loaded name
     schemes: Mapping[str, Scheme]  # every matrix of the blocks, and any other packed one, under each of its names
     block_lists: Sequence[str]  # under each of their names, the loaded one first
     mtp: MtpBlocks
     model_type: str  # of the config.json that is saved
     dtype: torch.dtype  # of the float tensors that are saved
-    prefix: str = ""  # that `AutoModel` takes off the names
+    prefix: str = ""  # the base model's prefix, which names lack under `AutoModel`
     task: Task = Task.TEXT
-    expert_names: Mapping[str, str] = field(default_factory=dict)  # where Transformers knows them by others than ours
+    expert_names: Mapping[str, str] = field(default_factory=dict)  # Transformers' projection names, if they differ
     rounds_cache: bool = False
     needs_bfloat16: bool = False  # its activations overflow fp16
 
@@ -111,13 +112,16 @@ class ModelLayout:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        found = {
+        facts = {
             "format_version": FORMAT_VERSION,
             "runtime": self.runtime.name,
             "tensor_parallel": self.tensor_parallel,
         }
-        found |= {"needs_bfloat16": True} if self.needs_bfloat16 else {}
-        return found | ({} if self.task == Task.TEXT else {"task": self.task.value})
+        if self.needs_bfloat16:
+            facts["needs_bfloat16"] = True
+        if self.task != Task.TEXT:
+            facts["task"] = self.task.value
+        return facts
 
 
 def layout_for(
@@ -136,18 +140,21 @@ def layout_for(
     listed = {layer.name: scheme for layer, scheme in layers.items() if layer.block is not None or not scheme.is_float}
     schemes = {name: scheme for loaded, scheme in listed.items() for name in (loaded, stored[loaded])}
     # A multimodal model opens as a whole and as its language model. A layer that the config omits gets random weights.
-    if opens_both_ways(origin.config) and (other := other_class(model, origin.config)):
-        ours, theirs = (one.rpartition(".")[0] + "." for one in (structure.block_list, find_block_lists(other)[0]))
+    other = other_class(model, origin.config) if opens_both_ways(origin.config) else None
+    if other:
+        ours, theirs = (path.rpartition(".")[0] + "." for path in (structure.block_list, find_block_lists(other)[0]))
         lists.append(theirs + structure.block_list.removeprefix(ours))
-        schemes |= {theirs + name.removeprefix(ours): one for name, one in listed.items() if name.startswith(ours)}
+        schemes |= {
+            theirs + name.removeprefix(ours): scheme for name, scheme in listed.items() if name.startswith(ours)
+        }
     lists = list(dict.fromkeys(lists))
     for tensor in names.unloaded:
         if len(tensor.shape) == 2 and tensor.key.startswith(tuple(lists)) and tensor.key.endswith(".weight"):
             schemes[tensor.key.removesuffix(".weight")] = FLOAT
-    types = Counter(found[0].dtype for found in names.direct.values() if found[0].dtype.is_floating_point)
+    types = Counter(sources[0].dtype for sources in names.direct.values() if sources[0].dtype.is_floating_point)
     dtype = max(types, key=types.__getitem__, default=model.dtype)
     kind = origin.config.get("model_type") or model.config.model_type
-    keys = [tensor.key for found in (names.unloaded, *names.direct.values()) for tensor in found]
+    keys = [tensor.key for sources in (names.unloaded, *names.direct.values()) for tensor in sources]
     return ModelLayout(
         origin.name, runtime, tensor_parallel, layers, stored, schemes, lists, find_mtp(keys, schemes, structure.depth),
         kind, dtype, f"{model.base_model_prefix}.", structure.task, expert_names(model, structure) or {},
@@ -155,8 +162,12 @@ def layout_for(
 
 
 def expert_names(model: PreTrainedModel, structure: ModelStructure) -> Mapping[str, str] | None:
-    """Transformers' names for a single expert's projections where they are not ours; None if it reads no single one."""
-    if (layer := next((one for one in structure.layers if one.expert and one.fused_in), None)) is None:
+    """Maps our names for an expert's projections to Transformers' names, where they differ.
+
+    Returns None if Transformers can't load this model's experts from separate tensors.
+    """
+    layer = next((layer for layer in structure.layers if layer.expert and layer.fused_in), None)
+    if layer is None:
         return {}
     rename = renamer(model)
     for names in ({}, MIXTRAL_PROJECTIONS):
@@ -173,12 +184,13 @@ def unknown_layout(
     packed: Mapping[str, Scheme],
     shapes: Mapping[str, tuple[int, ...]],
 ) -> ModelLayout:
-    """From the stored tensors alone. A model with its own code loads them under the same names."""
+    """Builds a layout from the stored tensors alone. A model with custom code loads them under the same names."""
     matrices = {key.removesuffix(".weight"): shape for key, shape in shapes.items() if len(shape) == 2}
     schemes = {name: FLOAT for name in matrices if name.startswith(tuple(block_lists))} | dict(packed)
-    layers = {Layer.named(name, matrices[name][0], matrices[name][1], None): one for name, one in schemes.items()}
+    layers = {Layer.named(name, matrices[name][0], matrices[name][1], None): scheme for name, scheme in schemes.items()}
     mtp = find_mtp(shapes, schemes, text_section(origin.config, CONFIG).get("num_hidden_layers"))
-    stored, kind = {name: name for name in schemes}, origin.config["model_type"]
+    stored = {name: name for name in schemes}
+    kind = origin.config["model_type"]
     return ModelLayout(
         origin.name, runtime, tensor_parallel, layers, stored, schemes, block_lists, mtp, kind, torch.float16
     )

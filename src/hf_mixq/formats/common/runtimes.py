@@ -11,7 +11,7 @@ from hf_mixq.quant.runtime import STOCK_CASES
 from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.spec import GROUP_SIZES, OWN, STOCK
 
-_QKV_PARTS = 4  # as many of the smallest as there are in the usual proportions
+_QKV_PARTS = 4  # in the usual proportions, a fused QKV layer has this many times the rows of its smallest part
 HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, which a packed head must not need
 
 # vLLM multiplies each of these sets as one matrix, under the name on the left.
@@ -46,8 +46,9 @@ class Server(Runtime):
     """vLLM or SGLang, which split layers between devices."""
 
     def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
-        if (found := super().objection(layer, scheme)) or scheme.is_float:
-            return found
+        objection = super().objection(layer, scheme)
+        if objection or scheme.is_float:
+            return objection
         if not scheme.sym and layer.expert and scheme.bits == 8:
             return f"{self.server} has no kernel for asymmetric 8-bit experts"
         return self._split_objection(layer, scheme, tensor_parallel)
@@ -65,14 +66,15 @@ class Server(Runtime):
         parts = ways * (2 if layer.name.endswith(".gate_up_proj") else 1)
         if ways > 1 and "qkv" in layer.name.rpartition(".")[2]:  # each rank takes its share of three unequal parts
             parts *= _QKV_PARTS * int(scheme.bits)
-        is_whole = layer.role == "mla.a"  # on every rank
-        if not scheme.sym and not is_whole and layer.rows * scheme.bits % (parts * WORD):
+        is_replicated = layer.role == "mla.a"  # every rank holds all of it
+        if not scheme.sym and not is_replicated and layer.rows * scheme.bits % (parts * WORD):
             return f"its {layer.rows} rows, split {ways} ways, do not fill words of {scheme.bits}-bit zero points"
         return None
 
 
 USUAL_BITS = (2, 3, 4, 5, 6, 8)
-_USUAL, _RARE = tuple(map(Integer, USUAL_BITS)), (Integer(7),)
+_USUAL = tuple(map(Integer, USUAL_BITS))
+_RARE = (Integer(7),)
 VLLM = Server(
     "vllm", _USUAL, _RARE, GROUP_SIZES, "vLLM", FUSED, {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"},
     kept_float={r"\.indexer\.(wk|weights_proj)$": "vLLM joins it into a layer that it never quantizes"},
@@ -88,7 +90,7 @@ OWN_MODULES = Runtime(
 )  # fmt: skip
 
 
-# These never show their head the quantization config, in vLLM 0.32 or 0.36.
+# In vLLM 0.32 or 0.36, these model types don't pass the quantization config to their head, so it must stay float.
 _FLOAT_HEADS = """
 bloom deepseek_v4 dory ergo falcon_h1 falcon_mamba gpt_oss inkling2 jamba mamba mamba2 opt plamo3 qwen3_next qwen4_exp
 qwen4_exp_text step3_text zamba2 zaya
@@ -97,5 +99,7 @@ qwen4_exp_text step3_text zamba2 zaya
 
 def with_float_head(structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
     head = {structure.head: SpecialCase.FLOAT_HEAD} if model.config.model_type in _FLOAT_HEADS.split() else {}
-    layers = (replace(one, special_case=head[one.name]) if one.name in head else one for one in structure.layers)
+    layers = (
+        replace(layer, special_case=head[layer.name]) if layer.name in head else layer for layer in structure.layers
+    )
     return replace(structure, layers=tuple(layers))

@@ -5,12 +5,18 @@ from typing import NamedTuple
 
 from hf_mixq.hf.model.caches import KeysAndValues, ServedShape
 
-HALF, SINGLE = 2, 4  # bytes
-BATCHED_TOKENS, SEQUENCES = 2048, 16  # as the card's command sets them
-_BLOCK, _MLA_BLOCK = 64, 128  # tokens a page of vLLM's cache, at least
-_STEPS_IN_FLIGHT, _STATE_PAGES = 2, 3  # with its defaults: asynchronous scheduling and prefix caching
+HALF = 2  # bytes of a 16-bit float
+SINGLE = 4  # bytes of a 32-bit float
+# The card's `vllm serve` command sets these two limits.
+BATCHED_TOKENS = 2048
+SEQUENCES = 16
+# A page of vLLM's KV cache holds at least this many tokens.
+_BLOCK = 64
+_MLA_BLOCK = 128
+_STEPS_IN_FLIGHT = 2  # with vLLM's default of asynchronous scheduling
+_STATE_PAGES = 3  # for each recurrent state, with vLLM's default of prefix caching
 _GRAPHS = 600_000_000  # CUDA's context, libraries and graphs; an allowance, not a measurement
-_USED_SHARE = 0.92  # of a GPU, by default, up to vLLM 0.35
+_USED_SHARE = 0.92  # the share of a GPU's memory that vLLM takes by default, up to version 0.35
 
 
 @dataclass(frozen=True)
@@ -24,33 +30,38 @@ class Beside(NamedTuple):
     cache_bytes: int
     working_bytes: int
     used_share: float = 1.0  # of the device's memory
-    is_unpacked: bool = False  # then the weights take as much as the float model's
+    is_unpacked: bool = False  # the loader unpacks the weights, so they take as much memory as the float model's
 
 
 def whole(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def _paged_tokens(one: KeysAndValues, context: int, block: int) -> int:
-    """Pages that have left a window are freed only when the steps in flight have ended."""
-    if not one.window:
+def _paged_tokens(attention: KeysAndValues, context: int, block: int) -> int:
+    """Counts the tokens in a layer's pages. Those past a sliding window are freed only after the steps in flight."""
+    if not attention.window:
         return whole(context, block)
-    held = min(one.window - (not one.is_chunked) + _STEPS_IN_FLIGHT * BATCHED_TOKENS, context)
-    return whole(held, block) + block * (not one.is_chunked)
+    in_flight = _STEPS_IN_FLIGHT * BATCHED_TOKENS
+    if attention.is_chunked:
+        return whole(min(attention.window + in_flight, context), block)
+    return whole(min(attention.window - 1 + in_flight, context), block) + block
 
 
 def in_server(shape: ServedShape, use: Use, is_on_gpu: bool) -> Beside:
-    widths = [one.width // min(use.ways, one.heads) * (1 if use.kv_cache else HALF) for one in shape.attention]
+    widths = [layer.width // min(use.ways, layer.heads) * (1 if use.kv_cache else HALF) for layer in shape.attention]
     is_single = getattr(shape.config, "mamba_ssm_dtype", None) == "float32" or "nemotron" in shape.config.model_type
     states = [
-        (HALF * one.convolution + (SINGLE if is_single else HALF) * one.recurrence) // use.ways for one in shape.states
+        (HALF * state.convolution + (SINGLE if is_single else HALF) * state.recurrence) // use.ways
+        for state in shape.states
     ]
     block = _BLOCK
-    if states and widths:  # a page of attention grows to hold a state, and the states are padded to that
+    if states and widths:  # vLLM enlarges its attention pages to hold a recurrent state, and pads states to a page
         least = _MLA_BLOCK if shape.attention[0].is_latent else _BLOCK
         block = whole(-(-max(states) // widths[0]), least)
         states = [block * widths[0]] * len(states)
-    paged = (width * _paged_tokens(one, use.context, block) for width, one in zip(widths, shape.attention, strict=True))
+    paged = (
+        width * _paged_tokens(layer, use.context, block) for width, layer in zip(widths, shape.attention, strict=True)
+    )
     activations = HALF * BATCHED_TOKENS * (3 * shape.inner // 2 // use.ways + 4 * shape.hidden)
     working = activations + 6 * SINGLE * SEQUENCES * shape.vocabulary  # sampling holds several copies of the logits
     cache = sum(paged) + _STATE_PAGES * sum(states)
@@ -58,11 +69,11 @@ def in_server(shape: ServedShape, use: Use, is_on_gpu: bool) -> Beside:
 
 
 def plain_cache_bytes(shape: ServedShape, context: int) -> int:
-    states = sum(HALF * one.convolution + SINGLE * one.recurrence for one in shape.states)
-    return HALF * sum(one.width * min(context, one.window or context) for one in shape.attention) + states
+    states = sum(HALF * state.convolution + SINGLE * state.recurrence for state in shape.states)
+    return HALF * sum(layer.width * min(context, layer.window or context) for layer in shape.attention) + states
 
 
 def in_transformers(shape: ServedShape, use: Use) -> Beside:
-    """It reads a whole prompt at once."""
+    """Estimates the memory in Transformers, which runs the whole prompt in one forward pass."""
     working = HALF * use.context * (3 * shape.inner // 2 + 4 * shape.hidden)
     return Beside(plain_cache_bytes(shape, use.context), working + _GRAPHS)

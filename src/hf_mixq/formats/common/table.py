@@ -39,7 +39,8 @@ class TableFormat(Format):
         default = most_common(layout.schemes.values())
         entries: dict[str, Any] = {}
         for name, scheme in layout.schemes.items():
-            # SGLang looks up no part of a fused layer; vLLM no single expert, and it takes an absent part for default.
+            # SGLang looks a fused layer up only by its fused name, and vLLM does so for experts. vLLM also gives
+            # the default scheme to a part that the model lacks. So fused names get entries too.
             entries |= {whole: scheme.to_json() for whole in layout.runtime.fused_names(name)}
             if not expert_part(name) or scheme != default:  # there can be a hundred thousand experts
                 entries[name] = scheme.to_json()
@@ -55,12 +56,14 @@ class TableFormat(Format):
 
     def require_valid(self, where: object) -> None:
         super().require_valid(where)
-        if not isinstance(names := self._block_names, str | list | tuple) or not all(isinstance(n, str) for n in names):
+        names = self._block_names
+        if not isinstance(names, str | list | tuple) or not all(isinstance(name, str) for name in names):
             raise MixqError(f"{where}: block_name_to_quantize is {names!r:.60}. It must be a name or a list of names.")
         self.require_entries("extra_config", where, lambda key: key if _REGEX_MARKS.search(key) else "")
 
     def require_entries(self, key: str, where: object, pattern_of: Callable[[str], str]) -> None:
-        if not isinstance(section := self.fields.get(key) or {}, dict):
+        section = self.fields.get(key) or {}
+        if not isinstance(section, dict):
             raise MixqError(f'{where}: "{key}" in quantization_config is not an object.')
         for name, entry in section.items():
             if not isinstance(entry, dict):
@@ -84,7 +87,8 @@ class TableFormat(Format):
 
     @cached_property
     def block_lists(self) -> tuple[str, ...]:
-        return tuple(names.split(",") if isinstance(names := self._block_names, str) else names)
+        names = self._block_names
+        return tuple(names.split(",") if isinstance(names, str) else names)
 
     @cached_property
     def default(self) -> Scheme:
@@ -95,26 +99,29 @@ class TableFormat(Format):
         return [key for key in self.entries if _REGEX_MARKS.search(key)]
 
     def entry(self, name: str) -> Mapping[str, Any] | None:
-        """What the config says of this very name, beyond its defaults."""
+        """Returns the config's entry under this exact name, or else that of the first pattern that matches it."""
         keys = [name] if name in self.entries else [key for key in self._patterns if compiled(key).search(name)]
         return self.entries[keys[0]] if keys else None
 
     def scheme(self, name: str) -> Scheme:
         entry = self.entry(name)
-        if entry is None and (expert := expert_part(name)):
+        expert = expert_part(name) if entry is None else None
+        if expert:
             entry = self.entry(expert.group)
         if entry is None and self.block_lists and not name.startswith(self.block_lists):
             return FLOAT
         return parse_scheme({**self.fields, **(entry or {})}, f"the config's entry for {name}")
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        floats, layers = dict(tensors), {}
+        floats = dict(tensors)
+        layers = {}
         for key in (key for key in tensors if key.endswith(_CODES)):
-            scheme = self.scheme(name := key.rpartition(".")[0])
+            name = key.rpartition(".")[0]
+            scheme = self.scheme(name)
             if scheme.group_size < 1 and not scheme.is_float and tensors[key].shape:  # one group a row
                 scheme = replace(scheme, group_size=tensors[key].shape[0] * WORD // int(scheme.bits))
             packing = BitPacking() if scheme.is_float else self.packing(scheme)
-            parts = {part: found for part in packing.parts if (found := floats.pop(f"{name}.{part}", None))}
+            parts = {part: tensor for part in packing.parts if (tensor := floats.pop(f"{name}.{part}", None))}
             layers[name] = QuantizedLayer(scheme, packing, parts)
         return QuantizedModel(config, layers, floats)
 
@@ -125,24 +132,26 @@ class TableFormat(Format):
 
     def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
         return (
-            f"{name}: its extra_config entry has no bits" for name, one in self.entries.items() if "bits" not in one
+            f"{name}: its extra_config entry has no bits" for name, entry in self.entries.items() if "bits" not in entry
         )
 
     def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
-        own = model.layers[layer.name]
-        if own.scheme.sym and isinstance(own.packing, BitPacking):
-            words, bits = own.parts["qzeros"].read().numpy(), int(own.scheme.bits)
-            if not _holds_middles(words.tobytes(), len(words), layer.rows, bits, own.packing):
-                yield f"it is symmetric, but its qzeros don't all hold {2 ** (bits - 1) - own.packing.zero_offset}"
-        if (order := model.floats.get(f"{layer.name}.g_idx")) and not self.fields.get("desc_act"):
+        packed = model.layers[layer.name]
+        if packed.scheme.sym and isinstance(packed.packing, BitPacking):
+            words = packed.parts["qzeros"].read().numpy()
+            bits = int(packed.scheme.bits)
+            if not _holds_middles(words.tobytes(), len(words), layer.rows, bits, packed.packing):
+                yield f"it is symmetric, but its qzeros don't all hold {2 ** (bits - 1) - packed.packing.zero_offset}"
+        order = model.floats.get(f"{layer.name}.g_idx")
+        if order and not self.fields.get("desc_act"):
             if (order.read().flatten().long().diff() < 0).any():
                 yield "its g_idx reorders the groups, which loaders ignore without desc_act"
 
     @cached_property
     def _floats(self) -> set[str]:
-        # The names that serve `AutoModel` are of no use to a loader of the whole model.
+        # Entries without the base model's prefix are there for `AutoModel`. They don't help a whole model's loader.
         lists = self.block_lists
-        short = tuple(f"{one}." for one in lists if any(other.endswith(f".{one}") for other in lists))
+        short = tuple(f"{name}." for name in lists if any(other.endswith(f".{name}") for other in lists))
         return {
             portable_name(name) for name in self.entries if self.scheme(name).is_float and not name.startswith(short)
         }

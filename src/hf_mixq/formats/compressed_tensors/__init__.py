@@ -56,15 +56,13 @@ _OUR_PROJECTIONS = {theirs: ours for ours, theirs in MIXTRAL_PROJECTIONS.items()
 def _with_projection(key: str, names: Mapping[str, str]) -> str:
     owner, _, part = key.rpartition(".")
     expert = expert_part(owner)
-    return (
-        f"{expert.group}.{expert.index}.{names[expert.projection]}.{part}"
-        if expert and expert.projection in names
-        else key
-    )
+    if expert and expert.projection in names:
+        return f"{expert.group}.{expert.index}.{names[expert.projection]}.{part}"
+    return key
 
 
 def _targets(name: str, runtime: Runtime, present: Mapping[str, int]) -> Iterator[str]:
-    if expert := expert_part(name):  # from the block's number on, since each loader has its own prefix
+    if expert := expert_part(name):  # match from the block's number on, since each loader has its own prefix
         tail = re.sub(r"^.*?(?=\.\d+\.)", "", expert.group)
         yield rf"re:.*{re.escape(tail)}\.\d+\."
         return
@@ -75,7 +73,7 @@ def _targets(name: str, runtime: Runtime, present: Mapping[str, int]) -> Iterato
         yield whole
     if role_of(name) == "lm_head":  # vLLM's multimodal models keep it under their language model
         yield rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$"
-    # Some of vLLM's models don't tell their embedding its name.
+    # Some of vLLM's models build their embedding without its name, so only its class can match.
     if role_of(name) == "embedding" and "per_layer" not in name:
         yield "Embedding"
 
@@ -90,7 +88,7 @@ def _is_positive(tensor: LazyTensor) -> bool:
 
 
 def _installed_objection(scheme: Scheme) -> str | None:
-    """vLLM has its own loader, and pins a version in which Transformers' can't read zero points."""
+    """vLLM, which has its own loader, pins a compressed-tensors with which Transformers can't read zero points."""
     installed = version("compressed-tensors")
     if not scheme.sym and Version(installed) < Version("0.21"):
         return f"With compressed-tensors {installed}, Transformers loads no asymmetric layers; that takes 0.21"
@@ -121,28 +119,30 @@ class CompressedTensorsFormat(Format):
         unties: bool,
     ) -> Prepared:
         if runtime.embedding_bits and packs_embeddings(model):
-            head = next(one for one in cls.limited(untied(structure, model), model).layers if one.role == "lm_head")
+            head = next(
+                layer for layer in cls.limited(untied(structure, model), model).layers if layer.role == "lm_head"
+            )
             pays = unties and structure.tied and not runtime.objection(head, mtp.SCHEME)
             structure = with_all_tables(untied(structure, model) if pays else structure, model)
         if not runtime.server or model.config.model_type in PACK_TOWERS:
             structure = with_towers(structure, model)
-        prepared, unloaded = cls.outline(model, structure, prepared.names, {}), prepared.names.unloaded
+        unloaded = prepared.names.unloaded
+        prepared = cls.outline(model, structure, prepared.names, {})
         stored = {
             prepared.names.stored_name(layer): mtp.SCHEME for layer in structure.layers if layer.block is not None
         }
-        blocks = find_mtp((one.key for one in unloaded), stored, structure.depth)
+        blocks = find_mtp((tensor.key for tensor in unloaded), stored, structure.depth)
         heads = head_counts(model.config.get_text_config())
         ways = ways or max(count for count in USUAL_SPLITS if not head_split_objection(*heads, ways=count))
         layers = mtp.packed_mtp(unloaded, blocks, runtime, ways) if runtime.server else {}
-        freed = sum(one.nbytes for one in unloaded if one.key.removesuffix(".weight") in layers)
-        freed -= sum(one.scheme.packed_bytes(*one.size) + cls.header_bytes(name) for name, one in layers.items())
+        freed = sum(tensor.nbytes for tensor in unloaded if tensor.key.removesuffix(".weight") in layers)
+        freed -= sum(layer.scheme.packed_bytes(*layer.size) + cls.header_bytes(name) for name, layer in layers.items())
         build = partial(cls.build, packs_mtp=bool(layers))
         return replace(prepared, other_bytes=prepared.other_bytes - freed, build=build, unloaded_layers=layers)
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
-        found = super().beside_weights(runtime, shape, use)
-        return found._replace(is_unpacked=runtime.name == STOCK)
+        return super().beside_weights(runtime, shape, use)._replace(is_unpacked=runtime.name == STOCK)
 
     @classmethod
     def header_bytes(cls, layer: str) -> int:
@@ -154,24 +154,29 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def build(cls, layout: ModelLayout, packs_mtp: bool = False) -> Self:
-        packed, prefix = layout.packed, layout.prefix
+        packed = layout.packed
+        prefix = layout.prefix
         present = Counter(map(layout.runtime.unit_name, packed))
         targets: dict[Scheme, dict[str, None]] = defaultdict(dict)
         for name, scheme in packed.items():
             targets[scheme] |= dict.fromkeys(_targets(name, layout.runtime, present))
         # Transformers gives all routed experts the first group whose patterns mention experts, shared ones too.
-        routed, groups = {scheme for name, scheme in packed.items() if expert_part(name)}, {}
+        routed = {scheme for name, scheme in packed.items() if expert_part(name)}
+        groups = {}
         ignored = [f"re:{pattern}" for pattern in layout.mtp.patterns]
-        if packs_mtp:  # first, since the patterns for experts would match theirs too
+        if packs_mtp:  # this group comes first, since the patterns for experts would match MTP experts too
             groups["mtp"] = {"targets": [start + mtp.LAYERS for start in ignored], **group_of(mtp.SCHEME)}
-            ignored = [f"(?!{mtp.LAYERS})".join(("re:", pattern)) for pattern in layout.mtp.patterns]
-        if any("Embedding" in own for own in targets.values()):  # that class would stand for the float tables too
-            tables = (layer.name for layer, one in layout.layers.items() if one.is_float and layer.role == "embedding")
+            ignored = [f"re:(?!{mtp.LAYERS}){pattern}" for pattern in layout.mtp.patterns]
+        if any("Embedding" in names for names in targets.values()):  # that class would match float embeddings too
+            tables = (
+                layer.name for layer, scheme in layout.layers.items() if scheme.is_float and layer.role == "embedding"
+            )
             ignored += [rf"re:.*\.{name.rpartition('.')[2]}$" for name in tables]
         for number, scheme in enumerate(sorted(targets, key=lambda scheme: (scheme not in routed, scheme))):
-            # `AutoModel` would load random weights without these. One pattern, since each unmatched target warns.
-            own = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]
-            short = [f"re:({re.escape(prefix)})?({'|'.join(own)})$"] if own else []
+            # `AutoModel` would load random weights without the names that lack the prefix. They share one pattern
+            # with the full names, since each target that matches nothing gives a warning.
+            unprefixed = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]
+            short = [f"re:({re.escape(prefix)})?({'|'.join(unprefixed)})$"] if unprefixed else []
             groups[f"group_{number}"] = {"targets": [*targets[scheme], *short], **group_of(scheme)}
         first, *others = {group["format"] for group in groups.values()}
         fields: dict[str, Any] = {
@@ -180,20 +185,30 @@ class CompressedTensorsFormat(Format):
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": ignored,
-            "hf_mixq": layout.provenance | ({"expert_names": dict(layout.expert_names)} if layout.expert_names else {}),
+            "hf_mixq": layout.provenance,
         }
-        fields["hf_mixq"] |= {"packs_mtp": True} if packs_mtp else {}
-        return cls(fields | ({"kv_cache_scheme": CACHE_SCHEME} if layout.rounds_cache else {}))
+        if layout.expert_names:
+            fields["hf_mixq"]["expert_names"] = dict(layout.expert_names)
+        if packs_mtp:
+            fields["hf_mixq"]["packs_mtp"] = True
+        if layout.rounds_cache:
+            fields["kv_cache_scheme"] = CACHE_SCHEME
+        return cls(fields)
 
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
         stored = dict(model.floats)
         for name, layer in model.layers.items():
             stored |= {f"{name}.{part}": tensor for part, tensor in stored_parts(layer).items()}
-        return {_with_projection(key, self.provenance.get("expert_names") or {}): one for key, one in stored.items()}
+        return {
+            _with_projection(key, self.provenance.get("expert_names") or {}): tensor for key, tensor in stored.items()
+        }
 
     @cached_property
     def _config(self) -> Any:
-        """As the library reads it, or why it doesn't. Its own matching of targets would let a pattern run for ever."""
+        """Returns the config as the compressed-tensors package parses it, or the package's error as a string.
+
+        We match targets ourselves, since the package would let a pattern run for ever.
+        """
         from compressed_tensors.quantization import QuantizationConfig
 
         try:
@@ -204,7 +219,7 @@ class CompressedTensorsFormat(Format):
     @cached_property
     def _groups(self) -> list[tuple[list[str], Scheme | str]]:
         groups = self._config.config_groups.items()
-        return [(one.targets, scheme_of(name, one, one.format or self._config.format)) for name, one in groups]
+        return [(group.targets, scheme_of(name, group, group.format or self._config.format)) for name, group in groups]
 
     @cached_property
     def unreadable(self) -> str | None:
@@ -212,11 +227,8 @@ class CompressedTensorsFormat(Format):
             return f"the compressed-tensors package refuses its config ({self._config:.200})"
         if not self._config.config_groups or self.fields.get("transform_config") or self.fields.get("sparsity_config"):
             return "it has transforms or sparsity, or no config_groups"
-        if (cache := self._config.kv_cache_scheme) and (cache.type, cache.num_bits, cache.dynamic) != (
-            "float",
-            8,
-            False,
-        ):
+        cache = self._config.kv_cache_scheme
+        if cache and (cache.type, cache.num_bits, cache.dynamic) != ("float", 8, False):
             return "its KV cache is not FP8 with static scales"
         return next((scheme for _, scheme in self._groups if isinstance(scheme, str)), None)
 
@@ -226,7 +238,7 @@ class CompressedTensorsFormat(Format):
 
     @cached_property
     def _schemes(self) -> dict[str, Scheme]:
-        """By target."""
+        """Maps each target in the config's groups to its scheme."""
         groups = () if self.unreadable else self._groups
         return {target: scheme for targets, scheme in groups for target in targets if isinstance(scheme, Scheme)}
 
@@ -248,8 +260,8 @@ class CompressedTensorsFormat(Format):
         return self._schemes.get(target, FLOAT)
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        floats = {_with_projection(key, _OUR_PROJECTIONS): one for key, one in tensors.items()}
-        parts = ((*key.rpartition(".")[::2], one.dtype.itemsize) for key, one in floats.items())
+        floats = {_with_projection(key, _OUR_PROJECTIONS): tensor for key, tensor in tensors.items()}
+        parts = ((*key.rpartition(".")[::2], tensor.dtype.itemsize) for key, tensor in floats.items())
         names = [name for name, part, size in parts if part == "weight_packed" or (part, size) == ("weight", 1)]
         layers = {} if self.unreadable else {name: take_layer(name, self.scheme(name), floats) for name in names}
         return QuantizedModel(config, layers, floats)
@@ -268,7 +280,7 @@ class CompressedTensorsFormat(Format):
                 yield f"{name}: it has zero points, which loaders ignore since the config makes it symmetric"
         readers = (re.match(r"(.*\.self_attn)\.(k|qkv)_proj\.", key) for key in tensors if self.rounds_cache)
         blocks = tuple({key.partition(".layers.")[0] for key in tensors if key.endswith(".weight_scale")})
-        for key in dict.fromkeys(f"{found[1]}.{scale}" for found in readers if found for scale in SCALES):
+        for key in dict.fromkeys(f"{match[1]}.{scale}" for match in readers if match for scale in SCALES):
             if key in tensors and not _is_positive(tensors[key]):
                 yield f"{key}: it is not a positive number"
             elif key not in tensors and key.startswith(blocks) and not self._is_ignored({key}):
@@ -281,9 +293,10 @@ class CompressedTensorsFormat(Format):
             whole = f"{name.rpartition('.')[0]} {expert.projection == 'down_proj'}" if expert else VLLM.unit_name(name)
             for part in ("global_scale", "input_scale"):
                 if part in layer.parts and layer.scheme.group_size == NVFP4_GROUP and layer.scheme.bits == 4:
-                    own = layer.parts[part].read().max().item()
-                    if (first := firsts.setdefault((whole, part), (name, own)))[1] != own:
-                        yield f"{name}: vLLM fuses it with {first[0]}, whose {part} differs, and uses one for both"
+                    scale = layer.parts[part].read().max().item()
+                    first_name, first_scale = firsts.setdefault((whole, part), (name, scale))
+                    if first_scale != scale:
+                        yield f"{name}: vLLM fuses it with {first_name}, whose {part} differs, and uses one for both"
 
     def gpus(self) -> list[str]:
         names = {scheme.width if scheme.inputs else f"{scheme.width}A16" for scheme in self._schemes.values()}
@@ -293,11 +306,11 @@ class CompressedTensorsFormat(Format):
         yield from (f"{line}." for line in self.gpus() if runtime.name == VLLM.name)
 
     def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
-        own = model.layers[layer.name]
-        for part in (part for part in ("global_scale", "input_scale") if part in own.parts):
-            if not _is_positive(own.parts[part]):
+        packed = model.layers[layer.name]
+        for part in ("global_scale", "input_scale"):
+            if part in packed.parts and not _is_positive(packed.parts[part]):
                 yield f"its {part} is not a positive number"
-        if own.scheme.width in ("NVFP4", "NVFP4A16") and (own.parts["scales"].read() >= _FP8_NAN).any():
+        if packed.scheme.width in ("NVFP4", "NVFP4A16") and (packed.parts["scales"].read() >= _FP8_NAN).any():
             yield "its scales are negative or not finite"
         if layer.expert and runtime.uniform_experts:
             taken = next((self._schemes[target] for target in self._patterns if "experts" in target), None)

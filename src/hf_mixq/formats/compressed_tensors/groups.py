@@ -1,4 +1,4 @@
-"""A scheme as one of the config's groups, and a layer as the format's tensors; and the reverse of both."""
+"""Converts schemes to and from the config's groups, and layers to and from the format's tensors."""
 
 from collections.abc import MutableMapping
 from dataclasses import replace
@@ -28,15 +28,14 @@ CACHE_SCHEME = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "
 
 
 def _arguments(scheme: TensorCoreType) -> dict[str, Any]:
-    """What its weights and its activations have in common."""
-    found = {"type": "int" if scheme.element == INT8 else "float", "num_bits": scheme.element.bits, "symmetric": True}
+    """Returns the quantization arguments that the scheme's weights and activations have in common."""
+    common = {"type": "int" if scheme.element == INT8 else "float", "num_bits": scheme.element.bits, "symmetric": True}
     if scheme.element != FP4:
-        return found
-    strategy, kind = (
-        ("tensor_group", torch.float8_e4m3fn) if scheme.group_size == NVFP4_GROUP else ("group", torch.uint8)
-    )
-    return found | {
-        "strategy": strategy,
+        return common
+    is_nvfp4 = scheme.group_size == NVFP4_GROUP
+    kind = torch.float8_e4m3fn if is_nvfp4 else torch.uint8
+    return common | {
+        "strategy": "tensor_group" if is_nvfp4 else "group",
         "group_size": scheme.group_size,
         "scale_dtype": str(kind),
         "zp_dtype": str(kind),
@@ -44,7 +43,7 @@ def _arguments(scheme: TensorCoreType) -> dict[str, Any]:
 
 
 def group_of(scheme: Scheme) -> dict[str, Any]:
-    """Without its targets."""
+    """Returns the config's group for a scheme, without its targets."""
     if not isinstance(scheme, TensorCoreType):
         integers = {"type": "int", "num_bits": scheme.width, "symmetric": scheme.sym, "strategy": "group"}
         return {"format": PACKED, "weights": integers | {"group_size": scheme.group_size, "dynamic": False}}
@@ -52,29 +51,34 @@ def group_of(scheme: Scheme) -> dict[str, Any]:
     inputs = _arguments(scheme) | {"dynamic": True}
     if not isinstance(scheme, EightBit):
         layout = f"{scheme.name[:2].lower()}fp4-{PACKED}"
-        inputs |= {"dynamic": "local"} if scheme.has_input_scale else {}
+        if scheme.has_input_scale:
+            inputs["dynamic"] = "local"
     elif scheme.by_block:
         layout = "float-quantized"
         weights |= {"strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]}
         inputs |= {"strategy": "group", "group_size": FP8_BLOCK}
     else:
-        layout, weights["strategy"], inputs["strategy"] = f"{weights['type']}-quantized", "channel", "token"
+        layout = f"{weights['type']}-quantized"
+        weights["strategy"] = "channel"
+        inputs["strategy"] = "token"
     return {"format": layout, "weights": weights, "input_activations": inputs if scheme.inputs else None}
 
 
 def scheme_of(name: str, group: Any, layout: str) -> Scheme | str:
-    """For a group as the compressed-tensors package has read it. A string says why we can't unpack it."""
-    weights, inputs, layout = group.weights, group.input_activations, getattr(layout, "value", layout)
+    """Returns the scheme of a group that compressed-tensors has parsed, or a string that says why we can't read it."""
+    weights = group.weights
+    inputs = group.input_activations
+    layout = getattr(layout, "value", layout)
     if not weights or weights.actorder in ("group", "dynamic") or group.output_activations:
         return "its groups are reordered, or its weights are float, or its outputs are rounded"
     if layout == PACKED and weights.type == "int" and not inputs and weights.strategy in ("group", "channel"):
         return parse_scheme(weights.num_bits, name, weights.group_size or -1, weights.symmetric)
     for scheme in TYPES:
-        own = group_of(scheme)
-        is_stored_alike = own["format"] == layout or (layout == "naive-quantized" and isinstance(scheme, EightBit))
-        if not (is_stored_alike and _fits(weights, own["weights"])):
+        ours = group_of(scheme)
+        is_stored_alike = ours["format"] == layout or (layout == "naive-quantized" and isinstance(scheme, EightBit))
+        if not (is_stored_alike and _fits(weights, ours["weights"])):
             continue
-        if own["input_activations"] and inputs and _fits(inputs, own["input_activations"]):
+        if ours["input_activations"] and inputs and _fits(inputs, ours["input_activations"]):
             return scheme
         if not inputs and scheme.name != "NVFP4":
             return replace(scheme, inputs=None)
@@ -84,22 +88,26 @@ def scheme_of(name: str, group: Any, layout: str) -> Scheme | str:
 
 
 def _fits(given: Any, wanted: dict[str, Any]) -> bool:
-    """One scale for a tensor's weights is read as the same scale for every row."""
-    found = {key: getattr(given, key) for key in wanted if not key.endswith("_dtype")}
-    found |= {"strategy": "channel"} if (given.strategy, wanted["strategy"]) == ("tensor", "channel") else {}
-    return all(value == wanted[key] for key, value in found.items())
+    """Says whether `given` has the `wanted` arguments. A per-tensor scale counts as the same scale for every row."""
+    actual = {key: getattr(given, key) for key in wanted if not key.endswith("_dtype")}
+    if (given.strategy, wanted["strategy"]) == ("tensor", "channel"):
+        actual["strategy"] = "channel"
+    return all(value == wanted[key] for key, value in actual.items())
 
 
 def _viewed(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
-    return tensor.then(lambda one: one.view(dtype), dtype=dtype) if tensor.dtype.itemsize == 1 else tensor
+    return tensor.then(lambda values: values.view(dtype), dtype=dtype) if tensor.dtype.itemsize == 1 else tensor
 
 
 def stored_parts(layer: QuantizedLayer) -> dict[str, LazyTensor]:
-    if not isinstance(scheme := layer.scheme, TensorCoreType):
+    scheme = layer.scheme
+    if not isinstance(scheme, TensorCoreType):
         parts = layer.repacked(BitPacking()).parts
-        found = {theirs: parts[ours].transposed() for ours, theirs in list(INTEGER_PARTS.items())[: 3 - scheme.sym]}
-        return found | {SHAPE: LazyTensor((2,), torch.int64, partial(torch.tensor, layer.size))}
-    parts, is_eight = dict(layer.parts), isinstance(scheme, EightBit)
+        names = ("qweight", "scales") if scheme.sym else ("qweight", "scales", "qzeros")
+        stored = {INTEGER_PARTS[name]: parts[name].transposed() for name in names}
+        return stored | {SHAPE: LazyTensor((2,), torch.int64, partial(torch.tensor, layer.size))}
+    parts = dict(layer.parts)
+    is_eight = isinstance(scheme, EightBit)
     if is_eight:
         parts["codes"] = _viewed(parts["codes"], torch.int8 if scheme.element == INT8 else torch.float8_e4m3fn)
     elif scheme.group_size == NVFP4_GROUP:
@@ -112,12 +120,15 @@ def take_layer(name: str, scheme: Scheme, tensors: MutableMapping[str, LazyTenso
     tensors.pop(f"{name}.{SHAPE}", None)
     if isinstance(scheme, TensorCoreType):
         names = _EIGHT_BIT_PARTS if isinstance(scheme, EightBit) else _FOUR_BIT_PARTS
-        found = {part: tensors.pop(f"{name}.{names[part]}", None) for part in scheme.packing.parts}
-        return as_layer(scheme, {part: one for part, one in found.items() if one})
-    found = {part: tensors.pop(f"{name}.{theirs}", None) for part, theirs in INTEGER_PARTS.items()}
-    parts = {part: one.transposed(torch.float16 if part == "scales" else None) for part, one in found.items() if one}
+        taken = {part: tensors.pop(f"{name}.{names[part]}", None) for part in scheme.packing.parts}
+        return as_layer(scheme, {part: tensor for part, tensor in taken.items() if tensor})
+    taken = {part: tensors.pop(f"{name}.{theirs}", None) for part, theirs in INTEGER_PARTS.items()}
+    parts = {
+        part: tensor.transposed(torch.float16 if part == "scales" else None) for part, tensor in taken.items() if tensor
+    }
     if not scheme.is_float and all(part in parts and len(parts[part].shape) == 2 for part in ("qweight", "scales")):
-        (groups, rows), bits = parts["scales"].shape, int(scheme.bits)
+        groups, rows = parts["scales"].shape
+        bits = int(scheme.bits)
         if scheme.group_size < 1:  # one group a row
             scheme = replace(scheme, group_size=parts["qweight"].shape[0] * WORD // bits)
         if scheme.sym:
@@ -127,7 +138,7 @@ def take_layer(name: str, scheme: Scheme, tensors: MutableMapping[str, LazyTenso
 
 
 def as_layer(scheme: TensorCoreType, parts: dict[str, LazyTensor]) -> QuantizedLayer:
-    """With 8-bit floats as bytes, and all other scales in fp32 and in our shapes."""
+    """Builds a layer from stored parts. 8-bit floats become bytes, and all other scales become fp32 in our shapes."""
 
     def own(part: str, tensor: LazyTensor) -> LazyTensor:
         if tensor.dtype.itemsize == 1 or part == "codes":
@@ -135,7 +146,7 @@ def as_layer(scheme: TensorCoreType, parts: dict[str, LazyTensor]) -> QuantizedL
         shape = tensor.shape or (1,)
         if part == "scales" and scheme.name != "FP8_BLOCK" and shape == (1,) and "codes" in parts:
             shape = (*parts["codes"].shape[:1], 1)
-        return tensor.then(lambda one: one.float().expand(shape).contiguous(), shape=shape, dtype=torch.float32)
+        return tensor.then(lambda values: values.float().expand(shape).contiguous(), shape=shape, dtype=torch.float32)
 
     return QuantizedLayer(scheme, scheme.packing, {part: own(part, tensor) for part, tensor in parts.items()})
 

@@ -1,4 +1,7 @@
-"""MTP blocks at 8 bits. Transformers doesn't run them, and their errors only change how often a draft is accepted."""
+"""Rounds the blocks for multi-token prediction (MTP) to 8 bits, without calibration.
+
+Transformers doesn't run them, and their errors only change how often a draft is accepted.
+"""
 
 import re
 from collections.abc import Sequence
@@ -20,15 +23,15 @@ def _rounded(tensor: TensorInfo, scheme: Scheme) -> Packed:
 
 
 def packed_mtp(tensors: Sequence[TensorInfo], mtp: MtpBlocks, runtime: Runtime, ways: int) -> dict[str, QuantizedLayer]:
-    """All of their layers, or none if one doesn't fit: experts that are stored as one tensor, or an odd shape."""
-    own = [one for one in tensors if any(re.match(pattern, one.key) for pattern in mtp.patterns)]
-    found = {name: one for one in own if re.match(LAYERS, name := one.key.removesuffix(".weight"))}
-    if any(
-        len(one.shape) != 2 or runtime.objection(Layer.named(name, one.shape[0], one.shape[1], 0), SCHEME, ways)
-        for name, one in found.items()
-    ):
-        return {}
+    """Packs all MTP layers, or none if any can't be packed: experts that are stored as one tensor, or an odd shape."""
+    in_blocks = [tensor for tensor in tensors if any(re.match(pattern, tensor.key) for pattern in mtp.patterns)]
+    weights = {name: tensor for tensor in in_blocks if re.match(LAYERS, name := tensor.key.removesuffix(".weight"))}
+    for name, tensor in weights.items():
+        if len(tensor.shape) != 2 or runtime.objection(
+            Layer.named(name, tensor.shape[0], tensor.shape[1], 0), SCHEME, ways
+        ):
+            return {}
     return {
-        name: QuantizedLayer.made(SCHEME, SCHEME.packing, one.shape, partial(_rounded, one, SCHEME))
-        for name, one in found.items()
+        name: QuantizedLayer.made(SCHEME, SCHEME.packing, tensor.shape, partial(_rounded, tensor, SCHEME))
+        for name, tensor in weights.items()
     }

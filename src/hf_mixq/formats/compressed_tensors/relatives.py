@@ -20,7 +20,7 @@ _TYPES = {scheme.name: scheme for scheme in TYPES}
 
 
 class Fp8Format(Format):
-    """DeepSeek's and Qwen's own releases. The tensors tell each layer's scheme."""
+    """Reads DeepSeek's and Qwen's own FP8 releases. The tensors tell each layer's scheme."""
 
     name = "fp8"
     is_translated = has_own_models = True
@@ -32,25 +32,27 @@ class Fp8Format(Format):
 
     @property
     def rounds_cache(self) -> bool:
-        return True  # wherever it has scales
+        return True  # in the attention modules that have cache scales
 
     def config_faults(self, runtime: Runtime) -> Iterator[str]:
         yield f"hf-mixq only scores the {self.method} format, with `eval`"
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        floats, layers = (
-            {re.sub(r"\.(k_proj\.(?=k_scale)|v_proj\.(?=v_scale))", ".", k): t for k, t in tensors.items()},
-            {},
-        )
-        for key in [key for key, one in floats.items() if key.endswith(".weight") and one.dtype.itemsize == 1]:
-            name, codes = key.removesuffix(".weight"), floats.pop(key)
+        floats = {
+            re.sub(r"\.(k_proj\.(?=k_scale)|v_proj\.(?=v_scale))", ".", key): tensor for key, tensor in tensors.items()
+        }
+        layers = {}
+        for key in [key for key, tensor in floats.items() if key.endswith(".weight") and tensor.dtype.itemsize == 1]:
+            name = key.removesuffix(".weight")
+            codes = floats.pop(key)
             scales, inverse, tensor_scale, input_scale = (
                 floats.pop(f"{name}.{part}", None)
                 for part in ("weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale")
             )
             if codes.dtype == torch.uint8:
                 scheme = _TYPES["NVFP4" if input_scale else "NVFP4A16"]
-                tensor_scale, input_scale = (one and one.then(Tensor.reciprocal) for one in (tensor_scale, input_scale))
+                tensor_scale = tensor_scale and tensor_scale.then(Tensor.reciprocal)
+                input_scale = input_scale and input_scale.then(Tensor.reciprocal)
             else:
                 scheme = _TYPES["FP8_BLOCK" if self.fields.get("weight_block_size") else "FP8"]
                 scheme = replace(scheme, inputs=Activations(FP8, is_static=True)) if input_scale else scheme
@@ -60,12 +62,12 @@ class Fp8Format(Format):
                 "global_scale": tensor_scale,
                 "input_scale": input_scale,
             }
-            layers[name] = as_layer(scheme, {part: one for part, one in parts.items() if one})
+            layers[name] = as_layer(scheme, {part: tensor for part, tensor in parts.items() if tensor})
         return QuantizedModel(config, layers, floats)
 
 
 class ModelOptFormat(Fp8Format):
-    """NVIDIA's. Its scales for a tensor multiply, where compressed-tensors' divide."""
+    """Reads NVIDIA's format. Its per-tensor scales are multipliers, where those of compressed-tensors are divisors."""
 
     name = "modelopt"
 

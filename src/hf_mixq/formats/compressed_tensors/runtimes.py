@@ -15,7 +15,7 @@ from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.types.tensor_core import TYPES, TensorCoreType
 from hf_mixq.spec.names import TENSOR_CORE_TYPES
 
-# vLLM's other models never show their embedding the quantization config.
+# vLLM's other models don't pass the quantization config to their embedding, so it can't be packed.
 _PACK_EMBEDDINGS = (
     "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3", "gemma3_text",
     "gemma4_text", "qwen2_5_vl_text", "qwen3_vl_text",
@@ -43,22 +43,24 @@ class LeanInteger(Integer):
 
 @dataclass(frozen=True)
 class _Reader(Runtime):
-    """With the rules for FP8, INT8 and FP4."""
+    """Adds this format's rules for FP8, INT8 and FP4 to a runtime."""
 
-    expert_types: tuple[str, ...] = ()  # those of them that it runs in routed experts
+    expert_types: tuple[str, ...] = ()  # the tensor-core types that it runs in routed experts
 
     def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
-        if (found := super().objection(layer, scheme, tensor_parallel)) or not isinstance(scheme, TensorCoreType):
-            return found
+        objection = super().objection(layer, scheme, tensor_parallel)
+        if objection or not isinstance(scheme, TensorCoreType):
+            return objection
         if layer.role in ("embedding", "lm_head", TOWER):
             return f"layers outside the blocks take integers only, not {scheme}"
         if layer.expert and scheme.name not in self.expert_types:
             return f"{self.name} runs no {scheme} experts"
-        # A fused matrix has one grid of blocks, and each rank its own part of that.
+        # A fused matrix has a single grid of FP8 blocks, so each of its parts and each rank's share must fill them.
         is_joined = layer.expert or any(layer.name.rpartition(".")[2] in parts[:-1] for parts in self.fused.values())
         ways = 1 if layer.role == "mla.a" or splits_inputs(layer) else tensor_parallel
         if self.server and scheme.name == "FP8_BLOCK" and (is_joined or ways > 1) and layer.rows % (ways * FP8_BLOCK):
-            return f"its {layer.rows} rows{f', split {ways} ways,' * (ways > 1)} do not fill blocks of {FP8_BLOCK}"
+            split = f", split {ways} ways," if ways > 1 else ""
+            return f"its {layer.rows} rows{split} do not fill blocks of {FP8_BLOCK}"
         return None
 
 
@@ -67,12 +69,15 @@ class _Server(_Reader, Server): ...
 
 
 def _reader(runtime: Runtime, types: tuple[str, ...], **changes: Any) -> Runtime:
-    """`types` are the tensor-core types that it runs."""
-    widths, rare = (tuple(LeanInteger(int(one.bits)) for one in own) for own in (runtime.widths, runtime.rare_widths))
-    own: dict[str, Any] = {"widths": widths, "rare_widths": (*rare, *(one for one in TYPES if one.name in types))}
+    """Adapts `runtime` to this format. `types` are the tensor-core types that it runs."""
+    rare = (LeanInteger(int(width.bits)) for width in runtime.rare_widths)
+    limits: dict[str, Any] = {
+        "widths": tuple(LeanInteger(int(width.bits)) for width in runtime.widths),
+        "rare_widths": (*rare, *(scheme for scheme in TYPES if scheme.name in types)),
+        "special_cases": (SpecialCase.NO_LINEAR,),
+    }
     kind = _Server if runtime.server else _Reader
-    own["special_cases"] = (SpecialCase.NO_LINEAR,)
-    return kind(**vars(runtime) | own | changes)
+    return kind(**vars(runtime) | limits | changes)
 
 
 READERS = (
@@ -105,7 +110,8 @@ def packs_embeddings(model: PreTrainedModel) -> bool:
 
 
 def with_limits(structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
-    are_fused, kind = expert_names(model, structure) is None, model.config.model_type
+    are_fused = expert_names(model, structure) is None
+    kind = model.config.model_type
 
     def limited(layer: Layer) -> Layer:
         is_tied = structure.tied and layer.name == structure.embedding

@@ -67,7 +67,7 @@ _MLX = Runtime(
 
 
 class MlxFormat(Format):
-    """`quantization` in config.json is what mlx-lm reads. `fields` holds it, beside the model's type."""
+    """mlx-lm reads the `quantization` section of config.json. `fields` holds that section and the model's type."""
 
     name = library = "mlx"
     runtimes = (_MLX, OWN_MODULES)
@@ -80,16 +80,17 @@ class MlxFormat(Format):
     def outline(
         cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
     ) -> Prepared:
-        if (task := structure.task) != Task.TEXT:
+        task = structure.task
+        if task != Task.TEXT:
             raise MixqError(f"mlx-lm loads models that predict tokens, and this one gives {task}s. Change the runtime.")
         require_faithful(stored.get("model_type") or model.config.model_type, model.config.get_text_config())
         # mlx-lm runs no MTP block, and refuses a tensor that it has no place for.
-        names = replace(names, unloaded=[one for one in names.unloaded if is_tower(one.key)])
+        names = replace(names, unloaded=[tensor for tensor in names.unloaded if is_tower(tensor.key)])
         return super().outline(model, structure, names, stored)
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
-        """It reads a prompt in steps, and gives logits for every token of one."""
+        """mlx-lm runs a prompt in steps, and computes logits for every token of a step."""
         working = HALF * min(use.context, _PROMPT_STEP) * (3 * shape.inner // 2 + 4 * shape.hidden + shape.vocabulary)
         return Beside(plain_cache_bytes(shape, use.context), working)
 
@@ -102,7 +103,9 @@ class MlxFormat(Format):
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
-        packed = {layout.stored_names[layer.name]: one for layer, one in layout.layers.items() if not one.is_float}
+        packed = {
+            layout.stored_names[layer.name]: scheme for layer, scheme in layout.layers.items() if not scheme.is_float
+        }
         entries = {naming_of(layout.model_type).theirs(name): _entry(scheme) for name, scheme in packed.items()}
         facts = {"quantization": _entry(most_common(packed.values())) | entries, "model_type": layout.model_type}
         provenance = layout.provenance | {"scale_dtype": "bfloat16" if layout.dtype == torch.bfloat16 else "float16"}
@@ -112,13 +115,15 @@ class MlxFormat(Format):
     def recognized(cls, config: Mapping[str, Any], where: object) -> Self | None:
         if not isinstance(config.get("quantization"), dict) or "bits" not in config["quantization"]:
             return None
-        ours = stored.get("hf_mixq") if isinstance(stored := config.get("quantization_config"), dict) else None
+        stored = config.get("quantization_config")
+        ours = stored.get("hf_mixq") if isinstance(stored, dict) else None
         fields = {"quantization": config["quantization"], "model_type": config.get("model_type")}
         return cls({"quant_method": cls.name, **fields, **({"hf_mixq": ours} if ours else {})})
 
     def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
         summary = {"quant_method": self.name, **{key: self._entries.get(key) for key in _DEFAULTS}}
-        summary |= {"hf_mixq": self.provenance} if self.provenance else {}
+        if self.provenance:
+            summary["hf_mixq"] = self.provenance
         return {**with_older_keys(settings), "quantization": dict(self._entries), "quantization_config": summary}
 
     @classmethod
@@ -136,7 +141,8 @@ class MlxFormat(Format):
     @property
     def unreadable(self) -> str | None:
         entries = (self._entries, *(entry for entry in self._entries.values() if isinstance(entry, dict)))
-        mode = next((mode for entry in entries if (mode := entry.get("mode", "affine")) != "affine"), None)
+        modes = (entry.get("mode", "affine") for entry in entries)
+        mode = next((mode for mode in modes if mode != "affine"), None)
         return mode and f"its mode is {mode!r:.40}, not affine integers"
 
     @cached_property
@@ -152,19 +158,25 @@ class MlxFormat(Format):
     @staticmethod
     def _read(entry: Mapping[str, Any], where: str) -> Scheme:
         given = {key: value for key, value in entry.items() if value is not None}  # mlx-lm writes null for its default
-        if (scheme := parse_scheme({"bits": 4, "group_size": 64, **given}, where)).is_float or scheme.group_size < 1:
+        scheme = parse_scheme({"bits": 4, "group_size": 64, **given}, where)
+        if scheme.is_float or scheme.group_size < 1:
             raise MixqError(f"{where} needs bits from 2 to 8 and a group_size.")
         return Affine(int(scheme.bits), scheme.group_size)
 
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
-        dtype, tensors = getattr(torch, self.provenance.get("scale_dtype", "float16")), dict(model.floats)
-        # Beside fp16 scales, bf16 tensors make MLX compute in fp32, which only large activations are worth.
+        dtype = getattr(torch, self.provenance.get("scale_dtype", "float16"))
+        tensors = dict(model.floats)
+        # MLX computes in fp32 when bf16 tensors meet fp16 scales. That cost pays only if activations overflow fp16.
         if dtype == torch.float16 and self.needs_bfloat16:
             tensors |= {
-                key: one.then(Tensor.float, dtype=torch.float32) for key, one in tensors.items() if one.dtype == dtype
+                key: tensor.then(Tensor.float, dtype=torch.float32)
+                for key, tensor in tensors.items()
+                if tensor.dtype == dtype
             }
         elif dtype == torch.float16 and "gemma" not in self.fields["model_type"]:  # Gemma overflows fp16 on most text
-            tensors |= {key: one.then(_half_if_it_fits) for key, one in tensors.items() if one.dtype == torch.bfloat16}
+            tensors |= {
+                key: tensor.then(_half_if_it_fits) for key, tensor in tensors.items() if tensor.dtype == torch.bfloat16
+            }
         for name, layer in model.layers.items():
             tensors[f"{name}.weight"] = layer.parts["qweight"].transposed(torch.uint32)
             tensors |= {f"{name}.{part}": layer.parts[part].transposed(dtype) for part in _PARAMS}
@@ -183,24 +195,22 @@ class MlxFormat(Format):
         return stored
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        floats, layers = {}, {}
+        floats = {}
+        layers = {}
         for key, tensor in tensors.items():
             owner, _, part = key.rpartition(".")
             if self._naming.is_stack(owner) and tensor.shape:
                 for index in range(tensor.shape[0]):
-                    floats[f"{self._naming.ours(owner, index)}.{part}"] = tensor.then(
-                        itemgetter(index), shape=tensor.shape[1:]
-                    )
+                    expert = tensor.then(itemgetter(index), shape=tensor.shape[1:])
+                    floats[f"{self._naming.ours(owner, index)}.{part}"] = expert
             else:
                 floats[f"{self._naming.ours(owner, None)}.{part}"] = tensor
         for name in [key.removesuffix(".scales") for key in floats if key.endswith(".scales") and not self.unreadable]:
-            found = zip(
-                AffinePacking.parts, (floats.pop(f"{name}.{part}", None) for part in ("weight", *_PARAMS)), strict=True
-            )
+            taken = (floats.pop(f"{name}.{part}", None) for part in ("weight", *_PARAMS))
             parts = {
-                part: one.transposed(torch.float16 if one.dtype.is_floating_point else torch.int32)
-                for part, one in found
-                if one
+                part: tensor.transposed(torch.float16 if tensor.dtype.is_floating_point else torch.int32)
+                for part, tensor in zip(AffinePacking.parts, taken, strict=True)
+                if tensor
             }
             layers[name] = QuantizedLayer(self.scheme(name), AffinePacking(), parts)
         return QuantizedModel(config, layers, floats)
@@ -233,7 +243,8 @@ class MlxFormat(Format):
 def _run(folder: Path, *_: object, **__: object) -> Behaviour:
     text = read_config(folder).get_text_config()
     with tempfile.TemporaryDirectory() as scratch:
-        ids, logits = Path(scratch, "ids.npy"), Path(scratch, "logits.npy")
+        ids = Path(scratch, "ids.npy")
+        logits = Path(scratch, "logits.npy")
         np.save(ids, trial_ids(text)[:, : ignored_window(text)].numpy())
         command = [sys.executable, "-P", str(Path(__file__).with_name("logits.py")), str(folder), str(ids), str(logits)]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
@@ -243,8 +254,9 @@ def _run(folder: Path, *_: object, **__: object) -> Behaviour:
 
 
 def _half_if_it_fits(tensor: Tensor) -> Tensor:
-    """Values under 6e-5 may move by 3e-8; all others are kept."""
-    return half if (half := tensor.half()).isfinite().all() else tensor
+    """Converts bf16 to fp16 unless a value overflows. Values under 6e-5 may move by 3e-8; all others stay exact."""
+    half = tensor.half()
+    return half if half.isfinite().all() else tensor
 
 
 def _stacked(tensors: Sequence[LazyTensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The model types whose mlx-lm conventions we can write. `make test-mlx` holds each against mlx-lm's own logits."""
+"""The model types whose mlx-lm conventions we can write. `make test-mlx` compares each with mlx-lm's own logits."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from hf_mixq.spec import MixqError
 
 @dataclass(frozen=True)
 class Naming:
-    """How a module's name in Transformers' files differs from its path in mlx-lm."""
+    """Describes how a module's name in Transformers' files differs from its path in mlx-lm."""
 
     prefixes: tuple[tuple[str, str], ...] = ()
     experts: str = "switch_mlp"  # in place of `experts`
@@ -100,8 +100,10 @@ def require_family(model_type: str) -> None:
 
 def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 5 renamed or dropped some keys. mlx-lm reads the older ones, or takes a default without a word."""
-    kind, older = settings.get("model_type"), older_rope(settings)
-    if isinstance(text := settings.get("text_config"), dict):
+    kind = settings.get("model_type")
+    older = older_rope(settings)
+    text = settings.get("text_config")
+    if isinstance(text, dict):
         tie = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
         size = {key: text[key] for key in ("vocab_size",) if key in text}
         return {**size, **settings, "text_config": with_older_keys(text | tie)}
@@ -110,20 +112,23 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     if kind in ("qwen3_moe", "glm4_moe"):
         older["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
     if kind == "gemma4_text" and "per_layer_config" in settings:
-        # Only full-attention blocks have any.
-        own: dict[str, Any] = next(iter((settings["per_layer_config"] or {}).values()), {})
-        older["global_head_dim"] = own.get("head_dim", settings.get("head_dim"))
-        older["num_global_key_value_heads"] = own.get("num_key_value_heads")
-    if "full_attention" in (layers := settings.get("layer_types") or ()):
+        # Only full-attention blocks have an entry, so the first one gives their settings.
+        full: dict[str, Any] = next(iter((settings["per_layer_config"] or {}).values()), {})
+        older["global_head_dim"] = full.get("head_dim", settings.get("head_dim"))
+        older["num_global_key_value_heads"] = full.get("num_key_value_heads")
+    merged = older | dict(settings)
+    layers = settings.get("layer_types") or ()
+    if "full_attention" in layers:  # Transformers goes by `layer_types`, so that overrides the stored periods
         period = layers.index("full_attention") + 1
-        periods = {"full_attention_interval": period} if "linear_attention" in layers else {}
-        periods |= {"sliding_window_pattern": period} if kind in ("gemma3_text", "cohere2") else {}
-        return older | dict(settings) | periods  # Transformers goes by the list, whatever these say
-    return older | dict(settings)
+        if "linear_attention" in layers:
+            merged["full_attention_interval"] = period
+        if kind in ("gemma3_text", "cohere2"):
+            merged["sliding_window_pattern"] = period
+    return merged
 
 
 def require_faithful(model_type: str, text: Any) -> None:
-    """mlx-lm loads a config with settings that it doesn't implement, and then computes another model.
+    """Refuses settings that mlx-lm doesn't implement, since it would load the config and compute another model.
 
     `text` is the language model's config object.
     """
@@ -136,11 +141,13 @@ def require_faithful(model_type: str, text: Any) -> None:
 
 
 def _ignored_settings(text: Any) -> Iterator[str]:
-    kind, ropes = text.model_type.removesuffix("_text"), getattr(text, "rope_parameters", None) or {}
+    kind = text.model_type.removesuffix("_text")
+    ropes = getattr(text, "rope_parameters", None) or {}
     yield from changed_activations(text)
     yield from other_values(text, _BUILT_IN)
-    for rope in [one for one in ropes.values() if isinstance(one, dict)] or [ropes]:
-        if (scaling := rope.get("rope_type", "default")) not in ("default", *_SCALINGS.get(kind, ())):
+    for rope in [value for value in ropes.values() if isinstance(value, dict)] or [ropes]:
+        scaling = rope.get("rope_type", "default")
+        if scaling not in ("default", *_SCALINGS.get(kind, ())):
             yield f"{scaling} rope scaling"
         elif scaling == "longrope" and rope["short_factor"] != rope["long_factor"]:
             yield "LongRoPE's short_factor"
@@ -161,5 +168,5 @@ def _is_plain_yarn(rope: Mapping[str, Any]) -> bool:
 
 
 def ignored_window(text: Any) -> int | None:
-    """How many tokens mlx-lm computes rightly, where it ignores the model's sliding window."""
+    """Returns the model's sliding window if mlx-lm ignores it. Its output is correct only up to that many tokens."""
     return sliding_window(text) if text.model_type in _WINDOWLESS.split() else None

@@ -17,7 +17,8 @@ from hf_mixq.spec import OWN, MixqError
 class NativeFormat(TableFormat):
     name = OWN
     runtimes = (OWN_MODULES,)
-    # Transformers only warns about a quant_method that it doesn't know, and runs on random weights. It can't find this.
+    # Transformers only warns about a quant_method that it doesn't know, and then runs on random weights. Under this
+    # name it finds no weight files, and so fails instead.
     stem = "model.hf-mixq"
     required = ()
     keeps_tied_copies = False
@@ -37,12 +38,13 @@ class NativeFormat(TableFormat):
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
-        return cls(cls.table(layout, "auto_round"))  # version 1 says so for zero points that are stored as they are
+        return cls(cls.table(layout, "auto_round"))  # format version 1's name for unshifted zero points
 
     def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
         return {**settings, "quantization_config": {**self.fields, "weights_file": first_file}}
 
     def require_valid(self, where: object) -> None:
         super().require_valid(where)
-        if (version := self.provenance.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        version = self.provenance.get("format_version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
             raise MixqError(f"{where} has format version {version!r}. Upgrade hf-mixq.")
