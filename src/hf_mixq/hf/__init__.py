@@ -1,1 +1,1 @@
-"""All that knows Transformers and accelerate: sources, a model's structure, replaying its blocks, packed modules."""
+"""Holds all code that knows Transformers and accelerate: sources, model structure, block replay, packed modules."""

@@ -1,4 +1,4 @@
-"""The float model, opened for work: what every stage reads, and none changes."""
+"""Opens the float model, which every stage reads and none changes."""
 
 import copy
 import functools
@@ -46,7 +46,7 @@ class FloatModel:
     source: WeightSource
     names: KeyMapping
     side_files: Mapping[str, bytes]  # as they will be saved
-    cache: ModelCache  # its owner stands for the weights, and for all else that decides what the model computes
+    cache: ModelCache  # keyed by a fingerprint of the weights and of all else that decides what the model computes
     group: ProcessGroup
     tokenizer: Any = None
     weights_digest: str | None = None
@@ -63,21 +63,22 @@ def open_float_model(
     model: PreTrainedModel, source: WeightSource, loading: LoadingSettings, seq_len: int, for_gptq: bool
 ) -> tuple[FloatModel, Encoder]:
     """Refuses a model that lacks weights or a tokenizer, or whose blocks can't be replayed."""
-    origin, names = source.origin, map_keys(model, source.tensors)
+    origin = source.origin
+    names = map_keys(model, source.tensors)
     refuse_encoder_decoder(origin.config, origin.name)
     if missing := names.absent(model):
         raise MixqError(f"{origin.name} lacks {listing(missing, 3)}, which would be random. Download it again.")
     structure = with_pooling(as_stored(find_structure(model), names), model, origin)
     names = without_leftovers(names, model, structure.task)
-    require_writable(cache := cache_root(loading.cache_dir))
+    cache = cache_root(loading.cache_dir)
+    require_writable(cache)
     cache.mkdir(parents=True, exist_ok=True)
     devices = set(map(compute_device, model.get_submodule(structure.block_list).children()))
     reserve = max(map(reserve_for(model, structure, seq_len, for_gptq), devices))
     store = ActivationCache(cache, reserve, "disk" in getattr(model, "hf_device_map", {}).values())
     share_host_weights(model, cache, process_group())
-    encoder = encoder_for(
-        runner := Runner(model, structure, store), origin, loading, fitted_length(seq_len, runner.context)
-    )
+    runner = Runner(model, structure, store)
+    encoder = encoder_for(runner, origin, loading, fitted_length(seq_len, runner.context))
     digest = weights_digest(checked_parameters(model, names.unloaded))
     structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, encoder.length)))
     follow_stop_tokens(model, origin, encoder, loading)
@@ -85,17 +86,17 @@ def open_float_model(
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
     code = code_digest(model, origin.side_files)
     identity = fingerprint(source.fingerprint, type(model).__name__, structure.pooling, settings, arithmetic, code)
-    own_cache = ModelCache(cache, identity)
-    own_cache.register(origin.name, _deciding_files(origin))
+    model_cache = ModelCache(cache, identity)
+    model_cache.register(origin.name, _deciding_files(origin))
     prune(cache)
     files = saved_side_files(origin, encoder, loading.tokenizer)
     runner = Runner(model, structure, store)
-    opened = FloatModel(runner, source, names, files, own_cache, process_group(), encoder.tokenizer, digest)
+    opened = FloatModel(runner, source, names, files, model_cache, process_group(), encoder.tokenizer, digest)
     return opened, encoder
 
 
 def _deciding_files(origin: Origin) -> list[Path]:
-    """The files of the source whose change makes it another model."""
+    """Returns the source's files that define the model: if one changes, its cache entries are stale."""
     patterns = ("*.safetensors", "*model*.bin", "*.py", "config.json", "adapter_config.json")
     return [file for folder in origin.folders for pattern in patterns for file in folder.glob(pattern)]
 
@@ -105,10 +106,10 @@ def is_causal_mask(tensor: TensorInfo) -> bool:
 
 
 def without_leftovers(names: KeyMapping, model: PreTrainedModel, task: Task) -> KeyMapping:
-    """Without the stored tensors that no runtime reads: causal masks, and a classifier's former language head."""
+    """Drops the stored tensors that no runtime reads: causal masks, and a classifier's former language head."""
 
-    def is_kept(one: TensorInfo) -> bool:
-        return not is_causal_mask(one) and (task != Task.SCORE or one.key.startswith(model.base_model_prefix))
+    def is_kept(tensor: TensorInfo) -> bool:
+        return not is_causal_mask(tensor) and (task != Task.SCORE or tensor.key.startswith(model.base_model_prefix))
 
     return replace(names, unloaded=list(filter(is_kept, names.unloaded)))
 
@@ -134,7 +135,8 @@ def with_pooling(structure: ModelStructure, model: PreTrainedModel, origin: Orig
 
 
 def encoder_for(runner: Runner, origin: Origin, loading: LoadingSettings, length: int = 512) -> Encoder:
-    given, trust_remote_code = loading.tokenizer, loading.trust_remote_code
+    given = loading.tokenizer
+    trust_remote_code = loading.trust_remote_code
     tokenizer = origin.tokenizer(trust_remote_code) if given is None else _given(origin, given, trust_remote_code)
     require_sound_template(tokenizer, origin.name)
 
@@ -151,7 +153,8 @@ def encoder_for(runner: Runner, origin: Origin, loading: LoadingSettings, length
                 "Install what it needs, or pass one as tokenizer=."
             ) from error
 
-    model, task = runner.model, runner.structure.task
+    model = runner.model
+    task = runner.structure.task
     has_processor = any(map(is_other_sense, runner.structure.modules)) and (
         hasattr(given, "image_processor") or bool(origin.side_files.keys() & PROCESSOR_FILES)
     )
@@ -178,7 +181,7 @@ def _given(origin: Origin, given: Any, trust_remote_code: bool) -> Any:
 
 
 def saved_side_files(origin: Origin, encoder: Encoder, given: Any) -> dict[str, bytes]:
-    """The source's side files, with those of a given tokenizer or processor in place of its own."""
+    """Returns the source's side files, in which those of a given tokenizer or processor replace the originals."""
     if given is None:
         return origin.side_files
     of_processor = saved_files(given) if hasattr(given, "tokenizer") else {}
@@ -186,11 +189,12 @@ def saved_side_files(origin: Origin, encoder: Encoder, given: Any) -> dict[str, 
 
 
 def follow_stop_tokens(model: PreTrainedModel, origin: Origin, encoder: Encoder, loading: LoadingSettings) -> None:
-    """A fine-tune's tokenizer may end a turn with a token at which its base never stopped."""
+    """Adds the tokenizer's stop tokens to the configs, since a fine-tune may end a turn with one its base lacks."""
     if encoder.task != Task.TEXT or (loading.tokenizer is None and origin.base is None):
         return
     before = None
     with suppress(MixqError):  # the base has no tokenizer of its own
         before = stop_tokens((origin.base or origin).tokenizer(loading.trust_remote_code))
-    if (tokens := stop_tokens(encoder.tokenizer)) != before:
+    tokens = stop_tokens(encoder.tokenizer)
+    if tokens != before:
         add_stop_tokens(model, tokens)

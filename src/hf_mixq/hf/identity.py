@@ -18,7 +18,7 @@ _LIBRARIES = ("builtins", "abc", "typing", "torch", "transformers", "hf_mixq")
 
 
 def weights_digest(parameters: Iterable[tuple[str, Tensor]]) -> str:
-    """Stands for the language model's weights, whatever its folder is called and whichever class or type loaded it."""
+    """Hashes the language model's weights, regardless of its folder's name and the class or dtype that loaded it."""
     checksums = [
         _checksum(parameter)
         for key, parameter in parameters
@@ -28,13 +28,13 @@ def weights_digest(parameters: Iterable[tuple[str, Tensor]]) -> str:
 
 
 def _checksum(tensor: Tensor) -> int:
-    """Only the digits that both 16-bit types keep count."""
+    """Sums the bit patterns at the precision that bf16 and fp16 share, so that the loading dtype doesn't matter."""
     pieces = tensor.detach().flatten().split(_VALUES_AT_ONCE)
     return sum(int(piece.bfloat16().half().view(torch.int16).sum()) for piece in pieces)
 
 
 def code_digest(model: nn.Module, side_files: Mapping[str, bytes]) -> str:
-    """Stands for the code that came with the model, and for any classes of the user's own."""
+    """Hashes the code that came with the model, and the files of any classes that the user wrote."""
     digests = {name: hashlib.sha256(data).hexdigest() for name, data in side_files.items() if name.endswith(".py")}
     classes = {parent for module in model.modules() for parent in type(module).__mro__}
     for kind in classes:

@@ -1,4 +1,4 @@
-"""Every private name and patch of another library that hf-mixq relies on. tests/hf/test_internals.py pins each."""
+"""Wraps every private name and patch of another library that we rely on. tests/hf/test_internals.py pins each."""
 
 import copy
 import inspect
@@ -22,18 +22,28 @@ __all__ = ["tree_flatten", "tree_unflatten"]  # the state that blocks share nest
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """Unlike `named_parameters`, it lists those that are None, and takes a plain tensor with its gradient's history."""
+    """Returns the module's own dict of parameters.
+
+    Unlike `named_parameters`, it lists those that are None. A plain tensor can be put in it, and keeps its autograd
+    history.
+    """
     return module._parameters
 
 
 def copy_members(
     module: nn.Module, parameter: Callable[[str], Any], buffer: Callable[[str], Any], child: Callable[[nn.Module], Any]
 ) -> nn.Module:
-    """A copy with other tensors and children. No public call lists the members that are None, or that come twice."""
+    """Copies a module, with the tensors and children that the callbacks give.
+
+    No public call lists the members that are None, or that come twice.
+    """
     twin = hollow_copy(module)
-    twin._parameters.update({key: one if one is None else parameter(key) for key, one in module._parameters.items()})
-    twin._buffers.update({key: one if one is None else buffer(key) for key, one in module._buffers.items()})
-    twin._modules.update({key: one if one is None else child(one) for key, one in module._modules.items()})
+    for key, original in module._parameters.items():
+        twin._parameters[key] = None if original is None else parameter(key)
+    for key, tensor in module._buffers.items():
+        twin._buffers[key] = None if tensor is None else buffer(key)
+    for key, submodule in module._modules.items():
+        twin._modules[key] = None if submodule is None else child(submodule)
     twin._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
     return twin
 
@@ -42,7 +52,7 @@ _BLANK = nn.Module()
 
 
 def hollow_copy(module: nn.Module) -> nn.Module:
-    """The module's class and settings, without its tensors, children or hooks. `copy.copy` would share them."""
+    """Copies a module's class and settings, but not its tensors, children or hooks, which `copy.copy` would share."""
     twin = object.__new__(type(module))
     wrappers = ("forward", "_old_forward", "_hf_hook", "to", "cuda", "_compiled_call_impl")
     vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
@@ -56,7 +66,10 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 class _Parameters(dict[str, Any]):
-    """`nn.Module.__getattr__` looks here, so even a look at a weight's type shows, which a packed layer would fail."""
+    """Reports each access to `weight`, which `nn.Module.__getattr__` looks up here.
+
+    Even a look at the weight's dtype counts, since that would fail on a packed layer.
+    """
 
     on_read: Callable[[], None]
 
@@ -68,8 +81,10 @@ class _Parameters(dict[str, Any]):
 
 @contextmanager
 def watching_weight(module: nn.Module, on_read: Callable[[], None]) -> Iterator[None]:
-    original, watched = module._parameters, _Parameters(module._parameters)
-    watched.on_read, module._parameters = on_read, watched
+    original = module._parameters
+    watched = _Parameters(original)
+    watched.on_read = on_read
+    module._parameters = watched
     try:
         yield
     finally:
@@ -78,7 +93,10 @@ def watching_weight(module: nn.Module, on_read: Callable[[], None]) -> Iterator[
 
 
 class Convertible(nn.Module):
-    """`to`, `cuda` and `half` on a parent reach its children only through `_apply`, which has no hook."""
+    """Runs `to`, `cuda` and `half` inside `converting`.
+
+    Called on a parent, they reach its children only through `_apply`, which has no hook.
+    """
 
     def converting(self) -> AbstractContextManager[None]:
         raise NotImplementedError
@@ -104,23 +122,29 @@ def int4_product(inputs: Tensor, nibbles: Tensor, group_size: int, affine: Tenso
 
 
 def hide_cuda() -> None:
-    """For a forked process, where any use of the parent's CUDA context would raise."""
+    """Makes torch report no GPU. In a forked process, any use of the parent's CUDA context would raise."""
     vars(torch.cuda).update(is_available=lambda: False, is_initialized=lambda: False, device_count=lambda: 0)
 
 
 def offload_hook(module: nn.Module) -> Any:
-    """accelerate's, or None. Only it knows where an offloaded weight is, and where the module runs."""
+    """Returns accelerate's hook, or None. Only the hook knows where an offloaded weight is, and where it runs."""
     return getattr(module, "_hf_hook", None)
 
 
 def drop_hook_wrapper(module: nn.Module) -> None:
-    """It is a reference cycle, which keeps the weights alive. `remove_hook_from_module` would load them first."""
+    """Removes accelerate's wrapper of `forward`, a reference cycle that keeps the weights alive.
+
+    `remove_hook_from_module` would load the weights first.
+    """
     vars(module).pop("forward", None)
     vars(module).pop("_old_forward", None)
 
 
 def optional_file(name: str | os.PathLike[str], file: str, **hub: Any) -> str | None:
-    """Without this switch, a file that a model lacks raises the same error as a Hub that is out of reach."""
+    """Returns the path of a model's file, or None if the model has no such file.
+
+    Without the private switch, a missing file raises the same error as a Hub that is out of reach.
+    """
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
 
@@ -130,23 +154,23 @@ def config_from_json(like: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTr
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:
-    """Those that the class would make, whatever the config says."""
+    """Returns the weight ties that the model's class declares, whatever the config says."""
     return getattr(model, "_tied_weights_keys", None) or {}
 
 
 def declare_ties(model: nn.Module, ties: Mapping[str, str] | None) -> None:
-    """None goes back to those of the class."""
+    """Overrides the class's weight ties for this model. None restores them."""
     vars(model).pop("_tied_weights_keys", None)
     vars(model).update({} if ties is None else {"_tied_weights_keys": ties})
 
 
 def optional_keys(model: nn.Module) -> tuple[Collection[str], Collection[str]]:
-    """Patterns for the tensors that files may lack, and the names of those that are never saved."""
+    """Returns patterns for the tensors that files may lack, and the names of those that are never saved."""
     return model._keys_to_ignore_on_load_missing or (), model._keys_to_ignore_on_save or ()  # type: ignore[return-value]
 
 
 def ignore_unexpected(model: PreTrainedModel, pattern: str) -> Callable[[], None]:
-    """Keeps stored tensors out of the warning about unexpected ones. Returns what undoes that."""
+    """Keeps stored tensors out of the warning about unexpected ones. Returns a function that undoes this."""
     before = model._keys_to_ignore_on_load_unexpected
     model._keys_to_ignore_on_load_unexpected = {*(before or ()), pattern}
     return partial(setattr, model, "_keys_to_ignore_on_load_unexpected", before)
@@ -161,14 +185,17 @@ def has_adapter(model: PreTrainedModel) -> bool:
 
 
 def keep_experts_apart(model: nn.Module, is_kept: bool) -> None:
-    """Unless a model is custom code, PEFT fuses an adapter's experts as it loads them, and finds no place for them."""
+    """Marks the model as custom code, or removes the mark.
+
+    Without it, PEFT fuses an adapter's experts as it loads them, and then finds no fused module to put them on.
+    """
     for part in (part for part in model.modules() if isinstance(part, PreTrainedModel)):
         vars(part).pop("is_custom_code", None)
         vars(part).update({"is_custom_code": partial(bool, True)} if is_kept else {})
 
 
 def gating(experts: Any) -> Callable[[Tensor], Tensor]:
-    """The activation of fused experts, with any clamp. Their `forward` can't be run in parts."""
+    """Returns the activation of fused experts, with any clamp. Their `forward` can't be run in parts."""
     return experts._apply_gate
 
 
@@ -177,8 +204,9 @@ def record_conversions(model: PreTrainedModel, conversions: list[Any]) -> None:
 
 
 def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
-    """How loading renamed and joined the stored tensors."""
-    if (conversions := getattr(model, "_weight_conversions", None)) is None:  # it was not loaded, but built
+    """Returns the steps by which loading renamed and joined the stored tensors."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:  # the model was built from a config, not loaded
         with original_conversions():
             conversions = conversion_mapping.get_model_conversion_mapping(model)
     return conversions
@@ -186,7 +214,7 @@ def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
 
 @contextmanager
 def original_conversions() -> Iterator[bool]:
-    """Restores Transformers' rules for fusing experts at loading, within the block. Gives whether they were lost.
+    """Restores Transformers' rules for fusing experts at loading, within the block. Yields whether they were lost.
 
     Loading a quantized MoE through auto-round deletes them for the whole process. Float experts then load as random.
     """
@@ -197,7 +225,8 @@ def original_conversions() -> Iterator[bool]:
     conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
     table = conversion_mapping._checkpoint_conversion_mapping_cache
     registered = conversion_mapping.USER_REGISTERED_MAPPINGS
-    before, were_registered = dict(table), set(registered)
+    before = dict(table)
+    were_registered = set(registered)
     original = conversion_mapping._build_checkpoint_conversion_mapping() if registered else {}
     lost = {kind: steps for kind, steps in original.items() if fuses(steps) and not fuses(table.get(kind, ()))}
     table |= lost
@@ -211,7 +240,7 @@ def original_conversions() -> Iterator[bool]:
 
 @contextmanager
 def unpatched_models() -> Iterator[None]:
-    """auto-round replaces functions of some models' code, which without a fork would break the user's float model."""
+    """Undoes auto-round's patches of modeling code on exit. Without a fork, they would break the user's float model."""
     code = {module: dict(vars(module)) for name, module in list(sys.modules.items()) if ".modeling_" in name}
     try:
         yield
@@ -221,19 +250,20 @@ def unpatched_models() -> Iterator[None]:
 
 
 class LoadingCall:
-    """The `from_pretrained` call under way. It hands a quantizer neither its token nor the adapter that it found."""
+    """Reads the running `from_pretrained` call's frame, since a quantizer is given neither its token nor adapter."""
 
     def __init__(self) -> None:
         frame = inspect.currentframe()
         while frame and not (frame.f_code.co_name == "from_pretrained" and "_adapter_model_path" in frame.f_locals):
             frame = frame.f_back
-        self._frame, given = frame, frame.f_locals if frame else {}
+        self._frame = frame
+        given = frame.f_locals if frame else {}
         self.adapter: str | None = given.get("_adapter_model_path")
         self.hub: dict[str, Any] = {**(given.get("download_kwargs") or {}), "revision": given.get("requested_revision")}
         self.has_generation_config = given.get("generation_config") is not None
 
     def skip_adapter(self, model: PreTrainedModel) -> None:
-        """The call would put it on the model after quantizing, when it has been merged already."""
+        """Stops the call from loading the adapter after quantizing, by when it has been merged already."""
 
         def load_adapter(*_: Any, **__: Any) -> Any:
             del vars(model)["load_adapter"]
@@ -243,7 +273,10 @@ class LoadingCall:
 
 
 def prefer_given_configs(prefix: str) -> None:
-    """For a checkpoint with a quantization_config, Transformers refuses any of another class before a hook runs."""
+    """Lets a given config win over the checkpoint's, if its `quant_method` starts with `prefix`.
+
+    If a checkpoint has a quantization_config, Transformers refuses one of another class before any hook runs.
+    """
     merge = AutoHfQuantizer.merge_quantization_configs
 
     def merged(stored: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
@@ -254,7 +287,7 @@ def prefer_given_configs(prefix: str) -> None:
 
 
 def bounded_reader(reader: Any, most_reads: int) -> Any:
-    """A subclass of the gguf package's reader, which a damaged length would otherwise keep looping for hours."""
+    """Subclasses the gguf package's reader, which a damaged length would otherwise keep looping for hours."""
 
     class BoundedReader(reader):
         reads = 0

@@ -27,15 +27,16 @@ class Unfinished(Exception):
 
 
 def isolated(work: Callable[[], T], seconds: float) -> T:
-    """A fork, unlike a new interpreter, takes no time to start, and knows the classes that the user has registered.
+    """Returns the result of `work`, run in a forked process. Raises `Unfinished` if it fails or takes too long.
 
-    Where there is none, `work` runs here, and must itself undo what matters.
+    A fork, unlike a new interpreter, takes no time to start, and knows the classes that the user has registered. Where
+    forking is impossible, `work` runs in this process, and must itself undo what matters.
     """
     reader, writer = os.pipe()
     try:
         with warnings.catch_warnings(action="ignore"):  # about threads, of which the child needs none
             child = os.fork() if CAN_FORK else None
-    except OSError:  # strict accounting of memory refuses a copy of a large process
+    except OSError:  # without memory overcommit, the system refuses to fork a large process
         child = None
     if child == 0:
         _serve(work, writer)
@@ -48,7 +49,7 @@ def isolated(work: Callable[[], T], seconds: float) -> T:
             try:
                 answer = pipe.read() if _is_readable(reader, seconds) else None
             finally:
-                os.kill(child, signal.SIGKILL)  # one that has died keeps its own status
+                os.kill(child, signal.SIGKILL)  # a child that has already died keeps its own exit status
                 status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             cause = f"it took over {seconds:g} seconds" if answer is None else _cause_of_death(status)
             is_done, result = pickle.loads(answer) if answer else (False, cause)
@@ -58,7 +59,7 @@ def isolated(work: Callable[[], T], seconds: float) -> T:
 
 
 def is_shortage(error: BaseException | None) -> bool:
-    """Whether the machine is to blame: for want of memory, disk space or file handles, or for a failing disk."""
+    """Tells whether the machine caused the error: too little memory, disk space or file handles, or a bad disk."""
     while error is not None:
         # safetensors and torch pass such errors on as text alone.
         if isinstance(error, MemoryError) or any(

@@ -1,4 +1,4 @@
-"""config.json and generation_config.json: the source's, which every loader is known to read, with the user's edits."""
+"""Builds config.json and generation_config.json from the user's edits and the source's files, which loaders accept."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _TIED = "tie_word_embeddings"
 
 
 def _as_json(config: PreTrainedConfig | GenerationConfig, use_diff: bool = False) -> dict[str, Any]:
-    """Through Transformers' own writer, which spells infinities in a way that JSON allows."""
+    """Converts through Transformers' own writer, which spells infinities in a way that JSON allows."""
     return json.loads(config.to_json_string(use_diff))
 
 
@@ -31,7 +31,7 @@ def _edits(before: PreTrainedConfig | GenerationConfig, after: PreTrainedConfig 
 
 
 def _section(stored: Mapping[str, Any], before: Any, after: PreTrainedConfig, with_defaults: bool) -> dict[str, Any]:
-    """`before` is what `stored` loads as."""
+    """Returns `stored` with the edits that turn `before`, the config that it loads as, into `after`."""
     parts = {key: part for key, part in vars(after).items() if isinstance(part, PreTrainedConfig)}
     edits = _edits(before, after)
     for key in (key for key in parts if isinstance(stored.get(key), dict) and vars(before).get(key) is not None):
@@ -57,26 +57,32 @@ def edited_config(model: PreTrainedModel, stored: Mapping[str, Any], with_defaul
         dtype = str(model.dtype).removeprefix("torch.")
         config = _as_json(model.config, use_diff=True) | {"architectures": [type(model).__name__], "dtype": dtype}
     elif is_text_alone and "text_config" not in vars(model.config):
-        config = {**stored, "text_config": (text := edited(stored["text_config"]))}
-        config |= {_TIED: text[_TIED]} if _TIED in text and with_defaults else {}
+        text = edited(stored["text_config"])
+        config = {**stored, "text_config": text}
+        if _TIED in text and with_defaults:
+            config[_TIED] = text[_TIED]
     else:
         config = edited(stored)
-    if (kind := type(model).__name__).endswith("ForSequenceClassification"):  # its base may have been another kind
-        config["architectures"] = [kind]
-    if isinstance(inner := config.get("text_config"), dict):  # that of an FP8 source
+    class_name = type(model).__name__
+    if class_name.endswith("ForSequenceClassification"):  # the source's config may name its base's class
+        config["architectures"] = [class_name]
+    inner = config.get("text_config")
+    if isinstance(inner, dict):  # an FP8 source may have its quantization_config in there
         config["text_config"] = {key: value for key, value in inner.items() if key != "quantization_config"}
     return without_host_facts({key: value for key, value in config.items() if key != "transformers_weights"})
 
 
 def is_edited(model: PreTrainedModel, stored: Mapping[str, Any]) -> bool:
-    """Whether the model's config differs from what its folder gives."""
-    settings, plain = edited_config(model, stored, with_defaults=False), without_host_facts(dict(stored))
+    """Tells whether the model's config differs from what its folder gives."""
+    settings = edited_config(model, stored, with_defaults=False)
+    plain = without_host_facts(dict(stored))
     return settings != {key: plain.get(key) for key in settings}
 
 
 def edited_generation_config(model: PreTrainedModel, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The file, if the model's settings are no longer those that the source would give."""
-    if (current := getattr(model, "generation_config", None)) is None:
+    """Returns a new generation_config.json by its name, or nothing if the settings are still the source's."""
+    current = getattr(model, "generation_config", None)
+    if current is None:
         return {}
     if GENERATION in files:
         before = GenerationConfig.from_dict(json.loads(files[GENERATION]))
@@ -86,7 +92,7 @@ def edited_generation_config(model: PreTrainedModel, files: Mapping[str, bytes])
 
 
 def add_stop_tokens(model: PreTrainedModel, tokens: Sequence[int]) -> None:
-    """Runtimes differ in which of the configs they take them from."""
+    """Adds the tokens to each config's `eos_token_id`, since runtimes differ in which config they read."""
     for config in (model.generation_config, model.config.get_text_config(), model.config):
         if hasattr(config, "eos_token_id"):
             known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
@@ -100,11 +106,14 @@ OLDER_ROPE_KEYS = frozenset(
 
 
 def older_rope(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The rope settings as Transformers 4 spelt them. Other runtimes still read those."""
-    kind, rope, older = settings.get("model_type"), settings.get("rope_parameters") or {}, {}
+    """Returns the rope settings as Transformers 4 spelt them. Other runtimes still read those."""
+    kind = settings.get("model_type")
+    rope = settings.get("rope_parameters") or {}
+    older: dict[str, Any] = {}
     if kind in ("gemma3_text", "olmo3") and "full_attention" in rope:
         local = rope.get("sliding_attention") or {}
-        rope, older = rope["full_attention"], {"rope_local_base_freq": local["rope_theta"]} if local else {}
+        rope = rope["full_attention"]
+        older = {"rope_local_base_freq": local["rope_theta"]} if local else {}
     if "rope_theta" not in rope:
         return older
     older |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}

@@ -21,7 +21,7 @@ from hf_mixq.spec import STOCK
 from hf_mixq.utils import preserved_randomness
 
 STOCK_LOADER = "stock Transformers"
-_TOLERANCE = 0.03  # of a token's logits; the int4 kernels take bf16 or int8 inputs
+_TOLERANCE = 0.03  # relative error of a token's logits; the int4 kernels take bf16 or int8 inputs
 TRIAL_TOKENS = 64
 
 
@@ -39,16 +39,17 @@ class Behaviour:
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel, must_generate: bool = False) -> "Behaviour":
-        """Activations stay float: after their rounding, sound loaders differ by as much as a fault would."""
+        """Runs the model with float activations: with rounded ones, correct loaders differ as much as faulty ones."""
         for module in model.modules():
             vars(module)["quantization_enabled"] = False
-        text, stored = model.config.get_text_config(), model.state_dict()
+        text = model.config.get_text_config()
+        stored = model.state_dict()
         buffers = {name: buffer.float() for name, buffer in model.named_buffers() if name not in stored}
         ids = trial_ids(text)
         logits = output_of(model(input_ids=ids, use_cache=False))[0].float()
         model.generation_config = GenerationConfig(max_new_tokens=2, pad_token_id=0)
         try:
-            model.generate(input_ids=ids[:, :4])  # decoding from a cache is other code
+            model.generate(input_ids=ids[:, :4])  # decoding from a KV cache takes another code path
         except Exception:
             if must_generate:
                 raise
@@ -74,7 +75,7 @@ class Behaviour:
 
 @contextmanager
 def _poisoned_memory() -> Iterator[None]:
-    """`torch.empty` gives NaN, so that a buffer that is left unset can't be right by chance."""
+    """Makes `torch.empty` give NaN, so that a buffer that is left unset can't be right by chance."""
     with preserved_randomness():
         torch.use_deterministic_algorithms(True, warn_only=True)
         yield
@@ -83,18 +84,19 @@ def _poisoned_memory() -> Iterator[None]:
 @dataclass(frozen=True)
 class Loader:
     name: str
-    runtime: str  # whose judge it is
+    runtime: str  # the runtime that this loader tests a checkpoint for
     run: Callable[..., Behaviour]  # takes a folder, its Transformers class, `must_generate`, and options for loading
     objection: Callable[[Scheme], str | None] = lambda _: None  # why its installed version can't load a scheme
 
 
-def stock_loader(finish: Callable[[Any], object] = id, **own: Any) -> Loader:
-    """`own` are the options that `from_pretrained` needs for a format, and `finish` is given the loaded model."""
+def stock_loader(finish: Callable[[Any], object] = id, **format_options: Any) -> Loader:
+    """Returns a loader that calls `from_pretrained` with `format_options`, and then `finish` on the model."""
 
     def run(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
         def load(**more: Any) -> Any:
-            finish((found := opener.from_pretrained(folder, **own, **options, **more))[0])
-            return found
+            loaded = opener.from_pretrained(folder, **format_options, **options, **more)
+            finish(loaded[0])  # the model, which comes with its loading info
+            return loaded
 
         return loaded_behaviour(load, must_generate)
 
@@ -102,7 +104,7 @@ def stock_loader(finish: Callable[[Any], object] = id, **own: Any) -> Loader:
 
 
 def loaded_behaviour(load: Callable[..., Any], must_generate: bool) -> Behaviour:
-    """`load` takes `from_pretrained`'s options."""
+    """Loads a model, checks its keys and runs it. `load` takes `from_pretrained`'s options."""
     with original_conversions(), unpatched_models():
         with _poisoned_memory():
             model, info = load(output_loading_info=True)
@@ -111,11 +113,12 @@ def loaded_behaviour(load: Callable[..., Any], must_generate: bool) -> Behaviour
             if keys and kind != "unexpected_keys":
                 raise ValueError(f"{kind.replace('_', ' ')}, such as {sorted(map(str, keys))[0]}")
         depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-        beyond = f"model.layers.{depth}."  # an MTP block
-        if stray := [
+        beyond = f"model.layers.{depth}."  # a multi-token prediction block, stored after the last real one
+        stray = [
             key
             for key in info["unexpected_keys"]
             if key.endswith((".qweight", ".weight_packed")) and not is_other_sense(key) and not key.startswith(beyond)
-        ]:
+        ]
+        if stray:
             raise ValueError(f"it has no place for {min(stray)}")
         return Behaviour.of(nn.Module.float(model), must_generate)

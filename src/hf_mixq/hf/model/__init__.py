@@ -1,1 +1,1 @@
-"""The only code that knows architectures and accelerate."""
+"""Holds the only code that knows architectures and accelerate."""

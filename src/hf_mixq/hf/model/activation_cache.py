@@ -15,17 +15,20 @@ from torch import Tensor
 from hf_mixq.spec import MixqError
 from hf_mixq.utils.devices import free_bytes, trim_heap
 
-SPARING_BYTES = 256 << 20  # of the host's memory, where that is short
+SPARING_BYTES = 256 << 20  # the most host memory that activations take when even the weights didn't fit there
 _FREE_SHARE = 4
 _TRIM_BYTES = 128 << 20
 _HOST = torch.device("cpu")
 
 
 class CachedTensor:
-    """One stored tensor. Its room is given back when the last reference goes."""
+    """Refers to a stored tensor. Its space in the cache is freed when the last reference goes."""
 
     def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], like: Tensor) -> None:
-        self._fetch, self.nbytes, self.shape, self.dtype = fetch, like.nbytes, like.shape, like.dtype
+        self._fetch = fetch
+        self.nbytes = like.nbytes
+        self.shape = like.shape
+        self.dtype = like.dtype
         weakref.finalize(self, release)
 
     def get(self) -> Tensor:
@@ -34,12 +37,15 @@ class CachedTensor:
 
 class ActivationCache:
     def __init__(self, folder: Path | None = None, reserve: int = 0, is_sparing: bool = False) -> None:
-        """`reserve` bytes are left for the work itself. It `is_sparing` of the host's memory if weights didn't fit."""
-        self._folder, self._reserve, self._is_sparing = folder, reserve, is_sparing
+        """Leaves `reserve` bytes for the work itself. `is_sparing` caps the use of host memory at `SPARING_BYTES`."""
+        self._folder = folder
+        self._reserve = reserve
+        self._is_sparing = is_sparing
         self._room: dict[torch.device, int] = {}
         self._file: IO[bytes] | None = None
-        self._end = self._untrimmed = 0
-        self._holes: dict[int, list[int]] = defaultdict(list)
+        self._end = 0  # of the file
+        self._untrimmed = 0  # bytes stored on the host since the heap was last trimmed
+        self._holes: dict[int, list[int]] = defaultdict(list)  # by size: offsets of free space in the file
 
     def put(self, tensor: Tensor) -> CachedTensor:
         """The caller must not change `tensor`, or what `CachedTensor.get` returns, in place."""
@@ -48,14 +54,16 @@ class ActivationCache:
         return self._spill(tensor.cpu()) if device is None else self._keep(tensor.to(device))
 
     def table(self, rows: int, width: int, device: torch.device) -> Tensor:
-        """An unfilled fp32 matrix, whose rows can be read in any order."""
+        """Returns an uninitialized fp32 matrix, whose rows can be read in any order."""
         size = 4 * rows * width
-        if (place := self._place(device, size)) is not None:
+        place = self._place(device, size)
+        if place is not None:
             self._room[place] -= size
-            weakref.finalize(table := torch.empty(rows, width, device=place), self._give_back, place, size)
+            table = torch.empty(rows, width, device=place)
+            weakref.finalize(table, self._give_back, place, size)
             return table
         with self._writing(), tempfile.TemporaryFile(dir=self._folder) as file:
-            # A full disk is an error here, where in a sparse file it would kill the process later.
+            # Writing zeros makes a full disk raise here. With a sparse file, it would kill the process later.
             file.writelines(bytes(4 * width) for _ in range(rows))
             file.flush()
             return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(rows, width)))
@@ -84,9 +92,11 @@ class ActivationCache:
             ) from error
 
     def _keep(self, tensor: Tensor) -> CachedTensor:
-        room, device, size = self._room, tensor.device, tensor.nbytes
+        room = self._room
+        device, size = tensor.device, tensor.nbytes
         room[device] -= size
-        self._untrimmed += size * (device == _HOST)
+        if device == _HOST:
+            self._untrimmed += size
         if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
             trim_heap()

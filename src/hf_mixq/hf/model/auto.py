@@ -53,7 +53,7 @@ def explained(name: object, *other_errors: type[Exception]) -> Iterator[None]:
 
 
 def _is_ours(error: BaseException) -> bool:
-    """Loading calls back into hf-mixq, whose own faults must not be put down to the user's files."""
+    """Tells whether the error came from a call back into hf-mixq, so that the user's files aren't blamed for it."""
     packages = [frame.f_globals["__name__"].partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)]
     inner = itertools.dropwhile(lambda package: package != "transformers", packages)
     return "hf_mixq" in inner
@@ -64,7 +64,7 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def has_file(name: str | Path, file: str, **hub: Any) -> bool:
-    """On the Hub, this downloads it."""
+    """Tells whether the model has the file. For a model on the Hub, this downloads the file."""
     try:
         return optional_file(name, file, **hub) is not None
     except (OSError, ValueError):  # `read_config` says what is wrong with the name
@@ -93,16 +93,17 @@ def refuse_encoder_decoder(config: Mapping[str, Any], name: object) -> None:
 
 
 def stated_task(name: str | Path, task: Task | None = None, **options: Any) -> Task | None:
-    """`task`, or else what sentence-transformers' files beside the weights say that the model is for."""
+    """Returns `task`, or else the embedding task if sentence-transformers' modules.json is beside the weights."""
     return task or (Task.EMBEDDING if has_file(name, "modules.json", **hub_options(options)) else None)
 
 
 def auto_class(config: PreTrainedConfig, task: Task | None = None) -> Any:
-    """The class that the model was made for, and that keeps a multimodal one whole."""
+    """Returns the Auto class for the model's task. For a multimodal model, it is the one that loads the towers too."""
     refuse_encoder_decoder(config.to_dict(), f"A {config.model_type} model")
     quantization = getattr(config, "quantization_config", None)
     ours = quantization.get("hf_mixq") if isinstance(quantization, dict) else None
-    named, kind = " ".join(config.architectures or ()), type(config)
+    named = " ".join(config.architectures or ())
+    kind = type(config)
     if isinstance(ours, dict):
         task = ours.get("task", Task.TEXT)
     elif "ForSequenceClassification" in named:
@@ -121,16 +122,17 @@ def auto_class(config: PreTrainedConfig, task: Task | None = None) -> Any:
 
 
 def has_own_code(model: PreTrainedModel) -> bool:
-    """If so, the user has trusted it, or it would not be running."""
+    """Tells whether the model runs remote code. If so, the user has trusted it, or it would not be running."""
     return type(model).__module__.startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
 
 
 def open_model(name: str | Path, task: Task | None = None, **options: Any) -> PreTrainedModel:
     loader = auto_class(options.get("config") or read_config(name, **options), stated_task(name, task, **options))
-    # Left open, Transformers asks the Hub to convert a repository that has only pickled weights.
-    safe, pickled = ([stem, f"{stem}.index.json"] for stem in ("model.safetensors", "pytorch_model.bin"))
-    found = next((file for file in safe + pickled if has_file(name, file, **hub_options(options))), None)
-    options = {"use_safetensors": found not in pickled, **options}
+    # With `use_safetensors` unset, Transformers asks the Hub to convert a repository that has only pickled weights.
+    safe = ["model.safetensors", "model.safetensors.index.json"]
+    pickled = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+    weights_file = next((file for file in safe + pickled if has_file(name, file, **hub_options(options))), None)
+    options = {"use_safetensors": weights_file not in pickled, **options}
     try:
         with original_conversions():
             return loader.from_pretrained(name, **{"trust_remote_code": False, **options})
@@ -141,28 +143,30 @@ def open_model(name: str | Path, task: Task | None = None, **options: Any) -> Pr
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False, loader: Any = None) -> PreTrainedModel:
-    """The architecture without any weights."""
+    """Builds the model on the meta device, without any weights."""
     with torch.device("meta"):
         dtype = config.dtype or torch.float32
         return (loader or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
 
 
 def opens_both_ways(stored_config: Mapping[str, Any]) -> bool:
-    """Whether AutoModelForCausalLM opens this multimodal checkpoint, as its language model alone."""
-    if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
+    """Tells whether AutoModelForCausalLM opens this multimodal checkpoint, as its language model alone."""
+    if "text_config" not in stored_config or stored_config.get("model_type") not in CONFIG_MAPPING:
         return False
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(CONFIG_MAPPING[kind], None)
-    return causal not in (None, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(CONFIG_MAPPING[kind], causal))
+    config_class = CONFIG_MAPPING[stored_config["model_type"]]
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(config_class, None)
+    return causal not in (None, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(config_class, causal))
 
 
 def other_class(model: PreTrainedModel, stored_config: Mapping[str, Any]) -> PreTrainedModel | None:
-    """Without weights: the language model of a whole multimodal model, or the whole of a language model."""
-    if (text := model.config.get_text_config()) is not model.config:
+    """Builds, without weights, a multimodal model's language model, or the multimodal model around a language model."""
+    text = model.config.get_text_config()
+    if text is not model.config:
         config = model.config if opens_both_ways(stored_config) else text
         is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
         return empty_model(copy.deepcopy(config), loader=AutoModelForCausalLM) if is_known else None
-    if "text_config" not in stored_config or (kind := stored_config.get("model_type")) not in CONFIG_MAPPING:
+    if "text_config" not in stored_config or stored_config.get("model_type") not in CONFIG_MAPPING:
         return None
-    whole = CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(stored_config)))
+    whole = CONFIG_MAPPING[stored_config["model_type"]].from_dict(copy.deepcopy(dict(stored_config)))
     is_known = type(whole) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return empty_model(whole, loader=AutoModelForImageTextToText) if is_known else None

@@ -1,4 +1,4 @@
-"""What each block keeps from token to token while the model is served. Works on a model without weights."""
+"""Sizes the KV cache and recurrent state that each block keeps in serving. Works on a model without weights."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from hf_mixq.spec import MixqError
 
 @dataclass(frozen=True)
 class KeysAndValues:
-    width: int  # values a token, for all heads
-    heads: int  # among which ranks can share it; 1 for MLA's latent
+    width: int  # cached values per token, over all heads
+    heads: int  # KV heads, by which tensor-parallel ranks can split the cache; 1 for MLA's latent
     window: int | None = None
     is_chunked: bool = False  # then the window starts afresh when it is full
     is_latent: bool = False
@@ -24,7 +24,7 @@ class KeysAndValues:
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """In values. Neither grows with the text."""
+    """Counts the values in a recurrent module's two states. Neither grows with the text."""
 
     convolution: int
     recurrence: int
@@ -34,7 +34,7 @@ class RecurrentState:
 class ServedShape:
     attention: Sequence[KeysAndValues]
     states: Sequence[RecurrentState]
-    inner: int  # the outputs of a block's MLP projections that one token has at once
+    inner: int  # the most outputs of gate and up projections that one token has in a block
     hidden: int
     vocabulary: int
     config: Any
@@ -46,53 +46,59 @@ class ServedShape:
 
 def served_shape(model: nn.Module, structure: ModelStructure, config: Any) -> ServedShape:
     blocks = [structure.by_block[index] for index in range(structure.depth)]
-    own = blocks[: structure.depth - (getattr(config, "num_kv_shared_layers", 0) or 0)]
-    states = {
-        name: one for index in range(structure.depth) for name, one in _states(model, structure.block_name(index))
-    }
-    attending = ([layer for layer in layers if layer.name.rpartition(".")[0] not in states] for layers in own)
+    unshared = blocks[: structure.depth - (getattr(config, "num_kv_shared_layers", 0) or 0)]
+    states: dict[str, RecurrentState] = {}
+    for index in range(structure.depth):
+        states.update(_states(model, structure.block_name(index)))
+    attending = ([layer for layer in layers if layer.name.rpartition(".")[0] not in states] for layers in unshared)
     attention = (_attention(model, layers, index, config) for index, layers in enumerate(attending))
     roles = ("mlp.gate", "mlp.up", "expert.gate", "expert.up")
-    active = ([one for one in layers if one.role in roles and one.counts_as_active(top_k(config))] for layers in blocks)
+    active = (
+        [layer for layer in layers if layer.role in roles and layer.counts_as_active(top_k(config))]
+        for layers in blocks
+    )
     inner = max(sum(layer.rows for layer in layers) for layers in active) or 4 * config.hidden_size
-    found = [one for one in attention if one.width]
-    return ServedShape(found, [*states.values()], inner, config.hidden_size, config.vocab_size, config)
+    caches = [cache for cache in attention if cache.width]
+    return ServedShape(caches, [*states.values()], inner, config.hidden_size, config.vocab_size, config)
 
 
 def _states(model: nn.Module, block: str) -> Iterator[tuple[str, RecurrentState]]:
-    """Mamba, linear attention and short convolutions all have a convolution over the last few tokens."""
+    """Finds recurrent modules by their Conv1d, which Mamba, linear attention and short convolutions all have."""
     for name, module in model.get_submodule(block).named_modules(prefix=block):
-        if convolutions := [child for child in module.children() if isinstance(child, nn.Conv1d)]:
+        convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
+        if convolutions:
             sizes = {key: value for key, value in vars(module).items() if isinstance(value, int)}
             if "ssm_state_size" in sizes:
                 recurrence = sizes["ssm_state_size"] * sizes.get("intermediate_size", convolutions[0].in_channels)
             else:
-                heads, size = sizes.get("num_v_heads", sizes.get("num_heads", 0)), sizes.get("head_dim", 0)
+                heads = sizes.get("num_v_heads", sizes.get("num_heads", 0))
+                size = sizes.get("head_dim", 0)
                 recurrence = heads * sizes.get("head_k_dim", size) * sizes.get("head_v_dim", size)
-            yield (
-                name,
-                RecurrentState(sum(one.in_channels * (one.kernel_size[0] - 1) for one in convolutions), recurrence),
-            )
+            convolution = sum(conv.in_channels * (conv.kernel_size[0] - 1) for conv in convolutions)
+            yield name, RecurrentState(convolution, recurrence)
 
 
 def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: Any) -> KeysAndValues:
-    named, kinds = {layer.name.rpartition(".")[2]: layer for layer in layers}, getattr(config, "layer_types", None)
+    named = {layer.name.rpartition(".")[2]: layer for layer in layers}
+    kinds = getattr(config, "layer_types", None)
     kind = kinds[min(index, len(kinds) - 1)] if kinds else "sliding_attention"
-    size = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
-    window = getattr(config, size, None), kind == "chunked_attention"
+    window_key = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
+    window = getattr(config, window_key, None)
+    is_chunked = kind == "chunked_attention"
     if latent := named.get("kv_a_proj_with_mqa"):
-        return KeysAndValues(latent.rows, 1, *window, is_latent=True)
+        return KeysAndValues(latent.rows, 1, window, is_chunked, is_latent=True)
     queries, heads = head_counts(config)
     if keys := named.get("k_proj"):
         head_size = getattr(model.get_submodule(keys.name.rpartition(".")[0]), "head_dim", None)
         heads = keys.rows // head_size if head_size else heads
-        return KeysAndValues(keys.rows + named.get("v_proj", keys).rows, heads or queries or 1, *window)
-    if len(attention := [layer for layer in layers if layer.role == "attention"]) < 2:
+        return KeysAndValues(keys.rows + named.get("v_proj", keys).rows, heads or queries or 1, window, is_chunked)
+    attention = [layer for layer in layers if layer.role == "attention"]
+    if len(attention) < 2:
         return KeysAndValues(0, 1)
-    # Whatever their names, the others give queries, keys and values, and the output layer is as wide as the queries.
-    output = next((one for one in reversed(attention) if one.rows <= one.columns), attention[-1])
+    # All layers but the output give queries, keys and values, and the output's input is as wide as the queries.
+    output = next((layer for layer in reversed(attention) if layer.rows <= layer.columns), attention[-1])
     width = max(sum(layer.rows for layer in attention if layer is not output) - output.columns, 0)
-    return KeysAndValues(width, heads or queries or 1, *window)
+    return KeysAndValues(width, heads or queries or 1, window, is_chunked)
 
 
 def require_plain_caches(model: nn.Module, structure: ModelStructure) -> None:

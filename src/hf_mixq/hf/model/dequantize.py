@@ -16,7 +16,7 @@ from hf_mixq.spec import MixqError
 
 @torch.no_grad()
 def dequantize(model: PreTrainedModel) -> None:
-    """In place. The modules to go back to come from an empty model of the same config."""
+    """Replaces the packed modules in place, with float ones taken from an empty model of the same config."""
     if is_offloaded(model):
         raise MixqError(
             "dequantize() needs the whole model in memory. Save it, and hf_mixq.load it without offloading."
@@ -27,7 +27,8 @@ def dequantize(model: PreTrainedModel) -> None:
         )
     with torch.device("meta"):
         empty = type(model)(model.config)
-    dtype, ties = model.dtype, empty.all_tied_weights_keys
+    dtype = model.dtype
+    ties = empty.all_tied_weights_keys
     is_table_packed = isinstance(model.get_input_embeddings(), PackedEmbedding)
     for name, original in empty.named_modules():
         try:

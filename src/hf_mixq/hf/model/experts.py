@@ -1,4 +1,4 @@
-"""The ways in which models hold their routed experts."""
+"""Recognizes the layouts in which models hold their routed experts."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,7 +17,10 @@ from hf_mixq.quant.layer import PROJECTIONS
 
 @dataclass(frozen=True)
 class Form:
-    """Interleaved gate and up rows are cut in halves like any others, as auto-round's loader cuts them."""
+    """Describes the tensors of fused experts.
+
+    A gate_up_proj is cut in halves even if its gate and up rows are interleaved, as auto-round's loader cuts it.
+    """
 
     has_gate: bool = True
     is_transposed: bool = False  # [experts, inputs, outputs]
@@ -26,7 +29,7 @@ class Form:
 
     @property
     def projections(self) -> dict[str, tuple[str, ...]]:
-        """The projections in each parameter."""
+        """Maps each fused parameter to the projections that it holds."""
         readers = {"gate_up_proj": PROJECTIONS[:2]} if self.has_gate else {"up_proj": PROJECTIONS[1:2]}
         return readers | {"down_proj": PROJECTIONS[2:]}
 
@@ -42,7 +45,7 @@ class Form:
 
 
 class FusedLayout:
-    """Transformers' usual one: a tensor for the projections that read the input, and one for the down projection."""
+    """Transformers' usual layout has one tensor for all gate and up projections, and one for all down projections."""
 
     def form(self, module: Any) -> Form | None:
         flags = [getattr(module, flag, None) for flag in ("has_gate", "is_transposed", "has_bias")]
@@ -52,10 +55,12 @@ class FusedLayout:
         return gating(twin) if twin.has_gate else twin.act_fn
 
     def matches(self, module: nn.Module) -> bool:
-        return (form := self.form(module)) is not None and form.parameters == dict(module.named_parameters()).keys()
+        form = self.form(module)
+        return form is not None and form.parameters == dict(module.named_parameters()).keys()
 
     def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
-        form, down = self.form(module), module.get_parameter("down_proj")
+        form = self.form(module)
+        down = module.get_parameter("down_proj")
         assert form is not None
         count, hidden, inner = (down.mT if form.is_transposed else down).shape
         for expert in range(count):
@@ -67,14 +72,16 @@ class FusedLayout:
 
     def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts:
         """The projections share the fused tensors' memory."""
-        form, twin, found = self.form(module), hollow_copy(module), dict[str, GroupedLinear]()
+        form = self.form(module)
+        twin = hollow_copy(module)
+        linears: dict[str, GroupedLinear] = {}
         assert form is not None
         with_children(twin, {name: hollow_copy(child) for name, child in module.named_children()})
         for parameter, projections in form.projections.items():
             weights = (read(parameter).mT if form.is_transposed else read(parameter)).chunk(len(projections), 1)
             biases = read(f"{parameter}_bias").chunk(len(weights), 1) if form.has_bias else [None] * len(weights)
-            found |= dict(zip(projections, map(GroupedLinear, weights, biases), strict=True))
-        return GroupedExperts(found, Arithmetic(self.activation(twin), tuple(found)[:-1], form.scales_inputs))
+            linears |= dict(zip(projections, map(GroupedLinear, weights, biases), strict=True))
+        return GroupedExperts(linears, Arithmetic(self.activation(twin), tuple(linears)[:-1], form.scales_inputs))
 
 
 def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
@@ -83,7 +90,7 @@ def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
 
 
 class InputScaledLayout(FusedLayout):
-    """Llama 4's experts. They take no routing: the layer around them scales each token by its routing weight."""
+    """Llama 4's experts take no routing: the layer around them scales each token by its routing weight."""
 
     def form(self, module: Any) -> Form | None:
         # Nothing but the class tells how its parent calls it.
@@ -94,7 +101,7 @@ class InputScaledLayout(FusedLayout):
 
 
 def with_routing(parent: Any) -> nn.Module:
-    """`parent`, or a stand-in for it if its experts were split and now need to be told the routing."""
+    """Returns `parent`, or a stand-in for it if its experts were split and now need to be told the routing."""
     arithmetic = getattr(getattr(parent, "experts", None), "arithmetic", None)
     if arithmetic and arithmetic.scales_inputs and not isinstance(parent, InputScaledMoe):
         return InputScaledMoe(dict(parent.named_children()), parent.top_k)
@@ -102,10 +109,10 @@ def with_routing(parent: Any) -> nn.Module:
 
 
 class ListedLayout:
-    """A list of small MLPs, as in most models that bring their own code. The model routes tokens itself."""
+    """The experts are a list of small MLPs, as in most models with remote code. The model routes tokens itself."""
 
     def matches(self, module: nn.Module) -> bool:
-        return isinstance(module, nn.ModuleList) and all(any(map(is_dense, one.children())) for one in module)
+        return isinstance(module, nn.ModuleList) and all(any(map(is_dense, mlp.children())) for mlp in module)
 
     def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
         for part, layer in module.named_modules(prefix=name):
@@ -120,10 +127,10 @@ class ExpertLayout(Protocol):
     def matches(self, module: nn.Module) -> bool: ...
 
     def layers(self, name: str, module: nn.Module, block: int) -> Iterator[Layer]:
-        """Each projection of each expert, under the name that checkpoints give it."""
+        """Yields each projection of each expert, under the name that checkpoints give it."""
 
     def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts | None:
-        """The same arithmetic from one tensor for each projection; None if the module consists of linear layers."""
+        """Returns an equivalent module with one tensor for each projection, or None if it has linear layers already."""
 
 
 LAYOUTS: tuple[ExpertLayout, ...] = (FusedLayout(), InputScaledLayout(), ListedLayout())

@@ -26,15 +26,15 @@ def checked_parameters(model: nn.Module, unloaded: Sequence[TensorInfo]) -> Iter
     for tensor in unloaded:
         if isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point:
             extremes[tensor.key] = _extremes(tensor.read(), tensor.key.endswith("weight"))
-    require_all_finite((key.removesuffix(".weight"), "weights", found) for key, found in extremes.items())
+    require_all_finite((key.removesuffix(".weight"), "weights", bounds) for key, bounds in extremes.items())
 
 
 def _extremes(tensor: Tensor, is_weight: bool) -> Tensor:
-    """Masks and clipping bounds may be infinite."""
+    """Returns the minimum and maximum. Except in weights, infinity is clamped: masks and clipping bounds hold it."""
     if not (tensor.is_floating_point() and tensor.numel()) or tensor.is_meta or tensor.itemsize == 1:
         return torch.zeros(())
-    found = torch.stack([tensor.amin(), tensor.amax()]).float()
-    return found if is_weight else found.clamp(-1, 1)
+    bounds = torch.stack([tensor.amin(), tensor.amax()]).float()
+    return bounds if is_weight else bounds.clamp(-1, 1)
 
 
 def require_finite(tensor: Tensor, name: str, what: str = "activations") -> None:
@@ -46,7 +46,7 @@ def require_finite(tensor: Tensor, name: str, what: str = "activations") -> None
 
 
 def require_all_finite(suspects: Iterable[tuple[str, str, Tensor]]) -> None:
-    """`require_finite` for each name, kind and tensor in turn, with a single wait for the device."""
+    """Applies `require_finite` to each (name, kind, tensor), but synchronizes with the device only once."""
     sums = [(name, what, tensor.sum(dtype=torch.float32)) for name, what, tensor in suspects]
     if sums and not torch.stack([total.to(sums[0][2].device) for *_, total in sums]).isfinite().all():
         for name, what, total in sums:

@@ -1,4 +1,4 @@
-"""Batches of hidden states on their way through the blocks, with each block's own arguments."""
+"""Carries batches of hidden states through the blocks, with each block's own arguments."""
 
 import copy
 import itertools
@@ -35,16 +35,16 @@ def as_given(hidden: Tensor, streams_first: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class Call:
-    """A block's arguments after the hidden state."""
+    """Holds a block's arguments other than the hidden state."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    is_skipped: bool = False  # as blocks that attend to an image are on text
-    streams_first: bool = False  # the block takes [streams, batch, tokens, hidden], which we hold tokens first
-    added: CachedTensor | None = None  # by the model's own code before this block, as some add an image's features
+    is_skipped: bool = False  # the model didn't call the block, as with cross-attention to an image on plain text
+    streams_first: bool = False  # the block takes [streams, batch, tokens, hidden]; we store streams after tokens
+    added: CachedTensor | None = None  # what the model adds to the state before this block, such as image features
 
     def shared_state(self) -> SharedState | None:
-        """The empty mapping that some models pass to all blocks, for one to leave keys and values for another."""
+        """Returns the empty mapping that some models pass to all blocks, so that they can share keys and values."""
         values = (*self.args, *self.kwargs.values())
         return next((value for value in values if isinstance(value, MutableMapping) and not value), None)
 
@@ -67,17 +67,17 @@ class Call:
 
 
 def sharing_tensors(calls: Sequence[Call], earlier: Sequence[Call]) -> list[Call]:
-    """One batch's calls, with another's rotary tables and masks where they are equal, so that they are held once."""
+    """Makes a batch's calls reuse an earlier batch's rotary tables and masks where equal, to hold them only once."""
     shared: dict[int, Tensor] = {}
 
-    def share(own: Any, other: Any) -> Any:
-        if type(own) is type(other) is tuple and len(own) == len(other):
-            return tuple(map(share, own, other))
-        if not (type(own) is type(other) is Tensor and (own.dtype, own.device) == (other.dtype, other.device)):
-            return own
-        if id(own) not in shared:
-            shared[id(own)] = other if own.equal(other) else own
-        return shared[id(own)]
+    def share(new: Any, old: Any) -> Any:
+        if type(new) is type(old) is tuple and len(new) == len(old):
+            return tuple(map(share, new, old))
+        if not (type(new) is type(old) is Tensor and (new.dtype, new.device) == (old.dtype, old.device)):
+            return new
+        if id(new) not in shared:
+            shared[id(new)] = old if new.equal(old) else new
+        return shared[id(new)]
 
     return [
         replace(
@@ -105,12 +105,13 @@ class HiddenStates:
         )
 
     def fork(self) -> "HiddenStates":
-        """A stream that goes its own way from here. Nothing large is copied."""
+        """Returns a stream that advances independently of this one. Nothing large is copied."""
         return self.only(range(len(self)))
 
     def only(self, batches: Sequence[int]) -> "HiddenStates":
-        """A fork with some of the batches."""
-        calls, hidden = [self.calls[batch] for batch in batches], [self.hidden[batch] for batch in batches]
+        """Returns a fork with only the given batches."""
+        calls = [self.calls[batch] for batch in batches]
+        hidden = [self.hidden[batch] for batch in batches]
         return HiddenStates(self.store, calls, hidden, [copy.copy(self.shared[batch]) for batch in batches])
 
     def run(self, block: nn.Module, index: int, batch: int) -> Tensor:

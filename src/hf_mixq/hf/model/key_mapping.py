@@ -21,12 +21,13 @@ class KeyMapping:
     unloaded: list[TensorInfo]
 
     def absent(self, model: nn.Module) -> list[str]:
-        """Weights that the model has and the checkpoint lacks, and that Transformers would fill at random."""
+        """Lists the weights that the model has and the checkpoint lacks, which Transformers would fill at random."""
         present = {*self.direct, *self.merged}
         for copy, original in getattr(model, "all_tied_weights_keys", {}).items():
-            present |= {copy, original} if present & {copy, original} else set()
+            if present & {copy, original}:
+                present |= {copy, original}
         optional = optional_keys(model)[0]
-        # A converter that splits a tensor is recorded under its first result only, beside which the others stand.
+        # A tensor that loading splits is recorded under its first part only, so that part's siblings count as present.
         split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
         return [
             key
@@ -37,22 +38,23 @@ class KeyMapping:
 
     @property
     def rearranged(self) -> list[str]:
-        """The source's tensors that loading joins, splits or permutes, routed experts aside.
+        """Lists the source's tensors that loading joins, splits or permutes, routed experts aside.
 
         They are saved as loaded, since auto-round's loader switches all such conversions off.
         """
-        return [source.key for key, found in self.merged.items() if ".experts." not in key for source in found]
+        return [source.key for key, parts in self.merged.items() if ".experts." not in key for source in parts]
 
     def origins(self, layer: Layer) -> list[TensorInfo]:
         return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
 
     def stored_name(self, layer: Layer) -> str:
-        """A layer keeps its name from the source. Fused experts had none, so theirs follow their module's."""
+        """Returns the layer's name in the source. A fused expert has none, so it is named after its module there."""
         if sources := self.direct.get(f"{layer.name}.weight"):
             return sources[0].key.removesuffix(".weight")
         if expert := layer.expert:
-            prefix, found, _ = next((source.key for source in self.origins(layer)), "").partition(".experts.")
-            return f"{prefix}.experts.{expert.index}.{expert.projection}" if found else layer.name
+            key = next((source.key for source in self.origins(layer)), "")
+            prefix, separator, _ = key.partition(".experts.")
+            return f"{prefix}.experts.{expert.index}.{expert.projection}" if separator else layer.name
         return layer.name
 
 
@@ -62,8 +64,9 @@ def is_pooler(key: str) -> bool:
 
 
 def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[str, bool]]:
-    """What gives a stored tensor's name in the model, and whether loading converts it on the way."""
-    state, conversions = model.state_dict(), conversions_of(model)
+    """Returns a function that gives a stored tensor's name in the model, and whether loading converts the tensor."""
+    state = model.state_dict()
+    conversions = conversions_of(model)
     renamings = [step for step in conversions if isinstance(step, WeightRenaming)]
     converters = [step for step in conversions if isinstance(step, WeightConverter) and converts]
     prefix = getattr(model, "base_model_prefix", None)
@@ -76,21 +79,22 @@ def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[st
 
 
 def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
-    state, rename = model.state_dict(), renamer(model)
+    state = model.state_dict()
+    rename = renamer(model)
     direct: dict[str, list[TensorInfo]] = defaultdict(list)
     merged: dict[str, list[TensorInfo]] = defaultdict(list)
     unloaded = []
     for key, tensor in tensors.items():
-        name, converter = rename(key)
+        name, is_converted = rename(key)
         if name not in state:
             unloaded.append(tensor)
         else:
-            (merged if converter else direct)[name].append(tensor)
+            (merged if is_converted else direct)[name].append(tensor)
     return KeyMapping(dict(direct), dict(merged), unloaded)
 
 
 def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
-    """The structure with what only the source's files tell: each layer's float size, and whether loading joins any."""
+    """Adds what only the source's files tell: each layer's bytes per weight, and whether loading joins any tensors."""
     case = SpecialCase.JOINED if names.rearranged else None
 
     def stored(layer: Layer) -> Layer:

@@ -1,4 +1,4 @@
-"""Working copies of modules: on the compute device, in the compute type, and free of accelerate's hooks.
+"""Makes working copies of modules: on the compute device, in the compute type, and free of accelerate's hooks.
 
 All measuring and rounding happens on these. The user's model is only read until packed modules go into it,
 and the arithmetic is the same wherever its weights are stored.
@@ -27,18 +27,19 @@ _ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned othe
 
 class Materializer:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self._tied: dict[int, nn.Parameter] = {}
 
     def tensor(self, module: nn.Module, name: str) -> Tensor:
         tensor = read_tensor(module, name)
-        # What a half-precision model keeps in fp32, it keeps there for a reason.
+        # A tensor that a half-precision model keeps in fp32 needs that precision, so it isn't cast.
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
         tensor = tensor.to(self.device, self.dtype if is_half or tensor.dtype == torch.float64 else None)
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
     def __call__(self, module: nn.Module, special: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
-        """`special` gives ready-made copies for some of the modules within."""
+        """Returns a working copy of `module`. `special` gives ready-made copies for some of the modules within."""
         if special and module in special:
             return special[module]
         if isinstance(module, PackedLinear):
@@ -46,13 +47,16 @@ class Materializer:
             return PackedLinear(Packed(module.parts(self.device), module.scheme, module.packing), bias)
         if isinstance(module, PackedEmbedding):
             return module.copy(self.device, self.dtype)
-        if (layout := layout_of(module)) and (experts := layout.split(module, partial(self.tensor, module))):
+        layout = layout_of(module)
+        experts = layout.split(module, partial(self.tensor, module)) if layout else None
+        if experts:
             return experts
         if type(module) is Conv1D:
             return linear(self.tensor(module, "weight").T.contiguous(), self.tensor(module, "bias"))
 
         def parameter(name: str) -> nn.Parameter:
-            if (key := id(getattr(module, name))) not in self._tied:
+            key = id(getattr(module, name))
+            if key not in self._tied:
                 self._tied[key] = nn.Parameter(self.tensor(module, name), requires_grad=False)
             return self._tied[key]
 
@@ -64,7 +68,7 @@ class Materializer:
         return with_routing(twin)
 
     def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
-        """A copy of a large table that brings over only the rows that each call asks for."""
+        """Returns a copy of a large embedding that moves only the rows that each call looks up to the device."""
         table = read_tensor(embedding, "weight")
         twin: Any = copy_members(embedding, lambda _: table, partial(self.tensor, embedding), self)
         twin.padding_idx = None
@@ -86,12 +90,12 @@ def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
 
 
 def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
-    """In a working copy. The old one may be shared with the model, so it is left alone."""
+    """Replaces a working copy's parameter. The old tensor may be shared with the model, so it isn't overwritten."""
     setattr(module, name, nn.Parameter(values.to(module.get_parameter(name)).contiguous(), requires_grad=False))
 
 
 def storable(vector: Tensor) -> Tensor:
-    """The nearest values that a checkpoint of any float type holds."""
+    """Rounds to values that bf16, fp16 and fp32 all hold, so that a checkpoint of any float type keeps them."""
     return vector.bfloat16().half().float()
 
 
@@ -109,7 +113,10 @@ def set_stack(module: nn.Module, stack: Stack, matrix: QTensor) -> None:
 
 
 def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | None) -> None:
-    """Experts come a stack at a time, all with the same rule, so a later call only replaces the earlier one's."""
+    """Makes a module round its inputs by `rule`, if there is one.
+
+    Experts come a stack at a time, all with the same rule, so a later call replaces the rounding and adds no hook.
+    """
     if rule and "input_rounding" not in vars(module):
         module.register_forward_pre_hook(_with_rounded_inputs)
     if rule:
@@ -121,7 +128,7 @@ def _with_rounded_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
 
 
 def unpacked(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A working copy with float layers for its packed ones, which would unpack their weights at every call."""
+    """Replaces a working copy's packed layers, which would unpack their weights at every call, with float ones."""
     if isinstance(module, PackedLinear):
         matrix = module.matrix()
         layer = linear(matrix.dequantize().to(dtype), None if module.bias is None else module.bias.to(dtype))

@@ -1,4 +1,4 @@
-"""How much memory the stages need, and the micro-batch that fits."""
+"""Estimates how much memory the stages need, and the micro-batch that fits."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,8 @@ _FP32 = 4
 # Copies of the Hessian and of the weights: while factorizing, while solving for the shift, and while rounding.
 _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
 SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # what the search for scales holds, whatever the layer
-_HOST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 256 << 20, 8 << 30
+_HOST_CHUNK_BYTES = 256 << 20
+_MOST_CHUNK_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def top_k(config: object) -> int:
 
 
 def token_bytes(structure: ModelStructure, config: object) -> int:
-    """What one token holds in the widest block during a backward pass: each layer's input, output and gradients."""
+    """Returns a token's bytes in the widest block during a backward pass: each layer's input, output and gradients."""
     widest = 0
     for index in range(structure.depth):
         layers = structure.by_block[index]
@@ -54,12 +55,15 @@ def token_bytes(structure: ModelStructure, config: object) -> int:
 
 
 def expert_bytes(hidden: int, inner: int) -> int:
-    """What rounding holds for each expert of a chunk at its peak: Hessians and their factors, and weights."""
+    """Returns the peak bytes that rounding holds for each expert of a chunk: Hessians, their factors, and weights."""
     return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
 
 
 def _chunk_bytes(device: torch.device) -> int:
-    """It goes by the device's size, not by what is free, so that every run on that device adds up alike."""
+    """Returns the bytes for a chunk of experts.
+
+    It depends on the device's size, not on what is free, so that every run on that device sums in the same order.
+    """
     return _HOST_CHUNK_BYTES if device.type == "cpu" else min(total_bytes(device) // 8, _MOST_CHUNK_BYTES)
 
 
@@ -68,9 +72,11 @@ def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
 
 
 def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
-    structure, config = runner.structure, runner.text_config
+    structure = runner.structure
+    config = runner.text_config
     available = min(map(free_bytes, set(runner.devices)))
-    sample, budget = seq_len * token_bytes(structure, config), available // _FREE_SHARE
+    sample = seq_len * token_bytes(structure, config)
+    budget = available // _FREE_SHARE
     enough = _BATCH_TOKENS.get(runner.device.type, _ACCELERATOR_BATCH_TOKENS) // seq_len
     return BatchPlan(
         micro_batch_size=requested or max(1, min(enough, budget // sample)),
@@ -86,19 +92,24 @@ def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPl
 
 
 def _stage_bytes(layers: Sequence[Layer], for_gptq: bool) -> int:
-    """The most that rounding holds for layers that may read the same input, beside the block itself."""
+    """Returns the peak bytes that rounding holds for layers that may read the same input, beside the block itself."""
     weights: Counter[tuple[str, int]] = Counter()
     for layer in layers:
         weights[layer.name.rpartition(".")[0] if for_gptq else layer.name, layer.columns] += layer.weights
     peaks = _GPTQ_PEAKS if for_gptq else ((0, 4),)
-    sizes = (h * columns**2 + w * count for (_, columns), count in weights.items() for h, w in peaks)
+    sizes = (
+        hessians * columns**2 + copies * count for (_, columns), count in weights.items() for hessians, copies in peaks
+    )
     return _FP32 * max(sizes, default=0)
 
 
 def working_bytes(
     structure: ModelStructure, config: object, seq_len: int, compute_size: int, for_gptq: bool = True, chunk: int = 0
 ) -> int:
-    """The compute device's memory needed beside the stored weights. A `chunk` of experts is at least one of them."""
+    """Returns the bytes that the compute device needs beside the stored weights.
+
+    `chunk` is the bytes for a chunk of experts, which holds at least one expert even if that takes more.
+    """
     blocks = [structure.by_block[index] for index in range(structure.depth)]
     block = max(sum(layer.weights for layer in layers) for layers in blocks)
     dense = max(_stage_bytes([layer for layer in layers if not layer.expert], for_gptq) for layers in blocks)
@@ -111,8 +122,9 @@ def working_bytes(
 
 
 def require_room(needed: int, device: torch.device, for_gptq: bool) -> None:
-    if needed > (total := total_bytes(device)):
-        lighter = 'rounding="imatrix", which needs less, ' * for_gptq
+    total = total_bytes(device)
+    if needed > total:
+        lighter = 'rounding="imatrix", which needs less, ' if for_gptq else ""
         raise MixqError(
             f"Working on one block of this model takes about {format_size(needed)}, even with all other weights "
             f"offloaded, and {device} has {format_size(total)}. Use {lighter}a shorter seq_len, or a larger device."
@@ -120,8 +132,9 @@ def require_room(needed: int, device: torch.device, for_gptq: bool) -> None:
 
 
 def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
-    """`max_memory`, less room for the work on each accelerator, or on the CPU if it does the computing."""
-    adjusted, gpus = dict(max_memory), sorted(device for device in max_memory if isinstance(device, int))
+    """Returns `max_memory` less room for the work on each accelerator, or on the CPU if that does the computing."""
+    adjusted = dict(max_memory)
+    gpus = sorted(device for device in max_memory if isinstance(device, int))
     if not gpus:
         name = "mps" if "mps" in max_memory else "cpu"
         adjusted[name] = max(int(max_memory.get(name, 0)) - reserve(torch.device(name)), 1)
@@ -135,9 +148,10 @@ def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device]
 def device_reserve(
     structure: ModelStructure, config: object, seq_len: int, dtype: torch.dtype, for_gptq: bool, device: torch.device
 ) -> int:
-    """`working_bytes` on one device. Refuses one that is too small for it."""
+    """Returns `working_bytes` for one device, and refuses a device that is too small for that."""
     size = _FP32 if device.type == "cpu" else min(max(dtype.itemsize, 2), _FP32)
     needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
-    needed += 0 if device.type == "cpu" else SEARCH_BYTES
+    if device.type != "cpu":
+        needed += SEARCH_BYTES
     require_room(needed, device, for_gptq)
     return needed

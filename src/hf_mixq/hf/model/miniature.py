@@ -1,4 +1,4 @@
-"""A small model with random weights that has every kind of block of a large one."""
+"""Builds a small model with random weights that has every kind of block of a large one."""
 
 import copy
 import re
@@ -19,7 +19,8 @@ from hf_mixq.hf.model.tasks import output_of
 from hf_mixq.spec import MixqError, first_line
 
 Fields = dict[str, Any]
-SMALL, LARGEST = 10_000_000, 400_000_000  # weights: cutting stops at the first, and gives up above the second
+SMALL = 10_000_000  # a copy with this few weights is cut no further
+LARGEST = 400_000_000  # a copy with more weights than this is never run
 VOCABULARY = 256
 _ATTENTION_GAIN = 1.2  # with evenly spread attention, a wrong rope or window would hardly show
 _QUERIES_OR_KEYS = re.compile(r"\.(q|k|qkv|q_b|kv_b|kv_a)_proj|query_key_value|c_attn")
@@ -35,7 +36,7 @@ class NoMiniature(MixqError):
 
 @dataclass(frozen=True)
 class Cutting:
-    """What a small copy needs, so that a runtime's arithmetic can be held against it on a short text."""
+    """Says how to cut a small copy, so that a runtime's output can be compared with the copy's on a short text."""
 
     window: int | None = None  # in place of a longer sliding window
     rope_switch: int | None = None  # in place of a greater length at which the rope changes
@@ -44,7 +45,11 @@ class Cutting:
 
 
 def miniature(model: PreTrainedModel, structure: ModelStructure, cutting: Cutting | None = None) -> PreTrainedModel:
-    """Config fields have no common meaning, so each cut is a guess. It counts if the result has the same modules."""
+    """Returns a small copy of the model, made by cutting down the sizes in its config.
+
+    Config fields have no common meaning, so each cut is a guess. It is kept if the blocks still have every kind of
+    parameter. If the result doesn't run, each cut is left out in turn.
+    """
     cutting = cutting or Cutting()
     fields = {key: value for key, value in model.config.to_dict().items() if key != "quantization_config"}
     fields = _in_text(fields, partial(_with_short_reach, model.config.get_text_config(), cutting))
@@ -71,8 +76,14 @@ def miniature(model: PreTrainedModel, structure: ModelStructure, cutting: Cuttin
 
 
 def whole_miniature(small: PreTrainedModel, stored: Mapping[str, Any]) -> PreTrainedModel | None:
-    """If `small` is the language model of the multimodal config `stored`: both with small towers, without weights."""
-    if small.config.get_text_config() is not small.config or not (whole := other_class(small, stored)):
+    """Builds the multimodal model of the config `stored` around `small`, with small towers and without weights.
+
+    Returns None unless `small` is the language model of such a config.
+    """
+    if small.config.get_text_config() is not small.config:
+        return None
+    whole = other_class(small, stored)
+    if not whole:
         return None
     fields = {key: value for key, value in whole.config.to_dict().items() if key != "quantization_config"}
     fields = next(_smaller_towers(fields)) | {"text_config": small.config.to_dict()}
@@ -82,7 +93,8 @@ def whole_miniature(small: PreTrainedModel, stored: Mapping[str, Any]) -> PreTra
 
 class _Shape:
     def __init__(self, model: PreTrainedModel, structure: ModelStructure) -> None:
-        self._model, self._structure = model, structure
+        self._model = model
+        self._structure = structure
         self._kinds = self._kinds_of(model)
 
     def build(self, fields: Fields) -> PreTrainedModel:
@@ -109,7 +121,7 @@ class _Shape:
 
 @torch.no_grad()
 def _filled(model: PreTrainedModel) -> PreTrainedModel:
-    """Weights that fp16 holds exactly, and large enough that a fault in any layer shows in the logits."""
+    """Draws weights that fp16 holds exactly, and that are large enough for a fault in any layer to show in logits."""
     for name, parameter in model.float().eval().named_parameters():
         if parameter.ndim >= 2:
             gain = _ATTENTION_GAIN if _QUERIES_OR_KEYS.search(name) else 0.6
@@ -132,14 +144,13 @@ def _changed(fields: Fields, pattern: str, change: Callable[[int], int]) -> Fiel
             return [apply(item) for item in value]
         return change(value) if type(value) is int and value > 0 else value
 
-    return {
-        key: _changed(value, pattern, change)
-        if isinstance(value, dict)
-        else apply(value)
-        if re.fullmatch(pattern, str(key))
-        else value
-        for key, value in fields.items()
-    }
+    changed = dict(fields)
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            changed[key] = _changed(value, pattern, change)
+        elif re.fullmatch(pattern, str(key)):
+            changed[key] = apply(value)
+    return changed
 
 
 def _at_most(fields: Fields, pattern: str, most: int) -> Fields:
@@ -213,7 +224,7 @@ def _smaller_towers(fields: Fields) -> Iterator[Fields]:
 
 
 def _narrower(fields: Fields) -> Iterator[Fields]:
-    """The narrowest first. Heads keep their size, so their number falls with the width."""
+    """Yields narrower configs, the narrowest first. Heads keep their size, so their number falls with the width."""
     text = fields.get("text_config") or fields
     width = next((value for key, value in text.items() if re.fullmatch(_WIDTH, key)), 0)
     for factor in (factor for factor in range(width // 128, 1, -1) if width % (32 * factor) == 0):

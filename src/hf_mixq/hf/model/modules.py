@@ -1,4 +1,4 @@
-"""Plain modules: recognizing them, and making them without allocating weights."""
+"""Recognizes plain linear modules, and makes them without allocating weights."""
 
 from dataclasses import replace
 
@@ -13,15 +13,18 @@ _TRIED: dict[tuple[object, ...], bool] = {}
 
 
 def is_dense(module: nn.Module) -> bool:
-    """Whether a packed layer would compute the same."""
+    """Tells whether the module is a plain matrix product, so that a packed layer would compute the same."""
     if type(module) in (nn.Linear, Conv1D):
         return True
     if not isinstance(module, nn.Linear) or any(True for _ in (*module.children(), *module.buffers())):
         return False
     if not own_parameters(module).keys() <= {"weight", "bias"} or module.weight.ndim != 2:
         return False
-    settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str) and item[0][0] != "_"]
-    if (key := (type(module), module.weight.shape, module.bias is None, *settings)) not in _TRIED:
+    settings = [
+        (name, value) for name, value in vars(module).items() if isinstance(value, int | float | str) and name[0] != "_"
+    ]
+    key = (type(module), module.weight.shape, module.bias is None, *settings)
+    if key not in _TRIED:
         _TRIED[key] = _multiplies_only(module)
     return _TRIED[key]
 
@@ -29,17 +32,20 @@ def is_dense(module: nn.Module) -> bool:
 @torch.no_grad()
 def _multiplies_only(module: nn.Linear) -> bool:
     """Runs a subclass on made-up weights, so that it can be judged before its own are loaded."""
-    twin, generator = hollow_copy(module), torch.Generator().manual_seed(0)
+    twin = hollow_copy(module)
+    generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
     rows, columns = module.weight.shape
-    weight, bias = noise(rows, 1) * noise(1, columns), None if module.bias is None else noise(rows)
+    weight = noise(rows, 1) * noise(1, columns)
+    bias = None if module.bias is None else noise(rows)
     own_parameters(twin).update(weight=weight, bias=bias)
     inputs = noise(1, 3, columns) * torch.tensor([[0.01], [1], [1000]], device="cpu")  # a clamp shows at some size
     try:
-        outputs, expected = twin(inputs), nn.functional.linear(inputs, weight, bias)
+        outputs = twin(inputs)
+        expected = nn.functional.linear(inputs, weight, bias)
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # it wants other arguments or shapes
         return False
     if not isinstance(outputs, Tensor) or outputs.shape != expected.shape:
@@ -49,7 +55,8 @@ def _multiplies_only(module: nn.Linear) -> bool:
 
 def as_layer(name: str, module: nn.Module, block: int | None, role: str | None = None) -> Layer:
     layer = Layer.named(name, *weight_shape(module), block, module.get_parameter("weight").element_size())
-    layer, kind = replace(layer, role=role or layer.role), type(module).__name__
+    layer = replace(layer, role=role or layer.role)
+    kind = type(module).__name__
     if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
         if is_dense(module):
             return replace(layer, subclass=kind)
@@ -58,7 +65,7 @@ def as_layer(name: str, module: nn.Module, block: int | None, role: str | None =
 
 
 def weight_shape(module: nn.Module) -> tuple[int, int]:
-    """Outputs and inputs."""
+    """Returns (outputs, inputs), also for a Conv1D, which stores its weight transposed."""
     rows, columns = module.get_parameter("weight").shape
     return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
 

@@ -1,4 +1,4 @@
-"""Where weights live under accelerate, where they are computed, and how to supply them at each use."""
+"""Finds where accelerate keeps weights and computes with them, and supplies them at each use."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -12,14 +12,14 @@ from hf_mixq.utils.devices import accelerator
 
 
 def read_tensor(module: nn.Module, name: str) -> Tensor:
-    """A parameter or buffer of the module itself, from wherever accelerate keeps it."""
+    """Reads a parameter or buffer of the module itself, from wherever accelerate keeps it."""
     tensor: Tensor = getattr(module, name)
     weights = getattr(offload_hook(module), "weights_map", None)
     return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
 
 
 def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
-    """The old tensor is left alone, since it may be mapped from the source's file."""
+    """Replaces a parameter without overwriting the old tensor, which may be mapped from the source's file."""
     old = module.get_parameter(name)
     if old.is_meta:
         weights = offload_hook(module).weights_map
@@ -33,19 +33,22 @@ def is_offloaded(module: nn.Module) -> bool:
 
 
 def home_device(module: nn.Module) -> torch.device:
-    """Where a module's packed weights belong: with its float ones, or on the CPU if those are offloaded."""
+    """Returns where a module's packed weights belong: with its float ones, or on the CPU if those are offloaded."""
     tensor = next(module.parameters(), next(module.buffers(), None))
     return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
 
 
 def compute_device(module: nn.Module) -> torch.device:
-    """Its own accelerator, or else the one that accelerate runs it on, or else any CUDA GPU."""
-    if (home := home_device(module)).type != "cpu":
+    """Returns the module's own accelerator, or else the one that accelerate runs it on, a CUDA GPU, or the CPU."""
+    home = home_device(module)
+    if home.type != "cpu":
         return home
     for part in module.modules():
-        if (chosen := getattr(offload_hook(part), "execution_device", None)) not in (None, "disk"):
-            if (device := accelerator(chosen) if isinstance(chosen, int) else torch.device(str(chosen))).type != "cpu":
-                return torch.empty(0, device=device).device  # with its number, as tensors name it
+        chosen = getattr(offload_hook(part), "execution_device", None)
+        if chosen not in (None, "disk"):
+            device = accelerator(chosen) if isinstance(chosen, int) else torch.device(str(chosen))
+            if device.type != "cpu":
+                return torch.empty(0, device=device).device  # adds the index, so that it equals a tensor's device
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else home
 
 
@@ -73,7 +76,9 @@ def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
 
 class _Weights(Mapping[str, Tensor]):
     def __init__(self, name: str, read: Callable[[], Tensor], others: Mapping[str, Tensor]) -> None:
-        self._name, self._read, self._others = name, read, others
+        self._name = name
+        self._read = read
+        self._others = others
 
     def __getitem__(self, name: str) -> Tensor:
         return self._read() if name == self._name else self._others[name]
@@ -86,7 +91,7 @@ class _Weights(Mapping[str, Tensor]):
 
 
 def reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
-    """What gives the parameter as it is now, even after `supply` has replaced it."""
+    """Returns a function that gives the parameter's present values, even after `supply` has replaced it."""
     if not getattr(module, name).is_meta:
         tensor = read_tensor(module, name)
         return lambda: tensor
@@ -95,22 +100,24 @@ def reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
 
 
 def supply(module: nn.Module, name: str, read: Callable[[], Tensor], computes_on: torch.device) -> None:
-    """A parameter that is in memory takes the values at once. One on the meta device reads them at each use."""
+    """Gives a parameter the values of `read`: at once if it is in memory, or at each use if on the meta device."""
     old = module.get_parameter(name)
     if not old.is_meta:
         setattr(module, name, nn.Parameter(read().to(old).contiguous(), old.requires_grad))
         return
     hook = offload_hook(module)
     if not getattr(hook, "offload", False):
-        held = {key: one.detach() for key, one in module.named_parameters(recurse=False) if not one.is_meta}
-        hook = AlignDevicesHook(computes_on, offload=True, io_same_device=True, weights_map=held)
+        in_memory = {
+            key: tensor.detach() for key, tensor in module.named_parameters(recurse=False) if not tensor.is_meta
+        }
+        hook = AlignDevicesHook(computes_on, offload=True, io_same_device=True, weights_map=in_memory)
         add_hook_to_module(module, hook)
     dtype = old.dtype
     hook.weights_map = _Weights(name, lambda: read().to(dtype), hook.weights_map)
 
 
 def read_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, wherever they are offloaded to."""
+    """Yields the parameters one at a time, from wherever they are offloaded to."""
     for key in dict(model.named_parameters()):
         owner, _, name = key.rpartition(".")
         yield key, read_tensor(model.get_submodule(owner), name)

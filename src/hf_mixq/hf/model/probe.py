@@ -38,17 +38,19 @@ class Observation:
     read: set[str] = field(default_factory=set)  # layers whose `weight` another module asked for
     routers: set[str] = field(default_factory=set)
     underflowing: set[str] = field(default_factory=set)
+    # For each layer, the first layer of the same parent module that read the same input.
     first_readers: dict[str, str] = field(default_factory=dict)
 
 
 def probe_ids(vocabulary: int, most: int | None = None, count: int = _PROBE_TOKENS) -> Tensor:
-    """One row, long enough that a packed layer multiplies it exactly."""
+    """Returns a batch of one row of made-up ids, with enough tokens that packed layers use their exact product."""
     return (torch.arange(min(count, most or count))[None] * 7 + 11) % vocabulary
 
 
 def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> Observation:
-    seen, flow = Observation(), _DataFlow()
-    names = {layer.name for layer in structure.layers if not layer.fused_in} | {structure.head} - {""}
+    seen = Observation()
+    flow = _DataFlow()
+    names = {layer.name for layer in structure.layers if not layer.fused_in} | ({structure.head} - {""})
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as undo:
         undo.callback(lambda: [vars(module).update(training=mode) for module, mode in modes.items()])
@@ -60,7 +62,8 @@ def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> O
         device = home_device(model.get_input_embeddings())
         with flow:
             logits = output_of(model.eval()(input_ids=ids.to(device), use_cache=False))
-    seen.logits, seen.routers = logits.float().cpu(), flow.routers
+    seen.logits = logits.float().cpu()
+    seen.routers = flow.routers
     return seen
 
 
@@ -95,7 +98,8 @@ def _enter(seen: Observation, index: int, _: nn.Module, args: tuple[Any, ...], k
 
 
 def _leave(seen: Observation, flow: "_DataFlow", index: int, _: nn.Module, __: object, output: Any) -> None:
-    if isinstance(hidden := first_output(output), Tensor):
+    hidden = first_output(output)
+    if isinstance(hidden, Tensor):
         seen.leaving[index] = hidden.to("cpu", copy=True)
     flow.origins.clear()
 
@@ -129,7 +133,7 @@ def _watched(module: nn.Module, name: str, seen: Observation, flow: "_DataFlow")
 
 
 def _underflows(inputs: Tensor, outputs: Tensor) -> bool:
-    """Whether even the finest grid that fp16 scales allow would add noise to the outputs."""
+    """Tells whether even the finest grid that fp16 scales allow would add noticeable noise to the outputs."""
     noise = FP16_STEP * float(inputs.float().norm()) * math.sqrt(outputs.shape[-1] / 12)
     return 0 < _MOST_UNDERFLOW * float(outputs.float().norm()) < noise
 
@@ -143,16 +147,19 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 class _DataFlow(TorchFunctionMode):
-    """Follows each layer's output up to the next weight matrix, to see whether it decides a choice on the way."""
+    """Finds routers: layers whose output decides a choice, such as a top-k, before it meets the next weight matrix."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.origins, self.readers, self._choices = WeakIdKeyDictionary(), WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self.origins = WeakIdKeyDictionary()  # by float tensor: the layers that it was computed from
+        self.readers = WeakIdKeyDictionary()  # by input tensor, then by parent module: the first layer that read it
+        self._choices = WeakIdKeyDictionary()  # by tensor of chosen indices: the layers that decided them
         self._weights = WeakIdKeyDictionary()  # views and copies of parameters
         self.routers: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        name, given = getattr(func, "__name__", ""), list(_tensors([args, list((kwargs or {}).values())]))
+        name = getattr(func, "__name__", "")
+        given = list(_tensors([args, list((kwargs or {}).values())]))
         if name in ("linear", "addmm") and given[0].is_cpu and given[0].dtype in _HALF:
             # Half-precision products crawl on most CPUs, and they sum in fp32 anyway.
             wide = [item.float() if isinstance(item, Tensor) else item for item in args]
@@ -163,7 +170,7 @@ class _DataFlow(TorchFunctionMode):
         origins = set().union(*(self.origins.get(tensor, ()) for tensor in given))
         if name in _PRODUCTS and any(weight.ndim >= 2 for weight in weights):
             origins = set()
-        # Attention takes a maximum too, for a stable softmax, but it has no use for the maximum's place.
+        # Except for topk, a choice counts only once its indices are used: a stable softmax takes a maximum too.
         self.routers.update(*(self._choices.get(tensor, ()) for tensor in given), origins if name == "topk" else ())
         for tensor in given[:1] if name == "__setitem__" else _tensors(result):
             if given and len(weights) == len(given):

@@ -1,4 +1,4 @@
-"""Puts packed modules in the place of float ones, and keeps the list of tied weights true."""
+"""Puts packed modules in the place of float ones, and keeps the list of tied weights up to date."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ def embedding_multiplier(embedding: nn.Module) -> float:
 
 
 def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
-    """Modules for the packed layers, by name. The experts of a layer must be unfused first."""
+    """Returns modules for the packed layers, by name. The experts of a layer must be unfused first."""
 
     def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
         old = model.get_submodule(name)
@@ -44,21 +44,22 @@ def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[
 
 
 def adjustable_vectors(model: nn.Module) -> frozenset[str]:
-    """The norms' weights and the biases on the way of text, where each belongs to one module."""
+    """Names the norm weights and biases that text passes through, except shared ones and those of routed experts."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     uses = Counter(map(id, parameters.values()))
     return frozenset(
         name
-        for name, one in parameters.items()
-        if one.ndim == 1 and uses[id(one)] == 1 and name.endswith((".weight", ".bias"))
+        for name, parameter in parameters.items()
+        if parameter.ndim == 1 and uses[id(parameter)] == 1 and name.endswith((".weight", ".bias"))
         if not (is_other_sense(name) or ".experts." in name)
     )
 
 
 def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> nn.Module:
-    """A working copy of a block, with the modules that the finished model will have."""
+    """Gives a working copy of a block the packed modules that the finished model will have."""
     for name, layer in packed.items():
-        old = block.get_submodule(local := structure.local_name(name))
+        local = structure.local_name(name)
+        old = block.get_submodule(local)
         block.set_submodule(
             local, PackedLinear(layer.map(partial(_moved, home_device(old))), getattr(old, "bias", None))
         )
@@ -76,18 +77,20 @@ def unfuse_experts(model: nn.Module, within: str = "") -> None:
         grouped = layout.split(module, partial(read_tensor, module)) if layout else module
         if isinstance(grouped, GroupedExperts):
             replace_module(model, name, _one_by_one(grouped))
-            parent = model.get_submodule(above := name.rpartition(".")[0])
-            if (routing := with_routing(parent)) is not parent:
-                replace_module(model, above, routing)
+            parent_name = name.rpartition(".")[0]
+            parent = model.get_submodule(parent_name)
+            routing = with_routing(parent)
+            if routing is not parent:
+                replace_module(model, parent_name, routing)
 
 
 def _one_by_one(grouped: GroupedExperts) -> Experts:
     layers = {}
     for name in grouped.arithmetic.projections:
-        held = getattr(grouped, name)
-        biases = [None] * grouped.num_experts if held.bias is None else [bias.clone() for bias in held.bias]
-        layers[name] = map(linear, held.weight, biases)
-    experts = [Expert(dict(zip(layers, own, strict=True))) for own in zip(*layers.values(), strict=True)]
+        stacked = getattr(grouped, name)
+        biases = [None] * grouped.num_experts if stacked.bias is None else [bias.clone() for bias in stacked.bias]
+        layers[name] = map(linear, stacked.weight, biases)
+    experts = [Expert(dict(zip(layers, linears, strict=True))) for linears in zip(*layers.values(), strict=True)]
     return Experts(experts, grouped.arithmetic)
 
 
@@ -108,14 +111,13 @@ def _settle_float_experts(experts: Experts) -> None:
     layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
     for layer in layers:
         layer.__class__ = FloatExpertLayer
-        if (
-            len(layers) < len(experts.arithmetic.projections) * experts.num_experts
-        ):  # a view would keep the whole fused tensor alive
+        # If other layers were packed, a view would keep the whole fused tensor alive.
+        if len(layers) < len(experts.arithmetic.projections) * experts.num_experts:
             layer.weight.data = layer.weight.data.clone()
 
 
 def _forget_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
-    """The packed head shares the embedding's buffers by itself; Transformers would look for a `weight` to tie."""
+    """Drops the head's tie. A packed head shares the embedding's buffers, and has no `weight` to be tied."""
     head = f"{structure.head}.weight"
     model.all_tied_weights_keys = {key: value for key, value in model.all_tied_weights_keys.items() if key != head}
     declare_ties(model, {key: value for key, value in declared_ties(model).items() if key != head})
@@ -123,14 +125,15 @@ def _forget_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
 
 def share_table(model: nn.Module, structure: ModelStructure) -> None:
     """Point a tied head at the packed embedding's buffers, once those are loaded."""
-    embedding, head = model.get_submodule(structure.embedding), model.get_submodule(structure.head)
+    embedding = model.get_submodule(structure.embedding)
+    head = model.get_submodule(structure.head)
     if structure.tied and isinstance(embedding, PackedEmbedding):
         for name, part in embedding.parts().items():
             setattr(head, name, part)
 
 
 def follow_real_ties(model: PreTrainedModel) -> list[str]:
-    """Returns the copies that now stand alone."""
+    """Unties the weights that are listed as tied but hold different values, and returns their names."""
 
     def values(key: str) -> Tensor:
         owner, _, name = key.rpartition(".")
@@ -150,7 +153,10 @@ def follow_real_ties(model: PreTrainedModel) -> list[str]:
 
 
 def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
-    """Transformers unties a head that is stored unlike the embedding. Other loaders go by the config."""
+    """Makes `tie_word_embeddings` in the configs match the structure.
+
+    Transformers unties a head that is stored unlike the embedding, but other loaders go by the config.
+    """
     if structure.tied or f"{structure.head}.weight" in declared_ties(model):
         for config in (model.config, model.config.get_text_config()):
             if getattr(config, "tie_word_embeddings", False) != structure.tied:

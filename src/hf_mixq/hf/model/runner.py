@@ -52,13 +52,15 @@ class BlockSignature:
 
 class Runner:
     def __init__(self, model: PreTrainedModel, structure: ModelStructure, store: ActivationCache) -> None:
-        self.model, self.structure, self.store = model, structure, store
+        self.model = model
+        self.structure = structure
+        self.store = store
         self.blocks = list(model.get_submodule(structure.block_list).children())
         self.devices = [compute_device(block) for block in self.blocks]
         self.device = self.devices[0]
         self.dtype = torch.float32 if self.device.type == "cpu" else model.dtype
         self.offloaded = any(map(is_offloaded, self.blocks))
-        # Then each call of a block brings its weights over from the disk or from the host.
+        # If so, each call of a block brings its weights over from the disk or from the host.
         self.fetches_weights = self.offloaded or list(map(home_device, self.blocks)) != self.devices
         self.text_config = model.config.get_text_config()
         self.context = context_length(self.text_config)
@@ -69,26 +71,26 @@ class Runner:
 
     @cached_property
     def opened_bytes(self) -> int:
-        """Of working copies of all blocks, with their layers unpacked."""
-        packed = (one for block in self.blocks for one in block.modules() if isinstance(one, PackedLinear))
-        floats = sum(one.numel() for block in self.blocks for one in block.parameters())
-        return self.dtype.itemsize * (floats + sum(one.rows * one.columns for one in packed))
+        """Returns the size of working copies of all blocks, with their layers unpacked."""
+        packed = (module for block in self.blocks for module in block.modules() if isinstance(module, PackedLinear))
+        floats = sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
+        return self.dtype.itemsize * (floats + sum(layer.rows * layer.columns for layer in packed))
 
     def has_room_for_blocks(self) -> bool:
         return not self.fetches_weights and 2 * self.opened_bytes <= min(map(free_bytes, set(self.devices)))
 
     def predicting(self, ids: Tensor) -> Tensor:
-        """Which of a batch's tokens have logits that are ever read. Those of an image have none."""
+        """Returns a flat mask of the batch's tokens whose logits are ever read, which leaves out image tokens."""
         marks = [getattr(self.model.config, key, None) for key in ("image_token_id", "image_token_index")]
         marks = [mark for mark in marks if isinstance(mark, int) and extras_of(ids)]
         return ~torch.isin(ids.flatten(), torch.tensor(marks, dtype=torch.long))
 
     def module_of(self, block: nn.Module, layer: Layer) -> nn.Module:
-        """The module with a layer's weight, in a working copy of its block."""
+        """Returns the module that holds a layer's weight, in a working copy of its block."""
         return block.get_submodule(self.structure.local_name(layer.module_name))
 
     def matmul_modules(self, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
-        """The modules whose inputs and outputs are those of a matrix product, each under its first layer."""
+        """Returns the modules that compute a plain matrix product, each keyed by the first of its layers."""
         firsts = {layer.module_name: layer for layer in reversed(layers)}
         modules = {layer: self.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
         return {
@@ -96,13 +98,13 @@ class Runner:
         }
 
     def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
-        """[..., rows, columns]. The embedding and the head have no block, and stay as they are stored."""
+        """Returns a stack's weights, [..., rows, columns]. The embedding and head have no block, and come as stored."""
         module = self.model.get_submodule(stack.module_name) if block is None else self.module_of(block, stack.first)
         return stack.take(read_tensor(module, "weight"))
 
     @contextmanager
     def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["ModelShell"]:
-        """A working copy of everything around the blocks. It is large, so it lives only as long as it is needed."""
+        """Yields a working copy of everything around the blocks. It is large, so it is freed on exit."""
         shell = ModelShell(self, replacements or {})
         try:
             yield shell
@@ -115,14 +117,15 @@ class Runner:
 
 
 class ModelShell:
-    """The model with stand-ins for its blocks: it captures their arguments, and turns their output into logits."""
+    """Runs the model with stand-ins for its blocks, to capture their arguments and turn their output into logits."""
 
     def __init__(self, runner: Runner, replacements: Mapping[str, nn.Module]) -> None:
         self.runner = runner
         self._handler: BlockHandler = self._live
         self._towers: list[str] = []
         self._replaced: dict[nn.Module, nn.Module] = {}
-        model, structure = runner.model, runner.structure
+        model = runner.model
+        structure = runner.structure
         materializer = Materializer(runner.device, runner.dtype)
         special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
         for name, module in model.named_modules():
@@ -130,7 +133,8 @@ class ModelShell:
                 special[module] = self._replaced[module] = materializer(replacements[name])
             elif is_other_sense(name):
                 special[module] = module  # never called on text
-                self._towers += [name] * (not is_other_sense(name.rpartition(".")[0]))
+                if not is_other_sense(name.rpartition(".")[0]):
+                    self._towers.append(name)
             elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
                 if not (structure.tied and name == structure.embedding):
                     special[module] = materializer.lookup_only(module)
@@ -162,9 +166,10 @@ class ModelShell:
     def _live(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         block = self._opened.get(index) or self.runner.open(index)
         original = next(self.runner.blocks[index].parameters(), None)
-        if original is not None and (original.device, original.dtype) == (
-            self.runner.devices[index],
-            self.runner.dtype,
+        if (
+            original is not None
+            and original.device == self.runner.devices[index]
+            and original.dtype == self.runner.dtype
         ):
             self._opened[index] = block  # it shares the model's weights, so keeping it costs nothing
         return self.run_block(block, index, args, kwargs)
@@ -186,13 +191,14 @@ class ModelShell:
             self.model.set_submodule(self.runner.structure.head, self.head)
 
     def hold_blocks(self, opener: Callable[[int], nn.Module] | None = None) -> None:
-        """For `generate`, which would otherwise convert or unpack all weights for each token."""
+        """Keeps all blocks open and unpacked, since `generate` would otherwise convert all weights for each token."""
         for index in range(self.runner.structure.depth):
             self._opened[index] = unpacked((opener or self.runner.open)(index), self.runner.dtype)
 
     def open_towers(self) -> None:
         while self._towers:
-            tower = self.runner.model.get_submodule(name := self._towers.pop())
+            name = self._towers.pop()
+            tower = self.runner.model.get_submodule(name)
             self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower, self._replaced))
 
     @property
@@ -200,7 +206,8 @@ class ModelShell:
         def probe(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             output = self.run_block(self.runner.open(index), index, args, kwargs)
             hidden = first_output(output)
-            streams_first = hidden.ndim == 4 and hidden.shape[1:3] == (1, 2) != hidden.shape[:2]
+            # The probe is one text of two tokens, so (1, 2) marks the batch and token axes.
+            streams_first = hidden.ndim == 4 and hidden.shape[1:3] == (1, 2) and hidden.shape[:2] != (1, 2)
             self.runner.signature = BlockSignature(0 if hidden is output else len(output), streams_first)
             raise Stop
 
@@ -228,21 +235,27 @@ class ModelShell:
 
     def _enter(self, ids: Tensor) -> HiddenStates:
         calls: list[Call] = []
-        held: list[CachedTensor] = []
-        returned: list[Tensor] = []  # by the stand-in before, if there are images that the model may add between blocks
-        skipped, streams_first = Call((), {}, is_skipped=True), self.signature.streams_first
+        first_input: list[CachedTensor] = []
+        # The previous stand-in's output. It is kept only with images, whose features the model may add between blocks.
+        returned: list[Tensor] = []
+        skipped = Call((), {}, is_skipped=True)
+        streams_first = self.signature.streams_first
 
         def capture(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             hidden, call = split_hidden(args, kwargs)
             if index < len(calls):
                 raise ValueError(f"block {index} runs more than once")
-            if returned and (added := hidden - returned.pop()).any():
-                call = replace(call, added=self.runner.store.put(as_held(added, streams_first)))
-            if (extras := extras_of(ids)) and extras.has_images:
+            if returned:
+                added = hidden - returned.pop()
+                if added.any():
+                    call = replace(call, added=self.runner.store.put(as_held(added, streams_first)))
+            extras = extras_of(ids)
+            if extras and extras.has_images:
                 returned.append(hidden.clone())
-            calls.extend([*[skipped] * (index - len(calls)), replace(call, streams_first=streams_first)])
-            if not held:
-                held.append(self.runner.store.put(as_held(returned[0] if returned else hidden, streams_first)))
+            calls.extend([skipped] * (index - len(calls)))
+            calls.append(replace(call, streams_first=streams_first))
+            if not first_input:
+                first_input.append(self.runner.store.put(as_held(returned[0] if returned else hidden, streams_first)))
             if index == self.runner.structure.depth - 1:
                 raise Stop
             return self._as_block_output(hidden)
@@ -250,22 +263,23 @@ class ModelShell:
         with suppress(Stop):
             self.forward(ids, capture)
         calls += [skipped] * (self.runner.structure.depth - len(calls))
-        return HiddenStates(self.runner.store, [calls], held, [calls[0].shared_state()])
+        return HiddenStates(self.runner.store, [calls], first_input, [calls[0].shared_state()])
 
     def embedded(self, ids: Tensor) -> Tensor:
-        """The first block's input, with its way back into the towers."""
-        found, streams_first = [], self.signature.streams_first
+        """Returns the first block's input, still attached to the graph, so that gradients can reach the towers."""
+        captured: list[Tensor] = []
+        streams_first = self.signature.streams_first
 
         def capture(_: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            found.append(split_hidden(args, kwargs)[0])
+            captured.append(split_hidden(args, kwargs)[0])
             raise Stop
 
         with suppress(Stop):
             self.forward(ids, capture)
-        return as_held(found[0], streams_first)
+        return as_held(captured[0], streams_first)
 
     def logits(self, hidden: Tensor, ids: Tensor | None = None) -> Tensor:
-        """fp32 logits for the last block's outputs, [tokens, hidden]. Keep to `slices` of them.
+        """Returns fp32 logits for the last block's outputs, [tokens, hidden]. Pass them in `slices`, to save memory.
 
         A scoring model needs a whole text and its `ids`, to find the token that it scores.
         """
@@ -274,12 +288,14 @@ class ModelShell:
         return self.forward(ids, lambda *_: output)[0].float()
 
     def outputs(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """[batch, width]: the embeddings or scores of a batch of whole texts."""
-        task, pooling = self.runner.structure.task, self.runner.structure.pooling
-        return torch.stack([pooled(self.logits(*one), task, pooling) for one in zip(hidden, ids, strict=True)])
+        """Returns the embeddings or scores of a batch of whole texts, [batch, width]."""
+        task = self.runner.structure.task
+        pooling = self.runner.structure.pooling
+        texts = zip(hidden, ids, strict=True)
+        return torch.stack([pooled(self.logits(states, text_ids), task, pooling) for states, text_ids in texts])
 
     def slices(self, tokens: int) -> list[slice]:
-        """Runs of tokens whose logits take little memory, however large the vocabulary."""
+        """Splits the tokens into runs whose logits take little memory, however large the vocabulary."""
         step = max(_LOGITS_A_SLICE // self.runner.text_config.vocab_size, _LEAST_SLICE)
         step = min(step if self.runner.device.type == "cpu" else 16 * step, self.runner.context or 1024, 1024)
         return [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
@@ -287,7 +303,7 @@ class ModelShell:
     def generate(
         self, prompts: Sequence[Sequence[int]], length: int, choose: Callable[[int, Tensor], Tensor]
     ) -> Tensor:
-        """[prompts, length] new tokens, each picked by `choose(step, logits)`. End-of-text doesn't stop it."""
+        """Returns [prompts, length] new tokens, each picked by `choose(step, logits)`. End-of-text doesn't stop it."""
         width = max(map(len, prompts))
         ids = torch.tensor([[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])

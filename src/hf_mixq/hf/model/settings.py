@@ -14,18 +14,18 @@ _SAME_ACTIVATION = {"swish": "silu"} | dict.fromkeys(
 
 
 def rope_of(config: object) -> Mapping[str, Any]:
-    """The rope's parameters. Where the blocks differ, those of the ones with full attention."""
-    every = getattr(config, "rope_parameters", None) or {}
-    return every.get("full_attention", every) or {}
+    """Returns the rope's parameters. Where the blocks differ, those of the blocks with full attention."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return parameters.get("full_attention", parameters) or {}
 
 
 def local_rope_of(config: object) -> Mapping[str, Any]:
-    """The parameters of the sliding blocks' rope, if they have their own."""
+    """Returns the rope parameters of the sliding-window blocks, if they have their own."""
     return (getattr(config, "rope_parameters", None) or {}).get("sliding_attention") or {}
 
 
 def rope_switch(config: object) -> int | None:
-    """The length past which the rope computes otherwise, if a text can get that long."""
+    """Returns the length past which the rope's scaling changes, if a text can get that long."""
     rope = rope_of(config)
     switches = rope.get("rope_type") == "longrope" or rope.get("llama_4_scaling_beta")
     length = rope.get("original_max_position_embeddings")
@@ -33,7 +33,7 @@ def rope_switch(config: object) -> int | None:
 
 
 def sliding_window(config: object) -> int | None:
-    """The window of the blocks that slide, if any do and a text can be longer than that."""
+    """Returns the sliding window's size, if any block has one and a text can be longer than that."""
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     if not isinstance(window, int) or "sliding_attention" not in kinds:
@@ -42,7 +42,7 @@ def sliding_window(config: object) -> int | None:
 
 
 def full_attention_period(config: object) -> int | None:
-    """N, if exactly every Nth block has full attention. With none, N is one more than the depth."""
+    """Returns N if exactly every Nth block has full attention. If no block has, N is one more than the depth."""
     kinds = list(getattr(config, "layer_types", None) or ())
     period = [*kinds, "full_attention"].index("full_attention") + 1
     is_regular = all((kind == "full_attention") == ((index + 1) % period == 0) for index, kind in enumerate(kinds))
@@ -50,7 +50,7 @@ def full_attention_period(config: object) -> int | None:
 
 
 def changed_activations(config: object) -> Iterator[str]:
-    """Those that are not the architecture's usual ones, which other runtimes have built in."""
+    """Yields the activation settings that differ from the architecture's default, which other runtimes hard-code."""
     for key in _ACTIVATION_KEYS:
         given = getattr(config, key, None)
         usual = getattr(type(config), key, None)
@@ -60,7 +60,10 @@ def changed_activations(config: object) -> Iterator[str]:
 
 
 def other_values(config: Any, built_in: Mapping[str, Mapping[str, object]]) -> Iterator[str]:
-    """`built_in` gives the values that a runtime takes for granted, each set under the model types that it is for."""
+    """Yields the settings that differ from the values that a runtime hard-codes.
+
+    `built_in` gives those values, each set under the space-separated model types that it is for.
+    """
     kind = config.model_type.removesuffix("_text")
     for kinds, values in built_in.items():
         for key, value in values.items() if kind in kinds.split() else ():

@@ -14,16 +14,17 @@ _LEAST_BYTES = 1 << 20
 
 
 def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> None:
-    """Maps each large weight that loading has copied, as it does to merge experts, from a file that has no name.
+    """Memory-maps each large weight that loading has copied, as it does to merge experts, from one shared file.
 
-    The other weights are mapped from the source's files already. Each process keeps its own where its values differ.
+    The file is deleted once it is mapped. The other weights are mapped from the source's files already. A process keeps
+    its own copy of a weight whose values differ from the file's.
     """
     if group.size == 1:
         return
     copies = {
-        name: one
-        for name, one in model.named_parameters()
-        if one.is_cpu and one.nbytes >= _LEAST_BYTES and one.untyped_storage().resizable()
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.is_cpu and weight.nbytes >= _LEAST_BYTES and weight.untyped_storage().resizable()
     }
     machines = group.gather((socket.gethostname(), list(copies)))
     first = machines.index(machines[group.rank])
@@ -32,7 +33,7 @@ def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> N
     with scratch_path(folder, folder) as scratch:
         path = group.gather(scratch)[first]
         if group.rank == first:
-            save_tensors(path, {name: one.detach() for name, one in copies.items()})
+            save_tensors(path, {name: weight.detach() for name, weight in copies.items()})
         group.gather(None)
         for name, mapped in load_file(path).items() if path.exists() else ():
             if torch.equal(mapped, copies[name]):

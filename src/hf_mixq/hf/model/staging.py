@@ -18,7 +18,7 @@ KEPT_TOKENS = 65_536
 
 
 class Reached(NamedTuple):
-    """As rows of tokens."""
+    """Holds what a batch has on reaching a stage. Each tensor has a row for each token."""
 
     inputs: tuple[Tensor, ...]  # the stage's arguments
     residual: Tensor | None  # the residual stream that its output will join
@@ -26,27 +26,34 @@ class Reached(NamedTuple):
 
 
 class StagedBlock:
-    """One stream's way through one block, stopping before each stage so that its weights can be changed.
+    """Runs a stream through one block, stopping before each stage so that the stage's weights can be changed.
 
-    The input of a stage that closes a module is kept, and the module's last layer is later applied to that. So all
-    stages together cost about one forward pass. Past `KEPT_TOKENS`, the module runs again instead, since those inputs
-    are several times as large as the stream. Once the attention is done, the stream itself holds its result.
+    A stage "closes" a module if it is the module's last layer, as o_proj is the attention's. Its input is kept, and
+    later passes apply that layer to it instead of running the module. So all stages together cost about one forward
+    pass. Past `KEPT_TOKENS`, the module runs again instead, since those inputs are several times as large as the
+    stream. Once the attention is done, the stream itself holds its result.
     """
 
     def __init__(
         self, block: nn.Module, index: int, stream: HiddenStates, stages: Sequence[Stage], tokens: Sequence[int]
     ) -> None:
-        """`tokens` are by batch."""
-        self.block, self._index, self._stream, self._stages = block, index, stream, stages
+        """`tokens` gives the number of tokens in each batch."""
+        self.block = block
+        self._index = index
+        self._stream = stream
+        self._stages = stages
         self._resuming = next((stage for stage in stages if stage.resumes), None)
         self._kept = sum(total <= KEPT_TOKENS for total in itertools.accumulate(tokens))
-        # By batch, then by stage: the input, or (True) the output.
+        # By batch, then by stage: a kept tensor, and whether it is the stage's output rather than its input.
         self._closed: list[dict[Stage, tuple[CachedTensor, bool]]] = [{} for _ in range(len(stream))]
         self._resumed: set[int] = set()
         self._finished: set[int] = set()
 
     def reach(self, stage: Stage, batch: int, is_final: bool = False) -> Reached:
-        """If the weights of a stage that closes a module are final, its output follows at once."""
+        """Runs a batch up to a stage.
+
+        `is_final` says that the stage's weights won't change. If it closes a module, its output is then computed too.
+        """
         given: list[Tensor] = []
         residuals: list[Tensor] = []
 
@@ -66,7 +73,8 @@ class StagedBlock:
             self._run(batch)
         product = None
         if stage.closes and is_final:
-            self._closed[batch][stage] = (self._stream.store.put(output := first(given[0])), True)
+            output = first(given[0])
+            self._closed[batch][stage] = (self._stream.store.put(output), True)
             product = (output if first.bias is None else output - first.bias).flatten(0, -2)
             self._pass(stage, batch)
         elif stage.closes and batch < self._kept:
@@ -82,7 +90,8 @@ class StagedBlock:
 
     def _finish(self, batch: int) -> None:
         if batch not in self._finished:
-            self._stream.hidden[batch], self._closed[batch] = self._stream.store.put(self._run(batch)), {}
+            self._stream.hidden[batch] = self._stream.store.put(self._run(batch))
+            self._closed[batch] = {}
             self._finished.add(batch)
 
     def _pass(self, stage: Stage, batch: int) -> None:
@@ -96,10 +105,12 @@ class StagedBlock:
     def _run(self, batch: int, stops: bool = False) -> Tensor:
         stand_ins = {stage: partial(self._recall, stage, batch) for stage in self._closed[batch]}
         with ExitStack() as changes:
-            if (stage := self._resuming) and batch in self._resumed:
+            stage = self._resuming
+            if stage and batch in self._resumed:
                 stand_ins[stage] = partial(_zeros, stage, self._stream.hidden[batch], device_of(self.block))
             elif stage and not self._stream.calls[batch][self._index].added:
-                hook, tapped = partial(self._resume, stage, batch, stops), self.block.get_submodule(stage.resumes or "")
+                hook = partial(self._resume, stage, batch, stops)
+                tapped = self.block.get_submodule(stage.resumes or "")
                 changes.enter_context(tapped.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
             for closing, forward in stand_ins.items():
                 changes.enter_context(standing_in(self.block.get_submodule(closing.closes or ""), forward))
@@ -117,8 +128,8 @@ class StagedBlock:
 
     def _recall(self, stage: Stage, batch: int, *_: Any, **__: Any) -> Any:
         layer = self.block.get_submodule(stage.names[0])
-        held, is_output = self._closed[batch][stage]
-        output = held.get().to(layer.get_parameter("weight").device)
+        kept, is_output = self._closed[batch][stage]
+        output = kept.get().to(layer.get_parameter("weight").device)
         if not is_output:
             output = layer(output)
             self._closed[batch][stage] = (self._stream.store.put(output), True)

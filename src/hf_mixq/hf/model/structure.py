@@ -22,14 +22,14 @@ _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
 
 @dataclass(frozen=True)
 class ModelStructure:
-    """One list of a model's blocks, and the layers that are worked on with it."""
+    """Describes one list of a model's blocks, and the layers that are quantized with it."""
 
-    block_list: str  # its name
+    block_list: str  # the name of the nn.ModuleList
     depth: int
     layers: tuple[Layer, ...]
     embedding: str
     head: str  # empty if the model predicts no tokens
-    tied: bool  # then the embedding's layer stands for both
+    tied: bool  # whether the head is tied to the embedding, whose layer then stands for both
     modules: tuple[str, ...]  # the name of every module in the model
     block_lists: tuple[str, ...]  # the language model's first, then those of any towers
     task: Task = Task.TEXT
@@ -39,7 +39,7 @@ class ModelStructure:
         return f"{self.block_list}.{index}"
 
     def local_name(self, layer_name: str) -> str:
-        """A layer's name within its block."""
+        """Returns a layer's name within its block."""
         return layer_name.removeprefix(f"{self.block_list}.").partition(".")[2]
 
     @cached_property
@@ -50,7 +50,7 @@ class ModelStructure:
         return blocks
 
     def kind(self, layer: Layer) -> str:
-        """What the same layer of every block has in common, and all of a block's routed experts."""
+        """Returns a name that the same layer has in every block. All of a block's routed experts get the same one."""
         return layer.name if layer.block is None else self.local_name(layer.expert_group or layer.name)
 
 
@@ -66,7 +66,7 @@ def is_other_sense(name: str) -> bool:
 
 
 def is_tower(name: str) -> bool:
-    """Whether it is for images or sound, or leads from those into the language model."""
+    """Tells whether a module is for images or sound, or projects those into the language model."""
     return bool(_TOWERS.search(name))
 
 
@@ -76,13 +76,13 @@ def context_length(text_config: object) -> int | None:
 
 
 def head_counts(text_config: object) -> list[int | None]:
-    """Of queries, and of keys and values."""
+    """Returns the numbers of query heads and of key-value heads."""
     counts = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
     return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
 
 
 def find_block_lists(model: PreTrainedModel) -> list[str]:
-    """The largest one outside the vision and audio towers comes first."""
+    """Names the model's lists of blocks. The largest one outside the vision and audio towers comes first."""
     sizes = {
         name: (not is_other_sense(name), sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers())))
         for name, module in model.named_modules()
@@ -100,24 +100,29 @@ def find_block_lists(model: PreTrainedModel) -> list[str]:
 
 
 def outline(model: PreTrainedModel, needs_head: bool = True, block_list: str | None = None) -> ModelStructure:
-    """A structure without layers, which is enough to run a model, quantized or not."""
+    """Returns a structure without layers, which is enough to run a model, quantized or not."""
     names = {module: name for name, module in model.named_modules()}
-    task, lists = task_of(model) if needs_head else Task.TEXT, tuple(find_block_lists(model))
-    embedding, head = names[model.get_input_embeddings()], names.get(model.get_output_embeddings(), "")
-    depth = len(list(model.get_submodule(block_list := block_list or lists[0]).children()))
+    task = task_of(model) if needs_head else Task.TEXT
+    lists = tuple(find_block_lists(model))
+    embedding = names[model.get_input_embeddings()]
+    head = names.get(model.get_output_embeddings(), "")
+    block_list = block_list or lists[0]
+    depth = len(list(model.get_submodule(block_list).children()))
     tied = f"{head}.weight" in model.all_tied_weights_keys
     return ModelStructure(block_list, depth, (), embedding, head, tied, tuple(names.values())[1:], lists, task)
 
 
 def find_structure(model: PreTrainedModel, block_list: str | None = None) -> ModelStructure:
-    """By default the language model's. The embedding and the head belong to that one alone."""
+    """Returns a block list's structure: by default the language model's, which alone has the embedding and head."""
     structure = outline(model, block_list=block_list)
     layers = []
-    if isinstance(embedding := model.get_submodule(structure.embedding), nn.Embedding):
+    embedding = model.get_submodule(structure.embedding)
+    if isinstance(embedding, nn.Embedding):
         layers.append(as_layer(structure.embedding, embedding, None, "embedding"))
     for index, block in enumerate(model.get_submodule(structure.block_list).children()):
         layers += _layers(block, structure.block_name(index), index)
-    if is_dense(head := model.get_submodule(structure.head)) and not structure.tied:
+    head = model.get_submodule(structure.head)
+    if is_dense(head) and not structure.tied:
         layers.append(as_layer(structure.head, head, None, "lm_head"))
     if structure.task != Task.TEXT and is_encoder(model.config):
         layers = [replace(layer, special_case=SpecialCase.ENCODER) for layer in layers]
@@ -126,27 +131,27 @@ def find_structure(model: PreTrainedModel, block_list: str | None = None) -> Mod
 
 
 def _with_layers(structure: ModelStructure, model: nn.Module, names: Iterable[str], role: str) -> ModelStructure:
-    """With further layers outside the blocks, stored in the type of the others."""
+    """Adds layers outside the blocks, taken to be stored in the same float type as the others."""
     size = structure.layers[0].float_size
     added = (replace(as_layer(name, model.get_submodule(name), None, role), float_size=size) for name in names)
     return replace(structure, layers=(*structure.layers, *added))
 
 
 def with_all_tables(structure: ModelStructure, model: nn.Module) -> ModelStructure:
-    """With the per-layer embeddings of Gemma 3n and 4."""
+    """Adds the per-layer embeddings of Gemma 3n and 4."""
     names = (name for name in structure.modules if name.endswith(".embed_tokens_per_layer"))
     return _with_layers(structure, model, names, "embedding")
 
 
 def with_towers(structure: ModelStructure, model: nn.Module) -> ModelStructure:
-    """With the linear layers of the towers' blocks. What leads into and out of those is small, and stays float."""
+    """Adds the linear layers of the towers' blocks. What leads into and out of those is small, and stays float."""
     lists = tuple(f"{name}." for name in structure.block_lists if is_tower(name))
     names = (name for name, module in model.named_modules() if name.startswith(lists) and type(module) is nn.Linear)
     return _with_layers(structure, model, names, TOWER)
 
 
 def untied(structure: ModelStructure, model: nn.Module) -> ModelStructure:
-    """With the head as a layer of its own. The model's own parameter stays shared until packed modules replace it."""
+    """Adds the head as a layer of its own. The model's parameter stays shared until packed modules replace it."""
     return replace(_with_layers(structure, model, [structure.head], "lm_head"), tied=False)
 
 
@@ -154,7 +159,8 @@ def _layers(module: nn.Module, name: str, index: int) -> Iterator[Layer]:
     has_matrix = getattr(own_parameters(module).get("weight"), "ndim", 0) == 2
     if has_matrix and (isinstance(module, nn.Linear) or is_dense(module) or role_of(name) == "router"):
         yield as_layer(name, module, index)
-    if name.endswith(".experts") and (layout := layout_of(module)):
+    layout = layout_of(module) if name.endswith(".experts") else None
+    if layout:
         yield from layout.layers(name, module, index)
     elif _has_stacked_weights(module):
         raise MixqError(

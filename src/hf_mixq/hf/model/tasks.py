@@ -21,7 +21,7 @@ _POOLINGS = {
 
 
 class Task(StrEnum):
-    """What a model gives, which decides how its errors are weighed and reported."""
+    """Says what a model outputs, which decides how its errors are weighed and reported."""
 
     TEXT = "text"  # the next token's logits
     EMBEDDING = "embedding"  # a vector for a whole text
@@ -47,13 +47,16 @@ def task_of(model: PreTrainedModel) -> Task:
 
 
 def output_of(result: Any) -> Tensor:
-    """[batch, tokens, width]: logits, or else the last hidden states. Scores stand as a single token's logits."""
-    found = result.last_hidden_state if getattr(result, "logits", None) is None else result.logits
-    return found[:, None] if found.ndim == 2 else found
+    """Returns the logits, or else the last hidden states, as [batch, tokens, width]. Scores count as one token."""
+    output = result.last_hidden_state if getattr(result, "logits", None) is None else result.logits
+    return output[:, None] if output.ndim == 2 else output
 
 
 def pooling_of(config: PreTrainedConfig, side_files: Mapping[str, bytes]) -> str:
-    """As sentence-transformers' files say; without them, the mean for an encoder and the last token for a decoder."""
+    """Reads the pooling from sentence-transformers' files.
+
+    Without them, it is the mean for an encoder and the last token for a decoder.
+    """
     chosen = []
     for name in (name for name in side_files if name.endswith("Pooling/config.json")):
         try:
@@ -66,5 +69,5 @@ def pooling_of(config: PreTrainedConfig, side_files: Mapping[str, bytes]) -> str
 
 
 def pooled(outputs: Tensor, task: Task, pooling: str) -> Tensor:
-    """One text's scores, or its embedding at unit length."""
+    """Returns one text's scores, or its embedding at unit length."""
     return outputs[0] if task == Task.SCORE else F.normalize(_POOLINGS[pooling](outputs), dim=-1)

@@ -1,4 +1,4 @@
-"""Learns a block's order of work from one traced call."""
+"""Traces one call of a block, to learn the order of its layers and how they join the residual stream."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +18,11 @@ from hf_mixq.hf.nn.moe import GroupedExperts
 
 @dataclass(frozen=True)
 class Stage:
-    """Layers that read the same input, or one module of experts. Names are within the block."""
+    """A stage is the layers that read the same input, or one module of experts. Names are relative to the block."""
 
     names: tuple[str, ...]
-    closes: str | None = None  # a module whose whole output is this layer's
-    closed_rest: tuple[None, ...] | None = None  # what it returns after that output; None for a bare tensor
+    closes: str | None = None  # the enclosing module that returns this layer's output, as attention does o_proj's
+    closed_rest: tuple[None, ...] | None = None  # the rest of the tuple that it returns; None for a bare tensor
     residual: str | None = None  # the module whose input this stage's output is added to; "" is the block
     multiplier: float = 1.0  # what the output is multiplied by before that
     norm: str | None = None  # an RMS norm that the output passes first, as in OLMo 2 and Gemma
@@ -42,7 +42,11 @@ class _Event:
 
 
 def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Stage]:
-    """Layers that don't see each token exactly once are left out: two streams' rows wouldn't pair up in them."""
+    """Returns the block's stages in the order in which they run.
+
+    Layers that don't see each token exactly once are left out: their input rows in the float and the quantized stream
+    wouldn't pair up.
+    """
     events: list[_Event] = []
 
     def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -90,7 +94,7 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
 
 
 def _norm_after(output: Tensor, block: nn.Module, events: Sequence[_Event]) -> _Event | None:
-    """The call of the norm that a layer's output goes straight into, if there is one."""
+    """Returns the call of the norm that a layer's output goes straight into, if there is one."""
     readers = (event for event in events if event.input.data_ptr() == output.data_ptr())
     return next((event for event in readers if "Norm" in type(block.get_submodule(event.name)).__name__), None)
 
@@ -105,12 +109,12 @@ def _with_normalized_residual(
     expected = norm_gains(block.get_submodule(call.name), output) * output.float() / root_mean_square(output)
     if not (call.output - expected).norm() < 0.05 * expected.norm():
         return stage
-    found = _with_residual(stage, call.output, taps)
-    return stage if found.residual is None else replace(found, norm=call.name)
+    joined = _with_residual(stage, call.output, taps)
+    return stage if joined.residual is None else replace(joined, norm=call.name)
 
 
 def norm_gains(norm: nn.Module, inputs: Tensor) -> Tensor:
-    """What an RMS norm multiplies each channel by. Some norms add one to their weight, so this calls it."""
+    """Returns an RMS norm's gain for each channel. It calls the norm, since some add one to their weight."""
     return norm(inputs.new_ones(1, 1, inputs.shape[-1])).flatten().float()
 
 
@@ -119,12 +123,15 @@ def root_mean_square(rows: Tensor) -> Tensor:
 
 
 def _with_resumption(stage: Stage, block: nn.Module, index: int, stream: HiddenStates, events: list[_Event]) -> Stage:
-    """Look for a state from which the block gives its usual output if the closed module gives zeros.
+    """Looks for an inner state from which the block can restart, with the closed module replaced by zeros.
 
-    Noise stands in for that module's output, which in the traced block may be too small to show.
+    The restarted block must give its usual output. Noise stands in for the closed module's real output, which in the
+    traced block may be too small to show.
     """
-    place, closed = [event.name for event in events].index(stage.closes or ""), block.get_submodule(stage.closes or "")
-    hidden, shape = stream.hidden[0].get().to(device_of(block)), first_output(events[place].output).shape
+    place = [event.name for event in events].index(stage.closes or "")
+    closed = block.get_submodule(stage.closes or "")
+    hidden = stream.hidden[0].get().to(device_of(block))
+    shape = first_output(events[place].output).shape
     later = [event for event in events[place + 1 :] if event.name and "." not in event.name]
     counts = Counter(event.name for event in events)
     names = [event.name for event in later if event.input.shape == hidden.shape == shape and counts[event.name] == 1]
@@ -170,7 +177,7 @@ def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stag
 
 
 def _with_residual(stage: Stage, output: Tensor, taps: Sequence[tuple[str, Tensor]]) -> Stage:
-    """Look for two successive states of the residual stream that differ by a multiple of the stage's output."""
+    """Looks for two successive states of the residual stream that differ by a multiple of the stage's output."""
     sample = slice(64)
     branch = output.flatten(0, -2)[sample].float()
     states = [(name, state.flatten(0, -2)[sample].float()) for name, state in taps if state.numel() == output.numel()]

@@ -15,13 +15,13 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.spec import MixqError, first_line, warn
 
 _TOLERANCE = 0.01
-_HALF_TOLERANCE = 0.2  # for one block in half precision against the same in fp32; large attention scores cost this much
+_HALF_TOLERANCE = 0.2  # for a block in half precision against fp32, which large attention scores set this far apart
 _FAULTS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 _PROBE_TOKENS = 2
 
 
 def verified(runner: Runner, ids: Tensor) -> Observation:
-    """What the model did with `ids`, once the replay has done the same."""
+    """Observes the model on `ids`, and refuses it unless replaying its blocks gives the same results."""
     model: PreTrainedModel = runner.model
     try:
         seen = observe(model, runner.structure, ids)
@@ -48,13 +48,20 @@ def verified(runner: Runner, ids: Tensor) -> Observation:
 
 
 def _differs(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    """For the median token: a near-tie can send a few to other experts. NaN passes, as measuring names its layer."""
-    ours, theirs = ours.float().cpu(), theirs.float().cpu().reshape(ours.shape)
+    """Compares by the median token's relative error, since a router's near-tie can send a few to other experts.
+
+    NaN passes here, since a later check names the layer that it comes from.
+    """
+    ours = ours.float().cpu()
+    theirs = theirs.float().cpu().reshape(ours.shape)
     return bool(((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median() > tolerance)
 
 
 def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
-    """Each block starts from the model's own input, so that rounding noise doesn't build up from one to the next."""
+    """Returns the first way in which the replay differs from the observed model, or None.
+
+    Each block starts from the model's own input, so that rounding noise doesn't build up from one to the next.
+    """
     tolerance = _TOLERANCE if runner.model.dtype == runner.dtype == torch.float32 else _HALF_TOLERANCE
     problems = []
     with runner.shell() as shell:
@@ -76,7 +83,8 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
             return shell.run_block(block, index, args, kwargs)
 
         # This pass has the model's own code between the blocks, which a replay leaves out.
-        logits, last = shell.forward(ids, step)[0], chained.hidden[0].get()[0]
+        logits = shell.forward(ids, step)[0]
+        last = chained.hidden[0].get()[0]
         if len(last) != ids.shape[1]:
             return f"they get {len(last)} positions for {ids.shape[1]} tokens"
         if (shell.logits(last, ids) - logits).norm() > _TOLERANCE * logits.norm():
@@ -87,7 +95,7 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
 
 
 def _one_of_each_kind(runner: Runner, stream: HiddenStates) -> Sequence[int]:
-    """Blocks that stand for all. Where one block leaves state for another, none can be left out."""
+    """Returns the index of the first block of each kind, or of every block if they pass shared state along."""
     if stream.shared[0] is not None:
         return range(len(runner.blocks))
     kinds = {tuple(map(type, block.modules())): index for index, block in reversed(list(enumerate(runner.blocks)))}
@@ -95,7 +103,7 @@ def _one_of_each_kind(runner: Runner, stream: HiddenStates) -> Sequence[int]:
 
 
 def require_gradients(runner: Runner) -> None:
-    """Some kernels for GPUs have no backward pass, which would otherwise show only once the text has been written."""
+    """Refuses a model whose GPU kernels have no backward pass, before time goes into generating calibration text."""
     if runner.device.type == "cpu":
         return
     with runner.shell() as shell:
@@ -117,9 +125,9 @@ def require_gradients(runner: Runner) -> None:
 
 
 def in_fp32(runner: Runner) -> Runner:
-    """A runner of the same model whose working copies are in fp32, unless the model's kernels refuse that.
+    """Returns a runner of the same model whose working copies are in fp32, unless the model's kernels refuse that.
 
-    A bf16 model differs from itself by a KL of about 0.002, more than many a layer costs.
+    bf16 noise alone gives a KL of about 0.002, which is more than quantizing many a layer costs.
     """
     if runner.dtype == torch.float32:
         return runner
