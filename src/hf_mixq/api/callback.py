@@ -37,7 +37,8 @@ class SensitivityCallback(TrainerCallback):
     def __init__(self, path: str | os.PathLike[str], every: int = 4) -> None:
         if not isinstance(every, int) or every < 1:
             raise MixqError(f"every={every!r} must be a whole number of steps, at least 1.")
-        self._path, self._every = Path(path), every
+        self._path = Path(path)
+        self._every = every
         self._layers: dict[str, nn.Module] = {}
         self._sums: dict[str, dict[str, Tensor]] = {}
         self._hooks: list[RemovableHandle] = []
@@ -46,11 +47,13 @@ class SensitivityCallback(TrainerCallback):
         require_new_file(self._path, overwrite=True)
         if self._path.exists() and self._path.stat().st_size and not holds_training_statistics(self._path):
             raise MixqError(f"{self._path} exists, and holds no statistics of an earlier run. Choose another name.")
-        self._layers, inside = {}, None
+        self._layers = {}
+        inside = None  # the prefix of the last layer taken, whose submodules are skipped
         for name, module in kwargs["model"].named_modules():
             # A frozen base layer may have no gradient of its own, but the adapter that wraps it has the same output.
             if (is_dense(module) or hasattr(module, "base_layer")) and not (inside and name.startswith(inside)):
-                self._layers[portable_name(name)], inside = module, f"{name}."
+                self._layers[portable_name(name)] = module
+                inside = f"{name}."
 
     def on_step_begin(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._unhook()
@@ -95,11 +98,15 @@ class SensitivityCallback(TrainerCallback):
         group = current_group()
         merged: dict[str, dict[str, Tensor]] = {}
         for sums in group.gather(
-            {name: {f: v.cpu().double() for f, v in fields.items()} for name, fields in self._sums.items()}
+            {
+                name: {field: value.cpu().double() for field, value in fields.items()}
+                for name, fields in self._sums.items()
+            }
         ):
             for name, fields in sums.items():
                 merged[name] = {field: merged.get(name, {}).get(field, 0) + value for field, value in fields.items()}
-        summaries, moments = {}, {}
+        summaries = {}
+        moments = {}
         for name, fields in merged.items():
             batches, tokens, norms, energies = fields["totals"].tolist()
             if batches:

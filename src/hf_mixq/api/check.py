@@ -31,41 +31,52 @@ def examine(
 ) -> Verdict:
     """`name` is a folder or a Hub id. Without `run`, the loaders run if the checkpoint is small."""
     if path := ModelFile.fetch(name, revision):
-        return (model := ModelFile.open(path)).verdict(runtime, _reason_by_size(model.file_bytes, run))
+        model = ModelFile.open(path)
+        return model.verdict(runtime, _reason_by_size(model.file_bytes, run))
     folder = _folder(name, revision)
     if not (folder / CONFIG).exists() and folder != Path(name).expanduser():
-        if file := ModelFile.only(list_repo_files(name, revision=revision), name):
+        file = ModelFile.only(list_repo_files(name, revision=revision), name)
+        if file:
             return examine(f"{name}/{file}", runtime, tensor_parallel, revision, run)
     try:
-        verdict = verdict_on(checkpoint := open_checkpoint(folder), runtime, tensor_parallel)
+        checkpoint = open_checkpoint(folder)
+        verdict = verdict_on(checkpoint, runtime, tensor_parallel)
     except MixqError as error:
-        raise MixqError(str(error).replace(str(folder), name)) from error  # not its place in the Hub cache
+        raise MixqError(str(error).replace(str(folder), name)) from error  # show the name, not the Hub cache's path
     if verdict.faults:
         return verdict
     if not verdict.known and not checkpoint.config.get("auto_map"):
         fault = f"this Transformers can't build a {checkpoint.config['model_type']!r:.60} model. Upgrade it"
         return replace(verdict, faults=[f"config.json: {fault}"], supported=False)
-    format, target = checkpoint.format, verdict.runtime
+    format = checkpoint.format
+    target = verdict.runtime
     if verdict.server:
         splits = split_faults(checkpoint, format.runtime(target) or format.target(target))
         verdict = replace(verdict, wrong_splits=tuple(ways for ways, fault in splits.items() if fault))
-    others = {one: verdict_on(checkpoint, one, 1).faults for one in format.compared_runtimes if one != target}
-    notes = [f"It will not load in {n}: {f[0]}." if f else f"Its files suit {n} too." for n, f in others.items()]
+    others = {other: verdict_on(checkpoint, other, 1).faults for other in format.compared_runtimes if other != target}
+    notes = [
+        f"It will not load in {other}: {reasons[0]}." if reasons else f"Its files suit {other} too."
+        for other, reasons in others.items()
+    ]
     if reason := _reason_not_to_run(checkpoint, run):
         return replace(verdict, notes=[*verdict.notes, *notes, f"No loader was run: {reason}."])
-    loaders = [one for one in (OUR_LOADER, format.loader()) if one and not others.get(one.runtime)]
+    loaders = [loader for loader in (OUR_LOADER, format.loader()) if loader and not others.get(loader.runtime)]
     schemes = set(checkpoint.model.schemes.values())
     for loader in list(loaders):
-        if objection := next(filter(None, map(loader.objection, schemes)), None):
+        objection = next(filter(None, map(loader.objection, schemes)), None)
+        if objection:
             verdict = replace(verdict, notes=[*verdict.notes, f"{loader.name} was not run. {objection}."])
             loaders.remove(loader)
     ran, failures = _run_loaders(folder, loaders)
-    # Our own checkpoints' cards promise every loader, except that Transformers reads only some models' cache scales.
+    # A failure is a fault in the target runtime's loader and, if no runtime was given, in any that our card promises.
+    # The card promises them all, but not Transformers with a quantized KV cache: it reads only some models' scales.
     promised = loaders[:1] if format.rounds_cache else loaders
     judges = [
-        one.name for one in loaders if one.runtime == target or (not runtime and format.provenance and one in promised)
+        loader.name
+        for loader in loaders
+        if loader.runtime == target or (not runtime and format.provenance and loader in promised)
     ]
-    failed = [one.runtime for one in loaders if one.name in failures]
+    failed = [loader.runtime for loader in loaders if loader.name in failures]
     notes = [note for name, note in zip(others, notes, strict=True) if name not in failed]
     faults = [f"{loader}: {why}" for loader, why in failures.items() if loader in judges]
     notes += [f"It fails in {loader}: {why}" for loader, why in failures.items() if loader not in judges]
@@ -107,22 +118,26 @@ def _reason_not_to_run(checkpoint: Checkpoint, run: bool | None) -> str | None:
 
 
 def _run_loaders(folder: Path, loaders: Sequence[Loader]) -> tuple[tuple[str, ...], dict[str, str]]:
-    """The loaders that ran it, and what went wrong by loader. The second must agree with the first."""
-    ran, failures, first = [], {}, None
+    """Returns the loaders that ran the checkpoint, and why the others failed. Each must agree with the first."""
+    ran = []
+    failures = {}
+    first = None
     for loader in loaders:
         try:
-            found = isolated(partial(_attempt, loader, folder), _SECONDS)
+            result = isolated(partial(_attempt, loader, folder), _SECONDS)
         except Unfinished as error:
             raise MixqError(
                 f"{loader.name} stopped: {error}. That says nothing of the checkpoint. Try --no-run."
             ) from error
-        if isinstance(found, str):
-            failures[loader.name] = found
-        elif found and (difference := found.difference(first)):
-            failures[loader.name] = f"against {OUR_LOADER.name}, {difference}" if first else difference
-        elif found:
-            first = found
-            ran.append(loader.name)
+        if isinstance(result, str):
+            failures[loader.name] = result
+        elif result:
+            difference = result.difference(first)
+            if difference:
+                failures[loader.name] = f"against {OUR_LOADER.name}, {difference}" if first else difference
+            else:
+                first = result
+                ran.append(loader.name)
     return tuple(ran), failures
 
 
@@ -130,8 +145,8 @@ def _attempt(loader: Loader, folder: Path) -> Behaviour | str | None:
     try:
         return loader.run(folder, auto_class(read_config(folder)), False, trust_remote_code=False)
     except ForeignFormat:
-        return None  # sound, perhaps, but not for our modules
-    except Exception as error:  # a loader fails in any way
+        return None  # our modules can't read this format, which is no fault of the checkpoint
+    except Exception as error:  # a loader may raise anything
         if is_shortage(error):
             raise
         return f"{first_line(error):.300}"

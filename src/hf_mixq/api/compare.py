@@ -43,7 +43,8 @@ class Candidate:
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
-        config = None if (file := ModelFile.fetch(name)) else read_config(name, **options)
+        file = ModelFile.fetch(name)
+        config = None if file else read_config(name, **options)
         return cls(name, described_folder(name, file), ModelFile.open(file) if file else None, config)
 
     @property
@@ -61,17 +62,16 @@ class Candidate:
 
     @property
     def is_own(self) -> bool:
-        """Whether the folder's report is about it, and may be written to."""
+        """Tells whether the report in the folder is about this checkpoint, and is local, so that it may be updated."""
         is_beside = self.file and not ModelFile.is_ours(self.file.files[0].name)
         return os.path.exists(self.name) and not is_beside and read_summary(self.folder) is not None
 
 
 def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
-    named = dict.fromkeys(filter(None, (named_base(one.folder, one.file) for one in candidates)))
+    named = dict.fromkeys(filter(None, (named_base(candidate.folder, candidate.file) for candidate in candidates)))
     if not named:
-        raise MixqError(
-            f"{listing((one.name for one in candidates), 3)}: no base that can be found is named. Give --base."
-        )
+        shown = listing((candidate.name for candidate in candidates), 3)
+        raise MixqError(f"{shown}: no base that can be found is named. Give --base.")
     names, revisions = (list(dict.fromkeys(filter(None, values))) for values in zip(*named, strict=True))
     if len(names) > 1 or len(revisions) > 1:
         raise MixqError(
@@ -86,23 +86,26 @@ def compare(
     checkpoints: Sequence[str], base: str | None, settings: Settings, tasks: Tasks | None = None, **options: Any
 ) -> dict[str, Any]:
     """A folder of sizes stands for them all. Where one of several checkpoints fails, its entry has an `error`."""
-    names = [one for name in checkpoints for one in [str(member.folder) for member in members(Path(name))] or [name]]
+    names: list[str] = []
+    for name in checkpoints:
+        names += [str(member.folder) for member in members(Path(name))] or [name]
     candidates = [Candidate.of(name, options) for name in dict.fromkeys(names)]
     is_given = base is not None
     base, revision = (base, None) if base else _find_base(candidates)
-    for summary in filter(None, (read_summary(one.folder) for one in candidates)):
+    for summary in filter(None, (read_summary(candidate.folder) for candidate in candidates)):
         if Path(base).name == Path((summary.get("merged_into") or {}).get("name", "")).name:
             warn(f"{base} lacks the adapter {summary['base_model']}, so the KL counts the fine-tuning as an error.")
     base_options = options | ({"revision": revision} if revision else {})
     _, plain, plain_options = base_of(base, **base_options)
-    ours, made_for = read_config(plain, **plain_options), None
-    coding_of(ours.to_dict(), f"The base, {base},")
-    auto_class(ours)  # refuses a kind of model that can't be compared, before any weights load
-    for name, theirs in ((one.name, one.config) for one in candidates if one.config):
-        if ours.get_text_config().vocab_size != theirs.get_text_config().vocab_size:
+    base_config = read_config(plain, **plain_options)
+    coding_of(base_config.to_dict(), f"The base, {base},")
+    auto_class(base_config)  # refuses a kind of model that can't be compared, before any weights load
+    made_for = None
+    for name, config in ((candidate.name, candidate.config) for candidate in candidates if candidate.config):
+        if base_config.get_text_config().vocab_size != config.get_text_config().vocab_size:
             raise MixqError(f"{name} and {base} have different vocabularies. Give the model that it was made from.")
-        # The checkpoint knows what it was quantized as, where its base could be opened as several things.
-        made_for = made_for or (quantization_of(theirs.to_dict()).get("hf_mixq") or {}).get("task")
+        # A base may be opened for several tasks, and the checkpoint records which one it was quantized for.
+        made_for = made_for or (quantization_of(config.to_dict()).get("hf_mixq") or {}).get("task")
     model, source = open_source(base, made_for and Task(made_for), **base_options)
     identity: Summary = {"base_model": source.origin.name, "base_weights": weights_digest(read_parameters(model))}
     for candidate in candidates if not is_given else ():
@@ -111,7 +114,7 @@ def compare(
             raise MixqError(
                 f"{base} has other weights than the model that {candidate.name} was made from. Give --base."
             )
-    structure = (find_structure if any(one.file for one in candidates) else outline)(model)
+    structure = find_structure(model) if any(candidate.file for candidate in candidates) else outline(model)
     runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
     if tasks and structure.task != Task.TEXT:
         raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
@@ -119,20 +122,23 @@ def compare(
         runner, source.origin, settings.loading, fitted_length(settings.calibration.seq_len, runner.context)
     )
     assert settings.evaluation is not None
-    reference, floats = Reference(runner, held_out(encoder, settings.evaluation)), None
+    reference = Reference(runner, held_out(encoder, settings.evaluation))
+    float_scores = None
 
     def judge(candidate: Candidate) -> dict[str, Any]:
-        nonlocal floats
-        parts: tuple[Any, ...]
-        if candidate.file:
-            own, parts = reference.runner, candidate.file.as_candidate(reference.runner, base)
+        nonlocal float_scores
+        parts: tuple[Any, ...] = ()
+        if candidate.file:  # it runs in the base model, with its own embedding, head and blocks
+            judged = reference.runner
+            parts = candidate.file.as_candidate(judged, base)
         else:
-            own, parts = _runner_of(candidate, runner, base, options), ()
-        found: dict[str, Any] = {"quality": reference.judge(in_fp32(own), *parts) | reference.loops(own, *parts)}
+            judged = _runner_of(candidate, runner, base, options)
+        result: dict[str, Any] = {"quality": reference.judge(in_fp32(judged), *parts) | reference.loops(judged, *parts)}
         if tasks:
-            floats = floats or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
-            found["tasks"] = beside_float(tasks.score(whole_model(own, *parts), encoder.tokenizer, _TASK_BATCH), floats)
-        return {"file_bytes": candidate.file_bytes, **found}
+            float_scores = float_scores or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
+            scores = tasks.score(whole_model(judged, *parts), encoder.tokenizer, _TASK_BATCH)
+            result["tasks"] = beside_float(scores, float_scores)
+        return {"file_bytes": candidate.file_bytes, **result}
 
     entries = []
     for candidate in candidates:
@@ -148,31 +154,35 @@ def compare(
 
 def _record(judged: Sequence[tuple[Candidate, Figures]], base: Summary) -> None:
     others = [
-        {"name": one.public_name, "file_bytes": entry["file_bytes"], "quality": entry["quality"]}
-        for one, entry in judged
-        if not (ModelFile.is_ours(one.file.files[0].name) if one.file else read_summary(one.folder))
+        {"name": candidate.public_name, "file_bytes": entry["file_bytes"], "quality": entry["quality"]}
+        for candidate, entry in judged
+        if not (ModelFile.is_ours(candidate.file.files[0].name) if candidate.file else read_summary(candidate.folder))
     ]
-    for one, entry in judged:
-        if one.is_own and record_results(one.folder, entry, others, base):
-            link_cards(one.folder.parent if (one.folder.parent / STATE).exists() else one.folder)
+    for candidate, entry in judged:
+        folder = candidate.folder
+        if candidate.is_own and record_results(folder, entry, others, base):
+            link_cards(folder.parent if (folder.parent / STATE).exists() else folder)
 
 
 def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[str, Any]) -> Runner:
     is_quantized = any(hasattr(candidate.config, key) for key in ("quantization_config", "quantization"))
     model = _open_candidate(candidate.name, is_quantized, options)
-    if (structure := replace(outline(model), pooling=floats.structure.pooling)).task != floats.structure.task:
-        kinds = [type(one).__name__ for one in (model, floats.model)]
-        raise MixqError(f"{candidate.name} is a {kinds[0]}, but {base} a {kinds[1]}. Give its own base.")
+    structure = replace(outline(model), pooling=floats.structure.pooling)
+    if structure.task != floats.structure.task:
+        kind = type(model).__name__
+        base_kind = type(floats.model).__name__
+        raise MixqError(f"{candidate.name} is a {kind}, but {base} a {base_kind}. Give its own base.")
     return Runner(model, structure, floats.store)
 
 
 def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:
-    """With our modules if they can read it, which is exact and fast, and otherwise as Transformers would."""
+    """Loads it with our modules if they can read it, which is exact and fast, and otherwise as Transformers would."""
     if is_quantized:
         try:
             return load(name, **{"dtype": "auto", **options})
         except ForeignFormat:
-            if format_of(read_config(name, **options).to_dict(), name).has_own_models:  # nor does Transformers
+            # If the format's runtime has its own layout of the model, Transformers can't read it either.
+            if format_of(read_config(name, **options).to_dict(), name).has_own_models:
                 raise
     try:
         with explained(name):

@@ -19,13 +19,15 @@ _MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bi
 
 
 def summarize(path: Path) -> Figures:
-    if os.path.isdir(path) and (model := ModelFile.find(path)):
-        path = model
-    elif os.path.isdir(path):
-        path = next((path / name for name in ("allocation.json", "config.json") if (path / name).exists()), path)
+    if os.path.isdir(path):
+        documents = (path / name for name in ("allocation.json", "config.json") if (path / name).exists())
+        path = ModelFile.find(path) or next(documents, path)
     require_file(path)
-    if (found := ModelFile.find(path)) and (file := ModelFile.open(found)).is_model:
-        return file.describe()
+    model_path = ModelFile.find(path)
+    if model_path:
+        file = ModelFile.open(model_path)
+        if file.is_model:
+            return file.describe()
     if imatrix := describe_imatrix(path):
         return imatrix
     document = {} if is_safetensors(path) else read_json(path)
@@ -34,11 +36,11 @@ def summarize(path: Path) -> Figures:
         with_moments = sum(layer.input_moments is not None for layer in layers)
         return {"kind": "training statistics", "modules": len(layers), "with_moments": with_moments}
     if "model_type" in document and any(
-        one.is_translated and one.recognized(document, path) for one in FORMATS.values()
+        kind.is_translated and kind.recognized(document, path) for kind in FORMATS.values()
     ):
         return open_checkpoint(path.parent).describe()
     if maps := read_maps(document, path):
-        return {"kind": f"{maps[0].tool} bit map", "maps": {found.label: _map(found) for found in maps}}
+        return {"kind": f"{maps[0].tool} bit map", "maps": {bit_map.label: _map(bit_map) for bit_map in maps}}
     try:
         return _report(document, path)
     except (AttributeError, KeyError, TypeError) as error:
@@ -48,12 +50,19 @@ def summarize(path: Path) -> Figures:
 
 
 def describe_checkpoint(folder: Path) -> Figures | None:
-    """Its report's summary if that describes its files, which after an export it doesn't; otherwise what they show."""
-    if not os.path.isdir(folder) or not ((file := ModelFile.find(folder)) or weight_files(folder)):
+    """Returns the report's summary, or what the files show if the report doesn't describe them, as after an export."""
+    if not os.path.isdir(folder):
         return None
-    files, summary = ModelFile.open(file) if file else open_checkpoint(folder), read_summary(folder)
+    file = ModelFile.find(folder)
+    if not (file or weight_files(folder)):
+        return None
+    files = ModelFile.open(file) if file else open_checkpoint(folder)
+    summary = read_summary(folder)
     is_current = summary and "exported" not in summary and summary["result_bytes"] == files.weight_bytes
-    maps = read_maps(read_json(path), path) if is_current and (path := folder / ALLOCATION_FILE).is_file() else None
+    maps = None
+    if is_current:
+        path = folder / ALLOCATION_FILE
+        maps = read_maps(read_json(path), path) if path.is_file() else None
     return {**summary, "histogram": _map(maps[0])["modules_by_bits"]} if summary and maps else files.describe()
 
 

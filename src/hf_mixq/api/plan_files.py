@@ -13,7 +13,7 @@ from hf_mixq.utils import read_json, require_schema
 
 
 def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:
-    """The maps of a parsed file, or None if it is no kind of bit map."""
+    """Returns the maps of a parsed file, or None if it is no kind of bit map."""
     schema = str(document.get("schema"))
     if schema.startswith("hf_mixq_allocation"):
         require_schema(document, ALLOCATION_SCHEMA, where)
@@ -23,24 +23,24 @@ def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:
         return _labelled("DynQuant", document, "bits", where)
     if "per_layer" in document:
         return [BitMap("OptiQ", "map", read_schemes(document, "per_layer", where, {}), facts=document)]
-    return [found for kind in FORMATS.values() if (found := kind.bit_map(document, where))] or None
+    return [bit_map for kind in FORMATS.values() if (bit_map := kind.bit_map(document, where))] or None
 
 
 def _labelled(tool: str, document: dict[str, Any], key: str, where: object) -> list[BitMap]:
     maps = filled_section(document, "maps", where)
-    found = []
+    bit_maps = []
     for label in maps:
         body = filled_section(maps, label, where)
         defaults = {"group_size": body.get("group_size", document.get("group_size"))}
-        found.append(
-            BitMap(tool, label, read_schemes(body, key, where, defaults, strict=tool == "hf-mixq"), facts=body)
-        )
-    return found
+        schemes = read_schemes(body, key, where, defaults, strict=tool == "hf-mixq")
+        bit_maps.append(BitMap(tool, label, schemes, facts=body))
+    return bit_maps
 
 
 def load_map(spec: str) -> BitMap:
-    """The map that FILE or FILE:LABEL names. A checkpoint's folder stands for its map."""
-    path, label = Path(spec), None
+    """Reads the map that FILE or FILE:LABEL names. For a checkpoint's folder, it reads that checkpoint's map."""
+    path = Path(spec)
+    label = None
     if not os.path.exists(path) and ":" in spec:
         name, label = spec.rsplit(":", 1)
         path = Path(name)
@@ -49,17 +49,17 @@ def load_map(spec: str) -> BitMap:
     maps = read_maps(read_json(path), path)
     if maps is None:
         raise MixqError(f"{path} is no bit map. Give an hf-mixq, DynQuant or OptiQ map, or a checkpoint's config.")
-    labels = listing((found.label for found in maps), 20)
+    labels = listing((bit_map.label for bit_map in maps), 20)
     if label is None and len(maps) > 1:
         raise MixqError(f"{path} holds several maps: {labels}. Pick one, as in {path}:{maps[0].label}.")
-    for found in maps:
-        if label is None or _same_label(label, found.label):
-            return found
+    for bit_map in maps:
+        if label is None or _same_label(label, bit_map.label):
+            return bit_map
     raise MixqError(f"{path} has no map {label!r}. Its maps are {labels}.")
 
 
 def _same_label(first: str, second: str) -> bool:
-    """3 is 3.00, and 4GB is 4.00GB."""
+    """Compares labels by value, so that 3 matches 3.00, and 4GB matches 4.00GB."""
     try:
         return float(first) == float(second) or first == second
     except ValueError:

@@ -17,12 +17,13 @@ from collections.abc import Sequence
 from hf_mixq.cli.arguments import build_parser, configs_of
 from hf_mixq.spec import MixqError
 
-# Faults of a path or a disk.
+# These come from a path or a disk, so they are reported as the user's to fix, without a traceback.
 _USERS_TO_MEND = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP),
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
 )
-_OBJECTS_A_COLLECTION = 20_000  # imports and experts' modules make millions that last, and each pass visits them all
+# Imports and experts' modules make millions of lasting objects that the garbage collector revisits, so it runs less.
+_OBJECTS_A_COLLECTION = 20_000
 
 
 def _say(kind: str, message: object) -> None:
@@ -67,5 +68,6 @@ def _run(args: Namespace) -> int:
     if os.environ.get("RANK", "0") == "0":
         data = json.loads(json.dumps(result.data), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         text = json.dumps(data, indent=2) if args.json else result.text
-        print(text.encode(encoding := sys.stdout.encoding or "utf-8", "replace").decode(encoding), flush=True)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
     return result.status

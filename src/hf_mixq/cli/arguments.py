@@ -14,7 +14,7 @@ from hf_mixq.spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_O
 from hf_mixq.spec.settings import targets_of
 
 _COMMON = ("context", "runtime", "effort", "dataset")
-_LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, they may be several
+_LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, each takes several values
 EXAMPLES = {
     "": (
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 -o out",
@@ -70,7 +70,8 @@ def _words(text: str) -> list[str]:
 
 
 def _some_words(text: str) -> list[str]:
-    if not (words := _words(text)):
+    words = _words(text)
+    if not words:
         raise argparse.ArgumentTypeError("it is empty")
     return words
 
@@ -83,7 +84,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _count(text: str) -> int:
-    """People write a context as 32k."""
+    """Parses a whole number. People write a context length as 32k, which means 32 × 1024."""
     try:
         return 1024 * int(text[:-1]) if text[-1:] in ("k", "K") else int(text.replace(",", ""))
     except ValueError:
@@ -109,7 +110,8 @@ def _device_map(text: str) -> str:
 
 class _Command:
     def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self.parser, self.common = parser, parser.add_argument_group("common options").add_argument
+        self.parser = parser
+        self.common = parser.add_argument_group("common options").add_argument
 
     @functools.cached_property
     def advanced(self) -> Callable[..., object]:
@@ -151,7 +153,7 @@ def _add_sections(command: _Command, *sections: str, has_revision: bool = True) 
 
 
 def _add_loading(add: Callable[..., object], has_revision: bool) -> None:
-    """What goes to `from_pretrained`."""
+    """Adds the flags that are passed on to `from_pretrained`."""
     if has_revision:
         add("--revision", help="the model's branch, tag or commit")
     add("--dtype", default="auto", choices=("auto", *DTYPES), help="to load the model in (default: as stored)")
@@ -181,7 +183,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         return _Command(sub)
 
-    model, folder = "a Hub id or a folder", "a checkpoint's folder"
+    model = "a Hub id or a folder"
+    folder = "a checkpoint's folder"
     saved = "a folder, a Hub id, or a GGUF file, which may be on the Hub: owner/name/file.gguf"
     quantize = command(
         "quantize", "Quantize a model and save it, in one size or several.", model=f"{model}, or a float GGUF"
@@ -254,7 +257,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def configs_of(args: argparse.Namespace) -> list[Options]:
-    """The options of the command, checked: one set for each size."""
+    """Checks the command's options, and returns one set of them for each size."""
     given = {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
     for size in (getattr(args, "max_memory", None) or {}).values():
         parse_size(size, "--max-memory")
@@ -264,7 +267,8 @@ def configs_of(args: argparse.Namespace) -> list[Options]:
         raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
     if args.command not in ("quantize", "plan", "imatrix", "eval"):
         return []
-    given |= {"rounding": "imatrix", "runtime": OWN, "target_bpw": [16]} if args.command == "imatrix" else {}
+    if args.command == "imatrix":
+        given |= {"rounding": "imatrix", "runtime": OWN, "target_bpw": [16]}
     if getattr(args, "model", "").lower().endswith(".gguf") and not given.keys() & {"runtime", "format", "preset"}:
         given["format"] = "gguf"
     budgets = itertools.product(*(given.get(name, [None]) for name in _LISTS))

@@ -10,27 +10,29 @@ from hf_mixq.cli.console import quality_rows, score_rows, table
 from hf_mixq.publish.quality import headline, output_rows
 from hf_mixq.spec import format_size
 
-_WIDTH, _HEIGHT = 56, 12
+_WIDTH = 56
+_HEIGHT = 12
 Point = tuple[str, int, float, Sequence[float]]
 
 
 def points_of(entries: Sequence[Mapping[str, Any]]) -> list[Point]:
-    """Those that a logarithmic axis of KL can show."""
-    known = [one for one in entries if one.get("quality", {}).get("mean_kl_divergence", 0) > 0]
+    """Returns a point for each entry with a positive KL, since a logarithmic axis can show no other."""
     return [
-        (one["name"], one["file_bytes"], one["quality"]["mean_kl_divergence"], one["quality"]["mean_kl_ci95"])
-        for one in known
+        (entry["name"], entry["file_bytes"], entry["quality"]["mean_kl_divergence"], entry["quality"]["mean_kl_ci95"])
+        for entry in entries
+        if entry.get("quality", {}).get("mean_kl_divergence", 0) > 0
     ]
 
 
 def without_folders(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """For a file that may be published: of absolute paths, only the last parts that tell them apart."""
-    paths = {one["name"]: Path(one["name"]).parts[1:] for one in entries if os.path.isabs(one["name"])}
+    """Shortens absolute paths to the last parts that tell them apart, since the results may be published."""
+    paths = {entry["name"]: Path(entry["name"]).parts[1:] for entry in entries if os.path.isabs(entry["name"])}
     depths = range(1, 1 + max(map(len, paths.values()), default=0))
     kept = next((depth for depth in depths if len({parts[-depth:] for parts in paths.values()}) == len(paths)), 1)
 
     def shortened(entry: Mapping[str, Any]) -> dict[str, Any]:
-        short = "/".join(paths[name][-kept:]) if (name := entry["name"]) in paths else name
+        name = entry["name"]
+        short = "/".join(paths[name][-kept:]) if name in paths else name
         error = {"error": entry["error"].replace(name, short)} if "error" in entry else {}
         return {**entry, "name": short, **error}
 
@@ -40,7 +42,7 @@ def without_folders(entries: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]
 def _figures(quality: Mapping[str, Any]) -> dict[str, str]:
     if rows := output_rows(quality):
         return dict(rows)
-    domains = {name: f"{own['mean_kl_divergence']:.4f}" for name, own in quality.get("by_domain", {}).items()}
+    domains = {name: f"{domain['mean_kl_divergence']:.4f}" for name, domain in quality.get("by_domain", {}).items()}
     rest = {"Top-1": f"{quality['top1_agreement']:.1%}", "Perplexity": f"× {quality['perplexity_ratio']:.3f}"}
     if loops := quality.get("loops"):
         rest[f"Loops (float: {loops['reference']})"] = "{candidate} of {answers}".format(**loops)
@@ -66,38 +68,50 @@ def _plot(points: Sequence[Point], marks: Mapping[str, str]) -> str:
 
 
 def comparison_text(document: Mapping[str, Any]) -> str:
-    entries = sorted((one for one in document["checkpoints"] if "error" not in one), key=lambda one: one["file_bytes"])
-    marks, parts = {one["name"]: chr(ord("A") + number % 26) for number, one in enumerate(entries)}, []
+    entries = [entry for entry in document["checkpoints"] if "error" not in entry]
+    entries.sort(key=lambda entry: entry["file_bytes"])
+    marks = {entry["name"]: chr(ord("A") + number % 26) for number, entry in enumerate(entries)}
+    parts = []
     if entries:
-        figures = [_figures(one["quality"]) for one in entries]
-        titles = dict.fromkeys(title for own in figures for title in own)
+        figures = [_figures(entry["quality"]) for entry in entries]
+        titles = dict.fromkeys(title for cells in figures for title in cells)
         rows = [
-            (marks[one["name"]], one["name"], format_size(one["file_bytes"]), *(own.get(key, "") for key in titles))
-            for one, own in zip(entries, figures, strict=True)
+            (
+                marks[entry["name"]],
+                entry["name"],
+                format_size(entry["file_bytes"]),
+                *(cells.get(key, "") for key in titles),
+            )
+            for entry, cells in zip(entries, figures, strict=True)
         ]
         parts.append(table([("Base", document["base"]), quality_rows(entries[0]["quality"])[0]]))
         parts.append(table([("", "Checkpoint", "Size", *titles), *rows]))
-    if len(points := points_of(entries)) > 1:
+    points = points_of(entries)
+    if len(points) > 1:
         parts.append(_plot(points, marks))
     if entries and "tasks" in entries[0]:
-        parts.append(table(score_rows({marks[one["name"]]: one["tasks"] for one in entries})))
-    failures = [f"{one['name']} failed: {one['error']}" for one in document["checkpoints"] if "error" in one]
+        parts.append(table(score_rows({marks[entry["name"]]: entry["tasks"] for entry in entries})))
+    failures = [f"{entry['name']} failed: {entry['error']}" for entry in document["checkpoints"] if "error" in entry]
     return "\n\n".join(parts + failures)
 
 
 def family_text(sizes: Mapping[str, Mapping[str, Any]]) -> str:
-    done = [one for one in sizes.values() if "error" not in one]
-    rows = [
-        (
-            one["output"],
-            format_size(one["result_bytes"]),
-            f"{one['bpw']:.3f}",
-            headline(one["quality"])[1],
-            f"{one['seconds']['total']:.0f} s" if "seconds" in one else "done before" * one.get("reused", False),
+    done = [size for size in sizes.values() if "error" not in size]
+    failures = [f"{label} failed: {size['error']}" for label, size in sizes.items() if "error" in size]
+    if not done:
+        return "\n".join(failures)
+    rows = [("Folder", "Size", "Bits per weight", headline(done[0]["quality"])[0], "")]
+    for size in done:
+        reused = "done before" if size.get("reused") else ""
+        rows.append(
+            (
+                size["output"],
+                format_size(size["result_bytes"]),
+                f"{size['bpw']:.3f}",
+                headline(size["quality"])[1],
+                f"{size['seconds']['total']:.0f} s" if "seconds" in size else reused,
+            )
         )
-        for one in done
-    ]
-    header = ("Folder", "Size", "Bits per weight", headline(done[0]["quality"] if done else None)[0], "")
-    failures = [f"{label} failed: {one['error']}" for label, one in sizes.items() if "error" in one]
-    again = ["The others are saved. Run the same command again to make what is missing."] * bool(failures and done)
-    return "\n".join([table([header, *rows])] * bool(done) + failures + again)
+    if failures:
+        failures.append("The others are saved. Run the same command again to make what is missing.")
+    return "\n".join([table(rows), *failures])

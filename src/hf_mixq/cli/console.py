@@ -13,7 +13,7 @@ from hf_mixq.spec import format_size
 def table(rows: Sequence[Sequence[object]]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join(str(c).ljust(width) for c, width in zip(row, widths, strict=True)).rstrip() for row in rows
+        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
     )
 
 
@@ -36,7 +36,7 @@ def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     return [
         ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
         ("KL", f"{with_interval(quality)}; 99th percentile {quality['p99_kl_divergence']:.3f}"),
-        *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        *((f"KL, {domain}", with_interval(figures)) for domain, figures in quality.get("by_domain", {}).items()),
         *position_rows(quality),
         ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
         ("Perplexity", perplexity),
@@ -47,8 +47,9 @@ def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
 def score_rows(columns: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[tuple[str, ...]]:
     rows = [("Task", "Metric", "Float model", *columns)]
     for scores in zip(*columns.values(), strict=False):
-        first, own = scores[0], (with_error(one["value"], one["stderr"]) for one in scores)
-        rows.append((first["task"], first["metric"], with_error(first["float_value"], first["float_stderr"]), *own))
+        first = scores[0]
+        cells = (with_error(score["value"], score["stderr"]) for score in scores)
+        rows.append((first["task"], first["metric"], with_error(first["float_value"], first["float_stderr"]), *cells))
     return rows
 
 
@@ -60,14 +61,17 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
         ("Bits per weight", bpw),
         ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
     ]
-    rows += quality_rows(summary["quality"]) if summary["quality"] else []
+    if summary["quality"]:
+        rows += quality_rows(summary["quality"])
     if uniform := summary.get("uniform"):
         size = format_size(summary["result_bytes"] + uniform["added_bytes"])
         rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
         if loses_to_uniform(summary):
             rows.append(("", "That is better than this result. More calibration text, or more like its use, may help."))
-    rows += [("Calibration", summary["calibration"])] if "calibration" in summary else []
-    if (overfit := summary.get("overfit")) is not None:
+    if "calibration" in summary:
+        rows.append(("Calibration", summary["calibration"]))
+    overfit = summary.get("overfit")
+    if overfit is not None:
         rows.append(
             (
                 "Overfit",
@@ -95,7 +99,8 @@ def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def checkpoint_text(summary: Mapping[str, Any]) -> str:
-    merged = f", merged into {base['name']}" if (base := summary.get("merged_into")) else ""
+    base = summary.get("merged_into")
+    merged = f", merged into {base['name']}" if base else ""
     made = f"hf-mixq {summary['hf_mixq_version']}, for {summary['runtime']}"
     rows = [("Base", summary["base_model"] + merged), ("Made by", made), *_checkpoint_rows(summary)]
     rows += [("Warning", doubt) for doubt in summary.get("warnings", ())]
@@ -108,7 +113,8 @@ def _stages(seconds: Mapping[str, float]) -> str:
 
 
 def summary_text(summary: Mapping[str, Any]) -> str:
-    rows, seconds = [("Saved to", summary["output"]), *_checkpoint_rows(summary)], summary["seconds"]
+    rows = [("Saved to", summary["output"]), *_checkpoint_rows(summary)]
+    seconds = summary["seconds"]
     peaks = ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items())
     rows += [("Time", f"{seconds['total']:.0f} s ({_stages(seconds)})"), ("Peak memory", peaks)]
     return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
@@ -137,16 +143,17 @@ def verdict_text(verdict: Verdict) -> str:
 
 
 def plan_text(document: Mapping[str, Any]) -> str:
-    def cells(found: Mapping[str, Any]) -> tuple[str, ...]:
-        return f"{found['achieved_bpw']:.3f}", format_size(found["file_bytes"]), f"{found['predicted_kl']:.4g}"
+    def cells(plan: Mapping[str, Any]) -> tuple[str, ...]:
+        return f"{plan['achieved_bpw']:.3f}", format_size(plan["file_bytes"]), f"{plan['predicted_kl']:.4g}"
 
-    entries = [(f"mixed {label}", found) for label, found in document["maps"].items()]
-    uniform = [*document["uniform"], *filter(None, (found["uniform"] for _, found in entries))]
-    entries += {f"uniform {found['scheme']}": found for found in uniform}.items()
+    entries = [(f"mixed {label}", plan) for label, plan in document["maps"].items()]
+    uniform = [*document["uniform"], *filter(None, (plan["uniform"] for _, plan in entries))]
+    entries += {f"uniform {plan['scheme']}": plan for plan in uniform}.items()
     rows: list[tuple[str, ...]] = [("Plan", "Bits per weight", "Size", "Predicted KL", "Uniform, nearest in size")]
-    for label, found in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
-        nearest = (twin := found.get("uniform")) and "{}: {} bits, {}, {}".format(twin["scheme"], *cells(twin))
-        rows.append((label, *cells(found), nearest or ""))
+    for label, plan in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
+        twin = plan.get("uniform")
+        nearest = "{}: {} bits, {}, {}".format(twin["scheme"], *cells(twin)) if twin else ""
+        rows.append((label, *cells(plan), nearest))
     return (
         f"{table(rows)}\n\nA uniform scheme that is nearest to a mixed plan has that plan's embedding and head.\n"
         "Predicted KL is for text like the calibration text. On other text, KL can be several times as high."
@@ -157,26 +164,26 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
     def by_device(key: str) -> str:
         return f"{format_size(document[key]['gpu'])} on a GPU, {format_size(document[key]['cpu'])} on a CPU"
 
-    sizes, seconds = ("file_bytes", "float_bytes", "kv_cache_bytes", "serving_bytes"), document["seconds"]
+    sizes = ("file_bytes", "float_bytes", "kv_cache_bytes", "serving_bytes")
+    seconds = document["seconds"]
     targets: list[tuple[str, ...]] = [
         ("Target", "Bits per weight", "File", "Float in it", "Cache", f"To serve {document['context_tokens']:,} tokens")
     ]
     for label, bpw in document["bpw"].items():
         targets.append((label, f"{bpw:.2f}", *(format_size(document[key][label]) for key in sizes)))
-    reasons = {reason: size for found in document["float_reasons"].values() for reason, size in found.items()}
-    floats = [
-        ("Stays float" * (not place), format_size(size), why) for place, (why, size) in enumerate(reasons.items())
-    ]
+    reasons = {reason: size for by_reason in document["float_reasons"].values() for reason, size in by_reason.items()}
+    floats = [("" if row else "Stays float", format_size(size), why) for row, (why, size) in enumerate(reasons.items())]
     ranges = [
         ("Float weights", format_size(document["source_bytes"])),
         ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
     time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
-    time += ", and more if the model must write what a dataset lacks" * ("writing text" not in seconds)
-    grows = document["least_calibration_tokens"] < document["calibration_tokens"]
+    if "writing text" not in seconds:
+        time += ", and more if the model must write what a dataset lacks"
+    up_to = "up to " if document["least_calibration_tokens"] < document["calibration_tokens"] else ""
     work = [
-        ("Calibration", f"{'up to ' * grows}{document['calibration_tokens']:,} tokens"),
+        ("Calibration", f"{up_to}{document['calibration_tokens']:,} tokens"),
         ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
         ("Stored activations", f"{by_device('activation_bytes')}; what memory can't hold goes to the cache folder"),
         ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded; it uses more if that is free"),

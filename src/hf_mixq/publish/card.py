@@ -37,7 +37,7 @@ PICTURE = "bits.png"
 _UNMEASURED = "Quality was not measured. `hf-mixq eval` measures it.\n"
 _LONGEST_PROMPT = 4000
 _INHERITED = ("license", "license_name", "license_link", "language")
-_CLASSES = {  # with the Hub's name for the task
+_CLASSES = {  # by task: the Transformers class, and the Hub's pipeline tag
     "text": ("AutoModelForCausalLM", "text-generation"),
     "multimodal": ("AutoModelForImageTextToText", "image-text-to-text"),
     "embedding": ("AutoModel", "feature-extraction"),
@@ -50,19 +50,22 @@ _TEMPLATES = jinja2.Environment(
 
 
 def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, bytes]) -> str:
-    """The card among `side_files` is the base's, whose licence and languages carry over."""
+    """Writes the card. `side_files` may hold the base model's card, whose licence and languages carry over."""
     assert model.reports is not None
-    summary, base_card = model.reports.summary, side_files.get(CARD, b"").decode(errors="replace")
-    base, needs, task = split_card(base_card, yaml.BaseLoader)[0], summary["requirements"], summary["task"]
+    summary = model.reports.summary
+    base_card = side_files.get(CARD, b"").decode(errors="replace")
+    base = split_card(base_card, yaml.BaseLoader)[0]
+    needs = summary["requirements"]
+    task = summary["task"]
     is_multimodal = "text_config" in model.config and any(map(is_tower, model.floats))
     auto_class, pipeline = _CLASSES["multimodal" if is_multimodal and task == "text" else task]
     is_sentence_transformer = task == "embedding" and "modules.json" in side_files and not format.is_single_file
-    is_own_kind = task != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
+    keeps_base_tag = task != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
     metadata = ModelCardData(
         **inherited_metadata(base_card),
         **_lineage(summary),
         library_name=_library(format, needs["runtimes"], is_sentence_transformer),
-        pipeline_tag=base["pipeline_tag"] if is_own_kind else pipeline,
+        pipeline_tag=base["pipeline_tag"] if keeps_base_tag else pipeline,
         tags=["hf-mixq", "mixed-precision", "quantized", *format.tags, *{"vllm"}.intersection(needs["runtimes"])],
     ).to_dict()
     text = _TEMPLATES.get_template(
@@ -84,7 +87,7 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
         format=format,
         coverage=model.reports.imatrix,
         licences=licence_names(side_files),
-        command=summary["command"].replace("<!--", "<!''--"),  # the same to a shell, but it can't pose as a mark
+        command=summary["command"].replace("<!--", "<!''--"),  # equal in a shell, but can't fake our markers
         prompt_format=(summary.get("prompt_format") or "")[:_LONGEST_PROMPT].replace("<!-- hf-mixq", "<!--hf-mixq"),
         auto_class=auto_class,
         is_sentence_transformer=is_sentence_transformer,
@@ -95,14 +98,14 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
 
 
 def inherited_metadata(base_card: str) -> dict[str, Any]:
-    base = split_card(base_card, yaml.BaseLoader)[0]  # all as strings: Norwegian is `no`
+    base = split_card(base_card, yaml.BaseLoader)[0]  # as strings, or Norwegian's `no` would become False
     if re.match(r"[/~\\]|\.\.|[A-Za-z]:[/\\]|file:", str(base.get("license_link"))):  # a path on the user's machine
         del base["license_link"]
     return {key: base[key] for key in _INHERITED if _is_plain(base.get(key))}
 
 
 def _is_on_hub(name: str) -> bool:
-    """A local model goes by the last part of its path."""
+    """Tells a Hub id from a local model's name, which is only the last part of its path."""
     return "/" in name
 
 
@@ -111,7 +114,7 @@ def _linked(name: str) -> str:
 
 
 def _lineage(summary: Summary) -> dict[str, Any]:
-    """The nearest source that the Hub knows. With a local adapter, the model is no longer its base's."""
+    """Names the nearest source on the Hub. With a local adapter merged in, the model is a fine-tune of the base."""
     sources = {"quantized": summary["base_model"], "finetune": (summary.get("merged_into") or {}).get("name", "")}
     known = ({"base_model": name, "base_model_relation": kind} for kind, name in sources.items() if _is_on_hub(name))
     return next(known, {})
@@ -132,9 +135,11 @@ def _fenced(text: str, language: str) -> str:
 
 
 def _quality(summary: Summary) -> str:
-    if not (quality := summary["quality"]):
+    quality = summary["quality"]
+    if not quality:
         return _UNMEASURED
-    rows, loses = output_rows(quality), loses_to_uniform(summary)
+    rows = output_rows(quality)
+    loses = loses_to_uniform(summary)
     parts = {"output_rows": rows, "quality_table": not rows and _quality_table(summary), "loses": loses}
     parts["is_noise"] = loses and is_uniform_within_noise(summary)
     text = _TEMPLATES.get_template("quality.md.jinja").render(summary=summary, quality=quality, text=as_text, **parts)
@@ -142,7 +147,7 @@ def _quality(summary: Summary) -> str:
 
 
 def with_quality(card: str, summary: Summary) -> str:
-    """If the card has none."""
+    """Adds the measured quality, if the card says that none was measured."""
     return edit_ours(card, lambda ours: ours.replace(_UNMEASURED, _quality(summary), 1))
 
 
@@ -153,7 +158,7 @@ def _quality_table(summary: Summary) -> str:
         bits = f" ({uniform['bpw']:.2f} bits per weight)" if "bpw" in uniform else ""  # an older report lacks it
         columns[f"Uniform {uniform['scheme']}{bits}, {size}"] = uniform["quality"]
     cells = [dict(text_rows(quality)) for quality in columns.values()]
-    return table([("", *columns), *((title, *(own.get(title, "") for own in cells)) for title in cells[0])])
+    return table([("", *columns), *((title, *(column.get(title, "") for column in cells)) for title in cells[0])])
 
 
 def _is_plain(value: object) -> bool:
@@ -166,37 +171,42 @@ def with_error(value: float, error: float | None) -> str:
 
 
 def with_scores(card: str, summary: Summary) -> str:
-    if not (scores := summary.get("tasks")):
+    scores = summary.get("tasks")
+    if not scores:
         return card
     rows = [
         (
-            *map(as_text, (one["task"], one["metric"])),
-            f"{one['shots']}",
-            f"{one['examples']:,}",
-            with_error(one["value"], one["stderr"]),
-            with_error(one["float_value"], one["float_stderr"]),
+            *map(as_text, (score["task"], score["metric"])),
+            f"{score['shots']}",
+            f"{score['examples']:,}",
+            with_error(score["value"], score["stderr"]),
+            with_error(score["float_value"], score["float_stderr"]),
         )
-        for one in scores
+        for score in scores
     ]
     lines = table([("Task", "Metric", "Shots", "Examples", "This checkpoint", "Float model"), *rows])
     method = "By lm-evaluation-harness, without the chat template. The errors are standard errors."
-    metadata, body = split_card(card := with_section(card, "tasks", f"## Tasks\n\n{lines}\n\n{method}"))
-    name, results = f"{summary['base_model'].split('/')[-1]}, {summary['bpw']:.2f} bpw", _results(scores)
+    card = with_section(card, "tasks", f"## Tasks\n\n{lines}\n\n{method}")
+    metadata, body = split_card(card)
+    name = f"{summary['base_model'].split('/')[-1]}, {summary['bpw']:.2f} bpw"
+    results = _results(scores)
     listed = without_scores(metadata).get("model-index")
-    # The Hub reads the first entry alone, so the scores join a user's own.
-    if isinstance(listed, list) and listed and isinstance(first := listed[0], dict):
-        joined = first | {"results": [*(first.get("results") or ()), *results]}
+    # The Hub reads only the first entry of the model-index, so if the user has one, our scores are added to it.
+    if isinstance(listed, list) and listed and isinstance(listed[0], dict):
+        joined = listed[0] | {"results": [*(listed[0].get("results") or ()), *results]}
         return join_card(metadata | {"model-index": [joined, *listed[1:]]}, body)
     return with_generated(card, "model-index", [{"name": name, "results": results}])
 
 
 def _results(scores: Sequence[TaskScore]) -> list[dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {}
-    for one in scores:
-        dataset = {"name": one["task"], "type": one["dataset"], "args": {"num_few_shot": one["shots"]}}
+    for score in scores:
+        dataset = {"name": score["task"], "type": score["dataset"], "args": {"num_few_shot": score["shots"]}}
         head = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": []}
         source = {"name": SCORES_SOURCE, "url": "https://github.com/EleutherAI/lm-evaluation-harness"}
-        metrics = results.setdefault(one["task"], head | {"source": source})["metrics"]
-        metrics.append({"type": (kind := one["metric"].replace(", ", "_")), "value": one["value"]})
-        metrics += [] if one["stderr"] is None else [{"type": f"{kind}_stderr", "value": one["stderr"]}]
+        metrics = results.setdefault(score["task"], head | {"source": source})["metrics"]
+        kind = score["metric"].replace(", ", "_")
+        metrics.append({"type": kind, "value": score["value"]})
+        if score["stderr"] is not None:
+            metrics.append({"type": f"{kind}_stderr", "value": score["stderr"]})
     return list(results.values())

@@ -18,7 +18,7 @@ BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside 
 END = "<!-- hf-mixq: end -->"
 SCORES_SOURCE = "hf-mixq eval"
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
-# The model's name in a snippet, with its revision. A server's other flags stay.
+# Matches the model's name and revision in a usage snippet, but not a server's other flags.
 _MODEL_LINE = re.compile(
     r"^(model_id, revision = ).*$"
     r"|^(vllm serve |python -m sglang.launch_server --model-path )\S+(?: --revision (?:'.*'|\S+))?",
@@ -31,21 +31,26 @@ _MOST_METADATA_VALUES = 100_000
 
 
 def split_card(card: str, loader: Any = yaml.SafeLoader) -> tuple[dict[str, Any], str]:
-    """Metadata and text. The Hub's `RepoCard` drops a key with no value, and refuses prose between two rules."""
+    """Returns a card's metadata and its text.
+
+    The Hub's `RepoCard` is not used, since it drops a key with no value, and refuses prose between two `---` lines.
+    """
     card = card.removeprefix("\ufeff").replace("\r\n", "\n")
-    if not (front := _FRONT.match(card)):
+    front = _FRONT.match(card)
+    if not front:
         return {}, card
     try:
         metadata = yaml.load(front[1] or "", loader) or {}
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise MixqError(f"{CARD} has broken YAML at its top ({first_line(error):.200}). Mend it.") from error
-    if not isinstance(metadata, dict):  # prose between two rules
+    if not isinstance(metadata, dict):  # it is prose between two `---` lines
         return {}, card
     pending: list[Any] = [metadata]
-    for _ in range(_MOST_METADATA_VALUES):  # aliases can make a few lines stand for billions of values
+    for _ in range(_MOST_METADATA_VALUES):  # YAML aliases can make a few lines stand for billions of values
         if not pending:
             return metadata, card[front.end() :]
-        if isinstance(value := pending.pop(), dict | list | tuple):
+        value = pending.pop()
+        if isinstance(value, dict | list | tuple):
             pending += value.values() if isinstance(value, dict) else value
     raise MixqError(f"{CARD} has over {_MOST_METADATA_VALUES:,} values in the YAML at its top. Shorten it.")
 
@@ -55,7 +60,7 @@ def join_card(metadata: Mapping[str, Any], body: str) -> str:
 
 
 def facts(metadata: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The keys with their values, and each tag by itself."""
+    """Returns the metadata as (key, value) pairs, with a separate pair for each tag."""
     tags = metadata.get("tags") or []
     each_tag = [("tags", str(tag)) for tag in (tags if isinstance(tags, list) else [tags])]
     return [item for item in metadata.items() if item[0] != "tags"] + each_tag
@@ -72,11 +77,13 @@ def _sections(body: str) -> tuple[str, str, str]:
 
 
 def merge_cards(card: str, existing: str) -> str:
-    """`card`, with the text and metadata that a user has put into `existing`. Where both have edits, `card` wins."""
-    (metadata, body), (their_metadata, their_body) = split_card(card), split_card(existing)
-    (before, ours, after), (their_before, theirs, their_after) = _sections(body), _sections(their_body)
+    """Adds to `card` the text and metadata that a user has put into `existing`. Where both have edits, `card` wins."""
+    metadata, body = split_card(card)
+    their_metadata, their_body = split_card(existing)
+    before, ours, after = _sections(body)
+    their_before, theirs, their_after = _sections(their_body)
     merged: dict[str, Any] = {}
-    their_metadata = without_scores(their_metadata)  # they may be another model's
+    their_metadata = without_scores(their_metadata)  # the old scores may be another model's
     for key, value in (*facts(metadata), *_edits(their_metadata, theirs), *_edits(metadata, ours)):
         merged[key] = list(dict.fromkeys([*merged.get(key, ()), value])) if key == "tags" else value
     if ours:  # an older card may have been written for another model
@@ -86,7 +93,7 @@ def merge_cards(card: str, existing: str) -> str:
 
 
 def without_scores(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """With only the user's own results in the `model-index`."""
+    """Removes the results of `hf-mixq eval` from the `model-index`, and keeps the user's own."""
     entries = metadata.get("model-index")
     if not isinstance(entries, list) or SCORES_SOURCE not in str(entries):
         return dict(metadata)
@@ -102,24 +109,27 @@ def without_scores(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _edits(metadata: Mapping[str, Any], ours: str) -> list[tuple[str, Any]]:
-    """The metadata that hf-mixq didn't write. Its part of the card lists a mark for each fact that it did."""
-    generated = found[1].split() if (found := _GENERATED.search(ours)) else []
+    """Returns the metadata that hf-mixq didn't write. Our part of the card lists a hash of each pair that it did."""
+    match = _GENERATED.search(ours)
+    generated = match[1].split() if match else []
     return [fact for fact in facts(metadata) if mark(fact) not in generated]
 
 
 def _paragraphs(text: str) -> list[str]:
-    """A fenced block is one paragraph, whatever blank lines it holds."""
-    found: list[str] = []
+    """Splits at blank lines, except inside a fenced block."""
+    paragraphs: list[str] = []
     is_fenced = False
     for part in text.split("\n\n") if text else ():
-        found.append(f"{found.pop()}\n\n{part}" if is_fenced else part)
-        is_fenced ^= len(re.findall(r"^\s*(?:```|~~~)", part, re.MULTILINE)) % 2 == 1
-    return found
+        paragraphs.append(f"{paragraphs.pop()}\n\n{part}" if is_fenced else part)
+        if len(re.findall(r"^\s*(?:```|~~~)", part, re.MULTILINE)) % 2:  # it opens or closes a block
+            is_fenced = not is_fenced
+    return paragraphs
 
 
 def _united(text: str, other: str, elsewhere: str) -> str:
-    """`text`, with those paragraphs of `other` in their places that neither it nor `elsewhere` has."""
-    ours, theirs = _paragraphs(text), _paragraphs(other)
+    """Inserts the paragraphs of `other` into `text` where they stood, unless `text` or `elsewhere` has them."""
+    ours = _paragraphs(text)
+    theirs = _paragraphs(other)
     known = {paragraph.strip() for paragraph in (*ours, *_paragraphs(elsewhere))}
     united: list[str] = []
     for _, start, end, their_start, their_end in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
@@ -133,12 +143,12 @@ def edit_ours(card: str, edit: Callable[[str], str]) -> str:
 
 
 def section_of(card: str, name: str) -> str:
-    found = re.search(rf"<!-- hf-mixq: {name} -->.*?<!-- hf-mixq: end of {name} -->\n*", _sections(card)[1], re.DOTALL)
-    return found[0] if found else ""
+    match = re.search(rf"<!-- hf-mixq: {name} -->.*?<!-- hf-mixq: end of {name} -->\n*", _sections(card)[1], re.DOTALL)
+    return match[0] if match else ""
 
 
 def with_section(card: str, name: str, text: str) -> str:
-    """Puts a section that is written after the card, such as its siblings, behind the quality. No text removes it."""
+    """Adds or replaces a section, such as the other sizes, below the quality section. An empty `text` removes it."""
     new = text and f"<!-- hf-mixq: {name} -->\n{text}\n<!-- hf-mixq: end of {name} -->\n\n"
     if old := section_of(card, name):
         return edit_ours(card, lambda ours: ours.replace(old, new, 1))
@@ -158,30 +168,28 @@ def with_tags(card: str, tags: Sequence[str]) -> str:
 
 
 def _around(text: str, heading: str) -> tuple[str, str, str]:
-    """What stands before a section, the section, and what follows. A heading within a fenced block is only text."""
-    starts = {found[0]: found.start() for found in _FENCE_OR_HEADING.finditer(text) if not found[1]}
+    """Returns the text before a section, the section, and the text after it. Headings in fenced blocks don't count."""
+    starts = {match[0]: match.start() for match in _FENCE_OR_HEADING.finditer(text) if not match[1]}
     start = starts.get(heading, len(text))
     end = min((later for later in starts.values() if later > start), default=len(text))
     return text[:start], text[start:end], text[end:]
 
 
 def for_repository(card: str, repo_id: str, revision: str | None) -> str:
-    """Snippets that name the repository, where a local card's name the current folder."""
+    """Makes the usage snippets name the repository. In a local card, they name the current folder."""
+    served = shlex.join([repo_id, *(["--revision", revision] if revision else [])])
     lines = {
         "model_id, revision = ": f"{json.dumps(repo_id)}, {json.dumps(revision) if revision else None}",
-        "vllm serve ": (served := shlex.join([repo_id, *(["--revision", revision] if revision else [])])),
+        "vllm serve ": served,
         "python -m sglang.launch_server --model-path ": served,
     }
 
     def edit(ours: str) -> str:
         before, snippets, after = _around(ours, "## Running it")  # other sections quote the user's text
-        if not revision:  # their commands take no branch
+        if not revision:  # the commands for a single-file model can't name a branch
             snippets = ModelFile.for_repository(snippets, repo_id)
-        return (
-            before
-            + _MODEL_LINE.sub(lambda match: (match[1] or match[2]) + lines[match[1] or match[2]], snippets)
-            + after
-        )
+        snippets = _MODEL_LINE.sub(lambda match: (match[1] or match[2]) + lines[match[1] or match[2]], snippets)
+        return before + snippets + after
 
-    is_local = "](../" in section_of(card, "sizes")  # siblings that are not being pushed with it
+    is_local = "](../" in section_of(card, "sizes")  # it links to other sizes that aren't being pushed with it
     return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)

@@ -1,4 +1,4 @@
-"""A folder of one model in several sizes: which are finished, their cards' table, and pushing them together."""
+"""Handles a family, which is a folder with one model in several sizes: resuming, linking the cards, and pushing."""
 
 import os
 import re
@@ -19,25 +19,29 @@ from hf_mixq.publish.quality import as_text, compared, headline, table
 from hf_mixq.spec import MixqError, Summary, format_size, listing
 from hf_mixq.utils import fingerprint, read_json, read_text, require_schema, to_json, write_text
 
-STATE, _SCHEMA = ".hf-mixq-family.json", "hf_mixq_family_state_v1"
-_OF_EVAL = ("tasks", "others", "measured_later")
+STATE = ".hf-mixq-family.json"
+_SCHEMA = "hf_mixq_family_state_v1"
+_OF_EVAL = ("tasks", "others", "measured_later")  # the keys that `hf-mixq eval` adds to a saved summary
 
 
 def request_mark(source: object, *others: object) -> str:
-    """It stands for all that decides a size's files. The source's part is apart, so that sizes can be compared."""
+    """Hashes all that decides a size's files. The source gets its own hash, so that sizes' sources can be compared."""
     return f"{fingerprint(source)}-{fingerprint(*others)}"
 
 
 class FamilyState:
     def __init__(self, output: Path) -> None:
-        self.output, self.sizes = output, self._read(output)
+        self.output = output
+        self.sizes = self._read(output)
 
     @staticmethod
     def _read(output: Path) -> dict[str, list[str | None]]:
-        """By folder: its request, and a mark of the report that it was finished with."""
-        if not (path := output / STATE).is_file():
+        """Returns, for each size's folder, the hash of its request and, once it is finished, that of its summary."""
+        path = output / STATE
+        if not path.is_file():
             return {}
-        require_schema(state := read_json(path), _SCHEMA, path)
+        state = read_json(path)
+        require_schema(state, _SCHEMA, path)
         return state.get("sizes") or {}
 
     def _result(self, label: str) -> str | None:
@@ -48,7 +52,7 @@ class FamilyState:
         return fingerprint({key: value for key, value in as_saved.items() if key not in _OF_EVAL})
 
     def was_finished(self, label: str, request: str) -> bool:
-        """And its folder still has that run's report."""
+        """Tells whether this request was finished, and the folder still has that run's report."""
         return self.sizes.get(label) == [request, self._result(label) or "absent"]
 
     def was_begun(self, label: str, request: str) -> bool:
@@ -69,7 +73,7 @@ class FamilyState:
 class Member:
     folder: Path
     summary: Summary
-    file: Path | None  # if the model is a single one
+    file: Path | None  # set if the model is a single file, such as a GGUF
 
     @property
     def label(self) -> str:
@@ -77,34 +81,40 @@ class Member:
 
 
 def members(folder: Path) -> list[Member]:
-    """From the smallest up. A folder that is a checkpoint itself has none."""
+    """Returns the sizes in `folder`, smallest first. A folder that is a checkpoint itself has none."""
     if not os.path.isdir(folder) or (folder / CONFIG).exists() or ModelFile.find(folder):
         return []
     places = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
-    found = [Member(path, summary, ModelFile.find(path)) for path in places if (summary := read_summary(path))]
-    return sorted(found, key=lambda member: member.summary["result_bytes"])
+    family = [Member(path, summary, ModelFile.find(path)) for path in places if (summary := read_summary(path))]
+    return sorted(family, key=lambda member: member.summary["result_bytes"])
 
 
 def _siblings(family: Sequence[Member], own: Member, link: Callable[[Member], str]) -> str:
     family = [member for member in family if have_one_base(member.summary, own.summary)]
     family = [member for member in family if member.summary.get("runtime") == own.summary.get("runtime")]
-    title, rows = headline(text := own.summary["quality"])[0], []
+    own_quality = own.summary["quality"]
+    title = headline(own_quality)[0]
+    rows = []
     for member in family:
-        summary, name = member.summary, as_text(member.file.name if member.file else member.label)
+        summary = member.summary
+        name = as_text(member.file.name if member.file else member.label)
+        serving = summary.get("serving")
         rows.append(
             (
                 f"**{name}** (this one)" if member is own else f"[{name}]({link(member)})",
                 format_size(summary["result_bytes"]),
-                format_size(serving["total_bytes"]) if (serving := summary.get("serving")) else "",
+                format_size(serving["total_bytes"]) if serving else "",
                 f"{summary['bpw']:.2f}",
-                compared(summary["quality"], text),
+                compared(summary["quality"], own_quality),
             )
         )
     for other in own.summary.get("others", ()):
         name = f"{as_text(other['name'])} (made by others)"
-        rows.append((name, format_size(other["file_bytes"]), "", "", compared(other["quality"], text)))
+        rows.append((name, format_size(other["file_bytes"]), "", "", compared(other["quality"], own_quality)))
+    if len(rows) <= 1:
+        return ""
     header = ("Checkpoint", "Weights", "Memory to serve", "Bits per weight", title)
-    return f"## Other sizes\n\nTake the largest that fits your memory.\n\n{table([header, *rows])}" * (len(rows) > 1)
+    return f"## Other sizes\n\nTake the largest that fits your memory.\n\n{table([header, *rows])}"
 
 
 def _linked(family: Sequence[Member], own: Member, link: Callable[[Member], str]) -> str | None:
@@ -113,15 +123,18 @@ def _linked(family: Sequence[Member], own: Member, link: Callable[[Member], str]
 
 
 def link_cards(folder: Path) -> None:
-    """`folder` is a family, or a checkpoint by itself."""
-    alone = [Member(folder, summary, ModelFile.find(folder))] if (summary := read_summary(folder)) else []
-    for member in (family := members(folder) or alone):
+    """Writes the table of other sizes into each card. `folder` is a family, or a checkpoint by itself."""
+    summary = read_summary(folder)
+    alone = [Member(folder, summary, ModelFile.find(folder))] if summary else []
+    family = members(folder) or alone
+    for member in family:
         if card := _linked(family, member, lambda other: f"../{quote(other.label)}/{CARD}"):
             write_text(member.folder / CARD, card)
 
 
 def push_checkpoint(folder: Path, destination: Destination) -> Commit:
-    return push_sizes([size], destination) if (size := Size.at(folder)) else upload(folder, destination)
+    size = Size.at(folder)
+    return push_sizes([size], destination) if size else upload(folder, destination)
 
 
 def require_pushable(folder: Path) -> None:
@@ -131,28 +144,30 @@ def require_pushable(folder: Path) -> None:
 
 
 def push_family(family: Sequence[Member], destination: Destination) -> list[Commit]:
-    """Single files share the repository. Each other size gets its own, named after its folder."""
+    """Pushes single-file models to one repository. Each other size gets its own, named after its folder."""
     destination.validate()
-    if len(bases := {member.summary["base_model"] for member in family}) > 1:
-        raise MixqError(f"{family[0].folder.parent} holds several models: {listing(sorted(bases))}. Push each folder.")
+    parent = family[0].folder.parent
+    bases = {member.summary["base_model"] for member in family}
+    if len(bases) > 1:
+        raise MixqError(f"{parent} holds several models: {listing(sorted(bases))}. Push each folder.")
     has_one_base = all(have_one_base(member.summary, family[0].summary) for member in family)
-    if not has_one_base or not FamilyState(family[0].folder.parent).have_one_source(
-        [member.label for member in family]
-    ):
+    if not has_one_base or not FamilyState(parent).have_one_source([member.label for member in family]):
         raise MixqError(
-            f"The source changed between the sizes in {family[0].folder.parent}. Make them all in one command with "
+            f"The source changed between the sizes in {parent}. Make them all in one command with "
             "--overwrite, or push each folder."
         )
     sizes = [size for member in family if (size := Size.at(member.folder))]
     if len({size.label for size in sizes}) < len(sizes):
         raise MixqError("Two of the files have the same name, and one would replace the other. Remove a size.")
-    owned, places = full_name(destination), {}
+    repo_id = full_name(destination)
+    places = {}
     for member in family:
         require_pushable(member.folder)
-        name = owned if member.file else f"{owned}-{re.sub(r'[^A-Za-z0-9._]+', '-', member.label)}"
+        name = repo_id if member.file else f"{repo_id}-{re.sub(r'[^A-Za-z0-9._]+', '-', member.label)}"
         places[member.label] = replace(destination, repo_id=name)
         places[member.label].validate()
-    revision, first = quote(destination.revision or "main", safe=""), sizes[0].folder if sizes else None
+    revision = quote(destination.revision or "main", safe="")
+    first = sizes[0].folder if sizes else None  # single files go in one commit, so the first stands for them all
     pushed = [member for member in family if member.folder == first or not member.file]
 
     def link(member: Member) -> str:

@@ -1,4 +1,4 @@
-"""A repository of models that are single files: the files at its top, their reports in one folder, and one table."""
+"""Pushes single-file models to one repository: the files at its top, their reports in a folder, and one table."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -29,13 +29,15 @@ _LOSSES = {0.01: "Near the float model", _GOOD_KL: "Small loss", 0.2: "Clear los
 class Size:
     files: Sequence[str]  # the parts of one model
     summary: Summary
-    folder: Path | None = None  # unless it is only in the repository
+    folder: Path | None = None  # None if it is only in the repository
 
     @classmethod
     def at(cls, folder: Path) -> "Size | None":
-        file, summary = ModelFile.find(folder), read_summary(folder)
-        is_ours = file and summary and ModelFile.is_ours(file.name)
-        return cls(ModelFile.part_names(file.name), summary, folder) if file and summary and is_ours else None
+        file = ModelFile.find(folder)
+        summary = read_summary(folder)
+        if file and summary and ModelFile.is_ours(file.name):
+            return cls(ModelFile.part_names(file.name), summary, folder)
+        return None
 
     @property
     def label(self) -> str:
@@ -47,26 +49,34 @@ class Size:
 
 
 def recommended(sizes: Sequence[Size]) -> Size:
-    """The smallest with a small loss, or else the best. `sizes` go from the smallest up."""
+    """Returns the smallest size with a low KL, or else the one with the lowest KL. `sizes` go from the smallest up."""
     measured = [(size.kl, size) for size in sizes if size.kl is not None]
+    if not measured:
+        return sizes[len(sizes) // 2]
     good = (size for kl, size in measured if kl <= _GOOD_KL)
-    return next(good, min(measured, key=lambda pair: pair[0], default=(0, sizes[len(sizes) // 2]))[1])
+    return next(good, min(measured, key=lambda pair: pair[0])[1])
 
 
 def files_section(sizes: Sequence[Size], best: Size, link: Callable[[Size, str], str]) -> str:
     """`link` gives the address of one of a size's files."""
-    text, rows = best.summary["quality"], list[tuple[int, tuple[str, ...]]]()
+    best_quality = best.summary["quality"]
+    rows: list[tuple[int, tuple[str, ...]]] = []
     for size in sizes:
-        summary, serving = size.summary, size.summary.get("serving")
+        summary = size.summary
+        serving = summary.get("serving")
         names = "<br>".join(f"[{as_text(name)}]({link(size, name)})" for name in size.files)
         memory = format_size(serving["total_bytes"]) if serving else ""
-        praise = "**Recommended**" if (size.kl or 0) <= _GOOD_KL else "**The best of these**"
-        notes = [praise] * (size is best and len(sizes) > 1) + _loss(size.kl)
-        notes += ["Uniform quantization is better"] * loses_to_uniform(summary)
-        cells = (compared(summary["quality"], text), ". ".join([*notes, f"[Report]({link(size, CARD)})"]))
+        notes = []
+        if size is best and len(sizes) > 1:
+            notes.append("**Recommended**" if (size.kl or 0) <= _GOOD_KL else "**The best of these**")
+        notes += _loss(size.kl)
+        if loses_to_uniform(summary):
+            notes.append("Uniform quantization is better")
+        cells = (compared(summary["quality"], best_quality), ". ".join([*notes, f"[Report]({link(size, CARD)})"]))
         rows.append((summary["result_bytes"], (names, format_size(summary["result_bytes"]), memory, *cells)))
-    for other in {one["name"]: one for size in sizes for one in size.summary.get("others", ())}.values():
-        cells = (compared(other["quality"], text), "Made by others, for comparison")
+    others = {other["name"]: other for size in sizes for other in size.summary.get("others", ())}
+    for other in others.values():
+        cells = (compared(other["quality"], best_quality), "Made by others, for comparison")
         rows.append((other["file_bytes"], (as_text(other["name"]), format_size(other["file_bytes"]), "", *cells)))
     advice = "Take the largest that fits your memory."
     if serving := best.summary.get("serving"):
@@ -75,7 +85,7 @@ def files_section(sizes: Sequence[Size], best: Size, link: Callable[[Size, str],
         )
     if best.kl is not None:
         advice += " KL divergence says how far a file's predictions are from the float model's; lower is better."
-    header = ("File", "Size", "Memory", headline(text)[0], "Which to take")
+    header = ("File", "Size", "Memory", headline(best_quality)[0], "Which to take")
     return f"## Files\n\n{table([header, *(row for _, row in sorted(rows))])}\n\n{advice}"
 
 
@@ -84,16 +94,18 @@ def _loss(kl: float | None) -> list[str]:
 
 
 def _published(there: Repository, shown: Summary) -> list[Size]:
-    found = []
+    sizes = []
     for first in dict.fromkeys(ModelFile.part_names(name)[0] for name in there.names() if ModelFile.is_ours(name)):
-        if data := there.read(name := f"{REPORTS}/{ModelFile.label_of(first)}/{REPORT_FILE}"):
+        name = f"{REPORTS}/{ModelFile.label_of(first)}/{REPORT_FILE}"
+        if data := there.read(name):
             summary = summary_in(parse_json(decode_text(data, name), name), name)
-            found += [Size(ModelFile.part_names(first), summary)] if summary and have_one_base(summary, shown) else []
-    return found
+            if summary and have_one_base(summary, shown):
+                sizes.append(Size(ModelFile.part_names(first), summary))
+    return sizes
 
 
 def _front_page(sizes: Sequence[Size], shown: Size, home: str, revision: str, card: str, there: Repository) -> str:
-    """The card of `shown`, under a table of all the sizes: those that are pushed, and those that are there."""
+    """Returns the card of `shown` with a table of all sizes: those being pushed, and those already published."""
     every = {size.label: size for size in (*_published(there, shown.summary), *sizes)}
     ordered = sorted(every.values(), key=lambda size: size.summary["result_bytes"])
 
@@ -120,16 +132,19 @@ def _front_page(sizes: Sequence[Size], shown: Size, home: str, revision: str, ca
 
 def push_sizes(sizes: Sequence[Size], destination: Destination) -> Commit:
     destination.validate()
-    repo_id, revision, shown = full_name(destination), destination.revision or "main", recommended(sizes)
+    repo_id = full_name(destination)
+    revision = destination.revision or "main"
+    shown = recommended(sizes)
     contents: dict[str, Path | bytes] = {}
     cards = {}
     for size in sizes:
         assert size.folder is not None
-        names, within = checkpoint_files(size.folder).files, f"{REPORTS}/{size.label}"
+        names = checkpoint_files(size.folder).files
+        within = f"{REPORTS}/{size.label}"
         contents |= {f"{within}/{name}" if name in DESCRIPTIONS else name: size.folder / name for name in names}
         if (size.folder / CARD).is_file():
             cards[size.label] = card = with_section(read_text(size.folder / CARD), "sizes", "")
-            for name in names.keys() - DESCRIPTIONS:  # its licences
+            for name in names.keys() - DESCRIPTIONS:  # licences stay at the top, while the card moves two folders down
                 card = card.replace(f"]({quote(name)})", f"](../../{quote(name)})")
             contents[f"{within}/{CARD}"] = for_repository(
                 card, repo_id, None if revision == "main" else revision

@@ -45,10 +45,12 @@ _ADVICE = {
 
 
 class Repository:
-    """One revision's files, each fetched when it is first read."""
+    """Gives the files of one revision, and fetches each when it is first read."""
 
     def __init__(self, repo_id: str, files: Sequence[str], fetch: Callable[[str], bytes]) -> None:
-        self.repo_id, self.files, self._fetch = repo_id, files, cache(fetch)
+        self.repo_id = repo_id
+        self.files = files
+        self._fetch = cache(fetch)
 
     def names(self, within: str = "") -> list[str]:
         return [name for name in self.files if posixpath.dirname(name) == within]
@@ -57,7 +59,7 @@ class Repository:
         return self._fetch(name) if name in self.files else None
 
 
-Finish = Callable[[str, Repository], str]  # completes a card by what is published
+Finish = Callable[[str, Repository], str]  # completes a card, given what the repository already holds
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,13 @@ class Commit:
     repo_id: str
     uploads: Contents
     deletions: list[str]
-    url: str | None = None  # once it is made
+    url: str | None = None  # set once the commit is made
 
     @property
     def sizes(self) -> dict[str, int]:
-        sizes = {name: len(one) if isinstance(one, bytes) else one.stat().st_size for name, one in self.uploads.items()}
+        sizes = {
+            name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in self.uploads.items()
+        }
         return dict(sorted(sizes.items()))
 
     def __str__(self) -> str:
@@ -91,8 +95,9 @@ def refuse_source(repo_id: str, record: Record) -> None:
 def plan_commit(
     contents: Contents, record: Record, card: str | None, there: Repository, branch: str | None, overwrite: bool
 ) -> Commit:
-    """`record` lists `contents`, and `card` stands in for the one among them."""
-    refuse_source(repo_id := there.repo_id, record)
+    """Decides what to upload and delete. `record` lists `contents`, and `card` replaces the card among them."""
+    repo_id = there.repo_id
+    refuse_source(repo_id, record)
     published = read_record(there, repo_id)
     if published and not overwrite and any(map(is_weights, published.files.keys() & there.files)):
         if published.has_other_base(record) or _has_other_architecture(there, contents):
@@ -102,8 +107,8 @@ def plan_commit(
                 "Choose another repository, or pass overwrite=True (--overwrite)."
             )
     published = published and _with_sizes(published, there)
-    small = {name: one for name, one in contents.items() if not is_weights(name)}
-    new = MemoryFolder({name: one if isinstance(one, bytes) else one.read_bytes() for name, one in small.items()})
+    small = {name: file for name, file in contents.items() if not is_weights(name)}
+    new = MemoryFolder({name: file if isinstance(file, bytes) else file.read_bytes() for name, file in small.items()})
     old = replaceable(there, published, new, [*contents, RECORD], repo_id) - {*contents, RECORD}
     deletions = sorted(name for name in old if _is_replaced(name, contents))
     uploads = dict(contents)
@@ -120,17 +125,19 @@ def plan_commit(
 
 
 def _has_other_architecture(there: Repository, contents: Contents) -> bool:
-    """It tells two bases of one name apart where a release without digests pushed the first."""
-    theirs, ours = there.read(CONFIG), contents.get(CONFIG)
+    """Tells two base models of the same name apart, for an older record that has no digest of the weights."""
+    theirs = there.read(CONFIG)
+    ours = contents.get(CONFIG)
     if not (theirs and isinstance(ours, Path)):
         return False
-    configs = parse_json(decode_text(theirs, CONFIG), CONFIG), read_json(ours)
+    their_config = parse_json(decode_text(theirs, CONFIG), CONFIG)
+    our_config = read_json(ours)
     keys = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
-    return any(configs[0].get(key) != configs[1].get(key) for key in keys)
+    return any(their_config.get(key) != our_config.get(key) for key in keys)
 
 
 def _with_sizes(record: Record, there: Repository) -> Record:
-    """With the other GGUF sizes and their folders, which earlier releases pushed without a record."""
+    """Adds the other GGUF sizes and their report folders, which earlier releases pushed without a record."""
     folders = {posixpath.dirname(name) for name in there.files if name.endswith(f"/{REPORT_FILE}")}
     sizes = [*filter(ModelFile.is_ours, there.files), *(name for folder in folders for name in there.names(folder))]
     return replace(record, files=dict.fromkeys(sizes) | record.files) if any(map(ModelFile.is_ours, sizes)) else record
@@ -167,13 +174,14 @@ class Destination:
 
 
 def upload(folder: Path, destination: Destination, card: str | None = None) -> Commit:
-    """`card` stands in for the folder's."""
+    """Uploads `folder`. If `card` is given, it replaces the folder's own."""
     destination.validate()
     record = checkpoint_files(folder)
     if (folder / CARD).is_file():
         card = with_tags(card or read_text(folder / CARD), destination.tags or ())
     commit = upload_contents({name: folder / name for name in record.files}, record, card, destination)
-    if commit.url and isinstance(published := commit.uploads.get(CARD), bytes):
+    published = commit.uploads.get(CARD) if commit.url else None
+    if isinstance(published, bytes):
         try:
             write_text(folder / CARD, published.decode())  # so that the folder is what was published
         except MixqError:
@@ -189,7 +197,7 @@ def upload_contents(
 
 
 def full_name(destination: Destination) -> str:
-    """With its owner, who is the token's if the name has none."""
+    """Returns owner/name. If the destination names no owner, it is the token's user."""
     if "/" in destination.repo_id:
         return destination.repo_id
     return _patiently(lambda: f"{HfApi(token=destination.token).whoami()['name']}/{destination.repo_id}", destination)
@@ -204,7 +212,8 @@ def _patiently(request: Callable[[], T], destination: Destination) -> T:
             raise
         except Exception as error:  # the client wraps some errors, and lets its HTTP library's through
             status = _status(error)
-            if (status == 429 or _is_unanswered(error)) and (pause := next(pauses, None)) is not None:
+            pause = next(pauses, None) if status == 429 or _is_unanswered(error) else None
+            if pause is not None:
                 time.sleep(pause)
                 continue
             cause = f"HTTP {status}: {first_line(error):.160}" if status else f"{first_line(error):.160}"
@@ -225,7 +234,8 @@ def _status(error: BaseException | None) -> int | None:
 
 def _is_unanswered(error: Exception) -> bool:
     """True if the Hub may or may not have done what was asked."""
-    return status >= 500 if (status := _status(error)) else not isinstance(error, _LASTING)
+    status = _status(error)
+    return status >= 500 if status else not isinstance(error, _LASTING)
 
 
 def _repository(api: HfApi, repo_id: str, revision: str | None) -> Repository:
@@ -237,18 +247,20 @@ def _repository(api: HfApi, repo_id: str, revision: str | None) -> Repository:
 
 
 def _with_licences(api: HfApi, contents: Contents, record: Record, card: str | None) -> tuple[Contents, str | None]:
-    """Those of the sources that were out of reach when the checkpoint was saved."""
+    """Adds the sources' licence files and metadata that couldn't be fetched when the checkpoint was saved."""
     for repo_id, revision in record.unfetched:
-        found = SideFiles(_repository(api, repo_id, revision), repo_id, {}).legal()
-        metadata = inherited_metadata(found.pop(CARD, b"").decode(errors="replace"))
-        contents, card = {**found, **contents}, card and merge_cards(card, join_card(metadata, ""))
+        licences = SideFiles(_repository(api, repo_id, revision), repo_id, {}).legal()
+        metadata = inherited_metadata(licences.pop(CARD, b"").decode(errors="replace"))
+        contents = {**licences, **contents}
+        card = card and merge_cards(card, join_card(metadata, ""))
     return contents, card
 
 
 def _upload(
     contents: Contents, record: Record, card: str | None, destination: Destination, finish: Finish | None
 ) -> Commit:
-    api, revision = HfApi(token=destination.token), destination.revision
+    api = HfApi(token=destination.token)
+    revision = destination.revision
     branch = None if revision == "main" else revision
     may_make_branch = branch is not None and not branch.startswith("refs/") and not destination.create_pr
     contents, card = _with_licences(api, contents, record, card)
@@ -256,18 +268,20 @@ def _upload(
         repo_id = full_name(destination)
     else:
         repo_id = api.create_repo(destination.repo_id, private=destination.private, exist_ok=True).repo_id
+    is_new_branch = False
     try:
         if destination.private and api.repo_info(repo_id).private is False:  # `private` counts only for a new one
             raise MixqError(f"{repo_id} exists and is public. Make it private on the Hub first, or leave private out.")
-        there, is_new_branch = _repository(api, repo_id, revision), False
+        there = _repository(api, repo_id, revision)
     except RevisionNotFoundError:
         if not may_make_branch:
             raise
-        there, is_new_branch = _repository(api, repo_id, None), True
+        there = _repository(api, repo_id, None)
+        is_new_branch = True
     except RepositoryNotFoundError:
         if not destination.dry_run:
             raise
-        there, is_new_branch = Repository(repo_id, [], lambda _: b""), False
+        there = Repository(repo_id, [], lambda _: b"")
     card = finish(card, there) if card and finish else card
     commit = plan_commit(contents, replace(record, unfetched=[]), card, there, branch, destination.overwrite)
     if destination.dry_run:

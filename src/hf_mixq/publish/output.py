@@ -29,11 +29,13 @@ from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import read_text, scratch_path, write_files
 from hf_mixq.utils.io import remove, remove_leftovers, require_writable
 
-_LOCK, _PREVIOUS, _ALL_MOVED = ".hf-mixq.lock", ".previous-model", ".all-moved"
+_LOCK = ".hf-mixq.lock"
+_PREVIOUS = ".previous-model"  # holds the old files while the new ones are moved in
+_ALL_MOVED = ".all-moved"  # says that all the old files are in there, and lists the new ones
 
 
 def holds_model(folder: Path) -> bool:
-    """Whether it holds one that hf-mixq saved."""
+    """Tells whether `folder` holds a model that hf-mixq saved."""
     record = read_record(LocalFolder(folder), folder)
     return record is not None and any(is_weights(name) and (folder / name).exists() for name in record.files)
 
@@ -53,21 +55,24 @@ def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> No
 def require_clear_way(folder: Path, files: Mapping[str, bytes], has_config: bool) -> None:
     """Refuses now what saving would refuse after the work. `files` are the side files that will be saved."""
     if not (folder / _PREVIOUS).exists():
-        _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS, *[CONFIG] * has_config])
+        _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS, *([CONFIG] if has_config else [])])
 
 
 def _replaceable(folder: Path, new: Folder, names: Collection[str]) -> set[str]:
     for name in names:
         above = [folder / parent for parent in Path(name).parents[:-1]]
-        odd = [path for path in above if path.is_symlink() or path.is_file()]  # a link leads out of the folder
-        if odd or (folder / name).is_dir():
-            raise MixqError(f"{[*odd, folder / name][0]} is in the way of {name}. Move it, or choose another folder.")
-    return replaceable(there := LocalFolder(folder), read_record(there, folder), new, names, folder)
+        blocking = [path for path in above if path.is_symlink() or path.is_file()]  # a link leads out of the folder
+        if blocking or (folder / name).is_dir():
+            raise MixqError(
+                f"{[*blocking, folder / name][0]} is in the way of {name}. Move it, or choose another folder."
+            )
+    there = LocalFolder(folder)
+    return replaceable(there, read_record(there, folder), new, names, folder)
 
 
 @contextmanager
 def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Path]:
-    """A folder to fill. Its files reach `folder` only if all goes well. Files that hf-mixq didn't save stay."""
+    """Yields a folder to fill. Its files reach `folder` only if all goes well. Files that hf-mixq didn't save stay."""
     place = folder.resolve()
     remove_leftovers(place.parent)
     remove_leftovers(place)
@@ -84,9 +89,9 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
             except OSError:
                 if not place.exists():  # otherwise another run has just made it
                     raise
-        with ExitStack() as held:
-            held.callback(remove, place / _LOCK)
-            held.enter_context(FileLock(place / _LOCK))
+        with ExitStack() as stack:
+            stack.callback(remove, place / _LOCK)
+            stack.enter_context(FileLock(place / _LOCK))
             _restore(place)
             is_again = holds_model(place) and is_same_model(place, draft)
             if holds_model(place) and not (overwrite or is_again):
@@ -104,8 +109,8 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
 
 def _keep_tokenizer(folder: Path, draft: Path) -> None:
     """Programs change the tokenizer and save it beside the model. Saving the same model again must not undo that."""
-    readers = [SideFiles(LocalFolder(one), str(folder), {}) for one in (folder, draft)]
-    with suppress(MixqError):  # a broken one is replaced
+    readers = [SideFiles(LocalFolder(path), str(folder), {}) for path in (folder, draft)]
+    with suppress(MixqError):  # a broken tokenizer is replaced
         theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
         if ours and readers[0].vocabulary():
             write_files(draft, theirs)
@@ -113,7 +118,8 @@ def _keep_tokenizer(folder: Path, draft: Path) -> None:
 
 def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:
     """The user's part of the card goes into the new one. Any other file that they have edited is kept as a copy."""
-    there, new = LocalFolder(folder), LocalFolder(draft)
+    there = LocalFolder(folder)
+    new = LocalFolder(draft)
     record = read_record(there, folder) or Record()
     edited = {name for name in old if record.was_edited(name, there) and there.read(name) != new.read(name)}
     if CARD in old and (draft / CARD).is_file():
@@ -121,7 +127,7 @@ def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:
         edited.discard(CARD)
     for name in sorted(edited - same_tokenizer_files(there, new, edited)):
         copies = (f"{name}{f'.{number}' if number else ''}.bak" for number in itertools.count())
-        copy = next(one for one in copies if not os.path.lexists(folder / one))
+        copy = next(backup for backup in copies if not os.path.lexists(folder / backup))
         (draft / copy).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / name, draft / copy)
         note(f"{name} was edited since it was saved, so it is kept as {copy}.")
@@ -137,12 +143,13 @@ def _files(folder: Path) -> list[str]:
 
 
 def _swap(draft: Path, folder: Path, old: Collection[str]) -> bool:
-    """Gives the draft the user's own files, and lets the two folders change places. False if the system can't."""
-    gone, new = {folder / name for name in (*old, _LOCK)}, _files(draft)
+    """Hard-links the user's own files into the draft, and swaps the two folders. Returns False if the system can't."""
+    gone = {folder / name for name in (*old, _LOCK)}
+    new = _files(draft)
 
     def left_out(parent: str, names: list[str]) -> list[str]:
         paths = [Path(parent, name) for name in names]
-        emptied = (path for path in paths if any(one.parent == path for one in gone) and {*path.iterdir()} <= gone)
+        emptied = (path for path in paths if any(file.parent == path for file in gone) and {*path.iterdir()} <= gone)
         return [path.name for path in (*gone.intersection(paths), *emptied)]
 
     with suppress(OSError):  # some file systems have no hard links
@@ -155,12 +162,15 @@ def _swap(draft: Path, folder: Path, old: Collection[str]) -> bool:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """One atomic step, which Python's `os` lacks. Windows and most network file systems have none."""
-    system, one, other = None if os.name == "nt" else ctypes.CDLL(None), os.fsencode(first), os.fsencode(second)
-    here, swap = -100, 2  # AT_FDCWD; RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
-    if system and sys.platform == "darwin":
-        return bool(system.renamex_np(one, other, swap) == 0)
-    return system is not None and hasattr(system, "renameat2") and system.renameat2(here, one, here, other, swap) == 0
+    """Swaps two folders atomically, which Python's `os` can't. Nor can Windows and most network file systems."""
+    libc = None if os.name == "nt" else ctypes.CDLL(None)
+    source = os.fsencode(first)
+    target = os.fsencode(second)
+    here = -100  # AT_FDCWD
+    swap = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
+    if libc and sys.platform == "darwin":
+        return bool(libc.renamex_np(source, target, swap) == 0)
+    return libc is not None and hasattr(libc, "renameat2") and libc.renameat2(here, source, here, target, swap) == 0
 
 
 def _is_entry(name: str) -> bool:
@@ -172,13 +182,17 @@ def _move(name: str, source: Path, target: Path) -> None:
     (target / name).parent.mkdir(parents=True, exist_ok=True)
     os.replace(source / name, target / name)
     for parent in Path(name).parents[:-1]:
-        with suppress(OSError):  # unless it is empty now
+        with suppress(OSError):  # rmdir fails if the folder still has files
             (source / parent).rmdir()
 
 
 def _move_in(draft: Path, folder: Path, old: Collection[str]) -> None:
-    """Nothing loads without its entry file, so it leaves first and arrives last. Until then the old files are kept."""
-    new, previous = _files(draft), folder / _PREVIOUS
+    """Replaces the files one by one, and keeps the old ones until the end.
+
+    Nothing loads without its entry file, so the old one leaves first and the new one arrives last.
+    """
+    new = _files(draft)
+    previous = folder / _PREVIOUS
     previous.mkdir()
     try:
         for name in sorted(old, key=lambda name: not _is_entry(name)):
@@ -193,7 +207,8 @@ def _move_in(draft: Path, folder: Path, old: Collection[str]) -> None:
 
 def _restore(folder: Path) -> None:
     """Undoes a `_move_in` that was cut short, and clears up after one that was not."""
-    if not (previous := folder / _PREVIOUS).exists():
+    previous = folder / _PREVIOUS
+    if not previous.exists():
         return
     marker = previous / _ALL_MOVED
     new = marker.read_text("utf-8").splitlines() if marker.exists() else []

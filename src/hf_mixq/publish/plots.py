@@ -1,4 +1,4 @@
-"""Pictures, as PNG bytes."""
+"""Draws plots, as PNG bytes."""
 
 import io
 import statistics
@@ -15,12 +15,16 @@ _MOST_LABELLED_BLOCKS = 64
 
 
 def width_mark(bits: float | None) -> str:
-    """One character for a width."""
-    return "." if bits is None else "t" if 1.5 < bits < 1.8 else "f" if bits > 15.5 else str(min(round(bits), 9))
+    """Returns one character for a width: a digit, "t" for ternary, "f" for float, or "." for no layer."""
+    if bits is None:
+        return "."
+    if 1.5 < bits < 1.8:
+        return "t"
+    return "f" if bits > 15.5 else str(min(round(bits), 9))
 
 
 def width_table(plan: Plan, local_name: Callable[[str], str]) -> dict[str, list[float | None]]:
-    """For each kind of layer, its width in each block. Experts are averaged."""
+    """Returns each kind of layer's width in each block. Experts are averaged."""
     cells: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for layer, scheme in plan:
         if layer.block is not None and layer.role != "router":
@@ -86,7 +90,7 @@ def trade_off_picture(allocation: Mapping[str, Any]) -> bytes:
 
 
 def comparison_picture(base: str, points: Sequence[tuple[str, int, float, Sequence[float]]]) -> bytes:
-    """For each checkpoint: its name, its bytes, its KL and the interval of that."""
+    """Plots KL against size. A point is a checkpoint's name, bytes, mean KL, and that mean's 95% interval."""
     figure = _figure(6.4, 4.2)
     axes = figure.add_subplot()
     for name, size, mean, (low, high) in points:

@@ -1,4 +1,4 @@
-"""What a saved checkpoint's report and card say of it."""
+"""Reads what a saved checkpoint's report and card say of it, and adds later results to them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,9 @@ from hf_mixq.utils import read_json, read_text, to_json, write_text
 
 
 def read_summary(folder: Path) -> Summary | None:
-    """From hf-mixq's report, if the folder has one."""
-    return summary_in(read_json(path), path) if os.path.isfile(path := folder / REPORT_FILE) else None
+    """Returns the summary in hf-mixq's report, if the folder has one."""
+    path = folder / REPORT_FILE
+    return summary_in(read_json(path), path) if os.path.isfile(path) else None
 
 
 def summary_in(report: Mapping[str, Any], path: object) -> Summary | None:
@@ -34,21 +35,22 @@ def summary_in(report: Mapping[str, Any], path: object) -> Summary | None:
 
 
 def have_one_base(first: Summary, second: Summary) -> bool:
-    """By their weights. Reports up to 0.4.0 give only a name."""
+    """Compares the digests of the base models' weights, or their names, which are all that reports up to 0.4.0 give."""
     if first.get("base_weights") and second.get("base_weights"):
         return first["base_weights"] == second["base_weights"]
     return first["base_model"].rpartition("/")[2] == second["base_model"].rpartition("/")[2]
 
 
 def read_reports(folder: Path) -> Reports | None:
-    if not (summary := read_summary(folder)) or not all((folder / name).is_file() for name in REPORTS):
+    summary = read_summary(folder)
+    if not summary or not all((folder / name).is_file() for name in REPORTS):
         return None
     documents: list[Any] = [read_json(folder / name) for name in REPORTS]
     return Reports(documents[0], documents[1], documents[2] | {"summary": summary})
 
 
 def described_folder(name: str, file: Path | None) -> Path:
-    """The folder with a checkpoint's card and report. For one on the Hub, this fetches them."""
+    """Returns the folder with a checkpoint's card and report. For one on the Hub, this fetches them."""
     if file or os.path.isdir(name):
         return file.parent if file else Path(name)
     for wanted in (CARD, REPORT_FILE):
@@ -58,37 +60,48 @@ def described_folder(name: str, file: Path | None) -> Path:
 
 
 def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] | None:
-    """The float model, and its revision."""
+    """Returns the float model that a checkpoint's report, card or file names as its base, with the revision."""
     if summary := read_summary(folder):
-        if "/" in (name := str(summary["base_model"])):
+        name = str(summary["base_model"])
+        if "/" in name:
             return name, summary.get("base_revision")
         # A report holds only the last part of a local model's path.
         near = (place / name for place in (*folder.resolve().parents[:2], Path.cwd()))
         marker = ADAPTER_CONFIG if summary.get("merged_into") else CONFIG
-        found = next((one for one in near if (one / marker).is_file() and not read_summary(one)), None)
-        return (str(found), None) if found else None
+        base = next((path for path in near if (path / marker).is_file() and not read_summary(path)), None)
+        return (str(base), None) if base else None
     named = split_card(read_text(folder / CARD))[0].get("base_model") if (folder / CARD).is_file() else None
-    if isinstance(named := named[0] if isinstance(named, list) and len(named) == 1 else named, str):
+    if isinstance(named, list) and len(named) == 1:
+        named = named[0]
+    if isinstance(named, str):
         return named, None
-    return (repository, None) if file and (repository := file.source_repository) else None
+    repository = file.source_repository if file else None
+    return (repository, None) if repository else None
 
 
 def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base: Summary) -> bool:
-    """What eval found goes into the report and the card: task scores, `others`, and the quality if they have none."""
+    """Adds eval's results to the report and the card, and returns whether it did.
+
+    Those are the task scores, other tools' checkpoints (`others`), and the quality if none was measured before.
+    """
     report = read_json(folder / REPORT_FILE)
-    summary, added = report["summary"], dict[str, Any]()
+    summary = report["summary"]
+    added: dict[str, Any] = {}
     for key, name, new in (("tasks", "task", entry.get("tasks", ())), ("others", "name", others)):
-        earlier = [one for one in summary.get(key, ()) if one[name] not in {own[name] for own in new}]
-        added |= {key: [*earlier, *new]} if new else {}
-    added |= {} if summary["quality"] else {"quality": entry["quality"], "measured_later": True}
+        earlier = [old for old in summary.get(key, ()) if old[name] not in {result[name] for result in new}]
+        if new:
+            added[key] = [*earlier, *new]
+    if not summary["quality"]:
+        added |= {"quality": entry["quality"], "measured_later": True}
     if not added:
         return False
     try:
         if not have_one_base(summary, base):
             raise MixqError(f"it was made from {summary['base_model']}, whose weights are not those of the given base.")
         write_text(folder / REPORT_FILE, to_json(report | {"summary": summary | added}))
-        if (folder / CARD).is_file() and (summary := read_summary(folder)):
-            write_text(folder / CARD, with_scores(with_quality(read_text(folder / CARD), summary), summary))
+        updated = read_summary(folder) if (folder / CARD).is_file() else None
+        if updated:
+            write_text(folder / CARD, with_scores(with_quality(read_text(folder / CARD), updated), updated))
     except MixqError as error:
         warn(f"The scores are not on the card of {folder}: {error}")
         return False

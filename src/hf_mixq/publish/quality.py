@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_SAME_SIZE, _CLEARLY = 0.01, 1.02
+_SAME_SIZE = 0.01  # a checkpoint that is larger by at most this share counts as the same size
+_CLEARLY = 1.02  # a KL that is higher by more than this factor is clearly worse
 _ROWS = {
     "mean_cosine_similarity": ("Mean cosine similarity to the float embedding", ".5f"),
     "min_cosine_similarity": ("Lowest cosine similarity", ".5f"),
@@ -17,7 +18,7 @@ _ROWS = {
 
 
 def as_text(name: object) -> str:
-    """Markdown that shows `name` as it is."""
+    """Escapes `name`, so that Markdown shows it as it is."""
     markup = r"[^\w .,:/-]|(?<![^\W_])_|_(?![^\W_])|^-|:(?=//)|(?<=www)\.|(?<=\d)\.(?= )"
     return re.sub(markup, lambda match: f"&#{ord(match[0])};", " ".join(str(name).split()))
 
@@ -34,19 +35,22 @@ def output_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def with_interval(quality: Mapping[str, Any]) -> str:
-    digits = 6 if 0 < (mean := quality["mean_kl_divergence"]) < 0.0005 else 4
+    mean = quality["mean_kl_divergence"]
+    digits = 6 if 0 < mean < 0.0005 else 4
     return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(mean, *quality["mean_kl_ci95"], n=digits)
 
 
 def position_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [
-        ("KL, tokens {first:,} to {last:,}".format(**own), with_interval(own)) for own in quality.get("by_position", ())
+        ("KL, tokens {first:,} to {last:,}".format(**span), with_interval(span))
+        for span in quality.get("by_position", ())
     ]
     return rows if len(rows) > 1 else []
 
 
 def loop_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
-    if not (loops := quality.get("loops")):
+    loops = quality.get("loops")
+    if not loops:
         return []
     return [
         (
@@ -60,7 +64,7 @@ def text_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     perplexity = "{candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
     return [
         ("Mean KL divergence", with_interval(quality)),
-        *((f"KL, {domain}", with_interval(own)) for domain, own in quality.get("by_domain", {}).items()),
+        *((f"KL, {domain}", with_interval(figures)) for domain, figures in quality.get("by_domain", {}).items()),
         *position_rows(quality),
         ("99th-percentile KL", f"{quality['p99_kl_divergence']:.3f}"),
         ("Same first choice", f"{quality['top1_agreement']:.1%}"),
@@ -71,16 +75,18 @@ def text_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
-    """The one figure that ranks checkpoints, with its title."""
+    """Returns the title and value of the figure that ranks checkpoints."""
     if not quality:
         return "Quality", "not measured"
     return (output_rows(quality) or text_rows(quality))[0]
 
 
 def compared(quality: Mapping[str, Any] | None, first: Mapping[str, Any] | None) -> str:
-    """The headline figure, for a table whose `first` may have been measured on other text."""
+    """Returns the headline figure, with a remark if it was measured on other text than `first` was."""
     texts = [
-        (one.get("dataset"), one.get("tokens_compared"), one.get("texts_compared")) for one in (quality, first) if one
+        (figures.get("dataset"), figures.get("tokens_compared"), figures.get("texts_compared"))
+        for figures in (quality, first)
+        if figures
     ]
     return headline(quality)[1] + (", on other text" if quality and (not first or texts[0] != texts[1]) else "")
 
@@ -93,6 +99,7 @@ def is_uniform_within_noise(summary: Mapping[str, Any]) -> bool:
 
 def loses_to_uniform(summary: Mapping[str, Any]) -> bool:
     """Whether uniform quantization, at about this size or less, has a clearly lower KL."""
-    if not (uniform := summary.get("uniform")) or uniform["added_bytes"] > _SAME_SIZE * summary["result_bytes"]:
+    uniform = summary.get("uniform")
+    if not uniform or uniform["added_bytes"] > _SAME_SIZE * summary["result_bytes"]:
         return False
     return bool(summary["quality"]["mean_kl_divergence"] > _CLEARLY * uniform["quality"]["mean_kl_divergence"])

@@ -27,7 +27,8 @@ from hf_mixq.utils import file_digest, read_headers, require_schema, to_json
 from hf_mixq.utils.io import decode_text, parse_json
 from hf_mixq.utils.shards import is_weight_file
 
-RECORD, SCHEMA = "hf-mixq-files.json", "hf_mixq_files_v1"
+RECORD = "hf-mixq-files.json"
+SCHEMA = "hf_mixq_files_v1"
 DESCRIPTIONS = (CARD, PICTURE, *REPORTS)
 _MODELS = re.compile(r"config\.json|(model|consolidated).*\.safetensors(\.index\.json)?|pytorch_model.*\.bin")
 # Loaders would take these for part of the model beside them.
@@ -41,9 +42,9 @@ _PICKED_UP = (
 class Record:
     model: str | None = None  # the public name of what was quantized
     sources: list[str] = field(default_factory=list)  # the Hub repositories that it was made from
-    unfetched: list[list[str]] = field(default_factory=list)  # those, with a revision, whose licence was out of reach
-    files: dict[str, str | None] = field(default_factory=dict)  # with the SHA-256 of those that users edit
-    weights: str | None = None  # a digest of the base's; releases up to 0.4.0 have none
+    unfetched: list[list[str]] = field(default_factory=list)  # [repository, revision] of each licence not fetched
+    files: dict[str, str | None] = field(default_factory=dict)  # by name: the SHA-256, if users may edit the file
+    weights: str | None = None  # a digest of the base model's weights; releases up to 0.4.0 have none
 
     @classmethod
     def of(cls, origin: Origin, weights: str | None = None) -> "Record":
@@ -55,7 +56,7 @@ class Record:
         return None not in (self.model, other.model) and self.model != other.model
 
     def listing_all(self, folder: Path) -> "Record":
-        """For a folder that holds nothing but what was just saved."""
+        """Returns a copy that lists every file in `folder`, which must hold nothing but what was just saved."""
         paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         is_fixed = {name: is_weights(name) or name in REPORTS for name in paths}
         return replace(self, files={name: None if is_fixed[name] else file_digest(paths[name]) for name in paths})
@@ -73,45 +74,56 @@ def is_weights(name: str) -> bool:
 
 
 def _settings(folder: Folder, name: str) -> dict[str, Any]:
-    """Empty if the file is absent or broken, as it may be in a folder that is about to be replaced."""
+    """Reads a JSON file. Returns {} if it is absent or broken, as it may be in a folder about to be replaced."""
     with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(folder.read(name) or b"{}"), dict):
-            return found
+        settings = json.loads(folder.read(name) or b"{}")
+        if isinstance(settings, dict):
+            return settings
     return {}
 
 
 def _is_our_config(config: Mapping[str, Any]) -> bool:
-    return isinstance(quantization := quantization_of(config), dict) and "hf_mixq" in quantization
+    quantization = quantization_of(config)
+    return isinstance(quantization, dict) and "hf_mixq" in quantization
 
 
 def read_record(folder: Folder, where: object) -> Record | None:
-    """None if hf-mixq has saved nothing there. Releases up to 0.3.0 wrote no record, so theirs goes by exact names."""
+    """Returns the folder's record, or None if hf-mixq has saved nothing there.
+
+    Releases up to 0.3.0 wrote no record, so their files are recognized by their exact names.
+    """
     config = _settings(folder, CONFIG)
-    if (data := folder.read(RECORD)) is None:
+    data = folder.read(RECORD)
+    if data is None:
         is_ours = _is_our_config(config) or (not config and any(map(ModelFile.is_ours, folder.names())))
         return _by_names(folder, config) if is_ours else None
-    document = parse_json(decode_text(data, where := f"{where}/{RECORD}"), where)
+    where = f"{where}/{RECORD}"
+    document = parse_json(decode_text(data, where), where)
     require_schema(document, SCHEMA, where)
     try:
         record = Record(document["model"], [*document["sources"]], [*document["unfetched"]], {**document["files"]})
     except (KeyError, TypeError) as error:
         raise MixqError(f"{where} is damaged. Put it back as it was, or remove it.") from error
     record = replace(record, weights=document.get("weights"))
-    if outside := [name for name in record.files if not is_inside(name)]:
+    outside = [name for name in record.files if not is_inside(name)]
+    if outside:
         raise MixqError(f"{where} names {outside[0]!r:.100}, which is outside its folder. Remove that entry.")
     if "model_type" in config and record.was_edited(CONFIG, folder) and not _is_our_config(config):
         # Another program has saved its model over ours.
-        return replace(record, files={name: one for name, one in record.files.items() if not _MODELS.fullmatch(name)})
+        files = {name: digest for name, digest in record.files.items() if not _MODELS.fullmatch(name)}
+        return replace(record, files=files)
     return record
 
 
 def _by_names(folder: Folder, config: Mapping[str, Any]) -> Record:
-    top, card = folder.names(), (folder.read(CARD) or b"").decode(errors="replace")
+    top = folder.names()
+    card = (folder.read(CARD) or b"").decode(errors="replace")
     names = [
         name for name in top if name in DESCRIPTIONS or (is_weight_file(name) if config else ModelFile.is_ours(name))
     ]
     side = SideFiles(folder, "", config, is_strict=False)
-    names += [CONFIG, *side.for_loaders()] if config else []
+    if config:
+        names += [CONFIG, *side.for_loaders()]
     # Our card links to each licence that came with the model. Any other is the user's own.
     names += [name for name in side.legal() if BEGIN not in card or f"]({quote(name)})" in card]
     summary = _settings(folder, REPORT_FILE).get("summary")
@@ -120,9 +132,9 @@ def _by_names(folder: Folder, config: Mapping[str, Any]) -> Record:
 
 
 def checkpoint_files(path: Path) -> Record:
-    """What there is to upload or export, also of another tool's checkpoint.
+    """Lists the files to upload or export. It works for another tool's checkpoint too.
 
-    It includes what the tokenizer or the processor needs now, since programs save those again after the model.
+    The list includes what the tokenizer or the processor needs now, since programs save those again after the model.
     """
     folder = LocalFolder(path)
     config = _settings(folder, CONFIG)
@@ -133,7 +145,10 @@ def checkpoint_files(path: Path) -> Record:
 
 
 def replaceable(there: Folder, record: Record | None, new: Folder, names: Collection[str], where: object) -> set[str]:
-    """The files of `there` that may give way to a checkpoint of `names`. Refuses any other that is in its way."""
+    """Returns the files of `there` that a new checkpoint, whose files are `names`, may replace or delete.
+
+    Raises an error if any other file is in its way.
+    """
     ours = {RECORD, *record.files} if record else set()
     folders = {"", side_files.TEMPLATE_FOLDER, *map(posixpath.dirname, (*names, *ours))}
     present = {name for within in folders for name in there.names(within)}
@@ -144,7 +159,9 @@ def replaceable(there: Folder, record: Record | None, new: Folder, names: Collec
 
     others = {name for name in present - ours - {CARD} if is_in_the_way(name)}  # the cards are joined
     equal = {name for name in others if not is_weights(name) and there.read(name) == new.read(name)}
-    if others := others - equal - same_tokenizer_files(there, new, others - equal):
+    others -= equal
+    others -= same_tokenizer_files(there, new, others)
+    if others:
         what = "already holds a model" if any(map(_MODELS.fullmatch, others - {CONFIG})) else "has files in the way"
         raise MixqError(
             f"{where} {what}: {listing(sorted(others), 8)}. hf-mixq replaces only what it saved itself. Move or "
@@ -154,19 +171,19 @@ def replaceable(there: Folder, record: Record | None, new: Folder, names: Collec
 
 
 def same_tokenizer_files(there: Folder, new: Folder, names: Collection[str]) -> set[str]:
-    """Those of `names` that only spell the new tokenizer in another way, as `tokenizer.save_pretrained` does."""
+    """Returns those of `names` that hold the new tokenizer in other bytes, as after `tokenizer.save_pretrained`."""
     if not names:
         return set()
     readers = [SideFiles(folder, "", {}, is_strict=False) for folder in (there, new)]
     theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
-    found = theirs.keys() & names
-    return found if found and are_same_tokenizer(theirs, ours) else set()
+    files = theirs.keys() & names
+    return files if files and are_same_tokenizer(theirs, ours) else set()
 
 
 def is_same_model(first: Path, second: Path) -> bool:
-    """By their weights, since reports can be equal where those are not.
+    """Compares two saved checkpoints down to their weights, since reports can be equal where the weights are not.
 
-    They may be split into other shards, and have other cards and settings for generation.
+    They may differ in their sharding, their cards and their settings for generation.
     """
     ours, theirs = (read_record(LocalFolder(folder), folder) or Record() for folder in (first, second))
 
@@ -191,7 +208,8 @@ def is_same_model(first: Path, second: Path) -> bool:
 def _have_same_tensors(first: list[Path], second: list[Path]) -> bool:
     if ModelFile.is_one(first[0].name) and ModelFile.is_one(second[0].name):
         return ModelFile.open(first[0]).has_same_tensors(ModelFile.open(second[0]))
-    ours, theirs = read_headers(first), read_headers(second)
+    ours = read_headers(first)
+    theirs = read_headers(second)
     return ours.keys() == theirs.keys() and all(
         torch.equal(*(tensors[key].read().flatten().view(torch.uint8) for tensors in (ours, theirs))) for key in ours
     )

@@ -22,7 +22,7 @@ from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
 from hf_mixq.utils import to_json
 
-# Version 1 has these fields. They stay null, since they would differ between equal runs.
+# Version 1 of the imatrix report has these fields. They stay null, since they would differ between equal runs.
 _OF_THE_CACHE = ("cache_path", "cache_reused")
 _OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
 
@@ -67,7 +67,7 @@ def allocation_report(
         "model": model,
         "runtime": rules.runtime.name,
         "allocator": sensitivities.source if sensitivities else "none",
-        "maps": {found["target_label"]: found for found in maps},
+        "maps": {report["target_label"]: report for report in maps},
     }
 
 
@@ -75,15 +75,16 @@ def imatrix_report(
     plan: Plan, measurement: Measurement | None, imported: ImportedImatrix | None, dataset: str
 ) -> Figures:
     layers = [layer for layer, scheme in plan if not scheme.is_float and layer.role != TOWER]
-    own = measurement.counts if measurement else {}
-    counts = imported.counts if imported else own
+    measured_counts = measurement.counts if measurement else {}
+    counts = imported.counts if imported else measured_counts
     mismatched = set(imported.mismatched) if imported else set()
     absent = [layer.name for layer in layers if not counts.get(layer.name)]
-    found = coverage(layers, counts)
+    expert_coverage = coverage(layers, counts)
     collection = {"dataset": dataset, **measurement.collection} if measurement else {"rounds": []}
-    # A round is only as sufficient as the whole: with a layer missing, none is.
+    # If any layer lacks statistics, no round of calibration counts as having sufficient coverage.
     rounds = [
-        {**one, "coverage_sufficient": one["collection_sufficient"] and not absent} for one in collection["rounds"]
+        {**entry, "coverage_sufficient": entry["collection_sufficient"] and not absent}
+        for entry in collection["rounds"]
     ]
     if "batch_plan" in collection:
         collection["batch_plan"] = collection["batch_plan"] | dict.fromkeys(_OF_FREE_MEMORY)
@@ -97,15 +98,15 @@ def imatrix_report(
         "collection": {
             **collection,
             "rounds": rounds,
-            "coverage": found,
-            "collection_sufficient": is_covered(found),
-            "coverage_sufficient": is_covered(found) and not absent,
+            "coverage": expert_coverage,
+            "collection_sufficient": is_covered(expert_coverage),
+            "coverage_sufficient": is_covered(expert_coverage) and not absent,
         },
-        "expert_coverage": found,
+        "expert_coverage": expert_coverage,
         "applied": [layer.name for layer in layers if counts.get(layer.name)],
         "missing": [name for name in absent if name not in mismatched],
         "mismatched": [name for name in absent if name in mismatched],
-        "zero_count_experts": found["zero_count_experts"],
+        "zero_count_experts": expert_coverage["zero_count_experts"],
         "pooled_experts": {name: seen for name, seen in expert_counts(layers, counts).items() if seen < ENOUGH_TOKENS},
     }
 
