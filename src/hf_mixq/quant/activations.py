@@ -7,19 +7,21 @@ from torch import Tensor
 
 from hf_mixq.quant.minifloat import FP4, FP8, INT8, Minifloat, power_of_two
 
-NVFP4_GROUP, MXFP4_GROUP, FP8_BLOCK = 16, 32, 128
+NVFP4_GROUP = 16
+MXFP4_GROUP = 32
+FP8_BLOCK = 128
 _HOST_PIECE = 1 << 16
-NVFP4_RANGE = FP8.largest * FP4.largest  # of a code times its group's scale
+NVFP4_RANGE = FP8.largest * FP4.largest  # the largest product of an FP4 value and its group's FP8 scale
 
 
 @dataclass(frozen=True)
 class Activations:
     element: Minifloat
-    group_size: int = 0  # of the inputs that share a scale; 0 for a whole token
-    is_static: bool = False  # then the checkpoint holds a scale for the tensor
+    group_size: int = 0  # how many inputs share a scale; 0 for a whole token
+    is_static: bool = False  # whether the checkpoint holds a scale for the whole tensor
 
     def round(self, inputs: Tensor, scale: Tensor | None = None) -> Tensor:
-        """`scale` is the stored one; without it, the one that suits these inputs. Gradients pass straight through."""
+        """Rounds with the stored `scale`, or else with one computed from `inputs`. Gradients pass straight through."""
         if not inputs.numel():
             return inputs
         rows = inputs.detach().float()
@@ -32,14 +34,14 @@ class Activations:
             )
         else:
             rounded = self._rounded(rows, scale)
-        return (
-            inputs + (rounded - inputs).detach().to(inputs.dtype) if inputs.requires_grad else rounded.to(inputs.dtype)
-        )
+        if inputs.requires_grad:
+            return inputs + (rounded - inputs).detach().to(inputs.dtype)
+        return rounded.to(inputs.dtype)
 
     def _rounded(self, rows: Tensor, scale: Tensor | None) -> Tensor:
         size = self.group_size or rows.shape[-1]
         dead_columns = -rows.shape[-1] % size
-        if dead_columns:  # a file pads the layer, whose further inputs are zeros
+        if dead_columns:  # the file pads the layer, and the added inputs are zeros
             return self._rounded(torch.nn.functional.pad(rows, (0, dead_columns)), scale)[..., :-dead_columns]
         groups = rows.unflatten(-1, (-1, size))
         steps = self._steps(groups.abs().amax(-1, keepdim=True), None if scale is None else scale.to(rows.device))
@@ -48,7 +50,7 @@ class Activations:
     def _steps(self, peaks: Tensor, scale: Tensor | None) -> Tensor:
         if self.element != FP4:
             return peaks / self.element.largest if scale is None else scale
-        if scale is None:  # MXFP4 takes the next power of two from 7 steps on
+        if scale is None:  # MXFP4's scale is a power of two, which doubles once the peak would reach 7 steps
             return power_of_two((peaks.view(torch.int32) + (1 << 21)).view(torch.float32)) / 4
         return FP8.round_(peaks / FP4.largest * scale) / scale
 
@@ -58,6 +60,6 @@ FP8_GROUPS = Activations(FP8, FP8_BLOCK)
 INT8_TOKENS = Activations(INT8)
 NVFP4_INPUTS = Activations(FP4, NVFP4_GROUP, is_static=True)
 MXFP4_INPUTS = Activations(FP4, MXFP4_GROUP)
-# By the size of the weights' blocks: on a CPU, llama.cpp gives as many inputs one scale. A GPU's are never coarser.
+# On a CPU, llama.cpp gives one scale to as many inputs as a block has weights. On a GPU it never rounds more coarsely.
 GGML_INPUTS = {block: Activations(INT8, block) for block in (32, 256)}
 INPUT_TYPES = (FP8_TOKENS, FP8_GROUPS, INT8_TOKENS, NVFP4_INPUTS, MXFP4_INPUTS, *GGML_INPUTS.values())

@@ -1,4 +1,4 @@
-"""Rounding that hands each error on to the weights not yet rounded: across columns (GPTQ), and across rows."""
+"""Rounding with error compensation: across columns (GPTQ), and across rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,8 +28,9 @@ class ColumnRounder:
         self._sweep = Sweep(scheme, compensation) if scheme.is_searched else None
 
     def __call__(self, weight: Tensor, outer: Tensor | None = None) -> QTensor:
-        """For [rows, columns], or a batch of matrices with a Hessian each."""
-        scheme, plan = self._scheme, self._plan
+        """Rounds a [rows, columns] matrix, or a batch of matrices with a Hessian each."""
+        scheme = self._scheme
+        plan = self._plan
         # Groups stay where they are, whatever the order of rounding, so the checkpoint needs no g_idx.
         kind = SearchedGrids if scheme.is_searched else _LateGrids if scheme.fits_late else _FixedGrids
         grids = kind(weight, scheme, plan, outer)
@@ -58,7 +59,9 @@ class _FixedGrids:
     """Fits every group before the first column is rounded."""
 
     def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
-        self.scheme, self.plan, self._params = scheme, plan, choose_params(weight, scheme, plan.importance, outer)
+        self.scheme = scheme
+        self.plan = plan
+        self._params = choose_params(weight, scheme, plan.importance, outer)
         shape = (*weight.shape[:-1], weight.shape[-1] // scheme.group_size)
         self.grid = tuple(constant.expand(shape).mT.contiguous() for constant in scheme.grid(self._params))
 
@@ -66,20 +69,25 @@ class _FixedGrids:
         return self._params
 
     def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
-        """Codes and rounded values, each [..., columns of the block, rows] as `targets` are."""
-        scheme, metrics = self.scheme, self.plan.metrics
-        grid = tuple(take_rows(one, self.plan.order[..., block] // scheme.group_size) for one in self.grid)
-        own = (
-            None if metrics is None else metrics[..., block.start // scheme.vector : block.stop // scheme.vector, :, :]
-        )
-        return round_block(Block(targets, shares, scheme, grid, own))
+        """Returns the codes and the rounded values. Like `targets`, each is [..., columns of the block, rows]."""
+        scheme = self.scheme
+        grid = tuple(take_rows(constant, self.plan.order[..., block] // scheme.group_size) for constant in self.grid)
+        metrics = self.plan.metrics
+        if metrics is not None:
+            metrics = metrics[..., block.start // scheme.vector : block.stop // scheme.vector, :, :]
+        return round_block(Block(targets, shares, scheme, grid, metrics))
 
 
 class _LateGrids:
-    """Fits a group when its turn comes. In a small one, errors handed on afterwards would undo much of the search."""
+    """Fits each group's scale just before the group is rounded.
+
+    If a small group were fitted in advance, error compensation would move its weights and undo much of the fit.
+    """
 
     def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
-        self.scheme, self.order, self.importance = scheme, plan.order, plan.importance.gather(-1, plan.order)
+        self.scheme = scheme
+        self.order = plan.order
+        self.importance = plan.importance.gather(-1, plan.order)
         self.outer = scheme.outer_scales(weight, None) if outer is None else outer
         self.scales: list[Tensor] = []
 
@@ -89,15 +97,18 @@ class _LateGrids:
         return (scales,) if self.outer is None else (scales, self.outer)
 
     def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
-        scheme, codes, rounded = self.scheme, torch.empty_like(targets), torch.empty_like(targets)
+        scheme = self.scheme
+        codes = torch.empty_like(targets)
+        rounded = torch.empty_like(targets)
         for start in range(0, targets.shape[-2], scheme.group_size):
-            own = slice(start, start + scheme.group_size)
-            waiting = targets[..., own, :] - shares[..., own, :start] @ rounded[..., :start, :]
-            weights = torch.linalg.solve_triangular(shares[..., own, own], waiting, upper=False, unitriangular=True)
-            params = choose_params(weights.mT, scheme, self.importance[..., block][..., own], self.outer)
+            group = slice(start, start + scheme.group_size)
+            group_shares = shares[..., group, group]
+            waiting = targets[..., group, :] - shares[..., group, :start] @ rounded[..., :start, :]
+            weights = torch.linalg.solve_triangular(group_shares, waiting, upper=False, unitriangular=True)
+            params = choose_params(weights.mT, scheme, self.importance[..., block][..., group], self.outer)
             self.scales.append(params[0])
             grid = tuple(constant.mT.expand_as(waiting) for constant in scheme.grid(params))
-            codes[..., own, :], rounded[..., own, :] = round_block(Block(waiting, shares[..., own, own], scheme, grid))
+            codes[..., group, :], rounded[..., group, :] = round_block(Block(waiting, group_shares, scheme, grid))
         return codes, rounded
 
 
@@ -114,7 +125,9 @@ class _RowPasses:
     """Splits rows into passes, the most sensitive first. Each pass is corrected for the errors of the earlier ones."""
 
     def __init__(self, rows: Rows) -> None:
-        self.weight, self.outer, self.count = rows.weight, rows.outer, rows.weight.shape[-2]
+        self.weight = rows.weight
+        self.outer = rows.outer
+        self.count = rows.weight.shape[-2]
         self.order = self.factor = None
         if rows.covariance is not None:
             self.order, self.factor = upper_factor(rows.covariance, ROW_DAMPING)
@@ -124,7 +137,8 @@ class _RowPasses:
         self.parts: list[QTensor] = []
 
     def targets(self) -> Tensor:
-        now, weight = self.now, self.weight[..., self.now, :]
+        now = self.now
+        weight = self.weight[..., now, :]
         if self.factor is None or not now.start:
             return weight
         shares = torch.linalg.solve_triangular(self.factor[now, now].T, self.factor[: now.start, now].T, upper=False)
@@ -132,37 +146,35 @@ class _RowPasses:
 
     def accept(self, part: QTensor) -> None:
         if self.factor is not None:
-            # Finished rows of the private, reordered copy hold their errors from here on.
+            # `self.weight` is our own reordered copy, so finished rows can hold their errors for the later passes.
             self.weight[..., self.now, :] -= part.dequantize()
         self.parts.append(part)
         self.now = slice(self.now.stop, 2 * self.now.stop - self.now.start)
 
     def result(self) -> QTensor:
         joined = join_rows(self.parts)
-        return (
-            joined
-            if self.order is None
-            else joined.map(partial(Tensor.index_select, dim=-2, index=self.order.argsort()))
-        )
+        if self.order is None:
+            return joined
+        return joined.map(partial(Tensor.index_select, dim=-2, index=self.order.argsort()))
 
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
     """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
     passes = [_RowPasses(rows) for rows in pieces]
     rounder = ColumnRounder(scheme, compensation)
-    while active := [one for one in passes if one.now.start < one.count]:
-        targets = [one.targets() for one in active]
-        outer = [one.outer[..., one.now, :] for one in active if one.outer is not None]
+    while active := [piece for piece in passes if piece.now.start < piece.count]:
+        targets = [piece.targets() for piece in active]
+        outer = [piece.outer[..., piece.now, :] for piece in active if piece.outer is not None]
         rounded = rounder(torch.cat(targets, -2), torch.cat(outer, -2) if outer else None)
         start = 0
-        for one, target in zip(active, targets, strict=True):
-            one.accept(rounded[..., start : start + target.shape[-2], :])
+        for piece, target in zip(active, targets, strict=True):
+            piece.accept(rounded[..., start : start + target.shape[-2], :])
             start += target.shape[-2]
-    return [one.result() for one in passes]
+    return [piece.result() for piece in passes]
 
 
 def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None, count: int = 1) -> list[Rows]:
-    """A piece for each diagonal block of the covariance, or `count` pieces without one."""
+    """Returns a piece for each diagonal block of the covariance, or `count` pieces if there is no covariance."""
     parts = weight.chunk(count if covariances is None else len(covariances), -2)
     blocks = [None] * len(parts) if covariances is None else covariances.to(weight.device)
     outers = [None] * len(parts) if outer is None else outer.split([part.shape[-2] for part in parts], -2)
@@ -170,7 +182,7 @@ def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None,
 
 
 def unabsorbed_row_share(covariance: Tensor) -> Tensor:
-    """For each row, the share of its error's cost that later passes can't absorb."""
+    """Returns, for each row, the share of its error's cost that later passes can't compensate for."""
     order, factor = upper_factor(covariance, ROW_DAMPING / 2)  # the factor counts all of its damping as error
     passes = torch.arange(len(order), device=order.device) // -(-len(order) // ROW_PASSES)
     left = (factor.square() * (passes[:, None] == passes)).sum(1)[order.argsort()]

@@ -10,15 +10,16 @@ from torch import Tensor
 from hf_mixq.quant.scheme import Scheme
 
 ROUNDING_DAMPING = 0.05
-SHRINKAGE, _MOST_SHRINKAGE = 4.0, 2.0  # times columns over tokens, of the median variance
+SHRINKAGE = 4.0  # the extra damping is SHRINKAGE × columns / tokens, in units of the median variance
+_MOST_SHRINKAGE = 2.0
 ASYMMETRIC_DAMPING = 0.25
 ASYMMETRIC_SHARE = 0.75
-_TOKEN_RANGE = 3.0  # times the median size, either way
+_TOKEN_RANGE = 3.0  # how many times larger or smaller than the median a token's norm may be
 _LONGEST_SHIFT = 0.75
 _BAND = 192
 _MOST_DISCOUNT = 1.2
 _TRACE_PROBES = 64
-Tokens = float | Tensor  # how many a Hessian sums; [batch, 1] for a batch of them
+Tokens = float | Tensor  # how many tokens a Hessian was summed over; [batch, 1] for a batch of Hessians
 
 
 def add_gram(total: Tensor, rows: Tensor) -> None:
@@ -37,7 +38,7 @@ def mirror(total: Tensor) -> Tensor:
 
 
 def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
-    """`take_along_dim` would build an index for every element, twice as large as the matrix."""
+    """Selects rows without `take_along_dim`, whose index for every element would be twice as large as the matrix."""
     if matrix.ndim == 2:
         return matrix.index_select(0, rows)
     return matrix[torch.arange(len(matrix), device=rows.device)[:, None], rows]
@@ -48,13 +49,13 @@ def diagonal(matrix: Tensor) -> Tensor:
 
 
 def token_scales(*states: Tensor, valid: Tensor | None = None, evens: bool = False) -> Tensor:
-    """[..., tokens, 1] factors that bring the rows of `states` down to a few times the typical size; 0 if not `valid`.
+    """Returns [..., tokens, 1] factors that cap the rows of `states` at a few times the median norm; 0 if not `valid`.
 
     Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
     weight, their errors can draw the fit away from every other token.
 
-    With `evens`, all other rows get the typical size. That suits a layer whose output meets a norm before it reaches
-    the residual stream, since the loss then depends on its relative errors.
+    With `evens`, all other rows are scaled to the median norm. That suits a layer whose output is normalized before it
+    reaches the residual stream, since the loss then depends on its relative errors.
     """
     sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
     valid = torch.ones_like(sizes[0], dtype=torch.bool) if valid is None else valid
@@ -67,9 +68,9 @@ def token_scales(*states: Tensor, valid: Tensor | None = None, evens: bool = Fal
 
 
 def _damped_cholesky(hessian: Tensor, damping: float, tokens: Tokens) -> Tensor:
-    """The lower factor of a damped Hessian. Overwrites its argument, which may take gigabytes.
+    """Returns the lower Cholesky factor of the damped Hessian. It damps in place, since a copy may take gigabytes.
 
-    The fewer tokens a column it sums, the more of its small eigenvalues are chance, which compensation would fit.
+    Fewer tokens per column mean more damping: the small eigenvalues are then noise, which compensation would overfit.
     """
     shrinkage = SHRINKAGE * hessian.shape[-1] / (tokens + 1)
     shrinkage = (
@@ -85,9 +86,10 @@ def _damped_cholesky(hessian: Tensor, damping: float, tokens: Tokens) -> Tensor:
 def upper_factor(
     hessian: Tensor, damping: float, tokens: Tokens = math.inf, run: int = 1, keeps_runs: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Act-order, and the upper triangular R with R·Rᵀ = the damped Hessian in that order.
+    """Returns the act-order permutation, and the upper triangular R with R·Rᵀ = the damped Hessian in that order.
 
-    Act-order is by falling variance. It moves each `run` of columns together, and unless it `keeps_runs`, sorts it.
+    Act-order sorts columns by falling variance. Each `run` of neighbouring columns moves as a whole. With `keeps_runs`
+    the columns within a run keep their order; otherwise they are sorted too.
     """
     variances = diagonal(hessian).unflatten(-1, (-1, run))
     runs = variances.sum(-1).argsort(dim=-1, stable=True)[..., None]
@@ -114,21 +116,24 @@ class Compensation:
         return Compensation(self.order[batch], self.shares[batch], self.importance[batch], metrics)
 
     def for_vectors(self, size: int) -> "Compensation":
-        """For columns that are rounded `size` at a time, and so can't hand errors to each other."""
+        """Adapts the plan to columns that are rounded `size` at a time, and so can't compensate for each other."""
         if size == 1 or self.metrics is not None:
             return self
-        rows, eye = self.shares.unflatten(-2, (-1, size)), torch.eye(size, device=self.shares.device)
+        rows = self.shares.unflatten(-2, (-1, size))
+        eye = torch.eye(size, device=self.shares.device)
         within = rows.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3) + eye
         shares = torch.linalg.solve_triangular(within, rows, upper=False).flatten(-3, -2)
         shares.unflatten(-2, (-1, size)).unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).zero_()
         metrics = within.mT @ (self.importance.gather(-1, self.order).unflatten(-1, (-1, size, 1)) * within)
-        return Compensation(
-            self.order, shares, diagonal(metrics).flatten(-2).gather(-1, self.order.argsort(-1)), metrics
-        )
+        importance = diagonal(metrics).flatten(-2).gather(-1, self.order.argsort(-1))
+        return Compensation(self.order, shares, importance, metrics)
 
 
 def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme], tokens: Tokens = math.inf) -> Compensation:
-    """In an order that keeps whole the vectors of all `schemes`, and the groups of those that go group by group."""
+    """Returns one plan that suits all `schemes`.
+
+    Its column order splits no codebook vector, and no group of a scheme that GPTQ rounds group by group.
+    """
     schemes = list(schemes)
     runs = {scheme.group_size for scheme in schemes if scheme.fits_late or scheme.is_searched}
     runs |= {scheme.vector for scheme in schemes if scheme.vector > 1}
@@ -138,23 +143,27 @@ def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme], tokens: Tokens
 
 
 def compensation_of(order: Tensor, factor: Tensor) -> Compensation:
-    """Overwrites `factor`. It is the inverse of GPTQ's own, and gives the same codes without inverting anything."""
+    """Builds the plan from the result of `upper_factor`, and overwrites `factor`.
+
+    That factor is the inverse of the one in the GPTQ paper, and gives the same codes without inverting anything.
+    """
     pivots = diagonal(factor).clone()
     shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
     return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))
 
 
 def unabsorbed_share(hessian: Tensor, tokens: Tokens = math.inf) -> Tensor:
-    """For each channel, the share of its rounding error's cost that is left after error compensation."""
+    """Returns, for each channel, the share of its rounding error's cost that is left after error compensation."""
     order, factor = upper_factor(hessian, ROUNDING_DAMPING, tokens)
     left = diagonal(factor).square().gather(-1, order.argsort(-1))
     return (left / diagonal(hessian).clamp_min(1e-30)).clamp_max(_MOST_DISCOUNT)
 
 
 def unabsorbed_energy(hessian: Tensor, unseen: Tensor, tokens: Tokens = math.inf) -> tuple[Tensor, Tensor]:
-    """The output error that compensation leaves of a unit error in every weight of a row.
+    """Returns the squared output error that is left after compensation, if every weight of a row has a unit error.
 
-    First on the inputs that `hessian` sums, and then on the rows of `unseen`. Without compensation, each is Σx².
+    The first result is on the inputs that `hessian` was summed over, and the second on the held-out rows of `unseen`.
+    Without compensation, each would be Σx².
     """
     order, factor = upper_factor(hessian, ROUNDING_DAMPING, tokens)
     pivots = diagonal(factor)
@@ -163,7 +172,7 @@ def unabsorbed_energy(hessian: Tensor, unseen: Tensor, tokens: Tokens = math.inf
         solved = torch.linalg.solve_triangular(factor, columns, upper=True)
         return solved.mul_(pivots[..., None]).square_().sum((-2, -1))
 
-    # The pivots hold the damping too. Random signs find its part without inverting the factor.
+    # The pivots include the damping. A random-sign trace estimate finds that part without inverting the factor.
     damping = (torch.linalg.vector_norm(factor, dim=-1).square() - diagonal(hessian).gather(-1, order)).clamp_min(0)
     signs = torch.randint(2, (order.shape[-1], _TRACE_PROBES), generator=torch.Generator().manual_seed(0)) * 2 - 1
     of_damping = energy(damping.sqrt()[..., None] * signs.to(damping)) / _TRACE_PROBES
@@ -183,10 +192,11 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor, tok
 
 
 def shifted(weight: Tensor, shift: Tensor) -> Tensor:
-    """weight + shift, with no row moved by more than a share of its own length. Overwrites `shift`.
+    """Returns weight + shift, with no row moved by more than a share of its own norm. Overwrites `shift`.
 
-    One huge channel's error is as large as other rows' weights. Taking it all on would blow those up, until
-    inference in fp16 overflows.
+    One huge channel's error can be as large as other rows' weights. Compensating for all of it would blow those up,
+    until inference in fp16 overflows.
     """
-    room, wanted = _LONGEST_SHIFT * weight.norm(dim=-1, keepdim=True), shift.norm(dim=-1, keepdim=True)
+    room = _LONGEST_SHIFT * weight.norm(dim=-1, keepdim=True)
+    wanted = shift.norm(dim=-1, keepdim=True)
     return shift.mul_(torch.where(wanted > room, room / wanted, 1.0)).add_(weight)

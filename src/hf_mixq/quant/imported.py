@@ -20,7 +20,7 @@ class BitMap:
     schemes: Mapping[str, Scheme]
     default: Scheme | None = None  # for layers in the blocks that the map doesn't name
     facts: Mapping[str, Any] | None = None  # what the file says beside the schemes
-    fused_names: Callable[[str], list[str]] = lambda _: []  # that its entry for a layer may have
+    fused_names: Callable[[str], list[str]] = lambda _: []  # other names under which a layer's entry may appear
 
 
 def filled_section(parent: Mapping[str, Any], key: str, where: object) -> dict[str, Any]:
@@ -38,7 +38,8 @@ def read_schemes(
     for name, entry in filled_section(parent, key, where).items():
         fields = entry if isinstance(entry, dict) else {}
         # People edit our own maps, and a misspelt key must not be passed over.
-        if strict and (unknown := [field for field in fields if field not in _SCHEME_KEYS]):
+        unknown = [field for field in fields if field not in _SCHEME_KEYS] if strict else []
+        if unknown:
             raise MixqError(f"{where}: {name} has the unknown key {unknown[0]!r}.{suggest(unknown[0], _SCHEME_KEYS)}")
         value = inherited | entry if isinstance(entry, dict) else entry
         scheme = parse_scheme(value, f"{where}: {name}", inherited.get("group_size"), inherited.get("sym", True))

@@ -12,7 +12,8 @@ Integers = NDArray[np.int64]
 _MOST_EXACT_ROWS = 3000
 _MOST_STATES = 20_000_000
 _TOP_UPS = 16
-_WIDE_GAP, _MOST_BRANCHINGS = 0.002, 3
+_WIDE_GAP = 0.002
+_MOST_BRANCHINGS = 3
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,19 @@ def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BR
     least_size = np.where(allowed, sizes, np.iinfo(np.int64).max).min(1, keepdims=True)
     extra = np.where(allowed, sizes - least_size, 0)
     spare = budget - int(least_size.sum())
-    fitting, overflowing = _least(costs, allowed & (extra == 0)), cheapest
+    fitting = _least(costs, allowed & (extra == 0))
+    overflowing = cheapest
     high = 2 * float(np.ptp(costs[allowed])) + 1e-300
     low = high * 1e-40
     for _ in range(40):
         multiplier = float(np.sqrt(low) * np.sqrt(high))
         choices = (costs + multiplier * extra).argmin(1)
         if extra[rows, choices].sum() <= spare:
-            high, fitting = multiplier, choices
+            high = multiplier
+            fitting = choices
         else:
-            low, overflowing = multiplier, choices
+            low = multiplier
+            overflowing = choices
 
     choices = _top_up(costs, extra, spare, fitting, overflowing)
     penalized = costs + high * extra
@@ -59,20 +63,20 @@ def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BR
 def _branch(
     costs: Costs, sizes: Integers, budget: int, row: int, is_larger: NDArray[np.bool_], branchings: int
 ) -> Solution:
-    """Solves with the row's smaller choices, and with its larger ones. Each row's least size is 0.
+    """Solves twice, with only the row's smaller choices and with only its larger ones. Each row's least size is 0.
 
-    One step of an embedding can be worth dozens of layers. No multiplier then fills the budget, and the bound is too
-    loose for the exact search.
+    Widening an embedding by one step can take the bytes of dozens of layers. No multiplier then fills the budget, and
+    the bound is too loose for the exact search.
     """
-    found = []
+    branches = []
     for barred in (is_larger, ~is_larger):
         part = costs.copy()
         part[row, barred] = np.inf
         if (sizes[row, np.isfinite(part[row])] <= budget).any():
             solution = solve(part, sizes, budget, branchings)
-            found.append((costs[np.arange(len(costs)), solution.choices].sum(), solution))
-    total, best = min(found, key=lambda pair: pair[0])
-    bound = min(cost * (1 - solution.gap) for cost, solution in found)
+            branches.append((costs[np.arange(len(costs)), solution.choices].sum(), solution))
+    total, best = min(branches, key=lambda pair: pair[0])
+    bound = min(cost * (1 - solution.gap) for cost, solution in branches)
     return Solution(best.choices, 1 - bound / total if bound < total else 0.0)
 
 
@@ -81,26 +85,32 @@ def _least(values: Costs | Integers, among: NDArray[np.bool_]) -> Integers:
 
 
 def _top_up(costs: Costs, sizes: Integers, budget: int, fitting: Integers, overflowing: Integers) -> Integers:
-    """Spend what is left: first on the rows that are torn at the final multiplier, then on the best single changes."""
-    rows, choices = np.arange(len(costs)), fitting.copy()
+    """Spends the rest of the budget on the rows whose choice flips at the final multiplier, then on the best swaps."""
+    rows = np.arange(len(costs))
+    choices = fitting.copy()
     left = budget - sizes[rows, choices].sum()
     for row in np.flatnonzero(fitting != overflowing):
-        if (step := sizes[row, overflowing[row]] - sizes[row, choices[row]]) <= left:
-            choices[row], left = overflowing[row], left - step
+        step = sizes[row, overflowing[row]] - sizes[row, choices[row]]
+        if step <= left:
+            choices[row] = overflowing[row]
+            left -= step
     for _ in range(_TOP_UPS):
         steps = sizes - sizes[rows, choices][:, None]
         gains = np.where(steps <= left, costs[rows, choices][:, None] - costs, 0.0)
         best = np.unravel_index(gains.argmax(), gains.shape)
         if gains[best] <= 0:
             break
-        choices[best[0]], left = best[1], left - steps[best]
+        choices[best[0]] = best[1]
+        left -= steps[best]
     return choices
 
 
 def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: float) -> Integers | None:
-    """Dynamic programming over undominated (size, cost) pairs, in whole bytes so that no tolerance can overspend.
+    """Finds the optimum by dynamic programming over undominated (size, cost) pairs; None if there are too many.
 
-    Any answer costs at least the Lagrangian bound plus its regrets, so those of a better one sum to under `margin`.
+    Sizes are whole bytes, so that no tolerance can overspend. A choice's regret is how far its penalized cost is above
+    its row's best. Any answer costs at least the Lagrangian bound plus its regrets, so the regrets of a better answer
+    sum to under `margin`.
     """
     open_columns = regrets <= margin
     choices = regrets.argmin(1)
@@ -109,14 +119,18 @@ def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: 
         return None
     least = np.where(open_columns, sizes, np.iinfo(np.int64).max).min(1)
     budget -= int(least.sum())
-    size, cost, regret = np.zeros(1, np.int64), np.zeros(1), np.zeros(1)
-    trail, states = [], 0
+    size = np.zeros(1, np.int64)
+    cost = np.zeros(1)
+    regret = np.zeros(1)
+    trail = []
+    states = 0
     for row in free:
         columns = np.flatnonzero(open_columns[row])
         size = (size[:, None] + sizes[row, columns] - least[row]).ravel()
         cost = (cost[:, None] + costs[row, columns]).ravel()
         regret = (regret[:, None] + regrets[row, columns]).ravel()
-        if (states := states + len(size)) > _MOST_STATES:
+        states += len(size)
+        if states > _MOST_STATES:
             return None
         kept = np.flatnonzero((size <= budget) & (regret <= margin))
         kept = kept[np.lexsort((cost[kept], size[kept]))]

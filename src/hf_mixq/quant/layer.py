@@ -18,7 +18,7 @@ MIXTRAL_PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def portable_name(name: str) -> str:
-    """A name without the parts that differ between tools, and between a checkpoint and the loaded model."""
+    """Returns the name without the parts that differ between tools, and between a checkpoint and the loaded model."""
     name = re.sub(r"^((base_model|model|language_model|transformer|module|_orig_mod)\.)+", "", name)
     name = name.replace(".block_sparse_moe.", ".mlp.").replace(".switch_mlp.", ".experts.")
     name = name.removesuffix(".weight").replace(".router.layer", ".router")
@@ -47,7 +47,7 @@ class ExpertPart:
 
 
 def expert_part(name: str) -> ExpertPart | None:
-    """For names in files. A `Layer` has this as a field."""
+    """Parses an expert layer's name as it appears in files. For a `Layer`, use its `expert` field instead."""
     match = re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)", name)
     return ExpertPart(match[1], int(match[2]), match[3]) if match else None
 
@@ -73,12 +73,12 @@ class Layer:
     fused_in: str | None = None  # the model's parameter that holds it together with others
     float_reason: str | None = None  # why it must stay float in every runtime
     refusal: str | None = None  # why hf-mixq can't pack what the runtime could; only the user may leave it float
-    subclass: str | None = None  # of nn.Linear, with the same arithmetic
+    subclass: str | None = None  # the name of its class, if that subclasses nn.Linear with the same arithmetic
     special_case: SpecialCase | None = None
-    first_reader: str | None = None  # of the layers of its module that share one input, if there are several
+    first_reader: str | None = None  # if several layers of its module share one input, the first of them
     storage: Storage | None = None
-    dead_rows: int = 0  # of zeros, which the file adds to give an expert a width that more types fit
-    dead_columns: int = 0  # that read such rows' outputs
+    dead_rows: int = 0  # rows of zeros, which the file adds to give an expert a width that more types fit
+    dead_columns: int = 0  # added columns, which read the outputs of another layer's dead rows
 
     @classmethod
     def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":
@@ -103,12 +103,12 @@ class Layer:
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """All that a runtime's objection depends on. Thousands of experts have only a few between them."""
+        """All that `Runtime.objection` depends on. Thousands of experts share a few signatures, which saves checks."""
         facts = (self.role, self.rows, self.columns, self.float_reason, self.subclass, self.special_case)
         return (self.name.rpartition(".")[2], *facts, self.dead_columns, self.storage and self.storage.column_run)
 
     def counts_as_active(self, top_k: int) -> bool:
-        """For the work on one token, where a block's first `top_k` experts stand for those that it is routed to."""
+        """Whether it counts in the work for one token. A block's first `top_k` experts stand for the routed ones."""
         return not self.expert or self.expert.index < top_k
 
     def stored_bytes(self, scheme: Scheme) -> int:
@@ -119,7 +119,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Stack:
-    """A dense layer alone, or one projection of several experts. Only then have its tensors an axis of experts."""
+    """A dense layer alone, or one projection of several experts. In that case its tensors have an expert axis."""
 
     layers: tuple[Layer, ...]
 
@@ -143,7 +143,7 @@ class Stack:
         return torch.tensor([layer.expert.index for layer in self.layers if layer.expert], device=device)
 
     def take(self, whole: Tensor) -> Tensor:
-        """Its share of a tensor that belongs to its module."""
+        """Selects this stack's experts from a tensor of its whole module. A dense layer takes all of it."""
         return whole.index_select(0, self.experts(whole.device)) if self.is_batched else whole
 
     def join(self, each: list[Tensor]) -> Tensor:
@@ -154,7 +154,7 @@ class Stack:
 
 
 def stacks(layers: Iterable[Layer], kind: Callable[[Layer], Hashable], device: torch.device) -> Iterator[Stack]:
-    """Layers of one module and of one `kind`, as many at a time as `device` has room for in fp32."""
+    """Yields stacks of layers with the same module and `kind`, as many at a time as `device` has room for in fp32."""
     alike = defaultdict(list)
     for layer in layers:
         alike[layer.module_name, kind(layer)].append(layer)

@@ -24,20 +24,20 @@ class Minifloat:
 
     @property
     def swamping(self) -> float:
-        """Added to a value of exponent 0, this makes fp32 itself drop the bits that must go."""
+        """Adding this to a value in [1, 2) and subtracting it again makes fp32 round the value to this mantissa."""
         return float(1.5 * 2 ** (23 - self.mantissa))
 
     def _power(self, values: Tensor) -> Tensor:
-        """The power of two that sets the spacing at each value."""
+        """Returns the power of two that sets the spacing at each value."""
         return (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min_(self.least_normal)
 
     def round_(self, values: Tensor) -> Tensor:
-        """Ties go to the even code."""
+        """Rounds in place to the nearest value of this type. Ties go to the even code."""
         large = self._power(values.clamp_(-self.largest, self.largest)).mul_(self.swamping)
         return values.add_(large).sub_(large)
 
     def codes(self, values: Tensor) -> Tensor:
-        """For values that it holds."""
+        """Returns the bit patterns of values that are already rounded to this type."""
         power = self._power(values)
         octaves = (power / self.least_normal).view(torch.int32).bitwise_right_shift_(23).sub_(127)
         return (values.abs() / power + octaves) * 2**self.mantissa + (values < 0) * 2 ** (self.bits - 1)
@@ -74,7 +74,7 @@ def _table(kind: Minifloat, device: torch.device) -> Tensor:
 
 
 def power_of_two(values: Tensor) -> Tensor:
-    """The largest one that is no more than each fp32 value, and at least fp32's least normal number."""
+    """Rounds each fp32 magnitude down to a power of two, but not below fp32's least normal number."""
     return (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min(2.0**-126)
 
 

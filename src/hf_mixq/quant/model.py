@@ -1,4 +1,4 @@
-"""The one product of quantizing. Every format writes it, and reads it back."""
+"""The result of quantizing, in no particular format. Every format writes it and reads it back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class QuantizedLayer:
         return self.made(self.scheme, packing, self.size, lambda: self.packed().repacked(packing))
 
     def recoded(self, scheme: Scheme) -> "QuantizedLayer":
-        """The same values in a scheme that holds them all."""
+        """Converts the layer to a scheme that can represent all of its values exactly."""
         if scheme == self.scheme:
             return self
         return self.made(scheme, scheme.packing, self.size, lambda: Packed.of(scheme.holding(self.matrix())))
@@ -46,7 +46,7 @@ class QuantizedLayer:
     def made(
         cls, scheme: Scheme, packing: Packing, size: Sequence[int], make: Callable[[], Packed]
     ) -> "QuantizedLayer":
-        """`make` is called when a part is first read."""
+        """Returns a lazy layer, which calls `make` when one of its parts is first read."""
 
         def read(name: str) -> Tensor:
             return _made(make).parts[name]

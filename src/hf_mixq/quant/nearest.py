@@ -15,7 +15,7 @@ def _in_whole_blocks(columns: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
-    """[..., 1, groups, group size]"""
+    """Turns the columns' importance into weights for their errors, as [..., 1, groups, group size]."""
     emphasis = _in_whole_blocks(importance, scheme).unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
     # A dead channel still gets a little weight: other text may wake it.
     means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
@@ -33,7 +33,7 @@ def _rows_at_once(weight: Tensor) -> int:
 def choose_params(
     weight: Tensor, scheme: Scheme, importance: Tensor | None = None, outer: Tensor | None = None
 ) -> Params:
-    """Those with the least importance-weighted error; without `importance`, those that span each group.
+    """Returns the parameters with the least importance-weighted error or, without `importance`, that span each group.
 
     `weight` is [..., rows, columns] and `importance` is [..., columns]. `outer` are these rows' `outer_scales`.
     """
@@ -41,9 +41,9 @@ def choose_params(
     weight = weight if outer is None else weight / outer[..., :1]
     emphasis = None if importance is None else _emphasis(importance, scheme)
     groups = _in_whole_blocks(weight, scheme).unflatten(-1, (-1, scheme.group_size))
-    found = [scheme.fit(piece, emphasis) for piece in groups.split(_rows_at_once(weight), -3)]
+    fits = [scheme.fit(piece, emphasis) for piece in groups.split(_rows_at_once(weight), -3)]
     live_groups = weight.shape[-1] // scheme.group_size
-    params = tuple(torch.cat(pieces, -2)[..., :live_groups] for pieces in zip(*found, strict=True))
+    params = tuple(torch.cat(pieces, -2)[..., :live_groups] for pieces in zip(*fits, strict=True))
     return params if outer is None else (*params, outer)
 
 

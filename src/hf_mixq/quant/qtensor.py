@@ -19,7 +19,7 @@ class QTensor:
     params: Params
 
     def dequantize(self) -> Tensor:
-        """The weights in fp32. Transposed codes stay transposed, which spares checkpoints' layout a copy."""
+        """Returns fp32 weights. Transposed codes stay transposed, which saves a copy in checkpoints' layout."""
         groups = self.codes.unflatten(-1, (-1, self.scheme.group_size))
         return self.scheme.values(groups.float(), self.params).flatten(-2)
 
@@ -35,7 +35,7 @@ class QTensor:
 
 def join_rows(parts: Sequence[QTensor]) -> QTensor:
     codes, *params = (
-        torch.cat(pieces, -2) for pieces in zip(*((one.codes, *one.params) for one in parts), strict=True)
+        torch.cat(pieces, -2) for pieces in zip(*((part.codes, *part.params) for part in parts), strict=True)
     )
     return QTensor(parts[0].scheme, codes, tuple(params))
 
@@ -74,7 +74,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class RaggedPacking(Packing):
-    """For rows that end inside a super-block. The rest of it is stored as dead columns, which only ever meet zeros."""
+    """Packs rows that end inside a super-block. It pads that block with dead columns, whose inputs are always zero."""
 
     whole: Packing
     columns: int
@@ -104,5 +104,5 @@ class RaggedPacking(Packing):
 
 
 def packing_for(packing: Packing, scheme: Scheme, columns: int) -> Packing:
-    """The packing itself, unless rows of that length end inside a super-block."""
+    """Wraps `packing` in a `RaggedPacking` if rows of this length end inside a super-block."""
     return RaggedPacking(packing, columns) if scheme.has_super_blocks and columns % scheme.block else packing

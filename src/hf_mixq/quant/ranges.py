@@ -7,8 +7,8 @@ from hf_mixq.quant.scheme import FP16_MAX
 
 SUMMED_INPUTS = 32  # llama.cpp's kernels for several types keep the sum of so many inputs in fp16
 # Other text may give larger activations than the calibration text, by these factors.
-_ROOM_IN_KERNELS = 1.5  # barring a type costs KL, or a run that asked for it
-_ROOM_IN_LOADERS = 4  # running in bfloat16 costs next to nothing
+_ROOM_IN_KERNELS = 1.5  # small, since barring a type raises the KL, or fails a run that asked for that type
+_ROOM_IN_LOADERS = 4  # large, since running in bfloat16 costs next to nothing
 
 
 class ActivationRange(NamedTuple):
@@ -28,19 +28,19 @@ def overflows_fp16(magnitude: float) -> bool:
 
 
 def large_ranges(ranges: Ranges) -> Ranges:
-    """Those that rule anything out."""
-    return {name: found for name, found in ranges.items() if _ROOM_IN_LOADERS * max(found) > FP16_MAX}
+    """Returns the ranges that come near enough to fp16's limit to rule anything out."""
+    return {name: peaks for name, peaks in ranges.items() if _ROOM_IN_LOADERS * max(peaks) > FP16_MAX}
 
 
 def needs_bfloat16(ranges: Ranges) -> bool:
     """Whether it is unsafe to run the whole model in fp16."""
-    return any(_ROOM_IN_LOADERS * max(found.inputs, found.outputs) > FP16_MAX for found in ranges.values())
+    return any(_ROOM_IN_LOADERS * max(peaks.inputs, peaks.outputs) > FP16_MAX for peaks in ranges.values())
 
 
 def widest(*several: Mapping[str, Sequence[float]]) -> dict[str, ActivationRange]:
-    """The ranges over several texts."""
+    """Merges the ranges from several texts, keeping the largest of each magnitude."""
     merged: dict[str, ActivationRange] = {}
     for ranges in several:
-        for name, found in ranges.items():
-            merged[name] = ActivationRange(*map(max, found, merged.get(name, found)))
+        for name, peaks in ranges.items():
+            merged[name] = ActivationRange(*map(max, peaks, merged.get(name, peaks)))
     return merged

@@ -11,89 +11,93 @@ from hf_mixq.quant.types.integer import Integer
 from hf_mixq.spec import OWN, STOCK, listing
 
 USUAL_SPLITS = (1, 2, 4, 8)  # tensor-parallel sizes
-STOCK_CASES = (
-    SpecialCase.REARRANGED,
-    SpecialCase.JOINED,
-    SpecialCase.ENCODER,
-    SpecialCase.FLOAT_HEAD,
-)  # that Transformers loads packed
+# The special cases that stock Transformers loads packed.
+STOCK_CASES = (SpecialCase.REARRANGED, SpecialCase.JOINED, SpecialCase.ENCODER, SpecialCase.FLOAT_HEAD)
 
 
 @dataclass(frozen=True)
 class Runtime:
     name: str
     widths: tuple[Scheme, ...]  # what the allocator chooses from
-    rare_widths: tuple[Scheme, ...] = ()  # load too, but only come from `bits`, `overrides` or a plan
-    group_sizes: tuple[int, ...] = ()  # if it doesn't take any
+    rare_widths: tuple[Scheme, ...] = ()  # these load too, but only come from `bits`, `overrides` or a plan
+    group_sizes: tuple[int, ...] = ()  # the only ones that it loads; empty if it has no such limit
     server: str | None = None  # the inference server whose loaders and kernels read the files
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # layers that it multiplies as one matrix
-    aliases: Mapping[str, str] = field(default_factory=dict)  # other servers' names for those
-    needs_fused_entries: bool = False  # in the config; otherwise it looks a fused layer's parts up
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other servers' names for the fused layers
+    needs_fused_entries: bool = False  # whether the config must name a fused layer itself, not only its parts
     kept_float: Mapping[str, str] = field(default_factory=dict)  # the reason, by a regex for layers' names
-    fuses_experts: bool = False  # all of a block's, with all their projections
+    fuses_experts: bool = False  # one module holds all of a block's experts, with all their projections
     stacks_experts: bool = False  # each projection of a block's experts is one tensor
-    uniform_experts: bool = False  # those of all blocks share one scheme
+    uniform_experts: bool = False  # the experts of all blocks share one scheme
     packs_experts: bool = True
     needs_packed_experts: bool = False
     asymmetric_experts: bool = True
     widest_asymmetric: int = 0
     row_multiple: int = WORD
     packs_embedding: bool = False  # and with it a tied head
-    embedding_bits: tuple[int, ...] = ()  # otherwise, the bits at which it packs a symmetric one that is not tied
-    narrowest_embedding: Scheme | None = None  # unless asked for: rare tokens pay for it, and calibration sees few
+    embedding_bits: tuple[int, ...] = ()  # without `packs_embedding`, the bits of an untied symmetric one that it loads
+    # Only the user may go below this: a narrow embedding hurts rare tokens, and calibration sees few of them.
+    narrowest_embedding: Scheme | None = None
     mixes_float: bool = False  # the allocator may leave any layer float
     packs_subclasses: bool = False  # of nn.Linear
     special_cases: tuple[SpecialCase, ...] = ()  # that it loads
-    kernel_times: Mapping[str, float] = field(default_factory=dict)  # for a weight, by type, if they differ much
+    kernel_times: Mapping[str, float] = field(default_factory=dict)  # time per weight by type, if types differ much
     fp16_sums: tuple[str, ...] = ()  # types whose kernels, on some device, keep the sum of 32 inputs in fp16
-    fp16_inputs: tuple[str, ...] = ()  # and those whose kernels convert the inputs themselves to it
+    fp16_inputs: tuple[str, ...] = ()  # types whose kernels convert the inputs themselves to fp16
     to_go_smaller: str = f'use runtime="{OWN}" for ternary layers and packed embeddings'
 
     def loads(self, scheme: Scheme) -> bool:
-        return any(scheme.width == one.width for one in self.widths + self.rare_widths)
+        return any(scheme.width == known.width for known in self.widths + self.rare_widths)
 
     def spellings(self, width: Scheme) -> tuple[Scheme, ...]:
-        """What users mean by `width`. A number of bits stands for integers, or else for all types with such codes."""
-        own = tuple(one for one in self.widths + self.rare_widths if one.bits == width.bits)
-        own = tuple(one for one in own if isinstance(one, Integer)) or own
-        return own if own and isinstance(width, Integer) else (width.grouped(),)
+        """Returns the types that a user means by `width`.
+
+        A number of bits means this runtime's integer type or, if it has none, all of its types with that many bits.
+        """
+        matching = tuple(known for known in self.widths + self.rare_widths if known.bits == width.bits)
+        matching = tuple(known for known in matching if isinstance(known, Integer)) or matching
+        return matching if matching and isinstance(width, Integer) else (width.grouped(),)
 
     def unit_name(self, layer_name: str) -> str:
-        """The name of the runtime's module that holds this layer. Layers in one module must share a scheme."""
-        if (expert := expert_part(layer_name)) and self.uniform_experts:
-            return "experts"
-        if expert and self.stacks_experts:
-            return f"{expert.group}.{expert.projection}"
-        if expert:
+        """Returns the name of the runtime's module that holds this layer. Layers in one module must share a scheme."""
+        if expert := expert_part(layer_name):
+            if self.uniform_experts:
+                return "experts"
+            if self.stacks_experts:
+                return f"{expert.group}.{expert.projection}"
             return expert.group if self.fuses_experts else layer_name
         parent, dot, last = layer_name.rpartition(".")
         return parent + dot + next((whole for whole, parts in self.fused.items() if last in parts), last)
 
     def fused_names(self, layer_name: str) -> list[str]:
-        """The names under which servers look for this layer's scheme, if they fuse it with others."""
-        if self.uniform_experts and (expert := expert_part(layer_name)):
+        """Returns the names under which servers look for this layer's scheme, if they fuse it with others."""
+        expert = expert_part(layer_name) if self.uniform_experts else None
+        if expert:
             return [expert.group]
-        parent, dot, last = (whole := self.unit_name(layer_name)).rpartition(".")
+        whole = self.unit_name(layer_name)
+        parent, dot, last = whole.rpartition(".")
         spellings = dict.fromkeys((last, self.aliases.get(last, last)))
         return [] if whole == layer_name else [parent + dot + spelling for spelling in spellings]
 
     def objection(self, layer: Layer, scheme: Scheme, tensor_parallel: int = 1) -> str | None:
-        """Why this runtime can't load the layer in this scheme, if it can't."""
+        """Returns why this runtime can't load the layer in this scheme, if it can't."""
         return None if scheme.is_float else self._layer_objection(layer) or self._scheme_objection(layer, scheme)
 
-    def overflows(self, scheme: Scheme, found: ActivationRange) -> bool:
+    def overflows(self, scheme: Scheme, peaks: ActivationRange) -> bool:
         """Whether a kernel for this scheme would give infinity on activations of this range."""
         if str(scheme) in self.fp16_sums:
-            return overflows_fp16(found.input_sums)
-        return str(scheme) in self.fp16_inputs and overflows_fp16(max(found.inputs, found.outputs))
+            return overflows_fp16(peaks.input_sums)
+        return str(scheme) in self.fp16_inputs and overflows_fp16(max(peaks.inputs, peaks.outputs))
 
     def _layer_objection(self, layer: Layer) -> str | None:
         if layer.role == "router":
             return "routers must stay float"
         if layer.float_reason:
             return layer.float_reason
-        if (case := layer.special_case) and case not in self.special_cases:
-            if (other := runtime_for([case])) == self.name:
+        case = layer.special_case
+        if case and case not in self.special_cases:
+            other = runtime_for([case])
+            if other == self.name:
                 return f"{self.name} loads a packed {case} only in its default format, of plain integers"
             return f'{self.name} loads no packed {case}; runtime="{other}" does'
         if layer.subclass and not self.packs_subclasses:
@@ -105,14 +109,16 @@ class Runtime:
         return next((why for pattern, why in self.kept_float.items() if re.search(pattern, layer.name)), None)
 
     def _scheme_objection(self, layer: Layer, scheme: Scheme) -> str | None:
-        if layer.role == "embedding" and (bits := self.embedding_bits) and not (scheme.sym and scheme.bits in bits):
+        bits = self.embedding_bits
+        if layer.role == "embedding" and bits and not (scheme.sym and scheme.bits in bits):
             return f"{self.name} loads a symmetric embedding of {listing(bits)} bits only"
         if not self.loads(scheme):
             return f"{self.name} runs no {scheme.grouped()} layers"
         if scheme.has_own_groups:
             if (layer.columns + layer.dead_columns) % scheme.block:
                 return f"its {layer.columns} inputs are not a multiple of {scheme}'s {scheme.block}"
-            if layer.storage and (run := layer.storage.column_run) % scheme.block:
+            if layer.storage and layer.storage.column_run % scheme.block:
+                run = layer.storage.column_run
                 return f"the file reorders its inputs in runs of {run}, which would split {scheme}'s {scheme.block}"
             return None
         if not scheme.sym and not self.widest_asymmetric:
@@ -130,21 +136,24 @@ class Runtime:
         return None
 
     def misfits(self, schemes: Mapping[Layer, Scheme], tensor_parallel: int = 1) -> Iterator[str]:
-        """The layers that keep it from loading a model, each with the reason."""
-        for layer, scheme in {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}.values():
+        """Yields the layers that keep it from loading a model, each with the reason."""
+        distinct = {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}
+        for layer, scheme in distinct.values():
             if objection := self.objection(layer, scheme, tensor_parallel):
                 yield f"{layer.name} ({objection})"
             elif layer.expert and scheme.is_float and self.needs_packed_experts:
                 yield f"{layer.name} ({self.name} loads no float experts in this format)"
+        if tensor_parallel != 1:
+            return
         firsts: dict[str, Layer] = {}
-        for layer, scheme in schemes.items() if tensor_parallel == 1 else ():
+        for layer, scheme in schemes.items():
             first = firsts.setdefault(layer.storage.unit if layer.storage else self.unit_name(layer.name), layer)
             if schemes[first] != scheme:
                 yield f"{layer.name} ({self.name} needs it to have the scheme of {first.name})"
 
 
 def runtime_for(cases: Collection[SpecialCase]) -> str:
-    """The most widely installed one that loads them all."""
+    """Returns the most widely installed runtime that loads all of these cases."""
     return STOCK if set(cases) <= set(STOCK_CASES) else OWN
 
 

@@ -9,17 +9,17 @@ from torch import Tensor
 # Estimated from a few thousand tokens, the differences in importance hold only in part on other text.
 IMPORTANCE_POWER = 0.7
 LARGEST_SCALE = 2.0
-_LARGEST_WITH_INPUTS = 4.0  # their outliers are far larger than the weights'
+_LARGEST_WITH_INPUTS = 4.0  # if inputs are rounded too, since their outliers are far larger than the weights'
 _ROUNDS = 12
 _LEAST_GAIN = 0.03
 _TINY = 1e-20
 
 
 class _GroupedError:
-    """Of rounding a matrix in groups, when each of its columns is multiplied by a factor first.
+    """Estimates the error of rounding a matrix in groups, when each of its columns is multiplied by a factor first.
 
-    A group's step goes with its largest values, for which its 4-norm stands, and a column's error with that step over
-    its factor. Their product is least when each column has the same share of both.
+    A group's step size grows with its largest values, which its 4-norm approximates. A column's error grows with that
+    step divided by its factor. The total is least when each column's share of the error equals its share of the steps.
     """
 
     def __init__(self, matrix: Tensor, rows: Tensor, columns: Tensor, group_size: int) -> None:
@@ -32,29 +32,33 @@ class _GroupedError:
         self.rows = self.rows / self.parts(torch.ones_like(self.columns))[0].sum().clamp_min(_TINY)
 
     def parts(self, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """Each column's share of the error, and its share of the steps. Each adds up to the error."""
+        """Returns each column's share of the error, and its share of the step sizes. Both sum to the total error."""
         norms = (self.fourths @ scales.pow(4)[..., None])[..., 0].clamp_min(_TINY).sqrt()
-        errors, widening = self.columns / scales.square(), ((self.rows / norms)[:, None] @ self.fourths)[:, 0]
+        errors = self.columns / scales.square()
+        widening = ((self.rows / norms)[:, None] @ self.fourths)[:, 0]
         return errors * (norms @ self.rows)[:, None], widening * scales.pow(4) * errors.sum(1, keepdim=True)
 
 
 def column_scales(
     weight: Tensor, rows: Tensor, columns: Tensor, group_size: int, inputs: tuple[Tensor, float] | None = None
 ) -> Tensor | None:
-    """Factors for the columns of `weight`, given each row's and column's importance; None if they would gain little.
+    """Returns factors for the columns of `weight`, or None if they would gain little.
 
-    `inputs` are the channels' mean squares, and what rounding them costs beside rounding the weights.
+    `rows` and `columns` hold the importance of each. If activations are rounded too, `inputs` holds the channels' mean
+    squares, and the cost of rounding them relative to that of rounding the weights.
     """
-    of_weights, share = _GroupedError(weight, rows, columns, group_size), inputs[1] if inputs else 0.0
+    of_weights = _GroupedError(weight, rows, columns, group_size)
+    share = inputs[1] if inputs else 0.0
     of_inputs = inputs and _GroupedError(inputs[0].sqrt()[None], rows.new_ones(1), rows @ weight.square(), group_size)
 
     def pulls(scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Toward larger factors and toward smaller ones, and the error."""
+        """Returns each column's pull toward a larger factor, its pull toward a smaller one, and the total error."""
         errors, steps = of_weights.parts(scales)
         input_errors, input_steps = of_inputs.parts(1 / scales) if of_inputs else (torch.zeros_like(scales),) * 2
         return errors + share * input_steps, steps + share * input_errors, (errors + share * input_errors).sum()
 
-    scales, largest = torch.ones_like(of_weights.columns), _LARGEST_WITH_INPUTS if inputs else LARGEST_SCALE
+    scales = torch.ones_like(of_weights.columns)
+    largest = _LARGEST_WITH_INPUTS if inputs else LARGEST_SCALE
     for _ in range(_ROUNDS):
         up, down = pulls(scales)[:2]
         logarithms = scales.log() + (up.clamp_min(1e-37).log() - down.clamp_min(1e-37).log()) / 6

@@ -16,18 +16,19 @@ from hf_mixq.quant.minifloat import Minifloat
 if TYPE_CHECKING:
     from hf_mixq.quant.qtensor import Packed, QTensor
 
-_HOST_PIECE, ACCELERATOR_PIECE = 1 << 18, 1 << 25
+_HOST_PIECE = 1 << 18
+ACCELERATOR_PIECE = 1 << 25
 WORD = 32
 FP16_MAX = 65504.0
 FP16_STEP = 2.0**-24  # its smallest value, and the distance between its values near zero
 _FEW_STEPS = 128
-Params = tuple[Tensor, ...]  # as stored: each [..., rows, some number of groups]
-Grid = tuple[Tensor, ...]  # what rounding needs of them, in fp32: each [..., rows, groups], or broadcast from that
+Params = tuple[Tensor, ...]  # scales and the like, as stored: each [..., rows, some number of groups]
+Grid = tuple[Tensor, ...]  # fp32 constants for rounding, made from Params: each broadcasts to [..., rows, groups]
 Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 class Peaks(NamedTuple):
-    """The magnitudes that a tensor's scales must cover. Layers that a runtime fuses have the same."""
+    """The magnitudes that a tensor's scales must cover. Layers that a runtime fuses share their peaks."""
 
     weight: Tensor
     inputs: Tensor
@@ -41,7 +42,7 @@ class Rule(NamedTuple):
     lowest: Tensor | float = 0  # of evenly spaced levels
     highest: Tensor | float = 0
     offsets: Tensor | None = None
-    table: Tensor | None = None  # for uneven levels: the nearest one, by half steps from −128
+    table: Tensor | None = None  # for uneven levels: the nearest level to each half step, starting at −128
     element: Minifloat | None = None  # for levels that are floats
 
     def levels_(self, steps: Tensor) -> Tensor:
@@ -59,13 +60,13 @@ class Packing(ABC):
     `pack` and `unpack` also take a batch of experts, as a first axis of every tensor.
     """
 
-    parts: ClassVar[tuple[str, ...]]  # the last parts of its tensors' names, the codes first
+    parts: ClassVar[tuple[str, ...]]  # the suffixes of its tensors' names, with the codes first
 
     @abstractmethod
     def shapes(self, scheme: "Scheme", rows: int, columns: int) -> Shapes: ...
 
     def size(self, parts: Mapping[str, Any], scheme: "Scheme") -> tuple[int, int]:
-        """The rows and columns of the matrix, from its parts' shapes."""
+        """Returns the rows and columns of the matrix, from its parts' shapes."""
         groups, rows = parts["scales"].shape[-2:]
         return rows, groups * scheme.group_size
 
@@ -77,20 +78,19 @@ class Packing(ABC):
 
     @abstractmethod
     def unpack(self, parts: Mapping[str, Tensor], scheme: "Scheme", rows: Tensor | None = None) -> "QTensor":
-        """The whole matrix, or only the given rows of it."""
+        """Unpacks the whole matrix, or only the given rows of it."""
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A quantization type with its group size. Without a group size it stands for the type alone: a width."""
+    """A quantization type with its group size. Without a group size it is the type alone, called a width."""
 
     bits: float  # that a code holds
     group_size: int = 0
     sym: bool = True
     vector: ClassVar[int] = 1  # how many neighbouring weights are rounded together, as one entry of a codebook
-    fits_late: ClassVar[bool] = (
-        False  # then GPTQ rounds group after group, and fits each as earlier errors have left it
-    )
+    # Whether GPTQ rounds group by group, and fits each group's scale to its weights after compensation.
+    fits_late: ClassVar[bool] = False
 
     def __lt__(self, other: "Scheme") -> bool:
         return (self.bits, self.group_size, self.sym, str(self)) < (other.bits, other.group_size, other.sym, str(other))
@@ -110,12 +110,12 @@ class Scheme:
 
     @property
     def precision(self) -> float:
-        """The bits of an integer type that has about its error."""
+        """The bit width of an integer type with about the same rounding error."""
         return self.bits
 
     @property
     def block(self) -> int:
-        """How many weights of a row share parameters: more than a group, where groups' scales have a scale."""
+        """How many weights of a row share parameters: a group, or a super-block if the scales are quantized too."""
         return self.group_size
 
     @property
@@ -141,18 +141,18 @@ class Scheme:
         raise NotImplementedError
 
     def holding(self, matrix: "QTensor") -> "QTensor":
-        """The very same values as a matrix of integers has. A format's `exact_scheme` says when that is possible."""
+        """Converts a matrix of integers to this scheme without loss. A format's `exact_scheme` says when it can."""
         raise NotImplementedError
 
     def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor | None:
-        """[..., rows, some], which are fixed from the whole matrix before any search, and are its last parameter.
+        """Returns the scales [..., rows, n] that are fixed from the whole matrix before any group is fitted, if any.
 
-        `fit` sees the weights divided by the first of them.
+        They become the last of the `Params`. `fit` sees the weights divided by the first of the n scales.
         """
         return None
 
     def scaled_together(self, columns: int) -> int:
-        """How many columns a large weight makes coarser."""
+        """Returns how many columns are rounded more coarsely when one of them holds a large weight."""
         return self.group_size
 
     @property
@@ -161,7 +161,7 @@ class Scheme:
         return None
 
     def as_served(self) -> Self:
-        """With the rounding of activations that its runtime adds, and that the checkpoint says nothing of."""
+        """Returns the scheme with any rounding of activations that its runtime adds but the checkpoint doesn't list."""
         return self
 
     @property
@@ -172,14 +172,14 @@ class Scheme:
         return None
 
     def input_rounding(self, peaks: Peaks) -> Callable[[Tensor], Tensor] | None:
-        """What a layer with these peaks will do to its inputs, once it is rounded."""
+        """Returns the function with which a quantized layer with these peaks will round its inputs, if it does."""
         if self.inputs is None:
             return None
         outer = self.outer_scales(peaks.weight.view(1, 1), peaks) if self.has_input_scale else None
         return partial(self.inputs.round, scale=None if outer is None else self.input_scale((outer,)))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        """The parameters for weights [..., rows, groups, group size]; with `emphasis`, of least weighted error."""
+        """Fits parameters to weights [..., rows, groups, group size]. `emphasis` weights each column's error."""
         raise NotImplementedError
 
     @property
@@ -188,7 +188,10 @@ class Scheme:
         return False
 
     def nearby(self, params: Params) -> Params:
-        """For one group's parameters, each [..., rows, 1]: those worth trying, on a new first axis, and these first."""
+        """Returns the candidates to try around one group's parameters, each of which is [..., rows, 1].
+
+        The candidates lie along a new first axis, and the first of them is `params` itself.
+        """
         raise NotImplementedError
 
     @property
@@ -204,7 +207,7 @@ class Scheme:
         return tuple(param.float() for param in params)
 
     def rule(self, grid: Grid) -> Rule | None:
-        """None for a type that has a `round_` or `round_vectors` of its own."""
+        """Returns None if the type has a `round_` or `round_vectors` of its own."""
         return None
 
     def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
@@ -218,23 +221,26 @@ class Scheme:
             torch.mul(weights, rule.scales, out=out)
 
     def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
-        """For fp32 weights [..., rows, groups, group size], which may be overwritten. `emphasis` counts in vectors."""
+        """Rounds fp32 weights [..., rows, groups, group size] to codes, and may overwrite them.
+
+        `emphasis` matters only to types that round vectors.
+        """
         self.round_(groups, grid)
         return self.codes(groups, grid)
 
     def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
-        """GPTQ's inner loop if `vector` is over 1: the codes and values for weights [..., vector, rows].
+        """Returns the codes and values for weights [..., vector, rows]. This is GPTQ's inner loop if `vector` > 1.
 
-        They have the least error eᵀ·metric·e, for a metric [..., vector, vector].
+        They minimize the error eᵀ·metric·e, for a metric [..., vector, vector].
         """
         raise NotImplementedError
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        """The unsigned codes of the levels that `round_` left."""
+        """Returns the unsigned codes of the levels that `round_` left."""
         raise NotImplementedError
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
-        """For fp32 codes [..., rows, groups, group size], which may be overwritten."""
+        """Dequantizes fp32 codes [..., rows, groups, group size], and may overwrite them."""
         raise NotImplementedError
 
 
@@ -253,9 +259,10 @@ FLOAT = Float(16)
 
 
 def as_fp16(values: Tensor) -> Tensor:
-    """[..., 1] to a stored parameter.
+    """Rounds values [..., 1] to an fp16 parameter, without the last axis.
 
-    Near zero, fp16 has so few values that the nearest could clip a group's weights, or be zero. There it rounds away.
+    Tiny values are rounded away from zero. fp16 is so sparse there that the nearest value could clip a group's weights,
+    or be zero.
     """
     values = values[..., 0].clamp(-FP16_MAX, FP16_MAX)
     steps = values.abs() / FP16_STEP
@@ -263,12 +270,12 @@ def as_fp16(values: Tensor) -> Tensor:
 
 
 def piece_size(weights: Tensor) -> int:
-    """How many weights to work on at once: on a CPU, what stays in its cache."""
+    """Returns how many weights to work on at once: on a CPU, what stays in its cache."""
     return _HOST_PIECE if weights.is_cpu else ACCELERATOR_PIECE
 
 
 def steps_like(param: Tensor, steps: tuple[float, ...]) -> Tensor:
-    """`steps` on an axis in front of those of `param`."""
+    """Returns `steps` as a tensor that broadcasts against `param` along a new first axis."""
     return _on_device(steps, param.device).view(-1, *[1] * param.ndim)
 
 

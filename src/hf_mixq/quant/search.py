@@ -1,7 +1,7 @@
 """Chooses each group's scales while GPTQ rounds it, and then sweeps once more over the groups.
 
-A searched scale fits its own weights partly by luck, and the errors that GPTQ hands on would spoil that. So a group
-tries the stored scales near its first fit when its turn comes, and keeps those that leave the least error.
+A scale that is searched in advance fits its weights partly by luck, which is lost once error compensation moves them.
+So when GPTQ reaches a group, it tries the storable scales near the first fit, and keeps those with the least error.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from hf_mixq.utils.cpu_matmul import small_matmuls
 
 @dataclass(frozen=True)
 class _Choice:
-    """One group of every row. All tensors end in the axis of rows."""
+    """The best rounding of one group, for every row. The last axis of each tensor is the rows."""
 
     codes: Tensor
     values: Tensor
@@ -26,9 +26,9 @@ class _Choice:
 
 
 def _best_choice(scheme: Scheme, targets: Tensor, params: Params, within: Compensation) -> _Choice:
-    """Rounds a group under each of the scales near `params`, which all count as further rows of one call."""
+    """Rounds a group with each candidate near `params` and keeps the best. Candidates are batched as extra rows."""
     tries = scheme.nearby(tuple(param.mT for param in params))
-    count, size = len(tries[0]), scheme.group_size
+    count = len(tries[0])
     grids = [constant.expand_as(tries[0]).movedim(0, -3)[..., 0] for constant in scheme.grid(tries)]
     threads = torch.get_num_threads() if targets.is_cpu else 1
     step = max(threads * piece_size(targets) // (count * targets[..., 0].numel()), 1)
@@ -43,7 +43,7 @@ def _best_choice(scheme: Scheme, targets: Tensor, params: Params, within: Compen
         costs = within.importance.unsqueeze(-2) @ residuals.square_()
         best = costs.unflatten(-1, (count, -1)).min(-2).indices  # [..., 1, rows]
         columns = best * best.shape[-1] + torch.arange(best.shape[-1], device=best.device)
-        columns = columns.expand(*columns.shape[:-2], size, -1)
+        columns = columns.expand(*columns.shape[:-2], scheme.group_size, -1)
         codes.append(all_codes.gather(-1, columns))
         values.append(all_values.gather(-1, columns))
         places.append(best)
@@ -77,12 +77,13 @@ class SearchedGrids:
         )
 
     def of_group(self, column: int) -> Params:
-        """Views of the parameters of the group that starts at a column."""
+        """Returns views of the parameters of the group that starts at `column`."""
         group = column // self.scheme.group_size
         return tuple(param[..., group : group + 1, :] for param in self._by_group)
 
     def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
-        scheme, metrics = self.scheme, self._plan.metrics
+        scheme = self.scheme
+        metrics = self._plan.metrics
         codes = torch.empty_like(targets, dtype=torch.uint8)
         rounded = torch.empty_like(targets)
         for start in range(0, targets.shape[-2], scheme.group_size):
@@ -126,14 +127,14 @@ class Sweep:
             for start in range(0, hessian.shape[-1], size)
         ]
         stacked = torch.stack(groups)
-        # A group's columns may be all but dependent, which fp32 can't factorize.
+        # A group's columns may be almost linearly dependent, and then Cholesky fails in fp32 without this damping.
         stacked.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-4)
         self._uppers = torch.linalg.cholesky(stacked.flip(-2, -1)).flip(-2, -1)
         natural = torch.arange(size, device=stacked.device).expand(stacked.shape[:-1])
         self._within = compensation_of(natural, self._uppers.clone()).for_vectors(scheme.vector)
 
     def _factor(self, start: int) -> Tensor:
-        """A block's columns of I + shares, from the diagonal down."""
+        """Returns a block's columns of I + shares, from the diagonal down."""
         factor = self._shares[..., start:, start : start + COLUMN_BLOCK].clone()
         factor.diagonal(dim1=-2, dim2=-1).fill_(1)
         return factor
@@ -151,17 +152,21 @@ class Sweep:
             changes = torch.zeros_like(gradients)
             with small_matmuls():
                 for offset in range(0, hessian.shape[-1], size):
-                    own = slice(offset, offset + size)
+                    in_block = slice(offset, offset + size)
                     group = slice(start + offset, start + offset + size)
-                    gradient = gradients[..., own, :] + hessian[..., own, :offset] @ changes[..., :offset, :]
+                    gradient = gradients[..., in_block, :] + hessian[..., in_block, :offset] @ changes[..., :offset, :]
                     values = columns[..., group, :] - errors[..., group, :]
-                    changes[..., own, :] = values - self._improved(values, gradient, group, codes, grids)
+                    changes[..., in_block, :] = values - self._improved(values, gradient, group, codes, grids)
             add_product(residuals[..., start:, :], factor, changes)
 
     def _improved(self, values: Tensor, gradient: Tensor, group: slice, codes: Tensor, grids: SearchedGrids) -> Tensor:
-        """The group's new values. `gradient` is half that of the whole error, by the group's own errors."""
+        """Returns the group's new values, and updates `codes` and `grids` in the rows that improve.
+
+        `gradient` is half the gradient of the layer's total error with respect to this group's weight errors.
+        """
         number = group.start // self._scheme.group_size
-        upper, within = self._uppers[number], self._within[number]
+        upper = self._uppers[number]
+        within = self._within[number]
         whitened = torch.linalg.solve_triangular(upper, gradient, upper=True)
         ideal = values + torch.linalg.solve_triangular(upper.mT, whitened, upper=False)
         params = grids.of_group(group.start)

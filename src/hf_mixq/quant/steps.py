@@ -32,7 +32,7 @@ Steps = Callable[[Block], tuple[Tensor, Tensor]]
 
 
 def round_block(block: Block) -> tuple[Tensor, Tensor]:
-    """The codes, and their values."""
+    """Returns the codes and their values, from the fastest implementation for the block's device and size."""
     targets = block.targets
     if targets.is_cuda:
         return fastest_steps(block.scheme, targets.device)(block)
@@ -46,43 +46,49 @@ def plain_steps(block: Block) -> tuple[Tensor, Tensor]:
     rounded = torch.zeros_like(targets)
     if metrics is not None:
         for start, metric in zip(range(0, targets.shape[-2], scheme.vector), metrics.unbind(-3), strict=True):
-            own = slice(start, start + scheme.vector)
-            waiting = targets[..., own, :] - shares[..., own, :start] @ rounded[..., :start, :]
-            constants = tuple(constant[..., own, :] for constant in grid)
-            targets[..., own, :], rounded[..., own, :] = scheme.round_vectors(waiting, constants, metric)
+            vector = slice(start, start + scheme.vector)
+            waiting = targets[..., vector, :] - shares[..., vector, :start] @ rounded[..., :start, :]
+            constants = tuple(constant[..., vector, :] for constant in grid)
+            targets[..., vector, :], rounded[..., vector, :] = scheme.round_vectors(waiting, constants, metric)
         return targets, rounded
     for start in range(0, targets.shape[-2], _COLUMN_RUN):
         run = slice(start, start + _COLUMN_RUN)
         add_product(targets[..., run, :], shares[..., run, :start], rounded[..., :start, :], -1)
-        waiting, done = targets[..., run, :].contiguous(), torch.zeros_like(targets[..., run, :])
+        waiting = targets[..., run, :].contiguous()
+        done = torch.zeros_like(targets[..., run, :])
         tensors = (waiting, shares[..., run, run], done, *(constant[..., run, :] for constant in grid))
         for column in zip(*(tensor.split(1, -2) for tensor in tensors), strict=True):
-            scheme.round_(column[0].sub_(column[1] @ done), column[3:], out=column[2])
-        targets[..., run, :], rounded[..., run, :] = waiting, done
+            target, column_shares, value = column[:3]
+            scheme.round_(target.sub_(column_shares @ done), column[3:], out=value)
+        targets[..., run, :] = waiting
+        rounded[..., run, :] = done
     return scheme.codes(targets, grid), rounded
 
 
 def _numpy_steps(block: Block, rule: Rule) -> tuple[Tensor, Tensor]:
-    """A call takes NumPy a fifth of torch's time."""
-    targets, rounded, element = block.targets, torch.zeros_like(block.targets), rule.element
+    """Does what `plain_steps` does, in NumPy, where a call takes a fifth of torch's time."""
+    targets = block.targets
+    rounded = torch.zeros_like(targets)
+    element = rule.element
     lowest, highest = (-element.largest, element.largest) if element else (rule.lowest, rule.highest)
     table = None if rule.table is None else rule.table.numpy()
-    lowest, highest = (lowest, highest) if table is None else (-len(table) / 4, len(table) / 4 - 0.5)
+    if table is not None:
+        lowest = -len(table) / 4
+        highest = len(table) / 4 - 0.5
     parts = (targets, rule.scales, rule.inverse, lowest, highest, 0 if rule.offsets is None else rule.offsets)
     arrays: list[Any] = [
-        one.numpy() if isinstance(one, Tensor) else np.full(len(targets), one, np.float32) for one in parts
+        part.numpy() if isinstance(part, Tensor) else np.full(len(targets), part, np.float32) for part in parts
     ]
-    shares, values, has_offsets = block.shares.numpy(), rounded.numpy(), rule.offsets is not None
+    shares = block.shares.numpy()
+    values = rounded.numpy()
+    has_offsets = rule.offsets is not None
     for column, (steps, scale, inverse, low, high, offset) in enumerate(zip(*arrays, strict=True)):
-        if (start := column - column % _COLUMN_RUN) < column:
+        start = column - column % _COLUMN_RUN
+        if start < column:
             steps -= shares[column, start:column].dot(values[start:column])
         elif column:
-            add_product(
-                targets[start : start + _COLUMN_RUN],
-                block.shares[start : start + _COLUMN_RUN, :start],
-                rounded[:start],
-                -1,
-            )
+            run = slice(start, start + _COLUMN_RUN)
+            add_product(targets[run], block.shares[run, :start], rounded[:start], -1)
         if has_offsets:
             steps -= offset
         steps *= inverse
@@ -104,7 +110,7 @@ def _numpy_steps(block: Block, rule: Rule) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def fastest_steps(scheme: Scheme, device: torch.device) -> Steps:
-    """Triton's kernel, once it has matched the plain steps for this scheme."""
+    """Returns the Triton kernel if it matches the plain steps for this scheme, and otherwise the plain steps."""
     try:
         from hf_mixq.quant.steps_triton import fused_steps
 
@@ -123,8 +129,9 @@ def sample_block(scheme: Scheme, device: torch.device, rows: int = 11, columns: 
     weight, shares = (
         torch.randn(2, *shape, generator=seeded).to(device) for shape in ((rows, 256), (columns, columns))
     )
-    params, vectors = choose_params(weight, scheme), torch.arange(columns, device=device) // scheme.vector
-    grid = tuple(one[..., :1].expand(2, rows, columns).mT.contiguous() for one in scheme.grid(params))
+    params = choose_params(weight, scheme)
+    vectors = torch.arange(columns, device=device) // scheme.vector
+    grid = tuple(constant[..., :1].expand(2, rows, columns).mT.contiguous() for constant in scheme.grid(params))
     metrics = shares[..., 0].square().add(0.2).view(2, -1, scheme.vector).diag_embed() if scheme.vector > 1 else None
     return Block(
         weight[..., :columns].mT.contiguous(), shares * (vectors[:, None] > vectors) / 8, scheme, grid, metrics
@@ -132,7 +139,7 @@ def sample_block(scheme: Scheme, device: torch.device, rows: int = 11, columns: 
 
 
 def matches_plain_steps(steps: Steps, scheme: Scheme, device: torch.device) -> bool:
-    """A sum in another order may tip a near tie, and with it the rest of that row."""
+    """Allows one row to differ: a sum in another order may tip a near tie, and with it the rest of that row."""
     (codes, values), wanted = (way(sample_block(scheme, device)) for way in (steps, plain_steps))
     is_same = (codes == wanted[0]) & values.isclose(wanted[1], 1e-5, 1e-6)
     return bool((~is_same.all(-2)).sum() <= 1)

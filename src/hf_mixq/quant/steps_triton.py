@@ -53,7 +53,7 @@ def _scalar_steps(  # type: ignore[no-untyped-def]
 def _nearest_entries(  # type: ignore[no-untyped-def]
     steps, weights, grid, entries: tl.constexpr, entry: tl.constexpr, vector: tl.constexpr, chunk: tl.constexpr
 ):
-    """Each weight's place in the table of entries, and the vector's error."""
+    """Returns each weight's place in the flattened table of entries, and the vector's error."""
     lanes, some = tl.arange(0, vector), tl.arange(0, chunk)
     places, total = lanes % entry, 0.0
     for part in tl.static_range(vector // entry):
@@ -110,38 +110,52 @@ def _vector_steps(  # type: ignore[no-untyped-def]
 
 
 def fused_steps(block: Block) -> tuple[Tensor, Tensor]:
-    scheme, grid, found = block.scheme, block.grid, block.targets.clone(memory_format=torch.contiguous_format)
-    rounded, (count, rows) = torch.empty_like(found), found.shape[-2:]
-    given, matrices = (found, block.shares.mT.contiguous(), rounded), found.numel() // (count * rows)
+    scheme = block.scheme
+    grid = block.grid
+    # The kernels overwrite the targets: with codes if they round vectors, and otherwise with levels.
+    targets = block.targets.clone(memory_format=torch.contiguous_format)
+    rounded = torch.empty_like(targets)
+    count, rows = targets.shape[-2:]
+    given = (targets, block.shares.mT.contiguous(), rounded)
+    matrices = targets.numel() // (count * rows)
 
     def spread(*parts: Tensor | float) -> list[Tensor]:
-        return [one.contiguous() if isinstance(one, Tensor) else torch.full_like(found, one) for one in parts]
+        return [part.contiguous() if isinstance(part, Tensor) else torch.full_like(targets, part) for part in parts]
 
-    with torch.cuda.device(found.device if found.is_cuda else -1):
+    with torch.cuda.device(targets.device if targets.is_cuda else -1):
         if isinstance(scheme, Codebook) and block.metrics is not None:
-            book, emphasis = tables(scheme.name, found.device), block.metrics.diagonal(dim1=-2, dim2=-1).contiguous()
-            signs = "even signs" if scheme.has_even_signs else "free signs"
-            kind = signs if scheme.bits > 1 else "given shifts" if len(grid) > 2 else "free shifts"
+            book = tables(scheme.name, targets.device)
+            emphasis = block.metrics.diagonal(dim1=-2, dim2=-1).contiguous()
+            if scheme.bits > 1:
+                kind = "even signs" if scheme.has_even_signs else "free signs"
+            else:
+                kind = "given shifts" if len(grid) > 2 else "free shifts"
             _vector_steps[rows, matrices](
                 *given, *spread(*grid[:2], grid[-1]), emphasis, book.grid, book.levels, book.values, count, rows,
                 len(scheme.levels), SHIFT, kind, len(book.grid), scheme.entry, scheme.vector, COLUMN_BLOCK,
                 _ENTRIES_AT_ONCE,
             )  # fmt: skip
-            return found, rounded
-        kind, parts, table, floats = "ternary", [*grid[:2], *[grid[0]] * 3], found, (0.0, 0.0)
+            return targets, rounded
+        # The kernel takes the same arguments for every kind, so those that a kind doesn't read are placeholders.
+        kind = "ternary"
+        parts = [*grid[:2], *[grid[0]] * 3]
+        table = targets
+        floats = (0.0, 0.0)
         if rule := scheme.rule(grid):
-            kind, limits = "integer", (rule.lowest, rule.highest)
-            if element := rule.element:
-                kind, limits, floats = (
-                    "float",
-                    (-element.largest, element.largest),
-                    (element.least_normal, element.swamping),
-                )
+            kind = "integer"
+            limits = (rule.lowest, rule.highest)
+            element = rule.element
+            if element:
+                kind = "float"
+                limits = (-element.largest, element.largest)
+                floats = (element.least_normal, element.swamping)
             elif rule.table is not None:
-                kind, limits, table = "table", (-128, 127.5), rule.table
+                kind = "table"
+                limits = (-128, 127.5)
+                table = rule.table
             parts = spread(rule.scales, rule.inverse, *limits, 0 if rule.offsets is None else rule.offsets)
         programs = (triton.cdiv(rows, _ROWS_A_PROGRAM), matrices)
         _scalar_steps[programs](
             *given, *spread(*parts), table, count, rows, *floats, kind, COLUMN_BLOCK, _ROWS_A_PROGRAM, num_warps=1
         )
-    return scheme.codes(found, grid), rounded
+    return scheme.codes(targets, grid), rounded

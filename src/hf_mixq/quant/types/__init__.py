@@ -6,8 +6,8 @@ import pkgutil
 from hf_mixq.quant.scheme import FLOAT, Scheme
 from hf_mixq.spec.names import FLOAT_WIDTH, SchemeName, Width, parse_scheme_name
 
-_MODULES = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
-BY_WIDTH: dict[Width, Scheme] = {one.width: one for module in _MODULES for one in getattr(module, "TYPES", ())}
+_MODULES = (importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__))
+BY_WIDTH: dict[Width, Scheme] = {scheme.width: scheme for module in _MODULES for scheme in getattr(module, "TYPES", ())}
 BY_WIDTH[FLOAT_WIDTH] = FLOAT
 
 

@@ -14,8 +14,8 @@ from hf_mixq.quant.types.integer import Integer, reciprocal
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
-_LARGEST = 65280.0  # that both fp16 and bf16 hold
-# The steps that GPTQ tries from a group's scale and offset: each of five with each of three.
+_LARGEST = 65280.0  # the largest value that both fp16 and bf16 hold
+# GPTQ tries these steps away from a group's scale and offset: five widenings, each with three shifts.
 WIDENINGS = (0, -1, 1, -2, 2) * 3
 SHIFTS = (0,) * 5 + (-1,) * 5 + (1,) * 5
 _FACTORS = 5
@@ -23,8 +23,10 @@ _PHASES = (-0.3, 0, 0.3)  # in steps
 
 
 def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: bool = False) -> tuple[Tensor, Tensor]:
-    """Scales and offsets [..., 1], not yet rounded. With `holds_zero`, no offset is positive."""
-    top, low, high = 2**bits - 1, groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    """Returns scales and offsets [..., 1], not yet rounded for storage. With `holds_zero`, no offset is positive."""
+    top = 2**bits - 1
+    low = groups.amin(-1, keepdim=True)
+    high = groups.amax(-1, keepdim=True)
     low = low.clamp_max(0) if holds_zero else low
     span = (high - low) / top
     if emphasis is None or bits not in _SMALLEST_FACTOR:
@@ -35,7 +37,7 @@ def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: b
     centred = (groups - mean).mul_(shares)
 
     def regress(codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The least-squares line through the weights at their codes, and the error that it removes."""
+        """Returns the least-squares scale and offset for these codes, and the error that this fit removes."""
         middle = (codes.round_().clamp_(0, top) * shares).sum(-1, keepdim=True)
         overlap = (codes.sub_(middle) * centred).sum(-1, keepdim=True)
         scale = overlap / codes.square_().mul_(shares).sum(-1, keepdim=True).clamp_min_(1e-12)
@@ -46,14 +48,15 @@ def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: b
     tries = (regress((steps / factor).add_(top / 2 + phase)) for factor in factors for phase in _PHASES)
     scales, offsets, gains = map(torch.stack, zip(*tries, strict=True))
     best = gains.max(0, keepdim=True).indices
-    scale, offset = scales.gather(0, best)[0], offsets.gather(0, best)[0]
+    scale = scales.gather(0, best)[0]
+    offset = offsets.gather(0, best)[0]
     scale, offset, _ = regress((groups - offset).mul_(reciprocal(scale)))
     is_sound = (scale > 0) & (offset <= 0) if holds_zero else scale > 0
     return scale.where(is_sound, span), offset.where(is_sound, low)
 
 
 def nearby_affine(scales: Tensor, offsets: Tensor, bits: float) -> tuple[Tensor, Tensor]:
-    """Not yet rounded. A wider grid keeps its middle, and then moves a little."""
+    """Returns candidate scales and offsets, not yet rounded. Each grid is widened around its middle, then shifted."""
     widening = scales * steps_like(scales, WIDENINGS) * min(0.3 / 2**bits, 0.04)
     return scales + widening, offsets - widening * (2**bits - 1) / 2 + scales * steps_like(scales, SHIFTS) / 6
 
@@ -81,18 +84,22 @@ class Affine(Scheme):
         return AffinePacking()
 
     def holding(self, matrix: QTensor) -> QTensor:
-        matrix, repeats = Integer(self.bits).holding(matrix), matrix.scheme.group_size // self.group_size
+        repeats = matrix.scheme.group_size // self.group_size
+        matrix = Integer(self.bits).holding(matrix)
         scales, zeros = (param.half().repeat_interleave(repeats, 1) for param in matrix.params)
         return QTensor(self, matrix.codes, (scales, -zeros * scales))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        scales, offsets = fit_affine(groups := groups.float(), emphasis, self.bits)
+        groups = groups.float()
+        scales, offsets = fit_affine(groups, emphasis, self.bits)
         if emphasis is None:
             return self.stored(scales), self.stored(offsets)
-        # With 8 bits of precision, a rounded offset moves the whole grid, so the scale is fitted again.
+        # Rounding the offset to bf16's 8 bits of precision moves the whole grid, so the scale is fitted again.
         codes = ((groups - offsets) * reciprocal(scales)).round_().clamp_(0, 2**self.bits - 1)
-        weighted, offsets = codes * emphasis, self.stored(offsets)
-        overlap, size = ((weighted * one).sum(-1, keepdim=True) for one in (groups - offsets[..., None], codes))
+        weighted = codes * emphasis
+        offsets = self.stored(offsets)
+        overlap = (weighted * (groups - offsets[..., None])).sum(-1, keepdim=True)
+        size = (weighted * codes).sum(-1, keepdim=True)
         return self.stored(torch.where(size > 0, overlap / size, scales)), offsets
 
     @property

@@ -13,7 +13,7 @@ from hf_mixq.quant.scheme import WORD, Packing, Scheme, Shapes
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """[..., count, n] codes to int32 [..., ⌈count/32⌉·bits, n]: one little-endian bitstream down each column."""
+    """Packs [..., count, n] codes into int32 [..., ⌈count/32⌉·bits, n], as a little-endian bitstream per column."""
     runs = F.pad(codes, (0, 0, 0, -codes.shape[-2] % WORD)).unflatten(-2, (-1, WORD))
     starts = torch.arange(WORD, dtype=torch.int32, device=codes.device)[:, None] * bits
     words = []
@@ -21,14 +21,16 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
         first, last = (-(-edge * WORD // bits) for edge in (word, word + 1))  # the codes that start in this word
         # Their bits don't overlap, so a sum joins them.
         words.append((runs[..., first:last, :].int() << (starts[first:last] % WORD)).sum(-2, dtype=torch.int32))
-        if spilled := first * bits - word * WORD:
+        spilled = first * bits - word * WORD  # how many bits of the previous code lie in this word
+        if spilled:
             words[-1] |= runs[..., first - 1, :] >> (bits - spilled)
     return torch.stack(words, -2).flatten(-3, -2)
 
 
 def unpack_bits(words: Tensor, bits: int) -> Tensor:
     start = torch.arange(WORD, device=words.device, dtype=torch.int32) * bits
-    word, shift = start // WORD, (start % WORD)[:, None]
+    word = start // WORD
+    shift = (start % WORD)[:, None]
     runs = words.unflatten(-2, (-1, bits))
     first = (WORD - shift).clamp_max(bits)  # how many of a code's bits lie in its first word
     codes = runs.index_select(-2, word).bitwise_right_shift_(shift).bitwise_and_((1 << first) - 1)
@@ -44,7 +46,8 @@ class BitPacking(Packing):
     parts = ("qweight", "scales", "qzeros")
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
-        groups, bits = columns // scheme.group_size, int(scheme.bits)
+        groups = columns // scheme.group_size
+        bits = int(scheme.bits)
         return {
             "qweight": ((columns * bits // WORD, rows), torch.int32),
             "scales": ((groups, rows), torch.float16),
@@ -52,14 +55,16 @@ class BitPacking(Packing):
         }
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        (scales, zeros), bits = matrix.params, int(matrix.scheme.bits)
+        scales, zeros = matrix.params
+        bits = int(matrix.scheme.bits)
         qweight = pack_bits(matrix.codes.mT.contiguous(), bits)
         return {"qweight": qweight, "scales": scales.mT.contiguous(), "qzeros": self.pack_zeros(zeros, bits)}
 
     def repack(self, packed: Packed) -> dict[str, Tensor]:
         if not isinstance(packed.packing, BitPacking):
             return super().repack(packed)
-        bits, rows = int(packed.scheme.bits), packed.size[0]
+        bits = int(packed.scheme.bits)
+        rows = packed.size[0]
         zeros = packed.packing.unpack_zeros(packed.parts["qzeros"], bits)[..., :rows, :]
         return {**packed.parts, "qzeros": self.pack_zeros(zeros, bits)}  # the codes needn't be read
 
@@ -70,7 +75,8 @@ class BitPacking(Packing):
         return unpack_bits(qzeros.mT, bits).half() + self.zero_offset
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        chosen, bits = slice(None) if rows is None else rows, int(scheme.bits)
+        chosen = slice(None) if rows is None else rows
+        bits = int(scheme.bits)
         scales = parts["scales"][..., chosen].mT
         if rows is None:
             zeros = self.unpack_zeros(parts["qzeros"], bits)[..., : scales.shape[-2], :]

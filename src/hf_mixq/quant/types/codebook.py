@@ -21,14 +21,16 @@ from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
 SHIFT = 1 / 8
-_SIZE_POWER = 0.4  # of the emphasis, in a group's size. In full, one important weight would clip all the others
-_STARTS: dict[float, tuple[float, ...]] = {1: (1.05,), 2: (0.95, 1.15), 3: (0.9, 1.05, 1.2)}  # by bits, times `typical`
-_WIDENING = 1.02  # of the fitted scales: compensation spreads the weights, and the nearest entries shrink the output
+_SIZE_POWER = 0.4  # softens the emphasis in a group's RMS, or one important weight would clip all the others
+# By bits: the factors on `typical` from which the search for a group's scale starts.
+_STARTS: dict[float, tuple[float, ...]] = {1: (1.05,), 2: (0.95, 1.15), 3: (0.9, 1.05, 1.2)}
+# Fitted scales are widened, since compensation spreads the weights, and the nearest entries shrink the output.
+_WIDENING = 1.02
 
 
 class Tables(NamedTuple):
     levels: Tensor  # uint8 [entries, width]: each entry as the numbers of its levels
-    entries: Tensor  # the reverse, by those numbers read as digits
+    entries: Tensor  # the reverse lookup: an entry's index, by the numbers of its levels read as digits
     values: Tensor  # by code
     terms: Tensor  # [2 × width, entries]: each entry's squares, and −2 times its values
     grid: Tensor  # [entries, width]
@@ -38,13 +40,14 @@ class Tables(NamedTuple):
 def tables(name: str, device: torch.device) -> Tables:
     kind = getattr(gguf.quants, name)
     kind.init_grid()
-    grid, steps = torch.tensor(kind.grid[0, 0], device="cpu"), torch.tensor(kind.grid_map, device="cpu").float()
+    grid = torch.tensor(kind.grid[0, 0], device="cpu")
+    steps = torch.tensor(kind.grid_map, device="cpu").float()
     levels = (grid[..., None] == steps).float().argmax(-1)
     entries = torch.zeros(len(steps) ** grid.shape[1], dtype=torch.int32, device="cpu")
     entries[_as_digits(levels, len(steps))] = torch.arange(len(grid), dtype=torch.int32, device="cpu")
     values = torch.cat([steps + SHIFT, steps - SHIFT] if steps[0] < 0 else [steps, -steps])
-    found = (levels.to(torch.uint8), entries, values, torch.cat([grid.square(), -2 * grid], 1).T, grid)
-    return Tables(*(table.contiguous().to(device) for table in found))
+    on_host = (levels.to(torch.uint8), entries, values, torch.cat([grid.square(), -2 * grid], 1).T, grid)
+    return Tables(*(table.contiguous().to(device) for table in on_host))
 
 
 def _as_digits(levels: Tensor, base: int) -> Tensor:
@@ -52,17 +55,17 @@ def _as_digits(levels: Tensor, base: int) -> Tensor:
 
 
 def _least(factors: Tensor, terms: Tensor) -> Tensor:
-    """The argmin of each row of their product, which is made a piece at a time."""
+    """Returns the argmin of each row of `factors @ terms`, and computes that product a piece at a time."""
     rows = piece_size(factors) // terms.shape[1]
     if not factors.is_cpu:
         return torch.cat([(piece @ terms).argmin(-1) for piece in factors.split(rows)])
     # NumPy's argmin is vectorized, and torch's is not. One buffer serves all pieces: small results between
     # short-lived large ones would fragment the heap, by hundreds of bytes for each weight.
     errors = factors.new_empty(min(rows, len(factors)), terms.shape[1])
-    found = torch.empty(len(factors), dtype=torch.long)
-    for piece, places in zip(factors.detach().split(rows), found.split(rows), strict=True):
+    best = torch.empty(len(factors), dtype=torch.long)
+    for piece, places in zip(factors.detach().split(rows), best.split(rows), strict=True):
         torch.mm(piece, terms, out=errors[: len(piece)]).numpy().argmin(-1, out=places.numpy())
-    return found
+    return best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +74,7 @@ class Codebook(Scheme):
 
     name: str
     block_bytes: int
-    entry: int  # weights
+    entry: int  # how many weights one entry holds
     step: float  # a group's scale is unit × step × (2 × multiple + 1)
     typical: float  # a group's root mean square, in levels, near its best scale
     has_even_signs: bool = False  # 8 weights store 7 signs
@@ -136,45 +139,49 @@ class Codebook(Scheme):
         return tables(self.name, entries.device).levels.index_select(0, entries.flatten()).view(*entries.shape, -1)
 
     def _search(self, steps: Tensor, emphasis: Tensor) -> Tensor:
-        """The levels of the entries with the least weighted error, for [..., some multiple of an entry's width]."""
-        terms, weights = tables(self.name, steps.device).terms, emphasis.expand_as(steps).reshape(-1, self.entry)
+        """Returns the levels of the entries with the least weighted error. The last axis holds whole entries."""
+        terms = tables(self.name, steps.device).terms
+        weights = emphasis.expand_as(steps).reshape(-1, self.entry)
         weights = weights / weights.amax(-1, keepdim=True).clamp_min(1e-30)
         factors = torch.cat([weights, weights * steps.reshape(-1, self.entry)], 1)
         with small_matmuls():
-            found = _least(factors, terms)
-        return self.levels_of(found).view(steps.shape)
+            entries = _least(factors, terms)
+        return self.levels_of(entries).view(steps.shape)
 
     def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None) -> Tensor:
-        """For weights over their scale. IQ1_S is told which shift to take."""
+        """Returns the codes for weights divided by their scale. In IQ1, `is_lowered` fixes the sign of the shift."""
         if is_lowered is not None:
             return self._search(steps - SHIFT + 2 * SHIFT * is_lowered, emphasis) + 3 * is_lowered.to(torch.uint8)
         if self._is_ternary:
             return self._better(steps, emphasis, self.entry)
         is_negative = steps < 0
-        if self.has_even_signs:  # where their count is odd, the sign that costs least is wrong
-            signs, costs = is_negative.unflatten(-1, (-1, 8)), (steps.abs() * emphasis).unflatten(-1, (-1, 8))
+        if self.has_even_signs:  # 8 weights need an even count of negatives, so flip the cheapest sign if it is odd
+            signs = is_negative.unflatten(-1, (-1, 8))
+            costs = (steps.abs() * emphasis).unflatten(-1, (-1, 8))
             cheapest = costs.argmin(-1, keepdim=True) == torch.arange(8, device=steps.device)
             is_negative = (signs ^ (cheapest & (signs.sum(-1, keepdim=True) % 2 == 1))).flatten(-2)
-        return self._search(steps.where(~is_negative, -steps), emphasis) + is_negative.to(torch.uint8) * len(
-            self.levels
-        )
+        levels = self._search(steps.where(~is_negative, -steps), emphasis)
+        return levels + is_negative.to(torch.uint8) * len(self.levels)
 
     def _better(self, steps: Tensor, emphasis: Tensor, span: int) -> Tensor:
-        """IQ1's codes, with the better shift for each `span` of weights."""
+        """Returns IQ1's codes, with the better shift for each `span` of weights."""
         both = [self._codes(steps, emphasis, torch.full_like(steps, shift)) for shift in (0, 1)]
-        errors = [((self._values(one) - steps).square_() * emphasis).unflatten(-1, (-1, span)).sum(-1) for one in both]
+        errors = [
+            ((self._values(codes) - steps).square_() * emphasis).unflatten(-1, (-1, span)).sum(-1) for codes in both
+        ]
         return both[0].where((errors[0] <= errors[1]).repeat_interleave(span, -1), both[1])
 
     def _values(self, codes: Tensor) -> Tensor:
         return tables(self.name, codes.device).values.index_select(0, codes.int().flatten()).view(codes.shape)
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        """A group tries a few scales near its size, each fitted to the entries that it finds."""
+        """Tries a few scales based on each group's RMS, and refits each by least squares to the entries it selects."""
         groups = groups.float()
         emphasis = torch.ones_like(groups[..., :1, :, :]) if emphasis is None else emphasis
         share = emphasis.pow(_SIZE_POWER)
         size = ((groups.square() * share).sum(-1, keepdim=True) / share.sum(-1, keepdim=True)).sqrt_()
-        steps, fits, gains = groups * reciprocal(size), [], []
+        steps = groups * reciprocal(size)
+        fits, gains = [], []
         is_lowered = ((groups * emphasis).sum(-1, keepdim=True) < 0).float() if self._is_ternary else None
         for start in _STARTS[self.bits]:
             values = self._values(self._codes(steps * (self.typical * start), emphasis, is_lowered))
@@ -205,19 +212,22 @@ class Codebook(Scheme):
         return 7 if self._is_ternary else 15
 
     def _scales(self, params: Params) -> Tensor:
-        unit, odd = params[0].float(), 2 * (params[1] & self._most).float() + 1
+        unit = params[0].float()
+        odd = 2 * (params[1] & self._most).float() + 1
         return times_units(odd, unit * self.step, self.group_size)
 
     def grid(self, params: Params) -> Grid:
         scales = self._scales(params)
-        return scales, reciprocal(scales), *([(params[1] >> 3).float()] if self._shifts_groups else [])
+        if self._shifts_groups:
+            return scales, reciprocal(scales), (params[1] >> 3).float()
+        return scales, reciprocal(scales)
 
     def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
         emphasis = torch.ones_like(groups[..., :1, :, :]) if emphasis is None else emphasis
         return self._codes(groups * grid[1], emphasis, grid[2] if self._shifts_groups else None)
 
     def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
-        """By the metric's diagonal: neighbouring channels are hardly correlated once the later ones have taken over."""
+        """Uses only the metric's diagonal: after compensation by later columns, neighbours are hardly correlated."""
         emphasis = metric.diagonal(dim1=-2, dim2=-1)[..., None, :]
         codes = self._codes((weights * grid[1]).mT, emphasis, grid[2].mT if self._shifts_groups else None).mT
         return codes, self._values(codes) * grid[0]

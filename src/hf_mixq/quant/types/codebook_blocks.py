@@ -1,4 +1,4 @@
-"""Between a codebook type's codes and the blocks in which ggml stores a row."""
+"""Converts between a codebook type's codes and the blocks in which ggml stores a row."""
 
 import functools
 from collections import Counter
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 # A block is a little-endian stream of bits. Each field is the next so many bits of one kind: of the fp16 scale `d`, the
 # groups' multiples `s`, the low byte and the `high` bits of the entries' numbers, and the weights' `sign`s or `shift`s.
-_D, _LOW, _SIGNS_AND_SCALE = ("d", 16), ("low", 256), (("sign", 28), ("s", 4))
+_D = ("d", 16)
+_LOW = ("low", 256)
+_SIGNS_AND_SCALE = (("sign", 28), ("s", 4))
 _LAYOUTS: dict[str, tuple[tuple[str, int], ...]] = {
     "IQ1_S": (_D, _LOW, *(("high", 12), ("s", 4)) * 8),
     "IQ1_M": (_LOW, *(("high", 3), ("shift", 1)) * 32, *(("s", 12), ("d", 4)) * 4),
@@ -32,10 +34,11 @@ _LAYOUTS: dict[str, tuple[tuple[str, int], ...]] = {
 
 @functools.cache
 def _places(name: str, device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
-    """Where each kind's bits lie in a block, and the order that takes all kinds, one after another, to a block."""
+    """Returns where each kind's bits lie in a block, and the permutation from the concatenated kinds to a block."""
     kinds = [kind for kind, bits in _LAYOUTS[name] for _ in range(bits)]
-    found = {kind: torch.tensor([at for at, own in enumerate(kinds) if own == kind]) for kind in Counter(kinds)}
-    return {kind: one.to(device) for kind, one in found.items()}, torch.cat([*found.values()]).argsort().to(device)
+    places = {kind: torch.tensor([at for at, other in enumerate(kinds) if other == kind]) for kind in Counter(kinds)}
+    order = torch.cat([*places.values()]).argsort()
+    return {kind: indices.to(device) for kind, indices in places.items()}, order.to(device)
 
 
 def _to_bits(values: Tensor, each: int) -> Tensor:
@@ -58,25 +61,32 @@ class CodebookPacking(BlockPacking):
         return _from_bits(_fields(data, cast("Codebook", scheme))["d"], 2).flatten(-2).view(torch.float16)
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        scheme, (unit, multiples) = cast("Codebook", matrix.scheme), matrix.params
-        codes, (places, order) = matrix.codes.unflatten(-1, (-1, scheme.block)), _places(scheme.name, unit.device)
-        entries, flags = scheme.entries_of(codes), codes // len(scheme.levels)
+        scheme = cast("Codebook", matrix.scheme)
+        unit, multiples = matrix.params
+        codes = matrix.codes.unflatten(-1, (-1, scheme.block))
+        places, order = _places(scheme.name, unit.device)
+        entries = scheme.entries_of(codes)
+        flags = codes // len(scheme.levels)
+        stored_signs = 7 if scheme.has_even_signs else 8
         values = {
             "d": unit.contiguous().view(torch.uint8).unflatten(-1, (-1, 2)),
             "s": multiples.view(torch.uint8).unflatten(-1, (unit.shape[-1], -1)),
             "low": (entries & 255).to(torch.uint8),
             "high": (entries >> 8).to(torch.uint8),
-            "sign": flags.unflatten(-1, (-1, 8))[..., : 8 - scheme.has_even_signs].flatten(-2),
+            "sign": flags.unflatten(-1, (-1, 8))[..., :stored_signs].flatten(-2),
             "shift": flags[..., ::8],
         }
-        bits = [_to_bits(values[kind], len(own) // values[kind].shape[-1]) for kind, own in places.items()]
+        bits = [_to_bits(values[kind], len(indices) // values[kind].shape[-1]) for kind, indices in places.items()]
         return {"blocks": _from_bits(torch.cat(bits, -1)[..., order], scheme.block_bytes).flatten(-2)}
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
         scheme = cast("Codebook", scheme)
-        bits, count = _fields(parts["blocks"] if rows is None else parts["blocks"][rows], scheme), 256 // scheme.entry
-        multiples, entries = _from_bits(bits["s"], 256 // scheme.group_size), _from_bits(bits["low"], count).int()
-        entries += _from_bits(bits["high"], count).int() << 8 if "high" in bits else 0
+        bits = _fields(parts["blocks"] if rows is None else parts["blocks"][rows], scheme)
+        count = 256 // scheme.entry
+        multiples = _from_bits(bits["s"], 256 // scheme.group_size)
+        entries = _from_bits(bits["low"], count).int()
+        if "high" in bits:
+            entries += _from_bits(bits["high"], count).int() << 8
         if "sign" in bits:
             flags = bits["sign"].unflatten(-1, (32, -1))
             parity = [flags.sum(-1, keepdim=True, dtype=torch.uint8) & 1] if scheme.has_even_signs else []

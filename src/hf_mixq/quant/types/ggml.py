@@ -20,7 +20,7 @@ from hf_mixq.quant.types.integer import SCALE_STEPS, Integer, nearby_scales, rec
 
 SUPER_BLOCK = 256
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL and IQ4_XS
-# Where a group's largest weight may land among them. The table is lopsided, so both of its ends are tried.
+# The fit tries scales that take a group's largest weight to these values: both signs, since the levels are asymmetric.
 _EXTREMES = (-148, -141, -134, -127, -121, -115, 103, 108, 113, 119, 125, 132)
 _HALF_STEPS = 512
 _FINE_STEPS = (*SCALE_STEPS, -4, 4, -5, 5)  # for multiples of 8 bits
@@ -28,7 +28,10 @@ _FINE_STEPS = (*SCALE_STEPS, -4, 4, -5, 5)  # for multiples of 8 bits
 
 @functools.cache
 def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels; and the nearest level and its code, by half steps from −128. A lookup is faster than a search."""
+    """Returns the levels, and tables of the nearest level and of its code for each half step from −128.
+
+    A lookup is faster than a search.
+    """
     levels = torch.tensor(_LEVELS, dtype=torch.float32, device="cpu")
     middles = (torch.arange(_HALF_STEPS, device="cpu") + 0.5) / 2 - 128
     codes = (middles[:, None] - levels).abs().argmin(1)
@@ -51,15 +54,17 @@ def times_units(multiples: Tensor, units: Tensor, group_size: int) -> Tensor:
 
 
 def _extreme(values: Tensor, axis: int) -> Tensor:
-    low, high = values.amin(axis, keepdim=True), values.amax(axis, keepdim=True)
+    low = values.amin(axis, keepdim=True)
+    high = values.amax(axis, keepdim=True)
     return torch.where(high > -low, high, low)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ggml(Scheme):
-    """Its parameters are the fp16 scales and, unless `sym`, offsets; in a super-block, then their multiples.
+    """Its parameters are the fp16 scales and, unless `sym`, the fp16 offsets.
 
-    A super-block's offsets are stored negated.
+    With super-blocks those are units, and each group's multiples of them follow. The offsets are then stored negated,
+    and the code calls them drops.
     """
 
     name: str
@@ -81,8 +86,8 @@ class Ggml(Scheme):
 
     @property
     def zero(self) -> int:
-        """What a code exceeds its level by, where levels are evenly spaced."""
-        return 2 ** (int(self.bits) - 1) * self.sym
+        """The zero point of evenly spaced levels: code = level + zero."""
+        return 2 ** (int(self.bits) - 1) if self.sym else 0
 
     @property
     def trainable(self) -> int:
@@ -110,7 +115,8 @@ class Ggml(Scheme):
         return QTensor(self, codes.flatten(1).to(torch.uint8), (scales,))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        groups, bits = groups.float(), int(self.bits)
+        groups = groups.float()
+        bits = int(self.bits)
         if self.has_table:
             ideal: tuple[Tensor, ...] = (self._fit_table(groups, emphasis),)
         elif self.sym:
@@ -128,7 +134,8 @@ class Ggml(Scheme):
         if emphasis is None:
             return extreme / _LEVELS[0]
         steps = groups * reciprocal(extreme)
-        weighted, gains, fits = steps * emphasis, [], []
+        weighted = steps * emphasis
+        gains, fits = [], []
         for landing in _EXTREMES:
             levels = self._levels(steps * landing)
             overlap = (levels * weighted).sum(-1, keepdim=True)
@@ -137,7 +144,10 @@ class Ggml(Scheme):
         return extreme * torch.stack(fits).gather(0, torch.stack(gains).max(0, keepdim=True).indices)[0]
 
     def _fit_super_blocks(self, groups: Tensor, emphasis: Tensor, scales: Tensor, *offsets: Tensor) -> Params:
-        """All are [..., super-blocks, groups, group size or 1]. Each group tries the multiples around its ideal."""
+        """Quantizes the groups' ideal scales and offsets: each group tries the multiples just below and above them.
+
+        All tensors are [..., super-blocks, groups, group size or 1].
+        """
         count = 2**self.multiple_bits
         lowest, highest = (-count // 2, count // 2 - 1) if self.sym else (0, count - 1)
 
@@ -152,10 +162,11 @@ class Ggml(Scheme):
             raised = groups if self.sym else groups + drop * drop_unit
             return self._levels(raised * reciprocal(multiple * unit)), raised
 
-        unit, drop_unit = unit_of(scales), unit_of(-offsets[0] if offsets else scales)
+        unit = unit_of(scales)
+        drop_unit = unit_of(-offsets[0] if offsets else scales)
         tries, errors = [], []
         for multiple in around(scales, unit):
-            # A scale that was rounded keeps the middle of its grid in place.
+            # Rounding the scale widens or narrows the grid, so the offset moves to keep its middle in place.
             widening = (multiple * unit - scales) * (2**self.bits - 1) / 2
             for drop in around(widening - offsets[0], drop_unit) if offsets else [torch.zeros_like(multiple)]:
                 levels, raised = levels_at(multiple, drop)
@@ -169,8 +180,8 @@ class Ggml(Scheme):
         weighted = levels.mul_(multiple) * emphasis
         overlap, size = ((weighted * other).sum((-2, -1), keepdim=True) for other in (raised, levels))
         units = (torch.where(size > 0, overlap / size, unit), drop_unit)[: 1 + len(offsets)]
-        multiples = (one.flatten(-3).to(torch.int8) for one in (multiple, drop)[: len(units)])
-        return *(as_fp16(one[..., 0]) for one in units), *multiples
+        multiples = (chosen.flatten(-3).to(torch.int8) for chosen in (multiple, drop)[: len(units)])
+        return *(as_fp16(fitted[..., 0]) for fitted in units), *multiples
 
     @property
     def is_searched(self) -> bool:
@@ -187,7 +198,7 @@ class Ggml(Scheme):
         if self.sym:
             unit, multiple = params
             multiples = multiple + steps_like(multiple, _FINE_STEPS if self.multiple_bits == 8 else SCALE_STEPS)
-            if self.has_table:  # it is lopsided, so its mirror image is another grid
+            if self.has_table:  # the levels are asymmetric, so a negated scale gives another grid
                 multiples = torch.cat([multiples, -multiples])
             return unit.expand_as(multiples), multiples.clamp_(-count // 2, count // 2 - 1).to(torch.int8)
 
@@ -198,17 +209,19 @@ class Ggml(Scheme):
         return unit.expand_as(drops), drop_unit.expand_as(drops), multiples.to(torch.int8), drops.to(torch.int8)
 
     def _levels(self, steps: Tensor) -> Tensor:
-        """The nearest ones. `steps` is overwritten."""
+        """Returns the nearest levels, and overwrites `steps`."""
         if self.has_table:
             return _look_up(_tables(steps.device)[1], _half_steps_(steps))
         return steps.round_().clamp_(-self.zero, 2**self.bits - 1 - self.zero)
 
     def _per_group(self, params: Params) -> list[Tensor]:
-        """Scales and, unless `sym`, offsets."""
-        found = [param.float() for param in params]
+        """Returns each group's fp32 scale and, unless `sym`, its offset."""
+        floats = [param.float() for param in params]
         if not self.multiple_bits:
-            return found
-        units, multiples = found[: len(found) // 2], found[len(found) // 2 :]
+            return floats
+        half = len(floats) // 2
+        units = floats[:half]
+        multiples = floats[half:]
         return [
             times_units(multiple, sign * unit, self.group_size)
             for sign, unit, multiple in zip((1, -1), units, multiples, strict=False)
@@ -228,7 +241,7 @@ class Ggml(Scheme):
         return levels + self.zero
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
-        scales, *offsets = (one[..., None] for one in self._per_group(params))
+        scales, *offsets = (param[..., None] for param in self._per_group(params))
         levels = _look_up(_tables(codes.device)[0], codes) if self.has_table else codes.sub_(self.zero)
         return levels.mul_(scales).add_(offsets[0]) if offsets else levels.mul_(scales)
 

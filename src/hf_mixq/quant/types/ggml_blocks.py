@@ -1,4 +1,4 @@
-"""Between codes and the blocks in which ggml stores a row."""
+"""Converts between codes and the blocks in which ggml stores a row."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -25,7 +25,9 @@ class _Field(NamedTuple):
 
 
 # d and m are the bytes of the fp16 parameters, q the codes, and s the multiples: of d, then of m.
-_D, _M, _NIBBLES = _Field("d"), _Field("m"), _Field("q", 0, 4, 16)
+_D = _Field("d")
+_M = _Field("m")
+_NIBBLES = _Field("q", 0, 4, 16)
 _K_MULTIPLES = (_Field("head"), _Field("tail", 0, 4, 4))
 _LAYOUTS = {
     "Q4_0": (_D, _NIBBLES),
@@ -58,8 +60,10 @@ def _from_bytes(data: Tensor, field: _Field) -> Tensor:
 
 
 def _biases(scheme: "Ggml") -> tuple[int, int]:
-    """What the stored codes and multiples exceed ours by, modulo 256. Whole bytes are signed."""
-    return 128 * (scheme.bits == 8), 32 * (scheme.sym and scheme.multiple_bits == 6)
+    """Returns what ggml adds to our codes and to our multiples, modulo 256. It stores whole bytes as signed values."""
+    code_bias = 128 if scheme.bits == 8 else 0
+    multiple_bias = 32 if scheme.sym and scheme.multiple_bits == 6 else 0
+    return code_bias, multiple_bias
 
 
 def _quarters(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,9 +72,10 @@ def _quarters(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _split(data: Tensor, scheme: "Ggml") -> Iterator[tuple[_Field, Tensor]]:
-    """Each field with its bytes, [..., blocks, some]."""
-    layout, counts = _LAYOUTS[scheme.name], {"d": 2, "m": 2, "head": 8, "tail": 8, "q": scheme.block}
-    counts["s"] = (2 - scheme.sym) * scheme.block // scheme.group_size
+    """Returns each field with its bytes, as [..., blocks, bytes]."""
+    layout = _LAYOUTS[scheme.name]
+    units = 1 if scheme.sym else 2
+    counts = {"d": 2, "m": 2, "head": 8, "tail": 8, "q": scheme.block, "s": units * scheme.block // scheme.group_size}
     lengths = [counts[field.kind] * field.bits // 8 for field in layout]
     return zip(layout, data.unflatten(-1, (-1, scheme.block_bytes)).split(lengths, -1), strict=True)
 
@@ -87,19 +92,21 @@ class BlockPacking(Packing):
         return rows, length // scheme.packed_bytes(1, scheme.block) * scheme.block
 
     def scales(self, data: Tensor, scheme: Scheme) -> Tensor:
-        """All fp16 parameters, without unpacking the weights."""
+        """Returns all fp16 parameters, without unpacking the weights."""
         fields = _split(data, cast("Ggml", scheme))
         return torch.cat([part for field, part in fields if field in (_D, _M)], -1).view(torch.float16)
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
         scheme = cast("Ggml", matrix.scheme)
-        units, (code_bias, bias) = 2 - scheme.sym, _biases(scheme)
+        units = 1 if scheme.sym else 2
+        code_bias, multiple_bias = _biases(scheme)
         values = {"q": matrix.codes.unflatten(-1, (-1, scheme.block)) + code_bias}
         for kind, unit in zip("dm", matrix.params[:units], strict=False):
             values[kind] = unit.contiguous().view(torch.uint8).unflatten(-1, (-1, 2))
         count = scheme.block // scheme.group_size
-        if multiples := [one.view(torch.uint8).unflatten(-1, (-1, count)) for one in matrix.params[units:]]:
-            values["s"] = torch.cat(multiples, -1) + bias
+        multiples = [param.view(torch.uint8).unflatten(-1, (-1, count)) for param in matrix.params[units:]]
+        if multiples:
+            values["s"] = torch.cat(multiples, -1) + multiple_bias
         if _K_MULTIPLES[0] in _LAYOUTS[scheme.name]:  # the later groups' top bits ride on the earlier groups' bytes
             head, values["tail"] = _quarters(*multiples)
             values["head"] = head | (values["tail"] >> 4 << 6)
@@ -108,14 +115,15 @@ class BlockPacking(Packing):
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
         scheme = cast("Ggml", scheme)
-        units, (code_bias, bias) = 2 - scheme.sym, _biases(scheme)
+        units = 1 if scheme.sym else 2
+        code_bias, multiple_bias = _biases(scheme)
         values: dict[str, Tensor] = {}
         for field, data in _split(parts["blocks"] if rows is None else parts["blocks"][rows], scheme):
             bits = _from_bytes(data, field)
             values[field.kind] = bits.bitwise_or_(values[field.kind]) if field.kind in values else bits
-        multiples = (values["s"] - bias).chunk(units, -1) if "s" in values else ()
+        multiples = (values["s"] - multiple_bias).chunk(units, -1) if "s" in values else ()
         if "head" in values:
             multiples = _quarters(values["head"] & 63, values["tail"] | (values["head"] >> 6 << 4))
         params = [values[kind].flatten(-2).view(torch.float16) for kind in "dm"[:units]]
-        params += [one.flatten(-2).view(torch.int8) for one in multiples]
+        params += [multiple.flatten(-2).view(torch.int8) for multiple in multiples]
         return QTensor(scheme, values["q"].sub_(code_bias).flatten(-2), tuple(params))

@@ -17,12 +17,12 @@ _SMALLEST_FACTOR = {2: 0.45, 3: 0.65, 4: 0.8, 5: 0.9, 6: 0.9, 7: 0.95}
 
 
 def reciprocal(scales: Tensor) -> Tensor:
-    """1/scale, with 0 for the scale of an all-zero group."""
+    """Returns 1/scale, with 0 for the scale of an all-zero group."""
     return scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
 def nearby_scales(scales: Tensor, bits: float) -> Tensor:
-    """Each step moves the outermost level by a third of the distance between levels."""
+    """Returns candidate scales. Each step moves the outermost level by up to a third of the distance between levels."""
     return scales * (1 + steps_like(scales, SCALE_STEPS) * min(0.3 / 2 ** (bits - 1), 0.05))
 
 
@@ -41,18 +41,21 @@ class Integer(Scheme):
         return BitPacking()
 
     def holding(self, matrix: QTensor) -> QTensor:
-        (scales, zeros), shift = matrix.params, 2 ** (self.bits - 1) - 2 ** (int(matrix.scheme.bits) - 1)
+        scales, zeros = matrix.params
+        shift = 2 ** (self.bits - 1) - 2 ** (int(matrix.scheme.bits) - 1)
         return QTensor(self, matrix.codes + shift, (scales, zeros + shift))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         top = 2**self.bits - 1
-        low, high = groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
+        low = groups.amin(-1, keepdim=True).clamp_max(0)
+        high = groups.amax(-1, keepdim=True).clamp_min(0)
         limits: tuple[Tensor, Tensor] | tuple[int, int]
         if self.sym:
             # The grid has one more point below zero than above; a signed scale gives it to the group's extreme.
             middle = 2 ** (self.bits - 1)
             span = torch.where(high > -low, high, low) / -middle
-            zeros, limits = torch.full_like(span, middle), (-middle, top - middle)
+            zeros = torch.full_like(span, middle)
+            limits = (-middle, top - middle)
         else:
             span = (high - low) / top
             zeros = (-low * reciprocal(span)).round_().clamp_(0, top)
@@ -65,8 +68,8 @@ class Integer(Scheme):
         weighted = steps * emphasis
         gains, fits = [], []
         # A small piece tries several factors at once, since each call costs more than its arithmetic.
-        for some in factors.view(-1, *[1] * steps.ndim).split(max(1, piece_size(steps) // steps.numel())):
-            levels = (steps / some).round_().clamp_(*limits)
+        for tried in factors.view(-1, *[1] * steps.ndim).split(max(1, piece_size(steps) // steps.numel())):
+            levels = (steps / tried).round_().clamp_(*limits)
             # Each try gets the least-squares scale for its levels. Where one channel outweighs its group, as in a
             # layer that feeds an attention sink, that makes its weight exact; no fixed list of factors would.
             overlap = (levels * weighted).sum(-1, keepdim=True)

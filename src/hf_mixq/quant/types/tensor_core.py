@@ -13,10 +13,12 @@ from hf_mixq.quant.scheme import Grid, Packing, Params, Peaks, Rule, Scheme, pie
 from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.quant.types.tensor_core_packing import BytePacking, NibblePacking
 
-_ALIGNMENT = 16  # of the inputs, in the 8-bit kernels
-_NVFP4_TRIES = (-2, 7)  # FP8 scales, counted from the one that takes a group's largest weight to 6. Near 5 it goes to 4
+_ALIGNMENT = 16  # the 8-bit kernels need the number of inputs to be a multiple of this
+# The range of FP8 codes to try as a scale, relative to the one that takes a group's largest weight to FP4's 6.
+# About five codes higher, that weight lands on FP4's 4.
+_NVFP4_TRIES = (-2, 7)
 _MXFP4_TRIES = (-1, 2)
-_ROOM = 3  # above a tensor's largest weight: compensation moves weights, and the search widens scales
+_ROOM = 3  # headroom above a tensor's largest weight: compensation moves weights, and the search widens scales
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,7 @@ class TensorCoreType(Scheme):
     inputs: Activations | None = None
 
     def __str__(self) -> str:
-        is_usual = self.inputs == next(one.inputs for one in TYPES if one.name == self.name)
+        is_usual = self.inputs == next(usual.inputs for usual in TYPES if usual.name == self.name)
         return self.name + ("" if is_usual else ", static inputs" if self.inputs else ", weights only")
 
     @property
@@ -57,16 +59,18 @@ class TensorCoreType(Scheme):
         return params[-1][..., 0, -1].flatten()[0] if self.has_input_scale else None
 
     def steps(self, params: Params) -> Tensor:
-        """[..., rows, groups or 1]"""
+        """Returns the scales that multiply the elements, as [..., rows, groups or 1]."""
         raise NotImplementedError
 
     def grid(self, params: Params) -> Grid:
-        return (steps := self.steps(params)), reciprocal(steps)
+        steps = self.steps(params)
+        return steps, reciprocal(steps)
 
     def rule(self, grid: Grid) -> Rule:
-        return (
-            Rule(grid[0], grid[1], -128, 127) if self.element == INT8 else Rule(grid[0], grid[1], element=self.element)
-        )
+        scales, inverse = grid
+        if self.element == INT8:
+            return Rule(scales, inverse, -128, 127)
+        return Rule(scales, inverse, element=self.element)
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
         return self.element.codes(levels)
@@ -77,7 +81,7 @@ class TensorCoreType(Scheme):
 
 @dataclass(frozen=True, kw_only=True)
 class EightBit(TensorCoreType):
-    """With a scale for each row, or for each square block."""
+    """An FP8 or INT8 type, with a scale for each row or for each square block."""
 
     by_block: bool = False
 
@@ -95,15 +99,19 @@ class EightBit(TensorCoreType):
             blocks = torch.nn.functional.pad(groups, (0, 0, 0, -groups.shape[-2] % FP8_BLOCK))
             largest = blocks.unflatten(-2, (-1, FP8_BLOCK)).amax(-2).repeat_interleave(FP8_BLOCK, -2)
         steps = largest[..., : weight.shape[-2], :].clamp_min(1e-30) / (self.element.largest - 0.5)
-        # Transformers loads scales in the model's type, and DeepGEMM on Blackwell as powers of two. Neither may round.
+        # Transformers casts scales to the model's dtype, and DeepGEMM on Blackwell to powers of two.
+        # The scales are chosen so that those casts are exact.
         if self.element == INT8:
             return (steps * (1 + 2**-8)).bfloat16().float()
         least = 2 * power_of_two(steps)
         if self.by_block or importance is None:
             return least
-        # A larger scale costs a float type nothing, and moves its grid. With three bits, products are exact in bf16.
+        # A larger scale costs a float type no precision, but moves its grid, so several are worth trying.
+        # With three mantissa bits in the scale, its products with FP8 values are exact in bf16.
         scales = torch.stack([least * (1 + step / 8) for step in range(8)])
-        errors = [(FP8.round_(weight / one).mul_(one) - weight).square_() @ importance[..., None] for one in scales]
+        errors = [
+            (FP8.round_(weight / scale).mul_(scale) - weight).square_() @ importance[..., None] for scale in scales
+        ]
         return scales.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
@@ -128,7 +136,7 @@ class FourBit(TensorCoreType):
         return NibblePacking(self.has_input_scale, self.has_tensor_scale)
 
     def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor | None:
-        """The tensor's is a power of two, so that every weight is exact in the bf16 that loaders unpack to."""
+        """The tensor's scale is a power of two, so that every weight is exact in the bf16 that loaders unpack to."""
         if not self.has_tensor_scale:
             return None
         largest = weight.abs().amax().float() if peaks is None else peaks.weight.to(weight.device)
@@ -141,15 +149,20 @@ class FourBit(TensorCoreType):
         return FP8.values(codes) if self.has_tensor_scale else (codes.float() - 127).exp2()
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        """Tries the stored scales around the plain one."""
+        """Tries the storable scales around the one that each group's largest weight gives."""
         groups = groups.float().contiguous()
         largest = groups.abs().amax(-1, keepdim=True)
         if self.has_tensor_scale:
-            plain, tries, limits = FP8.codes(FP8.round_(largest / FP4.largest)), _NVFP4_TRIES, (1, 126)
+            plain = FP8.codes(FP8.round_(largest / FP4.largest))
+            tries = _NVFP4_TRIES
+            limits = (1, 126)
         else:
-            plain, tries, limits = (power_of_two(largest).log2() + 125).round_(), _MXFP4_TRIES, (1, 254)
+            plain = (power_of_two(largest).log2() + 125).round_()
+            tries = _MXFP4_TRIES
+            limits = (1, 254)
         offsets = torch.arange(*tries if emphasis is not None else (1,), device=groups.device)
-        codes, errors = (plain + offsets.view(-1, *[1] * groups.ndim)).clamp_(*limits), []
+        codes = (plain + offsets.view(-1, *[1] * groups.ndim)).clamp_(*limits)
+        errors = []
         for scales in self._scales(codes).split(max(1, piece_size(groups) // groups.numel())):
             squares = FP4.round_(groups / scales).mul_(scales).sub_(groups).square_()
             errors.append((squares if emphasis is None else squares.mul_(emphasis)).sum(-1))

@@ -14,17 +14,17 @@ _ONE = ((1,), torch.float32)
 
 
 def _by_row(codes: Tensor, *scales: Tensor) -> Tensor:
-    return torch.cat([one[..., None].expand(*codes.shape[:-1], 1) for one in scales], -1)
+    return torch.cat([scale[..., None].expand(*codes.shape[:-1], 1) for scale in scales], -1)
 
 
 @dataclass(frozen=True)
 class BytePacking(Packing):
     has_input_scale: bool
-    block: int  # rows and columns that share a scale; 0 for a scale a row
+    block: int  # rows and columns that share a scale; 0 for one scale per row
 
     @property
     def parts(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("codes", "scales", "input_scale")[: 2 + self.has_input_scale]
+        return ("codes", "scales", "input_scale") if self.has_input_scale else ("codes", "scales")
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         scales = (-(-rows // self.block), columns // self.block) if self.block else (rows, 1)
@@ -36,8 +36,9 @@ class BytePacking(Packing):
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
         (scales,) = matrix.params
-        found = (matrix.codes, scales[..., :: self.block or 1, : -1 if self.has_input_scale else None])
-        return {name: one.contiguous() for name, one in zip(self.parts, (*found, scales[..., 0, -1:]), strict=False)}
+        weight_scales = scales[..., :: self.block or 1, : -1 if self.has_input_scale else None]
+        tensors = (matrix.codes, weight_scales, scales[..., 0, -1:])
+        return {name: tensor.contiguous() for name, tensor in zip(self.parts, tensors, strict=False)}
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
         codes = parts["codes"]
@@ -49,7 +50,7 @@ class BytePacking(Packing):
 
 @dataclass(frozen=True)
 class NibblePacking(Packing):
-    """The even column is the low nibble. `global_scale` divides."""
+    """Packs two codes in a byte, the even column in the low nibble. Weights are divided by `global_scale`."""
 
     has_input_scale: bool
     has_tensor_scale: bool
@@ -67,10 +68,10 @@ class NibblePacking(Packing):
         return rows, 2 * pairs
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        found = [matrix.codes[..., ::2] | matrix.codes[..., 1::2] << 4, matrix.params[0]]
+        tensors = [matrix.codes[..., ::2] | matrix.codes[..., 1::2] << 4, matrix.params[0]]
         if self.has_tensor_scale:
-            found += [matrix.params[1][..., 0, :1].reciprocal(), matrix.params[1][..., 0, 1:]]
-        return {name: one.contiguous() for name, one in zip(self.parts, found, strict=False)}
+            tensors += [matrix.params[1][..., 0, :1].reciprocal(), matrix.params[1][..., 0, 1:]]
+        return {name: tensor.contiguous() for name, tensor in zip(self.parts, tensors, strict=False)}
 
     def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
         pairs, scales = (parts[name] if rows is None else parts[name][rows] for name in self.parts[:2])

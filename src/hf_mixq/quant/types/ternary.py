@@ -71,9 +71,8 @@ class TritPacking(Packing):
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         scales = ((columns // scheme.group_size, rows), torch.float16)
-        return dict(
-            zip(self.parts, (((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8), scales, scales), strict=True)
-        )
+        trits = ((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8)
+        return {"trits": trits, "scales": scales, "negative_scales": scales}
 
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
         codes, *scales = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
