@@ -13,8 +13,11 @@ from hf_mixq.spec.options import DTYPES, OPTIONS
 def quantize_command(model: str, revision: str | None, options: Mapping[str, Any], dtype: object = None) -> str:
     """`options` are the config's arguments that differ from their defaults."""
     lines = [["hf-mixq", "quantize", f"./{model}" if model.startswith("-") else model, "-o", "quantized"]]
-    lines += [["--revision", revision]] if revision else []
-    lines += [["--dtype", kind]] if (kind := str(dtype).removeprefix("torch.")) in DTYPES else []
+    if revision:
+        lines.append(["--revision", revision])
+    dtype_name = str(dtype).removeprefix("torch.")
+    if dtype_name in DTYPES:
+        lines.append(["--dtype", dtype_name])
     for name, value in options.items():
         if name != "cache_dir" and (name != "tokenizer" or isinstance(value, str | os.PathLike)):
             lines += [[OPTIONS[name].flag, *words] for words in _uses(name, value)]
@@ -22,7 +25,7 @@ def quantize_command(model: str, revision: str | None, options: Mapping[str, Any
 
 
 def _uses(name: str, value: Any) -> list[list[str]]:
-    """The words after the option's flag, for each time that it is given."""
+    """Returns the words after the option's flag, for each time that it is given."""
     match OPTIONS[name].kind:
         case "path" if name == "plan":
             return [["allocation.json"]]  # saved beside the weights, as it was applied

@@ -1,4 +1,4 @@
-"""What can be said of a dataset from its name alone."""
+"""Checks and describes a dataset argument without reading the data."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def is_hub_id(dataset: object) -> bool:
 
 
 def describe(dataset: object) -> str:
-    """A name that is safe to publish: no folders, and none of the text."""
+    """Returns a name that is safe to publish: no folders, and none of the text."""
     if not isinstance(dataset, str | os.PathLike):
         return f"in-memory {type(dataset).__name__}"
     path = os.path.abspath(os.path.expanduser(dataset))
@@ -32,14 +32,15 @@ def describe(dataset: object) -> str:
 
 
 def require_dataset(dataset: object, option: str) -> None:
-    """What can be said about a dataset argument without reading it."""
+    """Refuses a dataset argument that is plainly wrong, without reading it."""
     if not isinstance(dataset, str | os.PathLike):
         if isinstance(dataset, set | frozenset):
             raise MixqError(f"{option} is a set, whose order changes from run to run. Give a list.")
         if not isinstance(dataset, Iterable) or isinstance(dataset, bytes):
             raise MixqError(f"{option} is a {type(dataset).__name__}. Give a file, a folder, a Hub id or a list.")
         return
-    name, path = os.fspath(dataset), Path(os.path.expanduser(dataset))
+    name = os.fspath(dataset)
+    path = Path(os.path.expanduser(dataset))
     if not name or not (os.path.exists(path) or dataset in PRESETS or is_hub_id(dataset)):
         raise MixqError(
             f"{option}: {name!r:.200} is not a file, a folder, a Hub id (owner/name[:config[:split]]) or one of "

@@ -15,12 +15,12 @@ def warn(message: str) -> None:
 
 
 def note(message: str) -> None:
-    """Advice on a run that is sound. It is no warning, which a program may have made an error."""
+    """Prints advice on a run that is sound. It avoids `warnings`, since a program may turn those into errors."""
     print(f"hf-mixq: note: {message}", file=sys.stderr)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence with the known words nearest to `word`, or nothing if none is near."""
+    """Returns a sentence with the known words nearest to `word`, or "" if none is near."""
     near = difflib.get_close_matches(word, sorted(set(known)), n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from hf_mixq.spec.errors import MixqError, listing, suggest
 
-OWN, STOCK = "hf-mixq", "transformers"  # the runtimes with our modules and with Transformers' own
+OWN = "hf-mixq"  # the runtime with our modules
+STOCK = "transformers"  # the runtime with Transformers' own
 _SERVED = ("auto-round", "gptq", "compressed-tensors")
 # The formats that are written for each runtime. The first is its default.
 RUNTIMES = {
@@ -31,7 +32,7 @@ GGUF_PRESETS = (
 TENSOR_CORE_TYPES = ("FP8", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4")
 UNIFORM_PRESETS: dict[str, int | str] = {**{name: name for name in TENSOR_CORE_TYPES}, "W4A16": 4}  # with their widths
 ONE_TYPE_PRESETS = UNIFORM_PRESETS | {"Q8_0": "Q8_0"}  # the other GGUF presets are sizes
-# These three have the format that each name chooses.
+# These three map each name to the format that it implies.
 PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf") | dict.fromkeys(UNIFORM_PRESETS, "compressed-tensors")
 NAMED_TYPES = dict.fromkeys(BLOCK_TYPES, "gguf") | dict.fromkeys(TENSOR_CORE_TYPES, "compressed-tensors")
 KV_CACHES = {"fp8": "compressed-tensors", "q8_0": "gguf"}
@@ -64,12 +65,12 @@ def one_of(option: str, value: object, known: Collection[str]) -> str:
 
 
 def format_for(runtime: str, format: str | None) -> str:
-    own = RUNTIMES[one_of("runtime", runtime, RUNTIMES)]
-    if format is not None and format not in own:
+    supported = RUNTIMES[one_of("runtime", runtime, RUNTIMES)]
+    if format is not None and format not in supported:
         others = [name for name, formats in RUNTIMES.items() if format in formats]
-        way_out = f" That format is for runtime={listing(others)}." if others else suggest(format, own)
-        raise MixqError(f'format={format!r}: for runtime="{runtime}", hf-mixq writes {listing(own)}.{way_out}')
-    return format or own[0]
+        way_out = f" That format is for runtime={listing(others)}." if others else suggest(format, supported)
+        raise MixqError(f'format={format!r}: for runtime="{runtime}", hf-mixq writes {listing(supported)}.{way_out}')
+    return format or supported[0]
 
 
 def parse_preset(value: str) -> str:
@@ -77,17 +78,18 @@ def parse_preset(value: str) -> str:
         raise MixqError(
             f"preset={value!r:.60} names several. A model takes one; `hf-mixq quantize --preset` takes more."
         )
-    name = _OTHER_SPELLINGS.get(name := value.strip().upper().replace("-", "_"), name)
+    name = value.strip().upper().replace("-", "_")
+    name = _OTHER_SPELLINGS.get(name, name)
     return one_of("preset", f"{name}_M" if name in ("Q3_K", "Q4_K", "Q5_K") else name, PRESETS)
 
 
 def runtime_of(format: str | None) -> str:
-    """The default one for a format."""
+    """Returns the default runtime for a format."""
     return next((name for name, formats in RUNTIMES.items() if format in formats), "vllm")
 
 
 def whole_number(value: object) -> int | None:
-    """The integer that 4, 4.0 or "4" stands for."""
+    """Returns the integer that 4, 4.0 or "4" stands for, or None."""
     if isinstance(value, str) and len(value) < 20 and value.strip().removeprefix("-").isdecimal():
         return int(value)
     if isinstance(value, float) and value.is_integer():
@@ -96,7 +98,8 @@ def whole_number(value: object) -> int | None:
 
 
 def parse_width(value: object, where: str) -> Width:
-    if (name := re.sub(r"(?<=\w)-", "_", str(whole_number(value) or value).strip().lower())) not in _WIDTHS:
+    name = re.sub(r"(?<=\w)-", "_", str(whole_number(value) or value).strip().lower())
+    if name not in _WIDTHS:
         if name.upper() in PRESETS:
             raise MixqError(f"{where}: {value} is a preset, and no type. Give it as preset= (--preset).")
         if re.match(r"i?q\d", name):
@@ -112,16 +115,20 @@ def parse_width(value: object, where: str) -> Width:
 def parse_scheme_name(value: object, where: str, group_size: object = None, sym: object = True) -> SchemeName:
     """Read 4, "4:64", "4:64:asym", (4, 64) or {"bits": 4, "group_size": 64, "sym": True}."""
     if isinstance(value, str) and value.endswith(":asym"):
-        value, sym = value.removesuffix(":asym"), False
+        value = value.removesuffix(":asym")
+        sym = False
     if isinstance(value, dict):
         if "bits" not in value:
             raise MixqError(f'{where} has no "bits". Write, for example, {{"bits": 4, "group_size": 64}}.')
-        value, group_size, sym = value["bits"], value.get("group_size", group_size), value.get("sym", sym)
+        group_size = value.get("group_size", group_size)
+        sym = value.get("sym", sym)
+        value = value["bits"]
     elif isinstance(value, str) and ":" in value:
         value, group_size = value.split(":", 1)
     elif isinstance(value, tuple | list) and len(value) == 2:
         value, group_size = value
-    if (width := parse_width(value, where)) in (FLOAT_WIDTH, *NAMED_TYPES):
+    width = parse_width(value, where)
+    if width in (FLOAT_WIDTH, *NAMED_TYPES):
         return SchemeName(width)
     group = 0 if group_size is None else whole_number(group_size)
     if group is None or group < -1:

@@ -15,8 +15,12 @@ from hf_mixq.spec.sizes import parse_size
 StrPath = str | os.PathLike[str]
 Kind = Literal["number", "size", "count", "switch", "text", "list", "patterns", "pins", "floors", "path", "source"]
 DTYPES = ("float32", "bfloat16", "float16")
-BUDGET, CANDIDATES, CALIBRATION = "other budgets (give at most one)", "candidates", "calibration"
-HELD_OUT, LOADING, RUN = "held-out text", "loading", "this run"
+BUDGET = "other budgets (give at most one)"
+CANDIDATES = "candidates"
+CALIBRATION = "calibration"
+HELD_OUT = "held-out text"
+LOADING = "loading"
+RUN = "this run"
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ def _option(section: str, kind: Kind, help: str, default: Any = None, **details:
 
 @dataclass(eq=False, repr=False)
 class Options:
-    """As the user gave them. None stands for a default that depends on other options; `resolve` works it out."""
+    """Holds the options as given. None stands for a default that depends on other options; `resolve` works it out."""
 
     target_bpw: float | None = _option(
         BUDGET, "number", "most stored bits per weight, over the quantized layers (default: 4.5)", flag="--bpw"
@@ -122,14 +126,16 @@ class Options:
     cache_dir: StrPath | None = _option(CALIBRATION, "path", "for statistics and resuming (default $HF_HOME/hf-mixq)")
 
     def from_file(self, path: StrPath) -> "Options":
-        """For a source that is a float GGUF."""
+        """Adapts the options to a source that is a float GGUF: a GGUF run takes that file as its `base_gguf`."""
         is_gguf = self.format == "gguf" or self.runtime == "llama.cpp" or checked("preset", self.preset) in GGUF_PRESETS
         return replace(self, base_gguf=self.base_gguf or path) if is_gguf else self
 
 
 OPTIONS: dict[str, Option] = {
-    one.name: replace(one.metadata["option"], flag=one.metadata["option"].flag or f"--{one.name.replace('_', '-')}")
-    for one in fields(Options)
+    entry.name: replace(
+        entry.metadata["option"], flag=entry.metadata["option"].flag or f"--{entry.name.replace('_', '-')}"
+    )
+    for entry in fields(Options)
 }
 
 
@@ -137,7 +143,7 @@ BUDGETS = tuple(name for name, option in OPTIONS.items() if option.section == BU
 
 
 def checked(name: str, value: Any) -> Any:
-    """The option's value in its plain form."""
+    """Checks an option's value, and returns it in its plain form."""
     option = OPTIONS[name]
     if value is None and (option.default is None or option.kind == "path"):
         return option.default

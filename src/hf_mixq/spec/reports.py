@@ -40,7 +40,7 @@ class Serving(TypedDict):
     total_bytes: int
     working_bytes: NotRequired[int]
     kv_cache: NotRequired[str | None]
-    devices: NotRequired[int]  # the figures are for each
+    devices: NotRequired[int]  # the figures are for each device
     is_requested: NotRequired[bool]  # by the user, and not by default
 
 
@@ -60,7 +60,7 @@ class Summary(TypedDict, total=False):
     hf_mixq_version: str
     base_model: str
     base_revision: str | None
-    base_weights: str | None  # a digest of them
+    base_weights: str | None  # a digest of the base model's weights
     large_activations: dict[str, list[float]]  # by module, where they are near the end of fp16 or past it
     merged_into: dict[str, Any] | None
     config_edited: bool
@@ -122,7 +122,7 @@ class AllocationReport(TypedDict):
 
 
 class Reports(NamedTuple):
-    """In the order of `REPORTS`."""
+    """The fields are in the order of the file names in `REPORTS`."""
 
     allocation: AllocationReport
     imatrix: Figures

@@ -51,17 +51,17 @@ _DYNQUANT = {
 
 
 def soft_floors(floors: object) -> dict[str, Width]:
-    """Floors by role. A key such as "mlp" stands for all roles that start with it."""
+    """Returns the least width for each role. A key such as "mlp" stands for all roles that start with it."""
     if floors is None:
         return {}
     if floors == "dynquant":
         return dict(_DYNQUANT)
     if not isinstance(floors, Mapping):
         raise MixqError(f'floors={floors!r} is neither "dynquant" nor a mapping such as {{"attention": 4}}.')
-    found: dict[str, Width] = {}
-    for key in sorted(floors, key=lambda key: len(str(key))):
+    by_role: dict[str, Width] = {}
+    for key in sorted(floors, key=lambda key: len(str(key))):  # so that "mlp.up" overrides "mlp"
         roles = [role for role in ROLES if role == key or role.startswith(f"{key}.")]
         if not roles:
             raise MixqError(f"floors: {key!r} is not a role.{suggest(str(key), ROLES)} Roles: {', '.join(ROLES)}.")
-        found |= dict.fromkeys(roles, parse_width(floors[key], f"floors[{key!r}]"))
-    return found
+        by_role |= dict.fromkeys(roles, parse_width(floors[key], f"floors[{key!r}]"))
+    return by_role

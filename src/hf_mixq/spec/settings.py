@@ -33,18 +33,18 @@ from hf_mixq.spec.roles import soft_floors
 
 _REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
 DEFAULT_BPW = 4.5
-COARSE_INPUTS = frozenset({"NVFP4", "MXFP4", "W8A8"})  # where one large channel harms its neighbours
+COARSE_INPUTS = frozenset({"NVFP4", "MXFP4", "W8A8"})  # in their rounded inputs, an outlier harms its neighbours
 
 
-_SAMPLES_A_GRADIENT = 8
+_SAMPLES_A_GRADIENT = 8  # calibration samples for each that goes through the backward pass
 
 
 @dataclass(frozen=True)
 class Effort:
     rounding: str = "gptq"
     samples: int = 128  # to start with
-    overfit: float = 0.1  # c/N over e, until which more are drawn
-    tokens_a_column: int = 16  # at most, for the widest layer
+    overfit: float = 0.1  # samples are added until GPTQ's error is at most this share above that with unlimited text
+    tokens_a_column: int = 16  # the limit on that growth, in tokens for each column of the widest layer
     written_share: int = 0  # self-generated samples to add, for each sample
     dataset_weight: int = 1  # of a dataset's sample, beside a self-generated one
     gradient_tokens: tuple[int, int] = (4096, 16_384)  # the fewest and the most that go through the backward pass
@@ -57,7 +57,9 @@ class Effort:
         return max(least, min(samples // _SAMPLES_A_GRADIENT, most), 2)
 
     def refining_samples(self, samples: int, bpw: float) -> int:
-        return max(samples // self.samples_a_refining, 1) if self.samples_a_refining and bpw < _REFINED_BELOW else 0
+        if self.samples_a_refining and bpw < _REFINED_BELOW:
+            return max(samples // self.samples_a_refining, 1)
+        return 0
 
 
 EFFORTS = {
@@ -77,7 +79,7 @@ EFFORTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """Exactly one is set, except that a preset comes to have a size or a bit rate."""
+    """Exactly one field is set, except that a preset may also be given the size or bit rate that it stands for."""
 
     bpw: float | None = None
     size: int | None = None
@@ -122,13 +124,13 @@ class CalibrationSettings:
     batch_size: int | None
     seed: int
     effort: Effort
-    grows: bool = False  # past `num_samples`, while rounding would overfit
-    fills: bool = False  # a dataset that is too short, with self-generated text
+    grows: bool = False  # whether samples are added past `num_samples` while rounding would overfit
+    fills: bool = False  # whether a dataset that is too short is topped up with self-generated text
 
     def for_gradients(self, most: int, length: int, is_text: bool) -> int:
-        """The samples of the backward pass, where rounding may get the `most`."""
-        first = self.num_samples + self.written_samples * is_text
-        # A text that has one output gives one probe, not one a token, so all of them are needed.
+        """Returns how many samples go through the backward pass, given the `most` that rounding may get."""
+        first = self.num_samples + (self.written_samples if is_text else 0)
+        # An embedding or scoring model has one output for each text, not for each token, so it needs all samples.
         return min(self.gradient_samples or (self.effort.gradient_samples(most, length) if is_text else first), first)
 
 
@@ -179,19 +181,23 @@ class Settings:
 
 
 def plain(options: Options) -> Options:
-    """A copy with each value checked, and with the default budget if none is given."""
-    found = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
-    if len(budgets := [name for name in BUDGETS if getattr(found, name) is not None]) > 1:
-        way_out = " To fit a budget with its types, give those as bits, as in nvfp4,fp8." * (
-            found.preset in UNIFORM_PRESETS
-        )
+    """Returns a copy with each value checked, and with the default budget if none is given."""
+    given = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
+    budgets = [name for name in BUDGETS if getattr(given, name) is not None]
+    if len(budgets) > 1:
+        way_out = ""
+        if given.preset in UNIFORM_PRESETS:
+            way_out = " To fit a budget with its types, give those as bits, as in nvfp4,fp8."
         raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.{way_out}")
-    if found.target_vram and int(found.target_vram) < 1000:
+    if given.target_vram and int(given.target_vram) < 1000:
         raise MixqError(
-            f"target_vram={found.target_vram} is a number of bytes. Give a unit, as in {found.target_vram}GB."
+            f"target_vram={given.target_vram} is a number of bytes. Give a unit, as in {given.target_vram}GB."
         )
-    is_open = budgets or [width in NAMED_TYPES for width in _widths(found) or ()] == [True]  # one type needs no budget
-    return replace(found, target_bpw=found.target_bpw if is_open else DEFAULT_BPW, effort=found.effort.strip().lower())
+    if not budgets:
+        widths = _widths(given) or ()
+        if len(widths) != 1 or widths[0] not in NAMED_TYPES:  # a single named type needs no budget
+            given.target_bpw = DEFAULT_BPW
+    return replace(given, effort=given.effort.strip().lower())
 
 
 def _widths(given: Any) -> tuple[Width, ...] | None:
@@ -199,12 +205,14 @@ def _widths(given: Any) -> tuple[Width, ...] | None:
 
 
 def _format_choosers(given: Any) -> dict[str, str]:
-    """The choices that only one format has, each with that format."""
+    """Maps each given choice that only one format supports to that format."""
     pins = given.overrides.items() if isinstance(given.overrides, Mapping) else ()
     widths = (*(_widths(given) or ()), *(_pin(pattern, value).width for pattern, value in pins))
-    found = {f"preset={given.preset}": PRESETS[given.preset]} if given.preset else {}
-    found |= {str(width): NAMED_TYPES[str(width)] for width in widths if width in NAMED_TYPES}
-    return found | ({f"kv_cache={given.kv_cache}": KV_CACHES[given.kv_cache]} if given.kv_cache else {})
+    choosers = {f"preset={given.preset}": PRESETS[given.preset]} if given.preset else {}
+    choosers |= {str(width): NAMED_TYPES[str(width)] for width in widths if width in NAMED_TYPES}
+    if given.kv_cache:
+        choosers[f"kv_cache={given.kv_cache}"] = KV_CACHES[given.kv_cache]
+    return choosers
 
 
 def _with_format(given: Options) -> Options:
@@ -212,11 +220,11 @@ def _with_format(given: Options) -> Options:
     choosers = _format_choosers(given)
     format = next(iter(choosers.values()), None) if given.format is None else given.format
     runtime = runtime_of(format) if given.runtime is None else one_of("runtime", given.runtime, RUNTIMES)
-    for name, own in choosers.items():
-        if own != format and not given.format:
-            raise MixqError(f"{name} is for {own} files, and {next(iter(choosers))} for {format}. Leave one out.")
-        if own != format or own not in RUNTIMES[runtime]:
-            raise MixqError(f"{name} is for {own} files. Leave runtime and format out.")
+    for name, needed in choosers.items():
+        if needed != format and not given.format:
+            raise MixqError(f"{name} is for {needed} files, and {next(iter(choosers))} for {format}. Leave one out.")
+        if needed != format or needed not in RUNTIMES[runtime]:
+            raise MixqError(f"{name} is for {needed} files. Leave runtime and format out.")
     return replace(given, runtime=runtime, format=format)
 
 
@@ -227,20 +235,35 @@ def resolve(options: Options) -> Settings:
     given: Any = _with_format(stated)
     effort = EFFORTS[one_of("effort", given.effort, EFFORTS)]
     method = one_of("rounding", effort.rounding if given.rounding is None else given.rounding, ROUNDINGS)
-    # Without a dataset, the samples that the effort would add to one are part of the self-generated text.
-    count = effort.samples * (1 + effort.written_share * (given.dataset is None))
+    count = effort.samples
+    if given.dataset is None:
+        # All text is self-generated then, so the samples that the effort would add to a dataset count here.
+        count *= 1 + effort.written_share
     count = given.num_samples or min(count, max(given.max_samples or count, effort.samples))
-    written = effort.written_share * count * (given.dataset is not None)
-    written = written if given.written_samples is None else given.written_samples
+    written = given.written_samples
+    if written is None:
+        written = 0 if given.dataset is None else effort.written_share * count
     _require_agreement(given, method, count)
-    sampling = (given.max_samples, given.gradient_samples, given.seq_len, given.batch_size, given.seed, effort)
-    grows, fills = (method == "gptq" and number is None for number in (given.num_samples, given.written_samples))
+    calibration = CalibrationSettings(
+        given.dataset,
+        given.text_column,
+        count,
+        written,
+        given.max_samples,
+        given.gradient_samples,
+        given.seq_len,
+        given.batch_size,
+        given.seed,
+        effort,
+        grows=method == "gptq" and given.num_samples is None,
+        fills=method == "gptq" and given.written_samples is None,
+    )
     scales = given.scale_channels and method == "gptq" and (effort.scales_channels or _has_coarse_inputs(given))
     held_out = (given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples)
     return Settings(
         _target(given),
         _candidates(given),
-        CalibrationSettings(given.dataset, given.text_column, count, written, *sampling, grows, fills),
+        calibration,
         given.sensitivity,
         RoundingSettings(
             method,
@@ -283,10 +306,12 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
         raise MixqError("A plan fixes every scheme, so bits and group_sizes have no effect. Edit it, or use overrides.")
     if method == "autoround" and given.runtime in ("llama.cpp", "mlx"):
         raise MixqError(f'rounding="autoround" tunes plain integers, not the types of {given.runtime}. Leave it out.')
-    if method == "autoround" and (others := [name for name in _format_choosers(given) if name != "preset=W4A16"]):
-        raise MixqError(
-            f'rounding="autoround" tunes plain integer weights only, which rules out {others[0]}. Leave it out.'
-        )
+    if method == "autoround":
+        for name in _format_choosers(given):
+            if name != "preset=W4A16":
+                raise MixqError(
+                    f'rounding="autoround" tunes plain integer weights only, which rules out {name}. Leave it out.'
+                )
     if given.preset in ONE_TYPE_PRESETS and given.bits:
         raise MixqError(
             f"preset={given.preset} is one type throughout. To mix types, give bits and a budget in its place."
@@ -307,12 +332,13 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
 
 
 def _candidates(given: Any) -> Candidates:
-    format = format_for(runtime := given.runtime, given.format)
+    format = format_for(given.runtime, given.format)
     widths = (ONE_TYPE_PRESETS[given.preset],) if given.preset in ONE_TYPE_PRESETS else _widths(given)
     groups = GROUP_SIZES if given.group_sizes is None else {whole_number(size) or 0 for size in given.group_sizes}
     if not groups or not set(groups) <= set(GROUP_SIZES):
         raise MixqError(f"group_sizes={given.group_sizes} must be chosen from {listing(GROUP_SIZES)}.")
-    overrides, skip = {} if given.overrides is None else given.overrides, tuple(given.modules_to_not_convert or ())
+    overrides = {} if given.overrides is None else given.overrides
+    skip = tuple(given.modules_to_not_convert or ())
     if not isinstance(overrides, Mapping):
         raise MixqError('overrides must map name patterns to schemes, as in {"down_proj": 8}.')
     if not all(isinstance(pattern, str) and pattern for pattern in (*overrides, *skip)):
@@ -332,7 +358,13 @@ def _candidates(given: Any) -> Candidates:
         )
     if given.base_gguf and not os.path.exists(given.base_gguf):
         raise MixqError(f"base_gguf: {given.base_gguf} is not there. Give a float GGUF file or a llama.cpp checkout.")
-    rest = (
+    return Candidates(
+        given.runtime,
+        given.format,
+        widths,
+        tuple(sorted(groups)),
+        pins,
+        skip,
         soft_floors(given.floors),
         given.tensor_parallel,
         given.weigh_speed,
@@ -340,26 +372,31 @@ def _candidates(given: Any) -> Candidates:
         given.preset in ONE_TYPE_PRESETS,
         given.projector,
     )
-    return Candidates(runtime, given.format, widths, tuple(sorted(groups)), pins, skip, *rest)
 
 
 def _pin(pattern: str, value: object) -> SchemeName:
-    where, keys = f"overrides[{pattern!r}]", ("bits", "group_size", "sym")
-    if isinstance(value, dict) and (stray := [key for key in value if key not in keys]):
-        raise MixqError(f"{where} has the unknown key {stray[0]!r}.{suggest(str(stray[0]), keys)}")
-    if (name := parse_scheme_name(value, where)).group_size not in (0, *GROUP_SIZES):
+    where = f"overrides[{pattern!r}]"
+    keys = ("bits", "group_size", "sym")
+    if isinstance(value, dict):
+        for key in value:
+            if key not in keys:
+                raise MixqError(f"{where} has the unknown key {key!r}.{suggest(str(key), keys)}")
+    name = parse_scheme_name(value, where)
+    if name.group_size not in (0, *GROUP_SIZES):
         raise MixqError(f"{where}: the group size must be one of {listing(GROUP_SIZES)}.")
     return name
 
 
 def targets_of(default: Target, **several: Any) -> list[Target]:
-    """From one or several values of `bpw`, `size` or `vram`."""
+    """Returns a target for each given value of `bpw`, `size` or `vram`, or else `default`."""
     if default.max_kl or default.plan:
         raise MixqError("Planning takes bits per weight or sizes, not max_kl or plan. Leave those out.")
-    if len(chosen := {option: given for option, given in several.items() if given is not None}) > 1:
+    chosen = {option: given for option, given in several.items() if given is not None}
+    if len(chosen) > 1:
         raise MixqError("Give targets as bits per weight, as sizes or as memory, not as several of those.")
     for option, given in chosen.items():
-        if not (values := list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]):
+        values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if not values:
             raise MixqError("Give at least one target.")
         return [Target(**{option: checked(f"target_{option}", value)}) for value in values]
     return [default]

@@ -9,14 +9,17 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def parse_size(value: object, option: str) -> int:
-    """accelerate's parser reads "4gb" as gigabits and "8.2GB" a byte short, and refuses "500M" and "1TB"."""
+    """Returns the bytes that a number or a string such as "4GB" stands for.
+
+    accelerate's parser won't do: it reads "4gb" as gigabits and "8.2GB" a byte short, and refuses "500M" and "1TB".
+    """
     number = math.nan
     if isinstance(value, int | float) and not isinstance(value, bool):
         number = value
-    elif isinstance(value, str) and (
-        match := re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\d)?)\s*(?:([kmgt])(i?))?b?", value.strip().lower())
-    ):
-        number = float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""]
+    elif isinstance(value, str):
+        match = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e\d)?)\s*(?:([kmgt])(i?))?b?", value.strip().lower())
+        if match:
+            number = float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** _POWERS[match[2] or ""]
     if not 1 <= number < 2**63:
         raise MixqError(f'{option}={value!r} is not a size. Give bytes, or a string such as "4GB" or "3.5GiB".')
     return int(number + 1e-6)

@@ -18,13 +18,15 @@ from hf_mixq.spec.settings import EvaluationSettings
 
 DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"
-OWN_SAMPLES, OWN_TOKENS = 69, 15_000  # the latter roughly, since it depends on the tokenizer
+OWN_SAMPLES = 69  # in the package's own text
+OWN_TOKENS = 15_000  # roughly, since it depends on the tokenizer
 USUAL_OWN_SAMPLES = 35  # always the same ones, so that any two checkpoints can be compared
 DEFAULT_SAMPLES = 8
 DEFAULT_TEXTS = 256  # for models with one output a text
 SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
 GREEDY_TOKENS = 24
-ANSWER_TOKENS, _TOO_SHORT = 256, 64  # of answers in which to look for loops
+ANSWER_TOKENS = 256  # the length of the answers in which to look for loops
+_TOO_SHORT = 64  # if answers could be no longer than this, loops are not counted
 _RUN = 64  # tokens in a row that two texts share only if one quotes the other
 _WORRYING_OVERLAP = 0.05
 
@@ -42,7 +44,7 @@ class HeldOut:
     stops: Sequence[int] = ()  # the tokens that end an answer
 
     def halves(self) -> tuple["HeldOut", "HeldOut"]:
-        """One part to search with, and one of the same kind to report on."""
+        """Splits the samples alternately into one part for the max_kl search and one to report on."""
         if len(self.samples) < 2:
             raise MixqError(
                 "max_kl needs two samples of held-out text: one to search with, one to report on. Give more."
@@ -68,7 +70,8 @@ class HeldOut:
 
 
 def _identity(sample: Tensor) -> tuple[object, ...]:
-    return (*sample.tolist(), extras.digest if (extras := extras_of(sample)) else None)
+    extras = extras_of(sample)
+    return (*sample.tolist(), extras.digest if extras else None)
 
 
 def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
@@ -79,18 +82,17 @@ def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
 
 
 def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
-    dataset, column, context = settings.dataset, settings.text_column, encoder.context
+    dataset = settings.dataset
+    context = encoder.context
     is_own = dataset is None and not settings.steers_search and encoder.task == Task.TEXT
     count = settings.samples or ((settings.own_samples or USUAL_OWN_SAMPLES) if is_own else None)
-    default = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
     if encoder.task != Task.TEXT and dataset is None:
         return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[:count], ())
-    prompts, default = (
-        _prompts("greedy_prompts.jsonl", encoder, GREEDY_TOKENS),
-        default if encoder.task == Task.TEXT else DEFAULT_TEXTS,
-    )
-    length, answers = answer_tokens(encoder.length, context, settings), dict[str, Any]()
-    if questions := length and _prompts("long_answer_prompts.jsonl", encoder, length):
+    prompts = _prompts("greedy_prompts.jsonl", encoder, GREEDY_TOKENS)
+    length = answer_tokens(encoder.length, context, settings)
+    questions = _prompts("long_answer_prompts.jsonl", encoder, length) if length else []
+    answers: dict[str, Any] = {}
+    if questions:
         answers = {"questions": questions, "answer_tokens": length, "stops": stop_tokens(encoder.tokenizer)}
     if dataset is None:
         samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
@@ -98,28 +100,27 @@ def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
             raise MixqError(
                 f"eval_samples={count}, but the package's text has {len(samples)}. For more, give eval_dataset."
             )
-        # The text is in order of kind, so a part of it is taken evenly.
+        # The samples are in order of domain, so evenly spaced ones keep the domains' shares.
         kept = min(count or len(samples), len(samples))
         domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
         whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains, **answers)
         return whole.only([place * len(samples) // kept for place in range(kept)])
-    count = count or default
-    samples = list(dataset_samples(dataset, encoder, column=column, most=count, held_out=True))
+    default = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
+    count = count or (default if encoder.task == Task.TEXT else DEFAULT_TEXTS)
+    samples = list(dataset_samples(dataset, encoder, column=settings.text_column, most=count, held_out=True))
     if not samples:
         raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
     return HeldOut(describe(dataset), False, samples, prompts, **answers)
 
 
 def answer_tokens(seq_len: int, context: int | None, settings: EvaluationSettings) -> int:
-    """As long as a calibration sample at most, so that a short run stays short. 0 for no long answers."""
+    """Returns the long answers' length, or 0 for none. It is at most `seq_len`, so that a short run stays short."""
     length = min(ANSWER_TOKENS, seq_len, (context or 1 << 20) // 2)
     return length if length > _TOO_SHORT and settings.own_samples is None else 0
 
 
 def _prompts(name: str, encoder: Encoder, answer: int) -> list[list[int]]:
     room = (encoder.context or 1 << 20) - answer
-    return (
-        [ids[-room:] for ids in packaged(name, encoder, as_prompt=True)]
-        if room > 0 and encoder.task == Task.TEXT
-        else []
-    )
+    if room <= 0 or encoder.task != Task.TEXT:
+        return []
+    return [ids[-room:] for ids in packaged(name, encoder, as_prompt=True)]

@@ -11,7 +11,9 @@ from hf_mixq.hf.model.runner import Runner, Stop
 from hf_mixq.stages.evaluation.data import HeldOut
 from hf_mixq.utils.progress import step
 
-_LEAST_TOKENS, _LEAST_TURNS = 32, 3  # of a loop; a ruler or a table's row repeats for less
+# A loop must fill this many tokens and come round this many times. A horizontal rule or a table's row repeats for less.
+_LEAST_TOKENS = 32
+_LEAST_TURNS = 3
 
 
 class LoopFinder:
@@ -23,8 +25,8 @@ class LoopFinder:
         self._runs = torch.zeros_like(self._earlier)  # by period: the tokens in a row that equal those a period before
 
     def add(self, tokens: Tensor) -> Tensor:
-        """Which answers now end in a loop."""
-        self._runs = (self._runs + 1) * (self._earlier == tokens[:, None])
+        """Takes each answer's next token. Returns which answers now end in a loop."""
+        self._runs = torch.where(self._earlier == tokens[:, None], self._runs + 1, 0)
         self._earlier = torch.cat([tokens[:, None], self._earlier[:, :-1]], 1)
         return (self._runs + self._periods >= (_LEAST_TURNS * self._periods).clamp_min(_LEAST_TOKENS)).any(1)
 
@@ -36,7 +38,10 @@ def count_loops(
     embeddings: Mapping[str, nn.Module] | None = None,
     opener: Callable[[int], nn.Module] | None = None,
 ) -> int | None:
-    """None unless all blocks fit in memory unpacked, since each token would otherwise read them anew."""
+    """Returns how many answers loop.
+
+    Returns None unless all blocks fit in memory unpacked, since each token would otherwise read them anew.
+    """
     if not text.questions or not runner.has_room_for_blocks():
         return None
     stated = getattr(getattr(runner.model, "generation_config", None), "eos_token_id", None)
@@ -45,7 +50,9 @@ def count_loops(
     has_ended, has_looped = torch.zeros(2, len(text.questions), dtype=torch.bool)
 
     def choose(_: int, logits: Tensor) -> Tensor:
-        has_ended.logical_or_(torch.isin(tokens := (chosen := logits.argmax(-1)).cpu(), stops))
+        chosen = logits.argmax(-1)
+        tokens = chosen.cpu()
+        has_ended.logical_or_(torch.isin(tokens, stops))
         has_looped.logical_or_(finder.add(tokens) & ~has_ended)
         advance(1)
         if (has_ended | has_looped).all():

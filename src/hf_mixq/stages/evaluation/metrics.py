@@ -12,7 +12,7 @@ _SPAN = 64  # neighbouring tokens err together, so the interval treats a span of
 _Z95 = 1.96
 _POSITIONS = (0, *(128 * 4**power for power in range(9)))
 NEIGHBOURS = 10
-_TEXTS_A_NEIGHBOUR = 5  # among fewer, most would be neighbours by chance
+_TEXTS_A_NEIGHBOUR = 5  # the fewest texts for each neighbour counted; with fewer, most would match by chance
 _ROWS_AT_ONCE = 1024
 
 
@@ -21,11 +21,13 @@ class Comparison:
         self._columns: dict[str, list[Tensor]] = defaultdict(list)  # by domain
 
     def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor, positions: Tensor, domain: str = "") -> None:
-        """Logits [tokens, vocabulary]; `next_ids` is −1 where a sample ends."""
-        reference, candidate = reference.log_softmax(-1), candidate.to(reference.device).log_softmax(-1)
-        next_ids, positions = next_ids.to(reference.device)[:, None], positions.to(reference.device)
+        """Takes both models' logits as [tokens, vocabulary]. `next_ids` is −1 where a sample ends."""
+        reference = reference.log_softmax(-1)
+        candidate = candidate.to(reference.device).log_softmax(-1)
+        next_ids = next_ids.to(reference.device)[:, None]
+        positions = positions.to(reference.device)
         rank = (reference > reference.gather(1, candidate.argmax(-1, keepdim=True))).sum(-1)
-        losses = [-both.gather(1, next_ids.clamp_min(0))[:, 0] for both in (reference, candidate)]
+        losses = [-log_probs.gather(1, next_ids.clamp_min(0))[:, 0] for log_probs in (reference, candidate)]
         gaps = candidate.neg_().add_(reference)
         divergence = gaps.masked_fill_(reference.exp_() == 0, 0).mul_(reference).sum(-1)
         columns = [divergence, positions, rank == 0, rank < 5, next_ids[:, 0] >= 0, *losses]
@@ -50,29 +52,37 @@ class Comparison:
 
 
 def _by_position(tables: list[Tensor]) -> list[dict[str, Any]]:
-    found, last = [], int(max(table[1].max() for table in tables))
+    """In each domain's table, row 0 has the tokens' KL and row 1 their positions."""
+    ranges = []
+    last = int(max(table[1].max() for table in tables))
     for start, stop in itertools.pairwise(_POSITIONS):
-        own = [part for table in tables if len(part := table[0, (table[1] >= start) & (table[1] < stop)])]
-        if sum(map(len, own)) >= _SPAN:
-            found.append({"first": start + 1, "last": min(stop, last + 1), **_divergence(own)})
-    return found
+        parts = [part for table in tables if len(part := table[0, (table[1] >= start) & (table[1] < stop)])]
+        if sum(map(len, parts)) >= _SPAN:
+            ranges.append({"first": start + 1, "last": min(stop, last + 1), **_divergence(parts)})
+    return ranges
 
 
 def _divergence(domains: list[Tensor]) -> dict[str, Any]:
-    """Each domain's share of the text is fixed, so the differences between domains are no part of the error."""
-    tokens, variance = sum(map(len, domains)), 0.0
-    for own in domains:
-        spans = own.tensor_split(max(len(own) // _SPAN, min(len(own), 8)))
-        deviations = torch.stack([(span - own.mean()).sum() for span in spans])
+    """Returns the mean KL and its 95% interval, from each domain's KL by token.
+
+    Each domain's share of the text is fixed, so the differences between domains are no part of the standard error.
+    """
+    tokens = sum(map(len, domains))
+    variance = 0.0
+    for domain in domains:
+        spans = domain.tensor_split(max(len(domain) // _SPAN, min(len(domain), 8)))
+        deviations = torch.stack([(span - domain.mean()).sum() for span in spans])
         variance += float(deviations.square().sum()) * len(spans) / max(len(spans) - 1, 1)
-    mean, error = float(torch.cat(domains).mean()), math.sqrt(variance) / tokens
+    mean = float(torch.cat(domains).mean())
+    error = math.sqrt(variance) / tokens
     interval = [max(mean - _Z95 * error, 0.0), mean + _Z95 * error]
     return {"tokens_compared": tokens, "mean_kl_divergence": mean, "mean_kl_ci95": interval}
 
 
 def compare_embeddings(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
-    """Both have unit length."""
-    cosines, count = (reference * candidate).sum(1), min(NEIGHBOURS, len(reference) // _TEXTS_A_NEIGHBOUR)
+    """Takes both models' embeddings as rows of unit length."""
+    cosines = (reference * candidate).sum(1)
+    count = min(NEIGHBOURS, len(reference) // _TEXTS_A_NEIGHBOUR)
     theirs, ours = (_neighbours(vectors, count) for vectors in (reference, candidate))
     return {
         "texts_compared": len(reference),
@@ -84,10 +94,10 @@ def compare_embeddings(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
 
 
 def _neighbours(vectors: Tensor, count: int) -> Tensor:
-    found = []
+    nearest = []
     for rows in torch.arange(len(vectors)).split(_ROWS_AT_ONCE):
-        found.append((vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -math.inf).topk(count).indices)
-    return torch.cat(found)
+        nearest.append((vectors[rows] @ vectors.T).scatter_(1, rows[:, None], -math.inf).topk(count).indices)
+    return torch.cat(nearest)
 
 
 def compare_scores(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
@@ -104,11 +114,12 @@ def compare_scores(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
 
 def _ranks(scores: Tensor) -> Tensor:
     """Equal scores share the mean of their places."""
-    ordered, by_label = scores.T.sort().values.contiguous(), scores.T.contiguous()
+    ordered = scores.T.sort().values.contiguous()
+    by_label = scores.T.contiguous()
     return (torch.searchsorted(ordered, by_label) + torch.searchsorted(ordered, by_label, right=True)).T / 2
 
 
 def _correlation(first: Tensor, second: Tensor) -> float | None:
     first, second = (values.double() - values.double().mean(0) for values in (first, second))
-    found = float(((first * second).sum(0) / (first.norm(dim=0) * second.norm(dim=0))).nanmean())
-    return found if math.isfinite(found) else None
+    correlation = float(((first * second).sum(0) / (first.norm(dim=0) * second.norm(dim=0))).nanmean())
+    return correlation if math.isfinite(correlation) else None

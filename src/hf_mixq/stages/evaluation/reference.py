@@ -30,14 +30,16 @@ Opener = Callable[[int], nn.Module]
 class _Batch(NamedTuple):
     ids: Tensor
     domain: str
-    hidden: CachedTensor  # the float model's last
+    hidden: CachedTensor  # the float model's last hidden states
 
 
 class Reference:
     @cuda_precision("ieee")
     def __init__(self, runner: Runner, text: HeldOut, cache: ModelCache | None = None) -> None:
         """`cache` keeps the float model's results for later runs."""
-        self.runner, self.text, self._cache = in_fp32(runner), text, cache
+        self.runner = in_fp32(runner)
+        self.text = text
+        self._cache = cache
         self._own = runner
         self._batches = self._float_batches()
         self._float_loops: dict[str, Tensor] = {}
@@ -46,12 +48,14 @@ class Reference:
     def _remembered(self, work: Callable[[], dict[str, Tensor]], *key: object) -> dict[str, Tensor]:
         if self._cache is None:
             return work()
-        if entry := open_entry(folder := self._cache.path("references", self.runner.dtype, *key)):
+        folder = self._cache.path("references", self.runner.dtype, *key)
+        if entry := open_entry(folder):
             return entry.read("float")
-        if found := work():
+        tensors = work()
+        if tensors:
             with new_entry(folder) as draft:
-                draft.write("float", found)
-        return found
+                draft.write("float", tensors)
+        return tensors
 
     def _greedy_answers(self) -> dict[str, Tensor]:
         if not self.text.prompts:
@@ -60,19 +64,18 @@ class Reference:
             return {"answers": shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))}
 
     def _float_batches(self) -> list[_Batch]:
-        part = self.text
-        size, domains = max(_BATCH_TOKENS // len(part.samples[0]), 1), part.domains or [""] * len(part.samples)
+        samples = self.text.samples
+        size = max(_BATCH_TOKENS // len(samples[0]), 1)
+        domains = self.text.domains or [""] * len(samples)
         alike = itertools.groupby(range(len(domains)), domains.__getitem__)
-        groups = [group for _, places in alike for group in batch_indices(part.samples, places, size)]
-        batches = stacked(part.samples, groups)
+        groups = [group for _, places in alike for group in batch_indices(samples, places, size)]
+        batches = stacked(samples, groups)
 
         def run() -> dict[str, Tensor]:
-            with self.runner.shell() as shell:
-                stream = shell.enter(batches)
-            self.runner.run_blocks(stream, "Running float model")
-            return {str(number): held.get() for number, held in enumerate(stream.hidden)}
+            states = _last_states(self.runner, None, None, "Running float model", batches)
+            return {str(number): state.get() for number, state in enumerate(states)}
 
-        hidden = self._remembered(run, digest(part.samples), groups)
+        hidden = self._remembered(run, digest(samples), groups)
         return [
             _Batch(ids, domains[group[0]], self.runner.store.put(hidden[str(number)].clone()))
             for number, (ids, group) in enumerate(zip(batches, groups, strict=True))
@@ -86,7 +89,7 @@ class Reference:
         opener: Opener | None = None,
         title: str = "Evaluating",
     ) -> Figures:
-        """The quality of `candidate`, with other `embeddings` and other blocks in its place if they are given."""
+        """Measures `candidate`. If given, `embeddings` and the blocks that `opener` returns replace its own."""
         # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
@@ -97,18 +100,18 @@ class Reference:
         )
         about: Figures = {"dataset": self.text.name, "model_written": self.text.model_written}
         about |= {"calibration_overlap": self.text.overlap}
-        if (task := self.runner.structure.task) != Task.TEXT:
+        task = self.runner.structure.task
+        if task != Task.TEXT:
             floats = self._outputs(self.runner, None, [batch.hidden for batch in self._batches])
-            require_finite(
-                packed := self._outputs(candidate, embeddings, hidden), "the model", "outputs on the held-out text"
-            )
+            packed = self._outputs(candidate, embeddings, hidden)
+            require_finite(packed, "the model", "outputs on the held-out text")
             return about | (compare_embeddings if task == Task.EMBEDDING else compare_scores)(floats, packed)
 
         with candidate.shell(embeddings) as shell:
             shell.unpack_head()
             prefixes = [
-                _common_prefix(shell.logits(held.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
-                for held, answer in zip(hidden, self._answers, strict=False)
+                _common_prefix(shell.logits(state.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
+                for state, answer in zip(hidden, self._answers, strict=False)
             ]
         summary = self._compare(candidate, embeddings, hidden[len(answered) :])
         return {
@@ -122,50 +125,56 @@ class Reference:
         }
 
     def loops(self, candidate: Runner, embeddings: Modules | None = None, opener: Opener | None = None) -> Figures:
-        """The part of the quality that takes generating. It is empty if either model can't do that quickly."""
+        """Counts the long answers that loop, in both models. Returns nothing if either can't generate quickly."""
         text = self.text
 
         def of_floats() -> dict[str, Tensor]:
-            return (
-                {}
-                if (count := count_loops(self._own, text, "Writing float answers")) is None
-                else {"count": torch.tensor(count)}
-            )
+            count = count_loops(self._own, text, "Writing float answers")
+            return {} if count is None else {"count": torch.tensor(count)}
 
         key = text.questions, text.answer_tokens, text.stops
-        if (ours := count_loops(candidate, text, "Writing long answers", embeddings, opener)) is None:
+        candidate_loops = count_loops(candidate, text, "Writing long answers", embeddings, opener)
+        if candidate_loops is None:
             return {}
         self._float_loops = self._float_loops or self._remembered(of_floats, *key)
         if not self._float_loops:
             return {}
-        counts = {"reference": int(self._float_loops["count"]), "candidate": ours}
+        counts = {"reference": int(self._float_loops["count"]), "candidate": candidate_loops}
         return {"loops": {"answers": len(text.questions), "tokens": text.answer_tokens, **counts}}
 
     def _compare(self, candidate: Runner, embeddings: Modules | None, hidden: Sequence[CachedTensor]) -> dict[str, Any]:
         comparison = Comparison()
         with ExitStack() as shells:
-            theirs: ModelShell = shells.enter_context(candidate.shell(embeddings))
-            theirs.unpack_head()
-            ours = shells.enter_context(self.runner.shell()) if embeddings or candidate is not self.runner else theirs
+            shell: ModelShell = shells.enter_context(candidate.shell(embeddings))
+            shell.unpack_head()
+            float_shell = shell
+            if embeddings or candidate is not self.runner:
+                float_shell = shells.enter_context(self.runner.shell())
             for (ids, domain, exact), actual in zip(track(self._batches, "Comparing logits"), hidden, strict=True):
                 next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
-                first, second = exact.get().flatten(0, 1), actual.get().flatten(0, 1)
+                exact_rows = exact.get().flatten(0, 1)
+                actual_rows = actual.get().flatten(0, 1)
                 positions = torch.arange(ids.shape[1]).repeat(len(ids))
-                if extras_of(ids):
+                if extras_of(ids):  # an image's tokens are not compared, and are not scored as next tokens
                     read = self.runner.predicting(ids)
-                    first, second, positions = first[read], second[read], positions[read]
+                    exact_rows = exact_rows[read]
+                    actual_rows = actual_rows[read]
+                    positions = positions[read]
                     next_ids = next_ids[read].where(read.roll(-1)[read], -1)
-                for run in ours.slices(len(next_ids)):
-                    logits = ours.logits(first[run]), theirs.logits(second[run])
+                for run in float_shell.slices(len(next_ids)):
+                    logits = float_shell.logits(exact_rows[run]), shell.logits(actual_rows[run])
                     comparison.add(*logits, next_ids[run], positions[run], domain)
-        if not torch.tensor((summary := comparison.summary())["mean_kl_divergence"]).isfinite():
+        summary = comparison.summary()
+        if not torch.tensor(summary["mean_kl_divergence"]).isfinite():
             raise MixqError("The logits on the held-out text are not finite. Run `hf-mixq check`, or use bfloat16.")
         return summary
 
     def _outputs(self, runner: Runner, embeddings: Modules | None, hidden: list[CachedTensor]) -> Tensor:
         with runner.shell(embeddings) as shell:
-            found = [shell.outputs(held.get(), batch.ids) for held, batch in zip(hidden, self._batches, strict=True)]
-        return torch.cat(found).cpu().double()
+            outputs = [
+                shell.outputs(state.get(), batch.ids) for state, batch in zip(hidden, self._batches, strict=True)
+            ]
+        return torch.cat(outputs).cpu().double()
 
 
 def _last_states(

@@ -40,22 +40,28 @@ class Tasks:
         except ImportError as error:
             raise MixqError('--tasks needs lm-eval. Install it with: pip install "hf-mixq[tasks]"') from error
         names = list(dict.fromkeys(map(os.path.expanduser, names)))
-        if missing := [name for name in names if name.endswith((".yaml", ".yml")) and not os.path.isfile(name)]:
-            raise MixqError(f"--tasks: {missing[0]} is not there. Give a task's YAML file, or its name.")
+        for name in names:
+            if name.endswith((".yaml", ".yml")) and not os.path.isfile(name):
+                raise MixqError(f"--tasks: {name} is not there. Give a task's YAML file, or its name.")
         with _blamed_on(names):
             files = {name: yaml.load(read_text(Path(name)), yaml.BaseLoader) for name in names if os.path.isfile(name)}
-            # A group's members stand in other files. Listing lm-eval's own tasks reads thousands.
+            # A group's members are defined in other files, so its folder is searched too.
             groups = {name: settings["group"] for name, settings in files.items() if "group" in settings}
-            folders, needs_own = [Path(name).parent for name in groups], bool(groups) or len(files) < len(names)
-            self._manager, self._limit = TaskManager(include_path=folders, include_defaults=needs_own), limit
+            folders = [Path(name).parent for name in groups]
+            # Listing lm-eval's built-in tasks reads thousands of files, so it is skipped where none can be meant.
+            needs_built_in = bool(groups) or len(files) < len(names)
+            self._manager = TaskManager(include_path=folders, include_defaults=needs_built_in)
+        self._limit = limit
         known = {name.lower(): name for name in self._manager.all_tasks}
-        if stray := [name for name in names if name.lower() not in known and name not in files]:
-            raise MixqError(f"--tasks: lm-eval has no task {stray[0]!r}.{suggest(stray[0], known.values())}")
+        for name in names:
+            if name.lower() not in known and name not in files:
+                raise MixqError(f"--tasks: lm-eval has no task {name!r}.{suggest(name, known.values())}")
         self._names = [groups.get(name, name) if name in files else known[name.lower()] for name in names]
         with _blamed_on(names):
             loaded = self._manager.load(self._names)
-        if unsafe := [name for name, task in loaded["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]:
-            raise MixqError(f"--tasks: {unsafe[0]} runs code that the model writes. Run it with lm-eval itself.")
+        for name, task in loaded["tasks"].items():
+            if getattr(task, "UNSAFE_CODE", False):
+                raise MixqError(f"--tasks: {name} runs code that the model writes. Run it with lm-eval itself.")
 
     @preserved_randomness()
     def score(self, model: nn.Module, tokenizer: Any, batch_size: int) -> Scores:
@@ -64,19 +70,21 @@ class Tasks:
 
         wrapped = HFLM(pretrained=model, tokenizer=tokenizer, batch_size=batch_size, backend="causal")
         with _blamed_on(self._names):
-            found = simple_evaluate(
+            output = simple_evaluate(
                 wrapped, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False
             )
-        parts = {part for listed in found.get("group_subtasks", {}).values() for part in listed}
+        subtasks = {part for listed in output.get("group_subtasks", {}).values() for part in listed}
         scores: Scores = {}
-        for task, row in found["results"].items():
-            for key, value in row.items() if task not in parts else ():
+        for task, row in output["results"].items():
+            if task in subtasks:
+                continue
+            for key, value in row.items():
                 metric, comma, kind = key.partition(",")
                 if comma and not metric.endswith("_stderr") and _number(value) is not None:
                     error = _number(row.get(f"{metric}_stderr,{kind}"))
                     title = metric if kind == "none" else f"{metric}, {kind}"
                     scores[task, title] = {
-                        **_about(task, found),
+                        **_about(task, output),
                         "metric": title,
                         "value": float(value),
                         "stderr": error,
@@ -88,21 +96,27 @@ def _number(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
 
-def _about(task: str, found: Mapping[str, Any]) -> dict[str, Any]:
+def _about(task: str, output: Mapping[str, Any]) -> dict[str, Any]:
     def leaves(name: str) -> list[str]:
-        return [leaf for part in found.get("group_subtasks", {}).get(name) or () for leaf in leaves(part)] or [name]
+        return [leaf for part in output.get("group_subtasks", {}).get(name) or () for leaf in leaves(part)] or [name]
 
-    first = (own := leaves(task))[0]
-    data = str(found["configs"][first].get("dataset_path"))
+    members = leaves(task)
+    first = members[0]
+    data = str(output["configs"][first].get("dataset_path"))
     is_public = _HUB_ID.fullmatch(data) and not os.path.exists(data)
-    examples = sum(found["n-samples"][leaf]["effective"] for leaf in own)
-    return {"task": task, "dataset": data if is_public else task, "shots": found["n-shot"][first], "examples": examples}
+    examples = sum(output["n-samples"][leaf]["effective"] for leaf in members)
+    return {
+        "task": task,
+        "dataset": data if is_public else task,
+        "shots": output["n-shot"][first],
+        "examples": examples,
+    }
 
 
 def beside_float(scores: Scores, floats: Scores) -> list[TaskScore]:
     return [
-        own | {"float_value": floats[key]["value"], "float_stderr": floats[key]["stderr"]}
-        for key, own in scores.items()
+        score | {"float_value": floats[key]["value"], "float_stderr": floats[key]["stderr"]}
+        for key, score in scores.items()
         if key in floats
     ]
 
@@ -110,7 +124,10 @@ def beside_float(scores: Scores, floats: Scores) -> list[TaskScore]:
 def whole_model(
     runner: Runner, ends: Mapping[str, nn.Module] | None = None, opener: Callable[[int], nn.Module] | None = None
 ) -> nn.Module:
-    """A model that lm-eval can call: in fp32 on a CPU, and with other `ends` and blocks if they are given."""
+    """Returns a model that lm-eval can call, in fp32 on a CPU.
+
+    If given, `ends` replace modules outside the blocks, such as the head, and `opener` supplies the blocks.
+    """
     if not opener and runner.offloaded:  # its own device is "meta"
         return ModelShell(runner, {}).model
     if not opener and (runner.device.type != "cpu" or runner.model.dtype == runner.dtype):

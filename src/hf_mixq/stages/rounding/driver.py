@@ -9,25 +9,30 @@ from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
 from hf_mixq.utils import cuda_precision, track
 
-_HOST_WEIGHTS, _ACCELERATOR_WEIGHTS = 1 << 23, 1 << 26  # at once
+# How many weights of an embedding or a head are rounded at once.
+_HOST_WEIGHTS = 1 << 23
+_ACCELERATOR_WEIGHTS = 1 << 26
 
 
 def round_model(rounder: Rounder, results: RoundedModel) -> None:
     """Skips the blocks that `results` already has."""
-    structure, group = rounder.structure, rounder.group
-    finished = {part for part in structure.by_block if all(group.gather(results.has(part)))}
+    structure = rounder.structure
+    finished = {part for part in structure.by_block if all(rounder.group.gather(results.has(part)))}
     if None not in finished:
         results.write(None, round_embeddings(rounder))
     if finished.issuperset(range(structure.depth)):
         return
     rounder.begin(results.read(None))
-    last = max(one.block or 0 for one in structure.layers if one.name in rounder.schemes or rounder.inputs.rounds_cache)
+    last = max(
+        layer.block or 0 for layer in structure.layers if layer.name in rounder.schemes or rounder.inputs.rounds_cache
+    )
     for index in track(range(structure.depth), "Rounding"):
         if index > last:
             results.write(index, Rounded())
         elif index in finished:
             with cuda_precision("tf32"):
-                rounder.transform(index, block := rounder.runner.open(index))  # so that it gives the very same bytes
+                block = rounder.runner.open(index)
+                rounder.transform(index, block)  # as the first run did, so that a resumed run gives the same bytes
                 rounder.find_peaks(index, block)
                 rounder.skip_block(index, block, results.read(index))
         else:
@@ -36,7 +41,8 @@ def round_model(rounder: Rounder, results: RoundedModel) -> None:
 
 @cuda_precision("tf32")
 def round_block(rounder: Rounder, index: int) -> Rounded:
-    runner, rounded = rounder.runner, Rounded()
+    runner = rounder.runner
+    rounded = Rounded()
     layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]
     block = runner.open(index)
     rounded.vectors.update(rounder.transform(index, block))
@@ -49,14 +55,19 @@ def round_block(rounder: Rounder, index: int) -> Rounded:
 
 @cuda_precision("tf32")
 def round_embeddings(rounder: Rounder) -> Rounded:
-    runner, structure, group = rounder.runner, rounder.structure, rounder.group
+    runner = rounder.runner
+    structure = rounder.structure
+    group = rounder.group
     layers = [layer for layer in structure.by_block[None] if layer.name in rounder.schemes]
-    statistics, rounded = rounder.statistics(None), Rounded()
+    statistics = rounder.statistics(None)
+    rounded = Rounded()
     for layer in layers:
-        name, table = layer.name, runner.weight(None, stack := Stack((layer,)))
-        # A tied table answers for its errors twice, so the Hessians of both uses add up.
+        name = layer.name
+        stack = Stack((layer,))
+        table = runner.weight(None, stack)
+        # A tied table's errors reach both the embedding and the head, so their Hessians add up.
         uses = [name, structure.head] if structure.tied and name == structure.embedding else [name]
-        hessians = [found for use in uses if (found := statistics.get(use, Statistics()).hessian) is not None]
+        hessians = [term for use in uses if (term := statistics.get(use, Statistics()).hessian) is not None]
         tokens = statistics.get(uses[-1], Statistics()).gradient_tokens
         hessian = torch.stack(hessians).sum(0).to(runner.device) if hessians else None
         round_rows = rounder.table_rounder(stack, hessian, 0 if tokens is None else int(tokens))

@@ -25,43 +25,46 @@ _SMALL_GAIN = 0.3  # of a norm's median gain
 class Pair:
     """One batch at a stage's input, as fp32 rows of tokens."""
 
-    exact: Tensor
-    actual: Tensor
+    exact: Tensor  # in the float model
+    actual: Tensor  # in the model as quantized so far
     routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
     owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
     scales: Tensor  # what each token's rows are multiplied by before they are summed
-    product: Tensor | None = None  # of `exact` and the float weights, where the float stream has it already
+    product: Tensor | None = None  # `exact` times the float weights, if the float stream has computed that already
 
 
 @dataclass(frozen=True)
 class Twins:
+    """Holds a block's float copy and its quantized copy, each with its own stream of activations."""
+
     exact: StagedBlock
     actual: StagedBlock
     weights: Sequence[float]  # of each batch
 
     def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor] | None) -> Iterator[Pair]:
-        """With rounded inputs, asymmetric calibration fits the weights to what they will really multiply."""
+        """Yields each batch's inputs to `stage`. With `round_inputs`, the weights get fitted to rounded activations."""
         for batch in range(batches):
             (exact, *_), exact_residual, product = self.exact.reach(stage, batch, is_final=True)
             (actual, *routing), residual, _ = self.actual.reach(stage, batch)
-            # A token can become an attention sink in one stream alone, so its size counts in both.
-            owed, residuals = None, []
+            owed = None
+            residuals = []
             if exact_residual is not None and residual is not None:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 residuals = [exact_residual, residual]
                 if stage.norm and product is not None:
                     owed = _before_norm(owed, self.exact.block.get_submodule(stage.norm), product)
+            # A token can become an attention sink in one stream alone, so its size counts in both.
             scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.weights[batch] ** 0.5
             actual = round_inputs(actual) if round_inputs else actual
-            # The drift is a small difference of such products, which takes all the digits of a CPU's fp32.
+            # The drift is a small difference of such products, so it needs the full fp32 that a CPU computes in.
             product = product if exact.is_cpu else None
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales, product)
 
 
 def _before_norm(change: Tensor, norm: nn.Module, inputs: Tensor) -> Tensor:
-    """What the inputs of an RMS norm must gain for its outputs to gain `change`, to first order."""
+    """Returns what must be added to an RMS norm's inputs to add `change` to its outputs, to first order."""
     gains = norm_gains(norm, inputs)
-    # A channel that the norm all but shuts can't carry a correction, and trying would blow its row up.
+    # A channel whose gain is near zero can't carry a correction, and trying would blow its row up.
     damping = (_SMALL_GAIN * gains.abs().median()).square().clamp_min(1e-30)
     return change * root_mean_square(inputs) * (gains / (gains.square() + damping))
 
@@ -98,15 +101,20 @@ def round_dense(
 
 
 def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tuple[Tensor, Tensor, int]:
-    """The Hessian of the quantized stream's inputs, the drift that `calibrate_asymmetrically` takes, and the tokens."""
+    """Returns the Hessian of the quantized stream's inputs, the drift for asymmetric calibration, and the tokens."""
     rows, columns = weight.shape
-    hessian, drift = weight.new_zeros(columns, columns), torch.zeros_like(weight)
-    late, tokens, has_products = None, 0, False
+    hessian = weight.new_zeros(columns, columns)
+    drift = torch.zeros_like(weight)
+    late = None
+    tokens = 0
+    has_products = False
     for pair in pairs:
         tokens += len(pair.actual)
-        add_gram(hessian, inputs := pair.actual * pair.scales)
+        inputs = pair.actual * pair.scales
+        add_gram(hessian, inputs)
         if pair.product is not None:
-            missed, has_products = pair.product * pair.scales, True
+            missed = pair.product * pair.scales
+            has_products = True
         elif pair.owed is None and 2 * rows > columns:  # then it is cheaper to multiply by the weight once, at the end
             late = weight.new_zeros(columns, columns) if late is None else late
             late.addmm_((pair.exact - pair.actual).mul_(pair.scales).T, inputs)
@@ -117,7 +125,7 @@ def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tupl
     if late is not None:
         drift.addmm_(weight, late)
     mirror(hessian)
-    if has_products:
+    if has_products:  # those were whole float outputs, so the outputs on the quantized inputs are still to subtract
         drift.addmm_(weight, hessian, alpha=-1)
     group.sum(hessian, drift)
     return hessian, drift, sum(group.gather(tokens))

@@ -22,14 +22,15 @@ from hf_mixq.stages.rounding.linear import Pair
 from hf_mixq.utils import ProcessGroup
 
 _PIECE = 512  # tokens of each expert at a time
-POOL_TOKENS_A_COLUMN = 0.25  # how much of the pooled Hessian each expert gets, counted in its own tokens
-POOL_WORTH = 8  # how many times its own tokens that makes its Hessian as good as
+# An expert's Hessian is blended with the one pooled over all tokens, which counts as this many tokens for each column.
+POOL_TOKENS_A_COLUMN = 0.25
+POOL_WORTH = 8  # the blended Hessian is treated as if the expert had seen this many times its tokens
 _WRITER = PROJECTIONS[2:]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """[experts, tokens, ...] for the first experts of a chunk. The others have no tokens left."""
+    """Holds [experts, tokens, ...] tensors for the first experts of a chunk. The others have no tokens left."""
 
     experts: slice
     scales: Tensor  # what each token's rows are multiplied by before they are summed; 0 for padding
@@ -39,13 +40,16 @@ class Piece:
 
 
 class RoutedTokens:
-    """Both streams follow the quantized stream's routing."""
+    """Stores the experts' inputs in both streams. Both follow the quantized one's routing, so their rows pair up."""
 
     def __init__(self, pairs: Iterable[Pair], count: int, module: GroupedExperts, store: ActivationCache) -> None:
-        self.module, self.device, width = module, module.down_proj.weight.device, module.down_proj.weight.shape[1]
-        self.pooled = torch.zeros(width, width, device=self.device)  # the upper half of all tokens' Hessian
+        self.module = module
+        self.device = module.down_proj.weight.device
+        width = module.down_proj.weight.shape[1]
+        self.pooled = torch.zeros(width, width, device=self.device)  # the upper triangle of all tokens' Hessian
         self._tables: list[Tensor] = []
-        small, done = [], 0
+        small = []
+        done = 0
         for pair in pairs:
             add_gram(self.pooled, pair.actual * pair.scales)
             large = [part for part in (pair.actual, pair.exact, pair.owed) if part is not None]
@@ -58,14 +62,16 @@ class RoutedTokens:
         gates = gates.float() * (self._choices < module.num_experts)
         self._input_gates = None
         if module.arithmetic.scales_inputs:
-            self._input_gates, gates = gates.flatten(), (gates != 0).float()
-        # Experts that each add their gate's share of what is owed make up all of it between them.
+            self._input_gates = gates.flatten()
+            gates = (gates != 0).float()
+        # Each expert corrects gate / Σ gate² of the residual stream's error, so that their gated sum corrects it all.
         self._shares = (gates / gates.square().sum(1, keepdim=True).clamp_min(1e-30)).flatten()
         self._emphasis = gates.abs() * scales.square()
 
     def select(self, first_round: int, lacking: Sequence[int]) -> None:
-        """Tokens past `first_round` go only to the `lacking` experts."""
-        count, choices = self.module.num_experts, self._choices.clone()
+        """Sorts the tokens by expert. Those past `first_round` go only to the `lacking` experts."""
+        count = self.module.num_experts  # as a choice, this stands for no expert
+        choices = self._choices.clone()
         is_lacking = torch.zeros(count + 1, dtype=torch.bool).index_fill_(0, torch.tensor(lacking).long(), True)
         later = choices[first_round:].clamp_max_(count)
         later.masked_fill_(~is_lacking.to(self.device)[later], count)
@@ -73,39 +79,40 @@ class RoutedTokens:
         self.counts: list[int] = self._routes.counts.tolist()
 
     def pieces(self, chunk: Sequence[int], with_owed: bool) -> Iterator[Piece]:
-        """Little is padding if the chunk's experts are in order of falling counts."""
-        counts, experts = [self.counts[expert] for expert in chunk], torch.tensor(chunk, device=self.device)
+        """Yields each expert's tokens, padded to one length. Experts in order of falling counts need little padding."""
+        counts = [self.counts[expert] for expert in chunk]
+        experts = torch.tensor(chunk, device=self.device)
         for start in range(0, max(counts), _PIECE):
             active = slice(max(place for place, count in enumerate(counts) if count > start) + 1)
             rows, valid = self._routes.padded(experts[active], start, min(_PIECE, max(counts) - start))
             places = self._routes.places[rows]
             tokens = (places // self._choices.shape[1]).flatten()
-            found = [
+            gathered = [
                 table.index_select(0, tokens.to(table.device)).to(self.device).unflatten(0, rows.shape)
-                for table in self._tables[: 2 + with_owed]
+                for table in self._tables[: 3 if with_owed else 2]
             ]
             if self._input_gates is not None:
-                for inputs in found[:2]:
+                for inputs in gathered[:2]:
                     inputs.mul_(self._input_gates[places, None])
-            for owed in found[2:]:
+            for owed in gathered[2:]:
                 owed.mul_(self._shares[places, None])
             scales = (self._emphasis.flatten()[places].sqrt() * valid)[..., None]
-            yield Piece(active, scales, *found)
+            yield Piece(active, scales, *gathered)
 
 
 def _weights(
     module: GroupedExperts, projections: Sequence[str], experts: Sequence[int], part: str = "weight"
 ) -> Tensor:
-    """[experts, rows of all the projections, ...]"""
+    """Returns the projections' weights or biases, joined as [experts, rows of all the projections, ...]."""
     index = torch.tensor(experts, device=module.down_proj.weight.device)
     return torch.cat([module.get_parameter(f"{name}.{part}").index_select(0, index) for name in projections], 1)
 
 
 def _shrink_toward(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
     """Blends each Hessian with `prior`, in place. Returns what each was multiplied by."""
-    own = seen / (seen + POOL_TOKENS_A_COLUMN * len(prior))
-    factor = own / diagonal(hessians).mean(-1).clamp_min(1e-30)[:, None, None]
-    hessians.mul_(factor).addcmul_(1 - own, prior / prior.diagonal().mean().clamp_min(1e-30))
+    own_share = seen / (seen + POOL_TOKENS_A_COLUMN * len(prior))
+    factor = own_share / diagonal(hessians).mean(-1).clamp_min(1e-30)[:, None, None]
+    hessians.mul_(factor).addcmul_(1 - own_share, prior / prior.diagonal().mean().clamp_min(1e-30))
     return factor
 
 
@@ -122,7 +129,10 @@ class ExpertRounder:
     ) -> None:
         """`covariances` are those of the gradients at the module's output, which all down projections write to."""
         self.covariances = covariances
-        self.exact, self.actual, self.schemes, self.group = exact, actual, schemes, group
+        self.exact = exact
+        self.actual = actual
+        self.schemes = schemes
+        self.group = group
         self.layers = {(layer.expert.index, layer.expert.projection): layer for layer in layers if layer.expert}
         self.name = layers[0].expert_group or ""
         self._share = slice(group.rank, None, group.size)
@@ -154,14 +164,17 @@ class ExpertRounder:
                 del hessians, drifts
 
     def _at_input(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The upper halves of the Hessians, and the drifts that `calibrate_asymmetrically` takes."""
+        """Returns the upper triangles of the Hessians, and the drifts that `calibrate_asymmetrically` takes."""
         weight = _weights(self.exact, self.exact.arithmetic.readers, chunk).float()
-        (count, rows, columns), each = weight.shape, sum(tokens.counts[expert] for expert in chunk) / len(chunk)
-        is_late = (each + rows) * columns < 2 * each * rows  # then it is cheaper to multiply by the weight at the end
+        count, rows, columns = weight.shape
+        mean_tokens = sum(tokens.counts[expert] for expert in chunk) / len(chunk)
+        # Multiply by the weight once at the end, and not for each piece, where that takes fewer operations.
+        is_late = (mean_tokens + rows) * columns < 2 * mean_tokens * rows
         hessians = weight.new_zeros(count, columns, columns)
         drifts = torch.zeros_like(hessians if is_late else weight)
         for piece in tokens.pieces(chunk, with_owed=False):
-            gap, inputs = piece.exact.sub_(piece.actual).mul_(piece.scales), piece.actual.mul_(piece.scales)
+            gap = piece.exact.sub_(piece.actual).mul_(piece.scales)
+            inputs = piece.actual.mul_(piece.scales)
             add_gram(hessians[piece.experts], inputs)
             drifts[piece.experts].baddbmm_(gap.mT if is_late else weight[piece.experts] @ gap.mT, inputs)
         return hessians, weight @ drifts if is_late else drifts
@@ -169,21 +182,25 @@ class ExpertRounder:
     def _at_down(self, tokens: RoutedTokens, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
         readers = [_weights(module, self.exact.arithmetic.readers, chunk) for module in (self.exact, self.actual)]
         weight = _weights(self.exact, _WRITER, chunk).float()
-        has_bias, combine = self.exact.down_proj.bias is not None, self.exact.arithmetic.combine
+        has_bias = self.exact.down_proj.bias is not None
+        combine = self.exact.arithmetic.combine
         bias = _weights(self.exact, self.exact.arithmetic.readers, chunk, "bias")[:, None] if has_bias else None
-        hessians, drifts = weight.new_zeros(len(chunk), weight.shape[2], weight.shape[2]), torch.zeros_like(weight)
+        hessians = weight.new_zeros(len(chunk), weight.shape[2], weight.shape[2])
+        drifts = torch.zeros_like(weight)
         for piece in tokens.pieces(chunk, with_owed=True):
             outputs = (
                 rows.to(reader.dtype) @ reader[piece.experts].mT
                 for rows, reader in zip((piece.exact, piece.actual), readers, strict=True)
             )
-            outputs = (both if bias is None else both.add_(bias[piece.experts]) for both in outputs)
-            exact, actual = (combine(both.flatten(0, 1)).float() for both in outputs)
+            outputs = (output if bias is None else output.add_(bias[piece.experts]) for output in outputs)
+            exact, actual = (combine(output.flatten(0, 1)).float() for output in outputs)
             actual = self._round_inner(actual) if self._round_inner else actual
             exact, actual = (rows.unflatten(0, piece.scales.shape[:2]) for rows in (exact, actual))
             scales = piece.scales * token_scales(exact, actual, valid=piece.scales[..., 0] > 0)
-            gap, down = exact.sub_(actual), weight[piece.experts].mT
-            missed, inputs = gap @ down if piece.owed is None else piece.owed.baddbmm_(gap, down), actual.mul_(scales)
+            gap = exact.sub_(actual)
+            down = weight[piece.experts].mT
+            missed = gap @ down if piece.owed is None else piece.owed.baddbmm_(gap, down)
+            inputs = actual.mul_(scales)
             add_gram(hessians[piece.experts], inputs)
             drifts[piece.experts].baddbmm_(missed.mul_(scales).mT, inputs)
         return hessians, drifts
@@ -200,7 +217,7 @@ class ExpertRounder:
                     alike[self.schemes[layer.name]].append(projection)
             for scheme, names in alike.items():
                 jobs[scheme, tuple(names)].append(place)
-        found = []
+        results = []
         if jobs:
             mine = self.group.shard(chunk)
             weight = _weights(self.exact, projections, mine).float()
@@ -210,10 +227,13 @@ class ExpertRounder:
             compensation = plan_compensation(hessians[self._share], (scheme for scheme, _ in jobs), seen)
             for (scheme, together), places in jobs.items():
                 index = slice(None) if len(places) == len(mine) else torch.tensor(places, device=weight.device)
-                targets, rows = {name: moved[projections.index(name)][index] for name in together}, moved[0].shape[1]
+                targets = {name: moved[projections.index(name)][index] for name in together}
+                rows = moved[0].shape[1]
                 importance = compensation.importance[index]
-                found_outer = (scheme.outer_scales(one, self.peaks[name], importance) for name, one in targets.items())
-                outer = [one for one in found_outer if one is not None]
+                maybe_outer = (
+                    scheme.outer_scales(target, self.peaks[name], importance) for name, target in targets.items()
+                )
+                outer = [scales for scales in maybe_outer if scales is not None]
                 covariances = self.covariances if projections == _WRITER else None
                 joined = split_rows(
                     torch.cat(list(targets.values()), 1), covariances, torch.cat(outer, 1) if outer else None
@@ -221,7 +241,7 @@ class ExpertRounder:
                 rounded = join_rows(round_rows(joined, scheme, compensation[index]))
                 for number, name in enumerate(together):
                     stack = Stack(tuple(self.layers[mine[place], name] for place in places))
-                    found.append((stack, rounded[:, number * rows : (number + 1) * rows]))
+                    results.append((stack, rounded[:, number * rows : (number + 1) * rows]))
         if self.group.size > 1:
-            found = [(stack, matrix.map(torch.clone).to("cpu")) for stack, matrix in found]
-        return (result for results in self.group.gather(found) for result in results)
+            results = [(stack, matrix.map(torch.clone).to("cpu")) for stack, matrix in results]
+        return (result for share in self.group.gather(results) for result in share)

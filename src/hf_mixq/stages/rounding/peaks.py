@@ -1,4 +1,4 @@
-"""What the scales that a whole tensor shares must cover: the largest weights, inputs, keys and values."""
+"""Finds the largest weights, inputs, keys and values, which per-tensor scales must cover."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,12 +19,17 @@ from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils import ProcessGroup
 
-_LEAST_ROOM, _MOST_ROOM = 1.1, 4.0  # above the largest value that was seen, for other text
-_RANGE = 2000  # from a typical input up to the largest, within which NVFP4's scales lose no precision
+# Headroom, as factors on the largest value that was seen, since other text may give larger ones.
+_LEAST_ROOM = 1.1
+_MOST_ROOM = 4.0
+_RANGE = 2000  # up to this ratio of the largest input to a typical one, NVFP4's scales lose no precision
 
 
 def _sharing(layer: Layer) -> Hashable:
-    """vLLM gives fused layers, and in some kernels all experts, one scale. They have one parent and the same inputs."""
+    """Returns a key that is equal for layers that must share a scale.
+
+    vLLM gives fused layers, and in some kernels all experts, one scale. They have one parent and the same inputs.
+    """
     return layer.expert_group or layer.name.rpartition(".")[0], layer.columns, layer.role.endswith(".down")
 
 
@@ -34,7 +39,10 @@ class PeakFinder:
     def __init__(
         self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], text: Measurement | None, caches: bool
     ) -> None:
-        self.runner, self.group, self.schemes, self.caches = runner, group, schemes, caches
+        self.runner = runner
+        self.group = group
+        self.schemes = schemes
+        self.caches = caches
         self._stream: HiddenStates | None = None
         if text and (caches or any(scheme.has_input_scale for scheme in schemes.values())):
             samples = text.samples(swapped=True)
@@ -43,21 +51,25 @@ class PeakFinder:
                 self._stream = shell.enter(stacked(samples, batches))
 
     def __call__(self, index: int, block: nn.Module) -> tuple[dict[str, Peaks], dict[str, Tensor]]:
-        """The peaks by module, and the scales of the keys and the values by attention module."""
-        layers = {one.module_name: one for one in self.runner.structure.by_block[index] if one.name in self.schemes}
+        """Returns the peaks by module, and the scales of the keys and the values by attention module."""
+        layers = {
+            layer.module_name: layer for layer in self.runner.structure.by_block[index] if layer.name in self.schemes
+        }
         alike = defaultdict(list)
         for layer in layers.values():
             alike[_sharing(layer)].append(layer)
-        seen, peaks = self._run(index, block, list(layers.values())), dict[str, Peaks]()
+        seen = self._run(index, block, list(layers.values()))
+        peaks: dict[str, Peaks] = {}
         for members in alike.values():
-            weights = (self.runner.module_of(block, one).get_parameter("weight") for one in members)
-            weight = torch.stack([bound for one in weights for bound in one.aminmax()]).abs().max().float()
-            largest, typical = torch.stack([seen.pop(one.module_name, torch.ones(2)) for one in members]).amax(0)
+            weights = (self.runner.module_of(block, layer).get_parameter("weight") for layer in members)
+            weight = torch.stack([bound for matrix in weights for bound in matrix.aminmax()]).abs().max().float()
+            largest, typical = torch.stack([seen.pop(layer.module_name, torch.ones(2)) for layer in members]).amax(0)
             inputs = (_RANGE * typical).clamp(_LEAST_ROOM * largest, _MOST_ROOM * largest).clamp_min(1e-20)
-            peaks |= dict.fromkeys((one.module_name for one in members), Peaks(weight, inputs))
-        # As a power of two, a scale is the same in whichever float type it is loaded.
+            peaks |= dict.fromkeys((layer.module_name for layer in members), Peaks(weight, inputs))
+        # Only the keys' and values' peaks are left in `seen`. Their scales are powers of two, so that they are the
+        # same in whichever float type they are loaded.
         return peaks, {
-            name: power_of_two(both * (_MOST_ROOM / FP8.largest)).clamp_min(2.0**-14) for name, both in seen.items()
+            name: power_of_two(pair * (_MOST_ROOM / FP8.largest)).clamp_min(2.0**-14) for name, pair in seen.items()
         }
 
     def _run(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> dict[str, Tensor]:
@@ -78,9 +90,9 @@ class PeakFinder:
                 module = self.runner.module_of(block, layer)
                 hooks.enter_context(module.register_forward_pre_hook(partial(of_inputs, layer.module_name)))
             for name, module in attention_modules(block).items() if self.caches else ():
-                whole = f"{self.runner.structure.block_name(index)}.{name}"
-                hooks.enter_context(intercept_cache(module, partial(of_cache, whole)))
+                full_name = f"{self.runner.structure.block_name(index)}.{name}"
+                hooks.enter_context(intercept_cache(module, partial(of_cache, full_name)))
             self._stream.advance(block, index)
-        shares = self.group.gather({name: torch.stack(found).float().amax(0).cpu() for name, found in seen.items()})
+        shares = self.group.gather({name: torch.stack(pairs).float().amax(0).cpu() for name, pairs in seen.items()})
         names = dict.fromkeys(name for share in shares for name in share)
         return {name: torch.stack([share[name] for share in shares if name in share]).amax(0) for name in names}

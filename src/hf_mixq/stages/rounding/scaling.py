@@ -1,4 +1,7 @@
-"""Scales a block's channels before it is rounded. What produces a channel is divided by what its readers gain."""
+"""Scales a block's channels before it is rounded, as in AWQ.
+
+The layers that read a channel are multiplied by a factor, and the module that produces it is divided by the same.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +17,15 @@ from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.scaling import column_scales
 from hf_mixq.stages.calibration.statistics import Statistics
 
-_PROBE_OCTAVES = 7  # factors this large reach any clamp on an activation, and powers of two round nothing
+# The probe's factors are powers of two, which add no rounding error. Up to 2⁶, they reach any clamp on an activation.
+_PROBE_OCTAVES = 7
 _TOLERANCE = 0.02
 _MOST_INPUT_SHARE = 4.0
 
 
 @dataclass(frozen=True)
 class Fold:
-    """One way in which a module may produce the input of some layers. Names are within the block."""
+    """Names a module that may absorb the inverse of some layers' channel scales. Names are within the block."""
 
     producer: str
     readers: tuple[str, ...]
@@ -29,16 +33,20 @@ class Fold:
     offset: float = 0.0  # some norms multiply by one plus their weight
 
     def apply(self, block: nn.Module, scales: Tensor) -> dict[str, Tensor]:
-        """Gives the vectors that it changed."""
-        module, rows = block.get_submodule(self.producer), slice(self.first_row, self.first_row + len(scales))
-        weight, changed = module.get_parameter("weight").to(torch.float32, copy=True), {}
+        """Divides the producer by `scales` and multiplies the readers by them. Returns the vectors that changed."""
+        module = block.get_submodule(self.producer)
+        rows = slice(self.first_row, self.first_row + len(scales))
+        weight = module.get_parameter("weight").to(torch.float32, copy=True)
+        changed = {}
         if weight.ndim == 1:
             changed["weight"] = storable((weight + self.offset) / scales - self.offset)
+            # Storing rounds the norm's weight, so the readers take the factors that it really changed by.
             scales = ((weight + self.offset) / (changed["weight"] + self.offset)).nan_to_num(1.0, 1.0, 1.0)
         else:
             weight[rows] /= scales[:, None]
             set_parameter(module, "weight", weight)
-        if (bias := getattr(module, "bias", None)) is not None:
+        bias = getattr(module, "bias", None)
+        if bias is not None:
             changed["bias"] = bias.to(torch.float32, copy=True)
             changed["bias"][rows] = storable(bias[rows] / scales)
         for name, vector in changed.items():
@@ -53,31 +61,36 @@ class ChannelScaler:
 
     def __init__(self, runner: Runner, schemes: Mapping[str, Scheme], vectors: Collection[str]) -> None:
         """`vectors` are the norms' weights and the biases that may change."""
-        self.runner, self.structure, self.schemes, self.vectors = runner, runner.structure, schemes, vectors
+        self.runner = runner
+        self.structure = runner.structure
+        self.schemes = schemes
+        self.vectors = vectors
         with runner.shell() as shell:
             self._probe = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
 
     def folds(self, index: int, block: nn.Module, stages: Sequence[Sequence[str]]) -> list[Fold]:
-        """`stages` are the groups of layers that read one input."""
+        """Returns the first fold that holds for each of `stages`, the groups of layers that read one input."""
         layers = {self.structure.local_name(layer.name): layer for layer in self.structure.by_block[index]}
         before = self._probe.fork()
         self._probe.advance(block, index)
-        found = []
+        folds = []
         for names in stages:
             if all(name in layers and layers[name].name in self.schemes for name in names):
                 candidates = self._candidates(index, block, tuple(names), layers)
-                found.append(next((one for one in candidates if self._holds(one, block, index, before)), None))
-        return list(filter(None, found))
+                folds.append(next((fold for fold in candidates if self._holds(fold, block, index, before)), None))
+        return list(filter(None, folds))
 
     def _candidates(
         self, index: int, block: nn.Module, readers: tuple[str, ...], layers: Mapping[str, Layer]
     ) -> Iterator[Fold]:
-        first, prefix = layers[readers[0]], self.structure.block_name(index)
+        first = layers[readers[0]]
+        prefix = self.structure.block_name(index)
 
         def is_free(name: str) -> bool:
             return getattr(block.get_submodule(name), "bias", None) is None or f"{prefix}.{name}.bias" in self.vectors
 
-        # Not values, which other blocks may read from the cache, where no probe of one block would show it.
+        # The value projection is no candidate: other blocks may read its output from the KV cache, which a probe of
+        # one block would not show.
         for name, layer in layers.items() if first.role == "mlp.down" else ():
             if layer.role in ("mlp.up", "mlp.gate") and layer.name in self.schemes and is_free(name):
                 starts = range(0, layer.rows, first.columns) if layer.rows % first.columns == 0 else range(0)
@@ -90,7 +103,8 @@ class ChannelScaler:
                     yield from (Fold(name, readers, 0, offset) for offset in (0.0, 1.0) if is_free(name))
 
     def _holds(self, fold: Fold, block: nn.Module, index: int, before: HiddenStates) -> bool:
-        changed = Materializer(device := self.runner.devices[index], self.runner.dtype)(block)
+        device = self.runner.devices[index]
+        changed = Materializer(device, self.runner.dtype)(block)
         columns = block.get_parameter(f"{fold.readers[0]}.weight").shape[1]
         fold.apply(changed, 0.5 ** (torch.arange(columns, device=device) % _PROBE_OCTAVES))
         given, expected = (stream.hidden[0].get().to(device).float() for stream in (before, self._probe))
@@ -100,28 +114,35 @@ class ChannelScaler:
     def scale(
         self, index: int, block: nn.Module, folds: Sequence[Fold], statistics: Mapping[str, Statistics]
     ) -> dict[str, Tensor]:
-        """Changes a working copy. Gives the vectors that changed, by their names in the model."""
-        prefix, changed = self.structure.block_name(index), dict[str, Tensor]()
-        # All are found first, since the statistics are those of the block as it was.
+        """Changes a working copy. Returns the vectors that changed, by their names in the model."""
+        prefix = self.structure.block_name(index)
+        changed: dict[str, Tensor] = {}
+        # All scales are found before any is applied, since the statistics are those of the block as it was.
         for fold, scales in [(fold, self._scales(prefix, block, fold.readers, statistics)) for fold in folds]:
-            changed |= {} if scales is None else fold.apply(block, scales)
+            if scales is not None:
+                changed |= fold.apply(block, scales)
         return {f"{prefix}.{name}": vector.cpu() for name, vector in changed.items()}
 
     def _scales(
         self, prefix: str, block: nn.Module, readers: Sequence[str], statistics: Mapping[str, Statistics]
     ) -> Tensor | None:
-        names, rows = [f"{prefix}.{name}" for name in readers], []
+        names = [f"{prefix}.{name}" for name in readers]
+        rows = []
         for name in names:
-            own = statistics.get(name, Statistics())
-            if own.output_energy is None or own.column_importance is None or own.input_squares is None:
+            sums = statistics.get(name, Statistics())
+            if sums.output_energy is None or sums.column_importance is None or sums.input_squares is None:
                 return None
-            columns, squares, steps = own.column_importance, own.input_squares, 4.0 ** -self.schemes[name].bits
-            rows.append(own.output_energy * steps * (1 if own.row_discount is None else own.row_discount))
+            columns = sums.column_importance
+            squares = sums.input_squares
+            squared_step = 4.0 ** -self.schemes[name].bits
+            rows.append(sums.output_energy * squared_step * (1 if sums.row_discount is None else sums.row_discount))
         weight = torch.cat([block.get_parameter(f"{name}.weight").float() for name in readers])
-        if (size := max(self.schemes[name].scaled_together(len(columns)) for name in names)) == 1:
+        size = max(self.schemes[name].scaled_together(len(columns)) for name in names)
+        if size == 1:
             return None
-        # Inputs lose about as much as weights of their type would without compensation.
-        is_rounded, share = any(self.schemes[name].inputs for name in names), float(squares.sum() / columns.sum())
+        is_rounded = any(self.schemes[name].inputs for name in names)
+        # Rounding the inputs costs about as much as rounding the weights would without GPTQ's compensation.
+        share = float(squares.sum() / columns.sum())
         inputs = (squares.to(weight.device), min(max(share, 1), _MOST_INPUT_SHARE)) if is_rounded else None
         scales = column_scales(weight, torch.cat(rows).to(weight.device), columns.to(weight.device), size, inputs)
         # No channel outgrows the largest, so that a model that ran in fp16 still does.

@@ -12,28 +12,36 @@ from hf_mixq.utils import ProcessGroup, new_entry
 
 class Snapshots:
     def __init__(self, folder: Path, optimizer: torch.optim.Optimizer, group: ProcessGroup) -> None:
-        self._folder, self._optimizer, self._group = folder, optimizer, group
-        self._parameters = [one for own in optimizer.param_groups for one in own["params"]]
-        self._since, self._cost = time.perf_counter(), resume.LEAST_SECONDS
+        self._folder = folder
+        self._optimizer = optimizer
+        self._group = group
+        self._parameters = [parameter for settings in optimizer.param_groups for parameter in settings["params"]]
+        self._since = time.perf_counter()
+        self._cost = resume.LEAST_SECONDS
 
     def restore(self) -> int:
-        """Gives the number of finished steps."""
-        found = resume.latest_snapshot(self._folder)
-        steps = self._group.gather(found.facts["steps"] if found else 0)
-        if not found or min(steps) != max(steps):
+        """Loads the latest snapshot, if every process has that step. Returns the number of finished steps."""
+        snapshot = resume.latest_snapshot(self._folder)
+        steps = self._group.gather(snapshot.facts["steps"] if snapshot else 0)
+        if not snapshot or min(steps) != max(steps):
             return 0
-        for number, state in nested(found.read("state")).items():
-            (parameter := self._parameters[int(number)]).data.copy_(state.pop("values"))
+        for number, state in nested(snapshot.read("state")).items():
+            parameter = self._parameters[int(number)]
+            parameter.data.copy_(state.pop("values"))
             self._optimizer.state[parameter] = {key: tensor.clone() for key, tensor in state.items()}
         return steps[0]
 
     def save(self, steps: int) -> None:
-        """If that is due."""
+        """Writes a snapshot, unless the work since the last one is too short to be worth the time that it takes."""
         start = time.perf_counter()
         if not all(self._group.gather(start - self._since >= resume.WORK_TO_SAVING * self._cost)):
             return
-        states = {str(n): {"values": one, **self._optimizer.state[one]} for n, one in enumerate(self._parameters)}
-        with new_entry(folder := self._folder / f"snapshot-{steps:06}") as draft:
+        states = {
+            str(number): {"values": parameter, **self._optimizer.state[parameter]}
+            for number, parameter in enumerate(self._parameters)
+        }
+        folder = self._folder / f"snapshot-{steps:06}"
+        with new_entry(folder) as draft:
             draft.facts["steps"] = steps
             draft.write("state", flatten(states))
         resume.drop_snapshots(self._folder, but=folder)

@@ -4,4 +4,6 @@ from hf_mixq.stages.rounding.rounders.autoround import AutoRoundRounder
 from hf_mixq.stages.rounding.rounders.gptq import GptqRounder
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder
 
-ROUNDERS: dict[str, type[Rounder]] = {one.name: one for one in (GptqRounder, ImatrixRounder, Rounder, AutoRoundRounder)}
+ROUNDERS: dict[str, type[Rounder]] = {
+    rounder.name: rounder for rounder in (GptqRounder, ImatrixRounder, Rounder, AutoRoundRounder)
+}

@@ -41,8 +41,9 @@ class AutoRoundRounder(ImatrixRounder):
             "runs in one process": group.size > 1,
             f"fails on {runner.model.config.model_type} models": runner.model.config.model_type in _UNSUPPORTED,
         }
-        if cause := next(filter(causes.get, causes), None):
-            raise MixqError(f'auto-round\'s tuner {cause}. Use rounding="gptq".')
+        for cause, applies in causes.items():
+            if applies:
+                raise MixqError(f'auto-round\'s tuner {cause}. Use rounding="gptq".')
 
     def begin(self, embeddings: Rounded) -> None:
         assert self.inputs.measurement is not None
@@ -51,8 +52,8 @@ class AutoRoundRounder(ImatrixRounder):
     def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
         if stack.first.name not in self._tuned:
             return super().round_stack(stack, weight, squares)
-        each = [(self._tuned[name].codes, *self._tuned[name].params) for name in stack.names]
-        codes, *params = (stack.join(list(same)) for same in zip(*each, strict=True))
+        by_layer = [(self._tuned[name].codes, *self._tuned[name].params) for name in stack.names]
+        codes, *params = (stack.join(list(tensors)) for tensors in zip(*by_layer, strict=True))
         return QTensor(self.schemes[stack.first.name], codes, tuple(params))
 
 
@@ -64,7 +65,7 @@ class _NoTokenizer:
 
 @preserved_randomness()
 def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor], seed: int) -> dict[str, QTensor]:
-    """The blocks' integer layers. The tuner has no ternary grid, and leaves the embedding and the head to us."""
+    """Tunes the blocks' integer layers. The tuner has no ternary grid, and leaves the embedding and the head to us."""
     from auto_round import AutoRound
 
     model: Any = Materializer(torch.device("cpu"), runner.dtype)(runner.model)
@@ -101,11 +102,11 @@ def _tune(runner: Runner, schemes: Mapping[str, Scheme], given: Sequence[Tensor]
     except (Exception, SystemExit) as error:  # it raises anything, and calls sys.exit
         raise MixqError(f'auto-round\'s tuner failed ({first_line(error):.200}). Use rounding="gptq".') from error
 
-    found = {}
+    rounded = {}
     for name, scheme in tuned.items():
         layer = model.get_submodule(name)
         weight = layer.weight.detach().float().cpu()
         scales = layer.scale.detach().cpu().half().reshape(len(weight), -1)
         zeros = torch.full_like(scales, 2 ** (scheme.bits - 1)) if scheme.sym else layer.zp.cpu().half().view_as(scales)
-        found[name] = nearest(weight, scheme, (scales, zeros))
-    return found
+        rounded[name] = nearest(weight, scheme, (scales, zeros))
+    return rounded

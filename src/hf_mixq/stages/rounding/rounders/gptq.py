@@ -1,4 +1,8 @@
-"""GPTQ with asymmetric calibration: each stage of a block is rounded on what the quantized ones before it give."""
+"""GPTQ with asymmetric calibration.
+
+A stage is a set of layers that read the same input. Each is rounded on the activations that the already quantized
+stages produce ("actual"), and is fitted to the outputs of the float model ("exact").
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -38,18 +42,24 @@ class GptqRounder(ImatrixRounder):
         measurement = self.inputs.measurement
         assert measurement is not None
         samples = measurement.samples(swapped=True)
-        # Samples past the first round are there for the experts that it didn't cover, and only those get them.
-        weights, alike = measurement.relative_weights(), defaultdict(list)
+        weights = measurement.relative_weights()
+        # A batch has one weight. Samples past the first round get batches of their own too, since they go only to the
+        # experts that had too few tokens.
+        alike = defaultdict(list)
         for number in self.group.shard(range(len(samples))):
             alike[number >= measurement.first_round, weights[number]].append(number)
-        groups = [group for own in alike.values() for group in batch_indices(samples, own, measurement.batch_size)]
-        batches, self._lacking = stacked(samples, groups), measurement.lacking
+        groups = [
+            group for numbers in alike.values() for group in batch_indices(samples, numbers, measurement.batch_size)
+        ]
+        batches = stacked(samples, groups)
+        self._lacking = measurement.lacking
         self._first_batches = sum(group[0] < measurement.first_round for group in groups)
         self._weights = [weights[group[0]] for group in groups]
         self._tokens = [batch.numel() for batch in batches]
-        needy = [layer.block or 0 for layer in self.structure.layers if layer.expert_group in self._lacking]
-        self._last_lacking = max(needy, default=-1)
-        self._tracer, self._scaler = StageTracer(), None
+        lacking_blocks = [layer.block or 0 for layer in self.structure.layers if layer.expert_group in self._lacking]
+        self._last_lacking = max(lacking_blocks, default=-1)
+        self._tracer = StageTracer()
+        self._scaler = None
         if self.inputs.scales_channels:
             self._scaler = ChannelScaler(self.runner, self.schemes, self.inputs.vectors)
         with self.runner.shell() as shell:
@@ -60,9 +70,11 @@ class GptqRounder(ImatrixRounder):
                 self._actual = shell.enter(batches)
 
     def _open_streams(self, index: int) -> None:
+        """Drops the batches past the first round once no block from here on has experts that need them."""
         if index > self._last_lacking:
             first = range(self._first_batches)
-            self._exact, self._actual = self._exact.only(first), self._actual.only(first)
+            self._exact = self._exact.only(first)
+            self._actual = self._actual.only(first)
 
     def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
         if self._scaler is None:
@@ -80,8 +92,9 @@ class GptqRounder(ImatrixRounder):
         self._open_streams(index)
         actual = Materializer(self.runner.devices[index], self.runner.dtype)(block)
         Rounded(caches=self.cache_scales).apply(actual, self.runner)
-        stages, streams = self._tracer(block, index, self._exact), ((block, self._exact), (actual, self._actual))
-        exact, quantized = (StagedBlock(own, index, stream, stages, self._tokens) for own, stream in streams)
+        stages = self._tracer(block, index, self._exact)
+        exact = StagedBlock(block, index, self._exact, stages, self._tokens)
+        quantized = StagedBlock(actual, index, self._actual, stages, self._tokens)
         twins = Twins(exact, quantized, self._weights)
         for stack, matrix in self._by_stage(index, twins, stages, layers):
             matrix = matrix.to(self.runner.devices[index])
@@ -94,14 +107,17 @@ class GptqRounder(ImatrixRounder):
     def _by_stage(
         self, index: int, twins: Twins, order: Sequence[Stage], layers: Sequence[Layer]
     ) -> Iterator[tuple[Stack, QTensor]]:
-        prefix, statistics, block = self.structure.block_name(index), self.statistics(index), twins.exact.block
-        owned = defaultdict(list)
+        prefix = self.structure.block_name(index)
+        statistics = self.statistics(index)
+        block = twins.exact.block
+        by_module = defaultdict(list)
         for layer in layers:
-            owned[layer.expert_group or layer.name].append(layer)
+            by_module[layer.expert_group or layer.name].append(layer)
         stages = {
-            stage: [layer for name in stage.names for layer in owned.pop(f"{prefix}.{name}", [])] for stage in order
+            stage: [layer for name in stage.names for layer in by_module.pop(f"{prefix}.{name}", [])] for stage in order
         }
-        yield from super().round_block(index, block, [layer for unstaged in owned.values() for layer in unstaged])
+        # Layers that are in no stage have no Hessian, so they are rounded to nearest under the imatrix.
+        yield from super().round_block(index, block, [layer for unstaged in by_module.values() for layer in unstaged])
         for stage, members in stages.items():
             floats, packed = (twin.block.get_submodule(stage.names[0]) for twin in (twins.exact, twins.actual))
             if members and isinstance(floats, GroupedExperts) and isinstance(packed, GroupedExperts):

@@ -25,12 +25,12 @@ class RoundingInputs:
     seed: int
     scales_channels: bool = False
     vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
-    refining: Callable[[float], Sequence[Tensor]] = lambda _: ()  # writes the samples that a bit rate needs
-    rounds_cache: bool = False  # the keys and values, to FP8
+    refining: Callable[[float], Sequence[Tensor]] = lambda _: ()  # generates the samples to refine on, given the bpw
+    rounds_cache: bool = False  # whether the KV cache is rounded to FP8
 
 
 class Rounder:
-    """One pass over a model: its embedding and head, then `begin`, then each block in order."""
+    """Rounds to nearest. The driver rounds the embedding and the head, calls `begin`, then goes block by block."""
 
     name = "rtn"  # as reports give it
     needs = Needs.NOTHING
@@ -39,7 +39,10 @@ class Rounder:
     def __init__(
         self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], inputs: RoundingInputs
     ) -> None:
-        self.runner, self.group, self.schemes, self.inputs = runner, group, schemes, inputs
+        self.runner = runner
+        self.group = group
+        self.schemes = schemes
+        self.inputs = inputs
         self.structure = runner.structure
         self.peaks: dict[str, Peaks] = {}  # of the block at hand, by module
         self.cache_scales: dict[str, Tensor] = {}
@@ -49,21 +52,21 @@ class Rounder:
         """Refuse, before the long work, a model that this rounder can't take."""
 
     def table_rounder(self, stack: Stack, hessian: Tensor | None, tokens: int) -> Callable[[Tensor], QTensor]:
-        """What rounds a slice of rows of a layer outside the blocks. `hessian` sums `tokens`."""
+        """Returns a function that rounds some rows of a layer outside the blocks. `hessian` is a sum over `tokens`."""
         return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag())
 
     def begin(self, embeddings: Rounded) -> None:
-        """Called unless every block is finished already."""
+        """Prepares for the blocks. It is not called if an earlier run finished them all."""
 
     def skip_block(self, index: int, block: nn.Module, rounded: Rounded) -> None:
-        """Called in place of `round_block` for a block that an earlier run finished."""
+        """Takes the place of `round_block` for a block that an earlier run finished."""
 
     def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
-        """May give a working copy other weights that compute the same. Returns the vectors among them, by name."""
+        """May change a working copy's weights without changing its output. Returns the changed vectors, by name."""
         return {}
 
     def find_peaks(self, index: int, block: nn.Module) -> None:
-        """Called for every block, once it is transformed."""
+        """Runs on every block, after `transform`."""
         self.peaks, self.cache_scales = self._peak_finder(index, block)
 
     @cached_property
@@ -71,13 +74,14 @@ class Rounder:
         return PeakFinder(self.runner, self.group, self.schemes, self.inputs.measurement, self.inputs.rounds_cache)
 
     def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
-        statistics, mine = self.statistics(index), []
-        every = list(stacks(layers, lambda layer: self.schemes[layer.name], self.runner.devices[index]))
-        for stack in self.group.shard(every):
+        statistics = self.statistics(index)
+        all_stacks = list(stacks(layers, lambda layer: self.schemes[layer.name], self.runner.devices[index]))
+        rounded = []
+        for stack in self.group.shard(all_stacks):
             squares = statistics.get(stack.module_name, Statistics()).input_squares
             weight = self.runner.weight(block, stack).float()
-            mine.append(self.round_stack(stack, weight, None if squares is None else stack.take(squares)))
-        return zip(every, self.group.unshard(mine), strict=True)
+            rounded.append(self.round_stack(stack, weight, None if squares is None else stack.take(squares)))
+        return zip(all_stacks, self.group.unshard(rounded), strict=True)
 
     def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
         require_finite(weight.sum(), stack.module_name, "weights")
@@ -87,7 +91,7 @@ class Rounder:
         ).to("cpu")
 
     def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor | None:
-        """What each column counts for in the search for scales; None for no search."""
+        """Returns each column's weight in the search for scales, or None for no search."""
         return None
 
     def statistics(self, block: int | None) -> dict[str, Statistics]:
@@ -101,7 +105,8 @@ class ImatrixRounder(Rounder):
 
     def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor:
         squares = stack.join([torch.ones(weight.shape[-1])] * len(stack.layers)) if squares is None else squares
-        if imported := self.inputs.imported:
-            own = zip(stack.names, stack.each(squares.cpu()), strict=True)
-            squares = stack.join([imported.importance.get(name, measured) for name, measured in own])
+        imported = self.inputs.imported
+        if imported:
+            by_layer = zip(stack.names, stack.each(squares.cpu()), strict=True)
+            squares = stack.join([imported.importance.get(name, measured) for name, measured in by_layer])
         return squares.to(weight.device)
