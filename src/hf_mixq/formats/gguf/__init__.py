@@ -39,10 +39,11 @@ from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.spec import Target, note
 from hf_mixq.utils import read_json
 
-# Q4_K and Q5_K are as good in fewer bytes, and the kernels for these keep sums in fp16 even on a CPU.
+# These are used only on request: Q4_K and Q5_K are as good in fewer bytes, and the kernels for Q4_1 and Q5_1 keep sums
+# in fp16 even on a CPU.
 _ONLY_IF_NAMED = (GGML_TYPES["Q4_1"], GGML_TYPES["Q5_1"])
 _LLAMA_CPP = Runtime(
-    LLAMA_CPP, tuple(one for one in GGML_TYPES.values() if one not in _ONLY_IF_NAMED), _ONLY_IF_NAMED,
+    LLAMA_CPP, tuple(scheme for scheme in GGML_TYPES.values() if scheme not in _ONLY_IF_NAMED), _ONLY_IF_NAMED,
     stacks_experts=True, packs_embedding=True, packs_subclasses=True, special_cases=tuple(SpecialCase),
     kernel_times=KERNEL_TIMES, to_go_smaller="", narrowest_embedding=GGML_TYPES["Q2_K"],
     fp16_sums=("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "IQ1_S"),  # on CUDA and Vulkan
@@ -69,19 +70,21 @@ class GgufFormat(Format):
     def outline(
         cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
     ) -> Prepared:
-        """All tensors besides the layers are in fp32."""
-        require_followed(model.config.get_text_config(), predicts_tokens=structure.task == Task.TEXT)
+        """Estimates the sizes without converting the model. Every tensor besides the layers is counted as fp32."""
+        text_config = model.config.get_text_config()
+        require_followed(text_config, predicts_tokens=structure.task == Task.TEXT)
         structure = with_all_tables(structure, model)
-        own = {layer.parameter for layer in structure.layers}
-        total = sum(4 * one.numel() for key, one in model.named_parameters() if not (key in own or is_other_sense(key)))
-        shapes = Shapes.of_layers(structure, model.config.get_text_config(), total)
-        towers = {key: one.numel() for key, one in model.named_parameters()} | {
-            one.key: math.prod(one.shape) for one in names.unloaded
-        }
-        projector = GGML_TYPES["Q8_0"].packed_bytes(1, sum(count for key, count in towers.items() if is_tower(key)))
-        projector += projector_buffer(stored or model.config.to_dict()) if projector else 0
-        prepared = Prepared(structure, names, total, cls.build, shapes.file_bytes, side_bytes=projector)
-        padding = Padding.of(structure, model.config.get_text_config())
+        layer_keys = {layer.parameter for layer in structure.layers}
+        counts = {key: parameter.numel() for key, parameter in model.named_parameters()}
+        other_bytes = sum(4 * count for key, count in counts.items() if not (key in layer_keys or is_other_sense(key)))
+        shapes = Shapes.of_layers(structure, text_config, other_bytes)
+        counts |= {tensor.key: math.prod(tensor.shape) for tensor in names.unloaded}
+        tower_weights = sum(count for key, count in counts.items() if is_tower(key))
+        projector_bytes = GGML_TYPES["Q8_0"].packed_bytes(1, tower_weights)
+        if projector_bytes:
+            projector_bytes += projector_buffer(stored or model.config.to_dict())
+        prepared = Prepared(structure, names, other_bytes, cls.build, shapes.file_bytes, side_bytes=projector_bytes)
+        padding = Padding.of(structure, text_config)
         if padding is None:
             return prepared
         return replace(prepared, padded=replace(prepared, structure=padding.added_to_layers(structure)))
@@ -97,8 +100,9 @@ class GgufFormat(Format):
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
-        """As strings with an 8-byte length."""
-        table = read_json(Path(path)).get("model", {}) if (path := find_file("tokenizer.json")) else {}
+        """GGUF stores each token and merge as a string with an 8-byte length, and a 4-byte type for each token."""
+        path = find_file("tokenizer.json")
+        table = read_json(Path(path)).get("model", {}) if path else {}
         merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in table.get("merges", ()))
         tokens = (token if isinstance(token, str) else token[0] for token in table.get("vocab", ()))
         return sum(12 + len(token.encode()) for token in tokens) + sum(8 + len(merge.encode()) for merge in merges)
@@ -135,7 +139,9 @@ class GgufFormat(Format):
         def build(layout: ModelLayout) -> GgufFormat:
             is_padded = any(layer.dead_columns for layer in layout.layers)
             packed = {
-                layer.name: layout.stored_names[layer.name] for layer, one in layout.layers.items() if not one.is_float
+                layer.name: layout.stored_names[layer.name]
+                for layer, scheme in layout.layers.items()
+                if not scheme.is_float
             }
             fields: dict[str, Any] = {
                 "quant_method": cls.name,
@@ -151,13 +157,14 @@ class GgufFormat(Format):
             )
 
         structure = as_in_template(model.structure, template)
-        presets = template.shapes.file_bytes, template.shapes.usual_time
+        split_bytes = SPLIT_BYTES * len(template.model.tensors) if counts_bytes else 0  # saving may split the file
         prepared = Prepared(
             structure,
             model.names,
-            template.other_bytes + SPLIT_BYTES * len(template.model.tensors) * counts_bytes,  # saving may split it
+            template.other_bytes + split_bytes,
             build,
-            *presets,
+            template.shapes.file_bytes,
+            template.shapes.usual_time,
             template.tried_in,
             projector.file_bytes + projector_buffer(model.source.origin.config) if projector else 0,
         )
@@ -169,22 +176,24 @@ class GgufFormat(Format):
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
-        """A zero point off the middle takes one more bit."""
+        """These types are symmetric, so holding an asymmetric scheme exactly takes one more bit."""
         kinds = (GGML_TYPES[name] for name in ("Q4_0", "Q5_0", "Q8_0"))
         fitting = (kind for kind in kinds if kind.bits >= scheme.bits + (not scheme.sym))
         return next(fitting, None) if isinstance(scheme, Integer) and scheme.group_size % 32 == 0 else None
 
     @classmethod
     def recognized(cls, config: Mapping[str, Any], where: object) -> None:
-        return None  # it has no config.json
+        return None  # a GGUF model has no config.json
 
     def size(self, model: QuantizedModel) -> tuple[int, int]:
-        """With the tokenizer, which is in the same file."""
-        tensors, metadata = self._tensors(model), sum(one.nbytes for one in self.template.metadata.values())
-        return metadata + sum(one.nbytes for one in tensors), sum(one.weights for one in tensors)
+        """Counts the metadata too, since the tokenizer is in the same file."""
+        tensors = self._tensors(model)
+        metadata_bytes = sum(datum.nbytes for datum in self.template.metadata.values())
+        return metadata_bytes + sum(tensor.nbytes for tensor in tensors), sum(tensor.weights for tensor in tensors)
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
-        path, template = folder / self.fields["weights_file"], self.template
+        path = folder / self.fields["weights_file"]
+        template = self.template
         assert template.shapes is not None
         numbers = {
             "general.file_type": file_type(path.name, template.shapes, self.size(model)[0]),
@@ -194,7 +203,8 @@ class GgufFormat(Format):
         metadata = template.metadata | {key: Metadatum.of(key, value) for key, value in numbers.items()}
         write_model(path, metadata, self._tensors(model), shard_bytes)
         first = min(folder.glob(f"{path.stem}*.gguf"))
-        if first != path and (card := folder / CARD).exists():  # it was split
+        card = folder / CARD
+        if first != path and card.exists():  # the file was split, so the card must name its first part
             card.write_text(card.read_text("utf-8").replace(path.name, first.name), "utf-8")
         if self.projector:
             tensors = list(self.projector.tensors.values())
@@ -210,18 +220,19 @@ class GgufFormat(Format):
                 matrices.append(placement.arrange(codes, scheme.block))
             return zero_padded(torch.stack(matrices).numpy(), tensor.shape, nbytes)
 
-        found = []
+        tensors = []
         for name, tensor in self.template.model.tensors.items():
-            if (layers := self.template.layers_of(name)) and layers[0] in self.stored_names:
-                scheme, columns = model.layers[self.stored_names[layers[0]]].scheme, tensor.shape[-1]
-                nbytes = scheme.packed_bytes(tensor.weights // columns, columns)
+            layers = self.template.layers_of(name)
+            if layers and layers[0] in self.stored_names:
+                scheme = model.layers[self.stored_names[layers[0]]].scheme
+                nbytes = tensor.packed_bytes(scheme)
                 read = partial(blocks, tensor, scheme, nbytes)
                 tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=read)
             elif fixed := self.template.fixed.get(name):
-                nbytes = fixed.packed_bytes(tensor.weights // tensor.shape[-1], tensor.shape[-1])
+                nbytes = tensor.packed_bytes(fixed)
                 tensor = replace(tensor, type=str(fixed), nbytes=nbytes, read=partial(_rounded, tensor, fixed))
-            found.append(tensor)
-        return found
+            tensors.append(tensor)
+        return tensors
 
 
 def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufModel | None:
@@ -233,7 +244,7 @@ def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufMod
 
 
 def _rounded(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:
-    """One expert or head at a time."""
+    """Rounds a tensor to nearest and packs it, one expert or head at a time."""
     matrices = map(tensor.values, range(tensor.shape[0]) if len(tensor.shape) == 3 else [...])
-    rounded = (round_to_nearest(one, scheme, torch.ones(one.shape[-1])) for one in matrices)
-    return torch.stack([Packed.of(one).codes for one in rounded]).numpy()
+    rounded = (round_to_nearest(matrix, scheme, torch.ones(matrix.shape[-1])) for matrix in matrices)
+    return torch.stack([Packed.of(quantized).codes for quantized in rounded]).numpy()

@@ -18,7 +18,10 @@ import gguf
 
 
 class _WithPlaceholders:
-    """An enum. A module of the converter holds several architectures, and the newest name members that gguf lacks."""
+    """Wraps an enum so that a missing member gives its name as a string.
+
+    A module of the converter holds several architectures, and the newest ones name members that the gguf package lacks.
+    """
 
     def __init__(self, enum: Any) -> None:
         self._enum = enum
@@ -28,8 +31,8 @@ class _WithPlaceholders:
 
 
 def _fill_gaps(package: Any) -> None:
-    for names in package.MODEL_TENSORS.values():  # it lacks these for Qwen3.5
-        names += [one for one in package.MODEL_TENSOR if one.name.startswith("NEXTN_") and one not in names]
+    for names in package.MODEL_TENSORS.values():  # the package lacks the NEXTN_ tensors for Qwen3.5
+        names += [member for member in package.MODEL_TENSOR if member.name.startswith("NEXTN_") and member not in names]
     for name in ("MODEL_ARCH", "MODEL_TENSOR"):
         setattr(package, name, _WithPlaceholders(getattr(package, name)))
     methods = {
@@ -41,7 +44,10 @@ def _fill_gaps(package: Any) -> None:
 
 
 def _allow_any_pre_tokenizer(text_model: Any) -> None:
-    """It knows one only by a hash of its tokens. hf-mixq then names it by how it splits text."""
+    """Keeps the converter from failing on a pre-tokenizer that it doesn't know by a hash of its tokens.
+
+    hf-mixq later names such a pre-tokenizer by how it splits text.
+    """
     by_hash = text_model.get_vocab_base_pre
 
     def named(self: Any, tokenizer: Any) -> Any:

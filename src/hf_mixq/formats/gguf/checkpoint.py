@@ -55,7 +55,9 @@ def _scales(data: Tensor, scheme: Scheme) -> Tensor:
 
 def _is_finite(tensor: GgufTensor) -> bool:
     rows = tensor.read().reshape(-1, tensor.read().shape[-1])
-    for start in range(0, len(rows) * (tensor.type in FLOAT_TYPES or tensor.type in GGML_TYPES), _ROWS_AT_ONCE):
+    if tensor.type not in FLOAT_TYPES and tensor.type not in GGML_TYPES:
+        return True  # we can't read the scales of other types
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
         data = torch.from_numpy(rows[start : start + _ROWS_AT_ONCE].copy())
         dtype = FLOAT_TYPES.get(tensor.type)
         if not (data.view(dtype) if dtype else _scales(data, GGML_TYPES[tensor.type])).isfinite().all():
@@ -72,22 +74,26 @@ def layout_faults(gguf: GgufModel) -> Iterator[str]:
     if parts != len(gguf.files) or gguf.get("split.tensors.count") not in (None, len(gguf.tensors)):
         yield f"split: the model has {parts} parts, which must all be here, named as in NAME-00001-of-0000N.gguf"
         return
+    tokens = gguf.get("tokenizer.ggml.tokens")
     if "token_embd.weight" not in gguf.tensors:
         yield "token_embd.weight: it is missing"
-    elif (tokens := gguf.get("tokenizer.ggml.tokens")) and len(tokens) != gguf.tensors["token_embd.weight"].shape[0]:
+    elif tokens and len(tokens) != gguf.tensors["token_embd.weight"].shape[0]:
         yield f"token_embd.weight: it lacks a row for each of the {len(tokens)} tokens, or has more"
-    blocks, count = {tensor.block for tensor in gguf.tensors.values()} - {None}, gguf.get("{}.block_count")
+    blocks = {tensor.block for tensor in gguf.tensors.values()} - {None}
+    count = gguf.get("{}.block_count")
     if not isinstance(count, int) or len(blocks) < count:
         yield f"metadata: it names {count!r:.20} blocks, but only {len(blocks)} have tensors"
     heads = gguf.get("{}.attention.head_count_kv")
-    for block, own in enumerate(heads if isinstance(heads, list) else ()):
-        if not own and f"blk.{block}.attn_k.weight" in gguf.tensors:
+    for block, block_heads in enumerate(heads if isinstance(heads, list) else ()):
+        if not block_heads and f"blk.{block}.attn_k.weight" in gguf.tensors:
             yield f"metadata: it takes block {block} for one without attention"
 
 
 def faults_of(gguf: GgufModel) -> Iterator[str]:
     yield from layout_faults(gguf)
-    yield from (f"{name}: its values are not finite" for name, one in gguf.tensors.items() if not _is_finite(one))
+    for name, tensor in gguf.tensors.items():
+        if not _is_finite(tensor):
+            yield f"{name}: its values are not finite"
 
 
 def check_gguf(gguf: GgufModel, runtime: str | None, reason_not_to_run: str | None) -> Verdict:
@@ -96,7 +102,8 @@ def check_gguf(gguf: GgufModel, runtime: str | None, reason_not_to_run: str | No
         return Verdict(runtime, 1, [f"format: hf-mixq checks GGUF files for {LLAMA_CPP} only"], [])
     if faults := list(faults_of(gguf)):
         return verdict(faults, [])
-    if reason := reason_not_to_run or (None if shutil.which(BENCH) else f"{BENCH} is not on the PATH"):
+    reason = reason_not_to_run or (None if shutil.which(BENCH) else f"{BENCH} is not on the PATH")
+    if reason:
         return verdict([], [f"{LLAMA_CPP} was not run: {reason}."], known=False)
     try:
         run_briefly(gguf.files[0])
@@ -106,8 +113,11 @@ def check_gguf(gguf: GgufModel, runtime: str | None, reason_not_to_run: str | No
 
 
 class GgufFile(GgufModel):
-    part_names, whole_name, label_of = staticmethod(part_names), staticmethod(whole_name), staticmethod(label_of)
-    verdict, as_candidate = check_gguf, as_candidate
+    part_names = staticmethod(part_names)
+    whole_name = staticmethod(whole_name)
+    label_of = staticmethod(label_of)
+    verdict = check_gguf
+    as_candidate = as_candidate
 
     @staticmethod
     def is_one(name: str) -> bool:
@@ -115,7 +125,7 @@ class GgufFile(GgufModel):
 
     @staticmethod
     def is_ours(name: str) -> bool:
-        """Whether a save may have given this name to a model, or to a part of one."""
+        """Tells whether a save may have given this name to a model, or to a part of one."""
         return label_of(name) is not None
 
     @staticmethod
@@ -124,10 +134,11 @@ class GgufFile(GgufModel):
 
     @classmethod
     def only(cls, names: Iterable[str], where: object) -> str | None:
-        """The first file of the one model among `names`."""
+        """Returns the first file of the only model among `names`. Models that hf-mixq named take precedence."""
         firsts = {part_names(name)[0] for name in names if cls.is_one(name)}
         ours = {name for name in firsts if "-mixq-" in name}
-        if len(models := sorted(ours or {name for name in firsts if not _NO_MODEL.search(name)})) > 1:
+        models = sorted(ours or {name for name in firsts if not _NO_MODEL.search(name)})
+        if len(models) > 1:
             raise MixqError(
                 f"{where} holds several GGUF models: {listing(models)}. Name one, as in {where}/{models[0]}."
             )
@@ -135,7 +146,7 @@ class GgufFile(GgufModel):
 
     @classmethod
     def find(cls, path: Path) -> Path | None:
-        """`path` if it is a GGUF file, or the model in it if it is a folder without another kind of checkpoint."""
+        """Returns `path` if it is a GGUF file, or the GGUF model in it if it is a folder without a config.json."""
         if not os.path.isdir(path):
             return path if path.suffix.lower() == ".gguf" or is_gguf(path) else None
         name = None if (path / CONFIG).exists() else cls.only(os.listdir(path), path)
@@ -143,12 +154,13 @@ class GgufFile(GgufModel):
 
     @classmethod
     def fetch(cls, name: str, revision: str | None = None) -> Path | None:
-        """As `find`, but `name` may be a file on the Hub, too: owner/name/file.gguf."""
+        """Works like `find`, but `name` may be a file on the Hub, too: owner/name/file.gguf."""
         path = Path(name).expanduser()
-        if os.path.exists(path.parent) or not (found := _IN_REPOSITORY.fullmatch(name)):
+        on_hub = None if os.path.exists(path.parent) else _IN_REPOSITORY.fullmatch(name)
+        if not on_hub:
             return cls.find(path)
         with explained(f"{name}, which is no file here, from the Hub", Exception):  # its errors share no base class
-            parts = [hf_hub_download(found[1], part, revision=revision) for part in part_names(found[2])]
+            parts = [hf_hub_download(on_hub[1], part, revision=revision) for part in part_names(on_hub[2])]
         return Path(parts[0])
 
     @classmethod
@@ -159,7 +171,7 @@ class GgufFile(GgufModel):
 
     @staticmethod
     def for_repository(usage: str, repo_id: str) -> str:
-        """The card's commands, with the repository in place of the current folder. Each fetches the projector too."""
+        """Makes the card's commands use the repository instead of the current folder. Each fetches the projector."""
 
         def for_ollama(match: re.Match[str]) -> str:
             label = label_of(match[1])
@@ -177,11 +189,12 @@ class GgufFile(GgufModel):
     @property
     def weight_bytes(self) -> int:
         metadata = Template(self, {}).metadata.items()
-        return sum(one.nbytes for one in self.tensors.values()) + sum(v.nbytes for k, v in metadata if k != VERSION_KEY)
+        metadata_bytes = sum(datum.nbytes for key, datum in metadata if key != VERSION_KEY)
+        return sum(tensor.nbytes for tensor in self.tensors.values()) + metadata_bytes
 
     @property
     def source_repository(self) -> str | None:
-        """Not general.base_model, which is what the model itself was fine-tuned from."""
+        """Returns the Hub repository that was converted. general.base_model is what that was fine-tuned from."""
         source = str(self.get("general.source.repo_url") or self.get("general.source.url"))
         host, _, repository = source.partition("huggingface.co/")
         return repository.strip("/") if host == "https://" and repository else None
@@ -191,16 +204,17 @@ class GgufFile(GgufModel):
             raise MixqError(f"{self.files[0].name} would not load in {LLAMA_CPP}: {listing(faults, 3)}.")
 
     def has_same_tensors(self, other: "GgufFile") -> bool:
-        ours, theirs = self.tensors, other.tensors
-        return ours.keys() == theirs.keys() and all(
-            np.array_equal(ours[key].read(), theirs[key].read()) for key in ours
+        return self.tensors.keys() == other.tensors.keys() and all(
+            np.array_equal(tensor.read(), other.tensors[name].read()) for name, tensor in self.tensors.items()
         )
 
     def describe(self) -> dict[str, Any]:
-        tensors, sizes = self.tensors.values(), Counter[str]()
+        tensors = self.tensors.values()
+        sizes = Counter[str]()
         for tensor in tensors:
             sizes[tensor.type] += tensor.nbytes
-        counts, weights = Counter(tensor.type for tensor in tensors), sum(tensor.weights for tensor in tensors)
+        counts = Counter(tensor.type for tensor in tensors)
+        weights = sum(tensor.weights for tensor in tensors)
         return {
             "kind": "GGUF model",
             "name": str(self.get("general.name") or self.files[0].stem),

@@ -52,7 +52,7 @@ _MACHINES_FAULT = re.compile(r"OSError|MemoryError|killed by SIG(KILL|XFSZ|BUS)"
 
 
 class ConverterFailed(MixqError):
-    """The converter doesn't take this model. The message is its last word."""
+    """The converter doesn't take this model. The message is the last line of its error."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Converter:
 
     @property
     def version(self) -> object:
-        """JSON that tells one converter from another."""
+        """Returns a JSON value that tells one converter from another, for the cache's key."""
         if self.checkout is None:
             return version("auto-round"), version("gguf"), file_digest(Path(bundled.__file__))
         script = self.checkout.absolute() / _SCRIPT
@@ -111,7 +111,7 @@ def _failure_of_script(arguments: Sequence[str]) -> str | None:
 
 
 def convert(model: FloatModel, converter: Converter, projector: bool = False, is_packed: bool = False) -> Path:
-    """The language model's file, or with `projector` the towers', perhaps as Q8_0. It stays in the cache."""
+    """Returns the cached GGUF of the language model, or of the towers if `projector`. `is_packed` makes it Q8_0."""
     origin = model.source.origin
     config = edited_config(model.runner.model, origin.config)
     entry = model.cache.path("gguf", config, _side_files(model), converter.version, origin.name, is_packed)
@@ -136,11 +136,13 @@ def _converted(model: FloatModel, converter: Converter, scratch: Path, projector
     name = model.source.origin.name
     sizes: Counter[torch.dtype] = Counter()
     for tensor in model.source.tensors.values():
-        sizes[tensor.dtype] += tensor.nbytes * (is_tower(tensor.key) == projector)
+        sizes[tensor.dtype] += tensor.nbytes if is_tower(tensor.key) == projector else 0
     kind = "q8_0" if is_packed else _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32")
     if projector and kind == "bf16":  # llama.cpp multiplies that several times slower on most CPUs
         kind = "f16"
-    options = ["--outtype", kind, *["--mmproj"] * projector]
+    options = ["--outtype", kind]
+    if projector:
+        options.append("--mmproj")
     if "modules.json" in model.side_files:
         options.append("--sentence-transformers-dense-modules")
 
@@ -180,7 +182,7 @@ def _way_out(converter: Converter, place: Path | None, options: Sequence[str]) -
 
 
 def convert_small_copy(small: PreTrainedModel, model: FloatModel, converter: Converter, scratch: Path) -> Path:
-    """An F32 file of `small`, with the tokenizer of `model`."""
+    """Writes an F32 GGUF of `small`, with the tokenizer of `model`."""
     folder = scratch / "model"
     _save(folder, small, [])
     _finish(folder, read_json(folder / CONFIG), model)
@@ -189,7 +191,10 @@ def convert_small_copy(small: PreTrainedModel, model: FloatModel, converter: Con
 
 
 def _side_files(model: FloatModel) -> dict[str, bytes]:
-    """The converter copies a card's bases and data sets into the metadata, and in a local card those may be paths."""
+    """Returns the side files for the converter, with a local model's card cut down to its licence.
+
+    The converter copies a card's base models and data sets into the metadata, and in a local card those may be paths.
+    """
     files = dict(model.side_files)
     card = files.pop(CARD, b"").decode(errors="replace")
     if model.source.origin.repo_id:
@@ -201,15 +206,19 @@ def _side_files(model: FloatModel) -> dict[str, bytes]:
 
 
 def _fill(folder: Path, opened: FloatModel, projector: bool) -> Path | None:
-    """Gives the converter the model as it is in memory. Returns the source's folder, if its weights serve."""
-    source, model, origin = opened.source, opened.runner.model, opened.source.origin
-    found = FileSource.find(origin) if origin.place else None
-    stored = found.decoded().tensors if found else {}
-    wanted = {key: one for key, one in source.tensors.items() if is_tower(key) or not projector}
-    is_same = all(stored.get(key) == one for key, one in wanted.items()) and (projector or stored == wanted)
+    """Fills `folder` with the model as it is in memory, for the converter.
+
+    Where the source's files hold those very weights, it links to them instead of saving, and returns their folder.
+    """
+    model = opened.runner.model
+    origin = opened.source.origin
+    on_disk = FileSource.find(origin) if origin.place else None
+    stored = on_disk.decoded().tensors if on_disk else {}
+    wanted = {key: tensor for key, tensor in opened.source.tensors.items() if is_tower(key) or not projector}
+    is_same = all(stored.get(key) == tensor for key, tensor in wanted.items()) and (projector or stored == wanted)
     is_same = is_same and not any(map(is_causal_mask, stored.values()))  # the converter finds no place for those
-    if found and is_same and (projector or not (origin.adapter or is_edited(model, origin.config))):
-        files = sorted({one.file for one in found.tensors.values()})
+    if on_disk and is_same and (projector or not (origin.adapter or is_edited(model, origin.config))):
+        files = sorted({tensor.file for tensor in on_disk.tensors.values()})
         if all(file.suffix == ".safetensors" for file in files):
             for number, file in enumerate(files):
                 (folder / f"model-{number}.safetensors").symlink_to(file.resolve())
@@ -228,14 +237,19 @@ def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) 
     finally:
         vars(model).update({"hf_quantizer": quantizer} if quantizer else {})
     # The converter wants the MTP block, which Transformers never loads.
-    if spare := {one.key: one.read() for one in unloaded if isinstance(one, StoredTensor) and not is_tower(one.key)}:
+    spare = {
+        tensor.key: tensor.read()
+        for tensor in unloaded
+        if isinstance(tensor, StoredTensor) and not is_tower(tensor.key)
+    }
+    if spare:
         save_tensors(folder / "model-unloaded.safetensors", spare)
 
 
 def _finish(folder: Path, config: Mapping[str, object], opened: FloatModel) -> None:
     tensors = read_headers(sorted(folder.glob("model*.safetensors")))
     index = {"metadata": {}, "weight_map": {key: tensor.file.name for key, tensor in tensors.items()}}
-    config = {key: one for key, one in older_rope(config).items() if key != "rope_scaling"} | dict(config)
+    config = {key: value for key, value in older_rope(config).items() if key != "rope_scaling"} | dict(config)
     config = without_host_facts(config)
     written = {CONFIG: to_json(config).encode(), _INDEX: to_json(index).encode()}
     # Transformers 5 saves no tokenizer.model, and for Gemma and Phi-3 the converter reads nothing else.

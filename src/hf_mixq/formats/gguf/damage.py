@@ -13,7 +13,7 @@ _BYTES_AT_ONCE = 1 << 26
 
 
 def unknown_tensor(gguf: GgufModel) -> str | None:
-    """One that llama.cpp would refuse the file for. An architecture that the gguf package lacks may have any."""
+    """Names a tensor that llama.cpp would refuse the file for. It skips architectures that the gguf package lacks."""
     if gguf.get("general.architecture") not in MODEL_ARCH_NAMES.values():
         return None
     known = {name.replace("{bid}", "").replace("{xid}", "") for name in TENSOR_NAMES.values()}
@@ -25,7 +25,10 @@ def unknown_tensor(gguf: GgufModel) -> str | None:
 
 
 def zeroed_tensor(gguf: GgufModel) -> str | None:
-    """A download that stopped leaves runs of zeros, which unlike padding and dead neurons ignore where rows end."""
+    """Names a tensor with a run of zeros that an unfinished download may have left.
+
+    Such a run starts or ends inside a row, whereas padding and dead neurons are whole rows.
+    """
     for tensor in gguf.tensors.values():
         if tensor.type not in FLOAT_TYPES or not tensor.name.endswith(".weight"):
             continue

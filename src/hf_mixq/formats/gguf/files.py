@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hf_mixq.hf.internals import bounded_reader
+from hf_mixq.quant import Scheme
 from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import require_file
 
@@ -30,14 +31,15 @@ def open_reader(path: Path, most_reads: int = _MOST_READS) -> Any:
 
 
 def part_names(name: str) -> list[str]:
-    """The files of the model that the file `name` is, or is a part of."""
+    """Returns the names of all parts of the split model that `name` belongs to, or just `name` if it is not split."""
     part = _PART.fullmatch(name)
     return [f"{part[1]}-{n + 1:05}-of-{part[3]}.gguf" for n in range(int(part[3]) or 1)] if part else [name]
 
 
 def whole_name(name: str) -> str:
-    """A file's name without the number of its part."""
-    return f"{part[1]}.gguf" if (part := _PART.fullmatch(name)) else name
+    """Returns a file's name without the number of its part."""
+    part = _PART.fullmatch(name)
+    return f"{part[1]}.gguf" if part else name
 
 
 def is_gguf(path: Path) -> bool:
@@ -66,10 +68,14 @@ class GgufTensor:
 
     @property
     def block(self) -> int | None:
-        return int(found[1]) if (found := re.match(r"blk\.(\d{1,9})\.", self.name)) else None
+        match = re.match(r"blk\.(\d{1,9})\.", self.name)
+        return int(match[1]) if match else None
+
+    def packed_bytes(self, scheme: Scheme) -> int:
+        return scheme.packed_bytes(self.weights // self.shape[-1], self.shape[-1])
 
     def values(self, index: Any = ...) -> Tensor:
-        """In fp32. `index` picks from the axes before the last."""
+        """Returns the values in fp32. `index` picks from the axes before the last."""
         data = self.read()[index]
         if self.type in FLOAT_TYPES:
             return torch.from_numpy(data.copy()).view(FLOAT_TYPES[self.type]).float()
@@ -85,20 +91,21 @@ class GgufTensor:
 @dataclass(frozen=True)
 class Metadatum:
     value: Any
-    types: tuple[str, ...]  # its own, and for an array that of its items
+    types: tuple[str, ...]  # the value's type, followed for an array by its items' type
     nbytes: int = 0
 
     @classmethod
     def of(cls, key: str, value: Any) -> Self:
-        items, is_list = value if isinstance(value, list) else [value], isinstance(value, list)
+        is_list = isinstance(value, list)
+        items = value if is_list else [value]
         kinds = {bool: "BOOL", float: "FLOAT32", str: "STRING", int: "INT32" if is_list else "UINT32"}
         kind = kinds[type(items[0])]
-        size = (
-            sum(8 + len(item.encode()) for item in items)
-            if kind == "STRING"
-            else len(items) * (1 if kind == "BOOL" else 4)
-        )
-        return cls(value, ("ARRAY", kind) if is_list else (kind,), 12 + len(key.encode()) + 12 * is_list + size)
+        if kind == "STRING":
+            size = sum(8 + len(item.encode()) for item in items)
+        else:
+            size = len(items) * (1 if kind == "BOOL" else 4)
+        header = 24 if is_list else 12  # the key's length and the type; an array adds its items' type and their count
+        return cls(value, ("ARRAY", kind) if is_list else (kind,), header + len(key.encode()) + size)
 
 
 @dataclass(frozen=True)
@@ -109,16 +116,22 @@ class GgufModel:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        files, metadata = [path.with_name(name) for name in part_names(path.name)], None
+        files = [path.with_name(name) for name in part_names(path.name)]
+        metadata = None
         tensors: dict[str, GgufTensor] = {}
         for file in files:
             require_file(file)
             try:
-                if (reader := open_reader(file)).byte_order != "I":
+                reader = open_reader(file)
+                if reader.byte_order != "I":
                     raise ValueError("it is big-endian")
                 metadata = metadata or {
-                    key: Metadatum(one.contents(), tuple(t.name for t in one.types), sum(p.nbytes for p in one.parts))
-                    for key, one in reader.fields.items()
+                    key: Metadatum(
+                        field.contents(),
+                        tuple(kind.name for kind in field.types),
+                        sum(part.nbytes for part in field.parts),
+                    )
+                    for key, field in reader.fields.items()
                     if not key.startswith("GGUF.")
                 }
                 tensors |= {tensor.name: _stored(tensor) for tensor in reader.tensors}
@@ -130,15 +143,16 @@ class GgufModel:
         return cls(files, metadata or {}, tensors)
 
     def get(self, key: str) -> Any:
-        """`{}` in the key stands for the architecture."""
+        """Returns a value of the metadata, or None. `{}` in the key stands for the architecture."""
         key = key.format(self.get("general.architecture")) if "{}" in key else key
         return self.metadata[key].value if key in self.metadata else None
 
     def changed(self, values: Mapping[str, Any]) -> Self:
-        """With other values for some keys, as `get` names them. None removes a key."""
+        """Returns a copy with other values for some keys, which are spelled as for `get`. None removes a key."""
         metadata = dict(self.metadata)
         for pattern, value in values.items():
-            key, old = pattern.replace("{}", self.get("general.architecture")), self.get(pattern)
+            key = pattern.replace("{}", self.get("general.architecture"))
+            old = self.get(pattern)
             if value is None:
                 metadata.pop(key, None)
             elif old != (float(np.float32(value)) if isinstance(value, float) else value):
@@ -157,12 +171,14 @@ def _stored(tensor: Any) -> GgufTensor:
 
 
 def write_model(path: Path, metadata: Mapping[str, Metadatum], tensors: Sequence[GgufTensor], part_bytes: int) -> None:
-    """Past `part_bytes`, it is split and named as llama-gguf-split would."""
-    part_bytes *= sum(tensor.nbytes for tensor in tensors) > part_bytes
+    """A model of over `part_bytes` is split into parts, which are named as llama-gguf-split names them."""
+    if sum(tensor.nbytes for tensor in tensors) <= part_bytes:
+        part_bytes = 0  # tells the writer not to split
     writer = gguf.GGUFWriter(path, metadata["general.architecture"].value, split_max_size=part_bytes)
-    for key, one in metadata.items():
-        if key != "general.architecture" and one.value != []:  # the writer adds the one, and refuses the other
-            writer.add_key_value(key, one.value, *(gguf.GGUFValueType[name] for name in one.types[:2]))
+    for key, datum in metadata.items():
+        # The writer adds the architecture by itself, and refuses an empty array.
+        if key != "general.architecture" and datum.value != []:
+            writer.add_key_value(key, datum.value, *(gguf.GGUFValueType[name] for name in datum.types[:2]))
     for tensor in tensors:
         kind = gguf.GGMLQuantizationType[tensor.type]
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)

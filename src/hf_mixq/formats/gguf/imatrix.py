@@ -63,42 +63,49 @@ def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _shared_name(layer: Layer) -> tuple[str, int]:
-    """Both formats hold all experts of a projection in one entry: its name, and this layer's row in it."""
-    return (f"{part.group}.{part.projection}", part.index) if (part := layer.expert) else (layer.name, 0)
+    """Returns the name of a layer's entry, and its row there. Both formats hold a projection's experts in one entry."""
+    expert = layer.expert
+    return (f"{expert.group}.{expert.projection}", expert.index) if expert else (layer.name, 0)
 
 
 def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
-    """llama.cpp's tensor name for each `_shared_name` that it has one for."""
+    """Returns llama.cpp's tensor name for each `_shared_name` that it has one for."""
     squashed = model_type.removesuffix("_text").replace("_", "")
     spelt = (squashed, f"{squashed}moe")
-    own = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") in spelt]
+    matching = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") in spelt]
     relatives = (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.DEEPSEEK2, gguf.MODEL_ARCH.QWEN2MOE)
-    tables = [gguf.get_tensor_name_map(arch, structure.depth) for arch in (*own, *relatives)]
+    tables = [gguf.get_tensor_name_map(arch, structure.depth) for arch in (*matching, *relatives)]
     names = {}
     for name in dict.fromkeys(_shared_name(layer)[0] for layer in structure.layers):
         plain = portable_name(name)
         spellings = [name, f"model.{plain}", f"transformer.{plain}", f"backbone.{plain}", plain]
         spellings.append(name.replace(".mixer.experts.", ".mlp.experts."))
-        if found := next(filter(None, (table.get_name(s) for table in tables for s in spellings)), None):
-            names[name] = f"{found}.weight"
+        lookups = (table.get_name(spelling) for table in tables for spelling in spellings)
+        gguf_name = next(filter(None, lookups), None)
+        if gguf_name:
+            names[name] = f"{gguf_name}.weight"
     return names
 
 
 def import_imatrix(path: Path, structure: ModelStructure, model_type: str) -> ImportedImatrix:
     entries = read_entries(path)
     portable = {portable_name(name): entry for name, entry in entries.items()}
-    theirs = gguf_names(structure, model_type)
+    tensor_names = gguf_names(structure, model_type)
     rows = Counter(_shared_name(layer)[0] for layer in structure.layers)
-    importance, counts, mismatched = {}, {}, []
+    importance = {}
+    counts = {}
+    mismatched = []
     for layer in structure.layers:
         name, row = _shared_name(layer)
-        entry = entries.get(theirs.get(name, "")) or portable.get(portable_name(name))
+        entry = entries.get(tensor_names.get(name, "")) or portable.get(portable_name(name))
         if entry is None:
             continue
-        if entry[0].shape != (rows[name], layer.columns):
+        squares, tokens = entry
+        if squares.shape != (rows[name], layer.columns):
             mismatched.append(layer.name)
-        elif entry[1][row] >= 1:
-            importance[layer.name], counts[layer.name] = torch.from_numpy(entry[0][row]), int(entry[1][row])
+        elif tokens[row] >= 1:
+            importance[layer.name] = torch.from_numpy(squares[row])
+            counts[layer.name] = int(tokens[row])
     if not importance:
         raise MixqError(f"{path} is for another model: none of its entries ({listing(entries, 3)}) fits a layer.")
     return ImportedImatrix(path.name, importance, counts, mismatched, file_digest(path))
@@ -108,7 +115,7 @@ def describe_imatrix(path: Path) -> dict[str, Any] | None:
     with path.open("rb") as file:
         if file.read(4) not in (b"GGUF", b"PK\x03\x04"):
             return None
-    counts = [count for _, found in read_entries(path).values() for count in found.tolist()]
+    counts = [count for _, tokens in read_entries(path).values() for count in tokens.tolist()]
     return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": int(max(counts))}
 
 
@@ -120,9 +127,11 @@ def write_imatrix(
     text: tuple[str, int, int],
 ) -> None:
     """`sums` are each layer's squared inputs and tokens. `text` is the dataset's name, its samples and their length."""
-    theirs, rows, unnamed = gguf_names(structure, model_type), defaultdict(list), []
+    tensor_names = gguf_names(structure, model_type)
+    rows = defaultdict(list)
+    unnamed = []
     for layer in (layer for layer in structure.layers if layer.name in sums):
-        if name := theirs.get(_shared_name(layer)[0]):
+        if name := tensor_names.get(_shared_name(layer)[0]):
             rows[name].append(sums[layer.name])
         else:
             unnamed.append(layer.name)

@@ -23,7 +23,7 @@ from hf_mixq.spec import MixqError
 from hf_mixq.utils import track
 
 SPLIT_MLA = re.compile(r"attn_[kv]_b\.weight")  # kv_b_proj by heads, with its keys' part transposed
-_SAME = 1e-9  # as `apartness`; it allows for two rows that are nearly equal changing places
+_SAME = 1e-9  # the most `apartness` of equal tensors; not 0, since two nearly equal rows may have changed places
 _WEIGHTS_AT_ONCE = 1 << 24
 
 
@@ -31,12 +31,14 @@ _WEIGHTS_AT_ONCE = 1 << 24
 class Match:
     placements: dict[str, list[Placement]] = field(default_factory=dict)  # by tensor
     differing: list[str] = field(default_factory=list)  # layers whose values the GGUF has only roughly, or not at all
-    absent: list[str] = field(default_factory=list)  # the model's layers, norms and biases that it has in no form
-    foreign: list[str] = field(default_factory=list)  # its norms and biases that are not the model's
+    absent: list[str] = field(default_factory=list)  # layers, norms and biases that the GGUF has in no form
+    foreign: list[str] = field(default_factory=list)  # the GGUF's norms and biases that are not the model's
 
     @property
     def layers(self) -> set[str]:
-        return {name for placements in self.placements.values() for one in placements for name in one.layers}
+        return {
+            name for placements in self.placements.values() for placement in placements for name in placement.layers
+        }
 
 
 def match_gguf(runner: Runner, gguf: GgufModel) -> Match:
@@ -50,10 +52,12 @@ def match_gguf(runner: Runner, gguf: GgufModel) -> Match:
 
 
 class _Part:
-    """One block, or all that stands outside the blocks."""
+    """Matches the tensors of one block, or with an `index` of None, those outside the blocks."""
 
     def __init__(self, runner: Runner, index: int | None, match: Match) -> None:
-        self.runner, self.match, self.layers = runner, match, runner.structure.by_block[index]
+        self.runner = runner
+        self.match = match
+        self.layers = runner.structure.by_block[index]
         self.block = None if index is None else runner.open(index)
         self.index = index
         self.taken: set[str] = set()
@@ -65,21 +69,20 @@ class _Part:
     def run(self, tensors: Sequence[GgufTensor]) -> None:
         left = []
         for tensor in tensors:
-            if (
-                len(tensor.shape) in (2, 3)
-                and not SPLIT_MLA.search(tensor.name)
-                and (placements := self._place(tensor))
-            ):
+            is_placeable = len(tensor.shape) in (2, 3) and not SPLIT_MLA.search(tensor.name)
+            placements = self._place(tensor) if is_placeable else None
+            if placements:
                 self.match.placements[tensor.name] = placements
             else:
                 left.append(tensor)
-        left += filter(None, [joined_mla({one.name: one for one in tensors}, tensors[0].block if tensors else None)])
+        if mla := joined_mla({tensor.name: tensor for tensor in tensors}, tensors[0].block if tensors else None):
+            left.append(mla)
         for layer in self.by_expert[None]:
             # The converter may rearrange a layer in a way that we can't follow, but its values must be there.
-            twins = [one for one in left if one.weights == layer.weights and layer.name not in self.taken]
+            twins = [tensor for tensor in left if tensor.weights == layer.weights and layer.name not in self.taken]
             values = self.weight(layer).flatten().float().sort().values if twins else None
             if values is not None and not any(
-                self._is_same(values, t.values().flatten().sort().values, t) for t in twins
+                self._is_same(values, twin.values().flatten().sort().values, twin) for twin in twins
             ):
                 self.match.differing.append(layer.name)
         self._compare_vectors([tensor for tensor in left if len(tensor.shape) == 1])
@@ -104,11 +107,13 @@ class _Part:
             self.match.absent += [name for name in vectors if name in self.unexplained]
 
     def weight(self, layer: Layer) -> Tensor:
-        return (stack := Stack((layer,))).each(self.runner.weight(self.block, stack))[0].cpu()
+        stack = Stack((layer,))
+        return stack.each(self.runner.weight(self.block, stack))[0].cpu()
 
     def _is_same(self, ours: Tensor, theirs: Tensor, tensor: GgufTensor) -> bool:
-        """But for the float types that the converter and the loader chose."""
-        stored, loaded = FLOAT_TYPES.get(tensor.type, torch.float32), self.runner.model.dtype
+        """Tells whether the values are equal, apart from rounding to the float types of the GGUF and of the model."""
+        stored = FLOAT_TYPES.get(tensor.type, torch.float32)
+        loaded = self.runner.model.dtype
         return apartness(ours.to(stored).to(loaded).float(), theirs.to(loaded).float()) <= _SAME
 
     def _place(self, tensor: GgufTensor) -> list[Placement] | None:
@@ -117,20 +122,22 @@ class _Part:
             layers = self.by_expert.get(expert) or self.by_expert[None]
             layers = [layer for layer in layers if layer.columns == tensor.shape[-1]]
             layers.sort(key=lambda layer: layer.name in self.taken)
-            found = self._table(tensor, layers) if self.block is None else self._matrix(tensor, expert, layers)
-            if found is None:
+            placement = self._table(tensor, layers) if self.block is None else self._matrix(tensor, expert, layers)
+            if placement is None:
                 return None
-            placements.append(found)
-            self.taken.update(found.layers)
+            placements.append(placement)
+            self.taken.update(placement.layers)
         return placements
 
     def _matrix(self, tensor: GgufTensor, expert: int | None, layers: Sequence[Layer]) -> Placement | None:
         if not layers:
             return None
-        theirs, weights = tensor.values(... if expert is None else expert), [self.weight(one).float() for one in layers]
-        if found := match_rows(theirs, weights):
-            numbers, placement = found[0], Placement(tuple(layers[number].name for number in found[0]), found[1])
-        else:
+        theirs = tensor.values(... if expert is None else expert)
+        weights = [self.weight(layer).float() for layer in layers]
+        if matched := match_rows(theirs, weights):
+            numbers, rows = matched
+            placement = Placement(tuple(layers[number].name for number in numbers), rows)
+        else:  # the converter may have reordered the columns of one layer instead
             alike = [number for number, weight in enumerate(weights) if weight.shape == theirs.shape]
             moved = match_rows(theirs.T, [weights[number].T for number in alike])
             if not moved or len(moved[0]) > 1:
@@ -148,10 +155,12 @@ class _Part:
         probed = probe_rows(min(tensor.shape[0], *(layer.rows for layer in layers)))
         theirs = tensor.values(probed.numpy())
         layer = min(layers, key=lambda layer: apartness(theirs, self.weight(layer)[probed].float()))
-        if not is_related(theirs, (ours := self.weight(layer))[probed].float()):
+        ours = self.weight(layer)
+        if not is_related(theirs, ours[probed].float()):
             return None
-        shared, rows = min(layer.rows, tensor.shape[0]), torch.arange(tensor.shape[0])
-        if tensor.values(slice(shared, None)).any() if shared < len(rows) else False:
+        shared = min(layer.rows, tensor.shape[0])
+        rows = torch.arange(tensor.shape[0])
+        if shared < len(rows) and tensor.values(slice(shared, None)).any():  # padding must be zeros
             return None
         step = max(_WEIGHTS_AT_ONCE // layer.columns, 1)
         slices = (slice(start, min(start + step, shared)) for start in range(0, shared, step))
@@ -161,7 +170,7 @@ class _Part:
 
     @cached_property
     def _vectors(self) -> dict[str, Tensor]:
-        """The norms and biases, each with its values sorted."""
+        """Returns the model's norms and biases in this part, each with its values sorted."""
         structure = self.runner.structure
         module: nn.Module = self.runner.model if self.block is None else self.block
         prefix = "" if self.index is None else f"{structure.block_name(self.index)}."
@@ -176,7 +185,7 @@ class _Part:
         return vectors
 
     def _compare_vectors(self, tensors: Sequence[GgufTensor]) -> None:
-        """A tensor is foreign if it equals none of the model's vectors, and one of that length equals no tensor."""
+        """Marks a GGUF vector as foreign if it equals none of the model's, while one of its length stays unmatched."""
         loaded = self.runner.model.dtype
         ours = {name: vector.to(loaded).float() for name, vector in self._vectors.items()}
         self.unexplained = list(ours)
@@ -191,7 +200,8 @@ class _Part:
                 for name, vector in ours.items()
                 if len(vector) == len(form) and form.sort().values.to(loaded).float().allclose(vector, 1e-6, slack)
             }
-            if explained := [name for name in self.unexplained if name in twins]:
+            explained = [name for name in self.unexplained if name in twins]
+            if explained:
                 self.unexplained.remove(explained[0])
             if not twins:
                 strangers.append(tensor)
@@ -200,7 +210,7 @@ class _Part:
 
 
 def column_run(columns: Tensor | None) -> int:
-    """The length of the aligned runs in which columns were moved; 0 if they were not."""
+    """Returns the length of the aligned runs of columns that a reordering keeps together, or 0 without a reordering."""
     if columns is None:
         return 0
     starts = (columns.diff() != 1).nonzero()[:, 0] + 1
@@ -216,7 +226,7 @@ def require_all_blocks(match: Match, structure: ModelStructure, verdict: str, wa
 
 
 def joined_mla(tensors: Mapping[str, GgufTensor], block: int | None) -> GgufTensor | None:
-    """A block's `kv_b_proj`, as the model has it."""
+    """Joins a block's `attn_k_b` and `attn_v_b` back into the model's `kv_b_proj`."""
     keys, values = (tensors.get(f"blk.{block}.attn_{part}_b.weight") for part in "kv")
     if not (keys and values):
         return None

@@ -1,4 +1,4 @@
-"""Holds a float GGUF's metadata against the model, and mends what differs. What can't be mended is refused."""
+"""Compares a float GGUF's metadata with the model, and mends what differs. What can't be mended is refused."""
 
 import json
 import math
@@ -51,7 +51,7 @@ _LINEAGE = ("general.base_model.", "general.dataset.")
 
 
 def mended(gguf: GgufModel, model: FloatModel, config: Any) -> GgufModel:
-    """`config` is that of the language model, or of a small copy of it."""
+    """Returns `gguf` with the model's settings and tokenizer. `config` is the language model's, or its small copy's."""
     gguf = with_settings(gguf.changed(_pooling_keys(gguf, model) | _routing_keys(gguf)), config)
     tokenizer = model.tokenizer
     if tokenizer is None:
@@ -64,13 +64,16 @@ def mended(gguf: GgufModel, model: FloatModel, config: Any) -> GgufModel:
 
 
 def with_settings(gguf: GgufModel, config: Any) -> GgufModel:
-    """With all of the config that decides what is computed from given tokens."""
+    """Returns `gguf` with the config's settings that affect the forward pass: plain numbers, windows and the rope."""
     keys = _plain_keys(gguf, config) | _window_keys(gguf, config) | _rope_keys(gguf, config)
     return _with_rope_factors(gguf.changed(keys), config)
 
 
 def without_local_paths(gguf: GgufModel, is_public: bool) -> GgufModel:
-    """The converter copies a fine-tune's card, where trainers name the base and the data by their folders."""
+    """Removes metadata that may reveal local paths.
+
+    The converter copies a fine-tune's card, where trainers name the base model and the data by their folders.
+    """
 
     def holds_path(value: object) -> bool:
         return any(_LOCAL_PATH.search(str(item)) for item in (value if isinstance(value, list) else [value]))
@@ -84,7 +87,8 @@ def without_local_paths(gguf: GgufModel, is_public: bool) -> GgufModel:
 def _plain_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
     keys = {}
     for name, suffix in PLAIN_SETTINGS.items():
-        key, value = f"{{}}.{suffix}", getattr(config, name, None)
+        key = f"{{}}.{suffix}"
+        value = getattr(config, name, None)
         stored = gguf.get(key)
         if isinstance(stored, int | float) and isinstance(value, int | float):
             keys[key] = type(stored)(value)
@@ -96,7 +100,7 @@ def _plain_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
 
 
 def _reads(gguf: GgufModel, setting: str) -> bool:
-    """Whether llama.cpp looks for a setting that the converter leaves out when it is off."""
+    """Tells whether llama.cpp looks for a setting that the converter leaves out when it is off."""
     readers = ("gemma3", "gemma4") if "softcapping" in setting else ("deepseek2", "glm4moe")
     return gguf.get("general.architecture") in readers
 
@@ -114,9 +118,8 @@ def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
     pattern = gguf.get("{}.attention.sliding_window_pattern")
     usual = _USUAL_PERIODS.get(gguf.get("general.architecture"))
     if isinstance(pattern, list):
-        keys["{}.attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in kinds] + pattern[
-            len(kinds) :
-        ]
+        slides = [kind == "sliding_attention" for kind in kinds]
+        keys["{}.attention.sliding_window_pattern"] = slides + pattern[len(kinds) :]
     elif usual and period and period != min(pattern or usual, len(kinds) + 1):
         keys["{}.attention.sliding_window_pattern"] = period
     return keys
@@ -136,7 +139,7 @@ def _stops(model: FloatModel) -> list[int]:
 
 
 def _rope_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
-    """Other kinds of scaling than these become tensors or a changed base, which only the converter knows."""
+    """Leaves unlisted kinds of scaling alone: they become tensors or a changed base, which only the converter knows."""
     rope = rope_of(config)
     kind = rope.get("rope_type")
     if kind not in ("default", "linear", "yarn", "llama3", "longrope") or "rope_theta" not in rope:
@@ -159,11 +162,12 @@ def _rope_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
 
 
 def _attention_factor_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
-    """llama.cpp multiplies the rope's sines and cosines by this, and under YaRN by the usual factor too."""
-    rope, key = rope_of(config), "{}.rope.scaling.attn_factor"
+    """llama.cpp multiplies the rope's sines and cosines by `attn_factor`, and under YaRN by YaRN's own factor too."""
+    rope = rope_of(config)
+    key = "{}.rope.scaling.attn_factor"
     wanted = 1.0
     if gguf.get("{}.rope.scaling.yarn_log_multiplier") and rope["rope_type"] == "yarn":
-        return {}  # then it follows mscale_all_dim by itself
+        return {}  # then llama.cpp follows mscale_all_dim by itself
     if rope["rope_type"] in ("yarn", "longrope"):
         layer_type = "full_attention" if "full_attention" in config.rope_parameters else None
         _, wanted = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
@@ -173,7 +177,7 @@ def _attention_factor_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
 
 
 def _with_rope_factors(gguf: GgufModel, config: Any) -> GgufModel:
-    """Llama 3's scaling and LongRoPE are tensors: what each frequency is divided by."""
+    """Mends the tensors that store Llama 3's scaling and LongRoPE. They hold a divisor for each frequency."""
     rope = rope_of(config)
     if not rope or gguf.get("general.architecture") not in ("llama", "phi3"):
         return gguf
@@ -201,11 +205,13 @@ def llama3_factors(config: Any) -> Tensor:
 def _pooling_keys(gguf: GgufModel, model: FloatModel) -> dict[str, Any]:
     if model.structure.task != Task.EMBEDDING:
         return {}
-    name, way_out = model.source.origin.name, 'Use runtime="transformers" or "vllm".'
-    if (pooling := model.structure.pooling) not in _POOLINGS:
+    name = model.source.origin.name
+    way_out = 'Use runtime="transformers" or "vllm".'
+    pooling = model.structure.pooling
+    if pooling not in _POOLINGS:
         raise MixqError(f"{name} pools by {pooling}, which llama.cpp can't. {way_out}")
     modules = json.loads(model.side_files.get("modules.json", b"[]"))
-    others = [one for one in modules if not one["type"].endswith(_PLAIN_MODULES)]
+    others = [module for module in modules if not module["type"].endswith(_PLAIN_MODULES)]
     for index, module in enumerate(others):
         settings = json.loads(model.side_files.get(f"{module['path']}/config.json", b"{}"))
         is_linear = str(settings.get("activation_function")).endswith("Identity")

@@ -15,8 +15,9 @@ _LABEL = re.compile(r"[\w.-]+-mixq-((?:\d+\.\d\dbpw-)?I?Q\d\w+|\d+\.\d\dbpw)\.gg
 
 
 def label_of(name: str) -> str | None:
-    """What tells the sizes of a model apart, if a save may have given this name to one or to a part of one."""
-    return found[1] if (found := _LABEL.fullmatch(whole_name(name))) else None
+    """Returns the label in the name of a file or a part, such as "Q4_K_M", or None if no save gives such a name."""
+    match = _LABEL.fullmatch(whole_name(name))
+    return match[1] if match else None
 
 
 def _stem(model: str) -> str:
@@ -25,7 +26,7 @@ def _stem(model: str) -> str:
 
 
 def file_name(model: str, schemes: Mapping[Layer, Scheme], preset: str | None) -> str:
-    """Without a preset, it names a type only if all the blocks have that one."""
+    """Labels the file by its preset, or else by its bits per weight and, if all blocks have one type, that type."""
     packed = {layer: scheme for layer, scheme in schemes.items() if not scheme.is_float}
     nbytes = sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed.items())
     first, *others = {str(scheme) for layer, scheme in packed.items() if layer.block is not None} or {""}
@@ -38,9 +39,10 @@ def projector_name(model: str, kind: str) -> str:
 
 
 def file_type(name: str, shapes: Shapes, nbytes: int) -> int:
-    """That of the name, or else of the preset that is nearest in size."""
-    mixes, word = gguf.LlamaFileType.__members__, str(label_of(name)).rpartition("-")[2]
+    """Returns `general.file_type`: that of the type in the name, or else of the preset that is nearest in size."""
+    mixes = gguf.LlamaFileType.__members__
+    word = str(label_of(name)).rpartition("-")[2]
     if word.endswith("bpw"):
-        # Where several have one size, as in a narrow model, the widest is the truest.
+        # Where several presets have the same size, as in a narrow model, the widest describes the file best.
         word = min(reversed(GGUF_PRESETS), key=lambda preset: abs(shapes.file_bytes(preset) - nbytes))
     return int(mixes.get(f"MOSTLY_{word}") or mixes[f"MOSTLY_{word}_M"])

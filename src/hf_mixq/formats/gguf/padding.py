@@ -43,7 +43,7 @@ class Padding:
 
     @classmethod
     def of(cls, structure: ModelStructure, text_config: Any) -> "Padding | None":
-        """None if the model needs none, or llama.cpp would not load it."""
+        """Returns None if the model needs no padding, or if llama.cpp would not load it padded."""
         widths = {layer.columns for layer in structure.layers if layer.role == "expert.down"}
         if len(widths) != 1 or text_config.model_type not in PADS_SHARED_EXPERTS:
             return None
@@ -105,7 +105,7 @@ class Padding:
 
 
 def zero_padded(data: NDArray[np.uint8], shape: tuple[int, ...], nbytes: int) -> NDArray[np.uint8]:
-    """Fills rows of bytes up to those of a tensor with this shape and size. In every type, zero bytes mean zeros."""
+    """Pads packed rows with zero bytes up to a tensor of this shape and size. In every type, those decode to zeros."""
     wanted = (*shape[:-1], nbytes // math.prod(shape[:-1]))
     if data.size == nbytes:
         return data
@@ -119,7 +119,7 @@ def _padded_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
 
 
 class _CroppedTensor(GgufTensor):
-    """Its rows may end inside a block, so they are cut only once they are unpacked."""
+    """A cropped row may end inside a block, so its columns are cut only after unpacking."""
 
     def values(self, index: Any = ...) -> Tensor:
         return super().values(index)[..., : self.shape[-1]]

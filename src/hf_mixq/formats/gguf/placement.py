@@ -26,7 +26,7 @@ class Placement:
     columns: Tensor | None = None  # likewise
 
     def arrange(self, matrices: Sequence[Tensor], block: int = 1) -> Tensor:
-        """The layers' weights as the GGUF has them, or their bytes if `block` weights are packed together."""
+        """Joins and reorders the layers' weights as in the GGUF, or their bytes if packed in blocks of `block`."""
         joined = torch.cat(list(matrices)) if len(matrices) > 1 else matrices[0]
         if self.rows is not None:
             joined = joined[self.rows].masked_fill_(self.rows[:, None] < 0, 0)
@@ -51,18 +51,18 @@ class Template:
 
     @property
     def metadata(self) -> dict[str, Metadatum]:
-        return {key: one for key, one in self.model.metadata.items() if not REWRITTEN.match(key)}
+        return {key: datum for key, datum in self.model.metadata.items() if not REWRITTEN.match(key)}
 
     @property
     def other_bytes(self) -> int:
-        """An upper bound on the files' bytes besides the placed tensors' data."""
-        total = sum(one.nbytes for one in self.metadata.values())
+        """Returns an upper bound on the files' bytes besides the placed tensors' data."""
+        total = sum(datum.nbytes for datum in self.metadata.values())
         total += _FRAME_BYTES * (1 + 2 * self.model.file_bytes // PART_BYTES)
         for name, tensor in self.model.tensors.items():
             total += len(name.encode()) + 24 + 8 * len(tensor.shape)
             if name not in self.placements:
-                columns, scheme = tensor.shape[-1], self.fixed.get(name)
-                nbytes = scheme.packed_bytes(tensor.weights // columns, columns) if scheme else tensor.nbytes
+                scheme = self.fixed.get(name)
+                nbytes = tensor.packed_bytes(scheme) if scheme else tensor.nbytes
                 total += nbytes + -nbytes % ALIGNMENT
             elif tensor.shape[-2] % (ALIGNMENT // 2):  # a row of any type has an even number of bytes
                 total += ALIGNMENT

@@ -1,4 +1,4 @@
-"""The size and speed of `llama-quantize`'s file of each name. The types in our file of that name are our own."""
+"""Predicts the size and speed of `llama-quantize`'s file for each preset. Our file for a preset has its own types."""
 
 import re
 from collections import Counter
@@ -37,7 +37,7 @@ _BY_LAYER = {
 }
 _HEADER_BYTES = 24
 _CODEBOOK_PRESETS = [name for name in GGUF_PRESETS if re.match("IQ[123]", name)]
-_SLOWER = 1.05  # than their file, which leaves room for the estimate's error
+_SLOWER = 1.05  # our file may be this much slower than llama-quantize's, which leaves room for the estimate's error
 
 # Time for a weight, from benchmarks/ggml_kernels.py on one x86 core. Float is Q8_0's, scaled by its bytes.
 KERNEL_TIMES = {
@@ -55,7 +55,7 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Shapes:
-    """All that `llama-quantize` goes by."""
+    """Holds the facts about a model from which `llama-quantize` chooses its types."""
 
     matrices: Sequence[Matrix]
     other_bytes: int
@@ -67,16 +67,18 @@ class Shapes:
 
     @classmethod
     def of_file(cls, file: GgufModel) -> Self:
-        packed = [one for one in file.tensors.values() if is_packable(one.name, one.shape) and one.type != "I32"]
-        names = {one.name for one in packed}
-        header = _HEADER_BYTES + sum(one.nbytes for key, one in file.metadata.items() if not key.startswith("split."))
-        header += sum(len(name.encode()) + 24 + 8 * len(one.shape) for name, one in file.tensors.items())
-        others = _padded(header) + sum(_padded(one.nbytes) for one in file.tensors.values() if one.name not in names)
+        tensors = file.tensors.values()
+        packed = [tensor for tensor in tensors if is_packable(tensor.name, tensor.shape) and tensor.type != "I32"]
+        names = {tensor.name for tensor in packed}
+        header = _HEADER_BYTES
+        header += sum(datum.nbytes for key, datum in file.metadata.items() if not key.startswith("split."))
+        header += sum(len(name.encode()) + 24 + 8 * len(tensor.shape) for name, tensor in file.tensors.items())
+        others = _padded(header) + sum(_padded(tensor.nbytes) for tensor in tensors if tensor.name not in names)
         counts = (file.get(f"{{}}.attention.{key}") for key in ("head_count", "head_count_kv"))
         heads, key_heads = (count[0] if isinstance(count, list) else count for count in counts)
-        ordered = sorted(packed, key=lambda one: (-1 if one.block is None else one.block, one.name))
+        ordered = sorted(packed, key=lambda tensor: (-1 if tensor.block is None else tensor.block, tensor.name))
         return cls(
-            [Matrix(one.name, one.weights // one.shape[-1], one.shape[-1]) for one in ordered],
+            [Matrix(tensor.name, tensor.weights // tensor.shape[-1], tensor.shape[-1]) for tensor in ordered],
             others,
             file.get("{}.block_count"),
             0 if key_heads == 0 else (heads or 0) // (key_heads or heads or 1),
@@ -87,7 +89,7 @@ class Shapes:
 
     @classmethod
     def of_layers(cls, structure: ModelStructure, text_config: Any, other_bytes: int) -> Self:
-        """An estimate, for a model that has not been converted."""
+        """Estimates the shapes of a model that has not been converted."""
         matrices = []
         for layer in (layer for layer in structure.layers if layer.role != "router"):
             kind = next((kind for kind, pattern in _BY_LAYER.items() if re.search(pattern, layer.name)), "other")
@@ -99,59 +101,68 @@ class Shapes:
         return cls(matrices, other_bytes + routers, structure.depth, (heads or 0) // (key_heads or heads or 1), experts)
 
     def file_bytes(self, preset: str) -> int:
-        """An imatrix changes a few presets' types, and this is the smaller size."""
+        """Returns the smaller of the sizes with and without an imatrix, which changes a few presets' types."""
         sizes = (sum(map(_stored_bytes, self.matrices, self.types(preset, has))) for has in (False, True))
         return self.other_bytes + min(sizes)
 
     def decoding_time(self, preset: str) -> float:
-        """For a weight that a token multiplies, against Q4_0."""
-        has_head, share = (
-            any(one.name == "output.weight" for one in self.matrices),
-            self.active_experts / (self.experts or 1),
-        )
-        run = [
-            one.rows
-            * one.columns
-            * (share if "_exps" in one.name else 1)
-            * ("token_embd" not in one.name or (one.name == "token_embd.weight" and not has_head))
-            for one in self.matrices
-        ]
+        """Returns the mean kernel time, relative to Q4_0, of the weights that are multiplied to decode a token."""
+        has_head = any(matrix.name == "output.weight" for matrix in self.matrices)
+        active_share = self.active_experts / (self.experts or 1)
+        used = []
+        for name, rows, columns in self.matrices:
+            # An embedding is only looked up, unless it is the head too.
+            is_multiplied = "token_embd" not in name or (name == "token_embd.weight" and not has_head)
+            share = active_share if "_exps" in name else 1
+            used.append(rows * columns * share if is_multiplied else 0)
         times = (KERNEL_TIMES.get(kind, KERNEL_TIMES["float"]) for kind in self.types(preset))
-        return sum(weights * time for weights, time in zip(run, times, strict=True)) / max(sum(run), 1)
+        return sum(weights * time for weights, time in zip(used, times, strict=True)) / max(sum(used), 1)
 
     def usual_time(self, file_bytes: int, preset: str | None) -> float:
-        """What downloaders put up with: the speed of their file of this name, or of a codebook file of this size."""
+        """Returns the decoding time that users are used to, from `llama-quantize`'s file of this preset.
+
+        Without a preset, it takes the codebook preset that is nearest in size, and returns 0 if all those are smaller.
+        """
         sizes = {name: self.file_bytes(name) for name in _CODEBOOK_PRESETS}
         if preset is None and file_bytes <= max(sizes.values()):
             preset = min(sizes, key=lambda name: abs(sizes[name] - file_bytes))
         return _SLOWER * self.decoding_time(preset) if preset else 0.0
 
     def types(self, preset: str, has_imatrix: bool = True) -> list[str]:
-        """One for each of `matrices`."""
-        kinds = [next((kind for kind, one in _KINDS.items() if re.search(one, name)), "") for name, *_ in self.matrices]
-        usual, seen, found = _USUAL.get(preset, re.sub("(?<=_K)_.", "", preset)), Counter[str](), []
+        """Returns the type that `llama-quantize` gives each of `matrices`."""
+        kinds = [
+            next((kind for kind, pattern in _KINDS.items() if re.search(pattern, matrix.name)), "")
+            for matrix in self.matrices
+        ]
+        usual = _USUAL.get(preset, re.sub("(?<=_K)_.", "", preset))
+        seen = Counter[str]()
+        types = []
         for kind, (name, _, columns) in zip(kinds, self.matrices, strict=True):
-            # It counts a kind's tensors as they come. Only where there are experts does it read the block's number.
-            index, count = seen[kind], kinds.count(kind) if kind == "v" else self.depth
+            # llama-quantize counts a kind's tensors as they come. It reads the block's number only with experts.
+            index = seen[kind]
+            count = kinds.count(kind) if kind == "v" else self.depth
             seen[kind] += 1
             if self.experts > 1 and kind in ("up", "gate", "down") and not (self.architecture and preset in _NARROW):
                 index = int(name.split(".")[1])
             if kind == "head" or (kind == "embedding" and "head" not in kinds):
                 is_odd = columns % _block(usual) or self.architecture == "falcon" or usual == "Q8_0"
-                own = "Q8_0" if is_odd else "Q5_K" if preset in (*_NARROW, "IQ3_XXS") else "Q6_K"
+                chosen = "Q8_0" if is_odd else "Q5_K" if preset in (*_NARROW, "IQ3_XXS") else "Q6_K"
             else:
-                own = str(self._exceptions(kind, index, count, has_imatrix).get(preset) or usual)
+                chosen = str(self._exceptions(kind, index, count, has_imatrix).get(preset) or usual)
             if kind == "v" and self.depth == 80 and self.queries_a_key > 1 and preset not in _NARROW:  # a 70B
-                own = "Q5_K" if own in ("Q3_K", "Q4_K") and self.architecture in ("llama", "qwen2", "deci") else own
+                if chosen in ("Q3_K", "Q4_K") and self.architecture in ("llama", "qwen2", "deci"):
+                    chosen = "Q5_K"
             if self.experts == 8 and kind in ("k", "v"):
-                own = "Q4_K" if preset in _NARROW else "Q8_0"
-            own = _WITHOUT_SUPER_BLOCKS.get(own, "IQ4_NL") if columns % _block(own) else own
-            found.append("F16" if columns % _block(own) else own)
-        return found
+                chosen = "Q4_K" if preset in _NARROW else "Q8_0"
+            if columns % _block(chosen):
+                chosen = _WITHOUT_SUPER_BLOCKS.get(chosen, "IQ4_NL")
+            types.append("F16" if columns % _block(chosen) else chosen)
+        return types
 
     def _exceptions(self, kind: str, index: int, count: int, has_imatrix: bool) -> dict[str, str | bool]:
-        """By preset: the type of the `index`th tensor of this kind, or False for the preset's usual one."""
-        is_early, is_late = index < count // 8, index >= 7 * count // 8
+        """Maps presets to the type of the `index`th tensor of this kind. False stands for the preset's usual type."""
+        is_early = index < count // 8
+        is_late = index >= 7 * count // 8
         is_favoured = is_early or is_late or (index - count // 8) % 3 == 2
         is_grouped = self.queries_a_key >= 4
         wider = dict.fromkeys(_NARROW[:4], "Q2_K") | dict.fromkeys(_NARROW[4:], "IQ3_S")
@@ -198,16 +209,16 @@ class Shapes:
             }
         if self.architecture == "falcon" and kind in ("output", "down"):
             rules = _falcon(rules, kind, index < count // 16, is_favoured)
-        return {preset: own for presets, own in rules.items() for preset in presets.split()}
+        return {preset: rule for presets, rule in rules.items() for preset in presets.split()}
 
 
 def _falcon(rules: dict[str, str | bool], kind: str, is_first: bool, is_favoured: bool) -> dict[str, str | bool]:
     if kind == "output":
         return {"IQ1_S IQ1_M": "IQ2_XXS", "IQ2_S IQ2_M": "IQ3_S", "Q3_K_L": "Q4_K"}
-    own: dict[str, str | bool] = (
-        {"Q3_K_M": "Q5_K", "Q4_K_M": "Q6_K"} if is_first else {"Q3_K_M": is_favoured and "Q4_K"}
-    )
-    return rules | {"Q3_K_L": "Q4_K", "Q4_K_S": False, "Q4_K_M": is_favoured and "Q5_K"} | own
+    rules = rules | {"Q3_K_L": "Q4_K", "Q4_K_S": False, "Q4_K_M": is_favoured and "Q5_K"}
+    if is_first:
+        return rules | {"Q3_K_M": "Q5_K", "Q4_K_M": "Q6_K"}
+    return rules | {"Q3_K_M": is_favoured and "Q4_K"}
 
 
 def is_packable(name: str, shape: Sequence[int]) -> bool:

@@ -48,8 +48,8 @@ def _run(program: str, *words: object) -> subprocess.CompletedProcess[str]:
 
 
 def build_name() -> str:
-    found = re.search(r"version: (.*)", _run("llama-perplexity", "--version").stderr)
-    return f"{LLAMA_CPP} build {found[1].strip()}" if found else LLAMA_CPP
+    match = re.search(r"version: (.*)", _run("llama-perplexity", "--version").stderr)
+    return f"{LLAMA_CPP} build {match[1].strip()}" if match else LLAMA_CPP
 
 
 def run_briefly(file: Path) -> None:
@@ -63,7 +63,7 @@ def token_ids(file: Path, text: str, scratch: Path) -> list[int]:
 
 
 def log_probabilities(file: Path, text: str, scratch: Path, count: int = 64) -> tuple[Tensor, Tensor]:
-    """The first `count` tokens of a text, and the predictions after each of their second half but the last.
+    """Returns a text's first `count` tokens, and the log-probabilities at the positions `[count // 2 : -1]`.
 
     llama.cpp raises any value that is more than 16 under a prediction's highest to that floor.
     """

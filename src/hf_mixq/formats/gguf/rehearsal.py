@@ -1,4 +1,4 @@
-"""Holds llama.cpp's tokens and predictions against the model's, before the long work."""
+"""Compares llama.cpp's tokens and predictions with the model's, before the long work."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -26,8 +26,9 @@ from hf_mixq.utils import cuda_precision, preserved_randomness, scratch_path
 
 _MOST_KL = 0.001
 _MOST_MISFIT = 0.015  # as a share of the logits' spread; in a trained model, that is a KL of under 0.001
-_CHANCE = 4  # how many times the KL of one rounding to 16 bits another may have
-_SHORT, _LONG = 128, 384  # tokens: on either side of the small copy's rope switch
+_CHANCE = 4  # llama.cpp's KL may be this many times the KL that rounding the layers' inputs to 16 bits causes
+_SHORT = 128  # tokens, below the length at which the small copy's rope scaling changes
+_LONG = 384  # tokens, above that length
 _WINDOW = 48
 _MARKERS = 64
 _UNBOUNDED = 1 << 62
@@ -118,7 +119,7 @@ def _small_copys_fault(model: FloatModel, converter: Converter, scratch: Path) -
 
 
 def _as_llama_cpp_runs_it(config: dict[str, Any]) -> dict[str, Any]:
-    """For settings that were accepted in the real model, and that the small copy's shape would make matter."""
+    """Gives the small copy llama.cpp's values for settings that pass in the real model but matter at its small size."""
     if "query_pre_attn_scalar" in config and config["model_type"].startswith(("gemma2", "gemma3_")):
         return config | {"query_pre_attn_scalar": gemma_query_scalar(config)}
     if config["model_type"] == "gpt_oss":
@@ -127,7 +128,10 @@ def _as_llama_cpp_runs_it(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
-    """A copy may take a hundred gigabytes, so one is written only if the mending changed what is computed."""
+    """Returns a file of `gguf` for llama.cpp to run.
+
+    A copy may take a hundred gigabytes, so one is written only if the mending changed what is computed.
+    """
 
     def essence(file: GgufModel) -> object:
         keys = {key: value for key, value in file.metadata.items() if not key.startswith(("tokenizer.", "general."))}
@@ -143,7 +147,7 @@ def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
 
 
 def _lengths(config: Any) -> list[int]:
-    """A short text, and a longer one if that goes past a window or a rope switch."""
+    """Returns the token counts to try: a short one, and a long one if that passes a window or changes the rope."""
     switches = (sliding_window(config), rope_switch(config))
     is_worth_more = any(switch and _SHORT // 2 < switch < _LONG for switch in switches)
     most = ignored_window(config) or context_length(config) or _LONG
@@ -157,7 +161,7 @@ def _text(count: int) -> str:
 
 @cuda_precision("ieee")
 def _predictions(runner: Runner, ids: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """The model's logits in fp32, and with each layer's inputs rounded to `dtype`, as llama.cpp rounds them."""
+    """Returns the logits in fp32, and again with each layer's inputs rounded to `dtype`, as in llama.cpp."""
     runner = in_fp32(runner)
     with runner.shell() as shell:
         exact = shell.enter([ids[None]])
@@ -173,12 +177,12 @@ def _predictions(runner: Runner, ids: Tensor, dtype: torch.dtype) -> list[Tensor
 
 
 def _floored(logits: Tensor) -> Tensor:
-    """As llama.cpp stores them."""
+    """Clamps the logits to within 16 of the highest, as llama.cpp does when it stores them."""
     return logits.maximum(logits.amax(-1, keepdim=True) - 16)
 
 
 def _divergence(ours: Tensor, theirs: Tensor, has_experts: bool) -> float:
-    """With experts it leaves out the worst tokens, which a near-tie in a router may have sent to others."""
+    """Returns the mean KL. With experts it skips the worst tokens, which a router's near-tie may have rerouted."""
     width = min(ours.shape[1], theirs.shape[1])
     ours = _floored(ours[:, :width]).log_softmax(-1)
     theirs = _floored(theirs[:, :width]).log_softmax(-1)
@@ -187,7 +191,10 @@ def _divergence(ours: Tensor, theirs: Tensor, has_experts: bool) -> float:
 
 
 def _misfit(ours: Tensor, theirs: Tensor) -> float:
-    """It leaves out the worst tokens, which a near-tie in a router may have sent to other experts."""
+    """Returns the logits' error as a share of their spread.
+
+    The quantile leaves out the worst tokens, which a near-tie in a router may have sent to other experts.
+    """
     width = min(ours.shape[1], theirs.shape[1])
     ours = _floored(ours[:, :width])
     return float(((ours - theirs[:, :width]).std(-1) / ours.std(-1)).quantile(0.8))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _PROBES = 64
-_COLUMNS = 2048  # that are compared
+_COLUMNS = 2048  # at most this many columns of a row are compared
 _ROWS_AT_ONCE = 2048
 _MOST_ROUNDS = 64
 _VANISHING = 1e-12
@@ -16,8 +16,10 @@ _RELATED = 0.35
 
 
 def apartness(first: Tensor, second: Tensor) -> float:
-    """The squared distance of two tensors, as a share of their squared lengths."""
-    lengths = torch.stack([torch.linalg.vector_norm(one, dim=-1).norm() for one in (first - second, first, second)])
+    """Returns the squared distance of two tensors, as a share of their squared lengths."""
+    lengths = torch.stack(
+        [torch.linalg.vector_norm(tensor, dim=-1).norm() for tensor in (first - second, first, second)]
+    )
     distance, *sizes = lengths.tolist()
     return distance**2 / max(sizes[0] ** 2 + sizes[1] ** 2, 1e-60)
 
@@ -27,7 +29,10 @@ def is_related(first: Tensor, second: Tensor) -> bool:
 
 
 def probe_rows(count: int) -> Tensor:
-    """Spread evenly, but off any regular step: a reordering within heads leaves each head's first row in place."""
+    """Picks rows that are spread evenly, but with jitter.
+
+    A regular step may hit only each head's first row, which a reordering within heads leaves in place.
+    """
     jitter = torch.rand(_PROBES, generator=torch.Generator().manual_seed(0), device="cpu")
     return ((torch.arange(_PROBES, device="cpu") + jitter) * (count / _PROBES)).long().clamp_max(count - 1).unique()
 
@@ -38,7 +43,10 @@ def _nearest(rows: Tensor, among: Tensor) -> Tensor:
 
 
 def _pair_equal(rows: Tensor, among: Tensor) -> Tensor:
-    """A place of its own for each row that `among` has exactly, or −1. Copies, such as dead rows, pair up in order."""
+    """Returns for each row the index of an identical row in `among`, or −1.
+
+    No index is used twice: copies, such as dead rows, pair up in order.
+    """
     free: dict[bytes, deque[int]] = defaultdict(deque)
     for place, row in enumerate(among.numpy()):
         free[row.tobytes()].append(place)
@@ -52,12 +60,16 @@ def _without_vanishing(matrix: Tensor) -> Tensor:
 
 
 def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
-    """A place of its own in `among` for each row, or −1. Of the rows that want one place, the nearest gets it."""
+    """Returns a distinct index in `among` for each row, or −1. Of the rows that want one index, the nearest gets it."""
     places = _pair_equal(rows, among)
     for _ in range(_MOST_ROUNDS):
-        waiting, free = (places < 0).nonzero()[:, 0], torch.ones(len(among) + 1, dtype=torch.bool)
+        waiting = (places < 0).nonzero()[:, 0]
+        free = torch.ones(len(among) + 1, dtype=torch.bool)  # the places of −1 land on the extra last element
         free[places] = False
-        if not (len(waiting) and len(left := free[:-1].nonzero()[:, 0])):
+        if not len(waiting):
+            break
+        left = free[:-1].nonzero()[:, 0]
+        if not len(left):
             break
         wanted = left[_nearest(rows[waiting], among[left])]
         order = (rows[waiting] - among[wanted]).norm(dim=1).argsort(stable=True)
@@ -68,9 +80,10 @@ def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
 
 
 def match_rows(target: Tensor, candidates: Sequence[Tensor]) -> tuple[list[int], Tensor | None] | None:
-    """The candidates that `target` is made of, and each row's place among theirs: None if it is one of them, in order.
+    """Returns the indices of the candidates that `target` is made of, and each row's place among their joined rows.
 
-    Of candidates that are alike, the first is taken.
+    The places are None if `target` is a single candidate with its rows in order. Of candidates that are alike, the
+    first is taken. Without a match, the result is None.
     """
     step = -(-target.shape[1] // _COLUMNS)
     target, *candidates = (_without_vanishing(matrix[:, ::step]) for matrix in (target, *candidates))
@@ -79,17 +92,19 @@ def match_rows(target: Tensor, candidates: Sequence[Tensor]) -> tuple[list[int],
     if not candidates:
         return None
     if not probes.any():
-        return next((([n], None) for n, one in enumerate(candidates) if one.equal(target)), None)
-    distances = torch.stack([(probes - one[_nearest(probes, one)]).square().sum(1) for one in candidates])
-    sizes, (least, nearest) = probes.square().sum(1), distances.min(0)
-    for number, one in enumerate(candidates):
-        in_order = (probes - one[probed]).square().sum(1) if len(one) == len(target) else sizes + torch.inf
-        if (in_order <= 1.1 * least).float().mean() > 0.95 and is_related(probes, one[probed]):
+        return next((([number], None) for number, matrix in enumerate(candidates) if matrix.equal(target)), None)
+    distances = torch.stack([(probes - matrix[_nearest(probes, matrix)]).square().sum(1) for matrix in candidates])
+    sizes = probes.square().sum(1)
+    least, nearest = distances.min(0)
+    for number, matrix in enumerate(candidates):
+        in_order = (probes - matrix[probed]).square().sum(1) if len(matrix) == len(target) else sizes + torch.inf
+        if (in_order <= 1.1 * least).float().mean() > 0.95 and is_related(probes, matrix[probed]):
             return [number], None
     if least.sum() >= 2 * _RELATED * sizes.sum():
         return None
     owners = nearest[least < 2 * _RELATED * sizes].unique().tolist()
-    places = _pair_up(target.contiguous(), among := torch.cat([candidates[number] for number in owners]))
+    among = torch.cat([candidates[number] for number in owners])
+    places = _pair_up(target.contiguous(), among)
     if (places < 0).any() or not is_related(target, among[places]):
         return None
     ends = torch.tensor([len(candidates[number]) for number in owners]).cumsum(0)

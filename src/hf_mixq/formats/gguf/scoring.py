@@ -1,4 +1,4 @@
-"""A GGUF file's values in the place of its base model's, a block at a time."""
+"""Puts a GGUF file's weights into copies of its base model's modules, a block at a time, so that it can be scored."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,11 +19,13 @@ from hf_mixq.spec import MixqError, listing
 
 
 def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-    """Its embedding and head, and what opens each of its blocks. `runner` runs the base."""
+    """Returns the GGUF's embedding and head by name, and a function that opens its blocks. `runner` runs the base."""
     runner = Runner(runner.model, with_all_tables(runner.structure, runner.model), runner.store)
     padding = Padding.of(runner.structure, runner.text_config)
     gguf = padding.removed_from_file(gguf) if padding else gguf
-    match, structure, name = match_gguf(runner, gguf), runner.structure, gguf.files[0].name
+    match = match_gguf(runner, gguf)
+    structure = runner.structure
+    name = gguf.files[0].name
     require_all_blocks(match, structure, f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
     if match.foreign:
         raise MixqError(
@@ -33,13 +35,18 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
         )
     # Blocks for speculation never run, and the converter copies MXFP4 and integers as they were released.
     used = (
-        one for one in gguf.tensors.values() if (one.block or 0) < structure.depth and not SPLIT_MLA.search(one.name)
+        tensor
+        for tensor in gguf.tensors.values()
+        if (tensor.block or 0) < structure.depth and not SPLIT_MLA.search(tensor.name)
     )
-    if left := [
-        one.name for one in used if one.type not in (*FLOAT_TYPES, "MXFP4", "I32") and one.name not in match.placements
-    ]:
+    unplaced = [
+        tensor.name
+        for tensor in used
+        if tensor.type not in (*FLOAT_TYPES, "MXFP4", "I32") and tensor.name not in match.placements
+    ]
+    if unplaced:
         raise MixqError(
-            f"{listing(left, 3)} of {name} can't be mapped to the base's layers, so the KL would leave their error "
+            f"{listing(unplaced, 3)} of {name} can't be mapped to the base's layers, so the KL would leave their error "
             "out. Measure this file with `llama-perplexity --kl-divergence`."
         )
 
@@ -52,10 +59,11 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
     }
 
     def opener(index: int) -> nn.Module:
-        block, layers = runner.open(index), [one for one in structure.by_block[index] if one.name in placed]
+        block = runner.open(index)
+        layers = [layer for layer in structure.by_block[index] if layer.name in placed]
         weights = _weights(runner, block, layers, gguf, match.placements)
         if mla := joined_mla(gguf.tensors, index):
-            layers += [one for one in structure.by_block[index] if one.name.endswith("kv_b_proj")]
+            layers += [layer for layer in structure.by_block[index] if layer.name.endswith("kv_b_proj")]
             weights[layers[-1].name] = mla.values()
         for layer in layers:
             stack = Stack((layer,))
@@ -77,12 +85,12 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
 
     ends = {}
     for layer in structure.by_block[None]:
-        if own := sorted(
-            (key for key, (one, *_) in match.placements.items() if layer.name in one.layers), reverse=True
-        ):
-            ends[layer.name] = end(layer.name, layer, own[0])  # token_embd sorts before output
+        holders = [key for key, placements in match.placements.items() if layer.name in placements[0].layers]
+        if holders:
+            # A tied layer may be in two tensors. By name, the embedding (token_embd) sorts after the head (output).
+            ends[layer.name] = end(layer.name, layer, max(holders))
             if structure.tied and layer.name == structure.embedding:
-                ends[structure.head] = end(structure.head, layer, own[-1])
+                ends[structure.head] = end(structure.head, layer, min(holders))
     return ends, opener
 
 
@@ -98,7 +106,7 @@ def _weights(
     gguf: GgufModel,
     placements: Mapping[str, Sequence[Placement]],
 ) -> dict[str, Tensor]:
-    """The layers' weights, with the GGUF's values as far as it has them."""
+    """Returns the layers' weights as the GGUF has them. Rows that it lacks keep the base model's values."""
     stacks = {layer.name: Stack((layer,)) for layer in layers}
     weights = {
         name: stack.each(runner.weight(block, stack))[0].to("cpu", torch.float32, copy=True)
@@ -106,12 +114,17 @@ def _weights(
     }
     for name, matrices in placements.items():
         tensor = gguf.tensors[name]
-        for expert, one in enumerate(matrices if matrices[0].layers[0] in weights else ()):
-            values, start = tensor.values(expert if len(tensor.shape) == 3 else ...), 0
-            values = values if one.columns is None else values[:, one.columns.argsort()]
-            places = torch.arange(len(values)) if one.rows is None else one.rows
-            for weight in (weights[layer] for layer in one.layers):
-                own = (places >= start) & (places < start + len(weight))
-                weight[places[own] - start] = values[own]
+        if matrices[0].layers[0] not in weights:
+            continue
+        for expert, placement in enumerate(matrices):
+            values = tensor.values(expert if len(tensor.shape) == 3 else ...)
+            if placement.columns is not None:
+                values = values[:, placement.columns.argsort()]
+            places = torch.arange(len(values)) if placement.rows is None else placement.rows
+            start = 0
+            for layer_name in placement.layers:
+                weight = weights[layer_name]
+                in_layer = (places >= start) & (places < start + len(weight))
+                weight[places[in_layer] - start] = values[in_layer]
                 start += len(weight)
     return weights

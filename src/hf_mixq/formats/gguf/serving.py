@@ -8,7 +8,8 @@ from hf_mixq.formats.gguf.settings import has_windows
 from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.spec import MixqError
 
-_BATCH, _PADDING = 512, 256  # tokens
+_BATCH = 512  # tokens
+_PADDING = 256  # a cache's length is rounded up to a multiple of this many tokens
 _Q8_0 = 34 / 32  # bytes a value
 _Q8_0_BLOCK = 32
 # For towers that take images of any size: the tokens of the one that llama.cpp reserves memory for.
@@ -21,20 +22,19 @@ def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
     slides = has_windows(shape.config) or shape.config.model_type.startswith("llama4")
     context = whole(use.context, _PADDING)
     cells = [
-        whole(min(context, one.window + _BATCH), _PADDING) if one.window and slides else context
-        for one in shape.attention
+        whole(min(context, block.window + _BATCH), _PADDING) if block.window and slides else context
+        for block in shape.attention
     ]
-    values = sum(one.width * count for one, count in zip(shape.attention, cells, strict=True))
-    states = SINGLE * sum(one.convolution + one.recurrence for one in shape.states)
+    values = sum(block.width * count for block, count in zip(shape.attention, cells, strict=True))
+    states = SINGLE * sum(state.convolution + state.recurrence for state in shape.states)
     # One buffer serves the blocks, with their masks in two types, and then the logits.
     masks = _BATCH * sum(set(cells))
     blocks = (
         max((SINGLE + HALF) * masks, HALF * masks + SINGLE * _BATCH * 3 * shape.inner // 2)
         + SINGLE * _BATCH * 4 * shape.hidden
     )
-    if latent := max(
-        (one.width for one in shape.attention if one.is_latent), default=0
-    ):  # queries and outputs that wide
+    latent = max((block.width for block in shape.attention if block.is_latent), default=0)
+    if latent:  # in latent attention, each head's queries and outputs are as wide as the cache
         blocks += SINGLE * _BATCH * 2 * latent * shape.config.num_attention_heads
     logits = SINGLE * _BATCH * (shape.vocabulary + 2 * shape.hidden)
     cache = round(values * (_Q8_0 if use.kv_cache else HALF)) + states
@@ -57,7 +57,7 @@ def _image_tokens(vision: Mapping[str, Any]) -> int | None:
 
 
 def projector_buffer(config: Mapping[str, Any]) -> int:
-    """The working memory for one image. `config` is the whole model's config.json."""
+    """Returns the projector's working memory for one image. `config` is the whole model's config.json."""
     vision = config.get("vision_config") or {}
     hidden = vision.get("embed_dim") or vision.get("hidden_size") or 0
     inner = vision.get("intermediate_size") or 4 * hidden
@@ -77,6 +77,9 @@ def projector_buffer(config: Mapping[str, Any]) -> int:
 
 
 def server_flags(config: Mapping[str, Any]) -> str:
-    """Otherwise llama-server keeps up to 8 GB of past prompts and 32 copies of a state, and takes larger images."""
+    """Returns the flags that keep llama-server within the memory that we estimate.
+
+    Without them it keeps up to 8 GB of past prompts and 32 copies of a state, and takes larger images.
+    """
     tokens = _image_tokens(config.get("vision_config") or {})
     return "--cache-ram 0 --ctx-checkpoints 0" + (f" --image-max-tokens {tokens}" if tokens else "")

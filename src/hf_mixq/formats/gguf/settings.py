@@ -15,9 +15,9 @@ from hf_mixq.hf.model.settings import (
 )
 from hf_mixq.spec import MixqError
 
-SHORTEST_CONTEXT = 256  # it pads every context to a multiple of this
+SHORTEST_CONTEXT = 256  # llama.cpp pads every context to a multiple of this
 
-# For any other type it attends to the whole context, whatever the model's window.
+# For any other model type, llama.cpp attends to the whole context, whatever the model's window.
 _WITH_WINDOWS = """
 afmoe cohere2 cohere2_moe exaone4 exaone_moe gemma2 gemma3 gemma3n gemma4 gemma4_unified gpt_oss mimo_v2_flash
 modernbert olmo3 plamo3 smallthinker step3p5
@@ -25,6 +25,7 @@ modernbert olmo3 plamo3 smallthinker step3p5
 _GEMMAS = "gemma gemma2 gemma3 gemma3n gemma4"
 _QWENS = "qwen3 qwen3_moe qwen3_next qwen3_5 qwen3_5_moe qwen3_vl qwen3_vl_moe"
 _DEEPSEEKS = "deepseek_v2 deepseek_v3 glm4_moe_lite"
+# The values that llama.cpp assumes for these model types, whatever the config says.
 _BUILT_IN: dict[str, dict[str, object]] = {
     f"{_GEMMAS} {_QWENS} {_DEEPSEEKS} arcee cohere hunyuan_v1_dense olmo2 olmo3 olmoe smollm3": {
         "attention_bias": False
@@ -57,12 +58,12 @@ def has_windows(config: Any) -> bool:
 
 
 def ignored_window(config: Any) -> int | None:
-    """How many tokens llama.cpp computes rightly, where it ignores the model's sliding window."""
+    """Returns the model's sliding window if llama.cpp ignores it. Only that many tokens are computed correctly."""
     return None if has_windows(config) else sliding_window(config)
 
 
 def gemma_query_scalar(config: Mapping[str, Any]) -> int:
-    """What llama.cpp takes for `query_pre_attn_scalar`. It knows the largest Gemmas by their depth."""
+    """Returns the `query_pre_attn_scalar` that llama.cpp assumes. It knows the largest Gemmas by their depth."""
     is_largest = config["num_hidden_layers"] == _GEMMA_27B_DEPTHS.get(config["model_type"].removesuffix("_text"))
     return int(config["hidden_size"] // config["num_attention_heads"] if is_largest else config["head_dim"])
 
@@ -78,7 +79,7 @@ def require_followed(config: Any, predicts_tokens: bool) -> None:
 
 def _ignored_settings(config: Any, predicts_tokens: bool) -> Iterator[str]:
     kind = _kind(config)
-    if kind != "modernbert":  # the one whose activation is in the metadata
+    if kind != "modernbert":  # the only model type whose activation is in the metadata
         yield from changed_activations(config)
     yield from other_values(config, _BUILT_IN)
     yield from _ignored_rope(config)
@@ -108,7 +109,8 @@ def _ignored_settings(config: Any, predicts_tokens: bool) -> Iterator[str]:
 
 
 def _ignored_rope(config: Any) -> Iterator[str]:
-    kind, rope = _kind(config), rope_of(config)
+    kind = _kind(config)
+    rope = rope_of(config)
     scaling = rope.get("rope_type", "default")
     # Dynamic scaling only sets in past the model's context, and the converter makes a tensor of Gemma 4's.
     is_followed = {

@@ -20,7 +20,10 @@ _LLAMA3_CONTEXTS = [2**power for power in range(4, 21)]
 
 
 def source_folder(path: Path, cache: Path) -> Path:
-    """It has the file's name, by which a run knows that the file's metadata is the truth."""
+    """Returns a cached model folder that is made from the GGUF.
+
+    The folder has the file's name. That tells a run that the file is the source, so its metadata needs no mending.
+    """
     status = path.stat() if path.is_file() else None
     identity = fingerprint(str(path.resolve()), status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     own_cache = ModelCache(cache, identity)
@@ -105,7 +108,7 @@ def _follow_rope_scaling(config: PreTrainedConfig, gguf: GgufModel) -> None:
 
 
 def _require_same_settings(gguf: GgufModel, config: PreTrainedConfig) -> None:
-    """If a GGUF of the opened model had other metadata, calibration and evaluation would not be of this file."""
+    """Refuses a config that implies other metadata than the file's: we would calibrate and score another model."""
     expected = with_settings(gguf, config).metadata
     differing = [key for key in (*gguf.metadata, *expected) if gguf.metadata.get(key) != expected.get(key)]
     if differing:

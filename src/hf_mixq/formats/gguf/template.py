@@ -31,7 +31,7 @@ _UNFOLLOWED = "the converter rearranges or changes it in a way that hf-mixq can'
 
 
 def find_template(model: FloatModel, base: Path | None, rounded: Collection[str], preset: str | None) -> Template:
-    """`base` is a float GGUF or a llama.cpp checkout. The `rounded` layers may differ from the former's."""
+    """`base` is a float GGUF or a llama.cpp checkout. The `rounded` layers may differ from that GGUF's."""
     origin = model.source.origin
     given = base if base and not base.is_dir() else None
     converter = None if given else Converter(base)
@@ -42,14 +42,16 @@ def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]
 
     is_source = given is not None and given.name == origin.name
     gguf = unmended if is_source else mended(unmended, model, model.runner.text_config)
-    if fault := next(layout_faults(gguf), None):
+    fault = next(layout_faults(gguf), None)
+    if fault:
         raise MixqError(f"{path} would not load in {LLAMA_CPP}: {fault}. Convert the model again.")
     changed = [key for key, datum in unmended.metadata.items() if gguf.metadata.get(key) != datum]
     if given and changed:
         note(f"{path.name} differs from the model in {listing(changed, 6)}. The saved file has the model's values.")
-    # An export's model has been rounded, and a GGUF source has its own tokenizer.
-    judge = replace(model, tokenizer=None) if is_source else model
-    build = () if given and rounded else model.group.on_main(partial(rehearse, gguf, unmended, judge, converter))
+    # A GGUF source has its own tokenizer, so its tokens are not compared.
+    reference = replace(model, tokenizer=None) if is_source else model
+    # An export's model has been rounded, so it can't be compared with a given float file.
+    build = () if given and rounded else model.group.on_main(partial(rehearse, gguf, unmended, reference, converter))
 
     gguf = without_local_paths(gguf, is_public=bool(origin.repo_id))
     template = template_of(gguf, match, model.structure, set(match.differing) - set(rounded))
@@ -82,25 +84,27 @@ def _require_same_model(
 
 
 def _fixed_types(template: Template, depth: int, preset: str | None) -> dict[str, Scheme]:
-    """For MLA's split `kv_b_proj`, which at 8 bits costs no KL, and for MTP blocks, which Transformers never runs.
+    """Chooses types for MLA's split `kv_b_proj` and for MTP blocks, which are rounded to nearest as they are saved.
 
-    An MTP block's errors only change how often a draft is accepted, so in a preset it gets llama-quantize's types.
+    At 8 bits, `kv_b_proj` costs no KL. Transformers never runs an MTP block, and its errors only change how often a
+    draft is accepted, so in a preset it gets llama-quantize's types.
     """
     fixed: dict[str, Scheme] = {}
-    widest, least, shapes = GGML_TYPES["Q8_0"], GGML_TYPES["Q2_K"], template.shapes
-    theirs = (
-        dict(zip((one.name for one in shapes.matrices), shapes.types(preset), strict=True)) if shapes and preset else {}
-    )
-    for name, one in template.model.tensors.items():
-        if name in template.placements or not is_packable(name, one.shape) or one.type not in FLOAT_TYPES:
+    shapes = template.shapes
+    preset_types = {}
+    if shapes and preset:
+        preset_types = dict(zip((matrix.name for matrix in shapes.matrices), shapes.types(preset), strict=True))
+    for name, tensor in template.model.tensors.items():
+        if name in template.placements or not is_packable(name, tensor.shape) or tensor.type not in FLOAT_TYPES:
             continue
-        if (one.block or 0) >= depth and name in theirs:
-            scheme = GGML_TYPES.get(theirs[name], least)
-        elif (one.block or 0) >= depth or SPLIT_MLA.search(name):
-            scheme = widest
+        is_mtp = (tensor.block or 0) >= depth
+        if is_mtp and name in preset_types:
+            scheme = GGML_TYPES.get(preset_types[name], GGML_TYPES["Q2_K"])
+        elif is_mtp or SPLIT_MLA.search(name):
+            scheme = GGML_TYPES["Q8_0"]
         else:
             continue
-        if one.shape[-1] % scheme.block == 0:
+        if tensor.shape[-1] % scheme.block == 0:
             fixed[name] = scheme
     return fixed
 
@@ -112,7 +116,8 @@ def open_float_gguf(path: Path) -> GgufModel:
     if "token_embd.weight" not in gguf.tensors:
         raise MixqError(f"{path} has no token_embd.weight. Convert the model again.")
     # The converter itself writes GPT-OSS's experts as MXFP4, which is how they were released.
-    if packed := [one for one in gguf.tensors.values() if one.type not in (*FLOAT_TYPES, "MXFP4", "I32")]:
+    packed = [tensor for tensor in gguf.tensors.values() if tensor.type not in (*FLOAT_TYPES, "MXFP4", "I32")]
+    if packed:
         raise MixqError(
             f"{path} is quantized already: {packed[0].name} is {packed[0].type}. Give a BF16, F16 or F32 file."
         )
@@ -120,12 +125,12 @@ def open_float_gguf(path: Path) -> GgufModel:
 
 
 def _sharing(template: Template) -> dict[str, str]:
-    """For each placed layer, one name for all the layers and tensors that it is bound up with."""
+    """Groups each tensor with the layers in it, by union-find. Maps each layer and tensor to its group's name."""
     leaders: dict[str, str] = {}
 
     def leader(name: str) -> str:
-        while (above := leaders.setdefault(name, name)) != name:
-            name = above
+        while leaders.setdefault(name, name) != name:
+            name = leaders[name]
         return name
 
     for tensor in template.placements:
@@ -135,11 +140,13 @@ def _sharing(template: Template) -> dict[str, str]:
 
 
 def template_of(gguf: GgufModel, match: Match, structure: ModelStructure, changed: Collection[str] = ()) -> Template:
-    """With only those tensors placed that can be packed: all their layers are in the file whole, and in one order.
+    """Returns a template that places only the tensors that can be packed.
 
-    The converter has `changed` the values of some layers.
+    All layers of such a tensor are in the file whole, and in one order. `changed` names the layers whose values the
+    converter has changed, and their tensors stay float.
     """
-    placements, tensors = dict(match.placements), dict(gguf.tensors)
+    placements = dict(match.placements)
+    tensors = dict(gguf.tensors)
     embedding, head = (placements.get(f"{name}.weight") for name in ("token_embd", "output"))
     if embedding and head and embedding[0].layers == head[0].layers and structure.tied:
         if gguf.get("general.architecture") in _TIE_BY_THEMSELVES:
@@ -162,41 +169,45 @@ def template_of(gguf: GgufModel, match: Match, structure: ModelStructure, change
     unfollowed = set()
     for layer in structure.layers:
         unit = units.get(layer.name)
-        is_meant = unit in staying or layer.role == "router" or (has_split_mla and layer.name.endswith("kv_b_proj"))
-        if (unit is None or unit in unfit) and not is_meant:
+        is_meant_to_stay = (
+            unit in staying or layer.role == "router" or (has_split_mla and layer.name.endswith("kv_b_proj"))
+        )
+        if (unit is None or unit in unfit) and not is_meant_to_stay:
             unfollowed.add(layer.name)
-    packed = {name: found for name, found in placements.items() if units[name] not in unfit}
+    packed = {name: matrices for name, matrices in placements.items() if units[name] not in unfit}
     return Template(replace(gguf, tensors=tensors), packed, unfollowed=unfollowed)
 
 
 def _stored_rows(structure: ModelStructure, template: Template) -> Counter[str]:
     sizes = {layer.name: layer.rows for layer in structure.layers}
-    found: Counter[str] = Counter()
-    for one in (one for placements in template.placements.values() for one in placements):
-        if one.rows is None:
-            found.update({name: sizes[name] for name in one.layers})
-        else:
-            ends = torch.tensor([sizes[name] for name in one.layers]).cumsum(0)
-            counts = torch.bucketize(one.rows, ends, right=True).bincount(minlength=len(ends))
-            found.update(dict(zip(one.layers, counts.tolist(), strict=True)))
-    return found
+    stored: Counter[str] = Counter()
+    for placements in template.placements.values():
+        for placement in placements:
+            if placement.rows is None:
+                stored.update({name: sizes[name] for name in placement.layers})
+            else:
+                ends = torch.tensor([sizes[name] for name in placement.layers]).cumsum(0)
+                counts = torch.bucketize(placement.rows, ends, right=True).bincount(minlength=len(ends))
+                stored.update(dict(zip(placement.layers, counts.tolist(), strict=True)))
+    return stored
 
 
 def as_in_template(structure: ModelStructure, template: Template) -> ModelStructure:
-    units, rows = _sharing(template), _stored_rows(structure, template)
+    units = _sharing(template)
+    rows = _stored_rows(structure, template)
     facts = {
-        layer: (column_run(one.columns), FLOAT_TYPES[template.model.tensors[name].type].itemsize)
+        layer: (column_run(placement.columns), FLOAT_TYPES[template.model.tensors[name].type].itemsize)
         for name, placements in template.placements.items()
-        for one in placements
-        for layer in one.layers
+        for placement in placements
+        for layer in placement.layers
     }
 
     def stored(layer: Layer) -> Layer:
-        if layer.name not in units:  # its bytes are among the template's own
+        if layer.name not in units:  # it stays float, and the template's `other_bytes` counts it
             refusal = _UNFOLLOWED if layer.name in template.unfollowed and not layer.float_reason else None
             reason = layer.float_reason or refusal or _STAYS
             return replace(layer, float_reason=reason, refusal=refusal, storage=Storage(layer.module_name, 0))
-        run, size = facts[name := layer.name]
-        return replace(layer, storage=Storage(units[name], rows[name], run), float_size=size)
+        run, size = facts[layer.name]
+        return replace(layer, storage=Storage(units[layer.name], rows[layer.name], run), float_size=size)
 
     return replace(structure, layers=tuple(map(stored, structure.layers)))

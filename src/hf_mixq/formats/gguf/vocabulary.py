@@ -23,8 +23,10 @@ _MARKS = " नमस्ते"  # these tell two patterns apart, but llama.cpp o
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -48,7 +50,7 @@ _PRE_TOKENIZERS: dict[str, tuple[bool, Sequence[str]]] = {
     "tekken": (True, [_by_case("", "")]),
     "gpt-4o": (False, [_by_case("{1,3}", f"{_ENDINGS}?")]),
 }
-# llama.cpp stops at these by their text, and at the tokens of its keys for an end, a turn, a message and a file.
+# llama.cpp stops at these tokens by their text. It also stops at the EOS token and at the tokens of `_STOP_KEYS`.
 _STOPS_BY_TEXT = (
     "<|eot_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<|endoftext|>", "<|eom_id|>",
     "<|end_of_text|>", "<end_of_utterance>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
@@ -75,7 +77,7 @@ def _scores(tokens: Sequence[str], bpe: Mapping[str, Any]) -> list[float]:
 
 
 def _type(tokenizer: Any, added: Any, token: str, is_known: bool, theirs: int | None) -> int:
-    """`theirs` is the converter's choice, if it has this token."""
+    """Returns a token's GGUF type. `theirs` is the type that the converter gave it, if any."""
     if not is_known:
         return TokenType.UNUSED
     if added is None:
@@ -86,11 +88,13 @@ def _type(tokenizer: Any, added: Any, token: str, is_known: bool, theirs: int | 
 
 
 def sentencepiece_file(tokenizer: Any) -> bytes | None:
-    """A tokenizer.model, if it is of that kind. Only its tokens count, since their types and scores are set later."""
-    if not (bpe := _bpe(tokenizer)) or not bpe.get("byte_fallback"):
+    """Builds a tokenizer.model for a BPE with byte fallback. Only the tokens matter: types and scores are set later."""
+    bpe = _bpe(tokenizer)
+    if not bpe or not bpe.get("byte_fallback"):
         return None
     model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
-    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.trainer_spec.byte_fallback = True
     for number, token in enumerate(_tokens(tokenizer, len(bpe["vocab"]))):
         kind = TokenType.BYTE if _BYTE.fullmatch(token) else TokenType.NORMAL
         model.pieces.add(piece=token, type=TokenType.UNKNOWN if number == (tokenizer.unk_token_id or 0) else kind)
@@ -98,15 +102,23 @@ def sentencepiece_file(tokenizer: Any) -> bytes | None:
 
 
 def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> dict[str, Any]:
-    """What the `tokenizer.ggml` keys should hold. Other kinds than BPE stay as the converter wrote them."""
-    kind, bpe = gguf.get("tokenizer.ggml.model"), _bpe(tokenizer)
+    """Returns what the `tokenizer.ggml` keys should hold. Any but a BPE tokenizer stays as the converter wrote it."""
+    kind = gguf.get("tokenizer.ggml.model")
+    bpe = _bpe(tokenizer)
     if not bpe or kind not in ("llama", "gpt2", "gemma4") or "token_embd.weight" not in gguf.tensors:
         return {}
-    kind = "gpt2" if not bpe.get("byte_fallback") else kind if kind == "gemma4" else "llama"
-    tokens, known = _tokens(tokenizer, gguf.tensors["token_embd.weight"].shape[0]), tokenizer.get_vocab()
+    if not bpe.get("byte_fallback"):
+        kind = "gpt2"
+    elif kind != "gemma4":
+        kind = "llama"
+    tokens = _tokens(tokenizer, gguf.tensors["token_embd.weight"].shape[0])
+    known = tokenizer.get_vocab()
     theirs = dict(zip(*(gguf.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False))
     added = tokenizer.added_tokens_decoder
-    types = [int(_type(tokenizer, added.get(n), one, one in known, theirs.get(one))) for n, one in enumerate(tokens)]
+    types = [
+        int(_type(tokenizer, added.get(number), token, token in known, theirs.get(token)))
+        for number, token in enumerate(tokens)
+    ]
     keys: dict[str, Any] = {"model": kind, "tokens": tokens, "token_type": types}
     if kind == "llama":
         has_space = tokenizer.tokenize("a")[0].startswith("▁")
@@ -118,17 +130,18 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> d
         keys |= {"pre": _pre_tokenizer(tokenizer, bpe, gguf.get("tokenizer.ggml.pre")), "scores": None}
     if kind == "gemma4":
         keys["scores"] = _scores(tokens, bpe)
-        # The converter shows some markers to llama.cpp's parser of tool calls
-        shown = {token for token, own in theirs.items() if own == TokenType.USER_DEFINED}
+        # The converter makes some markers user-defined, so that llama.cpp's parser of tool calls sees them.
+        shown = {token for token, token_type in theirs.items() if token_type == TokenType.USER_DEFINED}
         types[:] = [
-            int(TokenType.USER_DEFINED) if one in shown else own for one, own in zip(tokens, types, strict=True)
+            int(TokenType.USER_DEFINED) if token in shown else token_type
+            for token, token_type in zip(tokens, types, strict=True)
         ]
     else:
         keys |= _framing(tokenizer)
     if predicts_tokens:  # a tokenizer that was saved for training ends every text, and llama.cpp would end every prompt
         keys["add_eos_token"] = None if gguf.get("tokenizer.ggml.add_eos_token") is None else False
     if kind != "gpt2":  # llama.cpp prints a user-defined token as it stands, and looks for it in the text that way
-        is_defined = [own == TokenType.USER_DEFINED for own in types]
+        is_defined = [token_type == TokenType.USER_DEFINED for token_type in types]
         keys["tokens"] = [
             token.replace("▁", " ") if as_is else token for token, as_is in zip(tokens, is_defined, strict=True)
         ]
@@ -137,17 +150,19 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> d
 
 def _name(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
     """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if the model's name says Phi-3."""
-    added, name = {one.content: one for one in tokenizer.added_tokens_decoder.values()}, gguf.get("general.name") or ""
-    if added.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"} and any(one.rstrip for one in added.values()):
+    added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
+    name = gguf.get("general.name") or ""
+    if added.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"} and any(token.rstrip for token in added.values()):
         return {"general.name": name if _PHI3.search(name) else f"{name} (Phi-3)"}
     return {"general.name": _PHI3.sub(r"\1 3", name) or None}
 
 
 def _framing(tokenizer: Any) -> dict[str, Any]:
-    """The tokens that are put around a text. llama.cpp can add one at each end; a chat template adds any others."""
+    """Returns the keys for the tokens around a text. llama.cpp can add one at each end; a chat template adds others."""
     plain, framed = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
     start = framed.index(plain[0])
-    before, after = framed[:start], framed[start + len(plain) :]
+    before = framed[:start]
+    after = framed[start + len(plain) :]
     keys = {"add_bos_token": len(before) == 1, "add_eos_token": after == [tokenizer.eos_token_id]}
     return keys | ({"bos_token_id": before[0]} if len(before) == 1 else {})
 
@@ -165,33 +180,41 @@ def _pre_tokenizer(tokenizer: Any, bpe: Mapping[str, Any], theirs: str | None) -
         whole = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
         return bool(meant == [word for word, _ in whole.pre_tokenize_str(probe)])
 
-    if not (alike := list(filter(splits_alike, _PRE_TOKENIZERS))):
+    matching = list(filter(splits_alike, _PRE_TOKENIZERS))
+    if not matching:
         raise MixqError(
             "llama.cpp has no pre-tokenizer that splits text as this tokenizer does, so it would feed the model other "
             "tokens. If the newest llama.cpp has one, give its checkout as base_gguf. Otherwise use another runtime."
         )
-    return min(alike, key=lambda name: (name != theirs, _PRE_TOKENIZERS[name][0] != bool(bpe.get("ignore_merges"))))
+    return min(matching, key=lambda name: (name != theirs, _PRE_TOKENIZERS[name][0] != bool(bpe.get("ignore_merges"))))
 
 
 def special_keys(gguf: GgufModel, tokenizer: Any, stops: Sequence[int]) -> dict[str, Any]:
-    """The special tokens, every one of `stops`, and the chat templates."""
+    """Returns the keys for the special tokens, for every token in `stops`, and for the chat templates."""
     count = len(gguf.get("tokenizer.ggml.tokens") or ())
     ids = {"bos": tokenizer.bos_token_id, "eos": tokenizer.eos_token_id, "unknown": tokenizer.unk_token_id}
     if gguf.get("tokenizer.ggml.add_bos_token"):
         del ids["bos"]
     stops = [token for token in dict.fromkeys(stops) if 0 <= token < count]
-    # Where an answer ends in another token than a text, the converter may have chosen that one.
-    if (end := gguf.get("tokenizer.ggml.eos_token_id")) in stops and not gguf.get("tokenizer.ggml.add_eos_token"):
-        ids["eos"] = end
-    ids["eos"] = next(iter(stops), None) if ids["eos"] is None else ids["eos"]
-    # llama.cpp writes the tokens of the last two keys into every prompt for infill.
+    # A chat model may end its answers with a token other than the tokenizer's EOS. The converter may have chosen it.
+    converted_eos = gguf.get("tokenizer.ggml.eos_token_id")
+    if converted_eos in stops and not gguf.get("tokenizer.ggml.add_eos_token"):
+        ids["eos"] = converted_eos
+    if ids["eos"] is None:
+        ids["eos"] = next(iter(stops), None)
+    # llama.cpp writes the tokens of the last two stop keys into every infill prompt, so those keys may not be free.
     can_infill = gguf.get("tokenizer.ggml.fim_pre_token_id") or any(
         map(_INFILL_START.fullmatch, tokenizer.get_added_vocab())
     )
-    held = {key: gguf.get(f"tokenizer.ggml.{key}_token_id") for key in _STOP_KEYS[: -2 if can_infill else None]}
-    covered = (ids["eos"], *held.values())
-    left = [one for one in stops if one not in covered and tokenizer.convert_ids_to_tokens(one) not in _STOPS_BY_TEXT]
-    if len(left) > len(free := [key for key, token in held.items() if token not in stops]):
+    slots = {key: gguf.get(f"tokenizer.ggml.{key}_token_id") for key in _STOP_KEYS[: -2 if can_infill else None]}
+    covered = (ids["eos"], *slots.values())
+    left = [
+        token
+        for token in stops
+        if token not in covered and tokenizer.convert_ids_to_tokens(token) not in _STOPS_BY_TEXT
+    ]
+    free = [key for key, token in slots.items() if token not in stops]
+    if len(left) > len(free):
         raise MixqError(
             f"llama.cpp has no room for the stop tokens {listing(left[len(free) :])}, and would write on past them. "
             "Take those that the model never writes out of eos_token_id in its generation config."
@@ -200,7 +223,8 @@ def special_keys(gguf: GgufModel, tokenizer: Any, stops: Sequence[int]) -> dict[
     keys: dict[str, Any] = {f"tokenizer.ggml.{k}_token_id": n for k, n in ids.items() if n is not None and n < count}
     if len(stops) > 1:
         keys["tokenizer.ggml.eos_token_ids"] = stops  # Ollama's own engine reads this
-    if templates := tokenizer.chat_template:
+    templates = tokenizer.chat_template
+    if templates:
         named = dict(templates) if isinstance(templates, dict) else {"default": templates}
         keys |= {key: None for key in gguf.metadata if key.startswith("tokenizer.chat_template")}
         keys["tokenizer.chat_template"] = named.pop("default", None)
