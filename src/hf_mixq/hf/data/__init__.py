@@ -1,1 +1,1 @@
-"""Text as users bring it, turned into rows of tokens."""
+"""Reads users' datasets and turns them into samples of token ids."""

@@ -16,28 +16,34 @@ from hf_mixq.spec import MixqError, listing
 class Conversation:
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
-    thinks: bool = False  # asks for reasoning, from a template that has a switch for it
+    thinks: bool = False  # turns reasoning on, in chat templates that have a switch for it
 
 
 class Message(dict[str, Any]):
-    """Its content is the text alone. `parts` are as they were given, images included."""
+    """A chat message whose "content" is text only. `parts` keeps the content as it was given, images included."""
 
     parts: list[Any]
 
 
 Document = str | Conversation | list[int]
-Record = tuple[Any, str]  # as it was read, and where
+Record = tuple[Any, str]  # a row as it was read, and its location for error messages
 
 _IDS = ("input_ids", "token_ids")
 _CHATS = ("messages", "conversations", "conversation")
 _TEXTS = ("text", "content")
 _PAIRS = (
-    *(("prompt", "completion"), ("prompt", "response"), ("question", "answer")),
-    *(("instruction", "output"), ("instruction", "response")),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("instruction", "output"),
+    ("instruction", "response"),
 )
 _TWO_TEXTS = (
     *((first, second) for first in ("query", "anchor") for second in ("passage", "document", "positive", "text")),
-    *(("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "answer")),
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question", "answer"),
 )
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "chatgpt": "assistant"}
 PICK_A_COLUMN = (
@@ -63,7 +69,7 @@ def is_empty(value: object) -> bool:
 
 
 def to_document(record: Any, where: str, column: str | None) -> Document | None:
-    """None for a record with nothing in it."""
+    """Returns the record as text, a conversation or token ids, or None if it is empty."""
     if hasattr(record, "tolist"):
         record = record.tolist()
     if is_empty(record):
@@ -83,7 +89,7 @@ def to_document(record: Any, where: str, column: str | None) -> Document | None:
 
 
 def to_pair(record: Any) -> tuple[str, str] | None:
-    """Two texts that a reranker or a classifier reads together."""
+    """Returns the two texts that a reranker or a classifier would read together, if the record has them."""
     if isinstance(record, list | tuple) and len(record) == 2 and all(isinstance(text, str) for text in record):
         return record[0], record[1]
     cells = {normal(key): value for key, value in record.items()} if isinstance(record, Mapping) else {}
@@ -99,7 +105,8 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
     columns = listing((repr(key) for key in record), 12)
     if all(map(is_empty, record.values())):
         return None
-    if len(cells) < len(record) and (twins := _twins(record)):
+    twins = _twins(record) if len(cells) < len(record) else []
+    if twins:
         if column not in twins:
             raise MixqError(f"{where}: the columns {listing(map(repr, twins))} have the same name. Rename one.")
         return _from_columns({column: record[column]}, where, column)
@@ -112,27 +119,30 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
             f'{where} is a single chat message. Put each conversation in a list of its own, or in "messages".'
         )
     for names in (_IDS, _CHATS, _TEXTS):
-        found = [name for name in names if name in filled]
-        # Token ids were made from the text beside them, but text beside a conversation may be anything.
+        present = [name for name in names if name in filled]
+        # A text column beside token ids is their source, so the ids win. Beside a conversation it is ambiguous.
         rivals = [name for name in _TEXTS if name in filled and names is _CHATS]
-        if found and len(found + rivals) > 1:
-            both = " and ".join((found + rivals)[:2])
+        if present and len(present + rivals) > 1:
+            both = " and ".join((present + rivals)[:2])
             raise MixqError(f"{where}: both {both} could be the text, among {columns}. {PICK_A_COLUMN}")
-        if found:
-            return _cell(found[0], filled, where)
+        if present:
+            return _cell(present[0], filled, where)
     for asked, answered in _PAIRS:
         if asked in cells and answered in cells:
             return _exchange(filled, asked, answered, where)
     if is_header(cells, None) and not to_pair(record):
         return None
-    if len(cells) == 1 and isinstance(only := next(iter(filled.values()), None), str):
-        return only
     if not filled:
         return None
+    if len(cells) == 1:
+        (only_cell,) = filled.values()
+        if isinstance(only_cell, str):
+            return only_cell
     raise MixqError(f"{where}: can't tell which column holds the text; it has {columns}. {PICK_A_COLUMN}")
 
 
 def _twins(record: Mapping[Any, Any]) -> list[Any]:
+    """Returns the columns whose names are the same once they are normalized."""
     names = Counter(map(normal, record))
     return [key for key in record if normal(key) and names[normal(key)] > 1]
 

@@ -9,5 +9,8 @@ _CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 def with_fixed_date(template: str, date: Callable[[str], str] = datetime(2025, 1, 15).strftime) -> str:
-    """The template with `date(format)` for each look at the clock. Transformers passes no function into a template."""
+    """Replaces each `strftime_now(format)` call in the template with the text `date(format)`.
+
+    The template's source is edited, since Transformers passes no function into a template.
+    """
     return _CALL.sub(lambda call: json.dumps(date(call[2])), template)

@@ -1,4 +1,4 @@
-"""One document to token ids, and token ids to samples of one length."""
+"""Turns a document into token ids, and packs token ids into samples of equal length."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.spec import MixqError, first_line, warn
 
 _LEAST_TOKENS = 2  # one token to read, and one to predict
-_SPARE_TOKENS = 1024  # those next to a cut may differ from the whole text's
+_SPARE_TOKENS = 1024  # a margin, since a text may be tokenized differently next to where it was cut
 Message = dict[str, Any]
 
 
@@ -31,8 +31,9 @@ class Encoder:
     vocabulary: int  # rows of the model's embedding
     task: Task = Task.TEXT
     reads_pairs: bool = False
-    processor: Callable[[], Any] | None = None  # of a model that can see; it is loaded for the first image
-    keep: Callable[[Tensor], Callable[[], Tensor]] = lambda tensor: lambda: tensor  # images can outgrow memory
+    processor: Callable[[], Any] | None = None  # loads a vision-language model's processor, at the first image
+    # Stores a tensor and returns a function that fetches it, since a dataset's images may not fit in memory.
+    keep: Callable[[Tensor], Callable[[], Tensor]] = lambda tensor: lambda: tensor
     context: int | None = None
     length: int = 512  # of a sample
     _left_out: set[str] = field(default_factory=set)
@@ -50,7 +51,7 @@ class Encoder:
         return torch.tensor([token for token in known if token not in markers], dtype=torch.long)
 
     def encode(self, document: Document, where: str, as_prompt: bool = False, most: int | None = None) -> list[int]:
-        """Only the first `most` tokens are sure to be there."""
+        """Returns the document's token ids. Those past the first `most` may be left out."""
         if isinstance(document, list):
             ids = document[:most]
         elif isinstance(document, Conversation) and self.tokenizer.chat_template:
@@ -59,7 +60,8 @@ class Encoder:
             ids = self._text("\n".join(message["content"] for message in document.messages) + "\n\n", where, most)
         else:
             ids = self._text(document if as_prompt else f"{document}\n\n", where, most)
-        if stray := [token for token in ids if not 0 <= token < self.vocabulary]:
+        stray = [token for token in ids if not 0 <= token < self.vocabulary]
+        if stray:
             raise MixqError(
                 f"{where}: token {stray[0]} is outside the model's vocabulary of {self.vocabulary}. "
                 "Use the tokenizer that belongs to the model."
@@ -67,18 +69,25 @@ class Encoder:
         return ids
 
     def prompt_format(self) -> str | None:
-        """One turn in the chat template, with a system prompt if it takes one."""
+        """Renders one turn of placeholders in the chat template, with a system prompt if the template takes one."""
+        if not self.tokenizer.chat_template:
+            return None
         turns = [{"role": "system", "content": "{system}"}, {"role": "user", "content": "{prompt}"}]
-        for messages in (turns, turns[1:]) if self.tokenizer.chat_template else ():
+        for messages in (turns, turns[1:]):
             with suppress(MixqError):
-                if isinstance(chat := to_document(messages, "the card", None), Conversation):
+                chat = to_document(messages, "the card", None)
+                if isinstance(chat, Conversation):
                     return self._render(chat, "the card", as_prompt=True)
         return None
 
     def _render(self, chat: Conversation, where: str, as_prompt: bool) -> str:
-        """Templates disagree on the form of a message, and some drop the form that they don't read without a word."""
+        """Applies the chat template to each form of the messages in turn, and returns the text that loses the least.
+
+        Templates disagree on the form of a message, and some silently drop a form that they don't read.
+        """
         render = partial(self.tokenizer.apply_chat_template, tools=chat.tools, tokenize=False)
-        render = partial(render, enable_thinking=True, thinking=True) if chat.thinks else render
+        if chat.thinks:
+            render = partial(render, enable_thinking=True, thinking=True)
         refusals = []
         texts: dict[tuple[int, int], str] = {}
         for messages in message_forms(chat.messages):
@@ -88,11 +97,12 @@ class Encoder:
             except (TemplateError, TypeError, ValueError, AttributeError, KeyError) as error:
                 refusals.append(error)
                 continue
-            if not any(lost := (lost_texts(chat.messages, text), lost_arguments(messages, text))):
+            lost = (lost_texts(chat.messages, text), lost_arguments(messages, text))
+            if not any(lost):
                 return text
             texts.setdefault(lost, text)
-        spoken = lost_texts(chat.messages, "")
-        if texts and (min(texts)[0] < spoken or not spoken):
+        messages_with_text = lost_texts(chat.messages, "")
+        if texts and (min(texts)[0] < messages_with_text or not messages_with_text):
             return texts[min(texts)]
         cause = first_line(refusals[0]) if refusals else "it leaves out all of the text. Check the roles."
         raise MixqError(f"{where}: the model's chat template refuses this conversation: {cause}")
@@ -108,10 +118,15 @@ class Encoder:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def opening(self, text: str, tokens: int, from_end: bool = False) -> str:
-        """Enough of a text for so many tokens. Tokenizing takes about a hundred times the memory of the text."""
-        length = 2 * (wanted := tokens + _SPARE_TOKENS)
+        """Returns enough of the text's start, or of its end, to give `tokens` tokens.
+
+        Tokenizing all of a long text would take about a hundred times its memory.
+        """
+        wanted = tokens + _SPARE_TOKENS
+        length = 2 * wanted
         while length < len(text):
-            if len(self._tokens(part := text[-length:] if from_end else text[:length])) >= wanted:
+            part = text[-length:] if from_end else text[:length]
+            if len(self._tokens(part)) >= wanted:
                 return part
             length *= 2
         return text
@@ -124,6 +139,7 @@ class Encoder:
             raise MixqError(f"{where}: the text holds half of a Unicode character. Mend or remove it.") from None
 
     def leave_out(self, kinds: set[str], where: str) -> None:
+        """Warns that these kinds of media are ignored, once for each kind."""
         for kind in sorted(kinds - self._left_out):
             reason = f"hf-mixq doesn't calibrate or evaluate on {kind}"
             if kind == "image":
@@ -135,10 +151,11 @@ class Encoder:
         digest = hashlib.sha256()
         for name, tensor in sorted(inputs.items()):
             digest.update(f"{name}{tensor.shape}".encode() + tensor.flatten().view(torch.uint8).numpy().tobytes())
-        return with_extras(ids, Extras({name: self.keep(one) for name, one in inputs.items()}, digest.hexdigest()))
+        fetchers = {name: self.keep(tensor) for name, tensor in inputs.items()}
+        return with_extras(ids, Extras(fetchers, digest.hexdigest()))
 
     def with_images(self, messages: list[dict[str, Any]], images: list[Any], where: str) -> Tensor:
-        """One sample of whatever length, since an image can't be cut."""
+        """Returns the whole conversation as one sample, not cut to `length`, since an image can't be split."""
         assert self.processor is not None
         processor = self.processor()
         try:
@@ -151,22 +168,25 @@ class Encoder:
             if self.context and self.opening(text, self.context) != text:
                 raise MixqError(f"{where} is longer than the model's {self.context} tokens. Shorten it.")
             has_bos = bool(self.bos) and text.lstrip().startswith(self.tokenizer.bos_token)
-            found = processor(text=[text], images=[images], return_tensors="pt", add_special_tokens=not has_bos)
+            encoded = processor(text=[text], images=[images], return_tensors="pt", add_special_tokens=not has_bos)
         except (AttributeError, IndexError, KeyError, TemplateError, TypeError, ValueError) as error:
             raise MixqError(f"{where}: the model's processor refuses it: {first_line(error):.300}") from error
-        ids = torch.tensor(self.encode(found.pop("input_ids")[0].tolist(), where))
+        ids = torch.tensor(self.encode(encoded.pop("input_ids")[0].tolist(), where))
         if self.context and len(ids) > self.context:
             raise MixqError(
                 f"{where} takes {len(ids)} tokens with its images, past the model's {self.context}. Shorten it."
             )
-        return self.attach(ids, {k: v for k, v in found.items() if isinstance(v, Tensor) and k != "attention_mask"})
+        return self.attach(ids, {k: v for k, v in encoded.items() if isinstance(v, Tensor) and k != "attention_mask"})
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Chat templates often write the BOS themselves, and a second one would change what the model does."""
         return ids if ids[:1] == self.bos else self.bos + ids
 
     def pack(self, documents: Iterable[list[int] | Tensor], length: int) -> Iterator[Tensor]:
-        """Samples of `length`, filled in order, and then what is left. Each starts with the BOS, as real inputs do."""
+        """Joins the documents in order into samples of `length` tokens, and yields the shorter remainder last.
+
+        Each sample starts with the BOS, as real inputs do.
+        """
         sample: list[int] = []
         for ids in documents:
             if isinstance(ids, Tensor):  # a finished sample
@@ -174,9 +194,11 @@ class Encoder:
                 continue
             start = 0
             while start < len(ids):
-                sample = sample or ([] if ids[start : start + 1] == self.bos else list(self.bos))
+                if not sample and ids[start : start + 1] != self.bos:
+                    sample = list(self.bos)
                 taken = ids[start : start + length - len(sample)]
-                sample, start = sample + taken, start + len(taken)
+                sample += taken
+                start += len(taken)
                 if len(sample) == length:
                     yield torch.tensor(sample)
                     sample = []
@@ -185,23 +207,25 @@ class Encoder:
 
 
 def message_forms(messages: Sequence[Message]) -> Iterator[list[Message]]:
-    """As given, and then as other templates expect it: with typed parts, or with arguments as a mapping."""
+    """Yields the messages as given, then as other templates expect them: with parsed tool arguments, or typed parts."""
     parsed = [_with_parsed_arguments(message) for message in messages]
-    forms = [list(messages)] + [parsed] * (parsed != list(messages))
+    forms = [list(messages)]
+    if parsed not in forms:
+        forms.append(parsed)
     yield from forms
     for form in forms:
         yield [message | {"content": [{"type": "text", "text": message["content"]}]} for message in form]
 
 
 def lost_texts(messages: Sequence[Message], rendered: str) -> int:
-    """How many messages are not in the rendering. One word stands for each, since templates trim and escape text."""
+    """Counts the messages missing from `rendered`. One word stands for each, since templates trim and escape text."""
     words = (max(re.findall(r"\w+", message["content"][-200:]), key=len, default="") for message in messages)
     rendered = rendered.casefold()
     return sum(word.casefold() not in rendered for word in words)
 
 
 def lost_arguments(messages: Sequence[Message], rendered: str) -> int:
-    """How many calls have arguments as text that the template dropped, or quoted a second time."""
+    """Counts the tool calls whose arguments are a string that the template dropped, or quoted a second time."""
     calls = (call for message in messages for call in _calls(message) if isinstance(call, Mapping))
     functions = (call.get("function", call) for call in calls)
     given = (function.get("arguments") for function in functions if isinstance(function, Mapping))
@@ -209,11 +233,13 @@ def lost_arguments(messages: Sequence[Message], rendered: str) -> int:
 
 
 def _calls(message: Message) -> list[Any]:
-    return calls if isinstance(calls := message.get("tool_calls"), list) else []
+    calls = message.get("tool_calls")
+    return calls if isinstance(calls, list) else []
 
 
 def _with_parsed_arguments(message: Message) -> Message:
-    return message | {"tool_calls": [_parsed(call) for call in calls]} if (calls := _calls(message)) else message
+    calls = [_parsed(call) for call in _calls(message)]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _parsed(call: Any) -> Any:
@@ -223,5 +249,5 @@ def _parsed(call: Any) -> Any:
         return {**call, "function": _parsed(call["function"])}
     try:
         return {**call, "arguments": json.loads(call["arguments"] or "{}")}
-    except (KeyError, TypeError, ValueError, RecursionError):  # they are a mapping already, or no JSON
+    except (KeyError, TypeError, ValueError, RecursionError):  # the arguments are absent, parsed already, or not JSON
         return call

@@ -1,4 +1,4 @@
-"""Records that hold images, on their way through a vision-language model's processor."""
+"""Prepares records that hold images for a vision-language model's processor."""
 
 import io
 import os
@@ -14,19 +14,20 @@ from transformers.image_utils import load_image
 from hf_mixq.hf.data.columns import Conversation, Document, Message, is_empty, json_list, normal
 from hf_mixq.spec import MixqError, first_line
 
-Parts = list[dict[str, Any]]  # as processors take a message's content
+Parts = list[dict[str, Any]]  # a message's content, in the form that processors take
 _COLUMNS = {f"{kind}{ending}": kind for kind in ("image", "audio", "video") for ending in ("", "s")}
 _MARK = re.compile(r"(<image>)")
 
 
 def split_media(record: Any, column: str | None) -> tuple[Any, dict[str, list[Any]]]:
-    """The record without its columns of images, audio and video, and what they held by kind."""
+    """Returns the record without its image, audio and video columns, and those columns' values by kind."""
     if not isinstance(record, Mapping):
         return record, {}
     kinds = {key: _COLUMNS[normal(key)] for key in record if normal(key) in _COLUMNS and normal(key) != normal(column)}
     media: dict[str, list[Any]] = {}
     for key, kind in kinds.items():
-        if not is_empty(value := record[key]):
+        value = record[key]
+        if not is_empty(value):
             media.setdefault(kind, []).extend(value if isinstance(value, list | tuple) else [value])
     return {key: value for key, value in record.items() if key not in kinds}, media
 
@@ -47,16 +48,17 @@ def media_kinds(document: Document | None) -> set[str]:
 
 def _source(part: Mapping[str, Any]) -> Any:
     keys = ("image", "image_url", "url", "path", "base64")
-    found = next((part[key] for key in keys if part.get(key) is not None), None)
-    return found["url"] if isinstance(found, Mapping) and "url" in found else found
+    source = next((part[key] for key in keys if part.get(key) is not None), None)
+    return source["url"] if isinstance(source, Mapping) and "url" in source else source
 
 
 def illustrated(
     document: Document | None, listed: list[Any], folder: Path, where: str
 ) -> tuple[list[dict[str, Any]], list[Image.Image]]:
-    """Messages with typed parts, and their images in order.
+    """Returns the document as messages with typed parts, and their images in order.
 
-    The `listed` images fill the parts that name none, and <image> marks. Without either, they open the first turn.
+    `listed` holds the images of the record's image column. They fill the <image> marks, and the image parts that name
+    no source. If the messages have no mark or image part, they go at the start of the first user turn.
     """
     if len(listed) == 1 and isinstance(listed[0], str) and listed[0].startswith("["):  # a table's cell
         listed = json_list(listed[0], "images", where)
@@ -64,17 +66,20 @@ def illustrated(
         raise MixqError(f"{where} has images beside token ids. Give its text, so that the processor can place them.")
     if isinstance(document, Conversation):
         turns = document.messages
-    else:  # a caption is what the model would answer
-        role = "user" if _MARK.search(document or "") else "assistant"
-        turns = [{"role": "user", "content": ""}] * (role != "user") + [{"role": role, "content": document}] * bool(
-            document
-        )
-    messages, sources = [], []
+    elif _MARK.search(document or ""):
+        turns = [{"role": "user", "content": document}]
+    else:
+        turns = [{"role": "user", "content": ""}]
+        if document:  # a caption is what the model would answer
+            turns.append({"role": "assistant", "content": document})
+    messages = []
+    sources = []
     for turn in turns:
         content: Parts = []
         for part in _given_parts(turn):
             text = str(part.get("text") or "") if isinstance(part, Mapping) else str(part)
-            for piece in [part] if _kind(part) == "image" else filter(None, _MARK.split(text) if listed else [text]):
+            pieces = [part] if _kind(part) == "image" else filter(None, _MARK.split(text) if listed else [text])
+            for piece in pieces:
                 if isinstance(piece, str) and not (listed and piece == "<image>"):
                     content.append({"type": "text", "text": piece})
                 else:
@@ -83,15 +88,17 @@ def illustrated(
         messages.append({**turn, "content": content})
     if not sources:
         first = next((message for message in messages if message["role"] == "user"), messages[0])
-        first["content"][:0], sources = [{"type": "image"}] * len(listed), [None] * len(listed)
-    if (places := sum(source is None for source in sources)) and places != len(listed):
+        first["content"][:0] = [{"type": "image"}] * len(listed)
+        sources = [None] * len(listed)
+    places = sum(source is None for source in sources)
+    if places and places != len(listed):
         raise MixqError(f"{where} has {places} places for images, but its image column holds {len(listed)}.")
     remaining = iter(listed)
     return messages, [_opened(next(remaining) if source is None else source, folder, where) for source in sources]
 
 
 def _opened(source: Any, folder: Path, where: str) -> Image.Image:
-    """A relative path starts at the dataset's folder, or else at the working directory."""
+    """Loads an image. A relative path is looked up in the dataset's folder, and then in the working directory."""
     if isinstance(source, Mapping):  # as `datasets` stores an image
         source = source.get("bytes") or source.get("path")
     try:

@@ -79,9 +79,12 @@ def _folder(folder: Path, column: str | None, split: str) -> Iterator[Record]:
     chosen = _choose_split(set(splits.values()), split)
     if chosen or (split == "train" and None in splits.values()):  # held-out files would spoil the evaluation
         files = [path for path in files if splits[path] == chosen]
-        if left := [path.name for path, name in splits.items() if (name is None) != (chosen is None)]:
+        skipped = [path.name for path, name in splits.items() if (name is None) != (chosen is None)]
+        if skipped:
             kind = chosen or "calibration"
-            warn(f"Only the {kind} files of {folder} are read, not {listing(left, 3)}. Rename them to have all read.")
+            warn(
+                f"Only the {kind} files of {folder} are read, not {listing(skipped, 3)}. Rename them to have all read."
+            )
     for path in files:
         yield from _file(path, column, split)
 
@@ -91,12 +94,12 @@ def _split_of(path: Path) -> str | None:
 
 
 def _choose_split(available: Container[str | None], split: str) -> str | None:
-    """The dataset's own name for "train" or "test", if it has one."""
+    """Returns the dataset's own name for the "train" or "test" split, if it has one."""
     return next((name for name in _SPLITS[split] if name in available), None)
 
 
 def _rows(dataset: Any, split: str, name: object) -> Iterator[Record]:
-    """The rows of a list, a generator, a table, or a mapping of splits or of columns."""
+    """Returns the rows of a list, a generator, a table, or a mapping of splits or of columns."""
     while isinstance(dataset, Mapping):
         values = list(dataset.values())
         if chosen := _choose_split(dataset, split):
@@ -141,17 +144,21 @@ def _lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
     while line := file.readline(longest):
         # Files that were joined end to end have a byte-order mark at each seam.
         yield require_text(line.removeprefix("\ufeff"), path, number)
-        number += line.endswith("\n")
+        if line.endswith("\n"):
+            number += 1
 
 
 def _paragraphs(lines: Iterator[str], path: Path) -> Iterator[Record]:
-    paragraph, is_first = "", True
+    paragraph = ""
+    is_first = True
     for line in itertools.chain(lines, [""]):
         if line.strip():
             with suppress(ValueError, RecursionError):
-                if is_first and isinstance(value := json.loads(line), dict) and is_header(value, None):
+                value = json.loads(line) if is_first else None
+                if isinstance(value, dict) and is_header(value, None):
                     raise MixqError(f"{path} holds JSON records, which would be read as prose. Give it a .jsonl name.")
-            paragraph, is_first = paragraph + line, False
+            paragraph += line
+            is_first = False
         if paragraph and (not line.strip() or len(paragraph) >= _CHUNK):  # so that a long one is never held whole
             yield paragraph.rstrip("\n"), str(path)
             paragraph = ""
@@ -160,12 +167,14 @@ def _paragraphs(lines: Iterator[str], path: Path) -> Iterator[Record]:
 def _table(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_RECORD_CHARS))
     numbered = itertools.dropwhile(lambda item: not item[1].strip(), enumerate(lines, 1))
-    if not (top := dict(itertools.islice(numbered, _HEADER_LINES))):
+    top = dict(itertools.islice(numbered, _HEADER_LINES))
+    if not top:
         return
     first, delimiter = _find_header(top, path, column)
     is_spaced = all(cell.startswith(" ") for cell in top[first].split(delimiter)[1:] or [""])
     rows = itertools.chain((text for number, text in top.items() if number >= first), lines)
-    reader, line = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced), first
+    reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
+    line = first
     try:
         header = _trimmed(next(reader))
         names = [normal(name) for name in header if name]
@@ -173,7 +182,8 @@ def _table(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Rec
             raise MixqError(f"{path}, line {line}: two columns have the same name. Rename one.")
         line = first + reader.line_num
         for cells in reader:
-            if (trimmed := _trimmed(cells)) and trimmed != header:  # files joined end to end repeat the header
+            trimmed = _trimmed(cells)
+            if trimmed and trimmed != header:  # files joined end to end repeat the header
                 if len(trimmed) > len(header) or not is_header(header[: len(cells)], column):
                     raise MixqError(
                         f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
@@ -186,7 +196,7 @@ def _table(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Rec
 
 
 def _trimmed(cells: Iterable[str]) -> list[str]:
-    """Without the spaces and the empty last cells that spreadsheets pad a row with."""
+    """Removes the spaces and the empty last cells that spreadsheets pad a row with."""
     stripped = [cell.strip() for cell in cells]
     while stripped and not stripped[-1]:
         stripped.pop()
@@ -194,15 +204,16 @@ def _trimmed(cells: Iterable[str]) -> list[str]:
 
 
 def _find_header(top: Mapping[int, str], path: Path, column: str | None) -> tuple[int, str]:
-    """The first line that names a text column, and the delimiter under which it does.
+    """Returns the number of the first line that names a text column, and the delimiter with which it does.
 
-    `csv.Sniffer` goes by how often a mark occurs, so a title or the commas of prose mislead it.
+    `csv.Sniffer` goes by how often a delimiter occurs, so a title or the commas of prose mislead it.
     """
     marks = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     cells = {(n, mark): _trimmed(next(csv.reader([top[n][:_CHUNK]], delimiter=mark))) for n in top for mark in marks}
     for number, mark in sorted(cells, key=lambda key: (key[0], -len(cells[key]))):
-        row, above = cells[number, mark], cells.get((number - 1, mark), [])
-        # Under a full row as wide as itself, this is data that happens to hold a word such as "text".
+        row = cells[number, mark]
+        above = cells.get((number - 1, mark), [])
+        # A row below a filled row of the same width is data, even if it happens to hold a word such as "text".
         if is_header(row, column) and not (1 < len(row) == len(above) and all(above[1:])):
             return number, mark
     columns = listing((repr(cell[:40]) for cell in max(list(cells.values())[: 3 * len(marks)], key=len)), 12)
@@ -214,15 +225,19 @@ def _json(file: TextIO, path: Path, column: str | None, split: str) -> Iterator[
     """JSON Lines are read a line at a time. Any other JSON is read whole."""
     decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: unique_keys(pairs, where))
     lines = _lines(file, path, _MOST_RECORD_CHARS)
-    texts: Iterable[str] = itertools.chain([first := next(lines, "")], lines)
-    if is_document := path.suffix.lower() == ".json" or first.strip() in ("{", "["):
+    first = next(lines, "")
+    texts: Iterable[str] = itertools.chain([first], lines)
+    is_document = path.suffix.lower() == ".json" or first.strip() in ("{", "[")
+    if is_document:
         require_file(path, _MOST_DOCUMENT_BYTES, "Save it as JSON Lines, a record a line.")
         texts = ["".join(texts)]
     for line, text in enumerate(texts, 1):
         start = end = 0
-        while found := _JSON_VALUE.search(text, end):
-            line += text.count("\n", start, start := found.start())
-            where, is_first = f"{path}, line {line}", end == 0
+        while match := _JSON_VALUE.search(text, end):
+            line += text.count("\n", start, match.start())
+            start = match.start()
+            where = f"{path}, line {line}"
+            is_first = end == 0
             try:
                 value, end = decoder.raw_decode(text, start)
             except json.JSONDecodeError as error:
@@ -236,7 +251,7 @@ def _json(file: TextIO, path: Path, column: str | None, split: str) -> Iterator[
 
 
 def _json_rows(value: Any, is_whole_file: bool, column: str | None, split: str) -> Any:
-    """The rows that a value holds as a list, as columns, as splits or under some key. None if it is one record."""
+    """Returns the rows that a value holds as a list, as columns, as splits or under a key. None means one record."""
     if isinstance(value, list):  # a dataset's rows, unless they are a conversation's messages
         rows = [item for item in value if isinstance(item, dict) and is_header(item, None)]
         is_chat = any(key.lower() in ("role", "from") for row in rows for key in row)
@@ -251,8 +266,9 @@ def _json_rows(value: Any, is_whole_file: bool, column: str | None, split: str) 
                 return ({name: cells[index] for name, cells in value.items()} for index in parts[0])
         are_columns = len(lists) == len(parts) and any(isinstance(cell, str | list) for part in lists for cell in part)
         return value if are_columns else None
-    if isinstance(of_split := value.get(_choose_split(value, split) or ""), list):
-        return of_split
+    split_rows = value.get(_choose_split(value, split) or "")
+    if isinstance(split_rows, list):
+        return split_rows
     # Beside other keys, a list of strings is more likely a record's tags than the texts.
     if len(lists) == 1 and (len(parts) == 1 or all(isinstance(item, dict | None) for item in lists[0])):
         return lists[0]

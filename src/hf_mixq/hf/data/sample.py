@@ -13,7 +13,7 @@ from hf_mixq.hf.internals import Tagged
 
 @dataclass(frozen=True)
 class Extras:
-    inputs: Mapping[str, Callable[[], Tensor]]  # for a batch of one; they may be on disk
+    inputs: Mapping[str, Callable[[], Tensor]]  # each fetches a batch of one, which may be on disk
     digest: str
 
     @property
@@ -22,7 +22,7 @@ class Extras:
 
 
 class _Sample(Tagged):
-    extras: Extras  # slicing loses them, so they never stay on ids that they no longer fit
+    extras: Extras  # a slice is a plain tensor, so extras never stay on ids that they no longer match
 
 
 def extras_of(ids: Tensor) -> Extras | None:
@@ -50,25 +50,27 @@ class SampleBuffer:
 
 
 def blended(given: SampleBuffer, count: int, added: Iterable[Tensor], weight: int = 1) -> Iterator[Tensor]:
-    """`count` given samples with the added ones spread evenly among them, and then the rest of the given ones.
+    """Yields `count` given samples with the added ones spread evenly among them, and then the other given ones.
 
     Gradients are taken on the first samples only, so those must hold both kinds. The given ones come `weight` times
     as often, while they last.
     """
     kinds = (given.first(count), weight), (list(added), 1)
-    placed = [(place / (pace * len(own)), sample) for own, pace in kinds for place, sample in enumerate(own)]
+    placed = [(index / (pace * len(group)), sample) for group, pace in kinds for index, sample in enumerate(group)]
     yield from (sample for _, sample in sorted(placed, key=lambda pair: pair[0]))
     for done in itertools.count(count):
-        if not (following := given.first(done + 1)[done:]):
+        following = given.first(done + 1)[done:]
+        if not following:
             return
         yield from following
 
 
 def has_images(sample: Tensor) -> bool:
-    return bool((extras := extras_of(sample)) and extras.has_images)
+    extras = extras_of(sample)
+    return extras is not None and extras.has_images
 
 
 def digest(samples: Sequence[Tensor]) -> str:
     lengths = torch.tensor([len(sample) for sample in samples], dtype=torch.long)
-    extras = "".join(found.digest for found in map(extras_of, samples) if found)
-    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + extras.encode()).hexdigest()
+    digests = "".join(extras.digest for extras in map(extras_of, samples) if extras)
+    return hashlib.sha256(torch.cat([lengths, *samples]).numpy().tobytes() + digests.encode()).hexdigest()

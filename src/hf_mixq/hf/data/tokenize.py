@@ -1,4 +1,4 @@
-"""Datasets to samples, and samples to batches."""
+"""Turns datasets into samples, and samples into batches."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ _QUERY_EVERY = 4
 def dataset_samples(
     dataset: Any, encoder: Encoder, *, column: str | None, most: int, seed: int = 0, held_out: bool = False
 ) -> Iterator[Tensor]:
-    """Samples from the top of a dataset, reading no further than they are asked for."""
+    """Returns samples from the start of a dataset, which is read only as far as they are asked for."""
     length = encoder.length
     if isinstance(dataset, str) and dataset in PRESETS:
         samples = _preset_samples(dataset, encoder, length, most, seed, "validation" if held_out else "train")
@@ -55,11 +55,12 @@ def _encoded(
             yield encoder.with_images(*illustrated(document, media.get("image", []), folder, where), where)
         else:
             encoder.leave_out(kinds, where)
-            yield from [encoder.encode(document, where, most=tokens)] if document else []
+            if document:
+                yield encoder.encode(document, where, most=tokens)
 
 
 def passages(name: str, encoder: Encoder) -> list[Tensor]:
-    """One of the package's own texts for models that can't write any."""
+    """Returns samples of a text file that ships with the package, for models that can't generate text."""
     return list(whole_samples(packaged_records(name, encoder.reads_pairs), encoder, None, encoder.length))
 
 
@@ -78,13 +79,16 @@ def _preset_samples(name: str, encoder: Encoder, length: int, count: int, seed: 
 
 
 def packaged(name: str, encoder: Encoder, as_prompt: bool = False) -> list[list[int]]:
-    """The tokens of each record in one of the package's own texts."""
+    """Returns the token ids of each record in a text file that ships with the package."""
     documents = (to_document(record, name, None) for record in packaged_lines(name))
     return [encoder.encode(document, name, as_prompt) for document in documents if document]
 
 
 def batch_indices(samples: Sequence[Tensor], indices: Iterable[int], size: int) -> list[list[int]]:
-    """Runs of at most `size` samples of one length, so that nothing needs padding. One with extras goes alone."""
+    """Groups consecutive samples of equal length into batches of at most `size`, so that nothing needs padding.
+
+    A sample with extras is a batch of its own.
+    """
 
     def kind(index: int) -> int:
         return -1 - index if extras_of(samples[index]) else len(samples[index])
@@ -100,12 +104,15 @@ def stacked(samples: Sequence[Tensor], batches: Iterable[Sequence[int]]) -> list
 
 
 def whole_samples(records: Iterable[Record], encoder: Encoder, column: str | None, length: int) -> Iterator[Tensor]:
-    """For models that give one output for a whole text. Each document is a sample of its own."""
+    """Makes each document a sample of its own, for models that give one output for a whole text."""
     for given, where in records:
         record, media = split_media(given, column)
-        if pair := None if column else to_pair(record):
-            for texts in [pair] if encoder.task == Task.SCORE else zip(pair):
-                yield _sample(texts, encoder, length, where)
+        pair = None if column else to_pair(record)
+        if pair and encoder.task == Task.SCORE:
+            yield _sample(pair, encoder, length, where)
+        elif pair:
+            for text in pair:
+                yield _sample((text,), encoder, length, where)
         elif document := to_document(record, where, column):
             encoder.leave_out({*media, *media_kinds(document)}, where)
             if isinstance(document, Conversation) and not encoder.tokenizer.chat_template:
@@ -123,8 +130,9 @@ def _sample(texts: tuple[str, ...], encoder: Encoder, length: int, where: str) -
         turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=True)]
         return torch.tensor(encoder.encode(Conversation(turns), where, most=length)[:length])
     texts = tuple(encoder.opening(text, length, encoder.tokenizer.truncation_side == "left") for text in texts)
-    found = encoder.tokenizer(*texts, truncation=True, max_length=min(length, encoder.tokenizer.model_max_length))
-    ids, segments = torch.tensor(encoder.encode(found["input_ids"], where)), found.get("token_type_ids", ())
+    encoded = encoder.tokenizer(*texts, truncation=True, max_length=min(length, encoder.tokenizer.model_max_length))
+    ids = torch.tensor(encoder.encode(encoded["input_ids"], where))
+    segments = encoded.get("token_type_ids", ())
     return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids
 
 
@@ -133,12 +141,18 @@ def packaged_lines(name: str) -> list[dict[str, Any]]:
 
 
 def packaged_records(name: str, as_pairs: bool) -> list[Record]:
-    """From the package's queries and passages. Of pairs, every second one doesn't belong together."""
+    """Returns the queries and passages that ship with the package, singly or as pairs.
+
+    Every second pair is mismatched on purpose, so that a reranker sees low scores too.
+    """
     rows = packaged_lines(name)
-    found: list[Any] = []
+    records: list[Any] = []
     for number, (row, following) in enumerate(itertools.pairwise([*rows, rows[0]])):
         if as_pairs:
-            found.append(((following if number % 2 else row)["query"], row["text"]))
+            query = (following if number % 2 else row)["query"]
+            records.append((query, row["text"]))
         else:
-            found += [row["text"]] + [row["query"]] * (number % _QUERY_EVERY == 0)
-    return [(record, name) for record in found]
+            records.append(row["text"])
+            if number % _QUERY_EVERY == 0:
+                records.append(row["query"])
+    return [(record, name) for record in records]

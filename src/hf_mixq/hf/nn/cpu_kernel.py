@@ -16,14 +16,14 @@ _MIDDLE = 8  # the kernel computes (nibble − 8) × scale + offset
 
 
 def _interleave(nibbles: Tensor, tile: int) -> Tensor:
-    """[rows, columns] to [row tiles, columns, tile/2]: row r of a tile shares a byte with row r + tile/2."""
+    """Packs [rows, columns] into [row tiles, columns, tile/2]: row r of a tile shares a byte with row r + tile/2."""
     halves = nibbles.unflatten(0, (-1, 2, tile // 2)).permute(1, 0, 3, 2)
     return (halves[0] | (halves[1] << 4)).contiguous()
 
 
 @functools.cache
 def _tile() -> int | None:
-    """The kernel's layout depends on the CPU. This is its tile of rows, if it is a layout that we can also read."""
+    """Returns the rows in a tile of the kernel's layout, which depends on the CPU, or None if we can't reproduce it."""
     probe = torch.randint(16, (128, 32), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     try:
         theirs = int4_layout(probe).flatten()
@@ -34,48 +34,61 @@ def _tile() -> int | None:
 
 
 def supports(scheme: Scheme, rows: int) -> bool:
-    is_known = isinstance(scheme, Integer | Ternary) and scheme.group_size in _KERNEL_GROUPS
-    return is_known and (tile := _tile()) is not None and rows % tile == 0
+    if not isinstance(scheme, Integer | Ternary) or scheme.group_size not in _KERNEL_GROUPS:
+        return False
+    tile = _tile()
+    return tile is not None and rows % tile == 0
 
 
 @dataclass(frozen=True)
 class CpuWeight:
-    """Codes in one plane of nibbles, or two planes side by side along the inputs where one is too few."""
+    """Holds a matrix's codes as the 4-bit values that the kernel reads.
+
+    Integers of up to 4 bits take one matrix of nibbles, called a plane. Wider and ternary codes are split into two
+    planes, side by side along the input axis, whose products add up.
+    """
 
     scheme: Scheme
     nibbles: Tensor
     affine: Tensor  # bf16 [groups of all planes, rows, 2]: the kernel's scale and offset
     scales: Tensor  # fp16 [groups, rows], exact
-    zeros: Tensor | None  # the same, or None for symmetric integers
+    zeros: Tensor | None  # fp16 [groups, rows], or None for symmetric integers
 
     @classmethod
     def of(cls, matrix: QTensor) -> "CpuWeight":
-        scheme, (scales, zeros) = matrix.scheme, (param.T.float() for param in matrix.params)
-        bits, middle = int(scheme.bits), 2 ** (int(scheme.bits) - 1)
+        scheme = matrix.scheme
+        scales, zeros = (param.T.float() for param in matrix.params)
+        bits = int(scheme.bits)
+        middle = 2 ** (bits - 1)
         if isinstance(scheme, Ternary):
             planes = [(matrix.codes == code).to(torch.uint8) + _MIDDLE for code in (2, 0)]
-            steps, offsets = [scales, -zeros], [0 * scales] * 2
+            steps = [scales, -zeros]
+            offsets = [0 * scales] * 2
         elif bits <= 4:
-            planes, steps, offsets = [matrix.codes + (_MIDDLE - middle)], [scales], [(middle - zeros) * scales]
+            planes = [matrix.codes + (_MIDDLE - middle)]
+            steps = [scales]
+            offsets = [(middle - zeros) * scales]
         else:
-            # Both planes hold signed parts of code − middle, so no large offset has to survive bf16.
+            # Both planes hold signed parts of code − middle, so that no large offset gets rounded to bf16.
             low = bits - 4
             planes = [matrix.codes >> low, (matrix.codes & (2**low - 1)) + (_MIDDLE - 2 ** (low - 1))]
-            steps, offsets = [scales * 2**low, scales], [(middle - zeros) * scales, scales * 2 ** (low - 1)]
+            steps = [scales * 2**low, scales]
+            offsets = [(middle - zeros) * scales, scales * 2 ** (low - 1)]
         affine = torch.stack([torch.cat(steps), torch.cat(offsets)], -1).bfloat16()
-        implied = isinstance(scheme, Integer) and bool((zeros == middle).all())
+        is_symmetric = isinstance(scheme, Integer) and bool((zeros == middle).all())
         nibbles = _interleave(torch.cat(planes, 1), _tile() or 0)
-        return cls(scheme, nibbles, affine, matrix.params[0].T.contiguous(), None if implied else zeros.half())
+        return cls(scheme, nibbles, affine, matrix.params[0].T.contiguous(), None if is_symmetric else zeros.half())
 
     @property
     def planes(self) -> int:
         return len(self.affine) // len(self.scales)
 
     def matrix(self) -> QTensor:
-        """Exactly what `of` was given, with every tensor a transposed view."""
+        """Rebuilds exactly the matrix that `of` was given. Every tensor in it is a transposed view."""
         by_column = self.nibbles.transpose(0, 1).contiguous()
         planes = torch.stack([by_column & 15, by_column >> 4], 2).flatten(1).chunk(self.planes)
-        bits, middle = int(self.scheme.bits), 2 ** (int(self.scheme.bits) - 1)
+        bits = int(self.scheme.bits)
+        middle = 2 ** (bits - 1)
         if isinstance(self.scheme, Ternary):
             codes = planes[0] + 1 - planes[1]
         elif bits <= 4:
@@ -86,7 +99,7 @@ class CpuWeight:
         return QTensor(self.scheme, codes.T, (self.scales.T, zeros.T))
 
     def multiply(self, inputs: Tensor) -> Tensor:
-        """inputs [tokens, columns] · weightᵀ, in bf16 through the kernel or exactly in fp32."""
+        """Returns inputs [tokens, columns] · weightᵀ: in bf16 through the kernel for few tokens, or exactly in fp32."""
         if len(inputs) > MOST_KERNEL_TOKENS:
             return inputs.float() @ self.matrix().dequantize().T
         inputs = inputs.bfloat16()

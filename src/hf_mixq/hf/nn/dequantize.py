@@ -1,4 +1,4 @@
-"""Packed weights to floats. On CUDA a Triton kernel does it, for each scheme once it has matched the plain way."""
+"""Dequantizes packed weights. On CUDA a Triton kernel does it, once it has matched plain torch for that scheme."""
 
 import torch
 from torch import Tensor
@@ -25,20 +25,23 @@ def _kernel(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
 
 
 def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
-    if (key := (packed.scheme, packed.packing, dtype, packed.codes.device)) not in _trusted:
-        rows, cause = range(min(_PROBED_ROWS, packed.size[0])), "its results differ"
+    key = (packed.scheme, packed.packing, dtype, packed.codes.device)
+    if key not in _trusted:
+        rows = range(min(_PROBED_ROWS, packed.size[0]))
+        cause = "its results differ"
         try:
             expected = plain(packed, dtype, rows).float()
             _trusted[key] = bool((_kernel(packed, dtype, rows) - expected).norm() <= 0.01 * expected.norm())
         except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
-            _trusted[key], cause = False, first_line(error)
+            _trusted[key] = False
+            cause = first_line(error)
         if not _trusted[key]:
             warn(f"Triton is unusable ({cause}), so packed layers are slower. It needs Linux and a C compiler.")
     return _trusted[key]
 
 
 def dequantized(packed: Packed, dtype: torch.dtype, rows: range | None = None) -> Tensor:
-    """[..., rows, columns]"""
+    """Returns the float weights of `rows`, or of all rows, as [..., rows, columns]."""
     is_fast = (
         packed.codes.is_cuda and isinstance(packed.packing, BitPacking | TritPacking) and is_trusted(packed, dtype)
     )

@@ -1,4 +1,4 @@
-"""Packed weights of any width to floats, in one GPU launch and without temporary tensors."""
+"""Dequantizes packed weights of any width, in one GPU launch and without temporary tensors."""
 
 import torch
 import triton
@@ -31,7 +31,7 @@ def _dequantize(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
     mask, row = (own < count) & (column < columns), first + own
     group, lines = matrix * (columns // group_size) + column // group_size, codes + matrix * code_lines * rows + row
     scale = tl.load(scales + group * rows + row, mask, 0).to(tl.float32)
-    if bits == 0:  # ternary
+    if bits == 0:  # ternary, with five base-3 digits in a byte
         place = column % 5
         power = tl.where(place < 2, 1 + 2 * place, tl.where(place == 2, 9, tl.where(place == 3, 27, 81)))
         code = tl.load(lines + column // 5 * rows, mask, 0).to(tl.int32) // power % 3
@@ -46,7 +46,8 @@ def _dequantize(  # type: ignore[no-untyped-def]  # Triton reads annotations as 
 def dequantize(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
     codes, scales, others = (packed.parts[name].contiguous() for name in packed.packing.parts)
     *batch, groups, height = scales.shape
-    size, packing = packed.scheme.group_size, packed.packing
+    size = packed.scheme.group_size
+    packing = packed.packing
     bits, offset = (int(packed.scheme.bits), packing.zero_offset) if isinstance(packing, BitPacking) else (0, 0)
     out = scales.new_empty(*batch, groups * size, len(rows), dtype=dtype)
     programs = (triton.cdiv(len(rows), _ROWS), triton.cdiv(groups * size, _COLUMNS), batch[0] if batch else 1)

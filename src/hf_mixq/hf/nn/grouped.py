@@ -12,31 +12,31 @@ _ALIGNMENT = 16  # bytes, of every row that torch's grouped product reads or wri
 
 @dataclass(frozen=True)
 class Routes:
-    """Every choice of every token, sorted by expert."""
+    """Holds the router's choices, one for each token and chosen expert, sorted by expert."""
 
-    places: Tensor  # in the flattened [tokens, top k] choices
+    places: Tensor  # each choice's index in the flattened [tokens, top k]
     experts: Tensor
-    ends: Tensor  # int32, for each expert
+    ends: Tensor  # int32: where each expert's choices end
 
     @classmethod
     def of(cls, choices: Tensor, count: int) -> "Routes":
         experts, places = choices.flatten().long().sort(stable=True)
-        every = torch.arange(count, device=choices.device)
-        return cls(places, experts, torch.searchsorted(experts, every, right=True, out_int32=True))
+        all_experts = torch.arange(count, device=choices.device)
+        return cls(places, experts, torch.searchsorted(experts, all_experts, right=True, out_int32=True))
 
     @functools.cached_property
     def counts(self) -> Tensor:
         return self.ends.diff(prepend=self.ends.new_zeros(1))
 
     def sum(self, rows: Tensor) -> Tensor:
-        """[experts, width]"""
+        """Adds up each expert's rows, and returns [experts, width]."""
         if rows.is_cpu:
             return rows.new_zeros(len(self.ends), rows.shape[1]).index_add_(0, self.experts, rows)
         # On a GPU, index_add_ sums in an order that changes from run to run.
         return (torch.arange(len(self.ends), device=rows.device)[:, None] == self.experts).to(rows.dtype) @ rows
 
     def padded(self, experts: Tensor | slice, start: int, length: int) -> tuple[Tensor, Tensor]:
-        """[experts, length] row numbers, from each expert's `start`-th row on, and which of them are truly its own."""
+        """Returns [experts, length] row indices from each expert's `start`-th row on, and a mask of its real rows."""
         steps = torch.arange(start, start + length, device=self.ends.device)
         counts = self.counts[experts, None]
         return (self.ends[experts, None] - counts + steps).clamp_max(len(self.places) - 1), steps < counts
@@ -44,7 +44,7 @@ class Routes:
 
 @functools.cache
 def _has_grouped_product(device: torch.device, dtype: torch.dtype) -> bool:
-    """That depends on torch's release, on the GPU's generation and on the type."""
+    """Tries `grouped_mm`, since support for it depends on torch's release, the GPU's generation and the dtype."""
     try:
         ones = torch.ones(1, 8, 8, device=device, dtype=dtype)
         nn.functional.grouped_mm(ones[0], ones.mT, offs=torch.full((1,), 8, device=device, dtype=torch.int32))
@@ -65,19 +65,25 @@ def _kernel(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def kernel_matches(device: torch.device, dtype: torch.dtype) -> bool:
-    """On experts with no rows, with a part of a tile and with several tiles, and on matrices in either order."""
+    """Checks the Triton kernel against plain products.
+
+    The test has experts with no rows, a part of a tile and several tiles, and row-major and column-major matrices.
+    """
     seeded = torch.Generator().manual_seed(0)
     ends = torch.tensor([0, 1, 131, 131, 195], dtype=torch.int32, device=device)
     rows = torch.randn(195, 72, generator=seeded).to(device, dtype)
     matrices = torch.randn(5, 72, 136, generator=seeded).to(device, dtype)
     expected = _one_by_one(rows.float(), matrices.float(), ends)
-    found = [_kernel(rows, one, ends).float() for one in (matrices, matrices.mT.contiguous().mT)]
-    return all((one - expected).norm() <= 0.01 * expected.norm() for one in found)
+    results = [_kernel(rows, layout, ends).float() for layout in (matrices, matrices.mT.contiguous().mT)]
+    return all((result - expected).norm() <= 0.01 * expected.norm() for result in results)
 
 
 @functools.cache
 def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch's product is one launch only for bf16 on sm90 and sm100. Elsewhere it waits, then loops over experts."""
+    """Tells whether our Triton kernel replaces torch's `grouped_mm`.
+
+    torch's is one launch only for bf16 on sm90 and sm100. Elsewhere it waits for the GPU, then loops over the experts.
+    """
     if device.type != "cuda" or dtype.itemsize != 2:
         return False
     try:
@@ -88,7 +94,7 @@ def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Each expert's `rows` times its one of `matrices`. The last of `ends` must be the number of rows."""
+    """Multiplies each expert's rows by its matrix. The last of `ends` must be the number of rows."""
     if len(rows) and uses_kernel(rows.device, rows.dtype):
         return _kernel(rows, matrices, ends)
     sizes = (rows.data_ptr(), matrices.data_ptr(), *(size * rows.itemsize for size in matrices.shape[1:]))
@@ -98,7 +104,7 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """torch's own derivative refuses gradients with some strides, and no gradient of the weights is wanted."""
+    """Differentiates the grouped product for the rows only. torch's backward refuses gradients with some strides."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

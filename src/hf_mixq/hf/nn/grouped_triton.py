@@ -1,4 +1,4 @@
-"""Each expert's rows times its own matrix, in one GPU launch, and without asking the device how many rows each has."""
+"""Multiplies each expert's rows by its matrix in one GPU launch, without reading the row counts back to the host."""
 
 import torch
 import triton
@@ -19,7 +19,7 @@ def _product(  # type: ignore[no-untyped-def]  # Triton reads annotations as its
     tiles = (stops - starts + row_tile - 1) // row_tile
     passed, tile = tl.cumsum(tiles, 0), tl.program_id(0)
     expert = tl.sum((passed <= tile).to(tl.int32), 0)
-    if expert < count:  # there are programs for the worst case, in which every expert's last tile has one row
+    if expert < count:  # the grid is sized for the worst case, in which every expert's last tile has one row
         is_own = every == expert
         first = tl.sum(tl.where(is_own, starts + (tile - passed + tiles) * row_tile, 0), 0)
         row = (first + tl.arange(0, row_tile))[:, None].to(tl.int64)

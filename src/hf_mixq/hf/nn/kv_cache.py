@@ -18,7 +18,8 @@ _STATIC = Activations(FP8, is_static=True)
 
 class _StandIn:
     def __init__(self, real: Any, change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> None:
-        self._cache, self._change = real, change
+        self._cache = real
+        self._change = change
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         changed = self._change(keys, values)
@@ -30,12 +31,12 @@ class _StandIn:
 
 @cache
 def _argument(forward: Callable[..., Any]) -> str | None:
-    """A model with its own code may still use the older name."""
+    """Returns the name of `forward`'s cache argument, if known. A model with its own code may use an older name."""
     return next((name for name in ("cache", "past_key_values") if name in inspect.signature(forward).parameters), None)
 
 
 def attention_modules(root: nn.Module) -> dict[str, nn.Module]:
-    """Those that cache whole keys and values, under the name where vLLM looks for their scales."""
+    """Returns the attention modules that cache whole keys and values, and are named as vLLM expects for KV scales."""
     return {
         name: module
         for name, module in root.named_modules()
@@ -56,8 +57,8 @@ def intercept_cache(attention: nn.Module, change: Change) -> RemovableHandle:
 def _rounded(attention: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     if not (has_cache_scales(attention) and getattr(attention, "quantization_enabled", True)):
         return keys, values
-    first, second = (attention.get_buffer(name).float() for name in SCALES)  # one for all heads, or one for each
-    return _STATIC.round(keys, first[..., None]), _STATIC.round(values, second[..., None])
+    k_scale, v_scale = (attention.get_buffer(name).float() for name in SCALES)  # one for all heads, or one for each
+    return _STATIC.round(keys, k_scale[..., None]), _STATIC.round(values, v_scale[..., None])
 
 
 def has_cache_scales(module: nn.Module) -> bool:

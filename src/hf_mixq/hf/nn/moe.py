@@ -1,4 +1,4 @@
-"""Routed experts: as three batched weights for measuring and rounding, and as the layers that checkpoints name."""
+"""Routed experts in two forms: batched weights for measuring and rounding, and separate layers as in checkpoints."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,16 +15,16 @@ from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.quant import Packed
 from hf_mixq.quant.layer import PROJECTIONS
 
-_WEIGHTS_AT_ONCE = 1 << 27  # of one projection, unpacked
+_WEIGHTS_AT_ONCE = 1 << 27  # the most weights of one projection that are unpacked together
 
 
 @dataclass(frozen=True)
 class Arithmetic:
     """What a module of experts does besides its matrix products."""
 
-    combine: Callable[[Tensor], Tensor]  # the activation: from its readers' outputs side by side to the down input
+    combine: Callable[[Tensor], Tensor]  # the activation: maps the readers' concatenated outputs to down_proj's input
     readers: tuple[str, ...] = PROJECTIONS[:2]  # the projections that read the module's input
-    scales_inputs: bool = False  # by the routing weights, which otherwise scale the outputs
+    scales_inputs: bool = False  # whether the routing weights scale the inputs, and not the outputs
 
     @property
     def projections(self) -> tuple[str, ...]:
@@ -39,28 +39,33 @@ class _Routed(nn.Module):
 
     def __init__(self, num_experts: int, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self.num_experts, self.arithmetic = num_experts, arithmetic
+        self.num_experts = num_experts
+        self.arithmetic = arithmetic
 
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
         raise NotImplementedError
 
     def route(self, choices: Tensor, gates: Tensor) -> tuple[Routes, Tensor]:
-        """A choice past the last expert stands for none, so its gate closes."""
+        """Sorts the choices by expert. An index past the last expert means no expert, so its gate becomes zero."""
         last = self.num_experts - 1
         return Routes.of(choices.clamp_max(last), self.num_experts), gates * (choices <= last)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        (routes, gates), top_k = self.route(top_k_index, top_k_weights), top_k_index.shape[-1]
-        # No index comes twice in either direction, so a GPU adds up in the same order on every run.
+        routes, gates = self.route(top_k_index, top_k_weights)
+        top_k = top_k_index.shape[-1]
+        # Neither pass scatters to the same index twice, so a GPU adds up in the same order on every run.
         if hidden_states.requires_grad:
             rows = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, routes.places)
         else:
             rows = hidden_states.index_select(0, routes.places // top_k)
         if self.arithmetic.scales_inputs:
-            rows, gates = rows * gates.flatten()[routes.places, None].to(rows.dtype), (gates != 0).to(gates.dtype)
-        outputs, unsorted = self.outputs(rows, routes), routes.places.argsort()
+            rows = rows * gates.flatten()[routes.places, None].to(rows.dtype)
+            gates = (gates != 0).to(gates.dtype)
+        outputs = self.outputs(rows, routes)
+        unsorted = routes.places.argsort()
         if outputs.is_cpu and outputs.dtype == torch.float32 and not outputs.requires_grad and len(outputs):
-            weights = gates.float()  # one pass over the outputs, in place of three
+            # `embedding_bag` reorders, weights and sums the outputs in one pass, in place of three.
+            weights = gates.float()
             mixed = nn.functional.embedding_bag(
                 unsorted.view(-1, top_k), outputs, mode="sum", per_sample_weights=weights
             )
@@ -90,11 +95,13 @@ class Expert(nn.Module):
 
 
 class InputScaledMoe(nn.Module):
-    """Llama 4's layer. The original hands every token to every expert, as zeros where it is not routed."""
+    """Replaces Llama 4's MoE layer, which hands every token to every expert, as zeros where it is not routed."""
 
     def __init__(self, children: Mapping[str, Any], top_k: int) -> None:
         super().__init__()
-        self.experts, self.router, self.shared_expert = (children[n] for n in ("experts", "router", "shared_expert"))
+        self.experts = children["experts"]
+        self.router = children["router"]
+        self.shared_expert = children["shared_expert"]
         self.top_k = top_k
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +121,7 @@ class FloatExpertLayer(nn.Linear):
 
 
 class Experts(_Routed):
-    """Its children are named 0, 1, and so on. Their layers may be float or packed."""
+    """Holds each expert as a child module, named 0, 1, and so on. Their layers may be float or packed."""
 
     def __init__(self, experts: Sequence[Expert], arithmetic: Arithmetic) -> None:
         super().__init__(len(experts), arithmetic)
@@ -125,32 +132,35 @@ class Experts(_Routed):
         return getattr(self, str(index))
 
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
-        counts = routes.counts.tolist()  # the one wait for the device, which spares it the experts that are not in use
+        counts = routes.counts.tolist()  # the only wait for the device; it lets us skip the unused experts
         active = [index for index, count in enumerate(counts) if count]
         layers: list[list[Any]] = [
             [getattr(self[index], name) for index in active] for name in self.arithmetic.projections
         ]
         # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them.
-        if rows.is_cpu or not all(_is_bare(layer) for same in layers for layer in same):
+        if rows.is_cpu or not all(_is_bare(layer) for projection in layers for layer in projection):
             shares = rows.split([counts[index] for index in active])
             parts = [
                 down(self.arithmetic.activate([reader(share) for reader in readers]))
                 for share, *readers, down in zip(shares, *layers, strict=True)
             ]
             return torch.cat(parts) if parts else rows
-        ends, parts, done = routes.ends[torch.tensor(active, device=rows.device)], [], 0
+        ends = routes.ends[torch.tensor(active, device=rows.device)]
+        parts = []
+        done = 0
         size = max(_WEIGHTS_AT_ONCE // (layers[0][0].in_features * layers[0][0].out_features), 1)
         for start in range(0, len(active), size):
             chunk = slice(start, start + size)
-            share, own = rows[done : done + sum(counts[index] for index in active[chunk])], ends[chunk] - done
-            inner = self.arithmetic.activate([_grouped(same[chunk], share, own) for same in layers[:-1]])
-            parts.append(_grouped(layers[-1][chunk], inner, own))
+            share = rows[done : done + sum(counts[index] for index in active[chunk])]
+            share_ends = ends[chunk] - done
+            inner = self.arithmetic.activate([_grouped(reader[chunk], share, share_ends) for reader in layers[:-1]])
+            parts.append(_grouped(layers[-1][chunk], inner, share_ends))
             done += len(share)
         return torch.cat(parts)
 
 
 def _is_bare(layer: Any) -> bool:
-    """Whether its weights alone tell what a call would give. An adapter or a hook needs the call itself."""
+    """Tells whether the layer's output follows from its weights alone. With an adapter or a hook it must be called."""
     if has_hooks(layer):
         return False
     if type(layer) is PackedLinear:
@@ -163,7 +173,8 @@ class _UnpackedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, layers: Sequence[Any], ends: Tensor) -> Tensor:
-        context.layers, context.ends = layers, ends
+        context.layers = layers
+        context.ends = ends
         return grouped_product(rows, _weights(layers, rows).mT, ends)
 
     @staticmethod
@@ -180,19 +191,19 @@ def _grouped(layers: Sequence[Any], rows: Tensor, ends: Tensor) -> Tensor:
 
 
 def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:
-    """[layers, rows, columns], in one pass for each scheme among them."""
+    """Returns the float weights as [layers, rows, columns]. Layers that share a scheme are dequantized together."""
     kinds = defaultdict(list)
     for place, layer in enumerate(layers):
         kinds[(layer.scheme, layer.packing) if type(layer) is PackedLinear else None].append(place)
-    found = []
+    stacks = []
     for kind, places in kinds.items():
-        held = [layers[place].parts() if kind else {"weight": layers[place].weight} for place in places]
-        parts = {name: torch.stack([one[name] for one in held]).to(like.device) for name in held[0]}
-        found.append(dequantized(Packed(parts, *kind), like.dtype) if kind else parts["weight"].to(like))
-    if len(found) == 1:
-        return found[0]
+        by_layer = [layers[place].parts() if kind else {"weight": layers[place].weight} for place in places]
+        parts = {name: torch.stack([tensors[name] for tensors in by_layer]).to(like.device) for name in by_layer[0]}
+        stacks.append(dequantized(Packed(parts, *kind), like.dtype) if kind else parts["weight"].to(like))
+    if len(stacks) == 1:
+        return stacks[0]
     order = torch.tensor([place for places in kinds.values() for place in places]).argsort()
-    return torch.cat(found)[order.to(like.device)]
+    return torch.cat(stacks)[order.to(like.device)]
 
 
 def with_children(module: nn.Module, children: Mapping[str, nn.Module]) -> nn.Module:

@@ -24,7 +24,9 @@ class PackedMatrix(Convertible):
 
     def __init__(self, layer: Packed, shared: bool = False) -> None:
         nn.Module.__init__(self)
-        self.scheme, self.packing, self.part_names = layer.scheme, layer.packing, layer.packing.parts
+        self.scheme = layer.scheme
+        self.packing = layer.packing
+        self.part_names = layer.packing.parts
         self.rows, self.columns = layer.size
         for name in self.part_names:
             self.register_buffer(name, layer.parts[name], persistent=not shared)
@@ -56,7 +58,10 @@ class PackedMatrix(Convertible):
 
 
 class _AbsentWeight(Tensor):
-    """Tells a weight's shape and place. Unpacked values in its place would swallow a merge without a word."""
+    """Stands in for a packed layer's `weight`, and tells only facts such as its shape and device.
+
+    With dequantized values in its place, an adapter would be merged into a temporary copy and silently lost.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,11 +97,12 @@ class PackedLinear(PackedMatrix, nn.Linear):
     It is an `nn.Linear` so that PEFT puts adapters on it, but its `weight` has no values.
     """
 
-    quantization_enabled = True  # of activations; it is compressed-tensors' name for that switch
+    quantization_enabled = True  # whether activations are quantized; compressed-tensors uses this name
 
     def __init__(self, layer: Packed, bias: Tensor | None, shared: bool = False) -> None:
         super().__init__(layer, shared)
-        self.in_features, self.out_features = self.columns, self.rows
+        self.in_features = self.columns
+        self.out_features = self.rows
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
         self._cpu: cpu_kernel.CpuWeight | None = None
         self.register_load_state_dict_pre_hook(PackedLinear._leave_cpu_layout)
@@ -122,7 +128,7 @@ class PackedLinear(PackedMatrix, nn.Linear):
         return outputs if self.bias is None else outputs + self.bias.to(outputs)
 
     def unpacked(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The weights, a slice of rows at a time."""
+        """Yields the float weights, a slice of rows at a time."""
         if self._cpu:
             yield slice(None), self.matrix(like.device).dequantize().to(like.dtype)
             return
@@ -140,7 +146,7 @@ class PackedLinear(PackedMatrix, nn.Linear):
     @torch.inference_mode(False)
     def _enter_cpu_layout(self) -> None:
         self._cpu = cpu_kernel.CpuWeight.of(self.matrix())
-        # The codes' buffer now shows the kernel's bytes, so that memory counts stay true.
+        # The kernel's bytes take the place of the codes' buffer, so that counts of the model's memory stay right.
         setattr(self, self.part_names[0], self._cpu.nibbles)
         self.scales = self._cpu.scales
 
@@ -154,7 +160,10 @@ class PackedLinear(PackedMatrix, nn.Linear):
         return super().converting()
 
     def _with_stored_codes(self, state: dict[str, Any], prefix: str, _: object) -> None:
-        if self._cpu and prefix + (codes := self.part_names[0]) in state:
+        if not self._cpu:
+            return
+        codes = self.part_names[0]
+        if prefix + codes in state:
             state[prefix + codes] = self.parts()[codes]
 
 
@@ -163,7 +172,9 @@ class PackedEmbedding(PackedMatrix):
 
     def __init__(self, layer: Packed, multiplier: float, dtype: torch.dtype) -> None:
         super().__init__(layer)
-        self.num_embeddings, self.embedding_dim, self.multiplier = self.rows, self.columns, multiplier
+        self.num_embeddings = self.rows
+        self.embedding_dim = self.columns
+        self.multiplier = multiplier
         # Being a float buffer, this follows `model.to(dtype)`, and so tells the type that outputs should have.
         self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
 

@@ -50,7 +50,8 @@ class Adapter:
         folder = Path(cached_file(name, ADAPTER_CONFIG, **hub)).absolute().parent
         names = ("adapter_model.safetensors", "adapter_model.bin")
         files = (optional_file(name, file, **hub) for file in names)
-        if (weights := next(filter(None, files), None)) is None:
+        weights = next(filter(None, files), None)
+        if weights is None:
             raise MixqError(f"The adapter {name} lacks {names[0]}. Copy or download it again.")
         return cls(folder, Path(weights), HubAccess.of(hub))
 
@@ -64,7 +65,8 @@ class Adapter:
 
     @property
     def base(self) -> str:
-        if not isinstance(base := self.settings.get("base_model_name_or_path"), str) or not base:
+        base = self.settings.get("base_model_name_or_path")
+        if not isinstance(base, str) or not base:
             raise MixqError(f"{self.folder / ADAPTER_CONFIG} names no base model. Set base_model_name_or_path in it.")
         return base
 
@@ -73,12 +75,19 @@ class Adapter:
         return self.settings, file_digest(self.weights)
 
     def over(self, base: Origin) -> Origin:
-        own = Origin.of(self.folder, self.access)
-        return replace(base, name=own.name, repo_id=own.repo_id, revision=own.revision, adapter=own.place, base=base)
+        """Returns the merged model's origin: the base's folder and config, under the adapter's name."""
+        origin = Origin.of(self.folder, self.access)
+        return replace(
+            base, name=origin.name, repo_id=origin.repo_id, revision=origin.revision, adapter=origin.place, base=base
+        )
 
 
 class Merge:
-    """Making it checks that the adapter fits, and sizes a classifier's head. So it goes before the weights load."""
+    """Merges an adapter into a model.
+
+    Construct it before the weights are loaded, since that checks that the adapter fits and resizes a classifier's head.
+    Call `into` afterwards.
+    """
 
     def __init__(self, adapter: Adapter, model: PreTrainedModel, stored_config: Mapping[str, Any]) -> None:
         with preserved_randomness(), torch.device("cpu"):  # from_pretrained calls this on the meta device
@@ -89,7 +98,8 @@ class Merge:
             import peft
         except ImportError as error:
             raise MixqError(f"{adapter.folder} is an adapter. Merging it needs PEFT: pip install peft.") from error
-        self._adapter, start = adapter, str(adapter.settings.get("init_lora_weights")).lower()
+        self._adapter = adapter
+        init_method = str(adapter.settings.get("init_lora_weights")).lower()
         try:
             config = peft.PeftConfig.from_pretrained(str(adapter.folder))
             weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
@@ -97,21 +107,21 @@ class Merge:
             raise MixqError(
                 f"The adapter {adapter.folder} is damaged ({first_line(error):.200}). Copy it again."
             ) from error
-        if config.is_prompt_learning or start.startswith(_CHANGE_THEIR_BASE):
+        if config.is_prompt_learning or init_method.startswith(_CHANGE_THEIR_BASE):
             kind = (
                 "a prompt-learning adapter"
                 if config.is_prompt_learning
-                else f"a {start} adapter, which changed its base"
+                else f"a {init_method} adapter, which changed its base"
             )
             raise MixqError(f"{adapter.folder} is {kind}. It can't be merged into the base's files as they are.")
         if adapter.task == Task.SCORE:
             _fit_labels(model, weights)
         with torch.device("meta"):
-            own = type(model)(copy.deepcopy(model.config))
+            empty = type(model)(copy.deepcopy(model.config))
         try:
-            self._fit(own, config, weights)
+            self._fit(empty, config, weights)
         except MixqError:
-            # A multimodal model's text class and its whole class give the same layers other names.
+            # The adapter may be for a multimodal model's other class (text-only or whole), with other layer names.
             if other := other_class(model, stored_config):
                 with suppress(MixqError):
                     return self._fit(other, config, weights)
@@ -120,7 +130,9 @@ class Merge:
     def _fit(self, empty: PreTrainedModel, config: Any, weights: Mapping[str, Tensor]) -> None:
         import peft
 
-        adapter, config, self._prefixes = self._adapter, copy.deepcopy(config), _prefixes(empty)
+        adapter = self._adapter
+        config = copy.deepcopy(config)
+        self._prefixes = _prefixes(empty)
         _require_quick_patterns(config, [name for name, _ in empty.named_modules()])
         _fill_with_zeros(empty)
         misfit = f"The adapter {adapter.folder} was made for another base than {adapter.base}"
@@ -133,36 +145,40 @@ class Merge:
                 (line.strip() for line in str(error).splitlines() if "size mismatch" in line), first_line(error)
             )
             raise MixqError(f"{misfit} ({cause:.300}). {way_out}") from error
-        tuners = [one for one in wrapped.modules() if isinstance(one, peft.tuners.tuners_utils.BaseTunerLayer)]
-        unfilled = [key for key, one in wrapped.named_parameters() if one.is_meta and ".default" in key]
-        if stray := outcome.unexpected_keys or unfilled:
+        tuners = [module for module in wrapped.modules() if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer)]
+        unfilled = [key for key, parameter in wrapped.named_parameters() if parameter.is_meta and ".default" in key]
+        stray = outcome.unexpected_keys or unfilled
+        if stray:
             raise MixqError(f"{misfit}: only one of them has {listing(stray, 2)}. {way_out}")
-        held: dict[nn.Module, list[Any]] = defaultdict(list)
+        tuners_of: dict[nn.Module, list[Any]] = defaultdict(list)
         for tuner in tuners:
-            held[tuner.get_base_layer()].append(tuner)
+            tuners_of[tuner.get_base_layer()].append(tuner)
         for wrapper in wrapped.modules():
             if isinstance(wrapper, peft.utils.ModulesToSaveWrapper):
                 wrapper.original_module = wrapper.modules_to_save["default"]
         self._trained_as = plain = wrapped.base_model.unload()
-        self._tuners = {name: held[module] for name, module in plain.named_modules() if module in held}
-        # Whole modules and biases that were trained beside the adapter.
-        every = plain.named_parameters(remove_duplicate=False)
-        self._replaced = {key: one.detach() for key, one in every if any(one.stride())}
+        self._tuners = {name: tuners_of[module] for name, module in plain.named_modules() if module in tuners_of}
+        # Placeholders have strides of 0. The rest are whole modules and biases that were trained beside the adapter.
+        parameters = plain.named_parameters(remove_duplicate=False)
+        self._replaced = {key: parameter.detach() for key, parameter in parameters if any(parameter.stride())}
 
     def into(self, model: PreTrainedModel, base: WeightSource) -> WeightSource:
-        state, stored, tensors = model.state_dict(), map_keys(self._trained_as, base.tensors).direct, dict(base.tensors)
+        state = model.state_dict()
+        stored = map_keys(self._trained_as, base.tensors).direct
+        tensors = dict(base.tensors)
         prefixes = list(zip(self._prefixes, _prefixes(model), strict=True))
 
         def in_model(key: str) -> str:
             return next((new + key.removeprefix(old) for old, new in prefixes if key.startswith(old)), key)
 
         def source_of(key: str) -> StoredTensor:
-            if not isinstance(found := next(iter(stored.get(key, ())), None), StoredTensor):
+            source = next(iter(stored.get(key, ())), None)
+            if not isinstance(source, StoredTensor):
                 raise MixqError(
                     f"The adapter changes {key}, which {type(model).__name__} leaves out. Load it with "
                     "AutoModelForImageTextToText."
                 )
-            return found
+            return source
 
         def current(key: str) -> Callable[[], Tensor]:
             owner, _, name = in_model(key).rpartition(".")
@@ -176,11 +192,13 @@ class Merge:
         for key, read in readers.items():
             if in_model(key) in state:
                 owner, _, name = in_model(key).rpartition(".")
-                supply(module := model.get_submodule(owner), name, read, compute_device(module))
-            else:  # of a tower, which the model doesn't hold and the checkpoint will
+                module = model.get_submodule(owner)
+                supply(module, name, read, compute_device(module))
+            else:  # a tower's tensor, which the loaded model lacks but the saved checkpoint will have
                 old = source_of(key)
                 tensors[old.key] = TranslatedTensor(old.key, old.shape, old.dtype, old.file, partial(_as, old, read))
-        changed, names = [*map(in_model, readers), *follow_real_ties(model)], map_keys(model, base.tensors)
+        changed = [*map(in_model, readers), *follow_real_ties(model)]
+        names = map_keys(model, base.tensors)
         for key in changed:
             if key in state and key not in names.direct and key not in names.merged:
                 tensors[key] = TensorInfo(key, tuple(state[key].shape), state[key].dtype)
@@ -193,23 +211,25 @@ def _as(stored: TensorInfo, read: Callable[[], Tensor]) -> Tensor:
 
 
 def _prefixes(model: PreTrainedModel) -> list[str]:
-    """Of the head and of the language model, whose places differ between a multimodal model's two classes."""
+    """Returns the prefixes of the head and the language model, which differ between a multimodal model's classes."""
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
     return [f"{head}.", f"{find_block_lists(model)[0].rpartition('.')[0]}."]
 
 
 def _require_quick_patterns(config: Any, names: list[str]) -> None:
-    """PEFT would match them with no limit on the time."""
+    """Tries the config's regular expressions under a time limit, since PEFT would match them with none."""
     whole = (getattr(config, key, None) for key in ("target_modules", "exclude_modules"))
     endings = (key for kind in ("rank_pattern", "alpha_pattern") for key in getattr(config, kind, None) or ())
-    for pattern in (*(one for one in whole if isinstance(one, str)), *(rf"(.*\.)?({key})" for key in endings)):
+    patterns = [pattern for pattern in whole if isinstance(pattern, str)]
+    patterns += [rf"(.*\.)?({key})" for key in endings]
+    for pattern in patterns:
         for name in names:
             compiled(pattern).fullmatch(name)
 
 
 def _fit_labels(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Only the head that an adapter saved tells how many labels it was trained for."""
-    layers = [(name, one) for name, one in model.named_modules() if isinstance(one, nn.Linear)]
+    """Resizes the classifier's head to match the adapter's saved one, which alone tells the number of labels."""
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     name, head = layers[-1]
     saved = weights.get(f"base_model.model.{name}.weight")
     if saved is not None and head.out_features == model.config.num_labels != len(saved):
@@ -219,7 +239,10 @@ def _fit_labels(model: Any, weights: Mapping[str, Tensor]) -> None:
 
 
 def _fill_with_zeros(empty: PreTrainedModel) -> None:
-    """Each weight is a single zero, seen with strides of 0. PEFT would move an adapter to a meta weight's device."""
+    """Replaces each weight with a single zero, expanded to its shape with strides of 0.
+
+    If the weights stayed on the meta device, PEFT would move the adapter there too.
+    """
     for module in empty.modules():
         for name in _own(module):
             zeros = torch.zeros((), dtype=torch.float32).expand(module.get_parameter(name).shape)
@@ -233,7 +256,8 @@ def _own(module: nn.Module) -> list[str]:
 @torch.no_grad()
 def _merged(tuners: list[Any], before: Mapping[str, Callable[[], Tensor]], name: str) -> Tensor:
     layer = tuners[0].get_base_layer()
-    empty = dict(parameters := own_parameters(layer))
+    parameters = own_parameters(layer)
+    placeholders = dict(parameters)
     parameters.update({key: nn.Parameter(read().to("cpu", copy=True), False) for key, read in before.items()})
     try:
         for tuner in tuners:
@@ -241,4 +265,4 @@ def _merged(tuners: list[Any], before: Mapping[str, Callable[[], Tensor]], name:
             tuner.merged_adapters.clear()
         return parameters[name].detach()
     finally:
-        parameters.update(empty)
+        parameters.update(placeholders)

@@ -40,14 +40,13 @@ class DecodedTensor(StoredTensor):
 
 
 def half_type(tensors: Iterable[StoredTensor]) -> torch.dtype:
-    """That of the matrices that were left float, which the decoded ones then share."""
-    return (
-        torch.float16 if any(one.dtype == torch.float16 and "embed" in one.key for one in tensors) else torch.bfloat16
-    )
+    """Returns the dtype for decoded matrices. It matches those that were left float, as the embeddings tell."""
+    is_fp16 = any(tensor.dtype == torch.float16 and "embed" in tensor.key for tensor in tensors)
+    return torch.float16 if is_fp16 else torch.bfloat16
 
 
 def scale_values(scales: Tensor) -> Tensor:
-    """A scale of one byte is a power of two, with a bias of 127."""
+    """Returns the scales in fp32. A one-byte scale is the exponent of a power of two, with a bias of 127."""
     return scales.float() if scales.itemsize > 1 else (scales.view(torch.uint8).float() - 127).exp2()
 
 
@@ -56,18 +55,24 @@ def is_fp8(tensor: StoredTensor) -> bool:
 
 
 def from_fp8(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any], name: str) -> dict[str, StoredTensor]:
-    """With one scale for a block, a channel or the whole tensor. Decoding needs no FP8 hardware."""
-    found = {key: tensor for key, tensor in tensors.items() if not _OF_ACTIVATIONS.search(key)}
-    dtype, stated = half_type(tensors.values()), _stated_block(settings)
+    """Replaces FP8 codes and their scales with tensors that are decoded as they are read.
+
+    A scale may cover a block, a channel or the whole tensor. Decoding needs no FP8 hardware.
+    """
+    decoded = {key: tensor for key, tensor in tensors.items() if not _OF_ACTIVATIONS.search(key)}
+    dtype = half_type(tensors.values())
+    stated = _stated_block(settings)
     for key, codes in tensors.items():
-        names = (*(key + suffix for suffix in _SCALES), re.sub(r"\.weight$", ".scale", key))
-        scales = next((tensors[one] for one in names if one != key and one in tensors), None)
+        scale_keys = (*(key + suffix for suffix in _SCALES), re.sub(r"\.weight$", ".scale", key))
+        scales = next((tensors[other] for other in scale_keys if other != key and other in tensors), None)
         if scales and not codes.dtype.is_floating_point:
             raise MixqError(f"{key} of {name} holds {codes.dtype} codes, not FP8. Start from its float base model.")
         if not is_fp8(codes):
             continue
         if scales is None:
-            raise MixqError(f"{name} lacks the scale of {key}, {names[0]} or {names[1]}. Copy or download it again.")
+            raise MixqError(
+                f"{name} lacks the scale of {key}, {scale_keys[0]} or {scale_keys[1]}. Copy or download it again."
+            )
         grid = _grid(codes.shape, scales.shape)
         block = _block(codes.shape[-2:], grid[-2:], stated) if grid else None
         if block is None:
@@ -76,9 +81,11 @@ def from_fp8(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any], n
                 + (f", in blocks of {list(stated)}" if stated else "")
                 + ". Copy or download it again."
             )
-        found[key] = DecodedTensor(key, codes.shape, dtype, codes.file, (codes, scales), partial(_decode, grid, block))
-        del found[scales.key]
-    return found
+        decoded[key] = DecodedTensor(
+            key, codes.shape, dtype, codes.file, (codes, scales), partial(_decode, grid, block)
+        )
+        del decoded[scales.key]
+    return decoded
 
 
 def _stated_block(settings: Mapping[str, Any]) -> Sequence[int] | None:
@@ -88,14 +95,19 @@ def _stated_block(settings: Mapping[str, Any]) -> Sequence[int] | None:
 
 
 def _grid(codes: tuple[int, ...], scales: tuple[int, ...]) -> tuple[int, ...]:
-    """The scales' shape with as many axes as the codes have; empty if there is none."""
+    """Returns the scales' shape, padded with ones to as many axes as the codes have, or () if it doesn't fit them."""
     grid = (*scales, *[1] * (len(codes) - len(scales)))
-    fits = len(grid) == len(codes) >= 2 and all(own in (1, size) for own, size in zip(grid[:-2], codes, strict=False))
+    fits = len(grid) == len(codes) >= 2 and all(
+        count in (1, size) for count, size in zip(grid[:-2], codes, strict=False)
+    )
     return grid if fits and all(grid) else ()
 
 
 def _block(shape: Sequence[int], grid: Sequence[int], stated: Sequence[int] | None) -> Sequence[int] | None:
-    """The last block of a row or column may be partial, and then only the config can tell the size."""
+    """Returns the size of the block that shares a scale, or None if no size fits.
+
+    The last block of a row or column may be partial, and then only the size `stated` in the config can tell.
+    """
     if stated and all(-(-size // step) == count for size, step, count in zip(shape, stated, grid, strict=True)):
         return stated
     is_even = not any(size % count for size, count in zip(shape, grid, strict=True))
@@ -112,10 +124,14 @@ def _decode(grid: Sequence[int], block: Sequence[int], codes: Tensor, scales: Te
 
 
 def from_mxfp4(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any], name: str) -> dict[str, StoredTensor]:
-    """Experts as GPT-OSS is released: two 4-bit floats a byte, and a power of two for each 32 of them."""
-    found = dict(tensors)
+    """Replaces MXFP4 experts with tensors that are decoded as they are read.
+
+    The layout is GPT-OSS's: two 4-bit floats in a byte, and a power-of-two scale for each 32 of them.
+    """
+    decoded = dict(tensors)
     for key in (key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks")):
-        codes, scales = found.pop(f"{key}_blocks"), found.pop(f"{key}_scales", None)
+        codes = decoded.pop(f"{key}_blocks")
+        scales = decoded.pop(f"{key}_scales", None)
         if scales is None:
             raise MixqError(f"{name} lacks the scales of {codes.key}, {key}_scales. Copy or download it again.")
         if len(codes.shape) != 4 or scales.shape != codes.shape[:-1] or codes.dtype != torch.uint8:
@@ -124,17 +140,17 @@ def from_mxfp4(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any],
                 "Copy or download it again."
             )
         shape = (codes.shape[0], 2 * math.prod(codes.shape[2:]), codes.shape[1])
-        found[key] = DecodedTensor(key, shape, torch.bfloat16, codes.file, (codes, scales), _decode_mxfp4)
-    if found.keys() == tensors.keys():
+        decoded[key] = DecodedTensor(key, shape, torch.bfloat16, codes.file, (codes, scales), _decode_mxfp4)
+    if decoded.keys() == tensors.keys():
         raise MixqError(f"{name} says that it is MXFP4, but has no tensors named *_blocks. Start from its float model.")
-    return found
+    return decoded
 
 
 def _decode_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
-    """[experts, inputs, outputs] in bf16, which holds every value exactly."""
+    """Returns [experts, inputs, outputs] in bf16, which holds every value exactly."""
     levels = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)], device="cpu")
-    pairs = torch.cartesian_prod(levels, levels).flip(1)  # by byte; the low half comes first
+    pairs = torch.cartesian_prod(levels, levels).flip(1)  # the two values of each byte, low nibble first
     weight = torch.empty(len(codes), 2 * codes[0, 0].numel(), codes.shape[1], dtype=torch.bfloat16, device="cpu")
-    for expert, (own, exponents) in enumerate(zip(codes, scales, strict=True)):
-        weight[expert] = (pairs[own.int()].flatten(-2) * scale_values(exponents)[..., None]).flatten(1).T
+    for expert, (packed, exponents) in enumerate(zip(codes, scales, strict=True)):
+        weight[expert] = (pairs[packed.int()].flatten(-2) * scale_values(exponents)[..., None]).flatten(1).T
     return weight

@@ -1,4 +1,4 @@
-"""A checkpoint's files, that the model was loaded from just now."""
+"""Reads float weights from the checkpoint files that the model was just loaded from."""
 
 import zipfile
 from collections.abc import Sequence
@@ -33,24 +33,28 @@ class FileSource(WeightSource):
 
     @classmethod
     def find(cls, origin: Origin, variant: str | None = None) -> "FileSource | None":
-        """The files that `from_pretrained` takes from a folder."""
+        """Finds the weight files that `from_pretrained` would take from the origin's folder."""
         assert origin.folder is not None
         infix = f".{variant}" if variant else ""
         names = [origin.config.get("transformers_weights")]
         for stem, kind in (("model", "safetensors"), ("pytorch_model", "bin")):
             names += [f"{stem}{infix}.{kind}", f"{stem}.{kind}.index{infix}.json"]
         for name in filter(None, names):
-            if (path := origin.folder / name).is_file():
+            path = origin.folder / name
+            if path.is_file():
                 return cls(origin, _headers(indexed_files(path) if path.suffix == ".json" else [path]))
         return None
 
     def decoded(self) -> "FileSource":
-        """With float tensors in place of FP8 or MXFP4 codes and their scales. Refuses other quantized models."""
-        config, name = self.origin.config, self.origin.name
-        if (coding := coding_of(config, name)) is None:
-            if narrow := [key for key, tensor in self.tensors.items() if is_fp8(tensor)]:
+        """Returns the source with float tensors in place of FP8 or MXFP4 ones. Refuses other quantized models."""
+        config = self.origin.config
+        name = self.origin.name
+        coding = coding_of(config, name)
+        if coding is None:
+            fp8_keys = [key for key, tensor in self.tensors.items() if is_fp8(tensor)]
+            if fp8_keys:
                 raise MixqError(
-                    f"{narrow[0]} is in FP8, but the config of {name} has no quantization_config. Put it back."
+                    f"{fp8_keys[0]} is in FP8, but the config of {name} has no quantization_config. Put it back."
                 )
             return self
         decode = from_mxfp4 if coding == "MXFP4" else from_fp8
@@ -59,10 +63,9 @@ class FileSource(WeightSource):
     @property
     def fingerprint(self) -> object:
         """The files' metadata, since reading hundreds of gigabytes once more would take long."""
-        files = {
-            file: file.stat() for file in sorted({file for tensor in self.tensors.values() for file in tensor.files})
-        }
-        return [(file.name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for file, s in files.items()]
+        files = {file for tensor in self.tensors.values() for file in tensor.files}
+        stats = {file: file.stat() for file in sorted(files)}
+        return [(file.name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats.items()]
 
 
 def _headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
@@ -84,12 +87,13 @@ class PickledTensor(StoredTensor):
 
 @lru_cache(maxsize=1)
 def _opened(path: Path, changed: int) -> Any:
-    # Files from before torch 1.6 can't be mapped.
+    """`changed` is only a cache key, so that a file that has changed is opened again."""
+    # Files from before torch 1.6 are not zip files, and can't be memory-mapped.
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
 def _pickled_headers(path: Path) -> dict[str, StoredTensor]:
-    """Of a pytorch_model.bin. Only tensors are unpickled, so no code in the file runs."""
+    """Lists the tensors of a pytorch_model.bin. Only tensors are unpickled, so no code in the file runs."""
     try:
         tensors = _opened(path, path.stat().st_ctime_ns)
         return {key: PickledTensor(key, tuple(tensor.shape), tensor.dtype, path) for key, tensor in tensors.items()}

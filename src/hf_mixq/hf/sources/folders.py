@@ -42,7 +42,8 @@ class LocalFolder:
     path: Path
 
     def names(self, within: str = "") -> list[str]:
-        return sorted(one.relative_to(self.path).as_posix() for one in (self.path / within).glob("*") if one.is_file())
+        paths = (self.path / within).glob("*")
+        return sorted(path.relative_to(self.path).as_posix() for path in paths if path.is_file())
 
     def read(self, name: str) -> bytes | None:
         return (self.path / name).read_bytes() if (self.path / name).is_file() else None
@@ -58,7 +59,7 @@ class Snapshot(LocalFolder):
 
     @cached_property
     def _published(self) -> list[str] | None:
-        """None if the Hub is out of reach. Then, as in Transformers, what is cached must do."""
+        """The repository's files, or None if the Hub is out of reach. Then, as in Transformers, the cache must do."""
         if self.access.local_files_only or constants.HF_HUB_OFFLINE:
             return None
         try:
@@ -73,7 +74,10 @@ class Snapshot(LocalFolder):
 
     @property
     def may_lack_licence(self) -> bool:
-        """A snapshot with its card was fetched whole, or by an earlier run."""
+        """Tells whether the licence may be missing while offline.
+
+        A snapshot that has its card was fetched whole or by an earlier run, so it has the licence too.
+        """
         return self._published is None and not (self.path / "README.md").exists()
 
     def names(self, within: str = "") -> list[str]:
@@ -82,7 +86,8 @@ class Snapshot(LocalFolder):
         return sorted(name for name in self._published if posixpath.dirname(name) == within)
 
     def read(self, name: str) -> bytes | None:
-        if (cached := super().read(name)) is not None or self._published is None:
+        cached = super().read(name)
+        if cached is not None or self._published is None:
             return cached
         if self._published and name not in self._published:
             return None
@@ -90,7 +95,7 @@ class Snapshot(LocalFolder):
             path = hf_hub_download(
                 self.repo_id, self.prefix + name, revision=self.revision, cache_dir=self.cache, token=self.access.token
             )
-        except Exception as error:  # as above
+        except Exception as error:  # the HTTP library's errors share no base class with the client's
             if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
                 return None
             raise self._refusal(error) from error
@@ -104,7 +109,8 @@ class Snapshot(LocalFolder):
 
 
 def open_folder(path: Path, access: HubAccess) -> LocalFolder:
-    if not (hub := _SNAPSHOT.match(path.as_posix())):
+    hub = _SNAPSHOT.match(path.as_posix())
+    if not hub:
         return LocalFolder(path)
     prefix = f"{hub['subfolder']}/" if hub["subfolder"] else ""
     return Snapshot(path, hub["repo"].replace("--", "/"), hub["commit"], hub["cache"], prefix, access)

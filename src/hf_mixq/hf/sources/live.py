@@ -27,7 +27,8 @@ from hf_mixq.utils import StoredTensor, TensorInfo
 def live_source(model: PreTrainedModel) -> WeightSource:
     _require_plain(model)
     follow_real_ties(model)
-    origin, digest = _origin(model), _digest(model)
+    origin = _origin(model)
+    digest = _digest(model)
     files = FileSource.find(origin) if origin.folder else None
     try:
         files = files and files.decoded()
@@ -55,7 +56,8 @@ def _require_plain(model: object) -> None:
 
 
 def _origin(model: PreTrainedModel) -> Origin:
-    name, nowhere = model.name_or_path, Origin(model.config.model_type or "model")
+    name = model.name_or_path
+    nowhere = Origin(model.config.model_type or "model")
     try:
         is_local = os.path.isdir(name)
         file = Path(name, "config.json") if is_local else try_to_load_from_cache(name, "config.json")
@@ -68,7 +70,8 @@ def _origin(model: PreTrainedModel) -> Origin:
 
 def _read(model: nn.Module, key: str) -> Tensor:
     owner, _, name = key.rpartition(".")
-    if (tensor := read_tensor(model.get_submodule(owner), name)).is_meta:
+    tensor = read_tensor(model.get_submodule(owner), name)
+    if tensor.is_meta:
         raise MixqError(f"{key} has no values: it is on the meta device. Load the model's weights first.")
     return tensor.cpu()
 
@@ -78,7 +81,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _digest(model: nn.Module) -> str:
-    """Of every tensor, and of each module's class and plain settings, which decide what it computes too."""
+    """Hashes every tensor, and each module's class and scalar settings, since those change its outputs too."""
     digest = hashlib.sha256()
     for name, module in model.named_modules():
         settings = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float)}
@@ -92,18 +95,22 @@ def _digest(model: nn.Module) -> str:
 
 
 def _checksum(tensors: Iterable[Tensor]) -> list[int]:
-    """How often each byte occurs, which stacking, splitting and transposing leave as it is."""
-    return sum(
-        (_bytes(tensor).bincount(minlength=256) for tensor in tensors), torch.zeros(256, dtype=torch.long)
-    ).tolist()
+    """Counts how often each byte value occurs. Stacking, splitting and transposing don't change the counts."""
+    counts = (_bytes(tensor).bincount(minlength=256) for tensor in tensors)
+    return sum(counts, torch.zeros(256, dtype=torch.long)).tolist()
 
 
 def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict[str, TensorInfo]:
-    """The folder's tensors where the model still has their values, and elsewhere the model's own, in its own types."""
-    state, names = model.state_dict(), map_keys(model, stored)
-    found: dict[str, TensorInfo] = {}
+    """Lists the model's tensors by their stored names.
+
+    Each is the folder's tensor if the model still has its values, and otherwise the model's own, in the model's dtype.
+    """
+    state = model.state_dict()
+    names = map_keys(model, stored)
+    tensors: dict[str, TensorInfo] = {}
     lost = [tensor.key for tensor in names.unloaded if ".experts." in tensor.key]
-    if lost and (fresh := [key for key in names.absent(model) if ".experts." in key]):
+    fresh = [key for key in names.absent(model) if ".experts." in key] if lost else []
+    if fresh:
         raise MixqError(
             f"{fresh[0]} was not loaded from {lost[0]}, and is random. That happens once auto-round has loaded a "
             "quantized model of this family. Load the float model first, or in a new process."
@@ -111,26 +118,27 @@ def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict
     for key, (source, *_) in names.direct.items():
         tensor = _read(model, key)
         is_same = stored[source.key].read().to(tensor.dtype).equal(tensor)
-        found[source.key] = source if is_same else TensorInfo(source.key, tuple(tensor.shape), tensor.dtype)
+        tensors[source.key] = source if is_same else TensorInfo(source.key, tuple(tensor.shape), tensor.dtype)
 
     ties = model.all_tied_weights_keys
     covered = {*names.direct, *ties, *(original for copy, original in ties.items() if copy in names.direct)}
     others = {key: tensor.to("meta") for key, tensor in state.items() if key not in covered}
     converted = [(stored[source.key], state[key].dtype) for key, sources in names.merged.items() for source in sources]
     if _checksum(source.read().to(dtype) for source, dtype in converted) == _checksum(_read(model, k) for k in others):
-        found |= {source.key: source for source, _ in converted}
+        tensors |= {source.key: source for source, _ in converted}
     else:
         with original_conversions():
             reverted = revert_weight_conversion(model, others)
-        found |= {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in reverted.items()}
-    return found | {tensor.key: tensor for tensor in names.unloaded}
+        tensors |= {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in reverted.items()}
+    return tensors | {tensor.key: tensor for tensor in names.unloaded}
 
 
 def _without_blocks(tensors: Mapping[str, TensorInfo], model: PreTrainedModel) -> dict[str, TensorInfo]:
-    """For a model whose depth was changed: what its files hold past its last block is no longer part of it."""
-    names, first = map_keys(model, tensors), f"{find_block_lists(model)[0]}.0."
+    """Drops the stored tensors of blocks past the model's last one, for a model whose depth was changed."""
+    names = map_keys(model, tensors)
+    first = f"{find_block_lists(model)[0]}.0."
     block_lists = tuple(
-        found[0].key.partition(".0.")[0] + "." for key, found in names.direct.items() if key.startswith(first)
+        sources[0].key.partition(".0.")[0] + "." for key, sources in names.direct.items() if key.startswith(first)
     )
     removed = {tensor.key for tensor in names.unloaded if tensor.key.startswith(block_lists)}
     return {key: tensor for key, tensor in tensors.items() if key not in removed}

@@ -26,7 +26,8 @@ _METHOD = "mixq-source"
 @register_quantization_config(_METHOD)
 class SourceConfig(QuantizationConfigMixin):
     def __init__(self, adapter: Adapter | None = None, quant_method: str = _METHOD) -> None:
-        self.adapter, self.quant_method = adapter, quant_method
+        self.adapter = adapter
+        self.quant_method = quant_method
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": self.quant_method}
@@ -34,7 +35,7 @@ class SourceConfig(QuantizationConfigMixin):
 
 @register_quantizer(_METHOD)
 class SourceLoader(HfQuantizer):
-    """Quantizes nothing. It leaves a float model, and its `source`."""
+    """Hooks into `from_pretrained` as a quantizer, but quantizes nothing. It leaves a float model and its `source`."""
 
     is_trainable = False
     source: WeightSource
@@ -49,12 +50,14 @@ class SourceLoader(HfQuantizer):
         return torch.bfloat16 if dtype is not None and dtype.itemsize == 1 else dtype
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
-        self._merge, call = None, LoadingCall()
+        self._merge = None
+        call = LoadingCall()
         self.source = files = FileSource.of(kwargs.get("checkpoint_files"), HubAccess.of(call.hub)).decoded()
         refuse_encoder_decoder(files.origin.config, files.origin.name)
         self._has_own_generation_config = call.has_generation_config
-        if given := getattr(self.quantization_config, "adapter", None):
-            self._merge = Merge(given, model, files.origin.config)
+        adapter = getattr(self.quantization_config, "adapter", None)
+        if adapter:
+            self._merge = Merge(adapter, model, files.origin.config)
         elif call.adapter:
             self._merge = Merge(Adapter.at(call.adapter, **hub_options(call.hub)), model, files.origin.config)
             call.skip_adapter(model)
@@ -63,7 +66,7 @@ class SourceLoader(HfQuantizer):
         return model
 
     def examine(self, empty: PreTrainedModel) -> None:
-        """Sees the whole architecture, before any weight is loaded."""
+        """Lets a subclass inspect the whole architecture, before any weight is loaded."""
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
         with original_conversions() as were_lost:
@@ -81,41 +84,45 @@ class SourceLoader(HfQuantizer):
 
 
 def _follow_generation_config(model: PreTrainedModel, origin: Origin) -> None:
-    """Transformers reads the base's file, not an adapter's, and passes over one that is not plain UTF-8."""
+    """Gives the model the generation config of the side files, where Transformers would have read another.
+
+    Transformers reads the base's file, not an adapter's, and ignores one that is not plain UTF-8.
+    """
     stored = origin.place and origin.place.read(GENERATION)
-    if (meant := origin.side_files.get(GENERATION)) not in (None, stored):
+    intended = origin.side_files.get(GENERATION)
+    if intended not in (None, stored):
         with explained(f"{GENERATION} of {origin.name}", TypeError):
-            model.generation_config = GenerationConfig.from_dict(json.loads(meant))
+            model.generation_config = GenerationConfig.from_dict(json.loads(intended))
 
 
 prefer_given_configs("mixq")
 
 
 def base_of(name: str, **options: Any) -> tuple[Adapter | None, str, dict[str, Any]]:
-    """The adapter that `name` is, if it is one, and the name and options that open the model under it."""
+    """Returns the adapter at `name`, or None if that is a model, and the name and options that open the base model."""
     hub = hub_options(options)
     if has_file(name, "config.json", **hub) or not has_file(name, ADAPTER_CONFIG, **hub):
         return None, name, options
-    found = Adapter.at(name, **hub)
+    adapter = Adapter.at(name, **hub)
     options = {key: value for key, value in options.items() if key not in ("revision", "subfolder")}
-    return found, found.base, options | {"revision": found.settings.get("revision") or "main"}
+    return adapter, adapter.base, options | {"revision": adapter.settings.get("revision") or "main"}
 
 
 def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
-    """`options` go to `from_pretrained`."""
-    found, name, options = base_of(name, **options)
+    """Loads a model or an adapter as a float model, with its weights' source. `options` go to `from_pretrained`."""
+    adapter, name, options = base_of(name, **options)
     coding_of(read_config(name, **options).to_dict(), name)
     with explained(name):
         if Path(name).is_dir():  # Transformers' own errors don't name a damaged file
             FileSource.find(Origin.of(Path(name, options.get("subfolder") or "")), options.get("variant"))
-        task = task or (found.task if found else None)
-        model = open_model(name, task=task, quantization_config=SourceConfig(found), **options)
+        task = task or (adapter.task if adapter else None)
+        model = open_model(name, task=task, quantization_config=SourceConfig(adapter), **options)
     source = model.hf_quantizer.source
     return as_float(model), source
 
 
 def as_float(model: PreTrainedModel) -> PreTrainedModel:
-    """Without the marks of a quantizer that left float weights."""
+    """Removes the attributes that mark a model as quantized, after a quantizer that left its weights float."""
     for module in (model.config, *model.modules()):
         for attribute in ("hf_quantizer", "quantization_config", "quantization_method", "is_quantized"):
             vars(module).pop(attribute, None)

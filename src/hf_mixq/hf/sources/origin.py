@@ -23,8 +23,8 @@ class Origin:
     config: dict[str, Any] = field(default_factory=dict)
     repo_id: str | None = None  # only if the weights are that repository's
     revision: str | None = None
-    adapter: LocalFolder | None = None  # whose tokenizer and licence go before the base's
-    base: "Origin | None" = None  # that the adapter was merged into
+    adapter: LocalFolder | None = None  # its tokenizer replaces the base's, and its licence is added to the base's
+    base: "Origin | None" = None  # the model that the adapter was merged into
 
     @classmethod
     def of(cls, folder: Path, access: HubAccess | None = None) -> "Origin":
@@ -35,7 +35,7 @@ class Origin:
 
     @property
     def folder(self) -> Path | None:
-        """The one with the config and the weights."""
+        """The folder that holds the config and the weights."""
         return self.place.path if self.place else None
 
     @property
@@ -56,12 +56,12 @@ class Origin:
         """Tokenizer, processor, licence and code files and the card, by their path in the folder."""
         if self.place is None:
             return {}
-        own = SideFiles(self.place, (self.base or self).name, self.config)
-        files = own.legal() | own.for_loaders()
+        base_files = SideFiles(self.place, (self.base or self).name, self.config)
+        files = base_files.legal() | base_files.for_loaders()
         if self.adapter:
             added = SideFiles(self.adapter, self.name, self.config)
             licences = {name: data for name, data in added.legal().items() if name != CARD}
-            # The base's licence still applies, so one of the same name goes beside it.
+            # The base's licence still applies, so a different one of the same name goes under adapter/.
             files |= {
                 name if files.get(name, data) == data else f"adapter/{name}": data for name, data in licences.items()
             }
@@ -85,14 +85,18 @@ class Origin:
 
     @contextmanager
     def side_folder(self) -> Iterator[Path]:
-        """A folder with the config and only those side files that will be saved, so that none can be missing then."""
+        """Yields a temporary folder with the config and only the side files that will be saved.
+
+        Whatever loads from it therefore finds all of its files in the saved model too.
+        """
         with folder_with(self.side_files | {CONFIG: to_json(self.config).encode()}) as folder:
             yield folder
 
 
 def overlaid(files: Mapping[str, bytes], newer: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
-    """Side files with another tokenizer or processor. Files of two tokenizers, or two templates, must not mix."""
-    old, gone = SideFiles(MemoryFolder(files), "", config), set[str]()
+    """Lays a `newer` tokenizer or processor over side files. Files of two tokenizers, or two templates, never mix."""
+    old = SideFiles(MemoryFolder(files), "", config)
+    gone: set[str] = set()
     if SideFiles(MemoryFolder(newer), "", config).vocabulary():
         # The model may import the old code too, and the processor keeps its own template.
         gone |= {name for name in old.tokenizer() | old.templates() if not name.endswith((".py", PROCESSOR_TEMPLATE))}
@@ -106,11 +110,13 @@ def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def coding_of(config: Mapping[str, Any], name: object) -> str | None:
-    """The narrow float type that the weights were released in, if any. Refuses any other quantized model."""
-    if not (found := quantization_of(config)):
+    """Returns "FP8" or "MXFP4" if the weights were released so, or None if float. Refuses other quantized models."""
+    quantization = quantization_of(config)
+    if not quantization:
         return None
-    method, groups = str(found.get("quant_method")).lower(), (found.get("config_groups") or {}).values()
-    weights = {(one.get("type"), one.get("num_bits")) for group in groups if (one := group.get("weights"))}
+    method = str(quantization.get("quant_method")).lower()
+    groups = (quantization.get("config_groups") or {}).values()
+    weights = {(scheme.get("type"), scheme.get("num_bits")) for group in groups if (scheme := group.get("weights"))}
     if method == "mxfp4":
         return "MXFP4"
     if method in ("fp8", "fbgemm_fp8") or weights == {("float", 8)}:
@@ -119,8 +125,9 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
 
 
 def text_section(config: Mapping[str, Any], where: object) -> Mapping[str, Any]:
-    """The part of a config.json that describes the language model."""
-    if not isinstance(section := config.get("text_config") or config, Mapping):
+    """Returns the part of a config.json that describes the language model."""
+    section = config.get("text_config") or config
+    if not isinstance(section, Mapping):
         raise MixqError(f'{where}: "text_config" is not an object.')
     return section
 

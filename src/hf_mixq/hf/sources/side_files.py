@@ -18,12 +18,12 @@ from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import to_json
 from hf_mixq.utils.io import decode_text, parse_json
 
-CARD, CONFIG, GENERATION = "README.md", "config.json", "generation_config.json"
-TEMPLATE, TEMPLATE_FOLDER, TOKENIZER_CONFIG = (
-    "chat_template.jinja",
-    "additional_chat_templates",
-    "tokenizer_config.json",
-)
+CARD = "README.md"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TEMPLATE = "chat_template.jinja"
+TEMPLATE_FOLDER = "additional_chat_templates"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = (
     "processor_config.json",
@@ -56,10 +56,10 @@ _ABSOLUTE_PATH = re.compile(r"/|~|[A-Za-z]:[\\/]")
 
 class Folder(Protocol):
     def names(self, within: str = "") -> list[str]:
-        """The files directly in a subfolder, by their paths from the top."""
+        """Lists the files directly in a subfolder, by their paths from the top."""
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Returns the file's bytes, or None if there is no such file."""
 
 
 def is_licence(name: str) -> bool:
@@ -71,7 +71,7 @@ def is_template(name: str) -> bool:
 
 
 def licence_names(files: Mapping[str, bytes]) -> list[str]:
-    """Of `files`, those with a licence's name, and the one that the card links to as its licence."""
+    """Lists the files with a licence's name, and the one that the card links to as its licence."""
     linked = _linked_licence(files.get(CARD, b""))
     return [name for name in files if is_licence(name.removeprefix("adapter/")) or name == linked]
 
@@ -87,11 +87,14 @@ class SideFiles:
     """Reads the files of one folder, each kind on request. JSON is checked, and comes back as plain UTF-8."""
 
     def __init__(self, folder: Folder, where: str, config: Mapping[str, Any], is_strict: bool = True) -> None:
-        """Unless it `is_strict`, a broken file comes back as it is."""
-        self._folder, self._where, self._config, self._is_strict = folder, where, config, is_strict
+        """A broken file raises an error if `is_strict`, and otherwise comes back as it is."""
+        self._folder = folder
+        self._where = where
+        self._config = config
+        self._is_strict = is_strict
 
     def legal(self) -> dict[str, bytes]:
-        """The card, under its usual name, and the licences."""
+        """Returns the licences, and the model card as README.md however its name is capitalized."""
         listed = self._folder.names()
         card = self._folder.read(next((name for name in listed if name.lower() == CARD.lower()), CARD))
         names = filter(is_licence, listed) if listed else _USUAL_LICENCES  # some mirrors serve files, but list none
@@ -113,7 +116,7 @@ class SideFiles:
         return self._read(*names)
 
     def tokenizer(self) -> dict[str, bytes]:
-        """All of it but the templates."""
+        """Returns all of the tokenizer's files but the chat templates."""
         return (
             self.vocabulary() | self._read(*TOKENIZER_SETTINGS) | self._tokenizer_code(self._settings(TOKENIZER_CONFIG))
         )
@@ -128,24 +131,27 @@ class SideFiles:
         return self._code(self._config) | self._with_imports(_CUSTOM_GENERATE[0]) | self._read(_CUSTOM_GENERATE[1])
 
     def modules(self) -> dict[str, bytes]:
-        """Those of sentence-transformers."""
-        if not (found := self._read(_MODULES)):
+        """Returns the files of a sentence-transformers model's modules."""
+        files = self._read(_MODULES)
+        if not files:
             return {}
-        found |= self._read(*_SENTENCE_TRANSFORMERS)
+        files |= self._read(*_SENTENCE_TRANSFORMERS)
         for module in self._settings(_MODULES):
-            if (path := posixpath.normpath(str(module.get("path") or "."))) != ".":
-                found |= self._read(*(f"{path}/{name}" for name in _MODULE_FILES))
-            if not (kind := str(module.get("type"))).startswith("sentence_transformers."):
-                found |= self._with_imports(_module_file(kind))
-        return found
+            path = posixpath.normpath(str(module.get("path") or "."))
+            if path != ".":
+                files |= self._read(*(f"{path}/{name}" for name in _MODULE_FILES))
+            kind = str(module.get("type"))
+            if not kind.startswith("sentence_transformers."):
+                files |= self._with_imports(_module_file(kind))
+        return files
 
     def for_loaders(self) -> dict[str, bytes]:
         kinds = (self.tokenizer, self.templates, self.processor, self.generation, self.model_code, self.modules)
         return {name: data for kind in kinds for name, data in kind().items()}
 
     def _read(self, *names: str) -> dict[str, bytes]:
-        found = {name: self._folder.read(name) for name in dict.fromkeys(names) if is_inside(name)}
-        return {name: self._checked(name, data) for name, data in found.items() if data is not None}
+        files = {name: self._folder.read(name) for name in dict.fromkeys(names) if is_inside(name)}
+        return {name: self._checked(name, data) for name, data in files.items() if data is not None}
 
     def _checked(self, name: str, data: bytes) -> bytes:
         try:
@@ -153,41 +159,43 @@ class SideFiles:
         except MixqError as error:
             if not self._is_strict:
                 return data
-            if isinstance(fault := error.__context__, json.JSONDecodeError):  # such a file is often a single line
+            fault = error.__context__
+            if isinstance(fault, json.JSONDecodeError):  # such a file is often one line, so a line number won't help
                 note(f"the fault in {name} is at the end of {fault.doc[max(fault.pos - 60, 0) : fault.pos + 1]!r}")
             raise
 
     def _settings(self, name: str) -> Any:
         try:
             return json.loads(_as_published(name, self._folder.read(name) or b"", name))
-        except MixqError:  # `_read` tells
+        except MixqError:  # the file is absent, or `_read` reports its fault
             return {}
 
     def _tokenizer_classes(self, settings: Mapping[str, Any]) -> list[str]:
         named = settings.get("tokenizer_class") or self._config.get("tokenizer_class")
-        found = [named, TOKENIZER_MAPPING_NAMES.get(str(self._config.get("model_type")))]
-        return [kind for kind in found if isinstance(kind, str)]
+        kinds = [named, TOKENIZER_MAPPING_NAMES.get(str(self._config.get("model_type")))]
+        return [kind for kind in kinds if isinstance(kind, str)]
 
     def _tokenizer_code(self, settings: Mapping[str, Any]) -> dict[str, bytes]:
         stated = self._config.get("auto_map")
         return self._code(settings, {"auto_map": stated.get("AutoTokenizer") if isinstance(stated, dict) else None})
 
     def _code(self, *settings: Mapping[str, Any]) -> dict[str, bytes]:
-        found: dict[str, bytes] = {}
+        files: dict[str, bytes] = {}
         for reference in _class_references(list(settings)):
-            if "--" not in reference:  # which names another repository
-                found |= self._with_imports(_module_file(reference))
-        return found
+            if "--" not in reference:  # "--" marks a class in another repository
+                files |= self._with_imports(_module_file(reference))
+        return files
 
     def _with_imports(self, name: str) -> dict[str, bytes]:
-        found: dict[str, bytes] = {}
+        files: dict[str, bytes] = {}
         waiting = [name]
         while waiting:
-            if (name := waiting.pop()) not in found:
+            name = waiting.pop()
+            if name not in files:
                 for code in self._read(name).values():
-                    found[name] = code
+                    files[name] = code
                     waiting += _relative_imports(name, code)
-        return found
+        return files
 
 
 def _as_published(name: str, data: bytes, where: str) -> bytes:
@@ -198,19 +206,21 @@ def _as_published(name: str, data: bytes, where: str) -> bytes:
         listed = parse_json(f'{{"modules": {text}}}', where)["modules"]
         if not isinstance(listed, list) or not all(isinstance(module, dict) for module in listed):
             raise MixqError(f"{where} is no list of modules. Copy or download it again.")
-    # A vocabulary is large, and loading the tokenizer checks it.
+    # Only settings are parsed here. A vocabulary is large, and loading the tokenizer checks it.
     elif name.endswith((CONFIG, PROCESSOR_TEMPLATE, *TOKENIZER_SETTINGS)):
         settings = parse_json(text, where, allows_repeats=True)
         for key in ("bos_token_id", "eos_token_id", "pad_token_id") if name == GENERATION else ():
             ids = settings.get(key)
-            if not all(isinstance(one, int | None) for one in (ids if isinstance(ids, list) else [ids])):
+            if not all(isinstance(token, int | None) for token in (ids if isinstance(ids, list) else [ids])):
                 raise MixqError(f"{where}: {key} is {ids!r:.60}. It must be a token's number, or a list of them.")
-        text = text if (public := without_host_facts(settings)) == settings else to_json(public)
+        public = without_host_facts(settings)
+        if public != settings:
+            text = to_json(public)
     return text.encode()
 
 
 def without_host_facts(value: Any) -> Any:
-    """Settings without the paths and tokens that Transformers notes down as it saves them."""
+    """Returns settings without the local paths and access tokens that Transformers notes down as it saves them."""
     if not isinstance(value, dict):
         return value
 
@@ -241,7 +251,7 @@ def _class_references(value: Any, is_reference: bool = False) -> Iterator[str]:
 
 
 def _syntax(code: bytes) -> Iterator[ast.AST]:
-    """The code is read, and never run."""
+    """Yields the nodes of the code's syntax tree. The code is parsed, and never run."""
     with suppress(SyntaxError, ValueError, RecursionError):  # then importing it will name the fault
         yield from ast.walk(ast.parse(code))
 
@@ -250,7 +260,8 @@ def _relative_imports(name: str, code: bytes) -> Iterator[str]:
     for node in _syntax(code):
         if isinstance(node, ast.ImportFrom) and node.level:
             package = [*name.split("/")[: -node.level], *(node.module.split(".") if node.module else ())]
-            yield from ("/".join([*package, f"{one}.py"]) for one in ("__init__", *(a.name for a in node.names)))
+            for stem in ("__init__", *(alias.name for alias in node.names)):
+                yield "/".join([*package, f"{stem}.py"])
             yield f"{'/'.join(package)}.py"
 
 
@@ -259,4 +270,4 @@ def _declared_vocabularies(code: bytes) -> Iterator[str]:
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             if ast.unparse(target).lower().endswith("vocab_files_names"):
-                yield from (str(one.value) for one in node.value.values if isinstance(one, ast.Constant))
+                yield from (str(entry.value) for entry in node.value.values if isinstance(entry, ast.Constant))

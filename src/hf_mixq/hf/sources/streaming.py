@@ -1,4 +1,4 @@
-"""Keeps decoded weights from `from_pretrained`, and has the model read them from its files as it needs them."""
+"""Stops `from_pretrained` from loading FP8 or MXFP4 weights. The model decodes them from its files as it needs them."""
 
 import copy
 from collections import defaultdict
@@ -20,16 +20,19 @@ from hf_mixq.utils import StoredTensor
 
 
 class Streaming:
-    """Make it before the weights are loaded, and call `attach` after."""
+    """Construct it before the weights are loaded, and call `attach` afterwards."""
 
     def __init__(self, model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> None:
-        self._model, self._blocks, self._conversions = model, find_block_lists(model)[0], conversions_of(model)
+        self._model = model
+        self._blocks = find_block_lists(model)[0]
+        self._conversions = conversions_of(model)
         self._readers = self._find_readers(tensors)
         self._expect_again = ignore_unexpected(model, ".")
         # Outside the blocks, Transformers loads the bare codes, and `attach` puts the values in their place.
         self._withheld = [key for key in self._readers if key.startswith(f"{self._blocks}.")]
         for module, name in map(self._place, self._withheld):
-            vars(module)[name] = own_parameters(module).pop(name)  # where a parent's initialization still finds it
+            # As a plain attribute it is not loaded, but a parent module's weight initialization still finds it.
+            vars(module)[name] = own_parameters(module).pop(name)
 
     def _place(self, key: str) -> tuple[Any, str]:
         owner, _, name = key.rpartition(".")
@@ -43,23 +46,24 @@ class Streaming:
         for module, name in map(self._place, self._withheld):
             others = {key: own_parameters(module).pop(key) for key in list(own_parameters(module))}
             own_parameters(module).update({name: vars(module).pop(name), **others})
+        prefix = f"{self._blocks}."
         for key, read in self._readers.items():
-            block = (
-                int(key.removeprefix(f"{self._blocks}.").partition(".")[0]) if key.startswith(f"{self._blocks}.") else 0
-            )
+            block = int(key.removeprefix(prefix).partition(".")[0]) if key.startswith(prefix) else 0
             supply(*self._place(key), read, devices[block])
         if any(original in self._readers for original in model.all_tied_weights_keys.values()):
             model.tie_weights()
 
     def _find_readers(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Callable[[], Tensor]]:
-        """By loaded name, for each parameter with a decoded tensor among its sources."""
-        model, state = self._model, self._model.state_dict()
+        """Returns a reader, by the parameter's name in the model, for each one that is made from a decoded tensor."""
+        state = self._model.state_dict()
         renamings = [step for step in self._conversions if isinstance(step, WeightRenaming)]
         converters = [step for step in self._conversions if isinstance(step, WeightConverter)]
         groups: dict[str, list[tuple[str | None, StoredTensor]]] = defaultdict(list)
         for key in sorted(tensors, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-            name, pattern = (key, None) if name not in state and key in state else (name, pattern)
+            name, pattern = rename_source_key(key, renamings, converters, self._model.base_model_prefix, state)
+            if name not in state and key in state:
+                name = key
+                pattern = None
             groups[name].append((pattern, tensors[key]))
         readers: dict[str, Callable[[], Tensor]] = {}
         for name, sources in groups.items():
@@ -81,8 +85,8 @@ class Streaming:
         converter = copy.deepcopy(converter)
         for pattern, tensor in sources:
             converter.add_tensor(name, tensor.key, pattern, partial(read, tensor))
-        found = converter.convert(name, model=self._model, config=self._model.config)
-        return {key: value[0] if isinstance(value, list) else value for key, value in found.items()}
+        converted = converter.convert(name, model=self._model, config=self._model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in converted.items()}
 
     @staticmethod
     def _results(name: str, convert: Callable[..., dict[str, Tensor]], state: Mapping[str, Tensor]) -> list[str]:

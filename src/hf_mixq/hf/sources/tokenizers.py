@@ -61,11 +61,13 @@ def has_template(files: Mapping[str, bytes]) -> bool:
 
 
 def with_tokenizer_template(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """A template that only the processor has is written out for the tokenizer too, where text-only runtimes look."""
+    """Copies a chat template that only the processor has to the tokenizer's file, where text-only runtimes look."""
     names = (PROCESSOR_TEMPLATE, "processor_config.json", TOKENIZER_CONFIG)
-    *of_processor, own = (json.loads(files.get(name, b"{}")).get("chat_template") for name in names)
-    template = next((one for one in of_processor if isinstance(one, str) and one), None)
-    return dict(files) | ({TEMPLATE: template.encode()} if template and not own and TEMPLATE not in files else {})
+    *of_processor, of_tokenizer = (json.loads(files.get(name, b"{}")).get("chat_template") for name in names)
+    template = next((text for text in of_processor if isinstance(text, str) and text), None)
+    if template and not of_tokenizer and TEMPLATE not in files:
+        return {**files, TEMPLATE: template.encode()}
+    return dict(files)
 
 
 def _exchange(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -85,10 +87,10 @@ def require_sound_template(tokenizer: PreTrainedTokenizerBase, name: str) -> Non
 
 
 def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The end of a text, and the special token with which the chat template ends an answer."""
-    found = [tokenizer.eos_token_id]
+    """Returns the EOS token, and the special token with which the chat template ends an answer."""
+    stops = [tokenizer.eos_token_id]
     with suppress(TemplateError, TypeError, ValueError, AttributeError, KeyError):
         _, answer, ending = _exchange(tokenizer).rpartition(_EXCHANGE[-1]["content"])
         ids = tokenizer(ending.strip(), add_special_tokens=False)["input_ids"][:1] if answer else []
-        found += [token for token in ids if token in tokenizer.added_tokens_decoder]
-    return [token for token in dict.fromkeys(found) if token is not None]
+        stops += [token for token in ids if token in tokenizer.added_tokens_decoder]
+    return [token for token in dict.fromkeys(stops) if token is not None]
