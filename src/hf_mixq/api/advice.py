@@ -1,4 +1,4 @@
-"""What can be said before rounding about a better use of the same bytes."""
+"""Advises the user, before any rounding, on how the same bytes could be used better."""
 
 from dataclasses import replace
 
@@ -13,8 +13,10 @@ from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit, surviving
 from hf_mixq.utils.distributed import is_main_process
 
 _HARMLESS = Integer(8, WORD)
-_MOST_BPW = 7  # above this, the blocks lose no more than a table does at 8 bits
-_WORTH_A_FLAG, _WORTH_A_RUNTIME = 0.01, 0.1  # as shares of the file
+_MOST_BPW = 7  # above this, the blocks lose no more than an embedding or a head does at 8 bits
+# The share of the file that packing must free before we suggest another flag, or another runtime.
+_WORTH_A_FLAG = 0.01
+_WORTH_A_RUNTIME = 0.1
 _NOTABLE_KL_RATIO = 1.02
 _LEAST_GAIN = 0.001
 
@@ -29,10 +31,11 @@ def advise_on(plan: Plan, goal: Goal, estimates: Estimates | None) -> None:
 
 
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
-    """Of what 8 bits would free in a float embedding or head, half can go to the blocks, and half be saved."""
+    """Suggests packing a float embedding or head. Half of what 8 bits would free goes to the blocks; half is saved."""
     if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:
         return None
-    size, rules = problem.fixed_bytes + budget.nbytes, problem.rules
+    size = problem.fixed_bytes + budget.nbytes
+    rules = problem.rules
     floats = [
         unit
         for unit in problem.units
@@ -46,27 +49,31 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
             return None
         names = {"embedding": "embedding and tied head" if structure.tied else "embedding", "lm_head": "head"}
         which = " and the ".join(names[unit.layers[0].role] for unit in fitting)
-        held, smaller = sum(unit.stored_bytes(unit.options[0]) for unit in fitting), format_size(size - freed // 2)
+        as_float = format_size(sum(unit.stored_bytes(unit.options[0]) for unit in fitting))
+        smaller = format_size(size - freed // 2)
         return (
-            f"{format_size(problem.fixed_bytes)} of this {format_size(size)} file will be float, {format_size(held)} "
+            f"{format_size(problem.fixed_bytes)} of this {format_size(size)} file will be float, {as_float} "
             f"of it in the {which}. With `{flags}--size {smaller.replace(' ', '')}` in place of this budget, that is "
             "packed too, for a smaller file with more bits for the blocks."
         )
 
-    # Under a size, these are in the budget already, or the format can't pack them.
+    # Under a size budget this is empty: the embedding and the head are in it already, or the format can't pack them.
     unbudgeted = [unit for unit in floats if unit.float_reason == BLOCKS_ONLY]
     if advice := sentence(unbudgeted, rules, _WORTH_A_FLAG, ""):
         return advice
     if rules.runtime.packs_embedding:
         return None
     advice = sentence(floats, replace(rules, runtime=FORMATS[OWN].target(OWN)), _WORTH_A_RUNTIME, f"--runtime {OWN} ")
-    packing = (name for name, own in RUNTIMES.items() if name != OWN and FORMATS[own[0]].target(name).packs_embedding)
+    packing = (
+        name for name, formats in RUNTIMES.items() if name != OWN and FORMATS[formats[0]].target(name).packs_embedding
+    )
     others = " and ".join(f"`--runtime {name}`" for name in packing)
     return advice and f"{advice} It then loads only with hf-mixq; {others} pack it too."
 
 
 def speed_advice(plan: Plan) -> str | None:
-    if (trade := plan.speed_trade) is None or trade.kl_ratio < _NOTABLE_KL_RATIO:
+    trade = plan.speed_trade
+    if trade is None or trade.kl_ratio < _NOTABLE_KL_RATIO:
         return None
     return (
         f"At {plan.target['label']}, types were chosen to decode about {1 / trade.time_ratio - 1:.0%} faster on a CPU, "
@@ -85,21 +92,28 @@ def padding_advice(plan: Plan) -> str | None:
 
 
 def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | None:
-    """What the same bytes would give if fewer ranks had to be served."""
-    if not (problem := goal.problem).unsplit or estimates is None or not (cost := plan.cost(estimates.predicted)):
+    """Says how much lower the predicted KL would be, in the same bytes, for fewer tensor-parallel ranks."""
+    problem = goal.problem
+    if not problem.unsplit or estimates is None:
         return None
-    target, gains = Target(plan.target.get("target_bpw"), plan.target.get("target_size")), dict[str, int]()
+    cost = plan.cost(estimates.predicted)
+    if not cost:
+        return None
+    target = Target(plan.target.get("target_bpw"), plan.target.get("target_size"))
     budget = goal.budget and Budget.of(problem, target)
     nbytes = budget.nbytes if budget else plan.file_bytes - problem.fixed_bytes
-    for ways in (ways for ways in reversed(USUAL_SPLITS) if ways < problem.rules.tensor_parallel):
+    gains: dict[str, int] = {}  # the most ranks that give each gain
+    for ways in reversed(USUAL_SPLITS):
+        if ways >= problem.rules.tensor_parallel:
+            continue
         freer = replace(problem, units=surviving(problem.unsplit, replace(problem.rules, tensor_parallel=ways)))
         gain = 1 - Allocator(freer, estimates.deciding).allocate(nbytes, plan.target).cost(estimates.predicted) / cost
         if gain >= _LEAST_GAIN:
             gains.setdefault(f"{gain:.1%}", ways)
+    if not gains:
+        return None
     offers = " and ".join(f"`--tensor-parallel {ways}` would lower it by {gain}" for gain, ways in gains.items())
     return (
         f"At {plan.target['label']}, groups were kept small enough for {problem.rules.tensor_parallel} tensor-parallel "
         f"ranks, which costs predicted KL: {offers}. On more ranks than that, vLLM may give wrong output."
-        if gains
-        else None
     )

@@ -1,4 +1,4 @@
-"""Budgets of bytes: the memory that serving takes, the file that fits in some, and what else is packed for them."""
+"""Handles budgets in bytes: the memory for serving, the largest file that fits, and what is packed beside blocks."""
 
 import bisect
 import math
@@ -22,12 +22,13 @@ from hf_mixq.spec.reports import Serving
 
 DEFAULT_CONTEXT = 8192
 _UNTIED_BITS = 12.5  # an 8-bit head and a 4-bit embedding
-_LEAST_GAIN, _AMPLE = 0.1, 6  # bits per weight of the blocks; with more than that, they lose no more than the tables
+_LEAST_GAIN = 0.1  # the bits per weight that untying the head must free for the blocks
+_AMPLE = 6  # with more bits per weight than this, the blocks lose no more than the embedding and the head would
 
 
 @dataclass(frozen=True)
 class ServingMemory:
-    """For one sequence, on each device."""
+    """Estimates the memory that each device needs to serve one sequence."""
 
     shape: ServedShape
     use: Use
@@ -38,14 +39,15 @@ class ServingMemory:
 
     @classmethod
     def of(cls, model: PreTrainedModel, prepared: Prepared, settings: Settings) -> "ServingMemory":
-        format, given, structure = format_named(settings.candidates), settings.serving, prepared.structure
-        shape, runtime = (
-            served_shape(model, structure, model.config.get_text_config()),
-            format.target(settings.candidates.runtime),
-        )
-        if (longest := shape.longest_context) and (given.context or 0) > longest:
+        format = format_named(settings.candidates)
+        given = settings.serving
+        structure = prepared.structure
+        shape = served_shape(model, structure, model.config.get_text_config())
+        runtime = format.target(settings.candidates.runtime)
+        longest = shape.longest_context
+        if longest and (given.context or 0) > longest:
             raise MixqError(f"context={given.context} is past the model's own, {longest}. Give that, or less.")
-        if structure.task != Task.TEXT:  # it keeps nothing from token to token
+        if structure.task != Task.TEXT:  # such a model generates nothing, so it has no cache
             shape = replace(shape, attention=(), states=(), vocabulary=0)
         exact = format.exact_context(shape.config)
         if exact and (given.context or 0) > exact:
@@ -53,7 +55,7 @@ class ServingMemory:
                 f"context={given.context}: {runtime.name} ignores this model's sliding window, and is wrong past "
                 f"{exact} tokens. Give that, or use another runtime."
             )
-        # With a longer context, servers give short texts LongRoPE's long factors too.
+        # Past LongRoPE's switch, servers apply its long factors to short texts too, so the default stays within it.
         switch = rope_switch(shape.config) if rope_of(shape.config).get("rope_type") == "longrope" else None
         context = given.context or min(filter(None, (DEFAULT_CONTEXT, longest, exact, switch)))
         use = Use(context, given.kv_cache, (runtime.server and settings.candidates.tensor_parallel) or 1)
@@ -61,7 +63,7 @@ class ServingMemory:
         is_requested = bool(given.context or settings.target.vram)
         side_bytes = prepared.side_bytes if settings.candidates.has_projector else 0
         beside = partial(format.beside_weights, runtime)
-        beside(shape, use)  # it refuses a cache that the runtime can't have
+        beside(shape, use)  # raises now if the runtime can't have this type of KV cache
         return cls(shape, use, beside, side_bytes, floats, is_requested)
 
     def figures(self, file_bytes: int, context: int | None = None) -> Serving:
@@ -80,7 +82,7 @@ class ServingMemory:
         }
 
     def largest_file(self, vram: int, least: int = 0) -> int:
-        """Refuses memory that doesn't serve a file of `least` bytes."""
+        """Returns the largest file size that `vram` can serve. Raises if that is less than `least` bytes."""
         if self.beside(self.shape, self.use).is_unpacked:
             raise MixqError(
                 "Transformers unpacks this format to float, so no size of it saves memory. Leave format out."
@@ -89,7 +91,8 @@ class ServingMemory:
         largest = bisect.bisect_right(sizes, vram, key=lambda size: self.figures(size)["total_bytes"]) - 1
         if not least or largest >= least:
             return largest
-        contexts, needs = range(1, self.use.context), self.figures(least)
+        contexts = range(1, self.use.context)
+        needs = self.figures(least)
         longest = bisect.bisect_right(contexts, vram, key=lambda context: self.figures(least, context)["total_bytes"])
         way_out = f"The longest context that fits is {longest} tokens." if longest else "No context would fit."
         raise MixqError(
@@ -103,8 +106,12 @@ class ServingMemory:
 def with_everything(
     model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, settings: Settings
 ) -> Prepared:
-    """Under a budget of bytes, or a plan that was made for one. `structure` is the one that `prepared` came from."""
-    target, given = settings.target, settings.candidates
+    """Adds the layers that are packed only under a budget of bytes, or under a plan that was made for one.
+
+    That may untie the head from the embedding. `structure` is the one that `prepared` came from.
+    """
+    target = settings.target
+    given = settings.candidates
     if not (target.counts_bytes or target.plan):
         return prepared
     format = format_named(given)
@@ -116,9 +123,9 @@ def with_everything(
 
     if target.plan:
         named = {portable_name(name) for name, scheme in load_map(target.plan).schemes.items() if not scheme.is_float}
-        found = packing_more(portable_name(structure.head) in named)
-        added = {layer.name for layer in found.structure.layers} - {layer.name for layer in structure.layers}
-        return found if named.intersection(map(portable_name, added)) else prepared
+        extended = packing_more(portable_name(structure.head) in named)
+        added = {layer.name for layer in extended.structure.layers} - {layer.name for layer in structure.layers}
+        return extended if named.intersection(map(portable_name, added)) else prepared
     tied = packing_more(False)
     if not structure.tied or any(
         word.strip(".*") in name for word in given.skip for name in (structure.head, structure.embedding)

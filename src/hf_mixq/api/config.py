@@ -41,13 +41,15 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
 
         @functools.wraps(Options.__init__)
         def __init__(self, *args: Any, quant_method: str = QUANT_METHOD, **options: Any) -> None:
-            options |= {} if quant_method == QUANT_METHOD else {"quant_method": quant_method}
-            if stray := [name for name in options if name not in OPTIONS]:
+            if quant_method != QUANT_METHOD:
+                options["quant_method"] = quant_method  # so that it is refused below
+            stray = [name for name in options if name not in OPTIONS]
+            if stray:
                 raise MixqError(f"MixedQuantConfig has no option {stray[0]!r}.{suggest(stray[0], OPTIONS)}")
             Options.__init__(self, *args, **options)
             self.quant_method = QUANT_METHOD
             vars(self).update(vars(plain(self)))
-            rules_for(resolve(self))  # options can be set later, so each run checks them again
+            rules_for(resolve(self))  # refuses bad options early; each run checks again, since they may change
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MixedQuantConfig":
         # from_pretrained deep-copies its config, which a generator doesn't survive and a dataset shouldn't pay for.
@@ -71,7 +73,7 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
         return {name: as_json(getattr(self, name)) for name in ("quant_method", *OPTIONS)}
 
     def __repr__(self) -> str:
-        """Transformers logs this, so it holds none of a dataset's text."""
+        """Leaves a dataset's text out, since Transformers logs this."""
         values = self.to_dict()
         given = (name for name, option in OPTIONS.items() if values[name] != option.default)
         shown = {name: describe(getattr(self, name)) if "dataset" in name else values[name] for name in given}

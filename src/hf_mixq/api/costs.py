@@ -1,4 +1,4 @@
-"""The time and the activations that a run takes, from the model's shapes. All figures are for the most text."""
+"""Estimates a run's time and activation memory from the model's shapes, for the most calibration text it may use."""
 
 import functools
 import time
@@ -18,14 +18,16 @@ from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import accelerator
 
-_BESIDE_MATMULS = 1.2  # attention, norms and copies
-# Seconds a weight for all that is no matmul: the search for scales and packing, then GPTQ's steps.
+_BESIDE_MATMULS = 1.2  # the factor that attention, norms and copies add to the matmuls' time
+# Seconds per weight for the work that is no matmul: (the search for scales and packing, GPTQ's steps).
 _A_WEIGHT = {"cpu": (5e-8, 3.5e-7), "accelerator": (2e-9, 1.4e-8)}
 _USUAL_FLOPS = {"cpu": 1e11, "accelerator": 2e14}
-_A_LAYER, _A_RUN = 0.03, 15  # seconds: for a dense layer's sensitivities; for imports, loading and the rehearsal
-_A_BLOCK_STEP, _TOKENS_A_STEP = 5e-4, 128  # in decoding
-_NARROW = 1.6  # how much longer a token takes there: so few rows leave a matmul waiting for memory
-_A_STEP_OF_ANSWERS = 28  # tokens that take as long
+_A_LAYER = 0.03  # seconds for a dense layer's sensitivities
+_A_RUN = 15  # seconds for imports, loading and the rehearsal
+_A_BLOCK_STEP = 5e-4  # seconds of overhead per block, in each decoding step
+_TOKENS_A_STEP = 128  # the tokens that one decoding step generates
+_NARROW = 1.6  # how much longer a token takes in decoding, whose few rows leave a matmul waiting for memory
+_A_STEP_OF_ANSWERS = 28  # a decoding step of the long answers takes as long as a forward pass on this many tokens
 _STAGES = {
     "writing text": ("Generating text", "Generating more text", "Generating to refine"),
     "measuring": (
@@ -50,67 +52,86 @@ _STAGES = {
 
 class Workload:
     def __init__(self, structure: ModelStructure, text_config: Any, settings: Settings) -> None:
-        self.structure, self.config, self.settings, sampling = structure, text_config, settings, settings.calibration
+        self.structure = structure
+        self.config = text_config
+        self.settings = settings
+        sampling = settings.calibration
         self.is_text = structure.task == Task.TEXT
         self.length = length = min(sampling.seq_len, context_length(text_config) or sampling.seq_len)
         least = sampling.num_samples + sampling.written_samples
         most = most_samples(structure, top_k(text_config), sampling, length)
-        self.least_tokens, self.tokens = least * length, most * length
+        self.least_tokens = least * length
+        self.tokens = most * length
         self.gradients = sampling.for_gradients(most, length, self.is_text) * length
         self.is_gptq = ROUNDERS[settings.rounding.method].needs is Needs.HESSIANS
         self.layers = [layer for layer in structure.layers if layer.block is not None]
 
     def activation_bytes(self, itemsize: int) -> int:
-        """The backward pass keeps every block's input. Rounding keeps two streams, and some of one layer's inputs."""
-        hidden, widest = self.config.hidden_size, max((one.columns for one in self.layers if not one.expert), default=0)
+        """Returns the larger need of measuring and of rounding.
+
+        The backward pass keeps every block's input. GPTQ keeps two streams of hidden states, and some of one layer's
+        inputs.
+        """
+        hidden = self.config.hidden_size
         measuring = itemsize * hidden * (self.gradients * (self.structure.depth + 2) + self.least_tokens)
+        if not self.is_gptq:
+            return measuring
+        widest = max((layer.columns for layer in self.layers if not layer.expert), default=0)
         rounding = itemsize * (2 * hidden * self.tokens + widest * min(self.tokens, KEPT_TOKENS))
-        routed = 3 * 4 * hidden * self.tokens * any(one.expert for one in self.layers)
-        return max(measuring, (rounding + routed) * self.is_gptq)
+        if any(layer.expert for layer in self.layers):
+            rounding += 3 * 4 * hidden * self.tokens
+        return max(measuring, rounding)
 
     def steps(
         self, device: torch.device, bpw: float, flops: float | None = None, may_fill: bool = True
     ) -> dict[str, float]:
-        """Seconds by the title of each step's progress, in order. Caches are empty, and no weight is offloaded.
+        """Returns each step's seconds, in order, by its progress bar's title. Assumes empty caches and no offloading.
 
-        If it `may_fill`, it has the writing that a short dataset would need.
+        With `may_fill`, it counts the generation that would top up a dataset that is too short.
         """
         kind = "cpu" if device.type == "cpu" else "accelerator"
-        rate, (search, gptq) = (flops or _USUAL_FLOPS[kind]) / _BESIDE_MATMULS, _A_WEIGHT[kind]
-        sampling, layers, tokens, gradients = self.settings.calibration, self.layers, self.tokens, self.gradients
-        weights, table = (
-            sum(one.weights for one in layers),
-            max((one.weights for one in self.structure.by_block[None]), default=0),
-        )
-        blocks = 2 * sum(one.weights for one in layers if one.counts_as_active(top_k(self.config))) / rate  # a token
-        head = 2 * table * self.is_text / rate
-        writing = self.is_text * (_NARROW * (blocks + head) + _A_BLOCK_STEP * self.structure.depth / _TOKENS_A_STEP)
-        refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length * self.is_text
+        rate = (flops or _USUAL_FLOPS[kind]) / _BESIDE_MATMULS
+        search, gptq = _A_WEIGHT[kind]
+        sampling = self.settings.calibration
+        layers = self.layers
+        tokens = self.tokens
+        gradients = self.gradients
+        weights = sum(layer.weights for layer in layers)
+        table = max((layer.weights for layer in self.structure.by_block[None]), default=0)
+        # `blocks`, `head` and `writing` are seconds per token. `refining` is a number of tokens.
+        blocks = 2 * sum(layer.weights for layer in layers if layer.counts_as_active(top_k(self.config))) / rate
+        head = writing = refining = 0.0
+        if self.is_text:
+            head = 2 * table / rate
+            writing = _NARROW * (blocks + head) + _A_BLOCK_STEP * self.structure.depth / _TOKENS_A_STEP
+            refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length
         is_written = sampling.dataset is None or (sampling.fills and may_fill)
         rounding = search * weights
-        if self.is_gptq:  # two streams, Hessians and drifts
-            factorizing = sum(one.columns**2 * (one.columns / 2 + 3 * one.rows) for one in layers) / rate
+        if self.is_gptq:  # it runs two streams of hidden states, and sums Hessians and drifts
+            factorizing = sum(layer.columns**2 * (layer.columns / 2 + 3 * layer.rows) for layer in layers) / rate
             rounding += (2.9 * tokens + 0.7 * max(tokens - KEPT_TOKENS, 0)) * blocks + factorizing + gptq * weights
-        found = {
+        by_title = {
             "Generating text": writing * (self.least_tokens if is_written else sampling.written_samples * self.length),
             "Measuring inputs": blocks * self.least_tokens,
             "Probing the head": 2 * head * gradients,
             "Measuring gradients": (2.6 if self.is_gptq else 3) * blocks * gradients,
-            "Generating more text": writing * (tokens - self.least_tokens) * is_written,
+            "Generating more text": writing * (tokens - self.least_tokens) if is_written else 0,
             "Measuring ranges": blocks * (tokens - self.least_tokens),
-            "Estimating sensitivity": _A_LAYER * sum(not one.expert for one in layers),
+            "Estimating sensitivity": _A_LAYER * sum(not layer.expert for layer in layers),
             "Rounding": rounding,
             "Generating to refine": writing * refining,
             "Preparing to refine": blocks * refining,
             "Refining": (4 * blocks + 3 * head) * refining,
         }
         if evaluation := self.settings.evaluation:
-            count = evaluation.samples or evaluation.own_samples or USUAL_OWN_SAMPLES
-            held_out = OWN_TOKENS * min(count / OWN_SAMPLES, 1)
-            held_out = held_out if evaluation.dataset is None else (evaluation.samples or DEFAULT_SAMPLES) * self.length
-            answers = answer_tokens(self.length, context_length(self.config), evaluation) * self.is_text
+            if evaluation.dataset is None:
+                count = evaluation.samples or evaluation.own_samples or USUAL_OWN_SAMPLES
+                held_out = OWN_TOKENS * min(count / OWN_SAMPLES, 1)
+            else:
+                held_out = (evaluation.samples or DEFAULT_SAMPLES) * self.length
+            answers = answer_tokens(self.length, context_length(self.config), evaluation) if self.is_text else 0
             answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + _A_BLOCK_STEP * self.structure.depth)
-            found |= {
+            by_title |= {
                 "Running float model": blocks * held_out,
                 "Evaluating": blocks * held_out,
                 "Comparing logits": 2.6 * head * held_out,
@@ -118,11 +139,12 @@ class Workload:
                 "Writing float answers": answering,
                 "Evaluating uniform": blocks * held_out + search * weights,
             }
-        return {title: seconds for title, seconds in found.items() if seconds}
+        return {title: seconds for title, seconds in by_title.items() if seconds}
 
     def on_this_machine(self, bpw: float) -> Figures:
         device = accelerator() if torch.accelerator.is_available() else torch.device("cpu")
-        steps, seconds = self.steps(device, bpw, _flops(device), may_fill=False), {"preparing": float(_A_RUN)}
+        steps = self.steps(device, bpw, _flops(device), may_fill=False)
+        seconds = {"preparing": float(_A_RUN)}
         seconds |= {stage: sum(steps.get(title, 0) for title in titles) for stage, titles in _STAGES.items()}
         stages = {stage: round(spent) for stage, spent in seconds.items() if spent}
         return {"device": device.type, "seconds": stages | {"total": round(sum(seconds.values()))}}
@@ -132,7 +154,8 @@ class Workload:
 @cuda_precision("tf32")
 @fast_matmuls()
 def _flops(device: torch.device) -> float:
-    side, best = 1024 if device.type == "cpu" else 4096, torch.inf
+    side = 1024 if device.type == "cpu" else 4096
+    best = torch.inf
     matrix = torch.ones(side, side, device=device)
     for _ in range(6):
         start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""What a run would give and take, from the model's config, its files' headers and this machine's speed."""
+"""Predicts a run's sizes, memory and time from the model's config, its files' headers and this machine's speed."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -34,29 +34,37 @@ _LIBRARY_BYTES = 600_000_000  # Python, torch and Transformers
 
 
 def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estimates: bool = True) -> Figures:
-    """`runs` differ in their targets, and in the types and formats that presets bring. Refuses one out of reach."""
+    """Returns the figures of all `runs`, and refuses a target that is out of reach.
+
+    The runs differ only in their targets, and in the types and formats that presets bring.
+    """
     model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
-    structure, text, sampling = find_structure(model), model.config.get_text_config(), runs[0].calibration
-    runs = [with_runtime(one, structure, quietly=bool(place) or not estimates) for place, one in enumerate(runs)]
+    structure = find_structure(model)
+    text = model.config.get_text_config()
+    sampling = runs[0].calibration
+    runs = [with_runtime(run, structure, quietly=index > 0 or not estimates) for index, run in enumerate(runs)]
     settings = runs[0]
     _, base, base_options = base_of(name, **options)
-    folder, names = Path(cached_file(base, CONFIG, **hub_options(base_options))).parent, KeyMapping({}, {}, [])
+    folder = Path(cached_file(base, CONFIG, **hub_options(base_options))).parent
+    names = KeyMapping({}, {}, [])
     if tensors := _stored_tensors(base, folder, base_options):
         names = without_leftovers(map_keys(model, tensors), model, structure.task)
         structure = as_stored(structure, names)
     elif estimates:
         warn("The weight files' headers can't be read. Any tensor that the model doesn't load adds to these sizes.")
     find_file = partial(optional_file, base, **hub_options(base_options))
-    estimated = [estimate_size(model, structure, names, one, find_file) for one in runs]
-    problem, by_label = estimated[0].problem, {one.budget.target["label"]: one for one in estimated}
+    estimated = [estimate_size(model, structure, names, run, find_file) for run in runs]
+    problem = estimated[0].problem
+    by_label = {estimate.budget.target["label"]: estimate for estimate in estimated}
     least, most = problem.byte_range
     work = Workload(structure, text, settings)
-    source = sum(one.nbytes for one in (tensors.values() if tensors else model.parameters()))
+    source = sum(tensor.nbytes for tensor in (tensors.values() if tensors else model.parameters()))
     working = {
         "gpu": working_bytes(structure, text, sampling.seq_len, 2) + SEARCH_BYTES,
         "cpu": working_bytes(structure, text, sampling.seq_len, 4),
     }
-    lowest, serving = min(one.bpw for one in estimated), {label: one.serving for label, one in by_label.items()}
+    lowest = min(estimate.bpw for estimate in estimated)
+    packing = (packing_advice(estimate.problem, estimate.budget, estimate.structure) for estimate in estimated)
     return {
         "schema": DRY_RUN_SCHEMA,
         "model": Path(name).resolve().name if Path(name).exists() else name,
@@ -65,40 +73,39 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "source_bytes": source,
         "bpw_range": [8 * size / problem.weights for size in (least, most)],
         "file_bytes_range": [problem.fixed_bytes + size for size in (least, most)],
-        "file_bytes": {label: one.file_bytes for label, one in by_label.items()},
-        "bpw": {label: one.bpw for label, one in by_label.items()},
-        "float_bytes": {label: sum(one.floats.values()) for label, one in by_label.items()},
-        "float_reasons": {label: one.floats for label, one in by_label.items()},
+        "file_bytes": {label: estimate.file_bytes for label, estimate in by_label.items()},
+        "bpw": {label: estimate.bpw for label, estimate in by_label.items()},
+        "float_bytes": {label: sum(estimate.floats.values()) for label, estimate in by_label.items()},
+        "float_reasons": {label: estimate.floats for label, estimate in by_label.items()},
         "context_tokens": estimated[0].serving["context_tokens"],
-        "kv_cache_bytes": {label: one["kv_cache_bytes"] for label, one in serving.items()},
-        "serving_bytes": {label: one["total_bytes"] for label, one in serving.items()},
+        "kv_cache_bytes": {label: estimate.serving["kv_cache_bytes"] for label, estimate in by_label.items()},
+        "serving_bytes": {label: estimate.serving["total_bytes"] for label, estimate in by_label.items()},
         "calibration_tokens": work.tokens,
         "least_calibration_tokens": work.least_tokens,
         "working_bytes": working,
         "activation_bytes": {"gpu": work.activation_bytes(2), "cpu": work.activation_bytes(4)},
         "peak_bytes": {"gpu": source + working["gpu"], "cpu": _LIBRARY_BYTES + source + working["cpu"] + SPARING_BYTES},
         **(work.on_this_machine(lowest) if estimates else {}),
-        "advice": next(
-            filter(None, (packing_advice(one.problem, one.budget, one.structure) for one in estimated)), None
-        ),
+        "advice": next(filter(None, packing), None),
         "format_advice": format_advice(model, structure, names, settings, estimated[0]) if estimates else None,
     }
 
 
 def _stored_tensors(name: str, folder: Path, options: Mapping[str, Any]) -> Mapping[str, TensorInfo] | None:
-    """From the files if they are here, and otherwise from the Hub, which sends the headers alone."""
+    """Lists the stored tensors from the files if they are here, or else from the Hub, which sends only the headers."""
     origin = Origin.of(folder)
     try:
-        if found := FileSource.find(origin, options.get("variant")):
-            return found.decoded().tensors
+        source = FileSource.find(origin, options.get("variant"))
+        if source:
+            return source.decoded().tensors
     except (MixqError, OSError):
         if os.path.isdir(name):
             raise
-    if os.path.isdir(name) or quantization_of(origin.config):  # FP8 and MXFP4 are decoded from files
+    if os.path.isdir(name) or quantization_of(origin.config):  # decoding FP8 or MXFP4 needs the files themselves
         return None
     try:
         files = get_safetensors_metadata(name, revision=origin.revision, token=options.get("token")).files_metadata
-        stored = {key: one for file in files.values() for key, one in file.tensors.items()}
-        return {key: TensorInfo(key, tuple(one.shape), DTYPES[one.dtype]) for key, one in stored.items()}
+        stored = {key: header for file in files.values() for key, header in file.tensors.items()}
+        return {key: TensorInfo(key, tuple(header.shape), DTYPES[header.dtype]) for key, header in stored.items()}
     except Exception:  # the Hub client's errors share no base class
         return None

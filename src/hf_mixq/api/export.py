@@ -1,4 +1,4 @@
-"""Writes a checkpoint's very values in another format: one format reads them, and the other writes them."""
+"""Converts a checkpoint to another format with its values unchanged: one format reads them, and the other writes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -44,8 +44,9 @@ _SAMPLE_TOKENS = 512
 
 @torch.no_grad()
 def export(source: Path, output: Path, name: str, overwrite: bool = False, base: Path | None = None) -> Figures:
-    """`base` is a file that the format starts from, if it needs one."""
-    checkpoint, kind = open_checkpoint(source), FORMATS[name]
+    """Writes `source` in the format `name`. `base` is a file that the format starts from, if it needs one."""
+    checkpoint = open_checkpoint(source)
+    kind = FORMATS[name]
     require_output(output, [source], overwrite)
     if checkpoint.format.name == name:
         raise MixqError(f"{source} is in the {name} format already.")
@@ -53,18 +54,23 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
         raise MixqError(
             f"{source} has scales for an FP8 KV cache, which the {name} format can't hold. Quantize for it."
         )
-    if faults := verdict_on(checkpoint, OWN, 1).faults:
+    faults = verdict_on(checkpoint, OWN, 1).faults
+    if faults:
         raise MixqError(f"{source} can't be exported: {listing(faults, 2)}.")
-    runtimes = [one for one in kind.runtimes if one.name != OWN and kind.export_runtime in (None, one.name)]
+    runtimes = [
+        runtime for runtime in kind.runtimes if runtime.name != OWN and kind.export_runtime in (None, runtime.name)
+    ]
     remedy = f"Quantize the float model with --runtime {runtimes[0].name} --format {name}."
     model = replace(checkpoint.model, reports=read_reports(source))
     schemes = {key: exact for key, scheme in model.schemes.items() if (exact := kind.exact_scheme(scheme))}
-    if odd := [f"{key} ({scheme})" for key, scheme in model.schemes.items() if key not in schemes]:
+    inexact = [f"{key} ({scheme})" for key, scheme in model.schemes.items() if key not in schemes]
+    if inexact:
         others = [other for other in EXPORT_FORMATS if all(map(FORMATS[other].exact_scheme, model.schemes.values()))]
         flags = " or ".join(f"--format {other}" for other in others if other != checkpoint.format.name)
         way_out = f"Export it with {flags}, or quantize" if flags else "Quantize"
         raise MixqError(
-            f"The {name} format can't hold the values of {listing(odd, 3)}. {way_out}{remedy.removeprefix('Quantize')}"
+            f"The {name} format can't hold the values of {listing(inexact, 3)}. "
+            f"{way_out}{remedy.removeprefix('Quantize')}"
         )
     if base and base.is_file() and model.reports and model.reports.summary.get("changed_vectors"):
         raise MixqError(f'{source} was made with effort="best", which changes norms, so {base} lacks them. {remedy}')
@@ -74,9 +80,8 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
         if expected is None and kind.is_translated:
             raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
         is_unmeasured = "large_activations" not in (read_summary(source) or {})
-        opened = (
-            _as_float(checkpoint, scratch) if kind.is_single_file or (kind.has_own_models and is_unmeasured) else None
-        )
+        needs_float = kind.is_single_file or (kind.has_own_models and is_unmeasured)
+        opened = _as_float(checkpoint, scratch) if needs_float else None
         ranges = _ranges(checkpoint, opened)
         layout, prepared = _lay_out(checkpoint, expected, kind, schemes, runtimes[0], base, opened)
         layout = _within_ranges(layout, ranges)
@@ -87,24 +92,27 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
         layout = replace(layout, runtime=runtimes[misfits.index([])])
         format = prepared.build(layout) if prepared else kind.build(layout)
 
-        schemes |= {layout.stored_names[layer.name]: one for layer, one in layout.layers.items() if not one.is_float}
+        schemes |= {
+            layout.stored_names[layer.name]: scheme for layer, scheme in layout.layers.items() if not scheme.is_float
+        }
         widened = sum(schemes[key].bits > scheme.bits for key, scheme in model.schemes.items())
-        dropped = expected.unused - {one.key for one in prepared.names.unloaded} if expected and prepared else set()
+        dropped = expected.unused - {info.key for info in prepared.names.unloaded} if expected and prepared else set()
         model = replace(
             model,
             config=edited_config(expected.model, model.config) if expected else model.config,
             layers={key: layer.recoded(schemes[key]) for key, layer in model.layers.items()},
-            floats={key: one for key, one in model.floats.items() if key not in dropped},
+            floats={key: tensor for key, tensor in model.floats.items() if key not in dropped},
         )
         text = expected.model.config.get_text_config() if expected else SimpleNamespace(**model.config)
-        needs, record = requirements(format, layout, model, text, ()), checkpoint_files(source)
-        files = {one: (source / one).read_bytes() for one in record.files if not is_weights(one) and one != CONFIG}
+        needs = requirements(format, layout, model, text, ())
+        record = checkpoint_files(source)
+        files = {file: (source / file).read_bytes() for file in record.files if not is_weights(file) and file != CONFIG}
         if model.reports:
             _amend(model.reports.summary, name, *format.size(model), needs, widened)
             model.reports.summary.setdefault("remote_code", expected is None)
             old = files.get(CARD, b"").decode(errors="replace")
             files |= report_files(model.reports) | {CARD: merge_cards(render_card(model, format, files), old).encode()}
-        elif CARD in files:  # another tool's
+        elif CARD in files:  # another tool wrote this card, so it only gets our tags
             files[CARD] = with_tags(read_text(source / CARD), format.tags).encode()
         with new_checkpoint(output, overwrite, record) as draft:
             write_checkpoint(draft, model, format, kept_files(kind, files), format.shard_bytes)
@@ -120,10 +128,10 @@ def _origin(checkpoint: Checkpoint) -> Origin:
 
 def _as_float(checkpoint: Checkpoint, scratch: Path) -> FloatModel:
     model = load(checkpoint.folder, dtype="auto").dequantize()
-    held = {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in model.state_dict().items()}
+    tensors = {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in model.state_dict().items()}
     saved = Origin.of(checkpoint.folder)
     runner = Runner(model, with_pooling(find_structure(model), model, saved), ActivationCache())
-    source = WeightSource(_origin(checkpoint), held)
+    source = WeightSource(_origin(checkpoint), tensors)
     cache = ModelCache(scratch, "export")
     return FloatModel(
         runner, source, KeyMapping({}, {}, []), saved.side_files, cache, ProcessGroup(), saved.tokenizer(False)
@@ -131,7 +139,10 @@ def _as_float(checkpoint: Checkpoint, scratch: Path) -> FloatModel:
 
 
 def _ranges(checkpoint: Checkpoint, opened: FloatModel | None) -> Ranges:
-    """Those that its run found too large. Older checkpoints and other tools' have none, so those are measured now."""
+    """Returns the large activation ranges that the checkpoint's run recorded.
+
+    Older checkpoints and those of other tools have no record, so they are measured now if the model is `opened`.
+    """
     recorded = (read_summary(checkpoint.folder) or {}).get("large_activations")
     if recorded is not None or opened is None:
         return widest(recorded or {})
@@ -142,7 +153,7 @@ def _ranges(checkpoint: Checkpoint, opened: FloatModel | None) -> Ranges:
 
 
 def _within_ranges(layout: ModelLayout, ranges: Ranges) -> ModelLayout:
-    """Layers whose kernels would overflow take the format's widest type, which holds the same values."""
+    """Moves each layer whose kernel would overflow to the format's widest type, which holds the same values."""
     runtime = layout.runtime
     overflowing = {
         layer.storage.unit
@@ -165,42 +176,50 @@ def _lay_out(
     base: Path | None,
     opened: FloatModel | None,
 ) -> tuple[ModelLayout, Prepared | None]:
-    model, origin = checkpoint.model, _origin(checkpoint)
+    model = checkpoint.model
+    origin = _origin(checkpoint)
     ways = checkpoint.format.provenance.get("tensor_parallel", 1) if runtime.server else 1
-    shapes = {key: one.shape for key, one in model.floats.items()}
+    shapes = {key: tensor.shape for key, tensor in model.floats.items()}
     shapes |= {f"{key}.weight": layer.size for key, layer in model.layers.items()}
-    tensors = {key: TensorInfo(key, shape, torch.float16) for key, shape in shapes.items()}  # as the scales are
+    tensors = {key: TensorInfo(key, shape, torch.float16) for key, shape in shapes.items()}  # the scales' type
     if expected is None:
         return unknown_layout(origin, runtime, ways, block_lists_of(model), schemes, shapes), None
     owners = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}
     stored = {layer.name: key for key in sorted(owners) if (layer := expected.layer(key))}
-    direct = {expected.loaded(key): [one] for key, one in tensors.items() if key not in expected.unused}
+    direct = {expected.loaded(key): [tensor] for key, tensor in tensors.items() if key not in expected.unused}
     direct |= {f"{loaded}.weight": [tensors[f"{key}.weight"]] for loaded, key in stored.items()}
     unloaded = [checkpoint.stored.get(key, tensors[key]) for key in sorted(expected.unused & model.floats.keys())]
-    names = KeyMapping(direct, {}, [one for one in unloaded if one.key.rpartition(".")[0] not in schemes])
-    if opened and kind.is_single_file:  # it finds each row's place by its values
+    names = KeyMapping(direct, {}, [tensor for tensor in unloaded if tensor.key.rpartition(".")[0] not in schemes])
+    if opened and kind.is_single_file:  # such a format finds each row's place by its values, so it needs the weights
         rounded = [loaded for loaded, key in stored.items() if key in schemes]
         prepared = kind.prepare(replace(opened, names=names), base, rounded)
     else:
         prepared = kind.outline(expected.model, find_structure(expected.model), names, model.config)
     layers = {layer: schemes.get(stored.get(layer.name, ""), FLOAT) for layer in prepared.structure.layers}
-    widest: dict[str, Scheme] = {}  # layers that share a tensor take the widest of their schemes
+    by_tensor: dict[str, Scheme] = {}  # layers that share a tensor take the widest of their schemes
     for layer, scheme in sorted(layers.items(), key=itemgetter(1)):
-        widest |= {layer.storage.unit: scheme} if layer.storage and not scheme.is_float else {}
-    layers |= {one: widest[one.storage.unit] for one, own in layers.items() if one.storage and not own.is_float}
+        if layer.storage and not scheme.is_float:
+            by_tensor[layer.storage.unit] = scheme
+    layers |= {
+        layer: by_tensor[layer.storage.unit]
+        for layer, scheme in layers.items()
+        if layer.storage and not scheme.is_float
+    }
     layout = layout_for(expected.model, prepared.structure, prepared.names, origin, runtime, ways, layers)
     return replace(layout, schemes={**layout.schemes, **schemes}), prepared  # other tools pack towers too
 
 
 def _amend(summary: Summary, name: str, nbytes: int, weights: int | None, needs: Requirements, widened: int) -> None:
-    """`weights` is how many the export holds, if it leaves some out."""
-    growth, before = nbytes - summary["result_bytes"], 8 * summary["result_bytes"] / summary["whole_file_bpw"]
-    summary |= size_figures(
-        round(summary["source_bytes"] * min((weights or before) / before, 1)), nbytes, weights or before
-    )
+    """Updates the summary for the export. `weights` is how many the export holds, if it leaves some out."""
+    growth = nbytes - summary["result_bytes"]
+    weights_before = 8 * summary["result_bytes"] / summary["whole_file_bpw"]
+    weights_now = weights or weights_before
+    source_bytes = round(summary["source_bytes"] * min(weights_now / weights_before, 1))
+    summary |= size_figures(source_bytes, nbytes, weights_now)
     if serving := summary.get("serving"):
         serving["total_bytes"] += growth
     if uniform := summary.get("uniform"):
         uniform["added_bytes"] -= growth
     summary["command"] = f"{summary.get('command', '')}\nhf-mixq export quantized --format {name} -o {name}".lstrip()
-    summary["requirements"], summary["exported"] = needs, {"format": name, "widened_layers": widened}
+    summary["requirements"] = needs
+    summary["exported"] = {"format": name, "widened_layers": widened}

@@ -1,4 +1,4 @@
-"""Several sizes of one model. Each is a run of its own, which finds the text and the statistics in the cache."""
+"""Makes several sizes of one model. Each is a run of its own, which finds the text and the statistics in the cache."""
 
 import gc
 import os
@@ -34,13 +34,14 @@ from hf_mixq.stages.calibrate import dataset_supply
 from hf_mixq.stages.evaluate import held_out_text
 from hf_mixq.utils import ProcessGroup
 
-_PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")  # a run may resume with others
+# A family may resume with other values of these, so they are no part of a size's request.
+_PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")
 
 
 def refuse_family(output: Path, target: Target) -> None:
     if (output / STATE).exists():
-        own = output / (folder_name(target) if target.bpw or target.size or target.vram or target.preset else "NAME")
-        raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {own}.")
+        folder = output / (folder_name(target) if target.bpw or target.size or target.vram or target.preset else "NAME")
+        raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {folder}.")
 
 
 def folder_name(target: Target) -> str:
@@ -71,33 +72,41 @@ def quantize_family(
     group: ProcessGroup,
     run: Callable[[Options, Path, bool], dict[str, Any]],
 ) -> dict[str, dict[str, Any]]:
-    """Each size's summary, or its `error`. `run` quantizes one and saves it, over another model if it is told to."""
+    """Returns each size's summary, or its `error`. `run(config, folder, overwrite)` quantizes and saves one size."""
     resolved = [resolve(config) for config in configs]
-    first, labels = resolved[0], [folder_name(one.target) for one in resolved]
-    if len({one.target for one in resolved}) > len(sizes := dict(zip(labels, configs, strict=True))):
+    first = resolved[0]
+    labels = [folder_name(settings.target) for settings in resolved]
+    sizes = dict(zip(labels, configs, strict=True))
+    if len({settings.target for settings in resolved}) > len(sizes):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
-    state, requests = FamilyState(output), dict[str, str]()
+    state = FamilyState(output)
+    requests: dict[str, str] = {}
 
     def pending() -> dict[str, bool]:
-        """The sizes to make, and whether each may replace what its folder holds."""
+        """Returns the sizes that are still to make, and whether each may replace what its folder holds."""
         if (output / CONFIG).exists() or any(ModelFile.is_one(path.name) for path in output.glob("*")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
-        require_output(output, sources := source_folders(name, options), False)
-        found = dry_run(name, resolved, dict(options), estimates=False)  # refuses a size that is too small
-        if not first.target.preset and [*found["file_bytes"].values()].count(found["file_bytes_range"][1]) > 1:
-            most = f"{found['bpw_range'][1]:.3f} bits per weight, or {format_size(found['file_bytes_range'][1])}"
+        sources = source_folders(name, options)
+        require_output(output, sources, False)
+        figures = dry_run(name, resolved, dict(options), estimates=False)  # refuses a size that is too small
+        largest = figures["file_bytes_range"][1]
+        if not first.target.preset and list(figures["file_bytes"].values()).count(largest) > 1:
+            most = f"{figures['bpw_range'][1]:.3f} bits per weight, or {format_size(largest)}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
-        (source, others), waiting = family_inputs(name, first, options), {}
-        for label, own in zip(labels, resolved, strict=True):
-            settings = {key: value for key, value in {**own.given, **options}.items() if key not in _PLACEMENT}
-            requests[label] = request = request_mark(source, others, os.path.normpath(name), settings)
-            if not ((is_own := state.was_finished(label, request)) and _is_whole(output / label)):
-                waiting[label] = overwrite or is_own  # it has been damaged since
+        source, others = family_inputs(name, first, options)
+        waiting = {}
+        for label, settings in zip(labels, resolved, strict=True):
+            given = {key: value for key, value in {**settings.given, **options}.items() if key not in _PLACEMENT}
+            requests[label] = request = request_mark(source, others, os.path.normpath(name), given)
+            was_finished = state.was_finished(label, request)
+            if not (was_finished and _is_whole(output / label)):
+                waiting[label] = overwrite or was_finished  # a size that we finished, but is damaged, may be replaced
                 # A run that was killed just after saving left the very model that it will make again.
                 require_output(output / label, sources, waiting[label] or state.was_begun(label, request))
         return waiting
 
-    results, waiting = dict[str, dict[str, Any]](), group.on_main(pending)
+    waiting = group.on_main(pending)
+    results: dict[str, dict[str, Any]] = {}
     for label, config in sizes.items():
         if label not in waiting:
             summary = group.on_main(partial(read_summary, output / label)) or {}
@@ -122,33 +131,34 @@ def quantize_family(
 
 
 def family_inputs(name: str, settings: Settings, options: Mapping[str, Any]) -> tuple[object, object]:
-    """JSON that changes with the source, and JSON that changes with anything else that a run reads."""
+    """Returns JSON that changes with the source, and JSON that changes with anything else that a run reads."""
     adapter, base, base_options = base_of(name, **options)
     origin = Origin.of(Path(cached_file(base, CONFIG, **hub_options(base_options))).absolute().parent)
     files = None if origin.revision else FileSource.find(origin)
     source = [origin.revision, files and files.fingerprint, origin.config, adapter and adapter.fingerprint]
 
-    model, origin = open_empty(name, **options), adapter.over(origin) if adapter else origin
+    model = open_empty(name, **options)
+    if adapter:
+        origin = adapter.over(origin)
     runner = Runner(model, find_structure(model), ActivationCache())
     sampling = settings.calibration
     encoder = encoder_for(runner, origin, settings.loading, min(sampling.seq_len, runner.context or sampling.seq_len))
     # The samples stand for a dataset of any kind, with its subfolders, its images and its revision on the Hub.
     samples = [] if sampling.dataset is None else list(dataset_supply(runner, encoder, sampling))
-    text, paths = (
-        held_out_text(encoder, settings.evaluation),
-        (settings.rounding.imatrix, settings.candidates.base_file),
-    )
+    text = held_out_text(encoder, settings.evaluation)
+    paths = (settings.sensitivity, settings.rounding.imatrix, settings.candidates.base_file)
     others = [
         digest(samples),
         text and digest(text.samples),
         saved_side_files(origin, encoder, settings.loading.tokenizer),
-        [_status(Path(value)) for value in (settings.sensitivity, *paths) if value and os.path.exists(value)],
+        [_status(Path(value)) for value in paths if value and os.path.exists(value)],
         (__version__, torch.__version__, transformers.__version__),
     ]
     return source, others
 
 
 def _status(path: Path) -> object:
-    """Of a file with its other parts, or of a converter's code."""
+    """Returns the sizes and times of a file and its other parts, or of the Python files in a converter's folder."""
     files = sorted(path.rglob("*.py")) if path.is_dir() else map(path.with_name, ModelFile.part_names(path.name))
-    return [(file.name, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files if file.exists()]
+    statuses = ((file.name, file.stat()) for file in files if file.exists())
+    return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]

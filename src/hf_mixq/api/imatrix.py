@@ -20,9 +20,10 @@ from hf_mixq.utils import fast_matmuls
 def measure_imatrix(name: str, output: Path, settings: Settings, **options: Any) -> None:
     opened, encoder = open_for_work(*open_float(name, settings, **options), settings)
     measured = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, ImatrixRounder))
-    structure, collection = opened.structure, measured.collection
+    structure = opened.structure
+    collection = measured.collection
     blocks = map(measured.as_measured, range(structure.depth))
-    sums = {layer: (one.input_squares, one.tokens) for block in blocks for layer, one in block.items()}
+    sums = {layer: (stats.input_squares, stats.tokens) for block in blocks for layer, stats in block.items()}
     text = (
         dataset_name(settings.calibration, structure.task, measured.written),
         collection["processed_samples"],

@@ -50,7 +50,7 @@ class ForeignFormat(MixqError):
 
 
 class PackedConfig(QuantizationConfigMixin):
-    """A saved `quantization_config` as it is, which routes `from_pretrained` to `PackedLoader`."""
+    """Holds a saved `quantization_config` as it is, and routes `from_pretrained` to `PackedLoader`."""
 
     def __init__(self, **fields: Any) -> None:
         self.__dict__.update(fields, quant_method=OWN)
@@ -66,7 +66,7 @@ class Outcome:
 class PackedLoader(HfQuantizer):
     requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
     is_trainable = True  # with adapters
-    outcome: Outcome  # of a model that was quantized in this process
+    outcome: Outcome  # set only for a model that was quantized in this process
 
     def is_serializable(self) -> bool:
         return True
@@ -82,33 +82,35 @@ class PackedLoader(HfQuantizer):
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         # This is the only hook that sees the config before the weight files are looked for.
         format_of({"quantization_config": self.quantization_config.to_dict()}, "This checkpoint")
-        if name := getattr(self.quantization_config, "weights_file", None):
+        name = getattr(self.quantization_config, "weights_file", None)
+        if name:
             config.transformers_weights = Path(name).name
         return config
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         files = kwargs.get("checkpoint_files") or weight_files(Path(self.quantization_config.translated_from))
-        origin = (source := FileSource.of(files, HubAccess.of(LoadingCall().hub))).origin
+        source = FileSource.of(files, HubAccess.of(LoadingCall().hub))
+        origin = source.origin
         format = format_of(origin.config, origin.name)
         if format.unreadable:
             raise ForeignFormat(f"hf-mixq can't open {origin.name}: {format.unreadable}. Load it with its own tool.")
         quantized = Checkpoint(Path(), origin.config, format, source.tensors).model
         if format.is_translated:
-            file, tensors = Path(files[0]), quantized.tensors.items()
-            source = FileSource(
-                origin, {key: TranslatedTensor(key, t.shape, t.dtype, file, t.read) for key, t in tensors}
-            )
-        self.source, self.structure = source, outline(model, needs_head=False)
+            file = Path(files[0])
+            translated = {
+                key: TranslatedTensor(key, tensor.shape, tensor.dtype, file, tensor.read)
+                for key, tensor in quantized.tensors.items()
+            }
+            source = FileSource(origin, translated)
+        self.source = source
+        self.structure = outline(model, needs_head=False)
         self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
         if self.unfused:
             unfuse_experts(model)
-        packed, located, rename = (
-            {},
-            self._locate(model, quantized.layers, format.provenance.get("packs_mtp", not format.provenance)),
-            renamer(model, converts=False),
-        )
+        located = self._locate(model, quantized.layers, format.provenance.get("packs_mtp", not format.provenance))
+        rename = renamer(model, converts=False)
         self.unloaded = {name: layer for name, layer in quantized.layers.items() if name not in located}
-        # A renaming that spells out `weight` misses the tensors that stand in its place.
+        # Where Transformers' renaming spells out `weight`, it misses a packed layer's tensors, such as `scales`.
         self.renamings = [
             WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
             for name, loaded in located.items()
@@ -116,24 +118,29 @@ class PackedLoader(HfQuantizer):
             and rename(f"{name}.scales")[0] == f"{name}.scales"
             and not name.endswith(f".{loaded}")
         ]
+        packed = {}
         for name, loaded in located.items():
-            layer, size = quantized.layers[name], weight_shape(model.get_submodule(loaded))
+            layer = quantized.layers[name]
+            size = weight_shape(model.get_submodule(loaded))
             shapes = {} if layer.scheme.is_float else layer.packing.shapes(layer.scheme, *size)
-            if not shapes or any(getattr(layer.parts.get(key), "shape", None) != one[0] for key, one in shapes.items()):
+            if not shapes or any(
+                getattr(layer.parts.get(key), "shape", None) != shape for key, (shape, _) in shapes.items()
+            ):
                 raise MixqError(
                     f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
                 )
             parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
             packed[loaded] = Packed(parts, layer.scheme, layer.packing)
         install(model, self.structure, packed)
-        scales = {rename(key)[0]: one for key, one in quantized.floats.items() if format.rounds_cache}
+        scales = {rename(key)[0]: tensor for key, tensor in quantized.floats.items() if format.rounds_cache}
         for name, attention in attention_modules(model).items():
-            if all(found := [scales.get(f"{name}.{scale}") for scale in SCALES]):
-                round_cache(
-                    attention, *(torch.empty(one.shape, dtype=one.dtype, device="meta") for one in found if one)
-                )
+            stored = [scales.get(f"{name}.{scale}") for scale in SCALES]
+            if all(stored):
+                empty = (torch.empty(scale.shape, dtype=scale.dtype, device="meta") for scale in stored if scale)
+                round_cache(attention, *empty)
         for module in model.modules():
-            # A parent must be initialized, or its computed buffers stay unset, and that may reach for a child's weight.
+            # A parent module must be initialized, or its computed buffers stay unset. Its initializer may read a
+            # child's `weight`, so a packed layer has a stand-in until loading ends.
             if isinstance(module, PackedLinear):
                 vars(module).update(weight=torch.empty(module.rows, module.columns, device="meta"))
             if isinstance(module, PackedMatrix):
@@ -142,37 +149,44 @@ class PackedLoader(HfQuantizer):
         return model
 
     def _locate(self, model: PreTrainedModel, stored: Iterable[str], may_have_mtp: bool) -> dict[str, str]:
-        """Each packed layer's name in the model, by its stored name."""
-        structure, rename = self.structure, renamer(model, converts=False)
-        ends, lists = (structure.embedding, structure.head), tuple(f"{name}." for name in structure.block_lists)
+        """Maps each packed layer's stored name to its name in the model."""
+        structure = self.structure
+        rename = renamer(model, converts=False)
+        ends = (structure.embedding, structure.head)
+        lists = tuple(f"{name}." for name in structure.block_lists)
         layers = {
             portable_name(name): name
             for name, module in model.named_modules()
             if name in ends or name.endswith(".embed_tokens_per_layer") or (is_dense(module) and name.startswith(lists))
         }
-        found = {
+        located = {
             name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
             for name in stored
         }
         # `AutoModel` has no head, and a language model opened alone has no towers.
-        absent = {"head": not structure.head, "towers": not any(map(is_tower, structure.modules))}
+        has_towers = any(map(is_tower, structure.modules))
         is_spare = {
-            name: (absent["head"] and role_of(name) == "lm_head")
-            or (absent["towers"] and is_tower(name))
+            name: (not structure.head and role_of(name) == "lm_head")
+            or (not has_towers and is_tower(name))
             or (may_have_mtp and is_mtp(name, structure.depth))
-            for name in found
+            for name in located
         }
-        if foreign := [name for name, loaded in found.items() if not loaded and not is_spare[name]]:
+        foreign = [name for name, loaded in located.items() if not loaded and not is_spare[name]]
+        if foreign:
             where = self.source.origin.name
             raise ForeignFormat(
                 f"hf-mixq can't open {where}: it packs {listing(foreign, 3)}. Load it with its own tool."
             )
-        return {name: loaded for name, loaded in found.items() if loaded}
+        return {name: loaded for name, loaded in located.items() if loaded}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
         if not self.unfused:
             return weight_conversions + self.renamings
-        fusing = [s for s in weight_conversions if isinstance(s, WeightConverter) and "experts" in s.source_patterns[0]]
+        fusing = [
+            step
+            for step in weight_conversions
+            if isinstance(step, WeightConverter) and "experts" in step.source_patterns[0]
+        ]
         renamed = [
             WeightRenaming(rf"(\.experts\.\d+)\.{old}\.", rf"\1.{new}.") for new, old in MIXTRAL_PROJECTIONS.items()
         ]
@@ -183,7 +197,8 @@ class PackedLoader(HfQuantizer):
             if isinstance(module, PackedLinear):
                 del vars(module)["weight"]
         names = map_keys(model, self.source.tensors)
-        if missing := names.absent(model):
+        missing = names.absent(model)
+        if missing:
             raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.structure)
         origin = self.source.origin
@@ -195,17 +210,18 @@ class PackedLoader(HfQuantizer):
 
 
 def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
-    """Leaves a model that was just packed as loading its checkpoint would."""
+    """Puts a model that was just packed into the state that loading its checkpoint would give."""
     format = outcome.state.format
     model.hf_quantizer = PackedLoader(PackedConfig(**format.fields))
     model.hf_quantizer.outcome = outcome
     model.config.quantization_config = format.transformers_config() or PackedConfig(**format.fields)
-    model.is_quantized, model.quantization_method = True, OWN
+    model.is_quantized = True
+    model.quantization_method = OWN
     attach(model.eval(), outcome.state)
 
 
 def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) -> Any:
-    """With our modules. `opener` is `from_pretrained` for `name`, and `options` go to it."""
+    """Opens a checkpoint with our packed modules. `opener` is `from_pretrained` for `name`, and `options` go to it."""
     config = read_config(name, **options)
     stored = format_of(config.to_dict(), name)
     config.quantization_config = {**stored.fields, "quant_method": OWN}

@@ -1,4 +1,4 @@
-"""Plans for several budgets from one measurement, before anything is rounded."""
+"""Makes plans for several budgets from one measurement, without rounding anything."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -97,7 +97,8 @@ def _plans(name: str, settings: Settings, targets: Sequence[Target], load_option
     budgets(job)  # a target that is out of reach is refused before the long work
     rehearsed(job.model, job.settings, job.goal.problem)
     measured = measure(job, Stopwatch())
-    job, estimates = measured.job, measured.estimates
+    job = measured.job
+    estimates = measured.estimates
     assert estimates is not None
     problem = job.goal.problem
     allocator = Allocator(problem, estimates.deciding)
@@ -125,9 +126,11 @@ def _uniform_entry(label: str, uniform: Plan, predicted: Sensitivities) -> dict[
 
 
 def _uniform_plans(problem: Problem) -> dict[str, Any]:
-    """One for each width, in the largest groups that all blocks allow, or else the largest that each does."""
+    """Returns a plan for each width, in the largest groups that all blocks allow, or else that each layer does."""
     units = [unit for unit in problem.budgeted if not unit.pinned and unit.layers[0].block is not None]
-    shared = [size for size in GROUP_SIZES if all(any(s.group_size == size for s in unit.options) for unit in units)]
+    shared = [
+        size for size in GROUP_SIZES if all(any(scheme.group_size == size for scheme in unit.options) for unit in units)
+    ]
     widths = problem.rules.bits or problem.rules.runtime.widths
     schemes = [width.grouped(max(shared or GROUP_SIZES)) for width in widths]
     return {str(scheme): problem.uniform(scheme) for scheme in schemes}

@@ -49,12 +49,12 @@ _SECONDS = 600
 @dataclass(frozen=True)
 class RehearsalResult:
     fault: str | None = None
-    failing_kinds: tuple[str, ...] = ()  # of layer, if the checkpoint would be sound with those left float
-    loaders: tuple[str, ...] = ()  # that ran the small copy, in the format that will be saved
+    failing_kinds: tuple[str, ...] = ()  # kinds of layer; with these left float, the checkpoint would be sound
+    loaders: tuple[str, ...] = ()  # those that ran the small copy in the format that will be saved
 
 
 def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[str, ...]:
-    """Refuses a model whose checkpoint would be wrong. Gives the loaders that ran its small copy."""
+    """Refuses a model whose checkpoint would be wrong. Returns the loaders that ran its small copy."""
     outcome = model.group.on_main(lambda: rehearse(model, settings, problem))
     if not outcome.fault:
         return outcome.loaders
@@ -75,7 +75,7 @@ def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Rehears
         try:
             return _Rehearsal(model, settings, problem, folder).run()
         except NoMiniature as error:
-            if problem.rules.runtime.packs_embedding:  # only our own modules would have run, as evaluating does
+            if problem.rules.runtime.packs_embedding:  # only our own modules would be tried, and evaluation runs those
                 return RehearsalResult()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
@@ -97,21 +97,26 @@ def _require_loader_version(settings: Settings, problem: Problem) -> None:
     """A checkpoint for Transformers must load with the libraries that are installed beside it."""
     loader = format_named(settings.candidates).loader()
     if loader and problem.rules.runtime.name == STOCK:
-        if objection := next(filter(None, map(loader.objection, problem.schemes)), None):
+        objection = next(filter(None, map(loader.objection, problem.schemes)), None)
+        if objection:
             raise MixqError(f'{objection}. Upgrade it, or quantize for runtime="vllm".')
 
 
 class _Rehearsal:
     def __init__(self, model: FloatModel, settings: Settings, problem: Problem, folder: Path) -> None:
         torch.manual_seed(0)
-        real, self.folder, self.origin = model.structure, folder, model.source.origin
+        real = model.structure
+        self.folder = folder
+        self.origin = model.source.origin
         self.rules: Rules = replace(problem.rules, tensor_parallel=1)
         self.format = format_named(settings.candidates)
         self.model = miniature(model.runner.model, real, self.format.cutting(model.runner.text_config))
         self.code = {name: data for name, data in self.origin.side_files.items() if name.endswith(".py")}
-        self.names, self.config = _names(self.model, model.names), self.origin.config
+        self.names = _names(self.model, model.names)
+        self.config = self.origin.config
         self.openers = [_opener(self.model)]
-        if whole := whole_miniature(self.model, self.origin.config):  # then the checkpoint has the towers too
+        whole = whole_miniature(self.model, self.origin.config)
+        if whole:  # then the checkpoint has the towers too
             self.names = replace(self.names, unloaded=_towers(whole, model.names.unloaded))
             is_mapped = opens_both_ways(self.origin.config)
             self.openers = [AutoModelForCausalLM if is_mapped else self.openers[0], _opener(whole)]
@@ -124,15 +129,19 @@ class _Rehearsal:
         for unit in problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        if is_stand_in := self.format.is_single_file:  # it takes no small copy, but our modules must run in this model
-            self.format, self.rules = FORMATS[OWN], replace(self.rules, runtime=FORMATS[OWN].target(OWN))
-            self.offered.update({kind: {Integer(4, WORD): None} for kind, found in self.offered.items() if found})
+        # A single-file format can't save a small copy. The native format stands in, since our modules must still run.
+        is_stand_in = self.format.is_single_file
+        if is_stand_in:
+            self.format = FORMATS[OWN]
+            self.rules = replace(self.rules, runtime=self.format.target(OWN))
+            self.offered.update({kind: {Integer(4, WORD): None} for kind, schemes in self.offered.items() if schemes})
         self.loaders = [OUR_LOADER]
-        stock, loader = self.format.runtime(STOCK), self.format.loader()
+        stock = self.format.runtime(STOCK)
+        loader = self.format.loader()
         if loader and not stock:
             self.loaders.append(loader)
         elif loader and stock and _may_load(stock, problem):
-            for kind, schemes in self.offered.items():  # an older library may lack some that the runtime has
+            for kind, schemes in self.offered.items():  # an older library may lack some of the runtime's schemes
                 self.offered[kind] = {scheme: None for scheme in schemes if not loader.objection(scheme)} or schemes
             # Whatever the plan allows Transformers to load must work there, since the card will say so.
             uniform = self.rules.runtime.uniform_experts or stock.uniform_experts
@@ -141,19 +150,24 @@ class _Rehearsal:
             }
             self.rules = replace(self.rules, runtime=replace(self.rules.runtime, uniform_experts=uniform, **limits))
             self.loaders.append(loader)
-        self.rounds_cache, self.needs_stock = settings.rounding.rounds_cache, problem.rules.runtime.name == STOCK
+        self.rounds_cache = settings.rounding.rounds_cache
+        self.needs_stock = problem.rules.runtime.name == STOCK
         self.judges = () if is_stand_in else tuple(loader.name for loader in self.loaders)
         self.structure = _like(self.model, real)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
         experts = self.units if self.rules.runtime.needs_packed_experts else ()
-        self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # that no attempt leaves float
+        self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # packed in every attempt
 
     def run(self) -> RehearsalResult:
-        """Transformers reads the cache's scales for fewer models than vLLM does, which then only vLLM need load."""
+        """Rehearses, and tries again without Transformers if that fails with a rounded KV cache.
+
+        Transformers reads the cache's scales for fewer models than vLLM does, and only the target runtime must load.
+        """
         outcome = self._run()
         if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and not self.needs_stock:
-            self.loaders, self.judges = [OUR_LOADER], (OUR_LOADER.name,)
+            self.loaders = [OUR_LOADER]
+            self.judges = (OUR_LOADER.name,)
             return self._run()
         return outcome
 
@@ -172,12 +186,13 @@ class _Rehearsal:
         return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))
 
     def _scheme(self, unit: Unit, turn: int) -> Scheme:
-        """The units take turns through their schemes, since a wrong name shows only on a layer that is not default."""
+        """Varies the scheme by `turn`, since a wrong layer name shows only where the scheme is not the default."""
         if not all(self.offered[kind] for kind in self._kinds(unit)):
             return FLOAT
         offered = list(self.offered[self._kinds(unit)[0]])
         for schemes in (offered, [scheme.grouped(WORD, scheme.sym) for scheme in offered]):
-            if fitting := [scheme for scheme in schemes if not unit.objection(scheme, self.rules)]:
+            fitting = [scheme for scheme in schemes if not unit.objection(scheme, self.rules)]
+            if fitting:
                 return fitting[-1 - 5 * turn % len(fitting)]
         return FLOAT
 
@@ -190,15 +205,17 @@ class _Rehearsal:
         return isolated(partial(self._attempt, chosen), _SECONDS)
 
     def _attempt(self, chosen: Mapping[Layer, Scheme]) -> str | None:
-        folder, step = Path(tempfile.mkdtemp(dir=self.folder)), "Saving"
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        step = "Saving"
         try:
-            meant = self._save(chosen, folder)
+            expected = self._save(chosen, folder)
             for loader, opener in itertools.product(self.loaders, self.openers):
                 step = loader.name
-                found = loader.run(folder, opener, meant.generates, **self.options)
-                if difference := found.difference(meant):
+                actual = loader.run(folder, opener, expected.generates, **self.options)
+                difference = actual.difference(expected)
+                if difference:
                     return f"{step}: {difference}"
-        except Exception as error:  # a loader fails in any way
+        except Exception as error:  # a loader may raise anything
             if is_shortage(error):
                 raise
             return f"{step}: {first_line(error):.300}"
@@ -207,10 +224,12 @@ class _Rehearsal:
     @torch.no_grad()
     def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
         """Returns what loaders should compute: the model's own float code on the rounded weights."""
-        model, structure = copy.deepcopy(self.model), self.structure
+        model = copy.deepcopy(self.model)
+        structure = self.structure
         layout = layout_for(model, structure, self.names, self.origin, self.rules.runtime, 1, chosen)
-        format, packed = self.format.build(replace(layout, rounds_cache=self.rounds_cache)), {}
-        # Layers that a server fuses must have the same scale for the whole tensor, so here all have one.
+        format = self.format.build(replace(layout, rounds_cache=self.rounds_cache))
+        packed = {}
+        # Layers that a server fuses must share their per-tensor scale, so here all layers share it.
         peaks = Peaks(max(_weight(model, layer).abs().max() for layer in chosen), torch.ones(()))
         for layer, scheme in chosen.items():
             if not scheme.is_float:
@@ -218,7 +237,7 @@ class _Rehearsal:
                 matrix = round_to_nearest(weight, scheme, peaks=peaks)
                 weight.copy_(matrix.dequantize())
                 packed[layer.name] = Packed.of(matrix, format.packing(scheme))
-        meant = Behaviour.of(model)
+        expected = Behaviour.of(model)
         for block in model.get_submodule(structure.block_list) if self.rounds_cache else ():
             for attention in attention_modules(block).values():
                 round_cache(attention, torch.ones(1), torch.ones(1))
@@ -228,11 +247,11 @@ class _Rehearsal:
         layers = {layer.name: layer for layer in chosen}
         state = SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {})
         write_checkpoint(folder, state.quantized(model), format, self.code, SHARD_BYTES)
-        return meant
+        return expected
 
 
 def _may_load(stock: Runtime, problem: Problem) -> bool:
-    """Whether Transformers loads any plan for this problem."""
+    """Tells whether Transformers may load a plan for this problem."""
     packed = {unit.layers[0].special_case for unit in problem.budgeted}
     has_float_experts = any(unit.layers[0].expert and unit.float_reason for unit in problem.units)
     experts = {
@@ -244,13 +263,16 @@ def _may_load(stock: Runtime, problem: Problem) -> bool:
 
 
 def _like(model: PreTrainedModel, real: ModelStructure) -> ModelStructure:
-    """With what the real model's forward pass taught, so that its layers fall into the same units."""
-    twins, small = {layer.name: layer for layer in real.layers}, find_structure(model)
+    """Returns the small copy's structure. Its layers take their roles from the real model, so both group alike."""
+    twins = {layer.name: layer for layer in real.layers}
+    small = find_structure(model)
     if small.tied and not real.tied:
-        small, head = untied(small, model), model.get_submodule(small.head)
+        head = model.get_submodule(small.head)
+        small = untied(small, model)
         head.weight = torch.nn.Parameter(head.get_parameter("weight").clone())
-    own, small = {layer.name for layer in small.layers}, with_towers(with_all_tables(small, model), model)
-    small = replace(small, layers=tuple(layer for layer in small.layers if layer.name in own or layer.name in twins))
+    usual = {layer.name for layer in small.layers}
+    small = with_towers(with_all_tables(small, model), model)
+    small = replace(small, layers=tuple(layer for layer in small.layers if layer.name in usual or layer.name in twins))
 
     def taught(layer: Layer) -> Layer:
         twin = twins.get(layer.name, layer)
@@ -260,7 +282,7 @@ def _like(model: PreTrainedModel, real: ModelStructure) -> ModelStructure:
 
 
 def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
-    """[rows, columns], as a view of the model's own parameter."""
+    """Returns a layer's weight as a [rows, columns] view of the model's own parameter."""
     if not layer.expert or not layer.fused_in:
         module = model.get_submodule(layer.name)
         return module.weight.T if isinstance(module, Conv1D) else module.weight
@@ -277,8 +299,8 @@ def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
 
     def cut(sources: Mapping[str, list[TensorInfo]]) -> dict[str, list[TensorInfo]]:
         return {
-            key: [TensorInfo(found[0].key, tuple(state[key].shape), state[key].dtype)]
-            for key, found in sources.items()
+            key: [TensorInfo(tensors[0].key, tuple(state[key].shape), state[key].dtype)]
+            for key, tensors in sources.items()
             if key in state
         }
 
@@ -286,17 +308,19 @@ def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
 
 
 def _towers(whole: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> list[TensorInfo]:
-    """The small towers' tensors, under the real source's names. No text passes through them, so zeros serve."""
-    state, found = whole.state_dict(), list[TensorInfo]()
-    for key, (real, *_) in map_keys(whole, {one.key: one for one in unloaded}).direct.items():
+    """Returns the small towers' tensors, under the real source's names. No text reaches them, so they are zeros."""
+    state = whole.state_dict()
+    towers: list[TensorInfo] = []
+    for key, (real, *_) in map_keys(whole, {tensor.key: tensor for tensor in unloaded}).direct.items():
         assert isinstance(real, StoredTensor)
-        zeros = partial(torch.zeros, shape := tuple(state[key].shape), dtype=real.dtype)
-        found.append(TranslatedTensor(real.key, shape, real.dtype, real.file, zeros))
-    return found
+        shape = tuple(state[key].shape)
+        zeros = partial(torch.zeros, shape, dtype=real.dtype)
+        towers.append(TranslatedTensor(real.key, shape, real.dtype, real.file, zeros))
+    return towers
 
 
 def _opener(model: PreTrainedModel) -> Any:
-    """The class that users will load it with."""
+    """Returns the class that users will load the model with."""
     autos = (
         (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
         (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),

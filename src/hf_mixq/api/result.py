@@ -42,7 +42,8 @@ from hf_mixq.stages.round import install_rounded
 from hf_mixq.stages.rounding.results import ResumeState, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import RoundingInputs
 
-_SURPRISING_RATIO, _NEGLIGIBLE_KL = 4, 0.01
+_SURPRISING_RATIO = 4  # of the measured KL to the predicted
+_NEGLIGIBLE_KL = 0.01
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Findings:
     quality: Figures | None
     uniform: Uniform | None
     trials: Sequence[Trial]
-    loaders: Sequence[str]  # that ran the rehearsal
+    loaders: Sequence[str]  # those that ran the rehearsal's small copy
     seconds: Mapping[str, float]
     ranges: Ranges
 
@@ -152,7 +153,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
         "base_model": origin.name,
         "base_revision": origin.revision,
         "base_weights": opened.weights_digest,
-        "large_activations": {name: list(own) for name, own in large_ranges(found.ranges).items()},
+        "large_activations": {name: list(peaks) for name, peaks in large_ranges(found.ranges).items()},
         "merged_into": {"name": origin.base.name, "revision": origin.base.revision} if origin.base else None,
         "config_edited": bool(origin.config) and is_edited(model, origin.config),
         "remote_code": settings.loading.trust_remote_code or has_own_code(model),
@@ -170,31 +171,39 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
         "uniform": found.uniform,
         "prompt_format": job.encoder.prompt_format() if is_text else None,
         "max_kl_search": [
-            {"file_bytes": one.plan.file_bytes, "predicted_kl": one.predicted, "measured_kl": one.measured}
-            for one in found.trials
+            {"file_bytes": trial.plan.file_bytes, "predicted_kl": trial.predicted, "measured_kl": trial.measured}
+            for trial in found.trials
         ],
     }
 
 
 def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory: ServingMemory) -> Summary:
-    """Of the source's tensors, only those count that the checkpoint has in some form."""
-    structure, names = opened.structure, opened.names
-    loaded = (one for found in (*names.direct.values(), *names.merged.values()) for one in found)
-    saved = {one.key: one for one in (*loaded, *names.unloaded) if not (format.is_single_file and is_tower(one.key))}
+    """Returns the size figures. The source's size counts only the tensors that the checkpoint has in some form."""
+    structure = opened.structure
+    names = opened.names
+    loaded = (tensor for sources in (*names.direct.values(), *names.merged.values()) for tensor in sources)
+    saved = {
+        tensor.key: tensor
+        for tensor in (*loaded, *names.unloaded)
+        if not (format.is_single_file and is_tower(tensor.key))
+    }
     copies = names.direct.get(f"{structure.head}.weight", []) if structure.tied and not format.keeps_tied_copies else []
-    floats = sum(math.prod(one.shape) for one in saved.values() if one.dtype.is_floating_point and one not in copies)
+    floats = sum(
+        math.prod(tensor.shape) for tensor in saved.values() if tensor.dtype.is_floating_point and tensor not in copies
+    )
     nbytes, weights = format.size(quantized)
-    figures = size_figures(sum(one.source_bytes for one in saved.values()), nbytes, weights or floats)
+    figures = size_figures(sum(tensor.source_bytes for tensor in saved.values()), nbytes, weights or floats)
     figures["serving"] = memory.figures(nbytes) if structure.task == Task.TEXT else None
     return figures
 
 
 def _doubts(opened: FloatModel, found: Findings) -> list[str]:
-    """What a publisher must not miss. Each is a warning now, and stands in the report and on the card."""
+    """Warns of what a publisher must not miss, and returns those warnings for the report and the card."""
     doubts = []
     # The prediction leaves the KV cache out.
     if found.quality and found.estimates and not found.inputs.rounds_cache and opened.structure.task == Task.TEXT:
-        measured, predicted = found.quality["mean_kl_divergence"], found.plan.cost(found.estimates.predicted)
+        measured = found.quality["mean_kl_divergence"]
+        predicted = found.plan.cost(found.estimates.predicted)
         if measured > _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
             doubts.append(
                 f"The measured KL, {measured:.3g}, is far above the predicted {predicted:.3g}. The calibration text "

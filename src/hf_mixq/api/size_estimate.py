@@ -1,4 +1,4 @@
-"""What one target would give, from the architecture alone."""
+"""Estimates the file that a target would give, from the architecture alone."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.spec.reports import Serving
 from hf_mixq.stages.allocation.plans import Budget, Problem
 
-_CLEARLY = 0.25  # bits per weight of the blocks, which is about 30% of the KL
+_CLEARLY = 0.25  # another format is suggested if it gives the blocks this many more bits per weight: about 30% of KL
 _NAMES = {"embedding": "the embedding", "lm_head": "the head", "tower": "towers", "router": "routers"}
 
 
@@ -37,12 +37,16 @@ class SizeEstimate:
 
     @property
     def blocks_bpw(self) -> float:
-        """Roughly: the allocator seldom gives an embedding more than 4 bits, or a head or a tower more than 8."""
-        left, weights = self.file_bytes - self.problem.fixed_bytes, 0
+        """Estimates the bits per weight that are left for the blocks.
+
+        The allocator seldom gives an embedding more than 4 bits, or a head or a tower more than 8.
+        """
+        left = self.file_bytes - self.problem.fixed_bytes
+        weights = 0
         for unit in self.problem.budgeted:
             if unit.layers[0].block is None:
                 bits = 4 if unit.layers[0].role == "embedding" and not self.structure.tied else 8
-                left -= unit.stored_bytes(min(unit.options, key=lambda one: abs(one.bits - bits)))
+                left -= unit.stored_bytes(min(unit.options, key=lambda scheme: abs(scheme.bits - bits)))
             else:
                 weights += unit.weights
         return 8 * left / max(weights, 1)
@@ -56,59 +60,71 @@ def estimate_size(
     find_file: Callable[[str], str | None],
 ) -> SizeEstimate:
     """Refuses a target that is out of reach."""
-    format, target = format_named(settings.candidates), settings.target
-    found = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
+    format = format_named(settings.candidates)
+    target = settings.target
+    prepared = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
     tokenizer = format.tokenizer_bytes(find_file)
-    problem = problem_for(model, settings, found, tokenizer_bytes=tokenizer)
+    problem = problem_for(model, settings, prepared, tokenizer_bytes=tokenizer)
     least, most = (problem.fixed_bytes + size for size in problem.byte_range)
-    if size := target.preset and found.sized(target).size:  # an estimate, which must not refuse what a run would take
-        target = replace(target, size=max(size + tokenizer, least))
+    preset_size = prepared.sized(target).size if target.preset else None
+    if preset_size:  # it is only an estimate here, which must not refuse what a run would take
+        target = replace(target, size=max(preset_size + tokenizer, least))
     budget = Budget.of(problem, target if target.bpw or target.size or target.vram else Target(size=most))
     size = min(problem.fixed_bytes + budget.nbytes, most)
-    serving = ServingMemory.of(model, found, settings).figures(size)
+    serving = ServingMemory.of(model, prepared, settings).figures(size)
     return SizeEstimate(
-        found.structure, problem, budget, size, _floats(model, found, problem, not format.is_single_file), serving
+        prepared.structure, problem, budget, size, _floats(model, prepared, problem, not format.is_single_file), serving
     )
 
 
 def _floats(model: PreTrainedModel, prepared: Prepared, problem: Problem, has_towers: bool) -> dict[str, int]:
-    found: Counter[str] = Counter()
-    for unit in (unit for unit in problem.units if unit.float_reason):
-        found[f"{_NAMES.get(unit.layers[0].role, 'layers')}: {unit.float_reason}"] += unit.stored_bytes(unit.options[0])
-    names, own = prepared.names, {layer.parameter for layer in prepared.structure.layers}
-    sizes = {key: names.direct.get(key, [one])[0].nbytes for key, one in model.named_parameters() if key not in own}
-    sizes |= {one.key: one.nbytes for one in names.unloaded}
+    """Returns the bytes that stay float, by reason. Without `has_towers`, towers and MTP blocks don't count."""
+    by_reason: Counter[str] = Counter()
+    for unit in problem.units:
+        if unit.float_reason:
+            what = _NAMES.get(unit.layers[0].role, "layers")
+            by_reason[f"{what}: {unit.float_reason}"] += unit.stored_bytes(unit.options[0])
+    names = prepared.names
+    in_layers = {layer.parameter for layer in prepared.structure.layers}
+    sizes = {
+        key: names.direct.get(key, [parameter])[0].nbytes
+        for key, parameter in model.named_parameters()
+        if key not in in_layers
+    }
+    sizes |= {tensor.key: tensor.nbytes for tensor in names.unloaded}
     packed = {f"{name}.weight" for name in prepared.unloaded_layers}
-    mtp = sum(size for key, size in sizes.items() if is_mtp(key, prepared.structure.depth) and key not in packed)
-    towers = sum(size for key, size in sizes.items() if is_tower(key)) * has_towers
+    mtp = towers = 0
+    if has_towers:
+        mtp = sum(size for key, size in sizes.items() if is_mtp(key, prepared.structure.depth) and key not in packed)
+        towers = sum(size for key, size in sizes.items() if is_tower(key))
     why = "they are packed only in a budget of bytes, where the format's runtime loads that"
     is_packed = any(layer.role == "tower" for layer in prepared.structure.layers)
-    found[f"towers: {'what is outside their blocks' if is_packed else why}"] += towers
-    found[f"MTP blocks: {'what joins them to the model' if packed else why}"] += mtp * has_towers
-    rest = prepared.other_bytes - towers - mtp * has_towers
+    by_reason[f"towers: {'what is outside their blocks' if is_packed else why}"] += towers
+    by_reason[f"MTP blocks: {'what joins them to the model' if packed else why}"] += mtp
+    rest = prepared.other_bytes - towers - mtp
     rest -= sum(layer.scheme.packed_bytes(*layer.size) for layer in prepared.unloaded_layers.values())
-    found["norms, biases and headers"] += max(rest, 0)
-    return {reason: size for reason, size in found.most_common() if size}
+    by_reason["norms, biases and headers"] += max(rest, 0)
+    return {reason: size for reason, size in by_reason.most_common() if size}
 
 
 def format_advice(
     model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, settings: Settings, own: SizeEstimate
 ) -> str | None:
-    """Another format of the same runtime, if it would leave the blocks clearly more of the same bytes."""
-    given, others = settings.candidates, {}
-    for format in (
-        name for name in RUNTIMES[given.runtime] if name != format_named(given).name and not settings.target.preset
-    ):
+    """Suggests another format of the same runtime, if it would leave the blocks clearly more of the same bytes."""
+    given = settings.candidates
+    others = {}
+    for format in RUNTIMES[given.runtime]:
+        if format == format_named(given).name or settings.target.preset:
+            continue
         changed = replace(settings, target=Target(size=own.file_bytes), candidates=replace(given, format=format))
         try:
             others[format] = estimate_size(model, structure, names, changed, lambda _: None).blocks_bpw
         except MixqError:
             continue
-    if (
-        not others
-        or others[best := max(others, key=others.__getitem__)] < own.blocks_bpw + _CLEARLY
-        or own.blocks_bpw > 7
-    ):
+    if not others:
+        return None
+    best = max(others, key=others.__getitem__)
+    if others[best] < own.blocks_bpw + _CLEARLY or own.blocks_bpw > 7:
         return None
     size = "" if settings.target.counts_bytes else f" --size {format_size(own.file_bytes).replace(' ', '')}"
     return (

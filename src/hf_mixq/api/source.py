@@ -1,4 +1,4 @@
-"""Loads a float model for a run. Loading can take many minutes, so what can be refused without weights is, first."""
+"""Loads a float model for a run. That can take many minutes, so the checks that need no weights come first."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -31,8 +31,9 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.s
 def preflight(
     empty: PreTrainedModel, settings: Settings, stored_config: Mapping[str, Any]
 ) -> Callable[[MaxMemory], MaxMemory]:
-    """Checks the options against the architecture. Returns what takes the working memory out of a `max_memory`."""
-    problem, target = rough_problem(empty, settings, stored_config), settings.target
+    """Checks the options against the architecture. Returns a function that takes working memory off a `max_memory`."""
+    problem = rough_problem(empty, settings, stored_config)
+    target = settings.target
     if target.bpw:
         problem.budget_for_bpw(target.bpw)
     if target.plan:
@@ -40,8 +41,9 @@ def preflight(
     reserve = reserve_for(
         empty, find_structure(empty), settings.calibration.seq_len, settings.rounding.method == "gptq"
     )
-    gpus = [torch.device("cuda", number) for number in range(torch.cuda.device_count() * torch.cuda.is_available())]
-    if gpus or not torch.accelerator.is_available():  # only then is it known what will compute
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.device("cuda", number) for number in range(gpu_count)]
+    if gpus or not torch.accelerator.is_available():  # only then is it known which device will compute
         reserve(max(gpus, key=total_bytes, default=torch.device("cpu")))
     return partial(with_reserve, reserve=reserve)
 
@@ -50,7 +52,8 @@ def open_empty(name: str, **options: Any) -> PreTrainedModel:
     adapter, name, options = base_of(name, **options)
     model_config = read_config(name, **options)
     coding_of(model_config.to_dict(), name)
-    if (dtype := options.get("dtype")) not in (None, "auto"):
+    dtype = options.get("dtype")
+    if dtype not in (None, "auto"):
         model_config.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     with explained(name):
         task = adapter.task if adapter else None
@@ -59,11 +62,12 @@ def open_empty(name: str, **options: Any) -> PreTrainedModel:
 
 
 def open_float(name: str, settings: Settings, **options: Any) -> tuple[PreTrainedModel, WeightSource]:
-    """`options` go to `from_pretrained`."""
+    """Checks an empty copy of the model, and then loads its weights. `options` go to `from_pretrained`."""
     empty = open_empty(name, **options)
     leave_room = preflight(empty, settings, {})
-    if adapter := base_of(name, **options)[0]:
-        Merge(adapter, empty, {})
+    adapter = base_of(name, **options)[0]
+    if adapter:
+        Merge(adapter, empty, {})  # refuses an adapter that doesn't fit
     if options.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential"):
         with explained(name):
             options["max_memory"] = leave_room(get_max_memory(options.get("max_memory")))
@@ -71,12 +75,12 @@ def open_float(name: str, settings: Settings, **options: Any) -> tuple[PreTraine
 
 
 def source_folders(name: str, options: Mapping[str, Any]) -> list[Path]:
-    """That of the model, and that of its base if it is an adapter."""
+    """Returns the model's folder, and that of its base if it is an adapter."""
     return [Path(name), Path(base_of(name, **options)[1])]
 
 
 def input_paths(name: str, settings: Settings) -> list[Path]:
-    """The files that a run reads, which none of its outputs may replace."""
+    """Returns the files that a run reads, which none of its outputs may replace."""
     given = (value for option, value in settings.given.items() if OPTIONS[option].kind in ("path", "source"))
     paths = [Path(value).expanduser() for value in given if isinstance(value, str | os.PathLike)]
     for folder in filter(Path.is_dir, source_folders(name, {}) if os.path.isdir(name) else ()):

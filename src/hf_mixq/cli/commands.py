@@ -1,4 +1,4 @@
-"""What each command does."""
+"""Carries out each command."""
 
 import functools
 import sys
@@ -61,21 +61,24 @@ def _is_present(device: int | str) -> bool:
 
 @contextmanager
 def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
-    """Arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
+    """Yields the arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
     options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
-    options |= {"revision": args.revision} if getattr(args, "revision", None) else {}
+    if getattr(args, "revision", None):
+        options["revision"] = args.revision
     own_gpu = process_group().size > 1 and torch.cuda.is_available()
     if args.max_memory:
         limits = {
             int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
             for key, size in args.max_memory.items()
         }
-        if stray := [key for key in limits if not _is_present(key)]:
+        stray = [key for key in limits if not _is_present(key)]
+        if stray:
             raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor a GPU of this machine (a number, or mps).")
-        if own_gpu and (sizes := [size for key, size in limits.items() if key != "cpu"]):
-            # Every process is given the same words, but must keep to its own GPU.
+        gpu_limits = [size for key, size in limits.items() if key != "cpu"]
+        if own_gpu and gpu_limits:
+            # Every process gets the same command line, but must keep to its own GPU.
             device = torch.cuda.current_device()
-            limits = {device: limits.get(device, min(sizes))} | ({"cpu": limits["cpu"]} if "cpu" in limits else {})
+            limits = {device: limits.get(device, min(gpu_limits))} | ({"cpu": limits["cpu"]} if "cpu" in limits else {})
         options["max_memory"] = limits
     elif own_gpu:
         device = torch.cuda.current_device()
@@ -93,7 +96,7 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
 def _peak_memory() -> dict[str, int]:
     if sys.platform == "win32":
         host = psutil.Process().memory_info().peak_wset
-    elif sys.platform == "linux":  # its getrusage takes over the peak of the process that started this one
+    elif sys.platform == "linux":  # there, getrusage inherits the peak of the parent process
         host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
     else:
         import resource
@@ -103,8 +106,11 @@ def _peak_memory() -> dict[str, int]:
 
 
 def _open_file(args: Namespace, key: str = "model") -> None:
-    """A source that is one file is given a folder, which all the stages can read."""
-    if (name := getattr(args, key)) and ModelFile.is_one(name.lower()) and (file := ModelFile.fetch(name)):
+    """Replaces a source that is a single file, in `args`, with a cached folder that all the stages can read."""
+    name = getattr(args, key)
+    if not name or not ModelFile.is_one(name.lower()):
+        return
+    if file := ModelFile.fetch(name):
         cache = cache_root(getattr(args, "cache_dir", None))
         setattr(args, key, str(process_group().on_main(lambda: source_folder(file, cache))))
         args.configs = [config.from_file(file) for config in args.configs]
@@ -113,7 +119,9 @@ def _open_file(args: Namespace, key: str = "model") -> None:
 def _quantize(args: Namespace) -> Result:
     rules_for(resolve(args.configs[0]))
     _open_file(args)
-    output, first, group = Path(args.output), resolve(args.configs[0]), process_group()
+    output = Path(args.output)
+    first = resolve(args.configs[0])
+    group = process_group()
     if args.dry_run:
         with _load_options(args) as options:
             document = dry_run(args.model, [*map(resolve, args.configs)], options)
@@ -165,35 +173,41 @@ def _plan(args: Namespace) -> Result:
 
 def _imatrix(args: Namespace) -> Result:
     _open_file(args)
-    output, settings = Path(args.output), resolve(args.configs[0])
+    output = Path(args.output)
+    settings = resolve(args.configs[0])
     require_new_file(output, args.overwrite, input_paths(args.model, settings))
     with _load_options(args) as options:
         measure_imatrix(args.model, output, settings, **options)
-    return Result(summary := summarize(output), console.outline_text(summary))
+    summary = summarize(output)
+    return Result(summary, console.outline_text(summary))
 
 
 def _eval(args: Namespace) -> Result:
     _open_file(args, "base")
-    settings, path = resolve(args.configs[0]), Path(args.output) if args.output else None
+    settings = resolve(args.configs[0])
+    path = Path(args.output) if args.output else None
     if args.limit is not None and (args.limit < 1 or not args.tasks):
         raise MixqError("--limit is how many examples of each of --tasks to score. Give both, and at least 1.")
     if path and path.suffix.lower() == ".png":
         raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
     for written in (path, path.with_suffix(".png")) if path else ():
         names = filter(None, (*args.checkpoints, args.base))
-        require_new_file(written, args.overwrite, (one for name in names for one in input_paths(name, settings)))
+        require_new_file(written, args.overwrite, (file for name in names for file in input_paths(name, settings)))
     tasks = Tasks(args.tasks, args.limit) if args.tasks else None
     with _load_options(args) as options:
         document = compare(args.checkpoints, args.base, settings, tasks, **options)
     entries = document["checkpoints"]
     if path:
-        write_text(path, to_json(document | {"checkpoints": (public := without_folders(entries))}))
-        if points := points_of(public):
+        public = without_folders(entries)
+        write_text(path, to_json(document | {"checkpoints": public}))
+        points = points_of(public)
+        if points:
             with replacing(path.with_suffix(".png")) as scratch:
                 scratch.write_bytes(comparison_picture(document["base"], points))
     if len(entries) > 1 or len(args.checkpoints) > 1:
-        return Result(document, comparison_text(document), int(any("error" in one for one in entries)))
-    rows = [("Base", document["base"]), *console.quality_rows(quality := entries[0]["quality"])]
+        return Result(document, comparison_text(document), int(any("error" in entry for entry in entries)))
+    quality = entries[0]["quality"]
+    rows = [("Base", document["base"]), *console.quality_rows(quality)]
     if not tasks:
         return Result(quality, console.table(rows))
     scores = console.table(console.score_rows({"This checkpoint": entries[0]["tasks"]}))
@@ -201,7 +215,8 @@ def _eval(args: Namespace) -> Result:
 
 
 def _check(args: Namespace) -> Result:
-    if family := members(Path(args.checkpoint)):
+    family = members(Path(args.checkpoint))
+    if family:
         raise MixqError(f"{args.checkpoint} holds several sizes. Name one, as in {family[0].folder}.")
     verdict = examine(args.checkpoint, args.runtime, args.tensor_parallel, args.revision, args.run)
     return Result(
@@ -219,11 +234,14 @@ def _export(args: Namespace) -> Result:
 
 
 def _inspect(args: Namespace) -> Result:
-    if family := members(path := Path(args.file)):
+    path = Path(args.file)
+    family = members(path)
+    if family:
         sizes = {member.label: {**member.summary, "output": str(member.folder)} for member in family}
         return Result({"kind": "family", "sizes": sizes}, family_text(sizes))
     summary = summarize(path)
-    if not (checkpoint := describe_checkpoint(path)):
+    checkpoint = describe_checkpoint(path)
+    if not checkpoint:
         return Result(summary, console.outline_text(summary))
     text = console.checkpoint_text(checkpoint) if "requirements" in checkpoint else console.outline_text(checkpoint)
     return Result(summary | {"checkpoint": checkpoint}, text)
@@ -233,9 +251,10 @@ def _push(args: Namespace) -> Result:
     names = ("private", "revision", "token", "create_pr", "commit_message", "overwrite", "dry_run")
     destination = Destination(args.repo, **{name: getattr(args, name) for name in names})
     commits = push_folder(Path(args.checkpoint), destination)
-    text, urls = "\n".join(map(str, commits)), [commit.url for commit in commits]
+    text = "\n".join(map(str, commits))
+    urls = [commit.url for commit in commits]
     if args.dry_run:
-        plans = [{"repo_id": one.repo_id, "upload": one.sizes, "delete": one.deletions} for one in commits]
+        plans = [{"repo_id": commit.repo_id, "upload": commit.sizes, "delete": commit.deletions} for commit in commits]
         return Result({"dry_run": plans}, text)
     return Result({"urls": urls} if len(urls) > 1 else {"url": urls[0]}, text)
 

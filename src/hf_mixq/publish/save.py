@@ -1,4 +1,4 @@
-"""Saving and pushing a packed model. Transformers' own methods would drop the side files and rewrite the card."""
+"""Saves and pushes a packed model. Transformers' own methods would drop the side files and rewrite the card."""
 
 import os
 import tempfile
@@ -31,20 +31,20 @@ from hf_mixq.spec import REPORT_FILE, STOCK, MixqError, Reports, parse_size, sug
 from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.utils import LazyTensor, StoredTensor, TensorInfo, distributed, read_json, to_json, write_files, write_text
 
-_IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' own; moot here
+_IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' options, moot here
 # Only Transformers looks for this file, and it quotes the name in its error.
 _NO_SUCH_FILE = "Stock-Transformers-cannot-run-this-checkpoint--see-its-README-or-use-hf_mixq.load.safetensors"
 
 
 @dataclass(frozen=True)
 class SaveState:
-    """What saving needs besides the model's tensors."""
+    """Holds what saving needs besides the model's tensors."""
 
     origin: Origin
     names: KeyMapping
     layers: Mapping[str, Layer]  # by their loaded names; empty for a model that was loaded packed
     format: Format
-    files: dict[str, bytes] = field(repr=False)  # likewise, since its own are fetched only if it is saved again
+    files: dict[str, bytes] = field(repr=False)  # also empty then: they are fetched only if it is saved again
     reports: Reports | None = field(default=None, repr=False)
     resume: ResumeState = field(default_factory=ResumeState)
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
@@ -68,7 +68,7 @@ class SaveState:
                 floats.pop(f"{name}.{part}", None)
         for key, tensor in tensors.floats.items():
             is_stored = key in self.names.direct
-            if is_pooler(key) and not is_stored and self.origin.folder:  # it is random
+            if is_pooler(key) and not is_stored and self.origin.folder:  # the source lacks it, so it is random
                 continue
             if key in tensors.tied and not (is_stored and self.format.keeps_tied_copies):
                 continue
@@ -92,12 +92,13 @@ class SaveState:
         return source.key, LazyTensor(tensor.shape, source.dtype, partial(_as_in_source, tensor.read, source))
 
     def _stored_module(self, name: str) -> str:
-        """A module that had no tensors of its own, such as attention, goes by a layer within it."""
+        """Derives the stored name of a module that had no tensors, such as attention, from a layer within it."""
         within = (layer for key, layer in self.layers.items() if key.rpartition(".")[0] == name)
         return next((self.names.stored_name(layer).rpartition(".")[0] for layer in within), name)
 
     def side_files(self) -> dict[str, bytes]:
-        if self.layers or not (place := self.origin.place):
+        place = None if self.layers else self.origin.place
+        if not place:
             return dict(self.files)
         if not place.path.exists():
             raise MixqError(f"The tokenizer is only in {place.path}, which is gone. Put it back, and save again.")
@@ -105,10 +106,10 @@ class SaveState:
 
     def record(self) -> Record:
         """A checkpoint that was loaded packed keeps the sources that it was made from."""
-        own = Record.of(self.origin, self.reports.summary.get("base_weights") if self.reports else None)
+        current = Record.of(self.origin, self.reports.summary.get("base_weights") if self.reports else None)
         place = self.origin.place
         earlier = read_record(place, self.origin.name) if place and not self.layers else None
-        return replace(earlier, sources=earlier.sources + own.sources, files={}) if earlier else own
+        return replace(earlier, sources=earlier.sources + current.sources, files={}) if earlier else current
 
 
 def _unloaded(tensor: TensorInfo) -> Tensor:
@@ -119,7 +120,7 @@ def _unloaded(tensor: TensorInfo) -> Tensor:
 
 
 def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
-    """Loading may have narrowed a tensor. Unless the user has changed it since, the source's values are kept."""
+    """Reads a tensor in its source's type. If loading narrowed it and it is unchanged, returns the source's values."""
     tensor: Tensor = read().cpu()
     if tensor.dtype != source.dtype and isinstance(source, StoredTensor) and source.file.exists():
         original = source.read()
@@ -169,7 +170,8 @@ def save_pretrained(
 
 def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
     known = [name for name in Destination.__dataclass_fields__ if name != "repo_id"]
-    if stray := [name for name in options if name not in known]:
+    stray = [name for name in options if name not in known]
+    if stray:
         raise MixqError(f"A packed model can't be saved or pushed with {stray[0]}=.{suggest(stray[0], known)}")
     return Destination(repo_id, **options)
 
@@ -178,7 +180,8 @@ def save_folder(
     model: PreTrainedModel, state: SaveState, quantized: QuantizedModel, folder: Path, shard_bytes: int, overwrite: bool
 ) -> None:
     files = state.side_files() | report_files(state.reports)
-    # Saving the same model to the same place again, as after a failed upload, loses nothing. Its weights will tell.
+    # Saving the same model to the same place again, as after a failed upload, loses nothing. An equal report only
+    # suggests that it is the same model: `new_checkpoint` compares the weights.
     may_be_same = LocalFolder(folder).read(REPORT_FILE) == files.get(REPORT_FILE, b"")
     require_output(folder, state.origin.folders, overwrite or may_be_same)
     files = kept_files(type(state.format), files | edited_generation_config(model, files))

@@ -41,7 +41,8 @@ class Estimates:
 
 def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, other_bytes: int) -> Problem:
     heads = head_counts(text_config)
-    if objection := head_split_objection(*heads, ways=rules.tensor_parallel):
+    objection = head_split_objection(*heads, ways=rules.tensor_parallel)
+    if objection:
         raise MixqError(f"tensor_parallel={rules.tensor_parallel} doesn't fit this model: {objection}.")
     if structure.tied and structure.head in rules.overrides:
         raise MixqError(f'{structure.head} is tied to {structure.embedding}. Pin that instead, with runtime="{OWN}".')
@@ -52,16 +53,14 @@ def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, o
     rules = replace(rules, tensor_parallel=widest_split(units, rules, heads)) if rules.chooses_split else rules
     kept = surviving(units, rules)
     if rules.is_uniform:
-        return replace(
-            problem,
-            rules=rules,
-            units=[replace(one, options=(min(one.options, key=one.stored_bytes),)) for one in kept],
-        )
+        smallest = [replace(unit, options=(min(unit.options, key=unit.stored_bytes),)) for unit in kept]
+        return replace(problem, rules=rules, units=smallest)
     return replace(problem, units=kept, rules=rules, unsplit=units if kept != units else ())
 
 
 def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMap | None, sensitivity: str) -> Goal:
-    structure, trained = model.structure, None
+    structure = model.structure
+    trained = None
     if sensitivity not in SENSITIVITIES:
         trained = match_layers(read_training_statistics(Path(sensitivity)), structure.layers, structure.modules)
     if bit_map is None:
@@ -71,7 +70,8 @@ def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMa
     if plan.changes and problem.padded:
         padded_plan = apply_map(bit_map, problem.padded, other_modules)
         if len(padded_plan.changes) < len(plan.changes):
-            problem, plan = problem.padded, padded_plan
+            problem = problem.padded
+            plan = padded_plan
     if plan.changes:
         warn(
             f"{len(plan.changes)} layers of the plan were changed to suit {problem.rules.runtime.name}, for "
@@ -82,7 +82,7 @@ def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMa
 
 
 def within_ranges(goal: Goal, ranges: Ranges, target: Target) -> Goal:
-    """Without the schemes whose kernels the activations would overflow."""
+    """Returns the goal without the schemes whose kernels the activations would overflow."""
 
     def safe(problem: Problem) -> Problem:
         units = [without_overflows(unit, ranges, problem.rules) for unit in problem.units]
@@ -95,7 +95,8 @@ def within_ranges(goal: Goal, ranges: Ranges, target: Target) -> Goal:
 def estimate_sensitivity(
     model: FloatModel, goal: Goal, measurement: Measurement, sensitivity: str, needs: Needs
 ) -> Estimates:
-    runner, units = model.runner, goal.problem.freest_units
+    runner = model.runner
+    units = goal.problem.freest_units
     predicted = fisher_sensitivities(runner, units, measurement, needs, model.cache)
     if sensitivity == "kl":
         predicted = kl_sensitivities(runner, units, measurement, predicted, model.cache)
@@ -105,7 +106,7 @@ def estimate_sensitivity(
 
 
 def allocate(goal: Goal, estimates: Estimates | None) -> Plan:
-    """Without estimates, no unit may have a choice."""
+    """Chooses each unit's scheme. `estimates` may be None only if no unit has a choice."""
     if goal.plan is not None:
         return goal.plan
     assert goal.budget is not None

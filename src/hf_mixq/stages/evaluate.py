@@ -31,7 +31,7 @@ from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, Roundi
 def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:
     text = settings and held_out(encoder, settings)
     if settings and text and settings.steers_search:
-        text.halves()  # refuses text that is too short for that
+        text.halves()  # refuses text that is too short to split between the search and the report
     return text or None
 
 
@@ -43,16 +43,18 @@ def evaluate(
     inputs: RoundingInputs,
     results: RoundedModel,
 ) -> tuple[Figures | None, Uniform | None]:
-    """The result's quality, and uniform quantization's. Without text, it only makes sure that the result is finite."""
+    """Returns the result's quality, and uniform quantization's. Without text, only checks that outputs are finite."""
     if text is None or model.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
         _require_finite(model.runner, results)
     if text is None:
         return None, None
-    quality = _judge(reference := _reference(model, text), results)
+    reference = _reference(model, text)
+    quality = _judge(reference, results)
     quality |= reference.loops(model.runner, *_shipped(model.runner, results))
-    if model.runner.structure.task != Task.TEXT or not (found := nearest_uniform(plan, rules)):
+    nearest = nearest_uniform(plan, rules) if model.runner.structure.task == Task.TEXT else None
+    if not nearest:
         return quality, None
-    return quality, _judge_uniform(model, reference, inputs, *found, plan, results)
+    return quality, _judge_uniform(model, reference, inputs, *nearest, plan, results)
 
 
 def _reference(model: FloatModel, text: HeldOut) -> Reference:
@@ -68,17 +70,20 @@ def _judge_uniform(
     plan: Plan,
     results: RoundedModel,
 ) -> Uniform | None:
-    """As other tools round by default, with no error compensation. Each block is rounded as it is opened."""
+    """Evaluates the uniform plan, rounded as other tools do by default: with no error compensation.
+
+    Each block is rounded as it is opened.
+    """
     runner = reference.runner
-    rounder = (ImatrixRounder if inputs.measurement or inputs.imported else Rounder)(
-        runner, model.group, uniform.packed, inputs
-    )
+    rounder_class = ImatrixRounder if inputs.measurement or inputs.imported else Rounder
+    rounder = rounder_class(runner, model.group, uniform.packed, inputs)
 
     def opener(index: int) -> nn.Module:
-        block, layers = runner.open(index), runner.structure.by_block[index]
+        block = runner.open(index)
         rounder.find_peaks(index, block)
         Rounded(caches=rounder.cache_scales).apply(block, runner)
-        for stack, matrix in rounder.round_block(index, block, [one for one in layers if one.name in rounder.schemes]):
+        layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]
+        for stack, matrix in rounder.round_block(index, block, layers):
             set_stack(runner.module_of(block, stack.first), stack, replace(matrix, scheme=matrix.scheme.as_served()))
         return block
 
@@ -97,7 +102,7 @@ def _judge_uniform(
 
 
 def _shipped(runner: Runner, results: RoundedModel) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-    """The modules that change outside the blocks, and what opens each packed block."""
+    """Returns the modules that change outside the blocks, and a function that opens each packed block."""
 
     def opener(index: int) -> nn.Module:
         rounded = results.read(index).as_served()
@@ -114,7 +119,8 @@ def _judge(reference: Reference, results: RoundedModel) -> Figures:
 def _require_finite(runner: Runner, results: RoundedModel) -> None:
     embeddings, opener = _shipped(runner, results)
     with runner.shell(embeddings) as shell:
-        stream = shell.enter([ids := probe_ids(runner.text_config.vocab_size, runner.context)])
+        ids = probe_ids(runner.text_config.vocab_size, runner.context)
+        stream = shell.enter([ids])
         for index in range(runner.structure.depth):
             stream.advance(opener(index), index)
             require_finite(stream.hidden[0].get(), runner.structure.block_name(index), "outputs")
@@ -129,20 +135,26 @@ def search_plan(
     text: HeldOut,
     round_by: Callable[[Plan], RoundedModel],
 ) -> tuple[Plan, list[Trial]]:
-    """The first half of `text` steers the search. A plan passes only if the other, which is reported, agrees."""
+    """Searches for a plan whose measured KL is within `limit`.
+
+    The first half of `text` steers the search. A plan passes only if the second half, which is reported, agrees.
+    """
     searched, reported = (_reference(model, replace(half, prompts=())) for half in text.halves())
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:
-        """The limit must hold on other text too, and two such means differ by √2 times the error of one."""
-        quality = _judge(searched, results := round_by(plan))
+        """Adds a margin, since the limit must hold on other text too. Two such means differ by √2 times one's error."""
+        results = round_by(plan)
+        quality = _judge(searched, results)
         means.append(quality["mean_kl_divergence"])
         highest = model.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
         if highest > limit:
             return highest
-        other = model.group.gather(_judge(reported, results)["mean_kl_divergence"])[0]
-        means[-1] = other if other > limit else means[-1]
-        return other if other > limit else highest
+        reported_kl = model.group.gather(_judge(reported, results)["mean_kl_divergence"])[0]
+        if reported_kl > limit:
+            means[-1] = reported_kl
+            return reported_kl
+        return highest
 
     plan, trials = search_for_kl(
         Allocator(goal.problem, estimates.deciding), estimates.predicted, limit, highest_likely_kl

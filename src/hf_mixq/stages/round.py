@@ -41,7 +41,7 @@ def needs_calibration(settings: RoundingSettings, schemes: Iterable[Scheme]) -> 
 
 
 def rounding_key(model: FloatModel, rounder: type[Rounder], inputs: RoundingInputs, plan: Plan) -> tuple[object, ...]:
-    """Everything that decides the rounded weights. A killed run finds its finished blocks by it."""
+    """Returns everything that decides the rounded weights. A killed run finds its finished blocks by this key."""
     measured = inputs.measurement
     text = measured and (
         measured.entry.folder.name,
@@ -71,9 +71,9 @@ def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable
         for stack, packed in rounded.stacks:
             home = home_device(runner.model.get_submodule(stack.first.name))
             packed = packed.repacked(packing_for(packed.scheme)).map(partial(Tensor.to, device=home))
-            found = Rounded([(stack, packed)]).layers
+            by_name = Rounded([(stack, packed)]).layers
             # With offloading, even the codes may not fit in memory, so they stay mapped from the results.
             if home.type == "cpu" and not runner.offloaded:
-                found = {name: layer.map(Tensor.clone) for name, layer in found.items()}
-            layers |= found
+                by_name = {name: layer.map(Tensor.clone) for name, layer in by_name.items()}
+            layers |= by_name
         install(runner.model, runner.structure, layers, within)

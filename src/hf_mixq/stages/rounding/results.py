@@ -24,7 +24,8 @@ from hf_mixq.utils import Entry, new_entry, open_entry
 from hf_mixq.utils.cache import LockedFolder, clear_folders
 
 _ROWS_AT_ONCE = 4096
-_VECTOR, _CACHE = "vector:", "cache:"
+_VECTOR = "vector:"
+_CACHE = "cache:"
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,19 @@ class Rounded:
 
     @property
     def layers(self) -> dict[str, Packed]:
-        found = {}
+        by_name = {}
         for stack, packed in self.stacks:
             for name, *parts in zip(stack.names, *map(stack.each, packed.parts.values()), strict=True):
-                found[name] = replace(packed, parts=dict(zip(packed.parts, parts, strict=True)))
-        return found
+                by_name[name] = replace(packed, parts=dict(zip(packed.parts, parts, strict=True)))
+        return by_name
 
     def add(self, stack: Stack, matrix: QTensor, original: Tensor) -> None:
         sums = []
         for start in range(0, stack.first.rows, _ROWS_AT_ONCE):
             rows = (..., slice(start, start + _ROWS_AT_ONCE), slice(None))
             values = matrix[rows].dequantize()
-            exact, zeros = original[rows].to(values), (values == 0).sum((-2, -1))
+            exact = original[rows].to(values)
+            zeros = (values == 0).sum((-2, -1))
             sums.append(torch.stack([values.sub_(exact).square_().sum((-2, -1)), exact.square().sum((-2, -1)), zeros]))
         self.stacks.append((stack, Packed.of(matrix).map(Tensor.cpu)))
         totals = torch.stack(sums).sum(0).view(3, -1).T.tolist()
@@ -57,7 +59,7 @@ class Rounded:
             self.errors[layer.name] = ((error / size) ** 0.5 if size else 0.0, zeros / layer.weights)
 
     def apply(self, block: nn.Module, runner: Runner) -> nn.Module:
-        """Give a working copy of the block these weights."""
+        """Gives a working copy of the block these weights."""
         for stack, packed in self.stacks:
             module = runner.module_of(block, stack.first)
             device = module.get_parameter("weight").device
@@ -70,7 +72,7 @@ class Rounded:
         return block
 
     def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:
-        """For the embedding and the head: what stands in for the model's modules in its shell."""
+        """Returns stand-ins for the modules outside the blocks, such as the embedding and the head, for the shell."""
         modules = packed_modules(runner.model, runner.structure, self.layers)
         for key, vector in self.vectors.items():
             owner, _, name = key.rpartition(".")
@@ -80,7 +82,7 @@ class Rounded:
         return modules
 
     def as_served(self) -> "Rounded":
-        """With the rounding of activations that the runtime adds."""
+        """Returns the same layers with the rounding of activations that the runtime adds."""
         served = [(stack, replace(packed, scheme=packed.scheme.as_served())) for stack, packed in self.stacks]
         return replace(self, stacks=served)
 
@@ -89,7 +91,7 @@ class Rounded:
 
 
 class RoundedModel(LockedFolder):
-    """Finished blocks of one run of one plan."""
+    """Keeps the finished blocks of one run of one plan on disk."""
 
     def __init__(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> None:
         self.schemes = {layer.name: scheme for layer, scheme in plan}
@@ -98,8 +100,9 @@ class RoundedModel(LockedFolder):
         super().__init__(folder)
 
     def _entry(self, block: int | None) -> Entry | None:
-        """Opening one hashes its file, and a run reads each several times."""
-        if not ((entry := self._opened.get(block)) and entry.folder.exists()):
+        """Reuses an open entry, since opening hashes its file and a run reads each block several times."""
+        entry = self._opened.get(block)
+        if not (entry and entry.folder.exists()):
             self._opened[block] = open_entry(self.folder / part_name(block))
         return self._opened[block]
 
@@ -110,21 +113,28 @@ class RoundedModel(LockedFolder):
         with new_entry(self.folder / part_name(block)) as draft:
             draft.facts["errors"] = rounded.errors
             draft.facts["stacks"] = [stack.names for stack, _ in rounded.stacks]
-            parts = {f"{n}:{key}": part for n, (_, one) in enumerate(rounded.stacks) for key, part in one.parts.items()}
+            parts = {
+                f"{number}:{key}": part
+                for number, (_, packed) in enumerate(rounded.stacks)
+                for key, part in packed.parts.items()
+            }
             parts |= {f"{_CACHE}{name}": scales for name, scales in rounded.caches.items()}
             draft.write("packed", parts | {f"{_VECTOR}{name}": vector for name, vector in rounded.vectors.items()})
 
     def read(self, block: int | None) -> Rounded:
-        """Its tensors are mapped from the file, so they take no memory that the system can't reclaim."""
-        if (entry := self._entry(block)) is None:
+        """Maps a block's tensors from its file, so they take no memory that the system can't reclaim."""
+        entry = self._entry(block)
+        if entry is None:
             raise MixqError(f"The resume state in {self.folder} was removed while in use. Run again.")
-        tensors, stacks = entry.read("packed"), []
+        tensors = entry.read("packed")
+        stacks = []
         for number, names in enumerate(entry.facts["stacks"]):
-            scheme, stack = self.schemes[names[0]], Stack(tuple(self.layers[name] for name in names))
+            scheme = self.schemes[names[0]]
+            stack = Stack(tuple(self.layers[name] for name in names))
             packing = packing_for(scheme.packing, scheme, stack.first.columns)
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
         vectors, caches = (
-            {key.removeprefix(kind): one for key, one in tensors.items() if key.startswith(kind)}
+            {key.removeprefix(kind): tensor for key, tensor in tensors.items() if key.startswith(kind)}
             for kind in (_VECTOR, _CACHE)
         )
         return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors, caches)
