@@ -1,4 +1,4 @@
-"""Makes several sizes of one model. Each is a run of its own, which finds the text and the statistics in the cache."""
+"""Several sizes of one model. Each runs the pipeline on the same loaded model, and reuses the cached statistics."""
 
 import gc
 import os

@@ -36,6 +36,7 @@ from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
 from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
+from hf_mixq.quant.types.ggml import SUPER_BLOCK
 from hf_mixq.spec import Target, note
 from hf_mixq.utils import read_json
 
@@ -49,8 +50,6 @@ _LLAMA_CPP = Runtime(
     fp16_sums=("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "IQ1_S"),  # on CUDA and Vulkan
     fp16_inputs=("IQ1_M",),  # CUDA has no batched kernel for it
 )  # fmt: skip
-
-_SUPER_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -124,10 +123,10 @@ class GgufFormat(Format):
         projector = _projector(model, base, counts_bytes) if has_projector else None
         assert template.shapes is not None
         layers = [layer for layer in model.structure.layers if layer.block is not None]
-        unfit = sum(layer.weights for layer in layers if layer.columns % _SUPER_BLOCK)
+        unfit = sum(layer.weights for layer in layers if layer.columns % SUPER_BLOCK)
         if preset and not preset.endswith(("_0", "_1", "_NL")) and 2 * unfit > sum(layer.weights for layer in layers):
             note(
-                f"Most of this model's rows are no multiple of {_SUPER_BLOCK} long, which types under 4.5 bits and K "
+                f"Most of this model's rows are no multiple of {SUPER_BLOCK} long, which types under 4.5 bits and K "
                 f"types need. So {preset} is larger than its name suggests, as llama-quantize's is."
             )
 
