@@ -41,7 +41,7 @@ from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
 from hf_mixq.publish.save import SaveState, attach, detach
 from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, expert_part, portable_name
 from hf_mixq.spec import OWN, MixqError, listing, role_of
-from hf_mixq.utils import TranslatedTensor, weight_files
+from hf_mixq.utils import StoredTensor, TranslatedTensor, weight_files
 from hf_mixq.utils.shards import indexed_files
 
 
@@ -97,7 +97,7 @@ class PackedLoader(HfQuantizer):
         quantized = Checkpoint(Path(), origin.config, format, source.tensors).model
         if format.is_translated:
             file = Path(files[0])
-            translated = {
+            translated: dict[str, StoredTensor] = {
                 key: TranslatedTensor(key, tensor.shape, tensor.dtype, file, tensor.read)
                 for key, tensor in quantized.tensors.items()
             }

@@ -25,7 +25,8 @@ class Block(NamedTuple):
     shares: Tensor
     scheme: Scheme
     grid: Grid
-    metrics: Tensor | None = None  # [..., vectors, vector, vector], for a type that rounds vectors
+    # For a codebook type, a small Hessian for each run of columns that is rounded at once: [..., runs, width, width].
+    metrics: Tensor | None = None
 
 
 Steps = Callable[[Block], tuple[Tensor, Tensor]]

@@ -102,7 +102,8 @@ class ModelLayout:
     dtype: torch.dtype  # of the float tensors that are saved
     prefix: str = ""  # the base model's prefix, which names lack under `AutoModel`
     task: Task = Task.TEXT
-    expert_names: Mapping[str, str] = field(default_factory=dict)  # Transformers' projection names, if they differ
+    # From our name for an expert's projection to the one that Transformers reads, such as gate_proj to w1.
+    expert_names: Mapping[str, str] = field(default_factory=dict)
     rounds_cache: bool = False
     needs_bfloat16: bool = False  # its activations overflow fp16
 

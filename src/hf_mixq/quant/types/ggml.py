@@ -23,7 +23,8 @@ _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 
 # The fit tries scales that take a group's largest weight to these values: both signs, since the levels are asymmetric.
 _EXTREMES = (-148, -141, -134, -127, -121, -115, 103, 108, 113, 119, 125, 132)
 _HALF_STEPS = 512
-_FINE_STEPS = (*SCALE_STEPS, -4, 4, -5, 5)  # for multiples of 8 bits
+# What the search adds to a group's integer scale in Q6_K, where that has 8 bits and so takes smaller steps.
+_FINE_STEPS = (*SCALE_STEPS, -4, 4, -5, 5)
 
 
 @functools.cache

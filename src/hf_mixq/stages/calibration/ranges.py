@@ -48,7 +48,7 @@ class RangeFinder:
 
 @cuda_precision("tf32")
 def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int = 1) -> dict[str, ActivationRange]:
-    """Measures the ranges on text that no other pass of calibration sees."""
+    """Runs `samples` only to find the largest activations. Measuring statistics finds those of its own text anyway."""
     runner = model.runner
     folder = model.cache.path("measurements", "ranges", digest(samples))
     entry = open_entry(folder)
