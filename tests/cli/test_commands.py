@@ -171,7 +171,7 @@ from hf_mixq.cli import main
 for arguments in (["--help"], ["quantize", "--help"], ["--version"], ["quantize", "--bwp"]):
     with contextlib.suppress(SystemExit):
         main(arguments)
-print(sorted({"torch", "transformers", "numpy", "hf_mixq"} & sys.modules.keys()))
+print(sorted({"torch", "transformers", "numpy", "hf_mixq.api"} & sys.modules.keys()))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--bpw" in output and output.endswith("\n[]\n")

@@ -106,7 +106,7 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
     assert (status, [path.name for path in out.glob("[!.]*")]) == (1, ["140kB"])
     assert "125kB failed: The disk is full." in printed
     assert cli(*words)[0] == cli(*words)[0] == 0
-    assert made == ["125kB", "0.14MB", "125kB"]
+    assert made == [125_000, 140_000, 125_000]
     assert "../125kB/README.md" in (out / "140kB/README.md").read_text()
     assert "already holds a model" in cli(*words, "--seed", 1)[2]
     assert "holds several sizes" in cli("quantize", built / "llama", "--bpw", 6, "-o", out, *QUICK)[2]
