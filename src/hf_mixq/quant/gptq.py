@@ -181,9 +181,24 @@ def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None,
     return list(map(Rows, parts, blocks, outers))
 
 
+def _within_passes(factor: Tensor) -> Tensor:
+    """Keeps the entries of a factor that couple rows of the same pass, which can't correct each other."""
+    passes = torch.arange(len(factor), device=factor.device) // -(-len(factor) // ROW_PASSES)
+    return factor * (passes[:, None] == passes)
+
+
 def unabsorbed_row_share(covariance: Tensor) -> Tensor:
     """Returns, for each row, the share of its error's cost that later passes can't compensate for."""
     order, factor = upper_factor(covariance, ROW_DAMPING / 2)  # the factor counts all of its damping as error
-    passes = torch.arange(len(order), device=order.device) // -(-len(order) // ROW_PASSES)
-    left = (factor.square() * (passes[:, None] == passes)).sum(1)[order.argsort()]
+    left = _within_passes(factor).square().sum(1)[order.argsort()]
     return (left / covariance.diagonal().clamp_min(1e-30)).clamp_max(1.0)
+
+
+def unabsorbed_row_energy(covariance: Tensor, gradients: Tensor) -> Tensor:
+    """Returns what a unit error in every row costs, once compensated, on tokens whose gradients are given.
+
+    Without compensation, that is the sum of their squares.
+    """
+    order, factor = upper_factor(covariance, ROW_DAMPING)
+    solved = torch.linalg.solve_triangular(factor, gradients.T[order], upper=True)
+    return (_within_passes(factor) @ solved).square_().sum()

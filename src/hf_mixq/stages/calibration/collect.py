@@ -38,7 +38,7 @@ from hf_mixq.stages.calibration.statistics import (
 from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.io import remove
 
-METHOD_VERSION = 18  # raise it when the same settings would give other statistics
+METHOD_VERSION = 19  # raise it when the same settings would give other statistics
 _LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
 _DISCOUNT_TOKENS = 4096  # to estimate what GPTQ absorbs; a quarter of the samples is used if that is more
 _MOST_VALIDATION_TOKENS = 8192  # limited, since their activations are stored and not summed

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from hf_mixq.hf.model.tracing import Stage
 from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.quant import add_gram, mirror
+from hf_mixq.quant.gptq import unabsorbed_row_energy, unabsorbed_row_share
 from hf_mixq.quant.hessian import diagonal, token_scales, unabsorbed_energy, unabsorbed_share
 from hf_mixq.utils import ProcessGroup
 
+_DIAGONAL_FACTORS = (1.0, 2.0, 5.0)  # the dampings that a covariance of gradients tries, on top of the usual one
 _SAMPLED_EXPERTS = 2  # the down projections of this many experts stand for those of all
 _MOST_SHARES = 4  # each of them reads at most this many times the average expert's tokens from a batch
 
@@ -109,3 +111,32 @@ def validated_shares(
     # The whole layer gets one factor, since the validation fold is too small to tell its columns apart.
     factor = left * variances.sum(-1) / (shares * variances).sum(-1)
     return shares * factor.where(is_validated, 1.0)[..., None], variances, (left / limit - 1).where(is_validated, 0.0)
+
+
+def validated_row_shares(covariance: Tensor, unseen: Tensor, group: ProcessGroup) -> Tensor:
+    """Damps the gradients' covariance as much as suits other text, and returns each row's unabsorbed share there.
+
+    In a model's last blocks, the gradients follow the tokens that the text predicts, so a fit to one text is worth
+    little on another. `covariance` is the upper half of all processes' sum without the validation fold, and `unseen`
+    holds this process's gradients from that fold. Afterwards, `covariance` is whole, damped, and covers both.
+    """
+    mirror(covariance)
+    energies = [unabsorbed_row_energy(_with_diagonal(covariance, factor), unseen) for factor in _DIAGONAL_FACTORS]
+    costs = torch.stack(energies)
+    unseen_covariance = torch.zeros_like(covariance)
+    add_gram(unseen_covariance, unseen)
+    group.sum(costs, unseen_covariance)
+    plain_cost = unseen_covariance.trace()
+    covariance += mirror(unseen_covariance)
+    best = costs.min(0)
+    factors = torch.tensor(_DIAGONAL_FACTORS, device=covariance.device)
+    covariance.diagonal().mul_(factors.gather(0, best.indices[None]))
+    shares = unabsorbed_row_share(covariance)
+    expected = (shares * covariance.diagonal()).sum() / covariance.trace()
+    return shares * torch.where(plain_cost > 0, best.values / plain_cost / expected, 1.0)
+
+
+def _with_diagonal(covariance: Tensor, factor: float) -> Tensor:
+    changed = covariance.clone()
+    changed.diagonal().mul_(factor)
+    return changed

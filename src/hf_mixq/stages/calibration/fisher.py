@@ -24,11 +24,10 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.tracing import StageTracer
 from hf_mixq.hf.nn.grouped import Routes
-from hf_mixq.quant import Layer, add_gram, mirror
+from hf_mixq.quant import Layer, add_gram
 from hf_mixq.quant.activations import INPUT_TYPES
-from hf_mixq.quant.gptq import unabsorbed_row_share
 from hf_mixq.quant.layer import TOWER
-from hf_mixq.stages.calibration.compensation import Discounts, Fold, validated_shares
+from hf_mixq.stages.calibration.compensation import Discounts, Fold, validated_row_shares, validated_shares
 from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, over_tokens, routes_of
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
@@ -57,7 +56,7 @@ class _Tally:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
         self.input_types = input_types
         self.fold: Fold | None = None  # the fold of the batch that is running
-        self.unseen: list[Tensor] = []  # the validation fold's rows, which the Hessian doesn't hold yet
+        self.unseen: list[Tensor] = []  # the validation fold's rows, which the Hessian or the covariance lacks
 
     def watch(self, module: nn.Module) -> None:
         module.register_forward_hook(self.hook)
@@ -109,9 +108,20 @@ class _Tally:
     def _add_covariance(self, gradient: Tensor, energy: Tensor) -> None:
         # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
         tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
+        if self.fold is Fold.VALIDATION:
+            self.unseen.append(tempered)
+            return
         blocks = self.sums["row_covariance"]
         for total, rows in zip(blocks, tempered.chunk(len(blocks), 1), strict=True):
             add_gram(total, rows)
+
+    def row_shares(self, group: ProcessGroup) -> Tensor:
+        """Finishes the covariance of the gradients, and returns the share of each row's error that it leaves."""
+        blocks = self.sums["row_covariance"]
+        unseen = torch.cat([blocks.new_zeros(0, blocks.shape[:2].numel()), *self.unseen])
+        self.unseen.clear()
+        parts = zip(blocks, unseen.tensor_split(len(blocks), 1), strict=True)
+        return torch.cat([validated_row_shares(covariance, gradients, group) for covariance, gradients in parts])
 
 
 class _ExpertsTally(_Tally):
@@ -351,6 +361,8 @@ class BackwardPass:
         discounts = Discounts(block, stages)
         for number, batch in enumerate(self.batches):
             discounts.fold = batch.fold
+            for tally in tallies.values():
+                tally.fold = batch.fold
             self._backward(block, index, number, before, after)
 
         sums = {name: tally.sums for name, tally in tallies.items()}
@@ -360,9 +372,7 @@ class BackwardPass:
         require_all_finite((f"{prefix}.{name}", "gradients", total) for name in sums for total in sums[name].values())
         for name, fields in sums.items():
             if "row_covariance" in fields:
-                shares = torch.cat(
-                    [unabsorbed_row_share(covariance) for covariance in mirror(fields["row_covariance"])]
-                )
+                shares = tallies[name].row_shares(self.group)
                 writer = sums[writers.get(name, name)]
                 writer["row_discount"] = shares.expand_as(writer["output_energy"])
         estimates = discounts.finish(self.group, self.fitted_share, self._rounding_tokens)
