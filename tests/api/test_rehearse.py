@@ -124,3 +124,10 @@ def test_the_shipped_path_of_every_format(source, cli, tmp_path, format, family)
     assert summary["requirements"]["rehearsed_in"] == ([] if format == "gguf" else ["hf_mixq.load", *stock])
     assert summary["quality"]["mean_kl_divergence"] < 0.02
     assert cli("check", tmp_path / "out", "--no-run")[0] == 0
+
+
+def test_a_card_names_no_rehearsal_in_a_loader_that_refuses_the_checkpoint(quantize, rehearsing):
+    model = quantize("llama_tied", format="compressed-tensors", target_size="75kB", effort="fast")
+    needs = model.hf_quantizer.outcome.summary["requirements"]
+    assert "transformers" not in needs["runtimes"]
+    assert needs["rehearsed_in"] == ["hf_mixq.load"]

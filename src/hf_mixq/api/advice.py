@@ -82,12 +82,11 @@ def speed_advice(plan: Plan) -> str | None:
 
 
 def padding_advice(plan: Plan) -> str | None:
-    padded = next((layer for layer, _ in plan if layer.expert and layer.dead_columns), None)
-    if padded is None:
+    if plan.padded_expert_width is None:
         return None
     return (
-        f"At {plan.bpw:.2f} bits per weight, the experts are padded with dead neurons from {padded.columns} to "
-        f"{padded.columns + padded.dead_columns}, so that they can take smaller types. A LoRA of the experts won't fit."
+        f"At {plan.bpw:.2f} bits per weight, the experts are padded with dead neurons to a width of "
+        f"{plan.padded_expert_width}, so that they can take smaller types. A LoRA of the experts won't fit."
     )
 
 

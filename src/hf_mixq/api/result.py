@@ -161,6 +161,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
         "method": settings.rounding.method,
         "effort": settings.effort,
         "preset": settings.target.preset,
+        "padded_expert_width": found.plan.padded_expert_width,
         "scaled_channels": found.inputs.scales_channels,
         "runtime": settings.candidates.runtime,
         "source_coding": opened.source.coding,

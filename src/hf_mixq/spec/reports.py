@@ -72,6 +72,7 @@ class Summary(TypedDict, total=False):
     preset: str | None
     method: str
     scaled_channels: bool
+    padded_expert_width: int | None
     changed_vectors: int
     group_size: int
     tensors_ternary: int

@@ -10,7 +10,7 @@ import hf_mixq
 from hf_mixq import MixedQuantConfig
 from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.files import GgufModel
-from hf_mixq.formats.gguf.padding import PADS_SHARED_EXPERTS
+from hf_mixq.formats.gguf.padding import PADS_SHARED_EXPERTS, live_weights
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq.quant.gptq import round_columns
 from hf_mixq.quant.hessian import plan_compensation
@@ -74,6 +74,16 @@ def test_the_allocator_pads_a_small_file_and_leaves_a_large_one_alone(quantize, 
     assert small.get("{}.expert_feed_forward_length") == 512
     assert small.tensors["blk.1.ffn_down_shexp.weight"].shape == (256, 1024)
     assert 0.97 * size < small.file_bytes <= size
+
+    summaries = [
+        json.loads((tmp_path / name / "quantization_report.json").read_text())["summary"] for name in ("large", "small")
+    ]
+    assert [summary["padded_expert_width"] for summary in summaries] == [None, 512]
+    assert "dead neurons" in (tmp_path / "small/README.md").read_text()
+    assert f"{summaries[1]['bpw']:.2f}bpw" in small.files[0].name
+    counted = [summary["result_bytes"] / summary["whole_file_bpw"] for summary in summaries]
+    assert counted[0] == pytest.approx(counted[1], rel=1e-3)
+    assert live_weights(small) == live_weights(large)
 
     again = saved(quantize(folder, effort="fast", num_samples=2, plan=tmp_path / "small"), tmp_path / "again")
     assert [(t.type, t.shape) for t in again.tensors.values()] == [(t.type, t.shape) for t in small.tensors.values()]

@@ -247,12 +247,14 @@ def requirements(
     )
     kernels = {"Marlin, or Machete and Humming on sm90": widths & {4, 8}, "Humming": widths - {4, 8}}
     splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if target.server else []
+    runtimes = [runtime.name for runtime in candidates if runtime.name in (target.name, OWN) or loads(runtime)]
     return {
-        "runtimes": [runtime.name for runtime in candidates if runtime.name in (target.name, OWN) or loads(runtime)],
+        "runtimes": runtimes,
         "vllm_kernels": [name for name, used in kernels.items() if used],
         "gpus": format.gpus() if target.server else [],
         "vllm_version": _TESTED_VLLM if target.server else None,
         "tensor_parallel_sizes": [ways for ways in splits if loads(target, ways)],
-        "rehearsed_in": list(loaders),
+        # The small copy keeps to what Transformers loads, and the real plan may not.
+        "rehearsed_in": [loader for loader in loaders if loader != STOCK_LOADER or STOCK in runtimes],
         "exact_context": format.exact_context(text_config),
     }

@@ -20,7 +20,7 @@ from hf_mixq.formats.gguf.converter import Converter, convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
 from hf_mixq.formats.gguf.metadata import without_local_paths
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
-from hf_mixq.formats.gguf.padding import Padding, zero_padded
+from hf_mixq.formats.gguf.padding import Padding, live_weights, zero_padded
 from hf_mixq.formats.gguf.placement import PART_BYTES, SPLIT_BYTES, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
@@ -188,7 +188,7 @@ class GgufFormat(Format):
         """Counts the metadata too, since the tokenizer is in the same file."""
         tensors = self._tensors(model)
         metadata_bytes = sum(datum.nbytes for datum in self.template.metadata.values())
-        return metadata_bytes + sum(tensor.nbytes for tensor in tensors), sum(tensor.weights for tensor in tensors)
+        return metadata_bytes + sum(tensor.nbytes for tensor in tensors), live_weights(self.template.model)
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
         path = folder / self.fields["weights_file"]

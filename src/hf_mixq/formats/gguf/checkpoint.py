@@ -26,6 +26,7 @@ from hf_mixq.formats.gguf.files import (
     whole_name,
 )
 from hf_mixq.formats.gguf.naming import PROJECTOR, label_of
+from hf_mixq.formats.gguf.padding import live_weights
 from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
@@ -214,7 +215,7 @@ class GgufFile(GgufModel):
         for tensor in tensors:
             sizes[tensor.type] += tensor.nbytes
         counts = Counter(tensor.type for tensor in tensors)
-        weights = sum(tensor.weights for tensor in tensors)
+        weights = live_weights(self)
         return {
             "kind": "GGUF model",
             "name": str(self.get("general.name") or self.files[0].stem),

@@ -28,7 +28,10 @@ def _stem(model: str) -> str:
 def file_name(model: str, schemes: Mapping[Layer, Scheme], preset: str | None) -> str:
     """Labels the file by its preset, or else by its bits per weight and, if all blocks have one type, that type."""
     packed = {layer: scheme for layer, scheme in schemes.items() if not scheme.is_float}
-    nbytes = sum(scheme.packed_bytes(layer.rows, layer.columns) for layer, scheme in packed.items())
+    nbytes = sum(
+        scheme.packed_bytes(layer.rows + layer.dead_rows, layer.columns + layer.dead_columns)
+        for layer, scheme in packed.items()
+    )
     first, *others = {str(scheme) for layer, scheme in packed.items() if layer.block is not None} or {""}
     label = f"{8 * nbytes / sum(layer.weights for layer in packed):.2f}bpw" + (f"-{first}" if not others else "")
     return f"{_stem(model)}-mixq-{preset or label.rstrip('-')}.gguf"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
+from hf_mixq.formats.gguf.files import GgufModel, GgufTensor, Metadatum
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.scheme import WORD
@@ -30,6 +30,7 @@ PADS_SHARED_EXPERTS = {
     "qwen3_moe": False,
     "qwen3_next": False,
 }
+_DEAD_WEIGHTS_KEY = "hf_mixq.dead_weights"
 _WIDTH_KEY = "{}.expert_feed_forward_length"
 _SHARED_WIDTH_KEY = "{}.expert_shared_feed_forward_length"
 _EXPERT_TENSOR = re.compile(r"blk\.\d+\.ffn_(?P<projection>gate|up|down)_(?P<kind>exps|shexp)\.weight")
@@ -79,7 +80,10 @@ class Padding:
         widths = {_WIDTH_KEY: self.padded_width}
         if self.has_shared_experts and gguf.get(_SHARED_WIDTH_KEY):
             widths[_SHARED_WIDTH_KEY] = self._widened(gguf.get(_SHARED_WIDTH_KEY))
-        return self._resized(gguf.changed(widths), self._widened, _padded_tensor)
+        padded = self._resized(gguf.changed(widths), self._widened, _padded_tensor)
+        dead_weights = live_weights(padded) - live_weights(gguf)
+        datum = Metadatum(dead_weights, ("UINT64",), 20 + len(_DEAD_WEIGHTS_KEY))
+        return replace(padded, metadata=padded.metadata | {_DEAD_WEIGHTS_KEY: datum})
 
     def removed_from_file(self, gguf: GgufModel) -> GgufModel:
         """Gives a file the model's own shapes, to compare the two."""
@@ -102,6 +106,13 @@ class Padding:
                 shape[axis] = new_width(shape[axis])
                 tensors[name] = resize(tensor, tuple(shape))
         return replace(gguf, tensors=tensors)
+
+
+def live_weights(gguf: GgufModel) -> int:
+    """Counts a file's weights without those of dead neurons, so that padding doesn't flatter its bits per weight."""
+    dead_weights = gguf.get(_DEAD_WEIGHTS_KEY)
+    stored = sum(tensor.weights for tensor in gguf.tensors.values())
+    return stored - dead_weights if isinstance(dead_weights, int) else stored
 
 
 def zero_padded(data: NDArray[np.uint8], shape: tuple[int, ...], nbytes: int) -> NDArray[np.uint8]:

@@ -71,6 +71,13 @@ class Plan:
         return self.other_bytes + sum(layer.stored_bytes(scheme) for layer, scheme in self)
 
     @property
+    def padded_expert_width(self) -> int | None:
+        """The experts' width with their dead neurons, or None if they have none."""
+        return next(
+            (layer.columns + layer.dead_columns for layer, _ in self if layer.expert and layer.dead_columns), None
+        )
+
+    @property
     def histogram(self) -> dict[str, int]:
         counts = Counter(str(scheme.width) for scheme in sorted(self.packed.values()))
         return dict(counts)
