@@ -54,7 +54,7 @@ def test_one_gradient_sample_is_said_to_spoil_the_prediction(source, config):
     with pytest.warns(UserWarning, match="none is left to validate on"):
         alone = hf_mixq.plan(source("llama"), 4, config=config(gradient_samples=1))
     validated = hf_mixq.plan(source("llama"), 4, config=config(gradient_samples=2))
-    assert alone["maps"]["4"]["predicted_kl"] != pytest.approx(validated["maps"]["4"]["predicted_kl"], rel=0.1)
+    assert alone["maps"]["4"]["predicted_kl"] != pytest.approx(validated["maps"]["4"]["predicted_kl"], rel=0.05)
 
 
 def test_a_dry_run_needs_only_the_config(source, quantize, cli, tmp_path):

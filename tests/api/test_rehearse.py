@@ -121,6 +121,9 @@ def test_the_shipped_path_of_every_format(source, cli, tmp_path, format, family)
     status, printed, errors = cli("quantize", source(family), "-o", tmp_path / "out", "--json", *words)
     assert status == 0, errors
     summary, stock = json.loads(printed), {"vllm": ["stock Transformers"], "mlx": ["mlx-lm"]}.get(runtime, [])
+    if (format, family) == ("compressed-tensors", "mixtral"):  # this plan's experts load only in vLLM
+        assert "transformers" not in summary["requirements"]["runtimes"]
+        stock = []
     assert summary["requirements"]["rehearsed_in"] == ([] if format == "gguf" else ["hf_mixq.load", *stock])
     assert summary["quality"]["mean_kl_divergence"] < 0.02
     assert cli("check", tmp_path / "out", "--no-run")[0] == 0

@@ -111,7 +111,7 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
     assert "already holds a model" in cli(*words, "--seed", 1)[2]
     assert "holds several sizes" in cli("quantize", built / "llama", "--bpw", 6, "-o", out, *QUICK)[2]
     (out / "140kB/model.safetensors").unlink()
-    assert (cli(*words)[0], made[3:]) == (0, ["0.14MB"])
+    assert (cli(*words)[0], made[3:]) == (0, [140_000])
 
 
 @pytest.mark.parametrize(

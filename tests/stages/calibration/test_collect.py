@@ -205,7 +205,11 @@ def test_each_experts_statistics_are_those_of_its_own_tokens(job):
         assert all((first - second).norm() <= 2e-3 * second.norm() for first, second in pairs), index
     tempered = output.grad / output.grad.norm(dim=1, keepdim=True).clamp_min(1e-15).sqrt()
     (shared,) = measurement.as_measured(1)["model.layers.1.mlp.experts"].row_covariance
-    assert (shared - tempered.T @ tempered).norm() <= 2e-3 * shared.norm()
+    expected = tempered.T @ tempered
+    damping = float(shared.trace() / expected.trace())
+    assert round(damping, 2) in (1, 2, 5)  # validation chooses it
+    expected.diagonal().mul_(damping)
+    assert (shared - expected).norm() <= 2e-3 * shared.norm()
     assert reader.row_discount is None and 0 < down.row_discount.mean() < 1
 
 

@@ -129,4 +129,7 @@ def test_a_float_layer_is_never_scaled(quantize, uneven, tmp_path, scaling_alone
         tmp_path
     )
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path, uneven))
-    assert all(tensor.equal(source[key]) for key, tensor in saved.items() if key in source)
+    # The norms before packed layers may take scales.
+    floats = [key for key in saved if key in source and "layernorm" not in key]
+    assert any("down_proj" in key for key in floats)
+    assert all(saved[key].equal(source[key]) for key in floats)
