@@ -34,6 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     if argv is None:
         gc.set_threshold(_OBJECTS_A_COLLECTION)
+        if sys.platform == "linux":
+            # With huge pages, a large tensor is allocated ten times as fast. torch reads this at its first allocation.
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         return _run(args)
     except KeyboardInterrupt:

@@ -13,6 +13,7 @@ from hf_mixq.quant.qtensor import QTensor, join_rows
 from hf_mixq.quant.scheme import Params, Scheme
 from hf_mixq.quant.search import SearchedGrids, Sweep
 from hf_mixq.quant.steps import COLUMN_BLOCK, Block, round_block
+from hf_mixq.quant.triangular import solve
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
 ROW_DAMPING = 0.4
@@ -200,5 +201,5 @@ def unabsorbed_row_energy(covariance: Tensor, gradients: Tensor) -> Tensor:
     Without compensation, that is the sum of their squares.
     """
     order, factor = upper_factor(covariance, ROW_DAMPING)
-    solved = torch.linalg.solve_triangular(factor, gradients.T[order], upper=True)
+    solved = solve(factor, gradients.T[order], upper=True)
     return (_within_passes(factor) @ solved).square_().sum()

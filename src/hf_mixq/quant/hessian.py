@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.triangular import cholesky, solve
 
 ROUNDING_DAMPING = 0.05
 SHRINKAGE = 4.0  # the extra damping is SHRINKAGE × columns / tokens, in units of the median variance
@@ -34,7 +35,13 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1) ->
 
 
 def mirror(total: Tensor) -> Tensor:
-    return total.triu_().add_(total.triu(1).mT)
+    """Copies the upper half to the lower one. It goes by bands, since a CPU transposes a large matrix slowly."""
+    for start in range(0, total.shape[-1], _BAND):
+        band = slice(start, start + _BAND)
+        total[..., band.stop :, band] = total[..., band, band.stop :].mT
+        corner = total[..., band, band]
+        corner.triu_().add_(corner.triu(1).mT)
+    return total
 
 
 def take_rows(matrix: Tensor, rows: Tensor) -> Tensor:
@@ -68,7 +75,7 @@ def token_scales(*states: Tensor, valid: Tensor | None = None, evens: bool = Fal
 
 
 def _damped_cholesky(hessian: Tensor, damping: float, tokens: Tokens) -> Tensor:
-    """Returns the lower Cholesky factor of the damped Hessian. It damps in place, since a copy may take gigabytes.
+    """Returns the lower Cholesky factor of the damped Hessian. It overwrites `hessian`.
 
     Fewer tokens per column mean more damping: the small eigenvalues are then noise, which compensation would overfit.
     """
@@ -80,7 +87,7 @@ def _damped_cholesky(hessian: Tensor, damping: float, tokens: Tokens) -> Tensor:
     mean = variances.mean(-1, keepdim=True)
     floor = torch.maximum((0.01 + shrinkage) * variances.median(-1, keepdim=True).values, 1e-6 * mean) + (mean == 0)
     diagonal(hessian).add_(damping * variances + floor)
-    return torch.linalg.cholesky(hessian)
+    return cholesky(hessian)
 
 
 def upper_factor(
@@ -169,7 +176,7 @@ def unabsorbed_energy(hessian: Tensor, unseen: Tensor, tokens: Tokens = math.inf
     pivots = diagonal(factor)
 
     def energy(columns: Tensor) -> Tensor:
-        solved = torch.linalg.solve_triangular(factor, columns, upper=True)
+        solved = solve(factor, columns, upper=True)
         return solved.mul_(pivots[..., None]).square_().sum((-2, -1))
 
     # The pivots include the damping. A random-sign trace estimate finds that part without inverting the factor.
@@ -187,8 +194,8 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor, tok
     """
     factor = _damped_cholesky(hessian.clone(), ASYMMETRIC_DAMPING, tokens)
     # Not cholesky_solve, which MPS lacks, and which copies the factor.
-    half = torch.linalg.solve_triangular(factor.mT, drift, upper=True, left=False)
-    return shifted(weight, torch.linalg.solve_triangular(factor, half, upper=False, left=False).mul_(ASYMMETRIC_SHARE))
+    shift = solve(factor.mT, solve(factor, drift.mT, upper=False), upper=True).mT
+    return shifted(weight, shift.contiguous().mul_(ASYMMETRIC_SHARE))
 
 
 def shifted(weight: Tensor, shift: Tensor) -> Tensor:
