@@ -10,7 +10,7 @@ import torch
 from hf_mixq import MixedQuantConfig
 from hf_mixq.api.job import open_for_work
 from hf_mixq.api.source import open_float
-from hf_mixq.spec.settings import resolve
+from hf_mixq.spec.resolving import resolve
 from hf_mixq.stages.calibration.self_generation import PIECE_TOKENS, generated_samples
 from hf_mixq.utils import fast_matmuls
 

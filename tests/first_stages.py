@@ -5,7 +5,7 @@ import torch
 from hf_mixq.api.job import goal_for, open_for_work
 from hf_mixq.api.source import open_float
 from hf_mixq.formats.common.format import Prepared
-from hf_mixq.spec.settings import resolve
+from hf_mixq.spec.resolving import resolve
 from hf_mixq.stages.allocate import estimate_sensitivity
 from hf_mixq.stages.calibrate import calibrate, gather_samples
 from hf_mixq.stages.rounding.rounders import ROUNDERS

@@ -9,8 +9,10 @@ from safetensors.torch import load_file
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.compare import compare
+from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
 from hf_mixq.spec.command import quantize_command
-from hf_mixq.spec.settings import EFFORTS, resolve
+from hf_mixq.spec.resolving import resolve
+from hf_mixq.spec.settings import EFFORTS
 from hf_mixq.stages.calibration import resume
 from hf_mixq.stages.rounding import linear, refine, snapshots
 from tests import tiny
@@ -75,6 +77,17 @@ def test_refining_lowers_the_kl_and_the_saved_model_has_it(quantize, source, tmp
     assert kl(refined) < kl(plain)
     for (name, one), (_, other) in zip(refined.named_buffers(), plain.named_buffers(), strict=True):
         assert one.equal(other) or not name.endswith(("qweight", "qzeros", "trits"))
+        if ".experts.0." in name and name.endswith("scales"):
+            assert not one.equal(other)
+
+
+def test_factors_on_the_experts_outputs_act_as_factors_on_their_rows():
+    torch.manual_seed(0)
+    weight, bias, growth, rows = torch.randn(3, 8, 16), torch.randn(3, 8), torch.randn(3, 8) / 10, torch.randn(10, 16)
+    routes = Routes.of(torch.randint(3, (5, 2)), 3)
+    module = GroupedLinear(weight, bias)
+    scaled = refine._with_scaled_rows(growth, module, (rows, routes), module(rows, routes))
+    torch.testing.assert_close(scaled, GroupedLinear(weight * (1 + growth[..., None]), bias)(rows, routes))
 
 
 @pytest.mark.parametrize(("bpw", "texts"), [(3.9, 1), (4.5, 0)])

@@ -15,7 +15,7 @@ from hf_mixq.publish.card_merge import BEGIN, END, merge_cards
 from hf_mixq.publish.quality import as_text
 from hf_mixq.spec.command import quantize_command
 from hf_mixq.spec.options import OPTIONS
-from hf_mixq.spec.settings import resolve
+from hf_mixq.spec.resolving import resolve
 from tests import tiny
 
 QUICK = {"rounding": "rtn", "bits": 4, "group_sizes": 64}

@@ -15,7 +15,7 @@ from hf_mixq.hf.sources.loading import SourceLoader
 from hf_mixq.registration import QUANT_METHOD
 from hf_mixq.spec import OPTIONS, MixqError, Options, resolve, suggest
 from hf_mixq.spec.datasets import describe
-from hf_mixq.spec.settings import plain
+from hf_mixq.spec.resolving import plain
 
 
 class MixedQuantConfig(Options, QuantizationConfigMixin):

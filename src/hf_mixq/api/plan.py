@@ -17,7 +17,7 @@ from hf_mixq.api.source import input_paths, open_float
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
 from hf_mixq.spec import GROUP_SIZES, OPTIONS, MixqError, Options, Settings, Target, resolve
-from hf_mixq.spec.settings import targets_of
+from hf_mixq.spec.resolving import targets_of
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities, nearest_uniform
 from hf_mixq.utils import fast_matmuls, replacing, to_json, write_text
 from hf_mixq.utils.distributed import process_group

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from hf_mixq.spec import OPTIONS, OWN, MixqError, Options, __version__, parse_size, resolve
 from hf_mixq.spec.names import EXPORT_FORMATS, RUNTIMES, one_of
 from hf_mixq.spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, RUN
-from hf_mixq.spec.settings import targets_of
+from hf_mixq.spec.resolving import targets_of
 
 _COMMON = ("context", "runtime", "effort", "dataset")
 _LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, each takes several values

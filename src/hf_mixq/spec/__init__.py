@@ -7,7 +7,8 @@ from hf_mixq.spec.errors import MixqError, first_line, listing, note, suggest, w
 from hf_mixq.spec.names import GROUP_SIZES, OWN, STOCK
 from hf_mixq.spec.options import OPTIONS, Options
 from hf_mixq.spec.reports import REPORT_FILE, Figures, Reports, Summary
+from hf_mixq.spec.resolving import resolve
 from hf_mixq.spec.roles import role_of
-from hf_mixq.spec.settings import Settings, Target, resolve
+from hf_mixq.spec.settings import Settings, Target
 from hf_mixq.spec.sizes import format_size, parse_size
 from hf_mixq.spec.version import __version__

@@ -109,7 +109,7 @@ class Options:
     eval_dataset: Any = _option(HELD_OUT, "source", "as for calibration; by default the package's own text")
     eval_text_column: str | None = _option(HELD_OUT, "text", "the column that holds the text")
     eval_samples: int | None = _option(
-        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; of the package's own, 35)"
+        HELD_OUT, "count", "samples of it (default 8, or 32 with --max-kl; of the package's own, 35, or all 69)"
     )
     tokenizer: Any = _option(LOADING, "source", "a tokenizer other than the model's own")
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)

@@ -4,7 +4,7 @@ from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.problem import rules_for
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.integer import Integer
-from hf_mixq.spec.settings import resolve
+from hf_mixq.spec.resolving import resolve
 from hf_mixq.stages.allocation.kl_search import search_for_kl
 from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.stages.allocation.units import build_units

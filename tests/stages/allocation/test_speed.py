@@ -6,7 +6,7 @@ from hf_mixq.api.problem import rules_for
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Matrix, Shapes
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
-from hf_mixq.spec.settings import resolve
+from hf_mixq.spec.resolving import resolve
 from hf_mixq.stages.allocation import speed
 from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
 from hf_mixq.stages.allocation.speed import FAST_ENOUGH, KL_FOR_TIME, kernel_times

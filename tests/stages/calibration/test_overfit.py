@@ -11,7 +11,8 @@ from hf_mixq.api.costs import Workload
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.model.auto import empty_model
 from hf_mixq.hf.model.structure import find_structure
-from hf_mixq.spec.settings import EFFORTS, resolve
+from hf_mixq.spec.resolving import resolve
+from hf_mixq.spec.settings import EFFORTS
 from hf_mixq.stages.calibration.self_generation import reasoning_prompts
 from tests import tiny
 from tests.first_stages import Stages

@@ -8,8 +8,6 @@ import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,15 +21,15 @@ from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.tracing import StageTracer
-from hf_mixq.hf.nn.grouped import Routes
-from hf_mixq.quant import Layer, add_gram
+from hf_mixq.quant import Layer
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.layer import TOWER
-from hf_mixq.stages.calibration.compensation import Discounts, Fold, validated_row_shares, validated_shares
-from hf_mixq.stages.calibration.imatrix import Sums, batch_shape, over_tokens, routes_of
+from hf_mixq.stages.calibration.compensation import Discounts, Fold, validated_shares
+from hf_mixq.stages.calibration.imatrix import Sums, batch_shape
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
 from hf_mixq.stages.calibration.statistics import part_name
+from hf_mixq.stages.calibration.tallies import ExpertsTally, Tally, TextTally, TowerTally
 from hf_mixq.utils import ProcessGroup, track
 
 _MOST_COUPLED_ROWS = 1024
@@ -43,126 +41,6 @@ class Batch:
     ids: Tensor
     samples: Sequence[int]
     fold: Fold | None
-
-
-class _Tally:
-    """Accumulates one module's sums. Its forward hook leaves a hook on the output, which sees the gradient."""
-
-    emphasis = 0.5  # in the Hessian, a token's input is multiplied by its squared gradient norm to this power
-
-    def __init__(
-        self, sizes: dict[str, tuple[int, ...]], device: torch.device, input_types: Sequence[int] = ()
-    ) -> None:
-        self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
-        self.input_types = input_types
-        self.fold: Fold | None = None  # the fold of the batch that is running
-        self.unseen: list[Tensor] = []  # the validation fold's rows, which the Hessian or the covariance lacks
-
-    def watch(self, module: nn.Module) -> None:
-        module.register_forward_hook(self.hook)
-        if self.input_types:
-            module.register_forward_pre_hook(self._tap_inputs)
-
-    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(partial(self._add, args[0].detach(), routes_of(args)))
-
-    def _tap_inputs(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Other layers may read the same tensor, so this one gets a view, whose gradient is its own."""
-        inputs = args[0].view_as(args[0])
-        if inputs.requires_grad:
-            inputs.register_hook(partial(self._add_input_errors, inputs.detach(), routes_of(args)))
-        return inputs, *args[1:]
-
-    def _add_input_errors(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
-        inputs = inputs.flatten(0, -2).float()
-        for place in self.input_types:
-            errors = INPUT_TYPES[place].round(inputs).sub_(inputs).mul_(gradient.flatten(0, -2))
-            costs = errors.square_().sum(1, keepdim=True)
-            self.sums["input_errors"][..., place] += over_tokens(costs, routes)[..., 0]
-
-    def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
-        sums = self.sums
-        inputs = inputs.flatten(0, -2).float()
-        gradient = gradient.flatten(0, -2).float()
-        squares = gradient.square()
-        energy = squares.sum(1)
-        sums["output_energy"] += over_tokens(squares, routes)
-        if routes is None:
-            sums["gradient_tokens"] += len(energy)
-            sums["weighted_inputs"] += energy @ inputs.square()
-        else:
-            sums["gradient_tokens"] += routes.counts
-            sums["weighted_inputs"] += routes.sum(inputs.square().mul_(energy[:, None]))
-        if "hessian" in sums:
-            self.add_rows(inputs * energy.pow(self.emphasis)[:, None])
-        if "row_covariance" in sums:
-            self._add_covariance(gradient, energy)
-
-    def add_rows(self, rows: Tensor) -> None:
-        if self.fold is Fold.VALIDATION:
-            self.unseen.append(rows)
-        else:
-            add_gram(self.sums["hessian"], rows)
-
-    def _add_covariance(self, gradient: Tensor, energy: Tensor) -> None:
-        # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
-        tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
-        if self.fold is Fold.VALIDATION:
-            self.unseen.append(tempered)
-            return
-        blocks = self.sums["row_covariance"]
-        for total, rows in zip(blocks, tempered.chunk(len(blocks), 1), strict=True):
-            add_gram(total, rows)
-
-    def row_shares(self, group: ProcessGroup) -> Tensor:
-        """Finishes the covariance of the gradients, and returns the share of each row's error that it leaves."""
-        blocks = self.sums["row_covariance"]
-        unseen = torch.cat([blocks.new_zeros(0, blocks.shape[:2].numel()), *self.unseen])
-        self.unseen.clear()
-        parts = zip(blocks, unseen.tensor_split(len(blocks), 1), strict=True)
-        return torch.cat([validated_row_shares(covariance, gradients, group) for covariance, gradients in parts])
-
-
-class _ExpertsTally(_Tally):
-    """Watches a whole module of experts. They all write to its output, so one covariance serves them."""
-
-    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
-        def add(gradient: Tensor) -> None:
-            rows = gradient.float()
-            self._add_covariance(rows, rows.square().sum(1))
-
-        if output.requires_grad:
-            output.register_hook(add)
-
-
-class _TowerTally(_Tally):
-    emphasis = 0.25  # a few patches have nearly all of an image's gradient
-
-    def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:  # type: ignore[override]
-        """Makes the output require a gradient, since nothing before a tower's first layer does."""
-        self.sums["gradient_tokens"].clamp_min_(1)  # if it runs but gets no gradient, it is measured as costing zero
-        output = output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
-        super().hook(module, args, output)
-        return output
-
-
-class _TextTally(_Tally):
-    """Squares each text's whole weight gradient, for cases where its tokens' errors add up before they are squared.
-
-    They add up if the model has one output for each text. They also add up in attention, unless GPTQ absorbs what they
-    have in common.
-    """
-
-    def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:
-        if inputs.ndim != 3:  # the texts can't be told apart
-            return super()._add(inputs, routes, gradient)
-        for rows, deltas in zip(inputs, gradient, strict=True):
-            squares = (deltas.float().T @ rows.float()).square_()
-            self.sums["output_energy"] += squares.sum(1)
-            self.sums["weighted_inputs"] += squares.sum(0)
-        self.sums["gradient_tokens"] += inputs.shape[:2].numel()
-        return None
 
 
 def _fisher_fields(rows: int, columns: int, batch: tuple[int, ...] = ()) -> dict[str, tuple[int, ...]]:
@@ -226,7 +104,7 @@ class BackwardPass:
         with self.runner.shell() as shell:
             rows, columns = shell.head.get_parameter("weight").shape
             sizes = _fisher_fields(rows, columns) | {"hessian": (columns, columns), "input_errors": (len(INPUT_TYPES),)}
-            tally = _Tally(sizes, self.runner.device, self.input_types)
+            tally = Tally(sizes, self.runner.device, self.input_types)
             tally.watch(shell.head)
             for batch, cached in zip(track(self.batches, "Probing the head"), final.hidden, strict=True):
                 tally.fold = batch.fold
@@ -273,7 +151,7 @@ class BackwardPass:
         counts = torch.zeros(len(table))
         # A model may scale the rows that it looks up. The ratio of these two sums is that factor, by least squares.
         fit = torch.zeros(2, device=device)
-        tally = _Tally({"hessian": (table.shape[1], table.shape[1])}, device)
+        tally = Tally({"hessian": (table.shape[1], table.shape[1])}, device)
         for batch, cached, gradient in zip(self.batches, first.hidden, self._gradients, strict=True):
             counts += batch.ids.flatten().bincount(minlength=len(table))
             rows = table[batch.ids.to(table.device)].to(device).float()
@@ -303,7 +181,7 @@ class BackwardPass:
         if not (layers and any(self.group.gather(bool(with_images)))):
             return {}
         tallies = {
-            layer.name: _TowerTally(
+            layer.name: TowerTally(
                 {**_fisher_fields(layer.rows, layer.columns), "hessian": (layer.columns,) * 2}, self.runner.device
             )
             for layer in layers
@@ -320,7 +198,7 @@ class BackwardPass:
         tower_sums = {name: self._with_discount(tally) for name, tally in tallies.items()}
         return {name: sums for name, sums in tower_sums.items() if sums["gradient_tokens"]}
 
-    def _with_discount(self, tally: _Tally) -> dict[str, Tensor]:
+    def _with_discount(self, tally: Tally) -> dict[str, Tensor]:
         """Returns the sums of all processes, with the share of each column's error that GPTQ leaves on other text."""
         sums = dict(tally.sums)
         hessian = sums.pop("hessian")
@@ -337,7 +215,7 @@ class BackwardPass:
         block = self.runner.open(index)
         stages = self._tracer(block, index, before) if self.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
-        tallies: dict[str, _Tally] = {}
+        tallies: dict[str, Tally] = {}
         is_text = structure.task == Task.TEXT
         writers: dict[str, str] = {}  # the down projection of each module of experts
         for layer, module in self.runner.matmul_modules(block, structure.by_block[index]).items():
@@ -347,14 +225,14 @@ class BackwardPass:
             # Other tasks have one probe for each text, so their covariance has too low a rank to hold on other text.
             shape = _covariance_shape(layer) if is_text and owner in staged else None
             if shape and layer.expert_group:
-                tallies[owner] = _ExpertsTally({"row_covariance": shape}, device)
+                tallies[owner] = ExpertsTally({"row_covariance": shape}, device)
                 writers[owner] = name
                 block.get_submodule(owner).register_forward_hook(tallies[owner].hook)
             elif shape:
                 sizes["row_covariance"] = shape
             if self.input_types:
                 sizes["input_errors"] = (*batch_shape(module), len(INPUT_TYPES))
-            tally_type = _Tally if is_text and self.for_gptq else _TextTally
+            tally_type = Tally if is_text and self.for_gptq else TextTally
             tallies[name] = tally_type(sizes, device, self.input_types)
             tallies[name].watch(module)
 
