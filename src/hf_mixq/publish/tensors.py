@@ -3,9 +3,9 @@
 They come from a packed model's modules, or from a float model together with a run's rounded layers on disk.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -87,10 +87,13 @@ def _unfused(experts: nn.Module, name: str) -> Iterator[tuple[str, LazyTensor]]:
     layout = layout_of(experts)
     assert layout is not None
 
-    def read(key: str, expert: int) -> Tensor:
+    def split() -> nn.Module:
         grouped = layout.split(experts, partial(read_tensor, experts))
         assert grouped is not None
-        return grouped.get_parameter(key)[expert].detach()
+        return grouped
+
+    def read(key: str, expert: int) -> Tensor:
+        return _last_split(split).get_parameter(key)[expert].detach()
 
     outline = layout.split(experts, experts.get_parameter)
     assert outline is not None
@@ -100,3 +103,8 @@ def _unfused(experts: nn.Module, name: str) -> Iterator[tuple[str, LazyTensor]]:
                 f"{name}.{expert}.{key}",
                 LazyTensor(tuple(tensor.shape[1:]), tensor.dtype, partial(read, key, expert)),
             )
+
+
+@lru_cache(maxsize=1)  # a block's experts are written one after another, and an offloaded block is slow to read
+def _last_split(split: Callable[[], nn.Module]) -> nn.Module:
+    return split()

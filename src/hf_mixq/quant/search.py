@@ -141,9 +141,10 @@ class Sweep:
 
     def run(self, columns: Tensor, errors: Tensor, codes: Tensor, grids: SearchedGrids) -> None:
         """Changes `codes` and `grids`. All tensors are [..., columns in the order of rounding, rows]."""
-        residuals = torch.zeros_like(errors)
+        residuals = errors.clone()
         for start in self._starts:
-            add_product(residuals[..., start:, :], self._factor(start), errors[..., start : start + COLUMN_BLOCK, :])
+            stop = start + COLUMN_BLOCK
+            residuals[..., start:stop, :] += self._shares[..., start:stop, :stop] @ errors[..., :stop, :]
 
         size = self._scheme.group_size
         for start, hessian in zip(self._starts, self._hessians, strict=True):
