@@ -22,6 +22,7 @@ from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import round_inputs, storable
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import ModelShell, Runner
+from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
 from hf_mixq.quant import Packed, QTensor, Stack
 from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.snapshots import Snapshots
@@ -36,7 +37,10 @@ _Batch = tuple[Tensor, CachedTensor]  # token ids, and the float model's last hi
 
 
 class Student:
-    """A rounded model, with a trainable factor on each scale of its dense layers and on each of `vectors`."""
+    """A rounded model, with a trainable factor on each scale of its dense layers and on each of `vectors`.
+
+    An expert has one factor for all scales of a row. It sees few tokens, and a large MoE has too many scales to train.
+    """
 
     def __init__(self, runner: Runner, results: RoundedModel, vectors: Collection[str]) -> None:
         self.runner = runner
@@ -49,6 +53,12 @@ class Student:
             for stack, packed in self.parts[index].only(batched=False).stacks:
                 self._train(stack.module_name, packed.matrix().params[: packed.scheme.trainable])
                 self.rates[stack.module_name] = LEARNING_RATE * self.parts[index].errors[stack.module_name][0]
+            for stack, packed in self.parts[index].only(batched=True).stacks:
+                name = stack.first.name
+                if packed.scheme.trainable:
+                    self._train(name, [torch.empty(len(stack.layers), stack.first.rows, 1)])
+                    errors = (self.parts[index].errors[expert][0] for expert in stack.names)
+                    self.rates[name] = LEARNING_RATE * statistics.mean(errors)
         typical = statistics.median(error for part in self.parts.values() for error, _ in part.errors.values())
         blocks = {f"{self.structure.block_name(index)}.": index for index in range(self.structure.depth)}
         for key in sorted(vectors):
@@ -64,17 +74,33 @@ class Student:
 
     def _matrix(self, stack: Stack, packed: Packed, device: torch.device) -> QTensor:
         matrix = packed.map(partial(Tensor.to, device=device)).matrix()
-        factors = self.factors[stack.module_name]
+        factors = self.factors[stack.first.name]
+        if stack.is_batched:
+            factors = factors * matrix.scheme.trainable
         trained = (param * factor.to(device).exp() for param, factor in zip(matrix.params, factors, strict=False))
         return replace(matrix, params=(*trained, *matrix.params[len(factors) :]))
 
     def _vectors(self, index: int | None) -> dict[str, Tensor]:
         return {key: vector * self.factors[key][0].exp() for key, vector in self.vectors[index].items()}
 
+    def _scale_experts(self, block: nn.Module, index: int) -> None:
+        """Applies the rows' factors to the experts' outputs, so that their weights need no gradient."""
+        logarithms: dict[nn.Module, Tensor] = {}
+        for stack, _ in self.parts[index].only(batched=True).stacks:
+            for factor in self.factors.get(stack.first.name, ()):
+                module = self.runner.module_of(block, stack.first)
+                weight = module.get_parameter("weight")
+                device = weight.device
+                whole = logarithms.get(module, torch.zeros(weight.shape[:2], device=device))
+                logarithms[module] = whole.index_add(0, stack.experts(device), factor[..., 0].to(device))
+        for module, whole in logarithms.items():
+            module.register_forward_hook(partial(_with_scaled_rows, whole.expm1()))
+
     def _run_block(self, stream: HiddenStates, index: int, hidden: Tensor) -> Tensor:
         block = self.runner.open(index)
         device = self.runner.devices[index]
         self.parts[index].only(batched=True).apply(block, self.runner)
+        self._scale_experts(block, index)
         for stack, packed in self.parts[index].only(batched=False).stacks:
             module = self.runner.module_of(block, stack.first)
             matrix = self._matrix(stack, packed, device)
@@ -121,7 +147,7 @@ class Student:
         part = self.parts[index]
         stacks = []
         for stack, packed in part.stacks:
-            if stack.module_name in self.factors:
+            if stack.first.name in self.factors:
                 matrix = self._matrix(stack, packed, torch.device("cpu"))
                 count = packed.scheme.trainable
                 stored = (packed.scheme.stored(param[..., None]) for param in matrix.params[:count])
@@ -129,6 +155,15 @@ class Student:
             stacks.append((stack, packed))
         moved = {key: storable(vector) for key, vector in self._vectors(index).items() if self.factors[key][0].any()}
         return replace(part, stacks=stacks, vectors=part.vectors | moved)
+
+
+def _with_scaled_rows(growth: Tensor, module: nn.Module, args: tuple[Tensor, Routes], outputs: Tensor) -> Tensor:
+    """Returns what a `GroupedLinear` would give if each of its rows of weights were multiplied by 1 + `growth`."""
+    assert isinstance(module, GroupedLinear)
+    experts = args[1].experts
+    products = outputs if module.bias is None else outputs - module.bias[experts]
+    # Unlike that of index_select, the gradient of indexing is summed in the same order in every run on a GPU.
+    return outputs + (products * growth[experts]).to(outputs.dtype)
 
 
 def _put(module: nn.Module, key: str, values: Tensor) -> None:
