@@ -45,7 +45,7 @@ class FloatModel:
     runner: Runner
     source: WeightSource
     names: KeyMapping
-    side_files: Mapping[str, bytes]  # as they will be saved
+    side_files: Mapping[str, bytes]  # by file name: the contents that will be saved beside the weights
     cache: ModelCache  # keyed by a fingerprint of the weights and of all else that decides what the model computes
     group: ProcessGroup
     tokenizer: Any = None
@@ -173,7 +173,7 @@ def encoder_for(runner: Runner, origin: Origin, loading: LoadingSettings, length
 def _given(origin: Origin, given: Any, trust_remote_code: bool) -> Any:
     is_name = isinstance(given, str | os.PathLike)
     tokenizer = load_tokenizer(given, trust_remote_code, given) if is_name else getattr(given, "tokenizer", given)
-    if not tokenizer.chat_template:  # then a processor may have one
+    if not tokenizer.chat_template:  # the source or a given processor may have a template instead
         inherited = overlaid(origin.side_files, saved_files(tokenizer), origin.config).get(TEMPLATE, b"").decode()
         tokenizer = copy.copy(tokenizer)
         tokenizer.chat_template = getattr(given, "chat_template", None) or inherited or None
@@ -189,7 +189,10 @@ def saved_side_files(origin: Origin, encoder: Encoder, given: Any) -> dict[str, 
 
 
 def follow_stop_tokens(model: PreTrainedModel, origin: Origin, encoder: Encoder, loading: LoadingSettings) -> None:
-    """Adds the tokenizer's stop tokens to the configs, since a fine-tune may end a turn with one its base lacks."""
+    """Adds the tokenizer's stop tokens to the model's configs.
+
+    A fine-tune may end its turns with a token that its base model's configs don't list.
+    """
     if encoder.task != Task.TEXT or (loading.tokenizer is None and origin.base is None):
         return
     before = None

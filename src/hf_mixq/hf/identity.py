@@ -1,4 +1,4 @@
-"""Tells models apart: by their weights, for publishing, and by the code that runs them, for the cache."""
+"""Hashes a model's weights, to identify it when publishing, and the code that runs it, for the cache's key."""
 
 import hashlib
 import os

@@ -18,7 +18,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
-__all__ = ["tree_flatten", "tree_unflatten"]  # the state that blocks share nests tensors in any way
+__all__ = ["tree_flatten", "tree_unflatten"]  # for the state that blocks share, which may nest tensors in any way
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def copy_members(
 ) -> nn.Module:
     """Copies a module, with the tensors and children that the callbacks give.
 
-    No public call lists the members that are None, or that come twice.
+    It reads the private dicts, since no public call lists members that are None or are registered under two names.
     """
     twin = hollow_copy(module)
     for key, original in module._parameters.items():
@@ -93,9 +93,9 @@ def watching_weight(module: nn.Module, on_read: Callable[[], None]) -> Iterator[
 
 
 class Convertible(nn.Module):
-    """Runs `to`, `cuda` and `half` inside `converting`.
+    """A module whose `to`, `cuda` and `half` run inside the context that its `converting` method returns.
 
-    Called on a parent, they reach its children only through `_apply`, which has no hook.
+    When those methods are called on a parent module, they reach this one only through `_apply`, which has no hook.
     """
 
     def converting(self) -> AbstractContextManager[None]:
@@ -113,7 +113,7 @@ class Tagged(Tensor):
 
 
 def int4_layout(codes: Tensor) -> Tensor:
-    """torch has no public name for its int4 CPU kernel, or for the layout that it reads."""
+    """Packs codes for torch's int4 CPU kernel. torch has no public name for that kernel or for its layout."""
     return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
 
 
@@ -149,7 +149,7 @@ def optional_file(name: str | os.PathLike[str], file: str, **hub: Any) -> str | 
 
 
 def config_from_json(like: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
-    """`from_dict` alone doesn't read the way in which config.json spells infinities."""
+    """Builds a config of `like`'s class. `from_dict` alone can't read the way that config.json spells infinities."""
     return type(like).from_dict(like._decode_special_floats(copy.deepcopy(dict(fields))))
 
 
@@ -187,7 +187,8 @@ def has_adapter(model: PreTrainedModel) -> bool:
 def keep_experts_apart(model: nn.Module, is_kept: bool) -> None:
     """Marks the model as custom code, or removes the mark.
 
-    Without it, PEFT fuses an adapter's experts as it loads them, and then finds no fused module to put them on.
+    Without the mark, PEFT fuses the adapter's per-expert weights as it loads them. It then finds no fused module to put
+    them on, since our model holds each expert separately.
     """
     for part in (part for part in model.modules() if isinstance(part, PreTrainedModel)):
         vars(part).pop("is_custom_code", None)
@@ -195,7 +196,10 @@ def keep_experts_apart(model: nn.Module, is_kept: bool) -> None:
 
 
 def gating(experts: Any) -> Callable[[Tensor], Tensor]:
-    """Returns the activation of fused experts, with any clamp. Their `forward` can't be run in parts."""
+    """Returns the activation function of a module of fused experts, including any clamp.
+
+    It is private, but the module's public `forward` offers no way to run the activation alone.
+    """
     return experts._apply_gate
 
 
@@ -214,9 +218,10 @@ def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
 
 @contextmanager
 def original_conversions() -> Iterator[bool]:
-    """Restores Transformers' rules for fusing experts at loading, within the block. Yields whether they were lost.
+    """Restores Transformers' rules for fusing experts at loading, inside the `with`. Yields whether any were lost.
 
-    Loading a quantized MoE through auto-round deletes them for the whole process. Float experts then load as random.
+    Loading a quantized MoE through auto-round deletes those rules for the whole process. A float MoE that is loaded
+    afterwards would get random experts.
     """
 
     def fuses(steps: Sequence[object]) -> bool:
@@ -240,7 +245,10 @@ def original_conversions() -> Iterator[bool]:
 
 @contextmanager
 def unpatched_models() -> Iterator[None]:
-    """Undoes auto-round's patches of modeling code on exit. Without a fork, they would break the user's float model."""
+    """On exit, undoes the patches that auto-round has made to Transformers' modeling code.
+
+    They would break the user's float model wherever auto-round can't be run in a forked process.
+    """
     code = {module: dict(vars(module)) for name, module in list(sys.modules.items()) if ".modeling_" in name}
     try:
         yield
@@ -250,7 +258,10 @@ def unpatched_models() -> Iterator[None]:
 
 
 class LoadingCall:
-    """Reads the running `from_pretrained` call's frame, since a quantizer is given neither its token nor adapter."""
+    """Reads the arguments of the running `from_pretrained` call from its stack frame.
+
+    Transformers passes neither the Hub token nor the adapter's path on to a quantizer.
+    """
 
     def __init__(self) -> None:
         frame = inspect.currentframe()
@@ -263,7 +274,7 @@ class LoadingCall:
         self.has_generation_config = given.get("generation_config") is not None
 
     def skip_adapter(self, model: PreTrainedModel) -> None:
-        """Stops the call from loading the adapter after quantizing, by when it has been merged already."""
+        """Stops `from_pretrained` from loading the adapter at its end, since we have merged the adapter by then."""
 
         def load_adapter(*_: Any, **__: Any) -> Any:
             del vars(model)["load_adapter"]
@@ -273,7 +284,7 @@ class LoadingCall:
 
 
 def prefer_given_configs(prefix: str) -> None:
-    """Lets a given config win over the checkpoint's, if its `quant_method` starts with `prefix`.
+    """Lets the user's quantization_config override the checkpoint's, if its `quant_method` starts with `prefix`.
 
     If a checkpoint has a quantization_config, Transformers refuses one of another class before any hook runs.
     """

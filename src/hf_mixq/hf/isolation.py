@@ -34,7 +34,7 @@ def isolated(work: Callable[[], T], seconds: float) -> T:
     """
     reader, writer = os.pipe()
     try:
-        with warnings.catch_warnings(action="ignore"):  # about threads, of which the child needs none
+        with warnings.catch_warnings(action="ignore"):  # Python warns about forking with threads; the child uses none
             child = os.fork() if CAN_FORK else None
     except OSError:  # without memory overcommit, the system refuses to fork a large process
         child = None
@@ -100,7 +100,8 @@ def _serve(work: Callable[[], object], writer: int) -> None:
         # Neither the parent's thread pool nor its CUDA context survives a fork.
         torch.set_num_threads(1)
         hide_cuda()
-        gc.freeze()  # a collection would write to every object's page, which the system must then copy
+        # A garbage collection would write to every object's memory page, and the system would then copy each page.
+        gc.freeze()
         with os.fdopen(writer, "wb") as pipe:
             pipe.write(pickle.dumps(_attempt(work)))
     finally:

@@ -1,4 +1,7 @@
-"""Builds config.json and generation_config.json from the user's edits and the source's files, which loaders accept."""
+"""Builds the config.json and generation_config.json to save: the source's files, with the user's edits applied.
+
+They start from the source's files because loaders are known to accept those.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -31,15 +34,20 @@ def _edits(before: PreTrainedConfig | GenerationConfig, after: PreTrainedConfig 
 
 
 def _section(stored: Mapping[str, Any], before: Any, after: PreTrainedConfig, with_defaults: bool) -> dict[str, Any]:
-    """Returns `stored` with the edits that turn `before`, the config that it loads as, into `after`."""
+    """Returns `stored`, a section of config.json, with every setting in which `after` differs from `before`.
+
+    `before` is the config that `stored` loads as, and `after` is the model's present config.
+    """
     parts = {key: part for key, part in vars(after).items() if isinstance(part, PreTrainedConfig)}
     edits = _edits(before, after)
     for key in (key for key in parts if isinstance(stored.get(key), dict) and vars(before).get(key) is not None):
         edits[key] = _section(stored[key], vars(before)[key], parts[key], with_defaults)
-    # A value that the source leaves out is Transformers' default, and other runtimes have other defaults.
+    # A setting that the source leaves out takes Transformers' default. That default is written out, since other
+    # runtimes have other defaults.
     defaults = _as_json(after, use_diff=True) if with_defaults else {}
     absent = {key: value for key, value in defaults.items() if key not in (*stored, *parts, *_NO_EDITS)}
-    # An older spelling of an edited value would win over it, in Transformers or in another runtime.
+    # If the source has an edited setting under an older name, that entry is updated too. Otherwise its stale value
+    # would override the edit, in Transformers or in another runtime.
     aliases = {alias: edits[key] for alias, key in after.attribute_map.items() if alias in stored and key in edits}
     written = {**stored, **absent, **edits, **aliases}
     if "rope_parameters" in edits and written.keys() & OLDER_ROPE_KEYS:
@@ -80,7 +88,7 @@ def is_edited(model: PreTrainedModel, stored: Mapping[str, Any]) -> bool:
 
 
 def edited_generation_config(model: PreTrainedModel, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Returns a new generation_config.json by its name, or nothing if the settings are still the source's."""
+    """Returns {"generation_config.json": contents} if the model's settings differ from the source's, or else {}."""
     current = getattr(model, "generation_config", None)
     if current is None:
         return {}

@@ -1,4 +1,7 @@
-"""Opens a checkpoint with a real loader and runs it. Call these in isolation: some loaders change the process."""
+"""Opens a checkpoint with a real loader and runs it.
+
+Call these functions through `isolation.isolated`, since some loaders change the state of the whole process.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -32,14 +35,17 @@ def trial_ids(text_config: Any) -> Tensor:
 @dataclass(frozen=True)
 class Behaviour:
     logits: Tensor
-    buffers: dict[str, Tensor]  # those that are in no file, which a loader must work out
+    buffers: dict[str, Tensor]  # the buffers that no file stores, and that a loader must therefore compute
     generates: bool
     tolerance: float = _TOLERANCE
 
     @classmethod
     @torch.no_grad()
     def of(cls, model: PreTrainedModel, must_generate: bool = False) -> "Behaviour":
-        """Runs the model with float activations: with rounded ones, correct loaders differ as much as faulty ones."""
+        """Runs the model, with the rounding of activations switched off, and records what it does.
+
+        With that rounding on, a correct loader's logits would be as far from the expected ones as a faulty loader's.
+        """
         for module in model.modules():
             vars(module)["quantization_enabled"] = False
         text = model.config.get_text_config()
@@ -67,7 +73,7 @@ class Behaviour:
             return "its logits are not finite"
         if meant is None:
             return None
-        # A near-tie in a router can send a few tokens to other experts.
+        # The median token is compared, since a near-tie in a router can send a few tokens to other experts.
         wanted = meant.logits[: len(self.logits)]
         gap = ((self.logits - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median()
         return f"its logits are off by {gap:.0%}" if gap > self.tolerance else None
@@ -86,7 +92,8 @@ class Loader:
     name: str
     runtime: str  # the runtime that this loader tests a checkpoint for
     run: Callable[..., Behaviour]  # takes a folder, its Transformers class, `must_generate`, and options for loading
-    objection: Callable[[Scheme], str | None] = lambda _: None  # why its installed version can't load a scheme
+    # Says why the installed version of this loader can't load a scheme, or returns None if it can.
+    objection: Callable[[Scheme], str | None] = lambda _: None
 
 
 def stock_loader(finish: Callable[[Any], object] = id, **format_options: Any) -> Loader:
@@ -95,7 +102,7 @@ def stock_loader(finish: Callable[[Any], object] = id, **format_options: Any) ->
     def run(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
         def load(**more: Any) -> Any:
             loaded = opener.from_pretrained(folder, **format_options, **options, **more)
-            finish(loaded[0])  # the model, which comes with its loading info
+            finish(loaded[0])  # `loaded` is the pair (model, loading info)
             return loaded
 
         return loaded_behaviour(load, must_generate)

@@ -120,7 +120,8 @@ def _from_columns(record: Mapping[Any, Any], where: str, column: str | None) -> 
         )
     for names in (_IDS, _CHATS, _TEXTS):
         present = [name for name in names if name in filled]
-        # A text column beside token ids is their source, so the ids win. Beside a conversation it is ambiguous.
+        # If a record has both text and token ids, the ids were made from the text, so they are used. If it has both
+        # text and a conversation, either could be meant, which is an error.
         rivals = [name for name in _TEXTS if name in filled and names is _CHATS]
         if present and len(present + rivals) > 1:
             both = " and ".join((present + rivals)[:2])

@@ -1,4 +1,4 @@
-"""Some chat templates tell the model the date, and equal runs must give equal files."""
+"""Fixes the date that some chat templates put in the prompt, so that runs on different days give the same files."""
 
 import json
 import re

@@ -35,7 +35,7 @@ class Encoder:
     # Stores a tensor and returns a function that fetches it, since a dataset's images may not fit in memory.
     keep: Callable[[Tensor], Callable[[], Tensor]] = lambda tensor: lambda: tensor
     context: int | None = None
-    length: int = 512  # of a sample
+    length: int = 512  # the number of tokens in a sample
     _left_out: set[str] = field(default_factory=set)
 
     @cached_property
@@ -69,7 +69,7 @@ class Encoder:
         return ids
 
     def prompt_format(self) -> str | None:
-        """Renders one turn of placeholders in the chat template, with a system prompt if the template takes one."""
+        """Shows the prompt format: the chat template applied to "{prompt}", and to "{system}" if it takes that role."""
         if not self.tokenizer.chat_template:
             return None
         turns = [{"role": "system", "content": "{system}"}, {"role": "user", "content": "{prompt}"}]
@@ -179,7 +179,7 @@ class Encoder:
         return self.attach(ids, {k: v for k, v in encoded.items() if isinstance(v, Tensor) and k != "attention_mask"})
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """Chat templates often write the BOS themselves, and a second one would change what the model does."""
+        """Puts the BOS first unless it is there. Chat templates often write one, and two would change the output."""
         return ids if ids[:1] == self.bos else self.bos + ids
 
     def pack(self, documents: Iterable[list[int] | Tensor], length: int) -> Iterator[Tensor]:
@@ -189,7 +189,7 @@ class Encoder:
         """
         sample: list[int] = []
         for ids in documents:
-            if isinstance(ids, Tensor):  # a finished sample
+            if isinstance(ids, Tensor):  # a sample with images, which is complete and is never joined or cut
                 yield ids
                 continue
             start = 0
@@ -218,7 +218,10 @@ def message_forms(messages: Sequence[Message]) -> Iterator[list[Message]]:
 
 
 def lost_texts(messages: Sequence[Message], rendered: str) -> int:
-    """Counts the messages missing from `rendered`. One word stands for each, since templates trim and escape text."""
+    """Counts the messages that are missing from `rendered`.
+
+    Templates trim and escape text, so only one word of each is looked for: the longest in its last 200 characters.
+    """
     words = (max(re.findall(r"\w+", message["content"][-200:]), key=len, default="") for message in messages)
     rendered = rendered.casefold()
     return sum(word.casefold() not in rendered for word in words)

@@ -60,7 +60,7 @@ def illustrated(
     `listed` holds the images of the record's image column. They fill the <image> marks, and the image parts that name
     no source. If the messages have no mark or image part, they go at the start of the first user turn.
     """
-    if len(listed) == 1 and isinstance(listed[0], str) and listed[0].startswith("["):  # a table's cell
+    if len(listed) == 1 and isinstance(listed[0], str) and listed[0].startswith("["):  # a JSON list, as in a CSV cell
         listed = json_list(listed[0], "images", where)
     if isinstance(document, list):
         raise MixqError(f"{where} has images beside token ids. Give its text, so that the processor can place them.")
@@ -70,7 +70,7 @@ def illustrated(
         turns = [{"role": "user", "content": document}]
     else:
         turns = [{"role": "user", "content": ""}]
-        if document:  # a caption is what the model would answer
+        if document:  # text without an <image> mark is a caption, so it becomes the model's answer
             turns.append({"role": "assistant", "content": document})
     messages = []
     sources = []

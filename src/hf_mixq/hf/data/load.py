@@ -22,7 +22,8 @@ from hf_mixq.utils.io import reading_text, require_text, unique_keys
 
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _SPLITS = {"train": ("train", "training"), "test": ("test", "validation", "valid", "val", "dev", "eval")}
-# train, Train-00000-of-00002 and wiki.train, but not train_robbery, which the patterns of `datasets` take for a split.
+# Matches the file names that mark a split, such as train, Train-00000-of-00002 and wiki.train. It doesn't match
+# train_robbery, which `datasets` would take for part of the train split.
 _SHARD = re.compile(rf"(?:.*[._ -])?({'|'.join(_SPLITS['train'] + _SPLITS['test'])})(?:[._ -]?\d[\w.-]*)?")
 _JSON_VALUE = re.compile("[^ \t\r\n\ufeff]")
 _MOST_DOCUMENT_BYTES = 1_000_000_000
@@ -32,7 +33,7 @@ _HEADER_LINES = 20
 
 
 def read_records(dataset: Any, column: str | None, split: str) -> Iterator[Record]:
-    """`split` is "train" or "test", and counts only where the dataset has several."""
+    """Reads a dataset's records. `split` is "train" or "test", and matters only if the dataset has several splits."""
     if not isinstance(dataset, str | os.PathLike):
         return _rows(dataset, split, "dataset" if split == "train" else "eval_dataset")
     path = Path(os.path.expanduser(dataset))
@@ -77,7 +78,8 @@ def _folder(folder: Path, column: str | None, split: str) -> Iterator[Record]:
         raise MixqError(f"{folder} holds no files that end in {', '.join(SUFFIXES)}.")
     splits = {path: _split_of(path.relative_to(folder)) for path in files}
     chosen = _choose_split(set(splits.values()), split)
-    if chosen or (split == "train" and None in splits.values()):  # held-out files would spoil the evaluation
+    # Only one split's files are read, since calibrating on the held-out files would spoil the evaluation.
+    if chosen or (split == "train" and None in splits.values()):
         files = [path for path in files if splits[path] == chosen]
         skipped = [path.name for path, name in splits.items() if (name is None) != (chosen is None)]
         if skipped:
@@ -122,7 +124,8 @@ def _rows(dataset: Any, split: str, name: object) -> Iterator[Record]:
 def _file(path: Path, column: str | None, split: str) -> Iterator[Record]:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        # `datasets.load_dataset` takes a file's name for a pattern, and reports each load over the network.
+        # pyarrow is used directly, since `datasets.load_dataset` treats a file's name as a glob pattern, and reports
+        # each load over the network.
         from pyarrow.parquet import ParquetFile
 
         with _explained(path, "Check that it is a whole Parquet file."), ParquetFile(path) as table:
@@ -139,7 +142,7 @@ def _file(path: Path, column: str | None, split: str) -> Iterator[Record]:
 
 
 def _lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
-    """A line of over `longest` characters comes in parts."""
+    """Yields the file's lines. A line of over `longest` characters is yielded in several parts."""
     number = 1
     while line := file.readline(longest):
         # Files that were joined end to end have a byte-order mark at each seam.
@@ -159,7 +162,8 @@ def _paragraphs(lines: Iterator[str], path: Path) -> Iterator[Record]:
                     raise MixqError(f"{path} holds JSON records, which would be read as prose. Give it a .jsonl name.")
             paragraph += line
             is_first = False
-        if paragraph and (not line.strip() or len(paragraph) >= _CHUNK):  # so that a long one is never held whole
+        # A long paragraph is yielded in parts, so that it is never in memory whole.
+        if paragraph and (not line.strip() or len(paragraph) >= _CHUNK):
             yield paragraph.rstrip("\n"), str(path)
             paragraph = ""
 
@@ -204,7 +208,7 @@ def _trimmed(cells: Iterable[str]) -> list[str]:
 
 
 def _find_header(top: Mapping[int, str], path: Path, column: str | None) -> tuple[int, str]:
-    """Returns the number of the first line that names a text column, and the delimiter with which it does.
+    """Returns the number of the first line that names a text column, and the delimiter that splits that line so.
 
     `csv.Sniffer` goes by how often a delimiter occurs, so a title or the commas of prose mislead it.
     """
@@ -251,7 +255,10 @@ def _json(file: TextIO, path: Path, column: str | None, split: str) -> Iterator[
 
 
 def _json_rows(value: Any, is_whole_file: bool, column: str | None, split: str) -> Any:
-    """Returns the rows that a value holds as a list, as columns, as splits or under a key. None means one record."""
+    """Returns the rows within a JSON value, or None if the value is itself one record.
+
+    The value may hold its rows as a list, as columns, as splits, or under one of its keys.
+    """
     if isinstance(value, list):  # a dataset's rows, unless they are a conversation's messages
         rows = [item for item in value if isinstance(item, dict) and is_header(item, None)]
         is_chat = any(key.lower() in ("role", "from") for row in rows for key in row)

@@ -13,7 +13,8 @@ from hf_mixq.hf.internals import Tagged
 
 @dataclass(frozen=True)
 class Extras:
-    inputs: Mapping[str, Callable[[], Tensor]]  # each fetches a batch of one, which may be on disk
+    # By name: a function that fetches the input, maybe from disk, as a batch of one.
+    inputs: Mapping[str, Callable[[], Tensor]]
     digest: str
 
     @property
@@ -38,7 +39,7 @@ def with_extras(ids: Tensor, extras: Extras | None) -> Tensor:
 
 
 class SampleBuffer:
-    """Calibration samples, read or written only when they are first asked for."""
+    """Holds calibration samples, each of which is read or generated only when it is first asked for."""
 
     def __init__(self, samples: Iterator[Tensor]) -> None:
         self._source = samples
@@ -50,10 +51,10 @@ class SampleBuffer:
 
 
 def blended(given: SampleBuffer, count: int, added: Iterable[Tensor], weight: int = 1) -> Iterator[Tensor]:
-    """Yields `count` given samples with the added ones spread evenly among them, and then the other given ones.
+    """Yields the first `count` samples of `given` with `added` spread evenly among them, and then the rest of `given`.
 
-    Gradients are taken on the first samples only, so those must hold both kinds. The given ones come `weight` times
-    as often, while they last.
+    Gradients are taken on the first samples only, so those must hold both kinds. `weight` makes the samples of `given`
+    come that many times as often as an even spread would, until the first `count` are used up.
     """
     kinds = (given.first(count), weight), (list(added), 1)
     placed = [(index / (pace * len(group)), sample) for group, pace in kinds for index, sample in enumerate(group)]

@@ -87,7 +87,7 @@ def packaged(name: str, encoder: Encoder, as_prompt: bool = False) -> list[list[
 def batch_indices(samples: Sequence[Tensor], indices: Iterable[int], size: int) -> list[list[int]]:
     """Groups consecutive samples of equal length into batches of at most `size`, so that nothing needs padding.
 
-    A sample with extras is a batch of its own.
+    A sample with further inputs beside its ids, such as an image's pixels, is a batch of its own.
     """
 
     def kind(index: int) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor
 from hf_mixq.spec import MixqError
 from hf_mixq.utils.devices import free_bytes, trim_heap
 
-SPARING_BYTES = 256 << 20  # the most host memory that activations take when even the weights didn't fit there
+SPARING_BYTES = 256 << 20  # the cap on activations in host memory, if weights are offloaded to disk
 _FREE_SHARE = 4
 _TRIM_BYTES = 128 << 20
 _HOST = torch.device("cpu")
@@ -37,18 +37,18 @@ class CachedTensor:
 
 class ActivationCache:
     def __init__(self, folder: Path | None = None, reserve: int = 0, is_sparing: bool = False) -> None:
-        """Leaves `reserve` bytes for the work itself. `is_sparing` caps the use of host memory at `SPARING_BYTES`."""
+        """Leaves `reserve` bytes free on each device for computing. `is_sparing` caps host use at `SPARING_BYTES`."""
         self._folder = folder
         self._reserve = reserve
         self._is_sparing = is_sparing
         self._room: dict[torch.device, int] = {}
         self._file: IO[bytes] | None = None
-        self._end = 0  # of the file
+        self._end = 0  # the offset at which the file ends
         self._untrimmed = 0  # bytes stored on the host since the heap was last trimmed
         self._holes: dict[int, list[int]] = defaultdict(list)  # by size: offsets of free space in the file
 
     def put(self, tensor: Tensor) -> CachedTensor:
-        """The caller must not change `tensor`, or what `CachedTensor.get` returns, in place."""
+        """Stores a tensor. The caller must not change it in place afterwards, nor what `CachedTensor.get` returns."""
         tensor = tensor.detach().contiguous()
         device = self._place(tensor.device, tensor.nbytes)
         return self._spill(tensor.cpu()) if device is None else self._keep(tensor.to(device))

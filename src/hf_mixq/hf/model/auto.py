@@ -1,4 +1,4 @@
-"""Opens a model by name for the command line and the planner, with one clear error for each way to fail."""
+"""Opens a model by name for the command line and `plan`, with one clear error for each way to fail."""
 
 import copy
 import itertools
@@ -67,7 +67,7 @@ def has_file(name: str | Path, file: str, **hub: Any) -> bool:
     """Tells whether the model has the file. For a model on the Hub, this downloads the file."""
     try:
         return optional_file(name, file, **hub) is not None
-    except (OSError, ValueError):  # `read_config` says what is wrong with the name
+    except (OSError, ValueError):  # a bad name is reported later, when `read_config` opens the model
         return False
 
 
@@ -78,7 +78,7 @@ def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
     if os.path.exists(name):
         if not os.path.isfile(config_file):
             raise MixqError(f"{name} is not a model folder: it has no config.json. Check the path.")
-        read_json(Path(config_file))  # names the line of a fault, which Transformers doesn't
+        read_json(Path(config_file))  # on invalid JSON our error gives the line, which Transformers' doesn't
     elif str(name).startswith((".", "/", "~")) or str(name).count("/") > 1:
         raise MixqError(f"{name} is not there. Give a model's folder or its Hub id.")
     hub = {key: value for key, value in options.items() if key in HUB_OPTIONS}
@@ -87,7 +87,10 @@ def read_config(name: str | Path, **options: Any) -> PreTrainedConfig:
 
 
 def refuse_encoder_decoder(config: Mapping[str, Any], name: object) -> None:
-    """AutoModelForCausalLM takes some of these for their decoder alone, and changes the config to match."""
+    """Refuses an encoder-decoder model.
+
+    AutoModelForCausalLM would load just the decoder of some such models, and change the config to match.
+    """
     if config.get("is_encoder_decoder"):
         raise MixqError(f"{name} is an encoder-decoder model. {KINDS}")
 
@@ -159,7 +162,10 @@ def opens_both_ways(stored_config: Mapping[str, Any]) -> bool:
 
 
 def other_class(model: PreTrainedModel, stored_config: Mapping[str, Any]) -> PreTrainedModel | None:
-    """Builds, without weights, a multimodal model's language model, or the multimodal model around a language model."""
+    """Builds, without weights, the other class that can open a multimodal checkpoint, or returns None.
+
+    For the whole multimodal model, that is its language model alone. For the language model, it is the whole model.
+    """
     text = model.config.get_text_config()
     if text is not model.config:
         config = model.config if opens_both_ways(stored_config) else text

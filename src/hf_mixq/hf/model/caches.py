@@ -18,7 +18,7 @@ class KeysAndValues:
     width: int  # cached values per token, over all heads
     heads: int  # KV heads, by which tensor-parallel ranks can split the cache; 1 for MLA's latent
     window: int | None = None
-    is_chunked: bool = False  # then the window starts afresh when it is full
+    is_chunked: bool = False  # chunked attention: the window doesn't slide, but starts afresh when it is full
     is_latent: bool = False
 
 
@@ -34,7 +34,7 @@ class RecurrentState:
 class ServedShape:
     attention: Sequence[KeysAndValues]
     states: Sequence[RecurrentState]
-    inner: int  # the most outputs of gate and up projections that one token has in a block
+    inner: int  # the number of gate and up outputs that one token produces, in the block where it is largest
     hidden: int
     vocabulary: int
     config: Any
@@ -95,7 +95,8 @@ def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: An
     attention = [layer for layer in layers if layer.role == "attention"]
     if len(attention) < 2:
         return KeysAndValues(0, 1)
-    # All layers but the output give queries, keys and values, and the output's input is as wide as the queries.
+    # All attention layers but the output projection produce queries, keys and values. The output projection's input is
+    # as wide as the queries, so subtracting it leaves the width of the keys and values.
     output = next((layer for layer in reversed(attention) if layer.rows <= layer.columns), attention[-1])
     width = max(sum(layer.rows for layer in attention if layer is not output) - output.columns, 0)
     return KeysAndValues(width, heads or queries or 1, window, is_chunked)

@@ -33,7 +33,7 @@ def dequantize(model: PreTrainedModel) -> None:
     for name, original in empty.named_modules():
         try:
             module = model.get_submodule(name)
-        except AttributeError:  # a part that was taken out, or the activation within experts
+        except AttributeError:  # `model` lacks it: a module that was removed, or the fused experts' activation
             continue
         for scale in SCALES if has_cache_scales(module) else ():
             delattr(module, scale)
@@ -57,7 +57,7 @@ def _plain(packed: PackedMatrix, original: nn.Module, dtype: torch.dtype) -> nn.
     weight = _values(packed).to(dtype)
     original.weight = nn.Parameter((weight.T if isinstance(original, Conv1D) else weight).contiguous())
     if isinstance(packed, PackedEmbedding):
-        for name, _ in original.named_buffers():  # its scale, which no file holds
+        for name, _ in original.named_buffers():  # the embedding's multiplier, which no checkpoint stores
             setattr(original, name, torch.tensor(packed.multiplier, dtype=dtype, device=weight.device))
     elif packed.bias is not None:
         original.bias = nn.Parameter(packed.get_parameter("bias").detach())

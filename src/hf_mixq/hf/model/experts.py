@@ -19,7 +19,8 @@ from hf_mixq.quant.layer import PROJECTIONS
 class Form:
     """Describes the tensors of fused experts.
 
-    A gate_up_proj is cut in halves even if its gate and up rows are interleaved, as auto-round's loader cuts it.
+    A gate_up_proj is always split into a first and a second half, even if its gate and up rows are interleaved, because
+    auto-round's loader splits it that way.
     """
 
     has_gate: bool = True
@@ -71,7 +72,7 @@ class FusedLayout:
                     yield replace(layer, fused_in=f"{name}.{parameter}", special_case=form.special_case)
 
     def split(self, module: nn.Module, read: Callable[[str], Tensor]) -> GroupedExperts:
-        """The projections share the fused tensors' memory."""
+        """Returns the experts with one tensor for each projection. Those are views of the fused tensors, not copies."""
         form = self.form(module)
         twin = hollow_copy(module)
         linears: dict[str, GroupedLinear] = {}
@@ -90,10 +91,13 @@ def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
 
 
 class InputScaledLayout(FusedLayout):
-    """Llama 4's experts take no routing: the layer around them scales each token by its routing weight."""
+    """Llama 4's layout. Its experts module isn't given the router's choices, only tokens.
+
+    The MoE layer around it has already multiplied each token by its routing weight for each expert.
+    """
 
     def form(self, module: Any) -> Form | None:
-        # Nothing but the class tells how its parent calls it.
+        # No attribute shows that the parent module scales the inputs, so this layout is recognized by its class name.
         return Form(is_transposed=True, scales_inputs=True) if type(module).__name__ == "Llama4TextExperts" else None
 
     def activation(self, twin: Any) -> Callable[[Tensor], Tensor]:
@@ -101,7 +105,10 @@ class InputScaledLayout(FusedLayout):
 
 
 def with_routing(parent: Any) -> nn.Module:
-    """Returns `parent`, or a stand-in for it if its experts were split and now need to be told the routing."""
+    """Returns `parent`, or a replacement if it is a Llama 4 MoE layer whose experts are now one of our modules.
+
+    Our modules of experts take the router's choices as arguments, and Llama 4's own layer doesn't pass them.
+    """
     arithmetic = getattr(getattr(parent, "experts", None), "arithmetic", None)
     if arithmetic and arithmetic.scales_inputs and not isinstance(parent, InputScaledMoe):
         return InputScaledMoe(dict(parent.named_children()), parent.top_k)

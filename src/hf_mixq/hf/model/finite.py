@@ -30,7 +30,10 @@ def checked_parameters(model: nn.Module, unloaded: Sequence[TensorInfo]) -> Iter
 
 
 def _extremes(tensor: Tensor, is_weight: bool) -> Tensor:
-    """Returns the minimum and maximum. Except in weights, infinity is clamped: masks and clipping bounds hold it."""
+    """Returns the tensor's minimum and maximum.
+
+    Unless it is a weight, they are clamped so that only NaN shows: masks and clipping bounds may rightly be infinite.
+    """
     if not (tensor.is_floating_point() and tensor.numel()) or tensor.is_meta or tensor.itemsize == 1:
         return torch.zeros(())
     bounds = torch.stack([tensor.amin(), tensor.amax()]).float()

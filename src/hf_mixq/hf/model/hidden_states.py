@@ -40,7 +40,9 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     is_skipped: bool = False  # the model didn't call the block, as with cross-attention to an image on plain text
-    streams_first: bool = False  # the block takes [streams, batch, tokens, hidden]; we store streams after tokens
+    # Whether the block takes several parallel residual streams as [streams, batch, tokens, hidden]. We store such a
+    # state as [batch, tokens, streams, hidden].
+    streams_first: bool = False
     added: CachedTensor | None = None  # what the model adds to the state before this block, such as image features
 
     def shared_state(self) -> SharedState | None:
@@ -67,7 +69,10 @@ class Call:
 
 
 def sharing_tensors(calls: Sequence[Call], earlier: Sequence[Call]) -> list[Call]:
-    """Makes a batch's calls reuse an earlier batch's rotary tables and masks where equal, to hold them only once."""
+    """Returns `calls` with each tensor that equals its counterpart in `earlier` replaced by that counterpart.
+
+    Batches often have the same rotary tables and masks, which are then held in memory only once.
+    """
     shared: dict[int, Tensor] = {}
 
     def share(new: Any, old: Any) -> Any:
@@ -109,7 +114,7 @@ class HiddenStates:
         return self.only(range(len(self)))
 
     def only(self, batches: Sequence[int]) -> "HiddenStates":
-        """Returns a fork with only the given batches."""
+        """Returns a stream of only the given batches, which advances independently of this one."""
         calls = [self.calls[batch] for batch in batches]
         hidden = [self.hidden[batch] for batch in batches]
         return HiddenStates(self.store, calls, hidden, [copy.copy(self.shared[batch]) for batch in batches])

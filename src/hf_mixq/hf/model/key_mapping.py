@@ -16,8 +16,8 @@ from hf_mixq.utils import TensorInfo
 
 @dataclass(frozen=True)
 class KeyMapping:
-    direct: dict[str, list[TensorInfo]]  # by loaded name: the source's tensor
-    merged: dict[str, list[TensorInfo]]  # by loaded name: the source's tensors that were converted into it
+    direct: dict[str, list[TensorInfo]]  # by name in the model: the checkpoint's tensor, loaded without conversion
+    merged: dict[str, list[TensorInfo]]  # by name in the model: the checkpoint's tensors that were converted into it
     unloaded: list[TensorInfo]
 
     def absent(self, model: nn.Module) -> list[str]:
@@ -27,7 +27,8 @@ class KeyMapping:
             if present & {copy, original}:
                 present |= {copy, original}
         optional = optional_keys(model)[0]
-        # A tensor that loading splits is recorded under its first part only, so that part's siblings count as present.
+        # If loading splits a stored tensor, as a fused qkv into q, k and v, `merged` lists only the first part. So all
+        # layers of that part's parent module count as present.
         split = {name.rsplit(".", 2)[0] for name in self.merged if "experts" not in name}
         return [
             key
@@ -40,7 +41,7 @@ class KeyMapping:
     def rearranged(self) -> list[str]:
         """Lists the source's tensors that loading joins, splits or permutes, routed experts aside.
 
-        They are saved as loaded, since auto-round's loader switches all such conversions off.
+        We save them in the form that they have after loading, since auto-round's loader does no such conversions.
         """
         return [source.key for key, parts in self.merged.items() if ".experts." not in key for source in parts]
 
@@ -48,7 +49,11 @@ class KeyMapping:
         return self.direct.get(layer.parameter) or self.merged.get(layer.parameter) or []
 
     def stored_name(self, layer: Layer) -> str:
-        """Returns the layer's name in the source. A fused expert has none, so it is named after its module there."""
+        """Returns the layer's name in the source checkpoint.
+
+        An expert within a fused tensor has no name of its own. It gets the stored name of the experts' module, followed
+        by its index and projection.
+        """
         if sources := self.direct.get(f"{layer.name}.weight"):
             return sources[0].key.removesuffix(".weight")
         if expert := layer.expert:
@@ -59,7 +64,7 @@ class KeyMapping:
 
 
 def is_pooler(key: str) -> bool:
-    """A base encoder's pooler is no part of an embedding, and many checkpoints lack it."""
+    """Tells whether a tensor is in an encoder's pooler, which text embeddings don't use and many checkpoints lack."""
     return key.startswith("pooler.")
 
 

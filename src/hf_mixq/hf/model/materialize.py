@@ -22,7 +22,9 @@ from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
 from hf_mixq.quant import Packed, QTensor, Stack
 from hf_mixq.quant.activations import Activations
 
-_ALIGNMENT = 64  # BLAS may sum in another order for memory that is aligned otherwise, as mapped files are
+# A tensor that isn't aligned to this many bytes, as one mapped from a file may not be, is copied. BLAS may sum in
+# another order at another alignment, which would change the results.
+_ALIGNMENT = 64
 
 
 class Materializer:
@@ -115,7 +117,8 @@ def set_stack(module: nn.Module, stack: Stack, matrix: QTensor) -> None:
 def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | None) -> None:
     """Makes a module round its inputs by `rule`, if there is one.
 
-    Experts come a stack at a time, all with the same rule, so a later call replaces the rounding and adds no hook.
+    A module of experts is passed here once for each of its stacks, always with the same rule. So a later call replaces
+    the rounding function, and adds no second hook.
     """
     if rule and "input_rounding" not in vars(module):
         module.register_forward_pre_hook(_with_rounded_inputs)

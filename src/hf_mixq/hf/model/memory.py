@@ -14,14 +14,16 @@ from hf_mixq.quant.scheme import ACCELERATOR_PIECE
 from hf_mixq.spec import MixqError, format_size
 from hf_mixq.utils.devices import accelerator, free_bytes, total_bytes
 
-# Larger batches are no faster. Staying at these where they fit also keeps the output independent of free memory.
+# Tokens in a micro-batch, on a CPU and on an accelerator. Larger batches are no faster. Using these fixed sizes
+# wherever they fit also keeps the output independent of how much memory is free.
 _BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 8192
 _FREE_SHARE = 4
 _FP32 = 4
-# Copies of the Hessian and of the weights: while factorizing, while solving for the shift, and while rounding.
+# The (copies of the Hessian, copies of the weights) that GPTQ holds at three moments: while factorizing the Hessian,
+# while solving for the weight update that corrects for earlier layers' errors, and while rounding.
 _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
-SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # what the search for scales holds, whatever the layer
+SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # the peak bytes of the search for scales, for a layer of any size
 _HOST_CHUNK_BYTES = 256 << 20
 _MOST_CHUNK_BYTES = 8 << 30
 
@@ -44,7 +46,10 @@ def top_k(config: object) -> int:
 
 
 def token_bytes(structure: ModelStructure, config: object) -> int:
-    """Returns a token's bytes in the widest block during a backward pass: each layer's input, output and gradients."""
+    """Returns the bytes that one token takes during a backward pass through the widest block.
+
+    They cover each layer's input, output and gradients.
+    """
     widest = 0
     for index in range(structure.depth):
         layers = structure.by_block[index]
@@ -55,12 +60,12 @@ def token_bytes(structure: ModelStructure, config: object) -> int:
 
 
 def expert_bytes(hidden: int, inner: int) -> int:
-    """Returns the peak bytes that rounding holds for each expert of a chunk: Hessians, their factors, and weights."""
+    """Returns the peak bytes that rounding holds for one expert: Hessians, their factors, and weights."""
     return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
 
 
 def _chunk_bytes(device: torch.device) -> int:
-    """Returns the bytes for a chunk of experts.
+    """Returns the bytes that may be spent on one chunk of experts, which are the experts that are rounded at once.
 
     It depends on the device's size, not on what is free, so that every run on that device sums in the same order.
     """
@@ -92,7 +97,10 @@ def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPl
 
 
 def _stage_bytes(layers: Sequence[Layer], for_gptq: bool) -> int:
-    """Returns the peak bytes that rounding holds for layers that may read the same input, beside the block itself."""
+    """Returns the peak bytes that rounding any one stage of `layers` takes, not counting the block's working copy.
+
+    For GPTQ, layers with the same parent module and input width are assumed to read the same input, as one stage.
+    """
     weights: Counter[tuple[str, int]] = Counter()
     for layer in layers:
         weights[layer.name.rpartition(".")[0] if for_gptq else layer.name, layer.columns] += layer.weights
@@ -108,7 +116,7 @@ def working_bytes(
 ) -> int:
     """Returns the bytes that the compute device needs beside the stored weights.
 
-    `chunk` is the bytes for a chunk of experts, which holds at least one expert even if that takes more.
+    `chunk` is the bytes allowed for the experts that are rounded at once. If one expert needs more, that is counted.
     """
     blocks = [structure.by_block[index] for index in range(structure.depth)]
     block = max(sum(layer.weights for layer in layers) for layers in blocks)
@@ -139,7 +147,8 @@ def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device]
         name = "mps" if "mps" in max_memory else "cpu"
         adjusted[name] = max(int(max_memory.get(name, 0)) - reserve(torch.device(name)), 1)
     for gpu in gpus:
-        # A balanced map has already cut all but the last GPU to their share, which may leave room enough.
+        # With a balanced device map, `max_memory` already limits every GPU but the last to its share of the model. Such
+        # a GPU may have room to spare, so the reserve is taken from its free memory and not from that limit.
         room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(accelerator(gpu))
         adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - reserve(accelerator(gpu))), 0)
     return adjusted

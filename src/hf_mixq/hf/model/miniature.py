@@ -22,7 +22,9 @@ Fields = dict[str, Any]
 SMALL = 10_000_000  # a copy with this few weights is cut no further
 LARGEST = 400_000_000  # a copy with more weights than this is never run
 VOCABULARY = 256
-_ATTENTION_GAIN = 1.2  # with evenly spread attention, a wrong rope or window would hardly show
+# Query and key weights are drawn larger than the rest: with evenly spread attention, a wrong rope or window would
+# hardly show in the logits.
+_ATTENTION_GAIN = 1.2
 _QUERIES_OR_KEYS = re.compile(r"\.(q|k|qkv|q_b|kv_b|kv_a)_proj|query_key_value|c_attn")
 _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers"
@@ -31,15 +33,16 @@ _WITH_WIDTH = rf"{_WIDTH}|word_embed_proj_dim|lru_width|mamba_d_ssm|(\w+_)?n_?gr
 
 
 class NoMiniature(MixqError):
-    """No cut of the config gives a small model that runs."""
+    """No way of shrinking the config gives a small model that runs."""
 
 
 @dataclass(frozen=True)
 class Cutting:
-    """Says how to cut a small copy, so that a runtime's output can be compared with the copy's on a short text."""
+    """Says how to shrink a model, so that a short text is enough to compare a runtime's output with the copy's."""
 
-    window: int | None = None  # in place of a longer sliding window
-    rope_switch: int | None = None  # in place of a greater length at which the rope changes
+    window: int | None = None  # a longer sliding window is shortened to this
+    # If the rope's scaling changes at a longer text length than this, that length is lowered to about this one.
+    rope_switch: int | None = None
     keeps_depth_and_vocabulary: bool = False
     finish: Callable[[Fields], Fields] = dict  # changes the language model's config once it has been cut
 
@@ -47,8 +50,9 @@ class Cutting:
 def miniature(model: PreTrainedModel, structure: ModelStructure, cutting: Cutting | None = None) -> PreTrainedModel:
     """Returns a small copy of the model, made by cutting down the sizes in its config.
 
-    Config fields have no common meaning, so each cut is a guess. It is kept if the blocks still have every kind of
-    parameter. If the result doesn't run, each cut is left out in turn.
+    Config fields mean different things in different architectures, so each cut (fewer experts, fewer blocks and so on)
+    is a guess. A cut is kept if the blocks still have every kind of parameter. If the result doesn't run, we try again,
+    leaving out each cut in turn.
     """
     cutting = cutting or Cutting()
     fields = {key: value for key, value in model.config.to_dict().items() if key != "quantization_config"}
@@ -131,7 +135,7 @@ def _filled(model: PreTrainedModel) -> PreTrainedModel:
         parameter.copy_(parameter.half())
     for table in model.modules():
         if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:
-            table.weight[table.padding_idx] = 0  # as some models make it at each load
+            table.weight[table.padding_idx] = 0  # some models zero this row whenever they are loaded
     ids = probe_ids(min(model.config.get_text_config().vocab_size, VOCABULARY))
     if not output_of(model(input_ids=ids, use_cache=False)).isfinite().all():
         raise ValueError("its logits are not finite")
@@ -167,7 +171,7 @@ def _with_short_reach(config: object, cutting: Cutting, fields: Fields) -> Field
         fields = _at_most(fields, "sliding_window", cutting.window)
     switch = rope_switch(config)
     if cutting.rope_switch and switch and switch > cutting.rope_switch:
-        # Both lengths shrink alike, since LongRoPE goes by their ratio.
+        # The original and the extended context length shrink by the same factor, since LongRoPE uses their ratio.
         shrink = partial(_divided, switch // cutting.rope_switch)
         fields = _changed(fields, "(original_)?max_position_embeddings", shrink)
     return fields

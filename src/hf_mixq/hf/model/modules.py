@@ -31,7 +31,10 @@ def is_dense(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def _multiplies_only(module: nn.Linear) -> bool:
-    """Runs a subclass on made-up weights, so that it can be judged before its own are loaded."""
+    """Tells whether a subclass of `nn.Linear` computes only the usual product.
+
+    The test runs on made-up weights, so it works before the module's own weights are loaded.
+    """
     twin = hollow_copy(module)
     generator = torch.Generator().manual_seed(0)
 
@@ -42,7 +45,8 @@ def _multiplies_only(module: nn.Linear) -> bool:
     weight = noise(rows, 1) * noise(1, columns)
     bias = None if module.bias is None else noise(rows)
     own_parameters(twin).update(weight=weight, bias=bias)
-    inputs = noise(1, 3, columns) * torch.tensor([[0.01], [1], [1000]], device="cpu")  # a clamp shows at some size
+    # The three inputs differ widely in magnitude, so that any clamp in the module changes at least one output.
+    inputs = noise(1, 3, columns) * torch.tensor([[0.01], [1], [1000]], device="cpu")
     try:
         outputs = twin(inputs)
         expected = nn.functional.linear(inputs, weight, bias)

@@ -1,4 +1,4 @@
-"""Finds where accelerate keeps weights and computes with them, and supplies them at each use."""
+"""Finds where accelerate stores a module's weights and where it runs the module. Reads and replaces those weights."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -39,7 +39,11 @@ def home_device(module: nn.Module) -> torch.device:
 
 
 def compute_device(module: nn.Module) -> torch.device:
-    """Returns the module's own accelerator, or else the one that accelerate runs it on, a CUDA GPU, or the CPU."""
+    """Returns the device to compute a module on.
+
+    In order of preference: the accelerator that holds its weights, the one that accelerate runs it on, the current CUDA
+    GPU, or the CPU.
+    """
     home = home_device(module)
     if home.type != "cpu":
         return home
@@ -48,7 +52,8 @@ def compute_device(module: nn.Module) -> torch.device:
         if chosen not in (None, "disk"):
             device = accelerator(chosen) if isinstance(chosen, int) else torch.device(str(chosen))
             if device.type != "cpu":
-                return torch.empty(0, device=device).device  # adds the index, so that it equals a tensor's device
+                # This turns "cuda" into, say, "cuda:0", so that it compares equal to a tensor's device.
+                return torch.empty(0, device=device).device
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else home
 
 

@@ -26,13 +26,13 @@ _PROBE_TOKENS = 24
 _CHOOSING = ("topk", "kthvalue", "argmax", "argmin", "argsort", "sort", "max", "min")
 _PRODUCTS = ("linear", "addmm", "matmul", "bmm", "mm", "einsum", "_grouped_mm", "grouped_mm")
 _HALF = (torch.float16, torch.bfloat16)
-_MOST_UNDERFLOW = 0.01  # of a layer's output
+_MOST_UNDERFLOW = 0.01  # the most noise that too-coarse fp16 scales may add, relative to a layer's output
 
 
 @dataclass
 class Observation:
     logits: Tensor = field(default_factory=lambda: torch.empty(0))
-    entering: dict[int, Tensor] = field(default_factory=dict)  # by block
+    entering: dict[int, Tensor] = field(default_factory=dict)  # by block index: the hidden state that goes in
     leaving: dict[int, Tensor] = field(default_factory=dict)
     called: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)  # layers whose `weight` another module asked for
@@ -43,7 +43,10 @@ class Observation:
 
 
 def probe_ids(vocabulary: int, most: int | None = None, count: int = _PROBE_TOKENS) -> Tensor:
-    """Returns a batch of one row of made-up ids, with enough tokens that packed layers use their exact product."""
+    """Returns made-up token ids, as [1, tokens].
+
+    By default there are too many for the int4 CPU kernel, which works in bf16, so packed layers multiply exactly.
+    """
     return (torch.arange(min(count, most or count))[None] * 7 + 11) % vocabulary
 
 
@@ -74,7 +77,7 @@ def as_observed(structure: ModelStructure, seen: Observation) -> ModelStructure:
 
     def learned(layer: Layer) -> Layer:
         uses = {layer.name, structure.head} if structure.tied and layer.name == structure.embedding else {layer.name}
-        is_table = layer.role == "embedding"  # a packed one still has a `weight`
+        is_table = layer.role == "embedding"  # a packed embedding still has a `weight`, so the model may read it
         if layer.name in seen.routers and layer.block is not None:
             return replace(layer, role="router")
         reasons = {
@@ -147,7 +150,10 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 class _DataFlow(TorchFunctionMode):
-    """Finds routers: layers whose output decides a choice, such as a top-k, before it meets the next weight matrix."""
+    """Follows tensors through a forward pass to find the routers.
+
+    A layer is a router if its output decides a choice, such as a top-k, without first passing another weight matrix.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -170,7 +176,8 @@ class _DataFlow(TorchFunctionMode):
         origins = set().union(*(self.origins.get(tensor, ()) for tensor in given))
         if name in _PRODUCTS and any(weight.ndim >= 2 for weight in weights):
             origins = set()
-        # Except for topk, a choice counts only once its indices are used: a stable softmax takes a maximum too.
+        # A topk marks a router at once. Other choices, such as a max or a sort, do so only when their indices are used,
+        # since a numerically stable softmax takes a maximum too.
         self.routers.update(*(self._choices.get(tensor, ()) for tensor in given), origins if name == "topk" else ())
         for tensor in given[:1] if name == "__setitem__" else _tensors(result):
             if given and len(weights) == len(given):

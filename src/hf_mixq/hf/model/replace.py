@@ -19,12 +19,12 @@ from hf_mixq.quant import Packed
 
 
 def embedding_multiplier(embedding: nn.Module) -> float:
-    """Gemma and some others scale each row as they look it up."""
+    """Returns the factor by which an embedding multiplies each row that it looks up, as Gemma's and some others do."""
     return float(getattr(embedding, "scalar_embed_scale", None) or getattr(embedding, "embed_scale", 1.0))
 
 
 def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
-    """Returns modules for the packed layers, by name. The experts of a layer must be unfused first."""
+    """Returns modules for the packed layers, by name. If any are experts, call `unfuse_experts` first."""
 
     def packed_linear(name: str, layer: Packed, shared: bool = False) -> PackedLinear:
         old = model.get_submodule(name)
@@ -111,7 +111,7 @@ def _settle_float_experts(experts: Experts) -> None:
     layers = [layer for layer in experts.modules() if type(layer) is nn.Linear]
     for layer in layers:
         layer.__class__ = FloatExpertLayer
-        # If other layers were packed, a view would keep the whole fused tensor alive.
+        # This weight is a view of the fused tensor. If some layers were packed, it is copied so that tensor is freed.
         if len(layers) < len(experts.arithmetic.projections) * experts.num_experts:
             layer.weight.data = layer.weight.data.clone()
 
@@ -155,7 +155,7 @@ def follow_real_ties(model: PreTrainedModel) -> list[str]:
 def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
     """Makes `tie_word_embeddings` in the configs match the structure.
 
-    Transformers unties a head that is stored unlike the embedding, but other loaders go by the config.
+    Transformers unties a head whose stored values differ from the embedding's, but other loaders go by the config.
     """
     if structure.tied or f"{structure.head}.weight" in declared_ties(model):
         for config in (model.config, model.config.get_text_config()):

@@ -36,7 +36,8 @@ from hf_mixq.utils import track
 from hf_mixq.utils.devices import free_bytes
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
-_LOGITS_A_SLICE = 8_000_000  # just under the 32 MB from which the C library maps fresh pages for every tensor
+# In fp32 this is just under 32 MB. Above that size, the C library maps fresh pages for every tensor, which is slow.
+_LOGITS_A_SLICE = 8_000_000
 _LEAST_SLICE = 64
 
 
@@ -60,7 +61,7 @@ class Runner:
         self.device = self.devices[0]
         self.dtype = torch.float32 if self.device.type == "cpu" else model.dtype
         self.offloaded = any(map(is_offloaded, self.blocks))
-        # If so, each call of a block brings its weights over from the disk or from the host.
+        # Whether each call of a block must first bring its weights over from the disk or from host memory.
         self.fetches_weights = self.offloaded or list(map(home_device, self.blocks)) != self.devices
         self.text_config = model.config.get_text_config()
         self.context = context_length(self.text_config)
@@ -90,7 +91,10 @@ class Runner:
         return block.get_submodule(self.structure.local_name(layer.module_name))
 
     def matmul_modules(self, block: nn.Module, layers: Sequence[Layer]) -> dict[Layer, nn.Module]:
-        """Returns the modules that compute a plain matrix product, each keyed by the first of its layers."""
+        """Returns the modules of `layers` that compute a plain matrix product, by layer.
+
+        A module that holds several layers, as one projection of all experts does, is listed under the first of them.
+        """
         firsts = {layer.module_name: layer for layer in reversed(layers)}
         modules = {layer: self.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
         return {
@@ -98,7 +102,10 @@ class Runner:
         }
 
     def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
-        """Returns a stack's weights, [..., rows, columns]. The embedding and head have no block, and come as stored."""
+        """Returns a stack's weights, [..., rows, columns], from `block`, a working copy.
+
+        For the embedding and the head, `block` is None, and the weights come from the model in its own dtype.
+        """
         module = self.model.get_submodule(stack.module_name) if block is None else self.module_of(block, stack.first)
         return stack.take(read_tensor(module, "weight"))
 
@@ -140,13 +147,15 @@ class ModelShell:
                     special[module] = materializer.lookup_only(module)
         self._patched = [twin for module, twin in special.items() if twin is not module and "forward" in vars(twin)]
         self.model: Any = materializer(model, special)
-        # Transformers takes a model's device and type from its first parameter, which may be one that was not copied.
+        # Transformers takes a model's device and dtype from its first parameter, which might be in a module that was
+        # not copied. This empty parameter comes first, and has the right ones.
         self.model.anchor = nn.Parameter(torch.empty(0, device=runner.device, dtype=runner.dtype), requires_grad=False)
         self.head = self.model.get_submodule(structure.head)
         self._opened: dict[int, nn.Module] = {}
 
     def _stand_in(self, block: nn.Module, index: int) -> nn.Module:
-        twin = with_children(hollow_copy(block), dict(block.named_children()))  # some models read settings from them
+        # The stand-in keeps the block's children, since some models read settings from them.
+        twin = with_children(hollow_copy(block), dict(block.named_children()))
         return with_forward(twin, lambda *args, **kwargs: self._handler(index, args, kwargs))
 
     def close(self) -> None:
@@ -191,7 +200,7 @@ class ModelShell:
             self.model.set_submodule(self.runner.structure.head, self.head)
 
     def hold_blocks(self, opener: Callable[[int], nn.Module] | None = None) -> None:
-        """Keeps all blocks open and unpacked, since `generate` would otherwise convert all weights for each token."""
+        """Keeps unpacked working copies of all blocks, or `generate` would convert all weights for each token."""
         for index in range(self.runner.structure.depth):
             self._opened[index] = unpacked((opener or self.runner.open)(index), self.runner.dtype)
 
@@ -279,9 +288,10 @@ class ModelShell:
         return as_held(captured[0], streams_first)
 
     def logits(self, hidden: Tensor, ids: Tensor | None = None) -> Tensor:
-        """Returns fp32 logits for the last block's outputs, [tokens, hidden]. Pass them in `slices`, to save memory.
+        """Returns fp32 logits for `hidden`, the last block's outputs as [tokens, hidden].
 
-        A scoring model needs a whole text and its `ids`, to find the token that it scores.
+        To save memory, pass one of the ranges from `slices` at a time. A scoring model, though, needs a whole text and
+        its `ids`, to find the token that it scores.
         """
         output = self._as_block_output(as_given(hidden.to(self.runner.device)[None], self.signature.streams_first))
         ids = torch.zeros(1, len(hidden), dtype=torch.long) if ids is None else ids.view(1, -1)
@@ -317,7 +327,8 @@ class ModelShell:
             self.hold_blocks()
         self.model.generation_config = GenerationConfig(max_new_tokens=length, pad_token_id=0, use_cache=True)
         device = self.runner.device
-        # The prompts' last tokens reach the head as a strided view, for which torch may copy the head once a prompt.
+        # The head gets the prompts' last hidden states as a strided view, for which torch may copy the head's weight
+        # once for each prompt. A contiguous input avoids that.
         with self.head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:])):
             written = self.model.generate(
                 input_ids=ids.to(device), attention_mask=mask.to(device), logits_processor=[force]

@@ -14,7 +14,7 @@ _SAME_ACTIVATION = {"swish": "silu"} | dict.fromkeys(
 
 
 def rope_of(config: object) -> Mapping[str, Any]:
-    """Returns the rope's parameters. Where the blocks differ, those of the blocks with full attention."""
+    """Returns the rope's parameters. If they differ between blocks, returns those of the full-attention blocks."""
     parameters = getattr(config, "rope_parameters", None) or {}
     return parameters.get("full_attention", parameters) or {}
 
@@ -42,7 +42,10 @@ def sliding_window(config: object) -> int | None:
 
 
 def full_attention_period(config: object) -> int | None:
-    """Returns N if exactly every Nth block has full attention. If no block has, N is one more than the depth."""
+    """Returns N if exactly every Nth block has full attention, or None if there is no such pattern.
+
+    If no block has full attention, N is the number of blocks plus one.
+    """
     kinds = list(getattr(config, "layer_types", None) or ())
     period = [*kinds, "full_attention"].index("full_attention") + 1
     is_regular = all((kind == "full_attention") == ((index + 1) % period == 0) for index, kind in enumerate(kinds))
@@ -62,7 +65,7 @@ def changed_activations(config: object) -> Iterator[str]:
 def other_values(config: Any, built_in: Mapping[str, Mapping[str, object]]) -> Iterator[str]:
     """Yields the settings that differ from the values that a runtime hard-codes.
 
-    `built_in` gives those values, each set under the space-separated model types that it is for.
+    `built_in` maps a string of space-separated model types to the {setting: value} that the runtime uses for them.
     """
     kind = config.model_type.removesuffix("_text")
     for kinds, values in built_in.items():

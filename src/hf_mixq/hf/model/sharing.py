@@ -14,10 +14,11 @@ _LEAST_BYTES = 1 << 20
 
 
 def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> None:
-    """Memory-maps each large weight that loading has copied, as it does to merge experts, from one shared file.
+    """Replaces each process's private copies of large weights with memory maps of one shared file.
 
-    The file is deleted once it is mapped. The other weights are mapped from the source's files already. A process keeps
-    its own copy of a weight whose values differ from the file's.
+    Such copies arise where loading converts a weight, as when it fuses experts. The other weights are mapped from the
+    source's files already. The shared file is deleted once it is mapped. A process keeps its own copy of a weight whose
+    values differ from the file's.
     """
     if group.size == 1:
         return

@@ -21,17 +21,18 @@ class Reached(NamedTuple):
     """Holds what a batch has on reaching a stage. Each tensor has a row for each token."""
 
     inputs: tuple[Tensor, ...]  # the stage's arguments
-    residual: Tensor | None  # the residual stream that its output will join
-    product: Tensor | None  # its output without the bias
+    residual: Tensor | None  # the residual stream that the stage's output will be added to
+    product: Tensor | None  # the stage's output without its bias, if `StagedBlock.reach` computed it
 
 
 class StagedBlock:
     """Runs a stream through one block, stopping before each stage so that the stage's weights can be changed.
 
-    A stage "closes" a module if it is the module's last layer, as o_proj is the attention's. Its input is kept, and
-    later passes apply that layer to it instead of running the module. So all stages together cost about one forward
-    pass. Past `KEPT_TOKENS`, the module runs again instead, since those inputs are several times as large as the
-    stream. Once the attention is done, the stream itself holds its result.
+    A stage "closes" a module if it is the module's last layer, as o_proj is the attention's. The input of such a stage
+    is kept, and later passes apply the layer to that input instead of running the whole module. So all stages together
+    cost about one forward pass. Inputs are kept for the first `KEPT_TOKENS` tokens only, since they are several times
+    as large as the stream; for later batches the module runs again. Once the attention is done, the stream's hidden
+    states are replaced with ones that include its output, so nothing more is kept for it.
     """
 
     def __init__(
@@ -52,7 +53,8 @@ class StagedBlock:
     def reach(self, stage: Stage, batch: int, is_final: bool = False) -> Reached:
         """Runs a batch up to a stage.
 
-        `is_final` says that the stage's weights won't change. If it closes a module, its output is then computed too.
+        `is_final` says that the stage's weights won't change. If such a stage also closes a module (is its last layer),
+        the stage's output is computed too.
         """
         given: list[Tensor] = []
         residuals: list[Tensor] = []
@@ -95,7 +97,7 @@ class StagedBlock:
             self._finished.add(batch)
 
     def _pass(self, stage: Stage, batch: int) -> None:
-        """Moves the stream past the stage where that is possible, so that its output needn't be kept."""
+        """Advances the batch's hidden state past the stage, if possible, so that the stage's output needn't be kept."""
         if stage == self._stages[-1]:
             self._finish(batch)
         elif stage.resumes:

@@ -33,7 +33,7 @@ class ModelStructure:
     modules: tuple[str, ...]  # the name of every module in the model
     block_lists: tuple[str, ...]  # the language model's first, then those of any towers
     task: Task = Task.TEXT
-    pooling: str = "mean"  # of an embedding model
+    pooling: str = "mean"  # how an embedding model turns its tokens' states into one vector
 
     def block_name(self, index: int) -> str:
         return f"{self.block_list}.{index}"
@@ -50,7 +50,7 @@ class ModelStructure:
         return blocks
 
     def kind(self, layer: Layer) -> str:
-        """Returns a name that the same layer has in every block. All of a block's routed experts get the same one."""
+        """Returns the layer's name without its block's prefix. All routed experts get the name of their module."""
         return layer.name if layer.block is None else self.local_name(layer.expert_group or layer.name)
 
 
@@ -78,7 +78,8 @@ def context_length(text_config: object) -> int | None:
 def head_counts(text_config: object) -> list[int | None]:
     """Returns the numbers of query heads and of key-value heads."""
     counts = (getattr(text_config, key, None) for key in ("num_attention_heads", "num_key_value_heads"))
-    return [count if isinstance(count, int) else None for count in counts]  # some models have a list, one a block
+    # Some models give a list with a count for each block. That yields None.
+    return [count if isinstance(count, int) else None for count in counts]
 
 
 def find_block_lists(model: PreTrainedModel) -> list[str]:
@@ -113,7 +114,10 @@ def outline(model: PreTrainedModel, needs_head: bool = True, block_list: str | N
 
 
 def find_structure(model: PreTrainedModel, block_list: str | None = None) -> ModelStructure:
-    """Returns a block list's structure: by default the language model's, which alone has the embedding and head."""
+    """Returns the structure of a block list, by default the language model's.
+
+    Only the language model's structure includes the embedding and the head among its layers.
+    """
     structure = outline(model, block_list=block_list)
     layers = []
     embedding = model.get_submodule(structure.embedding)
@@ -144,7 +148,7 @@ def with_all_tables(structure: ModelStructure, model: nn.Module) -> ModelStructu
 
 
 def with_towers(structure: ModelStructure, model: nn.Module) -> ModelStructure:
-    """Adds the linear layers of the towers' blocks. What leads into and out of those is small, and stays float."""
+    """Adds the linear layers of the towers' blocks. Tower layers outside the blocks are small, and stay float."""
     lists = tuple(f"{name}." for name in structure.block_lists if is_tower(name))
     names = (name for name, module in model.named_modules() if name.startswith(lists) and type(module) is nn.Linear)
     return _with_layers(structure, model, names, TOWER)

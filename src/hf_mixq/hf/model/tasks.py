@@ -1,4 +1,4 @@
-"""Tells generative, embedding and scoring models apart, and reads what each gives."""
+"""Tells generative, embedding and scoring models apart, and extracts the output of each kind."""
 
 import json
 from collections.abc import Mapping
@@ -47,7 +47,10 @@ def task_of(model: PreTrainedModel) -> Task:
 
 
 def output_of(result: Any) -> Tensor:
-    """Returns the logits, or else the last hidden states, as [batch, tokens, width]. Scores count as one token."""
+    """Returns the logits, or else the last hidden states, as [batch, tokens, width].
+
+    A classifier's scores, which are for a whole text, come back as [batch, 1, labels].
+    """
     output = result.last_hidden_state if getattr(result, "logits", None) is None else result.logits
     return output[:, None] if output.ndim == 2 else output
 

@@ -22,13 +22,16 @@ class Stage:
 
     names: tuple[str, ...]
     closes: str | None = None  # the enclosing module that returns this layer's output, as attention does o_proj's
-    closed_rest: tuple[None, ...] | None = None  # the rest of the tuple that it returns; None for a bare tensor
-    residual: str | None = None  # the module whose input this stage's output is added to; "" is the block
-    multiplier: float = 1.0  # what the output is multiplied by before that
-    norm: str | None = None  # an RMS norm that the output passes first, as in OLMo 2 and Gemma
-    resumes: str | None = None  # a later module, whose input is all that the rest of the block needs
+    # If the `closes` module returns a tuple, these are its items after the first. None if it returns a bare tensor.
+    closed_rest: tuple[None, ...] | None = None
+    residual: str | None = None  # the module whose input this stage's output is added to; "" is the block itself
+    multiplier: float = 1.0  # what the stage's output is multiplied by before it is added to the residual stream
+    norm: str | None = None  # an RMS norm between the output and the residual stream, as in OLMo 2 and Gemma
+    # A later module whose input is the residual stream with this stage's output added. The block can restart from that
+    # input, with the `closes` module replaced by zeros.
+    resumes: str | None = None
 
-    is_relative: bool = False  # its block normalizes what it adds to the residual stream
+    is_relative: bool = False  # whether the block normalizes its last stage's output, so only relative errors matter
 
     def as_closed(self, output: Tensor) -> Any:
         return output if self.closed_rest is None else (output, *self.closed_rest)
@@ -123,10 +126,11 @@ def root_mean_square(rows: Tensor) -> Tensor:
 
 
 def _with_resumption(stage: Stage, block: nn.Module, index: int, stream: HiddenStates, events: list[_Event]) -> Stage:
-    """Looks for an inner state from which the block can restart, with the closed module replaced by zeros.
+    """Sets `stage.resumes`, if the block can be restarted from the input of one of its later modules.
 
-    The restarted block must give its usual output. Noise stands in for the closed module's real output, which in the
-    traced block may be too small to show.
+    A restart feeds that input to the block, and replaces the output of the `stage.closes` module with zeros. It must
+    give the same result as a whole run. In the whole run, noise stands in for that module's real output, which in the
+    traced block may be too small to show a difference.
     """
     place = [event.name for event in events].index(stage.closes or "")
     closed = block.get_submodule(stage.closes or "")
@@ -170,7 +174,8 @@ def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stag
             returned = first_output(event.output)
             rest = () if returned is event.output else event.output[1:]
             same = isinstance(returned, Tensor) and returned.data_ptr() == output.data_ptr()
-            is_plain = type(rest) is tuple and all(item is None for item in rest)  # so that `as_closed` can stand in
+            # `Stage.as_closed` can rebuild the module's result only if all its other items are None.
+            is_plain = type(rest) is tuple and all(item is None for item in rest)
             if same and returned.shape == output.shape and is_plain:
                 return replace(stage, closes=event.name, closed_rest=None if returned is event.output else rest)
     return stage
@@ -192,7 +197,7 @@ def _with_residual(stage: Stage, output: Tensor, taps: Sequence[tuple[str, Tenso
 
 
 class StageTracer:
-    """Traces once for each kind of block."""
+    """Calls `trace_stages` once for each kind of block, and reuses the result for blocks with the same modules."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, ...], list[Stage]] = {}

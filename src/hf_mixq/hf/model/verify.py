@@ -15,7 +15,8 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.spec import MixqError, first_line, warn
 
 _TOLERANCE = 0.01
-_HALF_TOLERANCE = 0.2  # for a block in half precision against fp32, which large attention scores set this far apart
+# For comparing a block in half precision with its fp32 copy. Large attention scores can make them differ this much.
+_HALF_TOLERANCE = 0.2
 _FAULTS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
 _PROBE_TOKENS = 2
 
@@ -48,7 +49,7 @@ def verified(runner: Runner, ids: Tensor) -> Observation:
 
 
 def _differs(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    """Compares by the median token's relative error, since a router's near-tie can send a few to other experts.
+    """Compares by the median token's relative error, since a near-tie in a router can reroute a few tokens.
 
     NaN passes here, since a later check names the layer that it comes from.
     """
@@ -82,7 +83,8 @@ def _difference(runner: Runner, ids: Tensor, seen: Observation) -> str | None:
                 problems.append(f"the output of {runner.structure.block_name(index)} differs")
             return shell.run_block(block, index, args, kwargs)
 
-        # This pass has the model's own code between the blocks, which a replay leaves out.
+        # This pass also runs the model's own code between the blocks. `chained`, which replays the blocks alone,
+        # doesn't.
         logits = shell.forward(ids, step)[0]
         last = chained.hidden[0].get()[0]
         if len(last) != ids.shape[1]:
@@ -127,7 +129,7 @@ def require_gradients(runner: Runner) -> None:
 def in_fp32(runner: Runner) -> Runner:
     """Returns a runner of the same model whose working copies are in fp32, unless the model's kernels refuse that.
 
-    bf16 noise alone gives a KL of about 0.002, which is more than quantizing many a layer costs.
+    bf16 noise alone gives a KL of about 0.002, which for many layers is more than quantizing the layer adds.
     """
     if runner.dtype == torch.float32:
         return runner
@@ -138,7 +140,7 @@ def in_fp32(runner: Runner) -> Runner:
             stream = shell.enter([torch.zeros(1, _PROBE_TOKENS, dtype=torch.long)])
         for index in _one_of_each_kind(runner, stream):
             stream.advance(precise.open(index), index)
-    except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # as FlashAttention does
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:  # FlashAttention, for one, refuses fp32
         warn(
             f"The model doesn't run in fp32 ({first_line(error):.200}), so each KL includes the noise of "
             f'{runner.dtype}, about 0.002 in bfloat16. Try attn_implementation="sdpa".'

@@ -10,7 +10,7 @@ from hf_mixq.hf.internals import int4_layout, int4_product
 from hf_mixq.quant import Integer, QTensor, Scheme
 from hf_mixq.quant.types.ternary import Ternary
 
-MOST_KERNEL_TOKENS = 16  # past this, unpacking once and multiplying in fp32 is faster
+MOST_KERNEL_TOKENS = 16  # with more tokens than this, unpacking once and multiplying in fp32 is faster
 _KERNEL_GROUPS = (32, 64, 128, 256)
 _MIDDLE = 8  # the kernel computes (nibble − 8) × scale + offset
 
@@ -69,7 +69,8 @@ class CpuWeight:
             steps = [scales]
             offsets = [(middle - zeros) * scales]
         else:
-            # Both planes hold signed parts of code − middle, so that no large offset gets rounded to bf16.
+            # One plane holds the codes' top four bits and the other the rest. Each is centred on zero, which keeps the
+            # offsets small: a large offset would lose too much when it is rounded to bf16.
             low = bits - 4
             planes = [matrix.codes >> low, (matrix.codes & (2**low - 1)) + (_MIDDLE - 2 ** (low - 1))]
             steps = [scales * 2**low, scales]

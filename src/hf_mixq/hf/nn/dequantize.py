@@ -1,4 +1,7 @@
-"""Dequantizes packed weights. On CUDA a Triton kernel does it, once it has matched plain torch for that scheme."""
+"""Dequantizes packed weights.
+
+On CUDA a Triton kernel does the work, once a test has shown that it gives the same results as torch for that scheme.
+"""
 
 import torch
 from torch import Tensor

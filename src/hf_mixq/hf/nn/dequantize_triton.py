@@ -7,12 +7,12 @@ from torch import Tensor
 
 from hf_mixq.quant import BitPacking, Packed
 
-_COLUMNS, _ROWS = 32, 128  # a program's tile
+_COLUMNS, _ROWS = 32, 128  # the size of the tile that one Triton program dequantizes
 
 
 @triton.jit
 def _code(words, step, place, mask, bits: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Code number `place` of the bitstreams that start at `words`."""
+    """Returns the code at index `place` of each bitstream, whose 32-bit words start at `words`, `step` apart."""
     at, shift = words + place * bits // 32 * step, place * bits % 32
     both = tl.load(at, mask, 0).to(tl.int64) & 0xFFFFFFFF
     if 32 % bits != 0:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_ALIGNMENT = 16  # bytes, of every row that torch's grouped product reads or writes
+_ALIGNMENT = 16  # torch's `grouped_mm` needs every row that it reads or writes to be aligned to this many bytes
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class Routes:
         return (torch.arange(len(self.ends), device=rows.device)[:, None] == self.experts).to(rows.dtype) @ rows
 
     def padded(self, experts: Tensor | slice, start: int, length: int) -> tuple[Tensor, Tensor]:
-        """Returns [experts, length] row indices from each expert's `start`-th row on, and a mask of its real rows."""
+        """Returns the indices of `length` rows for each expert, from its `start`-th row on, as [experts, length].
+
+        Also returns a mask, which is False where an expert has run out of rows and the index is only padding.
+        """
         steps = torch.arange(start, start + length, device=self.ends.device)
         counts = self.counts[experts, None]
         return (self.ends[experts, None] - counts + steps).clamp_max(len(self.places) - 1), steps < counts
@@ -67,7 +70,8 @@ def _kernel(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 def kernel_matches(device: torch.device, dtype: torch.dtype) -> bool:
     """Checks the Triton kernel against plain products.
 
-    The test has experts with no rows, a part of a tile and several tiles, and row-major and column-major matrices.
+    The test has experts with no rows, with fewer rows than a tile, and with several tiles of rows. It tries both
+    row-major and column-major matrices.
     """
     seeded = torch.Generator().manual_seed(0)
     ends = torch.tensor([0, 1, 131, 131, 195], dtype=torch.int32, device=device)
@@ -82,7 +86,8 @@ def kernel_matches(device: torch.device, dtype: torch.dtype) -> bool:
 def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """Tells whether our Triton kernel replaces torch's `grouped_mm`.
 
-    torch's is one launch only for bf16 on sm90 and sm100. Elsewhere it waits for the GPU, then loops over the experts.
+    `grouped_mm` is a single launch only for bf16 on sm90 and sm100 GPUs. Elsewhere it waits for the GPU, and then loops
+    over the experts.
     """
     if device.type != "cuda" or dtype.itemsize != 2:
         return False
@@ -104,7 +109,10 @@ def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 class _FrozenLinear(torch.autograd.Function):
-    """Differentiates the grouped product for the rows only. torch's backward refuses gradients with some strides."""
+    """The grouped product, with a gradient for the input rows only and none for the weights.
+
+    torch's own backward pass for `grouped_mm` refuses gradients that have certain strides.
+    """
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -134,7 +142,7 @@ class GroupedLinear(nn.Module):
         return outputs if self.bias is None else outputs + self.bias.index_select(0, routes.experts)
 
     def overwrite(self, experts: Tensor, weights: Tensor) -> None:
-        """The weight may be shared with the user's model, so the first call copies it."""
+        """Sets the given experts' weights. The first call copies `self.weight`, which the user's model may share."""
         if not (self._private and self._private[0] is self.weight):
             self.weight = nn.Parameter(self.weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
             self._private = [self.weight]

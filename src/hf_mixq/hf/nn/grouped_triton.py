@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_ROWS, _COLUMNS, _DEPTH = 64, 128, 32  # a program's tile, and its step through the inner dimension
+_ROWS, _COLUMNS, _DEPTH = 64, 128, 32  # one Triton program's output tile, and its step through the inner dimension
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""An FP8 KV cache. Attention modules hand their keys and values to the cache's `update`, so a stand-in sees them."""
+"""Rounds keys and values as an FP8 KV cache would.
+
+An attention module hands its keys and values to its cache's `update`, so we pass it a stand-in cache that sees them.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -36,7 +39,10 @@ def _argument(forward: Callable[..., Any]) -> str | None:
 
 
 def attention_modules(root: nn.Module) -> dict[str, nn.Module]:
-    """Returns the attention modules that cache whole keys and values, and are named as vLLM expects for KV scales."""
+    """Returns the attention modules whose KV cache can be given FP8 scales.
+
+    They must cache full keys and values, not MLA's latent, and have the names under which vLLM looks for the scales.
+    """
     return {
         name: module
         for name, module in root.named_modules()
@@ -57,7 +63,8 @@ def intercept_cache(attention: nn.Module, change: Change) -> RemovableHandle:
 def _rounded(attention: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     if not (has_cache_scales(attention) and getattr(attention, "quantization_enabled", True)):
         return keys, values
-    k_scale, v_scale = (attention.get_buffer(name).float() for name in SCALES)  # one for all heads, or one for each
+    # Each of the two is either a single scale for all heads, or has one scale for each head.
+    k_scale, v_scale = (attention.get_buffer(name).float() for name in SCALES)
     return _STATIC.round(keys, k_scale[..., None]), _STATIC.round(values, v_scale[..., None])
 
 

@@ -53,7 +53,8 @@ class _Routed(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routes, gates = self.route(top_k_index, top_k_weights)
         top_k = top_k_index.shape[-1]
-        # Neither pass scatters to the same index twice, so a GPU adds up in the same order on every run.
+        # Neither the forward nor the backward pass scatters to the same index twice, so a GPU adds up in the same order
+        # on every run.
         if hidden_states.requires_grad:
             rows = hidden_states[:, None].expand(-1, top_k, -1).flatten(0, 1).index_select(0, routes.places)
         else:
@@ -95,7 +96,10 @@ class Expert(nn.Module):
 
 
 class InputScaledMoe(nn.Module):
-    """Replaces Llama 4's MoE layer, which hands every token to every expert, as zeros where it is not routed."""
+    """Replaces Llama 4's MoE layer with one that sends each token only to the experts chosen for it.
+
+    The original sends every token to every expert, and zeroes the token for the experts that were not chosen.
+    """
 
     def __init__(self, children: Mapping[str, Any], top_k: int) -> None:
         super().__init__()
@@ -137,7 +141,8 @@ class Experts(_Routed):
         layers: list[list[Any]] = [
             [getattr(self[index], name) for index in active] for name in self.arithmetic.projections
         ]
-        # A CPU gains nothing from fewer calls, and its kernel reads the codes without unpacking them.
+        # On a CPU the experts run one by one. Batching them gains nothing there, and the int4 CPU kernel reads the
+        # codes without unpacking them.
         if rows.is_cpu or not all(_is_bare(layer) for projection in layers for layer in projection):
             shares = rows.split([counts[index] for index in active])
             parts = [
@@ -160,7 +165,10 @@ class Experts(_Routed):
 
 
 def _is_bare(layer: Any) -> bool:
-    """Tells whether the layer's output follows from its weights alone. With an adapter or a hook it must be called."""
+    """Tells whether the layer's output can be computed from its weights, without calling the layer.
+
+    A layer that has an adapter or a hook, or that rounds its inputs, must be called.
+    """
     if has_hooks(layer):
         return False
     if type(layer) is PackedLinear:

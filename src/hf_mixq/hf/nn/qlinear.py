@@ -15,12 +15,16 @@ from hf_mixq.hf.nn.dequantize import dequantized
 from hf_mixq.quant import WORD, Packed, QTensor
 from hf_mixq.spec import MixqError
 
-_WEIGHTS_AT_ONCE = 1 << 26  # a whole head, unpacked, could take more memory than was left free for it
+# Weights are unpacked this many at a time, since a whole unpacked lm_head might not fit in the memory left free.
+_WEIGHTS_AT_ONCE = 1 << 26
 _FACTS = ("shape", "size", "ndim", "dim", "numel", "dtype", "is_floating_point", "device", "is_meta", "requires_grad")
 
 
 class PackedMatrix(Convertible):
-    """Holds a checkpoint's tensors for one matrix as buffers. `shared` ones belong to another module."""
+    """Holds a checkpoint's tensors for one matrix as buffers.
+
+    If `shared`, they belong to another module, as a tied head's belong to the embedding, and stay out of `state_dict`.
+    """
 
     def __init__(self, layer: Packed, shared: bool = False) -> None:
         nn.Module.__init__(self)
@@ -43,7 +47,7 @@ class PackedMatrix(Convertible):
 
     @contextmanager
     def converting(self) -> Iterator[None]:
-        # `model.to(dtype)` would round the scales. Seen as integers, they only move between devices.
+        # `model.to(dtype)` would round the scales. They are viewed as integers meanwhile, which `to` only moves.
         scales = {name: part.dtype for name in self.part_names if (part := getattr(self, name)).is_floating_point()}
         for name, dtype in scales.items():
             setattr(self, name, getattr(self, name).view(torch.int16 if dtype.itemsize == 2 else torch.int32))
@@ -92,7 +96,10 @@ class _Product(torch.autograd.Function):
 
 
 class PackedLinear(PackedMatrix, nn.Linear):
-    """On its first call on a CPU, it swaps its codes for the kernel's layout; they are rebuilt for saving or moving.
+    """A linear layer whose weights stay packed.
+
+    On its first call on a CPU, it rearranges its codes into the int4 kernel's layout, if that kernel supports them. The
+    checkpoint's layout is rebuilt when the layer is saved or moved.
 
     It is an `nn.Linear` so that PEFT puts adapters on it, but its `weight` has no values.
     """

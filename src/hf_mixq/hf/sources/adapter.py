@@ -85,8 +85,8 @@ class Adapter:
 class Merge:
     """Merges an adapter into a model.
 
-    Construct it before the weights are loaded, since that checks that the adapter fits and resizes a classifier's head.
-    Call `into` afterwards.
+    Construct it before the model's weights are loaded: the constructor checks that the adapter fits, and resizes a
+    classifier's head. Call `into` once they are loaded.
     """
 
     def __init__(self, adapter: Adapter, model: PreTrainedModel, stored_config: Mapping[str, Any]) -> None:
@@ -158,7 +158,9 @@ class Merge:
                 wrapper.original_module = wrapper.modules_to_save["default"]
         self._trained_as = plain = wrapped.base_model.unload()
         self._tuners = {name: tuners_of[module] for name, module in plain.named_modules() if module in tuners_of}
-        # Placeholders have strides of 0. The rest are whole modules and biases that were trained beside the adapter.
+        # The base's weights are still the placeholders from `_fill_with_zeros`, whose strides are 0. Any other
+        # parameter came from the adapter's file: it is a bias, or part of a whole module, that was trained beside the
+        # adapter.
         parameters = plain.named_parameters(remove_duplicate=False)
         self._replaced = {key: parameter.detach() for key, parameter in parameters if any(parameter.stride())}
 
@@ -211,7 +213,10 @@ def _as(stored: TensorInfo, read: Callable[[], Tensor]) -> Tensor:
 
 
 def _prefixes(model: PreTrainedModel) -> list[str]:
-    """Returns the prefixes of the head and the language model, which differ between a multimodal model's classes."""
+    """Returns the name prefixes of the head and of the language model.
+
+    They differ between the text-only class and the whole class of a multimodal model.
+    """
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "")
     return [f"{head}.", f"{find_block_lists(model)[0].rpartition('.')[0]}."]
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import StoredTensor
 
-_SCALES = ("_scale_inv", "_scale")  # both multiply the codes
+_SCALES = ("_scale_inv", "_scale")  # despite the name "_inv", the codes are multiplied by either kind
 _OF_ACTIVATIONS = re.compile(r"[._](input_scale(_ub)?|activation_scale|output_scale)$|\.(k|v|q|kv|prob)_scale$")
-_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # the fourth bit is the sign
+_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # FP4 values, by a code's low three bits; the fourth is the sign
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class DecodedTensor(StoredTensor):
 
 
 def half_type(tensors: Iterable[StoredTensor]) -> torch.dtype:
-    """Returns the dtype for decoded matrices. It matches those that were left float, as the embeddings tell."""
+    """Returns the dtype for decoded matrices: fp16 if the checkpoint's embeddings are in fp16, and otherwise bf16."""
     is_fp16 = any(tensor.dtype == torch.float16 and "embed" in tensor.key for tensor in tensors)
     return torch.float16 if is_fp16 else torch.bfloat16
 
@@ -106,7 +106,8 @@ def _grid(codes: tuple[int, ...], scales: tuple[int, ...]) -> tuple[int, ...]:
 def _block(shape: Sequence[int], grid: Sequence[int], stated: Sequence[int] | None) -> Sequence[int] | None:
     """Returns the size of the block that shares a scale, or None if no size fits.
 
-    The last block of a row or column may be partial, and then only the size `stated` in the config can tell.
+    The last block of a row or column may be partial. The shapes then don't give the size, so the config's `stated` size
+    is needed.
     """
     if stated and all(-(-size // step) == count for size, step, count in zip(shape, stated, grid, strict=True)):
         return stated

@@ -62,7 +62,7 @@ class FileSource(WeightSource):
 
     @property
     def fingerprint(self) -> object:
-        """The files' metadata, since reading hundreds of gigabytes once more would take long."""
+        """Identifies the weights by their files' metadata, since hashing hundreds of gigabytes would take long."""
         files = {file for tensor in self.tensors.values() for file in tensor.files}
         stats = {file: file.stat() for file in sorted(files)}
         return [(file.name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats.items()]
@@ -87,7 +87,7 @@ class PickledTensor(StoredTensor):
 
 @lru_cache(maxsize=1)
 def _opened(path: Path, changed: int) -> Any:
-    """`changed` is only a cache key, so that a file that has changed is opened again."""
+    """Opens a pickled checkpoint. `changed`, its ctime, only keys the cache, so that a changed file is reopened."""
     # Files from before torch 1.6 are not zip files, and can't be memory-mapped.
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 

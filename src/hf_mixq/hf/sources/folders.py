@@ -1,4 +1,4 @@
-"""A model's folder on this machine, or a snapshot in the Hub's cache, which holds only what was asked for so far."""
+"""Reads a model's folder: a local one, or a snapshot in the Hub's cache, which has only the files fetched so far."""
 
 import posixpath
 import re
@@ -59,7 +59,10 @@ class Snapshot(LocalFolder):
 
     @cached_property
     def _published(self) -> list[str] | None:
-        """The repository's files, or None if the Hub is out of reach. Then, as in Transformers, the cache must do."""
+        """Lists the repository's files, or returns None if the Hub is out of reach.
+
+        In that case only the files already in the local cache are used, as in Transformers.
+        """
         if self.access.local_files_only or constants.HF_HUB_OFFLINE:
             return None
         try:

@@ -1,4 +1,7 @@
-"""A model in memory. It may differ from the folder that it was loaded from, so only its contents are trusted."""
+"""Makes a weight source of a model in memory.
+
+The model may have been changed since it was loaded, so its folder's tensors are used only where they still match it.
+"""
 
 import hashlib
 import os
@@ -32,7 +35,7 @@ def live_source(model: PreTrainedModel) -> WeightSource:
     files = FileSource.find(origin) if origin.folder else None
     try:
         files = files and files.decoded()
-    except MixqError:  # it was dequantized from files that we can't read
+    except MixqError:  # the model was dequantized from a quantized checkpoint that we can't read
         files = None
     tensors = _tensors(model, files.tensors if files else {})
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
@@ -103,7 +106,8 @@ def _checksum(tensors: Iterable[Tensor]) -> list[int]:
 def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict[str, TensorInfo]:
     """Lists the model's tensors by their stored names.
 
-    Each is the folder's tensor if the model still has its values, and otherwise the model's own, in the model's dtype.
+    An entry refers to the tensor in the model's folder if the model still has the same values. Otherwise it describes
+    the model's own tensor, in the model's dtype.
     """
     state = model.state_dict()
     names = map_keys(model, stored)

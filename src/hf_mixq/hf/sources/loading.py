@@ -84,7 +84,7 @@ class SourceLoader(HfQuantizer):
 
 
 def _follow_generation_config(model: PreTrainedModel, origin: Origin) -> None:
-    """Gives the model the generation config of the side files, where Transformers would have read another.
+    """Gives the model the generation config from the side files, if that is not the one that Transformers read.
 
     Transformers reads the base's file, not an adapter's, and ignores one that is not plain UTF-8.
     """
@@ -99,7 +99,10 @@ prefer_given_configs("mixq")
 
 
 def base_of(name: str, **options: Any) -> tuple[Adapter | None, str, dict[str, Any]]:
-    """Returns the adapter at `name`, or None if that is a model, and the name and options that open the base model."""
+    """Returns (adapter, base model's name, options for opening the base model) for the adapter at `name`.
+
+    If `name` is a model and not an adapter, returns (None, name, options).
+    """
     hub = hub_options(options)
     if has_file(name, "config.json", **hub) or not has_file(name, ADAPTER_CONFIG, **hub):
         return None, name, options
@@ -113,7 +116,8 @@ def open_source(name: str, task: Task | None = None, **options: Any) -> tuple[Pr
     adapter, name, options = base_of(name, **options)
     coding_of(read_config(name, **options).to_dict(), name)
     with explained(name):
-        if Path(name).is_dir():  # Transformers' own errors don't name a damaged file
+        # Reading the headers first makes our error name a damaged file, which Transformers' own errors don't.
+        if Path(name).is_dir():
             FileSource.find(Origin.of(Path(name, options.get("subfolder") or "")), options.get("variant"))
         task = task or (adapter.task if adapter else None)
         model = open_model(name, task=task, quantization_config=SourceConfig(adapter), **options)

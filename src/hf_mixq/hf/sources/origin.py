@@ -21,7 +21,7 @@ class Origin:
     name: str  # safe to publish: a Hub id, or a local folder's last part
     place: LocalFolder | None = None
     config: dict[str, Any] = field(default_factory=dict)
-    repo_id: str | None = None  # only if the weights are that repository's
+    repo_id: str | None = None  # the Hub repository, set only if the weights are unchanged from that repository's
     revision: str | None = None
     adapter: LocalFolder | None = None  # its tokenizer replaces the base's, and its licence is added to the base's
     base: "Origin | None" = None  # the model that the adapter was merged into
@@ -94,11 +94,14 @@ class Origin:
 
 
 def overlaid(files: Mapping[str, bytes], newer: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
-    """Lays a `newer` tokenizer or processor over side files. Files of two tokenizers, or two templates, never mix."""
+    """Returns `files` with the files of a `newer` tokenizer or processor put in.
+
+    An old tokenizer or chat template that is replaced is removed whole, so that the files of two never mix.
+    """
     old = SideFiles(MemoryFolder(files), "", config)
     gone: set[str] = set()
     if SideFiles(MemoryFolder(newer), "", config).vocabulary():
-        # The model may import the old code too, and the processor keeps its own template.
+        # The old tokenizer's .py files stay, since the model may import them too. So does the processor's template.
         gone |= {name for name in old.tokenizer() | old.templates() if not name.endswith((".py", PROCESSOR_TEMPLATE))}
     if has_template(newer):
         gone |= set(old.templates())
@@ -135,11 +138,12 @@ def text_section(config: Mapping[str, Any], where: object) -> Mapping[str, Any]:
 @dataclass(frozen=True)
 class WeightSource:
     origin: Origin
-    tensors: Mapping[str, TensorInfo]  # by their stored names. Those that the model doesn't hold are `StoredTensor`s
+    # By their names in the checkpoint. A tensor that the model doesn't hold is a `StoredTensor`, read from its file.
+    tensors: Mapping[str, TensorInfo]
     coding: str | None = None  # FP8 or MXFP4, if `tensors` are decoded from that
     digest: object = None
 
     @property
     def fingerprint(self) -> object:
-        """JSON that changes whenever the weights may have. Cached statistics are filed under it."""
+        """A JSON-serializable value that changes whenever the weights may have changed. It keys cached statistics."""
         return self.digest

@@ -1,4 +1,4 @@
-"""Which files beside the weights belong to a model. Its own settings name them; nothing is taken by a pattern.
+"""Finds a model's side files. They are taken by known names or as its settings name them, never by a wildcard.
 
 A model's folder often holds training scripts and data too, and whatever is taken here gets published.
 """
@@ -167,7 +167,7 @@ class SideFiles:
     def _settings(self, name: str) -> Any:
         try:
             return json.loads(_as_published(name, self._folder.read(name) or b"", name))
-        except MixqError:  # the file is absent, or `_read` reports its fault
+        except MixqError:  # the file is absent or broken; `_read` reports a broken one when it is collected
             return {}
 
     def _tokenizer_classes(self, settings: Mapping[str, Any]) -> list[str]:
@@ -252,7 +252,7 @@ def _class_references(value: Any, is_reference: bool = False) -> Iterator[str]:
 
 def _syntax(code: bytes) -> Iterator[ast.AST]:
     """Yields the nodes of the code's syntax tree. The code is parsed, and never run."""
-    with suppress(SyntaxError, ValueError, RecursionError):  # then importing it will name the fault
+    with suppress(SyntaxError, ValueError, RecursionError):  # the error is reported later, if the code is imported
         yield from ast.walk(ast.parse(code))
 
 

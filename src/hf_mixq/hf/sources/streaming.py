@@ -20,7 +20,10 @@ from hf_mixq.utils import StoredTensor
 
 
 class Streaming:
-    """Construct it before the weights are loaded, and call `attach` afterwards."""
+    """Makes a model get its FP8 or MXFP4 weights from our decoders.
+
+    Construct it before `from_pretrained` loads the weights, and call `attach` afterwards.
+    """
 
     def __init__(self, model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> None:
         self._model = model
@@ -28,10 +31,12 @@ class Streaming:
         self._conversions = conversions_of(model)
         self._readers = self._find_readers(tensors)
         self._expect_again = ignore_unexpected(model, ".")
-        # Outside the blocks, Transformers loads the bare codes, and `attach` puts the values in their place.
+        # Only the blocks' weights are hidden from Transformers. Outside the blocks it loads the unscaled codes as if
+        # they were weights, and `attach` replaces them with the decoded values.
         self._withheld = [key for key in self._readers if key.startswith(f"{self._blocks}.")]
         for module, name in map(self._place, self._withheld):
-            # As a plain attribute it is not loaded, but a parent module's weight initialization still finds it.
+            # The parameter becomes a plain attribute. Transformers then doesn't load it, but a parent module's weight
+            # initialization still finds it.
             vars(module)[name] = own_parameters(module).pop(name)
 
     def _place(self, key: str) -> tuple[Any, str]:
@@ -54,7 +59,7 @@ class Streaming:
             model.tie_weights()
 
     def _find_readers(self, tensors: Mapping[str, StoredTensor]) -> dict[str, Callable[[], Tensor]]:
-        """Returns a reader, by the parameter's name in the model, for each one that is made from a decoded tensor."""
+        """Maps the name of each parameter that is made from a decoded tensor to a function that computes its values."""
         state = self._model.state_dict()
         renamings = [step for step in self._conversions if isinstance(step, WeightRenaming)]
         converters = [step for step in self._conversions if isinstance(step, WeightConverter)]

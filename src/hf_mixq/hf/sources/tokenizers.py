@@ -82,7 +82,8 @@ def require_sound_template(tokenizer: PreTrainedTokenizerBase, name: str) -> Non
             f"The chat template of {name} is broken in line {error.lineno}: {error.message}. Mend {TEMPLATE}, or "
             f"chat_template in {TOKENIZER_CONFIG}."
         ) from error
-    except (TemplateError, TypeError, ValueError, AttributeError, KeyError):  # it wants messages in another form
+    # The template is valid, but expects messages in another form than our test conversation's.
+    except (TemplateError, TypeError, ValueError, AttributeError, KeyError):
         pass
 
 
