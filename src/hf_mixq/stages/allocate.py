@@ -1,4 +1,8 @@
-"""The stages that lead to a plan: the goal, which is settled before the long work; sensitivities; allocation."""
+"""The stages that lead to a plan.
+
+They settle the goal before the long work, estimate the sensitivities (each layer's cost under each scheme), and
+allocate a scheme to each unit.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,15 +32,15 @@ from hf_mixq.stages.sensitivity.training import (
 @dataclass(frozen=True)
 class Goal:
     problem: Problem
-    budget: Budget | None  # None with a plan or `max_kl`
-    plan: Plan | None  # from a file
+    budget: Budget | None  # None if the user gave a plan or `max_kl`
+    plan: Plan | None  # set if the user gave a plan in a file
     trained: Mapping[str, TrainedLayer] | None
 
 
 @dataclass(frozen=True)
 class Estimates:
-    predicted: Sensitivities  # as KL
-    deciding: Sensitivities  # what the allocator goes by; the same unless they come from training
+    predicted: Sensitivities  # the KL that each scheme is predicted to cost each layer
+    deciding: Sensitivities  # what the allocator minimizes: `predicted`, or costs from a fine-tuning run
 
 
 def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, other_bytes: int) -> Problem:

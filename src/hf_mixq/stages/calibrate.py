@@ -32,7 +32,8 @@ from hf_mixq.stages.rounding.rounders.rtn import Rounder
 
 _FILLING = "The model writes the {} samples that the dataset lacks, unless written_samples=0 (--written-samples 0)."
 _MOST_ROUNDS = 8
-_STEP = 16  # samples are added in multiples of this, so that float noise between machines seldom changes how many
+# Samples are added in multiples of this, so that float noise between machines seldom changes how many are added.
+_STEP = 16
 _SEEDS = 2**32  # users' seeds are below this, so adding a multiple of it gives a seed that no user can give
 
 
@@ -43,12 +44,12 @@ class Samples:
     settings: CalibrationSettings
     most: int  # the most samples that rounding may use, apart from further rounds for experts
     written: int  # how many samples the model wrote to add to the first round
-    writes: bool  # whether the model may write what else is needed
+    writes: bool  # whether the model may write any further samples that are needed
     given: Sequence[Tensor]  # the dataset's plain text in the first round, which generated text continues
 
     @property
     def first(self) -> list[Tensor]:
-        """The samples of the first round. Further rounds follow only while experts lack coverage."""
+        """The samples of the first round. Further rounds follow only while some experts have seen too few tokens."""
         return self.supply.first(self.sampling.num_samples)
 
 
@@ -150,7 +151,10 @@ def gather_samples(
 def refining_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, samples: Samples, bpw: float
 ) -> list[Tensor]:
-    """Generates text that rounding doesn't see. Runs with images get none, as refining could undo their calibration."""
+    """Generates the samples for refinement, which rounding doesn't see.
+
+    A run with images gets none, since refining on text alone could undo what was calibrated on the images.
+    """
     count = settings.effort.refining_samples(samples.sampling.num_samples, bpw)
     if not count or model.structure.task != Task.TEXT or any(map(extras_of, samples.first)):
         return []
@@ -162,7 +166,8 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     """Measures the model on `samples`, and adds more if GPTQ would overfit. `schemes` are the candidates."""
     roundings = {scheme.as_served().inputs for scheme in schemes}
     input_types = tuple(place for place, rounding in enumerate(INPUT_TYPES) if rounding in roundings)
-    # An imatrix may go to other tools, so it is of the text as given. An embedding model fared worse with swaps.
+    # Tokens are swapped for ones that the text lacks only for GPTQ on a model that predicts tokens. An imatrix may go
+    # to other tools, so it must describe the text as given. An embedding model fared worse with swapped tokens.
     swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
     swappable = encoder.ordinary[: None if swaps else 0]
     measured = measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
@@ -185,7 +190,7 @@ def _other_languages(encoder: Encoder) -> list[Tensor]:
 
 
 def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Ranges:
-    """Measures the activations' ranges for a run without statistics, whose types must still not overflow."""
+    """Measures the largest activations for a run that collects no statistics, since its kernels must not overflow."""
     if settings.dataset is None:
         return measure_ranges(model, own_samples(encoder))
     given = itertools.islice(dataset_supply(model.runner, encoder, settings), settings.num_samples)

@@ -43,7 +43,10 @@ def evaluate(
     inputs: RoundingInputs,
     results: RoundedModel,
 ) -> tuple[Figures | None, Uniform | None]:
-    """Returns the result's quality, and uniform quantization's. Without text, only checks that outputs are finite."""
+    """Returns the quality of `results`, and that of a baseline of about the same size with one scheme for all blocks.
+
+    Without `text`, it only checks that the rounded model's outputs are finite.
+    """
     if text is None or model.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
         _require_finite(model.runner, results)
     if text is None:
@@ -90,7 +93,7 @@ def _judge_uniform(
     try:
         ends = replace(results.read(None).as_served(), vectors={}).around_blocks(runner)
         quality = reference.judge(runner, ends, opener, "Evaluating uniform")
-    except MixqError:  # its logits are not finite, which is no reason to lose the run
+    except MixqError:  # the baseline's logits are not finite, which is no reason to lose the run
         return None
     return {
         "scheme": str(scheme),
@@ -143,7 +146,11 @@ def search_plan(
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:
-        """Adds a margin, since the limit must hold on other text too. Two such means differ by √2 times one's error."""
+        """Rounds by `plan`, and returns the measured KL plus a margin, since the limit must hold on other text too.
+
+        The margin is √2 times the half-width of the mean's 95% interval, because the difference between two texts'
+        means has √2 times the error of one mean.
+        """
         results = round_by(plan)
         quality = _judge(searched, results)
         means.append(quality["mean_kl_divergence"])

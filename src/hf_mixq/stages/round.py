@@ -25,7 +25,10 @@ from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 def prepare_rounding(
     model: FloatModel, settings: RoundingSettings, imported: ImportedImatrix | None, keeps_vectors: bool
 ) -> RoundingInputs:
-    """Refuses a model that the rounder can't take. With `keeps_vectors`, no norm or bias may change."""
+    """Returns the rounder's inputs, still without a measurement, and refuses a model that the rounder can't take.
+
+    With `keeps_vectors`, no norm or bias may change.
+    """
     ROUNDERS[settings.method].require_fit(model.runner, model.group)
     adjusts = (settings.refines or settings.scales_channels) and model.structure.task == Task.TEXT and not keeps_vectors
     vectors = adjustable_vectors(model.runner.model) if adjusts else frozenset()

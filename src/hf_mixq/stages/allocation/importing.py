@@ -1,4 +1,4 @@
-"""Fits a map from a file to a model and a runtime."""
+"""Fits an imported bit map to a model and a runtime."""
 
 import re
 from collections.abc import Collection, Iterator

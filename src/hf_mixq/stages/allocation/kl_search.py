@@ -10,7 +10,7 @@ from hf_mixq.stages.allocation.plans import Allocator, Plan, Sensitivities
 MOST_RUNS = 3
 _AIM = 0.9  # a run aims at this share of the limit, since the KL differs from one text to another
 _NEAR_ENOUGH = 0.8  # a KL between this share of the limit and the limit ends the search
-_LAST_AIM = 0.75  # when no run has passed yet, the last must not miss
+_LAST_AIM = 0.75  # the last run aims at this lower share of the limit if no earlier run stayed within the limit
 _FIRST_RATIO = 1.1  # the assumed ratio of measured to predicted KL, until a run has measured it
 _PRECISION = 1e-4
 
@@ -25,7 +25,7 @@ class Trial:
 def search_for_kl(
     allocator: Allocator, predicted: Sensitivities, limit: float, run: Callable[[Plan], float]
 ) -> tuple[Plan, list[Trial]]:
-    """`run` rounds the model by a plan and measures its KL."""
+    """Returns the smallest plan found within `limit`, and all trials. `run` rounds by a plan and measures its KL."""
     trials: list[Trial] = []
     for number in range(1, MOST_RUNS + 1):
         passed = any(trial.measured <= limit for trial in trials)

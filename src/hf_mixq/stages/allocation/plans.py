@@ -18,7 +18,7 @@ from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with
 from hf_mixq.stages.allocation.units import Rules, Unit
 
 _UNSPENT = 0.001  # the share of its budget that a preset may leave unused
-_EMBEDDING_BITS = 3  # under it, a few rare tokens lose their meaning, which a mean KL hardly shows
+_EMBEDDING_BITS = 3  # with fewer bits, a few rare tokens lose their meaning, which a mean KL hardly shows
 _SIDE = 1024  # schemes' sizes are compared on a square matrix of this side, which all of them fit
 
 
@@ -29,7 +29,7 @@ class Sensitivities:
     source: str
     costs: Mapping[str, Mapping[Scheme, float]]
     proxied: frozenset[str] = frozenset()  # layers without a measurement of their own
-    scale: float = 1.0  # the factor that put the proxied sensitivities on the scale of the measured ones
+    scale: float = 1.0  # the factor that put the estimates for the `proxied` layers on the scale of the measured costs
 
     def of(self, unit: Unit, scheme: Scheme) -> float:
         return 0.0 if scheme.is_float else sum(self.costs[layer.name][scheme] for layer in unit.layers)
@@ -72,7 +72,7 @@ class Plan:
 
     @property
     def padded_expert_width(self) -> int | None:
-        """The experts' width with their dead neurons, or None if they have none."""
+        """The experts' inner width with the all-zero neurons that the file pads them with, or None if it adds none."""
         return next(
             (layer.columns + layer.dead_columns for layer, _ in self if layer.expert and layer.dead_columns), None
         )
@@ -108,13 +108,15 @@ class Problem:
     other_bytes: int
     top_k: int = 1  # experts that a token runs
     tied: bool = False
-    # The units with all the options of a single rank, if the default tensor-parallel split rules some out.
+    # The units with the options that they would have without tensor parallelism. It is set only if the default number
+    # of ranks rules some options out.
     unsplit: Sequence[Unit] = ()
     # Gives the decoding time that is usual for other tools' files, from the file's size and its preset.
     usual_time: Callable[[int, str | None], float] | None = None
-    # Gives the largest file that so much memory can serve. It raises if that is under the second argument.
+    # Takes the bytes of serving memory and the smallest possible file size, and gives the largest file size that the
+    # memory can serve. It raises if even the smallest file doesn't fit.
     largest_file: Callable[[int, int], int] | None = None
-    # The same problem with the experts padded by dead neurons, so that more schemes fit them.
+    # The same problem with the experts padded by all-zero neurons, so that more schemes fit their width.
     padded: "Problem | None" = None
 
     @cached_property
@@ -145,7 +147,7 @@ class Problem:
 
     @property
     def freest_units(self) -> Sequence[Unit]:
-        """The units with their widest choice of options: padded if possible, or else without the split's limits."""
+        """The units with the most options: with padded experts if possible, or else without tensor-parallel limits."""
         return self.padded.units if self.padded else self.unsplit or self.units
 
     @property
@@ -203,7 +205,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Budget:
-    nbytes: int  # for the budgeted units
+    nbytes: int  # the bytes for the units that may be quantized
     target: Mapping[str, Any]  # as the user gave it, for reports
 
     @classmethod
@@ -237,7 +239,9 @@ class Allocator:
         shape = (len(units), max(len(unit.options) for unit in units))
         self.costs = np.full(shape, np.inf)
         self.sizes = np.zeros(shape, np.int64)
-        self.shortfalls = np.zeros(shape)  # bits under the floors, beyond those that the unit can't avoid
+        # For each option, the bits by which it is under the user's floors, summed over the unit's weights, less the
+        # same sum for the unit's best option.
+        self.shortfalls = np.zeros(shape)
         self.are_harsh = np.zeros(shape, bool)  # options that put an untied embedding under `_EMBEDDING_BITS`
         times = problem.rules.runtime.kernel_times
         self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
@@ -255,7 +259,10 @@ class Allocator:
                 self.shortfalls[row, columns] = np.array(missing) - min(missing)
 
     def allocate(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
-        """A file has one width for all experts, so the plans with and without padding are solved apart."""
+        """Returns the plan of least cost within `budget_bytes`.
+
+        All experts in a file have the same inner width, so it solves once with padded experts and once without.
+        """
         plans = []
         if not self._padded or budget_bytes >= self.problem.unpadded_range[0]:
             plans.append(self._solve(budget_bytes, target))
@@ -274,7 +281,8 @@ class Allocator:
         ):
             costs = without_harsh
         if self._least_bytes(costs) > budget_bytes:
-            # The floors don't fit. Make the smallest violation cost more than any loss of quality.
+            # The budget is too small for the bit floors. Make the smallest violation of a floor cost more than any loss
+            # of quality.
             worst = np.where(np.isfinite(self.costs), self.costs, 0).max(1).sum() or 1.0
             costs = self.costs + worst * self.shortfalls / self.shortfalls[self.shortfalls > 0].min()
         # One byte under the largest size keeps at least one layer packed where float is a choice for all of them.
@@ -296,7 +304,10 @@ class Allocator:
         return float(np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum())
 
     def _filled(self, choices: Any, costs: Any, budget_bytes: int) -> Any:
-        """Spends the bytes that favouring fast types left over, best gain per byte first: a preset promises a size."""
+        """Spends a preset's unused bytes on larger options, best gain per byte first, since a preset promises a size.
+
+        Bytes are left unused when the solver favours fast types.
+        """
         choices = np.array(choices)
         rows = np.arange(len(costs))
         while self.problem.rules.fills_budget:

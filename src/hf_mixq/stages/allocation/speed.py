@@ -8,7 +8,9 @@ import numpy as np
 from hf_mixq.quant.knapsack import Costs, Integers, Solution, solve
 from hf_mixq.stages.allocation.units import Unit
 
-FAST_ENOUGH = 1.18  # decoding time relative to Q4_0. llama-quantize's 3- and 4-bit files take 1.08 to 1.29
+# A plan is fast enough if its decoding time is within this many times Q4_0's. For comparison, llama-quantize's 3- and
+# 4-bit files take 1.08 to 1.29 times Q4_0's.
+FAST_ENOUGH = 1.18
 KL_FOR_TIME = 0.1  # the most KL, in percent, to give up for 1% of CPU time. It is small, since most users have a GPU
 _STEPS = 4
 _HALVINGS = 7
@@ -46,7 +48,11 @@ def _total(values: Costs, solution: Solution) -> float:
 def solve_with_times(
     costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs, usual: float
 ) -> tuple[Solution, SpeedTrade]:
-    """`costs` are the losses, plus any penalties. `usual` is the time that other tools' files of this kind take."""
+    """Chooses the units' options within `budget`, and gives up some KL for speed if decoding would be too slow.
+
+    `losses` are the options' sensitivities, and `costs` are those plus any penalties. `usual` is the decoding time of
+    other tools' comparable files, relative to Q4_0.
+    """
     plain = solve(costs, sizes, budget)
     limit = max(FAST_ENOUGH, usual)
     chosen = plain if _total(times, plain) <= limit else _hastened(plain, costs, sizes, budget, times, losses, limit)
@@ -61,9 +67,13 @@ def solve_with_times(
 def _hastened(
     best: Solution, costs: Costs, sizes: Integers, budget: int, times: Costs, losses: Costs, limit: float
 ) -> Solution:
-    """Adds time to the costs, at the lowest price that makes the plan fast enough, or else at the highest."""
+    """Solves again with price × time added to the costs, at the lowest price that brings the time within `limit`.
+
+    If no price that `KL_FOR_TIME` allows does so, it returns the solution at the highest such price.
+    """
     low = high = 0.0
-    # The highest price is the slope of loss × time ** KL_FOR_TIME. Its logarithm is concave, so each step lowers it.
+    # At the highest price, 1% of the time is worth KL_FOR_TIME percent of the loss. That price depends on the solution,
+    # so it is found in steps. Each step lowers loss × time ** KL_FOR_TIME, whose logarithm is concave.
     for _ in range(_STEPS):
         high = KL_FOR_TIME * _total(losses, best) / _total(times, best)
         best = solve(costs + high * times, sizes, budget)

@@ -19,8 +19,9 @@ from hf_mixq.utils import compiled
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 _WIDEST_ASYMMETRIC = 6
-_UNSEEN_BITS = 8  # for a tower that calibration doesn't run
-_MOST_LEFT_FLOAT = 0.05  # the share of the blocks' weights that may stay float because no named type fits
+_UNSEEN_BITS = 8  # the bit width of a tower that calibration doesn't run
+# The share of the blocks' weights that may stay float because none of the types that the user asked for fits them.
+_MOST_LEFT_FLOAT = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ class Rules:
     skip: tuple[str, ...] = ()
     floors: Mapping[str, int] = field(default_factory=dict)
     tensor_parallel: int = 1
-    counts_whole_file: bool = False  # then packing the head competes with the blocks for the same bytes
+    # If the budget covers the whole file, the head competes with the blocks for the same bytes.
+    counts_whole_file: bool = False
     weighs_speed: bool = False
     fills_budget: bool = False
-    chooses_split: bool = False  # then `tensor_parallel` is raised as far as the model allows
+    chooses_split: bool = False  # if set, `tensor_parallel` is raised as far as the model allows
     is_uniform: bool = False
     has_images: bool = False  # whether the calibration data has images, which vision towers need
     format: str | None = None  # None for the runtime's default
@@ -62,7 +64,7 @@ class Rules:
             is_uniform=given.is_uniform,
             weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
             format=given.format,
-            chooses_split=not (given.tensor_parallel or target.plan),  # a plan's groups are the user's choice
+            chooses_split=not (given.tensor_parallel or target.plan),  # a plan's group sizes are the user's choice
         )
 
 
@@ -94,7 +96,10 @@ class Unit:
 def build_units(
     layers: Sequence[Layer], rules: Rules, other_modules: Collection[str] = (), tied_head: str | None = None
 ) -> list[Unit]:
-    """`other_modules` stay float anyway, so a skip pattern that matches only them is no error."""
+    """Groups `layers` into units, each with the schemes that it may take.
+
+    `other_modules` stay float anyway, so a pattern in `rules.skip` that matches only them is no error.
+    """
     names = [layer.name for layer in layers]
     pins: dict[str, Scheme] = {}
     for pattern, scheme in rules.overrides.items():
@@ -116,7 +121,10 @@ def build_units(
 
 
 def _require_named_types(units: Sequence[Unit], rules: Rules) -> None:
-    """A few odd layers may stay float, but a file must be mostly what was asked for."""
+    """Raises if the types that the user asked for leave too many of the blocks' weights float.
+
+    A few odd layers may stay float, but a file must be mostly what was asked for.
+    """
     if not rules.bits or not (rules.is_uniform or all(width.has_own_groups for width in rules.bits)):
         return
     blocks = [unit for unit in units if unit.layers[0].block is not None]
@@ -135,8 +143,9 @@ def _require_named_types(units: Sequence[Unit], rules: Rules) -> None:
 def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[Layer]]:
     """Returns the layers that must share a scheme, by their unit's name.
 
-    Servers fuse layers that read the same input, and each new architecture does so differently. So a layer that the
-    runtime's table doesn't list joins the others that read its input, unless they belong to several units.
+    Servers fuse layers that read the same input, and each new architecture does so differently. So a layer that
+    `runtime.fused` doesn't list joins the unit of the other layers that read its input, unless those layers belong to
+    several units.
     """
     names = {layer.name: layer.storage.unit if layer.storage else runtime.unit_name(layer.name) for layer in layers}
     readers = defaultdict(list)
@@ -288,7 +297,10 @@ def without_overflows(unit: Unit, ranges: Ranges, rules: Rules) -> Unit:
 
 
 def widest_split(units: Sequence[Unit], rules: Rules, heads: Sequence[int | None]) -> int:
-    """Returns the most tensor-parallel ranks that the heads and units allow. Groups that fit those fit fewer too."""
+    """Returns the most tensor-parallel ranks that the attention heads and the units allow.
+
+    A group size that fits this many ranks also fits fewer.
+    """
 
     def fits(ways: int) -> bool:
         kept = surviving(units, replace(rules, tensor_parallel=ways))

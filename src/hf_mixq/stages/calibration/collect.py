@@ -1,4 +1,4 @@
-"""Measures a model, in rounds until its experts are covered, or finds the measurement in the cache."""
+"""Measures a model, in rounds until its experts have seen enough tokens, or finds the measurement in the cache."""
 
 import itertools
 import math
@@ -39,8 +39,8 @@ from hf_mixq.utils import Entry, ProcessGroup, cuda_precision, new_entry, open_e
 from hf_mixq.utils.io import remove
 
 METHOD_VERSION = 19  # raise it when the same settings would give other statistics
-_LEAST_PROGRESS = 0.25  # the share of the tokens that experts lack which a further round must bring
-_DISCOUNT_TOKENS = 4096  # to estimate what GPTQ absorbs; a quarter of the samples is used if that is more
+_LEAST_PROGRESS = 0.25  # rounds stop once one supplies less than this share of the tokens that experts lack
+_DISCOUNT_TOKENS = 4096  # the tokens to estimate discounts on; a quarter of the samples is used if that is more
 _MOST_VALIDATION_TOKENS = 8192  # limited, since their activations are stored and not summed
 
 
@@ -57,7 +57,11 @@ class Sampling:
 
 
 def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Measurement:
-    """`swappable` are the token ids that may be swapped in and out of the samples before the model sees them."""
+    """Measures the model on the samples of `supply`, or reads the measurement from the cache.
+
+    Before the model sees the samples, some repeated tokens are swapped for tokens that the text lacks. Only the ids in
+    `swappable` are swapped in or out.
+    """
     cache = model.cache
     group = model.group
     has_towers = any(layer.role == TOWER for layer in model.structure.layers)
@@ -66,7 +70,8 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
         raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
     folder = cache.path("measurements", METHOD_VERSION, *request)
     entry = open_entry(folder)
-    # Reading further samples may have the model write them, which all processes must do together.
+    # Checking the entry reads further samples, which the model may have to write. All processes must write together, so
+    # the entry is checked only if each of them has it.
     if all(group.gather(entry is not None)) and entry:
         if entry.facts["rows"] == digest(supply.first(entry.facts["asked_rows"])):
             return _opened(entry, supply, reused=True)
@@ -152,7 +157,8 @@ def _measure_into(
         )
         missed_before = missing
         missing = shortfall(structure.layers, counts)
-        # A router that never picks some experts on this kind of text won't on more of it.
+        # Stop too if this round helped little: a router that never picks some experts on this kind of text won't pick
+        # them on more of it.
         if is_covered(covered) or missing > (1 - _LEAST_PROGRESS) * missed_before:
             break
         still_lacking = lacking_experts(structure.layers, counts)
@@ -210,7 +216,10 @@ def _forward(
     sums: Sums,
     group: ProcessGroup,
 ) -> list[HiddenStates]:
-    """Adds to the `sums` of `layers`. Returns the first `kept` batches as they enter each block and leave the last."""
+    """Runs `batches` through the blocks, and adds the input statistics of `layers` to `sums`.
+
+    Returns the hidden states of the first `kept` batches at each block's input, and then at the last block's output.
+    """
     by_block = defaultdict(list)
     entering = []
     for layer in layers:

@@ -1,4 +1,4 @@
-"""Finds what GPTQ will absorb, from Hessians that last only as long as their block is open."""
+"""Estimates how much rounding error GPTQ will compensate for. A block's Hessians are dropped once it is measured."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,10 @@ from hf_mixq.quant.gptq import unabsorbed_row_energy, unabsorbed_row_share
 from hf_mixq.quant.hessian import diagonal, token_scales, unabsorbed_energy, unabsorbed_share
 from hf_mixq.utils import ProcessGroup
 
-_DIAGONAL_FACTORS = (1.0, 2.0, 5.0)  # the dampings that a covariance of gradients tries, on top of the usual one
+# These factors on the diagonal of the gradients' covariance are tried as extra damping, on top of the usual damping.
+_DIAGONAL_FACTORS = (1.0, 2.0, 5.0)
 _SAMPLED_EXPERTS = 2  # the down projections of this many experts stand for those of all
-_MOST_SHARES = 4  # each of them reads at most this many times the average expert's tokens from a batch
+_MOST_SHARES = 4  # a sampled expert reads at most this many times the average expert's tokens from a batch
 
 
 class Fold(Enum):
@@ -59,7 +60,8 @@ class Discounts:
                     rows, valid = args[1].padded(slice(*experts), 0, length)
                     inputs = inputs[rows]
                 inputs = inputs.float() * token_scales(inputs, valid=valid, evens=evens)
-                # Rounding pools an expert's Hessian with the other experts' tokens, which validation would not see.
+                # Experts are not validated, so both folds go into their Hessians. Rounding blends an expert's Hessian
+                # with one over all experts' tokens, and validation would not reflect that.
                 if experts or self.fold is Fold.FIT:
                     add_gram(total, inputs)
                 else:
@@ -73,7 +75,7 @@ class Discounts:
     ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
         """Yields each module's name, `column_discount`, `column_importance` and `overfit`, as `Statistics` has them.
 
-        `fitted_share` is the fitted fold's part of the `tokens` that rounding will see.
+        `tokens` is how many tokens rounding will see, and `fitted_share` is the share of them in the fitted fold.
         """
         while self._inputs:
             names, hessian, rows = self._inputs.pop()
@@ -90,11 +92,13 @@ def validated_shares(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the share of each column's error that GPTQ leaves on other text, each column's Σx², and the overfit.
 
-    Compensation overfits, the more so the wider the layer. Fitted to n tokens, it leaves about e − c/n on those and
-    e + c/n on others. The two folds give e and c, and so what is left on other text once all N tokens are used. The
-    overfit is c/N ÷ e: the excess over the error that unlimited text would leave.
+    Compensation overfits, the more so the wider the layer. Let e be the error that it would leave with unlimited text,
+    and c a constant of the layer. Fitted to n tokens, it leaves about e − c/n on those tokens and e + c/n on others.
+    The two folds give e and c, and so the error on other text once all N tokens of the calibration text are used. The
+    overfit is c/N ÷ e.
 
-    `hessian` is this process's part of the fitted fold, and is overwritten. `unseen` has its validation rows.
+    `hessian` is this process's sum over the fitted fold, and is overwritten. `unseen` holds this process's inputs x
+    from the validation fold, one row for each token.
     """
     group.sum(hessian)
     on_fitted, on_unseen = unabsorbed_energy(mirror(hessian), unseen, tokens)
@@ -114,11 +118,14 @@ def validated_shares(
 
 
 def validated_row_shares(covariance: Tensor, unseen: Tensor, group: ProcessGroup) -> Tensor:
-    """Damps the gradients' covariance as much as suits other text, and returns each row's unabsorbed share there.
+    """Returns each row's discount on other text, and damps the gradients' covariance as much as suits that text.
 
     In a model's last blocks, the gradients follow the tokens that the text predicts, so a fit to one text is worth
-    little on another. `covariance` is the upper half of all processes' sum without the validation fold, and `unseen`
-    holds this process's gradients from that fold. Afterwards, `covariance` is whole, damped, and covers both.
+    little on another.
+
+    `covariance` is the upper triangle of all processes' sum without the validation fold, and `unseen` holds this
+    process's gradients from that fold. Afterwards, `covariance` has both triangles, is damped, and includes the
+    validation fold.
     """
     mirror(covariance)
     energies = [unabsorbed_row_energy(_with_diagonal(covariance, factor), unseen) for factor in _DIAGONAL_FACTORS]

@@ -1,7 +1,8 @@
 """The backward pass: how much the model's own predictions depend on each layer's outputs.
 
-It starts from random probes at the logits, so squared gradients estimate the Fisher matrix, the curvature of the KL.
-The pass runs a block at a time from stored inputs, so each block's weights are read once.
+It starts from probes: the loss's gradients at the logits, for labels drawn at random from the model. The squared
+gradients then estimate the Fisher matrix, which is the curvature of the KL. The pass runs a block at a time from stored
+inputs, so each block's weights are read once.
 """
 
 import copy
@@ -33,7 +34,8 @@ from hf_mixq.stages.calibration.tallies import ExpertsTally, Tally, TextTally, T
 from hf_mixq.utils import ProcessGroup, track
 
 _MOST_COUPLED_ROWS = 1024
-_SHORTEST_ROW = 16  # no embedding row counts as more than this many times shorter than the mean, as some are zero
+# Some embedding rows are zero, so a row's norm counts as at least the mean norm divided by this.
+_SHORTEST_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def _fisher_fields(rows: int, columns: int, batch: tuple[int, ...] = ()) -> dict
 
 
 def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
-    # Each inner channel of an MLP has its own gate, which leaves their gradients all but uncorrelated.
+    # Each inner channel of an MLP has its own gate, which leaves the channels' gradients all but uncorrelated. So gate
+    # and up projections get no covariance.
     if layer.role in ("mlp.gate", "mlp.up", "router") or (layer.expert_group and layer.role != "expert.down"):
         return None
     size = max(size for size in range(1, _MOST_COUPLED_ROWS + 1) if layer.rows % size == 0)
@@ -80,7 +83,11 @@ class BackwardPass:
         self._tracer = StageTracer()
 
     def run(self, entering: list[HiddenStates], seed: int, forward: Sums, state: MeasuringState) -> None:
-        """Writes each block's sums, with the `forward` ones, then the embedding's and head's. Empties `entering`."""
+        """Runs the backward pass, and writes each block's sums to `state`, then those of the embedding and the head.
+
+        A block's sums are joined with its sums from the `forward` pass. `entering` holds the hidden states at each
+        block's input and at the last block's output, and is emptied on the way.
+        """
         structure = self.runner.structure
         after = entering.pop()
         if not state.is_replaying:
@@ -126,9 +133,10 @@ class BackwardPass:
         return self._with_discount(tally)
 
     def _outputs(self, final: HiddenStates, seed: int) -> Sums:
-        """Random signs at an embedding or a score give the curvature of half its squared error.
+        """Starts the backward pass for a model that outputs an embedding or a score for each text.
 
-        For embeddings of unit length, that is one minus their cosine.
+        The gradient at that output is set to random signs, so the squared gradients estimate the curvature of half the
+        output's squared error. For embeddings of length 1, half the squared error is one minus the cosine similarity.
         """
         with self.runner.shell() as shell:
             for batch, cached in zip(track(self.batches, "Probing the outputs"), final.hidden, strict=True):
@@ -141,10 +149,11 @@ class BackwardPass:
         return {}
 
     def _embedding(self, first: HiddenStates) -> dict[str, Tensor]:
-        """An embedding's rows are its tokens, and its errors reach the loss through the first block's input.
+        """Returns the embedding table's sums. Each token has a row, whose error enters at the first block's input.
 
-        A norm makes the gradient of a short row large, but that row's errors are small. So both are taken relative to
-        the row's length, or the gradients of short, frequent rows would be multiplied by the errors of long, rare ones.
+        A norm layer makes the gradient of a short row large, but that row's rounding errors are small. So gradients and
+        errors are both taken relative to the row's length. Otherwise the gradients of short, frequent rows would be
+        multiplied by the errors of long, rare ones.
         """
         table = read_tensor(self.runner.model.get_submodule(self.runner.structure.embedding), "weight")
         device = self.runner.device
@@ -164,7 +173,8 @@ class BackwardPass:
         if not fit[1]:
             return {}
         lengths = torch.cat([part.float().norm(dim=-1).cpu() for part in table.split(4096)])
-        # Other text has other tokens, so half of the weight is spread over the whole vocabulary.
+        # Other text has other tokens, so a row's importance comes half from its token's count, and half from an even
+        # share of all counts.
         energies = (counts + counts.mean()) / lengths.clamp_min(lengths.mean() / _SHORTEST_ROW).square()
         sums = self._with_discount(tally)
         sums["hessian"] *= (fit[0] / fit[1]) ** 2 * float(energies.sum() / (2 * counts.sum()))
@@ -175,7 +185,7 @@ class BackwardPass:
         }
 
     def _towers(self) -> Sums:
-        """Carries the gradients on from the first block's input, into the towers that gave an image's part of it."""
+        """Returns the towers' sums, by backpropagating from the first block's input into the image towers."""
         layers = [layer for layer in self.runner.structure.by_block[None] if layer.role == TOWER]
         with_images = [pair for pair in zip(self.batches, self._gradients, strict=True) if has_images(pair[0].ids)]
         if not (layers and any(self.group.gather(bool(with_images)))):
@@ -222,7 +232,8 @@ class BackwardPass:
             name = structure.local_name(layer.module_name)
             sizes = _fisher_fields(layer.rows, layer.columns, batch_shape(module))
             owner = structure.local_name(layer.expert_group or layer.module_name)
-            # Other tasks have one probe for each text, so their covariance has too low a rank to hold on other text.
+            # A model that doesn't predict tokens gets one random output gradient for each text. The covariance of its
+            # gradients then has too low a rank to hold on other text.
             shape = _covariance_shape(layer) if is_text and owner in staged else None
             if shape and layer.expert_group:
                 tallies[owner] = ExpertsTally({"row_covariance": shape}, device)
@@ -262,7 +273,7 @@ class BackwardPass:
         return {f"{prefix}.{name}": fields for name, fields in sums.items()}
 
     def _backward(self, block: nn.Module, index: int, batch: int, before: HiddenStates, after: HiddenStates) -> None:
-        """Takes one batch's gradient back through a block, and those of any tensors that it left for later blocks."""
+        """Backpropagates one batch through a block, from its output and from any tensors it left for later blocks."""
         device = self.runner.devices[index]
         hidden = before.hidden[batch].get().detach().to(device).requires_grad_()
         shared = copy.copy(before.shared[batch])

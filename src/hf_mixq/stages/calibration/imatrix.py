@@ -50,7 +50,7 @@ def block_imatrix(
     tallies: dict[str, _Squares] = {}
     for layer, module in runner.matmul_modules(block, layers).items():
         gate = f"{layer.expert_group}.gate_proj"
-        if layer.role == "expert.up" and gate in tallies:  # it reads the same rows
+        if layer.role == "expert.up" and gate in tallies:  # up_proj has the same inputs as gate_proj
             tallies[layer.module_name] = tallies[gate]
         else:
             tallies[layer.module_name] = _Squares(batch_shape(module), layer.columns, runner.devices[index])

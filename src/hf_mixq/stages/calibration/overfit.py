@@ -1,4 +1,8 @@
-"""Estimates how much text a model needs. GPTQ, fitted to N tokens, leaves an error of e + c/N on other text."""
+"""Estimates how much calibration text a model needs.
+
+GPTQ, fitted to N tokens, leaves an error of e + c/N on other text. Here e is the error that unlimited text would leave,
+and c is a constant of the layer.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +14,8 @@ from hf_mixq.spec.settings import CalibrationSettings
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.stages.rounding.moe import POOL_WORTH
 
-# Only GPTQ's compensation is validated, but asymmetric calibration and the scales overfit too.
+# The measured overfit is multiplied by this. It covers only GPTQ's compensation, but asymmetric calibration and the
+# scales overfit too.
 AMPLIFICATION = 2.0
 _MOST_COLUMNS = 32_768
 
@@ -37,12 +42,13 @@ def most_samples(structure: ModelStructure, top_k: int, settings: CalibrationSet
 
 
 def measured_overfit(measurement: Measurement, structure: ModelStructure, top_k: int) -> float | None:
-    """Returns the whole model's overfit, c/N ÷ e, with the measured samples, or None if no layer was validated.
+    """Returns the whole model's overfit with the measured samples, or None if no layer was validated.
 
     That is the rounding error that more text would remove, relative to the error that would remain.
 
-    A good allocation leaves about the same KL for each weight, so layers count by their weights, whatever the plan.
-    Experts are taken to overfit as the dense layers do for each column.
+    Each layer counts by its number of weights, whatever the plan, since a good allocation leaves about the same KL for
+    each weight. An expert's overfit is not measured: it is the dense layers' overfit per column times the expert's
+    effective width.
     """
     widths = _widths(structure.layers, top_k)
     overfits: dict[str, float] = {}

@@ -19,11 +19,13 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant.ranges import SUMMED_INPUTS, ActivationRange, widest
 from hf_mixq.utils import ProcessGroup, cuda_precision, new_entry, open_entry, track
 
-_OWN_SAMPLES = 8  # passages, and prompts. A few suffice, as massive activations sit on first tokens and delimiters
+# A run without calibration text takes about this many passages, and as many prompts. A few suffice, since massive
+# activations sit on first tokens and delimiters.
+_OWN_SAMPLES = 8
 
 
 class RangeFinder:
-    """Watches a working copy of one block."""
+    """Records the largest activations of each layer in a working copy of one block, and of the block itself."""
 
     def __init__(self, runner: Runner, block: nn.Module, index: int) -> None:
         self._largest: dict[str, Tensor] = {}
@@ -48,7 +50,10 @@ class RangeFinder:
 
 @cuda_precision("tf32")
 def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int = 1) -> dict[str, ActivationRange]:
-    """Runs `samples` only to find the largest activations. Measuring statistics finds those of its own text anyway."""
+    """Runs `samples` through the model only to find the largest activations.
+
+    The calibration text needs no such run, since measuring its statistics records them too.
+    """
     runner = model.runner
     folder = model.cache.path("measurements", "ranges", digest(samples))
     entry = open_entry(folder)

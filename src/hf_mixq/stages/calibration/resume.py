@@ -1,4 +1,4 @@
-"""Lets a killed measurement pick up where it stopped. A step is one block in one direction."""
+"""Lets a killed measurement pick up where it stopped. A step is the forward or the backward pass of one block."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,8 +12,10 @@ from hf_mixq.utils.cache import LockedFolder, clear_folders
 from hf_mixq.utils.io import remove
 from hf_mixq.utils.shards import save_tensors
 
-WORK_TO_SAVING = 20  # so snapshots take a twentieth of the time at most
-# These two estimate how long the first snapshot will take. Later ones go by the last.
+# The work between two snapshots must take this many times as long as saving one, so snapshots take a twentieth of the
+# time at most.
+WORK_TO_SAVING = 20
+# These two estimate how long the first snapshot will take. Each later one is expected to take as long as the last.
 _BYTES_A_SECOND = 3e8
 LEAST_SECONDS = 0.05
 
@@ -31,11 +33,14 @@ class MeasuringState(LockedFolder):
     """Stores each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
 
     def __init__(self, folder: Path, group: ProcessGroup, text_digest: Callable[[int], str], batch_size: int) -> None:
-        """`text_digest(n)` hashes the first n samples. The name of `folder` covers only those of the first round."""
+        """`text_digest(n)` hashes the first n samples.
+
+        A snapshot is checked against that hash, since the name of `folder` depends only on the first round's samples.
+        """
         super().__init__(folder)
         self._group = group
         self._text_digest = text_digest
-        self.samples = 0  # how many the steps so far have read
+        self.samples = 0  # how many samples the steps so far have read
         self._step = 0
         self._since = time.perf_counter()
         self._cost = 0.0  # the seconds that the last snapshot took

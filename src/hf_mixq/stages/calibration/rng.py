@@ -25,7 +25,7 @@ def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
 def logit_probes(probabilities: Tensor, uniform: Tensor) -> Tensor:
     """Returns the loss's gradients at the logits, for labels drawn from the model.
 
-    Their covariance, diag(p) − ppᵀ, is the KL's curvature.
+    With p for `probabilities`, the gradients' covariance is diag(p) − ppᵀ, which is the KL's curvature.
     """
     labels = draw(probabilities, uniform)[:, None]
     return probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
@@ -49,7 +49,8 @@ def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -
     chance, pick = torch.cat(
         [uniforms(seed, SWAPPING, number, 2 * len(sample)).view(-1, 2) for number, sample in enumerate(samples)]
     ).T
-    # Tokenizers number their tokens roughly from common to rare, so this follows Zipf's law.
+    # Tokenizers number their tokens roughly from common to rare, so drawing with a chance of about 1 / id follows
+    # Zipf's law.
     cumulative = (unseen.double() + _RANK_OFFSET).reciprocal().cumsum(0)
     drawn = unseen[torch.searchsorted(cumulative, pick.double() * cumulative[-1])]
     return list(torch.where(spare & (chance < SWAPPED_SHARE), drawn, ids).split([len(sample) for sample in samples]))

@@ -24,8 +24,8 @@ from hf_mixq.utils.progress import Advance, step
 
 PIECE_TOKENS = 256
 OFFLOADED_NEW_TOKENS = 32  # every new token reads all offloaded weights once more
-_HOST_WIDTH = 128  # pieces in a batch
-_ACCELERATOR_WIDTH = 512  # larger, since a step's kernel launches take longer there than its arithmetic
+_HOST_WIDTH = 128  # how many pieces (a prompt and its continuation) a CPU generates in one batch
+_ACCELERATOR_WIDTH = 512  # larger, since on an accelerator a step's kernel launches take longer than its arithmetic
 _FREE_SHARE = 4  # a batch may take the free memory divided by this
 EXCERPT_SHARE = 0.5  # the share of the pieces that may start from an excerpt of the user's text
 _SAMPLES_A_TASK = 8  # one sample in this many is a single answer with reasoning or tools
@@ -89,14 +89,17 @@ def generated_samples(
 
 
 def _excerpts(samples: Sequence[Tensor], encoder: Encoder, most: int, length: int, seed: int) -> list[list[int]]:
-    """Cuts prompts from random places in the user's text, which the package's prompts alone would dilute."""
+    """Cuts prompts from random places in the user's text.
+
+    Text generated from the package's prompts alone would dilute the user's kind of text.
+    """
     ids = [token for sample in samples for token in sample[len(encoder.bos) :].tolist()]
     starts = length * uniforms(seed, EXCERPTS, 0, len(ids) // length).argsort()[:most]
     return [encoder.with_bos(ids[start : start + length]) for start in starts.tolist()]
 
 
 def _alternating(excerpts: list[list[int]], prompts: list[list[int]], pieces: int) -> list[list[int]]:
-    """Interleaves excerpts and prompts. The prompts repeat to cover all `pieces`, so that no excerpt has to."""
+    """Interleaves excerpts and prompts. The prompts repeat until there are `pieces`, so no excerpt is used twice."""
     repeated = itertools.islice(itertools.cycle(prompts), max(len(prompts), pieces))
     return [prompt for pair in itertools.zip_longest(excerpts, repeated) for prompt in pair if prompt]
 
@@ -155,7 +158,10 @@ def _write(
 
 
 def _width(runner: Runner, numbers: int, length: int) -> int:
-    """Returns how many pieces to generate at once: all that fit if weights are offloaded, as batches reread them."""
+    """Returns how many pieces to generate at once.
+
+    If weights are offloaded, that is as many as fit in memory, since each batch reads the weights again.
+    """
     blocks = [runner.structure.by_block[index] for index in range(runner.structure.depth)]
     cached = sum(2 * min(layer.rows for layer in layers if layer.role != "router") for layers in blocks if layers)
     widest = max(layer.rows for layers in blocks for layer in layers)

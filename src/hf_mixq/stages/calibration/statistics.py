@@ -17,7 +17,9 @@ from hf_mixq.quant import Layer
 from hf_mixq.quant.ranges import Ranges
 from hf_mixq.utils import Entry
 
-ENOUGH_TOKENS = 16  # for the 5th-percentile expert; also how many tokens' worth of the pool every expert gets
+# The expert at the 5th percentile must see this many tokens. Each expert's sums also get this many tokens' worth of the
+# mean over its block's experts.
+ENOUGH_TOKENS = 16
 PERCENTILE = 5
 
 
@@ -42,11 +44,15 @@ class Statistics:
     output_energy: Tensor | None = None  # Σ δ² for each row
     weighted_inputs: Tensor | None = None  # Σ t·x² for each column
     column_discount: Tensor | None = None  # the share of each column's error that GPTQ can't absorb
-    column_importance: Tensor | None = None  # that share of Σ x², with outsized tokens scaled down; dense layers only
-    overfit: Tensor | None = None  # how much larger that share is than with unlimited text; dense layers only
-    input_errors: Tensor | None = None  # Σ (gradient × rounding error)² over the inputs, for each of `INPUT_TYPES`
+    # `column_discount` × Σ x², with the tokens of very large norm scaled down. Only dense layers have it.
+    column_importance: Tensor | None = None
+    overfit: Tensor | None = None  # by what fraction the discount exceeds that of unlimited text; dense layers only
+    # For each of `INPUT_TYPES`, Σ (the gradient at an input × the error of rounding that input to the type)².
+    input_errors: Tensor | None = None
     row_discount: Tensor | None = None
-    row_covariance: Tensor | None = None  # Σ δδᵀ, in blocks along the diagonal; experts' is under their module's name
+    # Σ δδᵀ, in blocks along the diagonal. Experts share one covariance, which is stored under the name of the module
+    # that holds them all.
+    row_covariance: Tensor | None = None
     hessian: Tensor | None = None  # kept for the embedding and the head only
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Statistics":
@@ -80,11 +86,13 @@ class Measurement:
 
     entry: Entry
     reused: bool
-    extras: Sequence[Extras | None] = ()  # by sample; they come from the dataset, since images would fill the cache
-    added: Sequence[Tensor] = ()  # samples that were drawn afterwards, for rounding alone
+    # Each sample's other inputs, such as images. They come from the dataset, since images would fill the cache.
+    extras: Sequence[Extras | None] = ()
+    added: Sequence[Tensor] = ()  # samples that were added after measuring, which only rounding sees
     added_swapped: Sequence[Tensor] = ()
     written: int = 0  # how many of all samples the model wrote itself
-    overfit: float | None = None  # with all samples, the error that more text would remove, relative to the rest
+    # The error that more text would remove, relative to the error that would remain. It allows for `added` too.
+    overfit: float | None = None
     weights: Sequence[float] = ()  # the weight in GPTQ's Hessians of each sample of the first round
     other_languages: Sequence[Tensor] = ()  # samples of the package's prompts, to measure the embedding on
     ranges: Ranges = field(default_factory=dict)  # the largest activations, over all samples
@@ -109,7 +117,7 @@ class Measurement:
         return self.collection["micro_batch_size"]
 
     def samples(self, swapped: bool = False) -> list[Tensor]:
-        """Returns the calibration text as given, or as the model saw it."""
+        """Returns the calibration text as given or, if `swapped`, as the model saw it: with unseen tokens put in."""
         stored = self.entry.read("tokens")
         samples = stored["swapped_ids" if swapped else "ids"].split(stored["lengths"].tolist())
         measured = list(itertools.starmap(with_extras, itertools.zip_longest(samples, self.extras)))
@@ -136,11 +144,11 @@ class Measurement:
 
     @property
     def lacking(self) -> dict[str, list[int]]:
-        """The experts that further rounds were for, by their module."""
+        """The indices of the experts that saw too few tokens in the first round, by the name of their module."""
         return self.entry.facts["lacking"]
 
     def as_measured(self, block: int | None) -> dict[str, Statistics]:
-        """Returns a block's statistics by layer, with each expert apart and nothing pooled."""
+        """Returns a block's statistics by layer. Each expert has its own entry, not blended with the other experts'."""
         by_layer = {}
         for name, statistics in unflatten(self.entry.read(part_name(block))).items():
             if statistics.tokens is None or not statistics.tokens.ndim:
@@ -152,7 +160,7 @@ class Measurement:
         return by_layer
 
     def of_block(self, block: int | None, layers: Sequence[Layer]) -> dict[str, Statistics]:
-        """Returns a block's statistics by module. An expert's are shrunk toward the mean of its block."""
+        """Returns a block's statistics by module. Each expert's sums are blended with the mean over all experts."""
         statistics = unflatten(self.entry.read(part_name(block)))
         for name, stored in statistics.items():
             if self.added and stored.overfit is not None and stored.column_discount is not None:
@@ -176,9 +184,10 @@ class Measurement:
 
 
 def _pooled_fields(reads_hidden: bool) -> list[tuple[str, str, bool]]:
-    """Lists each pooled field, the field that counts its tokens, and whether the experts share its channels.
+    """Lists each field that is averaged over experts, its token count's field, and whether its channels are shared.
 
-    They share the channels of the hidden state. Each has its own inner channels, so only the mean of those is pooled.
+    All experts share the channels of the hidden state, so those are averaged channel by channel. Each expert has its
+    own inner channels, so those get one mean over all channels.
     """
     return [
         ("input_squares", "tokens", reads_hidden),

@@ -26,7 +26,7 @@ class Tally:
         self.sums = {field: torch.zeros(size, device=device) for field, size in sizes.items()}
         self.input_types = input_types
         self.fold: Fold | None = None  # the fold of the batch that is running
-        self.unseen: list[Tensor] = []  # the validation fold's rows, which the Hessian or the covariance lacks
+        self.unseen: list[Tensor] = []  # the validation fold's tokens, kept out of the Hessian or the covariance
 
     def watch(self, module: nn.Module) -> None:
         module.register_forward_hook(self.hook)
@@ -38,7 +38,7 @@ class Tally:
             output.register_hook(partial(self._add, args[0].detach(), routes_of(args)))
 
     def _tap_inputs(self, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Other layers may read the same tensor, so this one gets a view, whose gradient is its own."""
+        """Gives the layer its own view of its input, so the hook sees no gradient from other layers that read it."""
         inputs = args[0].view_as(args[0])
         if inputs.requires_grad:
             inputs.register_hook(partial(self._add_input_errors, inputs.detach(), routes_of(args)))
@@ -76,7 +76,8 @@ class Tally:
             add_gram(self.sums["hessian"], rows)
 
     def _add_covariance(self, gradient: Tensor, energy: Tensor) -> None:
-        # A few tokens have huge gradients; tempering them makes the estimate hold on other text.
+        # A few tokens have huge gradients. Dividing each gradient by the square root of its norm makes the estimate
+        # hold on other text.
         tempered = gradient * energy.clamp_min(1e-30).pow(-0.25)[:, None]
         if self.fold is Fold.VALIDATION:
             self.unseen.append(tempered)
@@ -86,7 +87,7 @@ class Tally:
             add_gram(total, rows)
 
     def row_shares(self, group: ProcessGroup) -> Tensor:
-        """Finishes the covariance of the gradients, and returns the share of each row's error that it leaves."""
+        """Finishes the covariance of the gradients, and returns each row's discount under compensation across rows."""
         blocks = self.sums["row_covariance"]
         unseen = torch.cat([blocks.new_zeros(0, blocks.shape[:2].numel()), *self.unseen])
         self.unseen.clear()
@@ -107,21 +108,22 @@ class ExpertsTally(Tally):
 
 
 class TowerTally(Tally):
-    emphasis = 0.25  # a few patches have nearly all of an image's gradient
+    emphasis = 0.25  # lower than in `Tally`, since a few patches have nearly all of an image's gradient
 
     def hook(self, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:  # type: ignore[override]
         """Makes the output require a gradient, since nothing before a tower's first layer does."""
-        self.sums["gradient_tokens"].clamp_min_(1)  # if it runs but gets no gradient, it is measured as costing zero
+        # A layer that runs but gets no gradient still counts as measured, with a cost of zero.
+        self.sums["gradient_tokens"].clamp_min_(1)
         output = output if output.requires_grad else output + output.new_zeros((), requires_grad=True)
         super().hook(module, args, output)
         return output
 
 
 class TextTally(Tally):
-    """Squares each text's whole weight gradient, for cases where its tokens' errors add up before they are squared.
+    """Sums the weight gradient over each text's tokens before squaring it, for cases where the tokens' errors add up.
 
-    They add up if the model has one output for each text. They also add up in attention, unless GPTQ absorbs what they
-    have in common.
+    The errors add up if the model has one output for each text. They also add up in attention, unless GPTQ compensates
+    for the part that all tokens have in common.
     """
 
     def _add(self, inputs: Tensor, routes: Routes | None, gradient: Tensor) -> None:

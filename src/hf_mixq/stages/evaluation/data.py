@@ -18,16 +18,18 @@ from hf_mixq.spec.settings import EvaluationSettings
 
 DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"
-OWN_SAMPLES = 69  # in the package's own text
-OWN_TOKENS = 15_000  # roughly, since it depends on the tokenizer
-USUAL_OWN_SAMPLES = 35  # always the same ones, so that any two checkpoints can be compared
+OWN_SAMPLES = 69  # how many samples the package's own held-out text has
+OWN_TOKENS = 15_000  # how many tokens that text has; roughly, since it depends on the tokenizer
+USUAL_OWN_SAMPLES = 35  # the default number to use; always the same samples, so any two checkpoints can be compared
 DEFAULT_SAMPLES = 8
-DEFAULT_TEXTS = 256  # for models with one output a text
-SEARCH_SAMPLES = 32  # half of them steer max_kl, and two sets of eight samples can differ by 30% in KL
+DEFAULT_TEXTS = 256  # the default number of samples for a model that outputs one embedding or score for each text
+# The default number of samples with max_kl, half of which steer the search. It is larger than usual, since two sets of
+# eight samples can differ by 30% in KL.
+SEARCH_SAMPLES = 32
 GREEDY_TOKENS = 24
 ANSWER_TOKENS = 256  # the length of the answers in which to look for loops
 _TOO_SHORT = 64  # if answers could be no longer than this, loops are not counted
-_RUN = 64  # tokens in a row that two texts share only if one quotes the other
+_RUN = 64  # two texts share this many tokens in a row only if one quotes the other
 _WORRYING_OVERLAP = 0.05
 
 
@@ -36,10 +38,10 @@ class HeldOut:
     name: str
     model_written: bool
     samples: Sequence[Tensor]
-    prompts: Sequence[list[int]]  # for greedy answers
-    overlap: float = 0.0  # the share of it that is also in the calibration text
-    domains: Sequence[str] = ()  # by sample, for the package's own text
-    questions: Sequence[list[int]] = ()  # for long answers
+    prompts: Sequence[list[int]]  # for the short greedy answers that are compared with the float model's
+    overlap: float = 0.0  # the share of this text that is also in the calibration text
+    domains: Sequence[str] = ()  # each sample's domain, such as code or chat; only the package's own text has them
+    questions: Sequence[list[int]] = ()  # prompts for the long answers in which loops are counted
     answer_tokens: int = 0
     stops: Sequence[int] = ()  # the tokens that end an answer
 
@@ -75,7 +77,8 @@ def _identity(sample: Tensor) -> tuple[object, ...]:
 
 
 def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
-    if extras_of(sample) or len(sample) < _RUN:  # all images have the same tokens
+    # All images have the same token ids, so such samples are compared whole.
+    if extras_of(sample) or len(sample) < _RUN:
         return [_identity(sample)]
     ids = tuple(sample.tolist())
     return [ids[start : start + _RUN] for start in range(0, len(ids) - _RUN + 1, step)]

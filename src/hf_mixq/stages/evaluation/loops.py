@@ -1,4 +1,7 @@
-"""How often a model's long, greedy answers fall into a loop. KL sees only text that the model did not write."""
+"""Counts how often a model's long, greedy answers fall into a loop.
+
+KL can't show that, since it is measured only on text that the model did not write.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,18 +14,20 @@ from hf_mixq.hf.model.runner import Runner, Stop
 from hf_mixq.stages.evaluation.data import HeldOut
 from hf_mixq.utils.progress import step
 
-# A loop must fill this many tokens and come round this many times. A horizontal rule or a table's row repeats for less.
+# A loop must span at least this many tokens, and repeat at least this many times. A horizontal rule or a table's row
+# repeats too, but not for as long.
 _LEAST_TOKENS = 32
 _LEAST_TURNS = 3
 
 
 class LoopFinder:
-    """Takes a batch of answers a token at a time."""
+    """Detects loops in a batch of answers, which it is given a token at a time."""
 
     def __init__(self, count: int, length: int) -> None:
         self._periods = torch.arange(1, length // _LEAST_TURNS + 1)
-        self._earlier = torch.full((count, len(self._periods)), -1)  # the latest first
-        self._runs = torch.zeros_like(self._earlier)  # by period: the tokens in a row that equal those a period before
+        self._earlier = torch.full((count, len(self._periods)), -1)  # each answer's recent tokens, the latest first
+        # For each answer and period, how many of the latest tokens in a row equal the token one period before them.
+        self._runs = torch.zeros_like(self._earlier)
 
     def add(self, tokens: Tensor) -> Tensor:
         """Takes each answer's next token. Returns which answers now end in a loop."""

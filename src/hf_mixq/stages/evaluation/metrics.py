@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SPAN = 64  # neighbouring tokens err together, so the interval treats a span of them as one observation
+# Neighbouring tokens' errors are correlated, so the confidence interval treats this many tokens as one observation.
+_SPAN = 64
 _Z95 = 1.96
 _POSITIONS = (0, *(128 * 4**power for power in range(9)))
 NEIGHBOURS = 10
-_TEXTS_A_NEIGHBOUR = 5  # the fewest texts for each neighbour counted; with fewer, most would match by chance
+# At most one nearest neighbour is compared for every this many texts. With more, most would match by chance.
+_TEXTS_A_NEIGHBOUR = 5
 _ROWS_AT_ONCE = 1024
 
 
@@ -21,7 +23,10 @@ class Comparison:
         self._columns: dict[str, list[Tensor]] = defaultdict(list)  # by domain
 
     def add(self, reference: Tensor, candidate: Tensor, next_ids: Tensor, positions: Tensor, domain: str = "") -> None:
-        """Takes both models' logits as [tokens, vocabulary]. `next_ids` is −1 where a sample ends."""
+        """Adds tokens to the comparison, from both models' logits as [tokens, vocabulary].
+
+        `next_ids` is −1 where a sample ends.
+        """
         reference = reference.log_softmax(-1)
         candidate = candidate.to(reference.device).log_softmax(-1)
         next_ids = next_ids.to(reference.device)[:, None]
@@ -52,7 +57,10 @@ class Comparison:
 
 
 def _by_position(tables: list[Tensor]) -> list[dict[str, Any]]:
-    """In each domain's table, row 0 has the tokens' KL and row 1 their positions."""
+    """Returns the KL for each range of token positions.
+
+    `tables` has a table for each domain of the text, in which row 0 has the tokens' KL and row 1 their positions.
+    """
     ranges = []
     last = int(max(table[1].max() for table in tables))
     for start, stop in itertools.pairwise(_POSITIONS):
@@ -80,7 +88,7 @@ def _divergence(domains: list[Tensor]) -> dict[str, Any]:
 
 
 def compare_embeddings(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
-    """Takes both models' embeddings as rows of unit length."""
+    """Compares both models' embeddings, given as one row of length 1 for each text."""
     cosines = (reference * candidate).sum(1)
     count = min(NEIGHBOURS, len(reference) // _TEXTS_A_NEIGHBOUR)
     theirs, ours = (_neighbours(vectors, count) for vectors in (reference, candidate))
@@ -101,7 +109,7 @@ def _neighbours(vectors: Tensor, count: int) -> Tensor:
 
 
 def compare_scores(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
-    """With several labels, each correlation is the mean of the labels' own."""
+    """Compares both models' scores, given as [texts, labels]. Each correlation is found by label and then averaged."""
     is_choice = reference.shape[1] > 1
     return {
         "texts_compared": len(reference),
@@ -113,7 +121,7 @@ def compare_scores(reference: Tensor, candidate: Tensor) -> dict[str, Any]:
 
 
 def _ranks(scores: Tensor) -> Tensor:
-    """Equal scores share the mean of their places."""
+    """Ranks the texts by their score for each label. Equal scores share the mean of their ranks."""
     ordered = scores.T.sort().values.contiguous()
     by_label = scores.T.contiguous()
     return (torch.searchsorted(ordered, by_label) + torch.searchsorted(ordered, by_label, right=True)).T / 2

@@ -90,7 +90,8 @@ class Reference:
         title: str = "Evaluating",
     ) -> Figures:
         """Measures `candidate`. If given, `embeddings` and the blocks that `opener` returns replace its own."""
-        # Until its first difference, a model's greedy answer is the reference's, so one pass finds that place.
+        # The candidate's greedy answer equals the float model's up to their first difference. So one forward pass over
+        # the float model's answer finds that place, without generating.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
             for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
@@ -125,7 +126,7 @@ class Reference:
         }
 
     def loops(self, candidate: Runner, embeddings: Modules | None = None, opener: Opener | None = None) -> Figures:
-        """Counts the long answers that loop, in both models. Returns nothing if either can't generate quickly."""
+        """Counts the long answers that loop, in both models. Returns {} if either doesn't fit in memory unpacked."""
         text = self.text
 
         def of_floats() -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ def _blamed_on(names: Sequence[str]) -> Iterator[None]:
 
 class Tasks:
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
-        """Fetches their data now, so that a wrong name or file is refused before the long work."""
+        """Fetches the tasks' data now, so that a wrong name or file is refused before the long work."""
         try:
             from lm_eval.tasks import TaskManager
         except ImportError as error:
@@ -128,7 +128,7 @@ def whole_model(
 
     If given, `ends` replace modules outside the blocks, such as the head, and `opener` supplies the blocks.
     """
-    if not opener and runner.offloaded:  # its own device is "meta"
+    if not opener and runner.offloaded:  # the model itself reports "meta" as its device, so lm-eval gets a shell's copy
         return ModelShell(runner, {}).model
     if not opener and (runner.device.type != "cpu" or runner.model.dtype == runner.dtype):
         return runner.model

@@ -15,7 +15,7 @@ _ACCELERATOR_WEIGHTS = 1 << 26
 
 
 def round_model(rounder: Rounder, results: RoundedModel) -> None:
-    """Skips the blocks that `results` already has."""
+    """Rounds the model into `results`, and skips the blocks that an earlier run has already written there."""
     structure = rounder.structure
     finished = {part for part in structure.by_block if all(rounder.group.gather(results.has(part)))}
     if None not in finished:

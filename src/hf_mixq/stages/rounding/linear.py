@@ -18,7 +18,7 @@ from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Statistics
 from hf_mixq.utils import ProcessGroup
 
-_SMALL_GAIN = 0.3  # of a norm's median gain
+_SMALL_GAIN = 0.3  # the correction is damped in channels whose gain is under about this share of the norm's median gain
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Pair:
 
     exact: Tensor  # in the float model
     actual: Tensor  # in the model as quantized so far
-    routing: tuple[Tensor, ...]  # the quantized stream's experts and weights, for a stage of experts
+    # For a stage of experts, each token's experts and routing weights in the quantized stream.
+    routing: tuple[Tensor, ...]
     owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
     scales: Tensor  # what each token's rows are multiplied by before they are summed
     product: Tensor | None = None  # `exact` times the float weights, if the float stream has computed that already
@@ -39,7 +40,7 @@ class Twins:
 
     exact: StagedBlock
     actual: StagedBlock
-    weights: Sequence[float]  # of each batch
+    weights: Sequence[float]  # how much each batch counts in the Hessians
 
     def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor] | None) -> Iterator[Pair]:
         """Yields each batch's inputs to `stage`. With `round_inputs`, the weights get fitted to rounded activations."""
@@ -53,10 +54,11 @@ class Twins:
                 residuals = [exact_residual, residual]
                 if stage.norm and product is not None:
                     owed = _before_norm(owed, self.exact.block.get_submodule(stage.norm), product)
-            # A token can become an attention sink in one stream alone, so its size counts in both.
+            # A token can become an attention sink in one stream alone, so it is scaled down if it is huge in either.
             scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.weights[batch] ** 0.5
             actual = round_inputs(actual) if round_inputs else actual
-            # The drift is a small difference of such products, so it needs the full fp32 that a CPU computes in.
+            # Asymmetric calibration needs the small difference between this float output and the output on the
+            # quantized inputs. So the product is reused only on a CPU, which computes it in full fp32.
             product = product if exact.is_cpu else None
             yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales, product)
 
@@ -101,7 +103,10 @@ def round_dense(
 
 
 def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tuple[Tensor, Tensor, int]:
-    """Returns the Hessian of the quantized stream's inputs, the drift for asymmetric calibration, and the tokens."""
+    """Returns the Hessian of the quantized stream's inputs, the drift, and the number of tokens.
+
+    The drift is (float output − output on quantized inputs)ᵀ · quantized inputs, for asymmetric calibration.
+    """
     rows, columns = weight.shape
     hessian = weight.new_zeros(columns, columns)
     drift = torch.zeros_like(weight)
@@ -125,7 +130,8 @@ def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tupl
     if late is not None:
         drift.addmm_(weight, late)
     mirror(hessian)
-    if has_products:  # those were whole float outputs, so the outputs on the quantized inputs are still to subtract
+    # `pair.product` is the whole float output, so the output on the quantized inputs must still be subtracted.
+    if has_products:
         drift.addmm_(weight, hessian, alpha=-1)
     group.sum(hessian, drift)
     return hessian, drift, sum(group.gather(tokens))

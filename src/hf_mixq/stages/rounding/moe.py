@@ -21,7 +21,7 @@ from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.rounding.linear import Pair
 from hf_mixq.utils import ProcessGroup
 
-_PIECE = 512  # tokens of each expert at a time
+_PIECE = 512  # how many of each expert's tokens are processed at a time
 # An expert's Hessian is blended with the one pooled over all tokens, which counts as this many tokens for each column.
 POOL_TOKENS_A_COLUMN = 0.25
 POOL_WORTH = 8  # the blended Hessian is treated as if the expert had seen this many times its tokens
@@ -30,7 +30,10 @@ _WRITER = PROJECTIONS[2:]
 
 @dataclass(frozen=True)
 class Piece:
-    """Holds [experts, tokens, ...] tensors for the first experts of a chunk. The others have no tokens left."""
+    """Holds the next few tokens of each expert in a chunk of experts, as [experts, tokens, ...] tensors.
+
+    It covers only the chunk's first experts, since the others have no tokens left.
+    """
 
     experts: slice
     scales: Tensor  # what each token's rows are multiplied by before they are summed; 0 for padding
@@ -64,13 +67,14 @@ class RoutedTokens:
         if module.arithmetic.scales_inputs:
             self._input_gates = gates.flatten()
             gates = (gates != 0).float()
-        # Each expert corrects gate / Σ gate² of the residual stream's error, so that their gated sum corrects it all.
+        # A gate is a token's routing weight for one expert. Each expert corrects gate / Σ gate² of the residual
+        # stream's error, so that the gated sum of their outputs corrects all of it.
         self._shares = (gates / gates.square().sum(1, keepdim=True).clamp_min(1e-30)).flatten()
         self._emphasis = gates.abs() * scales.square()
 
     def select(self, first_round: int, lacking: Sequence[int]) -> None:
-        """Sorts the tokens by expert. Those past `first_round` go only to the `lacking` experts."""
-        count = self.module.num_experts  # as a choice, this stands for no expert
+        """Sorts the tokens by expert. Tokens after the first `first_round` go only to the `lacking` experts."""
+        count = self.module.num_experts  # as an expert's index, this number means that no expert takes the token
         choices = self._choices.clone()
         is_lacking = torch.zeros(count + 1, dtype=torch.bool).index_fill_(0, torch.tensor(lacking).long(), True)
         later = choices[first_round:].clamp_max_(count)
@@ -141,14 +145,15 @@ class ExpertRounder:
         self._round_inner = down and schemes[down.name].input_rounding(peaks[down.module_name])
 
     def run(self, tokens: RoutedTokens) -> Iterator[tuple[Stack, QTensor]]:
-        """The caller must put each result into the quantized block before it asks for the next."""
+        """Yields the experts' rounded stacks. The caller must put each into the quantized block before the next."""
         self.group.sum(tokens.pooled)
         require_finite(tokens.pooled.diagonal(), self.name, "input activations")
         counts = [sum(shares) for shares in zip(*self.group.gather(tokens.counts), strict=True)]
         order = sorted({expert for expert, _ in self.layers}, key=lambda expert: (-counts[expert], expert))
         _, hidden, inner = self.exact.down_proj.weight.shape
         size = max(min(self.group.gather(experts_at_once(hidden, inner, tokens.device))), self.group.size)
-        # Inner channels differ from expert to expert, so a down projection's prior is the identity.
+        # Each expert's Hessian is blended with a prior. Gate and up projections take the Hessian of all tokens. Inner
+        # channels differ from expert to expert, so a down projection takes the identity.
         steps = (
             (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled), POOL_WORTH),
             (_WRITER, self._at_down, torch.eye(inner, device=tokens.device), 1),
@@ -208,7 +213,11 @@ class ExpertRounder:
     def _round(
         self, chunk: Sequence[int], projections: Sequence[str], hessians: Tensor, drifts: Tensor, seen: Tensor
     ) -> Iterator[tuple[Stack, QTensor]]:
-        """Each process factorizes for its share of the experts, then rounds those that have the same scheme at once."""
+        """Rounds `projections` for the experts in `chunk`.
+
+        Each process factorizes the Hessians of its share of the experts, and rounds in one batch the experts that have
+        the same scheme.
+        """
         jobs: dict[tuple[Scheme, tuple[str, ...]], list[int]] = defaultdict(list)
         for place, expert in enumerate(self.group.shard(chunk)):
             alike = defaultdict(list)

@@ -28,13 +28,17 @@ _RANGE = 2000  # up to this ratio of the largest input to a typical one, NVFP4's
 def _sharing(layer: Layer) -> Hashable:
     """Returns a key that is equal for layers that must share a scale.
 
-    vLLM gives fused layers, and in some kernels all experts, one scale. They have one parent and the same inputs.
+    vLLM gives fused layers one scale, and in some kernels all experts too. Such layers have the same parent module and
+    the same number of inputs.
     """
     return layer.expert_group or layer.name.rpartition(".")[0], layer.columns, layer.role.endswith(".down")
 
 
 class PeakFinder:
-    """Takes every block in order. Inputs are measured only if a scale needs them, and then on all of the text."""
+    """Finds one block's peaks at each call, and must be called on every block in order.
+
+    It measures activations only if a scale needs them, and then on all of the calibration text.
+    """
 
     def __init__(
         self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], text: Measurement | None, caches: bool

@@ -1,7 +1,7 @@
 """Distils the float model into a rounded one's scales, norms and biases. The codes stay fixed.
 
-After mlx-lm's DWQ and the second phase of EfficientQAT (Chen et al., 2024). Each block is opened anew for the backward
-pass, so one block's weights are in memory at a time, beside the head.
+It follows mlx-lm's DWQ and the second phase of EfficientQAT (Chen et al., 2024). Each block is loaded again for the
+backward pass, so memory holds only one block's weights at a time, and the head's.
 """
 
 import statistics
@@ -28,18 +28,22 @@ from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.snapshots import Snapshots
 from hf_mixq.utils import ProcessGroup, cuda_precision, track
 
-LEARNING_RATE = 0.003  # times a layer's relative error, for the logarithm of a factor on each parameter
-VECTOR_BOOST = 4  # each value of a vector acts on far more weights than a scale does, so its gradient is less noisy
+# Training changes the logarithm of a factor on each scale. A layer's rate is this times its relative rounding error.
+LEARNING_RATE = 0.003
+# Norms and biases learn at this many times the rate. Each of their values acts on far more weights than a scale does,
+# so its gradient is less noisy.
+VECTOR_BOOST = 4
 MOST_STEPS = 128
 _BETAS = (0.9, 0.99)
-_VALIDATING = 16  # one sample in this many decides whether the result is kept
+_VALIDATING = 16  # one sample in this many is kept out of training, to decide whether the result is kept
 _Batch = tuple[Tensor, CachedTensor]  # token ids, and the float model's last hidden states
 
 
 class Student:
-    """A rounded model, with a trainable factor on each scale of its dense layers and on each of `vectors`.
+    """A rounded model, with a trainable factor on each scale of a dense layer, and on each norm or bias in `vectors`.
 
-    An expert has one factor for all scales of a row. It sees few tokens, and a large MoE has too many scales to train.
+    An expert has one factor for all scales of a row, since it sees few tokens, and a large MoE has too many scales to
+    train.
     """
 
     def __init__(self, runner: Runner, results: RoundedModel, vectors: Collection[str]) -> None:
@@ -47,7 +51,7 @@ class Student:
         self.structure = runner.structure
         self.parts = {index: results.read(index) for index in runner.structure.by_block}
         self.vectors: dict[int | None, dict[str, Tensor]] = {index: {} for index in self.parts}
-        self.factors: dict[str, list[Tensor]] = {}  # logarithms, by layer or vector
+        self.factors: dict[str, list[Tensor]] = {}  # the factors' logarithms, by the name of a layer, norm or bias
         self.rates: dict[str, float] = {}
         for index in range(self.structure.depth):
             for stack, packed in self.parts[index].only(batched=False).stacks:
@@ -111,9 +115,9 @@ class Student:
         return stream.calls[0][index].run(block, hidden.to(device), stream.shared[0])
 
     def divergence(self, shell: ModelShell, teacher: ModelShell, batch: _Batch, learning: bool) -> float:
-        """Returns the KL, and backpropagates it if `learning`.
+        """Returns one batch's KL from the float model, and backpropagates it if `learning`.
 
-        It is summed over the tokens, since a mean's gradients would underflow in fp16.
+        The KL is summed over the tokens, since a mean's gradients would underflow in fp16.
         """
         ids = batch[0]
         teacher_hidden = batch[1].get().flatten(0, 1)
@@ -136,7 +140,8 @@ class Student:
             weights = counted[tokens, None]
             total += ((target - predicted).nan_to_num_(0.0) * target.exp_() * weights).sum()
             if learning:
-                # The KL's gradient at the logits is the difference of the probabilities, which `target` now holds.
+                # The KL's gradient at the logits is the student's probabilities minus the teacher's. `target` holds the
+                # teacher's by now, since `exp_` changed it in place.
                 logits.backward(predicted.exp_().sub_(target).mul_(weights))
         if learning and hidden.requires_grad:
             hidden.backward(last.grad)
@@ -162,7 +167,8 @@ def _with_scaled_rows(growth: Tensor, module: nn.Module, args: tuple[Tensor, Rou
     assert isinstance(module, GroupedLinear)
     experts = args[1].experts
     products = outputs if module.bias is None else outputs - module.bias[experts]
-    # Unlike that of index_select, the gradient of indexing is summed in the same order in every run on a GPU.
+    # This uses indexing and not index_select, since on a GPU only indexing sums its gradient in the same order in every
+    # run.
     return outputs + (products * growth[experts]).to(outputs.dtype)
 
 
@@ -187,10 +193,10 @@ def _with_targets(
 
 @cuda_precision("tf32")
 def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: ProcessGroup, folder: Path) -> bool:
-    """Trains for one pass over the samples. Returns whether the KL fell on those that it kept aside.
+    """Trains for one pass over the samples. Returns whether the KL fell on the samples kept out of training.
 
-    The samples must be new to the model: on the text that it was rounded on, its KL is a third of that on any other.
-    A killed run goes on from its last snapshot in `folder`.
+    The samples must be ones that rounding didn't see: on the text that a model was rounded on, its KL is a third of
+    that on any other. A killed run goes on from its last snapshot in `folder`.
     """
     runner = student.runner
     numbers = range(len(samples))
@@ -207,7 +213,7 @@ def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: 
     snapshots = Snapshots(folder, optimizer, group)
     with ExitStack() as shells:
         shell = shells.enter_context(runner.shell(student.parts[None].around_blocks(runner)))
-        shell.unpack_head()  # once, and not twice for each slice of tokens
+        shell.unpack_head()  # or the head would be unpacked twice for each slice of tokens
         divergence = partial(student.divergence, shell, shells.enter_context(runner.shell()))
 
         def validate() -> float:

@@ -33,7 +33,8 @@ class Rounded:
     """The packed layers of one block, or of the embedding and the head."""
 
     stacks: list[tuple[Stack, Packed]] = field(default_factory=list)
-    errors: dict[str, tuple[float, float]] = field(default_factory=dict)  # relative error, share of zeros
+    # For each layer, the relative error of its rounded weights, and the share of them that are zero.
+    errors: dict[str, tuple[float, float]] = field(default_factory=dict)
     vectors: dict[str, Tensor] = field(default_factory=dict)  # norms and biases that differ from the model's
     caches: dict[str, Tensor] = field(default_factory=dict)  # the keys' and values' scales, by attention module
 
@@ -72,7 +73,7 @@ class Rounded:
         return block
 
     def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:
-        """Returns stand-ins for the modules outside the blocks, such as the embedding and the head, for the shell."""
+        """Returns the rounded modules outside the blocks, such as the embedding and the head, for a shell to use."""
         modules = packed_modules(runner.model, runner.structure, self.layers)
         for key, vector in self.vectors.items():
             owner, _, name = key.rpartition(".")
@@ -141,7 +142,10 @@ class RoundedModel(LockedFolder):
 
 
 class ResumeState:
-    """A run's rounded models. They stay on disk if the run or its saving fails, and otherwise until they are saved."""
+    """Holds a run's rounded models on disk, and deletes them once they are saved or this object is dropped.
+
+    If the run or its saving fails, they stay on disk for the next run.
+    """
 
     def __init__(self) -> None:
         self._models: dict[Path, RoundedModel] = {}

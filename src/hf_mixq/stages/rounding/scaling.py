@@ -17,7 +17,8 @@ from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.scaling import column_scales
 from hf_mixq.stages.calibration.statistics import Statistics
 
-# The probe's factors are powers of two, which add no rounding error. Up to 2⁶, they reach any clamp on an activation.
+# A scaling is tested by running the block with trial factors. They are powers of two, which add no rounding error. They
+# go up to 2⁶, which is enough to run into any clamp on an activation.
 _PROBE_OCTAVES = 7
 _TOLERANCE = 0.02
 _MOST_INPUT_SHARE = 4.0
@@ -25,7 +26,10 @@ _MOST_INPUT_SHARE = 4.0
 
 @dataclass(frozen=True)
 class Fold:
-    """Names a module that may absorb the inverse of some layers' channel scales. Names are within the block."""
+    """Describes one place to scale channels: `readers` are multiplied by the scales, and `producer` is divided by them.
+
+    The names are relative to the block. This is unrelated to a fold of the calibration samples.
+    """
 
     producer: str
     readers: tuple[str, ...]
@@ -33,7 +37,7 @@ class Fold:
     offset: float = 0.0  # some norms multiply by one plus their weight
 
     def apply(self, block: nn.Module, scales: Tensor) -> dict[str, Tensor]:
-        """Divides the producer by `scales` and multiplies the readers by them. Returns the vectors that changed."""
+        """Divides the producer by `scales` and multiplies the readers by them. Returns the changed norm or bias."""
         module = block.get_submodule(self.producer)
         rows = slice(self.first_row, self.first_row + len(scales))
         weight = module.get_parameter("weight").to(torch.float32, copy=True)
@@ -57,7 +61,10 @@ class Fold:
 
 
 class ChannelScaler:
-    """Takes every block in order. A fold is used only where the block's own code gives the same output with it."""
+    """Finds and applies each block's channel scales, and must be given every block in order.
+
+    It uses a `Fold` only if a test run shows that the block gives the same output with it.
+    """
 
     def __init__(self, runner: Runner, schemes: Mapping[str, Scheme], vectors: Collection[str]) -> None:
         """`vectors` are the norms' weights and the biases that may change."""
@@ -69,7 +76,10 @@ class ChannelScaler:
             self._probe = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
 
     def folds(self, index: int, block: nn.Module, stages: Sequence[Sequence[str]]) -> list[Fold]:
-        """Returns the first fold that holds for each of `stages`, the groups of layers that read one input."""
+        """Returns, for each of `stages`, the first `Fold` that leaves the block's output unchanged, if there is one.
+
+        Each of `stages` names a group of layers that read one input.
+        """
         layers = {self.structure.local_name(layer.name): layer for layer in self.structure.by_block[index]}
         before = self._probe.fork()
         self._probe.advance(block, index)
@@ -89,13 +99,14 @@ class ChannelScaler:
         def is_free(name: str) -> bool:
             return getattr(block.get_submodule(name), "bias", None) is None or f"{prefix}.{name}.bias" in self.vectors
 
-        # The value projection is no candidate: other blocks may read its output from the KV cache, which a probe of
-        # one block would not show.
+        # The value projection is never scaled as a producer: other blocks may read its output from the KV cache, which
+        # a test run of one block would not show.
         for name, layer in layers.items() if first.role == "mlp.down" else ():
             if layer.role in ("mlp.up", "mlp.gate") and layer.name in self.schemes and is_free(name):
                 starts = range(0, layer.rows, first.columns) if layer.rows % first.columns == 0 else range(0)
                 yield from (Fold(name, readers, start) for start in reversed(starts))
-        # A layer that text doesn't reach may read a norm too, unseen by the probe.
+        # A layer that text never runs through may read a norm too, which the test run would not show. So norms are
+        # scaled only in a block where no layer has to stay float.
         if not any(layer.float_reason for layer in layers.values()):
             for key, vector in block.named_parameters():
                 name, _, part = key.rpartition(".")
@@ -109,12 +120,13 @@ class ChannelScaler:
         fold.apply(changed, 0.5 ** (torch.arange(columns, device=device) % _PROBE_OCTAVES))
         given, expected = (stream.hidden[0].get().to(device).float() for stream in (before, self._probe))
         misfits = (before.fork().run(changed, index, 0) - expected).norm(dim=-1) / (expected - given).norm(dim=-1)
-        return bool((misfits < _TOLERANCE).float().mean() > 0.75)  # a router's near tie may go the other way
+        # Only most tokens must match, since a router may pick another expert for a token where two nearly tie.
+        return bool((misfits < _TOLERANCE).float().mean() > 0.75)
 
     def scale(
         self, index: int, block: nn.Module, folds: Sequence[Fold], statistics: Mapping[str, Statistics]
     ) -> dict[str, Tensor]:
-        """Changes a working copy. Returns the vectors that changed, by their names in the model."""
+        """Scales the channels of a working copy. Returns the changed norms and biases, by their names in the model."""
         prefix = self.structure.block_name(index)
         changed: dict[str, Tensor] = {}
         # All scales are found before any is applied, since the statistics are those of the block as it was.
@@ -145,5 +157,5 @@ class ChannelScaler:
         share = float(squares.sum() / columns.sum())
         inputs = (squares.to(weight.device), min(max(share, 1), _MOST_INPUT_SHARE)) if is_rounded else None
         scales = column_scales(weight, torch.cat(rows).to(weight.device), columns.to(weight.device), size, inputs)
-        # No channel outgrows the largest, so that a model that ran in fp16 still does.
+        # No channel's scaled activations may exceed the largest channel's, so that a model that ran in fp16 still does.
         return None if scales is None else scales.maximum((squares / squares.max()).sqrt().nan_to_num().to(scales))

@@ -24,8 +24,9 @@ _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
 _CODEBOOK_STEP = 4
 _LEAST_SIBLINGS = 4
-_DOMINANCE = 3  # a matrix with over this many times its batch's median mass is sampled again, more finely
-_MOST_DOMINANT = 2  # matrices in one batch
+# A matrix is sampled again, with more rows, if its weighted sum of squares is over this many times its batch's median.
+_DOMINANCE = 3
+_MOST_DOMINANT = 2  # the most matrices of one batch that are sampled again
 _MEASURED_SHARE = 0.04  # an embedding with a smaller share of all weights is not worth a pass over the model
 _TINY = 1e-36
 Costs = dict[str, dict[Scheme, float]]
@@ -36,10 +37,12 @@ def weighted_errors(
 ) -> list[dict[Scheme, float]]:
     """Estimates Σ rows_i × columns_j × (W − Q)²_ij from a sample of rows, for a matrix or for each of a batch of them.
 
-    `search` weights the columns in the scale search. The sample's size is divided among `siblings` layers.
+    W is `weight`, and Q is W rounded to nearest under each of `schemes`. `search` weights the columns in the scale
+    search. The sample's size is divided among `siblings` layers.
     """
     errors, masses = _sampled_errors(weight, schemes, rows, columns, search, siblings)
-    # An attention sink's expert can cost more than all others together, and a few rows misjudge it severalfold.
+    # The expert that an attention sink is routed to can cost more than all others together, and a sample of a few rows
+    # misjudges that cost severalfold.
     heaviest = sorted(range(len(masses)), key=masses.__getitem__)[-_MOST_DOMINANT:]
     dominant = [index for index in heaviest if masses[index] > _DOMINANCE * statistics.median_low(masses)]
     if dominant:
@@ -57,8 +60,12 @@ def weighted_errors(
 def _sampled_errors(
     weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int
 ) -> tuple[list[dict[Scheme, float]], list[float]]:
-    """Returns each matrix's errors, and its mass: the error of rounding it all to zero, or 0 if it isn't sampled."""
-    # Products of the sums can leave the range of fp32, so they are normalized here and scaled back on the host.
+    """Returns each matrix's error under each scheme, and each matrix's mass.
+
+    The mass is the error of rounding the whole matrix to zero. It is given as 0 if all rows are used, not a sample.
+    """
+    # Products of `rows` and `columns` can leave the range of fp32, so each is divided by its largest value here, and
+    # the results are scaled back in Python floats.
     given = [sums.to(weight.device) for sums in (rows, columns)]
     sizes = [sums.amax(-1, keepdim=True).clamp_min(_TINY) for sums in given]
     rows, columns = (sums / size for sums, size in zip(given, sizes, strict=True))
@@ -67,9 +74,10 @@ def _sampled_errors(
     count = max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
     mass = torch.zeros_like(sizes[0])
     if count < weight.shape[-2]:
-        # A row's error grows with its squared norm, so rows are drawn by that: half weighted by the columns'
-        # importance, and half unweighted. By importance alone, the few rows with an attention sink's huge weights
-        # would fill the sample, though they are the ones that round exactly.
+        # A row's error grows with its squared norm, so rows are drawn in proportion to that norm. Half of a row's
+        # chance comes from the norm weighted by the columns' importance, and half from the plain norm. By importance
+        # alone, the few rows with an attention sink's huge weights would fill the sample, though they are the ones that
+        # round exactly.
         measures = torch.stack([columns, torch.ones_like(columns)], -1)
         masses = rows[..., None] * torch.cat([part.float().square() @ measures for part in weight.split(4096, -2)], -2)
         chances = (masses / masses.sum(-2, keepdim=True).clamp_min(_TINY)).mean(-1)
@@ -88,7 +96,8 @@ def _sampled_errors(
         squares = (round_to_nearest(some, scheme, search).dequantize() - some).square()
         return shares[..., ::step] * (squares @ columns[..., None])[..., 0]
 
-    # Codebooks are slow to search, so they get some rows only. A scalar type tells those rows' share of the error.
+    # Codebook types are slow to search, so they are tried on only some of the sampled rows. Their error is scaled up by
+    # the ratio that a scalar type shows between all sampled rows and those few.
     scalar = {scheme: by_row(scheme, 1) for scheme in schemes if scheme.vector == 1}
     step = min(_CODEBOOK_STEP, sample.shape[-2] // _LEAST_ROWS or 1) if scalar else 1
     guide = scalar[min(scalar)] if scalar else shares
@@ -106,11 +115,11 @@ class Budgeted:
     stack: Stack
     schemes: list[Scheme]
     weight: Tensor
-    siblings: int  # how many layers share one sample's size
+    siblings: int  # the number of rows to sample is divided among this many layers
 
 
 def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[tuple[int | None, Iterator[Budgeted]]]:
-    """Yields each block's budgeted layers, then the embedding and the head."""
+    """Yields each block's index with its stacks that may be quantized. The embedding and the head have index None."""
     owners = {layer.name: unit for unit in units if not unit.float_reason for layer in unit.layers}
 
     def of_block(index: int | None) -> Iterator[Budgeted]:
@@ -136,7 +145,11 @@ def _shape(layer: Layer, scheme: Scheme) -> float:
 def with_proxies(
     source: str, units: Sequence[Unit], measured: Costs, scores: Mapping[str, float] | None = None
 ) -> Sensitivities:
-    """A proxied sensitivity is score × weights × 4^−bits, times the ratio that gives both kinds the same median."""
+    """Returns the `measured` costs, with a proxy for each layer that has none.
+
+    The proxy is the layer's score × its number of weights × 4^−bits, adjusted for the group size. It is multiplied by
+    the median ratio of cost to proxy among the measured layers, which puts both on one scale.
+    """
     raw = {
         layer.name: {
             scheme: (scores or {}).get(layer.name, 1.0) * _shape(layer, scheme) for scheme in packed_options(unit)
@@ -184,8 +197,9 @@ def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, need
             uses = [stack.module_name, structure.head] if is_tied else [stack.module_name]
             by_use = [_predicted_kl(budgeted, statistics.get(use, Statistics()).map(stack.take), needs) for use in uses]
             if is_embedding and by_use[0] and _is_worth_measuring(budgeted, structure):
-                # The measurement rounds to nearest, so it is compared with a prediction without GPTQ. A tied table
-                # keeps that prediction for its lookups, since its compensation serves the head far more.
+                # The embedding's KL is measured with rounding to nearest, so it is compared with a prediction without
+                # GPTQ. A table that is tied to the head also keeps that prediction for its use as an embedding, since
+                # GPTQ's compensation of such a table serves the head far more.
                 plain_needs = Needs.IMATRIX if needs is Needs.HESSIANS else needs
                 (plain,) = _predicted_kl(budgeted, statistics[structure.embedding], plain_needs) or by_use[0]
                 scale = _measured_over_predicted(plain, runner, measurement, needs)

@@ -24,7 +24,7 @@ _PROBE_BITS = 4
 def kl_sensitivities(
     runner: Runner, units: Sequence[Unit], measurement: Measurement, predicted: Sensitivities, cache: ModelCache
 ) -> Sensitivities:
-    """Each unit is measured at one width. Its other sensitivities keep the proportions of the `predicted` ones."""
+    """Measures each unit's KL at one scheme of about 4 bits, and scales all its `predicted` costs to agree."""
     probes: dict[str, list[tuple[Layer, Scheme]]] = defaultdict(list)
     probe_units = []
     for unit in units:
@@ -32,7 +32,7 @@ def kl_sensitivities(
             scheme = min(packed_options(unit), key=lambda option: (abs(option.bits - _PROBE_BITS), -option.group_size))
             probe_units.append(replace(unit, options=(scheme,)))
             for layer in unit.layers:
-                # One expert alone changes the output too little to measure, so a module's are probed together.
+                # One expert alone changes the output too little, so all experts of a module are measured together.
                 probes[layer.expert_group or unit.name].append((layer, scheme))
     expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX, cache)
     costs: Costs = {
@@ -57,7 +57,11 @@ def kl_sensitivities(
 def _divergences(
     runner: Runner, probes: dict[str, list[tuple[Layer, Scheme]]], measurement: Measurement
 ) -> dict[str, float]:
-    """Every unit's stream branches from the float one at its block, and all share one reading of each later block."""
+    """Returns the KL that each entry of `probes` causes when only its layers are rounded.
+
+    Each entry's stream branches from the float stream at the entry's block. All streams advance together, so each
+    block's weights are read once.
+    """
     structure = runner.structure
     batches = as_batches(probe_samples(measurement))
     with runner.shell() as shell:

@@ -17,8 +17,8 @@ from hf_mixq.utils import cuda_precision, track
 
 _SAMPLES = 4
 _LENGTH = 256
-# The weight of other languages in the embedding's KL. An embedding can lose ten times as much on them, but the blocks
-# lose more there too, and their costs leave that out.
+# The weight of text in other languages in the embedding's measured KL. Rounding the embedding can cost ten times as
+# much KL on such text. But the blocks cost more there too, and their predicted costs leave that out.
 _OTHER_LANGUAGES_SHARE = 0.1
 
 
@@ -37,7 +37,8 @@ def as_batches(samples: Sequence[Tensor]) -> list[Tensor]:
 def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, is_searched: bool) -> float:
     """Measures the KL with only the embedding rounded, on text with rare tokens and other languages.
 
-    A few tokens, such as attention sinks, have most of its gradient, and they respond far from linearly.
+    A prediction from gradients won't do: a few tokens, such as attention sinks, have most of the embedding's gradient,
+    and the model responds to their errors far from linearly.
     """
     runner = in_fp32(runner)
     usual = as_batches(probe_samples(measurement, swapped=True))

@@ -23,15 +23,15 @@ from hf_mixq.utils.shards import save_tensors
 
 SCHEMA = "hf_mixq_training_stats_v1"
 _SUMMARY_KEY = "hf_mixq"
-_MIDDLE_SCORE = 0.25  # the product of two middle ranks
+_MIDDLE_SCORE = 0.25  # the score of a layer without statistics: the product of two median ranks, 0.5 × 0.5
 
 
 @dataclass(frozen=True)
 class TrainedLayer:
     activation_rms: float
     grad_norm_var: float
-    input_moments: Tensor | None = None  # E[x²] for each column
-    output_moments: Tensor | None = None  # E[δ²] for each row
+    input_moments: Tensor | None = None  # the mean squared input, for each column
+    output_moments: Tensor | None = None  # the mean squared gradient at the output, for each row
 
 
 def write_training_statistics(
@@ -56,7 +56,7 @@ def holds_training_statistics(path: Path) -> bool:
 
 
 def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
-    """Returns the statistics by portable layer name."""
+    """Returns the statistics by layer name, without the parts of a name that differ between tools."""
     require_file(path, MAX_TENSOR_FILE_BYTES)
     moments: dict[str, Tensor] = {}
     if is_safetensors(path):

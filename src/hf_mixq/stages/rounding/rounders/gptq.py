@@ -43,8 +43,8 @@ class GptqRounder(ImatrixRounder):
         assert measurement is not None
         samples = measurement.samples(swapped=True)
         weights = measurement.relative_weights()
-        # A batch has one weight. Samples past the first round get batches of their own too, since they go only to the
-        # experts that had too few tokens.
+        # All samples of a batch must count equally in the Hessians, so they are batched by weight. Samples past the
+        # first round get batches of their own too, since they go only to the experts that had too few tokens.
         alike = defaultdict(list)
         for number in self.group.shard(range(len(samples))):
             alike[number >= measurement.first_round, weights[number]].append(number)

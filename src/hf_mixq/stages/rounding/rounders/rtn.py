@@ -1,4 +1,4 @@
-"""Round-to-nearest, plain and under an importance matrix. Other rounders override its methods."""
+"""Round-to-nearest, plain and under an importance matrix. Other rounders subclass these two."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Rounder:
         self.schemes = schemes
         self.inputs = inputs
         self.structure = runner.structure
-        self.peaks: dict[str, Peaks] = {}  # of the block at hand, by module
+        self.peaks: dict[str, Peaks] = {}  # the peaks of the block being rounded, by module
         self.cache_scales: dict[str, Tensor] = {}
 
     @staticmethod
@@ -55,17 +55,17 @@ class Rounder:
         return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag())
 
     def begin(self, embeddings: Rounded) -> None:
-        """Prepares for the blocks. It is not called if an earlier run finished them all."""
+        """Sets up what rounding the blocks needs. It is not called if an earlier run finished all blocks."""
 
     def skip_block(self, index: int, block: nn.Module, rounded: Rounded) -> None:
         """Takes the place of `round_block` for a block that an earlier run finished."""
 
     def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
-        """May change a working copy's weights without changing its output. Returns the changed vectors, by name."""
+        """May change a working copy's weights but not its output. Returns the changed norms and biases, by name."""
         return {}
 
     def find_peaks(self, index: int, block: nn.Module) -> None:
-        """Runs on every block, after `transform`."""
+        """Finds the block's peaks and KV cache scales. It must be called on every block in order, after `transform`."""
         self.peaks, self.cache_scales = self._peak_finder(index, block)
 
     @cached_property
