@@ -37,7 +37,8 @@ _MODULES = {
     "quantize": "hf_mixq.api.quantize",
 }
 
-if not TYPE_CHECKING:  # type checkers then still report a name that the package lacks
+# Type checkers must not see `__getattr__`, or they would accept any name that the package lacks.
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:

@@ -9,7 +9,7 @@ import wrapt
 from hf_mixq.spec import OWN
 
 QUANT_METHOD = "mixq"
-# By `quant_method`: the class of its config, and that of its quantizer.
+# For each `quant_method`, the import paths of its config class and of its quantizer class.
 _METHODS = {
     QUANT_METHOD: ("hf_mixq.api.config:MixedQuantConfig", "hf_mixq.api.config:MixedQuantizer"),
     OWN: ("hf_mixq.api.load:PackedConfig", "hf_mixq.api.load:PackedLoader"),
@@ -34,7 +34,7 @@ class _LazyClass:
 
 
 def register_with_transformers() -> None:
-    """Takes effect as soon as Transformers imports its quantizers, or at once if it already has."""
+    """Registers our methods as soon as Transformers imports its quantizers, or at once if it already has."""
     wrapt.register_post_import_hook(_fill_tables, "transformers.quantizers.auto")
 
 

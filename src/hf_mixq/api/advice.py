@@ -13,7 +13,9 @@ from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit, surviving
 from hf_mixq.utils.distributed import is_main_process
 
 _HARMLESS = Integer(8, WORD)
-_MOST_BPW = 7  # above this, the blocks lose no more than an embedding or a head does at 8 bits
+# Above this many bits per weight, we don't suggest packing the embedding or the head: the blocks then lose no more
+# quality than either of those would at 8 bits.
+_MOST_BPW = 7
 # The share of the file that packing must free before we suggest another flag, or another runtime.
 _WORTH_A_FLAG = 0.01
 _WORTH_A_RUNTIME = 0.1
@@ -31,7 +33,11 @@ def advise_on(plan: Plan, goal: Goal, estimates: Estimates | None) -> None:
 
 
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
-    """Suggests packing a float embedding or head. Half of what 8 bits would free goes to the blocks; half is saved."""
+    """Suggests packing an embedding or a head that would stay float.
+
+    Packing them at 8 bits frees some bytes. The suggested file size is smaller by half of those bytes, which leaves the
+    other half for the blocks.
+    """
     if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:
         return None
     size = problem.fixed_bytes + budget.nbytes
@@ -57,7 +63,8 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
             "packed too, for a smaller file with more bits for the blocks."
         )
 
-    # Under a size budget this is empty: the embedding and the head are in it already, or the format can't pack them.
+    # Under a budget in bytes, `unbudgeted` is empty: that budget already covers the embedding and the head, unless the
+    # format can't pack them.
     unbudgeted = [unit for unit in floats if unit.float_reason == BLOCKS_ONLY]
     if advice := sentence(unbudgeted, rules, _WORTH_A_FLAG, ""):
         return advice
@@ -101,7 +108,7 @@ def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | N
     target = Target(plan.target.get("target_bpw"), plan.target.get("target_size"))
     budget = goal.budget and Budget.of(problem, target)
     nbytes = budget.nbytes if budget else plan.file_bytes - problem.fixed_bytes
-    gains: dict[str, int] = {}  # the most ranks that give each gain
+    gains: dict[str, int] = {}  # maps each gain, as a percentage, to the most tensor-parallel ranks that give it
     for ways in reversed(USUAL_SPLITS):
         if ways >= problem.rules.tensor_parallel:
             continue

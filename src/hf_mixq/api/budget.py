@@ -1,4 +1,8 @@
-"""Handles budgets in bytes: the memory for serving, the largest file that fits, and what is packed beside blocks."""
+"""Handles budgets in bytes.
+
+It estimates the memory for serving, finds the largest file that fits a given memory, and decides which layers outside
+the blocks are packed.
+"""
 
 import bisect
 import math
@@ -21,9 +25,11 @@ from hf_mixq.spec import MixqError, Settings, format_size
 from hf_mixq.spec.reports import Serving
 
 DEFAULT_CONTEXT = 8192
-_UNTIED_BITS = 12.5  # an 8-bit head and a 4-bit embedding
+_UNTIED_BITS = 12.5  # bits per weight of an 8-bit head plus a 4-bit embedding, which replace one tied float matrix
 _LEAST_GAIN = 0.1  # the bits per weight that untying the head must free for the blocks
-_AMPLE = 6  # with more bits per weight than this, the blocks lose no more than the embedding and the head would
+# If the blocks get this many bits per weight or more, the head is not untied: the blocks then lose no more quality than
+# a packed embedding and head would.
+_AMPLE = 6
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,7 @@ class ServingMemory:
         longest = shape.longest_context
         if longest and (given.context or 0) > longest:
             raise MixqError(f"context={given.context} is past the model's own, {longest}. Give that, or less.")
-        if structure.task != Task.TEXT:  # such a model generates nothing, so it has no cache
+        if structure.task != Task.TEXT:  # an embedding or scoring model generates nothing, so it has no KV cache
             shape = replace(shape, attention=(), states=(), vocabulary=0)
         exact = format.exact_context(shape.config)
         if exact and (given.context or 0) > exact:
@@ -55,7 +61,8 @@ class ServingMemory:
                 f"context={given.context}: {runtime.name} ignores this model's sliding window, and is wrong past "
                 f"{exact} tokens. Give that, or use another runtime."
             )
-        # Past LongRoPE's switch, servers apply its long factors to short texts too, so the default stays within it.
+        # LongRoPE has other scaling factors for texts longer than `switch` tokens. A server whose context is longer
+        # than that applies them to short texts too, so the default context is at most `switch`.
         switch = rope_switch(shape.config) if rope_of(shape.config).get("rope_type") == "longrope" else None
         context = given.context or min(filter(None, (DEFAULT_CONTEXT, longest, exact, switch)))
         use = Use(context, given.kv_cache, (runtime.server and settings.candidates.tensor_parallel) or 1)
@@ -106,9 +113,10 @@ class ServingMemory:
 def with_everything(
     model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, settings: Settings
 ) -> Prepared:
-    """Adds the layers that are packed only under a budget of bytes, or under a plan that was made for one.
+    """Extends `prepared` with the layers outside the blocks that the runtime can load packed, such as the head.
 
-    That may untie the head from the embedding. `structure` is the one that `prepared` came from.
+    They are added only under a budget in bytes, or under a plan that packs some of them. Adding them may untie the head
+    from the embedding. `structure` is the one that `prepared` was made from.
     """
     target = settings.target
     given = settings.candidates

@@ -50,7 +50,8 @@ class SensitivityCallback(TrainerCallback):
         self._layers = {}
         inside = None  # the prefix of the last layer taken, whose submodules are skipped
         for name, module in kwargs["model"].named_modules():
-            # A frozen base layer may have no gradient of its own, but the adapter that wraps it has the same output.
+            # A module with a `base_layer` is an adapter's wrapper. It is watched in place of the frozen layer inside
+            # it, which may get no gradient of its own, since the wrapper's output serves as that layer's output.
             if (is_dense(module) or hasattr(module, "base_layer")) and not (inside and name.startswith(inside)):
                 self._layers[portable_name(name)] = module
                 inside = f"{name}."
@@ -78,7 +79,8 @@ class SensitivityCallback(TrainerCallback):
         self._hooks = []
 
     def _watch(self, name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        # Gradient checkpointing runs this twice, but only one of the outputs gets a gradient, so sums are made there.
+        # Gradient checkpointing runs this hook twice for a batch, but only one of the two outputs gets a gradient. So
+        # the statistics are summed in the output's gradient hook, `_add`, which runs once.
         if output.requires_grad and args[0].is_floating_point():
             with torch.no_grad():
                 squares = args[0].flatten(0, -2).float().square().sum(0)
@@ -91,7 +93,7 @@ class SensitivityCallback(TrainerCallback):
         totals = torch.stack([torch.ones_like(energy), torch.full_like(energy, len(gradient)), energy.sqrt(), energy])
         sums = self._sums.setdefault(name, {})
         for field, value in (("inputs", input_squares), ("outputs", output_squares), ("totals", totals)):
-            # A step that overflows under loss scaling is skipped by the optimizer, and here.
+            # The optimizer skips a step whose gradients overflow under loss scaling, so we leave those out too.
             sums[field] = sums.get(field, 0) + torch.where(energy.isfinite(), value, 0)
 
     def _write(self) -> None:

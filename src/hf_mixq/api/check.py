@@ -1,4 +1,7 @@
-"""`hf-mixq check`: what the tables say of a checkpoint, and what the real loaders do with it."""
+"""Carries out `hf-mixq check`.
+
+It checks a checkpoint's files against our tables of what each runtime accepts, and then tries the real loaders.
+"""
 
 import os
 import re
@@ -21,15 +24,21 @@ from hf_mixq.hf.trial import Behaviour, Loader
 from hf_mixq.spec import MixqError, first_line, format_size
 from hf_mixq.utils.shards import WEIGHT_FILES
 
-RUN_BYTES = 500_000_000  # a larger model takes minutes on the one core that a trial has
-_MEMORY_FACTOR = 4  # float tensors double in fp32, and each layer is unpacked to run
+# A larger model is not run by default. It would take minutes, since each loader is tried on one CPU core.
+RUN_BYTES = 500_000_000
+# Running a checkpoint takes about this many times its size in memory: its float tensors double in fp32, and each layer
+# is unpacked to run.
+_MEMORY_FACTOR = 4
 _SECONDS = 3600
 
 
 def examine(
     name: str, runtime: str | None, tensor_parallel: int | None, revision: str | None = None, run: bool | None = None
 ) -> Verdict:
-    """`name` is a folder or a Hub id. Without `run`, the loaders run if the checkpoint is small."""
+    """Says whether the checkpoint `name`, a local path or a Hub id, will load.
+
+    `run` says whether to try the real loaders. If it is None, they are tried only on a small checkpoint.
+    """
     if path := ModelFile.fetch(name, revision):
         model = ModelFile.open(path)
         return model.verdict(runtime, _reason_by_size(model.file_bytes, run))
@@ -68,8 +77,10 @@ def examine(
             verdict = replace(verdict, notes=[*verdict.notes, f"{loader.name} was not run. {objection}."])
             loaders.remove(loader)
     ran, failures = _run_loaders(folder, loaders)
-    # A failure is a fault in the target runtime's loader and, if no runtime was given, in any that our card promises.
-    # The card promises them all, but not Transformers with a quantized KV cache: it reads only some models' scales.
+    # `judges` are the loaders whose failure counts as a fault of the checkpoint; other failures are only notes. The
+    # target runtime's loader is always a judge. If the user named no runtime and hf-mixq made the checkpoint, so is
+    # every loader that our model card says will work. That is all of them, except Transformers when the KV cache is
+    # quantized, since it reads the cache's scales for only some models.
     promised = loaders[:1] if format.rounds_cache else loaders
     judges = [
         loader.name
@@ -89,7 +100,8 @@ def _folder(name: str, revision: str | None) -> Path:
         if revision:
             raise MixqError(f"--revision is for a Hub id, and {name} is none. Leave it out.")
         return path
-    with explained(f"{name}, which is no folder here, from the Hub", Exception):  # its errors share no base class
+    # The Hub client's errors share no base class.
+    with explained(f"{name}, which is no folder here, from the Hub", Exception):
         patterns = [CONFIG, WEIGHT_FILES]
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
@@ -118,7 +130,10 @@ def _reason_not_to_run(checkpoint: Checkpoint, run: bool | None) -> str | None:
 
 
 def _run_loaders(folder: Path, loaders: Sequence[Loader]) -> tuple[tuple[str, ...], dict[str, str]]:
-    """Returns the loaders that ran the checkpoint, and why the others failed. Each must agree with the first."""
+    """Returns the loaders that ran the checkpoint, and why the others failed.
+
+    A loader also fails if its outputs differ from those of the loaders that succeeded before it.
+    """
     ran = []
     failures = {}
     first = None

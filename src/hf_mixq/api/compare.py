@@ -1,4 +1,7 @@
-"""Judges any saved checkpoints against their float base, which runs once."""
+"""Measures saved checkpoints, ours or other tools', against the float model that they were made from.
+
+That model, the base, runs only once for all of them.
+"""
 
 import os
 from collections.abc import Sequence
@@ -37,7 +40,7 @@ _TASK_BATCH = 8
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    folder: Path  # with its card and report
+    folder: Path  # the folder that holds the checkpoint's model card and report
     file: ModelFile | None
     config: PreTrainedConfig | None
 
@@ -85,7 +88,10 @@ def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
 def compare(
     checkpoints: Sequence[str], base: str | None, settings: Settings, tasks: Tasks | None = None, **options: Any
 ) -> dict[str, Any]:
-    """A folder of sizes stands for them all. Where one of several checkpoints fails, its entry has an `error`."""
+    """Measures each checkpoint against the float model `base`, and returns a document with an entry for each.
+
+    A family's folder stands for all the sizes in it. If one of several checkpoints fails, its entry has an `error`.
+    """
     names: list[str] = []
     for name in checkpoints:
         names += [str(member.folder) for member in members(Path(name))] or [name]
@@ -128,7 +134,8 @@ def compare(
     def judge(candidate: Candidate) -> dict[str, Any]:
         nonlocal float_scores
         parts: tuple[Any, ...] = ()
-        if candidate.file:  # it runs in the base model, with its own embedding, head and blocks
+        # A GGUF runs inside the base model, whose embedding, head and blocks are swapped for the file's.
+        if candidate.file:
             judged = reference.runner
             parts = candidate.file.as_candidate(judged, base)
         else:
@@ -176,12 +183,16 @@ def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[st
 
 
 def _open_candidate(name: str, is_quantized: bool, options: dict[str, Any]) -> PreTrainedModel:
-    """Loads it with our modules if they can read it, which is exact and fast, and otherwise as Transformers would."""
+    """Loads the checkpoint `name` for evaluation.
+
+    Our packed modules are used if they can read it, since they are exact and fast. Otherwise Transformers loads it.
+    """
     if is_quantized:
         try:
             return load(name, **{"dtype": "auto", **options})
         except ForeignFormat:
-            # If the format's runtime has its own layout of the model, Transformers can't read it either.
+            # Some formats, such as MLX, name and arrange a model's tensors in their own way. Transformers can't read
+            # those either, so there is nothing to fall back on.
             if format_of(read_config(name, **options).to_dict(), name).has_own_models:
                 raise
     try:

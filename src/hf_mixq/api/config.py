@@ -37,22 +37,25 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
         >>> model = AutoModelForCausalLM.from_pretrained("Qwen/Qwen3-8B", quantization_config=config)
     """
 
-    if not TYPE_CHECKING:  # editors and type checkers then see the fields of `Options`
+    # This `__init__` is hidden from editors and type checkers, so that they see the fields of `Options` instead.
+    if not TYPE_CHECKING:
 
         @functools.wraps(Options.__init__)
         def __init__(self, *args: Any, quant_method: str = QUANT_METHOD, **options: Any) -> None:
             if quant_method != QUANT_METHOD:
-                options["quant_method"] = quant_method  # so that it is refused below
+                options["quant_method"] = quant_method  # `quant_method` is no option, so the check below refuses it
             stray = [name for name in options if name not in OPTIONS]
             if stray:
                 raise MixqError(f"MixedQuantConfig has no option {stray[0]!r}.{suggest(stray[0], OPTIONS)}")
             Options.__init__(self, *args, **options)
             self.quant_method = QUANT_METHOD
             vars(self).update(vars(plain(self)))
-            rules_for(resolve(self))  # refuses bad options early; each run checks again, since they may change
+            # This refuses bad options early. Each run checks them again, since the user may change them afterwards.
+            rules_for(resolve(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MixedQuantConfig":
-        # from_pretrained deep-copies its config, which a generator doesn't survive and a dataset shouldn't pay for.
+        # from_pretrained deep-copies its config. A shallow copy is made instead, since a dataset may be a generator,
+        # which can't be deep-copied, or large, which makes that slow.
         return copy.copy(self)
 
     def __eq__(self, other: object) -> bool:
@@ -73,7 +76,7 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
         return {name: as_json(getattr(self, name)) for name in ("quant_method", *OPTIONS)}
 
     def __repr__(self) -> str:
-        """Leaves a dataset's text out, since Transformers logs this."""
+        """Shows the options without a dataset's text, since Transformers writes the config's repr to its log."""
         values = self.to_dict()
         given = (name for name, option in OPTIONS.items() if values[name] != option.default)
         shown = {name: describe(getattr(self, name)) if "dataset" in name else values[name] for name in given}

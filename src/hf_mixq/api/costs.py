@@ -19,15 +19,19 @@ from hf_mixq.utils import cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import accelerator
 
 _BESIDE_MATMULS = 1.2  # the factor that attention, norms and copies add to the matmuls' time
-# Seconds per weight for the work that is no matmul: (the search for scales and packing, GPTQ's steps).
+# Seconds per weight for the work that is not a matmul. In each pair, the first figure is for searching scales and
+# packing, and the second for GPTQ's column-by-column steps.
 _A_WEIGHT = {"cpu": (5e-8, 3.5e-7), "accelerator": (2e-9, 1.4e-8)}
 _USUAL_FLOPS = {"cpu": 1e11, "accelerator": 2e14}
-_A_LAYER = 0.03  # seconds for a dense layer's sensitivities
+_A_LAYER = 0.03  # seconds to estimate the sensitivities of one dense layer
 _A_RUN = 15  # seconds for imports, loading and the rehearsal
 _A_BLOCK_STEP = 5e-4  # seconds of overhead per block, in each decoding step
-_TOKENS_A_STEP = 128  # the tokens that one decoding step generates
-_NARROW = 1.6  # how much longer a token takes in decoding, whose few rows leave a matmul waiting for memory
-_A_STEP_OF_ANSWERS = 28  # a decoding step of the long answers takes as long as a forward pass on this many tokens
+_TOKENS_A_STEP = 128  # the tokens that one decoding step generates, over all the sequences of its batch
+# A token takes this many times as long to generate as to read in a forward pass, since the matmuls of decoding have few
+# rows and so wait for memory.
+_NARROW = 1.6
+# Evaluation generates long answers. One decoding step of those takes as long as a forward pass on this many tokens.
+_A_STEP_OF_ANSWERS = 28
 _STAGES = {
     "writing text": ("Generating text", "Generating more text", "Generating to refine"),
     "measuring": (
@@ -67,10 +71,10 @@ class Workload:
         self.layers = [layer for layer in structure.layers if layer.block is not None]
 
     def activation_bytes(self, itemsize: int) -> int:
-        """Returns the larger need of measuring and of rounding.
+        """Returns the bytes of stored activations, for calibration or for rounding, whichever needs more.
 
-        The backward pass keeps every block's input. GPTQ keeps two streams of hidden states, and some of one layer's
-        inputs.
+        Calibration's backward pass keeps every block's input. GPTQ keeps two streams of hidden states, and one layer's
+        inputs for up to `KEPT_TOKENS` tokens.
         """
         hidden = self.config.hidden_size
         measuring = itemsize * hidden * (self.gradients * (self.structure.depth + 2) + self.least_tokens)
@@ -85,9 +89,10 @@ class Workload:
     def steps(
         self, device: torch.device, bpw: float, flops: float | None = None, may_fill: bool = True
     ) -> dict[str, float]:
-        """Returns each step's seconds, in order, by its progress bar's title. Assumes empty caches and no offloading.
+        """Returns the expected seconds of each step of a run, in order, keyed by the title of its progress bar.
 
-        With `may_fill`, it counts the generation that would top up a dataset that is too short.
+        The estimate assumes empty caches and no offloading. With `may_fill`, it includes the time to generate the text
+        that would top up a dataset that is too short.
         """
         kind = "cpu" if device.type == "cpu" else "accelerator"
         rate = (flops or _USUAL_FLOPS[kind]) / _BESIDE_MATMULS
@@ -107,7 +112,9 @@ class Workload:
             refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length
         is_written = sampling.dataset is None or (sampling.fills and may_fill)
         rounding = search * weights
-        if self.is_gptq:  # it runs two streams of hidden states, and sums Hessians and drifts
+        # GPTQ runs the float and the quantized stream through each block. It sums each layer's Hessian, and its drift:
+        # the product of the two streams' difference in outputs with the layer's inputs.
+        if self.is_gptq:
             factorizing = sum(layer.columns**2 * (layer.columns / 2 + 3 * layer.rows) for layer in layers) / rate
             rounding += (2.9 * tokens + 0.7 * max(tokens - KEPT_TOKENS, 0)) * blocks + factorizing + gptq * weights
         by_title = {

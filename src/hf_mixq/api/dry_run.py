@@ -38,7 +38,8 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
 
     The runs differ only in their targets, and in the types and formats that presets bring.
     """
-    model = open_empty(name, **options | {"dtype": None})  # sizes are those of the stored types
+    # The user's dtype is ignored, since sizes are counted in the types that the source stores.
+    model = open_empty(name, **options | {"dtype": None})
     structure = find_structure(model)
     text = model.config.get_text_config()
     sampling = runs[0].calibration

@@ -139,9 +139,10 @@ def _as_float(checkpoint: Checkpoint, scratch: Path) -> FloatModel:
 
 
 def _ranges(checkpoint: Checkpoint, opened: FloatModel | None) -> Ranges:
-    """Returns the large activation ranges that the checkpoint's run recorded.
+    """Returns the ranges of the unusually large activations, as recorded when the checkpoint was quantized.
 
-    Older checkpoints and those of other tools have no record, so they are measured now if the model is `opened`.
+    Older checkpoints and those of other tools have no such record. Their ranges are measured now on `opened`, the
+    dequantized model, if it is given.
     """
     recorded = (read_summary(checkpoint.folder) or {}).get("large_activations")
     if recorded is not None or opened is None:
@@ -181,7 +182,8 @@ def _lay_out(
     ways = checkpoint.format.provenance.get("tensor_parallel", 1) if runtime.server else 1
     shapes = {key: tensor.shape for key, tensor in model.floats.items()}
     shapes |= {f"{key}.weight": layer.size for key, layer in model.layers.items()}
-    tensors = {key: TensorInfo(key, shape, torch.float16) for key, shape in shapes.items()}  # the scales' type
+    # Every tensor is described as fp16, which is the type of the checkpoint's scales.
+    tensors = {key: TensorInfo(key, shape, torch.float16) for key, shape in shapes.items()}
     if expected is None:
         return unknown_layout(origin, runtime, ways, block_lists_of(model), schemes, shapes), None
     owners = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}
@@ -190,7 +192,8 @@ def _lay_out(
     direct |= {f"{loaded}.weight": [tensors[f"{key}.weight"]] for loaded, key in stored.items()}
     unloaded = [checkpoint.stored.get(key, tensors[key]) for key in sorted(expected.unused & model.floats.keys())]
     names = KeyMapping(direct, {}, [tensor for tensor in unloaded if tensor.key.rpartition(".")[0] not in schemes])
-    if opened and kind.is_single_file:  # such a format finds each row's place by its values, so it needs the weights
+    # GGUF matches its tensors to the model's layers by comparing the values of their rows, so it needs the weights.
+    if opened and kind.is_single_file:
         rounded = [loaded for loaded, key in stored.items() if key in schemes]
         prepared = kind.prepare(replace(opened, names=names), base, rounded)
     else:
@@ -206,11 +209,15 @@ def _lay_out(
         if layer.storage and not scheme.is_float
     }
     layout = layout_for(expected.model, prepared.structure, prepared.names, origin, runtime, ways, layers)
-    return replace(layout, schemes={**layout.schemes, **schemes}), prepared  # other tools pack towers too
+    # `schemes` may name layers that the layout lacks, since other tools also pack the layers of towers.
+    return replace(layout, schemes={**layout.schemes, **schemes}), prepared
 
 
 def _amend(summary: Summary, name: str, nbytes: int, weights: int | None, needs: Requirements, widened: int) -> None:
-    """Updates the summary for the export. `weights` is how many the export holds, if it leaves some out."""
+    """Updates the report's summary to describe the export.
+
+    `weights` is the number of weights in the export if its format leaves some tensors out, and otherwise None.
+    """
     growth = nbytes - summary["result_bytes"]
     weights_before = 8 * summary["result_bytes"] / summary["whole_file_bpw"]
     weights_now = weights or weights_before

@@ -34,7 +34,8 @@ from hf_mixq.stages.calibrate import dataset_supply
 from hf_mixq.stages.evaluate import held_out_text
 from hf_mixq.utils import ProcessGroup
 
-# A family may resume with other values of these, so they are no part of a size's request.
+# These options only say where and in what batches the work runs. They are left out of the hash that identifies a size's
+# request, so a family can resume with other values of them.
 _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")
 
 
@@ -101,7 +102,8 @@ def quantize_family(
             was_finished = state.was_finished(label, request)
             if not (was_finished and _is_whole(output / label)):
                 waiting[label] = overwrite or was_finished  # a size that we finished, but is damaged, may be replaced
-                # A run that was killed just after saving left the very model that it will make again.
+                # A run that was killed just after saving left a model that isn't marked as finished. The same request
+                # makes that very model again, so an existing model is no obstacle if the size was begun.
                 require_output(output / label, sources, waiting[label] or state.was_begun(label, request))
         return waiting
 
@@ -118,7 +120,7 @@ def quantize_family(
         try:
             results[label] = run(config, output / label, waiting[label])
         except (MixqError, MemoryError, OSError, RuntimeError) as error:
-            if group.size > 1:  # the processes would fall out of step
+            if group.size > 1:  # going on to the next size would put this process out of step with the others
                 raise
             results[label] = {"error": str(error) if isinstance(error, MixqError) else first_line(error)}
         if group.is_main and "error" not in results[label]:
@@ -131,7 +133,10 @@ def quantize_family(
 
 
 def family_inputs(name: str, settings: Settings, options: Mapping[str, Any]) -> tuple[object, object]:
-    """Returns JSON that changes with the source, and JSON that changes with anything else that a run reads."""
+    """Returns two JSON values, whose hashes tell whether a finished size is still up to date.
+
+    The first changes if the source model does. The second changes if anything else that a run reads does.
+    """
     adapter, base, base_options = base_of(name, **options)
     origin = Origin.of(Path(cached_file(base, CONFIG, **hub_options(base_options))).absolute().parent)
     files = None if origin.revision else FileSource.find(origin)
@@ -143,7 +148,8 @@ def family_inputs(name: str, settings: Settings, options: Mapping[str, Any]) -> 
     runner = Runner(model, find_structure(model), ActivationCache())
     sampling = settings.calibration
     encoder = encoder_for(runner, origin, settings.loading, min(sampling.seq_len, runner.context or sampling.seq_len))
-    # The samples stand for a dataset of any kind, with its subfolders, its images and its revision on the Hub.
+    # A dataset is identified by the samples that it gives. That works for every kind of dataset, and notices changes in
+    # its subfolders, its images and its revision on the Hub.
     samples = [] if sampling.dataset is None else list(dataset_supply(runner, encoder, sampling))
     text = held_out_text(encoder, settings.evaluation)
     paths = (settings.sensitivity, settings.rounding.imatrix, settings.candidates.base_file)
@@ -158,7 +164,11 @@ def family_inputs(name: str, settings: Settings, options: Mapping[str, Any]) -> 
 
 
 def _status(path: Path) -> object:
-    """Returns the sizes and times of a file and its other parts, or of the Python files in a converter's folder."""
+    """Returns the name, size and change times of each file that `path` stands for.
+
+    A file stands for itself, and for the other parts if it is a split GGUF. The folder of llama.cpp's converter stands
+    for its Python files.
+    """
     files = sorted(path.rglob("*.py")) if path.is_dir() else map(path.with_name, ModelFile.part_names(path.name))
     statuses = ((file.name, file.stat()) for file in files if file.exists())
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]

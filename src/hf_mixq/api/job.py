@@ -30,7 +30,7 @@ from hf_mixq.stages.rounding.rounders.rtn import Rounder
 class Job:
     model: FloatModel
     encoder: Encoder
-    settings: Settings  # with the runtime and the preset's size, which depend on the model
+    settings: Settings  # with the runtime and a preset's size in bytes filled in, since both depend on the model
     prepared: Prepared
     goal: Goal
     held_out: HeldOut | None  # the text to evaluate on
@@ -59,7 +59,8 @@ def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settin
     for_gptq = settings.rounding.method == "gptq"
     opened, encoder = open_float_model(model, source, settings.loading, settings.calibration.seq_len, for_gptq)
     try:
-        split_card(opened.side_files.get(CARD, b"").decode(errors="replace"))  # our card inherits its licence
+        # Our model card takes its licence from the source's card, so a card with broken YAML is refused now.
+        split_card(opened.side_files.get(CARD, b"").decode(errors="replace"))
     except MixqError as error:
         raise MixqError(f"{source.origin.name}: its {error}") from error
     need_tokens = [name for name in ("max_kl", "written_samples") if settings.given.get(name)]

@@ -110,7 +110,8 @@ class PackedLoader(HfQuantizer):
         located = self._locate(model, quantized.layers, format.provenance.get("packs_mtp", not format.provenance))
         rename = renamer(model, converts=False)
         self.unloaded = {name: layer for name, layer in quantized.layers.items() if name not in located}
-        # Where Transformers' renaming spells out `weight`, it misses a packed layer's tensors, such as `scales`.
+        # Some of Transformers' rules for renaming stored tensors match only names that end in `weight`. They miss a
+        # packed layer's tensors, such as `scales`, so each such layer gets a rule for all its tensors.
         self.renamings = [
             WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
             for name, loaded in located.items()
@@ -139,8 +140,9 @@ class PackedLoader(HfQuantizer):
                 empty = (torch.empty(scale.shape, dtype=scale.dtype, device="meta") for scale in stored if scale)
                 round_cache(attention, *empty)
         for module in model.modules():
-            # A parent module must be initialized, or its computed buffers stay unset. Its initializer may read a
-            # child's `weight`, so a packed layer has a stand-in until loading ends.
+            # Transformers must still initialize a packed layer's parent module, or the parent's computed buffers stay
+            # unset. The initializer may read a child's `weight`, so a packed layer gets an empty `weight` on the meta
+            # device until loading ends.
             if isinstance(module, PackedLinear):
                 vars(module).update(weight=torch.empty(module.rows, module.columns, device="meta"))
             if isinstance(module, PackedMatrix):
@@ -163,7 +165,8 @@ class PackedLoader(HfQuantizer):
             name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
             for name in stored
         }
-        # `AutoModel` has no head, and a language model opened alone has no towers.
+        # The model may rightly lack some stored layers: `AutoModel` has no head, a language model that is opened alone
+        # has no towers, and Transformers builds no blocks for multi-token prediction (MTP).
         has_towers = any(map(is_tower, structure.modules))
         is_spare = {
             name: (not structure.head and role_of(name) == "lm_head")
@@ -230,7 +233,8 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
     if not stored.is_translated:
         return opener(config=config, **options)
 
-    # Transformers reads files by their tensors' own names, so it is handed the translated tensors instead.
+    # This format's files have other tensor names or layouts than our modules. Transformers would read them as they are,
+    # so we convert the tensors first and pass them as a `state_dict`.
     folder = _downloaded(name, hub_options(options))
     tensors = {key: tensor.read() for key, tensor in open_checkpoint(folder).model.tensors.items()}
     for key in ("quantization", "transformers_weights"):

@@ -37,9 +37,15 @@ from hf_mixq.utils.progress import Stopwatch, overall
 
 @dataclass(frozen=True)
 class Measured:
-    """What running the calibration text has taught. A job with nothing to decide measures only the ranges."""
+    """Holds the results of running the calibration text.
 
-    job: Job  # without the schemes that would overflow, and without held-out text that calibration has seen
+    If a job needs no statistics, either to choose schemes or to round, only the activations' ranges are measured, and
+    the last three fields are None.
+    """
+
+    # This is the job with two things removed: the schemes whose kernels would overflow on the measured activations, and
+    # any held-out text that was also calibration text.
+    job: Job
     ranges: Ranges
     samples: Samples | None = None
     measurement: Measurement | None = None
@@ -81,7 +87,8 @@ def measure(job: Job, watch: Stopwatch) -> Measured:
     with watch("reading or writing text"):
         samples = gather_samples(model, job.encoder, settings.calibration, job.rounder)
         held_out = job.held_out and job.held_out.apart_from(samples.first)
-        # What a tower may take depends on whether the samples have images.
+        # A vision tower is held to 8 bits unless the samples have images. That is known only now, so the goal is set
+        # again.
         if any(layer.role == TOWER for layer in model.structure.layers):
             goal = goal_for(model, settings, job.prepared, samples.first)
     with watch("measuring"):
@@ -111,7 +118,7 @@ def _rounding_inputs(job: Job) -> RoundingInputs:
     settings = job.settings.rounding
     model_type = job.model.runner.model.config.model_type
     imported = import_imatrix(settings.imatrix, job.model.structure, model_type) if settings.imatrix else None
-    # Such a format takes the norms and biases from its float file, so rounding must not change them.
+    # A single-file format (GGUF) copies the norms and biases from its template, so rounding must not change them.
     keeps_vectors = format_named(job.settings.candidates).is_single_file
     return prepare_rounding(job.model, settings, imported, keeps_vectors)
 
@@ -126,7 +133,10 @@ def _expected_seconds(job: Job) -> dict[str, float]:
 def _choose_plan(
     measured: Measured, round_by: Callable[[Plan], RoundedModel]
 ) -> tuple[Plan, list[Trial], HeldOut | None]:
-    """Returns the plan, the plans that a search for `max_kl` tried, and the held-out text that didn't steer it."""
+    """Returns the plan, the plans that a search for `max_kl` tried, and the held-out text to evaluate on.
+
+    The search is steered by the first half of the held-out text, so after a search only the second half is returned.
+    """
     job = measured.job
     max_kl = job.settings.target.max_kl
     if max_kl and job.held_out and measured.estimates:

@@ -126,7 +126,11 @@ def _uniform_entry(label: str, uniform: Plan, predicted: Sensitivities) -> dict[
 
 
 def _uniform_plans(problem: Problem) -> dict[str, Any]:
-    """Returns a plan for each width, in the largest groups that all blocks allow, or else that each layer does."""
+    """Returns, for each width, a plan that gives all layers that width as far as they allow it.
+
+    The group size is the largest that all units of the blocks allow. If they have none in common, each unit takes the
+    largest that it allows.
+    """
     units = [unit for unit in problem.budgeted if not unit.pinned and unit.layers[0].block is not None]
     shared = [
         size for size in GROUP_SIZES if all(any(scheme.group_size == size for scheme in unit.options) for unit in units)

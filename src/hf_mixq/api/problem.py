@@ -39,7 +39,7 @@ def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = 
 
 
 def _as_planned(settings: Settings) -> Settings:
-    """A plan keeps the format that it was made for, unless the user chose a runtime or a format."""
+    """Switches to the format that the user's plan file was made for, unless they chose a runtime or a format."""
     if not settings.target.plan or {"runtime", "format"} & settings.given.keys():
         return settings
     bit_map = load_map(settings.target.plan)
@@ -66,7 +66,11 @@ def problem_for(
     samples: Sequence[Tensor] | None = None,
     tokenizer_bytes: int = 0,
 ) -> Problem:
-    """Until the `samples` have been read, this assumes that any dataset has images."""
+    """Poses the allocation problem of a model.
+
+    A vision tower is held to 8 bits unless the calibration `samples` have images. If the samples have not been read yet
+    (None), any dataset that the user gave is assumed to have images.
+    """
     _require_linear_blocks(model, prepared.structure)
     if settings.rounding.rounds_cache:
         require_plain_caches(model, prepared.structure)
@@ -84,7 +88,7 @@ def problem_for(
     padded = posed(prepared.padded)
     try:
         return replace(posed(prepared), padded=padded)
-    except MixqError:  # the types that the user named fit the experts only if those are padded
+    except MixqError:  # the quantization types that the user chose fit the experts only once the experts are padded
         return padded
 
 

@@ -49,8 +49,10 @@ _SECONDS = 600
 @dataclass(frozen=True)
 class RehearsalResult:
     fault: str | None = None
-    failing_kinds: tuple[str, ...] = ()  # kinds of layer; with these left float, the checkpoint would be sound
-    loaders: tuple[str, ...] = ()  # those that ran the small copy in the format that will be saved
+    # The kinds of layer that cause the fault, named as within a block (such as `mlp.down_proj`). With these left float,
+    # the checkpoint would work.
+    failing_kinds: tuple[str, ...] = ()
+    loaders: tuple[str, ...] = ()  # the loaders that ran the small copy in the format that will be saved
 
 
 def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[str, ...]:
@@ -75,7 +77,9 @@ def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Rehears
         try:
             return _Rehearsal(model, settings, problem, folder).run()
         except NoMiniature as error:
-            if problem.rules.runtime.packs_embedding:  # only our own modules would be tried, and evaluation runs those
+            # No small copy of this model can be built. A run for hf-mixq, llama.cpp or MLX goes on without a rehearsal,
+            # which would chiefly try our own packed modules: evaluation runs those anyway.
+            if problem.rules.runtime.packs_embedding:
                 return RehearsalResult()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
@@ -94,7 +98,7 @@ def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Rehears
 
 
 def _require_loader_version(settings: Settings, problem: Problem) -> None:
-    """A checkpoint for Transformers must load with the libraries that are installed beside it."""
+    """Refuses a run for the Transformers runtime if the installed libraries are too old to load its schemes."""
     loader = format_named(settings.candidates).loader()
     if loader and problem.rules.runtime.name == STOCK:
         objection = next(filter(None, map(loader.objection, problem.schemes)), None)
@@ -116,7 +120,7 @@ class _Rehearsal:
         self.config = self.origin.config
         self.openers = [_opener(self.model)]
         whole = whole_miniature(self.model, self.origin.config)
-        if whole:  # then the checkpoint has the towers too
+        if whole:  # the source is multimodal, so the small checkpoint gets small towers too
             self.names = replace(self.names, unloaded=_towers(whole, model.names.unloaded))
             is_mapped = opens_both_ways(self.origin.config)
             self.openers = [AutoModelForCausalLM if is_mapped else self.openers[0], _opener(whole)]
@@ -125,11 +129,13 @@ class _Rehearsal:
             }
             self.config = self.config | towers | {"text_config": self.config["text_config"]}
         self.options = {"trust_remote_code": settings.loading.trust_remote_code or has_own_code(model.runner.model)}
-        self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)  # by kind of layer
+        # For each kind of layer, the schemes that the real run may give it. The inner dict is an ordered set.
+        self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)
         for unit in problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        # A single-file format can't save a small copy. The native format stands in, since our modules must still run.
+        # A single-file format (GGUF) can't save a small copy. The copy is saved in hf-mixq's own format instead, which
+        # still shows whether our packed modules can run the model.
         is_stand_in = self.format.is_single_file
         if is_stand_in:
             self.format = FORMATS[OWN]
@@ -143,7 +149,8 @@ class _Rehearsal:
         elif loader and stock and _may_load(stock, problem):
             for kind, schemes in self.offered.items():  # an older library may lack some of the runtime's schemes
                 self.offered[kind] = {scheme: None for scheme in schemes if not loader.objection(scheme)} or schemes
-            # Whatever the plan allows Transformers to load must work there, since the card will say so.
+            # If the final plan stays within Transformers' limits, the model card will say that it loads there. So the
+            # small copy is held to those limits as well, and is tried in Transformers too.
             uniform = self.rules.runtime.uniform_experts or stock.uniform_experts
             limits = {
                 key: getattr(stock, key) for key in ("needs_packed_experts", "asymmetric_experts", "embedding_bits")
@@ -160,9 +167,10 @@ class _Rehearsal:
         self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # packed in every attempt
 
     def run(self) -> RehearsalResult:
-        """Rehearses, and tries again without Transformers if that fails with a rounded KV cache.
+        """Runs the rehearsal. If Transformers fails on a quantized KV cache, runs it again with only our loader.
 
-        Transformers reads the cache's scales for fewer models than vLLM does, and only the target runtime must load.
+        Transformers reads the cache's scales for fewer models than vLLM does. So with such a cache, a failure in
+        Transformers counts only if that is the target runtime.
         """
         outcome = self._run()
         if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and not self.needs_stock:
@@ -186,7 +194,11 @@ class _Rehearsal:
         return tuple(dict.fromkeys(map(self.structure.kind, unit.layers)))
 
     def _scheme(self, unit: Unit, turn: int) -> Scheme:
-        """Varies the scheme by `turn`, since a wrong layer name shows only where the scheme is not the default."""
+        """Picks a scheme for the unit from those that the real run may use. `turn` is the unit's index.
+
+        Units get different schemes on purpose. A loader gives the default scheme to a layer that it doesn't find in the
+        config, so a wrong layer name there shows only if the layer has another scheme.
+        """
         if not all(self.offered[kind] for kind in self._kinds(unit)):
             return FLOAT
         offered = list(self.offered[self._kinds(unit)[0]])
@@ -223,13 +235,16 @@ class _Rehearsal:
 
     @torch.no_grad()
     def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
-        """Returns what loaders should compute: the model's own float code on the rounded weights."""
+        """Rounds the small copy to the `chosen` schemes, and saves it in `folder`.
+
+        Returns the outputs that loaders should give: those of the model's own float code on the dequantized weights.
+        """
         model = copy.deepcopy(self.model)
         structure = self.structure
         layout = layout_for(model, structure, self.names, self.origin, self.rules.runtime, 1, chosen)
         format = self.format.build(replace(layout, rounds_cache=self.rounds_cache))
         packed = {}
-        # Layers that a server fuses must share their per-tensor scale, so here all layers share it.
+        # Layers that a server fuses must share their per-tensor scale. One set of peaks for all layers ensures that.
         peaks = Peaks(max(_weight(model, layer).abs().max() for layer in chosen), torch.ones(()))
         for layer, scheme in chosen.items():
             if not scheme.is_float:
@@ -263,7 +278,10 @@ def _may_load(stock: Runtime, problem: Problem) -> bool:
 
 
 def _like(model: PreTrainedModel, real: ModelStructure) -> ModelStructure:
-    """Returns the small copy's structure. Its layers take their roles from the real model, so both group alike."""
+    """Returns the small copy's structure.
+
+    Its layers take their roles from the real model, so that the layers of both are grouped into the same units.
+    """
     twins = {layer.name: layer for layer in real.layers}
     small = find_structure(model)
     if small.tied and not real.tied:
@@ -294,7 +312,10 @@ def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
 
 
 def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
-    """The copy is saved under the names of the real source, which may be in an older style than a fresh save's."""
+    """Maps the small copy's tensors to the names that they have in the real source's files.
+
+    Those names may be in an older style than the ones that Transformers would save today.
+    """
     state = model.state_dict()
 
     def cut(sources: Mapping[str, list[TensorInfo]]) -> dict[str, list[TensorInfo]]:
@@ -308,7 +329,10 @@ def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:
 
 
 def _towers(whole: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> list[TensorInfo]:
-    """Returns the small towers' tensors, under the real source's names. No text reaches them, so they are zeros."""
+    """Returns the tensors of the small copy's towers, under the real source's names.
+
+    They are all zeros, since the rehearsal runs only text, which never passes through a tower.
+    """
     state = whole.state_dict()
     towers: list[TensorInfo] = []
     for key, (real, *_) in map_keys(whole, {tensor.key: tensor for tensor in unloaded}).direct.items():

@@ -42,7 +42,7 @@ from hf_mixq.stages.round import install_rounded
 from hf_mixq.stages.rounding.results import ResumeState, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import RoundingInputs
 
-_SURPRISING_RATIO = 4  # of the measured KL to the predicted
+_SURPRISING_RATIO = 4  # a measured KL of more than this many times the predicted KL gets a warning
 _NEGLIGIBLE_KL = 0.01
 
 
@@ -54,7 +54,7 @@ class Findings:
     quality: Figures | None
     uniform: Uniform | None
     trials: Sequence[Trial]
-    loaders: Sequence[str]  # those that ran the rehearsal's small copy
+    loaders: Sequence[str]  # the loaders that ran the rehearsal's small copy
     seconds: Mapping[str, float]
     ranges: Ranges
 
@@ -69,7 +69,11 @@ class Result:
     outcome: Outcome
 
     def save(self, folder: Path, overwrite: bool) -> None:
-        """Every process must call this, since each has resume state of its own to clear."""
+        """Saves the checkpoint in `folder`.
+
+        Only the main process writes, but every process must call this, since each has its own files for resuming to
+        clear from the cache.
+        """
         state = self.outcome.state
         write = partial(
             save_folder, self.model.runner.model, state, self.quantized, folder, state.format.shard_bytes, overwrite
@@ -136,7 +140,10 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
 
 
 def _as_saved(model: PreTrainedModel, structure: ModelStructure) -> PreTrainedModel:
-    """Returns the same modules under the checkpoint's config, which may untie the head. The model keeps its own."""
+    """Returns a shallow copy of the model, with the config that the checkpoint will have.
+
+    That config may untie the head from the embedding. The original model's config is left unchanged.
+    """
     twin = copy.copy(model)
     twin.config = copy.deepcopy(model.config)
     record_ties(twin, structure)
@@ -201,7 +208,7 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
 def _doubts(opened: FloatModel, found: Findings) -> list[str]:
     """Warns of what a publisher must not miss, and returns those warnings for the report and the card."""
     doubts = []
-    # The prediction leaves the KV cache out.
+    # The predicted KL ignores the error of a quantized KV cache, so it is not checked if the run has one.
     if found.quality and found.estimates and not found.inputs.rounds_cache and opened.structure.task == Task.TEXT:
         measured = found.quality["mean_kl_divergence"]
         predicted = found.plan.cost(found.estimates.predicted)

@@ -21,7 +21,11 @@ from hf_mixq.utils import cache_root
 
 
 def require_disk_room(problem: Problem, target: Target, cache: Path, output: Path | None = None) -> None:
-    """The cache keeps the packed layers until the output has them too. Activations that spill come on top."""
+    """Refuses a run if the disks of the cache and of the output have too little free space.
+
+    The packed layers count for both, since the cache keeps them until the output has been written. Activations that are
+    moved to disk when memory is full need further space, which is not counted.
+    """
     least, most = problem.byte_range
     asked = target.bpw * problem.weights / 8 if target.bpw else least
     asked = target.size - problem.fixed_bytes if target.size else asked

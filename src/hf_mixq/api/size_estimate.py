@@ -18,7 +18,8 @@ from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.spec.reports import Serving
 from hf_mixq.stages.allocation.plans import Budget, Problem
 
-_CLEARLY = 0.25  # another format is suggested if it gives the blocks this many more bits per weight: about 30% of KL
+# Another format is suggested if it gives the blocks this many more bits per weight, which is worth about 30% of the KL.
+_CLEARLY = 0.25
 _NAMES = {"embedding": "the embedding", "lm_head": "the head", "tower": "towers", "router": "routers"}
 
 
@@ -28,7 +29,7 @@ class SizeEstimate:
     problem: Problem
     budget: Budget
     file_bytes: int
-    floats: dict[str, int]  # bytes, by what they are and why they stay float
+    floats: dict[str, int]  # the bytes that stay float, under labels that say which tensors they are and why
     serving: Serving
 
     @property
@@ -59,7 +60,7 @@ def estimate_size(
     settings: Settings,
     find_file: Callable[[str], str | None],
 ) -> SizeEstimate:
-    """Refuses a target that is out of reach."""
+    """Estimates the file for the target in `settings`, and refuses a target that is out of reach."""
     format = format_named(settings.candidates)
     target = settings.target
     prepared = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
@@ -67,7 +68,9 @@ def estimate_size(
     problem = problem_for(model, settings, prepared, tokenizer_bytes=tokenizer)
     least, most = (problem.fixed_bytes + size for size in problem.byte_range)
     preset_size = prepared.sized(target).size if target.preset else None
-    if preset_size:  # it is only an estimate here, which must not refuse what a run would take
+    # Here the preset's size is only an estimate. It is raised to the smallest possible file if it falls short, so that
+    # a dry run doesn't refuse a preset that a real run would accept.
+    if preset_size:
         target = replace(target, size=max(preset_size + tokenizer, least))
     budget = Budget.of(problem, target if target.bpw or target.size or target.vram else Target(size=most))
     size = min(problem.fixed_bytes + budget.nbytes, most)
@@ -78,7 +81,11 @@ def estimate_size(
 
 
 def _floats(model: PreTrainedModel, prepared: Prepared, problem: Problem, has_towers: bool) -> dict[str, int]:
-    """Returns the bytes that stay float, by reason. Without `has_towers`, towers and MTP blocks don't count."""
+    """Returns the bytes that stay float, by reason.
+
+    `has_towers` says whether the weight files hold the towers and the blocks for multi-token prediction (MTP). If they
+    don't, those are not counted.
+    """
     by_reason: Counter[str] = Counter()
     for unit in problem.units:
         if unit.float_reason:

@@ -31,7 +31,11 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "*.index.json", "*model*.s
 def preflight(
     empty: PreTrainedModel, settings: Settings, stored_config: Mapping[str, Any]
 ) -> Callable[[MaxMemory], MaxMemory]:
-    """Checks the options against the architecture. Returns a function that takes working memory off a `max_memory`."""
+    """Checks the options against `empty`, the model without its weights.
+
+    Returns a function that lowers the limits in a `max_memory` of `from_pretrained`, so that the weights leave room for
+    quantization to work.
+    """
     problem = rough_problem(empty, settings, stored_config)
     target = settings.target
     if target.bpw:
@@ -43,7 +47,9 @@ def preflight(
     )
     gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = [torch.device("cuda", number) for number in range(gpu_count)]
-    if gpus or not torch.accelerator.is_available():  # only then is it known which device will compute
+    # This refuses a device that is too small for the work. It is skipped on accelerators other than CUDA, where it is
+    # not yet known which device will compute.
+    if gpus or not torch.accelerator.is_available():
         reserve(max(gpus, key=total_bytes, default=torch.device("cpu")))
     return partial(with_reserve, reserve=reserve)
 

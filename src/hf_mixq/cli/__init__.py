@@ -17,12 +17,13 @@ from collections.abc import Sequence
 from hf_mixq.cli.arguments import build_parser, configs_of
 from hf_mixq.spec import MixqError
 
-# These come from a path or a disk, so they are reported as the user's to fix, without a traceback.
+# These OS errors come from a path or a disk, which the user can fix, so they are reported without a traceback.
 _USERS_TO_MEND = (
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP),
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
 )
-# Imports and experts' modules make millions of lasting objects that the garbage collector revisits, so it runs less.
+# The garbage collector runs after this many new objects, which is less often than by default. Imports and the modules
+# of experts make millions of long-lived objects, which it would otherwise keep scanning.
 _OBJECTS_A_COLLECTION = 20_000
 
 
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         _say("interrupted", "run the same command again to resume.")
         return 130
-    except BrokenPipeError:  # as under `| head`; Python would try to flush again at exit
+    # This happens under `| head`. Python flushes stdout again at exit, so stdout is pointed at the null device.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 

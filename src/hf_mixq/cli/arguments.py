@@ -59,7 +59,10 @@ class _Pairs(argparse.Action):
 
 
 def _name(text: str) -> str:
-    """An unset shell variable gives an empty word, which as a path would mean the current folder."""
+    """Parses a path or a Hub id.
+
+    An empty one is refused: an unset shell variable gives that, and as a path it would mean the current folder.
+    """
     if not text:
         raise argparse.ArgumentTypeError("it is empty")
     return os.path.expanduser(text)

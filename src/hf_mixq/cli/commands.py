@@ -106,7 +106,10 @@ def _peak_memory() -> dict[str, int]:
 
 
 def _open_file(args: Namespace, key: str = "model") -> None:
-    """Replaces a source that is a single file, in `args`, with a cached folder that all the stages can read."""
+    """If the model in `args` is a GGUF file, replaces it there with a cached model folder that is made from it.
+
+    The stages can read only a folder. `key` is the name of the argument that holds the model.
+    """
     name = getattr(args, key)
     if not name or not ModelFile.is_one(name.lower()):
         return
@@ -128,7 +131,8 @@ def _quantize(args: Namespace) -> Result:
         return Result(document, console.dry_run_text(document))
 
     with _load_options(args) as options:
-        # A run leaves the model float, so all sizes of a family share one copy. None is loaded if all are finished.
+        # A run leaves the model float, so all sizes of a family share one loaded model. It is loaded on first use, and
+        # so not at all if every size is already finished.
         load = functools.cache(lambda: open_float(args.model, first, **options))
 
         def make(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:

@@ -68,9 +68,7 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
         pipeline_tag=base["pipeline_tag"] if keeps_base_tag else pipeline,
         tags=["hf-mixq", "mixed-precision", "quantized", *format.tags, *{"vllm"}.intersection(needs["runtimes"])],
     ).to_dict()
-    text = _TEMPLATES.get_template(
-        "card.md.jinja"
-    ).render(
+    text = _TEMPLATES.get_template("card.md.jinja").render(
         begin=BEGIN,
         end=END,
         marks=" ".join(map(mark, facts(metadata))),
@@ -87,7 +85,8 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
         format=format,
         coverage=model.reports.imatrix,
         licences=licence_names(side_files),
-        command=summary["command"].replace("<!--", "<!''--"),  # equal in a shell, but can't fake our markers
+        # A shell reads `<!''--` as `<!--`, but written this way the command can't imitate our markers in the card.
+        command=summary["command"].replace("<!--", "<!''--"),
         prompt_format=(summary.get("prompt_format") or "")[:_LONGEST_PROMPT].replace("<!-- hf-mixq", "<!--hf-mixq"),
         auto_class=auto_class,
         is_sentence_transformer=is_sentence_transformer,
@@ -98,7 +97,8 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
 
 
 def inherited_metadata(base_card: str) -> dict[str, Any]:
-    base = split_card(base_card, yaml.BaseLoader)[0]  # as strings, or Norwegian's `no` would become False
+    # BaseLoader reads every value as a string. Otherwise YAML would turn `no`, the code for Norwegian, into False.
+    base = split_card(base_card, yaml.BaseLoader)[0]
     if re.match(r"[/~\\]|\.\.|[A-Za-z]:[/\\]|file:", str(base.get("license_link"))):  # a path on the user's machine
         del base["license_link"]
     return {key: base[key] for key in _INHERITED if _is_plain(base.get(key))}
@@ -114,14 +114,22 @@ def _linked(name: str) -> str:
 
 
 def _lineage(summary: Summary) -> dict[str, Any]:
-    """Names the nearest source on the Hub. With a local adapter merged in, the model is a fine-tune of the base."""
+    """Returns the card's `base_model` and `base_model_relation`, which must name a model on the Hub.
+
+    That is the model that was quantized, if it is on the Hub. If it is a local adapter that was merged into a model
+    from the Hub, the checkpoint is listed as a fine-tune of that model.
+    """
     sources = {"quantized": summary["base_model"], "finetune": (summary.get("merged_into") or {}).get("name", "")}
     known = ({"base_model": name, "base_model_relation": kind} for kind, name in sources.items() if _is_on_hub(name))
     return next(known, {})
 
 
 def _library(format: Format, runtimes: Sequence[str], is_sentence_transformer: bool) -> str:
-    """The Hub shows every visitor this library's plain way to load a model, so that way must give the right one."""
+    """Chooses the card's `library_name`.
+
+    The Hub shows every visitor that library's default code for loading a model, so a library is named only if that code
+    loads this checkpoint correctly.
+    """
     if format.library:
         return format.library
     if "transformers" in runtimes and format.loads_plainly:

@@ -1,4 +1,4 @@
-"""Joins model cards. hf-mixq owns the part between its two marks; whatever stands outside them is the user's."""
+"""Merges model cards. hf-mixq owns the text between the markers `BEGIN` and `END`, and the rest is the user's."""
 
 import difflib
 import json
@@ -109,7 +109,10 @@ def without_scores(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _edits(metadata: Mapping[str, Any], ours: str) -> list[tuple[str, Any]]:
-    """Returns the metadata that hf-mixq didn't write. Our part of the card lists a hash of each pair that it did."""
+    """Returns the (key, value) pairs of the metadata that hf-mixq didn't write, and so are the user's.
+
+    `ours` is hf-mixq's part of the card. It lists a hash of each pair that hf-mixq did write.
+    """
     match = _GENERATED.search(ours)
     generated = match[1].split() if match else []
     return [fact for fact in facts(metadata) if mark(fact) not in generated]
@@ -127,7 +130,10 @@ def _paragraphs(text: str) -> list[str]:
 
 
 def _united(text: str, other: str, elsewhere: str) -> str:
-    """Inserts the paragraphs of `other` into `text` where they stood, unless `text` or `elsewhere` has them."""
+    """Merges the paragraphs of `other` into `text`, each at the place that matches its place in `other`.
+
+    A paragraph is left out if `text` or `elsewhere` already has it.
+    """
     ours = _paragraphs(text)
     theirs = _paragraphs(other)
     known = {paragraph.strip() for paragraph in (*ours, *_paragraphs(elsewhere))}
@@ -156,7 +162,10 @@ def with_section(card: str, name: str, text: str) -> str:
 
 
 def with_generated(card: str, key: str, value: Any) -> str:
-    """Sets metadata as hf-mixq's own, so that it doesn't outlive the model that it describes."""
+    """Sets a key of the card's metadata, and marks it as written by hf-mixq.
+
+    A later save then drops it instead of keeping it as a user's edit, so it doesn't outlive the model it describes.
+    """
     metadata, body = split_card(card)
     body = _GENERATED.sub(lambda match: match[0].replace("-->", f"{mark((key, value))} -->"), body, 1)
     return join_card(metadata | {key: value}, body)
@@ -185,11 +194,13 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
     }
 
     def edit(ours: str) -> str:
-        before, snippets, after = _around(ours, "## Running it")  # other sections quote the user's text
+        # Only this section is edited. Other sections quote the user's text, which might look like a snippet.
+        before, snippets, after = _around(ours, "## Running it")
         if not revision:  # the commands for a single-file model can't name a branch
             snippets = ModelFile.for_repository(snippets, repo_id)
         snippets = _MODEL_LINE.sub(lambda match: (match[1] or match[2]) + lines[match[1] or match[2]], snippets)
         return before + snippets + after
 
-    is_local = "](../" in section_of(card, "sizes")  # it links to other sizes that aren't being pushed with it
+    # A table of sizes with relative links points to local folders that aren't in this repository, so it is removed.
+    is_local = "](../" in section_of(card, "sizes")
     return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)

@@ -25,7 +25,10 @@ _OF_EVAL = ("tasks", "others", "measured_later")  # the keys that `hf-mixq eval`
 
 
 def request_mark(source: object, *others: object) -> str:
-    """Hashes all that decides a size's files. The source gets its own hash, so that sizes' sources can be compared."""
+    """Returns the hash that identifies a size's request: everything that decides the size's files.
+
+    The source model is hashed separately, before the dash, so that two sizes can be checked for the same source.
+    """
     return f"{fingerprint(source)}-{fingerprint(*others)}"
 
 
@@ -167,7 +170,8 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[Comm
         places[member.label] = replace(destination, repo_id=name)
         places[member.label].validate()
     revision = quote(destination.revision or "main", safe="")
-    first = sizes[0].folder if sizes else None  # single files go in one commit, so the first stands for them all
+    # All single-file sizes are pushed in one commit, so only the first of them is listed in `pushed`.
+    first = sizes[0].folder if sizes else None
     pushed = [member for member in family if member.folder == first or not member.file]
 
     def link(member: Member) -> str:
@@ -178,7 +182,8 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[Comm
         place = replace(places[member.label], dry_run=dry_run)
         return push_sizes(sizes, place) if member.file else upload(member.folder, place, _linked(family, member, link))
 
-    if destination.dry_run or len(pushed) > 1:  # so that a repository that is refused stops the push before it starts
+    # Several repositories get a dry run first, so that a refusal for any of them comes before the first upload.
+    if destination.dry_run or len(pushed) > 1:
         planned = [push(member, dry_run=True) for member in pushed]
         if destination.dry_run:
             return planned

@@ -1,4 +1,7 @@
-"""Pushes single-file models to one repository: the files at its top, their reports in a folder, and one table."""
+"""Pushes several sizes of a single-file model (GGUF) to one repository.
+
+The model files go at the top, each size's reports go in a folder, and the main card gets a table of all sizes.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -27,9 +30,9 @@ _LOSSES = {0.01: "Near the float model", _GOOD_KL: "Small loss", 0.2: "Clear los
 
 @dataclass(frozen=True)
 class Size:
-    files: Sequence[str]  # the parts of one model
+    files: Sequence[str]  # the names of this size's GGUF files; there are several if the model is split
     summary: Summary
-    folder: Path | None = None  # None if it is only in the repository
+    folder: Path | None = None  # the local folder, or None for a size that exists only in the Hub repository
 
     @classmethod
     def at(cls, folder: Path) -> "Size | None":

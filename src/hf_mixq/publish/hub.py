@@ -95,7 +95,11 @@ def refuse_source(repo_id: str, record: Record) -> None:
 def plan_commit(
     contents: Contents, record: Record, card: str | None, there: Repository, branch: str | None, overwrite: bool
 ) -> Commit:
-    """Decides what to upload and delete. `record` lists `contents`, and `card` replaces the card among them."""
+    """Decides what to upload to the repository `there`, and what to delete from it.
+
+    `contents` are the checkpoint's files, and `record` is their list. If `card` is given, it is uploaded in place of
+    the model card in `contents`.
+    """
     repo_id = there.repo_id
     refuse_source(repo_id, record)
     published = read_record(there, repo_id)
@@ -144,7 +148,11 @@ def _with_sizes(record: Record, there: Repository) -> Record:
 
 
 def _is_replaced(name: str, contents: Contents) -> bool:
-    """GGUF files of several sizes share a repository, and may stand beside a checkpoint of another format."""
+    """Tells whether pushing `contents` makes the published file `name` obsolete.
+
+    GGUF files of several sizes share a repository, and may stand beside a checkpoint of another format. So a GGUF
+    replaces only the parts of a GGUF of the same name, and another format leaves GGUF files, cards and reports alone.
+    """
     if CONFIG not in contents:
         return ModelFile.is_one(name) and ModelFile.whole_name(name) in map(ModelFile.whole_name, contents)
     return not (ModelFile.is_one(name) or posixpath.basename(name) in DESCRIPTIONS)
@@ -210,7 +218,7 @@ def _patiently(request: Callable[[], T], destination: Destination) -> T:
             return request()
         except MixqError:
             raise
-        except Exception as error:  # the client wraps some errors, and lets its HTTP library's through
+        except Exception as error:  # the Hub client wraps some errors, but lets those of its HTTP library through
             status = _status(error)
             pause = next(pauses, None) if status == 429 or _is_unanswered(error) else None
             if pause is not None:
@@ -233,7 +241,7 @@ def _status(error: BaseException | None) -> int | None:
 
 
 def _is_unanswered(error: Exception) -> bool:
-    """True if the Hub may or may not have done what was asked."""
+    """Tells whether the error leaves it unknown if the Hub carried out the request, as a timeout or a 5xx does."""
     status = _status(error)
     return status >= 500 if status else not isinstance(error, _LASTING)
 
@@ -270,7 +278,8 @@ def _upload(
         repo_id = api.create_repo(destination.repo_id, private=destination.private, exist_ok=True).repo_id
     is_new_branch = False
     try:
-        if destination.private and api.repo_info(repo_id).private is False:  # `private` counts only for a new one
+        # `create_repo` applies `private` only to a new repository, and leaves an existing one public.
+        if destination.private and api.repo_info(repo_id).private is False:
             raise MixqError(f"{repo_id} exists and is public. Make it private on the Hub first, or leave private out.")
         there = _repository(api, repo_id, revision)
     except RevisionNotFoundError:

@@ -1,4 +1,4 @@
-"""The folder that a checkpoint is written to. Whenever a run stops, it holds the old model whole, or the new one."""
+"""Writes a checkpoint's folder so that, whenever a run stops, it holds the whole old model or the whole new one."""
 
 import ctypes
 import itertools
@@ -31,7 +31,8 @@ from hf_mixq.utils.io import remove, remove_leftovers, require_writable
 
 _LOCK = ".hf-mixq.lock"
 _PREVIOUS = ".previous-model"  # holds the old files while the new ones are moved in
-_ALL_MOVED = ".all-moved"  # says that all the old files are in there, and lists the new ones
+# This marker file appears in `_PREVIOUS` once all the old files have been moved there. It lists the new files.
+_ALL_MOVED = ".all-moved"
 
 
 def holds_model(folder: Path) -> bool:
@@ -48,12 +49,15 @@ def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> No
     if (holds_model(folder) or (folder / _PREVIOUS).exists()) and not overwrite:
         raise MixqError(f"{folder} already holds a model. Choose another folder, or pass overwrite=True (--overwrite).")
     if (folder / CARD).is_file():
-        split_card(read_text(folder / CARD))  # it will be joined with ours
+        split_card(read_text(folder / CARD))  # refuses a broken card now, since saving will merge it with ours
     require_writable(folder)
 
 
 def require_clear_way(folder: Path, files: Mapping[str, bytes], has_config: bool) -> None:
-    """Refuses now what saving would refuse after the work. `files` are the side files that will be saved."""
+    """Refuses, before the long work, a folder with files in it that would make saving fail afterwards.
+
+    `files` are the side files that will be saved.
+    """
     if not (folder / _PREVIOUS).exists():
         _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS, *([CONFIG] if has_config else [])])
 
@@ -108,7 +112,10 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
 
 
 def _keep_tokenizer(folder: Path, draft: Path) -> None:
-    """Programs change the tokenizer and save it beside the model. Saving the same model again must not undo that."""
+    """Copies the tokenizer that is in `folder` into the draft, for when the same model is saved there again.
+
+    A user's program may have changed the tokenizer and saved it beside the model. Saving again must not undo that.
+    """
     readers = [SideFiles(LocalFolder(path), str(folder), {}) for path in (folder, draft)]
     with suppress(MixqError):  # a broken tokenizer is replaced
         theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
@@ -174,7 +181,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 
 def _is_entry(name: str) -> bool:
-    """Loaders start from config.json, or from a GGUF model's first file."""
+    """Tells whether `name` is the file that loaders start from: config.json, or a GGUF model's first file."""
     return name == CONFIG or (ModelFile.is_ours(name) and name == ModelFile.part_names(name)[0])
 
 
@@ -189,7 +196,8 @@ def _move(name: str, source: Path, target: Path) -> None:
 def _move_in(draft: Path, folder: Path, old: Collection[str]) -> None:
     """Replaces the files one by one, and keeps the old ones until the end.
 
-    Nothing loads without its entry file, so the old one leaves first and the new one arrives last.
+    Nothing loads without its entry file (config.json, or a GGUF's first file). So the old entry file leaves first and
+    the new one arrives last, and a mix of the two models can never be loaded.
     """
     new = _files(draft)
     previous = folder / _PREVIOUS
@@ -218,5 +226,7 @@ def _restore(folder: Path) -> None:
         marker.unlink(missing_ok=True)
         for name in sorted(_files(previous), key=_is_entry):
             _move(name, previous, folder)
-    with scratch_path(folder, previous) as bin_:  # a half-removed folder would look like one to put back
+    # The folder is renamed before it is deleted. If a deletion in place were cut short, the next call would take what
+    # is left for old files to restore.
+    with scratch_path(folder, previous) as bin_:
         previous.rename(bin_)

@@ -35,7 +35,11 @@ def summary_in(report: Mapping[str, Any], path: object) -> Summary | None:
 
 
 def have_one_base(first: Summary, second: Summary) -> bool:
-    """Compares the digests of the base models' weights, or their names, which are all that reports up to 0.4.0 give."""
+    """Tells whether two checkpoints were made from the same float model.
+
+    It compares digests of the base models' weights. Reports of releases up to 0.4.0 have no digest, so for those it
+    compares the models' names.
+    """
     if first.get("base_weights") and second.get("base_weights"):
         return first["base_weights"] == second["base_weights"]
     return first["base_model"].rpartition("/")[2] == second["base_model"].rpartition("/")[2]
@@ -65,7 +69,8 @@ def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] |
         name = str(summary["base_model"])
         if "/" in name:
             return name, summary.get("base_revision")
-        # A report holds only the last part of a local model's path.
+        # A report holds only the last part of a local model's path. So a folder of that name is looked for in the two
+        # folders above the checkpoint, and in the current one.
         near = (place / name for place in (*folder.resolve().parents[:2], Path.cwd()))
         marker = ADAPTER_CONFIG if summary.get("merged_into") else CONFIG
         base = next((path for path in near if (path / marker).is_file() and not read_summary(path)), None)

@@ -82,7 +82,7 @@ def headline(quality: Mapping[str, Any] | None) -> tuple[str, str]:
 
 
 def compared(quality: Mapping[str, Any] | None, first: Mapping[str, Any] | None) -> str:
-    """Returns the headline figure, with a remark if it was measured on other text than `first` was."""
+    """Returns the figure that ranks checkpoints, with a remark if `quality` and `first` come from different texts."""
     texts = [
         (figures.get("dataset"), figures.get("tokens_compared"), figures.get("texts_compared"))
         for figures in (quality, first)

@@ -31,7 +31,7 @@ RECORD = "hf-mixq-files.json"
 SCHEMA = "hf_mixq_files_v1"
 DESCRIPTIONS = (CARD, PICTURE, *REPORTS)
 _MODELS = re.compile(r"config\.json|(model|consolidated).*\.safetensors(\.index\.json)?|pytorch_model.*\.bin")
-# Loaders would take these for part of the model beside them.
+# If a file with one of these names lay in a checkpoint's folder, loaders would read it as part of the model.
 _PICKED_UP = (
     *(side_files.GENERATION, *side_files.VOCABULARIES, *side_files.TOKENIZER_SETTINGS, *side_files.PROCESSOR_FILES),
     *("adapter_config.json", "modules.json", "quantize_config.json", "quantization_config.json"),
@@ -42,8 +42,11 @@ _PICKED_UP = (
 class Record:
     model: str | None = None  # the public name of what was quantized
     sources: list[str] = field(default_factory=list)  # the Hub repositories that it was made from
-    unfetched: list[list[str]] = field(default_factory=list)  # [repository, revision] of each licence not fetched
-    files: dict[str, str | None] = field(default_factory=dict)  # by name: the SHA-256, if users may edit the file
+    # The [repository, revision] of each source whose licence couldn't be fetched from the Hub. A push fetches it.
+    unfetched: list[list[str]] = field(default_factory=list)
+    # Maps each saved file's name to its SHA-256, which shows whether the user has edited the file since. Weights and
+    # reports have None.
+    files: dict[str, str | None] = field(default_factory=dict)
     weights: str | None = None  # a digest of the base model's weights; releases up to 0.4.0 have none
 
     @classmethod
@@ -171,7 +174,10 @@ def replaceable(there: Folder, record: Record | None, new: Folder, names: Collec
 
 
 def same_tokenizer_files(there: Folder, new: Folder, names: Collection[str]) -> set[str]:
-    """Returns those of `names` that hold the new tokenizer in other bytes, as after `tokenizer.save_pretrained`."""
+    """Returns those of `names` that are tokenizer files, if `there` and `new` hold equivalent tokenizers.
+
+    The files' bytes may still differ, as they do after `tokenizer.save_pretrained`.
+    """
     if not names:
         return set()
     readers = [SideFiles(folder, "", {}, is_strict=False) for folder in (there, new)]

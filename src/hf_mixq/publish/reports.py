@@ -1,4 +1,4 @@
-"""The three reports. docs/formats.md describes their fields."""
+"""Builds the allocation, imatrix and quantization reports. docs/formats.md describes their fields."""
 
 import statistics
 from collections import Counter
@@ -22,13 +22,17 @@ from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
 from hf_mixq.utils import to_json
 
-# Version 1 of the imatrix report has these fields. They stay null, since they would differ between equal runs.
+# Version 1 of the imatrix report's schema has these fields. They are always null, since their values would depend on
+# the cache and on free memory, and so differ between two runs with the same settings.
 _OF_THE_CACHE = ("cache_path", "cache_reused")
 _OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
 
 
 def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None) -> Figures:
-    """`sensitivities` are those that decided the plan, and those that predict its KL."""
+    """Returns one plan's entry in the allocation report.
+
+    `sensitivities` is a pair: the ones that the allocator chose the plan by, and the ones that predict its KL.
+    """
     budgeted = [layer for unit in plan.units if not unit.float_reason for layer in unit.layers] if sensitivities else []
     proxied = [layer.weights for layer in budgeted if sensitivities and layer.name in sensitivities[0].proxied]
     total = sum(layer.weights for layer in budgeted)

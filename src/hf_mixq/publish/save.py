@@ -32,7 +32,8 @@ from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.utils import LazyTensor, StoredTensor, TensorInfo, distributed, read_json, to_json, write_files, write_text
 
 _IGNORED = ("safe_serialization", "save_original_format", "save_peft_format")  # Transformers' options, moot here
-# Only Transformers looks for this file, and it quotes the name in its error.
+# A config names this as its weight file to keep Transformers from loading the checkpoint. Other loaders ignore that
+# key. The file doesn't exist, and Transformers quotes its name in the error, so the name is the message.
 _NO_SUCH_FILE = "Stock-Transformers-cannot-run-this-checkpoint--see-its-README-or-use-hf_mixq.load.safetensors"
 
 
@@ -42,12 +43,15 @@ class SaveState:
 
     origin: Origin
     names: KeyMapping
-    layers: Mapping[str, Layer]  # by their loaded names; empty for a model that was loaded packed
+    layers: Mapping[str, Layer]  # keyed by their names in the model; empty if the model was loaded already packed
     format: Format
-    files: dict[str, bytes] = field(repr=False)  # also empty then: they are fetched only if it is saved again
+    # The side files and the card. This is empty if the model was loaded already packed: the files are then fetched only
+    # if it is saved again.
+    files: dict[str, bytes] = field(repr=False)
     reports: Reports | None = field(default=None, repr=False)
     resume: ResumeState = field(default_factory=ResumeState)
-    unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
+    # Packed layers that the checkpoint has but the model in memory lacks, such as those for multi-token prediction.
+    unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SaveState":
         return self
@@ -68,7 +72,8 @@ class SaveState:
                 floats.pop(f"{name}.{part}", None)
         for key, tensor in tensors.floats.items():
             is_stored = key in self.names.direct
-            if is_pooler(key) and not is_stored and self.origin.folder:  # the source lacks it, so it is random
+            # The source has no weights for this pooler, so Transformers filled it at random. It is not saved.
+            if is_pooler(key) and not is_stored and self.origin.folder:
                 continue
             if key in tensors.tied and not (is_stored and self.format.keeps_tied_copies):
                 continue
@@ -105,7 +110,10 @@ class SaveState:
         return {name: data for name in DESCRIPTIONS if (data := place.read(name))} | self.origin.side_files
 
     def record(self) -> Record:
-        """A checkpoint that was loaded packed keeps the sources that it was made from."""
+        """Returns the record to save, which names the models that this one was made from.
+
+        If the model was loaded already packed, the sources in its checkpoint's own record are kept.
+        """
         current = Record.of(self.origin, self.reports.summary.get("base_weights") if self.reports else None)
         place = self.origin.place
         earlier = read_record(place, self.origin.name) if place and not self.layers else None
@@ -120,7 +128,10 @@ def _unloaded(tensor: TensorInfo) -> Tensor:
 
 
 def _as_in_source(read: Any, source: TensorInfo) -> Tensor:
-    """Reads a tensor in its source's type. If loading narrowed it and it is unchanged, returns the source's values."""
+    """Reads a tensor, and converts it to the dtype that it has in the source's files.
+
+    If loading cast it to a narrower dtype and nothing has changed it since, the source's exact values are returned.
+    """
     tensor: Tensor = read().cpu()
     if tensor.dtype != source.dtype and isinstance(source, StoredTensor) and source.file.exists():
         original = source.read()
@@ -201,7 +212,8 @@ def write_checkpoint(
 ) -> None:
     write_files(folder, files)
     format.write(folder, model, shard_bytes)
-    # Stock Transformers would run some checkpoints on wrong weights without a word. Their config makes that load fail.
+    # Transformers without hf-mixq would load some checkpoints with wrong weights, and give no error. The config of such
+    # a checkpoint names a weight file that doesn't exist, so that loading it there fails.
     if format.is_translated and not format.is_single_file and check(folder, STOCK, 1).faults:
         write_text(folder / CONFIG, to_json(read_json(folder / CONFIG) | {"transformers_weights": _NO_SUCH_FILE}))
     require_loadable(folder)

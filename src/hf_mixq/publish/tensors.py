@@ -24,7 +24,7 @@ from hf_mixq.utils import LazyTensor
 class ModelTensors:
     floats: dict[str, LazyTensor] = field(default_factory=dict)
     layers: dict[str, QuantizedLayer] = field(default_factory=dict)
-    tied: set[str] = field(default_factory=set)  # those of `floats` that are copies of others
+    tied: set[str] = field(default_factory=set)  # keys of `floats` that are tied copies of other weights
 
 
 def of_packed_model(model: PreTrainedModel) -> ModelTensors:
@@ -41,7 +41,10 @@ def of_packed_model(model: PreTrainedModel) -> ModelTensors:
 
 
 def of_rounded_model(model: PreTrainedModel, structure: ModelStructure, parts: Iterable[Rounded]) -> ModelTensors:
-    """Gives what `of_packed_model` would after installing the `parts`, but leaves the model float."""
+    """Lists the float model's tensors, with the packed layers and other changes in `parts` put in their place.
+
+    The result is what `of_packed_model` would give once the `parts` were installed, but the model stays float.
+    """
     tensors = ModelTensors(_state(model), tied=set(model.all_tied_weights_keys))
     fused = dict.fromkeys(layer.expert_group for layer in structure.layers if layer.fused_in and layer.expert_group)
     for name in fused:
@@ -83,7 +86,10 @@ def _state(model: nn.Module) -> dict[str, LazyTensor]:
 
 
 def _unfused(experts: nn.Module, name: str) -> Iterator[tuple[str, LazyTensor]]:
-    """Checkpoints have a tensor for each projection of each expert, where the model has one for all."""
+    """Yields a tensor for each projection of each expert, as checkpoints store them.
+
+    In the model, the module `experts` holds all experts together in fused tensors.
+    """
     layout = layout_of(experts)
     assert layout is not None
 
