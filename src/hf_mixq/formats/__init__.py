@@ -1,4 +1,4 @@
-"""The registry of formats. Each has a folder, where it writes, reads, checks and describes itself."""
+"""The registry of formats. Each format's folder has the code that writes, reads, checks and describes it."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -28,7 +28,8 @@ from hf_mixq.quant import (
 from hf_mixq.quant.imported import read_schemes
 from hf_mixq.quant.scheme import Packing
 
-# These values of `packing_format` store each zero point minus one, as GPTQ does, or unchanged.
+# Two values of `packing_format`: the first stores each zero point minus one, as GPTQ does, and the second stores it
+# unchanged.
 _LESS_ONE = "auto_round:auto_gptq"
 _AS_IS = "auto_round"
 
@@ -61,7 +62,7 @@ class AutoRoundFormat(TableFormat):
     @classmethod
     def loader(cls) -> Loader:
         importlib.import_module("auto_round.inference.convert_model")  # takes seconds, so do it once for all trials
-        return stock_loader(dtype=torch.float16)  # as auto-round would force
+        return stock_loader(dtype=torch.float16)  # auto-round would switch the model to fp16 anyway
 
     def transformers_config(self) -> Any:
         return AutoRoundConfig(**self.fields)

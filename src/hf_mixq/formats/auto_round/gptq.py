@@ -145,7 +145,10 @@ def _rule_pattern(rule: str) -> str:
 
 
 def _in_vllm(name: str) -> str:
-    """vLLM matches `dynamic` from the start of its own names, which in a multimodal model are in another order."""
+    """Returns vLLM's name for a layer. In a multimodal model, it has the leading parts in another order than ours.
+
+    vLLM matches the `dynamic` rules from the start of its own names.
+    """
     return re.sub(r"^model\.(language_model|text_model)\.(model\.)?", r"\1.model.", name)
 
 
@@ -161,7 +164,10 @@ def _absent_parts(schemes: Mapping[str, Scheme], runtime: Runtime) -> list[str]:
 
 
 def _rule(name: str, scheme: Scheme, runtime: Runtime) -> tuple[str, dict[str, Any]]:
-    """vLLM matches `dynamic` against its fused modules and auto-round against single layers, so a rule names both."""
+    """Returns a layer's `dynamic` rule, whose pattern matches both the fused module and each layer in that module.
+
+    vLLM matches the rules against fused modules, and auto-round against single layers.
+    """
     expert = expert_part(name)
     whole = expert.group if expert else runtime.unit_name(name)
     parent, dot, last = whole.rpartition(".")

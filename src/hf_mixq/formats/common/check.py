@@ -43,11 +43,12 @@ class Verdict:
     faults: list[str]  # each as "layer: why"
     notes: list[str]
     supported: bool = True
-    known: bool = True  # Transformers has the architecture, without custom code
+    known: bool = True  # whether Transformers can build the architecture without custom code
     ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
-    wrong_splits: tuple[int, ...] = ()  # tensor-parallel sizes that the heads allow, and the groups don't
+    # The tensor-parallel sizes that the number of attention heads allows, but that some packed layer doesn't.
+    wrong_splits: tuple[int, ...] = ()
     server: str | None = None
-    basis: str = "config.json, the tensors' names, shapes and scales"  # what was read
+    basis: str = "config.json, the tensors' names, shapes and scales"  # what the check read to reach this verdict
 
 
 def verdict_on(checkpoint: Checkpoint, name: str | None = None, tensor_parallel: int | None = None) -> Verdict:
@@ -136,7 +137,7 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
                 yield f"{name}: fused float experts load as NaN; store each expert's gate_proj, up_proj and down_proj"
         elif key.endswith(".weight") and len(tensor.shape) == 2 and name not in schemes:
             if expected and not expected.shape(name):
-                continue  # no linear layer, so no loader tries to unpack it
+                continue  # this matrix is not a linear layer's, so no loader tries to unpack it
             schemes[name] = FLOAT
             if expected and expert_part(name):
                 shape = expected.shape(name) or ()
@@ -215,7 +216,8 @@ def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime)
     for fused, parts in members.items():
         kinds = sorted(set(parts.values()))
         first = next(iter(parts))
-        # When vLLM looks the parts up, it gives the default scheme to any that the model lacks, like Gemma 4's v_proj.
+        # When vLLM looks up the parts of a fused layer, it gives the default scheme to any part that the model lacks,
+        # such as Gemma 4's v_proj.
         is_short = len(parts) < len(runtime.fused.get(fused.rpartition(".")[2], ()))
         is_looked_up = format.has_entry(fused) or expert_part(first) or is_short or runtime.needs_fused_entries
         if len(kinds) > 1:
@@ -230,7 +232,10 @@ def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime)
 def requirements(
     format: Format, layout: ModelLayout, model: QuantizedModel, text_config: object, loaders: Sequence[str]
 ) -> Requirements:
-    """Works out from our tables what it takes to run a checkpoint. `loaders` have really run a small copy of it."""
+    """Works out what it takes to run a checkpoint, from the rules in each `Runtime`.
+
+    `loaders` names the loaders that really ran a small copy of the model in the rehearsal.
+    """
     target = format.runtime(layout.runtime.name) or layout.runtime
     heads = head_counts(text_config)
 
@@ -239,8 +244,8 @@ def requirements(
         is_unproven = runtime.name == STOCK and format.rounds_cache and STOCK_LOADER not in loaders
         return not (is_unproven or head_split_objection(*heads, ways=ways) or any(faults))
 
-    # Servers are listed only for a plan that was made for one. Other plans may give different schemes to layers that
-    # the real model shows to be fused.
+    # Servers are listed only if the plan was made for a server. Any other plan may give different schemes to layers
+    # that a server fuses.
     candidates = [runtime for runtime in format.runtimes if target.server or not runtime.server]
     widths = (
         {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)} if target.server else set()
@@ -254,7 +259,8 @@ def requirements(
         "gpus": format.gpus() if target.server else [],
         "vllm_version": _TESTED_VLLM if target.server else None,
         "tensor_parallel_sizes": [ways for ways in splits if loads(target, ways)],
-        # The small copy keeps to what Transformers loads, and the real plan may not.
+        # The rehearsal's small copy has only schemes that Transformers loads. The real plan may have others, so
+        # Transformers is listed only if it loads the real plan too.
         "rehearsed_in": [loader for loader in loaders if loader != STOCK_LOADER or STOCK in runtimes],
         "exact_context": format.exact_context(text_config),
     }

@@ -1,4 +1,4 @@
-"""A checkpoint's folder as its files show it, and what Transformers will expect of it by its config."""
+"""Reads a checkpoint's folder, and compares its tensors with those that Transformers expects from its config."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -62,7 +62,7 @@ class Checkpoint:
 
 
 class Unsupported(MixqError):
-    """Transformers knows the architecture, but hf-mixq can't take it apart, and so can't judge its files."""
+    """Transformers knows the architecture, but hf-mixq can't analyse its structure, and so can't check its files."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,10 @@ class Expected:
     tied: bool
     missing: list[str]  # tensors that the model has and the files lack
     unused: set[str]  # tensors that the files have and the model lacks
-    misshapen: dict[str, tuple[int, ...]]  # float tensors of another shape than the model's, with the model's
-    rearranged: list[str]  # stored as Transformers holds them, where the architecture's own files have another form
+    misshapen: dict[str, tuple[int, ...]]  # maps each float tensor of a wrong shape to the model's shape for it
+    # Tensors that are stored in the form that Transformers converts them to as it loads, and not in the form that the
+    # architecture's original checkpoints have.
+    rearranged: list[str]
     loaded: Callable[[str], str]  # the loaded name of a stored tensor
     model: PreTrainedModel  # without weights
 

@@ -43,17 +43,20 @@ def _in_bfloat16(config: Mapping[str, Any]) -> dict[str, Any]:
 class Prepared:
     """Holds what a format knows about a model before it is quantized: its layers, sizes and config builder."""
 
-    structure: ModelStructure  # with the format's limits on its layers
-    names: KeyMapping  # with only those unloaded tensors that are kept
+    structure: ModelStructure  # its layers are marked where the format can't pack them
+    names: KeyMapping  # its `unloaded` lists only the tensors that this format saves
     other_bytes: int  # an upper bound on the weight files' bytes besides the layers
     build: Callable[[ModelLayout], "Format"]
-    preset_bytes: Callable[[str], int] | None = None  # a preset's file size, if the format's presets are sizes
-    # The decoding time per weight that users expect of a file with this size or preset.
+    # Returns a preset's file size. It is set only for a format whose presets stand for sizes.
+    preset_bytes: Callable[[str], int] | None = None
+    # Given a file's bytes and its preset, if any, returns the decoding time per weight that users expect of it.
     usual_time: Callable[[int, str | None], float] | None = None
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
     side_bytes: int = 0  # memory for a multimodal projector, which the runtime loads but no size target counts
-    unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)  # packed, though the model lacks them
-    padded: "Prepared | None" = None  # a variant with experts padded by dead neurons, if that lets them take more types
+    # Layers that are saved packed although Transformers doesn't load them, such as those for multi-token prediction.
+    unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)
+    # The same model with neurons of zero weights added to its experts, if the new width lets them take more types.
+    padded: "Prepared | None" = None
 
     def sized(self, target: Target) -> Target:
         if target.preset and self.preset_bytes and not target.bpw:  # a preset of one type has a bit rate already
@@ -71,7 +74,8 @@ class Format:
     # The runtimes that load this format.
     runtimes: ClassVar[tuple[Runtime, ...]] = (VLLM, MARLIN, VLLM_CPU, SGLANG, TRANSFORMERS, OWN_MODULES)
     export_runtime: ClassVar[str | None] = None  # the runtime that an export must suit; by default any will do
-    compared_runtimes: ClassVar[tuple[str, ...]] = ()  # these accept different checkpoints, so `check` reports on each
+    # These runtimes accept different checkpoints, so `check` reports on each of them.
+    compared_runtimes: ClassVar[tuple[str, ...]] = ()
     stem: ClassVar[str] = "model"  # the start of the weight files' names
     shard_bytes: ClassVar[int] = SHARD_BYTES
     required: ClassVar[tuple[str, ...]] = ()  # the keys that `quantization_config` must have
@@ -103,7 +107,10 @@ class Format:
     def outline(
         cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
     ) -> Prepared:
-        """Prepares from the architecture and its `stored` config.json alone. Raises if the format can't hold it."""
+        """Builds a `Prepared` from the model's architecture alone, without reading its weights.
+
+        `stored` is the source's config.json. This raises an error if the format can't hold the model.
+        """
         layer_weights = {layer.parameter for layer in structure.layers}
         tied = model.all_tied_weights_keys
         total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
@@ -128,7 +135,11 @@ class Format:
         target: Target | None = None,
         has_projector: bool = True,
     ) -> Prepared:
-        """Prepares with the weights at hand. `base` is a file to start from, whose `rounded` layers may differ."""
+        """Builds a `Prepared` for a model whose weights can be read.
+
+        `base` is a float file of the model in this format, or a converter's folder. `rounded` names the layers that are
+        quantized already, whose values may therefore differ from that file's.
+        """
         return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
 
     @classmethod
@@ -181,7 +192,10 @@ class Format:
         return replace(model, layers=layers).tensors
 
     def size(self, model: QuantizedModel) -> tuple[int, int | None]:
-        """Returns the bytes that `write` stores, without headers, and their number of weights (None for all)."""
+        """Returns the bytes that `write` stores, without headers, and the number of weights that they hold.
+
+        The number is None if they hold all of the model's weights.
+        """
         return sum(tensor.nbytes for tensor in self.stored(model).values()), None
 
     def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
@@ -193,7 +207,7 @@ class Format:
         settings = {
             key: value for key, value in model.config.items() if key not in ("quantization", "transformers_weights")
         }
-        if self.needs_bfloat16:  # loaders run a checkpoint that says float32 in fp16
+        if self.needs_bfloat16:  # if the config said float32, loaders would run the model in fp16
             settings = _in_bfloat16(settings)
         (folder / CONFIG).write_text(to_json(self.config(settings, first)), "utf-8")
 
@@ -209,7 +223,7 @@ class Format:
 
     @classmethod
     def bit_map(cls, document: Mapping[str, Any], where: object) -> BitMap | None:
-        """Reads a config in this format as a plan. Returns None if `document` can't serve as one."""
+        """Reads each layer's scheme from `document`, a config in this format. Returns None if it can't."""
         return None
 
     def require_valid(self, where: object) -> None:
@@ -243,7 +257,7 @@ class Format:
         return FLOAT
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
-        """Reverses `stored`. Damaged files are taken as they are, for `check` to judge."""
+        """Turns the files' tensors back into a model. Damaged tensors are kept as they are, for `check` to judge."""
         return QuantizedModel(config, {}, tensors)
 
     # Checking
@@ -287,7 +301,7 @@ class Format:
     # The card
 
     def gpus(self) -> list[str]:
-        """Says which GPUs run each type that needs more than the runtime's usual ones."""
+        """Returns a line on which GPUs run each of the checkpoint's types that has hardware needs of its own."""
         return []
 
     @property

@@ -29,8 +29,8 @@ class MtpBlocks:
     own, so a config must call whole blocks float, and not just the stored names.
     """
 
-    patterns: tuple[str, ...] = ()  # that match the start of the names that vLLM has for their layers
-    blocks: tuple[str, ...] = ()  # those that are numbered apart from the model's own, such as mtp.layers.0
+    patterns: tuple[str, ...] = ()  # regexes that match the start of vLLM's names for the MTP layers
+    blocks: tuple[str, ...] = ()  # the MTP blocks that have a block list of their own, such as mtp.layers.0
 
     def namesakes(self, names: Iterable[str]) -> Iterator[str]:
         """Yields the MTP layers whose names end in one of `names`, as mtp.layers.0.mlp ends in layers.0.mlp."""
@@ -79,11 +79,12 @@ def find_mtp(tensors: Iterable[str], schemes: Mapping[str, Scheme], depth: objec
     # However MTP blocks are stored, most of vLLM's models number them on from the model's last block.
     numbers = {part.block for part in appended} | {end + part.block for part in apart}
     patterns = [_BY_NAME, rf"(.*\.)?layers\.{_either(numbers)}\."]
-    # Others count from 0 again. Then only the parts that no other block has, such as eh_proj, tell them apart.
+    # vLLM's other models number MTP blocks from 0 again. Then only the modules that no ordinary block has, such as
+    # eh_proj, can be told apart by name.
     usual = {part.name for part in quantized | (stored - apart - appended)}
     if unusual := {part.name for part in apart | appended} - usual:
         patterns.append(rf"(.*\.)?layers\.\d+\.{_either(unusual)}(\.|$)")
-    # A checkpoint from another tool may have packed them.
+    # Another tool's checkpoint may have packed MTP layers, so a pattern that matches a packed layer is dropped.
     kept = tuple(pattern for pattern in patterns if not any(map(re.compile(pattern).match, packed)))
     return MtpBlocks(kept, tuple(sorted({f"{part.block_list}.{part.block}" for part in apart if _BY_NAME in kept})))
 
@@ -100,7 +101,7 @@ class ModelLayout:
     mtp: MtpBlocks
     model_type: str  # of the config.json that is saved
     dtype: torch.dtype  # of the float tensors that are saved
-    prefix: str = ""  # the base model's prefix, which names lack under `AutoModel`
+    prefix: str = ""  # the base model's prefix, such as "model.", which `AutoModel` leaves out of layers' names
     task: Task = Task.TEXT
     # From our name for an expert's projection to the one that Transformers reads, such as gate_proj to w1.
     expert_names: Mapping[str, str] = field(default_factory=dict)
@@ -134,13 +135,17 @@ def layout_for(
     tensor_parallel: int,
     layers: Mapping[Layer, Scheme],
 ) -> ModelLayout:
-    """Transformers looks layers up by their loaded names, vLLM by their stored ones, so both are listed."""
+    """Builds a layout that lists each layer under both its name in the loaded model and its name in the files.
+
+    Transformers looks a layer up by the first name, and vLLM by the second.
+    """
     stored = {layer.name: names.stored_name(layer) for layer in layers}
     numbered = ((stored[layer.name], f".{layer.block}.") for layer in layers)
     lists = [structure.block_list, *(name.partition(number)[0] for name, number in numbered if number in name)]
     listed = {layer.name: scheme for layer, scheme in layers.items() if layer.block is not None or not scheme.is_float}
     schemes = {name: scheme for loaded, scheme in listed.items() for name in (loaded, stored[loaded])}
-    # A multimodal model opens as a whole and as its language model. A layer that the config omits gets random weights.
+    # A multimodal checkpoint can be loaded as a whole or as its language model alone, with different layer names. Both
+    # sets of names are listed, since a layer that the config omits gets random weights.
     other = other_class(model, origin.config) if opens_both_ways(origin.config) else None
     if other:
         ours, theirs = (path.rpartition(".")[0] + "." for path in (structure.block_list, find_block_lists(other)[0]))

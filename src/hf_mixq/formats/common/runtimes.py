@@ -1,4 +1,4 @@
-"""The runtimes that several formats share. A format changes what is different for its files."""
+"""The runtimes that several formats share. A format adjusts a copy where its own files have other limits."""
 
 import re
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.spec import GROUP_SIZES, OWN, STOCK
 
 _QKV_PARTS = 4  # in the usual proportions, a fused QKV layer has this many times the rows of its smallest part
-HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, which a packed head must not need
+HEAD_PADDING = 64  # vLLM pads the vocabulary to a multiple of this, but it can't pad a packed head
 
 # vLLM multiplies each of these sets as one matrix, under the name on the left.
 FUSED = {
@@ -62,9 +62,11 @@ class Server(Runtime):
             return f"{self.server} runs a packed head at 4 or 8 bits"
         if layer.role == "lm_head" and layer.rows % HEAD_PADDING:
             return f"{self.server} would pad its {layer.rows} rows"
-        # Zero points are packed along the rows, and vLLM cuts them between words only. Kernels ignore symmetric ones.
+        # The zero points of consecutive rows are packed into 32-bit words, and vLLM can split them between ranks only
+        # at a word's end. A symmetric layer has no such limit, since kernels ignore its zero points.
         parts = ways * (2 if layer.name.endswith(".gate_up_proj") else 1)
-        if ways > 1 and "qkv" in layer.name.rpartition(".")[2]:  # each rank takes its share of three unequal parts
+        # Each rank takes a share of each of q, k and v, which differ in size.
+        if ways > 1 and "qkv" in layer.name.rpartition(".")[2]:
             parts *= _QKV_PARTS * int(scheme.bits)
         is_replicated = layer.role == "mla.a"  # every rank holds all of it
         if not scheme.sym and not is_replicated and layer.rows * scheme.bits % (parts * WORD):

@@ -13,8 +13,8 @@ SEQUENCES = 16
 # A page of vLLM's KV cache holds at least this many tokens.
 _BLOCK = 64
 _MLA_BLOCK = 128
-_STEPS_IN_FLIGHT = 2  # with vLLM's default of asynchronous scheduling
-_STATE_PAGES = 3  # for each recurrent state, with vLLM's default of prefix caching
+_STEPS_IN_FLIGHT = 2  # steps that run at once, with vLLM's default of asynchronous scheduling
+_STATE_PAGES = 3  # pages of the cache for each recurrent state, with vLLM's default of prefix caching
 _GRAPHS = 600_000_000  # CUDA's context, libraries and graphs; an allowance, not a measurement
 _USED_SHARE = 0.92  # the share of a GPU's memory that vLLM takes by default, up to version 0.35
 
@@ -38,7 +38,10 @@ def whole(count: int, step: int) -> int:
 
 
 def _paged_tokens(attention: KeysAndValues, context: int, block: int) -> int:
-    """Counts the tokens in a layer's pages. Those past a sliding window are freed only after the steps in flight."""
+    """Counts the tokens that one layer's pages of the KV cache must have room for.
+
+    vLLM frees the tokens that have left a sliding window only once the steps that are still running have ended.
+    """
     if not attention.window:
         return whole(context, block)
     in_flight = _STEPS_IN_FLIGHT * BATCHED_TOKENS

@@ -1,4 +1,7 @@
-"""Formats whose config is a default scheme with entries by layer name, and whose tensors are those of our modules."""
+"""The base of formats whose config has a default scheme and entries by layer name.
+
+Their files hold each layer's tensors in the same form as our packed modules do.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -149,7 +152,8 @@ class TableFormat(Format):
 
     @cached_property
     def _floats(self) -> set[str]:
-        # Entries without the base model's prefix are there for `AutoModel`. They don't help a whole model's loader.
+        # Entries without the base model's prefix are there for `AutoModel`. A loader of the whole model doesn't match
+        # them, so they don't count here.
         lists = self.block_lists
         short = tuple(f"{name}." for name in lists if any(other.endswith(f".{name}") for other in lists))
         return {

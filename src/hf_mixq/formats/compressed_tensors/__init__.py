@@ -71,7 +71,7 @@ def _targets(name: str, runtime: Runtime, present: Mapping[str, int]) -> Iterato
     # vLLM looks a fused layer up by its parts, and finds none if the model lacks one, as Gemma 4 lacks v_proj.
     if whole != name and present[whole] < len(runtime.fused.get(whole.rpartition(".")[2], ())):
         yield whole
-    if role_of(name) == "lm_head":  # vLLM's multimodal models keep it under their language model
+    if role_of(name) == "lm_head":  # vLLM's multimodal models keep the head under their language model
         yield rf"re:(.*\.)?{re.escape(name.rpartition('.')[2])}$"
     # Some of vLLM's models build their embedding without its name, so only its class can match.
     if role_of(name) == "embedding" and "per_layer" not in name:
@@ -88,7 +88,10 @@ def _is_positive(tensor: LazyTensor) -> bool:
 
 
 def _installed_objection(scheme: Scheme) -> str | None:
-    """vLLM, which has its own loader, pins a compressed-tensors with which Transformers can't read zero points."""
+    """Says why Transformers can't load `scheme` with the installed compressed-tensors package, if it can't.
+
+    vLLM pins a version with which Transformers can't read zero points. vLLM itself has its own loader.
+    """
     installed = version("compressed-tensors")
     if not scheme.sym and Version(installed) < Version("0.21"):
         return f"With compressed-tensors {installed}, Transformers loads no asymmetric layers; that takes 0.21"
@@ -160,21 +163,24 @@ class CompressedTensorsFormat(Format):
         targets: dict[Scheme, dict[str, None]] = defaultdict(dict)
         for name, scheme in packed.items():
             targets[scheme] |= dict.fromkeys(_targets(name, layout.runtime, present))
-        # Transformers gives all routed experts the first group whose patterns mention experts, shared ones too.
+        # Transformers gives all routed experts the scheme of the first group whose patterns mention experts, even if it
+        # means shared experts. So the groups with routed experts are put first.
         routed = {scheme for name, scheme in packed.items() if expert_part(name)}
         groups = {}
         ignored = [f"re:{pattern}" for pattern in layout.mtp.patterns]
         if packs_mtp:  # this group comes first, since the patterns for experts would match MTP experts too
             groups["mtp"] = {"targets": [start + mtp.LAYERS for start in ignored], **group_of(mtp.SCHEME)}
             ignored = [f"re:(?!{mtp.LAYERS}){pattern}" for pattern in layout.mtp.patterns]
-        if any("Embedding" in names for names in targets.values()):  # that class would match float embeddings too
+        # The target "Embedding" is a class name, so it would match float embeddings too.
+        if any("Embedding" in names for names in targets.values()):
             tables = (
                 layer.name for layer, scheme in layout.layers.items() if scheme.is_float and layer.role == "embedding"
             )
             ignored += [rf"re:.*\.{name.rpartition('.')[2]}$" for name in tables]
         for number, scheme in enumerate(sorted(targets, key=lambda scheme: (scheme not in routed, scheme))):
-            # `AutoModel` would load random weights without the names that lack the prefix. They share one pattern
-            # with the full names, since each target that matches nothing gives a warning.
+            # `AutoModel` knows layers by their names without the base model's prefix, and would load random weights if
+            # those names were missing. One pattern matches the names with and without the prefix, since each target
+            # that matches nothing gives a warning.
             unprefixed = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]
             short = [f"re:({re.escape(prefix)})?({'|'.join(unprefixed)})$"] if unprefixed else []
             groups[f"group_{number}"] = {"targets": [*targets[scheme], *short], **group_of(scheme)}
@@ -207,7 +213,7 @@ class CompressedTensorsFormat(Format):
     def _config(self) -> Any:
         """Returns the config as the compressed-tensors package parses it, or the package's error as a string.
 
-        We match targets ourselves, since the package would let a pattern run for ever.
+        We match layers' names to the targets ourselves, since the package puts no time limit on a regex.
         """
         from compressed_tensors.quantization import QuantizationConfig
 
@@ -268,7 +274,8 @@ class CompressedTensorsFormat(Format):
 
     @classmethod
     def loader(cls) -> Loader:
-        # FP4 unpacks to bf16 at the first call, whatever the model's type, so that must come before any cast.
+        # The package unpacks FP4 to bf16 in the first forward pass, whatever the model's dtype. So the model is
+        # unpacked right after loading, before anything casts it to another dtype.
         loader = stock_loader(lambda model: model.hf_quantizer.compressor.decompress_model(model), dtype=torch.float32)
         return replace(loader, objection=_installed_objection)
 

@@ -138,7 +138,11 @@ def take_layer(name: str, scheme: Scheme, tensors: MutableMapping[str, LazyTenso
 
 
 def as_layer(scheme: TensorCoreType, parts: dict[str, LazyTensor]) -> QuantizedLayer:
-    """Builds a layer from stored parts. 8-bit floats become bytes, and all other scales become fp32 in our shapes."""
+    """Builds a layer from its stored tensors.
+
+    The codes and any 8-bit scales are viewed as bytes. All other scales become fp32, in the shapes that our packing
+    expects.
+    """
 
     def own(part: str, tensor: LazyTensor) -> LazyTensor:
         if tensor.dtype.itemsize == 1 or part == "codes":

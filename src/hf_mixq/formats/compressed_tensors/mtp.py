@@ -23,7 +23,10 @@ def _rounded(tensor: TensorInfo, scheme: Scheme) -> Packed:
 
 
 def packed_mtp(tensors: Sequence[TensorInfo], mtp: MtpBlocks, runtime: Runtime, ways: int) -> dict[str, QuantizedLayer]:
-    """Packs all MTP layers, or none if any can't be packed: experts that are stored as one tensor, or an odd shape."""
+    """Packs all MTP layers, or none of them if any one can't be packed.
+
+    A layer can't be packed if it holds several experts in one tensor, or if the runtime refuses its shape.
+    """
     in_blocks = [tensor for tensor in tensors if any(re.match(pattern, tensor.key) for pattern in mtp.patterns)]
     weights = {name: tensor for tensor in in_blocks if re.match(LAYERS, name := tensor.key.removesuffix(".weight"))}
     for name, tensor in weights.items():

@@ -1,4 +1,4 @@
-"""Other tools' formats for the same FP8 and NVFP4 types. They are only read, so that `eval` can score them."""
+"""Other tools' formats for FP8 and NVFP4. We only read them, so that `eval` can score their checkpoints."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ class Fp8Format(Format):
 
     @property
     def rounds_cache(self) -> bool:
-        return True  # in the attention modules that have cache scales
+        return True  # the KV cache is rounded only in the attention modules that have scales for it
 
     def config_faults(self, runtime: Runtime) -> Iterator[str]:
         yield f"hf-mixq only scores the {self.method} format, with `eval`"

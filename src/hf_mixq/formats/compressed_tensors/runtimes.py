@@ -15,7 +15,8 @@ from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.types.tensor_core import TYPES, TensorCoreType
 from hf_mixq.spec.names import TENSOR_CORE_TYPES
 
-# vLLM's other models don't pass the quantization config to their embedding, so it can't be packed.
+# vLLM can load a packed embedding for these model types only. The others don't pass the quantization config to their
+# embedding.
 _PACK_EMBEDDINGS = (
     "llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granite", "deepseek_v2", "deepseek_v3", "gemma3_text",
     "gemma4_text", "qwen2_5_vl_text", "qwen3_vl_text",
@@ -34,7 +35,7 @@ PACK_TOWERS = (
 
 @dataclass(frozen=True)
 class LeanInteger(Integer):
-    """Integers at this format's cost: no zero points if it is symmetric, and 16 bytes for the shape."""
+    """An integer type with this format's sizes: a symmetric layer stores no zero points, and a shape takes 16 bytes."""
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         codes_and_scales = rows * columns * self.bits // 8 + 2 * (columns // self.group_size) * rows
@@ -55,7 +56,8 @@ class _Reader(Runtime):
             return f"layers outside the blocks take integers only, not {scheme}"
         if layer.expert and scheme.name not in self.expert_types:
             return f"{self.name} runs no {scheme} experts"
-        # A fused matrix has a single grid of FP8 blocks, so each of its parts and each rank's share must fill them.
+        # FP8_BLOCK has a scale for each square block of weights, and a fused matrix has a single grid of such blocks.
+        # So the rows of each part, and of each rank's share, must fill whole blocks.
         is_joined = layer.expert or any(layer.name.rpartition(".")[2] in parts[:-1] for parts in self.fused.values())
         ways = 1 if layer.role == "mla.a" or splits_inputs(layer) else tensor_parallel
         if self.server and scheme.name == "FP8_BLOCK" and (is_joined or ways > 1) and layer.rows % (ways * FP8_BLOCK):
@@ -83,9 +85,9 @@ def _reader(runtime: Runtime, types: tuple[str, ...], **changes: Any) -> Runtime
 READERS = (
     _reader(VLLM, TENSOR_CORE_TYPES, expert_types=TENSOR_CORE_TYPES, widest_asymmetric=8, embedding_bits=(2, 4, 8)),
     _reader(MARLIN, (), widest_asymmetric=4, asymmetric_experts=False),
-    # Not W8A8: on a CPU without VNNI, its sums of products saturate.
+    # W8A8 is left out: on a CPU without VNNI instructions, its sums of products saturate.
     _reader(VLLM_CPU, ("FP8",), widest_asymmetric=4),
-    # Transformers unpacks all experts by one scheme, without their zero points, global scales or blocks.
+    # Transformers unpacks all experts by one scheme, and ignores their zero points, global scales and FP8 blocks.
     _reader(
         TRANSFORMERS, TENSOR_CORE_TYPES, expert_types=("FP8",), widest_asymmetric=8, uniform_experts=True,
         needs_packed_experts=True, asymmetric_experts=False,
@@ -94,7 +96,8 @@ READERS = (
     replace(OWN_MODULES, rare_widths=(*OWN_MODULES.rare_widths, *TYPES)),
 )  # fmt: skip
 
-# From vLLM's source. With weights only, activations stay in 16 bits, and the KL is no higher than was measured.
+# These come from vLLM's source. "With weights only" means that the activations stay in 16 bits, so the KL there is no
+# higher than the one that we measure.
 GPUS = {
     "FP8": "natively on sm89 and later (RTX 40, L40S, H100, Blackwell); with weights only from sm75 (T4, A100)",
     "FP8_BLOCK": "natively on sm90 and later (H100, Blackwell); with weights only from sm75 (T4, A100)",

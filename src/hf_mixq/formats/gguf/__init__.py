@@ -99,7 +99,7 @@ class GgufFormat(Format):
 
     @classmethod
     def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
-        """GGUF stores each token and merge as a string with an 8-byte length, and a 4-byte type for each token."""
+        """GGUF stores each token and merge as a string with an 8-byte length. A token also has a 4-byte type."""
         path = find_file("tokenizer.json")
         table = read_json(Path(path)).get("model", {}) if path else {}
         merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in table.get("merges", ()))
@@ -175,7 +175,7 @@ class GgufFormat(Format):
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
-        """These types are symmetric, so holding an asymmetric scheme exactly takes one more bit."""
+        """Q4_0, Q5_0 and Q8_0 are symmetric, so they need one more bit to hold an asymmetric scheme exactly."""
         kinds = (GGML_TYPES[name] for name in ("Q4_0", "Q5_0", "Q8_0"))
         fitting = (kind for kind in kinds if kind.bits >= scheme.bits + (not scheme.sym))
         return next(fitting, None) if isinstance(scheme, Integer) and scheme.group_size % 32 == 0 else None

@@ -1,7 +1,7 @@
 """A command line for the copy of llama.cpp's converter that auto-round bundles.
 
-That copy is newer than the gguf package, and this fills the gaps between them. It changes that package for good, so
-`main` needs a process of its own.
+That copy is newer than the gguf package, so this module patches in what the package lacks. The patches are never
+undone, so `main` needs a process of its own.
 """
 
 import argparse
@@ -44,9 +44,10 @@ def _fill_gaps(package: Any) -> None:
 
 
 def _allow_any_pre_tokenizer(text_model: Any) -> None:
-    """Keeps the converter from failing on a pre-tokenizer that it doesn't know by a hash of its tokens.
+    """Keeps the converter from failing on a pre-tokenizer that it doesn't recognize.
 
-    hf-mixq later names such a pre-tokenizer by how it splits text.
+    The converter recognizes one by a hash of the tokens that it gives for a test text. For an unknown one, hf-mixq
+    later finds llama.cpp's name by comparing how they split text.
     """
     by_hash = text_model.get_vocab_base_pre
 
@@ -70,7 +71,10 @@ def _restore_tower_names(converter: Any) -> None:
 
 
 def _has_mtp(folder: Path, depth: object) -> bool:
-    """A fine-tune's config often names an MTP block whose tensors were never saved."""
+    """Tells whether the weight files hold a block for multi-token prediction (MTP).
+
+    The config can't tell: a fine-tune's often names an MTP block whose tensors were never saved.
+    """
     names = (name for file in folder.glob("*.safetensors") for name in gguf.utility.SafetensorsLocal(file).tensors)
     return any(re.search(rf"(^|\.)mtp\.|(?<!visual)(^|model\.)layers\.{depth}\.", name) for name in names)
 
@@ -112,5 +116,5 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    gc.disable()  # the imports make millions of objects that last
+    gc.disable()  # the imports make millions of long-lived objects, which the collector would scan in vain
     main(sys.argv[1:])

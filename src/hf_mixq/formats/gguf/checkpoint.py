@@ -126,7 +126,7 @@ class GgufFile(GgufModel):
 
     @staticmethod
     def is_ours(name: str) -> bool:
-        """Tells whether a save may have given this name to a model, or to a part of one."""
+        """Tells whether hf-mixq could have given this name to a model's file, or to a part of a split one."""
         return label_of(name) is not None
 
     @staticmethod
@@ -135,7 +135,10 @@ class GgufFile(GgufModel):
 
     @classmethod
     def only(cls, names: Iterable[str], where: object) -> str | None:
-        """Returns the first file of the only model among `names`. Models that hf-mixq named take precedence."""
+        """Returns the only model among the file `names`, or its first part if it is split. Several are an error.
+
+        If any models have hf-mixq's kind of name, the others are ignored.
+        """
         firsts = {part_names(name)[0] for name in names if cls.is_one(name)}
         ours = {name for name in firsts if "-mixq-" in name}
         models = sorted(ours or {name for name in firsts if not _NO_MODEL.search(name)})
@@ -172,7 +175,10 @@ class GgufFile(GgufModel):
 
     @staticmethod
     def for_repository(usage: str, repo_id: str) -> str:
-        """Makes the card's commands use the repository instead of the current folder. Each fetches the projector."""
+        """Rewrites the card's commands to use the Hub repository instead of the current folder.
+
+        The new commands name no projector file, since each program fetches that from the repository by itself.
+        """
 
         def for_ollama(match: re.Match[str]) -> str:
             label = label_of(match[1])
@@ -195,7 +201,10 @@ class GgufFile(GgufModel):
 
     @property
     def source_repository(self) -> str | None:
-        """Returns the Hub repository that was converted. general.base_model is what that was fine-tuned from."""
+        """Returns the Hub repository that this file was converted from.
+
+        It doesn't read general.base_model, which names the model that the repository's model was fine-tuned from.
+        """
         source = str(self.get("general.source.repo_url") or self.get("general.source.url"))
         host, _, repository = source.partition("huggingface.co/")
         return repository.strip("/") if host == "https://" and repository else None

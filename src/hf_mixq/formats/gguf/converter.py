@@ -94,7 +94,7 @@ class Converter:
         arguments = [str(Path(spec.origin).parent / "export" / "export_to_gguf"), *arguments]
         if not isolation.CAN_FORK:
             return _failure_of_script(["-P", bundled.__file__, *arguments])
-        try:  # a fork spares it seconds of imports
+        try:  # a forked process saves the seconds that a new one would spend on imports
             isolated(partial(bundled.main, arguments), _SECONDS)
         except Unfinished as error:
             return str(error)
@@ -122,7 +122,8 @@ def convert(model: FloatModel, converter: Converter, projector: bool = False, is
         mark_used(path)
         mark_used(seal)
         return path
-    for outdated in path.parent.glob(f"*-{slot}.*"):  # each is as large as the model, so a source keeps only one
+    # Each GGUF is as large as the model, so the cache keeps only the newest one for a source.
+    for outdated in path.parent.glob(f"*-{slot}.*"):
         with suppress(OSError):
             outdated.unlink()
     with scratch_path(path.parent, path) as scratch:
@@ -138,7 +139,7 @@ def _converted(model: FloatModel, converter: Converter, scratch: Path, projector
     for tensor in model.source.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes if is_tower(tensor.key) == projector else 0
     kind = "q8_0" if is_packed else _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32")
-    if projector and kind == "bf16":  # llama.cpp multiplies that several times slower on most CPUs
+    if projector and kind == "bf16":  # llama.cpp multiplies bf16 several times slower than f16 on most CPUs
         kind = "f16"
     options = ["--outtype", kind]
     if projector:
@@ -216,7 +217,8 @@ def _fill(folder: Path, opened: FloatModel, projector: bool) -> Path | None:
     stored = on_disk.decoded().tensors if on_disk else {}
     wanted = {key: tensor for key, tensor in opened.source.tensors.items() if is_tower(key) or not projector}
     is_same = all(stored.get(key) == tensor for key, tensor in wanted.items()) and (projector or stored == wanted)
-    is_same = is_same and not any(map(is_causal_mask, stored.values()))  # the converter finds no place for those
+    # The converter has no GGUF name for a stored causal mask, so files that hold one can't be linked.
+    is_same = is_same and not any(map(is_causal_mask, stored.values()))
     if on_disk and is_same and (projector or not (origin.adapter or is_edited(model, origin.config))):
         files = sorted({tensor.file for tensor in on_disk.tensors.values()})
         if all(file.suffix == ".safetensors" for file in files):
@@ -230,7 +232,8 @@ def _fill(folder: Path, opened: FloatModel, projector: bool) -> Path | None:
 
 
 def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> None:
-    quantizer = vars(model).pop("hf_quantizer", None)  # from_pretrained has set it, though nothing is packed yet
+    # from_pretrained has set this attribute, though nothing is packed yet.
+    quantizer = vars(model).pop("hf_quantizer", None)
     try:
         with original_conversions():
             type(model).save_pretrained(model, folder)

@@ -63,7 +63,10 @@ def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _shared_name(layer: Layer) -> tuple[str, int]:
-    """Returns the name of a layer's entry, and its row there. Both formats hold a projection's experts in one entry."""
+    """Returns the name of a layer's entry in an imatrix, and the layer's row in that entry.
+
+    Both llama.cpp and oMLX keep one projection of all of a block's experts in one entry, with a row for each expert.
+    """
     expert = layer.expert
     return (f"{expert.group}.{expert.projection}", expert.index) if expert else (layer.name, 0)
 
@@ -126,7 +129,11 @@ def write_imatrix(
     model_type: str,
     text: tuple[str, int, int],
 ) -> None:
-    """`sums` are each layer's squared inputs and tokens. `text` is the dataset's name, its samples and their length."""
+    """Writes an imatrix for llama.cpp.
+
+    `sums` maps each layer to the sums of its squared inputs and its number of tokens. `text` holds the dataset's name,
+    the number of samples and their length.
+    """
     tensor_names = gguf_names(structure, model_type)
     rows = defaultdict(list)
     unnamed = []

@@ -1,4 +1,7 @@
-"""Finds the layer that each GGUF tensor came from, by comparing rows. Only the converter knows names and orders."""
+"""Finds the layer that each GGUF tensor came from, by comparing the values of their rows.
+
+Names are no guide, since only llama.cpp's converter knows how it renames tensors and reorders their rows.
+"""
 
 import math
 import re
@@ -22,8 +25,12 @@ from hf_mixq.quant import Layer, Stack
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import track
 
-SPLIT_MLA = re.compile(r"attn_[kv]_b\.weight")  # kv_b_proj by heads, with its keys' part transposed
-_SAME = 1e-9  # the most `apartness` of equal tensors; not 0, since two nearly equal rows may have changed places
+# The converter splits MLA's kv_b_proj into these two tensors, each with a matrix for each head. The one for the keys is
+# transposed.
+SPLIT_MLA = re.compile(r"attn_[kv]_b\.weight")
+# Tensors count as equal up to this `apartness` (relative squared distance). It is not 0, since the matching may have
+# swapped two nearly equal rows.
+_SAME = 1e-9
 _WEIGHTS_AT_ONCE = 1 << 24
 
 
@@ -89,7 +96,11 @@ class _Part:
         self._find_absent(left)
 
     def _find_absent(self, left: Sequence[GgufTensor]) -> None:
-        """The converter may change values in any way, so only a lack of room for them shows that some are missing."""
+        """Records the layers, norms and biases that the GGUF lacks. `left` are its tensors that matched no layer.
+
+        The converter may change values in any way, so a failed match proves nothing. Weights count as absent only if
+        the tensors in `left` are too small to hold them.
+        """
         unplaced = {
             layer.name: layer.weights
             for layer in self.layers
@@ -149,7 +160,10 @@ class _Part:
         return placement
 
     def _table(self, tensor: GgufTensor, layers: Sequence[Layer]) -> Placement | None:
-        """An embedding or a head keeps its order, but the converter may pad it or cut its unused rows off."""
+        """Finds the embedding or head that `tensor` came from.
+
+        The converter keeps such a layer's rows in order, but it may add rows of zeros or cut unused rows off.
+        """
         if len(tensor.shape) != 2 or not layers:
             return None
         probed = probe_rows(min(tensor.shape[0], *(layer.rows for layer in layers)))
@@ -170,7 +184,7 @@ class _Part:
 
     @cached_property
     def _vectors(self) -> dict[str, Tensor]:
-        """Returns the model's norms and biases in this part, each with its values sorted."""
+        """Returns the model's norms and biases in this block, or outside all blocks, each with its values sorted."""
         structure = self.runner.structure
         module: nn.Module = self.runner.model if self.block is None else self.block
         prefix = "" if self.index is None else f"{structure.block_name(self.index)}."
@@ -185,7 +199,10 @@ class _Part:
         return vectors
 
     def _compare_vectors(self, tensors: Sequence[GgufTensor]) -> None:
-        """Marks a GGUF vector as foreign if it equals none of the model's, while one of its length stays unmatched."""
+        """Adds the GGUF's norms and biases that are not the model's to `match.foreign`.
+
+        Such a vector equals none of the model's, while one of the model's vectors of the same length has no match.
+        """
         loaded = self.runner.model.dtype
         ours = {name: vector.to(loaded).float() for name, vector in self._vectors.items()}
         self.unexplained = list(ours)
@@ -210,7 +227,10 @@ class _Part:
 
 
 def column_run(columns: Tensor | None) -> int:
-    """Returns the length of the aligned runs of columns that a reordering keeps together, or 0 without a reordering."""
+    """Returns the largest n such that the order `columns` only moves whole, aligned groups of n columns.
+
+    Returns 0 if the columns are not reordered.
+    """
     if columns is None:
         return 0
     starts = (columns.diff() != 1).nonzero()[:, 0] + 1

@@ -24,9 +24,10 @@ from hf_mixq.spec import MixqError
 _POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 _USUAL_THETA = 10_000.0  # what llama.cpp assumes
-_USUAL_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "cohere2": 4, "olmo2": 4}  # of the blocks with full attention
+# Unless the metadata says otherwise, llama.cpp gives full attention to every Nth block. This is N, by architecture.
+_USUAL_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "cohere2": 4, "olmo2": 4}
 _FACTORS = "rope_freqs.weight"
-# Settings that mean the same on both sides: the key of the metadata, by the config's name.
+# Settings that mean the same in Transformers and in llama.cpp. This maps the config's name to the metadata's key.
 PLAIN_SETTINGS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "layer_norm_eps": "attention.layer_norm_epsilon",
@@ -79,7 +80,8 @@ def without_local_paths(gguf: GgufModel, is_public: bool) -> GgufModel:
         return any(_LOCAL_PATH.search(str(item)) for item in (value if isinstance(value, list) else [value]))
 
     leaking = [key for key, datum in gguf.metadata.items() if key.startswith("general.") and holds_path(datum.value)]
-    # The converter spreads a path over several keys, and a relative one looks like a name on the Hub.
+    # The converter spreads a base model's or a dataset's path over several keys, and a relative path looks like a name
+    # on the Hub. So all such keys are removed, unless the model is from the Hub and no key holds a path.
     lineage = [] if is_public and not leaking else [key for key in gguf.metadata if key.startswith(_LINEAGE)]
     return gguf.changed(dict.fromkeys([*leaking, *lineage]))
 
@@ -111,7 +113,8 @@ def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
     if period and gguf.get("{}.full_attention_interval"):
         keys["{}.full_attention_interval"] = period
     kinds = getattr(config, "layer_types", None) or ()
-    is_causal = gguf.get("{}.attention.causal") is not False  # an encoder's window has two sides, counted otherwise
+    # An encoder's window reaches both ways, and its size is counted differently, so it is left as it is.
+    is_causal = gguf.get("{}.attention.causal") is not False
     if "sliding_attention" not in kinds or not (is_causal and has_windows(config)):
         return keys
     keys["{}.attention.sliding_window"] = config.sliding_window
@@ -139,7 +142,11 @@ def _stops(model: FloatModel) -> list[int]:
 
 
 def _rope_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
-    """Leaves unlisted kinds of scaling alone: they become tensors or a changed base, which only the converter knows."""
+    """Returns the metadata that gives llama.cpp the config's rope.
+
+    It returns nothing for kinds of scaling that are not listed below. The converter turns those into tensors or another
+    base frequency, in ways that only it knows.
+    """
     rope = rope_of(config)
     kind = rope.get("rope_type")
     if kind not in ("default", "linear", "yarn", "llama3", "longrope") or "rope_theta" not in rope:

@@ -15,7 +15,7 @@ _LABEL = re.compile(r"[\w.-]+-mixq-((?:\d+\.\d\dbpw-)?I?Q\d\w+|\d+\.\d\dbpw)\.gg
 
 
 def label_of(name: str) -> str | None:
-    """Returns the label in the name of a file or a part, such as "Q4_K_M", or None if no save gives such a name."""
+    """Returns the label, such as "Q4_K_M", in a file's name. Returns None if hf-mixq never gives such a name."""
     match = _LABEL.fullmatch(whole_name(name))
     return match[1] if match else None
 

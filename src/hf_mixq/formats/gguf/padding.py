@@ -1,6 +1,7 @@
-"""Pads experts of odd widths with dead neurons, so that their down projections can take types of 256 weights.
+"""Pads experts with dead neurons to a width that is a multiple of 256.
 
-A dead neuron's rows are zeros, so its output is zero, and the model computes exactly what it did without it.
+Their down projections can then take the types that pack 256 weights together. A dead neuron's rows are zeros, so its
+output is zero, and the model computes exactly what it did without it.
 """
 
 import math
@@ -19,8 +20,8 @@ from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.scheme import WORD
 from hf_mixq.quant.types.ggml import SUPER_BLOCK
 
-# The model types whose experts' width llama.cpp reads from `_WIDTH_KEY` alone. For some, it takes the shared experts'
-# width to be a multiple of that, so those must be padded too.
+# The keys are the model types whose experts' width llama.cpp reads from `_WIDTH_KEY` alone. The value is True if it
+# takes the shared experts' width to be a multiple of that width, so that the shared experts must be padded too.
 PADS_SHARED_EXPERTS = {
     "deepseek_v2": True,
     "deepseek_v3": True,
@@ -40,7 +41,7 @@ _OTHER_EXPERT_TENSOR = re.compile(r".*\.ffn_(gate_up_exps\.weight|(gate|up)_exps
 @dataclass(frozen=True)
 class Padding:
     width: int  # of the model's experts
-    has_shared_experts: bool  # whether those are padded too
+    has_shared_experts: bool  # whether the shared experts are padded too
 
     @classmethod
     def of(cls, structure: ModelStructure, text_config: Any) -> "Padding | None":
@@ -58,7 +59,7 @@ class Padding:
         return self.width + -self.width % SUPER_BLOCK
 
     def fits(self, gguf: GgufModel) -> bool:
-        """A file that we were given may hold its experts in another way than the converter does."""
+        """Tells whether the file can be padded. A user's own GGUF may store its experts in a way that we can't pad."""
         return gguf.get(_WIDTH_KEY) == self.width and not any(map(_OTHER_EXPERT_TENSOR.match, gguf.tensors))
 
     def added_to_layers(self, structure: ModelStructure) -> ModelStructure:
@@ -66,7 +67,8 @@ class Padding:
 
     def _padded_layer(self, layer: Layer) -> Layer:
         is_shared = self.has_shared_experts and ".shared_experts." in layer.name
-        is_in_template = layer.storage is not None and layer.storage.rows == 0  # then its bytes are counted there
+        # A layer with no stored rows stays float as the template has it, and the template's size already counts it.
+        is_in_template = layer.storage is not None and layer.storage.rows == 0
         if is_in_template or not (layer.expert or is_shared):
             return layer
         if layer.name.endswith("down_proj"):
@@ -86,7 +88,7 @@ class Padding:
         return replace(padded, metadata=padded.metadata | {_DEAD_WEIGHTS_KEY: datum})
 
     def removed_from_file(self, gguf: GgufModel) -> GgufModel:
-        """Gives a file the model's own shapes, to compare the two."""
+        """Crops a padded file's experts back to the model's shapes, so that file and model can be compared."""
         if gguf.get(_WIDTH_KEY) != self.padded_width:
             return gguf
         return self._resized(gguf, lambda neurons: neurons // self.padded_width * self.width, _cropped_tensor)
@@ -130,7 +132,7 @@ def _padded_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
 
 
 class _CroppedTensor(GgufTensor):
-    """A cropped row may end inside a block, so its columns are cut only after unpacking."""
+    """A tensor whose padded columns are cut off only after unpacking, since the cut may fall inside a packed block."""
 
     def values(self, index: Any = ...) -> Tensor:
         return super().values(index)[..., : self.shape[-1]]

@@ -12,8 +12,8 @@ from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.quant import Scheme
 
 PART_BYTES = 48_000_000_000  # the Hub's advice is 50 GB at most, and Ollama reads no split model
-SPLIT_BYTES = 144  # at least what one more part adds: its header, its keys and its padding
-_FRAME_BYTES = 256  # at least a file's header, its padding and the keys that we or a split add
+SPLIT_BYTES = 144  # an upper bound on what one more part of a split model adds: its header, keys and padding
+_FRAME_BYTES = 256  # an upper bound on a file's header, its padding and the keys that we or a split add
 REWRITTEN = re.compile(r"split\.|quantize\.|general\.(alignment|file_type|quantization_version)$")
 
 
@@ -22,11 +22,16 @@ class Placement:
     """Where one matrix of a GGUF tensor comes from. A tensor of experts has a matrix for each."""
 
     layers: tuple[str, ...]
-    rows: Tensor | None = None  # for each row, its place among the layers' rows, or −1 for zeros; None if in order
-    columns: Tensor | None = None  # likewise
+    # For each row of the matrix, its index among the layers' joined rows, or −1 for a row of zeros. It is None if the
+    # rows are in the layers' order.
+    rows: Tensor | None = None
+    columns: Tensor | None = None  # each column's index in the layer, or None if they are in order
 
     def arrange(self, matrices: Sequence[Tensor], block: int = 1) -> Tensor:
-        """Joins and reorders the layers' weights as in the GGUF, or their bytes if packed in blocks of `block`."""
+        """Joins the layers' matrices, and puts their rows and columns in the GGUF's order.
+
+        The matrices hold float weights, or else the bytes of a type that packs `block` weights together.
+        """
         joined = torch.cat(list(matrices)) if len(matrices) > 1 else matrices[0]
         if self.rows is not None:
             joined = joined[self.rows].masked_fill_(self.rows[:, None] < 0, 0)
@@ -44,7 +49,9 @@ class Template:
     fixed: Mapping[str, Scheme] = field(default_factory=dict)  # tensors that are rounded to nearest as they are saved
     shapes: Shapes | None = None  # of the file that llama-quantize would be given
     tried_in: tuple[str, ...] = ()  # the build of llama.cpp that ran it
-    unfollowed: Collection[str] = ()  # layers that llama.cpp would take packed, if we knew their place
+    # Layers that llama.cpp could load packed, but that we can't pack, since we can't repeat what the converter did to
+    # them.
+    unfollowed: Collection[str] = ()
 
     def layers_of(self, tensor: str) -> list[str]:
         return [name for placement in self.placements.get(tensor, ()) for name in placement.layers]
@@ -55,7 +62,7 @@ class Template:
 
     @property
     def other_bytes(self) -> int:
-        """Returns an upper bound on the files' bytes besides the placed tensors' data."""
+        """Returns an upper bound on the files' bytes, leaving out the data of the tensors in `placements`."""
         total = sum(datum.nbytes for datum in self.metadata.values())
         total += _FRAME_BYTES * (1 + 2 * self.model.file_bytes // PART_BYTES)
         for name, tensor in self.model.tensors.items():

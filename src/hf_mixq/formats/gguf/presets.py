@@ -1,4 +1,7 @@
-"""Predicts the size and speed of `llama-quantize`'s file for each preset. Our file for a preset has its own types."""
+"""Predicts the size and speed of the file that `llama-quantize` makes for each preset.
+
+Our own file for a preset need not have the same types as that file.
+"""
 
 import re
 from collections import Counter
@@ -12,7 +15,7 @@ from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
 from hf_mixq.spec.names import GGUF_PRESETS
 
-# llama.cpp does more with these than multiply, so they stay float.
+# llama.cpp uses these tensors for more than a matrix product, so they stay float.
 NEVER_PACKED = re.compile(
     r"_norm\.weight|ffn_gate_inp|altup|laurel|per_layer_model_proj|conv|indexer\.|hc_|attn_rel_b|position_embd"
     r"|token_types|time_mix_(first|[wvag]\d|decay|lerp)"
@@ -39,7 +42,8 @@ _HEADER_BYTES = 24
 _CODEBOOK_PRESETS = [name for name in GGUF_PRESETS if re.match("IQ[123]", name)]
 _SLOWER = 1.05  # our file may be this much slower than llama-quantize's, which leaves room for the estimate's error
 
-# Time for a weight, from benchmarks/ggml_kernels.py on one x86 core. Float is Q8_0's, scaled by its bytes.
+# The time per weight relative to Q4_0, from benchmarks/ggml_kernels.py on one x86 core. The time for "float" is Q8_0's,
+# scaled by the ratio of their bytes.
 KERNEL_TIMES = {
     "IQ1_S": 2.16, "IQ1_M": 2.09, "IQ2_XXS": 2.21, "IQ2_XS": 2.03, "IQ2_S": 1.70, "IQ3_XXS": 2.93, "IQ3_S": 3.21,
     "Q2_K": 0.90, "Q3_K": 1.20, "IQ4_XS": 1.29, "IQ4_NL": 1.04, "Q4_0": 1.00, "Q4_K": 1.00, "Q4_1": 1.31,
@@ -119,9 +123,10 @@ class Shapes:
         return sum(weights * time for weights, time in zip(used, times, strict=True)) / max(sum(used), 1)
 
     def usual_time(self, file_bytes: int, preset: str | None) -> float:
-        """Returns the decoding time that users are used to, from `llama-quantize`'s file of this preset.
+        """Returns the decoding time that users expect: that of `llama-quantize`'s file for the preset, with a margin.
 
-        Without a preset, it takes the codebook preset that is nearest in size, and returns 0 if all those are smaller.
+        Without a preset, it takes the IQ1, IQ2 or IQ3 preset whose size is nearest to `file_bytes`. It returns 0 if all
+        of those presets are smaller.
         """
         sizes = {name: self.file_bytes(name) for name in _CODEBOOK_PRESETS}
         if preset is None and file_bytes <= max(sizes.values()):
@@ -138,7 +143,8 @@ class Shapes:
         seen = Counter[str]()
         types = []
         for kind, (name, _, columns) in zip(kinds, self.matrices, strict=True):
-            # llama-quantize counts a kind's tensors as they come. It reads the block's number only with experts.
+            # A tensor's type depends on its position. llama-quantize takes that to be the number of earlier tensors of
+            # the same kind. Only for the MLP of a model with experts does it read the block's number from the name.
             index = seen[kind]
             count = kinds.count(kind) if kind == "v" else self.depth
             seen[kind] += 1
@@ -149,7 +155,7 @@ class Shapes:
                 chosen = "Q8_0" if is_odd else "Q5_K" if preset in (*_NARROW, "IQ3_XXS") else "Q6_K"
             else:
                 chosen = str(self._exceptions(kind, index, count, has_imatrix).get(preset) or usual)
-            if kind == "v" and self.depth == 80 and self.queries_a_key > 1 and preset not in _NARROW:  # a 70B
+            if kind == "v" and self.depth == 80 and self.queries_a_key > 1 and preset not in _NARROW:  # a 70B model
                 if chosen in ("Q3_K", "Q4_K") and self.architecture in ("llama", "qwen2", "deci"):
                     chosen = "Q5_K"
             if self.experts == 8 and kind in ("k", "v"):

@@ -35,9 +35,10 @@ _UNBOUNDED = 1 << 62
 
 
 def rehearse(gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter: Converter | None) -> tuple[str, ...]:
-    """Refuses a model that llama.cpp would read or compute wrongly. Returns the build that ran it, if one did.
+    """Refuses a model that llama.cpp would read or compute wrongly. Returns the llama.cpp build that ran it, if any.
 
-    `converter` is the one that made the float GGUF, unless the user gave that.
+    `unmended` is the float GGUF before we corrected its metadata. `converter` made that file, and is None if the user
+    gave the file.
     """
     if not programs.is_installed():
         return ()
@@ -80,7 +81,11 @@ def _token_fault(gguf: GgufModel, model: FloatModel, scratch: Path) -> str | Non
 def _output_fault(
     gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter: Converter | None, scratch: Path
 ) -> str | None:
-    """A small copy is quick and exact at any size. The float file is run where no small copy can stand for it."""
+    """Says how llama.cpp's output differs from the model's, if it does.
+
+    It runs a small copy of the model, which is quick and exact however large the model is. It runs the whole float GGUF
+    only where no small copy can stand in for the model.
+    """
     if converter and model.structure.task == Task.TEXT:
         with suppress(NoMiniature, ConverterFailed):
             return _small_copys_fault(model, converter, scratch)
@@ -101,7 +106,8 @@ def _output_fault(
 @torch.no_grad()
 def _small_copys_fault(model: FloatModel, converter: Converter, scratch: Path) -> str | None:
     window = _WINDOW if has_windows(model.runner.text_config) else None
-    # llama.cpp knows some models by their depth, and the converter needs the real tokenizer.
+    # The copy keeps the model's depth, since llama.cpp recognizes some models by it. It keeps the vocabulary too, since
+    # the converter needs the real tokenizer.
     cutting = Cutting(window, SHORTEST_CONTEXT, keeps_depth_and_vocabulary=True, finish=_as_llama_cpp_runs_it)
     with preserved_randomness():
         torch.manual_seed(0)
@@ -119,7 +125,10 @@ def _small_copys_fault(model: FloatModel, converter: Converter, scratch: Path) -
 
 
 def _as_llama_cpp_runs_it(config: dict[str, Any]) -> dict[str, Any]:
-    """Gives the small copy llama.cpp's values for settings that pass in the real model but matter at its small size."""
+    """Sets the small copy's config to the values that llama.cpp assumes for two settings.
+
+    The real model's values were accepted, but at the copy's sizes they would make the logits differ from llama.cpp's.
+    """
     if "query_pre_attn_scalar" in config and config["model_type"].startswith(("gemma2", "gemma3_")):
         return config | {"query_pre_attn_scalar": gemma_query_scalar(config)}
     if config["model_type"] == "gpt_oss":
@@ -130,14 +139,15 @@ def _as_llama_cpp_runs_it(config: dict[str, Any]) -> dict[str, Any]:
 def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
     """Returns a file of `gguf` for llama.cpp to run.
 
-    A copy may take a hundred gigabytes, so one is written only if the mending changed what is computed.
+    A new file may take a hundred gigabytes. So the existing file, `unmended`, is used unless our corrections to it
+    changed what llama.cpp computes.
     """
 
     def essence(file: GgufModel) -> object:
         keys = {key: value for key, value in file.metadata.items() if not key.startswith(("tokenizer.", "general."))}
         names = ("model", "pre", "merges", "add_bos_token", "add_eos_token")
         words = [file.get(f"tokenizer.ggml.{name}") for name in names]
-        words.append(file.get("general.name"))  # llama.cpp knows Phi-3's tokenizer by it
+        words.append(file.get("general.name"))  # llama.cpp recognizes Phi-3's tokenizer by the model's name
         return keys, words, len(file.get("tokenizer.ggml.tokens") or ()), file.tensors
 
     if essence(gguf) == essence(unmended):
@@ -147,7 +157,10 @@ def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
 
 
 def _lengths(config: Any) -> list[int]:
-    """Returns the token counts to try: a short one, and a long one if that passes a window or changes the rope."""
+    """Returns the lengths of text to try, in tokens.
+
+    There is always a short one. A long one is added if it would outgrow a sliding window or change the rope's scaling.
+    """
     switches = (sliding_window(config), rope_switch(config))
     is_worth_more = any(switch and _SHORT // 2 < switch < _LONG for switch in switches)
     most = ignored_window(config) or context_length(config) or _LONG
@@ -155,7 +168,7 @@ def _lengths(config: Any) -> list[int]:
 
 
 def _text(count: int) -> str:
-    """llama-perplexity wants twice the tokens that it runs."""
+    """Returns a text of at least twice `count` tokens, which llama-perplexity needs in order to run `count`."""
     return f"{PROBE} " * (2 + count // 32)
 
 

@@ -11,7 +11,8 @@ _COLUMNS = 2048  # at most this many columns of a row are compared
 _ROWS_AT_ONCE = 2048
 _MOST_ROUNDS = 64
 _VANISHING = 1e-12
-# A squared distance as a share of both squared lengths. Unrelated rows give 1, and a row rounded to 2 bits about 0.1.
+# Rows count as the same, apart from quantization, if their squared distance is under this share of the sum of their
+# squared lengths. Unrelated rows give 1, and a row rounded to 2 bits about 0.1.
 _RELATED = 0.35
 
 
@@ -60,11 +61,14 @@ def _without_vanishing(matrix: Tensor) -> Tensor:
 
 
 def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
-    """Returns a distinct index in `among` for each row, or −1. Of the rows that want one index, the nearest gets it."""
+    """Pairs each row with a near row of `among`, and returns that row's index, or −1 if it gets none.
+
+    No index is used twice. If several rows are nearest to the same one, the closest of them gets it.
+    """
     places = _pair_equal(rows, among)
     for _ in range(_MOST_ROUNDS):
         waiting = (places < 0).nonzero()[:, 0]
-        free = torch.ones(len(among) + 1, dtype=torch.bool)  # the places of −1 land on the extra last element
+        free = torch.ones(len(among) + 1, dtype=torch.bool)  # an index of −1 lands on the extra last element
         free[places] = False
         if not len(waiting):
             break
@@ -80,10 +84,10 @@ def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
 
 
 def match_rows(target: Tensor, candidates: Sequence[Tensor]) -> tuple[list[int], Tensor | None] | None:
-    """Returns the indices of the candidates that `target` is made of, and each row's place among their joined rows.
+    """Finds the candidates that `target` is made of. Returns None if there is no match.
 
-    The places are None if `target` is a single candidate with its rows in order. Of candidates that are alike, the
-    first is taken. Without a match, the result is None.
+    It returns their indices and, for each row of `target`, that row's index among their joined rows. The second item is
+    None if `target` is a single candidate with its rows in order. Of candidates that are alike, the first is taken.
     """
     step = -(-target.shape[1] // _COLUMNS)
     target, *candidates = (_without_vanishing(matrix[:, ::step]) for matrix in (target, *candidates))

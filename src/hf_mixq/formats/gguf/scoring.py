@@ -19,7 +19,10 @@ from hf_mixq.spec import MixqError, listing
 
 
 def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-    """Returns the GGUF's embedding and head by name, and a function that opens its blocks. `runner` runs the base."""
+    """Returns the GGUF's embedding and head by name, and a function that builds a block with the GGUF's weights.
+
+    `runner` runs the float model that the GGUF was made from, and `base` is that model's name.
+    """
     runner = Runner(runner.model, with_all_tables(runner.structure, runner.model), runner.store)
     padding = Padding.of(runner.structure, runner.text_config)
     gguf = padding.removed_from_file(gguf) if padding else gguf
@@ -33,7 +36,8 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             "are scored. Give the very model that it was made from, or if it was exported from a checkpoint with "
             'other norms (AWQ, effort="best"), score that checkpoint.'
         )
-    # Blocks for speculation never run, and the converter copies MXFP4 and integers as they were released.
+    # Some tensors need no match. Blocks for multi-token prediction never run here, and the converter copies MXFP4 and
+    # integer tensors as they were released.
     used = (
         tensor
         for tensor in gguf.tensors.values()
@@ -74,7 +78,7 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
         return block
 
     def end(module: str, layer: Layer, tensor: str) -> nn.Module:
-        """A tied head may be stored by itself, in a type of its own."""
+        """Copies the embedding or head with the weights of `tensor`. A tied head may have its own tensor and type."""
         twin = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(module))
         set_parameter(
             twin, "weight", _weights(runner, None, [layer], gguf, {tensor: match.placements[tensor]})[layer.name]

@@ -12,7 +12,7 @@ _BATCH = 512  # tokens
 _PADDING = 256  # a cache's length is rounded up to a multiple of this many tokens
 _Q8_0 = 34 / 32  # bytes a value
 _Q8_0_BLOCK = 32
-# For towers that take images of any size: the tokens of the one that llama.cpp reserves memory for.
+# For vision towers that take images of any size: the number of tokens in the image that llama.cpp reserves memory for.
 _IMAGE_TOKENS = {"qwen": 46 * 46, "glm": 46 * 46, "gemma4": 256, "pixtral": 256}
 
 
@@ -27,7 +27,8 @@ def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
     ]
     values = sum(block.width * count for block, count in zip(shape.attention, cells, strict=True))
     states = SINGLE * sum(state.convolution + state.recurrence for state in shape.states)
-    # One buffer serves the blocks, with their masks in two types, and then the logits.
+    # llama.cpp uses one buffer first for the blocks and then for the logits, so only the larger need counts. The
+    # blocks' need includes the attention masks, in both fp32 and fp16.
     masks = _BATCH * sum(set(cells))
     blocks = (
         max((SINGLE + HALF) * masks, HALF * masks + SINGLE * _BATCH * 3 * shape.inner // 2)
@@ -79,7 +80,8 @@ def projector_buffer(config: Mapping[str, Any]) -> int:
 def server_flags(config: Mapping[str, Any]) -> str:
     """Returns the flags that keep llama-server within the memory that we estimate.
 
-    Without them it keeps up to 8 GB of past prompts and 32 copies of a state, and takes larger images.
+    Without them, the server keeps up to 8 GB of past prompts and 32 checkpoints of a context's state, and it accepts
+    larger images.
     """
     tokens = _image_tokens(config.get("vision_config") or {})
     return "--cache-ram 0 --ctx-checkpoints 0" + (f" --image-max-tokens {tokens}" if tokens else "")

@@ -1,4 +1,4 @@
-"""The settings that llama.cpp doesn't follow. They are refused from the config, with or without llama.cpp."""
+"""Refuses a model whose config has settings that llama.cpp ignores. This works without llama.cpp installed."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from hf_mixq.spec import MixqError
 
 SHORTEST_CONTEXT = 256  # llama.cpp pads every context to a multiple of this
 
-# For any other model type, llama.cpp attends to the whole context, whatever the model's window.
+# llama.cpp applies a sliding window for these model types only. For any other, it attends to the whole context.
 _WITH_WINDOWS = """
 afmoe cohere2 cohere2_moe exaone4 exaone_moe gemma2 gemma3 gemma3n gemma4 gemma4_unified gpt_oss mimo_v2_flash
 modernbert olmo3 plamo3 smallthinker step3p5
@@ -45,7 +45,9 @@ _BUILT_IN: dict[str, dict[str, object]] = {
 _WITH_LLAMA3_ROPE = "apertus arcee exaone exaone4 llama llama4 mistral mixtral"
 _WITH_LONGROPE = "minicpm minicpm3 phi3 phimoe"
 _WITH_REGULAR_BLOCKS = "cohere2 exaone4 gemma2 gemma3 gemma3n gpt_oss olmo3 qwen3_next qwen3_5 qwen3_5_moe"
-_FIXED_PERIODS = {"exaone4": 4, "gemma3n": 5, "olmo3": 4}  # builds such as b9222 read no other from the file
+# In these model types every Nth block has full attention, and llama.cpp builds such as b9222 read no other N from the
+# file.
+_FIXED_PERIODS = {"exaone4": 4, "gemma3n": 5, "olmo3": 4}
 _GEMMA_27B_DEPTHS = {"gemma2": 46, "gemma3": 62}
 
 
@@ -95,7 +97,8 @@ def _ignored_settings(config: Any, predicts_tokens: bool) -> Iterator[str]:
             yield f"layer_types with full attention other than in every {usual_period}th block"
     if kind == "olmo3" and local_rope_of(config).get("rope_theta") not in (None, rope_of(config).get("rope_theta")):
         yield "a separate rope_theta for sliding blocks"
-    if (ignored_window(config) or SHORTEST_CONTEXT) < SHORTEST_CONTEXT:  # no context is short enough to stay inside it
+    # Even llama.cpp's shortest context is longer than such a window.
+    if (ignored_window(config) or SHORTEST_CONTEXT) < SHORTEST_CONTEXT:
         yield f"sliding_window={config.sliding_window}"
     if kind == "smollm3" and any(
         has_rope != ((index + 1) % 4 > 0) for index, has_rope in enumerate(config.no_rope_layers)
@@ -103,7 +106,7 @@ def _ignored_settings(config: Any, predicts_tokens: bool) -> Iterator[str]:
         yield "no_rope_layers other than every fourth"
     if kind == "exaone4" and bool(config.sliding_window) != (config.num_hidden_layers == 64):
         yield f"sliding_window={config.sliding_window} at this depth"
-    # In Transformers, these keep a fixed epsilon in the norms within attention.
+    # In Transformers, these model types' norms within attention have a fixed epsilon, whatever `rms_norm_eps` says.
     if kind in (*_DEEPSEEKS.split(), "olmoe") and config.rms_norm_eps > NEGLIGIBLE_EPSILON:
         yield f"rms_norm_eps={config.rms_norm_eps}"
 
@@ -112,7 +115,8 @@ def _ignored_rope(config: Any) -> Iterator[str]:
     kind = _kind(config)
     rope = rope_of(config)
     scaling = rope.get("rope_type", "default")
-    # Dynamic scaling only sets in past the model's context, and the converter makes a tensor of Gemma 4's.
+    # Dynamic scaling counts as followed, since it only sets in past the model's context. So does Gemma 4's proportional
+    # scaling, which the converter stores as a tensor.
     is_followed = {
         "default": True,
         "dynamic": True,
@@ -135,7 +139,7 @@ def _ignored_rope(config: Any) -> Iterator[str]:
         return
     if (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1) != (32, 1):
         yield "YaRN's beta_fast and beta_slow"
-    # GPT-OSS was released without truncation, and every GGUF of it has this slight difference.
+    # GPT-OSS was released with truncate=False. Every GGUF of it differs slightly for that reason, so we accept it.
     if not rope.get("truncate", True) and kind != "gpt_oss":
         yield "YaRN's truncate=False"
     has_equal_scales = rope.get("mscale_all_dim") and rope.get("mscale") == rope["mscale_all_dim"]

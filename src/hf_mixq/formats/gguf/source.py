@@ -22,7 +22,8 @@ _LLAMA3_CONTEXTS = [2**power for power in range(4, 21)]
 def source_folder(path: Path, cache: Path) -> Path:
     """Returns a cached model folder that is made from the GGUF.
 
-    The folder has the file's name. That tells a run that the file is the source, so its metadata needs no mending.
+    The folder has the file's name. From that, `find_template` sees that the file is the run's source, and so leaves the
+    file's metadata uncorrected.
     """
     status = path.stat() if path.is_file() else None
     identity = fingerprint(str(path.resolve()), status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -61,7 +62,10 @@ def source_folder(path: Path, cache: Path) -> Path:
 
 
 def _config(path: Path, gguf: GgufModel) -> PreTrainedConfig:
-    """Transformers leaves many settings at its defaults, and takes a Llama for a Mistral if its name says so."""
+    """Returns the config that Transformers reads from the GGUF, corrected by the file's metadata.
+
+    Transformers leaves many settings at its defaults, and takes a Llama for a Mistral if the model's name says so.
+    """
     fields = AutoConfig.from_pretrained(path.parent, gguf_file=path.name).to_dict()
     keys = PLAIN_SETTINGS | {"head_dim": "attention.key_length", "moe_intermediate_size": "expert_feed_forward_length"}
     for name, key in keys.items():
@@ -97,7 +101,8 @@ def _follow_rope_scaling(config: PreTrainedConfig, gguf: GgufModel) -> None:
         }
         config.original_max_position_embeddings = original
     elif "rope_freqs.weight" in gguf.tensors and rope.get("rope_type") == "default":
-        # The file holds only the result of Llama 3's scaling. Released models differ in the factor and the context.
+        # The file holds only the result of Llama 3's scaling, not its settings. Released models differ only in the
+        # factor and the original context, so this looks for the pair that gives the stored result.
         stored = gguf.tensors["rope_freqs.weight"].values()
         rope |= {"rope_type": "llama3", "factor": float(stored.max()), "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         for context in _LLAMA3_CONTEXTS:

@@ -24,14 +24,19 @@ from hf_mixq.quant.layer import Storage
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.spec import MixqError, listing, note
 
-# These read token_embd as their head if they have no other. Many checkpoints store a tied head all the same.
+# For these architectures, llama.cpp uses token_embd as the head if the file has no head of its own. Many checkpoints
+# store a tied head all the same.
 _TIE_BY_THEMSELVES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "granite", "granitemoe", "smollm3")
 _STAYS = "llama.cpp takes it only as the converter wrote it"
 _UNFOLLOWED = "the converter rearranges or changes it in a way that hf-mixq can't follow"
 
 
 def find_template(model: FloatModel, base: Path | None, rounded: Collection[str], preset: str | None) -> Template:
-    """`base` is a float GGUF or a llama.cpp checkout. The `rounded` layers may differ from that GGUF's."""
+    """Makes or opens a float GGUF of the model, checks it, and returns it as a template.
+
+    `base` is a float GGUF or a llama.cpp checkout. `rounded` names the layers that are quantized already, whose values
+    may therefore differ from the GGUF's.
+    """
     origin = model.source.origin
     given = base if base and not base.is_dir() else None
     converter = None if given else Converter(base)
@@ -48,9 +53,9 @@ def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]
     changed = [key for key, datum in unmended.metadata.items() if gguf.metadata.get(key) != datum]
     if given and changed:
         note(f"{path.name} differs from the model in {listing(changed, 6)}. The saved file has the model's values.")
-    # A GGUF source has its own tokenizer, so its tokens are not compared.
+    # If the GGUF is the run's source, its own tokenizer is the true one, so the rehearsal doesn't compare tokens.
     reference = replace(model, tokenizer=None) if is_source else model
-    # An export's model has been rounded, so it can't be compared with a given float file.
+    # In an export the model is quantized already, so a rehearsal can't compare it with the user's float GGUF.
     build = () if given and rounded else model.group.on_main(partial(rehearse, gguf, unmended, reference, converter))
 
     gguf = without_local_paths(gguf, is_public=bool(origin.repo_id))
@@ -140,10 +145,10 @@ def _sharing(template: Template) -> dict[str, str]:
 
 
 def template_of(gguf: GgufModel, match: Match, structure: ModelStructure, changed: Collection[str] = ()) -> Template:
-    """Returns a template that places only the tensors that can be packed.
+    """Returns a template whose `placements` list only the tensors that can be packed.
 
-    All layers of such a tensor are in the file whole, and in one order. `changed` names the layers whose values the
-    converter has changed, and their tensors stay float.
+    A tensor can be packed only if the file holds each of its layers whole, and in one order. `changed` names the layers
+    whose values the converter has changed, and their tensors stay float.
     """
     placements = dict(match.placements)
     tensors = dict(gguf.tensors)
@@ -157,7 +162,8 @@ def template_of(gguf: GgufModel, match: Match, structure: ModelStructure, change
     is_mixed = any(tensors[name].type != "F32" for name in placements)
     staying = set()
     for name in placements:
-        kind = tensors[name].type  # the converter's choice of F32 beside narrower types has a reason
+        # If the converter kept a tensor in F32 while it made others narrower, it had a reason, so the tensor stays F32.
+        kind = tensors[name].type
         if NEVER_PACKED.search(name) or kind not in FLOAT_TYPES or (is_mixed and kind == "F32"):
             staying.add(units[name])
     partial_layers = [

@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF metadata. The converter guesses from files, but the loaded tokenizer is the truth."""
+"""Turns a tokenizer into GGUF metadata. We trust the loaded tokenizer over what the converter guesses from files."""
 
 import json
 import re
@@ -12,14 +12,17 @@ from tokenizers import Regex, pre_tokenizers
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.spec import MixqError, listing
 
-# It starts with a letter: SentencePiece tokenizers and llama.cpp differ over a space at the start of a text.
+# A text for comparing tokenizers. It starts with a letter, since SentencePiece tokenizers and llama.cpp treat a space
+# at the start of a text differently.
 PROBE = (
     "The keeper's lamp turned all night, and WE'RE told that 1234567 ships, or 3.14% of them, came home.\n\n"
     "  def camelCase(x_1):\n\treturn {'a': [x_1 // 10]}  # done?!/\r\n"
     "El niño leyó 42 páginas. Привет, мир! 今日は2026年です。 🙂   In the end, the function "
     "returns a dictionary whose values are evaluated before anything else is done with them."
 )
-_MARKS = " नमस्ते"  # these tell two patterns apart, but llama.cpp only approximates some patterns for them
+# This word's combining marks tell the "qwen2" pattern from the "qwen35" one. It is not in `PROBE`, since llama.cpp only
+# approximates some of the patterns on such marks.
+_MARKS = " नमस्ते"
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -39,7 +42,8 @@ def _by_case(digits: str, ending: str) -> str:
     return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-# llama.cpp's names for ways to split text: whether a whole word in the vocabulary skips the merges, and the patterns.
+# llama.cpp's pre-tokenizers, by its names for them. Each value says whether a word that is in the vocabulary whole
+# skips the merges, and lists the regexes that split a text into words.
 _PRE_TOKENIZERS: dict[str, tuple[bool, Sequence[str]]] = {
     "gpt-2": (False, [_GPT2]),
     "smollm": (False, [r"\p{N}", _GPT2]),
@@ -71,7 +75,10 @@ def _tokens(tokenizer: Any, count: int) -> list[str]:
 
 
 def _scores(tokens: Sequence[str], bpe: Mapping[str, Any]) -> list[float]:
-    """llama.cpp joins the pair whose result scores highest, where Transformers takes the earliest merge."""
+    """Scores each token by minus the rank of the first merge that makes it.
+
+    llama.cpp joins the pair whose result scores highest, and Transformers takes the earliest merge, so they then agree.
+    """
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(bpe["merges"])))}
     return [-float(ranks.get(token, len(bpe["merges"]))) for token in tokens]
 
@@ -124,7 +131,7 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> d
         has_space = tokenizer.tokenize("a")[0].startswith("▁")
         keys |= {"scores": _scores(tokens, bpe), "add_space_prefix": has_space, "merges": None, "pre": "default"}
     else:
-        # llama.cpp wants at least one merge, and without any other this one never applies.
+        # llama.cpp needs at least one merge. The stand-in "ab ab" never applies, since no other merge makes "ab".
         keys["merges"] = [" ".join(part.replace(" ", "Ġ") for part in pair) for pair in bpe["merges"]] or ["ab ab"]
     if kind == "gpt2":
         keys |= {"pre": _pre_tokenizer(tokenizer, bpe, gguf.get("tokenizer.ggml.pre")), "scores": None}
@@ -138,9 +145,11 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> d
         ]
     else:
         keys |= _framing(tokenizer)
-    if predicts_tokens:  # a tokenizer that was saved for training ends every text, and llama.cpp would end every prompt
+    # A tokenizer that was saved for training adds EOS to every text, and llama.cpp would then add it to every prompt.
+    if predicts_tokens:
         keys["add_eos_token"] = None if gguf.get("tokenizer.ggml.add_eos_token") is None else False
-    if kind != "gpt2":  # llama.cpp prints a user-defined token as it stands, and looks for it in the text that way
+    # llama.cpp prints a user-defined token, and looks for it in a text, without turning "▁" into a space.
+    if kind != "gpt2":
         is_defined = [token_type == TokenType.USER_DEFINED for token_type in types]
         keys["tokens"] = [
             token.replace("▁", " ") if as_is else token for token, as_is in zip(tokens, is_defined, strict=True)
@@ -149,7 +158,10 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> d
 
 
 def _name(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
-    """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if the model's name says Phi-3."""
+    """Returns a `general.name` that says Phi-3 only if the tokenizer drops the spaces after special tokens.
+
+    Phi-3's tokenizer does that, and llama.cpp does it too for any model whose name says Phi-3.
+    """
     added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
     name = gguf.get("general.name") or ""
     if added.keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"} and any(token.rstrip for token in added.values()):
@@ -158,7 +170,10 @@ def _name(gguf: GgufModel, tokenizer: Any) -> dict[str, Any]:
 
 
 def _framing(tokenizer: Any) -> dict[str, Any]:
-    """Returns the keys for the tokens around a text. llama.cpp can add one at each end; a chat template adds others."""
+    """Returns the keys that make llama.cpp add the BOS and EOS tokens that the tokenizer adds to a text.
+
+    llama.cpp can add only one token at each end. Any others must come from a chat template.
+    """
     plain, framed = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
     start = framed.index(plain[0])
     before = framed[:start]
@@ -168,7 +183,8 @@ def _framing(tokenizer: Any) -> dict[str, Any]:
 
 
 def _pre_tokenizer(tokenizer: Any, bpe: Mapping[str, Any], theirs: str | None) -> str:
-    if theirs not in (None, "default", *_PRE_TOKENIZERS):  # the converter knew it by its tokens
+    # The converter recognized a pre-tokenizer that our table lacks, so its name is kept.
+    if theirs not in (None, "default", *_PRE_TOKENIZERS):
         return str(theirs)
     backend = tokenizer.backend_tokenizer
     probe = PROBE + _MARKS
@@ -202,7 +218,8 @@ def special_keys(gguf: GgufModel, tokenizer: Any, stops: Sequence[int]) -> dict[
         ids["eos"] = converted_eos
     if ids["eos"] is None:
         ids["eos"] = next(iter(stops), None)
-    # llama.cpp writes the tokens of the last two stop keys into every infill prompt, so those keys may not be free.
+    # llama.cpp writes the tokens of the last two `_STOP_KEYS` into every infill prompt. So in a model that can infill,
+    # those two keys can't be given stop tokens.
     can_infill = gguf.get("tokenizer.ggml.fim_pre_token_id") or any(
         map(_INFILL_START.fullmatch, tokenizer.get_added_vocab())
     )

@@ -1,4 +1,8 @@
-"""mlx-lm's format: our codes transposed, a scale and a bias for each group, and each projection's experts stacked."""
+"""mlx-lm's format.
+
+It holds our packed codes transposed, with a scale and a bias for each group. Each projection of a block's experts is
+one tensor.
+"""
 
 import importlib.util
 import subprocess
@@ -50,7 +54,7 @@ from hf_mixq.utils.shards import header_bytes
 
 _PROMPT_STEP = 2048  # tokens
 
-_TOLERANCE = 0.01  # of the logits; in a trained model, that is a KL of under 0.001
+_TOLERANCE = 0.01  # the relative error allowed in the logits; in a trained model, that is a KL of under 0.001
 _PARAMS = ("scales", "biases")
 _DEFAULTS = ("group_size", "bits", "mode")
 
@@ -96,7 +100,11 @@ class MlxFormat(Format):
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
-        """A bias is minus the zero point times the scale, which only a power of two keeps exact in fp16."""
+        """Only symmetric integer schemes fit.
+
+        MLX's bias is minus the zero point times the scale. That product is exact in fp16 only if the zero point is a
+        power of two, as a symmetric scheme's is.
+        """
         group = max((size for size in GROUP_SIZES if scheme.group_size % size == 0), default=0)
         fits = isinstance(scheme, Integer) and scheme.sym and group
         return Affine(8 if scheme.bits == 7 else int(scheme.bits), group) if fits else None
@@ -166,7 +174,8 @@ class MlxFormat(Format):
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
         dtype = getattr(torch, self.provenance.get("scale_dtype", "float16"))
         tensors = dict(model.floats)
-        # MLX computes in fp32 when bf16 tensors meet fp16 scales. That cost pays only if activations overflow fp16.
+        # MLX computes in fp32, which is costly, when bf16 tensors meet fp16 scales. So beside fp16 scales the float
+        # tensors are saved in fp16 too, unless the model's activations overflow fp16.
         if dtype == torch.float16 and self.needs_bfloat16:
             tensors |= {
                 key: tensor.then(Tensor.float, dtype=torch.float32)

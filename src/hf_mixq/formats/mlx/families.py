@@ -17,7 +17,7 @@ class Naming:
     """Describes how a module's name in Transformers' files differs from its path in mlx-lm."""
 
     prefixes: tuple[tuple[str, str], ...] = ()
-    experts: str = "switch_mlp"  # in place of `experts`
+    experts: str = "switch_mlp"  # mlx-lm's name for the module that Transformers calls `experts`
 
     def theirs(self, name: str) -> str:
         if expert := expert_part(name):
@@ -37,7 +37,8 @@ def _with_prefix(name: str, prefixes: tuple[tuple[str, str], ...]) -> str:
 
 
 _WRAPPED = (("model.language_model", "language_model.model"), ("lm_head", "language_model.lm_head"))
-# Qwen3.5's norms and convolutions stay as in the source: mlx-lm converts both, or neither.
+# Qwen3.5's norms and convolutions are saved as the source has them. As it loads, mlx-lm converts both kinds to its own
+# form, or neither.
 _SPECIAL = {
     "qwen3_5": Naming(_WRAPPED),
     "qwen3_5_moe": Naming(_WRAPPED),
@@ -99,7 +100,10 @@ def require_family(model_type: str) -> None:
 
 
 def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Transformers 5 renamed or dropped some keys. mlx-lm reads the older ones, or takes a default without a word."""
+    """Adds to a config the keys that Transformers 5 renamed or dropped.
+
+    mlx-lm reads the older keys, and silently takes a default for any that is missing.
+    """
     kind = settings.get("model_type")
     older = older_rope(settings)
     text = settings.get("text_config")
@@ -118,7 +122,9 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
         older["num_global_key_value_heads"] = full.get("num_key_value_heads")
     merged = older | dict(settings)
     layers = settings.get("layer_types") or ()
-    if "full_attention" in layers:  # Transformers goes by `layer_types`, so that overrides the stored periods
+    # Transformers goes by `layer_types`, so the interval between full-attention blocks is taken from that list, even if
+    # the config states another.
+    if "full_attention" in layers:
         period = layers.index("full_attention") + 1
         if "linear_attention" in layers:
             merged["full_attention_interval"] = period

@@ -17,8 +17,8 @@ from hf_mixq.spec import OWN, MixqError
 class NativeFormat(TableFormat):
     name = OWN
     runtimes = (OWN_MODULES,)
-    # Transformers only warns about a quant_method that it doesn't know, and then runs on random weights. Under this
-    # name it finds no weight files, and so fails instead.
+    # Transformers only warns about a quant_method that it doesn't know, and then runs on random weights. With this
+    # unusual start to the files' names, it finds no weight files, and so fails instead.
     stem = "model.hf-mixq"
     required = ()
     keeps_tied_copies = False
@@ -38,7 +38,8 @@ class NativeFormat(TableFormat):
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
-        return cls(cls.table(layout, "auto_round"))  # format version 1's name for unshifted zero points
+        # In version 1 of our format, "auto_round" means that zero points are stored as they are, and not minus one.
+        return cls(cls.table(layout, "auto_round"))
 
     def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
         return {**settings, "quantization_config": {**self.fields, "weights_file": first_file}}
