@@ -1,4 +1,4 @@
-"""How a kernel rounds a layer's inputs before it multiplies them. It is what compressed-tensors simulates."""
+"""Rounds a layer's inputs as a kernel does before it multiplies them, and as compressed-tensors simulates it."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Activations:
         rows = inputs.detach().float()
         if self.element == FP4 and self.is_static and scale is None:
             scale = NVFP4_RANGE / rows.abs().max().clamp_min(1e-30)
-        if scale is None or scale.numel() == 1:  # on a CPU, in pieces that stay in its cache
+        if scale is None or scale.numel() == 1:  # a CPU rounds the rows in pieces that stay in its cache
             size = max(_HOST_PIECE // rows.shape[-1], 1) if rows.is_cpu else rows.numel()
             rounded = torch.cat([self._rounded(piece, scale) for piece in rows.flatten(0, -2).split(size)]).view_as(
                 rows
@@ -50,7 +50,7 @@ class Activations:
     def _steps(self, peaks: Tensor, scale: Tensor | None) -> Tensor:
         if self.element != FP4:
             return peaks / self.element.largest if scale is None else scale
-        if scale is None:  # MXFP4's scale is a power of two, which doubles once the peak would reach 7 steps
+        if scale is None:  # MXFP4's scale is the least power of two with which the group's peak is under 7 × scale
             return power_of_two((peaks.view(torch.int32) + (1 << 21)).view(torch.float32)) / 4
         return FP8.round_(peaks / FP4.largest * scale) / scale
 
@@ -60,6 +60,7 @@ FP8_GROUPS = Activations(FP8, FP8_BLOCK)
 INT8_TOKENS = Activations(INT8)
 NVFP4_INPUTS = Activations(FP4, NVFP4_GROUP, is_static=True)
 MXFP4_INPUTS = Activations(FP4, MXFP4_GROUP)
-# On a CPU, llama.cpp gives one scale to as many inputs as a block has weights. On a GPU it never rounds more coarsely.
+# On a CPU, llama.cpp rounds inputs in groups as long as the blocks of the weights' type, which hold 32 or 256 weights.
+# On a GPU it never rounds them more coarsely than that.
 GGML_INPUTS = {block: Activations(INT8, block) for block in (32, 256)}
 INPUT_TYPES = (FP8_TOKENS, FP8_GROUPS, INT8_TOKENS, NVFP4_INPUTS, MXFP4_INPUTS, *GGML_INPUTS.values())

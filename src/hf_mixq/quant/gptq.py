@@ -40,7 +40,9 @@ class ColumnRounder:
         codes = torch.empty_like(columns, dtype=torch.uint8)
         for start in range(0, weight.shape[-1], COLUMN_BLOCK):
             block = slice(start, start + COLUMN_BLOCK)
-            # Within a block, the error of column j is (original − rounded); only the rounded part is still unknown.
+            # A column's target includes shares of the earlier columns' errors (original − rounded). The columns of this
+            # block aren't rounded yet, so only their originals are added here. `grids.round` subtracts their rounded
+            # values as it goes.
             shares = plan.shares[..., block, block]
             targets = columns[..., block, :] + shares @ columns[..., block, :]
             targets += plan.shares[..., block, :start] @ errors[..., :start, :]
@@ -57,7 +59,7 @@ def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, ou
 
 
 class _FixedGrids:
-    """Fits every group before the first column is rounded."""
+    """Fits the parameters of every group before the first column is rounded."""
 
     def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
         self.scheme = scheme
@@ -115,11 +117,14 @@ class _LateGrids:
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows of a matrix whose errors interact only with each other. A batch of matrices shares one covariance."""
+    """Holds rows of a matrix that compensate for each other's errors, and not for those of any other rows.
+
+    If `weight` is a batch of matrices, they share one covariance.
+    """
 
     weight: Tensor
     covariance: Tensor | None = None  # of the loss gradients at these rows' outputs
-    outer: Tensor | None = None  # their `outer_scales`
+    outer: Tensor | None = None  # these rows' part of `Scheme.outer_scales`
 
 
 class _RowPasses:
@@ -160,7 +165,7 @@ class _RowPasses:
 
 
 def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensation) -> list[QTensor]:
-    """Round pieces that read the same input, with output-side compensation as in YAQA (Tseng et al., 2025)."""
+    """Rounds sets of rows that read the same input, with compensation across rows as in YAQA (Tseng et al., 2025)."""
     passes = [_RowPasses(rows) for rows in pieces]
     rounder = ColumnRounder(scheme, compensation)
     while active := [piece for piece in passes if piece.now.start < piece.count]:
@@ -175,7 +180,10 @@ def round_rows(pieces: Sequence[Rows], scheme: Scheme, compensation: Compensatio
 
 
 def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None, count: int = 1) -> list[Rows]:
-    """Returns a piece for each diagonal block of the covariance, or `count` pieces if there is no covariance."""
+    """Splits `weight` into one `Rows` for each of `covariances`, or into `count` of them if that is None.
+
+    `covariances` are the diagonal blocks of the covariance of the loss gradients at the outputs.
+    """
     parts = weight.chunk(count if covariances is None else len(covariances), -2)
     blocks = [None] * len(parts) if covariances is None else covariances.to(weight.device)
     outers = [None] * len(parts) if outer is None else outer.split([part.shape[-2] for part in parts], -2)
@@ -183,22 +191,27 @@ def split_rows(weight: Tensor, covariances: Tensor | None, outer: Tensor | None,
 
 
 def _within_passes(factor: Tensor) -> Tensor:
-    """Keeps the entries of a factor that couple rows of the same pass, which can't correct each other."""
+    """Zeroes a triangular factor's entries, except those between rows of the same row pass.
+
+    Such rows are rounded at once, so they can't compensate for each other.
+    """
     passes = torch.arange(len(factor), device=factor.device) // -(-len(factor) // ROW_PASSES)
     return factor * (passes[:, None] == passes)
 
 
 def unabsorbed_row_share(covariance: Tensor) -> Tensor:
     """Returns, for each row, the share of its error's cost that later passes can't compensate for."""
-    order, factor = upper_factor(covariance, ROW_DAMPING / 2)  # the factor counts all of its damping as error
+    # The sum below counts all of the damping as error, which overstates the error, so half the damping is used.
+    order, factor = upper_factor(covariance, ROW_DAMPING / 2)
     left = _within_passes(factor).square().sum(1)[order.argsort()]
     return (left / covariance.diagonal().clamp_min(1e-30)).clamp_max(1.0)
 
 
 def unabsorbed_row_energy(covariance: Tensor, gradients: Tensor) -> Tensor:
-    """Returns what a unit error in every row costs, once compensated, on tokens whose gradients are given.
+    """Returns the cost that is left after compensation across rows, for rounding errors of variance 1 in every row.
 
-    Without compensation, that is the sum of their squares.
+    The cost is summed over the tokens whose loss gradients are `gradients`, as [tokens, rows]. Without compensation, it
+    would be the sum of the squared gradients.
     """
     order, factor = upper_factor(covariance, ROW_DAMPING)
     solved = solve(factor, gradients.T[order], upper=True)

@@ -56,13 +56,15 @@ def diagonal(matrix: Tensor) -> Tensor:
 
 
 def token_scales(*states: Tensor, valid: Tensor | None = None, evens: bool = False) -> Tensor:
-    """Returns [..., tokens, 1] factors that cap the rows of `states` at a few times the median norm; 0 if not `valid`.
+    """Returns [..., tokens, 1] factors that cap each token's norm in `states` at a few times the median norm.
 
-    Attention sinks have activations hundreds of times the others', and the next norm divides that out again. At full
-    weight, their errors can draw the fit away from every other token.
+    A token that is not `valid` gets 0. Attention sinks have activations hundreds of times the other tokens', and the
+    next normalization layer divides that out again. Uncapped, their errors can draw the fit away from every other
+    token.
 
-    With `evens`, all other rows are scaled to the median norm. That suits a layer whose output is normalized before it
-    reaches the residual stream, since the loss then depends on its relative errors.
+    With `evens`, the tokens that aren't capped are scaled to the median norm, by a factor of at most `_TOKEN_RANGE`.
+    That suits a layer whose output is normalized before it reaches the residual stream, since the loss then depends on
+    the layer's relative errors.
     """
     sizes = torch.stack([torch.linalg.vector_norm(state, dim=-1, dtype=torch.float32) for state in states])
     valid = torch.ones_like(sizes[0], dtype=torch.bool) if valid is None else valid
@@ -114,16 +116,21 @@ class Compensation:
     """How the error of each column is handed to the columns rounded after it."""
 
     order: Tensor  # columns in the order of rounding
-    shares: Tensor  # [j, i], in that order: how much of column i's error column j takes on
-    importance: Tensor  # by original column: the variance that later columns can't absorb
-    metrics: Tensor | None = None  # [vectors, vector, vector], in that order: the Hessian that is left within each
+    shares: Tensor  # [j, i] is how much of column i's error column j takes on; i and j are places in `order`
+    importance: Tensor  # each column's input variance that later columns can't absorb, in the original order
+    # For types that round a vector of columns at once, the Hessian that is left within each vector after compensation.
+    # It is [vectors, vector size, vector size], in the order of rounding.
+    metrics: Tensor | None = None
 
     def __getitem__(self, batch: int | slice | Tensor) -> "Compensation":
         metrics = None if self.metrics is None else self.metrics[batch]
         return Compensation(self.order[batch], self.shares[batch], self.importance[batch], metrics)
 
     def for_vectors(self, size: int) -> "Compensation":
-        """Adapts the plan to columns that are rounded `size` at a time, and so can't compensate for each other."""
+        """Returns the compensation for columns that are rounded `size` at a time.
+
+        Columns that are rounded at once can't compensate for each other.
+        """
         if size == 1 or self.metrics is not None:
             return self
         rows = self.shares.unflatten(-2, (-1, size))
@@ -137,9 +144,10 @@ class Compensation:
 
 
 def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme], tokens: Tokens = math.inf) -> Compensation:
-    """Returns one plan that suits all `schemes`.
+    """Returns one `Compensation` that suits all `schemes`.
 
-    Its column order splits no codebook vector, and no group of a scheme that GPTQ rounds group by group.
+    Its order keeps together the columns of each codebook vector, and those of each group if a scheme is rounded group
+    by group.
     """
     schemes = list(schemes)
     runs = {scheme.group_size for scheme in schemes if scheme.fits_late or scheme.is_searched}
@@ -150,7 +158,7 @@ def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme], tokens: Tokens
 
 
 def compensation_of(order: Tensor, factor: Tensor) -> Compensation:
-    """Builds the plan from the result of `upper_factor`, and overwrites `factor`.
+    """Builds a `Compensation` from the result of `upper_factor`, and overwrites `factor`.
 
     That factor is the inverse of the one in the GPTQ paper, and gives the same codes without inverting anything.
     """
@@ -167,10 +175,10 @@ def unabsorbed_share(hessian: Tensor, tokens: Tokens = math.inf) -> Tensor:
 
 
 def unabsorbed_energy(hessian: Tensor, unseen: Tensor, tokens: Tokens = math.inf) -> tuple[Tensor, Tensor]:
-    """Returns the squared output error that is left after compensation, if every weight of a row has a unit error.
+    """Returns a row's squared output error after compensation, for independent rounding errors of variance 1.
 
-    The first result is on the inputs that `hessian` was summed over, and the second on the held-out rows of `unseen`.
-    Without compensation, each would be Σx².
+    The first result is summed over the inputs that `hessian` was summed over, and the second over the held-out inputs
+    in `unseen`. Without compensation, each would be the sum of the squares of those inputs.
     """
     order, factor = upper_factor(hessian, ROUNDING_DAMPING, tokens)
     pivots = diagonal(factor)
@@ -179,7 +187,8 @@ def unabsorbed_energy(hessian: Tensor, unseen: Tensor, tokens: Tokens = math.inf
         solved = solve(factor, columns, upper=True)
         return solved.mul_(pivots[..., None]).square_().sum((-2, -1))
 
-    # The pivots include the damping. A random-sign trace estimate finds that part without inverting the factor.
+    # The squared pivots include the damping, which is no real error. A trace estimate with random signs finds the
+    # damping's part of their sum without inverting the factor.
     damping = (torch.linalg.vector_norm(factor, dim=-1).square() - diagonal(hessian).gather(-1, order)).clamp_min(0)
     signs = torch.randint(2, (order.shape[-1], _TRACE_PROBES), generator=torch.Generator().manual_seed(0)) * 2 - 1
     of_damping = energy(damping.sqrt()[..., None] * signs.to(damping)) / _TRACE_PROBES
@@ -201,8 +210,8 @@ def calibrate_asymmetrically(weight: Tensor, hessian: Tensor, drift: Tensor, tok
 def shifted(weight: Tensor, shift: Tensor) -> Tensor:
     """Returns weight + shift, with no row moved by more than a share of its own norm. Overwrites `shift`.
 
-    One huge channel's error can be as large as other rows' weights. Compensating for all of it would blow those up,
-    until inference in fp16 overflows.
+    The error in one huge row can be as large as other rows' weights. If those rows compensated for all of it, they
+    would grow until inference in fp16 overflows.
     """
     room = _LONGEST_SHIFT * weight.norm(dim=-1, keepdim=True)
     wanted = shift.norm(dim=-1, keepdim=True)

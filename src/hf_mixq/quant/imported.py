@@ -18,7 +18,7 @@ class BitMap:
     tool: str
     label: str
     schemes: Mapping[str, Scheme]
-    default: Scheme | None = None  # for layers in the blocks that the map doesn't name
+    default: Scheme | None = None  # the scheme for any layer in the model's blocks that `schemes` doesn't name
     facts: Mapping[str, Any] | None = None  # what the file says beside the schemes
     fused_names: Callable[[str], list[str]] = lambda _: []  # other names under which a layer's entry may appear
 

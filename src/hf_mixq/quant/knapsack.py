@@ -1,4 +1,7 @@
-"""The multiple-choice knapsack: one column for each row, least total cost, total size within a budget."""
+"""Solves the multiple-choice knapsack problem, given a table of costs and a table of sizes.
+
+It chooses one column in each row, so that the total cost is least and the total size is within a budget.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +11,8 @@ from numpy.typing import NDArray
 Costs = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-# Past these, the exact search gives way to the Lagrangian answer and its gap.
+# Past the next two limits, the exact search is given up. The answer is then the one from the Lagrange multiplier, with
+# a bound on how far that is from the optimum.
 _MOST_EXACT_ROWS = 3000
 _MOST_STATES = 20_000_000
 _TOP_UPS = 16
@@ -23,7 +27,10 @@ class Solution:
 
 
 def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BRANCHINGS) -> Solution:
-    """An infinite cost marks a column that its row may not take. The smallest choices must fit the budget."""
+    """Chooses a column for each row of `costs` and `sizes`, with the least total cost within `budget`.
+
+    An infinite cost marks a column that its row may not take. The rows' smallest choices together must fit the budget.
+    """
     rows = np.arange(len(costs))
     allowed = np.isfinite(costs)
     cheapest = _least(sizes, costs == costs.min(1, keepdims=True))
@@ -63,10 +70,11 @@ def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BR
 def _branch(
     costs: Costs, sizes: Integers, budget: int, row: int, is_larger: NDArray[np.bool_], branchings: int
 ) -> Solution:
-    """Solves twice, with only the row's smaller choices and with only its larger ones. Each row's least size is 0.
+    """Solves twice, with only the smaller choices of `row` and with only its larger ones, and keeps the better answer.
 
-    Widening an embedding by one step can take the bytes of dozens of layers. No multiplier then fills the budget, and
-    the bound is too loose for the exact search.
+    `sizes` are counted from each row's smallest choice. This is needed when one row's choices differ hugely in size: an
+    embedding's next larger scheme can take the bytes of dozens of layers. No Lagrange multiplier then fills the budget,
+    and the lower bound on the cost is too loose for the exact search.
     """
     branches = []
     for barred in (is_larger, ~is_larger):
@@ -85,7 +93,11 @@ def _least(values: Costs | Integers, among: NDArray[np.bool_]) -> Integers:
 
 
 def _top_up(costs: Costs, sizes: Integers, budget: int, fitting: Integers, overflowing: Integers) -> Integers:
-    """Spends the rest of the budget on the rows whose choice flips at the final multiplier, then on the best swaps."""
+    """Spends the part of the budget that the choices in `fitting` leave unused.
+
+    Rows first move to their choice in `overflowing`, where that fits. After that, the single change that fits and saves
+    the most cost is made, up to `_TOP_UPS` times.
+    """
     rows = np.arange(len(costs))
     choices = fitting.copy()
     left = budget - sizes[rows, choices].sum()
@@ -108,9 +120,9 @@ def _top_up(costs: Costs, sizes: Integers, budget: int, fitting: Integers, overf
 def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: float) -> Integers | None:
     """Finds the optimum by dynamic programming over undominated (size, cost) pairs; None if there are too many.
 
-    Sizes are whole bytes, so that no tolerance can overspend. A choice's regret is how far its penalized cost is above
-    its row's best. Any answer costs at least the Lagrangian bound plus its regrets, so the regrets of a better answer
-    sum to under `margin`.
+    Sizes are whole bytes, so rounding can't overspend the budget. A choice's regret is how far its cost + Lagrange
+    multiplier × size is above the least in its row. Any answer costs at least the Lagrangian lower bound plus its
+    regrets, so the regrets of an answer that beats the known one sum to under `margin`.
     """
     open_columns = regrets <= margin
     choices = regrets.argmin(1)

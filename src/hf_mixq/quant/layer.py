@@ -1,4 +1,4 @@
-"""A weight matrix of a model, and several that are worked on as one tensor."""
+"""A `Layer` describes one weight matrix of a model, and a `Stack` several that are worked on as one tensor."""
 
 import re
 from collections import defaultdict
@@ -56,9 +56,9 @@ def expert_part(name: str) -> ExpertPart | None:
 class Storage:
     """How a format stores a layer, if not as a matrix of its own in the model's order."""
 
-    unit: str  # layers that have the same name here are in one tensor
-    rows: int  # the file may pad or repeat them
-    column_run: int = 0  # if the file reorders the columns, how many stay together
+    unit: str  # layers with the same `unit` are stored in one tensor
+    rows: int  # the number of rows in the file, which may pad or repeat the layer's rows
+    column_run: int = 0  # if the file reorders the columns, how many neighbouring ones move together
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,18 @@ class Layer:
     block: int | None  # None for the embedding, the head and the towers
     float_size: int = 2  # bytes per weight in the source
     expert: ExpertPart | None = None
-    fused_in: str | None = None  # the model's parameter that holds it together with others
-    float_reason: str | None = None  # why it must stay float in every runtime
-    refusal: str | None = None  # why hf-mixq can't pack what the runtime could; only the user may leave it float
+    fused_in: str | None = None  # the name of the model's parameter, if that holds other layers' weights too
+    float_reason: str | None = None  # why the layer must stay float in every runtime
+    # Why hf-mixq can't pack this layer, though the runtime could load it packed. The run then fails, unless the user
+    # asks to keep the layer float.
+    refusal: str | None = None
     subclass: str | None = None  # the name of its class, if that subclasses nn.Linear with the same arithmetic
     special_case: SpecialCase | None = None
-    first_reader: str | None = None  # if several layers of its module share one input, the first of them
+    # If this layer shares its input with others in the same parent module, the name of the first of them to run.
+    first_reader: str | None = None
     storage: Storage | None = None
     dead_rows: int = 0  # rows of zeros, which the file adds to give an expert a width that more types fit
-    dead_columns: int = 0  # added columns, which read the outputs of another layer's dead rows
+    dead_columns: int = 0  # columns that the file adds, which read the outputs of another layer's `dead_rows`
 
     @classmethod
     def named(cls, name: str, rows: int, columns: int, block: int | None, float_size: int = 2) -> "Layer":
@@ -98,17 +101,26 @@ class Layer:
 
     @property
     def module_name(self) -> str:
-        """The module that holds its weight in a working copy, where a projection of all experts is one tensor."""
+        """The name of the module that holds this layer's weight in a working copy of its block.
+
+        There, the same projection of all experts is one tensor.
+        """
         return f"{self.expert.group}.{self.expert.projection}" if self.expert and self.fused_in else self.name
 
     @property
     def signature(self) -> tuple[object, ...]:
-        """All that `Runtime.objection` depends on. Thousands of experts share a few signatures, which saves checks."""
+        """The facts about this layer that decide whether a runtime can load it, in `Runtime.objection`.
+
+        Thousands of experts share a few signatures, and each signature needs to be checked only once.
+        """
         facts = (self.role, self.rows, self.columns, self.float_reason, self.subclass, self.special_case)
         return (self.name.rpartition(".")[2], *facts, self.dead_columns, self.storage and self.storage.column_run)
 
     def counts_as_active(self, top_k: int) -> bool:
-        """Whether it counts in the work for one token. A block's first `top_k` experts stand for the routed ones."""
+        """Whether this layer counts in the work for one token.
+
+        A token runs only `top_k` of a block's experts, so the first `top_k` are counted in place of those.
+        """
         return not self.expert or self.expert.index < top_k
 
     def stored_bytes(self, scheme: Scheme) -> int:
@@ -119,7 +131,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Stack:
-    """A dense layer alone, or one projection of several experts. In that case its tensors have an expert axis."""
+    """Holds one dense layer, or the same projection of several experts. Experts' tensors have an expert axis first."""
 
     layers: tuple[Layer, ...]
 
@@ -143,7 +155,7 @@ class Stack:
         return torch.tensor([layer.expert.index for layer in self.layers if layer.expert], device=device)
 
     def take(self, whole: Tensor) -> Tensor:
-        """Selects this stack's experts from a tensor of its whole module. A dense layer takes all of it."""
+        """Selects this stack's experts from a tensor that has an entry for each expert. A dense layer takes it all."""
         return whole.index_select(0, self.experts(whole.device)) if self.is_batched else whole
 
     def join(self, each: list[Tensor]) -> Tensor:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-EXPONENT_BITS = 0x7F800000  # of an fp32
+EXPONENT_BITS = 0x7F800000  # the mask for the exponent of an fp32
 
 
 @dataclass(frozen=True)
 class Minifloat:
-    """A sign bit, then the exponent, then the mantissa. It has no infinity."""
+    """Describes a small float type: a sign bit, then the exponent, then the mantissa. It has no infinity."""
 
     bits: int
     mantissa: int
@@ -48,7 +48,7 @@ class Minifloat:
 
 @dataclass(frozen=True)
 class Int8(Minifloat):
-    """Its codes are two's complement."""
+    """An 8-bit integer with the interface of a `Minifloat`. Its codes are two's complement."""
 
     @property
     def name(self) -> str:
@@ -80,4 +80,4 @@ def power_of_two(values: Tensor) -> Tensor:
 
 FP4 = Minifloat(4, 1, 1.0, 6.0)  # E2M1
 FP8 = Minifloat(8, 3, 2.0**-6, 448.0)  # E4M3
-INT8 = Int8(8, 7, 128.0, 127.5)  # a scale spreads the largest magnitude over half of the 255 steps
+INT8 = Int8(8, 7, 128.0, 127.5)  # `largest` is 127.5, so a scale maps the largest magnitude to half of the 255 steps

@@ -62,7 +62,7 @@ def _made(make: Callable[[], Packed]) -> Packed:
 
 @dataclass(frozen=True)
 class QuantizedModel:
-    """Layers and tensors have the names of the source's files."""
+    """Holds a quantized model. Its layers and tensors are named as in the files of the float model."""
 
     config: Mapping[str, Any]  # config.json
     layers: Mapping[str, QuantizedLayer]

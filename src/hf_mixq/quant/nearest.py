@@ -9,7 +9,7 @@ from hf_mixq.quant.scheme import Params, Peaks, Scheme, piece_size
 
 
 def _in_whole_blocks(columns: Tensor, scheme: Scheme) -> Tensor:
-    """Adds zeros where the last super-block is not full."""
+    """Pads the last axis with zeros, if it ends inside a super-block."""
     missing = -columns.shape[-1] % scheme.block
     return F.pad(columns, (0, missing)) if missing else columns
 
@@ -17,10 +17,10 @@ def _in_whole_blocks(columns: Tensor, scheme: Scheme) -> Tensor:
 def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
     """Turns the columns' importance into weights for their errors, as [..., 1, groups, group size]."""
     emphasis = _in_whole_blocks(importance, scheme).unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
-    # A dead channel still gets a little weight: other text may wake it.
+    # A channel that calibration never activated still gets a little emphasis, since other text may activate it.
     means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
     emphasis = emphasis / means + 1e-4
-    if scheme.has_super_blocks:  # the groups of a super-block compete for its scale
+    if scheme.has_super_blocks:  # a super-block's groups share one scale, so their importance is compared too
         means = means.unflatten(-2, (-1, scheme.block // scheme.group_size))
         emphasis *= (means / means.amax(-2, keepdim=True)).clamp_min(1e-8).flatten(-3, -2)
     return emphasis
@@ -33,9 +33,10 @@ def _rows_at_once(weight: Tensor) -> int:
 def choose_params(
     weight: Tensor, scheme: Scheme, importance: Tensor | None = None, outer: Tensor | None = None
 ) -> Params:
-    """Returns the parameters with the least importance-weighted error or, without `importance`, that span each group.
+    """Returns each group's parameters with the least importance-weighted error.
 
-    `weight` is [..., rows, columns] and `importance` is [..., columns]. `outer` are these rows' `outer_scales`.
+    Without `importance`, the parameters just cover each group's range. `weight` is [..., rows, columns] and
+    `importance` is [..., columns]. `outer` is these rows' part of `Scheme.outer_scales`.
     """
     outer = scheme.outer_scales(weight, None, importance) if outer is None else outer
     weight = weight if outer is None else weight / outer[..., :1]

@@ -1,4 +1,4 @@
-"""A rounded matrix: as a code for each weight with parameters for each group, and packed."""
+"""A rounded matrix in two forms: `QTensor` has a code for each weight, and `Packed` has the tensors that are stored."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,10 @@ class QTensor:
     params: Params
 
     def dequantize(self) -> Tensor:
-        """Returns fp32 weights. Transposed codes stay transposed, which saves a copy in checkpoints' layout."""
+        """Returns fp32 weights.
+
+        If the codes are transposed in memory, as checkpoints store them, so is the result. That saves a copy.
+        """
         groups = self.codes.unflatten(-1, (-1, self.scheme.group_size))
         return self.scheme.values(groups.float(), self.params).flatten(-2)
 
@@ -74,7 +77,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class RaggedPacking(Packing):
-    """Packs rows that end inside a super-block. It pads that block with dead columns, whose inputs are always zero."""
+    """Packs rows that end inside a super-block. It fills that super-block with columns whose inputs are always zero."""
 
     whole: Packing
     columns: int
@@ -90,7 +93,8 @@ class RaggedPacking(Packing):
     def pack(self, matrix: QTensor) -> dict[str, Tensor]:
         scheme = matrix.scheme
         dead_columns = -self.columns % scheme.block
-        # A super-block's own scales are fp16, and its groups' multiples of them are integers.
+        # Only the integer parameters have an entry for each group, and so need padding. The fp16 ones have an entry for
+        # each super-block.
         params = tuple(
             param if param.is_floating_point() else F.pad(param, (0, dead_columns // scheme.group_size))
             for param in matrix.params

@@ -1,11 +1,11 @@
-"""How large a layer's activations get, and what that rules out."""
+"""Records how large a layer's activations get, and tells whether they are too large for fp16."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hf_mixq.quant.scheme import FP16_MAX
 
-SUMMED_INPUTS = 32  # llama.cpp's kernels for several types keep the sum of so many inputs in fp16
+SUMMED_INPUTS = 32  # llama.cpp's kernels for several types keep the sum of this many inputs in fp16
 # Other text may give larger activations than the calibration text, by these factors.
 _ROOM_IN_KERNELS = 1.5  # small, since barring a type raises the KL, or fails a run that asked for that type
 _ROOM_IN_LOADERS = 4  # large, since running in bfloat16 costs next to nothing
@@ -28,7 +28,7 @@ def overflows_fp16(magnitude: float) -> bool:
 
 
 def large_ranges(ranges: Ranges) -> Ranges:
-    """Returns the ranges that come near enough to fp16's limit to rule anything out."""
+    """Returns the ranges that come so near to fp16's limit that they may bar a type, or running the model in fp16."""
     return {name: peaks for name, peaks in ranges.items() if _ROOM_IN_LOADERS * max(peaks) > FP16_MAX}
 
 

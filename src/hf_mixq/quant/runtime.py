@@ -18,14 +18,17 @@ STOCK_CASES = (SpecialCase.REARRANGED, SpecialCase.JOINED, SpecialCase.ENCODER, 
 @dataclass(frozen=True)
 class Runtime:
     name: str
-    widths: tuple[Scheme, ...]  # what the allocator chooses from
-    rare_widths: tuple[Scheme, ...] = ()  # these load too, but only come from `bits`, `overrides` or a plan
-    group_sizes: tuple[int, ...] = ()  # the only ones that it loads; empty if it has no such limit
+    widths: tuple[Scheme, ...]  # the quantization types that the allocator chooses from
+    # These types load too, but are used only if `bits`, `overrides` or a plan names them.
+    rare_widths: tuple[Scheme, ...] = ()
+    group_sizes: tuple[int, ...] = ()  # the only group sizes that the runtime loads; empty if it has no such limit
     server: str | None = None  # the inference server whose loaders and kernels read the files
-    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # layers that it multiplies as one matrix
+    # The layers that the runtime multiplies as one matrix, by the name of the fused layer.
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # other servers' names for the fused layers
     needs_fused_entries: bool = False  # whether the config must name a fused layer itself, not only its parts
-    kept_float: Mapping[str, str] = field(default_factory=dict)  # the reason, by a regex for layers' names
+    # Maps a regex for the names of layers that must stay float to the reason.
+    kept_float: Mapping[str, str] = field(default_factory=dict)
     fuses_experts: bool = False  # one module holds all of a block's experts, with all their projections
     stacks_experts: bool = False  # each projection of a block's experts is one tensor
     uniform_experts: bool = False  # the experts of all blocks share one scheme
@@ -34,14 +37,18 @@ class Runtime:
     asymmetric_experts: bool = True
     widest_asymmetric: int = 0
     row_multiple: int = WORD
-    packs_embedding: bool = False  # and with it a tied head
-    embedding_bits: tuple[int, ...] = ()  # without `packs_embedding`, the bits of an untied symmetric one that it loads
-    # Only the user may go below this: a narrow embedding hurts rare tokens, and calibration sees few of them.
+    packs_embedding: bool = False  # whether it loads a packed embedding, and a head that is tied to one
+    # A runtime without `packs_embedding` may still load a packed embedding that is symmetric and not tied to the head.
+    # These are the bit widths at which it does.
+    embedding_bits: tuple[int, ...] = ()
+    # The embedding gets a less precise type than this only if the user asks for one. Such a type hurts rare tokens, and
+    # calibration sees few of them.
     narrowest_embedding: Scheme | None = None
     mixes_float: bool = False  # the allocator may leave any layer float
-    packs_subclasses: bool = False  # of nn.Linear
-    special_cases: tuple[SpecialCase, ...] = ()  # that it loads
-    kernel_times: Mapping[str, float] = field(default_factory=dict)  # time per weight by type, if types differ much
+    packs_subclasses: bool = False  # whether it loads packed layers whose class is a subclass of nn.Linear
+    special_cases: tuple[SpecialCase, ...] = ()  # the special cases that the runtime loads packed
+    # The decoding time per weight for each type; empty unless the types differ much in speed.
+    kernel_times: Mapping[str, float] = field(default_factory=dict)
     fp16_sums: tuple[str, ...] = ()  # types whose kernels, on some device, keep the sum of 32 inputs in fp16
     fp16_inputs: tuple[str, ...] = ()  # types whose kernels convert the inputs themselves to fp16
     to_go_smaller: str = f'use runtime="{OWN}" for ternary layers and packed embeddings'
@@ -136,7 +143,7 @@ class Runtime:
         return None
 
     def misfits(self, schemes: Mapping[Layer, Scheme], tensor_parallel: int = 1) -> Iterator[str]:
-        """Yields the layers that keep it from loading a model, each with the reason."""
+        """Yields the layers that keep this runtime from loading a model with these schemes, each with the reason."""
         distinct = {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}
         for layer, scheme in distinct.values():
             if objection := self.objection(layer, scheme, tensor_parallel):

@@ -1,15 +1,16 @@
 """Per-channel scaling, after AWQ (Lin et al., 2023): a column that is made larger is rounded more finely.
 
-Its input is made smaller, and so is rounded more coarsely, where activations are rounded too.
+The column's input is made smaller to match. If activations are rounded too, that input is rounded more coarsely.
 """
 
 import torch
 from torch import Tensor
 
-# Estimated from a few thousand tokens, the differences in importance hold only in part on other text.
+# The columns' importance is raised to this power, which flattens it. It is estimated from a few thousand tokens, so its
+# differences hold only in part on other text.
 IMPORTANCE_POWER = 0.7
 LARGEST_SCALE = 2.0
-_LARGEST_WITH_INPUTS = 4.0  # if inputs are rounded too, since their outliers are far larger than the weights'
+_LARGEST_WITH_INPUTS = 4.0  # the limit if inputs are rounded too, since their outliers are far larger than the weights'
 _ROUNDS = 12
 _LEAST_GAIN = 0.03
 _TINY = 1e-20
@@ -32,7 +33,10 @@ class _GroupedError:
         self.rows = self.rows / self.parts(torch.ones_like(self.columns))[0].sum().clamp_min(_TINY)
 
     def parts(self, scales: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each column's share of the error, and its share of the step sizes. Both sum to the total error."""
+        """Splits the total error among the columns in two ways, and returns both.
+
+        The first is each column's own error. The second is the error that it causes by enlarging its groups' steps.
+        """
         norms = (self.fourths @ scales.pow(4)[..., None])[..., 0].clamp_min(_TINY).sqrt()
         errors = self.columns / scales.square()
         widening = ((self.rows / norms)[:, None] @ self.fourths)[:, 0]
@@ -44,8 +48,9 @@ def column_scales(
 ) -> Tensor | None:
     """Returns factors for the columns of `weight`, or None if they would gain little.
 
-    `rows` and `columns` hold the importance of each. If activations are rounded too, `inputs` holds the channels' mean
-    squares, and the cost of rounding them relative to that of rounding the weights.
+    `rows` and `columns` hold the importance of each row and of each column. If activations are rounded too, `inputs`
+    holds the input channels' mean squares, and the cost of rounding the inputs relative to that of rounding the
+    weights.
     """
     of_weights = _GroupedError(weight, rows, columns, group_size)
     share = inputs[1] if inputs else 0.0

@@ -1,4 +1,4 @@
-"""How one matrix is stored: what every quantization type must answer. `types/` holds the types."""
+"""A `Scheme` says how one matrix is stored. Each quantization type in `types/` is a subclass of it."""
 
 import functools
 from abc import ABC, abstractmethod
@@ -20,7 +20,7 @@ _HOST_PIECE = 1 << 18
 ACCELERATOR_PIECE = 1 << 25
 WORD = 32
 FP16_MAX = 65504.0
-FP16_STEP = 2.0**-24  # its smallest value, and the distance between its values near zero
+FP16_STEP = 2.0**-24  # fp16's smallest positive value, and the distance between its values near zero
 _FEW_STEPS = 128
 Params = tuple[Tensor, ...]  # scales and the like, as stored: each [..., rows, some number of groups]
 Grid = tuple[Tensor, ...]  # fp32 constants for rounding, made from Params: each broadcasts to [..., rows, groups]
@@ -35,14 +35,18 @@ class Peaks(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """How a scalar type rounds, as data that fused loops can read: offset + scale × the level nearest to a weight."""
+    """Describes how a type rounds single weights, as data that the NumPy and Triton loops of GPTQ can read.
+
+    A weight becomes offset + scale × level, with the level that is nearest to (weight − offset) / scale.
+    """
 
     scales: Tensor
     inverse: Tensor
-    lowest: Tensor | float = 0  # of evenly spaced levels
+    lowest: Tensor | float = 0  # `lowest` and `highest` bound the levels, if those are evenly spaced
     highest: Tensor | float = 0
     offsets: Tensor | None = None
-    table: Tensor | None = None  # for uneven levels: the nearest level to each half step, starting at −128
+    # For uneven levels, entry i is the level nearest to a weight of i/2 − 128 to i/2 − 127.5 times the scale.
+    table: Tensor | None = None
     element: Minifloat | None = None  # for levels that are floats
 
     def levels_(self, steps: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ class Packing(ABC):
     `pack` and `unpack` also take a batch of experts, as a first axis of every tensor.
     """
 
-    parts: ClassVar[tuple[str, ...]]  # the suffixes of its tensors' names, with the codes first
+    parts: ClassVar[tuple[str, ...]]  # the suffixes of the packed tensors' names; the first is that of the codes
 
     @abstractmethod
     def shapes(self, scheme: "Scheme", rows: int, columns: int) -> Shapes: ...
@@ -85,7 +89,7 @@ class Packing(ABC):
 class Scheme:
     """A quantization type with its group size. Without a group size it is the type alone, called a width."""
 
-    bits: float  # that a code holds
+    bits: float  # the bits that one weight's code holds
     group_size: int = 0
     sym: bool = True
     vector: ClassVar[int] = 1  # how many neighbouring weights are rounded together, as one entry of a codebook
@@ -141,13 +145,17 @@ class Scheme:
         raise NotImplementedError
 
     def holding(self, matrix: "QTensor") -> "QTensor":
-        """Converts a matrix of integers to this scheme without loss. A format's `exact_scheme` says when it can."""
+        """Converts a matrix of an `Integer` scheme to this scheme, without changing any weight.
+
+        This scheme must be able to hold all of the matrix's values. `Format.exact_scheme` finds one that can.
+        """
         raise NotImplementedError
 
     def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor | None:
-        """Returns the scales [..., rows, n] that are fixed from the whole matrix before any group is fitted, if any.
+        """Returns the scales that are fixed from the whole matrix before any group is fitted, if the type has any.
 
-        They become the last of the `Params`. `fit` sees the weights divided by the first of the n scales.
+        Their shape is [..., rows, scales for each row], and they become the last tensor of the `Params`. Each row's
+        weights are divided by its first such scale before they are passed to `fit`.
         """
         return None
 
@@ -184,7 +192,7 @@ class Scheme:
 
     @property
     def is_searched(self) -> bool:
-        """Whether GPTQ tries the `nearby` parameters of each group when its turn comes, and again in a sweep."""
+        """Whether GPTQ tries a group's `nearby` parameters as it rounds the group, and again in a second pass."""
         return False
 
     def nearby(self, params: Params) -> Params:
@@ -196,7 +204,7 @@ class Scheme:
 
     @property
     def trainable(self) -> int:
-        """How many of its first parameters are floats, which refinement may train."""
+        """How many tensors at the start of the type's `Params` are floats, which refinement may train."""
         return 2
 
     def stored(self, values: Tensor) -> Tensor:
@@ -207,11 +215,14 @@ class Scheme:
         return tuple(param.float() for param in params)
 
     def rule(self, grid: Grid) -> Rule | None:
-        """Returns None if the type has a `round_` or `round_vectors` of its own."""
+        """Returns the type's rounding as a `Rule`, or None if it has a `round_` or `round_vectors` of its own."""
         return None
 
     def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
-        """Overwrite weights with their nearest levels, and `out` with the values of those. GPTQ's inner loop."""
+        """Overwrites `weights` with their nearest levels, and `out` with those levels dequantized.
+
+        This is GPTQ's inner loop.
+        """
         rule = self.rule(grid)
         assert rule is not None
         rule.levels_((weights if rule.offsets is None else weights.sub_(rule.offsets)).mul_(rule.inverse))
@@ -231,12 +242,12 @@ class Scheme:
     def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the codes and values for weights [..., vector, rows]. This is GPTQ's inner loop if `vector` > 1.
 
-        They minimize the error eᵀ·metric·e, for a metric [..., vector, vector].
+        They minimize eᵀ·metric·e, where e is a vector's rounding errors and `metric` is [..., vector, vector].
         """
         raise NotImplementedError
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        """Returns the unsigned codes of the levels that `round_` left."""
+        """Converts levels, as `round_` writes them over its weights, to the unsigned codes that are stored."""
         raise NotImplementedError
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
@@ -259,7 +270,7 @@ FLOAT = Float(16)
 
 
 def as_fp16(values: Tensor) -> Tensor:
-    """Rounds values [..., 1] to an fp16 parameter, without the last axis.
+    """Rounds values [..., 1] to fp16 for storage as a parameter, and drops their last axis.
 
     Tiny values are rounded away from zero. fp16 is so sparse there that the nearest value could clip a group's weights,
     or be zero.

@@ -54,7 +54,10 @@ def _best_choice(scheme: Scheme, targets: Tensor, params: Params, within: Compen
 
 
 class SearchedGrids:
-    """Holds each group's parameters, in the order of rounding. A super-block's own scales stay as first fitted."""
+    """Rounds group by group, trying several parameters for each group, and holds the best in the order of rounding.
+
+    The scales that a whole super-block shares are not searched, and stay as they were first fitted.
+    """
 
     def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
         self.scheme = scheme
@@ -107,7 +110,8 @@ class SearchedGrids:
 class Sweep:
     """Rounds each group again, given the errors of all the others, and keeps the result where it is better.
 
-    The damped Hessian is (I + shares)ᵀ · diag(importance) · (I + shares), so it needn't be kept.
+    The damped Hessian needn't be kept: it is (I + shares)ᵀ · diag(importance) · (I + shares), where `shares` and
+    `importance` are the fields of the `Compensation`.
     """
 
     def __init__(self, scheme: Scheme, plan: Compensation) -> None:
@@ -115,7 +119,7 @@ class Sweep:
         self._shares = plan.shares
         self._importance = plan.importance.gather(-1, plan.order)[..., None]
         self._starts = range(0, plan.order.shape[-1], COLUMN_BLOCK)
-        self._hessians = []  # of each block of columns
+        self._hessians = []  # the damped Hessian's diagonal block for each block of columns
         for start in self._starts:
             factor = self._factor(start)
             self._hessians.append(factor.mT @ (self._importance[..., start:, :] * factor))
@@ -134,13 +138,16 @@ class Sweep:
         self._within = compensation_of(natural, self._uppers.clone()).for_vectors(scheme.vector)
 
     def _factor(self, start: int) -> Tensor:
-        """Returns a block's columns of I + shares, from the diagonal down."""
+        """Returns the `COLUMN_BLOCK` columns of I + shares that begin at `start`, from the diagonal down."""
         factor = self._shares[..., start:, start : start + COLUMN_BLOCK].clone()
         factor.diagonal(dim1=-2, dim2=-1).fill_(1)
         return factor
 
     def run(self, columns: Tensor, errors: Tensor, codes: Tensor, grids: SearchedGrids) -> None:
-        """Changes `codes` and `grids`. All tensors are [..., columns in the order of rounding, rows]."""
+        """Sweeps once over the groups, and updates `codes` and `grids` in place.
+
+        All tensors are [..., columns in the order of rounding, rows].
+        """
         residuals = errors.clone()
         for start in self._starts:
             stop = start + COLUMN_BLOCK

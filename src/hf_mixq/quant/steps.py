@@ -1,4 +1,7 @@
-"""GPTQ's sequential steps over a block of columns. Each is tiny, so what they cost is the calls, not the arithmetic."""
+"""GPTQ's column-by-column steps over one block of columns.
+
+Each step is tiny, so its time goes into the overhead of calls, not into arithmetic.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,16 +19,17 @@ from hf_mixq.spec import first_line, warn
 from hf_mixq.utils import cuda_precision
 
 COLUMN_BLOCK = 128
-_COLUMN_RUN = 16  # within a block; each step then reads only what a CPU has in its cache
-_MOST_NUMPY_ROWS = 8192  # with more, torch's threads gain more than its calls cost
+_COLUMN_RUN = 16  # a block is rounded this many columns at a time, so that a step's data fits in a CPU's cache
+_MOST_NUMPY_ROWS = 8192  # with more rows, torch's threads save more time than NumPy's cheaper calls do
 
 
 class Block(NamedTuple):
-    targets: Tensor  # [..., columns, rows], as the grid's tensors are. It may be overwritten
+    targets: Tensor  # the weights to round, as [..., columns, rows] like the tensors of `grid`. They may be overwritten
     shares: Tensor
     scheme: Scheme
     grid: Grid
-    # For a codebook type, a small Hessian for each run of columns that is rounded at once: [..., runs, width, width].
+    # For a codebook type, a small Hessian for each vector of columns that is rounded at once.
+    # The shape is [..., vectors, vector size, vector size].
     metrics: Tensor | None = None
 
 
@@ -140,7 +144,10 @@ def sample_block(scheme: Scheme, device: torch.device, rows: int = 11, columns: 
 
 
 def matches_plain_steps(steps: Steps, scheme: Scheme, device: torch.device) -> bool:
-    """Allows one row to differ: a sum in another order may tip a near tie, and with it the rest of that row."""
+    """Whether `steps` gives the results of `plain_steps` on a sample block, in all rows but at most one.
+
+    A sum in another order may tip a near tie, which then changes the rest of that row.
+    """
     (codes, values), wanted = (way(sample_block(scheme, device)) for way in (steps, plain_steps))
     is_same = (codes == wanted[0]) & values.isclose(wanted[1], 1e-5, 1e-6)
     return bool((~is_same.all(-2)).sum() <= 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from hf_mixq.quant.steps import COLUMN_BLOCK, Block
 from hf_mixq.quant.types.codebook import SHIFT, Codebook, tables
 
-_ROWS_A_PROGRAM = 8  # one warp then holds a whole block in its registers
+_ROWS_A_PROGRAM = 8  # with so few rows, one warp holds their whole block of columns in its registers
 _ENTRIES_AT_ONCE = 256
 
 # Triton reads annotations as its own types, so the kernels have none.
@@ -27,7 +27,7 @@ def _scalar_steps(  # type: ignore[no-untyped-def]
         at = first + column * rows
         target = tl.sum(tl.where(columns[:, None] == column, waiting, 0.0), 0)
         scale, second = tl.load(scales + at, real, 0), tl.load(inverse + at, real, 0)
-        if kind == "ternary":  # `second` is the scale below zero
+        if kind == "ternary":  # for this kind, `second` is the scale of the negative level, not 1/scale
             level = tl.where(target > scale / 2, 1.0, 0.0) - tl.where(target < -second / 2, 1.0, 0.0)
             value = level * tl.where(level > 0, scale, second)
         else:
@@ -53,7 +53,10 @@ def _scalar_steps(  # type: ignore[no-untyped-def]
 def _nearest_entries(  # type: ignore[no-untyped-def]
     steps, weights, grid, entries: tl.constexpr, entry: tl.constexpr, vector: tl.constexpr, chunk: tl.constexpr
 ):
-    """Returns each weight's place in the flattened table of entries, and the vector's error."""
+    """Finds the codebook entries nearest to one vector of weights.
+
+    Returns each weight's index into the flattened table of entries, and the vector's weighted squared error.
+    """
     lanes, some = tl.arange(0, vector), tl.arange(0, chunk)
     places, total = lanes % entry, 0.0
     for part in tl.static_range(vector // entry):
@@ -75,7 +78,7 @@ def _vector_steps(  # type: ignore[no-untyped-def]
     kind: tl.constexpr, entries: tl.constexpr, entry: tl.constexpr, vector: tl.constexpr, most: tl.constexpr,
     chunk: tl.constexpr,
 ):  # fmt: skip
-    """A program rounds one row."""
+    """Runs GPTQ's steps for a codebook type. Each Triton program rounds one row."""
     matrix, columns, lanes = tl.program_id(1).to(tl.int64), tl.arange(0, most), tl.arange(0, vector)
     first = matrix * count * rows + tl.program_id(0)
     waiting = tl.load(targets + first + columns * rows, columns < count, 0)

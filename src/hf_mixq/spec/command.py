@@ -11,7 +11,10 @@ from hf_mixq.spec.options import DTYPES, OPTIONS
 
 
 def quantize_command(model: str, revision: str | None, options: Mapping[str, Any], dtype: object = None) -> str:
-    """`options` are the config's arguments that differ from their defaults."""
+    """Returns the `hf-mixq quantize` command for a run.
+
+    `options` are the arguments of `MixedQuantConfig` that differ from their defaults.
+    """
     lines = [["hf-mixq", "quantize", f"./{model}" if model.startswith("-") else model, "-o", "quantized"]]
     if revision:
         lines.append(["--revision", revision])
@@ -28,7 +31,7 @@ def _uses(name: str, value: Any) -> list[list[str]]:
     """Returns the words after the option's flag, for each time that it is given."""
     match OPTIONS[name].kind:
         case "path" if name == "plan":
-            return [["allocation.json"]]  # saved beside the weights, as it was applied
+            return [["allocation.json"]]  # the plan that was applied is saved under this name, beside the weights
         case "path" if name == "base_gguf":
             return [["llama.cpp" if os.path.isdir(value) else describe(value)]]
         case "path" | "source":

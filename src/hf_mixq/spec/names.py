@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from hf_mixq.spec.errors import MixqError, listing, suggest
 
-OWN = "hf-mixq"  # the runtime with our modules
-STOCK = "transformers"  # the runtime with Transformers' own
+OWN = "hf-mixq"  # the runtime that is Transformers with hf-mixq's packed modules
+STOCK = "transformers"  # the runtime that is stock Transformers, without hf-mixq's modules
 _SERVED = ("auto-round", "gptq", "compressed-tensors")
 # The formats that are written for each runtime. The first is its default.
 RUNTIMES = {
@@ -23,15 +23,16 @@ BLOCK_TYPES = (
     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0",
     "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0",
 )  # fmt: skip
-# llama-quantize's names, from the smallest file up.
+# The names of llama-quantize's presets, from the smallest file up.
 GGUF_PRESETS = (
     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "Q2_K_S", "Q2_K", "IQ3_XXS", "IQ3_XS", "IQ3_S", "Q3_K_S",
     "IQ3_M", "Q3_K_M", "Q3_K_L", "IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q4_1", "Q5_0", "Q5_K_S",
     "Q5_K_M", "Q5_1", "Q6_K", "Q8_0",
 )  # fmt: skip
 TENSOR_CORE_TYPES = ("FP8", "FP8_BLOCK", "W8A8", "NVFP4", "NVFP4A16", "MXFP4")
-UNIFORM_PRESETS: dict[str, int | str] = {**{name: name for name in TENSOR_CORE_TYPES}, "W4A16": 4}  # with their widths
-ONE_TYPE_PRESETS = UNIFORM_PRESETS | {"Q8_0": "Q8_0"}  # the other GGUF presets are sizes
+# The presets that give every quantized layer one type. Each maps to that type's name, or to its number of bits.
+UNIFORM_PRESETS: dict[str, int | str] = {**{name: name for name in TENSOR_CORE_TYPES}, "W4A16": 4}
+ONE_TYPE_PRESETS = UNIFORM_PRESETS | {"Q8_0": "Q8_0"}  # the other GGUF presets set a size, and mix types
 # These three map each name to the format that it implies.
 PRESETS = dict.fromkeys(GGUF_PRESETS, "gguf") | dict.fromkeys(UNIFORM_PRESETS, "compressed-tensors")
 NAMED_TYPES = dict.fromkeys(BLOCK_TYPES, "gguf") | dict.fromkeys(TENSOR_CORE_TYPES, "compressed-tensors")
@@ -51,7 +52,7 @@ _WIDTHS |= dict.fromkeys(("float", "16", "32", "f16", "bf16", "f32"), FLOAT_WIDT
 
 class SchemeName(NamedTuple):
     width: Width
-    group_size: int = 0  # 0 leaves it open, and −1 is a whole row
+    group_size: int = 0  # 0 means that none was given, and −1 that a whole row is one group
     sym: bool = True
 
     def __str__(self) -> str:

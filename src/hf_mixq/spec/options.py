@@ -26,12 +26,12 @@ RUN = "this run"
 @dataclass(frozen=True)
 class Option:
     section: str
-    kind: Kind  # a "source" is a path or a name, or in Python an object
+    kind: Kind  # a "source" is a path or a name; in Python it may also be a dataset or tokenizer object
     help: str
     default: Any = None
     flag: str = ""  # by default, the option's name with dashes
     metavar: str | None = None
-    least: int = 1  # of a count
+    least: int = 1  # the least value allowed, for an option of the kind "count"
     most: int | None = None
 
 
@@ -104,7 +104,7 @@ class Options:
     gradient_samples: int | None = _option(CALIBRATION, "count", "samples for gradients; fewer are faster, less exact")
     seq_len: int = _option(CALIBRATION, "count", "tokens per sample", 512, least=2)
     batch_size: int | None = _option(CALIBRATION, "count", "samples at a time (default: planned from free memory)")
-    seed: int = _option(CALIBRATION, "count", "of all randomness", 0, least=0, most=2**32 - 1)  # NumPy takes no more
+    seed: int = _option(CALIBRATION, "count", "of all randomness", 0, least=0, most=2**32 - 1)  # NumPy's largest seed
     evaluate: bool = _option(RUN, "switch", "don't measure quality", True, flag="--no-eval")
     eval_dataset: Any = _option(HELD_OUT, "source", "as for calibration; by default the package's own text")
     eval_text_column: str | None = _option(HELD_OUT, "text", "the column that holds the text")
@@ -126,7 +126,10 @@ class Options:
     cache_dir: StrPath | None = _option(CALIBRATION, "path", "for statistics and resuming (default $HF_HOME/hf-mixq)")
 
     def from_file(self, path: StrPath) -> "Options":
-        """Adapts the options to a source that is a float GGUF: a GGUF run takes that file as its `base_gguf`."""
+        """Returns the options for a model that is read from the float GGUF at `path`.
+
+        If the run also writes a GGUF, that file becomes the default for `base_gguf`.
+        """
         is_gguf = self.format == "gguf" or self.runtime == "llama.cpp" or checked("preset", self.preset) in GGUF_PRESETS
         return replace(self, base_gguf=self.base_gguf or path) if is_gguf else self
 
@@ -156,9 +159,10 @@ def checked(name: str, value: Any) -> Any:
     if option.kind in ("list", "patterns"):
         return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if option.kind in ("path", "source") and isinstance(value, str | os.PathLike):
-        if value == "":  # as an unset shell variable gives
+        if value == "":  # an unset shell variable gives an empty string
             raise MixqError(f"{name} is empty. Give a path, or leave it out.")
-        return value if "dataset" in name else os.path.expanduser(value)  # Path("c4") is not the preset "c4"
+        # A dataset stays as given, since Path("c4") means a local path, while the string "c4" may mean the preset.
+        return value if "dataset" in name else os.path.expanduser(value)
     try:
         return _validator(option).validate_python(value, strict=True)
     except pydantic.ValidationError as error:

@@ -13,7 +13,7 @@ QUANTIZATION_SCHEMA = "hf_mixq_quantization_report_v1"
 DRY_RUN_SCHEMA = "hf_mixq_dry_run_v1"
 COMPARISON_SCHEMA = "hf_mixq_comparison_v1"
 
-Figures = dict[str, Any]  # whose keys depend on the model's task or on the stage that gave them
+Figures = dict[str, Any]  # a part of a report whose keys depend on the model's task, or on the stage that made it
 
 
 class Requirements(TypedDict):
@@ -40,8 +40,8 @@ class Serving(TypedDict):
     total_bytes: int
     working_bytes: NotRequired[int]
     kv_cache: NotRequired[str | None]
-    devices: NotRequired[int]  # the figures are for each device
-    is_requested: NotRequired[bool]  # by the user, and not by default
+    devices: NotRequired[int]  # how many devices serve the model; the byte counts are for each one
+    is_requested: NotRequired[bool]  # whether the user set `context` or `target_vram`
 
 
 class TaskScore(TypedDict):
@@ -61,7 +61,8 @@ class Summary(TypedDict, total=False):
     base_model: str
     base_revision: str | None
     base_weights: str | None  # a digest of the base model's weights
-    large_activations: dict[str, list[float]]  # by module, where they are near the end of fp16 or past it
+    # Each module's largest activations, if they are near fp16's limit or past it.
+    large_activations: dict[str, list[float]]
     merged_into: dict[str, Any] | None
     config_edited: bool
     remote_code: bool
@@ -96,8 +97,8 @@ class Summary(TypedDict, total=False):
     quality: Figures | None
     uniform: Uniform | None
     tasks: list[TaskScore]
-    measured_later: bool  # `quality` is from eval
-    others: list[Figures]  # other people's checkpoints, which eval measured beside this one
+    measured_later: bool  # whether `quality` was added by `hf-mixq eval`, after the model was saved
+    others: list[Figures]  # other people's checkpoints, which `hf-mixq eval` measured beside this one
     max_kl_search: list[Figures]
     serving: Serving | None
     prompt_format: str | None

@@ -60,7 +60,8 @@ def plain(options: Options) -> Options:
         )
     if not budgets:
         widths = _widths(given) or ()
-        if len(widths) != 1 or widths[0] not in NAMED_TYPES:  # a single named type needs no budget
+        # A single type such as Q4_K fixes the size, so it needs no budget.
+        if len(widths) != 1 or widths[0] not in NAMED_TYPES:
             given.target_bpw = DEFAULT_BPW
     return replace(given, effort=given.effort.strip().lower())
 
@@ -81,7 +82,10 @@ def _format_choosers(given: Any) -> dict[str, str]:
 
 
 def _with_format(given: Options) -> Options:
-    """A preset, a named type or a format chooses the runtime, unless one is given."""
+    """Fills in the format and the runtime, where they aren't given, and refuses choices that conflict.
+
+    A preset, a type such as Q4_K, or a `kv_cache` implies a format, and a format implies its default runtime.
+    """
     choosers = _format_choosers(given)
     format = next(iter(choosers.values()), None) if given.format is None else given.format
     runtime = runtime_of(format) if given.runtime is None else one_of("runtime", given.runtime, RUNTIMES)
@@ -102,7 +106,8 @@ def resolve(options: Options) -> Settings:
     method = one_of("rounding", effort.rounding if given.rounding is None else given.rounding, ROUNDINGS)
     count = effort.samples
     if given.dataset is None:
-        # All text is self-generated then, so the samples that the effort would add to a dataset count here.
+        # Without a dataset, the model generates all text. The generated samples that this effort level would add to a
+        # dataset are then added to the main count.
         count *= 1 + effort.written_share
     count = given.num_samples or min(count, max(given.max_samples or count, effort.samples))
     written = given.written_samples

@@ -39,7 +39,7 @@ def _role_of(name: str) -> str:
     return next(role for role, pattern in _ROLES.items() if re.search(pattern, name))
 
 
-# These always hold. Soft floors give way when the budget demands.
+# The least bits for these roles, whatever the budget. Those from `soft_floors` give way if the budget is too small.
 HARD_FLOORS = {"mla.a": 8, "lin_attn.ab": 8, "ssm.x_dt": 8}
 
 _DYNQUANT = {
@@ -51,7 +51,10 @@ _DYNQUANT = {
 
 
 def soft_floors(floors: object) -> dict[str, Width]:
-    """Returns the least width for each role. A key such as "mlp" stands for all roles that start with it."""
+    """Returns the narrowest type that the `floors` option allows for each role, as a number of bits or a name.
+
+    A key such as "mlp" stands for all roles that start with it.
+    """
     if floors is None:
         return {}
     if floors == "dynquant":

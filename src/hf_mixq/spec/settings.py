@@ -7,25 +7,29 @@ from typing import Any
 
 from hf_mixq.spec.names import SchemeName, Width
 
-_REFINED_BELOW = 4  # bits per weight; above, refinement takes a quarter of the time and buys nothing
+# Models are refined only under this many bits per weight. Above it, refinement takes a quarter of the run's time and
+# buys nothing.
+_REFINED_BELOW = 4
 DEFAULT_BPW = 4.5
-COARSE_INPUTS = frozenset({"NVFP4", "MXFP4", "W8A8"})  # in their rounded inputs, an outlier harms its neighbours
+# These types round their inputs too, so coarsely that one outlier harms the inputs that share its scale.
+COARSE_INPUTS = frozenset({"NVFP4", "MXFP4", "W8A8"})
 
 
-_SAMPLES_A_GRADIENT = 8  # calibration samples for each that goes through the backward pass
+_SAMPLES_A_GRADIENT = 8  # one in this many calibration samples goes through the backward pass
 
 
 @dataclass(frozen=True)
 class Effort:
     rounding: str = "gptq"
-    samples: int = 128  # to start with
+    samples: int = 128  # the number of calibration samples to start with
     overfit: float = 0.1  # samples are added until GPTQ's error is at most this share above that with unlimited text
-    tokens_a_column: int = 16  # the limit on that growth, in tokens for each column of the widest layer
-    written_share: int = 0  # self-generated samples to add, for each sample
-    dataset_weight: int = 1  # of a dataset's sample, beside a self-generated one
-    gradient_tokens: tuple[int, int] = (4096, 16_384)  # the fewest and the most that go through the backward pass
+    tokens_a_column: int = 16  # no samples are added past this many tokens for each column of the widest layer
+    written_share: int = 0  # how many samples the model generates itself, for each sample from the dataset
+    dataset_weight: int = 1  # how much a dataset's sample counts, where one that the model generated counts 1
+    gradient_tokens: tuple[int, int] = (4096, 16_384)  # the fewest and the most tokens for the backward pass
     scales_channels: bool = False
-    held_out_samples: int | None = None  # of the package's own text; None for the usual number
+    # How many samples of hf-mixq's built-in text to evaluate on; None for the usual number.
+    held_out_samples: int | None = None
     samples_a_refining: int = 0  # calibration samples for each sample that refinement trains on; 0 for no refinement
 
     def gradient_samples(self, samples: int, length: int) -> int:
@@ -66,7 +70,7 @@ class Target:
 
     @property
     def counts_bytes(self) -> bool:
-        """Whether everything in the file competes for a number of bytes that the user gave."""
+        """Whether the user gave the budget in bytes, as a size or as memory, so that all tensors count against it."""
         return bool((self.size or self.vram) and not self.preset)
 
 
@@ -84,7 +88,7 @@ class Candidates:
     tensor_parallel: int | None
     weighs_speed: bool
     base_file: Path | None
-    is_uniform: bool = False  # then each layer takes the smallest scheme of the one width
+    is_uniform: bool = False  # whether a preset allows only one type; each layer then takes its smallest scheme
     has_projector: bool = True
 
 
@@ -104,7 +108,10 @@ class CalibrationSettings:
     fills: bool = False  # whether a dataset that is too short is topped up with self-generated text
 
     def for_gradients(self, most: int, length: int, is_text: bool) -> int:
-        """Returns how many samples go through the backward pass, given the `most` that rounding may get."""
+        """Returns how many samples go through the backward pass.
+
+        `most` is the most samples that rounding may use, and `length` is the number of tokens in a sample.
+        """
         first = self.num_samples + (self.written_samples if is_text else 0)
         # An embedding or scoring model has one output for each text, not for each token, so it needs all samples.
         return min(self.gradient_samples or (self.effort.gradient_samples(most, length) if is_text else first), first)
@@ -125,8 +132,9 @@ class EvaluationSettings:
     dataset: Any
     text_column: str | None
     samples: int | None
-    own_samples: int | None  # of the package's own text, unless `samples` is given; None for the usual number
-    steers_search: bool  # for `max_kl`
+    # How many samples of hf-mixq's built-in text to use if `samples` is None. None here means the usual number.
+    own_samples: int | None
+    steers_search: bool  # whether the search for the smallest checkpoint under `max_kl` also measures on this text
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Folders of safetensors files that appear whole, and are checked before they are trusted."""
+"""A cache entry is a folder of safetensors files. It appears whole or not at all, and is checked before it is used."""
 
 import os
 import tempfile
@@ -77,7 +77,9 @@ class LockedFolder:
         self._lock = FileLock(folder / "lock")
         try:
             self._lock.acquire(timeout=0)
-        except Timeout:  # the same run is under way in another process, which may clear its folder at any time
+        # The same run is under way in another process, which may clear that folder at any time. So this run works in a
+        # temporary one.
+        except Timeout:
             folder = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
         self.folder = folder
 
@@ -86,7 +88,7 @@ class LockedFolder:
 
 
 def clear_folders(folders: Iterable[Path]) -> None:
-    """Removes released `LockedFolder`s, unless another run has taken them up since."""
+    """Removes the folders of released `LockedFolder`s, except those that another run has locked since."""
     for folder in filter(Path.exists, folders):
         with suppress(Timeout), FileLock(folder / "lock", timeout=0):
             remove(folder)

@@ -1,6 +1,7 @@
 """Knows which model each entry of the cache belongs to, and drops the entries that no run can use again.
 
-An entry is `KIND/OWNER-KEY`, where the owner stands for one model. `owners/OWNER.json` says where that model came from.
+An entry's path is `KIND/OWNER-KEY`, where OWNER is a hash that identifies one model. `owners/OWNER.json` says where
+that model came from.
 """
 
 import os
@@ -32,14 +33,14 @@ class ModelCache:
     owner: str
 
     def path(self, kind: str, *key: object) -> Path:
-        """Returns the path of the entry for `key`. Asking for it counts as a use."""
+        """Returns the path of the entry for `key`, and marks the entry as used now, which delays its pruning."""
         assert kind in KINDS
         path = self.root / kind / f"{self.owner}-{fingerprint(__version__, *key)}"
         mark_used(path)
         return path
 
     def register(self, name: str, files: Iterable[Path]) -> None:
-        """Records the model's files. Once one of them changes, the entries are of no more use."""
+        """Records the model's files. Once one of them changes, `prune` drops this model's entries."""
         statuses = {str(file.absolute()): _status(file) for file in files}
         write_text(
             self.root / _OWNERS / f"{self.owner}.json",
@@ -72,7 +73,7 @@ def _usable_owners(root: Path) -> dict[str, str]:
     """Maps owners to their models' names, leaving out changed models and the records of older releases."""
     names = {}
     for path in (root / _OWNERS).glob("*.json"):
-        with suppress(MixqError, KeyError, ValueError):  # a damaged record stands for no model
+        with suppress(MixqError, KeyError, ValueError):  # a damaged record is left out too
             record = read_json(path)
             is_unchanged = all(_status(Path(file)) == status for file, status in record["files"].items())
             if is_unchanged and Version(record["version"]) >= Version(__version__):
@@ -97,7 +98,8 @@ def _drop(path: Path) -> None:
 
 def prune(root: Path, everything: bool = False) -> None:
     """Drops the entries of models that have changed or gone, of older releases, and those long unused."""
-    # A run writes its record before its entries, so listing in this order never finds a new entry without an owner.
+    # A run writes its model's record in `owners` before any entry. The entries are listed first here, so every new
+    # entry that is found has its record found too.
     entries = list(_entries(root))
     records = [path for path in (root / _OWNERS).glob("*.json") if _OWNER_NAME.match(path.name)]
     usable = {} if everything else _usable_owners(root)

@@ -14,7 +14,8 @@ from hf_mixq.utils.devices import matmul_precision
 # no use of the permission, and computes in fp32.
 _ONEDNN = "bf16"
 _DEFAULT = "ieee"
-# oneDNN and torch each keep a kernel for the last 1,024 shapes, at 0.7 MB a shape. Experts bring ever new shapes.
+# oneDNN and torch each keep a kernel for the last 1,024 matmul shapes, at 0.7 MB a shape. Experts get varying numbers
+# of tokens, and so bring ever new shapes.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
@@ -35,7 +36,10 @@ def _small_kernel_caches() -> Iterator[None]:
 
 
 def _is_wide_amd() -> bool:
-    """MKL, torch's default, leaves AVX-512 unused on AMD's CPUs, where oneDNN is over twice as fast."""
+    """Whether this is an AMD CPU with AVX-512.
+
+    MKL, torch's default, leaves AVX-512 unused on those, and oneDNN is over twice as fast there.
+    """
     try:
         return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in _cpu_description()
     except OSError:
@@ -56,7 +60,7 @@ def _onednn_keeps_precision() -> bool:
 
 @functools.cache
 def _prefers_onednn() -> bool:
-    # With a GPU there is nothing to gain, and the switch would lower its precision too.
+    # With a GPU there is nothing to gain, and allowing bf16 would lower the precision of the GPU's matmuls too.
     return not torch.cuda.is_available() and _is_wide_amd() and _onednn_keeps_precision()
 
 

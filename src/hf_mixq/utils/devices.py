@@ -17,7 +17,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def accelerator(index: int | None = None) -> torch.device:
-    """Returns the device that accelerate means by a bare number."""
+    """Returns the accelerator with this index, which is what a bare number means as a device in accelerate."""
     current = torch.accelerator.current_accelerator()
     kind = "cuda" if current is None else current.type
     return torch.device(kind) if index is None else torch.device(kind, index)
@@ -55,9 +55,10 @@ def peak_bytes() -> dict[str, int]:
 
 @contextmanager
 def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
-    """Sets the precision of fp32 matmuls within the block.
+    """Sets the precision of fp32 matmuls within the `with` block.
 
-    torch's older switch is set too, since reading it, as Inductor does, raises unless the two agree.
+    torch has a newer setting for each backend, and the older `set_float32_matmul_precision`. Both are set, since
+    reading the older one, as Inductor does, raises unless they agree.
     """
     backends: list[Any] = [torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul]
     with ExitStack() as undo:
@@ -65,7 +66,7 @@ def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
         try:
             older = torch.get_float32_matmul_precision()
-        except RuntimeError:  # the caller has set the newer one alone
+        except RuntimeError:  # the caller has set only the newer `fp32_precision`, so the two settings disagree
             older = "highest"
         undo.callback(torch.set_float32_matmul_precision, older)
         torch.set_float32_matmul_precision("medium" if cpu == "bf16" else "high" if cuda == "tf32" else "highest")
@@ -86,7 +87,7 @@ def cuda_precision(name: str) -> Iterator[None]:
 
 @contextmanager
 def preserved_randomness() -> Iterator[None]:
-    """Restores the random generators of Python, NumPy and torch, and torch's deterministic mode, after the block.
+    """Restores the random generators of Python, NumPy and torch, and torch's deterministic mode, on exit.
 
     optimum and auto-round reseed all three generators, and auto-round makes torch deterministic.
     """

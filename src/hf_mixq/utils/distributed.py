@@ -14,7 +14,8 @@ from torch import Tensor
 from hf_mixq.spec import MixqError, first_line
 
 T = TypeVar("T")
-_PATIENCE = timedelta(hours=6)  # the others wait while one process loads or saves; a dead one is noticed at once
+# The timeout is long, since the others wait while one process loads or saves. A dead process is still noticed at once.
+_PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 
 from hf_mixq.spec import MixqError, first_line, format_size
 
-# For a model of 92,160 layers, a report is about 35 MB and 1.3 million values, and a plan's map 13 MB and 370,000.
+# For a model of 92,160 layers, a report has about 35 MB and 1.3 million JSON values. A plan's bit map has about 13 MB
+# and 370,000 values.
 MAX_JSON_BYTES = 100_000_000
 MAX_JSON_VALUES = 4_000_000
 MAX_TENSOR_FILE_BYTES = 8_000_000_000
@@ -37,7 +38,11 @@ def require_file(path: Path, limit: int | None = None, way_out: str = "Check the
 
 @contextmanager
 def reading_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, -16 or -32. Pass what you read to `require_text`: a bad byte counts only once it is reached."""
+    """Opens a text file in UTF-8, UTF-16 or UTF-32.
+
+    Bytes that aren't valid UTF-8 raise no error here, so that they don't matter in a part that is never used. Pass the
+    text that you use to `require_text`, which refuses them.
+    """
     try:
         with path.open("rb") as raw, io.TextIOWrapper(raw, json.detect_encoding(raw.peek()), "surrogateescape") as file:
             yield file
@@ -137,7 +142,10 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def scratch_path(folder: Path, purpose: Path) -> Iterator[Path]:
-    """Yields an unused hidden path in `folder` for work on `purpose`. Whatever is left there is removed."""
+    """Yields an unused hidden path in `folder`, and removes whatever is left at that path afterwards.
+
+    `purpose` is the path that the caller means to write in the end, which error messages name.
+    """
     path = folder / f".partial-{uuid.uuid4().hex}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

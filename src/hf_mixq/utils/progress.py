@@ -36,7 +36,7 @@ class _Overall:
     @contextmanager
     def step(self, title: str, total: int) -> Iterator[Advance]:
         share = self._expected.get(title, 0.0)
-        if title in self._ahead:  # the steps before it were found in the cache, or are not needed
+        if title in self._ahead:  # any earlier steps that haven't run were found in the cache, or are not needed
             place = self._ahead.index(title)
             self.bar.total -= sum(map(self._expected.__getitem__, self._ahead[:place]))
             del self._ahead[: place + 1]
@@ -54,7 +54,10 @@ _OVERALL: ContextVar[_Overall | None] = ContextVar("overall", default=None)
 
 @contextmanager
 def overall(expected: Mapping[str, float]) -> Iterator[None]:
-    """Shows one bar for all steps in the block. `expected` gives their relative times in order, by title."""
+    """Shows one progress bar for all steps within the `with` block.
+
+    `expected` maps each step's title to its relative time, in the order in which the steps run.
+    """
     if are_progress_bars_disabled():
         yield
         return

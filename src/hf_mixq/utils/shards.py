@@ -51,7 +51,7 @@ class TensorInfo:
 
     @property
     def source_bytes(self) -> int:
-        """Returns its size in the source, which is under `nbytes` if it is decoded from a narrower type."""
+        """The tensor's bytes in the source's files. They are fewer than `nbytes` if it is stored in a narrower type."""
         return self.nbytes
 
 
@@ -64,7 +64,7 @@ class StoredTensor(TensorInfo):
         return (self.file,)
 
     def values(self) -> Tensor:
-        """Reads the tensor like `read`, but doesn't round decoded values to `dtype`."""
+        """Reads the tensor like `read`. A subclass that dequantizes its tensor doesn't round the result to `dtype`."""
         return self.read()
 
     def read(self) -> Tensor:
@@ -114,7 +114,7 @@ def indexed_files(index: Path) -> list[Path]:
 
 
 def is_weight_file(name: str) -> bool:
-    """Accepts only the exact names that Transformers and hf-mixq write."""
+    """Whether `name` is exactly one that Transformers or hf-mixq gives to a file of weights, or to their index."""
     return _WEIGHT_FILE.fullmatch(name) is not None
 
 

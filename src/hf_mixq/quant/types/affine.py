@@ -15,11 +15,11 @@ from hf_mixq.quant.types.integer import Integer, reciprocal
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
 _LARGEST = 65280.0  # the largest value that both fp16 and bf16 hold
-# GPTQ tries these steps away from a group's scale and offset: five widenings, each with three shifts.
+# GPTQ tries 15 grids for each group: five scales around the fitted one, each with three shifts of the offset.
 WIDENINGS = (0, -1, 1, -2, 2) * 3
 SHIFTS = (0,) * 5 + (-1,) * 5 + (1,) * 5
 _FACTORS = 5
-_PHASES = (-0.3, 0, 0.3)  # in steps
+_PHASES = (-0.3, 0, 0.3)  # the shifts of the grid that the fit tries, as shares of the distance between levels
 
 
 def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: bool = False) -> tuple[Tensor, Tensor]:
@@ -65,13 +65,14 @@ def nearby_affine(scales: Tensor, offsets: Tensor, bits: float) -> tuple[Tensor,
 class Affine(Scheme):
     """MLX's type. Its parameters are the scales and the offsets, which MLX calls biases.
 
-    They are exact in both fp16 and bf16: MLX computes in fp32 unless they have the type of the model's other tensors.
+    Both are rounded to values that fp16 and bf16 hold exactly, so that they can be stored in the dtype of the model's
+    other tensors. In any other dtype, they would make MLX compute in fp32.
     """
 
     bits: int
 
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
-        return super().grouped(group_size)  # its offset is free in any case
+        return super().grouped(group_size)  # `sym` is ignored, since this type always has an offset
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         return rows * columns * self.bits // 8 + 4 * rows * (columns // self.group_size)

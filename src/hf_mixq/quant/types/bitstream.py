@@ -66,7 +66,7 @@ class BitPacking(Packing):
         bits = int(packed.scheme.bits)
         rows = packed.size[0]
         zeros = packed.packing.unpack_zeros(packed.parts["qzeros"], bits)[..., :rows, :]
-        return {**packed.parts, "qzeros": self.pack_zeros(zeros, bits)}  # the codes needn't be read
+        return {**packed.parts, "qzeros": self.pack_zeros(zeros, bits)}  # the packed codes stay as they are
 
     def pack_zeros(self, zeros: Tensor, bits: int) -> Tensor:
         return pack_bits((zeros - self.zero_offset).to(torch.uint8), bits).mT.contiguous()

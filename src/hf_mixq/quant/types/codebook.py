@@ -1,8 +1,8 @@
 """llama.cpp's codebook types. Each 4 or 8 neighbouring weights are one entry of a fixed grid, times a group's scale.
 
-A scale is an odd multiple of its super-block's fp16 unit. In IQ2 and IQ3 the entries are magnitudes, and signs are
-stored apart. In IQ1 they are −1, 0 and 1, shifted by ±⅛. A weight's code is the number of its level, plus the count of
-levels if its sign or shift is negative.
+A group's scale is an odd multiple of an fp16 factor that its super-block shares, which the code calls the unit. In IQ2
+and IQ3 the entries hold magnitudes, and signs are stored apart. In IQ1 they hold −1, 0 and 1, shifted by ±⅛. A weight's
+code is the index of its level, plus the count of levels if its sign or shift is negative.
 """
 
 import functools
@@ -21,19 +21,22 @@ from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
 SHIFT = 1 / 8
-_SIZE_POWER = 0.4  # softens the emphasis in a group's RMS, or one important weight would clip all the others
-# By bits: the factors on `typical` from which the search for a group's scale starts.
+# A group's RMS is weighted by its columns' importance to this power. At full power, one important weight would set the
+# scale, and all the others would be clipped.
+_SIZE_POWER = 0.4
+# For each number of bits, the factors on `Codebook.typical` that give the first scales to try for a group.
 _STARTS: dict[float, tuple[float, ...]] = {1: (1.05,), 2: (0.95, 1.15), 3: (0.9, 1.05, 1.2)}
-# Fitted scales are widened, since compensation spreads the weights, and the nearest entries shrink the output.
+# Fitted scales are multiplied by this. Error compensation spreads the weights out, and rounding to the nearest entries
+# tends to shrink the layer's output.
 _WIDENING = 1.02
 
 
 class Tables(NamedTuple):
-    levels: Tensor  # uint8 [entries, width]: each entry as the numbers of its levels
-    entries: Tensor  # the reverse lookup: an entry's index, by the numbers of its levels read as digits
-    values: Tensor  # by code
-    terms: Tensor  # [2 × width, entries]: each entry's squares, and −2 times its values
-    grid: Tensor  # [entries, width]
+    levels: Tensor  # uint8 [entries, weights in an entry]: the index of each weight's level
+    entries: Tensor  # the reverse lookup: an entry's index, by its level indices read as the digits of one number
+    values: Tensor  # the value of each code, before it is scaled
+    terms: Tensor  # [2 × weights in an entry, entries]: each entry's squares, and −2 times its values
+    grid: Tensor  # [entries, weights in an entry]: each entry's values
 
 
 @functools.cache
@@ -70,14 +73,17 @@ def _least(factors: Tensor, terms: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Codebook(Scheme):
-    """Its parameters are the super-blocks' fp16 units, and the groups' multiples. IQ1_S adds 8 for a negative shift."""
+    """Its parameters are an fp16 factor for each super-block (the unit), and an integer for each group (the multiple).
+
+    In IQ1_S, 8 is added to a group's multiple if the group's levels are shifted down by ⅛ instead of up.
+    """
 
     name: str
     block_bytes: int
     entry: int  # how many weights one entry holds
-    step: float  # a group's scale is unit × step × (2 × multiple + 1)
-    typical: float  # a group's root mean square, in levels, near its best scale
-    has_even_signs: bool = False  # 8 weights store 7 signs
+    step: float  # a group's scale is its super-block's fp16 factor × step × (2 × the group's integer + 1)
+    typical: float  # the usual root mean square of a group's weights, once they are divided by their best scale
+    has_even_signs: bool = False  # whether 8 weights store only 7 signs; the eighth makes the count of negatives even
     inputs: Activations | None = None
 
     def __str__(self) -> str:
@@ -164,7 +170,7 @@ class Codebook(Scheme):
         return levels + is_negative.to(torch.uint8) * len(self.levels)
 
     def _better(self, steps: Tensor, emphasis: Tensor, span: int) -> Tensor:
-        """Returns IQ1's codes, with the better shift for each `span` of weights."""
+        """Returns IQ1's codes. Each run of `span` weights takes the shift, +⅛ or −⅛, that gives it less error."""
         both = [self._codes(steps, emphasis, torch.full_like(steps, shift)) for shift in (0, 1)]
         errors = [
             ((self._values(codes) - steps).square_() * emphasis).unflatten(-1, (-1, span)).sum(-1) for codes in both
@@ -227,7 +233,10 @@ class Codebook(Scheme):
         return self._codes(groups * grid[1], emphasis, grid[2] if self._shifts_groups else None)
 
     def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
-        """Uses only the metric's diagonal: after compensation by later columns, neighbours are hardly correlated."""
+        """Rounds a vector of weights in each row, using only the diagonal of `metric`.
+
+        Once later columns have compensated for them, neighbouring columns are hardly correlated.
+        """
         emphasis = metric.diagonal(dim1=-2, dim2=-1)[..., None, :]
         codes = self._codes((weights * grid[1]).mT, emphasis, grid[2].mT if self._shifts_groups else None).mT
         return codes, self._values(codes) * grid[0]

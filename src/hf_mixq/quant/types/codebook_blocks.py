@@ -16,8 +16,9 @@ from hf_mixq.quant.types.ggml_blocks import BlockPacking
 if TYPE_CHECKING:
     from hf_mixq.quant.types.codebook import Codebook
 
-# A block is a little-endian stream of bits. Each field is the next so many bits of one kind: of the fp16 scale `d`, the
-# groups' multiples `s`, the low byte and the `high` bits of the entries' numbers, and the weights' `sign`s or `shift`s.
+# A block is a little-endian stream of bits. A field (kind, count) holds the next `count` bits of that kind. The kinds
+# are `d`, the fp16 scale; `s`, the groups' integer scales; `low` and `high`, the low byte and the other bits of each
+# codebook index; `sign`, the weights' signs; and `shift`, the signs of IQ1_M's shifts by ⅛.
 _D = ("d", 16)
 _LOW = ("low", 256)
 _SIGNS_AND_SCALE = (("sign", 28), ("s", 4))
@@ -34,7 +35,10 @@ _LAYOUTS: dict[str, tuple[tuple[str, int], ...]] = {
 
 @functools.cache
 def _places(name: str, device: torch.device) -> tuple[dict[str, Tensor], Tensor]:
-    """Returns where each kind's bits lie in a block, and the permutation from the concatenated kinds to a block."""
+    """Returns the positions in a block of the bits of each kind of field in `_LAYOUTS`, and a permutation.
+
+    Given all bits, concatenated kind by kind, the permutation puts them in the order of the block.
+    """
     kinds = [kind for kind, bits in _LAYOUTS[name] for _ in range(bits)]
     places = {kind: torch.tensor([at for at, other in enumerate(kinds) if other == kind]) for kind in Counter(kinds)}
     order = torch.cat([*places.values()]).argsort()

@@ -1,7 +1,8 @@
 """llama.cpp's types. A weight is level × scale, plus an offset in the asymmetric ones.
 
-In the 32-weight types, a group stores those in fp16. In the others, a super-block of 256 weights stores one of each in
-fp16, and its groups store small whole multiples of them.
+In the types with blocks of 32 weights, each group stores its scale and offset in fp16. In the others, a super-block of
+256 weights stores one scale and one offset in fp16, which the code calls units. Each of its groups stores small
+integers, called multiples, by which those are multiplied.
 """
 
 import functools
@@ -20,18 +21,20 @@ from hf_mixq.quant.types.integer import SCALE_STEPS, Integer, nearby_scales, rec
 
 SUPER_BLOCK = 256
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # of IQ4_NL and IQ4_XS
-# The fit tries scales that take a group's largest weight to these values: both signs, since the levels are asymmetric.
+# The fit tries the scales that map a group's largest weight to each of these values. They have both signs, since
+# `_LEVELS` is not symmetric about zero.
 _EXTREMES = (-148, -141, -134, -127, -121, -115, 103, 108, 113, 119, 125, 132)
 _HALF_STEPS = 512
-# What the search adds to a group's integer scale in Q6_K, where that has 8 bits and so takes smaller steps.
+# What GPTQ's search adds to a group's integer scale in Q6_K. That integer has 8 bits there, so adding 1 changes the
+# scale less than in other types, and the search goes further.
 _FINE_STEPS = (*SCALE_STEPS, -4, 4, -5, 5)
 
 
 @functools.cache
 def _tables(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the levels, and tables of the nearest level and of its code for each half step from −128.
+    """Returns `_LEVELS`, a table of the nearest level to a value, and a table of that level's code.
 
-    A lookup is faster than a search.
+    Entry i of each table is for values from i/2 − 128 to i/2 − 127.5. A lookup is faster than a search.
     """
     levels = torch.tensor(_LEVELS, dtype=torch.float32, device="cpu")
     middles = (torch.arange(_HALF_STEPS, device="cpu") + 0.5) / 2 - 128
@@ -48,7 +51,10 @@ def _half_steps_(steps: Tensor) -> Tensor:
 
 
 def times_units(multiples: Tensor, units: Tensor, group_size: int) -> Tensor:
-    """Multiplies each group's multiple by its super-block's unit. The last super-block may lack some groups."""
+    """Multiplies each group's integer in `multiples` by its super-block's fp16 factor in `units`.
+
+    The last super-block may lack some groups.
+    """
     if units.shape[-1] > 1:
         units = units.repeat_interleave(SUPER_BLOCK // group_size, -1)[..., : multiples.shape[-1]]
     return multiples * units
@@ -64,13 +70,14 @@ def _extreme(values: Tensor, axis: int) -> Tensor:
 class Ggml(Scheme):
     """Its parameters are the fp16 scales and, unless `sym`, the fp16 offsets.
 
-    With super-blocks those are units, and each group's multiples of them follow. The offsets are then stored negated,
-    and the code calls them drops.
+    In a type with super-blocks, those belong to a whole super-block, and the code calls them units. Further parameters
+    then hold the integers by which each group multiplies them. Such a type stores its offsets negated, and the code
+    calls them drops.
     """
 
     name: str
     block_bytes: int
-    multiple_bits: int = 0  # 0 without super-blocks
+    multiple_bits: int = 0  # the bits of a group's integer scale; 0 for a type without super-blocks
     has_table: bool = False
     inputs: Activations | None = None
 
@@ -145,9 +152,10 @@ class Ggml(Scheme):
         return extreme * torch.stack(fits).gather(0, torch.stack(gains).max(0, keepdim=True).indices)[0]
 
     def _fit_super_blocks(self, groups: Tensor, emphasis: Tensor, scales: Tensor, *offsets: Tensor) -> Params:
-        """Quantizes the groups' ideal scales and offsets: each group tries the multiples just below and above them.
+        """Quantizes the groups' ideal scales and offsets to integer multiples of their super-block's fp16 ones.
 
-        All tensors are [..., super-blocks, groups, group size or 1].
+        Each group tries the multiples just below and just above its ideal values. All tensors are [..., super-blocks,
+        groups, group size or 1].
         """
         count = 2**self.multiple_bits
         lowest, highest = (-count // 2, count // 2 - 1) if self.sym else (0, count - 1)
@@ -176,7 +184,8 @@ class Ggml(Scheme):
         best = torch.stack(errors).min(0, keepdim=True).indices
         multiple, drop = (torch.stack(each).gather(0, best)[0] for each in zip(*tries, strict=True))
 
-        # The least-squares unit makes an attention sink's one dominant weight exact, which no multiple would.
+        # The super-block's scale is fitted again by least squares. Where one weight is far more important than the
+        # rest, as for an attention sink, that makes the weight exact, which no choice of integer multiples would.
         levels, raised = levels_at(multiple, drop)
         weighted = levels.mul_(multiple) * emphasis
         overlap, size = ((weighted * other).sum((-2, -1), keepdim=True) for other in (raised, levels))

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class _Field(NamedTuple):
-    """Some bits of each of a block's values of one kind. Values that lie `stride` apart share a byte."""
+    """Describes one field of a ggml block, which holds `bits` bits, from bit `shift` up, of each value of one `kind`.
+
+    Values that lie `stride` apart share a byte.
+    """
 
     kind: str
     shift: int = 0
@@ -24,7 +27,8 @@ class _Field(NamedTuple):
     stride: int = 1
 
 
-# d and m are the bytes of the fp16 parameters, q the codes, and s the multiples: of d, then of m.
+# The kinds d and m are the bytes of the fp16 scale and offset, and q is the codes. s is the integers by which the
+# groups multiply d, followed by those for m.
 _D = _Field("d")
 _M = _Field("m")
 _NIBBLES = _Field("q", 0, 4, 16)
@@ -60,14 +64,17 @@ def _from_bytes(data: Tensor, field: _Field) -> Tensor:
 
 
 def _biases(scheme: "Ggml") -> tuple[int, int]:
-    """Returns what ggml adds to our codes and to our multiples, modulo 256. It stores whole bytes as signed values."""
+    """Returns what ggml adds, modulo 256, to our codes and to the groups' integer scales when it stores them.
+
+    It stores 8-bit values as signed numbers, and narrower ones as unsigned.
+    """
     code_bias = 128 if scheme.bits == 8 else 0
     multiple_bias = 32 if scheme.sym and scheme.multiple_bits == 6 else 0
     return code_bias, multiple_bias
 
 
 def _quarters(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Swaps the second half of one for the first half of the other."""
+    """Swaps the second half of `first` with the first half of `second`. Each has 8 values on its last axis."""
     return torch.cat([first[..., :4], second[..., :4]], -1), torch.cat([first[..., 4:], second[..., 4:]], -1)
 
 
@@ -107,7 +114,9 @@ class BlockPacking(Packing):
         multiples = [param.view(torch.uint8).unflatten(-1, (-1, count)) for param in matrix.params[units:]]
         if multiples:
             values["s"] = torch.cat(multiples, -1) + multiple_bias
-        if _K_MULTIPLES[0] in _LAYOUTS[scheme.name]:  # the later groups' top bits ride on the earlier groups' bytes
+        # Q4_K and Q5_K give each group a 6-bit scale and offset. For the last four groups, the top two bits of each
+        # are stored in the spare bits of the first four groups' bytes.
+        if _K_MULTIPLES[0] in _LAYOUTS[scheme.name]:
             head, values["tail"] = _quarters(*multiples)
             values["head"] = head | (values["tail"] >> 4 << 6)
         fields = [_to_bytes(values[field.kind], field) for field in _LAYOUTS[scheme.name]]

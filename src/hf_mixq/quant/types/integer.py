@@ -22,7 +22,10 @@ def reciprocal(scales: Tensor) -> Tensor:
 
 
 def nearby_scales(scales: Tensor, bits: float) -> Tensor:
-    """Returns candidate scales. Each step moves the outermost level by up to a third of the distance between levels."""
+    """Returns candidate scales around `scales`, along a new first axis.
+
+    From one scale to the next larger, the outermost level moves by up to a third of the distance between levels.
+    """
     return scales * (1 + steps_like(scales, SCALE_STEPS) * min(0.3 / 2 ** (bits - 1), 0.05))
 
 
@@ -51,7 +54,8 @@ class Integer(Scheme):
         high = groups.amax(-1, keepdim=True).clamp_min(0)
         limits: tuple[Tensor, Tensor] | tuple[int, int]
         if self.sym:
-            # The grid has one more point below zero than above; a signed scale gives it to the group's extreme.
+            # The grid has one more level below zero than above. The scale's sign is chosen so that this extra level
+            # lies on the side of the group's largest magnitude.
             middle = 2 ** (self.bits - 1)
             span = torch.where(high > -low, high, low) / -middle
             zeros = torch.full_like(span, middle)
@@ -67,11 +71,12 @@ class Integer(Scheme):
         factors = torch.linspace(_SMALLEST_FACTOR[self.bits], _LARGEST_FACTOR, _TRIES, device=span.device)
         weighted = steps * emphasis
         gains, fits = [], []
-        # A small piece tries several factors at once, since each call costs more than its arithmetic.
+        # For a small tensor, several factors are tried at once, since each call costs more than its arithmetic.
         for tried in factors.view(-1, *[1] * steps.ndim).split(max(1, piece_size(steps) // steps.numel())):
             levels = (steps / tried).round_().clamp_(*limits)
-            # Each try gets the least-squares scale for its levels. Where one channel outweighs its group, as in a
-            # layer that feeds an attention sink, that makes its weight exact; no fixed list of factors would.
+            # Each factor's levels get their least-squares scale. Where one channel is far more important than the rest
+            # of its group, as in a layer that feeds an attention sink, that scale makes the channel's weight exact. No
+            # fixed list of factors would.
             overlap = (levels * weighted).sum(-1, keepdim=True)
             fits.append(overlap / levels.square_().mul_(emphasis).sum(-1, keepdim=True).clamp_min_(1e-30))
             gains.append(overlap * fits[-1])

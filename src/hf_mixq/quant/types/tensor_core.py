@@ -14,8 +14,8 @@ from hf_mixq.quant.types.integer import reciprocal
 from hf_mixq.quant.types.tensor_core_packing import BytePacking, NibblePacking
 
 _ALIGNMENT = 16  # the 8-bit kernels need the number of inputs to be a multiple of this
-# The range of FP8 codes to try as a scale, relative to the one that takes a group's largest weight to FP4's 6.
-# About five codes higher, that weight lands on FP4's 4.
+# The scales that the fit tries, as a half-open range of FP8 codes. They count from the code of the scale that maps a
+# group's largest weight to 6, FP4's largest value. About five codes higher, that weight maps to 4.
 _NVFP4_TRIES = (-2, 7)
 _MXFP4_TRIES = (-1, 2)
 _ROOM = 3  # headroom above a tensor's largest weight: compensation moves weights, and the search widens scales
@@ -23,7 +23,10 @@ _ROOM = 3  # headroom above a tensor's largest weight: compensation moves weight
 
 @dataclass(frozen=True, kw_only=True)
 class TensorCoreType(Scheme):
-    """A weight is an element times a scale. The last parameter is `outer_scales`, with the inputs' scale at its end."""
+    """A weight is a number of the type `element`, times a scale.
+
+    If the type has `outer_scales`, they are its last parameter. A stored scale for the inputs is their last column.
+    """
 
     name: str
     element: Minifloat
@@ -99,7 +102,7 @@ class EightBit(TensorCoreType):
             blocks = torch.nn.functional.pad(groups, (0, 0, 0, -groups.shape[-2] % FP8_BLOCK))
             largest = blocks.unflatten(-2, (-1, FP8_BLOCK)).amax(-2).repeat_interleave(FP8_BLOCK, -2)
         steps = largest[..., : weight.shape[-2], :].clamp_min(1e-30) / (self.element.largest - 0.5)
-        # Transformers casts scales to the model's dtype, and DeepGEMM on Blackwell to powers of two.
+        # Transformers casts scales to the model's dtype, and DeepGEMM on Blackwell rounds them to powers of two.
         # The scales are chosen so that those casts are exact.
         if self.element == INT8:
             return (steps * (1 + 2**-8)).bfloat16().float()
@@ -136,7 +139,10 @@ class FourBit(TensorCoreType):
         return NibblePacking(self.has_input_scale, self.has_tensor_scale)
 
     def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor | None:
-        """The tensor's scale is a power of two, so that every weight is exact in the bf16 that loaders unpack to."""
+        """Returns NVFP4's scale for the whole tensor, followed by any scale for the inputs. MXFP4 has neither.
+
+        The tensor's scale is a power of two, so that every weight is exact in the bf16 that loaders unpack to.
+        """
         if not self.has_tensor_scale:
             return None
         largest = weight.abs().amax().float() if peaks is None else peaks.weight.to(weight.device)
@@ -149,7 +155,7 @@ class FourBit(TensorCoreType):
         return FP8.values(codes) if self.has_tensor_scale else (codes.float() - 127).exp2()
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        """Tries the storable scales around the one that each group's largest weight gives."""
+        """Tries the storable scales around the one that fits each group's largest weight, and keeps the best."""
         groups = groups.float().contiguous()
         largest = groups.abs().amax(-1, keepdim=True)
         if self.has_tensor_scale:

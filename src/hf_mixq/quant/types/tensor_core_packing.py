@@ -1,4 +1,4 @@
-"""The tensors of the FP8, INT8 and FP4 types. They are compressed-tensors' own, with every 8-bit float as a byte."""
+"""Packs the FP8, INT8 and FP4 types in the layout of compressed-tensors, but with every 8-bit float held as a uint8."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ def _by_row(codes: Tensor, *scales: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class BytePacking(Packing):
     has_input_scale: bool
-    block: int  # rows and columns that share a scale; 0 for one scale per row
+    block: int  # the side of a square of weights that share a scale; 0 for one scale per row
 
     @property
     def parts(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -50,7 +50,10 @@ class BytePacking(Packing):
 
 @dataclass(frozen=True)
 class NibblePacking(Packing):
-    """Packs two codes in a byte, the even column in the low nibble. Weights are divided by `global_scale`."""
+    """Packs two codes in a byte, the even column in the low nibble.
+
+    `global_scale` is the reciprocal of the whole tensor's scale, so dequantizing divides by it.
+    """
 
     has_input_scale: bool
     has_tensor_scale: bool

@@ -1,4 +1,4 @@
-"""Three levels: codes 0, 1 and 2 stand for minus a group's negative scale, for zero, and for its scale."""
+"""The ternary type. Codes 0, 1 and 2 stand for −b, 0 and a, where each group has its own two scales a and b."""
 
 import math
 from collections.abc import Mapping
@@ -13,12 +13,13 @@ from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, Shapes, as_fp16
 
 TRITS_A_BYTE = 5
-_THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15, 1.3)  # times the group's mean magnitude
+# The fit tries zeroing the weights under each of these multiples of the group's mean magnitude.
+_THRESHOLDS = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.15, 1.3)
 
 
 @dataclass(frozen=True)
 class Ternary(Scheme):
-    """Its parameters are the scales and the negative scales."""
+    """Its parameters are each group's scale for positive weights, and its scale for negative weights."""
 
     bits: float = field(default=math.log2(3), init=False)
 
@@ -27,7 +28,7 @@ class Ternary(Scheme):
         return "ternary"
 
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
-        return super().grouped(group_size)  # it has no zero point to move
+        return super().grouped(group_size)  # `sym` is ignored, since this type has no zero point
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         return rows * (math.ceil(columns / TRITS_A_BYTE) + 4 * (columns // self.group_size))
