@@ -105,6 +105,13 @@ def test_a_refinement_that_harms_is_dropped(quantize, monkeypatch, capsys):
     assert "Refining did not lower the KL" in capsys.readouterr().err
 
 
+def test_a_gain_that_storing_the_scales_erases_is_not_kept(quantize, monkeypatch, capsys):
+    monkeypatch.setattr(refine, "LEARNING_RATE", 1e-4)  # far below a step of MLX's scales
+    monkeypatch.setattr(refine, "VECTOR_BOOST", 0)
+    quantize("llama", **LOW | {"written_samples": 0, "runtime": "mlx", "evaluate": False, "target_bpw": 3.5})
+    assert "Refining did not lower the KL" in capsys.readouterr().err
+
+
 def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, tmp_path):
     def save(self, done, real=snapshots.Snapshots.save):
         real(self, done)

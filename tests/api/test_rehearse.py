@@ -17,7 +17,7 @@ from hf_mixq.api import rehearsal as rehearse
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.hf import isolation
-from hf_mixq.hf.model.miniature import miniature
+from hf_mixq.hf.model.miniature import NoMiniature, miniature
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.spec.names import RUNTIMES
 from tests.llama_cpp import write_gguf_model
@@ -30,6 +30,17 @@ def test_a_wrong_file_is_refused_before_measuring(quantize, monkeypatch):
     monkeypatch.setattr(pipeline, "calibrate", None)
     with pytest.raises(MixqError, match=r"would not work.*stock Transformers: its logits are off"):
         quantize("llama", runtime="transformers", overrides={"layers": "4:32"}, target_bpw=9)
+
+
+def test_without_a_small_copy_a_run_goes_on_only_if_no_other_loader_would_have_judged_it(quantize, monkeypatch):
+    def fail(*_):
+        raise NoMiniature("No small copy can be built")
+
+    monkeypatch.setattr(rehearse, "miniature", fail)
+    monkeypatch.setattr(FORMATS["mlx"], "loader", AutoRoundFormat.loader)  # stands for an installed mlx-lm
+    with pytest.raises(MixqError, match="No small copy"):
+        quantize("llama", runtime="mlx")
+    assert quantize("llama", runtime="hf-mixq").is_quantized
 
 
 def test_a_kind_of_layer_that_fails_stops_the_run_and_the_way_out_works(quantize, monkeypatch):

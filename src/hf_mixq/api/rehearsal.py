@@ -77,9 +77,9 @@ def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Rehears
         try:
             return _Rehearsal(model, settings, problem, folder).run()
         except NoMiniature as error:
-            # No small copy of this model can be built. A run for hf-mixq, llama.cpp or MLX goes on without a rehearsal,
-            # which would chiefly try our own packed modules: evaluation runs those anyway.
-            if problem.rules.runtime.packs_embedding:
+            # No small copy of this model can be built. That is no loss if it would only have run in our own packed
+            # modules, since evaluation runs those anyway.
+            if problem.rules.runtime.packs_embedding and not format_named(settings.candidates).loader():
                 return RehearsalResult()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
@@ -205,7 +205,8 @@ class _Rehearsal:
         for schemes in (offered, [scheme.grouped(WORD, scheme.sym) for scheme in offered]):
             fitting = [scheme for scheme in schemes if not unit.objection(scheme, self.rules)]
             if fitting:
-                return fitting[-1 - 5 * turn % len(fitting)]
+                stride = 5 if len(fitting) % 5 else 7  # one that divides the count would skip most schemes
+                return fitting[-1 - stride * turn % len(fitting)]
         return FLOAT
 
     def _fault(self, kinds: Collection[tuple[str, ...]]) -> str | None:

@@ -100,8 +100,15 @@ class Student:
         for module, whole in logarithms.items():
             module.register_forward_hook(partial(_with_scaled_rows, whole.expm1()))
 
-    def _run_block(self, stream: HiddenStates, index: int, hidden: Tensor) -> Tensor:
+    def _run_block(self, stream: HiddenStates, index: int, learning: bool, hidden: Tensor) -> Tensor:
         block = self.runner.open(index)
+        if learning:
+            self._make_trainable(block, index)
+        else:  # Storing the scales in 16 bits can undo a small gain, so validation runs the stored values.
+            self.rounded(index).apply(block, self.runner)
+        return stream.calls[0][index].run(block, hidden.to(self.runner.devices[index]), stream.shared[0])
+
+    def _make_trainable(self, block: nn.Module, index: int) -> None:
         device = self.runner.devices[index]
         self.parts[index].only(batched=True).apply(block, self.runner)
         self._scale_experts(block, index)
@@ -112,7 +119,6 @@ class Student:
             round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
         for key, vector in self._vectors(index).items():
             _put(block, self.structure.local_name(key), vector)
-        return stream.calls[0][index].run(block, hidden.to(device), stream.shared[0])
 
     def divergence(self, shell: ModelShell, teacher: ModelShell, batch: _Batch, learning: bool) -> float:
         """Returns one batch's KL from the float model, and backpropagates it if `learning`.
@@ -127,18 +133,21 @@ class Student:
         total = torch.zeros((), device=self.runner.device)
         with torch.set_grad_enabled(learning):
             for index in range(self.structure.depth):
-                run = partial(self._run_block, stream, index)
+                run = partial(self._run_block, stream, index, learning)
                 hidden = checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
         last = hidden.detach().requires_grad_()
+        stored = self.rounded(None).vectors
         for tokens in shell.slices(len(teacher_hidden)):
             target = teacher.logits(teacher_hidden[tokens]).log_softmax(-1)
             with torch.set_grad_enabled(learning):
                 for key, vector in self._vectors(None).items():
-                    _put(shell.model, key, vector)
+                    _put(shell.model, key, vector if learning else stored.get(key, self.vectors[None][key]))
                 logits = shell.logits(last.flatten(0, 1)[tokens])
             predicted = logits.detach().log_softmax(-1)
             weights = counted[tokens, None]
-            total += ((target - predicted).nan_to_num_(0.0) * target.exp_() * weights).sum()
+            # A token that the teacher rules out costs nothing. Any other NaN must reach the total, and fail validation.
+            differences = (target - predicted).masked_fill_(target.isneginf(), 0)
+            total += (differences * target.exp_() * weights).sum()
             if learning:
                 # The KL's gradient at the logits is the student's probabilities minus the teacher's. `target` holds the
                 # teacher's by now, since `exp_` changed it in place.
