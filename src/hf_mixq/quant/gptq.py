@@ -201,7 +201,8 @@ def _within_passes(factor: Tensor) -> Tensor:
 
 def unabsorbed_row_share(covariance: Tensor) -> Tensor:
     """Returns, for each row, the share of its error's cost that later passes can't compensate for."""
-    # The sum below counts all of the damping as error, which overstates the error, so half the damping is used.
+    # The factor's squares sum to the damped covariance, so damping raises this estimate more than it raises the real
+    # cost. As a rough correction, the estimate takes half of the damping that rounding uses.
     order, factor = upper_factor(covariance, ROW_DAMPING / 2)
     left = _within_passes(factor).square().sum(1)[order.argsort()]
     return (left / covariance.diagonal().clamp_min(1e-30)).clamp_max(1.0)

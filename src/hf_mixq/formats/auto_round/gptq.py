@@ -122,7 +122,8 @@ class GptqFormat(AutoRoundFormat):
             scheme = self.scheme(name)
             shape = model.layers[name].parts["qweight"].shape
             size = self.default.group_size
-            if not scheme.is_float and len(shape) == 2:  # otherwise it has a fault already
+            # `check` reports elsewhere if the config calls this packed layer float, or if its codes are no matrix.
+            if not scheme.is_float and len(shape) == 2:
                 if shape[1] % _MARLIN_EXPERT_TILE or (size > 0 and shape[0] * WORD // scheme.bits % (ways * size)):
                     yield f"{experts}: at this shape vLLM ignores `dynamic`, and takes {scheme} for {self.default}"
 

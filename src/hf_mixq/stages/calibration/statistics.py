@@ -164,7 +164,8 @@ class Measurement:
         statistics = unflatten(self.entry.read(part_name(block)))
         for name, stored in statistics.items():
             if self.added and stored.overfit is not None and stored.column_discount is not None:
-                # Rounding sees the added samples too, so it overfits less than was measured.
+                # The overfit was measured on `_measured` samples. Rounding gets more, `first_round` in all, and the
+                # overfit falls in proportion.
                 change = (1 + stored.overfit * self._measured / self.first_round) / (1 + stored.overfit)
                 statistics[name] = replace(stored, column_discount=stored.column_discount * change)
         peers: dict[tuple[object, ...], dict[str, Layer]] = defaultdict(dict)
