@@ -16,6 +16,7 @@ from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq.hf.isolation import isolated
 from hf_mixq.hf.model.miniature import _filled
+from hf_mixq.hf.nn.qlinear import PackedMatrix
 from hf_mixq.utils.shards import read_headers
 from tests import gguf_families, real_loaders, tiny
 from tests.llama_cpp import run
@@ -73,6 +74,7 @@ def weights_of(source):
 
 @torch.no_grad()
 def _quantize(source, target, out, ids):
+    """Returns a refusal, or the packed model's logits: as they are, and with the inputs that the runtime rounds."""
     effort = IN_FULL if weights_of(source) < MOST_WEIGHTS_FOR_GPTQ else IN_SHORT
     config = hf_mixq.MixedQuantConfig(**target.options, **effort, **TEXT, cache_dir=source.parent / "cache")
     warnings.simplefilter("ignore")
@@ -81,7 +83,13 @@ def _quantize(source, target, out, ids):
     except hf_mixq.MixqError as error:
         return str(error)
     model.save_pretrained(out)
-    return torch.nn.Module.float(model)(input_ids=ids).logits[0]
+    meant = torch.nn.Module.float(model)(input_ids=ids).logits[0]
+    if target.loader != "llama.cpp":
+        return meant, meant
+    for module in model.modules():
+        if isinstance(module, PackedMatrix):
+            module.scheme = module.scheme.as_served()
+    return meant, model(input_ids=ids).logits[0]
 
 
 @torch.no_grad()
@@ -157,15 +165,17 @@ def judge(name, source, label):
     if found is None:
         _judge_in_vllm(out)
         return "vLLM"
-    exact, meant = isolated(partial(_float_logits, source, ids), SECONDS)[compared], meant[compared]
+    exact = isolated(partial(_float_logits, source, ids), SECONDS)[compared]
+    meant, served = (logits[compared] for logits in meant)
     # Rounding the inputs turns the slightest difference into other noise of the same size.
     if target.rounds_inputs:
         growth = _distance(found, exact) / _distance(meant, exact)
         assert 0.8 < growth < 1.2, f"its error is {growth:.2f} times ours"
     else:
-        # llama.cpp rounds inputs to 8 bits, which the model in memory doesn't.
+        # llama.cpp rounds inputs to 8 bits. On its calibration text, GPTQ can leave less error than that rounding adds.
         gap = _distance(found, meant) / _distance(meant, exact)
-        assert gap < (0.4 if target.loader == "llama.cpp" else 0.1), (
-            f"its logits are off by {gap:.0%} of the rounding error"
+        of_inputs = _distance(served, meant) / _distance(meant, exact)
+        assert gap < max(0.4 if target.loader == "llama.cpp" else 0.1, 1.2 * of_inputs), (
+            f"its logits are off by {gap:.0%} of the rounding error, where rounded inputs explain {of_inputs:.0%}"
         )
     return f"{_distance(found, exact) / _distance(meant, exact):.2f}"
