@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_mixq
-from hf_mixq.formats import ModelFile
+from hf_mixq.formats import open_checkpoint
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -53,7 +53,7 @@ class Scorer:
         floats = Runner(self.model, find_structure(self.model), ActivationCache())
         self.references = self.references or {name: Reference(floats, text) for name, text in self.texts.items()}
         if folder.suffix == ".gguf":  # the gguf package decodes it, whoever wrote it
-            ends, opener = ModelFile.open(folder).as_candidate(floats, "the model")
+            ends, opener = open_checkpoint(folder).in_base(floats, "the model")
             candidate = (floats, ends, functools.cache(opener))
         else:
             candidate = (Runner(model := hf_mixq.load(folder, device_map=DEVICE), outline(model), floats.store),)

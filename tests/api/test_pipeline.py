@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hf_mixq import MixedQuantConfig
+from hf_mixq.api import family
 from hf_mixq.api.pipeline import run
 from hf_mixq.api.source import open_float
-from hf_mixq.cli import commands
 from hf_mixq.spec import resolve
 from hf_mixq.stages.rounding.results import ResumeState
 from tests import tiny
@@ -52,9 +52,7 @@ def test_saving_a_run_gives_the_bytes_that_saving_its_packed_model_does(source, 
 
 def test_a_family_loads_its_model_once(cli, source, tmp_path, monkeypatch):
     loads = []
-    monkeypatch.setattr(
-        commands, "open_float", lambda *args, **options: loads.append(1) or open_float(*args, **options)
-    )
+    monkeypatch.setattr(family, "open_float", lambda *args, **options: loads.append(1) or open_float(*args, **options))
     words = ["--bpw", "4.5,6", "--effort", "fast", "--num-samples", 2, "--seq-len", 32, "--no-eval"]
     assert cli("quantize", source("llama"), *words, "-o", tmp_path / "out")[0] == 0
     assert len(loads) == 1

@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixqError
+from hf_mixq.api import family as sizing
 from hf_mixq.cli import commands, main
 from hf_mixq.publish.card_merge import split_card
 from hf_mixq.stages.calibration import collect
@@ -92,7 +93,7 @@ def test_the_uniform_figure_is_that_of_a_uniform_run(built, cli, tmp_path):
 
 
 def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli, tmp_path, monkeypatch):
-    real, made = commands.run, []
+    real, made = sizing.run, []
 
     def failing(model, source, settings, resume):
         made.append(settings.target.size)
@@ -100,7 +101,7 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
             raise MixqError("The disk is full.")
         return real(model, source, settings, resume)
 
-    monkeypatch.setattr(commands, "run", failing)
+    monkeypatch.setattr(sizing, "run", failing)
     words = ["quantize", built / "llama", "--size", "125kB,0.14MB", "-o", out := tmp_path / "out", *QUICK]
     status, printed, _ = cli(*words)
     assert (status, [path.name for path in out.glob("[!.]*")]) == (1, ["140kB"])

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from hf_mixq import MixqError
-from hf_mixq.publish import output
 from hf_mixq.publish.output import new_checkpoint
 from hf_mixq.publish.record import RECORD, Record
 
@@ -43,19 +42,15 @@ def killed_at(step, work):
     return os.waitpid(child, 0)[1] != 0
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_kill_at_any_step_of_an_overwrite_loses_no_model(tmp_path, monkeypatch, can_exchange):
-    if not can_exchange:
-        monkeypatch.setattr(output, "_exchange", lambda *_: False)
+def test_a_kill_at_any_step_of_an_overwrite_loses_no_model(tmp_path):
     for step in itertools.count():
         (root := tmp_path / str(step)).mkdir()
         save(folder := root / "out", OLD)
         fill(folder, MINE)
         was_killed = killed_at(step, lambda: save(folder, NEW))
-        if not can_exchange:
-            assert "config.json" not in visible(folder) or visible(folder) in (OLD | MINE, NEW | MINE)
-            with pytest.raises(MixqError):  # the next run puts the old model back, and so finds the folder taken
-                save(folder, NEW, overwrite=False)
+        assert "config.json" not in visible(folder) or visible(folder) in (OLD | MINE, NEW | MINE)
+        with pytest.raises(MixqError):  # the next run puts the old model back, and so finds the folder taken
+            save(folder, NEW, overwrite=False)
         assert visible(folder) in (OLD | MINE, NEW | MINE)
         save(folder, NEW)
         assert visible(folder) == NEW | MINE

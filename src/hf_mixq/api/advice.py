@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from hf_mixq.formats import FORMATS
 from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.quant import USUAL_SPLITS, WORD, Integer
-from hf_mixq.spec import OWN, Target, format_size, note
+from hf_mixq.quant import WORD, Integer
+from hf_mixq.spec import OWN, format_size, note
 from hf_mixq.spec.names import RUNTIMES
-from hf_mixq.stages.allocate import Estimates, Goal
-from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem
-from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit, surviving
+from hf_mixq.stages.allocation.plans import Budget, Plan, Problem
+from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit
 from hf_mixq.utils.distributed import is_main_process
 
 _HARMLESS = Integer(8, WORD)
@@ -19,17 +18,11 @@ _MOST_BPW = 7
 # The share of the file that packing must free before we suggest another flag, or another runtime.
 _WORTH_A_FLAG = 0.01
 _WORTH_A_RUNTIME = 0.1
-_NOTABLE_KL_RATIO = 1.02
-_LEAST_GAIN = 0.001
 
 
-def advise(*advice: str | None) -> None:
-    for text in filter(None, advice) if is_main_process() else ():
-        note(text)
-
-
-def advise_on(plan: Plan, goal: Goal, estimates: Estimates | None) -> None:
-    advise(speed_advice(plan), padding_advice(plan), split_advice(goal, estimates, plan))
+def advise(advice: str | None) -> None:
+    if advice and is_main_process():
+        note(advice)
 
 
 def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
@@ -78,48 +71,10 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
     return advice and f"{advice} It then loads only with hf-mixq; {others} pack it too."
 
 
-def speed_advice(plan: Plan) -> str | None:
-    trade = plan.speed_trade
-    if trade is None or trade.kl_ratio < _NOTABLE_KL_RATIO:
-        return None
-    return (
-        f"At {plan.target['label']}, types were chosen to decode about {1 / trade.time_ratio - 1:.0%} faster on a CPU, "
-        f"for {trade.kl_ratio - 1:.0%} more predicted KL. `--no-weigh-speed` gives the lowest KL."
-    )
-
-
 def padding_advice(plan: Plan) -> str | None:
     if plan.padded_expert_width is None:
         return None
     return (
         f"At {plan.bpw:.2f} bits per weight, the experts are padded with dead neurons to a width of "
         f"{plan.padded_expert_width}, so that they can take smaller types. A LoRA of the experts won't fit."
-    )
-
-
-def split_advice(goal: Goal, estimates: Estimates | None, plan: Plan) -> str | None:
-    """Says how much lower the predicted KL would be, in the same bytes, for fewer tensor-parallel ranks."""
-    problem = goal.problem
-    if not problem.unsplit or estimates is None:
-        return None
-    cost = plan.cost(estimates.predicted)
-    if not cost:
-        return None
-    target = Target(plan.target.get("target_bpw"), plan.target.get("target_size"))
-    budget = goal.budget and Budget.of(problem, target)
-    nbytes = budget.nbytes if budget else plan.file_bytes - problem.fixed_bytes
-    gains: dict[str, int] = {}  # maps each gain, as a percentage, to the most tensor-parallel ranks that give it
-    for ways in reversed(USUAL_SPLITS):
-        if ways >= problem.rules.tensor_parallel:
-            continue
-        freer = replace(problem, units=surviving(problem.unsplit, replace(problem.rules, tensor_parallel=ways)))
-        gain = 1 - Allocator(freer, estimates.deciding).allocate(nbytes, plan.target).cost(estimates.predicted) / cost
-        if gain >= _LEAST_GAIN:
-            gains.setdefault(f"{gain:.1%}", ways)
-    if not gains:
-        return None
-    offers = " and ".join(f"`--tensor-parallel {ways}` would lower it by {gain}" for gain, ways in gains.items())
-    return (
-        f"At {plan.target['label']}, groups were kept small enough for {problem.rules.tensor_parallel} tensor-parallel "
-        f"ranks, which costs predicted KL: {offers}. On more ranks than that, vLLM may give wrong output."
     )

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_mixq.api.load import ForeignFormat, load
-from hf_mixq.formats import ModelFile, format_of
+from hf_mixq.api.load import load
+from hf_mixq.formats import fetch_checkpoint, find_checkpoint, format_of, weight_file
+from hf_mixq.formats.common.checkpoint import Checkpoint, ForeignFormat
 from hf_mixq.hf.float_model import encoder_for, fitted_length, with_pooling
 from hf_mixq.hf.identity import weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -41,19 +42,23 @@ _TASK_BATCH = 8
 class Candidate:
     name: str
     folder: Path  # the folder that holds the checkpoint's model card and report
-    file: ModelFile | None
-    config: PreTrainedConfig | None
+    # One of these is set: the config if Transformers builds the model, and otherwise the checkpoint to run in the base.
+    config: PreTrainedConfig | None = None
+    guest: Checkpoint | None = None
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
-        file = ModelFile.fetch(name)
-        config = None if file else read_config(name, **options)
-        return cls(name, described_folder(name, file), ModelFile.open(file) if file else None, config)
+        checkpoint = fetch_checkpoint(name) if weight_file(Path(name).name) else find_checkpoint(Path(name))
+        if checkpoint and checkpoint.runs_in_base:
+            checkpoint.describe()  # refuses a damaged file before the base is loaded
+            return cls(name, checkpoint.folder, guest=checkpoint)
+        config = read_config(name, **options)
+        return cls(name, described_folder(name), config)
 
     @property
     def file_bytes(self) -> int:
-        if self.file:
-            return self.file.file_bytes
+        if self.guest:
+            return self.guest.file_bytes
         files = (
             weight_files(self.folder) or [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
         )
@@ -64,14 +69,13 @@ class Candidate:
         return Path(self.name).resolve().name if os.path.exists(self.name) else self.name
 
     @property
-    def is_own(self) -> bool:
-        """Tells whether the report in the folder is about this checkpoint, and is local, so that it may be updated."""
-        is_beside = self.file and not ModelFile.is_ours(self.file.files[0].name)
-        return os.path.exists(self.name) and not is_beside and read_summary(self.folder) is not None
+    def is_ours(self) -> bool:
+        """Tells whether hf-mixq made it. Another tool's file may lie in a folder of ours, beside our report."""
+        return bool(self.guest.label if self.guest else read_summary(self.folder))
 
 
 def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
-    named = dict.fromkeys(filter(None, (named_base(candidate.folder, candidate.file) for candidate in candidates)))
+    named = dict.fromkeys(filter(None, (named_base(candidate.folder, candidate.guest) for candidate in candidates)))
     if not named:
         shown = listing((candidate.name for candidate in candidates), 3)
         raise MixqError(f"{shown}: no base that can be found is named. Give --base.")
@@ -120,7 +124,7 @@ def compare(
             raise MixqError(
                 f"{base} has other weights than the model that {candidate.name} was made from. Give --base."
             )
-    structure = find_structure(model) if any(candidate.file for candidate in candidates) else outline(model)
+    structure = find_structure(model) if any(candidate.guest for candidate in candidates) else outline(model)
     runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
     if tasks and structure.task != Task.TEXT:
         raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
@@ -134,10 +138,9 @@ def compare(
     def judge(candidate: Candidate) -> dict[str, Any]:
         nonlocal float_scores
         parts: tuple[Any, ...] = ()
-        # A GGUF runs inside the base model, whose embedding, head and blocks are swapped for the file's.
-        if candidate.file:
+        if candidate.guest:
             judged = reference.runner
-            parts = candidate.file.as_candidate(judged, base)
+            parts = candidate.guest.in_base(judged, base)
         else:
             judged = _runner_of(candidate, runner, base, options)
         result: dict[str, Any] = {"quality": reference.judge(in_fp32(judged), *parts) | reference.loops(judged, *parts)}
@@ -163,11 +166,12 @@ def _record(judged: Sequence[tuple[Candidate, Figures]], base: Summary) -> None:
     others = [
         {"name": candidate.public_name, "file_bytes": entry["file_bytes"], "quality": entry["quality"]}
         for candidate, entry in judged
-        if not (ModelFile.is_ours(candidate.file.files[0].name) if candidate.file else read_summary(candidate.folder))
+        if not candidate.is_ours
     ]
     for candidate, entry in judged:
         folder = candidate.folder
-        if candidate.is_own and record_results(folder, entry, others, base):
+        has_report = candidate.is_ours and os.path.exists(candidate.name) and read_summary(folder)
+        if has_report and record_results(folder, entry, others, base):
             link_cards(folder.parent if (folder.parent / STATE).exists() else folder)
 
 

@@ -11,9 +11,10 @@ from transformers.utils import cached_file
 
 from hf_mixq.api.advice import packing_advice
 from hf_mixq.api.costs import Workload
+from hf_mixq.api.outline import Outline, format_advice
 from hf_mixq.api.problem import with_runtime
-from hf_mixq.api.size_estimate import estimate_size, format_advice
 from hf_mixq.api.source import open_empty
+from hf_mixq.formats import format_named
 from hf_mixq.hf.float_model import without_leftovers
 from hf_mixq.hf.internals import optional_file
 from hf_mixq.hf.model.activation_cache import SPARING_BYTES
@@ -54,9 +55,12 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
     elif estimates:
         warn("The weight files' headers can't be read. Any tensor that the model doesn't load adds to these sizes.")
     find_file = partial(optional_file, base, **hub_options(base_options))
-    estimated = [estimate_size(model, structure, names, run, find_file) for run in runs]
-    problem = estimated[0].problem
-    by_label = {estimate.budget.target["label"]: estimate for estimate in estimated}
+    outlines = [
+        Outline.of(model, structure, names, run, {}, format_named(run.candidates).tokenizer_bytes(find_file))
+        for run in runs
+    ]
+    problem = outlines[0].problem
+    by_label = {outline.budget.target["label"]: outline for outline in outlines}
     least, most = problem.byte_range
     work = Workload(structure, text, settings)
     source = sum(tensor.nbytes for tensor in (tensors.values() if tensors else model.parameters()))
@@ -64,8 +68,8 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "gpu": working_bytes(structure, text, sampling.seq_len, 2) + SEARCH_BYTES,
         "cpu": working_bytes(structure, text, sampling.seq_len, 4),
     }
-    lowest = min(estimate.bpw for estimate in estimated)
-    packing = (packing_advice(estimate.problem, estimate.budget, estimate.structure) for estimate in estimated)
+    lowest = min(outline.bpw for outline in outlines)
+    packing = (packing_advice(outline.problem, outline.budget, outline.prepared.structure) for outline in outlines)
     return {
         "schema": DRY_RUN_SCHEMA,
         "model": Path(name).resolve().name if Path(name).exists() else name,
@@ -74,13 +78,13 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "source_bytes": source,
         "bpw_range": [8 * size / problem.weights for size in (least, most)],
         "file_bytes_range": [problem.fixed_bytes + size for size in (least, most)],
-        "file_bytes": {label: estimate.file_bytes for label, estimate in by_label.items()},
-        "bpw": {label: estimate.bpw for label, estimate in by_label.items()},
-        "float_bytes": {label: sum(estimate.floats.values()) for label, estimate in by_label.items()},
-        "float_reasons": {label: estimate.floats for label, estimate in by_label.items()},
-        "context_tokens": estimated[0].serving["context_tokens"],
-        "kv_cache_bytes": {label: estimate.serving["kv_cache_bytes"] for label, estimate in by_label.items()},
-        "serving_bytes": {label: estimate.serving["total_bytes"] for label, estimate in by_label.items()},
+        "file_bytes": {label: outline.file_bytes for label, outline in by_label.items()},
+        "bpw": {label: outline.bpw for label, outline in by_label.items()},
+        "float_bytes": {label: sum(outline.floats.values()) for label, outline in by_label.items()},
+        "float_reasons": {label: outline.floats for label, outline in by_label.items()},
+        "context_tokens": outlines[0].serving["context_tokens"],
+        "kv_cache_bytes": {label: outline.serving["kv_cache_bytes"] for label, outline in by_label.items()},
+        "serving_bytes": {label: outline.serving["total_bytes"] for label, outline in by_label.items()},
         "calibration_tokens": work.tokens,
         "least_calibration_tokens": work.least_tokens,
         "working_bytes": working,
@@ -88,7 +92,7 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "peak_bytes": {"gpu": source + working["gpu"], "cpu": _LIBRARY_BYTES + source + working["cpu"] + SPARING_BYTES},
         **(work.on_this_machine(lowest) if estimates else {}),
         "advice": next(filter(None, packing), None),
-        "format_advice": format_advice(model, structure, names, settings, estimated[0]) if estimates else None,
+        "format_advice": format_advice(structure, names, outlines[0]) if estimates else None,
     }
 
 

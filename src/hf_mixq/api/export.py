@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import torch
 
 from hf_mixq.api.load import load
-from hf_mixq.formats import FORMATS, open_checkpoint
-from hf_mixq.formats.common.check import block_lists_of, requirements, verdict_on
-from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, expect
+from hf_mixq.formats import FORMATS, open_safetensors
+from hf_mixq.formats.common.check import block_lists_of, verdict_on
+from hf_mixq.formats.common.expected import Expected, expect
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import ModelLayout, layout_for, unknown_layout
+from hf_mixq.formats.common.safetensors_checkpoint import SafetensorsCheckpoint
 from hf_mixq.hf.float_model import FloatModel, encoder_for, with_pooling
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.key_mapping import KeyMapping
@@ -24,11 +25,11 @@ from hf_mixq.hf.sources.origin import Origin, WeightSource
 from hf_mixq.hf.sources.side_files import CARD, CONFIG
 from hf_mixq.publish.card import render_card
 from hf_mixq.publish.card_merge import merge_cards, with_tags
-from hf_mixq.publish.output import new_checkpoint, require_output
+from hf_mixq.publish.output import kept_files, new_checkpoint, require_output
 from hf_mixq.publish.provenance import read_reports, read_summary
 from hf_mixq.publish.record import checkpoint_files, is_weights
 from hf_mixq.publish.reports import report_files, size_figures
-from hf_mixq.publish.save import kept_files, write_checkpoint
+from hf_mixq.publish.save import write_checkpoint
 from hf_mixq.quant import FLOAT, Runtime, Scheme
 from hf_mixq.quant.ranges import Ranges, needs_bfloat16, widest
 from hf_mixq.spec import OWN, Figures, MixqError, Summary, listing
@@ -45,7 +46,7 @@ _SAMPLE_TOKENS = 512
 @torch.no_grad()
 def export(source: Path, output: Path, name: str, overwrite: bool = False, base: Path | None = None) -> Figures:
     """Writes `source` in the format `name`. `base` is a file that the format starts from, if it needs one."""
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_safetensors(source)
     kind = FORMATS[name]
     require_output(output, [source], overwrite)
     if checkpoint.format.name == name:
@@ -80,7 +81,7 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
         if expected is None and kind.is_translated:
             raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
         is_unmeasured = "large_activations" not in (read_summary(source) or {})
-        needs_float = kind.is_single_file or (kind.has_own_models and is_unmeasured)
+        needs_float = kind.has_template or (kind.has_own_models and is_unmeasured)
         opened = _as_float(checkpoint, scratch) if needs_float else None
         ranges = _ranges(checkpoint, opened)
         layout, prepared = _lay_out(checkpoint, expected, kind, schemes, runtimes[0], base, opened)
@@ -104,7 +105,7 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
             floats={key: tensor for key, tensor in model.floats.items() if key not in dropped},
         )
         text = expected.model.config.get_text_config() if expected else SimpleNamespace(**model.config)
-        needs = requirements(format, layout, model, text, ())
+        needs = format.requirements(layout, model, text, ())
         record = checkpoint_files(source)
         files = {file: (source / file).read_bytes() for file in record.files if not is_weights(file) and file != CONFIG}
         if model.reports:
@@ -121,12 +122,12 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     return {"widened_layers": widened, "file_bytes": size, "loads_in": ", ".join(needs["runtimes"])}
 
 
-def _origin(checkpoint: Checkpoint) -> Origin:
+def _origin(checkpoint: SafetensorsCheckpoint) -> Origin:
     summary = read_summary(checkpoint.folder)
     return Origin(summary["base_model"] if summary else checkpoint.folder.resolve().name, None, dict(checkpoint.config))
 
 
-def _as_float(checkpoint: Checkpoint, scratch: Path) -> FloatModel:
+def _as_float(checkpoint: SafetensorsCheckpoint, scratch: Path) -> FloatModel:
     model = load(checkpoint.folder, dtype="auto").dequantize()
     tensors = {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in model.state_dict().items()}
     saved = Origin.of(checkpoint.folder)
@@ -138,7 +139,7 @@ def _as_float(checkpoint: Checkpoint, scratch: Path) -> FloatModel:
     )
 
 
-def _ranges(checkpoint: Checkpoint, opened: FloatModel | None) -> Ranges:
+def _ranges(checkpoint: SafetensorsCheckpoint, opened: FloatModel | None) -> Ranges:
     """Returns the ranges of the unusually large activations, as recorded when the checkpoint was quantized.
 
     Older checkpoints and those of other tools have no such record. Their ranges are measured now on `opened`, the
@@ -169,7 +170,7 @@ def _within_ranges(layout: ModelLayout, ranges: Ranges) -> ModelLayout:
 
 
 def _lay_out(
-    checkpoint: Checkpoint,
+    checkpoint: SafetensorsCheckpoint,
     expected: Expected | None,
     kind: type[Format],
     schemes: Mapping[str, Scheme],
@@ -192,8 +193,8 @@ def _lay_out(
     direct |= {f"{loaded}.weight": [tensors[f"{key}.weight"]] for loaded, key in stored.items()}
     unloaded = [checkpoint.stored.get(key, tensors[key]) for key in sorted(expected.unused & model.floats.keys())]
     names = KeyMapping(direct, {}, [tensor for tensor in unloaded if tensor.key.rpartition(".")[0] not in schemes])
-    # GGUF matches its tensors to the model's layers by comparing the values of their rows, so it needs the weights.
-    if opened and kind.is_single_file:
+    # A template's tensors are matched to the model's layers by their values, which takes the weights.
+    if opened and kind.has_template:
         rounded = [loaded for loaded, key in stored.items() if key in schemes]
         prepared = kind.prepare(replace(opened, names=names), base, rounded)
     else:

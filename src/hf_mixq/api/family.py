@@ -1,19 +1,24 @@
-"""Several sizes of one model. Each runs the pipeline on the same loaded model, and reuses the cached statistics."""
+"""Quantizes a model to a folder, in one size or several. All sizes share the loaded model and its statistics."""
 
+import functools
 import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+import time
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from transformers.utils import cached_file
 
 from hf_mixq.api.dry_run import dry_run
-from hf_mixq.api.source import open_empty, source_folders
-from hf_mixq.formats import ModelFile
+from hf_mixq.api.pipeline import run
+from hf_mixq.api.source import open_empty, open_float, source_folders
+from hf_mixq.formats import weight_file
 from hf_mixq.hf.data.sample import digest
 from hf_mixq.hf.float_model import encoder_for, saved_side_files
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -29,20 +34,27 @@ from hf_mixq.publish.family import STATE, FamilyState, link_cards, request_mark,
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.record import Record, read_record
-from hf_mixq.spec import MixqError, Options, Settings, Target, __version__, first_line, format_size, note, resolve
+from hf_mixq.spec import (
+    Figures,
+    MixqError,
+    Options,
+    Settings,
+    Target,
+    __version__,
+    first_line,
+    format_size,
+    note,
+    resolve,
+)
 from hf_mixq.stages.calibrate import dataset_supply
 from hf_mixq.stages.evaluate import held_out_text
-from hf_mixq.utils import ProcessGroup
+from hf_mixq.stages.rounding.results import ResumeState
+from hf_mixq.utils.devices import peak_bytes
+from hf_mixq.utils.distributed import process_group
 
 # These options only say where and in what batches the work runs. They are left out of the hash that identifies a size's
 # request, so a family can resume with other values of them.
 _PLACEMENT = ("offload_folder", "max_memory", "device_map", "cache_dir", "batch_size")
-
-
-def refuse_family(output: Path, target: Target) -> None:
-    if (output / STATE).exists():
-        folder = output / (folder_name(target) if target.bpw or target.size or target.vram or target.preset else "NAME")
-        raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {folder}.")
 
 
 def folder_name(target: Target) -> str:
@@ -50,7 +62,9 @@ def folder_name(target: Target) -> str:
         return target.preset
     if target.bpw:
         return f"{target.bpw:.10g}bpw"
-    size = target.size or target.vram or 0
+    size = target.size or target.vram
+    if not size:
+        return "NAME"  # a limit on the KL, or a plan, makes no family
     units = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("B", 1))
     unit, factor = next(pair for pair in units if size >= pair[1])
     return f"{size / factor:.4g}{unit}{'-vram' if target.vram else ''}"
@@ -64,20 +78,39 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def quantize_family(
-    name: str,
-    configs: Sequence[Options],
-    output: Path,
-    overwrite: bool,
-    options: Mapping[str, Any],
-    group: ProcessGroup,
-    run: Callable[[Options, Path, bool], dict[str, Any]],
-) -> dict[str, dict[str, Any]]:
-    """Returns each size's summary, or its `error`. `run(config, folder, overwrite)` quantizes and saves one size."""
+def quantize_sizes(
+    name: str, configs: Sequence[Options], output: Path, overwrite: bool, options: Mapping[str, Any]
+) -> dict[str, Figures]:
+    """Returns each size's summary by its folder's name. A single size is saved in `output` itself.
+
+    If one of several sizes fails, it has an `error` in place of a summary. `options` go to `from_pretrained`.
+    """
+    group = process_group()
     resolved = [resolve(config) for config in configs]
     first = resolved[0]
-    labels = [folder_name(settings.target) for settings in resolved]
-    sizes = dict(zip(labels, configs, strict=True))
+    # The model is loaded on first use, and so not at all if every size is already finished.
+    load = functools.cache(lambda: open_float(name, first, **options))
+
+    def make(settings: Settings, folder: Path, may_replace: bool) -> Figures:
+        start = time.perf_counter()
+        with ResumeState() as resume:
+            result = run(*load(), settings, resume, folder)
+        result.save(folder, may_replace)
+        seconds = {**result.outcome.seconds, "total": time.perf_counter() - start}
+        return {
+            **result.outcome.summary,
+            "output": str(folder),
+            "seconds": seconds,
+            "peak_memory_bytes": _peak_memory(),
+        }
+
+    if len(resolved) == 1:
+        if (output / STATE).exists():
+            folder = output / folder_name(first.target)
+            raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {folder}.")
+        group.on_main(lambda: require_output(output, source_folders(name, options), overwrite))
+        return {output.name: make(first, output, overwrite)}
+    sizes = {folder_name(settings.target): settings for settings in resolved}
     if len({settings.target for settings in resolved}) > len(sizes):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
     state = FamilyState(output)
@@ -85,7 +118,7 @@ def quantize_family(
 
     def pending() -> dict[str, bool]:
         """Returns the sizes that are still to make, and whether each may replace what its folder holds."""
-        if (output / CONFIG).exists() or any(ModelFile.is_one(path.name) for path in output.glob("*")):
+        if (output / CONFIG).exists() or any(weight_file(path.name) for path in output.glob("*")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
         sources = source_folders(name, options)
         require_output(output, sources, False)
@@ -96,7 +129,7 @@ def quantize_family(
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
         source, others = family_inputs(name, first, options)
         waiting = {}
-        for label, settings in zip(labels, resolved, strict=True):
+        for label, settings in sizes.items():
             given = {key: value for key, value in {**settings.given, **options}.items() if key not in _PLACEMENT}
             requests[label] = request = request_mark(source, others, os.path.normpath(name), given)
             was_finished = state.was_finished(label, request)
@@ -109,7 +142,7 @@ def quantize_family(
 
     waiting = group.on_main(pending)
     results: dict[str, dict[str, Any]] = {}
-    for label, config in sizes.items():
+    for label, settings in sizes.items():
         if label not in waiting:
             summary = group.on_main(partial(read_summary, output / label)) or {}
             results[label] = {**summary, "output": str(output / label), "reused": True}
@@ -118,7 +151,7 @@ def quantize_family(
             note(f"size {list(waiting).index(label) + 1} of {len(waiting)}: {label}")
             state.mark(label, requests[label], is_done=False)
         try:
-            results[label] = run(config, output / label, waiting[label])
+            results[label] = make(settings, output / label, waiting[label])
         except (MixqError, MemoryError, OSError, RuntimeError) as error:
             if group.size > 1:  # going on to the next size would put this process out of step with the others
                 raise
@@ -169,6 +202,20 @@ def _status(path: Path) -> object:
     A file stands for itself, and for the other parts if it is a split GGUF. The folder of llama.cpp's converter stands
     for its Python files.
     """
-    files = sorted(path.rglob("*.py")) if path.is_dir() else map(path.with_name, ModelFile.part_names(path.name))
+    weights = weight_file(path.name)
+    parts = map(path.with_name, weights.needs if weights else [path.name])
+    files = sorted(path.rglob("*.py")) if path.is_dir() else parts
     statuses = ((file.name, file.stat()) for file in files if file.exists())
     return [(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in statuses]
+
+
+def _peak_memory() -> dict[str, int]:
+    if sys.platform == "win32":
+        host = psutil.Process().memory_info().peak_wset
+    elif sys.platform == "linux":  # there, getrusage inherits the peak of the parent process
+        host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    else:
+        import resource
+
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"host": host} | peak_bytes()

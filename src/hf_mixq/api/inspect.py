@@ -7,27 +7,26 @@ from pathlib import Path
 from typing import Any
 
 from hf_mixq.api.plan_files import read_maps
-from hf_mixq.formats import FORMATS, ModelFile, describe_imatrix, open_checkpoint
+from hf_mixq.formats import SAFETENSORS_FORMATS, describe_imatrix, find_checkpoint, open_checkpoint
+from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.publish.provenance import read_summary
+from hf_mixq.publish.record import is_weights
 from hf_mixq.quant import BitMap
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.spec.reports import ALLOCATION_FILE, COMPARISON_SCHEMA, DRY_RUN_SCHEMA, IMATRIX_SCHEMA, QUANTIZATION_SCHEMA
 from hf_mixq.stages.sensitivity.training import is_safetensors, read_training_statistics
-from hf_mixq.utils import read_json, require_file, require_schema, weight_files
+from hf_mixq.utils import read_json, require_file, require_schema
 
 _MAP_FACTS = ("target_bpw", "target_size", "max_kl", "achieved_bpw", "average_bits", "nbytes", "file_bytes")
 
 
 def summarize(path: Path) -> Figures:
+    checkpoint = find_checkpoint(path)
+    if checkpoint and checkpoint.runs_in_base:
+        return checkpoint.describe()
     if os.path.isdir(path):
-        documents = (path / name for name in ("allocation.json", "config.json") if (path / name).exists())
-        path = ModelFile.find(path) or next(documents, path)
+        path = next((path / name for name in (ALLOCATION_FILE, CONFIG) if (path / name).exists()), path)
     require_file(path)
-    model_path = ModelFile.find(path)
-    if model_path:
-        file = ModelFile.open(model_path)
-        if file.is_model:
-            return file.describe()
     if imatrix := describe_imatrix(path):
         return imatrix
     document = {} if is_safetensors(path) else read_json(path)
@@ -36,7 +35,7 @@ def summarize(path: Path) -> Figures:
         with_moments = sum(layer.input_moments is not None for layer in layers)
         return {"kind": "training statistics", "modules": len(layers), "with_moments": with_moments}
     if "model_type" in document and any(
-        kind.is_translated and kind.recognized(document, path) for kind in FORMATS.values()
+        kind.is_translated and kind.recognized(document, path) for kind in SAFETENSORS_FORMATS
     ):
         return open_checkpoint(path.parent).describe()
     if maps := read_maps(document, path):
@@ -51,12 +50,9 @@ def summarize(path: Path) -> Figures:
 
 def describe_checkpoint(folder: Path) -> Figures | None:
     """Returns the report's summary, or what the files show if the report doesn't describe them, as after an export."""
-    if not os.path.isdir(folder):
+    files = find_checkpoint(folder) if os.path.isdir(folder) else None
+    if not files or not any(map(is_weights, os.listdir(folder))):
         return None
-    file = ModelFile.find(folder)
-    if not (file or weight_files(folder)):
-        return None
-    files = ModelFile.open(file) if file else open_checkpoint(folder)
     summary = read_summary(folder)
     is_current = summary and "exported" not in summary and summary["result_bytes"] == files.weight_bytes
     maps = None

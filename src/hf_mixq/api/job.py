@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -18,6 +19,7 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.origin import WeightSource
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card_merge import split_card
+from hf_mixq.publish.output import require_clear_way
 from hf_mixq.spec import MixqError, Settings
 from hf_mixq.stages.allocate import Goal, set_goal
 from hf_mixq.stages.evaluate import held_out_text
@@ -40,11 +42,14 @@ class Job:
         return ROUNDERS[self.settings.rounding.method]
 
 
-def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings) -> Job:
+def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings, output: Path | None = None) -> Job:
     opened, encoder = open_for_work(model, source, settings)
     settings = with_runtime(settings, opened.structure)
     candidates = settings.candidates
-    prepared = format_named(candidates).prepare(
+    format = format_named(candidates)
+    if output:
+        opened.group.on_main(lambda: require_clear_way(output, format, opened.side_files))
+    prepared = format.prepare(
         opened, candidates.base_file, target=settings.target, has_projector=candidates.has_projector
     )
     prepared = with_everything(model, opened.structure, prepared, settings)

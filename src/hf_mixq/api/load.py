@@ -16,8 +16,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_mixq.formats import ModelFile, format_of, open_checkpoint
-from hf_mixq.formats.common.checkpoint import Checkpoint
+from hf_mixq.formats import find_checkpoint, format_of, open_checkpoint, open_safetensors
+from hf_mixq.formats.common.checkpoint import ForeignFormat
 from hf_mixq.formats.common.layout import is_mtp
 from hf_mixq.hf.internals import (
     LoadingCall,
@@ -41,12 +41,8 @@ from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
 from hf_mixq.publish.save import SaveState, attach, detach
 from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, expert_part, portable_name
 from hf_mixq.spec import OWN, MixqError, listing, role_of
-from hf_mixq.utils import StoredTensor, TranslatedTensor, weight_files
+from hf_mixq.utils import LazyTensor, StoredTensor, TranslatedTensor, weight_files
 from hf_mixq.utils.shards import indexed_files
-
-
-class ForeignFormat(MixqError):
-    """The checkpoint may be sound, but our modules can't hold it."""
 
 
 class PackedConfig(QuantizationConfigMixin):
@@ -94,7 +90,7 @@ class PackedLoader(HfQuantizer):
         format = format_of(origin.config, origin.name)
         if format.unreadable:
             raise ForeignFormat(f"hf-mixq can't open {origin.name}: {format.unreadable}. Load it with its own tool.")
-        quantized = Checkpoint(Path(), origin.config, format, source.tensors).model
+        quantized = format.read(origin.config, {key: LazyTensor.of(tensor) for key, tensor in source.tensors.items()})
         if format.is_translated:
             file = Path(files[0])
             translated: dict[str, StoredTensor] = {
@@ -283,7 +279,8 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
         >>> model = hf_mixq.load("quantized", device_map="auto")
     """
     name = os.fspath(checkpoint)
-    ModelFile.refuse(Path(name))
+    if find_checkpoint(Path(name)):
+        open_safetensors(Path(name))  # refuses a checkpoint of another kind
     on_cpu = options.get("device_map", "cpu") in ("cpu", None) or not torch.accelerator.is_available()
     with explained(name):
         return open_packed(name, partial(open_model, name), **{"dtype": torch.float32 if on_cpu else "auto", **options})

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.api.advice import advise_on
+from hf_mixq.api.advice import advise, padding_advice
 from hf_mixq.api.costs import Workload
 from hf_mixq.api.job import Job, goal_for, open_job
 from hf_mixq.api.rehearsal import rehearsed
@@ -54,13 +55,18 @@ class Measured:
 
 @torch.no_grad()
 @fast_matmuls()
-def run(model: PreTrainedModel, source: WeightSource, settings: Settings, resume: ResumeState) -> Result:
-    """Quantizes a model to files in the cache. The model itself stays float, so it can serve another run."""
+def run(
+    model: PreTrainedModel, source: WeightSource, settings: Settings, resume: ResumeState, output: Path | None = None
+) -> Result:
+    """Quantizes a model to files in the cache. The model itself stays float, so it can serve another run.
+
+    If the `output` folder is known already, what would keep the result from being saved there is refused first.
+    """
     watch = Stopwatch()
     with watch("preparing"):
-        job = open_job(model, source, settings)
+        job = open_job(model, source, settings, output)
         inputs = _rounding_inputs(job)
-        require_disk_room(job.goal.problem, job.settings.target, job.model.cache.root)
+        require_disk_room(job.goal.problem, job.settings.target, job.model.cache.root, output)
     with watch("rehearsing"):
         loaders = rehearsed(job.model, job.settings, job.goal.problem)
     with overall(_expected_seconds(job)):
@@ -118,8 +124,7 @@ def _rounding_inputs(job: Job) -> RoundingInputs:
     settings = job.settings.rounding
     model_type = job.model.runner.model.config.model_type
     imported = import_imatrix(settings.imatrix, job.model.structure, model_type) if settings.imatrix else None
-    # A single-file format (GGUF) copies the norms and biases from its template, so rounding must not change them.
-    keeps_vectors = format_named(job.settings.candidates).is_single_file
+    keeps_vectors = format_named(job.settings.candidates).has_template  # its norms and biases are the template's
     return prepare_rounding(job.model, settings, imported, keeps_vectors)
 
 
@@ -146,7 +151,7 @@ def _choose_plan(
         plan = allocate(job.goal, measured.estimates)
         trials = []
         held_out = job.held_out
-    advise_on(plan, job.goal, measured.estimates)
+    advise(padding_advice(plan))
     return plan, trials, held_out
 
 

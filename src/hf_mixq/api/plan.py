@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_mixq.api.advice import advise_on
+from hf_mixq.api.advice import advise, padding_advice
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
 from hf_mixq.api.job import Job, open_job
 from hf_mixq.api.pipeline import measure
@@ -105,7 +105,7 @@ def _plans(name: str, settings: Settings, targets: Sequence[Target], load_option
     maps = []
     for budget in budgets(job):
         chosen = allocator.allocate(budget.nbytes, budget.target)
-        advise_on(chosen, job.goal, estimates)
+        advise(padding_advice(chosen))
         maps.append(map_report(chosen, problem.rules, (estimates.deciding, estimates.predicted)))
         nearest = nearest_uniform(chosen, problem.rules, lambda unit, scheme: scheme in unit.options)
         maps[-1]["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], estimates.predicted)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.formats import FORMATS
+from hf_mixq.formats import SAFETENSORS_FORMATS
 from hf_mixq.quant import BitMap
 from hf_mixq.quant.imported import filled_section, read_schemes
 from hf_mixq.spec import MixqError, listing, parse_size
@@ -23,7 +23,7 @@ def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:
         return _labelled("DynQuant", document, "bits", where)
     if "per_layer" in document:
         return [BitMap("OptiQ", "map", read_schemes(document, "per_layer", where, {}), facts=document)]
-    return [bit_map for kind in FORMATS.values() if (bit_map := kind.bit_map(document, where))] or None
+    return [bit_map for kind in SAFETENSORS_FORMATS if (bit_map := kind.bit_map(document, where))] or None
 
 
 def _labelled(tool: str, document: dict[str, Any], key: str, where: object) -> list[BitMap]:

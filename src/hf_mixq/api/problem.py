@@ -1,20 +1,18 @@
 """Poses the allocation problem of a model: its runtime, its units, and the schemes that each unit may take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.api.budget import ServingMemory, with_everything
+from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.hf.data.sample import has_images
 from hf_mixq.hf.model.caches import require_plain_caches
-from hf_mixq.hf.model.key_mapping import KeyMapping
-from hf_mixq.hf.model.structure import ModelStructure, find_structure
+from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant.runtime import runtime_for
 from hf_mixq.spec import MixqError, Options, Settings, resolve, warn
 from hf_mixq.spec.names import NAMED_TYPES, runtime_of
@@ -103,11 +101,3 @@ def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) ->
             f"{share:.0%} of the blocks' weights, such as {largest}, are in no linear layer and no layout of experts "
             "that hf-mixq knows, so they would stay float. Use another tool for this architecture."
         )
-
-
-def rough_problem(model: PreTrainedModel, settings: Settings, stored_config: Mapping[str, Any]) -> Problem:
-    """Poses the problem from the architecture alone, before any weight has been read."""
-    structure = find_structure(model)
-    settings = with_runtime(settings, structure, quietly=True)
-    outline = format_named(settings.candidates).outline(model, structure, KeyMapping({}, {}, []), stored_config)
-    return problem_for(model, settings, with_everything(model, structure, outline, settings))

@@ -21,7 +21,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from hf_mixq.api.load import OUR_LOADER
-from hf_mixq.formats import FORMATS, format_named
+from hf_mixq.formats import format_named
 from hf_mixq.formats.common.layout import layout_for
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
@@ -35,9 +35,9 @@ from hf_mixq.hf.nn.kv_cache import attention_modules, round_cache
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
 from hf_mixq.publish.save import SaveState, write_checkpoint
-from hf_mixq.quant import FLOAT, WORD, Integer, Layer, Packed, Runtime, Scheme, round_to_nearest
+from hf_mixq.quant import FLOAT, WORD, Layer, Packed, Runtime, Scheme, round_to_nearest
 from hf_mixq.quant.scheme import Peaks
-from hf_mixq.spec import OWN, STOCK, MixqError, Settings, first_line
+from hf_mixq.spec import STOCK, MixqError, Settings, first_line
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
 from hf_mixq.utils import StoredTensor, TensorInfo, TranslatedTensor, scratch_path
@@ -134,14 +134,12 @@ class _Rehearsal:
         for unit in problem.units:
             for kind in {real.kind(layer) for layer in unit.layers}:
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        # A single-file format (GGUF) can't save a small copy. The copy is saved in hf-mixq's own format instead, which
-        # still shows whether our packed modules can run the model.
-        is_stand_in = self.format.is_single_file
-        if is_stand_in:
-            self.format = FORMATS[OWN]
-            self.rules = replace(self.rules, runtime=self.format.target(OWN))
-            self.offered.update({kind: {Integer(4, WORD): None} for kind, schemes in self.offered.items() if schemes})
-        self.loaders = [OUR_LOADER]
+        # Our loader opens no format that starts from a template. Such a format tries its own small copy in its own
+        # runtime as it makes the template, and what is left to show here is that our modules can run its types.
+        self.loaders = [] if self.format.has_template else [OUR_LOADER]
+        if not self.loaders:
+            for schemes in filter(None, self.offered.values()):
+                schemes[max(self.rules.runtime.widths)] = None  # the others may need longer rows than the copy has
         stock = self.format.runtime(STOCK)
         loader = self.format.loader()
         if loader and not stock:
@@ -159,7 +157,6 @@ class _Rehearsal:
             self.loaders.append(loader)
         self.rounds_cache = settings.rounding.rounds_cache
         self.needs_stock = problem.rules.runtime.name == STOCK
-        self.judges = () if is_stand_in else tuple(loader.name for loader in self.loaders)
         self.structure = _like(self.model, real)
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
@@ -175,7 +172,6 @@ class _Rehearsal:
         outcome = self._run()
         if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and not self.needs_stock:
             self.loaders = [OUR_LOADER]
-            self.judges = (OUR_LOADER.name,)
             return self._run()
         return outcome
 
@@ -183,7 +179,7 @@ class _Rehearsal:
         kinds = {self._kinds(unit) for unit in self.units if not self._scheme(unit, 0).is_float}
         fault = self._fault(kinds) if kinds else None
         if not fault:
-            return RehearsalResult(loaders=self.judges if kinds else ())
+            return RehearsalResult(loaders=tuple(loader.name for loader in self.loaders if kinds))
         sound = {kind for kind in kinds if not self._fault({kind})}
         has_sound_blocks = any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units)
         if not has_sound_blocks or self._fault(sound):
@@ -219,9 +215,14 @@ class _Rehearsal:
 
     def _attempt(self, chosen: Mapping[Layer, Scheme]) -> str | None:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        step = "Saving"
+        step = "Packing"
         try:
-            expected = self._save(chosen, folder)
+            model, expected = self._pack(chosen)
+            if not self.loaders:
+                difference = Behaviour.of(model, expected.generates).difference(expected)
+                return difference and f"{step}: {difference}"
+            step = "Saving"
+            self._save(model, chosen, folder)
             for loader, opener in itertools.product(self.loaders, self.openers):
                 step = loader.name
                 actual = loader.run(folder, opener, expected.generates, **self.options)
@@ -235,15 +236,12 @@ class _Rehearsal:
         return None
 
     @torch.no_grad()
-    def _save(self, chosen: Mapping[Layer, Scheme], folder: Path) -> Behaviour:
-        """Rounds the small copy to the `chosen` schemes, and saves it in `folder`.
+    def _pack(self, chosen: Mapping[Layer, Scheme]) -> tuple[PreTrainedModel, Behaviour]:
+        """Rounds a small copy to the `chosen` schemes.
 
-        Returns the outputs that loaders should give: those of the model's own float code on the dequantized weights.
+        Also returns the outputs that it should give: those of the model's own float code on the dequantized weights.
         """
         model = copy.deepcopy(self.model)
-        structure = self.structure
-        layout = layout_for(model, structure, self.names, self.origin, self.rules.runtime, 1, chosen)
-        format = self.format.build(replace(layout, rounds_cache=self.rounds_cache))
         packed = {}
         # Layers that a server fuses must share their per-tensor scale. One set of peaks for all layers ensures that.
         peaks = Peaks(max(_weight(model, layer).abs().max() for layer in chosen), torch.ones(()))
@@ -252,18 +250,22 @@ class _Rehearsal:
                 weight = _weight(model, layer)
                 matrix = round_to_nearest(weight, scheme, peaks=peaks)
                 weight.copy_(matrix.dequantize())
-                packed[layer.name] = Packed.of(matrix, format.packing(scheme))
+                packed[layer.name] = Packed.of(matrix)
         expected = Behaviour.of(model)
-        for block in model.get_submodule(structure.block_list) if self.rounds_cache else ():
+        for block in model.get_submodule(self.structure.block_list) if self.rounds_cache else ():
             for attention in attention_modules(block).values():
                 round_cache(attention, torch.ones(1), torch.ones(1))
         unfuse_experts(model)
-        install(model, structure, packed)
-        record_ties(model, structure)
+        install(model, self.structure, packed)
+        record_ties(model, self.structure)
+        return model, expected
+
+    def _save(self, model: PreTrainedModel, chosen: Mapping[Layer, Scheme], folder: Path) -> None:
+        layout = layout_for(self.model, self.structure, self.names, self.origin, self.rules.runtime, 1, chosen)
+        format = self.format.build(replace(layout, rounds_cache=self.rounds_cache))
         layers = {layer.name: layer for layer in chosen}
         state = SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {})
         write_checkpoint(folder, state.quantized(model), format, self.code, SHARD_BYTES)
-        return expected
 
 
 def _may_load(stock: Runtime, problem: Problem) -> bool:

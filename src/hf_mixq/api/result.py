@@ -14,7 +14,6 @@ from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.job import Job
 from hf_mixq.api.load import Outcome, mark_quantized
 from hf_mixq.api.problem import rules_for
-from hf_mixq.formats.common.check import requirements
 from hf_mixq.formats.common.format import Format
 from hf_mixq.formats.common.layout import layout_for
 from hf_mixq.hf.float_model import FloatModel
@@ -110,11 +109,11 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
     facts["changed_vectors"] = sum(len(part.vectors) for part in parts)
     facts["warnings"] = _doubts(opened, found)
     loaders = (*found.loaders, *job.prepared.tried_in)
-    facts["requirements"] = requirements(format, layout, quantized, model.config.get_text_config(), loaders)
+    facts["requirements"] = format.requirements(layout, quantized, model.config.get_text_config(), loaders)
     measured = found.inputs.measurement
     text = dataset_name(job.settings.calibration, structure.task, measured.written if measured else 0)
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
-    shapes = {tensor.key: tensor.shape for tensor in shown if not (format.is_single_file and is_tower(tensor.key))}
+    shapes = {tensor.key: tensor.shape for tensor in shown if format.holds_towers or not is_tower(tensor.key)}
     errors = {name: error for part in parts for name, error in part.errors.items()}
     sensitivities = (found.estimates.deciding, found.estimates.predicted) if found.estimates else None
     maps = [map_report(plan, rules, sensitivities)]
@@ -191,9 +190,7 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
     names = opened.names
     loaded = (tensor for sources in (*names.direct.values(), *names.merged.values()) for tensor in sources)
     saved = {
-        tensor.key: tensor
-        for tensor in (*loaded, *names.unloaded)
-        if not (format.is_single_file and is_tower(tensor.key))
+        tensor.key: tensor for tensor in (*loaded, *names.unloaded) if format.holds_towers or not is_tower(tensor.key)
     }
     copies = names.direct.get(f"{structure.head}.weight", []) if structure.tied and not format.keeps_tied_copies else []
     floats = sum(

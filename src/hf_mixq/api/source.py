@@ -10,10 +10,12 @@ import torch
 from accelerate.utils import get_max_memory
 from transformers import PreTrainedModel
 
+from hf_mixq.api.outline import Outline
 from hf_mixq.api.plan_files import load_map
-from hf_mixq.api.problem import rough_problem
+from hf_mixq.api.problem import with_runtime
 from hf_mixq.hf.float_model import reserve_for
 from hf_mixq.hf.model.auto import auto_class, empty_model, explained, read_config, stated_task
+from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.memory import with_reserve
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.hf.sources.adapter import Merge
@@ -36,15 +38,15 @@ def preflight(
     Returns a function that lowers the limits in a `max_memory` of `from_pretrained`, so that the weights leave room for
     quantization to work.
     """
-    problem = rough_problem(empty, settings, stored_config)
+    structure = find_structure(empty)
+    settings = with_runtime(settings, structure, quietly=True)
+    problem = Outline.of(empty, structure, KeyMapping({}, {}, []), settings, stored_config).problem
     target = settings.target
     if target.bpw:
         problem.budget_for_bpw(target.bpw)
     if target.plan:
         load_map(target.plan)
-    reserve = reserve_for(
-        empty, find_structure(empty), settings.calibration.seq_len, settings.rounding.method == "gptq"
-    )
+    reserve = reserve_for(empty, structure, settings.calibration.seq_len, settings.rounding.method == "gptq")
     gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = [torch.device("cuda", number) for number in range(gpu_count)]
     # This refuses a device that is too small for the work. It is skipped on accelerators other than CUDA, where it is

@@ -1,8 +1,5 @@
 """Carries out each command."""
 
-import functools
-import sys
-import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,28 +14,23 @@ from hf_mixq.api.check import examine
 from hf_mixq.api.compare import compare
 from hf_mixq.api.dry_run import dry_run
 from hf_mixq.api.export import export
-from hf_mixq.api.family import quantize_family, refuse_family
+from hf_mixq.api.family import quantize_sizes
 from hf_mixq.api.imatrix import measure_imatrix
 from hf_mixq.api.inspect import describe_checkpoint, summarize
-from hf_mixq.api.pipeline import run
 from hf_mixq.api.plan import plan
 from hf_mixq.api.problem import rules_for
-from hf_mixq.api.room import require_output_room
-from hf_mixq.api.source import input_paths, open_float, source_folders
+from hf_mixq.api.source import input_paths
 from hf_mixq.cli import console
 from hf_mixq.cli.comparison import comparison_text, family_text, points_of, without_folders
-from hf_mixq.formats import ModelFile, source_folder
+from hf_mixq.formats import as_source
 from hf_mixq.publish.family import members
 from hf_mixq.publish.hub import Destination
-from hf_mixq.publish.output import require_output
 from hf_mixq.publish.plots import comparison_picture
 from hf_mixq.publish.save import push_folder
-from hf_mixq.spec import MixqError, Options, parse_size, resolve
+from hf_mixq.spec import MixqError, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
-from hf_mixq.stages.rounding.results import ResumeState
 from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
 from hf_mixq.utils.cache_index import contents, prune
-from hf_mixq.utils.devices import peak_bytes
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
 
@@ -93,69 +85,32 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
         yield options | {"device_map": args.device_map, "offload_folder": str(folder)}
 
 
-def _peak_memory() -> dict[str, int]:
-    if sys.platform == "win32":
-        host = psutil.Process().memory_info().peak_wset
-    elif sys.platform == "linux":  # there, getrusage inherits the peak of the parent process
-        host = 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    else:
-        import resource
-
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"host": host} | peak_bytes()
-
-
 def _open_file(args: Namespace, key: str = "model") -> None:
     """If the model in `args` is a GGUF file, replaces it there with a cached model folder that is made from it.
 
     The stages can read only a folder. `key` is the name of the argument that holds the model.
     """
     name = getattr(args, key)
-    if not name or not ModelFile.is_one(name.lower()):
-        return
-    if file := ModelFile.fetch(name):
-        cache = cache_root(getattr(args, "cache_dir", None))
-        setattr(args, key, str(process_group().on_main(lambda: source_folder(file, cache))))
+    source = name and process_group().on_main(lambda: as_source(name, cache_root(getattr(args, "cache_dir", None))))
+    if source:
+        file, folder = source
+        setattr(args, key, str(folder))
         args.configs = [config.from_file(file) for config in args.configs]
 
 
 def _quantize(args: Namespace) -> Result:
     rules_for(resolve(args.configs[0]))
     _open_file(args)
-    output = Path(args.output)
-    first = resolve(args.configs[0])
-    group = process_group()
-    if args.dry_run:
-        with _load_options(args) as options:
-            document = dry_run(args.model, [*map(resolve, args.configs)], options)
-        return Result(document, console.dry_run_text(document))
-
     with _load_options(args) as options:
-        # A run leaves the model float, so all sizes of a family share one loaded model. It is loaded on first use, and
-        # so not at all if every size is already finished.
-        load = functools.cache(lambda: open_float(args.model, first, **options))
-
-        def make(config: Options, folder: Path, overwrite: bool) -> dict[str, Any]:
-            start = time.perf_counter()
-            settings = resolve(config)
-            model, source = load()
-            group.on_main(lambda: require_output_room(folder, model, source.origin, settings))
-            with ResumeState() as resume:
-                result = run(model, source, settings, resume)
-            result.save(folder.expanduser(), overwrite)
-            seconds = {**result.outcome.seconds, "total": time.perf_counter() - start}
-            summary = {**result.outcome.summary, "output": str(folder), "seconds": seconds}
-            return summary | {"peak_memory_bytes": _peak_memory()}
-
-        if len(args.configs) == 1:
-            refuse_family(output, first.target)
-            sources = source_folders(args.model, {"revision": args.revision})
-            group.on_main(lambda: require_output(output, sources, args.overwrite))
-            summary = make(args.configs[0], output, args.overwrite)
-            return Result(summary, console.summary_text(summary))
-        sizes = quantize_family(args.model, args.configs, output, args.overwrite, options, group, make)
+        if args.dry_run:
+            document = dry_run(args.model, [*map(resolve, args.configs)], options)
+            return Result(document, console.dry_run_text(document))
+        sizes = quantize_sizes(args.model, args.configs, Path(args.output), args.overwrite, options)
+    if len(args.configs) == 1:
+        (summary,) = sizes.values()
+        return Result(summary, console.summary_text(summary))
     has_failed = any("error" in size for size in sizes.values())
-    return Result({"output": str(output), "sizes": sizes}, family_text(sizes), int(has_failed))
+    return Result({"output": str(Path(args.output)), "sizes": sizes}, family_text(sizes), int(has_failed))
 
 
 def _plan(args: Namespace) -> Result:

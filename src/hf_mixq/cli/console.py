@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from hf_mixq.formats.common.check import Verdict
+from hf_mixq.formats.common.checkpoint import Verdict
 from hf_mixq.publish.card import with_error
 from hf_mixq.publish.quality import loop_rows, loses_to_uniform, output_rows, position_rows, with_interval
 from hf_mixq.spec import format_size

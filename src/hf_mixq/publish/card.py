@@ -59,7 +59,7 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
     task = summary["task"]
     is_multimodal = "text_config" in model.config and any(map(is_tower, model.floats))
     auto_class, pipeline = _CLASSES["multimodal" if is_multimodal and task == "text" else task]
-    is_sentence_transformer = task == "embedding" and "modules.json" in side_files and not format.is_single_file
+    is_sentence_transformer = task == "embedding" and "modules.json" in format.side_files(side_files)
     keeps_base_tag = task != "text" and base.get("pipeline_tag") in ("sentence-similarity", "text-ranking")
     metadata = ModelCardData(
         **inherited_metadata(base_card),

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from hf_mixq.formats import ModelFile
+from hf_mixq import formats
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import fingerprint
@@ -196,8 +196,8 @@ def for_repository(card: str, repo_id: str, revision: str | None) -> str:
     def edit(ours: str) -> str:
         # Only this section is edited. Other sections quote the user's text, which might look like a snippet.
         before, snippets, after = _around(ours, "## Running it")
-        if not revision:  # the commands for a single-file model can't name a branch
-            snippets = ModelFile.for_repository(snippets, repo_id)
+        if not revision:  # the commands that formats rewrite themselves can't name a branch
+            snippets = formats.for_repository(snippets, repo_id)
         snippets = _MODEL_LINE.sub(lambda match: (match[1] or match[2]) + lines[match[1] or match[2]], snippets)
         return before + snippets + after
 

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from huggingface_hub import HfApi
 
-from hf_mixq.formats import ModelFile, require_loadable
-from hf_mixq.hf.sources.side_files import CARD, CONFIG
+from hf_mixq.formats import find_checkpoint, open_checkpoint
+from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card_merge import with_section
 from hf_mixq.publish.front_page import Size, push_sizes
 from hf_mixq.publish.hub import Commit, Destination, full_name, upload
@@ -76,7 +76,12 @@ class FamilyState:
 class Member:
     folder: Path
     summary: Summary
-    file: Path | None  # set if the model is a single file, such as a GGUF
+
+    @property
+    def file(self) -> Path | None:
+        """Returns its first file, if that is named for its size. Such sizes share a repository."""
+        checkpoint = find_checkpoint(self.folder)
+        return checkpoint.path if checkpoint and checkpoint.label else None
 
     @property
     def label(self) -> str:
@@ -85,10 +90,10 @@ class Member:
 
 def members(folder: Path) -> list[Member]:
     """Returns the sizes in `folder`, smallest first. A folder that is a checkpoint itself has none."""
-    if not os.path.isdir(folder) or (folder / CONFIG).exists() or ModelFile.find(folder):
+    if not os.path.isdir(folder) or find_checkpoint(folder):
         return []
     places = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
-    family = [Member(path, summary, ModelFile.find(path)) for path in places if (summary := read_summary(path))]
+    family = [Member(path, summary) for path in places if (summary := read_summary(path))]
     return sorted(family, key=lambda member: member.summary["result_bytes"])
 
 
@@ -128,7 +133,7 @@ def _linked(family: Sequence[Member], own: Member, link: Callable[[Member], str]
 def link_cards(folder: Path) -> None:
     """Writes the table of other sizes into each card. `folder` is a family, or a checkpoint by itself."""
     summary = read_summary(folder)
-    alone = [Member(folder, summary, ModelFile.find(folder))] if summary else []
+    alone = [Member(folder, summary)] if summary else []
     family = members(folder) or alone
     for member in family:
         if card := _linked(family, member, lambda other: f"../{quote(other.label)}/{CARD}"):
@@ -143,11 +148,11 @@ def push_checkpoint(folder: Path, destination: Destination) -> Commit:
 def require_pushable(folder: Path) -> None:
     if folder.is_file():
         raise MixqError(f"{folder} is a file. Give the folder that holds it with its card.")
-    require_loadable(folder)
+    open_checkpoint(folder).require_loadable()
 
 
 def push_family(family: Sequence[Member], destination: Destination) -> list[Commit]:
-    """Pushes single-file models to one repository. Each other size gets its own, named after its folder."""
+    """Pushes the sizes that can share a repository to one. Each other gets its own, named after its folder."""
     destination.validate()
     parent = family[0].folder.parent
     bases = {member.summary["base_model"] for member in family}
@@ -170,7 +175,7 @@ def push_family(family: Sequence[Member], destination: Destination) -> list[Comm
         places[member.label] = replace(destination, repo_id=name)
         places[member.label].validate()
     revision = quote(destination.revision or "main", safe="")
-    # All single-file sizes are pushed in one commit, so only the first of them is listed in `pushed`.
+    # The sizes that share a repository are pushed in one commit, so only the first of them is listed in `pushed`.
     first = sizes[0].folder if sizes else None
     pushed = [member for member in family if member.folder == first or not member.file]
 

@@ -1,4 +1,4 @@
-"""Pushes several sizes of a single-file model (GGUF) to one repository.
+"""Pushes several sizes to one repository, for a format that names its files by their size.
 
 The model files go at the top, each size's reports go in a folder, and the main card gets a table of all sizes.
 """
@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from huggingface_hub import HfApi
 
-from hf_mixq.formats import ModelFile
+from hf_mixq.formats import open_checkpoint, size_label, weight_file
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card_merge import edit_ours, for_repository, with_section, with_tags
 from hf_mixq.publish.hub import Commit, Destination, Repository, full_name, upload_contents
@@ -30,21 +30,22 @@ _LOSSES = {0.01: "Near the float model", _GOOD_KL: "Small loss", 0.2: "Clear los
 
 @dataclass(frozen=True)
 class Size:
-    files: Sequence[str]  # the names of this size's GGUF files; there are several if the model is split
+    files: Sequence[str]  # the names of this size's weight files; there are several if the model is split
     summary: Summary
     folder: Path | None = None  # the local folder, or None for a size that exists only in the Hub repository
 
     @classmethod
     def at(cls, folder: Path) -> "Size | None":
-        file = ModelFile.find(folder)
+        name = open_checkpoint(folder).path.name
+        file = weight_file(name)
         summary = read_summary(folder)
-        if file and summary and ModelFile.is_ours(file.name):
-            return cls(ModelFile.part_names(file.name), summary, folder)
+        if file and file.label and summary:
+            return cls(file.needs, summary, folder)
         return None
 
     @property
     def label(self) -> str:
-        return str(ModelFile.label_of(self.files[0]))
+        return str(size_label(self.files[0]))
 
     @property
     def kl(self) -> float | None:
@@ -98,12 +99,12 @@ def _loss(kl: float | None) -> list[str]:
 
 def _published(there: Repository, shown: Summary) -> list[Size]:
     sizes = []
-    for first in dict.fromkeys(ModelFile.part_names(name)[0] for name in there.names() if ModelFile.is_ours(name)):
-        name = f"{REPORTS}/{ModelFile.label_of(first)}/{REPORT_FILE}"
+    for file in {file.model: file for file in map(weight_file, there.names()) if file and file.label}.values():
+        name = f"{REPORTS}/{file.label}/{REPORT_FILE}"
         if data := there.read(name):
             summary = summary_in(parse_json(decode_text(data, name), name), name)
             if summary and have_one_base(summary, shown):
-                sizes.append(Size(ModelFile.part_names(first), summary))
+                sizes.append(Size(file.needs, summary))
     return sizes
 
 

@@ -23,7 +23,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import validate_repo_id
 
-from hf_mixq.formats import ModelFile
+from hf_mixq.formats import size_label, weight_file
 from hf_mixq.hf.sources.folders import MemoryFolder
 from hf_mixq.hf.sources.side_files import CARD, CONFIG, SideFiles
 from hf_mixq.publish.card import inherited_metadata
@@ -141,21 +141,21 @@ def _has_other_architecture(there: Repository, contents: Contents) -> bool:
 
 
 def _with_sizes(record: Record, there: Repository) -> Record:
-    """Adds the other GGUF sizes and their report folders, which earlier releases pushed without a record."""
+    """Adds the other sizes and their report folders, which earlier releases pushed without a record."""
     folders = {posixpath.dirname(name) for name in there.files if name.endswith(f"/{REPORT_FILE}")}
-    sizes = [*filter(ModelFile.is_ours, there.files), *(name for folder in folders for name in there.names(folder))]
-    return replace(record, files=dict.fromkeys(sizes) | record.files) if any(map(ModelFile.is_ours, sizes)) else record
+    sizes = [*filter(size_label, there.files), *(name for folder in folders for name in there.names(folder))]
+    return replace(record, files=dict.fromkeys(sizes) | record.files) if any(map(size_label, sizes)) else record
 
 
 def _is_replaced(name: str, contents: Contents) -> bool:
     """Tells whether pushing `contents` makes the published file `name` obsolete.
 
-    GGUF files of several sizes share a repository, and may stand beside a checkpoint of another format. So a GGUF
-    replaces only the parts of a GGUF of the same name, and another format leaves GGUF files, cards and reports alone.
+    A repository may hold several models, such as the sizes of a GGUF. A push replaces only the files of its own model,
+    and leaves cards and reports alone.
     """
-    if CONFIG not in contents:
-        return ModelFile.is_one(name) and ModelFile.whole_name(name) in map(ModelFile.whole_name, contents)
-    return not (ModelFile.is_one(name) or posixpath.basename(name) in DESCRIPTIONS)
+    file = weight_file(name)
+    pushed = {new.model for new in map(weight_file, contents) if new}
+    return (file.model if file else CONFIG) in pushed and posixpath.basename(name) not in DESCRIPTIONS
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,18 @@
-"""Writes a checkpoint's folder so that, whenever a run stops, it holds the whole old model or the whole new one."""
+"""Writes a checkpoint's folder so that, whenever a run stops, no model is lost and no mix of two can be loaded."""
 
-import ctypes
 import itertools
 import os
 import shutil
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from hf_mixq.formats import ModelFile
+from hf_mixq.formats import weight_file
+from hf_mixq.formats.common.format import Format
 from hf_mixq.hf.sources.folders import LocalFolder, MemoryFolder
-from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles, licence_names
 from hf_mixq.publish.card_merge import merge_cards, split_card
 from hf_mixq.publish.record import (
     DESCRIPTIONS,
@@ -53,13 +52,17 @@ def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> No
     require_writable(folder)
 
 
-def require_clear_way(folder: Path, files: Mapping[str, bytes], has_config: bool) -> None:
-    """Refuses, before the long work, a folder with files in it that would make saving fail afterwards.
+def kept_files(format: type[Format], side_files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Returns the side files that are saved in this format. Licences, the card and the reports always are."""
+    kept = (*format.side_files(side_files), *licence_names(side_files), *DESCRIPTIONS)
+    return {name: data for name, data in side_files.items() if name in kept}
 
-    `files` are the side files that will be saved.
-    """
+
+def require_clear_way(folder: Path, format: type[Format], side_files: Mapping[str, bytes]) -> None:
+    """Refuses, before the long work, a folder with files in it that would make saving fail afterwards."""
     if not (folder / _PREVIOUS).exists():
-        _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS, *([CONFIG] if has_config else [])])
+        files = kept_files(format, {**side_files, CONFIG: b""})
+        _replaceable(folder, MemoryFolder(files), [*files, *DESCRIPTIONS])
 
 
 def _replaceable(folder: Path, new: Folder, names: Collection[str]) -> set[str]:
@@ -80,8 +83,7 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
     place = folder.resolve()
     remove_leftovers(place.parent)
     remove_leftovers(place)
-    in_place = place.exists() and not (holds_model(place) and _can_move(place))
-    with scratch_path(place if in_place else place.parent, folder) as draft:
+    with scratch_path(place if place.exists() else place.parent, folder) as draft:
         draft.mkdir()
         yield draft
         record = about.listing_all(draft)
@@ -107,8 +109,7 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
                 _keep_tokenizer(place, draft)
             old = _replaceable(folder, LocalFolder(draft), [*record.files, RECORD])
             _carry_edits_over(place, draft, old)
-            if in_place or not _swap(draft, place, old):
-                _move_in(draft, place, old)
+            _move_in(draft, place, old)
 
 
 def _keep_tokenizer(folder: Path, draft: Path) -> None:
@@ -140,49 +141,14 @@ def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:
         note(f"{name} was edited since it was saved, so it is kept as {copy}.")
 
 
-def _can_move(folder: Path) -> bool:
-    is_in_use = Path.cwd().is_relative_to(folder) or os.path.ismount(folder)
-    return not is_in_use and os.access(folder.parent, os.W_OK)
-
-
 def _files(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
 
 
-def _swap(draft: Path, folder: Path, old: Collection[str]) -> bool:
-    """Hard-links the user's own files into the draft, and swaps the two folders. Returns False if the system can't."""
-    gone = {folder / name for name in (*old, _LOCK)}
-    new = _files(draft)
-
-    def left_out(parent: str, names: list[str]) -> list[str]:
-        paths = [Path(parent, name) for name in names]
-        emptied = (path for path in paths if any(file.parent == path for file in gone) and {*path.iterdir()} <= gone)
-        return [path.name for path in (*gone.intersection(paths), *emptied)]
-
-    with suppress(OSError):  # some file systems have no hard links
-        shutil.copytree(folder, draft, symlinks=True, ignore=left_out, copy_function=os.link, dirs_exist_ok=True)
-        if _exchange(draft, folder):
-            return True
-    for name in set(_files(draft)).difference(new):
-        remove(draft / name)
-    return False
-
-
-def _exchange(first: Path, second: Path) -> bool:
-    """Swaps two folders atomically, which Python's `os` can't. Nor can Windows and most network file systems."""
-    libc = None if os.name == "nt" else ctypes.CDLL(None)
-    source = os.fsencode(first)
-    target = os.fsencode(second)
-    here = -100  # AT_FDCWD
-    swap = 2  # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS
-    if libc and sys.platform == "darwin":
-        return bool(libc.renamex_np(source, target, swap) == 0)
-    return libc is not None and hasattr(libc, "renameat2") and libc.renameat2(here, source, here, target, swap) == 0
-
-
 def _is_entry(name: str) -> bool:
-    """Tells whether `name` is the file that loaders start from: config.json, or a GGUF model's first file."""
-    return name == CONFIG or (ModelFile.is_ours(name) and name == ModelFile.part_names(name)[0])
+    """Tells whether `name` is the file that loaders open first."""
+    file = weight_file(name)
+    return name == (file.needs[0] if file else CONFIG)
 
 
 def _move(name: str, source: Path, target: Path) -> None:
@@ -196,7 +162,7 @@ def _move(name: str, source: Path, target: Path) -> None:
 def _move_in(draft: Path, folder: Path, old: Collection[str]) -> None:
     """Replaces the files one by one, and keeps the old ones until the end.
 
-    Nothing loads without its entry file (config.json, or a GGUF's first file). So the old entry file leaves first and
+    Nothing loads without its entry file, such as config.json. So the old entry file leaves first and
     the new one arrives last, and a mix of the two models can never be loaded.
     """
     new = _files(draft)

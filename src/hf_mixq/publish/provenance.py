@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from transformers.utils import cached_file
 
-from hf_mixq.formats import ModelFile
+from hf_mixq.formats.common.checkpoint import Checkpoint
 from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
 from hf_mixq.hf.sources.side_files import CARD, CONFIG
 from hf_mixq.publish.card import with_quality, with_scores
@@ -53,17 +53,17 @@ def read_reports(folder: Path) -> Reports | None:
     return Reports(documents[0], documents[1], documents[2] | {"summary": summary})
 
 
-def described_folder(name: str, file: Path | None) -> Path:
-    """Returns the folder with a checkpoint's card and report. For one on the Hub, this fetches them."""
-    if file or os.path.isdir(name):
-        return file.parent if file else Path(name)
+def described_folder(name: str) -> Path:
+    """Returns the folder with a model's card and report. For one on the Hub, this fetches them."""
+    if os.path.isdir(name):
+        return Path(name)
     for wanted in (CARD, REPORT_FILE):
         with suppress(OSError):
             cached_file(name, wanted)
     return Path(cached_file(name, CONFIG)).parent
 
 
-def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] | None:
+def named_base(folder: Path, checkpoint: Checkpoint | None) -> tuple[str, str | None] | None:
     """Returns the float model that a checkpoint's report, card or file names as its base, with the revision."""
     if summary := read_summary(folder):
         name = str(summary["base_model"])
@@ -80,7 +80,7 @@ def named_base(folder: Path, file: ModelFile | None) -> tuple[str, str | None] |
         named = named[0]
     if isinstance(named, str):
         return named, None
-    repository = file.source_repository if file else None
+    repository = checkpoint.source_repository if checkpoint else None
     return (repository, None) if repository else None
 
 

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import torch
 
-from hf_mixq.formats import ModelFile
+from hf_mixq.formats import open_checkpoint, size_label, weight_file
 from hf_mixq.hf.sources import side_files
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin, quantization_of
@@ -23,7 +23,7 @@ from hf_mixq.publish.card import PICTURE
 from hf_mixq.publish.card_merge import BEGIN
 from hf_mixq.spec import REPORT_FILE, MixqError, listing
 from hf_mixq.spec.reports import REPORTS
-from hf_mixq.utils import file_digest, read_headers, require_schema, to_json
+from hf_mixq.utils import LazyTensor, file_digest, require_schema, to_json
 from hf_mixq.utils.io import decode_text, parse_json
 from hf_mixq.utils.shards import is_weight_file
 
@@ -73,7 +73,7 @@ class Record:
 
 
 def is_weights(name: str) -> bool:
-    return is_weight_file(name) or ModelFile.is_one(name)
+    return weight_file(name) is not None
 
 
 def _settings(folder: Folder, name: str) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def read_record(folder: Folder, where: object) -> Record | None:
     config = _settings(folder, CONFIG)
     data = folder.read(RECORD)
     if data is None:
-        is_ours = _is_our_config(config) or (not config and any(map(ModelFile.is_ours, folder.names())))
+        is_ours = _is_our_config(config) or (not config and any(map(size_label, folder.names())))
         return _by_names(folder, config) if is_ours else None
     where = f"{where}/{RECORD}"
     document = parse_json(decode_text(data, where), where)
@@ -121,9 +121,7 @@ def read_record(folder: Folder, where: object) -> Record | None:
 def _by_names(folder: Folder, config: Mapping[str, Any]) -> Record:
     top = folder.names()
     card = (folder.read(CARD) or b"").decode(errors="replace")
-    names = [
-        name for name in top if name in DESCRIPTIONS or (is_weight_file(name) if config else ModelFile.is_ours(name))
-    ]
+    names = [name for name in top if name in DESCRIPTIONS or (is_weight_file(name) if config else size_label(name))]
     side = SideFiles(folder, "", config, is_strict=False)
     if config:
         names += [CONFIG, *side.for_loaders()]
@@ -197,25 +195,15 @@ def is_same_model(first: Path, second: Path) -> bool:
         digests = {name: digest for name, digest in record.files.items() if digest and name not in (CARD, GENERATION)}
         return digests, LocalFolder(folder).read(REPORT_FILE)
 
-    def weights(folder: Path, record: Record) -> list[Path]:
-        return [
-            folder / name
-            for name in record.files
-            if is_weights(name) and not name.endswith(".json") and not ModelFile.is_projector(name)
-        ]
+    def weights(folder: Path) -> dict[str, LazyTensor]:
+        return open_checkpoint(folder).model.tensors
 
+    if described(first, ours) != described(second, theirs):
+        return False
     try:
-        is_alike = described(first, ours) == described(second, theirs)
-        return is_alike and _have_same_tensors(weights(first, ours), weights(second, theirs))
+        pair = weights(first), weights(second)
+        return pair[0].keys() == pair[1].keys() and all(
+            torch.equal(*(tensors[key].read().flatten().view(torch.uint8) for tensors in pair)) for key in pair[0]
+        )
     except MixqError:  # a damaged file
         return False
-
-
-def _have_same_tensors(first: list[Path], second: list[Path]) -> bool:
-    if ModelFile.is_one(first[0].name) and ModelFile.is_one(second[0].name):
-        return ModelFile.open(first[0]).has_same_tensors(ModelFile.open(second[0]))
-    ours = read_headers(first)
-    theirs = read_headers(second)
-    return ours.keys() == theirs.keys() and all(
-        torch.equal(*(tensors[key].read().flatten().view(torch.uint8) for tensors in (ours, theirs))) for key in ours
-    )

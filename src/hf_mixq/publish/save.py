@@ -11,18 +11,19 @@ from typing import Any
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.formats import check, require_loadable
+from hf_mixq.formats import check, open_checkpoint
 from hf_mixq.formats.common.format import Format
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.hf.internals import has_adapter, keep_experts_apart
 from hf_mixq.hf.model.key_mapping import KeyMapping, is_pooler
 from hf_mixq.hf.nn.moe import Experts
 from hf_mixq.hf.saved_config import edited_config, edited_generation_config
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.hf.sources.side_files import CONFIG, licence_names
+from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.publish.family import members, push_checkpoint, push_family, require_pushable
 from hf_mixq.publish.hub import Commit, Destination
-from hf_mixq.publish.output import new_checkpoint, require_clear_way, require_output
+from hf_mixq.publish.output import kept_files, new_checkpoint, require_clear_way, require_output
 from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
 from hf_mixq.publish.reports import report_files
 from hf_mixq.publish.tensors import ModelTensors, of_packed_model
@@ -197,14 +198,9 @@ def save_folder(
     require_output(folder, state.origin.folders, overwrite or may_be_same)
     files = kept_files(type(state.format), files | edited_generation_config(model, files))
     if not may_be_same:
-        require_clear_way(folder, files, has_config=not state.format.is_single_file)
+        require_clear_way(folder, type(state.format), files)
     with new_checkpoint(folder, overwrite, state.record()) as draft:
         write_checkpoint(draft, quantized, state.format, files, shard_bytes)
-
-
-def kept_files(format: type[Format], side_files: Mapping[str, bytes]) -> dict[str, bytes]:
-    kept = (*licence_names(side_files), *DESCRIPTIONS) if format.is_single_file else side_files
-    return {name: data for name, data in side_files.items() if name in kept}
 
 
 def write_checkpoint(
@@ -214,9 +210,9 @@ def write_checkpoint(
     format.write(folder, model, shard_bytes)
     # Transformers without hf-mixq would load some checkpoints with wrong weights, and give no error. The config of such
     # a checkpoint names a weight file that doesn't exist, so that loading it there fails.
-    if format.is_translated and not format.is_single_file and check(folder, STOCK, 1).faults:
+    if isinstance(format, SafetensorsFormat) and format.is_translated and check(folder, STOCK, 1).faults:
         write_text(folder / CONFIG, to_json(read_json(folder / CONFIG) | {"transformers_weights": _NO_SUCH_FILE}))
-    require_loadable(folder)
+    open_checkpoint(folder).require_loadable()
 
 
 def push_model(

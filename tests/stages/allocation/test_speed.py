@@ -1,7 +1,6 @@
 import pytest
 
 from hf_mixq import MixedQuantConfig, MixqError
-from hf_mixq.api.advice import speed_advice
 from hf_mixq.api.problem import rules_for
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Matrix, Shapes
 from hf_mixq.quant.layer import Layer
@@ -38,12 +37,10 @@ def test_a_four_bit_plan_gives_up_little_kl_for_speed():
     assert least_kl < kl < 1.03 * least_kl
 
 
-def test_the_trade_is_recorded_and_told(monkeypatch):
+def test_the_trade_is_recorded(monkeypatch):
     monkeypatch.setattr(speed, "KL_FOR_TIME", 3)
-    (plan, kl, time), (plain, least_kl, slow) = planned(5), planned(5, weigh_speed=False)
+    (plan, kl, time), (_, least_kl, slow) = planned(5), planned(5, weigh_speed=False)
     assert (plan.speed_trade.kl_ratio, plan.speed_trade.time_ratio) == pytest.approx((kl / least_kl, time / slow))
-    assert f"{slow / time - 1:.0%} faster on a CPU, for {kl / least_kl - 1:.0%} more" in speed_advice(plan)
-    assert speed_advice(plain) is None and speed_advice(planned(8.5)[0]) is None
 
 
 def test_a_narrow_plan_may_be_as_slow_as_llama_quantizes_file_of_its_size():

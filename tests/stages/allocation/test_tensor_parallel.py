@@ -29,13 +29,11 @@ def test_the_default_serves_as_many_ranks_as_the_shapes_allow(quantize, tmp_path
     assert f"| {', '.join(map(str, sizes))}. **Other sizes may give wrong output" in (out / "README.md").read_text()
 
 
-def test_a_note_offers_what_fewer_ranks_gain_and_check_names_the_price(quantize, cli, capsys, tmp_path):
+def test_fewer_ranks_give_a_lower_kl_and_check_names_the_price(quantize, cli, tmp_path):
     folder = tiny.build("llama", tmp_path / "llama", **SHAPE, intermediate_size=256)
     wide = quantize(folder, target_bpw=4.3, rounding="rtn")
-    said = capsys.readouterr().err
     narrow = quantize(folder, target_bpw=4.3, rounding="rtn", tensor_parallel=1)
     costs = [model.hf_quantizer.outcome.summary["predicted_kl"] for model in (narrow, wide)]
-    assert f"` would lower it by {1 - costs[0] / costs[1]:.1%}. On more ranks" in said
     assert costs[0] < costs[1]
     narrow.save_pretrained(tmp_path / "out")
     assert shared_ranks(tmp_path / "out") == 2

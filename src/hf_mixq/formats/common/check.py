@@ -3,24 +3,22 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
-from hf_mixq.formats.common.checkpoint import Checkpoint, Expected, Unsupported, expect
-from hf_mixq.formats.common.format import Format
-from hf_mixq.formats.common.layout import ModelLayout, is_mtp
-from hf_mixq.hf.model.structure import head_counts
+from hf_mixq.formats.common.checkpoint import Verdict
+from hf_mixq.formats.common.expected import Expected, Unsupported, expect
+from hf_mixq.formats.common.layout import is_mtp
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.hf.trial import STOCK_LOADER
 from hf_mixq.quant import (
     FLOAT,
     MIXTRAL_PROJECTIONS,
     USUAL_SPLITS,
-    Integer,
     Layer,
     QuantizedModel,
     Runtime,
@@ -29,29 +27,16 @@ from hf_mixq.quant import (
     head_split_objection,
     portable_name,
 )
-from hf_mixq.spec import OWN, STOCK, MixqError, listing
+from hf_mixq.spec import OWN, MixqError, listing
 from hf_mixq.spec.names import EXPORT_FORMATS, RUNTIMES, one_of
-from hf_mixq.spec.reports import Requirements
 
-_TESTED_VLLM = "0.32"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    runtime: str
-    tensor_parallel: int
-    faults: list[str]  # each as "layer: why"
-    notes: list[str]
-    supported: bool = True
-    known: bool = True  # whether Transformers can build the architecture without custom code
-    ran: tuple[str, ...] = ()  # the loaders that opened it and gave logits
-    # The tensor-parallel sizes that the number of attention heads allows, but that some packed layer doesn't.
-    wrong_splits: tuple[int, ...] = ()
-    server: str | None = None
-    basis: str = "config.json, the tensors' names, shapes and scales"  # what the check read to reach this verdict
+if TYPE_CHECKING:
+    from hf_mixq.formats.common.safetensors_checkpoint import SafetensorsCheckpoint
 
 
-def verdict_on(checkpoint: Checkpoint, name: str | None = None, tensor_parallel: int | None = None) -> Verdict:
+def verdict_on(
+    checkpoint: "SafetensorsCheckpoint", name: str | None = None, tensor_parallel: int | None = None
+) -> Verdict:
     """Checks a checkpoint for the runtime `name` and a tensor-parallel size, by default those that it was made for.
 
     For other tools' checkpoints, the default is the format's first runtime on one device.
@@ -92,7 +77,7 @@ def verdict_on(checkpoint: Checkpoint, name: str | None = None, tensor_parallel:
     return Verdict(name, ways, faults, notes, known=expected is not None, server=runtime.server)
 
 
-def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Iterator[str]:
+def _config_faults(checkpoint: "SafetensorsCheckpoint", runtime: Runtime, ways: int) -> Iterator[str]:
     yield from checkpoint.format.config_faults(runtime)
     objection = runtime.server and head_split_objection(*checkpoint.heads, ways=ways)
     if objection:
@@ -101,7 +86,7 @@ def _config_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int) -> Itera
         yield "it says that the model is quantized, but no tensor is packed"
 
 
-def split_faults(checkpoint: Checkpoint, runtime: Runtime) -> dict[int, str]:
+def split_faults(checkpoint: "SafetensorsCheckpoint", runtime: Runtime) -> dict[int, str]:
     """Maps each usual tensor-parallel size that the attention heads allow to its first fault, or to "" for none."""
     model = checkpoint.model
     faults = {}
@@ -114,7 +99,9 @@ def split_faults(checkpoint: Checkpoint, runtime: Runtime) -> dict[int, str]:
     return faults
 
 
-def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected: Expected | None) -> Iterator[str]:
+def _layer_faults(
+    checkpoint: "SafetensorsCheckpoint", runtime: Runtime, ways: int, expected: Expected | None
+) -> Iterator[str]:
     format = checkpoint.format
     model = checkpoint.model
     unused = expected.unused if expected else set()
@@ -157,7 +144,7 @@ def _layer_faults(checkpoint: Checkpoint, runtime: Runtime, ways: int, expected:
         yield from format.split_faults(model, ways)
 
 
-def _is_mtp(name: str, checkpoint: Checkpoint) -> bool:
+def _is_mtp(name: str, checkpoint: "SafetensorsCheckpoint") -> bool:
     depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
     return bool(checkpoint.format.provenance.get("packs_mtp")) and is_mtp(name, depth)
 
@@ -169,7 +156,7 @@ def block_lists_of(model: QuantizedModel) -> list[str]:
 
 
 def _packed_faults(
-    checkpoint: Checkpoint, name: str, runtime: Runtime, ways: int, expected: Expected | None
+    checkpoint: "SafetensorsCheckpoint", name: str, runtime: Runtime, ways: int, expected: Expected | None
 ) -> Iterator[str]:
     packed = checkpoint.model.layers[name]
     scheme = packed.scheme
@@ -209,7 +196,7 @@ def _packed_faults(
         yield "Transformers needs experts named gate_proj, up_proj and down_proj, not w1, w3 and w2"
 
 
-def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime) -> Iterator[str]:
+def _fusion_faults(format: SafetensorsFormat, schemes: dict[str, Scheme], runtime: Runtime) -> Iterator[str]:
     members: dict[str, dict[str, Scheme]] = defaultdict(dict)
     for name, scheme in schemes.items():
         members[runtime.unit_name(name)][name] = scheme
@@ -227,40 +214,3 @@ def _fusion_faults(format: Format, schemes: dict[str, Scheme], runtime: Runtime)
             seen = format.scheme(fused)
             if (seen.bits, max(seen.group_size, 0) or kinds[0].group_size) != (kinds[0].bits, kinds[0].group_size):
                 yield f"{fused}: {runtime.server} looks this name up and finds {seen}, but they are {kinds[0]}"
-
-
-def requirements(
-    format: Format, layout: ModelLayout, model: QuantizedModel, text_config: object, loaders: Sequence[str]
-) -> Requirements:
-    """Works out what it takes to run a checkpoint, from the rules in each `Runtime`.
-
-    `loaders` names the loaders that really ran a small copy of the model in the rehearsal.
-    """
-    target = format.runtime(layout.runtime.name) or layout.runtime
-    heads = head_counts(text_config)
-
-    def loads(runtime: Runtime, ways: int = 1) -> bool:
-        faults = chain(runtime.misfits(layout.layers, ways), format.split_faults(model, ways) if runtime.server else ())
-        is_unproven = runtime.name == STOCK and format.rounds_cache and STOCK_LOADER not in loaders
-        return not (is_unproven or head_split_objection(*heads, ways=ways) or any(faults))
-
-    # Servers are listed only if the plan was made for a server. Any other plan may give different schemes to layers
-    # that a server fuses.
-    candidates = [runtime for runtime in format.runtimes if target.server or not runtime.server]
-    widths = (
-        {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)} if target.server else set()
-    )
-    kernels = {"Marlin, or Machete and Humming on sm90": widths & {4, 8}, "Humming": widths - {4, 8}}
-    splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if target.server else []
-    runtimes = [runtime.name for runtime in candidates if runtime.name in (target.name, OWN) or loads(runtime)]
-    return {
-        "runtimes": runtimes,
-        "vllm_kernels": [name for name, used in kernels.items() if used],
-        "gpus": format.gpus() if target.server else [],
-        "vllm_version": _TESTED_VLLM if target.server else None,
-        "tensor_parallel_sizes": [ways for ways in splits if loads(target, ways)],
-        # The rehearsal's small copy has only schemes that Transformers loads. The real plan may have others, so
-        # Transformers is listed only if it loads the real plan too.
-        "rehearsed_in": [loader for loader in loaders if loader != STOCK_LOADER or STOCK in runtimes],
-        "exact_context": format.exact_context(text_config),
-    }

@@ -11,8 +11,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from hf_mixq.formats.common.format import Format, most_common
+from hf_mixq.formats.common.format import most_common
 from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.quant import (
     FLOAT,
     WORD,
@@ -34,7 +35,7 @@ _REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
 _CODES = (f".{BitPacking.parts[0]}", f".{TritPacking.parts[0]}")
 
 
-class TableFormat(Format):
+class TableFormat(SafetensorsFormat):
     required: ClassVar[tuple[str, ...]] = ("group_size",)
 
     @classmethod

@@ -12,9 +12,10 @@ import torch
 from packaging.version import Version
 from transformers import PreTrainedModel
 
-from hf_mixq.formats.common.format import Format, Prepared
+from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import ModelLayout, find_mtp
 from hf_mixq.formats.common.runtimes import VLLM
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.formats.compressed_tensors import mtp
 from hf_mixq.formats.compressed_tensors.groups import (
@@ -98,7 +99,7 @@ def _installed_objection(scheme: Scheme) -> str | None:
     return None
 
 
-class CompressedTensorsFormat(Format):
+class CompressedTensorsFormat(SafetensorsFormat):
     name = "compressed-tensors"
     runtimes = READERS
     compared_runtimes = (VLLM.name, STOCK)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mixq.formats.common.format import Format
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.formats.compressed_tensors.groups import as_layer
 from hf_mixq.quant import QuantizedModel, Runtime
 from hf_mixq.quant.activations import FP8_BLOCK, Activations
@@ -19,7 +19,7 @@ from hf_mixq.utils import LazyTensor
 _TYPES = {scheme.name: scheme for scheme in TYPES}
 
 
-class Fp8Format(Format):
+class Fp8Format(SafetensorsFormat):
     """Reads DeepSeek's and Qwen's own FP8 releases. The tensors tell each layer's scheme."""
 
     name = "fp8"

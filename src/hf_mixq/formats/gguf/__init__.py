@@ -60,7 +60,9 @@ class GgufFormat(Format):
 
     name = library = "gguf"
     runtimes = (_LLAMA_CPP,)
-    is_single_file = is_translated = True
+    has_template = is_translated = True
+    holds_towers = False
+    tried = "This file"
     shard_bytes = PART_BYTES
     tags = ("gguf", LLAMA_CPP)
     usage = "gguf/usage.md.jinja"
@@ -181,8 +183,8 @@ class GgufFormat(Format):
         return next(fitting, None) if isinstance(scheme, Integer) and scheme.group_size % 32 == 0 else None
 
     @classmethod
-    def recognized(cls, config: Mapping[str, Any], where: object) -> None:
-        return None  # a GGUF model has no config.json
+    def side_files(cls, files: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        return {}  # the config and the tokenizer are in the metadata
 
     def size(self, model: QuantizedModel) -> tuple[int, int]:
         """Counts the metadata too, since the tokenizer is in the same file."""

@@ -4,17 +4,16 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
-import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
-from torch import Tensor
+from torch import Tensor, nn
 
-from hf_mixq.formats.common.check import Verdict
+from hf_mixq.formats.common.checkpoint import Checkpoint, Verdict, WeightFile
 from hf_mixq.formats.gguf.files import (
     FLOAT_TYPES,
     LLAMA_CPP,
@@ -25,18 +24,22 @@ from hf_mixq.formats.gguf.files import (
     part_names,
     whole_name,
 )
-from hf_mixq.formats.gguf.naming import PROJECTOR, label_of
+from hf_mixq.formats.gguf.imatrix import describe_imatrix
+from hf_mixq.formats.gguf.naming import label_of
 from hf_mixq.formats.gguf.padding import live_weights
 from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
-from hf_mixq.hf.sources.side_files import CONFIG
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.trial import Loader
 from hf_mixq.quant import Scheme
+from hf_mixq.quant.model import QuantizedLayer, QuantizedModel
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.ggml_blocks import BlockPacking
 from hf_mixq.spec import MixqError, listing
 from hf_mixq.spec.names import GGUF_PRESETS
+from hf_mixq.utils import LazyTensor
 
 _ROWS_AT_ONCE = 8192
 _NO_MODEL = re.compile("mmproj|imatrix", re.IGNORECASE)
@@ -97,49 +100,20 @@ def faults_of(gguf: GgufModel) -> Iterator[str]:
             yield f"{name}: its values are not finite"
 
 
-def check_gguf(gguf: GgufModel, runtime: str | None, reason_not_to_run: str | None) -> Verdict:
-    verdict = partial(Verdict, LLAMA_CPP, 1, basis="its metadata, tensors and scales")
-    if runtime not in (None, LLAMA_CPP):
-        return Verdict(runtime, 1, [f"format: hf-mixq checks GGUF files for {LLAMA_CPP} only"], [])
-    if faults := list(faults_of(gguf)):
-        return verdict(faults, [])
-    reason = reason_not_to_run or (None if shutil.which(BENCH) else f"{BENCH} is not on the PATH")
-    if reason:
-        return verdict([], [f"{LLAMA_CPP} was not run: {reason}."], known=False)
-    try:
-        run_briefly(gguf.files[0])
-    except Failed as error:
-        return verdict([str(error)], [])
-    return verdict([], [], ran=(BENCH,))
-
-
-class GgufFile(GgufModel):
-    part_names = staticmethod(part_names)
-    whole_name = staticmethod(whole_name)
-    label_of = staticmethod(label_of)
-    verdict = check_gguf
-    as_candidate = as_candidate
+class GgufCheckpoint(Checkpoint):
+    runs_in_base = True
 
     @staticmethod
-    def is_one(name: str) -> bool:
-        return name.endswith(".gguf")
+    def weight_file(name: str) -> WeightFile | None:
+        return WeightFile(whole_name(name), part_names(name), label_of(name)) if name.endswith(".gguf") else None
 
     @staticmethod
-    def is_ours(name: str) -> bool:
-        """Tells whether hf-mixq could have given this name to a model's file, or to a part of a split one."""
-        return label_of(name) is not None
-
-    @staticmethod
-    def is_projector(name: str) -> bool:
-        return name.startswith(PROJECTOR) and name.endswith(".gguf") and not label_of(name)
-
-    @classmethod
-    def only(cls, names: Iterable[str], where: object) -> str | None:
+    def only(names: Iterable[str], where: object) -> str | None:
         """Returns the only model among the file `names`, or its first part if it is split. Several are an error.
 
         If any models have hf-mixq's kind of name, the others are ignored.
         """
-        firsts = {part_names(name)[0] for name in names if cls.is_one(name)}
+        firsts = {part_names(name)[0] for name in names if name.endswith(".gguf")}
         ours = {name for name in firsts if "-mixq-" in name}
         models = sorted(ours or {name for name in firsts if not _NO_MODEL.search(name)})
         if len(models) > 1:
@@ -149,55 +123,40 @@ class GgufFile(GgufModel):
         return models[0] if models else None
 
     @classmethod
-    def find(cls, path: Path) -> Path | None:
-        """Returns `path` if it is a GGUF file, or the GGUF model in it if it is a folder without a config.json."""
-        if not os.path.isdir(path):
-            return path if path.suffix.lower() == ".gguf" or is_gguf(path) else None
-        name = None if (path / CONFIG).exists() else cls.only(os.listdir(path), path)
-        return path / name if name else None
+    def find(cls, path: Path) -> Self | None:
+        """Finds the model that the file `path` belongs to, or the one in the folder `path`."""
+        if os.path.isdir(path):
+            name = cls.only(os.listdir(path), path)
+            return cls(path / name) if name else None
+        return cls(path) if path.suffix.lower() == ".gguf" or is_gguf(path) else None
 
     @classmethod
-    def fetch(cls, name: str, revision: str | None = None) -> Path | None:
-        """Works like `find`, but `name` may be a file on the Hub, too: owner/name/file.gguf."""
-        path = Path(name).expanduser()
-        on_hub = None if os.path.exists(path.parent) else _IN_REPOSITORY.fullmatch(name)
-        if not on_hub:
-            return cls.find(path)
+    def fetch(cls, name: str, revision: str | None = None) -> Self | None:
+        """Downloads the model if `name` is a file on the Hub: owner/name/file.gguf."""
+        on_hub = _IN_REPOSITORY.fullmatch(name)
+        if not on_hub or os.path.exists(Path(name).parent):
+            return None
         with explained(f"{name}, which is no file here, from the Hub", Exception):  # its errors share no base class
             parts = [hf_hub_download(on_hub[1], part, revision=revision) for part in part_names(on_hub[2])]
-        return Path(parts[0])
+        return cls(Path(parts[0]))
 
-    @classmethod
-    def refuse(cls, path: Path) -> None:
-        names = os.listdir(path) if os.path.isdir(path) else [path.name]
-        if CONFIG not in names and any(map(cls.is_one, names)):
-            raise MixqError(f"{path} is a GGUF model, which only eval, check, inspect and push take.")
-
-    @staticmethod
-    def for_repository(usage: str, repo_id: str) -> str:
-        """Rewrites the card's commands to use the Hub repository instead of the current folder.
-
-        The new commands name no projector file, since each program fetches that from the repository by itself.
-        """
-
-        def for_ollama(match: re.Match[str]) -> str:
-            label = label_of(match[1])
-            source = f"hf.co/{repo_id}:{label if label in GGUF_PRESETS else match[1]}"
-            context = re.search(r"echo PARAMETER num_ctx \d+ .*", match[0])
-            return f"echo FROM {source} > Modelfile && {context[0]}" if context else f"ollama run {source}"
-
-        usage = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", usage)
-        return _LM_STUDIO_LINE.sub(f"lms get https://huggingface.co/{repo_id}", _OLLAMA_LINE.sub(for_ollama, usage))
+    @cached_property
+    def gguf(self) -> GgufModel:
+        return GgufModel.open(self.path)
 
     @property
-    def is_model(self) -> bool:
-        return self.get("{}.block_count") is not None
+    def label(self) -> str | None:
+        return label_of(self.path.name)
+
+    @property
+    def files(self) -> list[Path]:
+        return self.gguf.files
 
     @property
     def weight_bytes(self) -> int:
-        metadata = Template(self, {}).metadata.items()
+        metadata = Template(self.gguf, {}).metadata.items()
         metadata_bytes = sum(datum.nbytes for key, datum in metadata if key != VERSION_KEY)
-        return sum(tensor.nbytes for tensor in self.tensors.values()) + metadata_bytes
+        return sum(tensor.nbytes for tensor in self.gguf.tensors.values()) + metadata_bytes
 
     @property
     def source_repository(self) -> str | None:
@@ -205,31 +164,39 @@ class GgufFile(GgufModel):
 
         It doesn't read general.base_model, which names the model that the repository's model was fine-tuned from.
         """
-        source = str(self.get("general.source.repo_url") or self.get("general.source.url"))
+        source = str(self.gguf.get("general.source.repo_url") or self.gguf.get("general.source.url"))
         host, _, repository = source.partition("huggingface.co/")
         return repository.strip("/") if host == "https://" and repository else None
 
-    def require_sound(self) -> None:
-        if faults := list(faults_of(self)):
-            raise MixqError(f"{self.files[0].name} would not load in {LLAMA_CPP}: {listing(faults, 3)}.")
-
-    def has_same_tensors(self, other: "GgufFile") -> bool:
-        return self.tensors.keys() == other.tensors.keys() and all(
-            np.array_equal(tensor.read(), other.tensors[name].read()) for name, tensor in self.tensors.items()
-        )
+    def read(self) -> QuantizedModel:
+        """Tensors keep llama.cpp's names, and all experts of a tensor are one layer. The config is the metadata."""
+        layers = {}
+        floats = {}
+        for name, tensor in self.gguf.tensors.items():
+            rows = tensor.weights // tensor.shape[-1]
+            blocks = LazyTensor((rows, tensor.nbytes // rows), torch.uint8, partial(_blocks, tensor))
+            scheme = GGML_TYPES.get(tensor.type)
+            if scheme:
+                layers[name.removesuffix(".weight")] = QuantizedLayer(scheme, scheme.packing, {"blocks": blocks})
+            else:  # the gguf package decodes the types that hf-mixq doesn't write
+                floats[name] = LazyTensor(tensor.shape, torch.float32, tensor.values)
+        return QuantizedModel({key: datum.value for key, datum in self.gguf.metadata.items()}, layers, floats)
 
     def describe(self) -> dict[str, Any]:
-        tensors = self.tensors.values()
+        gguf = self.gguf
+        if gguf.get("{}.block_count") is None:
+            return describe_imatrix(self.path) or {}
+        tensors = gguf.tensors.values()
         sizes = Counter[str]()
         for tensor in tensors:
             sizes[tensor.type] += tensor.nbytes
         counts = Counter(tensor.type for tensor in tensors)
-        weights = live_weights(self)
+        weights = live_weights(gguf)
         return {
             "kind": "GGUF model",
-            "name": str(self.get("general.name") or self.files[0].stem),
-            "architecture": str(self.get("general.architecture")),
-            "made_by_hf_mixq": VERSION_KEY in self.metadata,
+            "name": str(gguf.get("general.name") or self.files[0].stem),
+            "architecture": str(gguf.get("general.architecture")),
+            "made_by_hf_mixq": VERSION_KEY in gguf.metadata,
             "files": len(self.files),
             "file_bytes": self.file_bytes,
             "weights": weights,
@@ -237,3 +204,45 @@ class GgufFile(GgufModel):
             "tensors_by_type": {kind: counts[kind] for kind, _ in sizes.most_common()},
             "bytes_by_type": dict(sizes.most_common()),
         }
+
+    def require_loadable(self) -> None:
+        if faults := list(faults_of(self.gguf)):
+            raise MixqError(f"{self.files[0].name} would not load in {LLAMA_CPP}: {listing(faults, 3)}.")
+
+    def examine(self, runtime: str | None, ways: int | None, reason_not_to_run: str | None, ours: Loader) -> Verdict:
+        verdict = partial(Verdict, LLAMA_CPP, 1, basis="its metadata, tensors and scales")
+        if runtime not in (None, LLAMA_CPP):
+            return Verdict(runtime, 1, [f"format: hf-mixq checks GGUF files for {LLAMA_CPP} only"], [])
+        if faults := list(faults_of(self.gguf)):
+            return verdict(faults, [])
+        reason = reason_not_to_run or (None if shutil.which(BENCH) else f"{BENCH} is not on the PATH")
+        if reason:
+            return verdict([], [f"{LLAMA_CPP} was not run: {reason}."], known=False)
+        try:
+            run_briefly(self.files[0])
+        except Failed as error:
+            return verdict([str(error)], [])
+        return verdict([], [], ran=(BENCH,))
+
+    def in_base(self, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
+        return as_candidate(self.gguf, runner, base)
+
+
+def _blocks(tensor: GgufTensor) -> Tensor:
+    return torch.from_numpy(tensor.read().copy()).flatten(0, -2)
+
+
+def for_repository(usage: str, repo_id: str) -> str:
+    """Rewrites the card's commands to use the Hub repository instead of the current folder.
+
+    The new commands name no projector file, since each program fetches that from the repository by itself.
+    """
+
+    def for_ollama(match: re.Match[str]) -> str:
+        label = label_of(match[1])
+        source = f"hf.co/{repo_id}:{label if label in GGUF_PRESETS else match[1]}"
+        context = re.search(r"echo PARAMETER num_ctx \d+ .*", match[0])
+        return f"echo FROM {source} > Modelfile && {context[0]}" if context else f"ollama run {source}"
+
+    usage = _LLAMA_LINE.sub(lambda match: f"{match[1]} --hf-repo {repo_id} --hf-file {match[2]}", usage)
+    return _LM_STUDIO_LINE.sub(f"lms get https://huggingface.co/{repo_id}", _OLLAMA_LINE.sub(for_ollama, usage))

@@ -21,9 +21,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.formats.common.format import Format, Prepared, most_common
+from hf_mixq.formats.common.format import Prepared, most_common
 from hf_mixq.formats.common.layout import ModelLayout
 from hf_mixq.formats.common.runtimes import OWN_MODULES, USUAL_BITS
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.formats.common.serving import HALF, Beside, Use, plain_cache_bytes
 from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, require_faithful, with_older_keys
 from hf_mixq.hf.model.auto import read_config
@@ -70,7 +71,7 @@ _MLX = Runtime(
 )  # fmt: skip
 
 
-class MlxFormat(Format):
+class MlxFormat(SafetensorsFormat):
     """mlx-lm reads the `quantization` section of config.json. `fields` holds that section and the model's type."""
 
     name = library = "mlx"

@@ -1,8 +1,10 @@
-"""Estimates the file that a target would give, from the architecture alone."""
+"""Resolves a job from shapes alone. A dry run reports this, and a run is checked by it before any weight is read."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -24,13 +26,51 @@ _NAMES = {"embedding": "the embedding", "lm_head": "the head", "tower": "towers"
 
 
 @dataclass(frozen=True)
-class SizeEstimate:
-    structure: ModelStructure
+class Outline:
+    model: PreTrainedModel
+    settings: Settings
+    prepared: Prepared
     problem: Problem
-    budget: Budget
-    file_bytes: int
-    floats: dict[str, int]  # the bytes that stay float, under labels that say which tensors they are and why
-    serving: Serving
+    tokenizer_bytes: int  # within the weight files
+
+    @classmethod
+    def of(
+        cls,
+        model: PreTrainedModel,
+        structure: ModelStructure,
+        names: KeyMapping,
+        settings: Settings,
+        stored_config: Mapping[str, Any],
+        tokenizer_bytes: int = 0,
+    ) -> "Outline":
+        prepared = format_named(settings.candidates).outline(model, structure, names, stored_config)
+        prepared = with_everything(model, structure, prepared, settings)
+        problem = problem_for(model, settings, prepared, tokenizer_bytes=tokenizer_bytes)
+        return cls(model, settings, prepared, problem, tokenizer_bytes)
+
+    @cached_property
+    def budget(self) -> Budget:
+        """Refuses a target that is out of reach."""
+        target = self.settings.target
+        least, most = (self.problem.fixed_bytes + size for size in self.problem.byte_range)
+        preset_size = self.prepared.sized(target).size if target.preset else None
+        # Here the preset's size is only an estimate. It is raised to the smallest possible file if it falls short, so
+        # that a dry run doesn't refuse a preset that a real run would accept.
+        if preset_size:
+            target = replace(target, size=max(preset_size + self.tokenizer_bytes, least))
+        return Budget.of(self.problem, target if target.bpw or target.size or target.vram else Target(size=most))
+
+    @property
+    def file_bytes(self) -> int:
+        return self.problem.fixed_bytes + min(self.budget.nbytes, self.problem.byte_range[1])
+
+    @property
+    def serving(self) -> Serving:
+        return ServingMemory.of(self.model, self.prepared, self.settings).figures(self.file_bytes)
+
+    @cached_property
+    def floats(self) -> dict[str, int]:
+        return _floats(self.model, self.prepared, self.problem, format_named(self.settings.candidates).holds_towers)
 
     @property
     def bpw(self) -> float:
@@ -46,38 +86,11 @@ class SizeEstimate:
         weights = 0
         for unit in self.problem.budgeted:
             if unit.layers[0].block is None:
-                bits = 4 if unit.layers[0].role == "embedding" and not self.structure.tied else 8
+                bits = 4 if unit.layers[0].role == "embedding" and not self.prepared.structure.tied else 8
                 left -= unit.stored_bytes(min(unit.options, key=lambda scheme: abs(scheme.bits - bits)))
             else:
                 weights += unit.weights
         return 8 * left / max(weights, 1)
-
-
-def estimate_size(
-    model: PreTrainedModel,
-    structure: ModelStructure,
-    names: KeyMapping,
-    settings: Settings,
-    find_file: Callable[[str], str | None],
-) -> SizeEstimate:
-    """Estimates the file for the target in `settings`, and refuses a target that is out of reach."""
-    format = format_named(settings.candidates)
-    target = settings.target
-    prepared = with_everything(model, structure, format.outline(model, structure, names, {}), settings)
-    tokenizer = format.tokenizer_bytes(find_file)
-    problem = problem_for(model, settings, prepared, tokenizer_bytes=tokenizer)
-    least, most = (problem.fixed_bytes + size for size in problem.byte_range)
-    preset_size = prepared.sized(target).size if target.preset else None
-    # Here the preset's size is only an estimate. It is raised to the smallest possible file if it falls short, so that
-    # a dry run doesn't refuse a preset that a real run would accept.
-    if preset_size:
-        target = replace(target, size=max(preset_size + tokenizer, least))
-    budget = Budget.of(problem, target if target.bpw or target.size or target.vram else Target(size=most))
-    size = min(problem.fixed_bytes + budget.nbytes, most)
-    serving = ServingMemory.of(model, prepared, settings).figures(size)
-    return SizeEstimate(
-        prepared.structure, problem, budget, size, _floats(model, prepared, problem, not format.is_single_file), serving
-    )
 
 
 def _floats(model: PreTrainedModel, prepared: Prepared, problem: Problem, has_towers: bool) -> dict[str, int]:
@@ -114,10 +127,9 @@ def _floats(model: PreTrainedModel, prepared: Prepared, problem: Problem, has_to
     return {reason: size for reason, size in by_reason.most_common() if size}
 
 
-def format_advice(
-    model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, settings: Settings, own: SizeEstimate
-) -> str | None:
+def format_advice(structure: ModelStructure, names: KeyMapping, own: Outline) -> str | None:
     """Suggests another format of the same runtime, if it would leave the blocks clearly more of the same bytes."""
+    settings = own.settings
     given = settings.candidates
     others = {}
     for format in RUNTIMES[given.runtime]:
@@ -125,7 +137,7 @@ def format_advice(
             continue
         changed = replace(settings, target=Target(size=own.file_bytes), candidates=replace(given, format=format))
         try:
-            others[format] = estimate_size(model, structure, names, changed, lambda _: None).blocks_bpw
+            others[format] = Outline.of(own.model, structure, names, changed, {}).blocks_bpw
         except MixqError:
             continue
     if not others:
