@@ -59,6 +59,18 @@ def test_a_kind_of_layer_that_fails_stops_the_run_and_the_way_out_works(quantize
     assert (hasattr(attention.q_proj, "qweight"), hasattr(attention.o_proj, "qweight")) == (True, False)
 
 
+def test_a_gguf_run_rehearses_its_own_types(quantize, source, tmp_path, monkeypatch):
+    def install(model, structure, packed, real=rehearse.install):
+        for name, layer in packed.items():
+            if name.endswith("down_proj"):
+                layer.parts["blocks"].zero_()
+        real(model, structure, packed)
+
+    monkeypatch.setattr(rehearse, "install", install)
+    with pytest.raises(MixqError, match=r"Packing: its logits are off.*--skip mlp\.down_proj \("):
+        quantize("llama", format="gguf", base_gguf=write_gguf_model(source("llama"), tmp_path / "float.gguf"))
+
+
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_the_process_is_left_as_it_was(quantize, source, monkeypatch, can_fork):
     def state():

@@ -6,11 +6,13 @@ import shutil
 
 import gguf
 import pytest
+import torch
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.problem import rules_for
 from hf_mixq.cli import main
+from hf_mixq.formats import open_checkpoint
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.publish.card import _quality
@@ -40,6 +42,16 @@ def test_a_preset_gives_the_name_the_label_and_the_size(built, preset):
     file = GgufModel.open(built / f"out/{preset}/llama-mixq-{preset}.gguf")
     assert gguf.LlamaFileType(file.get("general.file_type")).name == f"MOSTLY_{preset}"
     assert 0.99 <= file.file_bytes / Shapes.of_file(GgufModel.open(built / "llama-BF16.gguf")).file_bytes(preset) <= 1
+
+
+def test_reading_a_file_gives_the_values_that_the_gguf_package_decodes(built):
+    model = open_checkpoint(built / "out/Q3_K_M").read()
+    found = {f"{name}.weight": layer.matrix().dequantize() for name, layer in model.layers.items()}
+    found |= {name: tensor.read() for name, tensor in model.floats.items()}
+    stored = gguf.GGUFReader(built / "out/Q3_K_M/llama-mixq-Q3_K_M.gguf").tensors
+    assert len(model.layers) == 16 and len(found) == len(stored)
+    for tensor in stored:
+        torch.testing.assert_close(found[tensor.name], torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type)))
 
 
 def test_types_whose_kernels_overflow_are_candidates_only_if_named():
