@@ -32,7 +32,7 @@ def write(folder, name, content):
 
 
 def documents(path):
-    return [found for record, where in read_records(path, None, "train") if (found := to_document(record, where, None))]
+    return [found for record, _ in read_records(path, None, "train") if (found := to_document(record))]
 
 
 @pytest.mark.parametrize("name", CLEAN)

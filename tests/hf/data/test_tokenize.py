@@ -3,7 +3,7 @@ import pytest
 from hf_mixq import MixqError
 from hf_mixq.hf.data.columns import Conversation
 from hf_mixq.hf.data.encoder import Encoder
-from hf_mixq.hf.data.tokenize import packaged
+from hf_mixq.hf.data.tokenize import dataset_samples, packaged
 from tests import tiny
 
 CHAT = Conversation([{"role": "user", "content": "Hi"}])
@@ -23,7 +23,7 @@ def test_rows_are_filled_in_order_and_each_starts_with_the_bos(seen):
 @pytest.mark.parametrize("start", ["{{ bos_token }}", "", "  {{ bos_token }}"])
 def test_a_chat_has_exactly_one_bos(start):
     encoder = encoder_with(start + "{{ messages[0].content }}")
-    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi"
+    assert encoder.tokenizer.decode(encoder.encode(CHAT)) == "<s>Hi"
 
 
 @pytest.mark.parametrize(
@@ -36,17 +36,18 @@ def test_a_chat_has_exactly_one_bos(start):
 )
 def test_a_template_that_tells_the_date_always_tells_the_same(clock, date):
     encoder = encoder_with(clock + "{{ messages[0].content }}")
-    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == f"<s>{date}Hi"
+    assert encoder.tokenizer.decode(encoder.encode(CHAT)) == f"<s>{date}Hi"
 
 
 def test_a_chat_without_a_template_is_plain_text():
     encoder = encoder_with(None)
-    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi\n\n"
+    assert encoder.tokenizer.decode(encoder.encode(CHAT)) == "<s>Hi\n\n"
 
 
 def test_a_template_that_refuses_a_chat_is_quoted():
-    with pytest.raises(MixqError, match=r"line 3: .* Roles must alternate"):
-        encoder_with("{{ raise_exception('Roles must alternate') }}").encode(CHAT, "line 3")
+    encoder = encoder_with("{{ raise_exception('Roles must alternate') }}")
+    with pytest.raises(MixqError, match=r"row 2: .* Roles must alternate"):
+        list(dataset_samples(["fine", CHAT.messages], encoder, column=None, most=1))
 
 
 def test_ordinary_tokens_are_those_of_the_model_that_are_not_markers():
@@ -84,7 +85,7 @@ def test_generators_survive_from_pretrained(quantize):
 
 def test_a_template_that_reads_only_typed_parts_still_gets_the_words():
     encoder = encoder_with("{% for part in messages[0].content %}{{ part['text'] }}{% endfor %}")
-    assert encoder.tokenizer.decode(encoder.encode(CHAT, "here")) == "<s>Hi"
+    assert encoder.tokenizer.decode(encoder.encode(CHAT)) == "<s>Hi"
 
 
 def test_a_tool_calls_arguments_reach_a_template_that_needs_a_mapping():
@@ -93,4 +94,4 @@ def test_a_tool_calls_arguments_reach_a_template_that_needs_a_mapping():
     )
     call = {"type": "function", "function": {"name": "rain", "arguments": '{"town": "Cork"}'}}
     chat, encoder = Conversation([{"role": "assistant", "content": "", "tool_calls": [call]}]), encoder_with(template)
-    assert encoder.tokenizer.decode(encoder.encode(chat, "here")) == "<s>town=Cork"
+    assert encoder.tokenizer.decode(encoder.encode(chat)) == "<s>town=Cork"

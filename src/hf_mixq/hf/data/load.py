@@ -10,15 +10,18 @@ import json
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from hf_mixq.hf.data.columns import PICK_A_COLUMN, Record, is_header, normal
-from hf_mixq.spec import MixqError, first_line, listing, warn
+from hf_mixq.hf.data.columns import PICK_A_COLUMN, is_header, require_distinct
+from hf_mixq.hf.errors import located, refusing
+from hf_mixq.spec import MixqError, listing, warn
 from hf_mixq.spec.datasets import SUFFIXES, is_hub_id
 from hf_mixq.utils import require_file
 from hf_mixq.utils.io import reading_text, require_text, unique_keys
+
+Record = tuple[Any, str]  # a row as it was read, and its location for error messages
 
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _SPLITS = {"train": ("train", "training"), "test": ("test", "validation", "valid", "val", "dev", "eval")}
@@ -42,21 +45,12 @@ def read_records(dataset: Any, column: str | None, split: str) -> Iterator[Recor
     return _hub(os.fspath(dataset), split) if is_hub_id(dataset) and not path.exists() else _file(path, column, split)
 
 
-@contextmanager
-def _explained(name: object, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except MixqError:
-        raise
-    except Exception as error:  # datasets, pyarrow and the Hub client raise errors with no common base
-        raise MixqError(f"Could not read the dataset {name} ({first_line(error):.300}). {advice}") from error
-
-
 def _hub(spec: str, split: str) -> Iterator[Record]:
     import datasets
 
     repo, config, chosen = (*spec.split(":"), "", "")[:3]
-    with _explained(spec, "There is no such local path either. On the Hub, name it as owner/name[:config[:split]]."):
+    way_out = "There is no such local path either. On the Hub, name it as owner/name[:config[:split]]."
+    with refusing(f"Could not read the dataset {spec}", way_out):
         loaded = datasets.load_dataset(repo, name=config or None, split=chosen or None, streaming=True)
         yield from _rows(loaded, split, spec)
 
@@ -65,8 +59,8 @@ def _folder(folder: Path, column: str | None, split: str) -> Iterator[Record]:
     if (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow"))):
         import datasets
 
-        with _explained(folder, "Save it again with save_to_disk."):
-            yield from _rows(datasets.load_from_disk(str(folder)), split, str(folder))
+        with refusing(f"Could not read the dataset {folder}", "Save it again with save_to_disk."):
+            yield from _rows(datasets.load_from_disk(str(folder)), split, folder)
         return
     files = [
         path
@@ -124,51 +118,54 @@ def _rows(dataset: Any, split: str, name: object) -> Iterator[Record]:
 def _file(path: Path, column: str | None, split: str) -> Iterator[Record]:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        # pyarrow is used directly, since `datasets.load_dataset` treats a file's name as a glob pattern, and reports
-        # each load over the network.
-        from pyarrow.parquet import ParquetFile
-
-        with _explained(path, "Check that it is a whole Parquet file."), ParquetFile(path) as table:
-            batches = table.iter_batches(batch_size=64, use_threads=False)
-            yield from _rows((row for batch in batches for row in batch.to_pylist()), split, path)
-        return
-    with reading_text(path) as file:
-        if suffix in (".csv", ".tsv"):
-            yield from _table(_lines(file, path, _MOST_RECORD_CHARS), path, column)
-        elif suffix in (".json", ".jsonl", ".ndjson"):
-            yield from _json(file, path, column, split)
-        else:
-            yield from _paragraphs(_lines(file, path, _CHUNK), path)
+        return _rows(_parquet(path), split, path)
+    if suffix in (".csv", ".tsv"):
+        return _table(path, column)
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return _json(path, column, split)
+    return _paragraphs(path)
 
 
-def _lines(file: TextIO, path: Path, longest: int) -> Iterator[str]:
+def _parquet(path: Path) -> Iterator[dict[str, Any]]:
+    # pyarrow is used directly, since `datasets.load_dataset` treats a file's name as a glob pattern, and reports each
+    # load over the network.
+    from pyarrow.parquet import ParquetFile
+
+    way_out = "Check that it is a whole Parquet file."
+    with refusing(f"Could not read the dataset {path}", way_out), ParquetFile(path) as table:
+        for batch in table.iter_batches(batch_size=64, use_threads=False):
+            yield from batch.to_pylist()
+
+
+def _lines(path: Path, longest: int = _MOST_RECORD_CHARS) -> Iterator[str]:
     """Yields the file's lines. A line of over `longest` characters is yielded in several parts."""
     number = 1
-    while line := file.readline(longest):
-        # Files that were joined end to end have a byte-order mark at each seam.
-        yield require_text(line.removeprefix("\ufeff"), path, number)
-        if line.endswith("\n"):
-            number += 1
+    with reading_text(path) as file:
+        while line := file.readline(longest):
+            # Files that were joined end to end have a byte-order mark at each seam.
+            yield require_text(line.removeprefix("\ufeff"), path, number)
+            number += line.count("\n")
 
 
-def _paragraphs(lines: Iterator[str], path: Path) -> Iterator[Record]:
+def _paragraphs(path: Path) -> Iterator[Record]:
+    lines = _lines(path, _CHUNK)
+    first = next(filter(str.strip, lines), "")
+    with suppress(ValueError, RecursionError):
+        value = json.loads(first)
+        if isinstance(value, dict) and is_header(value):
+            raise MixqError(f"{path} holds JSON records, which would be read as prose. Give it a .jsonl name.")
     paragraph = ""
-    is_first = True
-    for line in itertools.chain(lines, [""]):
+    for line in itertools.chain([first], lines, [""]):
         if line.strip():
-            with suppress(ValueError, RecursionError):
-                value = json.loads(line) if is_first else None
-                if isinstance(value, dict) and is_header(value, None):
-                    raise MixqError(f"{path} holds JSON records, which would be read as prose. Give it a .jsonl name.")
             paragraph += line
-            is_first = False
         # A long paragraph is yielded in parts, so that it is never in memory whole.
         if paragraph and (not line.strip() or len(paragraph) >= _CHUNK):
             yield paragraph.rstrip("\n"), str(path)
             paragraph = ""
 
 
-def _table(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Record]:
+def _table(path: Path, column: str | None) -> Iterator[Record]:
+    lines = _lines(path)
     csv.field_size_limit(max(csv.field_size_limit(), _MOST_RECORD_CHARS))
     numbered = itertools.dropwhile(lambda item: not item[1].strip(), enumerate(lines, 1))
     top = dict(itertools.islice(numbered, _HEADER_LINES))
@@ -178,25 +175,25 @@ def _table(lines: Iterator[str], path: Path, column: str | None) -> Iterator[Rec
     is_spaced = all(cell.startswith(" ") for cell in top[first].split(delimiter)[1:] or [""])
     rows = itertools.chain((text for number, text in top.items() if number >= first), lines)
     reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
-    line = first
+    where = f"{path}, line {first}"
+    header: list[str] = []
     try:
-        header = _trimmed(next(reader))
-        names = [normal(name) for name in header if name]
-        if len(set(names)) < len(names):
-            raise MixqError(f"{path}, line {line}: two columns have the same name. Rename one.")
-        line = first + reader.line_num
         for cells in reader:
             trimmed = _trimmed(cells)
-            if trimmed and trimmed != header:  # files joined end to end repeat the header
+            if not header:
+                header = trimmed
+                with located(where):
+                    require_distinct(header)
+            elif trimmed and trimmed != header:  # files joined end to end repeat the header
                 if len(trimmed) > len(header) or not is_header(header[: len(cells)], column):
                     raise MixqError(
-                        f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
+                        f"{where}: {len(cells)} cells under {len(header)} columns. "
                         f"Put quotes around text that holds {delimiter!r} or a line break, or remove the line."
                     )
-                yield dict(itertools.zip_longest(header, cells[: len(header)])), f"{path}, line {line}"
-            line = first + reader.line_num
+                yield dict(itertools.zip_longest(header, cells[: len(header)])), where
+            where = f"{path}, line {first + reader.line_num}"
     except csv.Error as error:
-        raise MixqError(f"{path}, line {line}: {error}. Check the quotes in that row.") from None
+        raise MixqError(f"{where}: {error}. Check the quotes in that row.") from None
 
 
 def _trimmed(cells: Iterable[str]) -> list[str]:
@@ -225,10 +222,10 @@ def _find_header(top: Mapping[int, str], path: Path, column: str | None) -> tupl
     raise MixqError(f"{path} starts with no header that has {wanted}; it has {columns}. {PICK_A_COLUMN}")
 
 
-def _json(file: TextIO, path: Path, column: str | None, split: str) -> Iterator[Record]:
+def _json(path: Path, column: str | None, split: str) -> Iterator[Record]:
     """JSON Lines are read a line at a time. Any other JSON is read whole."""
     decoder = json.JSONDecoder(object_pairs_hook=lambda pairs: unique_keys(pairs, where))
-    lines = _lines(file, path, _MOST_RECORD_CHARS)
+    lines = _lines(path)
     first = next(lines, "")
     texts: Iterable[str] = itertools.chain([first], lines)
     is_document = path.suffix.lower() == ".json" or first.strip() in ("{", "[")
@@ -260,9 +257,11 @@ def _json_rows(value: Any, is_whole_file: bool, column: str | None, split: str) 
     The value may hold its rows as a list, as columns, as splits, or under one of its keys.
     """
     if isinstance(value, list):  # a dataset's rows, unless they are a conversation's messages
-        rows = [item for item in value if isinstance(item, dict) and is_header(item, None)]
-        is_chat = any(key.lower() in ("role", "from") for row in rows for key in row)
-        return value if len(rows) == len(value) and not is_chat else None
+        are_rows = all(
+            isinstance(item, dict) and is_header(item) and {"role", "from"}.isdisjoint(map(str.lower, item))
+            for item in value
+        )
+        return value if are_rows else None
     if not (is_whole_file and isinstance(value, dict)):
         return None
     parts = list(value.values())

@@ -38,16 +38,18 @@ def with_extras(ids: Tensor, extras: Extras | None) -> Tensor:
     return sample
 
 
+@dataclass
 class SampleBuffer:
     """Holds calibration samples, each of which is read or generated only when it is first asked for."""
 
-    def __init__(self, samples: Iterator[Tensor]) -> None:
-        self._source = samples
-        self._samples: list[Tensor] = []
+    _samples: Iterator[Tensor]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        self._samples, replay = itertools.tee(self._samples)  # the copy that is kept stays at the first sample
+        return replay
 
     def first(self, count: int) -> list[Tensor]:
-        self._samples += itertools.islice(self._source, max(count - len(self._samples), 0))
-        return self._samples[:count]
+        return list(itertools.islice(self, count))
 
 
 def blended(given: SampleBuffer, count: int, added: Iterable[Tensor], weight: int = 1) -> Iterator[Tensor]:
@@ -59,11 +61,7 @@ def blended(given: SampleBuffer, count: int, added: Iterable[Tensor], weight: in
     kinds = (given.first(count), weight), (list(added), 1)
     placed = [(index / (pace * len(group)), sample) for group, pace in kinds for index, sample in enumerate(group)]
     yield from (sample for _, sample in sorted(placed, key=lambda pair: pair[0]))
-    for done in itertools.count(count):
-        following = given.first(done + 1)[done:]
-        if not following:
-            return
-        yield from following
+    yield from itertools.islice(given, count, None)
 
 
 def has_images(sample: Tensor) -> bool:

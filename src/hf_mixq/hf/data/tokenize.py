@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mixq.hf.data.columns import Conversation, Record, to_document, to_pair
+from hf_mixq.hf.data.columns import Conversation, Document, as_list, to_document, to_pair
 from hf_mixq.hf.data.encoder import Encoder
-from hf_mixq.hf.data.images import illustrated, media_kinds, split_media
-from hf_mixq.hf.data.load import read_records
+from hf_mixq.hf.data.images import image_sample, media_kinds, split_media
+from hf_mixq.hf.data.load import Record, read_records
 from hf_mixq.hf.data.sample import extras_of, with_extras
+from hf_mixq.hf.errors import located, refusing
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.spec import MixqError, first_line
+from hf_mixq.spec import warn
 from hf_mixq.spec.datasets import PRESETS
 from hf_mixq.utils import preserved_randomness
 
@@ -28,60 +29,108 @@ def dataset_samples(
     dataset: Any, encoder: Encoder, *, column: str | None, most: int, seed: int = 0, held_out: bool = False
 ) -> Iterator[Tensor]:
     """Returns samples from the start of a dataset, which is read only as far as they are asked for."""
-    length = encoder.length
     if isinstance(dataset, str) and dataset in PRESETS:
-        samples = _preset_samples(dataset, encoder, length, most, seed, "validation" if held_out else "train")
-        if encoder.task == Task.TEXT:
-            return iter(samples)
-        texts = ((encoder.tokenizer.decode(ids, skip_special_tokens=True), dataset) for ids in samples)
-        return whole_samples(texts, encoder, None, length)
+        return iter(_preset_samples(dataset, encoder, most, seed, "validation" if held_out else "train"))
     records = read_records(dataset, column, "test" if held_out else "train")
-    if encoder.task != Task.TEXT:
-        return itertools.islice(whole_samples(records, encoder, column, length), most)
     place = Path(dataset).expanduser() if isinstance(dataset, str | os.PathLike) else Path()
-    encoded = _encoded(records, encoder, column, place if place.is_dir() else place.parent, most * length)
-    return itertools.islice(encoder.pack(encoded, length), most)
+    encoded = _encoded(records, encoder, column, place if place.is_dir() else place.parent, most * encoder.length)
+    return itertools.islice(encoder.pack(encoded, encoder.length), most)
 
 
 def _encoded(
     records: Iterable[Record], encoder: Encoder, column: str | None, folder: Path, tokens: int
 ) -> Iterator[list[int] | Tensor]:
+    """Yields each record as a complete sample, or as up to `tokens` token ids that are still to be packed."""
+    is_text = encoder.task == Task.TEXT
+    warned: set[str] = set()
     for given, where in records:
-        record, media = split_media(given, column)
-        document = to_document(record, where, column)
-        kinds = {*media, *media_kinds(document)}
-        if "image" in kinds and encoder.processor:
-            encoder.leave_out(kinds - {"image"}, where)
-            yield encoder.with_images(*illustrated(document, media.get("image", []), folder, where), where)
-        else:
-            encoder.leave_out(kinds, where)
-            if document:
-                yield encoder.encode(document, where, most=tokens)
+        with located(where):
+            record, media = split_media(given, column)
+            pair = None if is_text or column else to_pair(record)
+            if pair:  # a scoring model reads the two texts together, and an embedding model reads each alone
+                for texts in [pair] if encoder.task == Task.SCORE else pair:
+                    yield _whole_sample(texts, encoder)
+                continue
+            document = to_document(record, column)
+            kinds = {*media, *media_kinds(document)}
+            reads_images = "image" in kinds and is_text and encoder.processor
+            for kind in sorted(kinds - warned - ({"image"} if reads_images else set())):
+                _warn_of_ignored(kind, where)
+                warned.add(kind)
+            if reads_images:
+                yield image_sample(document, media.get("image", []), folder, encoder)
+            elif document:
+                yield encoder.encode(document, most=tokens) if is_text else _whole_sample(document, encoder)
 
 
-def passages(name: str, encoder: Encoder) -> list[Tensor]:
-    """Returns samples of a text file that ships with the package, for models that can't generate text."""
-    return list(whole_samples(packaged_records(name, encoder.reads_pairs), encoder, None, encoder.length))
+def _warn_of_ignored(kind: str, where: str) -> None:
+    reason = f"hf-mixq doesn't calibrate or evaluate on {kind}"
+    if kind == "image":
+        reason = "the model has no processor or no vision tower (AutoModelForCausalLM may leave that out)"
+    warn(f"{where} has {kind} input, but {reason}. Only the text of such rows is used.")
+
+
+def _whole_sample(document: Document | tuple[str, str], encoder: Encoder) -> Tensor:
+    """Makes a document or a pair of texts a sample of its own, for models that give one output for a whole text."""
+    tokenizer = encoder.tokenizer
+    if isinstance(document, tuple) and tokenizer.chat_template:  # a reward model's prompt and answer
+        prompt, answer = document
+        document = Conversation([{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}])
+    elif isinstance(document, Conversation) and not tokenizer.chat_template:
+        document = document.text
+    if isinstance(document, Conversation | list):
+        return torch.tensor(encoder.encode(document, most=encoder.length))
+    texts = [encoder.opening(text, encoder.length, tokenizer.truncation_side == "left") for text in as_list(document)]
+    encoded = tokenizer(*texts, truncation=True, max_length=min(encoder.length, tokenizer.model_max_length))
+    ids = torch.tensor(encoder.encode(encoded["input_ids"]))
+    segments = encoded.get("token_type_ids", ())
+    return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids
 
 
 @preserved_randomness()
-def _preset_samples(name: str, encoder: Encoder, length: int, count: int, seed: int, split: str) -> list[Tensor]:
-    try:
+def _preset_samples(name: str, encoder: Encoder, count: int, seed: int, split: str) -> list[Tensor]:
+    with refusing(f"Could not fetch the {name} dataset", "Give a local file instead."):
         from optimum.gptq.data import get_dataset
 
-        samples = get_dataset(name, encoder.tokenizer, nsamples=count, seqlen=length, seed=seed, split=split)
-    except Exception as error:  # datasets and the Hub client raise errors with no common base
-        raise MixqError(
-            f"Could not fetch the {name} dataset ({first_line(error):.200}). Give a local file instead."
-        ) from error
-    samples = (encoder.with_bos(sample["input_ids"].flatten().tolist())[:length] for sample in samples)
-    return [torch.tensor(encoder.encode(sample, name)) for sample in samples]
+        rows = get_dataset(name, encoder.tokenizer, nsamples=count, seqlen=encoder.length, seed=seed, split=split)
+    with located(name):
+        samples = [
+            encoder.encode(encoder.with_bos(row["input_ids"].flatten().tolist()), most=encoder.length) for row in rows
+        ]
+    if encoder.task == Task.TEXT:
+        return list(map(torch.tensor, samples))
+    texts = encoder.tokenizer.batch_decode(samples, skip_special_tokens=True)
+    return [_whole_sample(text, encoder) for text in texts if text.strip()]
+
+
+def packaged_lines(name: str) -> list[dict[str, Any]]:
+    return list(map(json.loads, (files("hf_mixq.hf.data") / name).read_text("utf-8").splitlines()))
 
 
 def packaged(name: str, encoder: Encoder, as_prompt: bool = False) -> list[list[int]]:
     """Returns the token ids of each record in a text file that ships with the package."""
-    documents = (to_document(record, name, None) for record in packaged_lines(name))
-    return [encoder.encode(document, name, as_prompt) for document in documents if document]
+    documents = filter(None, map(to_document, packaged_lines(name)))
+    with located(name):
+        return [encoder.encode(document, as_prompt=as_prompt) for document in documents]
+
+
+def passages(name: str, encoder: Encoder) -> list[Tensor]:
+    """Returns samples of the queries and passages that ship with the package, for models that can't generate text.
+
+    Every second pair is mismatched on purpose, so that a reranker sees low scores too.
+    """
+    rows = packaged_lines(name)
+    texts = []
+    for number, (row, following) in enumerate(itertools.pairwise([*rows, rows[0]])):
+        if encoder.reads_pairs:
+            query = (following if number % 2 else row)["query"]
+            texts.append((query, row["text"]))
+        else:
+            texts.append(row["text"])
+            if number % _QUERY_EVERY == 0:
+                texts.append(row["query"])
+    with located(name):
+        return [_whole_sample(text, encoder) for text in texts]
 
 
 def batch_indices(samples: Sequence[Tensor], indices: Iterable[int], size: int) -> list[list[int]]:
@@ -101,58 +150,3 @@ def stacked(samples: Sequence[Tensor], batches: Iterable[Sequence[int]]) -> list
     return [
         with_extras(torch.stack([samples[index] for index in batch]), extras_of(samples[batch[0]])) for batch in batches
     ]
-
-
-def whole_samples(records: Iterable[Record], encoder: Encoder, column: str | None, length: int) -> Iterator[Tensor]:
-    """Makes each document a sample of its own, for models that give one output for a whole text."""
-    for given, where in records:
-        record, media = split_media(given, column)
-        pair = None if column else to_pair(record)
-        if pair and encoder.task == Task.SCORE:
-            yield _sample(pair, encoder, length, where)
-        elif pair:
-            for text in pair:
-                yield _sample((text,), encoder, length, where)
-        elif document := to_document(record, where, column):
-            encoder.leave_out({*media, *media_kinds(document)}, where)
-            if isinstance(document, Conversation) and not encoder.tokenizer.chat_template:
-                document = "\n".join(message["content"] for message in document.messages)
-            if isinstance(document, str):
-                yield _sample((document,), encoder, length, where)
-            else:
-                yield torch.tensor(encoder.encode(document, where, most=length)[:length])
-
-
-def _sample(texts: tuple[str, ...], encoder: Encoder, length: int, where: str) -> Tensor:
-    for text in texts:
-        encoder.require_unicode(text, where)
-    if len(texts) == 2 and encoder.tokenizer.chat_template:  # a reward model's prompt and answer
-        turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=True)]
-        return torch.tensor(encoder.encode(Conversation(turns), where, most=length)[:length])
-    texts = tuple(encoder.opening(text, length, encoder.tokenizer.truncation_side == "left") for text in texts)
-    encoded = encoder.tokenizer(*texts, truncation=True, max_length=min(length, encoder.tokenizer.model_max_length))
-    ids = torch.tensor(encoder.encode(encoded["input_ids"], where))
-    segments = encoded.get("token_type_ids", ())
-    return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids
-
-
-def packaged_lines(name: str) -> list[dict[str, Any]]:
-    return list(map(json.loads, (files("hf_mixq.hf.data") / name).read_text("utf-8").splitlines()))
-
-
-def packaged_records(name: str, as_pairs: bool) -> list[Record]:
-    """Returns the queries and passages that ship with the package, singly or as pairs.
-
-    Every second pair is mismatched on purpose, so that a reranker sees low scores too.
-    """
-    rows = packaged_lines(name)
-    records: list[Any] = []
-    for number, (row, following) in enumerate(itertools.pairwise([*rows, rows[0]])):
-        if as_pairs:
-            query = (following if number % 2 else row)["query"]
-            records.append((query, row["text"]))
-        else:
-            records.append(row["text"])
-            if number % _QUERY_EVERY == 0:
-                records.append(row["query"])
-    return [(record, name) for record in records]

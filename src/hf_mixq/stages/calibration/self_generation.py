@@ -112,7 +112,7 @@ def reasoning_prompts(encoder: Encoder) -> list[list[int]]:
         chat = Conversation(record["messages"], record.get("tools"), thinks=True)
         if re.search("tools" if chat.tools else "think|reasoning", template):
             with suppress(MixqError):  # a template may want tools in a form of its own
-                prompts.append(encoder.encode(chat, "a prompt", as_prompt=True))
+                prompts.append(encoder.encode(chat, as_prompt=True))
     return prompts
 
 
