@@ -15,6 +15,7 @@ import transformers
 from transformers import AutoProcessor, PreTrainedModel
 
 from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.errors import refusing
 from hf_mixq.hf.identity import code_digest, weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import refuse_encoder_decoder
@@ -32,7 +33,7 @@ from hf_mixq.hf.saved_config import add_stop_tokens
 from hf_mixq.hf.sources.origin import Origin, WeightSource, overlaid
 from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
 from hf_mixq.hf.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
-from hf_mixq.spec import MixqError, first_line, listing, warn
+from hf_mixq.spec import MixqError, listing, warn
 from hf_mixq.spec.settings import LoadingSettings
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, fingerprint
 from hf_mixq.utils.cache_index import ModelCache, prune
@@ -90,9 +91,8 @@ def open_float_model(
     model_cache.register(origin.name, _deciding_files(origin))
     prune(cache)
     files = saved_side_files(origin, encoder, loading.tokenizer)
-    runner = Runner(model, structure, store)
     opened = FloatModel(runner, source, names, files, model_cache, process_group(), encoder.tokenizer, digest)
-    return opened, encoder
+    return opened.with_structure(structure), encoder
 
 
 def _deciding_files(origin: Origin) -> list[Path]:
@@ -144,14 +144,9 @@ def encoder_for(runner: Runner, origin: Origin, loading: LoadingSettings, length
     def processor() -> Any:
         if hasattr(given, "image_processor"):
             return given
-        try:
-            with origin.side_folder() as folder:
-                return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except (ImportError, OSError, ValueError) as error:
-            raise MixqError(
-                f"The dataset has images, but the processor of {origin.name} doesn't load: {first_line(error):.300} "
-                "Install what it needs, or pass one as tokenizer=."
-            ) from error
+        problem = f"The dataset has images, but the processor of {origin.name} doesn't load"
+        with refusing(problem, "Install what it needs, or pass one as tokenizer=."), origin.side_folder() as folder:
+            return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
     model = runner.model
     task = runner.structure.task

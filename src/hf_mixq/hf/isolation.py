@@ -4,11 +4,11 @@ import errno
 import gc
 import os
 import pickle
-import select
 import signal
 import sys
 import warnings
 from collections.abc import Callable
+from multiprocessing.connection import wait
 from typing import TypeVar
 
 import torch
@@ -44,18 +44,19 @@ def isolated(work: Callable[[], T], seconds: float) -> T:
     with os.fdopen(reader, "rb") as pipe:
         if child is None:
             with preserved_randomness(), warnings.catch_warnings(action="ignore"):
-                is_done, result = _attempt(work)
+                result = _attempt(work)
         else:
             try:
-                answer = pipe.read() if _is_readable(reader, seconds) else None
+                answer = pipe.read() if wait([reader], seconds) else None
             finally:
                 os.kill(child, signal.SIGKILL)  # a child that has already died keeps its own exit status
                 status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            cause = f"it took over {seconds:g} seconds" if answer is None else _cause_of_death(status)
-            is_done, result = pickle.loads(answer) if answer else (False, cause)
-    if not is_done:
-        raise Unfinished(result)
-    return result  # type: ignore[return-value]
+            if not answer:
+                raise Unfinished(f"it took over {seconds:g} seconds" if answer is None else _cause_of_death(status))
+            result = pickle.loads(answer)
+    if isinstance(result, Unfinished):
+        raise result
+    return result
 
 
 def is_shortage(error: BaseException | None) -> bool:
@@ -77,18 +78,12 @@ def _cause_of_death(status: int) -> str:
     return f"it was killed by {signal.Signals(-status).name}{hint}"
 
 
-def _is_readable(descriptor: int, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLIN)
-    return bool(poll.poll(1000 * seconds))
-
-
-def _attempt(work: Callable[[], object]) -> tuple[bool, object]:
+def _attempt(work: Callable[[], T]) -> T | Unfinished:
     try:
-        return True, work()
+        return work()
     except (Exception, SystemExit) as error:  # other libraries' loaders raise anything
         kind = "" if isinstance(error, MixqError | Unfinished) else f"{type(error).__name__}: "
-        return False, f"{kind}{first_line(error):.400}".rstrip(".")
+        return Unfinished(f"{kind}{first_line(error):.400}".rstrip("."))
 
 
 def _serve(work: Callable[[], object], writer: int) -> None:

@@ -3,9 +3,9 @@
 Call these functions through `isolation.isolated`, since some loaders change the state of the whole process.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +79,6 @@ class Behaviour:
         return f"its logits are off by {gap:.0%}" if gap > self.tolerance else None
 
 
-@contextmanager
-def _poisoned_memory() -> Iterator[None]:
-    """Makes `torch.empty` give NaN, so that a buffer that is left unset can't be right by chance."""
-    with preserved_randomness():
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        yield
-
-
 @dataclass(frozen=True)
 class Loader:
     name: str
@@ -100,21 +92,20 @@ def stock_loader(finish: Callable[[Any], object] = id, **format_options: Any) ->
     """Returns a loader that calls `from_pretrained` with `format_options`, and then `finish` on the model."""
 
     def run(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
-        def load(**more: Any) -> Any:
-            loaded = opener.from_pretrained(folder, **format_options, **options, **more)
-            finish(loaded[0])  # `loaded` is the pair (model, loading info)
-            return loaded
-
-        return loaded_behaviour(load, must_generate)
+        load = partial(opener.from_pretrained, folder, **format_options, **options)
+        return loaded_behaviour(load, must_generate, finish)
 
     return Loader(STOCK_LOADER, STOCK, run)
 
 
-def loaded_behaviour(load: Callable[..., Any], must_generate: bool) -> Behaviour:
-    """Loads a model, checks its keys and runs it. `load` takes `from_pretrained`'s options."""
+def loaded_behaviour(load: Callable[..., Any], must_generate: bool, finish: Callable[[Any], object] = id) -> Behaviour:
+    """Loads a model, calls `finish` on it, checks its keys and runs it. `load` takes `from_pretrained`'s options."""
     with original_conversions(), unpatched_models():
-        with _poisoned_memory():
+        with preserved_randomness():
+            # This makes `torch.empty` give NaN, so that a buffer that is left unset can't be right by chance.
+            torch.use_deterministic_algorithms(True, warn_only=True)
             model, info = load(output_loading_info=True)
+            finish(model)
         for kind, keys in info.items():
             keys = [key for key in keys if not is_pooler(str(key))]
             if keys and kind != "unexpected_keys":

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, conversion_mapping
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.hf.sources.live import live_source
 from tests import tiny
 
 IDS = torch.arange(5, 45)[None]
@@ -67,6 +68,15 @@ def test_edited_weights_are_saved_as_edited(live, load, tmp_path, family):
     norm = next(key for key in model.state_dict() if key.endswith("layers.1.input_layernorm.weight"))
     assert load_file(tmp_path / "out" / "model.safetensors")[norm].equal(model.get_parameter(norm))
     assert f"{family}-edited" in ModelCard.load(tmp_path / "out" / "README.md").text
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_reordering_the_experts_or_their_rows_is_an_edit(load, axis):
+    model = load("mixtral")
+    assert live_source(model).origin.name == "mixtral"
+    weight = model.model.layers[1].mlp.experts.down_proj
+    weight.data = weight.data.flip(axis)
+    assert live_source(model).origin.name == "mixtral-edited"
 
 
 def test_a_pruned_model_with_a_larger_vocabulary_is_saved_as_it_is(live, load, tmp_path):

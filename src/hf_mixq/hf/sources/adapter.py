@@ -13,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.quantizers.quantizers_utils import get_module_from_name
 from transformers.utils import cached_file
 
+from hf_mixq.hf.errors import refusing
 from hf_mixq.hf.internals import optional_file, own_parameters
 from hf_mixq.hf.model.auto import other_class
 from hf_mixq.hf.model.key_mapping import map_keys
@@ -99,21 +101,15 @@ class Merge:
         except ImportError as error:
             raise MixqError(f"{adapter.folder} is an adapter. Merging it needs PEFT: pip install peft.") from error
         self._adapter = adapter
-        init_method = str(adapter.settings.get("init_lora_weights")).lower()
-        try:
+        with refusing(f"The adapter {adapter.folder} is damaged", "Copy it again."):
             config = peft.PeftConfig.from_pretrained(str(adapter.folder))
             weights = peft.load_peft_weights(str(adapter.folder), device="cpu")
-        except Exception as error:  # PEFT, safetensors and torch share no base class
-            raise MixqError(
-                f"The adapter {adapter.folder} is damaged ({first_line(error):.200}). Copy it again."
-            ) from error
-        if config.is_prompt_learning or init_method.startswith(_CHANGE_THEIR_BASE):
-            kind = (
-                "a prompt-learning adapter"
-                if config.is_prompt_learning
-                else f"a {init_method} adapter, which changed its base"
-            )
-            raise MixqError(f"{adapter.folder} is {kind}. It can't be merged into the base's files as they are.")
+        unmergeable = "It can't be merged into the base's files as they are."
+        if config.is_prompt_learning:
+            raise MixqError(f"{adapter.folder} is a prompt-learning adapter. {unmergeable}")
+        init_method = str(adapter.settings.get("init_lora_weights")).lower()
+        if init_method.startswith(_CHANGE_THEIR_BASE):
+            raise MixqError(f"{adapter.folder} is a {init_method} adapter, which changed its base. {unmergeable}")
         if adapter.task == Task.SCORE:
             _fit_labels(model, weights)
         with torch.device("meta"):
@@ -133,7 +129,7 @@ class Merge:
         adapter = self._adapter
         config = copy.deepcopy(config)
         self._prefixes = _prefixes(empty)
-        _require_quick_patterns(config, [name for name, _ in empty.named_modules()])
+        _require_quick_patterns(config, empty)
         _fill_with_zeros(empty)
         misfit = f"The adapter {adapter.folder} was made for another base than {adapter.base}"
         way_out = "Correct base_model_name_or_path in its adapter_config.json."
@@ -145,17 +141,16 @@ class Merge:
                 (line.strip() for line in str(error).splitlines() if "size mismatch" in line), first_line(error)
             )
             raise MixqError(f"{misfit} ({cause:.300}). {way_out}") from error
-        tuners = [module for module in wrapped.modules() if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer)]
         unfilled = [key for key, parameter in wrapped.named_parameters() if parameter.is_meta and ".default" in key]
         stray = outcome.unexpected_keys or unfilled
         if stray:
             raise MixqError(f"{misfit}: only one of them has {listing(stray, 2)}. {way_out}")
         tuners_of: dict[nn.Module, list[Any]] = defaultdict(list)
-        for tuner in tuners:
-            tuners_of[tuner.get_base_layer()].append(tuner)
-        for wrapper in wrapped.modules():
-            if isinstance(wrapper, peft.utils.ModulesToSaveWrapper):
-                wrapper.original_module = wrapper.modules_to_save["default"]
+        for module in wrapped.modules():
+            if isinstance(module, peft.tuners.tuners_utils.BaseTunerLayer):
+                tuners_of[module.get_base_layer()].append(module)
+            elif isinstance(module, peft.utils.ModulesToSaveWrapper):
+                module.original_module = module.modules_to_save["default"]
         self._trained_as = plain = wrapped.base_model.unload()
         self._tuners = {name: tuners_of[module] for name, module in plain.named_modules() if module in tuners_of}
         # The base's weights are still the placeholders from `_fill_with_zeros`, whose strides are 0. Any other
@@ -174,7 +169,7 @@ class Merge:
             return next((new + key.removeprefix(old) for old, new in prefixes if key.startswith(old)), key)
 
         def source_of(key: str) -> StoredTensor:
-            source = next(iter(stored.get(key, ())), None)
+            source = stored[key][0] if key in stored else None
             if not isinstance(source, StoredTensor):
                 raise MixqError(
                     f"The adapter changes {key}, which {type(model).__name__} leaves out. Load it with "
@@ -183,18 +178,18 @@ class Merge:
             return source
 
         def current(key: str) -> Callable[[], Tensor]:
-            owner, _, name = in_model(key).rpartition(".")
-            return reader(model.get_submodule(owner), name) if in_model(key) in state else source_of(key).read
+            return (
+                reader(*get_module_from_name(model, in_model(key))) if in_model(key) in state else source_of(key).read
+            )
 
         readers: dict[str, Callable[[], Tensor]] = {key: tensor.clone for key, tensor in self._replaced.items()}
         for owner, tuners in self._tuners.items():
-            keys = {name: f"{owner}.{name}" for name in _own(tuners[0].get_base_layer())}
+            keys = {name: f"{owner}.{name}" for name, _ in tuners[0].get_base_layer().named_parameters(recurse=False)}
             before = {name: readers.get(key) or current(key) for name, key in keys.items()}
             readers |= {key: partial(_merged, tuners, before, name) for name, key in keys.items()}
         for key, read in readers.items():
             if in_model(key) in state:
-                owner, _, name = in_model(key).rpartition(".")
-                module = model.get_submodule(owner)
+                module, name = get_module_from_name(model, in_model(key))
                 supply(module, name, read, compute_device(module))
             else:  # a tower's tensor, which the loaded model lacks but the saved checkpoint will have
                 old = source_of(key)
@@ -221,14 +216,14 @@ def _prefixes(model: PreTrainedModel) -> list[str]:
     return [f"{head}.", f"{find_block_lists(model)[0].rpartition('.')[0]}."]
 
 
-def _require_quick_patterns(config: Any, names: list[str]) -> None:
+def _require_quick_patterns(config: Any, model: nn.Module) -> None:
     """Tries the config's regular expressions under a time limit, since PEFT would match them with none."""
     whole = (getattr(config, key, None) for key in ("target_modules", "exclude_modules"))
     endings = (key for kind in ("rank_pattern", "alpha_pattern") for key in getattr(config, kind, None) or ())
     patterns = [pattern for pattern in whole if isinstance(pattern, str)]
     patterns += [rf"(.*\.)?({key})" for key in endings]
     for pattern in patterns:
-        for name in names:
+        for name, _ in model.named_modules():
             compiled(pattern).fullmatch(name)
 
 
@@ -249,13 +244,9 @@ def _fill_with_zeros(empty: PreTrainedModel) -> None:
     If the weights stayed on the meta device, PEFT would move the adapter there too.
     """
     for module in empty.modules():
-        for name in _own(module):
-            zeros = torch.zeros((), dtype=torch.float32).expand(module.get_parameter(name).shape)
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            zeros = torch.zeros((), dtype=torch.float32).expand(parameter.shape)
             setattr(module, name, nn.Parameter(zeros, requires_grad=False))
-
-
-def _own(module: nn.Module) -> list[str]:
-    return [name for name, _ in module.named_parameters(recurse=False)]
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mixq.hf.errors import located
 from hf_mixq.hf.sources.decoded import from_fp8, from_mxfp4, is_fp8
 from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, quantization_of
@@ -29,7 +30,7 @@ class FileSource(WeightSource):
             raise MixqError(
                 "This call reads checkpoint files only. Load the model first, and pass it to hf_mixq.quantize."
             )
-        return cls(Origin.of(files[0].parent, access), _headers(files))
+        return cls._of_files(Origin.of(files[0].parent, access), files)
 
     @classmethod
     def find(cls, origin: Origin, variant: str | None = None) -> "FileSource | None":
@@ -42,41 +43,33 @@ class FileSource(WeightSource):
         for name in filter(None, names):
             path = origin.folder / name
             if path.is_file():
-                return cls(origin, _headers(indexed_files(path) if path.suffix == ".json" else [path]))
+                return cls._of_files(origin, indexed_files(path) if path.suffix == ".json" else [path])
         return None
+
+    @classmethod
+    def _of_files(cls, origin: Origin, files: Sequence[Path]) -> "FileSource":
+        files = [file for file in files if file.suffix == files[0].suffix]
+        if files[0].suffix == ".safetensors":
+            tensors = read_headers(files)
+        else:
+            tensors = {tensor.key: tensor for file in files for tensor in _pickled_headers(file)}
+        # The files' metadata identifies the weights, since hashing hundreds of gigabytes would take long.
+        stats = {file.name: file.stat() for file in sorted(files)}
+        fingerprint = [(name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
+        return cls(origin, tensors, None, fingerprint)
 
     def decoded(self) -> "FileSource":
         """Returns the source with float tensors in place of FP8 or MXFP4 ones. Refuses other quantized models."""
-        config = self.origin.config
-        name = self.origin.name
-        coding = coding_of(config, name)
-        if coding is None:
-            fp8_keys = [key for key, tensor in self.tensors.items() if is_fp8(tensor)]
-            if fp8_keys:
-                raise MixqError(
-                    f"{fp8_keys[0]} is in FP8, but the config of {name} has no quantization_config. Put it back."
-                )
-            return self
-        decode = from_mxfp4 if coding == "MXFP4" else from_fp8
-        return FileSource(self.origin, decode(self.tensors, quantization_of(config), name), coding)
-
-    @property
-    def fingerprint(self) -> object:
-        """Identifies the weights by their files' metadata, since hashing hundreds of gigabytes would take long."""
-        files = {file for tensor in self.tensors.values() for file in tensor.files}
-        stats = {file: file.stat() for file in sorted(files)}
-        return [(file.name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats.items()]
-
-
-def _headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
-    if files[0].suffix == ".safetensors":
-        return read_headers([file for file in files if file.suffix == ".safetensors"])
-    return {
-        key: tensor
-        for file in files
-        if file.suffix == files[0].suffix
-        for key, tensor in _pickled_headers(file).items()
-    }
+        origin = self.origin
+        coding = coding_of(origin.config, origin.name)
+        with located(origin.name):
+            if coding == "MXFP4":
+                return replace(self, tensors=from_mxfp4(self.tensors), coding=coding)
+            if coding == "FP8":
+                return replace(self, tensors=from_fp8(self.tensors, quantization_of(origin.config)), coding=coding)
+            for tensor in filter(is_fp8, self.tensors.values()):
+                raise MixqError(f"{tensor.key} is in FP8, but its config has no quantization_config. Put that back.")
+        return self
 
 
 @dataclass(frozen=True)
@@ -92,11 +85,11 @@ def _opened(path: Path, changed: int) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
-def _pickled_headers(path: Path) -> dict[str, StoredTensor]:
+def _pickled_headers(path: Path) -> list[StoredTensor]:
     """Lists the tensors of a pytorch_model.bin. Only tensors are unpickled, so no code in the file runs."""
     try:
         tensors = _opened(path, path.stat().st_ctime_ns)
-        return {key: PickledTensor(key, tuple(tensor.shape), tensor.dtype, path) for key, tensor in tensors.items()}
+        return [PickledTensor(key, tuple(tensor.shape), tensor.dtype, path) for key, tensor in tensors.items()]
     except Exception as error:  # the unpickler and the archive's reader raise errors with no common base
         if "weights_only" in str(error) and "GLOBAL" in str(error):
             raise MixqError(

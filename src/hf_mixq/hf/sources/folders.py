@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
 
 from hf_mixq.spec import MixqError, first_line
 
@@ -98,9 +98,9 @@ class Snapshot(LocalFolder):
             path = hf_hub_download(
                 self.repo_id, self.prefix + name, revision=self.revision, cache_dir=self.cache, token=self.access.token
             )
+        except RemoteEntryNotFoundError:
+            return None
         except Exception as error:  # the HTTP library's errors share no base class with the client's
-            if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
-                return None
             raise self._refusal(error) from error
         return Path(path).read_bytes()
 

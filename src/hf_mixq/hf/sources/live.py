@@ -5,9 +5,10 @@ The model may have been changed since it was loaded, so its folder's tensors are
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -15,12 +16,14 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers.quantizers_utils import get_module_from_name
 
-from hf_mixq.hf.internals import original_conversions
-from hf_mixq.hf.model.key_mapping import map_keys
+from hf_mixq.hf.internals import conversions_of, original_conversions
+from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.replace import follow_real_ties
 from hf_mixq.hf.model.structure import find_block_lists
+from hf_mixq.hf.sources.conversion import as_loaded
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, text_section
 from hf_mixq.spec import MixqError
@@ -37,10 +40,9 @@ def live_source(model: PreTrainedModel) -> WeightSource:
         files = files and files.decoded()
     except MixqError:  # the model was dequantized from a quantized checkpoint that we can't read
         files = None
-    tensors = _tensors(model, files.tensors if files else {})
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    if text_section(origin.config, origin.name).get("num_hidden_layers", depth) != depth:
-        tensors = _without_blocks(tensors, model)
+    is_pruned = text_section(origin.config, origin.name).get("num_hidden_layers", depth) != depth
+    tensors = _tensors(model, files.tensors if files else {}, is_pruned)
     if origin.folder and tensors != (files and files.tensors):
         origin = replace(origin, name=f"{origin.name.rpartition('/')[2]}-edited", repo_id=None, revision=None)
     return WeightSource(origin, tensors, files.coding if files else None, digest)
@@ -72,42 +74,34 @@ def _origin(model: PreTrainedModel) -> Origin:
 
 
 def _read(model: nn.Module, key: str) -> Tensor:
-    owner, _, name = key.rpartition(".")
-    tensor = read_tensor(model.get_submodule(owner), name)
+    tensor = read_tensor(*get_module_from_name(model, key))
     if tensor.is_meta:
         raise MixqError(f"{key} has no values: it is on the meta device. Load the model's weights first.")
     return tensor.cpu()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
 
 
 def _digest(model: nn.Module) -> str:
     """Hashes every tensor, and each module's class and scalar settings, since those change its outputs too."""
     digest = hashlib.sha256()
     for name, module in model.named_modules():
-        settings = {key: value for key, value in vars(module).items() if isinstance(value, bool | int | float)}
-        settings = {key: value for key, value in settings.items() if key != "training" and not key.startswith("_")}
-        digest.update(repr((name, type(module).__qualname__, sorted(settings.items()))).encode())
+        settings = sorted(
+            (key, value)
+            for key, value in vars(module).items()
+            if isinstance(value, int | float) and key != "training" and not key.startswith("_")
+        )
+        digest.update(repr((name, type(module).__qualname__, settings)).encode())
         for key, _ in (*module.named_parameters(name, recurse=False), *module.named_buffers(name, recurse=False)):
             tensor = _read(model, key)
             digest.update(repr((key, tensor.shape, tensor.dtype)).encode())
-            digest.update(_bytes(tensor).numpy().data)
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _checksum(tensors: Iterable[Tensor]) -> list[int]:
-    """Counts how often each byte value occurs. Stacking, splitting and transposing don't change the counts."""
-    counts = (_bytes(tensor).bincount(minlength=256) for tensor in tensors)
-    return sum(counts, torch.zeros(256, dtype=torch.long)).tolist()
-
-
-def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict[str, TensorInfo]:
+def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor], is_pruned: bool) -> dict[str, TensorInfo]:
     """Lists the model's tensors by their stored names.
 
     An entry refers to the tensor in the model's folder if the model still has the same values. Otherwise it describes
-    the model's own tensor, in the model's dtype.
+    the model's own tensor, in the model's dtype. `is_pruned` says that the model's number of blocks was changed.
     """
     state = model.state_dict()
     names = map_keys(model, stored)
@@ -127,22 +121,32 @@ def _tensors(model: PreTrainedModel, stored: Mapping[str, StoredTensor]) -> dict
     ties = model.all_tied_weights_keys
     covered = {*names.direct, *ties, *(original for copy, original in ties.items() if copy in names.direct)}
     others = {key: tensor.to("meta") for key, tensor in state.items() if key not in covered}
-    converted = [(stored[source.key], state[key].dtype) for key, sources in names.merged.items() for source in sources]
-    if _checksum(source.read().to(dtype) for source, dtype in converted) == _checksum(_read(model, k) for k in others):
-        tensors |= {source.key: source for source, _ in converted}
+    steps = conversions_of(model)
+    unchanged = {key for name, sources in names.merged.items() for key in _unchanged(model, steps, name, sources)}
+    if unchanged.issuperset(others):
+        tensors |= {source.key: source for sources in names.merged.values() for source in sources}
     else:
         with original_conversions():
             reverted = revert_weight_conversion(model, others)
         tensors |= {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in reverted.items()}
-    return tensors | {tensor.key: tensor for tensor in names.unloaded}
+    # A stored block past the model's last one is kept as an MTP block, unless the user removed it.
+    removed = _stored_block_lists(model, names) if is_pruned else ()
+    return tensors | {tensor.key: tensor for tensor in names.unloaded if not tensor.key.startswith(removed)}
 
 
-def _without_blocks(tensors: Mapping[str, TensorInfo], model: PreTrainedModel) -> dict[str, TensorInfo]:
-    """Drops the stored tensors of blocks past the model's last one, for a model whose depth was changed."""
-    names = map_keys(model, tensors)
+def _unchanged(model: PreTrainedModel, steps: list[Any], name: str, sources: list[TensorInfo]) -> list[str]:
+    """Converts `sources` again as loading did, and returns the names of the results that the model still holds."""
+    dtype = model.get_parameter_or_buffer(name).dtype
+    try:
+        loaded = as_loaded(model, steps, name, sources, lambda source: source.read().to(dtype))
+        return [key for key, tensor in loaded.items() if tensor.equal(_read(model, key))]
+    except (AttributeError, RuntimeError, ValueError):  # the user has changed the model's config or modules
+        return []
+
+
+def _stored_block_lists(model: PreTrainedModel, names: KeyMapping) -> tuple[str, ...]:
+    """Returns how the names of the blocks' tensors start in the checkpoint."""
     first = f"{find_block_lists(model)[0]}.0."
-    block_lists = tuple(
+    return tuple(
         sources[0].key.partition(".0.")[0] + "." for key, sources in names.direct.items() if key.startswith(first)
     )
-    removed = {tensor.key for tensor in names.unloaded if tensor.key.startswith(block_lists)}
-    return {key: tensor for key, tensor in tensors.items() if key not in removed}

@@ -1,7 +1,7 @@
 """Where a model came from: its public name, its config.json and its side files."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hf_mixq.hf.sources.folders import HubAccess, LocalFolder, MemoryFolder, Snapshot, open_folder
-from hf_mixq.hf.sources.side_files import CARD, CONFIG, PROCESSOR_TEMPLATE, SideFiles
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, PROCESSOR_TEMPLATE, SideFiles, is_template
 from hf_mixq.hf.sources.tokenizers import folder_with, has_template, load_tokenizer, with_tokenizer_template
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import TensorInfo, read_json, to_json
@@ -65,8 +65,7 @@ class Origin:
             files |= {
                 name if files.get(name, data) == data else f"adapter/{name}": data for name, data in licences.items()
             }
-            files = overlaid(files, added.tokenizer() | added.templates() | added.processor(), self.config)
-            files |= added.generation()
+            files = overlaid(files, added.replaceable(), self.config)
         return with_tokenizer_template(files)
 
     def tokenizer(self, trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -83,14 +82,12 @@ class Origin:
         with self.side_folder() as folder:
             return load_tokenizer(folder, trust_remote_code, f"of {self.name}")
 
-    @contextmanager
-    def side_folder(self) -> Iterator[Path]:
-        """Yields a temporary folder with the config and only the side files that will be saved.
+    def side_folder(self) -> AbstractContextManager[Path]:
+        """Returns a temporary folder with the config and only the side files that will be saved.
 
         Whatever loads from it therefore finds all of its files in the saved model too.
         """
-        with folder_with(self.side_files | {CONFIG: to_json(self.config).encode()}) as folder:
-            yield folder
+        return folder_with(self.side_files | {CONFIG: to_json(self.config).encode()})
 
 
 def overlaid(files: Mapping[str, bytes], newer: Mapping[str, bytes], config: Mapping[str, Any]) -> dict[str, bytes]:
@@ -98,18 +95,23 @@ def overlaid(files: Mapping[str, bytes], newer: Mapping[str, bytes], config: Map
 
     An old tokenizer or chat template that is replaced is removed whole, so that the files of two never mix.
     """
-    old = SideFiles(MemoryFolder(files), "", config)
     gone: set[str] = set()
     if SideFiles(MemoryFolder(newer), "", config).vocabulary():
+        old = SideFiles(MemoryFolder(files), "", config)
         # The old tokenizer's .py files stay, since the model may import them too. So does the processor's template.
-        gone |= {name for name in old.tokenizer() | old.templates() if not name.endswith((".py", PROCESSOR_TEMPLATE))}
+        gone = {name for name in old.tokenizer() | old.templates() if not name.endswith((".py", PROCESSOR_TEMPLATE))}
     if has_template(newer):
-        gone |= set(old.templates())
+        gone.update(filter(is_template, files))
     return with_tokenizer_template({name: data for name, data in files.items() if name not in gone} | dict(newer))
 
 
 def quantization_of(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+
+
+def weight_schemes(quantization: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns the settings for the weights of each group of layers, in a compressed-tensors config."""
+    return [group["weights"] for group in (quantization.get("config_groups") or {}).values() if group.get("weights")]
 
 
 def coding_of(config: Mapping[str, Any], name: object) -> str | None:
@@ -118,8 +120,7 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
     if not quantization:
         return None
     method = str(quantization.get("quant_method")).lower()
-    groups = (quantization.get("config_groups") or {}).values()
-    weights = {(scheme.get("type"), scheme.get("num_bits")) for group in groups if (scheme := group.get("weights"))}
+    weights = {(scheme.get("type"), scheme.get("num_bits")) for scheme in weight_schemes(quantization)}
     if method == "mxfp4":
         return "MXFP4"
     if method in ("fp8", "fbgemm_fp8") or weights == {("float", 8)}:
@@ -141,9 +142,5 @@ class WeightSource:
     # By their names in the checkpoint. A tensor that the model doesn't hold is a `StoredTensor`, read from its file.
     tensors: Mapping[str, TensorInfo]
     coding: str | None = None  # FP8 or MXFP4, if `tensors` are decoded from that
-    digest: object = None
-
-    @property
-    def fingerprint(self) -> object:
-        """A JSON-serializable value that changes whenever the weights may have changed. It keys cached statistics."""
-        return self.digest
+    # A JSON-serializable value that changes whenever the weights may have changed. It keys cached statistics.
+    fingerprint: object = None

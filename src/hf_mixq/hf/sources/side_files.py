@@ -9,6 +9,7 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import yaml
@@ -42,7 +43,6 @@ _SENTENCE_TRANSFORMERS = (
     "sentence_xlm-roberta_config.json",
 )
 _MODULE_FILES = (CONFIG, "model.safetensors", "pytorch_model.bin")
-_CUSTOM_GENERATE = ("custom_generate/generate.py", "custom_generate/requirements.txt")
 _MISTRAL_VOCABULARY = re.compile(r"tokenizer\.model\.v\d+(m\d+)?")
 _LICENCE = re.compile(
     r"((model|code|weights?)[_-])?(licen[sc]e|notices?|copying|use_policy)"
@@ -62,10 +62,6 @@ class Folder(Protocol):
         """Returns the file's bytes, or None if there is no such file."""
 
 
-def is_licence(name: str) -> bool:
-    return _LICENCE.fullmatch(name) is not None
-
-
 def is_template(name: str) -> bool:
     return name in (TEMPLATE, PROCESSOR_TEMPLATE) or name.startswith(f"{TEMPLATE_FOLDER}/")
 
@@ -73,7 +69,7 @@ def is_template(name: str) -> bool:
 def licence_names(files: Mapping[str, bytes]) -> list[str]:
     """Lists the files with a licence's name, and the one that the card links to as its licence."""
     linked = _linked_licence(files.get(CARD, b""))
-    return [name for name in files if is_licence(name.removeprefix("adapter/")) or name == linked]
+    return [name for name in files if _LICENCE.fullmatch(name.removeprefix("adapter/")) or name == linked]
 
 
 def _linked_licence(card: bytes) -> str | None:
@@ -83,54 +79,55 @@ def _linked_licence(card: bytes) -> str | None:
     return None
 
 
+@dataclass(frozen=True)
 class SideFiles:
     """Reads the files of one folder, each kind on request. JSON is checked, and comes back as plain UTF-8."""
 
-    def __init__(self, folder: Folder, where: str, config: Mapping[str, Any], is_strict: bool = True) -> None:
-        """A broken file raises an error if `is_strict`, and otherwise comes back as it is."""
-        self._folder = folder
-        self._where = where
-        self._config = config
-        self._is_strict = is_strict
+    folder: Folder
+    where: str
+    config: Mapping[str, Any]
+    is_strict: bool = True  # a broken file raises an error if this is set, and otherwise comes back as it is
 
     def legal(self) -> dict[str, bytes]:
         """Returns the licences, and the model card as README.md however its name is capitalized."""
-        listed = self._folder.names()
-        card = self._folder.read(next((name for name in listed if name.lower() == CARD.lower()), CARD))
-        names = filter(is_licence, listed) if listed else _USUAL_LICENCES  # some mirrors serve files, but list none
+        listed = self.folder.names()
+        card = self.folder.read(next((name for name in listed if name.lower() == CARD.lower()), CARD))
+        # Some mirrors serve files, but list none.
+        names = filter(_LICENCE.fullmatch, listed) if listed else _USUAL_LICENCES
         return ({} if card is None else {CARD: card}) | self._read(*names, _linked_licence(card or b"") or "")
 
     def templates(self) -> dict[str, bytes]:
-        others = (name for name in self._folder.names(TEMPLATE_FOLDER) if name.endswith(".jinja"))
+        others = (name for name in self.folder.names(TEMPLATE_FOLDER) if name.endswith(".jinja"))
         return self._read(TEMPLATE, PROCESSOR_TEMPLATE, *others)
 
     def vocabulary(self) -> dict[str, bytes]:
         settings = self._settings(TOKENIZER_CONFIG)
-        names = [*VOCABULARIES, *filter(_MISTRAL_VOCABULARY.fullmatch, self._folder.names())]
+        names = [*VOCABULARIES, *filter(_MISTRAL_VOCABULARY.fullmatch, self.folder.names())]
         names += [name for name in settings.get("fast_tokenizer_files") or () if isinstance(name, str)]
-        for kind in self._tokenizer_classes(settings):
-            with suppress(ImportError):  # a class whose library is missing
-                names += getattr(tokenizer_class_from_name(kind), "vocab_files_names", {}).values()
-        for code in self._tokenizer_code(settings).values():
+        named = settings.get("tokenizer_class") or self.config.get("tokenizer_class")
+        for kind in (named, TOKENIZER_MAPPING_NAMES.get(str(self.config.get("model_type")))):
+            if isinstance(kind, str):
+                with suppress(ImportError):  # a class whose library is missing
+                    names += getattr(tokenizer_class_from_name(kind), "vocab_files_names", {}).values()
+        for code in self._tokenizer_code().values():
             names += _declared_vocabularies(code)
         return self._read(*names)
 
     def tokenizer(self) -> dict[str, bytes]:
         """Returns all of the tokenizer's files but the chat templates."""
-        return (
-            self.vocabulary() | self._read(*TOKENIZER_SETTINGS) | self._tokenizer_code(self._settings(TOKENIZER_CONFIG))
-        )
+        return self.vocabulary() | self._read(*TOKENIZER_SETTINGS) | self._tokenizer_code()
 
-    def processor(self) -> dict[str, bytes]:
-        return self._read(*PROCESSOR_FILES) | self._code(*map(self._settings, PROCESSOR_FILES))
+    def replaceable(self) -> dict[str, bytes]:
+        """Returns the files that an adapter may replace: the tokenizer's, the processor's and the generation config."""
+        code = self._with_imports(*_named_code(list(map(self._settings, PROCESSOR_FILES))))
+        return self.tokenizer() | self.templates() | self._read(*PROCESSOR_FILES, GENERATION) | code
 
-    def generation(self) -> dict[str, bytes]:
-        return self._read(GENERATION)
+    def for_loaders(self) -> dict[str, bytes]:
+        """Returns all files that loaders read, but the model's weights and config."""
+        code = self._with_imports(*_named_code(self.config), "custom_generate/generate.py")
+        return self.replaceable() | code | self._read("custom_generate/requirements.txt") | self._modules()
 
-    def model_code(self) -> dict[str, bytes]:
-        return self._code(self._config) | self._with_imports(_CUSTOM_GENERATE[0]) | self._read(_CUSTOM_GENERATE[1])
-
-    def modules(self) -> dict[str, bytes]:
+    def _modules(self) -> dict[str, bytes]:
         """Returns the files of a sentence-transformers model's modules."""
         files = self._read(_MODULES)
         if not files:
@@ -138,26 +135,22 @@ class SideFiles:
         files |= self._read(*_SENTENCE_TRANSFORMERS)
         for module in self._settings(_MODULES):
             path = posixpath.normpath(str(module.get("path") or "."))
-            if path != ".":
-                files |= self._read(*(f"{path}/{name}" for name in _MODULE_FILES))
+            # A module at "." is the model itself, and `_read` skips names that start so.
+            files |= self._read(*(f"{path}/{name}" for name in _MODULE_FILES))
             kind = str(module.get("type"))
             if not kind.startswith("sentence_transformers."):
                 files |= self._with_imports(_module_file(kind))
         return files
 
-    def for_loaders(self) -> dict[str, bytes]:
-        kinds = (self.tokenizer, self.templates, self.processor, self.generation, self.model_code, self.modules)
-        return {name: data for kind in kinds for name, data in kind().items()}
-
     def _read(self, *names: str) -> dict[str, bytes]:
-        files = {name: self._folder.read(name) for name in dict.fromkeys(names) if is_inside(name)}
+        files = {name: self.folder.read(name) for name in dict.fromkeys(names) if is_inside(name)}
         return {name: self._checked(name, data) for name, data in files.items() if data is not None}
 
     def _checked(self, name: str, data: bytes) -> bytes:
         try:
-            return _as_published(name, data, f"{self._where}/{name}")
+            return _as_published(name, data, f"{self.where}/{name}")
         except MixqError as error:
-            if not self._is_strict:
+            if not self.is_strict:
                 return data
             fault = error.__context__
             if isinstance(fault, json.JSONDecodeError):  # such a file is often one line, so a line number won't help
@@ -166,33 +159,21 @@ class SideFiles:
 
     def _settings(self, name: str) -> Any:
         try:
-            return json.loads(_as_published(name, self._folder.read(name) or b"", name))
+            return json.loads(_as_published(name, self.folder.read(name) or b"", name))
         except MixqError:  # the file is absent or broken; `_read` reports a broken one when it is collected
             return {}
 
-    def _tokenizer_classes(self, settings: Mapping[str, Any]) -> list[str]:
-        named = settings.get("tokenizer_class") or self._config.get("tokenizer_class")
-        kinds = [named, TOKENIZER_MAPPING_NAMES.get(str(self._config.get("model_type")))]
-        return [kind for kind in kinds if isinstance(kind, str)]
+    def _tokenizer_code(self) -> dict[str, bytes]:
+        stated = self.config.get("auto_map")
+        in_config = stated.get("AutoTokenizer") if isinstance(stated, dict) else None
+        return self._with_imports(*_named_code([self._settings(TOKENIZER_CONFIG), {"auto_map": in_config}]))
 
-    def _tokenizer_code(self, settings: Mapping[str, Any]) -> dict[str, bytes]:
-        stated = self._config.get("auto_map")
-        return self._code(settings, {"auto_map": stated.get("AutoTokenizer") if isinstance(stated, dict) else None})
-
-    def _code(self, *settings: Mapping[str, Any]) -> dict[str, bytes]:
+    def _with_imports(self, *names: str) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
-        for reference in _class_references(list(settings)):
-            if "--" not in reference:  # "--" marks a class in another repository
-                files |= self._with_imports(_module_file(reference))
-        return files
-
-    def _with_imports(self, name: str) -> dict[str, bytes]:
-        files: dict[str, bytes] = {}
-        waiting = [name]
+        waiting = list(names)
         while waiting:
-            name = waiting.pop()
-            if name not in files:
-                for code in self._read(name).values():
+            for name, code in self._read(waiting.pop()).items():
+                if name not in files:
                     files[name] = code
                     waiting += _relative_imports(name, code)
         return files
@@ -239,15 +220,16 @@ def _module_file(class_reference: str) -> str:
     return f"{class_reference.rpartition('.')[0].replace('.', '/')}.py"
 
 
-def _class_references(value: Any, is_reference: bool = False) -> Iterator[str]:
-    if isinstance(value, str) and is_reference:
-        yield value
-    elif isinstance(value, list):
+def _named_code(value: Any, is_class: bool = False) -> Iterator[str]:
+    """Yields the files of the classes that settings name, at any depth."""
+    if isinstance(value, list):
         for item in value:
-            yield from _class_references(item, is_reference)
+            yield from _named_code(item, is_class)
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _class_references(item, is_reference or key in ("auto_map", "impl"))
+            yield from _named_code(item, is_class or key in ("auto_map", "impl"))
+    elif is_class and isinstance(value, str) and "--" not in value:  # "--" marks a class in another repository
+        yield _module_file(value)
 
 
 def _syntax(code: bytes) -> Iterator[ast.AST]:
@@ -267,7 +249,7 @@ def _relative_imports(name: str, code: bytes) -> Iterator[str]:
 
 def _declared_vocabularies(code: bytes) -> Iterator[str]:
     for node in _syntax(code):
-        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
-            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            if ast.unparse(target).lower().endswith("vocab_files_names"):
-                yield from (str(entry.value) for entry in node.value.values if isinstance(entry, ast.Constant))
+        match node:
+            case ast.Assign([target, *_], ast.Dict(values=files)) | ast.AnnAssign(target, value=ast.Dict(values=files)):
+                if ast.unparse(target).lower().endswith("vocab_files_names"):
+                    yield from (str(file.value) for file in files if isinstance(file, ast.Constant))

@@ -8,12 +8,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from hf_mixq.hf.data.chat import TEMPLATE_ERRORS
+from hf_mixq.hf.errors import refusing
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.side_files import PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG, SideFiles, is_template
-from hf_mixq.spec import MixqError, first_line
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import write_files
 
 _EXCHANGE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
@@ -27,13 +29,9 @@ def folder_with(files: Mapping[str, bytes]) -> Iterator[Path]:
 
 
 def load_tokenizer(place: str | os.PathLike[str], trust_remote_code: bool, name: object) -> PreTrainedTokenizerBase:
-    try:
+    way_out = "Check its files, such as tokenizer.json, or give another as tokenizer= (--tokenizer)."
+    with refusing(f"Could not load the tokenizer {name}", way_out):
         return AutoTokenizer.from_pretrained(place, trust_remote_code=trust_remote_code)
-    except Exception as error:  # `tokenizers` raises a plain Exception for a damaged file
-        raise MixqError(
-            f"Could not load the tokenizer {name}: {first_line(error)} Check its files, such as tokenizer.json, or "
-            "give another as tokenizer= (--tokenizer)."
-        ) from error
 
 
 def saved_files(tokenizer_or_processor: Any) -> dict[str, bytes]:
@@ -56,17 +54,21 @@ def are_same_tokenizer(first: Mapping[str, bytes], second: Mapping[str, bytes]) 
         return False
 
 
+def _template_in(files: Mapping[str, bytes], name: str) -> Any:
+    return json.loads(files.get(name, b"{}")).get("chat_template")
+
+
 def has_template(files: Mapping[str, bytes]) -> bool:
-    return any(map(is_template, files)) or bool(json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get("chat_template"))
+    return any(map(is_template, files)) or bool(_template_in(files, TOKENIZER_CONFIG))
 
 
 def with_tokenizer_template(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Copies a chat template that only the processor has to the tokenizer's file, where text-only runtimes look."""
-    names = (PROCESSOR_TEMPLATE, "processor_config.json", TOKENIZER_CONFIG)
-    *of_processor, of_tokenizer = (json.loads(files.get(name, b"{}")).get("chat_template") for name in names)
-    template = next((text for text in of_processor if isinstance(text, str) and text), None)
-    if template and not of_tokenizer and TEMPLATE not in files:
-        return {**files, TEMPLATE: template.encode()}
+    if TEMPLATE not in files and not _template_in(files, TOKENIZER_CONFIG):
+        for name in (PROCESSOR_TEMPLATE, "processor_config.json"):
+            template = _template_in(files, name)
+            if template and isinstance(template, str):
+                return {**files, TEMPLATE: template.encode()}
     return dict(files)
 
 
@@ -82,15 +84,14 @@ def require_sound_template(tokenizer: PreTrainedTokenizerBase, name: str) -> Non
             f"The chat template of {name} is broken in line {error.lineno}: {error.message}. Mend {TEMPLATE}, or "
             f"chat_template in {TOKENIZER_CONFIG}."
         ) from error
-    # The template is valid, but expects messages in another form than our test conversation's.
-    except (TemplateError, TypeError, ValueError, AttributeError, KeyError):
+    except TEMPLATE_ERRORS:  # the template is valid, but expects messages in another form than our test conversation's
         pass
 
 
 def stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Returns the EOS token, and the special token with which the chat template ends an answer."""
     stops = [tokenizer.eos_token_id]
-    with suppress(TemplateError, TypeError, ValueError, AttributeError, KeyError):
+    with suppress(*TEMPLATE_ERRORS):
         _, answer, ending = _exchange(tokenizer).rpartition(_EXCHANGE[-1]["content"])
         ids = tokenizer(ending.strip(), add_special_tokens=False)["input_ids"][:1] if answer else []
         stops += [token for token in ids if token in tokenizer.added_tokens_decoder]
