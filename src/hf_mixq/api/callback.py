@@ -1,13 +1,13 @@
 """A Trainer callback that records which layers matter while a model is fine-tuned."""
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback, TrainerState
 
 from hf_mixq.hf.model.modules import is_dense
@@ -40,8 +40,10 @@ class SensitivityCallback(TrainerCallback):
         self._path = Path(path)
         self._every = every
         self._layers: dict[str, nn.Module] = {}
-        self._sums: dict[str, dict[str, Tensor]] = {}
-        self._hooks: list[RemovableHandle] = []
+        # A key is a layer's name and its number of inputs. The value joins four totals (batches, tokens, the gradients'
+        # norms and their squares), the squared inputs by column, and the squared gradients by row.
+        self._sums: dict[tuple[str, int], Tensor] = {}
+        self._hooks = ExitStack()
 
     def on_train_begin(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         require_new_file(self._path, overwrite=True)
@@ -57,26 +59,20 @@ class SensitivityCallback(TrainerCallback):
                 inside = f"{name}."
 
     def on_step_begin(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
-        self._unhook()
+        self._hooks.close()
         if state.global_step % self._every == 0:
-            self._hooks = [
-                layer.register_forward_hook(partial(self._watch, name)) for name, layer in self._layers.items()
-            ]
+            for name, layer in self._layers.items():
+                self._hooks.enter_context(layer.register_forward_hook(partial(self._watch, name)))
 
     def on_step_end(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
-        self._unhook()
+        self._hooks.close()
 
     def on_save(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
         self._write()
 
     def on_train_end(self, args: object, state: TrainerState, *_: object, **kwargs: Any) -> None:
-        self._unhook()
+        self._hooks.close()
         self._write()
-
-    def _unhook(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks = []
 
     def _watch(self, name: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         # Gradient checkpointing runs this hook twice for a batch, but only one of the two outputs gets a gradient. So
@@ -91,31 +87,27 @@ class SensitivityCallback(TrainerCallback):
         output_squares = gradient.square().sum(0)
         energy = output_squares.sum()
         totals = torch.stack([torch.ones_like(energy), torch.full_like(energy, len(gradient)), energy.sqrt(), energy])
-        sums = self._sums.setdefault(name, {})
-        for field, value in (("inputs", input_squares), ("outputs", output_squares), ("totals", totals)):
-            # The optimizer skips a step whose gradients overflow under loss scaling, so we leave those out too.
-            sums[field] = sums.get(field, 0) + torch.where(energy.isfinite(), value, 0)
+        added = torch.cat([totals, input_squares.to(gradient.device), output_squares])
+        key = (name, len(input_squares))
+        # The optimizer skips a step whose gradients overflow under loss scaling, so we leave those out too.
+        self._sums[key] = self._sums.get(key, 0) + torch.where(energy.isfinite(), added, 0)
 
     def _write(self) -> None:
         group = current_group()
-        merged: dict[str, dict[str, Tensor]] = {}
-        for sums in group.gather(
-            {
-                name: {field: value.cpu().double() for field, value in fields.items()}
-                for name, fields in self._sums.items()
-            }
-        ):
-            for name, fields in sums.items():
-                merged[name] = {field: merged.get(name, {}).get(field, 0) + value for field, value in fields.items()}
+        merged: dict[tuple[str, int], Tensor] = {}
+        for share in group.gather({key: sums.cpu().double() for key, sums in self._sums.items()}):
+            for key, sums in share.items():
+                merged[key] = merged.get(key, 0) + sums
         summaries = {}
         moments = {}
-        for name, fields in merged.items():
-            batches, tokens, norms, energies = fields["totals"].tolist()
+        for (name, columns), sums in merged.items():
+            batches, tokens, norms, energies = sums[:4].tolist()
             if batches:
-                moments[f"{name}:input_moments"] = (fields["inputs"] / tokens).float()
-                moments[f"{name}:output_moments"] = (fields["outputs"] / tokens).float()
+                inputs, outputs = (sums[4:] / tokens).tensor_split([columns])
+                moments[f"{name}:input_moments"] = inputs.float()
+                moments[f"{name}:output_moments"] = outputs.float()
                 summaries[name] = {
-                    "activation_rms_ema": float((fields["inputs"] / tokens).mean().sqrt()),
+                    "activation_rms_ema": float(inputs.mean().sqrt()),
                     "grad_norm_count": int(batches),
                     "grad_norm_mean": norms / batches,
                     "grad_norm_var": max(energies / batches - (norms / batches) ** 2, 0.0),

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -61,19 +62,12 @@ class MixedQuantConfig(Options, QuantizationConfigMixin):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, MixedQuantConfig) and self.to_dict() == other.to_dict()
 
-    __hash__ = None  # type: ignore[assignment]
-
     def to_dict(self) -> dict[str, Any]:
-        def as_json(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {str(key): as_json(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return [as_json(item) for item in value]
-            if isinstance(value, os.PathLike):
-                return os.fspath(value)
-            return value if isinstance(value, str | int | float | None) else describe(value)
+        def as_text(value: object) -> str:
+            return os.fspath(value) if isinstance(value, os.PathLike) else describe(value)
 
-        return {name: as_json(getattr(self, name)) for name in ("quant_method", *OPTIONS)}
+        values = {name: getattr(self, name) for name in ("quant_method", *OPTIONS)}
+        return json.loads(json.dumps(values, default=as_text, skipkeys=True))
 
     def __repr__(self) -> str:
         """Shows the options without a dataset's text, since Transformers writes the config's repr to its log."""

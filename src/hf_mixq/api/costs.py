@@ -1,7 +1,7 @@
 """Estimates a run's time and activation memory from the model's shapes, for the most calibration text it may use."""
 
 import functools
-import time
+import timeit
 from typing import Any
 
 import torch
@@ -101,6 +101,8 @@ class Workload:
         layers = self.layers
         tokens = self.tokens
         gradients = self.gradients
+        added = tokens - self.least_tokens
+        overhead = _A_BLOCK_STEP * self.structure.depth
         weights = sum(layer.weights for layer in layers)
         table = max((layer.weights for layer in self.structure.by_block[None]), default=0)
         # `blocks`, `head` and `writing` are seconds per token. `refining` is a number of tokens.
@@ -108,7 +110,7 @@ class Workload:
         head = writing = refining = 0.0
         if self.is_text:
             head = 2 * table / rate
-            writing = _NARROW * (blocks + head) + _A_BLOCK_STEP * self.structure.depth / _TOKENS_A_STEP
+            writing = _NARROW * (blocks + head) + overhead / _TOKENS_A_STEP
             refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length
         is_written = sampling.dataset is None or (sampling.fills and may_fill)
         rounding = search * weights
@@ -122,8 +124,8 @@ class Workload:
             "Measuring inputs": blocks * self.least_tokens,
             "Probing the head": 2 * head * gradients,
             "Measuring gradients": (2.6 if self.is_gptq else 3) * blocks * gradients,
-            "Generating more text": writing * (tokens - self.least_tokens) if is_written else 0,
-            "Measuring ranges": blocks * (tokens - self.least_tokens),
+            "Generating more text": writing * added if is_written else 0,
+            "Measuring ranges": blocks * added,
             "Estimating sensitivity": _A_LAYER * sum(not layer.expert for layer in layers),
             "Rounding": rounding,
             "Generating to refine": writing * refining,
@@ -137,7 +139,7 @@ class Workload:
             else:
                 held_out = (evaluation.samples or DEFAULT_SAMPLES) * self.length
             answers = answer_tokens(self.length, context_length(self.config), evaluation) if self.is_text else 0
-            answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + _A_BLOCK_STEP * self.structure.depth)
+            answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + overhead)
             by_title |= {
                 "Running float model": blocks * held_out,
                 "Evaluating": blocks * held_out,
@@ -162,10 +164,7 @@ class Workload:
 @fast_matmuls()
 def _flops(device: torch.device) -> float:
     side = 1024 if device.type == "cpu" else 4096
-    best = torch.inf
     matrix = torch.ones(side, side, device=device)
-    for _ in range(6):
-        start = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()  # waits for an accelerator to finish
-        best = min(best, time.perf_counter() - start)
+    # Reading a value waits for an accelerator to finish.
+    best = min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=6))
     return 2 * side**3 / best

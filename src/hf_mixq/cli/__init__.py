@@ -19,8 +19,14 @@ from hf_mixq.spec import MixqError
 
 # These OS errors come from a path or a disk, which the user can fix, so they are reported without a traceback.
 _USERS_TO_MEND = (
-    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP),
-    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG),
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EFBIG,
 )
 # The garbage collector runs after this many new objects, which is less often than by default. Imports and the modules
 # of experts make millions of long-lived objects, which it would otherwise keep scanning.
@@ -47,29 +53,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-
-
-def _run(args: Namespace) -> int:
-    try:
-        args.configs = configs_of(args)
-        from hf_mixq.cli.commands import COMMANDS
-
-        # Libraries print too, and stdout is for the result alone.
-        with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            result = COMMANDS[args.command](args)
-    except MixqError as error:
-        _say("error", error)
-        return 1
-    except BrokenPipeError:
-        raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _USERS_TO_MEND:
+        if isinstance(error, MixqError) or (isinstance(error, OSError) and error.errno in _USERS_TO_MEND):
             _say("error", error)
             return 1
         traceback.print_exc()
         _say("internal error", "this is a fault in hf-mixq, not in your input. Please report it, with the lines above.")
         return 70
+
+
+def _run(args: Namespace) -> int:
+    args.configs = configs_of(args)
+    from hf_mixq.cli.commands import COMMANDS
+
+    # Libraries print too, and stdout is for the result alone.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        result = COMMANDS[args.command](args)
     if os.environ.get("RANK", "0") == "0":
         data = json.loads(json.dumps(result.data), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         text = json.dumps(data, indent=2) if args.json else result.text

@@ -1,11 +1,10 @@
 """The commands and their flags. A flag's `dest` is its name in `MixedQuantConfig`, which checks the value."""
 
 import argparse
-import functools
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from hf_mixq.spec import OPTIONS, OWN, MixqError, Options, __version__, parse_size, resolve
@@ -13,8 +12,8 @@ from hf_mixq.spec.names import EXPORT_FORMATS, RUNTIMES, one_of
 from hf_mixq.spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, RUN
 from hf_mixq.spec.resolving import targets_of
 
-_COMMON = ("context", "runtime", "effort", "dataset")
 _LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, each takes several values
+_COMMON = (*_LISTS, "context", "runtime", "effort", "dataset")
 EXAMPLES = {
     "": (
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 -o out",
@@ -42,20 +41,11 @@ EXAMPLES = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today could be made ambiguous by a later option.
-        super().__init__(**options, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"hf-mixq: error: {' '.join(message.split())}. See `{self.prog} --help`.\n")
-
-
 class _Pairs(argparse.Action):
     """Collects KEY=VALUE from repeated uses of an option."""
 
     def __call__(self, parser: object, namespace: object, values: Any, option_string: str | None = None) -> None:
-        setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), **values})
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | dict(values))
 
 
 def _name(text: str) -> str:
@@ -69,11 +59,7 @@ def _name(text: str) -> str:
 
 
 def _words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",") if word.strip()]
-
-
-def _some_words(text: str) -> list[str]:
-    words = _words(text)
+    words = [word.strip() for word in text.split(",") if word.strip()]
     if not words:
         raise argparse.ArgumentTypeError("it is empty")
     return words
@@ -81,7 +67,7 @@ def _some_words(text: str) -> list[str]:
 
 def _numbers(text: str) -> list[float]:
     try:
-        return [float(word) for word in _some_words(text)]
+        return [float(word) for word in _words(text)]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers such as 3,4,4.5") from None
 
@@ -94,15 +80,15 @@ def _count(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number") from None
 
 
-def _pair(text: str) -> dict[str, str]:
+def _pair(text: str) -> tuple[str, str]:
     key, equals, value = text.rpartition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    return {key: value}
+    return key, value
 
 
 def _pairs(text: str) -> dict[str, str]:
-    return {key: value for word in _words(text) for key, value in _pair(word).items()}
+    return dict(map(_pair, _words(text)))
 
 
 def _device_map(text: str) -> str:
@@ -111,80 +97,92 @@ def _device_map(text: str) -> str:
     return text
 
 
-class _Command:
-    def __init__(self, parser: argparse.ArgumentParser) -> None:
-        self.parser = parser
-        self.common = parser.add_argument_group("common options").add_argument
-
-    @functools.cached_property
-    def advanced(self) -> Callable[..., object]:
-        return self.parser.add_argument_group("advanced options").add_argument
-
-
-def _add_output(command: _Command, what: str, required: bool = True) -> None:
-    command.common("-o", "--output", type=_name, required=required, help=what)
-    command.common("--overwrite", action="store_true", help="replace an existing output")
-
-
+# How the flag of an option is read, by the option's name or else by its kind.
 _READ_AS: dict[str, dict[str, Any]] = {
+    "target_bpw": {"type": _numbers, "metavar": "BPW[,BPW...]"},
+    "preset": {"type": _words, "metavar": "NAME[,NAME...]"},
+    "size": {"type": _words, "metavar": "SIZE[,SIZE...]"},
     "number": {"type": float},
     "count": {"type": _count},
     "list": {"type": _words},
     "patterns": {"action": "append"},
-    "pins": {"type": _pair, "action": _Pairs},
+    "pins": {"type": lambda text: [_pair(text)], "action": _Pairs},
     "floors": {"type": lambda text: _pairs(text) if "=" in text else text},
 }
 
 
-def _add_option(add: Callable[..., object], name: str, *other_flags: str, **changes: Any) -> None:
+def _add_option(add: Callable[..., object], name: str, *other_flags: str) -> None:
     option = OPTIONS[name]
     if option.kind == "switch":
         add(option.flag, dest=name, action="store_const", const=not option.default, help=option.help)
     else:
         text = option.help if option.default is None else f"{option.help} (default: {option.default})"
-        settings = {"metavar": option.metavar, "help": text, **_READ_AS.get(option.kind, {})}
-        add(option.flag, *other_flags, dest=name, **settings | changes)
+        reading = _READ_AS.get(name) or _READ_AS.get(option.kind, {})
+        add(option.flag, *other_flags, dest=name, help=text, **{"metavar": option.metavar} | reading)
 
 
-def _add_sections(command: _Command, *sections: str, has_revision: bool = True) -> None:
-    for section in sections:
-        add = command.parser.add_argument_group(f"advanced: {section}").add_argument
-        for name in (name for name, option in OPTIONS.items() if option.section == section and name not in _LISTS):
-            _add_option(command.common if name in _COMMON else add, name)
-        if section == LOADING:
-            _add_loading(add, has_revision)
+class _Parser(argparse.ArgumentParser):
+    """The parser of the program, or of one command. `common` and `advanced` add a flag to that part of the help."""
 
+    def __init__(self, summary: str, examples: Iterable[str], **options: Any) -> None:
+        super().__init__(
+            description="\n  hf-mixq ".join([f"{summary}\n\nexamples:", *examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation that works today could be made ambiguous by a later option
+            **options,
+        )
+        self.common = self.add_argument_group("common options").add_argument
+        self.advanced = self.add_argument_group("advanced options").add_argument
 
-def _add_loading(add: Callable[..., object], has_revision: bool) -> None:
-    """Adds the flags that are passed on to `from_pretrained`."""
-    if has_revision:
-        add("--revision", help="the model's branch, tag or commit")
-    add("--dtype", default="auto", choices=("auto", *DTYPES), help="to load the model in (default: as stored)")
-    add("--device-map", default="auto", type=_device_map, help="auto (default), balanced, sequential, or a device")
-    limits = "as in 0=20GiB,cpu=60GiB; the rest stays on disk"
-    add("--max-memory", type=_pairs, action=_Pairs, metavar="DEVICE=SIZE", help=limits)
-    add("--offload-folder", type=_name, help="for weights that are converted before offloading (default: in the cache)")
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"hf-mixq: error: {' '.join(message.split())}. See `{self.prog} --help`.\n")
+
+    def add_output(self, what: str, required: bool = True) -> None:
+        self.common("-o", "--output", type=_name, required=required, help=what)
+        self.common("--overwrite", action="store_true", help="replace an existing output")
+
+    def add_sections(self, *sections: str, has_revision: bool = True) -> None:
+        """Adds the options in `sections`, and then those for loading a model."""
+        for section in (*sections, LOADING):
+            add = self.add_argument_group(f"advanced: {section}").add_argument
+            for name, option in OPTIONS.items():
+                if option.section == section:
+                    _add_option(self.common if name in _COMMON else add, name)
+        # These flags join the last section, and are passed on to `from_pretrained`.
+        if has_revision:
+            add("--revision", help="the model's branch, tag or commit")
+        add("--dtype", default="auto", choices=("auto", *DTYPES), help="to load the model in (default: as stored)")
+        add("--device-map", default="auto", type=_device_map, help="auto (default), balanced, sequential, or a device")
+        add(
+            "--max-memory",
+            type=_pairs,
+            action=_Pairs,
+            metavar="DEVICE=SIZE",
+            help="as in 0=20GiB,cpu=60GiB; the rest stays on disk",
+        )
+        add(
+            "--offload-folder",
+            type=_name,
+            help="for weights that are converted before offloading (default: in the cache)",
+        )
 
 
 def build_parser() -> argparse.ArgumentParser:
-    def described(name: str, summary: str) -> dict[str, Any]:
-        examples = "".join(f"\n  hf-mixq {line}" for line in EXAMPLES[name])
-        layout = argparse.RawDescriptionHelpFormatter
-        return {"description": f"{summary}\n\nexamples:{examples}", "formatter_class": layout}
-
     parser = _Parser(
-        prog="hf-mixq", **described("", "Mixed-precision quantization for Transformers, vLLM, llama.cpp and MLX.")
+        "Mixed-precision quantization for Transformers, vLLM, llama.cpp and MLX.", EXAMPLES[""], prog="hf-mixq"
     )
     parser.add_argument("--version", action="version", version=f"hf-mixq {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, **positionals: str) -> _Command:
+    def command(name: str, summary: str, **positionals: str) -> _Parser:
         words = " ".join(positionals).upper().replace("CHECKPOINTS", "CHECKPOINT [CHECKPOINT ...]")
-        sub = commands.add_parser(name, help=summary, usage=f"%(prog)s {words} [options]", **described(name, summary))
+        sub = commands.add_parser(
+            name, help=summary, usage=f"%(prog)s {words} [options]", summary=summary, examples=EXAMPLES[name]
+        )
         for positional, meaning in positionals.items():
             sub.add_argument(positional, type=_name, help=meaning, nargs="+" if positional == "checkpoints" else None)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
-        return _Command(sub)
+        return sub
 
     model = "a Hub id or a folder"
     folder = "a checkpoint's folder"
@@ -192,38 +190,35 @@ def build_parser() -> argparse.ArgumentParser:
     quantize = command(
         "quantize", "Quantize a model and save it, in one size or several.", model=f"{model}, or a float GGUF"
     )
-    _add_output(quantize, "the folder to write (required); several sizes each get a folder under it")
-    for name, word in zip(_LISTS, ("BPW", "SIZE", "SIZE", "NAME"), strict=True):
-        _add_option(
-            quantize.common, name, type=_numbers if word == "BPW" else _some_words, metavar=f"{word}[,{word}...]"
-        )
+    quantize.add_output("the folder to write (required); several sizes each get a folder under it")
+    quantize.add_sections(BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT)
     quantize.common("--dry-run", action="store_true", help="sizes, memory and time; nothing is written")
-    _add_sections(quantize, BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT, LOADING)
 
     plan = command("plan", "Measure once, and compare sizes by predicted KL.", model=model)
     plan.common("--bpw", type=_numbers, help="targets, as in 3,4,4.5,5 (default 4.5)")
     plan.common("--size", dest="sizes", type=_words, help="targets as sizes, as in 4GB,5GB")
     plan.common("--vram", type=_words, help="targets as the memory that serves --context, as in 12GB,24GB")
     plan.common("--dry-run", action="store_true", help="sizes, memory and time, without reading any weights")
-    _add_output(plan, "the plan file to write; a plot goes beside it", required=False)
-    _add_sections(plan, CANDIDATES, CALIBRATION, LOADING)
+    plan.add_output("the plan file to write; a plot goes beside it", required=False)
+    plan.add_sections(CANDIDATES, CALIBRATION)
 
     imatrix = command("imatrix", "Measure an importance matrix for llama.cpp.", model=model)
-    _add_output(imatrix, "the GGUF file to write (required)")
-    _add_sections(imatrix, CALIBRATION, LOADING)
+    imatrix.add_output("the GGUF file to write (required)")
+    imatrix.add_sections(CALIBRATION)
+    imatrix.set_defaults(rounding="imatrix", runtime=OWN, target_bpw=[16])
 
     evaluate = command(
         "eval", "Measure checkpoints against their float base.", checkpoints=f"{saved}; or a folder of sizes"
     )
     evaluate.common("--base", type=_name, help="the float model (default: the one that the checkpoints name)")
-    evaluate.common("--tasks", type=_some_words, help="lm-eval's tasks or task files; scores go onto hf-mixq's cards")
+    evaluate.common("--tasks", type=_words, help="lm-eval's tasks or task files; scores go onto hf-mixq's cards")
     evaluate.common("--limit", type=int, metavar="N", help="examples of each task (default: all)")
-    _add_output(evaluate, "a JSON file for the results; a plot goes beside it", required=False)
-    twins = {"eval_dataset": "dataset", "eval_text_column": "text_column", "eval_samples": "num_samples"}
-    for name, twin in twins.items():
-        _add_option(evaluate.common if twin in _COMMON else evaluate.advanced, name, OPTIONS[twin].flag)
+    evaluate.add_output("a JSON file for the results; a plot goes beside it", required=False)
+    _add_option(evaluate.common, "eval_dataset", "--dataset")
+    _add_option(evaluate.advanced, "eval_text_column", "--text-column")
+    _add_option(evaluate.advanced, "eval_samples", "--num-samples")
     _add_option(evaluate.advanced, "seq_len")
-    _add_sections(evaluate, LOADING, has_revision=False)
+    evaluate.add_sections(has_revision=False)
 
     check = command("check", "Say whether a checkpoint will load, and how that is known.", checkpoint=saved)
     check.common("--runtime", help=f"{', '.join(RUNTIMES)} (default: the one it was made for, or vllm)")
@@ -235,7 +230,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     export = command("export", "Write the same weights in another format.", checkpoint=folder)
     export.common("--format", choices=EXPORT_FORMATS, default=EXPORT_FORMATS[0], help="(default: %(default)s)")
-    _add_output(export, "the folder to write (required)")
+    export.add_output("the folder to write (required)")
     export.advanced("--base-gguf", dest="base_file", type=_name, metavar="PATH", help=OPTIONS["base_gguf"].help)
 
     summary = "Summarize a checkpoint, a folder of sizes, or a bit map, report, imatrix or statistics file."
@@ -262,16 +257,14 @@ def build_parser() -> argparse.ArgumentParser:
 def configs_of(args: argparse.Namespace) -> list[Options]:
     """Checks the command's options, and returns one set of them for each size."""
     given = {name: value for name, value in vars(args).items() if name in OPTIONS and value is not None}
-    for size in (getattr(args, "max_memory", None) or {}).values():
-        parse_size(size, "--max-memory")
     if args.command == "check":
         one_of("runtime", given.get("runtime", OWN), RUNTIMES)
     if args.command == "export" and args.base_file and args.format != "gguf":
         raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
     if args.command not in ("quantize", "plan", "imatrix", "eval"):
         return []
-    if args.command == "imatrix":
-        given |= {"rounding": "imatrix", "runtime": OWN, "target_bpw": [16]}
+    for size in (args.max_memory or {}).values():
+        parse_size(size, "--max-memory")
     if getattr(args, "model", "").lower().endswith(".gguf") and not given.keys() & {"runtime", "format", "preset"}:
         given["format"] = "gguf"
     budgets = itertools.product(*(given.get(name, [None]) for name in _LISTS))

@@ -32,6 +32,7 @@ from hf_mixq.publish.family import members
 from hf_mixq.publish.hub import Destination
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.plots import comparison_picture
+from hf_mixq.publish.quality import score_rows
 from hf_mixq.publish.save import push_folder
 from hf_mixq.spec import MixqError, Options, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
@@ -214,7 +215,7 @@ def _eval(args: Namespace) -> Result:
     rows = [("Base", document["base"]), *console.quality_rows(quality)]
     if not tasks:
         return Result(quality, console.table(rows))
-    scores = console.table(console.score_rows({"This checkpoint": entries[0]["tasks"]}))
+    scores = console.table(score_rows({"This checkpoint": entries[0]["tasks"]}))
     return Result(quality | {"tasks": entries[0]["tasks"]}, f"{console.table(rows)}\n\n{scores}")
 
 

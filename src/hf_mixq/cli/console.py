@@ -1,16 +1,16 @@
 """Results as text for a terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
 from hf_mixq.formats.common.check import Verdict
-from hf_mixq.publish.card import with_error
-from hf_mixq.publish.quality import loop_rows, loses_to_uniform, output_rows, position_rows, with_interval
+from hf_mixq.publish.quality import Row, beside_uniform, figures, loses_to_uniform, score_rows
 from hf_mixq.spec import format_size
+from hf_mixq.spec.reports import Serving
 
 
-def table(rows: Sequence[Sequence[object]]) -> str:
+def table(rows: Collection[Sequence[object]]) -> str:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
@@ -29,95 +29,84 @@ def outline_text(document: Mapping[str, Any], indent: str = "", are_sizes: bool 
     return "\n".join(lines)
 
 
-def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
-    if "texts_compared" in quality:
-        return [("Held-out text", f"{quality['dataset']}, {quality['texts_compared']:,} texts"), *output_rows(quality)]
-    perplexity = "{reference_perplexity:.2f} → {candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
-    return [
-        ("Held-out text", f"{quality['dataset']}, {quality['tokens_compared']:,} tokens"),
-        ("KL", f"{with_interval(quality)}; 99th percentile {quality['p99_kl_divergence']:.3f}"),
-        *((f"KL, {domain}", with_interval(figures)) for domain, figures in quality.get("by_domain", {}).items()),
-        *position_rows(quality),
-        ("Agreement", f"top-1 {quality['top1_agreement']:.1%}, top-5 {quality['top5_agreement']:.1%}"),
-        ("Perplexity", perplexity),
-        *loop_rows(quality),
-    ]
+def held_out_row(quality: Mapping[str, Any]) -> Row:
+    unit = "texts" if "texts_compared" in quality else "tokens"
+    return "Held-out text", f"{quality['dataset']}, {quality[f'{unit}_compared']:,} {unit}"
 
 
-def score_rows(columns: Mapping[str, Sequence[Mapping[str, Any]]]) -> list[tuple[str, ...]]:
-    rows = [("Task", "Metric", "Float model", *columns)]
-    for scores in zip(*columns.values(), strict=False):
-        first = scores[0]
-        cells = (with_error(score["value"], score["stderr"]) for score in scores)
-        rows.append((first["task"], first["metric"], with_error(first["float_value"], first["float_stderr"]), *cells))
-    return rows
-
-
-def _checkpoint_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
-    needs = summary["requirements"]
-    bpw = "{bpw:.4f} in the quantized layers, {whole_file_bpw:.2f} over the whole file".format(**summary)
-    rows = [
-        ("Size", f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"),
-        ("Bits per weight", bpw),
-        ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
-    ]
-    if summary["quality"]:
-        rows += quality_rows(summary["quality"])
-    if uniform := summary.get("uniform"):
-        size = format_size(summary["result_bytes"] + uniform["added_bytes"])
-        rows.append(("Uniform KL", f"{with_interval(uniform['quality'])}, at {uniform['scheme']} and {size}"))
-        if loses_to_uniform(summary):
-            rows.append(("", "That is better than this result. More calibration text, or more like its use, may help."))
-    if "calibration" in summary:
-        rows.append(("Calibration", summary["calibration"]))
-    overfit = summary.get("overfit")
-    if overfit is not None:
-        rows.append(
-            (
-                "Overfit",
-                f"{overfit:.0%} of the KL. Four times the text would lower the KL by about {0.75 * overfit:.0%}",
-            )
-        )
-    if not summary["quality"] and summary.get("predicted_kl") is not None:
-        rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
-    if serving := summary.get("serving"):
-        rows.append(
-            ("Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens")
-        )
-    if loaders := needs.get("rehearsed_in"):
-        rows.append(("Run in", " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")))
-    rows.append(("Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"))
-    if needs["vllm_version"]:
-        kernels = f" Kernels: {'; '.join(needs['vllm_kernels'])}." if needs["vllm_kernels"] else ""
-        splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
-        rows.append(("vLLM", f"{needs['vllm_version']} or later.{kernels} Tensor-parallel sizes: {splits}"))
-        rows.append(("", "Other tensor-parallel sizes may give wrong output without an error."))
-        rows += [("GPUs", line) for line in needs.get("gpus", ())]
-        if "vllm-marlin" not in needs["runtimes"] and not needs.get("gpus"):
-            rows.append(("", "For ROCm or an older vLLM, use --runtime vllm-marlin."))
-    return rows
+def quality_rows(quality: Mapping[str, Any]) -> list[Row]:
+    return [held_out_row(quality), *figures(quality).items()]
 
 
 def checkpoint_text(summary: Mapping[str, Any]) -> str:
     base = summary.get("merged_into")
     merged = f", merged into {base['name']}" if base else ""
-    made = f"hf-mixq {summary['hf_mixq_version']}, for {summary['runtime']}"
-    rows = [("Base", summary["base_model"] + merged), ("Made by", made), *_checkpoint_rows(summary)]
-    rows += [("Warning", doubt) for doubt in summary.get("warnings", ())]
-    scores = [table(score_rows({"This checkpoint": summary["tasks"]}))] if summary.get("tasks") else []
-    return "\n\n".join([table(rows), *scores])
+    bpw = "{bpw:.4f} in the quantized layers, {whole_file_bpw:.2f} over the whole file".format(**summary)
+    rows: list[Row] = [
+        ("Base", summary["base_model"] + merged),
+        ("Made by", "hf-mixq {hf_mixq_version}, for {runtime}".format(**summary)),
+        ("Size", f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"),
+        ("Bits per weight", bpw),
+        ("Layers by width", ", ".join(f"{count} at {width}" for width, count in summary["histogram"].items())),
+        *_serving_rows(summary["requirements"], summary.get("serving")),
+        *(("Warning", doubt) for doubt in summary.get("warnings", ())),
+    ]
+    if "calibration" in summary:
+        rows.append(("Calibration", summary["calibration"]))
+    overfit = summary.get("overfit")
+    if overfit is not None:
+        gain = f"Four times the text would lower the KL by about {0.75 * overfit:.0%}"
+        rows.append(("Overfit", f"{overfit:.0%} of the KL. {gain}"))
+    measured = []
+    if summary["quality"]:
+        rows.append(held_out_row(summary["quality"]))
+        measured.append(table(beside_uniform(summary)))
+    elif summary.get("predicted_kl") is not None:
+        rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
+    if loses_to_uniform(summary):
+        measured.append("Uniform is better than this result. More calibration text, or more like its use, may help.")
+    if summary.get("tasks"):
+        measured.append(table(score_rows({"This checkpoint": summary["tasks"]})))
+    return "\n\n".join([table(rows), *measured])
+
+
+def _serving_rows(needs: Mapping[str, Any], serving: Serving | None) -> Iterator[Row]:
+    if serving:
+        yield "Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens"
+    loaders = needs.get("rehearsed_in")
+    if loaders:
+        yield "Run in", " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")
+    yield "Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"
+    if needs["vllm_version"]:
+        kernels = f" Kernels: {'; '.join(needs['vllm_kernels'])}." if needs["vllm_kernels"] else ""
+        splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
+        yield "vLLM", f"{needs['vllm_version']} or later.{kernels} Tensor-parallel sizes: {splits}"
+        yield "", "Other tensor-parallel sizes may give wrong output without an error."
+        if needs.get("gpus"):
+            for line in needs["gpus"]:
+                yield "GPUs", line
+        elif "vllm-marlin" not in needs["runtimes"]:
+            yield "", "For ROCm or an older vLLM, use --runtime vllm-marlin."
 
 
 def _stages(seconds: Mapping[str, float]) -> str:
     return ", ".join(f"{stage} {spent:.0f}" for stage, spent in seconds.items() if stage != "total" and spent >= 0.5)
 
 
+def _sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())
+
+
 def summary_text(summary: Mapping[str, Any]) -> str:
-    rows = [("Saved to", summary["output"]), *_checkpoint_rows(summary)]
+    """Describes a run that has just finished."""
     seconds = summary["seconds"]
-    peaks = ", ".join(f"{format_size(peak)} {place}" for place, peak in summary["peak_memory_bytes"].items())
-    rows += [("Time", f"{seconds['total']:.0f} s ({_stages(seconds)})"), ("Peak memory", peaks)]
-    return f"Bits by layer, one character a block:\n{table(list(summary['bits_by_layer'].items()))}\n\n{table(rows)}"
+    rows = [
+        ("Saved to", summary["output"]),
+        ("Time", f"{seconds['total']:.0f} s ({_stages(seconds)})"),
+        ("Peak memory", _sizes(summary["peak_memory_bytes"])),
+    ]
+    bits = table(summary["bits_by_layer"].items())
+    return f"Bits by layer, one character a block:\n{bits}\n\n{checkpoint_text(summary)}\n\n{table(rows)}"
 
 
 def verdict_text(verdict: Verdict) -> str:
@@ -143,17 +132,16 @@ def verdict_text(verdict: Verdict) -> str:
 
 
 def plan_text(document: Mapping[str, Any]) -> str:
-    def cells(plan: Mapping[str, Any]) -> tuple[str, ...]:
-        return f"{plan['achieved_bpw']:.3f}", format_size(plan["file_bytes"]), f"{plan['predicted_kl']:.4g}"
+    def row(label: str, plan: Mapping[str, Any]) -> Row:
+        return label, f"{plan['achieved_bpw']:.3f}", format_size(plan["file_bytes"]), f"{plan['predicted_kl']:.4g}"
 
-    entries = [(f"mixed {label}", plan) for label, plan in document["maps"].items()]
-    uniform = [*document["uniform"], *filter(None, (plan["uniform"] for _, plan in entries))]
-    entries += {f"uniform {plan['scheme']}": plan for plan in uniform}.items()
-    rows: list[tuple[str, ...]] = [("Plan", "Bits per weight", "Size", "Predicted KL", "Uniform, nearest in size")]
-    for label, plan in sorted(entries, key=lambda entry: entry[1]["file_bytes"]):
-        twin = plan.get("uniform")
-        nearest = "{}: {} bits, {}, {}".format(twin["scheme"], *cells(twin)) if twin else ""
-        rows.append((label, *cells(plan), nearest))
+    rows: list[Row] = [("Plan", "Bits per weight", "Size", "Predicted KL")]
+    for label, plan in document["maps"].items():
+        rows.append(row(f"mixed {label}", plan))
+        nearest = plan["uniform"]
+        if nearest:
+            rows.append(row(f"  nearest uniform: {nearest['scheme']}", nearest))
+    rows += [row(f"uniform {plan['scheme']}", plan) for plan in document["uniform"]]
     return (
         f"{table(rows)}\n\nA uniform scheme that is nearest to a mixed plan has that plan's embedding and head.\n"
         "Predicted KL is for text like the calibration text. On other text, KL can be several times as high."
@@ -166,13 +154,13 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
 
     sizes = ("file_bytes", "float_bytes", "kv_cache_bytes", "serving_bytes")
     seconds = document["seconds"]
-    targets: list[tuple[str, ...]] = [
+    targets: list[Row] = [
         ("Target", "Bits per weight", "File", "Float in it", "Cache", f"To serve {document['context_tokens']:,} tokens")
     ]
     for label, bpw in document["bpw"].items():
         targets.append((label, f"{bpw:.2f}", *(format_size(document[key][label]) for key in sizes)))
     reasons = {reason: size for by_reason in document["float_reasons"].values() for reason, size in by_reason.items()}
-    floats = [("" if row else "Stays float", format_size(size), why) for row, (why, size) in enumerate(reasons.items())]
+    floats = [("Stays float", format_size(size), reason) for reason, size in reasons.items()]
     ranges = [
         ("Float weights", format_size(document["source_bytes"])),
         ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
@@ -185,8 +173,14 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
     work = [
         ("Calibration", f"{up_to}{document['calibration_tokens']:,} tokens"),
         ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
-        ("Stored activations", f"{by_device('activation_bytes')}; what memory can't hold goes to the cache folder"),
-        ("Peak memory", f"about {by_device('peak_bytes')}, with nothing offloaded; it uses more if that is free"),
+        (
+            "Stored activations",
+            f"{by_device('activation_bytes')}; what memory can't hold goes to the cache folder",
+        ),
+        (
+            "Peak memory",
+            f"about {by_device('peak_bytes')}, with nothing offloaded; it uses more if that is free",
+        ),
         ("Time", time),
     ]
     parts = (table(targets), table(floats), table(ranges), f"To quantize:\n{table(work)}")
@@ -194,12 +188,9 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
 
 
 def cache_text(document: Mapping[str, Any]) -> str:
-    lines = [f"Removed {format_size(document['freed_bytes'])}."] if document["freed_bytes"] else []
-    if not document["models"]:
-        return "\n".join([*lines, f"The cache in {document['folder']} is empty."])
-    rows = [("Model", "Size", "Of which")]
-    for name, by_kind in document["models"].items():
-        parts = ", ".join(f"{kind} {format_size(size)}" for kind, size in by_kind.items())
-        rows.append((name, format_size(sum(by_kind.values())), parts))
-    lines.append(f"The cache in {document['folder']} holds {format_size(document['bytes'])}. --clear empties it.")
-    return "\n".join([*lines, "", table(rows)])
+    removed = f"Removed {format_size(document['freed_bytes'])}.\n" if document["freed_bytes"] else ""
+    rows = [(name, format_size(sum(by_kind.values())), _sizes(by_kind)) for name, by_kind in document["models"].items()]
+    if not rows:
+        return f"{removed}The cache in {document['folder']} is empty."
+    total = f"The cache in {document['folder']} holds {format_size(document['bytes'])}. --clear empties it."
+    return f"{removed}{total}\n\n{table([('Model', 'Size', 'Of which'), *rows])}"

@@ -27,7 +27,15 @@ from hf_mixq.publish.card_merge import (
     with_section,
     without_scores,
 )
-from hf_mixq.publish.quality import as_text, is_uniform_within_noise, loses_to_uniform, output_rows, table, text_rows
+from hf_mixq.publish.quality import (
+    as_text,
+    beside_uniform,
+    is_uniform_within_noise,
+    loses_to_uniform,
+    output_figures,
+    score_rows,
+    table,
+)
 from hf_mixq.quant import QuantizedModel
 from hf_mixq.spec import Summary, format_size
 from hf_mixq.spec.names import UNIFORM_PRESETS
@@ -119,9 +127,12 @@ def _lineage(summary: Summary) -> dict[str, Any]:
     That is the model that was quantized, if it is on the Hub. If it is a local adapter that was merged into a model
     from the Hub, the checkpoint is listed as a fine-tune of that model.
     """
-    sources = {"quantized": summary["base_model"], "finetune": (summary.get("merged_into") or {}).get("name", "")}
-    known = ({"base_model": name, "base_model_relation": kind} for kind, name in sources.items() if _is_on_hub(name))
-    return next(known, {})
+    if _is_on_hub(summary["base_model"]):
+        return {"base_model": summary["base_model"], "base_model_relation": "quantized"}
+    merged = summary.get("merged_into")
+    if merged and _is_on_hub(merged["name"]):
+        return {"base_model": merged["name"], "base_model_relation": "finetune"}
+    return {}
 
 
 def _library(format: Format, runtimes: Sequence[str], is_sentence_transformer: bool) -> str:
@@ -146,11 +157,15 @@ def _quality(summary: Summary) -> str:
     quality = summary["quality"]
     if not quality:
         return _UNMEASURED
-    rows = output_rows(quality)
-    loses = loses_to_uniform(summary)
-    parts = {"output_rows": rows, "quality_table": not rows and _quality_table(summary), "loses": loses}
-    parts["is_noise"] = loses and is_uniform_within_noise(summary)
-    text = _TEMPLATES.get_template("quality.md.jinja").render(summary=summary, quality=quality, text=as_text, **parts)
+    text = _TEMPLATES.get_template("quality.md.jinja").render(
+        summary=summary,
+        quality=quality,
+        text=as_text,
+        output_figures=output_figures(quality),
+        quality_table=table(beside_uniform(summary)),
+        loses=loses_to_uniform(summary),
+        is_noise=is_uniform_within_noise(summary),
+    )
     return re.sub(r"\n{3,}", "\n\n", text)
 
 
@@ -159,40 +174,16 @@ def with_quality(card: str, summary: Summary) -> str:
     return edit_ours(card, lambda ours: ours.replace(_UNMEASURED, _quality(summary), 1))
 
 
-def _quality_table(summary: Summary) -> str:
-    columns = {f"This checkpoint, {format_size(summary['result_bytes'])}": summary["quality"] or {}}
-    if uniform := summary.get("uniform"):
-        size = format_size(summary["result_bytes"] + uniform["added_bytes"])
-        bits = f" ({uniform['bpw']:.2f} bits per weight)" if "bpw" in uniform else ""  # an older report lacks it
-        columns[f"Uniform {uniform['scheme']}{bits}, {size}"] = uniform["quality"]
-    cells = [dict(text_rows(quality)) for quality in columns.values()]
-    return table([("", *columns), *((title, *(column.get(title, "") for column in cells)) for title in cells[0])])
-
-
 def _is_plain(value: object) -> bool:
     items = value if isinstance(value, list) else [value]
     return bool(value) and all(isinstance(item, str) and item not in ("null", "~") for item in items)
-
-
-def with_error(value: float, error: float | None) -> str:
-    return f"{value:.4g}" + ("" if error is None else f" ± {error:.2g}")
 
 
 def with_scores(card: str, summary: Summary) -> str:
     scores = summary.get("tasks")
     if not scores:
         return card
-    rows = [
-        (
-            *map(as_text, (score["task"], score["metric"])),
-            f"{score['shots']}",
-            f"{score['examples']:,}",
-            with_error(score["value"], score["stderr"]),
-            with_error(score["float_value"], score["float_stderr"]),
-        )
-        for score in scores
-    ]
-    lines = table([("Task", "Metric", "Shots", "Examples", "This checkpoint", "Float model"), *rows])
+    lines = table(score_rows({"This checkpoint": scores}, as_text))
     method = "By lm-evaluation-harness, without the chat template. The errors are standard errors."
     card = with_section(card, "tasks", f"## Tasks\n\n{lines}\n\n{method}")
     metadata, body = split_card(card)
@@ -209,10 +200,13 @@ def with_scores(card: str, summary: Summary) -> str:
 def _results(scores: Sequence[TaskScore]) -> list[dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {}
     for score in scores:
-        dataset = {"name": score["task"], "type": score["dataset"], "args": {"num_few_shot": score["shots"]}}
-        head = {"task": {"type": "text-generation"}, "dataset": dataset, "metrics": []}
-        source = {"name": SCORES_SOURCE, "url": "https://github.com/EleutherAI/lm-evaluation-harness"}
-        metrics = results.setdefault(score["task"], head | {"source": source})["metrics"]
+        result = {
+            "task": {"type": "text-generation"},
+            "dataset": {"name": score["task"], "type": score["dataset"], "args": {"num_few_shot": score["shots"]}},
+            "metrics": [],
+            "source": {"name": SCORES_SOURCE, "url": "https://github.com/EleutherAI/lm-evaluation-harness"},
+        }
+        metrics = results.setdefault(score["task"], result)["metrics"]
         kind = score["metric"].replace(", ", "_")
         metrics.append({"type": kind, "value": score["value"]})
         if score["stderr"] is not None:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hf_mixq.stages.allocation.plans import Plan
 
 if TYPE_CHECKING:
@@ -25,16 +27,16 @@ def width_mark(bits: float | None) -> str:
 
 def width_table(plan: Plan, local_name: Callable[[str], str]) -> dict[str, list[float | None]]:
     """Returns each kind of layer's width in each block. Experts are averaged."""
-    cells: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    cells = defaultdict(list)
     for layer, scheme in plan:
         if layer.block is not None and layer.role != "router":
             kind = f"{layer.expert.group}.{layer.expert.projection}" if layer.expert else layer.name
-            cells[local_name(kind)][layer.block].append(scheme.bits)
-    depth = 1 + max(block for row in cells.values() for block in row)
-    return {
-        name: [statistics.fmean(row[block]) if block in row else None for block in range(depth)]
-        for name, row in cells.items()
-    }
+            cells[local_name(kind), layer.block].append(scheme.bits)
+    depth = 1 + max(block for _, block in cells)
+    table: dict[str, list[float | None]] = {}
+    for (name, block), widths in cells.items():
+        table.setdefault(name, [None] * depth)[block] = statistics.fmean(widths)
+    return table
 
 
 def _figure(width: float, height: float) -> "Figure":
@@ -51,22 +53,20 @@ def _png(figure: "Figure") -> bytes:
 
 def bits_picture(plan: Plan, local_name: Callable[[str], str]) -> bytes:
     table = width_table(plan, local_name)
-    rows = list(table.values())
-    depth = len(rows[0])
-    figure = _figure(min(max(2.6 + 0.22 * depth, 5), 16), 1.2 + 0.27 * len(rows))
+    widths = np.array(list(table.values()), float)  # None becomes NaN, which is left blank
+    kinds, depth = widths.shape
+    figure = _figure(min(max(2.6 + 0.22 * depth, 5), 16), 1.2 + 0.27 * kinds)
     axes = figure.add_subplot()
-    values = [[float("nan") if bits is None else bits for bits in row] for row in rows]
-    axes.imshow(values, cmap="YlGnBu", vmin=1, vmax=9, aspect="auto")
-    axes.set_yticks(range(len(rows)), list(table), fontsize=8)
+    axes.imshow(widths, cmap="YlGnBu", vmin=1, vmax=9, aspect="auto")
+    axes.set_yticks(range(kinds), list(table), fontsize=8)
     axes.set_xticks(range(0, depth, max(depth // 15, 1)))
     axes.tick_params(labelsize=8)
     axes.set_xlabel("block")
     axes.set_title("Bits by block and layer", fontsize=10)
-    for y, row in enumerate(rows):
-        for x, bits in enumerate(row):
-            if bits is not None and depth <= 2 * _MOST_LABELLED_BLOCKS:
-                size = 8 if depth <= _MOST_LABELLED_BLOCKS else 6
-                axes.text(x, y, width_mark(bits), ha="center", va="center", size=size, color="w" if bits > 5 else "k")
+    if depth <= 2 * _MOST_LABELLED_BLOCKS:
+        size = 8 if depth <= _MOST_LABELLED_BLOCKS else 6
+        for (y, x), bits in np.ma.ndenumerate(np.ma.masked_invalid(widths)):
+            axes.text(x, y, width_mark(bits), ha="center", va="center", size=size, color="w" if bits > 5 else "k")
     return _png(figure)
 
 
@@ -79,7 +79,8 @@ def trade_off_picture(allocation: Mapping[str, Any]) -> bytes:
     )
     for label, entries, key, lift in series:
         points = sorted((entry["file_bytes"] / 1e6, entry["predicted_kl"], entry[key]) for entry in entries)
-        axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=label)
+        sizes, divergences, _ = zip(*points, strict=True)
+        axes.plot(sizes, divergences, "o-", label=label)
         for size, divergence, name in points:
             axes.annotate(name, (size, divergence), (lift, lift), textcoords="offset points", size=8)
     axes.set(xlabel="weight files (MB)", ylabel="predicted KL", yscale="log")

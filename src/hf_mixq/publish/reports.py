@@ -79,8 +79,8 @@ def imatrix_report(
     plan: Plan, measurement: Measurement | None, imported: ImportedImatrix | None, dataset: str
 ) -> Figures:
     layers = [layer for layer, scheme in plan if not scheme.is_float and layer.role != TOWER]
-    measured_counts = measurement.counts if measurement else {}
-    counts = imported.counts if imported else measured_counts
+    statistics_from = imported or measurement
+    counts = statistics_from.counts if statistics_from else {}
     mismatched = set(imported.mismatched) if imported else set()
     absent = [layer.name for layer in layers if not counts.get(layer.name)]
     expert_coverage = coverage(layers, counts)
@@ -94,7 +94,7 @@ def imatrix_report(
         collection["batch_plan"] = collection["batch_plan"] | dict.fromkeys(_OF_FREE_MEMORY)
     return {
         "schema": IMATRIX_SCHEMA,
-        "enabled": bool(measurement or imported),
+        "enabled": bool(statistics_from),
         "imported_from": imported and imported.name,
         **dict.fromkeys(_OF_THE_CACHE),
         "entry_count": len(counts),

@@ -18,6 +18,7 @@ RUNTIMES = {
     "llama.cpp": ("gguf",),
     "mlx": ("mlx",),
 }
+FORMAT_NAMES = (*_SERVED, "gguf", "mlx", OWN)
 EXPORT_FORMATS = ("gptq", "compressed-tensors", "mlx", "gguf")
 BLOCK_TYPES = (
     "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K", "IQ4_XS", "IQ4_NL", "Q4_0",
@@ -44,10 +45,12 @@ SENSITIVITIES = ("fisher", "kl")
 
 Width = int | str  # a number of bits, or a type's name
 FLOAT_WIDTH = 16
-_WIDTHS: dict[str, Width] = {str(bits): bits for bits in range(2, 9)}
-_WIDTHS |= {name.lower(): name for name in ("ternary", *NAMED_TYPES)}
-_WIDTHS |= {other.lower(): name for other, name in _OTHER_SPELLINGS.items()}
-_WIDTHS |= dict.fromkeys(("float", "16", "32", "f16", "bf16", "f32"), FLOAT_WIDTH)
+_WIDTHS: dict[str, Width] = {  # by each spelling, in capitals
+    **{str(bits): bits for bits in range(2, 9)},
+    **{name.upper(): name for name in ("ternary", *NAMED_TYPES)},
+    **_OTHER_SPELLINGS,
+    **dict.fromkeys(("FLOAT", "16", "32", "F16", "BF16", "F32"), FLOAT_WIDTH),
+}
 
 
 class SchemeName(NamedTuple):
@@ -66,11 +69,13 @@ def one_of(option: str, value: object, known: Collection[str]) -> str:
 
 
 def format_for(runtime: str, format: str | None) -> str:
-    supported = RUNTIMES[one_of("runtime", runtime, RUNTIMES)]
-    if format is not None and format not in supported:
+    supported = RUNTIMES[runtime]
+    if format and format not in supported:
         others = [name for name, formats in RUNTIMES.items() if format in formats]
-        way_out = f" That format is for runtime={listing(others)}." if others else suggest(format, supported)
-        raise MixqError(f'format={format!r}: for runtime="{runtime}", hf-mixq writes {listing(supported)}.{way_out}')
+        raise MixqError(
+            f'format={format!r}: for runtime="{runtime}", hf-mixq writes {listing(supported)}. '
+            f"That format is for runtime={listing(others)}."
+        )
     return format or supported[0]
 
 
@@ -91,26 +96,19 @@ def runtime_of(format: str | None) -> str:
 
 def whole_number(value: object) -> int | None:
     """Returns the integer that 4, 4.0 or "4" stands for, or None."""
-    if isinstance(value, str) and len(value) < 20 and value.strip().removeprefix("-").isdecimal():
-        return int(value)
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, int) and not isinstance(value, bool) else None
+    match = re.fullmatch(r"\s*(-?\d{1,19})(\.0)?\s*", str(value))
+    return int(match[1]) if match else None
 
 
 def parse_width(value: object, where: str) -> Width:
-    name = re.sub(r"(?<=\w)-", "_", str(whole_number(value) or value).strip().lower())
-    if name not in _WIDTHS:
-        if name.upper() in PRESETS:
-            raise MixqError(f"{where}: {value} is a preset, and no type. Give it as preset= (--preset).")
-        if re.match(r"i?q\d", name):
-            raise MixqError(f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(BLOCK_TYPES)}.")
-        if re.search(r"fp|int|w\d", name):
-            raise MixqError(
-                f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(TENSOR_CORE_TYPES)}."
-            )
-        raise MixqError(f'{where}: {value!r:.60} is not a width. Use 2 to 8, "ternary", or 16 for float.')
-    return _WIDTHS[name]
+    name = re.sub(r"(?<=\w)-", "_", str(whole_number(value) or value).strip().upper())
+    if name in _WIDTHS:
+        return _WIDTHS[name]
+    if name in PRESETS:
+        raise MixqError(f"{where}: {value} is a preset, and no type. Give it as preset= (--preset).")
+    if re.search(r"^I?Q\d|FP|INT|W\d", name):
+        raise MixqError(f"{where}: {value!r:.60} is no type that hf-mixq writes. Use {', '.join(NAMED_TYPES)}.")
+    raise MixqError(f'{where}: {value!r:.60} is not a width. Use 2 to 8, "ternary", or 16 for float.')
 
 
 def parse_scheme_name(value: object, where: str, group_size: object = None, sym: object = True) -> SchemeName:
@@ -118,17 +116,20 @@ def parse_scheme_name(value: object, where: str, group_size: object = None, sym:
     if isinstance(value, str) and value.endswith(":asym"):
         value = value.removesuffix(":asym")
         sym = False
-    if isinstance(value, dict):
-        if "bits" not in value:
-            raise MixqError(f'{where} has no "bits". Write, for example, {{"bits": 4, "group_size": 64}}.')
-        group_size = value.get("group_size", group_size)
-        sym = value.get("sym", sym)
-        value = value["bits"]
-    elif isinstance(value, str) and ":" in value:
-        value, group_size = value.split(":", 1)
-    elif isinstance(value, tuple | list) and len(value) == 2:
-        value, group_size = value
-    width = parse_width(value, where)
+    match value:
+        case dict():
+            if "bits" not in value:
+                raise MixqError(f'{where} has no "bits". Write, for example, {{"bits": 4, "group_size": 64}}.')
+            bits = value["bits"]
+            group_size = value.get("group_size", group_size)
+            sym = value.get("sym", sym)
+        case str() if ":" in value:
+            bits, group_size = value.split(":", 1)
+        case [bits, group_size]:
+            pass
+        case _:
+            bits = value
+    width = parse_width(bits, where)
     if width in (FLOAT_WIDTH, *NAMED_TYPES):
         return SchemeName(width)
     group = 0 if group_size is None else whole_number(group_size)

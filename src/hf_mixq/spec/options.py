@@ -1,15 +1,15 @@
 """Every option of `MixedQuantConfig`, declared once. Flags, help, checks and the card's command follow from this."""
 
-import functools
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import KW_ONLY, Field, dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
 import pydantic
 
 from hf_mixq.spec.errors import MixqError
-from hf_mixq.spec.names import GGUF_PRESETS, KV_CACHES, RUNTIMES, one_of, parse_preset
+from hf_mixq.spec.names import FORMAT_NAMES, GGUF_PRESETS, KV_CACHES, ROUNDINGS, RUNTIMES, one_of, parse_preset
+from hf_mixq.spec.settings import EFFORTS
 from hf_mixq.spec.sizes import parse_size
 
 StrPath = str | os.PathLike[str]
@@ -28,15 +28,16 @@ class Option:
     section: str
     kind: Kind  # a "source" is a path or a name; in Python it may also be a dataset or tokenizer object
     help: str
-    default: Any = None
-    flag: str = ""  # by default, the option's name with dashes
+    default: Any
+    flag: str
     metavar: str | None = None
     least: int = 1  # the least value allowed, for an option of the kind "count"
     most: int | None = None
+    choices: Collection[str] = ()
 
 
 def _option(section: str, kind: Kind, help: str, default: Any = None, **details: Any) -> Any:
-    return field(default=default, metadata={"option": Option(section, kind, help, default, **details)})
+    return field(default=default, metadata=dict(section=section, kind=kind, help=help, **details))
 
 
 @dataclass(eq=False, repr=False)
@@ -59,9 +60,15 @@ class Options:
     context: int | None = _option(
         CANDIDATES, "count", "tokens to serve, for --vram and the card (default: 8192)", metavar="TOKENS"
     )
-    effort: str = _option(CANDIDATES, "text", "fast, default or best: more time for a lower KL", "default")
-    runtime: str | None = _option(CANDIDATES, "text", f"where it must load: {', '.join(RUNTIMES)} (default: vllm)")
-    format: str | None = _option(CANDIDATES, "text", "auto-round (default), gptq, compressed-tensors, gguf or mlx")
+    effort: str = _option(
+        CANDIDATES, "text", "fast, default or best: more time for a lower KL", "default", choices=EFFORTS
+    )
+    runtime: str | None = _option(
+        CANDIDATES, "text", f"where it must load: {', '.join(RUNTIMES)} (default: vllm)", choices=RUNTIMES
+    )
+    format: str | None = _option(
+        CANDIDATES, "text", "auto-round (default), gptq, compressed-tensors, gguf or mlx", choices=FORMAT_NAMES
+    )
     base_gguf: StrPath | None = _option(
         CANDIDATES, "path", "for llama.cpp: the model as a float GGUF, or a llama.cpp checkout", metavar="PATH"
     )
@@ -81,7 +88,9 @@ class Options:
     bits: Iterable[int | str] | int | str | None = _option(
         CANDIDATES, "list", "widths to choose from, as in 3,4,8 or Q4_K,Q6_K or nvfp4,fp8"
     )
-    kv_cache: str | None = _option(CANDIDATES, "text", "fp8, with calibrated scales for vLLM; or q8_0, for llama.cpp")
+    kv_cache: str | None = _option(
+        CANDIDATES, "text", "fp8, with calibrated scales for vLLM; or q8_0, for llama.cpp", choices=KV_CACHES
+    )
     group_sizes: Iterable[int] | int | None = _option(CANDIDATES, "list", "group sizes to choose from: 32,64,128")
     overrides: Mapping[str, Any] | None = _option(
         CANDIDATES, "pins", "pin layers; repeatable", flag="--override", metavar="PATTERN=BITS[:GROUP]"
@@ -114,7 +123,9 @@ class Options:
     tokenizer: Any = _option(LOADING, "source", "a tokenizer other than the model's own")
     trust_remote_code: bool = _option(LOADING, "switch", "run the model's own code", False)
     sensitivity: StrPath = _option(CANDIDATES, "path", "fisher, kl, or a file of training statistics", "fisher")
-    rounding: str | None = _option(CANDIDATES, "text", "gptq (default), imatrix (for --effort fast), rtn or autoround")
+    rounding: str | None = _option(
+        CANDIDATES, "text", "gptq (default), imatrix (for --effort fast), rtn or autoround", choices=ROUNDINGS
+    )
     scale_channels: bool = _option(
         CANDIDATES,
         "switch",
@@ -134,15 +145,20 @@ class Options:
         return replace(self, base_gguf=self.base_gguf or path) if is_gguf else self
 
 
-OPTIONS: dict[str, Option] = {
-    entry.name: replace(
-        entry.metadata["option"], flag=entry.metadata["option"].flag or f"--{entry.name.replace('_', '-')}"
-    )
-    for entry in fields(Options)
-}
+def _declared(entry: Field[Any]) -> Option:
+    details: dict[str, Any] = {"flag": f"--{entry.name.replace('_', '-')}", **entry.metadata}
+    return Option(default=entry.default, **details)
+
+
+OPTIONS = {entry.name: _declared(entry) for entry in fields(Options)}
 
 
 BUDGETS = tuple(name for name, option in OPTIONS.items() if option.section == BUDGET)
+
+
+def as_list(value: Any) -> list[Any]:
+    """Returns the values of an option that takes one or several."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def checked(name: str, value: Any) -> Any:
@@ -152,30 +168,27 @@ def checked(name: str, value: Any) -> Any:
         return option.default
     if name == "preset" and isinstance(value, str):
         return parse_preset(value)
-    if name == "kv_cache" and isinstance(value, str):
-        return one_of(name, value.strip().lower(), KV_CACHES)
+    if name in ("effort", "kv_cache") and isinstance(value, str):
+        value = value.strip().lower()
+    if option.choices:
+        return one_of(name, value, option.choices)
     if option.kind == "size":
         return parse_size(value, name)
     if option.kind in ("list", "patterns"):
-        return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        return as_list(value)
     if option.kind in ("path", "source") and isinstance(value, str | os.PathLike):
         if value == "":  # an unset shell variable gives an empty string
             raise MixqError(f"{name} is empty. Give a path, or leave it out.")
         # A dataset stays as given, since Path("c4") means a local path, while the string "c4" may mean the preset.
         return value if "dataset" in name else os.path.expanduser(value)
-    try:
-        return _validator(option).validate_python(value, strict=True)
-    except pydantic.ValidationError as error:
-        raise MixqError(f"{name}={value!r:.60} is wrong. {error.errors()[0]['msg']}.") from None
-
-
-@functools.cache
-def _validator(option: Option) -> "pydantic.TypeAdapter[Any]":
-    kinds: dict[str, Any] = {
+    types: dict[str, Any] = {
         "number": Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)],
         "count": Annotated[int, pydantic.Field(ge=option.least, le=option.most)],
         "switch": bool,
         "text": str,
         "path": str,
     }
-    return pydantic.TypeAdapter(kinds.get(option.kind, Any))
+    try:
+        return pydantic.TypeAdapter(types.get(option.kind, Any)).validate_python(value, strict=True)
+    except pydantic.ValidationError as error:
+        raise MixqError(f"{name}={value!r:.60} is wrong. {error.errors()[0]['msg']}.") from None

@@ -15,20 +15,18 @@ from hf_mixq.spec.names import (
     NAMED_TYPES,
     ONE_TYPE_PRESETS,
     PRESETS,
-    ROUNDINGS,
     RUNTIMES,
     SENSITIVITIES,
     UNIFORM_PRESETS,
     SchemeName,
     Width,
     format_for,
-    one_of,
     parse_scheme_name,
     parse_width,
     runtime_of,
     whole_number,
 )
-from hf_mixq.spec.options import BUDGETS, OPTIONS, Options, checked
+from hf_mixq.spec.options import BUDGETS, OPTIONS, Options, as_list, checked
 from hf_mixq.spec.roles import soft_floors
 from hf_mixq.spec.settings import (
     COARSE_INPUTS,
@@ -36,6 +34,7 @@ from hf_mixq.spec.settings import (
     EFFORTS,
     CalibrationSettings,
     Candidates,
+    Effort,
     EvaluationSettings,
     LoadingSettings,
     RoundingSettings,
@@ -47,141 +46,71 @@ from hf_mixq.spec.settings import (
 
 def plain(options: Options) -> Options:
     """Returns a copy with each value checked, and with the default budget if none is given."""
-    given = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
-    budgets = [name for name in BUDGETS if getattr(given, name) is not None]
+    given: Any = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
+    budgets = [name for name in BUDGETS if getattr(given, name)]
     if len(budgets) > 1:
         way_out = ""
         if given.preset in UNIFORM_PRESETS:
             way_out = " To fit a budget with its types, give those as bits, as in nvfp4,fp8."
         raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.{way_out}")
-    if given.target_vram and int(given.target_vram) < 1000:
+    if given.target_vram and given.target_vram < 1000:
         raise MixqError(
             f"target_vram={given.target_vram} is a number of bytes. Give a unit, as in {given.target_vram}GB."
         )
-    if not budgets:
-        widths = _widths(given) or ()
-        # A single type such as Q4_K fixes the size, so it needs no budget.
-        if len(widths) != 1 or widths[0] not in NAMED_TYPES:
-            given.target_bpw = DEFAULT_BPW
-    return replace(given, effort=given.effort.strip().lower())
-
-
-def _widths(given: Any) -> tuple[Width, ...] | None:
-    return None if given.bits is None else tuple(parse_width(value, "bits") for value in given.bits)
-
-
-def _format_choosers(given: Any) -> dict[str, str]:
-    """Maps each given choice that only one format supports to that format."""
-    pins = given.overrides.items() if isinstance(given.overrides, Mapping) else ()
-    widths = (*(_widths(given) or ()), *(_pin(pattern, value).width for pattern, value in pins))
-    choosers = {f"preset={given.preset}": PRESETS[given.preset]} if given.preset else {}
-    choosers |= {str(width): NAMED_TYPES[str(width)] for width in widths if width in NAMED_TYPES}
-    if given.kv_cache:
-        choosers[f"kv_cache={given.kv_cache}"] = KV_CACHES[given.kv_cache]
-    return choosers
-
-
-def _with_format(given: Options) -> Options:
-    """Fills in the format and the runtime, where they aren't given, and refuses choices that conflict.
-
-    A preset, a type such as Q4_K, or a `kv_cache` implies a format, and a format implies its default runtime.
-    """
-    choosers = _format_choosers(given)
-    format = next(iter(choosers.values()), None) if given.format is None else given.format
-    runtime = runtime_of(format) if given.runtime is None else one_of("runtime", given.runtime, RUNTIMES)
-    for name, needed in choosers.items():
-        if needed != format and not given.format:
-            raise MixqError(f"{name} is for {needed} files, and {next(iter(choosers))} for {format}. Leave one out.")
-        if needed != format or needed not in RUNTIMES[runtime]:
-            raise MixqError(f"{name} is for {needed} files. Leave runtime and format out.")
-    return replace(given, runtime=runtime, format=format)
+    # A single type such as Q4_K fixes the size, so it needs no budget.
+    is_one_type = len(given.bits or ()) == 1 and parse_width(given.bits[0], "bits") in NAMED_TYPES
+    if not budgets and not is_one_type:
+        given.target_bpw = DEFAULT_BPW
+    return given
 
 
 def resolve(options: Options) -> Settings:
     if not isinstance(options, Options):
         raise MixqError(f"config must be a MixedQuantConfig, not a {type(options).__name__}.")
-    stated = plain(options)
-    given: Any = _with_format(stated)
-    effort = EFFORTS[one_of("effort", given.effort, EFFORTS)]
-    method = one_of("rounding", effort.rounding if given.rounding is None else given.rounding, ROUNDINGS)
-    count = effort.samples
-    if given.dataset is None:
-        # Without a dataset, the model generates all text. The generated samples that this effort level would add to a
-        # dataset are then added to the main count.
-        count *= 1 + effort.written_share
-    count = given.num_samples or min(count, max(given.max_samples or count, effort.samples))
-    written = given.written_samples
-    if written is None:
-        written = 0 if given.dataset is None else effort.written_share * count
-    _require_agreement(given, method, count)
-    calibration = CalibrationSettings(
-        given.dataset,
-        given.text_column,
-        count,
-        written,
-        given.max_samples,
-        given.gradient_samples,
-        given.seq_len,
-        given.batch_size,
+    given: Any = plain(options)
+    effort = EFFORTS[given.effort]
+    method = given.rounding or effort.rounding
+    _require_agreement(given, method)
+    candidates = _candidates(given)
+    target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram)
+    if target == Target() or candidates.is_uniform:  # the one type sets the size, so the budget must not limit it
+        target = replace(target, bpw=FLOAT_WIDTH)
+    gains_from_scaling = effort.scales_channels or bool(COARSE_INPUTS & _types(candidates.widths, candidates.pins))
+    rounding = RoundingSettings(
+        method,
+        given.scale_channels and method == "gptq" and gains_from_scaling,
+        effort.samples_a_refining > 0,
+        given.imatrix and Path(given.imatrix),
         given.seed,
-        effort,
-        grows=method == "gptq" and given.num_samples is None,
-        fills=method == "gptq" and given.written_samples is None,
+        given.kv_cache == "fp8",
     )
-    scales = given.scale_channels and method == "gptq" and (effort.scales_channels or _has_coarse_inputs(given))
-    held_out = (given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples)
+    evaluation = EvaluationSettings(
+        given.eval_dataset, given.eval_text_column, given.eval_samples, effort.held_out_samples, bool(given.max_kl)
+    )
     return Settings(
-        _target(given),
-        _candidates(given),
-        calibration,
+        target,
+        candidates,
+        _calibration(given, effort, method),
         given.sensitivity,
-        RoundingSettings(
-            method,
-            scales,
-            effort.samples_a_refining > 0,
-            given.imatrix and Path(given.imatrix),
-            given.seed,
-            given.kv_cache == "fp8",
-        ),
-        EvaluationSettings(*held_out, bool(given.max_kl)) if given.evaluate else None,
+        rounding,
+        evaluation if given.evaluate else None,
         LoadingSettings(given.tokenizer, given.trust_remote_code, given.cache_dir),
         ServingSettings(given.context, given.kv_cache),
         given.effort,
-        {name: value for name, value in vars(stated).items() if not _is_default(name, value)},
+        {name: value for name, value in vars(given).items() if not _is_default(name, value)},
     )
-
-
-def _has_coarse_inputs(given: Any) -> bool:
-    return any(name.removeprefix("preset=") in COARSE_INPUTS for name in _format_choosers(given))
-
-
-def _target(given: Any) -> Target:
-    target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram)
-    return replace(target, bpw=FLOAT_WIDTH) if target == Target() or given.preset in ONE_TYPE_PRESETS else target
 
 
 def _is_default(name: str, value: object) -> bool:
     return isinstance(value, str | int | None) and value == OPTIONS[name].default
 
 
-def _require_agreement(given: Options, method: str, samples: int) -> None:
-    if given.max_samples and given.max_samples < samples:
-        raise MixqError(
-            f"max_samples={given.max_samples} must be at least {samples}, as num_samples is. Lower that too."
-        )
+def _require_agreement(given: Options, method: str) -> None:
     if given.sensitivity not in SENSITIVITIES and not os.path.isfile(given.sensitivity):
         near = suggest(str(given.sensitivity), SENSITIVITIES)
         raise MixqError(f'sensitivity={given.sensitivity!r} is not "fisher", "kl" or a file.{near}')
     if given.plan and (given.bits or given.group_sizes):
         raise MixqError("A plan fixes every scheme, so bits and group_sizes have no effect. Edit it, or use overrides.")
-    if method == "autoround" and given.runtime in ("llama.cpp", "mlx"):
-        raise MixqError(f'rounding="autoround" tunes plain integers, not the types of {given.runtime}. Leave it out.')
-    if method == "autoround":
-        for name in _format_choosers(given):
-            if name != "preset=W4A16":
-                raise MixqError(
-                    f'rounding="autoround" tunes plain integer weights only, which rules out {name}. Leave it out.'
-                )
     if given.preset in ONE_TYPE_PRESETS and given.bits:
         raise MixqError(
             f"preset={given.preset} is one type throughout. To mix types, give bits and a budget in its place."
@@ -201,9 +130,38 @@ def _require_agreement(given: Options, method: str, samples: int) -> None:
         raise MixqError(f"tokenizer must be a name, a folder or a tokenizer, not a {type(given.tokenizer).__name__}.")
 
 
+def _calibration(given: Options, effort: Effort, method: str) -> CalibrationSettings:
+    count = effort.samples
+    if given.dataset is None:
+        # Without a dataset, the model generates all text. The generated samples that this effort level would add to a
+        # dataset are then added to the main count.
+        count *= 1 + effort.written_share
+    count = given.num_samples or min(count, max(given.max_samples or count, effort.samples))
+    if given.max_samples and given.max_samples < count:
+        raise MixqError(f"max_samples={given.max_samples} must be at least {count}, as num_samples is. Lower that too.")
+    written = given.written_samples
+    if written is None:
+        written = 0 if given.dataset is None else effort.written_share * count
+    return CalibrationSettings(
+        given.dataset,
+        given.text_column,
+        count,
+        written,
+        given.max_samples,
+        given.gradient_samples,
+        given.seq_len,
+        given.batch_size,
+        given.seed,
+        effort,
+        grows=method == "gptq" and not given.num_samples,
+        fills=method == "gptq" and given.written_samples is None,
+    )
+
+
 def _candidates(given: Any) -> Candidates:
-    format = format_for(given.runtime, given.format)
-    widths = (ONE_TYPE_PRESETS[given.preset],) if given.preset in ONE_TYPE_PRESETS else _widths(given)
+    is_uniform = given.preset in ONE_TYPE_PRESETS
+    bits = [ONE_TYPE_PRESETS[given.preset]] if is_uniform else given.bits
+    widths = None if bits is None else tuple(parse_width(value, "bits") for value in bits)
     groups = GROUP_SIZES if given.group_sizes is None else {whole_number(size) or 0 for size in given.group_sizes}
     if not groups or not set(groups) <= set(GROUP_SIZES):
         raise MixqError(f"group_sizes={given.group_sizes} must be chosen from {listing(GROUP_SIZES)}.")
@@ -214,14 +172,16 @@ def _candidates(given: Any) -> Candidates:
     if not all(isinstance(pattern, str) and pattern for pattern in (*overrides, *skip)):
         raise MixqError('Patterns in overrides and modules_to_not_convert must be names, such as "down_proj".')
     pins = {pattern: _pin(pattern, value) for pattern, value in overrides.items()}
-    if format != "gguf" and given.base_gguf:
-        raise MixqError('base_gguf is only used by runtime="llama.cpp". Set that, or leave base_gguf out.')
-    if format != "gguf" and not given.weigh_speed:
-        raise MixqError('Only runtime="llama.cpp" weighs decoding speed. Set that, or leave weigh_speed out.')
-    if format != "gguf" and not given.projector:
-        raise MixqError('Only runtime="llama.cpp" has a projector. Set that, or leave projector out.')
-    has_groups = given.group_sizes or any(pin.group_size or not pin.sym for pin in pins.values())
-    if format == "gguf" and (has_groups or (given.tensor_parallel or 1) > 1):
+    runtime, format = _runtime_and_format(given, _types(widths, pins))
+    if format_for(runtime, format) != "gguf":
+        for name in ("base_gguf", "weigh_speed", "projector"):
+            if not _is_default(name, getattr(given, name)):
+                raise MixqError(f'{name} is only used by runtime="llama.cpp". Set that, or leave {name} out.')
+    elif (
+        given.group_sizes
+        or (given.tensor_parallel or 1) > 1
+        or any(pin.group_size or not pin.sym for pin in pins.values())
+    ):
         raise MixqError(
             "Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out, and pin layers to a type or "
             "to a number of bits alone."
@@ -229,8 +189,8 @@ def _candidates(given: Any) -> Candidates:
     if given.base_gguf and not os.path.exists(given.base_gguf):
         raise MixqError(f"base_gguf: {given.base_gguf} is not there. Give a float GGUF file or a llama.cpp checkout.")
     return Candidates(
-        given.runtime,
-        given.format,
+        runtime,
+        format,
         widths,
         tuple(sorted(groups)),
         pins,
@@ -239,9 +199,38 @@ def _candidates(given: Any) -> Candidates:
         given.tensor_parallel,
         given.weigh_speed,
         given.base_gguf and Path(given.base_gguf),
-        given.preset in ONE_TYPE_PRESETS,
+        is_uniform,
         given.projector,
     )
+
+
+def _types(widths: Iterable[Width] | None, pins: Mapping[str, SchemeName]) -> set[str]:
+    """Returns the named types, such as Q4_K, that the user asked for."""
+    return NAMED_TYPES.keys() & {*(widths or ()), *(pin.width for pin in pins.values())}
+
+
+def _runtime_and_format(given: Options, types: set[str]) -> tuple[str, str | None]:
+    """Fills in the runtime and the format, where they aren't given, and refuses choices that conflict with them.
+
+    A preset, a type such as Q4_K, or a `kv_cache` implies a format, and a format implies its default runtime.
+    """
+    implied = {f"preset={given.preset}": PRESETS[given.preset]} if given.preset else {}
+    implied |= {name: NAMED_TYPES[name] for name in sorted(types)}
+    if given.kv_cache:
+        implied[f"kv_cache={given.kv_cache}"] = KV_CACHES[given.kv_cache]
+    format = given.format or next(iter(implied.values()), None)
+    runtime = given.runtime or runtime_of(format)
+    for name, needed in implied.items():
+        if needed != format and not given.format:
+            raise MixqError(f"{name} is for {needed} files, and {next(iter(implied))} for {format}. Leave one out.")
+        if needed != format or needed not in RUNTIMES[runtime]:
+            raise MixqError(f"{name} is for {needed} files. Leave runtime and format out.")
+    if given.rounding == "autoround" and (types or given.kv_cache or runtime in ("llama.cpp", "mlx")):
+        raise MixqError(
+            'rounding="autoround" tunes plain integer weights only: not the types of llama.cpp or mlx, no FP8, FP4 or '
+            "W8A8, and no kv_cache. Leave it out."
+        )
+    return runtime, format
 
 
 def _pin(pattern: str, value: object) -> SchemeName:
@@ -261,12 +250,13 @@ def targets_of(default: Target, **several: Any) -> list[Target]:
     """Returns a target for each given value of `bpw`, `size` or `vram`, or else `default`."""
     if default.max_kl or default.plan:
         raise MixqError("Planning takes bits per weight or sizes, not max_kl or plan. Leave those out.")
-    chosen = {option: given for option, given in several.items() if given is not None}
-    if len(chosen) > 1:
+    chosen = [option for option, given in several.items() if given is not None]
+    if not chosen:
+        return [default]
+    option, *others = chosen
+    if others:
         raise MixqError("Give targets as bits per weight, as sizes or as memory, not as several of those.")
-    for option, given in chosen.items():
-        values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        if not values:
-            raise MixqError("Give at least one target.")
-        return [Target(**{option: checked(f"target_{option}", value)}) for value in values]
-    return [default]
+    values = as_list(several[option])
+    if not values:
+        raise MixqError("Give at least one target.")
+    return [Target(**{option: checked(f"target_{option}", value)}) for value in values]

@@ -44,9 +44,15 @@ HARD_FLOORS = {"mla.a": 8, "lin_attn.ab": 8, "ssm.x_dt": 8}
 
 _DYNQUANT = {
     "lm_head": 8,
-    **dict.fromkeys(("embedding", "attention", "lin_attn", "mlp.gate", "expert.gate"), 4),
-    **dict.fromkeys(("mlp.up", "mlp.down"), 3),
-    **dict.fromkeys(("expert.up", "expert.down"), 2),
+    "embedding": 4,
+    "attention": 4,
+    "lin_attn": 4,
+    "mlp.gate": 4,
+    "expert.gate": 4,
+    "mlp.up": 3,
+    "mlp.down": 3,
+    "expert.up": 2,
+    "expert.down": 2,
 }
 
 

@@ -1,5 +1,6 @@
 """The frozen settings that each stage reads, and what each effort stands for."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,10 +32,6 @@ class Effort:
     # How many samples of hf-mixq's built-in text to evaluate on; None for the usual number.
     held_out_samples: int | None = None
     samples_a_refining: int = 0  # calibration samples for each sample that refinement trains on; 0 for no refinement
-
-    def gradient_samples(self, samples: int, length: int) -> int:
-        least, most = (-(-tokens // length) for tokens in self.gradient_tokens)
-        return max(least, min(samples // _SAMPLES_A_GRADIENT, most), 2)
 
     def refining_samples(self, samples: int, bpw: float) -> int:
         if self.samples_a_refining and bpw < _REFINED_BELOW:
@@ -112,9 +109,12 @@ class CalibrationSettings:
 
         `most` is the most samples that rounding may use, and `length` is the number of tokens in a sample.
         """
-        first = self.num_samples + (self.written_samples if is_text else 0)
-        # An embedding or scoring model has one output for each text, not for each token, so it needs all samples.
-        return min(self.gradient_samples or (self.effort.gradient_samples(most, length) if is_text else first), first)
+        if not is_text:
+            # An embedding or scoring model has one output for each text, not for each token, so it needs all samples.
+            return min(self.gradient_samples or self.num_samples, self.num_samples)
+        floor, ceiling = (math.ceil(tokens / length) for tokens in self.effort.gradient_tokens)
+        usual = max(floor, min(most // _SAMPLES_A_GRADIENT, ceiling), 2)
+        return min(self.gradient_samples or usual, self.num_samples + self.written_samples)
 
 
 @dataclass(frozen=True)

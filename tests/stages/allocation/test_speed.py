@@ -79,5 +79,5 @@ def test_only_weights_that_a_token_multiplies_take_time(tied, shares):
 
 
 def test_other_runtimes_refuse_the_switch():
-    with pytest.raises(MixqError, match="weighs decoding speed"):
+    with pytest.raises(MixqError, match="weigh_speed is only used by"):
         MixedQuantConfig(weigh_speed=False)
