@@ -102,7 +102,7 @@ def main() -> None:
             if not scheme.is_float:
                 group = group_of(layer, opened.structure.depth)
                 groups[group].append(layer)
-                predicted[group] += found.estimates.predicted.costs[layer.name][scheme]
+                predicted[group] += job.estimates.predicted.costs[layer.name][scheme]
         print("| Layers | Third | Predicted | Measured | Ratio |\n|---|---|---|---|---|")
         for group, measured in measured_kl(opened.runner, results, groups, shifts, ids):
             name, is_expert, third = group

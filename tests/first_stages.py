@@ -28,5 +28,7 @@ class Stages:
         return calibrate(self.opened, self.encoder, self.samples())
 
     def estimate(self, measurement):
-        goal = goal_for(self.opened, self.settings, Prepared(self.opened.structure, self.opened.names, 0, None))
+        goal = goal_for(
+            self.opened, self.settings, Prepared(self.model, self.structure, self.opened.names, {}, 0, None)
+        )
         return estimate_sensitivity(self.opened, goal, measurement, self.settings.sensitivity, self.rounder.needs)

@@ -130,3 +130,9 @@ def test_the_figures_on_known_values():
     found = compare_scores(torch.tensor([[1.0], [2], [2], [9]]), torch.tensor([[1.0], [2], [3], [4]]))
     assert found["score_spearman"] == pytest.approx(0.9**0.5) and found["label_agreement"] is None
     assert compare_scores(torch.ones(1, 1), torch.ones(1, 1))["score_pearson"] is None
+
+
+def test_a_model_without_a_head_takes_a_size_in_compressed_tensors(tmp_path):
+    folder = build("reward", tmp_path / "model")
+    config = MixedQuantConfig(target_size="1MB", format="compressed-tensors")
+    assert hf_mixq.plan(folder, config=config, dry_run=True)["file_bytes"]["1.00MB"] <= 10**6

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoRoundConfig
 
 import hf_mixq
 from hf_mixq.formats import check, open_checkpoint
-from hf_mixq.formats.common.layout import MtpBlocks, find_mtp
+from hf_mixq.formats.common.mtp import MtpBlocks, find_mtp
 from hf_mixq.quant.types.integer import Integer
 from tests import mtp
 

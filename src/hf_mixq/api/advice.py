@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from hf_mixq.formats import FORMATS
-from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.quant import WORD, Integer
+from hf_mixq.formats.common.runtimes import OWN_MODULES
+from hf_mixq.quant import FLOAT, WORD, Integer
 from hf_mixq.spec import OWN, format_size, note
 from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.stages.allocation.plans import Budget, Plan, Problem
@@ -25,7 +25,7 @@ def advise(advice: str | None) -> None:
         note(advice)
 
 
-def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStructure) -> str | None:
+def packing_advice(problem: Problem, budget: Budget | None) -> str | None:
     """Suggests packing an embedding or a head that would stay float.
 
     Packing them at 8 bits frees some bytes. The suggested file size is smaller by half of those bytes, which leaves the
@@ -35,39 +35,32 @@ def packing_advice(problem: Problem, budget: Budget | None, structure: ModelStru
         return None
     size = problem.fixed_bytes + budget.nbytes
     rules = problem.rules
-    floats = [
-        unit
-        for unit in problem.units
-        if unit.layers[0].role in ("embedding", "lm_head") and unit.float_reason and not unit.pinned
-    ]
+    names = {"embedding": "embedding and tied head" if problem.tied else "embedding", "lm_head": "head"}
+    floats = [unit for unit in problem.units if unit.layers[0].role in names and unit.float_reason and not unit.pinned]
 
     def sentence(units: list[Unit], rules: Rules, least: float, flags: str) -> str | None:
         fitting = [unit for unit in units if not unit.objection(_HARMLESS, rules)]
-        freed = sum(unit.stored_bytes(unit.options[0]) - unit.stored_bytes(_HARMLESS) for unit in fitting)
+        as_float = sum(unit.stored_bytes(FLOAT) for unit in fitting)
+        freed = as_float - sum(unit.stored_bytes(_HARMLESS) for unit in fitting)
         if freed < least * size:
             return None
-        names = {"embedding": "embedding and tied head" if structure.tied else "embedding", "lm_head": "head"}
         which = " and the ".join(names[unit.layers[0].role] for unit in fitting)
-        as_float = format_size(sum(unit.stored_bytes(unit.options[0]) for unit in fitting))
-        smaller = format_size(size - freed // 2)
+        smaller = format_size(size - freed // 2).replace(" ", "")
         return (
-            f"{format_size(problem.fixed_bytes)} of this {format_size(size)} file will be float, {as_float} "
-            f"of it in the {which}. With `{flags}--size {smaller.replace(' ', '')}` in place of this budget, that is "
-            "packed too, for a smaller file with more bits for the blocks."
+            f"{format_size(problem.fixed_bytes)} of this {format_size(size)} file will be float, "
+            f"{format_size(as_float)} of it in the {which}. With `{flags}--size {smaller}` in place of this budget, "
+            "that is packed too, for a smaller file with more bits for the blocks."
         )
 
     # Under a budget in bytes, `unbudgeted` is empty: that budget already covers the embedding and the head, unless the
     # format can't pack them.
     unbudgeted = [unit for unit in floats if unit.float_reason == BLOCKS_ONLY]
-    if advice := sentence(unbudgeted, rules, _WORTH_A_FLAG, ""):
+    advice = sentence(unbudgeted, rules, _WORTH_A_FLAG, "")
+    if advice or rules.runtime.packs_embedding:
         return advice
-    if rules.runtime.packs_embedding:
-        return None
-    advice = sentence(floats, replace(rules, runtime=FORMATS[OWN].target(OWN)), _WORTH_A_RUNTIME, f"--runtime {OWN} ")
-    packing = (
-        name for name, formats in RUNTIMES.items() if name != OWN and FORMATS[formats[0]].target(name).packs_embedding
-    )
-    others = " and ".join(f"`--runtime {name}`" for name in packing)
+    advice = sentence(floats, replace(rules, runtime=OWN_MODULES), _WORTH_A_RUNTIME, f"--runtime {OWN} ")
+    runtimes = (FORMATS[formats[0]].target(name) for name, formats in RUNTIMES.items() if name != OWN)
+    others = " and ".join(f"`--runtime {runtime.name}`" for runtime in runtimes if runtime.packs_embedding)
     return advice and f"{advice} It then loads only with hf-mixq; {others} pack it too."
 
 

@@ -6,19 +6,16 @@ the blocks are packed.
 
 import bisect
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-
-from transformers import PreTrainedModel
 
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
-from hf_mixq.formats.common.serving import Beside, Use
-from hf_mixq.hf.model.caches import ServedShape, served_shape
+from hf_mixq.formats.common.layout import Blueprint
+from hf_mixq.formats.common.serving import Use
+from hf_mixq.hf.model.caches import served_shape
 from hf_mixq.hf.model.settings import rope_of, rope_switch
-from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import portable_name
 from hf_mixq.spec import MixqError, Settings, format_size
@@ -32,51 +29,44 @@ _LEAST_GAIN = 0.1  # the bits per weight that untying the head must free for the
 _AMPLE = 6
 
 
-@dataclass(frozen=True)
 class ServingMemory:
     """Estimates the memory that each device needs to serve one sequence."""
 
-    shape: ServedShape
-    use: Use
-    beside: Callable[[ServedShape, Use], Beside]
-    side_bytes: int
-    float_bytes: int
-    is_requested: bool
-
-    @classmethod
-    def of(cls, model: PreTrainedModel, prepared: Prepared, settings: Settings) -> "ServingMemory":
-        format = format_named(settings.candidates)
-        given = settings.serving
+    def __init__(self, prepared: Prepared, settings: Settings) -> None:
+        candidates = settings.candidates
+        format = format_named(candidates)
+        runtime = format.target(candidates.runtime)
         structure = prepared.structure
-        shape = served_shape(model, structure, model.config.get_text_config())
-        runtime = format.target(settings.candidates.runtime)
+        config = prepared.text_config
+        given = settings.serving.context or 0
+        shape = served_shape(prepared.model, structure, config)
         longest = shape.longest_context
-        if longest and (given.context or 0) > longest:
-            raise MixqError(f"context={given.context} is past the model's own, {longest}. Give that, or less.")
-        if structure.task != Task.TEXT:  # an embedding or scoring model generates nothing, so it has no KV cache
-            shape = replace(shape, attention=(), states=(), vocabulary=0)
-        exact = format.exact_context(shape.config)
-        if exact and (given.context or 0) > exact:
+        if longest and given > longest:
+            raise MixqError(f"context={given} is past the model's own, {longest}. Give that, or less.")
+        exact = format.exact_context(config)
+        if exact and given > exact:
             raise MixqError(
-                f"context={given.context}: {runtime.name} ignores this model's sliding window, and is wrong past "
-                f"{exact} tokens. Give that, or use another runtime."
+                f"context={given}: {runtime.name} ignores this model's sliding window, and is wrong past {exact} "
+                "tokens. Give that, or use another runtime."
             )
         # LongRoPE has other scaling factors for texts longer than `switch` tokens. A server whose context is longer
         # than that applies them to short texts too, so the default context is at most `switch`.
-        switch = rope_switch(shape.config) if rope_of(shape.config).get("rope_type") == "longrope" else None
-        context = given.context or min(filter(None, (DEFAULT_CONTEXT, longest, exact, switch)))
-        use = Use(context, given.kv_cache, (runtime.server and settings.candidates.tensor_parallel) or 1)
-        floats = prepared.other_bytes + sum(2 * layer.weights for layer in structure.layers)
-        is_requested = bool(given.context or settings.target.vram)
-        side_bytes = prepared.side_bytes if settings.candidates.has_projector else 0
-        beside = partial(format.beside_weights, runtime)
-        beside(shape, use)  # raises now if the runtime can't have this type of KV cache
-        return cls(shape, use, beside, side_bytes, floats, is_requested)
+        switch = rope_switch(config) if rope_of(config).get("rope_type") == "longrope" else None
+        context = given or min(filter(None, (DEFAULT_CONTEXT, longest, exact, switch)))
+        self.use = Use(context, settings.serving.kv_cache, (runtime.server and candidates.tensor_parallel) or 1)
+        if structure.task != Task.TEXT:  # an embedding or scoring model generates nothing, so it has no KV cache
+            shape = replace(shape, attention=(), states=(), vocabulary=0)
+        self.beside = partial(format.beside_weights, runtime, shape)
+        # This also refuses a type of KV cache that the runtime can't have.
+        self.is_unpacked = self.beside(self.use).is_unpacked
+        self.float_bytes = prepared.other_bytes + sum(2 * layer.weights for layer in structure.layers)
+        self.side_bytes = prepared.side_bytes if candidates.has_projector else 0
+        self.is_requested = bool(given or settings.target.vram)
 
     def figures(self, file_bytes: int, context: int | None = None) -> Serving:
         use = replace(self.use, context=context or self.use.context)
-        beside = self.beside(self.shape, use)
-        weights = -(-(self.float_bytes if beside.is_unpacked else file_bytes + self.side_bytes) // use.ways)
+        beside = self.beside(use)
+        weights = -(-(self.float_bytes if self.is_unpacked else file_bytes + self.side_bytes) // use.ways)
         total = math.ceil((weights + beside.cache_bytes + beside.working_bytes) / beside.used_share)
         return {
             "context_tokens": use.context,
@@ -90,7 +80,7 @@ class ServingMemory:
 
     def largest_file(self, vram: int, least: int = 0) -> int:
         """Returns the largest file size that `vram` can serve. Raises if that is less than `least` bytes."""
-        if self.beside(self.shape, self.use).is_unpacked:
+        if self.is_unpacked:
             raise MixqError(
                 "Transformers unpacks this format to float, so no size of it saves memory. Leave format out."
             )
@@ -110,39 +100,35 @@ class ServingMemory:
         )
 
 
-def with_everything(
-    model: PreTrainedModel, structure: ModelStructure, prepared: Prepared, settings: Settings
-) -> Prepared:
+def with_everything(blueprint: Blueprint, prepared: Prepared, settings: Settings) -> Prepared:
     """Extends `prepared` with the layers outside the blocks that the runtime can load packed, such as the head.
 
     They are added only under a budget in bytes, or under a plan that packs some of them. Adding them may untie the head
-    from the embedding. `structure` is the one that `prepared` was made from.
+    from the embedding. `blueprint` is the one that `prepared` was made from.
     """
+    structure = blueprint.structure
     target = settings.target
     given = settings.candidates
-    if not (target.counts_bytes or target.plan):
-        return prepared
     format = format_named(given)
 
     def packing_more(unties: bool) -> Prepared:
-        return format.packing_more(
-            model, structure, prepared, format.target(given.runtime), given.tensor_parallel, unties
-        )
+        return format.packing_more(blueprint, format.target(given.runtime), given.tensor_parallel, unties) or prepared
 
     if target.plan:
         named = {portable_name(name) for name, scheme in load_map(target.plan).schemes.items() if not scheme.is_float}
         extended = packing_more(portable_name(structure.head) in named)
         added = {layer.name for layer in extended.structure.layers} - {layer.name for layer in structure.layers}
         return extended if named.intersection(map(portable_name, added)) else prepared
+    if not target.counts_bytes:
+        return prepared
     tied = packing_more(False)
-    if not structure.tied or any(
-        word.strip(".*") in name for word in given.skip for name in (structure.head, structure.embedding)
-    ):
+    is_skipped = any(word.strip(".*") in name for word in given.skip for name in (structure.head, structure.embedding))
+    if is_skipped or not structure.tied:
         return tied
-    size = target.size or ServingMemory.of(model, tied, settings).largest_file(target.vram or 0)
+    size = target.size or ServingMemory(tied, settings).largest_file(target.vram or 0)
     table = next(layer for layer in structure.layers if layer.name == structure.embedding)
     blocks = sum(layer.weights for layer in structure.layers if layer.block is not None)
-    others = sum(layer.weights for layer in tied.structure.layers if layer.block is None and layer.name != table.name)
+    others = sum(layer.weights for layer in tied.structure.by_block[None]) - table.weights
     bits = 8 * (size - tied.other_bytes - others - table.weights * table.float_size) / blocks
     gain = (8 * table.float_size - _UNTIED_BITS) * table.weights / blocks
     return packing_more(True) if bits < _AMPLE and gain > _LEAST_GAIN else tied

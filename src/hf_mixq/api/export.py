@@ -1,19 +1,18 @@
 """Converts a checkpoint to another format with its values unchanged: one format reads them, and the other writes."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from operator import itemgetter
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
 from hf_mixq.api.load import load
 from hf_mixq.formats import FORMATS, open_safetensors
-from hf_mixq.formats.common.check import block_lists_of, verdict_on
-from hf_mixq.formats.common.expected import Expected, expect
+from hf_mixq.formats.common.check import verdict_on
+from hf_mixq.formats.common.expected import Expected
 from hf_mixq.formats.common.format import Format, Prepared
-from hf_mixq.formats.common.layout import ModelLayout, layout_for, unknown_layout
+from hf_mixq.formats.common.layout import Blueprint, layout_for, unknown_layout
 from hf_mixq.formats.common.safetensors_checkpoint import SafetensorsCheckpoint
 from hf_mixq.hf.float_model import FloatModel, encoder_for, with_pooling
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -30,7 +29,7 @@ from hf_mixq.publish.provenance import read_reports, read_summary
 from hf_mixq.publish.record import checkpoint_files, is_weights
 from hf_mixq.publish.reports import report_files, size_figures
 from hf_mixq.publish.save import write_checkpoint
-from hf_mixq.quant import FLOAT, Runtime, Scheme
+from hf_mixq.quant import FLOAT, Layer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.ranges import Ranges, needs_bfloat16, widest
 from hf_mixq.spec import OWN, Figures, MixqError, Summary, listing
 from hf_mixq.spec.names import EXPORT_FORMATS
@@ -61,51 +60,46 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     runtimes = [
         runtime for runtime in kind.runtimes if runtime.name != OWN and kind.export_runtime in (None, runtime.name)
     ]
-    remedy = f"Quantize the float model with --runtime {runtimes[0].name} --format {name}."
-    model = replace(checkpoint.model, reports=read_reports(source))
-    schemes = {key: exact for key, scheme in model.schemes.items() if (exact := kind.exact_scheme(scheme))}
-    inexact = [f"{key} ({scheme})" for key, scheme in model.schemes.items() if key not in schemes]
-    if inexact:
-        others = [other for other in EXPORT_FORMATS if all(map(FORMATS[other].exact_scheme, model.schemes.values()))]
-        flags = " or ".join(f"--format {other}" for other in others if other != checkpoint.format.name)
-        way_out = f"Export it with {flags}, or quantize" if flags else "Quantize"
+    remedy = f"the float model with --runtime {runtimes[0].name} --format {name}."
+    stored = replace(checkpoint.model, reports=read_reports(source))
+    schemes = _exact_schemes(checkpoint, kind, remedy)
+    summary = read_summary(source) or {}
+    if base and base.is_file() and summary.get("changed_vectors"):
         raise MixqError(
-            f"The {name} format can't hold the values of {listing(inexact, 3)}. "
-            f"{way_out}{remedy.removeprefix('Quantize')}"
+            f'{source} was made with effort="best", which changes norms, so {base} lacks them. Quantize {remedy}'
         )
-    if base and base.is_file() and model.reports and model.reports.summary.get("changed_vectors"):
-        raise MixqError(f'{source} was made with effort="best", which changes norms, so {base} lacks them. {remedy}')
-
+    expected = checkpoint.expected
+    if expected is None and kind.is_translated:
+        raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
+    ways = checkpoint.format.provenance.get("tensor_parallel", 1) if runtimes[0].server else 1
     with scratch_path(cache_root(None), output) as scratch:
-        expected = expect(checkpoint)
-        if expected is None and kind.is_translated:
-            raise MixqError(f"{source} can't be exported: Transformers doesn't know its architecture.")
-        is_unmeasured = "large_activations" not in (read_summary(source) or {})
-        needs_float = kind.has_template or (kind.has_own_models and is_unmeasured)
-        opened = _as_float(checkpoint, scratch) if needs_float else None
-        ranges = _ranges(checkpoint, opened)
-        layout, prepared = _lay_out(checkpoint, expected, kind, schemes, runtimes[0], base, opened)
-        layout = _within_ranges(layout, ranges)
+        # Older checkpoints and those of other tools have no record of their unusually large activations.
+        recorded = summary.get("large_activations")
+        needs_float = kind.has_template or (kind.has_own_models and recorded is None)
+        opened = _as_float(source, summary, scratch) if needs_float else None
+        ranges = _measured_ranges(opened, source) if opened and recorded is None else widest(recorded or {})
+        if expected:
+            prepared, layers = _prepare(checkpoint, expected, kind, schemes, base, opened)
+            layout = layout_for(prepared, runtimes[0], ways, _by_whole_tensors(layers, runtimes[0], ranges))
+            # `schemes` may name layers that the layout lacks, since other tools also pack the layers of towers.
+            layout = replace(layout, schemes={**layout.schemes, **schemes})
+            build = prepared.build
+            dropped = expected.unused - {tensor.key for tensor in prepared.names.unloaded}
+            floats = {key: tensor for key, tensor in stored.floats.items() if key not in dropped}
+            stored = replace(stored, config=edited_config(expected.model, stored.config), floats=floats)
+        else:
+            layout = unknown_layout(_recoded(stored, schemes), runtimes[0], ways)
+            build = kind.build
         misfits = [list(runtime.misfits(layout.layers)) for runtime in runtimes]
         if all(misfits):
             fewest = min(misfits, key=len)
-            raise MixqError(f"These layers don't fit the {name} format: {listing(fewest, 3)}. {remedy}")
-        layout = replace(layout, runtime=runtimes[misfits.index([])])
-        format = prepared.build(layout) if prepared else kind.build(layout)
-
-        schemes |= {
-            layout.stored_names[layer.name]: scheme for layer, scheme in layout.layers.items() if not scheme.is_float
-        }
-        widened = sum(schemes[key].bits > scheme.bits for key, scheme in model.schemes.items())
-        dropped = expected.unused - {info.key for info in prepared.names.unloaded} if expected and prepared else set()
-        model = replace(
-            model,
-            config=edited_config(expected.model, model.config) if expected else model.config,
-            layers={key: layer.recoded(schemes[key]) for key, layer in model.layers.items()},
-            floats={key: tensor for key, tensor in model.floats.items() if key not in dropped},
-        )
-        text = expected.model.config.get_text_config() if expected else SimpleNamespace(**model.config)
-        needs = format.requirements(layout, model, text, ())
+            raise MixqError(f"These layers don't fit the {name} format: {listing(fewest, 3)}. Quantize {remedy}")
+        layout = replace(layout, runtime=runtimes[misfits.index([])], needs_bfloat16=needs_bfloat16(ranges))
+        format = build(layout)
+        schemes |= layout.packed_as_stored
+        widened = sum(schemes[key].bits > scheme.bits for key, scheme in stored.schemes.items())
+        model = _recoded(stored, schemes)
+        needs = format.requirements(layout, model, ())
         record = checkpoint_files(source)
         files = {file: (source / file).read_bytes() for file in record.files if not is_weights(file) and file != CONFIG}
         if model.reports:
@@ -122,96 +116,97 @@ def export(source: Path, output: Path, name: str, overwrite: bool = False, base:
     return {"widened_layers": widened, "file_bytes": size, "loads_in": ", ".join(needs["runtimes"])}
 
 
-def _origin(checkpoint: SafetensorsCheckpoint) -> Origin:
-    summary = read_summary(checkpoint.folder)
-    return Origin(summary["base_model"] if summary else checkpoint.folder.resolve().name, None, dict(checkpoint.config))
+def _exact_schemes(checkpoint: SafetensorsCheckpoint, kind: type[Format], remedy: str) -> dict[str, Scheme]:
+    """Returns, for each packed layer, the scheme of the format `kind` that holds its values."""
+    stored = checkpoint.model.schemes
+    schemes = {key: exact for key, scheme in stored.items() if (exact := kind.exact_scheme(scheme))}
+    inexact = [f"{key} ({scheme})" for key, scheme in stored.items() if key not in schemes]
+    if not inexact:
+        return schemes
+    others = [other for other in EXPORT_FORMATS if all(map(FORMATS[other].exact_scheme, stored.values()))]
+    flags = " or ".join(f"--format {other}" for other in others if other != checkpoint.format.name)
+    way_out = f"Export it with {flags}, or quantize" if flags else "Quantize"
+    raise MixqError(f"The {kind.name} format can't hold the values of {listing(inexact, 3)}. {way_out} {remedy}")
 
 
-def _as_float(checkpoint: SafetensorsCheckpoint, scratch: Path) -> FloatModel:
-    model = load(checkpoint.folder, dtype="auto").dequantize()
+def _recoded(model: QuantizedModel, schemes: Mapping[str, Scheme]) -> QuantizedModel:
+    return replace(model, layers={key: layer.recoded(schemes[key]) for key, layer in model.layers.items()})
+
+
+def _as_float(source: Path, summary: Summary, scratch: Path) -> FloatModel:
+    """Opens a checkpoint as a float model, with its dequantized values."""
+    model = load(source, dtype="auto").dequantize()
     tensors = {key: TensorInfo(key, tuple(tensor.shape), tensor.dtype) for key, tensor in model.state_dict().items()}
-    saved = Origin.of(checkpoint.folder)
+    saved = Origin.of(source)
     runner = Runner(model, with_pooling(find_structure(model), model, saved), ActivationCache())
-    source = WeightSource(_origin(checkpoint), tensors)
+    weights = WeightSource(Origin(summary.get("base_model", source.resolve().name), None, saved.config), tensors)
     cache = ModelCache(scratch, "export")
     return FloatModel(
-        runner, source, KeyMapping({}, {}, []), saved.side_files, cache, ProcessGroup(), saved.tokenizer(False)
+        runner, weights, KeyMapping({}, {}, []), saved.side_files, cache, ProcessGroup(), saved.tokenizer(False)
     )
 
 
-def _ranges(checkpoint: SafetensorsCheckpoint, opened: FloatModel | None) -> Ranges:
-    """Returns the ranges of the unusually large activations, as recorded when the checkpoint was quantized.
-
-    Older checkpoints and those of other tools have no such record. Their ranges are measured now on `opened`, the
-    dequantized model, if it is given.
-    """
-    recorded = (read_summary(checkpoint.folder) or {}).get("large_activations")
-    if recorded is not None or opened is None:
-        return widest(recorded or {})
-    runner = opened.runner
-    length = min(_SAMPLE_TOKENS, runner.context or _SAMPLE_TOKENS)
-    encoder = encoder_for(runner, Origin.of(checkpoint.folder), LoadingSettings(None, False, None), length)
+def _measured_ranges(opened: FloatModel, source: Path) -> Ranges:
+    length = min(_SAMPLE_TOKENS, opened.runner.context or _SAMPLE_TOKENS)
+    encoder = encoder_for(opened.runner, Origin.of(source), LoadingSettings(None, False, None), length)
     return measure_ranges(opened, own_samples(encoder))
 
 
-def _within_ranges(layout: ModelLayout, ranges: Ranges) -> ModelLayout:
-    """Moves each layer whose kernel would overflow to the format's widest type, which holds the same values."""
-    runtime = layout.runtime
-    overflowing = {
-        layer.storage.unit
-        for layer, scheme in layout.layers.items()
-        if layer.storage and layer.module_name in ranges and runtime.overflows(scheme, ranges[layer.module_name])
-    }
-    layers = {
-        layer: max(runtime.widths) if layer.storage and layer.storage.unit in overflowing else scheme
-        for layer, scheme in layout.layers.items()
-    }
-    return replace(layout, layers=layers, needs_bfloat16=needs_bfloat16(ranges))
-
-
-def _lay_out(
+def _prepare(
     checkpoint: SafetensorsCheckpoint,
-    expected: Expected | None,
+    expected: Expected,
     kind: type[Format],
     schemes: Mapping[str, Scheme],
-    runtime: Runtime,
     base: Path | None,
     opened: FloatModel | None,
-) -> tuple[ModelLayout, Prepared | None]:
+) -> tuple[Prepared, dict[Layer, Scheme]]:
+    """Prepares the checkpoint's model for the format `kind`, and gives each layer the scheme of its stored name."""
     model = checkpoint.model
-    origin = _origin(checkpoint)
-    ways = checkpoint.format.provenance.get("tensor_parallel", 1) if runtime.server else 1
     shapes = {key: tensor.shape for key, tensor in model.floats.items()}
     shapes |= {f"{key}.weight": layer.size for key, layer in model.layers.items()}
-    # Every tensor is described as fp16, which is the type of the checkpoint's scales.
-    tensors = {key: TensorInfo(key, shape, torch.float16) for key, shape in shapes.items()}
-    if expected is None:
-        return unknown_layout(origin, runtime, ways, block_lists_of(model), schemes, shapes), None
-    owners = {key.removesuffix(".weight") for key in tensors if key.endswith(".weight")}
-    stored = {layer.name: key for key in sorted(owners) if (layer := expected.layer(key))}
-    direct = {expected.loaded(key): [tensor] for key, tensor in tensors.items() if key not in expected.unused}
-    direct |= {f"{loaded}.weight": [tensors[f"{key}.weight"]] for loaded, key in stored.items()}
-    unloaded = [checkpoint.stored.get(key, tensors[key]) for key in sorted(expected.unused & model.floats.keys())]
-    names = KeyMapping(direct, {}, [tensor for tensor in unloaded if tensor.key.rpartition(".")[0] not in schemes])
+    direct = {}
+    unloaded = []
+    packed = {}
+    for key, shape in sorted(shapes.items()):
+        # Every tensor is described as fp16, which is the type of the checkpoint's scales.
+        tensor = TensorInfo(key, shape, torch.float16)
+        owner = key.removesuffix(".weight")
+        if key not in expected.unused:
+            direct[expected.loaded(key)] = [tensor]
+        elif key in model.floats and key.rpartition(".")[0] not in schemes:
+            unloaded.append(checkpoint.stored.get(key, tensor))
+        layer = expected.layer(owner) if owner != key else None
+        if layer:
+            direct[f"{layer.name}.weight"] = [tensor]
+            if owner in schemes:
+                packed[layer.name] = schemes[owner]
+    names = KeyMapping(direct, {}, unloaded)
     # A template's tensors are matched to the model's layers by their values, which takes the weights.
     if opened and kind.has_template:
-        rounded = [loaded for loaded, key in stored.items() if key in schemes]
-        prepared = kind.prepare(replace(opened, names=names), base, rounded)
+        prepared = kind.prepare(replace(opened, names=names), base, packed)
     else:
-        prepared = kind.outline(expected.model, find_structure(expected.model), names, model.config)
-    layers = {layer: schemes.get(stored.get(layer.name, ""), FLOAT) for layer in prepared.structure.layers}
-    by_tensor: dict[str, Scheme] = {}  # layers that share a tensor take the widest of their schemes
-    for layer, scheme in sorted(layers.items(), key=itemgetter(1)):
+        prepared = kind.outline(Blueprint(expected.model, find_structure(expected.model), names, model.config))
+    return prepared, {layer: packed.get(layer.name, FLOAT) for layer in prepared.structure.layers}
+
+
+def _by_whole_tensors(layers: dict[Layer, Scheme], runtime: Runtime, ranges: Ranges) -> dict[Layer, Scheme]:
+    """Gives the layers that share a tensor the widest of their schemes.
+
+    If that scheme's kernel would overflow, they get the format's widest type, which holds the same values.
+    """
+    by_tensor = defaultdict(list)
+    for layer, scheme in layers.items():
         if layer.storage and not scheme.is_float:
-            by_tensor[layer.storage.unit] = scheme
-    layers |= {
-        layer: by_tensor[layer.storage.unit]
-        for layer, scheme in layers.items()
-        if layer.storage and not scheme.is_float
-    }
-    layout = layout_for(expected.model, prepared.structure, prepared.names, origin, runtime, ways, layers)
-    # `schemes` may name layers that the layout lacks, since other tools also pack the layers of towers.
-    return replace(layout, schemes={**layout.schemes, **schemes}), prepared
+            by_tensor[layer.storage.unit].append(layer)
+    widened = dict(layers)
+    for sharing in by_tensor.values():
+        scheme = max(layers[layer] for layer in sharing)
+        if any(
+            runtime.overflows(scheme, ranges[layer.module_name]) for layer in sharing if layer.module_name in ranges
+        ):
+            scheme = max(runtime.widths)
+        widened |= dict.fromkeys(sharing, scheme)
+    return widened
 
 
 def _amend(summary: Summary, name: str, nbytes: int, weights: int | None, needs: Requirements, widened: int) -> None:

@@ -1,7 +1,7 @@
 """A job is a float model with everything about its target that can be settled before the long work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch import Tensor
@@ -12,7 +12,8 @@ from hf_mixq.api.budget import with_everything
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.api.problem import problem_for, with_runtime
 from hf_mixq.formats import format_named
-from hf_mixq.formats.common.format import Prepared
+from hf_mixq.formats.common.format import Format, Prepared
+from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel, open_float_model
 from hf_mixq.hf.model.tasks import Task
@@ -20,8 +21,12 @@ from hf_mixq.hf.sources.origin import WeightSource
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card_merge import split_card
 from hf_mixq.publish.output import require_clear_way
+from hf_mixq.quant.ranges import Ranges
 from hf_mixq.spec import MixqError, Settings
-from hf_mixq.stages.allocate import Goal, set_goal
+from hf_mixq.stages.allocate import Estimates, Goal, set_goal
+from hf_mixq.stages.allocation.plans import Problem
+from hf_mixq.stages.calibrate import Samples
+from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.stages.evaluate import held_out_text
 from hf_mixq.stages.evaluation.data import HeldOut
 from hf_mixq.stages.rounding.rounders import ROUNDERS
@@ -36,6 +41,19 @@ class Job:
     prepared: Prepared
     goal: Goal
     held_out: HeldOut | None  # the text to evaluate on
+    # Measuring fills the rest in. If a job needs no statistics, to choose schemes or to round, it gets only `ranges`.
+    ranges: Ranges = field(default_factory=dict)
+    samples: Samples | None = None
+    measurement: Measurement | None = None
+    estimates: Estimates | None = None
+
+    @property
+    def format(self) -> type[Format]:
+        return format_named(self.settings.candidates)
+
+    @property
+    def problem(self) -> Problem:
+        return self.goal.problem
 
     @property
     def rounder(self) -> type[Rounder]:
@@ -52,11 +70,11 @@ def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings, o
     prepared = format.prepare(
         opened, candidates.base_file, target=settings.target, has_projector=candidates.has_projector
     )
-    prepared = with_everything(model, opened.structure, prepared, settings)
+    prepared = with_everything(Blueprint.of(opened), prepared, settings)
     opened = replace(opened.with_structure(prepared.structure), names=prepared.names)
     settings = replace(settings, target=prepared.sized(settings.target))
     goal = goal_for(opened, settings, prepared)
-    advise(packing_advice(goal.problem, goal.budget, opened.structure))
+    advise(packing_advice(goal.problem, goal.budget))
     return Job(opened, encoder, settings, prepared, goal, held_out_text(encoder, settings.evaluation))
 
 
@@ -82,6 +100,6 @@ def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settin
 def goal_for(
     model: FloatModel, settings: Settings, prepared: Prepared, samples: Sequence[Tensor] | None = None
 ) -> Goal:
-    problem = problem_for(model.runner.model, settings, prepared, samples)
+    problem = problem_for(prepared, settings, samples)
     bit_map = load_map(settings.target.plan) if settings.target.plan else None
     return set_goal(model, problem, settings.target, bit_map, settings.sensitivity)

@@ -39,9 +39,9 @@ from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
 from hf_mixq.publish.save import SaveState, attach, detach
-from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, expert_part, portable_name
+from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, QuantizedLayer, expert_part, portable_name
 from hf_mixq.spec import OWN, MixqError, listing, role_of
-from hf_mixq.utils import LazyTensor, StoredTensor, TranslatedTensor, weight_files
+from hf_mixq.utils import LazyTensor, TranslatedTensor, weight_files
 from hf_mixq.utils.shards import indexed_files
 
 
@@ -86,55 +86,22 @@ class PackedLoader(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         files = kwargs.get("checkpoint_files") or weight_files(Path(self.quantization_config.translated_from))
         source = FileSource.of(files, HubAccess.of(LoadingCall().hub))
-        origin = source.origin
-        format = format_of(origin.config, origin.name)
-        if format.unreadable:
-            raise ForeignFormat(f"hf-mixq can't open {origin.name}: {format.unreadable}. Load it with its own tool.")
+        self.origin = origin = source.origin
+        self.format = format = format_of(origin.config, origin.name)
         quantized = format.read(origin.config, {key: LazyTensor.of(tensor) for key, tensor in source.tensors.items()})
+        self.tensors = source.tensors
         if format.is_translated:
-            file = Path(files[0])
-            translated: dict[str, StoredTensor] = {
-                key: TranslatedTensor(key, tensor.shape, tensor.dtype, file, tensor.read)
+            self.tensors = {
+                key: TranslatedTensor(key, tensor.shape, tensor.dtype, Path(files[0]), tensor.read)
                 for key, tensor in quantized.tensors.items()
             }
-            source = FileSource(origin, translated)
-        self.source = source
         self.structure = outline(model, needs_head=False)
-        self.unfused = any(expert_part(key.rpartition(".")[0]) for key in source.tensors)
+        self.unfused = any(expert_part(key.rpartition(".")[0]) for key in self.tensors)
         if self.unfused:
             unfuse_experts(model)
-        located = self._locate(model, quantized.layers, format.provenance.get("packs_mtp", not format.provenance))
-        rename = renamer(model, converts=False)
-        self.unloaded = {name: layer for name, layer in quantized.layers.items() if name not in located}
-        # Some of Transformers' rules for renaming stored tensors match only names that end in `weight`. They miss a
-        # packed layer's tensors, such as `scales`, so each such layer gets a rule for all its tensors.
-        self.renamings = [
-            WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}.")
-            for name, loaded in located.items()
-            if rename(f"{name}.weight")[0] == f"{loaded}.weight" != f"{name}.weight"
-            and rename(f"{name}.scales")[0] == f"{name}.scales"
-            and not name.endswith(f".{loaded}")
-        ]
-        packed = {}
-        for name, loaded in located.items():
-            layer = quantized.layers[name]
-            size = weight_shape(model.get_submodule(loaded))
-            shapes = {} if layer.scheme.is_float else layer.packing.shapes(layer.scheme, *size)
-            if not shapes or any(
-                getattr(layer.parts.get(key), "shape", None) != shape for key, (shape, _) in shapes.items()
-            ):
-                raise MixqError(
-                    f"{origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
-                )
-            parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
-            packed[loaded] = Packed(parts, layer.scheme, layer.packing)
-        install(model, self.structure, packed)
-        scales = {rename(key)[0]: tensor for key, tensor in quantized.floats.items() if format.rounds_cache}
-        for name, attention in attention_modules(model).items():
-            stored = [scales.get(f"{name}.{scale}") for scale in SCALES]
-            if all(stored):
-                empty = (torch.empty(scale.shape, dtype=scale.dtype, device="meta") for scale in stored if scale)
-                round_cache(attention, *empty)
+        self._install_empty_layers(model, quantized.layers)
+        if format.rounds_cache:
+            _add_cache_scales(model, quantized.floats)
         for module in model.modules():
             # Transformers must still initialize a packed layer's parent module, or the parent's computed buffers stay
             # unset. The initializer may read a child's `weight`, so a packed layer gets an empty `weight` on the meta
@@ -146,37 +113,67 @@ class PackedLoader(HfQuantizer):
         ignore_unexpected(model, r"\.g_idx$")
         return model
 
-    def _locate(self, model: PreTrainedModel, stored: Iterable[str], may_have_mtp: bool) -> dict[str, str]:
-        """Maps each packed layer's stored name to its name in the model."""
+    def _install_empty_layers(self, model: PreTrainedModel, stored: Mapping[str, QuantizedLayer]) -> None:
+        """Puts a packed module without values in the place of each layer that the files hold packed."""
         structure = self.structure
         rename = renamer(model, converts=False)
         ends = (structure.embedding, structure.head)
         lists = tuple(f"{name}." for name in structure.block_lists)
-        layers = {
+        packable = {
             portable_name(name): name
             for name, module in model.named_modules()
             if name in ends or name.endswith(".embed_tokens_per_layer") or (is_dense(module) and name.startswith(lists))
         }
-        located = {
-            name: layers.get(portable_name(rename(f"{name}.weight")[0])) or layers.get(portable_name(name))
-            for name in stored
-        }
-        # The model may rightly lack some stored layers: `AutoModel` has no head, a language model that is opened alone
-        # has no towers, and Transformers builds no blocks for multi-token prediction (MTP).
+        renamed = {name: rename(f"{name}.weight")[0].removesuffix(".weight") for name in stored}
+        located = {}
+        for name in stored:
+            loaded = packable.get(portable_name(renamed[name])) or packable.get(portable_name(name))
+            if loaded:
+                located[name] = loaded
+        self.unloaded = {name: layer for name, layer in stored.items() if name not in located}
+        self._require_spare(self.unloaded)
+        self.renamings = []
+        packed = {}
+        for name, loaded in located.items():
+            layer = stored[name]
+            size = weight_shape(model.get_submodule(loaded))
+            shapes = {} if layer.scheme.is_float else layer.packing.shapes(layer.scheme, *size)
+            parts = {part: torch.empty(shape, dtype=dtype, device="meta") for part, (shape, dtype) in shapes.items()}
+            if not parts or any(key not in layer.parts or layer.parts[key].shape != parts[key].shape for key in parts):
+                raise MixqError(
+                    f"{self.origin.name}: the tensors of {name} don't fit its config. Run `hf-mixq check` on it."
+                )
+            packed[loaded] = Packed(parts, layer.scheme, layer.packing)
+            # Some of Transformers' rules for renaming stored tensors match only names that end in `weight`. They miss a
+            # packed layer's tensors, such as `scales`, so each such layer gets a rule for all its tensors.
+            scales = f"{name}.scales"
+            if renamed[name] == loaded != name and rename(scales)[0] == scales and not name.endswith(f".{loaded}"):
+                self.renamings.append(WeightRenaming(rf"^{re.escape(name)}\.", f"{loaded}."))
+        install(model, structure, packed)
+
+    def _require_spare(self, unloaded: Iterable[str]) -> None:
+        """Refuses the packed layers that have no place in the model, unless it may rightly lack them.
+
+        `AutoModel` has no head, a language model that is opened alone has no towers, and Transformers builds no blocks
+        for multi-token prediction (MTP).
+        """
+        structure = self.structure
+        provenance = self.format.provenance
         has_towers = any(map(is_tower, structure.modules))
-        is_spare = {
-            name: (not structure.head and role_of(name) == "lm_head")
-            or (not has_towers and is_tower(name))
-            or (may_have_mtp and is_mtp(name, structure.depth))
-            for name in located
-        }
-        foreign = [name for name, loaded in located.items() if not loaded and not is_spare[name]]
-        if foreign:
-            where = self.source.origin.name
-            raise ForeignFormat(
-                f"hf-mixq can't open {where}: it packs {listing(foreign, 3)}. Load it with its own tool."
+        may_have_mtp = provenance.get("packs_mtp", not provenance)
+
+        def is_spare(name: str) -> bool:
+            return (
+                (not structure.head and role_of(name) == "lm_head")
+                or (not has_towers and is_tower(name))
+                or (may_have_mtp and is_mtp(name, structure.depth))
             )
-        return {name: loaded for name, loaded in located.items() if loaded}
+
+        foreign = [name for name in unloaded if not is_spare(name)]
+        if foreign:
+            raise ForeignFormat(
+                f"hf-mixq can't open {self.origin.name}: it packs {listing(foreign, 3)}. Load it with its own tool."
+            )
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
         if not self.unfused:
@@ -195,28 +192,23 @@ class PackedLoader(HfQuantizer):
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 del vars(module)["weight"]
-        names = map_keys(model, self.source.tensors)
+        names = map_keys(model, self.tensors)
         missing = names.absent(model)
         if missing:
-            raise MixqError(f"{self.source.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
+            raise MixqError(f"{self.origin.name} lacks {listing(missing, 3)}. Copy or download it again.")
         share_table(model, self.structure)
-        origin = self.source.origin
-        attach(
-            model,
-            SaveState(origin, names, {}, format_of(origin.config, origin.name), {}, unloaded_layers=self.unloaded),
-        )
+        attach(model, SaveState(self.origin, names, {}, self.format, {}, unloaded_layers=self.unloaded))
         return model
 
 
-def mark_quantized(model: PreTrainedModel, outcome: Outcome) -> None:
-    """Puts a model that was just packed into the state that loading its checkpoint would give."""
-    format = outcome.state.format
-    model.hf_quantizer = PackedLoader(PackedConfig(**format.fields))
-    model.hf_quantizer.outcome = outcome
-    model.config.quantization_config = format.transformers_config() or PackedConfig(**format.fields)
-    model.is_quantized = True
-    model.quantization_method = OWN
-    attach(model.eval(), outcome.state)
+def _add_cache_scales(model: PreTrainedModel, floats: Mapping[str, LazyTensor]) -> None:
+    """Gives each attention module a place for its KV cache's scales, if the files hold those."""
+    rename = renamer(model, converts=False)
+    loaded = {rename(key)[0]: tensor for key, tensor in floats.items()}
+    for name, attention in attention_modules(model).items():
+        scales = [loaded[key] for key in (f"{name}.{scale}" for scale in SCALES) if key in loaded]
+        if len(scales) == len(SCALES):
+            round_cache(attention, *(torch.empty(scale.shape, dtype=scale.dtype, device="meta") for scale in scales))
 
 
 def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) -> Any:
@@ -224,7 +216,7 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
     config = read_config(name, **options)
     stored = format_of(config.to_dict(), name)
     config.quantization_config = {**stored.fields, "quant_method": OWN}
-    if stored.unreadable and stored.is_translated:
+    if stored.unreadable:
         raise ForeignFormat(f"hf-mixq can't open {name}: {stored.unreadable}. Load it with its own tool.")
     if not stored.is_translated:
         return opener(config=config, **options)
@@ -253,12 +245,10 @@ OUR_LOADER = Loader("hf_mixq.load", OWN, _trial)
 
 
 def _downloaded(name: str | Path, hub: Mapping[str, Any]) -> Path:
-    def fetch(file: str) -> str | None:
-        return optional_file(name, file, **hub)
-
-    index = fetch("model.safetensors.index.json")
-    for file in (*(indexed_files(Path(index)) if index else [Path("model.safetensors")]), Path(GENERATION_CONFIG_NAME)):
-        fetch(file.name)
+    index = optional_file(name, "model.safetensors.index.json", **hub)
+    shards = [path.name for path in indexed_files(Path(index))] if index else ["model.safetensors"]
+    for file in (*shards, GENERATION_CONFIG_NAME):
+        optional_file(name, file, **hub)
     return Path(cached_file(name, CONFIG, **hub)).parent
 
 

@@ -10,15 +10,16 @@ import torch
 
 from hf_mixq.api.advice import advise, padding_advice
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
-from hf_mixq.api.job import Job, open_job
+from hf_mixq.api.job import open_job
 from hf_mixq.api.pipeline import measure
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.api.source import input_paths, open_float
 from hf_mixq.publish.plots import trade_off_picture
 from hf_mixq.publish.reports import allocation_report, map_report
-from hf_mixq.spec import GROUP_SIZES, OPTIONS, MixqError, Options, Settings, Target, resolve
+from hf_mixq.quant import Scheme
+from hf_mixq.spec import GROUP_SIZES, OPTIONS, Figures, MixqError, Options, Settings, Target, resolve
 from hf_mixq.spec.resolving import targets_of
-from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities, nearest_uniform
+from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, nearest_uniform
 from hf_mixq.utils import fast_matmuls, replacing, to_json, write_text
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
@@ -90,51 +91,45 @@ def plan(
 @torch.no_grad()
 @fast_matmuls()
 def _plans(name: str, settings: Settings, targets: Sequence[Target], load_options: dict[str, Any]) -> dict[str, Any]:
-    def budgets(job: Job) -> list[Budget]:
-        return [Budget.of(job.goal.problem, job.prepared.sized(target)) for target in targets]
-
     job = open_job(*open_float(name, settings, **load_options), settings)
-    budgets(job)  # a target that is out of reach is refused before the long work
-    rehearsed(job.model, job.settings, job.goal.problem)
-    measured = measure(job, Stopwatch())
-    job = measured.job
-    estimates = measured.estimates
+    targets = list(map(job.prepared.sized, targets))
+    for target in targets:
+        Budget.of(job.problem, target)  # a target that is out of reach is refused before the long work
+    rehearsed(job)
+    job = measure(job, Stopwatch())
+    problem = job.problem
+    estimates = job.estimates
     assert estimates is not None
-    problem = job.goal.problem
+
+    def figures(scheme: Scheme, uniform: Plan) -> Figures:
+        return {
+            "scheme": str(scheme),
+            "achieved_bpw": uniform.bpw,
+            "file_bytes": uniform.file_bytes,
+            "predicted_kl": uniform.cost(estimates.predicted),
+        }
+
     allocator = Allocator(problem, estimates.deciding)
     maps = []
-    for budget in budgets(job):
+    for target in targets:
+        budget = Budget.of(problem, target)
         chosen = allocator.allocate(budget.nbytes, budget.target)
         advise(padding_advice(chosen))
-        maps.append(map_report(chosen, problem.rules, (estimates.deciding, estimates.predicted)))
+        entry = map_report(chosen, problem.rules, (estimates.deciding, estimates.predicted))
         nearest = nearest_uniform(chosen, problem.rules, lambda unit, scheme: scheme in unit.options)
-        maps[-1]["uniform"] = nearest and _uniform_entry(str(nearest[0]), nearest[1], estimates.predicted)
+        maps.append({**entry, "uniform": nearest and figures(*nearest)})
     report = allocation_report(job.model.source.origin.name, problem.rules, estimates.deciding, maps)
-    report["uniform"] = [
-        _uniform_entry(label, uniform, estimates.predicted) for label, uniform in _uniform_plans(problem).items()
-    ]
-    return dict(report)
+    return {**report, "uniform": [figures(scheme, problem.uniform(scheme)) for scheme in _uniform_schemes(problem)]}
 
 
-def _uniform_entry(label: str, uniform: Plan, predicted: Sensitivities) -> dict[str, Any]:
-    return {
-        "scheme": label,
-        "achieved_bpw": uniform.bpw,
-        "file_bytes": uniform.file_bytes,
-        "predicted_kl": uniform.cost(predicted),
-    }
+def _uniform_schemes(problem: Problem) -> list[Scheme]:
+    """Returns each width with the largest group size that all units of the blocks allow.
 
-
-def _uniform_plans(problem: Problem) -> dict[str, Any]:
-    """Returns, for each width, a plan that gives all layers that width as far as they allow it.
-
-    The group size is the largest that all units of the blocks allow. If they have none in common, each unit takes the
-    largest that it allows.
+    If they have none in common, it has the largest size of all, and `Problem.uniform` gives each unit the nearest.
     """
-    units = [unit for unit in problem.budgeted if not unit.pinned and unit.layers[0].block is not None]
-    shared = [
-        size for size in GROUP_SIZES if all(any(scheme.group_size == size for scheme in unit.options) for unit in units)
-    ]
+    shared = set(GROUP_SIZES)
+    for unit in problem.budgeted:
+        if not unit.pinned and unit.layers[0].block is not None:
+            shared &= {scheme.group_size for scheme in unit.options}
     widths = problem.rules.bits or problem.rules.runtime.widths
-    schemes = [width.grouped(max(shared or GROUP_SIZES)) for width in widths]
-    return {str(scheme): problem.uniform(scheme) for scheme in schemes}
+    return [width.grouped(max(shared or GROUP_SIZES)) for width in widths]

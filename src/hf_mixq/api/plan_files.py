@@ -1,10 +1,11 @@
 """Bit maps in files: ours, DynQuant's, OptiQ's, and those in a checkpoint's config."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.formats import SAFETENSORS_FORMATS
+from hf_mixq.formats.auto_round import bit_map_in_config
 from hf_mixq.quant import BitMap
 from hf_mixq.quant.imported import filled_section, read_schemes
 from hf_mixq.spec import MixqError, listing, parse_size
@@ -23,7 +24,8 @@ def read_maps(document: dict[str, Any], where: object) -> list[BitMap] | None:
         return _labelled("DynQuant", document, "bits", where)
     if "per_layer" in document:
         return [BitMap("OptiQ", "map", read_schemes(document, "per_layer", where, {}), facts=document)]
-    return [bit_map for kind in SAFETENSORS_FORMATS if (bit_map := kind.bit_map(document, where))] or None
+    bit_map = bit_map_in_config(document, where)
+    return [bit_map] if bit_map else None
 
 
 def _labelled(tool: str, document: dict[str, Any], key: str, where: object) -> list[BitMap]:
@@ -45,7 +47,7 @@ def load_map(spec: str) -> BitMap:
         name, label = spec.rsplit(":", 1)
         path = Path(name)
     if os.path.isdir(path):
-        path = path / "allocation.json" if (path / "allocation.json").exists() else path / "config.json"
+        path /= "allocation.json" if (path / "allocation.json").exists() else "config.json"
     maps = read_maps(read_json(path), path)
     if maps is None:
         raise MixqError(f"{path} is no bit map. Give an hf-mixq, DynQuant or OptiQ map, or a checkpoint's config.")
@@ -53,18 +55,15 @@ def load_map(spec: str) -> BitMap:
     if label is None and len(maps) > 1:
         raise MixqError(f"{path} holds several maps: {labels}. Pick one, as in {path}:{maps[0].label}.")
     for bit_map in maps:
-        if label is None or _same_label(label, bit_map.label):
+        if label is None or _value(label) == _value(bit_map.label):
             return bit_map
     raise MixqError(f"{path} has no map {label!r}. Its maps are {labels}.")
 
 
-def _same_label(first: str, second: str) -> bool:
-    """Compares labels by value, so that 3 matches 3.00, and 4GB matches 4.00GB."""
-    try:
-        return float(first) == float(second) or first == second
-    except ValueError:
-        pass
-    try:
-        return parse_size(first, "label") == parse_size(second, "label")
-    except MixqError:
-        return first == second
+def _value(label: str) -> float | str:
+    """Returns what a label stands for, so that 3 matches 3.00, and 4GB matches 4.00GB."""
+    with suppress(ValueError):
+        return float(label)
+    with suppress(MixqError):
+        return parse_size(label, "label")
+    return label

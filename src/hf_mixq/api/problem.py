@@ -6,10 +6,11 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.api.budget import ServingMemory
+from hf_mixq.api.budget import ServingMemory, with_everything
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
+from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.hf.data.sample import has_images
 from hf_mixq.hf.model.caches import require_plain_caches
 from hf_mixq.hf.model.structure import ModelStructure
@@ -57,29 +58,27 @@ def rules_for(settings: Settings) -> Rules:
     return Rules.of(candidates, settings.target, format_named(candidates).target(candidates.runtime))
 
 
-def problem_for(
-    model: PreTrainedModel,
-    settings: Settings,
-    prepared: Prepared,
-    samples: Sequence[Tensor] | None = None,
-    tokenizer_bytes: int = 0,
-) -> Problem:
+def outlined(blueprint: Blueprint, settings: Settings) -> Prepared:
+    """Prepares a model for its format from shapes alone, as a dry run and the checks before loading do."""
+    return with_everything(blueprint, format_named(settings.candidates).outline(blueprint), settings)
+
+
+def problem_for(prepared: Prepared, settings: Settings, samples: Sequence[Tensor] | None = None) -> Problem:
     """Poses the allocation problem of a model.
 
     A vision tower is held to 8 bits unless the calibration `samples` have images. If the samples have not been read yet
     (None), any dataset that the user gave is assumed to have images.
     """
-    _require_linear_blocks(model, prepared.structure)
+    _require_linear_blocks(prepared.model, prepared.structure)
     if settings.rounding.rounds_cache:
-        require_plain_caches(model, prepared.structure)
+        require_plain_caches(prepared.model, prepared.structure)
     sees_images = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
     rules = replace(rules_for(settings), has_images=sees_images)
-    memory = ServingMemory.of(model, prepared, settings)
+    memory = ServingMemory(prepared, settings)
 
     def posed(variant: Prepared) -> Problem:
-        other_bytes = variant.other_bytes + tokenizer_bytes
-        problem = pose_problem(variant.structure, model.config.get_text_config(), rules, other_bytes)
-        return replace(problem, usual_time=prepared.usual_time, largest_file=memory.largest_file)
+        problem = pose_problem(variant.structure, variant.text_config, rules, variant.other_bytes)
+        return replace(problem, usual_time=variant.usual_time, largest_file=memory.largest_file)
 
     if prepared.padded is None:
         return posed(prepared)

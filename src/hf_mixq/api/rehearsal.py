@@ -20,26 +20,24 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
+from hf_mixq.api.job import Job
 from hf_mixq.api.load import OUR_LOADER
-from hf_mixq.formats import format_named
-from hf_mixq.formats.common.layout import layout_for
-from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.formats.common.layout import Blueprint, layout_for
 from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
 from hf_mixq.hf.model.auto import has_own_code, opens_both_ways
-from hf_mixq.hf.model.experts import layout_of
 from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
 from hf_mixq.hf.model.miniature import NoMiniature, miniature, whole_miniature
 from hf_mixq.hf.model.replace import install, record_ties, unfuse_experts
 from hf_mixq.hf.model.structure import ModelStructure, find_structure, untied, with_all_tables, with_towers
 from hf_mixq.hf.nn.kv_cache import attention_modules, round_cache
 from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.hf.trial import STOCK_LOADER, Behaviour
+from hf_mixq.hf.trial import STOCK_LOADER, Behaviour, Loader
 from hf_mixq.publish.save import SaveState, write_checkpoint
 from hf_mixq.quant import FLOAT, WORD, Layer, Packed, Runtime, Scheme, round_to_nearest
 from hf_mixq.quant.scheme import Peaks
-from hf_mixq.spec import STOCK, MixqError, Settings, first_line
+from hf_mixq.spec import STOCK, MixqError, first_line
 from hf_mixq.stages.allocation.plans import Problem
-from hf_mixq.stages.allocation.units import Rules, Unit, group_layers
+from hf_mixq.stages.allocation.units import Unit, group_layers
 from hf_mixq.utils import StoredTensor, TensorInfo, TranslatedTensor, scratch_path
 from hf_mixq.utils.shards import SHARD_BYTES
 
@@ -55,9 +53,9 @@ class RehearsalResult:
     loaders: tuple[str, ...] = ()  # the loaders that ran the small copy in the format that will be saved
 
 
-def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[str, ...]:
+def rehearsed(job: Job) -> tuple[str, ...]:
     """Refuses a model whose checkpoint would be wrong. Returns the loaders that ran its small copy."""
-    outcome = model.group.on_main(lambda: rehearse(model, settings, problem))
+    outcome = job.model.group.on_main(lambda: rehearse(job))
     if not outcome.fault:
         return outcome.loaders
     ways_out = []
@@ -67,24 +65,29 @@ def rehearsed(model: FloatModel, settings: Settings, problem: Problem) -> tuple[
         flags = " ".join(f"--skip {kind}" for kind in outcome.failing_kinds)
         ways_out.append(f"To keep the failing layers float, pass {flags} (modules_to_not_convert=).")
     raise MixqError(
-        f"A checkpoint of {type(model.runner.model).__name__} for {problem.rules.runtime.name} would not work, as a "
-        f"small copy shows. {outcome.fault.rstrip('.!')}. {' '.join(ways_out) or 'Use another runtime or format.'}"
+        f"A checkpoint of {type(job.prepared.model).__name__} for {job.problem.rules.runtime.name} would not work, "
+        f"as a small copy shows. {outcome.fault.rstrip('.!')}. {' '.join(ways_out) or 'Use another runtime or format.'}"
     )
 
 
-def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> RehearsalResult:
+def rehearse(job: Job) -> RehearsalResult:
+    runtime = job.problem.rules.runtime
+    loader = job.format.loader()
+    if loader and runtime.name == STOCK:  # the installed libraries may be too old for some schemes
+        for objection in filter(None, map(loader.objection, job.problem.schemes)):
+            raise MixqError(f'{objection}. Upgrade it, or quantize for runtime="vllm".')
+
     def run(folder: Path) -> RehearsalResult:
         try:
-            return _Rehearsal(model, settings, problem, folder).run()
+            return _Rehearsal(job, folder).run()
         except NoMiniature as error:
             # No small copy of this model can be built. That is no loss if it would only have run in our own packed
             # modules, since evaluation runs those anyway.
-            if problem.rules.runtime.packs_embedding and not format_named(settings.candidates).loader():
+            if runtime.packs_embedding and not loader:
                 return RehearsalResult()
             raise MixqError(f'{error}. runtime="hf-mixq" needs none') from error
 
-    _require_loader_version(settings, problem)
-    cache = model.cache.root
+    cache = job.model.cache.root
     with scratch_path(cache, cache) as folder:
         folder.mkdir()
         try:
@@ -97,71 +100,61 @@ def rehearse(model: FloatModel, settings: Settings, problem: Problem) -> Rehears
             ) from error
 
 
-def _require_loader_version(settings: Settings, problem: Problem) -> None:
-    """Refuses a run for the Transformers runtime if the installed libraries are too old to load its schemes."""
-    loader = format_named(settings.candidates).loader()
-    if loader and problem.rules.runtime.name == STOCK:
-        objection = next(filter(None, map(loader.objection, problem.schemes)), None)
-        if objection:
-            raise MixqError(f'{objection}. Upgrade it, or quantize for runtime="vllm".')
-
-
 class _Rehearsal:
-    def __init__(self, model: FloatModel, settings: Settings, problem: Problem, folder: Path) -> None:
+    def __init__(self, job: Job, folder: Path) -> None:
         torch.manual_seed(0)
-        real = model.structure
+        real = job.prepared
+        self.job = job
         self.folder = folder
-        self.origin = model.source.origin
-        self.rules: Rules = replace(problem.rules, tensor_parallel=1)
-        self.format = format_named(settings.candidates)
-        self.model = miniature(model.runner.model, real, self.format.cutting(model.runner.text_config))
-        self.code = {name: data for name, data in self.origin.side_files.items() if name.endswith(".py")}
-        self.names = _names(self.model, model.names)
-        self.config = self.origin.config
+        self.rounds_cache = job.settings.rounding.rounds_cache
+        self.model = miniature(real.model, real.structure, job.format.cutting(real.text_config))
+        self.names = _names(self.model, real.names)
+        self.config = dict(real.config)
         self.openers = [_opener(self.model)]
-        whole = whole_miniature(self.model, self.origin.config)
+        whole = whole_miniature(self.model, real.config)
         if whole:  # the source is multimodal, so the small checkpoint gets small towers too
-            self.names = replace(self.names, unloaded=_towers(whole, model.names.unloaded))
-            is_mapped = opens_both_ways(self.origin.config)
-            self.openers = [AutoModelForCausalLM if is_mapped else self.openers[0], _opener(whole)]
-            towers = {
-                key: part.to_diff_dict() for key in whole.config.sub_configs if (part := getattr(whole.config, key))
-            }
-            self.config = self.config | towers | {"text_config": self.config["text_config"]}
-        self.options = {"trust_remote_code": settings.loading.trust_remote_code or has_own_code(model.runner.model)}
+            self.names = replace(self.names, unloaded=_towers(whole, real.names.unloaded))
+            self.openers = [AutoModelForCausalLM if opens_both_ways(real.config) else self.openers[0], _opener(whole)]
+            for key in whole.config.sub_configs:
+                part = getattr(whole.config, key)
+                if part and key != "text_config":
+                    self.config[key] = part.to_diff_dict()
+        self.structure = _like(self.model, real.structure)
+        self.rules = replace(job.problem.rules, tensor_parallel=1)
         # For each kind of layer, the schemes that the real run may give it. The inner dict is an ordered set.
         self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)
-        for unit in problem.units:
-            for kind in {real.kind(layer) for layer in unit.layers}:
+        for unit in job.problem.units:
+            for kind in set(map(real.structure.kind, unit.layers)):
                 self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
-        # Our loader opens no format that starts from a template. Such a format tries its own small copy in its own
-        # runtime as it makes the template, and what is left to show here is that our modules can run its types.
-        self.loaders = [] if self.format.has_template else [OUR_LOADER]
-        if not self.loaders:
+        self.loaders = self._choose_loaders()
+        layers = group_layers(self.structure.layers, self.rules.runtime)
+        self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
+
+    def _choose_loaders(self) -> list[Loader]:
+        """Returns the loaders to try, and adapts the rules and the offered schemes to them."""
+        format = self.job.format
+        runtime = self.rules.runtime
+        if format.has_template:
+            # Our loader opens no format that starts from a template. Such a format tries its own small copy in its own
+            # runtime as it makes the template, and what is left to show here is that our modules can run its types.
             for schemes in filter(None, self.offered.values()):
-                schemes[max(self.rules.runtime.widths)] = None  # the others may need longer rows than the copy has
-        stock = self.format.runtime(STOCK)
-        loader = self.format.loader()
-        if loader and not stock:
-            self.loaders.append(loader)
-        elif loader and stock and _may_load(stock, problem):
+                schemes[max(runtime.widths)] = None  # the others may need longer rows than the copy has
+            return []
+        loader = format.loader()
+        stock = format.runtime(STOCK)
+        if not loader or (stock and not _may_load(stock, self.job.problem)):
+            return [OUR_LOADER]
+        if stock:
             for kind, schemes in self.offered.items():  # an older library may lack some of the runtime's schemes
                 self.offered[kind] = {scheme: None for scheme in schemes if not loader.objection(scheme)} or schemes
             # If the final plan stays within Transformers' limits, the model card will say that it loads there. So the
             # small copy is held to those limits as well, and is tried in Transformers too.
-            uniform = self.rules.runtime.uniform_experts or stock.uniform_experts
             limits = {
                 key: getattr(stock, key) for key in ("needs_packed_experts", "asymmetric_experts", "embedding_bits")
             }
-            self.rules = replace(self.rules, runtime=replace(self.rules.runtime, uniform_experts=uniform, **limits))
-            self.loaders.append(loader)
-        self.rounds_cache = settings.rounding.rounds_cache
-        self.needs_stock = problem.rules.runtime.name == STOCK
-        self.structure = _like(self.model, real)
-        layers = group_layers(self.structure.layers, self.rules.runtime)
-        self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
-        experts = self.units if self.rules.runtime.needs_packed_experts else ()
-        self.always = {self._kinds(unit) for unit in experts if unit.layers[0].expert}  # packed in every attempt
+            runtime = replace(runtime, uniform_experts=runtime.uniform_experts or stock.uniform_experts, **limits)
+            self.rules = replace(self.rules, runtime=runtime)
+        return [OUR_LOADER, loader]
 
     def run(self) -> RehearsalResult:
         """Runs the rehearsal. If Transformers fails on a quantized KV cache, runs it again with only our loader.
@@ -170,7 +163,7 @@ class _Rehearsal:
         Transformers counts only if that is the target runtime.
         """
         outcome = self._run()
-        if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and not self.needs_stock:
+        if (outcome.fault or "").startswith(STOCK_LOADER) and self.rounds_cache and self.rules.runtime.name != STOCK:
             self.loaders = [OUR_LOADER]
             return self._run()
         return outcome
@@ -206,15 +199,17 @@ class _Rehearsal:
         return FLOAT
 
     def _fault(self, kinds: Collection[tuple[str, ...]]) -> str | None:
-        chosen = {
-            layer: self._scheme(unit, turn) if self._kinds(unit) in {*kinds, *self.always} else FLOAT
-            for turn, unit in enumerate(self.units)
-            for layer in unit.layers
-        }
+        """Tries the small copy with only these kinds of layer packed, and the experts if the runtime needs that."""
+        chosen = {}
+        for turn, unit in enumerate(self.units):
+            is_packed = self._kinds(unit) in kinds or (
+                unit.layers[0].expert and self.rules.runtime.needs_packed_experts
+            )
+            chosen |= dict.fromkeys(unit.layers, self._scheme(unit, turn) if is_packed else FLOAT)
         return isolated(partial(self._attempt, chosen), _SECONDS)
 
     def _attempt(self, chosen: Mapping[Layer, Scheme]) -> str | None:
-        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        trusts_code = self.job.settings.loading.trust_remote_code or has_own_code(self.job.prepared.model)
         step = "Packing"
         try:
             model, expected = self._pack(chosen)
@@ -222,10 +217,10 @@ class _Rehearsal:
                 difference = Behaviour.of(model, expected.generates).difference(expected)
                 return difference and f"{step}: {difference}"
             step = "Saving"
-            self._save(model, chosen, folder)
+            folder = self._save(model, chosen)
             for loader, opener in itertools.product(self.loaders, self.openers):
                 step = loader.name
-                actual = loader.run(folder, opener, expected.generates, **self.options)
+                actual = loader.run(folder, opener, expected.generates, trust_remote_code=trusts_code)
                 difference = actual.difference(expected)
                 if difference:
                     return f"{step}: {difference}"
@@ -241,31 +236,37 @@ class _Rehearsal:
 
         Also returns the outputs that it should give: those of the model's own float code on the dequantized weights.
         """
-        model = copy.deepcopy(self.model)
-        packed = {}
-        # Layers that a server fuses must share their per-tensor scale. One set of peaks for all layers ensures that.
-        peaks = Peaks(max(_weight(model, layer).abs().max() for layer in chosen), torch.ones(()))
-        for layer, scheme in chosen.items():
-            if not scheme.is_float:
-                weight = _weight(model, layer)
-                matrix = round_to_nearest(weight, scheme, peaks=peaks)
-                weight.copy_(matrix.dequantize())
-                packed[layer.name] = Packed.of(matrix)
-        expected = Behaviour.of(model)
-        for block in model.get_submodule(self.structure.block_list) if self.rounds_cache else ():
-            for attention in attention_modules(block).values():
-                round_cache(attention, torch.ones(1), torch.ones(1))
+        reference = copy.deepcopy(self.model)
+        # The two copies share their parameters, so a weight that is changed in one of them changes in the other too.
+        model = copy.deepcopy(reference, {id(parameter): parameter for parameter in reference.parameters()})
         unfuse_experts(model)
+        weights = {layer: _weight(model, layer) for layer, scheme in chosen.items() if not scheme.is_float}
+        # Layers that a server fuses must share their per-tensor scale. One set of peaks for all layers ensures that.
+        peaks = Peaks(max(weight.abs().max() for weight in weights.values()), torch.ones(()))
+        packed = {}
+        for layer, weight in weights.items():
+            matrix = round_to_nearest(weight, chosen[layer], peaks=peaks)
+            weight.copy_(matrix.dequantize())
+            packed[layer.name] = Packed.of(matrix)
+        if self.rounds_cache:
+            for attention in attention_modules(model.get_submodule(self.structure.block_list)).values():
+                round_cache(attention, torch.ones(1), torch.ones(1))
         install(model, self.structure, packed)
         record_ties(model, self.structure)
-        return model, expected
+        return model, Behaviour.of(reference)
 
-    def _save(self, model: PreTrainedModel, chosen: Mapping[Layer, Scheme], folder: Path) -> None:
-        layout = layout_for(self.model, self.structure, self.names, self.origin, self.rules.runtime, 1, chosen)
-        format = self.format.build(replace(layout, rounds_cache=self.rounds_cache))
+    def _save(self, model: PreTrainedModel, chosen: Mapping[Layer, Scheme]) -> Path:
+        origin = self.job.model.source.origin
+        layout = layout_for(
+            Blueprint(self.model, self.structure, self.names, origin.config), self.rules.runtime, 1, chosen
+        )
+        format = self.job.format.build(replace(layout, rounds_cache=self.rounds_cache))
         layers = {layer.name: layer for layer in chosen}
-        state = SaveState(Origin(self.origin.name, None, self.config), self.names, layers, format, {})
-        write_checkpoint(folder, state.quantized(model), format, self.code, SHARD_BYTES)
+        state = SaveState(Origin(origin.name, None, self.config), self.names, layers, format, {})
+        code = {name: data for name, data in origin.side_files.items() if name.endswith(".py")}
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        write_checkpoint(folder, state.quantized(model), format, code, SHARD_BYTES)
+        return folder
 
 
 def _may_load(stock: Runtime, problem: Problem) -> bool:
@@ -304,14 +305,8 @@ def _like(model: PreTrainedModel, real: ModelStructure) -> ModelStructure:
 
 def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
     """Returns a layer's weight as a [rows, columns] view of the model's own parameter."""
-    if not layer.expert or not layer.fused_in:
-        module = model.get_submodule(layer.name)
-        return module.weight.T if isinstance(module, Conv1D) else module.weight
-    experts = model.get_submodule(layer.expert.group)
-    layout = layout_of(experts)
-    split = layout.split(experts, experts.get_parameter) if layout else None
-    assert split is not None
-    return split.get_parameter(f"{layer.expert.projection}.weight")[layer.expert.index]
+    module = model.get_submodule(layer.name)
+    return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
 def _names(model: PreTrainedModel, real: KeyMapping) -> KeyMapping:

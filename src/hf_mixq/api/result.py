@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.job import Job
-from hf_mixq.api.load import Outcome, mark_quantized
+from hf_mixq.api.load import Outcome, PackedConfig, PackedLoader
 from hf_mixq.api.problem import rules_for
 from hf_mixq.formats.common.format import Format
 from hf_mixq.formats.common.layout import layout_for
@@ -26,14 +27,13 @@ from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card import PICTURE, render_card
 from hf_mixq.publish.plots import bits_picture, width_mark, width_table
 from hf_mixq.publish.reports import allocation_report, imatrix_report, map_report, quantization_report, size_figures
-from hf_mixq.publish.save import SaveState, save_folder
+from hf_mixq.publish.save import SaveState, attach, save_folder
 from hf_mixq.publish.tensors import of_rounded_model
 from hf_mixq.quant import QuantizedModel
-from hf_mixq.quant.ranges import Ranges, large_ranges, needs_bfloat16
-from hf_mixq.spec import Figures, Reports, Summary, warn
+from hf_mixq.quant.ranges import large_ranges, needs_bfloat16
+from hf_mixq.spec import OWN, Figures, Reports, Summary, warn
 from hf_mixq.spec.command import quantize_command
 from hf_mixq.spec.reports import Uniform
-from hf_mixq.stages.allocate import Estimates
 from hf_mixq.stages.allocation.kl_search import Trial
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibrate import dataset_name
@@ -48,14 +48,12 @@ _NEGLIGIBLE_KL = 0.01
 @dataclass(frozen=True)
 class Findings:
     plan: Plan
-    estimates: Estimates | None
     inputs: RoundingInputs
     quality: Figures | None
     uniform: Uniform | None
     trials: Sequence[Trial]
     loaders: Sequence[str]  # the loaders that ran the rehearsal's small copy
     seconds: Mapping[str, float]
-    ranges: Ranges
 
 
 @dataclass(frozen=True)
@@ -82,11 +80,19 @@ class Result:
 
     @torch.no_grad()
     def install(self) -> None:
-        """Packs the model in place, and gives it what it needs to save itself."""
+        """Packs the model in place, and puts it into the state that loading its checkpoint would give."""
         runner = self.model.runner
-        install_rounded(runner, self.rounded, self.outcome.state.format.packing)
-        record_ties(runner.model, runner.structure)
-        mark_quantized(runner.model, self.outcome)
+        model = runner.model
+        state = self.outcome.state
+        install_rounded(runner, self.rounded, state.format.packing)
+        record_ties(model, runner.structure)
+        config = PackedConfig(**state.format.fields)
+        model.hf_quantizer = PackedLoader(config)
+        model.hf_quantizer.outcome = self.outcome
+        model.config.quantization_config = state.format.transformers_config() or config
+        model.is_quantized = True
+        model.quantization_method = OWN
+        attach(model.eval(), state)
 
 
 def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeState) -> Result:
@@ -96,8 +102,8 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
     plan = found.plan
     model = _as_saved(opened.runner.model, structure)
     rules = rules_for(job.settings)
-    layout = layout_for(model, structure, opened.names, origin, rules.runtime, rules.tensor_parallel, dict(plan))
-    layout = replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16(found.ranges))
+    layout = layout_for(job.prepared, rules.runtime, rules.tensor_parallel, dict(plan))
+    layout = replace(layout, rounds_cache=found.inputs.rounds_cache, needs_bfloat16=needs_bfloat16(job.ranges))
     format = job.prepared.build(layout)
     layers = {layer.name: layer for layer, _ in plan}
     state = SaveState(origin, opened.names, layers, format, {}, None, resume, job.prepared.unloaded_layers)
@@ -105,26 +111,26 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
     quantized = state.quantized(model, of_rounded_model(model, structure, parts))
 
     facts = _facts(job, model, found)
-    facts |= _sizes(opened, format, quantized, ServingMemory.of(model, job.prepared, job.settings))
+    facts |= _sizes(opened, format, quantized, ServingMemory(job.prepared, job.settings))
     facts["changed_vectors"] = sum(len(part.vectors) for part in parts)
-    facts["warnings"] = _doubts(opened, found)
+    facts["warnings"] = _doubts(found, facts["predicted_kl"])
     loaders = (*found.loaders, *job.prepared.tried_in)
-    facts["requirements"] = format.requirements(layout, quantized, model.config.get_text_config(), loaders)
-    measured = found.inputs.measurement
+    facts["requirements"] = format.requirements(layout, quantized, loaders)
+    measured = job.measurement
     text = dataset_name(job.settings.calibration, structure.task, measured.written if measured else 0)
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
     shapes = {tensor.key: tensor.shape for tensor in shown if format.holds_towers or not is_tower(tensor.key)}
     errors = {name: error for part in parts for name, error in part.errors.items()}
-    sensitivities = (found.estimates.deciding, found.estimates.predicted) if found.estimates else None
+    sensitivities = (job.estimates.deciding, job.estimates.predicted) if job.estimates else None
     maps = [map_report(plan, rules, sensitivities)]
     reports = Reports(
         allocation_report(origin.name, rules, sensitivities and sensitivities[0], maps),
         imatrix_report(plan, measured, found.inputs.imported, text),
         quantization_report(plan, errors, layout.stored_names, shapes, facts),
     )
-    if measured and not reports.imatrix["collection"]["collection_sufficient"] and reports.imatrix["pooled_experts"]:
-        count = len(reports.imatrix["pooled_experts"])
-        warn(f"{count} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
+    pooled = reports.imatrix["pooled_experts"]
+    if measured and pooled and not reports.imatrix["collection"]["collection_sufficient"]:
+        warn(f"{len(pooled)} experts saw too few tokens; imatrix_report.json names them. More varied text helps.")
 
     quantized = replace(quantized, reports=reports)
     card = render_card(quantized, format, opened.side_files)
@@ -154,12 +160,12 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
     settings = job.settings
     origin = opened.source.origin
     is_text = opened.structure.task == Task.TEXT
-    overfit = found.inputs.measurement.overfit if found.inputs.measurement else None
+    overfit = job.measurement.overfit if job.measurement else None
     return {
         "base_model": origin.name,
         "base_revision": origin.revision,
         "base_weights": opened.weights_digest,
-        "large_activations": {name: list(peaks) for name, peaks in large_ranges(found.ranges).items()},
+        "large_activations": {name: list(peaks) for name, peaks in large_ranges(job.ranges).items()},
         "merged_into": {"name": origin.base.name, "revision": origin.base.revision} if origin.base else None,
         "config_edited": bool(origin.config) and is_edited(model, origin.config),
         "remote_code": settings.loading.trust_remote_code or has_own_code(model),
@@ -172,7 +178,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
         "runtime": settings.candidates.runtime,
         "source_coding": opened.source.coding,
         "task": opened.structure.task.value,
-        "predicted_kl": found.plan.cost(found.estimates.predicted) if found.estimates and is_text else None,
+        "predicted_kl": found.plan.cost(job.estimates.predicted) if job.estimates and is_text else None,
         "overfit": overfit and overfit / (1 + overfit),
         "quality": found.quality,
         "uniform": found.uniform,
@@ -188,10 +194,8 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
     """Returns the size figures. The source's size counts only the tensors that the checkpoint has in some form."""
     structure = opened.structure
     names = opened.names
-    loaded = (tensor for sources in (*names.direct.values(), *names.merged.values()) for tensor in sources)
-    saved = {
-        tensor.key: tensor for tensor in (*loaded, *names.unloaded) if format.holds_towers or not is_tower(tensor.key)
-    }
+    stored = chain(*names.direct.values(), *names.merged.values(), names.unloaded)
+    saved = {tensor.key: tensor for tensor in stored if format.holds_towers or not is_tower(tensor.key)}
     copies = names.direct.get(f"{structure.head}.weight", []) if structure.tied and not format.keeps_tied_copies else []
     floats = sum(
         math.prod(tensor.shape) for tensor in saved.values() if tensor.dtype.is_floating_point and tensor not in copies
@@ -202,18 +206,17 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
     return figures
 
 
-def _doubts(opened: FloatModel, found: Findings) -> list[str]:
+def _doubts(found: Findings, predicted: float | None) -> list[str]:
     """Warns of what a publisher must not miss, and returns those warnings for the report and the card."""
-    doubts = []
     # The predicted KL ignores the error of a quantized KV cache, so it is not checked if the run has one.
-    if found.quality and found.estimates and not found.inputs.rounds_cache and opened.structure.task == Task.TEXT:
-        measured = found.quality["mean_kl_divergence"]
-        predicted = found.plan.cost(found.estimates.predicted)
-        if measured > _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
-            doubts.append(
-                f"The measured KL, {measured:.3g}, is far above the predicted {predicted:.3g}. The calibration text "
-                "may be unlike the held-out text, or too short. Try the model before you rely on it."
-            )
-    for doubt in doubts:
-        warn(doubt)
-    return doubts
+    if not found.quality or predicted is None or found.inputs.rounds_cache:
+        return []
+    measured = found.quality["mean_kl_divergence"]
+    if measured <= _SURPRISING_RATIO * predicted + _NEGLIGIBLE_KL:
+        return []
+    doubt = (
+        f"The measured KL, {measured:.3g}, is far above the predicted {predicted:.3g}. The calibration text may be "
+        "unlike the held-out text, or too short. Try the model before you rely on it."
+    )
+    warn(doubt)
+    return [doubt]

@@ -10,9 +10,8 @@ import torch
 from accelerate.utils import get_max_memory
 from transformers import PreTrainedModel
 
-from hf_mixq.api.outline import Outline
-from hf_mixq.api.plan_files import load_map
-from hf_mixq.api.problem import with_runtime
+from hf_mixq.api.problem import outlined, problem_for, with_runtime
+from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.hf.float_model import reserve_for
 from hf_mixq.hf.model.auto import auto_class, empty_model, explained, read_config, stated_task
 from hf_mixq.hf.model.key_mapping import KeyMapping
@@ -40,12 +39,10 @@ def preflight(
     """
     structure = find_structure(empty)
     settings = with_runtime(settings, structure, quietly=True)
-    problem = Outline.of(empty, structure, KeyMapping({}, {}, []), settings, stored_config).problem
-    target = settings.target
-    if target.bpw:
-        problem.budget_for_bpw(target.bpw)
-    if target.plan:
-        load_map(target.plan)
+    blueprint = Blueprint(empty, structure, KeyMapping({}, {}, []), stored_config)
+    problem = problem_for(outlined(blueprint, settings), settings)
+    if settings.target.bpw:
+        problem.budget_for_bpw(settings.target.bpw)
     reserve = reserve_for(empty, structure, settings.calibration.seq_len, settings.rounding.method == "gptq")
     gpu_count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     gpus = [torch.device("cuda", number) for number in range(gpu_count)]

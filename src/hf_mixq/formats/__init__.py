@@ -8,7 +8,7 @@ from typing import Any
 
 from huggingface_hub import list_repo_files, snapshot_download
 
-from hf_mixq.formats.auto_round import AutoRoundFormat
+from hf_mixq.formats.auto_round import AutoRoundFormat, bit_map_in_config
 from hf_mixq.formats.auto_round.gptq import GptqFormat
 from hf_mixq.formats.common.check import verdict_on
 from hf_mixq.formats.common.checkpoint import Checkpoint, Verdict, WeightFile
@@ -30,7 +30,7 @@ from hf_mixq.spec.names import format_for
 from hf_mixq.spec.settings import Candidates
 from hf_mixq.utils.shards import WEIGHT_FILES, is_weight_file
 
-__all__ = ["describe_imatrix", "for_repository", "import_imatrix", "write_imatrix"]
+__all__ = ["bit_map_in_config", "describe_imatrix", "for_repository", "import_imatrix", "write_imatrix"]
 
 # MLX is first because its config.json can also hold another format's section.
 SAFETENSORS_FORMATS = (MlxFormat, AutoRoundFormat, GptqFormat, NativeFormat, CompressedTensorsFormat)

@@ -52,14 +52,6 @@ class AutoRoundFormat(TableFormat):
         return cls(fields | {"extra_config": entries, "block_name_to_quantize": lists})
 
     @classmethod
-    def bit_map(cls, document: Mapping[str, Any], where: object) -> BitMap | None:
-        config = document.get("quantization_config", document)
-        if not isinstance(config, dict) or str(config.get("quant_method")).replace("_", "-") != AutoRoundFormat.name:
-            return None
-        schemes = read_schemes(config, "extra_config", where, config) if config.get("extra_config") else {}
-        return BitMap(cls.name, "map", schemes, parse_scheme(config, str(where)), fused_names=VLLM.fused_names)
-
-    @classmethod
     def loader(cls) -> Loader:
         importlib.import_module("auto_round.inference.convert_model")  # takes seconds, so do it once for all trials
         return stock_loader(dtype=torch.float16)  # auto-round would switch the model to fp16 anyway
@@ -80,8 +72,9 @@ class AutoRoundFormat(TableFormat):
 
     @property
     def unreadable(self) -> str | None:
-        if "awq" in self.layout or self.fields.get("data_type", "int") != "int":
-            return f"its layout is {self.layout}, {self.fields.get('data_type', 'int')}, not packed GPTQ integers"
+        data_type = self.fields.get("data_type", "int")
+        if "awq" in self.layout or data_type != "int":
+            return f"its layout is {self.layout}, {data_type}, not packed GPTQ integers"
         if self.fields.get("desc_act") and not self.fields.get("static_groups"):
             return "it has desc_act, which reorders groups"
         return None
@@ -95,6 +88,15 @@ class AutoRoundFormat(TableFormat):
         yield from super().layer_faults(layer, model, runtime)
         if not model.layers[layer.name].scheme.sym and self.has_gptq_zeros:
             yield f'asymmetric layers need packing_format "{_AS_IS}"'
+
+
+def bit_map_in_config(document: Mapping[str, Any], where: object) -> BitMap | None:
+    """Reads each layer's scheme from a config in this format. Returns None if `document` is something else."""
+    config = document.get("quantization_config", document)
+    if not isinstance(config, dict) or str(config.get("quant_method")).replace("_", "-") != AutoRoundFormat.name:
+        return None
+    schemes = read_schemes(config, "extra_config", where, config) if config.get("extra_config") else {}
+    return BitMap(AutoRoundFormat.name, "map", schemes, parse_scheme(config, str(where)), fused_names=VLLM.fused_names)
 
 
 def _with_short_names(entries: Mapping[str, Any], block_list: str, prefix: str) -> dict[str, Any]:

@@ -30,11 +30,15 @@ class GptqFormat(AutoRoundFormat):
 
     @classmethod
     def target(cls, name: str) -> Runtime:
-        widths = tuple(width for width in super().target(name).widths if width.bits in (4, 8))
-        # Some of vLLM's kernels for experts read only the default scheme.
-        limits: dict[str, Any] = {"rare_widths": (), "widest_asymmetric": 0, "uniform_experts": True}
-        way_out = 'leave out format="gptq", which has only 4 and 8 bits'
-        return replace(super().target(name), widths=widths, to_go_smaller=way_out, **limits)
+        runtime = super().target(name)
+        return replace(
+            runtime,
+            widths=tuple(width for width in runtime.widths if width.bits in (4, 8)),
+            rare_widths=(),
+            widest_asymmetric=0,
+            uniform_experts=True,  # some of vLLM's kernels for experts read only the default scheme
+            to_go_smaller='leave out format="gptq", which has only 4 and 8 bits',
+        )
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
@@ -65,10 +69,6 @@ class GptqFormat(AutoRoundFormat):
         return cls(fields)
 
     @classmethod
-    def bit_map(cls, document: Mapping[str, Any], where: object) -> None:
-        return None
-
-    @classmethod
     def loader(cls) -> Loader:
         plain = super().loader()
         return replace(plain, run=partial(plain.run, quantization_config=AutoRoundConfig()))
@@ -96,10 +96,13 @@ class GptqFormat(AutoRoundFormat):
 
     def config_faults(self, runtime: Runtime) -> Iterator[str]:
         faults = TableFormat.config_faults(self, runtime)
-        yield from (fault for fault in faults if not runtime.server or fault != self.unreadable)
-        if runtime.server and self.fields.get("desc_act") and self.fields.get("group_size") != -1:
+        if not runtime.server:
+            yield from faults
+            return
+        yield from (fault for fault in faults if fault != self.unreadable)
+        if self.fields.get("desc_act") and self.fields.get("group_size") != -1:
             yield f"{runtime.server} refuses desc_act"
-        if runtime.server and not self.unreadable and (self.default.bits not in (4, 8) or not self.default.sym):
+        if not self.unreadable and (self.default.bits not in (4, 8) or not self.default.sym):
             yield f"{runtime.server} needs a symmetric 4- or 8-bit default in the GPTQ format, not {self.default}"
 
     def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:

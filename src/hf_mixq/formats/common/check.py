@@ -1,7 +1,6 @@
 """Says from the files alone whether a checkpoint will load. Loaders accept many broken ones without a word."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,17 +9,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from hf_mixq.formats.common.checkpoint import Verdict
-from hf_mixq.formats.common.expected import Expected, Unsupported, expect
-from hf_mixq.formats.common.layout import is_mtp
+from hf_mixq.formats.common.expected import Unsupported
+from hf_mixq.formats.common.layout import block_lists_of
+from hf_mixq.formats.common.mtp import is_mtp
 from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant import (
     FLOAT,
     MIXTRAL_PROJECTIONS,
-    USUAL_SPLITS,
     Layer,
-    QuantizedModel,
     Runtime,
     Scheme,
     expert_part,
@@ -56,7 +54,7 @@ def verdict_on(
         fault = f"config.json: {name} loads no {format.method} format, which only loads with {readers}{way_out}"
         return Verdict(name, ways, [fault], [])
     try:
-        expected = expect(checkpoint)
+        expected = checkpoint.expected
     except Unsupported as error:
         return Verdict(name, ways, [f"config.json: {error}"], [], supported=False)
     faults = [f"config.json: {fault}" for fault in _config_faults(checkpoint, runtime, ways)]
@@ -66,7 +64,7 @@ def verdict_on(
             f"{format.stem}.safetensors.index.json: it is missing, and Transformers finds no shard without it"
         )
     if f"config.json: {format.unreadable}" not in faults:
-        faults += [*format.file_faults(checkpoint.tensors), *_layer_faults(checkpoint, runtime, ways, expected)]
+        faults += [*format.file_faults(checkpoint.tensors), *_layer_faults(checkpoint, runtime, ways)]
     faults = list(dict.fromkeys(faults))
     if faults and format.has_own_models and not format.provenance:
         return Verdict(name, ways, faults[:5], [], supported=False)
@@ -86,24 +84,10 @@ def _config_faults(checkpoint: "SafetensorsCheckpoint", runtime: Runtime, ways: 
         yield "it says that the model is quantized, but no tensor is packed"
 
 
-def split_faults(checkpoint: "SafetensorsCheckpoint", runtime: Runtime) -> dict[int, str]:
-    """Maps each usual tensor-parallel size that the attention heads allow to its first fault, or to "" for none."""
-    model = checkpoint.model
-    faults = {}
-    schemes = {Layer.named(name, *layer.size, None): layer.scheme for name, layer in model.layers.items()}
-    kinds = {(layer.signature, scheme): (layer, scheme) for layer, scheme in schemes.items()}
-    loadable = dict(pair for pair in kinds.values() if not runtime.objection(*pair))
-    for ways in (ways for ways in USUAL_SPLITS if not head_split_objection(*checkpoint.heads, ways=ways)):
-        misfit = next(runtime.misfits(loadable, ways), None)
-        faults[ways] = misfit or next(checkpoint.format.split_faults(model, ways), "")
-    return faults
-
-
-def _layer_faults(
-    checkpoint: "SafetensorsCheckpoint", runtime: Runtime, ways: int, expected: Expected | None
-) -> Iterator[str]:
+def _layer_faults(checkpoint: "SafetensorsCheckpoint", runtime: Runtime, ways: int) -> Iterator[str]:
     format = checkpoint.format
     model = checkpoint.model
+    expected = checkpoint.expected
     unused = expected.unused if expected else set()
     schemes = model.schemes
     floats = {key: tensor for key, tensor in model.floats.items() if key not in unused}
@@ -114,50 +98,38 @@ def _layer_faults(
             yield f"experts: {runtime.name} unpacks all of them by one scheme, but they are {listing(kinds)}"
             return
     for name in model.layers:
-        yield from (f"{name}: {fault}" for fault in _packed_faults(checkpoint, name, runtime, ways, expected))
-    lists = tuple(f"{block_list}." for block_list in block_lists_of(model))
-    for key, tensor in ((key, tensor) for key, tensor in floats.items() if key.startswith(lists)):
+        yield from (f"{name}: {fault}" for fault in _packed_faults(checkpoint, name, runtime, ways))
+    lists = tuple(f"{block_list}." for block_list in block_lists_of(model.layers))
+    for key, tensor in floats.items():
+        if not key.startswith(lists):
+            continue
         name = key.removesuffix(".weight")
         owner = portable_name(expected.loaded(key) if expected else key).rpartition(".")[0]
         if len(tensor.shape) == 3 and owner.endswith(".experts"):
             if not runtime.server and runtime.name != OWN:
                 yield f"{name}: fused float experts load as NaN; store each expert's gate_proj, up_proj and down_proj"
         elif key.endswith(".weight") and len(tensor.shape) == 2 and name not in schemes:
-            if expected and not expected.shape(name):
+            if expected and not expected.layer(name):
                 continue  # this matrix is not a linear layer's, so no loader tries to unpack it
             schemes[name] = FLOAT
-            if expected and expert_part(name):
-                shape = expected.shape(name) or ()
-                if tensor.shape != shape:
-                    yield f"{key}: it is {list(tensor.shape)}, but config.json makes it {list(shape)}"
             if not format.keeps_float(name, runtime) and not name.endswith(".router.layer"):  # loaders never replace it
                 yield f"{name}: it is float, but the config doesn't list it with 16 bits, so it would load as garbage"
     if expected:
-        yield from (f"{name}: it is missing from the weight files" for name in expected.missing)
-        for key, wanted in expected.misshapen.items():
-            yield f"{key}: it is {list(model.floats[key].shape)}, but config.json makes it {list(wanted)}"
-        if format.provenance:  # other tools pack layers that only a server loads, such as those for speculation
-            stray = (name for name in model.layers if f"{name}.weight" in unused and not _is_mtp(name, checkpoint))
-            yield from (f"{name}: it is packed, but config.json's model has no such layer" for name in stray)
+        yield from expected.faults
+    if (
+        expected and format.provenance
+    ):  # other tools pack layers that only a server loads, such as those for speculation
+        depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
+        for name in model.layers:
+            if f"{name}.weight" in unused and not (format.provenance.get("packs_mtp") and is_mtp(name, depth)):
+                yield f"{name}: it is packed, but config.json's model has no such layer"
     if runtime.server:
         yield from _fusion_faults(format, schemes, runtime)
         yield from format.split_faults(model, ways)
 
 
-def _is_mtp(name: str, checkpoint: "SafetensorsCheckpoint") -> bool:
-    depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
-    return bool(checkpoint.format.provenance.get("packs_mtp")) and is_mtp(name, depth)
-
-
-def block_lists_of(model: QuantizedModel) -> list[str]:
-    """Returns the names of the block lists that hold a packed layer."""
-    matches = (re.match(r"(.+?)\.\d+\.", name) for name in model.layers)
-    return list(dict.fromkeys(match[1] for match in matches if match))
-
-
-def _packed_faults(
-    checkpoint: "SafetensorsCheckpoint", name: str, runtime: Runtime, ways: int, expected: Expected | None
-) -> Iterator[str]:
+def _packed_faults(checkpoint: "SafetensorsCheckpoint", name: str, runtime: Runtime, ways: int) -> Iterator[str]:
+    expected = checkpoint.expected
     packed = checkpoint.model.layers[name]
     scheme = packed.scheme
     if scheme.is_float:
@@ -172,14 +144,16 @@ def _packed_faults(
         yield "its scales are missing, or have no groups"
         return
     known = expected.layer(name) if expected else None
-    shape = (known.rows, known.columns) if known else packed.size
-    layer = replace(Layer.named(name, *shape, None), special_case=known.special_case if known else None)
-    if known and known.role == "embedding" and runtime.embedding_bits:
-        layer = replace(layer, role=known.role, float_reason=known.float_reason)
+    if known is None:
+        layer = Layer.named(name, *packed.size, None)
+    else:
+        layer = replace(Layer.named(name, known.rows, known.columns, None), special_case=known.special_case)
+        if known.role == "embedding" and runtime.embedding_bits:
+            layer = replace(layer, role=known.role, float_reason=known.float_reason)
     if objection := runtime.objection(layer, scheme, ways):
         yield objection
         return
-    for part, (wanted, dtype) in packed.packing.shapes(scheme, *shape).items():
+    for part, (wanted, dtype) in packed.packing.shapes(scheme, layer.rows, layer.columns).items():
         tensor = packed.parts.get(part)
         # Loaders convert between float types.
         fits = tensor and (tensor.dtype == dtype or (tensor.dtype.is_floating_point and dtype.is_floating_point))

@@ -27,7 +27,7 @@ class WeightFile(NamedTuple):
     label: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verdict:
     runtime: str
     tensor_parallel: int

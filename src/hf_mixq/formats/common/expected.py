@@ -33,9 +33,8 @@ class Unsupported(MixqError):
 class Expected:
     layers: dict[str, Layer]  # the matrices that can be packed, by portable name
     tied: bool
-    missing: list[str]  # tensors that the model has and the files lack
+    faults: list[str]  # the tensors that the files lack, or hold in a wrong shape, each as "tensor: why"
     unused: set[str]  # tensors that the files have and the model lacks
-    misshapen: dict[str, tuple[int, ...]]  # maps each float tensor of a wrong shape to the model's shape for it
     # Tensors that are stored in the form that Transformers converts them to as it loads, and not in the form that the
     # architecture's original checkpoints have.
     rearranged: list[str]
@@ -43,12 +42,8 @@ class Expected:
     model: PreTrainedModel  # without weights
 
     def layer(self, stored_layer: str) -> Layer | None:
-        names = (self.loaded(f"{stored_layer}.weight"), stored_layer)
-        return next(filter(None, (self.layers.get(portable_name(name)) for name in names)), None)
-
-    def shape(self, stored_layer: str) -> tuple[int, int] | None:
-        layer = self.layer(stored_layer)
-        return (layer.rows, layer.columns) if layer else None
+        renamed = self.layers.get(portable_name(self.loaded(f"{stored_layer}.weight")))
+        return renamed or self.layers.get(portable_name(stored_layer))
 
 
 def _architecture(checkpoint: "SafetensorsCheckpoint") -> PreTrainedModel | None:
@@ -100,7 +95,8 @@ def expect(checkpoint: "SafetensorsCheckpoint") -> Expected | None:
     def loaded(key: str) -> str:
         return (rename if expert_part(key.rpartition(".")[0]) else convert)(key)[0]
 
-    present = {portable_name(loaded(key)): key for key in keys}
+    portable = {key: portable_name(loaded(key)) for key in keys}
+    present = set(portable.values())
     fused = {layer.fused_in for layer in structure.layers}
     wanted = [key for key in state if key.removesuffix("_bias") not in fused]
     for layer in structure.layers:
@@ -111,29 +107,31 @@ def expect(checkpoint: "SafetensorsCheckpoint") -> Expected | None:
     spare = {*filter(is_pooler, state), *model.all_tied_weights_keys, *optional_keys(model)[1]}
     if any(portable_name(copy) in present for copy in model.all_tied_weights_keys):
         spare |= {key for key in model.all_tied_weights_keys.values() if structure.head not in packed}
+    conversions = conversions_of(model)
+    faults = []
     # One stored tensor may be split into several at loading; then only the first of them shows up by name.
-    splits = any(len(step.target_patterns) > 1 for step in conversions_of(model))
-    missing = [] if splits else [key for key in wanted if portable_name(key) not in present and key not in spare]
-    known = {portable_name(key) for key in (*state, *wanted)}
-    unused = {key for key in keys if portable_name(loaded(key)) not in known}
+    if not any(len(step.target_patterns) > 1 for step in conversions):
+        missing = (key for key in wanted if portable_name(key) not in present and key not in spare)
+        faults = [f"{key}: it is missing from the weight files" for key in missing]
+    known = set(map(portable_name, (*state, *wanted)))
+    unused = {key for key in keys if portable[key] not in known}
     layers = {portable_name(layer.name): layer for layer in structure.layers}
-    renamed = {key: convert(key) for key in keys}
-    misshapen = {
-        key: tuple(state[name].shape)
-        for key, (name, converter) in renamed.items()
-        if not converter and name in state and key in floats and state[name].shape != floats[key].shape
-    }
-    results = [
-        pattern
-        for step in conversions_of(model)
-        if isinstance(step, WeightConverter)
-        for pattern in step.target_patterns
-    ]
+    for key, tensor in floats.items():
+        name, is_converted = convert(key)
+        layer = layers.get(portable[key])
+        if layer and layer.expert:
+            shape = [layer.rows, layer.columns]
+        elif name in state and not is_converted:
+            shape = list(state[name].shape)
+        else:
+            continue
+        if list(tensor.shape) != shape:
+            faults.append(f"{key}: it is {list(tensor.shape)}, but config.json makes it {shape}")
+    converters = (step for step in conversions if isinstance(step, WeightConverter))
+    results = [pattern for step in converters for pattern in step.target_patterns if "experts" not in pattern]
     rearranged = [
         key
-        for key, (_, converter) in renamed.items()
-        if not converter
-        and ".experts." not in key
-        and any(result in loaded(key) for result in results if "experts" not in result)
+        for key in keys
+        if not convert(key)[1] and ".experts." not in key and any(result in loaded(key) for result in results)
     ]
-    return Expected(layers, structure.tied, missing, unused, misshapen, rearranged, loaded, model)
+    return Expected(layers, structure.tied, faults, unused, rearranged, loaded, model)

@@ -6,15 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from transformers import PreTrainedModel
-
-from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.layout import Blueprint, ModelLayout
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.caches import ServedShape
-from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.miniature import Cutting
-from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant import QuantizedLayer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.scheme import Packing
@@ -28,11 +24,13 @@ def most_common(schemes: Iterable[Scheme]) -> Scheme:
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """Holds what a format knows about a model before it is quantized: its layers, sizes and config builder."""
+class Prepared(Blueprint):
+    """Adds what a format knows about a model before it is quantized: its sizes and the builder of its config.
 
-    structure: ModelStructure  # its layers are marked where the format can't pack them
-    names: KeyMapping  # its `unloaded` lists only the tensors that this format saves
+    The layers of `structure` are marked where the format can't pack them, and `names.unloaded` lists only the tensors
+    that the format saves.
+    """
+
     other_bytes: int  # an upper bound on the weight files' bytes besides the layers
     build: Callable[[ModelLayout], "Format"]
     # Returns a preset's file size. It is set only for a format whose presets stand for sizes.
@@ -73,13 +71,8 @@ class Format:
     has_own_models: ClassVar[bool] = False  # the runtime may lay an architecture out differently from Transformers
 
     @classmethod
-    def outline(
-        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
-    ) -> Prepared:
-        """Builds a `Prepared` from the model's architecture alone, without reading its weights.
-
-        `stored` is the source's config.json. This raises an error if the format can't hold the model.
-        """
+    def outline(cls, blueprint: Blueprint) -> Prepared:
+        """Builds a `Prepared` without reading any weights. This raises an error if the format can't hold the model."""
         raise NotImplementedError
 
     @classmethod
@@ -106,9 +99,7 @@ class Format:
         """Returns those of a model's tokenizer and config files that the runtime reads beside the weights."""
         return files
 
-    def requirements(
-        self, layout: ModelLayout, model: QuantizedModel, text_config: object, loaders: Sequence[str]
-    ) -> Requirements:
+    def requirements(self, layout: ModelLayout, model: QuantizedModel, loaders: Sequence[str]) -> Requirements:
         """Says what it takes to run a checkpoint. `loaders` names those that really ran in the rehearsal."""
         return {
             "runtimes": [layout.runtime.name],
@@ -117,7 +108,7 @@ class Format:
             "vllm_version": None,
             "tensor_parallel_sizes": [],
             "rehearsed_in": list(loaders),
-            "exact_context": self.exact_context(text_config),
+            "exact_context": self.exact_context(layout.text_config),
         }
 
     @classmethod
@@ -143,28 +134,15 @@ class Format:
         `base` is a float file of the model in this format, or a converter's folder. `rounded` names the layers that are
         quantized already, whose values may therefore differ from that file's.
         """
-        return cls.outline(model.runner.model, model.structure, model.names, model.source.origin.config)
+        return cls.outline(Blueprint.of(model))
 
     @classmethod
-    def packing_more(
-        cls,
-        model: PreTrainedModel,
-        structure: ModelStructure,
-        prepared: Prepared,
-        runtime: Runtime,
-        ways: int | None,
-        unties: bool,
-    ) -> Prepared:
-        """Extends `prepared` to everything else that `runtime` loads packed, for a budget in bytes.
+    def packing_more(cls, blueprint: Blueprint, runtime: Runtime, ways: int | None, unties: bool) -> Prepared | None:
+        """Works like `outline`, but adds everything else that `runtime` loads packed. Returns None if there is nothing.
 
         `unties` says whether to untie the head from the embedding, so that both can be packed.
         """
-        return prepared
-
-    @classmethod
-    def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
-        """Returns the bytes that the tokenizer takes inside the weight files."""
-        return 0
+        return None
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:

@@ -3,9 +3,6 @@
 import re
 from dataclasses import dataclass, replace
 
-from transformers import PreTrainedModel
-
-from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import WORD, Integer, Layer, Runtime, Scheme, SpecialCase
 from hf_mixq.quant.runtime import STOCK_CASES
 from hf_mixq.quant.types.ternary import Ternary
@@ -93,15 +90,7 @@ OWN_MODULES = Runtime(
 
 
 # In vLLM 0.32 or 0.36, these model types don't pass the quantization config to their head, so it must stay float.
-_FLOAT_HEADS = """
+FLOAT_HEADS = """
 bloom deepseek_v4 dory ergo falcon_h1 falcon_mamba gpt_oss inkling2 jamba mamba mamba2 opt plamo3 qwen3_next qwen4_exp
 qwen4_exp_text step3_text zamba2 zaya
 """
-
-
-def with_float_head(structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
-    head = {structure.head: SpecialCase.FLOAT_HEAD} if model.config.model_type in _FLOAT_HEADS.split() else {}
-    layers = (
-        replace(layer, special_case=head[layer.name]) if layer.name in head else layer for layer in structure.layers
-    )
-    return replace(structure, layers=tuple(layers))

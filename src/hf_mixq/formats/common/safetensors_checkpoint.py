@@ -9,14 +9,17 @@ from typing import Any
 
 import psutil
 
-from hf_mixq.formats.common.check import split_faults, verdict_on
+from hf_mixq.formats.common.check import verdict_on
 from hf_mixq.formats.common.checkpoint import Checkpoint, ForeignFormat, Verdict
+from hf_mixq.formats.common.expected import Expected, expect
+from hf_mixq.formats.common.layout import stored_layers
 from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.hf.isolation import Unfinished, is_shortage, isolated
 from hf_mixq.hf.model.auto import auto_class, read_config
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Behaviour, Loader
+from hf_mixq.quant import USUAL_SPLITS, head_split_objection
 from hf_mixq.quant.model import QuantizedModel
 from hf_mixq.spec import STOCK, MixqError, first_line, format_size, listing
 from hf_mixq.utils import LazyTensor, StoredTensor, read_headers, read_json, weight_files
@@ -57,6 +60,10 @@ class SafetensorsCheckpoint(Checkpoint):
     def read(self) -> QuantizedModel:
         return self.format.read(self.config, self.tensors)
 
+    @cached_property
+    def expected(self) -> Expected | None:
+        return expect(self)
+
     @property
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.stored.values())
@@ -90,9 +97,7 @@ class SafetensorsCheckpoint(Checkpoint):
             return replace(verdict, faults=[f"config.json: {fault}"], supported=False)
         format = self.format
         target = verdict.runtime
-        if verdict.server:
-            splits = split_faults(self, format.runtime(target) or format.target(target))
-            verdict = replace(verdict, wrong_splits=tuple(ranks for ranks, fault in splits.items() if fault))
+        verdict.wrong_splits = self._wrong_splits(target)
         others = {other: verdict_on(self, other, 1).faults for other in format.compared_runtimes if other != target}
         remarks = {
             other: f"It will not load in {other}: {reasons[0]}." if reasons else f"Its files suit {other} too."
@@ -100,32 +105,51 @@ class SafetensorsCheckpoint(Checkpoint):
         }
         reason = reason_not_to_run or self._obstacle_to_running()
         if reason:
-            return replace(verdict, notes=[*verdict.notes, *remarks.values(), f"No loader was run: {reason}."])
+            verdict.notes += [*remarks.values(), f"No loader was run: {reason}."]
+            return verdict
         # A loader's failure is a fault of the checkpoint if it is the target runtime's loader. If the user named no
         # runtime and hf-mixq made the checkpoint, that goes for every loader that our model card says will work: all
         # of them, except Transformers when the KV cache is quantized, since it reads the scales for only some models.
         is_promised = not runtime and format.provenance
-        expected = None  # the output of the last loader that worked
-        for loader in filter(None, (ours, format.loader())):
-            if others.get(loader.runtime):
+        reference = None  # the output of the last loader that worked
+        for loader in (ours, format.loader()):
+            if not loader or others.get(loader.runtime):
                 continue
             objection = next(filter(None, map(loader.objection, self.model.schemes.values())), None)
             if objection:
                 verdict.notes.append(f"{loader.name} was not run. {objection}.")
                 continue
-            outcome = self._run(loader)
-            failure = outcome.difference(expected) if isinstance(outcome, Behaviour) else outcome
-            if failure:
+            try:
+                outcome = isolated(partial(_attempt, loader, self.folder, reference, ours), _SECONDS)
+            except Unfinished as error:
+                raise MixqError(
+                    f"{loader.name} stopped: {error}. That says nothing of the checkpoint. Try --no-run."
+                ) from error
+            if isinstance(outcome, Behaviour):
+                reference = outcome
+                verdict.ran += (loader.name,)
+            elif outcome:
                 remarks.pop(loader.runtime, None)
-                failure = f"against {ours.name}, {failure}" if expected and isinstance(outcome, Behaviour) else failure
                 if loader.runtime == target or (is_promised and (loader is ours or not format.rounds_cache)):
-                    verdict.faults.append(f"{loader.name}: {failure}")
+                    verdict.faults.append(f"{loader.name}: {outcome}")
                 else:
-                    remarks[loader.name] = f"It fails in {loader.name}: {failure}"
-            elif isinstance(outcome, Behaviour):
-                expected = outcome
-                verdict = replace(verdict, ran=(*verdict.ran, loader.name))
-        return replace(verdict, notes=[*verdict.notes, *remarks.values()])
+                    remarks[loader.name] = f"It fails in {loader.name}: {outcome}"
+        verdict.notes += remarks.values()
+        return verdict
+
+    def _wrong_splits(self, name: str) -> tuple[int, ...]:
+        """Returns the usual tensor-parallel sizes that the attention heads allow, but some packed layer doesn't."""
+        runtime = self.format.runtime(name)
+        if not (runtime and runtime.server):
+            return ()
+        layers = stored_layers(self.model).items()
+        loadable = {layer: scheme for layer, scheme in layers if not runtime.objection(layer, scheme)}
+        return tuple(
+            ways
+            for ways in USUAL_SPLITS
+            if not head_split_objection(*self.heads, ways=ways)
+            and (any(runtime.misfits(loadable, ways)) or any(self.format.split_faults(self.model, ways)))
+        )
 
     def _obstacle_to_running(self) -> str | None:
         needed = _MEMORY_FACTOR * self.weight_bytes
@@ -139,22 +163,18 @@ class SafetensorsCheckpoint(Checkpoint):
             return "it needs code that Transformers lacks, and `check` never runs a checkpoint's code"
         return None
 
-    def _run(self, loader: Loader) -> Behaviour | str | None:
-        """Returns the loader's output, or why it failed, or None if it doesn't read this format."""
-        try:
-            return isolated(partial(_attempt, loader, self.folder), _SECONDS)
-        except Unfinished as error:
-            raise MixqError(
-                f"{loader.name} stopped: {error}. That says nothing of the checkpoint. Try --no-run."
-            ) from error
 
-
-def _attempt(loader: Loader, folder: Path) -> Behaviour | str | None:
+def _attempt(loader: Loader, folder: Path, reference: Behaviour | None, ours: Loader) -> Behaviour | str | None:
+    """Returns the loader's output, or why it failed, or None if it doesn't read this format."""
     try:
-        return loader.run(folder, auto_class(read_config(folder)), False, trust_remote_code=False)
+        behaviour = loader.run(folder, auto_class(read_config(folder)), False, trust_remote_code=False)
     except ForeignFormat:
         return None  # our modules can't read this format, which is no fault of the checkpoint
     except Exception as error:  # a loader may raise anything
         if is_shortage(error):
             raise
         return f"{first_line(error):.300}"
+    difference = behaviour.difference(reference)
+    if difference and reference:
+        return f"against {ours.name}, {difference}"
+    return difference or behaviour

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared
-from hf_mixq.formats.common.layout import ModelLayout
-from hf_mixq.formats.common.runtimes import MARLIN, OWN_MODULES, SGLANG, TRANSFORMERS, VLLM, VLLM_CPU, with_float_head
+from hf_mixq.formats.common.layout import Blueprint, ModelLayout
+from hf_mixq.formats.common.runtimes import FLOAT_HEADS, MARLIN, OWN_MODULES, SGLANG, TRANSFORMERS, VLLM, VLLM_CPU
 from hf_mixq.formats.common.serving import Beside, Use, in_server, in_transformers
 from hf_mixq.hf.model.caches import ServedShape
-from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG
@@ -21,17 +19,17 @@ from hf_mixq.hf.trial import STOCK_LOADER
 from hf_mixq.quant import (
     FLOAT,
     USUAL_SPLITS,
-    BitMap,
     Integer,
     Layer,
     QuantizedModel,
     Runtime,
     Scheme,
+    SpecialCase,
     head_split_objection,
 )
 from hf_mixq.spec import OWN, STOCK, MixqError
 from hf_mixq.spec.reports import Requirements
-from hf_mixq.utils import LazyTensor, to_json
+from hf_mixq.utils import LazyTensor, TensorInfo, to_json
 from hf_mixq.utils.shards import header_bytes, write_shards
 
 _TESTED_VLLM = "0.32"
@@ -54,26 +52,33 @@ class SafetensorsFormat(Format):
     @classmethod
     def limited(cls, structure: ModelStructure, model: PreTrainedModel) -> ModelStructure:
         """Returns `structure` with marks on the layers that this format's loaders can't take packed."""
-        return with_float_head(structure, model)
+        if model.config.model_type not in FLOAT_HEADS.split():
+            return structure
+        layers = (
+            replace(layer, special_case=SpecialCase.FLOAT_HEAD) if layer.name == structure.head else layer
+            for layer in structure.layers
+        )
+        return replace(structure, layers=tuple(layers))
 
     @classmethod
-    def outline(
-        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
-    ) -> Prepared:
+    def outline(cls, blueprint: Blueprint) -> Prepared:
+        model = blueprint.model
+        names = blueprint.names
+        structure = cls.limited(blueprint.structure, model)
         layer_weights = {layer.parameter for layer in structure.layers}
-        tied = model.all_tied_weights_keys
-        total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in names.unloaded)
         state = model.state_dict()
+        floats = list(names.unloaded)
         for key, tensor in state.items():
-            if key not in layer_weights and (key not in tied or (cls.keeps_tied_copies and key in names.direct)):
-                source = next(iter(names.direct.get(key, ())), None)
-                total += (source or tensor).nbytes + header_bytes(source.key if source else key, tensor.ndim)
+            is_saved = key not in model.all_tied_weights_keys or (cls.keeps_tied_copies and key in names.direct)
+            if is_saved and key not in layer_weights:
+                floats.append(names.direct.get(key, [TensorInfo(key, tensor.shape, tensor.dtype)])[0])
+        total = sum(tensor.nbytes + header_bytes(tensor.key, len(tensor.shape)) for tensor in floats)
         for layer in structure.layers:
             name = names.stored_name(layer)
             total += cls.header_bytes(name)
             if f"{layer.fused_in}_bias" in state:  # a fused bias is stored as one tensor for each expert
                 total += header_bytes(f"{name}.bias")
-        return Prepared(cls.limited(structure, model), names, total, cls.build)
+        return Prepared(model, structure, names, blueprint.config, total, cls.build)
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
@@ -109,11 +114,6 @@ class SafetensorsFormat(Format):
     def recognized(cls, config: Mapping[str, Any], where: object) -> Self | None:
         fields = config.get("quantization_config") or text_section(config, where).get("quantization_config")
         return cls(fields) if isinstance(fields, dict) and cls.name in ("", fields.get("quant_method")) else None
-
-    @classmethod
-    def bit_map(cls, document: Mapping[str, Any], where: object) -> BitMap | None:
-        """Reads each layer's scheme from `document`, a config in this format. Returns None if it can't."""
-        return None
 
     def require_valid(self, where: object) -> None:
         if not isinstance(self.provenance, dict):
@@ -175,40 +175,44 @@ class SafetensorsFormat(Format):
     def needs_bfloat16(self) -> bool:
         return bool(self.provenance.get("needs_bfloat16"))
 
-    def requirements(
-        self, layout: ModelLayout, model: QuantizedModel, text_config: object, loaders: Sequence[str]
-    ) -> Requirements:
+    def requirements(self, layout: ModelLayout, model: QuantizedModel, loaders: Sequence[str]) -> Requirements:
         target = self.runtime(layout.runtime.name) or layout.runtime
-        heads = head_counts(text_config)
 
         def loads(runtime: Runtime, ways: int = 1) -> bool:
-            faults = chain(
-                runtime.misfits(layout.layers, ways), self.split_faults(model, ways) if runtime.server else ()
-            )
-            is_unproven = runtime.name == STOCK and self.rounds_cache and STOCK_LOADER not in loaders
-            return not (is_unproven or head_split_objection(*heads, ways=ways) or any(faults))
+            # A plan that was not made for a server may give different schemes to layers that a server fuses.
+            if runtime.server and (not target.server or any(self.split_faults(model, ways))):
+                return False
+            # Transformers reads the scales of a KV cache for only some models, so the rehearsal must have shown that.
+            if runtime.name == STOCK and self.rounds_cache and STOCK_LOADER not in loaders:
+                return False
+            return not any(runtime.misfits(layout.layers, ways))
 
-        # Servers are listed only if the plan was made for a server. Any other plan may give different schemes to layers
-        # that a server fuses.
-        candidates = [runtime for runtime in self.runtimes if target.server or not runtime.server]
-        widths = (
-            {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)}
-            if target.server
-            else set()
-        )
+        runtimes = [runtime.name for runtime in self.runtimes if runtime.name in (target.name, OWN) or loads(runtime)]
+        # The rehearsal's small copy has only schemes that Transformers loads. The real plan may have others, so
+        # Transformers is listed only if it loads the real plan too.
+        ran = [loader for loader in loaders if loader != STOCK_LOADER or STOCK in runtimes]
+        needs = super().requirements(layout, model, ran)
+        needs["runtimes"] = runtimes
+        if not target.server:
+            return needs
+        widths = {scheme.bits for scheme in layout.packed.values() if isinstance(scheme, Integer)}
         kernels = {"Marlin, or Machete and Humming on sm90": widths & {4, 8}, "Humming": widths - {4, 8}}
-        splits = sorted({*USUAL_SPLITS, layout.tensor_parallel}) if target.server else []
-        runtimes = [runtime.name for runtime in candidates if runtime.name in (target.name, OWN) or loads(runtime)]
-        return super().requirements(layout, model, text_config, loaders) | {
-            "runtimes": runtimes,
+        heads = head_counts(layout.text_config)
+        splits = sorted({*USUAL_SPLITS, layout.tensor_parallel})
+        return needs | {
             "vllm_kernels": [name for name, used in kernels.items() if used],
-            "gpus": self.gpus() if target.server else [],
-            "vllm_version": _TESTED_VLLM if target.server else None,
-            "tensor_parallel_sizes": [ways for ways in splits if loads(target, ways)],
-            # The rehearsal's small copy has only schemes that Transformers loads. The real plan may have others, so
-            # Transformers is listed only if it loads the real plan too.
-            "rehearsed_in": [loader for loader in loaders if loader != STOCK_LOADER or STOCK in runtimes],
+            "gpus": self.gpus(),
+            "vllm_version": _TESTED_VLLM,
+            "tensor_parallel_sizes": [
+                ways for ways in splits if not head_split_objection(*heads, ways=ways) and loads(target, ways)
+            ],
         }
+
+
+def take_parts(tensors: dict[str, LazyTensor], layer: str, names: Mapping[str, str]) -> dict[str, LazyTensor]:
+    """Removes from `tensors` those of a layer's parts that it has. `names` maps each part to its name in the files."""
+    keys = {part: f"{layer}.{stored}" for part, stored in names.items()}
+    return {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
 
 
 def _in_bfloat16(config: Mapping[str, Any]) -> dict[str, Any]:

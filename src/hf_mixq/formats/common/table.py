@@ -13,7 +13,8 @@ import torch
 
 from hf_mixq.formats.common.format import most_common
 from hf_mixq.formats.common.layout import ModelLayout
-from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat, take_parts
+from hf_mixq.hf.errors import located
 from hf_mixq.quant import (
     FLOAT,
     WORD,
@@ -32,7 +33,7 @@ from hf_mixq.spec import MixqError
 from hf_mixq.utils import LazyTensor, compiled
 
 _REGEX_MARKS = re.compile(r"[*+?^$()\[\]{}|\\]")
-_CODES = (f".{BitPacking.parts[0]}", f".{TritPacking.parts[0]}")
+_CODES = (BitPacking.parts[0], TritPacking.parts[0])
 
 
 class TableFormat(SafetensorsFormat):
@@ -72,10 +73,8 @@ class TableFormat(SafetensorsFormat):
         for name, entry in section.items():
             if not isinstance(entry, dict):
                 raise MixqError(f'{where}: the entry for {name!r} in "{key}" is not an object.')
-            try:
+            with located(f"{where}, in its config"):
                 compiled(pattern_of(name))
-            except MixqError as error:
-                raise MixqError(f"{where}, in its config: {error}") from None
 
     @property
     def unreadable(self) -> str | None:
@@ -104,8 +103,9 @@ class TableFormat(SafetensorsFormat):
 
     def entry(self, name: str) -> Mapping[str, Any] | None:
         """Returns the config's entry under this exact name, or else that of the first pattern that matches it."""
-        keys = [name] if name in self.entries else [key for key in self._patterns if compiled(key).search(name)]
-        return self.entries[keys[0]] if keys else None
+        if name in self.entries:
+            return self.entries[name]
+        return next((self.entries[key] for key in self._patterns if compiled(key).search(name)), None)
 
     def scheme(self, name: str) -> Scheme:
         entry = self.entry(name)
@@ -119,13 +119,15 @@ class TableFormat(SafetensorsFormat):
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
         floats = dict(tensors)
         layers = {}
-        for key in (key for key in tensors if key.endswith(_CODES)):
-            name = key.rpartition(".")[0]
+        for key, codes in tensors.items():
+            name, _, last = key.rpartition(".")
+            if last not in _CODES:
+                continue
             scheme = self.scheme(name)
-            if scheme.group_size < 1 and not scheme.is_float and tensors[key].shape:  # one group a row
-                scheme = replace(scheme, group_size=tensors[key].shape[0] * WORD // int(scheme.bits))
+            if scheme.group_size < 1 and not scheme.is_float and codes.shape:  # one group a row
+                scheme = replace(scheme, group_size=codes.shape[0] * WORD // int(scheme.bits))
             packing = BitPacking() if scheme.is_float else self.packing(scheme)
-            parts = {part: tensor for part in packing.parts if (tensor := floats.pop(f"{name}.{part}", None))}
+            parts = take_parts(floats, name, {part: part for part in packing.parts})
             layers[name] = QuantizedLayer(scheme, packing, parts)
         return QuantizedModel(config, layers, floats)
 

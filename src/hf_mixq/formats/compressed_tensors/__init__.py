@@ -13,7 +13,7 @@ from packaging.version import Version
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Prepared
-from hf_mixq.formats.common.layout import ModelLayout, find_mtp
+from hf_mixq.formats.common.layout import Blueprint, ModelLayout
 from hf_mixq.formats.common.runtimes import VLLM
 from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
 from hf_mixq.formats.common.serving import Beside, Use
@@ -29,28 +29,18 @@ from hf_mixq.formats.compressed_tensors.groups import (
 )
 from hf_mixq.formats.compressed_tensors.runtimes import GPUS, PACK_TOWERS, READERS, packs_embeddings, with_limits
 from hf_mixq.hf.model.caches import ServedShape
-from hf_mixq.hf.model.structure import ModelStructure, head_counts, untied, with_all_tables, with_towers
+from hf_mixq.hf.model.structure import ModelStructure, untied, with_all_tables, with_towers
 from hf_mixq.hf.nn.kv_cache import SCALES
 from hf_mixq.hf.trial import Loader, stock_loader
-from hf_mixq.quant import (
-    FLOAT,
-    MIXTRAL_PROJECTIONS,
-    USUAL_SPLITS,
-    Integer,
-    Layer,
-    QuantizedModel,
-    Runtime,
-    Scheme,
-    expert_part,
-    head_split_objection,
-)
-from hf_mixq.quant.activations import NVFP4_GROUP
+from hf_mixq.quant import FLOAT, MIXTRAL_PROJECTIONS, Integer, Layer, QuantizedModel, Runtime, Scheme, expert_part
 from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.spec import STOCK, role_of
 from hf_mixq.utils import LazyTensor, compiled
 from hf_mixq.utils.shards import header_bytes
 
 _FP8_NAN = 127
+_NVFP4 = ("NVFP4", "NVFP4A16")
+_TENSOR_SCALES = ("global_scale", "input_scale")
 _OUR_PROJECTIONS = {theirs: ours for ours, theirs in MIXTRAL_PROJECTIONS.items()}
 
 
@@ -113,33 +103,20 @@ class CompressedTensorsFormat(SafetensorsFormat):
         return with_limits(super().limited(structure, model), model)
 
     @classmethod
-    def packing_more(
-        cls,
-        model: PreTrainedModel,
-        structure: ModelStructure,
-        prepared: Prepared,
-        runtime: Runtime,
-        ways: int | None,
-        unties: bool,
-    ) -> Prepared:
+    def packing_more(cls, blueprint: Blueprint, runtime: Runtime, ways: int | None, unties: bool) -> Prepared:
+        model = blueprint.model
+        structure = blueprint.structure
         if runtime.embedding_bits and packs_embeddings(model):
-            head = next(
-                layer for layer in cls.limited(untied(structure, model), model).layers if layer.role == "lm_head"
-            )
-            pays = unties and structure.tied and not runtime.objection(head, mtp.SCHEME)
-            structure = with_all_tables(untied(structure, model) if pays else structure, model)
+            if unties and structure.tied:
+                apart = untied(structure, model)
+                head = cls.limited(apart, model).layers[-1]
+                structure = structure if runtime.objection(head, mtp.SCHEME) else apart
+            structure = with_all_tables(structure, model)
         if not runtime.server or model.config.model_type in PACK_TOWERS:
             structure = with_towers(structure, model)
-        unloaded = prepared.names.unloaded
-        prepared = cls.outline(model, structure, prepared.names, {})
-        stored = {
-            prepared.names.stored_name(layer): mtp.SCHEME for layer in structure.layers if layer.block is not None
-        }
-        blocks = find_mtp((tensor.key for tensor in unloaded), stored, structure.depth)
-        heads = head_counts(model.config.get_text_config())
-        ways = ways or max(count for count in USUAL_SPLITS if not head_split_objection(*heads, ways=count))
-        layers = mtp.packed_mtp(unloaded, blocks, runtime, ways) if runtime.server else {}
-        freed = sum(tensor.nbytes for tensor in unloaded if tensor.key.removesuffix(".weight") in layers)
+        prepared = cls.outline(replace(blueprint, structure=structure))
+        layers = mtp.packed_mtp(prepared, runtime, ways) if runtime.server else {}
+        freed = sum(tensor.nbytes for tensor in prepared.names.unloaded if tensor.key.removesuffix(".weight") in layers)
         freed -= sum(layer.scheme.packed_bytes(*layer.size) + cls.header_bytes(name) for name, layer in layers.items())
         build = partial(cls.build, packs_mtp=bool(layers))
         return replace(prepared, other_bytes=prepared.other_bytes - freed, build=build, unloaded_layers=layers)
@@ -185,10 +162,10 @@ class CompressedTensorsFormat(SafetensorsFormat):
             unprefixed = [re.escape(name.removeprefix(prefix)) for name in targets[scheme] if name.startswith(prefix)]
             short = [f"re:({re.escape(prefix)})?({'|'.join(unprefixed)})$"] if unprefixed else []
             groups[f"group_{number}"] = {"targets": [*targets[scheme], *short], **group_of(scheme)}
-        first, *others = {group["format"] for group in groups.values()}
+        formats = {group["format"] for group in groups.values()}
         fields: dict[str, Any] = {
             "quant_method": cls.name,
-            "format": "mixed-precision" if others else first,
+            "format": "mixed-precision" if len(formats) > 1 else formats.pop(),
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": ignored,
@@ -268,8 +245,11 @@ class CompressedTensorsFormat(SafetensorsFormat):
 
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
         floats = {_with_projection(key, _OUR_PROJECTIONS): tensor for key, tensor in tensors.items()}
-        parts = ((*key.rpartition(".")[::2], tensor.dtype.itemsize) for key, tensor in floats.items())
-        names = [name for name, part, size in parts if part == "weight_packed" or (part, size) == ("weight", 1)]
+        names = [
+            key.rpartition(".")[0]
+            for key, tensor in floats.items()
+            if key.endswith(".weight_packed") or (key.endswith(".weight") and tensor.dtype.itemsize == 1)
+        ]
         layers = {} if self.unreadable else {name: take_layer(name, self.scheme(name), floats) for name in names}
         return QuantizedModel(config, layers, floats)
 
@@ -299,8 +279,8 @@ class CompressedTensorsFormat(SafetensorsFormat):
         for name, layer in model.layers.items():
             expert = expert_part(name)
             whole = f"{name.rpartition('.')[0]} {expert.projection == 'down_proj'}" if expert else VLLM.unit_name(name)
-            for part in ("global_scale", "input_scale"):
-                if part in layer.parts and layer.scheme.group_size == NVFP4_GROUP and layer.scheme.bits == 4:
+            for part in _TENSOR_SCALES:
+                if part in layer.parts and layer.scheme.width in _NVFP4:
                     scale = layer.parts[part].read().max().item()
                     first_name, first_scale = firsts.setdefault((whole, part), (name, scale))
                     if first_scale != scale:
@@ -315,10 +295,10 @@ class CompressedTensorsFormat(SafetensorsFormat):
 
     def layer_faults(self, layer: Layer, model: QuantizedModel, runtime: Runtime) -> Iterator[str]:
         packed = model.layers[layer.name]
-        for part in ("global_scale", "input_scale"):
+        for part in _TENSOR_SCALES:
             if part in packed.parts and not _is_positive(packed.parts[part]):
                 yield f"its {part} is not a positive number"
-        if packed.scheme.width in ("NVFP4", "NVFP4A16") and (packed.parts["scales"].read() >= _FP8_NAN).any():
+        if packed.scheme.width in _NVFP4 and (packed.parts["scales"].read() >= _FP8_NAN).any():
             yield "its scales are negative or not finite"
         if layer.expert and runtime.uniform_experts:
             taken = next((self._schemes[target] for target in self._patterns if "experts" in target), None)

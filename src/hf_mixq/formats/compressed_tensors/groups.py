@@ -1,6 +1,5 @@
 """Converts schemes to and from the config's groups, and layers to and from the format's tensors."""
 
-from collections.abc import MutableMapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mixq.formats.common.safetensors_format import take_parts
 from hf_mixq.quant import WORD, BitPacking, QuantizedLayer, Scheme, parse_scheme
 from hf_mixq.quant.activations import FP8_BLOCK, NVFP4_GROUP, Activations
 from hf_mixq.quant.minifloat import FP4, INT8
@@ -115,17 +115,14 @@ def stored_parts(layer: QuantizedLayer) -> dict[str, LazyTensor]:
     return {(_EIGHT_BIT_PARTS if is_eight else _FOUR_BIT_PARTS)[name]: part for name, part in parts.items()}
 
 
-def take_layer(name: str, scheme: Scheme, tensors: MutableMapping[str, LazyTensor]) -> QuantizedLayer:
+def take_layer(name: str, scheme: Scheme, tensors: dict[str, LazyTensor]) -> QuantizedLayer:
     """Removes the layer's parts from `tensors`. It takes damaged ones as they are, for `check` to judge."""
     tensors.pop(f"{name}.{SHAPE}", None)
     if isinstance(scheme, TensorCoreType):
         names = _EIGHT_BIT_PARTS if isinstance(scheme, EightBit) else _FOUR_BIT_PARTS
-        taken = {part: tensors.pop(f"{name}.{names[part]}", None) for part in scheme.packing.parts}
-        return as_layer(scheme, {part: tensor for part, tensor in taken.items() if tensor})
-    taken = {part: tensors.pop(f"{name}.{theirs}", None) for part, theirs in INTEGER_PARTS.items()}
-    parts = {
-        part: tensor.transposed(torch.float16 if part == "scales" else None) for part, tensor in taken.items() if tensor
-    }
+        return as_layer(scheme, take_parts(tensors, name, {part: names[part] for part in scheme.packing.parts}))
+    taken = take_parts(tensors, name, INTEGER_PARTS)
+    parts = {part: tensor.transposed(torch.float16 if part == "scales" else None) for part, tensor in taken.items()}
     if not scheme.is_float and all(part in parts and len(parts[part].shape) == 2 for part in ("qweight", "scales")):
         groups, rows = parts["scales"].shape
         bits = int(scheme.bits)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat, take_parts
 from hf_mixq.formats.compressed_tensors.groups import as_layer
 from hf_mixq.quant import QuantizedModel, Runtime
 from hf_mixq.quant.activations import FP8_BLOCK, Activations
@@ -17,6 +17,8 @@ from hf_mixq.quant.types.tensor_core import TYPES
 from hf_mixq.utils import LazyTensor
 
 _TYPES = {scheme.name: scheme for scheme in TYPES}
+
+_PARTS = {"codes": "weight", "scales": "weight_scale", "global_scale": "weight_scale_2", "input_scale": "input_scale"}
 
 
 class Fp8Format(SafetensorsFormat):
@@ -44,25 +46,16 @@ class Fp8Format(SafetensorsFormat):
         layers = {}
         for key in [key for key, tensor in floats.items() if key.endswith(".weight") and tensor.dtype.itemsize == 1]:
             name = key.removesuffix(".weight")
-            codes = floats.pop(key)
-            scales, inverse, tensor_scale, input_scale = (
-                floats.pop(f"{name}.{part}", None)
-                for part in ("weight_scale", "weight_scale_inv", "weight_scale_2", "input_scale")
-            )
-            if codes.dtype == torch.uint8:
-                scheme = _TYPES["NVFP4" if input_scale else "NVFP4A16"]
-                tensor_scale = tensor_scale and tensor_scale.then(Tensor.reciprocal)
-                input_scale = input_scale and input_scale.then(Tensor.reciprocal)
+            parts = take_parts(floats, name, {"scales": "weight_scale_inv"}) | take_parts(floats, name, _PARTS)
+            if parts["codes"].dtype == torch.uint8:
+                scheme = _TYPES["NVFP4" if "input_scale" in parts else "NVFP4A16"]
+                for part in parts.keys() & {"global_scale", "input_scale"}:
+                    parts[part] = parts[part].then(Tensor.reciprocal)
             else:
                 scheme = _TYPES["FP8_BLOCK" if self.fields.get("weight_block_size") else "FP8"]
-                scheme = replace(scheme, inputs=Activations(FP8, is_static=True)) if input_scale else scheme
-            parts = {
-                "codes": codes,
-                "scales": scales or inverse,
-                "global_scale": tensor_scale,
-                "input_scale": input_scale,
-            }
-            layers[name] = as_layer(scheme, {part: tensor for part, tensor in parts.items() if tensor})
+                if "input_scale" in parts:
+                    scheme = replace(scheme, inputs=Activations(FP8, is_static=True))
+            layers[name] = as_layer(scheme, parts)
         return QuantizedModel(config, layers, floats)
 
 

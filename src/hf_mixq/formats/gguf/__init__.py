@@ -1,7 +1,7 @@
 """GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,9 @@ import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Format, Prepared
-from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
+from hf_mixq.formats.common.layout import FORMAT_VERSION, Blueprint, ModelLayout
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.formats.gguf.converter import Converter, convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
@@ -29,12 +28,10 @@ from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, requ
 from hf_mixq.formats.gguf.template import as_in_template, find_template
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.caches import ServedShape
-from hf_mixq.hf.model.key_mapping import KeyMapping
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower, with_all_tables
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
-from hf_mixq.quant import Layer as Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.ggml import SUPER_BLOCK
 from hf_mixq.spec import Target, note
@@ -68,27 +65,25 @@ class GgufFormat(Format):
     usage = "gguf/usage.md.jinja"
 
     @classmethod
-    def outline(
-        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
-    ) -> Prepared:
+    def outline(cls, blueprint: Blueprint) -> Prepared:
         """Estimates the sizes without converting the model. Every tensor besides the layers is counted as fp32."""
-        text_config = model.config.get_text_config()
-        require_followed(text_config, predicts_tokens=structure.task == Task.TEXT)
-        structure = with_all_tables(structure, model)
+        model = blueprint.model
+        structure = _packable(blueprint)
         layer_keys = {layer.parameter for layer in structure.layers}
         counts = {key: parameter.numel() for key, parameter in model.named_parameters()}
         other_bytes = sum(4 * count for key, count in counts.items() if not (key in layer_keys or is_other_sense(key)))
-        shapes = Shapes.of_layers(structure, text_config, other_bytes)
-        counts |= {tensor.key: math.prod(tensor.shape) for tensor in names.unloaded}
+        other_bytes += _tokenizer_bytes(blueprint.find_file("tokenizer.json"))
+        shapes = Shapes.of_layers(structure, blueprint.text_config, other_bytes)
+        counts |= {tensor.key: math.prod(tensor.shape) for tensor in blueprint.names.unloaded}
         tower_weights = sum(count for key, count in counts.items() if is_tower(key))
         projector_bytes = GGML_TYPES["Q8_0"].packed_bytes(1, tower_weights)
         if projector_bytes:
-            projector_bytes += projector_buffer(stored or model.config.to_dict())
-        prepared = Prepared(structure, names, other_bytes, cls.build, shapes.file_bytes, side_bytes=projector_bytes)
-        padding = Padding.of(structure, text_config)
-        if padding is None:
-            return prepared
-        return replace(prepared, padded=replace(prepared, structure=padding.added_to_layers(structure)))
+            projector_bytes += projector_buffer(blueprint.config or model.config.to_dict())
+        prepared = Prepared(
+            model, structure, blueprint.names, blueprint.config, other_bytes, cls.build, shapes.file_bytes,
+            side_bytes=projector_bytes,
+        )  # fmt: skip
+        return _with_padding(prepared, Padding.of(structure, blueprint.text_config))
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
@@ -100,15 +95,6 @@ class GgufFormat(Format):
         return window and window - window % SHORTEST_CONTEXT
 
     @classmethod
-    def tokenizer_bytes(cls, find_file: Callable[[str], str | None]) -> int:
-        """GGUF stores each token and merge as a string with an 8-byte length. A token also has a 4-byte type."""
-        path = find_file("tokenizer.json")
-        table = read_json(Path(path)).get("model", {}) if path else {}
-        merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in table.get("merges", ()))
-        tokens = (token if isinstance(token, str) else token[0] for token in table.get("vocab", ()))
-        return sum(12 + len(token.encode()) for token in tokens) + sum(8 + len(merge.encode()) for merge in merges)
-
-    @classmethod
     def prepare(
         cls,
         model: FloatModel,
@@ -117,10 +103,10 @@ class GgufFormat(Format):
         target: Target | None = None,
         has_projector: bool = True,
     ) -> Prepared:
-        require_followed(model.runner.text_config, predicts_tokens=model.structure.task == Task.TEXT)
+        origin = model.source.origin
         preset = target.preset if target else None
         counts_bytes = bool(target and target.counts_bytes)
-        model = model.with_structure(with_all_tables(model.structure, model.runner.model))
+        model = model.with_structure(_packable(Blueprint.of(model)))
         template = find_template(model, base, rounded, preset)
         projector = _projector(model, base, counts_bytes) if has_projector else None
         assert template.shapes is not None
@@ -133,47 +119,41 @@ class GgufFormat(Format):
             )
 
         padding = Padding.of(model.structure, model.runner.text_config)
-        padded_template = template
-        if padding and padding.fits(template.model):
-            padded_template = replace(template, model=padding.added_to_file(template.model))
+        if padding and not padding.fits(template.model):
+            padding = None
+        padded_template = replace(template, model=padding.added_to_file(template.model)) if padding else template
 
         def build(layout: ModelLayout) -> GgufFormat:
-            is_padded = any(layer.dead_columns for layer in layout.layers)
-            packed = {
-                layer.name: layout.stored_names[layer.name]
-                for layer, scheme in layout.layers.items()
-                if not scheme.is_float
-            }
             fields: dict[str, Any] = {
                 "quant_method": cls.name,
-                "weights_file": file_name(layout.name, layout.layers, preset),
+                "weights_file": file_name(origin.name, layout.layers, preset),
+                "server_flags": server_flags(origin.config if projector else {}),
+                "hf_mixq": layout.provenance,
             }
-            fields["server_flags"] = server_flags(model.source.origin.config if projector else {})
             if projector:
                 kind = max(projector.tensors.values(), key=lambda tensor: tensor.weights).type
-                fields["projector_file"] = projector_name(layout.name, kind)
+                fields["projector_file"] = projector_name(origin.name, kind)
                 fields["projector_bytes"] = projector.file_bytes
-            return cls(
-                {**fields, "hf_mixq": layout.provenance}, padded_template if is_padded else template, packed, projector
-            )
+            is_padded = any(layer.dead_columns for layer in layout.layers)
+            packed = layout.packed_as_stored
+            stored_names = {name: stored for name, stored in layout.stored_names.items() if stored in packed}
+            return cls(fields, padded_template if is_padded else template, stored_names, projector)
 
         structure = as_in_template(model.structure, template)
         split_bytes = SPLIT_BYTES * len(template.model.tensors) if counts_bytes else 0  # saving may split the file
         prepared = Prepared(
+            model.runner.model,
             structure,
             model.names,
+            origin.config,
             template.other_bytes + split_bytes,
             build,
             template.shapes.file_bytes,
             template.shapes.usual_time,
             template.tried_in,
-            projector.file_bytes + projector_buffer(model.source.origin.config) if projector else 0,
+            projector.file_bytes + projector_buffer(origin.config) if projector else 0,
         )
-        if padding is None or padded_template is template:
-            return prepared
-        other_bytes = prepared.other_bytes + padded_template.other_bytes - template.other_bytes
-        padded = replace(prepared, structure=padding.added_to_layers(structure), other_bytes=other_bytes)
-        return replace(prepared, padded=padded)
+        return _with_padding(prepared, padding, padded_template.other_bytes - template.other_bytes)
 
     @classmethod
     def exact_scheme(cls, scheme: Scheme) -> Scheme | None:
@@ -214,26 +194,46 @@ class GgufFormat(Format):
             run_briefly(first)
 
     def _tensors(self, model: QuantizedModel) -> list[GgufTensor]:
-        def blocks(tensor: GgufTensor, scheme: Scheme, nbytes: int) -> NDArray[np.uint8]:
+        def blocks(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:
             matrices = []
             for placement in self.template.placements[tensor.name]:
                 codes = [model.layers[self.stored_names[name]].packed().codes for name in placement.layers]
                 matrices.append(placement.arrange(codes, scheme.block))
-            return zero_padded(torch.stack(matrices).numpy(), tensor.shape, nbytes)
+            return zero_padded(torch.stack(matrices).numpy(), tensor.shape, tensor.packed_bytes(scheme))
 
         tensors = []
         for name, tensor in self.template.model.tensors.items():
             layers = self.template.layers_of(name)
-            if layers and layers[0] in self.stored_names:
-                scheme = model.layers[self.stored_names[layers[0]]].scheme
-                nbytes = tensor.packed_bytes(scheme)
-                read = partial(blocks, tensor, scheme, nbytes)
-                tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=read)
-            elif fixed := self.template.fixed.get(name):
-                nbytes = tensor.packed_bytes(fixed)
-                tensor = replace(tensor, type=str(fixed), nbytes=nbytes, read=partial(_rounded, tensor, fixed))
+            stored = self.stored_names.get(layers[0]) if layers else None
+            scheme = model.layers[stored].scheme if stored else self.template.fixed.get(name)
+            if scheme:
+                read = partial(blocks if stored else _rounded, tensor, scheme)
+                tensor = replace(tensor, type=str(scheme), nbytes=tensor.packed_bytes(scheme), read=read)
             tensors.append(tensor)
         return tensors
+
+
+def _packable(blueprint: Blueprint) -> ModelStructure:
+    """Returns the structure with all the layers that a GGUF can pack. Refuses settings that llama.cpp would ignore."""
+    require_followed(blueprint.text_config, predicts_tokens=blueprint.structure.task == Task.TEXT)
+    return with_all_tables(blueprint.structure, blueprint.model)
+
+
+def _with_padding(prepared: Prepared, padding: Padding | None, added_bytes: int = 0) -> Prepared:
+    if padding is None:
+        return prepared
+    structure = padding.added_to_layers(prepared.structure)
+    return replace(
+        prepared, padded=replace(prepared, structure=structure, other_bytes=prepared.other_bytes + added_bytes)
+    )
+
+
+def _tokenizer_bytes(path: str | None) -> int:
+    """GGUF stores each token and merge as a string with an 8-byte length. A token also has a 4-byte type."""
+    table = read_json(Path(path)).get("model", {}) if path else {}
+    merges = (merge if isinstance(merge, str) else " ".join(merge) for merge in table.get("merges", ()))
+    tokens = (token if isinstance(token, str) else token[0] for token in table.get("vocab", ()))
+    return sum(12 + len(token.encode()) for token in tokens) + sum(8 + len(merge.encode()) for merge in merges)
 
 
 def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufModel | None:

@@ -33,7 +33,6 @@ from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.trial import Loader
-from hf_mixq.quant import Scheme
 from hf_mixq.quant.model import QuantizedLayer, QuantizedModel
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.ggml_blocks import BlockPacking
@@ -53,18 +52,18 @@ _OLLAMA_LINE = re.compile(
 _LM_STUDIO_LINE = re.compile(r"^lms (import|get) .*$", re.MULTILINE)
 
 
-def _scales(data: Tensor, scheme: Scheme) -> Tensor:
-    return cast(BlockPacking, scheme.packing).scales(data, scheme)
-
-
 def _is_finite(tensor: GgufTensor) -> bool:
-    rows = tensor.read().reshape(-1, tensor.read().shape[-1])
-    if tensor.type not in FLOAT_TYPES and tensor.type not in GGML_TYPES:
+    scheme = GGML_TYPES.get(tensor.type)
+    if not scheme and tensor.type not in FLOAT_TYPES:
         return True  # we can't read the scales of other types
+    stored = tensor.read()
+    rows = stored.reshape(-1, stored.shape[-1])
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         data = torch.from_numpy(rows[start : start + _ROWS_AT_ONCE].copy())
-        dtype = FLOAT_TYPES.get(tensor.type)
-        if not (data.view(dtype) if dtype else _scales(data, GGML_TYPES[tensor.type])).isfinite().all():
+        floats = (
+            cast(BlockPacking, scheme.packing).scales(data, scheme) if scheme else data.view(FLOAT_TYPES[tensor.type])
+        )
+        if not floats.isfinite().all():
             return False
     return True
 

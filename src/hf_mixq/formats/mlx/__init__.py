@@ -19,22 +19,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Prepared, most_common
-from hf_mixq.formats.common.layout import ModelLayout
+from hf_mixq.formats.common.layout import Blueprint, ModelLayout
 from hf_mixq.formats.common.runtimes import OWN_MODULES, USUAL_BITS
-from hf_mixq.formats.common.safetensors_format import SafetensorsFormat
+from hf_mixq.formats.common.safetensors_format import SafetensorsFormat, take_parts
 from hf_mixq.formats.common.serving import HALF, Beside, Use, plain_cache_bytes
 from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, require_faithful, with_older_keys
 from hf_mixq.hf.model.auto import read_config
 from hf_mixq.hf.model.caches import ServedShape
-from hf_mixq.hf.model.key_mapping import KeyMapping
-from hf_mixq.hf.model.miniature import VOCABULARY as VOCABULARY
 from hf_mixq.hf.model.miniature import Cutting
-from hf_mixq.hf.model.probe import probe_ids as probe_ids
-from hf_mixq.hf.model.structure import ModelStructure, is_tower
-from hf_mixq.hf.model.structure import context_length as context_length
+from hf_mixq.hf.model.structure import is_tower
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.trial import TRIAL_TOKENS, Behaviour, Loader, trial_ids
 from hf_mixq.quant import (
@@ -56,7 +51,7 @@ from hf_mixq.utils.shards import header_bytes
 _PROMPT_STEP = 2048  # tokens
 
 _TOLERANCE = 0.01  # the relative error allowed in the logits; in a trained model, that is a KL of under 0.001
-_PARAMS = ("scales", "biases")
+_PARTS = {"qweight": "weight", "scales": "scales", "biases": "biases"}  # each part's name in the files
 _DEFAULTS = ("group_size", "bits", "mode")
 
 
@@ -82,16 +77,14 @@ class MlxFormat(SafetensorsFormat):
     usage = "mlx/usage.md.jinja"
 
     @classmethod
-    def outline(
-        cls, model: PreTrainedModel, structure: ModelStructure, names: KeyMapping, stored: Mapping[str, Any]
-    ) -> Prepared:
-        task = structure.task
+    def outline(cls, blueprint: Blueprint) -> Prepared:
+        task = blueprint.structure.task
         if task != Task.TEXT:
             raise MixqError(f"mlx-lm loads models that predict tokens, and this one gives {task}s. Change the runtime.")
-        require_faithful(stored.get("model_type") or model.config.model_type, model.config.get_text_config())
+        require_faithful(blueprint.model_type, blueprint.text_config)
         # mlx-lm runs no MTP block, and refuses a tensor that it has no place for.
-        names = replace(names, unloaded=[tensor for tensor in names.unloaded if is_tower(tensor.key)])
-        return super().outline(model, structure, names, stored)
+        towers = [tensor for tensor in blueprint.names.unloaded if is_tower(tensor.key)]
+        return super().outline(replace(blueprint, names=replace(blueprint.names, unloaded=towers)))
 
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
@@ -112,9 +105,7 @@ class MlxFormat(SafetensorsFormat):
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
-        packed = {
-            layout.stored_names[layer.name]: scheme for layer, scheme in layout.layers.items() if not scheme.is_float
-        }
+        packed = layout.packed_as_stored
         entries = {naming_of(layout.model_type).theirs(name): _entry(scheme) for name, scheme in packed.items()}
         facts = {"quantization": _entry(most_common(packed.values())) | entries, "model_type": layout.model_type}
         provenance = layout.provenance | {"scale_dtype": "bfloat16" if layout.dtype == torch.bfloat16 else "float16"}
@@ -122,12 +113,14 @@ class MlxFormat(SafetensorsFormat):
 
     @classmethod
     def recognized(cls, config: Mapping[str, Any], where: object) -> Self | None:
-        if not isinstance(config.get("quantization"), dict) or "bits" not in config["quantization"]:
+        entries = config.get("quantization")
+        if not isinstance(entries, dict) or "bits" not in entries:
             return None
+        fields = {"quant_method": cls.name, "quantization": entries, "model_type": config.get("model_type")}
         stored = config.get("quantization_config")
-        ours = stored.get("hf_mixq") if isinstance(stored, dict) else None
-        fields = {"quantization": config["quantization"], "model_type": config.get("model_type")}
-        return cls({"quant_method": cls.name, **fields, **({"hf_mixq": ours} if ours else {})})
+        if isinstance(stored, dict) and stored.get("hf_mixq"):
+            fields["hf_mixq"] = stored["hf_mixq"]
+        return cls(fields)
 
     def config(self, settings: Mapping[str, Any], first_file: str) -> dict[str, Any]:
         summary = {"quant_method": self.name, **{key: self._entries.get(key) for key in _DEFAULTS}}
@@ -175,21 +168,11 @@ class MlxFormat(SafetensorsFormat):
     def stored(self, model: QuantizedModel) -> dict[str, LazyTensor]:
         dtype = getattr(torch, self.provenance.get("scale_dtype", "float16"))
         tensors = dict(model.floats)
-        # MLX computes in fp32, which is costly, when bf16 tensors meet fp16 scales. So beside fp16 scales the float
-        # tensors are saved in fp16 too, unless the model's activations overflow fp16.
-        if dtype == torch.float16 and self.needs_bfloat16:
-            tensors |= {
-                key: tensor.then(Tensor.float, dtype=torch.float32)
-                for key, tensor in tensors.items()
-                if tensor.dtype == dtype
-            }
-        elif dtype == torch.float16 and "gemma" not in self.fields["model_type"]:  # Gemma overflows fp16 on most text
-            tensors |= {
-                key: tensor.then(_half_if_it_fits) for key, tensor in tensors.items() if tensor.dtype == torch.bfloat16
-            }
+        if dtype == torch.float16:
+            tensors = {key: self._beside_fp16_scales(tensor) for key, tensor in tensors.items()}
         for name, layer in model.layers.items():
-            tensors[f"{name}.weight"] = layer.parts["qweight"].transposed(torch.uint32)
-            tensors |= {f"{name}.{part}": layer.parts[part].transposed(dtype) for part in _PARAMS}
+            for part, theirs in _PARTS.items():
+                tensors[f"{name}.{theirs}"] = layer.parts[part].transposed(torch.uint32 if part == "qweight" else dtype)
         stacks: dict[str, dict[int, LazyTensor]] = defaultdict(dict)
         stored = {}
         for key, tensor in tensors.items():
@@ -204,6 +187,17 @@ class MlxFormat(SafetensorsFormat):
             stored[name] = LazyTensor((len(ordered), *ordered[0].shape), ordered[0].dtype, partial(_stacked, ordered))
         return stored
 
+    def _beside_fp16_scales(self, tensor: LazyTensor) -> LazyTensor:
+        """MLX computes in fp32, which is costly, when bf16 tensors meet fp16 scales.
+
+        So the float tensors are saved in fp16 too, unless the activations overflow fp16, as Gemma's do on most text.
+        """
+        if self.needs_bfloat16:
+            return tensor.then(Tensor.float, dtype=torch.float32) if tensor.dtype == torch.float16 else tensor
+        if tensor.dtype == torch.bfloat16 and "gemma" not in self.fields["model_type"]:
+            return tensor.then(_half_if_it_fits)
+        return tensor
+
     def read(self, config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> QuantizedModel:
         floats = {}
         layers = {}
@@ -216,11 +210,9 @@ class MlxFormat(SafetensorsFormat):
             else:
                 floats[f"{self._naming.ours(owner, None)}.{part}"] = tensor
         for name in [key.removesuffix(".scales") for key in floats if key.endswith(".scales") and not self.unreadable]:
-            taken = (floats.pop(f"{name}.{part}", None) for part in ("weight", *_PARAMS))
             parts = {
                 part: tensor.transposed(torch.float16 if tensor.dtype.is_floating_point else torch.int32)
-                for part, tensor in zip(AffinePacking.parts, taken, strict=True)
-                if tensor
+                for part, tensor in take_parts(floats, name, _PARTS).items()
             }
             layers[name] = QuantizedLayer(self.scheme(name), AffinePacking(), parts)
         return QuantizedModel(config, layers, floats)

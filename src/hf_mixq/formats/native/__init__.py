@@ -1,15 +1,14 @@
 """hf-mixq's own format, which has ternary layers, packed embeddings and any number of rows."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
-from transformers import PreTrainedModel
-
 from hf_mixq.formats.common.format import Prepared
-from hf_mixq.formats.common.layout import FORMAT_VERSION, ModelLayout
+from hf_mixq.formats.common.layout import FORMAT_VERSION, Blueprint, ModelLayout
 from hf_mixq.formats.common.runtimes import OWN_MODULES
 from hf_mixq.formats.common.table import TableFormat
-from hf_mixq.hf.model.structure import ModelStructure, with_all_tables, with_towers
+from hf_mixq.hf.model.structure import with_all_tables, with_towers
 from hf_mixq.quant import Runtime
 from hf_mixq.spec import OWN, MixqError
 
@@ -25,16 +24,11 @@ class NativeFormat(TableFormat):
     usage = "native/usage.md.jinja"
 
     @classmethod
-    def packing_more(
-        cls,
-        model: PreTrainedModel,
-        structure: ModelStructure,
-        prepared: Prepared,
-        runtime: Runtime,
-        ways: int | None,
-        unties: bool,
-    ) -> Prepared:
-        return cls.outline(model, with_towers(with_all_tables(structure, model), model), prepared.names, {})
+    def packing_more(cls, blueprint: Blueprint, runtime: Runtime, ways: int | None, unties: bool) -> Prepared:
+        model = blueprint.model
+        return cls.outline(
+            replace(blueprint, structure=with_towers(with_all_tables(blueprint.structure, model), model))
+        )
 
     @classmethod
     def build(cls, layout: ModelLayout) -> Self:
