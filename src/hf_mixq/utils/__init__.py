@@ -4,6 +4,7 @@ from hf_mixq.utils.cache import Entry, cache_root, new_entry, open_entry
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.devices import cuda_precision, preserved_randomness
 from hf_mixq.utils.distributed import ProcessGroup
+from hf_mixq.utils.grouping import grouped
 from hf_mixq.utils.io import (
     file_digest,
     fingerprint,

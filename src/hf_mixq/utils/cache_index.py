@@ -61,9 +61,9 @@ def _status(file: Path) -> list[int] | None:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _entries(root: Path) -> Iterator[tuple[str, Path]]:
+def _entries(root: Path, *kinds: str) -> Iterator[tuple[str, Path]]:
     """Yields each entry's owner and path."""
-    for kind in KINDS:
+    for kind in kinds:
         for path in sorted((root / kind).glob("*")):
             if owner := _OWNER_NAME.match(path.name):
                 yield owner[0], path
@@ -100,14 +100,14 @@ def prune(root: Path, everything: bool = False) -> None:
     """Drops the entries of models that have changed or gone, of older releases, and those long unused."""
     # A run writes its model's record in `owners` before any entry. The entries are listed first here, so every new
     # entry that is found has its record found too.
-    entries = list(_entries(root))
-    records = [path for path in (root / _OWNERS).glob("*.json") if _OWNER_NAME.match(path.name)]
+    entries = list(_entries(root, *KINDS, _OWNERS))
     usable = {} if everything else _usable_owners(root)
-    for owner, path in [*entries, *((path.stem, path) for path in records)]:
+    for owner, path in entries:
         if owner not in usable or _days_unused(path) > UNUSED_DAYS:
             _drop(path)
-    for folder in (root, *(root / kind for kind in KINDS)):
-        remove_leftovers(folder)
+    remove_leftovers(root)
+    for kind in KINDS:
+        remove_leftovers(root / kind)
 
 
 def _size(path: Path) -> int:
@@ -119,6 +119,6 @@ def contents(root: Path) -> dict[str, dict[str, int]]:
     """Returns the cache's bytes by model, the largest first, and then by kind of entry."""
     names = _usable_owners(root)
     sizes: dict[str, Counter[str]] = defaultdict(Counter)
-    for owner, path in _entries(root):
+    for owner, path in _entries(root, *KINDS):
         sizes[names.get(owner, "(no longer usable)")][path.parent.name] += _size(path)
     return {name: dict(by_kind) for name, by_kind in sorted(sizes.items(), key=lambda pair: -pair[1].total())}

@@ -13,14 +13,9 @@ from hf_mixq.utils.devices import matmul_precision
 # Allowing bf16 is torch's only switch that sends fp32 matmuls to oneDNN. Unless the CPU has Intel's AMX, oneDNN makes
 # no use of the permission, and computes in fp32.
 _ONEDNN = "bf16"
-_DEFAULT = "ieee"
 # oneDNN and torch each keep a kernel for the last 1,024 matmul shapes, at 0.7 MB a shape. Experts get varying numbers
 # of tokens, and so bring ever new shapes.
 _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
-
-
-def _precision(name: str) -> AbstractContextManager[None]:
-    return matmul_precision("ieee", name)
 
 
 @contextmanager
@@ -41,18 +36,16 @@ def _is_wide_amd() -> bool:
     MKL, torch's default, leaves AVX-512 unused on those, and oneDNN is over twice as fast there.
     """
     try:
-        return torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in _cpu_description()
+        return (
+            torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+        )
     except OSError:
         return False
 
 
-def _cpu_description() -> str:
-    return Path("/proc/cpuinfo").read_text()
-
-
 def _onednn_keeps_precision() -> bool:
     matrix = torch.arange(512 * 512, dtype=torch.float64, device="cpu").sin().view(512, 512)
-    with _precision(_ONEDNN), _small_kernel_caches():
+    with matmul_precision(cuda="ieee", cpu=_ONEDNN), _small_kernel_caches():
         product = matrix.float() @ matrix.float().T
     exact = matrix @ matrix.T
     return bool((product - exact).norm() < 1e-5 * exact.norm())
@@ -65,11 +58,12 @@ def _prefers_onednn() -> bool:
 
 
 @contextmanager
-def fast_matmuls() -> Iterator[None]:
-    with _precision(_ONEDNN) if _prefers_onednn() else nullcontext():
+def fast_matmuls(precision: str = _ONEDNN) -> Iterator[None]:
+    """Where oneDNN is the better library, sets the CPU's `precision`, which by default turns oneDNN on."""
+    with matmul_precision(cuda="ieee", cpu=precision) if _prefers_onednn() else nullcontext():
         yield
 
 
 def small_matmuls() -> AbstractContextManager[None]:
     """Turns oneDNN off for a loop of many small matmuls, where its cost for each call outweighs its speed."""
-    return _precision(_DEFAULT) if _prefers_onednn() else nullcontext()
+    return fast_matmuls("ieee")

@@ -7,13 +7,14 @@ import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_MKLDNN: Any = torch.backends.mkldnn
 
 
 def accelerator(index: int | None = None) -> torch.device:
@@ -30,10 +31,11 @@ def _memory(device: torch.device) -> tuple[int, int]:
             free, total = torch.accelerator.get_memory_info(device)
             return free + torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device), total
     host = psutil.virtual_memory()
+    free = host.available
     with suppress(OSError, ValueError):  # psutil doesn't see a container's limit, past which the process is killed
         limit = int(_CONTAINER_LIMIT.read_text())
-        return min(int(host.available), max(limit - psutil.Process().memory_info().rss, 0)), int(host.total)
-    return int(host.available), int(host.total)
+        free = min(free, max(limit - psutil.Process().memory_info().rss, 0))
+    return free, host.total
 
 
 def free_bytes(device: torch.device) -> int:
@@ -60,9 +62,8 @@ def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
     torch has a newer setting for each backend, and the older `set_float32_matmul_precision`. Both are set, since
     reading the older one, as Inductor does, raises unless they agree.
     """
-    backends: list[Any] = [torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul]
     with ExitStack() as undo:
-        for backend in backends:
+        for backend in (torch.backends.cuda.matmul, _MKLDNN.matmul):
             undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
         try:
             older = torch.get_float32_matmul_precision()
@@ -70,7 +71,7 @@ def matmul_precision(cuda: str, cpu: str) -> Iterator[None]:
             older = "highest"
         undo.callback(torch.set_float32_matmul_precision, older)
         torch.set_float32_matmul_precision("medium" if cpu == "bf16" else "high" if cuda == "tf32" else "highest")
-        backends[1].fp32_precision = cpu
+        _MKLDNN.matmul.fp32_precision = cpu
         yield
 
 
@@ -80,7 +81,7 @@ def cuda_precision(name: str) -> Iterator[None]:
 
     "tf32" is several times faster, and keeps more digits than bf16 inputs have.
     """
-    cpu = cast(Any, torch.backends.mkldnn).matmul.fp32_precision
+    cpu = _MKLDNN.matmul.fp32_precision
     with matmul_precision(name, "ieee" if torch.cuda.is_available() or cpu != "bf16" else cpu):
         yield
 

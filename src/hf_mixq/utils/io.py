@@ -189,8 +189,8 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 def require_writable(path: Path) -> None:
     """Fail now, rather than after the work, if nothing can be created at `path`."""
-    parent = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-    with scratch_path(parent.parent if parent == path.absolute() and parent.is_file() else parent, path) as probe:
+    place = path.parent if path.is_file() else path
+    with scratch_path(next(filter(Path.exists, (place, *place.parents))), path) as probe:
         probe.touch()
 
 

@@ -40,14 +40,9 @@ class Pattern:
             raise self._too_slow()
         return match is not None
 
-    def search(self, name: str) -> bool:
-        return self._run("search", name)
-
-    def match(self, name: str) -> bool:
-        return self._run("match", name)
-
-    def fullmatch(self, name: str) -> bool:
-        return self._run("fullmatch", name)
+    search = functools.partialmethod(_run, "search")
+    match = functools.partialmethod(_run, "match")
+    fullmatch = functools.partialmethod(_run, "fullmatch")
 
 
 compiled = functools.lru_cache(maxsize=4096)(Pattern)

@@ -36,12 +36,11 @@ class _Overall:
     @contextmanager
     def step(self, title: str, total: int) -> Iterator[Advance]:
         share = self._expected.get(title, 0.0)
-        if title in self._ahead:  # any earlier steps that haven't run were found in the cache, or are not needed
-            place = self._ahead.index(title)
-            self.bar.total -= sum(map(self._expected.__getitem__, self._ahead[:place]))
-            del self._ahead[: place + 1]
-        else:
-            self.bar.total += share
+        # Any earlier steps that haven't run were found in the cache, or are not needed, so their time is taken off. So
+        # is this step's, which is instead added each time that it runs.
+        while title in self._ahead:
+            self.bar.total -= self._expected[self._ahead.pop(0)]
+        self.bar.total += share
         self.bar.set_description_str(title)
         try:
             yield lambda count: self.bar.update(min(share * count / total, self.bar.total - self.bar.n))
@@ -58,9 +57,6 @@ def overall(expected: Mapping[str, float]) -> Iterator[None]:
 
     `expected` maps each step's title to its relative time, in the order in which the steps run.
     """
-    if are_progress_bars_disabled():
-        yield
-        return
     progress = _Overall(expected)
     token = _OVERALL.set(progress)
     with progress.bar:
