@@ -42,9 +42,7 @@ def measuring_with(module, name, value):
 PATCHES = {
     "full": list,
     "no-refinement": lambda: [patch("hf_mixq.stages.refine.refine", lambda *_: False)],
-    "no-output-compensation": lambda: [
-        patch.object(one, "split_rows", without_row_covariance) for one in (linear, moe)
-    ],
+    "no-output-compensation": lambda: [patch.object(linear, "split_rows", without_row_covariance)],
     "no-token-weights": lambda: [
         patch.object(linear, "token_scales", lambda state, *_, **__: torch.ones_like(state[:, :1]))
     ],

@@ -17,6 +17,7 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
 from hf_mixq.stages.evaluation.data import HeldOut
 from hf_mixq.stages.evaluation.reference import Reference
+from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 
 LENGTH = 512
@@ -57,7 +58,7 @@ class Scorer:
             candidate = (floats, ends, functools.cache(opener))
         else:
             candidate = (Runner(model := hf_mixq.load(folder, device_map=DEVICE), outline(model), floats.store),)
-        found = {name: reference.judge(*candidate) for name, reference in self.references.items()}
+        found = {name: reference.judge(Variant(*candidate)) for name, reference in self.references.items()}
         first = next(iter(found.values()))
         return {
             "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors")),

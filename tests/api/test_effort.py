@@ -14,7 +14,7 @@ from hf_mixq.spec.command import quantize_command
 from hf_mixq.spec.resolving import resolve
 from hf_mixq.spec.settings import EFFORTS
 from hf_mixq.stages.calibration import resume
-from hf_mixq.stages.rounding import linear, refine, snapshots
+from hf_mixq.stages.rounding import linear, refine
 from tests import tiny
 from tests.quality import kl
 
@@ -113,21 +113,23 @@ def test_a_gain_that_storing_the_scales_erases_is_not_kept(quantize, monkeypatch
 
 
 def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, tmp_path):
-    def save(self, done, real=snapshots.Snapshots.save):
-        real(self, done)
-        steps.append(done)
-        if steps == [1, 2]:
-            raise KeyboardInterrupt
+    def interrupted(*given, real=refine.resumable_steps):
+        for number in real(*given):
+            if steps == [1, 2]:
+                steps.append("killed")
+                raise KeyboardInterrupt
+            yield number
+            steps.append(number + 1)
 
     options, steps = LOW | {"written_samples": 0, "evaluate": False, "num_samples": 16, "seq_len": 32}, []
     monkeypatch.setattr(sys.modules["hf_mixq.stages.refine"], "refine", lambda *given: refine.refine(*given) or True)
     straight = quantize("llama", **options).state_dict()
     monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
-    monkeypatch.setattr(snapshots.Snapshots, "save", save)
+    monkeypatch.setattr(refine, "resumable_steps", interrupted)
     with pytest.raises(KeyboardInterrupt):
         quantize("llama", cache_dir=tmp_path, **options)
     resumed = quantize("llama", cache_dir=tmp_path, **options).state_dict()
-    assert steps == [1, 2, 3, 4]
+    assert steps == [1, 2, "killed", 3, 4]
     assert all(tensor.equal(resumed[key]) for key, tensor in straight.items())
 
 

@@ -32,6 +32,7 @@ from hf_mixq.spec.reports import COMPARISON_SCHEMA
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
+from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils import fast_matmuls, weight_files
 
 _TASK_BATCH = 8
@@ -140,7 +141,8 @@ def compare(
             parts = candidate.file.as_candidate(judged, base)
         else:
             judged = _runner_of(candidate, runner, base, options)
-        result: dict[str, Any] = {"quality": reference.judge(in_fp32(judged), *parts) | reference.loops(judged, *parts)}
+        quality = reference.judge(Variant(in_fp32(judged), *parts)) | reference.loops(Variant(judged, *parts))
+        result: dict[str, Any] = {"quality": quality}
         if tasks:
             float_scores = float_scores or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
             scores = tasks.score(whole_model(judged, *parts), encoder.tokenizer, _TASK_BATCH)

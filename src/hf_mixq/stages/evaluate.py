@@ -14,7 +14,6 @@ from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.quant import Scheme
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.spec.reports import Uniform
 from hf_mixq.spec.settings import EvaluationSettings
@@ -24,15 +23,18 @@ from hf_mixq.stages.allocation.plans import Allocator, Plan, nearest_uniform
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.evaluation.data import HeldOut, held_out
 from hf_mixq.stages.evaluation.reference import Reference
-from hf_mixq.stages.rounding.results import Rounded, RoundedModel
+from hf_mixq.stages.evaluation.variant import Variant
+from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
 
 
 def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:
-    text = settings and held_out(encoder, settings)
-    if settings and text and settings.steers_search:
+    if settings is None:
+        return None
+    text = held_out(encoder, settings)
+    if settings.steers_search:
         text.halves()  # refuses text that is too short to split between the search and the report
-    return text or None
+    return text
 
 
 def evaluate(
@@ -47,85 +49,65 @@ def evaluate(
 
     Without `text`, it only checks that the rounded model's outputs are finite.
     """
-    if text is None or model.runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
-        _require_finite(model.runner, results)
+    runner = model.runner
+    if text is None or runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
+        _require_finite(_as_shipped(runner, results))
     if text is None:
         return None, None
-    reference = _reference(model, text)
-    quality = _judge(reference, results)
-    quality |= reference.loops(model.runner, *_shipped(model.runner, results))
-    nearest = nearest_uniform(plan, rules) if model.runner.structure.task == Task.TEXT else None
+    reference = Reference(runner, text, model.cache)
+    quality = reference.judge(_as_shipped(reference.runner, results))
+    quality |= reference.loops(_as_shipped(runner, results))
+    nearest = nearest_uniform(plan, rules) if runner.structure.task == Task.TEXT else None
     if not nearest:
         return quality, None
-    return quality, _judge_uniform(model, reference, inputs, *nearest, plan, results)
-
-
-def _reference(model: FloatModel, text: HeldOut) -> Reference:
-    return Reference(model.runner, text, model.cache)
-
-
-def _judge_uniform(
-    model: FloatModel,
-    reference: Reference,
-    inputs: RoundingInputs,
-    scheme: Scheme,
-    uniform: Plan,
-    plan: Plan,
-    results: RoundedModel,
-) -> Uniform | None:
-    """Evaluates the uniform plan, rounded as other tools do by default: with no error compensation.
-
-    Each block is rounded as it is opened.
-    """
-    runner = reference.runner
+    scheme, uniform = nearest
+    # The baseline is rounded as other tools do by default: with no error compensation.
     rounder_class = ImatrixRounder if inputs.measurement or inputs.imported else Rounder
-    rounder = rounder_class(runner, model.group, uniform.packed, inputs)
-
-    def opener(index: int) -> nn.Module:
-        block = runner.open(index)
-        rounder.find_peaks(index, block)
-        Rounded(caches=rounder.cache_scales).apply(block, runner)
-        layers = [layer for layer in runner.structure.by_block[index] if layer.name in rounder.schemes]
-        for stack, matrix in rounder.round_block(index, block, layers):
-            set_stack(runner.module_of(block, stack.first), stack, replace(matrix, scheme=matrix.scheme.as_served()))
-        return block
-
+    rounder = rounder_class(reference.runner, model.group, uniform.packed, inputs)
     try:
-        ends = replace(results.read(None).as_served(), vectors={}).around_blocks(runner)
-        quality = reference.judge(runner, ends, opener, "Evaluating uniform")
+        uniform_quality = reference.judge(_as_rounded_by(rounder, results), "Evaluating uniform")
     except MixqError:  # the baseline's logits are not finite, which is no reason to lose the run
-        return None
-    return {
+        return quality, None
+    return quality, {
         "scheme": str(scheme),
         "method": rounder.name,
         "bpw": uniform.bpw,
         "added_bytes": uniform.file_bytes - plan.file_bytes,
-        "quality": quality,
+        "quality": uniform_quality,
     }
 
 
-def _shipped(runner: Runner, results: RoundedModel) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-    """Returns the modules that change outside the blocks, and a function that opens each packed block."""
-
+def _as_shipped(runner: Runner, results: RoundedModel) -> Variant:
     def opener(index: int) -> nn.Module:
         rounded = results.read(index).as_served()
         block = rounded.only(batched=True).apply(runner.open(index), runner)
         return packed_block(block, runner.structure, rounded.only(batched=False).layers)
 
-    return results.read(None).as_served().around_blocks(runner), opener
+    return Variant(runner, results.read(None).as_served().around_blocks(runner), opener)
 
 
-def _judge(reference: Reference, results: RoundedModel) -> Figures:
-    return reference.judge(reference.runner, *_shipped(reference.runner, results))
+def _as_rounded_by(rounder: Rounder, results: RoundedModel) -> Variant:
+    """Returns a model with the embedding and the head of `results`, each of whose blocks is rounded as it is opened."""
+    runner = rounder.runner
+
+    def opener(index: int) -> nn.Module:
+        block = rounder.open(index)
+        module = block.rounded.apply(block.module, runner)
+        for stack, matrix in rounder.round_block(block):
+            set_stack(runner.module_of(module, stack.first), stack, replace(matrix, scheme=matrix.scheme.as_served()))
+        return module
+
+    return Variant(runner, replace(results.read(None).as_served(), vectors={}).around_blocks(runner), opener)
 
 
-def _require_finite(runner: Runner, results: RoundedModel) -> None:
-    embeddings, opener = _shipped(runner, results)
-    with runner.shell(embeddings) as shell:
+def _require_finite(model: Variant) -> None:
+    runner = model.runner
+    assert model.opener is not None
+    with runner.shell(model.ends) as shell:
         ids = probe_ids(runner.text_config.vocab_size, runner.context)
         stream = shell.enter([ids])
         for index in range(runner.structure.depth):
-            stream.advance(opener(index), index)
+            stream.advance(model.opener(index), index)
             require_finite(stream.hidden[0].get(), runner.structure.block_name(index), "outputs")
         require_finite(shell.logits(stream.hidden[0].get()[0], ids), runner.structure.head or "the model", "outputs")
 
@@ -142,7 +124,7 @@ def search_plan(
 
     The first half of `text` steers the search. A plan passes only if the second half, which is reported, agrees.
     """
-    searched, reported = (_reference(model, replace(half, prompts=())) for half in text.halves())
+    searched, reported = (Reference(model.runner, replace(half, prompts=()), model.cache) for half in text.halves())
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:
@@ -152,15 +134,15 @@ def search_plan(
         means has √2 times the error of one mean.
         """
         results = round_by(plan)
-        quality = _judge(searched, results)
-        means.append(quality["mean_kl_divergence"])
-        highest = model.group.on_main(lambda: means[-1] + 2**0.5 * (quality["mean_kl_ci95"][1] - means[-1]))
-        if highest > limit:
-            return highest
-        reported_kl = model.group.gather(_judge(reported, results)["mean_kl_divergence"])[0]
-        if reported_kl > limit:
-            means[-1] = reported_kl
-            return reported_kl
+        quality = searched.judge(_as_shipped(searched.runner, results))
+        mean = quality["mean_kl_divergence"]
+        highest = model.group.gather(mean + 2**0.5 * (quality["mean_kl_ci95"][1] - mean))[0]
+        if highest <= limit:
+            quality = reported.judge(_as_shipped(reported.runner, results))
+            reported_kl = model.group.gather(quality["mean_kl_divergence"])[0]
+            if reported_kl > limit:
+                mean = highest = reported_kl
+        means.append(mean)
         return highest
 
     plan, trials = search_for_kl(

@@ -17,7 +17,7 @@ from hf_mixq.quant.scheme import Packing
 from hf_mixq.spec.settings import RoundingSettings
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibration.statistics import Needs
-from hf_mixq.stages.rounding.results import Rounded, RoundedModel
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel, locate
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 
@@ -53,9 +53,8 @@ def rounding_key(model: FloatModel, rounder: type[Rounder], inputs: RoundingInpu
         measured.batch_size,
         measured.weights,
     )
-    settings = (rounder.name, inputs.seed, inputs.imported and inputs.imported.digest)
-    folding = (inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
-    return text, settings, folding, plan.packed, model.group
+    settings = (inputs.seed, inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
+    return text, inputs.imported and inputs.imported.digest, rounder.name, settings, plan.packed, model.group
 
 
 def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable[[Scheme], Packing]) -> None:
@@ -66,8 +65,7 @@ def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable
         layers: dict[str, Packed] = {}
         rounded = results.read(index)
         for key, vector in rounded.vectors.items():
-            owner, _, name = key.rpartition(".")
-            write_parameter(runner.model.get_submodule(owner), name, vector)
+            write_parameter(*locate(runner.model, key), vector)
         for name, scales in rounded.caches.items():
             attention = runner.model.get_submodule(name)
             round_cache(attention, *scales.to(home_device(attention)).split(1))

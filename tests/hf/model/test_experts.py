@@ -9,7 +9,7 @@ from hf_mixq.hf.model.materialize import Materializer
 from hf_mixq.hf.model.replace import unfuse_experts
 from hf_mixq.quant.gptq import Rows
 from hf_mixq.quant.types.integer import Integer
-from hf_mixq.stages.rounding import moe
+from hf_mixq.stages.rounding import linear
 from tests import tiny
 from tests.quality import kl
 
@@ -67,5 +67,5 @@ def test_experts_down_projections_compensate_across_rows(quantize, monkeypatch, 
     # In four tiny experts, the luck of searched scales is as large as what is tested here.
     monkeypatch.setattr(Integer, "is_searched", False)
     coupled = quantize("qwen3_moe", cache_dir=tmp_path / "coupled", **options)
-    monkeypatch.setattr(moe, "split_rows", lambda weight, _, outer: [Rows(weight, None, outer)])
+    monkeypatch.setattr(linear, "split_rows", lambda weight, _, outer, count: [Rows(weight, None, outer)])
     assert kl(coupled) < 0.9 * kl(quantize("qwen3_moe", cache_dir=tmp_path / "alone", **options))

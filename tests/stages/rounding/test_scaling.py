@@ -40,8 +40,8 @@ def test_a_dead_layer_gets_no_scales_or_finite_ones(dead):
     assert scales is None or scales.isfinite().all()
 
 
-def with_every_fold(folder, change=None):
-    """The producers that were folded into, by block, and how far the logits moved."""
+def with_every_site(folder, change=None):
+    """The producers that were scaled, by block, and how far the logits moved."""
     stages = Stages(folder, MixedQuantConfig(runtime="hf-mixq", seq_len=64))
     runner, found = stages.opened.runner, []
     change and change(stages.model)
@@ -51,12 +51,12 @@ def with_every_fold(folder, change=None):
         stream = shell.enter([IDS])
         for index in range(runner.structure.depth):
             block = runner.open(index)
-            folds = scaler.folds(index, block, [stage.names for stage in trace_stages(block, index, stream)])
-            for fold in folds:
-                columns = block.get_parameter(f"{fold.readers[0]}.weight").shape[1]
-                fold.apply(block, 2 ** torch.arange(columns).sin())
+            sites = scaler.sites(index, block, [stage.names for stage in trace_stages(block, index, stream)])
+            for site in sites:
+                columns = block.get_parameter(f"{site.readers[0]}.weight").shape[1]
+                site.apply(block, 2 ** torch.arange(columns).sin())
             stream.advance(block, index)
-            found.append({fold.producer for fold in folds})
+            found.append({site.producer for site in sites})
         logits, expected = shell.logits(stream.hidden[0].get()[0]), stages.model(IDS).logits[0]
     return found, float((logits - expected).norm() / expected.norm())
 
@@ -74,14 +74,14 @@ def with_every_fold(folder, change=None):
     ],
 )
 @torch.no_grad()
-def test_folds_are_found_and_change_no_output(source, family, producers):
-    found, misfit = with_every_fold(source(family))
+def test_sites_are_found_and_change_no_output(source, family, producers):
+    found, misfit = with_every_site(source(family))
     assert found[-1] == producers
     assert misfit < (5e-3 if family == "gpt2" else 1e-4)  # its norms' biases are rounded as they will be stored
 
 
 @torch.no_grad()
-def test_a_clamp_that_the_probe_text_stays_under_rules_the_fold_out(source):
+def test_a_clamp_that_the_probe_text_stays_under_rules_the_site_out(source):
     def clamp(model):
         plain = type(mlp := model.model.layers[1].mlp)
 
@@ -90,7 +90,7 @@ def test_a_clamp_that_the_probe_text_stays_under_rules_the_fold_out(source):
 
         mlp.__class__ = type("Clamped", (plain,), {"forward": forward})
 
-    assert with_every_fold(source("llama"), clamp)[0] == [MLP | NORMS, NORMS]
+    assert with_every_site(source("llama"), clamp)[0] == [MLP | NORMS, NORMS]
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from hf_mixq.hf.model.tracing import Stage
+from hf_mixq.quant import Layer, Stack
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.stages.calibration.statistics import Statistics
+from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.stages.rounding.linear import Twins, round_dense
+from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.utils.distributed import ProcessGroup
 
 
@@ -22,8 +25,9 @@ def test_a_token_that_is_a_sink_in_one_stream_alone_leaves_the_true_sinks_intact
     exact[::32, 0] = 3000
     streams = {"exact": exact, "actual": exact.clone()}
     streams[stream][5, 0] = 3000
-    pairs = Twins(stream_of(streams["exact"]), stream_of(streams["actual"]), [1.0]).pairs(Stage(("down",)), 1, None)
-    rounded = round_dense(
-        {"down": weight}, {"down": Integer(8, 64)}, {"down": Statistics()}, {}, pairs, ProcessGroup()
-    )["down"]
+    layer = Layer.named("down", 32, 64, 0)
+    block = OpenBlock(0, None, [layer], {"down": Integer(8, 64)}, {"down": Statistics()}, {"down": None}, Rounded())
+    twins = Twins(stream_of(streams["exact"]), stream_of(streams["actual"]), [1.0])
+    pairs = twins.pairs(Stage(("down",)), 1, block.input_rounding([layer]))
+    (rounded,) = round_dense(block, {Stack((layer,)): weight}, pairs, ProcessGroup()).values()
     assert (rounded.dequantize() - weight)[:, 0].norm() < 0.05 * weight[:, 0].norm()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +37,7 @@ class HeldOut:
     name: str
     model_written: bool
     samples: Sequence[Tensor]
-    prompts: Sequence[list[int]]  # for the short greedy answers that are compared with the float model's
+    prompts: Sequence[list[int]] = ()  # for the short greedy answers that are compared with the float model's
     overlap: float = 0.0  # the share of this text that is also in the calibration text
     domains: Sequence[str] = ()  # each sample's domain, such as code or chat; only the package's own text has them
     questions: Sequence[list[int]] = ()  # prompts for the long answers in which loops are counted
@@ -85,35 +84,42 @@ def _runs(sample: Tensor, step: int) -> list[tuple[object, ...]]:
 
 
 def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
-    dataset = settings.dataset
-    context = encoder.context
-    is_own = dataset is None and not settings.steers_search and encoder.task == Task.TEXT
-    count = settings.samples or ((settings.own_samples or USUAL_OWN_SAMPLES) if is_own else None)
-    if encoder.task != Task.TEXT and dataset is None:
-        return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[:count], ())
-    prompts = _prompts("greedy_prompts.jsonl", encoder, GREEDY_TOKENS)
-    length = answer_tokens(encoder.length, context, settings)
-    questions = _prompts("long_answer_prompts.jsonl", encoder, length) if length else []
-    answers: dict[str, Any] = {}
-    if questions:
-        answers = {"questions": questions, "answer_tokens": length, "stops": stop_tokens(encoder.tokenizer)}
-    if dataset is None:
-        samples = [torch.tensor(ids[:context]) for ids in packaged("held_out.jsonl", encoder)]
-        if count and count > len(samples):
-            raise MixqError(
-                f"eval_samples={count}, but the package's text has {len(samples)}. For more, give eval_dataset."
-            )
-        # The samples are in order of domain, so evenly spaced ones keep the domains' shares.
-        kept = min(count or len(samples), len(samples))
-        domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
-        whole = HeldOut(DEFAULT_NAME, True, samples, prompts, domains=domains, **answers)
-        return whole.only([place * len(samples) // kept for place in range(kept)])
-    default = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
-    count = count or (default if encoder.task == Task.TEXT else DEFAULT_TEXTS)
-    samples = list(dataset_samples(dataset, encoder, column=settings.text_column, most=count, held_out=True))
+    if encoder.task != Task.TEXT:
+        if settings.dataset is not None:
+            return _given_text(encoder, settings, DEFAULT_TEXTS)
+        return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[: settings.samples])
+    if settings.dataset is None:
+        text = _own_text(encoder, settings)
+    else:
+        text = _given_text(encoder, settings, SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES)
+    length = answer_tokens(encoder.length, encoder.context, settings)
+    return replace(
+        text,
+        prompts=_prompts("greedy_prompts.jsonl", encoder, GREEDY_TOKENS),
+        questions=_prompts("long_answer_prompts.jsonl", encoder, length) if length else (),
+        answer_tokens=length,
+        stops=stop_tokens(encoder.tokenizer),
+    )
+
+
+def _own_text(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
+    samples = [torch.tensor(ids[: encoder.context]) for ids in packaged("held_out.jsonl", encoder)]
+    count = settings.samples or (OWN_SAMPLES if settings.steers_search else settings.own_samples or USUAL_OWN_SAMPLES)
+    if count > OWN_SAMPLES:
+        raise MixqError(f"eval_samples={count}, but the package's text has {OWN_SAMPLES}. For more, give eval_dataset.")
+    domains = [record["domain"] for record in packaged_lines("held_out.jsonl")]
+    # The samples are in order of domain, so evenly spaced ones keep the domains' shares.
+    places = [place * OWN_SAMPLES // count for place in range(count)]
+    return HeldOut(DEFAULT_NAME, True, samples, domains=domains).only(places)
+
+
+def _given_text(encoder: Encoder, settings: EvaluationSettings, usual_samples: int) -> HeldOut:
+    name = describe(settings.dataset)
+    count = settings.samples or usual_samples
+    samples = list(dataset_samples(settings.dataset, encoder, column=settings.text_column, most=count, held_out=True))
     if not samples:
-        raise MixqError(f"eval_dataset ({describe(dataset)}) holds no text. Give some, or leave it out.")
-    return HeldOut(describe(dataset), False, samples, prompts, **answers)
+        raise MixqError(f"eval_dataset ({name}) holds no text. Give some, or leave it out.")
+    return HeldOut(name, False, samples)
 
 
 def answer_tokens(seq_len: int, context: int | None, settings: EvaluationSettings) -> int:
@@ -124,6 +130,6 @@ def answer_tokens(seq_len: int, context: int | None, settings: EvaluationSetting
 
 def _prompts(name: str, encoder: Encoder, answer: int) -> list[list[int]]:
     room = (encoder.context or 1 << 20) - answer
-    if room <= 0 or encoder.task != Task.TEXT:
+    if room <= 0:
         return []
     return [ids[-room:] for ids in packaged(name, encoder, as_prompt=True)]

@@ -3,15 +3,15 @@
 KL can't show that, since it is measured only on text that the model did not write.
 """
 
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_mixq.hf.model.offload import is_out_of_memory
-from hf_mixq.hf.model.runner import Runner, Stop
+from hf_mixq.hf.model.runner import Stop
 from hf_mixq.stages.evaluation.data import HeldOut
+from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils.progress import step
 
 # A loop must span at least this many tokens, and repeat at least this many times. A horizontal rule or a table's row
@@ -36,19 +36,14 @@ class LoopFinder:
         return (self._runs + self._periods >= (_LEAST_TURNS * self._periods).clamp_min(_LEAST_TOKENS)).any(1)
 
 
-def count_loops(
-    runner: Runner,
-    text: HeldOut,
-    title: str,
-    embeddings: Mapping[str, nn.Module] | None = None,
-    opener: Callable[[int], nn.Module] | None = None,
-) -> int | None:
-    """Returns how many answers loop.
+def find_loops(model: Variant, text: HeldOut, title: str) -> list[Tensor]:
+    """Returns, for each of the questions, whether its answer loops.
 
-    Returns None unless all blocks fit in memory unpacked, since each token would otherwise read them anew.
+    The list is empty unless all blocks fit in memory unpacked, since each token would otherwise read them anew.
     """
+    runner = model.runner
     if not text.questions or not runner.has_room_for_blocks():
-        return None
+        return []
     stated = getattr(getattr(runner.model, "generation_config", None), "eos_token_id", None)
     stops = torch.tensor([*text.stops, *([stated] if isinstance(stated, int) else stated or ())], dtype=torch.long)
     finder = LoopFinder(len(text.questions), text.answer_tokens)
@@ -65,16 +60,11 @@ def count_loops(
         return chosen
 
     try:
-        with (
-            runner.shell(embeddings) as shell,
-            step(title, text.answer_tokens) as advance,
-            suppress(Stop),
-        ):
-            shell.unpack_head()
-            shell.hold_blocks(opener)
+        with model.shell() as shell, step(title, text.answer_tokens) as advance, suppress(Stop):
+            shell.hold_blocks(model.opener)
             shell.generate(text.questions, text.answer_tokens, choose)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        return None
-    return int(has_looped.sum())
+        return []
+    return list(has_looped)

@@ -1,9 +1,10 @@
 """What is kept of the float model to judge a quantized one: its last hidden states, its head and its answers."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,20 +18,13 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
-from hf_mixq.stages.evaluation.loops import count_loops
+from hf_mixq.stages.evaluation.loops import find_loops
 from hf_mixq.stages.evaluation.metrics import Comparison, compare_embeddings, compare_scores
+from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.cache_index import ModelCache
 
 _BATCH_TOKENS = 1024
-Modules = Mapping[str, nn.Module]
-Opener = Callable[[int], nn.Module]
-
-
-class _Batch(NamedTuple):
-    ids: Tensor
-    domain: str
-    hidden: CachedTensor  # the float model's last hidden states
 
 
 class Reference:
@@ -40,152 +34,107 @@ class Reference:
         self.runner = in_fp32(runner)
         self.text = text
         self._cache = cache
-        self._own = runner
-        self._batches = self._float_batches()
-        self._float_loops: dict[str, Tensor] = {}
-        self._answers = self._remembered(self._greedy_answers, text.prompts)["answers"]
+        self._own = Variant(runner)  # the float model in its own type, in which it writes the long answers
+        samples = text.samples
+        size = max(_BATCH_TOKENS // len(samples[0]), 1)
+        domains = text.domains or [""] * len(samples)
+        alike = itertools.groupby(range(len(samples)), domains.__getitem__)
+        groups = [group for _, places in alike for group in batch_indices(samples, places, size)]
+        self._batches = stacked(samples, groups)
+        self._domains = [domains[group[0]] for group in groups]
+        self._states = [
+            runner.store.put(state.clone())
+            for state in self._remembered(self._last_states, "states", digest(samples), groups)
+        ]
+        self._answers = self._remembered(self._greedy_answers, "answers", text.prompts) if text.prompts else []
+        self._loops: list[Tensor] = []
 
-    def _remembered(self, work: Callable[[], dict[str, Tensor]], *key: object) -> dict[str, Tensor]:
+    def _remembered(self, work: Callable[[], list[Tensor]], *key: object) -> list[Tensor]:
         if self._cache is None:
             return work()
         folder = self._cache.path("references", self.runner.dtype, *key)
         if entry := open_entry(folder):
-            return entry.read("float")
+            stored = entry.read("float")
+            return [stored[number] for number in sorted(stored, key=int)]
         tensors = work()
         if tensors:
             with new_entry(folder) as draft:
-                draft.write("float", tensors)
+                draft.write("float", {str(number): tensor for number, tensor in enumerate(tensors)})
         return tensors
 
-    def _greedy_answers(self) -> dict[str, Tensor]:
-        if not self.text.prompts:
-            return {"answers": torch.empty(0, GREEDY_TOKENS, dtype=torch.long)}
+    def _last_states(self) -> list[Tensor]:
+        return [state.get() for state in Variant(self.runner).last_states(self._batches, "Running float model")]
+
+    def _greedy_answers(self) -> list[Tensor]:
         with self.runner.shell() as shell:
-            return {"answers": shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1))}
-
-    def _float_batches(self) -> list[_Batch]:
-        samples = self.text.samples
-        size = max(_BATCH_TOKENS // len(samples[0]), 1)
-        domains = self.text.domains or [""] * len(samples)
-        alike = itertools.groupby(range(len(domains)), domains.__getitem__)
-        groups = [group for _, places in alike for group in batch_indices(samples, places, size)]
-        batches = stacked(samples, groups)
-
-        def run() -> dict[str, Tensor]:
-            states = _last_states(self.runner, None, None, "Running float model", batches)
-            return {str(number): state.get() for number, state in enumerate(states)}
-
-        hidden = self._remembered(run, digest(samples), groups)
-        return [
-            _Batch(ids, domains[group[0]], self.runner.store.put(hidden[str(number)].clone()))
-            for number, (ids, group) in enumerate(zip(batches, groups, strict=True))
-        ]
+            return list(shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1)))
 
     @cuda_precision("ieee")
-    def judge(
-        self,
-        candidate: Runner,
-        embeddings: Modules | None = None,
-        opener: Opener | None = None,
-        title: str = "Evaluating",
-    ) -> Figures:
-        """Measures `candidate`. If given, `embeddings` and the blocks that `opener` returns replace its own."""
+    def judge(self, candidate: Variant, title: str = "Evaluating") -> Figures:
+        text = self.text
         # The candidate's greedy answer equals the float model's up to their first difference. So one forward pass over
         # the float model's answer finds that place, without generating.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
-            for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
+            for prompt, answer in zip(text.prompts, self._answers, strict=True)
         ]
-        hidden = _last_states(
-            candidate, embeddings, opener, title, [*answered, *(batch.ids for batch in self._batches)]
-        )
-        about: Figures = {"dataset": self.text.name, "model_written": self.text.model_written}
-        about |= {"calibration_overlap": self.text.overlap}
+        states = candidate.last_states(answered + self._batches, title)
+        about = {"dataset": text.name, "model_written": text.model_written, "calibration_overlap": text.overlap}
         task = self.runner.structure.task
         if task != Task.TEXT:
-            floats = self._outputs(self.runner, None, [batch.hidden for batch in self._batches])
-            packed = self._outputs(candidate, embeddings, hidden)
+            floats = self._outputs(Variant(self.runner), self._states)
+            packed = self._outputs(candidate, states)
             require_finite(packed, "the model", "outputs on the held-out text")
             return about | (compare_embeddings if task == Task.EMBEDDING else compare_scores)(floats, packed)
 
-        with candidate.shell(embeddings) as shell:
-            shell.unpack_head()
-            prefixes = [
-                _common_prefix(shell.logits(state.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu(), answer)
-                for state, answer in zip(hidden, self._answers, strict=False)
-            ]
-        summary = self._compare(candidate, embeddings, hidden[len(answered) :])
+        with candidate.shell() as shell:
+            prefixes = []
+            for state, answer in zip(states, self._answers, strict=False):
+                chosen = shell.logits(state.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu()
+                prefixes.append(int((chosen == answer).cumprod(0).sum()))
+            has_float_ends = candidate.runner is self.runner and not candidate.ends
+            with nullcontext(shell) if has_float_ends else self.runner.shell() as float_shell:
+                summary = self._compare(float_shell, shell, states[len(answered) :])
         return {
             **about,
             **summary,
-            "samples_with_images": sum(extras_of(sample) is not None for sample in self.text.samples),
+            "samples_with_images": sum(extras_of(sample) is not None for sample in text.samples),
             "tokens_available": summary["tokens_compared"],
             "greedy_tokens": GREEDY_TOKENS,
             "greedy_identical_prefix": prefixes,
             "greedy_identical_answers": f"{prefixes.count(GREEDY_TOKENS)}/{len(prefixes)}",
         }
 
-    def loops(self, candidate: Runner, embeddings: Modules | None = None, opener: Opener | None = None) -> Figures:
+    def loops(self, candidate: Variant) -> Figures:
         """Counts the long answers that loop, in both models. Returns {} if either doesn't fit in memory unpacked."""
         text = self.text
-
-        def of_floats() -> dict[str, Tensor]:
-            count = count_loops(self._own, text, "Writing float answers")
-            return {} if count is None else {"count": torch.tensor(count)}
-
-        key = text.questions, text.answer_tokens, text.stops
-        candidate_loops = count_loops(candidate, text, "Writing long answers", embeddings, opener)
-        if candidate_loops is None:
+        loops = find_loops(candidate, text, "Writing long answers")
+        if loops and not self._loops:
+            work = partial(find_loops, self._own, text, "Writing float answers")
+            self._loops = self._remembered(work, "loops", text.questions, text.answer_tokens, text.stops)
+        if not (loops and self._loops):
             return {}
-        self._float_loops = self._float_loops or self._remembered(of_floats, *key)
-        if not self._float_loops:
-            return {}
-        counts = {"reference": int(self._float_loops["count"]), "candidate": candidate_loops}
-        return {"loops": {"answers": len(text.questions), "tokens": text.answer_tokens, **counts}}
+        counts = {"reference": int(sum(self._loops)), "candidate": int(sum(loops))}
+        return {"loops": {"answers": len(loops), "tokens": text.answer_tokens, **counts}}
 
-    def _compare(self, candidate: Runner, embeddings: Modules | None, hidden: Sequence[CachedTensor]) -> dict[str, Any]:
+    def _compare(self, float_shell: ModelShell, shell: ModelShell, states: Sequence[CachedTensor]) -> Figures:
         comparison = Comparison()
-        with ExitStack() as shells:
-            shell: ModelShell = shells.enter_context(candidate.shell(embeddings))
-            shell.unpack_head()
-            float_shell = shell
-            if embeddings or candidate is not self.runner:
-                float_shell = shells.enter_context(self.runner.shell())
-            for (ids, domain, exact), actual in zip(track(self._batches, "Comparing logits"), hidden, strict=True):
-                next_ids = torch.cat([ids[:, 1:], torch.full_like(ids[:, :1], -1)], 1).flatten()
-                exact_rows = exact.get().flatten(0, 1)
-                actual_rows = actual.get().flatten(0, 1)
-                positions = torch.arange(ids.shape[1]).repeat(len(ids))
-                if extras_of(ids):  # an image's tokens are not compared, and are not scored as next tokens
-                    read = self.runner.predicting(ids)
-                    exact_rows = exact_rows[read]
-                    actual_rows = actual_rows[read]
-                    positions = positions[read]
-                    next_ids = next_ids[read].where(read.roll(-1)[read], -1)
-                for run in float_shell.slices(len(next_ids)):
-                    logits = float_shell.logits(exact_rows[run]), shell.logits(actual_rows[run])
-                    comparison.add(*logits, next_ids[run], positions[run], domain)
+        batches = track(self._batches, "Comparing logits")
+        for ids, domain, exact, actual in zip(batches, self._domains, self._states, states, strict=True):
+            read = self.runner.predicting(ids)  # an image's tokens are not compared, and are not scored as next tokens
+            next_ids = nn.functional.pad(ids[:, 1:], (0, 1), value=-1).flatten().where(read.roll(-1), -1)[read]
+            positions = torch.arange(ids.shape[1]).repeat(len(ids))[read]
+            exact_rows = exact.get().flatten(0, 1)[read]
+            actual_rows = actual.get().flatten(0, 1)[read]
+            for run in float_shell.slices(len(next_ids)):
+                logits = float_shell.logits(exact_rows[run]), shell.logits(actual_rows[run])
+                comparison.add(*logits, next_ids[run], positions[run], domain)
         summary = comparison.summary()
-        if not torch.tensor(summary["mean_kl_divergence"]).isfinite():
+        if not math.isfinite(summary["mean_kl_divergence"]):
             raise MixqError("The logits on the held-out text are not finite. Run `hf-mixq check`, or use bfloat16.")
         return summary
 
-    def _outputs(self, runner: Runner, embeddings: Modules | None, hidden: list[CachedTensor]) -> Tensor:
-        with runner.shell(embeddings) as shell:
-            outputs = [
-                shell.outputs(state.get(), batch.ids) for state, batch in zip(hidden, self._batches, strict=True)
-            ]
+    def _outputs(self, model: Variant, states: Sequence[CachedTensor]) -> Tensor:
+        with model.shell() as shell:
+            outputs = [shell.outputs(state.get(), ids) for state, ids in zip(states, self._batches, strict=True)]
         return torch.cat(outputs).cpu().double()
-
-
-def _last_states(
-    runner: Runner, embeddings: Modules | None, opener: Opener | None, title: str, batches: Sequence[Tensor]
-) -> list[CachedTensor]:
-    with runner.shell(embeddings) as shell:
-        stream = shell.enter(batches)
-    runner.run_blocks(stream, title, opener)
-    return stream.hidden
-
-
-def _common_prefix(first: Tensor, second: Tensor) -> int:
-    return int((first == second).long().cumprod(0).sum())

@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.staging import StagedBlock
 from hf_mixq.hf.model.tracing import Stage, norm_gains, root_mean_square
-from hf_mixq.quant import QTensor, Scheme, add_gram, mirror
+from hf_mixq.quant import QTensor, Scheme, Stack, add_gram, mirror
 from hf_mixq.quant.gptq import Rows, round_rows, split_rows
-from hf_mixq.quant.hessian import calibrate_asymmetrically, plan_compensation, token_scales
+from hf_mixq.quant.hessian import Compensation, calibrate_asymmetrically, plan_compensation, token_scales
 from hf_mixq.quant.qtensor import join_rows
-from hf_mixq.quant.scheme import Peaks
-from hf_mixq.stages.calibration.statistics import Statistics
+from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.utils import ProcessGroup
 
 _SMALL_GAIN = 0.3  # the correction is damped in channels whose gain is under about this share of the norm's median gain
@@ -42,8 +41,8 @@ class Twins:
     actual: StagedBlock
     weights: Sequence[float]  # how much each batch counts in the Hessians
 
-    def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor] | None) -> Iterator[Pair]:
-        """Yields each batch's inputs to `stage`. With `round_inputs`, the weights get fitted to rounded activations."""
+    def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor]) -> Iterator[Pair]:
+        """Yields each batch's inputs to `stage`. The weights get fitted to what `round_inputs` makes of them."""
         for batch in range(batches):
             (exact, *_), exact_residual, product = self.exact.reach(stage, batch, is_final=True)
             (actual, *routing), residual, _ = self.actual.reach(stage, batch)
@@ -56,11 +55,10 @@ class Twins:
                     owed = _before_norm(owed, self.exact.block.get_submodule(stage.norm), product)
             # A token can become an attention sink in one stream alone, so it is scaled down if it is huge in either.
             scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.weights[batch] ** 0.5
-            actual = round_inputs(actual) if round_inputs else actual
             # Asymmetric calibration needs the small difference between this float output and the output on the
             # quantized inputs. So the product is reused only on a CPU, which computes it in full fp32.
             product = product if exact.is_cpu else None
-            yield Pair(exact.float(), actual.float(), tuple(routing), owed, scales, product)
+            yield Pair(exact.float(), round_inputs(actual).float(), tuple(routing), owed, scales, product)
 
 
 def _before_norm(change: Tensor, norm: nn.Module, inputs: Tensor) -> Tensor:
@@ -72,34 +70,42 @@ def _before_norm(change: Tensor, norm: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def round_dense(
-    weights: Mapping[str, Tensor],
-    schemes: Mapping[str, Scheme],
-    statistics: Mapping[str, Statistics],
-    peaks: Mapping[str, Peaks],
-    pairs: Iterable[Pair],
-    group: ProcessGroup,
-) -> dict[str, QTensor]:
+    block: OpenBlock, weights: Mapping[Stack, Tensor], pairs: Iterable[Pair], group: ProcessGroup
+) -> dict[Stack, QTensor]:
+    layers = [stack.first for stack in weights]
     weight = torch.cat([matrix.float() for matrix in weights.values()])
     hessian, drift, tokens = _moments(weight, pairs, group)
-    require_finite(hessian.diagonal() + drift[0], next(iter(weights)), "input activations")
-    moved = calibrate_asymmetrically(weight, hessian, drift, tokens).split([len(matrix) for matrix in weights.values()])
+    require_finite(hessian.diagonal() + drift[0], layers[0].name, "input activations")
+    moved = calibrate_asymmetrically(weight, hessian, drift, tokens).split([layer.rows for layer in layers])
     del weight, drift
-    compensation = plan_compensation(hessian, map(schemes.__getitem__, weights), tokens)
+    compensation = plan_compensation(hessian, (block.schemes[layer.name] for layer in layers), tokens)
     del hessian
+    return round_stacks(block, dict(zip(weights, moved, strict=True)), compensation, group)
 
-    pieces: dict[Scheme, list[tuple[str, Rows]]] = defaultdict(list)
-    for name, matrix in zip(weights, moved, strict=True):
-        outer = schemes[name].outer_scales(matrix, peaks.get(name), compensation.importance)
-        pieces[schemes[name]] += (
-            (name, rows) for rows in split_rows(matrix, statistics[name].row_covariance, outer, group.size)
-        )
+
+def round_stacks(
+    block: OpenBlock, targets: Mapping[Stack, Tensor], compensation: Compensation, group: ProcessGroup
+) -> dict[Stack, QTensor]:
+    """Rounds the `targets` of stacks that read the same input, whether they are dense layers or experts.
+
+    The rows of all stacks with one scheme are rounded together, and the processes of `group` share them out.
+    """
+    pieces: dict[Scheme, list[tuple[Stack, Rows]]] = defaultdict(list)
+    for stack, target in targets.items():
+        layer = stack.first
+        scheme = block.schemes[layer.name]
+        outer = scheme.outer_scales(target, block.peaks[layer.module_name], compensation.importance)
+        # All experts' down projections write to their module's output, so they take the covariance of that.
+        output = layer.expert.group if layer.expert and layer.role == "expert.down" else layer.module_name
+        covariances = block.statistics[output].row_covariance
+        pieces[scheme] += ((stack, rows) for rows in split_rows(target, covariances, outer, group.size))
     parts = defaultdict(list)
-    for scheme, named in pieces.items():
-        mine = round_rows([rows for _, rows in group.shard(named)], scheme, compensation)
+    for scheme, owned in pieces.items():
+        mine = round_rows([rows for _, rows in group.shard(owned)], scheme, compensation)
         mine = [part.to("cpu") for part in mine] if group.size > 1 else mine
-        for (name, _), part in zip(named, group.unshard(mine), strict=True):
-            parts[name].append(part)
-    return {name: join_rows(parts[name]).to(matrix.device) for name, matrix in weights.items()}
+        for (stack, _), part in zip(owned, group.unshard(mine), strict=True):
+            parts[stack].append(part)
+    return {stack: join_rows(parts[stack]) for stack in targets}
 
 
 def _moments(weight: Tensor, pairs: Iterable[Pair], group: ProcessGroup) -> tuple[Tensor, Tensor, int]:

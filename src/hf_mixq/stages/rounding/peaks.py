@@ -1,6 +1,5 @@
 """Finds the largest weights, inputs, keys and values, which per-tensor scales must cover."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,11 +12,11 @@ from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import attention_modules, intercept_cache
-from hf_mixq.quant import Layer, Scheme
+from hf_mixq.quant import Layer
 from hf_mixq.quant.minifloat import FP8, power_of_two
 from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Measurement
-from hf_mixq.utils import ProcessGroup
+from hf_mixq.utils import ProcessGroup, grouped
 
 # Headroom, as factors on the largest value that was seen, since other text may give larger ones.
 _LEAST_ROOM = 1.1
@@ -35,68 +34,65 @@ def _sharing(layer: Layer) -> Hashable:
 
 
 class PeakFinder:
-    """Finds one block's peaks at each call, and must be called on every block in order.
+    """Finds one block's peaks at each call, and must be called on every block in order."""
 
-    It measures activations only if a scale needs them, and then on all of the calibration text.
-    """
-
-    def __init__(
-        self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], text: Measurement | None, caches: bool
-    ) -> None:
+    def __init__(self, runner: Runner, group: ProcessGroup, text: Measurement | None, caches: bool) -> None:
+        """Activations are measured on all of `text`, if it is given. With `caches`, so are the keys and the values."""
         self.runner = runner
         self.group = group
-        self.schemes = schemes
         self.caches = caches
         self._stream: HiddenStates | None = None
-        if text and (caches or any(scheme.has_input_scale for scheme in schemes.values())):
+        if text:
             samples = text.samples(swapped=True)
             batches = batch_indices(samples, group.shard(range(len(samples))), text.batch_size)
             with runner.shell() as shell:
                 self._stream = shell.enter(stacked(samples, batches))
 
-    def __call__(self, index: int, block: nn.Module) -> tuple[dict[str, Peaks], dict[str, Tensor]]:
+    def __call__(
+        self, index: int, block: nn.Module, layers: Sequence[Layer]
+    ) -> tuple[dict[str, Peaks], dict[str, Tensor]]:
         """Returns the peaks by module, and the scales of the keys and the values by attention module."""
-        layers = {
-            layer.module_name: layer for layer in self.runner.structure.by_block[index] if layer.name in self.schemes
-        }
-        alike = defaultdict(list)
-        for layer in layers.values():
-            alike[_sharing(layer)].append(layer)
-        seen = self._run(index, block, list(layers.values()))
+        modules = {layer.module_name: self.runner.module_of(block, layer) for layer in layers}
+        seen = self._run(index, block, modules)
         peaks: dict[str, Peaks] = {}
-        for members in alike.values():
-            weights = (self.runner.module_of(block, layer).get_parameter("weight") for layer in members)
-            weight = torch.stack([bound for matrix in weights for bound in matrix.aminmax()]).abs().max().float()
-            largest, typical = torch.stack([seen.pop(layer.module_name, torch.ones(2)) for layer in members]).amax(0)
+        for alike in grouped(layers, _sharing).values():
+            names = {layer.module_name for layer in alike}
+            bounds = [bound for name in names for bound in modules[name].get_parameter("weight").aminmax()]
+            largest, typical = torch.stack([seen.pop(name, torch.ones(2)) for name in names]).amax(0)
             inputs = (_RANGE * typical).clamp(_LEAST_ROOM * largest, _MOST_ROOM * largest).clamp_min(1e-20)
-            peaks |= dict.fromkeys((layer.module_name for layer in members), Peaks(weight, inputs))
+            peaks |= dict.fromkeys(names, Peaks(torch.stack(bounds).abs().max().float(), inputs))
         # Only the keys' and values' peaks are left in `seen`. Their scales are powers of two, so that they are the
         # same in whichever float type they are loaded.
         return peaks, {
             name: power_of_two(pair * (_MOST_ROOM / FP8.largest)).clamp_min(2.0**-14) for name, pair in seen.items()
         }
 
-    def _run(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> dict[str, Tensor]:
+    def _run(self, index: int, block: nn.Module, modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+        """Returns the largest and the typical input of `modules`, and each attention's largest key and value."""
         if self._stream is None:
             return {}
-        seen: dict[str, list[Tensor]] = defaultdict(list)
+        seen: dict[str, Tensor] = {}
+
+        def record(name: str, *values: Tensor) -> None:
+            pair = torch.stack(values).float()
+            seen[name] = pair.maximum(seen.get(name, pair))
 
         def of_inputs(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
             sizes = args[0].abs()
-            seen[name].append(torch.stack([sizes.max(), sizes.mean(-1, dtype=torch.float32).median()]))
+            record(name, sizes.max(), sizes.mean(-1, dtype=torch.float32).median())
 
         def of_cache(name: str, _: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-            seen[name].append(torch.stack([keys.abs().max(), values.abs().max()]))
+            record(f"{self.runner.structure.block_name(index)}.{name}", keys.abs().max(), values.abs().max())
             return keys, values
 
         with ExitStack() as hooks:
-            for layer in layers:
-                module = self.runner.module_of(block, layer)
-                hooks.enter_context(module.register_forward_pre_hook(partial(of_inputs, layer.module_name)))
+            for name, module in modules.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(of_inputs, name)))
             for name, module in attention_modules(block).items() if self.caches else ():
-                full_name = f"{self.runner.structure.block_name(index)}.{name}"
-                hooks.enter_context(intercept_cache(module, partial(of_cache, full_name)))
+                hooks.enter_context(intercept_cache(module, partial(of_cache, name)))
             self._stream.advance(block, index)
-        shares = self.group.gather({name: torch.stack(pairs).float().amax(0).cpu() for name, pairs in seen.items()})
-        names = dict.fromkeys(name for share in shares for name in share)
-        return {name: torch.stack([share[name] for share in shares if name in share]).amax(0) for name in names}
+        seen = {name: pair.cpu() for name, pair in seen.items()}
+        for share in self.group.gather(seen):
+            for name, pair in share.items():
+                record(name, *pair)
+        return seen

@@ -4,12 +4,13 @@ It follows mlx-lm's DWQ and the second phase of EfficientQAT (Chen et al., 2024)
 backward pass, so memory holds only one block's weights at a time, and the head's.
 """
 
+import itertools
 import statistics
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +25,10 @@ from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
 from hf_mixq.quant import Packed, QTensor, Stack
-from hf_mixq.stages.rounding.results import Rounded, RoundedModel
-from hf_mixq.stages.rounding.snapshots import Snapshots
-from hf_mixq.utils import ProcessGroup, cuda_precision, track
+from hf_mixq.stages.evaluation.variant import Variant
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel, locate
+from hf_mixq.stages.rounding.snapshots import resumable_steps
+from hf_mixq.utils import ProcessGroup, cuda_precision
 
 # Training changes the logarithm of a factor on each scale. A layer's rate is this times its relative rounding error.
 LEARNING_RATE = 0.003
@@ -48,37 +50,36 @@ class Student:
 
     def __init__(self, runner: Runner, results: RoundedModel, vectors: Collection[str]) -> None:
         self.runner = runner
-        self.structure = runner.structure
-        self.parts = {index: results.read(index) for index in runner.structure.by_block}
+        structure = runner.structure
+        blocks = range(structure.depth)
+        self.parts = {index: results.read(index) for index in structure.by_block}
         self.vectors: dict[int | None, dict[str, Tensor]] = {index: {} for index in self.parts}
         self.factors: dict[str, list[Tensor]] = {}  # the factors' logarithms, by the name of a layer, norm or bias
-        self.rates: dict[str, float] = {}
-        for index in range(self.structure.depth):
-            for stack, packed in self.parts[index].only(batched=False).stacks:
-                self._train(stack.module_name, packed.matrix().params[: packed.scheme.trainable])
-                self.rates[stack.module_name] = LEARNING_RATE * self.parts[index].errors[stack.module_name][0]
-            for stack, packed in self.parts[index].only(batched=True).stacks:
-                name = stack.first.name
+        self.param_groups: list[dict[str, Any]] = []  # the same with their learning rates, as an optimizer takes them
+        for index in blocks:
+            part = self.parts[index]
+            for stack, packed in part.stacks:
                 if packed.scheme.trainable:
-                    self._train(name, [torch.empty(len(stack.layers), stack.first.rows, 1)])
-                    errors = (self.parts[index].errors[expert][0] for expert in stack.names)
-                    self.rates[name] = LEARNING_RATE * statistics.mean(errors)
+                    error = statistics.mean(part.errors[name][0] for name in stack.names)
+                    if stack.is_batched:
+                        params: Sequence[Tensor] = [torch.empty(len(stack.layers), stack.first.rows, 1)]
+                    else:
+                        params = packed.matrix().params[: packed.scheme.trainable]
+                    self._train(stack.first.name, params, LEARNING_RATE * error)
         typical = statistics.median(error for part in self.parts.values() for error, _ in part.errors.values())
-        blocks = {f"{self.structure.block_name(index)}.": index for index in range(self.structure.depth)}
         for key in sorted(vectors):
-            place = next((blocks[prefix] for prefix in blocks if key.startswith(prefix)), None)
-            owner, _, name = key.rpartition(".")
-            vector = self.parts[place].vectors.get(key, read_tensor(runner.model.get_submodule(owner), name))
+            place = next((index for index in blocks if key.startswith(f"{structure.block_name(index)}.")), None)
+            vector = self.parts[place].vectors.get(key, read_tensor(*locate(runner.model, key)))
             self.vectors[place][key] = vector.float().cpu()
-            self.rates[key] = LEARNING_RATE * VECTOR_BOOST * typical
-            self._train(key, [vector])
+            self._train(key, [vector], LEARNING_RATE * VECTOR_BOOST * typical)
 
-    def _train(self, name: str, params: Sequence[Tensor]) -> None:
+    def _train(self, name: str, params: Sequence[Tensor], rate: float) -> None:
         self.factors[name] = [torch.zeros(param.shape, requires_grad=True) for param in params]
+        self.param_groups.append({"params": self.factors[name], "initial_lr": rate})
 
     def _matrix(self, stack: Stack, packed: Packed, device: torch.device) -> QTensor:
         matrix = packed.map(partial(Tensor.to, device=device)).matrix()
-        factors = self.factors[stack.first.name]
+        factors = self.factors.get(stack.first.name, [])
         if stack.is_batched:
             factors = factors * matrix.scheme.trainable
         trained = (param * factor.to(device).exp() for param, factor in zip(matrix.params, factors, strict=False))
@@ -86,19 +87,6 @@ class Student:
 
     def _vectors(self, index: int | None) -> dict[str, Tensor]:
         return {key: vector * self.factors[key][0].exp() for key, vector in self.vectors[index].items()}
-
-    def _scale_experts(self, block: nn.Module, index: int) -> None:
-        """Applies the rows' factors to the experts' outputs, so that their weights need no gradient."""
-        logarithms: dict[nn.Module, Tensor] = {}
-        for stack, _ in self.parts[index].only(batched=True).stacks:
-            for factor in self.factors.get(stack.first.name, ()):
-                module = self.runner.module_of(block, stack.first)
-                weight = module.get_parameter("weight")
-                device = weight.device
-                whole = logarithms.get(module, torch.zeros(weight.shape[:2], device=device))
-                logarithms[module] = whole.index_add(0, stack.experts(device), factor[..., 0].to(device))
-        for module, whole in logarithms.items():
-            module.register_forward_hook(partial(_with_scaled_rows, whole.expm1()))
 
     def _run_block(self, stream: HiddenStates, index: int, learning: bool, hidden: Tensor) -> Tensor:
         block = self.runner.open(index)
@@ -111,37 +99,45 @@ class Student:
     def _make_trainable(self, block: nn.Module, index: int) -> None:
         device = self.runner.devices[index]
         self.parts[index].only(batched=True).apply(block, self.runner)
-        self._scale_experts(block, index)
-        for stack, packed in self.parts[index].only(batched=False).stacks:
+        logarithms: dict[nn.Module, Tensor] = {}  # of the factors of all experts' rows, by projection
+        for stack, packed in self.parts[index].stacks:
             module = self.runner.module_of(block, stack.first)
-            matrix = self._matrix(stack, packed, device)
-            _put(module, "weight", matrix.dequantize())
-            round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
+            if not stack.is_batched:
+                matrix = self._matrix(stack, packed, device)
+                _put(module, "weight", matrix.dequantize())
+                round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
+            elif packed.scheme.trainable:
+                (factor,) = self.factors[stack.first.name]
+                whole = logarithms.get(module, torch.zeros(module.get_parameter("weight").shape[:2], device=device))
+                logarithms[module] = whole.index_add(0, stack.experts(device), factor[..., 0].to(device))
+        # The experts' factors are applied to their outputs, so that their weights need no gradient.
+        for module, whole in logarithms.items():
+            module.register_forward_hook(partial(_with_scaled_rows, whole.expm1()))
         for key, vector in self._vectors(index).items():
-            _put(block, self.structure.local_name(key), vector)
+            _put(block, self.runner.structure.local_name(key), vector)
 
     def divergence(self, shell: ModelShell, teacher: ModelShell, batch: _Batch, learning: bool) -> float:
         """Returns one batch's KL from the float model, and backpropagates it if `learning`.
 
         The KL is summed over the tokens, since a mean's gradients would underflow in fp16.
         """
-        ids = batch[0]
-        teacher_hidden = batch[1].get().flatten(0, 1)
+        ids, cached = batch
+        teacher_hidden = cached.get().flatten(0, 1)
         stream = shell.enter([ids])
         counted = self.runner.predicting(ids).to(self.runner.device)
         hidden = stream.hidden[0].get()
         total = torch.zeros((), device=self.runner.device)
         with torch.set_grad_enabled(learning):
-            for index in range(self.structure.depth):
+            for index in range(self.runner.structure.depth):
                 run = partial(self._run_block, stream, index, learning)
                 hidden = checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)
         last = hidden.detach().requires_grad_()
-        stored = self.rounded(None).vectors
+        stored = self.vectors[None] | self.rounded(None).vectors
         for tokens in shell.slices(len(teacher_hidden)):
             target = teacher.logits(teacher_hidden[tokens]).log_softmax(-1)
             with torch.set_grad_enabled(learning):
-                for key, vector in self._vectors(None).items():
-                    _put(shell.model, key, vector if learning else stored.get(key, self.vectors[None][key]))
+                for key, vector in (self._vectors(None) if learning else stored).items():
+                    _put(shell.model, key, vector)
                 logits = shell.logits(last.flatten(0, 1)[tokens])
             predicted = logits.detach().log_softmax(-1)
             weights = counted[tokens, None]
@@ -183,8 +179,8 @@ def _with_scaled_rows(growth: Tensor, module: nn.Module, args: tuple[Tensor, Rou
 
 def _put(module: nn.Module, key: str, values: Tensor) -> None:
     """Replaces a parameter with a plain tensor, since a new nn.Parameter would cut the gradients off the factors."""
-    owner, _, name = key.rpartition(".")
-    parameters = own_parameters(module.get_submodule(owner))
+    owner, name = locate(module, key)
+    parameters = own_parameters(owner)
     parameters[name] = values.to(parameters[name])
 
 
@@ -193,10 +189,7 @@ def _with_targets(
 ) -> Iterator[list[_Batch]]:
     """Splits each group of samples into batches, and pairs those with the float model's last hidden states."""
     batches = [stacked(samples, batch_indices(samples, group, size)) for group in groups]
-    with runner.shell() as shell:
-        stream = shell.enter([ids for of_group in batches for ids in of_group])
-    runner.run_blocks(stream, "Preparing to refine")
-    hidden = iter(stream.hidden)
+    hidden = iter(Variant(runner).last_states(list(itertools.chain(*batches)), "Preparing to refine"))
     return ([(ids, next(hidden)) for ids in of_group] for of_group in batches)
 
 
@@ -214,30 +207,27 @@ def refine(student: Student, samples: Sequence[Tensor], batch_size: int, group: 
     size = max(-(-len(training) // MOST_STEPS), group.size)
     groups = [aside, *(training[start : start + size] for start in range(0, len(training), size))]
     validation, *steps = _with_targets(runner, samples, list(map(group.shard, groups)), batch_size)
-    settings = [{"params": factors, "lr": student.rates[name]} for name, factors in student.factors.items() if factors]
-    if not (settings and steps):
+    if not (student.param_groups and steps):
         return False
-    optimizer = torch.optim.Adam(settings, betas=_BETAS, eps=1e-12)
-    rates = [param_group["lr"] for param_group in optimizer.param_groups]
-    snapshots = Snapshots(folder, optimizer, group)
-    with ExitStack() as shells:
-        shell = shells.enter_context(runner.shell(student.parts[None].around_blocks(runner)))
+    optimizer = torch.optim.Adam(student.param_groups, betas=_BETAS, eps=1e-12)
+    with runner.shell(student.parts[None].around_blocks(runner)) as shell:
         shell.unpack_head()  # or the head would be unpacked twice for each slice of tokens
-        divergence = partial(student.divergence, shell, shells.enter_context(runner.shell()))
+        with runner.shell() as teacher:
 
-        def validate() -> float:
-            return sum(group.gather(sum(divergence(batch, learning=False) for batch in validation)))
+            def validate() -> float:
+                total = sum(student.divergence(shell, teacher, batch, learning=False) for batch in validation)
+                return sum(group.gather(total))
 
-        before = validate()
-        for number in track(range(snapshots.restore(), len(steps)), "Refining"):
-            for param_group, rate in zip(optimizer.param_groups, rates, strict=True):
-                param_group["lr"] = rate * (1 - number / len(steps))
-            for batch in steps[number]:
-                divergence(batch, learning=True)
-            for factor in (factor for factors in student.factors.values() for factor in factors):
-                factor.grad = torch.zeros_like(factor) if factor.grad is None else factor.grad.nan_to_num_(0, 0, 0)
-                group.sum(factor.grad)
-            optimizer.step()
-            optimizer.zero_grad()
-            snapshots.save(number + 1)
-        return validate() < before
+            before = validate()
+            for number in resumable_steps(len(steps), optimizer, group, folder):
+                for batch in steps[number]:
+                    student.divergence(shell, teacher, batch, learning=True)
+                for settings in optimizer.param_groups:
+                    settings["lr"] = settings["initial_lr"] * (1 - number / len(steps))
+                    for factor in settings["params"]:
+                        if factor.grad is None:
+                            factor.grad = torch.zeros_like(factor)
+                        group.sum(factor.grad.nan_to_num_(0, 0, 0))
+                optimizer.step()
+                optimizer.zero_grad()
+            return validate() < before

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
@@ -24,8 +25,12 @@ from hf_mixq.utils import Entry, new_entry, open_entry
 from hf_mixq.utils.cache import LockedFolder, clear_folders
 
 _ROWS_AT_ONCE = 4096
-_VECTOR = "vector:"
-_CACHE = "cache:"
+
+
+def locate(root: nn.Module, key: str) -> tuple[nn.Module, str]:
+    """Returns the module that owns the parameter `key` of `root`, and the parameter's name in that module."""
+    owner, _, name = key.rpartition(".")
+    return root.get_submodule(owner), name
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,11 @@ class Rounded:
 
     @property
     def layers(self) -> dict[str, Packed]:
-        by_name = {}
-        for stack, packed in self.stacks:
-            for name, *parts in zip(stack.names, *map(stack.each, packed.parts.values()), strict=True):
-                by_name[name] = replace(packed, parts=dict(zip(packed.parts, parts, strict=True)))
-        return by_name
+        return {
+            name: packed.map(itemgetter(place)) if stack.is_batched else packed
+            for stack, packed in self.stacks
+            for place, name in enumerate(stack.names)
+        }
 
     def add(self, stack: Stack, matrix: QTensor, original: Tensor) -> None:
         sums = []
@@ -61,15 +66,14 @@ class Rounded:
 
     def apply(self, block: nn.Module, runner: Runner) -> nn.Module:
         """Gives a working copy of the block these weights."""
+        local_name = runner.structure.local_name
+        to_device = partial(Tensor.to, device=device_of(block))
         for stack, packed in self.stacks:
-            module = runner.module_of(block, stack.first)
-            device = module.get_parameter("weight").device
-            set_stack(module, stack, packed.map(partial(Tensor.to, device=device)).matrix())
+            set_stack(runner.module_of(block, stack.first), stack, packed.map(to_device).matrix())
         for key, vector in self.vectors.items():
-            owner, _, name = runner.structure.local_name(key).rpartition(".")
-            set_parameter(block.get_submodule(owner), name, vector)
+            set_parameter(*locate(block, local_name(key)), vector)
         for name, scales in self.caches.items():
-            round_cache(block.get_submodule(runner.structure.local_name(name)), *scales.to(device_of(block)).split(1))
+            round_cache(block.get_submodule(local_name(name)), *to_device(scales).split(1))
         return block
 
     def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:
@@ -119,8 +123,9 @@ class RoundedModel(LockedFolder):
                 for number, (_, packed) in enumerate(rounded.stacks)
                 for key, part in packed.parts.items()
             }
-            parts |= {f"{_CACHE}{name}": scales for name, scales in rounded.caches.items()}
-            draft.write("packed", parts | {f"{_VECTOR}{name}": vector for name, vector in rounded.vectors.items()})
+            draft.write("packed", parts)
+            draft.write("vectors", rounded.vectors)
+            draft.write("caches", rounded.caches)
 
     def read(self, block: int | None) -> Rounded:
         """Maps a block's tensors from its file, so they take no memory that the system can't reclaim."""
@@ -134,11 +139,8 @@ class RoundedModel(LockedFolder):
             stack = Stack(tuple(self.layers[name] for name in names))
             packing = packing_for(scheme.packing, scheme, stack.first.columns)
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
-        vectors, caches = (
-            {key.removeprefix(kind): tensor for key, tensor in tensors.items() if key.startswith(kind)}
-            for kind in (_VECTOR, _CACHE)
-        )
-        return Rounded(stacks, {name: tuple(pair) for name, pair in entry.facts["errors"].items()}, vectors, caches)
+        errors = {name: tuple(pair) for name, pair in entry.facts["errors"].items()}
+        return Rounded(stacks, errors, entry.read("vectors"), entry.read("caches"))
 
 
 class ResumeState:
@@ -149,11 +151,13 @@ class ResumeState:
 
     def __init__(self) -> None:
         self._models: dict[Path, RoundedModel] = {}
-        self._clear_when_dropped: weakref.finalize | None = None
+        self._folders: list[Path] = []
+        self._clear_when_dropped = weakref.finalize(self, clear_folders, self._folders)
 
     def open(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> RoundedModel:
         if folder not in self._models:
             self._models[folder] = RoundedModel(folder, list(plan))
+            self._folders.append(self._models[folder].folder)  # it is another one if `folder` was locked
         return self._models[folder]
 
     def __enter__(self) -> Self:
@@ -162,15 +166,11 @@ class ResumeState:
     def __exit__(self, error: object, *_: object) -> None:
         for model in self._models.values():
             model.release()
-        if not error:
-            self._clear_when_dropped = weakref.finalize(self, clear_folders, self._folders())
-
-    def _folders(self) -> list[Path]:
-        return [model.folder for model in self._models.values()]
+        if error:
+            self._clear_when_dropped.detach()
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        if self._clear_when_dropped:
-            self._clear_when_dropped.detach()
+        self._clear_when_dropped.detach()
         yield
-        clear_folders(self._folders())
+        clear_folders(self._folders)

@@ -3,6 +3,7 @@
 The layers that read a channel are multiplied by a factor, and the module that produces it is divided by the same.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, storable
 from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.quant import Layer, Scheme
+from hf_mixq.quant import Scheme
 from hf_mixq.quant.scaling import column_scales
 from hf_mixq.stages.calibration.statistics import Statistics
 
@@ -25,10 +26,10 @@ _MOST_INPUT_SHARE = 4.0
 
 
 @dataclass(frozen=True)
-class Fold:
+class Site:
     """Describes one place to scale channels: `readers` are multiplied by the scales, and `producer` is divided by them.
 
-    The names are relative to the block. This is unrelated to a fold of the calibration samples.
+    The names are relative to the block.
     """
 
     producer: str
@@ -63,7 +64,7 @@ class Fold:
 class ChannelScaler:
     """Finds and applies each block's channel scales, and must be given every block in order.
 
-    It uses a `Fold` only if a test run shows that the block gives the same output with it.
+    It uses a `Site` only if a test run shows that the block gives the same output with it.
     """
 
     def __init__(self, runner: Runner, schemes: Mapping[str, Scheme], vectors: Collection[str]) -> None:
@@ -75,24 +76,23 @@ class ChannelScaler:
         with runner.shell() as shell:
             self._probe = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
 
-    def folds(self, index: int, block: nn.Module, stages: Sequence[Sequence[str]]) -> list[Fold]:
-        """Returns, for each of `stages`, the first `Fold` that leaves the block's output unchanged, if there is one.
+    def sites(self, index: int, block: nn.Module, stages: Sequence[tuple[str, ...]]) -> list[Site]:
+        """Returns, for each of `stages`, the first `Site` that leaves the block's output unchanged, if there is one.
 
         Each of `stages` names a group of layers that read one input.
         """
-        layers = {self.structure.local_name(layer.name): layer for layer in self.structure.by_block[index]}
+        prefix = self.structure.block_name(index)
         before = self._probe.fork()
         self._probe.advance(block, index)
-        folds = []
-        for names in stages:
-            if all(name in layers and layers[name].name in self.schemes for name in names):
-                candidates = self._candidates(index, block, tuple(names), layers)
-                folds.append(next((fold for fold in candidates if self._holds(fold, block, index, before)), None))
-        return list(filter(None, folds))
+        sites: list[Site] = []
+        for readers in stages:
+            if all(f"{prefix}.{name}" in self.schemes for name in readers):
+                candidates = self._candidates(index, block, readers)
+                sites += itertools.islice((site for site in candidates if self._holds(site, block, index, before)), 1)
+        return sites
 
-    def _candidates(
-        self, index: int, block: nn.Module, readers: tuple[str, ...], layers: Mapping[str, Layer]
-    ) -> Iterator[Fold]:
+    def _candidates(self, index: int, block: nn.Module, readers: tuple[str, ...]) -> Iterator[Site]:
+        layers = {self.structure.local_name(layer.name): layer for layer in self.structure.by_block[index]}
         first = layers[readers[0]]
         prefix = self.structure.block_name(index)
 
@@ -102,60 +102,65 @@ class ChannelScaler:
         # The value projection is never scaled as a producer: other blocks may read its output from the KV cache, which
         # a test run of one block would not show.
         for name, layer in layers.items() if first.role == "mlp.down" else ():
-            if layer.role in ("mlp.up", "mlp.gate") and layer.name in self.schemes and is_free(name):
-                starts = range(0, layer.rows, first.columns) if layer.rows % first.columns == 0 else range(0)
-                yield from (Fold(name, readers, start) for start in reversed(starts))
+            is_producer = layer.role in ("mlp.up", "mlp.gate") and layer.rows % first.columns == 0
+            if is_producer and layer.name in self.schemes and is_free(name):
+                for start in reversed(range(0, layer.rows, first.columns)):
+                    yield Site(name, readers, start)
         # A layer that text never runs through may read a norm too, which the test run would not show. So norms are
         # scaled only in a block where no layer has to stay float.
         if not any(layer.float_reason for layer in layers.values()):
             for key, vector in block.named_parameters():
                 name, _, part = key.rpartition(".")
-                if part == "weight" and f"{prefix}.{key}" in self.vectors and len(vector) == first.columns:
-                    yield from (Fold(name, readers, 0, offset) for offset in (0.0, 1.0) if is_free(name))
+                is_norm = part == "weight" and f"{prefix}.{key}" in self.vectors
+                if is_norm and len(vector) == first.columns and is_free(name):
+                    yield Site(name, readers)
+                    yield Site(name, readers, offset=1.0)
 
-    def _holds(self, fold: Fold, block: nn.Module, index: int, before: HiddenStates) -> bool:
+    def _holds(self, site: Site, block: nn.Module, index: int, before: HiddenStates) -> bool:
         device = self.runner.devices[index]
         changed = Materializer(device, self.runner.dtype)(block)
-        columns = block.get_parameter(f"{fold.readers[0]}.weight").shape[1]
-        fold.apply(changed, 0.5 ** (torch.arange(columns, device=device) % _PROBE_OCTAVES))
+        columns = block.get_parameter(f"{site.readers[0]}.weight").shape[1]
+        site.apply(changed, 0.5 ** (torch.arange(columns, device=device) % _PROBE_OCTAVES))
         given, expected = (stream.hidden[0].get().to(device).float() for stream in (before, self._probe))
         misfits = (before.fork().run(changed, index, 0) - expected).norm(dim=-1) / (expected - given).norm(dim=-1)
         # Only most tokens must match, since a router may pick another expert for a token where two nearly tie.
         return bool((misfits < _TOLERANCE).float().mean() > 0.75)
 
     def scale(
-        self, index: int, block: nn.Module, folds: Sequence[Fold], statistics: Mapping[str, Statistics]
+        self, index: int, block: nn.Module, sites: Sequence[Site], statistics: Mapping[str, Statistics]
     ) -> dict[str, Tensor]:
         """Scales the channels of a working copy. Returns the changed norms and biases, by their names in the model."""
         prefix = self.structure.block_name(index)
         changed: dict[str, Tensor] = {}
         # All scales are found before any is applied, since the statistics are those of the block as it was.
-        for fold, scales in [(fold, self._scales(prefix, block, fold.readers, statistics)) for fold in folds]:
+        found = {site: self._scales(prefix, block, site.readers, statistics) for site in sites}
+        for site, scales in found.items():
             if scales is not None:
-                changed |= fold.apply(block, scales)
+                changed |= site.apply(block, scales)
         return {f"{prefix}.{name}": vector.cpu() for name, vector in changed.items()}
 
     def _scales(
         self, prefix: str, block: nn.Module, readers: Sequence[str], statistics: Mapping[str, Statistics]
     ) -> Tensor | None:
-        names = [f"{prefix}.{name}" for name in readers]
+        schemes = [self.schemes[f"{prefix}.{name}"] for name in readers]
         rows = []
-        for name in names:
-            sums = statistics.get(name, Statistics())
+        for name, scheme in zip(readers, schemes, strict=True):
+            sums = statistics[f"{prefix}.{name}"]
             if sums.output_energy is None or sums.column_importance is None or sums.input_squares is None:
                 return None
             columns = sums.column_importance
             squares = sums.input_squares
-            squared_step = 4.0 ** -self.schemes[name].bits
+            squared_step = 4.0**-scheme.bits
             rows.append(sums.output_energy * squared_step * (1 if sums.row_discount is None else sums.row_discount))
-        weight = torch.cat([block.get_parameter(f"{name}.weight").float() for name in readers])
-        size = max(self.schemes[name].scaled_together(len(columns)) for name in names)
+        size = max(scheme.scaled_together(len(columns)) for scheme in schemes)
         if size == 1:
             return None
-        is_rounded = any(self.schemes[name].inputs for name in names)
-        # Rounding the inputs costs about as much as rounding the weights would without GPTQ's compensation.
-        share = float(squares.sum() / columns.sum())
-        inputs = (squares.to(weight.device), min(max(share, 1), _MOST_INPUT_SHARE)) if is_rounded else None
+        weight = torch.cat([block.get_parameter(f"{name}.weight").float() for name in readers])
+        inputs = None
+        if any(scheme.inputs for scheme in schemes):
+            # Rounding the inputs costs about as much as rounding the weights would without GPTQ's compensation.
+            share = float(squares.sum() / columns.sum())
+            inputs = (squares.to(weight.device), min(max(share, 1), _MOST_INPUT_SHARE))
         scales = column_scales(weight, torch.cat(rows).to(weight.device), columns.to(weight.device), size, inputs)
         # No channel's scaled activations may exceed the largest channel's, so that a model that ran in fp16 still does.
         return None if scales is None else scales.maximum((squares / squares.max()).sqrt().nan_to_num().to(scales))

@@ -16,6 +16,7 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Integer, QTensor, Scheme, Stack
 from hf_mixq.quant.nearest import nearest
+from hf_mixq.quant.scheme import Peaks
 from hf_mixq.spec import MixqError, first_line
 from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
@@ -49,9 +50,9 @@ class AutoRoundRounder(ImatrixRounder):
         assert self.inputs.measurement is not None
         self._tuned = _tune(self.runner, self.schemes, self.inputs.measurement.samples(), self.inputs.seed)
 
-    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
+    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None, peaks: Peaks | None) -> QTensor:
         if stack.first.name not in self._tuned:
-            return super().round_stack(stack, weight, squares)
+            return super().round_stack(stack, weight, squares, peaks)
         by_layer = [(self._tuned[name].codes, *self._tuned[name].params) for name in stack.names]
         codes, *params = (stack.join(list(tensors)) for tensors in zip(*by_layer, strict=True))
         return QTensor(self.schemes[stack.first.name], codes, tuple(params))

@@ -1,6 +1,7 @@
 """Round-to-nearest, plain and under an importance matrix. Other rounders subclass these two."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -13,6 +14,7 @@ from hf_mixq.quant import ImportedImatrix, Layer, QTensor, Scheme, Stack, round_
 from hf_mixq.quant.layer import stacks
 from hf_mixq.quant.scheme import Peaks
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
+from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.stages.rounding.peaks import PeakFinder
 from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.utils import ProcessGroup
@@ -28,74 +30,80 @@ class RoundingInputs:
     rounds_cache: bool = False  # whether the KV cache is rounded to FP8
 
 
+@dataclass
 class Rounder:
     """Rounds to nearest. The driver rounds the embedding and the head, calls `begin`, then goes block by block."""
+
+    runner: Runner
+    group: ProcessGroup
+    schemes: Mapping[str, Scheme]
+    inputs: RoundingInputs
 
     name = "rtn"  # as reports give it
     needs = Needs.NOTHING
     takes_images = True
 
-    def __init__(
-        self, runner: Runner, group: ProcessGroup, schemes: Mapping[str, Scheme], inputs: RoundingInputs
-    ) -> None:
-        self.runner = runner
-        self.group = group
-        self.schemes = schemes
-        self.inputs = inputs
-        self.structure = runner.structure
-        self.peaks: dict[str, Peaks] = {}  # the peaks of the block being rounded, by module
-        self.cache_scales: dict[str, Tensor] = {}
-
     @staticmethod
     def require_fit(runner: Runner, group: ProcessGroup) -> None:
         """Refuse, before the long work, a model that this rounder can't take."""
 
+    def layers(self, block: int | None) -> list[Layer]:
+        return [layer for layer in self.runner.structure.by_block[block] if layer.name in self.schemes]
+
+    def statistics(self, block: int | None) -> dict[str, Statistics]:
+        """Returns a block's statistics by module. Those of a module that wasn't measured are all None."""
+        measurement = self.inputs.measurement
+        measured = measurement.of_block(block, self.runner.structure.by_block[block]) if measurement else {}
+        return defaultdict(Statistics, measured)
+
     def table_rounder(self, stack: Stack, hessian: Tensor | None, tokens: int) -> Callable[[Tensor], QTensor]:
         """Returns a function that rounds some rows of a layer outside the blocks. `hessian` is a sum over `tokens`."""
-        return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag())
+        return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag(), peaks=None)
 
     def begin(self, embeddings: Rounded) -> None:
         """Sets up what rounding the blocks needs. It is not called if an earlier run finished all blocks."""
 
-    def skip_block(self, index: int, block: nn.Module, rounded: Rounded) -> None:
-        """Takes the place of `round_block` for a block that an earlier run finished."""
+    def open(self, index: int) -> OpenBlock:
+        """Opens a block to round or to skip. It must be called on every block, in order."""
+        module = self.runner.open(index)
+        layers = self.layers(index)
+        statistics = self.statistics(index)
+        vectors = self.prepare(index, module, statistics)
+        peaks, caches = self._peak_finder(index, module, layers)
+        rounded = Rounded(vectors=vectors, caches=caches)
+        return OpenBlock(index, module, layers, self.schemes, statistics, peaks, rounded)
 
-    def transform(self, index: int, block: nn.Module) -> dict[str, Tensor]:
+    def prepare(self, index: int, module: nn.Module, statistics: Mapping[str, Statistics]) -> dict[str, Tensor]:
         """May change a working copy's weights but not its output. Returns the changed norms and biases, by name."""
         return {}
 
-    def find_peaks(self, index: int, block: nn.Module) -> None:
-        """Finds the block's peaks and KV cache scales. It must be called on every block in order, after `transform`."""
-        self.peaks, self.cache_scales = self._peak_finder(index, block)
-
     @cached_property
     def _peak_finder(self) -> PeakFinder:
-        return PeakFinder(self.runner, self.group, self.schemes, self.inputs.measurement, self.inputs.rounds_cache)
+        inputs = self.inputs
+        needs_text = inputs.rounds_cache or any(scheme.has_input_scale for scheme in self.schemes.values())
+        return PeakFinder(self.runner, self.group, inputs.measurement if needs_text else None, inputs.rounds_cache)
 
-    def round_block(self, index: int, block: nn.Module, layers: Sequence[Layer]) -> Iterator[tuple[Stack, QTensor]]:
-        statistics = self.statistics(index)
-        all_stacks = list(stacks(layers, lambda layer: self.schemes[layer.name], self.runner.devices[index]))
+    def skip_block(self, block: OpenBlock, rounded: Rounded) -> None:
+        """Takes the place of `round_block` for a block that an earlier run finished."""
+
+    def round_block(self, block: OpenBlock) -> Iterator[tuple[Stack, QTensor]]:
+        device = self.runner.devices[block.index]
+        all_stacks = list(stacks(block.layers, lambda layer: self.schemes[layer.name], device))
         rounded = []
         for stack in self.group.shard(all_stacks):
-            squares = statistics.get(stack.module_name, Statistics()).input_squares
-            weight = self.runner.weight(block, stack).float()
-            rounded.append(self.round_stack(stack, weight, None if squares is None else stack.take(squares)))
+            weight = self.runner.weight(block.module, stack).float()
+            squares = block.statistics[stack.module_name].input_squares
+            squares = None if squares is None else stack.take(squares)
+            rounded.append(self.round_stack(stack, weight, squares, block.peaks[stack.module_name]).to("cpu"))
         return zip(all_stacks, self.group.unshard(rounded), strict=True)
 
-    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> QTensor:
+    def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None, peaks: Peaks | None) -> QTensor:
         require_finite(weight.sum(), stack.module_name, "weights")
-        importance = self.importance(stack, weight, squares)
-        return round_to_nearest(
-            weight, self.schemes[stack.first.name], importance, self.peaks.get(stack.module_name)
-        ).to("cpu")
+        return round_to_nearest(weight, self.schemes[stack.first.name], self.importance(stack, weight, squares), peaks)
 
     def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor | None:
         """Returns each column's weight in the search for scales, or None for no search."""
         return None
-
-    def statistics(self, block: int | None) -> dict[str, Statistics]:
-        measurement = self.inputs.measurement
-        return measurement.of_block(block, self.structure.by_block[block]) if measurement else {}
 
 
 class ImatrixRounder(Rounder):
@@ -103,7 +111,7 @@ class ImatrixRounder(Rounder):
     needs = Needs.IMATRIX
 
     def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor:
-        squares = stack.join([torch.ones(weight.shape[-1])] * len(stack.layers)) if squares is None else squares
+        squares = torch.ones_like(weight[..., 0, :]) if squares is None else squares
         imported = self.inputs.imported
         if imported:
             by_layer = zip(stack.names, stack.each(squares.cpu()), strict=True)
