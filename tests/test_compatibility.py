@@ -19,7 +19,6 @@ from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.publish.family import FamilyState
 from hf_mixq.publish.record import read_record
-from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils.cache import open_entry
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -165,8 +164,7 @@ def test_a_released_imatrix_and_training_statistics_steer_a_run(quantize, tmp_pa
 @pytest.mark.parametrize("release", RELEASES)
 def test_a_released_cache_entry_opens(tmp_path, release):
     (folder,) = shutil.copytree(FIXTURES / release / "measurements", tmp_path / "measurements").iterdir()
-    measurement = Measurement(open_entry(folder), reused=True)
-    assert measurement.as_measured(1)["model.layers.1.mlp.down_proj"].tokens == 4 * 64
+    assert open_entry(folder).read("block-0001")["model.layers.1.mlp.down_proj:tokens"] == 4 * 64
 
 
 def test_saving_over_a_released_card_keeps_the_users_text_and_none_of_the_old_facts(quantize, tmp_path):

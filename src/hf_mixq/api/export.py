@@ -35,7 +35,7 @@ from hf_mixq.spec import OWN, Figures, MixqError, Summary, listing
 from hf_mixq.spec.names import EXPORT_FORMATS
 from hf_mixq.spec.reports import Requirements
 from hf_mixq.spec.settings import LoadingSettings
-from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
+from hf_mixq.stages.calibration.forward import measure_ranges, own_samples
 from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, read_text, scratch_path
 from hf_mixq.utils.cache_index import ModelCache
 

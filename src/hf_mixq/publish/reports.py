@@ -19,7 +19,8 @@ from hf_mixq.spec.reports import (
 )
 from hf_mixq.stages.allocation.plans import Plan, Sensitivities
 from hf_mixq.stages.allocation.units import Rules
-from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement, coverage, expert_counts, is_covered
+from hf_mixq.stages.calibration.coverage import coverage, expert_counts, is_covered
+from hf_mixq.stages.calibration.statistics import ENOUGH_TOKENS, Measurement
 from hf_mixq.utils import to_json
 
 # Version 1 of the imatrix report's schema has these fields. They are always null, since their values would depend on

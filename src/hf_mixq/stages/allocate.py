@@ -53,13 +53,13 @@ def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, o
     units = build_units(structure.layers, rules, structure.modules, structure.head if structure.tied else None)
     if rules.runtime.needs_packed_experts and any(unit.layers[0].expert and unit.float_reason for unit in units):
         raise MixqError(f"{rules.runtime.name} loads no float experts in this format. Pack them, or leave format out.")
-    problem = Problem(units, rules, other_bytes, top_k(text_config), structure.tied)
-    rules = replace(rules, tensor_parallel=widest_split(units, rules, heads)) if rules.chooses_split else rules
+    if rules.chooses_split:
+        rules = replace(rules, tensor_parallel=widest_split(units, rules, heads))
     kept = surviving(units, rules)
+    unsplit = [] if kept == units or rules.is_uniform else units
     if rules.is_uniform:
-        smallest = [replace(unit, options=(min(unit.options, key=unit.stored_bytes),)) for unit in kept]
-        return replace(problem, rules=rules, units=smallest)
-    return replace(problem, units=kept, rules=rules, unsplit=units if kept != units else ())
+        kept = [replace(unit, options=(min(unit.options, key=unit.stored_bytes),)) for unit in kept]
+    return Problem(kept, rules, other_bytes, top_k(text_config), structure.tied, unsplit)
 
 
 def set_goal(model: FloatModel, problem: Problem, target: Target, bit_map: BitMap | None, sensitivity: str) -> Goal:
@@ -99,12 +99,11 @@ def within_ranges(goal: Goal, ranges: Ranges, target: Target) -> Goal:
 def estimate_sensitivity(
     model: FloatModel, goal: Goal, measurement: Measurement, sensitivity: str, needs: Needs
 ) -> Estimates:
-    runner = model.runner
-    units = goal.problem.freest_units
-    predicted = fisher_sensitivities(runner, units, measurement, needs, model.cache)
+    units = [unit for unit in goal.problem.freest_units if not unit.float_reason]
+    predicted = fisher_sensitivities(model, units, measurement, needs)
     if sensitivity == "kl":
-        predicted = kl_sensitivities(runner, units, measurement, predicted, model.cache)
-    deciding = predicted if goal.trained is None else training_sensitivities(runner, units, goal.trained)
+        predicted = kl_sensitivities(model, units, measurement, predicted)
+    deciding = predicted if goal.trained is None else training_sensitivities(model.runner, units, goal.trained)
     # Machines may round differently, and every process must arrive at the same plan.
     return model.group.on_main(lambda: Estimates(predicted, deciding))
 

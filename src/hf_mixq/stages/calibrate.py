@@ -22,12 +22,12 @@ from hf_mixq.quant.ranges import Ranges, widest
 from hf_mixq.spec import MixqError, note, warn
 from hf_mixq.spec.datasets import describe
 from hf_mixq.spec.settings import CalibrationSettings
-from hf_mixq.stages.calibration.collect import Sampling, measure
+from hf_mixq.stages.calibration.collect import measure
+from hf_mixq.stages.calibration.forward import measure_ranges, own_samples
 from hf_mixq.stages.calibration.overfit import measured_overfit, most_samples
-from hf_mixq.stages.calibration.ranges import measure_ranges, own_samples
 from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.self_generation import generated_samples
-from hf_mixq.stages.calibration.statistics import Measurement, Needs
+from hf_mixq.stages.calibration.statistics import Measurement, Needs, Sampling
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
 
 _FILLING = "The model writes the {} samples that the dataset lacks, unless written_samples=0 (--written-samples 0)."
@@ -166,18 +166,23 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     """Measures the model on `samples`, and adds more if GPTQ would overfit. `schemes` are the candidates."""
     roundings = {scheme.as_served().inputs for scheme in schemes}
     input_types = tuple(place for place, rounding in enumerate(INPUT_TYPES) if rounding in roundings)
+    is_text = model.structure.task == Task.TEXT
     # Tokens are swapped for ones that the text lacks only for GPTQ on a model that predicts tokens. An imatrix may go
     # to other tools, so it must describe the text as given. An embedding model fared worse with swapped tokens.
-    swaps = samples.sampling.for_gptq and model.structure.task == Task.TEXT
+    swaps = samples.sampling.for_gptq and is_text
     swappable = encoder.ordinary[: None if swaps else 0]
     measured = measure(model, samples.supply, replace(samples.sampling, input_types=input_types), swappable)
     given = set(map(id, samples.given))
-    weights = [samples.settings.effort.dataset_weight if id(sample) in given else 1 for sample in samples.first]
-    measured = replace(measured, written=samples.written, weights=weights)
-    if model.structure.task == Task.TEXT:
-        measured = replace(measured, other_languages=_other_languages(encoder))
+    measured.weights = [
+        samples.settings.effort.dataset_weight if id(sample) in given else 1 for sample in samples.first
+    ]
+    measured.written = samples.written
+    if is_text:
+        measured.other_languages = _other_languages(encoder)
     overfit = measured_overfit(measured, model.structure, top_k(model.runner.text_config)) if swaps else None
-    return measured if overfit is None else _with_more_text(model, encoder, samples, measured, overfit)
+    if overfit is not None:
+        _add_text(model, encoder, samples, measured, overfit)
+    return measured
 
 
 def _other_languages(encoder: Encoder) -> list[Tensor]:
@@ -197,26 +202,25 @@ def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSetti
     return measure_ranges(model, list(given) or own_samples(encoder))
 
 
-def _with_more_text(
-    model: FloatModel, encoder: Encoder, samples: Samples, measured: Measurement, overfit: float
-) -> Measurement:
+def _add_text(model: FloatModel, encoder: Encoder, samples: Samples, measured: Measurement, overfit: float) -> None:
     """Adds samples until the overfit is small enough: the dataset's while it lasts, and then generated ones."""
     settings = samples.settings
     first = measured.first_round
-    read = measured.collection["processed_samples"]
+    read = len(measured.given)
     lacking = _STEP * math.ceil(first * (overfit / settings.effort.overfit - 1) / _STEP)
     count = model.group.gather(max(min(lacking, samples.most - samples.sampling.num_samples), 0))[0]
-    given = [] if settings.dataset is None else samples.supply.first(read + count)[read:]
-    given = [sample for sample in given if not extras_of(sample)]
+    given = []
+    if settings.dataset is not None:
+        given = [sample for sample in samples.supply.first(read + count)[read:] if not extras_of(sample)]
     rest = count - len(given) if samples.writes else 0
     if rest and settings.dataset is not None:
         note(_FILLING.format(rest))
     written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text", samples.given)
     added = given + written
     if added:
-        swapped = with_unseen_tokens([*samples.first, *added], encoder.ordinary, settings.seed)[-len(added) :]
-        measured = replace(measured, added=added, added_swapped=swapped, written=measured.written + len(written))
-        weights = [settings.effort.dataset_weight] * len(given) + [1] * len(written)
-        ranges = widest(measured.ranges, measure_ranges(model, swapped, measured.batch_size))
-        measured = replace(measured, weights=[*measured.weights, *weights], ranges=ranges)
-    return replace(measured, overfit=overfit * first / measured.first_round)
+        swapped = with_unseen_tokens(samples.first + added, encoder.ordinary, settings.seed)[first:]
+        measured.add(added, swapped)
+        measured.written += len(written)
+        measured.weights += [settings.effort.dataset_weight] * len(given) + [1] * len(written)
+        measured.ranges = widest(measured.ranges, measure_ranges(model, swapped, measured.batch_size))
+    measured.overfit = overfit * first / measured.first_round

@@ -3,7 +3,7 @@ import torch
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.hf.model import memory
-from hf_mixq.stages.calibration import collect, fisher, resume, self_generation
+from hf_mixq.stages.calibration import backward, collect, forward, resume, self_generation
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
 from tests import tiny
 from tests.first_stages import Stages
@@ -101,7 +101,7 @@ def test_a_second_budget_takes_the_sensitivities_from_the_cache_unless_its_candi
     assert predicted(target_bpw=5, group_sizes=32).proxied
 
 
-@pytest.mark.parametrize("name", ["block-0001.safetensors", "tokens.safetensors", "manifest.json"])
+@pytest.mark.parametrize("name", ["block-0001.safetensors", "ends.safetensors", "manifest.json"])
 @pytest.mark.parametrize("damage", ["flip", "cut", "remove"])
 def test_a_damaged_entry_is_recomputed(job, name, damage):
     found = job("llama")
@@ -137,26 +137,22 @@ def test_unseen_experts_are_packed_and_named_and_coverage_is_not_sufficient(quan
 
 
 def test_the_batch_halves_when_memory_runs_out(job, monkeypatch):
-    original = collect.block_imatrix
+    original = forward.measure_block
 
-    def picky(runner, index, layers, stream, *rest):
-        if len(stream.hidden[0].get()) > 1:
+    def picky(model, index, only, streams):
+        if len(streams[0].hidden[0].get()) > 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return original(runner, index, layers, stream, *rest)
+        return original(model, index, only, streams)
 
-    monkeypatch.setattr(collect, "block_imatrix", picky)
+    monkeypatch.setattr(forward, "measure_block", picky)
     with pytest.warns(UserWarning, match="Out of memory"):
         assert job("llama", batch_size=4).measure().batch_size == 1
 
 
-@pytest.mark.parametrize(
-    ("tensor", "value", "blamed"),
-    [("1.mlp.up_proj", torch.nan, "layers.1.mlp.up_proj"), ("1.post_attention_layernorm", 1e19, "layers.1.mlp.")],
-)
-def test_values_that_are_not_finite_name_their_layer(job, tensor, value, blamed):
+def test_activations_that_are_not_finite_name_their_layer(job):
     found = job("llama")
-    found.model.get_submodule(f"model.layers.{tensor}").weight.fill_(value)
-    with pytest.raises(MixqError, match=f"{blamed}.* not finite"):
+    found.model.get_submodule("model.layers.1.post_attention_layernorm").weight.fill_(1e19)
+    with pytest.raises(MixqError, match=r"layers\.1\.mlp\..* not finite"):
         found.measure()
 
 
@@ -213,6 +209,14 @@ def test_each_experts_statistics_are_those_of_its_own_tokens(job):
     assert reader.row_discount is None and 0 < down.row_discount.mean() < 1
 
 
+def test_blending_experts_leaves_the_stored_statistics_alone(job):
+    found = job("mixtral", max_samples=4)
+    measurement, name = found.measure(), "model.layers.1.mlp.experts.down_proj"
+    stored = measurement.of_block(1, [])[name].input_squares.clone()
+    assert (measurement.of_block(1, found.structure.by_block[1])[name].input_squares > stored).all()
+    assert measurement.of_block(1, [])[name].input_squares.equal(stored)
+
+
 def test_rounds_stop_when_they_bring_the_lacking_experts_nothing(job, tmp_path):
     folder = tiny.build("qwen3_moe", tmp_path / "qwen3_moe", num_experts=16)
     found = job(folder, dataset=[[7] * 4000], num_samples=4, seq_len=16, max_samples=64, rounding="imatrix")
@@ -220,10 +224,15 @@ def test_rounds_stop_when_they_bring_the_lacking_experts_nothing(job, tmp_path):
 
 
 def test_further_rounds_pass_over_blocks_whose_experts_are_covered(job, monkeypatch):
-    visited, original = [], collect.block_imatrix
-    monkeypatch.setattr(
-        collect, "block_imatrix", lambda *given: visited.extend([given[1]] if given[2] else []) or original(*given)
-    )
+    visited, original = [], forward.measure_block
+
+    def noting(model, index, *rest):
+        sums, ranges = original(model, index, *rest)
+        if sums:
+            visited.append(index)
+        return sums, ranges
+
+    monkeypatch.setattr(forward, "measure_block", noting)
     monkeypatch.setattr(collect, "lacking_experts", lambda *_: {"model.layers.0.mlp.experts": [1]})
     job("mixtral", num_samples=1, seq_len=8, max_samples=2).measure()
     assert visited == [0, 1, 0]
@@ -244,16 +253,18 @@ def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypat
 
         return run
 
-    straight = job(family, max_samples=4, cache_dir=tmp_path / "straight").measure()
+    options = {"max_samples": 4, "gradient_samples": 2}  # so that some samples only go forward
+    straight = job(family, **options, cache_dir=tmp_path / "straight").measure()
     monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
-    monkeypatch.setattr(collect, "block_imatrix", counted(collect.block_imatrix))
-    monkeypatch.setattr(fisher.BackwardPass, "_block", counted(fisher.BackwardPass._block))
+    monkeypatch.setattr(forward, "measure_block", counted(forward.measure_block))
+    monkeypatch.setattr(backward.BackwardPass, "_block", counted(backward.BackwardPass._block))
     steps, limit = [], finished
     with pytest.raises(KeyboardInterrupt):
-        job(family, max_samples=4).measure()
+        job(family, **options).measure()
     limit = None
     monkeypatch.setattr(memory, "free_bytes", lambda _: 1)  # so that a fresh start would take smaller batches
-    assert files(job(family, max_samples=4).measure()) == files(straight)
+    resumed = job(family, **options).measure()
+    assert (files(resumed), resumed.ranges) == (files(straight), straight.ranges)
     assert len(steps) == 4  # two blocks, each once in each direction
     assert not list((tmp_path / "cache" / "resume").iterdir())
 

@@ -18,7 +18,7 @@ def test_a_sample_of_rows_gives_the_whole_layers_error(huge_rows, bits):
     weight[:huge_rows, 7] = 60
     scheme = Integer(bits, 64)
     exact = rows @ (round_to_nearest(weight, scheme, columns).dequantize() - weight).square() @ columns
-    assert weighted_errors(weight, [scheme], rows, columns, columns)[0][scheme] == pytest.approx(float(exact), rel=0.35)
+    assert weighted_errors(weight, [scheme], rows, columns, columns).item() == pytest.approx(float(exact), rel=0.35)
 
 
 def test_an_expert_that_dominates_its_block_gets_a_whole_sample():
@@ -28,7 +28,7 @@ def test_an_expert_that_dominates_its_block_gets_a_whole_sample():
     scheme = Integer(4, 128)
     exact = rows[3] @ (round_to_nearest(weight[3], scheme).dequantize() - weight[3]).square() @ columns[3]
     found = weighted_errors(weight, [scheme], rows, columns, None, siblings=96)
-    assert found[3][scheme] == pytest.approx(float(exact), rel=1e-3)
+    assert found[3].item() == pytest.approx(float(exact), rel=1e-3)
 
 
 def test_a_padding_row_of_zeros_leaves_the_predicted_kl_true(quantize, tmp_path):

@@ -1,6 +1,5 @@
 """Fits an imported bit map to a model and a runtime."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,9 +8,8 @@ from hf_mixq.quant import FLOAT, BitMap, Integer, Layer, Scheme, portable_name
 from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.spec import GROUP_SIZES, MixqError, listing
 from hf_mixq.stages.allocation.plans import Plan, Problem
-from hf_mixq.stages.allocation.units import Rules, Unit
+from hf_mixq.stages.allocation.units import REGEX_SIGNS, Rules, Unit
 from hf_mixq.utils import compiled
-from hf_mixq.utils.patterns import Pattern
 
 
 def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> Plan:
@@ -62,27 +60,27 @@ def _spellings(layer: Layer, bit_map: BitMap) -> Iterator[str]:
 
 
 def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[str]) -> dict[str, Scheme]:
-    entries = _portable_entries(bit_map)
+    keys = _portable_keys(bit_map)
     known = {portable_name(name) for name in other_modules}
-    patterns = _regex_entries(bit_map)
+    # In a checkpoint's config, which has a default, a key may be a regular expression.
+    patterns = {key: compiled(key) for key in bit_map.schemes if bit_map.default and REGEX_SIGNS.search(key)}
     asked = {}
     absent = []
     for unit in problem.units:
         for layer in unit.layers:
             spellings = list(_spellings(layer, bit_map))
             known.update(spellings)
-            matches = [entries[name] for name in spellings if name in entries]
-            matches += [scheme for pattern, scheme in patterns.items() if pattern.search(layer.name)]
+            matches = [keys[name] for name in spellings if name in keys]
+            matches += [key for key, pattern in patterns.items() if pattern.search(layer.name)]
             if matches:
-                asked[layer.name] = matches[0]
+                asked[layer.name] = bit_map.schemes[matches[0]]
             elif layer.block is None or unit.float_reason:
                 asked[layer.name] = FLOAT
             elif bit_map.default:
                 asked[layer.name] = bit_map.default
             else:
                 absent.append(layer.name)
-    regexes = {pattern.text for pattern in patterns}
-    foreign = [name for name in bit_map.schemes if portable_name(name) not in known and name not in regexes]
+    foreign = [name for name in bit_map.schemes if portable_name(name) not in known and name not in patterns]
     if absent or foreign:
         sides = [f"Only in the map: {listing(foreign)}."] if foreign else []
         if absent:
@@ -91,19 +89,14 @@ def _match_names(bit_map: BitMap, problem: Problem, other_modules: Collection[st
     return asked
 
 
-def _portable_entries(bit_map: BitMap) -> dict[str, Scheme]:
-    names: dict[str, str] = {}
-    for name, scheme in bit_map.schemes.items():
-        twin = names.setdefault(portable_name(name), name)
+def _portable_keys(bit_map: BitMap) -> dict[str, str]:
+    """Returns the map's keys by their portable names."""
+    keys: dict[str, str] = {}
+    for key, scheme in bit_map.schemes.items():
+        twin = keys.setdefault(portable_name(key), key)
         if bit_map.schemes[twin] != scheme:
-            raise MixqError(f"The map's {twin} and {name} are one layer, with different schemes. Remove one.")
-    return {portable: bit_map.schemes[name] for portable, name in names.items()}
-
-
-def _regex_entries(bit_map: BitMap) -> dict[Pattern, Scheme]:
-    """In a checkpoint's config, a key may be a regular expression."""
-    keys = [name for name in bit_map.schemes if bit_map.default and re.search(r"[\\^$(|+*\[]", name)]
-    return {compiled(name): bit_map.schemes[name] for name in keys}
+            raise MixqError(f"The map's {twin} and {key} are one layer, with different schemes. Remove one.")
+    return keys
 
 
 def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str]:
@@ -119,7 +112,7 @@ def _settle(unit: Unit, wishes: list[Scheme], rules: Rules) -> tuple[Scheme, str
         reason = "hard floor"
     size = widest.group_size if widest.group_size > 0 else max(GROUP_SIZES)
     groups = sorted(GROUP_SIZES, key=lambda group: (group > size, abs(group - size)))
-    if widest.group_size > 0 and not widest.has_own_groups:
+    if not widest.has_own_groups:
         groups.insert(0, size)
     scheme = widest.grouped(groups[0], widest.sym)
     objection = unit.objection(scheme, rules)

@@ -27,22 +27,27 @@ def search_for_kl(
 ) -> tuple[Plan, list[Trial]]:
     """Returns the smallest plan found within `limit`, and all trials. `run` rounds by a plan and measures its KL."""
     trials: list[Trial] = []
-    for number in range(1, MOST_RUNS + 1):
-        passed = any(trial.measured <= limit for trial in trials)
-        aim = limit * (_LAST_AIM if number == MOST_RUNS and not passed else _AIM)
-        plan = _smallest(allocator, predicted, _forecast(trials, aim), limit)
+
+    def attempt(forecast: float) -> Trial | None:
+        """Runs the smallest plan whose predicted KL is within `forecast`, unless that plan has been run."""
+        plan = _smallest(allocator, predicted, forecast, limit)
         if any(trial.plan.choices == plan.choices for trial in trials):
-            break
+            return None
         trials.append(Trial(plan, plan.cost(predicted), run(plan)))
-        if _NEAR_ENOUGH * limit <= trials[-1].measured <= limit:
+        return trials[-1]
+
+    def passing() -> list[Plan]:
+        return [trial.plan for trial in trials if trial.measured <= limit]
+
+    for number in range(1, MOST_RUNS + 1):
+        aim = limit * (_LAST_AIM if number == MOST_RUNS and not passing() else _AIM)
+        trial = attempt(_forecast(trials, aim))
+        if not trial or _NEAR_ENOUGH * limit <= trial.measured <= limit:
             break
-    if all(trial.measured > limit for trial in trials):  # a forecast can be far off, so try the largest plan too
-        widest = _smallest(allocator, predicted, -math.inf, limit)
-        if all(trial.plan.choices != widest.choices for trial in trials):
-            trials.append(Trial(widest, widest.cost(predicted), run(widest)))
-    passing = [trial.plan for trial in trials if trial.measured <= limit]
-    if passing:
-        return min(passing, key=lambda plan: plan.file_bytes), trials
+    if not passing():  # a forecast can be far off, so the largest plan is tried too
+        attempt(-math.inf)
+    if passing():
+        return min(passing(), key=lambda plan: plan.file_bytes), trials
     best = min(trials, key=lambda trial: trial.measured)
     raise MixqError(
         f"max_kl={limit:g} was not reached. The best reachable KL found is {best.measured:.3g}, at "

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from hf_mixq.quant import FLOAT, Layer, Scheme
-from hf_mixq.quant.knapsack import solve
+from hf_mixq.quant.knapsack import Costs, Integers, solve
 from hf_mixq.spec import GROUP_SIZES, MixqError, Target, format_size
-from hf_mixq.spec.roles import HARD_FLOORS
 from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with_times
-from hf_mixq.stages.allocation.units import Rules, Unit
+from hf_mixq.stages.allocation.units import Rules, Unit, option_table
 
 _UNSPENT = 0.001  # the share of its budget that a preset may leave unused
 _EMBEDDING_BITS = 3  # with fewer bits, a few rare tokens lose their meaning, which a mean KL hardly shows
@@ -79,23 +78,23 @@ class Plan:
 
     @property
     def histogram(self) -> dict[str, int]:
-        counts = Counter(str(scheme.width) for scheme in sorted(self.packed.values()))
-        return dict(counts)
+        return dict(Counter(str(scheme.width) for scheme in sorted(self.packed.values())))
 
     def cost(self, sensitivities: Sensitivities) -> float:
-        return sum(sensitivities.of(unit, scheme) for unit, scheme in zip(self.units, self.choices, strict=True))
+        return sum(map(sensitivities.of, self.units, self.choices))
 
     def violations(self, floors: Mapping[str, int]) -> list[dict[str, Any]]:
+        """Lists the layers under the user's floors. No unit has an option under its hard floor."""
         return [
             {
                 "name": layer.name,
                 "role": layer.role,
-                "floor_bits": floor,
+                "floor_bits": floors[layer.role],
                 "assigned_bits": scheme.width,
                 "num_params": layer.weights,
             }
             for layer, scheme in self
-            if scheme.bits < (floor := max(floors.get(layer.role, 0), HARD_FLOORS.get(layer.role, 0)))
+            if scheme.bits < floors.get(layer.role, 0)
         ]
 
 
@@ -129,8 +128,7 @@ class Problem:
 
     @cached_property
     def fixed_bytes(self) -> int:
-        kept = (unit.stored_bytes(unit.options[0]) for unit in self.units if unit.float_reason)
-        return self.other_bytes + sum(kept)
+        return self.other_bytes + sum(unit.stored_bytes(FLOAT) for unit in self.units if unit.float_reason)
 
     @cached_property
     def unpadded_range(self) -> tuple[int, int]:
@@ -156,7 +154,7 @@ class Problem:
 
     @property
     def schemes(self) -> set[Scheme]:
-        return {scheme for options in {unit.options for unit in (self.padded or self).units} for scheme in options}
+        return {scheme for unit in (self.padded or self).units for scheme in unit.options}
 
     def budget_for_bpw(self, bpw: float) -> int:
         budget = math.floor(Fraction(str(bpw)) * self.weights / 8)
@@ -235,28 +233,21 @@ class Allocator:
         self._sensitivities = sensitivities
         self._padded = Allocator(problem.padded, sensitivities) if problem.padded else None
         units = problem.budgeted
-        floors = problem.rules.floors
-        shape = (len(units), max(len(unit.options) for unit in units))
-        self.costs = np.full(shape, np.inf)
-        self.sizes = np.zeros(shape, np.int64)
-        # For each option, the bits by which it is under the user's floors, summed over the unit's weights, less the
-        # same sum for the unit's best option.
-        self.shortfalls = np.zeros(shape)
-        self.are_harsh = np.zeros(shape, bool)  # options that put an untied embedding under `_EMBEDDING_BITS`
+        self.costs = option_table(units, sensitivities.of, np.inf)
+        self.sizes = option_table(units, Unit.stored_bytes)
+        self.are_harsh = option_table(units, self._is_harsh)
+        missing = option_table(units, self._bits_under_floors, np.inf)
+        self.shortfalls = missing - missing.min(1, keepdims=True)  # a unit's best option counts as no shortfall
         times = problem.rules.runtime.kernel_times
         self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
-        for row, unit in enumerate(units):
-            columns = slice(len(unit.options))
-            self.costs[row, columns] = [sensitivities.of(unit, scheme) for scheme in unit.options]
-            self.sizes[row, columns] = [unit.stored_bytes(scheme) for scheme in unit.options]
-            if unit.layers[0].role == "embedding" and not problem.tied:
-                self.are_harsh[row, columns] = [scheme.bits < _EMBEDDING_BITS for scheme in unit.options]
-            if floors:
-                missing = [
-                    sum(max(floors.get(layer.role, 0) - int(scheme.bits), 0) * layer.weights for layer in unit.layers)
-                    for scheme in unit.options
-                ]
-                self.shortfalls[row, columns] = np.array(missing) - min(missing)
+
+    def _is_harsh(self, unit: Unit, scheme: Scheme) -> bool:
+        return unit.layers[0].role == "embedding" and not self.problem.tied and scheme.bits < _EMBEDDING_BITS
+
+    def _bits_under_floors(self, unit: Unit, scheme: Scheme) -> int:
+        floors = self.problem.rules.floors
+        floored = (layer for layer in unit.layers if layer.role in floors)
+        return sum(max(floors[layer.role] - int(scheme.bits), 0) * layer.weights for layer in floored)
 
     def allocate(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
         """Returns the plan of least cost within `budget_bytes`.
@@ -273,42 +264,39 @@ class Allocator:
         return min(plans, key=lambda plan: plan.cost(self._sensitivities))
 
     def _solve(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
+        problem = self.problem
         costs = np.where(self.shortfalls > 0, np.inf, self.costs)
         without_harsh = np.where(self.are_harsh, np.inf, costs)
-        if (
-            8 * budget_bytes >= _EMBEDDING_BITS * self.problem.weights
-            and self._least_bytes(without_harsh) <= budget_bytes
-        ):
+        if 8 * budget_bytes >= _EMBEDDING_BITS * problem.weights and self._fits(without_harsh, budget_bytes):
             costs = without_harsh
-        if self._least_bytes(costs) > budget_bytes:
+        if not self._fits(costs, budget_bytes):
             # The budget is too small for the bit floors. Make the smallest violation of a floor cost more than any loss
             # of quality.
             worst = np.where(np.isfinite(self.costs), self.costs, 0).max(1).sum() or 1.0
             costs = self.costs + worst * self.shortfalls / self.shortfalls[self.shortfalls > 0].min()
         # One byte under the largest size keeps at least one layer packed where float is a choice for all of them.
-        if all(FLOAT in unit.options for unit in self.problem.budgeted):
-            budget_bytes = min(budget_bytes, self.problem.byte_range[1] - 1)
+        if all(FLOAT in unit.options for unit in problem.budgeted):
+            budget_bytes = min(budget_bytes, problem.byte_range[1] - 1)
         if self.times is None:
             solution = solve(costs, self.sizes, budget_bytes)
             trade = None
         else:
-            preset = target["label"] if self.problem.rules.fills_budget else None
-            usual_time = self.problem.usual_time
-            usual = usual_time(self.problem.fixed_bytes + budget_bytes, preset) if usual_time else 0
+            preset = target["label"] if problem.rules.fills_budget else None
+            usual = problem.usual_time(problem.fixed_bytes + budget_bytes, preset) if problem.usual_time else 0
             solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs, usual)
         columns = iter(self._filled(solution.choices, costs, budget_bytes))
-        choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in self.problem.units]
-        return self.problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
+        choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in problem.units]
+        return problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
 
-    def _least_bytes(self, costs: Any) -> float:
-        return float(np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum())
+    def _fits(self, costs: Costs, budget_bytes: int) -> bool:
+        """Whether the smallest options of finite cost fit the budget."""
+        return np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum() <= budget_bytes
 
-    def _filled(self, choices: Any, costs: Any, budget_bytes: int) -> Any:
+    def _filled(self, choices: Integers, costs: Costs, budget_bytes: int) -> Integers:
         """Spends a preset's unused bytes on larger options, best gain per byte first, since a preset promises a size.
 
-        Bytes are left unused when the solver favours fast types.
+        Bytes are left unused when the solver favours fast types. It overwrites `choices`.
         """
-        choices = np.array(choices)
         rows = np.arange(len(costs))
         while self.problem.rules.fills_budget:
             room = budget_bytes - self.sizes[rows, choices].sum()
@@ -330,7 +318,7 @@ def nearest_uniform(
     The embedding, the head and the layers that can't take it stay as the plan has them.
     """
     chosen = list(zip(plan.units, plan.choices, strict=True))
-    free = [(unit, scheme) for unit, scheme in chosen if not unit.float_reason and unit.layers[0].block is not None]
+    free = [(unit, scheme) for unit, scheme in chosen if not unit.float_reason and unit.in_block]
     weights = sum(unit.weights for unit, _ in free)
     size = sum(unit.stored_bytes(scheme) for unit, scheme in free) / max(weights, 1)
 

@@ -1,10 +1,16 @@
 """Groups layers into units that share a scheme, and lists the schemes that each may take."""
 
 import fnmatch
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hf_mixq.quant import FLOAT, USUAL_SPLITS, WORD, Integer, Layer, Runtime, Scheme, head_split_objection
 from hf_mixq.quant.layer import TOWER
@@ -12,12 +18,13 @@ from hf_mixq.quant.ranges import Ranges
 from hf_mixq.quant.scheme import FP16_MAX
 from hf_mixq.quant.types import BY_WIDTH, scheme_named
 from hf_mixq.quant.types.tensor_core import TensorCoreType
-from hf_mixq.spec import GROUP_SIZES, MixqError, Target, listing, suggest, warn
+from hf_mixq.spec import MixqError, Target, listing, suggest, warn
 from hf_mixq.spec.roles import HARD_FLOORS
 from hf_mixq.spec.settings import Candidates
 from hf_mixq.utils import compiled
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
+REGEX_SIGNS = re.compile(r"[\\^$(|+*\[]")  # only a name with one of these may be a regular expression
 _WIDEST_ASYMMETRIC = 6
 _UNSEEN_BITS = 8  # the bit width of a tower that calibration doesn't run
 # The share of the blocks' weights that may stay float because none of the types that the user asked for fits them.
@@ -27,20 +34,19 @@ _MOST_LEFT_FLOAT = 0.05
 @dataclass(frozen=True)
 class Rules:
     runtime: Runtime
-    bits: tuple[Scheme, ...] | None = None
-    group_sizes: tuple[int, ...] = GROUP_SIZES
-    overrides: Mapping[str, Scheme] = field(default_factory=dict)
-    skip: tuple[str, ...] = ()
-    floors: Mapping[str, int] = field(default_factory=dict)
-    tensor_parallel: int = 1
-    # If the budget covers the whole file, the head competes with the blocks for the same bytes.
-    counts_whole_file: bool = False
-    weighs_speed: bool = False
-    fills_budget: bool = False
-    chooses_split: bool = False  # if set, `tensor_parallel` is raised as far as the model allows
-    is_uniform: bool = False
+    bits: tuple[Scheme, ...]  # the types that the user allows; empty for all of the runtime's
+    group_sizes: tuple[int, ...]
+    overrides: Mapping[str, Scheme]
+    skip: tuple[str, ...]
+    floors: Mapping[str, int]
+    tensor_parallel: int
+    counts_whole_file: bool  # if set, the head competes with the blocks for the same bytes
+    weighs_speed: bool
+    fills_budget: bool
+    chooses_split: bool  # if set, `tensor_parallel` is raised as far as the model allows
+    is_uniform: bool
+    format: str | None  # None for the runtime's default
     has_images: bool = False  # whether the calibration data has images, which vision towers need
-    format: str | None = None  # None for the runtime's default
 
     @classmethod
     def of(cls, given: Candidates, target: Target, runtime: Runtime) -> "Rules":
@@ -52,7 +58,7 @@ class Rules:
             )
         return cls(
             runtime,
-            bits or None,
+            bits,
             given.group_sizes,
             {pattern: scheme_named(name) for pattern, name in given.pins.items()},
             given.skip,
@@ -81,6 +87,15 @@ class Unit:
         return sum(layer.weights for layer in self.layers)
 
     @property
+    def in_block(self) -> bool:
+        """Whether this is none of the embedding, the head and the towers."""
+        return self.layers[0].block is not None
+
+    @cached_property
+    def packed_options(self) -> list[Scheme]:
+        return [scheme for scheme in self.options if not scheme.is_float]
+
+    @property
     def hard_floor(self) -> int:
         return max(HARD_FLOORS.get(layer.role, 0) for layer in self.layers)
 
@@ -91,6 +106,12 @@ class Unit:
         kinds = {layer.signature: layer for layer in self.layers}
         objections = (rules.runtime.objection(layer, scheme, rules.tensor_parallel) for layer in kinds.values())
         return next(filter(None, objections), None)
+
+
+def option_table(units: Sequence[Unit], value: Callable[[Unit, Scheme], float], fill: float = 0) -> NDArray[Any]:
+    """Returns each option's `value` as [units, options]. The rows of units with fewer options end with `fill`."""
+    rows = ([value(unit, scheme) for scheme in unit.options] for unit in units)
+    return np.column_stack(list(itertools.zip_longest(*rows, fillvalue=fill)))
 
 
 def build_units(
@@ -110,9 +131,9 @@ def build_units(
         pins |= {layer.name: FLOAT for layer in layers if layer.role == "embedding" and "per_layer" not in layer.name}
 
     members = group_layers(layers, rules.runtime)
-    units = [_with_options(Unit(name, tuple(group), ()), pins, rules) for name, group in members.items()]
+    units = [_with_options(Unit(name, tuple(group), (FLOAT,)), pins, rules) for name, group in members.items()]
     if all(unit.float_reason for unit in units):
-        reasons = listing(dict.fromkeys(unit.float_reason for unit in units if unit.layers[0].block is not None), 2)
+        reasons = listing(dict.fromkeys(unit.float_reason for unit in units if unit.in_block), 2)
         raise MixqError(
             f"No layer can be quantized ({reasons}). Skip fewer layers, or change the runtime or the group sizes."
         )
@@ -127,7 +148,7 @@ def _require_named_types(units: Sequence[Unit], rules: Rules) -> None:
     """
     if not rules.bits or not (rules.is_uniform or all(width.has_own_groups for width in rules.bits)):
         return
-    blocks = [unit for unit in units if unit.layers[0].block is not None]
+    blocks = [unit for unit in units if unit.in_block]
     plain = Integer(8, WORD)
     unfit = [unit for unit in blocks if unit.float_reason and not (unit.pinned or unit.objection(plain, rules))]
     if sum(unit.weights for unit in unfit) > _MOST_LEFT_FLOAT * sum(unit.weights for unit in blocks):
@@ -152,13 +173,11 @@ def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[La
     for layer in layers:
         if runtime.server and layer.first_reader and not runtime.objection(layer, runtime.widths[0].grouped(WORD)):
             readers[layer.first_reader].append(layer.name)
-    for first, *others in readers.values():
-        known = list(dict.fromkeys(names[name] for name in (first, *others) if names[name] != name))
-        loose = [
-            name for name in (first, *others) if names[name] == name and name.rpartition(".")[2] not in runtime.fused
-        ]
-        if len(known) <= 1:
-            names |= dict.fromkeys(loose, next(iter(known + loose), first))
+    for sharing in readers.values():
+        known = {names[name] for name in sharing if names[name] != name}
+        loose = [name for name in sharing if names[name] == name and name.rpartition(".")[2] not in runtime.fused]
+        if loose and len(known) <= 1:
+            names |= dict.fromkeys(loose, known.pop() if known else loose[0])
     members = defaultdict(list)
     for layer in layers:
         members[names[layer.name]].append(layer)
@@ -166,14 +185,12 @@ def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[La
 
 
 def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
-    def left_float(reason: str) -> Unit:
-        return Unit(unit.name, unit.layers, (FLOAT,), reason, pinned=pin is not None)
-
+    """Returns the float `unit` with the schemes that it may take, or else with the reason that it stays float."""
     first = unit.layers[0]
     runtime = rules.runtime
     pin = _shared_pin(unit, pins, runtime)
     if pin == FLOAT:
-        return left_float("kept float on request")
+        return replace(unit, float_reason="kept float on request", pinned=True)
     if first.refusal:
         raise MixqError(
             f"{first.name} can't be packed for {runtime.name}: {first.refusal}. Use another runtime, or keep it and "
@@ -190,26 +207,28 @@ def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
         reason = unit.objection(wanted[0], rules) or ""
         if pin:
             raise MixqError(f"overrides: {first.name} can't be {pin}: {reason}. Change the pattern or the runtime.")
-        if rules.bits:
-            fitting = [width for width in runtime.widths if width.block and not unit.objection(width, rules)]
-            if fitting:
-                raise MixqError(
-                    f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
-                    "float with modules_to_not_convert."
-                )
+        fitting = [width for width in runtime.widths if width.block and not unit.objection(width, rules)]
+        if rules.bits and fitting:
+            raise MixqError(
+                f"bits: {first.name} can be none of them: {reason}. Add one of {listing(fitting, 12)}, or keep it "
+                "float with modules_to_not_convert."
+            )
         if first.expert_group and not first.storage:
             raise MixqError(
                 f"The experts in {first.expert_group} can't be packed: {reason}. Change the runtime or the group "
                 'sizes, or keep them float with modules_to_not_convert=["experts"].'
             )
-        return left_float(reason)
-    is_end = first.block is None
-    if not pin and is_end and not rules.counts_whole_file and not runtime.packs_embedding:
-        return left_float("a preset of one type covers the blocks only" if rules.is_uniform else BLOCKS_ONLY)
-    is_optional = is_end and rules.counts_whole_file and not rules.fills_budget  # a preset packs all that it can
-    if not pin and (is_optional or (runtime.mixes_float and not rules.bits)):
+        return replace(unit, float_reason=reason)
+    if pin:
+        return replace(unit, options=tuple(options), pinned=True)
+    if not (unit.in_block or rules.counts_whole_file or runtime.packs_embedding):
+        reason = "a preset of one type covers the blocks only" if rules.is_uniform else BLOCKS_ONLY
+        return replace(unit, float_reason=reason)
+    # A preset, which fills its budget, packs all that it can.
+    is_optional = not unit.in_block and rules.counts_whole_file and not rules.fills_budget
+    if is_optional or (runtime.mixes_float and not rules.bits):
         options.append(FLOAT)
-    return Unit(unit.name, unit.layers, tuple(options), pinned=pin is not None)
+    return replace(unit, options=tuple(options))
 
 
 def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Scheme | None:
@@ -237,7 +256,7 @@ def _wanted(unit: Unit, pin: Scheme | None, rules: Rules) -> list[Scheme]:
     least = rules.runtime.narrowest_embedding
     if least and unit.layers[0].role == "embedding" and not rules.bits:
         widths = [width for width in widths if width.precision >= least.precision]
-    if unit.layers[0].block is None:  # activations are calibrated within the blocks only
+    if not unit.in_block:  # activations are calibrated within the blocks only
         widths = [width for width in widths if not isinstance(width, TensorCoreType)] or list(rules.runtime.widths)
     if unit.layers[0].role == TOWER and not (rules.has_images and re.search("vis|image", unit.name)):
         widths = list(rules.runtime.spellings(Integer(_UNSEEN_BITS)))
@@ -255,7 +274,7 @@ def matching(pattern: str, names: Collection[str], option: str) -> set[str]:
     """Returns the names that hold the pattern as whole dotted parts, with shell wildcards, or else as a regex."""
     wildcard = re.compile(fnmatch.translate(f"*.{pattern.strip('.')}.*"))
     matches = {name for name in names if wildcard.match(f".{name}.")}
-    if not matches and re.search(r"[\\^$(|+*\[]", pattern):
+    if not matches and REGEX_SIGNS.search(pattern):
         try:
             matches = set(filter(compiled(pattern).search, names))
         except MixqError as error:

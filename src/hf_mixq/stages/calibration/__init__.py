@@ -1,1 +1,1 @@
-"""Statistics of the float model: measured, cached, or read from other tools."""
+"""Measures the float model on the calibration text, and caches the statistics."""

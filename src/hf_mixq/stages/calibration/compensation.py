@@ -1,8 +1,8 @@
 """Estimates how much rounding error GPTQ will compensate for. A block's Hessians are dropped once it is measured."""
 
 import math
-from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,70 +21,71 @@ _SAMPLED_EXPERTS = 2  # the down projections of this many experts stand for thos
 _MOST_SHARES = 4  # a sampled expert reads at most this many times the average expert's tokens from a batch
 
 
-class Fold(Enum):
-    """Compensation is fitted to one fold of the samples and validated on the other."""
+@dataclass
+class Folds:
+    """Compensation is fitted to the first samples, and validated on the next few, which are held back from the fit."""
 
-    FIT = auto()
-    VALIDATION = auto()
+    validation: range  # the numbers of the samples that are held back
+    running: int = 0  # a sample of the batch that the model is running. No batch has samples of two folds
 
 
-class Discounts:
-    """Hooks a block's inputs, to estimate the share of each column's rounding error that GPTQ can't absorb."""
+class FoldedSum:
+    """Adds xᵀx to `total` for rows x. The rows of the validation fold are kept apart instead."""
 
-    def __init__(self, block: nn.Module, stages: Sequence[Stage]) -> None:
-        self.fold: Fold | None = None  # the fold of the batch that the block is running
-        self._inputs: list[tuple[list[str], Tensor, list[Tensor]]] = []  # modules, fitted Hessian, validation rows
-        for stage in stages:
-            name = stage.names[0]
-            module = block.get_submodule(name)
-            if isinstance(module, GroupedExperts):
-                self._watch([f"{name}.{reader}" for reader in module.arithmetic.readers], module, module.readers[0])
-                sampled = min(_SAMPLED_EXPERTS, module.num_experts)
-                self._watch([f"{name}.down_proj"], module.down_proj, module.down_proj, sampled)
-            else:
-                self._watch(list(stage.names), module, module, evens=stage.is_relative)
+    def __init__(self, total: Tensor, folds: Folds) -> None:
+        self.total = total
+        self._folds = folds
+        self._unseen = [total[..., :0, :]]
 
-    def _watch(
-        self, names: list[str], module: nn.Module, reader: nn.Module, *experts: int, evens: bool = False
-    ) -> None:
-        weight = reader.get_parameter("weight")
-        total = torch.zeros(*experts, weight.shape[-1], weight.shape[-1], device=weight.device)
-        unseen = [total[..., :0, :]]
+    def add(self, rows: Tensor) -> None:
+        if self._folds.running in self._folds.validation:
+            self._unseen.append(rows)
+        else:
+            add_gram(self.total, rows)
 
-        def add(_: nn.Module, args: tuple[Any, ...]) -> None:
-            if self.fold:
-                inputs = args[0].detach().flatten(0, -2)
-                valid = None
-                if experts:
-                    length = min(len(inputs), -(-_MOST_SHARES * len(inputs) // len(weight)))
-                    rows, valid = args[1].padded(slice(*experts), 0, length)
-                    inputs = inputs[rows]
-                inputs = inputs.float() * token_scales(inputs, valid=valid, evens=evens)
-                # Experts are not validated, so both folds go into their Hessians. Rounding blends an expert's Hessian
-                # with one over all experts' tokens, and validation would not reflect that.
-                if experts or self.fold is Fold.FIT:
-                    add_gram(total, inputs)
-                else:
-                    unseen.append(inputs)
+    def take_unseen(self) -> Tensor:
+        unseen = torch.cat(self._unseen, -2)
+        self._unseen.clear()
+        return unseen
 
-        module.register_forward_pre_hook(add)
-        self._inputs.append((names, total, unseen))
 
-    def finish(
-        self, group: ProcessGroup, fitted_share: float, tokens: int
-    ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
-        """Yields each module's name, `column_discount`, `column_importance` and `overfit`, as `Statistics` has them.
+def input_hessians(block: nn.Module, stages: Sequence[Stage], folds: Folds) -> dict[tuple[str, ...], FoldedSum]:
+    """Hooks a block, to sum each input's Hessian over the folds. The keys name the modules that read that input."""
+    hessians: dict[tuple[str, ...], FoldedSum] = {}
+    for stage in stages:
+        name = stage.names[0]
+        module = block.get_submodule(name)
+        if isinstance(module, GroupedExperts):
+            readers = tuple(f"{name}.{reader}" for reader in module.arithmetic.readers)
+            hessians[readers] = _input_hessian(module, module.readers[0], folds)
+            sampled = min(_SAMPLED_EXPERTS, module.num_experts)
+            hessians[(f"{name}.down_proj",)] = _input_hessian(module.down_proj, module.down_proj, folds, sampled)
+        else:
+            hessians[stage.names] = _input_hessian(module, module, folds, evens=stage.is_relative)
+    return hessians
 
-        `tokens` is how many tokens rounding will see, and `fitted_share` is the share of them in the fitted fold.
-        """
-        while self._inputs:
-            names, hessian, rows = self._inputs.pop()
-            shares, variances, overfit = validated_shares(hessian, torch.cat(rows, -2), fitted_share, group, tokens)
-            rows.clear()
-            yield from (
-                (name, shares if shares.ndim == 1 else shares.mean(), shares * variances, overfit.mean())
-                for name in names
-            )
+
+def _input_hessian(module: nn.Module, reader: nn.Module, folds: Folds, *experts: int, evens: bool = False) -> FoldedSum:
+    """Hooks the input of `module`, which `reader` multiplies. With a number of `experts`, each gets its own Hessian."""
+    weight = reader.get_parameter("weight")
+    hessian = FoldedSum(torch.zeros(*experts, weight.shape[-1], weight.shape[-1], device=weight.device), folds)
+
+    def add(_: nn.Module, args: tuple[Any, ...]) -> None:
+        if folds.running >= folds.validation.stop:
+            return
+        inputs = args[0].detach().flatten(0, -2)
+        if experts:
+            length = min(len(inputs), math.ceil(_MOST_SHARES * len(inputs) / len(weight)))
+            rows, valid = args[1].padded(slice(*experts), 0, length)
+            inputs = inputs[rows]
+            # Experts are not validated, so both folds go into their Hessians. Rounding blends an expert's Hessian with
+            # one over all experts' tokens, and validation would not reflect that.
+            add_gram(hessian.total, inputs.float() * token_scales(inputs, valid=valid))
+        else:
+            hessian.add(inputs.float() * token_scales(inputs, evens=evens))
+
+    module.register_forward_pre_hook(add)
+    return hessian
 
 
 def validated_shares(

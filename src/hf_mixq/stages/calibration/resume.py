@@ -1,12 +1,14 @@
 """Lets a killed measurement pick up where it stopped. A step is the forward or the backward pass of one block."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from hf_mixq.hf.data.sample import SampleBuffer, digest
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
-from hf_mixq.stages.calibration.imatrix import Sums
-from hf_mixq.stages.calibration.statistics import flatten, nested
+from hf_mixq.quant.ranges import Ranges
+from hf_mixq.stages.calibration.statistics import Sums, flatten, nested
 from hf_mixq.utils import Entry, ProcessGroup, file_digest, new_entry, open_entry, replacing
 from hf_mixq.utils.cache import LockedFolder, clear_folders
 from hf_mixq.utils.io import remove
@@ -29,37 +31,46 @@ def drop_snapshots(folder: Path, but: Path | None = None) -> None:
         remove(snapshot)
 
 
+def is_of_text(entry: Entry, text: SampleBuffer) -> bool:
+    """Whether a measurement or a snapshot was made on `text`. Their folders are named after the first round only."""
+    return entry.facts["rows"] == digest(text.first(entry.facts["asked_rows"]))
+
+
+@dataclass
+class Progress:
+    """Holds a snapshot's facts."""
+
+    batch_size: int  # a resumed run keeps it, since the planned size depends on free memory, which varies
+    steps: int = 0  # how many steps the snapshot that is resumed had finished
+    batches: int = 0  # how many tensors that snapshot holds
+    asked_rows: int = 0  # how many samples the steps so far have asked for
+    rows: str = ""  # their digest
+    file_digests: dict[str, str] = field(default_factory=dict)  # of the steps' sums, by the name they were written as
+    ranges: Ranges = field(default_factory=dict)  # the largest activations so far
+
+
 class MeasuringState(LockedFolder):
     """Stores each step's sums, and now and then a snapshot of the tensors that the next step starts from."""
 
-    def __init__(self, folder: Path, group: ProcessGroup, text_digest: Callable[[int], str], batch_size: int) -> None:
-        """`text_digest(n)` hashes the first n samples.
-
-        A snapshot is checked against that hash, since the name of `folder` depends only on the first round's samples.
-        """
+    def __init__(self, folder: Path, group: ProcessGroup, text: SampleBuffer, batch_size: int) -> None:
         super().__init__(folder)
         self._group = group
-        self._text_digest = text_digest
-        self.samples = 0  # how many samples the steps so far have read
-        self._step = 0
+        self._text = text
+        self.step = 0
         self._since = time.perf_counter()
         self._cost = 0.0  # the seconds that the last snapshot took
         self._snapshot = self._last_snapshot()
-        self._digests: dict[str, str | None] = dict(self._snapshot.facts["results"]) if self._snapshot else {}
-        self._finished: int = self._snapshot.facts["steps"] if self._snapshot else 0
-        # A resumed run keeps its batch size, since the planned one depends on free memory, which varies.
-        self.batch_size: int = self._snapshot.facts["batch_size"] if self._snapshot else batch_size
+        self.progress = Progress(**self._snapshot.facts) if self._snapshot else Progress(batch_size)
 
     def _last_snapshot(self) -> Entry | None:
         snapshot = latest_snapshot(self.folder)
         is_whole = snapshot and all(
-            self.path(name).exists() and file_digest(self.path(name)) == digest
-            for name, digest in snapshot.facts["results"].items()
+            self.path(name).exists() and file_digest(self.path(name)) == stored
+            for name, stored in snapshot.facts["file_digests"].items()
         )
         steps = self._group.gather(snapshot.facts["steps"] if snapshot and is_whole else 0)
-        if snapshot and min(steps) == max(steps) > 0:
-            if snapshot.facts["text"] == self._text_digest(snapshot.facts["samples"]):
-                return snapshot
+        if snapshot and min(steps) == max(steps) > 0 and is_of_text(snapshot, self._text):
+            return snapshot
         drop_snapshots(self.folder)
         return None
 
@@ -69,7 +80,7 @@ class MeasuringState(LockedFolder):
     def write(self, name: str, sums: Sums) -> None:
         with replacing(self.path(name)) as scratch:
             save_tensors(scratch, flatten(sums))
-        self._digests[name] = None
+        self.progress.file_digests[name] = file_digest(self.path(name))
 
     def read(self, name: str) -> Sums:
         return nested(Entry(self.folder).read(name))
@@ -77,37 +88,37 @@ class MeasuringState(LockedFolder):
     @property
     def is_replaying(self) -> bool:
         """Whether an earlier run finished the step at hand."""
-        return self._step < self._finished
+        return self.step < self.progress.steps
 
     def end_step(self, carried: list[CachedTensor], store: ActivationCache, is_complete: bool) -> None:
         """Saves `carried` if a snapshot is due, or restores it if the snapshot being resumed was taken at this step.
 
         `is_complete` says that the next step needs nothing but `carried`. Otherwise no snapshot is taken.
         """
-        self._step += 1
-        if self._snapshot and self._step == self._finished:
-            batches = range(self._snapshot.facts["batches"])
+        self.step += 1
+        if self._snapshot and self.step == self.progress.steps:
+            batches = range(self.progress.batches)
             carried[:] = [store.put(self._snapshot.read(str(batch))["rows"].clone()) for batch in batches]
             self._since = time.perf_counter()
-        elif self._step > self._finished:
+        elif not self.is_replaying:
             cost = self._cost or LEAST_SECONDS + sum(cached.nbytes for cached in carried) / _BYTES_A_SECOND
             if all(self._group.gather(is_complete and time.perf_counter() - self._since >= WORK_TO_SAVING * cost)):
                 self._save(carried)
 
     def _save(self, carried: Sequence[CachedTensor]) -> None:
         start = time.perf_counter()
-        folder = self.folder / f"snapshot-{self._step:06}"
-        self._digests = {name: digest or file_digest(self.path(name)) for name, digest in self._digests.items()}
+        folder = self.folder / f"snapshot-{self.step:06}"
+        rows = digest(self._text.first(self.progress.asked_rows))
         with new_entry(folder) as draft:
-            draft.facts.update(steps=self._step, batches=len(carried), results=self._digests)
-            draft.facts.update(samples=self.samples, text=self._text_digest(self.samples), batch_size=self.batch_size)
+            draft.facts.update(vars(self.progress), steps=self.step, batches=len(carried), rows=rows)
             for batch, cached in enumerate(carried):
                 draft.write(str(batch), {"rows": cached.get()})
         drop_snapshots(self.folder, but=folder)
         self._since = time.perf_counter()
         self._cost = self._since - start
 
-    def close(self, keep: bool) -> None:
+    def close(self) -> None:
+        """Leaves the folder only if it holds a snapshot to resume from."""
         self.release()
-        if not (keep and any(self.folder.glob("snapshot-*"))):
+        if not any(self.folder.glob("snapshot-*")):
             clear_folders([self.folder])

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_mixq.hf.data.sample import extras_of, with_extras
+
 PROBES, GENERATION, SWAPPING, REASONING, EXCERPTS = range(5)
 SWAPPED_SHARE = 0.15
 _RANK_OFFSET = 500
@@ -41,16 +43,16 @@ def with_unseen_tokens(samples: Sequence[Tensor], ordinary: Tensor, seed: int) -
     unseen = ordinary[~torch.isin(ordinary, ids)]
     if not len(unseen):
         return list(samples)
-    places = torch.arange(len(ids))
-    first_places = torch.full((int(ids.max()) + 1,), len(ids)).scatter_reduce(0, ids, places, "amin")
-    spare = (places > first_places[ids]) & torch.isin(ids, ordinary)
-    spare &= torch.cat([torch.arange(len(sample)) > 0 for sample in samples])
-    spare &= places >= min(len(samples[0]), _OPENING)
-    chance, pick = torch.cat(
-        [uniforms(seed, SWAPPING, number, 2 * len(sample)).view(-1, 2) for number, sample in enumerate(samples)]
-    ).T
+    _, first_places = np.unique(ids, return_index=True)
+    is_spare = torch.isin(ids, ordinary)
+    is_spare[first_places] = False
     # Tokenizers number their tokens roughly from common to rare, so drawing with a chance of about 1 / id follows
     # Zipf's law.
     cumulative = (unseen.double() + _RANK_OFFSET).reciprocal().cumsum(0)
-    drawn = unseen[torch.searchsorted(cumulative, pick.double() * cumulative[-1])]
-    return list(torch.where(spare & (chance < SWAPPED_SHARE), drawn, ids).split([len(sample) for sample in samples]))
+    swapped = []
+    for number, (sample, may_swap) in enumerate(zip(samples, is_spare.split(list(map(len, samples))), strict=True)):
+        may_swap[: 1 if number else _OPENING] = False
+        chance, pick = uniforms(seed, SWAPPING, number, 2 * len(sample)).view(-1, 2).T
+        drawn = unseen[torch.searchsorted(cumulative, pick.double() * cumulative[-1])]
+        swapped.append(with_extras(drawn.where(may_swap & (chance < SWAPPED_SHARE), sample), extras_of(sample)))
+    return swapped

@@ -18,7 +18,7 @@ from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.rng import EXCERPTS, GENERATION, REASONING, draw, uniforms
-from hf_mixq.utils import new_entry, open_entry
+from hf_mixq.utils import ProcessGroup, new_entry, open_entry
 from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.progress import Advance, step
 
@@ -75,12 +75,12 @@ def generated_samples(
             yield from entry.read("tokens")["rows"]
             continue
         with runner.shell() as shell, step(title, len(chosen) * new_tokens + len(places) * length) as advance:
-            write = partial(_write, shell, lambda done: advance(done * group.size), seed, prefills)
-            pieces = group.unshard(write(prompts, group.shard(chosen), new_tokens, GENERATION))
+            write = partial(_write, shell, group, advance, seed, prefills)
+            pieces = write(prompts, chosen, new_tokens, GENERATION)
             samples = list(encoder.pack((ids[:piece] for ids in pieces), length))[: count - len(places)]
             if places:
-                shard = group.shard(range(round_ * len(places), (round_ + 1) * len(places)))
-                answers = group.unshard(write(tasks, shard, length - min(map(len, tasks)), REASONING))
+                asked = range(round_ * len(places), (round_ + 1) * len(places))
+                answers = write(tasks, asked, length - min(map(len, tasks)), REASONING)
                 for place, ids in zip(places, answers, strict=True):
                     samples.insert(place, torch.tensor(ids))
         with new_entry(folder) as draft:
@@ -118,6 +118,7 @@ def reasoning_prompts(encoder: Encoder) -> list[list[int]]:
 
 def _write(
     shell: ModelShell,
+    group: ProcessGroup,
     advance: Advance,
     seed: int,
     prefills: bool,
@@ -132,18 +133,22 @@ def _write(
     a token at a time, so that attention needs no padding or mask.
     """
     runner = shell.runner
+    numbers = group.shard(numbers)
     pick = max if prefills else min
     prefix_length = pick(map(len, prompts))
     width = _width(runner, len(numbers), length + prefix_length)
     pieces: list[list[int]] = []
     while batch := numbers[len(pieces) : len(pieces) + width]:
-        starts = [prompts[number % len(prompts)][:prefix_length] for number in batch]
-        rests = [prompts[number % len(prompts)][prefix_length:] for number in batch]
-        forced = torch.tensor([(rest + [-1] * length)[:length] for rest in rests], device=runner.device)
+        whole = [prompts[number % len(prompts)] for number in batch]
+        starts = [prompt[:prefix_length] for prompt in whole]
+        # A step for which the prompt has no token left gets -1, and its token is drawn.
+        forced = torch.tensor(
+            [(prompt[prefix_length:] + [-1] * length)[:length] for prompt in whole], device=runner.device
+        )
         points = torch.stack([uniforms(seed, purpose, number, length) for number in batch])
 
         def choose(step: int, logits: Tensor, points: Tensor = points, forced: Tensor = forced) -> Tensor:
-            advance(len(points))
+            advance(len(points) * group.size)
             return draw(logits.float().softmax(-1), points[:, step]).where(forced[:, step] < 0, forced[:, step])
 
         try:
@@ -154,7 +159,7 @@ def _write(
             width //= 2
         else:
             pieces += [start + rest for start, rest in zip(starts, written, strict=True)]
-    return pieces
+    return group.unshard(pieces)
 
 
 def _width(runner: Runner, numbers: int, length: int) -> int:

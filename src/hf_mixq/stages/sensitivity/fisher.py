@@ -1,14 +1,16 @@
 """Predicted KL: a layer's rounding error under each scheme, weighted by the Fisher statistics."""
 
+import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer, Scheme, Stack, round_to_nearest
 from hf_mixq.quant.activations import INPUT_TYPES
@@ -18,7 +20,6 @@ from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
 from hf_mixq.stages.sensitivity.measured import embedding_divergence
 from hf_mixq.utils import new_entry, open_entry, track
-from hf_mixq.utils.cache_index import ModelCache
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
@@ -29,50 +30,47 @@ _DOMINANCE = 3
 _MOST_DOMINANT = 2  # the most matrices of one batch that are sampled again
 _MEASURED_SHARE = 0.04  # an embedding with a smaller share of all weights is not worth a pass over the model
 _TINY = 1e-36
-Costs = dict[str, dict[Scheme, float]]
+Costs = dict[str, Mapping[Scheme, float]]
 
 
 def weighted_errors(
     weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int = 1
-) -> list[dict[Scheme, float]]:
-    """Estimates Σ rows_i × columns_j × (W − Q)²_ij from a sample of rows, for a matrix or for each of a batch of them.
+) -> Tensor:
+    """Estimates Σ rows_i × columns_j × (W − Q)²_ij from a sample of rows, as [matrices, schemes] in fp64 on the CPU.
 
-    W is `weight`, and Q is W rounded to nearest under each of `schemes`. `search` weights the columns in the scale
-    search. The sample's size is divided among `siblings` layers.
+    W is `weight`, a matrix or a batch of them, and Q is W rounded to nearest under each of `schemes`. `search` weights
+    the columns in the scale search. The sample's size is divided among `siblings` layers.
     """
     errors, masses = _sampled_errors(weight, schemes, rows, columns, search, siblings)
     # The expert that an attention sink is routed to can cost more than all others together, and a sample of a few rows
     # misjudges that cost severalfold.
-    heaviest = sorted(range(len(masses)), key=masses.__getitem__)[-_MOST_DOMINANT:]
-    dominant = [index for index in heaviest if masses[index] > _DOMINANCE * statistics.median_low(masses)]
+    heaviest = masses.argsort(stable=True)[-_MOST_DOMINANT:]
+    dominant = heaviest[masses[heaviest] > _DOMINANCE * masses.median()].tolist()
     if dominant:
-
-        def select(tensor: Tensor) -> Tensor:
-            return torch.stack([tensor[index] for index in dominant])
-
-        search = None if search is None else select(search)
-        resampled, _ = _sampled_errors(select(weight), schemes, select(rows), select(columns), search, 1)
-        for index, costs in zip(dominant, resampled, strict=True):
-            errors[index] = costs
+        search = None if search is None else search[dominant]
+        errors[dominant], _ = _sampled_errors(weight[dominant], schemes, rows[dominant], columns[dominant], search, 1)
     return errors
 
 
 def _sampled_errors(
     weight: Tensor, schemes: Sequence[Scheme], rows: Tensor, columns: Tensor, search: Tensor | None, siblings: int
-) -> tuple[list[dict[Scheme, float]], list[float]]:
+) -> tuple[Tensor, Tensor]:
     """Returns each matrix's error under each scheme, and each matrix's mass.
 
     The mass is the error of rounding the whole matrix to zero. It is given as 0 if all rows are used, not a sample.
     """
     # Products of `rows` and `columns` can leave the range of fp32, so each is divided by its largest value here, and
-    # the results are scaled back in Python floats.
-    given = [sums.to(weight.device) for sums in (rows, columns)]
-    sizes = [sums.amax(-1, keepdim=True).clamp_min(_TINY) for sums in given]
-    rows, columns = (sums / size for sums, size in zip(given, sizes, strict=True))
+    # the results are scaled back in fp64.
+    rows = rows.to(weight.device)
+    columns = columns.to(weight.device)
+    row_size = rows.amax(-1, keepdim=True).clamp_min(_TINY)
+    column_size = columns.amax(-1, keepdim=True).clamp_min(_TINY)
+    rows = rows / row_size
+    columns = columns / column_size
     sample = weight
     shares = rows
     count = max(_SAMPLED_WEIGHTS // weight.shape[-1] // siblings, _LEAST_ROWS)
-    mass = torch.zeros_like(sizes[0])
+    mass = torch.zeros_like(row_size)
     if count < weight.shape[-2]:
         # A row's error grows with its squared norm, so rows are drawn in proportion to that norm. Half of a row's
         # chance comes from the norm weighted by the columns' importance, and half from the plain norm. By importance
@@ -105,9 +103,9 @@ def _sampled_errors(
     errors = [
         scalar[scheme].sum(-1) if scheme in scalar else by_row(scheme, step).sum(-1) * whole for scheme in schemes
     ]
-    table = torch.stack([part.flatten() for part in (*sizes, mass, *errors)], 1).tolist()
-    scaled = [[value * row_size * column_size for value in values] for row_size, column_size, *values in table]
-    return [dict(zip(schemes, values[1:], strict=True)) for values in scaled], [values[0] for values in scaled]
+    table = torch.stack([part.flatten() for part in (row_size, column_size, mass, *errors)], 1).cpu().double()
+    scaled = table[:, 2:] * table[:, :1] * table[:, 1:2]
+    return scaled[:, 1:], scaled[:, 0]
 
 
 @dataclass(frozen=True)
@@ -118,23 +116,17 @@ class Budgeted:
     siblings: int  # the number of rows to sample is divided among this many layers
 
 
-def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[tuple[int | None, Iterator[Budgeted]]]:
-    """Yields each block's index with its stacks that may be quantized. The embedding and the head have index None."""
-    owners = {layer.name: unit for unit in units if not unit.float_reason for layer in unit.layers}
-
-    def of_block(index: int | None) -> Iterator[Budgeted]:
+def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[Budgeted]:
+    """Yields the stacks of `units`, block by block."""
+    owners = {layer.name: unit for unit in units for layer in unit.layers}
+    for index in track(list(runner.structure.by_block), "Estimating sensitivity"):
         layers = [layer for layer in runner.structure.by_block[index] if layer.name in owners]
         block = runner.open(index) if layers and index is not None else None
         for stack in stacks(layers, lambda layer: owners[layer.name].options, runner.device):
             unit = owners[stack.first.name]
             siblings = max(len(unit.layers), _LEAST_SIBLINGS) if stack.first.expert else 1
-            yield Budgeted(stack, packed_options(unit), runner.weight(block, stack), siblings)
-
-    return ((index, of_block(index)) for index in track(list(runner.structure.by_block), "Estimating sensitivity"))
-
-
-def packed_options(unit: Unit) -> list[Scheme]:
-    return [scheme for scheme in unit.options if not scheme.is_float]
+            yield Budgeted(stack, unit.packed_options, runner.weight(block, stack), siblings)
+        del block  # so that two blocks are never open at once
 
 
 def _shape(layer: Layer, scheme: Scheme) -> float:
@@ -152,10 +144,9 @@ def with_proxies(
     """
     raw = {
         layer.name: {
-            scheme: (scores or {}).get(layer.name, 1.0) * _shape(layer, scheme) for scheme in packed_options(unit)
+            scheme: (scores or {}).get(layer.name, 1.0) * _shape(layer, scheme) for scheme in unit.packed_options
         }
         for unit in units
-        if not unit.float_reason
         for layer in unit.layers
     }
     ratios = [cost / raw[name][scheme] for name, costs in measured.items() for scheme, cost in costs.items()]
@@ -166,68 +157,72 @@ def with_proxies(
 
 
 def fisher_sensitivities(
-    runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs, cache: ModelCache
+    model: FloatModel, units: Sequence[Unit], measurement: Measurement, needs: Needs
 ) -> Sensitivities:
     """Predicts each layer's KL under each option. The result is cached for other sizes with the same candidates."""
-    options = {layer.name: packed_options(unit) for unit in units if not unit.float_reason for layer in unit.layers}
-    text = measurement.entry.folder.name, measurement.entry.facts["rows"], measurement.first_round
-    candidates = [(unit.name, len(unit.layers), repr(unit.options)) for unit in units if not unit.float_reason]
-    folder = cache.path("sensitivities", text, needs, list(options), candidates)
+    text = measurement.entry.folder.name, measurement.rows, measurement.first_round
+    folder = model.cache.path("sensitivities", text, needs, units)
     if entry := open_entry(folder):
-        stored = iter(entry.read("costs")["costs"].tolist())
-        costs = {name: dict(zip(options[name], stored, strict=False)) for name in entry.facts["layers"]}
+        by_layer = entry.read("costs")
     else:
-        costs = _costs(runner, units, measurement, needs)
+        by_layer = _costs(model.runner, units, measurement, needs)
         with new_entry(folder) as draft:
-            values = [costs[name][scheme] for name in costs for scheme in options[name]]
-            draft.write("costs", {"costs": torch.tensor(values, dtype=torch.float64)})
-            draft.facts["layers"] = list(costs)
-    return with_proxies("fisher", units, costs)
+            draft.write("costs", by_layer)
+    return with_proxies("fisher", units, by_scheme(units, by_layer))
 
 
-def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs) -> Costs:
+def by_scheme(units: Sequence[Unit], by_layer: Mapping[str, Tensor]) -> Costs:
+    """Takes a tensor for each layer, with a cost for each packed option of its unit."""
+    return {
+        layer.name: dict(zip(unit.packed_options, by_layer[layer.name].tolist(), strict=True))
+        for unit in units
+        for layer in unit.layers
+        if layer.name in by_layer
+    }
+
+
+def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs) -> dict[str, Tensor]:
     structure = runner.structure
-    costs: Costs = {}
-    for index, block in budgeted_stacks(runner, units):
-        statistics = measurement.of_block(index, structure.by_block[index])
+    factor = 1 / (2 * measurement.gradient_tokens)
+    costs: dict[str, Tensor] = {}
+    for index, block in itertools.groupby(budgeted_stacks(runner, units), lambda budgeted: budgeted.stack.first.block):
+        statistics = defaultdict(Statistics, measurement.of_block(index, structure.by_block[index]))
         for budgeted in block:
             stack = budgeted.stack
-            is_embedding = stack.module_name == structure.embedding
-            is_tied = structure.tied and is_embedding
-            uses = [stack.module_name, structure.head] if is_tied else [stack.module_name]
-            by_use = [_predicted_kl(budgeted, statistics.get(use, Statistics()).map(stack.take), needs) for use in uses]
-            if is_embedding and by_use[0] and _is_worth_measuring(budgeted, structure):
-                # The embedding's KL is measured with rounding to nearest, so it is compared with a prediction without
-                # GPTQ. A table that is tied to the head also keeps that prediction for its use as an embedding, since
-                # GPTQ's compensation of such a table serves the head far more.
-                plain_needs = Needs.IMATRIX if needs is Needs.HESSIANS else needs
-                (plain,) = _predicted_kl(budgeted, statistics[structure.embedding], plain_needs) or by_use[0]
-                scale = _measured_over_predicted(plain, runner, measurement, needs)
-                by_use[0] = [{scheme: scale * cost for scheme, cost in (plain if is_tied else by_use[0][0]).items()}]
-            factor = 1 / (2 * measurement.gradient_tokens)
-            for name, *known in zip(stack.names, *filter(None, by_use), strict=True):
-                if known:
-                    costs[name] = {scheme: factor * sum(cost[scheme] for cost in known) for scheme in budgeted.schemes}
+            if stack.module_name == structure.embedding:
+                by_use = [_embedding_kl(budgeted, statistics[structure.embedding], runner, measurement, needs)]
+                if structure.tied:
+                    by_use.append(_predicted_kl(budgeted, statistics[structure.head], needs))
+            else:
+                by_use = [_predicted_kl(budgeted, statistics[stack.module_name].map(stack.take), needs)]
+            known = [errors for errors in by_use if errors is not None]
+            if known:
+                costs.update(zip(stack.names, factor * torch.stack(known).sum(0), strict=True))
     return costs
 
 
-def _is_worth_measuring(table: Budgeted, structure: ModelStructure) -> bool:
+def _embedding_kl(
+    table: Budgeted, statistics: Statistics, runner: Runner, measurement: Measurement, needs: Needs
+) -> Tensor | None:
+    """Returns `_predicted_kl` for the embedding. A large one's is scaled to the KL measured at about 4 bits."""
+    structure = runner.structure
+    errors = _predicted_kl(table, statistics, needs)
     is_large = table.stack.first.weights > _MEASURED_SHARE * sum(layer.weights for layer in structure.layers)
-    return is_large and len(table.schemes) > 1 and structure.task == Task.TEXT
-
-
-def _measured_over_predicted(
-    costs: dict[Scheme, float], runner: Runner, measurement: Measurement, needs: Needs
-) -> float:
-    """Returns the ratio of the embedding's measured KL to its predicted one, at about 4 bits."""
-    probe = min(costs, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
+    if errors is None or not is_large or len(table.schemes) == 1 or structure.task != Task.TEXT:
+        return errors
+    # The KL is measured with rounding to nearest, so it is compared with a prediction without GPTQ.
+    plain = _predicted_kl(table, statistics, Needs.IMATRIX) if needs is Needs.HESSIANS else errors
+    assert plain is not None
+    probe = min(table.schemes, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
     divergence = embedding_divergence(runner, measurement, probe, is_searched=needs is not Needs.NOTHING)
-    if not (divergence > 0 and costs[probe] > 0):
-        return 1.0
-    return 2 * measurement.gradient_tokens * divergence / costs[probe]
+    predicted = float(plain[0, table.schemes.index(probe)])
+    scale = 2 * measurement.gradient_tokens * divergence / predicted if divergence > 0 and predicted > 0 else 1.0
+    # GPTQ's compensation of a tied table serves the head far more, so its use as an embedding gets no discount.
+    return scale * (plain if structure.tied else errors)
 
 
-def _predicted_kl(budgeted: Budgeted, statistics: Statistics, needs: Needs) -> list[dict[Scheme, float]] | None:
+def _predicted_kl(budgeted: Budgeted, statistics: Statistics, needs: Needs) -> Tensor | None:
+    """Returns 2 × the gradient tokens × the KL, as [layers, schemes], or None if no gradient reached the stack."""
     if statistics.output_energy is None or statistics.weighted_inputs is None or statistics.gradient_tokens is None:
         return None
     if not (statistics.output_energy.any() or statistics.gradient_tokens.any()):
@@ -235,17 +230,16 @@ def _predicted_kl(budgeted: Budgeted, statistics: Statistics, needs: Needs) -> l
     rows = statistics.output_energy / statistics.output_energy.sum(-1, keepdim=True).clamp_min(1e-30)
     columns = statistics.weighted_inputs
     search = columns if statistics.input_squares is None else statistics.input_squares
-    if needs is Needs.HESSIANS:
-        discount = torch.ones_like(columns) if statistics.column_discount is None else statistics.column_discount
-        columns = columns * discount
-        search = search * discount
-        rows = rows if statistics.row_discount is None else rows * statistics.row_discount
+    if needs is Needs.HESSIANS and statistics.column_discount is not None:
+        columns = columns * statistics.column_discount
+        search = search * statistics.column_discount
+    if needs is Needs.HESSIANS and statistics.row_discount is not None:
+        rows = rows * statistics.row_discount
     errors = weighted_errors(
         budgeted.weight, budgeted.schemes, rows, columns, None if needs is Needs.NOTHING else search, budgeted.siblings
     )
-    if statistics.input_errors is not None:
-        for costs, of_inputs in zip(errors, statistics.input_errors.view(len(errors), -1).tolist(), strict=True):
-            for scheme in costs:
-                if rounding := scheme.as_served().inputs:
-                    costs[scheme] += of_inputs[INPUT_TYPES.index(rounding)]
+    for column, scheme in enumerate(budgeted.schemes):
+        rounding = scheme.as_served().inputs
+        if rounding and statistics.input_errors is not None:
+            errors[:, column] += statistics.input_errors[..., INPUT_TYPES.index(rounding)]
     return errors

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_stack
 from hf_mixq.hf.model.runner import Runner
@@ -13,50 +14,46 @@ from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
-from hf_mixq.stages.sensitivity.fisher import Costs, fisher_sensitivities, packed_options, with_proxies
+from hf_mixq.stages.sensitivity.fisher import Costs, fisher_sensitivities, with_proxies
 from hf_mixq.stages.sensitivity.measured import as_batches, divergences, probe_samples
 from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
-from hf_mixq.utils.cache_index import ModelCache
 
 _PROBE_BITS = 4
 
 
 def kl_sensitivities(
-    runner: Runner, units: Sequence[Unit], measurement: Measurement, predicted: Sensitivities, cache: ModelCache
+    model: FloatModel, units: Sequence[Unit], measurement: Measurement, predicted: Sensitivities
 ) -> Sensitivities:
     """Measures each unit's KL at one scheme of about 4 bits, and scales all its `predicted` costs to agree."""
-    probes: dict[str, list[tuple[Layer, Scheme]]] = defaultdict(list)
+    probes: dict[str, dict[Layer, Scheme]] = defaultdict(dict)
     probe_units = []
+    costs: Costs = {}
     for unit in units:
-        if not unit.float_reason and unit.layers[0].block is not None:
-            scheme = min(packed_options(unit), key=lambda option: (abs(option.bits - _PROBE_BITS), -option.group_size))
+        if unit.in_block:
+            scheme = min(unit.packed_options, key=lambda option: (abs(option.bits - _PROBE_BITS), -option.group_size))
             probe_units.append(replace(unit, options=(scheme,)))
             for layer in unit.layers:
                 # One expert alone changes the output too little, so all experts of a module are measured together.
-                probes[layer.expert_group or unit.name].append((layer, scheme))
-    expected = fisher_sensitivities(runner, probe_units, measurement, Needs.IMATRIX, cache)
-    costs: Costs = {
-        layer.name: dict(predicted.costs[layer.name])
-        for layer in runner.structure.by_block[None]
-        if layer.name in predicted.costs
-    }
-    folder = cache.path("kl", measurement.entry.folder.name, measurement.entry.facts["rows"], probes)
+                probes[layer.expert_group or unit.name][layer] = scheme
+        else:
+            costs |= {layer.name: predicted.costs[layer.name] for layer in unit.layers}
+    expected = fisher_sensitivities(model, probe_units, measurement, Needs.IMATRIX)
+    folder = model.cache.path("kl", measurement.entry.folder.name, measurement.rows, probe_units)
     entry = open_entry(folder)
     if entry is None:
         with new_entry(folder) as entry:
-            entry.facts.update(_divergences(in_fp32(runner), probes, measurement))
+            entry.facts.update(_divergences(in_fp32(model.runner), probes, measurement))
     for name, divergence in entry.facts.items():
-        forecast = sum(expected.costs[layer.name][scheme] for layer, scheme in probes[name])
-        for layer, _ in probes[name]:
+        forecast = sum(expected.costs[layer.name][scheme] for layer, scheme in probes[name].items())
+        for layer in probes[name]:
             if forecast > 0 and measurement.counts.get(layer.name):
-                costs[layer.name] = {s: cost * divergence / forecast for s, cost in predicted.costs[layer.name].items()}
+                unscaled = predicted.costs[layer.name]
+                costs[layer.name] = {scheme: cost * divergence / forecast for scheme, cost in unscaled.items()}
     return with_proxies("kl", units, costs)
 
 
 @cuda_precision("ieee")
-def _divergences(
-    runner: Runner, probes: dict[str, list[tuple[Layer, Scheme]]], measurement: Measurement
-) -> dict[str, float]:
+def _divergences(runner: Runner, probes: dict[str, dict[Layer, Scheme]], measurement: Measurement) -> dict[str, float]:
     """Returns the KL that each entry of `probes` causes when only its layers are rounded.
 
     Each entry's stream branches from the float stream at the entry's block. All streams advance together, so each
@@ -72,10 +69,9 @@ def _divergences(
         statistics = measurement.of_block(index, structure.by_block[index])
         for stream in changed.values():
             stream.advance(block, index)
-        for name, members in probes.items():
-            if members[0][0].block == index:
+        for name, schemes in probes.items():
+            if next(iter(schemes)).block == index:
                 probed = Materializer(runner.devices[index], runner.dtype)(block)
-                schemes = dict(members)
                 for stack in stacks(schemes, schemes.get, runner.devices[index]):
                     weight = runner.weight(block, stack).float()
                     squares = statistics[stack.module_name].input_squares
@@ -88,4 +84,4 @@ def _divergences(
                 changed[name].advance(probed, index)
         plain.advance(block, index)
 
-    return divergences(runner, batches, plain, changed)
+    return dict(zip(changed, divergences(runner, batches, range(len(batches)), plain, changed.values()), strict=True))

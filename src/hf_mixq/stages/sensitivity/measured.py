@@ -1,6 +1,6 @@
 """Measures the KL that a change causes, where a prediction won't do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -58,31 +58,27 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
         plain.advance(block, index)
         changed.advance(block, index)
 
-    def divergence(numbers: range) -> float:
-        chosen = [batches[number] for number in numbers]
-        return divergences(runner, chosen, plain.only(numbers), {"embedding": changed.only(numbers)})["embedding"]
-
-    on_usual_text = divergence(range(len(usual)))
-    on_other_languages = divergence(range(len(usual), len(batches)))
+    (on_usual_text,) = divergences(runner, batches, range(len(usual)), plain, [changed])
+    (on_other_languages,) = divergences(runner, batches, range(len(usual), len(batches)), plain, [changed])
     return on_usual_text + _OTHER_LANGUAGES_SHARE * (on_other_languages - on_usual_text)
 
 
 def divergences(
-    runner: Runner, batches: Sequence[Tensor], plain: HiddenStates, changed: Mapping[str, HiddenStates]
-) -> dict[str, float]:
-    """Returns the mean KL of each changed stream from the plain one. All must have passed the last block."""
-    counted = [runner.predicting(ids).to(runner.device) for ids in batches]
-    tokens = sum(map(Tensor.sum, counted))
-    totals = {name: torch.zeros((), device=runner.device) for name in changed}
+    runner: Runner, batches: Sequence[Tensor], chosen: range, plain: HiddenStates, changed: Collection[HiddenStates]
+) -> list[float]:
+    """Returns each changed stream's mean KL from the plain one, over the `chosen` batches, after the last block."""
+
+    def log_probs(stream: HiddenStates, batch: int, span: slice) -> Tensor:
+        return shell.logits(stream.hidden[batch].get().flatten(0, 1)[span]).log_softmax(-1)
+
+    counted = {batch: runner.predicting(batches[batch]).to(runner.device) for batch in chosen}
+    tokens = sum(map(Tensor.sum, counted.values()))
+    totals = torch.zeros(len(changed), device=runner.device)
     with runner.shell() as shell:
-        for batch in track(range(len(plain)), "Comparing each layer"):
-            for span in shell.slices(plain.hidden[batch].get().shape[:2].numel()):
-
-                def log_probs(stream: HiddenStates, batch: int = batch, span: slice = span) -> Tensor:
-                    return shell.logits(stream.hidden[batch].get().flatten(0, 1)[span]).log_softmax(-1)
-
-                reference = log_probs(plain)
+        for batch in track(chosen, "Comparing each layer"):
+            for span in shell.slices(len(counted[batch])):
+                reference = log_probs(plain, batch, span)
                 probabilities = reference.exp() * counted[batch][span, None]
-                for name, stream in changed.items():
-                    totals[name] += torch.sum(probabilities * (reference - log_probs(stream))) / tokens
-    return {name: max(float(total), 0.0) for name, total in totals.items()}
+                for total, stream in zip(totals, changed, strict=True):
+                    total += torch.sum(probabilities * (reference - log_probs(stream, batch, span))) / tokens
+    return totals.clamp_min(0).tolist()

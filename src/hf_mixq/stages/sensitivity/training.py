@@ -1,6 +1,5 @@
 """Statistics from a fine-tuning run, in our file or DynQuant's, and the sensitivities that they give."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ from hf_mixq.quant import Layer, portable_name
 from hf_mixq.spec import MixqError, first_line, listing
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
-from hf_mixq.stages.sensitivity.fisher import Costs, budgeted_stacks, weighted_errors, with_proxies
+from hf_mixq.stages.sensitivity.fisher import budgeted_stacks, by_scheme, weighted_errors, with_proxies
 from hf_mixq.utils import read_json, replacing, require_file, require_schema, to_json
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, parse_json
 from hf_mixq.utils.shards import save_tensors
@@ -79,7 +78,7 @@ def read_training_statistics(path: Path) -> dict[str, TrainedLayer]:
 
     def number(name: str, field: str) -> float:
         value = layers[name].get(field) if isinstance(layers[name], dict) else None
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e300 or math.isnan(value):
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e300:
             raise MixqError(f"{path}: {name} needs a finite, non-negative {field}, not {value!r:.40}.")
         return float(value)
 
@@ -98,11 +97,9 @@ def match_layers(
     trained: Mapping[str, TrainedLayer], layers: Sequence[Layer], modules: Sequence[str]
 ) -> dict[str, TrainedLayer]:
     """Returns the statistics by this model's layer names."""
-    matched = {}
-    for layer in layers:
-        key = portable_name(layer.name)
-        if key in trained:
-            matched[layer.name] = trained[key]
+    matched = {
+        layer.name: trained[portable_name(layer.name)] for layer in layers if portable_name(layer.name) in trained
+    }
     known = {portable_name(name) for name in (*modules, *matched)}
     unfit = [name for name in trained if name not in known and name.rpartition(".")[0] not in known]
     for layer in layers:
@@ -119,16 +116,16 @@ def match_layers(
 
 
 def training_sensitivities(runner: Runner, units: Sequence[Unit], trained: Mapping[str, TrainedLayer]) -> Sensitivities:
-    costs: Costs = {}
+    costs = {}
     if any(entry.input_moments is not None for entry in trained.values()):
-        for budgeted in itertools.chain.from_iterable(block for _, block in budgeted_stacks(runner, units)):
+        for budgeted in budgeted_stacks(runner, units):
             for name, weight in zip(budgeted.stack.names, budgeted.stack.each(budgeted.weight), strict=True):
                 entry = trained.get(name)
                 if entry and entry.input_moments is not None and entry.output_moments is not None:
                     columns = entry.input_moments
                     (costs[name],) = weighted_errors(weight, budgeted.schemes, entry.output_moments, columns, columns)
     scores = rank_products(runner.structure.layers, trained)
-    return with_proxies("training_moments" if costs else "rank_product", units, costs, scores)
+    return with_proxies("training_moments" if costs else "rank_product", units, by_scheme(units, costs), scores)
 
 
 def rank_products(layers: Sequence[Layer], trained: Mapping[str, TrainedLayer]) -> dict[str, float]:
