@@ -26,7 +26,7 @@ from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
 from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_flags
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
-from hf_mixq.formats.gguf.template import as_in_template, find_template
+from hf_mixq.formats.gguf.template import find_template
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.key_mapping import KeyMapping
@@ -155,7 +155,7 @@ class GgufFormat(Format):
                 {**fields, "hf_mixq": layout.provenance}, padded_template if is_padded else template, packed, projector
             )
 
-        structure = as_in_template(model.structure, template)
+        structure = template.structure
         split_bytes = SPLIT_BYTES * len(template.model.tensors) if counts_bytes else 0  # saving may split the file
         prepared = Prepared(
             structure,
@@ -187,7 +187,7 @@ class GgufFormat(Format):
     def size(self, model: QuantizedModel) -> tuple[int, int]:
         """Counts the metadata too, since the tokenizer is in the same file."""
         tensors = self._tensors(model)
-        metadata_bytes = sum(datum.nbytes for datum in self.template.metadata.values())
+        metadata_bytes = sum(datum.nbytes for datum in self.template.model.portable_metadata.values())
         return metadata_bytes + sum(tensor.nbytes for tensor in tensors), live_weights(self.template.model)
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
@@ -199,7 +199,7 @@ class GgufFormat(Format):
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
             VERSION_KEY: FORMAT_VERSION,
         }
-        metadata = template.metadata | {key: Metadatum.of(key, value) for key, value in numbers.items()}
+        metadata = template.model.portable_metadata | {key: Metadatum.of(key, value) for key, value in numbers.items()}
         write_model(path, metadata, self._tensors(model), shard_bytes)
         first = min(folder.glob(f"{path.stem}*.gguf"))
         card = folder / CARD

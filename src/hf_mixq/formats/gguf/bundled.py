@@ -1,16 +1,14 @@
-"""A command line for the copy of llama.cpp's converter that auto-round bundles.
+"""Runs the copy of llama.cpp's converter that auto-round bundles.
 
 That copy is newer than the gguf package, so this module patches in what the package lacks. The patches are never
 undone, so `main` needs a process of its own.
 """
 
-import argparse
-import gc
 import importlib
 import json
 import re
 import sys
-from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +31,8 @@ class _WithPlaceholders:
 def _fill_gaps(package: Any) -> None:
     for names in package.MODEL_TENSORS.values():  # the package lacks the NEXTN_ tensors for Qwen3.5
         names += [member for member in package.MODEL_TENSOR if member.name.startswith("NEXTN_") and member not in names]
-    for name in ("MODEL_ARCH", "MODEL_TENSOR"):
-        setattr(package, name, _WithPlaceholders(getattr(package, name)))
+    package.MODEL_ARCH = _WithPlaceholders(package.MODEL_ARCH)
+    package.MODEL_TENSOR = _WithPlaceholders(package.MODEL_TENSOR)
     methods = {
         "add_hidden_act": lambda self, name: self.add_string(f"{self.arch}.hidden_activation", name),
         "add_suppress_tokens": lambda self, ids: self.add_array("tokenizer.ggml.suppress_tokens", ids),
@@ -79,42 +77,40 @@ def _has_mtp(folder: Path, depth: object) -> bool:
     return any(re.search(rf"(^|\.)mtp\.|(?<!visual)(^|model\.)layers\.{depth}\.", name) for name in names)
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser()
-    for name in ("home", "folder", "--outfile"):
-        parser.add_argument(name, type=Path)
-    for name in ("--outtype", "--model-name"):
-        parser.add_argument(name)
-    for name in ("--mmproj", "--sentence-transformers-dense-modules"):
-        parser.add_argument(name, action="store_true")
-    args = parser.parse_args(arguments)
+def main(model_folder: str, output: str, name: str, outtype: str, *flags: str) -> None:
+    """Takes strings, so that it can run as a script too. `flags` are those of llama.cpp's own script."""
+    folder = Path(model_folder)
+    is_projector = "--mmproj" in flags
     _fill_gaps(gguf)
-    sys.path.append(str(args.home))
+    auto_round = find_spec("auto_round")  # importing it would take seconds
+    assert auto_round and auto_round.origin
+    sys.path.append(str(Path(auto_round.origin).parent / "export/export_to_gguf"))
     conversion = importlib.import_module("conversion")
     _allow_any_pre_tokenizer(conversion.TextModel)
 
-    settings = conversion.ModelBase.load_hparams(args.folder, False)
-    settings = json.loads((args.folder / "config.json").read_bytes()) | settings  # Transformers 5 drops some older keys
-    part = conversion.ModelType.MMPROJ if args.mmproj else conversion.ModelType.TEXT
-    converter = conversion.get_model_class(conversion.get_model_architecture(settings, part), mmproj=args.mmproj)
+    settings = conversion.ModelBase.load_hparams(folder, False)
+    settings = json.loads((folder / "config.json").read_bytes()) | settings  # Transformers 5 drops some older keys
+    part = conversion.ModelType.MMPROJ if is_projector else conversion.ModelType.TEXT
+    converter = conversion.get_model_class(conversion.get_model_architecture(settings, part), mmproj=is_projector)
     if isinstance(converter.model_arch, str):
         sys.exit(f"{converter.model_arch} is newer than the gguf package")
-    if args.mmproj and re.match("siglip_|clip_", (settings.get("vision_config") or {}).get("model_type") or ""):
+    if is_projector and re.match("siglip_|clip_", (settings.get("vision_config") or {}).get("model_type") or ""):
         _restore_tower_names(converter)
     text = settings.get("text_config") or settings
     if text.get("model_type") in ("granitemoehybrid", "nemotron_h"):  # Transformers 5 has renamed their kinds of block
         older = {"full_attention": "attention", "linear_attention": "mamba"}
         for key in text.keys() & {"layer_types", "layers_block_type"}:
             text[key] = text[key] and [older.get(kind, kind) for kind in text[key]]
-    if not _has_mtp(args.folder, text.get("num_hidden_layers")):
+    if not _has_mtp(folder, text.get("num_hidden_layers")):
         converter.no_mtp = True
-        text |= dict.fromkeys(text.keys() & {"num_nextn_predict_layers"}, 0)
-    kind = gguf.LlamaFileType["ALL_F32" if args.outtype == "f32" else f"MOSTLY_{args.outtype.upper()}"]
-    options = {"sentence_transformers_dense_modules": args.sentence_transformers_dense_modules}
-    gc.enable()
-    converter(args.folder, kind, args.outfile, hparams=settings, model_name=args.model_name, **options).write()
+        if "num_nextn_predict_layers" in text:
+            text["num_nextn_predict_layers"] = 0
+    kind = gguf.LlamaFileType["ALL_F32" if outtype == "f32" else f"MOSTLY_{outtype.upper()}"]
+    has_dense = "--sentence-transformers-dense-modules" in flags
+    converter(
+        folder, kind, Path(output), hparams=settings, model_name=name, sentence_transformers_dense_modules=has_dense
+    ).write()
 
 
 if __name__ == "__main__":
-    gc.disable()  # the imports make millions of long-lived objects, which the collector would scan in vain
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -27,7 +27,6 @@ from hf_mixq.formats.gguf.files import (
 )
 from hf_mixq.formats.gguf.naming import PROJECTOR, label_of
 from hf_mixq.formats.gguf.padding import live_weights
-from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
@@ -195,7 +194,7 @@ class GgufFile(GgufModel):
 
     @property
     def weight_bytes(self) -> int:
-        metadata = Template(self, {}).metadata.items()
+        metadata = self.portable_metadata.items()
         metadata_bytes = sum(datum.nbytes for key, datum in metadata if key != VERSION_KEY)
         return sum(tensor.nbytes for tensor in self.tensors.values()) + metadata_bytes
 

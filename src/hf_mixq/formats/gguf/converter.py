@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -39,13 +38,11 @@ from hf_mixq.utils import (
     scratch_path,
     to_json,
     write_files,
-    write_text,
 )
 from hf_mixq.utils.cache_index import mark_used
 from hf_mixq.utils.shards import save_tensors
 
 _SCRIPT = "convert_hf_to_gguf.py"
-_INDEX = "model.safetensors.index.json"
 _OUT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _SECONDS = 2 * 86_400
 _MACHINES_FAULT = re.compile(r"OSError|MemoryError|killed by SIG(KILL|XFSZ|BUS)")
@@ -75,39 +72,35 @@ class Converter:
         files = sorted([script, *script.parent.glob("conversion/*.py")])
         return [(str(file), file.stat().st_mtime_ns) for file in files]
 
-    def run(self, folder: Path, output: Path, name: str, options: Sequence[str]) -> None:
-        arguments = [str(folder), "--outfile", str(output), *options, f"--model-name={name.rpartition('/')[2]}"]
-        failure = self._failure(arguments)
-        if failure and _MACHINES_FAULT.search(failure):
-            raise MixqError(
-                f"The float GGUF of {name} could not be written ({failure:.300}). The disk or the memory may be full: "
-                "make room, or give another cache_dir."
-            )
-        if failure or not output.exists():
-            raise ConverterFailed(f"{failure or 'it wrote no file':.300}")
-
-    def _failure(self, arguments: Sequence[str]) -> str | None:
-        if self.checkout:
-            return _failure_of_script([str(self.checkout.absolute() / _SCRIPT), *arguments])
-        spec = find_spec("auto_round")
-        assert spec and spec.origin
-        arguments = [str(Path(spec.origin).parent / "export" / "export_to_gguf"), *arguments]
-        if not isolation.CAN_FORK:
-            return _failure_of_script(["-P", bundled.__file__, *arguments])
-        try:  # a forked process saves the seconds that a new one would spend on imports
-            isolated(partial(bundled.main, arguments), _SECONDS)
+    def run(self, folder: Path, output: Path, name: str, outtype: str, *flags: str) -> None:
+        model_name = name.rpartition("/")[2]
+        arguments = (str(folder), str(output), model_name, outtype, *flags)
+        try:
+            if self.checkout:
+                script = self.checkout.absolute() / _SCRIPT
+                _python(script, folder, "--outfile", output, "--outtype", outtype, *flags, f"--model-name={model_name}")
+            elif isolation.CAN_FORK:  # a forked process saves the seconds that a new one would spend on imports
+                isolated(partial(bundled.main, *arguments), _SECONDS)
+            else:
+                _python("-P", bundled.__file__, *arguments)
         except Unfinished as error:
-            return str(error)
-        return None
+            failure = f"{error!s:.300}"
+            if _MACHINES_FAULT.search(str(error)):
+                raise MixqError(
+                    f"The float GGUF of {name} could not be written ({failure}). The disk or the memory may be full: "
+                    "make room, or give another cache_dir."
+                ) from error
+            raise ConverterFailed(failure) from error
+        if not output.exists():
+            raise ConverterFailed("it wrote no file")
 
 
-def _failure_of_script(arguments: Sequence[str]) -> str | None:
+def _python(*arguments: str | Path) -> None:
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, errors="replace", check=False)
     if done.returncode < 0:
-        return f"it was killed by {signal.Signals(-done.returncode).name}"
+        raise Unfinished(f"it was killed by {signal.Signals(-done.returncode).name}")
     if done.returncode:
-        return (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-    return None
+        raise Unfinished(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
 
 
 def convert(model: FloatModel, converter: Converter, projector: bool = False, is_packed: bool = False) -> Path:
@@ -116,79 +109,75 @@ def convert(model: FloatModel, converter: Converter, projector: bool = False, is
     config = edited_config(model.runner.model, origin.config)
     entry = model.cache.path("gguf", config, _side_files(model), converter.version, origin.name, is_packed)
     slot = fingerprint(origin.folders, origin.name, projector)[:8]
-    path = entry.with_name(f"{entry.name}-{slot}.gguf")
-    seal = path.with_suffix(".sha256")
-    if path.exists() and seal.exists() and seal.read_bytes() == file_digest(path).encode():
-        mark_used(path)
-        mark_used(seal)
-        return path
-    # Each GGUF is as large as the model, so the cache keeps only the newest one for a source.
-    for outdated in path.parent.glob(f"*-{slot}.*"):
+
+    def place_for(file: Path) -> Path:
+        """The name holds a digest of the contents, so a damaged file no longer fits its name."""
+        return Path(f"{entry}-{file_digest(file)[:16]}-{slot}.gguf")
+
+    for file in entry.parent.glob(f"*-{slot}.*"):
+        if file.name.startswith(entry.name) and file == place_for(file):
+            mark_used(file)
+            return file
+        # Each GGUF is as large as the model, so the cache keeps only the newest one for a source.
         with suppress(OSError):
-            outdated.unlink()
-    with scratch_path(path.parent, path) as scratch:
-        made = _converted(model, converter, scratch.absolute(), projector, is_packed)
-        write_text(seal, file_digest(made))
-        made.replace(path)
-    return path
+            file.unlink()
+    with scratch_path(entry.parent, entry) as scratch:
+        file = scratch.absolute() / "float.gguf"
+        _convert_to(file, model, converter, projector, is_packed)
+        return file.replace(place_for(file))
 
 
-def _converted(model: FloatModel, converter: Converter, scratch: Path, projector: bool, is_packed: bool) -> Path:
-    name = model.source.origin.name
+def _convert_to(file: Path, model: FloatModel, converter: Converter, projector: bool, is_packed: bool) -> None:
+    origin = model.source.origin
     sizes: Counter[torch.dtype] = Counter()
     for tensor in model.source.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes if is_tower(tensor.key) == projector else 0
-    kind = "q8_0" if is_packed else _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32")
-    if projector and kind == "bf16":  # llama.cpp multiplies bf16 several times slower than f16 on most CPUs
-        kind = "f16"
-    options = ["--outtype", kind]
-    if projector:
-        options.append("--mmproj")
+    outtype = "q8_0" if is_packed else _OUT_TYPES.get(sizes.most_common(1)[0][0], "f32")
+    if projector and outtype == "bf16":  # llama.cpp multiplies bf16 several times slower than f16 on most CPUs
+        outtype = "f16"
+    flags = ["--mmproj"] if projector else []
     if "modules.json" in model.side_files:
-        options.append("--sentence-transformers-dense-modules")
+        flags.append("--sentence-transformers-dense-modules")
 
-    folder = scratch / "model"
+    folder = file.with_name("model")
     folder.mkdir(parents=True)
-    free = shutil.disk_usage(scratch).free
+    free = shutil.disk_usage(folder).free
     if free < sizes.total():
         raise MixqError(
-            f"A float GGUF of {name} takes {format_size(sizes.total())}, and {model.cache.root} has "
+            f"A float GGUF of {origin.name} takes {format_size(sizes.total())}, and {model.cache.root} has "
             f"{format_size(free)} free. Give another cache_dir, or a float GGUF as base_gguf."
         )
-    place = _fill(folder, model, projector)
+    weight_files = _unchanged_files(model, projector)
+    for number, weight_file in enumerate(weight_files):
+        (folder / f"model-{number}.safetensors").symlink_to(weight_file.resolve())
+    config = origin.config if weight_files else _save(folder, model.runner.model, model.names.unloaded)
+    _add_side_files(folder, config, model)
     try:
-        converter.run(folder, scratch / "float.gguf", name, options)
+        converter.run(folder, file, origin.name, outtype, *flags)
     except ConverterFailed as error:
-        what = "projector" if projector else "float GGUF"
-        way_out = _PROJECTOR_WAY_OUT if projector else _way_out(converter, place, options)
-        raise MixqError(f"{converter} can't make a {what} of {name} ({error}). {way_out}") from error
-    return scratch / "float.gguf"
+        if projector:
+            raise MixqError(
+                f"{converter} can't make a projector of {origin.name} ({error}). Give a current llama.cpp checkout as "
+                "--base-gguf (base_gguf=). For the language model alone, pass --no-projector (projector=False)."
+            ) from error
+        advice = (
+            "Its --help lists options that some models need, such as --no-mtp. Run"
+            if converter.checkout
+            else "Get the latest with `git clone https://github.com/ggml-org/llama.cpp`, and pass --base-gguf "
+            "llama.cpp (base_gguf=). Or run"
+        )
+        arguments = shlex.join([str(origin.folder) if weight_files else "MODEL_FOLDER", "--outtype", outtype, *flags])
+        raise MixqError(
+            f"{converter} can't make a float GGUF of {origin.name} ({error}). {advice} "
+            f"`python llama.cpp/{_SCRIPT} {arguments} --outfile float.gguf`, and pass --base-gguf float.gguf."
+        ) from error
 
 
-_PROJECTOR_WAY_OUT = (
-    "Give a current llama.cpp checkout as --base-gguf (base_gguf=). For the language model alone, pass "
-    "--no-projector (projector=False)."
-)
-
-
-def _way_out(converter: Converter, place: Path | None, options: Sequence[str]) -> str:
-    by_hand = shlex.join([f"llama.cpp/{_SCRIPT}", str(place or "MODEL_FOLDER"), *options, "--outfile", "float.gguf"])
-    first = (
-        "Its --help lists options that some models need, such as --no-mtp. Run"
-        if converter.checkout
-        else "Get the latest with `git clone https://github.com/ggml-org/llama.cpp`, and pass --base-gguf "
-        "llama.cpp (base_gguf=). Or run"
-    )
-    return f"{first} `python {by_hand}`, and pass --base-gguf float.gguf."
-
-
-def convert_small_copy(small: PreTrainedModel, model: FloatModel, converter: Converter, scratch: Path) -> Path:
+def convert_small_copy(small: PreTrainedModel, model: FloatModel, converter: Converter, file: Path) -> None:
     """Writes an F32 GGUF of `small`, with the tokenizer of `model`."""
-    folder = scratch / "model"
-    _save(folder, small, [])
-    _finish(folder, read_json(folder / CONFIG), model)
-    converter.run(folder, scratch / "small.gguf", model.source.origin.name, ["--outtype", "f32"])
-    return scratch / "small.gguf"
+    folder = file.with_name("model")
+    _add_side_files(folder, _save(folder, small, []), model)
+    converter.run(folder, file, model.source.origin.name, "f32")
 
 
 def _side_files(model: FloatModel) -> dict[str, bytes]:
@@ -203,42 +192,39 @@ def _side_files(model: FloatModel) -> dict[str, bytes]:
     licence = re.findall(
         r"^license(?:_name)?: *[\w.-]+ *$|^license_link: *https://\S+ *$", card.replace("\r", ""), re.MULTILINE
     )
-    return files | ({CARD: "\n".join(["---", *licence, "---", ""]).encode()} if licence else {})
+    if licence:
+        files[CARD] = "\n".join(["---", *licence, "---", ""]).encode()
+    return files
 
 
-def _fill(folder: Path, opened: FloatModel, projector: bool) -> Path | None:
-    """Fills `folder` with the model as it is in memory, for the converter.
-
-    Where the source's files hold those very weights, it links to them instead of saving, and returns their folder.
-    """
-    model = opened.runner.model
-    origin = opened.source.origin
+def _unchanged_files(model: FloatModel, projector: bool) -> list[Path]:
+    """Returns the source's weight files, if the converter can read them in place of the model that is in memory."""
+    origin = model.source.origin
     on_disk = FileSource.find(origin) if origin.place else None
-    stored = on_disk.decoded().tensors if on_disk else {}
-    wanted = {key: tensor for key, tensor in opened.source.tensors.items() if is_tower(key) or not projector}
-    is_same = all(stored.get(key) == tensor for key, tensor in wanted.items()) and (projector or stored == wanted)
-    # The converter has no GGUF name for a stored causal mask, so files that hold one can't be linked.
-    is_same = is_same and not any(map(is_causal_mask, stored.values()))
-    if on_disk and is_same and (projector or not (origin.adapter or is_edited(model, origin.config))):
-        files = sorted({tensor.file for tensor in on_disk.tensors.values()})
-        if all(file.suffix == ".safetensors" for file in files):
-            for number, file in enumerate(files):
-                (folder / f"model-{number}.safetensors").symlink_to(file.resolve())
-            _finish(folder, origin.config, opened)
-            return origin.folder
-    _save(folder, model, opened.names.unloaded)
-    _finish(folder, {k: v for k, v in read_json(folder / CONFIG).items() if k != "quantization_config"}, opened)
-    return None
+    if on_disk is None:
+        return []
+    stored = on_disk.decoded().tensors
+    tensors = model.source.tensors
+    if projector:
+        is_same = all(stored.get(key) == tensors[key] for key in filter(is_tower, tensors))
+    else:
+        is_same = stored == tensors and not (origin.adapter or is_edited(model.runner.model, origin.config))
+    files = sorted({tensor.file for tensor in on_disk.tensors.values()})
+    # The converter has no GGUF name for a stored causal mask.
+    is_readable = all(file.suffix == ".safetensors" for file in files) and not any(map(is_causal_mask, stored.values()))
+    return files if is_same and is_readable else []
 
 
-def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> None:
+def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> dict[str, object]:
+    """Saves a float model's weights, and returns its config.json."""
     # from_pretrained has set this attribute, though nothing is packed yet.
     quantizer = vars(model).pop("hf_quantizer", None)
     try:
         with original_conversions():
             type(model).save_pretrained(model, folder)
     finally:
-        vars(model).update({"hf_quantizer": quantizer} if quantizer else {})
+        if quantizer:
+            model.hf_quantizer = quantizer
     # The converter wants the MTP block, which Transformers never loads.
     spare = {
         tensor.key: tensor.read()
@@ -247,14 +233,22 @@ def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) 
     }
     if spare:
         save_tensors(folder / "model-unloaded.safetensors", spare)
+    config = read_json(folder / CONFIG)
+    config.pop("quantization_config", None)
+    return config
 
 
-def _finish(folder: Path, config: Mapping[str, object], opened: FloatModel) -> None:
+def _add_side_files(folder: Path, config: Mapping[str, object], model: FloatModel) -> None:
+    """Writes all that the converter reads besides the weights, which must be in `folder` already."""
+    files = _side_files(model)
+    older = older_rope(config)
+    older.pop("rope_scaling", None)
+    files[CONFIG] = to_json(without_host_facts({**older, **config})).encode()
     tensors = read_headers(sorted(folder.glob("model*.safetensors")))
-    index = {"metadata": {}, "weight_map": {key: tensor.file.name for key, tensor in tensors.items()}}
-    config = {key: value for key, value in older_rope(config).items() if key != "rope_scaling"} | dict(config)
-    config = without_host_facts(config)
-    written = {CONFIG: to_json(config).encode(), _INDEX: to_json(index).encode()}
+    weight_map = {key: tensor.file.name for key, tensor in tensors.items()}
+    files["model.safetensors.index.json"] = to_json({"metadata": {}, "weight_map": weight_map}).encode()
     # Transformers 5 saves no tokenizer.model, and for Gemma and Phi-3 the converter reads nothing else.
-    pieces = None if "tokenizer.model" in opened.side_files else sentencepiece_file(opened.tokenizer)
-    write_files(folder, {**_side_files(opened), **written, **({"tokenizer.model": pieces} if pieces else {})})
+    pieces = files.get("tokenizer.model") or sentencepiece_file(model.tokenizer)
+    if pieces:
+        files["tokenizer.model"] = pieces
+    write_files(folder, files)

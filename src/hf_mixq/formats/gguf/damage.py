@@ -9,16 +9,15 @@ from numpy.typing import NDArray
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
 
 _LEAST_RUN = 64  # bytes
-_BYTES_AT_ONCE = 1 << 26
 
 
 def unknown_tensor(gguf: GgufModel) -> str | None:
     """Names a tensor that llama.cpp would refuse the file for. It skips architectures that the gguf package lacks."""
-    if gguf.get("general.architecture") not in MODEL_ARCH_NAMES.values():
+    if gguf.architecture not in MODEL_ARCH_NAMES.values():
         return None
     known = {name.replace("{bid}", "").replace("{xid}", "") for name in TENSOR_NAMES.values()}
     for name in gguf.tensors:
-        stem = re.sub(r"(?<=\.)\d+(?=\.|$)", "", re.sub(r"\.(weight|bias|scale)$", "", name))
+        stem = re.sub(r"(?<=\.)\d+(?=\.|$)|\.(weight|bias|scale)$", "", name)
         if stem not in known and ".nextn." not in name:
             return name
     return None
@@ -43,12 +42,12 @@ def zeroed_tensor(gguf: GgufModel) -> str | None:
 
 
 def _has_torn_rows(rows: NDArray[np.uint8]) -> bool:
-    step = max(_BYTES_AT_ONCE // rows.shape[1], 1)
-    is_alive = np.concatenate([rows[start : start + step].any(1) for start in range(0, len(rows), step)])
+    is_alive = rows.any(1)
     if not is_alive.any():
         return True
-    before = rows[np.flatnonzero(is_alive[:-1] & ~is_alive[1:]), -_LEAST_RUN:]
-    after = rows[np.flatnonzero(~is_alive[:-1] & is_alive[1:]) + 1, :_LEAST_RUN]
+    changes = np.diff(is_alive.astype(int))
+    before = rows[:-1][changes < 0, -_LEAST_RUN:]  # the ends of the live rows that a dead one follows
+    after = rows[1:][changes > 0, :_LEAST_RUN]
     # A pruned model has dead columns, which are zero in every row.
     middle = rows[np.flatnonzero(is_alive)[is_alive.sum() // 2]]
     ends_early = middle[-_LEAST_RUN:].any() and not before.any(1).all()

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -22,12 +23,18 @@ FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat1
 ALIGNMENT = 32
 LLAMA_CPP = "llama.cpp"
 VERSION_KEY = "hf_mixq.format_version"
+# These keys describe one particular file, so they don't carry over to a file that is made from it.
+_OF_THE_FILE = re.compile(r"split\.|quantize\.|general\.(alignment|file_type|quantization_version)$")
 _MOST_READS = 10_000_000  # a vocabulary of a million tokens takes about half of them
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
 def open_reader(path: Path, most_reads: int = _MOST_READS) -> Any:
     return bounded_reader(gguf.GGUFReader, most_reads)(path)
+
+
+def aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
 
 
 def part_names(name: str) -> list[str]:
@@ -67,23 +74,44 @@ class GgufTensor:
         return math.prod(self.shape)
 
     @property
+    def rows(self) -> int:
+        """Counts the rows of all experts together."""
+        return math.prod(self.shape[:-1])
+
+    @property
     def block(self) -> int | None:
         match = re.match(r"blk\.(\d{1,9})\.", self.name)
         return int(match[1]) if match else None
 
+    def is_mtp(self, depth: int) -> bool:
+        """Tells whether it is in a block for multi-token prediction, which Transformers never runs."""
+        return (self.block or 0) >= depth
+
+    @property
+    def is_quantized(self) -> bool:
+        """MXFP4 and integer tensors don't count, since the converter copies them as they were released."""
+        return self.type not in (*FLOAT_TYPES, "MXFP4", "I32")
+
+    @property
+    def header_bytes(self) -> int:
+        return len(self.name.encode()) + 24 + 8 * len(self.shape)
+
+    @property
+    def matrices(self) -> Sequence[Any]:
+        """Returns an index for `values` for each of the tensor's matrices. A tensor of experts has one for each."""
+        return range(self.shape[0]) if len(self.shape) == 3 else [...]
+
     def packed_bytes(self, scheme: Scheme) -> int:
-        return scheme.packed_bytes(self.weights // self.shape[-1], self.shape[-1])
+        return scheme.packed_bytes(self.rows, self.shape[-1])
 
     def values(self, index: Any = ...) -> Tensor:
         """Returns the values in fp32. `index` picks from the axes before the last."""
-        data = self.read()[index]
+        data = self.read()[index].copy()  # the file's memory is read-only
         if self.type in FLOAT_TYPES:
-            return torch.from_numpy(data.copy()).view(FLOAT_TYPES[self.type]).float()
+            return torch.from_numpy(data).view(FLOAT_TYPES[self.type]).float()
         try:
             with np.errstate(all="ignore"):
-                return torch.from_numpy(
-                    gguf.dequantize(np.ascontiguousarray(data), gguf.GGMLQuantizationType[self.type])
-                )
+                return torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[self.type]))
         except NotImplementedError as error:
             raise MixqError(f"{self.name} is {self.type}, which the gguf package can't decode. Upgrade it.") from error
 
@@ -142,22 +170,33 @@ class GgufModel:
                 ) from error
         return cls(files, metadata or {}, tensors)
 
+    @property
+    def architecture(self) -> Any:
+        return self.get("general.architecture")
+
     def get(self, key: str) -> Any:
         """Returns a value of the metadata, or None. `{}` in the key stands for the architecture."""
-        key = key.format(self.get("general.architecture")) if "{}" in key else key
+        key = key.format(self.architecture) if "{}" in key else key
         return self.metadata[key].value if key in self.metadata else None
 
     def changed(self, values: Mapping[str, Any]) -> Self:
         """Returns a copy with other values for some keys, which are spelled as for `get`. None removes a key."""
         metadata = dict(self.metadata)
         for pattern, value in values.items():
-            key = pattern.replace("{}", self.get("general.architecture"))
-            old = self.get(pattern)
+            key = pattern.replace("{}", self.architecture)
             if value is None:
                 metadata.pop(key, None)
-            elif old != (float(np.float32(value)) if isinstance(value, float) else value):
+            elif self.get(pattern) != (float(np.float32(value)) if isinstance(value, float) else value):
                 metadata[key] = Metadatum.of(key, value)
         return replace(self, metadata=metadata)
+
+    @property
+    def portable_metadata(self) -> dict[str, Metadatum]:
+        """Returns the metadata for a new file of this model."""
+        return {key: datum for key, datum in self.metadata.items() if not _OF_THE_FILE.match(key)}
+
+    def in_block(self, index: int | None) -> list[GgufTensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.block == index]
 
     @property
     def file_bytes(self) -> int:
@@ -165,15 +204,17 @@ class GgufModel:
 
 
 def _stored(tensor: Any) -> GgufTensor:
-    shape = tuple(int(size) for size in reversed(tensor.shape))
+    shape = tuple(reversed(tensor.shape.tolist()))
     data = tensor.data.view(np.uint8).reshape(*shape[:-1], -1)
     return GgufTensor(tensor.name, tensor.tensor_type.name, shape, data.nbytes, lambda: data)
 
 
-def write_model(path: Path, metadata: Mapping[str, Metadatum], tensors: Sequence[GgufTensor], part_bytes: int) -> None:
-    """A model of over `part_bytes` is split into parts, which are named as llama-gguf-split names them."""
+def write_model(
+    path: Path, metadata: Mapping[str, Metadatum], tensors: Collection[GgufTensor], part_bytes: int = 0
+) -> None:
+    """A model of over `part_bytes`, unless that is 0, is split into parts named as llama-gguf-split names them."""
     if sum(tensor.nbytes for tensor in tensors) <= part_bytes:
-        part_bytes = 0  # tells the writer not to split
+        part_bytes = 0  # the writer would log a warning that it has nothing to split
     writer = gguf.GGUFWriter(path, metadata["general.architecture"].value, split_max_size=part_bytes)
     for key, datum in metadata.items():
         # The writer adds the architecture by itself, and refuses an empty array.
@@ -182,11 +223,9 @@ def write_model(path: Path, metadata: Mapping[str, Metadatum], tensors: Sequence
     for tensor in tensors:
         kind = gguf.GGMLQuantizationType[tensor.type]
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
-    try:
+    with closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor in tensors:
             writer.write_tensor_data(tensor.read())
-    finally:
-        writer.close()

@@ -1,6 +1,5 @@
 """Importance matrices in the files of llama.cpp (GGUF) and oMLX (.npz)."""
 
-import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hf_mixq.formats.gguf.files import open_reader
+from hf_mixq.formats.gguf.files import GgufTensor, Metadatum, is_gguf, open_reader, write_model
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import ImportedImatrix, Layer, portable_name
 from hf_mixq.spec import MixqError, first_line, format_size, listing, warn
@@ -23,29 +22,20 @@ _MOST_READS = 200_000
 Entries = dict[str, tuple[NDArray[Any], NDArray[Any]]]  # by name: squares [experts, columns] and counts [experts]
 
 
-def _read_gguf(path: Path) -> dict[str, NDArray[Any]]:
-    return {tensor.name: tensor.data for tensor in open_reader(path, _MOST_READS).tensors}
+def _may_be_imatrix(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in (b"GGUF", b"PK\x03\x04", b"PK\x05\x06")  # the last is an empty archive
 
 
 def read_entries(path: Path) -> Entries:
     require_file(path, MAX_TENSOR_FILE_BYTES)
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic not in (b"GGUF", b"PK\x03\x04", b"PK\x05\x06"):  # the last is an empty archive
+    if not _may_be_imatrix(path):
         raise MixqError(f"{path} is neither GGUF nor .npz. Convert an older llama.cpp imatrix with llama-imatrix.")
     try:
-        arrays = _read_npz(path) if magic != b"GGUF" else _read_gguf(path)
-        entries = {}
-        for key in arrays:
-            if key.endswith(".in_sum2"):
-                name = key.removesuffix(".in_sum2")
-                squares = np.array(arrays[key], np.float32, ndmin=2)
-                counts = np.array(arrays[f"{name}.counts"], np.float64).ravel()
-                if not all((np.isfinite(values) & (values >= 0)).all() for values in (squares, counts)):
-                    raise ValueError(f"{name} has negative or non-finite values")
-                entries[name] = (squares.reshape(len(counts), -1), counts)
-    except MixqError:
-        raise
+        if is_gguf(path):
+            entries = _entries({tensor.name: tensor.data for tensor in open_reader(path, _MOST_READS).tensors})
+        else:
+            entries = _npz_entries(path)
     except Exception as error:  # zipfile, zlib, NumPy and gguf each fail in their own ways on damaged bytes
         raise MixqError(f"{path} is damaged or no imatrix ({first_line(error):.200}). Make it again.") from error
     if not entries:
@@ -53,13 +43,25 @@ def read_entries(path: Path) -> Entries:
     return entries
 
 
-def _read_npz(path: Path) -> dict[str, NDArray[Any]]:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    if len(members) > MOST_ENTRIES or sum(member.file_size for member in members) > MAX_TENSOR_FILE_BYTES:
-        raise MixqError(f"{path} unpacks to over {format_size(MAX_TENSOR_FILE_BYTES)} or {MOST_ENTRIES} entries.")
-    with np.load(path, allow_pickle=False) as arrays:
-        return {key: arrays[key] for key in arrays if key.endswith((".in_sum2", ".counts"))}
+def _npz_entries(path: Path) -> Entries:
+    with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+        members = arrays.zip.infolist()
+        if len(members) > MOST_ENTRIES or sum(member.file_size for member in members) > MAX_TENSOR_FILE_BYTES:
+            raise ValueError(f"it unpacks to over {format_size(MAX_TENSOR_FILE_BYTES)} or {MOST_ENTRIES} entries")
+        return _entries(arrays)
+
+
+def _entries(arrays: Mapping[str, NDArray[Any]]) -> Entries:
+    entries = {}
+    for key in arrays:
+        if key.endswith(".in_sum2"):
+            name = key.removesuffix(".in_sum2")
+            counts = np.array(arrays[f"{name}.counts"], np.float64).ravel()
+            squares = np.array(arrays[key], np.float32).reshape(len(counts), -1)
+            if not all((np.isfinite(values) & (values >= 0)).all() for values in (squares, counts)):
+                raise ValueError(f"{name} has negative or non-finite values")
+            entries[name] = (squares, counts)
+    return entries
 
 
 def _shared_name(layer: Layer) -> tuple[str, int]:
@@ -115,9 +117,8 @@ def import_imatrix(path: Path, structure: ModelStructure, model_type: str) -> Im
 
 
 def describe_imatrix(path: Path) -> dict[str, Any] | None:
-    with path.open("rb") as file:
-        if file.read(4) not in (b"GGUF", b"PK\x03\x04"):
-            return None
+    if not _may_be_imatrix(path):
+        return None
     counts = [count for _, tokens in read_entries(path).values() for count in tokens.tolist()]
     return {"kind": "imatrix", "matrices": len(counts), "unseen": counts.count(0), "most_tokens": int(max(counts))}
 
@@ -137,24 +138,26 @@ def write_imatrix(
     tensor_names = gguf_names(structure, model_type)
     rows = defaultdict(list)
     unnamed = []
-    for layer in (layer for layer in structure.layers if layer.name in sums):
+    for layer in structure.layers:
+        if layer.name not in sums:
+            continue
         if name := tensor_names.get(_shared_name(layer)[0]):
             rows[name].append(sums[layer.name])
         else:
             unnamed.append(layer.name)
     if unnamed:
         warn(f"llama.cpp has no name for {listing(unnamed, 3)}, so they are left out.")
+    dataset, samples, length = text
+    keys = {
+        "general.architecture": "imatrix",
+        "general.type": "imatrix",
+        "imatrix.datasets": [dataset],
+        "imatrix.chunk_count": samples,
+        "imatrix.chunk_size": length,
+    }
+    tensors = []
+    for name, experts in sorted(rows.items()):
+        squares, counts = map(torch.stack, zip(*experts, strict=True))
+        tensors += [GgufTensor.of(f"{name}.in_sum2", squares), GgufTensor.of(f"{name}.counts", counts[:, None])]
     with replacing(path) as scratch:
-        writer = gguf.GGUFWriter(scratch, "imatrix")
-        writer.add_type("imatrix")
-        writer.add_array("imatrix.datasets", [text[0]])
-        writer.add_uint32("imatrix.chunk_count", text[1])
-        writer.add_uint32("imatrix.chunk_size", text[2])
-        for name, experts in sorted(rows.items()):
-            squares, counts = map(torch.stack, zip(*experts, strict=True))
-            writer.add_tensor(f"{name}.in_sum2", squares.numpy())
-            writer.add_tensor(f"{name}.counts", counts.float()[:, None].numpy())
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        write_model(scratch, {key: Metadatum.of(key, value) for key, value in keys.items()}, tensors)

@@ -26,7 +26,6 @@ _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 _USUAL_THETA = 10_000.0  # what llama.cpp assumes
 # Unless the metadata says otherwise, llama.cpp gives full attention to every Nth block. This is N, by architecture.
 _USUAL_PERIODS = {"gemma2": 2, "gpt-oss": 2, "gemma3": 6, "cohere2": 4, "olmo2": 4}
-_FACTORS = "rope_freqs.weight"
 # Settings that mean the same in Transformers and in llama.cpp. This maps the config's name to the metadata's key.
 PLAIN_SETTINGS = {
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
@@ -46,7 +45,12 @@ PLAIN_SETTINGS = {
     "n_group": "expert_group_count",
     "topk_group": "expert_group_used_count",
 }
-_ADDED_IF_ABSENT = ("final_logit_softcapping", "norm_topk_prob", "routed_scaling_factor")
+# The converter leaves these settings out when they are off. llama.cpp looks for them in the listed architectures.
+_OPTIONAL_SETTINGS = {
+    "final_logit_softcapping": ("gemma3", "gemma4"),
+    "norm_topk_prob": ("deepseek2", "glm4moe"),
+    "routed_scaling_factor": ("deepseek2", "glm4moe"),
+}
 _LOCAL_PATH = re.compile(r"^(/|~|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|file:)|huggingface\.co/([/~.]|[A-Za-z]:)")
 _LINEAGE = ("general.base_model.", "general.dataset.")
 
@@ -57,11 +61,12 @@ def mended(gguf: GgufModel, model: FloatModel, config: Any) -> GgufModel:
     tokenizer = model.tokenizer
     if tokenizer is None:
         return gguf
-    gguf = gguf.changed(vocabulary_keys(gguf, tokenizer, predicts_tokens=model.structure.task == Task.TEXT))
+    predicts_tokens = model.structure.task == Task.TEXT
+    gguf = gguf.changed(vocabulary_keys(gguf, tokenizer, predicts_tokens))
     tokens = gguf.get("tokenizer.ggml.tokens")
     if tokens and gguf.get("{}.vocab_size"):
         gguf = gguf.changed({"{}.vocab_size": len(tokens)})
-    return gguf.changed(special_keys(gguf, tokenizer, _stops(model)))
+    return gguf.changed(special_keys(gguf, tokenizer, _stops(model) if predicts_tokens else []))
 
 
 def with_settings(gguf: GgufModel, config: Any) -> GgufModel:
@@ -76,10 +81,11 @@ def without_local_paths(gguf: GgufModel, is_public: bool) -> GgufModel:
     The converter copies a fine-tune's card, where trainers name the base model and the data by their folders.
     """
 
-    def holds_path(value: object) -> bool:
-        return any(_LOCAL_PATH.search(str(item)) for item in (value if isinstance(value, list) else [value]))
-
-    leaking = [key for key, datum in gguf.metadata.items() if key.startswith("general.") and holds_path(datum.value)]
+    leaking = []
+    for key, datum in gguf.metadata.items():
+        items = datum.value if isinstance(datum.value, list) else [datum.value]
+        if key.startswith("general.") and any(_LOCAL_PATH.search(str(item)) for item in items):
+            leaking.append(key)
     # The converter spreads a base model's or a dataset's path over several keys, and a relative path looks like a name
     # on the Hub. So all such keys are removed, unless the model is from the Hub and no key holds a path.
     lineage = [] if is_public and not leaking else [key for key in gguf.metadata if key.startswith(_LINEAGE)]
@@ -94,17 +100,11 @@ def _plain_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
         stored = gguf.get(key)
         if isinstance(stored, int | float) and isinstance(value, int | float):
             keys[key] = type(stored)(value)
-        elif stored is None and value and name in _ADDED_IF_ABSENT and _reads(gguf, name):
+        elif stored is None and value and gguf.architecture in _OPTIONAL_SETTINGS.get(name, ()):
             keys[key] = value if isinstance(value, bool) else float(value)
         elif stored and value is None and hasattr(config, name) and name == "final_logit_softcapping":
             keys[key] = 0.0
     return keys
-
-
-def _reads(gguf: GgufModel, setting: str) -> bool:
-    """Tells whether llama.cpp looks for a setting that the converter leaves out when it is off."""
-    readers = ("gemma3", "gemma4") if "softcapping" in setting else ("deepseek2", "glm4moe")
-    return gguf.get("general.architecture") in readers
 
 
 def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
         return keys
     keys["{}.attention.sliding_window"] = config.sliding_window
     pattern = gguf.get("{}.attention.sliding_window_pattern")
-    usual = _USUAL_PERIODS.get(gguf.get("general.architecture"))
+    usual = _USUAL_PERIODS.get(gguf.architecture)
     if isinstance(pattern, list):
         slides = [kind == "sliding_attention" for kind in kinds]
         keys["{}.attention.sliding_window_pattern"] = slides + pattern[len(kinds) :]
@@ -130,13 +130,11 @@ def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
 
 def _routing_keys(gguf: GgufModel) -> dict[str, Any]:
     """DeepSeek-V3's routers use a sigmoid, which its config need not say. llama.cpp would take V2's softmax."""
-    is_v3 = gguf.get("general.architecture") == "deepseek2" and any("exp_probs_b" in name for name in gguf.tensors)
+    is_v3 = gguf.architecture == "deepseek2" and any("exp_probs_b" in name for name in gguf.tensors)
     return {"{}.expert_gating_func": int(ExpertGatingFuncType.SIGMOID)} if is_v3 else {}
 
 
 def _stops(model: FloatModel) -> list[int]:
-    if model.structure.task != Task.TEXT:
-        return []
     given = getattr(getattr(model.runner.model, "generation_config", None), "eos_token_id", None)
     return [*stop_tokens(model.tokenizer), *([given] if isinstance(given, int) else given or ())]
 
@@ -162,39 +160,38 @@ def _rope_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
         keys |= {key: None for key in gguf.metadata if re.search(r"\.rope\.scaling\.(?!finetuned)", key)}
     if kind in ("yarn", "longrope"):
         keys["{}.rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-    keys |= _attention_factor_keys(gguf, config)
+    # With `yarn_log_multiplier`, llama.cpp follows mscale_all_dim by itself.
+    if kind != "yarn" or not gguf.get("{}.rope.scaling.yarn_log_multiplier"):
+        factor = _attention_factor(config, kind)
+        if not math.isclose(factor, gguf.get("{}.rope.scaling.attn_factor") or 1.0, rel_tol=1e-4):
+            keys["{}.rope.scaling.attn_factor"] = factor
     if gguf.changed(keys).metadata != gguf.metadata and context_length(config):
         keys["{}.context_length"] = context_length(config)
     return keys
 
 
-def _attention_factor_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
-    """llama.cpp multiplies the rope's sines and cosines by `attn_factor`, and under YaRN by YaRN's own factor too."""
-    rope = rope_of(config)
-    key = "{}.rope.scaling.attn_factor"
-    wanted = 1.0
-    if gguf.get("{}.rope.scaling.yarn_log_multiplier") and rope["rope_type"] == "yarn":
-        return {}  # then llama.cpp follows mscale_all_dim by itself
-    if rope["rope_type"] in ("yarn", "longrope"):
-        layer_type = "full_attention" if "full_attention" in config.rope_parameters else None
-        _, wanted = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=layer_type)
-    if rope["rope_type"] == "yarn":
-        wanted /= 1 + 0.1 * math.log(max(rope.get("factor") or 1, 1))
-    return {} if math.isclose(wanted, gguf.get(key) or 1.0, rel_tol=1e-4) else {key: float(wanted)}
+def _attention_factor(config: Any, kind: str) -> float:
+    """llama.cpp multiplies the rope's sines and cosines by this factor, and under YaRN by YaRN's own factor too."""
+    if kind not in ("yarn", "longrope"):
+        return 1.0
+    layer_type = "full_attention" if "full_attention" in config.rope_parameters else None
+    _, factor = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    if kind == "yarn":
+        factor /= 1 + 0.1 * math.log(max(rope_of(config).get("factor") or 1, 1))
+    return float(factor)
 
 
 def _with_rope_factors(gguf: GgufModel, config: Any) -> GgufModel:
     """Mends the tensors that store Llama 3's scaling and LongRoPE. They hold a divisor for each frequency."""
     rope = rope_of(config)
-    if not rope or gguf.get("general.architecture") not in ("llama", "phi3"):
+    if not rope or gguf.architecture not in ("llama", "phi3"):
         return gguf
     wanted = {}
     if rope.get("rope_type") == "llama3":
-        wanted[_FACTORS] = llama3_factors(config)
+        wanted["rope_freqs.weight"] = llama3_factors(config)
     if rope.get("rope_type") == "longrope":
-        wanted = {
-            f"rope_factors_{kind}.weight": torch.tensor(rope[f"{kind}_factor"]).float() for kind in ("long", "short")
-        }
+        for kind in ("long", "short"):
+            wanted[f"rope_factors_{kind}.weight"] = torch.tensor(rope[f"{kind}_factor"]).float()
     tensors = {name: tensor for name, tensor in gguf.tensors.items() if name in wanted or not name.startswith("rope_f")}
     for name, factors in wanted.items():
         stored = tensors.get(name)
@@ -226,6 +223,6 @@ def _pooling_keys(gguf: GgufModel, model: FloatModel) -> dict[str, Any]:
         if not (is_linear and all(f"dense_{index + 2}.{part}" in gguf.tensors for part in parts)):
             raise MixqError(
                 f"llama.cpp doesn't run the module {module['path']} of {name} in the architecture "
-                f"{gguf.get('general.architecture')}, so its vectors would be wrong. {way_out}"
+                f"{gguf.architecture}, so its vectors would be wrong. {way_out}"
             )
     return {"{}.pooling_type": int(_POOLINGS[pooling])}

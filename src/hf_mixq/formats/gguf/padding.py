@@ -6,7 +6,6 @@ output is zero, and the model computes exactly what it did without it.
 
 import math
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,31 +81,25 @@ class Padding:
         widths = {_WIDTH_KEY: self.padded_width}
         if self.has_shared_experts and gguf.get(_SHARED_WIDTH_KEY):
             widths[_SHARED_WIDTH_KEY] = self._widened(gguf.get(_SHARED_WIDTH_KEY))
-        padded = self._resized(gguf.changed(widths), self._widened, _padded_tensor)
+        padded = self._resized(gguf.changed(widths), self.width, self.padded_width)
         dead_weights = live_weights(padded) - live_weights(gguf)
-        datum = Metadatum(dead_weights, ("UINT64",), 20 + len(_DEAD_WEIGHTS_KEY))
-        return replace(padded, metadata=padded.metadata | {_DEAD_WEIGHTS_KEY: datum})
+        padded.metadata[_DEAD_WEIGHTS_KEY] = Metadatum(dead_weights, ("UINT64",), 20 + len(_DEAD_WEIGHTS_KEY))
+        return padded
 
     def removed_from_file(self, gguf: GgufModel) -> GgufModel:
         """Crops a padded file's experts back to the model's shapes, so that file and model can be compared."""
-        if gguf.get(_WIDTH_KEY) != self.padded_width:
-            return gguf
-        return self._resized(gguf, lambda neurons: neurons // self.padded_width * self.width, _cropped_tensor)
+        is_padded = gguf.get(_WIDTH_KEY) == self.padded_width
+        return self._resized(gguf, self.padded_width, self.width) if is_padded else gguf
 
-    def _resized(
-        self,
-        gguf: GgufModel,
-        new_width: Callable[[int], int],
-        resize: Callable[[GgufTensor, tuple[int, ...]], GgufTensor],
-    ) -> GgufModel:
+    def _resized(self, gguf: GgufModel, old_width: int, new_width: int) -> GgufModel:
         tensors = dict(gguf.tensors)
         for name, tensor in gguf.tensors.items():
             match = _EXPERT_TENSOR.fullmatch(name)
             if match and (match["kind"] == "exps" or self.has_shared_experts):
                 shape = list(tensor.shape)
                 axis = -1 if match["projection"] == "down" else -2
-                shape[axis] = new_width(shape[axis])
-                tensors[name] = resize(tensor, tuple(shape))
+                shape[axis] = shape[axis] // old_width * new_width
+                tensors[name] = _resized_tensor(tensor, tuple(shape))
         return replace(gguf, tensors=tensors)
 
 
@@ -119,24 +112,22 @@ def live_weights(gguf: GgufModel) -> int:
 
 def zero_padded(data: NDArray[np.uint8], shape: tuple[int, ...], nbytes: int) -> NDArray[np.uint8]:
     """Pads packed rows with zero bytes up to a tensor of this shape and size. In every type, those decode to zeros."""
-    wanted = (*shape[:-1], nbytes // math.prod(shape[:-1]))
     if data.size == nbytes:
         return data
-    data = data.reshape(*shape[:-2], *data.shape[-2:])
-    return np.pad(data, [(0, size - present) for size, present in zip(wanted, data.shape, strict=True)])
+    padded = np.zeros(nbytes, np.uint8).reshape(*shape[:-1], -1)
+    padded[..., : data.shape[-2], : data.shape[-1]] = data
+    return padded
 
 
-def _padded_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
+def _resized_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
+    if math.prod(shape) < tensor.weights:
+        return _CroppedTensor(tensor.name, tensor.type, shape, tensor.nbytes, tensor.read)
     nbytes = tensor.nbytes * math.prod(shape) // tensor.weights
     return replace(tensor, shape=shape, nbytes=nbytes, read=lambda: zero_padded(tensor.read(), shape, nbytes))
 
 
 class _CroppedTensor(GgufTensor):
-    """A tensor whose padded columns are cut off only after unpacking, since the cut may fall inside a packed block."""
+    """A tensor whose padding is cut off only after unpacking, since the cut may fall inside a packed block."""
 
     def values(self, index: Any = ...) -> Tensor:
-        return super().values(index)[..., : self.shape[-1]]
-
-
-def _cropped_tensor(tensor: GgufTensor, shape: tuple[int, ...]) -> GgufTensor:
-    return _CroppedTensor(tensor.name, tensor.type, shape, tensor.nbytes, lambda: tensor.read()[..., : shape[-2], :])
+        return super().values(index)[..., : self.shape[-2], : self.shape[-1]]

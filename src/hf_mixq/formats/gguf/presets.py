@@ -5,14 +5,13 @@ Our own file for a preset need not have the same types as that file.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import gguf
-
-from hf_mixq.formats.gguf.files import ALIGNMENT, GgufModel
+from hf_mixq.formats.gguf.files import GgufModel, GgufTensor, aligned
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.spec.names import GGUF_PRESETS
 
 # llama.cpp uses these tensors for more than a matrix product, so they stay float.
@@ -22,14 +21,21 @@ NEVER_PACKED = re.compile(
 )
 _USUAL = {"Q2_K_S": "Q2_K", "IQ2_S": "IQ2_XS", "IQ2_M": "IQ2_S", "IQ3_XS": "IQ3_S", "IQ3_M": "IQ3_S"}
 _NARROW = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M")
+_WIDENED = {"IQ1_S IQ1_M IQ2_XXS IQ2_XS": "Q2_K", "IQ2_S IQ2_M": "IQ3_S"}  # for those presets' sensitive tensors
 _WITHOUT_SUPER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+# llama-quantize's rules go by these kinds of tensor. The patterns find a tensor's kind in its name.
 _KINDS = {
     "head": r"^output\.weight",
     "embedding": r"token_embd\.weight",
     "v": r"attn_(v|qkv|kv_b)\.weight",
-    **{kind: rf"attn_{kind}\.weight" for kind in ("k", "q", "output")},
-    **{kind: f"ffn_{kind}" for kind in ("up", "gate", "down")},
+    "k": r"attn_k\.weight",
+    "q": r"attn_q\.weight",
+    "output": r"attn_output\.weight",
+    "up": "ffn_up",
+    "gate": "ffn_gate",
+    "down": "ffn_down",
 }
+# Without a GGUF, these patterns guess a tensor's name from its layer's.
 _BY_LAYER = {
     "attn_v": r"\.(v_proj|qkv_proj|in_proj_qkvz?|query_key_value|c_attn)$",
     "attn_k": r"\.k_proj$",
@@ -71,23 +77,26 @@ class Shapes:
 
     @classmethod
     def of_file(cls, file: GgufModel) -> Self:
-        tensors = file.tensors.values()
-        packed = [tensor for tensor in tensors if is_packable(tensor.name, tensor.shape) and tensor.type != "I32"]
-        names = {tensor.name for tensor in packed}
-        header = _HEADER_BYTES
-        header += sum(datum.nbytes for key, datum in file.metadata.items() if not key.startswith("split."))
-        header += sum(len(name.encode()) + 24 + 8 * len(tensor.shape) for name, tensor in file.tensors.items())
-        others = _padded(header) + sum(_padded(tensor.nbytes) for tensor in tensors if tensor.name not in names)
-        counts = (file.get(f"{{}}.attention.{key}") for key in ("head_count", "head_count_kv"))
-        heads, key_heads = (count[0] if isinstance(count, list) else count for count in counts)
-        ordered = sorted(packed, key=lambda tensor: (-1 if tensor.block is None else tensor.block, tensor.name))
+        header = _HEADER_BYTES + sum(
+            datum.nbytes for key, datum in file.metadata.items() if not key.startswith("split.")
+        )
+        matrices = []
+        other_bytes = 0
+        for tensor in sorted(
+            file.tensors.values(), key=lambda tensor: (-1 if tensor.block is None else tensor.block, tensor.name)
+        ):
+            header += tensor.header_bytes
+            if is_packable(tensor) and tensor.type != "I32":
+                matrices.append(Matrix(tensor.name, tensor.rows, tensor.shape[-1]))
+            else:
+                other_bytes += aligned(tensor.nbytes)
         return cls(
-            [Matrix(tensor.name, tensor.weights // tensor.shape[-1], tensor.shape[-1]) for tensor in ordered],
-            others,
+            matrices,
+            aligned(header) + other_bytes,
             file.get("{}.block_count"),
-            0 if key_heads == 0 else (heads or 0) // (key_heads or heads or 1),
+            _queries_a_key(file.get("{}.attention.head_count"), file.get("{}.attention.head_count_kv")),
             file.get("{}.expert_count") or 0,
-            file.get("general.architecture"),
+            file.architecture,
             file.get("{}.expert_used_count") or 0,
         )
 
@@ -95,14 +104,15 @@ class Shapes:
     def of_layers(cls, structure: ModelStructure, text_config: Any, other_bytes: int) -> Self:
         """Estimates the shapes of a model that has not been converted."""
         matrices = []
-        for layer in (layer for layer in structure.layers if layer.role != "router"):
-            kind = next((kind for kind, pattern in _BY_LAYER.items() if re.search(pattern, layer.name)), "other")
-            name = {"embedding": "token_embd", "lm_head": "output"}.get(layer.role, f"blk.{layer.block}.{kind}")
-            matrices.append(Matrix(f"{name}.weight", layer.rows, layer.columns))
-        routers = sum(4 * layer.weights for layer in structure.layers if layer.role == "router")
-        heads, key_heads = head_counts(text_config)
+        for layer in structure.layers:
+            if layer.role == "router":
+                other_bytes += 4 * layer.weights
+            else:
+                in_block = f"blk.{layer.block}.{_first_match(_BY_LAYER, layer.name)}"
+                name = {"embedding": "token_embd", "lm_head": "output"}.get(layer.role, in_block)
+                matrices.append(Matrix(f"{name}.weight", layer.rows, layer.columns))
         experts = max((layer.expert.index + 1 for layer in structure.layers if layer.expert), default=0)
-        return cls(matrices, other_bytes + routers, structure.depth, (heads or 0) // (key_heads or heads or 1), experts)
+        return cls(matrices, other_bytes, structure.depth, _queries_a_key(*head_counts(text_config)), experts)
 
     def file_bytes(self, preset: str) -> int:
         """Returns the smaller of the sizes with and without an imatrix, which changes a few presets' types."""
@@ -112,15 +122,16 @@ class Shapes:
     def decoding_time(self, preset: str) -> float:
         """Returns the mean kernel time, relative to Q4_0, of the weights that are multiplied to decode a token."""
         has_head = any(matrix.name == "output.weight" for matrix in self.matrices)
-        active_share = self.active_experts / (self.experts or 1)
-        used = []
-        for name, rows, columns in self.matrices:
+        weights = []
+        times = []
+        for (name, rows, columns), kind in zip(self.matrices, self.types(preset), strict=True):
             # An embedding is only looked up, unless it is the head too.
-            is_multiplied = "token_embd" not in name or (name == "token_embd.weight" and not has_head)
-            share = active_share if "_exps" in name else 1
-            used.append(rows * columns * share if is_multiplied else 0)
-        times = (KERNEL_TIMES.get(kind, KERNEL_TIMES["float"]) for kind in self.types(preset))
-        return sum(weights * time for weights, time in zip(used, times, strict=True)) / max(sum(used), 1)
+            if "token_embd" not in name or (name == "token_embd.weight" and not has_head):
+                share = self.active_experts / (self.experts or 1) if "_exps" in name else 1
+                used = rows * columns * share
+                weights.append(used)
+                times.append(used * KERNEL_TIMES.get(kind, KERNEL_TIMES["float"]))
+        return sum(times) / max(sum(weights), 1)
 
     def usual_time(self, file_bytes: int, preset: str | None) -> float:
         """Returns the decoding time that users expect: that of `llama-quantize`'s file for the preset, with a margin.
@@ -135,10 +146,7 @@ class Shapes:
 
     def types(self, preset: str, has_imatrix: bool = True) -> list[str]:
         """Returns the type that `llama-quantize` gives each of `matrices`."""
-        kinds = [
-            next((kind for kind, pattern in _KINDS.items() if re.search(pattern, matrix.name)), "")
-            for matrix in self.matrices
-        ]
+        kinds = [_first_match(_KINDS, matrix.name) for matrix in self.matrices]
         usual = _USUAL.get(preset, re.sub("(?<=_K)_.", "", preset))
         seen = Counter[str]()
         types = []
@@ -151,94 +159,98 @@ class Shapes:
             if self.experts > 1 and kind in ("up", "gate", "down") and not (self.architecture and preset in _NARROW):
                 index = int(name.split(".")[1])
             if kind == "head" or (kind == "embedding" and "head" not in kinds):
-                is_odd = columns % _block(usual) or self.architecture == "falcon" or usual == "Q8_0"
+                is_odd = columns % GGML_TYPES[usual].block or self.architecture == "falcon" or usual == "Q8_0"
                 chosen = "Q8_0" if is_odd else "Q5_K" if preset in (*_NARROW, "IQ3_XXS") else "Q6_K"
             else:
-                chosen = str(self._exceptions(kind, index, count, has_imatrix).get(preset) or usual)
+                rules = self._exceptions(kind, index, count, has_imatrix).items()
+                chosen = next((str(rule) for presets, rule in rules if rule and preset in presets.split()), usual)
             if kind == "v" and self.depth == 80 and self.queries_a_key > 1 and preset not in _NARROW:  # a 70B model
                 if chosen in ("Q3_K", "Q4_K") and self.architecture in ("llama", "qwen2", "deci"):
                     chosen = "Q5_K"
             if self.experts == 8 and kind in ("k", "v"):
                 chosen = "Q4_K" if preset in _NARROW else "Q8_0"
-            if columns % _block(chosen):
+            if columns % GGML_TYPES[chosen].block:
                 chosen = _WITHOUT_SUPER_BLOCKS.get(chosen, "IQ4_NL")
-            types.append("F16" if columns % _block(chosen) else chosen)
+            types.append("F16" if columns % GGML_TYPES[chosen].block else chosen)
         return types
 
-    def _exceptions(self, kind: str, index: int, count: int, has_imatrix: bool) -> dict[str, str | bool]:
-        """Maps presets to the type of the `index`th tensor of this kind. False stands for the preset's usual type."""
+    def _exceptions(self, kind: str, index: int, count: int, has_imatrix: bool) -> Mapping[str, str | bool]:
+        """Maps presets to the type of the `index`th tensor of this kind. False stands for the preset's usual type.
+
+        A key may name several presets, with spaces between them.
+        """
+        is_first = index < count // 16
         is_early = index < count // 8
         is_late = index >= 7 * count // 8
         is_favoured = is_early or is_late or (index - count // 8) % 3 == 2
         is_grouped = self.queries_a_key >= 4
-        wider = dict.fromkeys(_NARROW[:4], "Q2_K") | dict.fromkeys(_NARROW[4:], "IQ3_S")
-        rules: dict[str, str | bool] = {}
-        if kind == "embedding":
-            rules = {**wider, "IQ3_XXS": "IQ3_S"}
-        elif kind == "v":
-            rules = {
-                **(dict.fromkeys(_NARROW, "Q4_K") if is_grouped or self.experts >= 4 else wider),
-                "Q2_K": "Q4_K" if is_grouped else "Q3_K",
-                "Q2_K_S IQ3_XS IQ3_S": is_grouped and "Q4_K",
-                "IQ3_XXS": "Q4_K" if is_grouped else not has_imatrix and "IQ3_S",
-                "IQ3_M": "Q4_K",
-                "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
-                "Q3_K_L": "Q5_K",
-                "IQ4_NL IQ4_XS": is_grouped and "Q5_K",
-                "Q4_K_S": index < 4 and "Q5_K",
-                "Q4_K_M Q5_K_M": is_favoured and "Q6_K",
-            }
-        elif kind in ("q", "k"):
-            rules = {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}
-        elif kind in ("gate", "up"):
-            rules = {"IQ3_XS": not (is_early or is_late) and "IQ3_XXS"}
-        elif kind == "output" and self.experts == 8:
-            rules = {" ".join([*_NARROW, "Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M IQ4_XS IQ4_NL"]): "Q5_K"}
-            rules["Q4_K_S Q4_K_M"] = "Q5_K"
-        elif kind == "output":
-            rules = {"IQ1_S IQ1_M": "IQ2_XXS", "IQ2_S IQ2_M IQ3_XXS": "IQ3_S", "Q2_K": "Q3_K", "Q3_K_L": "Q5_K"}
-            rules["Q3_K_M IQ3_M"] = "Q4_K"
-        elif kind == "down":
-            rules = {
-                **(wider if is_early else {}),
-                "Q2_K": "Q3_K",
-                "Q2_K_S": is_early and "Q4_K",
-                "IQ3_XXS": not has_imatrix and ("Q4_K" if is_early else "Q3_K"),
-                "IQ3_M": (is_early or (self.experts == 8 and is_favoured)) and "Q4_K",
-                "Q3_K_M": "Q5_K" if index < count // 16 else "Q4_K",
-                "Q3_K_L": "Q5_K",
-                "IQ4_NL IQ4_XS": is_early and not has_imatrix and "Q5_K",
-                "Q4_K_S": is_early and "Q5_K",
-                "Q4_K_M Q5_K_M": is_favoured and "Q6_K",
-                "Q4_0": is_early and has_imatrix and "Q4_1",
-                "Q5_0": is_early and has_imatrix and "Q5_1",
-            }
-        if self.architecture == "falcon" and kind in ("output", "down"):
-            rules = _falcon(rules, kind, index < count // 16, is_favoured)
-        return {preset: rule for presets, rule in rules.items() for preset in presets.split()}
+        is_falcon = self.architecture == "falcon"
+        match kind:
+            case "embedding":
+                return _WIDENED | {"IQ3_XXS": "IQ3_S"}
+            case "v":
+                return {
+                    **(dict.fromkeys(_NARROW, "Q4_K") if is_grouped or self.experts >= 4 else _WIDENED),
+                    "Q2_K": "Q4_K" if is_grouped else "Q3_K",
+                    "Q2_K_S IQ3_XS IQ3_S": is_grouped and "Q4_K",
+                    "IQ3_XXS": "Q4_K" if is_grouped else not has_imatrix and "IQ3_S",
+                    "IQ3_M": "Q4_K",
+                    "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
+                    "Q3_K_L": "Q5_K",
+                    "IQ4_NL IQ4_XS": is_grouped and "Q5_K",
+                    "Q4_K_S": index < 4 and "Q5_K",
+                    "Q4_K_M Q5_K_M": is_favoured and "Q6_K",
+                }
+            case "q" | "k":
+                return {"IQ3_XS": "IQ3_XXS", "IQ3_XXS": "IQ2_S"}
+            case "gate" | "up" if not (is_early or is_late):
+                return {"IQ3_XS": "IQ3_XXS"}
+            case "output" if is_falcon:
+                return {"IQ1_S IQ1_M": "IQ2_XXS", "IQ2_S IQ2_M": "IQ3_S", "Q3_K_L": "Q4_K"}
+            case "output" if self.experts == 8:
+                others = "Q2_K IQ3_XXS IQ3_XS IQ3_S IQ3_M Q3_K_S Q3_K_M IQ4_XS IQ4_NL Q4_K_S Q4_K_M"
+                return dict.fromkeys((*_NARROW, others), "Q5_K")
+            case "output":
+                return {
+                    "IQ1_S IQ1_M": "IQ2_XXS",
+                    "IQ2_S IQ2_M IQ3_XXS": "IQ3_S",
+                    "Q2_K": "Q3_K",
+                    "Q3_K_M IQ3_M": "Q4_K",
+                    "Q3_K_L": "Q5_K",
+                }
+            case "down":
+                return {
+                    **(_WIDENED if is_early else {}),
+                    "Q2_K": "Q3_K",
+                    "Q2_K_S": is_early and "Q4_K",
+                    "IQ3_XXS": not has_imatrix and ("Q4_K" if is_early else "Q3_K"),
+                    "IQ3_M": (is_early or (self.experts == 8 and is_favoured)) and "Q4_K",
+                    "Q3_K_M": "Q5_K" if is_first else (is_favoured or not is_falcon) and "Q4_K",
+                    "Q3_K_L": "Q4_K" if is_falcon else "Q5_K",
+                    "IQ4_NL IQ4_XS": is_early and not has_imatrix and "Q5_K",
+                    "Q4_K_S": is_early and not is_falcon and "Q5_K",
+                    "Q4_K_M": is_favoured and ("Q5_K" if is_falcon and not is_first else "Q6_K"),
+                    "Q5_K_M": is_favoured and "Q6_K",
+                    "Q4_0": is_early and has_imatrix and "Q4_1",
+                    "Q5_0": is_early and has_imatrix and "Q5_1",
+                }
+        return {}
 
 
-def _falcon(rules: dict[str, str | bool], kind: str, is_first: bool, is_favoured: bool) -> dict[str, str | bool]:
-    if kind == "output":
-        return {"IQ1_S IQ1_M": "IQ2_XXS", "IQ2_S IQ2_M": "IQ3_S", "Q3_K_L": "Q4_K"}
-    rules = rules | {"Q3_K_L": "Q4_K", "Q4_K_S": False, "Q4_K_M": is_favoured and "Q5_K"}
-    if is_first:
-        return rules | {"Q3_K_M": "Q5_K", "Q4_K_M": "Q6_K"}
-    return rules | {"Q3_K_M": is_favoured and "Q4_K"}
+def is_packable(tensor: GgufTensor) -> bool:
+    return tensor.name.endswith("weight") and tensor.rows > 1 and not NEVER_PACKED.search(tensor.name)
 
 
-def is_packable(name: str, shape: Sequence[int]) -> bool:
-    return name.endswith("weight") and any(size > 1 for size in shape[:-1]) and not NEVER_PACKED.search(name)
+def _first_match(patterns: Mapping[str, str], name: str) -> str:
+    return next((key for key, pattern in patterns.items() if re.search(pattern, name)), "other")
 
 
-def _block(kind: str) -> int:
-    return int(gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0])
+def _queries_a_key(*counts: Any) -> int:
+    """Takes the numbers of query heads and of key heads. Either may be None, or a list with an item for each block."""
+    heads, key_heads = (count[0] if isinstance(count, list) else count for count in counts)
+    return heads // key_heads if heads and key_heads else 1
 
 
 def _stored_bytes(matrix: Matrix, kind: str) -> int:
-    block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return _padded(matrix.rows * matrix.columns // block * size)
-
-
-def _padded(size: int) -> int:
-    return size + -size % ALIGNMENT
+    _, rows, columns = matrix
+    return aligned(2 * rows * columns if kind == "F16" else GGML_TYPES[kind].packed_bytes(rows, columns))

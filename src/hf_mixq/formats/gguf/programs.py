@@ -17,16 +17,10 @@ from hf_mixq.spec import MixqError
 BENCH = "llama-bench"
 _PROGRAMS = (BENCH, "llama-tokenize", "llama-perplexity")
 _SECONDS = 3600
-_HEADER_BYTES = 20  # of llama-perplexity's file of log-probabilities
-_ON_THE_CPU = ("-ngl", 0, "-dev", "none")  # torch may be holding all of the GPU's memory
 
 
 class Failed(MixqError):
     """A program ended in an error."""
-
-    @property
-    def is_too_old(self) -> bool:
-        return bool(re.search("unknown (model architecture|pre-tokenizer|tokenizer)", str(self)))
 
 
 def is_installed() -> bool:
@@ -52,8 +46,13 @@ def build_name() -> str:
     return f"{LLAMA_CPP} build {match[1].strip()}" if match else LLAMA_CPP
 
 
+def _run_model(program: str, file: Path, *words: object) -> None:
+    on_the_cpu = ("-ngl", 0, "-dev", "none")  # torch may be holding all of the GPU's memory
+    _run(program, "-m", file.absolute(), "-t", torch.get_num_threads(), *on_the_cpu, *words)
+
+
 def run_briefly(file: Path) -> None:
-    _run(BENCH, "-m", file.absolute(), "-p", 8, "-n", 0, "-r", 1, "-v", "-t", torch.get_num_threads(), *_ON_THE_CPU)
+    _run_model(BENCH, file, "-p", 8, "-n", 0, "-r", 1, "-v")
 
 
 def token_ids(file: Path, text: str, scratch: Path) -> list[int]:
@@ -69,12 +68,12 @@ def log_probabilities(file: Path, text: str, scratch: Path, count: int = 64) -> 
     """
     (scratch / "text.txt").write_bytes(text.encode())
     logits = scratch / "logits.bin"
-    files = ("-m", file.absolute(), "-f", scratch / "text.txt", "--kl-divergence-base", logits)
-    sizes = ("-c", count, "-b", count, "--chunks", 1, "--no-warmup", "-t", torch.get_num_threads())
+    files = ("-f", scratch / "text.txt", "--kl-divergence-base", logits)
+    sizes = ("-c", count, "-b", count, "--chunks", 1, "--no-warmup")
     precise_attention = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
-    _run("llama-perplexity", *files, *sizes, *precise_attention, *_ON_THE_CPU)
-    vocabulary = int(np.fromfile(logits, np.int32, 1, offset=12)[0])
-    ids = torch.tensor(np.fromfile(logits, np.int32, count, offset=_HEADER_BYTES)).long()
-    rows = np.fromfile(logits, np.uint16, offset=_HEADER_BYTES + 4 * count).reshape(count - 1 - count // 2, -1)
-    scale, lowest = rows[:, :4].copy().view(np.float32).T[..., None]
-    return ids, torch.tensor(scale * rows[:, 4 : 4 + vocabulary] + lowest)
+    _run_model("llama-perplexity", file, *files, *sizes, *precise_attention)
+    # The file has a header, the tokens, and a row for each prediction: a scale, an offset and 16-bit codes.
+    header, ids, body = np.split(np.fromfile(logits, np.int32), [5, 5 + count])
+    vocabulary = header[3]
+    scale, lowest, codes = np.hsplit(body.view(np.float32).reshape(count - 1 - count // 2, -1), [1, 2])
+    return torch.tensor(ids).long(), torch.tensor(scale * codes.view(np.uint16)[:, :vocabulary] + lowest)

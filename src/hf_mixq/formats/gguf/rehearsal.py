@@ -1,6 +1,9 @@
 """Compares llama.cpp's tokens and predictions with the model's, before the long work."""
 
+import re
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,6 @@ from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.converter import Converter, ConverterFailed, convert_small_copy
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel, write_model
 from hf_mixq.formats.gguf.metadata import mended
-from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, gemma_query_scalar, has_windows, ignored_window
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq.hf.float_model import FloatModel
@@ -31,7 +33,12 @@ _SHORT = 128  # tokens, below the length at which the small copy's rope scaling 
 _LONG = 384  # tokens, above that length
 _WINDOW = 48
 _MARKERS = 64
-_UNBOUNDED = 1 << 62
+# Of the keys about the tokenizer and the model in general, only these affect llama.cpp's predictions for our text. The
+# name does, since llama.cpp recognizes Phi-3's tokenizer by it.
+_DECISIVE_KEYS = (
+    "general.name", "tokenizer.ggml.model", "tokenizer.ggml.pre", "tokenizer.ggml.merges",
+    "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token",
+)  # fmt: skip
 
 
 def rehearse(gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter: Converter | None) -> tuple[str, ...]:
@@ -47,7 +54,7 @@ def rehearse(gguf: GgufModel, unmended: GgufModel, model: FloatModel, converter:
         try:
             fault = _token_fault(gguf, model, scratch) or _output_fault(gguf, unmended, model, converter, scratch)
         except programs.Failed as error:
-            if error.is_too_old:
+            if re.search("unknown (model architecture|pre-tokenizer|tokenizer)", str(error)):
                 note(f"The {LLAMA_CPP} on the PATH is older than this model, so the file is not tried in it ({error}).")
                 return ()
             fault = str(error)
@@ -64,18 +71,18 @@ def _token_fault(gguf: GgufModel, model: FloatModel, scratch: Path) -> str | Non
     if tokenizer is None or gguf.get("tokenizer.ggml.model") not in ("llama", "gpt2", "gemma4"):
         return None
     file = scratch / "vocabulary.gguf"
-    write_model(file, Template(gguf, {}).metadata, [], _UNBOUNDED)
+    write_model(file, gguf.portable_metadata, [])
     count = len(gguf.get("tokenizer.ggml.tokens"))
     added = tokenizer.added_tokens_decoder.items()
     markers = [token.content for number, token in added if token.special and number < count]
     text = PROBE + "".join(markers[:_MARKERS])
     ours = tokenizer(text, add_special_tokens=False)["input_ids"]
     theirs = programs.token_ids(file, text, scratch)
-    if ours == theirs:
-        return None
-    at = next(index for index, pair in enumerate(zip([*ours, -1], [*theirs, -2], strict=False)) if pair[0] != pair[1])
-    shown = [tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (ours, theirs)]
-    return f"where Transformers reads {shown[0]}, it reads {shown[1]}"
+    for at, (our, their) in enumerate(zip_longest(ours, theirs)):
+        if our != their:
+            shown = [tokenizer.convert_ids_to_tokens(ids[at : at + 4]) for ids in (ours, theirs)]
+            return f"where Transformers reads {shown[0]}, it reads {shown[1]}"
+    return None
 
 
 def _output_fault(
@@ -94,8 +101,7 @@ def _output_fault(
         programs.run_briefly(file)
         return None
     has_experts = any(layer.expert_group for layer in model.structure.layers)
-    for count in _lengths(model.runner.text_config):
-        ids, theirs = programs.log_probabilities(file, _text(count), scratch, count)
+    for ids, theirs in _llama_cpp_predictions(file, model.runner.text_config, scratch):
         ours, noisy = _predictions(model.runner, ids, FLOAT_TYPES[gguf.tensors["token_embd.weight"].type])
         divergence = _divergence(ours, theirs, has_experts)
         if not divergence < _MOST_KL + _CHANCE * _divergence(ours, noisy, has_experts):
@@ -113,11 +119,11 @@ def _small_copys_fault(model: FloatModel, converter: Converter, scratch: Path) -
         torch.manual_seed(0)
         small = miniature(model.runner.model, model.structure, cutting)
     config = small.config.get_text_config()
-    unmended = GgufModel.open(convert_small_copy(small, model, converter, scratch))
+    convert_small_copy(small, model, converter, scratch / "small.gguf")
+    unmended = GgufModel.open(scratch / "small.gguf")
     file = _as_file(mended(unmended, model, config), unmended, scratch)
-    for count in _lengths(config):
-        ids, theirs = programs.log_probabilities(file, _text(count), scratch, count)
-        ours = small(input_ids=ids[None], use_cache=False).logits[0, count // 2 : -1]
+    for ids, theirs in _llama_cpp_predictions(file, config, scratch):
+        ours = small(input_ids=ids[None], use_cache=False).logits[0, len(ids) // 2 : -1]
         misfit = _misfit(ours, theirs)
         if not misfit < _MOST_MISFIT:
             return f"its logits for a small copy of the model are off by {misfit:.1%}"
@@ -144,32 +150,33 @@ def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
     """
 
     def essence(file: GgufModel) -> object:
-        keys = {key: value for key, value in file.metadata.items() if not key.startswith(("tokenizer.", "general."))}
-        names = ("model", "pre", "merges", "add_bos_token", "add_eos_token")
-        words = [file.get(f"tokenizer.ggml.{name}") for name in names]
-        words.append(file.get("general.name"))  # llama.cpp recognizes Phi-3's tokenizer by the model's name
-        return keys, words, len(file.get("tokenizer.ggml.tokens") or ()), file.tensors
+        metadata = {
+            key: datum
+            for key, datum in file.metadata.items()
+            if key in _DECISIVE_KEYS or not key.startswith(("tokenizer.", "general."))
+        }
+        return metadata, len(file.get("tokenizer.ggml.tokens") or ()), file.tensors
 
     if essence(gguf) == essence(unmended):
         return gguf.files[0]
-    write_model(scratch / "mended.gguf", Template(gguf, {}).metadata, list(gguf.tensors.values()), _UNBOUNDED)
+    write_model(scratch / "mended.gguf", gguf.portable_metadata, gguf.tensors.values())
     return scratch / "mended.gguf"
 
 
-def _lengths(config: Any) -> list[int]:
-    """Returns the lengths of text to try, in tokens.
+def _llama_cpp_predictions(file: Path, config: Any, scratch: Path) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields tokens with llama.cpp's log-probabilities, for a short text and perhaps for a long one.
 
-    There is always a short one. A long one is added if it would outgrow a sliding window or change the rope's scaling.
+    The long one is tried if it would outgrow a sliding window or change the rope's scaling.
     """
-    switches = (sliding_window(config), rope_switch(config))
-    is_worth_more = any(switch and _SHORT // 2 < switch < _LONG for switch in switches)
     most = ignored_window(config) or context_length(config) or _LONG
-    return sorted({min(count, most) for count in ((_SHORT, _LONG) if is_worth_more else (_SHORT,))})
-
-
-def _text(count: int) -> str:
-    """Returns a text of at least twice `count` tokens, which llama-perplexity needs in order to run `count`."""
-    return f"{PROBE} " * (2 + count // 32)
+    lengths = [_SHORT]
+    switches = (sliding_window(config), rope_switch(config))
+    if most > _SHORT and any(switch and _SHORT // 2 < switch < _LONG for switch in switches):
+        lengths.append(_LONG)
+    for length in lengths:
+        count = min(length, most)
+        text = f"{PROBE} " * (2 + count // 32)  # llama-perplexity needs twice as many tokens as it runs
+        yield programs.log_probabilities(file, text, scratch, count)
 
 
 @cuda_precision("ieee")
@@ -189,17 +196,17 @@ def _predictions(runner: Runner, ids: Tensor, dtype: torch.dtype) -> list[Tensor
         return [shell.logits(hidden).cpu() for hidden in last_states]
 
 
-def _floored(logits: Tensor) -> Tensor:
-    """Clamps the logits to within 16 of the highest, as llama.cpp does when it stores them."""
+def _floored(logits: Tensor, other: Tensor) -> Tensor:
+    """Cuts logits to the vocabulary that `other` has too, and clamps them as llama.cpp does when it stores them."""
+    logits = logits[:, : other.shape[1]]
     return logits.maximum(logits.amax(-1, keepdim=True) - 16)
 
 
 def _divergence(ours: Tensor, theirs: Tensor, has_experts: bool) -> float:
     """Returns the mean KL. With experts it skips the worst tokens, which a router's near-tie may have rerouted."""
-    width = min(ours.shape[1], theirs.shape[1])
-    ours = _floored(ours[:, :width]).log_softmax(-1)
-    theirs = _floored(theirs[:, :width]).log_softmax(-1)
-    by_token = (ours.exp() * (ours - theirs)).sum(-1).sort().values
+    ours = _floored(ours, theirs).log_softmax(-1)
+    theirs = _floored(theirs, ours).log_softmax(-1)
+    by_token = (ours.exp() * (ours - theirs)).sum(-1).msort()
     return float(by_token[: len(by_token) * 9 // 10 if has_experts else None].mean())
 
 
@@ -208,6 +215,6 @@ def _misfit(ours: Tensor, theirs: Tensor) -> float:
 
     The quantile leaves out the worst tokens, which a near-tie in a router may have sent to other experts.
     """
-    width = min(ours.shape[1], theirs.shape[1])
-    ours = _floored(ours[:, :width])
-    return float(((ours - theirs[:, :width]).std(-1) / ours.std(-1)).quantile(0.8))
+    ours = _floored(ours, theirs)
+    errors = ours - theirs[:, : ours.shape[1]]
+    return float((errors.std(-1) / ours.std(-1)).quantile(0.8))

@@ -1,10 +1,14 @@
 """Finds which rows of some matrices another matrix is made of, from their values. Either side may be quantized."""
 
+import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from hf_mixq.formats.gguf.placement import Placement
 
 _PROBES = 64
 _COLUMNS = 2048  # at most this many columns of a row are compared
@@ -16,13 +20,13 @@ _VANISHING = 1e-12
 _RELATED = 0.35
 
 
+def _squared_length(tensor: Tensor) -> float:
+    return float(tensor.norm(dim=-1).norm()) ** 2  # one sum over a whole matrix would be too inexact
+
+
 def apartness(first: Tensor, second: Tensor) -> float:
     """Returns the squared distance of two tensors, as a share of their squared lengths."""
-    lengths = torch.stack(
-        [torch.linalg.vector_norm(tensor, dim=-1).norm() for tensor in (first - second, first, second)]
-    )
-    distance, *sizes = lengths.tolist()
-    return distance**2 / max(sizes[0] ** 2 + sizes[1] ** 2, 1e-60)
+    return _squared_length(first - second) / max(_squared_length(first) + _squared_length(second), 1e-60)
 
 
 def is_related(first: Tensor, second: Tensor) -> bool:
@@ -55,9 +59,14 @@ def _pair_equal(rows: Tensor, among: Tensor) -> Tensor:
     return torch.tensor([places.popleft() if places else -1 for places in twins])
 
 
-def _without_vanishing(matrix: Tensor) -> Tensor:
-    """Rows so small that no type stores them become zeros, since their distances would underflow."""
+def _comparable(matrix: Tensor) -> Tensor:
+    """Keeps the columns that are compared, and zeroes rows so small that their distances would underflow."""
+    matrix = matrix[:, :: math.ceil(matrix.shape[1] / _COLUMNS)]
     return matrix.where(matrix.abs().amax(1, keepdim=True) > _VANISHING, 0.0) + 0.0  # the sum turns −0 into 0
+
+
+def _distances(rows: Tensor, others: Tensor) -> Tensor:
+    return (rows - others).square().sum(1)
 
 
 def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
@@ -68,48 +77,50 @@ def _pair_up(rows: Tensor, among: Tensor) -> Tensor:
     places = _pair_equal(rows, among)
     for _ in range(_MOST_ROUNDS):
         waiting = (places < 0).nonzero()[:, 0]
-        free = torch.ones(len(among) + 1, dtype=torch.bool)  # an index of −1 lands on the extra last element
-        free[places] = False
-        if not len(waiting):
-            break
-        left = free[:-1].nonzero()[:, 0]
-        if not len(left):
+        left = torch.from_numpy(np.setdiff1d(np.arange(len(among)), places))
+        if not len(waiting) or not len(left):
             break
         wanted = left[_nearest(rows[waiting], among[left])]
         order = (rows[waiting] - among[wanted]).norm(dim=1).argsort(stable=True)
-        first = torch.full((len(among),), len(rows)).scatter_reduce_(0, wanted[order], torch.arange(len(order)), "amin")
-        winners = order[first[first < len(rows)]]
+        _, firsts = np.unique(wanted[order], return_index=True)
+        winners = order[firsts]
         places[waiting[winners]] = wanted[winners]
     return places
 
 
-def match_rows(target: Tensor, candidates: Sequence[Tensor]) -> tuple[list[int], Tensor | None] | None:
-    """Finds the candidates that `target` is made of. Returns None if there is no match.
-
-    It returns their indices and, for each row of `target`, that row's index among their joined rows. The second item is
-    None if `target` is a single candidate with its rows in order. Of candidates that are alike, the first is taken.
-    """
-    step = -(-target.shape[1] // _COLUMNS)
-    target, *candidates = (_without_vanishing(matrix[:, ::step]) for matrix in (target, *candidates))
+def match_rows(target: Tensor, layers: Mapping[str, Tensor]) -> Placement | None:
+    """Finds the layers whose rows `target` is made of, if any. Of layers that are alike, it takes the first."""
+    if not layers:
+        return None
+    target = _comparable(target)
+    layers = {name: _comparable(weight) for name, weight in layers.items()}
     probed = probe_rows(len(target))
     probes = target[probed]
-    if not candidates:
-        return None
     if not probes.any():
-        return next((([number], None) for number, matrix in enumerate(candidates) if matrix.equal(target)), None)
-    distances = torch.stack([(probes - matrix[_nearest(probes, matrix)]).square().sum(1) for matrix in candidates])
-    sizes = probes.square().sum(1)
-    least, nearest = distances.min(0)
-    for number, matrix in enumerate(candidates):
-        in_order = (probes - matrix[probed]).square().sum(1) if len(matrix) == len(target) else sizes + torch.inf
-        if (in_order <= 1.1 * least).float().mean() > 0.95 and is_related(probes, matrix[probed]):
-            return [number], None
-    if least.sum() >= 2 * _RELATED * sizes.sum():
+        return next((Placement({name: len(target)}) for name, weight in layers.items() if weight.equal(target)), None)
+    distances = [_distances(probes, weight[_nearest(probes, weight)]) for weight in layers.values()]
+    least, nearest = torch.stack(distances).min(0)
+    for name, weight in layers.items():
+        if len(weight) == len(target) and is_related(probes, weight[probed]):
+            is_in_order = _distances(probes, weight[probed]) <= 1.1 * least
+            if is_in_order.float().mean() > 0.95:
+                return Placement({name: len(target)})
+    limits = 2 * _RELATED * probes.square().sum(1)
+    if least.sum() >= limits.sum():
         return None
-    owners = nearest[least < 2 * _RELATED * sizes].unique().tolist()
-    among = torch.cat([candidates[number] for number in owners])
+    owners = [name for number, name in enumerate(layers) if number in nearest[least < limits]]
+    among = torch.cat([layers[name] for name in owners])
     places = _pair_up(target.contiguous(), among)
     if (places < 0).any() or not is_related(target, among[places]):
         return None
-    ends = torch.tensor([len(candidates[number]) for number in owners]).cumsum(0)
-    return (owners, places) if len(torch.bucketize(places, ends, right=True).unique()) == len(owners) else None
+    uses = places.bincount(minlength=len(among)).split([len(layers[name]) for name in owners])
+    counts = {name: int(rows.sum()) for name, rows in zip(owners, uses, strict=True)}
+    return Placement(counts, places) if all(counts.values()) else None
+
+
+def match_columns(target: Tensor, layers: Mapping[str, Tensor]) -> Placement | None:
+    """Finds a layer that `target` is, with its columns in another order."""
+    moved = match_rows(target.T, {name: weight.T for name, weight in layers.items() if weight.shape == target.shape})
+    if moved is None or len(moved.layers) > 1:
+        return None
+    return Placement(dict.fromkeys(moved.layers, len(target)), columns=moved.rows)

@@ -13,7 +13,7 @@ from hf_mixq.formats.gguf.template import open_float_gguf
 from hf_mixq.hf.model.settings import rope_of
 from hf_mixq.hf.sources.loading import as_float
 from hf_mixq.spec import MixqError, first_line
-from hf_mixq.utils import fingerprint, new_entry, open_entry
+from hf_mixq.utils import fingerprint, new_entry, open_entry, require_file
 from hf_mixq.utils.cache_index import ModelCache
 
 _LLAMA3_CONTEXTS = [2**power for power in range(4, 21)]
@@ -25,8 +25,9 @@ def source_folder(path: Path, cache: Path) -> Path:
     The folder has the file's name. From that, `find_template` sees that the file is the run's source, and so leaves the
     file's metadata uncorrected.
     """
-    status = path.stat() if path.is_file() else None
-    identity = fingerprint(str(path.resolve()), status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    require_file(path)
+    status = path.stat()
+    identity = fingerprint(path.resolve(), (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     own_cache = ModelCache(cache, identity)
     own_cache.register(path.name, [path])
     folder = own_cache.path("gguf", "source") / path.name
@@ -52,7 +53,7 @@ def source_folder(path: Path, cache: Path) -> Path:
         raise
     except Exception as error:  # its reader fails in any way on an architecture that it half knows
         raise MixqError(
-            f"Transformers can't open {path.name}, a {gguf.get('general.architecture')} model "
+            f"Transformers can't open {path.name}, a {gguf.architecture} model "
             f"({first_line(error):.200}). Quantize the model that it was made from, with --base-gguf {path}."
         ) from error
     with new_entry(folder) as entry:
@@ -95,10 +96,8 @@ def _follow_rope_scaling(config: PreTrainedConfig, gguf: GgufModel) -> None:
             rope["original_max_position_embeddings"] = original or config.max_position_embeddings
     elif "rope_factors_long.weight" in gguf.tensors:
         rope |= {"rope_type": "longrope", "original_max_position_embeddings": original}
-        rope |= {
-            f"{kind}_factor": gguf.tensors[f"rope_factors_{kind}.weight"].values().tolist()
-            for kind in ("long", "short")
-        }
+        for length in ("long", "short"):
+            rope[f"{length}_factor"] = gguf.tensors[f"rope_factors_{length}.weight"].values().tolist()
         config.original_max_position_embeddings = original
     elif "rope_freqs.weight" in gguf.tensors and rope.get("rope_type") == "default":
         # The file holds only the result of Llama 3's scaling, not its settings. Released models differ only in the
@@ -115,18 +114,18 @@ def _follow_rope_scaling(config: PreTrainedConfig, gguf: GgufModel) -> None:
 def _require_same_settings(gguf: GgufModel, config: PreTrainedConfig) -> None:
     """Refuses a config that implies other metadata than the file's: we would calibrate and score another model."""
     expected = with_settings(gguf, config).metadata
-    differing = [key for key in (*gguf.metadata, *expected) if gguf.metadata.get(key) != expected.get(key)]
-    if differing:
-        raise ValueError(f"it doesn't follow {differing[0]}")
+    for key in gguf.metadata | expected:
+        if gguf.metadata.get(key) != expected.get(key):
+            raise ValueError(f"it doesn't follow {key}")
 
 
 def _require_all_weights(gguf: GgufModel, model: PreTrainedModel) -> None:
     depth = model.config.get_text_config().num_hidden_layers
-    used = (
-        tensor
-        for tensor in gguf.tensors.values()
-        if (tensor.block or 0) < depth and not tensor.name.startswith("rope_f")
+    used = sum(
+        tensor.weights
+        for name, tensor in gguf.tensors.items()
+        if not (tensor.is_mtp(depth) or name.startswith("rope_f"))
     )
-    lost = sum(tensor.weights for tensor in used) - model.num_parameters()
+    lost = used - model.num_parameters()
     if lost > 0:
         raise ValueError(f"it has no place for {lost:,} of the file's values")

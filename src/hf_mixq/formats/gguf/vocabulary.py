@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gguf import TokenType
@@ -23,7 +23,6 @@ PROBE = (
 # This word's combining marks tell the "qwen2" pattern from the "qwen35" one. It is not in `PROBE`, since llama.cpp only
 # approximates some of the patterns on such marks.
 _MARKS = " नमस्ते"
-_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _PHI3 = re.compile("(phi)-?3", re.IGNORECASE)
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -83,15 +82,28 @@ def _scores(tokens: Sequence[str], bpe: Mapping[str, Any]) -> list[float]:
     return [-float(ranks.get(token, len(bpe["merges"]))) for token in tokens]
 
 
-def _type(tokenizer: Any, added: Any, token: str, is_known: bool, theirs: int | None) -> int:
-    """Returns a token's GGUF type. `theirs` is the type that the converter gave it, if any."""
-    if not is_known:
-        return TokenType.UNUSED
-    if added is None:
-        return TokenType.BYTE if _BYTE.fullmatch(token) else TokenType.NORMAL
-    if token == tokenizer.unk_token and theirs != TokenType.CONTROL:
-        return TokenType.UNKNOWN
-    return TokenType.CONTROL if added.special or theirs == TokenType.CONTROL else TokenType.USER_DEFINED
+def _types(gguf: GgufModel, tokenizer: Any, tokens: Sequence[str], is_gemma4: bool) -> Iterator[TokenType]:
+    known = tokenizer.get_vocab()
+    added = tokenizer.added_tokens_decoder
+    converted = dict(zip(*(gguf.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False))
+    for number, token in enumerate(tokens):
+        # The converter makes some of Gemma 4's markers user-defined, so that the parser of tool calls sees them.
+        if is_gemma4 and converted.get(token) == TokenType.USER_DEFINED:
+            yield TokenType.USER_DEFINED
+        elif token not in known:
+            yield TokenType.UNUSED
+        elif number not in added:
+            yield _ordinary_type(token)
+        elif converted.get(token) == TokenType.CONTROL:
+            yield TokenType.CONTROL
+        elif token == tokenizer.unk_token:
+            yield TokenType.UNKNOWN
+        else:
+            yield TokenType.CONTROL if added[number].special else TokenType.USER_DEFINED
+
+
+def _ordinary_type(token: str) -> TokenType:
+    return TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
 
 
 def sentencepiece_file(tokenizer: Any) -> bytes | None:
@@ -103,8 +115,8 @@ def sentencepiece_file(tokenizer: Any) -> bytes | None:
     model.trainer_spec.model_type = model.trainer_spec.BPE
     model.trainer_spec.byte_fallback = True
     for number, token in enumerate(_tokens(tokenizer, len(bpe["vocab"]))):
-        kind = TokenType.BYTE if _BYTE.fullmatch(token) else TokenType.NORMAL
-        model.pieces.add(piece=token, type=TokenType.UNKNOWN if number == (tokenizer.unk_token_id or 0) else kind)
+        is_unknown = number == (tokenizer.unk_token_id or 0)
+        model.pieces.add(piece=token, type=TokenType.UNKNOWN if is_unknown else _ordinary_type(token))
     return bytes(model.SerializeToString())
 
 
@@ -112,48 +124,34 @@ def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> d
     """Returns what the `tokenizer.ggml` keys should hold. Any but a BPE tokenizer stays as the converter wrote it."""
     kind = gguf.get("tokenizer.ggml.model")
     bpe = _bpe(tokenizer)
-    if not bpe or kind not in ("llama", "gpt2", "gemma4") or "token_embd.weight" not in gguf.tensors:
+    if not bpe or kind not in ("llama", "gpt2", "gemma4"):
         return {}
     if not bpe.get("byte_fallback"):
         kind = "gpt2"
     elif kind != "gemma4":
         kind = "llama"
     tokens = _tokens(tokenizer, gguf.tensors["token_embd.weight"].shape[0])
-    known = tokenizer.get_vocab()
-    theirs = dict(zip(*(gguf.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False))
-    added = tokenizer.added_tokens_decoder
-    types = [
-        int(_type(tokenizer, added.get(number), token, token in known, theirs.get(token)))
-        for number, token in enumerate(tokens)
-    ]
+    types = list(map(int, _types(gguf, tokenizer, tokens, kind == "gemma4")))
     keys: dict[str, Any] = {"model": kind, "tokens": tokens, "token_type": types}
-    if kind == "llama":
-        has_space = tokenizer.tokenize("a")[0].startswith("▁")
-        keys |= {"scores": _scores(tokens, bpe), "add_space_prefix": has_space, "merges": None, "pre": "default"}
-    else:
+    if kind != "llama":
         # llama.cpp needs at least one merge. The stand-in "ab ab" never applies, since no other merge makes "ab".
         keys["merges"] = [" ".join(part.replace(" ", "Ġ") for part in pair) for pair in bpe["merges"]] or ["ab ab"]
     if kind == "gpt2":
         keys |= {"pre": _pre_tokenizer(tokenizer, bpe, gguf.get("tokenizer.ggml.pre")), "scores": None}
-    if kind == "gemma4":
+    else:
         keys["scores"] = _scores(tokens, bpe)
-        # The converter makes some markers user-defined, so that llama.cpp's parser of tool calls sees them.
-        shown = {token for token, token_type in theirs.items() if token_type == TokenType.USER_DEFINED}
-        types[:] = [
-            int(TokenType.USER_DEFINED) if token in shown else token_type
+        # llama.cpp prints a user-defined token, and looks for it in a text, without turning "▁" into a space.
+        keys["tokens"] = [
+            token.replace("▁", " ") if token_type == TokenType.USER_DEFINED else token
             for token, token_type in zip(tokens, types, strict=True)
         ]
-    else:
+    if kind == "llama":
+        keys |= {"add_space_prefix": tokenizer.tokenize("a")[0].startswith("▁"), "merges": None, "pre": "default"}
+    if kind != "gemma4":
         keys |= _framing(tokenizer)
     # A tokenizer that was saved for training adds EOS to every text, and llama.cpp would then add it to every prompt.
     if predicts_tokens:
         keys["add_eos_token"] = None if gguf.get("tokenizer.ggml.add_eos_token") is None else False
-    # llama.cpp prints a user-defined token, and looks for it in a text, without turning "▁" into a space.
-    if kind != "gpt2":
-        is_defined = [token_type == TokenType.USER_DEFINED for token_type in types]
-        keys["tokens"] = [
-            token.replace("▁", " ") if as_is else token for token, as_is in zip(tokens, is_defined, strict=True)
-        ]
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _name(gguf, tokenizer)
 
 
@@ -176,10 +174,11 @@ def _framing(tokenizer: Any) -> dict[str, Any]:
     """
     plain, framed = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (False, True))
     start = framed.index(plain[0])
-    before = framed[:start]
-    after = framed[start + len(plain) :]
-    keys = {"add_bos_token": len(before) == 1, "add_eos_token": after == [tokenizer.eos_token_id]}
-    return keys | ({"bos_token_id": before[0]} if len(before) == 1 else {})
+    ending = framed[start + len(plain) :]
+    keys = {"add_bos_token": start == 1, "add_eos_token": ending == [tokenizer.eos_token_id]}
+    if start == 1:
+        keys["bos_token_id"] = framed[0]
+    return keys
 
 
 def _pre_tokenizer(tokenizer: Any, bpe: Mapping[str, Any], theirs: str | None) -> str:
@@ -237,7 +236,9 @@ def special_keys(gguf: GgufModel, tokenizer: Any, stops: Sequence[int]) -> dict[
             "Take those that the model never writes out of eos_token_id in its generation config."
         )
     ids |= dict(zip(free, left, strict=False))
-    keys: dict[str, Any] = {f"tokenizer.ggml.{k}_token_id": n for k, n in ids.items() if n is not None and n < count}
+    keys: dict[str, Any] = {
+        f"tokenizer.ggml.{role}_token_id": token for role, token in ids.items() if token is not None and token < count
+    }
     if len(stops) > 1:
         keys["tokenizer.ggml.eos_token_ids"] = stops  # Ollama's own engine reads this
     templates = tokenizer.chat_template

@@ -1,7 +1,6 @@
 """The model types whose mlx-lm conventions we can write. `make test-mlx` compares each with mlx-lm's own logits."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -89,16 +88,6 @@ def naming_of(model_type: str) -> Naming:
     return _SPECIAL.get(model_type, Naming())
 
 
-def require_family(model_type: str) -> None:
-    if model_type not in FAMILIES:
-        whole = re.sub(r"_text$", "", model_type)
-        hint = f" mlx-lm reads it as part of a {whole} checkpoint." if whole in FAMILIES else ""
-        raise MixqError(
-            f"hf-mixq can't write mlx-lm's names and conventions for a {model_type} model.{hint} docs/mlx.md lists "
-            'the types that it can. runtime="llama.cpp" runs on a Mac too.'
-        )
-
-
 def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Adds to a config the keys that Transformers 5 renamed or dropped.
 
@@ -108,9 +97,10 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     older = older_rope(settings)
     text = settings.get("text_config")
     if isinstance(text, dict):
-        tie = {key: settings[key] for key in ("tie_word_embeddings",) if key in settings}
-        size = {key: text[key] for key in ("vocab_size",) if key in text}
-        return {**size, **settings, "text_config": with_older_keys(text | tie)}
+        if "tie_word_embeddings" in settings:
+            text = text | {"tie_word_embeddings": settings["tie_word_embeddings"]}
+        size = {"vocab_size": text["vocab_size"]} if "vocab_size" in text else {}
+        return {**size, **settings, "text_config": with_older_keys(text)}
     if "num_local_experts" in settings:
         older["num_experts"] = settings["num_local_experts"]
     if kind in ("qwen3_moe", "glm4_moe"):
@@ -134,11 +124,17 @@ def with_older_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def require_faithful(model_type: str, text: Any) -> None:
-    """Refuses settings that mlx-lm doesn't implement, since it would load the config and compute another model.
+    """Refuses a model type that we can't write, and settings that mlx-lm would load but then ignore.
 
     `text` is the language model's config object.
     """
-    require_family(model_type)
+    if model_type not in FAMILIES:
+        whole = model_type.removesuffix("_text")
+        hint = f" mlx-lm reads it as part of a {whole} checkpoint." if whole in FAMILIES else ""
+        raise MixqError(
+            f"hf-mixq can't write mlx-lm's names and conventions for a {model_type} model.{hint} docs/mlx.md lists "
+            'the types that it can. runtime="llama.cpp" runs on a Mac too.'
+        )
     if ignored := next(_ignored_settings(text), None):
         raise MixqError(
             f"mlx-lm ignores {ignored} in {model_type} models, so its output would be wrong. Quantize the model "
