@@ -27,7 +27,6 @@ from hf_mixq.formats.gguf.files import (
 from hf_mixq.formats.gguf.imatrix import describe_imatrix
 from hf_mixq.formats.gguf.naming import label_of
 from hf_mixq.formats.gguf.padding import live_weights
-from hf_mixq.formats.gguf.placement import Template
 from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
@@ -154,7 +153,7 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def weight_bytes(self) -> int:
-        metadata = Template(self.gguf, {}).metadata.items()
+        metadata = self.gguf.portable_metadata.items()
         metadata_bytes = sum(datum.nbytes for key, datum in metadata if key != VERSION_KEY)
         return sum(tensor.nbytes for tensor in self.gguf.tensors.values()) + metadata_bytes
 
