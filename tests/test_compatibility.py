@@ -17,7 +17,7 @@ from hf_mixq.formats import check
 from hf_mixq.formats.gguf.checkpoint import faults_of
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.hf.sources.folders import LocalFolder
-from hf_mixq.publish.family import FamilyState
+from hf_mixq.publish.family_state import read_state
 from hf_mixq.publish.record import read_record
 from hf_mixq.stages.calibration.statistics import Measurement
 from hf_mixq.utils.cache import open_entry
@@ -136,7 +136,7 @@ def test_a_released_list_of_files_opens():
 @pytest.mark.parametrize("release", RELEASES[2:])
 def test_a_released_familys_progress_opens(tmp_path, release):
     shutil.copy(FIXTURES / release / "family.json", tmp_path / ".hf-mixq-family.json")
-    assert list(FamilyState(tmp_path).sizes) == ["4bpw", "5bpw"]
+    assert list(read_state(tmp_path / "4bpw")) == ["4bpw", "5bpw"]
 
 
 def saved_report(model, folder, name):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hf_mixq.api.load import load
     from hf_mixq.api.plan import plan
     from hf_mixq.api.quantize import quantize
-    from hf_mixq.publish.save import push_to_hub
+    from hf_mixq.publish.push import push_to_hub
 
 __all__ = [
     "MixedQuantConfig",
@@ -33,7 +33,7 @@ _MODULES = {
     "SensitivityCallback": "hf_mixq.api.callback",
     "load": "hf_mixq.api.load",
     "plan": "hf_mixq.api.plan",
-    "push_to_hub": "hf_mixq.publish.save",
+    "push_to_hub": "hf_mixq.publish.push",
     "quantize": "hf_mixq.api.quantize",
 }
 

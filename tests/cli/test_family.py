@@ -95,11 +95,11 @@ def test_the_uniform_figure_is_that_of_a_uniform_run(built, cli, tmp_path):
 def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli, tmp_path, monkeypatch):
     real, made = sizing.run, []
 
-    def failing(model, source, settings, resume):
+    def failing(model, source, settings, *others):
         made.append(settings.target.size)
         if len(made) == 1:
             raise MixqError("The disk is full.")
-        return real(model, source, settings, resume)
+        return real(model, source, settings, *others)
 
     monkeypatch.setattr(sizing, "run", failing)
     words = ["quantize", built / "llama", "--size", "125kB,0.14MB", "-o", out := tmp_path / "out", *QUICK]
@@ -149,6 +149,12 @@ def test_one_broken_checkpoint_leaves_the_rest_of_the_table(family, cli):
     (family / "3.5bpw/model.safetensors").write_bytes(b"")
     status, printed, _ = cli("eval", family, "--eval-samples", 2)
     assert status == 1 and "3.5bpw failed" in printed and "B  " in printed
+
+
+def test_the_current_folder_as_the_base_lacks_no_adapter(family, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path / "llama")
+    status, _, errors = cli("eval", family / "4.5bpw", "--base", ".", "--eval-samples", 2)
+    assert status == 0 and "adapter" not in errors
 
 
 def test_push_makes_a_repository_for_each_size_and_links_them(family, cli, hub):

@@ -5,7 +5,7 @@ from huggingface_hub import HfApi, ModelCard, constants
 
 import hf_mixq
 from hf_mixq import MixqError
-from tests import loopback
+from tests import loopback, tiny
 
 REPO = "me/tiny"
 
@@ -177,6 +177,23 @@ def test_text_added_on_the_hub_is_kept_once(hub, push):
     card = ModelCard(published_card(hub))
     assert [card.text.count(part) for part in ("First note.", "Second note.", "## Size")] == [1, 1, 1]
     assert card.data.tags.count("mine") == card.data.tags.count("hf-mixq") == 1
+
+
+def test_a_licence_that_was_out_of_reach_is_added_by_the_push(hub, folder):
+    base = {"LICENSE": b"Be kind.", "README.md": b"---\nlicense: mit\n---\n"}
+    hub.repos["me/base"] = loopback.Repository(refs={"main": base})
+    tiny.edit_json(folder / "hf-mixq-files.json", unfetched=[["me/base", "main"]])
+    hf_mixq.push_to_hub(folder, REPO)
+    record = json.loads(hub.files(REPO)["hf-mixq-files.json"])
+    assert (hub.files(REPO)["LICENSE"], ModelCard(published_card(hub)).data.license) == (b"Be kind.", "mit")
+    assert record["unfetched"] == [] and "LICENSE" in record["files"]
+
+
+def test_an_empty_card_does_not_replace_the_published_one(hub, folder):
+    hub.repos[REPO] = loopback.Repository(refs={"main": {"README.md": b"Mine."}})
+    (folder / "README.md").write_text("")
+    hf_mixq.push_to_hub(folder, REPO)
+    assert "Mine." in published_card(hub)
 
 
 def test_edits_on_both_sides_are_kept_once(hub, folder):

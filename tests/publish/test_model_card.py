@@ -11,7 +11,7 @@ from huggingface_hub import ModelCard, RepoCard
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.api.problem import rules_for
 from hf_mixq.cli.arguments import build_parser
-from hf_mixq.publish.card_merge import BEGIN, END, merge_cards
+from hf_mixq.publish.card_merge import BEGIN, END, for_repository, merge_cards
 from hf_mixq.publish.quality import as_text
 from hf_mixq.spec.command import quantize_command
 from hf_mixq.spec.options import OPTIONS
@@ -114,6 +114,14 @@ def test_merging_keeps_what_the_hubs_own_parser_would_lose():
     assert RepoCard(card).data.to_dict() == {}
     with pytest.raises(ValueError, match="should be a dict"):
         RepoCard("---\nBetween two rules.\n---\n")
+
+
+def test_only_the_usage_snippets_come_to_name_the_repository():
+    usage = "## Running it\n\n```sh\nvllm serve .\n```\n\n"
+    quoted = f"````text\n{usage}````\n\n"
+    card = f"{usage}{BEGIN}\n{quoted}{usage}## Reproducing it\n\n{quoted}{END}\n"
+    named = usage.replace("serve .", "serve me/tiny --revision 'a b'")
+    assert for_repository(card, "me/tiny", "a b") == card.replace(quoted + usage, quoted + named)
 
 
 @pytest.mark.parametrize(

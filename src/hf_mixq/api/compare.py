@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from hf_mixq.api.load import load
 from hf_mixq.formats import fetch_checkpoint, find_checkpoint, format_of, weight_file
@@ -18,17 +19,21 @@ from hf_mixq.formats.common.checkpoint import Checkpoint, ForeignFormat
 from hf_mixq.hf.float_model import encoder_for, fitted_length, with_pooling
 from hf_mixq.hf.identity import weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
-from hf_mixq.hf.model.auto import auto_class, explained, open_model, read_config
+from hf_mixq.hf.model.auto import auto_class, explained, has_file, open_model, read_config
 from hf_mixq.hf.model.offload import read_parameters
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.verify import in_fp32
+from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
 from hf_mixq.hf.sources.loading import base_of, open_source
-from hf_mixq.hf.sources.origin import coding_of, quantization_of
-from hf_mixq.publish.family import STATE, link_cards, members
-from hf_mixq.publish.provenance import described_folder, have_one_base, named_base, read_summary, record_results
-from hf_mixq.spec import Figures, MixqError, Settings, Summary, first_line, listing, warn
+from hf_mixq.hf.sources.origin import WeightSource, coding_of, quantization_of
+from hf_mixq.hf.sources.side_files import CARD, CONFIG
+from hf_mixq.publish.card_merge import read_card, split_card
+from hf_mixq.publish.family import link_cards, members
+from hf_mixq.publish.family_state import STATE
+from hf_mixq.publish.provenance import have_one_base, read_summary, record_results
+from hf_mixq.spec import REPORT_FILE, Figures, MixqError, Settings, Summary, first_line, listing, warn
 from hf_mixq.spec.reports import COMPARISON_SCHEMA
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.reference import Reference
@@ -42,18 +47,24 @@ _TASK_BATCH = 8
 class Candidate:
     name: str
     folder: Path  # the folder that holds the checkpoint's model card and report
+    summary: Summary  # that of hf-mixq's report, or empty
     # One of these is set: the config if Transformers builds the model, and otherwise the checkpoint to run in the base.
-    config: PreTrainedConfig | None = None
-    guest: Checkpoint | None = None
+    config: PreTrainedConfig | None
+    guest: Checkpoint | None
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
-        checkpoint = fetch_checkpoint(name) if weight_file(Path(name).name) else find_checkpoint(Path(name))
+        folder = Path(name)
+        checkpoint = fetch_checkpoint(name) if weight_file(folder.name) else find_checkpoint(folder)
         if checkpoint and checkpoint.runs_in_base:
             checkpoint.describe()  # refuses a damaged file before the base is loaded
-            return cls(name, checkpoint.folder, guest=checkpoint)
+            return cls(name, checkpoint.folder, read_summary(checkpoint.folder) or {}, None, checkpoint)
         config = read_config(name, **options)
-        return cls(name, described_folder(name), config)
+        if not checkpoint:  # it is on the Hub, so its card and report are fetched
+            has_file(name, CARD)
+            has_file(name, REPORT_FILE)
+            folder = Path(cached_file(name, CONFIG)).parent
+        return cls(name, folder, read_summary(folder) or {}, config, None)
 
     @property
     def file_bytes(self) -> int:
@@ -71,20 +82,64 @@ class Candidate:
     @property
     def is_ours(self) -> bool:
         """Tells whether hf-mixq made it. Another tool's file may lie in a folder of ours, beside our report."""
-        return bool(self.guest.label if self.guest else read_summary(self.folder))
+        return bool(self.guest.label if self.guest else self.summary)
+
+    def named_base(self) -> str | None:
+        """Returns the float model that its report, card or file names as its base."""
+        if not self.summary:
+            named = split_card(read_card(self.folder) or "")[0].get("base_model")
+            if isinstance(named, list) and len(named) == 1:
+                named = named[0]
+            if isinstance(named, str):
+                return named
+            return self.guest.source_repository if self.guest else None
+        name = self.summary["base_model"]
+        if "/" in name:
+            return name
+        # A report holds only the last part of a local model's path. So a folder of that name is looked for in the two
+        # folders above the checkpoint, and in the current one.
+        near = (place / name for place in (*self.folder.resolve().parents[:2], Path.cwd()))
+        marker = ADAPTER_CONFIG if self.summary.get("merged_into") else CONFIG
+        return next((str(path) for path in near if (path / marker).is_file() and not read_summary(path)), None)
 
 
 def _find_base(candidates: Sequence[Candidate]) -> tuple[str, str | None]:
-    named = dict.fromkeys(filter(None, (named_base(candidate.folder, candidate.guest) for candidate in candidates)))
-    if not named:
+    """Returns the base that the checkpoints name, and its revision."""
+    names = {candidate.named_base() for candidate in candidates} - {None}
+    revisions = {candidate.summary.get("base_revision") for candidate in candidates} - {None}
+    if not names:
         shown = listing((candidate.name for candidate in candidates), 3)
         raise MixqError(f"{shown}: no base that can be found is named. Give --base.")
-    names, revisions = (list(dict.fromkeys(filter(None, values))) for values in zip(*named, strict=True))
-    if len(names) > 1 or len(revisions) > 1:
-        raise MixqError(
-            f"The checkpoints name different bases: {listing(names if names[1:] else revisions)}. Give --base."
-        )
-    return names[0], next(iter(revisions), None)
+    for found in (names, revisions):
+        if len(found) > 1:
+            raise MixqError(f"The checkpoints name different bases: {listing(sorted(map(str, found)))}. Give --base.")
+    return str(names.pop()), next(iter(revisions), None)
+
+
+def _open_base(
+    base: str, candidates: Sequence[Candidate], options: dict[str, Any]
+) -> tuple[PreTrainedModel, WeightSource]:
+    """Loads the float model, once its config shows that the candidates can be compared with it."""
+    for candidate in candidates:
+        merged_into = candidate.summary.get("merged_into")
+        if merged_into and Path(base).name == Path(merged_into["name"]).name:
+            adapter = candidate.summary["base_model"]
+            warn(f"{base} lacks the adapter {adapter}, so the KL counts the fine-tuning as an error.")
+    _, plain, plain_options = base_of(base, **options)
+    base_config = read_config(plain, **plain_options)
+    coding_of(base_config.to_dict(), f"The base, {base},")
+    auto_class(base_config)  # refuses a kind of model that can't be compared, before any weights load
+    made_for = None
+    for candidate in candidates:
+        config = candidate.config
+        if config:
+            if base_config.get_text_config().vocab_size != config.get_text_config().vocab_size:
+                raise MixqError(
+                    f"{candidate.name} and {base} have different vocabularies. Give the model that it was made from."
+                )
+            # A base may be opened for several tasks, and the checkpoint records which one it was quantized for.
+            made_for = made_for or (quantization_of(config.to_dict()).get("hf_mixq") or {}).get("task")
+    return open_source(base, made_for and Task(made_for), **options)
 
 
 @torch.no_grad()
@@ -102,25 +157,10 @@ def compare(
     candidates = [Candidate.of(name, options) for name in dict.fromkeys(names)]
     is_given = base is not None
     base, revision = (base, None) if base else _find_base(candidates)
-    for summary in filter(None, (read_summary(candidate.folder) for candidate in candidates)):
-        if Path(base).name == Path((summary.get("merged_into") or {}).get("name", "")).name:
-            warn(f"{base} lacks the adapter {summary['base_model']}, so the KL counts the fine-tuning as an error.")
-    base_options = options | ({"revision": revision} if revision else {})
-    _, plain, plain_options = base_of(base, **base_options)
-    base_config = read_config(plain, **plain_options)
-    coding_of(base_config.to_dict(), f"The base, {base},")
-    auto_class(base_config)  # refuses a kind of model that can't be compared, before any weights load
-    made_for = None
-    for name, config in ((candidate.name, candidate.config) for candidate in candidates if candidate.config):
-        if base_config.get_text_config().vocab_size != config.get_text_config().vocab_size:
-            raise MixqError(f"{name} and {base} have different vocabularies. Give the model that it was made from.")
-        # A base may be opened for several tasks, and the checkpoint records which one it was quantized for.
-        made_for = made_for or (quantization_of(config.to_dict()).get("hf_mixq") or {}).get("task")
-    model, source = open_source(base, made_for and Task(made_for), **base_options)
+    model, source = _open_base(base, candidates, options | ({"revision": revision} if revision else {}))
     identity: Summary = {"base_model": source.origin.name, "base_weights": weights_digest(read_parameters(model))}
-    for candidate in candidates if not is_given else ():
-        reported = read_summary(candidate.folder)
-        if reported and not have_one_base(reported, identity):
+    for candidate in candidates:
+        if not is_given and candidate.summary and not have_one_base(candidate.summary, identity):
             raise MixqError(
                 f"{base} has other weights than the model that {candidate.name} was made from. Give --base."
             )
@@ -135,25 +175,22 @@ def compare(
     reference = Reference(runner, held_out(encoder, settings.evaluation))
     float_scores = None
 
-    def judge(candidate: Candidate) -> dict[str, Any]:
+    def judge(candidate: Candidate) -> Figures:
         nonlocal float_scores
-        parts: tuple[Any, ...] = ()
-        if candidate.guest:
-            judged = reference.runner
-            parts = candidate.guest.in_base(judged, base)
-        else:
-            judged = _runner_of(candidate, runner, base, options)
-        result: dict[str, Any] = {"quality": reference.judge(in_fp32(judged), *parts) | reference.loops(judged, *parts)}
+        judged = reference.runner if candidate.guest else _runner_of(candidate, runner, base, options)
+        parts: tuple[Any, ...] = candidate.guest.in_base(judged, base) if candidate.guest else ()
+        quality = reference.judge(in_fp32(judged), *parts) | reference.loops(judged, *parts)
+        entry: Figures = {"name": candidate.name, "file_bytes": candidate.file_bytes, "quality": quality}
         if tasks:
             float_scores = float_scores or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
             scores = tasks.score(whole_model(judged, *parts), encoder.tokenizer, _TASK_BATCH)
-            result["tasks"] = beside_float(scores, float_scores)
-        return {"file_bytes": candidate.file_bytes, **result}
+            entry["tasks"] = beside_float(scores, float_scores)
+        return entry
 
     entries = []
     for candidate in candidates:
         try:
-            entries.append({"name": candidate.name, **judge(candidate)})
+            entries.append(judge(candidate))
         except MixqError as error:
             if len(candidates) == 1:
                 raise
@@ -170,7 +207,7 @@ def _record(judged: Sequence[tuple[Candidate, Figures]], base: Summary) -> None:
     ]
     for candidate, entry in judged:
         folder = candidate.folder
-        has_report = candidate.is_ours and os.path.exists(candidate.name) and read_summary(folder)
+        has_report = candidate.is_ours and os.path.exists(candidate.name) and candidate.summary
         if has_report and record_results(folder, entry, others, base):
             link_cards(folder.parent if (folder.parent / STATE).exists() else folder)
 

@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from hf_mixq.api.dry_run import dry_run
 from hf_mixq.api.pipeline import run
 from hf_mixq.api.source import open_empty, open_float, source_folders
-from hf_mixq.formats import weight_file
+from hf_mixq.formats import open_checkpoint, weight_file
 from hf_mixq.hf.data.sample import digest
 from hf_mixq.hf.float_model import encoder_for, saved_side_files
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -26,14 +26,14 @@ from hf_mixq.hf.model.auto import hub_options
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.hf.sources.files import FileSource
-from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.loading import base_of
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.publish.family import STATE, FamilyState, link_cards, request_mark, require_pushable
+from hf_mixq.publish.family import link_cards
+from hf_mixq.publish.family_state import STATE, finished_request, mark, request_mark, was_begun
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
-from hf_mixq.publish.record import Record, read_record
+from hf_mixq.publish.record import Record
 from hf_mixq.spec import (
     Figures,
     MixqError,
@@ -72,8 +72,8 @@ def folder_name(target: Target) -> str:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        require_pushable(folder)
-        return all((folder / name).exists() for name in (read_record(LocalFolder(folder), folder) or Record()).files)
+        open_checkpoint(folder).require_loadable()
+        return all((folder / name).exists() for name in Record.at(folder).files)
     except MixqError:
         return False
 
@@ -110,14 +110,12 @@ def quantize_sizes(
             raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {folder}.")
         group.on_main(lambda: require_output(output, source_folders(name, options), overwrite))
         return {output.name: make(first, output, overwrite)}
-    sizes = {folder_name(settings.target): settings for settings in resolved}
+    sizes = {output / folder_name(settings.target): settings for settings in resolved}
     if len({settings.target for settings in resolved}) > len(sizes):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
-    state = FamilyState(output)
-    requests: dict[str, str] = {}
 
-    def pending() -> dict[str, bool]:
-        """Returns the sizes that are still to make, and whether each may replace what its folder holds."""
+    def pending() -> dict[Path, tuple[str, bool]]:
+        """Returns, for each folder that is still to make, its request and whether it may replace what it holds."""
         if (output / CONFIG).exists() or any(weight_file(path.name) for path in output.glob("*")):
             raise MixqError(f"{output} holds a model, and each size needs a folder under it. Choose another folder.")
         sources = source_folders(name, options)
@@ -129,36 +127,40 @@ def quantize_sizes(
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
         source, others = family_inputs(name, first, options)
         waiting = {}
-        for label, settings in sizes.items():
+        for folder, settings in sizes.items():
             given = {key: value for key, value in {**settings.given, **options}.items() if key not in _PLACEMENT}
-            requests[label] = request = request_mark(source, others, os.path.normpath(name), given)
-            was_finished = state.was_finished(label, request)
-            if not (was_finished and _is_whole(output / label)):
-                waiting[label] = overwrite or was_finished  # a size that we finished, but is damaged, may be replaced
+            request = request_mark(source, others, os.path.normpath(name), given)
+            was_finished = finished_request(folder) == request
+            if not (was_finished and _is_whole(folder)):
+                may_replace = overwrite or was_finished  # a size that we finished, but is damaged, may be replaced
                 # A run that was killed just after saving left a model that isn't marked as finished. The same request
                 # makes that very model again, so an existing model is no obstacle if the size was begun.
-                require_output(output / label, sources, waiting[label] or state.was_begun(label, request))
+                require_output(folder, sources, may_replace or was_begun(folder, request))
+                waiting[folder] = request, may_replace
         return waiting
 
     waiting = group.on_main(pending)
-    results: dict[str, dict[str, Any]] = {}
-    for label, settings in sizes.items():
-        if label not in waiting:
-            summary = group.on_main(partial(read_summary, output / label)) or {}
-            results[label] = {**summary, "output": str(output / label), "reused": True}
+    results: dict[str, Figures] = {}
+    for folder, settings in sizes.items():
+        label = folder.name
+        if folder not in waiting:
+            summary = group.on_main(partial(read_summary, folder)) or {}
+            results[label] = {**summary, "output": str(folder), "reused": True}
             continue
+        request, may_replace = waiting[folder]
         if group.is_main:
-            note(f"size {list(waiting).index(label) + 1} of {len(waiting)}: {label}")
-            state.mark(label, requests[label], is_done=False)
+            note(f"size {list(waiting).index(folder) + 1} of {len(waiting)}: {label}")
+            mark(folder, request, is_done=False)
         try:
-            results[label] = make(settings, output / label, waiting[label])
+            results[label] = make(settings, folder, may_replace)
         except (MixqError, MemoryError, OSError, RuntimeError) as error:
             if group.size > 1:  # going on to the next size would put this process out of step with the others
                 raise
             results[label] = {"error": str(error) if isinstance(error, MixqError) else first_line(error)}
-        if group.is_main and "error" not in results[label]:
-            state.mark(label, requests[label], is_done=True)
-            link_cards(output)
+        else:
+            if group.is_main:
+                mark(folder, request, is_done=True)
+                link_cards(output)
         gc.collect()  # a run's working copies may refer to each other, and the next size needs their memory
     if group.is_main:
         link_cards(output)

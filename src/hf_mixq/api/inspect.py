@@ -54,12 +54,12 @@ def describe_checkpoint(folder: Path) -> Figures | None:
     if not files or not any(map(is_weights, os.listdir(folder))):
         return None
     summary = read_summary(folder)
-    is_current = summary and "exported" not in summary and summary["result_bytes"] == files.weight_bytes
-    maps = None
-    if is_current:
-        path = folder / ALLOCATION_FILE
-        maps = read_maps(read_json(path), path) if path.is_file() else None
-    return {**summary, "histogram": _map(maps[0])["modules_by_bits"]} if summary and maps else files.describe()
+    path = folder / ALLOCATION_FILE
+    if summary and "exported" not in summary and summary["result_bytes"] == files.weight_bytes and path.is_file():
+        maps = read_maps(read_json(path), path)
+        if maps:
+            return {**summary, "histogram": _map(maps[0])["modules_by_bits"]}
+    return files.describe()
 
 
 def _map(bit_map: BitMap) -> Figures:
@@ -80,19 +80,19 @@ def _report(document: Figures, path: Path) -> Figures:
         if "schema" in document:
             require_schema(document, IMATRIX_SCHEMA, path)
         collection = document["collection"]
-        counts = {key: len(document[key]) for key in ("applied", "missing", "mismatched")}
         claimed = bool(collection.get("coverage_sufficient"))
-        sufficient = claimed and not counts["missing"] and not counts["mismatched"]
-        note = {"note": "the file claims sufficient coverage, but layers lack statistics"}
-        return {
+        has_gaps = document["missing"] or document["mismatched"]
+        figures = {
             "kind": "imatrix report",
             **{key: document.get(key) for key in ("calib_dataset", "cache_reused", "zero_count_experts")},
             **{key: collection.get(key) for key in ("processed_samples", "seq_length", "micro_batch_size")},
             "rounds": len(collection["rounds"]),
-            **counts,
-            "coverage_sufficient": sufficient,
-            **(note if claimed != sufficient else {}),
+            **{key: len(document[key]) for key in ("applied", "missing", "mismatched")},
+            "coverage_sufficient": claimed and not has_gaps,
         }
+        if claimed and has_gaps:
+            figures["note"] = "the file claims sufficient coverage, but layers lack statistics"
+        return figures
     if "summary" in document:
         if "schema" in document:
             require_schema(document, QUANTIZATION_SCHEMA, path)

@@ -1,7 +1,7 @@
 """Carries out each command."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,7 +26,7 @@ from hf_mixq.formats import as_source
 from hf_mixq.publish.family import members
 from hf_mixq.publish.hub import Destination
 from hf_mixq.publish.plots import comparison_picture
-from hf_mixq.publish.save import push_folder
+from hf_mixq.publish.push import push_folder
 from hf_mixq.spec import MixqError, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
 from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
@@ -51,33 +51,33 @@ def _is_present(device: int | str) -> bool:
     return not number or (number.isdecimal() and _is_present(int(number)))
 
 
+def _max_memory(given: Mapping[str, str]) -> dict[int | str, int]:
+    """Parses --max-memory. Several processes get the same command line, but each must keep to its own GPU."""
+    limits = {int(key) if key.isdecimal() else key: parse_size(size, "--max-memory") for key, size in given.items()}
+    for key in limits:
+        if not _is_present(key):
+            raise MixqError(f"--max-memory: {key!r} is neither cpu nor a GPU of this machine (a number, or mps).")
+    if process_group().size == 1 or not torch.cuda.is_available():
+        return limits
+    device = torch.cuda.current_device()
+    if not limits:
+        host_share = psutil.virtual_memory().available // torch.cuda.device_count()
+        return {device: torch.cuda.mem_get_info()[0], "cpu": host_share}
+    gpu_limits = [size for key, size in limits.items() if key != "cpu"]
+    if gpu_limits:
+        limits.setdefault(device, min(gpu_limits))
+    return {key: limits[key] for key in (device, "cpu") if key in limits}
+
+
 @contextmanager
 def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
     """Yields the arguments for `from_pretrained`, with an offload folder that lasts as long as the command."""
     options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
     if getattr(args, "revision", None):
         options["revision"] = args.revision
-    own_gpu = process_group().size > 1 and torch.cuda.is_available()
-    if args.max_memory:
-        limits = {
-            int(key) if key.isdecimal() else key: parse_size(size, "--max-memory")
-            for key, size in args.max_memory.items()
-        }
-        stray = [key for key in limits if not _is_present(key)]
-        if stray:
-            raise MixqError(f"--max-memory: {stray[0]!r} is neither cpu nor a GPU of this machine (a number, or mps).")
-        gpu_limits = [size for key, size in limits.items() if key != "cpu"]
-        if own_gpu and gpu_limits:
-            # Every process gets the same command line, but must keep to its own GPU.
-            device = torch.cuda.current_device()
-            limits = {device: limits.get(device, min(gpu_limits))} | ({"cpu": limits["cpu"]} if "cpu" in limits else {})
+    limits = _max_memory(args.max_memory or {})
+    if limits:
         options["max_memory"] = limits
-    elif own_gpu:
-        device = torch.cuda.current_device()
-        options["max_memory"] = {
-            device: torch.cuda.mem_get_info()[0],
-            "cpu": psutil.virtual_memory().available // torch.cuda.device_count(),
-        }
     if args.device_map.startswith(("cuda", "mps", "xpu")) and not _is_present(args.device_map):
         raise MixqError(f"--device-map {args.device_map}: this machine has no usable GPU. Leave the option out.")
     root = Path(args.offload_folder) if args.offload_folder else cache_root(getattr(args, "cache_dir", None))
@@ -116,7 +116,6 @@ def _quantize(args: Namespace) -> Result:
 def _plan(args: Namespace) -> Result:
     _open_file(args)
     with _load_options(args) as options:
-        switches = {"dry_run": args.dry_run, "overwrite": args.overwrite}
         document = plan(
             args.model,
             args.bpw,
@@ -124,7 +123,8 @@ def _plan(args: Namespace) -> Result:
             sizes=args.sizes,
             vram=args.vram,
             config=args.configs[0],
-            **switches,
+            dry_run=args.dry_run,
+            overwrite=args.overwrite,
             **options,
         )
     return Result(document, console.dry_run_text(document) if args.dry_run else console.plan_text(document))
@@ -166,11 +166,13 @@ def _eval(args: Namespace) -> Result:
     if len(entries) > 1 or len(args.checkpoints) > 1:
         return Result(document, comparison_text(document), int(any("error" in entry for entry in entries)))
     quality = entries[0]["quality"]
-    rows = [("Base", document["base"]), *console.quality_rows(quality)]
+    text = console.table([("Base", document["base"]), *console.quality_rows(quality)])
     if not tasks:
-        return Result(quality, console.table(rows))
-    scores = console.table(console.score_rows({"This checkpoint": entries[0]["tasks"]}))
-    return Result(quality | {"tasks": entries[0]["tasks"]}, f"{console.table(rows)}\n\n{scores}")
+        return Result(quality, text)
+    scores = entries[0]["tasks"]
+    return Result(
+        quality | {"tasks": scores}, f"{text}\n\n{console.table(console.score_rows({'This checkpoint': scores}))}"
+    )
 
 
 def _check(args: Namespace) -> Result:
@@ -196,7 +198,7 @@ def _inspect(args: Namespace) -> Result:
     path = Path(args.file)
     family = members(path)
     if family:
-        sizes = {member.label: {**member.summary, "output": str(member.folder)} for member in family}
+        sizes = {member.folder.name: {**member.summary, "output": str(member.folder)} for member in family}
         return Result({"kind": "family", "sizes": sizes}, family_text(sizes))
     summary = summarize(path)
     checkpoint = describe_checkpoint(path)

@@ -5,6 +5,8 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,22 +14,27 @@ import yaml
 from hf_mixq import formats
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.spec import MixqError, first_line
-from hf_mixq.utils import fingerprint
+from hf_mixq.utils import fingerprint, read_text
 
 BEGIN = "<!-- hf-mixq: begin. This part is rewritten at each save; text outside it is kept. -->"
 END = "<!-- hf-mixq: end -->"
 SCORES_SOURCE = "hf-mixq eval"
 _FRONT = re.compile(r"\A\s*---[ \t]*\n(.*?\n)?---[ \t]*(?:\n|\Z)", re.DOTALL)
-# Matches the model's name and revision in a usage snippet, but not a server's other flags.
-_MODEL_LINE = re.compile(
-    r"^(model_id, revision = ).*$"
-    r"|^(vllm serve |python -m sglang.launch_server --model-path )\S+(?: --revision (?:'.*'|\S+))?",
-    re.MULTILINE,
+# These match the model's name and revision in a usage snippet, but not a server's other flags.
+_IN_PYTHON = re.compile(r"^(model_id, revision = ).*$", re.MULTILINE)
+_IN_SHELL = re.compile(
+    r"^(vllm serve |python -m sglang.launch_server --model-path )\S+(?: --revision (?:'.*'|\S+))?", re.MULTILINE
 )
 _GENERATED = re.compile(r"<!-- hf-mixq: generated metadata ([0-9a-f ]*)-->")
 _AFTER_QUALITY = re.compile(r"^## (Prompt format|Running it)$", re.MULTILINE)
-_FENCE_OR_HEADING = re.compile(r"^(`{3,})\w*$.*?^\1$|^## [^\n]*", re.MULTILINE | re.DOTALL)
+# Matches the section with the usage snippets. A fenced block before it is matched too, so that no heading in it counts.
+_FENCE_OR_USAGE = re.compile(r"^(?P<fence>`{3,})\w*$.*?^\1$|^## Running it$.*?(?=^## |\Z)", re.MULTILINE | re.DOTALL)
 _MOST_METADATA_VALUES = 100_000
+
+
+def read_card(folder: Path) -> str | None:
+    path = folder / CARD
+    return read_text(path) if path.is_file() else None
 
 
 def split_card(card: str, loader: Any = yaml.SafeLoader) -> tuple[dict[str, Any], str]:
@@ -70,7 +77,8 @@ def mark(fact: tuple[str, Any]) -> str:
     return fingerprint(repr(fact))[:8]
 
 
-def _sections(body: str) -> tuple[str, str, str]:
+def _parts(body: str) -> tuple[str, str, str]:
+    """Returns the user's text above our part of the card, our part, and the user's text below it."""
     before, begin, rest = body.partition(BEGIN)
     ours, end, after = rest.partition(END)
     return (before.strip(), begin + ours + end, after.strip()) if end else ("", "", body.strip())
@@ -80,8 +88,8 @@ def merge_cards(card: str, existing: str) -> str:
     """Adds to `card` the text and metadata that a user has put into `existing`. Where both have edits, `card` wins."""
     metadata, body = split_card(card)
     their_metadata, their_body = split_card(existing)
-    before, ours, after = _sections(body)
-    their_before, theirs, their_after = _sections(their_body)
+    before, ours, after = _parts(body)
+    their_before, theirs, their_after = _parts(their_body)
     merged: dict[str, Any] = {}
     their_metadata = without_scores(their_metadata)  # the old scores may be another model's
     for key, value in (*facts(metadata), *_edits(their_metadata, theirs), *_edits(metadata, ours)):
@@ -94,18 +102,18 @@ def merge_cards(card: str, existing: str) -> str:
 
 def without_scores(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """Removes the results of `hf-mixq eval` from the `model-index`, and keeps the user's own."""
-    entries = metadata.get("model-index")
-    if not isinstance(entries, list) or SCORES_SOURCE not in str(entries):
-        return dict(metadata)
-    kept = [
-        entry | {"results": results}
-        for entry in entries
-        if isinstance(entry, dict) and isinstance(entry.get("results"), list)
-        if (results := [result for result in entry["results"] if SCORES_SOURCE not in str(result)])
-    ]
-    return {
-        key: kept if key == "model-index" else value for key, value in metadata.items() if kept or key != "model-index"
-    }
+    rest = dict(metadata)
+    entries = rest.get("model-index")
+    if isinstance(entries, list) and SCORES_SOURCE in str(entries):
+        rest["model-index"] = [
+            entry | {"results": results}
+            for entry in entries
+            if isinstance(entry, dict) and isinstance(entry.get("results"), list)
+            if (results := [result for result in entry["results"] if SCORES_SOURCE not in str(result)])
+        ]
+        if not rest["model-index"]:
+            del rest["model-index"]
+    return rest
 
 
 def _edits(metadata: Mapping[str, Any], ours: str) -> list[tuple[str, Any]]:
@@ -114,18 +122,16 @@ def _edits(metadata: Mapping[str, Any], ours: str) -> list[tuple[str, Any]]:
     `ours` is hf-mixq's part of the card. It lists a hash of each pair that hf-mixq did write.
     """
     match = _GENERATED.search(ours)
-    generated = match[1].split() if match else []
-    return [fact for fact in facts(metadata) if mark(fact) not in generated]
+    return [fact for fact in facts(metadata) if not match or mark(fact) not in match[1]]
 
 
 def _paragraphs(text: str) -> list[str]:
     """Splits at blank lines, except inside a fenced block."""
     paragraphs: list[str] = []
-    is_fenced = False
+    fences = 0
     for part in text.split("\n\n") if text else ():
-        paragraphs.append(f"{paragraphs.pop()}\n\n{part}" if is_fenced else part)
-        if len(re.findall(r"^\s*(?:```|~~~)", part, re.MULTILINE)) % 2:  # it opens or closes a block
-            is_fenced = not is_fenced
+        paragraphs.append(f"{paragraphs.pop()}\n\n{part}" if fences % 2 else part)
+        fences += len(re.findall(r"^\s*(?:```|~~~)", part, re.MULTILINE))
     return paragraphs
 
 
@@ -144,19 +150,19 @@ def _united(text: str, other: str, elsewhere: str) -> str:
 
 
 def edit_ours(card: str, edit: Callable[[str], str]) -> str:
-    ours = _sections(card)[1]
+    ours = _parts(card)[1]
     return card.replace(ours, edit(ours)) if ours else card
 
 
-def section_of(card: str, name: str) -> str:
-    match = re.search(rf"<!-- hf-mixq: {name} -->.*?<!-- hf-mixq: end of {name} -->\n*", _sections(card)[1], re.DOTALL)
+def _section(card: str, name: str) -> str:
+    match = re.search(rf"<!-- hf-mixq: {name} -->.*?<!-- hf-mixq: end of {name} -->\n*", _parts(card)[1], re.DOTALL)
     return match[0] if match else ""
 
 
 def with_section(card: str, name: str, text: str) -> str:
     """Adds or replaces a section, such as the other sizes, below the quality section. An empty `text` removes it."""
     new = text and f"<!-- hf-mixq: {name} -->\n{text}\n<!-- hf-mixq: end of {name} -->\n\n"
-    if old := section_of(card, name):
+    if old := _section(card, name):
         return edit_ours(card, lambda ours: ours.replace(old, new, 1))
     return edit_ours(card, lambda ours: _AFTER_QUALITY.sub(lambda match: new + match[0], ours, 1))
 
@@ -176,31 +182,21 @@ def with_tags(card: str, tags: Sequence[str]) -> str:
     return merge_cards(card, join_card({"tags": names}, ""))
 
 
-def _around(text: str, heading: str) -> tuple[str, str, str]:
-    """Returns the text before a section, the section, and the text after it. Headings in fenced blocks don't count."""
-    starts = {match[0]: match.start() for match in _FENCE_OR_HEADING.finditer(text) if not match[1]}
-    start = starts.get(heading, len(text))
-    end = min((later for later in starts.values() if later > start), default=len(text))
-    return text[:start], text[start:end], text[end:]
-
-
-def for_repository(card: str, repo_id: str, revision: str | None) -> str:
+def for_repository(card: str, repo_id: str, branch: str | None) -> str:
     """Makes the usage snippets name the repository. In a local card, they name the current folder."""
-    served = shlex.join([repo_id, *(["--revision", revision] if revision else [])])
-    lines = {
-        "model_id, revision = ": f"{json.dumps(repo_id)}, {json.dumps(revision) if revision else None}",
-        "vllm serve ": served,
-        "python -m sglang.launch_server --model-path ": served,
-    }
+    in_python = f"{json.dumps(repo_id)}, {json.dumps(branch) if branch else None}"
+    in_shell = f"{repo_id} --revision {shlex.quote(branch)}" if branch else repo_id
 
-    def edit(ours: str) -> str:
-        # Only this section is edited. Other sections quote the user's text, which might look like a snippet.
-        before, snippets, after = _around(ours, "## Running it")
-        if not revision:  # the commands that formats rewrite themselves can't name a branch
-            snippets = formats.for_repository(snippets, repo_id)
-        snippets = _MODEL_LINE.sub(lambda match: (match[1] or match[2]) + lines[match[1] or match[2]], snippets)
-        return before + snippets + after
+    def rewrite(part: re.Match[str]) -> str:
+        text = part[0]
+        if part["fence"]:  # outside the usage section, it quotes the user's text, which might look like a snippet
+            return text
+        if not branch:  # the commands that formats rewrite themselves can't name a branch
+            text = formats.for_repository(text, repo_id)
+        text = _IN_PYTHON.sub(lambda match: match[1] + in_python, text)
+        return _IN_SHELL.sub(lambda match: match[1] + in_shell, text)
 
     # A table of sizes with relative links points to local folders that aren't in this repository, so it is removed.
-    is_local = "](../" in section_of(card, "sizes")
-    return edit_ours(with_section(card, "sizes", "") if is_local else card, edit)
+    if "](../" in _section(card, "sizes"):
+        card = with_section(card, "sizes", "")
+    return edit_ours(card, partial(_FENCE_OR_USAGE.sub, rewrite))

@@ -2,30 +2,31 @@
 
 import itertools
 import os
-import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import torch
 from filelock import FileLock
 
-from hf_mixq.formats import weight_file
+from hf_mixq.formats import open_checkpoint, weight_file
 from hf_mixq.formats.common.format import Format
 from hf_mixq.hf.sources.folders import LocalFolder, MemoryFolder
-from hf_mixq.hf.sources.side_files import CARD, CONFIG, Folder, SideFiles, licence_names
-from hf_mixq.publish.card_merge import merge_cards, split_card
+from hf_mixq.hf.sources.side_files import CARD, CONFIG, GENERATION, Folder, SideFiles, licence_names
+from hf_mixq.publish.card_merge import merge_cards, read_card, split_card
 from hf_mixq.publish.record import (
     DESCRIPTIONS,
     RECORD,
     Record,
-    is_same_model,
+    differing_files,
     is_weights,
-    read_record,
     replaceable,
-    same_tokenizer_files,
+    tokenizer_files,
 )
 from hf_mixq.spec import MixqError, note
-from hf_mixq.utils import read_text, scratch_path, write_files
+from hf_mixq.spec.reports import REPORT_FILE, REPORTS
+from hf_mixq.utils import LazyTensor, file_digest, read_text, scratch_path, write_files
 from hf_mixq.utils.io import remove, remove_leftovers, require_writable
 
 _LOCK = ".hf-mixq.lock"
@@ -34,10 +35,9 @@ _PREVIOUS = ".previous-model"  # holds the old files while the new ones are move
 _ALL_MOVED = ".all-moved"
 
 
-def holds_model(folder: Path) -> bool:
+def _holds_model(folder: Path) -> bool:
     """Tells whether `folder` holds a model that hf-mixq saved."""
-    record = read_record(LocalFolder(folder), folder)
-    return record is not None and any(is_weights(name) and (folder / name).exists() for name in record.files)
+    return any(is_weights(name) and (folder / name).exists() for name in Record.at(folder).files)
 
 
 def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> None:
@@ -45,10 +45,9 @@ def require_output(folder: Path, sources: Iterable[Path], overwrite: bool) -> No
         raise MixqError(f"{folder} is a file. Give a folder.")
     if folder.exists() and any(source.exists() and folder.samefile(source) for source in sources):
         raise MixqError(f"{folder} is the source model, which is never overwritten. Choose another folder.")
-    if (holds_model(folder) or (folder / _PREVIOUS).exists()) and not overwrite:
+    if (_holds_model(folder) or (folder / _PREVIOUS).exists()) and not overwrite:
         raise MixqError(f"{folder} already holds a model. Choose another folder, or pass overwrite=True (--overwrite).")
-    if (folder / CARD).is_file():
-        split_card(read_text(folder / CARD))  # refuses a broken card now, since saving will merge it with ours
+    split_card(read_card(folder) or "")  # refuses a broken card now, since saving will merge it with ours
     require_writable(folder)
 
 
@@ -73,8 +72,7 @@ def _replaceable(folder: Path, new: Folder, names: Collection[str]) -> set[str]:
             raise MixqError(
                 f"{[*blocking, folder / name][0]} is in the way of {name}. Move it, or choose another folder."
             )
-    there = LocalFolder(folder)
-    return replaceable(there, read_record(there, folder), new, names, folder)
+    return replaceable(LocalFolder(folder), Record.at(folder), new, names, folder)
 
 
 @contextmanager
@@ -82,12 +80,13 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
     """Yields a folder to fill. Its files reach `folder` only if all goes well. Files that hf-mixq didn't save stay."""
     place = folder.resolve()
     remove_leftovers(place.parent)
-    remove_leftovers(place)
     with scratch_path(place if place.exists() else place.parent, folder) as draft:
         draft.mkdir()
         yield draft
-        record = about.listing_all(draft)
-        (draft / RECORD).write_bytes(record.to_bytes())
+        files = {
+            name: None if is_weights(name) or name in REPORTS else file_digest(draft / name) for name in _files(draft)
+        }
+        (draft / RECORD).write_bytes(replace(about, files=files).to_bytes())
         if not place.exists():
             try:
                 draft.rename(place)
@@ -99,17 +98,39 @@ def new_checkpoint(folder: Path, overwrite: bool, about: Record) -> Iterator[Pat
             stack.callback(remove, place / _LOCK)
             stack.enter_context(FileLock(place / _LOCK))
             _restore(place)
-            is_again = holds_model(place) and is_same_model(place, draft)
-            if holds_model(place) and not (overwrite or is_again):
-                raise MixqError(
-                    f"{folder} already holds a model. Another run has saved it there. Choose another folder, or pass "
-                    "overwrite=True (--overwrite)."
-                )
-            if is_again:
-                _keep_tokenizer(place, draft)
-            old = _replaceable(folder, LocalFolder(draft), [*record.files, RECORD])
+            if _holds_model(place):
+                if _is_same_model(place, draft):
+                    _keep_tokenizer(place, draft)
+                elif not overwrite:
+                    raise MixqError(
+                        f"{folder} already holds a model. Another run has saved it there. Choose another folder, or "
+                        "pass overwrite=True (--overwrite)."
+                    )
+            old = _replaceable(folder, LocalFolder(draft), [*files, RECORD])
             _carry_edits_over(place, draft, old)
             _move_in(draft, place, old)
+
+
+def _is_same_model(folder: Path, draft: Path) -> bool:
+    """Compares two saved checkpoints down to their weights, since reports can be equal where the weights are not.
+
+    They may differ in their sharding, their cards and their settings for generation.
+    """
+
+    def described(path: Path) -> object:
+        files = Record.at(path).files
+        digests = {name: digest for name, digest in files.items() if digest and name not in (CARD, GENERATION)}
+        return digests, LocalFolder(path).read(REPORT_FILE)
+
+    def bits(tensor: LazyTensor) -> torch.Tensor:
+        return tensor.read().flatten().view(torch.uint8)
+
+    if described(folder) == described(draft):
+        with suppress(MixqError):  # a damaged file
+            old = open_checkpoint(folder).model.tensors
+            new = open_checkpoint(draft).model.tensors
+            return old.keys() == new.keys() and all(bits(old[key]).equal(bits(new[key])) for key in old)
+    return False
 
 
 def _keep_tokenizer(folder: Path, draft: Path) -> None:
@@ -117,32 +138,34 @@ def _keep_tokenizer(folder: Path, draft: Path) -> None:
 
     A user's program may have changed the tokenizer and saved it beside the model. Saving again must not undo that.
     """
-    readers = [SideFiles(LocalFolder(path), str(folder), {}) for path in (folder, draft)]
+    there = LocalFolder(folder)
     with suppress(MixqError):  # a broken tokenizer is replaced
-        theirs, ours = (reader.tokenizer() | reader.templates() for reader in readers)
-        if ours and readers[0].vocabulary():
-            write_files(draft, theirs)
+        if tokenizer_files(LocalFolder(draft)) and SideFiles(there, "", {}).vocabulary():
+            write_files(draft, tokenizer_files(there, is_strict=True))
 
 
 def _carry_edits_over(folder: Path, draft: Path, old: Collection[str]) -> None:
     """The user's part of the card goes into the new one. Any other file that they have edited is kept as a copy."""
     there = LocalFolder(folder)
-    new = LocalFolder(draft)
-    record = read_record(there, folder) or Record()
-    edited = {name for name in old if record.was_edited(name, there) and there.read(name) != new.read(name)}
-    if CARD in old and (draft / CARD).is_file():
-        (draft / CARD).write_text(merge_cards(read_text(draft / CARD), read_text(folder / CARD)), "utf-8")
+    record = Record.at(folder)
+    edited = {name for name in old if record.was_edited(name, there)}
+    card = read_card(draft)
+    if card and CARD in old:
+        (draft / CARD).write_text(merge_cards(card, read_text(folder / CARD)), "utf-8")
         edited.discard(CARD)
-    for name in sorted(edited - same_tokenizer_files(there, new, edited)):
-        copies = (f"{name}{f'.{number}' if number else ''}.bak" for number in itertools.count())
-        copy = next(backup for backup in copies if not os.path.lexists(folder / backup))
-        (draft / copy).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(folder / name, draft / copy)
+    for name in sorted(differing_files(there, LocalFolder(draft), edited)):
+        copy = f"{name}.bak"
+        numbers = itertools.count(1)
+        while os.path.lexists(folder / copy):
+            copy = f"{name}.{next(numbers)}.bak"
+        write_files(draft, {copy: (folder / name).read_bytes()})
         note(f"{name} was edited since it was saved, so it is kept as {copy}.")
 
 
 def _files(folder: Path) -> list[str]:
-    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() or path.is_symlink()]
+    return [
+        path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file() or path.is_symlink()
+    ]
 
 
 def _is_entry(name: str) -> bool:

@@ -1,21 +1,16 @@
-"""Reads what a saved checkpoint's report and card say of it, and adds later results to them."""
+"""Reads what a saved checkpoint's reports say of it, and adds later results to them and to its card."""
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-from transformers.utils import cached_file
-
-from hf_mixq.formats.common.checkpoint import Checkpoint
-from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
-from hf_mixq.hf.sources.side_files import CARD, CONFIG
+from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card import with_quality, with_scores
-from hf_mixq.publish.card_merge import split_card
+from hf_mixq.publish.card_merge import read_card
 from hf_mixq.spec import REPORT_FILE, Figures, MixqError, Reports, Summary, warn
 from hf_mixq.spec.reports import QUANTIZATION_SCHEMA, REPORTS
-from hf_mixq.utils import read_json, read_text, to_json, write_text
+from hf_mixq.utils import read_json, to_json, write_text
 
 
 def read_summary(folder: Path) -> Summary | None:
@@ -49,39 +44,9 @@ def read_reports(folder: Path) -> Reports | None:
     summary = read_summary(folder)
     if not summary or not all((folder / name).is_file() for name in REPORTS):
         return None
-    documents: list[Any] = [read_json(folder / name) for name in REPORTS]
-    return Reports(documents[0], documents[1], documents[2] | {"summary": summary})
-
-
-def described_folder(name: str) -> Path:
-    """Returns the folder with a model's card and report. For one on the Hub, this fetches them."""
-    if os.path.isdir(name):
-        return Path(name)
-    for wanted in (CARD, REPORT_FILE):
-        with suppress(OSError):
-            cached_file(name, wanted)
-    return Path(cached_file(name, CONFIG)).parent
-
-
-def named_base(folder: Path, checkpoint: Checkpoint | None) -> tuple[str, str | None] | None:
-    """Returns the float model that a checkpoint's report, card or file names as its base, with the revision."""
-    if summary := read_summary(folder):
-        name = str(summary["base_model"])
-        if "/" in name:
-            return name, summary.get("base_revision")
-        # A report holds only the last part of a local model's path. So a folder of that name is looked for in the two
-        # folders above the checkpoint, and in the current one.
-        near = (place / name for place in (*folder.resolve().parents[:2], Path.cwd()))
-        marker = ADAPTER_CONFIG if summary.get("merged_into") else CONFIG
-        base = next((path for path in near if (path / marker).is_file() and not read_summary(path)), None)
-        return (str(base), None) if base else None
-    named = split_card(read_text(folder / CARD))[0].get("base_model") if (folder / CARD).is_file() else None
-    if isinstance(named, list) and len(named) == 1:
-        named = named[0]
-    if isinstance(named, str):
-        return named, None
-    repository = checkpoint.source_repository if checkpoint else None
-    return (repository, None) if repository else None
+    reports = Reports._make(read_json(folder / name) for name in REPORTS)
+    reports.quantization["summary"] = summary
+    return reports
 
 
 def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base: Summary) -> bool:
@@ -89,13 +54,14 @@ def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base
 
     Those are the task scores, other tools' checkpoints (`others`), and the quality if none was measured before.
     """
-    report = read_json(folder / REPORT_FILE)
+    path = folder / REPORT_FILE
+    report = read_json(path)
     summary = report["summary"]
     added: dict[str, Any] = {}
-    for key, name, new in (("tasks", "task", entry.get("tasks", ())), ("others", "name", others)):
-        earlier = [old for old in summary.get(key, ()) if old[name] not in {result[name] for result in new}]
+    for key, name, new in (("tasks", "task", entry.get("tasks")), ("others", "name", others)):
         if new:
-            added[key] = [*earlier, *new]
+            renewed = {result[name] for result in new}
+            added[key] = [*(old for old in summary.get(key, ()) if old[name] not in renewed), *new]
     if not summary["quality"]:
         added |= {"quality": entry["quality"], "measured_later": True}
     if not added:
@@ -103,10 +69,12 @@ def record_results(folder: Path, entry: Figures, others: Sequence[Figures], base
     try:
         if not have_one_base(summary, base):
             raise MixqError(f"it was made from {summary['base_model']}, whose weights are not those of the given base.")
-        write_text(folder / REPORT_FILE, to_json(report | {"summary": summary | added}))
-        updated = read_summary(folder) if (folder / CARD).is_file() else None
-        if updated:
-            write_text(folder / CARD, with_scores(with_quality(read_text(folder / CARD), updated), updated))
+        summary |= added
+        write_text(path, to_json(report))
+        card = read_card(folder)
+        updated = summary_in(report, path)
+        if card and updated:
+            write_text(folder / CARD, with_scores(with_quality(card, updated), updated))
     except MixqError as error:
         warn(f"The scores are not on the card of {folder}: {error}")
         return False

@@ -21,9 +21,9 @@ from hf_mixq.hf.saved_config import edited_config, edited_generation_config
 from hf_mixq.hf.sources.folders import LocalFolder
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.publish.family import members, push_checkpoint, push_family, require_pushable
-from hf_mixq.publish.hub import Commit, Destination
+from hf_mixq.publish.hub import Destination
 from hf_mixq.publish.output import kept_files, new_checkpoint, require_clear_way, require_output
+from hf_mixq.publish.push import push_folder
 from hf_mixq.publish.record import DESCRIPTIONS, Record, read_record
 from hf_mixq.publish.reports import report_files
 from hf_mixq.publish.tensors import ModelTensors, of_packed_model
@@ -115,10 +115,14 @@ class SaveState:
 
         If the model was loaded already packed, the sources in its checkpoint's own record are kept.
         """
-        current = Record.of(self.origin, self.reports.summary.get("base_weights") if self.reports else None)
-        place = self.origin.place
-        earlier = read_record(place, self.origin.name) if place and not self.layers else None
-        return replace(earlier, sources=earlier.sources + current.sources, files={}) if earlier else current
+        origin = self.origin
+        sources = [place.repo_id for place in origin.snapshots]
+        if origin.place and not self.layers:
+            earlier = read_record(origin.place, origin.name)
+            if earlier.files:
+                return replace(earlier, sources=earlier.sources + sources)
+        weights = self.reports.summary.get("base_weights") if self.reports else None
+        return Record(origin.name, sources, origin.unfetched, weights=weights)
 
 
 def _unloaded(tensor: TensorInfo) -> Tensor:
@@ -170,22 +174,22 @@ def save_pretrained(
         type(model).save_pretrained(model, save_directory, is_main_process, push_to_hub=push_to_hub, **hub_options)
         return
     folder = Path(save_directory).expanduser()
-    options = {name: value for name, value in hub_options.items() if name not in _IGNORED}
-    destination = _destination(repo_id or folder.resolve().name, options | {"overwrite": overwrite})
+    options = _push_options(hub_options)
     if is_main_process and distributed.is_main_process():
         with state.resume.saving():
             shard_bytes = parse_size(max_shard_size or state.format.shard_bytes, "max_shard_size")
             save_folder(model, state, state.quantized(model), folder, shard_bytes, overwrite)
         if push_to_hub:
-            push_checkpoint(folder, destination)
+            push_folder(folder, Destination(repo_id or folder.resolve().name, overwrite=overwrite, **options))
 
 
-def _destination(repo_id: str, options: Mapping[str, Any]) -> Destination:
-    known = [name for name in Destination.__dataclass_fields__ if name != "repo_id"]
-    stray = [name for name in options if name not in known]
-    if stray:
-        raise MixqError(f"A packed model can't be saved or pushed with {stray[0]}=.{suggest(stray[0], known)}")
-    return Destination(repo_id, **options)
+def _push_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: value for name, value in given.items() if name not in _IGNORED}
+    known = Destination.__dataclass_fields__
+    for name in options:
+        if name not in known:
+            raise MixqError(f"A packed model can't be saved or pushed with {name}=.{suggest(name, known)}")
+    return options
 
 
 def save_folder(
@@ -223,59 +227,10 @@ def push_model(
     max_shard_size: int | str | None = None,
     **options: Any,
 ) -> str | None:
-    destination = _destination(repo_id, {name: value for name, value in options.items() if name not in _IGNORED})
-    destination.validate()
+    destination = Destination(repo_id, **_push_options(options))
     if not distributed.is_main_process():
         return None
     with tempfile.TemporaryDirectory() as scratch:
-        save_pretrained(model, state, Path(scratch, "checkpoint"), max_shard_size=max_shard_size)
-        return str(push_checkpoint(Path(scratch, "checkpoint"), destination))
-
-
-def push_to_hub(
-    folder: str | os.PathLike[str],
-    repo_id: str,
-    *,
-    private: bool | None = None,
-    revision: str | None = None,
-    token: str | bool | None = None,
-    create_pr: bool = False,
-    commit_message: str | None = None,
-    overwrite: bool = False,
-    dry_run: bool = False,
-) -> str:
-    """Check a saved checkpoint, and upload it in one commit.
-
-    Args:
-        folder: The checkpoint, or a folder of several sizes. Each of those goes to `repo_id` with its folder's name
-            added, as in "owner/name-4.5bpw", except that GGUF files share `repo_id`.
-        repo_id: Such as "owner/name". It is made if it is not there.
-        private: For a repository that is made now.
-        revision: The branch.
-        token: By default, the one that `hf auth login` stored.
-        create_pr: Open a pull request in place of committing.
-        commit_message: In place of ours.
-        overwrite: Replace a checkpoint that hf-mixq made from another model.
-        dry_run: Change nothing.
-
-    Returns:
-        The URL of the commit or the pull request; for several, one a line. After a dry run, the files that would be
-        uploaded and deleted.
-
-    Raises:
-        MixqError: The checkpoint would not load, it would replace files that are not hf-mixq's, or the Hub refuses it.
-
-    Example:
-        >>> hf_mixq.push_to_hub("quantized", "me/Qwen3-8B-4.5bpw", private=True)
-    """
-    destination = Destination(
-        repo_id, private, revision, token, create_pr, commit_message, overwrite=overwrite, dry_run=dry_run
-    )
-    return "\n".join(map(str, push_folder(Path(folder).expanduser(), destination)))
-
-
-def push_folder(folder: Path, destination: Destination) -> list[Commit]:
-    if family := members(folder):
-        return push_family(family, destination)
-    require_pushable(folder)
-    return [push_checkpoint(folder, destination)]
+        folder = Path(scratch, "checkpoint")
+        save_pretrained(model, state, folder, max_shard_size=max_shard_size)
+        return str(push_folder(folder, destination)[0])
