@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 import hf_mixq
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.origin import Origin
-from hf_mixq.quant import gptq, steps
+from hf_mixq.quant import gptq, search, steps
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.types import parse_scheme
 from hf_mixq.utils.devices import peak_bytes
@@ -81,7 +81,7 @@ def run_types(device: torch.device, rows: int, columns: int) -> None:
     for scheme in FAMILIES:
         plan, seconds = plan_compensation(inputs.T @ inputs, [scheme]), []
         for way in (steps.round_block, steps.round_block, steps.plain_steps):  # the first compiles
-            with patch.object(gptq, "round_block", way):
+            with patch.object(search, "round_block", way):
                 start = now()
                 gptq.round_columns(weight, scheme, plan)
                 seconds.append(now() - start)

@@ -111,9 +111,10 @@ def test_a_kernel_that_skips_the_compensation_is_not_trusted(scheme):
 @pytest.mark.parametrize("scheme", [one for one in kernels.SCHEMES if one.vector == 1], ids=str)
 def test_numpys_steps_give_the_codes_of_torchs(scheme):
     def one_by_one(block):
-        parts = zip(block.targets, block.shares, *block.grid, strict=True)
+        parts = zip(block.targets, block.shares, block.variances, *block.grid, strict=True)
         found = [
-            steps.round_block(steps.Block(targets, shares, scheme, tuple(grid))) for targets, shares, *grid in parts
+            steps.round_block(steps.Block(targets, shares, scheme, tuple(grid), variances))
+            for targets, shares, variances, *grid in parts
         ]
         return map(torch.stack, zip(*found, strict=True))
 

@@ -18,12 +18,12 @@ class Pairs(Integer):
 
     vector = 2
 
-    def round_vectors(self, weights, grid, metric):
-        scales, lowest, highest, inverse = grid
+    def round_vectors(self, weights, grid, emphasis):
+        scales, inverse, lowest, highest = grid
         corners = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]])[..., None]
         levels = ((weights * inverse).floor() + corners).clamp(lowest, highest)
         errors = levels * scales - weights
-        best = levels.take_along_dim((errors * (metric @ errors)).sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0]
+        best = levels.take_along_dim((emphasis[:, None] * errors**2).sum(1, keepdim=True).argmin(0, keepdim=True), 0)[0]
         return self.codes(best, grid), best * scales
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.minifloat import FP4, FP8, INT8, Minifloat, power_of_two
+from hf_mixq.quant.minifloat import FP4, FP8, INT8, Int8, Minifloat, power_of_two
+from hf_mixq.quant.tensors import padded
 
 NVFP4_GROUP = 16
 MXFP4_GROUP = 32
@@ -16,7 +17,7 @@ NVFP4_RANGE = FP8.largest * FP4.largest  # the largest product of an FP4 value a
 
 @dataclass(frozen=True)
 class Activations:
-    element: Minifloat
+    element: Minifloat | Int8
     group_size: int = 0  # how many inputs share a scale; 0 for a whole token
     is_static: bool = False  # whether the checkpoint holds a scale for the whole tensor
 
@@ -39,13 +40,11 @@ class Activations:
         return rounded.to(inputs.dtype)
 
     def _rounded(self, rows: Tensor, scale: Tensor | None) -> Tensor:
-        size = self.group_size or rows.shape[-1]
-        dead_columns = -rows.shape[-1] % size
-        if dead_columns:  # the file pads the layer, and the added inputs are zeros
-            return self._rounded(torch.nn.functional.pad(rows, (0, dead_columns)), scale)[..., :-dead_columns]
-        groups = rows.unflatten(-1, (-1, size))
+        columns = rows.shape[-1]
+        size = self.group_size or columns
+        groups = padded(rows, size).unflatten(-1, (-1, size))  # if the file pads the layer, the added inputs are zeros
         steps = self._steps(groups.abs().amax(-1, keepdim=True), None if scale is None else scale.to(rows.device))
-        return self.element.round_(groups / steps.clamp_min(1e-30)).mul_(steps).flatten(-2)
+        return self.element.round_(groups / steps.clamp_min(1e-30)).mul_(steps).flatten(-2)[..., :columns]
 
     def _steps(self, peaks: Tensor, scale: Tensor | None) -> Tensor:
         if self.element != FP4:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.hessian import Compensation, shifted, take_rows, upper_factor
-from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import QTensor, join_rows
-from hf_mixq.quant.scheme import Params, Scheme
-from hf_mixq.quant.search import SearchedGrids, Sweep
-from hf_mixq.quant.steps import COLUMN_BLOCK, Block, round_block
+from hf_mixq.quant.scheme import Scheme
+from hf_mixq.quant.search import FixedGrids, LateGrids, SearchedGrids, Sweep
+from hf_mixq.quant.steps import COLUMN_BLOCK, corrected_runs
 from hf_mixq.quant.triangular import solve
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
@@ -33,7 +32,7 @@ class ColumnRounder:
         scheme = self._scheme
         plan = self._plan
         # Groups stay where they are, whatever the order of rounding, so the checkpoint needs no g_idx.
-        kind = SearchedGrids if scheme.is_searched else _LateGrids if scheme.fits_late else _FixedGrids
+        kind = SearchedGrids if scheme.is_searched else LateGrids if scheme.fits_late else FixedGrids
         grids = kind(weight, scheme, plan, outer)
         columns = take_rows(weight.mT.contiguous(), plan.order)
         errors = torch.empty_like(columns)
@@ -41,13 +40,16 @@ class ColumnRounder:
         for start in range(0, weight.shape[-1], COLUMN_BLOCK):
             block = slice(start, start + COLUMN_BLOCK)
             # A column's target includes shares of the earlier columns' errors (original − rounded). The columns of this
-            # block aren't rounded yet, so only their originals are added here. `grids.round` subtracts their rounded
-            # values as it goes.
+            # block aren't rounded yet, so only their originals are added here. Their rounded values are subtracted
+            # as they become known.
             shares = plan.shares[..., block, block]
             targets = columns[..., block, :] + shares @ columns[..., block, :]
             targets += plan.shares[..., block, :start] @ errors[..., :start, :]
+            rounded = torch.empty_like(targets)
             with small_matmuls():
-                codes[..., block, :], rounded = grids.round(targets, shares, block)
+                for run, waiting in corrected_runs(targets, shares, rounded, grids.columns_at_once):
+                    places = slice(start + run.start, start + run.stop)
+                    codes[..., places, :], rounded[..., run, :] = grids.round(waiting, places)
             errors[..., block, :] = columns[..., block, :] - rounded
         if self._sweep and isinstance(grids, SearchedGrids):
             self._sweep.run(columns, errors, codes, grids)
@@ -56,63 +58,6 @@ class ColumnRounder:
 
 def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, outer: Tensor | None = None) -> QTensor:
     return ColumnRounder(scheme, compensation)(weight, outer)
-
-
-class _FixedGrids:
-    """Fits the parameters of every group before the first column is rounded."""
-
-    def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
-        self.scheme = scheme
-        self.plan = plan
-        self._params = choose_params(weight, scheme, plan.importance, outer)
-        shape = (*weight.shape[:-1], weight.shape[-1] // scheme.group_size)
-        self.grid = tuple(constant.expand(shape).mT.contiguous() for constant in scheme.grid(self._params))
-
-    def params(self) -> Params:
-        return self._params
-
-    def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
-        """Returns the codes and the rounded values. Like `targets`, each is [..., columns of the block, rows]."""
-        scheme = self.scheme
-        grid = tuple(take_rows(constant, self.plan.order[..., block] // scheme.group_size) for constant in self.grid)
-        metrics = self.plan.metrics
-        if metrics is not None:
-            metrics = metrics[..., block.start // scheme.vector : block.stop // scheme.vector, :, :]
-        return round_block(Block(targets, shares, scheme, grid, metrics))
-
-
-class _LateGrids:
-    """Fits each group's scale just before the group is rounded.
-
-    If a small group were fitted in advance, error compensation would move its weights and undo much of the fit.
-    """
-
-    def __init__(self, weight: Tensor, scheme: Scheme, plan: Compensation, outer: Tensor | None) -> None:
-        self.scheme = scheme
-        self.order = plan.order
-        self.importance = plan.importance.gather(-1, plan.order)
-        self.outer = scheme.outer_scales(weight, None) if outer is None else outer
-        self.scales: list[Tensor] = []
-
-    def params(self) -> Params:
-        places = self.order[..., :: self.scheme.group_size].argsort(-1)
-        scales = take_rows(torch.cat(self.scales, -1).mT, places).mT
-        return (scales,) if self.outer is None else (scales, self.outer)
-
-    def round(self, targets: Tensor, shares: Tensor, block: slice) -> tuple[Tensor, Tensor]:
-        scheme = self.scheme
-        codes = torch.empty_like(targets)
-        rounded = torch.empty_like(targets)
-        for start in range(0, targets.shape[-2], scheme.group_size):
-            group = slice(start, start + scheme.group_size)
-            group_shares = shares[..., group, group]
-            waiting = targets[..., group, :] - shares[..., group, :start] @ rounded[..., :start, :]
-            weights = torch.linalg.solve_triangular(group_shares, waiting, upper=False, unitriangular=True)
-            params = choose_params(weights.mT, scheme, self.importance[..., block][..., group], self.outer)
-            self.scales.append(params[0])
-            grid = tuple(constant.mT.expand_as(waiting) for constant in scheme.grid(params))
-            codes[..., group, :], rounded[..., group, :] = round_block(Block(waiting, group_shares, scheme, grid))
-        return codes, rounded
 
 
 @dataclass(frozen=True)

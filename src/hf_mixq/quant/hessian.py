@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -117,30 +118,40 @@ class Compensation:
 
     order: Tensor  # columns in the order of rounding
     shares: Tensor  # [j, i] is how much of column i's error column j takes on; i and j are places in `order`
-    importance: Tensor  # each column's input variance that later columns can't absorb, in the original order
-    # For types that round a vector of columns at once, the Hessian that is left within each vector after compensation.
-    # It is [vectors, vector size, vector size], in the order of rounding.
-    metrics: Tensor | None = None
+    variances: Tensor  # each column's input variance that later columns can't absorb, by its place in `order`
+
+    @cached_property
+    def importance(self) -> Tensor:
+        """`variances` in the columns' original order."""
+        return self.variances.gather(-1, self.order.argsort(-1))
 
     def __getitem__(self, batch: int | slice | Tensor) -> "Compensation":
-        metrics = None if self.metrics is None else self.metrics[batch]
-        return Compensation(self.order[batch], self.shares[batch], self.importance[batch], metrics)
+        return Compensation(self.order[batch], self.shares[batch], self.variances[batch])
+
+    def within(self, places: slice) -> "Compensation":
+        """Returns the compensation among the columns at these places in `order`."""
+        return Compensation(self.order[..., places], self.shares[..., places, places], self.variances[..., places])
 
     def for_vectors(self, size: int) -> "Compensation":
         """Returns the compensation for columns that are rounded `size` at a time.
 
         Columns that are rounded at once can't compensate for each other.
         """
-        if size == 1 or self.metrics is not None:
+        if size == 1:
             return self
-        rows = self.shares.unflatten(-2, (-1, size))
-        eye = torch.eye(size, device=self.shares.device)
-        within = rows.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3) + eye
-        shares = torch.linalg.solve_triangular(within, rows, upper=False).flatten(-3, -2)
-        shares.unflatten(-2, (-1, size)).unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).zero_()
-        metrics = within.mT @ (self.importance.gather(-1, self.order).unflatten(-1, (-1, size, 1)) * within)
-        importance = diagonal(metrics).flatten(-2).gather(-1, self.order.argsort(-1))
-        return Compensation(self.order, shares, importance, metrics)
+
+        def within_vectors(shares: Tensor) -> Tensor:
+            """Views [..., vectors, size, columns] as the shares among each vector's own columns."""
+            return shares.unflatten(-1, (-1, size)).diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+
+        by_vector = self.shares.unflatten(-2, (-1, size))
+        within = within_vectors(by_vector) + torch.eye(size, device=by_vector.device)
+        shares = torch.linalg.solve_triangular(within, by_vector, upper=False)
+        within_vectors(shares).zero_()
+        # Of the Hessian that is left within a vector, only the diagonal is kept. Once later columns have compensated
+        # for them, neighbouring columns are hardly correlated.
+        left = within.mT @ (self.variances.unflatten(-1, (-1, size, 1)) * within)
+        return Compensation(self.order, shares.flatten(-3, -2), diagonal(left).flatten(-2))
 
 
 def plan_compensation(hessian: Tensor, schemes: Iterable[Scheme], tokens: Tokens = math.inf) -> Compensation:
@@ -164,7 +175,7 @@ def compensation_of(order: Tensor, factor: Tensor) -> Compensation:
     """
     pivots = diagonal(factor).clone()
     shares = factor.div_(pivots.unsqueeze(-2)).triu_(1).mT.contiguous()
-    return Compensation(order, shares, pivots.square().gather(-1, order.argsort(-1)))
+    return Compensation(order, shares, pivots.square())
 
 
 def unabsorbed_share(hessian: Tensor, tokens: Tokens = math.inf) -> Tensor:

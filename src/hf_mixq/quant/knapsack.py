@@ -38,9 +38,7 @@ def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BR
         return Solution(cheapest, 0.0)
 
     # A Lagrange multiplier on the bytes makes the rows independent. Find the lowest at which their choices fit.
-    least_size = np.where(allowed, sizes, np.iinfo(np.int64).max).min(1, keepdims=True)
-    extra = np.where(allowed, sizes - least_size, 0)
-    spare = budget - int(least_size.sum())
+    extra, spare = _above_smallest(sizes, budget, allowed)
     fitting = _least(costs, allowed & (extra == 0))
     overflowing = cheapest
     high = 2 * float(np.ptp(costs[allowed])) + 1e-300
@@ -57,14 +55,14 @@ def solve(costs: Costs, sizes: Integers, budget: int, branchings: int = _MOST_BR
 
     choices = _top_up(costs, extra, spare, fitting, overflowing)
     penalized = costs + high * extra
-    bound = penalized.min(1).sum() - high * spare
+    lowest = penalized.min(1)
     total = costs[rows, choices].sum()
-    if branchings and total - bound > _WIDE_GAP * total:
+    gap = max(total - (lowest.sum() - high * spare), 0.0)  # how far the cost is above the Lagrangian lower bound
+    if branchings and gap > _WIDE_GAP * total:
         torn = int((extra[rows, overflowing] - extra[rows, fitting]).argmax())
         return _branch(costs, extra, spare, torn, extra[torn] > extra[torn, fitting[torn]], branchings - 1)
-    margin = max(total - bound, 0.0) + 1e-9 * penalized.min(1).sum()
-    exact = _search(costs, extra, spare, penalized - penalized.min(1, keepdims=True), margin)
-    return Solution(choices, max(total - bound, 0.0) / total) if exact is None else Solution(exact, 0.0)
+    exact = _search(costs, extra, spare, penalized - lowest[:, None], gap + 1e-9 * lowest.sum())
+    return Solution(choices, gap / total) if exact is None else Solution(exact, 0.0)
 
 
 def _branch(
@@ -90,6 +88,12 @@ def _branch(
 
 def _least(values: Costs | Integers, among: NDArray[np.bool_]) -> Integers:
     return np.where(among, values, np.inf).argmin(1)
+
+
+def _above_smallest(sizes: Integers, budget: int, among: NDArray[np.bool_]) -> tuple[Integers, int]:
+    """Returns the sizes counted from each row's smallest choice, and the budget that those choices leave."""
+    smallest = sizes.min(1, keepdims=True, where=among, initial=sizes.max())
+    return np.where(among, sizes - smallest, 0), budget - int(smallest.sum())
 
 
 def _top_up(costs: Costs, sizes: Integers, budget: int, fitting: Integers, overflowing: Integers) -> Integers:
@@ -129,8 +133,7 @@ def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: 
     free = np.flatnonzero(open_columns.sum(1) > 1)
     if len(free) > _MOST_EXACT_ROWS:
         return None
-    least = np.where(open_columns, sizes, np.iinfo(np.int64).max).min(1)
-    budget -= int(least.sum())
+    sizes, budget = _above_smallest(sizes, budget, open_columns)
     size = np.zeros(1, np.int64)
     cost = np.zeros(1)
     regret = np.zeros(1)
@@ -138,7 +141,7 @@ def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: 
     states = 0
     for row in free:
         columns = np.flatnonzero(open_columns[row])
-        size = (size[:, None] + sizes[row, columns] - least[row]).ravel()
+        size = (size[:, None] + sizes[row, columns]).ravel()
         cost = (cost[:, None] + costs[row, columns]).ravel()
         regret = (regret[:, None] + regrets[row, columns]).ravel()
         states += len(size)

@@ -6,21 +6,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.levels import Levels
+from hf_mixq.quant.tensors import look_up
+
 EXPONENT_BITS = 0x7F800000  # the mask for the exponent of an fp32
 
 
 @dataclass(frozen=True)
-class Minifloat:
+class Minifloat(Levels):
     """Describes a small float type: a sign bit, then the exponent, then the mantissa. It has no infinity."""
 
+    highest: float
     bits: int
     mantissa: int
     least_normal: float
-    largest: float
 
     @property
-    def name(self) -> str:
-        return f"FP{self.bits}"
+    def largest(self) -> float:
+        return self.highest
 
     @property
     def swamping(self) -> float:
@@ -33,7 +36,7 @@ class Minifloat:
 
     def round_(self, values: Tensor) -> Tensor:
         """Rounds in place to the nearest value of this type. Ties go to the even code."""
-        large = self._power(values.clamp_(-self.largest, self.largest)).mul_(self.swamping)
+        large = self._power(values.clamp_(-self.highest, self.highest)).mul_(self.swamping)
         return values.add_(large).sub_(large)
 
     def codes(self, values: Tensor) -> Tensor:
@@ -43,34 +46,30 @@ class Minifloat:
         return (values.abs() / power + octaves) * 2**self.mantissa + (values < 0) * 2 ** (self.bits - 1)
 
     def values(self, codes: Tensor) -> Tensor:
-        return _table(self, codes.device).index_select(0, codes.int().flatten()).view(codes.shape)
+        return look_up(_table(self.bits, codes.device), codes)
 
 
-@dataclass(frozen=True)
-class Int8(Minifloat):
-    """An 8-bit integer with the interface of a `Minifloat`. Its codes are two's complement."""
+class Int8(Levels):
+    """An 8-bit integer, whose codes are two's complement."""
 
-    @property
-    def name(self) -> str:
-        return "INT8"
+    bits = 8
+    largest = 127.5  # a scale maps the largest magnitude to this, which is half of the 255 steps
 
-    def round_(self, values: Tensor) -> Tensor:
-        return values.clamp_(-128, 127).round_()
-
-    def codes(self, values: Tensor) -> Tensor:
-        return values.remainder(256)
+    def codes(self, levels: Tensor) -> Tensor:
+        return levels.remainder(256)
 
     def values(self, codes: Tensor) -> Tensor:
         return (codes.float() + 128).remainder_(256).sub_(128)
 
 
 @functools.cache
-def _table(kind: Minifloat, device: torch.device) -> Tensor:
-    steps = 2**kind.mantissa
-    fields = (divmod(code, steps) for code in range(2 ** (kind.bits - 1)))
-    sizes = [kind.least_normal * 2 ** max(octave - 1, 0) * ((octave > 0) + rest / steps) for octave, rest in fields]
-    sizes = [size if size <= kind.largest else torch.nan for size in sizes]
-    return torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float32, device="cpu").to(device)
+def _table(bits: int, device: torch.device) -> Tensor:
+    """Returns the value of each code of FP4 or of FP8."""
+    if bits == 4:
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=device)
+        return torch.cat([sizes, -sizes])
+    # The host converts them, since not every device has the dtype.
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().to(device)
 
 
 def power_of_two(values: Tensor) -> Tensor:
@@ -78,6 +77,6 @@ def power_of_two(values: Tensor) -> Tensor:
     return (values.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_min(2.0**-126)
 
 
-FP4 = Minifloat(4, 1, 1.0, 6.0)  # E2M1
-FP8 = Minifloat(8, 3, 2.0**-6, 448.0)  # E4M3
-INT8 = Int8(8, 7, 128.0, 127.5)  # `largest` is 127.5, so a scale maps the largest magnitude to half of the 255 steps
+FP4 = Minifloat(-6.0, 6.0, bits=4, mantissa=1, least_normal=1.0)  # E2M1
+FP8 = Minifloat(-448.0, 448.0, bits=8, mantissa=3, least_normal=2.0**-6)  # E4M3
+INT8 = Int8(-128, 127)

@@ -1,22 +1,16 @@
 """Choosing each group's parameters, and rounding to the nearest point of their grid."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import Params, Peaks, Scheme, piece_size
-
-
-def _in_whole_blocks(columns: Tensor, scheme: Scheme) -> Tensor:
-    """Pads the last axis with zeros, if it ends inside a super-block."""
-    missing = -columns.shape[-1] % scheme.block
-    return F.pad(columns, (0, missing)) if missing else columns
+from hf_mixq.quant.tensors import padded
 
 
 def _emphasis(importance: Tensor, scheme: Scheme) -> Tensor:
     """Turns the columns' importance into weights for their errors, as [..., 1, groups, group size]."""
-    emphasis = _in_whole_blocks(importance, scheme).unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
+    emphasis = padded(importance, scheme.block).unflatten(-1, (-1, scheme.group_size)).unsqueeze(-3)
     # A channel that calibration never activated still gets a little emphasis, since other text may activate it.
     means = emphasis.mean(-1, keepdim=True).clamp_min(1e-30)
     emphasis = emphasis / means + 1e-4
@@ -41,7 +35,8 @@ def choose_params(
     outer = scheme.outer_scales(weight, None, importance) if outer is None else outer
     weight = weight if outer is None else weight / outer[..., :1]
     emphasis = None if importance is None else _emphasis(importance, scheme)
-    groups = _in_whole_blocks(weight, scheme).unflatten(-1, (-1, scheme.group_size))
+    # A row may end inside a super-block.
+    groups = padded(weight, scheme.block).unflatten(-1, (-1, scheme.group_size))
     fits = [scheme.fit(piece, emphasis) for piece in groups.split(_rows_at_once(weight), -3)]
     live_groups = weight.shape[-1] // scheme.group_size
     params = tuple(torch.cat(pieces, -2)[..., :live_groups] for pieces in zip(*fits, strict=True))

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from hf_mixq.quant.scheme import Packing, Params, Scheme, Shapes
+from hf_mixq.quant.scheme import Packing, Params, RowChoice, Scheme
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class QTensor:
     def map(self, change: Callable[[Tensor], Tensor]) -> "QTensor":
         return QTensor(self.scheme, change(self.codes), tuple(map(change, self.params)))
 
-    def __getitem__(self, index: int | slice | Tensor | tuple[EllipsisType | slice, ...]) -> "QTensor":
+    def __getitem__(self, index: int | RowChoice | tuple[EllipsisType | RowChoice, ...]) -> "QTensor":
         return self.map(lambda tensor: tensor[index])
 
     def to(self, device: torch.device | str) -> "QTensor":
@@ -53,7 +51,7 @@ class Packed:
 
     @classmethod
     def of(cls, matrix: QTensor, packing: Packing | None = None) -> "Packed":
-        packing = packing_for(packing or matrix.scheme.packing, matrix.scheme, matrix.codes.shape[-1])
+        packing = (packing or matrix.scheme.packing).for_columns(matrix.scheme, matrix.codes.shape[-1])
         return cls(packing.pack(matrix), matrix.scheme, packing)
 
     @property
@@ -71,42 +69,5 @@ class Packed:
         return replace(self, parts={name: change(part) for name, part in self.parts.items()})
 
     def repacked(self, packing: Packing) -> "Packed":
-        packing = packing_for(packing, self.scheme, self.size[1])
+        packing = packing.for_columns(self.scheme, self.size[1])
         return self if packing == self.packing else Packed(packing.repack(self), self.scheme, packing)
-
-
-@dataclass(frozen=True)
-class RaggedPacking(Packing):
-    """Packs rows that end inside a super-block. It fills that super-block with columns whose inputs are always zero."""
-
-    whole: Packing
-    columns: int
-
-    parts = ("blocks",)
-
-    def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
-        return self.whole.shapes(scheme, rows, columns + -columns % scheme.block)
-
-    def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
-        return self.whole.size(parts, scheme)[0], self.columns
-
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        scheme = matrix.scheme
-        dead_columns = -self.columns % scheme.block
-        # Only the integer parameters have an entry for each group, and so need padding. The fp16 ones have an entry for
-        # each super-block.
-        params = tuple(
-            param if param.is_floating_point() else F.pad(param, (0, dead_columns // scheme.group_size))
-            for param in matrix.params
-        )
-        return self.whole.pack(QTensor(scheme, F.pad(matrix.codes, (0, dead_columns)), params))
-
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        matrix = self.whole.unpack(parts, scheme, rows)
-        params = tuple(param[..., : self.columns // scheme.group_size] for param in matrix.params)
-        return QTensor(scheme, matrix.codes[..., : self.columns], params)
-
-
-def packing_for(packing: Packing, scheme: Scheme, columns: int) -> Packing:
-    """Wraps `packing` in a `RaggedPacking` if rows of this length end inside a super-block."""
-    return RaggedPacking(packing, columns) if scheme.has_super_blocks and columns % scheme.block else packing

@@ -1,8 +1,9 @@
 """A `Scheme` says how one matrix is stored. Each quantization type in `types/` is a subclass of it."""
 
 import functools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.activations import Activations
-from hf_mixq.quant.minifloat import Minifloat
+from hf_mixq.quant.levels import Levels
+from hf_mixq.quant.tensors import reciprocal
 
 if TYPE_CHECKING:
     from hf_mixq.quant.qtensor import Packed, QTensor
@@ -24,6 +26,8 @@ FP16_STEP = 2.0**-24  # fp16's smallest positive value, and the distance between
 _FEW_STEPS = 128
 Params = tuple[Tensor, ...]  # scales and the like, as stored: each [..., rows, some number of groups]
 Grid = tuple[Tensor, ...]  # fp32 constants for rounding, made from Params: each broadcasts to [..., rows, groups]
+RowChoice = Tensor | slice
+ALL_ROWS = slice(None)
 Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
 
@@ -40,22 +44,16 @@ class Rule(NamedTuple):
     A weight becomes offset + scale × level, with the level that is nearest to (weight − offset) / scale.
     """
 
+    levels: Levels
     scales: Tensor
     inverse: Tensor
-    lowest: Tensor | float = 0  # `lowest` and `highest` bound the levels, if those are evenly spaced
-    highest: Tensor | float = 0
     offsets: Tensor | None = None
-    # For uneven levels, entry i is the level nearest to a weight of i/2 − 128 to i/2 − 127.5 times the scale.
-    table: Tensor | None = None
-    element: Minifloat | None = None  # for levels that are floats
 
-    def levels_(self, steps: Tensor) -> Tensor:
-        if self.element:
-            return self.element.round_(steps)
-        if self.table is None:
-            return steps.round_().clamp_(self.lowest, self.highest)  # type: ignore[arg-type]
-        places = steps.mul_(2).add_(len(self.table) // 2).clamp_(0, len(self.table) - 1)
-        return steps.copy_(self.table.index_select(0, places.int().flatten()).view(steps.shape))
+    @property
+    def operands(self) -> tuple[Tensor | float, ...]:
+        """What those loops read for each weight. A number holds for all weights."""
+        offsets = 0 if self.offsets is None else self.offsets
+        return self.scales, self.inverse, self.levels.lowest, self.levels.highest, offsets
 
 
 class Packing(ABC):
@@ -64,7 +62,7 @@ class Packing(ABC):
     `pack` and `unpack` also take a batch of experts, as a first axis of every tensor.
     """
 
-    parts: ClassVar[tuple[str, ...]]  # the suffixes of the packed tensors' names; the first is that of the codes
+    parts: tuple[str, ...]  # the suffixes of the packed tensors' names; the first is that of the codes
 
     @abstractmethod
     def shapes(self, scheme: "Scheme", rows: int, columns: int) -> Shapes: ...
@@ -74,14 +72,22 @@ class Packing(ABC):
         groups, rows = parts["scales"].shape[-2:]
         return rows, groups * scheme.group_size
 
+    def for_columns(self, scheme: "Scheme", columns: int) -> "Packing":
+        """Returns the packing for rows of this length."""
+        return self
+
     def repack(self, packed: "Packed") -> dict[str, Tensor]:
         return self.pack(packed.matrix())
 
-    @abstractmethod
-    def pack(self, matrix: "QTensor") -> dict[str, Tensor]: ...
+    def pack(self, matrix: "QTensor") -> dict[str, Tensor]:
+        return {name: tensor.contiguous() for name, tensor in zip(self.parts, self.tensors(matrix), strict=False)}
 
     @abstractmethod
-    def unpack(self, parts: Mapping[str, Tensor], scheme: "Scheme", rows: Tensor | None = None) -> "QTensor":
+    def tensors(self, matrix: "QTensor") -> Sequence[Tensor]:
+        """Returns a tensor for each of `parts`. Any further ones aren't stored."""
+
+    @abstractmethod
+    def unpack(self, parts: Mapping[str, Tensor], scheme: "Scheme", rows: RowChoice = ALL_ROWS) -> "QTensor":
         """Unpacks the whole matrix, or only the given rows of it."""
 
 
@@ -95,6 +101,7 @@ class Scheme:
     vector: ClassVar[int] = 1  # how many neighbouring weights are rounded together, as one entry of a codebook
     # Whether GPTQ rounds group by group, and fits each group's scale to its weights after compensation.
     fits_late: ClassVar[bool] = False
+    follows_rule: ClassVar[bool] = True  # False if the type rounds single weights by a `round_` of its own
 
     def __lt__(self, other: "Scheme") -> bool:
         return (self.bits, self.group_size, self.sym, str(self)) < (other.bits, other.group_size, other.sym, str(other))
@@ -138,7 +145,7 @@ class Scheme:
         return {"bits": self.width, "group_size": self.group_size, "sym": self.sym}
 
     def packed_bytes(self, rows: int, columns: int) -> int:
-        raise NotImplementedError
+        return _bytes_of_parts(self, rows, columns)
 
     @property
     def packing(self) -> Packing:
@@ -177,7 +184,8 @@ class Scheme:
         return self.inputs is not None and self.inputs.is_static
 
     def input_scale(self, params: Params) -> Tensor | None:
-        return None
+        """Returns the stored scale for the inputs, if the type has one. It is the last column of the outer scales."""
+        return params[-1][..., 0, -1].flatten()[0] if self.has_input_scale else None
 
     def input_rounding(self, peaks: Peaks) -> Callable[[Tensor], Tensor] | None:
         """Returns the function with which a quantized layer with these peaks will round its inputs, if it does."""
@@ -192,8 +200,11 @@ class Scheme:
 
     @property
     def is_searched(self) -> bool:
-        """Whether GPTQ tries a group's `nearby` parameters as it rounds the group, and again in a second pass."""
-        return False
+        """Whether GPTQ tries a group's `nearby` parameters as it rounds the group, and again in a second pass.
+
+        With 8 bits there is too little error for that to pay. A narrower type without `nearby` sets this to False.
+        """
+        return self.bits < 8
 
     def nearby(self, params: Params) -> Params:
         """Returns the candidates to try around one group's parameters, each of which is [..., rows, 1].
@@ -211,25 +222,36 @@ class Scheme:
         """Rounds values [..., 1] of a trainable parameter to the precision that is stored."""
         return as_fp16(values)
 
-    def grid(self, params: Params) -> Grid:
+    @property
+    def levels(self) -> Levels:
+        raise NotImplementedError
+
+    def group_scales(self, params: Params) -> Grid:
+        """Returns each group's fp32 scale, followed by its offset if it has one."""
         return tuple(param.float() for param in params)
 
-    def rule(self, grid: Grid) -> Rule | None:
-        """Returns the type's rounding as a `Rule`, or None if it has a `round_` or `round_vectors` of its own."""
-        return None
+    def grid(self, params: Params) -> Grid:
+        scales, *others = self.group_scales(params)
+        return scales, reciprocal(scales), *others
+
+    def rule(self, grid: Grid) -> Rule:
+        return Rule(self.levels, *grid)
 
     def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
         """Overwrites `weights` with their nearest levels, and `out` with those levels dequantized.
 
         This is GPTQ's inner loop.
         """
-        rule = self.rule(grid)
-        assert rule is not None
-        rule.levels_((weights if rule.offsets is None else weights.sub_(rule.offsets)).mul_(rule.inverse))
-        if out is not None and rule.offsets is not None:
-            torch.addcmul(rule.offsets, weights, rule.scales, out=out)
-        elif out is not None:
-            torch.mul(weights, rule.scales, out=out)
+        levels, scales, inverse, offsets = self.rule(grid)
+        if offsets is not None:
+            weights -= offsets
+        weights.copy_(levels.round_(weights.mul_(inverse)))
+        if out is None:
+            return
+        if offsets is None:
+            torch.mul(weights, scales, out=out)
+        else:
+            torch.addcmul(offsets, weights, scales, out=out)
 
     def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
         """Rounds fp32 weights [..., rows, groups, group size] to codes, and may overwrite them.
@@ -239,20 +261,49 @@ class Scheme:
         self.round_(groups, grid)
         return self.codes(groups, grid)
 
-    def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
+    def round_vectors(self, weights: Tensor, grid: Grid, emphasis: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the codes and values for weights [..., vector, rows]. This is GPTQ's inner loop if `vector` > 1.
 
-        They minimize eᵀ·metric·e, where e is a vector's rounding errors and `metric` is [..., vector, vector].
+        `emphasis` is [..., vector], and weights each column's squared error.
         """
         raise NotImplementedError
 
     def codes(self, levels: Tensor, grid: Grid) -> Tensor:
         """Converts levels, as `round_` writes them over its weights, to the unsigned codes that are stored."""
-        raise NotImplementedError
+        return self.rule(grid).levels.codes(levels)
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
         """Dequantizes fp32 codes [..., rows, groups, group size], and may overwrite them."""
-        raise NotImplementedError
+        scales, *offsets = (constant[..., None] for constant in self.group_scales(params))
+        values = self.levels.values(codes).mul_(scales)
+        return values.add_(offsets[0]) if offsets else values
+
+
+@functools.cache  # the allocator asks for each of thousands of experts, which have only a few shapes
+def _bytes_of_parts(scheme: Scheme, rows: int, columns: int) -> int:
+    shapes = scheme.packing.shapes(scheme, rows, columns)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes.values())
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedType(Scheme):
+    """A type whose name says everything, its group size included."""
+
+    name: str
+    inputs: Activations | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def width(self) -> str:
+        return self.name
+
+    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        return {"bits": self.name}
 
 
 @dataclass(frozen=True)
@@ -283,13 +334,3 @@ def as_fp16(values: Tensor) -> Tensor:
 def piece_size(weights: Tensor) -> int:
     """Returns how many weights to work on at once: on a CPU, what stays in its cache."""
     return _HOST_PIECE if weights.is_cpu else ACCELERATOR_PIECE
-
-
-def steps_like(param: Tensor, steps: tuple[float, ...]) -> Tensor:
-    """Returns `steps` as a tensor that broadcasts against `param` along a new first axis."""
-    return _on_device(steps, param.device).view(-1, *[1] * param.ndim)
-
-
-@functools.cache
-def _on_device(values: tuple[float, ...], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=device)

@@ -4,7 +4,7 @@ Each step is tiny, so its time goes into the overhead of calls, not into arithme
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.hessian import add_product
-from hf_mixq.quant.minifloat import EXPONENT_BITS
+from hf_mixq.quant.levels import IQ4_LEVELS, IQ4_NEAREST
+from hf_mixq.quant.minifloat import EXPONENT_BITS, Minifloat
 from hf_mixq.quant.nearest import choose_params
-from hf_mixq.quant.scheme import Grid, Rule, Scheme
+from hf_mixq.quant.scheme import Grid, Scheme
+from hf_mixq.quant.tensors import constants
 from hf_mixq.spec import first_line, warn
 from hf_mixq.utils import cuda_precision
 
@@ -28,12 +30,20 @@ class Block(NamedTuple):
     shares: Tensor
     scheme: Scheme
     grid: Grid
-    # For a codebook type, a small Hessian for each vector of columns that is rounded at once.
-    # The shape is [..., vectors, vector size, vector size].
-    metrics: Tensor | None = None
+    variances: Tensor  # [..., columns]; a codebook type weights the errors within a vector by these
 
 
 Steps = Callable[[Block], tuple[Tensor, Tensor]]
+
+
+def corrected_runs(targets: Tensor, shares: Tensor, done: Tensor, size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each run of `size` columns with its targets, less their shares of the earlier columns of `done`.
+
+    The caller writes a run's results to `done` before it takes the next run.
+    """
+    for start in range(0, targets.shape[-2], size):
+        run = slice(start, start + size)
+        yield run, targets[..., run, :] - shares[..., run, :start] @ done[..., :start, :]
 
 
 def round_block(block: Block) -> tuple[Tensor, Tensor]:
@@ -42,19 +52,17 @@ def round_block(block: Block) -> tuple[Tensor, Tensor]:
     if targets.is_cuda:
         return fastest_steps(block.scheme, targets.device)(block)
     is_small = targets.is_cpu and targets.ndim == 2 and targets.shape[1] <= _MOST_NUMPY_ROWS
-    rule = block.scheme.rule(block.grid) if is_small and block.metrics is None else None
-    return plain_steps(block) if rule is None else _numpy_steps(block, rule)
+    has_numpy_steps = block.scheme.vector == 1 and block.scheme.follows_rule
+    return _numpy_steps(block) if is_small and has_numpy_steps else plain_steps(block)
 
 
 def plain_steps(block: Block) -> tuple[Tensor, Tensor]:
-    targets, shares, scheme, grid, metrics = block
+    targets, shares, scheme, grid, variances = block
     rounded = torch.zeros_like(targets)
-    if metrics is not None:
-        for start, metric in zip(range(0, targets.shape[-2], scheme.vector), metrics.unbind(-3), strict=True):
-            vector = slice(start, start + scheme.vector)
-            waiting = targets[..., vector, :] - shares[..., vector, :start] @ rounded[..., :start, :]
-            constants = tuple(constant[..., vector, :] for constant in grid)
-            targets[..., vector, :], rounded[..., vector, :] = scheme.round_vectors(waiting, constants, metric)
+    if scheme.vector > 1:
+        for run, waiting in corrected_runs(targets, shares, rounded, scheme.vector):
+            own_grid = tuple(constant[..., run, :] for constant in grid)
+            targets[..., run, :], rounded[..., run, :] = scheme.round_vectors(waiting, own_grid, variances[..., run])
         return targets, rounded
     for start in range(0, targets.shape[-2], _COLUMN_RUN):
         run = slice(start, start + _COLUMN_RUN)
@@ -70,19 +78,16 @@ def plain_steps(block: Block) -> tuple[Tensor, Tensor]:
     return scheme.codes(targets, grid), rounded
 
 
-def _numpy_steps(block: Block, rule: Rule) -> tuple[Tensor, Tensor]:
+def _numpy_steps(block: Block) -> tuple[Tensor, Tensor]:
     """Does what `plain_steps` does, in NumPy, where a call takes a fifth of torch's time."""
     targets = block.targets
     rounded = torch.zeros_like(targets)
-    element = rule.element
-    lowest, highest = (-element.largest, element.largest) if element else (rule.lowest, rule.highest)
-    table = None if rule.table is None else rule.table.numpy()
-    if table is not None:
-        lowest = -len(table) / 4
-        highest = len(table) / 4 - 0.5
-    parts = (targets, rule.scales, rule.inverse, lowest, highest, 0 if rule.offsets is None else rule.offsets)
+    rule = block.scheme.rule(block.grid)
+    levels = rule.levels
+    table = constants(IQ4_NEAREST, targets.device).numpy()
     arrays: list[Any] = [
-        part.numpy() if isinstance(part, Tensor) else np.full(len(targets), part, np.float32) for part in parts
+        part.numpy() if isinstance(part, Tensor) else np.full(len(targets), part, np.float32)
+        for part in (targets, *rule.operands)
     ]
     shares = block.shares.numpy()
     values = rounded.numpy()
@@ -98,15 +103,15 @@ def _numpy_steps(block: Block, rule: Rule) -> tuple[Tensor, Tensor]:
             steps -= offset
         steps *= inverse
         np.minimum(np.maximum(steps, low, out=steps), high, out=steps)
-        if element:
-            large = np.maximum((steps.view(np.int32) & EXPONENT_BITS).view(np.float32), element.least_normal)
-            large *= element.swamping
+        if isinstance(levels, Minifloat):
+            large = np.maximum((steps.view(np.int32) & EXPONENT_BITS).view(np.float32), levels.least_normal)
+            large *= levels.swamping
             steps += large
             steps -= large
-        elif table is None:
-            np.rint(steps, out=steps)
+        elif levels is IQ4_LEVELS:
+            table.take((2 * steps + 256).astype(np.intp), out=steps, mode="clip")
         else:
-            table.take((2 * steps + len(table) // 2).astype(np.intp), out=steps, mode="clip")
+            np.rint(steps, out=steps)
         np.multiply(steps, scale, out=values[column])
         if has_offsets:
             values[column] += offset
@@ -137,10 +142,8 @@ def sample_block(scheme: Scheme, device: torch.device, rows: int = 11, columns: 
     params = choose_params(weight, scheme)
     vectors = torch.arange(columns, device=device) // scheme.vector
     grid = tuple(constant[..., :1].expand(2, rows, columns).mT.contiguous() for constant in scheme.grid(params))
-    metrics = shares[..., 0].square().add(0.2).view(2, -1, scheme.vector).diag_embed() if scheme.vector > 1 else None
-    return Block(
-        weight[..., :columns].mT.contiguous(), shares * (vectors[:, None] > vectors) / 8, scheme, grid, metrics
-    )
+    targets = weight[..., :columns].mT.contiguous()
+    return Block(targets, shares * (vectors[:, None] > vectors) / 8, scheme, grid, shares[..., 0].square() + 0.2)
 
 
 def matches_plain_steps(steps: Steps, scheme: Scheme, device: torch.device) -> bool:

@@ -5,7 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hf_mixq.quant.levels import IQ4_LEVELS, IQ4_NEAREST
+from hf_mixq.quant.minifloat import Minifloat
 from hf_mixq.quant.steps import COLUMN_BLOCK, Block
+from hf_mixq.quant.tensors import constants
 from hf_mixq.quant.types.codebook import SHIFT, Codebook, tables
 
 _ROWS_A_PROGRAM = 8  # with so few rows, one warp holds their whole block of columns in its registers
@@ -126,39 +129,31 @@ def fused_steps(block: Block) -> tuple[Tensor, Tensor]:
         return [part.contiguous() if isinstance(part, Tensor) else torch.full_like(targets, part) for part in parts]
 
     with torch.cuda.device(targets.device if targets.is_cuda else -1):
-        if isinstance(scheme, Codebook) and block.metrics is not None:
+        if isinstance(scheme, Codebook):
             book = tables(scheme.name, targets.device)
-            emphasis = block.metrics.diagonal(dim1=-2, dim2=-1).contiguous()
             if scheme.bits > 1:
                 kind = "even signs" if scheme.has_even_signs else "free signs"
             else:
                 kind = "given shifts" if len(grid) > 2 else "free shifts"
             _vector_steps[rows, matrices](
-                *given, *spread(*grid[:2], grid[-1]), emphasis, book.grid, book.levels, book.values, count, rows,
-                len(scheme.levels), SHIFT, kind, len(book.grid), scheme.entry, scheme.vector, COLUMN_BLOCK,
+                *given, *spread(*grid[:2], grid[-1], block.variances), book.grid, book.levels, book.values, count, rows,
+                scheme.level_count, SHIFT, kind, len(book.grid), scheme.entry, scheme.vector, COLUMN_BLOCK,
                 _ENTRIES_AT_ONCE,
             )  # fmt: skip
             return targets, rounded
-        # The kernel takes the same arguments for every kind, so those that a kind doesn't read are placeholders.
-        kind = "ternary"
-        parts = [*grid[:2], *[grid[0]] * 3]
-        table = targets
+        rule = scheme.rule(grid)
+        kind = "integer" if scheme.follows_rule else "ternary"
+        # The kernel takes the same arguments for every kind, though only one kind reads each of the next two.
+        table = constants(IQ4_NEAREST, targets.device)
         floats = (0.0, 0.0)
-        if rule := scheme.rule(grid):
-            kind = "integer"
-            limits = (rule.lowest, rule.highest)
-            element = rule.element
-            if element:
-                kind = "float"
-                limits = (-element.largest, element.largest)
-                floats = (element.least_normal, element.swamping)
-            elif rule.table is not None:
-                kind = "table"
-                limits = (-128, 127.5)
-                table = rule.table
-            parts = spread(rule.scales, rule.inverse, *limits, 0 if rule.offsets is None else rule.offsets)
+        if isinstance(rule.levels, Minifloat):
+            kind = "float"
+            floats = (rule.levels.least_normal, rule.levels.swamping)
+        elif rule.levels is IQ4_LEVELS:
+            kind = "table"
         programs = (triton.cdiv(rows, _ROWS_A_PROGRAM), matrices)
         _scalar_steps[programs](
-            *given, *spread(*parts), table, count, rows, *floats, kind, COLUMN_BLOCK, _ROWS_A_PROGRAM, num_warps=1
-        )
+            *given, *spread(*rule.operands), table, count, rows, *floats, kind, COLUMN_BLOCK, _ROWS_A_PROGRAM,
+            num_warps=1,
+        )  # fmt: skip
     return scheme.codes(targets, grid), rounded

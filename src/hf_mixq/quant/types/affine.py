@@ -1,16 +1,18 @@
 """Integers with a free offset. A weight is code × scale + offset."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.levels import Levels, integers
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Rule, Scheme, Shapes, as_fp16, steps_like
+from hf_mixq.quant.scheme import ALL_ROWS, Packing, Params, RowChoice, Scheme, Shapes, as_fp16
+from hf_mixq.quant.tensors import best_of, reciprocal, steps_like
 from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
-from hf_mixq.quant.types.integer import Integer, reciprocal
+from hf_mixq.quant.types.integer import Integer
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
@@ -37,26 +39,24 @@ def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: b
     centred = (groups - mean).mul_(shares)
 
     def regress(codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the least-squares scale and offset for these codes, and the error that this fit removes."""
+        """Fits these codes by least squares, and returns the error that this removes, the scale and the offset."""
         middle = (codes.round_().clamp_(0, top) * shares).sum(-1, keepdim=True)
         overlap = (codes.sub_(middle) * centred).sum(-1, keepdim=True)
         scale = overlap / codes.square_().mul_(shares).sum(-1, keepdim=True).clamp_min_(1e-12)
-        return scale, mean - scale * middle, scale * overlap
+        return scale * overlap, scale, mean - scale * middle
 
     steps = (groups - (low + high) / 2).mul_(reciprocal(span))
     factors = torch.linspace(_SMALLEST_FACTOR[bits], _LARGEST_FACTOR, _FACTORS, device="cpu").tolist()
     tries = (regress((steps / factor).add_(top / 2 + phase)) for factor in factors for phase in _PHASES)
-    scales, offsets, gains = map(torch.stack, zip(*tries, strict=True))
-    best = gains.max(0, keepdim=True).indices
-    scale = scales.gather(0, best)[0]
-    offset = offsets.gather(0, best)[0]
-    scale, offset, _ = regress((groups - offset).mul_(reciprocal(scale)))
+    scale, offset = best_of(tries)
+    _, scale, offset = regress((groups - offset).mul_(reciprocal(scale)))
     is_sound = (scale > 0) & (offset <= 0) if holds_zero else scale > 0
     return scale.where(is_sound, span), offset.where(is_sound, low)
 
 
-def nearby_affine(scales: Tensor, offsets: Tensor, bits: float) -> tuple[Tensor, Tensor]:
+def nearby_affine(params: Params, bits: float) -> Params:
     """Returns candidate scales and offsets, not yet rounded. Each grid is widened around its middle, then shifted."""
+    scales, offsets = params
     widening = scales * steps_like(scales, WIDENINGS) * min(0.3 / 2**bits, 0.04)
     return scales + widening, offsets - widening * (2**bits - 1) / 2 + scales * steps_like(scales, SHIFTS) / 6
 
@@ -74,15 +74,16 @@ class Affine(Scheme):
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return super().grouped(group_size)  # `sym` is ignored, since this type always has an offset
 
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        return rows * columns * self.bits // 8 + 4 * rows * (columns // self.group_size)
-
     def stored(self, values: Tensor) -> Tensor:
         return as_fp16(values.clamp(-_LARGEST, _LARGEST).bfloat16().float())
 
     @property
     def packing(self) -> Packing:
         return AffinePacking()
+
+    @property
+    def levels(self) -> Levels:
+        return integers(self.bits, is_signed=False)
 
     def holding(self, matrix: QTensor) -> QTensor:
         repeats = matrix.scheme.group_size // self.group_size
@@ -96,34 +97,15 @@ class Affine(Scheme):
         if emphasis is None:
             return self.stored(scales), self.stored(offsets)
         # Rounding the offset to bf16's 8 bits of precision moves the whole grid, so the scale is fitted again.
-        codes = ((groups - offsets) * reciprocal(scales)).round_().clamp_(0, 2**self.bits - 1)
+        codes = self.levels.round_((groups - offsets) * reciprocal(scales))
         weighted = codes * emphasis
         offsets = self.stored(offsets)
         overlap = (weighted * (groups - offsets[..., None])).sum(-1, keepdim=True)
         size = (weighted * codes).sum(-1, keepdim=True)
         return self.stored(torch.where(size > 0, overlap / size, scales)), offsets
 
-    @property
-    def is_searched(self) -> bool:
-        return self.bits < 8
-
     def nearby(self, params: Params) -> Params:
-        return tuple(self.stored(tried[..., None]) for tried in nearby_affine(params[0], params[1], self.bits))
-
-    def grid(self, params: Params) -> Grid:
-        scales, offsets = super().grid(params)
-        return scales, offsets, reciprocal(scales)
-
-    def rule(self, grid: Grid) -> Rule:
-        scales, offsets, inverse = grid
-        return Rule(scales, inverse, 0, 2**self.bits - 1, offsets)
-
-    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        return levels
-
-    def values(self, codes: Tensor, params: Params) -> Tensor:
-        scales, offsets = (param.float()[..., None] for param in params)
-        return codes.mul_(scales).add_(offsets)
+        return tuple(self.stored(tried[..., None]) for tried in nearby_affine(params, self.bits))
 
 
 @dataclass(frozen=True)
@@ -134,10 +116,10 @@ class AffinePacking(Packing):
         codes, scales, _ = BitPacking().shapes(scheme, rows, columns).values()
         return dict(zip(self.parts, (codes, scales, scales), strict=True))
 
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        codes, *params = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
-        return dict(zip(self.parts, (pack_bits(codes, int(matrix.scheme.bits)), *params), strict=True))
+    def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
+        scales, offsets = matrix.params
+        return pack_bits(matrix.codes.mT, int(matrix.scheme.bits)), scales.mT, offsets.mT
 
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        words, scales, offsets = (parts[name][..., slice(None) if rows is None else rows] for name in self.parts)
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: RowChoice = ALL_ROWS) -> QTensor:
+        words, scales, offsets = (parts[name][..., rows] for name in self.parts)
         return QTensor(scheme, unpack_bits(words, int(scheme.bits)).mT, (scales.mT, offsets.mT))

@@ -1,20 +1,20 @@
 """Integer codes as bitstreams in 32-bit words. docs/formats.md describes the layout."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import Packed, QTensor
-from hf_mixq.quant.scheme import WORD, Packing, Scheme, Shapes
+from hf_mixq.quant.scheme import ALL_ROWS, WORD, Packing, RowChoice, Scheme, Shapes
+from hf_mixq.quant.tensors import padded
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Packs [..., count, n] codes into int32 [..., ⌈count/32⌉·bits, n], as a little-endian bitstream per column."""
-    runs = F.pad(codes, (0, 0, 0, -codes.shape[-2] % WORD)).unflatten(-2, (-1, WORD))
+    runs = padded(codes.contiguous(), WORD, -2).unflatten(-2, (-1, WORD))
     starts = torch.arange(WORD, dtype=torch.int32, device=codes.device)[:, None] * bits
     words = []
     for word in range(bits):
@@ -27,17 +27,20 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     return torch.stack(words, -2).flatten(-3, -2)
 
 
-def unpack_bits(words: Tensor, bits: int) -> Tensor:
-    start = torch.arange(WORD, device=words.device, dtype=torch.int32) * bits
+def unpack_bits(words: Tensor, bits: int, places: Tensor | None = None) -> Tensor:
+    """Returns the codes at `places` in each column's bitstream, or all of them."""
+    count = words.shape[-2]
+    if places is None:
+        places = torch.arange(count * WORD // bits, device=words.device)
+    start = places.int() * bits
     word = start // WORD
     shift = (start % WORD)[:, None]
-    runs = words.unflatten(-2, (-1, bits))
     first = (WORD - shift).clamp_max(bits)  # how many of a code's bits lie in its first word
-    codes = runs.index_select(-2, word).bitwise_right_shift_(shift).bitwise_and_((1 << first) - 1)
+    codes = words.index_select(-2, word).bitwise_right_shift_(shift).bitwise_and_((1 << first) - 1)
     if WORD % bits:
-        spilled = runs.index_select(-2, (word + 1).clamp_max(bits - 1)).bitwise_and_((1 << (bits - first)) - 1)
+        spilled = words.index_select(-2, (word + 1).clamp_max(count - 1)).bitwise_and_((1 << (bits - first)) - 1)
         codes |= spilled.bitwise_left_shift_(first)
-    return codes.flatten(-3, -2).to(torch.uint8)
+    return codes.to(torch.uint8)
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,10 @@ class BitPacking(Packing):
             "qzeros": ((groups, math.ceil(rows / WORD) * bits), torch.int32),
         }
 
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+    def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
         scales, zeros = matrix.params
         bits = int(matrix.scheme.bits)
-        qweight = pack_bits(matrix.codes.mT.contiguous(), bits)
-        return {"qweight": qweight, "scales": scales.mT.contiguous(), "qzeros": self.pack_zeros(zeros, bits)}
+        return pack_bits(matrix.codes.mT, bits), scales.mT, self.pack_zeros(zeros, bits)
 
     def repack(self, packed: Packed) -> dict[str, Tensor]:
         if not isinstance(packed.packing, BitPacking):
@@ -71,16 +73,12 @@ class BitPacking(Packing):
     def pack_zeros(self, zeros: Tensor, bits: int) -> Tensor:
         return pack_bits((zeros - self.zero_offset).to(torch.uint8), bits).mT.contiguous()
 
-    def unpack_zeros(self, qzeros: Tensor, bits: int) -> Tensor:
-        return unpack_bits(qzeros.mT, bits).half() + self.zero_offset
+    def unpack_zeros(self, qzeros: Tensor, bits: int, rows: Tensor | None = None) -> Tensor:
+        return unpack_bits(qzeros.mT, bits, rows).half() + self.zero_offset
 
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        chosen = slice(None) if rows is None else rows
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: RowChoice = ALL_ROWS) -> QTensor:
         bits = int(scheme.bits)
-        scales = parts["scales"][..., chosen].mT
-        if rows is None:
-            zeros = self.unpack_zeros(parts["qzeros"], bits)[..., : scales.shape[-2], :]
-        else:
-            runs = self.unpack_zeros(parts["qzeros"].unflatten(1, (-1, bits))[:, rows // WORD].flatten(1), bits)
-            zeros = runs[torch.arange(len(rows), device=rows.device) * WORD + rows % WORD]
-        return QTensor(scheme, unpack_bits(parts["qweight"][..., chosen], bits).mT, (scales, zeros))
+        scales = parts["scales"]
+        places = torch.arange(scales.shape[-1], device=scales.device)[rows]
+        zeros = self.unpack_zeros(parts["qzeros"], bits, places)
+        return QTensor(scheme, unpack_bits(parts["qweight"][..., rows], bits).mT, (scales[..., rows].mT, zeros))

@@ -6,18 +6,18 @@ code is the index of its level, plus the count of levels if its sign or shift is
 """
 
 import functools
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import gguf
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.activations import GGML_INPUTS, Activations
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, as_fp16, piece_size, steps_like
-from hf_mixq.quant.types.codebook_blocks import CodebookPacking
+from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16, piece_size
+from hf_mixq.quant.tensors import best_of, look_up, reciprocal, steps_like
 from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK, times_units
-from hf_mixq.quant.types.integer import reciprocal
+from hf_mixq.quant.types.ggml_blocks import BlockType
 from hf_mixq.utils.cpu_matmul import small_matmuls
 
 SHIFT = 1 / 8
@@ -45,7 +45,7 @@ def tables(name: str, device: torch.device) -> Tables:
     kind.init_grid()
     grid = torch.tensor(kind.grid[0, 0], device="cpu")
     steps = torch.tensor(kind.grid_map, device="cpu").float()
-    levels = (grid[..., None] == steps).float().argmax(-1)
+    levels = torch.searchsorted(steps, grid)
     entries = torch.zeros(len(steps) ** grid.shape[1], dtype=torch.int32, device="cpu")
     entries[_as_digits(levels, len(steps))] = torch.arange(len(grid), dtype=torch.int32, device="cpu")
     values = torch.cat([steps + SHIFT, steps - SHIFT] if steps[0] < 0 else [steps, -steps])
@@ -72,50 +72,30 @@ def _least(factors: Tensor, terms: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Codebook(Scheme):
+class Codebook(BlockType):
     """Its parameters are an fp16 factor for each super-block (the unit), and an integer for each group (the multiple).
 
     In IQ1_S, 8 is added to a group's multiple if the group's levels are shifted down by ⅛ instead of up.
     """
 
-    name: str
-    block_bytes: int
-    entry: int  # how many weights one entry holds
     step: float  # a group's scale is its super-block's fp16 factor × step × (2 × the group's integer + 1)
     typical: float  # the usual root mean square of a group's weights, once they are divided by their best scale
     has_even_signs: bool = False  # whether 8 weights store only 7 signs; the eighth makes the count of negatives even
-    inputs: Activations | None = None
 
-    def __str__(self) -> str:
-        return self.name
+    block = SUPER_BLOCK
+    trainable = 1
 
     @property
     def vector(self) -> int:  # type: ignore[override]
         return 8 if self.has_even_signs else self.entry
 
     @property
-    def width(self) -> str:
-        return self.name
-
-    @property
-    def block(self) -> int:
-        return SUPER_BLOCK
-
-    @property
     def precision(self) -> float:
         return 8 * self.block_bytes / SUPER_BLOCK - 0.25
 
     @property
-    def levels(self) -> tuple[int, ...]:
-        return tuple(getattr(gguf.quants, self.name).grid_map)
-
-    @property
-    def trainable(self) -> int:
-        return 1
-
-    @property
-    def packing(self) -> Packing:
-        return CodebookPacking()
+    def level_count(self) -> int:
+        return len(getattr(gguf.quants, self.name).grid_map)
 
     @property
     def _is_ternary(self) -> bool:
@@ -125,24 +105,27 @@ class Codebook(Scheme):
     def _shifts_groups(self) -> bool:
         return self.name == "IQ1_S"
 
-    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
-        return self
+    def split_codes(self, codes: Tensor) -> dict[str, Tensor]:
+        levels = (codes % self.level_count).unflatten(-1, (-1, self.entry))
+        entries = tables(self.name, codes.device).entries[_as_digits(levels, self.level_count)]
+        return {"q": (entries & 255).byte(), "high": (entries >> 8).byte(), "sign": codes // self.level_count}
 
-    def as_served(self) -> Self:
-        return replace(self, inputs=GGML_INPUTS[self.block])
+    def joined_codes(self, values: Mapping[str, Tensor]) -> Tensor:
+        entries = values["q"].int()
+        if "high" in values:
+            entries += values["high"].int() << 8
+        if self._shifts_groups:
+            signs = (values["s"] >> 3).repeat_interleave(self.group_size, -1)
+        elif self._is_ternary:  # only the first weight of an entry stores the sign of its shift
+            signs = values["sign"][..., ::8].repeat_interleave(8, -1)
+        else:
+            signs = values["sign"]
+        if self.has_even_signs:
+            signs[..., 7::8] = signs.unflatten(-1, (-1, 8)).sum(-1, dtype=torch.uint8) & 1
+        return self._levels_of(entries).view_as(signs) + signs * self.level_count
 
-    def to_json(self) -> dict[str, Any]:
-        return {"bits": self.name}
-
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        return rows * (columns // SUPER_BLOCK) * self.block_bytes
-
-    def entries_of(self, codes: Tensor) -> Tensor:
-        levels = (codes % len(self.levels)).unflatten(-1, (-1, self.entry))
-        return tables(self.name, codes.device).entries[_as_digits(levels, len(self.levels))]
-
-    def levels_of(self, entries: Tensor) -> Tensor:
-        return tables(self.name, entries.device).levels.index_select(0, entries.flatten()).view(*entries.shape, -1)
+    def _levels_of(self, entries: Tensor) -> Tensor:
+        return tables(self.name, entries.device).levels.index_select(0, entries.flatten())
 
     def _search(self, steps: Tensor, emphasis: Tensor) -> Tensor:
         """Returns the levels of the entries with the least weighted error. The last axis holds whole entries."""
@@ -152,14 +135,14 @@ class Codebook(Scheme):
         factors = torch.cat([weights, weights * steps.reshape(-1, self.entry)], 1)
         with small_matmuls():
             entries = _least(factors, terms)
-        return self.levels_of(entries).view(steps.shape)
+        return self._levels_of(entries).view(steps.shape)
 
-    def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None) -> Tensor:
+    def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None = None) -> Tensor:
         """Returns the codes for weights divided by their scale. In IQ1, `is_lowered` fixes the sign of the shift."""
         if is_lowered is not None:
             return self._search(steps - SHIFT + 2 * SHIFT * is_lowered, emphasis) + 3 * is_lowered.to(torch.uint8)
         if self._is_ternary:
-            return self._better(steps, emphasis, self.entry)
+            return self._better_shift(steps, emphasis)
         is_negative = steps < 0
         if self.has_even_signs:  # 8 weights need an even count of negatives, so flip the cheapest sign if it is odd
             signs = is_negative.unflatten(-1, (-1, 8))
@@ -167,18 +150,17 @@ class Codebook(Scheme):
             cheapest = costs.argmin(-1, keepdim=True) == torch.arange(8, device=steps.device)
             is_negative = (signs ^ (cheapest & (signs.sum(-1, keepdim=True) % 2 == 1))).flatten(-2)
         levels = self._search(steps.where(~is_negative, -steps), emphasis)
-        return levels + is_negative.to(torch.uint8) * len(self.levels)
+        return levels + is_negative.to(torch.uint8) * self.level_count
 
-    def _better(self, steps: Tensor, emphasis: Tensor, span: int) -> Tensor:
-        """Returns IQ1's codes. Each run of `span` weights takes the shift, +⅛ or −⅛, that gives it less error."""
+    def _better_shift(self, steps: Tensor, emphasis: Tensor) -> Tensor:
+        """Returns IQ1_M's codes. Each entry takes the shift, +⅛ or −⅛, that gives it less error."""
         both = [self._codes(steps, emphasis, torch.full_like(steps, shift)) for shift in (0, 1)]
-        errors = [
-            ((self._values(codes) - steps).square_() * emphasis).unflatten(-1, (-1, span)).sum(-1) for codes in both
-        ]
-        return both[0].where((errors[0] <= errors[1]).repeat_interleave(span, -1), both[1])
+        squares = ((self._values(codes) - steps).square_() * emphasis for codes in both)
+        raised, lowered = (errors.unflatten(-1, (-1, self.entry)).sum(-1) for errors in squares)
+        return both[0].where((raised <= lowered).repeat_interleave(self.entry, -1), both[1])
 
     def _values(self, codes: Tensor) -> Tensor:
-        return tables(self.name, codes.device).values.index_select(0, codes.int().flatten()).view(codes.shape)
+        return look_up(tables(self.name, codes.device).values, codes)
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         """Tries a few scales based on each group's RMS, and refits each by least squares to the entries it selects."""
@@ -187,14 +169,14 @@ class Codebook(Scheme):
         share = emphasis.pow(_SIZE_POWER)
         size = ((groups.square() * share).sum(-1, keepdim=True) / share.sum(-1, keepdim=True)).sqrt_()
         steps = groups * reciprocal(size)
-        fits, gains = [], []
+        tries = []
         is_lowered = ((groups * emphasis).sum(-1, keepdim=True) < 0).float() if self._is_ternary else None
         for start in _STARTS[self.bits]:
             values = self._values(self._codes(steps * (self.typical * start), emphasis, is_lowered))
             overlap, energy = ((values * emphasis * other).sum(-1) for other in (steps, values))
-            fits.append(overlap.clamp_min_(0) / energy)
-            gains.append(overlap * fits[-1])
-        best = torch.stack(fits).gather(0, torch.stack(gains).max(0, keepdim=True).indices)[0]
+            scale = overlap.clamp_min_(0) / energy
+            tries.append((overlap * scale, scale))
+        (best,) = best_of(tries)
         scales = (_WIDENING * best * size[..., 0]).unflatten(-1, (-1, SUPER_BLOCK // self.group_size))
         unit = as_fp16(scales.amax(-1, keepdim=True) / (self.step * (2 * self._most + 1)))
         odd = scales * reciprocal(unit.float()[..., None] * self.step)
@@ -202,10 +184,6 @@ class Codebook(Scheme):
         if is_lowered is not None and self._shifts_groups:
             multiples += 8 * is_lowered[..., 0]
         return unit, multiples.to(torch.int8)
-
-    @property
-    def is_searched(self) -> bool:
-        return True
 
     def nearby(self, params: Params) -> Params:
         unit, stored = params
@@ -217,32 +195,24 @@ class Codebook(Scheme):
     def _most(self) -> int:
         return 7 if self._is_ternary else 15
 
-    def _scales(self, params: Params) -> Tensor:
-        unit = params[0].float()
-        odd = 2 * (params[1] & self._most).float() + 1
-        return times_units(odd, unit * self.step, self.group_size)
-
-    def grid(self, params: Params) -> Grid:
-        scales = self._scales(params)
-        if self._shifts_groups:
-            return scales, reciprocal(scales), (params[1] >> 3).float()
-        return scales, reciprocal(scales)
+    def group_scales(self, params: Params) -> Grid:
+        """Returns each group's scale and, in IQ1_S, whether its levels are shifted down."""
+        unit, multiples = params
+        odd = 2 * (multiples & self._most).float() + 1
+        scales = times_units(odd, unit.float() * self.step, self.group_size)
+        return (scales, (multiples >> 3).float()) if self._shifts_groups else (scales,)
 
     def nearest_codes(self, groups: Tensor, grid: Grid, emphasis: Tensor | None) -> Tensor:
         emphasis = torch.ones_like(groups[..., :1, :, :]) if emphasis is None else emphasis
-        return self._codes(groups * grid[1], emphasis, grid[2] if self._shifts_groups else None)
+        return self._codes(groups * grid[1], emphasis, *grid[2:])
 
-    def round_vectors(self, weights: Tensor, grid: Grid, metric: Tensor) -> tuple[Tensor, Tensor]:
-        """Rounds a vector of weights in each row, using only the diagonal of `metric`.
-
-        Once later columns have compensated for them, neighbouring columns are hardly correlated.
-        """
-        emphasis = metric.diagonal(dim1=-2, dim2=-1)[..., None, :]
-        codes = self._codes((weights * grid[1]).mT, emphasis, grid[2].mT if self._shifts_groups else None).mT
+    def round_vectors(self, weights: Tensor, grid: Grid, emphasis: Tensor) -> tuple[Tensor, Tensor]:
+        by_row = tuple(constant.mT for constant in grid)
+        codes = self.nearest_codes(weights.mT, by_row, emphasis.unsqueeze(-2)).mT
         return codes, self._values(codes) * grid[0]
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
-        return self._values(codes) * self._scales(params)[..., None]
+        return self._values(codes) * self.group_scales(params)[0][..., None]
 
 
 TYPES = (

@@ -1,138 +1,195 @@
-"""Converts between codes and the blocks in which ggml stores a row."""
+"""The blocks in which ggml stores a row.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+A block is a little-endian stream of bits, which are taken from these kinds of values. Each value is held in a byte.
+
+- `d` and `m` are the two bytes of the fp16 scale, and those of the fp16 offset.
+- `s` and `t` are the integers by which each group multiplies `d` and `m`.
+- `q` are the codes. In a codebook type, `q` is the low byte of each entry's index, and `high` is its other bits.
+- `sign` is each weight's sign in a codebook type, or in IQ1_M the sign of its shift by ⅛.
+
+`_LAYOUTS` says where each bit goes. Both packing and unpacking are worked out from that.
+"""
+
+import functools
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.activations import GGML_INPUTS
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Packing, Scheme, Shapes
-
-if TYPE_CHECKING:
-    from hf_mixq.quant.types.ggml import Ggml
+from hf_mixq.quant.scheme import ALL_ROWS, NamedType, Packing, RowChoice, Scheme, Shapes
+from hf_mixq.quant.tensors import padded
+from hf_mixq.quant.types.shuffle import Shuffle
 
 
 class _Field(NamedTuple):
-    """Describes one field of a ggml block, which holds `bits` bits, from bit `shift` up, of each value of one `kind`.
+    """A field of a block holds `bits` bits, from bit `shift` up, of the values of one `kind`.
 
-    Values that lie `stride` apart share a byte.
+    A field that stands several times in a layout is cut into that many equal pieces.
     """
 
     kind: str
-    shift: int = 0
     bits: int = 8
-    stride: int = 1
+    shift: int = 0
+    stride: int = 1  # values that lie this far apart share a byte
+    among: range = range(8)  # which of every eight values the field holds
+
+    def numbers(self, span: range) -> list[int]:
+        """Returns the numbers of this field's bits in the stored order, given the numbers of its kind's bytes."""
+        values = [value for value in range(len(span)) if value % 8 in self.among]
+        run = self.stride * 8 // self.bits  # how many neighbouring values are interleaved
+        values.sort(key=lambda value: (value // run, value % self.stride))
+        return [8 * span[value] + self.shift + bit for value in values for bit in range(self.bits)]
 
 
-# The kinds d and m are the bytes of the fp16 scale and offset, and q is the codes. s is the integers by which the
-# groups multiply d, followed by those for m.
 _D = _Field("d")
 _M = _Field("m")
-_NIBBLES = _Field("q", 0, 4, 16)
-_K_MULTIPLES = (_Field("head"), _Field("tail", 0, 4, 4))
+_Q = _Field("q")
+_NIBBLES = _Field("q", 4, stride=16)
+_S4 = _Field("s", 4)
+_SIGNS = _Field("sign", 1)
+_SEVEN_SIGNS = _Field("sign", 1, among=range(7))
+# Q4_K and Q5_K give each of eight groups a 6-bit scale and offset. For the last four groups, the top two bits of each
+# are stored in the spare bits of the first four groups' bytes.
+_FIRST_FOUR = range(4)
+_LAST_FOUR = range(4, 8)
+_K_MULTIPLES = (
+    *(_Field("s", 6, among=_FIRST_FOUR), _Field("s", 2, shift=4, among=_LAST_FOUR)) * 4,
+    *(_Field("t", 6, among=_FIRST_FOUR), _Field("t", 2, shift=4, among=_LAST_FOUR)) * 4,
+    *(_Field("s", 4, among=_LAST_FOUR), _Field("t", 4, among=_LAST_FOUR)) * 4,
+)
 _LAYOUTS = {
     "Q4_0": (_D, _NIBBLES),
     "IQ4_NL": (_D, _NIBBLES),
     "Q4_1": (_D, _M, _NIBBLES),
-    "Q5_0": (_D, _Field("q", 4, 1), _NIBBLES),
-    "Q5_1": (_D, _M, _Field("q", 4, 1), _NIBBLES),
-    "Q8_0": (_D, _Field("q")),
-    "IQ4_XS": (_D, _Field("s", 4, 2), _Field("s", 0, 4), _NIBBLES),
-    "Q2_K": (_Field("s", 0, 4, 16), _Field("q", 0, 2, 32), _D, _M),
-    "Q3_K": (_Field("q", 2, 1, 32), _Field("q", 0, 2, 32), _Field("s", 0, 4, 8), _Field("s", 4, 2, 4), _D),
-    "Q4_K": (_D, _M, *_K_MULTIPLES, _Field("q", 0, 4, 32)),
-    "Q5_K": (_D, _M, *_K_MULTIPLES, _Field("q", 4, 1, 32), _Field("q", 0, 4, 32)),
-    "Q6_K": (_Field("q", 0, 4, 64), _Field("q", 4, 2, 32), _Field("s"), _D),
+    "Q5_0": (_D, _Field("q", 1, 4), _NIBBLES),
+    "Q5_1": (_D, _M, _Field("q", 1, 4), _NIBBLES),
+    "Q8_0": (_D, _Q),
+    "IQ4_XS": (_D, _Field("s", 2, 4), _S4, _NIBBLES),
+    "Q2_K": (*(_S4, _Field("t", 4)) * 16, _Field("q", 2, 0, 32), _D, _M),
+    "Q3_K": (_Field("q", 1, 2, 32), _Field("q", 2, 0, 32), _Field("s", 4, 0, 8), _Field("s", 2, 4, 4), _D),
+    "Q4_K": (_D, _M, *_K_MULTIPLES, _Field("q", 4, 0, 32)),
+    "Q5_K": (_D, _M, *_K_MULTIPLES, _Field("q", 1, 4, 32), _Field("q", 4, 0, 32)),
+    "Q6_K": (_Field("q", 4, 0, 64), _Field("q", 2, 4, 32), _Field("s"), _D),
+    "IQ1_S": (_D, _Q, *(_Field("high", 3), _S4) * 8),
+    "IQ1_M": (_Q, *(_Field("high", 3), _Field("sign", 1, among=range(1))) * 32, *(_Field("s", 3), _D) * 4),
+    "IQ2_XXS": (_D, *(_Q, _SEVEN_SIGNS, _S4) * 8),
+    "IQ2_XS": (_D, *(_Q, _Field("high", 1), _SEVEN_SIGNS) * 32, _S4),
+    "IQ2_S": (_D, _Q, _SIGNS, _Field("high", 2), _S4),
+    "IQ3_XXS": (_D, _Q, *(_SEVEN_SIGNS, _S4) * 8),
+    "IQ3_S": (_D, _Q, _Field("high", 1), _SIGNS, _S4),
 }
+# What ggml adds to our values, modulo 256, by type and kind. It stores 8-bit values as signed numbers, and narrower
+# ones as unsigned.
+_BIASES = {("Q8_0", "q"): 128, ("Q3_K", "s"): 32, ("IQ4_XS", "s"): 32}
 
 
-def _shifts(field: _Field, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, field.bits, dtype=torch.uint8, device=device)[:, None]
+class _Layout:
+    """Converts between a type's blocks and their values by kind. All are [..., rows, bytes of a row]."""
+
+    def __init__(self, scheme: "BlockType", device: torch.device) -> None:
+        self._scheme = scheme
+        fields = _LAYOUTS[scheme.name]
+        groups = scheme.block // scheme.group_size
+        codes = scheme.block // scheme.entry
+        counts = {"d": 2, "m": 2, "s": groups, "t": groups, "q": codes, "high": codes, "sign": scheme.block}
+        # A block's values are numbered through, one kind after another, and so are their bits.
+        self._spans: dict[str, range] = {}
+        start = 0
+        for kind in dict.fromkeys(field.kind for field in fields):
+            self._spans[kind] = range(start, start + counts[kind])
+            start += counts[kind]
+        stream: list[int] = []
+        for place, field in enumerate(fields):
+            numbers = field.numbers(self._spans[field.kind])
+            size = len(numbers) // fields.count(field)
+            stream += numbers[size * fields[:place].count(field) :][:size]
+        self._writer = Shuffle(dict(enumerate(stream)), range(scheme.block_bytes), device)
+        places = {number: place for place, number in enumerate(stream)}
+        self._readers = {kind: Shuffle(places, span, device) for kind, span in self._spans.items()}
+
+    def write(self, values: Mapping[str, Tensor]) -> Tensor:
+        by_block = []
+        for kind, span in self._spans.items():
+            data = padded(values[kind].contiguous().view(torch.uint8), len(span))
+            by_block.append(data.unflatten(-1, (-1, len(span))) + self._bias(kind))
+        return self._writer(torch.cat(by_block, -1)).flatten(-2)
+
+    def read(self, data: Tensor, kinds: Container[str] | None = None) -> dict[str, Tensor]:
+        blocks = data.unflatten(-1, (-1, self._scheme.block_bytes))
+        return {
+            kind: reader(blocks).sub_(self._bias(kind)).flatten(-2)
+            for kind, reader in self._readers.items()
+            if kinds is None or kind in kinds
+        }
+
+    def _bias(self, kind: str) -> int:
+        return _BIASES.get((self._scheme.name, kind), 0)
 
 
-def _to_bytes(values: Tensor, field: _Field) -> Tensor:
-    runs = ((values >> field.shift) & (2**field.bits - 1)).unflatten(-1, (-1, 8 // field.bits, field.stride))
-    return reduce(Tensor.bitwise_or, (runs << _shifts(field, values.device)).unbind(-2)).flatten(-2)
-
-
-def _from_bytes(data: Tensor, field: _Field) -> Tensor:
-    runs = data.unflatten(-1, (-1, 1, field.stride)) >> _shifts(field, data.device)
-    return runs.bitwise_and_(2**field.bits - 1).bitwise_left_shift_(field.shift).flatten(-3)
-
-
-def _biases(scheme: "Ggml") -> tuple[int, int]:
-    """Returns what ggml adds, modulo 256, to our codes and to the groups' integer scales when it stores them.
-
-    It stores 8-bit values as signed numbers, and narrower ones as unsigned.
-    """
-    code_bias = 128 if scheme.bits == 8 else 0
-    multiple_bias = 32 if scheme.sym and scheme.multiple_bits == 6 else 0
-    return code_bias, multiple_bias
-
-
-def _quarters(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Swaps the second half of `first` with the first half of `second`. Each has 8 values on its last axis."""
-    return torch.cat([first[..., :4], second[..., :4]], -1), torch.cat([first[..., 4:], second[..., 4:]], -1)
-
-
-def _split(data: Tensor, scheme: "Ggml") -> Iterator[tuple[_Field, Tensor]]:
-    """Returns each field with its bytes, as [..., blocks, bytes]."""
-    layout = _LAYOUTS[scheme.name]
-    units = 1 if scheme.sym else 2
-    counts = {"d": 2, "m": 2, "head": 8, "tail": 8, "q": scheme.block, "s": units * scheme.block // scheme.group_size}
-    lengths = [counts[field.kind] * field.bits // 8 for field in layout]
-    return zip(layout, data.unflatten(-1, (-1, scheme.block_bytes)).split(lengths, -1), strict=True)
+_layout = functools.cache(_Layout)
 
 
 @dataclass(frozen=True)
 class BlockPacking(Packing):
+    # The length of rows that end inside a super-block, and otherwise 0. That super-block is filled with columns whose
+    # inputs are always zero.
+    ragged_columns: int = 0
+
     parts = ("blocks",)
 
+    def for_columns(self, scheme: Scheme, columns: int) -> Packing:
+        return BlockPacking(columns) if columns % scheme.block else self
+
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
-        return {"blocks": ((rows, scheme.packed_bytes(1, columns)), torch.uint8)}
+        return {"blocks": ((rows, scheme.packed_bytes(1, columns + -columns % scheme.block)), torch.uint8)}
 
     def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
         rows, length = parts["blocks"].shape[-2:]
-        return rows, length // scheme.packed_bytes(1, scheme.block) * scheme.block
+        return rows, self.ragged_columns or length // scheme.packed_bytes(1, scheme.block) * scheme.block
 
     def scales(self, data: Tensor, scheme: Scheme) -> Tensor:
         """Returns all fp16 parameters, without unpacking the weights."""
-        fields = _split(data, cast("Ggml", scheme))
-        return torch.cat([part for field, part in fields if field in (_D, _M)], -1).view(torch.float16)
+        values = _layout(scheme, data.device).read(data, ("d", "m"))
+        return torch.cat(list(values.values()), -1).view(torch.float16)
 
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        scheme = cast("Ggml", matrix.scheme)
-        units = 1 if scheme.sym else 2
-        code_bias, multiple_bias = _biases(scheme)
-        values = {"q": matrix.codes.unflatten(-1, (-1, scheme.block)) + code_bias}
-        for kind, unit in zip("dm", matrix.params[:units], strict=False):
-            values[kind] = unit.contiguous().view(torch.uint8).unflatten(-1, (-1, 2))
-        count = scheme.block // scheme.group_size
-        multiples = [param.view(torch.uint8).unflatten(-1, (-1, count)) for param in matrix.params[units:]]
-        if multiples:
-            values["s"] = torch.cat(multiples, -1) + multiple_bias
-        # Q4_K and Q5_K give each group a 6-bit scale and offset. For the last four groups, the top two bits of each
-        # are stored in the spare bits of the first four groups' bytes.
-        if _K_MULTIPLES[0] in _LAYOUTS[scheme.name]:
-            head, values["tail"] = _quarters(*multiples)
-            values["head"] = head | (values["tail"] >> 4 << 6)
-        fields = [_to_bytes(values[field.kind], field) for field in _LAYOUTS[scheme.name]]
-        return {"blocks": torch.cat(fields, -1).flatten(-2)}
+    def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
+        scheme = cast(BlockType, matrix.scheme)
+        values = scheme.split_codes(padded(matrix.codes, scheme.block))
+        values.update(zip("ds" if scheme.sym else "dmst", matrix.params, strict=False))
+        return [_layout(scheme, matrix.codes.device).write(values)]
 
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        scheme = cast("Ggml", scheme)
-        units = 1 if scheme.sym else 2
-        code_bias, multiple_bias = _biases(scheme)
-        values: dict[str, Tensor] = {}
-        for field, data in _split(parts["blocks"] if rows is None else parts["blocks"][rows], scheme):
-            bits = _from_bytes(data, field)
-            values[field.kind] = bits.bitwise_or_(values[field.kind]) if field.kind in values else bits
-        multiples = (values["s"] - multiple_bias).chunk(units, -1) if "s" in values else ()
-        if "head" in values:
-            multiples = _quarters(values["head"] & 63, values["tail"] | (values["head"] >> 6 << 4))
-        params = [values[kind].flatten(-2).view(torch.float16) for kind in "dm"[:units]]
-        params += [multiple.flatten(-2).view(torch.int8) for multiple in multiples]
-        return QTensor(scheme, values["q"].sub_(code_bias).flatten(-2), tuple(params))
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: RowChoice = ALL_ROWS) -> QTensor:
+        data = parts["blocks"][..., rows, :]
+        values = _layout(scheme, data.device).read(data)
+        codes = cast(BlockType, scheme).joined_codes(values)[..., : self.ragged_columns or None]
+        groups = codes.shape[-1] // scheme.group_size
+        units = [values[kind].view(torch.float16) for kind in "dm" if kind in values]
+        multiples = [values[kind].view(torch.int8)[..., :groups] for kind in "st" if kind in values]
+        return QTensor(scheme, codes, (*units, *multiples))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockType(NamedType):
+    """A type of llama.cpp."""
+
+    block_bytes: int
+    entry: int = 1  # how many weights one stored code stands for
+
+    packing = BlockPacking()
+
+    def as_served(self) -> Self:
+        return replace(self, inputs=GGML_INPUTS[self.block])
+
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        return rows * (columns // self.block) * self.block_bytes
+
+    def split_codes(self, codes: Tensor) -> dict[str, Tensor]:
+        """Turns codes into the kinds of values that a block stores."""
+        return {"q": codes}
+
+    def joined_codes(self, values: Mapping[str, Tensor]) -> Tensor:
+        return values["q"]

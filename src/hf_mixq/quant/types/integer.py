@@ -1,24 +1,21 @@
 """Integers of 2 to 8 bits. A weight is (code − zero point) × scale, with one of each for a group."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.levels import Levels, integers
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import WORD, Grid, Packing, Params, Rule, Scheme, as_fp16, piece_size, steps_like
+from hf_mixq.quant.scheme import Grid, Params, Rule, Scheme, as_fp16, piece_size
+from hf_mixq.quant.tensors import best_of, reciprocal, steps_like
 from hf_mixq.quant.types.bitstream import BitPacking
 
 SCALE_STEPS = (0, -1, 1, -2, 2, -3, 3)
 _TRIES = 10
 _LARGEST_FACTOR = 1.12
 _SMALLEST_FACTOR = {2: 0.45, 3: 0.65, 4: 0.8, 5: 0.9, 6: 0.9, 7: 0.95}
-
-
-def reciprocal(scales: Tensor) -> Tensor:
-    """Returns 1/scale, with 0 for the scale of an all-zero group."""
-    return scales.reciprocal().nan_to_num_(0.0, 0.0, 0.0)
 
 
 def nearby_scales(scales: Tensor, bits: float) -> Tensor:
@@ -29,19 +26,31 @@ def nearby_scales(scales: Tensor, bits: float) -> Tensor:
     return scales * (1 + steps_like(scales, SCALE_STEPS) * min(0.3 / 2 ** (bits - 1), 0.05))
 
 
+def least_squares_scale(steps: Tensor, emphasis: Tensor, roundings: Iterable[Tensor]) -> Tensor:
+    """Fits a scale to each of several roundings of `steps`, and returns the one with the least error in each group.
+
+    Each tensor of `roundings` holds levels for one rounding or more, along a new first axis, and is overwritten.
+
+    Where one channel is far more important than the rest of its group, as in a layer that feeds an attention sink, such
+    a scale makes that channel's weight exact. No fixed list of scales would.
+    """
+    weighted = steps * emphasis
+    tries: list[tuple[Tensor, Tensor]] = []
+    for levels in roundings:
+        overlap = (levels * weighted).sum(-1, keepdim=True)
+        scales = overlap / levels.square_().mul_(emphasis).sum(-1, keepdim=True).clamp_min_(1e-30)
+        tries += zip(overlap * scales, scales, strict=True)
+    return best_of(tries)[0]
+
+
 @dataclass(frozen=True)
 class Integer(Scheme):
     """Its parameters are the scales and the zero points."""
 
     bits: int
 
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        groups = columns // self.group_size
-        return rows * columns * self.bits // 8 + 2 * groups * rows + groups * math.ceil(rows / WORD) * self.bits * 4
-
-    @property
-    def packing(self) -> Packing:
-        return BitPacking()
+    packing = BitPacking()
+    trainable = 1
 
     def holding(self, matrix: QTensor) -> QTensor:
         scales, zeros = matrix.params
@@ -49,62 +58,38 @@ class Integer(Scheme):
         return QTensor(self, matrix.codes + shift, (scales, zeros + shift))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
-        top = 2**self.bits - 1
         low = groups.amin(-1, keepdim=True).clamp_max(0)
         high = groups.amax(-1, keepdim=True).clamp_min(0)
-        limits: tuple[Tensor, Tensor] | tuple[int, int]
+        levels = integers(self.bits, self.sym)
         if self.sym:
             # The grid has one more level below zero than above. The scale's sign is chosen so that this extra level
             # lies on the side of the group's largest magnitude.
-            middle = 2 ** (self.bits - 1)
-            span = torch.where(high > -low, high, low) / -middle
-            zeros = torch.full_like(span, middle)
-            limits = (-middle, top - middle)
+            span = torch.where(high > -low, high, low) / levels.lowest
+            zeros = torch.full_like(span, 2 ** (self.bits - 1))
         else:
-            span = (high - low) / top
-            zeros = (-low * reciprocal(span)).round_().clamp_(0, top)
-            limits = (-zeros, top - zeros)
+            span = (high - low) / levels.highest
+            zeros = levels.round_(-low * reciprocal(span))
+            levels = Levels(-zeros, levels.highest - zeros)
         if emphasis is None or self.bits not in _SMALLEST_FACTOR:
             return as_fp16(span), as_fp16(zeros)
-
         steps = groups * reciprocal(span)
         factors = torch.linspace(_SMALLEST_FACTOR[self.bits], _LARGEST_FACTOR, _TRIES, device=span.device)
-        weighted = steps * emphasis
-        gains, fits = [], []
         # For a small tensor, several factors are tried at once, since each call costs more than its arithmetic.
-        for tried in factors.view(-1, *[1] * steps.ndim).split(max(1, piece_size(steps) // steps.numel())):
-            levels = (steps / tried).round_().clamp_(*limits)
-            # Each factor's levels get their least-squares scale. Where one channel is far more important than the rest
-            # of its group, as in a layer that feeds an attention sink, that scale makes the channel's weight exact. No
-            # fixed list of factors would.
-            overlap = (levels * weighted).sum(-1, keepdim=True)
-            fits.append(overlap / levels.square_().mul_(emphasis).sum(-1, keepdim=True).clamp_min_(1e-30))
-            gains.append(overlap * fits[-1])
-        best = torch.cat(fits).gather(0, torch.cat(gains).max(0, keepdim=True).indices)[0]
+        batches = factors.view(-1, *[1] * steps.ndim).split(max(1, piece_size(steps) // steps.numel()))
+        best = least_squares_scale(steps, emphasis, (levels.round_(steps / tried) for tried in batches))
         return as_fp16(span * best), as_fp16(zeros)
-
-    @property
-    def is_searched(self) -> bool:
-        return self.bits < 8
 
     def nearby(self, params: Params) -> Params:
         scales = as_fp16(nearby_scales(params[0], self.bits)[..., None])
         return scales, params[1].expand_as(scales)
 
-    @property
-    def trainable(self) -> int:
-        return 1
-
     def grid(self, params: Params) -> Grid:
-        scales, zeros = super().grid(params)
-        return scales, -zeros, 2**self.bits - 1 - zeros, reciprocal(scales)
+        scales, inverse, zeros = super().grid(params)
+        return scales, inverse, -zeros, 2**self.bits - 1 - zeros
 
     def rule(self, grid: Grid) -> Rule:
-        scales, lowest, highest, inverse = grid
-        return Rule(scales, inverse, lowest, highest)
-
-    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        return levels - grid[1]
+        scales, inverse, lowest, highest = grid
+        return Rule(Levels(lowest, highest), scales, inverse)
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
         scales, zeros = (param.float()[..., None] for param in params)

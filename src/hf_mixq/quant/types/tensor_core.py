@@ -1,16 +1,16 @@
 """The types that tensor cores multiply directly, together with rounded activations: FP8, INT8, NVFP4 and MXFP4."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hf_mixq.quant import activations
-from hf_mixq.quant.activations import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, NVFP4_RANGE, Activations
-from hf_mixq.quant.minifloat import FP4, FP8, INT8, Minifloat, power_of_two
-from hf_mixq.quant.scheme import Grid, Packing, Params, Peaks, Rule, Scheme, piece_size
-from hf_mixq.quant.types.integer import reciprocal
+from hf_mixq.quant.activations import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, NVFP4_RANGE
+from hf_mixq.quant.levels import Levels
+from hf_mixq.quant.minifloat import FP4, FP8, INT8, Int8, Minifloat, power_of_two
+from hf_mixq.quant.scheme import Grid, NamedType, Packing, Params, Peaks, piece_size
+from hf_mixq.quant.tensors import best_of, padded
 from hf_mixq.quant.types.tensor_core_packing import BytePacking, NibblePacking
 
 _ALIGNMENT = 16  # the 8-bit kernels need the number of inputs to be a multiple of this
@@ -22,64 +22,28 @@ _ROOM = 3  # headroom above a tensor's largest weight: compensation moves weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorCoreType(Scheme):
+class TensorCoreType(NamedType):
     """A weight is a number of the type `element`, times a scale.
 
     If the type has `outer_scales`, they are its last parameter. A stored scale for the inputs is their last column.
     """
 
-    name: str
-    element: Minifloat
-    inputs: Activations | None = None
+    element: Minifloat | Int8
+
+    trainable = 0
+    is_searched = False
 
     def __str__(self) -> str:
         is_usual = self.inputs == next(usual.inputs for usual in TYPES if usual.name == self.name)
         return self.name + ("" if is_usual else ", static inputs" if self.inputs else ", weights only")
 
     @property
-    def width(self) -> str:
-        return self.name
-
-    @property
     def precision(self) -> float:
         return 5.8 if self.element == FP8 else self.bits
 
     @property
-    def trainable(self) -> int:
-        return 0
-
-    def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
-        return self
-
-    def to_json(self) -> dict[str, Any]:
-        return {"bits": self.name}
-
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        shapes = self.packing.shapes(self, rows, columns).values()
-        return sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in shapes)
-
-    def input_scale(self, params: Params) -> Tensor | None:
-        return params[-1][..., 0, -1].flatten()[0] if self.has_input_scale else None
-
-    def steps(self, params: Params) -> Tensor:
-        """Returns the scales that multiply the elements, as [..., rows, groups or 1]."""
-        raise NotImplementedError
-
-    def grid(self, params: Params) -> Grid:
-        steps = self.steps(params)
-        return steps, reciprocal(steps)
-
-    def rule(self, grid: Grid) -> Rule:
-        scales, inverse = grid
-        if self.element == INT8:
-            return Rule(scales, inverse, -128, 127)
-        return Rule(scales, inverse, element=self.element)
-
-    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        return self.element.codes(levels)
-
-    def values(self, codes: Tensor, params: Params) -> Tensor:
-        return self.element.values(codes) * self.steps(params)[..., None]
+    def levels(self) -> Levels:
+        return self.element
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,18 +54,19 @@ class EightBit(TensorCoreType):
 
     @property
     def packing(self) -> Packing:
-        return BytePacking(self.has_input_scale, FP8_BLOCK if self.by_block else 0)
+        return BytePacking(self.has_input_scale, block=FP8_BLOCK if self.by_block else 0)
 
     def scaled_together(self, columns: int) -> int:
         return columns if self.element == INT8 else 1
 
     def outer_scales(self, weight: Tensor, peaks: Peaks | None, importance: Tensor | None = None) -> Tensor:
-        largest = weight.abs().amax(-1, keepdim=True).float()
         if self.by_block:
-            groups = weight.abs().unflatten(-1, (-1, FP8_BLOCK)).amax(-1).float()
-            blocks = torch.nn.functional.pad(groups, (0, 0, 0, -groups.shape[-2] % FP8_BLOCK))
-            largest = blocks.unflatten(-2, (-1, FP8_BLOCK)).amax(-2).repeat_interleave(FP8_BLOCK, -2)
-        steps = largest[..., : weight.shape[-2], :].clamp_min(1e-30) / (self.element.largest - 0.5)
+            groups = weight.abs().unflatten(-1, (-1, FP8_BLOCK)).amax(-1)
+            blocks = padded(groups, FP8_BLOCK, -2).unflatten(-2, (-1, FP8_BLOCK)).amax(-2)
+            largest = blocks.repeat_interleave(FP8_BLOCK, -2)[..., : weight.shape[-2], :]
+        else:
+            largest = weight.abs().amax(-1, keepdim=True)
+        steps = largest.float().clamp_min(1e-30) / (self.element.largest - 0.5)
         # Transformers casts scales to the model's dtype, and DeepGEMM on Blackwell rounds them to powers of two.
         # The scales are chosen so that those casts are exact.
         if self.element == INT8:
@@ -111,17 +76,18 @@ class EightBit(TensorCoreType):
             return least
         # A larger scale costs a float type no precision, but moves its grid, so several are worth trying.
         # With three mantissa bits in the scale, its products with FP8 values are exact in bf16.
-        scales = torch.stack([least * (1 + step / 8) for step in range(8)])
-        errors = [
-            (FP8.round_(weight / scale).mul_(scale) - weight).square_() @ importance[..., None] for scale in scales
-        ]
-        return scales.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+        tries = []
+        for step in range(8):
+            scale = least * (1 + step / 8)
+            error = (FP8.round_(weight / scale).mul_(scale) - weight).square_() @ importance[..., None]
+            tries.append((-error, scale))
+        return best_of(tries)[0]
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         return ()
 
-    def steps(self, params: Params) -> Tensor:
-        return params[0][..., :-1] if self.has_input_scale else params[0]
+    def group_scales(self, params: Params) -> Grid:
+        return (params[0][..., :-1],) if self.has_input_scale else params
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,8 +140,8 @@ class FourBit(TensorCoreType):
             errors.append((squares if emphasis is None else squares.mul_(emphasis)).sum(-1))
         return (codes[..., 0].gather(0, torch.cat(errors).min(0, keepdim=True).indices)[0].to(torch.uint8),)
 
-    def steps(self, params: Params) -> Tensor:
-        return self._scales(params[0]) * (params[1][..., :1] if self.has_tensor_scale else 1)
+    def group_scales(self, params: Params) -> Grid:
+        return (self._scales(params[0]) * (params[1][..., :1] if self.has_tensor_scale else 1),)
 
 
 _NVFP4 = FourBit(4, NVFP4_GROUP, name="NVFP4", element=FP4, inputs=activations.NVFP4_INPUTS)

@@ -1,6 +1,6 @@
 """Packs the FP8, INT8 and FP4 types in the layout of compressed-tensors, but with every 8-bit float held as a uint8."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,25 @@ import torch
 from torch import Tensor
 
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Packing, Scheme, Shapes
+from hf_mixq.quant.scheme import ALL_ROWS, Packing, RowChoice, Scheme, Shapes
 
 _ONE = ((1,), torch.float32)
+
+
+@dataclass(frozen=True)
+class _TensorCorePacking(Packing):
+    """Stores codes and scales by row. Each further part is one number for the whole matrix."""
+
+    has_input_scale: bool
+    has_tensor_scale: bool = False
+
+    @property
+    def parts(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("codes", "scales") + ("global_scale",) * self.has_tensor_scale + ("input_scale",) * self.has_input_scale
+
+    def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
+        rows, length = parts["codes"].shape[-2:]
+        return rows, 8 * length // int(scheme.bits)
 
 
 def _by_row(codes: Tensor, *scales: Tensor) -> Tensor:
@@ -18,66 +34,44 @@ def _by_row(codes: Tensor, *scales: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class BytePacking(Packing):
-    has_input_scale: bool
-    block: int  # the side of a square of weights that share a scale; 0 for one scale per row
-
-    @property
-    def parts(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("codes", "scales", "input_scale") if self.has_input_scale else ("codes", "scales")
+class BytePacking(_TensorCorePacking):
+    block: int = 0  # the side of a square of weights that share a scale; 0 for one scale per row
 
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         scales = (-(-rows // self.block), columns // self.block) if self.block else (rows, 1)
         return dict(zip(self.parts, (((rows, columns), torch.uint8), (scales, torch.float32), _ONE), strict=False))
 
-    def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
-        rows, columns = parts["codes"].shape[-2:]
-        return rows, columns
+    def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
+        (scales,) = matrix.scheme.group_scales(matrix.params)
+        return matrix.codes, scales[..., :: self.block or 1, :], matrix.params[0][..., 0, -1:]
 
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        (scales,) = matrix.params
-        weight_scales = scales[..., :: self.block or 1, : -1 if self.has_input_scale else None]
-        tensors = (matrix.codes, weight_scales, scales[..., 0, -1:])
-        return {name: tensor.contiguous() for name, tensor in zip(self.parts, tensors, strict=False)}
-
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: RowChoice = ALL_ROWS) -> QTensor:
         codes = parts["codes"]
         scales = parts["scales"].repeat_interleave(self.block or 1, -2)[..., : codes.shape[-2], :]
-        scales = torch.cat([scales, _by_row(codes, parts["input_scale"])], -1) if self.has_input_scale else scales
-        matrix = QTensor(scheme, codes, (scales,))
-        return matrix if rows is None else matrix[rows]
+        if self.has_input_scale:
+            scales = torch.cat([scales, _by_row(codes, parts["input_scale"])], -1)
+        return QTensor(scheme, codes, (scales,))[..., rows, :]
 
 
-@dataclass(frozen=True)
-class NibblePacking(Packing):
+class NibblePacking(_TensorCorePacking):
     """Packs two codes in a byte, the even column in the low nibble.
 
     `global_scale` is the reciprocal of the whole tensor's scale, so dequantizing divides by it.
     """
 
-    has_input_scale: bool
-    has_tensor_scale: bool
-
-    @property
-    def parts(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("codes", "scales", "global_scale", "input_scale")[: 2 + self.has_tensor_scale + self.has_input_scale]
-
     def shapes(self, scheme: Scheme, rows: int, columns: int) -> Shapes:
         matrices = (((rows, columns // count), torch.uint8) for count in (2, scheme.group_size))
         return dict(zip(self.parts, (*matrices, _ONE, _ONE), strict=False))
 
-    def size(self, parts: Mapping[str, Any], scheme: Scheme) -> tuple[int, int]:
-        rows, pairs = parts["codes"].shape[-2:]
-        return rows, 2 * pairs
-
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
+    def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
         tensors = [matrix.codes[..., ::2] | matrix.codes[..., 1::2] << 4, matrix.params[0]]
         if self.has_tensor_scale:
-            tensors += [matrix.params[1][..., 0, :1].reciprocal(), matrix.params[1][..., 0, 1:]]
-        return {name: tensor.contiguous() for name, tensor in zip(self.parts, tensors, strict=False)}
+            outer = matrix.params[1][..., 0, :]
+            tensors += [outer[..., :1].reciprocal(), outer[..., 1:]]
+        return tensors
 
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        pairs, scales = (parts[name] if rows is None else parts[name][rows] for name in self.parts[:2])
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: RowChoice = ALL_ROWS) -> QTensor:
+        pairs, scales = (parts[name][..., rows, :] for name in self.parts[:2])
         codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
         if not self.has_tensor_scale:
             return QTensor(scheme, codes, (scales,))

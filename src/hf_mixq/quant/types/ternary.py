@@ -1,16 +1,17 @@
 """The ternary type. Codes 0, 1 and 2 stand for −b, 0 and a, where each group has its own two scales a and b."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from hf_mixq.quant.levels import Levels
 from hf_mixq.quant.qtensor import QTensor
-from hf_mixq.quant.scheme import Grid, Packing, Params, Scheme, Shapes, as_fp16
+from hf_mixq.quant.scheme import ALL_ROWS, Grid, Packing, Params, RowChoice, Scheme, Shapes, as_fp16
+from hf_mixq.quant.tensors import best_of, padded
 
 TRITS_A_BYTE = 5
 # The fit tries zeroing the weights under each of these multiples of the group's mean magnitude.
@@ -23,15 +24,16 @@ class Ternary(Scheme):
 
     bits: float = field(default=math.log2(3), init=False)
 
+    levels = Levels(-1, 1)
+    follows_rule = False  # each sign has a scale of its own
+    is_searched = False
+
     @property
     def width(self) -> str:
         return "ternary"
 
     def grouped(self, group_size: int = 0, sym: bool = True) -> Self:
         return super().grouped(group_size)  # `sym` is ignored, since this type has no zero point
-
-    def packed_bytes(self, rows: int, columns: int) -> int:
-        return rows * (math.ceil(columns / TRITS_A_BYTE) + 4 * (columns // self.group_size))
 
     @property
     def packing(self) -> Packing:
@@ -42,24 +44,24 @@ class Ternary(Scheme):
         typical = groups.abs().mean(-1, keepdim=True)
 
         def best_scale(values: Tensor) -> Tensor:
-            scales, gains = [], []
+            tries = []
             for threshold in _THRESHOLDS:
                 kept = (values > threshold * typical) * emphasis
                 total = (kept * values).sum(-1, keepdim=True)
-                scales.append(total / kept.sum(-1, keepdim=True).clamp_min(1e-30))
-                gains.append(total * scales[-1])
-            return torch.cat(scales, -1).gather(-1, torch.cat(gains, -1).argmax(-1, keepdim=True))
+                scale = total / kept.sum(-1, keepdim=True).clamp_min(1e-30)
+                tries.append((total * scale, scale))
+            return best_of(tries)[0]
 
         return as_fp16(best_scale(groups)), as_fp16(best_scale(-groups))
+
+    def grid(self, params: Params) -> Grid:
+        return self.group_scales(params)  # the negative scale stands where other types have 1/scale
 
     def round_(self, weights: Tensor, grid: Grid, out: Tensor | None = None) -> None:
         scales, negative = grid
         weights.copy_((weights > scales / 2).float() - (weights < -negative / 2).float())
         if out is not None:
             torch.mul(weights, torch.where(weights > 0, scales, negative), out=out)
-
-    def codes(self, levels: Tensor, grid: Grid) -> Tensor:
-        return levels + 1
 
     def values(self, codes: Tensor, params: Params) -> Tensor:
         scales, negative = (param.float()[..., None] for param in params)
@@ -75,13 +77,13 @@ class TritPacking(Packing):
         trits = ((math.ceil(columns / TRITS_A_BYTE), rows), torch.uint8)
         return {"trits": trits, "scales": scales, "negative_scales": scales}
 
-    def pack(self, matrix: QTensor) -> dict[str, Tensor]:
-        codes, *scales = (tensor.mT.contiguous() for tensor in (matrix.codes, *matrix.params))
-        runs = F.pad(codes, (0, 0, 0, -codes.shape[-2] % TRITS_A_BYTE)).unflatten(-2, (-1, TRITS_A_BYTE))
-        return dict(zip(self.parts, ((runs * _trit_places(codes)).sum(-2, dtype=torch.uint8), *scales), strict=True))
+    def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
+        scales, negative = matrix.params
+        runs = padded(matrix.codes.mT.contiguous(), TRITS_A_BYTE, -2).unflatten(-2, (-1, TRITS_A_BYTE))
+        return (runs * _trit_places(runs)).sum(-2, dtype=torch.uint8), scales.mT, negative.mT
 
-    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: Tensor | None = None) -> QTensor:
-        trits, scales, negative = (parts[name][..., slice(None) if rows is None else rows] for name in self.parts)
+    def unpack(self, parts: Mapping[str, Tensor], scheme: Scheme, rows: RowChoice = ALL_ROWS) -> QTensor:
+        trits, scales, negative = (parts[name][..., rows] for name in self.parts)
         codes = (trits.unsqueeze(-2) // _trit_places(trits) % 3).flatten(-3, -2)
         return QTensor(scheme, codes[..., : scales.shape[-2] * scheme.group_size, :].mT, (scales.mT, negative.mT))
 

@@ -17,7 +17,6 @@ from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import Layer, Packed, QTensor, Scheme, Stack
-from hf_mixq.quant.qtensor import packing_for
 from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.statistics import part_name
 from hf_mixq.utils import Entry, new_entry, open_entry
@@ -132,7 +131,7 @@ class RoundedModel(LockedFolder):
         for number, names in enumerate(entry.facts["stacks"]):
             scheme = self.schemes[names[0]]
             stack = Stack(tuple(self.layers[name] for name in names))
-            packing = packing_for(scheme.packing, scheme, stack.first.columns)
+            packing = scheme.packing.for_columns(scheme, stack.first.columns)
             stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
         vectors, caches = (
             {key.removeprefix(kind): tensor for key, tensor in tensors.items() if key.startswith(kind)}
