@@ -17,7 +17,7 @@ from hf_mixq.api import rehearsal as rehearse
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.auto_round import AutoRoundFormat
 from hf_mixq.hf import isolation
-from hf_mixq.hf.model.miniature import NoMiniature, miniature
+from hf_mixq.hf.model.miniature import Cutting, NoMiniature, miniature
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.spec.names import RUNTIMES
 from tests.llama_cpp import write_gguf_model
@@ -84,7 +84,7 @@ def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_
     opener = tf.AutoModelForImageTextToText if hasattr(config, "vision_config") else tf.AutoModelForCausalLM
     with torch.device("meta"):
         large = opener.from_config(config)
-    small = miniature(large, structure := find_structure(large))
+    small = miniature(large, structure := find_structure(large), Cutting())
     cut = find_structure(small)
     assert small.num_parameters() < 60e6 < large.num_parameters()
     assert set(map(cut.kind, cut.layers)) == set(map(structure.kind, structure.layers))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import TrainerCallback, TrainerState
 
-from hf_mixq.hf.model.modules import is_dense
+from hf_mixq.hf.model.dense import is_dense
 from hf_mixq.quant import portable_name
 from hf_mixq.spec import MixqError, warn
 from hf_mixq.stages.sensitivity.training import holds_training_statistics, write_training_statistics

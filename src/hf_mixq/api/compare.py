@@ -19,10 +19,10 @@ from hf_mixq.hf.identity import weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, explained, open_model, read_config
 from hf_mixq.hf.model.offload import read_parameters
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import coding_of, quantization_of
 from hf_mixq.publish.family import STATE, link_cards, members

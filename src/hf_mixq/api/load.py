@@ -27,10 +27,9 @@ from hf_mixq.hf.internals import (
     skip_initialization,
 )
 from hf_mixq.hf.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
-from hf_mixq.hf.model.dequantize import dequantize
+from hf_mixq.hf.model.dense import is_dense, weight_shape
 from hf_mixq.hf.model.key_mapping import map_keys, renamer
-from hf_mixq.hf.model.modules import is_dense, weight_shape
-from hf_mixq.hf.model.replace import install, share_table, unfuse_experts
+from hf_mixq.hf.model.replace import dequantize, install, share_table, unfuse_experts
 from hf_mixq.hf.model.structure import is_tower, outline
 from hf_mixq.hf.nn.kv_cache import SCALES, attention_modules, round_cache
 from hf_mixq.hf.nn.qlinear import PackedLinear, PackedMatrix

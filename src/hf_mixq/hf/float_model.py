@@ -21,13 +21,12 @@ from hf_mixq.hf.model.auto import refuse_encoder_decoder
 from hf_mixq.hf.model.finite import checked_parameters
 from hf_mixq.hf.model.key_mapping import KeyMapping, as_stored, map_keys
 from hf_mixq.hf.model.memory import device_reserve
-from hf_mixq.hf.model.offload import compute_device
-from hf_mixq.hf.model.probe import as_observed, probe_ids
+from hf_mixq.hf.model.offload import compute_device, share_host_weights
+from hf_mixq.hf.model.runnable import require_replay
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.sharing import share_host_weights
 from hf_mixq.hf.model.structure import ModelStructure, context_length, find_structure, is_other_sense
 from hf_mixq.hf.model.tasks import Task, pooling_of
-from hf_mixq.hf.model.verify import verified
+from hf_mixq.hf.model.usage import as_observed, probe_ids
 from hf_mixq.hf.saved_config import add_stop_tokens
 from hf_mixq.hf.sources.origin import Origin, WeightSource, overlaid
 from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
@@ -80,7 +79,7 @@ def open_float_model(
     runner = Runner(model, structure, store)
     encoder = encoder_for(runner, origin, loading, fitted_length(seq_len, runner.context))
     digest = weights_digest(checked_parameters(model, names.unloaded))
-    structure = as_observed(structure, verified(runner, probe_ids(encoder.vocabulary, encoder.length)))
+    structure = as_observed(structure, require_replay(runner, probe_ids(encoder.vocabulary, encoder.length)))
     follow_stop_tokens(model, origin, encoder, loading)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)

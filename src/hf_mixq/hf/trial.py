@@ -16,9 +16,9 @@ from transformers import GenerationConfig, PreTrainedModel
 from hf_mixq.hf.internals import original_conversions, unpatched_models
 from hf_mixq.hf.model.key_mapping import is_pooler
 from hf_mixq.hf.model.miniature import VOCABULARY
-from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.structure import context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of
+from hf_mixq.hf.model.usage import probe_ids
 from hf_mixq.quant import Scheme
 from hf_mixq.spec import STOCK
 from hf_mixq.utils import preserved_randomness

@@ -13,9 +13,9 @@ from hf_mixq.hf.data.sample import SampleBuffer, blended, extras_of
 from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, passages
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.memory import top_k
+from hf_mixq.hf.model.runnable import require_gradients
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.model.verify import require_gradients
 from hf_mixq.quant import Scheme
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.ranges import Ranges, widest

@@ -10,10 +10,10 @@ from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.materialize import set_stack
-from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.usage import probe_ids
 from hf_mixq.quant import Scheme
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.spec.reports import Uniform

@@ -4,9 +4,9 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
-from hf_mixq.hf.model.verify import in_fp32
 
 IDS = torch.arange(3, 35)[None]
 

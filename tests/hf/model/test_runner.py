@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import transformers as tf
@@ -6,11 +8,10 @@ from transformers import AutoModelForCausalLM
 from hf_mixq import MixqError
 from hf_mixq.hf.model import activation_cache, staging
 from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.runnable import require_replay
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.hf.model.tracing import trace_stages
-from hf_mixq.hf.model.verify import verified
-from hf_mixq.quant.layer import Stack
 from tests import tiny
 
 IDS = torch.arange(5, 53).view(2, 24)
@@ -95,7 +96,7 @@ def test_a_model_that_works_between_its_blocks_is_refused(source):
     runner = runner_for(source, "llama")
     runner.model.model.__class__ = Meddling
     with pytest.raises(MixqError, match="can't be run one at a time"):
-        verified(runner, IDS[:1])
+        require_replay(runner, IDS[:1])
 
 
 def test_missing_blocks_head_or_unusual_experts_are_named():
@@ -116,7 +117,7 @@ def test_activations_spill_past_the_limit_and_reuse_their_room(monkeypatch, tmp_
         held = None
         held = [store.put(tensor) for tensor in tensors]
         assert all(one.get().equal(tensor) for one, tensor in zip(held, tensors, strict=True))
-    assert store._end == 160
+    assert store._file.seek(0, os.SEEK_END) == 160
     assert list(tmp_path.iterdir()) == []
 
 
@@ -132,14 +133,10 @@ def test_generating_never_multiplies_the_head_as_a_batch(source, family):
     assert [len(IDS), *shape] not in shapes
 
 
-def test_a_tower_is_a_list_of_blocks_with_its_own_layers(source):
-    model = tiny.auto_class("gemma3_vision").from_pretrained(source("gemma3_vision"), dtype=torch.float32)
-    text, tower = find_structure(model).block_lists
-    assert (text, tower.endswith("encoder.layers")) == ("model.language_model.layers", True)
-    runner = Runner(model, structure := find_structure(model, tower), ActivationCache())
-    assert len(structure.layers) == 6 and all(layer.name.startswith(f"{tower}.0.") for layer in structure.layers)
-    for layer in structure.layers:
-        assert runner.weight(runner.open(0), Stack((layer,))).equal(model.get_parameter(f"{layer.name}.weight"))
+def test_a_towers_blocks_are_listed_after_the_language_models(source):
+    text, tower = runner_for(source, "gemma3_vision").structure.block_lists
+    assert text == "model.language_model.layers"
+    assert tower.endswith("encoder.layers")
 
 
 def test_batches_of_one_length_hold_their_rotary_tables_once(source):

@@ -3,7 +3,7 @@ import multiprocessing
 import psutil
 import torch.distributed as dist
 
-from hf_mixq.hf.model.sharing import share_host_weights
+from hf_mixq.hf.model.offload import share_host_weights
 from hf_mixq.hf.sources.loading import open_source
 from hf_mixq.utils import ProcessGroup
 from tests import tiny

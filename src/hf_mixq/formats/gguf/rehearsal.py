@@ -16,11 +16,11 @@ from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, gemma_query_scalar, 
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.miniature import Cutting, NoMiniature, miniature
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.settings import rope_switch, sliding_window
 from hf_mixq.hf.model.structure import context_length
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import cuda_precision, preserved_randomness, scratch_path
 

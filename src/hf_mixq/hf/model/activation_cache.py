@@ -1,10 +1,13 @@
 """Holds activations on their device while there is room, then in host memory, then in a file."""
 
+import os
 import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO
 
@@ -21,18 +24,12 @@ _TRIM_BYTES = 128 << 20
 _HOST = torch.device("cpu")
 
 
+@dataclass(frozen=True)
 class CachedTensor:
     """Refers to a stored tensor. Its space in the cache is freed when the last reference goes."""
 
-    def __init__(self, fetch: Callable[[], Tensor], release: Callable[[], None], like: Tensor) -> None:
-        self._fetch = fetch
-        self.nbytes = like.nbytes
-        self.shape = like.shape
-        self.dtype = like.dtype
-        weakref.finalize(self, release)
-
-    def get(self) -> Tensor:
-        return self._fetch()
+    get: Callable[[], Tensor]
+    nbytes: int
 
 
 class ActivationCache:
@@ -42,8 +39,6 @@ class ActivationCache:
         self._reserve = reserve
         self._is_sparing = is_sparing
         self._room: dict[torch.device, int] = {}
-        self._file: IO[bytes] | None = None
-        self._end = 0  # the offset at which the file ends
         self._untrimmed = 0  # bytes stored on the host since the heap was last trimmed
         self._holes: dict[int, list[int]] = defaultdict(list)  # by size: offsets of free space in the file
 
@@ -51,17 +46,16 @@ class ActivationCache:
         """Stores a tensor. The caller must not change it in place afterwards, nor what `CachedTensor.get` returns."""
         tensor = tensor.detach().contiguous()
         device = self._place(tensor.device, tensor.nbytes)
-        return self._spill(tensor.cpu()) if device is None else self._keep(tensor.to(device))
+        if device is None:
+            return self._spill(tensor.cpu())
+        kept = self._keep(tensor.to(device))
+        return CachedTensor(lambda: kept, kept.nbytes)
 
     def table(self, rows: int, width: int, device: torch.device) -> Tensor:
         """Returns an uninitialized fp32 matrix, whose rows can be read in any order."""
-        size = 4 * rows * width
-        place = self._place(device, size)
+        place = self._place(device, 4 * rows * width)
         if place is not None:
-            self._room[place] -= size
-            table = torch.empty(rows, width, device=place)
-            weakref.finalize(table, self._give_back, place, size)
-            return table
+            return self._keep(torch.empty(rows, width, device=place))
         with self._writing(), tempfile.TemporaryFile(dir=self._folder) as file:
             # Writing zeros makes a full disk raise here. With a sparse file, it would kill the process later.
             file.writelines(bytes(4 * width) for _ in range(rows))
@@ -69,6 +63,7 @@ class ActivationCache:
             return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(rows, width)))
 
     def _place(self, wanted: torch.device, size: int) -> torch.device | None:
+        """Returns `wanted` if it has room for `size` bytes, or else the host if that has, or else None."""
         for device in (wanted, _HOST):
             if device not in self._room:
                 free = free_bytes(device)
@@ -91,35 +86,38 @@ class ActivationCache:
                 "Make room, set cache_dir to a larger disk, or lower num_samples."
             ) from error
 
-    def _keep(self, tensor: Tensor) -> CachedTensor:
-        room = self._room
-        device, size = tensor.device, tensor.nbytes
-        room[device] -= size
-        if device == _HOST:
-            self._untrimmed += size
+    def _keep(self, tensor: Tensor) -> Tensor:
+        """Counts the tensor against its device's room for as long as it lives."""
+        self._room[tensor.device] -= tensor.nbytes
+        weakref.finalize(tensor, self._give_back, tensor.device, tensor.nbytes)
+        if tensor.is_cpu:
+            self._untrimmed += tensor.nbytes
         if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
             trim_heap()
-        return CachedTensor(lambda: tensor, lambda: room.update({device: room[device] + size}), tensor)
+        return tensor
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        # The file has no name, so even a killed process leaves nothing behind.
+        return tempfile.TemporaryFile(dir=self._folder)
 
     def _spill(self, tensor: Tensor) -> CachedTensor:
-        size, shape, dtype = tensor.nbytes, tensor.shape, tensor.dtype
-        holes = self._holes[size]
-        if not holes:
-            holes.append(self._end)
-            self._end += size
-        offset = holes.pop()
+        holes = self._holes[tensor.nbytes]
         with self._writing():
-            # The file has no name, so even a killed process leaves nothing behind.
-            file = self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            file.seek(offset)
-            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
-            file.flush()
+            offset = self._file.seek(holes.pop()) if holes else self._file.seek(0, os.SEEK_END)
+            self._file.write(_bytes_of(tensor))
+            self._file.flush()
+        cached = CachedTensor(partial(self._fetch, offset, tensor.shape, tensor.dtype), tensor.nbytes)
+        weakref.finalize(cached.get, holes.append, offset)
+        return cached
 
-        def fetch() -> Tensor:
-            raw = torch.empty(size, dtype=torch.uint8)
-            file.seek(offset)
-            file.readinto(raw.numpy().data)  # type: ignore[attr-defined]
-            return raw.view(dtype).view(shape)
+    def _fetch(self, offset: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype)
+        self._file.seek(offset)
+        self._file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
+        return tensor
 
-        return CachedTensor(fetch, lambda: holes.append(offset), tensor)
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

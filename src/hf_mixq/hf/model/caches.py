@@ -12,14 +12,16 @@ from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant import Layer
 from hf_mixq.spec import MixqError
 
+_INNER_ROLES = ("mlp.gate", "mlp.up", "expert.gate", "expert.up")
+
 
 @dataclass(frozen=True)
 class KeysAndValues:
     width: int  # cached values per token, over all heads
     heads: int  # KV heads, by which tensor-parallel ranks can split the cache; 1 for MLA's latent
-    window: int | None = None
-    is_chunked: bool = False  # chunked attention: the window doesn't slide, but starts afresh when it is full
-    is_latent: bool = False
+    window: int | None
+    is_chunked: bool  # chunked attention: the window doesn't slide, but starts afresh when it is full
+    is_latent: bool
 
 
 @dataclass(frozen=True)
@@ -45,26 +47,24 @@ class ServedShape:
 
 
 def served_shape(model: nn.Module, structure: ModelStructure, config: Any) -> ServedShape:
-    blocks = [structure.by_block[index] for index in range(structure.depth)]
-    unshared = blocks[: structure.depth - (getattr(config, "num_kv_shared_layers", 0) or 0)]
-    states: dict[str, RecurrentState] = {}
-    for index in range(structure.depth):
-        states.update(_states(model, structure.block_name(index)))
-    attending = ([layer for layer in layers if layer.name.rpartition(".")[0] not in states] for layers in unshared)
-    attention = (_attention(model, layers, index, config) for index, layers in enumerate(attending))
-    roles = ("mlp.gate", "mlp.up", "expert.gate", "expert.up")
-    active = (
-        [layer for layer in layers if layer.role in roles and layer.counts_as_active(top_k(config))]
-        for layers in blocks
-    )
-    inner = max(sum(layer.rows for layer in layers) for layers in active) or 4 * config.hidden_size
-    caches = [cache for cache in attention if cache.width]
-    return ServedShape(caches, [*states.values()], inner, config.hidden_size, config.vocab_size, config)
+    states = dict(_states(model, structure.block_list))
+    unshared = structure.depth - (getattr(config, "num_kv_shared_layers", 0) or 0)
+    caches = []
+    inner = 0
+    for index, layers in enumerate(structure.blocks):
+        attending = [layer for layer in layers if layer.name.rpartition(".")[0] not in states]
+        cache = _attention(model, attending, index, config)
+        if cache.width and index < unshared:
+            caches.append(cache)
+        active = (layer for layer in layers if layer.counts_as_active(top_k(config)))
+        inner = max(inner, sum(layer.rows for layer in active if layer.role in _INNER_ROLES))
+    hidden = config.hidden_size
+    return ServedShape(caches, [*states.values()], inner or 4 * hidden, hidden, config.vocab_size, config)
 
 
-def _states(model: nn.Module, block: str) -> Iterator[tuple[str, RecurrentState]]:
+def _states(model: nn.Module, block_list: str) -> Iterator[tuple[str, RecurrentState]]:
     """Finds recurrent modules by their Conv1d, which Mamba, linear attention and short convolutions all have."""
-    for name, module in model.get_submodule(block).named_modules(prefix=block):
+    for name, module in model.get_submodule(block_list).named_modules(prefix=block_list):
         convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
         if convolutions:
             sizes = {key: value for key, value in vars(module).items() if isinstance(value, int)}
@@ -79,27 +79,30 @@ def _states(model: nn.Module, block: str) -> Iterator[tuple[str, RecurrentState]
 
 
 def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: Any) -> KeysAndValues:
+    """Returns what a block's attention caches. The width is 0 if the block has no attention."""
     named = {layer.name.rpartition(".")[2]: layer for layer in layers}
-    kinds = getattr(config, "layer_types", None)
-    kind = kinds[min(index, len(kinds) - 1)] if kinds else "sliding_attention"
-    window_key = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
-    window = getattr(config, window_key, None)
-    is_chunked = kind == "chunked_attention"
-    if latent := named.get("kv_a_proj_with_mqa"):
-        return KeysAndValues(latent.rows, 1, window, is_chunked, is_latent=True)
+    latent = named.get("kv_a_proj_with_mqa")
+    keys = named.get("k_proj")
+    attention = [layer for layer in layers if layer.role == "attention"]
     queries, heads = head_counts(config)
-    if keys := named.get("k_proj"):
+    width = 0
+    if latent:
+        width = latent.rows
+        heads = 1
+    elif keys:
+        width = keys.rows + named.get("v_proj", keys).rows
         head_size = getattr(model.get_submodule(keys.name.rpartition(".")[0]), "head_dim", None)
         heads = keys.rows // head_size if head_size else heads
-        return KeysAndValues(keys.rows + named.get("v_proj", keys).rows, heads or queries or 1, window, is_chunked)
-    attention = [layer for layer in layers if layer.role == "attention"]
-    if len(attention) < 2:
-        return KeysAndValues(0, 1)
-    # All attention layers but the output projection produce queries, keys and values. The output projection's input is
-    # as wide as the queries, so subtracting it leaves the width of the keys and values.
-    output = next((layer for layer in reversed(attention) if layer.rows <= layer.columns), attention[-1])
-    width = max(sum(layer.rows for layer in attention if layer is not output) - output.columns, 0)
-    return KeysAndValues(width, heads or queries or 1, window, is_chunked)
+    elif attention:
+        # All attention layers but the output projection produce queries, keys and values. The output projection's
+        # input is as wide as the queries, so subtracting it leaves the width of the keys and values.
+        output = next((layer for layer in reversed(attention) if layer.rows <= layer.columns), attention[-1])
+        width = max(sum(layer.rows for layer in attention) - output.rows - output.columns, 0)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    kind = kinds[min(index, len(kinds) - 1)]
+    window_key = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
+    window = getattr(config, window_key, None)
+    return KeysAndValues(width, heads or queries or 1, window, kind == "chunked_attention", bool(latent))
 
 
 def require_plain_caches(model: nn.Module, structure: ModelStructure) -> None:

@@ -20,9 +20,8 @@ def checked_parameters(model: nn.Module, unloaded: Sequence[TensorInfo]) -> Iter
     for key, parameter in read_parameters(model):
         extremes[key] = _extremes(parameter, is_weight=True)
         yield key, parameter
-    for key in dict(model.named_buffers()):
-        owner, _, name = key.rpartition(".")
-        extremes[key] = _extremes(read_tensor(model.get_submodule(owner), name), is_weight=False)
+    for key, _ in model.named_buffers():
+        extremes[key] = _extremes(read_tensor(model, key), is_weight=False)
     for tensor in unloaded:
         if isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point:
             extremes[tensor.key] = _extremes(tensor.read(), tensor.key.endswith("weight"))

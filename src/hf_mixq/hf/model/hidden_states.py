@@ -1,28 +1,45 @@
 """Carries batches of hidden states through the blocks, with each block's own arguments."""
 
 import copy
-import itertools
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
+from hf_mixq.hf.model.offload import home_device
 
 SharedState = MutableMapping[Any, Any]
 
 
-def split_hidden(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, "Call"]:
-    if args:
-        return args[0], Call(args[1:], kwargs)
-    return kwargs["hidden_states"], Call((), {key: value for key, value in kwargs.items() if key != "hidden_states"})
+def hidden_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Returns the hidden state among a module's arguments, or None."""
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+def watch_input(module: nn.Module, take: Callable[[Tensor], object], prepend: bool = False) -> RemovableHandle:
+    """Calls `take` with the hidden state that the module is given, before the module runs."""
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        hidden = hidden_input(args, kwargs)
+        if isinstance(hidden, Tensor):
+            take(hidden)
+
+    return module.register_forward_pre_hook(hook, with_kwargs=True, prepend=prepend)
 
 
 def first_output(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple | list) else output
+
+
+def as_output(hidden: Tensor, length: int) -> Any:
+    """Returns `hidden` as a module would: bare if `length` is 0, or else in a tuple filled up with None."""
+    return (hidden, *[None] * (length - 1)) if length else hidden
 
 
 def as_held(hidden: Tensor, streams_first: bool) -> Tensor:
@@ -73,17 +90,8 @@ def sharing_tensors(calls: Sequence[Call], earlier: Sequence[Call]) -> list[Call
 
     Batches often have the same rotary tables and masks, which are then held in memory only once.
     """
-    shared: dict[int, Tensor] = {}
-
-    def share(new: Any, old: Any) -> Any:
-        if type(new) is type(old) is tuple and len(new) == len(old):
-            return tuple(map(share, new, old))
-        if not (type(new) is type(old) is Tensor and (new.dtype, new.device) == (old.dtype, old.device)):
-            return new
-        if id(new) not in shared:
-            shared[id(new)] = old if new.equal(old) else new
-        return shared[id(new)]
-
+    # All blocks get the same few tensors, and comparing one waits for the device, so each pair is compared only once.
+    share = partial(_shared, cache(torch.equal))
     return [
         replace(
             call,
@@ -94,20 +102,22 @@ def sharing_tensors(calls: Sequence[Call], earlier: Sequence[Call]) -> list[Call
     ]
 
 
+def _shared(are_equal: Callable[[Tensor, Tensor], bool], new: Any, old: Any) -> Any:
+    if type(new) is type(old) is tuple and len(new) == len(old):
+        return tuple(map(partial(_shared, are_equal), new, old))
+    is_alike = type(new) is type(old) is Tensor and (new.dtype, new.device) == (old.dtype, old.device)
+    return old if is_alike and are_equal(new, old) else new
+
+
 @dataclass
 class HiddenStates:
     store: ActivationCache
-    calls: Sequence[Sequence[Call]]  # by batch, then by block
+    calls: list[list[Call]]  # by batch, then by block
     hidden: list[CachedTensor]
     shared: list[SharedState | None]
 
     def __len__(self) -> int:
         return len(self.hidden)
-
-    def __add__(self, other: "HiddenStates") -> "HiddenStates":
-        return HiddenStates(
-            self.store, [*self.calls, *other.calls], self.hidden + other.hidden, self.shared + other.shared
-        )
 
     def fork(self) -> "HiddenStates":
         """Returns a stream that advances independently of this one. Nothing large is copied."""
@@ -120,13 +130,9 @@ class HiddenStates:
         return HiddenStates(self.store, calls, hidden, [copy.copy(self.shared[batch]) for batch in batches])
 
     def run(self, block: nn.Module, index: int, batch: int) -> Tensor:
-        hidden = self.hidden[batch].get().to(device_of(block))
+        hidden = self.hidden[batch].get().to(home_device(block))
         return self.calls[batch][index].run(block, hidden, self.shared[batch])
 
     def advance(self, block: nn.Module, index: int) -> None:
         for batch in range(len(self)):
             self.hidden[batch] = self.store.put(self.run(block, index, batch))
-
-
-def device_of(module: nn.Module) -> torch.device:
-    return next(itertools.chain(module.parameters(), module.buffers())).device

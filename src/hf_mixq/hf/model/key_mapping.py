@@ -1,7 +1,6 @@
 """Matches a loaded model's tensors with those of its checkpoint, whose names Transformers may have changed."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -86,16 +85,15 @@ def renamer(model: nn.Module, converts: bool = True) -> Callable[[str], tuple[st
 def map_keys(model: nn.Module, tensors: Mapping[str, TensorInfo]) -> KeyMapping:
     state = model.state_dict()
     rename = renamer(model)
-    direct: dict[str, list[TensorInfo]] = defaultdict(list)
-    merged: dict[str, list[TensorInfo]] = defaultdict(list)
-    unloaded = []
+    names = KeyMapping({}, {}, [])
     for key, tensor in tensors.items():
         name, is_converted = rename(key)
-        if name not in state:
-            unloaded.append(tensor)
+        if name in state:
+            sources = names.merged if is_converted else names.direct
+            sources.setdefault(name, []).append(tensor)
         else:
-            (merged if is_converted else direct)[name].append(tensor)
-    return KeyMapping(dict(direct), dict(merged), unloaded)
+            names.unloaded.append(tensor)
+    return names
 
 
 def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:

@@ -4,6 +4,7 @@ All measuring and rounding happens on these. The user's model is only read until
 and the arithmetic is the same wherever its weights are stored.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -13,13 +14,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_mixq.hf.internals import copy_members, own_parameters
+from hf_mixq.hf.model.dense import linear
 from hf_mixq.hf.model.experts import layout_of, with_routing
-from hf_mixq.hf.model.modules import linear
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales, round_cache
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
-from hf_mixq.quant import Packed, QTensor, Stack
+from hf_mixq.quant import QTensor, Stack
 from hf_mixq.quant.activations import Activations
 
 # A tensor that isn't aligned to this many bytes, as one mapped from a file may not be, is copied. BLAS may sum in
@@ -46,13 +47,12 @@ class Materializer:
             return special[module]
         if isinstance(module, PackedLinear):
             bias = None if module.bias is None else self.tensor(module, "bias")
-            return PackedLinear(Packed(module.parts(self.device), module.scheme, module.packing), bias)
+            return PackedLinear(module.packed(self.device), bias)
         if isinstance(module, PackedEmbedding):
-            return module.copy(self.device, self.dtype)
+            return PackedEmbedding(module.packed(self.device), module.multiplier, self.dtype)
         layout = layout_of(module)
-        experts = layout.split(module, partial(self.tensor, module)) if layout else None
-        if experts:
-            return experts
+        if layout:
+            return layout.split(module, partial(self.tensor, module))
         if type(module) is Conv1D:
             return linear(self.tensor(module, "weight").T.contiguous(), self.tensor(module, "bias"))
 
@@ -79,11 +79,12 @@ class Materializer:
             used, places = ids.unique(return_inverse=True)
             own_parameters(twin)["weight"] = table[used.to(table.device)].to(self.device, self.dtype)
             try:
-                return type(embedding).forward(twin, places)
+                return twin.forward(places)
             finally:
                 own_parameters(twin)["weight"] = table
 
-        return with_forward(twin, forward)
+        # `forward` refers to `twin`. Set on `twin` itself, it would make a cycle that keeps the working copies alive.
+        return with_forward(copy.copy(twin), forward)
 
 
 def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
@@ -120,9 +121,9 @@ def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | No
     A module of experts is passed here once for each of its stacks, always with the same rule. So a later call replaces
     the rounding function, and adds no second hook.
     """
-    if rule and "input_rounding" not in vars(module):
-        module.register_forward_pre_hook(_with_rounded_inputs)
     if rule:
+        if "input_rounding" not in vars(module):
+            module.register_forward_pre_hook(_with_rounded_inputs)
         vars(module)["input_rounding"] = partial(rule.round, scale=scale)
 
 

@@ -50,13 +50,11 @@ def token_bytes(structure: ModelStructure, config: object) -> int:
 
     They cover each layer's input, output and gradients.
     """
-    widest = 0
-    for index in range(structure.depth):
-        layers = structure.by_block[index]
-        first_expert = [layer for layer in layers if layer.expert and layer.expert.index == 0]
-        active = [layer for layer in layers if not layer.expert_group] + first_expert * top_k(config)
-        widest = max(widest, sum(layer.rows + layer.columns for layer in active))
-    return 3 * _FP32 * widest
+    widths = (
+        sum(layer.rows + layer.columns for layer in layers if layer.counts_as_active(top_k(config)))
+        for layers in structure.blocks
+    )
+    return 3 * _FP32 * max(widths)
 
 
 def expert_bytes(hidden: int, inner: int) -> int:
@@ -91,7 +89,7 @@ def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPl
         model_bytes=sum(layer.weights * layer.float_size for layer in structure.layers),
         fits_one_sample=sample <= budget,
         hidden_size=config.hidden_size,
-        num_experts=max(sum(layer.role == "expert.down" for layer in layers) for layers in structure.by_block.values()),
+        num_experts=max(sum(layer.role == "expert.down" for layer in layers) for layers in structure.blocks),
         top_k=top_k(config),
     )
 
@@ -118,25 +116,14 @@ def working_bytes(
 
     `chunk` is the bytes allowed for the experts that are rounded at once. If one expert needs more, that is counted.
     """
-    blocks = [structure.by_block[index] for index in range(structure.depth)]
-    block = max(sum(layer.weights for layer in layers) for layers in blocks)
-    dense = max(_stage_bytes([layer for layer in layers if not layer.expert], for_gptq) for layers in blocks)
+    block = max(sum(layer.weights for layer in layers) for layers in structure.blocks)
+    dense = max(_stage_bytes([layer for layer in layers if not layer.expert], for_gptq) for layers in structure.blocks)
     downs = (layer for layer in structure.layers if layer.role == "expert.down")
     experts = max((max(expert_bytes(layer.rows, layer.columns), chunk) for layer in downs), default=0)
     head = max((layer.weights for layer in structure.by_block[None]), default=0)
     rounding = 2 * block * compute_size + max(dense, experts)
     evaluating = _FP32 * max(2 * block, 2 * head)
     return max(rounding, evaluating) + seq_len * token_bytes(structure, config)
-
-
-def require_room(needed: int, device: torch.device, for_gptq: bool) -> None:
-    total = total_bytes(device)
-    if needed > total:
-        lighter = 'rounding="imatrix", which needs less, ' if for_gptq else ""
-        raise MixqError(
-            f"Working on one block of this model takes about {format_size(needed)}, even with all other weights "
-            f"offloaded, and {device} has {format_size(total)}. Use {lighter}a shorter seq_len, or a larger device."
-        )
 
 
 def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
@@ -162,5 +149,11 @@ def device_reserve(
     needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
     if device.type != "cpu":
         needed += SEARCH_BYTES
-    require_room(needed, device, for_gptq)
+    total = total_bytes(device)
+    if needed > total:
+        lighter = 'rounding="imatrix", which needs less, ' if for_gptq else ""
+        raise MixqError(
+            f"Working on one block of this model takes about {format_size(needed)}, even with all other weights "
+            f"offloaded, and {device} has {format_size(total)}. Use {lighter}a shorter seq_len, or a larger device."
+        )
     return needed

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 
 from hf_mixq.hf.isolation import is_shortage
 from hf_mixq.hf.model.auto import other_class
-from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.settings import rope_switch, sliding_window
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import output_of
+from hf_mixq.hf.model.usage import probe_ids
 from hf_mixq.spec import MixqError, first_line
 
 Fields = dict[str, Any]
@@ -30,6 +30,17 @@ _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers"
 _WIDTH = r"hidden_size|n_embd|d_model|embed_dim"
 _WITH_WIDTH = rf"{_WIDTH}|word_embed_proj_dim|lru_width|mamba_d_ssm|(\w+_)?n_?groups|n_head|\w*_heads|num_query_groups"
+# Each of these cuts maps patterns for a config's fields to the largest value that those fields keep.
+_FEWER_EXPERTS = {
+    r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"num_experts_per_tok|top_k_experts|moe_(k|top_?k)": 2,
+    r"n_group|topk_group": 1,
+}
+_SMALLER_VOCABULARY = {r"\w*vocab_size\w*": VOCABULARY, r"(pad|bos|eos)_token_id": 1}
+_THINNER = {
+    r"hidden_size_per_layer_input": 32,
+    r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|(q|kv)_lora_rank": 128,
+}
 
 
 class NoMiniature(MixqError):
@@ -47,26 +58,26 @@ class Cutting:
     finish: Callable[[Fields], Fields] = dict  # changes the language model's config once it has been cut
 
 
-def miniature(model: PreTrainedModel, structure: ModelStructure, cutting: Cutting | None = None) -> PreTrainedModel:
+def miniature(model: PreTrainedModel, structure: ModelStructure, cutting: Cutting) -> PreTrainedModel:
     """Returns a small copy of the model, made by cutting down the sizes in its config.
 
     Config fields mean different things in different architectures, so each cut (fewer experts, fewer blocks and so on)
     is a guess. A cut is kept if the blocks still have every kind of parameter. If the result doesn't run, we try again,
     leaving out each cut in turn.
     """
-    cutting = cutting or Cutting()
-    fields = {key: value for key, value in model.config.to_dict().items() if key != "quantization_config"}
-    fields = _in_text(fields, partial(_with_short_reach, model.config.get_text_config(), cutting))
+    fields = _in_text(_float_fields(model), partial(_with_short_reach, model.config.get_text_config(), cutting))
     shape = _Shape(model, structure)
-    cuts: list[Callable[[Fields], Iterator[Fields]]] = [_fewer_experts, _smaller_towers, _thinner]
+    cuts: list[Callable[[Fields], Fields]] = [partial(_at_most, _FEWER_EXPERTS)]
     if not cutting.keeps_depth_and_vocabulary:
-        cuts[1:1] = [partial(_shallower, structure.depth), _smaller_vocabulary]
+        cuts += [shape.shallowest, partial(_at_most, _SMALLER_VOCABULARY)]
+    cuts += [_smaller_towers, partial(_at_most, _THINNER)]
     problem = f"no cut brings it under {LARGEST:,} weights"
     for spared in (None, *cuts):
         small = fields
-        for cut in (cut for cut in cuts if cut is not spared):
-            if shape.weights(small) > SMALL:
-                small = next(filter(shape.is_kept, cut(small)), small)
+        for cut in cuts:
+            if cut is not spared and shape.weights(small) > SMALL:
+                smaller = cut(small)
+                small = smaller if shape.is_kept(smaller) else small
         narrower = filter(shape.is_kept, _narrower(small)) if shape.weights(small) > SMALL else ()
         for candidate in (*narrower, small):
             if shape.weights(candidate) <= LARGEST:
@@ -89,13 +100,20 @@ def whole_miniature(small: PreTrainedModel, stored: Mapping[str, Any]) -> PreTra
     whole = other_class(small, stored)
     if not whole:
         return None
-    fields = {key: value for key, value in whole.config.to_dict().items() if key != "quantization_config"}
-    fields = next(_smaller_towers(fields)) | {"text_config": small.config.to_dict()}
+    fields = _smaller_towers(_float_fields(whole)) | {"text_config": small.config.to_dict()}
     with torch.device("meta"):
         return type(whole)(type(whole.config).from_dict(fields))
 
 
+def _float_fields(model: PreTrainedModel) -> Fields:
+    fields = model.config.to_dict()
+    fields.pop("quantization_config", None)
+    return fields
+
+
 class _Shape:
+    """Builds models of the real one's class from changed configs, and compares them with it."""
+
     def __init__(self, model: PreTrainedModel, structure: ModelStructure) -> None:
         self._model = model
         self._structure = structure
@@ -117,6 +135,12 @@ class _Shape:
                 return self._kinds_of(self.build(fields)) >= self._kinds
         except Exception:  # a config class raises whatever its own checks run into
             return False
+
+    def shallowest(self, fields: Fields) -> Fields:
+        """Returns the config with the fewest blocks that still has every kind of parameter."""
+        depth = self._structure.depth
+        cut = (_in_text(fields, partial(_with_depth, depth=depth, kept=kept)) for kept in _DEPTHS if kept < depth)
+        return next(filter(self.is_kept, cut), fields)
 
     def _kinds_of(self, model: PreTrainedModel) -> set[str]:
         blocks = model.get_submodule(self._structure.block_list).children()
@@ -157,8 +181,10 @@ def _changed(fields: Fields, pattern: str, change: Callable[[int], int]) -> Fiel
     return changed
 
 
-def _at_most(fields: Fields, pattern: str, most: int) -> Fields:
-    return _changed(fields, pattern, partial(min, most))
+def _at_most(limits: Mapping[str, int], fields: Fields) -> Fields:
+    for pattern, most in limits.items():
+        fields = _changed(fields, pattern, partial(min, most))
+    return fields
 
 
 def _in_text(fields: Fields, change: Callable[[Fields], Fields]) -> Fields:
@@ -168,7 +194,7 @@ def _in_text(fields: Fields, change: Callable[[Fields], Fields]) -> Fields:
 
 def _with_short_reach(config: object, cutting: Cutting, fields: Fields) -> Fields:
     if cutting.window and sliding_window(config):
-        fields = _at_most(fields, "sliding_window", cutting.window)
+        fields = _at_most({"sliding_window": cutting.window}, fields)
     switch = rope_switch(config)
     if cutting.rope_switch and switch and switch > cutting.rope_switch:
         # The original and the extended context length shrink by the same factor, since LongRoPE uses their ratio.
@@ -177,62 +203,43 @@ def _with_short_reach(config: object, cutting: Cutting, fields: Fields) -> Field
     return fields
 
 
-def _fewer_experts(fields: Fields) -> Iterator[Fields]:
-    fields = _at_most(fields, r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num", 4)
-    yield _at_most(_at_most(fields, r"num_experts_per_tok|top_k_experts|moe_(k|top_?k)", 2), r"n_group|topk_group", 1)
-
-
-def _smaller_vocabulary(fields: Fields) -> Iterator[Fields]:
-    fields = _at_most(fields, r"\w*vocab_size\w*", VOCABULARY)
-    yield _at_most(fields, r"(pad|bos|eos)_token_id", 1)
-
-
-def _thinner(fields: Fields) -> Iterator[Fields]:
-    fields = _at_most(fields, "hidden_size_per_layer_input", 32)
-    yield _at_most(fields, r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|(q|kv)_lora_rank", 128)
-
-
 def _with_depth(section: Fields, depth: int, kept: int) -> Fields:
     def cut(key: str, value: Any) -> Any:
         if re.fullmatch(_DEPTH, key) and value == depth:
             return kept
-        if (
-            isinstance(value, list | tuple | str)
-            and len(value) == depth
-            and (key.endswith("pattern") or not isinstance(value, str))
-        ):
+        is_list = isinstance(value, list | tuple)
+        is_pattern = isinstance(value, str) and key.endswith("pattern")
+        if (is_list or is_pattern) and len(value) == depth:  # it has an entry for each block
             return value[:kept]
-        if (
-            isinstance(value, list | tuple)
-            and re.search("layer|block|index", key)
-            and all(type(item) is int for item in value)
-        ):
+        if is_list and re.search("layer|block|index", key) and all(type(item) is int for item in value):
             return [item for item in value if item < kept]
         if key == "per_layer_config" and isinstance(value, dict):
             return {index: entry for index, entry in value.items() if int(index) < kept}
         return value
 
     section = {key: cut(key, value) for key, value in section.items()}
-    return _at_most(_at_most(section, "num_kv_shared_layers", kept // 2), "moe_layer_end_index", kept - 1)
+    return _at_most({"num_kv_shared_layers": kept // 2, "moe_layer_end_index": kept - 1}, section)
 
 
-def _shallower(depth: int, fields: Fields) -> Iterator[Fields]:
-    for kept in (kept for kept in _DEPTHS if kept < depth):
-        yield _in_text(fields, partial(_with_depth, depth=depth, kept=kept))
+def _stated(section: Fields, pattern: str) -> int:
+    """Returns the first field whose name matches `pattern`, or else 1."""
+    return next((value for key, value in section.items() if re.fullmatch(pattern, key)), 1)
 
 
-def _smaller_towers(fields: Fields) -> Iterator[Fields]:
-    towers = {key: value for key, value in fields.items() if re.match("vision|audio", key) and isinstance(value, dict)}
-    depths = {key: next((v for k, v in tower.items() if re.fullmatch(_DEPTH, k)), 1) for key, tower in towers.items()}
-    yield fields | {key: _with_depth(tower, depths[key], 1) for key, tower in towers.items()}
+def _smaller_towers(fields: Fields) -> Fields:
+    return fields | {
+        key: _with_depth(tower, _stated(tower, _DEPTH), 1)
+        for key, tower in fields.items()
+        if re.match("vision|audio", key) and isinstance(tower, dict)
+    }
 
 
 def _narrower(fields: Fields) -> Iterator[Fields]:
     """Yields narrower configs, the narrowest first. Heads keep their size, so their number falls with the width."""
-    text = fields.get("text_config") or fields
-    width = next((value for key, value in text.items() if re.fullmatch(_WIDTH, key)), 0)
-    for factor in (factor for factor in range(width // 128, 1, -1) if width % (32 * factor) == 0):
-        yield _in_text(fields, partial(_changed, pattern=_WITH_WIDTH, change=partial(_divided, factor)))
+    width = _stated(fields.get("text_config") or fields, _WIDTH)
+    for factor in range(width // 128, 1, -1):
+        if width % (32 * factor) == 0:
+            yield _in_text(fields, partial(_changed, pattern=_WITH_WIDTH, change=partial(_divided, factor)))
 
 
 def _divided(factor: int, value: int) -> int:

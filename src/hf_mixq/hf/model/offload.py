@@ -1,31 +1,38 @@
-"""Finds where accelerate stores a module's weights and where it runs the module. Reads and replaces those weights."""
+"""Reads and replaces a module's weights, wherever they are: on a device, offloaded, or shared between processes."""
 
+import itertools
+import socket
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import PrefixedDataset
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from hf_mixq.hf.internals import drop_hook_wrapper, offload_hook
+from hf_mixq.utils import ProcessGroup, scratch_path
 from hf_mixq.utils.devices import accelerator
+from hf_mixq.utils.shards import save_tensors
+
+_LEAST_SHARED_BYTES = 1 << 20
 
 
-def read_tensor(module: nn.Module, name: str) -> Tensor:
-    """Reads a parameter or buffer of the module itself, from wherever accelerate keeps it."""
+def read_tensor(root: nn.Module, key: str) -> Tensor:
+    """Reads a parameter or buffer, such as "weight" or "mlp.up_proj.weight", from wherever accelerate keeps it."""
+    owner, _, name = key.rpartition(".")
+    module = root.get_submodule(owner)
     tensor: Tensor = getattr(module, name)
     weights = getattr(offload_hook(module), "weights_map", None)
     return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
 
 
-def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
-    """Replaces a parameter without overwriting the old tensor, which may be mapped from the source's file."""
-    old = module.get_parameter(name)
-    if old.is_meta:
-        weights = offload_hook(module).weights_map
-        getattr(weights.dataset, "state_dict", weights.dataset)[weights.prefix + name] = values.to(old.dtype, copy=True)
-    else:
-        setattr(module, name, nn.Parameter(values.to(old, copy=True), requires_grad=old.requires_grad))
+def read_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yields the parameters one at a time, from wherever they are offloaded to."""
+    for key, _ in model.named_parameters():
+        yield key, read_tensor(model, key)
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -34,7 +41,7 @@ def is_offloaded(module: nn.Module) -> bool:
 
 def home_device(module: nn.Module) -> torch.device:
     """Returns where a module's packed weights belong: with its float ones, or on the CPU if those are offloaded."""
-    tensor = next(module.parameters(), next(module.buffers(), None))
+    tensor = next(itertools.chain(module.parameters(), module.buffers()), None)
     return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
 
 
@@ -65,31 +72,36 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
-    """Put `new` in a module's place and let go of the old weights, also those that accelerate holds on the CPU."""
+    """Puts `new` in a module's place and lets go of the old weights, also those that accelerate holds on the CPU."""
     old = model.get_submodule(name)
     hook = offload_hook(old)
-    if hook is not None and not getattr(hook, "offload", False):
-        add_hook_to_module(new, hook)
     model.set_submodule(name, new.train(old.training))
+    if hook is None:
+        return
+    if not getattr(hook, "offload", False):
+        add_hook_to_module(new, hook)
     weights = getattr(hook, "weights_map", None)
+    while isinstance(weights, _SuppliedWeights):
+        weights = weights.stored
     if isinstance(weights, PrefixedDataset):
         for key, _ in old.named_parameters():
             getattr(weights.dataset, "state_dict", {}).pop(weights.prefix + key, None)
-    if hook is not None:
-        drop_hook_wrapper(old)
+    drop_hook_wrapper(old)
 
 
-class _Weights(Mapping[str, Tensor]):
-    def __init__(self, name: str, read: Callable[[], Tensor], others: Mapping[str, Tensor]) -> None:
-        self._name = name
-        self._read = read
-        self._others = others
+@dataclass(frozen=True)
+class _SuppliedWeights(Mapping[str, Tensor]):
+    """Stands in for accelerate's map of a module's offloaded weights, and gets one of them from a function instead."""
+
+    stored: Mapping[str, Tensor]
+    name: str
+    read: Callable[[], Tensor]
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._read() if name == self._name else self._others[name]
+        return self.read() if name == self.name else self.stored[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys((self._name, *self._others)))
+        return iter({self.name, *self.stored})
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -97,9 +109,9 @@ class _Weights(Mapping[str, Tensor]):
 
 def reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
     """Returns a function that gives the parameter's present values, even after `supply` has replaced it."""
-    if not getattr(module, name).is_meta:
-        tensor = read_tensor(module, name)
-        return lambda: tensor
+    parameter = module.get_parameter(name)
+    if not parameter.is_meta:
+        return parameter.detach
     weights = offload_hook(module).weights_map
     return lambda: weights[name]
 
@@ -118,11 +130,39 @@ def supply(module: nn.Module, name: str, read: Callable[[], Tensor], computes_on
         hook = AlignDevicesHook(computes_on, offload=True, io_same_device=True, weights_map=in_memory)
         add_hook_to_module(module, hook)
     dtype = old.dtype
-    hook.weights_map = _Weights(name, lambda: read().to(dtype), hook.weights_map)
+    # A new map is made, since a function from `reader` may still read the present one.
+    hook.weights_map = _SuppliedWeights(hook.weights_map, name, lambda: read().to(dtype))
 
 
-def read_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters one at a time, from wherever they are offloaded to."""
-    for key in dict(model.named_parameters()):
-        owner, _, name = key.rpartition(".")
-        yield key, read_tensor(model.get_submodule(owner), name)
+def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
+    """Replaces a parameter without overwriting the old tensor, which may be mapped from the source's file."""
+    supply(module, name, values.clone().detach, compute_device(module))
+
+
+def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> None:
+    """Replaces each process's private copies of large weights with memory maps of one shared file.
+
+    Such copies arise where loading converts a weight, as when it fuses experts. The other weights are mapped from the
+    source's files already. The shared file is deleted once it is mapped. A process keeps its own copy of a weight whose
+    values differ from the file's.
+    """
+    if group.size == 1:
+        return
+    copies = {
+        name: weight
+        for name, weight in model.named_parameters()
+        if weight.is_cpu and weight.nbytes >= _LEAST_SHARED_BYTES and weight.untyped_storage().resizable()
+    }
+    machines = group.gather((socket.gethostname(), list(copies)))
+    first = machines.index(machines[group.rank])
+    if len(set(map(str, machines))) == group.size:
+        return
+    with scratch_path(folder, folder) as scratch:
+        path = group.gather(scratch)[first]
+        if group.rank == first:
+            save_tensors(path, {name: weight.detach() for name, weight in copies.items()})
+        group.gather(None)
+        for name, mapped in load_file(path).items() if path.exists() else ():
+            if torch.equal(mapped, copies[name]):
+                copies[name].data = mapped
+        group.gather(None)

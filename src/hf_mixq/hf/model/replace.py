@@ -1,4 +1,4 @@
-"""Puts packed modules in the place of float ones, and keeps the list of tied weights up to date."""
+"""Puts packed modules in the place of float ones or the reverse, and keeps the list of tied weights up to date."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,20 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from hf_mixq.hf.internals import declare_ties, declared_ties
+from hf_mixq.hf.internals import declare_ties, declared_ties, hollow_copy
+from hf_mixq.hf.model.dense import linear
 from hf_mixq.hf.model.experts import layout_of, with_routing
-from hf_mixq.hf.model.modules import linear
-from hf_mixq.hf.model.offload import home_device, read_tensor, replace_module
+from hf_mixq.hf.model.offload import home_device, is_offloaded, read_tensor, replace_module
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
-from hf_mixq.hf.nn.moe import Expert, Experts, FloatExpertLayer, GroupedExperts
-from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
+from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales
+from hf_mixq.hf.nn.moe import Experts, FloatExpertLayer, GroupedExperts, InputScaledMoe, with_children
+from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear, PackedMatrix
 from hf_mixq.quant import Packed
-
-
-def embedding_multiplier(embedding: nn.Module) -> float:
-    """Returns the factor by which an embedding multiplies each row that it looks up, as Gemma's and some others do."""
-    return float(getattr(embedding, "scalar_embed_scale", None) or getattr(embedding, "embed_scale", 1.0))
+from hf_mixq.spec import MixqError
 
 
 def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
@@ -33,11 +31,14 @@ def packed_modules(model: nn.Module, structure: ModelStructure, packed: Mapping[
     modules: dict[str, nn.Module] = {}
     for name, layer in packed.items():
         old = model.get_submodule(name)
-        layer = layer.map(partial(_moved, home_device(old)))
+        if not layer.codes.is_meta:
+            layer = layer.map(partial(Tensor.to, device=home_device(old)))
         if not isinstance(old, nn.Embedding):
             modules[name] = packed_linear(name, layer)
             continue
-        modules[name] = PackedEmbedding(layer, embedding_multiplier(old), old.get_parameter("weight").dtype)
+        # Gemma's embedding, like some others, multiplies each row that it looks up by a factor.
+        multiplier = getattr(old, "scalar_embed_scale", None) or getattr(old, "embed_scale", 1.0)
+        modules[name] = PackedEmbedding(layer, float(multiplier), old.weight.dtype)
         if structure.tied and name == structure.embedding:
             modules[structure.head] = packed_linear(structure.head, layer, shared=True)
     return modules
@@ -57,17 +58,10 @@ def adjustable_vectors(model: nn.Module) -> frozenset[str]:
 
 def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[str, Packed]) -> nn.Module:
     """Gives a working copy of a block the packed modules that the finished model will have."""
-    for name, layer in packed.items():
-        local = structure.local_name(name)
-        old = block.get_submodule(local)
-        block.set_submodule(
-            local, PackedLinear(layer.map(partial(_moved, home_device(old))), getattr(old, "bias", None))
-        )
+    local = {structure.local_name(name): layer for name, layer in packed.items()}
+    for name, module in packed_modules(block, structure, local).items():
+        block.set_submodule(name, module)
     return block
-
-
-def _moved(device: torch.device, tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_meta or tensor.device == device else tensor.to(device)
 
 
 def unfuse_experts(model: nn.Module, within: str = "") -> None:
@@ -76,7 +70,8 @@ def unfuse_experts(model: nn.Module, within: str = "") -> None:
         layout = layout_of(module)
         grouped = layout.split(module, partial(read_tensor, module)) if layout else module
         if isinstance(grouped, GroupedExperts):
-            replace_module(model, name, _one_by_one(grouped))
+            experts = [_expert(grouped, index) for index in range(grouped.num_experts)]
+            replace_module(model, name, Experts(experts, grouped.arithmetic))
             parent_name = name.rpartition(".")[0]
             parent = model.get_submodule(parent_name)
             routing = with_routing(parent)
@@ -84,14 +79,12 @@ def unfuse_experts(model: nn.Module, within: str = "") -> None:
                 replace_module(model, parent_name, routing)
 
 
-def _one_by_one(grouped: GroupedExperts) -> Experts:
+def _expert(grouped: GroupedExperts, index: int) -> nn.ModuleDict:
     layers = {}
     for name in grouped.arithmetic.projections:
         stacked = getattr(grouped, name)
-        biases = [None] * grouped.num_experts if stacked.bias is None else [bias.clone() for bias in stacked.bias]
-        layers[name] = map(linear, stacked.weight, biases)
-    experts = [Expert(dict(zip(layers, linears, strict=True))) for linears in zip(*layers.values(), strict=True)]
-    return Experts(experts, grouped.arithmetic)
+        layers[name] = linear(stacked.weight[index], None if stacked.bias is None else stacked.bias[index].clone())
+    return nn.ModuleDict(layers)
 
 
 def install(model: PreTrainedModel, structure: ModelStructure, packed: Mapping[str, Packed], within: str = "") -> None:
@@ -124,7 +117,7 @@ def _forget_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
 
 
 def share_table(model: nn.Module, structure: ModelStructure) -> None:
-    """Point a tied head at the packed embedding's buffers, once those are loaded."""
+    """Points a tied head at the packed embedding's buffers, once those are loaded."""
     embedding = model.get_submodule(structure.embedding)
     head = model.get_submodule(structure.head)
     if structure.tied and isinstance(embedding, PackedEmbedding):
@@ -135,10 +128,6 @@ def share_table(model: nn.Module, structure: ModelStructure) -> None:
 def follow_real_ties(model: PreTrainedModel) -> list[str]:
     """Unties the weights that are listed as tied but hold different values, and returns their names."""
 
-    def values(key: str) -> Tensor:
-        owner, _, name = key.rpartition(".")
-        return read_tensor(model.get_submodule(owner), name)
-
     def are_apart(first: Tensor, second: Tensor) -> bool:
         if first.is_meta or second.is_meta or first.data_ptr() == second.data_ptr():
             return False
@@ -146,7 +135,9 @@ def follow_real_ties(model: PreTrainedModel) -> list[str]:
 
     keys = model.state_dict().keys()
     ties = {copy: original for copy, original in model.all_tied_weights_keys.items() if {copy, original} <= keys}
-    untied = [copy for copy, original in ties.items() if are_apart(values(copy), values(original))]
+    untied = [
+        copy for copy, original in ties.items() if are_apart(read_tensor(model, copy), read_tensor(model, original))
+    ]
     for copy in untied:
         del model.all_tied_weights_keys[copy]
     return untied
@@ -161,3 +152,64 @@ def record_ties(model: PreTrainedModel, structure: ModelStructure) -> None:
         for config in (model.config, model.config.get_text_config()):
             if getattr(config, "tie_word_embeddings", False) != structure.tied:
                 config.tie_word_embeddings = structure.tied
+
+
+@torch.no_grad()
+def dequantize(model: PreTrainedModel) -> None:
+    """Replaces the packed modules in place, with float ones taken from an empty model of the same config."""
+    if is_offloaded(model):
+        raise MixqError(
+            "dequantize() needs the whole model in memory. Save it, and hf_mixq.load it without offloading."
+        )
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise MixqError(
+            "The model has an adapter. Save that, dequantize a freshly loaded model, and load it onto that."
+        )
+    with torch.device("meta"):
+        empty = type(model)(model.config)
+    dtype = model.dtype
+    ties = empty.all_tied_weights_keys
+    is_table_packed = isinstance(model.get_input_embeddings(), PackedEmbedding)
+    for name, original in empty.named_modules():
+        try:
+            module = model.get_submodule(name)
+        except AttributeError:  # `model` lacks it: a module that was removed, or the fused experts' activation
+            continue
+        for scale in SCALES if has_cache_scales(module) else ():
+            delattr(module, scale)
+        if isinstance(module, InputScaledMoe):
+            replace_module(model, name, with_children(hollow_copy(original), dict(module.named_children())))
+        elif isinstance(module, Experts):
+            replace_module(model, name, _fused(module, original.to(dtype)))
+        elif isinstance(module, PackedMatrix):
+            replace_module(model, name, _plain(module, original, dtype))
+    if is_table_packed and ties:
+        declare_ties(model, None)
+        model.all_tied_weights_keys = ties
+        model.tie_weights()
+
+
+def _plain(packed: PackedMatrix, original: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Fills the empty float module `original` with the values of `packed`."""
+    weight = packed.matrix().dequantize().to(dtype)
+    original.weight = nn.Parameter((weight.T if isinstance(original, Conv1D) else weight).contiguous())
+    if isinstance(packed, PackedEmbedding):
+        for name, _ in original.named_buffers():  # the embedding's multiplier, which no checkpoint stores
+            setattr(original, name, torch.tensor(packed.multiplier, dtype=dtype, device=weight.device))
+    elif packed.bias is not None:
+        original.bias = nn.Parameter(packed.get_parameter("bias").detach())
+    return original
+
+
+def _fused(experts: Experts, original: nn.Module) -> nn.Module:
+    """Fills the empty module of fused experts `original` with the values of `experts`."""
+    layout = layout_of(original.to_empty(device=home_device(experts)))
+    assert layout is not None
+    grouped = layout.split(original, original.get_parameter)
+    for index in range(experts.num_experts):
+        for name, layer in experts[index].items():
+            views = getattr(grouped, name)
+            views.weight[index] = layer.matrix().dequantize() if isinstance(layer, PackedMatrix) else layer.weight
+            if layer.bias is not None:
+                views.bias[index] = layer.bias
+    return original

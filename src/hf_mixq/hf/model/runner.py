@@ -1,9 +1,9 @@
 """Runs any decoder one block at a time, through its own forward pass."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,20 +11,21 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from hf_mixq.hf.data.sample import extras_of
+from hf_mixq.hf.data.sample import extras_of, has_images
 from hf_mixq.hf.internals import hollow_copy
-from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
+from hf_mixq.hf.model.activation_cache import ActivationCache
+from hf_mixq.hf.model.dense import is_dense
 from hf_mixq.hf.model.hidden_states import (
     Call,
     HiddenStates,
     as_given,
     as_held,
+    as_output,
     first_output,
+    hidden_input,
     sharing_tensors,
-    split_hidden,
 )
 from hf_mixq.hf.model.materialize import Materializer, unpacked, with_forward
-from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of, pooled
@@ -42,7 +43,16 @@ _LEAST_SLICE = 64
 
 
 class Stop(Exception):
-    """Ends a forward pass early, once a hook has what it came for."""
+    """Ends a forward pass early, once a hook has what it came for. The hook may pass that on as the arguments."""
+
+
+def until_stop(run: Callable[..., object], *args: object) -> tuple[Any, ...]:
+    """Calls `run`, and returns the arguments of the `Stop` that ends it, if one does."""
+    try:
+        run(*args)
+    except Stop as stop:
+        return stop.args
+    return ()
 
 
 @dataclass(frozen=True)
@@ -70,15 +80,12 @@ class Runner:
     def open(self, index: int) -> nn.Module:
         return Materializer(self.devices[index], self.dtype)(self.blocks[index])
 
-    @cached_property
-    def opened_bytes(self) -> int:
-        """Returns the size of working copies of all blocks, with their layers unpacked."""
-        packed = (module for block in self.blocks for module in block.modules() if isinstance(module, PackedLinear))
-        floats = sum(parameter.numel() for block in self.blocks for parameter in block.parameters())
-        return self.dtype.itemsize * (floats + sum(layer.rows * layer.columns for layer in packed))
-
     def has_room_for_blocks(self) -> bool:
-        return not self.fetches_weights and 2 * self.opened_bytes <= min(map(free_bytes, set(self.devices)))
+        """Tells whether working copies of all blocks, with their layers unpacked, take at most half the free memory."""
+        blocks = self.model.get_submodule(self.structure.block_list)
+        weights = sum(parameter.numel() for parameter in blocks.parameters())
+        weights += sum(layer.rows * layer.columns for layer in blocks.modules() if isinstance(layer, PackedLinear))
+        return not self.fetches_weights and 2 * self.dtype.itemsize * weights <= min(map(free_bytes, set(self.devices)))
 
     def predicting(self, ids: Tensor) -> Tensor:
         """Returns a flat mask of the batch's tokens whose logits are ever read, which leaves out image tokens."""
@@ -95,10 +102,11 @@ class Runner:
 
         A module that holds several layers, as one projection of all experts does, is listed under the first of them.
         """
-        firsts = {layer.module_name: layer for layer in reversed(layers)}
-        modules = {layer: self.module_of(block, layer) for layer in layers if firsts[layer.module_name] is layer}
+        firsts: dict[nn.Module, Layer] = {}
+        for layer in layers:
+            firsts.setdefault(self.module_of(block, layer), layer)
         return {
-            layer: module for layer, module in modules.items() if isinstance(module, GroupedLinear) or is_dense(module)
+            layer: module for module, layer in firsts.items() if isinstance(module, GroupedLinear) or is_dense(module)
         }
 
     def weight(self, block: nn.Module | None, stack: Stack) -> Tensor:
@@ -109,14 +117,9 @@ class Runner:
         module = self.model.get_submodule(stack.module_name) if block is None else self.module_of(block, stack.first)
         return stack.take(read_tensor(module, "weight"))
 
-    @contextmanager
-    def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> Iterator["ModelShell"]:
-        """Yields a working copy of everything around the blocks. It is large, so it is freed on exit."""
-        shell = ModelShell(self, replacements or {})
-        try:
-            yield shell
-        finally:
-            shell.close()
+    def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> "closing[ModelShell]":
+        """Opens a working copy of everything around the blocks. It is large, so it is freed after the `with`."""
+        return closing(ModelShell(self, replacements or {}))
 
     def run_blocks(self, stream: HiddenStates, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
         for index in track(range(self.structure.depth), stage):
@@ -145,7 +148,6 @@ class ModelShell:
             elif isinstance(module, nn.Embedding) and "embed_tokens" in name:
                 if not (structure.tied and name == structure.embedding):
                     special[module] = materializer.lookup_only(module)
-        self._patched = [twin for module, twin in special.items() if twin is not module and "forward" in vars(twin)]
         self.model: Any = materializer(model, special)
         # Transformers takes a model's device and dtype from its first parameter, which might be in a module that was
         # not copied. This empty parameter comes first, and has the right ones.
@@ -160,8 +162,6 @@ class ModelShell:
 
     def close(self) -> None:
         # The stand-ins refer back to this object, and a cycle would hold the copies until the collector runs.
-        for module in self._patched:
-            del vars(module)["forward"]
         vars(self).clear()
 
     def run_block(self, block: nn.Module, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -184,6 +184,7 @@ class ModelShell:
         return self.run_block(block, index, args, kwargs)
 
     def forward(self, ids: Tensor, handler: BlockHandler) -> Tensor:
+        """Runs the model's own forward pass, with `handler` called in place of each block."""
         self._handler = handler
         inputs = {"input_ids": ids.to(self.runner.device)}
         if extras := extras_of(ids):
@@ -210,82 +211,68 @@ class ModelShell:
             tower = self.runner.model.get_submodule(name)
             self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower, self._replaced))
 
+    def _first_call(self, ids: Tensor) -> tuple[Any, ...]:
+        """Runs the model up to the first block that it calls, and returns that block's index, args and kwargs."""
+
+        def stop(*call: object) -> None:
+            raise Stop(*call)
+
+        return until_stop(self.forward, ids, stop)
+
     @property
     def signature(self) -> BlockSignature:
-        def probe(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.runner.signature is None:
+            index, args, kwargs = self._first_call(torch.zeros(1, 2, dtype=torch.long))
             output = self.run_block(self.runner.open(index), index, args, kwargs)
             hidden = first_output(output)
-            # The probe is one text of two tokens, so (1, 2) marks the batch and token axes.
+            # The input is one text of two tokens, so (1, 2) marks the batch and token axes.
             streams_first = hidden.ndim == 4 and hidden.shape[1:3] == (1, 2) and hidden.shape[:2] != (1, 2)
             self.runner.signature = BlockSignature(0 if hidden is output else len(output), streams_first)
-            raise Stop
-
-        if self.runner.signature is None:
-            handler = self._handler
-            with suppress(Stop):
-                self.forward(torch.zeros(1, 2, dtype=torch.long), probe)
-            self._handler = handler
-        assert self.runner.signature is not None
         return self.runner.signature
 
-    def _as_block_output(self, hidden: Tensor) -> Any:
-        length = self.signature.outputs
-        return (hidden, *[None] * (length - 1)) if length else hidden
-
     def enter(self, batches: Sequence[Tensor]) -> HiddenStates:
-        """Embed batches of token ids, and capture what each block would be called with."""
+        """Embeds batches of token ids, and captures what each block would be called with."""
         stream = HiddenStates(self.runner.store, [], [], [])
         for ids in batches:
-            entered = self._enter(ids)
-            if stream:
-                entered.calls = [sharing_tensors(entered.calls[0], stream.calls[-1])]
-            stream += entered
-        return stream.fork()
+            hidden, calls = self._capture(ids)
+            stream.calls.append(sharing_tensors(calls, stream.calls[-1]) if stream else calls)
+            stream.hidden.append(stream.store.put(hidden))
+            stream.shared.append(copy.copy(calls[0].shared_state()))
+        return stream
 
-    def _enter(self, ids: Tensor) -> HiddenStates:
-        calls: list[Call] = []
-        first_input: list[CachedTensor] = []
-        # The previous stand-in's output. It is kept only with images, whose features the model may add between blocks.
-        returned: list[Tensor] = []
-        skipped = Call((), {}, is_skipped=True)
-        streams_first = self.signature.streams_first
+    def _capture(self, ids: Tensor) -> tuple[Tensor, list[Call]]:
+        """Returns the first block's input, and each block's other arguments."""
+        signature = self.signature
+        depth = self.runner.structure.depth
+        calls: dict[int, Call] = {}
+        inputs: list[Tensor] = []  # copies of the first block's input and, with images, of the latest block's
 
         def capture(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            hidden, call = split_hidden(args, kwargs)
-            if index < len(calls):
+            if index <= max(calls, default=-1):
                 raise ValueError(f"block {index} runs more than once")
-            if returned:
-                added = hidden - returned.pop()
-                if added.any():
-                    call = replace(call, added=self.runner.store.put(as_held(added, streams_first)))
-            extras = extras_of(ids)
-            if extras and extras.has_images:
-                returned.append(hidden.clone())
-            calls.extend([skipped] * (index - len(calls)))
-            calls.append(replace(call, streams_first=streams_first))
-            if not first_input:
-                first_input.append(self.runner.store.put(as_held(returned[0] if returned else hidden, streams_first)))
-            if index == self.runner.structure.depth - 1:
+            hidden = args[0] if args else kwargs.pop("hidden_states")
+            held = as_held(hidden, signature.streams_first)
+            added = None
+            if not inputs:
+                inputs.append(held.clone())
+            elif has_images(ids):
+                # A stand-in returns its input, so any change is image features that the model adds between blocks.
+                change = held - inputs[-1]
+                added = self.runner.store.put(change) if change.any() else None
+                inputs[1:] = [held.clone()]
+            calls[index] = Call(args[1:], kwargs, streams_first=signature.streams_first, added=added)
+            if index == depth - 1:
                 raise Stop
-            return self._as_block_output(hidden)
+            return as_output(hidden, signature.outputs)
 
-        with suppress(Stop):
-            self.forward(ids, capture)
-        calls += [skipped] * (self.runner.structure.depth - len(calls))
-        return HiddenStates(self.runner.store, [calls], first_input, [calls[0].shared_state()])
+        until_stop(self.forward, ids, capture)
+        skipped = Call((), {}, is_skipped=True)
+        return inputs[0], [calls.get(index, skipped) for index in range(depth)]
 
     def embedded(self, ids: Tensor) -> Tensor:
         """Returns the first block's input, still attached to the graph, so that gradients can reach the towers."""
-        captured: list[Tensor] = []
-        streams_first = self.signature.streams_first
-
-        def capture(_: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            captured.append(split_hidden(args, kwargs)[0])
-            raise Stop
-
-        with suppress(Stop):
-            self.forward(ids, capture)
-        return as_held(captured[0], streams_first)
+        _, args, kwargs = self._first_call(ids)
+        return as_held(hidden_input(args, kwargs), self.signature.streams_first)
 
     def logits(self, hidden: Tensor, ids: Tensor | None = None) -> Tensor:
         """Returns fp32 logits for `hidden`, the last block's outputs as [tokens, hidden].
@@ -293,7 +280,8 @@ class ModelShell:
         To save memory, pass one of the ranges from `slices` at a time. A scoring model, though, needs a whole text and
         its `ids`, to find the token that it scores.
         """
-        output = self._as_block_output(as_given(hidden.to(self.runner.device)[None], self.signature.streams_first))
+        given = as_given(hidden.to(self.runner.device)[None], self.signature.streams_first)
+        output = as_output(given, self.signature.outputs)
         ids = torch.zeros(1, len(hidden), dtype=torch.long) if ids is None else ids.view(1, -1)
         return self.forward(ids, lambda *_: output)[0].float()
 

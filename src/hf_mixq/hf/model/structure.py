@@ -9,8 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_mixq.hf.internals import own_parameters
+from hf_mixq.hf.model.dense import as_layer, is_dense
 from hf_mixq.hf.model.experts import layout_of
-from hf_mixq.hf.model.modules import as_layer, is_dense
 from hf_mixq.hf.model.tasks import Task, is_encoder, task_of
 from hf_mixq.quant import Layer, SpecialCase
 from hf_mixq.quant.layer import TOWER
@@ -22,7 +22,7 @@ _OTHER_SENSES = re.compile(r"vision|visual|audio|image|speech|talker|(^|\.)mtp")
 
 @dataclass(frozen=True)
 class ModelStructure:
-    """Describes one list of a model's blocks, and the layers that are quantized with it."""
+    """Describes a language model's blocks, and the layers that are quantized with them."""
 
     block_list: str  # the name of the nn.ModuleList
     depth: int
@@ -48,6 +48,11 @@ class ModelStructure:
         for layer in self.layers:
             blocks[layer.block].append(layer)
         return blocks
+
+    @property
+    def blocks(self) -> list[list[Layer]]:
+        """The layers of each block, without those outside the blocks."""
+        return [self.by_block[index] for index in range(self.depth)]
 
     def kind(self, layer: Layer) -> str:
         """Returns the layer's name without its block's prefix. All routed experts get the name of their module."""
@@ -88,7 +93,7 @@ def find_block_lists(model: PreTrainedModel) -> list[str]:
         name: (not is_other_sense(name), sum(tensor.numel() for tensor in (*module.parameters(), *module.buffers())))
         for name, module in model.named_modules()
         if isinstance(module, nn.ModuleList)
-        and all(any(True for _ in block.children()) for block in module)
+        and all(list(block.children()) for block in module)
         and any(is_dense(part) or hasattr(part, "in_features") or hasattr(part, "qweight") for part in module.modules())
     }
     if all(map(is_other_sense, sizes)):
@@ -100,25 +105,21 @@ def find_block_lists(model: PreTrainedModel) -> list[str]:
     return sorted(outermost, key=sizes.__getitem__, reverse=True)
 
 
-def outline(model: PreTrainedModel, needs_head: bool = True, block_list: str | None = None) -> ModelStructure:
+def outline(model: PreTrainedModel, needs_head: bool = True) -> ModelStructure:
     """Returns a structure without layers, which is enough to run a model, quantized or not."""
     names = {module: name for name, module in model.named_modules()}
     task = task_of(model) if needs_head else Task.TEXT
     lists = tuple(find_block_lists(model))
     embedding = names[model.get_input_embeddings()]
     head = names.get(model.get_output_embeddings(), "")
-    block_list = block_list or lists[0]
-    depth = len(list(model.get_submodule(block_list).children()))
+    depth = len(list(model.get_submodule(lists[0]).children()))
     tied = f"{head}.weight" in model.all_tied_weights_keys
-    return ModelStructure(block_list, depth, (), embedding, head, tied, tuple(names.values())[1:], lists, task)
+    return ModelStructure(lists[0], depth, (), embedding, head, tied, tuple(names.values())[1:], lists, task)
 
 
-def find_structure(model: PreTrainedModel, block_list: str | None = None) -> ModelStructure:
-    """Returns the structure of a block list, by default the language model's.
-
-    Only the language model's structure includes the embedding and the head among its layers.
-    """
-    structure = outline(model, block_list=block_list)
+def find_structure(model: PreTrainedModel) -> ModelStructure:
+    """Returns the structure with its layers: the embedding, those of the blocks, and the head unless it is tied."""
+    structure = outline(model)
     layers = []
     embedding = model.get_submodule(structure.embedding)
     if isinstance(embedding, nn.Embedding):
@@ -130,8 +131,7 @@ def find_structure(model: PreTrainedModel, block_list: str | None = None) -> Mod
         layers.append(as_layer(structure.head, head, None, "lm_head"))
     if structure.task != Task.TEXT and is_encoder(model.config):
         layers = [replace(layer, special_case=SpecialCase.ENCODER) for layer in layers]
-    is_main = structure.block_list == structure.block_lists[0]
-    return replace(structure, layers=tuple(layer for layer in layers if is_main or layer.block is not None))
+    return replace(structure, layers=tuple(layers))
 
 
 def _with_layers(structure: ModelStructure, model: nn.Module, names: Iterable[str], role: str) -> ModelStructure:

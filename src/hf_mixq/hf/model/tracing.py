@@ -1,18 +1,22 @@
 """Traces one call of a block, to learn the order of its layers and how they join the residual stream."""
 
+import copy
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.hidden_states import HiddenStates, device_of, first_output, split_hidden
-from hf_mixq.hf.model.materialize import with_forward
-from hf_mixq.hf.model.modules import is_dense
+from hf_mixq.hf.model.dense import is_dense
+from hf_mixq.hf.model.hidden_states import HiddenStates, as_output, first_output, hidden_input, watch_input
+from hf_mixq.hf.model.offload import home_device
+from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.moe import GroupedExperts
 
 
@@ -22,8 +26,7 @@ class Stage:
 
     names: tuple[str, ...]
     closes: str | None = None  # the enclosing module that returns this layer's output, as attention does o_proj's
-    # If the `closes` module returns a tuple, these are its items after the first. None if it returns a bare tensor.
-    closed_rest: tuple[None, ...] | None = None
+    closed_outputs: int = 0  # the length of the tuple that the `closes` module returns; 0 for a bare tensor
     residual: str | None = None  # the module whose input this stage's output is added to; "" is the block itself
     multiplier: float = 1.0  # what the stage's output is multiplied by before it is added to the residual stream
     norm: str | None = None  # an RMS norm between the output and the residual stream, as in OLMo 2 and Gemma
@@ -33,15 +36,25 @@ class Stage:
 
     is_relative: bool = False  # whether the block normalizes its last stage's output, so only relative errors matter
 
-    def as_closed(self, output: Tensor) -> Any:
-        return output if self.closed_rest is None else (output, *self.closed_rest)
+    def standing_in(self, block: nn.Module, output: Callable[[], Tensor]) -> AbstractContextManager[object]:
+        """Makes the `closes` module return what `output` gives, without running it, inside a `with`."""
+        closed = block.get_submodule(self.closes or "")
+        return patch.object(closed, "forward", lambda *_, **__: as_output(output(), self.closed_outputs))
 
 
 @dataclass(frozen=True)
 class _Event:
+    """Records one call of a module."""
+
     name: str
+    module: nn.Module
     input: Tensor
     output: Any
+
+    @property
+    def is_of_child(self) -> bool:
+        """Whether the module is a child of the block itself, so that its input may be the residual stream."""
+        return bool(self.name) and "." not in self.name
 
 
 def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Stage]:
@@ -52,64 +65,67 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
     """
     events: list[_Event] = []
 
-    def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        given = args[0] if args else kwargs.get("hidden_states")
-        if isinstance(given, Tensor):
-            events.append(_Event(name, given, output))
+    def record(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        given = hidden_input(args, kwargs)
+        if isinstance(given, Tensor) and not isinstance(module, GroupedLinear):
+            events.append(_Event(name, module, given, output))
 
-    expert_groups = tuple(f"{name}." for name, module in block.named_modules() if isinstance(module, GroupedExperts))
     with ExitStack() as hooks:
         for name, module in block.named_modules():
-            if not name.startswith(expert_groups):
-                hooks.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(partial(record, name), with_kwargs=True))
         output = stream.fork().run(block, index, 0)
 
-    # The residual stream shows in the inputs of the block's own children, and in its output.
-    taps = [(event.name, event.input) for event in events if "." not in event.name and event.name]
-    taps = [("", stream.hidden[0].get().to(output)), *taps, (None, output)]  # type: ignore[list-item]
-    called = [event.name for event in events]
-    groups: dict[tuple[object, ...], list[_Event]] = {}
-    for event in events:
-        module = block.get_submodule(event.name)
-        if (is_dense(module) or isinstance(module, GroupedExperts)) and called.count(event.name) == 1:
-            if event.input.shape[:-1].numel() == output.shape[:2].numel() and ".experts." not in f".{event.name}":
-                key = (
-                    event.input.data_ptr(),
-                    event.input.shape[-1],
-                    event.name if isinstance(module, GroupedExperts) else "",
-                )
-                groups.setdefault(key, []).append(event)
+    # The residual stream shows in the block's input, in the inputs of its children, and in its output.
+    children = ((event.name, event.input) for event in events if event.is_of_child)
+    taps = [("", stream.hidden[0].get().to(output)), *children, ("", output)]
+    counts = Counter(event.name for event in events)
+    once = [event for event in events if counts[event.name] == 1]
+    groups = _by_input(once, output.shape[:2].numel())
+    is_relative = bool(groups and _norm_after(groups[-1][0].output, events))
     stages = []
-    for group in groups.values():
-        stage = Stage(tuple(event.name for event in group))
-        if len(group) == 1:
-            stage = _with_residual(stage, group[0].output, taps)
-            if isinstance(block.get_submodule(group[0].name), nn.Linear):
-                stage = _with_closed(stage, group[0].output, events)
+    for first, *others in groups:
+        stage = Stage(tuple(event.name for event in (first, *others)), is_relative=is_relative)
+        if not others:
+            stage = _with_residual(stage, first.output, taps)
+            if isinstance(first.module, nn.Linear):
+                stage = _with_closed(stage, first.output, once)
             if stage.closes and stage.residual is None:
-                stage = _with_normalized_residual(stage, group[0].output, block, events, taps)
+                stage = _with_normalized_residual(stage, first.output, events, taps)
         stages.append(stage)
-    if stages and _norm_after(list(groups.values())[-1][0].output, block, events):
-        stages = [replace(stage, is_relative=True) for stage in stages]
-    if first := next((stage for stage in stages[:-1] if stage.closes), None):
-        stages[stages.index(first)] = _with_resumption(first, block, index, stream, events)
+    for place, stage in enumerate(stages[:-1]):
+        if stage.closes:
+            stages[place] = _with_resumption(stage, block, index, stream, once)
+            break
     return stages
 
 
-def _norm_after(output: Tensor, block: nn.Module, events: Sequence[_Event]) -> _Event | None:
+def _by_input(events: Sequence[_Event], tokens: int) -> list[list[_Event]]:
+    """Groups the calls of dense layers by the tensor that they read. A module of experts is a group by itself."""
+    groups: dict[object, list[_Event]] = {}
+    for event in events:
+        if event.input.shape[:-1].numel() != tokens or ".experts." in f".{event.name}":
+            continue
+        if isinstance(event.module, GroupedExperts):
+            groups[event.name] = [event]
+        elif is_dense(event.module):
+            groups.setdefault((event.input.data_ptr(), event.input.shape[-1]), []).append(event)
+    return list(groups.values())
+
+
+def _norm_after(output: Tensor, events: Sequence[_Event]) -> _Event | None:
     """Returns the call of the norm that a layer's output goes straight into, if there is one."""
     readers = (event for event in events if event.input.data_ptr() == output.data_ptr())
-    return next((event for event in readers if "Norm" in type(block.get_submodule(event.name)).__name__), None)
+    return next((event for event in readers if "Norm" in type(event.module).__name__), None)
 
 
 def _with_normalized_residual(
-    stage: Stage, output: Tensor, block: nn.Module, events: Sequence[_Event], taps: Sequence[tuple[str, Tensor]]
+    stage: Stage, output: Tensor, events: Sequence[_Event], taps: Sequence[tuple[str, Tensor]]
 ) -> Stage:
     """Looks for an RMS norm between the stage's output and the residual stream."""
-    call = _norm_after(output, block, events)
+    call = _norm_after(output, events)
     if call is None or not isinstance(call.output, Tensor) or call.output.shape != output.shape:
         return stage
-    expected = norm_gains(block.get_submodule(call.name), output) * output.float() / root_mean_square(output)
+    expected = norm_gains(call.module, output) * output.float() / root_mean_square(output)
     if not (call.output - expected).norm() < 0.05 * expected.norm():
         return stage
     joined = _with_residual(stage, call.output, taps)
@@ -132,52 +148,42 @@ def _with_resumption(stage: Stage, block: nn.Module, index: int, stream: HiddenS
     give the same result as a whole run. In the whole run, noise stands in for that module's real output, which in the
     traced block may be too small to show a difference.
     """
-    place = [event.name for event in events].index(stage.closes or "")
-    closed = block.get_submodule(stage.closes or "")
-    hidden = stream.hidden[0].get().to(device_of(block))
-    shape = first_output(events[place].output).shape
-    later = [event for event in events[place + 1 :] if event.name and "." not in event.name]
-    counts = Counter(event.name for event in events)
-    names = [event.name for event in later if event.input.shape == hidden.shape == shape and counts[event.name] == 1]
-    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(hidden) * hidden.std()
+    closed, *later = itertools.dropwhile(lambda event: event.name != stage.closes, events)
+    hidden = stream.hidden[0].get().to(home_device(block))
+    if first_output(closed.output).shape != hidden.shape:
+        return stage
+    noise = (
+        torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(hidden) * hidden.std()
+    )
     states: dict[str, Tensor] = {}
 
     def run(start: Tensor, stand_in: Tensor) -> Tensor:
-        with standing_in(closed, lambda *_, **__: stage.as_closed(stand_in.clone())):
-            return replace(stream.calls[0][index], added=None).run(block, start, stream.fork().shared[0]).float()
+        with stage.standing_in(block, stand_in.clone):
+            return replace(stream.calls[0][index], added=None).run(block, start, copy.copy(stream.shared[0])).float()
 
-    def tap(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        states[name] = split_hidden(args, kwargs)[0].clone()
+    def tap(name: str, state: Tensor) -> None:
+        states[name] = state.clone()
 
     with ExitStack() as hooks:
-        for name in names:
-            hooks.enter_context(
-                block.get_submodule(name).register_forward_pre_hook(partial(tap, name), with_kwargs=True)
-            )
+        for event in later:
+            if event.is_of_child and event.input.shape == hidden.shape:
+                hooks.enter_context(watch_input(event.module, partial(tap, event.name)))
         whole = run(hidden, noise)
-    gaps = ((name, (run(state, torch.zeros_like(noise)) - whole).norm()) for name, state in states.items())
-    return replace(stage, resumes=next((name for name, gap in gaps if gap <= 1e-3 * whole.norm()), None))
-
-
-@contextmanager
-def standing_in(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    try:
-        with_forward(module, forward)
-        yield
-    finally:
-        del vars(module)["forward"]
+    for name, state in states.items():
+        if (run(state, torch.zeros_like(noise)) - whole).norm() <= 1e-3 * whole.norm():
+            return replace(stage, resumes=name)
+    return stage
 
 
 def _with_closed(stage: Stage, output: Tensor, events: Sequence[_Event]) -> Stage:
+    """Looks for a module around the stage that returns the stage's output, and nothing else but None."""
     for event in events:
-        if event.name and stage.names[0].startswith(f"{event.name}."):
-            returned = first_output(event.output)
-            rest = () if returned is event.output else event.output[1:]
-            same = isinstance(returned, Tensor) and returned.data_ptr() == output.data_ptr()
-            # `Stage.as_closed` can rebuild the module's result only if all its other items are None.
-            is_plain = type(rest) is tuple and all(item is None for item in rest)
-            if same and returned.shape == output.shape and is_plain:
-                return replace(stage, closes=event.name, closed_rest=None if returned is event.output else rest)
+        if stage.names[0].startswith(f"{event.name}."):
+            is_tuple = isinstance(event.output, tuple)
+            returned, *rest = event.output if is_tuple else [event.output]
+            is_same = isinstance(returned, Tensor) and returned.data_ptr() == output.data_ptr()
+            if is_same and returned.shape == output.shape and all(item is None for item in rest):
+                return replace(stage, closes=event.name, closed_outputs=len(event.output) if is_tuple else 0)
     return stage
 
 
@@ -186,13 +192,12 @@ def _with_residual(stage: Stage, output: Tensor, taps: Sequence[tuple[str, Tenso
     sample = slice(64)
     branch = output.flatten(0, -2)[sample].float()
     states = [(name, state.flatten(0, -2)[sample].float()) for name, state in taps if state.numel() == output.numel()]
-    for place, (name, before) in enumerate(states):
-        for _, after in states[place + 1 :]:
-            added = after - before
-            multiplier = ((added * branch).sum(-1) / branch.square().sum(-1)).median()
-            misfit = ((added - multiplier * branch).norm(dim=-1) / added.norm(dim=-1)).median()
-            if misfit < 0.05:
-                return replace(stage, residual=name, multiplier=float(multiplier))
+    for (name, before), (_, after) in itertools.combinations(states, 2):
+        added = after - before
+        multiplier = ((added * branch).sum(-1) / branch.square().sum(-1)).median()
+        misfit = ((added - multiplier * branch).norm(dim=-1) / added.norm(dim=-1)).median()
+        if misfit < 0.05:
+            return replace(stage, residual=name, multiplier=float(multiplier))
     return stage
 
 

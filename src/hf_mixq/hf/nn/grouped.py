@@ -116,12 +116,14 @@ class _FrozenLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-        context.save_for_backward(weight, ends)
+        context.save_for_backward(weight)
+        context.ends = ends
         return grouped_product(rows, weight.mT, ends)
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return grouped_product(gradients[0], *context.saved_tensors), None, None
+        weight = context.saved_tensors[0].to(gradients[0].dtype)  # under autocast, the two types may differ
+        return grouped_product(gradients[0], weight, context.ends), None, None
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from hf_mixq.hf.internals import has_hooks
 from hf_mixq.hf.nn.dequantize import dequantized
-from hf_mixq.hf.nn.grouped import GroupedLinear, Routes, grouped_product
+from hf_mixq.hf.nn.grouped import GroupedLinear, Routes, grouped_linear
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.quant import Packed
 from hf_mixq.quant.layer import PROJECTIONS
@@ -45,13 +46,11 @@ class _Routed(nn.Module):
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
         raise NotImplementedError
 
-    def route(self, choices: Tensor, gates: Tensor) -> tuple[Routes, Tensor]:
-        """Sorts the choices by expert. An index past the last expert means no expert, so its gate becomes zero."""
-        last = self.num_experts - 1
-        return Routes.of(choices.clamp_max(last), self.num_experts), gates * (choices <= last)
-
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routes, gates = self.route(top_k_index, top_k_weights)
+        # An index past the last expert means no expert, so its gate becomes zero.
+        last = self.num_experts - 1
+        routes = Routes.of(top_k_index.clamp_max(last), self.num_experts)
+        gates = top_k_weights * (top_k_index <= last)
         top_k = top_k_index.shape[-1]
         # Neither the forward nor the backward pass scatters to the same index twice, so a GPU adds up in the same order
         # on every run.
@@ -89,24 +88,18 @@ class GroupedExperts(_Routed):
         return self.down_proj(self.arithmetic.activate([reader(rows, routes) for reader in self.readers]), routes)
 
 
-class Expert(nn.Module):
-    def __init__(self, projections: Mapping[str, nn.Module]) -> None:
-        super().__init__()
-        with_children(self, projections)
-
-
 class InputScaledMoe(nn.Module):
     """Replaces Llama 4's MoE layer with one that sends each token only to the experts chosen for it.
 
     The original sends every token to every expert, and zeroes the token for the experts that were not chosen.
     """
 
-    def __init__(self, children: Mapping[str, Any], top_k: int) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self.experts = children["experts"]
-        self.router = children["router"]
-        self.shared_expert = children["shared_expert"]
-        self.top_k = top_k
+        self.experts = original.experts
+        self.router = original.router
+        self.shared_expert = original.shared_expert
+        self.top_k = original.top_k
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         rows = hidden_states.reshape(-1, hidden_states.shape[-1])
@@ -127,24 +120,25 @@ class FloatExpertLayer(nn.Linear):
 class Experts(_Routed):
     """Holds each expert as a child module, named 0, 1, and so on. Their layers may be float or packed."""
 
-    def __init__(self, experts: Sequence[Expert], arithmetic: Arithmetic) -> None:
+    def __init__(self, experts: Sequence[nn.ModuleDict], arithmetic: Arithmetic) -> None:
         super().__init__(len(experts), arithmetic)
         for index, expert in enumerate(experts):
             self.add_module(str(index), expert)
 
-    def __getitem__(self, index: int) -> Expert:
+    def __getitem__(self, index: int) -> nn.ModuleDict:
         return getattr(self, str(index))
 
     def outputs(self, rows: Tensor, routes: Routes) -> Tensor:
         counts = routes.counts.tolist()  # the only wait for the device; it lets us skip the unused experts
         active = [index for index, count in enumerate(counts) if count]
+        counts = list(filter(None, counts))
         layers: list[list[Any]] = [
             [getattr(self[index], name) for index in active] for name in self.arithmetic.projections
         ]
         # On a CPU the experts run one by one. Batching them gains nothing there, and the int4 CPU kernel reads the
         # codes without unpacking them.
         if rows.is_cpu or not all(_is_bare(layer) for projection in layers for layer in projection):
-            shares = rows.split([counts[index] for index in active])
+            shares = rows.split(counts)
             parts = [
                 down(self.arithmetic.activate([reader(share) for reader in readers]))
                 for share, *readers, down in zip(shares, *layers, strict=True)
@@ -156,7 +150,7 @@ class Experts(_Routed):
         size = max(_WEIGHTS_AT_ONCE // (layers[0][0].in_features * layers[0][0].out_features), 1)
         for start in range(0, len(active), size):
             chunk = slice(start, start + size)
-            share = rows[done : done + sum(counts[index] for index in active[chunk])]
+            share = rows[done : done + sum(counts[chunk])]
             share_ends = ends[chunk] - done
             inner = self.arithmetic.activate([_grouped(reader[chunk], share, share_ends) for reader in layers[:-1]])
             parts.append(_grouped(layers[-1][chunk], inner, share_ends))
@@ -176,29 +170,18 @@ def _is_bare(layer: Any) -> bool:
     return type(layer) is FloatExpertLayer and not layer.weight.requires_grad
 
 
-class _UnpackedProduct(torch.autograd.Function):
-    """Unpacks the weights once more for the backward pass, so that no float copy of them is kept."""
-
-    @staticmethod
-    def forward(context: Any, rows: Tensor, layers: Sequence[Any], ends: Tensor) -> Tensor:
-        context.layers = layers
-        context.ends = ends
-        return grouped_product(rows, _weights(layers, rows).mT, ends)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return grouped_product(gradients[0], _weights(context.layers, gradients[0]), context.ends), None, None
-
-
 def _grouped(layers: Sequence[Any], rows: Tensor, ends: Tensor) -> Tensor:
-    outputs = _UnpackedProduct.apply(rows, layers, ends)
+    unpack = partial(_weights, layers, rows.device, rows.dtype)
+    # The weights are unpacked once more for the backward pass, so that no float copy of them is kept.
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: unpack()):
+        outputs = grouped_linear(rows, unpack(), ends)
     if layers[0].bias is None:
         return outputs
     owners = torch.searchsorted(ends, torch.arange(len(rows), device=ends.device, dtype=ends.dtype), right=True)
     return outputs + torch.stack([layer.bias for layer in layers]).to(outputs)[owners]
 
 
-def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:
+def _weights(layers: Sequence[Any], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Returns the float weights as [layers, rows, columns]. Layers that share a scheme are dequantized together."""
     kinds = defaultdict(list)
     for place, layer in enumerate(layers):
@@ -206,12 +189,12 @@ def _weights(layers: Sequence[Any], like: Tensor) -> Tensor:
     stacks = []
     for kind, places in kinds.items():
         by_layer = [layers[place].parts() if kind else {"weight": layers[place].weight} for place in places]
-        parts = {name: torch.stack([tensors[name] for tensors in by_layer]).to(like.device) for name in by_layer[0]}
-        stacks.append(dequantized(Packed(parts, *kind), like.dtype) if kind else parts["weight"].to(like))
+        parts = {name: torch.stack([tensors[name] for tensors in by_layer]).to(device) for name in by_layer[0]}
+        stacks.append(dequantized(Packed(parts, *kind), dtype) if kind else parts["weight"].to(dtype))
     if len(stacks) == 1:
         return stacks[0]
     order = torch.tensor([place for places in kinds.values() for place in places]).argsort()
-    return torch.cat(stacks)[order.to(like.device)]
+    return torch.cat(stacks)[order.to(device)]
 
 
 def with_children(module: nn.Module, children: Mapping[str, nn.Module]) -> nn.Module:

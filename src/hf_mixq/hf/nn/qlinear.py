@@ -38,6 +38,9 @@ class PackedMatrix(Convertible):
     def parts(self, device: torch.device | None = None) -> dict[str, Tensor]:
         return {name: getattr(self, name).to(device) for name in self.part_names}
 
+    def packed(self, device: torch.device) -> Packed:
+        return Packed(self.parts(device), self.scheme, self.packing)
+
     @property
     def home(self) -> torch.device:
         return self.get_buffer(self.part_names[0]).device
@@ -139,7 +142,7 @@ class PackedLinear(PackedMatrix, nn.Linear):
         if self._cpu:
             yield slice(None), self.matrix(like.device).dequantize().to(like.dtype)
             return
-        packed = Packed(self.parts(like.device), self.scheme, self.packing)
+        packed = self.packed(like.device)
         step = max(_WEIGHTS_AT_ONCE // self.columns // WORD, 1) * WORD
         for start in range(0, self.rows, step):
             stop = min(start + step, self.rows)
@@ -167,10 +170,8 @@ class PackedLinear(PackedMatrix, nn.Linear):
         return super().converting()
 
     def _with_stored_codes(self, state: dict[str, Any], prefix: str, _: object) -> None:
-        if not self._cpu:
-            return
         codes = self.part_names[0]
-        if prefix + codes in state:
+        if self._cpu and prefix + codes in state:
             state[prefix + codes] = self.parts()[codes]
 
 
@@ -184,9 +185,6 @@ class PackedEmbedding(PackedMatrix):
         self.multiplier = multiplier
         # Being a float buffer, this follows `model.to(dtype)`, and so tells the type that outputs should have.
         self.register_buffer("dtype_marker", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
-
-    def copy(self, device: torch.device, dtype: torch.dtype) -> "PackedEmbedding":
-        return PackedEmbedding(Packed(self.parts(device), self.scheme, self.packing), self.multiplier, dtype)
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = self.packing.unpack(self.parts(), self.scheme, ids.flatten().to(self.home)).dequantize()

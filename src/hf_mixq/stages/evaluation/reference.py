@@ -12,9 +12,9 @@ from hf_mixq.hf.data.sample import digest, extras_of
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_finite
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.stages.evaluation.loops import count_loops

@@ -11,8 +11,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.hidden_states import device_of
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
@@ -69,7 +69,7 @@ class Rounded:
             owner, _, name = runner.structure.local_name(key).rpartition(".")
             set_parameter(block.get_submodule(owner), name, vector)
         for name, scales in self.caches.items():
-            round_cache(block.get_submodule(runner.structure.local_name(name)), *scales.to(device_of(block)).split(1))
+            round_cache(block.get_submodule(runner.structure.local_name(name)), *scales.to(home_device(block)).split(1))
         return block
 
     def around_blocks(self, runner: Runner) -> dict[str, nn.Module]:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, storable
-from hf_mixq.hf.model.probe import probe_ids
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.usage import probe_ids
 from hf_mixq.quant import Layer, Scheme
 from hf_mixq.quant.scaling import column_scales
 from hf_mixq.stages.calibration.statistics import Statistics

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_stack
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.quant import Layer, Scheme, round_to_nearest
 from hf_mixq.quant.layer import stacks
 from hf_mixq.stages.allocation.plans import Sensitivities

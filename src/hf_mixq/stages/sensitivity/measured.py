@@ -8,8 +8,8 @@ from torch import Tensor
 from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.scheme import Scheme
 from hf_mixq.stages.calibration.statistics import Measurement

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_mixq.hf.model.dense import is_dense
 from hf_mixq.hf.model.materialize import Materializer
-from hf_mixq.hf.model.modules import is_dense
 from hf_mixq.hf.model.replace import unfuse_experts
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task

@@ -5,8 +5,8 @@ import torch
 import transformers as tf
 from torch import nn
 
-from hf_mixq.hf.model.probe import as_observed, observe, probe_ids
 from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.hf.model.usage import as_observed, observe, probe_ids
 from tests import tiny
 
 

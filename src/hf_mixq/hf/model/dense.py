@@ -1,4 +1,4 @@
-"""Recognizes plain linear modules, and makes them without allocating weights."""
+"""Recognizes dense modules, which compute a plain matrix product, and makes them without allocating weights."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ def is_dense(module: nn.Module) -> bool:
     """Tells whether the module is a plain matrix product, so that a packed layer would compute the same."""
     if type(module) in (nn.Linear, Conv1D):
         return True
-    if not isinstance(module, nn.Linear) or any(True for _ in (*module.children(), *module.buffers())):
+    if not isinstance(module, nn.Linear) or [*module.children(), *module.buffers()]:
         return False
     if not own_parameters(module).keys() <= {"weight", "bias"} or module.weight.ndim != 2:
         return False
@@ -60,12 +60,12 @@ def _multiplies_only(module: nn.Linear) -> bool:
 def as_layer(name: str, module: nn.Module, block: int | None, role: str | None = None) -> Layer:
     layer = Layer.named(name, *weight_shape(module), block, module.get_parameter("weight").element_size())
     layer = replace(layer, role=role or layer.role)
+    if type(module) is nn.Linear or not isinstance(module, nn.Linear):
+        return layer
     kind = type(module).__name__
-    if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
-        if is_dense(module):
-            return replace(layer, subclass=kind)
-        return replace(layer, float_reason=f"{kind} computes more than a matrix product")
-    return layer
+    if is_dense(module):
+        return replace(layer, subclass=kind)
+    return replace(layer, float_reason=f"{kind} computes more than a matrix product")
 
 
 def weight_shape(module: nn.Module) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """Learns from one forward pass of the real model what names can't tell: how each layer is used."""
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 from hf_mixq.hf.internals import watching_weight
-from hf_mixq.hf.model.hidden_states import first_output, split_hidden
+from hf_mixq.hf.model.hidden_states import first_output, watch_input
 from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.model.tasks import output_of
@@ -51,29 +51,37 @@ def probe_ids(vocabulary: int, most: int | None = None, count: int = _PROBE_TOKE
 
 
 def observe(model: PreTrainedModel, structure: ModelStructure, ids: Tensor) -> Observation:
-    seen = Observation()
     flow = _DataFlow()
+    seen = Observation(routers=flow.routers)
     names = {layer.name for layer in structure.layers if not layer.fused_in} | ({structure.head} - {""})
-    modes = {module: module.training for module in model.modules()}
+
+    def enter(index: int, hidden: Tensor) -> None:
+        seen.entering[index] = hidden.to("cpu", copy=True)
+
+    def leave(index: int, _: nn.Module, __: object, output: Any) -> None:
+        hidden = first_output(output)
+        if isinstance(hidden, Tensor):
+            seen.leaving[index] = hidden.to("cpu", copy=True)
+        flow.origins.clear()
+
     with ExitStack() as undo:
-        undo.callback(lambda: [vars(module).update(training=mode) for module, mode in modes.items()])
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
         for name in names:
             undo.enter_context(_watched(model.get_submodule(name), name, seen, flow))
         for index, block in enumerate(model.get_submodule(structure.block_list).children()):
-            undo.enter_context(block.register_forward_pre_hook(partial(_enter, seen, index), with_kwargs=True))
-            undo.enter_context(block.register_forward_hook(partial(_leave, seen, flow, index)))
+            undo.enter_context(watch_input(block, partial(enter, index)))
+            undo.enter_context(block.register_forward_hook(partial(leave, index)))
         device = home_device(model.get_input_embeddings())
         with flow:
             logits = output_of(model.eval()(input_ids=ids.to(device), use_cache=False))
     seen.logits = logits.float().cpu()
-    seen.routers = flow.routers
     return seen
 
 
 def as_observed(structure: ModelStructure, seen: Observation) -> ModelStructure:
-    readers = defaultdict(list)
-    for name, first in seen.first_readers.items():
-        readers[first].append(name)
+    """Marks the routers, the layers that must stay float, and the layers that share an input."""
+    readers = Counter(seen.first_readers.values())
 
     def learned(layer: Layer) -> Layer:
         uses = {layer.name, structure.head} if structure.tied and layer.name == structure.embedding else {layer.name}
@@ -89,22 +97,10 @@ def as_observed(structure: ModelStructure, seen: Observation) -> ModelStructure:
         return replace(
             layer,
             float_reason=layer.float_reason or next(filter(reasons.get, reasons), None),
-            first_reader=first if len(readers[first]) > 1 and not layer.expert_group else None,
+            first_reader=first if readers[first] > 1 and not layer.expert_group else None,
         )
 
     return replace(structure, layers=tuple(map(learned, structure.layers)))
-
-
-def _enter(seen: Observation, index: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if args or "hidden_states" in kwargs:
-        seen.entering[index] = split_hidden(args, kwargs)[0].to("cpu", copy=True)
-
-
-def _leave(seen: Observation, flow: "_DataFlow", index: int, _: nn.Module, __: object, output: Any) -> None:
-    hidden = first_output(output)
-    if isinstance(hidden, Tensor):
-        seen.leaving[index] = hidden.to("cpu", copy=True)
-    flow.origins.clear()
 
 
 @contextmanager
