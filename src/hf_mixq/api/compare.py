@@ -21,10 +21,10 @@ from hf_mixq.hf.identity import weights_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, explained, has_file, open_model, read_config
 from hf_mixq.hf.model.offload import read_parameters
+from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.model.verify import in_fp32
 from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
 from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import WeightSource, coding_of, quantization_of

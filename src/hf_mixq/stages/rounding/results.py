@@ -12,8 +12,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.hidden_states import device_of
 from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
@@ -66,7 +66,7 @@ class Rounded:
     def apply(self, block: nn.Module, runner: Runner) -> nn.Module:
         """Gives a working copy of the block these weights."""
         local_name = runner.structure.local_name
-        to_device = partial(Tensor.to, device=device_of(block))
+        to_device = partial(Tensor.to, device=home_device(block))
         for stack, packed in self.stacks:
             set_stack(runner.module_of(block, stack.first), stack, packed.map(to_device).matrix())
         for key, vector in self.vectors.items():
