@@ -13,6 +13,7 @@ from hf_mixq.hf.model.materialize import set_stack
 from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.usage import probe_ids
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.spec.reports import Uniform
 from hf_mixq.spec.settings import EvaluationSettings

@@ -29,6 +29,7 @@ class CachedTensor:
     """Refers to a stored tensor. Its space in the cache is freed when the last reference goes."""
 
     get: Callable[[], Tensor]
+    shape: torch.Size
     nbytes: int
 
 
@@ -49,7 +50,7 @@ class ActivationCache:
         if device is None:
             return self._spill(tensor.cpu())
         kept = self._keep(tensor.to(device))
-        return CachedTensor(lambda: kept, kept.nbytes)
+        return CachedTensor(lambda: kept, kept.shape, kept.nbytes)
 
     def table(self, rows: int, width: int, device: torch.device) -> Tensor:
         """Returns an uninitialized fp32 matrix, whose rows can be read in any order."""
@@ -108,7 +109,7 @@ class ActivationCache:
             offset = self._file.seek(holes.pop()) if holes else self._file.seek(0, os.SEEK_END)
             self._file.write(_bytes_of(tensor))
             self._file.flush()
-        cached = CachedTensor(partial(self._fetch, offset, tensor.shape, tensor.dtype), tensor.nbytes)
+        cached = CachedTensor(partial(self._fetch, offset, tensor.shape, tensor.dtype), tensor.shape, tensor.nbytes)
         weakref.finalize(cached.get, holes.append, offset)
         return cached
 
