@@ -80,11 +80,11 @@ class _Forecast:
         left = self.packed_bytes
         weights = 0
         for unit in self.problem.budgeted:
-            if unit.layers[0].block is None:
+            if unit.in_block:
+                weights += unit.weights
+            else:
                 bits = 4 if unit.layers[0].role == "embedding" and not self.problem.tied else 8
                 left -= unit.stored_bytes(min(unit.options, key=lambda scheme: abs(scheme.bits - bits)))
-            else:
-                weights += unit.weights
         return 8 * left / max(weights, 1)
 
     @cached_property

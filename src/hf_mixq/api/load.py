@@ -18,7 +18,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_mixq.formats import find_checkpoint, format_of, open_checkpoint, open_safetensors
 from hf_mixq.formats.common.checkpoint import ForeignFormat
-from hf_mixq.formats.common.layout import is_mtp
+from hf_mixq.formats.common.mtp import is_mtp
 from hf_mixq.hf.internals import (
     LoadingCall,
     ignore_unexpected,

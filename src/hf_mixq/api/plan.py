@@ -129,7 +129,7 @@ def _uniform_schemes(problem: Problem) -> list[Scheme]:
     """
     shared = set(GROUP_SIZES)
     for unit in problem.budgeted:
-        if not unit.pinned and unit.layers[0].block is not None:
+        if unit.in_block and not unit.pinned:
             shared &= {scheme.group_size for scheme in unit.options}
     widths = problem.rules.bits or problem.rules.runtime.widths
     return [width.grouped(max(shared or GROUP_SIZES)) for width in widths]

@@ -125,7 +125,7 @@ class _Rehearsal:
         self.offered: dict[str, dict[Scheme, None]] = defaultdict(dict)
         for unit in job.problem.units:
             for kind in set(map(real.structure.kind, unit.layers)):
-                self.offered[kind] |= dict.fromkeys(scheme for scheme in unit.options if not scheme.is_float)
+                self.offered[kind] |= dict.fromkeys(unit.packed_options)
         self.loaders = self._choose_loaders()
         layers = group_layers(self.structure.layers, self.rules.runtime)
         self.units = [Unit(name, tuple(group), ()) for name, group in layers.items()]
@@ -174,7 +174,7 @@ class _Rehearsal:
         if not fault:
             return RehearsalResult(loaders=tuple(loader.name for loader in self.loaders if kinds))
         sound = {kind for kind in kinds if not self._fault({kind})}
-        has_sound_blocks = any(self._kinds(unit) in sound and unit.layers[0].block is not None for unit in self.units)
+        has_sound_blocks = any(self._kinds(unit) in sound and unit.in_block for unit in self.units)
         if not has_sound_blocks or self._fault(sound):
             return RehearsalResult(fault)
         return RehearsalResult(fault, tuple(part for kind in sorted(kinds - sound) for part in kind))
@@ -200,7 +200,7 @@ class _Rehearsal:
 
     def _fault(self, kinds: Collection[tuple[str, ...]]) -> str | None:
         """Tries the small copy with only these kinds of layer packed, and the experts if the runtime needs that."""
-        chosen = {}
+        chosen: dict[Layer, Scheme] = {}
         for turn, unit in enumerate(self.units):
             is_packed = self._kinds(unit) in kinds or (
                 unit.layers[0].expert and self.rules.runtime.needs_packed_experts

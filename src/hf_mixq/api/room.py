@@ -1,11 +1,11 @@
 """Refuses, before the work, a disk that is too full."""
 
 import shutil
-from collections import defaultdict
 from pathlib import Path
 
 from hf_mixq.spec import MixqError, Target, format_size, listing
 from hf_mixq.stages.allocation.plans import Problem
+from hf_mixq.utils import grouped
 
 
 def require_disk_room(problem: Problem, target: Target, cache: Path, output: Path | None = None) -> None:
@@ -22,10 +22,7 @@ def require_disk_room(problem: Problem, target: Target, cache: Path, output: Pat
     needs = {cache: max(packed - resumed, 0)}
     if output:
         needs[output] = packed + problem.fixed_bytes
-    by_disk = defaultdict(list)
-    for path in needs:
-        by_disk[_nearest_existing(path).stat().st_dev].append(path)
-    for paths in by_disk.values():
+    for paths in grouped(needs, lambda path: _nearest_existing(path).stat().st_dev).values():
         needed = sum(needs[path] for path in paths)
         free = shutil.disk_usage(_nearest_existing(paths[0])).free
         if free < needed:

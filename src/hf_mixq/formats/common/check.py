@@ -1,7 +1,6 @@
 """Says from the files alone whether a checkpoint will load. Loaders accept many broken ones without a word."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -27,6 +26,7 @@ from hf_mixq.quant import (
 )
 from hf_mixq.spec import OWN, MixqError, listing
 from hf_mixq.spec.names import EXPORT_FORMATS, RUNTIMES, one_of
+from hf_mixq.utils import grouped
 
 if TYPE_CHECKING:
     from hf_mixq.formats.common.safetensors_checkpoint import SafetensorsCheckpoint
@@ -171,12 +171,9 @@ def _packed_faults(checkpoint: "SafetensorsCheckpoint", name: str, runtime: Runt
 
 
 def _fusion_faults(format: SafetensorsFormat, schemes: dict[str, Scheme], runtime: Runtime) -> Iterator[str]:
-    members: dict[str, dict[str, Scheme]] = defaultdict(dict)
-    for name, scheme in schemes.items():
-        members[runtime.unit_name(name)][name] = scheme
-    for fused, parts in members.items():
-        kinds = sorted(set(parts.values()))
-        first = next(iter(parts))
+    for fused, parts in grouped(schemes, runtime.unit_name).items():
+        kinds = sorted({schemes[name] for name in parts})
+        first = parts[0]
         # When vLLM looks up the parts of a fused layer, it gives the default scheme to any part that the model lacks,
         # such as Gemma 4's v_proj.
         is_short = len(parts) < len(runtime.fused.get(fused.rpartition(".")[2], ()))

@@ -118,9 +118,9 @@ def expect(checkpoint: "SafetensorsCheckpoint") -> Expected | None:
     layers = {portable_name(layer.name): layer for layer in structure.layers}
     for key, tensor in floats.items():
         name, is_converted = convert(key)
-        layer = layers.get(portable[key])
-        if layer and layer.expert:
-            shape = [layer.rows, layer.columns]
+        matrix = layers.get(portable[key])
+        if matrix and matrix.expert:
+            shape = [matrix.rows, matrix.columns]
         elif name in state and not is_converted:
             shape = list(state[name].shape)
         else:

@@ -150,7 +150,7 @@ def block_lists_of(layers: Iterable[str]) -> tuple[str, ...]:
 def unknown_layout(model: QuantizedModel, runtime: Runtime, ways: int) -> ModelLayout:
     """Builds a layout from the stored tensors alone. A model with custom code loads them under the same names."""
     block_lists = block_lists_of(model.layers)
-    layers = {
+    layers: dict[Layer, Scheme] = {
         Layer.named(key.removesuffix(".weight"), tensor.shape[0], tensor.shape[1], None): FLOAT
         for key, tensor in model.floats.items()
         if len(tensor.shape) == 2 and key.startswith(block_lists)

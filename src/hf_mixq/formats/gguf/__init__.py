@@ -109,7 +109,6 @@ class GgufFormat(Format):
         model = model.with_structure(_packable(Blueprint.of(model)))
         template = find_template(model, base, rounded, preset)
         projector = _projector(model, base, counts_bytes) if has_projector else None
-        assert template.shapes is not None
         layers = [layer for layer in model.structure.layers if layer.block is not None]
         unfit = sum(layer.weights for layer in layers if layer.columns % SUPER_BLOCK)
         if preset and not preset.endswith(("_0", "_1", "_NL")) and 2 * unfit > sum(layer.weights for layer in layers):
@@ -139,11 +138,10 @@ class GgufFormat(Format):
             stored_names = {name: stored for name, stored in layout.stored_names.items() if stored in packed}
             return cls(fields, padded_template if is_padded else template, stored_names, projector)
 
-        structure = template.structure
         split_bytes = SPLIT_BYTES * len(template.model.tensors) if counts_bytes else 0  # saving may split the file
         prepared = Prepared(
             model.runner.model,
-            structure,
+            template.structure,
             model.names,
             origin.config,
             template.other_bytes + split_bytes,
@@ -175,7 +173,6 @@ class GgufFormat(Format):
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
         path = folder / self.fields["weights_file"]
         template = self.template
-        assert template.shapes is not None
         numbers = {
             "general.file_type": file_type(path.name, template.shapes, self.size(model)[0]),
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
@@ -246,6 +243,6 @@ def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufMod
 
 def _rounded(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:
     """Rounds a tensor to nearest and packs it, one expert or head at a time."""
-    matrices = map(tensor.values, range(tensor.shape[0]) if len(tensor.shape) == 3 else [...])
+    matrices = map(tensor.values, tensor.matrices)
     rounded = (round_to_nearest(matrix, scheme, torch.ones(matrix.shape[-1])) for matrix in matrices)
     return torch.stack([Packed.of(quantized).codes for quantized in rounded]).numpy()

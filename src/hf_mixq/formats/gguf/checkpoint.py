@@ -70,7 +70,7 @@ def _is_finite(tensor: GgufTensor) -> bool:
 def layout_faults(gguf: GgufModel) -> Iterator[str]:
     for key in ("general.architecture", "{}.block_count", "tokenizer.ggml.model"):
         if gguf.get(key) is None:
-            yield f"metadata: it has no {key.format(gguf.get('general.architecture'))}, so it holds no language model"
+            yield f"metadata: it has no {key.format(gguf.architecture)}, so it holds no language model"
             return
     parts = gguf.get("split.count") or 1
     if parts != len(gguf.files) or gguf.get("split.tensors.count") not in (None, len(gguf.tensors)):
@@ -171,10 +171,9 @@ class GgufCheckpoint(Checkpoint):
         layers = {}
         floats = {}
         for name, tensor in self.gguf.tensors.items():
-            rows = tensor.weights // tensor.shape[-1]
-            blocks = LazyTensor((rows, tensor.nbytes // rows), torch.uint8, partial(_blocks, tensor))
             scheme = GGML_TYPES.get(tensor.type)
             if scheme:
+                blocks = LazyTensor((tensor.rows, tensor.nbytes // tensor.rows), torch.uint8, partial(_blocks, tensor))
                 layers[name.removesuffix(".weight")] = QuantizedLayer(scheme, scheme.packing, {"blocks": blocks})
             else:  # the gguf package decodes the types that hf-mixq doesn't write
                 floats[name] = LazyTensor(tensor.shape, torch.float32, tensor.values)
@@ -193,7 +192,7 @@ class GgufCheckpoint(Checkpoint):
         return {
             "kind": "GGUF model",
             "name": str(gguf.get("general.name") or self.files[0].stem),
-            "architecture": str(gguf.get("general.architecture")),
+            "architecture": str(gguf.architecture),
             "made_by_hf_mixq": VERSION_KEY in gguf.metadata,
             "files": len(self.files),
             "file_bytes": self.file_bytes,

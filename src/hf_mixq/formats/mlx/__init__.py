@@ -31,7 +31,6 @@ from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.miniature import Cutting
 from hf_mixq.hf.model.structure import is_tower
 from hf_mixq.hf.model.tasks import Task
-from hf_mixq.hf.model.usage import probe_ids as probe_ids
 from hf_mixq.hf.trial import TRIAL_TOKENS, Behaviour, Loader, trial_ids
 from hf_mixq.quant import (
     FLOAT,
