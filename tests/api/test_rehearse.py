@@ -71,6 +71,13 @@ def test_a_gguf_run_rehearses_its_own_types(quantize, source, tmp_path, monkeypa
         quantize("llama", format="gguf", base_gguf=write_gguf_model(source("llama"), tmp_path / "float.gguf"))
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4", "granitemoe", "gpt2"])
+def test_the_reference_gets_the_rounded_weights_however_the_model_lays_them_out(quantize, family):
+    """At 2 bits, a reference that kept its float weights would be far off."""
+    model = quantize(family, runtime="hf-mixq", rounding="rtn", bits=2, target_bpw=9)
+    assert model.hf_quantizer.outcome.summary["requirements"]["rehearsed_in"] == ["hf_mixq.load"]
+
+
 @pytest.mark.parametrize("can_fork", [True, False])
 def test_the_process_is_left_as_it_was(quantize, source, monkeypatch, can_fork):
     def state():

@@ -111,7 +111,7 @@ class _Forecast:
         is_packed = any(layer.role == TOWER for layer in layers)
         by_reason[f"towers: {'what is outside their blocks' if is_packed else why}"] += towers
         by_reason[f"MTP blocks: {'what joins them to the model' if packed else why}"] += mtp
-        rest = prepared.other_bytes - towers - mtp
+        rest = prepared.other_bytes - prepared.tokenizer_bytes - towers - mtp
         rest -= sum(layer.scheme.packed_bytes(*layer.size) for layer in packed.values())
         by_reason["norms, biases and headers"] += rest
         return {reason: size for reason, size in by_reason.most_common() if size > 0}

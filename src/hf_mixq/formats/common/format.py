@@ -39,6 +39,7 @@ class Prepared(Blueprint):
     usual_time: Callable[[int, str | None], float] | None = None
     tried_in: tuple[str, ...] = ()  # the loaders that ran the float model in this format
     side_bytes: int = 0  # memory for a multimodal projector, which the runtime loads but no size target counts
+    tokenizer_bytes: int = 0  # the part of `other_bytes` that a dry run estimates for a tokenizer in the weight files
     # Layers that are saved packed although Transformers doesn't load them, such as those for multi-token prediction.
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)
     # The same model with neurons of zero weights added to its experts, if the new width lets them take more types.

@@ -44,14 +44,14 @@ class SafetensorsCheckpoint(Checkpoint):
 
     @property
     def files(self) -> list[Path]:
-        files = weight_files(self.folder)
-        if not files:
-            raise MixqError(f"{self.folder} has no safetensors weights. Check the path.")
-        return files
+        return sorted({tensor.file for tensor in self.stored.values()})
 
     @cached_property
     def stored(self) -> dict[str, StoredTensor]:
-        return read_headers(self.files)
+        files = weight_files(self.folder)
+        if not files:
+            raise MixqError(f"{self.folder} has no safetensors weights. Check the path.")
+        return read_headers(files)
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:

@@ -72,7 +72,8 @@ class GgufFormat(Format):
         layer_keys = {layer.parameter for layer in structure.layers}
         counts = {key: parameter.numel() for key, parameter in model.named_parameters()}
         other_bytes = sum(4 * count for key, count in counts.items() if not (key in layer_keys or is_other_sense(key)))
-        other_bytes += _tokenizer_bytes(blueprint.find_file("tokenizer.json"))
+        tokenizer_bytes = _tokenizer_bytes(blueprint.find_file("tokenizer.json"))
+        other_bytes += tokenizer_bytes
         shapes = Shapes.of_layers(structure, blueprint.text_config, other_bytes)
         counts |= {tensor.key: math.prod(tensor.shape) for tensor in blueprint.names.unloaded}
         tower_weights = sum(count for key, count in counts.items() if is_tower(key))
@@ -81,7 +82,7 @@ class GgufFormat(Format):
             projector_bytes += projector_buffer(blueprint.config or model.config.to_dict())
         prepared = Prepared(
             model, structure, blueprint.names, blueprint.config, other_bytes, cls.build, shapes.file_bytes,
-            side_bytes=projector_bytes,
+            side_bytes=projector_bytes, tokenizer_bytes=tokenizer_bytes,
         )  # fmt: skip
         return _with_padding(prepared, Padding.of(structure, blueprint.text_config))
 
