@@ -83,7 +83,7 @@ def run_types(device: torch.device, rows: int, columns: int) -> None:
         for way in (steps.round_block, steps.round_block, steps.plain_steps):  # the first compiles
             with patch.object(search, "round_block", way):
                 start = now()
-                gptq.round_columns(weight, scheme, plan)
+                gptq.ColumnRounder(scheme, plan)(weight)
                 seconds.append(now() - start)
         print(f"| {scheme} | {seconds[1]:.2f} | {seconds[2]:.2f} |", flush=True)
 

@@ -15,9 +15,9 @@ from hf_mixq.hf.data.tokenize import dataset_samples
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.stages.evaluation.data import HeldOut
 from hf_mixq.stages.evaluation.reference import Reference
-from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 
 LENGTH = 512
@@ -54,11 +54,12 @@ class Scorer:
         floats = Runner(self.model, find_structure(self.model), ActivationCache())
         self.references = self.references or {name: Reference(floats, text) for name, text in self.texts.items()}
         if folder.suffix == ".gguf":  # the gguf package decodes it, whoever wrote it
-            ends, opener = open_checkpoint(folder).in_base(floats, "the model")
-            candidate = (floats, ends, functools.cache(opener))
+            candidate = open_checkpoint(folder).in_base(floats, "the model")
+            candidate = replace(candidate, opener=functools.cache(candidate.opener))
         else:
-            candidate = (Runner(model := hf_mixq.load(folder, device_map=DEVICE), outline(model), floats.store),)
-        found = {name: reference.judge(Variant(*candidate)) for name, reference in self.references.items()}
+            model = hf_mixq.load(folder, device_map=DEVICE)
+            candidate = Variant(Runner(model, outline(model), floats.store))
+        found = {name: reference.judge(candidate) for name, reference in self.references.items()}
         first = next(iter(found.values()))
         return {
             "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors")),

@@ -13,8 +13,8 @@ from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
 from hf_mixq.spec.command import quantize_command
 from hf_mixq.spec.resolving import resolve
 from hf_mixq.spec.settings import EFFORTS
-from hf_mixq.stages.calibration import resume
 from hf_mixq.stages.rounding import linear, refine
+from hf_mixq.utils import snapshots
 from tests import tiny
 from tests.quality import kl
 
@@ -124,7 +124,7 @@ def test_a_killed_refinement_goes_on_to_the_same_weights(quantize, monkeypatch, 
     options, steps = LOW | {"written_samples": 0, "evaluate": False, "num_samples": 16, "seq_len": 32}, []
     monkeypatch.setattr(sys.modules["hf_mixq.stages.refine"], "refine", lambda *given: refine.refine(*given) or True)
     straight = quantize("llama", **options).state_dict()
-    monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
+    monkeypatch.setattr(snapshots, "WORK_TO_SAVING", 0)
     monkeypatch.setattr(refine, "resumable_steps", interrupted)
     with pytest.raises(KeyboardInterrupt):
         quantize("llama", cache_dir=tmp_path, **options)

@@ -70,7 +70,7 @@ def test_measured_sensitivity_is_the_kl_of_one_unit_alone(source, config):
     job = Stages(source("llama"), options)
     measurement, name = job.measure(), "model.layers.0.mlp.down_proj"
     sensitivity = job.estimate(measurement).deciding.costs[name][Integer(4, 64)]
-    ids, layer = torch.stack(measurement.samples()[::2]), job.model.get_submodule(name)
+    ids, layer = torch.stack(measurement.given[::2]), job.model.get_submodule(name)
     exact = job.model(ids).logits.log_softmax(-1)
     importance = measurement.as_measured(0)[name].input_squares
     set_parameter(layer, "weight", round_to_nearest(layer.weight, Integer(4, 64), importance).dequantize())

@@ -13,7 +13,7 @@ import hf_mixq
 from hf_mixq.hf.model.memory import working_bytes
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.quant import scheme
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.qtensor import Packed
 from hf_mixq.quant.types.affine import Affine
@@ -50,7 +50,7 @@ def other_types(device):
     compensation = plan_compensation(inputs.mT @ inputs, [*GGML_TYPES.values(), Affine(4, 64)])
     pretend.LEDGER.reset()
     for one in (*map(GGML_TYPES.get, ("Q3_K", "IQ4_XS", "Q4_K", "Q5_1", "IQ3_XXS", "IQ2_S", "IQ1_S")), Affine(4, 64)):
-        values = Packed.of(round_columns(weight, one, compensation)).matrix().dequantize()
+        values = Packed.of(ColumnRounder(one, compensation)(weight)).matrix().dequantize()
         assert (values - weight).norm() < max(0.3, 1.4 * 2**-one.bits) * weight.norm()
     return {"operations": sorted(pretend.LEDGER.operations)}
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.qtensor import Packed
@@ -69,7 +69,7 @@ def test_error_compensation_lowers_the_output_error_on_the_same_grid(scheme):
     weight, inputs = torch.randn(32, 256), torch.randn(1024, 64) @ torch.randn(64, 256) + torch.randn(1024, 256)
     hessian = inputs.T @ inputs
     nearest = round_to_nearest(weight, scheme, hessian.diag()).dequantize()
-    rounded = round_columns(weight, scheme, plan_compensation(hessian, [scheme]))
+    rounded = ColumnRounder(scheme, plan_compensation(hessian, [scheme]))(weight)
     compensated = as_gguf_reads(Packed.of(rounded).codes, scheme)
     assert ((compensated - weight) @ inputs.T).norm() < 0.8 * ((nearest - weight) @ inputs.T).norm()
 
@@ -82,8 +82,8 @@ def test_a_batch_of_experts_rounds_as_each_would_alone_and_outputs_hardly_shrink
         torch.randn(2, 1024, 64) @ torch.randn(64, 256) + torch.randn(2, 1024, 256),
     )
     hessians = inputs.mT @ inputs
-    together = round_columns(weight, scheme, plan_compensation(hessians, [scheme])).dequantize()
-    alone = round_columns(weight[1], scheme, plan_compensation(hessians[1], [scheme])).dequantize()
+    together = ColumnRounder(scheme, plan_compensation(hessians, [scheme]))(weight).dequantize()
+    alone = ColumnRounder(scheme, plan_compensation(hessians[1], [scheme]))(weight[1]).dequantize()
     errors = [float(((one - weight[1]) @ inputs[1].T).norm()) for one in (together[1], alone)]
     assert errors[0] == pytest.approx(errors[1], rel=0.05)
     exact, found = inputs @ weight.mT, inputs @ together.mT

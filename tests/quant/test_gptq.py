@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_mixq.quant import steps
-from hf_mixq.quant.gptq import Rows, round_columns, round_rows
+from hf_mixq.quant.gptq import ColumnRounder, Rows, round_rows
 from hf_mixq.quant.hessian import (
     ROUNDING_DAMPING,
     add_gram,
@@ -41,7 +41,7 @@ def test_each_method_beats_the_simpler_one(scheme):
     weight, hessian = torch.randn(64, 192), correlated(192)
     plain = round_to_nearest(weight, scheme).dequantize() - weight
     searched = round_to_nearest(weight, scheme, hessian.diag()).dequantize() - weight
-    compensated = round_columns(weight, scheme, plan_compensation(hessian, [scheme])).dequantize() - weight
+    compensated = ColumnRounder(scheme, plan_compensation(hessian, [scheme]))(weight).dequantize() - weight
     assert loss(searched, hessian.diag().diag()) <= 1.001 * loss(plain, hessian.diag().diag())
     assert loss(compensated, hessian) < 0.6 * loss(searched, hessian)
 
@@ -69,14 +69,14 @@ def test_without_the_search_the_codes_are_those_of_textbook_gptq(monkeypatch):
         rest[:, step:] -= ((rest[:, step] - level * scales[:, column]) / upper[step, step])[:, None] * upper[
             step, step:
         ]
-    assert round_columns(weight, scheme, plan).codes.equal(codes.to(torch.uint8))
+    assert ColumnRounder(scheme, plan)(weight).codes.equal(codes.to(torch.uint8))
 
 
 def test_a_batch_rounds_as_its_members_do():
     weights, batch = torch.randn(3, 32, 64), torch.stack([correlated(64) for _ in range(3)])
-    together = round_columns(weights, Integer(3, 32), plan_compensation(batch, [Integer(3, 32)]))
+    together = ColumnRounder(Integer(3, 32), plan_compensation(batch, [Integer(3, 32)]))(weights)
     for weight, hessian, codes in zip(weights, batch, together.codes, strict=True):
-        assert round_columns(weight, Integer(3, 32), plan_compensation(hessian, [Integer(3, 32)])).codes.equal(codes)
+        assert ColumnRounder(Integer(3, 32), plan_compensation(hessian, [Integer(3, 32)]))(weight).codes.equal(codes)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -87,16 +87,16 @@ def test_the_gpu_kernel_gives_the_codes_of_the_plain_steps(monkeypatch, scheme, 
     weight = torch.randn(*batch, 75, 192, device="cuda")
     weight[..., 0, :] = 0
     plan = plan_compensation(correlated(192).cuda().expand(*batch, -1, -1), [scheme])
-    fast = round_columns(weight, scheme, plan)
+    fast = ColumnRounder(scheme, plan)(weight)
     monkeypatch.setattr(steps, "fastest_steps", lambda *_: steps.plain_steps)
     # A near tie may fall the other way, and the rest of its row then differs.
-    assert (fast.codes == round_columns(weight, scheme, plan).codes).all(-1).float().mean() > 0.95
+    assert (fast.codes == ColumnRounder(scheme, plan)(weight).codes).all(-1).float().mean() > 0.95
 
 
 def test_without_triton_rounding_warns_and_takes_the_plain_steps(monkeypatch):
     monkeypatch.setitem(sys.modules, "hf_mixq.quant.steps_triton", None)
     with pytest.warns(UserWarning, match="Triton is unusable"):
-        assert steps.fastest_steps.__wrapped__(SCHEMES[0], torch.device("cuda")) is steps.plain_steps
+        assert steps.fastest_steps.__wrapped__(SCHEMES[0], torch.device("cpu")) is steps.plain_steps
 
 
 @pytest.mark.parametrize("scheme", kernels.SCHEMES, ids=str)
@@ -143,7 +143,7 @@ def test_dead_channels_and_zero_groups_stay_finite(scheme, dead):
     assert moved.equal(weight)
     for matrix in (
         round_to_nearest(weight, scheme, hessian.diag()),
-        round_columns(moved, scheme, plan_compensation(hessian, [scheme])),
+        ColumnRounder(scheme, plan_compensation(hessian, [scheme]))(moved),
     ):
         assert matrix.dequantize().isfinite().all()
         assert not matrix.dequantize()[2:, 64:].any()

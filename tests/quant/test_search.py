@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import Packed
@@ -25,7 +25,7 @@ def layer():
 
 def errors_by_row(layer, scheme, plan):
     """Under the damped Hessian that `plan` stands for, and after a round trip through the stored bytes."""
-    error = (layer[0] - Packed.of(round_columns(layer[0], scheme, plan)).matrix().dequantize()).T[plan.order]
+    error = (layer[0] - Packed.of(ColumnRounder(scheme, plan)(layer[0])).matrix().dequantize()).T[plan.order]
     return plan.importance[plan.order] @ (error + plan.shares @ error).square()
 
 

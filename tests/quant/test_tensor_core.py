@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hf_mixq.formats.compressed_tensors.groups import group_of, scheme_of, stored_parts
 from hf_mixq.quant import Packed, QuantizedLayer, round_to_nearest
-from hf_mixq.quant.gptq import Rows, round_columns, round_rows
+from hf_mixq.quant.gptq import ColumnRounder, Rows, round_rows
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.minifloat import FP8
 from hf_mixq.quant.scaling import column_scales
@@ -88,7 +88,7 @@ def test_compensation_on_both_sides_and_in_batches_lowers_the_error_and_keeps_th
 
     rows = Rows(weight[1].clone(), gradients.T @ gradients, scheme.outer_scales(weight[1], None))
     (coupled,) = round_rows([rows], scheme, plan_compensation(hessians[1], [scheme]))
-    batched = round_columns(weight, scheme, plan_compensation(hessians, [scheme]))[1]
+    batched = ColumnRounder(scheme, plan_compensation(hessians, [scheme]))(weight)[1]
     nearest = round_to_nearest(weight[1], scheme, hessians[1].diag()).dequantize()
     for matrix in (coupled, batched):
         assert as_they_read(matrix).equal(matrix.dequantize())
@@ -103,9 +103,9 @@ def test_nvfp4_gains_from_its_search_and_from_fitting_each_group_late(monkeypatc
 
     assert error(round_to_nearest(weight, NVFP4, inputs.square().sum(0))) < 0.8 * error(round_to_nearest(weight, NVFP4))
     plan = plan_compensation(inputs.T @ inputs, [NVFP4])
-    late = error(round_columns(weight, NVFP4, plan))
+    late = error(ColumnRounder(NVFP4, plan)(weight))
     monkeypatch.setattr(type(NVFP4), "fits_late", False)
-    assert late < 0.95 * error(round_columns(weight, NVFP4, plan))
+    assert late < 0.95 * error(ColumnRounder(NVFP4, plan)(weight))
 
 
 def test_channel_scales_that_weigh_the_activations_lower_the_error_of_both():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.types.integer import Integer
@@ -37,7 +37,7 @@ def test_gptq_rounds_vectors_as_well_as_single_columns():
     (weight, inputs), pairs, single = problem(), Pairs(3, 32), Integer(3, 32)
     compensation = plan_compensation(inputs.T @ inputs, [pairs])
     assert (compensation.order.view(-1, 2).diff() == 1).all()
-    results = round_columns(weight, pairs, compensation), round_columns(weight, single, compensation)
+    results = ColumnRounder(pairs, compensation)(weight), ColumnRounder(single, compensation)(weight)
     together, alone, nearest = (
         (inputs @ (one.dequantize() - weight).T).square().sum() for one in (*results, round_to_nearest(weight, single))
     )

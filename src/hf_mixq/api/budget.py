@@ -14,9 +14,8 @@ from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.formats.common.serving import Use
-from hf_mixq.hf.model.caches import served_shape
+from hf_mixq.hf.model.served_shape import served_shape
 from hf_mixq.hf.model.settings import rope_of, rope_switch
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import portable_name
 from hf_mixq.spec import MixqError, Settings, format_size
 from hf_mixq.spec.reports import Serving
@@ -54,7 +53,7 @@ class ServingMemory:
         switch = rope_switch(config) if rope_of(config).get("rope_type") == "longrope" else None
         context = given or min(filter(None, (DEFAULT_CONTEXT, longest, exact, switch)))
         self.use = Use(context, settings.serving.kv_cache, (runtime.server and candidates.tensor_parallel) or 1)
-        if structure.task != Task.TEXT:  # an embedding or scoring model generates nothing, so it has no KV cache
+        if not structure.predicts_tokens:  # an embedding or scoring model generates nothing, so it has no KV cache
             shape = replace(shape, attention=(), states=(), vocabulary=0)
         self.beside = partial(format.beside_weights, runtime, shape)
         # This also refuses a type of KV cache that the runtime can't have.
@@ -127,7 +126,7 @@ def with_everything(blueprint: Blueprint, prepared: Prepared, settings: Settings
         return tied
     size = target.size or ServingMemory(tied, settings).largest_file(target.vram or 0)
     table = next(layer for layer in structure.layers if layer.name == structure.embedding)
-    blocks = sum(layer.weights for layer in structure.layers if layer.block is not None)
+    blocks = sum(layer.weights for layer in structure.block_layers)
     others = sum(layer.weights for layer in tied.structure.by_block[None]) - table.weights
     bits = 8 * (size - tied.other_bytes - others - table.weights * table.float_size) / blocks
     gain = (8 * table.float_size - _UNTIED_BITS) * table.weights / blocks

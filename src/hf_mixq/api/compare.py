@@ -25,6 +25,7 @@ from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG
 from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import WeightSource, coding_of, quantization_of
@@ -38,7 +39,6 @@ from hf_mixq.spec.reports import COMPARISON_SCHEMA
 from hf_mixq.stages.evaluation.data import held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.evaluation.tasks import Tasks, beside_float, whole_model
-from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils import fast_matmuls, weight_files
 
 _TASK_BATCH = 8
@@ -167,7 +167,7 @@ def compare(
             )
     structure = find_structure(model) if any(candidate.guest for candidate in candidates) else outline(model)
     runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
-    if tasks and structure.task != Task.TEXT:
+    if tasks and not structure.predicts_tokens:
         raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
     encoder = encoder_for(
         runner, source.origin, settings.loading, fitted_length(settings.calibration.seq_len, runner.context)
@@ -178,13 +178,15 @@ def compare(
 
     def judge(candidate: Candidate) -> Figures:
         nonlocal float_scores
-        judged = reference.runner if candidate.guest else _runner_of(candidate, runner, base, options)
-        parts: tuple[Any, ...] = candidate.guest.in_base(judged, base) if candidate.guest else ()
-        quality = reference.judge(Variant(in_fp32(judged), *parts)) | reference.loops(Variant(judged, *parts))
+        if candidate.guest:
+            judged = candidate.guest.in_base(reference.runner, base)
+        else:
+            judged = Variant(_runner_of(candidate, runner, base, options))
+        quality = reference.judge(replace(judged, runner=in_fp32(judged.runner))) | reference.loops(judged)
         entry: Figures = {"name": candidate.name, "file_bytes": candidate.file_bytes, "quality": quality}
         if tasks:
-            float_scores = float_scores or tasks.score(whole_model(runner), encoder.tokenizer, _TASK_BATCH)
-            scores = tasks.score(whole_model(judged, *parts), encoder.tokenizer, _TASK_BATCH)
+            float_scores = float_scores or tasks.score(whole_model(Variant(runner)), encoder.tokenizer, _TASK_BATCH)
+            scores = tasks.score(whole_model(judged), encoder.tokenizer, _TASK_BATCH)
             entry["tasks"] = beside_float(scores, float_scores)
         return entry
 

@@ -9,7 +9,6 @@ import torch
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.spec import Figures, Settings
 from hf_mixq.stages.calibration.overfit import most_samples
 from hf_mixq.stages.calibration.statistics import Needs
@@ -60,7 +59,7 @@ class Workload:
         self.config = text_config
         self.settings = settings
         sampling = settings.calibration
-        self.is_text = structure.task == Task.TEXT
+        self.is_text = structure.predicts_tokens
         self.length = length = min(sampling.seq_len, context_length(text_config) or sampling.seq_len)
         least = sampling.num_samples + sampling.written_samples
         most = most_samples(structure, top_k(text_config), sampling, length)
@@ -68,7 +67,7 @@ class Workload:
         self.tokens = most * length
         self.gradients = sampling.for_gradients(most, length, self.is_text) * length
         self.is_gptq = ROUNDERS[settings.rounding.method].needs is Needs.HESSIANS
-        self.layers = [layer for layer in structure.layers if layer.block is not None]
+        self.layers = structure.block_layers
 
     def activation_bytes(self, itemsize: int) -> int:
         """Returns the bytes of stored activations, for calibration or for rounding, whichever needs more.

@@ -1,6 +1,5 @@
 """Converts a checkpoint to another format with its values unchanged: one format reads them, and the other writes."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +35,7 @@ from hf_mixq.spec.names import EXPORT_FORMATS
 from hf_mixq.spec.reports import Requirements
 from hf_mixq.spec.settings import LoadingSettings
 from hf_mixq.stages.calibration.forward import measure_ranges, own_samples
-from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, read_text, scratch_path
+from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, grouped, read_text, scratch_path
 from hf_mixq.utils.cache_index import ModelCache
 
 _SAMPLE_TOKENS = 512
@@ -194,12 +193,9 @@ def _by_whole_tensors(layers: dict[Layer, Scheme], runtime: Runtime, ranges: Ran
 
     If that scheme's kernel would overflow, they get the format's widest type, which holds the same values.
     """
-    by_tensor = defaultdict(list)
-    for layer, scheme in layers.items():
-        if layer.storage and not scheme.is_float:
-            by_tensor[layer.storage.unit].append(layer)
+    tensors = {layer: layer.storage.unit for layer, scheme in layers.items() if layer.storage and not scheme.is_float}
     widened = dict(layers)
-    for sharing in by_tensor.values():
+    for sharing in grouped(tensors, tensors.get).values():
         scheme = max(layers[layer] for layer in sharing)
         if any(
             runtime.overflows(scheme, ranges[layer.module_name]) for layer in sharing if layer.module_name in ranges

@@ -40,7 +40,7 @@ from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
 from hf_mixq.publish.save import SaveState, attach, detach
 from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, QuantizedLayer, expert_part, portable_name
 from hf_mixq.spec import OWN, MixqError, listing, role_of
-from hf_mixq.utils import LazyTensor, TranslatedTensor, weight_files
+from hf_mixq.utils import LazyTensor, StoredTensor, weight_files
 from hf_mixq.utils.shards import indexed_files
 
 
@@ -91,7 +91,7 @@ class PackedLoader(HfQuantizer):
         self.tensors = source.tensors
         if format.is_translated:
             self.tensors = {
-                key: TranslatedTensor(key, tensor.shape, tensor.dtype, Path(files[0]), tensor.read)
+                key: StoredTensor(key, tensor.shape, tensor.dtype, Path(files[0]), tensor.read)
                 for key, tensor in quantized.tensors.items()
             }
         self.structure = outline(model, needs_head=False)

@@ -82,7 +82,7 @@ def measure(job: Job, watch: Stopwatch) -> Job:
             goal = goal_for(model, settings, job.prepared, samples.first)
     with watch("measuring"):
         measurement = calibrate(model, job.encoder, samples, goal.problem.schemes)
-        seen = measurement.samples()
+        seen = measurement.given
         if held_out and len(seen) > len(samples.first):
             held_out = held_out.apart_from(seen)
         goal = within_ranges(goal, measurement.ranges, settings.target)

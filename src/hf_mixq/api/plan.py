@@ -14,15 +14,14 @@ from hf_mixq.api.job import open_job
 from hf_mixq.api.pipeline import measure
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.api.source import input_paths, open_float
-from hf_mixq.publish.plots import trade_off_picture
+from hf_mixq.publish.plots import require_new_results, trade_off_picture, write_plot
 from hf_mixq.publish.reports import allocation_report, map_report
 from hf_mixq.quant import Scheme
 from hf_mixq.spec import GROUP_SIZES, OPTIONS, Figures, MixqError, Options, Settings, Target, resolve
 from hf_mixq.spec.resolving import targets_of
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, nearest_uniform
-from hf_mixq.utils import fast_matmuls, replacing, to_json, write_text
+from hf_mixq.utils import fast_matmuls, to_json, write_text
 from hf_mixq.utils.distributed import process_group
-from hf_mixq.utils.io import require_new_file
 from hf_mixq.utils.progress import Stopwatch
 
 
@@ -70,10 +69,7 @@ def plan(
     settings = replace(settings, target=targets[0])
     path = None if output is None else Path(output).expanduser()
     if path:
-        if path.suffix == ".png":
-            raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name.")
-        for written in [path] if dry_run else [path, path.with_suffix(".png")]:
-            require_new_file(written, overwrite, input_paths(name, settings))
+        require_new_results(path, overwrite, input_paths(name, settings), has_plot=not dry_run)
     if dry_run:
         document = sizes_and_costs(name, [replace(settings, target=target) for target in targets], load_options)
         if path:
@@ -83,8 +79,7 @@ def plan(
     document = _plans(name, replace(settings, evaluation=None), targets, load_options)
     if path and group.is_main:
         write_text(path, to_json(document))
-        with replacing(path.with_suffix(".png")) as scratch:
-            scratch.write_bytes(trade_off_picture(document))
+        write_plot(path, trade_off_picture(document))
     return document
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hf_mixq.formats.auto_round import bit_map_in_config
+from hf_mixq.formats import bit_map_in_config
 from hf_mixq.quant import BitMap
 from hf_mixq.quant.imported import filled_section, read_schemes
 from hf_mixq.spec import MixqError, listing, parse_size

@@ -12,8 +12,8 @@ from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.hf.data.sample import has_images
-from hf_mixq.hf.model.caches import require_plain_caches
 from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant.runtime import runtime_for
 from hf_mixq.spec import MixqError, Options, Settings, resolve, warn
 from hf_mixq.spec.names import NAMED_TYPES, runtime_of
@@ -71,7 +71,7 @@ def problem_for(prepared: Prepared, settings: Settings, samples: Sequence[Tensor
     """
     _require_linear_blocks(prepared.model, prepared.structure)
     if settings.rounding.rounds_cache:
-        require_plain_caches(prepared.model, prepared.structure)
+        _require_plain_caches(prepared.model, prepared.structure)
     sees_images = settings.calibration.dataset is not None if samples is None else any(map(has_images, samples))
     rules = replace(rules_for(settings), has_images=sees_images)
     memory = ServingMemory(prepared, settings)
@@ -90,7 +90,7 @@ def problem_for(prepared: Prepared, settings: Settings, samples: Sequence[Tensor
 
 
 def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) -> None:
-    listed = sum(layer.weights for layer in structure.layers if layer.block is not None)
+    listed = sum(layer.weights for layer in structure.block_layers)
     parameters = dict(model.get_submodule(structure.block_list).named_parameters(structure.block_list))
     share = 1 - listed / sum(parameter.numel() for parameter in parameters.values())
     if share > 0.5:
@@ -99,4 +99,14 @@ def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) ->
         raise MixqError(
             f"{share:.0%} of the blocks' weights, such as {largest}, are in no linear layer and no layout of experts "
             "that hf-mixq knows, so they would stay float. Use another tool for this architecture."
+        )
+
+
+def _require_plain_caches(model: PreTrainedModel, structure: ModelStructure) -> None:
+    attending = {layer.block for layer in structure.layers if layer.name.endswith((".k_proj", ".qkv_proj"))} - {None}
+    blocks = model.get_submodule(structure.block_list)
+    if not attending or not all(attention_modules(blocks.get_submodule(str(index))) for index in attending):
+        raise MixqError(
+            f'kv_cache="fp8": hf-mixq can\'t calibrate the cache of {type(model).__name__}, which has no '
+            "self_attn modules with whole keys and values. Leave it out. vLLM's --kv-cache-dtype fp8 needs no scales."
         )

@@ -38,7 +38,7 @@ from hf_mixq.quant.scheme import Peaks
 from hf_mixq.spec import STOCK, MixqError, first_line
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Unit, group_layers
-from hf_mixq.utils import StoredTensor, TensorInfo, TranslatedTensor, scratch_path
+from hf_mixq.utils import StoredTensor, TensorInfo, scratch_path
 from hf_mixq.utils.shards import SHARD_BYTES
 
 _SECONDS = 600
@@ -300,7 +300,7 @@ def _like(model: PreTrainedModel, real: ModelStructure) -> ModelStructure:
         twin = twins.get(layer.name, layer)
         return replace(layer, role=twin.role, float_reason=twin.float_reason, first_reader=twin.first_reader)
 
-    return replace(small, layers=tuple(map(taught, small.layers)))
+    return small.map(taught)
 
 
 def _weight(model: PreTrainedModel, layer: Layer) -> torch.Tensor:
@@ -337,7 +337,7 @@ def _towers(whole: PreTrainedModel, unloaded: Sequence[TensorInfo]) -> list[Tens
         assert isinstance(real, StoredTensor)
         shape = tuple(state[key].shape)
         zeros = partial(torch.zeros, shape, dtype=real.dtype)
-        towers.append(TranslatedTensor(real.key, shape, real.dtype, real.file, zeros))
+        towers.append(replace(real, shape=shape, values=zeros))
     return towers
 
 

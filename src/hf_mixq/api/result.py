@@ -21,7 +21,6 @@ from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.auto import has_own_code
 from hf_mixq.hf.model.replace import record_ties
 from hf_mixq.hf.model.structure import ModelStructure, is_tower
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.saved_config import is_edited
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card import PICTURE, render_card
@@ -134,8 +133,9 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
 
     quantized = replace(quantized, reports=reports)
     card = render_card(quantized, format, opened.side_files)
-    files = {**opened.side_files, CARD: card.encode(), PICTURE: bits_picture(plan, structure.local_name)}
-    marks = {name: "".join(map(width_mark, row)) for name, row in width_table(plan, structure.local_name).items()}
+    widths = width_table(plan, structure.local_name)
+    files = {**opened.side_files, CARD: card.encode(), PICTURE: bits_picture(widths)}
+    marks = {name: "".join(map(width_mark, row)) for name, row in widths.items()}
     summary = {**reports.summary, "histogram": plan.histogram, "bits_by_layer": marks}
     summary["cache_reused"] = bool(measured and measured.reused)
     if measured:
@@ -159,7 +159,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
     opened = job.model
     settings = job.settings
     origin = opened.source.origin
-    is_text = opened.structure.task == Task.TEXT
+    is_text = opened.structure.predicts_tokens
     overfit = job.measurement.overfit if job.measurement else None
     return {
         "base_model": origin.name,
@@ -202,7 +202,7 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
     )
     nbytes, weights = format.size(quantized)
     figures = size_figures(sum(tensor.source_bytes for tensor in saved.values()), nbytes, weights or floats)
-    figures["serving"] = memory.figures(nbytes) if structure.task == Task.TEXT else None
+    figures["serving"] = memory.figures(nbytes) if structure.predicts_tokens else None
     return figures
 
 

@@ -25,12 +25,12 @@ from hf_mixq.cli.comparison import comparison_text, family_text, points_of, with
 from hf_mixq.formats import as_source
 from hf_mixq.publish.family import members
 from hf_mixq.publish.hub import Destination
-from hf_mixq.publish.plots import comparison_picture
+from hf_mixq.publish.plots import comparison_picture, require_new_results, write_plot
 from hf_mixq.publish.push import push_folder
 from hf_mixq.publish.quality import score_rows
 from hf_mixq.spec import MixqError, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
-from hf_mixq.utils import cache_root, replacing, scratch_path, to_json, write_text
+from hf_mixq.utils import cache_root, scratch_path, to_json, write_text
 from hf_mixq.utils.cache_index import contents, prune
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
@@ -148,11 +148,9 @@ def _eval(args: Namespace) -> Result:
     path = Path(args.output) if args.output else None
     if args.limit is not None and (args.limit < 1 or not args.tasks):
         raise MixqError("--limit is how many examples of each of --tasks to score. Give both, and at least 1.")
-    if path and path.suffix.lower() == ".png":
-        raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
-    for written in (path, path.with_suffix(".png")) if path else ():
+    if path:
         names = filter(None, (*args.checkpoints, args.base))
-        require_new_file(written, args.overwrite, (file for name in names for file in input_paths(name, settings)))
+        require_new_results(path, args.overwrite, [file for name in names for file in input_paths(name, settings)])
     tasks = Tasks(args.tasks, args.limit) if args.tasks else None
     with _load_options(args) as options:
         document = compare(args.checkpoints, args.base, settings, tasks, **options)
@@ -162,8 +160,7 @@ def _eval(args: Namespace) -> Result:
         write_text(path, to_json(document | {"checkpoints": public}))
         points = points_of(public)
         if points:
-            with replacing(path.with_suffix(".png")) as scratch:
-                scratch.write_bytes(comparison_picture(document["base"], points))
+            write_plot(path, comparison_picture(document["base"], points))
     if len(entries) > 1 or len(args.checkpoints) > 1:
         return Result(document, comparison_text(document), int(any("error" in entry for entry in entries)))
     quality = entries[0]["quality"]

@@ -56,7 +56,7 @@ class FloatModel:
         return self.runner.structure
 
     def with_structure(self, structure: ModelStructure) -> "FloatModel":
-        return replace(self, runner=Runner(self.runner.model, structure, self.runner.store))
+        return replace(self, runner=self.runner.with_structure(structure))
 
 
 def open_float_model(

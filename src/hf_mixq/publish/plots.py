@@ -1,14 +1,17 @@
-"""Draws plots, as PNG bytes."""
+"""Draws plots as PNG bytes, and saves one beside a file of results."""
 
 import io
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hf_mixq.spec import MixqError
 from hf_mixq.stages.allocation.plans import Plan
+from hf_mixq.utils.io import replacing, require_new_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,8 +54,8 @@ def _png(figure: "Figure") -> bytes:
     return file.getvalue()
 
 
-def bits_picture(plan: Plan, local_name: Callable[[str], str]) -> bytes:
-    table = width_table(plan, local_name)
+def bits_picture(table: Mapping[str, Sequence[float | None]]) -> bytes:
+    """Draws a `width_table`."""
     widths = np.array(list(table.values()), float)  # None becomes NaN, which is left blank
     kinds, depth = widths.shape
     figure = _figure(min(max(2.6 + 0.22 * depth, 5), 16), 1.2 + 0.27 * kinds)
@@ -101,3 +104,17 @@ def comparison_picture(base: str, points: Sequence[tuple[str, int, float, Sequen
     axes.set_title(base, parse_math=False)
     axes.grid(alpha=0.3, which="both")
     return _png(figure)
+
+
+def require_new_results(path: Path, overwrite: bool, inputs: Sequence[Path], has_plot: bool = True) -> None:
+    """Refuses, before the work, a place where a JSON file and the plot beside it can't or mustn't be written."""
+    if path.suffix.lower() == ".png":
+        raise MixqError(f"{path} would be overwritten by its own plot. Give a .json name, and the plot goes beside it.")
+    require_new_file(path, overwrite, inputs)
+    if has_plot:
+        require_new_file(path.with_suffix(".png"), overwrite, inputs)
+
+
+def write_plot(beside: Path, picture: bytes) -> None:
+    with replacing(beside.with_suffix(".png")) as scratch:
+        scratch.write_bytes(picture)

@@ -77,8 +77,7 @@ def _state(model: nn.Module) -> dict[str, LazyTensor]:
     for key, tensor in model.state_dict().items():
         state[key] = _lazy(tensor)
         if tensor.is_meta:  # it is offloaded
-            owner, _, part = key.rpartition(".")
-            state[key] = replace(state[key], read=partial(read_tensor, model.get_submodule(owner), part))
+            state[key] = replace(state[key], read=partial(read_tensor, model, key))
     return state
 
 

@@ -56,10 +56,6 @@ class ColumnRounder:
         return QTensor(scheme, take_rows(codes, plan.order.argsort(-1)).mT, grids.params())
 
 
-def round_columns(weight: Tensor, scheme: Scheme, compensation: Compensation, outer: Tensor | None = None) -> QTensor:
-    return ColumnRounder(scheme, compensation)(weight, outer)
-
-
 @dataclass(frozen=True)
 class Rows:
     """Holds rows of a matrix that compensate for each other's errors, and not for those of any other rows.

@@ -1,7 +1,6 @@
 """A `Layer` describes one weight matrix of a model, and a `Stack` several that are worked on as one tensor."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from hf_mixq.quant.scheme import Scheme
 from hf_mixq.spec import role_of
+from hf_mixq.utils import grouped
 
 TOWER = "tower"  # the role of a vision or audio encoder's layers
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -92,6 +92,15 @@ class Layer:
         return self.rows * self.columns
 
     @property
+    def parent_name(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def own_name(self) -> str:
+        """The last part of the name, such as q_proj."""
+        return self.name.rpartition(".")[2]
+
+    @property
     def parameter(self) -> str:
         return self.fused_in or f"{self.name}.weight"
 
@@ -114,7 +123,7 @@ class Layer:
         Thousands of experts share a few signatures, and each signature needs to be checked only once.
         """
         facts = (self.role, self.rows, self.columns, self.float_reason, self.subclass, self.special_case)
-        return (self.name.rpartition(".")[2], *facts, self.dead_columns, self.storage and self.storage.column_run)
+        return (self.own_name, *facts, self.dead_columns, self.storage and self.storage.column_run)
 
     def counts_as_active(self, top_k: int) -> bool:
         """Whether this layer counts in the work for one token.
@@ -167,9 +176,6 @@ class Stack:
 
 def stacks(layers: Iterable[Layer], kind: Callable[[Layer], Hashable], device: torch.device) -> Iterator[Stack]:
     """Yields stacks of layers with the same module and `kind`, as many at a time as `device` has room for in fp32."""
-    alike = defaultdict(list)
-    for layer in layers:
-        alike[layer.module_name, kind(layer)].append(layer)
-    for same in alike.values():
+    for same in grouped(layers, lambda layer: (layer.module_name, kind(layer))).values():
         size = max((1 << (22 if device.type == "cpu" else 27)) // same[0].weights, 1)
         yield from (Stack(tuple(same[start : start + size])) for start in range(0, len(same), size))

@@ -17,8 +17,8 @@ from hf_mixq.quant.minifloat import EXPONENT_BITS, Minifloat
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.scheme import Grid, Scheme
 from hf_mixq.quant.tensors import constants
-from hf_mixq.spec import first_line, warn
 from hf_mixq.utils import cuda_precision
+from hf_mixq.utils.devices import triton_works
 
 COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # a block is rounded this many columns at a time, so that a step's data fits in a CPU's cache
@@ -118,20 +118,18 @@ def _numpy_steps(block: Block) -> tuple[Tensor, Tensor]:
     return block.scheme.codes(targets, block.grid), rounded
 
 
+def _kernel(block: Block) -> tuple[Tensor, Tensor]:
+    from hf_mixq.quant.steps_triton import fused_steps
+
+    return fused_steps(block)
+
+
 @functools.cache
+@cuda_precision("ieee")  # the plain steps multiply matrices, and in TF32 they would differ from any kernel
 def fastest_steps(scheme: Scheme, device: torch.device) -> Steps:
     """Returns the Triton kernel if it matches the plain steps for this scheme, and otherwise the plain steps."""
-    try:
-        from hf_mixq.quant.steps_triton import fused_steps
-
-        with cuda_precision("ieee"):  # the plain steps multiply matrices, and in TF32 they would differ from any kernel
-            if matches_plain_steps(fused_steps, scheme, device):
-                return fused_steps
-        cause = "its results differ"
-    except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
-        cause = first_line(error)
-    warn(f"Triton is unusable ({cause}), so rounding is slower. It needs Linux and a C compiler.")
-    return plain_steps
+    works = triton_works(lambda: matches_plain_steps(_kernel, scheme, device), "rounding is slower")
+    return _kernel if works else plain_steps
 
 
 def sample_block(scheme: Scheme, device: torch.device, rows: int = 11, columns: int = 24) -> Block:

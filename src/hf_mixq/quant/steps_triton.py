@@ -128,7 +128,7 @@ def fused_steps(block: Block) -> tuple[Tensor, Tensor]:
     def spread(*parts: Tensor | float) -> list[Tensor]:
         return [part.contiguous() if isinstance(part, Tensor) else torch.full_like(targets, part) for part in parts]
 
-    with torch.cuda.device(targets.device if targets.is_cuda else -1):
+    with torch.cuda.device_of(targets):
         if isinstance(scheme, Codebook):
             book = tables(scheme.name, targets.device)
             if scheme.bits > 1:

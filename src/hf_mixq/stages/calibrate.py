@@ -84,7 +84,7 @@ def _written(
 def _supply(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Iterator[Tensor]:
     if settings.dataset is not None:
         return dataset_supply(model.runner, encoder, settings)
-    if model.structure.task == Task.TEXT:
+    if model.structure.predicts_tokens:
         return generated_samples(model, encoder, settings.num_samples, settings.seed)
     return iter(passages("passages.jsonl", encoder))
 
@@ -111,7 +111,7 @@ def gather_samples(
     model: FloatModel, encoder: Encoder, settings: CalibrationSettings, rounder: type[Rounder]
 ) -> Samples:
     require_gradients(model.runner)
-    is_text = model.structure.task == Task.TEXT
+    is_text = model.structure.predicts_tokens
     for_gptq = rounder.needs is Needs.HESSIANS
     wanted = settings.num_samples
     length = encoder.length
@@ -156,7 +156,7 @@ def refining_samples(
     A run with images gets none, since refining on text alone could undo what was calibrated on the images.
     """
     count = settings.effort.refining_samples(samples.sampling.num_samples, bpw)
-    if not count or model.structure.task != Task.TEXT or any(map(extras_of, samples.first)):
+    if not count or not model.structure.predicts_tokens or any(map(extras_of, samples.first)):
         return []
     count = max(count, 2 * model.group.size)
     return _written(model, encoder, count, settings.seed + _SEEDS, "Generating to refine", samples.given)
@@ -166,7 +166,7 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     """Measures the model on `samples`, and adds more if GPTQ would overfit. `schemes` are the candidates."""
     roundings = {scheme.as_served().inputs for scheme in schemes}
     input_types = tuple(place for place, rounding in enumerate(INPUT_TYPES) if rounding in roundings)
-    is_text = model.structure.task == Task.TEXT
+    is_text = model.structure.predicts_tokens
     # Tokens are swapped for ones that the text lacks only for GPTQ on a model that predicts tokens. An imatrix may go
     # to other tools, so it must describe the text as given. An embedding model fared worse with swapped tokens.
     swaps = samples.sampling.for_gptq and is_text

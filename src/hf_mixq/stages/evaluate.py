@@ -12,8 +12,8 @@ from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.materialize import set_stack
 from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.usage import probe_ids
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.spec.reports import Uniform
 from hf_mixq.spec.settings import EvaluationSettings
@@ -23,7 +23,6 @@ from hf_mixq.stages.allocation.plans import Allocator, Plan, nearest_uniform
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.evaluation.data import HeldOut, held_out
 from hf_mixq.stages.evaluation.reference import Reference
-from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
 
@@ -57,7 +56,7 @@ def evaluate(
     reference = Reference(runner, text, model.cache)
     quality = reference.judge(_as_shipped(reference.runner, results))
     quality |= reference.loops(_as_shipped(runner, results))
-    nearest = nearest_uniform(plan, rules) if runner.structure.task == Task.TEXT else None
+    nearest = nearest_uniform(plan, rules) if runner.structure.predicts_tokens else None
     if not nearest:
         return quality, None
     scheme, uniform = nearest

@@ -10,14 +10,13 @@ from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.offload import home_device, write_parameter
 from hf_mixq.hf.model.replace import adjustable_vectors, install, unfuse_experts
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import ImportedImatrix, Packed, Scheme
 from hf_mixq.quant.scheme import Packing
 from hf_mixq.spec.settings import RoundingSettings
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibration.statistics import Needs
-from hf_mixq.stages.rounding.results import Rounded, RoundedModel, locate
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
 
@@ -30,7 +29,7 @@ def prepare_rounding(
     With `keeps_vectors`, no norm or bias may change.
     """
     ROUNDERS[settings.method].require_fit(model.runner, model.group)
-    adjusts = (settings.refines or settings.scales_channels) and model.structure.task == Task.TEXT and not keeps_vectors
+    adjusts = (settings.refines or settings.scales_channels) and model.structure.predicts_tokens and not keeps_vectors
     vectors = adjustable_vectors(model.runner.model) if adjusts else frozenset()
     return RoundingInputs(
         None, imported, settings.seed, settings.scales_channels, vectors, rounds_cache=settings.rounds_cache
@@ -65,7 +64,7 @@ def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable
         layers: dict[str, Packed] = {}
         rounded = results.read(index)
         for key, vector in rounded.vectors.items():
-            write_parameter(*locate(runner.model, key), vector)
+            write_parameter(runner.model, key, vector)
         for name, scales in rounded.caches.items():
             attention = runner.model.get_submodule(name)
             round_cache(attention, *scales.to(home_device(attention)).split(1))

@@ -1,6 +1,6 @@
 """Plumbing that knows nothing of quantization."""
 
-from hf_mixq.utils.cache import Entry, cache_root, new_entry, open_entry
+from hf_mixq.utils.cache import Entry, cache_root, new_entry, open_entry, open_in_all
 from hf_mixq.utils.cpu_matmul import fast_matmuls
 from hf_mixq.utils.devices import cuda_precision, preserved_randomness
 from hf_mixq.utils.distributed import ProcessGroup
@@ -20,4 +20,4 @@ from hf_mixq.utils.io import (
 )
 from hf_mixq.utils.patterns import compiled
 from hf_mixq.utils.progress import track
-from hf_mixq.utils.shards import LazyTensor, StoredTensor, TensorInfo, TranslatedTensor, read_headers, weight_files
+from hf_mixq.utils.shards import LazyTensor, StoredTensor, TensorInfo, read_headers, weight_files

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from hf_mixq.spec import MixqError
+from hf_mixq.utils.distributed import ProcessGroup
 from hf_mixq.utils.io import file_digest, fingerprint, read_json, remove, scratch_path, to_json
 from hf_mixq.utils.shards import save_tensors
 
@@ -45,6 +46,12 @@ def open_entry(folder: Path) -> Entry | None:
     except (MixqError, OSError):
         return None
     return Entry(folder, manifest["facts"]) if is_intact else None
+
+
+def open_in_all(folder: Path, group: ProcessGroup) -> Entry | None:
+    """Opens the entry only if every process has it, since they must all take part in the work of making it."""
+    entry = open_entry(folder)
+    return entry if all(group.gather(entry is not None)) else None
 
 
 @contextmanager

@@ -1,10 +1,10 @@
-"""How much memory a device has, how precisely it multiplies, and the state of its random numbers."""
+"""A device's memory, the precision of its matmuls, its Triton kernels, and the state of its random numbers."""
 
 import ctypes
 import os
 import platform
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+
+from hf_mixq.spec import first_line, warn
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _MKLDNN: Any = torch.backends.mkldnn
@@ -84,6 +86,18 @@ def cuda_precision(name: str) -> Iterator[None]:
     cpu = _MKLDNN.matmul.fp32_precision
     with matmul_precision(name, "ieee" if torch.cuda.is_available() or cpu != "bf16" else cpu):
         yield
+
+
+def triton_works(matches: Callable[[], bool], loss: str) -> bool:
+    """Calls `matches`, which compares a Triton kernel with torch, and warns of the `loss` if it is false or raises."""
+    try:
+        if matches():
+            return True
+        cause = "its results differ"
+    except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
+        cause = first_line(error)
+    warn(f"Triton is unusable ({cause}), so {loss}. It needs Linux and a C compiler.")
+    return False
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -57,29 +57,19 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class StoredTensor(TensorInfo):
+    """A tensor that comes from `file`, which may hold it under another name, in another layout or as codes."""
+
     file: Path
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return (self.file,)
-
-    def values(self) -> Tensor:
-        """Reads the tensor like `read`. A subclass that dequantizes its tensor doesn't round the result to `dtype`."""
-        return self.read()
+    # Reads the tensor. Values that it decodes may be more precise than `dtype`.
+    values: Callable[[], Tensor] = field(compare=False)
 
     def read(self) -> Tensor:
-        status = self.file.stat()
-        return _opened(self.file, status.st_ino, status.st_ctime_ns, status.st_size).get_tensor(self.key)
+        return self.values().to(self.dtype)
 
 
-@dataclass(frozen=True)
-class TranslatedTensor(StoredTensor):
-    """Stands for a tensor that its file holds under another name, or in another layout."""
-
-    make: Callable[[], Tensor] = field(compare=False)
-
-    def read(self) -> Tensor:
-        return self.make()
+def _read(path: Path, key: str) -> Tensor:
+    status = path.stat()
+    return _opened(path, status.st_ino, status.st_ctime_ns, status.st_size).get_tensor(key)
 
 
 @lru_cache(maxsize=1)
@@ -98,7 +88,8 @@ def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(key)
-                    tensors[key] = StoredTensor(key, tuple(view.get_shape()), DTYPES[view.get_dtype()], path)
+                    read = partial(_read, path, key)
+                    tensors[key] = StoredTensor(key, tuple(view.get_shape()), DTYPES[view.get_dtype()], path, read)
         except (OSError, SafetensorError, KeyError) as error:
             raise MixqError(
                 f"{path} is missing or damaged ({first_line(error)}). Copy or download it again."

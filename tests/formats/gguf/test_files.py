@@ -15,6 +15,7 @@ import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.formats.gguf.placement import SPLIT_BYTES
 from hf_mixq.formats.gguf.programs import log_probabilities
+from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.stages import refine as refining
 from hf_mixq.stages.rounding import driver
@@ -294,6 +295,21 @@ def test_other_peoples_files_are_judged_too(base, cli, whole_text, tmp_path):
     with np.errstate(all="ignore"):
         status, printed, _ = cli("check", write_gguf_model(folder, tmp_path / "bad.gguf", "Q8_0", poison))
     assert (status, "blk.1.attn_v.weight: its values are not finite" in printed) == (1, True)
+
+
+def test_a_file_is_judged_in_fp32_where_the_base_computes_in_bf16(base, cli, monkeypatch, tmp_path):
+    def as_on_a_gpu(runner, *given, real=Runner.__init__):
+        real(runner, *given)
+        runner.dtype = runner.model.dtype
+
+    folder = base("llama")[0]
+    file = write_gguf_model(folder, tmp_path / "theirs.gguf", "Q8_0")
+    words = ("eval", file, "--base", folder, "--dtype", "bfloat16", "--num-samples", 2, "--seq-len", 32, "--json")
+    on_a_cpu = json.loads(cli(*words)[1])["mean_kl_divergence"]
+    monkeypatch.setattr(Runner, "__init__", as_on_a_gpu)
+    status, printed, errors = cli(*words)
+    assert status == 0, errors
+    assert json.loads(printed)["mean_kl_divergence"] == pytest.approx(on_a_cpu, rel=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

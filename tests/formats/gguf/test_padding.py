@@ -12,7 +12,7 @@ from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.padding import PADS_SHARED_EXPERTS, live_weights
 from hf_mixq.formats.gguf.vocabulary import PROBE
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.qtensor import Packed
@@ -55,7 +55,7 @@ def test_rows_that_end_inside_a_super_block_are_rounded_as_well_and_packed_exact
     whole = round_to_nearest(weight, scheme, torch.ones(2, 512)).dequantize()
     ragged = weight[..., :352]
     compensation = plan_compensation(inputs.mT @ inputs, [scheme])
-    for matrix in (round_to_nearest(ragged, scheme, torch.ones(2, 352)), round_columns(ragged, scheme, compensation)):
+    for matrix in (round_to_nearest(ragged, scheme, torch.ones(2, 352)), ColumnRounder(scheme, compensation)(ragged)):
         assert (matrix.dequantize() - ragged).square().mean() < 1.3 * (whole - weight).square().mean()
         packed = Packed.of(matrix)
         assert (packed.size, packed.codes.shape[-1]) == ((16, 352), scheme.packed_bytes(1, 512))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_mixq.formats.common.serving import plain_cache_bytes
-from hf_mixq.hf.model.caches import served_shape
+from hf_mixq.hf.model.served_shape import served_shape
 from hf_mixq.hf.model.structure import find_structure
 from tests import tiny
 

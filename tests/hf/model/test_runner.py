@@ -162,3 +162,13 @@ def test_a_block_that_normalizes_its_branches_is_told_apart(source, family, is_r
     with torch.no_grad(), runner.shell() as shell:
         stages = trace_stages(runner.open(0), 0, shell.enter([torch.arange(5, 45)[None]]))
     assert {stage.is_relative for stage in stages} == {is_relative}
+
+
+@pytest.mark.parametrize("family", ["gemma3n", "gemma4"])
+def test_blocks_on_other_devices_still_share_keys_and_values(source, family):
+    runner = runner_for(source, family)
+    runner.devices[1:] = [torch.device("cpu", 0)] * (runner.structure.depth - 1)
+    assert runner.devices[1] != runner.device
+    with runner.shell() as shell:
+        logits = shell.forward(IDS, lambda index, *call: shell.run_block(runner.open(index), index, *call))
+    torch.testing.assert_close(logits, runner.model(input_ids=IDS).logits, atol=1e-4, rtol=1e-4)

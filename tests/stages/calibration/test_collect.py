@@ -3,8 +3,9 @@ import torch
 
 from hf_mixq import MixedQuantConfig, MixqError
 from hf_mixq.hf.model import memory
-from hf_mixq.stages.calibration import backward, collect, forward, resume, self_generation
+from hf_mixq.stages.calibration import backward, collect, forward, self_generation
 from hf_mixq.stages.calibration.rng import PROBES, logit_probes, uniforms
+from hf_mixq.utils import snapshots
 from tests import tiny
 from tests.first_stages import Stages
 
@@ -41,7 +42,7 @@ def test_blockwise_statistics_equal_those_of_one_whole_backward_pass(job, family
     for layer in layers:
         watch(layer.name)
     with torch.enable_grad():
-        logits = found.model(torch.stack(measurement.samples(swapped=True))).logits.flatten(0, 1)
+        logits = found.model(torch.stack(measurement.swapped)).logits.flatten(0, 1)
         points = torch.cat([uniforms(0, PROBES, row, 32) for row in range(4)])
         logits.backward(logit_probes(logits.detach().softmax(-1), points))
     for layer in layers:
@@ -58,7 +59,7 @@ def test_without_gptq_the_statistics_are_each_texts_squared_weight_gradient(job)
     layers = [layer for layer in found.structure.layers if layer.block is not None]
     weights = [found.model.get_submodule(layer.name).weight.requires_grad_() for layer in layers]
     squares = [torch.zeros_like(weight) for weight in weights]
-    for row, ids in enumerate(measurement.samples()):
+    for row, ids in enumerate(measurement.given):
         with torch.enable_grad():
             logits = found.model(ids[None]).logits[0]
         probes = logit_probes(logits.softmax(-1), uniforms(0, PROBES, row, 32))
@@ -75,8 +76,8 @@ def test_only_gptq_swaps_tokens_and_the_given_text_is_kept(job, rounding, swaps)
     found = job("llama", rounding=rounding)
     measurement = found.measure()
     given = torch.stack(found.first_samples())
-    assert torch.stack(measurement.samples()).equal(given)
-    assert torch.stack(measurement.samples(swapped=True)).equal(given) != swaps
+    assert torch.stack(measurement.given).equal(given)
+    assert torch.stack(measurement.swapped).equal(given) != swaps
 
 
 def test_a_second_budget_measures_nothing_but_other_tokens_and_weights_do(job, tmp_path):
@@ -185,7 +186,7 @@ def test_each_experts_statistics_are_those_of_its_own_tokens(job):
 
     experts.register_forward_hook(hook)
     with torch.enable_grad():
-        logits = found.model(torch.stack(measurement.samples(swapped=True))).logits.flatten(0, 1)
+        logits = found.model(torch.stack(measurement.swapped)).logits.flatten(0, 1)
         points = torch.cat([uniforms(0, PROBES, row, 32) for row in range(4)])
         logits.backward(logit_probes(logits.detach().softmax(-1), points))
     inputs, choices, gates, output = seen
@@ -255,7 +256,7 @@ def test_a_measurement_that_was_cut_off_goes_on_to_the_same_bytes(job, monkeypat
 
     options = {"max_samples": 4, "gradient_samples": 2}  # so that some samples only go forward
     straight = job(family, **options, cache_dir=tmp_path / "straight").measure()
-    monkeypatch.setattr(resume, "WORK_TO_SAVING", 0)
+    monkeypatch.setattr(snapshots, "WORK_TO_SAVING", 0)
     monkeypatch.setattr(forward, "measure_block", counted(forward.measure_block))
     monkeypatch.setattr(backward.BackwardPass, "_block", counted(backward.BackwardPass._block))
     steps, limit = [], finished

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_mixq.quant.gptq import round_columns
+from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation, unabsorbed_energy, unabsorbed_share
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.types.integer import Integer
@@ -26,7 +26,7 @@ def mean_share(shares, variances):
 
 def left_by_gptq(fitted, judged):
     weight, scheme = torch.randn(256, WIDTH), Integer(8, 32)
-    compensated = round_columns(weight, scheme, plan_compensation(gram(fitted), [scheme])).dequantize() - weight
+    compensated = ColumnRounder(scheme, plan_compensation(gram(fitted), [scheme]))(weight).dequantize() - weight
     plain = round_to_nearest(weight, scheme, gram(fitted).diag()).dequantize() - weight
     return float((judged @ compensated.T).square().sum() / (judged @ plain.T).square().sum())
 

@@ -37,10 +37,10 @@ def measure(source, tmp_path, monkeypatch):
 def test_text_is_drawn_until_the_overfit_is_small_or_the_cap_is_reached(measure):
     least, most = measure(overfit=1e6), measure()
     some = measure(overfit=least.overfit / 7)
-    assert [len(one.samples()) for one in (some, most)] == [36, 64]
+    assert [len(one.given) for one in (some, most)] == [36, 64]
     assert (some.first_round, some.collection["processed_tokens"], some.written) == (36, 36 * 32, 0)
     assert some.overfit == pytest.approx(64 / 36 * most.overfit)
-    assert torch.stack(some.samples()).equal(torch.stack(most.samples()[:36]))
+    assert torch.stack(some.given).equal(torch.stack(most.given[:36]))
 
 
 def test_more_text_lowers_the_predicted_error(measure):
@@ -61,7 +61,7 @@ def test_more_text_lowers_the_predicted_error(measure):
 )
 def test_given_numbers_win_and_a_short_dataset_is_filled_up(measure, options, samples, written):
     found = measure(**options)
-    assert (len(found.samples()), found.written) == (samples, written)
+    assert (len(found.given), found.written) == (samples, written)
 
 
 def test_the_card_names_all_of_the_text_and_the_report_its_overfit(quantize, monkeypatch, tmp_path):

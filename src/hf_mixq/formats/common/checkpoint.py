@@ -1,14 +1,12 @@
 """A saved checkpoint, in any format and from any tool. Each way of laying out the files has a subclass."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from torch import nn
-
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant.model import QuantizedModel
 from hf_mixq.spec import MixqError
@@ -98,6 +96,6 @@ class Checkpoint:
         """
         raise NotImplementedError
 
-    def in_base(self, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-        """Returns copies of the base's embedding and head with its weights, and a function that gives such a block."""
+    def in_base(self, runner: Runner, base: str) -> Variant:
+        """Returns the base model, which `runner` runs, with this checkpoint's weights in place of its own."""
         raise NotImplementedError

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 from hf_mixq.formats.common.layout import Blueprint, ModelLayout
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.miniature import Cutting
+from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant import QuantizedLayer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.scheme import Packing

@@ -63,7 +63,7 @@ class Server(Runtime):
         # at a word's end. A symmetric layer has no such limit, since kernels ignore its zero points.
         parts = ways * (2 if layer.name.endswith(".gate_up_proj") else 1)
         # Each rank takes a share of each of q, k and v, which differ in size.
-        if ways > 1 and "qkv" in layer.name.rpartition(".")[2]:
+        if ways > 1 and "qkv" in layer.own_name:
             parts *= _QKV_PARTS * int(scheme.bits)
         is_replicated = layer.role == "mla.a"  # every rank holds all of it
         if not scheme.sym and not is_replicated and layer.rows * scheme.bits % (parts * WORD):

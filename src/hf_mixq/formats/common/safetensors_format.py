@@ -11,7 +11,7 @@ from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import Blueprint, ModelLayout
 from hf_mixq.formats.common.runtimes import FLOAT_HEADS, MARLIN, OWN_MODULES, SGLANG, TRANSFORMERS, VLLM, VLLM_CPU
 from hf_mixq.formats.common.serving import Beside, Use, in_server, in_transformers
-from hf_mixq.hf.model.caches import ServedShape
+from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
 from hf_mixq.hf.sources.origin import text_section
 from hf_mixq.hf.sources.side_files import CONFIG

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hf_mixq.hf.model.caches import KeysAndValues, ServedShape
+from hf_mixq.hf.model.served_shape import KeysAndValues, ServedShape
 
 HALF = 2  # bytes of a 16-bit float
 SINGLE = 4  # bytes of a 32-bit float

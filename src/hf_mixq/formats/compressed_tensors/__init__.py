@@ -28,7 +28,7 @@ from hf_mixq.formats.compressed_tensors.groups import (
     take_layer,
 )
 from hf_mixq.formats.compressed_tensors.runtimes import GPUS, PACK_TOWERS, READERS, packs_embeddings, with_limits
-from hf_mixq.hf.model.caches import ServedShape
+from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.model.structure import ModelStructure, untied, with_all_tables, with_towers
 from hf_mixq.hf.nn.kv_cache import SCALES
 from hf_mixq.hf.trial import Loader, stock_loader

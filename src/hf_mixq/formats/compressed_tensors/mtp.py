@@ -42,7 +42,7 @@ def packed_mtp(blueprint: Blueprint, runtime: Runtime, ways: int | None) -> dict
     ways = ways or max(count for count in USUAL_SPLITS if not head_split_objection(*heads, ways=count))
     names = blueprint.names
     structure = blueprint.structure
-    packed = {names.stored_name(layer): SCHEME for layer in structure.layers if layer.block is not None}
+    packed = {names.stored_name(layer): SCHEME for layer in structure.block_layers}
     patterns = find_mtp((tensor.key for tensor in names.unloaded), packed, structure.depth).patterns
     layers = {}
     for tensor in names.unloaded:

@@ -58,7 +58,7 @@ class _Reader(Runtime):
             return f"{self.name} runs no {scheme} experts"
         # FP8_BLOCK has a scale for each square block of weights, and a fused matrix has a single grid of such blocks.
         # So the rows of each part, and of each rank's share, must fill whole blocks.
-        is_joined = layer.expert or any(layer.name.rpartition(".")[2] in parts[:-1] for parts in self.fused.values())
+        is_joined = layer.expert or any(layer.own_name in parts[:-1] for parts in self.fused.values())
         ways = 1 if layer.role == "mla.a" or splits_inputs(layer) else tensor_parallel
         if self.server and scheme.name == "FP8_BLOCK" and (is_joined or ways > 1) and layer.rows % (ways * FP8_BLOCK):
             split = f", split {ways} ways," if ways > 1 else ""
@@ -124,4 +124,4 @@ def with_limits(structure: ModelStructure, model: PreTrainedModel) -> ModelStruc
         is_other = are_fused if layer.fused_in else type(model.get_submodule(layer.name)) is Conv1D
         return replace(layer, special_case=layer.special_case or SpecialCase.NO_LINEAR) if is_other else layer
 
-    return replace(structure, layers=tuple(map(limited, structure.layers)))
+    return structure.map(limited)

@@ -27,9 +27,8 @@ from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
 from hf_mixq.formats.gguf.template import find_template
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.hf.model.caches import ServedShape
+from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower, with_all_tables
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
 from hf_mixq.quant.types.codebook import GGML_TYPES
@@ -110,7 +109,7 @@ class GgufFormat(Format):
         model = model.with_structure(_packable(Blueprint.of(model)))
         template = find_template(model, base, rounded, preset)
         projector = _projector(model, base, counts_bytes) if has_projector else None
-        layers = [layer for layer in model.structure.layers if layer.block is not None]
+        layers = model.structure.block_layers
         unfit = sum(layer.weights for layer in layers if layer.columns % SUPER_BLOCK)
         if preset and not preset.endswith(("_0", "_1", "_NL")) and 2 * unfit > sum(layer.weights for layer in layers):
             note(
@@ -213,7 +212,7 @@ class GgufFormat(Format):
 
 def _packable(blueprint: Blueprint) -> ModelStructure:
     """Returns the structure with all the layers that a GGUF can pack. Refuses settings that llama.cpp would ignore."""
-    require_followed(blueprint.text_config, predicts_tokens=blueprint.structure.task == Task.TEXT)
+    require_followed(blueprint.text_config, predicts_tokens=blueprint.structure.predicts_tokens)
     return with_all_tables(blueprint.structure, blueprint.model)
 
 

@@ -4,16 +4,17 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
 from huggingface_hub import hf_hub_download
-from torch import Tensor, nn
+from torch import Tensor
 
 from hf_mixq.formats.common.checkpoint import Checkpoint, Verdict, WeightFile
+from hf_mixq.formats.gguf.damage import layout_faults
 from hf_mixq.formats.gguf.files import (
     FLOAT_TYPES,
     LLAMA_CPP,
@@ -31,6 +32,7 @@ from hf_mixq.formats.gguf.programs import BENCH, Failed, run_briefly
 from hf_mixq.formats.gguf.scoring import as_candidate
 from hf_mixq.hf.model.auto import explained
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant.model import QuantizedLayer, QuantizedModel
 from hf_mixq.quant.types.codebook import GGML_TYPES
@@ -65,30 +67,6 @@ def _is_finite(tensor: GgufTensor) -> bool:
         if not floats.isfinite().all():
             return False
     return True
-
-
-def layout_faults(gguf: GgufModel) -> Iterator[str]:
-    for key in ("general.architecture", "{}.block_count", "tokenizer.ggml.model"):
-        if gguf.get(key) is None:
-            yield f"metadata: it has no {key.format(gguf.architecture)}, so it holds no language model"
-            return
-    parts = gguf.get("split.count") or 1
-    if parts != len(gguf.files) or gguf.get("split.tensors.count") not in (None, len(gguf.tensors)):
-        yield f"split: the model has {parts} parts, which must all be here, named as in NAME-00001-of-0000N.gguf"
-        return
-    tokens = gguf.get("tokenizer.ggml.tokens")
-    if "token_embd.weight" not in gguf.tensors:
-        yield "token_embd.weight: it is missing"
-    elif tokens and len(tokens) != gguf.tensors["token_embd.weight"].shape[0]:
-        yield f"token_embd.weight: it lacks a row for each of the {len(tokens)} tokens, or has more"
-    blocks = {tensor.block for tensor in gguf.tensors.values()} - {None}
-    count = gguf.get("{}.block_count")
-    if not isinstance(count, int) or len(blocks) < count:
-        yield f"metadata: it names {count!r:.20} blocks, but only {len(blocks)} have tensors"
-    heads = gguf.get("{}.attention.head_count_kv")
-    for block, block_heads in enumerate(heads if isinstance(heads, list) else ()):
-        if not block_heads and f"blk.{block}.attn_k.weight" in gguf.tensors:
-            yield f"metadata: it takes block {block} for one without attention"
 
 
 def faults_of(gguf: GgufModel) -> Iterator[str]:
@@ -221,7 +199,7 @@ class GgufCheckpoint(Checkpoint):
             return verdict([str(error)], [])
         return verdict([], [], ran=(BENCH,))
 
-    def in_base(self, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
+    def in_base(self, runner: Runner, base: str) -> Variant:
         return as_candidate(self.gguf, runner, base)
 
 

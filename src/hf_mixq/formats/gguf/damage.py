@@ -1,6 +1,7 @@
-"""Finds signs that a float GGUF which a user gave is not whole."""
+"""Finds signs that a GGUF is not whole: in its metadata, in its list of tensors, or in their values."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 from gguf import MODEL_ARCH_NAMES, TENSOR_NAMES
@@ -9,6 +10,30 @@ from numpy.typing import NDArray
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
 
 _LEAST_RUN = 64  # bytes
+
+
+def layout_faults(gguf: GgufModel) -> Iterator[str]:
+    for key in ("general.architecture", "{}.block_count", "tokenizer.ggml.model"):
+        if gguf.get(key) is None:
+            yield f"metadata: it has no {key.format(gguf.architecture)}, so it holds no language model"
+            return
+    parts = gguf.get("split.count") or 1
+    if parts != len(gguf.files) or gguf.get("split.tensors.count") not in (None, len(gguf.tensors)):
+        yield f"split: the model has {parts} parts, which must all be here, named as in NAME-00001-of-0000N.gguf"
+        return
+    tokens = gguf.get("tokenizer.ggml.tokens")
+    if "token_embd.weight" not in gguf.tensors:
+        yield "token_embd.weight: it is missing"
+    elif tokens and len(tokens) != gguf.tensors["token_embd.weight"].shape[0]:
+        yield f"token_embd.weight: it lacks a row for each of the {len(tokens)} tokens, or has more"
+    blocks = {tensor.block for tensor in gguf.tensors.values()} - {None}
+    count = gguf.get("{}.block_count")
+    if not isinstance(count, int) or len(blocks) < count:
+        yield f"metadata: it names {count!r:.20} blocks, but only {len(blocks)} have tensors"
+    heads = gguf.get("{}.attention.head_count_kv")
+    for block, block_heads in enumerate(heads if isinstance(heads, list) else ()):
+        if not block_heads and f"blk.{block}.attn_k.weight" in gguf.tensors:
+            yield f"metadata: it takes block {block} for one without attention"
 
 
 def unknown_tensor(gguf: GgufModel) -> str | None:

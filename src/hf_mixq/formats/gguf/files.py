@@ -14,9 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hf_mixq.hf.errors import refusing
 from hf_mixq.hf.internals import bounded_reader
 from hf_mixq.quant import Scheme
-from hf_mixq.spec import MixqError, first_line
+from hf_mixq.spec import MixqError
 from hf_mixq.utils import require_file
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -149,7 +150,8 @@ class GgufModel:
         tensors: dict[str, GgufTensor] = {}
         for file in files:
             require_file(file)
-            try:
+            problem = f"{file} is damaged, no GGUF file, or too new for the gguf package"
+            with refusing(problem, "Copy or download it again, or upgrade gguf."):
                 reader = open_reader(file)
                 if reader.byte_order != "I":
                     raise ValueError("it is big-endian")
@@ -163,11 +165,6 @@ class GgufModel:
                     if not key.startswith("GGUF.")
                 }
                 tensors |= {tensor.name: _stored(tensor) for tensor in reader.tensors}
-            except Exception as error:  # NumPy and gguf each fail in their own ways on damaged bytes
-                raise MixqError(
-                    f"{file} is damaged, no GGUF file, or too new for the gguf package ({first_line(error):.200}). "
-                    "Copy or download it again, or upgrade gguf."
-                ) from error
         return cls(files, metadata or {}, tensors)
 
     @property

@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from hf_mixq.formats.gguf.files import GgufTensor, Metadatum, is_gguf, open_reader, write_model
+from hf_mixq.hf.errors import refusing
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import ImportedImatrix, Layer, portable_name
-from hf_mixq.spec import MixqError, first_line, format_size, listing, warn
+from hf_mixq.spec import MixqError, format_size, listing, warn
 from hf_mixq.utils import file_digest, replacing, require_file
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES
 
@@ -31,13 +32,11 @@ def read_entries(path: Path) -> Entries:
     require_file(path, MAX_TENSOR_FILE_BYTES)
     if not _may_be_imatrix(path):
         raise MixqError(f"{path} is neither GGUF nor .npz. Convert an older llama.cpp imatrix with llama-imatrix.")
-    try:
+    with refusing(f"{path} is damaged or no imatrix", "Make it again."):
         if is_gguf(path):
             entries = _entries({tensor.name: tensor.data for tensor in open_reader(path, _MOST_READS).tensors})
         else:
             entries = _npz_entries(path)
-    except Exception as error:  # zipfile, zlib, NumPy and gguf each fail in their own ways on damaged bytes
-        raise MixqError(f"{path} is damaged or no imatrix ({first_line(error):.200}). Make it again.") from error
     if not entries:
         raise MixqError(f"{path} holds no `in_sum2` entries, so it is no imatrix. Check the path.")
     return entries

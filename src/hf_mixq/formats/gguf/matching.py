@@ -4,7 +4,6 @@ Names are no guide, since only llama.cpp's converter knows how it renames tensor
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +22,7 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import is_other_sense, is_tower
 from hf_mixq.quant import Layer, Stack
 from hf_mixq.spec import MixqError
-from hf_mixq.utils import track
+from hf_mixq.utils import grouped, track
 
 # The converter splits MLA's kv_b_proj into these two tensors, each with a matrix for each head. The one for the keys is
 # transposed.
@@ -78,9 +77,7 @@ class _BlockMatcher:
         self.weight = partial(weight_of, runner, self.block)
         self.layers = runner.structure.by_block[index]
         self.taken: set[str] = set()  # the layers that some tensor is made of
-        self.by_expert: dict[int | None, list[Layer]] = defaultdict(list)
-        for layer in self.layers:
-            self.by_expert[layer.expert.index if layer.expert else None].append(layer)
+        self.by_expert = grouped(self.layers, lambda layer: layer.expert.index if layer.expert else None)
 
     def run(self, gguf: GgufModel) -> None:
         tensors = gguf.in_block(self.index)
@@ -107,7 +104,7 @@ class _BlockMatcher:
         """Records where each of the tensor's matrices comes from, if all are found."""
         placements = []
         for expert in tensor.matrices:
-            layers = self.by_expert.get(expert) or self.by_expert[None]
+            layers = self.by_expert.get(expert) or self.by_expert.get(None, [])
             layers = [layer for layer in layers if layer.columns == tensor.shape[-1]]
             if not layers:
                 return
@@ -210,6 +207,5 @@ class _BlockMatcher:
                 key.startswith(f"{structure.block_list}.") or is_other_sense(key) or is_tower(key) or is_pooler(key)
             )
             if tensor.ndim == 1 and not is_elsewhere:
-                owner, _, name = key.rpartition(".")
-                vectors[prefix + key] = self._as_loaded(read_tensor(module.get_submodule(owner), name).cpu()).msort()
+                vectors[prefix + key] = self._as_loaded(read_tensor(module, key).cpu()).msort()
         return vectors

@@ -61,7 +61,7 @@ def mended(gguf: GgufModel, model: FloatModel, config: Any) -> GgufModel:
     tokenizer = model.tokenizer
     if tokenizer is None:
         return gguf
-    predicts_tokens = model.structure.task == Task.TEXT
+    predicts_tokens = model.structure.predicts_tokens
     gguf = gguf.changed(vocabulary_keys(gguf, tokenizer, predicts_tokens))
     tokens = gguf.get("tokenizer.ggml.tokens")
     if tokens and gguf.get("{}.vocab_size"):

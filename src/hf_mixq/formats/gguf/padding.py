@@ -62,7 +62,7 @@ class Padding:
         return gguf.get(_WIDTH_KEY) == self.width and not any(map(_OTHER_EXPERT_TENSOR.match, gguf.tensors))
 
     def added_to_layers(self, structure: ModelStructure) -> ModelStructure:
-        return replace(structure, layers=tuple(map(self._padded_layer, structure.layers)))
+        return structure.map(self._padded_layer)
 
     def _padded_layer(self, layer: Layer) -> Layer:
         is_shared = self.has_shared_experts and ".shared_experts." in layer.name

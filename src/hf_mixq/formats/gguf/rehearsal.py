@@ -22,7 +22,6 @@ from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.settings import rope_switch, sliding_window
 from hf_mixq.hf.model.structure import context_length
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.spec import MixqError, note
 from hf_mixq.utils import cuda_precision, preserved_randomness, scratch_path
 
@@ -93,11 +92,11 @@ def _output_fault(
     It runs a small copy of the model, which is quick and exact however large the model is. It runs the whole float GGUF
     only where no small copy can stand in for the model.
     """
-    if converter and model.structure.task == Task.TEXT:
+    if converter and model.structure.predicts_tokens:
         with suppress(NoMiniature, ConverterFailed):
             return _small_copys_fault(model, converter, scratch)
     file = _as_file(gguf, unmended, scratch)
-    if model.structure.task != Task.TEXT:
+    if not model.structure.predicts_tokens:
         programs.run_briefly(file)
         return None
     has_experts = any(layer.expert_group for layer in model.structure.layers)

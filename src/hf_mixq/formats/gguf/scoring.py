@@ -1,6 +1,6 @@
 """Puts a GGUF file's weights into copies of its base model's modules, a block at a time, so that it can be scored."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor, nn
@@ -8,20 +8,21 @@ from torch import Tensor, nn
 from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, Match, joined_mla, match_gguf, weight_of
 from hf_mixq.formats.gguf.padding import Padding
-from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_parameter, set_weights
+from hf_mixq.hf.model.materialize import round_inputs, set_parameter, set_weights
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import with_all_tables
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.quant import Layer, Stack
 from hf_mixq.quant.activations import GGML_INPUTS, Activations
 from hf_mixq.spec import MixqError, listing
 
 
-def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, nn.Module], Callable[[int], nn.Module]]:
-    """Returns the GGUF's embedding and head by name, and a function that builds a block with the GGUF's weights.
+def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> Variant:
+    """Returns the model with the GGUF's embedding and head, whose blocks get the GGUF's weights as they are opened.
 
     `runner` runs the float model that the GGUF was made from, and `base` is that model's name.
     """
-    runner = Runner(runner.model, with_all_tables(runner.structure, runner.model), runner.store)
+    runner = runner.with_structure(with_all_tables(runner.structure, runner.model))
     padding = Padding.of(runner.structure, runner.text_config)
     gguf = padding.removed_from_file(gguf) if padding else gguf
     match = match_gguf(runner, gguf)
@@ -58,7 +59,7 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
     def end(module: str, tensor_name: str) -> nn.Module:
         """Copies the embedding or head with a tensor's weights. A tied head may have its own tensor and type."""
         tensor = gguf.tensors[tensor_name]
-        twin = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(module))
+        twin = runner.materializer()(runner.model.get_submodule(module))
         _, weight = next(weights_in(tensor, None))
         set_parameter(twin, "weight", weight)
         if module == structure.head:
@@ -73,7 +74,7 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> tuple[dict[str, 
             ends[layer.name] = end(layer.name, max(holders))
             if structure.tied and layer.name == structure.embedding:
                 ends[structure.head] = end(structure.head, min(holders))
-    return ends, opener
+    return Variant(runner, ends, opener)
 
 
 def _require_scorable(gguf: GgufModel, match: Match, depth: int, base: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_mixq.formats.common.serving import HALF, SINGLE, Beside, Use, whole
 from hf_mixq.formats.gguf.settings import has_windows
-from hf_mixq.hf.model.caches import ServedShape
+from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.spec import MixqError
 
 _BATCH = 512  # tokens

@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from hf_mixq.formats.gguf.checkpoint import layout_faults
 from hf_mixq.formats.gguf.converter import Converter, convert
-from hf_mixq.formats.gguf.damage import unknown_tensor
+from hf_mixq.formats.gguf.damage import layout_faults, unknown_tensor
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, Match, match_gguf
 from hf_mixq.formats.gguf.metadata import mended, without_local_paths
@@ -192,4 +191,4 @@ def _as_stored(
         return replace(layer, float_reason=reason, refusal=refusal, storage=Storage(layer.module_name, 0))
 
     packed = {name: matrices for name, matrices in placements.items() if units[name] not in unfit}
-    return packed, replace(structure, layers=tuple(map(stored, structure.layers)))
+    return packed, structure.map(stored)

@@ -27,8 +27,8 @@ from hf_mixq.formats.common.safetensors_format import SafetensorsFormat, take_pa
 from hf_mixq.formats.common.serving import HALF, Beside, Use, plain_cache_bytes
 from hf_mixq.formats.mlx.families import Naming, ignored_window, naming_of, require_faithful, with_older_keys
 from hf_mixq.hf.model.auto import read_config
-from hf_mixq.hf.model.caches import ServedShape
 from hf_mixq.hf.model.miniature import Cutting
+from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.model.structure import is_tower
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.trial import TRIAL_TOKENS, Behaviour, Loader, trial_ids

@@ -104,4 +104,4 @@ def as_stored(structure: ModelStructure, names: KeyMapping) -> ModelStructure:
         size = next((source.dtype.itemsize for source in names.origins(layer)), layer.float_size)
         return replace(layer, float_size=size, special_case=layer.special_case or case)
 
-    return replace(structure, layers=tuple(map(stored, structure.layers)))
+    return structure.map(stored)

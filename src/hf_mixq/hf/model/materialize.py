@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from hf_mixq.hf.internals import copy_members, own_parameters
 from hf_mixq.hf.model.dense import linear
@@ -92,9 +93,17 @@ def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
     return module
 
 
-def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
+def set_parameter(root: nn.Module, key: str, values: Tensor) -> None:
     """Replaces a working copy's parameter. The old tensor may be shared with the model, so it isn't overwritten."""
+    module, name = get_module_from_name(root, key)
     setattr(module, name, nn.Parameter(values.to(module.get_parameter(name)).contiguous(), requires_grad=False))
+
+
+def set_trainable(root: nn.Module, key: str, values: Tensor) -> None:
+    """Replaces a parameter with a plain tensor, since a new nn.Parameter would cut `values` off from their graph."""
+    module, name = get_module_from_name(root, key)
+    parameters = own_parameters(module)
+    parameters[name] = values.to(parameters[name])
 
 
 def storable(vector: Tensor) -> Tensor:

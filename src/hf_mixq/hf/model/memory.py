@@ -101,7 +101,7 @@ def _stage_bytes(layers: Sequence[Layer], for_gptq: bool) -> int:
     """
     weights: Counter[tuple[str, int]] = Counter()
     for layer in layers:
-        weights[layer.name.rpartition(".")[0] if for_gptq else layer.name, layer.columns] += layer.weights
+        weights[layer.parent_name if for_gptq else layer.name, layer.columns] += layer.weights
     peaks = _GPTQ_PEAKS if for_gptq else ((0, 4),)
     sizes = (
         hessians * columns**2 + copies * count for (_, columns), count in weights.items() for hessians, copies in peaks

@@ -11,6 +11,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import PrefixedDataset
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from hf_mixq.hf.internals import drop_hook_wrapper, offload_hook
 from hf_mixq.utils import ProcessGroup, scratch_path
@@ -22,8 +23,7 @@ _LEAST_SHARED_BYTES = 1 << 20
 
 def read_tensor(root: nn.Module, key: str) -> Tensor:
     """Reads a parameter or buffer, such as "weight" or "mlp.up_proj.weight", from wherever accelerate keeps it."""
-    owner, _, name = key.rpartition(".")
-    module = root.get_submodule(owner)
+    module, name = get_module_from_name(root, key)
     tensor: Tensor = getattr(module, name)
     weights = getattr(offload_hook(module), "weights_map", None)
     return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
@@ -107,8 +107,9 @@ class _SuppliedWeights(Mapping[str, Tensor]):
         return sum(1 for _ in self)
 
 
-def reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
+def reader(root: nn.Module, key: str) -> Callable[[], Tensor]:
     """Returns a function that gives the parameter's present values, even after `supply` has replaced it."""
+    module, name = get_module_from_name(root, key)
     parameter = module.get_parameter(name)
     if not parameter.is_meta:
         return parameter.detach
@@ -116,27 +117,28 @@ def reader(module: nn.Module, name: str) -> Callable[[], Tensor]:
     return lambda: weights[name]
 
 
-def supply(module: nn.Module, name: str, read: Callable[[], Tensor], computes_on: torch.device) -> None:
+def supply(root: nn.Module, key: str, read: Callable[[], Tensor], computes_on: torch.device | None = None) -> None:
     """Gives a parameter the values of `read`: at once if it is in memory, or at each use if on the meta device."""
+    module, name = get_module_from_name(root, key)
     old = module.get_parameter(name)
     if not old.is_meta:
         setattr(module, name, nn.Parameter(read().to(old).contiguous(), old.requires_grad))
         return
     hook = offload_hook(module)
     if not getattr(hook, "offload", False):
-        in_memory = {
-            key: tensor.detach() for key, tensor in module.named_parameters(recurse=False) if not tensor.is_meta
-        }
-        hook = AlignDevicesHook(computes_on, offload=True, io_same_device=True, weights_map=in_memory)
+        parameters = module.named_parameters(recurse=False)
+        in_memory = {own: tensor.detach() for own, tensor in parameters if not tensor.is_meta}
+        device = computes_on or compute_device(module)
+        hook = AlignDevicesHook(device, offload=True, io_same_device=True, weights_map=in_memory)
         add_hook_to_module(module, hook)
     dtype = old.dtype
     # A new map is made, since a function from `reader` may still read the present one.
     hook.weights_map = _SuppliedWeights(hook.weights_map, name, lambda: read().to(dtype))
 
 
-def write_parameter(module: nn.Module, name: str, values: Tensor) -> None:
+def write_parameter(root: nn.Module, key: str, values: Tensor) -> None:
     """Replaces a parameter without overwriting the old tensor, which may be mapped from the source's file."""
-    supply(module, name, values.clone().detach, compute_device(module))
+    supply(root, key, values.clone().detach)
 
 
 def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> None:

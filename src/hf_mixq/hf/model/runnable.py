@@ -89,8 +89,7 @@ def _replay(runner: Runner, ids: Tensor, seen: Observation) -> None:
 
 def _one_of_each_kind(runner: Runner) -> tuple[HiddenStates, list[int]]:
     """Returns a short stream, and the index of the first block of each kind, or of all if they share state."""
-    with runner.shell() as shell:
-        stream = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
+    stream = runner.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
     firsts: dict[object, int] = {}
     for index, block in enumerate(runner.blocks):
         kind = tuple(map(type, block.modules())) if stream.shared[0] is None else index

@@ -77,8 +77,18 @@ class Runner:
         self.context = context_length(self.text_config)
         self.signature: BlockSignature | None = None
 
+    def with_structure(self, structure: ModelStructure) -> "Runner":
+        """Returns a runner of the same blocks in the same compute type, which knows other facts about their layers."""
+        twin = copy.copy(self)
+        twin.structure = structure
+        return twin
+
+    def materializer(self, index: int = 0) -> Materializer:
+        """Returns a maker of working copies on a block's device. The modules around the blocks use the first's."""
+        return Materializer(self.devices[index], self.dtype)
+
     def open(self, index: int) -> nn.Module:
-        return Materializer(self.devices[index], self.dtype)(self.blocks[index])
+        return self.materializer(index)(self.blocks[index])
 
     def has_room_for_blocks(self) -> bool:
         """Tells whether working copies of all blocks, with their layers unpacked, take at most half the free memory."""
@@ -121,6 +131,11 @@ class Runner:
         """Opens a working copy of everything around the blocks. It is large, so it is freed after the `with`."""
         return closing(ModelShell(self, replacements or {}))
 
+    def enter(self, batches: Sequence[Tensor], replacements: Mapping[str, nn.Module] | None = None) -> HiddenStates:
+        """Embeds batches of token ids, for a caller that has no other use for a shell."""
+        with self.shell(replacements) as shell:
+            return shell.enter(batches)
+
     def run_blocks(self, stream: HiddenStates, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
         for index in track(range(self.structure.depth), stage):
             stream.advance((opener or self.open)(index), index)
@@ -136,7 +151,7 @@ class ModelShell:
         self._replaced: dict[nn.Module, nn.Module] = {}
         model = runner.model
         structure = runner.structure
-        materializer = Materializer(runner.device, runner.dtype)
+        materializer = runner.materializer()
         special = {block: self._stand_in(block, index) for index, block in enumerate(runner.blocks)}
         for name, module in model.named_modules():
             if name in replacements:
@@ -209,7 +224,7 @@ class ModelShell:
         while self._towers:
             name = self._towers.pop()
             tower = self.runner.model.get_submodule(name)
-            self.model.set_submodule(name, Materializer(self.runner.device, self.runner.dtype)(tower, self._replaced))
+            self.model.set_submodule(name, self.runner.materializer()(tower, self._replaced))
 
     def _first_call(self, ids: Tensor) -> tuple[Any, ...]:
         """Runs the model up to the first block that it calls, and returns that block's index, args and kwargs."""

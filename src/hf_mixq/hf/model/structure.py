@@ -1,7 +1,7 @@
 """Finds a model's blocks and lists the matrices that can be packed. Works on a model without weights."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -53,6 +53,17 @@ class ModelStructure:
     def blocks(self) -> list[list[Layer]]:
         """The layers of each block, without those outside the blocks."""
         return [self.by_block[index] for index in range(self.depth)]
+
+    @property
+    def block_layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.block is not None]
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.task == Task.TEXT
+
+    def map(self, change: Callable[[Layer], Layer]) -> "ModelStructure":
+        return replace(self, layers=tuple(map(change, self.layers)))
 
     def kind(self, layer: Layer) -> str:
         """Returns the layer's name without its block's prefix. All routed experts get the name of their module."""
@@ -129,7 +140,7 @@ def find_structure(model: PreTrainedModel) -> ModelStructure:
     head = model.get_submodule(structure.head)
     if is_dense(head) and not structure.tied:
         layers.append(as_layer(structure.head, head, None, "lm_head"))
-    if structure.task != Task.TEXT and is_encoder(model.config):
+    if not structure.predicts_tokens and is_encoder(model.config):
         layers = [replace(layer, special_case=SpecialCase.ENCODER) for layer in layers]
     return replace(structure, layers=tuple(layers))
 

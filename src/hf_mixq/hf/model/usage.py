@@ -100,7 +100,7 @@ def as_observed(structure: ModelStructure, seen: Observation) -> ModelStructure:
             first_reader=first if readers[first] > 1 and not layer.expert_group else None,
         )
 
-    return replace(structure, layers=tuple(map(learned, structure.layers)))
+    return structure.map(learned)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_mixq.quant import BitPacking, Packed
 from hf_mixq.quant.types.ternary import TritPacking
-from hf_mixq.spec import first_line, warn
+from hf_mixq.utils.devices import triton_works
 
 _PROBED_ROWS = 160
 _trusted: dict[tuple[object, ...], bool] = {}
@@ -28,18 +28,14 @@ def _kernel(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
 
 
 def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
+    def matches() -> bool:
+        rows = range(min(_PROBED_ROWS, packed.size[0]))
+        expected = plain(packed, dtype, rows).float()
+        return bool((_kernel(packed, dtype, rows) - expected).norm() <= 0.01 * expected.norm())
+
     key = (packed.scheme, packed.packing, dtype, packed.codes.device)
     if key not in _trusted:
-        rows = range(min(_PROBED_ROWS, packed.size[0]))
-        cause = "its results differ"
-        try:
-            expected = plain(packed, dtype, rows).float()
-            _trusted[key] = bool((_kernel(packed, dtype, rows) - expected).norm() <= 0.01 * expected.norm())
-        except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
-            _trusted[key] = False
-            cause = first_line(error)
-        if not _trusted[key]:
-            warn(f"Triton is unusable ({cause}), so packed layers are slower. It needs Linux and a C compiler.")
+        _trusted[key] = triton_works(matches, "packed layers are slower")
     return _trusted[key]
 
 

@@ -52,6 +52,6 @@ def dequantize(packed: Packed, dtype: torch.dtype, rows: range) -> Tensor:
     out = scales.new_empty(*batch, groups * size, len(rows), dtype=dtype)
     programs = (triton.cdiv(len(rows), _ROWS), triton.cdiv(groups * size, _COLUMNS), batch[0] if batch else 1)
     sizes = (height, groups * size, rows.start, len(rows), codes.shape[-2], others.shape[-1])
-    with torch.cuda.device(codes.device if codes.is_cuda else -1):
+    with torch.cuda.device_of(codes):
         _dequantize[programs](codes, scales, others, out, *sizes, offset, size, bits, _COLUMNS, _ROWS)
     return out.mT

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_mixq.utils.devices import triton_works
+
 _ALIGNMENT = 16  # torch's `grouped_mm` needs every row that it reads or writes to be aligned to this many bytes
 
 
@@ -91,11 +93,9 @@ def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     """
     if device.type != "cuda" or dtype.itemsize != 2:
         return False
-    try:
-        is_native = dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
-        return not (is_native and not torch.version.hip) and kernel_matches(device, dtype)
-    except Exception:  # Triton is missing, or can't compile for this GPU
+    if dtype == torch.bfloat16 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10):
         return False
+    return triton_works(lambda: kernel_matches(device, dtype), "experts are slower")
 
 
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

@@ -40,6 +40,6 @@ def product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     out = rows.new_empty(len(rows), width)
     programs = (len(rows) // _ROWS + min(count, len(rows)), triton.cdiv(width, _COLUMNS))
     sizes = (count, depth, width, *matrices.stride(), triton.next_power_of_2(count), _ROWS, _COLUMNS, _DEPTH)
-    with torch.cuda.device(rows.device if rows.is_cuda else -1):
+    with torch.cuda.device_of(rows):
         _product[programs](rows.contiguous(), matrices, ends.contiguous(), out, *sizes)
     return out

@@ -13,29 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.quantizers.quantizers_utils import get_module_from_name
 from transformers.utils import cached_file
 
 from hf_mixq.hf.errors import refusing
 from hf_mixq.hf.internals import optional_file, own_parameters
 from hf_mixq.hf.model.auto import other_class
 from hf_mixq.hf.model.key_mapping import map_keys
-from hf_mixq.hf.model.offload import compute_device, reader, supply
+from hf_mixq.hf.model.offload import reader, supply
 from hf_mixq.hf.model.replace import follow_real_ties
 from hf_mixq.hf.model.structure import find_block_lists
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.origin import Origin, WeightSource
 from hf_mixq.spec import MixqError, first_line, listing
-from hf_mixq.utils import (
-    StoredTensor,
-    TensorInfo,
-    TranslatedTensor,
-    compiled,
-    file_digest,
-    preserved_randomness,
-    read_json,
-)
+from hf_mixq.utils import StoredTensor, TensorInfo, compiled, file_digest, preserved_randomness, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 _CHANGE_THEIR_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -178,9 +169,7 @@ class Merge:
             return source
 
         def current(key: str) -> Callable[[], Tensor]:
-            return (
-                reader(*get_module_from_name(model, in_model(key))) if in_model(key) in state else source_of(key).read
-            )
+            return reader(model, in_model(key)) if in_model(key) in state else source_of(key).read
 
         readers: dict[str, Callable[[], Tensor]] = {key: tensor.clone for key, tensor in self._replaced.items()}
         for owner, tuners in self._tuners.items():
@@ -189,11 +178,10 @@ class Merge:
             readers |= {key: partial(_merged, tuners, before, name) for name, key in keys.items()}
         for key, read in readers.items():
             if in_model(key) in state:
-                module, name = get_module_from_name(model, in_model(key))
-                supply(module, name, read, compute_device(module))
+                supply(model, in_model(key), read)
             else:  # a tower's tensor, which the loaded model lacks but the saved checkpoint will have
                 old = source_of(key)
-                tensors[old.key] = TranslatedTensor(old.key, old.shape, old.dtype, old.file, partial(_as, old, read))
+                tensors[old.key] = StoredTensor(old.key, old.shape, old.dtype, old.file, read)
         changed = [*map(in_model, readers), *follow_real_ties(model)]
         names = map_keys(model, base.tensors)
         for key in changed:
@@ -201,10 +189,6 @@ class Merge:
                 tensors[key] = TensorInfo(key, tuple(state[key].shape), state[key].dtype)
         fingerprint = (base.fingerprint, self._adapter.fingerprint)
         return WeightSource(self._adapter.over(base.origin), tensors, base.coding, fingerprint)
-
-
-def _as(stored: TensorInfo, read: Callable[[], Tensor]) -> Tensor:
-    return read().to(stored.dtype)
 
 
 def _prefixes(model: PreTrainedModel) -> list[str]:

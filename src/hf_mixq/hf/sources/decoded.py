@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,17 +21,10 @@ _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # FP4 values, by a code's low three 
 @dataclass(frozen=True)
 class DecodedTensor(StoredTensor):
     parts: tuple[StoredTensor, ...]
-    decode: Callable[..., Tensor] = field(compare=False)
 
     @property
     def source_bytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
-
-    def values(self) -> Tensor:
-        return self.decode(*(part.read() for part in self.parts))
-
-    def read(self) -> Tensor:
-        return self.values().to(self.dtype)
 
 
 def _scale_values(scales: Tensor) -> Tensor:
@@ -72,14 +65,14 @@ def from_fp8(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any]) -
         if scales is None:
             raise MixqError(f"it lacks the scale of {key}, {names[0]} or {names[1]}. Copy or download it again.")
         decoded[key] = DecodedTensor(
-            key, codes.shape, dtype, codes.file, (codes, scales), _fp8_decoder(codes, scales, stated)
+            key, codes.shape, dtype, codes.file, _fp8_decoder(codes, scales, stated), (codes, scales)
         )
         del decoded[scales.key]
     return decoded
 
 
-def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | None) -> Callable[..., Tensor]:
-    """Finds the size of the block that shares a scale, and returns a function that decodes such blocks.
+def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | None) -> Callable[[], Tensor]:
+    """Finds the size of the block that shares a scale, and returns a function that reads and decodes the tensor.
 
     The last block of a row or column may be partial. The shapes then don't give the size, so the config's `stated` size
     is needed. Beside such blocks, a checkpoint may have tensors with one scale, or with one for each row.
@@ -91,13 +84,13 @@ def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | 
         even = (rows // grid[-2] or 1, columns // grid[-1] or 1)
         for height, width in (stated, (rows, columns), (1, columns)) if stated else [even]:
             if is_stacked_alike and grid[-2:] == (math.ceil(rows / height), math.ceil(columns / width)):
-                return partial(_decode_fp8, grid, height, width)
+                return partial(_decode_fp8, grid, height, width, codes, scales)
     raise _misfit(codes, scales, stated)
 
 
-def _decode_fp8(grid: tuple[int, ...], height: int, width: int, codes: Tensor, scales: Tensor) -> Tensor:
-    weight = codes.float()
-    by_row = _scale_values(scales).reshape(grid).repeat_interleave(height, -2)[..., : weight.shape[-2], :]
+def _decode_fp8(grid: tuple[int, ...], height: int, width: int, codes: StoredTensor, scales: StoredTensor) -> Tensor:
+    weight = codes.read().float()
+    by_row = _scale_values(scales.read()).reshape(grid).repeat_interleave(height, -2)[..., : weight.shape[-2], :]
     for columns, factors in zip(weight.split(width, -1), by_row.split(1, -1), strict=True):
         columns.mul_(factors)
     return weight
@@ -122,16 +115,16 @@ def from_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         experts, outputs, groups, group_bytes = codes.shape
         shape = (experts, 2 * groups * group_bytes, outputs)
         decoded[key] = DecodedTensor(
-            key, shape, torch.bfloat16, codes.file, (codes, scales), partial(_decode_mxfp4, shape)
+            key, shape, torch.bfloat16, codes.file, partial(_decode_mxfp4, shape, codes, scales), (codes, scales)
         )
     return decoded
 
 
-def _decode_mxfp4(shape: tuple[int, ...], codes: Tensor, scales: Tensor) -> Tensor:
+def _decode_mxfp4(shape: tuple[int, ...], codes: StoredTensor, scales: StoredTensor) -> Tensor:
     """Returns [experts, inputs, outputs] in bf16, which holds every value exactly."""
     levels = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)], device="cpu")
     pairs = torch.cartesian_prod(levels, levels).flip(1)  # the two values of each byte, low nibble first
     weight = torch.empty(shape, dtype=torch.bfloat16, device="cpu")
-    for expert, (packed, exponents) in enumerate(zip(codes, scales, strict=True)):
+    for expert, (packed, exponents) in enumerate(zip(codes.read(), scales.read(), strict=True)):
         weight[expert] = (pairs[packed.int()].flatten(-2) * _scale_values(exponents)[..., None]).flatten(1).T
     return weight

@@ -3,7 +3,7 @@
 import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +72,8 @@ class FileSource(WeightSource):
         return self
 
 
-@dataclass(frozen=True)
-class PickledTensor(StoredTensor):
-    def read(self) -> Tensor:
-        return _opened(self.file, self.file.stat().st_ctime_ns)[self.key].detach().clone()
+def _unpickled(path: Path, key: str) -> Tensor:
+    return _opened(path, path.stat().st_ctime_ns)[key].detach().clone()
 
 
 @lru_cache(maxsize=1)
@@ -89,7 +87,10 @@ def _pickled_headers(path: Path) -> list[StoredTensor]:
     """Lists the tensors of a pytorch_model.bin. Only tensors are unpickled, so no code in the file runs."""
     try:
         tensors = _opened(path, path.stat().st_ctime_ns)
-        return [PickledTensor(key, tuple(tensor.shape), tensor.dtype, path) for key, tensor in tensors.items()]
+        return [
+            StoredTensor(key, tuple(tensor.shape), tensor.dtype, path, partial(_unpickled, path, key))
+            for key, tensor in tensors.items()
+        ]
     except Exception as error:  # the unpickler and the archive's reader raise errors with no common base
         if "weights_only" in str(error) and "GLOBAL" in str(error):
             raise MixqError(

@@ -16,7 +16,6 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from hf_mixq.hf.internals import conversions_of, original_conversions
 from hf_mixq.hf.model.key_mapping import KeyMapping, map_keys
@@ -74,7 +73,7 @@ def _origin(model: PreTrainedModel) -> Origin:
 
 
 def _read(model: nn.Module, key: str) -> Tensor:
-    tensor = read_tensor(*get_module_from_name(model, key))
+    tensor = read_tensor(model, key)
     if tensor.is_meta:
         raise MixqError(f"{key} has no values: it is on the meta device. Load the model's weights first.")
     return tensor.cpu()

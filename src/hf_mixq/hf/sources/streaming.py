@@ -54,8 +54,7 @@ class Streaming:
         prefix = f"{self._blocks}."
         for key, read in self._readers.items():
             block = int(key.removeprefix(prefix).partition(".")[0]) if key.startswith(prefix) else 0
-            module, name = get_module_from_name(model, key)
-            supply(module, name, read, devices[block])
+            supply(model, key, read, devices[block])
         if any(original in self._readers for original in model.all_tied_weights_keys.values()):
             model.tie_weights()
 

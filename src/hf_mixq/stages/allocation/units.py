@@ -21,7 +21,7 @@ from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.spec import MixqError, Target, listing, suggest, warn
 from hf_mixq.spec.roles import HARD_FLOORS
 from hf_mixq.spec.settings import Candidates
-from hf_mixq.utils import compiled
+from hf_mixq.utils import compiled, grouped
 
 BLOCKS_ONLY = "a bits-per-weight budget covers the blocks only"
 REGEX_SIGNS = re.compile(r"[\\^$(|+*\[]")  # only a name with one of these may be a regular expression
@@ -178,10 +178,7 @@ def group_layers(layers: Sequence[Layer], runtime: Runtime) -> dict[str, list[La
         loose = [name for name in sharing if names[name] == name and name.rpartition(".")[2] not in runtime.fused]
         if loose and len(known) <= 1:
             names |= dict.fromkeys(loose, known.pop() if known else loose[0])
-    members = defaultdict(list)
-    for layer in layers:
-        members[names[layer.name]].append(layer)
-    return members
+    return grouped(layers, lambda layer: names[layer.name])
 
 
 def _with_options(unit: Unit, pins: Mapping[str, Scheme], rules: Rules) -> Unit:
@@ -242,7 +239,7 @@ def _shared_pin(unit: Unit, pins: Mapping[str, Scheme], runtime: Runtime) -> Sch
             'Give them one scheme, or use runtime="transformers" and its default format.'
         )
     if len(pinned) < len(unit.layers):
-        parts = listing(dict.fromkeys(layer.name.rpartition(".")[2] for layer in unit.layers))
+        parts = listing(dict.fromkeys(layer.own_name for layer in unit.layers))
         warn(f"{runtime.name} fuses {parts}, so pinning one to {schemes[0]} pins them all.")
     return schemes[0]
 

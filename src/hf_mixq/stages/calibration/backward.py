@@ -21,7 +21,6 @@ from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_all_finite
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.offload import read_tensor
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.model.tracing import StageTracer
 from hf_mixq.quant import Layer
 from hf_mixq.quant.layer import TOWER
@@ -81,7 +80,7 @@ class BackwardPass:
     @property
     def predictions(self) -> int:
         """How many outputs get a gradient: one for each token that predicts, or else one for each text."""
-        if self.structure.task != Task.TEXT:
+        if not self.structure.predicts_tokens:
             return len(self.samples)
         return sum(int(self.runner.predicting(sample).sum()) for sample in self.samples)
 
@@ -94,7 +93,7 @@ class BackwardPass:
         structure = self.structure
         after = entering.pop()
         if not state.is_replaying:
-            state.write("head", self._head(after) if structure.task == Task.TEXT else self._outputs(after))
+            state.write("head", self._head(after) if structure.predicts_tokens else self._outputs(after))
         for index in track(range(structure.depth)[::-1], "Measuring gradients"):
             before = entering.pop()
             if not state.is_replaying:
@@ -156,7 +155,7 @@ class BackwardPass:
         errors are both taken relative to the row's length. Otherwise the gradients of short, frequent rows would be
         multiplied by the errors of long, rare ones.
         """
-        table = read_tensor(self.runner.model.get_submodule(self.structure.embedding), "weight")
+        table = read_tensor(self.runner.model, f"{self.structure.embedding}.weight")
         device = self.runner.device
         # A model may scale the rows that it looks up. The ratio of these two sums is that factor, by least squares.
         fit = torch.zeros(2, device=device)
@@ -215,7 +214,7 @@ class BackwardPass:
         block = self.runner.open(index)
         stages = self._tracer(block, index, before) if self.sampling.for_gptq else []
         staged = {name for stage in stages for name in stage.names}
-        is_text = structure.task == Task.TEXT
+        is_text = structure.predicts_tokens
         tally_type = Tally if is_text and self.sampling.for_gptq else TextTally
         sums: Sums = {}
         covariances = {}

@@ -18,10 +18,10 @@ from hf_mixq.spec import MixqError, warn
 from hf_mixq.stages.calibration.backward import BackwardPass
 from hf_mixq.stages.calibration.coverage import coverage, is_covered, lacking_experts, shortfall
 from hf_mixq.stages.calibration.forward import forward_pass, token_counts
-from hf_mixq.stages.calibration.resume import MeasuringState, drop_snapshots, is_of_text
+from hf_mixq.stages.calibration.resume import MeasuringState, is_of_text
 from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.statistics import Measurement, Sampling, Sums, part_name
-from hf_mixq.utils import Entry, cuda_precision, new_entry, open_entry
+from hf_mixq.utils import Entry, cuda_precision, new_entry, open_in_all
 from hf_mixq.utils.io import remove
 
 METHOD_VERSION = 20  # raise it when the same settings would give other statistics
@@ -40,11 +40,7 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
         raise MixqError("The processes differ in their text or options. Give each the same; hf-mixq shares it out.")
     folder = model.cache.path("measurements", METHOD_VERSION, *request)
     text = SampleBuffer(_swapped(supply, sampling, swappable))
-    stored = open_entry(folder)
-    # Checking the entry reads further samples, which the model may have to write. All processes must write together, so
-    # the entry is checked only if each of them has it.
-    if not all(model.group.gather(stored is not None)):
-        stored = None
+    stored = open_in_all(folder, model.group)
     if stored and not is_of_text(stored, text):
         remove(folder)  # the data has changed beyond its first round
         stored = None
@@ -74,7 +70,7 @@ def _measure_anew(folder: Path, model: FloatModel, text: SampleBuffer, sampling:
         try:
             with new_entry(folder) as draft:
                 _measure_into(draft, state, model, text, sampling, replace(plan, micro_batch_size=size))
-            drop_snapshots(state.folder)
+            state.snapshots.drop()
             return Entry(folder, draft.facts)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
@@ -85,7 +81,7 @@ def _measure_anew(folder: Path, model: FloatModel, text: SampleBuffer, sampling:
                     f"Out of memory at {size} × {sampling.seq_len} tokens. Lower batch_size or seq_len, or offload "
                     "more of the model with max_memory."
                 ) from error
-            drop_snapshots(state.folder)
+            state.snapshots.drop()
         finally:
             state.close()
         size //= 2

@@ -13,7 +13,7 @@ _PERCENTILE = 5  # the expert at this percentile must see `ENOUGH_TOKENS`
 
 
 def expert_counts(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, int]:
-    return {layer.name.rpartition(".")[0]: counts.get(layer.name, 0) for layer in layers if layer.role == "expert.down"}
+    return {layer.parent_name: counts.get(layer.name, 0) for layer in layers if layer.role == "expert.down"}
 
 
 def coverage(layers: Sequence[Layer], counts: Mapping[str, int]) -> dict[str, Any]:

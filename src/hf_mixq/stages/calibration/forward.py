@@ -20,7 +20,7 @@ from hf_mixq.quant.ranges import SUMMED_INPUTS, ActivationRange, widest
 from hf_mixq.stages.calibration.resume import MeasuringState
 from hf_mixq.stages.calibration.statistics import Sums
 from hf_mixq.stages.calibration.tallies import over_tokens, routes_of
-from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
+from hf_mixq.utils import cuda_precision, new_entry, open_in_all, track
 
 # A run without calibration text takes about this many passages, and as many prompts. A few suffice, since massive
 # activations sit on first tokens and delimiters.
@@ -138,12 +138,11 @@ def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int
     The calibration text needs no such run, since measuring its statistics records them too.
     """
     folder = model.cache.path("measurements", "ranges", digest(samples))
-    entry = open_entry(folder)
-    if all(model.group.gather(entry is not None)) and entry:
+    entry = open_in_all(folder, model.group)
+    if entry:
         return widest(entry.facts)
     shard = model.group.shard(range(len(samples)))
-    with model.runner.shell() as shell:
-        stream = shell.enter(stacked(samples, batch_indices(samples, shard, batch_size)))
+    stream = model.runner.enter(stacked(samples, batch_indices(samples, shard, batch_size)))
     ranges: dict[str, ActivationRange] = {}
     for index in track(range(model.structure.depth), "Measuring ranges"):
         ranges |= measure_block(model, index, only=(), streams=[stream])[1]

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hf_mixq.hf.model.structure import ModelStructure
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
 from hf_mixq.spec.settings import CalibrationSettings
 from hf_mixq.stages.calibration.statistics import Measurement
@@ -34,7 +33,7 @@ def _widths(layers: Sequence[Layer], top_k: int) -> dict[str, float]:
 def most_samples(structure: ModelStructure, top_k: int, settings: CalibrationSettings, length: int) -> int:
     """Returns the most samples that rounding may use, apart from further rounds for experts."""
     least = settings.num_samples + settings.written_samples
-    if not settings.grows or structure.task != Task.TEXT:
+    if not settings.grows or not structure.predicts_tokens:
         return least
     widest = min(max(_widths(structure.layers, top_k).values()), _MOST_COLUMNS)
     most = int(settings.effort.tokens_a_column * widest / length)

@@ -1,7 +1,6 @@
 """Lets a killed measurement pick up where it stopped. A step is the forward or the backward pass of one block."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,26 +8,10 @@ from hf_mixq.hf.data.sample import SampleBuffer, digest
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.quant.ranges import Ranges
 from hf_mixq.stages.calibration.statistics import Sums, flatten, nested
-from hf_mixq.utils import Entry, ProcessGroup, file_digest, new_entry, open_entry, replacing
+from hf_mixq.utils import Entry, ProcessGroup, file_digest, replacing
 from hf_mixq.utils.cache import LockedFolder, clear_folders
-from hf_mixq.utils.io import remove
 from hf_mixq.utils.shards import save_tensors
-
-# The work between two snapshots must take this many times as long as saving one, so snapshots take a twentieth of the
-# time at most.
-WORK_TO_SAVING = 20
-# These two estimate how long the first snapshot will take. Each later one is expected to take as long as the last.
-_BYTES_A_SECOND = 3e8
-LEAST_SECONDS = 0.05
-
-
-def latest_snapshot(folder: Path) -> Entry | None:
-    return next(filter(None, map(open_entry, sorted(folder.glob("snapshot-*"), reverse=True))), None)
-
-
-def drop_snapshots(folder: Path, but: Path | None = None) -> None:
-    for snapshot in set(folder.glob("snapshot-*")) - {but}:
-        remove(snapshot)
+from hf_mixq.utils.snapshots import Snapshots
 
 
 def is_of_text(entry: Entry, text: SampleBuffer) -> bool:
@@ -54,25 +37,20 @@ class MeasuringState(LockedFolder):
 
     def __init__(self, folder: Path, group: ProcessGroup, text: SampleBuffer, batch_size: int) -> None:
         super().__init__(folder)
-        self._group = group
         self._text = text
         self.step = 0
-        self._since = time.perf_counter()
-        self._cost = 0.0  # the seconds that the last snapshot took
-        self._snapshot = self._last_snapshot()
-        self.progress = Progress(**self._snapshot.facts) if self._snapshot else Progress(batch_size)
+        self.snapshots = Snapshots(self.folder, group)
+        self._resumed = self.snapshots.latest(self._has_sums)
+        if self._resumed and is_of_text(self._resumed, text):
+            self.progress = Progress(**self._resumed.facts)
+        else:
+            self.snapshots.drop()
+            self.progress = Progress(batch_size)
 
-    def _last_snapshot(self) -> Entry | None:
-        snapshot = latest_snapshot(self.folder)
-        is_whole = snapshot and all(
-            self.path(name).exists() and file_digest(self.path(name)) == stored
-            for name, stored in snapshot.facts["file_digests"].items()
-        )
-        steps = self._group.gather(snapshot.facts["steps"] if snapshot and is_whole else 0)
-        if snapshot and min(steps) == max(steps) > 0 and is_of_text(snapshot, self._text):
-            return snapshot
-        drop_snapshots(self.folder)
-        return None
+    def _has_sums(self, snapshot: Entry) -> bool:
+        """Tells whether the sums of the steps before the snapshot are still as they were written."""
+        digests = snapshot.facts["file_digests"]
+        return all(self.path(name).exists() and file_digest(self.path(name)) == digests[name] for name in digests)
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
@@ -96,29 +74,19 @@ class MeasuringState(LockedFolder):
         `is_complete` says that the next step needs nothing but `carried`. Otherwise no snapshot is taken.
         """
         self.step += 1
-        if self._snapshot and self.step == self.progress.steps:
+        if self._resumed and self.step == self.progress.steps:
             batches = range(self.progress.batches)
-            carried[:] = [store.put(self._snapshot.read(str(batch))["rows"].clone()) for batch in batches]
-            self._since = time.perf_counter()
-        elif not self.is_replaying:
-            cost = self._cost or LEAST_SECONDS + sum(cached.nbytes for cached in carried) / _BYTES_A_SECOND
-            if all(self._group.gather(is_complete and time.perf_counter() - self._since >= WORK_TO_SAVING * cost)):
-                self._save(carried)
-
-    def _save(self, carried: Sequence[CachedTensor]) -> None:
-        start = time.perf_counter()
-        folder = self.folder / f"snapshot-{self.step:06}"
-        rows = digest(self._text.first(self.progress.asked_rows))
-        with new_entry(folder) as draft:
-            draft.facts.update(vars(self.progress), steps=self.step, batches=len(carried), rows=rows)
-            for batch, cached in enumerate(carried):
-                draft.write(str(batch), {"rows": cached.get()})
-        drop_snapshots(self.folder, but=folder)
-        self._since = time.perf_counter()
-        self._cost = self._since - start
+            carried[:] = [store.put(self._resumed.read(str(batch))["rows"].clone()) for batch in batches]
+            self.snapshots.working_since = time.perf_counter()
+        elif not self.is_replaying and self.snapshots.is_due(sum(cached.nbytes for cached in carried), is_complete):
+            rows = digest(self._text.first(self.progress.asked_rows))
+            with self.snapshots.taking(self.step) as draft:
+                draft.facts.update(vars(self.progress), batches=len(carried), rows=rows)
+                for batch, cached in enumerate(carried):
+                    draft.write(str(batch), {"rows": cached.get()})
 
     def close(self) -> None:
         """Leaves the folder only if it holds a snapshot to resume from."""
         self.release()
-        if not any(self.folder.glob("snapshot-*")):
+        if not self.snapshots.paths:
             clear_folders([self.folder])

@@ -18,7 +18,7 @@ from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.rng import EXCERPTS, GENERATION, REASONING, draw, uniforms
-from hf_mixq.utils import ProcessGroup, new_entry, open_entry
+from hf_mixq.utils import ProcessGroup, new_entry, open_in_all
 from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.progress import Advance, step
 
@@ -70,8 +70,8 @@ def generated_samples(
             chosen.append(next(numbers))
             tokens += min(len(prompts[chosen[-1] % len(prompts)]) + new_tokens, piece)
         folder = model.cache.path("texts", prompts, tasks, count, length, new_tokens, prefills, seed, round_)
-        entry = open_entry(folder)
-        if all(group.gather(entry is not None)) and entry:
+        entry = open_in_all(folder, group)
+        if entry:
             yield from entry.read("tokens")["rows"]
             continue
         with runner.shell() as shell, step(title, len(chosen) * new_tokens + len(places) * length) as advance:
@@ -167,7 +167,7 @@ def _width(runner: Runner, numbers: int, length: int) -> int:
 
     If weights are offloaded, that is as many as fit in memory, since each batch reads the weights again.
     """
-    blocks = [runner.structure.by_block[index] for index in range(runner.structure.depth)]
+    blocks = runner.structure.blocks
     cached = sum(2 * min(layer.rows for layer in layers if layer.role != "router") for layers in blocks if layers)
     widest = max(layer.rows for layers in blocks for layer in layers)
     piece_bytes = runner.dtype.itemsize * (length * (cached + 2 * widest) + 4 * runner.text_config.vocab_size)

@@ -115,9 +115,6 @@ class Measurement:
     )  # the weight in GPTQ's Hessians of each sample of the first round
     other_languages: Sequence[Tensor] = ()  # samples of the package's prompts, to measure the embedding on
 
-    def samples(self, swapped: bool = False) -> list[Tensor]:
-        return self.swapped if swapped else self.given
-
     def add(self, samples: list[Tensor], swapped: list[Tensor]) -> None:
         """Puts more samples at the end of the first round, without measuring them."""
         end = self.first_round
@@ -129,7 +126,7 @@ class Measurement:
         self.collection["processed_tokens"] += sum(map(len, samples))
 
     def relative_weights(self) -> list[float]:
-        """Returns a weight for each of `samples`. Their mean is 1."""
+        """Returns a weight for each sample. Their mean is 1."""
         total = sum(self.weights)
         others = len(self.given) - self.first_round
         return [weight * self.first_round / total for weight in self.weights] + [1.0] * others

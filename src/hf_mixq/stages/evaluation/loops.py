@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import Stop
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.stages.evaluation.data import HeldOut
-from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils.progress import step
 
 # A loop must span at least this many tokens, and repeat at least this many times. A horizontal rule or a table's row

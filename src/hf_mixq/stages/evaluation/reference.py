@@ -16,11 +16,11 @@ from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.hf.model.tasks import Task
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.spec import Figures, MixqError
 from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.stages.evaluation.loops import find_loops
 from hf_mixq.stages.evaluation.metrics import Comparison, compare_embeddings, compare_scores
-from hf_mixq.stages.evaluation.variant import Variant
 from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.cache_index import ModelCache
 

@@ -3,17 +3,18 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import yaml
 from torch import nn
 
-from hf_mixq.hf.model.materialize import Materializer
-from hf_mixq.hf.model.runner import ModelShell, Runner
-from hf_mixq.spec import MixqError, first_line, suggest
+from hf_mixq.hf.errors import refusing
+from hf_mixq.hf.model.runner import ModelShell
+from hf_mixq.hf.model.variant import Variant
+from hf_mixq.spec import MixqError, suggest
 from hf_mixq.spec.reports import TaskScore
 from hf_mixq.utils import preserved_randomness, read_text
 
@@ -21,15 +22,8 @@ Scores = dict[tuple[str, str], Any]  # by task and metric
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-@contextmanager
-def _blamed_on(names: Sequence[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # lm-eval, datasets and the Hub client share no base class
-        raise MixqError(
-            f"--tasks: lm-eval could not load or run {', '.join(names)} ({first_line(error):.300}). Check its "
-            "settings and its data."
-        ) from error
+def _blamed_on(names: Sequence[str]) -> AbstractContextManager[None]:
+    return refusing(f"--tasks: lm-eval could not load or run {', '.join(names)}", "Check its settings and its data.")
 
 
 class Tasks:
@@ -121,17 +115,14 @@ def beside_float(scores: Scores, floats: Scores) -> list[TaskScore]:
     ]
 
 
-def whole_model(
-    runner: Runner, ends: Mapping[str, nn.Module] | None = None, opener: Callable[[int], nn.Module] | None = None
-) -> nn.Module:
-    """Returns a model that lm-eval can call, in fp32 on a CPU.
-
-    If given, `ends` replace modules outside the blocks, such as the head, and `opener` supplies the blocks.
-    """
+def whole_model(variant: Variant) -> nn.Module:
+    """Returns a model that lm-eval can call, in fp32 on a CPU."""
+    runner = variant.runner
+    opener = variant.opener
     if not opener and runner.offloaded:  # the model itself reports "meta" as its device, so lm-eval gets a shell's copy
         return ModelShell(runner, {}).model
     if not opener and (runner.device.type != "cpu" or runner.model.dtype == runner.dtype):
         return runner.model
-    special = {runner.model.get_submodule(name): module for name, module in (ends or {}).items()}
+    special = {runner.model.get_submodule(name): module for name, module in (variant.ends or {}).items()}
     special |= {block: opener(index).to(runner.device) for index, block in enumerate(runner.blocks) if opener}
-    return Materializer(runner.device, runner.dtype)(runner.model, special)
+    return runner.materializer()(runner.model, special)

@@ -30,7 +30,7 @@ def _sharing(layer: Layer) -> Hashable:
     vLLM gives fused layers one scale, and in some kernels all experts too. Such layers have the same parent module and
     the same number of inputs.
     """
-    return layer.expert_group or layer.name.rpartition(".")[0], layer.columns, layer.role.endswith(".down")
+    return layer.expert_group or layer.parent_name, layer.columns, layer.role.endswith(".down")
 
 
 class PeakFinder:
@@ -43,10 +43,9 @@ class PeakFinder:
         self.caches = caches
         self._stream: HiddenStates | None = None
         if text:
-            samples = text.samples(swapped=True)
+            samples = text.swapped
             batches = batch_indices(samples, group.shard(range(len(samples))), text.batch_size)
-            with runner.shell() as shell:
-                self._stream = shell.enter(stacked(samples, batches))
+            self._stream = runner.enter(stacked(samples, batches))
 
     def __call__(
         self, index: int, block: nn.Module, layers: Sequence[Layer]

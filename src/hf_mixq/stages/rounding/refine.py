@@ -17,16 +17,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
-from hf_mixq.hf.internals import own_parameters
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.materialize import round_inputs, storable
+from hf_mixq.hf.model.materialize import round_inputs, set_trainable, storable
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import ModelShell, Runner
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.hf.nn.grouped import GroupedLinear, Routes
 from hf_mixq.quant import Packed, QTensor, Stack
-from hf_mixq.stages.evaluation.variant import Variant
-from hf_mixq.stages.rounding.results import Rounded, RoundedModel, locate
+from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.snapshots import resumable_steps
 from hf_mixq.utils import ProcessGroup, cuda_precision
 
@@ -69,7 +68,7 @@ class Student:
         typical = statistics.median(error for part in self.parts.values() for error, _ in part.errors.values())
         for key in sorted(vectors):
             place = next((index for index in blocks if key.startswith(f"{structure.block_name(index)}.")), None)
-            vector = self.parts[place].vectors.get(key, read_tensor(*locate(runner.model, key)))
+            vector = self.parts[place].vectors.get(key, read_tensor(runner.model, key))
             self.vectors[place][key] = vector.float().cpu()
             self._train(key, [vector], LEARNING_RATE * VECTOR_BOOST * typical)
 
@@ -104,7 +103,7 @@ class Student:
             module = self.runner.module_of(block, stack.first)
             if not stack.is_batched:
                 matrix = self._matrix(stack, packed, device)
-                _put(module, "weight", matrix.dequantize())
+                set_trainable(module, "weight", matrix.dequantize())
                 round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
             elif packed.scheme.trainable:
                 (factor,) = self.factors[stack.first.name]
@@ -114,7 +113,7 @@ class Student:
         for module, whole in logarithms.items():
             module.register_forward_hook(partial(_with_scaled_rows, whole.expm1()))
         for key, vector in self._vectors(index).items():
-            _put(block, self.runner.structure.local_name(key), vector)
+            set_trainable(block, self.runner.structure.local_name(key), vector)
 
     def divergence(self, shell: ModelShell, teacher: ModelShell, batch: _Batch, learning: bool) -> float:
         """Returns one batch's KL from the float model, and backpropagates it if `learning`.
@@ -137,7 +136,7 @@ class Student:
             target = teacher.logits(teacher_hidden[tokens]).log_softmax(-1)
             with torch.set_grad_enabled(learning):
                 for key, vector in (self._vectors(None) if learning else stored).items():
-                    _put(shell.model, key, vector)
+                    set_trainable(shell.model, key, vector)
                 logits = shell.logits(last.flatten(0, 1)[tokens])
             predicted = logits.detach().log_softmax(-1)
             weights = counted[tokens, None]
@@ -175,13 +174,6 @@ def _with_scaled_rows(growth: Tensor, module: nn.Module, args: tuple[Tensor, Rou
     # This uses indexing and not index_select, since on a GPU only indexing sums its gradient in the same order in every
     # run.
     return outputs + (products * growth[experts]).to(outputs.dtype)
-
-
-def _put(module: nn.Module, key: str, values: Tensor) -> None:
-    """Replaces a parameter with a plain tensor, since a new nn.Parameter would cut the gradients off the factors."""
-    owner, name = locate(module, key)
-    parameters = own_parameters(owner)
-    parameters[name] = values.to(parameters[name])
 
 
 def _with_targets(

@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.materialize import Materializer, set_parameter, set_stack
+from hf_mixq.hf.model.materialize import set_parameter, set_stack
 from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
@@ -24,12 +24,6 @@ from hf_mixq.utils import Entry, new_entry, open_entry
 from hf_mixq.utils.cache import LockedFolder, clear_folders
 
 _ROWS_AT_ONCE = 4096
-
-
-def locate(root: nn.Module, key: str) -> tuple[nn.Module, str]:
-    """Returns the module that owns the parameter `key` of `root`, and the parameter's name in that module."""
-    owner, _, name = key.rpartition(".")
-    return root.get_submodule(owner), name
 
 
 @dataclass(frozen=True)
@@ -70,7 +64,7 @@ class Rounded:
         for stack, packed in self.stacks:
             set_stack(runner.module_of(block, stack.first), stack, packed.map(to_device).matrix())
         for key, vector in self.vectors.items():
-            set_parameter(*locate(block, local_name(key)), vector)
+            set_parameter(block, local_name(key), vector)
         for name, scales in self.caches.items():
             round_cache(block.get_submodule(local_name(name)), *to_device(scales).split(1))
         return block
@@ -81,7 +75,7 @@ class Rounded:
         for key, vector in self.vectors.items():
             owner, _, name = key.rpartition(".")
             if owner not in modules:
-                modules[owner] = Materializer(runner.device, runner.dtype)(runner.model.get_submodule(owner))
+                modules[owner] = runner.materializer()(runner.model.get_submodule(owner))
             set_parameter(modules[owner], name, vector)
         return modules
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.materialize import Materializer, set_parameter, storable
+from hf_mixq.hf.model.materialize import set_parameter, storable
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.usage import probe_ids
 from hf_mixq.quant import Scheme
@@ -73,8 +73,7 @@ class ChannelScaler:
         self.structure = runner.structure
         self.schemes = schemes
         self.vectors = vectors
-        with runner.shell() as shell:
-            self._probe = shell.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
+        self._probe = runner.enter([probe_ids(runner.text_config.vocab_size, runner.context)])
 
     def sites(self, index: int, block: nn.Module, stages: Sequence[tuple[str, ...]]) -> list[Site]:
         """Returns, for each of `stages`, the first `Site` that leaves the block's output unchanged, if there is one.
@@ -118,7 +117,7 @@ class ChannelScaler:
 
     def _holds(self, site: Site, block: nn.Module, index: int, before: HiddenStates) -> bool:
         device = self.runner.devices[index]
-        changed = Materializer(device, self.runner.dtype)(block)
+        changed = self.runner.materializer(index)(block)
         columns = block.get_parameter(f"{site.readers[0]}.weight").shape[1]
         site.apply(changed, 0.5 ** (torch.arange(columns, device=device) % _PROBE_OCTAVES))
         given, expected = (stream.hidden[0].get().to(device).float() for stream in (before, self._probe))

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer, Scheme, Stack, round_to_nearest
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.layer import stacks
@@ -208,7 +207,7 @@ def _embedding_kl(
     structure = runner.structure
     errors = _predicted_kl(table, statistics, needs)
     is_large = table.stack.first.weights > _MEASURED_SHARE * sum(layer.weights for layer in structure.layers)
-    if errors is None or not is_large or len(table.schemes) == 1 or structure.task != Task.TEXT:
+    if errors is None or not is_large or len(table.schemes) == 1 or not structure.predicts_tokens:
         return errors
     # The KL is measured with rounding to nearest, so it is compared with a prediction without GPTQ.
     plain = _predicted_kl(table, statistics, Needs.IMATRIX) if needs is Needs.HESSIANS else errors

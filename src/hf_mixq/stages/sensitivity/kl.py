@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.hidden_states import HiddenStates
-from hf_mixq.hf.model.materialize import Materializer, round_inputs, set_stack
+from hf_mixq.hf.model.materialize import round_inputs, set_stack
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import Layer, Scheme, round_to_nearest
@@ -60,9 +60,8 @@ def _divergences(runner: Runner, probes: dict[str, dict[Layer, Scheme]], measure
     block's weights are read once.
     """
     structure = runner.structure
-    batches = as_batches(probe_samples(measurement))
-    with runner.shell() as shell:
-        plain = shell.enter(batches)
+    batches = as_batches(probe_samples(measurement.given))
+    plain = runner.enter(batches)
     changed: dict[str, HiddenStates] = {}
     for index in track(range(structure.depth), "Measuring KL"):
         block = runner.open(index)
@@ -71,7 +70,7 @@ def _divergences(runner: Runner, probes: dict[str, dict[Layer, Scheme]], measure
             stream.advance(block, index)
         for name, schemes in probes.items():
             if next(iter(schemes)).block == index:
-                probed = Materializer(runner.devices[index], runner.dtype)(block)
+                probed = runner.materializer(index)(block)
                 for stack in stacks(schemes, schemes.get, runner.devices[index]):
                     weight = runner.weight(block, stack).float()
                     squares = statistics[stack.module_name].input_squares

@@ -22,9 +22,8 @@ _LENGTH = 256
 _OTHER_LANGUAGES_SHARE = 0.1
 
 
-def probe_samples(measurement: Measurement, swapped: bool = False) -> list[Tensor]:
+def probe_samples(samples: Sequence[Tensor]) -> list[Tensor]:
     """Returns the starts of a few samples from all over the calibration text."""
-    samples = measurement.samples(swapped)
     samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
     return [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
 
@@ -41,7 +40,7 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
     and the model responds to their errors far from linearly.
     """
     runner = in_fp32(runner)
-    usual = as_batches(probe_samples(measurement, swapped=True))
+    usual = as_batches(probe_samples(measurement.swapped))
     batches = [*usual, *as_batches(measurement.other_languages)]
 
     def rounded(_: object, __: object, output: Tensor) -> Tensor:

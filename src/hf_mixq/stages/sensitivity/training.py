@@ -1,7 +1,6 @@
 """Statistics from a fine-tuning run, in our file or DynQuant's, and the sensitivities that they give."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from hf_mixq.spec import MixqError, first_line, listing
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.sensitivity.fisher import budgeted_stacks, by_scheme, weighted_errors, with_proxies
-from hf_mixq.utils import read_json, replacing, require_file, require_schema, to_json
+from hf_mixq.utils import grouped, read_json, replacing, require_file, require_schema, to_json
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, parse_json
 from hf_mixq.utils.shards import save_tensors
 
@@ -134,11 +133,8 @@ def rank_products(layers: Sequence[Layer], trained: Mapping[str, TrainedLayer]) 
     Ranks are taken within each role, and lie in (0, 1).
     """
     scores = dict.fromkeys((layer.name for layer in layers), _MIDDLE_SCORE)
-    roles = defaultdict(list)
-    for layer in layers:
-        if layer.name in trained:
-            roles[layer.role].append(layer.name)
-    for names in roles.values():
+    roles = {layer.name: layer.role for layer in layers if layer.name in trained}
+    for names in grouped(roles, roles.get).values():
         activity = _ranks([trained[name].activation_rms for name in names])
         change = _ranks([math.log1p(trained[name].grad_norm_var) for name in names])
         scores |= {name: first * second for name, first, second in zip(names, activity, change, strict=True)}

@@ -13,7 +13,6 @@ from hf_mixq.hf.model.dense import is_dense
 from hf_mixq.hf.model.materialize import Materializer
 from hf_mixq.hf.model.replace import unfuse_experts
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Integer, QTensor, Scheme, Stack
 from hf_mixq.quant.nearest import nearest
 from hf_mixq.quant.scheme import Peaks
@@ -38,7 +37,7 @@ class AutoRoundRounder(ImatrixRounder):
     def require_fit(runner: Runner, group: ProcessGroup) -> None:
         causes = {
             "needs the whole model in memory": runner.offloaded,
-            "takes only models that predict tokens": runner.structure.task != Task.TEXT,
+            "takes only models that predict tokens": not runner.structure.predicts_tokens,
             "runs in one process": group.size > 1,
             f"fails on {runner.model.config.model_type} models": runner.model.config.model_type in _UNSUPPORTED,
         }
@@ -48,7 +47,7 @@ class AutoRoundRounder(ImatrixRounder):
 
     def begin(self, embeddings: Rounded) -> None:
         assert self.inputs.measurement is not None
-        self._tuned = _tune(self.runner, self.schemes, self.inputs.measurement.samples(), self.inputs.seed)
+        self._tuned = _tune(self.runner, self.schemes, self.inputs.measurement.given, self.inputs.seed)
 
     def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None, peaks: Peaks | None) -> QTensor:
         if stack.first.name not in self._tuned:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
-from hf_mixq.hf.model.materialize import Materializer, set_stack
+from hf_mixq.hf.model.materialize import set_stack
 from hf_mixq.hf.model.staging import StagedBlock
 from hf_mixq.hf.model.tracing import Stage, StageTracer
 from hf_mixq.quant import QTensor, Stack
@@ -41,7 +41,7 @@ class GptqRounder(ImatrixRounder):
     def begin(self, embeddings: Rounded) -> None:
         measurement = self.inputs.measurement
         assert measurement is not None
-        samples = measurement.samples(swapped=True)
+        samples = measurement.swapped
         weights = measurement.relative_weights()
         # All samples of a batch must count equally in the Hessians, so they are batched by weight. Samples past the
         # first round get batches of their own too, since they go only to the experts that had too few tokens.
@@ -63,8 +63,7 @@ class GptqRounder(ImatrixRounder):
             self._exact = shell.enter(batches)  # through the float model
         self._actual = self._exact.fork()  # through the quantized one
         if embeddings.layers.keys() - {self.runner.structure.head}:
-            with self.runner.shell(embeddings.around_blocks(self.runner)) as shell:
-                self._actual = shell.enter(batches)
+            self._actual = self.runner.enter(batches, embeddings.around_blocks(self.runner))
 
     def prepare(self, index: int, module: nn.Module, statistics: Mapping[str, Statistics]) -> dict[str, Tensor]:
         # The batches past the first round are dropped once no block from here on has experts that need them.
@@ -86,7 +85,7 @@ class GptqRounder(ImatrixRounder):
     def round_block(self, block: OpenBlock) -> Iterator[tuple[Stack, QTensor]]:
         runner = self.runner
         index = block.index
-        quantized = block.rounded.apply(Materializer(runner.devices[index], runner.dtype)(block.module), runner)
+        quantized = block.rounded.apply(runner.materializer(index)(block.module), runner)
         stages = self._tracer(block.module, index, self._exact)
         exact = StagedBlock(block.module, index, self._exact, stages, self._tokens)
         actual = StagedBlock(quantized, index, self._actual, stages, self._tokens)

@@ -8,9 +8,7 @@ from torch import nn
 
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.structure import ModelStructure, context_length, head_counts
-from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant import Layer
-from hf_mixq.spec import MixqError
 
 _INNER_ROLES = ("mlp.gate", "mlp.up", "expert.gate", "expert.up")
 
@@ -52,7 +50,7 @@ def served_shape(model: nn.Module, structure: ModelStructure, config: Any) -> Se
     caches = []
     inner = 0
     for index, layers in enumerate(structure.blocks):
-        attending = [layer for layer in layers if layer.name.rpartition(".")[0] not in states]
+        attending = [layer for layer in layers if layer.parent_name not in states]
         cache = _attention(model, attending, index, config)
         if cache.width and index < unshared:
             caches.append(cache)
@@ -80,7 +78,7 @@ def _states(model: nn.Module, block_list: str) -> Iterator[tuple[str, RecurrentS
 
 def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: Any) -> KeysAndValues:
     """Returns what a block's attention caches. The width is 0 if the block has no attention."""
-    named = {layer.name.rpartition(".")[2]: layer for layer in layers}
+    named = {layer.own_name: layer for layer in layers}
     latent = named.get("kv_a_proj_with_mqa")
     keys = named.get("k_proj")
     attention = [layer for layer in layers if layer.role == "attention"]
@@ -91,7 +89,7 @@ def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: An
         heads = 1
     elif keys:
         width = keys.rows + named.get("v_proj", keys).rows
-        head_size = getattr(model.get_submodule(keys.name.rpartition(".")[0]), "head_dim", None)
+        head_size = getattr(model.get_submodule(keys.parent_name), "head_dim", None)
         heads = keys.rows // head_size if head_size else heads
     elif attention:
         # All attention layers but the output projection produce queries, keys and values. The output projection's
@@ -103,13 +101,3 @@ def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: An
     window_key = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
     window = getattr(config, window_key, None)
     return KeysAndValues(width, heads or queries or 1, window, kind == "chunked_attention", bool(latent))
-
-
-def require_plain_caches(model: nn.Module, structure: ModelStructure) -> None:
-    attending = {layer.block for layer in structure.layers if layer.name.endswith((".k_proj", ".qkv_proj"))} - {None}
-    blocks = model.get_submodule(structure.block_list)
-    if not attending or not all(attention_modules(blocks.get_submodule(str(index))) for index in attending):
-        raise MixqError(
-            f'kv_cache="fp8": hf-mixq can\'t calibrate the cache of {type(model).__name__}, which has no '
-            "self_attn modules with whole keys and values. Leave it out. vLLM's --kv-cache-dtype fp8 needs no scales."
-        )

@@ -1,4 +1,4 @@
-"""A model as evaluation runs it."""
+"""A model with some of its modules replaced, as evaluation and refinement run it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +26,6 @@ class Variant:
             yield shell
 
     def last_states(self, batches: Sequence[Tensor], title: str) -> list[CachedTensor]:
-        with self.runner.shell(self.ends) as shell:
-            stream = shell.enter(batches)
+        stream = self.runner.enter(batches, self.ends)
         self.runner.run_blocks(stream, title, self.opener)
         return stream.hidden
