@@ -162,7 +162,7 @@ def test_a_released_imatrix_and_training_statistics_steer_a_run(quantize, tmp_pa
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_released_cache_entry_opens(tmp_path, release):
+def test_a_released_cache_entry_is_intact(tmp_path, release):
     (folder,) = shutil.copytree(FIXTURES / release / "measurements", tmp_path / "measurements").iterdir()
     assert open_entry(folder).read("block-0001")["model.layers.1.mlp.down_proj:tokens"] == 4 * 64
 

@@ -22,4 +22,6 @@ def examine(
     except MixqError as error:
         if name.startswith(str(checkpoint.folder)) or not checkpoint.folder.is_absolute():
             raise
-        raise MixqError(str(error).replace(str(checkpoint.folder), name)) from error  # not the Hub cache's path
+        # The user knows it by its name on the Hub, and not by its path in the Hub's cache.
+        cached = checkpoint.path if name.endswith(checkpoint.path.name) else checkpoint.folder
+        raise MixqError(str(error).replace(str(cached), name)) from error

@@ -48,10 +48,9 @@ _TASK_BATCH = 8
 class Candidate:
     name: str
     folder: Path  # the folder that holds the checkpoint's model card and report
-    summary: Summary  # that of hf-mixq's report, or empty
-    # One of these is set: the config if Transformers builds the model, and otherwise the checkpoint to run in the base.
-    config: PreTrainedConfig | None
-    guest: Checkpoint | None
+    summary: Summary  # the summary in hf-mixq's report, or {} if there is none
+    config: PreTrainedConfig | None  # set if Transformers can build the model
+    weights: Checkpoint | None  # set otherwise; they are then run inside the base model
 
     @classmethod
     def of(cls, name: str, options: dict[str, Any]) -> "Candidate":
@@ -69,8 +68,8 @@ class Candidate:
 
     @property
     def file_bytes(self) -> int:
-        if self.guest:
-            return self.guest.file_bytes
+        if self.weights:
+            return self.weights.file_bytes
         files = (
             weight_files(self.folder) or [*self.folder.glob("*.safetensors")] or self.folder.glob("pytorch_model*.bin")
         )
@@ -83,7 +82,7 @@ class Candidate:
     @property
     def is_ours(self) -> bool:
         """Tells whether hf-mixq made it. Another tool's file may lie in a folder of ours, beside our report."""
-        return bool(self.guest.label if self.guest else self.summary)
+        return bool(self.weights.label if self.weights else self.summary)
 
     def named_base(self) -> str | None:
         """Returns the float model that its report, card or file names as its base."""
@@ -93,7 +92,7 @@ class Candidate:
                 named = named[0]
             if isinstance(named, str):
                 return named
-            return self.guest.source_repository if self.guest else None
+            return self.weights.source_repository if self.weights else None
         name = self.summary["base_model"]
         if "/" in name:
             return name
@@ -165,7 +164,7 @@ def compare(
             raise MixqError(
                 f"{base} has other weights than the model that {candidate.name} was made from. Give --base."
             )
-    structure = find_structure(model) if any(candidate.guest for candidate in candidates) else outline(model)
+    structure = find_structure(model) if any(candidate.weights for candidate in candidates) else outline(model)
     runner = Runner(model, with_pooling(structure, model, source.origin), ActivationCache())
     if tasks and not structure.predicts_tokens:
         raise MixqError(f"--tasks needs a model that predicts tokens, and this one gives {structure.task}s.")
@@ -178,8 +177,8 @@ def compare(
 
     def judge(candidate: Candidate) -> Figures:
         nonlocal float_scores
-        if candidate.guest:
-            judged = candidate.guest.in_base(reference.runner, base)
+        if candidate.weights:
+            judged = candidate.weights.in_base(reference.runner, base)
         else:
             judged = Variant(_runner_of(candidate, runner, base, options))
         quality = reference.judge(replace(judged, runner=in_fp32(judged.runner))) | reference.loops(judged)

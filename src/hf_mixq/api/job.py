@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from hf_mixq.api.advice import advise, packing_advice
 from hf_mixq.api.budget import with_everything
 from hf_mixq.api.plan_files import load_map
-from hf_mixq.api.problem import problem_for, with_runtime
+from hf_mixq.api.problem import outlined, problem_for, with_runtime
+from hf_mixq.api.room import require_disk_room
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.layout import Blueprint
@@ -66,7 +67,7 @@ def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings, o
     candidates = settings.candidates
     format = format_named(candidates)
     if output:
-        opened.group.on_main(lambda: require_clear_way(output, format, opened.side_files))
+        opened.group.on_main(lambda: _require_room(output, opened, settings))
     prepared = format.prepare(
         opened, candidates.base_file, target=settings.target, has_projector=candidates.has_projector
     )
@@ -76,6 +77,13 @@ def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings, o
     goal = goal_for(opened, settings, prepared)
     advise(packing_advice(goal.problem, goal.budget))
     return Job(opened, encoder, settings, prepared, goal, held_out_text(encoder, settings.evaluation))
+
+
+def _require_room(output: Path, opened: FloatModel, settings: Settings) -> None:
+    """Goes by shapes alone, since preparing a format may convert the whole model."""
+    require_clear_way(output, format_named(settings.candidates), opened.side_files)
+    problem = problem_for(outlined(Blueprint.of(opened), settings), settings)
+    require_disk_room(problem, settings.target, opened.cache.root, output)
 
 
 def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settings) -> tuple[FloatModel, Encoder]:

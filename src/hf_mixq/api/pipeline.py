@@ -47,7 +47,7 @@ def run(
     with watch("preparing"):
         job = open_job(model, source, settings, output)
         inputs = _rounding_inputs(job)
-        require_disk_room(job.problem, job.settings.target, job.model.cache.root, output)
+        require_disk_room(job.problem, job.settings.target, job.model.cache.root)
     with watch("rehearsing"):
         loaders = rehearsed(job)
     with overall(_expected_seconds(job)):
@@ -88,9 +88,8 @@ def measure(job: Job, watch: Stopwatch) -> Job:
         goal = within_ranges(goal, measurement.ranges, settings.target)
     with watch("allocating"):
         estimates = estimate_sensitivity(model, goal, measurement, settings.sensitivity, job.rounder.needs)
-    return Job(
-        model, job.encoder, settings, job.prepared, goal, held_out, measurement.ranges, samples, measurement, estimates
-    )
+    job = replace(job, goal=goal, held_out=held_out)
+    return replace(job, ranges=measurement.ranges, samples=samples, measurement=measurement, estimates=estimates)
 
 
 def _needs_statistics(job: Job) -> bool:

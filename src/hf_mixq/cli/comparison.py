@@ -63,7 +63,8 @@ def _brief_figures(quality: Mapping[str, Any]) -> dict[str, str]:
 
 def _row_for_each(checkpoints: Mapping[str, Mapping[str, str]]) -> str:
     """Lays out each checkpoint's cells in a row. The cells' keys are the titles of the columns."""
-    return table(list(zip(*side_by_side(checkpoints), strict=True)))
+    titles, *rows = zip(*side_by_side(checkpoints), strict=True)
+    return table([("Checkpoint", *titles[1:]), *rows])
 
 
 def _place(value: float, values: Sequence[float], room: int) -> int:

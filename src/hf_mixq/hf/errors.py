@@ -20,7 +20,7 @@ def refusing(problem: str, way_out: str) -> Iterator[None]:
     """Turns another library's error into a `MixqError` that quotes it between the `problem` and the `way_out`."""
     try:
         yield
-    except MixqError:
+    except (MixqError, MemoryError):
         raise
     except Exception as error:  # the libraries that read users' files raise errors with no common base
         raise MixqError(f"{problem} ({first_line(error):.300}). {way_out}") from error

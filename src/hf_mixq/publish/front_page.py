@@ -71,8 +71,8 @@ def front_page(sizes: Sequence[Size], destination: Destination, card: str, there
     every = {size.label: size for size in sizes}
     for file in filter(None, map(weight_file, there.names())):
         report = f"{REPORTS}/{file.label}/{REPORT_FILE}"
-        data = file.label not in every and there.read(report)
-        summary = data and summary_in(parse_json(decode_text(data, report), report), report)
+        data = there.read(report) if file.label not in every else None
+        summary = summary_in(parse_json(decode_text(data, report), report), report) if data else None
         if summary and have_one_base(summary, shown.summary):
             every[file.label] = Size(Path(report).parent, summary, file.label, file.needs)
     section = _files_section(sorted(every.values(), key=lambda size: size.nbytes), destination)

@@ -171,7 +171,7 @@ def _files(folder: Path) -> list[str]:
 def _is_entry(name: str) -> bool:
     """Tells whether `name` is the file that loaders open first."""
     file = weight_file(name)
-    return name == (file.needs[0] if file else CONFIG)
+    return name == (file.needs[0] if file and file.label else CONFIG)
 
 
 def _move(name: str, source: Path, target: Path) -> None:

@@ -231,6 +231,7 @@ class Scheme:
         return tuple(param.float() for param in params)
 
     def grid(self, params: Params) -> Grid:
+        """Returns each group's scale, its reciprocal, and then the rest of `group_scales`."""
         scales, *others = self.group_scales(params)
         return scales, reciprocal(scales), *others
 

@@ -64,7 +64,7 @@ def _status(file: Path) -> list[int] | None:
 def _entries(root: Path, *kinds: str) -> Iterator[tuple[str, Path]]:
     """Yields each entry's owner and path."""
     for kind in kinds:
-        for path in sorted((root / kind).glob("*")):
+        for path in sorted((root / kind).glob("*.json" if kind == _OWNERS else "*")):
             if owner := _OWNER_NAME.match(path.name):
                 yield owner[0], path
 

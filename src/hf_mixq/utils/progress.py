@@ -36,8 +36,8 @@ class _Overall:
     @contextmanager
     def step(self, title: str, total: int) -> Iterator[Advance]:
         share = self._expected.get(title, 0.0)
-        # Any earlier steps that haven't run were found in the cache, or are not needed, so their time is taken off. So
-        # is this step's, which is instead added each time that it runs.
+        # This step and any that were skipped before it come off the total, and then this one is added back. A step that
+        # runs again is thus counted again.
         while title in self._ahead:
             self.bar.total -= self._expected[self._ahead.pop(0)]
         self.bar.total += share

@@ -47,7 +47,7 @@ def test_a_preset_gives_the_name_the_label_and_the_size(built, preset):
 def test_reading_a_file_gives_the_values_that_the_gguf_package_decodes(built):
     model = open_checkpoint(built / "out/Q3_K_M").read()
     found = {f"{name}.weight": layer.matrix().dequantize() for name, layer in model.layers.items()}
-    found |= {name: tensor.read() for name, tensor in model.floats.items()}
+    found |= {name: tensor.read().float() for name, tensor in model.floats.items()}
     stored = gguf.GGUFReader(built / "out/Q3_K_M/llama-mixq-Q3_K_M.gguf").tensors
     assert len(model.layers) == 16 and len(found) == len(stored)
     for tensor in stored:

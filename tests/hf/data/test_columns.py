@@ -3,6 +3,7 @@ import json
 import pytest
 
 from hf_mixq import MixqError
+from hf_mixq.hf.data.columns import to_document
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
 RENDERED = "<s><user>Hi</s><assistant>Yo</s>"
@@ -64,3 +65,8 @@ def test_text_column_picks_one(seen):
     assert seen([{"text": "a", "Text": "b"}], "text") == "<s>a\n\n"
     with pytest.raises(MixqError, match="has no column 'body'; it has 'text'"):
         seen([{"text": "a"}], "body")
+
+
+def test_a_nested_conversation_keeps_its_tools():
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    assert to_document({"id": 1, "body": {"messages": CHAT, "tools": tools}}, "body").tools == tools

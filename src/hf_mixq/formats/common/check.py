@@ -116,9 +116,8 @@ def _layer_faults(checkpoint: "SafetensorsCheckpoint", runtime: Runtime, ways: i
                 yield f"{name}: it is float, but the config doesn't list it with 16 bits, so it would load as garbage"
     if expected:
         yield from expected.faults
-    if (
-        expected and format.provenance
-    ):  # other tools pack layers that only a server loads, such as those for speculation
+    # Only our own checkpoints are held to this, since other tools pack layers that only a server loads.
+    if expected and format.provenance:
         depth = text_section(checkpoint.config, CONFIG).get("num_hidden_layers")
         for name in model.layers:
             if f"{name}.weight" in unused and not (format.provenance.get("packs_mtp") and is_mtp(name, depth)):

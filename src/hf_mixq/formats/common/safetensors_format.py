@@ -37,7 +37,7 @@ _TESTED_VLLM = "0.32"
 
 @dataclass(frozen=True)
 class SafetensorsFormat(Format):
-    """A subclass must say how to `build` its config, which `scheme` that gives a layer, and how to `read` its tensors.
+    """A subclass implements `build` (its config), `scheme` (a layer's, from that config) and `read` (its tensors).
 
     The `…_faults` methods serve `hf-mixq check`. This class itself stands for a `quant_method` that hf-mixq lacks.
     """

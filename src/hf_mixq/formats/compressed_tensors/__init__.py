@@ -109,7 +109,7 @@ class CompressedTensorsFormat(SafetensorsFormat):
         if runtime.embedding_bits and packs_embeddings(model):
             if unties and structure.tied:
                 apart = untied(structure, model)
-                head = cls.limited(apart, model).layers[-1]
+                head = next(layer for layer in cls.limited(apart, model).layers if layer.role == "lm_head")
                 structure = structure if runtime.objection(head, mtp.SCHEME) else apart
             structure = with_all_tables(structure, model)
         if not runtime.server or model.config.model_type in PACK_TOWERS:

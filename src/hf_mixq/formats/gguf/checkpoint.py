@@ -150,9 +150,11 @@ class GgufCheckpoint(Checkpoint):
         floats = {}
         for name, tensor in self.gguf.tensors.items():
             scheme = GGML_TYPES.get(tensor.type)
+            data = LazyTensor((tensor.rows, tensor.nbytes // tensor.rows), torch.uint8, partial(_bytes, tensor))
             if scheme:
-                blocks = LazyTensor((tensor.rows, tensor.nbytes // tensor.rows), torch.uint8, partial(_blocks, tensor))
-                layers[name.removesuffix(".weight")] = QuantizedLayer(scheme, scheme.packing, {"blocks": blocks})
+                layers[name.removesuffix(".weight")] = QuantizedLayer(scheme, scheme.packing, {"blocks": data})
+            elif dtype := FLOAT_TYPES.get(tensor.type):
+                floats[name] = LazyTensor(tensor.shape, dtype, partial(_floats, tensor))
             else:  # the gguf package decodes the types that hf-mixq doesn't write
                 floats[name] = LazyTensor(tensor.shape, torch.float32, tensor.values)
         return QuantizedModel({key: datum.value for key, datum in self.gguf.metadata.items()}, layers, floats)
@@ -203,8 +205,12 @@ class GgufCheckpoint(Checkpoint):
         return as_candidate(self.gguf, runner, base)
 
 
-def _blocks(tensor: GgufTensor) -> Tensor:
-    return torch.from_numpy(tensor.read().copy()).flatten(0, -2)
+def _bytes(tensor: GgufTensor) -> Tensor:
+    return torch.from_numpy(tensor.read().copy()).view(tensor.rows, -1)
+
+
+def _floats(tensor: GgufTensor) -> Tensor:
+    return _bytes(tensor).view(FLOAT_TYPES[tensor.type]).view(tensor.shape)
 
 
 def for_repository(usage: str, repo_id: str) -> str:

@@ -38,6 +38,7 @@ def render(tokenizer: PreTrainedTokenizerBase, chat: Conversation, as_prompt: bo
         options.update(enable_thinking=True, thinking=True)
     refusals = []
     texts: dict[tuple[int, int], str] = {}
+    with_text = _lost_texts(messages, "")  # how many messages have any text
     for form in _forms(messages):
         try:
             template = with_fixed_date(tokenizer.get_chat_template(tools=chat.tools))
@@ -48,7 +49,7 @@ def render(tokenizer: PreTrainedTokenizerBase, chat: Conversation, as_prompt: bo
         lost = (_lost_texts(messages, text), _lost_arguments(form, text))
         if not any(lost):
             return text
-        if lost[0] < max(_lost_texts(messages, ""), 1):  # a form that loses all of the text is of no use
+        if lost[0] < with_text or not with_text:  # a form that loses all of the text is of no use
             texts.setdefault(lost, text)
     if texts:
         return texts[min(texts)]

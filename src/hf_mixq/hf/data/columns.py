@@ -142,14 +142,14 @@ def _cells(record: object) -> dict[str, Any]:
 
 
 def _from_columns(record: Mapping[Any, Any], column: str | None) -> Document | None:
+    if all(is_empty(_plain(value)) for value in record.values()):
+        return None
     cells = _cells(record)
     if column and column in record:  # an exact name settles which of two columns such as "text" and "Text" is meant
         cells[normal(column)] = record[column]
     else:
         require_distinct(record)
     filled = {name: _plain(value) for name, value in cells.items() if not is_empty(_plain(value))}
-    if not filled:
-        return None
     advice = f"it has {listing(map(repr, record), 12)}. {PICK_A_COLUMN}"
     if column:
         if normal(column) not in cells:
@@ -181,8 +181,8 @@ def _from_column(name: str, filled: Mapping[str, Any]) -> Document | None:
     elif isinstance(value, int | float):
         value = str(value)
     document = to_document(value)
-    if isinstance(document, Conversation):
-        return Conversation(document.messages, from_cell(filled.get("tools"), "tools"))
+    if isinstance(document, Conversation) and "tools" in filled:
+        return Conversation(document.messages, from_cell(filled["tools"], "tools"))
     if isinstance(document, list) and "attention_mask" in filled:
         mask = from_cell(filled["attention_mask"], "attention_mask")
         if not isinstance(mask, list | tuple) or len(mask) != len(document):

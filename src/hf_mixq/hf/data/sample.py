@@ -45,7 +45,8 @@ class SampleBuffer:
     _samples: Iterator[Tensor]
 
     def __iter__(self) -> Iterator[Tensor]:
-        self._samples, replay = itertools.tee(self._samples)  # the copy that is kept stays at the first sample
+        # `tee` remembers what was read. The iterator that is kept never advances, so each replay starts from the top.
+        self._samples, replay = itertools.tee(self._samples)
         return replay
 
     def first(self, count: int) -> list[Tensor]:

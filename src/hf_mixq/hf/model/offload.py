@@ -138,7 +138,8 @@ def supply(root: nn.Module, key: str, read: Callable[[], Tensor], computes_on: t
 
 def write_parameter(root: nn.Module, key: str, values: Tensor) -> None:
     """Replaces a parameter without overwriting the old tensor, which may be mapped from the source's file."""
-    supply(root, key, values.clone().detach)
+    kept = values.detach().clone()
+    supply(root, key, kept.detach)
 
 
 def share_host_weights(model: nn.Module, folder: Path, group: ProcessGroup) -> None:

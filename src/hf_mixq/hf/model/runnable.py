@@ -22,7 +22,7 @@ _FAULTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError,
 
 
 @contextmanager
-def _refusing(problem: str, way_out: str) -> Iterator[None]:
+def _refusing_faults(problem: str, way_out: str) -> Iterator[None]:
     """Turns a fault in the model's code into a refusal. Running out of memory is no such fault."""
     try:
         yield
@@ -35,9 +35,9 @@ def _refusing(problem: str, way_out: str) -> Iterator[None]:
 def require_replay(runner: Runner, ids: Tensor) -> Observation:
     """Observes the model on `ids`, and refuses it unless replaying its blocks gives the same results."""
     name = type(runner.model).__name__
-    with _refusing(f"{name} doesn't run on token ids alone", "hf-mixq needs a model that does."):
+    with _refusing_faults(f"{name} doesn't run on token ids alone", "hf-mixq needs a model that does."):
         seen = observe(runner.model, runner.structure, ids)
-    with _refusing(
+    with _refusing_faults(
         f"The blocks of {name} can't be run one at a time",
         "hf-mixq needs blocks that pass along one [batch, tokens, hidden] tensor, and nothing else but a shared "
         "mapping. Remove any hook or patched `forward` that changes a result.",
@@ -107,7 +107,7 @@ def require_gradients(runner: Runner) -> None:
         block = runner.open(index)
         hidden = stream.hidden[0].get().detach().to(runner.devices[index]).requires_grad_()
         problem = f"{runner.structure.block_name(index)} gives no gradients on this device"
-        with _refusing(problem, way_out), torch.enable_grad():
+        with _refusing_faults(problem, way_out), torch.enable_grad():
             stream.calls[0][index].run(block, hidden, copy.copy(stream.shared[0])).sum().backward()
         stream.advance(block, index)
 

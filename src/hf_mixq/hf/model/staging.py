@@ -47,7 +47,8 @@ class StagedBlock:
         self._kept = sum(total <= KEPT_TOKENS for total in itertools.accumulate(tokens))
         # By unfinished batch, then by stage: a kept tensor, and whether it is the stage's output rather than its input.
         self._closed: dict[int, dict[Stage, tuple[CachedTensor, bool]]] = {batch: {} for batch in range(len(stream))}
-        # By batch whose hidden state already includes the `_resuming` stage's output: zeros to stand in for that.
+        # For some batches, the stored hidden state already includes the `_resuming` stage's output. That stage must
+        # then return these zeros, or its output would be added twice.
         self._zeros: dict[int, Tensor] = {}
 
     def reach(self, stage: Stage, batch: int, is_final: bool = False) -> Reached:

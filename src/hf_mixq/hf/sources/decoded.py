@@ -82,7 +82,8 @@ def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | 
         *stacked, rows, columns = codes.shape
         is_stacked_alike = all(count in (1, size) for count, size in zip(grid, stacked, strict=False))
         even = (rows // grid[-2] or 1, columns // grid[-1] or 1)
-        for height, width in (stated, (rows, columns), (1, columns)) if stated else [even]:
+        blocks = [stated, (rows, columns), (1, columns)] if stated else [even]
+        for height, width in blocks:
             if is_stacked_alike and grid[-2:] == (math.ceil(rows / height), math.ceil(columns / width)):
                 return partial(_decode_fp8, grid, height, width, codes, scales)
     raise _misfit(codes, scales, stated)

@@ -67,7 +67,8 @@ class FileSource(WeightSource):
                 return replace(self, tensors=from_mxfp4(self.tensors), coding=coding)
             if coding == "FP8":
                 return replace(self, tensors=from_fp8(self.tensors, quantization_of(origin.config)), coding=coding)
-            for tensor in filter(is_fp8, self.tensors.values()):
+            tensor = next(filter(is_fp8, self.tensors.values()), None)
+            if tensor:
                 raise MixqError(f"{tensor.key} is in FP8, but its config has no quantization_config. Put that back.")
         return self
 

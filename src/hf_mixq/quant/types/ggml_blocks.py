@@ -65,15 +65,21 @@ _LAYOUTS = {
     "Q4_0": (_D, _NIBBLES),
     "IQ4_NL": (_D, _NIBBLES),
     "Q4_1": (_D, _M, _NIBBLES),
-    "Q5_0": (_D, _Field("q", 1, 4), _NIBBLES),
-    "Q5_1": (_D, _M, _Field("q", 1, 4), _NIBBLES),
+    "Q5_0": (_D, _Field("q", 1, shift=4), _NIBBLES),
+    "Q5_1": (_D, _M, _Field("q", 1, shift=4), _NIBBLES),
     "Q8_0": (_D, _Q),
-    "IQ4_XS": (_D, _Field("s", 2, 4), _S4, _NIBBLES),
-    "Q2_K": (*(_S4, _Field("t", 4)) * 16, _Field("q", 2, 0, 32), _D, _M),
-    "Q3_K": (_Field("q", 1, 2, 32), _Field("q", 2, 0, 32), _Field("s", 4, 0, 8), _Field("s", 2, 4, 4), _D),
-    "Q4_K": (_D, _M, *_K_MULTIPLES, _Field("q", 4, 0, 32)),
-    "Q5_K": (_D, _M, *_K_MULTIPLES, _Field("q", 1, 4, 32), _Field("q", 4, 0, 32)),
-    "Q6_K": (_Field("q", 4, 0, 64), _Field("q", 2, 4, 32), _Field("s"), _D),
+    "IQ4_XS": (_D, _Field("s", 2, shift=4), _S4, _NIBBLES),
+    "Q2_K": (*(_S4, _Field("t", 4)) * 16, _Field("q", 2, stride=32), _D, _M),
+    "Q3_K": (
+        _Field("q", 1, shift=2, stride=32),
+        _Field("q", 2, stride=32),
+        _Field("s", 4, stride=8),
+        _Field("s", 2, shift=4, stride=4),
+        _D,
+    ),
+    "Q4_K": (_D, _M, *_K_MULTIPLES, _Field("q", 4, stride=32)),
+    "Q5_K": (_D, _M, *_K_MULTIPLES, _Field("q", 1, shift=4, stride=32), _Field("q", 4, stride=32)),
+    "Q6_K": (_Field("q", 4, stride=64), _Field("q", 2, shift=4, stride=32), _Field("s"), _D),
     "IQ1_S": (_D, _Q, *(_Field("high", 3), _S4) * 8),
     "IQ1_M": (_Q, *(_Field("high", 3), _Field("sign", 1, among=range(1))) * 32, *(_Field("s", 3), _D) * 4),
     "IQ2_XXS": (_D, *(_Q, _SEVEN_SIGNS, _S4) * 8),
@@ -106,7 +112,8 @@ class _Layout:
         for place, field in enumerate(fields):
             numbers = field.numbers(self._spans[field.kind])
             size = len(numbers) // fields.count(field)
-            stream += numbers[size * fields[:place].count(field) :][:size]
+            piece = fields[:place].count(field)
+            stream += numbers[piece * size : (piece + 1) * size]
         self._writer = Shuffle(dict(enumerate(stream)), range(scheme.block_bytes), device)
         places = {number: place for place, number in enumerate(stream)}
         self._readers = {kind: Shuffle(places, span, device) for kind, span in self._spans.items()}
@@ -159,6 +166,7 @@ class BlockPacking(Packing):
     def tensors(self, matrix: QTensor) -> Sequence[Tensor]:
         scheme = cast(BlockType, matrix.scheme)
         values = scheme.split_codes(padded(matrix.codes, scheme.block))
+        # These are the kinds of the parameters, in order. Types without super-blocks have no "s" or "t".
         values.update(zip("ds" if scheme.sym else "dmst", matrix.params, strict=False))
         return [_layout(scheme, matrix.codes.device).write(values)]
 

@@ -25,6 +25,7 @@ class Shuffle:
             byte, bit = divmod(target, 8)
             if byte in span:
                 rightwards = source % 8 - bit
+                # The key is a move: the old byte, a right shift and a left shift. The count is the mask of its bits.
                 masks[byte][source // 8, max(rightwards, 0), max(-rightwards, 0)] += 1 << bit
         by_byte = ([(*move, mask) for move, mask in of_byte.items()] for of_byte in masks.values())
         self._passes = []

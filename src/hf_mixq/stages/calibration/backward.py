@@ -49,7 +49,9 @@ def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
 
 def _validation_fold(sampling: Sampling, count: int, processes: int) -> range:
     """Returns which of the backward pass's `count` samples are held back. Those before them are the fitted fold."""
-    end = min(max(math.ceil(_DISCOUNT_TOKENS / sampling.seq_len), sampling.num_samples // 4, processes, 2), count)
+    wanted = max(math.ceil(_DISCOUNT_TOKENS / sampling.seq_len), sampling.num_samples // 4, processes, 2)
+    end = min(wanted, count)
+    # A quarter is held back, but never the only sample.
     size = min(math.ceil((end - 1) / 4), math.ceil(_MOST_VALIDATION_TOKENS / sampling.seq_len))
     return range(end - size if sampling.for_gptq else end, end)
 
@@ -228,7 +230,7 @@ class BackwardPass:
             # gradients then has too low a rank to hold on other text.
             if shape and is_text and owner in staged:
                 blocks = torch.zeros(shape, device=self.runner.devices[index])
-                sums.setdefault(owner, {})["row_covariance"] = blocks
+                sums.setdefault(owner, {})["row_covariance"] = blocks  # `RowCovariance` fills it in place
                 covariances[name] = RowCovariance(block.get_submodule(owner), blocks, self._folds)
         hessians = input_hessians(block, stages, self._folds)
 

@@ -110,9 +110,8 @@ class Measurement:
     written: int = 0  # how many of all samples the model wrote itself
     # The error that more text would remove, relative to the error that would remain. It allows for `added` too.
     overfit: float | None = None
-    weights: list[float] = field(
-        default_factory=list
-    )  # the weight in GPTQ's Hessians of each sample of the first round
+    # How much each sample of the first round counts in GPTQ's Hessians.
+    weights: list[float] = field(default_factory=list)
     other_languages: Sequence[Tensor] = ()  # samples of the package's prompts, to measure the embedding on
 
     def add(self, samples: list[Tensor], swapped: list[Tensor]) -> None:

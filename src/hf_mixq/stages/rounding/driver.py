@@ -22,9 +22,13 @@ def round_model(rounder: Rounder, results: RoundedModel) -> None:
     if finished.issuperset(range(structure.depth)):
         return
     rounder.begin(results.read(None))
+    changed = (index for index in range(structure.depth) if rounder.layers(index) or rounder.inputs.rounds_cache)
+    last = max(changed, default=0)
     for index in track(range(structure.depth), "Rounding"):
         with cuda_precision("tf32"):
-            if index in finished:
+            if index > last:  # nothing that is rounded reads this block's output
+                results.write(index, Rounded())
+            elif index in finished:
                 # The block is opened as the first run opened it, so that a resumed run gives the same bytes.
                 rounder.skip_block(rounder.open(index), results.read(index))
             else:

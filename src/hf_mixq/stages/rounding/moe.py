@@ -167,6 +167,7 @@ class ExpertRounder:
             for projections, moments, prior, worth in steps:
                 hessians, drifts = moments(chunk)
                 group.sum(hessians, drifts)
+                # One test covers both tensors, so that the device is waited for only once.
                 require_finite(drifts.sum() + prior.diagonal().mean(), name, "input activations")
                 drifts *= _shrink_toward(prior, mirror(hessians), seen)
                 rounded = self._round(
@@ -244,5 +245,6 @@ class ExpertRounder:
             for name in together:
                 stack = Stack(tuple(layers[experts[place], name] for place in places))
                 targets[stack] = moved[projections.index(name)][index]
+            # This process works as a group of its own, since the experts are shared out already.
             rounded |= round_stacks(self.block, targets, compensation[index], ProcessGroup())
         return rounded

@@ -3,7 +3,6 @@
 The layers that read a channel are multiplied by a factor, and the module that produces it is divided by the same.
 """
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -87,7 +86,9 @@ class ChannelScaler:
         for readers in stages:
             if all(f"{prefix}.{name}" in self.schemes for name in readers):
                 candidates = self._candidates(index, block, readers)
-                sites += itertools.islice((site for site in candidates if self._holds(site, block, index, before)), 1)
+                first = next((site for site in candidates if self._holds(site, block, index, before)), None)
+                if first:
+                    sites.append(first)
         return sites
 
     def _candidates(self, index: int, block: nn.Module, readers: tuple[str, ...]) -> Iterator[Site]:
