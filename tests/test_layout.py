@@ -23,7 +23,13 @@ MARKS = {
 }
 MAY_NAME_ALL = ("hf_mixq/spec/", "hf_mixq/cli/arguments.py", "hf_mixq/formats/__init__.py")
 # auto-round is a library too, and version 1 of the native config has its word for a layout.
-MAY_NAME_AUTO_ROUND = ("rounders/autoround.py", "sources/live.py", "gguf/converter.py", "native/__init__.py")
+MAY_NAME_AUTO_ROUND = (
+    "rounders/autoround.py",
+    "sources/live.py",
+    "gguf/converter.py",
+    "gguf/bundled.py",
+    "native/__init__.py",
+)
 
 
 def words_of(path):

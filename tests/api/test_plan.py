@@ -165,4 +165,5 @@ def test_the_advice_to_pack_the_head_gives_a_smaller_file_with_more_bits_in_the_
 
 def test_a_plan_stands_beside_the_uniform_one_of_its_size(source, cli):
     printed = cli("plan", source("llama"), "--bpw", "3.3,4.6", "--num-samples", 4, "--seq-len", 32)[1]
-    assert re.findall(r"mixed (\S+) .* (\d-bit g\d+):", printed) == [("3.3", "3-bit g64"), ("4.6", "4-bit g32")]
+    pairs = re.findall(r"mixed (\S+) .*\n +nearest uniform: (\d-bit g\d+)", printed)
+    assert pairs == [("3.3", "3-bit g64"), ("4.6", "4-bit g32")]
