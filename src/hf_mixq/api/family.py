@@ -64,7 +64,8 @@ def folder_name(target: Target) -> str:
         return f"{target.bpw:.10g}bpw"
     size = target.size or target.vram
     if not size:
-        return "NAME"  # a limit on the KL, or a plan, makes no family
+        # A limit on the KL, or a plan, has no size to name a folder after. Only an error shows this placeholder.
+        return "NAME"
     units = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("B", 1))
     unit, factor = next(pair for pair in units if size >= pair[1])
     return f"{size / factor:.4g}{unit}{'-vram' if target.vram else ''}"
