@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers as tf
 
+from hf_mixq.publish.quality import format_kl
 from hf_mixq.spec.sizes import format_size
 from tests import tiny
 from tests.llama_cpp import tensors_of, write_gguf_model
@@ -37,3 +38,7 @@ def test_a_ggufs_figures_leave_out_the_tower_that_it_lacks_and_claim_no_run(sour
     assert summary["ratio"] == pytest.approx(16 / summary["whole_file_bpw"], rel=0.03)
     assert ("Made for" in printed, "Run in" in printed, "Loads in" in printed) == (True, False, False)
     assert "These commands were not run" in (out / "README.md").read_text()
+
+
+def test_a_small_kl_does_not_read_as_zero():
+    assert [format_kl(kl) for kl in (0, 2.8e-5, 0.00052, 0.0297)] == ["0.0000", "0.000028", "0.000520", "0.0297"]

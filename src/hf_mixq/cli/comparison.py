@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hf_mixq.cli.console import held_out_row, table
-from hf_mixq.publish.quality import headline, output_figures, score_rows, side_by_side, with_interval
+from hf_mixq.publish.quality import format_kl, headline, output_figures, score_rows, side_by_side, with_interval
 from hf_mixq.spec import format_size
 
 _WIDTH = 56
@@ -51,7 +51,7 @@ def _brief_figures(quality: Mapping[str, Any]) -> dict[str, str]:
         return output_figures(quality)
     shown = {
         "KL (95% interval)": with_interval(quality),
-        **{name: f"{domain['mean_kl_divergence']:.4f}" for name, domain in quality.get("by_domain", {}).items()},
+        **{name: format_kl(domain["mean_kl_divergence"]) for name, domain in quality.get("by_domain", {}).items()},
         "Top-1": f"{quality['top1_agreement']:.1%}",
         "Perplexity": f"× {quality['perplexity_ratio']:.3f}",
     }

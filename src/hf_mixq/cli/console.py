@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from hf_mixq.formats.common.checkpoint import Verdict
-from hf_mixq.publish.quality import Row, beside_uniform, figures, loses_to_uniform, score_rows
+from hf_mixq.publish.quality import Row, beside_uniform, figures, format_kl, loses_to_uniform, score_rows
 from hf_mixq.spec import format_size
 from hf_mixq.spec.reports import Serving
 
@@ -62,7 +62,7 @@ def checkpoint_text(summary: Mapping[str, Any]) -> str:
         rows.append(held_out_row(summary["quality"]))
         measured.append(table(beside_uniform(summary)))
     elif summary.get("predicted_kl") is not None:
-        rows.append(("Predicted KL", f"{summary['predicted_kl']:.4f}"))
+        rows.append(("Predicted KL", format_kl(summary["predicted_kl"])))
     if loses_to_uniform(summary):
         measured.append("Uniform is better than this result. More calibration text, or more like its use, may help.")
     if summary.get("tasks"):

@@ -43,10 +43,18 @@ def output_figures(quality: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def _decimals(kl: float) -> int:
+    """A very small KL gets more decimals, so that it doesn't read as zero."""
+    return 6 if 0 < kl < 0.001 else 4
+
+
+def format_kl(kl: float) -> str:
+    return f"{kl:.{_decimals(kl)}f}"
+
+
 def with_interval(quality: Mapping[str, Any]) -> str:
     mean = quality["mean_kl_divergence"]
-    digits = 6 if 0 < mean < 0.0005 else 4
-    return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(mean, *quality["mean_kl_ci95"], n=digits)
+    return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(mean, *quality["mean_kl_ci95"], n=_decimals(mean))
 
 
 def figures(quality: Mapping[str, Any]) -> dict[str, str]:
@@ -62,7 +70,7 @@ def figures(quality: Mapping[str, Any]) -> dict[str, str]:
         shown |= {"KL, tokens {first:,} to {last:,}".format(**span): with_interval(span) for span in spans}
     perplexity = "{candidate_perplexity:.2f} (× {perplexity_ratio:.3f})".format(**quality)
     shown |= {
-        "99th-percentile KL": f"{quality['p99_kl_divergence']:.3f}",
+        "99th-percentile KL": format_kl(quality["p99_kl_divergence"]),
         "Same first choice": f"{quality['top1_agreement']:.1%}",
         "First choice in the float model's top five": f"{quality['top5_agreement']:.1%}",
         f"Perplexity; the float model has {quality['reference_perplexity']:.2f}": perplexity,

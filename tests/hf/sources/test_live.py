@@ -122,7 +122,7 @@ def test_a_model_without_a_folder_needs_a_tokenizer(live, tmp_path, family):
 def test_what_is_no_float_model_is_refused(live, load):
     with pytest.raises(MixqError, match="not a str"):
         live("some/name")
-    with pytest.raises(MixqError, match="already quantized"):
+    with pytest.raises(MixqError, match=r"already quantized \(auto-round\)"):
         live(live(load("llama"), **EXACT))
 
 

@@ -119,7 +119,8 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
     quantization = quantization_of(config)
     if not quantization:
         return None
-    method = str(quantization.get("quant_method")).lower()
+    stated = quantization.get("quant_method")
+    method = str(getattr(stated, "value", stated)).lower()  # a loaded model has an enum here
     weights = {(scheme.get("type"), scheme.get("num_bits")) for scheme in weight_schemes(quantization)}
     if method == "mxfp4":
         return "MXFP4"
