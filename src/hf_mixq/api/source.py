@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import get_max_memory
 from transformers import PreTrainedModel
+from transformers.integrations.accelerate import get_max_memory
 
 from hf_mixq.api.problem import outlined, problem_for, with_runtime
 from hf_mixq.formats.common.layout import Blueprint

@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from hf_mixq.api.check import examine
@@ -32,6 +31,7 @@ from hf_mixq.spec import MixqError, parse_size, resolve
 from hf_mixq.stages.evaluation.tasks import Tasks
 from hf_mixq.utils import cache_root, scratch_path, to_json, write_text
 from hf_mixq.utils.cache_index import contents, prune
+from hf_mixq.utils.devices import free_bytes
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_new_file
 
@@ -62,8 +62,7 @@ def _max_memory(given: Mapping[str, str]) -> dict[int | str, int]:
         return limits
     device = torch.cuda.current_device()
     if not limits:
-        host_share = psutil.virtual_memory().available // torch.cuda.device_count()
-        return {device: torch.cuda.mem_get_info()[0], "cpu": host_share}
+        return {device: torch.cuda.mem_get_info()[0], "cpu": free_bytes(torch.device("cpu"))}
     gpu_limits = [size for key, size in limits.items() if key != "cpu"]
     if gpu_limits:
         limits.setdefault(device, min(gpu_limits))

@@ -15,7 +15,8 @@ import torch
 
 from hf_mixq.spec import first_line, warn
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# A container's memory limit, in version 2 and in version 1 of Linux's control groups.
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 _MKLDNN: Any = torch.backends.mkldnn
 
 
@@ -26,6 +27,21 @@ def accelerator(index: int | None = None) -> torch.device:
     return torch.device(kind) if index is None else torch.device(kind, index)
 
 
+def container_memory() -> tuple[int, int] | None:
+    """Returns the free and total bytes under a container's limit, if that is less than the host has.
+
+    psutil and accelerate see only the host's memory, but the process is killed once it passes the limit.
+    """
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # the file says "max" if there is no limit
+            limit = int(path.read_text())
+            if limit < psutil.virtual_memory().total:
+                process = psutil.Process().memory_info()
+                # Pages of mapped files count as free, as they do on the host, since the system can drop them.
+                return max(limit - (process.rss - process.shared), 0), limit
+    return None
+
+
 def _memory(device: torch.device) -> tuple[int, int]:
     """Returns the free and total bytes. What torch holds for reuse counts as free."""
     if device.type != "cpu":
@@ -33,11 +49,8 @@ def _memory(device: torch.device) -> tuple[int, int]:
             free, total = torch.accelerator.get_memory_info(device)
             return free + torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device), total
     host = psutil.virtual_memory()
-    free = host.available
-    with suppress(OSError, ValueError):  # psutil doesn't see a container's limit, past which the process is killed
-        limit = int(_CONTAINER_LIMIT.read_text())
-        free = min(free, max(limit - psutil.Process().memory_info().rss, 0))
-    return free, host.total
+    free, total = container_memory() or (host.available, host.total)
+    return min(free, host.available), total
 
 
 def free_bytes(device: torch.device) -> int:

@@ -78,14 +78,17 @@ def _opened(path: Path, *identity: int) -> Any:
 
     Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor.
     """
-    return safe_open(path, "pt")
+    try:
+        return safe_open(path, "pt")
+    except RuntimeError:  # torch maps a file as writable, which Linux refuses if the file is larger than memory
+        return safe_open(path, "pt", backend="pread")
 
 
 def read_headers(files: Sequence[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in files:
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(path, "pt", backend="pread") as file:
                 for key in file.keys():  # noqa: SIM118 (not a mapping)
                     view = file.get_slice(key)
                     read = partial(_read, path, key)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import psutil
+import torch
 
 from hf_mixq.formats.common.check import verdict_on
 from hf_mixq.formats.common.checkpoint import Checkpoint, ForeignFormat, Verdict
@@ -23,6 +23,7 @@ from hf_mixq.quant import USUAL_SPLITS, head_split_objection
 from hf_mixq.quant.model import QuantizedModel
 from hf_mixq.spec import STOCK, MixqError, first_line, format_size, listing
 from hf_mixq.utils import LazyTensor, StoredTensor, read_headers, read_json, weight_files
+from hf_mixq.utils.devices import free_bytes
 
 # Running a checkpoint takes about this many times its size in memory: its float tensors double in fp32, and each layer
 # is unpacked to run.
@@ -153,7 +154,7 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _obstacle_to_running(self) -> str | None:
         needed = _MEMORY_FACTOR * self.weight_bytes
-        if needed > psutil.virtual_memory().available:
+        if needed > free_bytes(torch.device("cpu")):
             return f"that takes about {format_size(needed)} of free memory"
         if self.format.unreadable:
             return self.format.unreadable

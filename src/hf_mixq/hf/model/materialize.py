@@ -39,6 +39,8 @@ class Materializer:
         tensor = read_tensor(module, name)
         # A tensor that a half-precision model keeps in fp32 needs that precision, so it isn't cast.
         is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        if is_half:  # torch would cast on the host, which is slow, and then have up to twice the bytes to move
+            tensor = tensor.to(self.device)
         tensor = tensor.to(self.device, self.dtype if is_half or tensor.dtype == torch.float64 else None)
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
@@ -143,9 +145,12 @@ def _with_rounded_inputs(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any,
 def unpacked(module: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Replaces a working copy's packed layers, which would unpack their weights at every call, with float ones."""
     if isinstance(module, PackedLinear):
-        matrix = module.matrix()
-        layer = linear(matrix.dequantize().to(dtype), None if module.bias is None else module.bias.to(dtype))
-        round_inputs(layer, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
+        # Unpacking takes several times the memory of its result, so a large head is filled in a slice at a time.
+        weight = torch.empty(module.rows, module.columns, dtype=dtype, device=module.home)
+        for rows, values in module.unpacked(weight):
+            weight[rows] = values
+        layer = linear(weight, None if module.bias is None else module.bias.to(dtype))
+        round_inputs(layer, module.scheme.inputs, module.input_scale if module.scheme.has_input_scale else None)
         return layer
     for name, child in module.named_children():
         module.add_module(name, unpacked(child, dtype))

@@ -12,7 +12,7 @@ from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer
 from hf_mixq.quant.scheme import ACCELERATOR_PIECE
 from hf_mixq.spec import MixqError, format_size
-from hf_mixq.utils.devices import accelerator, free_bytes, total_bytes
+from hf_mixq.utils.devices import accelerator, container_memory, free_bytes, total_bytes
 
 # Tokens in a micro-batch, on a CPU and on an accelerator. Larger batches are no faster. Using these fixed sizes
 # wherever they fit also keeps the output independent of how much memory is free.
@@ -26,6 +26,7 @@ _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
 SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # the peak bytes of the search for scales, for a layer of any size
 _HOST_CHUNK_BYTES = 256 << 20
 _MOST_CHUNK_BYTES = 8 << 30
+_LOADING_SHARE = 0.9  # Transformers leaves a tenth of the host's memory free, for converting weights as they load
 
 
 @dataclass(frozen=True)
@@ -127,12 +128,18 @@ def working_bytes(
 
 
 def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
-    """Returns `max_memory` less room for the work on each accelerator, or on the CPU if that does the computing."""
+    """Returns `max_memory` less room for the work on each accelerator, or on the CPU if that does the computing.
+
+    The CPU's share is also kept within a container's limit.
+    """
     adjusted = dict(max_memory)
+    container = container_memory()
+    if container and "cpu" in adjusted:
+        adjusted["cpu"] = min(adjusted["cpu"], int(_LOADING_SHARE * container[0]))
     gpus = sorted(device for device in max_memory if isinstance(device, int))
     if not gpus:
         name = "mps" if "mps" in max_memory else "cpu"
-        adjusted[name] = max(int(max_memory.get(name, 0)) - reserve(torch.device(name)), 1)
+        adjusted[name] = max(int(adjusted.get(name, 0)) - reserve(torch.device(name)), 1)
     for gpu in gpus:
         # With a balanced device map, `max_memory` already limits every GPU but the last to its share of the model. Such
         # a GPU may have room to spare, so the reserve is taken from its free memory and not from that limit.
