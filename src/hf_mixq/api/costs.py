@@ -2,6 +2,7 @@
 
 import functools
 import timeit
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
 from hf_mixq.spec import Figures, Settings
+from hf_mixq.stages.allocation.plans import Problem
+from hf_mixq.stages.calibration.forward import SAMPLES_FOR_RANGES
 from hf_mixq.stages.calibration.overfit import most_samples
 from hf_mixq.stages.calibration.statistics import Needs
 from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS, USUAL_OWN_SAMPLES, answer_tokens
+from hf_mixq.stages.round import needs_calibration
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils import cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import accelerator
@@ -53,8 +57,22 @@ _STAGES = {
 }
 
 
+def needs_statistics(problem: Problem, settings: Settings) -> bool:
+    """Whether a run calibrates, to choose schemes or to round. Otherwise it only finds the largest activations."""
+    has_choices = problem.has_choices or settings.target.max_kl is not None
+    return has_choices or needs_calibration(settings.rounding, problem.schemes)
+
+
+def most_demanding(runs: Sequence[Settings]) -> Settings:
+    """Returns the settings of a family's size that needs the most text and memory, since a Q8_0 needs little."""
+    return next((run for run in runs if run.rounding.method != "rtn"), runs[0])
+
+
 class Workload:
-    def __init__(self, structure: ModelStructure, text_config: Any, settings: Settings) -> None:
+    def __init__(
+        self, structure: ModelStructure, text_config: Any, settings: Settings, calibrates: bool = True
+    ) -> None:
+        self.calibrates = calibrates
         self.structure = structure
         self.config = text_config
         self.settings = settings
@@ -66,6 +84,9 @@ class Workload:
         self.least_tokens = least * length
         self.tokens = most * length
         self.gradients = sampling.for_gradients(most, length, self.is_text) * length
+        if not calibrates:
+            self.least_tokens = self.gradients = 0
+            self.tokens = length * (2 * SAMPLES_FOR_RANGES if sampling.dataset is None else sampling.num_samples)
         self.is_gptq = ROUNDERS[settings.rounding.method].needs is Needs.HESSIANS
         self.layers = structure.block_layers
 
@@ -76,7 +97,8 @@ class Workload:
         inputs for up to `KEPT_TOKENS` tokens.
         """
         hidden = self.config.hidden_size
-        measuring = itemsize * hidden * (self.gradients * (self.structure.depth + 2) + self.least_tokens)
+        forward = self.least_tokens if self.calibrates else self.tokens
+        measuring = itemsize * hidden * (self.gradients * (self.structure.depth + 2) + forward)
         if not self.is_gptq:
             return measuring
         widest = max((layer.columns for layer in self.layers if not layer.expert), default=0)
@@ -111,7 +133,7 @@ class Workload:
             head = 2 * table / rate
             writing = _NARROW * (blocks + head) + overhead / _TOKENS_A_STEP
             refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length
-        is_written = sampling.dataset is None or (sampling.fills and may_fill)
+        is_written = self.calibrates and (sampling.dataset is None or (sampling.fills and may_fill))
         rounding = search * weights
         # GPTQ runs the float and the quantized stream through each block. It sums each layer's Hessian, and its drift:
         # the product of the two streams' difference in outputs with the layer's inputs.
@@ -125,7 +147,7 @@ class Workload:
             "Measuring gradients": (2.6 if self.is_gptq else 3) * blocks * gradients,
             "Generating more text": writing * added if is_written else 0,
             "Measuring ranges": blocks * added,
-            "Estimating sensitivity": _A_LAYER * sum(not layer.expert for layer in layers),
+            "Estimating sensitivity": _A_LAYER * sum(not layer.expert for layer in layers) if self.calibrates else 0,
             "Rounding": rounding,
             "Generating to refine": writing * refining,
             "Preparing to refine": blocks * refining,

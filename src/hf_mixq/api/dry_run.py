@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from hf_mixq.api.advice import packing_advice
 from hf_mixq.api.budget import ServingMemory
-from hf_mixq.api.costs import Workload
+from hf_mixq.api.costs import Workload, most_demanding, needs_statistics
 from hf_mixq.api.problem import outlined, problem_for, with_runtime
 from hf_mixq.api.source import open_empty
 from hf_mixq.formats import format_named
@@ -126,7 +126,7 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
     model = open_empty(name, **options | {"dtype": None})
     structure = find_structure(model)
     runs = [with_runtime(run, structure, quietly=index > 0 or not estimates) for index, run in enumerate(runs)]
-    settings = runs[0]
+    settings = most_demanding(runs)
     _, base, base_options = base_of(name, **options)
     names = KeyMapping({}, {}, [])
     tensors = _stored_tensors(base, base_options)
@@ -145,7 +145,8 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
     def by_label(figure: Callable[[_Forecast], object]) -> Figures:
         return {forecast.budget.target["label"]: figure(forecast) for forecast in forecasts}
 
-    work = Workload(structure, blueprint.text_config, settings)
+    calibrates = any(needs_statistics(forecast.problem, forecast.settings) for forecast in forecasts)
+    work = Workload(structure, blueprint.text_config, settings, calibrates)
     source = sum(tensor.nbytes for tensor in (tensors.values() if tensors else model.parameters()))
     working = partial(working_bytes, structure, blueprint.text_config, settings.calibration.seq_len)
     on_gpu = working(2) + SEARCH_BYTES

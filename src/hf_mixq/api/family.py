@@ -15,6 +15,7 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from hf_mixq.api.costs import most_demanding
 from hf_mixq.api.dry_run import dry_run
 from hf_mixq.api.pipeline import run
 from hf_mixq.api.source import open_empty, open_float, source_folders
@@ -88,9 +89,9 @@ def quantize_sizes(
     """
     group = process_group()
     resolved = [resolve(config) for config in configs]
-    first = resolved[0]
+    heaviest = most_demanding(resolved)
     # The model is loaded on first use, and so not at all if every size is already finished.
-    load = functools.cache(lambda: open_float(name, first, **options))
+    load = functools.cache(lambda: open_float(name, heaviest, **options))
 
     def make(settings: Settings, folder: Path, may_replace: bool) -> Figures:
         start = time.perf_counter()
@@ -107,10 +108,10 @@ def quantize_sizes(
 
     if len(resolved) == 1:
         if (output / STATE).exists():
-            folder = output / folder_name(first.target)
+            folder = output / folder_name(heaviest.target)
             raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {folder}.")
         group.on_main(lambda: require_output(output, source_folders(name, options), overwrite))
-        return {output.name: make(first, output, overwrite)}
+        return {output.name: make(heaviest, output, overwrite)}
     sizes = {output / folder_name(settings.target): settings for settings in resolved}
     if len({settings.target for settings in resolved}) > len(sizes):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
@@ -123,10 +124,10 @@ def quantize_sizes(
         require_output(output, sources, False)
         figures = dry_run(name, resolved, dict(options), estimates=False)  # refuses a size that is too small
         largest = figures["file_bytes_range"][1]
-        if not first.target.preset and list(figures["file_bytes"].values()).count(largest) > 1:
+        if not heaviest.target.preset and list(figures["file_bytes"].values()).count(largest) > 1:
             most = f"{figures['bpw_range'][1]:.3f} bits per weight, or {format_size(largest)}"
             raise MixqError(f"Several sizes are above the largest possible, {most}, and would be the same. Keep one.")
-        source, others = family_inputs(name, first, options)
+        source, others = family_inputs(name, heaviest, options)
         waiting = {}
         for folder, settings in sizes.items():
             given = {key: value for key, value in {**settings.given, **options}.items() if key not in _PLACEMENT}

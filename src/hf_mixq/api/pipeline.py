@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_mixq.api.advice import advise, padding_advice
-from hf_mixq.api.costs import Workload
+from hf_mixq.api.costs import Workload, needs_statistics
 from hf_mixq.api.job import Job, goal_for, open_job
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.api.result import Findings, Result, describe
@@ -26,7 +26,7 @@ from hf_mixq.stages.calibrate import calibrate, gather_samples, ranges_alone, re
 from hf_mixq.stages.evaluate import evaluate, search_plan
 from hf_mixq.stages.evaluation.data import HeldOut
 from hf_mixq.stages.refine import refine_model
-from hf_mixq.stages.round import needs_calibration, prepare_rounding, rounding_key
+from hf_mixq.stages.round import prepare_rounding, rounding_key
 from hf_mixq.stages.rounding.driver import round_model
 from hf_mixq.stages.rounding.results import ResumeState, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import RoundingInputs
@@ -50,8 +50,9 @@ def run(
         require_disk_room(job.problem, job.settings.target, job.model.cache.root)
     with watch("rehearsing"):
         loaders = rehearsed(job)
-    with overall(_expected_seconds(job)):
-        job = measure(job, watch) if _needs_statistics(job) else _measure_ranges(job, watch)
+    calibrates = needs_statistics(job.problem, job.settings)
+    with overall(_expected_seconds(job, calibrates)):
+        job = measure(job, watch) if calibrates else _measure_ranges(job, watch)
         inputs = replace(inputs, measurement=job.measurement)
         round_by = partial(_round_and_refine, job, inputs, resume)
         with watch("searching" if settings.target.max_kl else "allocating"):
@@ -92,11 +93,6 @@ def measure(job: Job, watch: Stopwatch) -> Job:
     return replace(job, ranges=measurement.ranges, samples=samples, measurement=measurement, estimates=estimates)
 
 
-def _needs_statistics(job: Job) -> bool:
-    has_choices = job.problem.has_choices or job.settings.target.max_kl is not None
-    return has_choices or needs_calibration(job.settings.rounding, job.problem.schemes)
-
-
 def _measure_ranges(job: Job, watch: Stopwatch) -> Job:
     with watch("measuring"):
         ranges = ranges_alone(job.model, job.encoder, job.settings.calibration)
@@ -111,11 +107,11 @@ def _rounding_inputs(job: Job) -> RoundingInputs:
     return prepare_rounding(job.model, settings, imported, job.format.has_template)
 
 
-def _expected_seconds(job: Job) -> dict[str, float]:
+def _expected_seconds(job: Job, calibrates: bool) -> dict[str, float]:
     budget = job.goal.budget
     bpw = 8 * budget.nbytes / job.problem.weights if budget else DEFAULT_BPW
     runner = job.model.runner
-    return Workload(runner.structure, runner.text_config, job.settings).steps(runner.device, bpw)
+    return Workload(runner.structure, runner.text_config, job.settings, calibrates).steps(runner.device, bpw)
 
 
 def _choose_plan(job: Job, round_by: Callable[[Plan], RoundedModel]) -> tuple[Plan, list[Trial], HeldOut | None]:

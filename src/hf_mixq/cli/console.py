@@ -167,7 +167,7 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
     time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
-    if "writing text" not in seconds:
+    if "writing text" not in seconds and document["least_calibration_tokens"]:
         time += ", and more if the model must write what a dataset lacks"
     up_to = "up to " if document["least_calibration_tokens"] < document["calibration_tokens"] else ""
     work = [

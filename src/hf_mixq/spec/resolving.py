@@ -69,7 +69,7 @@ def resolve(options: Options) -> Settings:
         raise MixqError(f"config must be a MixedQuantConfig, not a {type(options).__name__}.")
     given: Any = plain(options)
     effort = EFFORTS[given.effort]
-    method = given.rounding or effort.rounding
+    method = given.rounding or _default_rounding(given, effort)
     _require_agreement(given, method)
     candidates = _candidates(given)
     target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram)
@@ -99,6 +99,17 @@ def resolve(options: Options) -> Settings:
         given.effort,
         {name: value for name, value in vars(given).items() if not _is_default(name, value)},
     )
+
+
+def _default_rounding(given: Any, effort: Effort) -> str:
+    """Q8_0 alone is rounded to nearest, which needs no statistics, unless the user asks for the best effort.
+
+    Calibration would take nearly all of the time, and llama-quantize ignores an imatrix for this type too.
+    """
+    widths = [parse_width(value, "bits") for value in given.bits or ()]
+    is_q8_0 = given.preset == "Q8_0" or widths == ["Q8_0"]
+    asks_for_more = given.overrides or given.imatrix or given.max_kl or effort.samples_a_refining
+    return "rtn" if is_q8_0 and not asks_for_more else effort.rounding
 
 
 def _is_default(name: str, value: object) -> bool:

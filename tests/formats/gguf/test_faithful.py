@@ -7,9 +7,11 @@ import resource
 import pytest
 import transformers as tf
 
-from hf_mixq import MixqError
+from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.api import pipeline
 from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.settings import require_followed
+from hf_mixq.spec import resolve
 from tests import gguf_families, tiny
 from tests.llama_cpp import tensors_of, write_gguf_model
 
@@ -144,3 +146,27 @@ def test_a_full_disk_is_not_blamed_on_the_converter(quantize, source, tmp_path):
             quantize("llama", **Q8, cache_dir=tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("options", [{"preset": "Q8_0"}, {"bits": "q8_0"}])
+@pytest.mark.parametrize("dataset", [None, tiny.texts()], ids=["no text", "a dataset"])
+def test_q8_0_only_measures_the_largest_activations(quantize, monkeypatch, tmp_path, options, dataset):
+    real, measured = pipeline.ranges_alone, []
+    monkeypatch.setattr(pipeline, "ranges_alone", lambda *given: measured.append(real(*given)) or measured[0])
+    monkeypatch.setattr(pipeline, "gather_samples", lambda *_: pytest.fail("It calibrates."))
+    file = saved(quantize("mixtral", dataset=dataset, **options), tmp_path / "out")
+    assert measured[0] and {kind for kind, _ in tensors_of(file).values()} == {"Q8_0", "F32"}
+
+
+@pytest.mark.parametrize("more", [{"rounding": "gptq"}, {"effort": "best"}, {"overrides": {"down_proj": "Q4_0"}}])
+def test_q8_0_is_calibrated_where_more_is_asked_for(more):
+    assert resolve(MixedQuantConfig(preset="Q8_0", **more)).rounding.method == "gptq"
+
+
+def test_a_dry_run_counts_calibration_unless_all_sizes_are_q8_0(source, cli):
+    def figures(presets):
+        return json.loads(cli("quantize", source("llama"), "--preset", presets, "-o", "out", "--dry-run", "--json")[1])
+
+    alone, family = figures("Q8_0"), figures("Q8_0,Q4_0")
+    assert alone["least_calibration_tokens"] == 0 and "writing text" not in alone["seconds"]
+    assert family["calibration_tokens"] == figures("Q4_0")["calibration_tokens"] > alone["calibration_tokens"]

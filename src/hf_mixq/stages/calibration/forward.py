@@ -24,7 +24,7 @@ from hf_mixq.utils import cuda_precision, new_entry, open_in_all, track
 
 # A run without calibration text takes about this many passages, and as many prompts. A few suffice, since massive
 # activations sit on first tokens and delimiters.
-_OWN_SAMPLES = 8
+SAMPLES_FOR_RANGES = 8  # of the package's passages, and as many of its prompts
 
 
 def forward_pass(
@@ -155,8 +155,8 @@ def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int
 
 def own_samples(encoder: Encoder) -> list[Tensor]:
     """Returns some of the package's passages and prompts, for a run that has no calibration text."""
-    samples = passages("passages.jsonl", encoder)[:_OWN_SAMPLES]
+    samples = passages("passages.jsonl", encoder)[:SAMPLES_FOR_RANGES]
     if encoder.task == Task.TEXT:
         prompts = packaged("prompts.jsonl", encoder, as_prompt=True)
-        samples += [torch.tensor(ids[: encoder.length]) for ids in prompts[:: len(prompts) // _OWN_SAMPLES]]
+        samples += [torch.tensor(ids[: encoder.length]) for ids in prompts[:: len(prompts) // SAMPLES_FOR_RANGES]]
     return samples
