@@ -60,7 +60,7 @@ def load(folder, device, **more):
     """Transformers' own grouped product asks which GPU it is on, so the pretend one gets the plain loop."""
     if str(device).startswith("pretend"):
         return tf.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", **more).to(device)
-    return tf.AutoModelForCausalLM.from_pretrained(folder, device_map=str(device), **more)
+    return tf.AutoModelForCausalLM.from_pretrained(folder, device_map=str(device), use_kernels=False, **more)
 
 
 def chosen_device(name):

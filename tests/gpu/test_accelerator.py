@@ -63,7 +63,7 @@ def assert_runs_as_on_the_cpu(model, folder, device):
 @pytest.mark.filterwarnings("error:.*(Triton is unusable|Could not rehearse|run in fp32)")
 @pytest.mark.parametrize("family", tiny.CONFIGS | tiny.NATIVE_ONLY)
 def test_a_family_loses_what_it_does_on_the_cpu(quantize, on_device, device, tmp_path, family):
-    options = JUDGED | {"written_samples": 2, "runtime": "hf-mixq" if family in tiny.NATIVE_ONLY else "vllm"}
+    options = JUDGED | {"written_samples": 2} | ({"runtime": "hf-mixq"} if family in tiny.NATIVE_ONLY else {})
     model = on_device(family, **options)
     assert 0.6 < kl(model) / kl(quantize(family, **options)) < 1.6
     assert_runs_as_on_the_cpu(model, tmp_path / "out", device)
@@ -111,7 +111,7 @@ def test_a_gguf_file_holds_the_rounded_model(on_device, tmp_path, family):
 def test_stock_transformers_runs_the_checkpoint_there(quantize, tmp_path, case):
     family, options = STOCK_LOADER[case]
     (model := quantize(family, {"dtype": torch.float32}, **options)).save_pretrained(tmp_path / "out")
-    found = open_all("transformers", {case: (tmp_path / "out", "auto")}, device_map="auto")[case]
+    found = open_all("transformers", {case: (tmp_path / "out", "auto")}, device_map="auto", use_kernels=False)[case]
     assert found["problems"] == []
     assert gap(found["logits"], model(input_ids=IDS).logits.detach()) < 0.05
 
@@ -132,7 +132,7 @@ def test_an_adapter_learns_on_packed_layers(on_device, device, tmp_path, family)
 
 
 def test_the_callbacks_statistics_give_a_plan(source, on_device, tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(source("llama"), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(source("llama"), dtype=torch.float32, use_kernels=False)
     train(model, tmp_path / "run", callbacks=[hf_mixq.SensitivityCallback(tmp_path / "statistics.safetensors")])
     packed = on_device("llama", sensitivity=tmp_path / "statistics.safetensors")
     assert len(packed.hf_quantizer.outcome.summary["histogram"]) > 1

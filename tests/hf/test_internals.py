@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from pathlib import Path
+from types import MethodType
 
 import accelerate
 import gguf
@@ -15,9 +16,11 @@ from transformers import conversion_mapping
 from transformers.core_model_loading import WeightConverter
 from transformers.quantizers import AutoHfQuantizer
 
+import hf_mixq
 from hf_mixq.api.config import MixedQuantConfig
 from hf_mixq.hf import internals
 from hf_mixq.hf.isolation import isolated
+from hf_mixq.hf.model.materialize import Materializer
 
 
 @pytest.fixture
@@ -153,3 +156,23 @@ def test_the_gguf_reader_is_bounded():
     file = Path(__file__).parents[1] / "fixtures/0.3.0/model.gguf"
     with pytest.raises(ValueError, match="too many fields"):
         internals.bounded_reader(gguf.GGUFReader, 10)(file)
+
+
+def test_a_working_copy_has_no_kernels_from_the_hub(source):
+    """On a GPU, the rotary embedding becomes a kernel for inference, through which no gradient need flow."""
+    model = tf.AutoModelForCausalLM.from_pretrained(source("llama"), dtype=torch.float32)
+    (rotary,) = model.model.layers[0].self_attn._kernel_funcs.values()
+    rotary.forward = MethodType(lambda *_: 1 / 0, rotary)
+    ids = torch.tensor([[1, 2, 3]])
+    with pytest.raises(ZeroDivisionError):
+        model(ids)
+    assert Materializer(torch.device("cpu"), torch.float32)(model)(ids).logits.isfinite().all()
+
+
+def test_loading_fetches_no_kernels_from_the_hub(source, quantize, monkeypatch, tmp_path):
+    """Offline on a GPU, Transformers raises where it would fetch one."""
+    monkeypatch.setattr(tf.modeling_utils, "kernelize", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tf.AutoModelForCausalLM.from_pretrained(source("llama"))
+    quantize("llama").save_pretrained(tmp_path)
+    assert not hf_mixq.load(tmp_path).use_kernels

@@ -232,7 +232,7 @@ def open_packed(name: str | Path, opener: Callable[..., Any], **options: Any) ->
     if (folder / GENERATION_CONFIG_NAME).exists() and kind.can_generate():
         options.setdefault("generation_config", GenerationConfig.from_pretrained(folder))
     with original_conversions():
-        return kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+        return kind.from_pretrained(None, config=config, state_dict=tensors, **{"use_kernels": False, **options})
 
 
 def _trial(folder: Path, opener: Any, must_generate: bool, **options: Any) -> Behaviour:
@@ -257,6 +257,7 @@ def load(checkpoint: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     Args:
         checkpoint: A folder or a Hub id.
         **options: For `from_pretrained`. On a CPU the float parts default to fp32, which it runs best.
+            Kernels are fetched from the Hub only with `use_kernels=True`.
 
     Returns:
         The model, with its layers packed.

@@ -58,6 +58,10 @@ def hollow_copy(module: nn.Module) -> nn.Module:
     vars(twin).update({key: value for key, value in vars(module).items() if key not in wrappers})
     vars(twin).update({key: copy.copy(value) for key, value in vars(_BLANK).items()})
     twin.training = False
+    # Transformers may have swapped functions such as the rotary embedding for kernels from the Hub. Those that it picks
+    # for inference need have no gradient, and run neither on a CPU nor in every float type. New wrappers have none.
+    if "_kernel_funcs" in vars(module):
+        vars(twin)["_kernel_funcs"] = {name: type(wrapper)() for name, wrapper in vars(module)["_kernel_funcs"].items()}
     return twin
 
 
@@ -178,6 +182,14 @@ def ignore_unexpected(model: PreTrainedModel, pattern: str) -> Callable[[], None
 
 def skip_initialization(module: nn.Module) -> None:
     vars(module)["_is_hf_initialized"] = True
+
+
+def skip_hub_kernels(model: PreTrainedModel) -> None:
+    """Stops the running `from_pretrained` from fetching kernels from the Hub, as it does by default on a GPU.
+
+    Working copies never use them, and offline the attempt raises, after all weights have been loaded.
+    """
+    vars(model)["set_use_kernels"] = lambda *_, **__: vars(model).pop("set_use_kernels")
 
 
 def has_adapter(model: PreTrainedModel) -> bool:

@@ -135,7 +135,8 @@ def open_model(name: str | Path, task: Task | None = None, **options: Any) -> Pr
     safe = ["model.safetensors", "model.safetensors.index.json"]
     pickled = ["pytorch_model.bin", "pytorch_model.bin.index.json"]
     weights_file = next((file for file in safe + pickled if has_file(name, file, **hub_options(options))), None)
-    options = {"use_safetensors": weights_file not in pickled, **options}
+    # On a GPU it would also fetch kernels from the Hub, which fails offline.
+    options = {"use_safetensors": weights_file not in pickled, "use_kernels": False, **options}
     try:
         with original_conversions():
             return loader.from_pretrained(name, **{"trust_remote_code": False, **options})

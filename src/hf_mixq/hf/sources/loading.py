@@ -10,7 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_mixq.hf.internals import LoadingCall, original_conversions, prefer_given_configs
+from hf_mixq.hf.internals import LoadingCall, original_conversions, prefer_given_configs, skip_hub_kernels
 from hf_mixq.hf.model.auto import explained, has_file, hub_options, open_model, read_config, refuse_encoder_decoder
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.adapter import ADAPTER_CONFIG, Adapter, Merge
@@ -62,6 +62,7 @@ class SourceLoader(HfQuantizer):
             self._merge = Merge(Adapter.at(call.adapter, **hub_options(call.hub)), model, files.origin.config)
             call.skip_adapter(model)
         self.examine(model)
+        skip_hub_kernels(model)
         self._streaming = Streaming(model, files.tensors) if files.coding else None
         return model
 
