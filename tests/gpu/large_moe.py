@@ -18,7 +18,7 @@ TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 
 def config(blocks, experts, toy=False):
     """The real model has 48 blocks of 128 experts. Its vocabulary is cut, so that the blocks decide every figure."""
-    shape = tiny.TOKENS | (TOY if toy else WIDTHS)
+    shape = tiny.TOKENS | (TOY if toy else WIDTHS) | {"norm_topk_prob": True}
     return tf.Qwen3MoeConfig(
         **shape, num_hidden_layers=blocks, num_experts=experts, dtype="bfloat16", architectures=["Qwen3MoeForCausalLM"]
     )
@@ -42,7 +42,9 @@ def write(config, folder, device="cpu"):
             prefix = f"model.layers.{block}.mlp.experts.{expert}"
             shapes |= {f"{prefix}.{name}.weight": shape for name, shape in projections.items()}
     torch.manual_seed(0)
-    tensors = {name: LazyTensor(shape, torch.bfloat16, partial(_weight, shape, device)) for name, shape in shapes.items()}
+    tensors = {
+        name: LazyTensor(shape, torch.bfloat16, partial(_weight, shape, device)) for name, shape in shapes.items()
+    }
     write_shards(folder, tensors, "model", 2_000_000_000)
     return folder
 

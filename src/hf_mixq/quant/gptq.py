@@ -1,12 +1,13 @@
 """Rounding with error compensation: across columns (GPTQ), and across rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.fused_search import FusedGrids, FusedSweep, search_kernel
 from hf_mixq.quant.hessian import Compensation, shifted, take_rows, upper_factor
 from hf_mixq.quant.qtensor import QTensor, join_rows
 from hf_mixq.quant.scheme import Scheme
@@ -25,15 +26,21 @@ class ColumnRounder:
     def __init__(self, scheme: Scheme, compensation: Compensation) -> None:
         self._scheme = scheme
         self._plan = compensation.for_vectors(scheme.vector)
-        self._sweep = Sweep(scheme, compensation) if scheme.is_searched else None
+        kernel = search_kernel(scheme, compensation.shares.device)
+        self._grids: Callable[..., FixedGrids | LateGrids | SearchedGrids] = FixedGrids
+        self._sweep = None
+        if scheme.is_searched:
+            self._grids = partial(FusedGrids, kernel) if kernel else SearchedGrids
+            self._sweep = (FusedSweep if kernel else Sweep)(scheme, compensation)
+        elif scheme.fits_late:
+            self._grids = LateGrids
 
     def __call__(self, weight: Tensor, outer: Tensor | None = None) -> QTensor:
         """Rounds a [rows, columns] matrix, or a batch of matrices with a Hessian each."""
         scheme = self._scheme
         plan = self._plan
         # Groups stay where they are, whatever the order of rounding, so the checkpoint needs no g_idx.
-        kind = SearchedGrids if scheme.is_searched else LateGrids if scheme.fits_late else FixedGrids
-        grids = kind(weight, scheme, plan, outer)
+        grids = self._grids(weight, scheme, plan, outer)
         columns = take_rows(weight.mT.contiguous(), plan.order)
         errors = torch.empty_like(columns)
         codes = torch.empty_like(columns, dtype=torch.uint8)

@@ -9,7 +9,7 @@ from hf_mixq.quant.tensors import constants, look_up
 IQ4_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Entry i of the next two tables is for values from i/2 − 128 to i/2 − 127.5. A lookup is faster than a search.
 IQ4_NEAREST = tuple(min(IQ4_TABLE, key=lambda level: abs(i / 2 - 127.75 - level)) for i in range(512))
-_IQ4_CODES = tuple(map(IQ4_TABLE.index, IQ4_NEAREST))
+IQ4_CODES = tuple(map(IQ4_TABLE.index, IQ4_NEAREST))
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Iq4Levels(Levels):
         return _by_half_step(IQ4_NEAREST, steps)
 
     def codes(self, levels: Tensor) -> Tensor:
-        return _by_half_step(_IQ4_CODES, levels.clone())
+        return _by_half_step(IQ4_CODES, levels.clone())
 
     def values(self, codes: Tensor) -> Tensor:
         return look_up(constants(IQ4_TABLE, codes.device), codes)

@@ -128,7 +128,7 @@ class SearchedGrids:
 
     def of_group(self, places: slice) -> Params:
         """Returns views of the parameters of the group at these places."""
-        return tuple(param.narrow(-2, places.start // self.columns_at_once, 1) for param in self._by_group)
+        return tuple(param.narrow(-2, places.start // self._scheme.group_size, 1) for param in self._by_group)
 
     def round(self, targets: Tensor, places: slice) -> tuple[Tensor, Tensor]:
         params = self.of_group(places)
@@ -181,17 +181,22 @@ class Sweep:
         for start in self._hessians:
             stop = start + COLUMN_BLOCK
             residuals[..., start:stop, :] += self._plan.shares[..., start:stop, :stop] @ errors[..., :stop, :]
-        for start, hessian in self._hessians.items():
+        for start in self._hessians:
+            block = (..., slice(start, start + COLUMN_BLOCK), slice(None))
             factor, weighted = self._factor(start)
             later = residuals[..., start:, :]
-            gradients = weighted.mT @ later
-            moves = torch.zeros_like(gradients)
-            with small_matmuls():
-                for run, gradient in corrected_runs(gradients, hessian, moves, self._scheme.group_size):
-                    group = slice(start + run.start, start + run.stop)
-                    values = columns[..., group, :] - errors[..., group, :]
-                    moves[..., run, :] = self._improved(values, gradient, group, codes[..., group, :], grids) - values
+            moves = self._moves(start, weighted.mT @ later, columns[block] - errors[block], codes[block], grids)
             add_product(later, factor, moves, -1)
+
+    def _moves(self, start: int, gradients: Tensor, values: Tensor, codes: Tensor, grids: SearchedGrids) -> Tensor:
+        """Sweeps over the block of columns at `start`, and returns how far each of its `values` has moved."""
+        moves = torch.zeros_like(gradients)
+        with small_matmuls():
+            for run, gradient in corrected_runs(gradients, self._hessians[start], moves, self._scheme.group_size):
+                group = slice(start + run.start, start + run.stop)
+                old = values[..., run, :]
+                moves[..., run, :] = self._improved(old, gradient, group, codes[..., run, :], grids) - old
+        return moves
 
     def _improved(self, values: Tensor, gradient: Tensor, group: slice, codes: Tensor, grids: SearchedGrids) -> Tensor:
         """Returns the group's new values, and updates its `codes` and `grids` in the rows that improve.

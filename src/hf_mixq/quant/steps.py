@@ -18,7 +18,7 @@ from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.scheme import Grid, Scheme
 from hf_mixq.quant.tensors import constants
 from hf_mixq.utils import cuda_precision
-from hf_mixq.utils.devices import triton_works
+from hf_mixq.utils.devices import kernel_works
 
 COLUMN_BLOCK = 128
 _COLUMN_RUN = 16  # a block is rounded this many columns at a time, so that a step's data fits in a CPU's cache
@@ -128,7 +128,7 @@ def _kernel(block: Block) -> tuple[Tensor, Tensor]:
 @cuda_precision("ieee")  # the plain steps multiply matrices, and in TF32 they would differ from any kernel
 def fastest_steps(scheme: Scheme, device: torch.device) -> Steps:
     """Returns the Triton kernel if it matches the plain steps for this scheme, and otherwise the plain steps."""
-    works = triton_works(lambda: matches_plain_steps(_kernel, scheme, device), "rounding is slower")
+    works = kernel_works("Triton", lambda: matches_plain_steps(_kernel, scheme, device), "rounding is slower")
     return _kernel if works else plain_steps
 
 

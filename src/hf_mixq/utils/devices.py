@@ -1,4 +1,4 @@
-"""A device's memory, the precision of its matmuls, its Triton kernels, and the state of its random numbers."""
+"""A device's memory, the precision of its matmuls, its compiled kernels, and the state of its random numbers."""
 
 import ctypes
 import os
@@ -17,6 +17,7 @@ from hf_mixq.spec import first_line, warn
 
 # A container's memory limit, in version 2 and in version 1 of Linux's control groups.
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_NEEDS = {"Triton": "It needs Linux and a C compiler.", "Numba": "Upgrade it, or set NUMBA_CACHE_DIR."}
 _MKLDNN: Any = torch.backends.mkldnn
 
 
@@ -101,15 +102,15 @@ def cuda_precision(name: str) -> Iterator[None]:
         yield
 
 
-def triton_works(matches: Callable[[], bool], loss: str) -> bool:
-    """Calls `matches`, which compares a Triton kernel with torch, and warns of the `loss` if it is false or raises."""
+def kernel_works(library: str, matches: Callable[[], bool], loss: str) -> bool:
+    """Calls `matches`, which compares a kernel with torch, and warns of the `loss` if it is false or raises."""
     try:
         if matches():
             return True
         cause = "its results differ"
-    except Exception as error:  # Triton can fail at import, while compiling or at launch, each in its own way
+    except Exception as error:  # a compiler can fail at import, while compiling or at launch, each in its own way
         cause = first_line(error)
-    warn(f"Triton is unusable ({cause}), so {loss}. It needs Linux and a C compiler.")
+    warn(f"{library} is unusable ({cause}), so {loss}. {_NEEDS[library]}")
     return False
 
 

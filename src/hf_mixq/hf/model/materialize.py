@@ -82,7 +82,7 @@ class Materializer:
             used, places = ids.unique(return_inverse=True)
             own_parameters(twin)["weight"] = table[used.to(table.device)].to(self.device, self.dtype)
             try:
-                return twin.forward(places)
+                return twin.forward(places.to(self.device))
             finally:
                 own_parameters(twin)["weight"] = table
 

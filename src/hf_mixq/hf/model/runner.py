@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, PreTrainedModel
 
 from hf_mixq.hf.data.sample import extras_of, has_images
@@ -40,6 +41,13 @@ BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 # In fp32 this is just under 32 MB. Above that size, the C library maps fresh pages for every tensor, which is slow.
 _LOGITS_A_SLICE = 8_000_000
 _LEAST_SLICE = 64
+# cuDNN, torch's first choice on an H100, spends a tenth of a second on planning for each new length, so on each token.
+_DECODING_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
 
 
 class Stop(Exception):
@@ -332,7 +340,8 @@ class ModelShell:
         device = self.runner.device
         # The head gets the prompts' last hidden states as a strided view, for which torch may copy the head's weight
         # once for each prompt. A contiguous input avoids that.
-        with self.head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:])):
+        contiguous = self.head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:]))
+        with contiguous, sdpa_kernel(_DECODING_KERNELS):
             written = self.model.generate(
                 input_ids=ids.to(device), attention_mask=mask.to(device), logits_processor=[force]
             )

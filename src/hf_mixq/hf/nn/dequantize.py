@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_mixq.quant import BitPacking, Packed
 from hf_mixq.quant.types.ternary import TritPacking
-from hf_mixq.utils.devices import triton_works
+from hf_mixq.utils.devices import kernel_works
 
 _PROBED_ROWS = 160
 _trusted: dict[tuple[object, ...], bool] = {}
@@ -35,7 +35,7 @@ def is_trusted(packed: Packed, dtype: torch.dtype) -> bool:
 
     key = (packed.scheme, packed.packing, dtype, packed.codes.device)
     if key not in _trusted:
-        _trusted[key] = triton_works(matches, "packed layers are slower")
+        _trusted[key] = kernel_works("Triton", matches, "packed layers are slower")
     return _trusted[key]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.utils.devices import triton_works
+from hf_mixq.utils.devices import kernel_works
 
 _ALIGNMENT = 16  # torch's `grouped_mm` needs every row that it reads or writes to be aligned to this many bytes
 
@@ -95,7 +95,7 @@ def uses_kernel(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     if dtype == torch.bfloat16 and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10):
         return False
-    return triton_works(lambda: kernel_matches(device, dtype), "experts are slower")
+    return kernel_works("Triton", lambda: kernel_matches(device, dtype), "experts are slower")
 
 
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
