@@ -122,7 +122,7 @@ class FusedSweep(Sweep):
         assert isinstance(grids, FusedGrids)
         targets = self._as_moves(gradients, start)
         variances = self._variances[..., start : start + COLUMN_BLOCK]
-        new_codes, new = grids.search(targets, self._shares[start], variances, start, (values.clone(), codes))
+        new_codes, new = grids.search(targets, self._shares[start], variances, start, (values.clone(), codes.clone()))
         codes.copy_(new_codes)
         return new.sub_(values)
 
