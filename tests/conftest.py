@@ -16,6 +16,7 @@ from hf_mixq.api import result
 from hf_mixq.cli import main
 from hf_mixq.formats import FORMATS
 from hf_mixq.formats.gguf import programs
+from hf_mixq.hf.data import public
 from hf_mixq.hf.internals import original_conversions
 from hf_mixq.stages.evaluation import data
 from tests import loopback, tiny
@@ -120,6 +121,15 @@ def llama_cpp(request, monkeypatch):
     """Only the tests that are marked for it find it, so that the others do the same on every machine."""
     if not request.node.get_closest_marker("llama_cpp"):
         monkeypatch.setattr(programs, "_PROGRAMS", ("no such program",))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def public_text():
+    """No test reaches for the Hub's data sets. This is the real check, for a test that points it at its own server."""
+    real = public.is_reachable
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(public, "is_reachable", lambda: False)
+        yield real
 
 
 @pytest.fixture

@@ -31,4 +31,6 @@ class Stages:
         goal = goal_for(
             self.opened, self.settings, Prepared(self.model, self.structure, self.opened.names, {}, 0, None)
         )
-        return estimate_sensitivity(self.opened, goal, measurement, self.settings.sensitivity, self.rounder.needs)
+        return estimate_sensitivity(self.opened, [goal], measurement, self.settings.sensitivity, self.rounder.needs)[0][
+            0
+        ]

@@ -20,10 +20,10 @@ class Forked:
         self._process.start()
 
     def _run(self, arguments, die_at_block, environment):
-        def fatal(rounder, index, real=driver.round_block):
+        def fatal(blocks, index, real=driver.round_block):
             if index == die_at_block:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return real(rounder, index)
+            return real(blocks, index)
 
         driver.round_block, (sys.stdout, sys.stderr) = fatal, self._streams
         os.environ.update(environment)

@@ -10,7 +10,7 @@ import torch
 import transformers as tf
 
 import hf_mixq
-from hf_mixq.hf.model.memory import working_bytes
+from hf_mixq.hf.model.memory import SEARCH_BYTES, working_bytes
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.quant import scheme
 from hf_mixq.quant.gptq import ColumnRounder
@@ -31,7 +31,10 @@ def counted(config, device, count=4, length=32, **more):
             tf.AutoModelForCausalLM.from_pretrained(models.write(config, Path(work, "float"))),
             pretend.LEDGER,
         )
-        estimate = working_bytes(find_structure(model.to(device)), config, length, 2)
+        estimate = (
+            working_bytes(find_structure(model.to(device)), config, length, torch.bfloat16, True, 80 << 30)
+            - SEARCH_BYTES
+        )
         resident, settings = ledger.live, models.options(config, count, length, work, max_samples=count, **more)
         ledger.reset()
         hf_mixq.quantize(model, settings)

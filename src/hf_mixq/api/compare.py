@@ -17,10 +17,9 @@ from hf_mixq.api.load import load
 from hf_mixq.formats import fetch_checkpoint, find_checkpoint, format_of, weight_file
 from hf_mixq.formats.common.checkpoint import Checkpoint, ForeignFormat
 from hf_mixq.hf.float_model import encoder_for, fitted_length, with_pooling
-from hf_mixq.hf.identity import weights_digest
+from hf_mixq.hf.identity import WeightsDigest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import auto_class, explained, has_file, open_model, read_config
-from hf_mixq.hf.model.offload import read_parameters
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure, outline
@@ -158,7 +157,7 @@ def compare(
     is_given = base is not None
     base, revision = (base, None) if base else _find_base(candidates)
     model, source = _open_base(base, candidates, options | ({"revision": revision} if revision else {}))
-    identity: Summary = {"base_model": source.origin.name, "base_weights": weights_digest(read_parameters(model))}
+    identity: Summary = {"base_model": source.origin.name, "base_weights": WeightsDigest.of(model)}
     for candidate in candidates:
         if not is_given and candidate.summary and not have_one_base(candidate.summary, identity):
             raise MixqError(

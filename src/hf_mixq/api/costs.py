@@ -1,13 +1,13 @@
 """Estimates a run's time and activation memory from the model's shapes, for the most calibration text it may use."""
 
 import functools
-import timeit
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from hf_mixq.hf.model.memory import top_k
+from hf_mixq.api.machine import Machine, Places
+from hf_mixq.hf.model.memory import batch_tokens, may_stream, top_k, working_bytes
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
 from hf_mixq.spec import Figures, Settings
@@ -17,15 +17,17 @@ from hf_mixq.stages.calibration.overfit import most_samples
 from hf_mixq.stages.calibration.statistics import Needs
 from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS, USUAL_OWN_SAMPLES, answer_tokens
 from hf_mixq.stages.round import needs_calibration
+from hf_mixq.stages.rounding.refine import MOST_STEPS
 from hf_mixq.stages.rounding.rounders import ROUNDERS
-from hf_mixq.utils import cuda_precision, fast_matmuls
-from hf_mixq.utils.devices import accelerator
+from hf_mixq.utils.devices import DISK_BYTES_A_SECOND
 
+LINK_BYTES_A_SECOND = 1e10  # from host memory to a GPU
 _BESIDE_MATMULS = 1.2  # the factor that attention, norms and copies add to the matmuls' time
 # Seconds per weight for the work that is not a matmul. In each pair, the first figure is for searching scales and
 # packing, and the second for GPTQ's column-by-column steps.
-_A_WEIGHT = {"cpu": (5e-8, 3.5e-7), "accelerator": (2e-9, 1.4e-8)}
-_USUAL_FLOPS = {"cpu": 1e11, "accelerator": 2e14}
+_A_WEIGHT = {"cpu": (4e-8, 1.5e-7), "accelerator": (1.5e-9, 5e-9)}
+_PLAIN_SHARE = 0.25  # of the first of those, for rounding to nearest without a search
+_IN_FP32 = {"cpu": 1, "accelerator": 6}  # how much slower evaluation's matmuls are, which may not use TF32
 _A_LAYER = 0.03  # seconds to estimate the sensitivities of one dense layer
 _A_RUN = 15  # seconds for imports, loading and the rehearsal
 _A_BLOCK_STEP = 5e-4  # seconds of overhead per block, in each decoding step
@@ -47,14 +49,13 @@ _STAGES = {
     "rounding": ("Rounding",),
     "refining": ("Preparing to refine", "Refining"),
     "evaluating": (
-        "Running float model",
         "Evaluating",
         "Comparing logits",
         "Writing long answers",
         "Writing float answers",
-        "Evaluating uniform",
     ),
 }
+Steps = list[tuple[str, float]]
 
 
 def needs_statistics(problem: Problem, settings: Settings) -> bool:
@@ -69,9 +70,12 @@ def most_demanding(runs: Sequence[Settings]) -> Settings:
 
 
 class Workload:
+    """The work for one size."""
+
     def __init__(
-        self, structure: ModelStructure, text_config: Any, settings: Settings, calibrates: bool = True
+        self, structure: ModelStructure, text_config: Any, settings: Settings, bpw: float, calibrates: bool = True
     ) -> None:
+        self.bpw = bpw
         self.calibrates = calibrates
         self.structure = structure
         self.config = text_config
@@ -89,12 +93,20 @@ class Workload:
             self.tokens = length * (2 * SAMPLES_FOR_RANGES if sampling.dataset is None else sampling.num_samples)
         self.is_gptq = ROUNDERS[settings.rounding.method].needs is Needs.HESSIANS
         self.layers = structure.block_layers
+        self.places = functools.cache(self._places)  # it goes through tens of thousands of experts
 
-    def activation_bytes(self, itemsize: int) -> int:
+    def working_bytes(self, device_bytes: int | None) -> int:
+        return working_bytes(self.structure, self.config, self.length, torch.bfloat16, self.is_gptq, device_bytes)
+
+    def _places(self, machine: Machine) -> Places:
+        weights = sum(layer.weights * layer.float_size for layer in self.structure.layers)
+        return machine.places(weights, self.working_bytes(machine.gpu_bytes))
+
+    def activation_bytes(self, itemsize: int, sizes: int = 1) -> int:
         """Returns the bytes of stored activations, for calibration or for rounding, whichever needs more.
 
-        Calibration's backward pass keeps every block's input. GPTQ keeps two streams of hidden states, and one layer's
-        inputs for up to `KEPT_TOKENS` tokens.
+        Calibration's backward pass keeps every block's input. GPTQ keeps the float stream, and for each of the
+        `sizes` a stream of its own and one layer's inputs for up to `KEPT_TOKENS` tokens.
         """
         hidden = self.config.hidden_size
         forward = self.least_tokens if self.calibrates else self.tokens
@@ -102,90 +114,138 @@ class Workload:
         if not self.is_gptq:
             return measuring
         widest = max((layer.columns for layer in self.layers if not layer.expert), default=0)
-        rounding = itemsize * (2 * hidden * self.tokens + widest * min(self.tokens, KEPT_TOKENS))
+        rounding = itemsize * ((1 + sizes) * hidden * self.tokens + sizes * widest * min(self.tokens, KEPT_TOKENS))
         if any(layer.expert for layer in self.layers):
             rounding += 3 * 4 * hidden * self.tokens
         return max(measuring, rounding)
 
-    def steps(
-        self, device: torch.device, bpw: float, flops: float | None = None, may_fill: bool = True
-    ) -> dict[str, float]:
-        """Returns the expected seconds of each step of a run, in order, keyed by the title of its progress bar.
+    def _token_seconds(self, machine: Machine) -> tuple[float, float, float]:
+        """Returns the seconds that a token takes in the blocks, in the head, and to be generated."""
+        rate = machine.flops / _BESIDE_MATMULS
+        blocks = 2 * sum(layer.weights for layer in self.layers if layer.counts_as_active(top_k(self.config))) / rate
+        if not self.is_text:
+            return blocks, 0, 0
+        head = 2 * max((layer.weights for layer in self.structure.by_block[None]), default=0) / rate
+        writing = _NARROW * (blocks + head) + _A_BLOCK_STEP * self.structure.depth / _TOKENS_A_STEP
+        return blocks, head, 0 if machine.offloads(self.places(machine)) else writing
 
-        The estimate assumes empty caches and no offloading. With `may_fill`, it includes the time to generate the text
-        that would top up a dataset that is too short.
+    def reading(self, machine: Machine, tokens: float = 0) -> float:
+        """Returns the seconds that one pass spends on bringing offloaded weights over.
+
+        Streamed experts come again for each batch of the `tokens`, but only the first time from the disk.
         """
-        kind = "cpu" if device.type == "cpu" else "accelerator"
-        rate = (flops or _USUAL_FLOPS[kind]) / _BESIDE_MATMULS
-        search, gptq = _A_WEIGHT[kind]
+        places = self.places(machine)
+        if not machine.gpus:
+            return places.disk / DISK_BYTES_A_SECOND
+        return (
+            places.disk / DISK_BYTES_A_SECOND
+            + (places.disk + places.ram) / LINK_BYTES_A_SECOND
+            + self.streaming(machine, tokens)
+        )
+
+    def streaming(self, machine: Machine, tokens: float) -> float:
+        places = self.places(machine)
+        if not (machine.gpus and machine.offloads(places) and may_stream(self.structure, 2, machine.gpu_bytes)):
+            return 0
+        return tokens / batch_tokens(is_cpu=False) / machine.gpus * (places.disk + places.ram) / LINK_BYTES_A_SECOND
+
+    def measuring(self, machine: Machine, may_fill: bool) -> Steps:
+        """With `may_fill`, it includes the time to generate the text that would top up a dataset that is too short."""
+        blocks, head, writing = (seconds / max(machine.gpus, 1) for seconds in self._token_seconds(machine))
         sampling = self.settings.calibration
-        layers = self.layers
-        tokens = self.tokens
-        gradients = self.gradients
-        added = tokens - self.least_tokens
-        overhead = _A_BLOCK_STEP * self.structure.depth
-        weights = sum(layer.weights for layer in layers)
-        table = max((layer.weights for layer in self.structure.by_block[None]), default=0)
-        # `blocks`, `head` and `writing` are seconds per token. `refining` is a number of tokens.
-        blocks = 2 * sum(layer.weights for layer in layers if layer.counts_as_active(top_k(self.config))) / rate
-        head = writing = refining = 0.0
-        if self.is_text:
-            head = 2 * table / rate
-            writing = _NARROW * (blocks + head) + overhead / _TOKENS_A_STEP
-            refining = sampling.effort.refining_samples(self.least_tokens // self.length, bpw) * self.length
-        is_written = self.calibrates and (sampling.dataset is None or (sampling.fills and may_fill))
-        rounding = search * weights
-        # GPTQ runs the float and the quantized stream through each block. It sums each layer's Hessian, and its drift:
-        # the product of the two streams' difference in outputs with the layer's inputs.
-        if self.is_gptq:
-            factorizing = sum(layer.columns**2 * (layer.columns / 2 + 3 * layer.rows) for layer in layers) / rate
-            rounding += (2.9 * tokens + 0.7 * max(tokens - KEPT_TOKENS, 0)) * blocks + factorizing + gptq * weights
-        by_title = {
-            "Generating text": writing * (self.least_tokens if is_written else sampling.written_samples * self.length),
-            "Measuring inputs": blocks * self.least_tokens,
-            "Probing the head": 2 * head * gradients,
-            "Measuring gradients": (2.6 if self.is_gptq else 3) * blocks * gradients,
-            "Generating more text": writing * added if is_written else 0,
-            "Measuring ranges": blocks * added,
-            "Estimating sensitivity": _A_LAYER * sum(not layer.expert for layer in layers) if self.calibrates else 0,
-            "Rounding": rounding,
-            "Generating to refine": writing * refining,
-            "Preparing to refine": blocks * refining,
-            "Refining": (4 * blocks + 3 * head) * refining,
-        }
-        if evaluation := self.settings.evaluation:
-            if evaluation.dataset is None:
-                count = evaluation.samples or evaluation.own_samples or USUAL_OWN_SAMPLES
-                held_out = OWN_TOKENS * min(count / OWN_SAMPLES, 1)
-            else:
-                held_out = (evaluation.samples or DEFAULT_SAMPLES) * self.length
-            answers = answer_tokens(self.length, context_length(self.config), evaluation) if self.is_text else 0
-            answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + overhead)
-            by_title |= {
-                "Running float model": blocks * held_out,
-                "Evaluating": blocks * held_out,
-                "Comparing logits": 2.6 * head * held_out,
-                "Writing long answers": answering,
-                "Writing float answers": answering,
-                "Evaluating uniform": blocks * held_out + search * weights,
-            }
-        return {title: seconds for title, seconds in by_title.items() if seconds}
+        added = self.tokens - self.least_tokens
+        if not self.calibrates:
+            return [("Measuring ranges", blocks * added + self.reading(machine, added))]
+        is_written = sampling.dataset is None or (sampling.fills and may_fill)
+        backward = (2.6 if self.is_gptq else 3) * blocks * self.gradients + self.reading(machine, 2 * self.gradients)
+        sensitivities = _A_LAYER * sum(not layer.expert for layer in self.layers)
+        return [
+            (
+                "Generating text",
+                writing * (self.least_tokens if is_written else sampling.written_samples * self.length),
+            ),
+            ("Measuring inputs", blocks * self.least_tokens + self.reading(machine, self.least_tokens)),
+            ("Probing the head", 2 * head * self.gradients),
+            ("Measuring gradients", backward),
+            ("Generating more text", writing * added if is_written else 0),
+            ("Estimating sensitivity", sensitivities + blocks * added + self.reading(machine, added)),
+        ]
 
-    def on_this_machine(self, bpw: float) -> Figures:
-        device = accelerator() if torch.accelerator.is_available() else torch.device("cpu")
-        steps = self.steps(device, bpw, _flops(device), may_fill=False)
-        seconds = {"preparing": float(_A_RUN)}
-        seconds |= {stage: sum(steps.get(title, 0) for title in titles) for stage, titles in _STAGES.items()}
-        stages = {stage: round(spent) for stage, spent in seconds.items() if spent}
-        return {"device": device.type, "seconds": stages | {"total": round(sum(seconds.values()))}}
+    def rounding(self, machine: Machine, has_float_stream: bool) -> float:
+        blocks, _, _ = self._token_seconds(machine)
+        search, gptq = _A_WEIGHT[machine.kind]
+        weights = sum(layer.weights for layer in self.structure.layers)
+        if not self.is_gptq:
+            return search * weights * (1 if self.calibrates else _PLAIN_SHARE) / max(machine.gpus, 1)
+        # GPTQ runs the quantized stream through each block. It sums each layer's Hessian, and its drift: the product of
+        # the two streams' difference in outputs with the layer's inputs.
+        passes = (2.3 + has_float_stream) * self.tokens + 0.7 * max(self.tokens - KEPT_TOKENS, 0)
+        # Two factorizations, and the products of each row with the factors: two solves, the steps and the sweep.
+        factorizing = sum(layer.columns**2 * (layer.columns / 2 + 6 * layer.rows) for layer in self.layers)
+        seconds = passes * blocks + factorizing * _BESIDE_MATMULS / machine.flops + (search + gptq) * weights
+        return seconds / max(machine.gpus, 1) + self.streaming(machine, (0.5 + has_float_stream) * self.tokens)
+
+    def refining(self, machine: Machine) -> Steps:
+        blocks, head, writing = (seconds / max(machine.gpus, 1) for seconds in self._token_seconds(machine))
+        samples = self.settings.calibration.effort.refining_samples(self.least_tokens // self.length, self.bpw)
+        tokens = self.is_text * samples * self.length
+        reads = 2 * min(self.is_text * samples, MOST_STEPS)
+        return [
+            ("Generating to refine", writing * tokens),
+            ("Preparing to refine", blocks * tokens),
+            ("Refining", (4 * blocks + 3 * head) * tokens + reads * self.reading(machine)),
+        ]
+
+    @property
+    def held_out_tokens(self) -> float:
+        evaluation = self.settings.evaluation
+        if evaluation is None:
+            return 0
+        if evaluation.dataset is None:
+            return OWN_TOKENS * min(
+                (evaluation.samples or evaluation.own_samples or USUAL_OWN_SAMPLES) / OWN_SAMPLES, 1
+            )
+        return (evaluation.samples or DEFAULT_SAMPLES) * self.length
+
+    def judging(self, machine: Machine, has_float_stream: bool) -> float:
+        """Returns the seconds for running the held-out text through this size's blocks and a uniform baseline's."""
+        tokens = self.held_out_tokens * _IN_FP32[machine.kind]
+        uniform = _A_WEIGHT[machine.kind][0] * sum(layer.weights for layer in self.layers) if tokens else 0
+        uniform *= 1 if self.calibrates else _PLAIN_SHARE
+        return (2 + has_float_stream) * self._token_seconds(machine)[0] * tokens + uniform
+
+    def comparing(self, machine: Machine, is_first: bool) -> Steps:
+        evaluation = self.settings.evaluation
+        blocks, head, writing = self._token_seconds(machine)
+        logits = 2.6 * head * self.held_out_tokens * _IN_FP32[machine.kind]
+        answers = answer_tokens(self.length, context_length(self.config), evaluation) if evaluation and writing else 0
+        answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + _A_BLOCK_STEP * self.structure.depth)
+        return [
+            ("Comparing logits", logits),
+            ("Writing long answers", answering),
+            ("Writing float answers", is_first * answering),
+            ("Comparing logits", logits),
+        ]
 
 
-@functools.cache
-@cuda_precision("tf32")
-@fast_matmuls()
-def _flops(device: torch.device) -> float:
-    side = 1024 if device.type == "cpu" else 4096
-    matrix = torch.ones(side, side, device=device)
-    # Reading a value waits for an accelerator to finish.
-    best = min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=6))
-    return 2 * side**3 / best
+def steps_of(works: Sequence[Workload], machine: Machine, may_fill: bool = True) -> Steps:
+    """Returns the expected seconds of each step of a run, in order, with the title of its progress bar."""
+    lead = max(works, key=lambda work: (work.calibrates, work.is_gptq))
+    rounding = lead.reading(machine) + sum(work.rounding(machine, work is lead) for work in works)
+    judging = sum(work.judging(machine, work is lead) for work in works)
+    steps = lead.measuring(machine, may_fill)
+    if lead.settings.rounding.refines:
+        steps += [("Rounding", rounding), *(step for work in works for step in work.refining(machine))]
+        steps.append(("Evaluating", judging + lead.reading(machine)))
+    else:
+        steps.append(("Rounding", rounding + judging))
+    steps += [step for number, work in enumerate(works) for step in work.comparing(machine, is_first=not number)]
+    return [(title, seconds) for title, seconds in steps if seconds]
+
+
+def seconds_by_stage(works: Sequence[Workload], machine: Machine) -> Figures:
+    steps = steps_of(works, machine, may_fill=False)
+    seconds = {"preparing": _A_RUN + 2 * works[0].reading(machine)}
+    for stage, titles in _STAGES.items():
+        seconds[stage] = sum(spent for title, spent in steps if title in titles)
+    return {stage: round(spent) for stage, spent in seconds.items() if spent} | {"total": round(sum(seconds.values()))}

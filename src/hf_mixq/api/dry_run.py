@@ -15,6 +15,8 @@ from transformers.utils import cached_file
 from hf_mixq.api.advice import packing_advice
 from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.costs import Workload, most_demanding, needs_statistics
+from hf_mixq.api.footprint import LIBRARY_BYTES, footprint
+from hf_mixq.api.machine import Machine
 from hf_mixq.api.problem import outlined, problem_for, with_runtime
 from hf_mixq.api.source import open_empty
 from hf_mixq.formats import format_named
@@ -25,11 +27,10 @@ from hf_mixq.hf.internals import optional_file
 from hf_mixq.hf.model.activation_cache import SPARING_BYTES
 from hf_mixq.hf.model.auto import hub_options
 from hf_mixq.hf.model.key_mapping import KeyMapping, as_stored, map_keys
-from hf_mixq.hf.model.memory import SEARCH_BYTES, working_bytes
 from hf_mixq.hf.model.structure import find_structure, is_tower
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.loading import base_of
-from hf_mixq.hf.sources.origin import Origin, quantization_of
+from hf_mixq.hf.sources.origin import Origin, coding_of, quantization_of
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant import FLOAT
 from hf_mixq.quant.layer import TOWER
@@ -40,7 +41,7 @@ from hf_mixq.stages.allocation.plans import Budget
 from hf_mixq.utils import TensorInfo
 from hf_mixq.utils.shards import DTYPES
 
-_LIBRARY_BYTES = 600_000_000  # Python, torch and Transformers
+_USUAL_GPU_BYTES = 80_000_000_000
 
 # Another format is suggested if it gives the blocks this many more bits per weight, which is worth about 30% of the KL.
 _CLEARLY = 0.25
@@ -117,11 +118,15 @@ class _Forecast:
         return {reason: size for reason, size in by_reason.most_common() if size > 0}
 
 
-def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estimates: bool = True) -> Figures:
+def dry_run(
+    name: str, runs: Sequence[Settings], options: dict[str, Any], machine: str | None = None, estimates: bool = True
+) -> Figures:
     """Returns the figures of all `runs`, and refuses a target that is out of reach.
 
-    The runs differ only in their targets, and in the types and formats that presets bring.
+    The runs differ only in their targets, and in the types and formats that presets bring. `machine` is as the user
+    gives it, or None for this one.
     """
+    described = None if machine is None else Machine.described(machine)
     # The user's dtype is ignored, since sizes are counted in the types that the source stores.
     model = open_empty(name, **options | {"dtype": None})
     structure = find_structure(model)
@@ -145,12 +150,23 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
     def by_label(figure: Callable[[_Forecast], object]) -> Figures:
         return {forecast.budget.target["label"]: figure(forecast) for forecast in forecasts}
 
-    calibrates = any(needs_statistics(forecast.problem, forecast.settings) for forecast in forecasts)
-    work = Workload(structure, blueprint.text_config, settings, calibrates)
+    def workload(forecast: _Forecast) -> Workload:
+        calibrates = needs_statistics(forecast.problem, forecast.settings)
+        return Workload(forecast.prepared.structure, blueprint.text_config, forecast.settings, forecast.bpw, calibrates)
+
+    works = list(map(workload, forecasts))
+    work = max(works, key=lambda work: work.tokens)
     source = sum(tensor.nbytes for tensor in (tensors.values() if tensors else model.parameters()))
-    working = partial(working_bytes, structure, blueprint.text_config, settings.calibration.seq_len)
-    on_gpu = working(2) + SEARCH_BYTES
-    on_cpu = working(4)
+    on_gpu = work.working_bytes((described and described.gpu_bytes) or _USUAL_GPU_BYTES)
+    on_cpu = work.working_bytes(None)
+    costs = {}
+    if estimates:
+        stored = (
+            sum(tensor.source_bytes for tensor in tensors.values()) if tensors else _stored_bytes(blueprint, source)
+        )
+        files = [forecast.file_bytes for forecast in forecasts]
+        is_gguf = any(format_named(run.candidates).has_template for run in runs)
+        costs = footprint(works, files, stored, is_gguf, described or Machine.here())
     packing = (packing_advice(forecast.problem, forecast.budget) for forecast in forecasts)
     return {
         "schema": DRY_RUN_SCHEMA,
@@ -171,11 +187,19 @@ def dry_run(name: str, runs: Sequence[Settings], options: dict[str, Any], estima
         "least_calibration_tokens": work.least_tokens,
         "working_bytes": {"gpu": on_gpu, "cpu": on_cpu},
         "activation_bytes": {"gpu": work.activation_bytes(2), "cpu": work.activation_bytes(4)},
-        "peak_bytes": {"gpu": source + on_gpu, "cpu": _LIBRARY_BYTES + source + on_cpu + SPARING_BYTES},
-        **(work.on_this_machine(min(forecast.bpw for forecast in forecasts)) if estimates else {}),
+        "peak_bytes": {"gpu": source + on_gpu, "cpu": LIBRARY_BYTES + source + on_cpu + SPARING_BYTES},
+        **costs,
         "advice": next(filter(None, packing), None),
         "format_advice": _format_advice(blueprint, first) if estimates else None,
     }
+
+
+def _stored_bytes(blueprint: Blueprint, float_bytes: int) -> int:
+    """Estimates the size of files whose headers can't be read. FP8 covers all blocks, and MXFP4 the experts."""
+    coding = coding_of(blueprint.model.config.to_dict(), "")
+    coded = [layer for layer in blueprint.structure.block_layers if coding == "FP8" or (coding and layer.expert)]
+    size = 1 if coding == "FP8" else 17 / 32
+    return float_bytes - int(sum(layer.weights * (layer.float_size - size) for layer in coded))
 
 
 def _format_advice(blueprint: Blueprint, own: _Forecast) -> str | None:

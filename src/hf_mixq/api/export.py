@@ -16,6 +16,7 @@ from hf_mixq.formats.common.safetensors_checkpoint import SafetensorsCheckpoint
 from hf_mixq.hf.float_model import FloatModel, encoder_for, with_pooling
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.key_mapping import KeyMapping
+from hf_mixq.hf.model.passes import together
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.hf.saved_config import edited_config
@@ -148,7 +149,7 @@ def _as_float(source: Path, summary: Summary, scratch: Path) -> FloatModel:
 def _measured_ranges(opened: FloatModel, source: Path) -> Ranges:
     length = min(_SAMPLE_TOKENS, opened.runner.context or _SAMPLE_TOKENS)
     encoder = encoder_for(opened.runner, Origin.of(source), LoadingSettings(None, False, None), length)
-    return measure_ranges(opened, own_samples(encoder))
+    return together(opened.runner, "Measuring ranges", measure_ranges(opened, own_samples(encoder)))[0]
 
 
 def _prepare(

@@ -1,11 +1,11 @@
-"""Quantizes a model to a folder, in one size or several. All sizes share the loaded model and its statistics."""
+"""Quantizes a model to a folder, in one size or several. All sizes share every pass over the model."""
 
-import functools
 import gc
 import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from transformers.utils import cached_file
 
 from hf_mixq.api.costs import most_demanding
 from hf_mixq.api.dry_run import dry_run
-from hf_mixq.api.pipeline import run
+from hf_mixq.api.pipeline import SIZE_FAILURES, Request, run, run_sizes
+from hf_mixq.api.result import Result
 from hf_mixq.api.source import open_empty, open_float, source_folders
 from hf_mixq.formats import open_checkpoint, weight_file
 from hf_mixq.hf.data.sample import digest
@@ -35,18 +36,7 @@ from hf_mixq.publish.family_state import STATE, finished_request, mark, request_
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.record import Record
-from hf_mixq.spec import (
-    Figures,
-    MixqError,
-    Options,
-    Settings,
-    Target,
-    __version__,
-    first_line,
-    format_size,
-    note,
-    resolve,
-)
+from hf_mixq.spec import Figures, MixqError, Options, Settings, Target, __version__, first_line, format_size, resolve
 from hf_mixq.stages.calibrate import dataset_supply
 from hf_mixq.stages.evaluate import held_out_text
 from hf_mixq.stages.rounding.results import ResumeState
@@ -90,13 +80,9 @@ def quantize_sizes(
     group = process_group()
     resolved = [resolve(config) for config in configs]
     heaviest = most_demanding(resolved)
-    # The model is loaded on first use, and so not at all if every size is already finished.
-    load = functools.cache(lambda: open_float(name, heaviest, **options))
+    start = time.perf_counter()
 
-    def make(settings: Settings, folder: Path, may_replace: bool) -> Figures:
-        start = time.perf_counter()
-        with ResumeState() as resume:
-            result = run(*load(), settings, resume, folder)
+    def save(result: Result, folder: Path, may_replace: bool) -> Figures:
         result.save(folder, may_replace)
         seconds = {**result.outcome.seconds, "total": time.perf_counter() - start}
         return {
@@ -111,7 +97,9 @@ def quantize_sizes(
             folder = output / folder_name(heaviest.target)
             raise MixqError(f"{output} holds several sizes. List the new one with the others, or give -o {folder}.")
         group.on_main(lambda: require_output(output, source_folders(name, options), overwrite))
-        return {output.name: make(heaviest, output, overwrite)}
+        with ResumeState() as resume:
+            result = run(*open_float(name, heaviest, **options), Request(heaviest, resume, output))
+        return {output.name: save(result, output, overwrite)}
     sizes = {output / folder_name(settings.target): settings for settings in resolved}
     if len({settings.target for settings in resolved}) > len(sizes):
         raise MixqError("Two of the sizes are so near that they would share a folder. Leave one out.")
@@ -142,30 +130,37 @@ def quantize_sizes(
         return waiting
 
     waiting = group.on_main(pending)
-    results: dict[str, Figures] = {}
-    for folder, settings in sizes.items():
-        label = folder.name
+    made: dict[Path, Result | Exception] = {}
+    if waiting:  # otherwise the model isn't even loaded
+        with ExitStack() as states:
+            requests = [
+                Request(sizes[folder], states.enter_context(ResumeState(is_kept=True)), folder) for folder in waiting
+            ]
+            made = dict(zip(waiting, run_sizes(*open_float(name, heaviest, **options), requests), strict=True))
+
+    def deliver(folder: Path) -> Figures:
         if folder not in waiting:
-            summary = group.on_main(partial(read_summary, folder)) or {}
-            results[label] = {**summary, "output": str(folder), "reused": True}
-            continue
+            earlier = group.on_main(partial(read_summary, folder))
+            return {**(earlier or {}), "output": str(folder), "reused": True}
         request, may_replace = waiting[folder]
-        if group.is_main:
-            note(f"size {list(waiting).index(folder) + 1} of {len(waiting)}: {label}")
-            mark(folder, request, is_done=False)
+        result = made.pop(folder)  # the cache's files take up the disk for as long as a result has them mapped
         try:
-            results[label] = make(settings, folder, may_replace)
-        except (MixqError, MemoryError, OSError, RuntimeError) as error:
+            if isinstance(result, Exception):
+                raise result
+            group.on_main(partial(mark, folder, request, is_done=False))
+            summary = save(result, folder, may_replace)
+        except SIZE_FAILURES as error:
             if group.size > 1:  # going on to the next size would put this process out of step with the others
                 raise
-            results[label] = {"error": str(error) if isinstance(error, MixqError) else first_line(error)}
-        else:
-            if group.is_main:
-                mark(folder, request, is_done=True)
-                link_cards(output)
-        gc.collect()  # a run's working copies may refer to each other, and the next size needs their memory
-    if group.is_main:
-        link_cards(output)
+            return {"error": str(error) if isinstance(error, MixqError) else first_line(error)}
+        group.on_main(partial(mark, folder, request, is_done=True))
+        return summary
+
+    results = {}
+    for folder in sizes:
+        gc.collect()
+        results[folder.name] = deliver(folder)
+        group.on_main(partial(link_cards, output))
     return results
 
 

@@ -25,7 +25,7 @@ def measure_imatrix(name: str, output: Path, settings: Settings, **options: Any)
     blocks = map(measured.as_measured, range(structure.depth))
     sums = {layer: (stats.input_squares, stats.tokens) for block in blocks for layer, stats in block.items()}
     text = (
-        dataset_name(settings.calibration, structure.task, measured.written),
+        dataset_name(settings.calibration, measured),
         collection["processed_samples"],
         collection["seq_length"],
     )

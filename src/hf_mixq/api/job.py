@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from hf_mixq.api.advice import advise, packing_advice
 from hf_mixq.api.budget import with_everything
+from hf_mixq.api.costs import most_demanding
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.api.problem import outlined, problem_for, with_runtime
 from hf_mixq.api.room import require_disk_room
@@ -61,14 +62,21 @@ class Job:
         return ROUNDERS[self.settings.rounding.method]
 
 
-def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings, output: Path | None = None) -> Job:
-    opened, encoder = open_for_work(model, source, settings)
-    settings = with_runtime(settings, opened.structure)
+def open_jobs(
+    model: PreTrainedModel, source: WeightSource, sizes: Sequence[Settings], outputs: Sequence[Path | None] = ()
+) -> list[Job]:
+    """Opens the model once, for sizes that differ only in their budgets and in what a preset brings."""
+    opened, encoder = open_for_work(model, source, most_demanding(sizes))
+    sizes = [with_runtime(settings, opened.structure, quietly=number > 0) for number, settings in enumerate(sizes)]
+    if any(outputs):
+        opened.group.on_main(lambda: _require_room(opened, sizes, outputs))
+    held_out = held_out_text(encoder, sizes[0].evaluation)
+    return [_job(opened, encoder, settings, held_out) for settings in sizes]
+
+
+def _job(opened: FloatModel, encoder: Encoder, settings: Settings, held_out: HeldOut | None) -> Job:
     candidates = settings.candidates
-    format = format_named(candidates)
-    if output:
-        opened.group.on_main(lambda: _require_room(output, opened, settings))
-    prepared = format.prepare(
+    prepared = format_named(candidates).prepare(
         opened, candidates.base_file, target=settings.target, has_projector=candidates.has_projector
     )
     prepared = with_everything(Blueprint.of(opened), prepared, settings)
@@ -76,14 +84,18 @@ def open_job(model: PreTrainedModel, source: WeightSource, settings: Settings, o
     settings = replace(settings, target=prepared.sized(settings.target))
     goal = goal_for(opened, settings, prepared)
     advise(packing_advice(goal.problem, goal.budget))
-    return Job(opened, encoder, settings, prepared, goal, held_out_text(encoder, settings.evaluation))
+    return Job(opened, encoder, settings, prepared, goal, held_out)
 
 
-def _require_room(output: Path, opened: FloatModel, settings: Settings) -> None:
-    """Goes by shapes alone, since preparing a format may convert the whole model."""
-    require_clear_way(output, format_named(settings.candidates), opened.side_files)
-    problem = problem_for(outlined(Blueprint.of(opened), settings), settings)
-    require_disk_room(problem, settings.target, opened.cache.root, output)
+def _require_room(opened: FloatModel, sizes: Sequence[Settings], outputs: Sequence[Path | None]) -> None:
+    """Goes by shapes alone, since preparing a format may take long."""
+    needs = []
+    for settings, output in zip(sizes, outputs, strict=True):
+        if output:
+            require_clear_way(output, format_named(settings.candidates), opened.side_files)
+        prepared = outlined(Blueprint.of(opened), settings)
+        needs.append((problem_for(prepared, settings), prepared.sized(settings.target), output))
+    require_disk_room(needs, opened.cache.root)
 
 
 def open_for_work(model: PreTrainedModel, source: WeightSource, settings: Settings) -> tuple[FloatModel, Encoder]:

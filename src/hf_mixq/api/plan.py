@@ -10,7 +10,7 @@ import torch
 
 from hf_mixq.api.advice import advise, padding_advice
 from hf_mixq.api.dry_run import dry_run as sizes_and_costs
-from hf_mixq.api.job import open_job
+from hf_mixq.api.job import open_jobs
 from hf_mixq.api.pipeline import measure
 from hf_mixq.api.rehearsal import rehearsed
 from hf_mixq.api.source import input_paths, open_float
@@ -34,6 +34,7 @@ def plan(
     vram: Iterable[int | str] | int | str | None = None,
     config: Options | None = None,
     dry_run: bool = False,
+    machine: str | None = None,
     overwrite: bool = False,
     **load_options: Any,
 ) -> dict[str, Any]:
@@ -47,6 +48,7 @@ def plan(
         vram: The targets as the memory that serves the config's `context`, in place of `bpw`.
         config: The other options.
         dry_run: Read no weights, and give the sizes, and the memory and time needed.
+        machine: For a dry run, another machine than this one: its GPU memory and its RAM, as in "24GB,128GB".
         overwrite: Replace `output` if it exists.
         **load_options: For `from_pretrained`.
 
@@ -62,6 +64,8 @@ def plan(
     misplaced = sorted(load_options.keys() & OPTIONS.keys() - {"cache_dir", "trust_remote_code"})
     if misplaced:
         raise MixqError(f"{misplaced[0]} is an option of the config. Pass config=MixedQuantConfig({misplaced[0]}=...).")
+    if machine and not dry_run:
+        raise MixqError("machine only describes a machine to a dry run. Pass dry_run=True, or leave it out.")
     name = os.fspath(model)
     settings = resolve(Options() if config is None else config)
     load_options = {"trust_remote_code": settings.loading.trust_remote_code, **load_options}
@@ -71,7 +75,9 @@ def plan(
     if path:
         require_new_results(path, overwrite, input_paths(name, settings), has_plot=not dry_run)
     if dry_run:
-        document = sizes_and_costs(name, [replace(settings, target=target) for target in targets], load_options)
+        document = sizes_and_costs(
+            name, [replace(settings, target=target) for target in targets], load_options, machine
+        )
         if path:
             write_text(path, to_json(document))
         return document
@@ -86,12 +92,12 @@ def plan(
 @torch.no_grad()
 @fast_matmuls()
 def _plans(name: str, settings: Settings, targets: Sequence[Target], load_options: dict[str, Any]) -> dict[str, Any]:
-    job = open_job(*open_float(name, settings, **load_options), settings)
+    (job,) = open_jobs(*open_float(name, settings, **load_options), [settings])
     targets = list(map(job.prepared.sized, targets))
     for target in targets:
         Budget.of(job.problem, target)  # a target that is out of reach is refused before the long work
     rehearsed(job)
-    job = measure(job, Stopwatch())
+    (job,) = measure([job], Stopwatch())
     problem = job.problem
     estimates = job.estimates
     assert estimates is not None

@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedModel
 
-from hf_mixq.api.pipeline import run
+from hf_mixq.api.pipeline import Request, run
 from hf_mixq.hf.sources.live import live_source
 from hf_mixq.hf.sources.origin import WeightSource
 from hf_mixq.spec import Options, resolve
@@ -32,5 +32,5 @@ def quantize(
     """
     settings = resolve(Options() if config is None else config)
     with ResumeState() as resume:
-        run(model, source or live_source(model), settings, resume).install()
+        run(model, source or live_source(model), Request(settings, resume)).install()
     return model

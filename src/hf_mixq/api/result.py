@@ -116,7 +116,7 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
     loaders = (*found.loaders, *job.prepared.tried_in)
     facts["requirements"] = format.requirements(layout, quantized, loaders)
     measured = job.measurement
-    text = dataset_name(job.settings.calibration, structure.task, measured.written if measured else 0)
+    text = dataset_name(job.settings.calibration, measured)
     shown = (*opened.names.unloaded, *(sources[0] for sources in opened.names.direct.values()))
     shapes = {tensor.key: tensor.shape for tensor in shown if format.holds_towers or not is_tower(tensor.key)}
     errors = {name: error for part in parts for name, error in part.errors.items()}

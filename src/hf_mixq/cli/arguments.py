@@ -11,6 +11,7 @@ from hf_mixq.spec import OPTIONS, OWN, MixqError, Options, __version__, parse_si
 from hf_mixq.spec.names import EXPORT_FORMATS, RUNTIMES, one_of
 from hf_mixq.spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_OUT, LOADING, RUN
 from hf_mixq.spec.resolving import targets_of
+from hf_mixq.spec.sizes import parse_machine
 
 _LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, each takes several values
 _COMMON = (*_LISTS, "context", "runtime", "effort", "dataset")
@@ -39,6 +40,7 @@ EXAMPLES = {
     "push": ("push out me/Qwen3-8B-4.5bpw --private",),
     "cache": ("cache", "cache --clear"),
 }
+_MACHINE_HELP = "for --dry-run, another machine than this: 24GB,128GB, or 8x80GB,1TB, or 0,64GB"
 
 
 class _Pairs(argparse.Action):
@@ -193,12 +195,14 @@ def build_parser() -> argparse.ArgumentParser:
     quantize.add_output("the folder to write (required); several sizes each get a folder under it")
     quantize.add_sections(BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT)
     quantize.common("--dry-run", action="store_true", help="sizes, memory and time; nothing is written")
+    quantize.common("--machine", metavar="GPU,RAM", help=_MACHINE_HELP)
 
     plan = command("plan", "Measure once, and compare sizes by predicted KL.", model=model)
     plan.common("--bpw", type=_numbers, help="targets, as in 3,4,4.5,5 (default 4.5)")
     plan.common("--size", dest="sizes", type=_words, help="targets as sizes, as in 4GB,5GB")
     plan.common("--vram", type=_words, help="targets as the memory that serves --context, as in 12GB,24GB")
     plan.common("--dry-run", action="store_true", help="sizes, memory and time, without reading any weights")
+    plan.common("--machine", metavar="GPU,RAM", help=_MACHINE_HELP)
     plan.add_output("the plan file to write; a plot goes beside it", required=False)
     plan.add_sections(CANDIDATES, CALIBRATION)
 
@@ -263,6 +267,10 @@ def configs_of(args: argparse.Namespace) -> list[Options]:
         raise MixqError("--base-gguf is only used by --format gguf. Set that, or leave it out.")
     if args.command not in ("quantize", "plan", "imatrix", "eval"):
         return []
+    if getattr(args, "machine", None) is not None:
+        parse_machine(args.machine)
+        if not args.dry_run:
+            raise MixqError("--machine only describes a machine to --dry-run. To limit a run, use --max-memory.")
     for size in (args.max_memory or {}).values():
         parse_size(size, "--max-memory")
     if getattr(args, "model", "").lower().endswith(".gguf") and not given.keys() & {"runtime", "format", "preset"}:

@@ -103,7 +103,7 @@ def _quantize(args: Namespace) -> Result:
     _open_file(args)
     with _load_options(args) as options:
         if args.dry_run:
-            document = dry_run(args.model, [*map(resolve, args.configs)], options)
+            document = dry_run(args.model, [*map(resolve, args.configs)], options, args.machine)
             return Result(document, console.dry_run_text(document))
         sizes = quantize_sizes(args.model, args.configs, Path(args.output), args.overwrite, options)
     if len(args.configs) == 1:
@@ -124,6 +124,7 @@ def _plan(args: Namespace) -> Result:
             vram=args.vram,
             config=args.configs[0],
             dry_run=args.dry_run,
+            machine=args.machine,
             overwrite=args.overwrite,
             **options,
         )

@@ -149,11 +149,7 @@ def plan_text(document: Mapping[str, Any]) -> str:
 
 
 def dry_run_text(document: Mapping[str, Any]) -> str:
-    def by_device(key: str) -> str:
-        return f"{format_size(document[key]['gpu'])} on a GPU, {format_size(document[key]['cpu'])} on a CPU"
-
     sizes = ("file_bytes", "float_bytes", "kv_cache_bytes", "serving_bytes")
-    seconds = document["seconds"]
     targets: list[Row] = [
         ("Target", "Bits per weight", "File", "Float in it", "Cache", f"To serve {document['context_tokens']:,} tokens")
     ]
@@ -166,25 +162,38 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
         ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
-    time = f"about {timedelta(seconds=seconds['total'])} a size on this {document['device']} ({_stages(seconds)} s)"
-    if "writing text" not in seconds and document["least_calibration_tokens"]:
-        time += ", and more if the model must write what a dataset lacks"
-    up_to = "up to " if document["least_calibration_tokens"] < document["calibration_tokens"] else ""
-    work = [
-        ("Calibration", f"{up_to}{document['calibration_tokens']:,} tokens"),
-        ("Working memory", f"{by_device('working_bytes')}, beside the weights, which may be offloaded"),
-        (
-            "Stored activations",
-            f"{by_device('activation_bytes')}; what memory can't hold goes to the cache folder",
-        ),
-        (
-            "Peak memory",
-            f"about {by_device('peak_bytes')}, with nothing offloaded; it uses more if that is free",
-        ),
-        ("Time", time),
-    ]
-    parts = (table(targets), table(floats), table(ranges), f"To quantize:\n{table(work)}")
+    parts = (table(targets), table(floats), table(ranges), _footprint_text(document))
     return "\n\n".join(filter(None, (*parts, document["format_advice"], document["advice"])))
+
+
+def _footprint_text(document: Mapping[str, Any]) -> str:
+    machine = document["machine"]
+    gpus = f"{machine['gpus']} × {format_size(machine['gpu_bytes'])} of GPU memory" if machine["gpus"] else "no GPU"
+    seconds = document["seconds"]
+    up_to = "up to " if document["least_calibration_tokens"] < document["calibration_tokens"] else ""
+    places = {"gpu": "on the GPU", "ram": "in RAM", "disk": "read from the source's files"}
+    weights = (f"{format_size(size)} {places[place]}" for place, size in document["weight_bytes"].items() if size)
+    count = len(document["file_bytes"])
+    for_all = f" for all {count} sizes" if count > 1 else ""
+
+    def memory(place: str) -> str:
+        least, usual = (format_size(document[key][place]) for key in ("least_memory_bytes", "memory_bytes"))
+        return f"at least {least}, and about {usual} with the weights and activations that fit"
+
+    rows = [
+        ("Fits", "yes" if document["fits"] else f"no: {document['why_not']}, even with all weights offloaded"),
+        ("Float weights", ", ".join(weights)),
+        *([("GPU memory", memory("gpu"))] if machine["gpus"] else []),
+        ("RAM", memory("ram")),
+        ("Disk", f"{format_size(document['disk_bytes'])} in all ({_sizes(document['disk_parts'])})"),
+        ("Calibration", f"{up_to}{document['calibration_tokens']:,} tokens"),
+        (
+            "Time",
+            f"about {timedelta(seconds=seconds['total'])}{for_all} ({_stages(seconds)} s)",
+        ),
+        *(("" if number else "Assumed", line) for number, line in enumerate(document["assumptions"])),
+    ]
+    return f"To quantize with {gpus} and {format_size(machine['ram_bytes'])} of RAM:\n{table(rows)}"
 
 
 def cache_text(document: Mapping[str, Any]) -> str:

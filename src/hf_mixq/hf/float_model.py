@@ -3,9 +3,10 @@
 import copy
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from transformers import AutoProcessor, PreTrainedModel
 
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.errors import refusing
-from hf_mixq.hf.identity import code_digest, weights_digest
+from hf_mixq.hf.identity import WeightsDigest, code_digest
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.auto import refuse_encoder_decoder
-from hf_mixq.hf.model.finite import checked_parameters
+from hf_mixq.hf.model.finite import WeightCheck
 from hf_mixq.hf.model.key_mapping import KeyMapping, as_stored, map_keys
 from hf_mixq.hf.model.memory import device_reserve
 from hf_mixq.hf.model.offload import compute_device, share_host_weights
+from hf_mixq.hf.model.prefetch import Prefetcher
 from hf_mixq.hf.model.runnable import require_replay
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure, context_length, find_structure, is_other_sense
@@ -34,7 +36,7 @@ from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
 from hf_mixq.hf.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
 from hf_mixq.spec import MixqError, listing, warn
 from hf_mixq.spec.settings import LoadingSettings
-from hf_mixq.utils import ProcessGroup, TensorInfo, cache_root, fingerprint
+from hf_mixq.utils import ProcessGroup, StoredTensor, TensorInfo, cache_root, fingerprint
 from hf_mixq.utils.cache_index import ModelCache, prune
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.io import require_writable
@@ -50,6 +52,8 @@ class FloatModel:
     group: ProcessGroup
     tokenizer: Any = None
     weights_digest: str | None = None
+    # What a format has worked out about the model, so that the next size of a family needn't do it again.
+    known: dict[object, Any] = field(default_factory=dict)
 
     @property
     def structure(self) -> ModelStructure:
@@ -77,10 +81,13 @@ def open_float_model(
     reserve = max(map(reserve_for(model, structure, seq_len, for_gptq), devices))
     store = ActivationCache(cache, reserve, "disk" in getattr(model, "hf_device_map", {}).values())
     share_host_weights(model, cache, process_group())
-    runner = Runner(model, structure, store)
+    runner = Runner(model, structure, store, _prefetcher(model, structure, names))
     encoder = encoder_for(runner, origin, loading, fitted_length(seq_len, runner.context))
-    digest = weights_digest(checked_parameters(model, names.unloaded))
-    structure = as_observed(structure, require_replay(runner, probe_ids(encoder.vocabulary, encoder.length)))
+    digest = WeightsDigest()
+    check = WeightCheck(model, digest.add)
+    seen = require_replay(runner, probe_ids(encoder.vocabulary, encoder.length), check.read)
+    check.finish(names.unloaded)
+    structure = as_observed(structure, seen)
     follow_stop_tokens(model, origin, encoder, loading)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)
@@ -90,8 +97,21 @@ def open_float_model(
     model_cache.register(origin.name, _deciding_files(origin))
     prune(cache)
     files = saved_side_files(origin, encoder, loading.tokenizer)
-    opened = FloatModel(runner, source, names, files, model_cache, process_group(), encoder.tokenizer, digest)
+    opened = FloatModel(runner, source, names, files, model_cache, process_group(), encoder.tokenizer, str(digest))
     return opened.with_structure(structure), encoder
+
+
+def _prefetcher(model: PreTrainedModel, structure: ModelStructure, names: KeyMapping) -> Prefetcher:
+    """Covers the blocks' weights that are read from the source's files at each use."""
+    state = model.state_dict()
+    by_block: dict[int, list[StoredTensor]] = defaultdict(list)
+    prefix = f"{structure.block_list}."
+    for key, sources in (names.direct | names.merged).items():
+        number = key.removeprefix(prefix).partition(".")[0]
+        if key.startswith(prefix) and number.isdecimal() and state[key].is_meta:
+            stored = (part for source in sources if isinstance(source, StoredTensor) for part in source.in_files)
+            by_block[int(number)] += (part for part in stored if part.file.suffix == ".safetensors")
+    return Prefetcher(by_block)
 
 
 def _deciding_files(origin: Origin) -> list[Path]:

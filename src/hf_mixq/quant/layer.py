@@ -160,8 +160,12 @@ class Stack:
     def is_batched(self) -> bool:
         return self.module_name != self.first.name
 
+    @property
+    def indices(self) -> list[int]:
+        return [layer.expert.index for layer in self.layers if layer.expert]
+
     def experts(self, device: torch.device) -> Tensor:
-        return torch.tensor([layer.expert.index for layer in self.layers if layer.expert], device=device)
+        return torch.tensor(self.indices, device=device)
 
     def take(self, whole: Tensor) -> Tensor:
         """Selects this stack's experts from a tensor that has an entry for each expert. A dense layer takes it all."""

@@ -101,6 +101,7 @@ class Scheme:
     vector: ClassVar[int] = 1  # how many neighbouring weights are rounded together, as one entry of a codebook
     # Whether GPTQ rounds group by group, and fits each group's scale to its weights after compensation.
     fits_late: ClassVar[bool] = False
+    reads_peaks: ClassVar[bool] = False  # whether `outer_scales` needs the `Peaks`
     follows_rule: ClassVar[bool] = True  # False if the type rounds single weights by a `round_` of its own
 
     def __lt__(self, other: "Scheme") -> bool:

@@ -22,8 +22,9 @@ def _level(aims, inverse, lowest, highest, offset, table, has_table: tl.constexp
 
 @triton.jit(do_not_specialize=["columns", "rows", "operand_step", "is_sweep"])
 def _search(  # type: ignore[no-untyped-def]
-    targets, shares, variances, operands, values, codes, best, table, table_codes, columns, rows, operand_step, is_sweep,
-    has_table: tl.constexpr, size: tl.constexpr, candidates: tl.constexpr, lanes: tl.constexpr, most: tl.constexpr,
+    targets, shares, variances, operands, values, codes, best, table, table_codes, columns, rows, operand_step,
+    is_sweep, has_table: tl.constexpr, size: tl.constexpr, candidates: tl.constexpr, lanes: tl.constexpr,
+    most: tl.constexpr,
 ):  # fmt: skip
     row, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
     every, within, lane = tl.arange(0, most), tl.arange(0, size), tl.arange(0, lanes)

@@ -11,13 +11,17 @@ _BAND = 256
 
 
 def _is_banded(matrix: Tensor) -> bool:
-    return matrix.is_cpu and matrix.ndim == 2 and len(matrix) > 2 * _BAND
+    return matrix.is_cpu and matrix.shape[-1] > 2 * _BAND
 
 
 def cholesky(matrix: Tensor) -> Tensor:
     """Returns the lower factor. It may overwrite `matrix`, since a copy can take gigabytes."""
     if not _is_banded(matrix):
         return torch.linalg.cholesky(matrix)
+    if matrix.ndim > 2:
+        for single in matrix:
+            cholesky(single)
+        return matrix
     for start in range(0, len(matrix), _BAND):
         stop = start + _BAND
         band = slice(start, stop)
@@ -32,6 +36,8 @@ def solve(factor: Tensor, columns: Tensor, upper: bool) -> Tensor:
     """Returns the X with `factor` · X = `columns`, for an upper or a lower triangular factor."""
     if not _is_banded(factor):
         return torch.linalg.solve_triangular(factor, columns, upper=upper)
+    if factor.ndim > 2:
+        return torch.stack([solve(*pair, upper) for pair in zip(factor, columns, strict=True)])
     solved = columns.clone(memory_format=torch.contiguous_format)
     starts = range(0, len(factor), _BAND)
     for start in reversed(starts) if upper else starts:

@@ -25,6 +25,24 @@ def parse_size(value: object, option: str) -> int:
     return int(number + 1e-6)
 
 
+def parse_machine(text: str) -> tuple[int, int, int]:
+    """Returns the number of GPUs, the bytes of each and the bytes of RAM, for a text such as "8x80GB,1TB"."""
+    gpu, _, ram = (part.strip().lower() for part in re.sub("[;+]", ",", str(text)).partition(","))
+    parts = re.fullmatch(r"(?:(\d{1,4})\s*[x×*]\s*)?(.*)", gpu, re.DOTALL)
+    assert parts
+    has_none = re.fullmatch(r"0+\s*([kmgt]i?)?b?", parts[2]) or (parts[1] and not int(parts[1]))
+    try:
+        sizes = [parse_size(size, "machine") for size in ([ram] if has_none else [parts[2], ram])]
+    except MixqError:
+        sizes = [0]
+    if min(sizes) < 1_000_000:  # a unit was left out
+        raise MixqError(
+            f"--machine {text!r:.60} (machine=) is not a GPU's memory and then the RAM, each with its unit. Give "
+            "one such as 24GB,128GB, or 8x80GB,1TB for several GPUs, or 0,64GB for none."
+        )
+    return (0, 0, sizes[0]) if has_none else (int(parts[1] or 1), sizes[0], sizes[1])
+
+
 def format_size(count: float) -> str:
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if abs(count) >= factor:

@@ -4,20 +4,23 @@ They settle the goal before the long work, estimate the sensitivities (each laye
 allocate a scheme to each unit.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.memory import top_k
+from hf_mixq.hf.model.passes import together
 from hf_mixq.hf.model.structure import ModelStructure, head_counts
 from hf_mixq.quant import BitMap, head_split_objection
-from hf_mixq.quant.ranges import Ranges
+from hf_mixq.quant.ranges import Ranges, widest
 from hf_mixq.spec import OWN, MixqError, Target, listing, warn
 from hf_mixq.spec.names import SENSITIVITIES
 from hf_mixq.stages.allocation.importing import apply_map
 from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
 from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split, without_overflows
+from hf_mixq.stages.calibration.forward import measure_ranges
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.stages.sensitivity.fisher import fisher_sensitivities
 from hf_mixq.stages.sensitivity.kl import kl_sensitivities
@@ -97,15 +100,23 @@ def within_ranges(goal: Goal, ranges: Ranges, target: Target) -> Goal:
 
 
 def estimate_sensitivity(
-    model: FloatModel, goal: Goal, measurement: Measurement, sensitivity: str, needs: Needs
-) -> Estimates:
-    units = [unit for unit in goal.problem.freest_units if not unit.float_reason]
-    predicted = fisher_sensitivities(model, units, measurement, needs)
-    if sensitivity == "kl":
-        predicted = kl_sensitivities(model, units, measurement, predicted)
-    deciding = predicted if goal.trained is None else training_sensitivities(model.runner, units, goal.trained)
-    # Machines may round differently, and every process must arrive at the same plan.
-    return model.group.on_main(lambda: Estimates(predicted, deciding))
+    model: FloatModel, goals: Sequence[Goal], measurement: Measurement, sensitivity: str, needs: Needs
+) -> tuple[list[Estimates], Ranges]:
+    """Returns each goal's estimates, and the largest activations on all the text, which the same pass completes."""
+    by_goal = [[unit for unit in goal.problem.freest_units if not unit.float_reason] for goal in goals]
+    distinct = [units for number, units in enumerate(by_goal) if units not in by_goal[:number]]
+    walks = [fisher_sensitivities(model, units, measurement, needs) for units in distinct]
+    ranging = measure_ranges(model, measurement.unmeasured, measurement.batch_size)
+    ranges, *predictions = together(model.runner, "Estimating sensitivity", ranging, *walks)
+    estimates = []
+    for units, predicted in zip(distinct, predictions, strict=True):
+        if sensitivity == "kl":
+            predicted = kl_sensitivities(model, units, measurement, predicted)
+        trained = goals[by_goal.index(units)].trained
+        deciding = predicted if trained is None else training_sensitivities(model.runner, units, trained)
+        # Machines may round differently, and every process must arrive at the same plan.
+        estimates.append(model.group.on_main(partial(Estimates, predicted, deciding)))
+    return [estimates[distinct.index(units)] for units in by_goal], widest(measurement.ranges, ranges)
 
 
 def allocate(goal: Goal, estimates: Estimates | None) -> Plan:

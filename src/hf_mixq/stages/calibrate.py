@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,24 +13,25 @@ from hf_mixq.hf.data.sample import SampleBuffer, blended, extras_of
 from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, passages
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.memory import top_k
+from hf_mixq.hf.model.passes import together
 from hf_mixq.hf.model.runnable import require_gradients
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Scheme
 from hf_mixq.quant.activations import INPUT_TYPES
-from hf_mixq.quant.ranges import Ranges, widest
+from hf_mixq.quant.ranges import Ranges
 from hf_mixq.spec import MixqError, note, warn
 from hf_mixq.spec.datasets import describe
 from hf_mixq.spec.settings import CalibrationSettings
 from hf_mixq.stages.calibration.collect import measure
+from hf_mixq.stages.calibration.extra_text import ExtraText
 from hf_mixq.stages.calibration.forward import measure_ranges, own_samples
 from hf_mixq.stages.calibration.overfit import measured_overfit, most_samples
 from hf_mixq.stages.calibration.rng import with_unseen_tokens
-from hf_mixq.stages.calibration.self_generation import generated_samples
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Sampling
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
 
-_FILLING = "The model writes the {} samples that the dataset lacks, unless written_samples=0 (--written-samples 0)."
+_FILLING = "The {} samples that the dataset lacks are {}, unless written_samples=0 (--written-samples 0)."
+_PASSAGES = "model-written passages and queries that come with hf-mixq"
 _MOST_ROUNDS = 8
 # Samples are added in multiples of this, so that float noise between machines seldom changes how many are added.
 _STEP = 16
@@ -46,6 +47,8 @@ class Samples:
     written: int  # how many samples the model wrote to add to the first round
     writes: bool  # whether the model may write any further samples that are needed
     given: Sequence[Tensor]  # the dataset's plain text in the first round, which generated text continues
+    extra: ExtraText
+    refining: list[Tensor] = field(default_factory=list)  # `refining_samples` fills it
 
     @property
     def first(self) -> list[Tensor]:
@@ -53,13 +56,9 @@ class Samples:
         return self.supply.first(self.sampling.num_samples)
 
 
-def dataset_name(settings: CalibrationSettings, task: Task, written: int) -> str:
-    origin = (
-        "written by the model itself"
-        if task == Task.TEXT
-        else "model-written passages and queries that come with hf-mixq"
-    )
-    added = f" and {written} samples {origin}" if written else ""
+def dataset_name(settings: CalibrationSettings, measured: Measurement | None) -> str:
+    origin = measured.origin if measured else ""
+    added = f" and {measured.written} samples {origin}" if measured and measured.written else ""
     return origin if settings.dataset is None else describe(settings.dataset) + added
 
 
@@ -75,26 +74,22 @@ def dataset_supply(runner: Runner, encoder: Encoder, settings: CalibrationSettin
     return dataset_samples(settings.dataset, encoder, column=settings.text_column, most=most, seed=settings.seed)
 
 
-def _written(
-    model: FloatModel, encoder: Encoder, count: int, seed: int, title: str, given: Sequence[Tensor]
-) -> list[Tensor]:
-    return list(itertools.islice(generated_samples(model, encoder, count, seed, title, given), count))
-
-
-def _supply(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Iterator[Tensor]:
+def _supply(model: FloatModel, encoder: Encoder, settings: CalibrationSettings, extra: ExtraText) -> Iterator[Tensor]:
     if settings.dataset is not None:
         return dataset_supply(model.runner, encoder, settings)
     if model.structure.predicts_tokens:
-        return generated_samples(model, encoder, settings.num_samples, settings.seed)
+        return extra.supply(settings.num_samples, settings.seed)
     return iter(passages("passages.jsonl", encoder))
 
 
-def _tell_if_short(first: Sequence[Tensor], settings: CalibrationSettings, length: int | None, is_filled: bool) -> None:
+def _tell_if_short(
+    first: Sequence[Tensor], settings: CalibrationSettings, length: int | None, filling: ExtraText | None
+) -> None:
     """Tells the user if the dataset is too short. `length` is None if each sample is one record, of any length."""
     wanted = settings.num_samples
-    if is_filled:
+    if filling:
         if len(first) < wanted:
-            note(_FILLING.format(wanted - len(first)))
+            note(_FILLING.format(wanted - len(first), filling.origin))
     elif length is None:
         if len(first) < (wanted if settings.dataset is not None else min(wanted, settings.effort.samples)):
             warn(f"The dataset gives {len(first)} samples, where {wanted} were asked for. Quality may suffer.")
@@ -115,7 +110,8 @@ def gather_samples(
     for_gptq = rounder.needs is Needs.HESSIANS
     wanted = settings.num_samples
     length = encoder.length
-    supply = SampleBuffer(_supply(model, encoder, settings))
+    extra = ExtraText(model, encoder, must_write=settings.dataset is not None and not settings.fills)
+    supply = SampleBuffer(_supply(model, encoder, settings, extra))
     first = supply.first(wanted)
     if not first:
         raise MixqError(
@@ -131,10 +127,10 @@ def gather_samples(
         raise MixqError(f"{count} samples can't be shared by {model.group.size} processes. Give more samples.")
     if not rounder.takes_images and any(map(extras_of, first)):
         raise MixqError(f'rounding="{rounder.name}" takes no images. Use rounding="gptq", or text alone.')
-    _tell_if_short(first, settings, length if is_plain else None, writes)
+    _tell_if_short(first, settings, length if is_plain else None, extra if writes else None)
     given = first if is_plain and settings.dataset is not None else []
     if added:
-        written = _written(model, encoder, added, settings.seed, "Generating text", given)
+        written = extra.take(added, settings.seed, "Generating text", given)
         supply = SampleBuffer(blended(supply, len(first), written, settings.effort.dataset_weight))
     largest = _most(model.runner, encoder, settings) if is_plain and for_gptq else total
     gradients = settings.for_gradients(largest, length, is_text)
@@ -145,12 +141,13 @@ def gather_samples(
         )
     most = (settings.max_samples or _MOST_ROUNDS * wanted) + total - wanted
     sampling = Sampling(total, most, gradients, length, settings.seed, settings.batch_size, for_gptq)
-    return Samples(sampling, supply, settings, largest, added, writes, given)
+    has_experts = any(layer.expert_group for layer in model.structure.layers)
+    if has_experts and for_gptq and most > total and any(model.group.gather(model.runner.fetches_weights)):
+        sampling = replace(sampling, measures_rounds=False)
+    return Samples(sampling, supply, settings, largest, added, writes, given, extra)
 
 
-def refining_samples(
-    model: FloatModel, encoder: Encoder, settings: CalibrationSettings, samples: Samples, bpw: float
-) -> list[Tensor]:
+def refining_samples(model: FloatModel, settings: CalibrationSettings, samples: Samples, bpw: float) -> list[Tensor]:
     """Generates the samples for refinement, which rounding doesn't see.
 
     A run with images gets none, since refining on text alone could undo what was calibrated on the images.
@@ -159,11 +156,18 @@ def refining_samples(
     if not count or not model.structure.predicts_tokens or any(map(extras_of, samples.first)):
         return []
     count = max(count, 2 * model.group.size)
-    return _written(model, encoder, count, settings.seed + _SEEDS, "Generating to refine", samples.given)
+    if not samples.refining:  # every size of a family gets the same
+        samples.refining.extend(
+            samples.extra.take(count, settings.seed + _SEEDS, "Generating to refine", samples.given)
+        )
+    return samples.refining
 
 
 def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: Iterable[Scheme] = ()) -> Measurement:
-    """Measures the model on `samples`, and adds more if GPTQ would overfit. `schemes` are the candidates."""
+    """Measures the model on `samples`, and adds more if GPTQ would overfit. `schemes` are the candidates.
+
+    The result's ranges leave those added samples out, so that they can share a later pass.
+    """
     roundings = {scheme.as_served().inputs for scheme in schemes}
     input_types = tuple(place for place, rounding in enumerate(INPUT_TYPES) if rounding in roundings)
     is_text = model.structure.predicts_tokens
@@ -182,6 +186,8 @@ def calibrate(model: FloatModel, encoder: Encoder, samples: Samples, schemes: It
     overfit = measured_overfit(measured, model.structure, top_k(model.runner.text_config)) if swaps else None
     if overfit is not None:
         _add_text(model, encoder, samples, measured, overfit)
+    if measured.written or samples.settings.dataset is None:
+        measured.origin = samples.extra.origin if is_text else _PASSAGES
     return measured
 
 
@@ -196,10 +202,10 @@ def _other_languages(encoder: Encoder) -> list[Tensor]:
 
 def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSettings) -> Ranges:
     """Measures the largest activations for a run that collects no statistics, since its kernels must not overflow."""
-    if settings.dataset is None:
-        return measure_ranges(model, own_samples(encoder))
-    given = itertools.islice(dataset_supply(model.runner, encoder, settings), settings.num_samples)
-    return measure_ranges(model, list(given) or own_samples(encoder))
+    given = []
+    if settings.dataset is not None:
+        given = list(itertools.islice(dataset_supply(model.runner, encoder, settings), settings.num_samples))
+    return together(model.runner, "Measuring ranges", measure_ranges(model, given or own_samples(encoder)))[0]
 
 
 def _add_text(model: FloatModel, encoder: Encoder, samples: Samples, measured: Measurement, overfit: float) -> None:
@@ -214,13 +220,12 @@ def _add_text(model: FloatModel, encoder: Encoder, samples: Samples, measured: M
         given = [sample for sample in samples.supply.first(read + count)[read:] if not extras_of(sample)]
     rest = count - len(given) if samples.writes else 0
     if rest and settings.dataset is not None:
-        note(_FILLING.format(rest))
-    written = _written(model, encoder, rest, settings.seed + 2 * _SEEDS, "Generating more text", samples.given)
+        note(_FILLING.format(rest, samples.extra.origin))
+    written = samples.extra.take(rest, settings.seed + 2 * _SEEDS, "Generating more text", samples.given)
     added = given + written
     if added:
         swapped = with_unseen_tokens(samples.first + added, encoder.ordinary, settings.seed)[first:]
         measured.add(added, swapped)
         measured.written += len(written)
         measured.weights += [settings.effort.dataset_weight] * len(given) + [1] * len(written)
-        measured.ranges = widest(measured.ranges, measure_ranges(model, swapped, measured.batch_size))
     measured.overfit = overfit * first / measured.first_round

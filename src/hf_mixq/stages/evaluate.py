@@ -1,15 +1,18 @@
 """The evaluation stage, and the search for `max_kl`, which rounds and evaluates several plans in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.materialize import set_stack
+from hf_mixq.hf.model.passes import Walk, each_block
 from hf_mixq.hf.model.replace import packed_block
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.usage import probe_ids
@@ -25,6 +28,7 @@ from hf_mixq.stages.evaluation.data import HeldOut, held_out
 from hf_mixq.stages.evaluation.reference import Reference
 from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
+from hf_mixq.utils import ProcessGroup
 
 
 def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:
@@ -36,44 +40,93 @@ def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> Held
     return text
 
 
-def evaluate(
-    model: FloatModel,
-    rules: Rules,
-    text: HeldOut | None,
-    plan: Plan,
-    inputs: RoundingInputs,
-    results: RoundedModel,
-) -> tuple[Figures | None, Uniform | None]:
-    """Returns the quality of `results`, and that of a baseline of about the same size with one scheme for all blocks.
+class Evaluation:
+    """Judges one size, and beside it a baseline of about the same size with one scheme for all blocks.
 
-    Without `text`, it only checks that the rounded model's outputs are finite.
+    Without a `reference`, it only checks that the rounded model's outputs are finite. Its `walks` may share the pass
+    that rounds the model, if they come after the rounding.
     """
-    runner = model.runner
-    if text is None or runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
-        _require_finite(_as_shipped(runner, results))
-    if text is None:
-        return None, None
-    reference = Reference(runner, text, model.cache)
-    quality = reference.judge(_as_shipped(reference.runner, results))
-    quality |= reference.loops(_as_shipped(runner, results))
-    nearest = nearest_uniform(plan, rules) if runner.structure.predicts_tokens else None
-    if not nearest:
-        return quality, None
-    scheme, uniform = nearest
-    # The baseline is rounded as other tools do by default: with no error compensation.
-    rounder_class = ImatrixRounder if inputs.measurement or inputs.imported else Rounder
-    rounder = rounder_class(reference.runner, model.group, uniform.packed, inputs)
-    try:
-        uniform_quality = reference.judge(_as_rounded_by(rounder, results), "Evaluating uniform")
-    except MixqError:  # the baseline's logits are not finite, which is no reason to lose the run
-        return quality, None
-    return quality, {
-        "scheme": str(scheme),
-        "method": rounder.name,
-        "bpw": uniform.bpw,
-        "added_bytes": uniform.file_bytes - plan.file_bytes,
-        "quality": uniform_quality,
-    }
+
+    def __init__(
+        self,
+        model: FloatModel,
+        reference: Reference | None,
+        rules: Rules,
+        plan: Plan,
+        inputs: RoundingInputs,
+        results: RoundedModel,
+    ) -> None:
+        self._runner = model.runner
+        self._reference = reference
+        self._plan = plan
+        self._results = results
+        self._states: dict[str, tuple[Variant, list[CachedTensor]]] = {}
+        self._nearest = nearest_uniform(plan, rules) if reference and model.structure.predicts_tokens else None
+        # The baseline is rounded as other tools do by default: with no error compensation.
+        self._baseline = ImatrixRounder if inputs.measurement or inputs.imported else Rounder
+        self._inputs = inputs
+        self._overflow: MixqError | None = None
+
+    def walks(self) -> Iterator[Walk[None]]:
+        reference = self._reference
+        if reference is None or self._runner.dtype == torch.float16:  # a comparison in fp32 wouldn't show an overflow
+            yield self._check_finite()
+        if reference:
+            runner = reference.runner.with_structure(self._runner.structure)
+            yield self._run("own", partial(_as_shipped, runner, self._results))
+            if self._nearest:
+                # Every process evaluates, and so needs every layer.
+                rounder = self._baseline(runner, ProcessGroup(), self._nearest[1].packed, self._inputs)
+                yield self._run("uniform", partial(_as_rounded_by, rounder, self._results))
+
+    def _run(self, name: str, make: Callable[[], Variant]) -> Walk[None]:
+        assert self._reference is not None
+        variant = make()
+        states = yield from self._reference.walk(variant)
+        self._states[name] = variant, states
+
+    def _check_finite(self) -> Walk[None]:
+        """Keeps its error for `figures`, so that the other sizes of the pass go on."""
+        runner = self._runner
+        model = _as_shipped(runner, self._results)
+        ids = probe_ids(runner.text_config.vocab_size, runner.context)
+        stream = runner.enter([ids], model.ends)
+
+        def step(index: int) -> None:
+            assert model.opener is not None
+            stream.advance(model.opener(index), index)
+            require_finite(stream.hidden[0].get(), runner.structure.block_name(index), "outputs")
+
+        try:
+            yield from each_block(runner, step)
+            with runner.shell(model.ends) as shell:
+                logits = shell.logits(stream.hidden[0].get()[0], ids)
+            require_finite(logits, runner.structure.head or "the model", "outputs")
+        except MixqError as error:
+            self._overflow = error
+
+    def figures(self) -> tuple[Figures | None, Uniform | None]:
+        if self._overflow:
+            raise self._overflow
+        reference = self._reference
+        if reference is None:
+            return None, None
+        quality = reference.figures(*self._states.pop("own"))
+        quality |= reference.loops(_as_shipped(self._runner, self._results))
+        if not self._nearest:
+            return quality, None
+        scheme, uniform = self._nearest
+        try:
+            uniform_quality = reference.figures(*self._states.pop("uniform"))
+        except MixqError:  # the baseline's logits are not finite, which is no reason to lose the run
+            return quality, None
+        return quality, {
+            "scheme": str(scheme),
+            "method": self._baseline.name,
+            "bpw": uniform.bpw,
+            "added_bytes": uniform.file_bytes - self._plan.file_bytes,
+            "quality": uniform_quality,
+        }
 
 
 def _as_shipped(runner: Runner, results: RoundedModel) -> Variant:
@@ -92,23 +145,11 @@ def _as_rounded_by(rounder: Rounder, results: RoundedModel) -> Variant:
     def opener(index: int) -> nn.Module:
         block = rounder.open(index)
         module = block.rounded.apply(block.module, runner)
-        for stack, matrix in rounder.round_block(block):
+        for stack, matrix in rounder.to_nearest(block):
             set_stack(runner.module_of(module, stack.first), stack, replace(matrix, scheme=matrix.scheme.as_served()))
         return module
 
     return Variant(runner, replace(results.read(None).as_served(), vectors={}).around_blocks(runner), opener)
-
-
-def _require_finite(model: Variant) -> None:
-    runner = model.runner
-    assert model.opener is not None
-    with runner.shell(model.ends) as shell:
-        ids = probe_ids(runner.text_config.vocab_size, runner.context)
-        stream = shell.enter([ids])
-        for index in range(runner.structure.depth):
-            stream.advance(model.opener(index), index)
-            require_finite(stream.hidden[0].get(), runner.structure.block_name(index), "outputs")
-        require_finite(shell.logits(stream.hidden[0].get()[0], ids), runner.structure.head or "the model", "outputs")
 
 
 def search_plan(

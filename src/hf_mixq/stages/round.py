@@ -1,13 +1,15 @@
 """The rounding stage. Its results go to disk, and the model stays float until they are installed in it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from torch import Tensor
 
 from hf_mixq.hf.data.sample import digest
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.memory import sizes_at_once
 from hf_mixq.hf.model.offload import home_device, write_parameter
+from hf_mixq.hf.model.passes import Walk
 from hf_mixq.hf.model.replace import adjustable_vectors, install, unfuse_experts
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
@@ -16,9 +18,13 @@ from hf_mixq.quant.scheme import Packing
 from hf_mixq.spec.settings import RoundingSettings
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibration.statistics import Needs
+from hf_mixq.stages.rounding.driver import Size, rounding
 from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.stages.rounding.rounders.rtn import Rounder, RoundingInputs
+from hf_mixq.utils import grouped
+
+_LAYOUT = 2  # raise it when finished blocks are stored in another way
 
 
 def prepare_rounding(
@@ -53,16 +59,35 @@ def rounding_key(model: FloatModel, rounder: type[Rounder], inputs: RoundingInpu
         measured.weights,
     )
     settings = (inputs.seed, inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)
-    return text, inputs.imported and inputs.imported.digest, rounder.name, settings, plan.packed, model.group
+    return _LAYOUT, text, inputs.imported and inputs.imported.digest, rounder.name, settings, plan.packed, model.group
+
+
+def rounding_walks(sizes: Sequence[Size]) -> list[Walk[None]]:
+    """Puts the sizes into teams that share a float stream, as far as memory allows. That changes no result."""
+
+    def kind(size: Size) -> object:
+        inputs = size.rounder.inputs
+        # Scaling channels changes the float block, and in a different way for each size.
+        return size if inputs.scales_channels else (type(size.rounder), id(inputs.measurement))
+
+    walks = []
+    for alike in grouped(sizes, kind).values():
+        first = alike[0].rounder
+        measured = first.inputs.measurement
+        tokens = sum(map(len, measured.given)) if measured else 0
+        most = min(first.group.gather(sizes_at_once(first.runner, tokens)))
+        walks += [rounding(alike[start : start + most]) for start in range(0, len(alike), most)]
+    return walks
 
 
 def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable[[Scheme], Packing]) -> None:
     """Puts packed modules into the user's model, with the norms, biases and cache scales that belong to them."""
     for index in runner.structure.by_block:
         within = "" if index is None else runner.structure.block_name(index)
-        unfuse_experts(runner.model, within)
         layers: dict[str, Packed] = {}
         rounded = results.read(index)
+        if index is not None:
+            unfuse_experts(runner.model, within, rounded.errors)
         for key, vector in rounded.vectors.items():
             write_parameter(runner.model, key, vector)
         for name, scales in rounded.caches.items():
@@ -77,3 +102,4 @@ def install_rounded(runner: Runner, results: RoundedModel, packing_for: Callable
                 by_name = {name: layer.map(Tensor.clone) for name, layer in by_name.items()}
             layers |= by_name
         install(runner.model, runner.structure, layers, within)
+    results.group.gather(None)  # a process that went on might delete its share of the results while another reads it

@@ -17,6 +17,9 @@ from hf_mixq.spec import first_line, warn
 
 # A container's memory limit, in version 2 and in version 1 of Linux's control groups.
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+# Estimates of time assume these rates where they haven't measured the machine's.
+USUAL_FLOPS = {"cpu": 1e11, "accelerator": 2e14}
+DISK_BYTES_A_SECOND = 2e9
 _NEEDS = {"Triton": "It needs Linux and a C compiler.", "Numba": "Upgrade it, or set NUMBA_CACHE_DIR."}
 _MKLDNN: Any = torch.backends.mkldnn
 

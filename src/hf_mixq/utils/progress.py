@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -28,18 +28,22 @@ def _bar(title: str, total: float) -> tqdm:
 
 
 class _Overall:
-    def __init__(self, expected: Mapping[str, float]) -> None:
-        self.bar = _bar("", sum(expected.values()))
-        self._expected = expected
+    def __init__(self, expected: Sequence[tuple[str, float]]) -> None:
+        self.bar = _bar("", sum(seconds for _, seconds in expected))
+        self._expected = dict(expected)
         self._ahead = list(expected)
 
     @contextmanager
     def step(self, title: str, total: int) -> Iterator[Advance]:
         share = self._expected.get(title, 0.0)
         # This step and any that were skipped before it come off the total, and then this one is added back. A step that
-        # runs again is thus counted again.
-        while title in self._ahead:
-            self.bar.total -= self._expected[self._ahead.pop(0)]
+        # runs more often than expected is thus counted again.
+        titles = [expected for expected, _ in self._ahead]
+        if title in titles:
+            passed = titles.index(title) + 1
+            share = self._ahead[passed - 1][1]
+            self.bar.total -= sum(seconds for _, seconds in self._ahead[:passed])
+            del self._ahead[:passed]
         self.bar.total += share
         self.bar.set_description_str(title)
         try:
@@ -52,10 +56,10 @@ _OVERALL: ContextVar[_Overall | None] = ContextVar("overall", default=None)
 
 
 @contextmanager
-def overall(expected: Mapping[str, float]) -> Iterator[None]:
+def overall(expected: Sequence[tuple[str, float]]) -> Iterator[None]:
     """Shows one progress bar for all steps within the `with` block.
 
-    `expected` maps each step's title to its relative time, in the order in which the steps run.
+    `expected` has each step's title and its relative time, in the order in which the steps run.
     """
     progress = _Overall(expected)
     token = _OVERALL.set(progress)

@@ -66,15 +66,24 @@ class StoredTensor(TensorInfo):
     def read(self) -> Tensor:
         return self.values().to(self.dtype)
 
+    def read_to(self, device: torch.device) -> Tensor:
+        """Returns what `values` does, on `device`."""
+        return self.values().to(device)
+
+    @property
+    def in_files(self) -> Sequence["StoredTensor"]:
+        """The tensors that the files really hold for this one."""
+        return [self]
+
 
 def _read(path: Path, key: str) -> Tensor:
     status = path.stat()
     return _opened(path, status.st_ino, status.st_ctime_ns, status.st_size).get_tensor(key)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=8)  # one block's experts may lie in several files
 def _opened(path: Path, *identity: int) -> Any:
-    """Keeps the last file open. `identity` is part of the cache's key, so that a changed file is opened again.
+    """Keeps the last files open. `identity` is part of the cache's key, so that a changed file is opened again.
 
     Opening parses the whole header, which for thousands of experts takes far longer than reading one tensor.
     """

@@ -73,7 +73,7 @@ def test_the_card_names_all_of_the_text_and_the_report_its_overfit(quantize, mon
 
 
 def workload(config, **options):
-    return Workload(find_structure(empty_model(config)), config, resolve(MixedQuantConfig(**options)))
+    return Workload(find_structure(empty_model(config)), config, resolve(MixedQuantConfig(**options)), 4.5)
 
 
 def test_an_8b_gets_over_200_000_tokens_without_more_gradients_or_activations():

@@ -1,7 +1,7 @@
 """GGUF, for llama.cpp. A float GGUF of the model gives the metadata, the names and every tensor that stays float."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,8 +25,9 @@ from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
 from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_flags
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
-from hf_mixq.formats.gguf.template import find_template
+from hf_mixq.formats.gguf.template import find_template, with_fixed_types
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower, with_all_tables
 from hf_mixq.hf.sources.side_files import CARD
@@ -107,7 +108,9 @@ class GgufFormat(Format):
         preset = target.preset if target else None
         counts_bytes = bool(target and target.counts_bytes)
         model = model.with_structure(_packable(Blueprint.of(model)))
-        template = find_template(model, base, rounded, preset)
+        if (cls, base) not in model.known:
+            model.known[cls, base] = find_template(model, base, rounded)
+        template = with_fixed_types(model.known[cls, base], preset)
         projector = _projector(model, base, counts_bytes) if has_projector else None
         layers = model.structure.block_layers
         unfit = sum(layer.weights for layer in layers if layer.columns % SUPER_BLOCK)
@@ -136,7 +139,8 @@ class GgufFormat(Format):
             is_padded = any(layer.dead_columns for layer in layout.layers)
             packed = layout.packed_as_stored
             stored_names = {name: stored for name, stored in layout.stored_names.items() if stored in packed}
-            return cls(fields, padded_template if is_padded else template, stored_names, projector)
+            chosen = _with_float_layers(padded_template if is_padded else template, stored_names, model.runner.store)
+            return cls(fields, chosen, stored_names, projector)
 
         split_bytes = SPLIT_BYTES * len(template.model.tensors) if counts_bytes else 0  # saving may split the file
         prepared = Prepared(
@@ -191,12 +195,12 @@ class GgufFormat(Format):
             run_briefly(first)
 
     def _tensors(self, model: QuantizedModel) -> list[GgufTensor]:
-        def blocks(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:
-            matrices = []
-            for placement in self.template.placements[tensor.name]:
+        def blocks(tensor: GgufTensor, scheme: Scheme) -> Iterator[NDArray[np.uint8]]:
+            placements = self.template.placements[tensor.name]
+            for placement in placements:
                 codes = [model.layers[self.stored_names[name]].packed().codes for name in placement.layers]
-                matrices.append(placement.arrange(codes, scheme.block))
-            return zero_padded(torch.stack(matrices).numpy(), tensor.shape, tensor.packed_bytes(scheme))
+                matrix = placement.arrange(codes, scheme.block).numpy()
+                yield zero_padded(matrix, tensor.shape[-2:], tensor.packed_bytes(scheme) // len(placements))
 
         tensors = []
         for name, tensor in self.template.model.tensors.items():
@@ -204,8 +208,9 @@ class GgufFormat(Format):
             stored = self.stored_names.get(layers[0]) if layers else None
             scheme = model.layers[stored].scheme if stored else self.template.fixed.get(name)
             if scheme:
-                read = partial(blocks if stored else _rounded, tensor, scheme)
-                tensor = replace(tensor, type=str(scheme), nbytes=tensor.packed_bytes(scheme), read=read)
+                pieces = partial(blocks if stored else _rounded, tensor, scheme)
+                nbytes = tensor.packed_bytes(scheme)
+                tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=partial(_stacked, pieces), pieces=pieces)
             tensors.append(tensor)
         return tensors
 
@@ -241,8 +246,22 @@ def _projector(model: FloatModel, base: Path | None, is_packed: bool) -> GgufMod
     return without_local_paths(GgufModel.open(path), is_public=bool(model.source.origin.repo_id))
 
 
-def _rounded(tensor: GgufTensor, scheme: Scheme) -> NDArray[np.uint8]:
+def _with_float_layers(template: Template, packed: Container[str], store: ActivationCache) -> Template:
+    """Copies the tensors that stay float and that no file has, since the model may change before it is saved."""
+    tensors = dict(template.model.tensors)
+    for name in template.omitted:
+        if not any(layer in packed for layer in template.layers_of(name)[:1]):
+            kept = store.put(torch.from_numpy(tensors[name].read()))
+            tensors[name] = replace(tensors[name], read=lambda get=kept.get: get().numpy())  # type: ignore[misc]
+    return replace(template, model=replace(template.model, tensors=tensors))
+
+
+def _stacked(pieces: Callable[[], Iterator[NDArray[np.uint8]]]) -> NDArray[np.uint8]:
+    return np.stack(list(pieces()))
+
+
+def _rounded(tensor: GgufTensor, scheme: Scheme) -> Iterator[NDArray[np.uint8]]:
     """Rounds a tensor to nearest and packs it, one expert or head at a time."""
     matrices = map(tensor.values, tensor.matrices)
     rounded = (round_to_nearest(matrix, scheme, torch.ones(matrix.shape[-1])) for matrix in matrices)
-    return torch.stack([Packed.of(quantized).codes for quantized in rounded]).numpy()
+    return (Packed.of(quantized).codes.numpy() for quantized in rounded)

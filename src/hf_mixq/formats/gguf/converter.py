@@ -1,4 +1,4 @@
-"""Gets a float GGUF from llama.cpp's converter: that of a checkout, or the copy that auto-round bundles."""
+"""Gets a thin float GGUF from llama.cpp's converter: that of a checkout, or the copy that auto-round bundles."""
 
 import re
 import shlex
@@ -7,17 +7,17 @@ import signal
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.formats.gguf import bundled
+from hf_mixq.formats.gguf import bundled, thinning
+from hf_mixq.formats.gguf.matching import SPLIT_MLA
 from hf_mixq.formats.gguf.vocabulary import sentencepiece_file
 from hf_mixq.hf import isolation
 from hf_mixq.hf.float_model import FloatModel, is_causal_mask
@@ -44,6 +44,7 @@ from hf_mixq.utils.shards import save_tensors
 
 _SCRIPT = "convert_hf_to_gguf.py"
 _OUT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+_MOST_MTP_BLOCKS = 16
 _SECONDS = 2 * 86_400
 _MACHINES_FAULT = re.compile(r"OSError|MemoryError|killed by SIG(KILL|XFSZ|BUS)")
 
@@ -62,27 +63,36 @@ class Converter:
     @property
     def version(self) -> object:
         """Returns a JSON value that tells one converter from another, for the cache's key."""
+        thinner = file_digest(Path(thinning.__file__)), thinning.LEAST_WEIGHTS
         if self.checkout is None:
-            return version("auto-round"), version("gguf"), file_digest(Path(bundled.__file__))
+            return version("auto-round"), version("gguf"), file_digest(Path(bundled.__file__)), thinner
         script = self.checkout.absolute() / _SCRIPT
         if not script.is_file():
             raise MixqError(
                 f"base_gguf: {self.checkout} has no {_SCRIPT}. Give a llama.cpp checkout, or a float GGUF file."
             )
         files = sorted([script, *script.parent.glob("conversion/*.py")])
-        return [(str(file), file.stat().st_mtime_ns) for file in files]
+        return [(str(file), file.stat().st_mtime_ns) for file in files], thinner
 
-    def run(self, folder: Path, output: Path, name: str, outtype: str, *flags: str) -> None:
+    def run(self, folder: Path, output: Path, name: str, outtype: str, *flags: str, keep: str | None = None) -> None:
+        """With `keep`, the file is thin, but has the tensors whose names match that pattern."""
         model_name = name.rpartition("/")[2]
         arguments = (str(folder), str(output), model_name, outtype, *flags)
+        wrapper = ("-P", thinning.__file__, keep) if keep else ()
+
+        def run_here() -> None:
+            if keep:
+                thinning.install(folder, keep)
+            bundled.main(*arguments)
+
         try:
             if self.checkout:
-                script = self.checkout.absolute() / _SCRIPT
-                _python(script, folder, "--outfile", output, "--outtype", outtype, *flags, f"--model-name={model_name}")
+                options = ("--outfile", str(output), "--outtype", outtype, *flags, f"--model-name={model_name}")
+                _python(*wrapper, self.checkout.absolute() / _SCRIPT, folder, *options)
             elif isolation.CAN_FORK:  # a forked process saves the seconds that a new one would spend on imports
-                isolated(partial(bundled.main, *arguments), _SECONDS)
+                isolated(run_here, _SECONDS)
             else:
-                _python("-P", bundled.__file__, *arguments)
+                _python(*(wrapper or ("-P",)), bundled.__file__, *arguments)
         except Unfinished as error:
             failure = f"{error!s:.300}"
             if _MACHINES_FAULT.search(str(error)):
@@ -103,8 +113,17 @@ def _python(*arguments: str | Path) -> None:
         raise Unfinished(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
 
 
-def convert(model: FloatModel, converter: Converter, projector: bool = False, is_packed: bool = False) -> Path:
-    """Returns the cached GGUF of the language model, or of the towers if `projector`. `is_packed` makes it Q8_0."""
+def convert(
+    model: FloatModel,
+    converter: Converter,
+    projector: bool = False,
+    is_packed: bool = False,
+    needed: Collection[str] = (),
+) -> Path:
+    """Returns the cached GGUF of the language model, or of the towers if `projector`. `is_packed` makes it Q8_0.
+
+    The language model's is thin. If some tensors that it left out are `needed`, it is made again with those.
+    """
     origin = model.source.origin
     config = edited_config(model.runner.model, origin.config)
     entry = model.cache.path("gguf", config, _side_files(model), converter.version, origin.name, is_packed)
@@ -115,19 +134,28 @@ def convert(model: FloatModel, converter: Converter, projector: bool = False, is
         return Path(f"{entry}-{file_digest(file)[:16]}-{slot}.gguf")
 
     for file in entry.parent.glob(f"*-{slot}.*"):
-        if file.name.startswith(entry.name) and file == place_for(file):
+        if not needed and file.name.startswith(entry.name) and file == place_for(file):
             mark_used(file)
             return file
-        # Each GGUF is as large as the model, so the cache keeps only the newest one for a source.
+        # A GGUF may take gigabytes, so the cache keeps only the newest one for a source.
         with suppress(OSError):
             file.unlink()
     with scratch_path(entry.parent, entry) as scratch:
         file = scratch.absolute() / "float.gguf"
-        _convert_to(file, model, converter, projector, is_packed)
+        _convert_to(file, model, converter, projector, is_packed, None if projector else _kept(model, needed))
         return file.replace(place_for(file))
 
 
-def _convert_to(file: Path, model: FloatModel, converter: Converter, projector: bool, is_packed: bool) -> None:
+def _kept(model: FloatModel, needed: Collection[str]) -> str:
+    """Returns a pattern for the tensors to store: those `needed`, and those that are made from no layer of ours."""
+    depth = model.structure.depth
+    mtp_blocks = (rf"^blk\.{index}\." for index in range(depth, depth + _MOST_MTP_BLOCKS))
+    return "|".join([SPLIT_MLA.pattern, *mtp_blocks, *(f"^{re.escape(name)}$" for name in needed)])
+
+
+def _convert_to(
+    file: Path, model: FloatModel, converter: Converter, projector: bool, is_packed: bool, keep: str | None
+) -> None:
     origin = model.source.origin
     sizes: Counter[torch.dtype] = Counter()
     for tensor in model.source.tensors.values():
@@ -142,18 +170,19 @@ def _convert_to(file: Path, model: FloatModel, converter: Converter, projector: 
     folder = file.with_name("model")
     folder.mkdir(parents=True)
     free = shutil.disk_usage(folder).free
-    if free < sizes.total():
+    weight_files = _unchanged_files(model, projector)
+    least = sizes.total() // (model.structure.depth if keep and weight_files else 1)
+    if free < least:
         raise MixqError(
-            f"A float GGUF of {origin.name} takes {format_size(sizes.total())}, and {model.cache.root} has "
+            f"A float GGUF of {origin.name} takes at least {format_size(least)}, and {model.cache.root} has "
             f"{format_size(free)} free. Give another cache_dir, or a float GGUF as base_gguf."
         )
-    weight_files = _unchanged_files(model, projector)
     for number, weight_file in enumerate(weight_files):
         (folder / f"model-{number}.safetensors").symlink_to(weight_file.resolve())
     config = origin.config if weight_files else _save(folder, model.runner.model, model.names.unloaded)
     _add_side_files(folder, config, model)
     try:
-        converter.run(folder, file, origin.name, outtype, *flags)
+        converter.run(folder, file, origin.name, outtype, *flags, keep=keep)
     except ConverterFailed as error:
         if projector:
             raise MixqError(

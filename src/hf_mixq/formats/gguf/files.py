@@ -2,11 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import gguf
 import numpy as np
@@ -64,6 +64,8 @@ class GgufTensor:
     shape: tuple[int, ...]  # in torch's order, the reverse of GGUF's
     nbytes: int
     read: Callable[[], NDArray[np.uint8]]  # [..., bytes of a row]
+    # Yields the same bytes a matrix at a time, so that all experts are never in memory at once.
+    pieces: Callable[[], Iterator[NDArray[np.uint8]]] | None = None
 
     @classmethod
     def of(cls, name: str, values: Tensor) -> Self:
@@ -142,6 +144,7 @@ class GgufModel:
     files: list[Path]
     metadata: dict[str, Metadatum]
     tensors: dict[str, GgufTensor]
+    is_thin: bool = False  # whether `files` lack some of the tensors
 
     @classmethod
     def open(cls, path: Path) -> Self:
@@ -225,4 +228,17 @@ def write_model(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for tensor in tensors:
-            writer.write_tensor_data(tensor.read())
+            data: Any = _Pieces(tensor.nbytes, tensor.pieces()) if tensor.pieces else tensor.read()
+            writer.write_tensor_data(data)
+
+
+@dataclass(frozen=True)
+class _Pieces:
+    """Has all that the gguf package's writer asks of an array."""
+
+    nbytes: int
+    pieces: Iterator[NDArray[np.uint8]]
+
+    def tofile(self, file: IO[bytes]) -> None:
+        written = sum(file.write(np.ascontiguousarray(piece).data) for piece in self.pieces)
+        assert written == self.nbytes

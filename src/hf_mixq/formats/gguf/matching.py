@@ -5,8 +5,8 @@ Names are no guide, since only llama.cpp's converter knows how it renames tensor
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel, GgufTensor
 from hf_mixq.formats.gguf.placement import Placement
 from hf_mixq.formats.gguf.presets import is_packable
-from hf_mixq.formats.gguf.rows import apartness, is_related, match_columns, match_rows, probe_rows
+from hf_mixq.formats.gguf.rows import apartness, is_ambiguous, is_related, match_columns, match_rows, probe_rows
+from hf_mixq.formats.gguf.thin import Thinned
 from hf_mixq.hf.model.key_mapping import is_pooler
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.model.runner import Runner
@@ -31,6 +32,7 @@ SPLIT_MLA = re.compile(r"attn_[kv]_b\.weight")
 # swapped two nearly equal rows.
 _SAME = 1e-9
 _WEIGHTS_AT_ONCE = 1 << 24
+_WHOLE = Thinned()
 
 
 @dataclass
@@ -40,16 +42,19 @@ class Match:
     differing: list[str] = field(default_factory=list)  # layers whose values the GGUF has only roughly, or not at all
     absent: list[str] = field(default_factory=list)  # layers, norms and biases that the GGUF has in no form
     foreign: list[str] = field(default_factory=list)  # the GGUF's norms and biases that are not the model's
+    needed: list[str] = field(default_factory=list)  # tensors that a thin GGUF omits, and that can't be placed unseen
+    # Tensors that no other placement would fit as well, so that theirs holds for all that are made in the same way.
+    telling: set[str] = field(default_factory=set)
 
     def require_all_blocks(self, verdict: str, way_out: str) -> None:
         if self.unmatched:
             raise MixqError(f"{verdict}: none of its tensors has the values of {self.unmatched[0]}. {way_out}")
 
 
-def match_gguf(runner: Runner, gguf: GgufModel) -> Match:
+def match_gguf(runner: Runner, gguf: GgufModel, thinned: Thinned = _WHOLE) -> Match:
     match = Match()
     for index in track(list(runner.structure.by_block), "Matching the GGUF"):
-        _BlockMatcher(runner, index, match).run(gguf)
+        _BlockMatcher(runner, index, match, thinned).run(gguf)
     return match
 
 
@@ -69,21 +74,33 @@ def joined_mla(gguf: GgufModel, block: int | None) -> GgufTensor | None:
 class _BlockMatcher:
     """Matches the tensors of one block, or with an `index` of None, those outside the blocks."""
 
-    def __init__(self, runner: Runner, index: int | None, match: Match) -> None:
+    def __init__(self, runner: Runner, index: int | None, match: Match, thinned: Thinned) -> None:
+        self.thinned = thinned
         self.runner = runner
         self.index = index
         self.match = match
-        self.block = None if index is None else runner.open(index)
-        self.weight = partial(weight_of, runner, self.block)
         self.layers = runner.structure.by_block[index]
         self.taken: set[str] = set()  # the layers that some tensor is made of
         self.by_expert = grouped(self.layers, lambda layer: layer.expert.index if layer.expert else None)
 
+    @cached_property
+    def block(self) -> nn.Module | None:
+        """Most blocks of a thin GGUF are matched without their weights, and so are never opened."""
+        return None if self.index is None else self.runner.open(self.index)
+
+    def weight(self, layer: Layer) -> Tensor:
+        return weight_of(self.runner, self.block, layer)
+
     def run(self, gguf: GgufModel) -> None:
         tensors = gguf.in_block(self.index)
         for tensor in tensors:
-            if len(tensor.shape) in (2, 3) and not SPLIT_MLA.search(tensor.name):
-                self._place(tensor)
+            if len(tensor.shape) in (2, 3) and not SPLIT_MLA.search(tensor.name) and not self._follow(tensor, gguf):
+                if tensor.name not in self.thinned.omitted:
+                    self._place(tensor)
+        unseen = [tensor.name for tensor in tensors if tensor.name in self.thinned.omitted]
+        self.match.needed += [name for name in unseen if name not in self.match.placements]
+        if self.match.needed:
+            return
         left = [tensor for tensor in tensors if tensor.name not in self.match.placements]
         if self.layers and len(left) == len(tensors):
             self.match.unmatched.append("the embedding" if self.index is None else f"block {self.index}")
@@ -91,6 +108,39 @@ class _BlockMatcher:
             left.append(mla)
         self._check_other_layers(left)
         self._check_vectors(left)
+
+    def _follow(self, tensor: GgufTensor, gguf: GgufModel) -> bool:
+        """Places a tensor as the one that it is like, or all its experts as the first. Returns whether it could."""
+        match = self.match
+        like = self.thinned.like.get(tensor.name)
+        is_first = like == tensor.name
+        if is_first:
+            self._place(self.thinned.first_experts[tensor.name])
+        known = match.placements.pop(tensor.name, []) if is_first else match.placements.get(like or "", [])
+        if like not in match.telling or not known or self.index is None:
+            return False
+        structure = self.runner.structure
+        origin = gguf.tensors[like].block
+        assert origin is not None
+        theirs = {layer.name: layer for layer in structure.by_block[origin]}
+        own = {layer.name: layer for layer in self.layers}
+
+        def counterpart(name: str, number: int) -> str | None:
+            layer = theirs[name]
+            if is_first:
+                name = f"{layer.expert.group}.{number}.{layer.expert.projection}" if layer.expert else ""
+            twin = own.get(name.replace(structure.block_name(origin), structure.block_name(self.index or 0), 1))
+            return twin.name if twin and (twin.rows, twin.columns) == (layer.rows, layer.columns) else None
+
+        placements = []
+        for number, placement in enumerate(known * tensor.shape[0] if is_first else known):
+            layers = {counterpart(name, number) or "": rows for name, rows in placement.layers.items()}
+            if "" in layers:
+                return False
+            placements.append(replace(placement, layers=layers))
+        match.placements[tensor.name] = placements
+        self.taken.update(name for placement in placements for name in placement.layers)
+        return True
 
     def _is_same(self, ours: Tensor, theirs: Tensor, tensor: GgufTensor) -> bool:
         """Tells whether the values are equal, apart from rounding to the float types of the GGUF and of the model."""
@@ -103,13 +153,15 @@ class _BlockMatcher:
     def _place(self, tensor: GgufTensor) -> None:
         """Records where each of the tensor's matrices comes from, if all are found."""
         placements = []
+        if tensor.name in self.thinned.like.values():
+            self.match.telling.add(tensor.name)
         for expert in tensor.matrices:
             layers = self.by_expert.get(expert) or self.by_expert.get(None, [])
             layers = [layer for layer in layers if layer.columns == tensor.shape[-1]]
             if not layers:
                 return
             layers.sort(key=lambda layer: layer.name in self.taken)
-            placement = self._table(tensor, layers) if self.block is None else self._matrix(tensor, expert, layers)
+            placement = self._table(tensor, layers) if self.index is None else self._matrix(tensor, expert, layers)
             if placement is None:
                 return
             placements.append(placement)
@@ -124,6 +176,9 @@ class _BlockMatcher:
             ours = placement.arrange([weights[name] for name in placement.layers])
             if not self._is_same(ours, theirs, tensor):
                 self.match.differing += placement.layers
+                self.match.telling.discard(tensor.name)
+            elif tensor.name in self.match.telling and is_ambiguous(theirs, placement, weights):
+                self.match.telling.discard(tensor.name)
         return placement
 
     def _table(self, tensor: GgufTensor, layers: Sequence[Layer]) -> Placement | None:
@@ -199,7 +254,7 @@ class _BlockMatcher:
     def _vectors(self) -> dict[str, Tensor]:
         """Returns the model's norms and biases in this block, or outside all blocks, each with its values sorted."""
         structure = self.runner.structure
-        module: nn.Module = self.runner.model if self.block is None else self.block
+        module = self.runner.model if self.index is None else self.runner.blocks[self.index]
         prefix = "" if self.index is None else f"{structure.block_name(self.index)}."
         vectors = {}
         for key, tensor in module.named_parameters():

@@ -72,6 +72,7 @@ class Template:
     fixed: Mapping[str, Scheme]  # tensors that are rounded to nearest as they are saved
     shapes: Shapes  # of the file that llama-quantize would be given
     tried_in: tuple[str, ...]  # the build of llama.cpp that ran it
+    omitted: frozenset[str] = frozenset()  # tensors that are read from the float model, and not from a file
 
     def layers_of(self, tensor: str) -> list[str]:
         return [name for placement in self.placements.get(tensor, ()) for name in placement.layers]
@@ -80,7 +81,7 @@ class Template:
     def other_bytes(self) -> int:
         """Returns an upper bound on the files' bytes, leaving out the data of the tensors in `placements`."""
         total = sum(datum.nbytes for datum in self.model.portable_metadata.values())
-        total += _FRAME_BYTES * (1 + 2 * self.model.file_bytes // PART_BYTES)
+        total += _FRAME_BYTES * (1 + 2 * sum(tensor.nbytes for tensor in self.model.tensors.values()) // PART_BYTES)
         for name, tensor in self.model.tensors.items():
             total += tensor.header_bytes
             if name not in self.placements:

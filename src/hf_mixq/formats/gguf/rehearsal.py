@@ -145,7 +145,7 @@ def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
     """Returns a file of `gguf` for llama.cpp to run.
 
     A new file may take a hundred gigabytes. So the existing file, `unmended`, is used unless our corrections to it
-    changed what llama.cpp computes.
+    changed what llama.cpp computes, or it lacks tensors.
     """
 
     def essence(file: GgufModel) -> object:
@@ -156,7 +156,7 @@ def _as_file(gguf: GgufModel, unmended: GgufModel, scratch: Path) -> Path:
         }
         return metadata, len(file.get("tokenizer.ggml.tokens") or ()), file.tensors
 
-    if essence(gguf) == essence(unmended):
+    if essence(gguf) == essence(unmended) and not gguf.is_thin:
         return gguf.files[0]
     write_model(scratch / "mended.gguf", gguf.portable_metadata, gguf.tensors.values())
     return scratch / "mended.gguf"

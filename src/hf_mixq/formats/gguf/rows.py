@@ -124,3 +124,14 @@ def match_columns(target: Tensor, layers: Mapping[str, Tensor]) -> Placement | N
     if moved is None or len(moved.layers) > 1:
         return None
     return Placement(dict.fromkeys(moved.layers, len(target)), columns=moved.rows)
+
+
+def is_ambiguous(target: Tensor, placement: Placement, layers: Mapping[str, Tensor]) -> bool:
+    """Tells whether another placement would give `target` too: if layers, or rows that move, are alike."""
+    used = [_comparable(layers[name]) for name in placement.layers]
+    if any(sum(_comparable(other).equal(own) for other in layers.values()) > 1 or not own.any() for own in used):
+        return True
+    moving = [
+        matrix for matrix, order in ((target, placement.rows), (target.T, placement.columns)) if order is not None
+    ]
+    return any(len({row.tobytes() for row in _comparable(matrix).numpy()}) < len(matrix) for matrix in moving)

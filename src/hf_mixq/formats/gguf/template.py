@@ -14,6 +14,7 @@ from hf_mixq.formats.gguf.metadata import mended, without_local_paths
 from hf_mixq.formats.gguf.placement import Placements, Template
 from hf_mixq.formats.gguf.presets import NEVER_PACKED, Shapes
 from hf_mixq.formats.gguf.rehearsal import rehearse
+from hf_mixq.formats.gguf.thin import Thinned
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer, Scheme
@@ -29,7 +30,7 @@ _STAYS = "llama.cpp takes it only as the converter wrote it"
 _UNFOLLOWED = "the converter rearranges or changes it in a way that hf-mixq can't follow"
 
 
-def find_template(model: FloatModel, base: Path | None, rounded: Collection[str], preset: str | None) -> Template:
+def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]) -> Template:
     """Makes or opens a float GGUF of the model, checks it, and returns it as a template.
 
     `base` is a float GGUF or a llama.cpp checkout. `rounded` names the layers that are quantized already, whose values
@@ -39,8 +40,13 @@ def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]
     given = base if base and not base.is_dir() else None
     converter = None if given else Converter(base)
     path = given or model.group.on_main(partial(convert, model, Converter(base)))
-    unmended = open_float_gguf(path)
-    match = model.group.on_main(partial(match_gguf, model.runner, unmended))
+    unmended, thinned, match = _matched(path, model)
+    if match.needed:
+        path = model.group.on_main(partial(convert, model, Converter(base), needed=match.needed))
+        unmended, thinned, match = _matched(path, model)
+    if match.needed:
+        raise MixqError(f"{path} lacks {listing(match.needed, 3)}. Give a whole float GGUF as base_gguf.")
+    unmended = thinned.filled(unmended, match.placements, model.runner)
     _require_same_model(path, unmended, match, model, converter, rounded)
 
     is_source = given is not None and given.name == origin.name
@@ -62,8 +68,12 @@ def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]
         del placements[_HEAD]
         gguf = replace(gguf, tensors={name: tensor for name, tensor in gguf.tensors.items() if name != _HEAD})
     packed, structure = _as_stored(model.structure, gguf, placements, set(match.differing) - set(rounded))
-    shapes = Shapes.of_file(unmended)
-    return Template(gguf, packed, structure, _fixed_types(unmended, shapes, structure.depth, preset), shapes, build)
+    return Template(gguf, packed, structure, {}, Shapes.of_file(unmended), build, thinned.omitted)
+
+
+def _matched(path: Path, model: FloatModel) -> tuple[GgufModel, Thinned, Match]:
+    gguf, thinned = Thinned.of(open_float_gguf(path))
+    return gguf, thinned, model.group.on_main(partial(match_gguf, model.runner, gguf, thinned))
 
 
 def _repeats_embedding(gguf: GgufModel, placements: Placements) -> bool:
@@ -98,22 +108,24 @@ def _require_same_model(
         raise MixqError(f"{path} holds {unknown!r:.100}, which {LLAMA_CPP} has no place for. {way_out}")
 
 
-def _fixed_types(gguf: GgufModel, shapes: Shapes, depth: int, preset: str | None) -> dict[str, Scheme]:
+def with_fixed_types(template: Template, preset: str | None) -> Template:
     """Chooses types for MLA's split `kv_b_proj` and for MTP blocks, which are rounded to nearest as they are saved.
 
     At 8 bits, `kv_b_proj` costs no KL. Transformers never runs an MTP block, and its errors only change how often a
     draft is accepted, so in a preset it gets llama-quantize's types.
     """
     fixed: dict[str, Scheme] = {}
-    for matrix, kind in zip(shapes.matrices, shapes.types(preset or "Q8_0"), strict=True):
-        tensor = gguf.tensors[matrix.name]
-        if tensor.type not in FLOAT_TYPES or kind == "F16":  # F16 means that no packed type fits its rows
+    for matrix, kind in zip(template.shapes.matrices, template.shapes.types(preset or "Q8_0"), strict=True):
+        tensor = template.model.tensors.get(matrix.name)
+        if (
+            tensor is None or tensor.type not in FLOAT_TYPES or kind == "F16"
+        ):  # F16 means that no packed type fits its rows
             continue
-        if tensor.is_mtp(depth):
+        if tensor.is_mtp(template.structure.depth):
             fixed[tensor.name] = GGML_TYPES[kind]
         elif SPLIT_MLA.search(tensor.name):
             fixed[tensor.name] = GGML_TYPES["Q8_0"]
-    return fixed
+    return replace(template, fixed=fixed)
 
 
 def open_float_gguf(path: Path) -> GgufModel:

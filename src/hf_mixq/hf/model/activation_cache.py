@@ -19,7 +19,7 @@ from hf_mixq.spec import MixqError
 from hf_mixq.utils.devices import free_bytes, trim_heap
 
 SPARING_BYTES = 256 << 20  # the cap on activations in host memory, if weights are offloaded to disk
-_FREE_SHARE = 4
+FREE_SHARE = 4
 _TRIM_BYTES = 128 << 20
 _HOST = torch.device("cpu")
 
@@ -69,7 +69,7 @@ class ActivationCache:
             if device not in self._room:
                 free = free_bytes(device)
                 most = SPARING_BYTES if device == _HOST and self._is_sparing else free - self._reserve
-                self._room[device] = max(min(free // _FREE_SHARE, most), 0)
+                self._room[device] = max(min(free // FREE_SHARE, most), 0)
             if size <= self._room[device]:
                 return device
         return None

@@ -5,13 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hf_mixq.hf.internals import gating, hollow_copy
+from hf_mixq.hf.model.offload import read_tensor, stored_experts
 from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.moe import Arithmetic, GroupedExperts, InputScaledMoe, with_children
+from hf_mixq.hf.nn.streamed import Reader
 from hf_mixq.quant import Layer, SpecialCase
 from hf_mixq.quant.layer import PROJECTIONS
+from hf_mixq.utils import StoredTensor
+
+_MOST_HOST_BYTES = 256 << 20
+_DEVICE_SHARE = 12  # evaluation holds five times the bytes of a block in half precision
 
 
 @dataclass(frozen=True)
@@ -101,3 +108,30 @@ def with_routing(parent: Any) -> nn.Module:
     if arithmetic and arithmetic.scales_inputs and not isinstance(parent, InputScaledMoe):
         return InputScaledMoe(parent)
     return parent
+
+
+def expert_readers(module: nn.Module, layout: ExpertLayout) -> dict[str, list[Reader]]:
+    """Returns, by projection, a function for each expert that reads its matrix alone, in the model's float type."""
+
+    def from_file(tensor: StoredTensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return tensor.read_to(device).to(dtype)
+
+    readers: dict[str, list[Reader]] = {}
+    for parameter, projections in layout.projections.items():
+        stored = stored_experts(module, parameter)
+        if stored:
+            dtype = module.get_parameter(parameter).dtype
+            by_projection: list[list[Reader]] = [
+                [partial(from_file, tensor, dtype) for tensor in tensors] for tensors in stored.parts
+            ]
+        else:
+            fused = read_tensor(module, parameter)
+            halves = (fused.mT if layout.is_transposed else fused).chunk(len(projections), 1)
+            by_projection = [[matrix.to for matrix in half] for half in halves]
+        readers.update(zip(projections, by_projection, strict=True))
+    return readers
+
+
+def are_too_large(nbytes: int, device_bytes: int | None) -> bool:
+    """Tells whether a block's experts are better streamed than copied whole. `device_bytes` is None for a CPU."""
+    return nbytes > (_MOST_HOST_BYTES if device_bytes is None else device_bytes // _DEVICE_SHARE)

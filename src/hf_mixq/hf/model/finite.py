@@ -1,31 +1,51 @@
 """Finds NaN and infinity, and names the layer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.offload import read_parameters, read_tensor
+from hf_mixq.hf.model.offload import read_pieces, read_tensor
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import StoredTensor, TensorInfo
 
 
-def checked_parameters(model: nn.Module, unloaded: Sequence[TensorInfo]) -> Iterator[tuple[str, Tensor]]:
-    """Reads each parameter once, and at the end refuses any weights that are not finite.
+class WeightCheck:
+    """Reads each parameter once, hands it to `observer`, and at the end refuses any weights that are not finite.
 
-    Calibration alone would miss a row or an expert that it never reaches. `unloaded` are the source's tensors that the
-    model doesn't hold, and that will be saved with it.
+    Calibration alone would miss a row or an expert that it never reaches.
     """
-    extremes = {}
-    for key, parameter in read_parameters(model):
-        extremes[key] = _extremes(parameter, is_weight=True)
-        yield key, parameter
-    for key, _ in model.named_buffers():
-        extremes[key] = _extremes(read_tensor(model, key), is_weight=False)
-    for tensor in unloaded:
-        if isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point:
-            extremes[tensor.key] = _extremes(tensor.read(), tensor.key.endswith("weight"))
-    require_all_finite((key.removesuffix(".weight"), "weights", bounds) for key, bounds in extremes.items())
+
+    def __init__(self, model: nn.Module, observer: Callable[[str, Tensor], None]) -> None:
+        self._model = model
+        self._observer = observer
+        self._waiting = dict.fromkeys(key for key, _ in model.named_parameters())
+        self._extremes: dict[str, Tensor] = {}
+
+    def read(self, prefix: str) -> None:
+        """Checks the parameters of the module of this name now, while something else is reading them too."""
+        for key in [key for key in self._waiting if key.startswith(f"{prefix}.")]:
+            del self._waiting[key]
+            self._read(key)
+
+    def _read(self, key: str) -> None:
+        bounds = []
+        for piece in read_pieces(self._model, key):
+            bounds.append(_extremes(piece, is_weight=True))
+            self._observer(key, piece)
+        self._extremes[key] = torch.stack(bounds)
+
+    def finish(self, unloaded: Sequence[TensorInfo]) -> None:
+        """`unloaded` are the source's tensors that the model doesn't hold, and that will be saved with it."""
+        for key in self._waiting:
+            self._read(key)
+        extremes = self._extremes
+        for key, _ in self._model.named_buffers():
+            extremes[key] = _extremes(read_tensor(self._model, key), is_weight=False)
+        for tensor in unloaded:
+            if isinstance(tensor, StoredTensor) and tensor.dtype.is_floating_point:
+                extremes[tensor.key] = _extremes(tensor.read(), tensor.key.endswith("weight"))
+        require_all_finite((key.removesuffix(".weight"), "weights", bounds) for key, bounds in extremes.items())
 
 
 def _extremes(tensor: Tensor, is_weight: bool) -> Tensor:
@@ -35,7 +55,7 @@ def _extremes(tensor: Tensor, is_weight: bool) -> Tensor:
     """
     if not (tensor.is_floating_point() and tensor.numel()) or tensor.is_meta or tensor.itemsize == 1:
         return torch.zeros(())
-    bounds = torch.stack([tensor.amin(), tensor.amax()]).float()
+    bounds = torch.stack(tensor.aminmax()).float()
     return bounds if is_weight else bounds.clamp(-1, 1)
 
 

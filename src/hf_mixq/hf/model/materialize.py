@@ -6,6 +6,7 @@ and the arithmetic is the same wherever its weights are stored.
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,16 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from hf_mixq.hf.internals import copy_members, own_parameters
+from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.dense import linear
-from hf_mixq.hf.model.experts import layout_of, with_routing
+from hf_mixq.hf.model.experts import ExpertLayout, expert_readers, layout_of, with_routing
 from hf_mixq.hf.model.offload import read_tensor
 from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales, round_cache
+from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
-from hf_mixq.quant import QTensor, Stack
+from hf_mixq.hf.nn.streamed import StreamedLinear, placeholder
+from hf_mixq.quant import Packed, QTensor, Stack
 from hf_mixq.quant.activations import Activations
 
 # A tensor that isn't aligned to this many bytes, as one mapped from a file may not be, is copied. BLAS may sum in
@@ -30,18 +34,27 @@ _ALIGNMENT = 64
 
 
 class Materializer:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, streaming: Mapping[nn.Module, ActivationCache] | None = None
+    ) -> None:
+        """`streaming` has the modules of experts that are too large to copy whole, each with a store for changes."""
         self.device = device
         self.dtype = dtype
+        self._streaming = streaming or {}
         self._tied: dict[int, nn.Parameter] = {}
 
+    def _compute_type(self, dtype: torch.dtype) -> torch.dtype:
+        """A tensor that a half-precision model keeps in fp32 needs that precision, so it isn't cast."""
+        return self.dtype if dtype in (torch.float16, torch.bfloat16, torch.float64) else dtype
+
     def tensor(self, module: nn.Module, name: str) -> Tensor:
+        if name == "weight" and isinstance(module, StreamedLinear):
+            return placeholder(module.weight.shape, self._compute_type(module.weight.dtype), self.device)
         tensor = read_tensor(module, name)
-        # A tensor that a half-precision model keeps in fp32 needs that precision, so it isn't cast.
-        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
-        if is_half:  # torch would cast on the host, which is slow, and then have up to twice the bytes to move
+        dtype = self._compute_type(tensor.dtype)
+        if tensor.itemsize < dtype.itemsize:  # torch would cast on the host, and then have twice the bytes to move
             tensor = tensor.to(self.device)
-        tensor = tensor.to(self.device, self.dtype if is_half or tensor.dtype == torch.float64 else None)
+        tensor = tensor.to(self.device, dtype)
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
     def __call__(self, module: nn.Module, special: Mapping[nn.Module, nn.Module] | None = None) -> nn.Module:
@@ -54,6 +67,8 @@ class Materializer:
         if isinstance(module, PackedEmbedding):
             return PackedEmbedding(module.packed(self.device), module.multiplier, self.dtype)
         layout = layout_of(module)
+        if layout and module in self._streaming:
+            return self._streamed(module, layout)
         if layout:
             return layout.split(module, partial(self.tensor, module))
         if type(module) is Conv1D:
@@ -71,6 +86,21 @@ class Materializer:
         if has_cache_scales(twin):
             round_cache(twin, *map(twin.get_buffer, SCALES))
         return with_routing(twin)
+
+    def _streamed(self, module: nn.Module, layout: ExpertLayout) -> GroupedExperts:
+        def outline(name: str) -> Tensor:
+            fused = module.get_parameter(name)
+            if name not in layout.projections:
+                return self.tensor(module, name)
+            return placeholder(fused.shape, self._compute_type(fused.dtype), self.device)
+
+        experts = layout.split(module, outline)
+        store = self._streaming[module]
+        for projection, readers in expert_readers(module, layout).items():
+            plain = getattr(experts, projection)
+            streamed = StreamedLinear(plain.weight, plain.bias, readers, lambda tensor: store.put(tensor).get)
+            setattr(experts, projection, streamed)
+        return experts
 
     def lookup_only(self, embedding: nn.Embedding) -> nn.Module:
         """Returns a copy of a large embedding that moves only the rows that each call looks up to the device."""
@@ -115,15 +145,44 @@ def storable(vector: Tensor) -> Tensor:
 
 def set_weights(module: nn.Module, stack: Stack, weight: Tensor) -> None:
     if isinstance(module, GroupedLinear):
-        module.overwrite(stack.experts(weight.device), weight)
+        module.overwrite(stack.indices, weight)
     else:
         set_parameter(module, "weight", weight)
 
 
 def set_stack(module: nn.Module, stack: Stack, matrix: QTensor) -> None:
     """Makes a working copy's float module compute what the packed one will."""
-    set_weights(module, stack, matrix.to(module.get_parameter("weight").device).dequantize())
+    if isinstance(module, StreamedLinear):
+        packed = Packed.of(matrix)
+        kept = (
+            {name: module.keep(part[place]) for name, part in packed.parts.items()}
+            for place in range(len(matrix.codes))
+        )
+        outline = replace(packed, parts={})
+        readers = (partial(_unpacked_expert, outline, parts) for parts in kept)
+        module.redirect(dict(zip(stack.indices, readers, strict=True)))
+    else:
+        set_weights(module, stack, matrix.to(module.get_parameter("weight").device).dequantize())
     round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
+
+
+def set_packed(module: nn.Module, stack: Stack, packed: Packed) -> None:
+    """Does what `set_stack` does. Streamed experts are unpacked from `packed` at each use, so it should be mapped."""
+    to_device = partial(Tensor.to, device=module.get_parameter("weight").device)
+    if not isinstance(module, StreamedLinear):
+        set_stack(module, stack, packed.map(to_device).matrix())
+        return
+    for place, expert in enumerate(stack.indices):
+        parts = {name: part[place].detach for name, part in packed.parts.items()}
+        module.redirect({expert: partial(_unpacked_expert, packed, parts)})
+    scale = None
+    if packed.scheme.has_input_scale:
+        scale = packed.scheme.input_scale(packed.map(lambda part: to_device(part[:1])).matrix().params)
+    round_inputs(module, packed.scheme.inputs, scale)
+
+
+def _unpacked_expert(like: Packed, parts: Mapping[str, Callable[[], Tensor]], device: torch.device) -> Tensor:
+    return replace(like, parts={name: get().to(device) for name, get in parts.items()}).matrix().dequantize()
 
 
 def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | None) -> None:

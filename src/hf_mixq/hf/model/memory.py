@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hf_mixq.hf.model.experts import are_too_large
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer
@@ -16,7 +17,7 @@ from hf_mixq.utils.devices import accelerator, container_memory, free_bytes, tot
 
 # Tokens in a micro-batch, on a CPU and on an accelerator. Larger batches are no faster. Using these fixed sizes
 # wherever they fit also keeps the output independent of how much memory is free.
-_BATCH_TOKENS = {"cpu": 1024}
+_HOST_BATCH_TOKENS = 1024
 _ACCELERATOR_BATCH_TOKENS = 8192
 _FREE_SHARE = 4
 _FP32 = 4
@@ -26,7 +27,7 @@ _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
 SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # the peak bytes of the search for scales, for a layer of any size
 _HOST_CHUNK_BYTES = 256 << 20
 _MOST_CHUNK_BYTES = 8 << 30
-_LOADING_SHARE = 0.9  # Transformers leaves a tenth of the host's memory free, for converting weights as they load
+LOADING_SHARE = 0.9  # Transformers leaves a tenth of the host's memory free, for converting weights as they load
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,53 @@ def expert_bytes(hidden: int, inner: int) -> int:
     return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
 
 
-def _chunk_bytes(device: torch.device) -> int:
+def size_of(device: torch.device) -> int | None:
+    """Returns a device as the estimates here take it: an accelerator's total bytes, or None for a CPU."""
+    return None if device.type == "cpu" else total_bytes(device)
+
+
+def _chunk_bytes(device_bytes: int | None) -> int:
     """Returns the bytes that may be spent on one chunk of experts, which are the experts that are rounded at once.
 
     It depends on the device's size, not on what is free, so that every run on that device sums in the same order.
     """
-    return _HOST_CHUNK_BYTES if device.type == "cpu" else min(total_bytes(device) // 8, _MOST_CHUNK_BYTES)
+    return _HOST_CHUNK_BYTES if device_bytes is None else min(device_bytes // 8, _MOST_CHUNK_BYTES)
 
 
 def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
-    return max(_chunk_bytes(device) // expert_bytes(hidden, inner), 1)
+    return max(_chunk_bytes(size_of(device)) // expert_bytes(hidden, inner), 1)
+
+
+def batch_tokens(is_cpu: bool) -> int:
+    return _HOST_BATCH_TOKENS if is_cpu else _ACCELERATOR_BATCH_TOKENS
+
+
+def fused_weights(layers: Sequence[Layer]) -> int:
+    return sum(layer.weights for layer in layers if layer.fused_in)
+
+
+def _held_weights(structure: ModelStructure, streams_experts: bool) -> int:
+    """Returns how many weights a working copy of the largest block holds."""
+    return max(
+        sum(layer.weights for layer in layers) - streams_experts * fused_weights(layers) for layers in structure.blocks
+    )
+
+
+def may_stream(structure: ModelStructure, compute_size: int, device_bytes: int | None) -> bool:
+    return are_too_large(compute_size * max(map(fused_weights, structure.blocks)), device_bytes)
+
+
+def sizes_at_once(runner: Runner, tokens: int) -> int:
+    """Returns how many sizes of a family may go through a block's stages together, each with its own copy of it.
+
+    They share the float model's inputs to a stage. On an accelerator, that pays only if those stay in its memory.
+    """
+    free = min(map(free_bytes, set(runner.devices)))
+    size = runner.dtype.itemsize
+    widest = max(layer.columns for layer in runner.structure.block_layers)
+    if runner.device.type != "cpu" and 2 * _FREE_SHARE * size * tokens * widest > free:
+        return 1
+    return max(free // _FREE_SHARE // (size * _held_weights(runner.structure, runner.streams_experts)), 1)
 
 
 def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
@@ -81,7 +119,7 @@ def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPl
     available = min(map(free_bytes, set(runner.devices)))
     sample = seq_len * token_bytes(structure, config)
     budget = available // _FREE_SHARE
-    enough = _BATCH_TOKENS.get(runner.device.type, _ACCELERATOR_BATCH_TOKENS) // seq_len
+    enough = batch_tokens(runner.device.type == "cpu") // seq_len
     return BatchPlan(
         micro_batch_size=requested or max(1, min(enough, budget // sample)),
         estimated_sample_bytes=sample,
@@ -111,20 +149,25 @@ def _stage_bytes(layers: Sequence[Layer], for_gptq: bool) -> int:
 
 
 def working_bytes(
-    structure: ModelStructure, config: object, seq_len: int, compute_size: int, for_gptq: bool = True, chunk: int = 0
+    structure: ModelStructure,
+    config: object,
+    seq_len: int,
+    dtype: torch.dtype,
+    for_gptq: bool,
+    device_bytes: int | None,
 ) -> int:
-    """Returns the bytes that the compute device needs beside the stored weights.
-
-    `chunk` is the bytes allowed for the experts that are rounded at once. If one expert needs more, that is counted.
-    """
-    block = max(sum(layer.weights for layer in layers) for layers in structure.blocks)
+    """Returns the least that the compute device needs beside the stored weights. `device_bytes` is from `size_of`."""
+    compute_size = _FP32 if device_bytes is None else min(max(dtype.itemsize, 2), _FP32)
+    block = _held_weights(structure, may_stream(structure, compute_size, device_bytes))
     dense = max(_stage_bytes([layer for layer in layers if not layer.expert], for_gptq) for layers in structure.blocks)
-    downs = (layer for layer in structure.layers if layer.role == "expert.down")
-    experts = max((max(expert_bytes(layer.rows, layer.columns), chunk) for layer in downs), default=0)
+    downs = {(layer.rows, layer.columns) for layer in structure.layers if layer.role == "expert.down"}
+    experts = max((max(expert_bytes(*shape), _chunk_bytes(device_bytes)) for shape in downs), default=0)
     head = max((layer.weights for layer in structure.by_block[None]), default=0)
     rounding = 2 * block * compute_size + max(dense, experts)
-    evaluating = _FP32 * max(2 * block, 2 * head)
-    return max(rounding, evaluating) + seq_len * token_bytes(structure, config)
+    # A block is evaluated in fp32, while the copy that it was rounded from is still held.
+    evaluating = max((2 * _FP32 + compute_size % _FP32) * block, 2 * _FP32 * head)
+    searching = 0 if device_bytes is None else SEARCH_BYTES
+    return max(rounding, evaluating) + seq_len * token_bytes(structure, config) + searching
 
 
 def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
@@ -135,7 +178,7 @@ def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device]
     adjusted = dict(max_memory)
     container = container_memory()
     if container and "cpu" in adjusted:
-        adjusted["cpu"] = min(adjusted["cpu"], int(_LOADING_SHARE * container[0]))
+        adjusted["cpu"] = min(adjusted["cpu"], int(LOADING_SHARE * container[0]))
     gpus = sorted(device for device in max_memory if isinstance(device, int))
     if not gpus:
         name = "mps" if "mps" in max_memory else "cpu"
@@ -152,10 +195,7 @@ def device_reserve(
     structure: ModelStructure, config: object, seq_len: int, dtype: torch.dtype, for_gptq: bool, device: torch.device
 ) -> int:
     """Returns `working_bytes` for one device, and refuses a device that is too small for that."""
-    size = _FP32 if device.type == "cpu" else min(max(dtype.itemsize, 2), _FP32)
-    needed = working_bytes(structure, config, seq_len, size, for_gptq, _chunk_bytes(device))
-    if device.type != "cpu":
-        needed += SEARCH_BYTES
+    needed = working_bytes(structure, config, seq_len, dtype, for_gptq, size_of(device))
     total = total_bytes(device)
     if needed > total:
         lighter = 'rounding="imatrix", which needs less, ' if for_gptq else ""

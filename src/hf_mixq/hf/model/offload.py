@@ -2,7 +2,9 @@
 
 import itertools
 import socket
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +16,12 @@ from torch import Tensor, nn
 from transformers.quantizers.quantizers_utils import get_module_from_name
 
 from hf_mixq.hf.internals import drop_hook_wrapper, offload_hook
-from hf_mixq.utils import ProcessGroup, scratch_path
+from hf_mixq.utils import ProcessGroup, StoredTensor, scratch_path
 from hf_mixq.utils.devices import accelerator
 from hf_mixq.utils.shards import save_tensors
 
 _LEAST_SHARED_BYTES = 1 << 20
+_REMEMBERED: ContextVar[dict[tuple[nn.Module, str], Tensor] | None] = ContextVar("remembered", default=None)
 
 
 def read_tensor(root: nn.Module, key: str) -> Tensor:
@@ -26,13 +29,56 @@ def read_tensor(root: nn.Module, key: str) -> Tensor:
     module, name = get_module_from_name(root, key)
     tensor: Tensor = getattr(module, name)
     weights = getattr(offload_hook(module), "weights_map", None)
-    return weights[name] if tensor.is_meta and weights is not None else tensor.detach()
+    if not tensor.is_meta or weights is None:
+        return tensor.detach()
+    remembered = _REMEMBERED.get()
+    if remembered is None:
+        return weights[name]
+    if (module, name) not in remembered:
+        remembered[module, name] = weights[name]
+    return remembered[module, name]
 
 
-def read_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Yields the parameters one at a time, from wherever they are offloaded to."""
-    for key, _ in model.named_parameters():
-        yield key, read_tensor(model, key)
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Within the `with`, `read_tensor` keeps each offloaded tensor that it has read."""
+    token = _REMEMBERED.set({})
+    try:
+        yield
+    finally:
+        _REMEMBERED.reset(token)
+
+
+@dataclass(frozen=True)
+class StoredExperts:
+    """Reads a fused parameter of experts, whose files have a tensor for each expert and projection."""
+
+    whole: Callable[[], Tensor]
+    parts: Sequence[Sequence[StoredTensor]]  # by projection, in the order in which they are fused, and then by expert
+
+    def __call__(self) -> Tensor:
+        return self.whole()
+
+
+def stored_experts(root: nn.Module, key: str) -> StoredExperts | None:
+    """Returns what a parameter was last supplied from, if that can be read an expert at a time."""
+    module, name = get_module_from_name(root, key)
+    weights = getattr(offload_hook(module), "weights_map", None) if getattr(module, name).is_meta else None
+    while isinstance(weights, _SuppliedWeights) and weights.name != name:
+        weights = weights.stored
+    return weights.read if isinstance(weights, _SuppliedWeights) and isinstance(weights.read, StoredExperts) else None
+
+
+def read_pieces(model: nn.Module, key: str) -> Iterator[Tensor]:
+    """Yields all values of a parameter: an expert at a time if it is stored so, and otherwise whole."""
+    stored = stored_experts(model, key)
+    if stored is None:
+        yield read_tensor(model, key)
+        return
+    device = compute_device(get_module_from_name(model, key)[0])
+    dtype = model.get_parameter(key).dtype
+    for tensor in itertools.chain(*stored.parts):
+        yield tensor.read_to(device).to(dtype)
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -96,9 +142,10 @@ class _SuppliedWeights(Mapping[str, Tensor]):
     stored: Mapping[str, Tensor]
     name: str
     read: Callable[[], Tensor]
+    dtype: torch.dtype
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.read() if name == self.name else self.stored[name]
+        return self.read().to(self.dtype) if name == self.name else self.stored[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter({self.name, *self.stored})
@@ -131,9 +178,8 @@ def supply(root: nn.Module, key: str, read: Callable[[], Tensor], computes_on: t
         device = computes_on or compute_device(module)
         hook = AlignDevicesHook(device, offload=True, io_same_device=True, weights_map=in_memory)
         add_hook_to_module(module, hook)
-    dtype = old.dtype
     # A new map is made, since a function from `reader` may still read the present one.
-    hook.weights_map = _SuppliedWeights(hook.weights_map, name, lambda: read().to(dtype))
+    hook.weights_map = _SuppliedWeights(hook.weights_map, name, read, old.dtype)
 
 
 def write_parameter(root: nn.Module, key: str, values: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Puts packed modules in the place of float ones or the reverse, and keeps the list of tied weights up to date."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 
 import torch
@@ -17,6 +17,7 @@ from hf_mixq.hf.model.structure import ModelStructure, is_other_sense
 from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales
 from hf_mixq.hf.nn.moe import Experts, FloatExpertLayer, GroupedExperts, InputScaledMoe, with_children
 from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear, PackedMatrix
+from hf_mixq.hf.nn.streamed import placeholder
 from hf_mixq.quant import Packed
 from hf_mixq.spec import MixqError
 
@@ -64,11 +65,24 @@ def packed_block(block: nn.Module, structure: ModelStructure, packed: Mapping[st
     return block
 
 
-def unfuse_experts(model: nn.Module, within: str = "") -> None:
-    """Gives each expert its own linear layers, which share the fused tensors' memory."""
+def unfuse_experts(model: nn.Module, within: str = "", packed: Container[str] = ()) -> None:
+    """Gives each expert its own linear layers, which share the fused tensors' memory.
+
+    Offloaded experts aren't read if all their layers are among the `packed` ones, which will replace them.
+    """
+
+    def read(module: nn.Module, is_replaced: bool, key: str) -> Tensor:
+        fused = module.get_parameter(key)
+        if is_replaced and fused.is_meta and fused.ndim == 3:
+            return placeholder(fused.shape, fused.dtype, torch.device("cpu"))
+        return read_tensor(module, key)
+
     for name, module in list(model.get_submodule(within).named_modules(prefix=within)):
+        grouped = module
         layout = layout_of(module)
-        grouped = layout.split(module, partial(read_tensor, module)) if layout else module
+        if layout:
+            is_replaced = all(layer.name in packed for layer in layout.layers(name, module, 0))
+            grouped = layout.split(module, partial(read, module, is_replaced))
         if isinstance(grouped, GroupedExperts):
             experts = [_expert(grouped, index) for index in range(grouped.num_experts)]
             replace_module(model, name, Experts(experts, grouped.arithmetic))

@@ -1,7 +1,7 @@
 """Tests that a model can be run as the stages need: one block at a time, with gradients, and in fp32."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -32,21 +32,27 @@ def _refusing_faults(problem: str, way_out: str) -> Iterator[None]:
         raise MixqError(f"{problem} ({first_line(error):.200}). {way_out}") from error
 
 
-def require_replay(runner: Runner, ids: Tensor) -> Observation:
-    """Observes the model on `ids`, and refuses it unless replaying its blocks gives the same results."""
+def require_replay(runner: Runner, ids: Tensor, at_block: Callable[[str], object] = str) -> Observation:
+    """Observes the model on `ids`, and refuses it unless replaying its blocks gives the same results.
+
+    `at_block` is called with each block's name while its weights are at hand.
+    """
     name = type(runner.model).__name__
-    with _refusing_faults(f"{name} doesn't run on token ids alone", "hf-mixq needs a model that does."):
+    with (
+        _refusing_faults(f"{name} doesn't run on token ids alone", "hf-mixq needs a model that does."),
+        runner.streaming_in_model(),
+    ):
         seen = observe(runner.model, runner.structure, ids)
     with _refusing_faults(
         f"The blocks of {name} can't be run one at a time",
         "hf-mixq needs blocks that pass along one [batch, tokens, hidden] tensor, and nothing else but a shared "
         "mapping. Remove any hook or patched `forward` that changes a result.",
     ):
-        _replay(runner, ids, seen)
+        _replay(runner, ids, seen, at_block)
     return seen
 
 
-def _replay(runner: Runner, ids: Tensor, seen: Observation) -> None:
+def _replay(runner: Runner, ids: Tensor, seen: Observation, at_block: Callable[[str], object]) -> None:
     """Raises a ValueError that names the first way in which the replay differs from the observed model.
 
     Each block starts from the model's own input, so that rounding noise doesn't build up from one to the next.
@@ -68,7 +74,9 @@ def _replay(runner: Runner, ids: Tensor, seen: Observation) -> None:
         compare(chained.hidden[0].get(), held(seen.entering[min(seen.entering)]), "the first block's input differs")
 
         def step(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            block = runner.open(index)
+            with runner.holding(index):
+                at_block(runner.structure.block_name(index))
+                block = runner.open(index)
             chained.advance(block, index)
             single.hidden[0] = runner.store.put(held(seen.entering[index]).to(chained.hidden[0].get().dtype))
             problem = f"the output of {runner.structure.block_name(index)} differs"

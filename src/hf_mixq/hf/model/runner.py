@@ -1,10 +1,12 @@
 """Runs any decoder one block at a time, through its own forward pass."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import send_to_device
@@ -16,6 +18,7 @@ from hf_mixq.hf.data.sample import extras_of, has_images
 from hf_mixq.hf.internals import hollow_copy
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.dense import is_dense
+from hf_mixq.hf.model.experts import are_too_large, layout_of
 from hf_mixq.hf.model.hidden_states import (
     Call,
     HiddenStates,
@@ -27,20 +30,21 @@ from hf_mixq.hf.model.hidden_states import (
     sharing_tensors,
 )
 from hf_mixq.hf.model.materialize import Materializer, unpacked, with_forward
-from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor
+from hf_mixq.hf.model.offload import compute_device, home_device, is_offloaded, read_tensor, reading_once
+from hf_mixq.hf.model.prefetch import Prefetcher
 from hf_mixq.hf.model.structure import ModelStructure, context_length, is_other_sense
 from hf_mixq.hf.model.tasks import output_of, pooled
 from hf_mixq.hf.nn.grouped import GroupedLinear
-from hf_mixq.hf.nn.moe import with_children
+from hf_mixq.hf.nn.moe import InputScaledMoe, with_children
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.quant import Layer, Stack
-from hf_mixq.utils import track
-from hf_mixq.utils.devices import free_bytes
+from hf_mixq.utils.devices import free_bytes, total_bytes
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 # In fp32 this is just under 32 MB. Above that size, the C library maps fresh pages for every tensor, which is slow.
 _LOGITS_A_SLICE = 8_000_000
 _LEAST_SLICE = 64
+_AMPLE = 6  # room is ample for a block's experts if this many working copies of them would fit
 # cuDNN, torch's first choice on an H100, spends a tenth of a second on planning for each new length, so on each token.
 _DECODING_KERNELS = [
     SDPBackend.FLASH_ATTENTION,
@@ -70,7 +74,13 @@ class BlockSignature:
 
 
 class Runner:
-    def __init__(self, model: PreTrainedModel, structure: ModelStructure, store: ActivationCache) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        structure: ModelStructure,
+        store: ActivationCache,
+        prefetcher: Prefetcher | None = None,
+    ) -> None:
         self.model = model
         self.structure = structure
         self.store = store
@@ -84,6 +94,27 @@ class Runner:
         self.text_config = model.config.get_text_config()
         self.context = context_length(self.text_config)
         self.signature: BlockSignature | None = None
+        self._prefetcher = prefetcher or Prefetcher({})
+        self._streamed = {
+            module: index
+            for index, block in enumerate(self.blocks)
+            for module in block.modules()
+            if layout_of(module) and self._is_streamed(module, self.devices[index])
+        }
+        # The working copies of the block that is being held, by float type. Copies of this runner share them.
+        self._held: dict[int, dict[torch.dtype, nn.Module]] = {}
+        self._own_dtype = self.dtype
+
+    @property
+    def streams_experts(self) -> bool:
+        return bool(self._streamed)
+
+    def _is_streamed(self, experts: nn.Module, device: torch.device) -> bool:
+        """Experts that are in memory already are copied whole if there is ample room, which is faster."""
+        nbytes = self.dtype.itemsize * sum(parameter.numel() for parameter in experts.parameters())
+        if not are_too_large(nbytes, None if device.type == "cpu" else total_bytes(device)):
+            return False
+        return self.fetches_weights or _AMPLE * nbytes > free_bytes(device)
 
     def with_structure(self, structure: ModelStructure) -> "Runner":
         """Returns a runner of the same blocks in the same compute type, which knows other facts about their layers."""
@@ -93,10 +124,47 @@ class Runner:
 
     def materializer(self, index: int = 0) -> Materializer:
         """Returns a maker of working copies on a block's device. The modules around the blocks use the first's."""
-        return Materializer(self.devices[index], self.dtype)
+        return Materializer(self.devices[index], self.dtype, dict.fromkeys(self._streamed, self.store))
 
     def open(self, index: int) -> nn.Module:
-        return self.materializer(index)(self.blocks[index])
+        self._prefetcher.after(index)
+        held = self._held.get(index)
+        if held is None:
+            return self.materializer(index)(self.blocks[index])
+        if self.dtype not in held:
+            held[self.dtype] = self.materializer(index)(held.get(self._own_dtype, self.blocks[index]))
+        return self.materializer(index)(held[self.dtype])
+
+    @contextmanager
+    def holding(self, index: int) -> Iterator[None]:
+        """Within the `with`, all working copies of this block share one read and one conversion of its weights."""
+        self._held[index] = {}
+        try:
+            with reading_once():
+                yield
+        finally:
+            del self._held[index]
+
+    @contextmanager
+    def streaming_in_model(self) -> Iterator[None]:
+        """Within the `with`, the model itself streams the experts that its working copies stream."""
+
+        def run(experts: nn.Module, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+            working = self.materializer(self._streamed[experts])(experts)
+            return working(hidden.to(self.dtype), *routing, **named).to(hidden.dtype)
+
+        with ExitStack() as changes:
+            for parent in self.model.modules():
+                for experts in filter(self._streamed.__contains__, parent.children()):
+                    layout = layout_of(experts)
+                    if layout and layout.scales_inputs:
+                        routed = InputScaledMoe(parent)
+                        del routed.experts
+                        vars(routed)["experts"] = partial(run, experts)
+                        changes.enter_context(patch.object(parent, "forward", routed.forward))
+                    else:
+                        changes.enter_context(patch.object(experts, "forward", partial(run, experts)))
+            yield
 
     def has_room_for_blocks(self) -> bool:
         """Tells whether working copies of all blocks, with their layers unpacked, take at most half the free memory."""
@@ -133,7 +201,7 @@ class Runner:
         For the embedding and the head, `block` is None, and the weights come from the model in its own dtype.
         """
         module = self.model.get_submodule(stack.module_name) if block is None else self.module_of(block, stack.first)
-        return stack.take(read_tensor(module, "weight"))
+        return module.take(stack.indices) if isinstance(module, GroupedLinear) else read_tensor(module, "weight")
 
     def shell(self, replacements: Mapping[str, nn.Module] | None = None) -> "closing[ModelShell]":
         """Opens a working copy of everything around the blocks. It is large, so it is freed after the `with`."""
@@ -143,10 +211,6 @@ class Runner:
         """Embeds batches of token ids, for a caller that has no other use for a shell."""
         with self.shell(replacements) as shell:
             return shell.enter(batches)
-
-    def run_blocks(self, stream: HiddenStates, stage: str, opener: Callable[[int], nn.Module] | None = None) -> None:
-        for index in track(range(self.structure.depth), stage):
-            stream.advance((opener or self.open)(index), index)
 
 
 class ModelShell:

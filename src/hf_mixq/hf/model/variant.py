@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from hf_mixq.hf.model.activation_cache import CachedTensor
+from hf_mixq.hf.model.passes import Walk, each_block, together
 from hf_mixq.hf.model.runner import ModelShell, Runner
 
 
@@ -25,7 +26,12 @@ class Variant:
             shell.unpack_head()
             yield shell
 
-    def last_states(self, batches: Sequence[Tensor], title: str) -> list[CachedTensor]:
+    def walk(self, batches: Sequence[Tensor]) -> Walk[list[CachedTensor]]:
+        """Returns each batch's hidden states after the last block."""
         stream = self.runner.enter(batches, self.ends)
-        self.runner.run_blocks(stream, title, self.opener)
+        opener = self.opener or self.runner.open
+        yield from each_block(self.runner, lambda index: stream.advance(opener(index), index))
         return stream.hidden
+
+    def last_states(self, batches: Sequence[Tensor], title: str) -> list[CachedTensor]:
+        return together(self.runner, title, self.walk(batches))[0]

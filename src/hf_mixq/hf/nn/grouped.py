@@ -1,6 +1,7 @@
 """Matrix products for all experts at once, on rows that are sorted by expert. Nothing here waits for the device."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,9 +144,15 @@ class GroupedLinear(nn.Module):
         outputs = grouped_linear(rows, self.weight, routes.ends)
         return outputs if self.bias is None else outputs + self.bias.index_select(0, routes.experts)
 
-    def overwrite(self, experts: Tensor, weights: Tensor) -> None:
+    def take(self, experts: Sequence[int]) -> Tensor:
+        return self.weight.index_select(0, torch.tensor(experts, device=self.weight.device))
+
+    def largest(self) -> Tensor:
+        return torch.stack(self.weight.aminmax()).abs().max()
+
+    def overwrite(self, experts: Sequence[int], weights: Tensor) -> None:
         """Sets the given experts' weights. The first call copies `self.weight`, which the user's model may share."""
         if not (self._private and self._private[0] is self.weight):
             self.weight = nn.Parameter(self.weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
             self._private = [self.weight]
-        self.weight.index_copy_(0, experts, weights.to(self.weight.dtype))
+        self.weight.index_copy_(0, torch.tensor(experts, device=self.weight.device), weights.to(self.weight.dtype))

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -21,6 +21,23 @@ _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # FP4 values, by a code's low three 
 @dataclass(frozen=True)
 class DecodedTensor(StoredTensor):
     parts: tuple[StoredTensor, ...]
+    decode: Callable[..., Tensor] = field(compare=False)  # takes the values of `parts`
+
+    @classmethod
+    def of(
+        cls, key: str, shape: tuple[int, ...], dtype: torch.dtype, decode: Callable[..., Tensor], *parts: StoredTensor
+    ) -> Self:
+        return cls(key, shape, dtype, parts[0].file, lambda: decode(*(part.read() for part in parts)), parts, decode)
+
+    def read_to(self, device: torch.device) -> Tensor:
+        """Decodes on a CUDA device, which is far faster, and leaves fewer bytes to move. MPS has no FP8 type."""
+        if device.type != "cuda":
+            return super().read_to(device)
+        return self.decode(*(part.read().to(device) for part in self.parts))
+
+    @property
+    def in_files(self) -> Sequence[StoredTensor]:
+        return self.parts
 
     @property
     def source_bytes(self) -> int:
@@ -64,15 +81,13 @@ def from_fp8(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any]) -
             continue
         if scales is None:
             raise MixqError(f"it lacks the scale of {key}, {names[0]} or {names[1]}. Copy or download it again.")
-        decoded[key] = DecodedTensor(
-            key, codes.shape, dtype, codes.file, _fp8_decoder(codes, scales, stated), (codes, scales)
-        )
+        decoded[key] = DecodedTensor.of(key, codes.shape, dtype, _fp8_decoder(codes, scales, stated), codes, scales)
         del decoded[scales.key]
     return decoded
 
 
-def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | None) -> Callable[[], Tensor]:
-    """Finds the size of the block that shares a scale, and returns a function that reads and decodes the tensor.
+def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | None) -> Callable[..., Tensor]:
+    """Finds the size of the block that shares a scale, and returns a function that decodes the tensor.
 
     The last block of a row or column may be partial. The shapes then don't give the size, so the config's `stated` size
     is needed. Beside such blocks, a checkpoint may have tensors with one scale, or with one for each row.
@@ -85,15 +100,16 @@ def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | 
         blocks = [stated, (rows, columns), (1, columns)] if stated else [even]
         for height, width in blocks:
             if is_stacked_alike and grid[-2:] == (math.ceil(rows / height), math.ceil(columns / width)):
-                return partial(_decode_fp8, grid, height, width, codes, scales)
+                return partial(_decode_fp8, grid, height, width)
     raise _misfit(codes, scales, stated)
 
 
-def _decode_fp8(grid: tuple[int, ...], height: int, width: int, codes: StoredTensor, scales: StoredTensor) -> Tensor:
-    weight = codes.read().float()
-    by_row = _scale_values(scales.read()).reshape(grid).repeat_interleave(height, -2)[..., : weight.shape[-2], :]
-    for columns, factors in zip(weight.split(width, -1), by_row.split(1, -1), strict=True):
-        columns.mul_(factors)
+def _decode_fp8(grid: tuple[int, ...], height: int, width: int, codes: Tensor, scales: Tensor) -> Tensor:
+    weight = codes.float()
+    by_row = _scale_values(scales).reshape(grid).repeat_interleave(height, -2)[..., : weight.shape[-2], :]
+    whole = weight.shape[-1] // width  # the last block of a row may be partial
+    weight[..., : whole * width].unflatten(-1, (whole, width)).mul_(by_row[..., :whole, None])
+    weight[..., whole * width :].mul_(by_row[..., -1:])
     return weight
 
 
@@ -115,17 +131,15 @@ def from_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
             raise _misfit(codes, scales)
         experts, outputs, groups, group_bytes = codes.shape
         shape = (experts, 2 * groups * group_bytes, outputs)
-        decoded[key] = DecodedTensor(
-            key, shape, torch.bfloat16, codes.file, partial(_decode_mxfp4, shape, codes, scales), (codes, scales)
-        )
+        decoded[key] = DecodedTensor.of(key, shape, torch.bfloat16, partial(_decode_mxfp4, shape), codes, scales)
     return decoded
 
 
-def _decode_mxfp4(shape: tuple[int, ...], codes: StoredTensor, scales: StoredTensor) -> Tensor:
+def _decode_mxfp4(shape: tuple[int, ...], codes: Tensor, scales: Tensor) -> Tensor:
     """Returns [experts, inputs, outputs] in bf16, which holds every value exactly."""
-    levels = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)], device="cpu")
+    levels = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)], device=codes.device)
     pairs = torch.cartesian_prod(levels, levels).flip(1)  # the two values of each byte, low nibble first
-    weight = torch.empty(shape, dtype=torch.bfloat16, device="cpu")
-    for expert, (packed, exponents) in enumerate(zip(codes.read(), scales.read(), strict=True)):
+    weight = torch.empty(shape, dtype=torch.bfloat16, device=codes.device)
+    for expert, (packed, exponents) in enumerate(zip(codes, scales, strict=True)):
         weight[expert] = (pairs[packed.int()].flatten(-2) * _scale_values(exponents)[..., None]).flatten(1).T
     return weight

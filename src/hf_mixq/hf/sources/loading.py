@@ -18,7 +18,7 @@ from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of
 from hf_mixq.hf.sources.side_files import GENERATION
-from hf_mixq.hf.sources.streaming import Streaming
+from hf_mixq.hf.sources.streaming import Streaming, experts_on_disk
 
 _METHOD = "mixq-source"
 
@@ -39,6 +39,7 @@ class SourceLoader(HfQuantizer):
 
     is_trainable = False
     source: WeightSource
+    _empty: PreTrainedModel | None = None  # the model, while its weights are being loaded
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
@@ -63,8 +64,17 @@ class SourceLoader(HfQuantizer):
             call.skip_adapter(model)
         self.examine(model)
         skip_hub_kernels(model)
+        self._empty = model
         self._streaming = Streaming(model, files.tensors) if files.coding else None
+        self.validate_environment(device_map=kwargs.get("device_map"))
         return model
+
+    def validate_environment(self, *args: Any, device_map: object = None, **kwargs: Any) -> None:
+        """Transformers calls this once more when it has worked a device map out, just before it loads the weights."""
+        on_disk = self._empty is not None and not self._streaming and experts_on_disk(self._empty, device_map)
+        if on_disk:
+            assert isinstance(self.source, FileSource)
+            self._streaming = Streaming(self._empty, self.source.tensors, on_disk)
 
     def examine(self, empty: PreTrainedModel) -> None:
         """Lets a subclass inspect the whole architecture, before any weight is loaded."""
@@ -74,6 +84,7 @@ class SourceLoader(HfQuantizer):
             return get_model_conversion_mapping(model) if were_lost else weight_conversions
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        self._empty = None
         if self._streaming:
             self._streaming.attach()
             vars(model.config.get_text_config()).pop("quantization_config", None)

@@ -94,7 +94,7 @@ class EightBit(TensorCoreType):
 class FourBit(TensorCoreType):
     """Its first parameter is each group's scale as a byte: FP8 in NVFP4, and a power of two in MXFP4."""
 
-    fits_late = True
+    fits_late = reads_peaks = True
 
     @property
     def has_tensor_scale(self) -> bool:

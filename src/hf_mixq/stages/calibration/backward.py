@@ -38,7 +38,7 @@ _MOST_COUPLED_ROWS = 1024
 _SHORTEST_ROW = 16
 
 
-def _covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
+def covariance_shape(layer: Layer) -> tuple[int, int, int] | None:
     # Each inner channel of an MLP has its own gate, which leaves the channels' gradients all but uncorrelated. So gate
     # and up projections get no covariance.
     if layer.role in ("mlp.gate", "mlp.up", "router") or (layer.expert_group and layer.role != "expert.down"):
@@ -225,7 +225,7 @@ class BackwardPass:
             sums[name] = tally_type(module, self.sampling.input_types).sums
             # All experts write to the output of the module that holds them, so one covariance there serves them.
             owner = structure.local_name(layer.expert_group or layer.name)
-            shape = _covariance_shape(layer)
+            shape = covariance_shape(layer)
             # A model that doesn't predict tokens gets one random output gradient for each text. The covariance of its
             # gradients then has too low a rank to hold on other text.
             if shape and is_text and owner in staged:

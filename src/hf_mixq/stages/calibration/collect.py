@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -98,7 +99,7 @@ def _measure_into(
     backward = BackwardPass(model, first_round, sampling, size)
     micro_batches = len(backward.batches)
     sums: Sums = {}
-    rounds = []
+    rounds: list[dict[str, Any]] = []
     samples: list[Tensor] = []
     lacking: list[dict[str, list[int]]] = []  # the experts that each further round is for
     missing = math.inf
@@ -130,11 +131,16 @@ def _measure_into(
         if is_covered(covered) or missing > (1 - _LEAST_PROGRESS) * missed_before:
             break
         lacking.append(lacking_experts(layers, counts))
+        if not sampling.measures_rounds:
+            asked = state.progress.asked_rows = min(2 * len(samples), sampling.max_samples)
+            samples = text.first(asked)
+            break
 
     backward.run(entering, sums, state)
     for path in map(state.path, map(part_name, model.structure.by_block)):
         path.rename(draft.folder / path.name)
     tokens = sum(map(len, samples))
+    counted = sum(map(len, samples[: rounds[-1]["processed_samples"]]))
     collection = {
         "requested_samples": sampling.num_samples,
         "seq_length": sampling.seq_len,
@@ -147,7 +153,7 @@ def _measure_into(
         "batch_plan": asdict(plan),
         "processed_samples": len(samples),
         "processed_tokens": tokens,
-        "counted_tokens": tokens,
+        "counted_tokens": counted,
         "installed_modules": len(counts),
         "requires_expert_counts": plan.num_experts > 0,
         "rounds": rounds,
@@ -158,7 +164,7 @@ def _measure_into(
         first_round=len(first_round),
         batch_size=size,
         collection=collection,
-        counts=counts | dict.fromkeys(filter(None, (model.structure.embedding, model.structure.head)), tokens),
+        counts=counts | dict.fromkeys(filter(None, (model.structure.embedding, model.structure.head)), counted),
         gradient_tokens=backward.predictions,
         lacking=lacking[0] if lacking else {},
         ranges=state.progress.ranges,

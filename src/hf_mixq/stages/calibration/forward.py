@@ -14,6 +14,7 @@ from hf_mixq.hf.data.tokenize import batch_indices, packaged, passages, stacked
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.finite import require_all_finite, require_finite
 from hf_mixq.hf.model.hidden_states import HiddenStates, first_output
+from hf_mixq.hf.model.passes import Walk, each_block
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.quant import Layer
 from hf_mixq.quant.ranges import SUMMED_INPUTS, ActivationRange, widest
@@ -24,7 +25,7 @@ from hf_mixq.utils import cuda_precision, new_entry, open_in_all, track
 
 # A run without calibration text takes about this many passages, and as many prompts. A few suffice, since massive
 # activations sit on first tokens and delimiters.
-SAMPLES_FOR_RANGES = 8  # of the package's passages, and as many of its prompts
+SAMPLES_FOR_RANGES = 8
 
 
 def forward_pass(
@@ -131,12 +132,15 @@ def token_counts(layers: Sequence[Layer], sums: Sums) -> dict[str, int]:
     return counts
 
 
-@cuda_precision("tf32")
-def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int = 1) -> dict[str, ActivationRange]:
+def measure_ranges(
+    model: FloatModel, samples: Sequence[Tensor], batch_size: int = 1
+) -> Walk[dict[str, ActivationRange]]:
     """Runs `samples` through the model only to find the largest activations.
 
     The calibration text needs no such run, since measuring its statistics records them too.
     """
+    if not samples:
+        return {}
     folder = model.cache.path("measurements", "ranges", digest(samples))
     entry = open_in_all(folder, model.group)
     if entry:
@@ -144,8 +148,12 @@ def measure_ranges(model: FloatModel, samples: Sequence[Tensor], batch_size: int
     shard = model.group.shard(range(len(samples)))
     stream = model.runner.enter(stacked(samples, batch_indices(samples, shard, batch_size)))
     ranges: dict[str, ActivationRange] = {}
-    for index in track(range(model.structure.depth), "Measuring ranges"):
-        ranges |= measure_block(model, index, only=(), streams=[stream])[1]
+
+    @cuda_precision("tf32")
+    def step(index: int) -> None:
+        ranges.update(measure_block(model, index, only=(), streams=[stream])[1])
+
+    yield from each_block(model.runner, step)
     for name, largest in ranges.items():
         require_finite(torch.tensor(largest), name)
     with new_entry(folder) as draft:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 
 import torch
@@ -14,12 +15,13 @@ from hf_mixq.hf.data.columns import Conversation
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import packaged, packaged_lines
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.model.runner import ModelShell, Runner
-from hf_mixq.spec import MixqError
+from hf_mixq.spec import MixqError, note
 from hf_mixq.stages.calibration.rng import EXCERPTS, GENERATION, REASONING, draw, uniforms
 from hf_mixq.utils import ProcessGroup, new_entry, open_in_all
-from hf_mixq.utils.devices import free_bytes
+from hf_mixq.utils.devices import DISK_BYTES_A_SECOND, USUAL_FLOPS, free_bytes
 from hf_mixq.utils.progress import Advance, step
 
 PIECE_TOKENS = 256
@@ -74,6 +76,8 @@ def generated_samples(
         if entry:
             yield from entry.read("tokens")["rows"]
             continue
+        if prefills:
+            _tell_time(runner, math.ceil(len(chosen) / group.size), new_tokens, max(map(len, prompts)))
         with runner.shell() as shell, step(title, len(chosen) * new_tokens + len(places) * length) as advance:
             write = partial(_write, shell, group, advance, seed, prefills)
             pieces = write(prompts, chosen, new_tokens, GENERATION)
@@ -86,6 +90,20 @@ def generated_samples(
         with new_entry(folder) as draft:
             draft.write("tokens", {"rows": torch.stack(samples)})
         yield from samples
+
+
+def _tell_time(runner: Runner, pieces: int, new_tokens: int, prompt_tokens: int) -> None:
+    reads = new_tokens * math.ceil(pieces / _width(runner, pieces, new_tokens + prompt_tokens))
+    layers = runner.structure.block_layers
+    read_bytes = reads * sum(layer.weights * layer.float_size for layer in layers)
+    active = sum(layer.weights for layer in layers if layer.counts_as_active(top_k(runner.text_config)))
+    flops = USUAL_FLOPS["cpu" if runner.device.type == "cpu" else "accelerator"]
+    seconds = read_bytes / DISK_BYTES_A_SECOND + 2 * active * pieces * (new_tokens + prompt_tokens) / flops
+    note(
+        f"The model writes calibration text, and reads its offloaded weights {reads} times for that. It will take "
+        f"about {timedelta(seconds=math.ceil(seconds))}. To save that time, give a dataset, or run where the Hub's "
+        "data sets can be reached."
+    )
 
 
 def _excerpts(samples: Sequence[Tensor], encoder: Encoder, most: int, length: int, seed: int) -> list[list[int]]:

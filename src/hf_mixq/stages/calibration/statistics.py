@@ -41,6 +41,8 @@ class Sampling:
     batch_size: int | None
     for_gptq: bool
     input_types: tuple[int, ...] = ()  # indices into `INPUT_TYPES`: the activation types whose error is measured
+    # Whether further rounds for experts are measured, at a pass each. If not, only rounding sees them.
+    measures_rounds: bool = True
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ class Measurement:
     ranges: Ranges  # the largest activations, over all samples
     # `calibrate` fills in the rest.
     added: Sequence[Tensor] = ()  # samples that were added after measuring, which only rounding sees
-    written: int = 0  # how many of all samples the model wrote itself
+    written: int = 0  # how many of all samples are `ExtraText`
+    origin: str = ""  # where those come from, as a card says it
     # The error that more text would remove, relative to the error that would remain. It allows for `added` too.
     overfit: float | None = None
     # How much each sample of the first round counts in GPTQ's Hessians.
@@ -123,6 +126,11 @@ class Measurement:
         self.first_round += len(samples)
         self.collection["processed_samples"] += len(samples)
         self.collection["processed_tokens"] += sum(map(len, samples))
+
+    @property
+    def unmeasured(self) -> list[Tensor]:
+        """`added`, as the model will see it."""
+        return self.swapped[self.first_round - len(self.added) : self.first_round]
 
     def relative_weights(self) -> list[float]:
         """Returns a weight for each sample. Their mean is 1."""

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ from hf_mixq.hf.data.sample import digest, extras_of
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.finite import require_finite
+from hf_mixq.hf.model.passes import Walk, at_precision, together
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import ModelShell, Runner
 from hf_mixq.hf.model.tasks import Task
@@ -32,7 +34,8 @@ class Reference:
     def __init__(self, runner: Runner, text: HeldOut, cache: ModelCache | None = None) -> None:
         """`cache` keeps the float model's results for later runs."""
         self.runner = in_fp32(runner)
-        self.text = text
+        # Each token that such a model writes would read all its weights.
+        self.text = text = replace(text, prompts=()) if runner.fetches_weights else text
         self._cache = cache
         self._own = Variant(runner)  # the float model in its own type, in which it writes the long answers
         samples = text.samples
@@ -42,43 +45,54 @@ class Reference:
         groups = [group for _, places in alike for group in batch_indices(samples, places, size)]
         self._batches = stacked(samples, groups)
         self._domains = [domains[group[0]] for group in groups]
-        self._states = [
-            runner.store.put(state.clone())
-            for state in self._remembered(self._last_states, "states", digest(samples), groups)
-        ]
+        self._states_key = ("states", digest(samples), groups)
+        self._states: list[CachedTensor] = []
         self._answers = self._remembered(self._greedy_answers, "answers", text.prompts) if text.prompts else []
         self._loops: list[Tensor] = []
 
-    def _remembered(self, work: Callable[[], list[Tensor]], *key: object) -> list[Tensor]:
-        if self._cache is None:
-            return work()
-        folder = self._cache.path("references", self.runner.dtype, *key)
-        if entry := open_entry(folder):
-            stored = entry.read("float")
-            return [stored[number] for number in sorted(stored, key=int)]
-        tensors = work()
-        if tensors:
-            with new_entry(folder) as draft:
+    def _recalled(self, *key: object) -> list[Tensor]:
+        entry = self._cache and open_entry(self._cache.path("references", self.runner.dtype, *key))
+        stored = entry.read("float") if entry else {}
+        return [stored[number] for number in sorted(stored, key=int)]
+
+    def _remember(self, tensors: list[Tensor], *key: object) -> list[Tensor]:
+        if self._cache and tensors:
+            with new_entry(self._cache.path("references", self.runner.dtype, *key)) as draft:
                 draft.write("float", {str(number): tensor for number, tensor in enumerate(tensors)})
         return tensors
 
-    def _last_states(self) -> list[Tensor]:
-        return [state.get() for state in Variant(self.runner).last_states(self._batches, "Running float model")]
+    def _remembered(self, work: Callable[[], list[Tensor]], *key: object) -> list[Tensor]:
+        return self._recalled(*key) or self._remember(work(), *key)
+
+    def float_walk(self) -> Walk[None]:
+        """Runs the float model, if that is still to do. `figures` needs it."""
+        if not self._states:
+            self._states = [self.runner.store.put(state.clone()) for state in self._recalled(*self._states_key)]
+        if not self._states:
+            self._states = yield from at_precision("ieee", Variant(self.runner).walk(self._batches))
+            self._remember([state.get() for state in self._states], *self._states_key)
 
     def _greedy_answers(self) -> list[Tensor]:
         with self.runner.shell() as shell:
             return list(shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1)))
 
-    @cuda_precision("ieee")
-    def judge(self, candidate: Variant, title: str = "Evaluating") -> Figures:
-        text = self.text
+    def walk(self, candidate: Variant) -> Walk[list[CachedTensor]]:
+        """Runs a candidate, and returns the states that `figures` takes."""
         # The candidate's greedy answer equals the float model's up to their first difference. So one forward pass over
         # the float model's answer finds that place, without generating.
         answered = [
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
-            for prompt, answer in zip(text.prompts, self._answers, strict=True)
+            for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
         ]
-        states = candidate.last_states(answered + self._batches, title)
+        return at_precision("ieee", candidate.walk(answered + self._batches))
+
+    def judge(self, candidate: Variant) -> Figures:
+        _, states = together(self.runner, "Evaluating", self.float_walk(), self.walk(candidate))
+        return self.figures(candidate, states)
+
+    @cuda_precision("ieee")
+    def figures(self, candidate: Variant, states: Sequence[CachedTensor]) -> Figures:
+        text = self.text
         about = {"dataset": text.name, "model_written": text.model_written, "calibration_overlap": text.overlap}
         task = self.runner.structure.task
         if task != Task.TEXT:
@@ -92,9 +106,9 @@ class Reference:
             for state, answer in zip(states, self._answers, strict=False):
                 chosen = shell.logits(state.get()[0, -GREEDY_TOKENS:]).argmax(-1).cpu()
                 prefixes.append(int((chosen == answer).cumprod(0).sum()))
-            has_float_ends = candidate.runner is self.runner and not candidate.ends
+            has_float_ends = candidate.runner.model is self.runner.model and not candidate.ends
             with nullcontext(shell) if has_float_ends else self.runner.shell() as float_shell:
-                summary = self._compare(float_shell, shell, states[len(answered) :])
+                summary = self._compare(float_shell, shell, states[len(self._answers) :])
         return {
             **about,
             **summary,

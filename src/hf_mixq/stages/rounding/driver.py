@@ -1,46 +1,85 @@
-"""Rounds a model by a plan, block by block. The results go to disk, and the model itself stays float."""
+"""Rounds a model by one plan or several, block by block. The results go to disk, and the model itself stays float."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 
+from hf_mixq.hf.model.passes import Walk, each_block
 from hf_mixq.quant import Stack
 from hf_mixq.quant.qtensor import join_rows
+from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.stages.rounding.results import Rounded, RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import Rounder
-from hf_mixq.utils import cuda_precision, track
+from hf_mixq.utils import cuda_precision
 
 # How many weights of an embedding or a head are rounded at once.
 _HOST_WEIGHTS = 1 << 23
 _ACCELERATOR_WEIGHTS = 1 << 26
 
 
-def round_model(rounder: Rounder, results: RoundedModel) -> None:
-    """Rounds the model into `results`, and skips the blocks that an earlier run has already written there."""
-    structure = rounder.runner.structure
-    finished = {part for part in structure.by_block if all(rounder.group.gather(results.has(part)))}
-    if None not in finished:
-        results.write(None, round_embeddings(rounder))
-    if finished.issuperset(range(structure.depth)):
+@dataclass(eq=False)
+class Size:
+    """One plan's rounder, and where its results go."""
+
+    rounder: Rounder
+    results: RoundedModel
+
+    def has(self, block: int | None) -> bool:
+        return all(self.rounder.group.gather(self.results.has(block)))
+
+    @property
+    def last(self) -> int:
+        """The last block that changes. Nothing that is rounded reads the output of a later one."""
+        rounder = self.rounder
+        blocks = range(rounder.runner.structure.depth)
+        return max((index for index in blocks if rounder.layers(index) or rounder.inputs.rounds_cache), default=0)
+
+
+def rounding(team: Sequence[Size]) -> Walk[None]:
+    """Rounds each size into its results, and skips the blocks that an earlier run has already written there.
+
+    The sizes of a `team` have the same kind of rounder and the same inputs, and go through each stage together.
+    """
+    runner = team[0].rounder.runner
+    for size in team:
+        if not size.has(None):
+            size.results.write(None, round_embeddings(size.rounder))
+    last = {size: size.last for size in team if not all(map(size.has, range(runner.structure.depth)))}
+    if not last:
         return
-    rounder.begin(results.read(None))
-    changed = (index for index in range(structure.depth) if rounder.layers(index) or rounder.inputs.rounds_cache)
-    last = max(changed, default=0)
-    for index in track(range(structure.depth), "Rounding"):
-        with cuda_precision("tf32"):
-            if index > last:  # nothing that is rounded reads this block's output
-                results.write(index, Rounded())
-            elif index in finished:
-                # The block is opened as the first run opened it, so that a resumed run gives the same bytes.
-                rounder.skip_block(rounder.open(index), results.read(index))
+    type(team[0].rounder).share([size.rounder for size in last])
+    for size in last:
+        size.rounder.begin(size.results.read(None))
+
+    @cuda_precision("tf32")
+    def step(index: int) -> None:
+        # A finished block is opened as the first run opened it, so that a resumed run gives the same bytes.
+        blocks = {size: size.rounder.open(index) for size in last if index <= last[size]}
+        waiting = {size: block for size, block in blocks.items() if not size.has(index)}
+        if waiting:
+            round_block(waiting, index)
+        for size in last:
+            if size in blocks:
+                size.rounder.leave(blocks.pop(size), size.results.read(index))
             else:
-                results.write(index, round_block(rounder, index))
+                size.results.write(index, Rounded())
+
+    yield from each_block(runner, step)
 
 
-def round_block(rounder: Rounder, index: int) -> Rounded:
-    runner = rounder.runner
-    block = rounder.open(index)
-    for stack, matrix in rounder.round_block(block):
-        block.rounded.add(stack, matrix.to(runner.devices[index]), runner.weight(block.module, stack))
-    return block.rounded
+def round_block(blocks: Mapping[Size, OpenBlock], index: int) -> None:
+    with ExitStack() as drafts:
+        writers = [drafts.enter_context(size.results.writing(index, block.rounded)) for size, block in blocks.items()]
+        stages = (size.rounder.stages(block) for size, block in blocks.items())
+        for stage_by_size in itertools.zip_longest(*stages, fillvalue=()):
+            for (size, block), write, stage in zip(blocks.items(), writers, stage_by_size, strict=True):
+                runner = size.rounder.runner
+                for stack, matrix in stage:
+                    block.rounded.add(stack, matrix.to(runner.devices[index]), runner.weight(block.module, stack))
+                    write()
 
 
 @cuda_precision("tf32")

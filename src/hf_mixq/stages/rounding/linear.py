@@ -1,7 +1,7 @@
 """GPTQ for linear layers that read the same input, from the float model's stream and the quantized one's."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from hf_mixq.quant.gptq import Rows, round_rows, split_rows
 from hf_mixq.quant.hessian import Compensation, calibrate_asymmetrically, plan_compensation, token_scales
 from hf_mixq.quant.qtensor import join_rows
 from hf_mixq.stages.rounding.block import OpenBlock
+from hf_mixq.stages.rounding.float_stream import FloatStream
 from hf_mixq.utils import ProcessGroup
 
 _SMALL_GAIN = 0.3  # the correction is damped in channels whose gain is under about this share of the norm's median gain
@@ -31,20 +32,29 @@ class Pair:
     owed: Tensor | None  # what the stage's output would have to add to bring the residual stream back to float
     scales: Tensor  # what each token's rows are multiplied by before they are summed
     product: Tensor | None = None  # `exact` times the float weights, if the float stream has computed that already
+    is_further: bool = False  # whether the batch is past the first round, and so only for experts that lack tokens
+
+    def to(self, device: torch.device) -> "Pair":
+        """Moves what experts read, which leaves out `product`."""
+        routing = tuple(part.to(device) for part in self.routing)
+        owed = None if self.owed is None else self.owed.to(device)
+        return Pair(
+            self.exact.to(device), self.actual.to(device), routing, owed, self.scales.to(device), None, self.is_further
+        )
 
 
 @dataclass(frozen=True)
 class Twins:
     """Holds a block's float copy and its quantized copy, each with its own stream of activations."""
 
-    exact: StagedBlock
+    exact: FloatStream
+    float_block: nn.Module
     actual: StagedBlock
-    weights: Sequence[float]  # how much each batch counts in the Hessians
 
     def pairs(self, stage: Stage, batches: int, round_inputs: Callable[[Tensor], Tensor]) -> Iterator[Pair]:
         """Yields each batch's inputs to `stage`. The weights get fitted to what `round_inputs` makes of them."""
         for batch in range(batches):
-            (exact, *_), exact_residual, product = self.exact.reach(stage, batch, is_final=True)
+            (exact, *_), exact_residual, product = self.exact.reach(stage, batch)
             (actual, *routing), residual, _ = self.actual.reach(stage, batch)
             owed = None
             residuals = []
@@ -52,13 +62,14 @@ class Twins:
                 owed = (exact_residual.float() - residual.float()) / stage.multiplier
                 residuals = [exact_residual, residual]
                 if stage.norm and product is not None:
-                    owed = _before_norm(owed, self.exact.block.get_submodule(stage.norm), product)
+                    owed = _before_norm(owed, self.float_block.get_submodule(stage.norm), product)
             # A token can become an attention sink in one stream alone, so it is scaled down if it is huge in either.
-            scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.weights[batch] ** 0.5
+            scales = token_scales(exact, actual, *residuals, evens=stage.is_relative) * self.exact.weights[batch] ** 0.5
             # Asymmetric calibration needs the small difference between this float output and the output on the
             # quantized inputs. So the product is reused only on a CPU, which computes it in full fp32.
             product = product if exact.is_cpu else None
-            yield Pair(exact.float(), round_inputs(actual).float(), tuple(routing), owed, scales, product)
+            is_further = batch >= self.exact.first_batches
+            yield Pair(exact.float(), round_inputs(actual).float(), tuple(routing), owed, scales, product, is_further)
 
 
 def _before_norm(change: Tensor, norm: nn.Module, inputs: Tensor) -> Tensor:

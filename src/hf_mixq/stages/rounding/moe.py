@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.finite import require_finite
 from hf_mixq.hf.model.memory import experts_at_once
+from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.hf.nn.grouped import Routes
 from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.quant import Layer, QTensor, Scheme, Stack, add_gram, mirror
@@ -40,6 +43,19 @@ class Piece:
     owed: Tensor | None = None
 
 
+def of_all_processes(pairs: Iterator[Pair], count: int, group: ProcessGroup) -> Iterator[Pair]:
+    """Yields every process's batches, given this one's `count` `pairs`.
+
+    The tokens travel to the process that owns an expert, since Hessians would take bytes for each expert.
+    """
+    if group.size == 1:
+        yield from pairs
+        return
+    for _ in range(max(group.gather(count))):
+        own = next(pairs, None)
+        yield from filter(None, group.gather(own and own.to(torch.device("cpu"))))
+
+
 class RoutedTokens:
     """Stores the experts' inputs in both streams. Both follow the quantized one's routing, so their rows pair up."""
 
@@ -47,27 +63,27 @@ class RoutedTokens:
         self,
         pairs: Iterable[Pair],
         count: int,
-        first_round: int,
         lacking: Sequence[int],
         module: GroupedExperts,
         store: ActivationCache,
     ) -> None:
-        """Sorts the `count` tokens by expert. Those after the first `first_round` go only to the `lacking` experts."""
+        """Sorts the `count` tokens by expert. Those past the first round go only to the `lacking` experts."""
         experts, width, _ = module.down_proj.weight.shape
         self.device = module.down_proj.weight.device
         self.pooled = torch.zeros(width, width, device=self.device)  # the upper triangle of all tokens' Hessian
         self._tables: list[Tensor] = []
         small = []
         done = 0
-        for pair in pairs:
+        for given in pairs:
+            pair = given.to(self.device)
             add_gram(self.pooled, pair.actual * pair.scales)
             large = [part for part in (pair.actual, pair.exact, pair.owed) if part is not None]
             self._tables = self._tables or [store.table(count, width, self.device) for _ in large]
             for table, part in zip(self._tables, large, strict=True):
                 table[done : done + len(part)].copy_(part)
-            small.append((*pair.routing, pair.scales))
+            small.append((*pair.routing, pair.scales, torch.full_like(pair.scales, pair.is_further, dtype=torch.bool)))
             done += len(pair.exact)
-        choices, gates, scales = map(torch.cat, zip(*small, strict=True))
+        choices, gates, scales, is_further = map(torch.cat, zip(*small, strict=True))
         gates = gates.float() * (choices < experts)  # an index past the last expert means that none takes the token
         self._top_k = choices.shape[1]
         self._input_gates = None
@@ -78,8 +94,7 @@ class RoutedTokens:
         # stream's error, so that the gated sum of their outputs corrects all of it.
         self._shares = (gates / gates.square().sum(1, keepdim=True).clamp_min(1e-30)).flatten()
         self._emphasis = (gates.abs() * scales.square()).flatten()
-        later = choices[first_round:]
-        later.masked_fill_(torch.isin(later, torch.tensor(lacking).to(later), invert=True), experts)
+        choices.masked_fill_(is_further & torch.isin(choices, torch.tensor(lacking).to(choices), invert=True), experts)
         self._routes = Routes.of(choices, experts)
         self.counts: list[int] = self._routes.counts.tolist()
 
@@ -109,8 +124,10 @@ def _weights(
     module: GroupedExperts, projections: Sequence[str], experts: Sequence[int], part: str = "weight"
 ) -> Tensor:
     """Returns the projections' weights or biases, joined as [experts, rows of all the projections, ...]."""
-    index = torch.tensor(experts, device=module.down_proj.weight.device)
-    return torch.cat([module.get_parameter(f"{name}.{part}").index_select(0, index) for name in projections], 1)
+    linears = [getattr(module, name) for name in projections]
+    return torch.cat(
+        [linear.take(experts) if part == "weight" else linear.bias[list(experts)] for linear in linears], 1
+    )
 
 
 def _shrink_toward(prior: Tensor, hessians: Tensor, seen: Tensor) -> Tensor:
@@ -136,6 +153,15 @@ def _inner_channels(module: GroupedExperts, chunk: Sequence[int]) -> Callable[[T
     return run
 
 
+class _Step(NamedTuple):
+    """Describes the projections of an expert that read the same input."""
+
+    projections: Sequence[str]
+    moments: Callable[[Sequence[int]], tuple[Tensor, Tensor]]  # gives a chunk's Hessians and drifts
+    prior: Tensor
+    worth: float  # how many tokens each of an expert's own counts for, once its Hessian is blended with `prior`
+
+
 @dataclass
 class ExpertRounder:
     block: OpenBlock  # its `layers` are only the experts'
@@ -143,41 +169,57 @@ class ExpertRounder:
     actual: GroupedExperts
     tokens: RoutedTokens
     group: ProcessGroup
+    _most_at_once: int | None = None  # set once memory has run out
 
     def run(self, name: str) -> Iterator[tuple[Stack, QTensor]]:
-        """Yields the experts' rounded stacks. The caller must put each into the quantized block before the next."""
+        """Yields the rounded stacks of the experts that this process owns.
+
+        The caller must put each into the quantized block before it takes the next.
+        """
         tokens = self.tokens
-        group = self.group
-        group.sum(tokens.pooled)
+        counts = tokens.counts
         layers = {(layer.expert.index, layer.expert.projection): layer for layer in self.block.layers if layer.expert}
-        counts = [sum(shares) for shares in zip(*group.gather(tokens.counts), strict=True)]
         order = sorted({expert for expert, _ in layers}, key=lambda expert: (-counts[expert], expert))
+        mine = self.group.shard(order)
         _, hidden, inner = self.exact.down_proj.weight.shape
-        size = max(min(group.gather(experts_at_once(hidden, inner, tokens.device))), group.size)
+        size = experts_at_once(hidden, inner, tokens.device)
         # Each expert's Hessian is blended with a prior. Gate and up projections take the Hessian of all tokens. Inner
         # channels differ from expert to expert, so a down projection takes the identity.
         steps = (
-            (self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled), POOL_WORTH),
-            (_WRITER, self._at_down, torch.eye(inner, device=tokens.device), 1),
+            _Step(self.exact.arithmetic.readers, self._at_input, mirror(tokens.pooled), POOL_WORTH),
+            _Step(_WRITER, self._at_down, torch.eye(inner, device=tokens.device), 1),
         )
-        mine = slice(group.rank, None, group.size)  # each process rounds its share of a chunk's experts
-        for start in range(0, len(order), size):
-            chunk = order[start : start + size]
-            seen = torch.tensor([float(counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
-            for projections, moments, prior, worth in steps:
-                hessians, drifts = moments(chunk)
-                group.sum(hessians, drifts)
-                # One test covers both tensors, so that the device is waited for only once.
-                require_finite(drifts.sum() + prior.diagonal().mean(), name, "input activations")
-                drifts *= _shrink_toward(prior, mirror(hessians), seen)
-                rounded = self._round(
-                    layers, chunk[mine], projections, hessians[mine], drifts[mine], worth * seen[mine, 0]
-                )
-                if group.size > 1:
-                    rounded = {stack: matrix.to("cpu") for stack, matrix in rounded.items()}
-                for share in group.gather(rounded):
-                    yield from share.items()
-                del hessians, drifts, rounded, share
+        for start in range(0, len(mine), size):
+            for step in steps:
+                waiting = mine[start : start + size]
+                while waiting:
+                    chunk = waiting[: self._most_at_once]
+                    rounded = self._within_memory(partial(self._round_chunk, name, layers, chunk, step), len(chunk))
+                    if rounded is not None:
+                        waiting = waiting[len(chunk) :]
+                        yield from rounded.items()
+                    del rounded
+
+    def _within_memory(self, work: Callable[[], dict[Stack, QTensor]], experts: int) -> dict[Stack, QTensor] | None:
+        """Returns None if memory ran out, after halving the number of experts to take from then on."""
+        try:
+            return work()
+        except (MemoryError, RuntimeError) as error:
+            if experts == 1 or not is_out_of_memory(error):
+                raise
+        self._most_at_once = experts // 2
+        return None
+
+    def _round_chunk(
+        self, name: str, layers: Mapping[tuple[int, str], Layer], chunk: Sequence[int], step: _Step
+    ) -> dict[Stack, QTensor]:
+        tokens = self.tokens
+        seen = torch.tensor([float(tokens.counts[expert]) for expert in chunk], device=tokens.device)[:, None, None]
+        hessians, drifts = step.moments(chunk)
+        # One test covers both tensors, so that the device is waited for only once.
+        require_finite(drifts.sum() + step.prior.diagonal().mean(), name, "input activations")
+        drifts *= _shrink_toward(step.prior, mirror(hessians), seen)
+        return self._round(layers, chunk, step.projections, hessians, drifts, step.worth * seen[:, 0])
 
     def _at_input(self, chunk: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Returns the upper triangles of the Hessians, and the drifts that `calibrate_asymmetrically` takes."""

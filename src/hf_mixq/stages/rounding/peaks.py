@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.kv_cache import attention_modules, intercept_cache
 from hf_mixq.quant import Layer
 from hf_mixq.quant.minifloat import FP8, power_of_two
@@ -33,6 +34,12 @@ def _sharing(layer: Layer) -> Hashable:
     return layer.expert_group or layer.parent_name, layer.columns, layer.role.endswith(".down")
 
 
+def _largest_weight(module: nn.Module) -> Tensor:
+    if isinstance(module, GroupedLinear):
+        return module.largest()
+    return torch.stack(module.get_parameter("weight").aminmax()).abs().max()
+
+
 class PeakFinder:
     """Finds one block's peaks at each call, and must be called on every block in order."""
 
@@ -48,18 +55,21 @@ class PeakFinder:
             self._stream = runner.enter(stacked(samples, batches))
 
     def __call__(
-        self, index: int, block: nn.Module, layers: Sequence[Layer]
+        self, index: int, block: nn.Module, layers: Sequence[Layer], of_weights: bool
     ) -> tuple[dict[str, Peaks], dict[str, Tensor]]:
-        """Returns the peaks by module, and the scales of the keys and the values by attention module."""
+        """Returns the peaks by module, and the scales of the keys and the values by attention module.
+
+        Without `of_weights`, the weights aren't read, and their peaks are zero.
+        """
         modules = {layer.module_name: self.runner.module_of(block, layer) for layer in layers}
         seen = self._run(index, block, modules)
         peaks: dict[str, Peaks] = {}
         for alike in grouped(layers, _sharing).values():
             names = {layer.module_name for layer in alike}
-            bounds = [bound for name in names for bound in modules[name].get_parameter("weight").aminmax()]
+            bounds = [_largest_weight(modules[name]) if of_weights else torch.zeros(()) for name in names]
             largest, typical = torch.stack([seen.pop(name, torch.ones(2)) for name in names]).amax(0)
             inputs = (_RANGE * typical).clamp(_LEAST_ROOM * largest, _MOST_ROOM * largest).clamp_min(1e-20)
-            peaks |= dict.fromkeys(names, Peaks(torch.stack(bounds).abs().max().float(), inputs))
+            peaks |= dict.fromkeys(names, Peaks(torch.stack(bounds).max().float(), inputs))
         # Only the keys' and values' peaks are left in `seen`. Their scales are powers of two, so that they are the
         # same in whichever float type they are loaded.
         return peaks, {

@@ -1,7 +1,8 @@
 """Packed layers with their errors, kept on disk so that a killed run picks up where it stopped."""
 
+import socket
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from hf_mixq.hf.model.materialize import set_parameter, set_stack
+from hf_mixq.hf.model.materialize import set_packed, set_parameter
 from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.replace import packed_modules
 from hf_mixq.hf.model.runner import Runner
@@ -20,10 +21,13 @@ from hf_mixq.hf.nn.kv_cache import round_cache
 from hf_mixq.quant import Layer, Packed, QTensor, Scheme, Stack
 from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.statistics import part_name
-from hf_mixq.utils import Entry, new_entry, open_entry
+from hf_mixq.utils import Entry, ProcessGroup, new_entry, open_entry, write_files
 from hf_mixq.utils.cache import LockedFolder, clear_folders
+from hf_mixq.utils.io import remove
 
 _ROWS_AT_ONCE = 4096
+_FILE_BYTES = 64 << 20
+_ALONE = ProcessGroup()
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Rounded:
         local_name = runner.structure.local_name
         to_device = partial(Tensor.to, device=home_device(block))
         for stack, packed in self.stacks:
-            set_stack(runner.module_of(block, stack.first), stack, packed.map(to_device).matrix())
+            set_packed(runner.module_of(block, stack.first), stack, packed)
         for key, vector in self.vectors.items():
             set_parameter(block, local_name(key), vector)
         for name, scales in self.caches.items():
@@ -89,51 +93,98 @@ class Rounded:
 
 
 class RoundedModel(LockedFolder):
-    """Keeps the finished blocks of one run of one plan on disk."""
+    """Keeps the finished blocks of one run of one plan on disk.
 
-    def __init__(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> None:
+    Each process stores its share of a block. On one machine the others map that from its folder. Across machines it is
+    sent to them.
+    """
+
+    def __init__(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]], group: ProcessGroup = _ALONE) -> None:
         self.schemes = {layer.name: scheme for layer, scheme in plan}
         self.layers = {layer.name: layer for layer, _ in plan}
-        self._opened: dict[int | None, Entry | None] = {}
+        self.group = group
+        self._opened: dict[Path, Entry | None] = {}
         super().__init__(folder)
+        places = group.gather((socket.gethostname(), self.folder.absolute()))
+        self._is_local = all(group.gather(all(host == places[0][0] and path.exists() for host, path in places)))
+        self._folders = [
+            path if self._is_local or rank == group.rank else self.folder / f"rank-{rank}"
+            for rank, (_, path) in enumerate(places)
+        ]
 
-    def _entry(self, block: int | None) -> Entry | None:
-        """Reuses an open entry, since opening hashes its file and a run reads each block several times."""
-        entry = self._opened.get(block)
-        if not (entry and entry.folder.exists()):
-            self._opened[block] = open_entry(self.folder / part_name(block))
-        return self._opened[block]
+    def _entries(self, block: int | None) -> list[Entry] | None:
+        """Reuses open entries, since opening hashes their files and a run reads each block several times."""
+        paths = [folder / part_name(block) for folder in self._folders]
+        for path in paths:
+            if not (self._opened.get(path) and path.exists()):
+                self._opened[path] = open_entry(path)
+        entries = [entry for path in paths if (entry := self._opened[path])]
+        return entries if len(entries) == len(paths) else None
 
     def has(self, block: int | None) -> bool:
-        return self._entry(block) is not None
+        return self._entries(block) is not None
 
     def write(self, block: int | None, rounded: Rounded) -> None:
-        with new_entry(self.folder / part_name(block)) as draft:
-            draft.facts["errors"] = rounded.errors
-            draft.facts["stacks"] = [stack.names for stack, _ in rounded.stacks]
-            parts = {
-                f"{number}:{key}": part
-                for number, (_, packed) in enumerate(rounded.stacks)
-                for key, part in packed.parts.items()
-            }
-            draft.write("packed", parts)
-            draft.write("vectors", rounded.vectors)
-            draft.write("caches", rounded.caches)
+        """Stores a part of the model that every process has whole."""
+        with self.writing(block, replace(rounded, stacks=list(rounded.stacks)) if self.group.is_main else Rounded()):
+            pass
+
+    @contextmanager
+    def writing(self, block: int | None, share: Rounded) -> Iterator[Callable[[], None]]:
+        """Stores this process's `share` of a part of the model, as it is at the end of the `with`.
+
+        Yields a function that moves the stacks out of `share` and on to the disk, if they have grown large.
+        """
+        folder = self.folder / part_name(block)
+        remove(folder)  # the share is there already if another process was stopped before it had written its own
+        for place in self._folders:
+            self._opened.pop(place / folder.name, None)
+        with new_entry(folder) as draft:
+            names = draft.facts["stacks"] = []
+            files = draft.facts["files"] = []
+
+            def move(least_bytes: int = _FILE_BYTES) -> None:
+                numbered = enumerate(share.stacks, len(names))
+                parts = {
+                    f"{number}:{key}": part for number, (_, packed) in numbered for key, part in packed.parts.items()
+                }
+                if sum(part.nbytes for part in parts.values()) >= least_bytes:
+                    files.append(f"packed-{len(files)}" if files else "packed")
+                    draft.write(files[-1], parts)
+                    names.extend(stack.names for stack, _ in share.stacks)
+                    share.stacks.clear()
+
+            yield move
+            move(0)
+            draft.facts["errors"] = share.errors
+            draft.write("vectors", share.vectors)
+            draft.write("caches", share.caches)
+        self._exchange(folder)
+
+    def _exchange(self, folder: Path) -> None:
+        """Waits until every process has written its share, and copies those that lie on other machines."""
+        files = {} if self._is_local else {path.name: path.read_bytes() for path in folder.iterdir()}
+        for rank, share in enumerate(self.group.gather(files)):
+            if share and rank != self.group.rank:
+                remove(self._folders[rank] / folder.name)
+                write_files(self._folders[rank] / folder.name, share)
 
     def read(self, block: int | None) -> Rounded:
-        """Maps a block's tensors from its file, so they take no memory that the system can't reclaim."""
-        entry = self._entry(block)
-        if entry is None:
+        """Maps a block's tensors from its files, so they take no memory that the system can't reclaim."""
+        entries = self._entries(block)
+        if entries is None:
             raise MixqError(f"The resume state in {self.folder} was removed while in use. Run again.")
-        tensors = entry.read("packed")
-        stacks = []
-        for number, names in enumerate(entry.facts["stacks"]):
-            scheme = self.schemes[names[0]]
-            stack = Stack(tuple(self.layers[name] for name in names))
-            packing = scheme.packing.for_columns(scheme, stack.first.columns)
-            stacks.append((stack, Packed({key: tensors[f"{number}:{key}"] for key in packing.parts}, scheme, packing)))
-        errors = {name: tuple(pair) for name, pair in entry.facts["errors"].items()}
-        return Rounded(stacks, errors, entry.read("vectors"), entry.read("caches"))
+        rounded = Rounded(vectors=entries[0].read("vectors"), caches=entries[0].read("caches"))
+        for entry in entries:
+            tensors = {key: tensor for file in entry.facts["files"] for key, tensor in entry.read(file).items()}
+            for number, names in enumerate(entry.facts["stacks"]):
+                scheme = self.schemes[names[0]]
+                stack = Stack(tuple(self.layers[name] for name in names))
+                packing = scheme.packing.for_columns(scheme, stack.first.columns)
+                parts = {key: tensors[f"{number}:{key}"] for key in packing.parts}
+                rounded.stacks.append((stack, Packed(parts, scheme, packing)))
+            rounded.errors.update((name, tuple(pair)) for name, pair in entry.facts["errors"].items())
+        return rounded
 
 
 class ResumeState:
@@ -142,14 +193,17 @@ class ResumeState:
     If the run or its saving fails, they stay on disk for the next run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_kept: bool = False) -> None:
+        """With `is_kept`, only saving deletes them."""
         self._models: dict[Path, RoundedModel] = {}
         self._folders: list[Path] = []
         self._clear_when_dropped = weakref.finalize(self, clear_folders, self._folders)
+        if is_kept:
+            self._clear_when_dropped.detach()
 
-    def open(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]]) -> RoundedModel:
+    def open(self, folder: Path, plan: Iterable[tuple[Layer, Scheme]], group: ProcessGroup) -> RoundedModel:
         if folder not in self._models:
-            self._models[folder] = RoundedModel(folder, list(plan))
+            self._models[folder] = RoundedModel(folder, list(plan), group)
             self._folders.append(self._models[folder].folder)  # it is another one if `folder` was locked
         return self._models[folder]
 

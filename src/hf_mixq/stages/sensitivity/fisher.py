@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from hf_mixq.hf.float_model import FloatModel
+from hf_mixq.hf.model.passes import Walk, at_precision, each_block
 from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer, Scheme, Stack, round_to_nearest
 from hf_mixq.quant.activations import INPUT_TYPES
 from hf_mixq.quant.layer import stacks
@@ -18,7 +20,7 @@ from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
 from hf_mixq.stages.sensitivity.measured import embedding_divergence
-from hf_mixq.utils import new_entry, open_entry, track
+from hf_mixq.utils import new_entry, open_entry
 
 _SAMPLED_WEIGHTS = 1 << 16
 _LEAST_ROWS = 4
@@ -115,17 +117,18 @@ class Budgeted:
     siblings: int  # the number of rows to sample is divided among this many layers
 
 
-def budgeted_stacks(runner: Runner, units: Sequence[Unit]) -> Iterator[Budgeted]:
-    """Yields the stacks of `units`, block by block."""
-    owners = {layer.name: unit for unit in units for layer in unit.layers}
-    for index in track(list(runner.structure.by_block), "Estimating sensitivity"):
-        layers = [layer for layer in runner.structure.by_block[index] if layer.name in owners]
-        block = runner.open(index) if layers and index is not None else None
-        for stack in stacks(layers, lambda layer: owners[layer.name].options, runner.device):
-            unit = owners[stack.first.name]
-            siblings = max(len(unit.layers), _LEAST_SIBLINGS) if stack.first.expert else 1
-            yield Budgeted(stack, unit.packed_options, runner.weight(block, stack), siblings)
-        del block  # so that two blocks are never open at once
+def budgeted_stacks(runner: Runner, owners: Mapping[str, Unit], index: int | None) -> Iterator[Budgeted]:
+    """Yields the stacks of one block, or of the embedding and the head. `owners` has each budgeted layer's unit."""
+    layers = [layer for layer in runner.structure.by_block[index] if layer.name in owners]
+    block = runner.open(index) if layers and index is not None else None
+    for stack in stacks(layers, lambda layer: owners[layer.name].options, runner.device):
+        unit = owners[stack.first.name]
+        siblings = max(len(unit.layers), _LEAST_SIBLINGS) if stack.first.expert else 1
+        yield Budgeted(stack, unit.packed_options, runner.weight(block, stack), siblings)
+
+
+def owners_of(units: Sequence[Unit]) -> dict[str, Unit]:
+    return {layer.name: unit for unit in units for layer in unit.layers}
 
 
 def _shape(layer: Layer, scheme: Scheme) -> float:
@@ -157,14 +160,14 @@ def with_proxies(
 
 def fisher_sensitivities(
     model: FloatModel, units: Sequence[Unit], measurement: Measurement, needs: Needs
-) -> Sensitivities:
+) -> Walk[Sensitivities]:
     """Predicts each layer's KL under each option. The result is cached for other sizes with the same candidates."""
     text = measurement.entry.folder.name, measurement.rows, measurement.first_round
     folder = model.cache.path("sensitivities", text, needs, units)
     if entry := open_entry(folder):
         by_layer = entry.read("costs")
     else:
-        by_layer = _costs(model.runner, units, measurement, needs)
+        by_layer = yield from _costs(model.runner, units, measurement, needs)
         with new_entry(folder) as draft:
             draft.write("costs", by_layer)
     return with_proxies("fisher", units, by_scheme(units, by_layer))
@@ -180,16 +183,25 @@ def by_scheme(units: Sequence[Unit], by_layer: Mapping[str, Tensor]) -> Costs:
     }
 
 
-def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs) -> dict[str, Tensor]:
+def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, needs: Needs) -> Walk[dict[str, Tensor]]:
     structure = runner.structure
     factor = 1 / (2 * measurement.gradient_tokens)
+    owners = owners_of(units)
     costs: dict[str, Tensor] = {}
-    for index, block in itertools.groupby(budgeted_stacks(runner, units), lambda budgeted: budgeted.stack.first.block):
+    probe = _embedding_probe(structure, owners)
+    divergences = []
+
+    def measure_embedding(scheme: Scheme) -> Walk[None]:
+        walk = embedding_divergence(runner, measurement, scheme, is_searched=needs is not Needs.NOTHING)
+        divergences.append((yield from at_precision("ieee", walk)))
+
+    def step(index: int | None) -> None:
         statistics = defaultdict(Statistics, measurement.of_block(index, structure.by_block[index]))
-        for budgeted in block:
+        for budgeted in budgeted_stacks(runner, owners, index):
             stack = budgeted.stack
             if stack.module_name == structure.embedding:
-                by_use = [_embedding_kl(budgeted, statistics[structure.embedding], runner, measurement, needs)]
+                measured = (probe, 2 * measurement.gradient_tokens * divergences[0]) if probe else None
+                by_use = [_embedding_kl(budgeted, statistics[structure.embedding], structure.tied, needs, measured)]
                 if structure.tied:
                     by_use.append(_predicted_kl(budgeted, statistics[structure.head], needs))
             else:
@@ -197,27 +209,39 @@ def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, need
             known = [errors for errors in by_use if errors is not None]
             if known:
                 costs.update(zip(stack.names, factor * torch.stack(known).sum(0), strict=True))
+
+    for _ in itertools.zip_longest(measure_embedding(probe) if probe else (), each_block(runner, step)):
+        yield
+    step(None)
     return costs
 
 
+def _embedding_probe(structure: ModelStructure, owners: Mapping[str, Unit]) -> Scheme | None:
+    """Returns the scheme of about 4 bits at which the embedding's KL is measured, if the table is worth that."""
+    unit = owners.get(structure.embedding)
+    if unit is None or len(unit.packed_options) == 1 or not structure.predicts_tokens:
+        return None
+    weights = {layer.name: layer.weights for layer in structure.layers}
+    if weights[structure.embedding] <= _MEASURED_SHARE * sum(weights.values()):
+        return None
+    return min(unit.packed_options, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
+
+
 def _embedding_kl(
-    table: Budgeted, statistics: Statistics, runner: Runner, measurement: Measurement, needs: Needs
+    table: Budgeted, statistics: Statistics, is_tied: bool, needs: Needs, measured: tuple[Scheme, float] | None
 ) -> Tensor | None:
-    """Returns `_predicted_kl` for the embedding. A large one's is scaled to the KL measured at about 4 bits."""
-    structure = runner.structure
+    """Returns `_predicted_kl` for the embedding, scaled so that it agrees with what was `measured` for one scheme."""
     errors = _predicted_kl(table, statistics, needs)
-    is_large = table.stack.first.weights > _MEASURED_SHARE * sum(layer.weights for layer in structure.layers)
-    if errors is None or not is_large or len(table.schemes) == 1 or not structure.predicts_tokens:
+    if errors is None or measured is None:
         return errors
     # The KL is measured with rounding to nearest, so it is compared with a prediction without GPTQ.
     plain = _predicted_kl(table, statistics, Needs.IMATRIX) if needs is Needs.HESSIANS else errors
     assert plain is not None
-    probe = min(table.schemes, key=lambda scheme: (abs(scheme.precision - 4), scheme.vector))
-    divergence = embedding_divergence(runner, measurement, probe, is_searched=needs is not Needs.NOTHING)
+    probe, cost = measured
     predicted = float(plain[0, table.schemes.index(probe)])
-    scale = 2 * measurement.gradient_tokens * divergence / predicted if divergence > 0 and predicted > 0 else 1.0
+    scale = cost / predicted if cost > 0 and predicted > 0 else 1.0
     # GPTQ's compensation of a tied table serves the head far more, so its use as an embedding gets no discount.
-    return scale * (plain if structure.tied else errors)
+    return scale * (plain if is_tied else errors)
 
 
 def _predicted_kl(budgeted: Budgeted, statistics: Statistics, needs: Needs) -> Tensor | None:

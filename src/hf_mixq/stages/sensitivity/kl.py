@@ -7,6 +7,7 @@ from dataclasses import replace
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.hidden_states import HiddenStates
 from hf_mixq.hf.model.materialize import round_inputs, set_stack
+from hf_mixq.hf.model.passes import together
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import Layer, Scheme, round_to_nearest
@@ -37,7 +38,8 @@ def kl_sensitivities(
                 probes[layer.expert_group or unit.name][layer] = scheme
         else:
             costs |= {layer.name: predicted.costs[layer.name] for layer in unit.layers}
-    expected = fisher_sensitivities(model, probe_units, measurement, Needs.IMATRIX)
+    walk = fisher_sensitivities(model, probe_units, measurement, Needs.IMATRIX)
+    (expected,) = together(model.runner, "Estimating sensitivity", walk)
     folder = model.cache.path("kl", measurement.entry.folder.name, measurement.rows, probe_units)
     entry = open_entry(folder)
     if entry is None:

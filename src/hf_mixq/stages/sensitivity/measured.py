@@ -8,12 +8,13 @@ from torch import Tensor
 from hf_mixq.hf.data.sample import extras_of
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.model.hidden_states import HiddenStates
+from hf_mixq.hf.model.passes import Walk, each_block
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.scheme import Scheme
 from hf_mixq.stages.calibration.statistics import Measurement
-from hf_mixq.utils import cuda_precision, track
+from hf_mixq.utils import track
 
 _SAMPLES = 4
 _LENGTH = 256
@@ -32,8 +33,7 @@ def as_batches(samples: Sequence[Tensor]) -> list[Tensor]:
     return stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES))
 
 
-@cuda_precision("ieee")
-def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, is_searched: bool) -> float:
+def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, is_searched: bool) -> Walk[float]:
     """Measures the KL with only the embedding rounded, on text with rare tokens and other languages.
 
     A prediction from gradients won't do: a few tokens, such as attention sinks, have most of the embedding's gradient,
@@ -52,11 +52,13 @@ def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Schem
         plain = shell.enter(batches)
         with shell.model.get_submodule(runner.structure.embedding).register_forward_hook(rounded):
             changed = shell.enter(batches)
-    for index in track(range(runner.structure.depth), "Measuring the embedding"):
+
+    def step(index: int) -> None:
         block = runner.open(index)
         plain.advance(block, index)
         changed.advance(block, index)
 
+    yield from each_block(runner, step)
     (on_usual_text,) = divergences(runner, batches, range(len(usual)), plain, [changed])
     (on_other_languages,) = divergences(runner, batches, range(len(usual), len(batches)), plain, [changed])
     return on_usual_text + _OTHER_LANGUAGES_SHARE * (on_other_languages - on_usual_text)

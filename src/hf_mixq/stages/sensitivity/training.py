@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +16,8 @@ from hf_mixq.quant import Layer, portable_name
 from hf_mixq.spec import MixqError, first_line, listing
 from hf_mixq.stages.allocation.plans import Sensitivities
 from hf_mixq.stages.allocation.units import Unit
-from hf_mixq.stages.sensitivity.fisher import budgeted_stacks, by_scheme, weighted_errors, with_proxies
-from hf_mixq.utils import grouped, read_json, replacing, require_file, require_schema, to_json
+from hf_mixq.stages.sensitivity.fisher import budgeted_stacks, by_scheme, owners_of, weighted_errors, with_proxies
+from hf_mixq.utils import grouped, read_json, replacing, require_file, require_schema, to_json, track
 from hf_mixq.utils.io import MAX_TENSOR_FILE_BYTES, parse_json
 from hf_mixq.utils.shards import save_tensors
 
@@ -117,7 +119,8 @@ def match_layers(
 def training_sensitivities(runner: Runner, units: Sequence[Unit], trained: Mapping[str, TrainedLayer]) -> Sensitivities:
     costs = {}
     if any(entry.input_moments is not None for entry in trained.values()):
-        for budgeted in budgeted_stacks(runner, units):
+        blocks = track(list(runner.structure.by_block), "Estimating sensitivity")
+        for budgeted in chain.from_iterable(map(partial(budgeted_stacks, runner, owners_of(units)), blocks)):
             for name, weight in zip(budgeted.stack.names, budgeted.stack.each(budgeted.weight), strict=True):
                 entry = trained.get(name)
                 if entry and entry.input_moments is not None and entry.output_moments is not None:

@@ -1,7 +1,7 @@
 """Round-to-nearest, plain and under an importance matrix. Other rounders subclass these two."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -18,6 +18,8 @@ from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.stages.rounding.peaks import PeakFinder
 from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.utils import ProcessGroup
+
+Matrices = Iterable[tuple[Stack, QTensor]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Rounder:
         """Returns a function that rounds some rows of a layer outside the blocks. `hessian` is a sum over `tokens`."""
         return partial(self.round_stack, stack, squares=None if hessian is None else hessian.diag(), peaks=None)
 
+    @staticmethod
+    def share(team: Sequence["Rounder"]) -> None:
+        """Lets rounders of this kind, which will go through each stage together, set up what they have in common."""
+
     def begin(self, embeddings: Rounded) -> None:
         """Sets up what rounding the blocks needs. It is not called if an earlier run finished all blocks."""
 
@@ -69,7 +75,8 @@ class Rounder:
         layers = self.layers(index)
         statistics = self.statistics(index)
         vectors = self.prepare(index, module, statistics)
-        peaks, caches = self._peak_finder(index, module, layers)
+        reads_peaks = any(self.schemes[layer.name].reads_peaks for layer in layers)
+        peaks, caches = self._peak_finder(index, module, layers, reads_peaks)
         rounded = Rounded(vectors=vectors, caches=caches)
         return OpenBlock(index, module, layers, self.schemes, statistics, peaks, rounded)
 
@@ -83,19 +90,20 @@ class Rounder:
         needs_text = inputs.rounds_cache or any(scheme.has_input_scale for scheme in self.schemes.values())
         return PeakFinder(self.runner, self.group, inputs.measurement if needs_text else None, inputs.rounds_cache)
 
-    def skip_block(self, block: OpenBlock, rounded: Rounded) -> None:
-        """Takes the place of `round_block` for a block that an earlier run finished."""
+    def stages(self, block: OpenBlock) -> Iterator[Matrices]:
+        """Yields this process's share of the rounded stacks, a stage at a time. Use each up before the next."""
+        yield self.to_nearest(block)
 
-    def round_block(self, block: OpenBlock) -> Iterator[tuple[Stack, QTensor]]:
-        device = self.runner.devices[block.index]
-        all_stacks = list(stacks(block.layers, lambda layer: self.schemes[layer.name], device))
-        rounded = []
-        for stack in self.group.shard(all_stacks):
+    def leave(self, block: OpenBlock, rounded: Rounded) -> None:
+        """Ends a block, with all processes' results. If an earlier run made those, `stages` wasn't called."""
+
+    def to_nearest(self, block: OpenBlock) -> Matrices:
+        all_stacks = stacks(block.layers, lambda layer: self.schemes[layer.name], self.runner.devices[block.index])
+        for stack in self.group.shard(list(all_stacks)):
             weight = self.runner.weight(block.module, stack).float()
             squares = block.statistics[stack.module_name].input_squares
             squares = None if squares is None else stack.take(squares)
-            rounded.append(self.round_stack(stack, weight, squares, block.peaks[stack.module_name]).to("cpu"))
-        return zip(all_stacks, self.group.unshard(rounded), strict=True)
+            yield stack, self.round_stack(stack, weight, squares, block.peaks[stack.module_name])
 
     def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None, peaks: Peaks | None) -> QTensor:
         require_finite(weight.sum(), stack.module_name, "weights")

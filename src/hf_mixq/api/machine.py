@@ -1,0 +1,81 @@
+"""The machine that an estimate is for: this one, or one that the user describes."""
+
+import functools
+import timeit
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+
+from hf_mixq.hf.model.memory import LOADING_SHARE, size_of
+from hf_mixq.hf.model.runner import Runner
+from hf_mixq.spec.sizes import parse_machine
+from hf_mixq.utils import cuda_precision, fast_matmuls
+from hf_mixq.utils.devices import USUAL_FLOPS, accelerator, total_bytes
+
+_HOST = torch.device("cpu")
+
+
+class Places(NamedTuple):
+    """The bytes of the float weights that lie in each place."""
+
+    gpu: int
+    ram: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int  # each has a process of its own
+    gpu_bytes: int | None  # of each, or None if the CPU computes
+    ram_bytes: int
+    measured_flops: float | None = None
+    forced_place: str | None = None  # where all weights lie, if they have been loaded already
+
+    @classmethod
+    def described(cls, text: str) -> Self:
+        gpus, gpu_bytes, ram_bytes = parse_machine(text)
+        return cls(gpus, gpu_bytes or None, ram_bytes)
+
+    @classmethod
+    def here(cls) -> Self:
+        device = accelerator() if torch.accelerator.is_available() else _HOST
+        return cls(int(device != _HOST), size_of(device), total_bytes(_HOST), _flops(device))
+
+    @classmethod
+    def running(cls, runner: Runner) -> Self:
+        """Is exact enough for the shares of a progress bar."""
+        has_gpu = runner.device != _HOST
+        place = "disk" if runner.offloaded else "gpu" if has_gpu and not runner.fetches_weights else "ram"
+        return cls(int(has_gpu), size_of(runner.device), total_bytes(_HOST), forced_place=place)
+
+    @property
+    def kind(self) -> str:
+        return "accelerator" if self.gpus else "cpu"
+
+    @property
+    def flops(self) -> float:
+        return self.measured_flops or USUAL_FLOPS[self.kind]
+
+    def places(self, weights: int, working: int) -> Places:
+        """Places the weights as `device_map="auto"` does, around the `working` bytes of the device that computes."""
+        if self.forced_place:
+            return Places(0, 0, 0)._replace(**{self.forced_place: weights})
+        on_gpu = min(max(self.gpu_bytes - working, 0), weights) if self.gpu_bytes else 0
+        room = int(LOADING_SHARE * self.ram_bytes) - (0 if self.gpu_bytes else working)
+        in_ram = min(max(room, 0), weights - on_gpu)
+        return Places(on_gpu, in_ram, weights - on_gpu - in_ram)
+
+    def offloads(self, places: Places) -> bool:
+        return bool(places.disk or (self.gpus and places.ram))
+
+
+@functools.cache
+@cuda_precision("tf32")
+@fast_matmuls()
+def _flops(device: torch.device) -> float:
+    side = 1024 if device.type == "cpu" else 4096
+    matrix = torch.ones(side, side, device=device)
+    # Reading a value waits for an accelerator to finish.
+    best = min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), number=1, repeat=6))
+    return 2 * side**3 / best
