@@ -33,7 +33,7 @@ ARGUMENTS = {
     "scale_channels imatrix cache_dir",
     "SensitivityCallback": "path every",
     "load": "checkpoint",
-    "plan": "model bpw output sizes vram config dry_run overwrite",
+    "plan": "model bpw output sizes vram config dry_run machine overwrite",
     "quantize": "model config source",
     "push_to_hub": "folder repo_id private revision token create_pr commit_message overwrite dry_run",
 }
@@ -47,9 +47,9 @@ CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir 
 HELD_OUT = "eval-dataset eval-text-column eval-samples"
 LOADING = "tokenizer dtype device-map max-memory offload-folder trust-remote-code"
 FLAGS = {
-    "quantize": f"{OUTPUT} bpw size preset dry-run max-kl plan imatrix no-eval "
+    "quantize": f"{OUTPUT} bpw size preset dry-run machine max-kl plan imatrix no-eval "
     f"{CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
-    "plan": f"{OUTPUT} bpw size dry-run {CANDIDATES} {CALIBRATION} {LOADING}",
+    "plan": f"{OUTPUT} bpw size dry-run machine {CANDIDATES} {CALIBRATION} {LOADING}",
     "imatrix": f"{OUTPUT} {CALIBRATION} {LOADING}",
     "eval": f"{OUTPUT} tasks limit base seq-len dataset text-column num-samples {HELD_OUT} {LOADING}",
     "check": "runtime tensor-parallel revision run no-run",

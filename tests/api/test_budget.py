@@ -79,7 +79,7 @@ def test_a_dry_run_answers_for_each_target_and_names_a_better_format(qwen3_8b, c
     for phrase in (
         "To serve 32,768 tokens",
         "the embedding: vllm loads no packed",
-        "To quantize:",
+        "To quantize with",
         "--format compressed-tensors",
     ):
         assert phrase in printed

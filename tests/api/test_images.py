@@ -135,7 +135,9 @@ def test_features_that_a_model_adds_between_its_blocks_are_replayed(tmp_path):
     extras = {"pixel_values": torch.randn(16, 12), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     extras["mm_token_type_ids"] = (ids == 300).long()[None]
     with (runner := found.opened.runner).shell() as shell:
-        runner.run_blocks(stream := shell.enter(stacked([found.encoder.attach(ids, extras)], [[0]])), "")
+        stream = shell.enter(stacked([found.encoder.attach(ids, extras)], [[0]]))
+        for index in range(runner.structure.depth):
+            stream.advance(runner.open(index), index)
         torch.testing.assert_close(shell.logits(stream.hidden[0].get()[0]), found.model(ids[None], **extras).logits[0])
 
 

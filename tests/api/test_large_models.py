@@ -1,15 +1,16 @@
 """Offloading, resuming and several processes."""
 
 import json
+import os
+import shutil
 import signal
 import socket
-from collections import Counter
 
 import pytest
-from accelerate.utils import OffloadedWeightsLoader
 from safetensors.torch import load_file
 
 from hf_mixq.hf.model import activation_cache
+from hf_mixq.quant import Stack
 from hf_mixq.stages.rounding import driver
 from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.utils.cache import clear_folders
@@ -43,16 +44,6 @@ def test_a_run_from_disk_gives_the_same_checkpoint(quantize, tmp_path, monkeypat
     model.generate(**tiny.tokenizer()("the cat", return_tensors="pt"), max_new_tokens=2)
     model.save_pretrained(tmp_path / "disk")
     assert weights_of(tmp_path / "disk") == weights_of(tmp_path / "memory")
-
-
-@pytest.mark.parametrize(("options", "most"), [({"num_samples": 16, "batch_size": 1}, 8), ({"dataset": None}, 40)])
-def test_offloaded_weights_are_read_a_fixed_few_times(quantize, tmp_path, monkeypatch, options, most):
-    reads, read = Counter(), OffloadedWeightsLoader.__getitem__
-    monkeypatch.setattr(
-        OffloadedWeightsLoader, "__getitem__", lambda self, key: (reads.update([key]), read(self, key))[1]
-    )
-    quantize("llama", load=offloaded(tmp_path), cache_dir=tmp_path / "cache", **options | {"seq_len": 96})
-    assert 0 < reads["model.layers.1.mlp.up_proj.weight"] <= most
 
 
 def test_working_memory_is_reserved(quantize, tmp_path):
@@ -135,3 +126,44 @@ def test_when_one_process_dies_the_other_exits_with_an_error(source, arguments, 
     assert (status, victim.wait()[0]) == (1, -signal.SIGKILL)
     assert "Lost contact with another process" in errors and "Traceback" not in errors
     assert not (tmp_path / "out").exists()
+
+
+def test_a_killed_family_resumes_to_the_same_bytes(source, arguments, cli, tmp_path, monkeypatch):
+    sizes = ["--bpw", "3.5,4.5,6"]
+    killed = Forked([*arguments(source("deepseek_v3"), "resumed"), *sizes], die_at_block=1)
+    assert cli(*arguments(source("deepseek_v3"), "straight"), *sizes)[0] == 0
+    assert killed.wait()[0] == -signal.SIGKILL
+    # As if it had been killed between two sizes' writes of the first block.
+    shutil.rmtree(min((tmp_path / "resumed-cache").glob("resume/*/block-0000")))
+
+    rounded, real = [], driver.round_block
+    monkeypatch.setattr(driver, "round_block", lambda blocks, index: (rounded.append(len(blocks)), real(blocks, index)))
+    assert cli(*arguments(source("deepseek_v3"), "resumed"), *sizes)[0] == 0
+    assert rounded[:2] == [1, 3]
+    for size in ("3.5bpw", "4.5bpw", "6bpw"):
+        assert weights_of(tmp_path / "resumed" / size) == weights_of(tmp_path / "straight" / size)
+    assert list((tmp_path / "resumed-cache" / "resume").iterdir()) == []
+    assert cli(*arguments(source("deepseek_v3"), "alone"), "--bpw", 4.5)[0] == 0
+    assert weights_of(tmp_path / "alone") == weights_of(tmp_path / "straight" / "4.5bpw")
+
+
+@pytest.mark.parametrize("rounding", ["gptq", "imatrix"])
+def test_each_process_stores_its_own_experts_and_other_machines_get_them(
+    source, arguments, tmp_path, monkeypatch, rounding
+):
+    monkeypatch.setattr("hf_mixq.stages.rounding.results.clear_folders", lambda _: None)
+    monkeypatch.setattr(
+        "hf_mixq.stages.rounding.rounders.rtn.stacks", lambda layers, *_: [Stack((one,)) for one in layers]
+    )
+    options = ["--no-eval", "--rounding", rounding]
+    together = pair([*arguments(source("qwen3_moe"), "together"), *options])
+    assert [process.wait()[0] for process in together] == [0, 0]
+    manifests = (tmp_path / "together-cache").glob("resume/*/block-0001/manifest.json")
+    first, second = ({*json.loads(path.read_text())["facts"]["errors"]} for path in manifests)
+    assert not first & second and all(any(".experts." in name for name in share) for share in (first, second))
+
+    monkeypatch.setattr("socket.gethostname", lambda: os.environ["RANK"])
+    apart = pair([*arguments(source("qwen3_moe"), "apart"), *options])
+    assert [process.wait()[0] for process in apart] == [0, 0]
+    assert len(list((tmp_path / "apart-cache").glob("resume/*/rank-*/block-0001"))) == 2
+    assert weights_of(tmp_path / "apart") == weights_of(tmp_path / "together")

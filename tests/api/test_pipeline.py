@@ -5,7 +5,7 @@ import torch
 
 from hf_mixq import MixedQuantConfig
 from hf_mixq.api import family
-from hf_mixq.api.pipeline import run
+from hf_mixq.api.pipeline import Request, run
 from hf_mixq.api.source import open_float
 from hf_mixq.spec import resolve
 from hf_mixq.stages.rounding.results import ResumeState
@@ -41,7 +41,7 @@ def test_saving_a_run_gives_the_bytes_that_saving_its_packed_model_does(source, 
     config = model.config.to_dict()
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     with ResumeState() as resume:
-        result = run(model, weights, settings, resume)
+        result = run(model, weights, Request(settings, resume))
         assert model.config.to_dict() == config
         assert all(torch.equal(tensor, before[key]) for key, tensor in model.state_dict().items())
         result.install()

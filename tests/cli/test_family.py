@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import ModelCard
 
 from hf_mixq import MixqError
-from hf_mixq.api import family as sizing
+from hf_mixq.api import pipeline
 from hf_mixq.cli import commands, main
 from hf_mixq.publish.card_merge import split_card
 from hf_mixq.stages.calibration import collect
@@ -93,15 +93,15 @@ def test_the_uniform_figure_is_that_of_a_uniform_run(built, cli, tmp_path):
 
 
 def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli, tmp_path, monkeypatch):
-    real, made = sizing.run, []
+    real, made = pipeline.describe, []
 
-    def failing(model, source, settings, *others):
-        made.append(settings.target.size)
+    def failing(job, *others):
+        made.append(job.settings.target.size)
         if len(made) == 1:
             raise MixqError("The disk is full.")
-        return real(model, source, settings, *others)
+        return real(job, *others)
 
-    monkeypatch.setattr(sizing, "run", failing)
+    monkeypatch.setattr(pipeline, "describe", failing)
     words = ["quantize", built / "llama", "--size", "125kB,0.14MB", "-o", out := tmp_path / "out", *QUICK]
     status, printed, _ = cli(*words)
     assert (status, [path.name for path in out.glob("[!.]*")]) == (1, ["140kB"])

@@ -1,4 +1,4 @@
-"""Random models with the widths of Qwen3-30B-A3B, which llama.cpp's converter takes. None is ever whole in memory."""
+"""Random models with the widths of Qwen3-30B-A3B or of DeepSeek-V3. None is ever whole in memory."""
 
 import json
 from functools import partial
@@ -14,6 +14,7 @@ WIDTHS = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts_per_to
 WIDTHS |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 TOY = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts_per_tok": 2, "vocab_size": 512}
 TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
+_FP8_BLOCK = 128
 
 
 def config(blocks, experts, toy=False):
@@ -24,8 +25,18 @@ def config(blocks, experts, toy=False):
     )
 
 
-def _weight(shape, device):
-    return (torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(shape, device=device)).bfloat16().cpu()
+def deepseek_config(toy=False):
+    """A dense block, and one with 64 of the real model's 256 experts. The blocks' layers are in FP8, as released."""
+    small = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "vocab_size": 512}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 128, "kv_lora_rank": 128}
+    coding = {"quant_method": "fp8", "weight_block_size": [_FP8_BLOCK] * 2}
+    depth = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16 if toy else 64}
+    names = {"dtype": "bfloat16", "architectures": ["DeepseekV3ForCausalLM"], "quantization_config": coding}
+    return tf.DeepseekV3Config(**(small if toy else {}), **depth, **names)
+
+
+def _weight(shape, dtype, size, device):
+    return (torch.ones(shape) if len(shape) == 1 else size * torch.randn(shape, device=device)).to(dtype).cpu()
 
 
 def write(config, folder, device="cpu"):
@@ -33,18 +44,24 @@ def write(config, folder, device="cpu"):
     config.save_pretrained(folder)
     gguf_families.QWEN().save_pretrained(folder)
     with torch.device("meta"):
-        shapes = {name: tensor.shape for name, tensor in tf.Qwen3MoeForCausalLM(config).named_parameters()}
-    hidden, inner = config.hidden_size, config.moe_intermediate_size
-    projections = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
-    shapes = {name: shape for name, shape in shapes.items() if ".experts." not in name}
-    for block in range(config.num_hidden_layers):
-        for expert in range(config.num_experts):
-            prefix = f"model.layers.{block}.mlp.experts.{expert}"
-            shapes |= {f"{prefix}.{name}.weight": shape for name, shape in projections.items()}
+        state = getattr(tf, config.architectures[0])(config).state_dict()
+    shapes = {name: tensor.shape for name, tensor in state.items() if ".experts." not in name}
+    for name, down in state.items():
+        if name.endswith(".experts.down_proj"):
+            count, hidden, inner = down.shape
+            projections = {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
+            for expert in range(count):
+                prefix = name.replace("down_proj", str(expert))
+                shapes |= {f"{prefix}.{projection}.weight": shape for projection, shape in projections.items()}
     torch.manual_seed(0)
-    tensors = {
-        name: LazyTensor(shape, torch.bfloat16, partial(_weight, shape, device)) for name, shape in shapes.items()
-    }
+    tensors = {}
+    for name, shape in shapes.items():
+        dtype, size = torch.bfloat16, 0.02
+        if hasattr(config, "quantization_config") and "_proj" in name:
+            grid = tuple(-(-side // _FP8_BLOCK) for side in shape)
+            tensors[f"{name}_scale_inv"] = LazyTensor(grid, torch.float32, partial(torch.full, grid, size / 50))
+            dtype, size = torch.float8_e4m3fn, 50
+        tensors[name] = LazyTensor(shape, dtype, partial(_weight, shape, dtype, size, device))
     write_shards(folder, tensors, "model", 2_000_000_000)
     return folder
 

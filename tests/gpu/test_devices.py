@@ -96,6 +96,6 @@ def test_the_triton_kernels_match_the_plain_code_in_its_interpreter(triton_path)
 
 
 def test_the_triton_kernels_compile_for_real_gpus(triton_path, tmp_path):
-    assert "57 kernels compiled" in run(
+    assert "72 kernels compiled" in run(
         "tests/gpu/compiling.py", TRITON_CACHE_DIR=str(tmp_path), PYTHONPATH=triton_path
     )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from hf_mixq.quant.fused_search import search_kernel
 from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import choose_params
@@ -11,6 +12,7 @@ from hf_mixq.quant.search import Sweep
 from hf_mixq.quant.types.affine import Affine
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.integer import Integer
+from tests.gpu.kernels import searches_agree
 
 SCHEMES = [scheme for scheme in GGML_TYPES.values() if scheme.is_searched]
 SCHEMES += [Integer(4, 32), Integer(3, 64, sym=False), Integer(4, 128), Affine(4, 64)]
@@ -53,3 +55,25 @@ def test_one_order_keeps_the_groups_of_several_schemes_whole(layer):
     for size in (4, 16, 32):
         runs = order.view(-1, size) // size
         assert (runs == runs[:, :1]).all()
+
+
+@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme.vector == 1], ids=str)
+def test_the_compiled_search_chooses_what_the_plain_one_does(scheme, monkeypatch):
+    assert search_kernel(scheme, torch.device("cpu"))
+    monkeypatch.setattr("hf_mixq.quant.fused_search.piece_size", lambda _: 2 * 37 * 256)  # so the last span is partial
+    assert searches_agree(search_kernel(scheme, torch.device("cpu")), scheme, torch.device("cpu"), 37, 768)
+
+
+def test_threads_change_no_result(layer, monkeypatch):
+    scheme = GGML_TYPES["Q4_K"]
+    rounder = ColumnRounder(scheme, plan_compensation(layer[1], [scheme]))
+    weight = layer[0].tile(30, 1)
+    alone = rounder(weight)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert rounder(weight).codes.equal(alone.codes)
+
+
+def test_without_its_compiler_the_search_runs_in_torch(monkeypatch):
+    monkeypatch.setattr("hf_mixq.quant.fused_search._numba_kernel", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="Numba is unusable"):
+        assert search_kernel.__wrapped__(Integer(4, 32), torch.device("cpu")) is None

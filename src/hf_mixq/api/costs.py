@@ -1,20 +1,24 @@
 """Estimates a run's time and activation memory from the model's shapes, for the most calibration text it may use."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from hf_mixq.api.machine import Machine, Places
+from hf_mixq.formats import format_named
 from hf_mixq.hf.model.memory import batch_tokens, may_stream, top_k, working_bytes
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
+from hf_mixq.quant.ranges import ActivationRange
 from hf_mixq.spec import Figures, Settings
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.calibration.forward import SAMPLES_FOR_RANGES
 from hf_mixq.stages.calibration.overfit import most_samples
 from hf_mixq.stages.calibration.statistics import Needs
+from hf_mixq.stages.evaluate import LEAST_FAITHFUL_BPW
 from hf_mixq.stages.evaluation.data import DEFAULT_SAMPLES, OWN_SAMPLES, OWN_TOKENS, USUAL_OWN_SAMPLES, answer_tokens
 from hf_mixq.stages.round import needs_calibration
 from hf_mixq.stages.rounding.refine import MOST_STEPS
@@ -64,6 +68,13 @@ def needs_statistics(problem: Problem, settings: Settings) -> bool:
     return has_choices or needs_calibration(settings.rounding, problem.schemes)
 
 
+def needs_ranges(problem: Problem, settings: Settings) -> bool:
+    """Whether the largest activations could bar a scheme, or decide the float type that a checkpoint is loaded in."""
+    boundless = ActivationRange(math.inf, math.inf, math.inf)
+    may_overflow = any(problem.rules.runtime.overflows(scheme, boundless) for scheme in problem.schemes)
+    return may_overflow or not format_named(settings.candidates).has_template
+
+
 def most_demanding(runs: Sequence[Settings]) -> Settings:
     """Returns the settings of a family's size that needs the most text and memory, since a Q8_0 needs little."""
     return next((run for run in runs if run.rounding.method != "rtn"), runs[0])
@@ -90,10 +101,17 @@ class Workload:
         self.gradients = sampling.for_gradients(most, length, self.is_text) * length
         if not calibrates:
             self.least_tokens = self.gradients = 0
-            self.tokens = length * (2 * SAMPLES_FOR_RANGES if sampling.dataset is None else sampling.num_samples)
+            self.tokens = length * min(2 * SAMPLES_FOR_RANGES, sampling.num_samples)
         self.is_gptq = ROUNDERS[settings.rounding.method].needs is Needs.HESSIANS
         self.layers = structure.block_layers
         self.places = functools.cache(self._places)  # it goes through tens of thousands of experts
+
+    @classmethod
+    def of(cls, structure: ModelStructure, text_config: Any, settings: Settings, bpw: float, problem: Problem) -> Self:
+        work = cls(structure, text_config, settings, bpw, needs_statistics(problem, settings))
+        if not (work.calibrates or needs_ranges(problem, settings)):
+            work.tokens = 0
+        return work
 
     def working_bytes(self, device_bytes: int | None) -> int:
         return working_bytes(self.structure, self.config, self.length, torch.bfloat16, self.is_gptq, device_bytes)
@@ -155,7 +173,7 @@ class Workload:
         sampling = self.settings.calibration
         added = self.tokens - self.least_tokens
         if not self.calibrates:
-            return [("Measuring ranges", blocks * added + self.reading(machine, added))]
+            return [("Measuring ranges", blocks * added + self.reading(machine, added))] if added else []
         is_written = sampling.dataset is None or (sampling.fills and may_fill)
         backward = (2.6 if self.is_gptq else 3) * blocks * self.gradients + self.reading(machine, 2 * self.gradients)
         sensitivities = _A_LAYER * sum(not layer.expert for layer in self.layers)
@@ -219,6 +237,7 @@ class Workload:
         blocks, head, writing = self._token_seconds(machine)
         logits = 2.6 * head * self.held_out_tokens * _IN_FP32[machine.kind]
         answers = answer_tokens(self.length, context_length(self.config), evaluation) if evaluation and writing else 0
+        answers *= self.bpw < LEAST_FAITHFUL_BPW
         answering = answers * (_A_STEP_OF_ANSWERS * (blocks + head) + _A_BLOCK_STEP * self.structure.depth)
         return [
             ("Comparing logits", logits),

@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from hf_mixq.api.advice import packing_advice
 from hf_mixq.api.budget import ServingMemory
-from hf_mixq.api.costs import Workload, most_demanding, needs_statistics
+from hf_mixq.api.costs import Workload, most_demanding
 from hf_mixq.api.footprint import LIBRARY_BYTES, footprint
 from hf_mixq.api.machine import Machine
 from hf_mixq.api.problem import outlined, problem_for, with_runtime
@@ -151,8 +151,8 @@ def dry_run(
         return {forecast.budget.target["label"]: figure(forecast) for forecast in forecasts}
 
     def workload(forecast: _Forecast) -> Workload:
-        calibrates = needs_statistics(forecast.problem, forecast.settings)
-        return Workload(forecast.prepared.structure, blueprint.text_config, forecast.settings, forecast.bpw, calibrates)
+        structure = forecast.prepared.structure
+        return Workload.of(structure, blueprint.text_config, forecast.settings, forecast.bpw, forecast.problem)
 
     works = list(map(workload, forecasts))
     work = max(works, key=lambda work: work.tokens)
@@ -165,8 +165,8 @@ def dry_run(
             sum(tensor.source_bytes for tensor in tensors.values()) if tensors else _stored_bytes(blueprint, source)
         )
         files = [forecast.file_bytes for forecast in forecasts]
-        is_gguf = any(format_named(run.candidates).has_template for run in runs)
-        costs = footprint(works, files, stored, is_gguf, described or Machine.here())
+        has_template = any(format_named(run.candidates).has_template for run in runs)
+        costs = footprint(works, files, stored, has_template, described or Machine.here())
     packing = (packing_advice(forecast.problem, forecast.budget) for forecast in forecasts)
     return {
         "schema": DRY_RUN_SCHEMA,

@@ -15,7 +15,9 @@ _CUDA_BYTES = 2_000_000_000  # what CUDA's libraries add in host memory
 _CONVERTING = 12  # bytes for each weight of the embedding, while llama.cpp's converter or our rounding works on it
 
 
-def footprint(works: Sequence[Workload], files: Sequence[int], stored: int, is_gguf: bool, machine: Machine) -> Figures:
+def footprint(
+    works: Sequence[Workload], files: Sequence[int], stored: int, has_template: bool, machine: Machine
+) -> Figures:
     """`works` and `files` have each size's work and its file's bytes. `stored` is the bytes of the source's files."""
     work = max(works, key=lambda work: work.tokens)
     working = work.working_bytes(machine.gpu_bytes)
@@ -25,7 +27,7 @@ def footprint(works: Sequence[Workload], files: Sequence[int], stored: int, is_g
     on_gpu, in_ram = _stored_activations(machine, places, working, activations)
 
     table = max((layer.weights for layer in work.structure.by_block[None]), default=0)
-    saving = 0 if is_gguf else min(max(files), SHARD_BYTES)
+    saving = 0 if has_template else min(max(files), SHARD_BYTES)
     if machine.gpus:
         least_ram = machine.gpus * (LIBRARY_BYTES + _CUDA_BYTES) + max(_CONVERTING * table, saving)
     else:
@@ -38,7 +40,11 @@ def footprint(works: Sequence[Workload], files: Sequence[int], stored: int, is_g
 
     spilled = (activations - on_gpu - in_ram) * max(machine.gpus, 1)
     # The cache holds all sizes while activations are stored, and then lets go of each size once that has been written.
-    disk = {"source": stored, "results": sum(files), "scratch": _cached_bytes(work, is_gguf) + max(*files, spilled)}
+    disk = {
+        "source": stored,
+        "results": sum(files),
+        "scratch": _cached_bytes(work, has_template) + max(*files, spilled),
+    }
     gpu = min(working + places.gpu + on_gpu, max(machine.gpu_bytes or 0, working)) if machine.gpus else 0
     ram = min(least_ram + places.ram + in_ram * max(machine.gpus, 1), max(machine.ram_bytes, least_ram))
     return {
@@ -64,7 +70,7 @@ def _stored_activations(machine: Machine, places: Places, working: int, activati
     return on_gpu, min(activations - on_gpu, room)
 
 
-def _cached_bytes(work: Workload, is_gguf: bool) -> int:
+def _cached_bytes(work: Workload, has_template: bool) -> int:
     """Returns the bytes of the statistics, and of the tensors that a thin GGUF has."""
     structure = work.structure
     dense = [layer for layer in structure.block_layers if not (layer.expert and layer.expert.index)]
@@ -72,7 +78,7 @@ def _cached_bytes(work: Workload, is_gguf: bool) -> int:
     ends = structure.by_block[None]
     statistics = 4 * sum(count * size * size for count, size, _ in shapes) + 4 * sum(end.columns**2 for end in ends)
     converted = sum(layer.weights * layer.float_size for layer in (*ends, *dense) if not layer.block)
-    return work.is_gptq * statistics + is_gguf * converted
+    return work.is_gptq * statistics + has_template * converted
 
 
 def _assumptions(work: Workload, machine: Machine, places: Places) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_mixq.api.advice import advise, padding_advice
-from hf_mixq.api.costs import Workload, needs_statistics, steps_of
+from hf_mixq.api.costs import Workload, needs_ranges, needs_statistics, steps_of
 from hf_mixq.api.job import Job, goal_for, open_jobs
 from hf_mixq.api.machine import Machine
 from hf_mixq.api.rehearsal import rehearsed
@@ -131,11 +131,12 @@ def _measure_all(jobs: Sequence[Job], watch: Stopwatch) -> list[Job]:
     measured: dict[int, Job] = {}
     for numbers in grouped(calibrating, lambda number: (jobs[number].format, jobs[number].rounder)).values():
         measured.update(zip(numbers, measure([jobs[number] for number in numbers], watch), strict=True))
-    ranges = next((job.ranges for job in measured.values()), None)
+    ranges = next((job.ranges for job in measured.values()), {})
     for number, job in enumerate(jobs):
         if number not in measured:
-            with watch("measuring"):
-                ranges = ranges or ranges_alone(job.model, job.encoder, job.settings.calibration)
+            if not ranges and needs_ranges(job.problem, job.settings):
+                with watch("measuring"):
+                    ranges = ranges_alone(job.model, job.encoder, job.settings.calibration)
             measured[number] = replace(job, goal=within_ranges(job.goal, ranges, job.settings.target), ranges=ranges)
     return [measured[number] for number in range(len(jobs))]
 
@@ -162,8 +163,7 @@ def _expected_seconds(jobs: Sequence[Job]) -> list[tuple[str, float]]:
     def workload(job: Job) -> Workload:
         budget = job.goal.budget
         bpw = 8 * budget.nbytes / job.problem.weights if budget else DEFAULT_BPW
-        calibrates = needs_statistics(job.problem, job.settings)
-        return Workload(job.model.structure, runner.text_config, job.settings, bpw, calibrates)
+        return Workload.of(job.model.structure, runner.text_config, job.settings, bpw, job.problem)
 
     return steps_of(list(map(workload, jobs)), Machine.running(runner))
 
@@ -214,7 +214,7 @@ def _round_and_evaluate(sizes: Sequence[_Planned]) -> tuple[list[RoundedModel], 
     rounded = _round_and_refine(sizes) if refines else [size.results() for size in sizes]
     reference = Reference(first.model.runner, first.held_out, first.model.cache) if first.held_out else None
     evaluations = [
-        Evaluation(size.job.model, reference, size.job.problem.rules, size.plan, size.inputs, results)
+        Evaluation(size.job.model, reference, size.job.problem.rules, size.plan, size.inputs, size.job.rounder, results)
         for size, results in zip(sizes, rounded, strict=True)
     ]
     walks = [reference.float_walk()] if reference else []

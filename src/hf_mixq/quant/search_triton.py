@@ -55,18 +55,19 @@ def _search(  # type: ignore[no-untyped-def]
         tried = levels * scale[:, None] + offset[:, None]
         costs = tl.sum((aims - tried) * (aims - tried) * weights[None, :], 1)
         winner = tl.argmin(costs, 0)
-        is_better = (is_sweep == 0) | (tl.min(costs, 0) < tl.sum(starts * starts * weights, 0))
+        if is_sweep:
+            winner = tl.where(tl.min(costs, 0) < tl.sum(starts * starts * weights, 0), winner, -1)
 
         has_won = (lane == winner)[:, None]
-        new = tl.where(is_better, tl.sum(tl.where(has_won, tried, 0.0), 0), old)
+        new = tl.where(winner >= 0, tl.sum(tl.where(has_won, tried, 0.0), 0), old)
         if has_table:
             code = tl.load(table_codes + (2 * tl.sum(tl.where(has_won, levels, 0.0), 0) + 256).to(tl.int32))
         else:
             code = tl.sum(tl.where(has_won, levels - lowest[:, None], 0.0), 0)
         tl.debug_barrier()  # another warp may not have read the old values yet
         tl.store(values + at, new)
-        tl.store(codes + at, code.to(tl.int32).to(tl.uint8), is_better & (within >= 0))
-        tl.store(best + group * rows + row, tl.where(is_better, winner, -1).to(tl.int64))
+        tl.store(codes + at, code.to(tl.int32).to(tl.uint8), tl.zeros_like(within) + winner >= 0)
+        tl.store(best + group * rows + row, winner.to(tl.int64))
         if size < most:
             moves += tl.sum(tl.where(every[None, :] == (first + within)[:, None], (new - old)[:, None], 0.0), 0)
 

@@ -24,7 +24,7 @@ from hf_mixq.spec.datasets import describe
 from hf_mixq.spec.settings import CalibrationSettings
 from hf_mixq.stages.calibration.collect import measure
 from hf_mixq.stages.calibration.extra_text import ExtraText
-from hf_mixq.stages.calibration.forward import measure_ranges, own_samples
+from hf_mixq.stages.calibration.forward import SAMPLES_FOR_RANGES, measure_ranges, own_samples
 from hf_mixq.stages.calibration.overfit import measured_overfit, most_samples
 from hf_mixq.stages.calibration.rng import with_unseen_tokens
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Sampling
@@ -204,7 +204,8 @@ def ranges_alone(model: FloatModel, encoder: Encoder, settings: CalibrationSetti
     """Measures the largest activations for a run that collects no statistics, since its kernels must not overflow."""
     given = []
     if settings.dataset is not None:
-        given = list(itertools.islice(dataset_supply(model.runner, encoder, settings), settings.num_samples))
+        count = min(2 * SAMPLES_FOR_RANGES, settings.num_samples)
+        given = list(itertools.islice(dataset_supply(model.runner, encoder, settings), count))
     return together(model.runner, "Measuring ranges", measure_ranges(model, given or own_samples(encoder)))[0]
 
 

@@ -30,6 +30,9 @@ from hf_mixq.stages.rounding.results import RoundedModel
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder, Rounder, RoundingInputs
 from hf_mixq.utils import ProcessGroup
 
+# From this many bits per weight on, no long answers are written. They would take longer than all the rest of the run.
+LEAST_FAITHFUL_BPW = 8
+
 
 def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:
     if settings is None:
@@ -54,6 +57,7 @@ class Evaluation:
         rules: Rules,
         plan: Plan,
         inputs: RoundingInputs,
+        rounder: type[Rounder],
         results: RoundedModel,
     ) -> None:
         self._runner = model.runner
@@ -66,6 +70,8 @@ class Evaluation:
         self._baseline = ImatrixRounder if inputs.measurement or inputs.imported else Rounder
         self._inputs = inputs
         self._overflow: MixqError | None = None
+        is_plain = rounder is self._baseline and not inputs.vectors
+        self._is_own_baseline = is_plain and self._nearest is not None and self._nearest[1].packed == plan.packed
 
     def walks(self) -> Iterator[Walk[None]]:
         reference = self._reference
@@ -74,7 +80,7 @@ class Evaluation:
         if reference:
             runner = reference.runner.with_structure(self._runner.structure)
             yield self._run("own", partial(_as_shipped, runner, self._results))
-            if self._nearest:
+            if self._nearest and not self._is_own_baseline:
                 # Every process evaluates, and so needs every layer.
                 rounder = self._baseline(runner, ProcessGroup(), self._nearest[1].packed, self._inputs)
                 yield self._run("uniform", partial(_as_rounded_by, rounder, self._results))
@@ -112,12 +118,15 @@ class Evaluation:
         if reference is None:
             return None, None
         quality = reference.figures(*self._states.pop("own"))
-        quality |= reference.loops(_as_shipped(self._runner, self._results))
+        uniform_quality = dict(quality)
+        if self._plan.bpw < LEAST_FAITHFUL_BPW:
+            quality |= reference.loops(_as_shipped(self._runner, self._results))
         if not self._nearest:
             return quality, None
         scheme, uniform = self._nearest
         try:
-            uniform_quality = reference.figures(*self._states.pop("uniform"))
+            if not self._is_own_baseline:
+                uniform_quality = reference.figures(*self._states.pop("uniform"))
         except MixqError:  # the baseline's logits are not finite, which is no reason to lose the run
             return quality, None
         return quality, {

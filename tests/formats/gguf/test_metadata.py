@@ -137,7 +137,7 @@ def test_an_embedding_model_keeps_its_pooling_and_one_with_a_module_that_would_b
 
 def test_a_damaged_file_in_the_cache_is_made_again(folder, quantize, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        converter.Converter, "run", lambda _, __, output, *___: shutil.copy(tmp_path / "float.gguf", output)
+        converter.Converter, "run", lambda _, __, output, *___, **____: shutil.copy(tmp_path / "float.gguf", output)
     )
     quantize(folder, **OPTIONS, cache_dir=tmp_path / "cache")
     whole = (file := next((tmp_path / "cache/gguf").glob("*.gguf"))).read_bytes()

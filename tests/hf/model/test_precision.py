@@ -7,6 +7,7 @@ from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.model.structure import find_structure
+from hf_mixq.hf.model.variant import Variant
 
 IDS = torch.arange(3, 35)[None]
 
@@ -23,8 +24,7 @@ def narrow(source):
 
 def logits(runner):
     with runner.shell() as shell:
-        runner.run_blocks(stream := shell.enter([IDS]), "")
-        return shell.logits(stream.hidden[0].get()[0])
+        return shell.logits(Variant(runner).last_states([IDS], "")[0].get()[0])
 
 
 def test_comparisons_are_free_of_the_noise_of_bf16(narrow):

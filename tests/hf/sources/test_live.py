@@ -130,7 +130,7 @@ def test_a_failure_leaves_the_model_float_and_the_work_on_disk(live, load, monke
     model = load("mixtral")
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("hf_mixq.api.pipeline.evaluate", lambda *_: 1 / 0)
+        patch.setattr("hf_mixq.api.pipeline.describe", lambda *_: 1 / 0)
         live(model, evaluate=True)
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     monkeypatch.setattr("hf_mixq.stages.rounding.driver.round_block", lambda *_: pytest.fail("it rounded again"))

@@ -97,7 +97,7 @@ def test_a_second_budget_takes_the_sensitivities_from_the_cache_unless_its_candi
         return found.estimate(found.measure()).predicted
 
     first = predicted(target_bpw=4)
-    monkeypatch.setattr("hf_mixq.stages.sensitivity.fisher._costs", lambda *_: {})
+    monkeypatch.setattr("hf_mixq.stages.sensitivity.fisher.budgeted_stacks", lambda *_: ())
     assert predicted(target_bpw=5) == first and not first.proxied
     assert predicted(target_bpw=5, group_sizes=32).proxied
 

@@ -8,7 +8,7 @@ from hf_mixq import MixqError
 from hf_mixq.api import pipeline
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import packaged_lines
-from hf_mixq.hf.model.runner import Runner
+from hf_mixq.hf.model.variant import Variant
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.publish.quality import compared
 from hf_mixq.spec.settings import EvaluationSettings
@@ -133,10 +133,10 @@ def test_eval_samples_limits_the_packages_own_text(quantize):
 
 
 def test_a_kl_far_above_its_prediction_is_on_the_card(quantize, monkeypatch, tmp_path):
-    def evaluate(*arguments, real=pipeline.evaluate):
+    def evaluate(*arguments, real=pipeline.Evaluation.figures):
         return real(*arguments)[0] | {"mean_kl_divergence": 3.0}, None
 
-    monkeypatch.setattr(pipeline, "evaluate", evaluate)
+    monkeypatch.setattr(pipeline.Evaluation, "figures", evaluate)
     with pytest.warns(UserWarning, match="far above the predicted"):
         quantize("llama", evaluate=True, eval_samples=1).save_pretrained(tmp_path)
     assert "**The measured KL, 3, is far above" in (tmp_path / "README.md").read_text()
@@ -180,11 +180,11 @@ def test_every_size_and_the_baseline_are_judged_on_the_same_text(quantize, whole
 
 
 def test_a_second_size_runs_no_float_pass(quantize, monkeypatch, tmp_path):
-    titles, real = [], Runner.run_blocks
-    monkeypatch.setattr(Runner, "run_blocks", lambda *given: titles.append(given[2]) or real(*given))
+    are_float, real = [], Variant.walk
+    monkeypatch.setattr(Variant, "walk", lambda own, batches: are_float.append(not own.opener) or real(own, batches))
     runs = (quantize("llama", **PLAIN, eval_samples=2, cache_dir=tmp_path) for _ in range(2))
     first, second = (run.hf_quantizer.outcome.summary["quality"] for run in runs)
-    assert (titles.count("Running float model"), titles.count("Evaluating"), first) == (1, 2, second)
+    assert (are_float.count(True), len(are_float) > 2, first) == (1, True, second)
 
 
 def test_the_kl_is_given_by_position():

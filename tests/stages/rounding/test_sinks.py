@@ -14,7 +14,7 @@ from hf_mixq.utils.distributed import ProcessGroup
 
 
 def stream_of(inputs):
-    return SimpleNamespace(reach=lambda *_, **__: ((inputs,), None, None))
+    return SimpleNamespace(reach=lambda *_, **__: ((inputs,), None, None), weights=[1.0], first_batches=1)
 
 
 @pytest.mark.parametrize("stream", ["exact", "actual"])
@@ -27,7 +27,7 @@ def test_a_token_that_is_a_sink_in_one_stream_alone_leaves_the_true_sinks_intact
     streams[stream][5, 0] = 3000
     layer = Layer.named("down", 32, 64, 0)
     block = OpenBlock(0, None, [layer], {"down": Integer(8, 64)}, {"down": Statistics()}, {"down": None}, Rounded())
-    twins = Twins(stream_of(streams["exact"]), stream_of(streams["actual"]), [1.0])
+    twins = Twins(stream_of(streams["exact"]), None, stream_of(streams["actual"]))
     pairs = twins.pairs(Stage(("down",)), 1, block.input_rounding([layer]))
     (rounded,) = round_dense(block, {Stack((layer,)): weight}, pairs, ProcessGroup()).values()
     assert (rounded.dequantize() - weight)[:, 0].norm() < 0.05 * weight[:, 0].norm()

@@ -21,6 +21,7 @@ from hf_mixq.utils.devices import accelerator
 from hf_mixq.utils.shards import save_tensors
 
 _LEAST_SHARED_BYTES = 1 << 20
+_MOST_WHOLE_BYTES = 64 << 20
 _REMEMBERED: ContextVar[dict[tuple[nn.Module, str], Tensor] | None] = ContextVar("remembered", default=None)
 
 
@@ -70,9 +71,9 @@ def stored_experts(root: nn.Module, key: str) -> StoredExperts | None:
 
 
 def read_pieces(model: nn.Module, key: str) -> Iterator[Tensor]:
-    """Yields all values of a parameter: an expert at a time if it is stored so, and otherwise whole."""
+    """Yields all values of a parameter: an expert at a time if it is large and stored so, and otherwise whole."""
     stored = stored_experts(model, key)
-    if stored is None:
+    if stored is None or model.get_parameter(key).nbytes <= _MOST_WHOLE_BYTES:
         yield read_tensor(model, key)
         return
     device = compute_device(get_module_from_name(model, key)[0])
