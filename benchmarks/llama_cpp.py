@@ -18,7 +18,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 from scoring import LENGTH
 from transformers import AutoTokenizer
+from transformers.utils import cached_file
 
+from hf_mixq.formats.gguf import bundled
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
 
@@ -92,12 +94,12 @@ class Bench:
 
     @property
     def base(self) -> Path:
-        """The converter's float GGUF, which any run of hf-mixq leaves in its cache."""
+        """The whole float GGUF, from the converter that hf-mixq uses."""
         path = self.shared / "float.gguf"
         if not path.exists():
-            options = ["--bits", "Q8_0", "--rounding", "rtn", "--seq-len", 16, "-o", self.shared / "converted"]
-            self.hf_mixq(self.shared / "converting", *options)
-            path.hardlink_to(max(self.shared.glob("cache/gguf/*.gguf"), key=lambda file: file.stat().st_size))
+            folder = Path(cached_file(self.args.model, "config.json")).parent
+            converting = [sys.executable, "-P", bundled.__file__, folder, path, folder.name, "bf16"]
+            self.timed(self.shared / "converting", *converting)
         return path
 
     def file(self, tool: str, budget: str) -> Path:

@@ -9,6 +9,7 @@ import torch
 from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
+from hf_mixq.quant.types import codebook
 from hf_mixq.quant.types.integer import Integer
 
 
@@ -56,3 +57,15 @@ round_to_nearest(weight, GGML_TYPES["IQ3_XXS"])
 print(1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / weight.nbytes)
 """
     assert float(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout) < 4
+
+
+@pytest.mark.parametrize("scheme", codebook.TYPES, ids=str)
+def test_the_compiled_search_finds_entries_as_near_as_the_plain_one(scheme):
+    torch.manual_seed(0)
+    book = codebook.tables(scheme.name, torch.device("cpu"))
+    steps, weights = scheme.typical * torch.randn(1001, scheme.entry).abs(), torch.rand(1001, scheme.entry)
+    ours, plain = (
+        ((book.grid[way(steps, weights, book)] - steps).square() * weights).sum(1)
+        for way in (codebook.compiled_nearest, codebook.plain_nearest)
+    )
+    torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-3)

@@ -9,6 +9,7 @@ import torch
 
 from hf_mixq.api.machine import Machine, Places
 from hf_mixq.formats import format_named
+from hf_mixq.hf.model.activation_cache import FREE_SHARE
 from hf_mixq.hf.model.memory import batch_tokens, may_stream, top_k, working_bytes
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
@@ -26,6 +27,7 @@ from hf_mixq.stages.rounding.rounders import ROUNDERS
 from hf_mixq.utils.devices import DISK_BYTES_A_SECOND
 
 LINK_BYTES_A_SECOND = 1e10  # from host memory to a GPU
+_GATHERED_BYTES_A_SECOND = 1e9  # the same for scattered rows
 _BESIDE_MATMULS = 1.2  # the factor that attention, norms and copies add to the matmuls' time
 # Seconds per weight for the work that is not a matmul. In each pair, the first figure is for searching scales and
 # packing, and the second for GPTQ's column-by-column steps.
@@ -134,7 +136,7 @@ class Workload:
         widest = max((layer.columns for layer in self.layers if not layer.expert), default=0)
         rounding = itemsize * ((1 + sizes) * hidden * self.tokens + sizes * widest * min(self.tokens, KEPT_TOKENS))
         if any(layer.expert for layer in self.layers):
-            rounding += 3 * 4 * hidden * self.tokens
+            rounding += 3 * itemsize * hidden * self.tokens
         return max(measuring, rounding)
 
     def _token_seconds(self, machine: Machine) -> tuple[float, float, float]:
@@ -201,7 +203,19 @@ class Workload:
         # Two factorizations, and the products of each row with the factors: two solves, the steps and the sweep.
         factorizing = sum(layer.columns**2 * (layer.columns / 2 + 6 * layer.rows) for layer in self.layers)
         seconds = passes * blocks + factorizing * _BESIDE_MATMULS / machine.flops + (search + gptq) * weights
+        seconds += self._gathering(machine)
         return seconds / max(machine.gpus, 1) + self.streaming(machine, (0.5 + has_float_stream) * self.tokens)
+
+    def _gathering(self, machine: Machine) -> float:
+        """Returns the seconds for fetching each expert's tokens from the host, if they don't fit on the GPU."""
+        table = 2 * self.config.hidden_size * self.tokens
+        if not machine.gpu_bytes:
+            return 0
+        free = machine.gpu_bytes - self.places(machine).gpu
+        if 3 * table <= free - free // FREE_SHARE - self.working_bytes(machine.gpu_bytes):
+            return 0
+        modules = len({layer.expert_group for layer in self.layers if layer.fused_in})
+        return modules * 5 * top_k(self.config) * table / _GATHERED_BYTES_A_SECOND  # two steps read 2 and 3 tables
 
     def refining(self, machine: Machine) -> Steps:
         blocks, head, writing = (seconds / max(machine.gpus, 1) for seconds in self._token_seconds(machine))

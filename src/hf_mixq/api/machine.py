@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from hf_mixq.hf.model.memory import LOADING_SHARE, size_of
+from hf_mixq.hf.model.memory import LOADING_SHARE, OFFLOADED_SHARE, size_of
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.spec.sizes import parse_machine
 from hf_mixq.utils import cuda_precision, fast_matmuls
@@ -62,6 +62,8 @@ class Machine:
         if self.forced_place:
             return Places(0, 0, 0)._replace(**{self.forced_place: weights})
         on_gpu = min(max(self.gpu_bytes - working, 0), weights) if self.gpu_bytes else 0
+        if self.gpu_bytes and on_gpu < weights:
+            on_gpu = min(on_gpu, self.gpu_bytes // OFFLOADED_SHARE)
         room = int(LOADING_SHARE * self.ram_bytes) - (0 if self.gpu_bytes else working)
         in_ram = min(max(room, 0), weights - on_gpu)
         return Places(on_gpu, in_ram, weights - on_gpu - in_ram)

@@ -50,7 +50,8 @@ def preflight(
     # not yet known which device will compute.
     if gpus or not torch.accelerator.is_available():
         reserve(max(gpus, key=total_bytes, default=torch.device("cpu")))
-    return partial(with_reserve, reserve=reserve)
+    weights = sum(parameter.nbytes for parameter in empty.parameters())
+    return partial(with_reserve, reserve=reserve, weights=weights)
 
 
 def open_empty(name: str, **options: Any) -> PreTrainedModel:

@@ -3,7 +3,9 @@
 The innermost loops run over lanes, so that they become vector instructions. A lane is one row with one candidate.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numba
@@ -17,10 +19,10 @@ _TILE = 32  # rows at a time; their lanes then fit in the first-level cache
 _TILES_A_THREAD = 16  # with fewer, starting a thread takes longer than its work
 _IQ4 = np.array(IQ4_TABLE, np.float32)
 _IQ4_MIDDLES = (_IQ4[1:] + _IQ4[:-1]) / 2
-_COMPILED: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+COMPILED: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
 
 
-@numba.njit(inline="always", **_COMPILED)
+@numba.njit(inline="always", **COMPILED)
 def _iq4_level(steps: Any) -> Any:
     level = _IQ4[0]
     for place in range(15):  # comparisons are vectorized, and a lookup would not be
@@ -28,7 +30,7 @@ def _iq4_level(steps: Any) -> Any:
     return level
 
 
-@numba.njit(inline="always", **_COMPILED)
+@numba.njit(inline="always", **COMPILED)
 def _subtract_shares(aims: Any, shares: Any, first: int, moves: Any, count: int) -> None:
     """Subtracts from `aims` the first `count` rows of `moves`, each times its entry of `shares` from `first` on.
 
@@ -42,7 +44,7 @@ def _subtract_shares(aims: Any, shares: Any, first: int, moves: Any, count: int)
             )
 
 
-@numba.njit(inline="always", **_COMPILED)
+@numba.njit(inline="always", **COMPILED)
 def _try_candidates(
     starts: Any, old: Any, shares: Any, variances: Any, first: int, grids: Any, has_table: bool, work: Any
 ) -> None:
@@ -73,7 +75,7 @@ def _try_candidates(
             moves[lane] = value - before[lane]
 
 
-@numba.njit(cache=True, **_COMPILED)
+@numba.njit(cache=True, **COMPILED)
 def _search(
     targets: Any, shares: Any, variances: Any, operands: Any, values: Any, codes: Any, best: Any,
     is_sweep: bool, has_table: bool, first_tile: int, tile_step: int,
@@ -140,12 +142,17 @@ def _search(
 
 
 def search(tensors: tuple[Tensor, ...], is_sweep: bool, has_table: bool) -> None:
-    arrays = [tensor.numpy() for tensor in tensors]
     matrices, _, rows = tensors[0].shape
-    threads = min(torch.get_num_threads(), max(matrices * rows // (_TILE * _TILES_A_THREAD), 1))
-    if threads == 1:
-        _search(*arrays, is_sweep, has_table, 0, 1)
+    arrays = [tensor.numpy() for tensor in tensors]
+    in_threads(partial(_search, *arrays, is_sweep, has_table), matrices * rows // (_TILE * _TILES_A_THREAD))
+
+
+def in_threads(kernel: Callable[[int, int], None], most: int) -> None:
+    """Calls `kernel` with each thread's number and the number of threads, which is torch's, up to `most`."""
+    threads = min(torch.get_num_threads(), most)
+    if threads <= 1:
+        kernel(0, 1)
         return
     # Numba's own pool of threads would not survive the forks in which rehearsals run.
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda thread: _search(*arrays, is_sweep, has_table, thread, threads), range(threads)))
+        list(pool.map(kernel, range(threads), [threads] * threads))

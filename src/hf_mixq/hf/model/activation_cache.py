@@ -52,16 +52,22 @@ class ActivationCache:
         kept = self._keep(tensor.to(device))
         return CachedTensor(lambda: kept, kept.shape, kept.nbytes)
 
-    def table(self, rows: int, width: int, device: torch.device) -> Tensor:
-        """Returns an uninitialized fp32 matrix, whose rows can be read in any order."""
-        place = self._place(device, 4 * rows * width)
+    def table(self, rows: int, width: int, like: Tensor) -> Tensor:
+        """Returns an uninitialized matrix of `like`'s type, whose rows can be read in any order.
+
+        That is many times slower from the host, so a table may take all of an accelerator's memory but the reserve.
+        """
+        row_bytes = like.itemsize * width
+        if not like.is_cpu and rows * row_bytes + self._reserve <= free_bytes(like.device):
+            return like.new_empty(rows, width)
+        place = self._place(like.device, rows * row_bytes)
         if place is not None:
-            return self._keep(torch.empty(rows, width, device=place))
+            return self._keep(like.new_empty(rows, width, device=place))
         with self._writing(), tempfile.TemporaryFile(dir=self._folder) as file:
             # Writing zeros makes a full disk raise here. With a sparse file, it would kill the process later.
-            file.writelines(bytes(4 * width) for _ in range(rows))
+            file.writelines(bytes(row_bytes) for _ in range(rows))
             file.flush()
-            return torch.from_numpy(np.memmap(file, np.float32, "r+", shape=(rows, width)))
+            return torch.from_numpy(np.memmap(file, np.uint8, "r+", shape=(rows, row_bytes))).view(like.dtype)
 
     def _place(self, wanted: torch.device, size: int) -> torch.device | None:
         """Returns `wanted` if it has room for `size` bytes, or else the host if that has, or else None."""

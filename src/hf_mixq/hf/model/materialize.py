@@ -19,7 +19,7 @@ from hf_mixq.hf.internals import copy_members, own_parameters
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.dense import linear
 from hf_mixq.hf.model.experts import ExpertLayout, expert_readers, layout_of, with_routing
-from hf_mixq.hf.model.offload import read_tensor
+from hf_mixq.hf.model.offload import read_for, read_tensor
 from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales, round_cache
 from hf_mixq.hf.nn.moe import GroupedExperts
@@ -50,7 +50,7 @@ class Materializer:
     def tensor(self, module: nn.Module, name: str) -> Tensor:
         if name == "weight" and isinstance(module, StreamedLinear):
             return placeholder(module.weight.shape, self._compute_type(module.weight.dtype), self.device)
-        tensor = read_tensor(module, name)
+        tensor = read_for(self.device, module, name)
         dtype = self._compute_type(tensor.dtype)
         if tensor.itemsize < dtype.itemsize:  # torch would cast on the host, and then have twice the bytes to move
             tensor = tensor.to(self.device)

@@ -27,6 +27,7 @@ _GPTQ_PEAKS = ((3, 3), (2, 5), (1, 6))
 SEARCH_BYTES = 7 * _FP32 * ACCELERATOR_PIECE  # the peak bytes of the search for scales, for a layer of any size
 _HOST_CHUNK_BYTES = 256 << 20
 _MOST_CHUNK_BYTES = 8 << 30
+OFFLOADED_SHARE = 8  # of a GPU that can't hold the whole model, weights take the memory divided by this
 LOADING_SHARE = 0.9  # Transformers leaves a tenth of the host's memory free, for converting weights as they load
 
 
@@ -170,10 +171,13 @@ def working_bytes(
     return max(rounding, evaluating) + seq_len * token_bytes(structure, config) + searching
 
 
-def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int]) -> dict[Any, Any]:
+def with_reserve(
+    max_memory: Mapping[Any, Any], reserve: Callable[[torch.device], int], weights: int = 0
+) -> dict[Any, Any]:
     """Returns `max_memory` less room for the work on each accelerator, or on the CPU if that does the computing.
 
-    The CPU's share is also kept within a container's limit.
+    The CPU's share is also kept within a container's limit. If the accelerators can't hold all `weights` bytes, they
+    get few of them: a weight is read a few times, and activations far more often.
     """
     adjusted = dict(max_memory)
     container = container_memory()
@@ -188,6 +192,8 @@ def with_reserve(max_memory: Mapping[Any, Any], reserve: Callable[[torch.device]
         # a GPU may have room to spare, so the reserve is taken from its free memory and not from that limit.
         room = max_memory[gpu] if gpu == gpus[-1] else free_bytes(accelerator(gpu))
         adjusted[gpu] = max(min(int(max_memory[gpu]), int(room) - reserve(accelerator(gpu))), 0)
+    if sum(adjusted[gpu] for gpu in gpus) < weights:
+        adjusted |= {gpu: min(adjusted[gpu], total_bytes(accelerator(gpu)) // OFFLOADED_SHARE) for gpu in gpus}
     return adjusted
 
 

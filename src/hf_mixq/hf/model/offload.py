@@ -70,10 +70,27 @@ def stored_experts(root: nn.Module, key: str) -> StoredExperts | None:
     return weights.read if isinstance(weights, _SuppliedWeights) and isinstance(weights.read, StoredExperts) else None
 
 
+def _large_experts(root: nn.Module, key: str) -> StoredExperts | None:
+    stored = stored_experts(root, key)
+    return stored if stored and root.get_parameter(key).nbytes > _MOST_WHOLE_BYTES else None
+
+
+def read_for(device: torch.device, module: nn.Module, name: str) -> Tensor:
+    """Does what `read_tensor` does, but joins many experts on `device`, which saves two copies on the host."""
+    stored = _large_experts(module, name)
+    if stored is None:
+        return read_tensor(module, name)
+    fused = torch.empty_like(module.get_parameter(name), device=device)
+    for projection, tensors in zip(fused.chunk(len(stored.parts), 1), stored.parts, strict=True):
+        for matrix, tensor in zip(projection, tensors, strict=True):
+            matrix.copy_(tensor.read_to(device))
+    return fused
+
+
 def read_pieces(model: nn.Module, key: str) -> Iterator[Tensor]:
     """Yields all values of a parameter: an expert at a time if it is large and stored so, and otherwise whole."""
-    stored = stored_experts(model, key)
-    if stored is None or model.get_parameter(key).nbytes <= _MOST_WHOLE_BYTES:
+    stored = _large_experts(model, key)
+    if stored is None:
         yield read_tensor(model, key)
         return
     device = compute_device(get_module_from_name(model, key)[0])

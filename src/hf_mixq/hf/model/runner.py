@@ -150,8 +150,10 @@ class Runner:
         """Within the `with`, the model itself streams the experts that its working copies stream."""
 
         def run(experts: nn.Module, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-            working = self.materializer(self._streamed[experts])(experts)
-            return working(hidden.to(self.dtype), *routing, **named).to(hidden.dtype)
+            materializer = self.materializer(self._streamed[experts])
+            # If no weight lies on the GPU, accelerate runs the model on the CPU.
+            args, kwargs = send_to_device(((hidden.to(self.dtype), *routing), named), materializer.device)
+            return materializer(experts)(*args, **kwargs).to(hidden)
 
         with ExitStack() as changes:
             for parent in self.model.modules():

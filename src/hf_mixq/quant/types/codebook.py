@@ -18,7 +18,7 @@ from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16, piece_size
 from hf_mixq.quant.tensors import best_of, look_up, reciprocal, steps_like
 from hf_mixq.quant.types.ggml import SCALAR_TYPES, SUPER_BLOCK, times_units
 from hf_mixq.quant.types.ggml_blocks import BlockType
-from hf_mixq.utils.cpu_matmul import small_matmuls
+from hf_mixq.utils.devices import kernel_works
 
 SHIFT = 1 / 8
 # A group's RMS is weighted by its columns' importance to this power. At full power, one important weight would set the
@@ -57,18 +57,27 @@ def _as_digits(levels: Tensor, base: int) -> Tensor:
     return (levels.int() * base ** torch.arange(levels.shape[-1], dtype=torch.int32, device=levels.device)).sum(-1)
 
 
-def _least(factors: Tensor, terms: Tensor) -> Tensor:
-    """Returns the argmin of each row of `factors @ terms`, and computes that product a piece at a time."""
-    rows = piece_size(factors) // terms.shape[1]
-    if not factors.is_cpu:
-        return torch.cat([(piece @ terms).argmin(-1) for piece in factors.split(rows)])
-    # NumPy's argmin is vectorized, and torch's is not. One buffer serves all pieces: small results between
-    # short-lived large ones would fragment the heap, by hundreds of bytes for each weight.
-    errors = factors.new_empty(min(rows, len(factors)), terms.shape[1])
-    best = torch.empty(len(factors), dtype=torch.long)
-    for piece, places in zip(factors.detach().split(rows), best.split(rows), strict=True):
-        torch.mm(piece, terms, out=errors[: len(piece)]).numpy().argmin(-1, out=places.numpy())
-    return best
+def plain_nearest(steps: Tensor, weights: Tensor, book: Tables) -> Tensor:
+    """Returns the index of the entry with the least weighted error for each row, from a product, a piece at a time."""
+    factors = torch.cat([weights, weights * steps], 1)
+    return torch.cat([(piece @ book.terms).argmin(-1) for piece in factors.split(piece_size(steps) // len(book.grid))])
+
+
+def compiled_nearest(steps: Tensor, weights: Tensor, book: Tables) -> Tensor:
+    from hf_mixq.quant.types.codebook_numba import nearest_entries
+
+    return nearest_entries(steps, weights, book.grid)
+
+
+@functools.cache
+def _has_compiled_search() -> bool:
+    book = tables("IQ3_XXS", torch.device("cpu"))
+    places = torch.arange(len(book.grid), device="cpu")
+    return kernel_works(
+        "Numba",
+        lambda: compiled_nearest(book.grid, torch.ones_like(book.grid), book).equal(places),
+        "IQ types are slower",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,12 +138,10 @@ class Codebook(BlockType):
 
     def _search(self, steps: Tensor, emphasis: Tensor) -> Tensor:
         """Returns the levels of the entries with the least weighted error. The last axis holds whole entries."""
-        terms = tables(self.name, steps.device).terms
         weights = emphasis.expand_as(steps).reshape(-1, self.entry)
         weights = weights / weights.amax(-1, keepdim=True).clamp_min(1e-30)
-        factors = torch.cat([weights, weights * steps.reshape(-1, self.entry)], 1)
-        with small_matmuls():
-            entries = _least(factors, terms)
+        nearest = compiled_nearest if steps.is_cpu and _has_compiled_search() else plain_nearest
+        entries = nearest(steps.reshape(-1, self.entry), weights, tables(self.name, steps.device))
         return self._levels_of(entries).view(steps.shape)
 
     def _codes(self, steps: Tensor, emphasis: Tensor, is_lowered: Tensor | None = None) -> Tensor:

@@ -78,9 +78,9 @@ class RoutedTokens:
             pair = given.to(self.device)
             add_gram(self.pooled, pair.actual * pair.scales)
             large = [part for part in (pair.actual, pair.exact, pair.owed) if part is not None]
-            self._tables = self._tables or [store.table(count, width, self.device) for _ in large]
+            self._tables = self._tables or [store.table(count, width, module.down_proj.weight) for _ in large]
             for table, part in zip(self._tables, large, strict=True):
-                table[done : done + len(part)].copy_(part)
+                table[done : done + len(part)].copy_(part.to(table.dtype))
             small.append((*pair.routing, pair.scales, torch.full_like(pair.scales, pair.is_further, dtype=torch.bool)))
             done += len(pair.exact)
         choices, gates, scales, is_further = map(torch.cat, zip(*small, strict=True))
@@ -108,7 +108,7 @@ class RoutedTokens:
             places = self._routes.places[rows]
             tokens = (places // self._top_k).flatten()
             gathered = [
-                table.index_select(0, tokens.to(table.device)).to(self.device).unflatten(0, rows.shape)
+                table.index_select(0, tokens.to(table.device)).to(self.device).float().unflatten(0, rows.shape)
                 for table in self._tables[: 3 if with_owed else 2]
             ]
             if self._input_gates is not None:

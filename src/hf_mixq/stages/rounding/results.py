@@ -159,6 +159,7 @@ class RoundedModel(LockedFolder):
             draft.facts["errors"] = share.errors
             draft.write("vectors", share.vectors)
             draft.write("caches", share.caches)
+        self._opened[folder] = Entry(folder, draft.facts)
         self._exchange(folder)
 
     def _exchange(self, folder: Path) -> None:
