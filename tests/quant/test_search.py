@@ -9,6 +9,7 @@ from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import choose_params
 from hf_mixq.quant.qtensor import Packed
 from hf_mixq.quant.search import Sweep
+from hf_mixq.quant.types import tries
 from hf_mixq.quant.types.affine import Affine
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.integer import Integer
@@ -77,3 +78,12 @@ def test_without_its_compiler_the_search_runs_in_torch(monkeypatch):
     monkeypatch.setattr("hf_mixq.quant.fused_search._numba_kernel", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match="Numba is unusable"):
         assert search_kernel.__wrapped__(Integer(4, 32), torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize("top", [0, 3, 31])
+def test_the_compiled_fit_chooses_what_the_plain_one_does(top):
+    torch.manual_seed(0)
+    steps, emphasis = torch.randn(2, 50, 4, 32) / 3, torch.rand(2, 1, 4, 32) ** 4 + 1e-4
+    table = torch.tensor([(factor * (top or 200) / 2, top / 2) for factor in (0.8, 0.9, 1, 1.1, 1.2)])
+    ours, plain = (way(steps, emphasis, table, top) for way in (tries.compiled_choice, tries.plain_choice))
+    assert (ours == plain).float().mean() > 0.97 and len(plain.unique()) == 5

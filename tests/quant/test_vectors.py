@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 from hf_mixq.quant.gptq import ColumnRounder

@@ -23,7 +23,7 @@ COMPILED: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_mode
 
 
 @numba.njit(inline="always", **COMPILED)
-def _iq4_level(steps: Any) -> Any:
+def iq4_level(steps: Any) -> Any:
     level = _IQ4[0]
     for place in range(15):  # comparisons are vectorized, and a lookup would not be
         level = _IQ4[place + 1] if steps >= _IQ4_MIDDLES[place] else level
@@ -65,7 +65,7 @@ def _try_candidates(
             moves[lane] = (aims[lane] - grids[4, lane]) * grids[1, lane]
         if has_table:
             for lane in range(lanes):
-                moves[lane] = _iq4_level(moves[lane])
+                moves[lane] = iq4_level(moves[lane])
         else:
             for lane in range(lanes):
                 moves[lane] = min(max(np.rint(moves[lane]), grids[2, lane]), grids[3, lane])

@@ -10,9 +10,10 @@ from torch import Tensor
 from hf_mixq.quant.levels import Levels, integers
 from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import ALL_ROWS, Packing, Params, RowChoice, Scheme, Shapes, as_fp16
-from hf_mixq.quant.tensors import best_of, reciprocal, steps_like
+from hf_mixq.quant.tensors import reciprocal, steps_like
 from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
 from hf_mixq.quant.types.integer import Integer
+from hf_mixq.quant.types.tries import best_levels
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
 _LARGEST_FACTOR = 1.06
@@ -38,18 +39,18 @@ def fit_affine(groups: Tensor, emphasis: Tensor | None, bits: int, holds_zero: b
     mean = (groups * shares).sum(-1, keepdim=True)
     centred = (groups - mean).mul_(shares)
 
-    def regress(codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Fits these codes by least squares, and returns the error that this removes, the scale and the offset."""
-        middle = (codes.round_().clamp_(0, top) * shares).sum(-1, keepdim=True)
+    def regress(codes: Tensor) -> tuple[Tensor, Tensor]:
+        """Fits a scale and an offset to these codes by least squares, and overwrites the codes."""
+        middle = (codes * shares).sum(-1, keepdim=True)
         overlap = (codes.sub_(middle) * centred).sum(-1, keepdim=True)
         scale = overlap / codes.square_().mul_(shares).sum(-1, keepdim=True).clamp_min_(1e-12)
-        return scale * overlap, scale, mean - scale * middle
+        return scale, mean - scale * middle
 
     steps = (groups - (low + high) / 2).mul_(reciprocal(span))
     factors = torch.linspace(_SMALLEST_FACTOR[bits], _LARGEST_FACTOR, _FACTORS, device="cpu").tolist()
-    tries = (regress((steps / factor).add_(top / 2 + phase)) for factor in factors for phase in _PHASES)
-    scale, offset = best_of(tries)
-    _, scale, offset = regress((groups - offset).mul_(reciprocal(scale)))
+    tries = tuple((1 / factor, top / 2 + phase) for factor in factors for phase in _PHASES)
+    scale, offset = regress(best_levels(steps, emphasis, tries, top))
+    scale, offset = regress((groups - offset).mul_(reciprocal(scale)).round_().clamp_(0, top))
     is_sound = (scale > 0) & (offset <= 0) if holds_zero else scale > 0
     return scale.where(is_sound, span), offset.where(is_sound, low)
 

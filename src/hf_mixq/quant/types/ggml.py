@@ -17,6 +17,7 @@ from hf_mixq.quant.tensors import best_of, reciprocal, steps_like
 from hf_mixq.quant.types.affine import SHIFTS, WIDENINGS, fit_affine, nearby_affine
 from hf_mixq.quant.types.ggml_blocks import BlockType
 from hf_mixq.quant.types.integer import SCALE_STEPS, Integer, least_squares_scale, nearby_scales
+from hf_mixq.quant.types.tries import best_levels
 
 SUPER_BLOCK = 256
 # The fit tries the scales that map a group's largest weight to each of these values. They have both signs, since
@@ -96,8 +97,8 @@ class Ggml(BlockType):
         if emphasis is None:
             return extreme / IQ4_TABLE[0]
         steps = groups * reciprocal(extreme)
-        roundings = (self.levels.round_(steps * landing)[None] for landing in _EXTREMES)
-        return extreme * least_squares_scale(steps, emphasis, roundings)
+        levels = best_levels(steps, emphasis, tuple((landing, 0) for landing in _EXTREMES))
+        return extreme * least_squares_scale(steps, emphasis, [levels[None]])
 
     def _fit_super_blocks(self, groups: Tensor, emphasis: Tensor, scales: Tensor, *offsets: Tensor) -> Params:
         """Quantizes the groups' ideal scales and offsets to integer multiples of their super-block's fp16 ones.

@@ -192,7 +192,7 @@ def _costs(runner: Runner, units: Sequence[Unit], measurement: Measurement, need
     divergences = []
 
     def measure_embedding(scheme: Scheme) -> Walk[None]:
-        walk = embedding_divergence(runner, measurement, scheme, is_searched=needs is not Needs.NOTHING)
+        walk = embedding_divergence(runner, measurement, scheme, needs)
         divergences.append((yield from at_precision("ieee", walk)))
 
     def step(index: int | None) -> None:

@@ -13,7 +13,7 @@ from hf_mixq.hf.model.runnable import in_fp32
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant.nearest import round_to_nearest
 from hf_mixq.quant.scheme import Scheme
-from hf_mixq.stages.calibration.statistics import Measurement
+from hf_mixq.stages.calibration.statistics import Measurement, Needs
 from hf_mixq.utils import track
 
 _SAMPLES = 4
@@ -23,29 +23,30 @@ _LENGTH = 256
 _OTHER_LANGUAGES_SHARE = 0.1
 
 
-def probe_samples(samples: Sequence[Tensor]) -> list[Tensor]:
+def probe_samples(samples: Sequence[Tensor], length: int = _LENGTH) -> list[Tensor]:
     """Returns the starts of a few samples from all over the calibration text."""
     samples = samples[:: max(len(samples) // _SAMPLES, 1)][:_SAMPLES]
-    return [sample if extras_of(sample) else sample[:_LENGTH] for sample in samples]
+    return [sample if extras_of(sample) else sample[:length] for sample in samples]
 
 
 def as_batches(samples: Sequence[Tensor]) -> list[Tensor]:
     return stacked(samples, batch_indices(samples, range(len(samples)), _SAMPLES))
 
 
-def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, is_searched: bool) -> Walk[float]:
+def embedding_divergence(runner: Runner, measurement: Measurement, scheme: Scheme, needs: Needs) -> Walk[float]:
     """Measures the KL with only the embedding rounded, on text with rare tokens and other languages.
 
     A prediction from gradients won't do: a few tokens, such as attention sinks, have most of the embedding's gradient,
     and the model responds to their errors far from linearly.
     """
     runner = in_fp32(runner)
-    usual = as_batches(probe_samples(measurement.swapped))
-    batches = [*usual, *as_batches(measurement.other_languages)]
+    length = _LENGTH if needs is Needs.HESSIANS else _LENGTH // 2  # a run without GPTQ is meant to be quick
+    usual = as_batches(probe_samples(measurement.swapped, length))
+    batches = [*usual, *as_batches([sample[:length] for sample in measurement.other_languages])]
 
     def rounded(_: object, __: object, output: Tensor) -> Tensor:
         """Rounding the rows that are looked up is as good as rounding the table."""
-        importance = output.new_ones(output.shape[-1]) if is_searched else None
+        importance = output.new_ones(output.shape[-1]) if needs is not Needs.NOTHING else None
         return round_to_nearest(output.flatten(0, -2), scheme, importance).dequantize().view_as(output)
 
     with runner.shell() as shell:
