@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import processes
+import psutil
 
 from hf_mixq.formats.gguf import bundled
 from tests.gpu import large_moe
@@ -26,9 +27,19 @@ def run_peer(model: Path, run: Path, preset: str) -> dict[str, float]:
     return {"cpu_seconds": sum(step["cpu_seconds"] for step in steps)}
 
 
-def run_ours(model: Path, run: Path, flags: list[object], environment: dict[str, str]) -> dict[str, object]:
-    command = [sys.executable, "-m", "hf_mixq", "quantize", model, "-o", run / "out", "--cache-dir", run / "cache"]
-    found = processes.run([*command, *flags], run.with_suffix(".log"), run, OMP_NUM_THREADS="1", **environment)
+def run_ours(model: Path, run: Path, flags: list[object], ranks: int, environment: dict[str, str]) -> dict[str, object]:
+    """What the ranks send is counted on the loopback interface, so nothing else may use that meanwhile."""
+    launcher = (
+        ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1"] if ranks > 1 else []
+    )
+    command = [sys.executable, *launcher, "-m", "hf_mixq", "quantize", model, "-o", run / "out"]
+    command += ["--cache-dir", run / "cache", *flags]
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    found = processes.run(
+        command, run.with_suffix(".log"), run, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", **environment
+    )
+    if ranks > 1:
+        found["sent_bytes_a_rank"] = (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) // ranks
     reports = {path.parent.name: json.loads(path.read_text()) for path in run.rglob("quantization_report.json")}
     qualities = {name: report["summary"]["quality"] for name, report in reports.items()}
     divergences = {name: quality["mean_kl_divergence"] for name, quality in qualities.items() if quality}
@@ -43,6 +54,7 @@ def main() -> None:
     parser.add_argument("--experts", type=int, default=32)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--baseline", type=Path, help="the src folder of another release, to run in place of this one")
     parser.add_argument("--peer", action="store_true", help="run llama.cpp's converter and llama-quantize instead")
     args, flags = parser.parse_known_args()
@@ -63,7 +75,7 @@ def main() -> None:
         if args.peer:
             found = run_peer(model, run, presets)
         else:
-            found = run_ours(model, run, ["--preset", presets, *text, *flags], environment)
+            found = run_ours(model, run, ["--preset", presets, *text, *flags], args.ranks, environment)
         print(json.dumps({"run": run.name, "source_bytes": folder_bytes(model, "*.safetensors"), **found}), flush=True)
 
 

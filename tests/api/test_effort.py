@@ -30,7 +30,7 @@ HELD_OUT = {"eval_dataset": NOISE, "eval_samples": 24, "seq_len": 64}
     ("options", "rounding", "samples", "written"),
     [
         ({}, "gptq", 128, 0),
-        ({"effort": "fast"}, "imatrix", 32, 0),
+        ({"effort": "fast"}, "imatrix", 16, 0),
         ({"effort": "Best"}, "gptq", 768, 0),
         ({"effort": "best", "max_samples": 200}, "gptq", 200, 0),
         ({"effort": "best", "dataset": ["a"], "num_samples": 32}, "gptq", 32, 160),
@@ -50,7 +50,7 @@ def test_effort_sets_what_the_user_left_alone(options, rounding, samples, writte
 def test_effort_can_be_set_later_and_stands_in_the_command():
     config = MixedQuantConfig(effort="best")
     config.effort = "fast"
-    assert (resolve(config).rounding.method, resolve(config).calibration.num_samples) == ("imatrix", 32)
+    assert (resolve(config).rounding.method, resolve(config).calibration.num_samples) == ("imatrix", 16)
     assert quantize_command("m", None, resolve(config).given).endswith("--effort fast")
     with pytest.raises(MixqError, match="'best'"):
         MixedQuantConfig(effort="bset")

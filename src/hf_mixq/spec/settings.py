@@ -40,7 +40,7 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort("imatrix", samples=32, tokens_a_column=0, gradient_tokens=(2048, 16_384), held_out_samples=16),
+    "fast": Effort("imatrix", samples=16, tokens_a_column=0, gradient_tokens=(1024, 16_384), held_out_samples=16),
     "default": Effort(),
     "best": Effort(
         overfit=0.025,
