@@ -155,10 +155,10 @@ def smaller_card(nbytes: int):
     if not torch.cuda.is_available():
         yield
         return
-    real = torch.accelerator.get_memory_info
-    hidden = max(real(0)[1] - nbytes, 0)
-    torch.cuda.set_per_process_memory_fraction(1 - hidden / real(0)[1])
-    with patch.object(torch.accelerator, "get_memory_info", lambda *given: [part - hidden for part in real(*given)]):
+    total = torch.cuda.mem_get_info()[1]
+    nbytes = min(nbytes, total)
+    torch.cuda.set_per_process_memory_fraction(nbytes / total)
+    with patch.object(torch.accelerator, "get_memory_info", lambda *_: (nbytes - torch.cuda.memory_reserved(), nbytes)):
         yield
     torch.cuda.set_per_process_memory_fraction(1.0)
 

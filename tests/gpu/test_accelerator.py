@@ -98,6 +98,18 @@ def test_a_model_that_is_partly_offloaded(quantize, on_device, device, tmp_path,
     assert_runs_as_on_the_cpu(model, tmp_path / "out", device)
 
 
+@pytest.mark.filterwarnings("ignore:vllm loads no")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("rest", ["cpu", "disk"])
+def test_streamed_experts(quantize, on_device, device, tmp_path, monkeypatch, rest, family):
+    expected = kl(quantize(family, **JUDGED))
+    monkeypatch.setattr("hf_mixq.hf.model.experts._DEVICE_SHARE", 1 << 60)
+    monkeypatch.setattr("hf_mixq.utils.devices._LEAST_PINNED_BYTES", 1)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], str(device))
+    model = on_device(family, {"device_map": places | {"model.layers": rest}, "offload_folder": tmp_path}, **JUDGED)
+    assert 0.6 < kl(model) / expected < 1.6
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_gguf_file_holds_the_rounded_model(on_device, tmp_path, family):
     folder = tiny.build(family, tmp_path / family, **WIDE)

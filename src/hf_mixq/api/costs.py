@@ -10,7 +10,7 @@ import torch
 from hf_mixq.api.machine import Machine, Places
 from hf_mixq.formats import format_named
 from hf_mixq.hf.model.activation_cache import FREE_SHARE
-from hf_mixq.hf.model.memory import batch_tokens, may_stream, top_k, working_bytes
+from hf_mixq.hf.model.memory import forward_batch, may_stream, planned_tokens, top_k, working_bytes
 from hf_mixq.hf.model.staging import KEPT_TOKENS
 from hf_mixq.hf.model.structure import ModelStructure, context_length
 from hf_mixq.quant.ranges import ActivationRange
@@ -89,6 +89,7 @@ class Workload:
         self, structure: ModelStructure, text_config: Any, settings: Settings, bpw: float, calibrates: bool = True
     ) -> None:
         self.bpw = bpw
+        self.coded_bytes = 0  # the size of a source in FP8 or MXFP4, which is read from its files at each use
         self.calibrates = calibrates
         self.structure = structure
         self.config = text_config
@@ -120,7 +121,9 @@ class Workload:
 
     def _places(self, machine: Machine) -> Places:
         weights = sum(layer.weights * layer.float_size for layer in self.structure.layers)
-        return machine.places(weights, self.working_bytes(machine.gpu_bytes))
+        return machine.places(
+            self.coded_bytes or weights, self.working_bytes(machine.gpu_bytes), bool(self.coded_bytes)
+        )
 
     def activation_bytes(self, itemsize: int, sizes: int = 1) -> int:
         """Returns the bytes of stored activations, for calibration or for rounding, whichever needs more.
@@ -167,7 +170,14 @@ class Workload:
         places = self.places(machine)
         if not (machine.gpus and machine.offloads(places) and may_stream(self.structure, 2, machine.gpu_bytes)):
             return 0
-        return tokens / batch_tokens(is_cpu=False) / machine.gpus * (places.disk + places.ram) / LINK_BYTES_A_SECOND
+        planned = planned_tokens(self.structure, self.config, (machine.gpu_bytes or 0) - places.gpu)
+        return (
+            tokens
+            / forward_batch(planned, 1, streams_to_gpu=True)
+            / machine.gpus
+            * (places.disk + places.ram)
+            / LINK_BYTES_A_SECOND
+        )
 
     def measuring(self, machine: Machine, may_fill: bool) -> Steps:
         """With `may_fill`, it includes the time to generate the text that would top up a dataset that is too short."""
@@ -177,7 +187,8 @@ class Workload:
         if not self.calibrates:
             return [("Measuring ranges", blocks * added + self.reading(machine, added))] if added else []
         is_written = sampling.dataset is None or (sampling.fills and may_fill)
-        backward = (2.6 if self.is_gptq else 3) * blocks * self.gradients + self.reading(machine, 2 * self.gradients)
+        # A backward pass reads streamed experts twice, in batches of a quarter of the size.
+        backward = (2.6 if self.is_gptq else 3) * blocks * self.gradients + self.reading(machine, 8 * self.gradients)
         sensitivities = _A_LAYER * sum(not layer.expert for layer in self.layers)
         return [
             (

@@ -164,6 +164,8 @@ def dry_run(
         stored = (
             sum(tensor.source_bytes for tensor in tensors.values()) if tensors else _stored_bytes(blueprint, source)
         )
+        for size in works:
+            size.coded_bytes = stored if stored < source else 0
         files = [forecast.file_bytes for forecast in forecasts]
         has_template = any(format_named(run.candidates).has_template for run in runs)
         costs = footprint(works, files, stored, has_template, described or Machine.here())

@@ -57,13 +57,13 @@ class Machine:
     def flops(self) -> float:
         return self.measured_flops or USUAL_FLOPS[self.kind]
 
-    def places(self, weights: int, working: int) -> Places:
+    def places(self, weights: int, working: int, is_coded: bool = False) -> Places:
         """Places the weights as `device_map="auto"` does, around the `working` bytes of the device that computes."""
         if self.forced_place:
             return Places(0, 0, 0)._replace(**{self.forced_place: weights})
         on_gpu = min(max(self.gpu_bytes - working, 0), weights) if self.gpu_bytes else 0
-        if self.gpu_bytes and on_gpu < weights:
-            on_gpu = min(on_gpu, self.gpu_bytes // OFFLOADED_SHARE)
+        if self.gpu_bytes and (on_gpu < weights or is_coded):
+            on_gpu = 0 if is_coded else min(on_gpu, self.gpu_bytes // OFFLOADED_SHARE)
         room = int(LOADING_SHARE * self.ram_bytes) - (0 if self.gpu_bytes else working)
         in_ram = min(max(room, 0), weights - on_gpu)
         return Places(on_gpu, in_ram, weights - on_gpu - in_ram)

@@ -106,7 +106,7 @@ def estimate_sensitivity(
     by_goal = [[unit for unit in goal.problem.freest_units if not unit.float_reason] for goal in goals]
     distinct = [units for number, units in enumerate(by_goal) if units not in by_goal[:number]]
     walks = [fisher_sensitivities(model, units, measurement, needs) for units in distinct]
-    ranging = measure_ranges(model, measurement.unmeasured, measurement.batch_size)
+    ranging = measure_ranges(model, measurement.unmeasured, measurement.forward_batch_size)
     ranges, *predictions = together(model.runner, "Estimating sensitivity", ranging, *walks)
     estimates = []
     for units, predicted in zip(distinct, predictions, strict=True):

@@ -56,6 +56,7 @@ def rounding_key(model: FloatModel, rounder: type[Rounder], inputs: RoundingInpu
         measured.entry.facts["rows"],
         digest(measured.added),
         measured.batch_size,
+        measured.forward_batch_size,
         measured.weights,
     )
     settings = (inputs.seed, inputs.scales_channels, bool(inputs.vectors), inputs.rounds_cache)

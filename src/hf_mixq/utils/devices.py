@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from hf_mixq.spec import first_line, warn
 
@@ -20,6 +21,8 @@ _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/mem
 # Estimates of time assume these rates where they haven't measured the machine's.
 USUAL_FLOPS = {"cpu": 1e11, "accelerator": 2e14}
 DISK_BYTES_A_SECOND = 2e9
+_LEAST_PINNED_BYTES = 1 << 20
+_PINNED_BYTES = 32 << 20  # at a time
 _NEEDS = {"Triton": "It needs Linux and a C compiler.", "Numba": "Upgrade it, or set NUMBA_CACHE_DIR."}
 _MKLDNN: Any = torch.backends.mkldnn
 
@@ -64,6 +67,19 @@ def free_bytes(device: torch.device) -> int:
 
 def total_bytes(device: torch.device) -> int:
     return _memory(device)[1]
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Does what `tensor.to(device)` does, through pinned memory. A plain copy reaches only about 3 GB a second."""
+    if not (
+        device.type == "cuda" and tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes >= _LEAST_PINNED_BYTES
+    ):
+        return tensor.to(device)
+    result = torch.empty_like(tensor, device=device)
+    targets, pieces = (whole.view(-1).view(torch.uint8).split(_PINNED_BYTES) for whole in (result, tensor.detach()))
+    for target, piece in zip(targets, pieces, strict=True):
+        target.copy_(piece.pin_memory(), non_blocking=True)
+    return result
 
 
 def peak_bytes() -> dict[str, int]:

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hf_mixq.spec import MixqError, first_line
+from hf_mixq.utils.devices import moved
 from hf_mixq.utils.io import read_json, to_json
 
 WEIGHT_FILES = "model*.safetensors*"
@@ -68,7 +69,7 @@ class StoredTensor(TensorInfo):
 
     def read_to(self, device: torch.device) -> Tensor:
         """Returns what `values` does, on `device`."""
-        return self.values().to(device)
+        return moved(self.values(), device)
 
     @property
     def in_files(self) -> Sequence["StoredTensor"]:

@@ -16,6 +16,7 @@ from hf_mixq.hf.nn.streamed import Reader
 from hf_mixq.quant import Layer, SpecialCase
 from hf_mixq.quant.layer import PROJECTIONS
 from hf_mixq.utils import StoredTensor
+from hf_mixq.utils.devices import moved
 
 _MOST_HOST_BYTES = 256 << 20
 _DEVICE_SHARE = 12  # evaluation holds five times the bytes of a block in half precision
@@ -127,7 +128,7 @@ def expert_readers(module: nn.Module, layout: ExpertLayout) -> dict[str, list[Re
         else:
             fused = read_tensor(module, parameter)
             halves = (fused.mT if layout.is_transposed else fused).chunk(len(projections), 1)
-            by_projection = [[matrix.to for matrix in half] for half in halves]
+            by_projection = [[partial(moved, matrix) for matrix in half] for half in halves]
         readers.update(zip(projections, by_projection, strict=True))
     return readers
 

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hf_mixq.hf.model.activation_cache import ActivationCache, CachedTensor
 from hf_mixq.hf.model.offload import home_device
+from hf_mixq.utils.devices import moved
 
 SharedState = MutableMapping[Any, Any]
 
@@ -130,7 +131,7 @@ class HiddenStates:
         return HiddenStates(self.store, calls, hidden, [copy.copy(self.shared[batch]) for batch in batches])
 
     def run(self, block: nn.Module, index: int, batch: int) -> Tensor:
-        hidden = self.hidden[batch].get().to(home_device(block))
+        hidden = moved(self.hidden[batch].get(), home_device(block))
         return self.calls[batch][index].run(block, hidden, self.shared[batch])
 
     def advance(self, block: nn.Module, index: int) -> None:

@@ -27,6 +27,7 @@ from hf_mixq.hf.nn.qlinear import PackedEmbedding, PackedLinear
 from hf_mixq.hf.nn.streamed import StreamedLinear, placeholder
 from hf_mixq.quant import Packed, QTensor, Stack
 from hf_mixq.quant.activations import Activations
+from hf_mixq.utils.devices import moved
 
 # A tensor that isn't aligned to this many bytes, as one mapped from a file may not be, is copied. BLAS may sum in
 # another order at another alignment, which would change the results.
@@ -52,8 +53,8 @@ class Materializer:
             return placeholder(module.weight.shape, self._compute_type(module.weight.dtype), self.device)
         tensor = read_for(self.device, module, name)
         dtype = self._compute_type(tensor.dtype)
-        if tensor.itemsize < dtype.itemsize:  # torch would cast on the host, and then have twice the bytes to move
-            tensor = tensor.to(self.device)
+        if tensor.itemsize <= dtype.itemsize:  # torch would cast on the host, and then have twice the bytes to move
+            tensor = moved(tensor, self.device)
         tensor = tensor.to(self.device, dtype)
         return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
@@ -182,7 +183,7 @@ def set_packed(module: nn.Module, stack: Stack, packed: Packed) -> None:
 
 
 def _unpacked_expert(like: Packed, parts: Mapping[str, Callable[[], Tensor]], device: torch.device) -> Tensor:
-    return replace(like, parts={name: get().to(device) for name, get in parts.items()}).matrix().dequantize()
+    return replace(like, parts={name: moved(get(), device) for name, get in parts.items()}).matrix().dequantize()
 
 
 def round_inputs(module: nn.Module, rule: Activations | None, scale: Tensor | None) -> None:

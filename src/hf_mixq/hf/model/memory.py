@@ -19,6 +19,8 @@ from hf_mixq.utils.devices import accelerator, container_memory, free_bytes, tot
 # wherever they fit also keeps the output independent of how much memory is free.
 _HOST_BATCH_TOKENS = 1024
 _ACCELERATOR_BATCH_TOKENS = 8192
+_FORWARD_FACTOR = 4  # a forward pass takes at most a backward pass's memory divided by this
+_MOST_FORWARD_TOKENS = 16_384
 _FREE_SHARE = 4
 _FP32 = 4
 # The (copies of the Hessian, copies of the weights) that GPTQ holds at three moments: while factorizing the Hessian,
@@ -82,10 +84,6 @@ def experts_at_once(hidden: int, inner: int, device: torch.device) -> int:
     return max(_chunk_bytes(size_of(device)) // expert_bytes(hidden, inner), 1)
 
 
-def batch_tokens(is_cpu: bool) -> int:
-    return _HOST_BATCH_TOKENS if is_cpu else _ACCELERATOR_BATCH_TOKENS
-
-
 def fused_weights(layers: Sequence[Layer]) -> int:
     return sum(layer.weights for layer in layers if layer.fused_in)
 
@@ -114,13 +112,26 @@ def sizes_at_once(runner: Runner, tokens: int) -> int:
     return max(free // _FREE_SHARE // (size * _held_weights(runner.structure, runner.streams_experts)), 1)
 
 
+def forward_batch(size: int, seq_len: int, streams_to_gpu: bool) -> int:
+    """Returns the samples in a batch that needs no gradients, where one that does has `size`.
+
+    It is larger only where each batch brings all experts over again, which then takes most of its time.
+    """
+    return max(min(_FORWARD_FACTOR * size, _MOST_FORWARD_TOKENS // seq_len), size) if streams_to_gpu else size
+
+
+def planned_tokens(structure: ModelStructure, config: object, free: int) -> int:
+    """Returns the tokens in a batch on an accelerator that has `free` bytes."""
+    return max(min(_ACCELERATOR_BATCH_TOKENS, free // _FREE_SHARE // token_bytes(structure, config)), 1)
+
+
 def plan_batches(runner: Runner, seq_len: int, requested: int | None) -> BatchPlan:
     structure = runner.structure
     config = runner.text_config
     available = min(map(free_bytes, set(runner.devices)))
     sample = seq_len * token_bytes(structure, config)
     budget = available // _FREE_SHARE
-    enough = batch_tokens(runner.device.type == "cpu") // seq_len
+    enough = (_HOST_BATCH_TOKENS if runner.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS) // seq_len
     return BatchPlan(
         micro_batch_size=requested or max(1, min(enough, budget // sample)),
         estimated_sample_bytes=sample,

@@ -33,7 +33,7 @@ class DecodedTensor(StoredTensor):
         """Decodes on a CUDA device, which is far faster, and leaves fewer bytes to move. MPS has no FP8 type."""
         if device.type != "cuda":
             return super().read_to(device)
-        return self.decode(*(part.read().to(device) for part in self.parts))
+        return self.decode(*(part.read_to(device) for part in self.parts))
 
     @property
     def in_files(self) -> Sequence[StoredTensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_mixq.hf.data.sample import SampleBuffer, digest
 from hf_mixq.hf.data.tokenize import batch_indices, stacked
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.hf.model.memory import BatchPlan, plan_batches
+from hf_mixq.hf.model.memory import BatchPlan, forward_batch, plan_batches
 from hf_mixq.hf.model.offload import is_out_of_memory
 from hf_mixq.quant.layer import TOWER
 from hf_mixq.quant.ranges import widest
@@ -48,7 +48,14 @@ def measure(model: FloatModel, supply: SampleBuffer, sampling: Sampling, swappab
     entry = stored or _measure_anew(folder, model, text, sampling)
     asked = entry.facts["asked_rows"]
     measured = Measurement(entry, entry is stored, supply.first(asked), text.first(asked), **entry.facts)
+    measured.forward_batch_size = forward_size(model, sampling, measured.batch_size)
     return replace(measured, ranges=widest(measured.ranges))  # JSON has stored the ranges as plain lists
+
+
+def forward_size(model: FloatModel, sampling: Sampling, size: int) -> int:
+    runner = model.runner
+    may_grow = runner.streams_experts and runner.device.type != "cpu" and sampling.batch_size is None
+    return forward_batch(size, sampling.seq_len, may_grow)
 
 
 def _swapped(supply: SampleBuffer, sampling: Sampling, swappable: Tensor) -> Iterator[Tensor]:
@@ -113,7 +120,7 @@ def _measure_into(
         forward_only = [
             number for number in model.group.shard(range(done, len(samples))) if number >= len(backward.samples)
         ]
-        batches = stacked(samples, batch_indices(samples, forward_only, size))
+        batches = stacked(samples, batch_indices(samples, forward_only, forward_size(model, sampling, size)))
         micro_batches += len(batches)
         if done:
             forward_pass(model, state, [], batches, lacking[-1], sums)

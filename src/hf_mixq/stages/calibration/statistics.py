@@ -107,6 +107,7 @@ class Measurement:
     gradient_tokens: int
     lacking: dict[str, list[int]]  # by module, the indices of the experts that saw too few tokens in the first round
     ranges: Ranges  # the largest activations, over all samples
+    forward_batch_size: int = 1  # for passes without gradients
     # `calibrate` fills in the rest.
     added: Sequence[Tensor] = ()  # samples that were added after measuring, which only rounding sees
     written: int = 0  # how many of all samples are `ExtraText`

@@ -28,7 +28,9 @@ class FloatStream:
         mine = group.shard(range(len(samples)))
         alike = grouped(mine, lambda number: (number >= measurement.first_round, weights[number]))
         groups = [
-            some for numbers in alike.values() for some in batch_indices(samples, numbers, measurement.batch_size)
+            some
+            for numbers in alike.values()
+            for some in batch_indices(samples, numbers, measurement.forward_batch_size)
         ]
         self.batches = stacked(samples, groups)
         self.first_batches = sum(numbers[0] < measurement.first_round for numbers in groups)

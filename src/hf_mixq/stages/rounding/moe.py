@@ -21,6 +21,7 @@ from hf_mixq.quant.layer import PROJECTIONS
 from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.stages.rounding.linear import Pair, round_stacks
 from hf_mixq.utils import ProcessGroup
+from hf_mixq.utils.devices import moved
 
 _PIECE = 512  # how many of each expert's tokens are processed at a time
 # An expert's Hessian is blended with the one pooled over all tokens, which counts as this many tokens for each column.
@@ -108,7 +109,7 @@ class RoutedTokens:
             places = self._routes.places[rows]
             tokens = (places // self._top_k).flatten()
             gathered = [
-                table.index_select(0, tokens.to(table.device)).to(self.device).float().unflatten(0, rows.shape)
+                moved(table.index_select(0, tokens.to(table.device)), self.device).float().unflatten(0, rows.shape)
                 for table in self._tables[: 3 if with_owed else 2]
             ]
             if self._input_gates is not None:
