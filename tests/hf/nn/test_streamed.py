@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hf_mixq.hf.model import experts
+from hf_mixq.hf.nn.moe import GroupedExperts
 from hf_mixq.hf.nn.streamed import StreamedLinear
 from hf_mixq.hf.sources import streaming
 from hf_mixq.stages.rounding import moe, results
@@ -90,3 +91,13 @@ def test_running_out_of_memory_late_shrinks_the_chunk(quantize, tmp_path, monkey
     monkeypatch.setattr(moe, "calibrate_asymmetrically", within_memory)
     assert kl(quantize("qwen3_moe", **JUDGED, cache_dir=tmp_path)) == pytest.approx(expected, rel=0.2)
     assert chunks[:6] == [4, 4, 4, 2, 1, 1]
+
+
+def test_a_shared_expert_is_reached_without_running_the_routed_ones(quantize, tmp_path, monkeypatch):
+    calls, real = [], GroupedExperts.outputs
+    monkeypatch.setattr(GroupedExperts, "outputs", lambda *given: calls.append(name) or real(*given))
+    for name in ("bypassed", "run"):
+        quantize("deepseek_v3", cache_dir=tmp_path / f"{name}-cache", batch_size=1).save_pretrained(tmp_path / name)
+        monkeypatch.setattr("hf_mixq.hf.model.tracing._with_bypass", lambda stages, *_: stages)
+    assert weights_of(tmp_path / "bypassed") == weights_of(tmp_path / "run")
+    assert calls.count("bypassed") < 0.6 * calls.count("run")

@@ -12,7 +12,7 @@ from hf_mixq.hf.model.activation_cache import CachedTensor
 from hf_mixq.hf.model.hidden_states import HiddenStates, watch_input
 from hf_mixq.hf.model.offload import home_device
 from hf_mixq.hf.model.runner import Stop, until_stop
-from hf_mixq.hf.model.tracing import Stage
+from hf_mixq.hf.model.tracing import Stage, without_experts
 
 KEPT_TOKENS = 65_536
 
@@ -68,6 +68,8 @@ class StagedBlock:
             if stage.residual is not None:
                 tapped = self.block.get_submodule(stage.residual)
                 hooks.enter_context(watch_input(tapped, lambda hidden: residuals.append(hidden.flatten(0, -2))))
+            if stage.bypasses:
+                hooks.enter_context(without_experts(self.block, stage.bypasses, 0))
             hooks.enter_context(layer.register_forward_pre_hook(stop, with_kwargs=True))
             given = until_stop(self._run, batch)
         product = None

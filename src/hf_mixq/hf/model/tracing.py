@@ -33,7 +33,7 @@ class Stage:
     # A later module whose input is the residual stream with this stage's output added. The block can restart from that
     # input, with the `closes` module replaced by zeros.
     resumes: str | None = None
-
+    bypasses: str | None = None  # routed experts that run earlier, but whose output this stage doesn't read
     is_relative: bool = False  # whether the block normalizes its last stage's output, so only relative errors matter
 
     def standing_in(self, block: nn.Module, output: Callable[[], Tensor]) -> AbstractContextManager[object]:
@@ -96,7 +96,35 @@ def trace_stages(block: nn.Module, index: int, stream: HiddenStates) -> list[Sta
         if stage.closes:
             stages[place] = _with_resumption(stage, block, index, stream, once)
             break
+    for place, (first, *_) in enumerate(groups[:-1]):
+        if isinstance(first.module, GroupedExperts):
+            stages[place + 1 :] = _with_bypass(stages[place + 1 :], first.name, block, index, stream)
     return stages
+
+
+def without_experts(block: nn.Module, name: str, value: float) -> AbstractContextManager[object]:
+    """Makes a module of experts return `value` everywhere, without running it, inside a `with`."""
+    return patch.object(block.get_submodule(name), "forward", lambda hidden, *_, **__: torch.full_like(hidden, value))
+
+
+def _with_bypass(
+    stages: Sequence[Stage], experts: str, block: nn.Module, index: int, stream: HiddenStates
+) -> list[Stage]:
+    """Marks the stages, such as a shared expert's, whose inputs stay finite when the routed `experts` give NaN."""
+    finite: dict[str, bool] = {}
+
+    def note(name: str, hidden: Tensor) -> None:
+        finite[name] = bool(hidden.isfinite().all())
+
+    with ExitStack() as changes:
+        changes.enter_context(without_experts(block, experts, torch.nan))
+        for name in {name for stage in stages for name in (stage.names[0], stage.residual or "")}:
+            changes.enter_context(watch_input(block.get_submodule(name), partial(note, name)))
+        stream.fork().run(block, index, 0)
+    return [
+        replace(stage, bypasses=experts) if finite.get(stage.names[0]) and finite.get(stage.residual or "") else stage
+        for stage in stages
+    ]
 
 
 def _by_input(events: Sequence[_Event], tokens: int) -> list[list[_Event]]:
