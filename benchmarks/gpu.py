@@ -185,10 +185,7 @@ def run_resident(device: torch.device, size: tuple[int, int], toy: bool, parts: 
         run_ours("Two blocks of Qwen3-Next-80B", models.sparse(8 if toy else 512, toy), device, *size)
     if "peer" in parts:
         # All blocks would take longer than this command may. The first run also pays for compiling.
-        runs = ((1, 2), (1, 200), (3, 200))
-        _, one, three = (
-            run_peer(models.dense(blocks, toy), device, *size, 2 if toy else steps) for blocks, steps in runs
-        )
+        _, one, three = (run_peer(models.dense(blocks, toy), device, *size, 2 if toy else 200) for blocks in (1, 1, 3))
         theirs = one + (three - one) / 2 * (depth - 1)
         ratio = f" That is {theirs / ours:.1f} × ours." if ours else ""
         print(f"\nauto-round, tuned: {theirs:.0f} s, extrapolated from 1 and 3 blocks.{ratio}")

@@ -366,6 +366,15 @@ def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, t
 
 
 @pytest.mark.llama_cpp
+def test_a_folder_may_have_commas_in_its_name(base, cli, tmp_path):
+    folder, template = base("llama")
+    out = tmp_path / "Q4_0,Q8_0"
+    status, _, errors = cli("quantize", folder, "--preset", "Q8_0", "--base-gguf", template, "--no-eval", "-o", out)
+    assert not status, errors
+    assert not cli("check", out, "--run")[0]
+
+
+@pytest.mark.llama_cpp
 def test_check_passes_on_what_llama_cpp_misses_in_a_file(base, cli, tmp_path):
     file = write_gguf_model(base("llama")[0], tmp_path / "short.gguf", edit=lambda tensors: tensors.pop("blk.1.ffn_up"))
     status, printed, _ = cli("check", file)

@@ -27,13 +27,20 @@ def is_installed() -> bool:
     return all(map(shutil.which, _PROGRAMS))
 
 
-def _run(program: str, *words: object) -> subprocess.CompletedProcess[str]:
+def _run(program: str, *words: object, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     # LLAMA_ARG_ variables stand in for flags, and a CUDA build opens every GPU that it can see.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [program, *map(str, words)]
+    command = [os.path.abspath(shutil.which(program) or program), *map(str, words)]
     done = subprocess.run(
-        command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, check=False, env=environment
+        command,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_SECONDS,
+        check=False,
+        env=environment,
+        cwd=folder,
     )
     if done.returncode:
         causes = [line.strip() for line in done.stderr.splitlines() if re.search("error|assert", line, re.IGNORECASE)]
@@ -48,10 +55,13 @@ def build_name() -> str:
 
 def _run_model(program: str, file: Path, *words: object) -> None:
     on_the_cpu = ("-ngl", 0, "-dev", "none")  # torch may be holding all of the GPU's memory
-    _run(program, "-m", file.absolute(), "-t", torch.get_num_threads(), *on_the_cpu, *words)
+    # llama-bench takes a comma in a path for a list of models, so the folder stays out of the argument.
+    _run(program, "-m", f"./{file.name}", "-t", torch.get_num_threads(), *on_the_cpu, *words, folder=file.parent)
 
 
 def run_briefly(file: Path) -> None:
+    if "," in file.name:
+        raise Failed(f"{BENCH} can't open a file with a comma in its name. Rename {file.name}, or pass --no-run.")
     _run_model(BENCH, file, "-p", 8, "-n", 0, "-r", 1, "-v")
 
 
@@ -67,8 +77,8 @@ def log_probabilities(file: Path, text: str, scratch: Path, count: int = 64) -> 
     llama.cpp raises any value that is more than 16 under a prediction's highest to that floor.
     """
     (scratch / "text.txt").write_bytes(text.encode())
-    logits = scratch / "logits.bin"
-    files = ("-f", scratch / "text.txt", "--kl-divergence-base", logits)
+    logits = scratch.absolute() / "logits.bin"
+    files = ("-f", scratch.absolute() / "text.txt", "--kl-divergence-base", logits)
     sizes = ("-c", count, "-b", count, "--chunks", 1, "--no-warmup")
     precise_attention = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
     _run_model("llama-perplexity", file, *files, *sizes, *precise_attention)
