@@ -75,3 +75,15 @@ def test_the_figures_follow_the_machine_and_cover_the_family(cli, tmp_path):
     printed = dry("80GB,64GB", "Q3_K_M,Q4_K_M,Q8_0")
     assert all(words in printed for words in ("Fits", "GPU memory", "in all", "for all 3 sizes", "Assumed"))
     assert hf_mixq.plan(tmp_path, config=MixedQuantConfig(preset="Q8_0"), dry_run=True)["machine"]["ram_bytes"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:The weight files")
+def test_the_memory_counts_each_resident_sizes_copy_of_the_experts(cli, tmp_path):
+    large_moe.config(2, 32).save_pretrained(tmp_path)
+
+    def ram(presets):
+        words = ("--preset", presets, "--num-samples", 1, "-o", "out", "--dry-run", "--machine", "0,64GB", "--json")
+        return json.loads(cli("quantize", tmp_path, *words)[1])["memory_bytes"]["ram"]
+
+    experts = 4 * 32 * 3 * 2048 * 768
+    assert ram("Q3_K_M,Q4_K_M,Q5_K_M") - ram("Q4_K_M") == pytest.approx(2 * experts, rel=0.1)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from hf_mixq.api.costs import LINK_BYTES_A_SECOND, Workload, seconds_by_stage
 from hf_mixq.api.machine import Machine, Places
 from hf_mixq.hf.model.activation_cache import FREE_SHARE, SPARING_BYTES
+from hf_mixq.hf.model.memory import fused_weights, may_stream
+from hf_mixq.hf.model.runner import AMPLE
 from hf_mixq.spec import Figures, format_size
 from hf_mixq.stages.calibration.backward import covariance_shape
 from hf_mixq.utils.devices import DISK_BYTES_A_SECOND
@@ -45,8 +47,10 @@ def footprint(
         "results": sum(files),
         "scratch": _cached_bytes(work, has_template) + max(*files, spilled),
     }
-    gpu = min(working + places.gpu + on_gpu, max(machine.gpu_bytes or 0, working)) if machine.gpus else 0
-    ram = min(least_ram + places.ram + in_ram * max(machine.gpus, 1), max(machine.ram_bytes, least_ram))
+    copies = _copied_experts(work, machine, places, streams)
+    gpu = min(working + copies + places.gpu + on_gpu, max(machine.gpu_bytes or 0, working)) if machine.gpus else 0
+    beside = in_ram * machine.gpus if machine.gpus else in_ram + copies
+    ram = min(least_ram + places.ram + beside, max(machine.ram_bytes, least_ram))
     return {
         "device": "gpu" if machine.gpus else "cpu",
         "machine": {"gpus": machine.gpus, "gpu_bytes": machine.gpu_bytes or 0, "ram_bytes": machine.ram_bytes},
@@ -60,6 +64,19 @@ def footprint(
         "seconds": seconds_by_stage(works, machine),
         "assumptions": _assumptions(work, machine, places),
     }
+
+
+def _copied_experts(work: Workload, machine: Machine, places: Places, streams: int) -> int:
+    """Returns the bytes of whole copies of a block's experts, which a resident model gets where there is ample room.
+
+    The float stream has one, and so has each of the `streams` that go through a block together.
+    """
+    itemsize = 2 if machine.gpus else 4
+    nbytes = itemsize * max(map(fused_weights, work.structure.blocks))
+    free = machine.gpu_bytes - places.gpu if machine.gpu_bytes else machine.ram_bytes - places.ram
+    if machine.offloads(places) or AMPLE * nbytes > free or not may_stream(work.structure, itemsize, machine.gpu_bytes):
+        return 0
+    return nbytes + min(streams * nbytes, max(free // FREE_SHARE, nbytes))
 
 
 def _stored_activations(machine: Machine, places: Places, working: int, activations: int) -> tuple[int, int]:

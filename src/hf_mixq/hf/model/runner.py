@@ -44,7 +44,7 @@ BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 # In fp32 this is just under 32 MB. Above that size, the C library maps fresh pages for every tensor, which is slow.
 _LOGITS_A_SLICE = 8_000_000
 _LEAST_SLICE = 64
-_AMPLE = 6  # room is ample for a block's experts if this many working copies of them would fit
+AMPLE = 6  # room is ample for a block's experts if this many working copies of them would fit
 # cuDNN, torch's first choice on an H100, spends a tenth of a second on planning for each new length, so on each token.
 _DECODING_KERNELS = [
     SDPBackend.FLASH_ATTENTION,
@@ -114,7 +114,7 @@ class Runner:
         nbytes = self.dtype.itemsize * sum(parameter.numel() for parameter in experts.parameters())
         if not are_too_large(nbytes, None if device.type == "cpu" else total_bytes(device)):
             return False
-        return self.fetches_weights or _AMPLE * nbytes > free_bytes(device)
+        return self.fetches_weights or AMPLE * nbytes > free_bytes(device)
 
     def with_structure(self, structure: ModelStructure) -> "Runner":
         """Returns a runner of the same blocks in the same compute type, which knows other facts about their layers."""
