@@ -87,3 +87,15 @@ def test_the_memory_counts_each_resident_sizes_copy_of_the_experts(cli, tmp_path
 
     experts = 4 * 32 * 3 * 2048 * 768
     assert ram("Q3_K_M,Q4_K_M,Q5_K_M") - ram("Q4_K_M") == pytest.approx(2 * experts, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:The weight files")
+def test_a_dry_run_needs_no_output_and_keeps_to_max_memory(cli, tmp_path):
+    large_moe.config(6, 128).save_pretrained(tmp_path)
+
+    def places(*flags):
+        words = ("--dry-run", "--machine", "80GB,64GB", "--json", *flags)
+        return json.loads(cli("quantize", tmp_path, *words)[1])["weight_bytes"]
+
+    free, limited = places(), places("--max-memory", "0=1GB,cpu=2GB")
+    assert limited == {"gpu": 0, "ram": 2 * GB, "disk": free["gpu"] - 2 * GB}

@@ -97,6 +97,9 @@ def test_offline_it_writes_after_saying_how_long_that_takes(cli, source, tmp_pat
     assert status == 0 and "itself" in json.loads(printed)["calibration"]
     assert "reads its offloaded weights 32 times" in errors and "will take about 0:00:" in errors
     assert reads["model.layers.1.mlp.up_proj.weight"] <= 6 + 32
+    assert "can't be reached" in errors
+    card = next(tmp_path.rglob("README.md")).read_text()
+    assert "in pieces of 32 tokens" in card and "The model was offloaded" in card
 
 
 def test_a_hub_without_the_data_sets_counts_as_offline(hub, public_text):

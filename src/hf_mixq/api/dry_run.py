@@ -168,7 +168,8 @@ def dry_run(
             size.coded_bytes = stored if stored < source else 0
         files = [forecast.file_bytes for forecast in forecasts]
         has_template = any(format_named(run.candidates).has_template for run in runs)
-        costs = footprint(works, files, stored, has_template, described or Machine.here())
+        limited = (described or Machine.here()).limited(options.get("max_memory") or {})
+        costs = footprint(works, files, stored, has_template, limited)
     packing = (packing_advice(forecast.problem, forecast.budget) for forecast in forecasts)
     return {
         "schema": DRY_RUN_SCHEMA,

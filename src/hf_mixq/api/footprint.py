@@ -105,6 +105,8 @@ def _assumptions(work: Workload, machine: Machine, places: Places) -> list[str]:
         like = "as on an H100. A consumer card takes several times as long" if machine.gpus else "as on one fast core"
         rate = f"Matrix products run at {machine.flops / 1e12:.3g} TFLOPS, {like}."
     assumed = [rate, "The source is on the disk already, the cache is empty, and nothing else runs."]
+    if work.held_out_tokens and not work.settings.rounding.refines:
+        assumed.append("Most of the evaluation shares the rounding's pass, and is counted there.")
     if machine.gpus > 1:
         assumed.append(f"torchrun starts {machine.gpus} processes, which share the work evenly and never wait.")
     if places.disk:

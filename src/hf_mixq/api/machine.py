@@ -2,14 +2,15 @@
 
 import functools
 import timeit
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 
 from hf_mixq.hf.model.memory import LOADING_SHARE, OFFLOADED_SHARE, size_of
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.spec.sizes import parse_machine
+from hf_mixq.spec.sizes import parse_machine, parse_size
 from hf_mixq.utils import cuda_precision, fast_matmuls
 from hf_mixq.utils.devices import USUAL_FLOPS, accelerator, total_bytes
 
@@ -31,6 +32,8 @@ class Machine:
     ram_bytes: int
     measured_flops: float | None = None
     forced_place: str | None = None  # where all weights lie, if they have been loaded already
+    gpu_limit: int | None = None  # from `max_memory`, for the weights and the working memory
+    ram_limit: int | None = None
 
     @classmethod
     def described(cls, text: str) -> Self:
@@ -49,6 +52,12 @@ class Machine:
         place = "disk" if runner.offloaded else "gpu" if has_gpu and not runner.fetches_weights else "ram"
         return cls(int(has_gpu), size_of(runner.device), total_bytes(_HOST), forced_place=place)
 
+    def limited(self, max_memory: Mapping[int | str, int | str]) -> Self:
+        """As in `from_pretrained`, no weights go to a GPU that `max_memory` doesn't name."""
+        limits = {key: parse_size(size, "max_memory") for key, size in max_memory.items() if size}
+        on_gpus = [size for key, size in limits.items() if key != "cpu"]
+        return replace(self, gpu_limit=min(on_gpus, default=0), ram_limit=limits.get("cpu")) if max_memory else self
+
     @property
     def kind(self) -> str:
         return "accelerator" if self.gpus else "cpu"
@@ -61,10 +70,12 @@ class Machine:
         """Places the weights as `device_map="auto"` does, around the `working` bytes of the device that computes."""
         if self.forced_place:
             return Places(0, 0, 0)._replace(**{self.forced_place: weights})
-        on_gpu = min(max(self.gpu_bytes - working, 0), weights) if self.gpu_bytes else 0
-        if self.gpu_bytes and (on_gpu < weights or is_coded):
-            on_gpu = 0 if is_coded else min(on_gpu, self.gpu_bytes // OFFLOADED_SHARE)
-        room = int(LOADING_SHARE * self.ram_bytes) - (0 if self.gpu_bytes else working)
+        gpu_bytes = (self.gpu_bytes or 0) if self.gpu_limit is None else min(self.gpu_bytes or 0, self.gpu_limit)
+        on_gpu = min(max(gpu_bytes - working, 0), weights)
+        if on_gpu < weights or is_coded:
+            on_gpu = 0 if is_coded else min(on_gpu, gpu_bytes // OFFLOADED_SHARE)
+        room = min(int(LOADING_SHARE * self.ram_bytes), self.ram_limit or self.ram_bytes)
+        room -= 0 if self.gpu_bytes else working
         in_ram = min(max(room, 0), weights - on_gpu)
         return Places(on_gpu, in_ram, weights - on_gpu - in_ram)
 

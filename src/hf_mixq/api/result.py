@@ -168,6 +168,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
         "large_activations": {name: list(peaks) for name, peaks in large_ranges(job.ranges).items()},
         "merged_into": {"name": origin.base.name, "revision": origin.base.revision} if origin.base else None,
         "config_edited": bool(origin.config) and is_edited(model, origin.config),
+        "offloaded": opened.runner.fetches_weights,
         "remote_code": settings.loading.trust_remote_code or has_own_code(model),
         "command": quantize_command(origin.name, origin.revision, settings.given, model.dtype),
         "method": settings.rounding.method,

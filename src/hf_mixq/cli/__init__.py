@@ -14,7 +14,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 
-from hf_mixq.cli.arguments import build_parser, configs_of
+from hf_mixq.cli.arguments import configs_of, parse_arguments
 from hf_mixq.spec import MixqError
 
 # These OS errors come from a path or a disk, which the user can fix, so they are reported without a traceback.
@@ -38,7 +38,7 @@ def _say(kind: str, message: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    args = parse_arguments(argv)
     if argv is None:
         gc.set_threshold(_OBJECTS_A_COLLECTION)
         if sys.platform == "linux":

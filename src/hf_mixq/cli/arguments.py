@@ -4,7 +4,7 @@ import argparse
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from hf_mixq.spec import OPTIONS, OWN, MixqError, Options, __version__, parse_size, resolve
@@ -192,7 +192,9 @@ def build_parser() -> argparse.ArgumentParser:
     quantize = command(
         "quantize", "Quantize a model and save it, in one size or several.", model=f"{model}, or a float GGUF"
     )
-    quantize.add_output("the folder to write (required); several sizes each get a folder under it")
+    quantize.add_output(
+        "the folder to write (required, except for a dry run); several sizes each get a folder under it", required=False
+    )
     quantize.add_sections(BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT)
     quantize.common("--dry-run", action="store_true", help="sizes, memory and time; nothing is written")
     quantize.common("--machine", metavar="GPU,RAM", help=_MACHINE_HELP)
@@ -256,6 +258,15 @@ def build_parser() -> argparse.ArgumentParser:
     cache.common("--clear", action="store_true", help="remove all of it")
     _add_option(cache.common, "cache_dir")
     return parser
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if args.command == "quantize" and args.output is None and not args.dry_run:
+        parser.prog += " quantize"
+        parser.error("the following arguments are required: -o/--output")
+    return args
 
 
 def configs_of(args: argparse.Namespace) -> list[Options]:

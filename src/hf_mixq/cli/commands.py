@@ -52,9 +52,11 @@ def _is_present(device: int | str) -> bool:
     return not number or (number.isdecimal() and _is_present(int(number)))
 
 
-def _max_memory(given: Mapping[str, str]) -> dict[int | str, int]:
+def _max_memory(given: Mapping[str, str], is_for_another_machine: bool) -> dict[int | str, int]:
     """Parses --max-memory. Several processes get the same command line, but each must keep to its own GPU."""
     limits = {int(key) if key.isdecimal() else key: parse_size(size, "--max-memory") for key, size in given.items()}
+    if is_for_another_machine:
+        return limits
     for key in limits:
         if not _is_present(key):
             raise MixqError(f"--max-memory: {key!r} is neither cpu nor a GPU of this machine (a number, or mps).")
@@ -75,7 +77,7 @@ def _load_options(args: Namespace) -> Iterator[dict[str, Any]]:
     options = {"trust_remote_code": bool(args.trust_remote_code), "dtype": args.dtype}
     if getattr(args, "revision", None):
         options["revision"] = args.revision
-    limits = _max_memory(args.max_memory or {})
+    limits = _max_memory(args.max_memory or {}, bool(getattr(args, "machine", None)))
     if limits:
         options["max_memory"] = limits
     if args.device_map.startswith(("cuda", "mps", "xpu")) and not _is_present(args.device_map):

@@ -171,19 +171,24 @@ def _footprint_text(document: Mapping[str, Any]) -> str:
     gpus = f"{machine['gpus']} × {format_size(machine['gpu_bytes'])} of GPU memory" if machine["gpus"] else "no GPU"
     seconds = document["seconds"]
     up_to = "up to " if document["least_calibration_tokens"] < document["calibration_tokens"] else ""
-    places = {"gpu": "on the GPU", "ram": "in RAM", "disk": "read from the source's files"}
+    places = {
+        "gpu": "on each GPU" if machine["gpus"] > 1 else "on the GPU",
+        "ram": "in RAM",
+        "disk": "read from the source's files",
+    }
     weights = (f"{format_size(size)} {places[place]}" for place, size in document["weight_bytes"].items() if size)
     count = len(document["file_bytes"])
     for_all = f" for all {count} sizes" if count > 1 else ""
 
     def memory(place: str) -> str:
         least, usual = (format_size(document[key][place]) for key in ("least_memory_bytes", "memory_bytes"))
-        return f"at least {least}, and about {usual} with the weights and activations that fit"
+        return f"{least} for the work, and about {usual} with the weights and activations that fit"
 
+    verdict = f"no: {document['why_not']}, even with all weights offloaded. `--effort fast` may need less"
     rows = [
-        ("Fits", "yes" if document["fits"] else f"no: {document['why_not']}, even with all weights offloaded"),
+        ("Fits", "yes" if document["fits"] else verdict),
         ("Float weights", ", ".join(weights)),
-        *([("GPU memory", memory("gpu"))] if machine["gpus"] else []),
+        *([("Each GPU" if machine["gpus"] > 1 else "GPU memory", memory("gpu"))] if machine["gpus"] else []),
         ("RAM", memory("ram")),
         ("Disk", f"{format_size(document['disk_bytes'])} in all ({_sizes(document['disk_parts'])})"),
         ("Calibration", f"{up_to}{document['calibration_tokens']:,} tokens"),

@@ -65,6 +65,7 @@ class Summary(TypedDict, total=False):
     large_activations: dict[str, list[float]]
     merged_into: dict[str, Any] | None
     config_edited: bool
+    offloaded: bool
     remote_code: bool
     command: str
     task: str

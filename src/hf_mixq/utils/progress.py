@@ -30,6 +30,7 @@ def _bar(title: str, total: float) -> tqdm:
 class _Overall:
     def __init__(self, expected: Sequence[tuple[str, float]]) -> None:
         self.bar = _bar("", sum(seconds for _, seconds in expected))
+        self.bar.clear()  # a note may come before the first step
         self._expected = dict(expected)
         self._ahead = list(expected)
 

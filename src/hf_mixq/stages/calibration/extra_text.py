@@ -10,7 +10,8 @@ from torch import Tensor
 from hf_mixq.hf.data import public
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel
-from hf_mixq.stages.calibration.self_generation import generated_samples
+from hf_mixq.spec import note
+from hf_mixq.stages.calibration.self_generation import OFFLOADED_NEW_TOKENS, generated_samples
 
 WRITTEN = "written by the model itself"
 
@@ -24,14 +25,23 @@ class ExtraText:
     must_write: bool  # whether the user has asked for written samples
 
     @cached_property
+    def _is_offloaded(self) -> bool:
+        return any(self.model.group.gather(self.model.runner.fetches_weights))
+
+    @cached_property
     def _public(self) -> Iterator[Tensor] | None:
-        group = self.model.group
-        is_wanted = any(group.gather(self.model.runner.fetches_weights)) and not self.must_write
-        return public.public_samples(self.encoder) if is_wanted and all(group.gather(public.is_reachable())) else None
+        if not self._is_offloaded or self.must_write:
+            return None
+        if all(self.model.group.gather(public.is_reachable())):
+            return public.public_samples(self.encoder)
+        note("The public data sets on the Hub, which an offloaded model would calibrate on, can't be reached.")
+        return None
 
     @property
     def origin(self) -> str:
-        return public.NAME if self._public else WRITTEN
+        if self._public:
+            return public.NAME
+        return f"{WRITTEN}, in pieces of {OFFLOADED_NEW_TOKENS} tokens" if self._is_offloaded else WRITTEN
 
     def supply(
         self, count: int, seed: int, title: str = "Generating text", given: Sequence[Tensor] = ()

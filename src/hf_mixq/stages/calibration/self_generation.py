@@ -101,8 +101,8 @@ def _tell_time(runner: Runner, pieces: int, new_tokens: int, prompt_tokens: int)
     seconds = read_bytes / DISK_BYTES_A_SECOND + 2 * active * pieces * (new_tokens + prompt_tokens) / flops
     note(
         f"The model writes calibration text, and reads its offloaded weights {reads} times for that. It will take "
-        f"about {timedelta(seconds=math.ceil(seconds))}. To save that time, give a dataset, or run where the Hub's "
-        "data sets can be reached."
+        f"about {timedelta(seconds=math.ceil(seconds))}. It writes only short pieces, so a dataset would calibrate "
+        "better, and sooner."
     )
 
 
