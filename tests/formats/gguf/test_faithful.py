@@ -148,14 +148,24 @@ def test_a_full_disk_is_not_blamed_on_the_converter(quantize, source, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.parametrize("options", [{"preset": "Q8_0"}, {"bits": "q8_0"}])
+@pytest.mark.parametrize(
+    ("options", "kind", "may_overflow"),
+    [
+        ({"preset": "Q8_0"}, "Q8_0", False),
+        ({"bits": "q8_0"}, "Q8_0", False),
+        ({"bits": "Q5_0", "rounding": "rtn"}, "Q5_0", True),
+    ],
+)
 @pytest.mark.parametrize("dataset", [None, tiny.texts()], ids=["no text", "a dataset"])
-def test_q8_0_only_measures_the_largest_activations(quantize, monkeypatch, tmp_path, options, dataset):
+def test_one_type_rounded_to_nearest_runs_text_only_if_it_may_overflow(
+    quantize, monkeypatch, tmp_path, options, kind, may_overflow, dataset
+):
     real, measured = pipeline.ranges_alone, []
     monkeypatch.setattr(pipeline, "ranges_alone", lambda *given: measured.append(real(*given)) or measured[0])
     monkeypatch.setattr(pipeline, "gather_samples", lambda *_: pytest.fail("It calibrates."))
     file = saved(quantize("mixtral", dataset=dataset, **options), tmp_path / "out")
-    assert measured[0] and {kind for kind, _ in tensors_of(file).values()} == {"Q8_0", "F32"}
+    assert any(measured) == may_overflow
+    assert {stored for stored, _ in tensors_of(file).values()} == {kind, "F32"}
 
 
 @pytest.mark.parametrize("more", [{"rounding": "gptq"}, {"effort": "best"}, {"overrides": {"down_proj": "Q4_0"}}])

@@ -50,7 +50,7 @@ def test_a_gpu_takes_many_experts_of_real_width_at_once(monkeypatch):
 
 def test_a_table_past_the_hosts_share_lies_in_an_unnamed_file(monkeypatch, tmp_path):
     monkeypatch.setattr(activation_cache, "free_bytes", lambda _: 0)
-    table, rows = ActivationCache(tmp_path).table(5, 3, CPU), torch.randn(5, 3)
+    table, rows = ActivationCache(tmp_path).table(5, 3, torch.empty(0)), torch.randn(5, 3)
     assert table.copy_(rows)[[4, 0]].equal(rows[[4, 0]])
     assert not table.untyped_storage().resizable() and not list(tmp_path.iterdir())
 
