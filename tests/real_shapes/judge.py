@@ -3,16 +3,19 @@
 import json
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 import transformers as tf
 
 import hf_mixq
 from hf_mixq.formats.gguf import programs
+from hf_mixq.formats.gguf.files import GgufModel, write_model
+from hf_mixq.formats.gguf.thin import Thinned
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq.hf.isolation import isolated
 from hf_mixq.hf.model.miniature import _filled
@@ -97,6 +100,15 @@ def _float_logits(source, ids):
     return open_model(source, dtype=torch.float32)(input_ids=ids).logits[0]
 
 
+def _blank_float_gguf(folder):
+    """The cached file is thin, and llama-quantize sizes only what is stored. So this has every tensor, as zeros."""
+    thin = max((folder / "cache/gguf").glob("*.gguf"), key=lambda path: path.stat().st_size)
+    whole, _ = Thinned.of(GgufModel.open(thin))
+    blanks = [replace(tensor, read=partial(np.zeros, tensor.nbytes, np.uint8)) for tensor in whole.tensors.values()]
+    write_model(folder / "blank.gguf", whole.metadata, blanks)
+    return folder / "blank.gguf"
+
+
 def _judge_gguf(source, target, out):
     (file,) = out.glob("*-mixq-*.gguf")
     tensors = gguf.GGUFReader(file).tensors
@@ -104,8 +116,7 @@ def _judge_gguf(source, target, out):
         t.name for t in tensors if t.tensor_type.name in ("F32", "F16", "BF16") and min(t.shape) > 1 < len(t.shape)
     ]
     assert not [name for name in floats if not re.search(MAY_STAY_FLOAT[target.loader], name)], floats
-    base = max((source.parent / "cache/gguf").glob("*.gguf"), key=lambda path: path.stat().st_size)
-    printed = run("llama-quantize", "--dry-run", base, target.options["preset"])
+    printed = run("llama-quantize", "--dry-run", _blank_float_gguf(source.parent), target.options["preset"])
     share = sum(tensor.n_bytes for tensor in tensors) / (
         2**20 * float(re.search(r"quant size += +([\d.]+)", printed)[1])
     )
