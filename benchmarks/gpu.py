@@ -17,13 +17,12 @@ from transformers import AutoTokenizer
 
 import hf_mixq
 from hf_mixq import cli
-from hf_mixq.hf.model.memory import size_of
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.quant import gptq, search, steps
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.types import parse_scheme
-from hf_mixq.utils.devices import peak_bytes
+from hf_mixq.utils.devices import peak_bytes, size_of
 from hf_mixq.utils.progress import Stopwatch
 from tests.gpu import large_moe, models
 

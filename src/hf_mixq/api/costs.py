@@ -158,13 +158,8 @@ class Workload:
         Streamed experts come again for each batch of the `tokens`, but only the first time from the disk.
         """
         places = self.places(machine)
-        if not machine.gpus:
-            return places.disk / DISK_BYTES_A_SECOND
-        return (
-            places.disk / DISK_BYTES_A_SECOND
-            + (places.disk + places.ram) / LINK_BYTES_A_SECOND
-            + self.streaming(machine, tokens)
-        )
+        to_gpu = (places.disk + places.ram) / LINK_BYTES_A_SECOND if machine.gpus else 0
+        return places.disk / DISK_BYTES_A_SECOND + to_gpu + self.streaming(machine, tokens)
 
     def streaming(self, machine: Machine, tokens: float) -> float:
         places = self.places(machine)

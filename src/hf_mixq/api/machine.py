@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 
 import torch
 
-from hf_mixq.hf.model.memory import LOADING_SHARE, OFFLOADED_SHARE, size_of
+from hf_mixq.hf.model.memory import LOADING_SHARE, OFFLOADED_SHARE
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.spec.sizes import parse_machine, parse_size
 from hf_mixq.utils import cuda_precision, fast_matmuls
-from hf_mixq.utils.devices import USUAL_FLOPS, accelerator, total_bytes
+from hf_mixq.utils.devices import USUAL_FLOPS, accelerator, size_of, total_bytes
 
 _HOST = torch.device("cpu")
 

@@ -161,3 +161,8 @@ def trim_heap() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def size_of(device: torch.device) -> int | None:
+    """Returns a device as estimates of memory take it: an accelerator's total bytes, or None for a CPU."""
+    return None if device.type == "cpu" else total_bytes(device)

@@ -24,7 +24,8 @@ GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 def reserve_for_405b(monkeypatch, capacity, for_gptq=True):
     shape = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128, "num_key_value_heads": 8}
     config = tf.LlamaConfig(**shape, vocab_size=128256, num_hidden_layers=2)
-    monkeypatch.setattr(memory, "total_bytes", lambda _: capacity)
+    for module in (memory, devices):
+        monkeypatch.setattr(module, "total_bytes", lambda _: capacity)
     return memory.device_reserve(find_structure(empty_model(config)), config, 512, torch.bfloat16, for_gptq, GPU)
 
 
@@ -43,7 +44,7 @@ def test_on_a_mac_the_reserve_comes_out_of_the_gpus_share():
 
 
 def test_a_gpu_takes_many_experts_of_real_width_at_once(monkeypatch):
-    monkeypatch.setattr(memory, "total_bytes", lambda _: int(80e9))
+    monkeypatch.setattr(devices, "total_bytes", lambda _: int(80e9))
     assert memory.experts_at_once(2048, 512, GPU) >= 64
     assert memory.experts_at_once(7168, 2048, GPU) >= 4
 

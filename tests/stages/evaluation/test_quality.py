@@ -184,7 +184,7 @@ def test_a_second_size_runs_no_float_pass(quantize, monkeypatch, tmp_path):
     monkeypatch.setattr(Variant, "walk", lambda own, batches: are_float.append(not own.opener) or real(own, batches))
     runs = (quantize("llama", **PLAIN, eval_samples=2, cache_dir=tmp_path) for _ in range(2))
     first, second = (run.hf_quantizer.outcome.summary["quality"] for run in runs)
-    assert (are_float.count(True), len(are_float) > 2, first) == (1, True, second)
+    assert (are_float.count(True), are_float.count(False), first) == (1, 2, second)
 
 
 def test_the_kl_is_given_by_position():

@@ -117,9 +117,8 @@ def with_fixed_types(template: Template, preset: str | None) -> Template:
     fixed: dict[str, Scheme] = {}
     for matrix, kind in zip(template.shapes.matrices, template.shapes.types(preset or "Q8_0"), strict=True):
         tensor = template.model.tensors.get(matrix.name)
-        if (
-            tensor is None or tensor.type not in FLOAT_TYPES or kind == "F16"
-        ):  # F16 means that no packed type fits its rows
+        # F16 means that no packed type fits its rows.
+        if tensor is None or tensor.type not in FLOAT_TYPES or kind == "F16":
             continue
         if tensor.is_mtp(template.structure.depth):
             fixed[tensor.name] = GGML_TYPES[kind]

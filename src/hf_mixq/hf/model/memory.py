@@ -13,7 +13,7 @@ from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.quant import Layer
 from hf_mixq.quant.scheme import ACCELERATOR_PIECE
 from hf_mixq.spec import MixqError, format_size
-from hf_mixq.utils.devices import accelerator, container_memory, free_bytes, total_bytes
+from hf_mixq.utils.devices import accelerator, container_memory, free_bytes, size_of, total_bytes
 
 # Tokens in a micro-batch, on a CPU and on an accelerator. Larger batches are no faster. Using these fixed sizes
 # wherever they fit also keeps the output independent of how much memory is free.
@@ -65,11 +65,6 @@ def token_bytes(structure: ModelStructure, config: object) -> int:
 def expert_bytes(hidden: int, inner: int) -> int:
     """Returns the peak bytes that rounding holds for one expert: Hessians, their factors, and weights."""
     return _FP32 * (4 * max(hidden, inner) ** 2 + 16 * hidden * inner)
-
-
-def size_of(device: torch.device) -> int | None:
-    """Returns a device as the estimates here take it: an accelerator's total bytes, or None for a CPU."""
-    return None if device.type == "cpu" else total_bytes(device)
 
 
 def _chunk_bytes(device_bytes: int | None) -> int:

@@ -38,7 +38,7 @@ from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.moe import InputScaledMoe, with_children
 from hf_mixq.hf.nn.qlinear import PackedLinear
 from hf_mixq.quant import Layer, Stack
-from hf_mixq.utils.devices import free_bytes, total_bytes
+from hf_mixq.utils.devices import free_bytes, size_of
 
 BlockHandler = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 # In fp32 this is just under 32 MB. Above that size, the C library maps fresh pages for every tensor, which is slow.
@@ -112,7 +112,7 @@ class Runner:
     def _is_streamed(self, experts: nn.Module, device: torch.device) -> bool:
         """Experts that are in memory already are copied whole if there is ample room, which is faster."""
         nbytes = self.dtype.itemsize * sum(parameter.numel() for parameter in experts.parameters())
-        if not are_too_large(nbytes, None if device.type == "cpu" else total_bytes(device)):
+        if not are_too_large(nbytes, size_of(device)):
             return False
         return self.fetches_weights or AMPLE * nbytes > free_bytes(device)
 
