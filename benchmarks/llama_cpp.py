@@ -25,6 +25,7 @@ from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.tokenize import dataset_samples
 
 THREADS = torch.get_num_threads()
+SERVED_CONTEXT = 4096
 CHUNKS, SPEED_TURNS = 8, 3
 TOOLS = {"theirs": "llama-quantize", "ours": "hf-mixq"}
 STEPS = (*TOOLS, "kl", "speed")
@@ -40,7 +41,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--calibration", type=Path, required=True, help="a .jsonl file")
     parser.add_argument("--encyclopedia", type=Path, required=True, help="held-out plain text")
     parser.add_argument("--chat", type=Path, required=True, help="held-out conversations, as a .jsonl file")
-    variants = "presets or bytes, each with an optional :EFFORT, :scalar, or for llama-quantize :recipe"
+    variants = "presets, bytes or CARD+RAM, each with an optional :EFFORT, :scalar, or for llama-quantize :recipe"
     parser.add_argument("--budgets", nargs="+", default=["Q4_K_M", "IQ3_XXS"], help=variants)
     parser.add_argument("--samples", type=int, default=16, help="calibration rows of 512 tokens")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="speed needs an idle machine")
@@ -117,7 +118,11 @@ class Bench:
     def ours(self, budget: str) -> float:
         """Sizes after the first reuse its measurement and sensitivities, so the time for those is added to theirs."""
         size, _, variant = budget.partition(":")
-        options = ["--size" if size.isdigit() else "--preset", size, "--effort", effort_of(budget)]
+        card, _, ram = size.partition("+")
+        options = ["--size" if size.isdigit() else "--preset", size]
+        if ram:
+            options = ["--vram", card, "--ram", ram, "--context", SERVED_CONTEXT]
+        options += ["--effort", effort_of(budget)]
         options += ["--bits", SCALAR_TYPES] if variant == "scalar" else []
         options += ["--dataset", self.work / "rows.jsonl", "--num-samples", self.args.samples]
         seconds = self.hf_mixq(self.work / f"ours-{budget}", *options, "-o", self.work / budget)

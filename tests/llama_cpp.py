@@ -1,7 +1,11 @@
 """Float GGUF files of tiny models, and llama.cpp's programs."""
 
+import itertools
+import os
+import re
 import shutil
 import subprocess
+import tempfile
 
 import gguf
 import pytest
@@ -79,3 +83,24 @@ def tensors_of(*paths):
     """By name: the type and the values, as the gguf package reads them."""
     stored = [tensor for path in paths for tensor in gguf.GGUFReader(path).tensors]
     return {t.name: (t.tensor_type.name, torch.tensor(gguf.dequantize(t.data, t.tensor_type))) for t in stored}
+
+
+def logged_memory(*arguments):
+    """The bytes on a software GPU and in RAM, by the buffers that llama-server logs as it starts with these flags."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = ["llama-server", *map(str, arguments), "--no-warmup", "-v", "-t", "1", "--host", f"{folder}/llama.sock"]
+        environment = os.environ | {"GGML_VK_VISIBLE_DEVICES": "0"}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+        with subprocess.Popen(words, env=environment, **options) as server:
+            log = "".join(itertools.takewhile(lambda line: "server is listening" not in line, server.stdout))
+            server.kill()
+    buffers = re.findall(r"(\w+) +(model|KV|RS|output|compute) buffer size = +([\d.]+) MiB", log)
+    assert buffers, log[-3000:]
+    has_card = any(device == "Vulkan0" for device, *_ in buffers)
+    assert has_card or "none" in words, "llama.cpp finds no software GPU. Debian's mesa-vulkan-drivers has one."
+    sizes = {True: 0, False: 0}
+    for device, _, size in buffers:
+        sizes[device == "Vulkan0"] += float(size) * 2**20
+    for size in re.findall(r"load_hparams: model size: +([\d.]+) MiB", log):  # a projector's weights
+        sizes[has_card] += float(size) * 2**20
+    return sizes[True], sizes[False]

@@ -25,22 +25,22 @@ FIXTURES = Path(__file__).with_name("fixtures")
 RELEASES = ("0.1.0", "0.2.0", "0.3.0", "0.4.0")
 CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
-    "MixedQuantConfig": "target_bpw target_size target_vram preset max_kl plan context effort runtime format "
-    "base_gguf projector weigh_speed tensor_parallel bits kv_cache "
+    "MixedQuantConfig": "target_bpw target_size target_vram target_ram preset max_kl plan context effort runtime "
+    "format base_gguf projector weigh_speed tensor_parallel bits kv_cache "
     "group_sizes overrides modules_to_not_convert floors dataset text_column num_samples written_samples max_samples "
     "gradient_samples seq_len batch_size seed evaluate "
     "eval_dataset eval_text_column eval_samples tokenizer trust_remote_code sensitivity rounding "
     "scale_channels imatrix cache_dir",
     "SensitivityCallback": "path every",
     "load": "checkpoint",
-    "plan": "model bpw output sizes vram config dry_run machine overwrite",
+    "plan": "model bpw output sizes vram ram config dry_run machine overwrite",
     "quantize": "model config source",
     "push_to_hub": "folder repo_id private revision token create_pr commit_message overwrite dry_run",
 }
 OUTPUT = "output overwrite"
 CANDIDATES = (
     "effort runtime format base-gguf tensor-parallel bits group-sizes override skip floors sensitivity rounding "
-    "no-projector no-scale-channels no-weigh-speed vram context kv-cache"
+    "no-projector no-scale-channels no-weigh-speed vram ram context kv-cache"
 )
 SAMPLES = "num-samples written-samples max-samples gradient-samples"
 CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir revision"

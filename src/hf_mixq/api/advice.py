@@ -1,11 +1,14 @@
 """Advises the user, before any rounding, on how the same bytes could be used better."""
 
+import math
 from dataclasses import replace
 
+from hf_mixq.api.problem import ram_advice
 from hf_mixq.formats import FORMATS
+from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.runtimes import OWN_MODULES
 from hf_mixq.quant import FLOAT, WORD, Integer
-from hf_mixq.spec import OWN, format_size, note
+from hf_mixq.spec import OWN, Settings, format_size, note
 from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.stages.allocation.plans import Budget, Plan, Problem
 from hf_mixq.stages.allocation.units import BLOCKS_ONLY, Rules, Unit
@@ -18,6 +21,8 @@ _MOST_BPW = 7
 # The share of the file that packing must free before we suggest another flag, or another runtime.
 _WORTH_A_FLAG = 0.01
 _WORTH_A_RUNTIME = 0.1
+_FEW_BPW = 2.5
+_FEW_FOR_EXPERTS = 4  # experts run well from RAM, so that is suggested sooner than for a dense model
 
 
 def advise(advice: str | None) -> None:
@@ -71,3 +76,20 @@ def padding_advice(plan: Plan) -> str | None:
         f"At {plan.bpw:.2f} bits per weight, the experts are padded with dead neurons to a width of "
         f"{plan.padded_expert_width}, so that they can take smaller types. A LoRA of the experts won't fit."
     )
+
+
+def memory_advice(prepared: Prepared, settings: Settings, bpw: float) -> str | None:
+    """Says so if a budget of memory leaves very few bits, and names `--ram` where that would help."""
+    target = settings.target
+    if not (target.vram or target.ram):
+        return None
+    has_experts = any(layer.expert for layer in prepared.structure.layers)
+    sentences = []
+    if bpw < _FEW_BPW:
+        sentences.append(
+            f"Only {math.floor(100 * bpw) / 100:.2f} bits per weight fit. Under {_FEW_BPW}, a model loses much of its "
+            "quality, and a smaller model is often better. A shorter --context leaves more for the weights."
+        )
+    if not target.ram and bpw < (_FEW_FOR_EXPERTS if has_experts else _FEW_BPW):
+        sentences.append(ram_advice(prepared, settings) or "")
+    return " ".join(sentences).strip() or None

@@ -9,16 +9,23 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.formats.common.serving import Use
+from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.served_shape import served_shape
 from hf_mixq.hf.model.settings import rope_of, rope_switch
 from hf_mixq.quant import portable_name
+from hf_mixq.quant.spill import CARD_BANDWIDTH, RAM_BANDWIDTH, Holdings, Spill
 from hf_mixq.spec import MixqError, Settings, format_size
-from hf_mixq.spec.reports import Serving
+from hf_mixq.spec.reports import Placement, Serving
+from hf_mixq.stages.allocation.plans import Plan
+from hf_mixq.stages.allocation.sides import held
+from hf_mixq.stages.allocation.units import Unit
 
 DEFAULT_CONTEXT = 8192
 _UNTIED_BITS = 12.5  # bits per weight of an 8-bit head plus a 4-bit embedding, which replace one tied float matrix
@@ -26,6 +33,10 @@ _LEAST_GAIN = 0.1  # the bits per weight that untying the head must free for the
 # If the blocks get this many bits per weight or more, the head is not untied: the blocks then lose no more quality than
 # a packed embedding and head would.
 _AMPLE = 6
+
+
+class TooLittleMemory(MixqError):
+    """Even the smallest file doesn't fit the card."""
 
 
 class ServingMemory:
@@ -60,7 +71,52 @@ class ServingMemory:
         self.is_unpacked = self.beside(self.use).is_unpacked
         self.float_bytes = prepared.other_bytes + sum(2 * layer.weights for layer in structure.layers)
         self.side_bytes = prepared.side_bytes if candidates.has_projector else 0
-        self.is_requested = bool(given or settings.target.vram)
+        self.is_requested = bool(given or settings.target.vram or settings.target.ram)
+        self.overheads = prepared.overheads(shape, self.use, self.side_bytes) if prepared.overheads else {}
+        self._target = settings.target
+        self._top_k = top_k(config)
+        self._tied = structure.tied
+
+    def of_plan(self, plan: Plan, file_bytes: int) -> Serving:
+        """Returns `figures`, with the ways to place the file if the runtime can use a card and RAM at once."""
+        serving = self.figures(file_bytes)
+        if not self.overheads:
+            return serving
+        holdings = Holdings(held(unit, self._top_k, self._tied) for unit in plan.units)
+        sizes = np.array(list(map(Unit.stored_bytes, plan.units, plan.choices)))
+
+        def placed(spill: Spill) -> Placement:
+            overhead = self.overheads[spill]
+            needs = holdings.needs(spill, sizes, overhead)
+            return {
+                "card_bytes": needs.card,
+                "ram_bytes": needs.ram,
+                "cpu_moe_blocks": spill.expert_blocks,
+                "cpu_blocks": spill.blocks,
+                "card_read_bytes": needs.card_read,
+                "ram_read_bytes": needs.ram_read,
+                "card_bandwidth": CARD_BANDWIDTH,
+                "ram_bandwidth": RAM_BANDWIDTH,
+                "tokens_a_second": needs.tokens_a_second,
+                "flags": overhead.flags,
+            }
+
+        serving["card_alone"] = placed(Spill())
+        expert_blocks = max(spill.expert_blocks for spill in self.overheads)
+        if expert_blocks:
+            serving["experts_in_ram"] = placed(Spill(expert_blocks))
+        if plan.spill:
+            overhead = self.overheads[plan.spill]
+            placement = serving["placement"] = placed(plan.spill)
+            serving["total_bytes"] = placement["card_bytes"]
+            serving["ram_bytes"] = placement["ram_bytes"]
+            serving["kv_cache_bytes"] = overhead.card_cache + overhead.ram_cache
+            serving["working_bytes"] = overhead.card_working
+            if self._target.ram:
+                serving["unused_ram_bytes"] = self._target.ram - placement["ram_bytes"]
+        elif self._target.vram:
+            serving["placement"] = serving["card_alone"]
+        return serving
 
     def figures(self, file_bytes: int, context: int | None = None) -> Serving:
         use = replace(self.use, context=context or self.use.context)
@@ -91,11 +147,11 @@ class ServingMemory:
         needs = self.figures(least)
         longest = bisect.bisect_right(contexts, vram, key=lambda context: self.figures(least, context)["total_bytes"])
         way_out = f"The longest context that fits is {longest} tokens." if longest else "No context would fit."
-        raise MixqError(
+        others = "" if self.overheads else ', tensor_parallel or runtime="llama.cpp"'
+        raise TooLittleMemory(
             f"target_vram={format_size(vram)} is too little: the smallest file, {format_size(least)}, takes "
             f"{format_size(needs['total_bytes'])} to serve {self.use.context} tokens, with "
-            f"{format_size(needs['kv_cache_bytes'])} of cache. {way_out} A smaller kv_cache, tensor_parallel or "
-            'runtime="llama.cpp" may also help.'
+            f"{format_size(needs['kv_cache_bytes'])} of cache. {way_out} A smaller kv_cache{others} may also help."
         )
 
 
@@ -122,7 +178,7 @@ def with_everything(blueprint: Blueprint, prepared: Prepared, settings: Settings
         return prepared
     tied = packing_more(False)
     is_skipped = any(word.strip(".*") in name for word in given.skip for name in (structure.head, structure.embedding))
-    if is_skipped or not structure.tied:
+    if is_skipped or target.ram or not structure.tied:
         return tied
     size = target.size or ServingMemory(tied, settings).largest_file(target.vram or 0)
     table = next(layer for layer in structure.layers if layer.name == structure.embedding)

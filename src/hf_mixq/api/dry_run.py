@@ -12,7 +12,7 @@ from typing import Any
 from huggingface_hub import get_safetensors_metadata
 from transformers.utils import cached_file
 
-from hf_mixq.api.advice import packing_advice
+from hf_mixq.api.advice import memory_advice, packing_advice
 from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.costs import Workload, most_demanding
 from hf_mixq.api.footprint import LIBRARY_BYTES, footprint
@@ -37,7 +37,9 @@ from hf_mixq.quant.layer import TOWER
 from hf_mixq.spec import Figures, MixqError, Settings, Target, format_size, warn
 from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.spec.reports import DRY_RUN_SCHEMA, Serving
-from hf_mixq.stages.allocation.plans import Budget
+from hf_mixq.stages.allocation.allocator import Allocator
+from hf_mixq.stages.allocation.plans import Budget, Plan
+from hf_mixq.stages.sensitivity.typical import TypicalSensitivities
 from hf_mixq.utils import TensorInfo
 from hf_mixq.utils.shards import DTYPES
 
@@ -65,12 +67,24 @@ class _Forecast:
             target = Target(size=problem.fixed_bytes + most)
         self.budget = Budget.of(problem, target)
         self.packed_bytes = min(self.budget.nbytes, most)
+        if target.ram:
+            self.packed_bytes = self.plan.file_bytes - problem.fixed_bytes
         self.file_bytes = problem.fixed_bytes + self.packed_bytes
         self.bpw = 8 * self.packed_bytes / problem.weights
 
     @cached_property
+    def plan(self) -> Plan:
+        """Returns the plan that a model with typical sensitivities would get."""
+        return Allocator(self.problem, TypicalSensitivities.of_problem(self.problem)).allocate(
+            self.budget.nbytes, self.budget.target
+        )
+
+    @cached_property
     def serving(self) -> Serving:
-        return ServingMemory(self.prepared, self.settings).figures(self.file_bytes)
+        memory = ServingMemory(self.prepared, self.settings)
+        target = self.settings.target
+        is_placed = memory.overheads and (target.vram or target.ram)
+        return memory.of_plan(self.plan, self.file_bytes) if is_placed else memory.figures(self.file_bytes)
 
     @cached_property
     def blocks_bpw(self) -> float:
@@ -186,6 +200,11 @@ def dry_run(
         "context_tokens": first.serving["context_tokens"],
         "kv_cache_bytes": by_label(lambda forecast: forecast.serving["kv_cache_bytes"]),
         "serving_bytes": by_label(lambda forecast: forecast.serving["total_bytes"]),
+        "serving_ram_bytes": by_label(lambda forecast: forecast.serving.get("ram_bytes", 0)),
+        "unused_ram_bytes": by_label(lambda forecast: forecast.serving.get("unused_ram_bytes", 0)),
+        "cpu_moe_blocks": by_label(lambda forecast: forecast.serving.get("placement", {}).get("cpu_moe_blocks", 0)),
+        "placement": by_label(lambda forecast: forecast.serving.get("placement")),
+        "memory_advice": by_label(lambda forecast: memory_advice(forecast.prepared, forecast.settings, forecast.bpw)),
         "calibration_tokens": work.tokens,
         "least_calibration_tokens": work.least_tokens,
         "working_bytes": {"gpu": on_gpu, "cpu": on_cpu},

@@ -53,13 +53,15 @@ def folder_name(target: Target) -> str:
         return target.preset
     if target.bpw:
         return f"{target.bpw:.10g}bpw"
-    size = target.size or target.vram
-    if not size:
-        # A limit on the KL, or a plan, has no size to name a folder after. Only an error shows this placeholder.
-        return "NAME"
+    sizes = {"": target.size, "-vram": target.vram, "-ram": target.ram}
+    # A limit on the KL, or a plan, has no size to name a folder after. Only an error shows this placeholder.
+    return "-".join(_short_size(size) + suffix for suffix, size in sizes.items() if size) or "NAME"
+
+
+def _short_size(size: int) -> str:
     units = (("GB", 10**9), ("MB", 10**6), ("kB", 10**3), ("B", 1))
     unit, factor = next(pair for pair in units if size >= pair[1])
-    return f"{size / factor:.4g}{unit}{'-vram' if target.vram else ''}"
+    return f"{size / factor:.4g}{unit}"
 
 
 def _is_whole(folder: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.api.advice import advise, packing_advice
+from hf_mixq.api.advice import advise, memory_advice, packing_advice
 from hf_mixq.api.budget import with_everything
 from hf_mixq.api.costs import most_demanding
 from hf_mixq.api.plan_files import load_map
@@ -84,6 +84,9 @@ def _job(opened: FloatModel, encoder: Encoder, settings: Settings, held_out: Hel
     settings = replace(settings, target=prepared.sized(settings.target))
     goal = goal_for(opened, settings, prepared)
     advise(packing_advice(goal.problem, goal.budget))
+    if goal.budget:
+        nbytes = min(goal.budget.nbytes, goal.problem.byte_range[1])
+        advise(memory_advice(prepared, settings, 8 * nbytes / goal.problem.weights))
     return Job(opened, encoder, settings, prepared, goal, held_out)
 
 

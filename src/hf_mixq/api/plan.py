@@ -18,8 +18,10 @@ from hf_mixq.publish.plots import require_new_results, trade_off_picture, write_
 from hf_mixq.publish.reports import allocation_report, map_report
 from hf_mixq.quant import Scheme
 from hf_mixq.spec import GROUP_SIZES, OPTIONS, Figures, MixqError, Options, Settings, Target, resolve
+from hf_mixq.spec.options import BUDGETS
 from hf_mixq.spec.resolving import targets_of
-from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, nearest_uniform
+from hf_mixq.stages.allocation.allocator import Allocator
+from hf_mixq.stages.allocation.plans import Budget, Plan, Problem, nearest_uniform
 from hf_mixq.utils import fast_matmuls, to_json, write_text
 from hf_mixq.utils.distributed import process_group
 from hf_mixq.utils.progress import Stopwatch
@@ -32,6 +34,7 @@ def plan(
     *,
     sizes: Iterable[int | str] | int | str | None = None,
     vram: Iterable[int | str] | int | str | None = None,
+    ram: Iterable[int | str] | int | str | None = None,
     config: Options | None = None,
     dry_run: bool = False,
     machine: str | None = None,
@@ -46,6 +49,7 @@ def plan(
         output: A .json file for the result. A plot goes beside it.
         sizes: The targets as file sizes, in place of `bpw`.
         vram: The targets as the memory that serves the config's `context`, in place of `bpw`.
+        ram: The RAM that llama.cpp may use beside each of `vram`, or alone.
         config: The other options.
         dry_run: Read no weights, and give the sizes, and the memory and time needed.
         machine: For a dry run, another machine than this one: its GPU memory and its RAM, as in "24GB,128GB".
@@ -69,7 +73,10 @@ def plan(
     name = os.fspath(model)
     settings = resolve(Options() if config is None else config)
     load_options = {"trust_remote_code": settings.loading.trust_remote_code, **load_options}
-    targets = targets_of(settings.target, bpw=bpw, size=sizes, vram=vram)
+    targets = targets_of(settings.target, bpw=bpw, size=sizes, vram=vram, ram=ram)
+    if targets[0].ram:  # that budget chooses the runtime
+        budgets = dict.fromkeys(BUDGETS) | {"target_vram": targets[0].vram, "target_ram": targets[0].ram}
+        settings = resolve(Options(**{**settings.given, **budgets}))
     settings = replace(settings, target=targets[0])
     path = None if output is None else Path(output).expanduser()
     if path:

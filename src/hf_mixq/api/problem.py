@@ -1,12 +1,13 @@
 """Poses the allocation problem of a model: its runtime, its units, and the schemes that each unit may take."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.api.budget import ServingMemory, with_everything
+from hf_mixq.api.budget import ServingMemory, TooLittleMemory, with_everything
 from hf_mixq.api.plan_files import load_map
 from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
@@ -15,12 +16,16 @@ from hf_mixq.hf.data.sample import has_images
 from hf_mixq.hf.model.structure import ModelStructure
 from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant.runtime import runtime_for
-from hf_mixq.spec import MixqError, Options, Settings, resolve, warn
+from hf_mixq.spec import MixqError, Options, Settings, Target, resolve, warn
 from hf_mixq.spec.names import NAMED_TYPES, runtime_of
 from hf_mixq.spec.settings import COARSE_INPUTS
+from hf_mixq.spec.sizes import size_argument
 from hf_mixq.stages.allocate import pose_problem
 from hf_mixq.stages.allocation.plans import Problem
 from hf_mixq.stages.allocation.units import Rules
+
+_USUAL_BITS = 4
+_MARGIN = 1.02
 
 
 def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = False) -> Settings:
@@ -76,9 +81,15 @@ def problem_for(prepared: Prepared, settings: Settings, samples: Sequence[Tensor
     rules = replace(rules_for(settings), has_images=sees_images)
     memory = ServingMemory(prepared, settings)
 
+    def largest_file(vram: int, least: int) -> int:
+        try:
+            return memory.largest_file(vram, least)
+        except TooLittleMemory as error:
+            raise MixqError(f"{error} {ram_advice(prepared, settings) or ''}".strip()) from None
+
     def posed(variant: Prepared) -> Problem:
         problem = pose_problem(variant.structure, variant.text_config, rules, variant.other_bytes)
-        return replace(problem, usual_time=variant.usual_time, largest_file=memory.largest_file)
+        return replace(problem, usual_time=variant.usual_time, largest_file=largest_file, overheads=memory.overheads)
 
     if prepared.padded is None:
         return posed(prepared)
@@ -87,6 +98,33 @@ def problem_for(prepared: Prepared, settings: Settings, samples: Sequence[Tensor
         return replace(posed(prepared), padded=padded)
     except MixqError:  # the quantization types that the user chose fit the experts only once the experts are padded
         return padded
+
+
+def ram_advice(blueprint: Blueprint, settings: Settings) -> str | None:
+    """Says how much RAM llama.cpp would need beside the user's card, if it runs this model."""
+    vram = settings.target.vram or 0
+    flags = ""
+    if format_named(settings.candidates).name != "gguf":
+        if {"runtime", "format"} & settings.given.keys():
+            flags = ", without --runtime and --format,"
+        settings = resolve(Options(runtime="llama.cpp", context=settings.serving.context))
+    settings = replace(settings, target=Target(vram=vram, ram=sys.maxsize))
+    try:
+        problem = problem_for(outlined(blueprint, settings), settings)
+    except MixqError:
+        return None
+    least = problem.least_ram(vram)
+    usual = problem.least_ram(vram, _USUAL_BITS)
+    if least is None or usual is None:
+        return None
+    what = "experts" if any(layer.expert for layer in blueprint.structure.layers) else "some blocks, far more slowly,"
+    # The estimate from shapes alone may be a little under the converted model's need.
+    least_text, usual_text = (size_argument(round(_MARGIN * ram)) for ram in (least, usual))
+    smallest = f", and the smallest file needs {least_text}" if least_text != usual_text else ""
+    return (
+        f"llama.cpp can run {what} from RAM: adding --ram {usual_text} (target_ram=){flags} gives at least "
+        f"{_USUAL_BITS} bits per weight{smallest}."
+    )
 
 
 def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) -> None:

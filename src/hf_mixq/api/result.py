@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -32,7 +32,7 @@ from hf_mixq.quant import QuantizedModel
 from hf_mixq.quant.ranges import large_ranges, needs_bfloat16
 from hf_mixq.spec import OWN, Figures, Reports, Summary, warn
 from hf_mixq.spec.command import quantize_command
-from hf_mixq.spec.reports import Uniform
+from hf_mixq.spec.reports import Serving, Uniform
 from hf_mixq.stages.allocation.kl_search import Trial
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibrate import dataset_name
@@ -110,7 +110,7 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
     quantized = state.quantized(model, of_rounded_model(model, structure, parts))
 
     facts = _facts(job, model, found)
-    facts |= _sizes(opened, format, quantized, ServingMemory(job.prepared, job.settings))
+    facts |= _sizes(opened, format, quantized, partial(ServingMemory(job.prepared, job.settings).of_plan, plan))
     facts["changed_vectors"] = sum(len(part.vectors) for part in parts)
     facts["warnings"] = _doubts(found, facts["predicted_kl"])
     loaders = (*found.loaders, *job.prepared.tried_in)
@@ -191,7 +191,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
     }
 
 
-def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory: ServingMemory) -> Summary:
+def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, serving: Callable[[int], Serving]) -> Summary:
     """Returns the size figures. The source's size counts only the tensors that the checkpoint has in some form."""
     structure = opened.structure
     names = opened.names
@@ -203,7 +203,7 @@ def _sizes(opened: FloatModel, format: Format, quantized: QuantizedModel, memory
     )
     nbytes, weights = format.size(quantized)
     figures = size_figures(sum(tensor.source_bytes for tensor in saved.values()), nbytes, weights or floats)
-    figures["serving"] = memory.figures(nbytes) if structure.predicts_tokens else None
+    figures["serving"] = serving(nbytes) if structure.predicts_tokens else None
     return figures
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hf_mixq.spec import MixqError, Target, format_size, listing
-from hf_mixq.stages.allocation.plans import Problem
+from hf_mixq.stages.allocation.plans import Budget, Problem
 from hf_mixq.utils import grouped
 
 
@@ -38,6 +38,8 @@ def _packed_bytes(problem: Problem, target: Target) -> int:
     least, most = problem.byte_range
     asked = target.bpw * problem.weights / 8 if target.bpw else least
     asked = target.size - problem.fixed_bytes if target.size else asked
+    if target.ram:
+        asked = Budget.of(problem, target).nbytes
     return int(min(max(asked, least), most))
 
 

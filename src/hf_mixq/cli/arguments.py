@@ -13,7 +13,13 @@ from hf_mixq.spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_O
 from hf_mixq.spec.resolving import targets_of
 from hf_mixq.spec.sizes import parse_machine
 
-_LISTS = ("target_bpw", "target_size", "target_vram", "preset")  # on the command line, each takes several values
+_LISTS = (
+    "target_bpw",
+    "target_size",
+    "target_vram",
+    "target_ram",
+    "preset",
+)  # on the command line, each takes several values
 _COMMON = (*_LISTS, "context", "runtime", "effort", "dataset")
 EXAMPLES = {
     "": (
@@ -23,6 +29,7 @@ EXAMPLES = {
     ),
     "quantize": (
         "quantize Qwen/Qwen3-32B --vram 24GB --context 32768 -o out",
+        "quantize zai-org/GLM-4.5-Air --vram 24GB --ram 64GB --context 32768 -o out",
         "quantize Qwen/Qwen3-8B --bpw 4.5 -o out",
         "quantize Qwen/Qwen3-8B --bpw 3.5,4.5,5.5 --effort best -o out",
         "quantize Qwen/Qwen3-8B --preset Q3_K_M,Q4_K_M,Q6_K,Q8_0 -o out",
@@ -203,6 +210,7 @@ def build_parser() -> argparse.ArgumentParser:
     plan.common("--bpw", type=_numbers, help="targets, as in 3,4,4.5,5 (default 4.5)")
     plan.common("--size", dest="sizes", type=_words, help="targets as sizes, as in 4GB,5GB")
     plan.common("--vram", type=_words, help="targets as the memory that serves --context, as in 12GB,24GB")
+    plan.common("--ram", type=_words, help="for llama.cpp: the RAM that it may use beside --vram, or alone")
     plan.common("--dry-run", action="store_true", help="sizes, memory and time, without reading any weights")
     plan.common("--machine", metavar="GPU,RAM", help=_MACHINE_HELP)
     plan.add_output("the plan file to write; a plot goes beside it", required=False)
@@ -286,9 +294,11 @@ def configs_of(args: argparse.Namespace) -> list[Options]:
         parse_size(size, "--max-memory")
     if getattr(args, "model", "").lower().endswith(".gguf") and not given.keys() & {"runtime", "format", "preset"}:
         given["format"] = "gguf"
+    if getattr(args, "ram", None) and not given.keys() & {"runtime", "format"}:
+        given["format"] = "gguf"  # so that the options for llama.cpp alone are accepted
     budgets = itertools.product(*(given.get(name, [None]) for name in _LISTS))
     configs = [Options(**given | dict(zip(_LISTS, budget, strict=True))) for budget in budgets]
     targets = [resolve(config).target for config in configs]
     if args.command == "plan":
-        targets_of(targets[0], bpw=args.bpw, size=args.sizes, vram=args.vram)
+        targets_of(targets[0], bpw=args.bpw, size=args.sizes, vram=args.vram, ram=args.ram)
     return configs

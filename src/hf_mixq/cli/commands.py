@@ -124,6 +124,7 @@ def _plan(args: Namespace) -> Result:
             args.output,
             sizes=args.sizes,
             vram=args.vram,
+            ram=args.ram,
             config=args.configs[0],
             dry_run=args.dry_run,
             machine=args.machine,

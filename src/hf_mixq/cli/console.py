@@ -5,6 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from hf_mixq.formats.common.checkpoint import Verdict
+from hf_mixq.publish.memory import both_sides, memory_text, placement_rows
 from hf_mixq.publish.quality import Row, beside_uniform, figures, format_kl, loses_to_uniform, score_rows
 from hf_mixq.spec import format_size
 from hf_mixq.spec.reports import Serving
@@ -72,7 +73,9 @@ def checkpoint_text(summary: Mapping[str, Any]) -> str:
 
 def _serving_rows(needs: Mapping[str, Any], serving: Serving | None) -> Iterator[Row]:
     if serving:
-        yield "Memory to serve", f"{format_size(serving['total_bytes'])} at {serving['context_tokens']:,} tokens"
+        yield "Memory to serve", f"{memory_text(serving)} at {serving['context_tokens']:,} tokens"
+        if "placement" in serving:
+            yield from placement_rows(serving["placement"], serving.get("unused_ram_bytes", 0))
     loaders = needs.get("rehearsed_in")
     if loaders:
         yield "Run in", " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")
@@ -149,12 +152,20 @@ def plan_text(document: Mapping[str, Any]) -> str:
 
 
 def dry_run_text(document: Mapping[str, Any]) -> str:
-    sizes = ("file_bytes", "float_bytes", "kv_cache_bytes", "serving_bytes")
+    sizes = ("file_bytes", "float_bytes", "kv_cache_bytes")
     targets: list[Row] = [
         ("Target", "Bits per weight", "File", "Float in it", "Cache", f"To serve {document['context_tokens']:,} tokens")
     ]
+    details = []
     for label, bpw in document["bpw"].items():
-        targets.append((label, f"{bpw:.2f}", *(format_size(document[key][label]) for key in sizes)))
+        placement = document["placement"][label]
+        is_split = document["serving_ram_bytes"][label]
+        memory = both_sides(placement) if is_split else format_size(document["serving_bytes"][label])
+        targets.append((label, f"{bpw:.2f}", *(format_size(document[key][label]) for key in sizes), memory))
+        if placement:
+            rows = table(list(placement_rows(placement, document["unused_ram_bytes"][label])))
+            details.append(f"For {label}, if the model's layers are of typical sensitivity:\n{rows}")
+        details.append(document["memory_advice"][label])
     reasons = {reason: size for by_reason in document["float_reasons"].values() for reason, size in by_reason.items()}
     floats = [("Stays float", format_size(size), reason) for reason, size in reasons.items()]
     ranges = [
@@ -162,7 +173,7 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
         ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
-    parts = (table(targets), table(floats), table(ranges), _footprint_text(document))
+    parts = (table(targets), *details, table(floats), table(ranges), _footprint_text(document))
     return "\n\n".join(filter(None, (*parts, document["format_advice"], document["advice"])))
 
 

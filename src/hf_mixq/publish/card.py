@@ -27,6 +27,7 @@ from hf_mixq.publish.card_merge import (
     with_section,
     without_scores,
 )
+from hf_mixq.publish.memory import both_sides, memory_text, placement_rows
 from hf_mixq.publish.quality import (
     as_text,
     beside_uniform,
@@ -82,6 +83,9 @@ def render_card(model: QuantizedModel, format: Format, side_files: Mapping[str, 
         marks=" ".join(map(mark, facts(metadata))),
         picture=PICTURE,
         served=summary.get("serving"),
+        memory_text=memory_text,
+        both_sides=both_sides,
+        placement_rows=placement_rows,
         uniform_presets=UNIFORM_PRESETS,
         text=as_text,
         size=format_size,

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from hf_mixq.formats import find_checkpoint, weight_file
 from hf_mixq.hf.sources.side_files import CARD
 from hf_mixq.publish.card_merge import read_card, with_section
+from hf_mixq.publish.memory import memory_text
 from hf_mixq.publish.provenance import have_one_base, read_summary
 from hf_mixq.publish.quality import as_text, compared, headline, table
 from hf_mixq.spec import Summary, format_size
@@ -32,7 +33,7 @@ class Size:
     def cells(self) -> tuple[str, str]:
         """Returns its size and the memory that serves it, for a table."""
         serving = self.summary.get("serving")
-        return format_size(self.nbytes), format_size(serving["total_bytes"]) if serving else ""
+        return format_size(self.nbytes), memory_text(serving) if serving else ""
 
 
 def sizes_at(*folders: Path) -> list[Size]:

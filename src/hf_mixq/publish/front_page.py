@@ -9,6 +9,7 @@ from hf_mixq.hf.sources.side_files import CARD, Folder
 from hf_mixq.publish.card_merge import edit_ours
 from hf_mixq.publish.family import Size
 from hf_mixq.publish.hub import Destination
+from hf_mixq.publish.memory import both_sides, card_alone_text, memory_text
 from hf_mixq.publish.provenance import have_one_base, summary_in
 from hf_mixq.publish.quality import as_text, compared, headline, loses_to_uniform, table
 from hf_mixq.publish.record import DESCRIPTIONS
@@ -31,10 +32,24 @@ def recommended(sizes: Sequence[Size]) -> Size:
     return min(measured, key=lambda size: max(_kl(size) or 0, _GOOD_KL), default=sizes[len(sizes) // 2])
 
 
+def _is_placed(size: Size) -> bool:
+    return "ram_bytes" in (size.summary.get("serving") or {})
+
+
+def _memory_cells(size: Size) -> list[str]:
+    """Returns what a file needs on a card alone, and with its experts in RAM."""
+    serving = size.summary.get("serving")
+    if not serving:
+        return ["", ""]
+    return [card_alone_text(serving), both_sides(serving["experts_in_ram"]) if "experts_in_ram" in serving else ""]
+
+
 def _files_section(sizes: Sequence[Size], destination: Destination) -> str:
     best = recommended(sizes)
     best_quality = best.summary["quality"]
-    rows = []
+    has_experts = any("experts_in_ram" in (size.summary.get("serving") or {}) for size in sizes)
+    places = ("On a card alone", "With the experts in RAM")[: 1 + has_experts]
+    rows: list[tuple[int, Sequence[str]]] = []
     for size in sizes:
         kl = _kl(size)
         notes = []
@@ -42,27 +57,33 @@ def _files_section(sizes: Sequence[Size], destination: Destination) -> str:
             notes.append("**Recommended**" if (kl or 0) <= _GOOD_KL else "**The best of these**")
         if kl is not None:
             notes.append(next(words for most, words in _LOSSES.items() if kl <= most))
+        made_for = size.summary.get("serving")
+        if made_for and "ram_bytes" in made_for:
+            notes.append(f"Made for {memory_text(made_for)}, with `{made_for['placement']['flags']}`")
         if loses_to_uniform(size.summary):
             notes.append("Uniform quantization is better")
         notes.append(f"[Report]({destination.url('blob')}/{REPORTS}/{size.label}/{CARD})")
         names = "<br>".join(f"[{as_text(name)}]({destination.url('resolve')}/{name})" for name in size.files)
-        rows.append(
-            (size.nbytes, names, *size.cells, compared(size.summary["quality"], best_quality), ". ".join(notes))
-        )
+        memory = _memory_cells(size)[: len(places)]
+        quality = compared(size.summary["quality"], best_quality)
+        rows.append((size.nbytes, (names, format_size(size.nbytes), *memory, quality, ". ".join(notes))))
     others = {other["name"]: other for size in sizes for other in size.summary.get("others", ())}
     for name, other in others.items():
         nbytes = other["file_bytes"]
         quality = compared(other["quality"], best_quality)
-        rows.append((nbytes, as_text(name), format_size(nbytes), "", quality, "Made by others, for comparison"))
+        memory = [""] * len(places)
+        rows.append((nbytes, (as_text(name), format_size(nbytes), *memory, quality, "Made by others, for comparison")))
     advice = "Take the largest that fits your memory."
     if serving := best.summary.get("serving"):
         advice += (
             f" That is for {serving['context_tokens']:,} tokens of context, with the cache and the runtime's buffers."
         )
+    if has_experts:
+        advice += " `--cpu-moe` keeps the experts in RAM."
     if _kl(best) is not None:
         advice += " KL divergence says how far a file's predictions are from the float model's; lower is better."
-    header = ("File", "Size", "Memory", headline(best_quality)[0], "Which to take")
-    return f"## Files\n\n{table([header, *(row[1:] for row in sorted(rows))])}\n\n{advice}"
+    header = ("File", "Size", *places, headline(best_quality)[0], "Which to take")
+    return f"## Files\n\n{table([header, *(row for _, row in sorted(rows))])}\n\n{advice}"
 
 
 def front_page(sizes: Sequence[Size], destination: Destination, card: str, there: Folder) -> str:
@@ -77,7 +98,8 @@ def front_page(sizes: Sequence[Size], destination: Destination, card: str, there
             every[file.label] = Size(Path(report).parent, summary, file.label, file.needs)
     section = _files_section(sorted(every.values(), key=lambda size: size.nbytes), destination)
     if len(every) > 1:
-        section += f"\n\nThe rest of this page is about {as_text(shown.files[0])}. Its commands take any of the files."
+        section += f"\n\nThe rest of this page is about {as_text(shown.files[0])}. Its commands take any of the files"
+        section += ", with that file's own `-ngl` and `--n-cpu-moe`." if _is_placed(shown) else "."
 
     def edit(ours: str) -> str:
         if len(every) > 1:

@@ -40,6 +40,7 @@ def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sen
     return {
         "target_label": plan.target["label"],
         **{key: plan.target.get(key) for key in ("target_bpw", "target_size", "target_vram", "max_kl")},
+        **({"target_ram": plan.target.get("target_ram"), "spill": asdict(plan.spill)} if plan.spill else {}),
         **({"format": rules.format} if rules.format else {}),
         "achieved_bpw": plan.bpw,
         "average_bits": 8 * sum(layer.stored_bytes(s) for layer, s in plan) / sum(layer.weights for layer, _ in plan),

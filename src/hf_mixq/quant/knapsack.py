@@ -3,7 +3,9 @@
 It chooses one column in each row, so that the total cost is least and the total size is within a budget.
 """
 
+import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -157,3 +159,47 @@ def _search(costs: Costs, sizes: Integers, budget: int, regrets: Costs, margin: 
         state, column = divmod(int(kept[state]), len(columns))
         choices[row] = columns[column]
     return choices
+
+
+class Relaxation:
+    """Bounds the least cost of any set of rows at any budget, by letting a row stop between two of its choices."""
+
+    def __init__(self, costs: Costs, sizes: Integers) -> None:
+        self._first_costs = np.zeros(len(costs))
+        steps = []
+        for row in range(len(costs)):
+            hull = _lower_hull(costs[row], sizes[row])
+            self._first_costs[row] = hull[0][1]
+            for (size, cost), (next_size, next_cost) in itertools.pairwise(hull):
+                steps.append((row, next_size - size, cost - next_cost))
+        steps.sort(key=lambda step: -step[2] / step[1])
+        rows, self._added, self._gains = np.array(steps).reshape(-1, 3).T
+        self._rows = rows.astype(np.int64)
+
+    def at(self, among: NDArray[np.bool_], spare: NDArray[Any], weights: Costs) -> tuple[Costs, Costs, Costs]:
+        """Spends each amount in `spare` on the rows `among`, beyond their smallest choices.
+
+        It returns their cost, the bytes that were added, and those bytes with each row's counted `weights` times.
+        """
+        taken = among[self._rows]
+        added = np.r_[0, self._added[taken].cumsum()]
+        gains = np.r_[0, self._gains[taken].cumsum()]
+        weighted = np.r_[0, (self._added * weights[self._rows])[taken].cumsum()]
+        cost = np.maximum(self._first_costs[among].sum() - np.interp(spare, added, gains), 0)
+        return cost, np.clip(spare, 0, added[-1]), np.interp(spare, added, weighted)
+
+
+def _lower_hull(costs: Costs, sizes: Integers) -> list[tuple[int, float]]:
+    """Returns the (size, cost) of the choices that some Lagrange multiplier would take, from the smallest up."""
+    hull: list[tuple[int, float]] = []
+    allowed = np.isfinite(costs)
+    for size, cost in sorted(zip(sizes[allowed].tolist(), costs[allowed].tolist(), strict=True)):
+        if hull and cost >= hull[-1][1]:
+            continue
+        while len(hull) > 1:
+            (first_size, first_cost), (last_size, last_cost) = hull[-2:]
+            if (first_cost - last_cost) * (size - last_size) > (last_cost - cost) * (last_size - first_size):
+                break
+            hull.pop()
+        hull.append((size, cost))
+    return hull

@@ -15,7 +15,7 @@ from hf_mixq.spec.sizes import parse_size
 StrPath = str | os.PathLike[str]
 Kind = Literal["number", "size", "count", "switch", "text", "list", "patterns", "pins", "floors", "path", "source"]
 DTYPES = ("float32", "bfloat16", "float16")
-BUDGET = "other budgets (give at most one)"
+BUDGET = "other budgets (give at most one, or --vram with --ram)"
 CANDIDATES = "candidates"
 CALIBRATION = "calibration"
 HELD_OUT = "held-out text"
@@ -52,13 +52,16 @@ class Options:
     target_vram: int | str | None = _option(
         BUDGET, "size", "the best file that serves --context in this much memory, as in 24GB", flag="--vram"
     )
+    target_ram: int | str | None = _option(
+        BUDGET, "size", "for llama.cpp: the RAM that it may use beside --vram, or alone without a GPU", flag="--ram"
+    )
     preset: str | None = _option(
         BUDGET, "text", "a budget by its usual name, such as Q4_K_M or NVFP4; it chooses the format too"
     )
     max_kl: float | None = _option(BUDGET, "number", "the smallest checkpoint whose measured KL stays under this")
     plan: StrPath | None = _option(BUDGET, "path", "apply a saved or imported bit map", metavar="FILE[:LABEL]")
     context: int | None = _option(
-        CANDIDATES, "count", "tokens to serve, for --vram and the card (default: 8192)", metavar="TOKENS"
+        CANDIDATES, "count", "tokens to serve, for --vram, --ram and the card (default: 8192)", metavar="TOKENS"
     )
     effort: str = _option(
         CANDIDATES, "text", "fast, default or best: more time for a lower KL", "default", choices=EFFORTS
@@ -142,6 +145,7 @@ class Options:
         If the run also writes a GGUF, that file becomes the default for `base_gguf`.
         """
         is_gguf = self.format == "gguf" or self.runtime == "llama.cpp" or checked("preset", self.preset) in GGUF_PRESETS
+        is_gguf = is_gguf or bool(self.target_ram)
         return replace(self, base_gguf=self.base_gguf or path) if is_gguf else self
 
 

@@ -34,6 +34,21 @@ class Uniform(TypedDict):
     quality: Figures
 
 
+class Placement(TypedDict):
+    """Describes one way for llama.cpp to serve a file from a card and RAM."""
+
+    card_bytes: int
+    ram_bytes: int
+    cpu_moe_blocks: int  # the first blocks whose routed experts are in RAM
+    cpu_blocks: int  # the first blocks that are in RAM as a whole
+    card_read_bytes: int  # the weights that one token reads from the card
+    ram_read_bytes: int
+    card_bandwidth: int
+    ram_bandwidth: int
+    tokens_a_second: float
+    flags: str
+
+
 class Serving(TypedDict):
     context_tokens: int
     kv_cache_bytes: int
@@ -41,7 +56,13 @@ class Serving(TypedDict):
     working_bytes: NotRequired[int]
     kv_cache: NotRequired[str | None]
     devices: NotRequired[int]  # how many devices serve the model; the byte counts are for each one
-    is_requested: NotRequired[bool]  # whether the user set `context` or `target_vram`
+    is_requested: NotRequired[bool]  # whether the user set `context`, `target_vram` or `target_ram`
+    # The placement that the file was made for. With `target_ram`, the byte counts above are the card's part.
+    placement: NotRequired[Placement]
+    ram_bytes: NotRequired[int]
+    unused_ram_bytes: NotRequired[int]  # what is left of `target_ram`
+    card_alone: NotRequired[Placement]
+    experts_in_ram: NotRequired[Placement]
 
 
 class TaskScore(TypedDict):

@@ -43,20 +43,29 @@ from hf_mixq.spec.settings import (
     Target,
 )
 
+_MEMORIES = ("target_vram", "target_ram")
+_LEAST_MEMORY = 5000
+
+
+def _require_unit(name: str, size: int | None) -> None:
+    if size and size < _LEAST_MEMORY:
+        raise MixqError(f"{name}={size} is a number of bytes. Give a unit, as in {size}GB.")
+
 
 def plain(options: Options) -> Options:
     """Returns a copy with each value checked, and with the default budget if none is given."""
     given: Any = Options(**{name: checked(name, getattr(options, name)) for name in OPTIONS})
     budgets = [name for name in BUDGETS if getattr(given, name)]
-    if len(budgets) > 1:
+    if len(budgets) > 1 and budgets != list(_MEMORIES):
         way_out = ""
         if given.preset in UNIFORM_PRESETS:
             way_out = " To fit a budget with its types, give those as bits, as in nvfp4,fp8."
-        raise MixqError(f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}.{way_out}")
-    if given.target_vram and given.target_vram < 1000:
         raise MixqError(
-            f"target_vram={given.target_vram} is a number of bytes. Give a unit, as in {given.target_vram}GB."
+            f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}, or target_vram with "
+            f"target_ram.{way_out}"
         )
+    for name in _MEMORIES:
+        _require_unit(name, getattr(given, name))
     # A single type such as Q4_K fixes the size, so it needs no budget.
     is_one_type = len(given.bits or ()) == 1 and parse_width(given.bits[0], "bits") in NAMED_TYPES
     if not budgets and not is_one_type:
@@ -72,7 +81,9 @@ def resolve(options: Options) -> Settings:
     method = given.rounding or _default_rounding(given, effort)
     _require_agreement(given, method)
     candidates = _candidates(given)
-    target = Target(given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram)
+    target = Target(
+        given.target_bpw, given.target_size, given.max_kl, given.plan, given.preset, given.target_vram, given.target_ram
+    )
     if target == Target() or candidates.is_uniform:  # the one type sets the size, so the budget must not limit it
         target = replace(target, bpw=FLOAT_WIDTH)
     gains_from_scaling = effort.scales_channels or bool(COARSE_INPUTS & _types(candidates.widths, candidates.pins))
@@ -223,10 +234,12 @@ def _types(widths: Iterable[Width] | None, pins: Mapping[str, SchemeName]) -> se
 def _runtime_and_format(given: Options, types: set[str]) -> tuple[str, str | None]:
     """Fills in the runtime and the format, where they aren't given, and refuses choices that conflict with them.
 
-    A preset, a type such as Q4_K, or a `kv_cache` implies a format, and a format implies its default runtime.
+    A preset, a type such as Q4_K, `target_ram` or `kv_cache` implies a format, and a format its default runtime.
     """
     implied = {f"preset={given.preset}": PRESETS[given.preset]} if given.preset else {}
     implied |= {name: NAMED_TYPES[name] for name in sorted(types)}
+    if given.target_ram:
+        implied["target_ram (--ram)"] = "gguf"
     if given.kv_cache:
         implied[f"kv_cache={given.kv_cache}"] = KV_CACHES[given.kv_cache]
     format = given.format or next(iter(implied.values()), None)
@@ -258,16 +271,23 @@ def _pin(pattern: str, value: object) -> SchemeName:
 
 
 def targets_of(default: Target, **several: Any) -> list[Target]:
-    """Returns a target for each given value of `bpw`, `size` or `vram`, or else `default`."""
+    """Returns a target for each given value of `bpw`, `size`, or `vram` and `ram` together, or else `default`."""
     if default.max_kl or default.plan:
         raise MixqError("Planning takes bits per weight or sizes, not max_kl or plan. Leave those out.")
-    chosen = [option for option, given in several.items() if given is not None]
+    chosen = {option: as_list(given) for option, given in several.items() if given is not None}
     if not chosen:
         return [default]
-    option, *others = chosen
-    if others:
+    if len(chosen) > 1 and chosen.keys() != {"vram", "ram"}:
         raise MixqError("Give targets as bits per weight, as sizes or as memory, not as several of those.")
-    values = as_list(several[option])
-    if not values:
+    if not all(chosen.values()):
         raise MixqError("Give at least one target.")
-    return [Target(**{option: checked(f"target_{option}", value)}) for value in values]
+    # One of the two memories may come from the config, and the other from the list.
+    first = Target(vram=default.vram, ram=default.ram) if chosen.keys() <= {"vram", "ram"} else Target()
+    targets = [first]
+    for option, values in chosen.items():
+        numbers = [checked(f"target_{option}", value) for value in values]
+        if f"target_{option}" in _MEMORIES:
+            for number in numbers:
+                _require_unit(f"target_{option}", number)
+        targets = [replace(target, **{option: number}) for target in targets for number in numbers]
+    return targets

@@ -56,7 +56,7 @@ EFFORTS = {
 
 @dataclass(frozen=True)
 class Target:
-    """Exactly one field is set, except that a preset may also be given the size or bit rate that it stands for."""
+    """Holds one budget. `vram` and `ram` may be set together, and a preset may have its size or bit rate too."""
 
     bpw: float | None = None
     size: int | None = None
@@ -64,11 +64,12 @@ class Target:
     plan: str | None = None
     preset: str | None = None
     vram: int | None = None
+    ram: int | None = None
 
     @property
     def counts_bytes(self) -> bool:
         """Whether the user gave the budget in bytes, as a size or as memory, so that all tensors count against it."""
-        return bool((self.size or self.vram) and not self.preset)
+        return bool((self.size or self.vram or self.ram) and not self.preset)
 
 
 @dataclass(frozen=True)

@@ -48,3 +48,10 @@ def format_size(count: float) -> str:
         if abs(count) >= factor:
             return f"{count / factor:.2f} {unit}"
     return f"{count:.0f} B"
+
+
+def size_argument(count: int) -> str:
+    """Writes a size as a flag takes it, rounded up to three digits so that it is never too little."""
+    step = 10 ** max(len(str(count)) - 3, 0)
+    number, unit = format_size(-(-count // step) * step).split()
+    return f"{float(number):g}{unit}"

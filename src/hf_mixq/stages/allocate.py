@@ -17,8 +17,9 @@ from hf_mixq.quant import BitMap, head_split_objection
 from hf_mixq.quant.ranges import Ranges, widest
 from hf_mixq.spec import OWN, MixqError, Target, listing, warn
 from hf_mixq.spec.names import SENSITIVITIES
+from hf_mixq.stages.allocation.allocator import Allocator
 from hf_mixq.stages.allocation.importing import apply_map
-from hf_mixq.stages.allocation.plans import Allocator, Budget, Plan, Problem, Sensitivities
+from hf_mixq.stages.allocation.plans import Budget, Plan, Problem, Sensitivities
 from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split, without_overflows
 from hf_mixq.stages.calibration.forward import measure_ranges
 from hf_mixq.stages.calibration.statistics import Measurement, Needs

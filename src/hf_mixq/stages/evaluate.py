@@ -21,8 +21,9 @@ from hf_mixq.spec import Figures, MixqError
 from hf_mixq.spec.reports import Uniform
 from hf_mixq.spec.settings import EvaluationSettings
 from hf_mixq.stages.allocate import Estimates, Goal
+from hf_mixq.stages.allocation.allocator import Allocator
 from hf_mixq.stages.allocation.kl_search import Trial, search_for_kl
-from hf_mixq.stages.allocation.plans import Allocator, Plan, nearest_uniform
+from hf_mixq.stages.allocation.plans import Plan, nearest_uniform
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.evaluation.data import HeldOut, held_out
 from hf_mixq.stages.evaluation.reference import Reference

@@ -5,8 +5,9 @@ from hf_mixq.api.problem import rules_for
 from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.integer import Integer
 from hf_mixq.spec.resolving import resolve
+from hf_mixq.stages.allocation.allocator import Allocator
 from hf_mixq.stages.allocation.kl_search import search_for_kl
-from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
+from hf_mixq.stages.allocation.plans import Problem, Sensitivities
 from hf_mixq.stages.allocation.units import build_units
 
 PARTS = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.kv_a_proj_with_mqa", "mlp.up_proj", "mlp.down_proj"]

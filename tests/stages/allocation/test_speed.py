@@ -7,7 +7,8 @@ from hf_mixq.quant.layer import Layer
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.spec.resolving import resolve
 from hf_mixq.stages.allocation import speed
-from hf_mixq.stages.allocation.plans import Allocator, Problem, Sensitivities
+from hf_mixq.stages.allocation.allocator import Allocator
+from hf_mixq.stages.allocation.plans import Problem, Sensitivities
 from hf_mixq.stages.allocation.speed import FAST_ENOUGH, KL_FOR_TIME, kernel_times
 from hf_mixq.stages.allocation.units import build_units
 

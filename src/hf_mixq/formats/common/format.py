@@ -14,6 +14,7 @@ from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.trial import Loader
 from hf_mixq.quant import QuantizedLayer, QuantizedModel, Runtime, Scheme
 from hf_mixq.quant.scheme import Packing
+from hf_mixq.quant.spill import Overheads
 from hf_mixq.spec import Target
 from hf_mixq.spec.reports import Requirements
 from hf_mixq.utils.shards import SHARD_BYTES
@@ -42,6 +43,9 @@ class Prepared(Blueprint):
     tokenizer_bytes: int = 0  # the part of `other_bytes` that a dry run estimates for a tokenizer in the weight files
     # Layers that are saved packed although Transformers doesn't load them, such as those for multi-token prediction.
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)
+    # For a runtime that can serve from a card and RAM at once: what it needs on each side. The third argument is the
+    # memory for a projector.
+    overheads: Callable[[ServedShape, Use, int], Overheads] | None = None
     # The same model with neurons of zero weights added to its experts, if the new width lets them take more types.
     padded: "Prepared | None" = None
 

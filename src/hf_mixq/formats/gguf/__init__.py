@@ -25,6 +25,7 @@ from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
 from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_flags
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
+from hf_mixq.formats.gguf.spilling import FixedTensors, in_spilling_order
 from hf_mixq.formats.gguf.template import find_template, with_fixed_types
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.activation_cache import ActivationCache
@@ -71,9 +72,9 @@ class GgufFormat(Format):
         structure = _packable(blueprint)
         layer_keys = {layer.parameter for layer in structure.layers}
         counts = {key: parameter.numel() for key, parameter in model.named_parameters()}
-        other_bytes = sum(4 * count for key, count in counts.items() if not (key in layer_keys or is_other_sense(key)))
+        others = {key: 4 * count for key, count in counts.items() if not (key in layer_keys or is_other_sense(key))}
         tokenizer_bytes = _tokenizer_bytes(blueprint.find_file("tokenizer.json"))
-        other_bytes += tokenizer_bytes
+        other_bytes = sum(others.values()) + tokenizer_bytes
         shapes = Shapes.of_layers(structure, blueprint.text_config, other_bytes)
         counts |= {tensor.key: math.prod(tensor.shape) for tensor in blueprint.names.unloaded}
         tower_weights = sum(count for key, count in counts.items() if is_tower(key))
@@ -83,6 +84,7 @@ class GgufFormat(Format):
         prepared = Prepared(
             model, structure, blueprint.names, blueprint.config, other_bytes, cls.build, shapes.file_bytes,
             side_bytes=projector_bytes, tokenizer_bytes=tokenizer_bytes,
+            overheads=FixedTensors.of_parameters(others, tokenizer_bytes, blueprint).overheads,
         )  # fmt: skip
         return _with_padding(prepared, Padding.of(structure, blueprint.text_config))
 
@@ -154,6 +156,7 @@ class GgufFormat(Format):
             template.shapes.usual_time,
             template.tried_in,
             projector.file_bytes + projector_buffer(origin.config) if projector else 0,
+            overheads=FixedTensors.of_template(template, Blueprint.of(model)).overheads,
         )
         return _with_padding(prepared, padding, padded_template.other_bytes - template.other_bytes)
 
@@ -212,7 +215,7 @@ class GgufFormat(Format):
                 nbytes = tensor.packed_bytes(scheme)
                 tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=partial(_stacked, pieces), pieces=pieces)
             tensors.append(tensor)
-        return tensors
+        return in_spilling_order(tensors, self.template.structure.depth)
 
 
 def _packable(blueprint: Blueprint) -> ModelStructure:

@@ -1,11 +1,13 @@
 """The buffers that llama.cpp allocates beside the weights, for one sequence, with flash attention."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from hf_mixq.formats.common.serving import HALF, SINGLE, Beside, Use, whole
 from hf_mixq.formats.gguf.settings import has_windows
 from hf_mixq.hf.model.served_shape import ServedShape
+from hf_mixq.quant.spill import Spill
 from hf_mixq.spec import MixqError
 
 _BATCH = 512  # tokens
@@ -16,30 +18,82 @@ _Q8_0_BLOCK = 32
 _IMAGE_TOKENS = {"qwen": 46 * 46, "glm": 46 * 46, "gemma4": 256, "pixtral": 256}
 
 
+class Buffers:
+    """Sizes the cache, and the working memory for a batch of `_BATCH` tokens.
+
+    llama.cpp uses one buffer on each device, first for the blocks and then for the logits, so only the larger need
+    counts.
+    """
+
+    def __init__(self, shape: ServedShape, use: Use) -> None:
+        if use.kv_cache:
+            _require_whole_blocks(shape)
+        slides = has_windows(shape.config) or shape.config.model_type.startswith("llama4")
+        context = whole(use.context, _PADDING)
+        self._shape = shape
+        self._value_bytes = _Q8_0 if use.kv_cache else HALF
+        self._cells = [
+            whole(min(context, block.window + _BATCH), _PADDING) if block.window and slides else context
+            for block in shape.attention
+        ]
+        self._masks = _BATCH * sum(set(self._cells))  # their values, which are made in fp32 and then cast to fp16
+        self.logits = _batch_bytes(shape.vocabulary + shape.hidden)
+
+    def cache(self, blocks: float = math.inf) -> int:
+        """Returns the bytes of the caches and recurrent states of the first `blocks` blocks."""
+        shape = self._shape
+        caches = zip(shape.attention, self._cells, strict=True)
+        values = sum(cache.width * cells for cache, cells in caches if cache.block < blocks)
+        states = sum(state.convolution + state.recurrence for state in shape.states if state.block < blocks)
+        return round(values * self._value_bytes) + SINGLE * states
+
+    @property
+    def without_card(self) -> int:
+        shape = self._shape
+        mlp = HALF * self._masks + _batch_bytes(3 * shape.inner // 2)
+        blocks = max((SINGLE + HALF) * self._masks, mlp) + _batch_bytes(4 * shape.hidden + self._latent_width)
+        return max(blocks, self.logits + _batch_bytes(shape.hidden)) + SINGLE * shape.vocabulary
+
+    @property
+    def on_card(self) -> int:
+        """Returns what a block needs on the card, without any tensor that it borrows from RAM."""
+        shape = self._shape
+        mlp = max(3 * shape.inner // 2, 2 * shape.active_experts * shape.hidden)
+        return HALF * self._masks + _batch_bytes(mlp + 4 * shape.hidden + self._latent_width + shape.table_width)
+
+    def masks_on_card(self, spill: Spill) -> int:
+        """Returns what casting the masks needs on the card. That happens where the first block is."""
+        if spill.blocks:
+            return 0
+        shape = self._shape
+        return (SINGLE + HALF) * self._masks + _batch_bytes(2 * shape.hidden + shape.table_width)
+
+    def beside_card(self, spill: Spill) -> int:
+        """Returns the working memory in RAM, which holds the graph's inputs and runs the blocks that are there."""
+        shape = self._shape
+        inputs = SINGLE * (self._masks + shape.vocabulary) + _batch_bytes(2 * shape.hidden + shape.table_width)
+        if not spill.blocks:
+            return inputs
+        # A build with BLAS gives that library's products a buffer of their own.
+        products = _batch_bytes(shape.hidden + 2 * shape.dense_width)
+        between = max(_batch_bytes(shape.dense_width) - SINGLE * self._masks, 0)
+        return inputs + HALF * self._masks + products + between
+
+    @property
+    def _latent_width(self) -> int:
+        """In latent attention, each head's queries and outputs are as wide as the cache."""
+        shape = self._shape
+        latent = max((block.width for block in shape.attention if block.is_latent), default=0)
+        return 2 * latent * shape.config.num_attention_heads if latent else 0
+
+
+def _batch_bytes(width: int) -> int:
+    return SINGLE * _BATCH * width
+
+
 def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
-    if use.kv_cache:
-        _require_whole_blocks(shape)
-    slides = has_windows(shape.config) or shape.config.model_type.startswith("llama4")
-    context = whole(use.context, _PADDING)
-    cells = [
-        whole(min(context, block.window + _BATCH), _PADDING) if block.window and slides else context
-        for block in shape.attention
-    ]
-    values = sum(block.width * count for block, count in zip(shape.attention, cells, strict=True))
-    states = SINGLE * sum(state.convolution + state.recurrence for state in shape.states)
-    # llama.cpp uses one buffer first for the blocks and then for the logits, so only the larger need counts. The
-    # blocks' need includes the attention masks, in both fp32 and fp16.
-    masks = _BATCH * sum(set(cells))
-    blocks = (
-        max((SINGLE + HALF) * masks, HALF * masks + SINGLE * _BATCH * 3 * shape.inner // 2)
-        + SINGLE * _BATCH * 4 * shape.hidden
-    )
-    latent = max((block.width for block in shape.attention if block.is_latent), default=0)
-    if latent:  # in latent attention, each head's queries and outputs are as wide as the cache
-        blocks += SINGLE * _BATCH * 2 * latent * shape.config.num_attention_heads
-    logits = SINGLE * _BATCH * (shape.vocabulary + 2 * shape.hidden)
-    cache = round(values * (_Q8_0 if use.kv_cache else HALF)) + states
-    return Beside(cache, max(blocks, logits) + SINGLE * shape.vocabulary)
+    buffers = Buffers(shape, use)
+    return Beside(buffers.cache(), buffers.without_card)
 
 
 def _require_whole_blocks(shape: ServedShape) -> None:

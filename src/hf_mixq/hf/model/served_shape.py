@@ -20,6 +20,7 @@ class KeysAndValues:
     window: int | None
     is_chunked: bool  # chunked attention: the window doesn't slide, but starts afresh when it is full
     is_latent: bool
+    block: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class RecurrentState:
 
     convolution: int
     recurrence: int
+    block: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class ServedShape:
     hidden: int
     vocabulary: int
     config: Any
+    active_experts: int  # the routed experts that one token runs; 0 for a dense model
+    dense_width: int  # the most outputs of a block's layer that is no routed expert
+    table_width: int  # the values that one token looks up in per-layer embeddings
 
     @property
     def longest_context(self) -> int | None:
@@ -57,7 +62,19 @@ def served_shape(model: nn.Module, structure: ModelStructure, config: Any) -> Se
         active = (layer for layer in layers if layer.counts_as_active(top_k(config)))
         inner = max(inner, sum(layer.rows for layer in active if layer.role in _INNER_ROLES))
     hidden = config.hidden_size
-    return ServedShape(caches, [*states.values()], inner or 4 * hidden, hidden, config.vocab_size, config)
+    has_experts = any(layer.expert for layer in structure.block_layers)
+    tables = (layer for layer in structure.layers if layer.role == "embedding" and "per_layer" in layer.name)
+    return ServedShape(
+        caches,
+        [*states.values()],
+        inner or 4 * hidden,
+        hidden,
+        config.vocab_size,
+        config,
+        active_experts=top_k(config) if has_experts else 0,
+        dense_width=max((layer.rows for layer in structure.block_layers if not layer.expert), default=hidden),
+        table_width=sum(layer.columns for layer in tables),
+    )
 
 
 def _states(model: nn.Module, block_list: str) -> Iterator[tuple[str, RecurrentState]]:
@@ -73,7 +90,8 @@ def _states(model: nn.Module, block_list: str) -> Iterator[tuple[str, RecurrentS
                 size = sizes.get("head_dim", 0)
                 recurrence = heads * sizes.get("head_k_dim", size) * sizes.get("head_v_dim", size)
             convolution = sum(conv.in_channels * (conv.kernel_size[0] - 1) for conv in convolutions)
-            yield name, RecurrentState(convolution, recurrence)
+            block = int(name.removeprefix(f"{block_list}.").partition(".")[0])
+            yield name, RecurrentState(convolution, recurrence, block)
 
 
 def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: Any) -> KeysAndValues:
@@ -100,4 +118,4 @@ def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: An
     kind = kinds[min(index, len(kinds) - 1)]
     window_key = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}.get(kind, "")
     window = getattr(config, window_key, None)
-    return KeysAndValues(width, heads or queries or 1, window, kind == "chunked_attention", bool(latent))
+    return KeysAndValues(width, heads or queries or 1, window, kind == "chunked_attention", bool(latent), index)

@@ -1,10 +1,11 @@
 """Fits an imported bit map to a model and a runtime."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from hf_mixq.quant import FLOAT, BitMap, Integer, Layer, Scheme, portable_name
+from hf_mixq.quant.spill import Spill
 from hf_mixq.quant.types.ternary import Ternary
 from hf_mixq.spec import GROUP_SIZES, MixqError, listing
 from hf_mixq.stages.allocation.plans import Plan, Problem
@@ -32,10 +33,17 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
         float_reason = (unit.float_reason or "float in the plan") if scheme.is_float else None
         units.append(replace(unit, options=(scheme,), float_reason=float_reason))
         choices.append(scheme)
-    plan = Plan(units, choices, problem.other_bytes, {"label": bit_map.label}, changes=changes)
+    spill = _spill_in(bit_map, problem)
+    plan = Plan(units, choices, problem.other_bytes, {"label": bit_map.label}, changes=changes, spill=spill)
     if not plan.packed:
         raise MixqError(f"Under {problem.rules.runtime.name}, the plan leaves every layer float. Check the plan.")
     return plan
+
+
+def _spill_in(bit_map: BitMap, problem: Problem) -> Spill | None:
+    """Returns what stays in RAM under one of our plans for two budgets, if the runtime can follow that."""
+    stated = (bit_map.facts or {}).get("spill")
+    return next((spill for spill in problem.overheads if asdict(spill) == stated), None)
 
 
 def _spelt(wish: Scheme, rules: Rules) -> Scheme:

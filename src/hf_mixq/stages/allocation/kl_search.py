@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from hf_mixq.spec import MixqError, format_size
-from hf_mixq.stages.allocation.plans import Allocator, Plan, Sensitivities
+from hf_mixq.stages.allocation.allocator import Allocator
+from hf_mixq.stages.allocation.plans import Plan, Sensitivities
 
 MOST_RUNS = 3
 _AIM = 0.9  # a run aims at this share of the limit, since the KL differs from one text to another

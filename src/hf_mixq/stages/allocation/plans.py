@@ -1,4 +1,4 @@
-"""Budgets, sensitivities, and the plan that the allocator makes of them."""
+"""The allocator's inputs, which are a problem, a budget and sensitivities, and the plan that it makes of them."""
 
 import math
 from collections import Counter
@@ -8,16 +8,14 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from hf_mixq.quant import FLOAT, Layer, Scheme
-from hf_mixq.quant.knapsack import Costs, Integers, solve
+from hf_mixq.quant.spill import Overheads, Spill
 from hf_mixq.spec import GROUP_SIZES, MixqError, Target, format_size
-from hf_mixq.stages.allocation.speed import SpeedTrade, kernel_times, solve_with_times
-from hf_mixq.stages.allocation.units import Rules, Unit, option_table
+from hf_mixq.spec.sizes import size_argument
+from hf_mixq.stages.allocation.sides import Budgets, TwoSides
+from hf_mixq.stages.allocation.speed import SpeedTrade
+from hf_mixq.stages.allocation.units import Rules, Unit
 
-_UNSPENT = 0.001  # the share of its budget that a preset may leave unused
-_EMBEDDING_BITS = 3  # with fewer bits, a few rare tokens lose their meaning, which a mean KL hardly shows
 _SIDE = 1024  # schemes' sizes are compared on a square matrix of this side, which all of them fit
 
 
@@ -43,6 +41,7 @@ class Plan:
     gap: float = 0.0
     changes: Sequence[Mapping[str, Any]] = ()  # what was altered in an imported map
     speed_trade: SpeedTrade | None = None
+    spill: Spill | None = None  # what stays in RAM, if the plan is for two budgets
 
     def __iter__(self) -> Iterator[tuple[Layer, Scheme]]:
         for unit, scheme in zip(self.units, self.choices, strict=True):
@@ -115,6 +114,7 @@ class Problem:
     # Takes the bytes of serving memory and the smallest possible file size, and gives the largest file size that the
     # memory can serve. It raises if even the smallest file doesn't fit.
     largest_file: Callable[[int, int], int] | None = None
+    overheads: Overheads = field(default_factory=dict)  # empty unless the runtime can serve from a card and RAM at once
     # The same problem with the experts padded by all-zero neurons, so that more schemes fit their width.
     padded: "Problem | None" = None
 
@@ -129,6 +129,14 @@ class Problem:
     @cached_property
     def fixed_bytes(self) -> int:
         return self.other_bytes + sum(unit.stored_bytes(FLOAT) for unit in self.units if unit.float_reason)
+
+    @cached_property
+    def sides(self) -> TwoSides:
+        return TwoSides(self.units, self.overheads, self.top_k, self.tied)
+
+    @property
+    def variants(self) -> list["Problem"]:
+        return [self, self.padded] if self.padded else [self]
 
     @cached_property
     def unpadded_range(self) -> tuple[int, int]:
@@ -175,6 +183,32 @@ class Problem:
             )
         return size - self.fixed_bytes
 
+    def least_ram(self, vram: int, bits: float = 0) -> int | None:
+        """Returns the RAM that the smallest file with at least `bits` needs beside a card, or None if none would do."""
+        every = (variant.sides.least_ram(Budgets(vram, 0), variant.sides.with_bits(bits)) for variant in self.variants)
+        return min((ram for ram in every if ram is not None), default=None)
+
+    def budget_for_sides(self, budgets: Budgets) -> int:
+        """Returns an upper bound on the budgeted units' bytes, within the memory of a card and RAM."""
+        fitting = [variant for variant in self.variants if variant.sides.fits(budgets)]
+        if fitting:
+            most = max(variant.sides.most_bytes(budgets) + variant.other_bytes for variant in fitting)
+            return min(most - self.fixed_bytes, self.byte_range[1])
+        smaller_cache = "a shorter context, or kv_cache=q8_0 (--kv-cache q8_0)"
+        least = self.least_ram(budgets.card)
+        if least is None:
+            sides = self.sides
+            card = min(sides.needs(spill, sides.smallest()).card for spill in sides.spills(budgets))
+            raise MixqError(
+                f"target_vram={format_size(budgets.card)} (--vram) is too little: even with all blocks in RAM, the "
+                f"head and the working memory take {format_size(card)}. Leave it out, to serve from RAM alone."
+            )
+        beside = f"beside {format_size(budgets.card)} on the card" if budgets.card else "without a card"
+        raise MixqError(
+            f"target_ram={format_size(budgets.ram)} (--ram) is too little: {beside}, the smallest file needs "
+            f"--ram {size_argument(least)}. Give more, {smaller_cache}."
+        )
+
     @property
     def _way_out(self) -> str:
         rules = self.rules
@@ -208,6 +242,10 @@ class Budget:
 
     @classmethod
     def of(cls, problem: Problem, target: Target) -> "Budget":
+        if target.ram:
+            label = "+".join(format_size(size).replace(" ", "") for size in (target.vram, target.ram) if size)
+            nbytes = problem.budget_for_sides(Budgets(target.vram or 0, target.ram))
+            return cls(nbytes, {"label": label, "target_vram": target.vram, "target_ram": target.ram})
         if target.vram and problem.largest_file:
             fitting = problem.largest_file(target.vram, problem.fixed_bytes + problem.byte_range[0])
             label = format_size(target.vram).replace(" ", "")
@@ -223,91 +261,6 @@ class Budget:
             problem.budget_for_bpw(target.bpw),
             {"label": target.preset or f"{target.bpw:.10g}", "target_bpw": target.bpw},
         )
-
-
-class Allocator:
-    """Picks one scheme for each unit so that the total cost is least within a budget."""
-
-    def __init__(self, problem: Problem, sensitivities: Sensitivities) -> None:
-        self.problem = problem
-        self._sensitivities = sensitivities
-        self._padded = Allocator(problem.padded, sensitivities) if problem.padded else None
-        units = problem.budgeted
-        self.costs = option_table(units, sensitivities.of, np.inf)
-        self.sizes = option_table(units, Unit.stored_bytes)
-        self.are_harsh = option_table(units, self._is_harsh)
-        missing = option_table(units, self._bits_under_floors, np.inf)
-        self.shortfalls = missing - missing.min(1, keepdims=True)  # a unit's best option counts as no shortfall
-        times = problem.rules.runtime.kernel_times
-        self.times = kernel_times(units, times, problem.top_k, problem.tied) if problem.rules.weighs_speed else None
-
-    def _is_harsh(self, unit: Unit, scheme: Scheme) -> bool:
-        return unit.layers[0].role == "embedding" and not self.problem.tied and scheme.bits < _EMBEDDING_BITS
-
-    def _bits_under_floors(self, unit: Unit, scheme: Scheme) -> int:
-        floors = self.problem.rules.floors
-        floored = (layer for layer in unit.layers if layer.role in floors)
-        return sum(max(floors[layer.role] - int(scheme.bits), 0) * layer.weights for layer in floored)
-
-    def allocate(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
-        """Returns the plan of least cost within `budget_bytes`.
-
-        All experts in a file have the same inner width, so it solves once with padded experts and once without.
-        """
-        plans = []
-        if not self._padded or budget_bytes >= self.problem.unpadded_range[0]:
-            plans.append(self._solve(budget_bytes, target))
-        if self._padded:
-            room = budget_bytes + self.problem.fixed_bytes - self._padded.problem.fixed_bytes
-            if room >= self._padded.problem.byte_range[0]:
-                plans.append(self._padded.allocate(room, target))
-        return min(plans, key=lambda plan: plan.cost(self._sensitivities))
-
-    def _solve(self, budget_bytes: int, target: Mapping[str, Any]) -> Plan:
-        problem = self.problem
-        costs = np.where(self.shortfalls > 0, np.inf, self.costs)
-        without_harsh = np.where(self.are_harsh, np.inf, costs)
-        if 8 * budget_bytes >= _EMBEDDING_BITS * problem.weights and self._fits(without_harsh, budget_bytes):
-            costs = without_harsh
-        if not self._fits(costs, budget_bytes):
-            # The budget is too small for the bit floors. Make the smallest violation of a floor cost more than any loss
-            # of quality.
-            worst = np.where(np.isfinite(self.costs), self.costs, 0).max(1).sum() or 1.0
-            costs = self.costs + worst * self.shortfalls / self.shortfalls[self.shortfalls > 0].min()
-        # One byte under the largest size keeps at least one layer packed where float is a choice for all of them.
-        if all(FLOAT in unit.options for unit in problem.budgeted):
-            budget_bytes = min(budget_bytes, problem.byte_range[1] - 1)
-        if self.times is None:
-            solution = solve(costs, self.sizes, budget_bytes)
-            trade = None
-        else:
-            preset = target["label"] if problem.rules.fills_budget else None
-            usual = problem.usual_time(problem.fixed_bytes + budget_bytes, preset) if problem.usual_time else 0
-            solution, trade = solve_with_times(costs, self.sizes, budget_bytes, self.times, self.costs, usual)
-        columns = iter(self._filled(solution.choices, costs, budget_bytes))
-        choices = [unit.options[0 if unit.float_reason else next(columns)] for unit in problem.units]
-        return problem.plan(choices, target=target, gap=float(solution.gap), speed_trade=trade)
-
-    def _fits(self, costs: Costs, budget_bytes: int) -> bool:
-        """Whether the smallest options of finite cost fit the budget."""
-        return np.where(np.isfinite(costs), self.sizes, np.inf).min(1).sum() <= budget_bytes
-
-    def _filled(self, choices: Integers, costs: Costs, budget_bytes: int) -> Integers:
-        """Spends a preset's unused bytes on larger options, best gain per byte first, since a preset promises a size.
-
-        Bytes are left unused when the solver favours fast types. It overwrites `choices`.
-        """
-        rows = np.arange(len(costs))
-        while self.problem.rules.fills_budget:
-            room = budget_bytes - self.sizes[rows, choices].sum()
-            added = self.sizes - self.sizes[rows, choices, None]
-            gains = costs[rows, choices, None] - costs
-            worth = np.where((added > 0) & (added <= room) & (gains > 0), gains / np.maximum(added, 1), 0)
-            if room <= _UNSPENT * budget_bytes or not worth.any():
-                break
-            row, column = np.unravel_index(worth.argmax(), worth.shape)
-            choices[row] = column
-        return choices
 
 
 def nearest_uniform(

@@ -64,11 +64,12 @@ class Rules:
             given.skip,
             {role: int(BY_WIDTH[width].bits) for role, width in given.floors.items()},
             given.tensor_parallel or 1,
-            counts_whole_file=bool(target.size or target.vram or target.max_kl or target.preset)
+            counts_whole_file=bool(target.counts_bytes or target.size or target.max_kl or target.preset)
             and not given.is_uniform,
             fills_budget=bool(target.preset) and not given.is_uniform,
             is_uniform=given.is_uniform,
-            weighs_speed=given.weighs_speed and bool(runtime.kernel_times),
+            # The kernels' times are a CPU's, so they don't count for a file that is made for a card alone.
+            weighs_speed=given.weighs_speed and bool(runtime.kernel_times) and bool(target.ram or not target.vram),
             format=given.format,
             chooses_split=not (given.tensor_parallel or target.plan),  # a plan's group sizes are the user's choice
         )
