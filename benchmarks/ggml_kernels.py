@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from hf_mixq.quant.types.codebook import GGML_TYPES
+from hf_mixq.formats.gguf.presets import KERNEL_TIMES
 
 WIDTH, INNER, BLOCKS, HEADS, VOCABULARY = 1024, 4096, 8, 8, 256
 SHAPES = {f"attn_{name}": (WIDTH, WIDTH) for name in ("q", "k", "v", "output")}
@@ -29,12 +29,13 @@ def write(path: Path, kind: str) -> None:
     writer.add_tokenizer_model("none")
     writer.add_tensor("token_embd.weight", np.ones((VOCABULARY, WIDTH), np.float32))
     writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
-    for block in range(BLOCKS):
+    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    for index in range(BLOCKS):
         for norm in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{block}.{norm}.weight", np.ones(WIDTH, np.float32))
+            writer.add_tensor(f"blk.{index}.{norm}.weight", np.ones(WIDTH, np.float32))
         for name, (rows, columns) in SHAPES.items():
-            blocks = np.zeros((rows, GGML_TYPES[kind].packed_bytes(1, columns)), np.uint8)
-            writer.add_tensor(f"blk.{block}.{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
+            blocks = np.zeros((rows, columns // block * block_bytes), np.uint8)
+            writer.add_tensor(f"blk.{index}.{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -50,11 +51,13 @@ def seconds_a_token(path: Path, threads: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    threads, times = parser.parse_args().threads, {}
+    parser.add_argument("--types", nargs="+", default=sorted(KERNEL_TIMES.keys() - {"float"}))
+    args = parser.parse_args()
+    times = {}
     with tempfile.TemporaryDirectory() as folder:
-        for kind in GGML_TYPES:
+        for kind in dict.fromkeys(["Q4_0", *args.types]):
             write(path := Path(folder, "model.gguf"), kind)
-            times[kind] = seconds_a_token(path, threads)
+            times[kind] = seconds_a_token(path, args.threads)
     print("| Type | Tokens a second | Time against Q4_0 |\n|---|---|---|")
     for kind, seconds in times.items():
         print(f"| {kind} | {1 / seconds:.1f} | {seconds / times['Q4_0']:.2f} |")

@@ -96,6 +96,7 @@ FAMILIES = {
     "glm4": (GPT2, lambda: tf.Glm4Config(**TEXT, head_dim=32)),
     "glm4_moe": (GPT2, lambda: tf.Glm4MoeConfig(**TEXT, **ROUTED, head_dim=32)),
     "olmo2": (GPT2, lambda: tf.Olmo2Config(**TEXT)),
+    "gpt_oss": (GPT2, lambda: tf.GptOssConfig(**TEXT, head_dim=32, num_local_experts=4, num_experts_per_tok=2)),
     "gpt_neox": (GPT2, lambda: tf.GPTNeoXConfig(**TEXT | {"num_key_value_heads": 2})),
 }
 
@@ -119,3 +120,8 @@ def build(family, folder, config=None, fill=tiny.randomized):
         block["mtp.fc.weight"] = stored["model.layers.0.mlp.down_proj.weight"]
         save_file(stored | {key: one.clone() for key, one in block.items()}, file, {"format": "pt"})
     return folder
+
+
+def qwen4_exp():
+    """Only a llama.cpp that is newer than b9222 converts and runs it."""
+    return tf.Qwen4ExpTextConfig(**QWEN35 | EXPERTS | tiny.QWEN4_EXP | {"indexer_head_dim": 32, "hc_lowrank": 32})

@@ -88,7 +88,9 @@ def tensors_of(*paths):
 def logged_memory(*arguments):
     """The bytes on a software GPU and in RAM, by the buffers that llama-server logs as it starts with these flags."""
     with tempfile.TemporaryDirectory() as folder:
-        words = ["llama-server", *map(str, arguments), "--no-warmup", "-v", "-t", "1", "--host", f"{folder}/llama.sock"]
+        words = ["llama-server", *map(str, arguments), "-v", "-t", "1", "--host", f"{folder}/llama.sock"]
+        # A projector reserves its buffer only in the warm-up, which is slow on a software GPU.
+        words += [] if "--mmproj" in words else ["--no-warmup"]
         environment = os.environ | {"GGML_VK_VISIBLE_DEVICES": "0"}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
         with subprocess.Popen(words, env=environment, **options) as server:

@@ -63,6 +63,9 @@ GEMMA4 = {
 }
 SIGLIP = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 MLA = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
+QWEN4_EXP = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_budget": 16, "indexer_compress_ratio": 4}
+QWEN4_EXP |= {"ple_layer_ids": [1], "ple_embed_dim": 64, "heads_per_ngram": 1, "ngram_vocab_size_base": 200}
+QWEN4_EXP |= {"split_ngram_parts": 2, "output_gate_type": "sigmoid"}
 
 CONFIGS = {
     "llama": lambda: tf.LlamaConfig(**TEXT),

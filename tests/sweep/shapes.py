@@ -25,7 +25,7 @@ TEXT = {
 }
 VISION = {
     r"hidden_size|embed_dim|intermediate_size": 32,
-    r"num_hidden_layers|depth": 1,
+    r"num_hidden_layers|depth|num_blocks": 1,
     r"num_\w*heads": 2,
     r"head_dim": 16,
     r"out_hidden_size": 64,
@@ -46,6 +46,14 @@ _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_
 SPECIAL = {
     r"qwen3_(next|5|5_moe)(_text)?|kimi_linear|olmo_hybrid|bailing_hybrid": _LINEAR,
     r"qwen4(_moe)?(_text)?": _LINEAR | _MROPE,
+    r"qwen4_exp(_text)?": _LINEAR | _MROPE | tiny.QWEN4_EXP,
+    r"cohere_compass_text": {"rope_parameters": dict.fromkeys(("full_attention",), _MROPE["rope_parameters"])},
+    r"inkling2(_loop)?_text": {"unpadded_vocab_size": tiny.VOCABULARY},
+    r"kolibri1_1": _blocks("sliding_attention", "indexed_attention")
+    | {"index_num_heads": 1, "index_layers": [1], "kv_source_layers": [0, 1]},
+    r"longcat_flash": {"qk_head_dim": 64, "zero_expert_num": 2},
+    r"xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
+    r"zamba2?": {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2},
     r"qwen\w+_vl\w*": _MROPE,
     r"exaone4|gemma3(_text)?": _SLIDING,
     r"gemma4(_text)?": _SHARING | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2},
@@ -66,13 +74,24 @@ SPECIAL = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 128, "moe_num_experts": 4, "moe_top_k": 2},
     },
 }
+HEARING = ("phi4_multimodal",)
+_QUANTIZER = {"codebook_size": 32, "base_channels": 32, "channel_multiplier": [1], "hidden_size": 32}
+WHOLE = {
+    "dots3_note": {"audio_config": None, "vision_config": None},
+    "emu3": {
+        "vocabulary_map": {"<|extra_200|>": 3, "<image>": 4, "<|visual token 000000|>": 5},
+        "vq_config": _QUANTIZER,
+    },
+}
+# These predict no next token from text alone: they draft for another model, or write sound.
+NO_DECODERS = ("gemma4_assistant", "gemma4_unified_assistant", "musicgen", "musicgen_melody")
 
 
 def model_types():
     """The decoders, without BERT and its like, which can act as one only on request."""
     names = tf.models.auto.modeling_auto
     others = {*names.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *names.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}
-    known = {*names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES} - others
+    known = {*names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES} - others - {*NO_DECODERS}
     return sorted(known | {name for name in MULTIMODAL.split() if name in tf.CONFIG_MAPPING})
 
 
@@ -87,11 +106,17 @@ def _sizes(kind, table):
 
 def tiny_config(model_type):
     kind, special = tf.CONFIG_MAPPING[model_type], _lookup(SPECIAL, model_type) or {}
-    if "text_config" not in kind.sub_configs:
-        return kind(**_sizes(kind, TEXT) | special)
-    default = kind()
-    parts = {"text_config": type(default.text_config)(**_sizes(type(default.text_config), TEXT) | special)}
-    if (vision := getattr(default, "vision_config", None)) is not None:
-        early = {"deepstack_visual_indexes": [0]} if hasattr(vision, "deepstack_visual_indexes") else {}
-        parts["vision_config"] = type(vision)(**_sizes(type(vision), VISION) | early)
-    return kind(**{name: part.to_dict() for name, part in parts.items()})
+    is_nested = "text_config" in kind.sub_configs
+    fields = {} if is_nested else _sizes(kind, TEXT) | special
+    towers = [
+        key for key in kind.sub_configs if key == "vision_config" or (key == "audio_config" and model_type in HEARING)
+    ]
+    default = kind() if is_nested or towers else None
+    if is_nested:
+        text = type(default.text_config)
+        fields["text_config"] = text(**_sizes(text, TEXT) | special).to_dict()
+    for key in towers:
+        if key not in WHOLE.get(model_type, {}) and (tower := getattr(default, key, None)) is not None:
+            early = {"deepstack_visual_indexes": [0]} if hasattr(tower, "deepstack_visual_indexes") else {}
+            fields[key] = type(tower)(**_sizes(type(tower), VISION) | early).to_dict()
+    return kind(**fields | WHOLE.get(model_type, {}))

@@ -93,3 +93,19 @@ def memory_advice(prepared: Prepared, settings: Settings, bpw: float) -> str | N
     if not target.ram and bpw < (_FEW_FOR_EXPERTS if has_experts else _FEW_BPW):
         sentences.append(ram_advice(prepared, settings) or "")
     return " ".join(sentences).strip() or None
+
+
+def release_advice(problem: Problem) -> str | None:
+    """Says so if layers that came in 4 bits must be rounded again, since no type of this file holds their values."""
+    releases = [unit.layers[0].release for unit in problem.budgeted if not unit.exact]
+    four_bit = [release for release in releases if release and release.bits == 4]
+    if not four_bit or problem.rules.bits:
+        return None
+    scheme = four_bit[0].scheme
+    others = [name for name in ("compressed-tensors", "gguf") if name != problem.rules.format]
+    others = [name for name in others if name == "gguf" or str(scheme) != "MXFP4"]
+    way_out = f"--format {' or '.join(others)} can keep them. " if scheme and others else ""
+    return (
+        "Some layers were released in 4 bits, in a form that no type of this file holds, so they are rounded again, "
+        f"to at most 4 bits. {way_out}To lose less here at a larger size, name wider types with --bits."
+    )

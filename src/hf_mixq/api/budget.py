@@ -72,7 +72,7 @@ class ServingMemory:
         self.float_bytes = prepared.other_bytes + sum(2 * layer.weights for layer in structure.layers)
         self.side_bytes = prepared.side_bytes if candidates.has_projector else 0
         self.is_requested = bool(given or settings.target.vram or settings.target.ram)
-        self.overheads = prepared.overheads(shape, self.use, self.side_bytes) if prepared.overheads else {}
+        self.overheads = prepared.overheads(shape, self.use, candidates.has_projector) if prepared.overheads else {}
         self._target = settings.target
         self._top_k = top_k(config)
         self._tied = structure.tied

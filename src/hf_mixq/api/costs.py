@@ -89,7 +89,7 @@ class Workload:
         self, structure: ModelStructure, text_config: Any, settings: Settings, bpw: float, calibrates: bool = True
     ) -> None:
         self.bpw = bpw
-        self.coded_bytes = 0  # the size of a source in FP8 or MXFP4, which is read from its files at each use
+        self.coded_bytes = 0  # the size of a quantized source, which is read from its files at each use
         self.calibrates = calibrates
         self.structure = structure
         self.config = text_config

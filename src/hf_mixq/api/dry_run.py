@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from huggingface_hub import get_safetensors_metadata
 from transformers.utils import cached_file
 
-from hf_mixq.api.advice import memory_advice, packing_advice
+from hf_mixq.api.advice import memory_advice, packing_advice, release_advice
 from hf_mixq.api.budget import ServingMemory
 from hf_mixq.api.costs import Workload, most_demanding
 from hf_mixq.api.footprint import LIBRARY_BYTES, footprint
@@ -30,7 +30,8 @@ from hf_mixq.hf.model.key_mapping import KeyMapping, as_stored, map_keys
 from hf_mixq.hf.model.structure import find_structure, is_tower
 from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.loading import base_of
-from hf_mixq.hf.sources.origin import Origin, coding_of, quantization_of
+from hf_mixq.hf.sources.origin import Origin, coding_of
+from hf_mixq.hf.sources.released import ReleasedLayers, marked_by_config
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.quant import FLOAT
 from hf_mixq.quant.layer import TOWER
@@ -40,7 +41,7 @@ from hf_mixq.spec.reports import DRY_RUN_SCHEMA, Serving
 from hf_mixq.stages.allocation.allocator import Allocator
 from hf_mixq.stages.allocation.plans import Budget, Plan
 from hf_mixq.stages.sensitivity.typical import TypicalSensitivities
-from hf_mixq.utils import TensorInfo
+from hf_mixq.utils import StoredTensor, TensorInfo
 from hf_mixq.utils.shards import DTYPES
 
 _USUAL_GPU_BYTES = 80_000_000_000
@@ -151,8 +152,10 @@ def dry_run(
     tensors = _stored_tensors(base, base_options)
     if tensors:
         names = without_leftovers(map_keys(model, tensors), model, structure.task)
-        structure = as_stored(structure, names)
-    elif estimates:
+        structure = ReleasedLayers(as_stored(structure, names), names).marked(reads_values=False)
+    else:
+        structure = marked_by_config(structure, model.config.to_dict())
+    if estimates and not tensors:
         warn("The weight files' headers can't be read. Any tensor that the model doesn't load adds to these sizes.")
     blueprint = Blueprint(
         model, structure, names, {}, find_file=partial(optional_file, base, **hub_options(base_options))
@@ -171,13 +174,11 @@ def dry_run(
     works = list(map(workload, forecasts))
     work = max(works, key=lambda work: work.tokens)
     source = sum(tensor.nbytes for tensor in (tensors.values() if tensors else model.parameters()))
+    stored = sum(tensor.source_bytes for tensor in tensors.values()) if tensors else _stored_bytes(blueprint, source)
     on_gpu = work.working_bytes((described and described.gpu_bytes) or _USUAL_GPU_BYTES)
     on_cpu = work.working_bytes(None)
     costs = {}
     if estimates:
-        stored = (
-            sum(tensor.source_bytes for tensor in tensors.values()) if tensors else _stored_bytes(blueprint, source)
-        )
         for size in works:
             size.coded_bytes = stored if stored < source else 0
         files = [forecast.file_bytes for forecast in forecasts]
@@ -191,6 +192,8 @@ def dry_run(
         "runtime": settings.candidates.runtime,
         "quantized_weights": problem.weights,
         "source_bytes": source,
+        "source_coding": coding_of(model.config.to_dict(), name),
+        "stored_bytes": stored,
         "bpw_range": [8 * size / problem.weights for size in problem.byte_range],
         "file_bytes_range": [problem.fixed_bytes + size for size in problem.byte_range],
         "file_bytes": by_label(lambda forecast: forecast.file_bytes),
@@ -212,16 +215,22 @@ def dry_run(
         "peak_bytes": {"gpu": source + on_gpu, "cpu": LIBRARY_BYTES + source + on_cpu + SPARING_BYTES},
         **costs,
         "advice": next(filter(None, packing), None),
+        "release_advice": release_advice(problem),
         "format_advice": _format_advice(blueprint, first) if estimates else None,
     }
 
 
 def _stored_bytes(blueprint: Blueprint, float_bytes: int) -> int:
-    """Estimates the size of files whose headers can't be read. FP8 covers all blocks, and MXFP4 the experts."""
-    coding = coding_of(blueprint.model.config.to_dict(), "")
-    coded = [layer for layer in blueprint.structure.block_layers if coding == "FP8" or (coding and layer.expert)]
-    size = 1 if coding == "FP8" else 17 / 32
-    return float_bytes - int(sum(layer.weights * (layer.float_size - size) for layer in coded))
+    """Estimates the size of files whose headers can't be read."""
+    saved = 0
+    for layer in blueprint.structure.block_layers:
+        if layer.release:
+            scheme = layer.release.scheme
+            stored = (
+                scheme.packed_bytes(layer.rows, layer.columns) if scheme else layer.weights * layer.release.bits // 8
+            )
+            saved += layer.weights * layer.float_size - stored
+    return float_bytes - saved
 
 
 def _format_advice(blueprint: Blueprint, own: _Forecast) -> str | None:
@@ -256,11 +265,19 @@ def _stored_tensors(name: str, options: Mapping[str, Any]) -> Mapping[str, Tenso
     except (MixqError, OSError):
         if os.path.isdir(name):
             raise
-    if os.path.isdir(name) or quantization_of(origin.config):  # decoding FP8 or MXFP4 needs the files themselves
+    if os.path.isdir(name):
         return None
     try:
         files = get_safetensors_metadata(name, revision=origin.revision, token=options.get("token")).files_metadata
-        stored = {key: header for file in files.values() for key, header in file.tensors.items()}
-        return {key: TensorInfo(key, tuple(header.shape), DTYPES[header.dtype]) for key, header in stored.items()}
+        tensors = {
+            key: StoredTensor(key, tuple(header.shape), DTYPES[header.dtype], Path(file_name), _unread)
+            for file_name, file in files.items()
+            for key, header in file.tensors.items()
+        }
+        return FileSource(origin, tensors).decoded().tensors
     except Exception:  # the Hub client's errors share no base class
         return None
+
+
+def _unread() -> NoReturn:
+    raise LookupError("a dry run reads only the headers")

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_mixq.api.advice import advise, memory_advice, packing_advice
+from hf_mixq.api.advice import advise, memory_advice, packing_advice, release_advice
 from hf_mixq.api.budget import with_everything
 from hf_mixq.api.costs import most_demanding
 from hf_mixq.api.plan_files import load_map
@@ -85,6 +85,7 @@ def _job(opened: FloatModel, encoder: Encoder, settings: Settings, held_out: Hel
     goal = goal_for(opened, settings, prepared)
     advise(packing_advice(goal.problem, goal.budget))
     if goal.budget:
+        advise(release_advice(goal.problem))
         nbytes = min(goal.budget.nbytes, goal.problem.byte_range[1])
         advise(memory_advice(prepared, settings, 8 * nbytes / goal.problem.weights))
     return Job(opened, encoder, settings, prepared, goal, held_out)

@@ -214,7 +214,16 @@ def _round_and_evaluate(sizes: Sequence[_Planned]) -> tuple[list[RoundedModel], 
     rounded = _round_and_refine(sizes) if refines else [size.results() for size in sizes]
     reference = Reference(first.model.runner, first.held_out, first.model.cache) if first.held_out else None
     evaluations = [
-        Evaluation(size.job.model, reference, size.job.problem.rules, size.plan, size.inputs, size.job.rounder, results)
+        Evaluation(
+            size.job.model,
+            reference,
+            size.job.problem.rules,
+            size.plan,
+            size.inputs,
+            size.job.rounder,
+            results,
+            size.job.prepared.rounded_tables,
+        )
         for size, results in zip(sizes, rounded, strict=True)
     ]
     walks = [reference.float_walk()] if reference else []

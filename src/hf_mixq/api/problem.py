@@ -13,7 +13,7 @@ from hf_mixq.formats import format_named
 from hf_mixq.formats.common.format import Prepared
 from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.hf.data.sample import has_images
-from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.structure import ModelStructure, is_block_table
 from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant.runtime import runtime_for
 from hf_mixq.spec import MixqError, Options, Settings, Target, resolve, warn
@@ -130,6 +130,7 @@ def ram_advice(blueprint: Blueprint, settings: Settings) -> str | None:
 def _require_linear_blocks(model: PreTrainedModel, structure: ModelStructure) -> None:
     listed = sum(layer.weights for layer in structure.block_layers)
     parameters = dict(model.get_submodule(structure.block_list).named_parameters(structure.block_list))
+    parameters = {key: parameter for key, parameter in parameters.items() if not is_block_table(key)}
     share = 1 - listed / sum(parameter.numel() for parameter in parameters.values())
     if share > 0.5:
         packable = {layer.parameter for layer in structure.layers}

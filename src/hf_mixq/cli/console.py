@@ -168,13 +168,16 @@ def dry_run_text(document: Mapping[str, Any]) -> str:
         details.append(document["memory_advice"][label])
     reasons = {reason: size for by_reason in document["float_reasons"].values() for reason, size in by_reason.items()}
     floats = [("Stays float", format_size(size), reason) for reason, size in reasons.items()]
+    coding = document["source_coding"]
     ranges = [
         ("Float weights", format_size(document["source_bytes"])),
+        *([(f"Released in {coding}", format_size(document["stored_bytes"]))] if coding else []),
         ("Possible bits per weight", "{:.3f} to {:.3f}".format(*document["bpw_range"])),
         ("Possible sizes", " to ".join(map(format_size, document["file_bytes_range"]))),
     ]
+    advice = (document[key] for key in ("release_advice", "format_advice", "advice"))
     parts = (table(targets), *details, table(floats), table(ranges), _footprint_text(document))
-    return "\n\n".join(filter(None, (*parts, document["format_advice"], document["advice"])))
+    return "\n\n".join(filter(None, (*parts, *advice)))
 
 
 def _footprint_text(document: Mapping[str, Any]) -> str:

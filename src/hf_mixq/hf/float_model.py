@@ -32,6 +32,7 @@ from hf_mixq.hf.model.tasks import Task, pooling_of
 from hf_mixq.hf.model.usage import as_observed, probe_ids
 from hf_mixq.hf.saved_config import add_stop_tokens
 from hf_mixq.hf.sources.origin import Origin, WeightSource, overlaid
+from hf_mixq.hf.sources.released import ReleasedLayers
 from hf_mixq.hf.sources.side_files import PROCESSOR_FILES, TEMPLATE
 from hf_mixq.hf.sources.tokenizers import load_tokenizer, require_sound_template, saved_files, stop_tokens
 from hf_mixq.spec import MixqError, listing, warn
@@ -87,7 +88,7 @@ def open_float_model(
     check = WeightCheck(model, digest.add)
     seen = require_replay(runner, probe_ids(encoder.vocabulary, encoder.length), check.read)
     check.finish(names.unloaded)
-    structure = as_observed(structure, seen)
+    structure = ReleasedLayers(as_observed(structure, seen), names).marked()
     follow_stop_tokens(model, origin, encoder, loading)
     settings = {**model.config.to_dict(), "quantization_config": None, "_name_or_path": None}
     arithmetic = (model.dtype, runner.device.type, torch.__version__, transformers.__version__)

@@ -323,3 +323,14 @@ def bounded_reader(reader: Any, most_reads: int) -> Any:
             return np.frombuffer(self.data, kind, int(count), int(offset))  # faster than slicing its memmap, too
 
     return BoundedReader
+
+
+def add_ggml_type(package: Any, name: str, number: int, block: int, block_bytes: int) -> None:
+    """Teaches the gguf package a type that is newer than it, so that it reads and writes files with that type."""
+    kinds = package.GGMLQuantizationType
+    if name in kinds.__members__:
+        return
+    member = int.__new__(kinds, number)
+    vars(member).update(_name_=name, _value_=number)
+    kinds._member_map_[name] = kinds._value2member_map_[number] = member
+    package.GGML_QUANT_SIZES[member] = (block, block_bytes)

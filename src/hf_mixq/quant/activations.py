@@ -63,3 +63,8 @@ MXFP4_INPUTS = Activations(FP4, MXFP4_GROUP)
 # On a GPU it never rounds them more coarsely than that.
 GGML_INPUTS = {block: Activations(INT8, block) for block in (32, 256)}
 INPUT_TYPES = (FP8_TOKENS, FP8_GROUPS, INT8_TOKENS, NVFP4_INPUTS, MXFP4_INPUTS, *GGML_INPUTS.values())
+
+
+def ggml_inputs(block: int) -> Activations:
+    """Returns how llama.cpp rounds the inputs of a type with blocks of this many weights, on a CPU."""
+    return GGML_INPUTS.get(block, GGML_INPUTS[32])

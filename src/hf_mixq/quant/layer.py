@@ -8,6 +8,7 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
+from hf_mixq.quant.release import Release
 from hf_mixq.quant.scheme import Scheme
 from hf_mixq.spec import role_of
 from hf_mixq.utils import grouped
@@ -80,6 +81,7 @@ class Layer:
     # If this layer shares its input with others in the same parent module, the name of the first of them to run.
     first_reader: str | None = None
     storage: Storage | None = None
+    release: Release | None = None  # set if the source holds it quantized
     dead_rows: int = 0  # rows of zeros, which the file adds to give an expert a width that more types fit
     dead_columns: int = 0  # columns that the file adds, which read the outputs of another layer's `dead_rows`
 
@@ -123,7 +125,7 @@ class Layer:
         Thousands of experts share a few signatures, and each signature needs to be checked only once.
         """
         facts = (self.role, self.rows, self.columns, self.float_reason, self.subclass, self.special_case)
-        return (self.own_name, *facts, self.dead_columns, self.storage and self.storage.column_run)
+        return (self.own_name, *facts, self.release, self.dead_columns, self.storage and self.storage.column_run)
 
     def counts_as_active(self, top_k: int) -> bool:
         """Whether this layer counts in the work for one token.

@@ -51,6 +51,7 @@ class Runtime:
     kernel_times: Mapping[str, float] = field(default_factory=dict)
     fp16_sums: tuple[str, ...] = ()  # types whose kernels, on some device, keep the sum of 32 inputs in fp16
     fp16_inputs: tuple[str, ...] = ()  # types whose kernels convert the inputs themselves to fp16
+    holding_widths: tuple[Scheme, ...] = ()  # types that are used only to keep the values of a quantized source
     to_go_smaller: str = f'use runtime="{OWN}" for ternary layers and packed embeddings'
 
     def loads(self, scheme: Scheme) -> bool:
@@ -119,7 +120,8 @@ class Runtime:
         bits = self.embedding_bits
         if layer.role == "embedding" and bits and not (scheme.sym and scheme.bits in bits):
             return f"{self.name} loads a symmetric embedding of {listing(bits)} bits only"
-        if not self.loads(scheme):
+        is_copy = scheme in self.holding_widths and layer.release and layer.release.is_held_by(scheme)
+        if not (is_copy or self.loads(scheme)):
             return f"{self.name} runs no {scheme.grouped()} layers"
         if scheme.has_own_groups:
             if (layer.columns + layer.dead_columns) % scheme.block:

@@ -152,10 +152,14 @@ class Scheme:
     def packing(self) -> Packing:
         raise NotImplementedError
 
-    def holding(self, matrix: "QTensor") -> "QTensor":
-        """Converts a matrix of an `Integer` scheme to this scheme, without changing any weight.
+    def holds(self, released: "Scheme") -> bool:
+        """Whether `holding` can take a matrix of that scheme, with no more bits for a code."""
+        return False
 
-        This scheme must be able to hold all of the matrix's values. `Format.exact_scheme` finds one that can.
+    def holding(self, matrix: "QTensor") -> "QTensor":
+        """Converts a matrix of another scheme to this one, without changing any weight.
+
+        This scheme must be able to hold all of the matrix's values. `holds` and `Format.exact_scheme` find one.
         """
         raise NotImplementedError
 

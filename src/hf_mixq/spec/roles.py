@@ -19,7 +19,7 @@ _ROLES = {
     "lin_attn.ab": r"\.in_proj_(a|b|ba)$",
     "ssm.x_dt": r"\.(x_proj|dt_proj)$",
     "lin_attn": r"\.(linear_attn|mamba|mixer|conv)\.",
-    "attention": r"\.\w*(attn|attention)\w*\.",
+    "attention": r"\.\w*(attn|attention)(?!_hyper_connection)\w*\.",
     "mlp.gate": r"\.(gate_proj|gate_up_proj|w1)$",
     "mlp.up": r"\.(up_proj|c_fc|fc1|fc_in|w3|dense_h_to_4h)$",
     "mlp.down": r"\.(down_proj|c_proj|fc2|fc_out|w2|dense_4h_to_h)$",

@@ -20,6 +20,7 @@ from hf_mixq.spec.names import SENSITIVITIES
 from hf_mixq.stages.allocation.allocator import Allocator
 from hf_mixq.stages.allocation.importing import apply_map
 from hf_mixq.stages.allocation.plans import Budget, Plan, Problem, Sensitivities
+from hf_mixq.stages.allocation.released import within_source
 from hf_mixq.stages.allocation.units import Rules, build_units, surviving, widest_split, without_overflows
 from hf_mixq.stages.calibration.forward import measure_ranges
 from hf_mixq.stages.calibration.statistics import Measurement, Needs
@@ -60,9 +61,11 @@ def pose_problem(structure: ModelStructure, text_config: object, rules: Rules, o
     if rules.chooses_split:
         rules = replace(rules, tensor_parallel=widest_split(units, rules, heads))
     kept = surviving(units, rules)
-    unsplit = [] if kept == units or rules.is_uniform else units
+    has_lost_options = kept != units and not rules.is_uniform and not any(layer.release for layer in structure.layers)
+    unsplit = units if has_lost_options else []
+    kept = [within_source(unit, rules) for unit in kept]
     if rules.is_uniform:
-        kept = [replace(unit, options=(min(unit.options, key=unit.stored_bytes),)) for unit in kept]
+        kept = [replace(unit, options=(unit.exact or min(unit.options, key=unit.stored_bytes),)) for unit in kept]
     return Problem(kept, rules, other_bytes, top_k(text_config), structure.tied, unsplit)
 
 

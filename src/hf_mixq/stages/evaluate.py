@@ -1,11 +1,11 @@
 """The evaluation stage, and the search for `max_kl`, which rounds and evaluates several plans in turn."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.float_model import FloatModel
@@ -33,6 +33,7 @@ from hf_mixq.utils import ProcessGroup
 
 # From this many bits per weight on, no long answers are written. They would take longer than all the rest of the run.
 LEAST_FAITHFUL_BPW = 8
+Tables = Mapping[str, Callable[[Tensor], Tensor]]
 
 
 def held_out_text(encoder: Encoder, settings: EvaluationSettings | None) -> HeldOut | None:
@@ -60,7 +61,9 @@ class Evaluation:
         inputs: RoundingInputs,
         rounder: type[Rounder],
         results: RoundedModel,
+        tables: Tables,
     ) -> None:
+        self._tables = tables
         self._runner = model.runner
         self._reference = reference
         self._plan = plan
@@ -88,7 +91,7 @@ class Evaluation:
 
     def _run(self, name: str, make: Callable[[], Variant]) -> Walk[None]:
         assert self._reference is not None
-        variant = make()
+        variant = _with_tables(make(), self._tables)
         states = yield from self._reference.walk(variant)
         self._states[name] = variant, states
 
@@ -137,6 +140,26 @@ class Evaluation:
             "added_bytes": uniform.file_bytes - self._plan.file_bytes,
             "quality": uniform_quality,
         }
+
+
+def _with_tables(variant: Variant, tables: Tables) -> Variant:
+    """Has the tables in the variant's blocks give their rows as the saved file will."""
+    structure = variant.runner.structure
+
+    def opener(index: int) -> nn.Module:
+        assert variant.opener is not None
+        block = variant.opener(index)
+        for name, as_saved in tables.items():
+            if name.startswith(f"{structure.block_name(index)}."):
+                table = block.get_submodule(structure.local_name(name))
+                table.register_forward_hook(partial(_changed_output, as_saved))
+        return block
+
+    return replace(variant, opener=opener) if tables else variant
+
+
+def _changed_output(change: Callable[[Tensor], Tensor], _: nn.Module, __: object, output: Tensor) -> Tensor:
+    return change(output)
 
 
 def _as_shipped(runner: Runner, results: RoundedModel) -> Variant:

@@ -13,8 +13,10 @@ from hf_mixq.hf.model.passes import Walk
 from hf_mixq.hf.model.replace import adjustable_vectors, install, unfuse_experts
 from hf_mixq.hf.model.runner import Runner
 from hf_mixq.hf.nn.kv_cache import round_cache
+from hf_mixq.hf.sources.released import ReleasedLayers
 from hf_mixq.quant import ImportedImatrix, Packed, Scheme
 from hf_mixq.quant.scheme import Packing
+from hf_mixq.spec import MixqError
 from hf_mixq.spec.settings import RoundingSettings
 from hf_mixq.stages.allocation.plans import Plan
 from hf_mixq.stages.calibration.statistics import Needs
@@ -35,11 +37,15 @@ def prepare_rounding(
     With `keeps_vectors`, no norm or bias may change.
     """
     ROUNDERS[settings.method].require_fit(model.runner, model.group)
-    adjusts = (settings.refines or settings.scales_channels) and model.structure.predicts_tokens and not keeps_vectors
+    released = ReleasedLayers(model.structure, model.names).readers()
+    if released and settings.method == "autoround":
+        raise MixqError(
+            f'rounding="autoround" would change the values of this {model.source.coding} model. Leave it out.'
+        )
+    scales_channels = settings.scales_channels and not released  # that would change the released values too
+    adjusts = (settings.refines or scales_channels) and model.structure.predicts_tokens and not keeps_vectors
     vectors = adjustable_vectors(model.runner.model) if adjusts else frozenset()
-    return RoundingInputs(
-        None, imported, settings.seed, settings.scales_channels, vectors, rounds_cache=settings.rounds_cache
-    )
+    return RoundingInputs(None, imported, settings.seed, scales_channels, vectors, settings.rounds_cache, released)
 
 
 def needs_calibration(settings: RoundingSettings, schemes: Iterable[Scheme]) -> bool:

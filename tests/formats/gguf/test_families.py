@@ -13,7 +13,7 @@ from hf_mixq.formats.gguf.files import GgufModel
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.formats.gguf.vocabulary import PROBE
 from hf_mixq.spec.names import GGUF_PRESETS
-from tests import gguf_families, tiny
+from tests import gguf_families, releases, tiny
 from tests import shapes as served
 from tests.llama_cpp import run, tensors_of, write_gguf_model
 
@@ -108,3 +108,26 @@ def test_the_memory_to_serve_is_that_of_llama_cpps_buffers(quantize, tmp_path, m
         cached = sum(size for kind, size in buffers if kind in ("KV", "RS"))
         assert ours["kv_cache_bytes"]["16"] == pytest.approx(cached, rel=0.002), buffers
         assert ours["serving_bytes"]["16"] == pytest.approx(sum(size for _, size in buffers), rel=0.05), buffers
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *((family, "modelopt") for family in ("llama3", "mistral", "mixtral", "qwen3", "qwen3_moe", "gemma4", "qwen2")),
+        *((family, "nvfp4") for family in ("qwen3_5", "qwen3_5_moe", "glm4_moe")),
+        ("gpt_oss", "mxfp4"),
+        ("deepseek_v3", "int4"),
+        ("qwen3_5", "awq"),
+    ],
+)
+def test_llama_cpp_runs_a_released_model_as_we_do(quantize, tmp_path, family, kind):
+    """It ignores NVFP4's scales for Qwen2 and GLM, which must therefore get other types."""
+    coded, _ = releases.release(gguf_families.build(family, tmp_path / family), tmp_path, kind, shares_scales=False)
+    model = quantize(coded, {"dtype": torch.float32}, target_bpw=9, format="gguf", effort="fast")
+    model.save_pretrained(tmp_path / "out")
+    (file,) = (tmp_path / "out").glob("*.gguf")
+    types = {tensor.type for tensor in GgufModel.open(file).tensors.values()}
+    assert bool(types & {"NVFP4", "MXFP4"}) == (kind not in ("int4", "awq") and family not in ("qwen2", "glm4_moe"))
+    ids, theirs = programs.log_probabilities(file, PROBE * 3, tmp_path)
+    ours = model(input_ids=ids[None]).logits[0, 32:-1]
+    assert ((ours - theirs).std(-1) / ours.std(-1)).median() < 0.03

@@ -17,7 +17,9 @@ LAYERS = [Layer.named(f"model.layers.{block}.mlp.up_proj", 256, 512, block) for 
 
 def planned(bpw, usual_time=None, **options):
     """The plan, its KL and its time."""
-    rules = rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", **{"bits": [*GGML_TYPES]} | options)))
+    rules = rules_for(
+        resolve(MixedQuantConfig(runtime="llama.cpp", **{"bits": sorted(GGML_TYPES.keys() - {"Q2_0"})} | options))
+    )
     problem = Problem(build_units(LAYERS, rules), rules, other_bytes=0, usual_time=usual_time)
     costs = {
         unit.name: {s: (5 + place) * 4.0 ** -(8 * s.packed_bytes(1, 256) / 256) for s in unit.options}
@@ -29,7 +31,7 @@ def planned(bpw, usual_time=None, **options):
 
 
 def test_every_type_has_a_time():
-    assert set(KERNEL_TIMES) == {*GGML_TYPES, "float"}
+    assert set(KERNEL_TIMES) == {*GGML_TYPES, "MXFP4", "NVFP4", "float"}
 
 
 def test_a_four_bit_plan_gives_up_little_kl_for_speed():
@@ -57,7 +59,7 @@ def test_an_embedding_takes_the_narrowest_types_only_on_request():
         rules = rules_for(resolve(MixedQuantConfig(runtime="llama.cpp", **given)))
         return set(map(str, build_units([Layer.named("model.embed_tokens", 1024, 256, None)], rules)[0].options))
 
-    assert set(GGML_TYPES) - options() == {"IQ1_S", "IQ1_M", "IQ2_XXS", "Q4_1", "Q5_1"}
+    assert set(GGML_TYPES) - options() == {"IQ1_S", "IQ1_M", "IQ2_XXS", "Q2_0", "Q4_1", "Q5_1"}
     assert options(bits="IQ1_S") >= {"IQ1_S"}
 
 

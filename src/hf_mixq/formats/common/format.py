@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
+
 from hf_mixq.formats.common.layout import Blueprint, ModelLayout
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.hf.float_model import FloatModel
@@ -43,9 +45,11 @@ class Prepared(Blueprint):
     tokenizer_bytes: int = 0  # the part of `other_bytes` that a dry run estimates for a tokenizer in the weight files
     # Layers that are saved packed although Transformers doesn't load them, such as those for multi-token prediction.
     unloaded_layers: Mapping[str, QuantizedLayer] = field(default_factory=dict)
-    # For a runtime that can serve from a card and RAM at once: what it needs on each side. The third argument is the
-    # memory for a projector.
-    overheads: Callable[[ServedShape, Use, int], Overheads] | None = None
+    # For a runtime that can serve from a card and RAM at once: what it needs on each side. The third argument says
+    # whether it loads the projector.
+    overheads: Callable[[ServedShape, Use, bool], Overheads] | None = None
+    # For the tables in blocks that saving rounds, by module: what that makes of their rows.
+    rounded_tables: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     # The same model with neurons of zero weights added to its experts, if the new width lets them take more types.
     padded: "Prepared | None" = None
 

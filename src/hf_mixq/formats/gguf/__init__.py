@@ -17,32 +17,37 @@ from hf_mixq.formats.common.layout import FORMAT_VERSION, Blueprint, ModelLayout
 from hf_mixq.formats.common.serving import Beside, Use
 from hf_mixq.formats.gguf.converter import Converter, convert
 from hf_mixq.formats.gguf.files import LLAMA_CPP, VERSION_KEY, GgufModel, GgufTensor, Metadatum, write_model
+from hf_mixq.formats.gguf.fp4 import scale_bytes, scale_tensors, without_unfit_layers
 from hf_mixq.formats.gguf.metadata import without_local_paths
 from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
 from hf_mixq.formats.gguf.padding import Padding, live_weights, zero_padded
 from hf_mixq.formats.gguf.placement import PART_BYTES, SPLIT_BYTES, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
 from hf_mixq.formats.gguf.programs import is_installed, run_briefly
-from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_buffer, server_flags
+from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_memory, server_flags
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
 from hf_mixq.formats.gguf.spilling import FixedTensors, in_spilling_order
+from hf_mixq.formats.gguf.tables import rounded_tables, to_nearest
 from hf_mixq.formats.gguf.template import find_template, with_fixed_types
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.served_shape import ServedShape
-from hf_mixq.hf.model.structure import ModelStructure, is_other_sense, is_tower, with_all_tables
+from hf_mixq.hf.model.structure import ModelStructure, block_tables, is_other_sense, is_tower, with_all_tables
 from hf_mixq.hf.sources.side_files import CARD
-from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase, round_to_nearest
+from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, SpecialCase
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.ggml import SUPER_BLOCK
+from hf_mixq.quant.types.ggml_fp4 import GGML_MXFP4, GGML_NVFP4, GgmlFp4
 from hf_mixq.spec import Target, note
 from hf_mixq.utils import read_json
 
+_WEIGHTS_AT_ONCE = 1 << 23
 # These are used only on request: Q4_K and Q5_K are as good in fewer bytes, and the kernels for Q4_1 and Q5_1 keep sums
-# in fp16 even on a CPU.
-_ONLY_IF_NAMED = (GGML_TYPES["Q4_1"], GGML_TYPES["Q5_1"])
+# in fp16 even on a CPU. Builds such as b9222 don't load Q2_0.
+_ONLY_IF_NAMED = (GGML_TYPES["Q2_0"], GGML_TYPES["Q4_1"], GGML_TYPES["Q5_1"])
 _LLAMA_CPP = Runtime(
     LLAMA_CPP, tuple(scheme for scheme in GGML_TYPES.values() if scheme not in _ONLY_IF_NAMED), _ONLY_IF_NAMED,
+    holding_widths=(GGML_MXFP4, GGML_NVFP4),
     stacks_experts=True, packs_embedding=True, packs_subclasses=True, special_cases=tuple(SpecialCase),
     kernel_times=KERNEL_TIMES, to_go_smaller="", narrowest_embedding=GGML_TYPES["Q2_K"],
     fp16_sums=("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q4_K", "Q5_K", "IQ1_S"),  # on CUDA and Vulkan
@@ -73,18 +78,20 @@ class GgufFormat(Format):
         layer_keys = {layer.parameter for layer in structure.layers}
         counts = {key: parameter.numel() for key, parameter in model.named_parameters()}
         others = {key: 4 * count for key, count in counts.items() if not (key in layer_keys or is_other_sense(key))}
+        tables = {f"{name}.weight": table.weight.shape for name, table in block_tables(structure, model).items()}
+        others |= {key: GGML_TYPES["Q8_0"].packed_bytes(*shape) for key, shape in tables.items()}
         tokenizer_bytes = _tokenizer_bytes(blueprint.find_file("tokenizer.json"))
         other_bytes = sum(others.values()) + tokenizer_bytes
         shapes = Shapes.of_layers(structure, blueprint.text_config, other_bytes)
         counts |= {tensor.key: math.prod(tensor.shape) for tensor in blueprint.names.unloaded}
         tower_weights = sum(count for key, count in counts.items() if is_tower(key))
-        projector_bytes = GGML_TYPES["Q8_0"].packed_bytes(1, tower_weights)
-        if projector_bytes:
-            projector_bytes += projector_buffer(blueprint.config or model.config.to_dict())
+        memory = projector_memory(
+            blueprint.config or model.config.to_dict(), GGML_TYPES["Q8_0"].packed_bytes(1, tower_weights)
+        )
         prepared = Prepared(
             model, structure, blueprint.names, blueprint.config, other_bytes, cls.build, shapes.file_bytes,
-            side_bytes=projector_bytes, tokenizer_bytes=tokenizer_bytes,
-            overheads=FixedTensors.of_parameters(others, tokenizer_bytes, blueprint).overheads,
+            side_bytes=memory.without_card, tokenizer_bytes=tokenizer_bytes,
+            overheads=partial(FixedTensors.of_parameters(others, blueprint).overheads, memory),
         )  # fmt: skip
         return _with_padding(prepared, Padding.of(structure, blueprint.text_config))
 
@@ -112,7 +119,7 @@ class GgufFormat(Format):
         model = model.with_structure(_packable(Blueprint.of(model)))
         if (cls, base) not in model.known:
             model.known[cls, base] = find_template(model, base, rounded)
-        template = with_fixed_types(model.known[cls, base], preset)
+        template = with_fixed_types(model.known[cls, base], model.runner.model, preset)
         projector = _projector(model, base, counts_bytes) if has_projector else None
         layers = model.structure.block_layers
         unfit = sum(layer.weights for layer in layers if layer.columns % SUPER_BLOCK)
@@ -144,19 +151,21 @@ class GgufFormat(Format):
             chosen = _with_float_layers(padded_template if is_padded else template, stored_names, model.runner.store)
             return cls(fields, chosen, stored_names, projector)
 
+        memory = projector_memory(origin.config, projector.file_bytes if projector else 0)
         split_bytes = SPLIT_BYTES * len(template.model.tensors) if counts_bytes else 0  # saving may split the file
         prepared = Prepared(
             model.runner.model,
             template.structure,
             model.names,
             origin.config,
-            template.other_bytes + split_bytes,
+            template.other_bytes + split_bytes + scale_bytes(template.structure, template.placements),
             build,
             template.shapes.file_bytes,
             template.shapes.usual_time,
             template.tried_in,
-            projector.file_bytes + projector_buffer(origin.config) if projector else 0,
-            overheads=FixedTensors.of_template(template, Blueprint.of(model)).overheads,
+            memory.without_card,
+            overheads=partial(FixedTensors.of_template(template, Blueprint.of(model)).overheads, memory),
+            rounded_tables=rounded_tables(template, model.runner.model),
         )
         return _with_padding(prepared, padding, padded_template.other_bytes - template.other_bytes)
 
@@ -201,9 +210,12 @@ class GgufFormat(Format):
         def blocks(tensor: GgufTensor, scheme: Scheme) -> Iterator[NDArray[np.uint8]]:
             placements = self.template.placements[tensor.name]
             for placement in placements:
-                codes = [model.layers[self.stored_names[name]].packed().codes for name in placement.layers]
-                matrix = placement.arrange(codes, scheme.block).numpy()
-                yield zero_padded(matrix, tensor.shape[-2:], tensor.packed_bytes(scheme) // len(placements))
+                layers = [model.layers[self.stored_names[name]].packed() for name in placement.layers]
+                if isinstance(scheme, GgmlFp4):
+                    matrix = placement.arrange([scheme.blocks(layer.matrix()) for layer in layers], scheme.file_block)
+                else:
+                    matrix = placement.arrange([layer.codes for layer in layers], scheme.block)
+                yield zero_padded(matrix.numpy(), tensor.shape[-2:], tensor.packed_bytes(scheme) // len(placements))
 
         tensors = []
         for name, tensor in self.template.model.tensors.items():
@@ -213,15 +225,20 @@ class GgufFormat(Format):
             if scheme:
                 pieces = partial(blocks if stored else _rounded, tensor, scheme)
                 nbytes = tensor.packed_bytes(scheme)
-                tensor = replace(tensor, type=str(scheme), nbytes=nbytes, read=partial(_stacked, pieces), pieces=pieces)
+                tensor = replace(
+                    tensor, type=str(scheme), nbytes=nbytes, read=partial(_joined, pieces, tensor.shape), pieces=pieces
+                )
             tensors.append(tensor)
+            if stored:
+                tensors += scale_tensors(name, [model.layers[self.stored_names[layer]] for layer in layers])
         return in_spilling_order(tensors, self.template.structure.depth)
 
 
 def _packable(blueprint: Blueprint) -> ModelStructure:
     """Returns the structure with all the layers that a GGUF can pack. Refuses settings that llama.cpp would ignore."""
     require_followed(blueprint.text_config, predicts_tokens=blueprint.structure.predicts_tokens)
-    return with_all_tables(blueprint.structure, blueprint.model)
+    structure = with_all_tables(blueprint.structure, blueprint.model)
+    return without_unfit_layers(structure, blueprint.text_config.model_type)
 
 
 def _with_padding(prepared: Prepared, padding: Padding | None, added_bytes: int = 0) -> Prepared:
@@ -259,12 +276,13 @@ def _with_float_layers(template: Template, packed: Container[str], store: Activa
     return replace(template, model=replace(template.model, tensors=tensors))
 
 
-def _stacked(pieces: Callable[[], Iterator[NDArray[np.uint8]]]) -> NDArray[np.uint8]:
-    return np.stack(list(pieces()))
+def _joined(pieces: Callable[[], Iterator[NDArray[np.uint8]]], shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    return np.concatenate(list(pieces())).reshape(*shape[:-1], -1)
 
 
 def _rounded(tensor: GgufTensor, scheme: Scheme) -> Iterator[NDArray[np.uint8]]:
-    """Rounds a tensor to nearest and packs it, one expert or head at a time."""
-    matrices = map(tensor.values, tensor.matrices)
-    rounded = (round_to_nearest(matrix, scheme, torch.ones(matrix.shape[-1])) for matrix in matrices)
-    return (Packed.of(quantized).codes.numpy() for quantized in rounded)
+    """Rounds a tensor to nearest and packs it, one expert or head at a time, or else some rows at a time."""
+    step = max(_WEIGHTS_AT_ONCE // tensor.shape[-1], 1)
+    rows = [slice(start, start + step) for start in range(0, tensor.shape[0], step)]
+    for index in tensor.matrices if len(tensor.shape) == 3 else rows:
+        yield Packed.of(to_nearest(tensor.values(index), scheme)).codes.numpy()

@@ -41,7 +41,7 @@ def _fill_gaps(package: Any) -> None:
         setattr(package.GGUFWriter, name, methods[name])
 
 
-def _allow_any_pre_tokenizer(text_model: Any) -> None:
+def allow_any_pre_tokenizer(text_model: Any) -> None:
     """Keeps the converter from failing on a pre-tokenizer that it doesn't recognize.
 
     The converter recognizes one by a hash of the tokens that it gives for a test text. For an unknown one, hf-mixq
@@ -68,7 +68,7 @@ def _restore_tower_names(converter: Any) -> None:
     converter.filter_tensors = classmethod(renamed)
 
 
-def _has_mtp(folder: Path, depth: object) -> bool:
+def has_mtp(folder: Path, depth: object) -> bool:
     """Tells whether the weight files hold a block for multi-token prediction (MTP).
 
     The config can't tell: a fine-tune's often names an MTP block whose tensors were never saved.
@@ -86,7 +86,7 @@ def main(model_folder: str, output: str, name: str, outtype: str, *flags: str) -
     assert auto_round and auto_round.origin
     sys.path.append(str(Path(auto_round.origin).parent / "export/export_to_gguf"))
     conversion = importlib.import_module("conversion")
-    _allow_any_pre_tokenizer(conversion.TextModel)
+    allow_any_pre_tokenizer(conversion.TextModel)
 
     settings = conversion.ModelBase.load_hparams(folder, False)
     settings = json.loads((folder / "config.json").read_bytes()) | settings  # Transformers 5 drops some older keys
@@ -101,7 +101,7 @@ def main(model_folder: str, output: str, name: str, outtype: str, *flags: str) -
         older = {"full_attention": "attention", "linear_attention": "mamba"}
         for key in text.keys() & {"layer_types", "layers_block_type"}:
             text[key] = text[key] and [older.get(kind, kind) for kind in text[key]]
-    if not _has_mtp(folder, text.get("num_hidden_layers")):
+    if not has_mtp(folder, text.get("num_hidden_layers")):
         converter.no_mtp = True
         if "num_nextn_predict_layers" in text:
             text["num_nextn_predict_layers"] = 0

@@ -12,11 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+import gguf
 import torch
 from transformers import PreTrainedModel
 
-from hf_mixq.formats.gguf import bundled, thinning
+from hf_mixq.formats.gguf import bundled, decoding, thinning
 from hf_mixq.formats.gguf.matching import SPLIT_MLA
 from hf_mixq.formats.gguf.vocabulary import sentencepiece_file
 from hf_mixq.hf import isolation
@@ -26,6 +28,7 @@ from hf_mixq.hf.isolation import Unfinished, isolated
 from hf_mixq.hf.model.structure import is_tower
 from hf_mixq.hf.saved_config import edited_config, is_edited, older_rope
 from hf_mixq.hf.sources.files import FileSource
+from hf_mixq.hf.sources.origin import Origin, text_section
 from hf_mixq.hf.sources.side_files import CARD, CONFIG, without_host_facts
 from hf_mixq.spec import MixqError, format_size
 from hf_mixq.utils import (
@@ -33,7 +36,6 @@ from hf_mixq.utils import (
     TensorInfo,
     file_digest,
     fingerprint,
-    read_headers,
     read_json,
     scratch_path,
     to_json,
@@ -45,6 +47,8 @@ from hf_mixq.utils.shards import save_tensors
 _SCRIPT = "convert_hf_to_gguf.py"
 _OUT_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _MOST_MTP_BLOCKS = 16
+# The converter would copy these types whole, or doesn't read them, so it is given their float values.
+_DECODED = ("MXFP4", "NVFP4", "INT4")
 _SECONDS = 2 * 86_400
 _MACHINES_FAULT = re.compile(r"OSError|MemoryError|killed by SIG(KILL|XFSZ|BUS)")
 
@@ -63,7 +67,7 @@ class Converter:
     @property
     def version(self) -> object:
         """Returns a JSON value that tells one converter from another, for the cache's key."""
-        thinner = file_digest(Path(thinning.__file__)), thinning.LEAST_WEIGHTS
+        thinner = file_digest(Path(thinning.__file__)), file_digest(Path(decoding.__file__)), thinning.LEAST_WEIGHTS
         if self.checkout is None:
             return version("auto-round"), version("gguf"), file_digest(Path(bundled.__file__)), thinner
         script = self.checkout.absolute() / _SCRIPT
@@ -78,17 +82,17 @@ class Converter:
         """With `keep`, the file is thin, but has the tensors whose names match that pattern."""
         model_name = name.rpartition("/")[2]
         arguments = (str(folder), str(output), model_name, outtype, *flags)
-        wrapper = ("-P", thinning.__file__, keep) if keep else ()
+        wrapper = ("-P", thinning.__file__, keep or "") if keep or (folder / decoding.HEADER).exists() else ()
 
         def run_here() -> None:
-            if keep:
-                thinning.install(folder, keep)
+            thinning.install(folder, keep or "")
             bundled.main(*arguments)
 
         try:
             if self.checkout:
                 options = ("--outfile", str(output), "--outtype", outtype, *flags, f"--model-name={model_name}")
-                _python(*wrapper, self.checkout.absolute() / _SCRIPT, folder, *options)
+                script = ("-P", thinning.__file__, keep or "", self.checkout.absolute() / _SCRIPT, folder, *options)
+                _with_or_without_mtp(script, folder)
             elif isolation.CAN_FORK:  # a forked process saves the seconds that a new one would spend on imports
                 isolated(run_here, _SECONDS)
             else:
@@ -103,6 +107,20 @@ class Converter:
             raise ConverterFailed(failure) from error
         if not output.exists():
             raise ConverterFailed("it wrote no file")
+
+
+def _with_or_without_mtp(script: Sequence[str | Path], folder: Path) -> None:
+    """For some architectures the converter insists on an MTP block unless it gets --no-mtp, and others refuse that."""
+    try:
+        _python(*script)
+    except Unfinished as error:
+        depth = text_section(read_json(folder / CONFIG), CONFIG).get("num_hidden_layers")
+        if bundled.has_mtp(folder, depth):
+            raise
+        try:
+            _python(*script, "--no-mtp")
+        except Unfinished as again:
+            raise error if "--no-mtp" in str(again) else again from None
 
 
 def _python(*arguments: str | Path) -> None:
@@ -177,9 +195,13 @@ def _convert_to(
             f"A float GGUF of {origin.name} takes at least {format_size(least)}, and {model.cache.root} has "
             f"{format_size(free)} free. Give another cache_dir, or a float GGUF as base_gguf."
         )
-    for number, weight_file in enumerate(weight_files):
-        (folder / f"model-{number}.safetensors").symlink_to(weight_file.resolve())
-    config = origin.config if weight_files else _save(folder, model.runner.model, model.names.unloaded)
+    if weight_files and origin.folder and model.source.coding in _DECODED:
+        decoding.write_header(folder, origin.folder, _decoded_tensors(origin))
+        config: Mapping[str, object] = _without_quantization(origin.config)
+    else:
+        for number, weight_file in enumerate(weight_files):
+            (folder / f"model-{number}.safetensors").symlink_to(weight_file.resolve())
+        config = origin.config if weight_files else _save(folder, model.runner.model, model.names.unloaded)
     _add_side_files(folder, config, model)
     try:
         converter.run(folder, file, origin.name, outtype, *flags, keep=keep)
@@ -200,6 +222,19 @@ def _convert_to(
             f"{converter} can't make a float GGUF of {origin.name} ({error}). {advice} "
             f"`python llama.cpp/{_SCRIPT} {arguments} --outfile float.gguf`, and pass --base-gguf float.gguf."
         ) from error
+
+
+def _decoded_tensors(origin: Origin) -> Mapping[str, TensorInfo]:
+    on_disk = FileSource.find(origin)
+    assert on_disk is not None
+    return on_disk.decoded().tensors
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in config.items() if key != "quantization_config"}
+    if fields.get("text_config"):
+        fields["text_config"] = _without_quantization(fields["text_config"])
+    return fields
 
 
 def convert_small_copy(small: PreTrainedModel, model: FloatModel, converter: Converter, file: Path) -> None:
@@ -273,8 +308,8 @@ def _add_side_files(folder: Path, config: Mapping[str, object], model: FloatMode
     older = older_rope(config)
     older.pop("rope_scaling", None)
     files[CONFIG] = to_json(without_host_facts({**older, **config})).encode()
-    tensors = read_headers(sorted(folder.glob("model*.safetensors")))
-    weight_map = {key: tensor.file.name for key, tensor in tensors.items()}
+    weight_files = sorted(folder.glob("model*.safetensors"))
+    weight_map = {key: file.name for file in weight_files for key in gguf.utility.SafetensorsLocal(file).tensors}
     files["model.safetensors.index.json"] = to_json({"metadata": {}, "weight_map": weight_map}).encode()
     # Transformers 5 saves no tokenizer.model, and for Gemma and Phi-3 the converter reads nothing else.
     pieces = files.get("tokenizer.model") or sentencepiece_file(model.tokenizer)

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hf_mixq.hf.errors import refusing
-from hf_mixq.hf.internals import bounded_reader
+from hf_mixq.hf.internals import add_ggml_type, bounded_reader
 from hf_mixq.quant import Scheme
+from hf_mixq.quant.types import BY_WIDTH
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import require_file
 
@@ -28,6 +29,14 @@ VERSION_KEY = "hf_mixq.format_version"
 _OF_THE_FILE = re.compile(r"split\.|quantize\.|general\.(alignment|file_type|quantization_version)$")
 _MOST_READS = 10_000_000  # a vocabulary of a million tokens takes about half of them
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+_NEWER_TYPES = {"Q2_0": 42}  # llama.cpp's numbers for the types that gguf 0.19 lacks
+
+for _name, _number in _NEWER_TYPES.items():
+    add_ggml_type(gguf, _name, _number, BY_WIDTH[_name].block, BY_WIDTH[_name].packed_bytes(1, BY_WIDTH[_name].block))
+
+
+def scale_name(tensor: str) -> str:
+    return f"{tensor.removesuffix('.weight')}.scale"
 
 
 def open_reader(path: Path, most_reads: int = _MOST_READS) -> Any:
@@ -66,6 +75,7 @@ class GgufTensor:
     read: Callable[[], NDArray[np.uint8]]  # [..., bytes of a row]
     # Yields the same bytes a matrix at a time, so that all experts are never in memory at once.
     pieces: Callable[[], Iterator[NDArray[np.uint8]]] | None = None
+    scales: "GgufTensor | None" = None  # what llama.cpp multiplies each of its matrices by, as for NVFP4
 
     @classmethod
     def of(cls, name: str, values: Tensor) -> Self:
@@ -105,11 +115,21 @@ class GgufTensor:
         return range(self.shape[0]) if len(self.shape) == 3 else [...]
 
     def packed_bytes(self, scheme: Scheme) -> int:
-        return scheme.packed_bytes(self.rows, self.shape[-1])
+        block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[str(scheme)]]
+        return self.weights // block * block_bytes
 
     def values(self, index: Any = ...) -> Tensor:
         """Returns the values in fp32. `index` picks from the axes before the last."""
-        data = self.read()[index].copy()  # the file's memory is read-only
+        values = self._unscaled(self.read()[index].copy())  # the file's memory is read-only
+        if self.scales is None:
+            return values
+        factors = self.scales.values()
+        return values * (factors[index][..., None, None] if len(self.shape) == 3 else factors)
+
+    def _unscaled(self, data: NDArray[np.uint8]) -> Tensor:
+        if self.type in _NEWER_TYPES:
+            scheme = BY_WIDTH[self.type]
+            return scheme.packing.unpack({"blocks": torch.from_numpy(data)}, scheme).dequantize()
         if self.type in FLOAT_TYPES:
             return torch.from_numpy(data).view(FLOAT_TYPES[self.type]).float()
         try:
@@ -168,6 +188,9 @@ class GgufModel:
                     if not key.startswith("GGUF.")
                 }
                 tensors |= {tensor.name: _stored(tensor) for tensor in reader.tensors}
+        for name, tensor in tensors.items():
+            if tensor.type == "NVFP4":
+                tensors[name] = replace(tensor, scales=tensors.get(scale_name(name)))
         return cls(files, metadata or {}, tensors)
 
     @property

@@ -72,6 +72,7 @@ def mended(gguf: GgufModel, model: FloatModel, config: Any) -> GgufModel:
 def with_settings(gguf: GgufModel, config: Any) -> GgufModel:
     """Returns `gguf` with the config's settings that affect the forward pass: plain numbers, windows and the rope."""
     keys = _plain_keys(gguf, config) | _window_keys(gguf, config) | _rope_keys(gguf, config)
+    keys |= _sparse_attention_keys(gguf, config)
     return _with_rope_factors(gguf.changed(keys), config)
 
 
@@ -105,6 +106,15 @@ def _plain_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
         elif stored and value is None and hasattr(config, name) and name == "final_logit_softcapping":
             keys[key] = 0.0
     return keys
+
+
+def _sparse_attention_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
+    """Transformers renames Qwen4-Exp's sparse blocks, which the converter then silently takes for dense ones."""
+    key = "{}.attention.compress_ratios"
+    if gguf.architecture != "qwen4exp" or not gguf.get(key):
+        return {}
+    ratios = [config.indexer_compress_ratio * (kind != "linear_attention") for kind in config.layer_types]
+    return {key: ratios + gguf.get(key)[len(ratios) :]}
 
 
 def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:

@@ -8,9 +8,11 @@ import gguf
 from hf_mixq.formats.gguf.files import whole_name
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.quant import Layer, Scheme
+from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.spec.names import GGUF_PRESETS
 
 PROJECTOR = "mmproj-"
+_MOSTLY_Q2_0 = 41  # gguf 0.19 lacks it
 _LABEL = re.compile(r"[\w.-]+-mixq-((?:\d+\.\d\dbpw-)?I?Q\d\w+|\d+\.\d\dbpw)\.gguf")
 
 
@@ -32,9 +34,10 @@ def file_name(model: str, schemes: Mapping[Layer, Scheme], preset: str | None) -
         scheme.packed_bytes(layer.rows + layer.dead_rows, layer.columns + layer.dead_columns)
         for layer, scheme in packed.items()
     )
-    first, *others = {str(scheme) for layer, scheme in packed.items() if layer.block is not None} or {""}
-    label = f"{8 * nbytes / sum(layer.weights for layer in packed):.2f}bpw" + (f"-{first}" if not others else "")
-    return f"{_stem(model)}-mixq-{preset or label.rstrip('-')}.gguf"
+    types = {str(scheme) for layer, scheme in packed.items() if layer.block is not None}
+    only = f"-{min(types)}" if len(types) == 1 and types <= GGML_TYPES.keys() else ""
+    label = f"{8 * nbytes / sum(layer.weights for layer in packed):.2f}bpw{only}"
+    return f"{_stem(model)}-mixq-{preset or label}.gguf"
 
 
 def projector_name(model: str, kind: str) -> str:
@@ -45,6 +48,8 @@ def file_type(name: str, shapes: Shapes, nbytes: int) -> int:
     """Returns `general.file_type`: that of the type in the name, or else of the preset that is nearest in size."""
     mixes = gguf.LlamaFileType.__members__
     word = str(label_of(name)).rpartition("-")[2]
+    if word == "Q2_0":
+        return _MOSTLY_Q2_0
     if word.endswith("bpw"):
         # Where several presets have the same size, as in a narrow model, the widest describes the file best.
         word = min(reversed(GGUF_PRESETS), key=lambda preset: abs(shapes.file_bytes(preset) - nbytes))

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, Match, joined_mla, match_gguf, weight_of
 from hf_mixq.formats.gguf.padding import Padding
+from hf_mixq.formats.gguf.tables import TABLE, has_table
 from hf_mixq.hf.model.materialize import round_inputs, set_parameter, set_weights
 from hf_mixq.hf.model.runner import Runner
-from hf_mixq.hf.model.structure import with_all_tables
+from hf_mixq.hf.model.structure import block_tables, with_all_tables
 from hf_mixq.hf.model.variant import Variant
 from hf_mixq.quant import Layer, Stack
-from hf_mixq.quant.activations import GGML_INPUTS, Activations
+from hf_mixq.quant.activations import Activations, ggml_inputs
 from hf_mixq.spec import MixqError, listing
 
 
@@ -27,7 +28,8 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> Variant:
     gguf = padding.removed_from_file(gguf) if padding else gguf
     match = match_gguf(runner, gguf)
     structure = runner.structure
-    _require_scorable(gguf, match, structure.depth, base)
+    tables = block_tables(structure, runner.model) if has_table(structure, runner.model, gguf) else {}
+    _require_scorable(gguf, match, structure.depth, base, [TABLE] if tables else [])
     layers = {layer.name: layer for layer in structure.layers}
 
     def weights_in(tensor: GgufTensor, block: nn.Module | None) -> Iterator[tuple[Layer, Tensor]]:
@@ -36,6 +38,9 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> Variant:
             owners = [layers[name] for name in placement.layers]
             weights = [weight_of(runner, block, layer) for layer in owners]
             yield from zip(owners, placement.restore(tensor.values(expert), weights), strict=True)
+
+    def look_up(_: nn.Module, args: tuple[Tensor, ...], rows: Tensor) -> Tensor:
+        return gguf.tensors[TABLE].values(args[0].flatten().cpu().numpy()).view_as(rows).to(rows)
 
     def opener(index: int) -> nn.Module:
         block = runner.open(index)
@@ -54,6 +59,9 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> Variant:
         for layer in structure.by_block[index]:
             if mla and layer.name.endswith("kv_b_proj"):
                 install(layer, mla.values(), mla)
+        for name in tables:
+            if name.startswith(f"{structure.block_name(index)}."):
+                block.get_submodule(structure.local_name(name)).register_forward_hook(look_up)
         return block
 
     def end(module: str, tensor_name: str) -> nn.Module:
@@ -77,7 +85,7 @@ def as_candidate(gguf: GgufModel, runner: Runner, base: str) -> Variant:
     return Variant(runner, ends, opener)
 
 
-def _require_scorable(gguf: GgufModel, match: Match, depth: int, base: str) -> None:
+def _require_scorable(gguf: GgufModel, match: Match, depth: int, base: str, looked_up: list[str]) -> None:
     name = gguf.files[0].name
     match.require_all_blocks(f"{name} is not a GGUF of {base}", "Give the model that it was made from.")
     if match.foreign:
@@ -89,7 +97,9 @@ def _require_scorable(gguf: GgufModel, match: Match, depth: int, base: str) -> N
     unplaced = [
         key
         for key, tensor in gguf.tensors.items()
-        if tensor.is_quantized and not (key in match.placements or SPLIT_MLA.search(key) or tensor.is_mtp(depth))
+        if tensor.is_quantized
+        and key not in looked_up
+        and not (key in match.placements or SPLIT_MLA.search(key) or tensor.is_mtp(depth))
     ]
     if unplaced:
         raise MixqError(
@@ -100,4 +110,4 @@ def _require_scorable(gguf: GgufModel, match: Match, depth: int, base: str) -> N
 
 def _input_rounding(tensor: GgufTensor) -> Activations | None:
     block, _ = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.type]]
-    return GGML_INPUTS.get(block)
+    return ggml_inputs(block) if block > 1 else None

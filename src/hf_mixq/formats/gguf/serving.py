@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_mixq.formats.common.serving import HALF, SINGLE, Beside, Use, whole
 from hf_mixq.formats.gguf.settings import has_windows
@@ -19,7 +19,7 @@ _IMAGE_TOKENS = {"qwen": 46 * 46, "glm": 46 * 46, "gemma4": 256, "pixtral": 256}
 
 
 class Buffers:
-    """Sizes the cache, and the working memory for a batch of `_BATCH` tokens.
+    """Sizes the cache, and the working memory for a batch of up to `_BATCH` tokens.
 
     llama.cpp uses one buffer on each device, first for the blocks and then for the logits, so only the larger need
     counts.
@@ -36,8 +36,8 @@ class Buffers:
             whole(min(context, block.window + _BATCH), _PADDING) if block.window and slides else context
             for block in shape.attention
         ]
-        self._masks = _BATCH * sum(set(self._cells))  # their values, which are made in fp32 and then cast to fp16
-        self.logits = _batch_bytes(shape.vocabulary + shape.hidden)
+        self._batch = min(use.context, _BATCH)
+        self._masks = self._batch * sum(set(self._cells))  # their values, which are made in fp32 and then cast to fp16
 
     def cache(self, blocks: float = math.inf) -> int:
         """Returns the bytes of the caches and recurrent states of the first `blocks` blocks."""
@@ -50,34 +50,63 @@ class Buffers:
     @property
     def without_card(self) -> int:
         shape = self._shape
-        mlp = HALF * self._masks + _batch_bytes(3 * shape.inner // 2)
-        blocks = max((SINGLE + HALF) * self._masks, mlp) + _batch_bytes(4 * shape.hidden + self._latent_width)
-        return max(blocks, self.logits + _batch_bytes(shape.hidden)) + SINGLE * shape.vocabulary
+        masks = (SINGLE + HALF) * self._masks + self._bytes(2 * shape.hidden)
+        return max(masks, self._mlp(has_experts=True), self._logits) + SINGLE * shape.vocabulary
 
-    @property
-    def on_card(self) -> int:
-        """Returns what a block needs on the card, without any tensor that it borrows from RAM."""
+    def on_card(self, spill: Spill, has_experts: bool) -> int:
+        """Returns the card's working memory, without any tensor that it borrows from RAM."""
         shape = self._shape
-        mlp = max(3 * shape.inner // 2, 2 * shape.active_experts * shape.hidden)
-        return HALF * self._masks + _batch_bytes(mlp + 4 * shape.hidden + self._latent_width + shape.table_width)
+        uncast = self._masks - self._masks_in_ram(spill)
+        masks = HALF * self._masks + SINGLE * uncast + self._bytes(2 * shape.hidden + shape.table_width)
+        return max(masks, self._mlp(has_experts), self._logits)
 
-    def masks_on_card(self, spill: Spill) -> int:
-        """Returns what casting the masks needs on the card. That happens where the first block is."""
+    def while_borrowing(self, spill: Spill) -> int:
+        """Returns what the card holds beside a tensor that it has borrowed from RAM, to multiply a batch by it."""
+        shape = self._shape
+        inner = shape.active_experts * shape.expert_width
+        width = inner + max(inner, shape.active_experts * shape.hidden) + 6 * shape.hidden if inner else 0
         if spill.blocks:
-            return 0
-        shape = self._shape
-        return (SINGLE + HALF) * self._masks + _batch_bytes(2 * shape.hidden + shape.table_width)
+            width = max(width, 2 * shape.mlp_width + 4 * shape.hidden)
+        return HALF * self._masks + self._bytes(width + shape.table_width)
 
     def beside_card(self, spill: Spill) -> int:
         """Returns the working memory in RAM, which holds the graph's inputs and runs the blocks that are there."""
         shape = self._shape
-        inputs = SINGLE * (self._masks + shape.vocabulary) + _batch_bytes(2 * shape.hidden + shape.table_width)
+        inputs = SINGLE * (self._masks + shape.vocabulary) + self._bytes(2 * shape.hidden + shape.table_width)
         if not spill.blocks:
             return inputs
         # A build with BLAS gives that library's products a buffer of their own.
-        products = _batch_bytes(shape.hidden + 2 * shape.dense_width)
-        between = max(_batch_bytes(shape.dense_width) - SINGLE * self._masks, 0)
-        return inputs + HALF * self._masks + products + between
+        products = self._bytes(shape.hidden + max(2 * shape.mlp_width, shape.widest))
+        attention = 0 if self._latent_width else self._bytes(shape.widest)
+        between = max(self._bytes(shape.mlp_width) - SINGLE * self._masks, attention)
+        return inputs + HALF * self._masks_in_ram(spill) + products + between
+
+    def _masks_in_ram(self, spill: Spill) -> int:
+        """Counts the values of the masks that are cast in RAM. Each is cast beside the first block that reads it.
+
+        Latent attention runs on the card even for a block in RAM.
+        """
+        caches = zip(self._shape.attention, self._cells, strict=True)
+        return self._batch * sum(
+            {cells for cache, cells in caches if cache.block < spill.blocks and not cache.is_latent}
+        )
+
+    def _bytes(self, width: int) -> int:
+        return SINGLE * self._batch * width
+
+    @property
+    def _logits(self) -> int:
+        """A few tensors as wide as the hidden state outlast the blocks, and latent attention leaves more gaps."""
+        return self._bytes(self._shape.vocabulary + (5 if self._latent_width else 2) * self._shape.hidden)
+
+    def _mlp(self, has_experts: bool) -> int:
+        shape = self._shape
+        width = 3 * shape.inner // 2 + 4 * shape.hidden
+        if has_experts and shape.active_experts:
+            width = max(3 * shape.inner // 2, 2 * shape.active_experts * shape.hidden) + 6 * shape.hidden
+        # A recurrent module holds about four tensors as wide as its convolution.
+        width = max([width, *(4 * state.channels + 5 * shape.hidden // 2 for state in shape.states)])
+        return HALF * self._masks + self._bytes(width + self._latent_width + shape.table_width)
 
     @property
     def _latent_width(self) -> int:
@@ -85,10 +114,6 @@ class Buffers:
         shape = self._shape
         latent = max((block.width for block in shape.attention if block.is_latent), default=0)
         return 2 * latent * shape.config.num_attention_heads if latent else 0
-
-
-def _batch_bytes(width: int) -> int:
-    return SINGLE * _BATCH * width
 
 
 def in_llama_cpp(shape: ServedShape, use: Use) -> Beside:
@@ -111,8 +136,18 @@ def _image_tokens(vision: Mapping[str, Any]) -> int | None:
     return next((count for family, count in _IMAGE_TOKENS.items() if kind.startswith(family)), None)
 
 
-def projector_buffer(config: Mapping[str, Any]) -> int:
-    """Returns the projector's working memory for one image. `config` is the whole model's config.json."""
+class Projector(NamedTuple):
+    """Holds the memory that a projector takes with one image, its weights included."""
+
+    without_card: int = 0
+    on_card: int = 0
+    beside_card: int = 0
+
+
+def projector_memory(config: Mapping[str, Any], weight_bytes: int) -> Projector:
+    """`config` is the whole model's config.json."""
+    if not weight_bytes:
+        return Projector()
     vision = config.get("vision_config") or {}
     hidden = vision.get("embed_dim") or vision.get("hidden_size") or 0
     inner = vision.get("intermediate_size") or 4 * hidden
@@ -126,9 +161,13 @@ def projector_buffer(config: Mapping[str, Any]) -> int:
         patches = ((vision.get("image_size") or 224) // side) ** 2
     is_gated = vision.get("hidden_act") == "silu" or "gemma4" in str(vision.get("model_type"))
     pixels = 3 * side**2
-    return (
-        SINGLE * patches * (pixels + max(pixels + 2 * hidden, (3 if is_gated else 1) * inner + 3 * hidden, 7 * hidden))
-    )
+    blocks = max((3 if is_gated else 1) * inner + 3 * hidden, 7 * hidden)
+    frames = vision.get("temporal_patch_size") or 1  # a card unfolds the image for each at the same time
+
+    def with_copies(count: int) -> int:
+        return weight_bytes + SINGLE * patches * (pixels + max(count * pixels + 2 * hidden, blocks))
+
+    return Projector(with_copies(1), with_copies(frames), SINGLE * patches * pixels)
 
 
 def server_flags(config: Mapping[str, Any]) -> str:

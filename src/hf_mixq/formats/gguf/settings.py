@@ -40,6 +40,7 @@ _BUILT_IN: dict[str, dict[str, object]] = {
     "gemma3": {"attn_logit_softcapping": None},
     "granitemoehybrid": {"mamba_conv_bias": True, "mamba_proj_bias": False},
     "gpt_oss": {"swiglu_limit": 7.0, "attention_bias": True},
+    "qwen4_exp": {"output_gate_type": "sigmoid", "norm_topk_prob": True, "attention_bias": False},
     "llama4": {"attention_chunk_size": 8192},
 }
 _WITH_LLAMA3_ROPE = "apertus arcee exaone exaone4 llama llama4 mistral mixtral"

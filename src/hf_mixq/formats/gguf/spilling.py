@@ -12,10 +12,11 @@ from hf_mixq.formats.common.layout import Blueprint
 from hf_mixq.formats.common.serving import Use
 from hf_mixq.formats.gguf.files import GgufTensor
 from hf_mixq.formats.gguf.placement import Template
-from hf_mixq.formats.gguf.serving import Buffers
+from hf_mixq.formats.gguf.serving import Buffers, Projector
+from hf_mixq.formats.gguf.tables import LAZY_BYTES, TABLE
 from hf_mixq.hf.model.memory import top_k
 from hf_mixq.hf.model.served_shape import ServedShape
-from hf_mixq.hf.model.structure import ModelStructure
+from hf_mixq.hf.model.structure import ModelStructure, is_block_table
 from hf_mixq.quant.spill import Held, Holdings, Needs, Overhead, Overheads, Part, Spill
 
 _TABLES = re.compile(r"(token_embd|per_layer_token_embd|position_embd|token_types)\.weight")
@@ -27,7 +28,9 @@ _ALL_LAYERS = 999
 
 def part_of(tensor: GgufTensor, depth: int) -> Part:
     if tensor.block is None:
-        return Part.TABLE if _TABLES.fullmatch(tensor.name) else Part.HEAD
+        # llama.cpp keeps what precedes the blocks, such as RoPE's factors, with the first block.
+        beside_blocks = Part.HEAD if tensor.name.startswith(("output", "cls")) else Part.BLOCK
+        return Part.TABLE if _TABLES.fullmatch(tensor.name) else beside_blocks
     if tensor.is_mtp(depth):
         return Part.HEAD
     return Part.EXPERTS if _EXPERTS.search(tensor.name) else Part.BLOCK
@@ -61,18 +64,20 @@ class FixedTensors:
             if name not in template.placements and not is_skipped:
                 scheme = template.fixed.get(name)
                 nbytes = tensor.packed_bytes(scheme) if scheme else tensor.nbytes
-                tensors.append((part_of(tensor, depth), tensor.block or 0, nbytes))
-        tensors.append((Part.TABLE, 0, sum(datum.nbytes for datum in model.portable_metadata.values())))
+                if name != TABLE or nbytes <= LAZY_BYTES:
+                    tensors.append((part_of(tensor, depth), tensor.block or 0, nbytes))
         return cls._of(tensors, blueprint, model.get("{}.block_count"))
 
     @classmethod
-    def of_parameters(cls, sizes: Mapping[str, int], tokenizer_bytes: int, blueprint: Blueprint) -> Self:
+    def of_parameters(cls, sizes: Mapping[str, int], blueprint: Blueprint) -> Self:
         """Estimates them for a model that has not been converted, from its parameters' bytes by their names."""
         structure = blueprint.structure
-        tensors = [(Part.TABLE, 0, tokenizer_bytes)]
+        tensors = []
         for key, nbytes in sizes.items():
             block = re.match(rf"{re.escape(structure.block_list)}\.(\d+)\.", key)
-            if block:
+            if is_block_table(key):
+                tensors.append((Part.TABLE, 0, nbytes if nbytes <= LAZY_BYTES else 0))
+            elif block:
                 tensors.append((Part.EXPERTS if ".experts." in key else Part.BLOCK, int(block[1]), nbytes))
             else:
                 tensors.append((Part.HEAD, 0, nbytes))
@@ -92,8 +97,8 @@ class FixedTensors:
         expert_blocks = sorted({layer.block for layer in structure.layers if layer.expert and layer.block is not None})
         return cls(sizes, largest, structure.depth, file_depth, tuple(expert_blocks))
 
-    def overheads(self, shape: ServedShape, use: Use, projector_bytes: int) -> Overheads:
-        """`projector_bytes` includes the projector's working memory. It is on the card, if there is one."""
+    def overheads(self, whole_projector: Projector, shape: ServedShape, use: Use, has_projector: bool) -> Overheads:
+        projector = whole_projector if has_projector else Projector()
         holdings = Holdings(self.sizes)
         sizes = np.array(list(self.sizes.values()))
         largest = np.array([self.largest[held] for held in self.sizes])
@@ -105,14 +110,15 @@ class FixedTensors:
             card_cache = buffers.cache(self.depth) - ram_cache
             borrowed = int(largest[holdings.shares(spill).is_borrowed].max(initial=0))
             if spill.has_card:
-                for_blocks = buffers.on_card
-                card_working = max(buffers.logits, for_blocks + borrowed, buffers.masks_on_card(spill))
+                has_experts = any(block >= spill.expert_blocks for block in self.expert_blocks)
+                for_blocks = buffers.while_borrowing(spill)
+                card_working = max(buffers.on_card(spill, has_experts), for_blocks + borrowed)
                 free_staging = card_working - for_blocks
-                card_working += projector_bytes
-                ram_working = buffers.beside_card(spill)
+                card_working += projector.on_card
+                ram_working = buffers.beside_card(spill) + projector.beside_card
             else:
                 card_working = free_staging = 0
-                ram_working = buffers.without_card + projector_bytes
+                ram_working = buffers.without_card + projector.without_card
             needs = Needs(
                 fixed.card + card_cache + card_working,
                 fixed.ram + ram_cache + ram_working,

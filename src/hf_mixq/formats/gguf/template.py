@@ -6,14 +6,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from torch import nn
+
 from hf_mixq.formats.gguf.converter import Converter, convert
 from hf_mixq.formats.gguf.damage import layout_faults, unknown_tensor
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, LLAMA_CPP, GgufModel
+from hf_mixq.formats.gguf.fp4 import without_unfit_tensors
 from hf_mixq.formats.gguf.matching import SPLIT_MLA, Match, match_gguf
 from hf_mixq.formats.gguf.metadata import mended, without_local_paths
 from hf_mixq.formats.gguf.placement import Placements, Template
 from hf_mixq.formats.gguf.presets import NEVER_PACKED, Shapes
 from hf_mixq.formats.gguf.rehearsal import rehearse
+from hf_mixq.formats.gguf.tables import TABLE, has_table
 from hf_mixq.formats.gguf.thin import Thinned
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.hf.model.structure import ModelStructure
@@ -68,6 +72,7 @@ def find_template(model: FloatModel, base: Path | None, rounded: Collection[str]
         del placements[_HEAD]
         gguf = replace(gguf, tensors={name: tensor for name, tensor in gguf.tensors.items() if name != _HEAD})
     packed, structure = _as_stored(model.structure, gguf, placements, set(match.differing) - set(rounded))
+    structure = without_unfit_tensors(structure, model.runner.text_config.model_type, gguf, packed)
     return Template(gguf, packed, structure, {}, Shapes.of_file(unmended), build, thinned.omitted)
 
 
@@ -108,11 +113,11 @@ def _require_same_model(
         raise MixqError(f"{path} holds {unknown!r:.100}, which {LLAMA_CPP} has no place for. {way_out}")
 
 
-def with_fixed_types(template: Template, preset: str | None) -> Template:
-    """Chooses types for MLA's split `kv_b_proj` and for MTP blocks, which are rounded to nearest as they are saved.
+def with_fixed_types(template: Template, model: nn.Module, preset: str | None) -> Template:
+    """Chooses types for MLA's split `kv_b_proj`, MTP blocks and a table of n-grams, which saving rounds to nearest.
 
     At 8 bits, `kv_b_proj` costs no KL. Transformers never runs an MTP block, and its errors only change how often a
-    draft is accepted, so in a preset it gets llama-quantize's types.
+    draft is accepted, so in a preset it gets llama-quantize's types. So does the table.
     """
     fixed: dict[str, Scheme] = {}
     for matrix, kind in zip(template.shapes.matrices, template.shapes.types(preset or "Q8_0"), strict=True):
@@ -120,7 +125,8 @@ def with_fixed_types(template: Template, preset: str | None) -> Template:
         # F16 means that no packed type fits its rows.
         if tensor is None or tensor.type not in FLOAT_TYPES or kind == "F16":
             continue
-        if tensor.is_mtp(template.structure.depth):
+        is_table = tensor.name == TABLE and has_table(template.structure, model, template.model)
+        if is_table or tensor.is_mtp(template.structure.depth):
             fixed[tensor.name] = GGML_TYPES[kind]
         elif SPLIT_MLA.search(tensor.name):
             fixed[tensor.name] = GGML_TYPES["Q8_0"]

@@ -5,9 +5,10 @@ Tensors whose graphs differ only in the number of their block are made in the sa
 and the others are only listed, under `KEY`. Of a tensor of experts, the first expert is enough.
 
 A tensor whose graph can't be followed is stored whole. This module reads the private fields of the gguf package's lazy
-tensors. It imports nothing of hf-mixq, and gguf only late, since a checkout of llama.cpp brings its own.
+tensors. It imports hf-mixq and gguf only late, since a checkout of llama.cpp brings its own.
 """
 
+import importlib
 import json
 import math
 import os
@@ -28,9 +29,18 @@ _Place = tuple[str, int]  # a file of the source, and an offset in it
 
 
 def install(folder: Path, keep: str) -> None:
-    """Patches the gguf package for good. Tensors whose names match the pattern `keep` are stored in any case."""
+    """Patches the gguf package for good. Tensors whose names match the pattern `keep` are stored in any case.
+
+    With an empty pattern, nothing is left out.
+    """
     import gguf
 
+    if (folder / "model-decoded.safetensors").exists():
+        from hf_mixq.formats.gguf import decoding
+
+        decoding.install(folder)
+    if not keep:
+        return
     write_header = gguf.GGUFWriter.write_header_to_file
 
     def write_thin_header(writer: Any, *args: Any, **kwargs: Any) -> None:
@@ -147,6 +157,9 @@ def main(keep: str, script: str, folder: str, *others: str) -> None:
         sys.path.insert(0, str(checkout / "gguf-py"))
     if checkout != Path(__file__).parent:  # our own modules have names that would hide others
         sys.path.insert(0, str(checkout))
+    if (checkout / "conversion/base.py").is_file():
+        bundled = runpy.run_path(str(Path(__file__).with_name("bundled.py")))
+        bundled["allow_any_pre_tokenizer"](importlib.import_module("conversion.base").TextModel)
     install(Path(folder), keep)
     sys.argv = [script, folder, *others]
     runpy.run_path(script, run_name="__main__")

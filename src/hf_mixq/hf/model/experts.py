@@ -72,11 +72,16 @@ class ExpertLayout:
 
     def _activation(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
         # The function comes from a copy without tensors, so that it doesn't keep the module's weights alive.
-        children = {name: hollow_copy(child) for name, child in module.named_children()}
-        twin: Any = with_children(hollow_copy(module), children)
+        twin: Any = _without_tensors(module)
         if self.scales_inputs:
             return partial(_gated, twin.act_fn)
         return gating(twin) if self.has_gate else twin.act_fn
+
+
+def _without_tensors(module: nn.Module) -> nn.Module:
+    return with_children(
+        hollow_copy(module), {name: _without_tensors(child) for name, child in module.named_children()}
+    )
 
 
 def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from hf_mixq.hf.model.activation_cache import ActivationCache
 from hf_mixq.hf.model.dense import linear
 from hf_mixq.hf.model.experts import ExpertLayout, expert_readers, layout_of, with_routing
 from hf_mixq.hf.model.offload import read_for, read_tensor
+from hf_mixq.hf.model.structure import is_block_table
 from hf_mixq.hf.nn.grouped import GroupedLinear
 from hf_mixq.hf.nn.kv_cache import SCALES, has_cache_scales, round_cache
 from hf_mixq.hf.nn.moe import GroupedExperts
@@ -81,7 +82,14 @@ class Materializer:
                 self._tied[key] = nn.Parameter(self.tensor(module, name), requires_grad=False)
             return self._tied[key]
 
-        twin = copy_members(module, parameter, partial(self.tensor, module), lambda child: self(child, special))
+        tables = {child for name, child in module.named_children() if is_block_table(f".{name}")}
+
+        def copied(child: nn.Module) -> nn.Module:
+            return (
+                self.lookup_only(child) if child in tables and isinstance(child, nn.Embedding) else self(child, special)
+            )
+
+        twin = copy_members(module, parameter, partial(self.tensor, module), copied)
         if "input_rounding" in vars(twin):
             twin.register_forward_pre_hook(_with_rounded_inputs)
         if has_cache_scales(twin):

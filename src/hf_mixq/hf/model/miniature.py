@@ -29,7 +29,8 @@ _QUERIES_OR_KEYS = re.compile(r"\.(q|k|qkv|q_b|kv_b|kv_a)_proj|query_key_value|c
 _DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _DEPTH = r"num_hidden_layers|n_layers?|num_layers|depth|num_blocks|(en|de)coder_layers"
 _WIDTH = r"hidden_size|n_embd|d_model|embed_dim"
-_WITH_WIDTH = rf"{_WIDTH}|word_embed_proj_dim|lru_width|mamba_d_ssm|(\w+_)?n_?groups|n_head|\w*_heads|num_query_groups"
+_WITH_WIDTH = rf"{_WIDTH}|word_embed_proj_dim|lru_width|mamba_d_ssm|ple_embed_dim"
+_WITH_WIDTH += r"|(\w+_)?n_?groups|n_head|\w*_heads|num_query_groups"
 # Each of these cuts maps patterns for a config's fields to the largest value that those fields keep.
 _FEWER_EXPERTS = {
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
@@ -39,6 +40,8 @@ _FEWER_EXPERTS = {
 _SMALLER_VOCABULARY = {r"\w*vocab_size\w*": VOCABULARY, r"(pad|bos|eos)_token_id": 1}
 _THINNER = {
     r"hidden_size_per_layer_input": 32,
+    r"ngram_vocab_size_base": VOCABULARY,
+    r"split_ngram_parts": 2,
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|(q|kv)_lora_rank": 128,
 }
 

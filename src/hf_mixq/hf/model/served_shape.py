@@ -29,6 +29,7 @@ class RecurrentState:
 
     convolution: int
     recurrence: int
+    channels: int  # of its convolutions
     block: int
 
 
@@ -41,7 +42,9 @@ class ServedShape:
     vocabulary: int
     config: Any
     active_experts: int  # the routed experts that one token runs; 0 for a dense model
-    dense_width: int  # the most outputs of a block's layer that is no routed expert
+    expert_width: int  # the inner channels of one routed expert
+    mlp_width: int  # the most inner channels of an MLP that is no routed expert
+    widest: int  # the most outputs of any other layer in a block
     table_width: int  # the values that one token looks up in per-layer embeddings
 
     @property
@@ -54,15 +57,16 @@ def served_shape(model: nn.Module, structure: ModelStructure, config: Any) -> Se
     unshared = structure.depth - (getattr(config, "num_kv_shared_layers", 0) or 0)
     caches = []
     inner = 0
-    for index, layers in enumerate(structure.blocks):
-        attending = [layer for layer in layers if layer.parent_name not in states]
+    for index, block in enumerate(structure.blocks):
+        attending = [layer for layer in block if layer.parent_name not in states]
         cache = _attention(model, attending, index, config)
         if cache.width and index < unshared:
             caches.append(cache)
-        active = (layer for layer in layers if layer.counts_as_active(top_k(config)))
+        active = (layer for layer in block if layer.counts_as_active(top_k(config)))
         inner = max(inner, sum(layer.rows for layer in active if layer.role in _INNER_ROLES))
     hidden = config.hidden_size
-    has_experts = any(layer.expert for layer in structure.block_layers)
+    layers = structure.block_layers
+    has_experts = any(layer.expert for layer in layers)
     tables = (layer for layer in structure.layers if layer.role == "embedding" and "per_layer" in layer.name)
     return ServedShape(
         caches,
@@ -72,7 +76,9 @@ def served_shape(model: nn.Module, structure: ModelStructure, config: Any) -> Se
         config.vocab_size,
         config,
         active_experts=top_k(config) if has_experts else 0,
-        dense_width=max((layer.rows for layer in structure.block_layers if not layer.expert), default=hidden),
+        expert_width=max((layer.columns for layer in layers if layer.role == "expert.down"), default=0),
+        mlp_width=max((layer.columns for layer in layers if layer.role == "mlp.down"), default=0),
+        widest=max((layer.rows for layer in layers if not layer.role.startswith(("mlp.", "expert."))), default=hidden),
         table_width=sum(layer.columns for layer in tables),
     )
 
@@ -89,9 +95,9 @@ def _states(model: nn.Module, block_list: str) -> Iterator[tuple[str, RecurrentS
                 heads = sizes.get("num_v_heads", sizes.get("num_heads", 0))
                 size = sizes.get("head_dim", 0)
                 recurrence = heads * sizes.get("head_k_dim", size) * sizes.get("head_v_dim", size)
-            convolution = sum(conv.in_channels * (conv.kernel_size[0] - 1) for conv in convolutions)
+            convolution = sum(conv.in_channels * (conv.kernel_size[0] - 1) * conv.dilation[0] for conv in convolutions)
             block = int(name.removeprefix(f"{block_list}.").partition(".")[0])
-            yield name, RecurrentState(convolution, recurrence, block)
+            yield name, RecurrentState(convolution, recurrence, sum(conv.in_channels for conv in convolutions), block)
 
 
 def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: Any) -> KeysAndValues:
@@ -109,6 +115,8 @@ def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: An
         width = keys.rows + named.get("v_proj", keys).rows
         head_size = getattr(model.get_submodule(keys.parent_name), "head_dim", None)
         heads = keys.rows // head_size if head_size else heads
+        if "index_qk_proj" in named:  # Qwen4-Exp's indexer keeps a key for each token, and a pooled one
+            width += 2 * config.indexer_head_dim
     elif attention:
         # All attention layers but the output projection produce queries, keys and values. The output projection's
         # input is as wide as the queries, so subtracting it leaves the width of the keys and values.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -156,6 +157,15 @@ def with_all_tables(structure: ModelStructure, model: nn.Module) -> ModelStructu
     """Adds the per-layer embeddings of Gemma 3n and 4."""
     names = (name for name in structure.modules if name.endswith(".embed_tokens_per_layer"))
     return _with_layers(structure, model, names, "embedding")
+
+
+def block_tables(structure: ModelStructure, model: nn.Module) -> dict[str, Any]:
+    """Finds the tables of n-grams that Qwen4-Exp has inside a block. One may hold a quarter of the model's weights."""
+    return {name: model.get_submodule(name) for name in structure.modules if is_block_table(name)}
+
+
+def is_block_table(name: str) -> bool:
+    return name.removesuffix(".weight").endswith(".ngram_embedding")
 
 
 def with_towers(structure: ModelStructure, model: nn.Module) -> ModelStructure:

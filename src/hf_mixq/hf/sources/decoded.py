@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,23 +11,35 @@ import torch
 from torch import Tensor
 
 from hf_mixq.hf.sources.origin import weight_schemes
+from hf_mixq.quant import QTensor
+from hf_mixq.quant.layer import ExpertPart
+from hf_mixq.quant.release import Release
+from hf_mixq.quant.types import BY_WIDTH
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import StoredTensor
 
 _OF_ACTIVATIONS = re.compile(r"[._](input_scale(_ub)?|activation_scale|output_scale)$|\.(k|v|q|kv|prob)_scale$")
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # FP4 values, by a code's low three bits; the fourth is the sign
+_EIGHT_BITS = Release(8)
+MXFP4 = BY_WIDTH["MXFP4"]
 
 
 @dataclass(frozen=True)
 class DecodedTensor(StoredTensor):
     parts: tuple[StoredTensor, ...]
     decode: Callable[..., Tensor] = field(compare=False)  # takes the values of `parts`
+    release: Release = _EIGHT_BITS
+    # Reads its codes, if they can be copied. For a tensor with all experts, it reads those of the given layer.
+    matrix: Callable[[ExpertPart | None], QTensor] | None = field(default=None, compare=False)
 
     @classmethod
     def of(
         cls, key: str, shape: tuple[int, ...], dtype: torch.dtype, decode: Callable[..., Tensor], *parts: StoredTensor
     ) -> Self:
         return cls(key, shape, dtype, parts[0].file, lambda: decode(*(part.read() for part in parts)), parts, decode)
+
+    def released_as(self, release: Release, matrix: Callable[[Any], QTensor] | None) -> Self:
+        return replace(self, release=release, matrix=matrix if release.scheme else None)
 
     def read_to(self, device: torch.device) -> Tensor:
         """Decodes on a CUDA device, which is far faster, and leaves fewer bytes to move. MPS has no FP8 type."""
@@ -53,12 +65,22 @@ def is_fp8(tensor: StoredTensor) -> bool:
     return tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
-def _misfit(codes: StoredTensor, scales: StoredTensor, block: object = None) -> MixqError:
+def misfit(codes: StoredTensor, scales: StoredTensor, block: object = None) -> MixqError:
     return MixqError(
         f"{scales.key} is {list(scales.shape)}, which doesn't fit {codes.key}, {list(codes.shape)}"
         + (f", in blocks of {block}" if block else "")
         + ". Copy or download it again."
     )
+
+
+def float_type(tensors: Mapping[str, StoredTensor]) -> torch.dtype:
+    is_fp16 = any(tensor.dtype == torch.float16 and "embed" in key for key, tensor in tensors.items())
+    return torch.float16 if is_fp16 else torch.bfloat16
+
+
+def nibbles(pairs: Tensor) -> Tensor:
+    """Splits bytes into their two 4-bit codes along the last axis, the low one first."""
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
 
 
 def from_fp8(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any]) -> dict[str, StoredTensor]:
@@ -67,8 +89,7 @@ def from_fp8(tensors: Mapping[str, StoredTensor], settings: Mapping[str, Any]) -
     A scale may cover a block, a channel or the whole tensor. Decoding needs no FP8 hardware.
     """
     decoded = {key: tensor for key, tensor in tensors.items() if not _OF_ACTIVATIONS.search(key)}
-    is_fp16 = any(tensor.dtype == torch.float16 and "embed" in key for key, tensor in tensors.items())
-    dtype = torch.float16 if is_fp16 else torch.bfloat16
+    dtype = float_type(tensors)
     sizes = [settings.get("weight_block_size"), *(scheme.get("block_structure") for scheme in weight_schemes(settings))]
     stated = next((size for size in sizes if isinstance(size, list) and len(size) == 2), None)
     for key, codes in tensors.items():
@@ -101,7 +122,7 @@ def _fp8_decoder(codes: StoredTensor, scales: StoredTensor, stated: list[int] | 
         for height, width in blocks:
             if is_stacked_alike and grid[-2:] == (math.ceil(rows / height), math.ceil(columns / width)):
                 return partial(_decode_fp8, grid, height, width)
-    raise _misfit(codes, scales, stated)
+    raise misfit(codes, scales, stated)
 
 
 def _decode_fp8(grid: tuple[int, ...], height: int, width: int, codes: Tensor, scales: Tensor) -> Tensor:
@@ -128,11 +149,20 @@ def from_mxfp4(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         if scales is None:
             raise MixqError(f"it lacks the scales of {codes.key}, {key}_scales. Copy or download it again.")
         if len(codes.shape) != 4 or scales.shape != codes.shape[:-1] or codes.dtype != torch.uint8:
-            raise _misfit(codes, scales)
+            raise misfit(codes, scales)
         experts, outputs, groups, group_bytes = codes.shape
         shape = (experts, 2 * groups * group_bytes, outputs)
-        decoded[key] = DecodedTensor.of(key, shape, torch.bfloat16, partial(_decode_mxfp4, shape), codes, scales)
+        tensor = DecodedTensor.of(key, shape, torch.bfloat16, partial(_decode_mxfp4, shape), codes, scales)
+        decoded[key] = tensor.released_as(Release(4, MXFP4), partial(_mxfp4_matrix, codes, scales))
     return decoded
+
+
+def _mxfp4_matrix(codes: StoredTensor, scales: StoredTensor, expert: ExpertPart) -> QTensor:
+    """Returns one projection of one expert. We call the first half of a joined matrix's rows its gate projection."""
+    half = codes.shape[1] // 2
+    rows = {"gate_proj": slice(half), "up_proj": slice(half, None)}.get(expert.projection, slice(None))
+    pairs, exponents = (tensor.read()[expert.index, rows] for tensor in (codes, scales))
+    return QTensor(MXFP4, nibbles(pairs.flatten(-2)), (exponents.view(torch.uint8).contiguous(),))
 
 
 def _decode_mxfp4(shape: tuple[int, ...], codes: Tensor, scales: Tensor) -> Tensor:

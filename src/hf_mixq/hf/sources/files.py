@@ -13,6 +13,7 @@ from torch import Tensor
 from hf_mixq.hf.errors import located
 from hf_mixq.hf.sources.decoded import from_fp8, from_mxfp4, is_fp8
 from hf_mixq.hf.sources.folders import HubAccess
+from hf_mixq.hf.sources.four_bit import from_four_bits
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of, quantization_of
 from hf_mixq.spec import MixqError, first_line
 from hf_mixq.utils import StoredTensor, read_headers
@@ -59,12 +60,16 @@ class FileSource(WeightSource):
         return cls(origin, tensors, None, fingerprint)
 
     def decoded(self) -> "FileSource":
-        """Returns the source with float tensors in place of FP8 or MXFP4 ones. Refuses other quantized models."""
+        """Returns the source with float tensors in place of quantized ones. Refuses kinds that we can't read."""
         origin = self.origin
         coding = coding_of(origin.config, origin.name)
         with located(origin.name):
             if coding == "MXFP4":
                 return replace(self, tensors=from_mxfp4(self.tensors), coding=coding)
+            if coding in ("INT4", "NVFP4"):
+                return replace(
+                    self, tensors=from_four_bits(self.tensors, quantization_of(origin.config)), coding=coding
+                )
             if coding == "FP8":
                 return replace(self, tensors=from_fp8(self.tensors, quantization_of(origin.config)), coding=coding)
             tensor = next(filter(is_fp8, self.tensors.values()), None)

@@ -12,8 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from hf_mixq.hf.sources.folders import HubAccess, LocalFolder, MemoryFolder, Snapshot, open_folder
 from hf_mixq.hf.sources.side_files import CARD, CONFIG, PROCESSOR_TEMPLATE, SideFiles, is_template
 from hf_mixq.hf.sources.tokenizers import folder_with, has_template, load_tokenizer, with_tokenizer_template
+from hf_mixq.quant.activations import NVFP4_GROUP
 from hf_mixq.spec import MixqError
 from hf_mixq.utils import TensorInfo, read_json, to_json
+
+_FP8 = ("float", 8)
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ def weight_schemes(quantization: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def coding_of(config: Mapping[str, Any], name: object) -> str | None:
-    """Returns "FP8" or "MXFP4" if the weights were released so, or None if float. Refuses other quantized models."""
+    """Returns "FP8", "MXFP4", "NVFP4" or "INT4" if the weights were released so, or None if float. Refuses others."""
     quantization = quantization_of(config)
     if not quantization:
         return None
@@ -124,9 +127,21 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
     weights = {(scheme.get("type"), scheme.get("num_bits")) for scheme in weight_schemes(quantization)}
     if method == "mxfp4":
         return "MXFP4"
-    if method in ("fp8", "fbgemm_fp8") or weights == {("float", 8)}:
+    algorithm = str(quantization.get("quant_algo"))  # ModelOpt's
+    if method in ("fp8", "fbgemm_fp8") or weights == {_FP8} or algorithm == "FP8":
         return "FP8"
-    raise MixqError(f"{name} is already quantized ({method}). Start from its float, FP8 or MXFP4 base model.")
+    group_sizes = {scheme.get("group_size") for scheme in weight_schemes(quantization) if scheme.get("num_bits") == 4}
+    if algorithm in ("NVFP4", "W4A16_NVFP4") or (weights - {_FP8} == {("float", 4)} and group_sizes == {NVFP4_GROUP}):
+        return "NVFP4"
+    is_gemm = str(quantization.get("version", "gemm")).lower().endswith("gemm")  # AWQ's usual layout
+    has_one_width = not any("bits" in (entry or {}) for entry in (quantization.get("dynamic") or {}).values())
+    if (method == "gptq" or (method == "awq" and is_gemm)) and quantization.get("bits") == 4 and has_one_width:
+        return "INT4"
+    if method == "compressed-tensors" and weights - {_FP8} == {("int", 4)} and not quantization.get("transform_config"):
+        return "INT4"
+    raise MixqError(
+        f"{name} is already quantized ({method}). Start from its base model, in float, FP8, MXFP4, NVFP4 or INT4."
+    )
 
 
 def text_section(config: Mapping[str, Any], where: object) -> Mapping[str, Any]:
@@ -142,6 +157,6 @@ class WeightSource:
     origin: Origin
     # By their names in the checkpoint. A tensor that the model doesn't hold is a `StoredTensor`, read from its file.
     tensors: Mapping[str, TensorInfo]
-    coding: str | None = None  # FP8 or MXFP4, if `tensors` are decoded from that
+    coding: str | None = None  # such as FP8, if `tensors` are decoded from that
     # A JSON-serializable value that changes whenever the weights may have changed. It keys cached statistics.
     fingerprint: object = None

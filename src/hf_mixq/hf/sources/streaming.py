@@ -1,6 +1,6 @@
 """Stops `from_pretrained` from loading some weights, which the model then reads from its files as it needs them.
 
-Those are FP8 or MXFP4 weights, and experts that go to the disk, of which Transformers would first write a copy there.
+Those are quantized weights, and experts that go to the disk, of which Transformers would first write a copy there.
 """
 
 import itertools
@@ -43,10 +43,17 @@ class Streaming:
         self._conversions = conversions_of(model)
         self._readers = dict(self._find_readers(tensors))
         self._expect_again = ignore_unexpected(model, ".")
-        # Only the blocks' weights are hidden from Transformers. Outside the blocks it loads the unscaled codes as if
-        # they were weights, and `attach` replaces them with the decoded values.
+        # Outside the blocks, Transformers loads unscaled FP8 codes as if they were weights, and `attach` replaces them
+        # with the decoded values. Packed codes have another shape, so those are hidden from it there too.
+        packed = {
+            name
+            for name, (source, *_) in map_keys(model, tensors).direct.items()
+            if isinstance(source, DecodedTensor) and source.parts[0].shape != source.shape
+        }
         self._withheld = [
-            get_module_from_name(model, key) for key in self._readers if key.startswith(f"{self._blocks}.")
+            get_module_from_name(model, key)
+            for key in self._readers
+            if key.startswith(f"{self._blocks}.") or key in packed
         ]
         for module, name in self._withheld:
             # The parameter becomes a plain attribute. Transformers then doesn't load it, but a parent module's weight

@@ -12,7 +12,7 @@ from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import ALL_ROWS, Packing, Params, RowChoice, Scheme, Shapes, as_fp16
 from hf_mixq.quant.tensors import reciprocal, steps_like
 from hf_mixq.quant.types.bitstream import BitPacking, pack_bits, unpack_bits
-from hf_mixq.quant.types.integer import Integer
+from hf_mixq.quant.types.integer import Integer, holds_integers
 from hf_mixq.quant.types.tries import best_levels
 
 _SMALLEST_FACTOR = {2: 0.6, 3: 0.75, 4: 0.86, 5: 0.93, 6: 0.96}
@@ -86,10 +86,12 @@ class Affine(Scheme):
     def levels(self) -> Levels:
         return integers(self.bits, is_signed=False)
 
+    def holds(self, released: Scheme) -> bool:
+        return holds_integers(Integer(self.bits, self.group_size, sym=False), released)
+
     def holding(self, matrix: QTensor) -> QTensor:
-        repeats = matrix.scheme.group_size // self.group_size
-        matrix = Integer(self.bits).holding(matrix)
-        scales, zeros = (param.half().repeat_interleave(repeats, 1) for param in matrix.params)
+        matrix = Integer(self.bits, self.group_size).holding(matrix)
+        scales, zeros = matrix.params
         return QTensor(self, matrix.codes, (scales, -zeros * scales))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:

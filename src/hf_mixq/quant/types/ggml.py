@@ -16,7 +16,14 @@ from hf_mixq.quant.scheme import Grid, Params, Scheme, as_fp16
 from hf_mixq.quant.tensors import best_of, reciprocal, steps_like
 from hf_mixq.quant.types.affine import SHIFTS, WIDENINGS, fit_affine, nearby_affine
 from hf_mixq.quant.types.ggml_blocks import BlockType
-from hf_mixq.quant.types.integer import SCALE_STEPS, Integer, least_squares_scale, nearby_scales
+from hf_mixq.quant.types.integer import (
+    SCALE_STEPS,
+    Integer,
+    holds_integers,
+    least_squares_scale,
+    nearby_scales,
+    regrouped,
+)
 from hf_mixq.quant.types.tries import best_levels
 
 SUPER_BLOCK = 256
@@ -72,10 +79,16 @@ class Ggml(BlockType):
     def trainable(self) -> int:
         return 1 if self.sym else 2
 
+    def holds(self, released: Scheme) -> bool:
+        """Q4_1 stores the zero point times the scale in fp16, which moves a group by at most 0.4% of a step."""
+        return not (self.multiple_bits or self.has_table) and holds_integers(self, released)
+
     def holding(self, matrix: QTensor) -> QTensor:
-        scales, zeros = (param.repeat_interleave(matrix.scheme.group_size // self.block, 1) for param in matrix.params)
-        codes = matrix.codes.unflatten(1, (-1, self.block)) - (zeros.short() + self.levels.lowest)[..., None]
-        return QTensor(self, codes.flatten(1).to(torch.uint8), (scales,))
+        scales, zeros = regrouped(matrix, self.block)
+        if not self.sym:
+            return QTensor(self, matrix.codes, (scales, -zeros * scales))
+        codes = matrix.codes.unflatten(-1, (-1, self.block)) - (zeros.short() + self.levels.lowest)[..., None]
+        return QTensor(self, codes.flatten(-2).to(torch.uint8), (scales,))
 
     def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
         groups = groups.float()
@@ -168,7 +181,20 @@ class Ggml(BlockType):
         return times_units(multiple, unit, self.group_size), times_units(drop, -drop_unit, self.group_size)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Mirrored(Ggml):
+    """Q2_0's levels run from −1 to 2. They mirror those of two-bit integers, so its scales have the other sign."""
+
+    @property
+    def levels(self) -> Levels:
+        return Levels(-1, 2)
+
+    def fit(self, groups: Tensor, emphasis: Tensor | None) -> Params:
+        return (-super().fit(groups, emphasis)[0],)
+
+
 TYPES = (
+    Mirrored(2, 64, name="Q2_0", block_bytes=18),
     Ggml(2, 16, False, name="Q2_K", block_bytes=84, multiple_bits=4),
     Ggml(3, 16, name="Q3_K", block_bytes=110, multiple_bits=6),
     Ggml(4, 32, name="IQ4_XS", block_bytes=136, multiple_bits=6, has_table=True),

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from torch import Tensor
 
-from hf_mixq.quant.activations import GGML_INPUTS
+from hf_mixq.quant.activations import ggml_inputs
 from hf_mixq.quant.qtensor import QTensor
 from hf_mixq.quant.scheme import ALL_ROWS, NamedType, Packing, RowChoice, Scheme, Shapes
 from hf_mixq.quant.tensors import padded
@@ -62,6 +62,7 @@ _K_MULTIPLES = (
     *(_Field("s", 4, among=_LAST_FOUR), _Field("t", 4, among=_LAST_FOUR)) * 4,
 )
 _LAYOUTS = {
+    "Q2_0": (_D, _Field("q", 2)),
     "Q4_0": (_D, _NIBBLES),
     "IQ4_NL": (_D, _NIBBLES),
     "Q4_1": (_D, _M, _NIBBLES),
@@ -190,7 +191,7 @@ class BlockType(NamedType):
     packing = BlockPacking()
 
     def as_served(self) -> Self:
-        return replace(self, inputs=GGML_INPUTS[self.block])
+        return replace(self, inputs=ggml_inputs(self.block))
 
     def packed_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns // self.block) * self.block_bytes

@@ -43,6 +43,17 @@ def least_squares_scale(steps: Tensor, emphasis: Tensor, roundings: Iterable[Ten
     return best_of(tries)[0]
 
 
+def holds_integers(scheme: Scheme, released: Scheme) -> bool:
+    is_alike = isinstance(released, Integer) and released.bits == scheme.bits and (released.sym or not scheme.sym)
+    return is_alike and scheme.group_size > 0 and released.group_size % scheme.group_size == 0
+
+
+def regrouped(matrix: QTensor, group_size: int) -> Params:
+    """Returns an integer matrix's scales and zero points in fp16, repeated for groups that are no larger."""
+    repeats = matrix.scheme.group_size // (group_size or matrix.scheme.group_size)
+    return tuple(param.half().repeat_interleave(repeats, -1) for param in matrix.params)
+
+
 @dataclass(frozen=True)
 class Integer(Scheme):
     """Its parameters are the scales and the zero points."""
@@ -52,8 +63,11 @@ class Integer(Scheme):
     packing = BitPacking()
     trainable = 1
 
+    def holds(self, released: Scheme) -> bool:
+        return holds_integers(self, released)
+
     def holding(self, matrix: QTensor) -> QTensor:
-        scales, zeros = matrix.params
+        scales, zeros = regrouped(matrix, self.group_size)
         shift = 2 ** (self.bits - 1) - 2 ** (int(matrix.scheme.bits) - 1)
         return QTensor(self, matrix.codes + shift, (scales, zeros + shift))
 

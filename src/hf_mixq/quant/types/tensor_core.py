@@ -9,7 +9,8 @@ from hf_mixq.quant import activations
 from hf_mixq.quant.activations import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, NVFP4_RANGE
 from hf_mixq.quant.levels import Levels
 from hf_mixq.quant.minifloat import FP4, FP8, INT8, Int8, Minifloat, power_of_two
-from hf_mixq.quant.scheme import Grid, NamedType, Packing, Params, Peaks, piece_size
+from hf_mixq.quant.qtensor import QTensor
+from hf_mixq.quant.scheme import Grid, NamedType, Packing, Params, Peaks, Scheme, piece_size
 from hf_mixq.quant.tensors import best_of, padded
 from hf_mixq.quant.types.tensor_core_packing import BytePacking, NibblePacking
 
@@ -116,6 +117,13 @@ class FourBit(TensorCoreType):
         if self.has_input_scale:
             scales.append(torch.ones_like(largest) if peaks is None else NVFP4_RANGE / peaks.inputs.to(largest))
         return torch.stack(scales).expand(*weight.shape[:-1], -1)
+
+    def holds(self, released: Scheme) -> bool:
+        return isinstance(released, FourBit) and released.group_size == self.group_size
+
+    def holding(self, matrix: QTensor) -> QTensor:
+        """The result lacks any scale for the inputs, which only calibration can give."""
+        return replace(matrix, scheme=self)
 
     def _scales(self, codes: Tensor) -> Tensor:
         return FP8.values(codes) if self.has_tensor_scale else (codes.float() - 127).exp2()

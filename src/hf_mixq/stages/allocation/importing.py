@@ -21,6 +21,7 @@ def apply_map(bit_map: BitMap, problem: Problem, other_modules: Collection[str])
     changes: list[dict[str, Any]] = []
     for unit in problem.units:
         wishes = [_spelt(asked[layer.name], problem.rules) for layer in unit.layers]
+        wishes = [unit.exact if unit.exact and wish.to_json() == unit.exact.to_json() else wish for wish in wishes]
         scheme, reason = _settle(unit, wishes, problem.rules)
         for layer, wish in zip(unit.layers, wishes, strict=True):
             wish = wish if wish.group_size or wish.is_float else replace(wish, group_size=scheme.group_size)

@@ -29,7 +29,7 @@ class Sensitivities:
     scale: float = 1.0  # the factor that put the estimates for the `proxied` layers on the scale of the measured costs
 
     def of(self, unit: Unit, scheme: Scheme) -> float:
-        return 0.0 if scheme.is_float else sum(self.costs[layer.name][scheme] for layer in unit.layers)
+        return 0.0 if unit.is_lossless(scheme) else sum(self.costs[layer.name][scheme] for layer in unit.layers)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ _AMPLE_BITS = 6
 # This share of the card stays free, since gaps between the runtime's working tensors can't be foreseen.
 _SPARE_SHARE = 0.005
 _RAM_STEPS = 129  # how many amounts of RAM are compared
-_SOLVED = 4  # how many of the most promising spills are solved exactly
+# Spills are solved exactly, the most promising first, until no other could be better than the best by this factor.
+_NEAR_ENOUGH = 1.04
+_MOST_SOLVED = 16
 
 # Takes the rows of the units in RAM, their costs and their budget.
 RamSolver = Callable[[Integers, Costs, int], Solution]
@@ -117,14 +119,17 @@ class TwoSides:
         best_losses = losses[scores.argmin(0), np.arange(len(amounts))]
         step = int(np.argmax(best_losses <= best_losses[-1] + NOTICEABLE_KL))
         budgets = Budgets(budgets.card, int(amounts[step]))
-        promising = [candidates[index] for index in scores[:, step].argsort()[:_SOLVED] if scores[index, step] < np.inf]
-        solved = [(candidate.spill, self._solve_sides(candidate, budgets, solve_ram)) for candidate in promising]
-
-        def score(spill: Spill, solution: Solution) -> float:
+        solved: list[tuple[float, Spill, Solution]] = []
+        for index in scores[:, step].argsort()[:_MOST_SOLVED]:
+            bound = scores[index, step]
+            if bound == np.inf or (len(solved) > 1 and _NEAR_ENOUGH * bound >= min(score for score, *_ in solved)):
+                break
+            spill = candidates[index].spill
+            solution = self._solve_sides(candidates[index], budgets, solve_ram)
             needs = self.needs(spill, self.sizes[self.rows, solution.choices])
-            return float(_score(costs[self.rows, solution.choices].sum(), 1 / needs.tokens_a_second))
-
-        return min(solved, key=lambda pair: score(*pair))
+            score = _score(costs[self.rows, solution.choices].sum(), 1 / needs.tokens_a_second)
+            solved.append((float(score), spill, solution))
+        return min(solved, key=lambda entry: entry[0])[1:]
 
     def _candidates(self, costs: Costs, budgets: Budgets) -> Iterator[_Candidate]:
         tables = [costs]

@@ -82,6 +82,7 @@ class Unit:
     options: tuple[Scheme, ...]
     float_reason: str | None = None  # set when float is the only option, which takes the unit out of the budget
     pinned: bool = False
+    exact: Scheme | None = None  # the option that keeps the values of a quantized source
 
     @property
     def weights(self) -> int:
@@ -99,6 +100,9 @@ class Unit:
     @property
     def hard_floor(self) -> int:
         return max(HARD_FLOORS.get(layer.role, 0) for layer in self.layers)
+
+    def is_lossless(self, scheme: Scheme) -> bool:
+        return scheme.is_float or (scheme == self.exact and scheme.inputs is None)
 
     def stored_bytes(self, scheme: Scheme) -> int:
         return sum(layer.stored_bytes(scheme) for layer in self.layers)

@@ -58,7 +58,8 @@ class Student:
         for index in blocks:
             part = self.parts[index]
             for stack, packed in part.stacks:
-                if packed.scheme.trainable:
+                release = stack.first.release
+                if packed.scheme.trainable and not (release and release.is_held_by(packed.scheme)):
                     error = statistics.mean(part.errors[name][0] for name in stack.names)
                     if stack.is_batched:
                         params: Sequence[Tensor] = [torch.empty(len(stack.layers), stack.first.rows, 1)]
@@ -105,7 +106,7 @@ class Student:
                 matrix = self._matrix(stack, packed, device)
                 set_trainable(module, "weight", matrix.dequantize())
                 round_inputs(module, matrix.scheme.inputs, matrix.scheme.input_scale(matrix.params))
-            elif packed.scheme.trainable:
+            elif stack.first.name in self.factors:
                 (factor,) = self.factors[stack.first.name]
                 whole = logarithms.get(module, torch.zeros(module.get_parameter("weight").shape[:2], device=device))
                 logarithms[module] = whole.index_add(0, stack.experts(device), factor[..., 0].to(device))

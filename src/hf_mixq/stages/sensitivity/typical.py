@@ -36,7 +36,7 @@ class TypicalSensitivities(Sensitivities):
         return cls("typical", {}, shares={name: share / total for name, share in shares.items()})
 
     def of(self, unit: Unit, scheme: Scheme) -> float:
-        if scheme.is_float:
+        if unit.is_lossless(scheme):
             return 0.0
         bpw = 8 * scheme.packed_bytes(1, _COLUMNS) / _COLUMNS
         return _KL * self.shares[unit.name] * 4 ** (_BPW - bpw)

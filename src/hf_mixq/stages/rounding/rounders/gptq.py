@@ -87,10 +87,11 @@ class GptqRounder(ImatrixRounder):
                 if stack.is_batched or self.group.is_main:  # every process gets the dense layers, and one stores them
                     yield stack, matrix
 
-        by_module = grouped(block.layers, runner.structure.kind)
+        by_module = grouped((layer for layer in block.layers if not self.copies(layer)), runner.structure.kind)
         staged = {stage: [layer for name in stage.names for layer in by_module.pop(name, [])] for stage in stages}
         # Layers that are in no stage have no Hessian, so they are rounded to nearest under the imatrix.
         unstaged = [layer for layers in by_module.values() for layer in layers]
+        unstaged += filter(self.copies, block.layers)
         yield applied(self._unstaged(replace(block, layers=unstaged)))
         for stage, layers in staged.items():
             round_stage = self._round_experts if layers and layers[0].expert else self._round_dense

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
@@ -13,12 +13,14 @@ from hf_mixq.hf.model.runner import Runner
 from hf_mixq.quant import ImportedImatrix, Layer, QTensor, Scheme, Stack, round_to_nearest
 from hf_mixq.quant.layer import stacks
 from hf_mixq.quant.scheme import Peaks
+from hf_mixq.spec import MixqError
 from hf_mixq.stages.calibration.statistics import Measurement, Needs, Statistics
 from hf_mixq.stages.rounding.block import OpenBlock
 from hf_mixq.stages.rounding.peaks import PeakFinder
 from hf_mixq.stages.rounding.results import Rounded
 from hf_mixq.utils import ProcessGroup
 
+_COPY_ERROR = 0.02  # the float model has the released values in 16 bits, so they differ a little
 Matrices = Iterable[tuple[Stack, QTensor]]
 
 
@@ -30,6 +32,8 @@ class RoundingInputs:
     scales_channels: bool = False
     vectors: frozenset[str] = frozenset()  # the norms' weights and the biases that may change
     rounds_cache: bool = False  # whether the KV cache is rounded to FP8
+    # By layer, a function that reads its codes from a quantized source.
+    released: Mapping[str, Callable[[], QTensor]] = field(default_factory=dict)
 
 
 @dataclass
@@ -98,12 +102,35 @@ class Rounder:
         """Ends a block, with all processes' results. If an earlier run made those, `stages` wasn't called."""
 
     def to_nearest(self, block: OpenBlock) -> Matrices:
-        all_stacks = stacks(block.layers, lambda layer: self.schemes[layer.name], self.runner.devices[block.index])
+        """Rounds the block's layers without compensation, and copies those whose schemes hold their released values."""
+        device = self.runner.devices[block.index]
+        all_stacks = stacks(block.layers, lambda layer: (self.schemes[layer.name], self.copies(layer)), device)
         for stack in self.group.shard(list(all_stacks)):
+            if self.copies(stack.first):
+                matrix = self._copy(stack, block.peaks[stack.module_name]).to(device)
+                _require_same(stack, matrix, self.runner.weight(block.module, Stack(stack.layers[:1])))
+                yield stack, matrix
+                continue
             weight = self.runner.weight(block.module, stack).float()
             squares = block.statistics[stack.module_name].input_squares
             squares = None if squares is None else stack.take(squares)
             yield stack, self.round_stack(stack, weight, squares, block.peaks[stack.module_name])
+
+    def copies(self, layer: Layer) -> bool:
+        is_held = layer.release is not None and layer.release.is_held_by(self.schemes[layer.name])
+        return is_held and layer.name in self.inputs.released
+
+    def _copy(self, stack: Stack, peaks: Peaks) -> QTensor:
+        scheme = self.schemes[stack.first.name]
+        matrices = [scheme.holding(self.inputs.released[name]()) for name in stack.names]
+        codes, *params = (
+            stack.join(list(parts)) for parts in zip(*((m.codes, *m.params) for m in matrices), strict=True)
+        )
+        if scheme.has_input_scale:
+            measured = scheme.outer_scales(params[-1], peaks)
+            assert measured is not None
+            params[-1] = torch.cat([params[-1], measured[..., -1:]], -1)
+        return QTensor(scheme, codes, tuple(params))
 
     def round_stack(self, stack: Stack, weight: Tensor, squares: Tensor | None, peaks: Peaks | None) -> QTensor:
         require_finite(weight.sum(), stack.module_name, "weights")
@@ -112,6 +139,16 @@ class Rounder:
     def importance(self, stack: Stack, weight: Tensor, squares: Tensor | None) -> Tensor | None:
         """Returns each column's weight in the search for scales, or None for no search."""
         return None
+
+
+def _require_same(stack: Stack, copy: QTensor, first: Tensor) -> None:
+    """Compares a stack's first layer with its copy, since loading might have rearranged it in a way that we miss."""
+    values = (copy[:1] if stack.is_batched else copy).dequantize()
+    if (values - first).norm() > _COPY_ERROR * values.norm():
+        raise MixqError(
+            f"{stack.first.name} is not loaded as the source stores it, so its codes can't be copied. Name other "
+            "types with --bits (bits=)."
+        )
 
 
 class ImatrixRounder(Rounder):
