@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import hf_mixq.formats.gguf.files  # noqa: F401 (it adds Q2_0 to the gguf package)
 from hf_mixq.quant.gptq import ColumnRounder
 from hf_mixq.quant.hessian import plan_compensation
 from hf_mixq.quant.nearest import round_to_nearest
@@ -18,6 +19,10 @@ each_type = pytest.mark.parametrize("scheme", GGML_TYPES.values(), ids=str)
 
 
 def as_gguf_reads(blocks, scheme):
+    if scheme.name == "Q2_0":  # gguf 0.19 lacks it. tests/formats/gguf/test_newest.py has llama.cpp read it
+        blocks = blocks.unflatten(-1, (-1, 18))
+        codes = (blocks[..., 2:, None] >> torch.arange(0, 8, 2)) & 3
+        return ((codes.flatten(-2) - 1) * blocks[..., :2].contiguous().view(torch.float16).float()).flatten(-2)
     with np.errstate(all="ignore"):
         return torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[scheme.name]))
 

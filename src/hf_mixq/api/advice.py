@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from hf_mixq.api.problem import ram_advice
 from hf_mixq.formats import FORMATS
-from hf_mixq.formats.common.format import Prepared
+from hf_mixq.formats.common.format import Format, Prepared
 from hf_mixq.formats.common.runtimes import OWN_MODULES
-from hf_mixq.quant import FLOAT, WORD, Integer
+from hf_mixq.quant import FLOAT, WORD, Integer, Scheme
 from hf_mixq.spec import OWN, Settings, format_size, note
 from hf_mixq.spec.names import RUNTIMES
 from hf_mixq.stages.allocation.plans import Budget, Plan, Problem
@@ -95,6 +95,12 @@ def memory_advice(prepared: Prepared, settings: Settings, bpw: float) -> str | N
     return " ".join(sentences).strip() or None
 
 
+def _holds(format: type[Format], released: Scheme) -> bool:
+    runtime = format.runtimes[0]
+    widths = (width for width in runtime.widths + runtime.rare_widths + runtime.holding_widths if not width.inputs)
+    return any(width.grouped(released.group_size, released.sym).holds(released) for width in widths)
+
+
 def release_advice(problem: Problem) -> str | None:
     """Says so if layers that came in 4 bits must be rounded again, since no type of this file holds their values."""
     releases = [unit.layers[0].release for unit in problem.budgeted if not unit.exact]
@@ -102,9 +108,12 @@ def release_advice(problem: Problem) -> str | None:
     if not four_bit or problem.rules.bits:
         return None
     scheme = four_bit[0].scheme
-    others = [name for name in ("compressed-tensors", "gguf") if name != problem.rules.format]
-    others = [name for name in others if name == "gguf" or str(scheme) != "MXFP4"]
-    way_out = f"--format {' or '.join(others)} can keep them. " if scheme and others else ""
+    others = [
+        name
+        for name, format in FORMATS.items()
+        if scheme and problem.rules.runtime not in format.runtimes and _holds(format, scheme)
+    ]
+    way_out = f"--format {' or '.join(others)} may keep them. " if others else ""
     return (
         "Some layers were released in 4 bits, in a form that no type of this file holds, so they are rounded again, "
         f"to at most 4 bits. {way_out}To lose less here at a larger size, name wider types with --bits."

@@ -1,6 +1,5 @@
 """Poses the allocation problem of a model: its runtime, its units, and the schemes that each unit may take."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,6 +25,7 @@ from hf_mixq.stages.allocation.units import Rules
 
 _USUAL_BITS = 4
 _MARGIN = 1.02
+_ANY_RAM = 10**15
 
 
 def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = False) -> Settings:
@@ -101,14 +101,15 @@ def problem_for(prepared: Prepared, settings: Settings, samples: Sequence[Tensor
 
 
 def ram_advice(blueprint: Blueprint, settings: Settings) -> str | None:
-    """Says how much RAM llama.cpp would need beside the user's card, if it runs this model."""
+    """Says how much RAM would do beside the user's card, if the runtime that `--ram` chooses runs this model."""
     vram = settings.target.vram or 0
     flags = ""
-    if format_named(settings.candidates).name != "gguf":
+    with_ram = resolve(Options(target_ram=_ANY_RAM, context=settings.serving.context))
+    if settings.candidates.runtime != with_ram.candidates.runtime:
         if {"runtime", "format"} & settings.given.keys():
             flags = ", without --runtime and --format,"
-        settings = resolve(Options(runtime="llama.cpp", context=settings.serving.context))
-    settings = replace(settings, target=Target(vram=vram, ram=sys.maxsize))
+        settings = with_ram
+    settings = replace(settings, target=Target(vram=vram, ram=_ANY_RAM))
     try:
         problem = problem_for(outlined(blueprint, settings), settings)
     except MixqError:
@@ -122,8 +123,8 @@ def ram_advice(blueprint: Blueprint, settings: Settings) -> str | None:
     least_text, usual_text = (size_argument(round(_MARGIN * ram)) for ram in (least, usual))
     smallest = f", and the smallest file needs {least_text}" if least_text != usual_text else ""
     return (
-        f"llama.cpp can run {what} from RAM: adding --ram {usual_text} (target_ram=){flags} gives at least "
-        f"{_USUAL_BITS} bits per weight{smallest}."
+        f"{with_ram.candidates.runtime} can run {what} from RAM: adding --ram {usual_text} (target_ram=){flags} gives "
+        f"at least {_USUAL_BITS} bits per weight{smallest}."
     )
 
 

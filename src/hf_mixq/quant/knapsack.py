@@ -176,17 +176,17 @@ class Relaxation:
         rows, self._added, self._gains = np.array(steps).reshape(-1, 3).T
         self._rows = rows.astype(np.int64)
 
-    def at(self, among: NDArray[np.bool_], spare: NDArray[Any], weights: Costs) -> tuple[Costs, Costs, Costs]:
+    def at(self, among: NDArray[np.bool_], spare: NDArray[Any], weights: Costs) -> tuple[Costs, Costs]:
         """Spends each amount in `spare` on the rows `among`, beyond their smallest choices.
 
-        It returns their cost, the bytes that were added, and those bytes with each row's counted `weights` times.
+        It returns their cost, and the bytes that were added, with each row's counted `weights` times.
         """
         taken = among[self._rows]
         added = np.r_[0, self._added[taken].cumsum()]
         gains = np.r_[0, self._gains[taken].cumsum()]
         weighted = np.r_[0, (self._added * weights[self._rows])[taken].cumsum()]
         cost = np.maximum(self._first_costs[among].sum() - np.interp(spare, added, gains), 0)
-        return cost, np.clip(spare, 0, added[-1]), np.interp(spare, added, weighted)
+        return cost, np.interp(spare, added, weighted)
 
 
 def _lower_hull(costs: Costs, sizes: Integers) -> list[tuple[int, float]]:

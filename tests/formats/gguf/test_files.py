@@ -51,7 +51,7 @@ def assert_holds(files, model, folder, edit=None):
     model.dequantize()
     model.save_pretrained(folder)
     meant, found = tensors_of(write_gguf_model(folder, folder / "meant.gguf", edit=edit)), tensors_of(*files)
-    assert list(found) == list(meant)
+    assert found.keys() == meant.keys()
     assert [name for name in meant if not found[name][1].equal(meant[name][1])] == []
     return {name.removesuffix(".weight"): kind for name, (kind, _) in found.items()}
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from functools import partial
 
 import pytest
 import transformers as tf
@@ -30,6 +31,7 @@ MODELS = {
     **{f"tiny {name}": (name, None) for name in ("llama3", "qwen3_moe", "qwen3_5_mtp", "glm4_moe")},
 }
 TYPES = ["Q4_0", "Q8_0"]
+near = partial(pytest.approx, rel=0.05, abs=1.5e6)  # the gaps between a tiny model's tensors are too large a share
 
 
 def card_command(out):
@@ -44,7 +46,7 @@ def roomy(folder, context, **options):
     return placement
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.quick] * (name == "moe")) for name in MODELS])
+@pytest.mark.parametrize("name", MODELS)
 def test_the_cards_command_keeps_each_side_within_its_budget(quantize, tmp_path, monkeypatch, name):
     monkeypatch.setattr(programs, "_PROGRAMS", ("no such program",))  # random weights this wide predict chaotically
     family, config = MODELS[name]
@@ -61,4 +63,4 @@ def test_the_cards_command_keeps_each_side_within_its_budget(quantize, tmp_path,
         serving = json.loads((out / "quantization_report.json").read_text())["summary"]["serving"]
         on_card, in_ram = logged_memory(*card_command(out))
         assert on_card <= (card or 0)
-        assert (serving["total_bytes"], serving["ram_bytes"]) == pytest.approx((on_card, in_ram), rel=0.05), number
+        assert (serving["total_bytes"], serving["ram_bytes"]) == near((on_card, in_ram)), number

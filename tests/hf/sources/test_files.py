@@ -106,7 +106,7 @@ def test_fp8(source, assert_same, tmp_path, family, kind):
 @pytest.mark.filterwarnings("ignore:vllm loads no")
 def test_mxfp4(source, assert_same, tmp_path, offloaded):
     load = {"device_map": "auto", "max_memory": {"cpu": 1}, "offload_folder": tmp_path / "offload"} if offloaded else {}
-    assert_same(*mxfp4_pair(source("gpt_oss"), tmp_path), load)
+    assert_same(*mxfp4_pair(source("gpt_oss"), tmp_path), load, bits=[2, 3, 4])  # it gets no wider type
     assert not list(tmp_path.glob("offload/*experts*proj.dat"))
 
 

@@ -50,15 +50,25 @@ class Buffers:
     @property
     def without_card(self) -> int:
         shape = self._shape
-        masks = (SINGLE + HALF) * self._masks + self._bytes(2 * shape.hidden)
-        return max(masks, self._mlp(has_experts=True), self._logits) + SINGLE * shape.vocabulary
+        # Latent attention and recurrent modules leave gaps that the masks don't fit into.
+        channels = max((state.channels for state in shape.states), default=0)
+        gaps = self._latent_width + 3 * shape.hidden if self._latent_width else 2 * channels
+        masks = (SINGLE + HALF) * self._masks + self._bytes(2 * shape.hidden + gaps)
+        return max(masks, HALF * self._masks + self._block(has_experts=True), self._logits) + SINGLE * shape.vocabulary
 
     def on_card(self, spill: Spill, has_experts: bool) -> int:
         """Returns the card's working memory, without any tensor that it borrows from RAM."""
         shape = self._shape
         uncast = self._masks - self._masks_in_ram(spill)
-        masks = HALF * self._masks + SINGLE * uncast + self._bytes(2 * shape.hidden + shape.table_width)
-        return max(masks, self._mlp(has_experts), self._logits)
+        casting = HALF * self._masks + SINGLE * uncast + self._bytes(2 * shape.hidden + shape.table_width)
+        reading = sum(cache.block >= spill.blocks for cache in shape.attention)
+        if not reading:
+            return max(self._block(has_experts), self._logits)
+        # The masks outlast a block's MLP only if a later block reads them too.
+        lasting = HALF * self._masks if reading > 1 or not spill.blocks else 0
+        return max(
+            casting + self._bytes(2 * shape.hidden * (not lasting)), lasting + self._block(has_experts), self._logits
+        )
 
     def while_borrowing(self, spill: Spill) -> int:
         """Returns what the card holds beside a tensor that it has borrowed from RAM, to multiply a batch by it."""
@@ -67,7 +77,8 @@ class Buffers:
         width = inner + max(inner, shape.active_experts * shape.hidden) + 6 * shape.hidden if inner else 0
         if spill.blocks:
             width = max(width, 2 * shape.mlp_width + 4 * shape.hidden)
-        return HALF * self._masks + self._bytes(width + shape.table_width)
+        has_readers = any(cache.block >= spill.blocks for cache in shape.attention)
+        return HALF * self._masks * has_readers + self._bytes(width + shape.table_width)
 
     def beside_card(self, spill: Spill) -> int:
         """Returns the working memory in RAM, which holds the graph's inputs and runs the blocks that are there."""
@@ -75,11 +86,13 @@ class Buffers:
         inputs = SINGLE * (self._masks + shape.vocabulary) + self._bytes(2 * shape.hidden + shape.table_width)
         if not spill.blocks:
             return inputs
+        has_scan = any(state.is_scan and state.block < spill.blocks for state in shape.states)
+        cast = self._masks if has_scan else self._masks_in_ram(spill)
         # A build with BLAS gives that library's products a buffer of their own.
         products = self._bytes(shape.hidden + max(2 * shape.mlp_width, shape.widest))
         attention = 0 if self._latent_width else self._bytes(shape.widest)
         between = max(self._bytes(shape.mlp_width) - SINGLE * self._masks, attention)
-        return inputs + HALF * self._masks_in_ram(spill) + products + between
+        return inputs + HALF * cast + products + between
 
     def _masks_in_ram(self, spill: Spill) -> int:
         """Counts the values of the masks that are cast in RAM. Each is cast beside the first block that reads it.
@@ -99,14 +112,14 @@ class Buffers:
         """A few tensors as wide as the hidden state outlast the blocks, and latent attention leaves more gaps."""
         return self._bytes(self._shape.vocabulary + (5 if self._latent_width else 2) * self._shape.hidden)
 
-    def _mlp(self, has_experts: bool) -> int:
+    def _block(self, has_experts: bool) -> int:
         shape = self._shape
         width = 3 * shape.inner // 2 + 4 * shape.hidden
         if has_experts and shape.active_experts:
             width = max(3 * shape.inner // 2, 2 * shape.active_experts * shape.hidden) + 6 * shape.hidden
         # A recurrent module holds about four tensors as wide as its convolution.
         width = max([width, *(4 * state.channels + 5 * shape.hidden // 2 for state in shape.states)])
-        return HALF * self._masks + self._bytes(width + self._latent_width + shape.table_width)
+        return self._bytes(width + self._latent_width + shape.table_width)
 
     @property
     def _latent_width(self) -> int:

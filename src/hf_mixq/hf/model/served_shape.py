@@ -30,6 +30,7 @@ class RecurrentState:
     convolution: int
     recurrence: int
     channels: int  # of its convolutions
+    is_scan: bool  # Mamba's kind
     block: int
 
 
@@ -97,7 +98,8 @@ def _states(model: nn.Module, block_list: str) -> Iterator[tuple[str, RecurrentS
                 recurrence = heads * sizes.get("head_k_dim", size) * sizes.get("head_v_dim", size)
             convolution = sum(conv.in_channels * (conv.kernel_size[0] - 1) * conv.dilation[0] for conv in convolutions)
             block = int(name.removeprefix(f"{block_list}.").partition(".")[0])
-            yield name, RecurrentState(convolution, recurrence, sum(conv.in_channels for conv in convolutions), block)
+            channels = sum(conv.in_channels for conv in convolutions)
+            yield name, RecurrentState(convolution, recurrence, channels, "ssm_state_size" in sizes, block)
 
 
 def _attention(model: nn.Module, layers: Sequence[Layer], index: int, config: Any) -> KeysAndValues:

@@ -137,7 +137,7 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
     has_one_width = not any("bits" in (entry or {}) for entry in (quantization.get("dynamic") or {}).values())
     if (method == "gptq" or (method == "awq" and is_gemm)) and quantization.get("bits") == 4 and has_one_width:
         return "INT4"
-    if method == "compressed-tensors" and weights - {_FP8} == {("int", 4)} and not quantization.get("transform_config"):
+    if weights - {_FP8} == {("int", 4)} and not quantization.get("transform_config"):
         return "INT4"
     raise MixqError(
         f"{name} is already quantized ({method}). Start from its base model, in float, FP8, MXFP4, NVFP4 or INT4."

@@ -22,7 +22,8 @@ _SPARE_SHARE = 0.005
 _RAM_STEPS = 129  # how many amounts of RAM are compared
 # Spills are solved exactly, the most promising first, until no other could be better than the best by this factor.
 _NEAR_ENOUGH = 1.04
-_MOST_SOLVED = 16
+_MOST_SOLVED = 24
+_MUCH_STAGING = 0.1  # as a share of the card's room beyond the smallest options
 
 # Takes the rows of the units in RAM, their costs and their budget.
 RamSolver = Callable[[Integers, Costs, int], Solution]
@@ -125,10 +126,10 @@ class TwoSides:
             if bound == np.inf or (len(solved) > 1 and _NEAR_ENOUGH * bound >= min(score for score, *_ in solved)):
                 break
             spill = candidates[index].spill
-            solution = self._solve_sides(candidates[index], budgets, solve_ram)
-            needs = self.needs(spill, self.sizes[self.rows, solution.choices])
-            score = _score(costs[self.rows, solution.choices].sum(), 1 / needs.tokens_a_second)
-            solved.append((float(score), spill, solution))
+            for solution in self._solutions(candidates[index], budgets, solve_ram):
+                needs = self.needs(spill, self.sizes[self.rows, solution.choices])
+                score = _score(costs[self.rows, solution.choices].sum(), 1 / needs.tokens_a_second)
+                solved.append((float(score), spill, solution))
         return min(solved, key=lambda entry: entry[0])[1:]
 
     def _candidates(self, costs: Costs, budgets: Budgets) -> Iterator[_Candidate]:
@@ -155,31 +156,39 @@ class TwoSides:
     def _estimate(
         self, relaxation: Relaxation, candidate: _Candidate, budgets: Budgets, amounts: Integers
     ) -> tuple[Costs, Costs]:
-        """Returns the loss and the seconds for a token with each amount of RAM. Too little has infinite loss."""
+        """Returns the least loss and the seconds for a token, with each amount of RAM. Too little has infinite loss."""
         shares = self.holdings.shares(candidate.spill)
-        overhead = self.overheads[candidate.spill]
-        smallest = self.smallest(candidate.costs)
-        least = self.needs(candidate.spill, smallest)
+        least = self.needs(candidate.spill, self.smallest(candidate.costs))
         in_ram = shares.card == 0
         on_card = shares.ram == 0
         on_both = ~(in_ram | on_card)
 
-        ram_loss, ram_added, ram_read = relaxation.at(in_ram, amounts - least.ram, shares.ram_read)
-        largest = smallest[shares.is_borrowed].max(initial=0)
-        grown = largest * (1 + ram_added / max(smallest[in_ram].sum(), 1))
-        staging = np.maximum(grown - overhead.free_staging, 0) - overhead.staging(largest)
-        card_spare = np.maximum(budgets.usable_card - least.card - staging, 0)
-        card_loss, _, card_read = relaxation.at(on_card, card_spare, shares.card_read)
-
+        ram_loss, ram_read = relaxation.at(in_ram, amounts - least.ram, shares.ram_read)
+        card_loss, card_read = relaxation.at(on_card, np.array(budgets.usable_card - least.card), shares.card_read)
         loss = ram_loss + card_loss + candidate.costs[on_both].min(1).sum()
         seconds = (least.card_read + card_read) / CARD_BANDWIDTH + (least.ram_read + ram_read) / RAM_BANDWIDTH
         return np.where(amounts >= least.ram, loss, np.inf), seconds
 
+    def _solutions(self, candidate: _Candidate, budgets: Budgets, solve_ram: RamSolver) -> Iterator[Solution]:
+        """The largest tensor in RAM takes room on the card too. While that is much, smaller ones are tried as well."""
+        is_borrowed = self.holdings.shares(candidate.spill).is_borrowed
+        smallest = self.smallest(candidate.costs)
+        card_spare = budgets.usable_card - self.needs(candidate.spill, smallest).card
+        free = max(smallest[is_borrowed].max(initial=0), self.overheads[candidate.spill].free_staging)
+        limit = free + card_spare
+        while True:
+            costs = np.where(is_borrowed[:, None] & (self.sizes > limit), np.inf, candidate.costs)
+            solution = self._solve_sides(_Candidate(candidate.spill, costs), budgets, solve_ram)
+            yield solution
+            largest = self.sizes[self.rows, solution.choices][is_borrowed].max(initial=0)
+            if largest - free <= _MUCH_STAGING * card_spare:
+                return
+            limit = largest - 1
+
     def _solve_sides(self, candidate: _Candidate, budgets: Budgets, solve_ram: RamSolver) -> Solution:
-        """RAM goes first, since its largest tensor takes room on the card too."""
+        """RAM goes first, since the card must leave room for its largest tensor."""
         spill = candidate.spill
         shares = self.holdings.shares(spill)
-        overhead = self.overheads[spill]
         sizes = self.smallest(candidate.costs)
         choices = np.where(np.isfinite(candidate.costs), self.sizes, np.inf).argmin(1)
         gaps = [0.0]
@@ -192,10 +201,7 @@ class TwoSides:
         least = self.needs(spill, sizes)
         rows = np.flatnonzero(shares.card == 0)
         if len(rows):
-            staged = max(sizes[shares.is_borrowed].max(initial=0), overhead.free_staging)
-            is_too_large = shares.is_borrowed[:, None] & (self.sizes > staged + budgets.usable_card - least.card)
-            costs = np.where(is_too_large, np.inf, candidate.costs)
-            take(rows, solve_ram(rows, costs[rows], int(sizes[rows].sum()) + budgets.ram - least.ram))
+            take(rows, solve_ram(rows, candidate.costs[rows], int(sizes[rows].sum()) + budgets.ram - least.ram))
         rows = np.flatnonzero(shares.ram == 0)
         if len(rows):
             spare = budgets.usable_card - self.needs(spill, sizes).card
