@@ -147,7 +147,7 @@ def test_ram_is_left_once_more_bits_no_longer_help():
     for scale in (0.001, 100):
         problem, sensitivities = small_problem(0, scale)
         plans[scale] = allocated(problem, sensitivities, 900_000, 10**9)
-    assert {str(scheme) for scheme in plans[100].choices} <= {"Q8_0", "float"}
+    assert plans[100].bpw > 8
     assert 6.5 < plans[0.001].bpw < 7.5
     assert plans[0.001].cost(small_problem(0, 0.001)[1]) < NOTICEABLE_KL
 
@@ -165,8 +165,8 @@ def test_cards_the_front_page_and_a_plan_keep_the_placement(cli, hub, tmp_path):
     for shown in (text, printed):
         assert all(words in shown for words in ("Weights that a token reads", "900 GB/s", "RAM left"))
 
-    assert cli("quantize", folder, "--plan", out, *SMALL, "-o", tmp_path / "again")[0] == 0
-    assert flags in (tmp_path / "again/README.md").read_text()
+    assert cli("quantize", folder, "--plan", out, *SMALL[:-2], "-o", tmp_path / "again")[0] == 0
+    assert f"-c 256 -np 1 {flags}" in (tmp_path / "again/README.md").read_text()
 
     assert cli("push", out, "me/moe-GGUF")[0] == 0
     front = hub.files("me/moe-GGUF")["README.md"].decode()

@@ -38,6 +38,8 @@ def packing_advice(problem: Problem, budget: Budget | None) -> str | None:
     """
     if budget is None or 8 * budget.nbytes > _MOST_BPW * problem.weights:
         return None
+    if budget.nbytes > problem.byte_range[1]:  # the blocks have no use for more bits
+        return None
     size = problem.fixed_bytes + budget.nbytes
     rules = problem.rules
     names = {"embedding": "embedding and tied head" if problem.tied else "embedding", "lm_head": "head"}

@@ -123,7 +123,7 @@ def _plans(name: str, settings: Settings, targets: Sequence[Target], load_option
         budget = Budget.of(problem, target)
         chosen = allocator.allocate(budget.nbytes, budget.target)
         advise(padding_advice(chosen))
-        entry = map_report(chosen, problem.rules, (estimates.deciding, estimates.predicted))
+        entry = map_report(chosen, problem.rules, (estimates.deciding, estimates.predicted), settings.serving)
         nearest = nearest_uniform(chosen, problem.rules, lambda unit, scheme: scheme in unit.options)
         maps.append({**entry, "uniform": nearest and figures(*nearest)})
     report = allocation_report(job.model.source.origin.name, problem.rules, estimates.deciding, maps)

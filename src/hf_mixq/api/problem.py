@@ -1,7 +1,7 @@
 """Poses the allocation problem of a model: its runtime, its units, and the schemes that each unit may take."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,7 +17,8 @@ from hf_mixq.hf.nn.kv_cache import attention_modules
 from hf_mixq.quant.runtime import runtime_for
 from hf_mixq.spec import MixqError, Options, Settings, Target, resolve, warn
 from hf_mixq.spec.names import NAMED_TYPES, runtime_of
-from hf_mixq.spec.settings import COARSE_INPUTS
+from hf_mixq.spec.options import checked
+from hf_mixq.spec.settings import COARSE_INPUTS, ServingSettings
 from hf_mixq.spec.sizes import size_argument
 from hf_mixq.stages.allocate import pose_problem
 from hf_mixq.stages.allocation.plans import Problem
@@ -30,7 +31,7 @@ _ANY_RAM = 10**15
 
 def with_runtime(settings: Settings, structure: ModelStructure, quietly: bool = False) -> Settings:
     """Switches to a runtime that loads this architecture, if the user chose none and the default one doesn't."""
-    settings = _as_planned(settings)
+    settings = _served_as_planned(_as_planned(settings))
     cases = sorted({layer.special_case for layer in structure.layers if layer.special_case})
     default = settings.candidates.runtime
     if not cases or "runtime" in settings.given or default != runtime_of(None):
@@ -56,6 +57,16 @@ def _as_planned(settings: Settings) -> Settings:
     if types & COARSE_INPUTS and planned.rounding.method == "gptq" and planned.given.get("scale_channels", True):
         return replace(planned, rounding=replace(planned.rounding, scales_channels=True))
     return planned
+
+
+def _served_as_planned(settings: Settings) -> Settings:
+    """A plan for two budgets fits them only with its own context and cache, so those are the defaults."""
+    facts = (load_map(settings.target.plan).facts or {}) if settings.target.plan else {}
+    if "spill" not in facts or format_named(settings.candidates).name != facts.get("format"):
+        return settings
+    given = asdict(settings.serving)
+    planned = {name: value or checked(name, facts.get(name)) for name, value in given.items()}
+    return replace(settings, serving=ServingSettings(**planned))
 
 
 def rules_for(settings: Settings) -> Rules:

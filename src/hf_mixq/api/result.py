@@ -121,7 +121,7 @@ def describe(job: Job, found: Findings, rounded: RoundedModel, resume: ResumeSta
     shapes = {tensor.key: tensor.shape for tensor in shown if format.holds_towers or not is_tower(tensor.key)}
     errors = {name: error for part in parts for name, error in part.errors.items()}
     sensitivities = (job.estimates.deciding, job.estimates.predicted) if job.estimates else None
-    maps = [map_report(plan, rules, sensitivities)]
+    maps = [map_report(plan, rules, sensitivities, job.settings.serving)]
     reports = Reports(
         allocation_report(origin.name, rules, sensitivities and sensitivities[0], maps),
         imatrix_report(plan, measured, found.inputs.imported, text),
@@ -178,6 +178,7 @@ def _facts(job: Job, model: PreTrainedModel, found: Findings) -> Summary:
         "scaled_channels": found.inputs.scales_channels,
         "runtime": settings.candidates.runtime,
         "source_coding": opened.source.coding,
+        "copied_layers": sum(bool(layer.release and layer.release.is_held_by(scheme)) for layer, scheme in found.plan),
         "task": opened.structure.task.value,
         "predicted_kl": found.plan.cost(job.estimates.predicted) if job.estimates and is_text else None,
         "overfit": overfit and overfit / (1 + overfit),

@@ -26,7 +26,7 @@ def _in_ram(placement: Placement) -> str:
     if not placement["card_bytes"]:
         return "Everything"
     parts = ["The embedding"]
-    if placement["cpu_moe_blocks"]:
+    if placement["cpu_moe_blocks"] > placement["cpu_blocks"]:
         parts.append(f"the experts of {_first_blocks(placement['cpu_moe_blocks'])}")
     if placement["cpu_blocks"]:
         parts.append(f"all of {_first_blocks(placement['cpu_blocks'])}")
@@ -51,4 +51,7 @@ def placement_rows(placement: Placement, unused_ram: int = 0) -> Iterator[tuple[
     yield "Weights that a token reads", " and ".join(reads)
     yield "Tokens a second", f"At most {speed:,.{1 if speed < 10 else 0}f}, with {' and '.join(bandwidths)}"
     if unused_ram > _NOTABLE_SHARE * (unused_ram + placement["ram_bytes"]):
-        yield "RAM left", f"{format_size(unused_ram)}, since more bits would no longer lower the KL noticeably"
+        yield (
+            "RAM left",
+            f"{format_size(unused_ram)}, since no wider type that fits there would lower the KL noticeably",
+        )

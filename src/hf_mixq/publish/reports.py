@@ -17,6 +17,7 @@ from hf_mixq.spec.reports import (
     AllocationReport,
     QuantizationReport,
 )
+from hf_mixq.spec.settings import ServingSettings
 from hf_mixq.stages.allocation.plans import Plan, Sensitivities
 from hf_mixq.stages.allocation.units import Rules
 from hf_mixq.stages.calibration.coverage import coverage, expert_counts, is_covered
@@ -29,7 +30,9 @@ _OF_THE_CACHE = ("cache_path", "cache_reused")
 _OF_FREE_MEMORY = ("capture_budget_bytes", "live_available_bytes", "fits_one_sample")
 
 
-def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None) -> Figures:
+def map_report(
+    plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sensitivities] | None, serving: ServingSettings
+) -> Figures:
     """Returns one plan's entry in the allocation report.
 
     `sensitivities` is a pair: the ones that the allocator chose the plan by, and the ones that predict its KL.
@@ -41,6 +44,7 @@ def map_report(plan: Plan, rules: Rules, sensitivities: tuple[Sensitivities, Sen
         "target_label": plan.target["label"],
         **{key: plan.target.get(key) for key in ("target_bpw", "target_size", "target_vram", "max_kl")},
         **({"target_ram": plan.target.get("target_ram"), "spill": asdict(plan.spill)} if plan.spill else {}),
+        **({key: value for key, value in asdict(serving).items() if value} if plan.spill else {}),
         **({"format": rules.format} if rules.format else {}),
         "achieved_bpw": plan.bpw,
         "average_bits": 8 * sum(layer.stored_bytes(s) for layer, s in plan) / sum(layer.weights for layer, _ in plan),

@@ -106,6 +106,7 @@ class Summary(TypedDict, total=False):
     bpw: float
     whole_file_bpw: float
     source_coding: str | None
+    copied_layers: int  # those that keep the values of a quantized source
     source_bytes: int
     result_bytes: int
     float_mb: float

@@ -61,8 +61,8 @@ def plain(options: Options) -> Options:
         if given.preset in UNIFORM_PRESETS:
             way_out = " To fit a budget with its types, give those as bits, as in nvfp4,fp8."
         raise MixqError(
-            f"{' and '.join(budgets)} are both set. Give only one of {', '.join(BUDGETS)}, or target_vram with "
-            f"target_ram.{way_out}"
+            f"{' and '.join(budgets)} are {'both' if len(budgets) == 2 else 'all'} set. Give only one of "
+            f"{', '.join(BUDGETS)}, or target_vram with target_ram.{way_out}"
         )
     for name in _MEMORIES:
         _require_unit(name, getattr(given, name))
@@ -199,13 +199,11 @@ def _candidates(given: Any) -> Candidates:
         for name in ("base_gguf", "weigh_speed", "projector"):
             if not _is_default(name, getattr(given, name)):
                 raise MixqError(f'{name} is only used by runtime="llama.cpp". Set that, or leave {name} out.')
-    elif (
-        given.group_sizes
-        or (given.tensor_parallel or 1) > 1
-        or any(pin.group_size or not pin.sym for pin in pins.values())
-    ):
+    elif (given.tensor_parallel or 1) > 1:
+        raise MixqError("A GGUF is planned for one card. Leave tensor_parallel out, and give all cards' memory as one.")
+    elif given.group_sizes or any(pin.group_size or not pin.sym for pin in pins.values()):
         raise MixqError(
-            "Each GGUF type has its own groups. Leave group_sizes and tensor_parallel out, and pin layers to a type or "
+            "Each GGUF type has its own groups. Leave group_sizes out, and pin layers to a type or "
             "to a number of bits alone."
         )
     if given.base_gguf and not os.path.exists(given.base_gguf):

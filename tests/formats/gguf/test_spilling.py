@@ -19,6 +19,7 @@ FEW_TOKENS = shapes.TEXT | {"vocab_size": 2048}
 EXPERTS = {"moe_intermediate_size": 512, "num_experts": 16, "num_experts_per_tok": 4}
 MODELS = {
     **{name: (name, config) for name, config in shapes.SHAPES.items() if name != "mistral"},
+    "wide window": ("gemma2", lambda: tf.Gemma2Config(**FEW_TOKENS, head_dim=64, query_pre_attn_scalar=64)),
     "moe": ("qwen3_moe", lambda: tf.Qwen3MoeConfig(**FEW_TOKENS, **EXPERTS, norm_topk_prob=True)),
     "tied moe": ("granitemoe", lambda: tf.GraniteMoeConfig(**FEW_TOKENS, tie_word_embeddings=True)),
     "hybrid moe": ("qwen3_5_moe", lambda: tf.Qwen3_5MoeTextConfig(**FEW_TOKENS, **shapes.LINEAR, **EXPERTS)),

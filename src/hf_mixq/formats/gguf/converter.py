@@ -109,7 +109,7 @@ class Converter:
             raise ConverterFailed("it wrote no file")
 
 
-def _with_or_without_mtp(script: Sequence[str | Path], folder: Path) -> None:
+def _with_or_without_mtp(script: Sequence[Any], folder: Path) -> None:
     """For some architectures the converter insists on an MTP block unless it gets --no-mtp, and others refuse that."""
     try:
         _python(*script)

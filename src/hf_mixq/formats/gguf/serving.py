@@ -1,7 +1,7 @@
 """The buffers that llama.cpp allocates beside the weights, for one sequence, with flash attention."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hf_mixq.formats.common.serving import HALF, SINGLE, Beside, Use, whole
@@ -37,7 +37,11 @@ class Buffers:
             for block in shape.attention
         ]
         self._batch = min(use.context, _BATCH)
-        self._masks = self._batch * sum(set(self._cells))  # their values, which are made in fp32 and then cast to fp16
+        # Sliding blocks have a mask of their own, even if their window covers the whole context.
+        self._mask_kinds = [
+            (bool(cache.window and slides), cells) for cache, cells in zip(shape.attention, self._cells, strict=True)
+        ]
+        self._masks = self._mask_values(self._mask_kinds)  # they are made in fp32, and then cast to fp16
 
     def cache(self, blocks: float = math.inf) -> int:
         """Returns the bytes of the caches and recurrent states of the first `blocks` blocks."""
@@ -99,10 +103,11 @@ class Buffers:
 
         Latent attention runs on the card even for a block in RAM.
         """
-        caches = zip(self._shape.attention, self._cells, strict=True)
-        return self._batch * sum(
-            {cells for cache, cells in caches if cache.block < spill.blocks and not cache.is_latent}
-        )
+        caches = zip(self._shape.attention, self._mask_kinds, strict=True)
+        return self._mask_values(kind for cache, kind in caches if cache.block < spill.blocks and not cache.is_latent)
+
+    def _mask_values(self, kinds: Iterable[tuple[bool, int]]) -> int:
+        return self._batch * sum(cells for _, cells in set(kinds))
 
     def _bytes(self, width: int) -> int:
         return SINGLE * self._batch * width

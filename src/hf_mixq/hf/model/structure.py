@@ -135,7 +135,9 @@ def find_structure(model: PreTrainedModel) -> ModelStructure:
     layers = []
     embedding = model.get_submodule(structure.embedding)
     if isinstance(embedding, nn.Embedding):
-        layers.append(as_layer(structure.embedding, embedding, None, "embedding"))
+        table = as_layer(structure.embedding, embedding, None, "embedding")
+        has_parts = any(embedding.children())  # such as a norm, which a packed embedding would drop
+        layers.append(replace(table, float_reason="it does more than look rows up") if has_parts else table)
     for index, block in enumerate(model.get_submodule(structure.block_list).children()):
         layers += _layers(block, structure.block_name(index), index)
     head = model.get_submodule(structure.head)

@@ -134,13 +134,14 @@ def coding_of(config: Mapping[str, Any], name: object) -> str | None:
     if algorithm in ("NVFP4", "W4A16_NVFP4") or (weights - {_FP8} == {("float", 4)} and group_sizes == {NVFP4_GROUP}):
         return "NVFP4"
     is_gemm = str(quantization.get("version", "gemm")).lower().endswith("gemm")  # AWQ's usual layout
-    has_one_width = not any("bits" in (entry or {}) for entry in (quantization.get("dynamic") or {}).values())
+    has_one_width = all((entry or {}).get("bits", 4) == 4 for entry in (quantization.get("dynamic") or {}).values())
     if (method == "gptq" or (method == "awq" and is_gemm)) and quantization.get("bits") == 4 and has_one_width:
         return "INT4"
     if weights - {_FP8} == {("int", 4)} and not quantization.get("transform_config"):
         return "INT4"
     raise MixqError(
-        f"{name} is already quantized ({method}). Start from its base model, in float, FP8, MXFP4, NVFP4 or INT4."
+        f"{name} is already quantized ({method}). Start from its float model, or from a release in FP8, MXFP4, "
+        "NVFP4, or 4-bit GPTQ, AWQ or W4A16."
     )
 
 

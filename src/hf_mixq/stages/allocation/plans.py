@@ -194,7 +194,6 @@ class Problem:
         if fitting:
             most = max(variant.sides.most_bytes(budgets) + variant.other_bytes for variant in fitting)
             return min(most - self.fixed_bytes, self.byte_range[1])
-        smaller_cache = "a shorter context, or kv_cache=q8_0 (--kv-cache q8_0)"
         least = self.least_ram(budgets.card)
         if least is None:
             sides = self.sides
@@ -206,7 +205,7 @@ class Problem:
         beside = f"beside {format_size(budgets.card)} on the card" if budgets.card else "without a card"
         raise MixqError(
             f"target_ram={format_size(budgets.ram)} (--ram) is too little: {beside}, the smallest file needs "
-            f"--ram {size_argument(least)}. Give more, {smaller_cache}."
+            f"--ram {size_argument(least)}. Give more, or a shorter context."
         )
 
     @property

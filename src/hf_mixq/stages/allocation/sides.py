@@ -60,6 +60,13 @@ class _Candidate:
     costs: Costs  # a tied table is on both sides, so it is held to one option here, which makes the sides independent
 
 
+class _Solved(NamedTuple):
+    score: float
+    loss: float
+    spill: Spill
+    solution: Solution
+
+
 class TwoSides:
     """Knows what each choice of schemes needs on the card and in RAM. Its tables have a row for each unit."""
 
@@ -119,18 +126,27 @@ class TwoSides:
         scores = _score(losses, seconds)
         best_losses = losses[scores.argmin(0), np.arange(len(amounts))]
         step = int(np.argmax(best_losses <= best_losses[-1] + NOTICEABLE_KL))
-        budgets = Budgets(budgets.card, int(amounts[step]))
-        solved: list[tuple[float, Spill, Solution]] = []
-        for index in scores[:, step].argsort()[:_MOST_SOLVED]:
-            bound = scores[index, step]
-            if bound == np.inf or (len(solved) > 1 and _NEAR_ENOUGH * bound >= min(score for score, *_ in solved)):
+        best = self._best(candidates, scores[:, step], Budgets(budgets.card, int(amounts[step])), solve_ram)
+        # The relaxations promise too much where single tensors are a large part of a budget.
+        if step + 1 < len(amounts) and best.loss > best_losses[step] + NOTICEABLE_KL:
+            untrimmed = self._best(candidates, scores[:, -1], budgets, solve_ram)
+            if untrimmed.loss + NOTICEABLE_KL < best.loss:
+                best = untrimmed
+        return best.spill, best.solution
+
+    def _best(self, candidates: Sequence[_Candidate], bounds: Costs, budgets: Budgets, solve_ram: RamSolver) -> _Solved:
+        """`bounds` are the scores of the candidates' relaxations."""
+        solved: list[_Solved] = []
+        for index in bounds.argsort()[:_MOST_SOLVED]:
+            best_score = min((entry.score for entry in solved), default=np.inf)
+            if bounds[index] == np.inf or (len(solved) > 1 and _NEAR_ENOUGH * bounds[index] >= best_score):
                 break
-            spill = candidates[index].spill
-            for solution in self._solutions(candidates[index], budgets, solve_ram):
-                needs = self.needs(spill, self.sizes[self.rows, solution.choices])
-                score = _score(costs[self.rows, solution.choices].sum(), 1 / needs.tokens_a_second)
-                solved.append((float(score), spill, solution))
-        return min(solved, key=lambda entry: entry[0])[1:]
+            candidate = candidates[index]
+            for solution in self._solutions(candidate, budgets, solve_ram):
+                needs = self.needs(candidate.spill, self.sizes[self.rows, solution.choices])
+                loss = candidate.costs[self.rows, solution.choices].sum()
+                solved.append(_Solved(float(_score(loss, 1 / needs.tokens_a_second)), loss, candidate.spill, solution))
+        return min(solved, key=lambda entry: entry.score)
 
     def _candidates(self, costs: Costs, budgets: Budgets) -> Iterator[_Candidate]:
         tables = [costs]
