@@ -25,7 +25,7 @@ $(VENV)/triton/.ready: $(VENV)/.ready
 	touch $@
 
 run: $(VENV)/.ready
-	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --bpw 4.5 --num-samples 16 --seq-len 128 --overwrite
+	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --runtime hf-mixq --size 90MB --effort fast --num-samples 8 --seq-len 128 --overwrite
 	$(BIN)/python examples/chat.py out/quickstart
 
 test: $(VENV)/.ready

@@ -13,7 +13,7 @@ _PLAIN_ANSWER = {"grammar": 'root ::= "a"+', "temperature": 0}
 
 
 @contextlib.contextmanager
-def serving(file, *options):
+def serving(file, *options, plain=True):
     """Gives ask(route, **fields), which posts JSON and returns the reply's."""
     with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are too long for a socket's name
         address, log = Path(folder, "llama.sock"), Path(folder, "log")
@@ -28,7 +28,8 @@ def serving(file, *options):
             while not (address.exists() and _is_ready(client)):
                 assert server.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")[-2000:]
                 time.sleep(0.1)
-            yield lambda route, **fields: client.post(route, json=_PLAIN_ANSWER | fields).raise_for_status().json()
+            usual = _PLAIN_ANSWER if plain else {}
+            yield lambda route, **fields: client.post(route, json=usual | fields).raise_for_status().json()
         finally:
             server.kill()
             server.wait()

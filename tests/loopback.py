@@ -125,6 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.answer({"commitUrl": f"{hub.url}/{name}/commit/{_COMMIT}", "commitOid": _COMMIT, "pullRequestUrl": pull})
 
     def resolve(self, hub, name, ref, file):
+        hub.repos[name].refs[_COMMIT] = hub.repos[name].refs[ref]
         if (data := hub.files(name, ref).get(file)) is None:
             return self.answer(b"", 404, X_Error_Code="EntryNotFound", X_Repo_Commit=_COMMIT)
         return self.answer(data, ETag=f'"{hashlib.sha1(data).hexdigest()}"', X_Repo_Commit=_COMMIT)

@@ -8,6 +8,7 @@ import traceback
 
 import numpy as np
 import torch
+from packaging.version import Version
 
 IDS = torch.arange(5, 45)[None]
 
@@ -31,6 +32,8 @@ def in_transformers(folder, dtype, auto_class=None, in_fp32=False, **options):
         opener = transformers.AutoModelForImageTextToText
     opener = getattr(transformers, auto_class) if auto_class else opener
     model, info = opener.from_pretrained(folder, output_loading_info=True, dtype=dtype, **options)
+    if dtype != "auto" and Version(transformers.__version__) < Version("5.27"):
+        torch.nn.Module.to(model, getattr(torch, dtype))  # it leaves the tensors that it renames in their stored type
     if in_fp32:  # auto-round forces half precision, which is slow on a CPU and hides small faults
         torch.nn.Module.float(model)
     with torch.no_grad():

@@ -21,7 +21,7 @@ MARKS = {
     "auto_round": r"auto[_-]round|AutoRound(Format|Config)|GptqFormat",
     "native": r"NativeFormat",
 }
-MAY_NAME_ALL = ("hf_mixq/spec/", "hf_mixq/cli/arguments.py", "hf_mixq/formats/__init__.py")
+MAY_NAME_ALL = ("hf_mixq/spec/", "hf_mixq/cli/arguments.py", "hf_mixq/formats/__init__.py", "hf_mixq/hf/versions.py")
 # auto-round is a library too, and version 1 of the native config has its word for a layout.
 MAY_NAME_AUTO_ROUND = (
     "rounders/autoround.py",
@@ -80,3 +80,9 @@ model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path / "out")
 print(type(model.model.layers[0].mlp.up_proj).__name__)
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "PackedLinear\n"
+
+
+def test_opening_a_checkpoint_loads_no_library_that_only_other_jobs_need():
+    unneeded = {"auto_round", "compressed_tensors", "datasets", "gguf", "lm_eval", "matplotlib", "numba"}
+    program = f"import sys, hf_mixq.api.load, hf_mixq.cli.commands; print(sorted({unneeded} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n"

@@ -14,7 +14,7 @@ from hf_mixq import MixqError
 from hf_mixq.utils import patterns
 from tests import tiny
 
-ENDLESS = r"(.*)*(.*)*(.*)*\1\2\3\d{9}"
+ENDLESS = r"(.|.|..)*(.|.|..)*(.|.|..)*\1\2\3\d{9}"
 
 
 @pytest.fixture

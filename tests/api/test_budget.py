@@ -13,6 +13,7 @@ from hf_mixq.formats import check, open_checkpoint
 from hf_mixq.spec.names import RUNTIMES
 from tests import mtp, shapes, tiny, towers
 from tests.quality import gap, kl
+from tests.versions import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weight files' headers")
 IDS = torch.arange(3, 35)[None]
@@ -133,6 +134,7 @@ def test_a_tied_table_is_untied_where_two_packed_copies_leave_the_blocks_more(qu
 
 
 @pytest.mark.parametrize("runtime", ["vllm", "transformers"])
+@needs("compressed-tensors", "0.21")
 def test_towers_are_packed_for_a_size_only_and_survive_every_way_of_opening(
     quantize, rehearsing, cli, tmp_path, runtime
 ):

@@ -21,6 +21,7 @@ from hf_mixq.hf.model.miniature import Cutting, NoMiniature, miniature
 from hf_mixq.hf.model.structure import find_structure
 from hf_mixq.spec.names import RUNTIMES
 from tests.llama_cpp import write_gguf_model
+from tests.versions import needs
 
 pytestmark = pytest.mark.usefixtures("rehearsing")
 
@@ -109,6 +110,7 @@ def test_a_model_of_real_size_is_cut_down_to_one_with_every_kind_of_layer(model_
     assert set(map(cut.kind, cut.layers)) == set(map(structure.kind, structure.layers))
 
 
+@needs("transformers", "5.27")
 def test_gemma_3n_is_refused_where_the_stock_loader_would_break_its_mlps(quantize, rehearsing):
     plain = {"bits": 4, "group_sizes": 32, "target_bpw": 5, "rounding": "rtn"}
     with pytest.raises(MixqError, match=r'std_multiplier unset\. runtime="hf-mixq" works'):

@@ -15,6 +15,7 @@ from hf_mixq.formats import check
 from tests import loopback, tiny
 from tests.real_loaders import open_all
 from tests.test_families import exact_logits
+from tests.versions import needs
 
 pytestmark = pytest.mark.xdist_group("compressed-tensors")
 FORMAT, FP32 = "compressed-tensors", {"dtype": torch.float32}
@@ -100,6 +101,7 @@ def test_the_allocator_takes_zero_points_where_weights_are_off_centre(source, tm
     assert any(block.self_attn.q_proj.scheme.sym for block in model.model.layers)
 
 
+@needs("compressed-tensors", "0.21")
 def test_the_commands_open_it_and_it_saves_again(saved, source, cli, tmp_path):
     folder = saved[0] / "mixtral"
     assert "hf_mixq.load and stock Transformers, which agree" in cli("check", folder)[1]

@@ -15,6 +15,7 @@ from hf_mixq.spec.names import UNIFORM_PRESETS
 from hf_mixq.stages.rounding import driver
 from tests import tiny
 from tests.quality import kl
+from tests.versions import skip_before
 
 pytestmark = pytest.mark.xdist_group("float types")
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128, "moe_intermediate_size": 128}
@@ -67,6 +68,7 @@ def score(cli, folder, base, tmp_path):
 
 @pytest.mark.parametrize("preset", UNIFORM_PRESETS)
 def test_a_preset_is_one_scheme_that_stock_transformers_runs_as_we_do(made, preset):
+    skip_before("compressed-tensors", "0.20", preset == "FP8_BLOCK")
     model, folder = made(preset)
     schemes = open_checkpoint(folder).model.schemes
     assert (len(schemes), {str(one.width) for one in schemes.values()}) == (14, {str(UNIFORM_PRESETS[preset])})

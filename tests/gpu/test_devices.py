@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 # A machine with a GPU may have little besides torch, Transformers and accelerate.
 BARE = """
 import runpy, sys
-sys.modules.update(dict.fromkeys(["auto_round", "datasets", "matplotlib", "optimum", "pyarrow", "pytest"]))
+sys.modules.update(dict.fromkeys(["auto_round", "datasets", "matplotlib", "pyarrow", "pytest"]))
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

@@ -8,6 +8,7 @@ from types import MethodType
 
 import accelerate
 import gguf
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -21,6 +22,8 @@ from hf_mixq.api.config import MixedQuantConfig
 from hf_mixq.hf import internals
 from hf_mixq.hf.isolation import isolated
 from hf_mixq.hf.model.materialize import Materializer
+from hf_mixq.hf.versions import is_before
+from tests.versions import needs
 
 
 @pytest.fixture
@@ -144,7 +147,8 @@ def test_patches_of_a_models_code_are_undone(moe):
 
 def test_from_pretrained_still_has_the_variables_that_we_read():
     names = tf.PreTrainedModel.from_pretrained.__func__.__code__
-    wanted = {"_adapter_model_path", "download_kwargs", "requested_revision", "generation_config", "loading_info"}
+    wanted = {"_adapter_model_path", "download_kwargs", "generation_config", "loading_info"}
+    wanted |= set() if is_before("transformers", "5.27") else {"requested_revision"}
     assert wanted <= {*names.co_varnames, *names.co_cellvars}
 
 
@@ -158,6 +162,7 @@ def test_the_gguf_reader_is_bounded():
         internals.bounded_reader(gguf.GGUFReader, 10)(file)
 
 
+@needs("transformers", "5.27")
 def test_a_working_copy_has_no_kernels_from_the_hub(source):
     """On a GPU, the rotary embedding becomes a kernel for inference, through which no gradient need flow."""
     model = tf.AutoModelForCausalLM.from_pretrained(source("llama"), dtype=torch.float32)
@@ -169,6 +174,7 @@ def test_a_working_copy_has_no_kernels_from_the_hub(source):
     assert Materializer(torch.device("cpu"), torch.float32)(model)(ids).logits.isfinite().all()
 
 
+@needs("transformers", "5.27")
 def test_loading_fetches_no_kernels_from_the_hub(source, quantize, monkeypatch, tmp_path):
     """Offline on a GPU, Transformers raises where it would fetch one."""
     monkeypatch.setattr(tf.modeling_utils, "kernelize", lambda *_, **__: 1 / 0)
@@ -176,3 +182,23 @@ def test_loading_fetches_no_kernels_from_the_hub(source, quantize, monkeypatch, 
         tf.AutoModelForCausalLM.from_pretrained(source("llama"))
     quantize("llama").save_pretrained(tmp_path)
     assert not hf_mixq.load(tmp_path).use_kernels
+
+
+def test_a_private_name_that_goes_missing_fails_only_what_needs_it(quantize, monkeypatch, moe, tmp_path):
+    monkeypatch.setattr(internals, "_CONVERSION_TABLES", ("_renamed",))
+    monkeypatch.setattr(internals, "_ADAPTER_VARIABLE", "_renamed")
+    monkeypatch.delattr(torch, "_weight_int4pack_mm_for_cpu")
+    quantize("llama", rounding="rtn").save_pretrained(tmp_path)
+    assert hf_mixq.load(tmp_path).config.quantization_config
+    with pytest.raises(AttributeError, match="no int4 kernel"):
+        internals.int4_layout(torch.zeros(64, 32, dtype=torch.int32))
+    with pytest.raises(hf_mixq.MixqError, match=r"With Transformers 5.*can't split a Linear.*Upgrade"):
+        internals.gating(nn.Linear(2, 2))
+
+
+def test_an_adapter_that_we_cannot_see_is_refused_and_never_dropped(source, quantize, monkeypatch, tmp_path):
+    base = tf.AutoModelForCausalLM.from_pretrained(source("llama"))
+    peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "llama")
+    monkeypatch.setattr(internals, "_ADAPTER_VARIABLE", "_renamed")
+    with pytest.raises(hf_mixq.MixqError, match="can't merge an adapter"):
+        quantize(tmp_path / "llama", rounding="rtn")

@@ -6,6 +6,7 @@ from huggingface_hub import HfApi, ModelCard, constants
 import hf_mixq
 from hf_mixq import MixqError
 from tests import loopback, tiny
+from tests.versions import skip_before
 
 REPO = "me/tiny"
 
@@ -144,6 +145,7 @@ def test_a_pull_request_goes_to_a_branch_which_upload_folder_refuses(hub, folder
     hub.repos[REPO] = loopback.Repository(refs={"main": {}, "q4": {"notes.txt": b"Mine."}})
     hf_mixq.push_to_hub(folder, REPO, revision="q4", create_pr=True)
     assert hub.files(REPO, "refs/pr/1") == contents(folder) | {"notes.txt": b"Mine."}
+    skip_before("huggingface-hub", "2.4")
     with pytest.raises(ValueError, match="default branch"):
         HfApi().upload_folder(repo_id=REPO, folder_path=folder, revision="q4", create_pr=True)
 

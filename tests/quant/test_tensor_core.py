@@ -17,6 +17,7 @@ from hf_mixq.quant.scaling import column_scales
 from hf_mixq.quant.types import BY_WIDTH
 from hf_mixq.quant.types.tensor_core import TYPES
 from hf_mixq.utils import LazyTensor
+from tests.versions import skip_before
 
 each_type = pytest.mark.parametrize("scheme", TYPES, ids=str)
 seeds, sizes = st.integers(0, 2**31), st.sampled_from([1e-6, 0.02, 1, 300])
@@ -50,6 +51,7 @@ def test_fp8_is_torchs():
 @settings(max_examples=12)
 @given(seed=seeds, size=sizes, rows=st.sampled_from([4, 128, 200]), searched=st.booleans())
 def test_the_package_unpacks_the_very_values_that_rounding_chose(scheme, seed, size, rows, searched):
+    skip_before("compressed-tensors", "0.20", scheme.width == "FP8_BLOCK")
     torch.manual_seed(seed)
     weight = size * torch.randn(rows, 256) * torch.rand(rows, 1).add(0.1)
     weight[0], weight[1, :40] = 0, 0
@@ -80,6 +82,7 @@ def correlated():
 
 @each_type
 def test_compensation_on_both_sides_and_in_batches_lowers_the_error_and_keeps_the_shared_scales(scheme):
+    skip_before("compressed-tensors", "0.20", scheme.width == "FP8_BLOCK")
     weight, inputs = correlated()
     hessians, gradients = inputs.mT @ inputs, torch.randn(999, 160)
 

@@ -30,8 +30,8 @@ from hf_mixq.hf.sources.loading import base_of, open_source
 from hf_mixq.hf.sources.origin import WeightSource, coding_of, quantization_of
 from hf_mixq.hf.sources.side_files import CARD, CONFIG
 from hf_mixq.publish.card_merge import read_card, split_card
-from hf_mixq.publish.family import link_cards, members
-from hf_mixq.publish.family_state import STATE
+from hf_mixq.publish.family import members
+from hf_mixq.publish.front_page import write_pages
 from hf_mixq.publish.provenance import have_one_base, read_summary, record_results
 from hf_mixq.spec import REPORT_FILE, Figures, MixqError, Settings, Summary, first_line, listing, warn
 from hf_mixq.spec.reports import COMPARISON_SCHEMA
@@ -210,7 +210,7 @@ def _record(judged: Sequence[tuple[Candidate, Figures]], base: Summary) -> None:
         folder = candidate.folder
         has_report = candidate.is_ours and os.path.exists(candidate.name) and candidate.summary
         if has_report and record_results(folder, entry, others, base):
-            link_cards(folder.parent if (folder.parent / STATE).exists() else folder)
+            write_pages(folder)
 
 
 def _runner_of(candidate: Candidate, floats: Runner, base: str, options: dict[str, Any]) -> Runner:

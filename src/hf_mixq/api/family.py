@@ -31,8 +31,8 @@ from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.loading import base_of
 from hf_mixq.hf.sources.origin import Origin
 from hf_mixq.hf.sources.side_files import CONFIG
-from hf_mixq.publish.family import link_cards
-from hf_mixq.publish.family_state import STATE, finished_request, mark, request_mark, was_begun
+from hf_mixq.publish.family_state import STATE, finished_request, mark, note_asked, request_mark, was_begun
+from hf_mixq.publish.front_page import write_pages
 from hf_mixq.publish.output import require_output
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.publish.record import Record
@@ -131,7 +131,13 @@ def quantize_sizes(
                 waiting[folder] = request, may_replace
         return waiting
 
+    def renew_pages() -> None:
+        note_asked(output, (folder.name for folder in sizes))
+        if (output / STATE).exists():
+            write_pages(output)
+
     waiting = group.on_main(pending)
+    group.on_main(renew_pages)
     made: dict[Path, Result | Exception] = {}
     if waiting:  # otherwise the model isn't even loaded
         with ExitStack() as states:
@@ -162,7 +168,7 @@ def quantize_sizes(
     for folder in sizes:
         gc.collect()
         results[folder.name] = deliver(folder)
-        group.on_main(partial(link_cards, output))
+        group.on_main(renew_pages)
     return results
 
 

@@ -9,6 +9,8 @@ import torch
 from hf_mixq.api.job import open_for_work
 from hf_mixq.api.source import open_float
 from hf_mixq.formats import write_imatrix
+from hf_mixq.hf.data.encoder import Encoder
+from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.spec import Settings
 from hf_mixq.stages.calibrate import calibrate, dataset_name, gather_samples
 from hf_mixq.stages.rounding.rounders.rtn import ImatrixRounder
@@ -16,9 +18,13 @@ from hf_mixq.utils import fast_matmuls
 
 
 @torch.no_grad()
-@fast_matmuls()
 def measure_imatrix(name: str, output: Path, settings: Settings, **options: Any) -> None:
     opened, encoder = open_for_work(*open_float(name, settings, **options), settings)
+    write_measured_imatrix(opened, encoder, output, settings)
+
+
+@fast_matmuls()
+def write_measured_imatrix(opened: FloatModel, encoder: Encoder, output: Path, settings: Settings) -> None:
     measured = calibrate(opened, encoder, gather_samples(opened, encoder, settings.calibration, ImatrixRounder))
     structure = opened.structure
     collection = measured.collection

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming
-from transformers.quantizers import HfQuantizer
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -24,6 +23,7 @@ from hf_mixq.hf.internals import (
     ignore_unexpected,
     optional_file,
     original_conversions,
+    record_conversions,
     skip_initialization,
 )
 from hf_mixq.hf.model.auto import HUB_OPTIONS, auto_class, empty_model, explained, hub_options, open_model, read_config
@@ -37,6 +37,7 @@ from hf_mixq.hf.sources.files import FileSource
 from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.side_files import CONFIG
 from hf_mixq.hf.trial import Behaviour, Loader, loaded_behaviour
+from hf_mixq.hf.versions import EmptyWeights, Quantizer
 from hf_mixq.publish.save import SaveState, attach, detach
 from hf_mixq.quant import MIXTRAL_PROJECTIONS, Packed, QuantizedLayer, expert_part, portable_name
 from hf_mixq.spec import OWN, MixqError, listing, role_of
@@ -58,9 +59,10 @@ class Outcome:
     seconds: Mapping[str, float]
 
 
-class PackedLoader(HfQuantizer):
+class PackedLoader(Quantizer):
     requires_calibration = True  # Transformers' word for "only loads checkpoints that are quantized already"
     is_trainable = True  # with adapters
+    unfused = False  # whether the loaded files hold each expert separately
     outcome: Outcome  # set only for a model that was quantized in this process
 
     def is_serializable(self) -> bool:
@@ -68,6 +70,8 @@ class PackedLoader(HfQuantizer):
 
     def dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         dequantize(model)
+        if self.unfused:  # the rules that loaded separate experts would not save fused ones, so the usual ones apply
+            record_conversions(model, None)
         self.remove_quantization_config(model)
         detach(model)
         vars(model.config).pop("transformers_weights", None)
@@ -110,6 +114,7 @@ class PackedLoader(HfQuantizer):
             if isinstance(module, PackedMatrix):
                 skip_initialization(module)
         ignore_unexpected(model, r"\.g_idx$")
+        self.empty_weights = EmptyWeights(model)
         return model
 
     def _install_empty_layers(self, model: PreTrainedModel, stored: Mapping[str, QuantizedLayer]) -> None:
@@ -191,6 +196,8 @@ class PackedLoader(HfQuantizer):
         for module in model.modules():
             if isinstance(module, PackedLinear):
                 del vars(module)["weight"]
+        self.empty_weights.require_shapes(model, self.origin.name)
+        self.empty_weights.cast(model)
         names = map_keys(model, self.tensors)
         missing = names.absent(model)
         if missing:

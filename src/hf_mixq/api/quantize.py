@@ -1,10 +1,13 @@
 """Quantizes a model that is loaded already."""
 
+import sys
+
 from transformers import PreTrainedModel
 
 from hf_mixq.api.pipeline import Request, run
 from hf_mixq.hf.sources.live import live_source
 from hf_mixq.hf.sources.origin import WeightSource
+from hf_mixq.publish.terminal import summary_rows, table
 from hf_mixq.spec import Options, resolve
 from hf_mixq.stages.rounding.results import ResumeState
 
@@ -32,5 +35,8 @@ def quantize(
     """
     settings = resolve(Options() if config is None else config)
     with ResumeState() as resume:
-        run(model, source or live_source(model), Request(settings, resume)).install()
+        result = run(model, source or live_source(model), Request(settings, resume))
+        result.install()
+    if result.model.group.is_main:
+        print(table(summary_rows(result.outcome.summary)), file=sys.stderr)
     return model

@@ -203,6 +203,12 @@ def build_parser() -> argparse.ArgumentParser:
         "the folder to write (required, except for a dry run); several sizes each get a folder under it", required=False
     )
     quantize.add_sections(BUDGET, RUN, CANDIDATES, CALIBRATION, HELD_OUT)
+    quantize.common(
+        "--compare-llama-quantize",
+        dest="with_peer",
+        action="store_true",
+        help="with --preset: measure llama-quantize's file of the same name too, for the card's table",
+    )
     quantize.common("--dry-run", action="store_true", help="sizes, memory and time; nothing is written")
     quantize.common("--machine", metavar="GPU,RAM", help=_MACHINE_HELP)
 

@@ -16,6 +16,7 @@ from hf_mixq.api.export import export
 from hf_mixq.api.family import quantize_sizes
 from hf_mixq.api.imatrix import measure_imatrix
 from hf_mixq.api.inspect import describe_checkpoint, summarize
+from hf_mixq.api.peer import add_peers, require_peers
 from hf_mixq.api.plan import plan
 from hf_mixq.api.problem import rules_for
 from hf_mixq.api.source import input_paths
@@ -104,15 +105,26 @@ def _quantize(args: Namespace) -> Result:
     rules_for(resolve(args.configs[0]))
     _open_file(args)
     with _load_options(args) as options:
+        resolved = [*map(resolve, args.configs)]
+        cache = cache_root(args.cache_dir)
+        if args.with_peer:
+            require_peers(args.model, resolved, cache, options)
         if args.dry_run:
-            document = dry_run(args.model, [*map(resolve, args.configs)], options, args.machine)
+            document = dry_run(args.model, resolved, options, args.machine)
             return Result(document, console.dry_run_text(document))
         sizes = quantize_sizes(args.model, args.configs, Path(args.output), args.overwrite, options)
+        others = []
+        if args.with_peer:
+            by_preset = {settings.target.preset: settings for settings in resolved}
+            made = {Path(size["output"]): by_preset[size["preset"]] for size in sizes.values() if "error" not in size}
+            others = add_peers(args.model, made, cache, options)
+    peers = {"others": others} if others else {}
     if len(args.configs) == 1:
         (summary,) = sizes.values()
-        return Result(summary, console.summary_text(summary))
+        return Result(summary | peers, console.summary_text(summary | peers))
     has_failed = any("error" in size for size in sizes.values())
-    return Result({"output": str(Path(args.output)), "sizes": sizes}, family_text(sizes), int(has_failed))
+    document = {"output": str(Path(args.output)), "sizes": sizes} | peers
+    return Result(document, family_text(sizes, others), int(has_failed))
 
 
 def _plan(args: Namespace) -> Result:

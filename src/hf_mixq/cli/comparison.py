@@ -11,7 +11,15 @@ from typing import Any
 import numpy as np
 
 from hf_mixq.cli.console import held_out_row, table
-from hf_mixq.publish.quality import format_kl, headline, output_figures, score_rows, side_by_side, with_interval
+from hf_mixq.publish.quality import (
+    format_kl,
+    headline,
+    output_figures,
+    score_rows,
+    side_by_side,
+    tool_calls_text,
+    with_interval,
+)
 from hf_mixq.spec import format_size
 
 _WIDTH = 56
@@ -55,6 +63,8 @@ def _brief_figures(quality: Mapping[str, Any]) -> dict[str, str]:
         "Top-1": f"{quality['top1_agreement']:.1%}",
         "Perplexity": f"× {quality['perplexity_ratio']:.3f}",
     }
+    if "tool_calls" in quality:
+        shown["Same tool call"] = "{same} of {calls}".format(**quality["tool_calls"])
     loops = quality.get("loops")
     if loops:
         shown[f"Loops (float: {loops['reference']})"] = "{candidate} of {answers}".format(**loops)
@@ -107,8 +117,10 @@ def comparison_text(document: Mapping[str, Any]) -> str:
     return "\n\n".join(parts + failures)
 
 
-def family_text(sizes: Mapping[str, Mapping[str, Any]]) -> str:
+def family_text(sizes: Mapping[str, Mapping[str, Any]], others: Sequence[Mapping[str, Any]] = ()) -> str:
     done = {size["output"]: _family_cells(size) for size in sizes.values() if "error" not in size}
+    for other in others:
+        done[other["name"]] = dict([("Size", format_size(other["file_bytes"])), headline(other["quality"])])
     failures = [f"{label} failed: {size['error']}" for label, size in sizes.items() if "error" in size]
     if not done:
         return "\n".join(failures)
@@ -120,6 +132,8 @@ def family_text(sizes: Mapping[str, Mapping[str, Any]]) -> str:
 def _family_cells(size: Mapping[str, Any]) -> dict[str, str]:
     title, value = headline(size["quality"])
     cells = {"Size": format_size(size["result_bytes"]), "Bits per weight": f"{size['bpw']:.3f}", title: value}
+    if calls := (size["quality"] or {}).get("tool_calls"):
+        cells["Same tool call"] = tool_calls_text(calls)
     if "seconds" in size:
         cells["Time"] = f"{size['seconds']['total']:.0f} s"
     elif size.get("reused"):

@@ -1,21 +1,16 @@
 """Results as text for a terminal."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
 from hf_mixq.formats.common.checkpoint import Verdict
 from hf_mixq.publish.memory import both_sides, memory_text, placement_rows
-from hf_mixq.publish.quality import Row, beside_uniform, figures, format_kl, loses_to_uniform, score_rows
+from hf_mixq.publish.quality import Row, beside_uniform, figures, format_kl, headline, is_uniform_better, score_rows
+from hf_mixq.publish.terminal import UNIFORM_IS_BETTER, summary_rows, table
 from hf_mixq.spec import format_size
 from hf_mixq.spec.reports import Serving
-
-
-def table(rows: Collection[Sequence[object]]) -> str:
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    )
 
 
 def outline_text(document: Mapping[str, Any], indent: str = "", are_sizes: bool = False) -> str:
@@ -64,8 +59,8 @@ def checkpoint_text(summary: Mapping[str, Any]) -> str:
         measured.append(table(beside_uniform(summary)))
     elif summary.get("predicted_kl") is not None:
         rows.append(("Predicted KL", format_kl(summary["predicted_kl"])))
-    if loses_to_uniform(summary):
-        measured.append("Uniform is better than this result. More calibration text, or more like its use, may help.")
+    if is_uniform_better(summary):
+        measured.append(UNIFORM_IS_BETTER)
     if summary.get("tasks"):
         measured.append(table(score_rows({"This checkpoint": summary["tasks"]})))
     return "\n\n".join([table(rows), *measured])
@@ -102,14 +97,15 @@ def _sizes(sizes: Mapping[str, int]) -> str:
 
 def summary_text(summary: Mapping[str, Any]) -> str:
     """Describes a run that has just finished."""
-    seconds = summary["seconds"]
-    rows = [
-        ("Saved to", summary["output"]),
-        ("Time", f"{seconds['total']:.0f} s ({_stages(seconds)})"),
-        ("Peak memory", _sizes(summary["peak_memory_bytes"])),
-    ]
-    bits = table(summary["bits_by_layer"].items())
-    return f"Bits by layer, one character a block:\n{bits}\n\n{checkpoint_text(summary)}\n\n{table(rows)}"
+    rows = [("Saved to", summary["output"]), *summary_rows(summary)]
+    for other in summary.get("others", ()):
+        rows.append(
+            (other["name"], f"{format_size(other['file_bytes'])}, with a KL of {headline(other['quality'])[1]}")
+        )
+    rows.append(("Time", f"{summary['seconds']['total']:.0f} s"))
+    return (
+        f"{table(rows)}\n\nIts README.md is the model card. For more: hf-mixq inspect {shlex.quote(summary['output'])}"
+    )
 
 
 def verdict_text(verdict: Verdict) -> str:
@@ -208,7 +204,8 @@ def _footprint_text(document: Mapping[str, Any]) -> str:
         ("Calibration", f"{up_to}{document['calibration_tokens']:,} tokens"),
         (
             "Time",
-            f"about {timedelta(seconds=seconds['total'])}{for_all} ({_stages(seconds)} s)",
+            f"about {timedelta(seconds=seconds['total'])}{for_all}"
+            + (f" ({_stages(seconds)} s)" if _stages(seconds) else ""),
         ),
         *(("" if number else "Assumed", line) for number, line in enumerate(document["assumptions"])),
     ]

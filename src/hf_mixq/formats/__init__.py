@@ -20,6 +20,7 @@ from hf_mixq.formats.compressed_tensors.relatives import Fp8Format, ModelOptForm
 from hf_mixq.formats.gguf import GgufFormat
 from hf_mixq.formats.gguf.checkpoint import GgufCheckpoint, for_repository
 from hf_mixq.formats.gguf.imatrix import describe_imatrix, import_imatrix, write_imatrix
+from hf_mixq.formats.gguf.peer import PEER, make_peers, require_peer
 from hf_mixq.formats.gguf.source import source_folder
 from hf_mixq.formats.mlx import MlxFormat
 from hf_mixq.formats.native import NativeFormat
@@ -30,7 +31,16 @@ from hf_mixq.spec.names import format_for
 from hf_mixq.spec.settings import Candidates
 from hf_mixq.utils.shards import WEIGHT_FILES, is_weight_file
 
-__all__ = ["bit_map_in_config", "describe_imatrix", "for_repository", "import_imatrix", "write_imatrix"]
+__all__ = [
+    "PEER",
+    "bit_map_in_config",
+    "describe_imatrix",
+    "for_repository",
+    "import_imatrix",
+    "make_peers",
+    "require_peer",
+    "write_imatrix",
+]
 
 # MLX is first because its config.json can also hold another format's section.
 SAFETENSORS_FORMATS = (MlxFormat, AutoRoundFormat, GptqFormat, NativeFormat, CompressedTensorsFormat)

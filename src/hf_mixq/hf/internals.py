@@ -1,4 +1,7 @@
-"""Wraps every private name and patch of another library that we rely on. tests/hf/test_internals.py pins each."""
+"""Wraps every private name and patch of another library that we rely on. tests/hf/test_internals.py pins each.
+
+A newer Transformers may lack one. Then we do without it, or only the feature that needs it fails.
+"""
 
 import copy
 import inspect
@@ -7,10 +10,12 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any, Self
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from transformers import PreTrainedConfig, PreTrainedModel, conversion_mapping
@@ -18,7 +23,13 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 from transformers.quantizers import AutoHfQuantizer
 from transformers.utils import cached_file
 
+from hf_mixq.spec import MixqError
+
 __all__ = ["tree_flatten", "tree_unflatten"]  # for the state that blocks share, which may nest tensors in any way
+
+
+def _unavailable(feature: str, way_out: str = "Upgrade hf-mixq, or install an earlier Transformers.") -> MixqError:
+    return MixqError(f"With Transformers {transformers.__version__}, hf-mixq can't {feature}. {way_out}")
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -118,6 +129,8 @@ class Tagged(Tensor):
 
 def int4_layout(codes: Tensor) -> Tensor:
     """Packs codes for torch's int4 CPU kernel. torch has no public name for that kernel or for its layout."""
+    if not hasattr(torch, "_weight_int4pack_mm_for_cpu"):
+        raise AttributeError("torch has no int4 kernel for the CPU")
     return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
 
 
@@ -154,7 +167,11 @@ def optional_file(name: str | os.PathLike[str], file: str, **hub: Any) -> str | 
 
 def config_from_json(like: PreTrainedConfig, fields: Mapping[str, Any]) -> PreTrainedConfig:
     """Builds a config of `like`'s class. `from_dict` alone can't read the way that config.json spells infinities."""
-    return type(like).from_dict(like._decode_special_floats(copy.deepcopy(dict(fields))))
+    decode = getattr(like, "_decode_special_floats", dict)
+    decoded = decode(copy.deepcopy(dict(fields)))
+    if "'__float__'" in repr(decoded):
+        raise _unavailable("read a config that holds an infinity")
+    return type(like).from_dict(decoded)
 
 
 def declared_ties(model: nn.Module) -> dict[str, str]:
@@ -170,12 +187,20 @@ def declare_ties(model: nn.Module, ties: Mapping[str, str] | None) -> None:
 
 def optional_keys(model: nn.Module) -> tuple[Collection[str], Collection[str]]:
     """Returns patterns for the tensors that files may lack, and the names of those that are never saved."""
-    return model._keys_to_ignore_on_load_missing or (), model._keys_to_ignore_on_save or ()  # type: ignore[return-value]
+    missing = getattr(model, "_keys_to_ignore_on_load_missing", None)
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None)
+    return missing or (), unsaved or ()
+
+
+def fp32_modules(model: nn.Module) -> set[str]:
+    """Returns parts of the names of the modules that Transformers may load in fp32, whatever the model's dtype."""
+    lists = (getattr(model, name, None) for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+    return {part for parts in lists for part in parts or ()}
 
 
 def ignore_unexpected(model: PreTrainedModel, pattern: str) -> Callable[[], None]:
     """Keeps stored tensors out of the warning about unexpected ones. Returns a function that undoes this."""
-    before = model._keys_to_ignore_on_load_unexpected
+    before = getattr(model, "_keys_to_ignore_on_load_unexpected", None)
     model._keys_to_ignore_on_load_unexpected = {*(before or ()), pattern}
     return partial(setattr, model, "_keys_to_ignore_on_load_unexpected", before)
 
@@ -193,7 +218,7 @@ def skip_hub_kernels(model: PreTrainedModel) -> None:
 
 
 def has_adapter(model: PreTrainedModel) -> bool:
-    return bool(model._hf_peft_config_loaded)
+    return bool(getattr(model, "_hf_peft_config_loaded", hasattr(model, "peft_config")))
 
 
 def keep_experts_apart(model: nn.Module, is_kept: bool) -> None:
@@ -212,10 +237,12 @@ def gating(experts: Any) -> Callable[[Tensor], Tensor]:
 
     It is private, but the module's public `forward` offers no way to run the activation alone.
     """
+    if not hasattr(experts, "_apply_gate"):
+        raise _unavailable(f"split a {type(experts).__name__} into its experts")
     return experts._apply_gate
 
 
-def record_conversions(model: PreTrainedModel, conversions: list[Any]) -> None:
+def record_conversions(model: PreTrainedModel, conversions: list[Any] | None) -> None:
     model._weight_conversions = conversions
 
 
@@ -226,6 +253,13 @@ def conversions_of(model: nn.Module) -> list[WeightConverter | WeightRenaming]:
         with original_conversions():
             conversions = conversion_mapping.get_model_conversion_mapping(model)
     return conversions
+
+
+_CONVERSION_TABLES = (
+    "_checkpoint_conversion_mapping_cache",
+    "_build_checkpoint_conversion_mapping",
+    "USER_REGISTERED_MAPPINGS",
+)
 
 
 @contextmanager
@@ -240,6 +274,9 @@ def original_conversions() -> Iterator[bool]:
         return any(isinstance(step, WeightConverter) for step in steps)
 
     conversion_mapping.get_checkpoint_conversion_mapping("legacy")  # fills the table
+    if not all(hasattr(conversion_mapping, name) for name in _CONVERSION_TABLES):
+        yield False  # a model that then loads without its experts is refused, as one that lacks weights
+        return
     table = conversion_mapping._checkpoint_conversion_mapping_cache
     registered = conversion_mapping.USER_REGISTERED_MAPPINGS
     before = dict(table)
@@ -269,6 +306,13 @@ def unpatched_models() -> Iterator[None]:
             vars(module).update(names)
 
 
+_ADAPTER_VARIABLE = "_adapter_model_path"
+
+
+def _is_loading(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "from_pretrained" and frame.f_globals["__name__"] == PreTrainedModel.__module__
+
+
 class LoadingCall:
     """Reads the arguments of the running `from_pretrained` call from its stack frame.
 
@@ -277,12 +321,15 @@ class LoadingCall:
 
     def __init__(self) -> None:
         frame = inspect.currentframe()
-        while frame and not (frame.f_code.co_name == "from_pretrained" and "_adapter_model_path" in frame.f_locals):
+        while frame and not _is_loading(frame):
             frame = frame.f_back
         self._frame = frame
         given = frame.f_locals if frame else {}
-        self.adapter: str | None = given.get("_adapter_model_path")
-        self.hub: dict[str, Any] = {**(given.get("download_kwargs") or {}), "revision": given.get("requested_revision")}
+        self.shows_adapters = _ADAPTER_VARIABLE in given
+        self.adapter: str | None = given.get(_ADAPTER_VARIABLE)
+        self.hub: dict[str, Any] = dict(given.get("download_kwargs") or {})
+        # Newer versions put the commit's hash in `download_kwargs`, and keep what the user asked for apart.
+        self.hub["revision"] = given.get("requested_revision", self.hub.get("revision"))
         self.has_generation_config = given.get("generation_config") is not None
 
     def skip_adapter(self, model: PreTrainedModel) -> None:
@@ -294,13 +341,27 @@ class LoadingCall:
 
         vars(model)["load_adapter"] = load_adapter
 
+    @staticmethod
+    def refuse_adapter(model: PreTrainedModel) -> None:
+        """Stops `from_pretrained` from loading an adapter that we could not see, and so could not merge."""
+
+        def load_adapter(*args: Any, **kwargs: Any) -> Any:
+            del vars(model)["load_adapter"]
+            if _is_loading(sys._getframe(1)):
+                raise _unavailable("merge an adapter in from_pretrained", "Use `hf-mixq quantize`, or merge it first.")
+            return model.load_adapter(*args, **kwargs)
+
+        vars(model)["load_adapter"] = load_adapter
+
 
 def prefer_given_configs(prefix: str) -> None:
     """Lets the user's quantization_config override the checkpoint's, if its `quant_method` starts with `prefix`.
 
     If a checkpoint has a quantization_config, Transformers refuses one of another class before any hook runs.
     """
-    merge = AutoHfQuantizer.merge_quantization_configs
+    merge = getattr(AutoHfQuantizer, "merge_quantization_configs", None)
+    if merge is None:
+        return
 
     def merged(stored: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = str(getattr(given, "quant_method", "")).startswith(prefix)

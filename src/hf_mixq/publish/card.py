@@ -188,7 +188,11 @@ def with_scores(card: str, summary: Summary) -> str:
     if not scores:
         return card
     lines = table(score_rows({"This checkpoint": scores}, as_text))
-    method = "By lm-evaluation-harness, without the chat template. The errors are standard errors."
+    plain = list(dict.fromkeys(as_text(score["task"]) for score in scores if not score.get("chat_template")))
+    template = "without the chat template"
+    if any(score.get("chat_template") for score in scores):
+        template = "with the chat template" + (f", except for {', '.join(plain)}" if plain else "")
+    method = f"By lm-evaluation-harness, {template}. The errors are standard errors."
     card = with_section(card, "tasks", f"## Tasks\n\n{lines}\n\n{method}")
     metadata, body = split_card(card)
     name = f"{summary['base_model'].split('/')[-1]}, {summary['bpw']:.2f} bpw"

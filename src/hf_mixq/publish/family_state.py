@@ -1,10 +1,11 @@
 """Notes which sizes of a family are begun or finished, so that the same command makes only the missing ones.
 
-A size's request is a hash of everything that decides its files. The functions here take a size's own folder.
+A size's request is a hash of everything that decides its files. A `folder` here is a size's own.
 """
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from hf_mixq.publish.provenance import read_summary
 from hf_mixq.utils import fingerprint, read_json, require_schema, to_json, write_text
@@ -19,14 +20,28 @@ def request_mark(source: object, *others: object) -> str:
     return f"{fingerprint(source)}-{fingerprint(*others)}"
 
 
-def read_state(folder: Path) -> dict[str, list[str | None]]:
-    """Returns, for the size in `folder` and those beside it, the request and, once finished, the summary's hash."""
-    path = folder.with_name(STATE)
+def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        return {}
+        return {"schema": _SCHEMA}
     state = read_json(path)
     require_schema(state, _SCHEMA, path)
-    return state.get("sizes") or {}
+    return state
+
+
+def read_state(folder: Path) -> dict[str, list[str | None]]:
+    """Returns, for the size in `folder` and those beside it, the request and, once finished, the summary's hash."""
+    return _read(folder.with_name(STATE)).get("sizes") or {}
+
+
+def note_asked(family: Path, names: Iterable[str]) -> None:
+    """Notes which sizes the latest command asked for, if `family` holds any size yet."""
+    path = family / STATE
+    if path.is_file():
+        write_text(path, to_json(_read(path) | {"asked": list(names)}))
+
+
+def unfinished_in(family: Path) -> list[str]:
+    return [name for name in _read(family / STATE).get("asked", ()) if not read_summary(family / name)]
 
 
 def _summary_hash(folder: Path) -> str:
@@ -38,7 +53,8 @@ def _summary_hash(folder: Path) -> str:
 def mark(folder: Path, request: str, is_done: bool) -> None:
     sizes = read_state(folder)
     sizes[folder.name] = [request, _summary_hash(folder) if is_done else None]
-    write_text(folder.with_name(STATE), to_json({"schema": _SCHEMA, "sizes": sizes}))
+    path = folder.with_name(STATE)
+    write_text(path, to_json(_read(path) | {"sizes": sizes}))
 
 
 def was_begun(folder: Path, request: str) -> bool:

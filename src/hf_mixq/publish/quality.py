@@ -57,6 +57,10 @@ def with_interval(quality: Mapping[str, Any]) -> str:
     return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(mean, *quality["mean_kl_ci95"], n=_decimals(mean))
 
 
+def tool_calls_text(calls: Mapping[str, Any]) -> str:
+    return "{same} of {calls} ({:.0%} to {:.0%})".format(*calls["ci95"], **calls)
+
+
 def figures(quality: Mapping[str, Any]) -> dict[str, str]:
     """Returns all measured figures by title. The first is the one that ranks checkpoints."""
     shown = output_figures(quality)
@@ -75,6 +79,8 @@ def figures(quality: Mapping[str, Any]) -> dict[str, str]:
         "First choice in the float model's top five": f"{quality['top5_agreement']:.1%}",
         f"Perplexity; the float model has {quality['reference_perplexity']:.2f}": perplexity,
     }
+    if "tool_calls" in quality:
+        shown["Same tool call, name and arguments"] = tool_calls_text(quality["tool_calls"])
     loops = quality.get("loops")
     if loops:
         counts = "{candidate} of {answers}; {reference} for the float model".format(**loops)
@@ -140,6 +146,10 @@ def is_uniform_within_noise(summary: Mapping[str, Any]) -> bool:
     if not loses_to_uniform(summary):
         return False
     return bool(summary["uniform"]["quality"]["mean_kl_divergence"] >= summary["quality"]["mean_kl_ci95"][0])
+
+
+def is_uniform_better(summary: Mapping[str, Any]) -> bool:
+    return loses_to_uniform(summary) and not is_uniform_within_noise(summary)
 
 
 def loses_to_uniform(summary: Mapping[str, Any]) -> bool:

@@ -73,6 +73,7 @@ class TaskScore(TypedDict):
     examples: int
     value: float
     stderr: float | None
+    chat_template: NotRequired[bool]
     float_value: NotRequired[float]
     float_stderr: NotRequired[float | None]
 

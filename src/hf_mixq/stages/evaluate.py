@@ -92,7 +92,7 @@ class Evaluation:
     def _run(self, name: str, make: Callable[[], Variant]) -> Walk[None]:
         assert self._reference is not None
         variant = _with_tables(make(), self._tables)
-        states = yield from self._reference.walk(variant)
+        states = yield from self._reference.walk(variant, with_calls=name == "own")
         self._states[name] = variant, states
 
     def _check_finite(self) -> Walk[None]:
@@ -197,7 +197,8 @@ def search_plan(
 
     The first half of `text` steers the search. A plan passes only if the second half, which is reported, agrees.
     """
-    searched, reported = (Reference(model.runner, replace(half, prompts=()), model.cache) for half in text.halves())
+    halves = replace(text, prompts=(), tool_calls=None).halves()
+    searched, reported = (Reference(model.runner, half, model.cache) for half in halves)
     means = []
 
     def highest_likely_kl(plan: Plan) -> float:

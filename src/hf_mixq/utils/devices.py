@@ -137,7 +137,7 @@ def kernel_works(library: str, matches: Callable[[], bool], loss: str) -> bool:
 def preserved_randomness() -> Iterator[None]:
     """Restores the random generators of Python, NumPy and torch, and torch's deterministic mode, on exit.
 
-    optimum and auto-round reseed all three generators, and auto-round makes torch deterministic.
+    lm-eval and auto-round reseed all three generators, and auto-round makes torch deterministic.
     """
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())

@@ -21,6 +21,7 @@ from hf_mixq.publish.quality import loses_to_uniform
 from hf_mixq.spec import resolve
 from tests import tiny
 from tests.llama_cpp import tensors_of, write_gguf_model
+from tests.versions import needs
 
 pytestmark = pytest.mark.xdist_group("gguf repository")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
@@ -83,6 +84,7 @@ def test_a_dry_run_estimates_a_presets_size_and_writes_nothing(built, cli, tmp_p
     assert not (tmp_path / "o").exists()
 
 
+@needs("transformers", "5.27")
 def test_a_float_gguf_is_a_source_and_other_budgets_name_no_false_type(built, cli, tmp_path):
     for budget, name in ((["--bits", "Q8_0"], r"8\.50bpw-Q8_0"), (["--bpw", "4.9"], r"4\.\d\dbpw")):
         status, _, errors = cli(

@@ -116,22 +116,23 @@ def test_a_dataset_that_cannot_be_fetched_is_one_error(rows, monkeypatch, name):
     def load_dataset(*arguments, **options):
         raise ConnectionError("No route.\nMore.")
 
-    monkeypatch.setattr("optimum.gptq.data.load_dataset", load_dataset)
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     with pytest.raises(MixqError, match=rf"{name}.* \(No route.\)"):
         rows(name)
 
 
 @pytest.mark.parametrize("name", ["wikitext2", "c4", "c4-new"])
-def test_presets_come_through_optimum_and_leave_the_random_state_alone(seen, monkeypatch, name):
+def test_presets_give_windows_and_leave_the_random_state_alone(seen, monkeypatch, name):
     def load_dataset(*arguments, split, **options):
         return table([("t" if split == "train" else "h") * 200])
 
-    monkeypatch.setattr("optimum.gptq.data.load_dataset", load_dataset)
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     state = random.getstate(), torch.get_rng_state().tolist()
     assert seen(name, length=4, most=2) == "<s>ttt¶<s>ttt"
     assert seen(name, length=4, most=1, held_out=True) == "<s>hhh"
     assert state == (random.getstate(), torch.get_rng_state().tolist())
+    with pytest.raises(MixqError, match="no text of 300 tokens"):
+        seen(name, length=300, most=1)
 
 
 def test_the_published_name_has_no_folder_and_no_text(tmp_path, monkeypatch):

@@ -5,11 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from importlib.metadata import version
 from typing import Any, Self
 
 import torch
-from packaging.version import Version
 from transformers import PreTrainedModel
 
 from hf_mixq.formats.common.format import Prepared
@@ -32,6 +30,7 @@ from hf_mixq.hf.model.served_shape import ServedShape
 from hf_mixq.hf.model.structure import ModelStructure, untied, with_all_tables, with_towers
 from hf_mixq.hf.nn.kv_cache import SCALES
 from hf_mixq.hf.trial import Loader, stock_loader
+from hf_mixq.hf.versions import stock_objection
 from hf_mixq.quant import FLOAT, MIXTRAL_PROJECTIONS, Integer, Layer, QuantizedModel, Runtime, Scheme, expert_part
 from hf_mixq.quant.types.tensor_core import TensorCoreType
 from hf_mixq.spec import STOCK, role_of
@@ -76,17 +75,6 @@ def _matches(spellings: Collection[str], target: str) -> bool:
 def _is_positive(tensor: LazyTensor) -> bool:
     values = tensor.read().float()
     return bool(((values > 0) & values.isfinite()).all())
-
-
-def _installed_objection(scheme: Scheme) -> str | None:
-    """Says why Transformers can't load `scheme` with the installed compressed-tensors package, if it can't.
-
-    vLLM pins a version with which Transformers can't read zero points. vLLM itself has its own loader.
-    """
-    installed = version("compressed-tensors")
-    if not scheme.sym and Version(installed) < Version("0.21"):
-        return f"With compressed-tensors {installed}, Transformers loads no asymmetric layers; that takes 0.21"
-    return None
 
 
 class CompressedTensorsFormat(SafetensorsFormat):
@@ -258,7 +246,7 @@ class CompressedTensorsFormat(SafetensorsFormat):
         # The package unpacks FP4 to bf16 in the first forward pass, whatever the model's dtype. So the model is
         # unpacked right after loading, before anything casts it to another dtype.
         loader = stock_loader(lambda model: model.hf_quantizer.compressor.decompress_model(model), dtype=torch.float32)
-        return replace(loader, objection=_installed_objection)
+        return replace(loader, objection=stock_objection)
 
     def file_faults(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
         for name in (key.rpartition(".")[0] for key in tensors if key.endswith(".weight_packed")):

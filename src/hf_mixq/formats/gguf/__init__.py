@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -187,6 +186,8 @@ class GgufFormat(Format):
         return metadata_bytes + sum(tensor.nbytes for tensor in tensors), live_weights(self.template.model)
 
     def write(self, folder: Path, model: QuantizedModel, shard_bytes: int) -> None:
+        import gguf
+
         path = folder / self.fields["weights_file"]
         template = self.template
         numbers = {

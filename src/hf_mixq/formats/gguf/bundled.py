@@ -12,8 +12,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import gguf
-
 
 class _WithPlaceholders:
     """Wraps an enum so that a missing member gives its name as a string.
@@ -73,12 +71,16 @@ def has_mtp(folder: Path, depth: object) -> bool:
 
     The config can't tell: a fine-tune's often names an MTP block whose tensors were never saved.
     """
+    import gguf
+
     names = (name for file in folder.glob("*.safetensors") for name in gguf.utility.SafetensorsLocal(file).tensors)
     return any(re.search(rf"(^|\.)mtp\.|(?<!visual)(^|model\.)layers\.{depth}\.", name) for name in names)
 
 
 def main(model_folder: str, output: str, name: str, outtype: str, *flags: str) -> None:
     """Takes strings, so that it can run as a script too. `flags` are those of llama.cpp's own script."""
+    import gguf
+
     folder = Path(model_folder)
     is_projector = "--mmproj" in flags
     _fill_gaps(gguf)

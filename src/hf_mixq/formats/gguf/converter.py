@@ -14,7 +14,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import gguf
 import torch
 from transformers import PreTrainedModel
 
@@ -304,6 +303,8 @@ def _save(folder: Path, model: PreTrainedModel, unloaded: Sequence[TensorInfo]) 
 
 def _add_side_files(folder: Path, config: Mapping[str, object], model: FloatModel) -> None:
     """Writes all that the converter reads besides the weights, which must be in `folder` already."""
+    import gguf
+
     files = _side_files(model)
     older = older_rope(config)
     older.pop("rope_scaling", None)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from gguf import MODEL_ARCH_NAMES, TENSOR_NAMES
 from numpy.typing import NDArray
 
 from hf_mixq.formats.gguf.files import FLOAT_TYPES, GgufModel
@@ -38,6 +37,8 @@ def layout_faults(gguf: GgufModel) -> Iterator[str]:
 
 def unknown_tensor(gguf: GgufModel) -> str | None:
     """Names a tensor that llama.cpp would refuse the file for. It skips architectures that the gguf package lacks."""
+    from gguf import MODEL_ARCH_NAMES, TENSOR_NAMES
+
     if gguf.architecture not in MODEL_ARCH_NAMES.values():
         return None
     known = {name.replace("{bid}", "").replace("{xid}", "") for name in TENSOR_NAMES.values()}

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Self
 
-import gguf
 import numpy as np
 import torch
+import wrapt
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -31,8 +31,12 @@ _MOST_READS = 10_000_000  # a vocabulary of a million tokens takes about half of
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _NEWER_TYPES = {"Q2_0": 42}  # llama.cpp's numbers for the types that gguf 0.19 lacks
 
-for _name, _number in _NEWER_TYPES.items():
-    add_ggml_type(gguf, _name, _number, BY_WIDTH[_name].block, BY_WIDTH[_name].packed_bytes(1, BY_WIDTH[_name].block))
+
+@wrapt.when_imported("gguf")
+def _add_newer_types(package: Any) -> None:
+    for name, number in _NEWER_TYPES.items():
+        scheme = BY_WIDTH[name]
+        add_ggml_type(package, name, number, scheme.block, scheme.packed_bytes(1, scheme.block))
 
 
 def scale_name(tensor: str) -> str:
@@ -40,6 +44,8 @@ def scale_name(tensor: str) -> str:
 
 
 def open_reader(path: Path, most_reads: int = _MOST_READS) -> Any:
+    import gguf
+
     return bounded_reader(gguf.GGUFReader, most_reads)(path)
 
 
@@ -115,6 +121,8 @@ class GgufTensor:
         return range(self.shape[0]) if len(self.shape) == 3 else [...]
 
     def packed_bytes(self, scheme: Scheme) -> int:
+        import gguf
+
         block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[str(scheme)]]
         return self.weights // block * block_bytes
 
@@ -127,6 +135,8 @@ class GgufTensor:
         return values * (factors[index][..., None, None] if len(self.shape) == 3 else factors)
 
     def _unscaled(self, data: NDArray[np.uint8]) -> Tensor:
+        import gguf
+
         if self.type in _NEWER_TYPES:
             scheme = BY_WIDTH[self.type]
             return scheme.packing.unpack({"blocks": torch.from_numpy(data)}, scheme).dequantize()
@@ -236,6 +246,8 @@ def write_model(
     path: Path, metadata: Mapping[str, Metadatum], tensors: Collection[GgufTensor], part_bytes: int = 0
 ) -> None:
     """A model of over `part_bytes`, unless that is 0, is split into parts named as llama-gguf-split names them."""
+    import gguf
+
     if sum(tensor.nbytes for tensor in tensors) <= part_bytes:
         part_bytes = 0  # the writer would log a warning that it has nothing to split
     writer = gguf.GGUFWriter(path, metadata["general.architecture"].value, split_max_size=part_bytes)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -74,6 +73,8 @@ def _shared_name(layer: Layer) -> tuple[str, int]:
 
 def gguf_names(structure: ModelStructure, model_type: str) -> dict[str, str]:
     """Returns llama.cpp's tensor name for each `_shared_name` that it has one for."""
+    import gguf
+
     squashed = model_type.removesuffix("_text").replace("_", "")
     spelt = (squashed, f"{squashed}moe")
     matching = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name.replace("-", "").replace("_", "") in spelt]

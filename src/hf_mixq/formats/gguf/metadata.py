@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from gguf import ExpertGatingFuncType, PoolingType
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -21,7 +20,7 @@ from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.tokenizers import stop_tokens
 from hf_mixq.spec import MixqError
 
-_POOLINGS = {"mean": PoolingType.MEAN, "cls": PoolingType.CLS, "lasttoken": PoolingType.LAST}
+_POOLINGS = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}
 _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 _USUAL_THETA = 10_000.0  # what llama.cpp assumes
 # Unless the metadata says otherwise, llama.cpp gives full attention to every Nth block. This is N, by architecture.
@@ -140,6 +139,8 @@ def _window_keys(gguf: GgufModel, config: Any) -> dict[str, Any]:
 
 def _routing_keys(gguf: GgufModel) -> dict[str, Any]:
     """DeepSeek-V3's routers use a sigmoid, which its config need not say. llama.cpp would take V2's softmax."""
+    from gguf import ExpertGatingFuncType
+
     is_v3 = gguf.architecture == "deepseek2" and any("exp_probs_b" in name for name in gguf.tensors)
     return {"{}.expert_gating_func": int(ExpertGatingFuncType.SIGMOID)} if is_v3 else {}
 
@@ -217,6 +218,8 @@ def llama3_factors(config: Any) -> Tensor:
 
 
 def _pooling_keys(gguf: GgufModel, model: FloatModel) -> dict[str, Any]:
+    from gguf import PoolingType
+
     if model.structure.task != Task.EMBEDDING:
         return {}
     name = model.source.origin.name
@@ -235,4 +238,4 @@ def _pooling_keys(gguf: GgufModel, model: FloatModel) -> dict[str, Any]:
                 f"llama.cpp doesn't run the module {module['path']} of {name} in the architecture "
                 f"{gguf.architecture}, so its vectors would be wrong. {way_out}"
             )
-    return {"{}.pooling_type": int(_POOLINGS[pooling])}
+    return {"{}.pooling_type": int(PoolingType[_POOLINGS[pooling]])}

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Mapping
 
-import gguf
-
 from hf_mixq.formats.gguf.files import whole_name
 from hf_mixq.formats.gguf.presets import Shapes
 from hf_mixq.quant import Layer, Scheme
@@ -46,6 +44,8 @@ def projector_name(model: str, kind: str) -> str:
 
 def file_type(name: str, shapes: Shapes, nbytes: int) -> int:
     """Returns `general.file_type`: that of the type in the name, or else of the preset that is nearest in size."""
+    import gguf
+
     mixes = gguf.LlamaFileType.__members__
     word = str(label_of(name)).rpartition("-")[2]
     if word == "Q2_0":

@@ -27,7 +27,9 @@ def is_installed() -> bool:
     return all(map(shutil.which, _PROGRAMS))
 
 
-def _run(program: str, *words: object, folder: Path | None = None) -> subprocess.CompletedProcess[str]:
+def run_program(
+    program: str, *words: object, folder: Path | None = None, seconds: int | None = _SECONDS
+) -> subprocess.CompletedProcess[str]:
     # LLAMA_ARG_ variables stand in for flags, and a CUDA build opens every GPU that it can see.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
     environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -37,7 +39,7 @@ def _run(program: str, *words: object, folder: Path | None = None) -> subprocess
         capture_output=True,
         text=True,
         errors="replace",
-        timeout=_SECONDS,
+        timeout=seconds,
         check=False,
         env=environment,
         cwd=folder,
@@ -49,14 +51,14 @@ def _run(program: str, *words: object, folder: Path | None = None) -> subprocess
 
 
 def build_name() -> str:
-    match = re.search(r"version: (.*)", _run("llama-perplexity", "--version").stderr)
+    match = re.search(r"version: (.*)", run_program("llama-perplexity", "--version").stderr)
     return f"{LLAMA_CPP} build {match[1].strip()}" if match else LLAMA_CPP
 
 
 def _run_model(program: str, file: Path, *words: object) -> None:
     on_the_cpu = ("-ngl", 0, "-dev", "none")  # torch may be holding all of the GPU's memory
     # llama-bench takes a comma in a path for a list of models, so the folder stays out of the argument.
-    _run(program, "-m", f"./{file.name}", "-t", torch.get_num_threads(), *on_the_cpu, *words, folder=file.parent)
+    run_program(program, "-m", f"./{file.name}", "-t", torch.get_num_threads(), *on_the_cpu, *words, folder=file.parent)
 
 
 def run_briefly(file: Path) -> None:
@@ -68,7 +70,7 @@ def run_briefly(file: Path) -> None:
 def token_ids(file: Path, text: str, scratch: Path) -> list[int]:
     (scratch / "text.txt").write_bytes(text.encode())
     words = ("-f", scratch / "text.txt", "--ids", "--no-bos", "--no-escape")
-    return list(json.loads(_run("llama-tokenize", "-m", file.absolute(), *words).stdout))
+    return list(json.loads(run_program("llama-tokenize", "-m", file.absolute(), *words).stdout))
 
 
 def log_probabilities(file: Path, text: str, scratch: Path, count: int = 64) -> tuple[Tensor, Tensor]:

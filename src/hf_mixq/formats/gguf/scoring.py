@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor, nn
 
 from hf_mixq.formats.gguf.files import GgufModel, GgufTensor
@@ -109,5 +108,7 @@ def _require_scorable(gguf: GgufModel, match: Match, depth: int, base: str, look
 
 
 def _input_rounding(tensor: GgufTensor) -> Activations | None:
+    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
     block, _ = GGML_QUANT_SIZES[GGMLQuantizationType[tensor.type]]
     return ggml_inputs(block) if block > 1 else None

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gguf import TokenType
-from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Regex, pre_tokenizers
 
 from hf_mixq.formats.gguf.files import GgufModel
@@ -82,7 +80,9 @@ def _scores(tokens: Sequence[str], bpe: Mapping[str, Any]) -> list[float]:
     return [-float(ranks.get(token, len(bpe["merges"]))) for token in tokens]
 
 
-def _types(gguf: GgufModel, tokenizer: Any, tokens: Sequence[str], is_gemma4: bool) -> Iterator[TokenType]:
+def _types(gguf: GgufModel, tokenizer: Any, tokens: Sequence[str], is_gemma4: bool) -> Iterator[int]:
+    from gguf import TokenType
+
     known = tokenizer.get_vocab()
     added = tokenizer.added_tokens_decoder
     converted = dict(zip(*(gguf.get(f"tokenizer.ggml.{key}") or () for key in ("tokens", "token_type")), strict=False))
@@ -102,12 +102,17 @@ def _types(gguf: GgufModel, tokenizer: Any, tokens: Sequence[str], is_gemma4: bo
             yield TokenType.CONTROL if added[number].special else TokenType.USER_DEFINED
 
 
-def _ordinary_type(token: str) -> TokenType:
+def _ordinary_type(token: str) -> int:
+    from gguf import TokenType
+
     return TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
 
 
 def sentencepiece_file(tokenizer: Any) -> bytes | None:
     """Builds a tokenizer.model for a BPE with byte fallback. Only the tokens matter: types and scores are set later."""
+    from gguf import TokenType
+    from sentencepiece import sentencepiece_model_pb2
+
     bpe = _bpe(tokenizer)
     if not bpe or not bpe.get("byte_fallback"):
         return None
@@ -122,6 +127,8 @@ def sentencepiece_file(tokenizer: Any) -> bytes | None:
 
 def vocabulary_keys(gguf: GgufModel, tokenizer: Any, predicts_tokens: bool) -> dict[str, Any]:
     """Returns what the `tokenizer.ggml` keys should hold. Any but a BPE tokenizer stays as the converter wrote it."""
+    from gguf import TokenType
+
     kind = gguf.get("tokenizer.ggml.model")
     bpe = _bpe(tokenizer)
     if not bpe or kind not in ("llama", "gpt2", "gemma4"):

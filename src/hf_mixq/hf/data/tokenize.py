@@ -15,12 +15,12 @@ from hf_mixq.hf.data.columns import Conversation, Document, as_list, to_document
 from hf_mixq.hf.data.encoder import Encoder
 from hf_mixq.hf.data.images import image_sample, media_kinds, split_media
 from hf_mixq.hf.data.load import Record, read_records
+from hf_mixq.hf.data.presets import preset_windows
 from hf_mixq.hf.data.sample import extras_of, with_extras
-from hf_mixq.hf.errors import located, refusing
+from hf_mixq.hf.errors import located
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.spec import warn
 from hf_mixq.spec.datasets import PRESETS
-from hf_mixq.utils import preserved_randomness
 
 _QUERY_EVERY = 4
 
@@ -30,7 +30,7 @@ def dataset_samples(
 ) -> Iterator[Tensor]:
     """Returns samples from the start of a dataset, which is read only as far as they are asked for."""
     if isinstance(dataset, str) and dataset in PRESETS:
-        return iter(_preset_samples(dataset, encoder, most, seed, "validation" if held_out else "train"))
+        return iter(_preset_samples(dataset, encoder, most, seed, held_out))
     records = read_records(dataset, column, "test" if held_out else "train")
     place = Path(dataset).expanduser() if isinstance(dataset, str | os.PathLike) else Path()
     encoded = _encoded(records, encoder, column, place if place.is_dir() else place.parent, most * encoder.length)
@@ -87,16 +87,10 @@ def _whole_sample(document: Document | tuple[str, str], encoder: Encoder) -> Ten
     return encoder.attach(ids, {"token_type_ids": torch.tensor([segments])}) if any(segments) else ids
 
 
-@preserved_randomness()
-def _preset_samples(name: str, encoder: Encoder, count: int, seed: int, split: str) -> list[Tensor]:
-    with refusing(f"Could not fetch the {name} dataset", "Give a local file instead."):
-        from optimum.gptq.data import get_dataset
-
-        rows = get_dataset(name, encoder.tokenizer, nsamples=count, seqlen=encoder.length, seed=seed, split=split)
+def _preset_samples(name: str, encoder: Encoder, count: int, seed: int, held_out: bool) -> list[Tensor]:
+    windows = preset_windows(name, encoder, count, seed, held_out)
     with located(name):
-        samples = [
-            encoder.encode(encoder.with_bos(row["input_ids"].flatten().tolist()), most=encoder.length) for row in rows
-        ]
+        samples = [encoder.encode(window, most=encoder.length) for window in windows]
     if encoder.task == Task.TEXT:
         return list(map(torch.tensor, samples))
     texts = encoder.tokenizer.batch_decode(samples, skip_special_tokens=True)

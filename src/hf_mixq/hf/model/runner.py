@@ -257,7 +257,7 @@ class ModelShell:
         device = self.runner.devices[index]
         if device == self.runner.device:
             return block(*args, **kwargs)
-        stay = ["cache", "past_key_values"]
+        stay = ["cache", "past_key_values", "shared_kv_states"]  # blocks write to these, so a copy won't do
         output = block(*send_to_device(args, device), **send_to_device(kwargs, device, skip_keys=stay))
         return send_to_device(output, self.runner.device)
 

@@ -19,6 +19,7 @@ from hf_mixq.hf.sources.folders import HubAccess
 from hf_mixq.hf.sources.origin import Origin, WeightSource, coding_of
 from hf_mixq.hf.sources.side_files import GENERATION
 from hf_mixq.hf.sources.streaming import Streaming, experts_on_disk
+from hf_mixq.hf.versions import EmptyWeights
 
 _METHOD = "mixq-source"
 
@@ -62,9 +63,12 @@ class SourceLoader(HfQuantizer):
         elif call.adapter:
             self._merge = Merge(Adapter.at(call.adapter, **hub_options(call.hub)), model, files.origin.config)
             call.skip_adapter(model)
+        elif not call.shows_adapters:
+            call.refuse_adapter(model)
         self.examine(model)
         skip_hub_kernels(model)
         self._empty = model
+        self._empty_weights = EmptyWeights(model)
         self._streaming = Streaming(model, files.tensors) if files.coding else None
         self.validate_environment(device_map=kwargs.get("device_map"))
         return model
@@ -81,10 +85,11 @@ class SourceLoader(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: object = None) -> list[Any]:
         with original_conversions() as were_lost:
-            return get_model_conversion_mapping(model) if were_lost else weight_conversions
+            return get_model_conversion_mapping(self._empty) if were_lost else weight_conversions
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         self._empty = None
+        self._empty_weights.require_shapes(model, self.source.origin.name)
         if self._streaming:
             self._streaming.attach()
             vars(model.config.get_text_config()).pop("quantization_config", None)

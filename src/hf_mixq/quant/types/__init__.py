@@ -6,7 +6,9 @@ import pkgutil
 from hf_mixq.quant.scheme import FLOAT, Scheme
 from hf_mixq.spec.names import FLOAT_WIDTH, SchemeName, Width, parse_scheme_name
 
-_MODULES = (importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__))
+# The kernels list no types, and Numba is loaded only when one of them first runs.
+_NAMES = (info.name for info in pkgutil.iter_modules(__path__) if not info.name.endswith("_numba"))
+_MODULES = (importlib.import_module(f"{__name__}.{name}") for name in _NAMES)
 BY_WIDTH: dict[Width, Scheme] = {scheme.width: scheme for module in _MODULES for scheme in getattr(module, "TYPES", ())}
 BY_WIDTH[FLOAT_WIDTH] = FLOAT
 

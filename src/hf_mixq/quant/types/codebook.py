@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import gguf
 import torch
 from torch import Tensor
 
@@ -41,6 +40,8 @@ class Tables(NamedTuple):
 
 @functools.cache
 def tables(name: str, device: torch.device) -> Tables:
+    import gguf
+
     kind = getattr(gguf.quants, name)
     kind.init_grid()
     grid = torch.tensor(kind.grid[0, 0], device="cpu")
@@ -104,6 +105,8 @@ class Codebook(BlockType):
 
     @property
     def level_count(self) -> int:
+        import gguf
+
         return len(getattr(gguf.quants, self.name).grid_map)
 
     @property

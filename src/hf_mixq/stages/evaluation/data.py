@@ -1,6 +1,7 @@
 """The held-out text that quality is measured on."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,8 +13,9 @@ from hf_mixq.hf.data.tokenize import dataset_samples, packaged, packaged_lines, 
 from hf_mixq.hf.model.tasks import Task
 from hf_mixq.hf.sources.tokenizers import stop_tokens
 from hf_mixq.spec import MixqError, warn
-from hf_mixq.spec.datasets import describe
+from hf_mixq.spec.datasets import PRESETS, describe
 from hf_mixq.spec.settings import EvaluationSettings
+from hf_mixq.stages.evaluation.tool_calls import ToolCalls, given_calls, own_calls
 
 DEFAULT_NAME = "hf-mixq held-out text v2"
 PASSAGES_NAME = "hf-mixq held-out passages v1"
@@ -27,7 +29,7 @@ DEFAULT_TEXTS = 256  # the default number of samples for a model that outputs on
 SEARCH_SAMPLES = 32
 GREEDY_TOKENS = 24
 ANSWER_TOKENS = 256  # the length of the answers in which to look for loops
-_TOO_SHORT = 64  # if answers could be no longer than this, loops are not counted
+_TOO_SHORT = 128  # if answers could be no longer than this, loops are not counted
 _RUN = 64  # two texts share this many tokens in a row only if one quotes the other
 _WORRYING_OVERLAP = 0.05
 
@@ -43,6 +45,7 @@ class HeldOut:
     questions: Sequence[list[int]] = ()  # prompts for the long answers in which loops are counted
     answer_tokens: int = 0
     stops: Sequence[int] = ()  # the tokens that end an answer
+    tool_calls: ToolCalls | None = None
 
     def halves(self) -> tuple["HeldOut", "HeldOut"]:
         """Splits the samples alternately into one part for the max_kl search and one to report on."""
@@ -88,10 +91,16 @@ def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
         if settings.dataset is not None:
             return _given_text(encoder, settings, DEFAULT_TEXTS)
         return HeldOut(PASSAGES_NAME, True, passages("held_out_passages.jsonl", encoder)[: settings.samples])
-    if settings.dataset is None:
+    calls = None
+    given = settings.dataset
+    if given is None:
         text = _own_text(encoder, settings)
     else:
-        text = _given_text(encoder, settings, SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES)
+        first, second = itertools.tee(given) if isinstance(given, Iterator) else (given, given)  # it is read twice
+        usual_samples = SEARCH_SAMPLES if settings.steers_search else DEFAULT_SAMPLES
+        text = replace(_given_text(encoder, replace(settings, dataset=first), usual_samples), name=describe(given))
+        if not (isinstance(given, str) and given in PRESETS):
+            calls = given_calls(second, settings.text_column, encoder, text.name)
     length = answer_tokens(encoder.length, encoder.context, settings)
     return replace(
         text,
@@ -99,6 +108,7 @@ def held_out(encoder: Encoder, settings: EvaluationSettings) -> HeldOut:
         questions=_prompts("long_answer_prompts.jsonl", encoder, length) if length else (),
         answer_tokens=length,
         stops=stop_tokens(encoder.tokenizer),
+        tool_calls=calls or own_calls(encoder, is_brief=settings.own_samples is not None),
     )
 
 

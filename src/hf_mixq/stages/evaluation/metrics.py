@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Neighbouring tokens' errors are correlated, so the confidence interval treats this many tokens as one observation.
 _SPAN = 64
-_Z95 = 1.96
+Z95 = 1.96
 _POSITIONS = (0, *(128 * 4**power for power in range(9)))
 NEIGHBOURS = 10
 # At most one nearest neighbour is compared for every this many texts. With more, most would match by chance.
@@ -77,14 +77,21 @@ def _divergence(domains: list[Tensor]) -> dict[str, Any]:
     """
     tokens = sum(map(len, domains))
     variance = 0.0
+    freedom = 0
     for domain in domains:
         spans = domain.tensor_split(max(len(domain) // _SPAN, min(len(domain), 8)))
         deviations = torch.stack([(span - domain.mean()).sum() for span in spans])
         variance += float(deviations.square().sum()) * len(spans) / max(len(spans) - 1, 1)
+        freedom += len(spans) - 1
     mean = float(torch.cat(domains).mean())
-    error = math.sqrt(variance) / tokens
-    interval = [max(mean - _Z95 * error, 0.0), mean + _Z95 * error]
+    margin = _student95(max(freedom, 1)) * math.sqrt(variance) / tokens
+    interval = [max(mean - margin, 0.0), mean + margin]
     return {"tokens_compared": tokens, "mean_kl_divergence": mean, "mean_kl_ci95": interval}
+
+
+def _student95(freedom: int) -> float:
+    """Returns Student's quantile, by its series in 1 / `freedom`. A short text has few spans, and a wider interval."""
+    return Z95 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3 + 1.59 / freedom**4
 
 
 def compare_embeddings(reference: Tensor, candidate: Tensor) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from hf_mixq.spec import Figures, MixqError
 from hf_mixq.stages.evaluation.data import GREEDY_TOKENS, HeldOut
 from hf_mixq.stages.evaluation.loops import find_loops
 from hf_mixq.stages.evaluation.metrics import Comparison, compare_embeddings, compare_scores
+from hf_mixq.stages.evaluation.tool_calls import ToolCalls
 from hf_mixq.utils import cuda_precision, new_entry, open_entry, track
 from hf_mixq.utils.cache_index import ModelCache
 
@@ -45,7 +46,8 @@ class Reference:
         groups = [group for _, places in alike for group in batch_indices(samples, places, size)]
         self._batches = stacked(samples, groups)
         self._domains = [domains[group[0]] for group in groups]
-        self._states_key = ("states", digest(samples), groups)
+        self._call_batches = text.tool_calls.batches if text.tool_calls else []
+        self._states_key = ("states", digest([*samples, *(batch[0] for batch in self._call_batches)]), groups)
         self._states: list[CachedTensor] = []
         self._answers = self._remembered(self._greedy_answers, "answers", text.prompts) if text.prompts else []
         self._loops: list[Tensor] = []
@@ -69,14 +71,16 @@ class Reference:
         if not self._states:
             self._states = [self.runner.store.put(state.clone()) for state in self._recalled(*self._states_key)]
         if not self._states:
-            self._states = yield from at_precision("ieee", Variant(self.runner).walk(self._batches))
+            self._states = yield from at_precision(
+                "ieee", Variant(self.runner).walk(self._batches + self._call_batches)
+            )
             self._remember([state.get() for state in self._states], *self._states_key)
 
     def _greedy_answers(self) -> list[Tensor]:
         with self.runner.shell() as shell:
             return list(shell.generate(self.text.prompts, GREEDY_TOKENS, lambda _, logits: logits.argmax(-1)))
 
-    def walk(self, candidate: Variant) -> Walk[list[CachedTensor]]:
+    def walk(self, candidate: Variant, with_calls: bool = True) -> Walk[list[CachedTensor]]:
         """Runs a candidate, and returns the states that `figures` takes."""
         # The candidate's greedy answer equals the float model's up to their first difference. So one forward pass over
         # the float model's answer finds that place, without generating.
@@ -84,7 +88,9 @@ class Reference:
             torch.cat([torch.tensor(prompt), answer[:-1]])[None]
             for prompt, answer in zip(self.text.prompts, self._answers, strict=True)
         ]
-        return at_precision("ieee", candidate.walk(answered + self._batches))
+        return at_precision(
+            "ieee", candidate.walk(answered + self._batches + (self._call_batches if with_calls else []))
+        )
 
     def judge(self, candidate: Variant) -> Figures:
         _, states = together(self.runner, "Evaluating", self.float_walk(), self.walk(candidate))
@@ -108,7 +114,12 @@ class Reference:
                 prefixes.append(int((chosen == answer).cumprod(0).sum()))
             has_float_ends = candidate.runner.model is self.runner.model and not candidate.ends
             with nullcontext(shell) if has_float_ends else self.runner.shell() as float_shell:
-                summary = self._compare(float_shell, shell, states[len(self._answers) :])
+                first_call = len(self._answers) + len(self._batches)
+                summary = self._compare(float_shell, shell, states[len(self._answers) : first_call])
+                if text.tool_calls and states[first_call:]:
+                    theirs = _choices(float_shell, self._states[len(self._batches) :], text.tool_calls)
+                    ours = _choices(shell, states[first_call:], text.tool_calls)
+                    summary["tool_calls"] = text.tool_calls.agreement(theirs, ours)
         return {
             **about,
             **summary,
@@ -134,7 +145,7 @@ class Reference:
     def _compare(self, float_shell: ModelShell, shell: ModelShell, states: Sequence[CachedTensor]) -> Figures:
         comparison = Comparison()
         batches = track(self._batches, "Comparing logits")
-        for ids, domain, exact, actual in zip(batches, self._domains, self._states, states, strict=True):
+        for ids, domain, exact, actual in zip(batches, self._domains, self._states[: len(states)], states, strict=True):
             read = self.runner.predicting(ids)  # an image's tokens are not compared, and are not scored as next tokens
             next_ids = nn.functional.pad(ids[:, 1:], (0, 1), value=-1).flatten().where(read.roll(-1), -1)[read]
             positions = torch.arange(ids.shape[1]).repeat(len(ids))[read]
@@ -152,3 +163,12 @@ class Reference:
         with model.shell() as shell:
             outputs = [shell.outputs(state.get(), ids) for state, ids in zip(states, self._batches, strict=True)]
         return torch.cat(outputs).cpu().double()
+
+
+def _choices(shell: ModelShell, states: Sequence[CachedTensor], tool_calls: ToolCalls) -> list[Tensor]:
+    """Returns a model's first choices at the places of each call."""
+    choices = []
+    for state, call in zip(states, tool_calls.calls, strict=True):
+        rows = state.get()[0, -call.length :]
+        choices.append(torch.cat([shell.logits(rows[run]).argmax(-1).cpu() for run in shell.slices(len(rows))]))
+    return choices

@@ -63,9 +63,11 @@ class Tasks:
         from lm_eval.models.huggingface import HFLM
 
         wrapped = HFLM(pretrained=model, tokenizer=tokenizer, batch_size=batch_size, backend="causal")
+        is_chat = bool(tokenizer.chat_template)
+        chat = {"apply_chat_template": is_chat, "fewshot_as_multiturn": is_chat}
         with _blamed_on(self._names):
             output = simple_evaluate(
-                wrapped, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False
+                wrapped, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False, **chat
             )
         subtasks = {part for listed in output.get("group_subtasks", {}).values() for part in listed}
         scores: Scores = {}
@@ -82,6 +84,7 @@ class Tasks:
                         "metric": title,
                         "value": float(value),
                         "stderr": error,
+                        "chat_template": is_chat,
                     }
         return scores
 
