@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test test-pretend-gpu lint test-families test-shapes test-runtimes-quick test-vllm test-llama-cpp test-mlx test-install test-gpu bench bench-gguf bench-gpu
+.PHONY: run test test-pretend-gpu lint test-families test-shapes test-runtimes-quick test-vllm test-llama-cpp test-mlx test-install test-versions test-versions-quick test-gpu bench bench-gguf bench-gpu
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -22,6 +22,21 @@ $(VENV)/triton/.ready: $(VENV)/.ready
 
 .venv-vllm-newest/.ready: tests/vllm/install_newest.sh .venv-vllm/.ready
 	bash tests/vllm/install_newest.sh .venv-vllm/bin/python $(@D)
+	touch $@
+
+# The second step keeps what the first has chosen, and adds the newest tools for testing.
+.venv-oldest/.ready: $(VENV)/.ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[dev]"
+	touch $@
+
+# Only Hugging Face's libraries, to put in front of the usual environment. That spares CI a second torch.
+$(VENV)/oldest/.ready: $(VENV)/.ready
+	rm -rf $(@D)
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct pyproject.toml \
+		| grep -E '^(accelerate|compressed-tensors|datasets|httpcore|httpx|huggingface-hub|tokenizers|transformers)==' \
+		| $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(@D) --requirements -
 	touch $@
 
 run: $(VENV)/.ready
@@ -62,6 +77,15 @@ test-mlx: $(VENV)/.ready
 
 test-install: $(VENV)/.ready
 	$(BIN)/pytest -m install
+
+test-versions: .venv-oldest/.ready
+	.venv-oldest/bin/pytest -n 2
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade --editable ".[dev]"
+	.venv-newest/bin/pytest -n 2
+
+test-versions-quick: $(VENV)/oldest/.ready
+	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest tests/hf/test_internals.py tests/api/test_load.py
 
 # These two install nothing. Without a finished .venv, they use the machine's own Python.
 GPU_PYTHON = PYTHONPATH=src:. HF_HUB_DISABLE_PROGRESS_BARS=1 $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON))

@@ -22,7 +22,7 @@ from hf_mixq.publish.record import read_record
 from hf_mixq.utils.cache import open_entry
 
 FIXTURES = Path(__file__).with_name("fixtures")
-RELEASES = ("0.1.0", "0.2.0", "0.3.0", "0.4.0")
+RELEASES = ("0.1.0", "0.2.0", "0.3.0", "0.4.0", "0.5.0")
 CHECKPOINTS = sorted(path.parent.relative_to(FIXTURES).as_posix() for path in FIXTURES.glob("*/*/config.json"))
 ARGUMENTS = {
     "MixedQuantConfig": "target_bpw target_size target_vram target_ram preset max_kl plan context effort runtime "
@@ -47,7 +47,7 @@ CALIBRATION = f"dataset text-column {SAMPLES} seq-len batch-size seed cache-dir 
 HELD_OUT = "eval-dataset eval-text-column eval-samples"
 LOADING = "tokenizer dtype device-map max-memory offload-folder trust-remote-code"
 FLAGS = {
-    "quantize": f"{OUTPUT} bpw size preset dry-run machine max-kl plan imatrix no-eval "
+    "quantize": f"{OUTPUT} bpw size preset dry-run machine max-kl plan imatrix no-eval compare-llama-quantize "
     f"{CANDIDATES} {CALIBRATION} {HELD_OUT} {LOADING}",
     "plan": f"{OUTPUT} bpw size dry-run machine {CANDIDATES} {CALIBRATION} {LOADING}",
     "imatrix": f"{OUTPUT} {CALIBRATION} {LOADING}",

@@ -1,10 +1,10 @@
 """The main job from a fresh environment outside the checkout. These take minutes: `make test-install`."""
 
 import json
+import os
 import re
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import pytest
@@ -13,22 +13,46 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
 
 
-def wheel(folder):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
-    return [*folder.glob("*.whl")]
+    return next(folder.glob("*.whl"))
 
 
-def git_with_the_oldest_transformers(_):
-    (oldest,) = re.findall(r'"transformers>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
-    return [f"git+{ROOT.as_uri()}", f"transformers=={oldest}"]
+def uv(*words, stdin=None):
+    done = subprocess.run([sys.executable, "-m", "uv", *words], input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-@pytest.mark.parametrize("requirements", [wheel, git_with_the_oldest_transformers])
-def test_an_installed_package_runs_the_main_job(requirements, source, tmp_path):
-    venv.create(tmp_path / "env", with_pip=True)
-    programs = tmp_path / "env" / "bin"
-    (torch,) = re.findall(r"torch==\S+", (ROOT / "constraints.txt").read_text())
-    subprocess.run([programs / "pip", "install", "--quiet", "--no-compile", torch, *requirements(tmp_path)], check=True)
+def environment(folder, requirement):
+    """Returns the programs' folder of a new environment, with the newest of everything."""
+    uv("venv", "--python", sys.executable, folder / "env")
+    uv("pip", "install", "--python", folder / "env", requirement)
+    return folder / "env" / "bin"
+
+
+@pytest.mark.parametrize("tool", ["vllm", "sglang", "llmcompressor", "unsloth", "trl"])
+def test_the_wheel_resolves_beside_the_newest_release_of(tool, wheel, tmp_path):
+    compiling = ["pip", "compile", "--python", sys.executable, "--no-header", "--no-annotate", "-"]
+    newest = uv(*compiling, "--no-deps", stdin=tool).strip()
+    # Not every index has this GPU extension of SGLang's.
+    (overrides := tmp_path / "overrides.txt").write_text("sgl-deep-ep; sys_platform == 'none'")
+    resolved = uv(*compiling, "--overrides", overrides, stdin=f"{newest}\n{wheel}")
+    assert newest in resolved.splitlines() and "hf-mixq" in resolved
+
+
+def test_a_git_install_runs_the_readmes_call(source, tmp_path):
+    programs = environment(tmp_path, f"git+{ROOT.as_uri()}")
+    call = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    call = call.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(source("llama")))
+    subprocess.run([programs / "python", "-c", call], cwd=tmp_path, check=True, env=os.environ | {"HF_HOME": "home"})
+    assert "| Mean KL divergence |" in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_an_installed_wheel_runs_the_command(wheel, source, tmp_path):
+    programs = environment(tmp_path, wheel)
     command = [programs / "hf-mixq", "quantize", source("qwen3_moe"), "-o", "out", "--cache-dir", "cache", "--json"]
     done = subprocess.run(
         [*command, "--num-samples", "4", "--seq-len", "64"], cwd=tmp_path, check=True, stdout=subprocess.PIPE

@@ -115,7 +115,7 @@ def test_the_front_page_lists_every_file_and_other_peoples(built, cli, hub, tmp_
         f"({hub.url}/{repository}/resolve/main/{name})" in row for name, row in zip(names, rows[::2], strict=True)
     ] == [True] * 2
     assert "theirs&#95;&#42;Q4_0&#42;.gguf" in rows[1] and "other text" not in card.text
-    assert ["Recommended" in row for row in rows].count(True) == 1
+    assert ["too little text to judge" in row for row in rows].count(True) == 2
     assert all(link in files for link in re.findall(r"\]\((?:\S+/main/|(?!http))(\S+)\)", card.text))
     for command in (f"llama-server --hf-repo {repository} --hf-file llama-mixq-Q", f"hf.co/{repository}:Q", "lms get "):
         assert command in card.text

@@ -89,4 +89,5 @@ def _lost_texts(messages: list[Message], rendered: str) -> int:
 def _lost_arguments(messages: list[Message], rendered: str) -> int:
     """Counts the tool calls whose arguments are a string that the template dropped, or quoted a second time."""
     given = (function.get("arguments") for function in _called_functions(messages))
-    return sum(isinstance(arguments, str) and arguments not in rendered for arguments in given)
+    texts = (arguments for arguments in given if isinstance(arguments, str))
+    return sum(text not in rendered or json.dumps(text) in rendered for text in texts)
