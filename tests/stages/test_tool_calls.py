@@ -44,11 +44,31 @@ def test_a_call_is_its_name_its_arguments_and_the_end_of_the_turn(source):
     assert len(given_calls([{"messages": CHAT}], None, encoder(source, context=60), "mine").calls) == 1
 
 
-@pytest.mark.parametrize(
-    "template", [None, tiny.TEMPLATE, TOOLS + tiny.TEMPLATE, "{{ raise_exception('No tools.') if tools }}" + TEMPLATE]
-)
-def test_a_template_that_drops_or_refuses_tools_or_calls_gets_no_figure(source, template):
+@pytest.mark.parametrize("template", [None, tiny.TEMPLATE, "{{ raise_exception('No tools.') if tools }}" + TEMPLATE])
+def test_a_template_that_drops_or_refuses_tools_gets_no_figure(source, template):
     assert own_calls(encoder(source, template), is_brief=False) is None
+
+
+@pytest.mark.parametrize(
+    ("mark", "form"),
+    [("", "{}"), ("<tool_call>", "<tool_call>\n{}\n</tool_call>"), ("<|tool_call|>", "<|tool_call|>[{}]")],
+)
+def test_a_template_that_writes_no_calls_gets_them_as_its_prompt_asks(source, mark, form):
+    reader = encoder(source, TOOLS + mark + tiny.TEMPLATE)
+    call = '{"name": "convert_currency", "arguments": {"amount": 250, "source": "EUR", "target": "JPY"}}'
+    assert texts(own_calls(reader, is_brief=True), reader)[0] == f"{form.format(call)}</s>"
+
+
+def test_a_calls_id_is_not_compared(source):
+    reader = encoder(source, TEMPLATE.replace("| tojson }}", "| tojson }}#{{ c.id }}#"))
+    call = own_calls(reader, is_brief=True).calls[0]
+    assert reader.tokenizer.decode(call.ids[-call.length :][~call.is_compared]) == "call00001"
+
+
+def test_a_call_that_the_template_refuses_is_left_out(source, capsys):
+    reader = encoder(source, "{{ raise_exception('One call.') if messages | length > 2 }}" + TEMPLATE)
+    assert len(given_calls([{"messages": CHAT}], None, reader, "mine").calls) == 1
+    assert "leaves out calls in 1 chats" in capsys.readouterr().err
 
 
 def test_the_packages_calls_fit_their_tools_and_calibration_knows_none_of_them():

@@ -120,7 +120,7 @@ def comparison_text(document: Mapping[str, Any]) -> str:
 def family_text(sizes: Mapping[str, Mapping[str, Any]], others: Sequence[Mapping[str, Any]] = ()) -> str:
     done = {size["output"]: _family_cells(size) for size in sizes.values() if "error" not in size}
     for other in others:
-        done[other["name"]] = dict([("Size", format_size(other["file_bytes"])), headline(other["quality"])])
+        done[other["name"]] = {"Size": format_size(other["file_bytes"]), **_quality_cells(other["quality"])}
     failures = [f"{label} failed: {size['error']}" for label, size in sizes.items() if "error" in size]
     if not done:
         return "\n".join(failures)
@@ -129,11 +129,16 @@ def family_text(sizes: Mapping[str, Mapping[str, Any]], others: Sequence[Mapping
     return "\n".join([_row_for_each(done), *failures])
 
 
+def _quality_cells(quality: Mapping[str, Any] | None) -> dict[str, str]:
+    cells = dict([headline(quality)])
+    if quality and "tool_calls" in quality:
+        cells["Same tool call"] = tool_calls_text(quality["tool_calls"])
+    return cells
+
+
 def _family_cells(size: Mapping[str, Any]) -> dict[str, str]:
-    title, value = headline(size["quality"])
-    cells = {"Size": format_size(size["result_bytes"]), "Bits per weight": f"{size['bpw']:.3f}", title: value}
-    if calls := (size["quality"] or {}).get("tool_calls"):
-        cells["Same tool call"] = tool_calls_text(calls)
+    cells = {"Size": format_size(size["result_bytes"]), "Bits per weight": f"{size['bpw']:.3f}"}
+    cells |= _quality_cells(size["quality"])
     if "seconds" in size:
         cells["Time"] = f"{size['seconds']['total']:.0f} s"
     elif size.get("reused"):

@@ -20,8 +20,12 @@ _OPTION = "--compare-llama-quantize"
 
 def require_peer(presets: Sequence[str | None], is_evaluated: bool, processes: int) -> None:
     """Refuses a run whose files could not be compared with llama-quantize's."""
-    if not all(presets) or not is_evaluated or processes > 1:
-        raise MixqError(f"{_OPTION} needs --preset with GGUF's names, such as Q4_K_M, the evaluation, and one process.")
+    if not all(presets):
+        raise MixqError(f"{_OPTION} needs --preset, with a name such as Q4_K_M.")
+    if not is_evaluated:
+        raise MixqError(f"{_OPTION} needs the evaluation. Leave --no-eval out.")
+    if processes > 1:
+        raise MixqError(f"{_OPTION} runs in one process. Start the command without a launcher.")
     if not shutil.which(PEER):
         raise MixqError(f"{_OPTION} needs {PEER} on the PATH. Install llama.cpp, or leave the option out.")
     usage = subprocess.run([PEER, "--help"], capture_output=True, text=True, errors="replace", check=False).stdout

@@ -58,15 +58,34 @@ def render(tokenizer: PreTrainedTokenizerBase, chat: Conversation, as_prompt: bo
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """Yields the messages as given, then as other templates expect them: with parsed tool arguments, or typed parts."""
+    """Yields the messages with parsed tool arguments, as most templates expect, then as given, then in typed parts."""
+    parsed = _with_parsed_arguments(messages)
+    yield parsed
     yield messages
+    for form in (parsed, messages):
+        yield [message | {"content": [{"type": "text", "text": message["content"]}]} for message in form]
+
+
+def _with_parsed_arguments(messages: list[Message]) -> list[Message]:
     parsed = copy.deepcopy(messages)
     for function in _called_functions(parsed):
         with suppress(KeyError, TypeError, ValueError, RecursionError):  # they are absent, parsed already, or not JSON
             function["arguments"] = json.loads(function["arguments"] or "{}")
-    yield parsed
-    for form in (messages, parsed):
-        yield [message | {"content": [{"type": "text", "text": message["content"]}]} for message in form]
+    return parsed
+
+
+def with_calls_as_text(message: Message, prompt: str) -> Message:
+    """Moves a message's tool calls into its text, for a template that shows tools but leaves calls to the model.
+
+    Such a template's `prompt` says how to mark a call: in Granite's way, in that of Hermes, or not at all.
+    """
+    functions = _called_functions(_with_parsed_arguments([message]))
+    calls = [json.dumps({key: one.get(key) for key in ("name", "arguments")}, ensure_ascii=False) for one in functions]
+    if "<|tool_call|>" in prompt:
+        calls = [f"<|tool_call|>[{', '.join(calls)}]"]
+    elif "<tool_call>" in prompt:
+        calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    return {"role": message["role"], "content": text_of(message["content"]) + "\n".join(calls)}
 
 
 def _called_functions(messages: list[Message]) -> list[dict[str, Any]]:
@@ -87,7 +106,12 @@ def _lost_texts(messages: list[Message], rendered: str) -> int:
 
 
 def _lost_arguments(messages: list[Message], rendered: str) -> int:
-    """Counts the tool calls whose arguments are a string that the template dropped, or quoted a second time."""
-    given = (function.get("arguments") for function in _called_functions(messages))
-    texts = (arguments for arguments in given if isinstance(arguments, str))
-    return sum(text not in rendered or json.dumps(text) in rendered for text in texts)
+    """Counts the tool calls whose arguments the template dropped, quoted a second time, or wrote as a Python dict."""
+
+    def is_lost(arguments: object) -> bool:
+        if isinstance(arguments, str):
+            return arguments not in rendered or json.dumps(arguments) in rendered
+        is_filled = isinstance(arguments, dict) and bool(arguments)
+        return is_filled and str(arguments) in rendered
+
+    return sum(is_lost(function.get("arguments")) for function in _called_functions(messages))
