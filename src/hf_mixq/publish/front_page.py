@@ -99,7 +99,7 @@ def _files_section(sizes: Sequence[Size], link: Callable[[Size, str], str], unfi
         rows.append((nbytes, (as_text(name), format_size(nbytes), *memory, quality, "Made by others, for comparison")))
     advice = "Take the largest that fits your memory."
     if serving := best.summary.get("serving"):
-        advice += f" The memory is for {serving['context_tokens']:,} tokens of context, with the cache and the runtime's buffers."
+        advice += f" The memory is for {serving['context_tokens']:,} tokens of context, with the cache and buffers."
     if has_experts:
         advice += " `--cpu-moe` keeps the experts in RAM."
     if _kl(best) is not None:
