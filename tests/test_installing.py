@@ -11,6 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
+GPU_EXTENSIONS = ("sgl-deep-ep", "sgl-deep-gemm")  # SGLang's own, which not every index has
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +38,9 @@ def environment(folder, requirement):
 def test_the_wheel_resolves_beside_the_newest_release_of(tool, wheel, tmp_path):
     compiling = ["pip", "compile", "--python", sys.executable, "--no-header", "--no-annotate", "-"]
     newest = uv(*compiling, "--no-deps", stdin=tool).strip()
-    # Not every index has this GPU extension of SGLang's.
-    (overrides := tmp_path / "overrides.txt").write_text("sgl-deep-ep; sys_platform == 'none'")
-    resolved = uv(*compiling, "--overrides", overrides, stdin=f"{newest}\n{wheel}")
+    overrides = tmp_path / "overrides.txt"
+    overrides.write_text("".join(f"{name}; sys_platform == 'none'\n" for name in GPU_EXTENSIONS))
+    resolved = uv(*compiling, "--overrides", overrides, stdin=f"{newest}\nhf-mixq @ {wheel.as_uri()}")
     assert newest in resolved.splitlines() and "hf-mixq" in resolved
 
 

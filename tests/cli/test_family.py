@@ -60,7 +60,7 @@ def summary_of(folder):
 
 
 def test_each_size_has_the_weights_of_a_run_of_its_own(built, cli, tmp_path):
-    assert sorted(path.name for path in (built / "out").glob("[!.]*")) == LABELS
+    assert sorted(path.name for path in (built / "out").glob("[!.]*")) == [*LABELS, "README.md"]
     assert cli("quantize", built / "llama", "--bpw", 4.5, "-o", tmp_path / "one", *SMALL)[0] == 0
     alone, member = (folder / "model.safetensors" for folder in (tmp_path / "one", built / "out/4.5bpw"))
     assert alone.read_bytes() == member.read_bytes()
@@ -104,7 +104,7 @@ def test_a_failed_size_keeps_the_others_and_the_same_command_makes_it(built, cli
     monkeypatch.setattr(pipeline, "describe", failing)
     words = ["quantize", built / "llama", "--size", "125kB,0.14MB", "-o", out := tmp_path / "out", *QUICK]
     status, printed, _ = cli(*words)
-    assert (status, [path.name for path in out.glob("[!.]*")]) == (1, ["140kB"])
+    assert (status, [path.name for path in out.glob("[!.]*/")]) == (1, ["140kB"])
     assert "125kB failed: The disk is full." in printed
     assert cli(*words)[0] == cli(*words)[0] == 0
     assert made == [125_000, 140_000, 125_000]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from hf_mixq.publish.memory import memory_text
+from hf_mixq.publish.memory import memory_text, placement_rows
 from hf_mixq.publish.quality import Row, headline, is_uniform_better, tool_calls_text
 from hf_mixq.spec import format_size
 
@@ -22,8 +22,9 @@ def summary_rows(summary: Mapping[str, Any]) -> list[Row]:
     bits = "{whole_file_bpw:.2f} bits per weight, and {bpw:.2f} in the quantized layers".format(**summary)
     rows: list[Row] = [("Size", f"{sizes}: {bits}"), *_quality_rows(summary["quality"])]
     if serving := summary.get("serving"):
-        flags = f", with {serving['placement']['flags']}" if "ram_bytes" in serving else ""
-        rows.append(("Memory to serve", f"{memory_text(serving)} at {serving['context_tokens']:,} tokens{flags}"))
+        rows.append(("Memory to serve", f"{memory_text(serving)} at {serving['context_tokens']:,} tokens"))
+        if "ram_bytes" in serving:
+            rows += placement_rows(serving["placement"], serving.get("unused_ram_bytes", 0))
     needs = summary["requirements"]
     rows.append(("Made for", summary["runtime"]))
     if needs["vllm_version"]:

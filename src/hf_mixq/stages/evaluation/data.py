@@ -29,7 +29,7 @@ DEFAULT_TEXTS = 256  # the default number of samples for a model that outputs on
 SEARCH_SAMPLES = 32
 GREEDY_TOKENS = 24
 ANSWER_TOKENS = 256  # the length of the answers in which to look for loops
-_TOO_SHORT = 128  # if answers could be no longer than this, loops are not counted
+_TOO_SHORT = 64  # if answers could be no longer than this, loops are not counted
 _RUN = 64  # two texts share this many tokens in a row only if one quotes the other
 _WORRYING_OVERLAP = 0.05
 
