@@ -11,7 +11,8 @@ import pytest
 
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
-GPU_EXTENSIONS = ("sgl-deep-ep", "sgl-deep-gemm")  # SGLang's own, which not every index has
+# Compiled packages that SGLang pins, and that not every index has.
+EXTENSIONS = "sgl-deep-ep sgl-deep-gemm sgl-deepseek-recipe sgl-fa3 sgl-flash-mla sglang-kernel tml-renderers"
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def test_the_wheel_resolves_beside_the_newest_release_of(tool, wheel, tmp_path):
     compiling = ["pip", "compile", "--python", sys.executable, "--no-header", "--no-annotate", "-"]
     newest = uv(*compiling, "--no-deps", stdin=tool).strip()
     overrides = tmp_path / "overrides.txt"
-    overrides.write_text("".join(f"{name}; sys_platform == 'none'\n" for name in GPU_EXTENSIONS))
+    overrides.write_text("".join(f"{name}; sys_platform == 'none'\n" for name in EXTENSIONS.split()))
     resolved = uv(*compiling, "--overrides", overrides, stdin=f"{newest}\nhf-mixq @ {wheel.as_uri()}")
     assert newest in resolved.splitlines() and "hf-mixq" in resolved
 
