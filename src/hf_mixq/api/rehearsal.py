@@ -55,6 +55,7 @@ class RehearsalResult:
 
 def rehearsed(job: Job) -> tuple[str, ...]:
     """Refuses a model whose checkpoint would be wrong. Returns the loaders that ran its small copy."""
+    job.model.group.on_main(lambda: job.format.require_installed(job.problem.schemes))
     outcome = job.model.group.on_main(lambda: rehearse(job))
     if not outcome.fault:
         return outcome.loaders

@@ -8,7 +8,7 @@ from typing import Any
 from hf_mixq.formats.common.checkpoint import Verdict
 from hf_mixq.publish.memory import both_sides, memory_text, placement_rows
 from hf_mixq.publish.quality import Row, beside_uniform, figures, format_kl, headline, is_uniform_better, score_rows
-from hf_mixq.publish.terminal import UNIFORM_IS_BETTER, summary_rows, table
+from hf_mixq.publish.terminal import UNIFORM_IS_BETTER, loaders_text, summary_rows, table
 from hf_mixq.spec import format_size
 from hf_mixq.spec.reports import Serving
 
@@ -73,7 +73,7 @@ def _serving_rows(needs: Mapping[str, Any], serving: Serving | None) -> Iterator
             yield from placement_rows(serving["placement"], serving.get("unused_ram_bytes", 0))
     loaders = needs.get("rehearsed_in")
     if loaders:
-        yield "Run in", " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")
+        yield "Run in", loaders_text(loaders)
     yield "Made for", f"{', '.join(needs['runtimes'])}, by hf-mixq's tables. `hf-mixq check` runs what it can"
     if needs["vllm_version"]:
         kernels = f" Kernels: {'; '.join(needs['vllm_kernels'])}." if needs["vllm_kernels"] else ""

@@ -17,6 +17,10 @@ def table(rows: Collection[Sequence[object]]) -> str:
     )
 
 
+def loaders_text(loaders: Sequence[str]) -> str:
+    return " and ".join(loaders) + ("" if " build " in loaders[0] else ", as a small copy")
+
+
 def summary_rows(summary: Mapping[str, Any]) -> list[Row]:
     sizes = f"{format_size(summary['source_bytes'])} → {format_size(summary['result_bytes'])}"
     bits = "{whole_file_bpw:.2f} bits per weight, and {bpw:.2f} in the quantized layers".format(**summary)
@@ -27,6 +31,8 @@ def summary_rows(summary: Mapping[str, Any]) -> list[Row]:
             rows += placement_rows(serving["placement"], serving.get("unused_ram_bytes", 0))
     needs = summary["requirements"]
     rows.append(("Made for", summary["runtime"]))
+    if needs.get("rehearsed_in"):
+        rows.append(("Run in", loaders_text(needs["rehearsed_in"])))
     if needs["vllm_version"]:
         splits = ", ".join(map(str, needs["tensor_parallel_sizes"]))
         rows.append(("Tensor-parallel sizes", f"{splits}. Others may give wrong output without an error"))

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import hf_mixq
 from hf_mixq import MixedQuantConfig, MixqError
+from hf_mixq.formats.gguf import programs
 from hf_mixq.formats.gguf.placement import SPLIT_BYTES
 from hf_mixq.formats.gguf.programs import log_probabilities
 from hf_mixq.hf.model.runner import Runner
@@ -25,6 +26,7 @@ from tests.llama_cpp import tensors_of, write_gguf_model
 
 pytestmark = pytest.mark.xdist_group("gguf")
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
+IN_EVERY_BUILD = [name for name in GGML_TYPES if name != "Q2_0"]
 FAMILIES = ("llama", "llama_tied", "mixtral")
 QUICK = {"runtime": "llama.cpp", "rounding": "rtn", "bits": "Q5_0", "target_bpw": 8}
 
@@ -346,7 +348,7 @@ def test_an_inexact_export_names_the_layers(quantize, cli, tmp_path):
 def test_llama_cpp_computes_what_the_quantized_model_does(base, quantize, cli, tmp_path, family, turn):
     """Every type has its turn in the MLPs, which for Mixtral are experts."""
     folder, template = base(family, True)
-    names, kinds = ("gate_proj", "up_proj", "down_proj"), ([*GGML_TYPES][turn::4] * 2)[:6]
+    names, kinds = ("gate_proj", "up_proj", "down_proj"), (IN_EVERY_BUILD[turn::4] * 2)[:6]
     pins = dict(zip((f"layers.{block}.*.{name}" for name in names for block in (0, 1)), kinds, strict=True))
     model = quantize(
         folder, {"dtype": torch.float32}, runtime="llama.cpp", base_gguf=template, overrides=pins, target_bpw=7
@@ -379,3 +381,13 @@ def test_check_passes_on_what_llama_cpp_misses_in_a_file(base, cli, tmp_path):
     file = write_gguf_model(base("llama")[0], tmp_path / "short.gguf", edit=lambda tensors: tensors.pop("blk.1.ffn_up"))
     status, printed, _ = cli("check", file)
     assert (status, "blk.1.ffn_up.weight" in printed) == (1, True)
+
+
+@pytest.mark.llama_cpp
+def test_a_type_that_the_installed_build_lacks_is_refused_before_the_work(base, quantize, monkeypatch):
+    if not programs.lacks_type("Q2_0"):
+        pytest.skip("needs a llama.cpp without Q2_0")
+    folder, template = base("llama", True)
+    monkeypatch.setattr("hf_mixq.api.pipeline.gather_samples", lambda *_: pytest.fail("calibration started"))
+    with pytest.raises(MixqError, match="can't load Q2_0"):
+        quantize(folder, runtime="llama.cpp", base_gguf=template, overrides={"down_proj": "Q2_0"}, target_bpw=7)

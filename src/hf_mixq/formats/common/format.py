@@ -184,6 +184,11 @@ class Format:
         return True
 
     @classmethod
+    def require_installed(cls, schemes: Collection[Scheme]) -> None:
+        """Refuses schemes that the installed runtime, which will try the saved file, is too old for."""
+        return
+
+    @classmethod
     def exact_context(cls, text_config: Any) -> int | None:
         """Returns the longest context that the runtime computes correctly, or None if there is no such limit."""
         return None

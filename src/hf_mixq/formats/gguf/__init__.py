@@ -22,7 +22,7 @@ from hf_mixq.formats.gguf.naming import file_name, file_type, projector_name
 from hf_mixq.formats.gguf.padding import Padding, live_weights, zero_padded
 from hf_mixq.formats.gguf.placement import PART_BYTES, SPLIT_BYTES, Template
 from hf_mixq.formats.gguf.presets import KERNEL_TIMES, Shapes
-from hf_mixq.formats.gguf.programs import is_installed, run_briefly
+from hf_mixq.formats.gguf.programs import is_installed, lacks_type, run_briefly
 from hf_mixq.formats.gguf.serving import in_llama_cpp, projector_memory, server_flags
 from hf_mixq.formats.gguf.settings import SHORTEST_CONTEXT, ignored_window, require_followed
 from hf_mixq.formats.gguf.spilling import FixedTensors, in_spilling_order
@@ -37,7 +37,7 @@ from hf_mixq.quant import Integer, Packed, QuantizedModel, Runtime, Scheme, Spec
 from hf_mixq.quant.types.codebook import GGML_TYPES
 from hf_mixq.quant.types.ggml import SUPER_BLOCK
 from hf_mixq.quant.types.ggml_fp4 import GGML_MXFP4, GGML_NVFP4, GgmlFp4
-from hf_mixq.spec import Target, note
+from hf_mixq.spec import MixqError, Target, note
 from hf_mixq.utils import read_json
 
 _WEIGHTS_AT_ONCE = 1 << 23
@@ -97,6 +97,11 @@ class GgufFormat(Format):
     @classmethod
     def beside_weights(cls, runtime: Runtime, shape: ServedShape, use: Use) -> Beside:
         return in_llama_cpp(shape, use)
+
+    @classmethod
+    def require_installed(cls, schemes: Collection[Scheme]) -> None:
+        if GGML_TYPES["Q2_0"] in schemes and is_installed() and lacks_type("Q2_0"):
+            raise MixqError(f"The {LLAMA_CPP} on the PATH can't load Q2_0. Upgrade it, or leave that type out.")
 
     @classmethod
     def exact_context(cls, text_config: Any) -> int | None:

@@ -1,20 +1,18 @@
 """Makes llama-quantize's own file of a preset, to measure beside ours."""
 
-import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from hf_mixq.formats.gguf.files import write_model
-from hf_mixq.formats.gguf.programs import run_program
+from hf_mixq.formats.gguf.programs import QUANTIZE, lacks_type, run_program
 from hf_mixq.formats.gguf.template import find_template
 from hf_mixq.hf.float_model import FloatModel
 from hf_mixq.spec import MixqError
 
-PEER = "llama-quantize"
+PEER = QUANTIZE
 _OPTION = "--compare-llama-quantize"
 
 
@@ -28,9 +26,8 @@ def require_peer(presets: Sequence[str | None], is_evaluated: bool, processes: i
         raise MixqError(f"{_OPTION} runs in one process. Start the command without a launcher.")
     if not shutil.which(PEER):
         raise MixqError(f"{_OPTION} needs {PEER} on the PATH. Install llama.cpp, or leave the option out.")
-    usage = subprocess.run([PEER, "--help"], capture_output=True, text=True, errors="replace", check=False).stdout
     for preset in presets:
-        if not re.search(rf" or +{re.escape(str(preset))} +:", usage):
+        if lacks_type(str(preset)):
             raise MixqError(f"{_OPTION}: this {PEER} has no type {preset}. Leave that preset or the option out.")
 
 

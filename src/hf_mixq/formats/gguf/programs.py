@@ -15,6 +15,7 @@ from hf_mixq.formats.gguf.files import LLAMA_CPP
 from hf_mixq.spec import MixqError
 
 BENCH = "llama-bench"
+QUANTIZE = "llama-quantize"
 _PROGRAMS = (BENCH, "llama-tokenize", "llama-perplexity")
 _SECONDS = 3600
 
@@ -48,6 +49,14 @@ def run_program(
         causes = [line.strip() for line in done.stderr.splitlines() if re.search("error|assert", line, re.IGNORECASE)]
         raise Failed(f"{program}: {next(iter(causes), f'exit status {done.returncode}'):.300}")
     return done
+
+
+def lacks_type(name: str) -> bool:
+    """Tells whether there is a llama-quantize whose help doesn't list this type or preset."""
+    if not shutil.which(QUANTIZE):
+        return False
+    usage = subprocess.run([QUANTIZE, "--help"], capture_output=True, text=True, errors="replace", check=False).stdout
+    return not re.search(rf" or +{re.escape(name)} +:", usage)
 
 
 def build_name() -> str:

@@ -68,8 +68,10 @@ class Buffers:
         reading = sum(cache.block >= spill.blocks for cache in shape.attention)
         if not reading:
             return max(self._block(has_experts), self._logits)
-        # The masks outlast a block's MLP only if a later block reads them too.
-        lasting = HALF * self._masks if reading > 1 or not spill.blocks else 0
+        # The masks are held through a block's work only if a later block reads them.
+        last_reader = max(cache.block for cache in shape.attention)
+        waits = reading > 1 or any(spill.blocks <= state.block < last_reader for state in shape.states)
+        lasting = HALF * self._masks if waits or not spill.blocks else 0
         return max(
             casting + self._bytes(2 * shape.hidden * (not lasting)), lasting + self._block(has_experts), self._logits
         )
