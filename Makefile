@@ -84,8 +84,10 @@ test-versions: .venv-oldest/.ready
 	$(BIN)/uv pip install --quiet --python .venv-newest --upgrade --editable ".[dev]"
 	.venv-newest/bin/pytest -n 2
 
+# The newer huggingface_hub, which is still installed, names a plugin that the oldest lacks.
 test-versions-quick: $(VENV)/oldest/.ready
-	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest tests/hf/test_internals.py tests/api/test_load.py
+	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest --disable-plugin-autoload -p xdist \
+		tests/hf/test_internals.py tests/api/test_load.py
 
 # These two install nothing. Without a finished .venv, they use the machine's own Python.
 GPU_PYTHON = PYTHONPATH=src:. HF_HUB_DISABLE_PROGRESS_BARS=1 $(if $(wildcard $(VENV)/.ready),$(BIN)/python,$(PYTHON))
