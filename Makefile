@@ -40,7 +40,8 @@ $(VENV)/oldest/.ready: $(VENV)/.ready
 	touch $@
 
 run: $(VENV)/.ready
-	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --runtime hf-mixq --size 90MB --effort fast --num-samples 8 --seq-len 128 --overwrite
+	$(BIN)/hf-mixq quantize $(MODEL) -o out/quickstart --runtime hf-mixq --size 90MB --bits 4,5,6,8 \
+		--effort fast --num-samples 8 --seq-len 128 --overwrite
 	$(BIN)/python examples/chat.py out/quickstart
 
 test: $(VENV)/.ready
