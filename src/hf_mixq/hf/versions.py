@@ -1,7 +1,6 @@
 """All that hf-mixq does only for older versions of the libraries that it supports. `make test-versions` runs it."""
 
 from importlib.metadata import version
-from typing import Any
 
 import torch
 from packaging.version import Version
@@ -36,23 +35,23 @@ class EmptyWeights:
     """
 
     def __init__(self, empty: nn.Module) -> None:
-        weights = empty.named_parameters() if is_before("transformers", "5.27") else ()
-        self._wanted = {name: (weight.shape, weight.dtype) for name, weight in weights}
+        tensors = _tensors(empty) if is_before("transformers", "5.27") else {}
+        self._dtypes = {name: tensor.dtype for name, tensor in tensors.items() if tensor.is_floating_point()}
+        self._shapes = {name: tensor.shape for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
 
-    def _pairs(self, model: nn.Module) -> list[tuple[str, Any, torch.Size, torch.dtype]]:
-        return [
-            (name, weight, *self._wanted[name]) for name, weight in model.named_parameters() if name in self._wanted
-        ]
-
-    def require_shapes(self, model: nn.Module, name: str) -> None:
-        if any(weight.shape != shape for _, weight, shape, _ in self._pairs(model)):
-            raise MixqError(f"The weights of {name} don't have the shapes that its config.json gives.")
+    def require_shapes(self, model: nn.Module, source: str) -> None:
+        if any(weight.shape != self._shapes.get(name, weight.shape) for name, weight in model.named_parameters()):
+            raise MixqError(f"The weights of {source} don't have the shapes that its config.json gives.")
 
     def cast(self, model: nn.Module) -> None:
-        for name, weight, _, dtype in self._pairs(model):
-            is_kept = weight.dtype == torch.float32 and any(part in name for part in fp32_modules(model))
-            if weight.is_floating_point() and not is_kept:
-                weight.data = weight.data.to(dtype)
+        for name, tensor in _tensors(model).items():
+            is_kept = tensor.dtype == torch.float32 and any(part in name for part in fp32_modules(model))
+            if name in self._dtypes and tensor.is_floating_point() and not is_kept:
+                tensor.data = tensor.data.to(self._dtypes[name])
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def stock_objection(scheme: Scheme) -> str | None:
