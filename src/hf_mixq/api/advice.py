@@ -98,8 +98,7 @@ def memory_advice(prepared: Prepared, settings: Settings, bpw: float) -> str | N
 
 
 def _holds(format: type[Format], released: Scheme) -> bool:
-    runtime = format.runtimes[0]
-    widths = (width for width in runtime.widths + runtime.rare_widths + runtime.holding_widths if not width.inputs)
+    widths = format.runtimes[0].weight_only_widths
     return any(width.grouped(released.group_size, released.sym).holds(released) for width in widths)
 
 

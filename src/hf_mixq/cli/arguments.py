@@ -13,13 +13,8 @@ from hf_mixq.spec.options import BUDGET, CALIBRATION, CANDIDATES, DTYPES, HELD_O
 from hf_mixq.spec.resolving import targets_of
 from hf_mixq.spec.sizes import parse_machine
 
-_LISTS = (
-    "target_bpw",
-    "target_size",
-    "target_vram",
-    "target_ram",
-    "preset",
-)  # on the command line, each takes several values
+# On the command line, each of these takes several values.
+_LISTS = ("target_bpw", "target_size", "target_vram", "target_ram", "preset")
 _COMMON = (*_LISTS, "context", "runtime", "effort", "dataset")
 EXAMPLES = {
     "": (

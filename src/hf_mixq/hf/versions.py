@@ -44,8 +44,9 @@ class EmptyWeights:
             raise MixqError(f"The weights of {source} don't have the shapes that its config.json gives.")
 
     def cast(self, model: nn.Module) -> None:
+        kept_modules = fp32_modules(model)
         for name, tensor in _tensors(model).items():
-            is_kept = tensor.dtype == torch.float32 and any(part in name for part in fp32_modules(model))
+            is_kept = tensor.dtype == torch.float32 and any(part in name for part in kept_modules)
             if name in self._dtypes and tensor.is_floating_point() and not is_kept:
                 tensor.data = tensor.data.to(self._dtypes[name])
 

@@ -9,9 +9,8 @@ from hf_mixq.quant.scheme import Scheme
 class Release:
     bits: int
     scheme: Scheme | None = None  # None if the layer's codes can't be copied, as when its groups are reordered
-    shares_scale: bool = (
-        True  # whether its scale for the whole tensor equals those of the layers that servers fuse it with
-    )
+    # Whether its scale for the whole tensor equals those of the layers that servers fuse it with.
+    shares_scale: bool = True
 
     def is_held_by(self, scheme: Scheme) -> bool:
         return self.scheme is not None and scheme.holds(self.scheme)

@@ -54,6 +54,11 @@ class Runtime:
     holding_widths: tuple[Scheme, ...] = ()  # types that are used only to keep the values of a quantized source
     to_go_smaller: str = f'use runtime="{OWN}" for ternary layers and packed embeddings'
 
+    @property
+    def weight_only_widths(self) -> list[Scheme]:
+        """Lists the types that leave activations alone, with those that are otherwise used only on request."""
+        return [width for width in self.widths + self.rare_widths + self.holding_widths if not width.inputs]
+
     def loads(self, scheme: Scheme) -> bool:
         return any(scheme.width == known.width for known in self.widths + self.rare_widths)
 

@@ -79,12 +79,12 @@ class Encoder:
     def _encode_text(self, text: str, most: int) -> list[int]:
         if self.starts_with_bos(text):
             text = text.lstrip()
-        return self.with_bos(self._tokens(self.opening(text, most)))[:most]
+        return self.with_bos(self.tokens(self.opening(text, most)))[:most]
 
     def starts_with_bos(self, text: str) -> bool:
         return bool(self.bos) and text.lstrip().startswith(self.tokenizer.bos_token)  # a template may indent its BOS
 
-    def _tokens(self, text: str) -> list[int]:
+    def tokens(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def opening(self, text: str, tokens: int, from_end: bool = False) -> str:
@@ -98,7 +98,7 @@ class Encoder:
         length = 2 * wanted
         while length < len(text):
             part = text[-length:] if from_end else text[:length]
-            if len(self._tokens(part)) >= wanted:
+            if len(self.tokens(part)) >= wanted:
                 return part
             length *= 2
         return text

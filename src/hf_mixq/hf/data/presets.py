@@ -28,14 +28,10 @@ def preset_windows(name: str, encoder: Encoder, count: int, seed: int, held_out:
     """Returns `count` runs of tokens, each from a random place of a document that is long enough."""
     rows = _load(name, held_out)
     chance = random.Random(seed)
-
-    def tokens(text: str) -> list[int]:
-        return encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-
     if name == "wikitext2":  # its rows are single paragraphs, so they are joined into one document
-        documents: Any = [tokens("".join(text or " \n" for text in rows[:_WIKITEXT_ROWS]["text"]))]
+        documents: Any = [encoder.tokens("".join(text or " \n" for text in rows[:_WIKITEXT_ROWS]["text"]))]
     else:
-        documents = (tokens(rows[row]["text"]) for row in chance.sample(range(len(rows)), len(rows)))
+        documents = (encoder.tokens(rows[row]["text"]) for row in chance.sample(range(len(rows)), len(rows)))
     long_enough = list(itertools.islice((ids for ids in documents if len(ids) >= encoder.length), count))
     if not long_enough:
         raise MixqError(f"{name} has no text of {encoder.length:,} tokens. Lower seq_len.")

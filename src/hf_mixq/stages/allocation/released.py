@@ -17,19 +17,16 @@ def within_source(unit: Unit, rules: Rules) -> Unit:
     if is_free and not unit.pinned:
         offered += _holders(rules)
     holding = [scheme for scheme in offered if _holds(unit, scheme, rules)]
+    bits = max(release.bits for release in releases if release)
     if holding:
         exact = min(holding, key=lambda scheme: (scheme.inputs is not None, unit.stored_bytes(scheme)))
-        bits = max(release.bits for release in releases if release)
         smaller = [s for s in unit.options if s.bits <= bits and unit.stored_bytes(s) < unit.stored_bytes(exact)]
         return replace(unit, options=(*smaller, exact), exact=exact)
-    bits = max(release.bits for release in releases if release)
     return replace(unit, options=tuple(scheme for scheme in unit.options if scheme.bits <= bits) or unit.options)
 
 
 def _holders(rules: Rules) -> list[Scheme]:
-    """Returns the runtime's schemes that leave activations alone, with those that it otherwise uses only on request."""
-    runtime = rules.runtime
-    widths = (width for width in runtime.widths + runtime.rare_widths + runtime.holding_widths if not width.inputs)
+    widths = rules.runtime.weight_only_widths
     return [width.grouped(group, sym) for width in widths for group in rules.group_sizes for sym in (True, False)]
 
 

@@ -138,14 +138,13 @@ def _call_at(chat: Conversation, place: int, encoder: Encoder) -> Call | None:
 
     ids = encoded(message)
     without = encoded({key: value for key, value in message.items() if key != "tool_calls"})
-    is_compared = torch.ones(len(ids), dtype=torch.bool)
-    if ids == without:
+    writes_calls = ids != without
+    if not writes_calls:
         ids = encoded(with_calls_as_text(message, render(encoder.tokenizer, before, as_prompt=True)))
-        is_compared = torch.ones(len(ids), dtype=torch.bool)
-    else:
-        for other in map(encoded, _with_other_ids(message)):
-            if other != ids:
-                is_compared[_shared(ids, other) : len(ids) - _shared(ids[::-1], other[::-1])] = False
+    is_compared = torch.ones(len(ids), dtype=torch.bool)
+    for other in map(encoded, _with_other_ids(message) if writes_calls else ()):
+        if other != ids:
+            is_compared[_shared(ids, other) : len(ids) - _shared(ids[::-1], other[::-1])] = False
     start = _shared(ids, without)
     # A template may put more text after the token that ends the turn, which no model writes.
     stops = stop_tokens(encoder.tokenizer)
